@@ -1,0 +1,7287 @@
+#!/usr/bin/env python3
+"""orc: find, check and resume coding agents' conversations, and run tasks through Claude Code.
+
+Start with `orc.py continue` or `orc.py --help`. One file, standard library only.
+
+Each section has one job and uses only the sections above it:
+
+    Basics        the error type, careful reads and writes, locks, time, text
+    Processes     whether a process lives; work spread over every core
+    YAML          the subset that state.yaml needs (pure)
+    Model         tasks, sessions, statuses and their transitions (pure)
+    Git           repositories, worktrees, snapshots, merges
+    Store         .orc/ (task state, event log, leases, stop requests) and the user's marks
+    Transcripts   Claude Code's files: conversations, live processes, the clean-up period
+    Client        Claude Code's process: its flags and its stream
+    Shelf         links or copies of transcripts that outlast Claude's clean-up
+    Cache         summaries and spoken text of transcripts; safe to delete
+    Orbital       orbital's state files
+    OpenCode      OpenCode's sessions, through opencode_repair.py
+    Sessions      one collector for each source of rows (table: SOURCES)
+    Search        queries over what was said
+    Prompts       what Claude is told in each phase (pure)
+    Workspace     a task's files: checkpoints, its worktree, its diff
+    Runner        one task's phases and iterations
+    Actions       what a person can do, shared by command line, selector and web
+    Queue         the dispatcher
+    Selector      the picker's `update` and `view` (pure)
+    Console       lines of output, questions, the clipboard
+    Terminal      the picker in curses, and its plain fallback
+    Page          HTML, CSS and JavaScript
+    Web           routes (table: ROUTES), authorisation, WebSocket
+    Commands      one short function for each command
+    Command line  the commands' flags (table: COMMANDS), completion, `main`
+"""
+
+import sys
+
+# The whole file keeps to syntax that Python 3.6 can parse, so that this line is reached.
+if sys.version_info < (3, 9):  # noqa: UP036
+    sys.exit("orc needs Python 3.9 or newer; this is " + sys.version.split()[0] + ".")
+
+# Start-up time is most of a listing's time, so slower modules are imported where they are used.
+import contextlib
+import fcntl
+import functools
+import json
+import os
+import re
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, TextIO, TypeVar
+
+if TYPE_CHECKING:
+    import argparse
+    import curses
+    import socket
+    import subprocess
+
+__all__ = ["main"]
+__version__: str = "0.1.0"  # orc needs Python 3.9 or newer (Python 2 stops here and shows this)
+
+
+# Basics ###########################################################################################
+
+Json = dict[str, Any]
+Notify = Callable[[str], None]
+T = TypeVar("T")
+
+KB, MB = 1024, 1024 * 1024
+DAY = 86_400
+SCRIPT = os.path.realpath(__file__)
+
+
+class OrcError(Exception):
+    """A failure told in words: the cause, then the next step.
+
+    `kind` lets an interface choose its code: invalid, missing, busy, lost, usage or cancelled.
+    """
+
+    def __init__(self, message: str, kind: str = "invalid") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+def explain(error: Exception) -> str:
+    """An expected error as a sentence for the user."""
+    if not isinstance(error, OSError):
+        return str(error)
+    import errno
+
+    advice = {
+        errno.ENOSPC: "Free some space and try again.",
+        errno.EDQUOT: "Free some space and try again.",
+        errno.EROFS: "Make that folder writable and try again.",
+        errno.EACCES: "Check its owner and permissions, then try again.",
+        errno.EPERM: "Check its owner and permissions, then try again.",
+    }.get(error.errno or 0, "Put that right and try again.")
+    return f"{error.filename or 'system error'}: {error.strerror or error}. {advice}"
+
+
+def user_folder(variable: str, default: str, name: str = "orc") -> str:
+    """A program's folder under one of the XDG base folders."""
+    base = os.environ.get(variable, "")
+    return os.path.join(base if os.path.isabs(base) else os.path.expanduser(default), name)
+
+
+def make_private_folder(path: str) -> None:
+    os.makedirs(path, mode=0o700, exist_ok=True)
+
+
+def list_folder(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def remove_file(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def read_text(path: str, limit: int) -> str:
+    """A file that a person may have saved: a BOM and CRLF make no difference."""
+    # O_NONBLOCK: a named pipe in the file's place must not hang us.
+    with open(path, "rb", 0, opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > limit:
+            raise OrcError(f"{path} is over the limit of {limit // KB} KB. Shorten it.")
+        data = file.read(size) or b""
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise OrcError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_json(path: str, limit: int = 4 * MB) -> Json:
+    """A JSON object from a file. Comments, as editors allow in settings, are passed over."""
+    text = read_text(path, limit)
+    if "//" in text or "/*" in text:
+        token = r'("(?:[^"\\\n]+|\\.?)*"?)|//.*|/\*[\s\S]*?(?:\*/|\Z)'
+        text = re.sub(token, lambda m: m[1] or "\n" * m[0].count("\n"), text)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line, cause = getattr(error, "lineno", 1), getattr(error, "msg", "too deep or too long")
+        raise OrcError(f"{path}, line {line}: not JSON ({cause}). Correct or delete it.") from None
+    if not isinstance(value, dict):
+        raise OrcError(f"{path}, line 1: expected a JSON object. Correct or delete it.")
+    return value
+
+
+def peek_json(path: str) -> Json:
+    """A JSON object from a file that may be absent or half written; then it is empty."""
+    try:
+        return read_json(path)
+    except (OSError, OrcError):
+        return {}
+
+
+def member(record: Any, key: str, kind: type[T]) -> T:
+    """`record[key]` of foreign JSON if it has that type, else the type's empty value."""
+    value = record.get(key) if isinstance(record, dict) else None
+    return value if isinstance(value, kind) else kind()
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[str]:
+    """A temporary name that takes the place of `path`, unless the block fails."""
+    temporary = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+
+
+def write_atomic(path: str, data: bytes, *, mode: int = 0o600, durable: bool = True) -> None:
+    with replacing(path) as temporary:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+
+
+def try_lock(path: str) -> Optional[int]:
+    """A descriptor that holds the file's lock until it is closed, or None if another has it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def is_locked(path: str) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        # Shared, so that two who only look do not take each other for the holder.
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def label_lock(descriptor: int, **facts: Any) -> None:
+    """Write into a held lock who holds it. The label means nothing once the lock is free."""
+    os.pwrite(descriptor, json.dumps(facts).encode().ljust(512), 0)
+
+
+def wait_until(condition: Callable[[], Optional[T]], seconds: float) -> Optional[T]:
+    """The condition's first true value within that time."""
+    deadline = time.monotonic() + seconds
+    while True:
+        value = condition()
+        if value or time.monotonic() >= deadline:
+            return value or None
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def locked(path: str, seconds: float = 30) -> Iterator[None]:
+    descriptor = wait_until(lambda: try_lock(path), seconds)
+    if descriptor is None:
+        raise OrcError(f"another process keeps {path} locked. Try again when it is done.", "busy")
+    try:
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def timestamp(seconds: Optional[float] = None, *, precise: bool = False) -> str:
+    """RFC 3339 in UTC. Precise ones have milliseconds, and sort as text."""
+    whole, milliseconds = divmod(round((time.time() if seconds is None else seconds) * 1000), 1000)
+    text = "{:04}-{:02}-{:02}T{:02}:{:02}:{:02}".format(*time.gmtime(whole))
+    return f"{text}.{milliseconds:03}Z" if precise else text + "Z"
+
+
+def parse_time(text: Any) -> Optional[float]:
+    """A date with the year first, in any usual spelling. Without a zone it is UTC."""
+    import datetime
+
+    pattern = (
+        r"(?ai)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?)?"
+        r" *(?:Z|UTC|GMT|([-+])(\d\d?):?(\d\d)?(?: [A-Z]+)?)?"
+    )
+    match = re.fullmatch(pattern, text.strip()) if isinstance(text, str) else None
+    if not match:
+        return None
+    year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
+    try:
+        moment = datetime.datetime(year, month, day, hour, minute, second, 0, datetime.timezone.utc)
+    except ValueError:
+        return None
+    offset = (int(match[9] or 0) * 3600 + int(match[10] or 0) * 60) * (-1 if match[8] == "-" else 1)
+    return moment.timestamp() + float((match[7] or "0").replace(",", ".")) - offset
+
+
+def sortable_time(text: Any, default: float = 0) -> str:
+    if isinstance(text, str) and len(text) == 24 and text[10::13] == "TZ":
+        return text
+    seconds = parse_time(text)
+    return timestamp(default if seconds is None else seconds, precise=True)
+
+
+def local_time(text: Any, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(form, time.localtime(parse_time(text) or 0))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def age(text: str, now: float) -> str:
+    seconds = now - (parse_time(text) or 0)
+    units = (("year", 365 * DAY), ("month", 30 * DAY), ("day", DAY), ("hour", 3600), ("minute", 60))
+    for unit, length in units:
+        if seconds >= length:
+            return f"{count(int(seconds // length), unit)} ago"
+    return "just now"
+
+
+def byte_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000 or unit == "GB":
+            break
+        size /= 1000
+    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def folder_size(path: str) -> int:
+    files = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
+    return sum(os.lstat(file).st_size for file in files)
+
+
+# Control characters, line separators, overrides of the text's direction, and halves of a pair.
+UNSAFE = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+def printable(text: str) -> str:
+    """Text that cannot command a terminal. Line breaks and tabs stay."""
+    return text if text.isprintable() else re.sub(UNSAFE, "\ufffd", text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
+
+
+@functools.lru_cache(maxsize=4096)
+def character_width(character: str) -> int:
+    import unicodedata
+
+    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def width(text: str) -> int:
+    """The terminal cells that printable text takes."""
+    return len(text) if text.isascii() else sum(map(character_width, text))
+
+
+def prefix_within(text: str, cells: int) -> str:
+    if text.isascii():
+        return text[: max(cells, 0)]
+    for index, character in enumerate(text):
+        cells -= character_width(character)
+        if cells < 0:
+            return text[:index]
+    return text
+
+
+def clip(text: str, cells: int) -> str:
+    if prefix_within(text, cells) == text:
+        return text
+    return prefix_within(text, cells - 1) + "…" if cells > 0 else ""
+
+
+def pad(text: str, cells: int) -> str:
+    text = clip(text, cells)
+    return text + " " * (cells - width(text))
+
+
+def wrap(text: str, cells: int) -> list[str]:
+    """One line of printable text as lines of that width, broken at spaces where there are any."""
+    lines = []
+    while text:
+        line = prefix_within(text, cells) or text[0]
+        if len(line) < len(text) and text[len(line)] != " " and " " in line.strip():
+            line = line.rpartition(" ")[0]
+        lines.append(line)
+        text = text[len(line) :].lstrip(" ")
+    return lines
+
+
+def fold(text: str) -> str:
+    """Text with case and the encoding of accents taken out, for matching."""
+    if text.isascii():
+        return text.lower()
+    import unicodedata
+
+    # The Turkish dotted and dotless i fold to neither of each other's capitals.
+    folded = text.casefold().replace("i\u0307", "i").replace("\u0131", "i")
+    return unicodedata.normalize("NFC", folded)
+
+
+def shell_word(word: str) -> str:
+    import shlex
+
+    if printable(word) == word and "\n" not in word and "\t" not in word:
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\{byte:03o}" for byte in word.encode(errors="backslashreplace")) + "'"
+
+
+def shell_line(words: Iterable[str], directory: Optional[str] = None) -> str:
+    """A command that can be pasted into a shell."""
+    line = " ".join(map(shell_word, words))
+    return f"cd {shell_word(directory)} && {line}" if directory else line
+
+
+def find_program(name: str) -> Optional[str]:
+    import shutil
+
+    path = shutil.which(os.path.expanduser(name))
+    return os.path.abspath(path) if path else None
+
+
+@functools.cache
+def own_name() -> tuple[str, ...]:
+    """The words that start this program from any folder."""
+    started = sys.argv[0]
+    name = os.path.basename(started)
+    on_path = find_program(name) if name else None
+    if on_path and os.path.realpath(on_path) == os.path.realpath(started):
+        if name == "orc" or os.path.realpath(on_path) == SCRIPT:
+            return (name,)
+    return ("python3" if find_program("python3") else sys.executable, SCRIPT)
+
+
+def orc_line(*words: str) -> str:
+    return shell_line([*own_name(), *words])
+
+
+# Processes ########################################################################################
+
+PROC = "/proc"
+
+
+def process_start(pid: Any) -> Optional[str]:
+    """What tells this process from a later one with its pid; None if it is dead or a zombie."""
+    if type(pid) is not int or not 0 < pid < 2**31:
+        return None
+    if os.path.exists(f"{PROC}/self/stat"):
+        try:
+            with open(f"{PROC}/{pid}/stat", "rb") as file:
+                fields = file.read().rpartition(b")")[2].decode().split()
+        except OSError:
+            return None
+        return fields[19] if len(fields) > 19 and fields[0] not in "ZX" else None
+    import subprocess
+
+    answer = subprocess.run(
+        ["ps", "-o", "stat=", "-o", "lstart=", "-p", str(pid)],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "LC_ALL": "C", "TZ": "UTC"},
+        check=False,
+    )
+    fields = answer.stdout.split()
+    return " ".join(fields[1:]) if fields and not fields[0].startswith("Z") else None
+
+
+def is_same_process(pid: Any, start: Any) -> bool:
+    """Whether the pid lives and, as far as `start` can tell, was not given to another since."""
+    actual = process_start(pid)
+    recorded = " ".join(str(start or "").split())
+    if actual is None or not recorded or recorded.isdigit() != actual.isdigit():
+        return actual is not None
+    return actual == recorded
+
+
+def signal_group(pid: int, name: str) -> None:
+    import signal
+
+    # macOS answers EPERM for a group that holds only zombies.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, getattr(signal, name))
+
+
+def signal_process(pid: int, name: str) -> None:
+    import signal
+
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, getattr(signal, name))
+
+
+@contextlib.contextmanager
+def handling_signals(handler: Callable[[], None], *names: str) -> Iterator[None]:
+    import signal
+
+    numbers = [getattr(signal, name) for name in names or ("SIGINT", "SIGTERM", "SIGHUP")]
+    # Under nohup a hang-up is meant to change nothing.
+    numbers = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    before = [signal.signal(number, lambda *_: handler()) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, previous in zip(numbers, before):
+            signal.signal(number, previous)
+
+
+def spawn_self(words: list[str], directory: str, log: str, keep: Sequence[int] = ()) -> int:
+    """Start this script again, apart from our terminal and our lifetime. Gives its pid."""
+    import subprocess
+    import threading
+
+    with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as errors:
+        child = subprocess.Popen(
+            [sys.executable, SCRIPT, *words],
+            cwd=directory,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+            pass_fds=keep,
+            start_new_session=True,
+        )
+    threading.Thread(target=child.wait, daemon=True).start()  # or it would stay as a zombie
+    return child.pid
+
+
+Progress = Callable[[float], None]
+
+
+def no_progress(share: float) -> None:
+    """For callers that show none."""
+
+
+def map_on_all_cores(
+    work: Callable[[int], Any], costs: list[float], progress: Progress = no_progress
+) -> list[Any]:
+    """`work(0)`, `work(1)`, ..., given each one's cost in seconds. Results are plain data.
+
+    `multiprocessing` takes longer to start than a whole listing does, so this forks by itself.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threading = sys.modules.get("threading")
+    alone = threading is None or threading.active_count() == 1  # forking beside threads can hang
+    total, spent = sum(costs), 0.0
+    results: dict[int, Any] = {}
+    if alone and total > 0.02 and len(costs) > 1 and (cores or 1) > 1:
+        shares: list[list[int]] = [[] for _ in range(min(cores or 1, len(costs), 16))]
+        loads = [0.0] * len(shares)
+        for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
+            lightest = loads.index(min(loads))
+            shares[lightest].append(index)
+            loads[lightest] += costs[index]
+        for batch in forked_batches(work, shares):
+            results.update(batch)
+            spent += sum(costs[index] for index in batch)
+            progress(spent / total)
+    for index, cost in enumerate(costs):
+        if index not in results:  # also what a worker that died left undone
+            results[index] = work(index)
+            spent += cost
+            progress(spent / (total or 1))
+    return [results[index] for index in range(len(costs))]
+
+
+def forked_batches(work: Callable[[int], Any], shares: list[list[int]]) -> Iterator[dict[int, Any]]:
+    import marshal
+    import select
+
+    workers: dict[int, tuple[int, bytearray]] = {}
+    try:
+        for share in shares:
+            reading, writing = os.pipe()
+            try:
+                pid = os.fork()
+            except OSError:
+                os.close(reading)
+                os.close(writing)
+                break
+            if pid == 0:
+                try:
+                    os.close(reading)
+                    with open(writing, "wb") as pipe:
+                        for at in range(0, len(share), 16):
+                            data = marshal.dumps({i: work(i) for i in share[at : at + 16]})
+                            pipe.write(len(data).to_bytes(4, "big") + data)
+                            pipe.flush()
+                finally:
+                    os._exit(0)
+            os.close(writing)
+            workers[reading] = (pid, bytearray())
+        waiting = list(workers)
+        while waiting:
+            for reading in select.select(waiting, [], [])[0]:
+                buffer, data = workers[reading][1], os.read(reading, 64 * KB)
+                buffer += data
+                if not data:
+                    waiting.remove(reading)
+                while len(buffer) >= 4 + int.from_bytes(buffer[:4], "big"):
+                    end = 4 + int.from_bytes(buffer[:4], "big")
+                    yield marshal.loads(buffer[4:end])
+                    del buffer[:end]
+    finally:
+        for reading in workers:  # a worker that is still busy ends at its next write
+            os.close(reading)
+        for pid, _ in workers.values():
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+# YAML #############################################################################################
+
+YAML_DEPTH = 32
+YAML_CONSTANTS: Json = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **{form: True for word in ("true", "yes", "on") for form in (word, word.title(), word.upper())},
+    **{form: False for w in ("false", "no", "off") for form in (w, w.title(), w.upper())},
+}
+YAML_ESCAPES = dict(zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029'))
+
+
+class YamlError(OrcError):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+@functools.cache
+def yaml_patterns() -> dict[str, "re.Pattern[str]"]:
+    quoted = r""""[^"\\]*(?:\\[\s\S][^"\\]*)*"|'[^']*(?:''[^']*)*'"""
+    patterns = {
+        # What orc itself writes takes one match a line.
+        "simple": r'([A-Za-z0-9_][\w-]*): (?:"([^"\\]*)"|([\w.-]+))$',
+        "key": rf"""({quoted}|[^\s"'\[\]{{}}#&*!|>%@`](?:(?! #).)*?) *:(?:[ \t]+|$)""",
+        "quoted": quoted,
+        "token": rf"\s+|#.*|[\[\]{{}},:]|{quoted}|(?:[^\s\[\]{{}},:]|:(?=[^\s,\]}}])| (?!#))+",
+        "int": r"[-+]?(?:0|[1-9][0-9]{0,30})$",
+        "float": r"(?:[-+]?[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+][0-9]+)?$",
+    }
+    return {name: re.compile(pattern) for name, pattern in patterns.items()}
+
+
+class YamlReader:
+    """Mappings, lists and scalars in block or flow style; no anchors, tags or second document."""
+
+    def __init__(self, text: str) -> None:
+        self.lines = text.split("\n")
+        self.at = 0
+        self.patterns = yaml_patterns()
+        self.key_lines: dict[tuple[str, ...], int] = {}
+
+    def fail(self, cause: str) -> YamlError:
+        return YamlError(min(self.at + 1, len(self.lines)), cause)
+
+    def document(self) -> Any:
+        if self.next_indent() < 0 and self.at < len(self.lines) and "-" in self.lines[self.at][:1]:
+            self.at += 1
+        value = self.block(0, ())
+        if self.next_indent() < 0:
+            self.at += 1
+        if self.next_indent() >= 0:
+            raise self.fail("this line does not belong to what is above it; check its indentation")
+        return value
+
+    def next_indent(self) -> int:
+        """Pass blank lines and comments. The next line's indentation, or -1 at a document's end."""
+        while self.at < len(self.lines):
+            line = self.lines[self.at]
+            text = line.lstrip(" ")
+            if text and text[0] not in "#\t-.":
+                return len(line) - len(text)
+            if text.strip()[:1] not in ("", "#"):
+                if text[0] == "\t":
+                    raise self.fail("a tab indents this line; use spaces")
+                return -1 if line.split(" ")[0] in ("---", "...") else len(line) - len(text)
+            self.at += 1
+        return -1
+
+    def is_item(self, indent: int) -> bool:
+        return self.lines[self.at][indent : indent + 2] in ("- ", "-")
+
+    def block(self, least: int, path: tuple[str, ...]) -> Any:
+        indent = self.next_indent()
+        if indent < least:
+            return None
+        if len(path) > YAML_DEPTH:
+            raise self.fail(f"nested deeper than the limit of {YAML_DEPTH} levels")
+        if self.is_item(indent):
+            items: list[Any] = []
+            while self.next_indent() == indent and self.is_item(indent):
+                self.lines[self.at] = " " * (indent + 1) + self.lines[self.at][indent + 1 :]
+                items.append(self.block(indent + 1, (*path, str(len(items)))))
+            return items
+        if self.patterns["key"].match(self.lines[self.at], indent):
+            return self.mapping(indent, path)
+        return self.value(self.lines[self.at][indent:], least - 1, path)
+
+    def mapping(self, indent: int, path: tuple[str, ...]) -> Json:
+        result: Json = {}
+        simple, following = self.patterns["simple"].match, indent
+        while following == indent:
+            line = self.lines[self.at]
+            short = simple(line, indent)
+            match = short or self.patterns["key"].match(line, indent)
+            if not match or (not short and self.is_item(indent)):
+                raise self.fail("expected `name: value`")
+            key = self.unquote(match[1]) if match[1][0] in "\"'" else match[1]
+            if key in result:
+                raise self.fail(f"`{one_line(key)}` is given twice")
+            self.key_lines[(*path, key)] = self.at + 1
+            start = self.at
+            if short:
+                self.at += 1
+                following = self.next_indent()
+                if following <= indent:
+                    result[key] = self.plain(short[3]) if short[2] is None else short[2]
+                    continue
+                self.at = start
+            rest = line[match.end(1) + 2 :] if short else line[match.end() :]
+            if rest[:1] in ("", "#"):
+                self.at += 1
+                level_list = self.next_indent() == indent and self.is_item(indent)
+                result[key] = self.block(indent + (not level_list), (*path, key))
+            else:
+                result[key] = self.value(rest, indent, (*path, key))
+            following = self.next_indent()
+        if following > indent:
+            raise self.fail("this line is indented more than the one above it")
+        return result
+
+    def value(self, first: str, indent: int, path: tuple[str, ...]) -> Any:
+        """The scalar or flow collection that starts with `first` and goes on in deeper lines."""
+        end = self.at + 1
+        while end < len(self.lines):
+            line = self.lines[end]
+            closes = first[0] in "[{" and line.lstrip()[:1] in ("]", "}")
+            if line[: indent + 1].strip(" \t") and not closes:
+                break
+            end += 1
+        more = self.lines[self.at + 1 : end]
+        text = "\n".join([first, *more])
+        if first[0] in "|>":
+            value: Any = self.block_scalar(first, more, indent)
+        elif first[0] in "[{\"'":
+            tokens = self.tokens(text)
+            value = self.flow(tokens, len(path))
+            if tokens:
+                raise self.fail("unexpected text after the closing quote or bracket")
+        else:
+            text = re.sub(r"(?m)(?:^|[ \t])#.*", "", text).strip()
+            problem = re.search(r":(?:\s|$)", text)
+            if problem:
+                self.at += text.count("\n", 0, problem.start())
+                raise self.fail("unexpected `:`; check the indentation, or put the value in quotes")
+            value = self.plain(self.unfold(text))
+        self.at = end
+        return value
+
+    def block_scalar(self, header: str, lines: list[str], indent: int) -> str:
+        match = re.fullmatch(r"([|>])([-+]?)([1-9]?)([-+]?)\s*(?:#.*)?", header)
+        if not match:
+            raise self.fail("text follows `|` or `>` on the same line; put the value in quotes")
+        first = next((line for line in lines if line.strip()), "")
+        margin = max(indent, 0) + int(match[3]) if match[3] else len(first) - len(first.lstrip(" "))
+        for offset, line in enumerate(lines, 1):
+            if line[:margin].strip()[:1] not in ("", "#"):
+                raise YamlError(self.at + offset + 1, "indented less than the text above it")
+        text = "".join(line[margin:] + "\n" for line in lines if not line[:margin].strip())
+        if match[1] == ">":
+            text = re.sub(r"(?m)^(\S.*)\n(\n*)(?=\S)", lambda m: m[1] + (m[2] or " "), text)
+        chomp, body = match[2] + match[4], text.rstrip("\n")
+        return text if chomp == "+" else body if chomp == "-" or not body else body + "\n"
+
+    def tokens(self, text: str) -> list[str]:
+        """The tokens of a flow value, last first."""
+        found = (token.strip() for token in self.patterns["token"].findall(text))
+        return [token for token in found if token and token[0] != "#"][::-1]
+
+    def flow(self, tokens: list[str], depth: int) -> Any:
+        if depth > YAML_DEPTH:
+            raise self.fail(f"nested deeper than the limit of {YAML_DEPTH} levels")
+        token = tokens.pop() if tokens else ","
+        if token in ("]", "}", ",", ":"):
+            raise self.fail("a value is missing, or a bracket is not closed")
+        if token not in ("[", "{"):
+            return self.unquote(token) if token[0] in "\"'" else self.plain(token)
+        closing, items = "]" if token == "[" else "}", []
+        while tokens[-1:] != [closing]:
+            item = self.flow(tokens, depth + 1)
+            if token == "{":
+                if not tokens or tokens.pop() != ":":
+                    raise self.fail("expected `name: value` inside the braces")
+                item = (str(item), self.flow(tokens, depth + 1))
+            items.append(item)
+            if tokens[-1:] != [closing] and (not tokens or tokens.pop() != ","):
+                raise self.fail(f"expected `,` or `{closing}`")
+        tokens.pop()
+        return items if token == "[" else dict(items)
+
+    def unfold(self, text: str) -> str:
+        """One line break inside a scalar is a space; more are kept, less one."""
+        if "\n" not in text:
+            return text
+        first, *middle, last = text.split("\n")
+        lines = [first.rstrip(" \t"), *(line.strip(" \t") for line in middle), last.lstrip(" \t")]
+        return re.sub(r"\n(\n*)", lambda m: m[1] or " ", "\n".join(lines))
+
+    def unquote(self, token: str) -> str:
+        if not self.patterns["quoted"].fullmatch(token):
+            raise self.fail("a quote is not closed")
+        if token[0] == "'":
+            return self.unfold(token[1:-1]).replace("''", "'")
+
+        def unescape(match: "re.Match[str]") -> str:
+            code = match[1]
+            if len(code) > 1 and int(code[1:], 16) <= sys.maxunicode:
+                return chr(int(code[1:], 16))
+            if code not in YAML_ESCAPES:
+                raise self.fail(f"unknown escape \\{one_line(code)}; write \\\\ for a backslash")
+            return YAML_ESCAPES[code]
+
+        text = self.unfold(re.sub(r"(\\.)|\\\n[ \t]*", lambda m: m[1] or "", token[1:-1]))
+        text = re.sub(r"(?s)\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)", unescape, text)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # pairs
+
+    def plain(self, text: str) -> Any:
+        if text in YAML_CONSTANTS:
+            return YAML_CONSTANTS[text]
+        if text[0] in "&*!%@`":
+            raise self.fail("anchors, aliases and tags are not supported; put the value in quotes")
+        if self.patterns["int"].match(text):
+            return int(text)
+        return float(text) if self.patterns["float"].match(text) else text
+
+
+def yaml_scalar(value: Any) -> str:
+    if isinstance(value, float):
+        text = repr(max(min(value, sys.float_info.max), -sys.float_info.max))
+        return text if "." in text else text.replace("e", ".0e")  # YAML 1.1 needs the dot
+    if not isinstance(value, str):
+        return json.dumps(value)
+    # Bare only where no YAML version could read it as anything but text.
+    bare = r"[A-Za-z][A-Za-z0-9_-]+|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+    if re.fullmatch(bare, value) and value.lower() not in YAML_CONSTANTS:
+        return value
+    unprintable = "[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]"
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub(unprintable, lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def yaml_lines(value: Any) -> list[str]:
+    if not value or not isinstance(value, (dict, list)):
+        return [yaml_scalar(value)]
+    lines = []
+    if isinstance(value, list):
+        for first, *rest in map(yaml_lines, value):
+            lines += [f"- {first}", *(f"  {line}" for line in rest)]
+        return lines
+    for key, item in value.items():
+        if item and isinstance(item, (dict, list)):
+            lines += [f"{yaml_scalar(key)}:", *(f"  {line}" for line in yaml_lines(item))]
+        else:
+            lines.append(f"{yaml_scalar(key)}: {yaml_scalar(item)}")
+    return lines
+
+
+# Model ############################################################################################
+
+STATE_VERSION = 1
+PHASES = {
+    "trivial": ("implement",),
+    "small": ("spec", "implement", "test"),
+    "medium": ("spec", "implement", "test", "docs"),
+    "large": ("spec", "implement", "test", "docs", "review"),
+}
+PERMISSION_MODES = (
+    "acceptEdits",
+    "auto",
+    "bypassPermissions",
+    "default",
+    "dontAsk",
+    "manual",
+    "plan",
+)
+# Any stopped task can be started, queued, or rewound (to created, paused or completed).
+FROM_STOPPED = ("running", "queued", "created", "paused", "completed", "failed")
+TRANSITIONS = {
+    "created": FROM_STOPPED,
+    "queued": FROM_STOPPED,
+    "running": ("queued", "paused", "interrupted", "blocked", "failed", "completed"),
+    "paused": FROM_STOPPED,
+    "interrupted": FROM_STOPPED,
+    "blocked": FROM_STOPPED,
+    "failed": FROM_STOPPED,
+    "completed": ("running", "created", "paused"),
+}
+UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\Z")
+
+
+def task_name(text: str) -> Optional[str]:
+    """`TASK-001` for `TASK-001`, `task-1` and `1`."""
+    match = re.fullmatch(r"(?ai)(?:task-?)?(\d{1,9})", text.strip())
+    return f"TASK-{int(match[1]):03}" if match else None
+
+
+# Each `as_` function checks one value from a file, a flag or a request, and raises ValueError
+# with what it expected.
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, (dict, list)) or "\0" in str(value):
+        raise ValueError("text")
+    return str(value)
+
+
+def as_matching(pattern: str, expected: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if not re.fullmatch(pattern, as_text(value)):
+            raise ValueError(expected)
+        return str(value)
+
+    return check
+
+
+def as_choice(choices: Iterable[str]) -> Callable[[Any], str]:
+    spellings = {choice.lower(): choice for choice in choices}
+
+    def check(value: Any) -> str:
+        if str(value).strip().lower() not in spellings:
+            raise ValueError("one of " + ", ".join(spellings.values()))
+        return spellings[str(value).strip().lower()]
+
+    return check
+
+
+def as_number(
+    kind: Callable[[str], Any], least: float, expected: str, most: float = 1e19
+) -> Callable[[Any], Any]:
+    def check(value: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            if least <= kind(str(value)) <= most:
+                return kind(str(value))
+        raise ValueError(expected)
+
+    return check
+
+
+def as_flag(value: Any) -> bool:
+    flag = YAML_CONSTANTS.get(str(value).lower())
+    if not isinstance(flag, bool):
+        raise ValueError("true or false")
+    return flag
+
+
+def as_time(value: Any) -> str:
+    seconds = parse_time(value)
+    if seconds is None:
+        raise ValueError("a time with the year first, such as 2026-01-10T14:30:00Z")
+    return timestamp(seconds)
+
+
+def as_conversation(value: Any) -> str:
+    if not UUID.match(str(value)):
+        raise ValueError("a conversation id (a UUID)")
+    return str(value).lower()
+
+
+def as_list(check: Callable[[Any], T]) -> Callable[[Any], list[T]]:
+    return lambda value: [check(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def as_mapping(check: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
+    def check_all(value: Any) -> dict[str, T]:
+        if not isinstance(value, dict):
+            raise ValueError("lines of `name: value`")
+        return {key: check(item) for key, item in value.items() if item is not None}
+
+    return check_all
+
+
+as_count = as_number(int, 0, "a whole number")
+as_positive = as_number(int, 1, "a whole number above 0")
+as_amount = as_number(float, 0, "a number, such as 2.50")
+as_positive_amount = as_number(float, 1e-9, "a number above 0, such as 2.50")
+as_phase = as_choice(PHASES["large"])
+as_status = as_choice(TRANSITIONS)
+as_commit = as_matching(r"[0-9a-f]{40,64}", "a commit's full hash")
+as_branch = as_matching(r"[^-\s][^\s]*", "a branch name")
+as_tools = as_list(as_matching(r"[A-Za-z].*", "tool names, such as Bash or 'Bash(git add:*)'"))
+
+
+def as_checkpoint(value: Any) -> Json:
+    try:
+        return {
+            **value,
+            "number": as_count(value["number"]),
+            "commit": as_commit(value["commit"]),
+            "label": as_text(value["label"]),
+            "time": as_time(value["time"]),
+            "phase": as_phase(value["phase"]),
+            "finished": as_list(as_phase)(value["finished"]),
+            "iteration": as_count(value["iteration"]),
+            "session": value["session"] and as_conversation(value["session"]),
+        }
+    except (KeyError, TypeError):
+        raise ValueError("checkpoints as orc writes them") from None
+
+
+# A task's attribute: its place in state.yaml, and its check.
+TASK_FIELDS: dict[str, tuple[tuple[str, ...], Callable[[Any], Any]]] = {
+    "title": (("title",), as_text),
+    "weight": (("weight",), as_choice(PHASES)),
+    "phase": (("current_phase",), as_phase),
+    "status": (("status",), as_status),
+    "reason": (("reason",), as_text),
+    "created_at": (("created_at",), as_time),
+    "updated_at": (("updated_at",), as_time),
+    "directory": (("directory",), as_text),
+    "specs": (("spec_files",), as_list(as_text)),
+    "model": (("model",), as_matching(r"\w\S*", "a model's name")),
+    "permission_mode": (("permission_mode",), as_choice(PERMISSION_MODES)),
+    "allow": (("allow",), as_tools),
+    "needs": (("needs",), as_tools),
+    "max_iterations": (("max_iterations",), as_positive),
+    "budget": (("budget_usd",), as_positive_amount),
+    "budget_from": (("budget_from_usd",), as_amount),
+    "isolated": (("worktree",), as_flag),
+    "worktree": (("worktree_name",), as_matching(r"\w[^/\0]*", "a worktree's name")),
+    "origin": (("git", "origin"), as_text),
+    "branch": (("git", "branch"), as_branch),
+    "base_branch": (("git", "base_branch"), as_branch),
+    "base_commit": (("git", "base_commit"), as_commit),
+    "merged": (("git", "merged"), as_commit),
+    "snapshot": (("git", "snapshot"), as_commit),
+    "queue_order": (("queue", "order"), as_count),
+    "not_before": (("queue", "not_before"), as_time),
+    "session_id": (("session", "id"), as_conversation),
+    "started_at": (("session", "started_at"), as_time),
+    "last_activity": (("session", "last_activity"), as_time),
+    "paused_at": (("session", "paused_at"), as_time),
+    "iteration": (("session", "iterations"), as_count),
+    "briefed": (("session", "briefed"), as_flag),
+    "adopt_latest": (("session", "adopt_latest"), as_flag),
+    "phase_sessions": (("phase_sessions",), as_mapping(as_text)),
+    "finished": (("finished_phases",), as_list(as_phase)),
+    "summaries": (("summaries",), as_mapping(as_text)),
+    "costs": (("conversations",), as_mapping(as_amount)),
+    "last_prompt": (("resume_context", "last_prompt"), as_text),
+    "last_summary": (("resume_context", "last_response_summary"), as_text),
+    "pending": (("resume_context", "pending_action"), as_text),
+    "imported_from": (("imported_from",), as_text),
+    "checkpoints": (("checkpoints",), as_list(as_checkpoint)),
+}
+ALWAYS_WRITTEN = frozenset(
+    "title weight phase status isolated session_id started_at last_activity paused_at iteration"
+    " phase_sessions last_prompt last_summary pending".split()
+)
+
+
+class Task:
+    """What state.yaml holds. `document` keeps the fields that this version does not know."""
+
+    def __init__(self, name: str, directory: str) -> None:
+        self.id = self.title = name
+        self.document: Json = {}
+        self.weight, self.phase, self.status = "small", "", "created"
+        self.reason: Optional[str] = None  # why it stopped
+        self.created_at: Optional[str] = None
+        self.updated_at: Optional[str] = None
+        self.directory = directory
+        self.specs: list[str] = []
+        self.model: Optional[str] = None
+        self.permission_mode = "acceptEdits"
+        self.allow: list[str] = []
+        self.needs: list[str] = []  # what `allow` would need for the denied calls
+        self.max_iterations = 30
+        self.budget: Optional[float] = None
+        self.budget_from = 0.0  # the cost at which the present budget began
+        self.isolated = False
+        self.worktree: Optional[str] = None
+        self.origin: Optional[str] = None  # the folder it began in; set once its worktree exists
+        self.branch: Optional[str] = None
+        self.base_branch: Optional[str] = None
+        self.base_commit: Optional[str] = None
+        self.merged: Optional[str] = None
+        self.snapshot: Optional[str] = None  # the files as orc last saw them
+        self.queue_order: Optional[int] = None  # kept while a dispatcher runs it
+        self.not_before: Optional[str] = None
+        self.session_id: Optional[str] = None
+        self.started_at: Optional[str] = None
+        self.last_activity: Optional[str] = None
+        self.paused_at: Optional[str] = None
+        self.iteration = 0
+        self.briefed = True  # whether this conversation has answered the phase's full prompt
+        self.adopt_latest = False  # it ran before, but its conversation id is unknown
+        self.phase_sessions: dict[str, str] = {}
+        self.finished: list[str] = []
+        self.summaries: dict[str, str] = {}
+        self.costs: dict[str, float] = {}  # the client's running total for each conversation
+        self.last_prompt: Optional[str] = None
+        self.last_summary: Optional[str] = None
+        self.pending: Optional[str] = None  # what Claude has yet to be told
+        self.imported_from: Optional[str] = None
+        self.checkpoints: list[Json] = []
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        """The weight's phases, and the current one if a hand-written state names another."""
+        return tuple(p for p in PHASES["large"] if p in PHASES[self.weight] or p == self.phase)
+
+    @property
+    def cost(self) -> float:
+        return round(float(sum(self.costs.values())), 6)
+
+    @property
+    def conversations(self) -> list[str]:
+        """Every conversation that it has had, the current one first."""
+        ids = dict.fromkeys([self.session_id or "", *self.costs, *self.phase_sessions.values()])
+        return [name for name in ids if UUID.match(name)]
+
+    def move_to(self, status: str, reason: Optional[str] = None) -> None:
+        if status != self.status and status not in TRANSITIONS[self.status]:
+            raise OrcError(f"{self.id} is {self.status}, so it cannot become {status}.", "busy")
+        self.status, self.reason = status, reason
+        self.paused_at = timestamp() if status == "paused" else None
+        if status != "queued":
+            self.not_before = None
+        if status not in ("queued", "running", "interrupted"):
+            self.queue_order = None
+
+    def use_conversation(self, session_id: str, *, briefed: bool) -> None:
+        self.session_id = self.phase_sessions[self.phase] = session_id
+        self.costs.setdefault(session_id, 0.0)
+        self.started_at, self.briefed, self.adopt_latest = timestamp(), briefed, False
+
+    def tell(self, message: str) -> None:
+        self.pending = f"{self.pending}\n\n{message}" if self.pending else message
+
+
+def load_task(text: str, name: str, directory: str) -> Task:
+    reader = YamlReader(text)
+    document = reader.document()
+    if not isinstance(document, dict) or not document:
+        raise YamlError(1, "expected lines of `name: value`")
+    if document.get("version") not in (None, STATE_VERSION, str(STATE_VERSION)):
+        line = reader.key_lines.get(("version",), 1)
+        raise YamlError(line, "its format is newer than this orc; upgrade orc")
+    task = Task(name, directory)
+    task.document = document
+    for attribute, (path, check) in TASK_FIELDS.items():
+        value = document.get(path[0])
+        try:
+            if len(path) == 2 and value is not None:
+                if not isinstance(value, dict):
+                    path = path[:1]
+                    raise ValueError("indented lines of `name: value`")
+                value = value.get(path[1])
+            if value is not None and value != "":
+                setattr(task, attribute, check(value))
+        except ValueError as error:
+            line = reader.key_lines.get(path, 1)
+            raise YamlError(line, f"`{'.'.join(path)}` should be {error}") from None
+    task.phase = task.phase or task.phases[-1 if task.status == "completed" else 0]
+    if not task.session_id and task.status not in ("created", "queued"):
+        with contextlib.suppress(ValueError):
+            task.session_id = as_conversation(task.phase_sessions.get(task.phase))
+        task.adopt_latest = not task.session_id
+    return task
+
+
+def dump_task(task: Task) -> str:
+    document = {"version": STATE_VERSION, "task_id": task.id, **task.document}
+    blank = Task(task.id, "")
+    for attribute, (path, _) in TASK_FIELDS.items():
+        holder, value = document, getattr(task, attribute)
+        if len(path) == 2:
+            holder = document[path[0]] = dict(document.get(path[0]) or {})
+        if attribute in ALWAYS_WRITTEN or value != getattr(blank, attribute):
+            holder[path[-1]] = value
+        else:
+            holder.pop(path[-1], None)
+    kept = {key: value for key, value in document.items() if value or key not in ("git", "queue")}
+    return "\n".join(yaml_lines(kept)) + "\n"
+
+
+class Session(NamedTuple):
+    """One row of `orc list`: something that can be resumed, or the reason why it cannot."""
+
+    id: str
+    kind: str  # conversation, task, orbital, queue or opencode
+    name: str
+    session_id: Optional[str]
+    directory: Optional[str]
+    worktree: Optional[str]
+    branch: Optional[str]
+    created_at: str
+    updated_at: str
+    reason: Optional[str] = None
+    remedies: tuple[str, ...] = ()  # of: rebuild, main, move, fork, repair, remove
+    warning: Optional[str] = None
+    project: Optional[str] = None
+    source: str = ""  # the file that it was read from
+    specs: tuple[str, ...] = ()
+    status: Optional[str] = None
+    kept: bool = False
+    hidden: bool = False
+    snippet: Optional[str] = None
+
+    @property
+    def key(self) -> str:
+        """Unique across projects, which a task's id is not."""
+        unique = self.kind in ("conversation", "opencode")
+        return self.id if unique else f"{self.project}:{self.id}"
+
+    @property
+    def words(self) -> str:
+        """What a QUERY is matched against."""
+        task = self.id if self.kind == "task" else ""
+        where = f"{self.directory or ''}\n{self.branch or ''}\n{self.worktree or ''}"
+        return fold(f"{self.name}\n{task}\n{where}")
+
+    def to_json(self) -> Json:
+        fields = self._asdict()
+        del fields["remedies"], fields["source"]
+        if self.snippet is None:
+            del fields["snippet"]
+        fields["valid"] = self.reason is None
+        return fields
+
+
+def query_words(query: str) -> list[str]:
+    return fold(query).split()
+
+
+# Git ##############################################################################################
+
+WORKTREE_GONE = "Worktree directory not found"
+WORKTREE_HOLLOW = "Git no longer knows this worktree"
+FOLDER_GONE = "Directory not found"
+CLAUDE_WORKTREES = "/.claude/worktrees"
+ORC_IDENTITY = {
+    f"GIT_{role}_{part}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for part, value in (("NAME", "orc"), ("EMAIL", "orc@localhost"))
+}
+
+
+class Place(NamedTuple):
+    """Where a folder lies, as far as git is concerned."""
+
+    root: Optional[str]  # the repository's main checkout
+    checkout: Optional[str]  # the top of the working tree that holds the folder
+    worktree: Optional[str]  # that tree's name, if it is a linked one
+    problem: Optional[str]
+
+
+def read_pointer(path: str) -> str:
+    """The absolute path that a `.git` or `gitdir` file points to."""
+    try:
+        target = read_text(path, 8 * KB).strip().removeprefix("gitdir:").strip()
+    except (OSError, OrcError):
+        return ""
+    return os.path.normpath(os.path.join(os.path.dirname(path), target.replace("\0", "")))
+
+
+def locate(directory: str) -> Place:
+    """Read from git's files, not asked of git: a listing does this for every folder."""
+    gone = not os.path.isdir(directory)
+    top = directory
+    while True:
+        parent, name = os.path.split(top)
+        marker = os.path.join(top, ".git")
+        private = read_pointer(marker) if os.path.isfile(marker) else ""
+        linked = os.path.basename(os.path.dirname(private)) == "worktrees"
+        if linked and os.path.isdir(private):
+            common = os.path.realpath(private + "/../..")
+            return Place(common.removesuffix("/.git"), top, name, FOLDER_GONE if gone else None)
+        if not linked and os.path.exists(marker):
+            return Place(top, top, None, FOLDER_GONE if gone else None)
+        if linked or parent.endswith(CLAUDE_WORKTREES):
+            home = parent.removesuffix(CLAUDE_WORKTREES)
+            if home == parent:
+                home = os.path.dirname(os.path.dirname(private)).removesuffix("/.git")
+            root = locate(home).root if len(home) < len(top) and is_within(top, home) else home
+            problem = WORKTREE_HOLLOW if os.path.isdir(top) else WORKTREE_GONE
+            return Place(root or home, top, name, problem)
+        if parent == top:
+            return Place(None, None, None, FOLDER_GONE if gone else None)
+        top = parent
+
+
+def registered_worktrees(root: str) -> list[str]:
+    """The linked worktrees that git has on record, deleted ones included."""
+    common = f"{root}/.git" if os.path.isdir(f"{root}/.git") else root
+    names = list_folder(f"{common}/worktrees")
+    pointers = (read_pointer(f"{common}/worktrees/{name}/gitdir") for name in names)
+    return [os.path.dirname(pointer) for pointer in pointers if pointer]
+
+
+def run_git(
+    directory: str, *words: str, env: Optional[dict[str, str]] = None, stdin: str = ""
+) -> "subprocess.CompletedProcess[bytes]":
+    import subprocess
+
+    # Inside a git hook these point at the hook's repository and index.
+    local = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
+    inherited = {name: value for name, value in os.environ.items() if name not in local}
+    try:
+        return subprocess.run(
+            ["git", "-C", directory, "-c", "core.quotePath=false", *words],
+            input=os.fsencode(stdin),
+            capture_output=True,
+            env={**inherited, "GIT_OPTIONAL_LOCKS": "0", **(env or {})},
+            start_new_session=True,  # Ctrl+C asks for a pause; it must not cut a checkpoint short
+            check=False,
+        )
+    except FileNotFoundError:
+        raise OrcError("this needs git, which is not on PATH. Install git.") from None
+
+
+def git(directory: str, *words: str, env: Optional[dict[str, str]] = None, stdin: str = "") -> str:
+    done = run_git(directory, *words, env=env, stdin=stdin)
+    if done.returncode:
+        raise OrcError(f"git {words[0]} failed: {os.fsdecode(done.stderr or done.stdout).strip()}")
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+def ask_git(directory: str, *words: str) -> Optional[str]:
+    """Git's answer, or None where it says no."""
+    try:
+        return git(directory, *words)
+    except OrcError:
+        return None
+
+
+def resolve_commit(directory: str, name: str) -> Optional[str]:
+    return ask_git(directory, "rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
+
+
+def current_branch(directory: str) -> Optional[str]:
+    return ask_git(directory, "branch", "--show-current") or None
+
+
+def local_branches(root: str) -> set[str]:
+    names = ask_git(root, "for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads")
+    return set((names or "").split())
+
+
+def is_ancestor(directory: str, older: str, newer: str) -> bool:
+    return ask_git(directory, "merge-base", "--is-ancestor", older, newer) is not None
+
+
+def checkout_of(root: str, branch: str) -> Optional[str]:
+    """The working tree that has this branch checked out, if it still exists."""
+    for entry in git(root, "worktree", "list", "--porcelain").split("\n\n"):
+        lines = entry.split("\n")
+        path = lines[0].removeprefix("worktree ")
+        if f"branch refs/heads/{branch}" in lines and os.path.exists(f"{path}/.git"):
+            return path
+    return None
+
+
+@contextlib.contextmanager
+def staged_files(checkout: str) -> Iterator[dict[str, str]]:
+    """The environment of a throw-away index that holds every file that git does not ignore."""
+    import shutil
+
+    marker = f"{checkout}/.git"
+    private = read_pointer(marker) if os.path.isfile(marker) else marker
+    env = {"GIT_INDEX_FILE": f"{private}/orc-index-{os.urandom(4).hex()}"}
+    try:
+        # The copy keeps git's record of unchanged files, and with the time, its trust in it.
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copy2(f"{private}/index", env["GIT_INDEX_FILE"])
+        apart = (":(exclude,glob)[.]claude/worktrees/**", ":(exclude,glob)**/[.]orc/**")
+        git(checkout, "add", "--all", "--", ".", *apart, env=env)
+        yield env
+    finally:
+        remove_file(env["GIT_INDEX_FILE"])
+
+
+def present_tree(checkout: str) -> str:
+    with staged_files(checkout) as env:
+        return git(checkout, "write-tree", env=env)
+
+
+def commit_tree(checkout: str, tree: str, message: str, env: dict[str, str]) -> str:
+    """A commit on top of HEAD that no branch points to."""
+    head = resolve_commit(checkout, "HEAD")
+    parents = ["-p", head] if head else []
+    return git(checkout, "commit-tree", "--no-gpg-sign", *parents, tree, env=env, stdin=message)
+
+
+def changed_files(directory: str, old: str, new: str) -> list[tuple[str, str]]:
+    """The status letter and the path of each difference between two trees."""
+    fields = git(directory, "diff-tree", "-r", "-z", "--name-status", old, new).split("\0")
+    return list(zip(fields[::2], fields[1::2]))
+
+
+def set_files(checkout: str, commit: str) -> None:
+    """Make the working files those of a commit; the index and the branch stay."""
+    with staged_files(checkout) as env:
+        git(checkout, "read-tree", "--reset", "-u", commit, env=env)
+
+
+def hide_worktrees_folder(root: str) -> None:
+    """Keep Claude's worktrees out of the main checkout's `git status`."""
+    os.makedirs(root + CLAUDE_WORKTREES, exist_ok=True)
+    if not os.path.exists(f"{root}{CLAUDE_WORKTREES}/.gitignore"):
+        write_atomic(f"{root}{CLAUDE_WORKTREES}/.gitignore", b"*\n", mode=0o644)
+
+
+def rebuild_worktree(root: str, path: str, branch: str, snapshot: Optional[str] = None) -> None:
+    """Make the worktree again from its branch, a snapshot's uncommitted work and what is left."""
+    import shutil
+
+    if branch not in local_branches(root):
+        if not snapshot:
+            raise OrcError(f"the branch {branch} is gone too. Resume in the main checkout instead.")
+        git(root, "update-ref", f"refs/heads/{branch}", f"{snapshot}^")
+    holder = checkout_of(root, branch)
+    if holder and holder != path:
+        raise OrcError(f"{branch} is checked out in {holder}. Switch that to another branch first.")
+    remains = f"{path}.orc-remains"  # a rebuild that was cut short finds them here again
+    if os.path.lexists(path):
+        if os.path.lexists(remains):
+            os.rename(remains, f"{remains}-{int(time.time())}")
+        os.rename(path, remains)
+    if is_within(path, root + CLAUDE_WORKTREES):
+        hide_worktrees_folder(root)
+    # Twice, because Claude leaves its worktrees locked, and git then keeps a deleted one's record.
+    git(root, "worktree", "add", "--force", "--force", path, branch)
+    if snapshot:
+        newer = {name for _, name in changed_files(path, f"{snapshot}^", "HEAD")}
+        names = [n for _, n in changed_files(path, f"{snapshot}^", snapshot) if n not in newer]
+        if names:
+            flags = ("--pathspec-from-file=-", "--pathspec-file-nul", f"--source={snapshot}")
+            git(path, "restore", *flags, env={"GIT_LITERAL_PATHSPECS": "1"}, stdin="\0".join(names))
+    if os.path.isdir(remains):
+        remove_file(f"{remains}/.git")
+        move_over(remains, path)
+        shutil.rmtree(remains)
+
+
+def move_over(source: str, target: str) -> None:
+    """Move a folder's files into another, replacing those of the same name."""
+    import shutil
+
+    for name in os.listdir(source):
+        old, new = os.path.join(source, name), os.path.join(target, name)
+        is_folder = [os.path.isdir(path) and not os.path.islink(path) for path in (old, new)]
+        if all(is_folder):
+            move_over(old, new)
+            continue
+        if is_folder[1]:
+            shutil.rmtree(new)
+        else:
+            remove_file(new)
+        os.rename(old, new)
+
+
+def remove_worktree(root: str, path: str) -> None:
+    if path in registered_worktrees(root):
+        git(root, "worktree", "remove", "--force", "--force", path)
+
+
+def merged_commit(root: str, base: str, work: str, message: str, env: dict[str, str]) -> str:
+    """The commit that merges `work` into `base`, made where no one's files are touched."""
+    import tempfile
+
+    if is_ancestor(root, base, work):
+        return work
+    with tempfile.TemporaryDirectory(prefix="orc-merge-") as scratch:
+        path = os.path.join(os.path.realpath(scratch), "orc-merge")
+        git(root, "-c", "core.hooksPath=/dev/null", "worktree", "add", "--detach", path, base)
+        try:
+            done = run_git(path, "merge", "--ff", "--no-verify", "-m", message, work, env=env)
+            if done.returncode:
+                names = git(path, "diff", "--name-only", "--diff-filter=U").replace("\n", ", ")
+                raise OrcError(f"conflict in {names}" if names else os.fsdecode(done.stderr))
+            return git(path, "rev-parse", "HEAD")
+        finally:
+            remove_worktree(root, path)
+
+
+def advance_branch(root: str, branch: str, old: str, new: str) -> None:
+    """Move a branch forward, and the files of the checkout that has it."""
+    checkout = checkout_of(root, branch)
+    if not checkout:
+        git(root, "update-ref", f"refs/heads/{branch}", new, old)
+        return
+    flags = ("--ff-only", "--no-autostash", "--no-overwrite-ignore")
+    done = run_git(checkout, "merge", *flags, new)
+    if done.returncode:
+        said = os.fsdecode(done.stderr)
+        names = ", ".join(re.findall(r"(?m)^\t(.+)", said)) or said.strip()
+        raise OrcError(f"your own changes in {checkout} are in the way ({names})")
+
+
+# Store ############################################################################################
+
+STATE_LIMIT = 1 * MB
+EVENT_VERSION = MARKS_VERSION = 1
+
+
+def data_folder() -> str:
+    return user_folder("XDG_DATA_HOME", "~/.local/share")
+
+
+def read_marks() -> Json:
+    """What the user told orc about sessions in any project: hidden rows, moved folders."""
+    path = f"{data_folder()}/marks.json"
+    marks = read_json(path) if os.path.exists(path) else {}
+    if marks.get("version", MARKS_VERSION) != MARKS_VERSION:
+        raise OrcError(f"{path} has a newer format than this orc. Upgrade orc.")
+    return marks
+
+
+def set_mark(table: str, key: str, value: Optional[str]) -> None:
+    if member(read_marks(), table, dict).get(key) == value:
+        return
+    make_private_folder(data_folder())
+    with locked(f"{data_folder()}/marks.lock"):
+        marks = {"version": MARKS_VERSION, **read_marks()}
+        entries = {**member(marks, table, dict), key: value}
+        marks[table] = {name: entry for name, entry in entries.items() if entry is not None}
+        write_atomic(f"{data_folder()}/marks.json", json.dumps(marks, indent=1).encode())
+
+
+class Store:
+    """A project's `.orc/` folder."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.folder = os.path.join(root, ".orc")
+        self.tasks_folder = f"{self.folder}/tasks"
+        self.shelf = f"{self.folder}/conversations"
+
+    @classmethod
+    def around(cls, directory: str) -> "Store":
+        """At the main checkout's root; outside git, the nearest one above, else right here."""
+        root, top = locate(directory).root, directory
+        while not root and top != "/":
+            if os.path.isdir(f"{top}/.orc/tasks") and os.stat(f"{top}/.orc").st_uid == os.getuid():
+                root = top
+            top = os.path.dirname(top)
+        return cls(root or directory)
+
+    def create(self) -> None:
+        make_private_folder(self.folder)
+        if not os.path.exists(f"{self.folder}/.gitignore"):
+            os.chmod(self.folder, 0o700)
+            write_atomic(f"{self.folder}/.gitignore", b"*\n")
+        make_private_folder(self.tasks_folder)
+
+    def path(self, name: str, file: str = "state.yaml") -> str:
+        return f"{self.tasks_folder}/{name}/{file}"
+
+    def names(self) -> list[str]:
+        """The ids of its tasks, in order. A folder that a killed `new` left empty is none."""
+        found = [name for name in list_folder(self.tasks_folder) if task_name(name) == name]
+        found.sort(key=lambda name: int(name[5:]))
+        return [name for name in found if not self.is_vacant(name)]
+
+    def is_vacant(self, name: str) -> bool:
+        try:
+            os.lstat(self.path(name))
+        except OSError as error:
+            return not isinstance(error, PermissionError)
+        return False
+
+    def resolve(self, text: str) -> str:
+        name = task_name(text)
+        if not name or self.is_vacant(name):
+            what = f"no task {name or one_line(text)} in {self.root}"
+            raise OrcError(f"{what}. See what there is with: {orc_line('list')}", "missing")
+        return name
+
+    def take_name(self) -> str:
+        """A number never used here before: a removed task leaves its folder under `removed`."""
+        self.create()
+        removed = f"{self.folder}/removed"
+        used = map(task_name, list_folder(self.tasks_folder) + list_folder(removed))
+        number = max((int(name[5:]) for name in used if name), default=0)
+        while True:
+            number += 1
+            name = f"TASK-{number:03}"
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.path(name, ""), 0o700)
+                if not os.path.exists(f"{removed}/{name}"):
+                    return name
+                os.rmdir(self.path(name, ""))
+
+    def discard(self, name: str) -> None:
+        make_private_folder(f"{self.folder}/removed")
+        target = f"{self.folder}/removed/{name}"
+        os.rename(self.path(name, ""), target)
+        for file in os.listdir(target):
+            with contextlib.suppress(OSError):
+                os.unlink(f"{target}/{file}")
+
+    def read(self, name: str) -> Task:
+        path = self.path(name)
+        try:
+            task = load_task(read_text(path, STATE_LIMIT), name, self.root)
+        except YamlError as error:
+            raise OrcError(f"{path}, {error}") from None
+        # Relative to the project, so that the tasks follow when it is moved.
+        task.directory = os.path.normpath(os.path.join(self.root, task.directory))
+        task.origin = task.origin and os.path.normpath(os.path.join(self.root, task.origin))
+        return task
+
+    def load(self, name: str) -> Task:
+        """The task as it really is: `running` without a runner is `interrupted`."""
+        task = self.read(name)
+        if task.status == "running" and self.holder(name).get("role") != "runner":
+            task = self.read(name)  # the runner may have finished since the first read
+            if task.status == "running" and self.holder(name).get("role") != "runner":
+                task.move_to("interrupted", "Its runner was stopped before it could save.")
+        return task
+
+    def tasks(self) -> list[Task]:
+        """The readable ones."""
+        found = []
+        for name in self.names():
+            with contextlib.suppress(OSError, OrcError):
+                found.append(self.load(name))
+        return found
+
+    def save(self, task: Task) -> None:
+        import copy
+
+        task.updated_at = timestamp()
+        stored = copy.copy(task)
+        stored.directory = self.relative(task.directory)
+        stored.origin = task.origin and self.relative(task.origin)
+        data = dump_task(stored).encode()
+        if len(data) > STATE_LIMIT:
+            raise OrcError(f"{task.id}'s state would pass {STATE_LIMIT // KB} KB. Send less text.")
+        write_atomic(self.path(task.id), data)
+        with contextlib.suppress(OSError):  # one `stat` tells a watcher that some task changed
+            os.utime(self.tasks_folder, ns=(time.time_ns(),) * 2)
+
+    def relative(self, path: str) -> str:
+        return os.path.relpath(path, self.root) if is_within(path, self.root) else path
+
+    def log(self, name: str, kind: str, text: str = "", **facts: Any) -> Json:
+        event = {"v": EVENT_VERSION, "time": timestamp(precise=True), "type": kind, "text": text}
+        event.update(facts)
+        path = self.path(name, "events.jsonl")
+        try:
+            with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
+                size = file.tell()
+                torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                file.write((b"\n" if torn else b"") + json.dumps(event).encode() + b"\n")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+        return event
+
+    def log_size(self, name: str) -> int:
+        try:
+            return os.stat(self.path(name, "events.jsonl")).st_size
+        except OSError:
+            return 0
+
+    def events(self, name: str, start: int, end: Optional[int] = None) -> tuple[list[Json], int]:
+        """About 256 KB of the whole events from that offset, and the offset to go on from.
+
+        An event's `offset` is where its line ends, which makes it its sequence number.
+        """
+        found = []
+        with contextlib.suppress(FileNotFoundError):
+            with open(self.path(name, "events.jsonl"), "rb") as file:
+                file.seek(start)
+                for line in file.readlines(256 * KB if end is None else max(end - start, 1)):
+                    if not line.endswith(b"\n") or (end is not None and start >= end):
+                        break
+                    start += len(line)
+                    with contextlib.suppress(ValueError, RecursionError):
+                        event = json.loads(line)
+                        if member(event, "type", str) and isinstance(event.get("text"), str):
+                            found.append({**event, "offset": start})
+        return found, start
+
+    def holder(self, name: str) -> Json:
+        """Who holds the task's lease (`role`, `pid`, `since`); empty if nobody does."""
+        path = self.path(name, "lease")
+        return {"role": "edit", **peek_json(path)} if is_locked(path) else {}
+
+    def stray_client(self, name: str) -> Optional[int]:
+        """The pid of the client that holds the second lease. A tool it started does not count."""
+        path = self.path(name, "client.lease")
+        label = peek_json(path) if is_locked(path) else {}
+        return label["pid"] if is_same_process(label.get("pid"), label.get("start")) else None
+
+    def request_stop(self, name: str, status: str, seconds: float, **facts: Any) -> None:
+        """Ask the runner to stop with that status: gently at first, hard after `seconds`."""
+        request = {"status": status, "deadline": time.time() + seconds, **facts}
+        write_atomic(self.path(name, "stop"), json.dumps(request).encode(), durable=False)
+
+
+class Lease:
+    """The sole right to write one task's state. The kernel takes it back when its holder dies."""
+
+    def __init__(self, store: Store, name: str, descriptor: int, role: str) -> None:
+        self.store, self.name, self.descriptor = store, name, descriptor
+        self.label(role)
+
+    def label(self, role: str, pid: Optional[int] = None) -> None:
+        label_lock(self.descriptor, role=role, pid=pid or os.getpid(), since=timestamp())
+
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        # Closed, never unlocked: a detached runner may share this very lock.
+        os.close(self.descriptor)
+
+
+# Transcripts ######################################################################################
+
+LINE_LIMIT = 32 * MB  # a longer record is passed over
+NEAR_END = 64 * KB  # how far from the end the client repeats its titles
+REMINDER = r"(?s)<system-reminder>.*?(?:</system-reminder>|\Z)"
+NOT_SPOKEN = (
+    "<local-command-",
+    "<bash-stdout>",
+    "<bash-stderr>",
+    "<task-notification>",
+    "<ide_opened_file>",
+    "<ide_selection>",
+    "[Request interrupted by user",
+    "Caveat: The messages below were generated",
+)
+decode_json = json.JSONDecoder(strict=False).raw_decode
+
+
+class Turn(NamedTuple):
+    kind: str  # prompt, command, reply, thinking, tool, result or error
+    text: str
+    tool: str = ""
+    arguments: Any = None
+    failed: bool = False
+
+
+class Summary(NamedTuple):
+    """What a listing needs of a conversation."""
+
+    directory: Optional[str]
+    origin: Optional[str]  # the checkout that its worktree was made from
+    branch: Optional[str]
+    title: Optional[str]  # the user's own
+    fallback: str  # the generated title, else the first prompt
+    created_at: str
+    updated_at: str
+
+
+def claude_home() -> str:
+    return os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+
+
+def storage_name(directory: str) -> str:
+    """The client's name for a directory's folder. Past 200 characters it adds a hash."""
+    return re.sub("[^A-Za-z0-9]", lambda m: "--" if m[0] > "\uffff" else "-", directory)[:200]
+
+
+def transcripts_in(folder: str) -> Iterator["os.DirEntry[str]"]:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        yield from (e for e in entries if e.name[36:] == ".jsonl" and UUID.match(e.name, 0, 36))
+
+
+def storage_folders() -> list[str]:
+    projects = f"{claude_home()}/projects"
+    return [f"{projects}/{name}" for name in list_folder(projects)]
+
+
+def copies_of(session_id: str) -> list[str]:
+    paths = (f"{folder}/{session_id}.jsonl" for folder in storage_folders())
+    return [path for path in paths if os.path.isfile(path)]
+
+
+def find_transcript(session_id: str) -> Optional[str]:
+    """The file that holds this conversation. An empty stub, which cannot be resumed, is none."""
+    return max(filter(summarise, copies_of(session_id)), key=os.path.getmtime, default=None)
+
+
+def latest_conversation(directory: str) -> Optional[str]:
+    """The one that `claude --continue` would take there."""
+    name = storage_name(directory)
+    folders = [folder for folder in storage_folders() if os.path.basename(folder)[:200] == name]
+    paths = [entry.path for folder in folders for entry in transcripts_in(folder)]
+    path = next(filter(summarise, sorted(paths, key=os.path.getmtime, reverse=True)), None)
+    return os.path.basename(path)[:36] if path else None
+
+
+def live_conversations() -> dict[str, int]:
+    """The pid of the Claude process that has each conversation open."""
+    folder = f"{claude_home()}/sessions"
+    records = (peek_json(f"{folder}/{n}") for n in list_folder(folder) if n.endswith(".json"))
+    live = (r for r in records if is_same_process(r.get("pid"), r.get("procStart")))
+    return {member(record, "sessionId", str): record["pid"] for record in live}
+
+
+def cleanup_days() -> float:
+    days = peek_json(f"{claude_home()}/settings.json").get("cleanupPeriodDays")
+    return days if isinstance(days, (int, float)) and 0 < days < 1e6 else 30
+
+
+def parse_record(line: bytes) -> Json:
+    """A line's record; of a damaged line, the whole record at its end, if it has one."""
+    text = line.decode(errors="replace")
+    start = 0
+    for attempt in range(6):
+        try:
+            record, end = decode_json(text, start)
+            whole = end + 1 >= len(text) or not text[end:].strip(" \0\r\n")
+            if whole and isinstance(record, dict) and (attempt < 2 or "sessionId" in record):
+                return record
+        except (ValueError, RecursionError):
+            pass
+        if attempt == 0:
+            start = text.find("{")  # after a BOM or a run of NUL
+        elif attempt == 1:
+            start = max(text.rfind('{"parentUuid"'), 0)
+        else:
+            start = text.rfind('{"type"', 0, len(text) if attempt == 2 else start)
+        if start < 0:
+            break
+    return {}
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, (dict, list)):
+            pending.extend(reversed(value.values() if isinstance(value, dict) else value))
+
+
+def typed_turn(text: str) -> Optional[Turn]:
+    """What the user typed, without what the client put beside it or in its place."""
+    text = (re.sub(REMINDER, "", text) if "<system-reminder>" in text else text).strip()
+    if text.startswith(("<command-", "<bash-input>")):
+        parts = re.findall(r"<(?:command-name|command-args|bash-input)>([^<]*)", text)
+        return Turn("command", " ".join(parts).strip())
+    return Turn("prompt", text) if text and not text.startswith(NOT_SPOKEN) else None
+
+
+def content_blocks(holder: Any) -> list[Any]:
+    text = member(holder, "content", str)
+    return [{"type": "text", "text": text}] if text else member(holder, "content", list)
+
+
+def turns_of(record: Json) -> list[Turn]:
+    """What happened in a record of a transcript, or in a message of the client's stream."""
+    role, message = record.get("type"), record.get("message")
+    if role == "attachment" and member(record.get("attachment"), "type", str) == "queued_command":
+        role, message = "user", {"content": record["attachment"].get("prompt")}  # typed mid-turn
+    if role not in ("user", "assistant") or record.get("isMeta") or record.get("isCompactSummary"):
+        return []
+    turns: list[Optional[Turn]] = []
+    for block in content_blocks(message):
+        kind = member(block, "type", str)
+        if kind == "text" and role == "user":
+            turns.append(typed_turn(member(block, "text", str)))
+        elif kind == "text":
+            made_up = member(message, "model", str) == "<synthetic>"
+            turns.append(Turn("error" if made_up else "reply", member(block, "text", str)))
+        elif kind == "thinking":
+            turns.append(Turn("thinking", member(block, "thinking", str)))
+        elif kind == "tool_use":
+            arguments = block.get("input")
+            turns.append(Turn("tool", gist(arguments), member(block, "name", str), arguments))
+        elif kind == "tool_result":
+            text = "\n".join(member(inner, "text", str) for inner in content_blocks(block))
+            turns.append(Turn("result", text, failed=bool(block.get("is_error"))))
+        elif kind in ("image", "document") and role == "user":
+            turns.append(Turn("command", f"[{kind}]"))
+    return [turn for turn in turns if turn]
+
+
+def gist(arguments: Any) -> str:
+    """The argument that best says what a tool call does."""
+    names = ("command", "file_path", "pattern", "url", "query", "description", "summary")
+    texts = (member(arguments, name, str) for name in names)
+    return next(filter(None, texts), "") or next(strings_in(arguments), "")
+
+
+def lines_forward(descriptor: int, start: int, end: int, step: int = 4 * KB) -> Iterator[bytes]:
+    """The lines between two offsets, read in growing steps."""
+    pieces: list[bytes] = []  # of a line that is longer than a step
+    while start < end:
+        data = os.pread(descriptor, min(step, end - start), start)
+        if not data:
+            break
+        start, step = start + len(data), min(step * 4, 256 * KB)
+        at, stop = 0, data.find(b"\n")
+        while stop >= 0:
+            if pieces:
+                line, pieces = b"".join([*pieces, data[:stop]]), []
+                yield line
+            else:
+                yield data[at:stop]
+            at, stop = stop + 1, data.find(b"\n", stop + 1)
+        if len(pieces) * step > LINE_LIMIT:
+            pieces.clear()
+        pieces.append(data[at:])
+    yield b"".join(pieces)
+
+
+def blocks_backward(descriptor: int, end: int, start: int = 0) -> Iterator[bytes]:
+    """Runs of whole lines from the end of a file towards an offset, the last run first."""
+    pieces: list[bytes] = []
+    while end > start:
+        step = min(NEAR_END, end - start)
+        end -= step
+        data = os.pread(descriptor, step, end)
+        cut = data.find(b"\n") + 1 if end else 0
+        if end and not cut:
+            pieces.insert(0, data)
+            continue
+        block, pieces = b"".join([data[cut:], *pieces]) if pieces else data[cut:], [data[:cut]]
+        yield block
+
+
+def lines_backward(block: bytes) -> Iterator[bytes]:
+    end = len(block)
+    while end > 0:
+        start = block.rfind(b"\n", 0, end)
+        yield block[start + 1 : end]
+        end = start
+
+
+NOTE_TYPES = ("custom-title", "ai-title", "relocated", "worktree-state")
+
+
+def last_note(block: bytes, kind: str) -> Optional[Json]:
+    """The last record of that type among these lines. A tool's input may hold the same words."""
+    word, end = f'"{kind}"'.encode(), len(block)
+    while True:
+        at = block.rfind(word, 0, end)
+        if at < 0:
+            return None
+        end, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
+        record = parse_record(block[end : stop if stop >= 0 else None])
+        if record.get("type") == kind:
+            return record
+
+
+def spoken_turns(line: bytes) -> tuple[Json, list[Turn]]:
+    """The record and turns of a line that is a message of the main conversation."""
+    if b'"user"' not in line and b'"assistant"' not in line:
+        return {}, []
+    record = parse_record(line)
+    return record, [] if record.get("isSidechain") else turns_of(record)
+
+
+def read_ending(descriptor: int, size: int) -> tuple[Json, dict[str, Json]]:
+    """The last message, and the last note of each type that lies near it."""
+    last: Json = {}
+    notes: dict[str, Json] = {}
+    for block in blocks_backward(descriptor, size, max(size - LINE_LIMIT, 0)):
+        for kind in NOTE_TYPES:
+            note = None if kind in notes else last_note(block, kind)
+            if note:
+                notes[kind] = note
+        for line in () if last else lines_backward(block):
+            record, turns = spoken_turns(line)
+            if any(turn.kind != "command" for turn in turns):
+                last = {key: record.get(key) for key in ("timestamp", "cwd", "gitBranch")}
+                break
+        else:
+            if last:
+                break
+            continue
+        # Where one long line fills the end, the notes are in the lines before it.
+        if "ai-title" in notes or "custom-title" in notes or len(block) == size:
+            break
+    return last, notes
+
+
+def summarise(path: str) -> Optional[Summary]:
+    """Read from the file's two ends, whatever its size. None if it holds no conversation."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        status = os.fstat(descriptor)
+        last, notes = read_ending(descriptor, status.st_size)
+        early: dict[str, Json] = {}
+        first: Json = {}
+        prompt = command = ""
+        for line in lines_forward(descriptor, 0, min(status.st_size, LINE_LIMIT)):
+            if b'-title"' in line or b'"worktree-state"' in line:
+                note = parse_record(line)
+                early[member(note, "type", str)] = note
+            record, turns = spoken_turns(line)
+            if turns and not first.get("cwd"):
+                first = {key: record.get(key) for key in ("timestamp", "cwd", "gitBranch")}
+            command = command or next((t.text for t in turns if t.kind == "command"), "")
+            prompt = prompt or next((t.text[:200] for t in turns if t.kind == "prompt"), "")
+            titled = "ai-title" in notes or "custom-title" in notes
+            if (prompt and first.get("cwd")) or (first.get("cwd") and last and titled):
+                break
+    finally:
+        os.close(descriptor)
+    if not last and not prompt:
+        return None
+    last, notes = last or first, {**early, **notes}
+    worktree = notes.get("worktree-state", {}).get("worktreeSession")
+    relocated = member(notes.get("relocated"), "relocatedCwd", str)
+    began, ended = member(first, "cwd", str), member(last, "cwd", str)
+    directory = member(worktree, "worktreePath", str) or relocated or began or ended
+    if directory == began != ended and storage_name(began) != storage_name(ended):
+        # Later records also name any subfolder that Claude went into. Only when the client has
+        # filed the conversation under the later folder has it really moved there.
+        if os.path.basename(os.path.dirname(path)) == storage_name(ended):
+            directory = ended
+    branch = member(worktree, "worktreeBranch", str) if directory != ended else ""
+    if not branch and (directory == ended or not relocated):
+        branch = member(last, "gitBranch", str)
+    generated = member(notes.get("ai-title"), "aiTitle", str)
+    return Summary(
+        directory if directory.startswith("/") and "\0" not in directory else None,
+        member(worktree, "originalCwd", str) or None,
+        branch or None,
+        member(notes.get("custom-title"), "customTitle", str)[:1000] or None,
+        generated[:1000] or prompt or command[:200] or "Untitled conversation",
+        sortable_time(first.get("timestamp") or last.get("timestamp"), status.st_mtime),
+        sortable_time(last.get("timestamp"), status.st_mtime),
+    )
+
+
+def may_hold_speech(line: bytes) -> bool:
+    """False for most of a transcript's bytes, by a look at a line's two ends."""
+    head = line[:320]
+    if b'"type":"tool_result"' in head:
+        # Otherwise it may be half a result with another record glued on.
+        return b'"sourceToolAssistantUUID"' not in line[-640:]
+    if b'"role":"assistant"' in head:
+        return b'"text"' in line or b'"user"' in line or b'"content":"' in head
+    if b'"queued_command"' in head:
+        return True
+    if head.startswith(b'{"type":"api-request') or b',"attachment":{"type":"' in head:
+        return line.find(b'{"parentUuid"', 1) > 0
+    return b'"user"' in line or b'"assistant"' in line or b'-title"' in line
+
+
+def read_speech(descriptor: int, start: int, end: int) -> tuple[list[str], Json]:
+    """The prompts and replies between two offsets, and the last titles there."""
+    said: list[str] = []
+    titles: Json = {}
+    for line in filter(may_hold_speech, lines_forward(descriptor, start, end, 256 * KB)):
+        record = parse_record(line)
+        if record.get("type") == "custom-title":
+            titles["title"] = member(record, "customTitle", str)[:1000] or None
+        elif record.get("type") == "ai-title" and member(record, "aiTitle", str):
+            titles["fallback"] = record["aiTitle"][:1000]
+        elif not record.get("isSidechain"):
+            said += [turn.text for turn in turns_of(record) if is_speech(turn)]
+    return said, titles
+
+
+def is_speech(turn: Turn) -> bool:
+    return turn.kind in ("prompt", "reply") or (turn.kind == "command" and " " in turn.text)
+
+
+def file_lines(path: str) -> Iterator[bytes]:
+    with open(path, "rb", 0) as file:
+        yield from lines_forward(file.fileno(), 0, os.fstat(file.fileno()).st_size, 256 * KB)
+
+
+def side_files(path: str) -> list[str]:
+    """What lies in the folder beside a transcript: its subagents and long tool outputs."""
+    walk = os.walk(path.removesuffix(".jsonl"))
+    return sorted(os.path.join(top, name) for top, _, names in walk for name in names)
+
+
+def recent_exchanges(path: str, wanted: int = 8) -> list[Turn]:
+    found: list[Turn] = []
+    with open(path, "rb", 0) as file:
+        size = os.fstat(file.fileno()).st_size
+        for block in blocks_backward(file.fileno(), size, max(size - 8 * MB, 0)):
+            for line in filter(may_hold_speech, lines_backward(block)):
+                found[:0] = filter(is_speech, spoken_turns(line)[1])
+                if len(found) >= wanted:
+                    return found
+    return found
+
+
+def turn_event(turn: Turn, limit: int = 4000) -> Json:
+    """A turn as an event of a task's log. Only tools' input and output are cut short."""
+
+    def shortened(text: str, most: int = limit) -> str:
+        return (
+            text if len(text) <= most else f"{text[:most]}\n… {len(text) - most:,} more characters"
+        )
+
+    if turn.kind == "tool":
+        arguments = turn.arguments if isinstance(turn.arguments, dict) else {}
+        shown = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+        inputs = {key: shortened(value) for key, value in list(shown.items())[:20]}
+        return {"type": "tool", "text": shortened(turn.text), "tool": turn.tool, "input": inputs}
+    if turn.kind == "result":
+        return {"type": "result", "text": shortened(turn.text), "failed": turn.failed}
+    return {"type": turn.kind, "text": turn.text}
+
+
+def line_events(line: bytes) -> list[Json]:
+    record = parse_record(line)
+    turns = [] if record.get("isSidechain") else turns_of(record)
+    moment = member(record, "timestamp", str)
+    return [{"time": moment, **turn_event(turn)} for turn in turns if turn.kind != "thinking"]
+
+
+# Client ###########################################################################################
+
+REPORT_TOOL = "StructuredOutput"
+REPORT_STATUSES = ("complete", "continue", "blocked")
+REPORT_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "status": {"type": "string", "enum": REPORT_STATUSES},
+        "summary": {"type": "string"},
+    },
+    "required": ["status", "summary"],
+}
+
+
+class Outcome(NamedTuple):
+    """How one call of the client ended."""
+
+    kind: str  # answered, stopped, budget, missing or failed
+    text: str = ""  # the report's summary, or the cause
+    report: Optional[str] = None  # one of REPORT_STATUSES
+
+
+def claude_name() -> str:
+    """The client as a printed command names it."""
+    chosen = os.environ.get("ORC_CLAUDE")
+    return (find_program(chosen) or chosen) if chosen else "claude"
+
+
+def claude_program() -> str:
+    path = find_program(claude_name())
+    if path:
+        return path
+    raise OrcError(
+        f"cannot find Claude Code ({claude_name()}). Install it with `npm install -g"
+        " @anthropic-ai/claude-code`, or set ORC_CLAUDE to its executable."
+    )
+
+
+def new_conversation_id() -> str:
+    digits = os.urandom(16).hex()
+    variant = "89ab"[int(digits[16], 16) % 4]
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
+
+
+def resume_flags(session_id: str, *, fork: bool = False) -> list[str]:
+    return ["--resume", session_id, *(["--fork-session"] if fork else [])]
+
+
+def hook_settings(event: str, command: str, **more: Any) -> list[str]:
+    # Without the explicit false, a project's `disableAllHooks` would silently turn ours off.
+    hooks = {event: [{"hooks": [{"type": "command", "command": command}]}]}
+    return ["--settings", json.dumps({"disableAllHooks": False, "hooks": hooks, **more})]
+
+
+def task_flags(task: Task) -> list[str]:
+    """A resume restores none of these. Without a name, leaving the client deletes a worktree."""
+    flags = ["--name", f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"]
+    flags += ["--permission-mode", task.permission_mode]
+    flags += ["--model", task.model] if task.model else []
+    return flags + (["--allowedTools", ",".join(task.allow)] if task.allow else [])
+
+
+def headless_flags(task: Task, stop_file: str, resuming: bool) -> list[str]:
+    import shlex
+
+    flags = ["-p", "--output-format", "stream-json", "--verbose"]
+    if task.session_id:
+        flags += resume_flags(task.session_id) if resuming else ["--session-id", task.session_id]
+    else:
+        flags.append("--continue")
+    if task.isolated and task.worktree and not task.origin:
+        flags += ["--worktree", task.worktree]
+    if task.budget:  # the client counts it for each process
+        flags += ["--max-budget-usd", f"{max(task.budget_from + task.budget - task.cost, 1e-6):f}"]
+    stop = f"""if [ -e {shlex.quote(stop_file)} ]; then echo '{{"continue":false}}'; fi"""
+    flags += hook_settings("PostToolBatch", stop, worktree={"baseRef": "head"})
+    flags += ["--json-schema", json.dumps(REPORT_SCHEMA), "--disallowedTools", "EnterWorktree"]
+    return flags + task_flags(task)
+
+
+def interactive_flags(task: Task, starts_file: str) -> list[str]:
+    """The client reports each conversation that it enters in `starts_file`."""
+    import shlex
+
+    hook = hook_settings("SessionStart", f"(cat; echo) >> {shlex.quote(starts_file)}")
+    return [*resume_flags(task.session_id or ""), *hook, *task_flags(task)]
+
+
+def cleared_into(starts_file: str) -> list[str]:
+    """The conversations that `/clear` began, in order."""
+    records = map(parse_record, file_lines(starts_file)) if os.path.exists(starts_file) else ()
+    ids = [
+        member(record, "session_id", str) for record in records if record.get("source") == "clear"
+    ]
+    return [name for name in ids if UUID.match(name)]
+
+
+def without_mentions(prompt: str, directory: str) -> str:
+    """The client attaches the file that an `@path` names, unasked. A backslash stops that."""
+
+    def escape(match: "re.Match[str]") -> str:
+        name = os.path.expanduser(match[1].replace("\0", "").strip('"').partition("#")[0])
+        names = filter(None, (name, re.sub(r"\W+$", "", name[:4096])))
+        exists = any(os.path.lexists(os.path.join(directory, each)) for each in names)
+        return "\\" + match[0] if exists else match[0]
+
+    return re.sub(r'(?<![^\s。、？！])@("[^"\n]+"|\S+)', escape, prompt)
+
+
+def started_conversation(message: Json) -> Optional[tuple[str, str]]:
+    """The conversation id and the folder that an init message reports."""
+    if (message.get("type"), message.get("subtype")) != ("system", "init"):
+        return None
+    session_id = member(message, "session_id", str)
+    if not UUID.match(session_id):
+        raise OrcError("Claude Code reported no usable conversation id. Check its version.")
+    return session_id, member(message, "cwd", str)
+
+
+def limit_reset(message: Json) -> Optional[float]:
+    """When the usage limit that this message announces ends."""
+    info = member(message, "rate_limit_info", dict)
+    rejected = info.get("status") == "rejected" and not info.get("isUsingOverage")
+    moment = member(message, "usage_limit", dict).get("resets_at")
+    moment = info.get("resetsAt") if rejected else moment
+    return moment if isinstance(moment, (int, float)) and 0 < moment < 1e11 else None
+
+
+def retry_notice(message: Json) -> Optional[tuple[int, str]]:
+    """The attempt's number and a line about it."""
+    if (message.get("type"), message.get("subtype")) != ("system", "api_retry"):
+        return None
+    attempt, delay = member(message, "attempt", int), message.get("retry_delay_ms")
+    seconds = f" in {delay / 1000:.0f} s" if isinstance(delay, (int, float)) and delay < 1e9 else ""
+    cause = f"{message.get('error_status') or 'no connection'} {message.get('error') or ''}".strip()
+    return attempt, f"API error ({cause}); retry {attempt}/{message.get('max_retries')}{seconds}"
+
+
+def fallback_notice(message: Json) -> str:
+    return member(message, "content", str) if message.get("subtype") == "model_fallback" else ""
+
+
+def permitting_rules(tool: str, arguments: Any) -> list[str]:
+    """The narrowest `--allow` rules that would permit a call."""
+    path = member(arguments, "file_path", str)
+    if tool in ("Read", "Write", "Edit") and re.fullmatch(r"/[\w./@+-]+", path):
+        return [f"{'Read' if tool == 'Read' else 'Edit'}(/{path})"]
+    command = member(arguments, "command", str)
+    # With these, the client judges more than each command's first words.
+    if tool != "Bash" or re.search(r"[$`<>\n]", command.replace("2>&1", "")):
+        return [tool] if re.fullmatch(r"[A-Za-z][\w-]*", tool) else []
+    rules = []
+    unquoted = re.sub(r""""[^"]*"|'[^']*'""", "_", command.replace("2>&1", ""))
+    for words in filter(None, map(str.split, re.split(r"[;|&]+", unquoted))):
+        if not re.fullmatch(r"[\w./+-]+", words[0]) or words[0] in ("cd", "for", "if", "while"):
+            return ["Bash"]
+        verb = words[0] in ("git", "npm", "cargo", "go", "docker") and "".join(words[1:2]).isalpha()
+        rules.append(f"Bash({' '.join(words[: 1 + verb])}:*)")
+    return list(dict.fromkeys(rules)) or ["Bash"]
+
+
+def denied_calls(result: Json) -> list[tuple[str, list[str]]]:
+    """Each denied call in words, with the rules that would permit it."""
+    denials = member(result, "permission_denials", list)
+    calls = [(member(each, "tool_name", str), member(each, "tool_input", dict)) for each in denials]
+    return [(f"{tool} {gist(given)[:300]}", permitting_rules(tool, given)) for tool, given in calls]
+
+
+def total_cost(result: Json) -> float:
+    cost = result.get("total_cost_usd")
+    return float(cost) if isinstance(cost, (int, float)) and 0 < cost < 1e9 else 0.0
+
+
+def judge(result: Json, exit_status: int, errors: str) -> Outcome:
+    """Neither the exit status nor `subtype` tells how a call ended; `terminal_reason` does."""
+    reason = result.get("terminal_reason")
+    said = member(result, "result", str) or " ".join(strings_in(result.get("errors"))) or errors
+    if not result:
+        how = f"signal {-exit_status}" if exit_status < 0 else f"exit status {exit_status}"
+        return Outcome(
+            "failed", f"Claude Code ended with {how}" + (f": {errors}" if errors else ".")
+        )
+    if result.get("startup_failure_reason") == "resume_target_not_found":
+        return Outcome("missing", said)
+    if reason in ("hook_stopped", "aborted_tools", "aborted_streaming"):
+        return Outcome("stopped")
+    if reason == "budget_exhausted":
+        return Outcome("budget")
+    if result.get("is_error") and reason != "max_turns":
+        signed_out = result.get("api_error_status") == 401 or "/login" in said
+        advice = " Sign in with `claude auth login`, or check the API key." if signed_out else ""
+        return Outcome("failed", (said or f"Claude Code stopped: {reason}") + advice)
+    report = result.get("structured_output")
+    status = member(report, "status", str)
+    if status in REPORT_STATUSES:
+        return Outcome("answered", member(report, "summary", str), status)
+    return Outcome("answered", member(result, "result", str))
+
+
+class Client:
+    """One headless Claude Code process, which holds `lease_path` for as long as it lives."""
+
+    def __init__(self, flags: list[str], directory: str, lease_path: str, queued: bool) -> None:
+        import subprocess
+
+        # In the background a subagent or a command would outlive a pause.
+        env = {**os.environ, "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1", "PWD": directory}
+        if queued:  # only with this does the client say when a usage limit resets
+            env["CLAUDE_CODE_RETRY_WATCHDOG"] = "1"
+        remove_file(lease_path)  # a daemon that an earlier tool left may still hold the old one
+        lease = wait_until(lambda: try_lock(lease_path), 5)
+        if lease is None:
+            raise OrcError(f"another process keeps {lease_path} locked. Try again.", "busy")
+        self.errors_path = os.path.join(os.path.dirname(lease_path), "client.log")
+        try:
+            with open(os.open(self.errors_path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as errors:
+                errors.truncate()
+                self.process = subprocess.Popen(
+                    [claude_program(), *flags],
+                    cwd=directory,
+                    env=env,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    bufsize=0,
+                    pass_fds=[lease],
+                    start_new_session=True,  # Ctrl+C must reach us alone
+                )
+            # Before the prompt is sent: a client whose pid was never recorded has nothing to do.
+            label_lock(lease, pid=self.process.pid, start=process_start(self.process.pid))
+        finally:
+            os.close(lease)
+        self.stopped_at: Optional[float] = None
+
+    def messages(self, prompt: str) -> Iterator[Json]:
+        """Its stream until it exits, with an empty message at least every tenth of a second."""
+        import select
+
+        stdin, stdout = self.process.stdin, self.process.stdout
+        assert stdin and stdout
+        os.set_blocking(stdin.fileno(), False)
+        unsent, line = prompt.encode(errors="replace"), bytearray()
+        while True:
+            ended = self.process.poll() is not None  # a tool it left may keep the pipe open
+            ready = select.select([stdout], [stdin] if unsent else [], [], 0 if ended else 0.1)
+            if ready[1]:
+                try:
+                    unsent = unsent[os.write(stdin.fileno(), unsent) :]
+                except BrokenPipeError:
+                    unsent = b""
+                if not unsent:
+                    stdin.close()
+            data = os.read(stdout.fileno(), 64 * KB) if ready[0] else b""
+            *whole, rest = data.split(b"\n")
+            for piece in whole:
+                yield parse_record(bytes(line + piece))
+                line.clear()
+            if len(line) < LINE_LIMIT:
+                line += rest
+            if ended and not data:
+                yield parse_record(bytes(line))
+                return
+            if ready[0] and not data:
+                time.sleep(0.002)  # it has closed its output and is about to exit
+            yield {}
+
+    def stop(self) -> None:
+        """The hard stop. It kills the running tool, and leaves the conversation resumable."""
+        if self.process.poll() is not None:
+            return
+        if self.stopped_at is None:
+            self.stopped_at = time.monotonic()
+            signal_group(self.process.pid, "SIGTERM")
+        elif time.monotonic() > self.stopped_at + 5:
+            signal_group(self.process.pid, "SIGKILL")
+
+    def close(self) -> tuple[int, str]:
+        """Its exit status and the end of its error output."""
+        while self.process.poll() is None:
+            self.stop()
+            time.sleep(0.02)
+        for pipe in filter(None, (self.process.stdin, self.process.stdout)):
+            pipe.close()
+        with open(self.errors_path, "rb") as file:
+            file.seek(max(os.path.getsize(self.errors_path) - 2000, 0))
+            return self.process.returncode, file.read().decode(errors="replace").strip()
+
+
+# Shelf ############################################################################################
+
+
+def user_shelf() -> str:
+    return f"{data_folder()}/kept-1"  # the number is the layout's version
+
+
+def mirror(source: str, target: str) -> None:
+    """Make `target` a hard link, which follows later turns, or across file systems a copy."""
+    import shutil
+
+    now = os.stat(source)
+    with contextlib.suppress(FileNotFoundError):
+        old = os.stat(target)
+        if os.path.samestat(old, now) or (old.st_size, old.st_mtime) == (now.st_size, now.st_mtime):
+            return
+        if old.st_size > now.st_size:  # rewritten shorter, so this may hold what it lost
+            os.replace(target, f"{target}.older")
+    make_private_folder(os.path.dirname(target))
+    with replacing(target) as temporary:
+        try:
+            os.link(source, temporary)
+        except OSError:
+            shutil.copy2(source, temporary)
+
+
+def mirror_conversation(source: str, folder: str) -> str:
+    for path in [*side_files(source), source]:
+        if not path.endswith((".older", ".tmp")):
+            mirror(path, os.path.join(folder, os.path.relpath(path, os.path.dirname(source))))
+    return os.path.join(folder, os.path.basename(source))
+
+
+def shelve(session_id: str, shelf: str) -> bool:
+    """Keep a conversation with its subagents. False if Claude has not written it yet."""
+    path = find_transcript(session_id)
+    if path:
+        make_private_folder(os.path.dirname(shelf))
+        make_private_folder(shelf)
+        mirror_conversation(path, shelf)
+    return path is not None
+
+
+def put_back(session_id: str, shelves: Iterable[str]) -> Optional[str]:
+    """The conversation's file under Claude's folder, brought back from a shelf if it has to be."""
+    path = find_transcript(session_id)
+    kept = [p for p in (f"{shelf}/{session_id}.jsonl" for shelf in shelves) if os.path.isfile(p)]
+    source = None if path else max(filter(summarise, kept), key=os.path.getsize, default=None)
+    summary = summarise(source) if source else None
+    if not source or not summary:
+        return path
+    for stub in copies_of(session_id):  # with two files the client may take the empty one
+        os.replace(stub, f"{stub}.stub")
+    folder = f"{claude_home()}/projects/{storage_name(summary.directory or '/')}"
+    path = mirror_conversation(source, folder)
+    for file in [path, *side_files(path)]:
+        os.utime(file)  # or the next clean-up would take it at once
+    return path
+
+
+def unshelve(session_id: str, shelf: str) -> None:
+    import shutil
+
+    shutil.rmtree(f"{shelf}/{session_id}", ignore_errors=True)
+    remove_file(f"{shelf}/{session_id}.jsonl.older")
+    remove_file(f"{shelf}/{session_id}.jsonl")
+
+
+def shelved_size(session_id: str, shelf: str) -> int:
+    return os.path.getsize(f"{shelf}/{session_id}.jsonl") + folder_size(f"{shelf}/{session_id}")
+
+
+# Cache ############################################################################################
+
+CACHE_VERSION = 1
+
+
+class Conversation(NamedTuple):
+    id: str
+    path: str
+    modified: float
+    summary: Summary
+    shelved: bool  # whether only a shelf still has it
+
+
+class Spoken(NamedTuple):
+    """What is known of the cache file with a transcript's prompts and replies.
+
+    The file holds the text twice, folded and then as it was said, each turn ended by NUL.
+    """
+
+    stamp: list[int]
+    offset: int  # how much of the transcript it covers, in whole lines
+    fingerprint: int
+    titles: Json
+    size: int  # of the folded text
+    folded_sum: int
+    plain_sum: int
+
+
+def file_stamp(status: os.stat_result) -> list[int]:
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def fingerprint(descriptor: int, offset: int) -> int:
+    """A sum over both ends of the first `offset` bytes."""
+    step = min(offset, 16 * KB)
+    return zlib.crc32(os.pread(descriptor, step, 0) + os.pread(descriptor, step, offset - step))
+
+
+def was_only_appended(descriptor: int, known: Spoken) -> bool:
+    status = os.fstat(descriptor)
+    grew = status.st_ino == known.stamp[0] and status.st_size > known.stamp[1]
+    return grew and fingerprint(descriptor, known.offset) == known.fingerprint
+
+
+def encode_speech(said: list[str]) -> tuple[bytes, bytes]:
+    texts = [text.replace("\0", " ") + "\0" for text in said]
+    folded, plain = "".join(map(fold, texts)), "".join(texts)
+    return folded.encode(errors="replace"), plain.encode(errors="replace")
+
+
+class Catalog:
+    """Every conversation in Claude's folder and on the given shelves.
+
+    The cache only saves work. Each part of it has a checksum and the stamp of its transcript, so
+    one that is missing, damaged, stale or from a racing process is just made again.
+    """
+
+    def __init__(self, shelves: Sequence[str], progress: Progress = no_progress) -> None:
+        name = f"{CACHE_VERSION}-{zlib.crc32(os.fsencode(claude_home())):08x}"
+        self.folder = f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/{name}"
+        self.index = self.read_index()  # path: [stamp, Summary or None, Spoken or None]
+        self.changed = False
+        self.problems: list[str] = []
+        self.kept: set[str] = set()
+        files = self.scan(storage_folders())
+        in_claude = len(files)
+        self.refresh(files, progress)
+        present = {path[-42:-6]: path for path in files if self.index.get(path, (0, 0))[1]}
+        for shelf in shelves:
+            files.update(self.scan_shelf(shelf, present, files))
+        self.refresh(dict(list(files.items())[in_claude:]), no_progress)
+        for path in [p for p in self.index if p not in files and not os.path.exists(p)]:
+            del self.index[path]
+            self.changed = True
+        self.conversations = [
+            Conversation(path[-42:-6], path, stamp[2] / 1e9, self.summary(path), at >= in_claude)
+            for at, (path, stamp) in enumerate(files.items())
+            if self.index.get(path, (0, 0))[1]
+        ]
+        self.save()
+
+    def scan(self, folders: Iterable[str]) -> dict[str, list[int]]:
+        files = {}
+        for folder in folders:
+            for entry in transcripts_in(folder):
+                try:
+                    if entry.is_file():
+                        files[entry.path] = file_stamp(entry.stat())
+                except OSError as error:
+                    self.problems.append(explain(error))
+        return files
+
+    def scan_shelf(
+        self, shelf: str, present: dict[str, str], files: dict[str, list[int]]
+    ) -> dict[str, list[int]]:
+        """Bring the shelf up to date, and give what it alone still has."""
+        alone = {}
+        for entry in transcripts_in(shelf):
+            name, users = entry.name[:36], shelf == user_shelf()
+            if users:
+                self.kept.add(name)
+            try:
+                if name not in present:
+                    present[name] = entry.path
+                    alone[entry.path] = file_stamp(entry.stat())
+                elif present[name] in files and (users or entry.inode() != files[present[name]][0]):
+                    mirror_conversation(present[name], shelf)
+            except OSError as error:
+                self.problems.append(explain(error))
+        return alone
+
+    def refresh(self, files: dict[str, list[int]], progress: Progress) -> None:
+        stale = [path for path, stamp in files.items() if self.index.get(path, (0,))[0] != stamp]
+
+        def read(number: int) -> Any:
+            path = stale[number]
+            spoken = self.index.get(path, (0, 0, None))[2]
+            try:
+                if spoken:
+                    with open(path, "rb", 0) as file:
+                        spoken = (
+                            spoken if was_only_appended(file.fileno(), Spoken(*spoken)) else None
+                        )
+                summary = summarise(path)
+            except OSError as error:
+                return explain(error)
+            return [files[path], summary and tuple(summary), spoken]
+
+        for path, entry in zip(stale, map_on_all_cores(read, [0.0002] * len(stale), progress)):
+            self.changed = True
+            if isinstance(entry, str):
+                self.problems.append(entry)
+                self.index.pop(path, None)
+            else:
+                self.index[path] = entry
+
+    def summary(self, path: str) -> Summary:
+        stamp, fields, spoken = self.index[path]
+        summary = Summary(*fields)
+        if not spoken:
+            return summary
+        known = Spoken(*spoken)
+        if known.stamp == stamp:  # a whole read knows better than the two ends
+            return summary._replace(**known.titles)
+        return summary._replace(title=summary.title or known.titles.get("title"))
+
+    def read_index(self) -> dict[str, list[Any]]:
+        with contextlib.suppress(OSError, ValueError), open(f"{self.folder}/index", "rb") as file:
+            checksum, data = file.readline(16), file.read()
+            if int(checksum) == zlib.crc32(data):
+                return dict(json.loads(data))
+        return {}
+
+    def write(self, name: str, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            if not os.path.isdir(self.folder):
+                make_private_folder(os.path.dirname(self.folder))
+                make_private_folder(self.folder)
+            write_atomic(f"{self.folder}/{name}", data, durable=False)
+
+    def save(self) -> None:
+        if not self.changed:
+            return
+        self.changed = False
+        data = json.dumps(self.index, separators=(",", ":")).encode()
+        self.write("index", b"%d\n%b" % (zlib.crc32(data), data))
+        wanted = {self.text_name(path) for path, entry in self.index.items() if entry[2]}
+        with contextlib.suppress(OSError):
+            for name in set(list_folder(self.folder)) - wanted - {"index"}:
+                remove_file(f"{self.folder}/{name}")
+
+    def text_name(self, path: str) -> str:
+        return f"{path[-42:-6]}-{zlib.crc32(os.fsencode(path)):08x}"
+
+    def cached_text(self, path: str, known: Spoken, plain: bool) -> Optional[tuple[bytes, bytes]]:
+        with contextlib.suppress(OSError):
+            with open(f"{self.folder}/{self.text_name(path)}", "rb", 0) as file:
+                texts = file.read(known.size), file.read() if plain else b""
+            if len(texts[0]) == known.size and zlib.crc32(texts[0]) == known.folded_sum:
+                if not plain or zlib.crc32(texts[1]) == known.plain_sum:
+                    return texts
+        return None
+
+    def unread_bytes(self, path: str) -> int:
+        stamp, _, spoken = self.index[path]
+        return int(stamp[1] - (spoken[1] if spoken else 0))
+
+    def text(self, path: str, *, plain: bool = False) -> tuple[bytes, bytes]:
+        """What was said, folded and (if asked for) plain. Reads only what the cache lacks."""
+        entry = self.index[path]
+        known = Spoken(*entry[2]) if entry[2] else None
+        if known and known.stamp == entry[0] and known.offset == entry[0][1]:
+            texts = self.cached_text(path, known, plain)
+            if texts:
+                return texts
+        with open(path, "rb", 0) as file:
+            descriptor, stamp = file.fileno(), file_stamp(os.fstat(file.fileno()))
+            usable = known and (known.stamp == stamp or was_only_appended(descriptor, known))
+            texts = self.cached_text(path, known, True) if known and usable else None
+            start, titles = (known.offset, known.titles) if known and texts else (0, {})
+            # A last line without its newline may be half written: search it, but do not keep it.
+            end = stamp[1]
+            if os.pread(descriptor, 1, max(end - 1, 0)) != b"\n":
+                blocks = blocks_backward(descriptor, end, max(end - LINE_LIMIT, 0))
+                end = max(end - len(next(blocks, b"").rpartition(b"\n")[2]), start)
+            said, newer = read_speech(descriptor, start, end)
+            unended, newest = read_speech(descriptor, end, stamp[1])
+            folded, said_plain = map(bytes.__add__, texts or (b"", b""), encode_speech(said))
+            if not texts or end > start or not known or known.stamp != stamp:
+                self.write(self.text_name(path), folded + said_plain)
+                sums = len(folded), zlib.crc32(folded), zlib.crc32(said_plain)
+                titles = {**titles, **newer, **newest}
+                self.remember(path, [stamp, end, fingerprint(descriptor, end), titles, *sums])
+        more = encode_speech(unended)
+        return folded + more[0], said_plain + more[1]
+
+    def remember(self, path: str, spoken: Optional[list[Any]]) -> None:
+        if self.index[path][2] != spoken:
+            self.index[path][2], self.changed = spoken, True
+
+
+# Orbital ##########################################################################################
+
+RUNNING = "Session is currently running"
+ORBITAL_WORKTREES = ".orbital/worktree-state.json"
+ORBITAL_MAIN = ".orbital/state/state.json"
+ORBITAL_QUEUE = ".orbital/state/queue.json"
+
+
+def orbital_path(root: str, value: Any) -> Optional[str]:
+    usable = isinstance(value, str) and value and printable(value) == value
+    return os.path.realpath(os.path.join(root, value)) if usable else None
+
+
+def orbital_row(root: str, file: str, identity: Any, files: Any, began: Any) -> Session:
+    """`identity` makes the id. orbital's own ids are no conversation ids, and may be missing."""
+    source = f"{root}/{file}"
+    moment = sortable_time(began, os.path.getmtime(source))
+    name = identity if isinstance(identity, str) and re.fullmatch(r"\w{1,64}", identity) else None
+    name = name or f"orbital-{zlib.crc32(json.dumps(identity).encode()):08x}"
+    specs = tuple(f for f in files if isinstance(f, str)) if isinstance(files, list) else ()
+    row = Session(name, "orbital", "", None, root, None, None, moment, moment)
+    if began is not None and parse_time(began) is None:
+        row = row._replace(warning=f"Its date, {began}, is unclear; write it with the year first")
+    return row._replace(project=root, source=source, specs=specs)
+
+
+def orbital_worktree(root: str, entry: Any) -> Session:
+    path = orbital_path(root, member(entry, "path", str))
+    identity = member(entry, "sessionId", str) or [member(entry, "path", str) or entry]
+    began = entry.get("createdAt") if isinstance(entry, dict) else None
+    row = orbital_row(root, ORBITAL_WORKTREES, identity, member(entry, "specFiles", list), began)
+    name, branch = member(entry, "name", str), member(entry, "branch", str)
+    if not path or not os.path.exists(path):
+        reason: Optional[str] = WORKTREE_GONE
+    elif not os.path.isdir(path):
+        reason = "Worktree path is not a directory"
+    else:
+        reason = None if os.path.isfile(f"{path}/.git") else WORKTREE_HOLLOW
+    can_rebuild = path and branch and not os.path.exists(path)
+    return row._replace(
+        name=name or "Unnamed worktree",
+        directory=path,
+        worktree=name or os.path.basename(path or "") or None,
+        branch=branch or None,
+        reason=reason,
+        remedies=(("rebuild", "remove") if can_rebuild else ("remove",)) if reason else (),
+    )
+
+
+def orbital_worktrees(root: str) -> list[Session]:
+    path = f"{root}/{ORBITAL_WORKTREES}"
+    entries = read_json(path).get("worktrees") or []
+    if not isinstance(entries, list):
+        raise OrcError(f"{path}: `worktrees` should be a list. Correct or delete it.")
+    return [orbital_worktree(root, entry) for entry in entries]
+
+
+def orbital_main(root: str) -> list[Session]:
+    state = read_json(f"{root}/{ORBITAL_MAIN}")
+    identity = state.get("session_id") or [state.get("started_at")]
+    row = orbital_row(
+        root, ORBITAL_MAIN, identity, state.get("active_files"), state.get("started_at")
+    )
+    directory = orbital_path(root, state.get("working_dir"))
+    pid = str(state.get("pid"))
+    alive = re.fullmatch(r"[0-9]{1,9}", pid) and process_start(int(pid))
+    row = row._replace(name="Main session", reason=RUNNING if alive else None)
+    # The file moves with its project; the path inside it does not.
+    return [row._replace(directory=directory if directory and os.path.isdir(directory) else root)]
+
+
+def orbital_queue(root: str) -> list[Session]:
+    if peek_json(f"{root}/{ORBITAL_MAIN}"):
+        return []
+    queue = read_json(f"{root}/{ORBITAL_QUEUE}")
+    files, added = member(queue, "queued_files", list), member(queue, "added_at", dict)
+    began = max(added.values(), key=sortable_time, default=None)
+    row = orbital_row(root, ORBITAL_QUEUE, [files, added], files, began)
+    return [row._replace(kind="queue", name="Queued files")] if row.specs else []
+
+
+def orbital_sessions(root: str) -> list[Session]:
+    rows: list[Session] = []
+    for file, read in (
+        (ORBITAL_WORKTREES, orbital_worktrees),
+        (ORBITAL_MAIN, orbital_main),
+        (ORBITAL_QUEUE, orbital_queue),
+    ):
+        if os.path.exists(f"{root}/{file}"):
+            try:
+                rows += read(root)
+            except (OSError, OrcError) as error:
+                row = orbital_row(root, file, [file], None, None)
+                rows.append(row._replace(name=f"Unreadable {file}", reason=explain(error)))
+    return rows
+
+
+def orbital_base_branch(row: Session) -> str:
+    entries = member(peek_json(row.source), "worktrees", list)
+    own = (e for e in entries if orbital_worktree(row.project or "", e).id == row.id)
+    return member(next(own, None), "originalBranch", str)
+
+
+@contextlib.contextmanager
+def orbital_lock(path: str) -> Iterator[None]:
+    """orbital's own protocol: a file with the holder's pid, stale after 30 s or its death."""
+
+    def take() -> bool:
+        try:
+            with open(path, "x") as file:
+                file.write(f"{os.getpid()}\n")
+            return True
+        except FileExistsError:
+            with contextlib.suppress(FileNotFoundError):
+                pid = read_text(path, KB).strip()
+                dead = pid.isdecimal() and not process_start(int(pid))
+                if dead or time.time() - os.path.getmtime(path) > 30:
+                    os.unlink(path)
+            return False
+
+    if not wait_until(take, 5):
+        raise OrcError(f"orbital is writing its state ({path}). Try again in a moment.", "busy")
+    try:
+        yield
+    finally:
+        remove_file(path)
+
+
+def remove_orbital_entry(row: Session) -> None:
+    root, path = row.project or "", row.source
+    with orbital_lock(f"{path}.lock"):
+        state = read_json(path)
+        entries = member(state, "worktrees", list)
+        rows = (orbital_worktree(root, entry) for entry in entries)
+        identities = [(each.id, each.directory, each.name) for each in rows]
+        if (row.id, row.directory, row.name) not in identities:
+            return
+        del entries[identities.index((row.id, row.directory, row.name))]
+        mode = os.stat(path).st_mode & 0o777
+        with open(path, "rb") as file:
+            write_atomic(f"{path}.bak", file.read(), mode=mode)
+        write_atomic(path, json.dumps(state, indent=2).encode() + b"\n", mode=mode)
+
+
+# OpenCode #########################################################################################
+
+
+def repair_command() -> Optional[list[str]]:
+    """How to run opencode_repair.py, if it is here and OpenCode has stored anything."""
+    data = user_folder("XDG_DATA_HOME", "~/.local/share", "opencode")
+    if not os.path.isdir(data) and not os.environ.get("OPENCODE_DB"):
+        return None
+    beside = [os.path.dirname(SCRIPT), os.path.dirname(os.path.abspath(sys.argv[0]))]
+    for folder in [*beside, *filter(os.path.isabs, os.get_exec_path())]:
+        if os.path.isfile(f"{folder}/opencode_repair.py"):
+            return [sys.executable, f"{folder}/opencode_repair.py"]
+    installed = find_program("opencode-repair")
+    return [installed] if installed else None
+
+
+def run_repair_script(*words: str) -> str:
+    import subprocess
+
+    command = repair_command()
+    if not command:
+        raise OrcError("opencode_repair.py is missing. Put it beside orc.py, or on PATH.")
+    done = subprocess.run(
+        [*command, *words], stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    if done.returncode not in (0, 3):
+        raise OrcError(done.stderr.decode(errors="replace").strip() or "opencode_repair.py failed")
+    return done.stdout.decode(errors="replace")
+
+
+def opencode_sessions(folders: Sequence[str]) -> list[Session]:
+    """OpenCode's sessions under those folders (all, given none), without its subagents'."""
+    try:
+        listed = json.loads(
+            run_repair_script("--list", "--json", *(f"--under={f}" for f in folders))
+        )
+    except ValueError:
+        raise OrcError("opencode_repair.py gave no list. Use the one from orc's release.") from None
+    rows = []
+    for item in listed:
+        name, directory = member(item, "id", str), member(item, "directory", str)
+        if not re.fullmatch(r"ses_\w+", name) or item.get("parent_id"):
+            continue
+        stuck = item.get("health") == "stuck"
+        updated = sortable_time(item.get("updated_at"))
+        created = sortable_time(item.get("created_at") or updated)
+        title = member(item, "title", str) or name
+        row = Session(
+            name, "opencode", title, name, directory or None, None, None, created, updated
+        )
+        if stuck:
+            reason = f"Stuck: {member(item, 'problem', str) or 'its next prompt would fail'}"
+            row = row._replace(reason=reason, remedies=("repair", "remove"))
+        rows.append(row)
+    return rows
+
+
+def opencode_command(session_id: str) -> list[str]:
+    return ["opencode", "--session", session_id]
+
+
+# Sessions #########################################################################################
+
+
+class Survey:
+    """One look at the sessions of the current project, or of every project."""
+
+    def __init__(self, directory: str, everywhere: bool, progress: Progress = no_progress) -> None:
+        self.here, self.everywhere = directory, everywhere
+        self.notes: list[str] = []  # about files that could not be read
+        self.locate = functools.cache(locate)
+        self.linked = functools.cache(registered_worktrees)
+        self.branches = functools.cache(local_branches)
+        self.root = self.locate(directory).root
+        self.store = Store.around(directory)
+        try:
+            self.marks = read_marks()
+        except (OSError, OrcError) as error:
+            self.marks = {}
+            self.notes.append(explain(error))
+        known = [root for root in member(self.marks, "projects", dict) if os.path.isdir(root)]
+        shelves = [Store(root).shelf for root in dict.fromkeys([self.store.root, *known])]
+        self.catalog = Catalog([user_shelf(), *shelves], progress)
+        self.notes += self.catalog.problems
+        self.live = live_conversations()
+        folders = {each.summary.directory for each in self.catalog.conversations}
+        roots = {self.locate(folder).root for folder in folders if folder} if everywhere else ()
+        others = [*known, *filter(None, roots)] if everywhere else []
+        self.projects = list(dict.fromkeys([self.store.root, *others]))
+        self.owners: dict[str, str] = {}  # conversation id: the key of its task's row
+        self.imported: set[str] = set()  # keys of orbital's rows that are tasks now
+        self.places: dict[tuple[str, Optional[str], Optional[str]], Place] = {}
+
+    def place(self, directory: str, branch: Optional[str], origin: Optional[str] = None) -> Place:
+        """`locate`, which also finds the repository of a deleted worktree that lay outside it."""
+        place = self.locate(directory)
+        if place.worktree or (place.root and not place.problem):
+            return place
+        if (directory, branch, origin) not in self.places:
+            self.places[directory, branch, origin] = self.former_worktree(directory, branch, origin)
+        return self.places[directory, branch, origin]
+
+    def former_worktree(
+        self, directory: str, branch: Optional[str], origin: Optional[str]
+    ) -> Place:
+        place, real = self.locate(directory), os.path.realpath(directory)
+        if real != directory and not place.problem:
+            return self.locate(real)
+        found = [(r, top) for r in self.projects for top in self.linked(r) if is_within(real, top)]
+        if origin and self.locate(origin).root:
+            found.append((self.locate(origin).root or origin, directory))
+        # After `git worktree remove` only the branch still ties the folder to its repository.
+        root = self.root
+        if root and place.problem and branch not in (None, "main", "master"):
+            near = place.root == root or (not place.root and is_within(real, os.path.dirname(root)))
+            if near and not found and branch in self.branches(root):
+                if place.root != root or is_within(real, f"{root}/.worktrees"):
+                    found += [] if branch == current_branch(root) else [(root, directory)]
+        if not found:
+            return place
+        root, top = found[0]
+        problem = WORKTREE_HOLLOW if os.path.isdir(top) else WORKTREE_GONE
+        return Place(root, top, os.path.basename(top), problem)
+
+    def covers(self, directory: Optional[str], root: Optional[str]) -> bool:
+        if self.everywhere:
+            return True
+        if self.root:
+            return root == self.root
+        return directory is not None and os.path.realpath(directory) == self.here
+
+    def present_folder(self, session_id: str, directory: str) -> str:
+        """The folder, or where the user said to find it once it was gone."""
+        moves = member(self.marks, "moved", dict)
+        for _ in moves:
+            if not self.locate(directory).problem:
+                break
+            old = max((f for f in moves if is_within(directory, f)), key=len, default=None)
+            if member(moves, session_id, str) not in ("", directory):
+                directory = moves[session_id]
+            elif old:
+                directory = member(moves, old, str) + directory[len(old) :]
+        return directory
+
+    def checked(self, row: Session, origin: Optional[str] = None) -> Session:
+        """The row with its project and worktree, and what is wrong with its folder."""
+        if not row.directory:
+            return row._replace(reason="It records no directory", remedies=("remove",))
+        place = self.place(row.directory, row.branch, origin)
+        ways: tuple[str, ...] = ()
+        if place.problem and row.kind == "conversation":
+            in_main = place.root and os.path.isdir(place.root)
+            lost_tree = in_main and place.problem != FOLDER_GONE and row.branch
+            ways = (*(("rebuild",) if lost_tree else ()), *(("main",) if in_main else ()), "move")
+        return row._replace(
+            worktree=place.worktree,
+            project=place.root or row.directory,
+            reason=row.reason or place.problem,
+            remedies=row.remedies or ((*ways, "remove") if place.problem else ()),
+        )
+
+    def rows(self, *, hidden: bool = False, slow: bool = True) -> list[Session]:
+        """Newest activity first. The slow sources start another program."""
+        sources = [collect for collect, is_slow in SOURCES if slow or not is_slow]
+        return self.arranged([row for collect in sources for row in collect(self)], hidden)
+
+    def slow_rows(self) -> list[Session]:
+        return self.arranged([row for collect, slow in SOURCES if slow for row in collect(self)])
+
+    def arranged(self, rows: list[Session], hidden: bool = False) -> list[Session]:
+        marks = member(self.marks, "hidden", dict)
+        if marks:  # a row stays hidden until something new happens in it
+            rows = [r._replace(hidden=r.updated_at <= member(marks, r.key, str)) for r in rows]
+        return newest_first(row for row in rows if hidden or not row.hidden)
+
+
+def newest_first(rows: Iterable[Session]) -> list[Session]:
+    return sorted(rows, key=lambda row: (row.updated_at, len(row.id), row.id), reverse=True)
+
+
+def open_elsewhere(pid: int) -> str:
+    return f"{RUNNING} (Claude Code, pid {pid})"
+
+
+def conversation_row(survey: Survey, conversation: Conversation, expiry: float) -> Session:
+    """`expiry` is the modification time before which Claude's clean-up deletes a transcript."""
+    name, summary = conversation.id, conversation.summary
+    directory = summary.directory and survey.present_folder(name, summary.directory)
+    pid, kept = survey.live.get(name), name in survey.catalog.kept
+    days = (conversation.modified - expiry) / DAY
+    warning = None
+    if days < 7 and not kept and not conversation.shelved:
+        when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
+        warning = f"Claude's clean-up will delete it {when}. Keep it: {orc_line('keep', name[:8])}"
+    title = summary.title or summary.fallback
+    row = Session(
+        *(name, "conversation", title, name, directory, None, summary.branch),
+        *(summary.created_at, summary.updated_at),
+        reason=open_elsewhere(pid) if pid else None,
+        remedies=("fork",) if pid else (),
+        warning=warning,
+        source=conversation.path,
+        kept=kept,
+    )
+    return survey.checked(row, summary.origin if directory == summary.directory else None)
+
+
+def conversation_rows(survey: Survey, *, of_tasks: bool = False) -> list[Session]:
+    expiry = time.time() - cleanup_days() * DAY
+    own = survey.catalog.conversations
+    rows = [conversation_row(survey, c, expiry) for c in own if (c.id in survey.owners) == of_tasks]
+    # Two files may hold one conversation; the later one stands for it.
+    rows.sort(key=lambda row: row.updated_at)
+    unique = {(row.id, row.directory): row for row in rows}
+    return [row for row in unique.values() if survey.covers(row.directory, row.project)]
+
+
+def task_problem(task: Task, place: Place) -> Optional[str]:
+    """What is wrong with the folder that the task has to run in."""
+    if task.origin and place.checkout != task.directory:
+        return WORKTREE_HOLLOW if os.path.isdir(task.directory) else WORKTREE_GONE
+    return place.problem
+
+
+def task_row(survey: Survey, store: Store, name: str) -> Session:
+    source = store.path(name)
+    try:
+        task = store.load(name)
+    except (OSError, OrcError) as error:
+        moment = timestamp(os.path.getmtime(store.path(name, "")), precise=True)
+        row = Session(name, "task", name, None, store.root, None, None, moment, moment)
+        reason = f"Unreadable state: {explain(error)}".replace(f"{store.root}/", "")
+        return row._replace(reason=reason, remedies=("remove",), project=store.root, source=source)
+    place = survey.locate(task.directory)
+    problem, pid = task_problem(task, place), survey.live.get(task.session_id or "")
+    ways = (("rebuild", "remove") if task.origin else ("move", "remove")) if problem else ()
+    if task.status == "running":
+        problem, ways = RUNNING, ()
+    elif pid and pid != store.stray_client(name):
+        problem, ways = open_elsewhere(pid), ()
+    updated = task.updated_at or task.last_activity
+    updated = sortable_time(updated, 0 if updated else os.path.getmtime(source))
+    row = Session(
+        *(name, "task", task.title, task.session_id, task.directory),
+        worktree=task.worktree or place.worktree,
+        branch=task.branch or task.base_branch,
+        created_at=sortable_time(task.created_at or task.started_at or updated),
+        updated_at=updated,
+        reason=problem,
+        remedies=ways,
+        project=store.root,
+        source=source,
+        specs=tuple(task.specs),
+        status=task.status,
+        kept=True,
+    )
+    survey.owners.update(dict.fromkeys(task.conversations, row.key))
+    survey.imported.add(f"{store.root}:{task.imported_from}")
+    return row
+
+
+def task_rows(survey: Survey) -> list[Session]:
+    rows = []
+    for store in map(Store, survey.projects):
+        try:
+            rows += [task_row(survey, store, name) for name in store.names()]
+        except OSError as error:
+            survey.notes.append(explain(error))
+    activity = {c.id: c.summary.updated_at for c in survey.catalog.conversations} if rows else {}
+    for index, row in enumerate(rows):  # turns typed into Claude itself count too
+        if activity.get(row.session_id or "", "") > row.updated_at:
+            rows[index] = row._replace(updated_at=activity[row.session_id or ""])
+    at_home = survey.root or survey.everywhere or survey.store.root == survey.here
+    return [row for row in rows if at_home or row.directory == survey.here]
+
+
+def orbital_rows(survey: Survey) -> list[Session]:
+    roots = dict.fromkeys([survey.here, *survey.projects])
+    rows = [row for root in roots for row in orbital_sessions(root)]
+    homes = {root: Store.around(root).root for root in {row.project or "" for row in rows}}
+    return [r for r in rows if f"{homes[r.project or '']}:{r.id}" not in survey.imported]
+
+
+def opencode_rows(survey: Survey) -> list[Session]:
+    if not repair_command():
+        return []
+    folders = [survey.root, *survey.linked(survey.root)] if survey.root else [survey.here]
+    try:
+        rows = opencode_sessions([] if survey.everywhere else folders)
+    except (OSError, OrcError) as error:
+        survey.notes.append(f"OpenCode's sessions are not shown: {explain(error)}")
+        return []
+    return [row for row in map(survey.checked, rows) if survey.covers(row.directory, row.project)]
+
+
+# Each source's collector, and whether it is too slow for the selector's first rows. Tasks come
+# first: they claim their conversations and the orbital sessions that they were made from.
+SOURCES: tuple[tuple[Callable[[Survey], list[Session]], bool], ...] = (
+    (task_rows, False),
+    (conversation_rows, False),
+    (orbital_rows, False),
+    (opencode_rows, True),
+)
+
+
+def matching(rows: list[Session], query: str) -> list[Session]:
+    words = query_words(query)
+    return [row for row in rows if all(word in row.words for word in words)] if words else rows
+
+
+def find_session(directory: str, text: str) -> Session:
+    """The session with that id or unique prefix, in any project. A task here comes first."""
+    survey = Survey(directory, everywhere=True)
+    wanted, name = text.strip().lower(), task_name(text)
+    rows = survey.rows(hidden=True, slow=wanted.startswith("ses"))
+    tasks = [row for row in rows if row.kind == "task" and row.id == name]
+    rows += conversation_rows(survey, of_tasks=True)
+    prefixed = [row for row in rows if wanted and row.id.lower().startswith(wanted)]
+    for found in (
+        [row for row in tasks if row.project == survey.store.root],
+        [row for row in prefixed if row.id.lower() == wanted],
+        prefixed,
+        tasks,
+    ):
+        if len({row.key for row in found}) == 1:
+            return next((row for row in found if row.project == survey.store.root), found[0])
+        if found:
+            lines = (
+                f"\n  {row.id}  {clip(one_line(row.name), 50)}  {row.project}" for row in found
+            )
+            advice = "Give more of the id, or run this in its project:"
+            raise OrcError(
+                f"{text} fits {len(found)} sessions. {advice}{''.join(list(lines)[:10])}"
+            )
+    hint = orc_line("list", "--all", "--hidden")
+    raise OrcError(f"session not found: {one_line(text)}. See them all with: {hint}", "missing")
+
+
+# Search ###########################################################################################
+
+SNIPPET_MARGIN = 70
+
+
+def folded_offset(text: str, position: int) -> int:
+    """The index in `text` of that position in its folded form, whose length may differ."""
+    low, high = (position, position) if text.isascii() else (0, len(text))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if len(fold(text[:middle])) <= position else (low, middle - 1)
+    return low
+
+
+def match_span(text: str, term: str) -> Optional[tuple[int, int]]:
+    """Where a folded term lies in the text."""
+    at = fold(text).find(term)
+    return (folded_offset(text, at), folded_offset(text, at + len(term))) if at >= 0 else None
+
+
+def passage(text: str, term: str) -> Optional[str]:
+    span = match_span(text, term)
+    if not span:
+        return None
+    start, end = max(span[0] - SNIPPET_MARGIN // 2, 0), span[1] + SNIPPET_MARGIN
+    return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
+
+
+def deep_matches(path: str, terms: list[str]) -> dict[str, str]:
+    """A passage for each term that occurs anywhere in the conversation or its subagents."""
+    found: dict[str, str] = {}
+    # JSON may spell these characters in more than one way, so raw lines tell nothing of them.
+    probes = [
+        max(re.split(r'["\\/\0-\x1f]', term), key=len).encode(errors="replace") for term in terms
+    ]
+    for file in [path, *(name for name in side_files(path) if name.endswith(".jsonl"))]:
+        for line in file_lines(file):
+            if line.isascii() and b"\\u" not in line:
+                if not any(map(line.lower().__contains__, probes)):
+                    continue
+            for turn in turns_of(parse_record(line)):
+                for text in strings_in(turn.arguments) if turn.kind == "tool" else [turn.text]:
+                    for term in terms:
+                        found[term] = found.get(term) or passage(text, term) or ""
+            if len(found) == len(terms) and all(found.values()):
+                return found
+    return {term: text for term, text in found.items() if text}
+
+
+def spoken_passage(catalog: Catalog, path: str, term: str) -> Optional[str]:
+    folded, plain = catalog.text(path, plain=True)
+    at = folded.find(term.encode(errors="replace"))
+    turn = folded.count(b"\0", 0, at)
+    return passage(plain.split(b"\0", turn + 1)[turn].decode(), term) if at >= 0 else None
+
+
+def content_matches(
+    survey: Survey, paths: list[str], terms: list[str], deep: bool, progress: Progress
+) -> dict[str, dict[str, str]]:
+    """For each file, the terms that it holds; with their passages if that came for free."""
+    catalog, probes = survey.catalog, [(term, term.encode(errors="replace")) for term in terms]
+
+    def look(number: int) -> Any:
+        path = paths[number]
+        try:
+            folded = catalog.text(path)[0]
+            found = {term: "" for term, probe in probes if probe in folded}
+            missing = [term for term in terms if term not in found]
+            found.update(deep_matches(path, missing) if deep and missing else {})
+        except OSError as error:
+            return explain(error)
+        return found, catalog.index[path][2] if unread[number] else None
+
+    unread = [catalog.unread_bytes(path) for path in paths]
+    sizes = [catalog.index[path][0][1] * 4 for path in paths] if deep else unread
+    results = map_on_all_cores(look, [size * 1e-9 + 2e-5 for size in sizes], progress)
+    matches = {}
+    for path, result in zip(paths, results):
+        if isinstance(result, str):
+            survey.notes.append(result)
+            continue
+        matches[path], spoken = result
+        if spoken:  # a worker's changes to its own copy of the index
+            catalog.remember(path, spoken)
+    catalog.save()
+    return matches
+
+
+def search(
+    survey: Survey,
+    phrases: Sequence[str],
+    *,
+    deep: bool = False,
+    limit: Optional[int] = None,
+    progress: Progress = no_progress,
+) -> list[Session]:
+    """The rows in which every phrase occurs: title matches first, then the most recent."""
+    terms = [fold(phrase) for phrase in phrases if phrase.strip()]
+    if not terms:
+        raise OrcError("there is nothing to search for. Give a word or a phrase.", "usage")
+    catalog = survey.catalog
+    others = task_rows(survey) + orbital_rows(survey)
+    owned = {row.key for row in others}
+    files = [c for c in catalog.conversations if survey.owners.get(c.id) in owned]
+    if survey.everywhere:
+        files += [c for c in catalog.conversations if c.id not in survey.owners]
+    else:
+        sources = {row.source for row in conversation_rows(survey)}
+        files += [c for c in catalog.conversations if c.path in sources]
+    held = content_matches(survey, [c.path for c in files], terms, deep, progress)
+
+    holders: dict[str, dict[str, str]] = {}  # a row's key: for each term, a file that holds it
+    candidates = []
+    for each in files:
+        for term in held.get(each.path, ()):
+            holders.setdefault(survey.owners.get(each.id, each.id), {})[term] = each.path
+        summary = catalog.summary(each.path)  # now with any title from the file's middle
+        title = fold(summary.title or summary.fallback)
+        if all(term in held.get(each.path, ()) or term in title for term in terms):
+            candidates.append(each._replace(summary=summary))
+    catalog.conversations = candidates
+    titled, rest = [], []
+    for row in survey.arranged(others + conversation_rows(survey) + opencode_rows(survey)):
+        missing = [term for term in terms if term not in fold(row.name)]
+        if not missing:
+            titled.append(row._replace(snippet=passage(row.name, terms[0])))
+        elif all(term in holders.get(row.key, ()) for term in missing):
+            rest.append((row, missing[0], holders[row.key][missing[0]]))
+    for row, term, path in rest[: None if limit is None else max(limit - len(titled), 0)]:
+        with contextlib.suppress(FileNotFoundError):
+            snippet = held[path][term] or spoken_passage(catalog, path, term)
+            titled.append(row._replace(snippet=snippet or ""))
+    return titled[:limit]
+
+
+def search_apart(directory: str, words: Sequence[str], everywhere: bool) -> list[Json]:
+    """`orc search --json` in a process of its own, so that a screen or a server stays quick."""
+    import subprocess
+
+    command = [sys.executable, SCRIPT, "search", "--json", *["--all"] * everywhere, "--", *words]
+    done = subprocess.run(
+        command, cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    return list(json.loads(done.stdout)) if done.returncode == 0 else []
+
+
+# Prompts ##########################################################################################
+
+PHASE_BRIEFS = {
+    "spec": "Read the code that this task touches and work out what has to change. Do not"
+    " implement it yet. Your summary is the plan that the next phase works from: the intended"
+    " behaviour, the files to change, the edge cases, and how to tell that it works.",
+    "implement": "Make the change. Follow the conventions of the code around it, finish what you"
+    " start, and leave unrelated code alone.",
+    "test": "Show that the change works. Add or update tests for the new behaviour and its edge"
+    " cases, run them and the existing ones, and mend what fails. If you could not run them, say"
+    " so; never report a result that you did not see.",
+    "docs": "Bring the documentation in line with the change: the README, reference pages, help"
+    " texts and comments that it made wrong or incomplete.",
+    "review": "Review the whole change as a careful colleague would: against the task, for bugs,"
+    " missed cases, security problems and needless complexity. Mend what you find.",
+}
+HOW_TO_REPORT = (
+    "Nobody is watching this run. End your turn with the structured report. Its status is"
+    " `complete` when this phase is done, `continue` when work remains that you can do in another"
+    " turn, or `blocked` when you cannot go on without an answer or a permission; then put the"
+    " question in the summary. Later phases see your summary and not this conversation."
+)
+
+
+def phase_prompt(task: Task, specs: dict[str, str]) -> str:
+    """Never starts with the user's text: the client would run a leading `/clear`."""
+    parts = [
+        f"You are working on {task.id}, in its {task.phase} phase.",
+        f"<task>\n{task.title}\n</task>",
+        *(
+            f"<file path={json.dumps(path)}>\n{text.strip()}\n</file>"
+            for path, text in specs.items()
+        ),
+    ]
+    for phase in task.phases[: task.phases.index(task.phase)]:
+        if phase in task.summaries:
+            parts.append(f'<summary phase="{phase}">\n{task.summaries[phase]}\n</summary>')
+    parts.append(PHASE_BRIEFS[task.phase])
+    if task.iteration > 1:
+        parts.append("An earlier attempt may have done part of this. Check the files first.")
+    return "\n\n".join([*parts, *message_parts(task), HOW_TO_REPORT])
+
+
+def message_parts(task: Task) -> list[str]:
+    return [f"<message>\n{task.pending}\n</message>"] if task.pending else []
+
+
+def continuation_prompt(task: Task, resumed: bool) -> str:
+    parts = [f"Continue {task.id} with iteration {task.iteration} of the {task.phase} phase."]
+    if resumed:
+        parts[0] = f"Resuming after a stop. {parts[0]}"
+        if task.last_summary:
+            parts.append(f"Where you left off:\n{task.last_summary}")
+        parts.append(
+            "Take in anything that the user has said here since. A command may have been cut off"
+            " and files may have changed, so check their state before you rely on it."
+        )
+    if task.pending:
+        parts += ["Act on this message first:", *message_parts(task)]
+    return "\n\n".join([*parts, HOW_TO_REPORT])
+
+
+# Workspace ########################################################################################
+
+SPEC_LIMIT = 256 * KB
+
+
+def read_spec(store: Store, task: Task, name: str) -> str:
+    """From the task's worktree if it has the file, else from the project."""
+    folders = [task.directory, store.root] if task.origin else [store.root]
+    paths = [os.path.join(folder, name) for folder in folders]
+    return read_text(next(filter(os.path.exists, paths), paths[-1]), SPEC_LIMIT)
+
+
+def task_checkout(task: Task) -> Optional[str]:
+    """The working tree that the task changes. In a hollow worktree git would find the wrong one."""
+    place = locate(task.directory)
+    unborn = task.isolated and not task.origin
+    return (
+        None if unborn or task_problem(task, place) or not find_program("git") else place.checkout
+    )
+
+
+def add_checkpoint(task: Task, checkout: str, commit: str, label: str) -> Json:
+    number = max((each["number"] for each in task.checkpoints), default=0) + 1
+    # The hash in the name: refs outlive a deleted .orc/, whose task numbers then start again.
+    git(checkout, "update-ref", f"refs/orc/{task.id}/{number}-{commit[:8]}", commit)
+    checkpoint = {
+        "number": number,
+        "label": label,
+        "commit": commit,
+        "time": timestamp(),
+        "phase": task.phase,
+        "finished": list(task.finished),
+        "iteration": task.iteration,
+        "session": task.session_id if task.briefed else None,
+    }
+    task.checkpoints.append(checkpoint)
+    task.snapshot = commit
+    return checkpoint
+
+
+def take_checkpoint(task: Task, label: str) -> Optional[Json]:
+    """Save the task's files, uncommitted and untracked ones too. None outside git."""
+    checkout = task_checkout(task)
+    if not checkout:
+        return None
+    commit = commit_tree(checkout, present_tree(checkout), f"{task.id}: {label}", ORC_IDENTITY)
+    return add_checkpoint(task, checkout, commit, label)
+
+
+def choose_checkpoint(task: Task, checkout: str, wanted: Optional[str]) -> Json:
+    """By number, label or hash; without one, the latest that differs from the files now."""
+    tree = None if wanted else present_tree(checkout)
+    for each in reversed(task.checkpoints):
+        if tree and changed_files(checkout, tree, each["commit"]):
+            return each
+        by_hash = wanted and len(wanted) >= 7 and each["commit"].startswith(wanted)
+        if by_hash or (wanted or "").lower() in (str(each["number"]), each["label"]):
+            return each
+    what = f"no checkpoint {one_line(wanted)}" if wanted else "no checkpoint with other files"
+    raise OrcError(
+        f"{task.id} has {what}. They are listed by: {orc_line('show', task.id)}", "missing"
+    )
+
+
+def rewind_to(task: Task, checkout: str, checkpoint: Json) -> None:
+    """Put the files and the task's position back. The caller has saved the present."""
+    set_files(checkout, checkpoint["commit"])
+    task.snapshot, task.merged = checkpoint["commit"], None
+    task.phase, task.finished = checkpoint["phase"], list(checkpoint["finished"])
+    task.iteration, task.session_id = checkpoint["iteration"], checkpoint["session"]
+    task.briefed, task.adopt_latest, task.last_summary = bool(task.session_id), False, None
+    task.phase_sessions.pop(task.phase, None)
+    if task.session_id:
+        task.phase_sessions[task.phase] = task.session_id
+
+
+def fresh_worktree_name(task: Task) -> str:
+    """Never one used before: the client would reset that name's branch and drop its commits."""
+    return f"{task.id.lower()}-{os.urandom(3).hex()}"
+
+
+def plan_worktree(task: Task) -> None:
+    """Get ready for the one launch that has the client make the task's worktree."""
+    root = locate(task.directory).root
+    if not root:
+        return  # the client's own error says what is wrong
+    path = f"{root}{CLAUDE_WORKTREES}/{task.worktree}"
+    if task.base_commit and os.path.isfile(f"{path}/.git") and not locate(path).problem:
+        enter_worktree(task, path)  # an earlier launch made it, and died before saying so
+        return
+    if task.base_commit or not task.worktree:
+        task.worktree = fresh_worktree_name(task)
+    task.base_commit = resolve_commit(task.directory, "HEAD")
+    task.base_branch = current_branch(task.directory)
+    hide_worktrees_folder(root)
+
+
+def enter_worktree(task: Task, path: str) -> None:
+    if not locate(path).worktree or locate(path).checkout == locate(task.directory).checkout:
+        raise OrcError(f"Claude Code started in {path}, not in a new worktree. Check its version.")
+    task.origin, task.directory, task.branch = task.directory, path, current_branch(path)
+    if task.base_commit:
+        tree = f"{task.base_commit}^{{tree}}"
+        start = git(
+            path, "commit-tree", "--no-gpg-sign", "-p", task.base_commit, tree, env=ORC_IDENTITY
+        )
+        add_checkpoint(task, path, start, "start").update(iteration=0, session=None)
+
+
+def mend_worktree(task: Task, notify: Notify) -> None:
+    """Rebuild the task's worktree if it is gone. Any other missing folder is an error."""
+    problem = task_problem(task, locate(task.directory))
+    if not problem:
+        return
+    root = locate(task.origin).root if task.origin else None
+    if not root or not task.branch:
+        advice = f"Put it back, or name its new place: {orc_line('continue', '--select')}"
+        raise OrcError(f"{task.id} cannot run. {problem}: {task.directory}. {advice}")
+    rebuild_worktree(root, task.directory, task.branch, task.snapshot)
+    source = f"{task.branch} and its last checkpoint" if task.snapshot else task.branch
+    notify(f"{problem}: rebuilt {task.directory} from {source}.")
+
+
+def task_repository(task: Task) -> str:
+    root = locate(task.origin or task.directory).root
+    if not root:
+        raise OrcError(f"{task.id} is not in a git repository, so it has no record of its files.")
+    return root
+
+
+def latest_files(task: Task) -> Optional[str]:
+    """A tree or commit of the task's files: as they are, or for a lost worktree as last saved."""
+    checkout = task_checkout(task)
+    # In a shared folder, what changed after the task stopped is not its work.
+    current = task.origin or task.status in ("running", "interrupted")
+    return present_tree(checkout) if checkout and current else task.snapshot
+
+
+def task_diff(task: Task, stat: bool) -> str:
+    root, end = task_repository(task), latest_files(task)
+    if not task.checkpoints or not end:
+        return ""
+    start = task.base_commit if task.origin and task.base_commit else task.checkpoints[0]["commit"]
+    if task.origin and task.branch and task.base_branch and not task.merged:
+        # Once the base branch has been merged into it, that branch's changes are not its own.
+        common = ask_git(root, "merge-base", task.base_branch, task.branch)
+        start = common if common and common != resolve_commit(root, task.branch) else start
+    return git(root, "diff-tree", "-r", "-M", "--stat" if stat else "--patch", start, end)
+
+
+def worktree_tip(task: Task) -> Optional[str]:
+    if task_checkout(task):
+        return resolve_commit(task.directory, "HEAD")
+    return resolve_commit(task_repository(task), task.branch or "") or (
+        task.snapshot and f"{task.snapshot}^"
+    )
+
+
+def unsaved_work(task: Task) -> list[str]:
+    """The changes and commits that exist only in the task's worktree or on its branch."""
+    root, tip, files = task_repository(task), worktree_tip(task), latest_files(task)
+    if not tip:
+        return []
+    own = f"--exclude={task.branch}"
+    tips = filter(None, (tip, resolve_commit(root, task.branch or "")))
+    elsewhere = ("--not", own, "--branches", "--tags", "--remotes")
+    commits = git(root, "log", "--format=commit %h %s", *tips, *elsewhere)
+    changes = changed_files(root, tip, files) if files else []
+    lines = [*(f"{letter} {name}" for letter, name in changes), *commits.splitlines()]
+    if not task_checkout(task) and list_folder(task.directory):
+        lines.append(f"the files left in {task.directory}")
+    return lines
+
+
+def drop_worktree(task: Task) -> None:
+    root = task_repository(task)
+    if task_checkout(task) or not os.path.exists(task.directory):
+        remove_worktree(root, task.directory)
+    if task.branch and task.branch != task.base_branch and not checkout_of(root, task.branch):
+        ask_git(root, "branch", "-D", task.branch)
+
+
+def merge_worktree(task: Task) -> Optional[str]:
+    """Merge into the base branch, or change nothing. The merged commit; None if there was none."""
+    root, path, branch = task_repository(task), task.directory, task.base_branch
+    base = resolve_commit(root, f"refs/heads/{branch}") if branch else None
+    if not branch or not base:
+        lost = f"{branch}, where it began, is gone" if branch else "it began on no branch"
+        raise OrcError(f"{lost}. Commit in {path}, then merge {task.branch} yourself.")
+    if git(path, "ls-files", "--unmerged") or resolve_commit(path, "MERGE_HEAD"):
+        raise OrcError(f"a merge is under way in {path}. Resolve and commit it, then try again.")
+    env = {} if ask_git(path, "var", "GIT_COMMITTER_IDENT") else ORC_IDENTITY
+    tree, work = present_tree(path), git(path, "rev-parse", "HEAD")
+    subject = f"{clip(one_line(task.title), 72)} ({task.id})"
+    if changed_files(path, work, tree):
+        work = commit_tree(path, tree, subject + "\n", env)
+    if is_ancestor(root, work, base):
+        return None
+    advice = "Commit or stash them, then merge again."
+    try:
+        merged = merged_commit(root, base, work, f"Merge {subject}", env)
+    except OrcError as error:
+        steps = f"git add -A && git commit -m {task.id}; git merge {shell_word(branch)}"
+        advice = "Resolve it in the worktree, commit, and merge again:"
+        advice += f"\n  cd {shell_word(path)} && {steps}"
+        raise OrcError(
+            f"{task.id} was not merged: {error}. Nothing changed. {advice}", "busy"
+        ) from None
+    try:
+        advance_branch(root, branch, base, merged)
+    except OrcError as error:
+        raise OrcError(
+            f"{task.id} was not merged: {error}. Nothing changed. {advice}", "busy"
+        ) from None
+    git(path, "reset", "--quiet", work)
+    return work
+
+
+# Runner ###########################################################################################
+
+PAUSE_SECONDS = 60.0  # how long a pause waits for the running tool
+TAKEOVER_SECONDS = 10.0
+QUEUE_RETRIES = 10  # the client's own limit; told to outwait usage limits, it would try 300 times
+SUMMARY_LIMIT = 16_000
+
+
+class Stop(NamedTuple):
+    status: str
+    reason: Optional[str] = None
+
+
+class Runner:
+    """Drives one task, whose lease its caller holds, until it is complete or has to stop."""
+
+    def __init__(self, store: Store, task: Task, show: Callable[[Json], None]) -> None:
+        self.store, self.task, self.show = store, task, show
+        self.stop_file = store.path(task.id, "stop")
+        self.request: Json = {}  # how to stop, once that has been asked for
+        self.interrupts = 0
+        self.resumed = True
+        self.refused = False  # whether the last iteration had a call denied
+        self.announced: Optional[str] = None
+        self.limit = task.max_iterations  # of this run's iterations in the phase
+
+    def emit(self, kind: str, text: str = "", **facts: Any) -> None:
+        self.show(self.store.log(self.task.id, kind, text, **facts))
+
+    def interrupt(self) -> None:
+        """Called in a signal handler, so it only counts."""
+        self.interrupts += 1
+
+    def ask_to_stop(self, status: str, seconds: float, **facts: Any) -> None:
+        self.request = {"status": status, "deadline": time.time() + seconds, **facts}
+        with contextlib.suppress(OSError):  # then the deadline stops it
+            self.store.request_stop(self.task.id, status, seconds, **facts)
+
+    def stop_requested(self) -> bool:
+        if self.interrupts and not self.request:
+            self.ask_to_stop("paused", PAUSE_SECONDS)
+            self.emit("notice", "Pausing once the running tool is done. Ctrl+C again stops it now.")
+        if os.path.exists(self.stop_file):
+            self.request = {**self.request, **peek_json(self.stop_file), "asked": True}
+        return bool(self.request)
+
+    def is_overdue(self) -> bool:
+        return self.interrupts > 1 or time.time() >= member(self.request, "deadline", float)
+
+    def requested_stop(self) -> Stop:
+        status = self.request.get("status")
+        reason = member(self.request, "reason", str) or None
+        return Stop(status if status in ("queued", "failed") else "paused", reason)
+
+    def run(self) -> Task:
+        task = self.task
+        with handling_signals(self.interrupt):
+            try:
+                stop = self.run_phases()
+            except (OSError, OrcError) as error:
+                stop = Stop("failed", explain(error))
+            if stop.status != "completed":
+                self.checkpoint(stop.status)
+            task.move_to(*stop)
+            if stop.status == "queued":
+                task.not_before = member(self.request, "not_before", str) or None
+                if self.request.get("yields") or not task.queue_order:
+                    task.queue_order = time.time_ns()
+            self.store.save(task)
+            remove_file(self.stop_file)
+            self.emit("status", task.reason or "", status=task.status, cost=task.cost)
+        return task
+
+    def checkpoint(self, label: str) -> None:
+        try:
+            take_checkpoint(self.task, label)
+        except (OSError, OrcError) as error:
+            with contextlib.suppress(OSError):
+                self.emit("notice", f"No checkpoint was taken: {explain(error)}")
+
+    def run_phases(self) -> Stop:
+        task = self.task
+        if not task.checkpoints:
+            self.checkpoint("start")
+        # A resume after the last allowed iteration grants as many again.
+        self.limit = task.max_iterations * (task.iteration // task.max_iterations + 1)
+        while task.phase != task.phases[-1] or task.phase not in task.finished:
+            if self.stop_requested():
+                return self.requested_stop()
+            if task.budget and task.cost >= task.budget_from + task.budget:
+                return self.out_of_budget()
+            if task.phase in task.finished:
+                task.phase = task.phases[task.phases.index(task.phase) + 1]
+                task.iteration, task.last_summary, self.limit = 0, None, task.max_iterations
+                task.use_conversation(new_conversation_id(), briefed=False)
+            stop = self.iterate()
+            if stop:
+                return stop
+        return Stop("completed")
+
+    def out_of_budget(self) -> Stop:
+        spent = f"The budget of ${self.task.budget:g} is spent (${self.task.cost:.4f} so far)."
+        return Stop("blocked", f"{spent} Resuming grants as much again.")
+
+    def prompt(self, resuming: bool) -> str:
+        task = self.task
+        if task.briefed and resuming:
+            return continuation_prompt(task, self.resumed)
+        specs = {}
+        for name in task.specs:
+            try:
+                specs[name] = read_spec(self.store, task, name)
+            except FileNotFoundError:
+                specs[name] = "(This file was not found.)"
+                self.emit("notice", f"The spec file {name} was not found.")
+        lead = "Resuming after a stop. Continue from where you were.\n\n" if resuming else ""
+        return lead + phase_prompt(task, specs)
+
+    def iterate(self) -> Optional[Stop]:
+        """One call of the client. None means: go on."""
+        task = self.task
+        pid = live_conversations().get(task.session_id or "")
+        if pid:
+            return Stop("paused", f"Its conversation was opened in Claude Code (pid {pid}).")
+        mend_worktree(task, functools.partial(self.emit, "notice"))
+        if task.isolated and not task.origin:
+            plan_worktree(task)
+        resuming = bool(task.session_id and put_back(task.session_id, [self.store.shelf]))
+        if task.session_id and not resuming and copies_of(task.session_id):
+            task.use_conversation(new_conversation_id(), briefed=False)  # a stub holds the old id
+        task.iteration += 1
+        prompt = without_mentions(self.prompt(resuming), task.directory)
+        task.last_prompt, task.last_activity, self.resumed = clip(prompt, 2000), timestamp(), False
+        self.store.save(task)  # with the id, before the client can write anything under it
+        self.announce()
+        self.emit("phase", phase=task.phase, iteration=task.iteration, limit=self.limit)
+        self.emit("prompt", clip(prompt, 20_000))
+        call = Call(self)
+        outcome = call.make(prompt, resuming)
+        stop = self.conclude(outcome, call)
+        self.store.save(task)
+        return stop
+
+    def announce(self) -> None:
+        if self.task.session_id and self.task.session_id != self.announced:
+            self.announced = self.task.session_id
+            self.emit("session", self.announced)
+
+    def conclude(self, outcome: Outcome, call: "Call") -> Optional[Stop]:
+        task = self.task
+        if outcome.kind == "answered" and outcome.text:
+            task.last_summary = clip(outcome.text, 2000)
+        if outcome.report:
+            self.emit("report", outcome.text, status=outcome.report, cost=task.cost)
+        if outcome.report == "complete":
+            task.summaries[task.phase] = clip(outcome.text, SUMMARY_LIMIT)
+            task.finished.append(task.phase)
+            self.store.save(task)
+            self.checkpoint(f"after {task.phase}")
+            return None
+        if outcome.report == "blocked":
+            return Stop("blocked", clip(outcome.text, SUMMARY_LIMIT))
+        if self.stop_requested() and (outcome.kind != "answered" or task.iteration < self.limit):
+            return self.requested_stop()
+        if outcome.kind == "budget":
+            task.budget_from = min(task.budget_from, max(task.cost - (task.budget or 0), 0))
+            return self.out_of_budget()
+        if outcome.kind == "missing":
+            task.use_conversation(new_conversation_id(), briefed=False)
+            self.emit("notice", "Claude Code cannot open that conversation. Starting fresh.")
+            return None if call.resuming else Stop("failed", outcome.text)
+        if outcome.kind == "stopped":
+            return Stop("paused", "Claude Code was stopped by a hook or a signal.")
+        if outcome.kind == "failed":
+            no_tree = task.isolated and not task.origin
+            advice = f"\nTo run it without a worktree: {orc_line('run', task.id, '--no-worktree')}"
+            return Stop("failed", clip(outcome.text, 2000) + (advice if no_tree else ""))
+        refused_before, self.refused = self.refused, bool(call.denied)
+        if (refused_before and self.refused) or (
+            (refused_before or self.refused) and not call.worked
+        ):
+            return Stop("blocked", "It cannot go on without a permission that was denied.")
+        if task.iteration >= self.limit:
+            spent = f"{count(task.iteration, 'iteration')} did not finish the {task.phase} phase."
+            return Stop("blocked", f"{spent} Resuming grants {task.max_iterations} more.")
+        return None
+
+
+class Call:
+    """Follows one call of the client: records what it does, and stops it when it must."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner, self.store, self.task = runner, runner.store, runner.task
+        self.result: Json = {}
+        self.denied: list[str] = []
+        self.worked = False  # whether any tool call succeeded
+        self.resuming = self.answered = self.shelved = False
+        self.waiting = False  # between retries there is no tool to wait for
+        self.reporting = False
+
+    def make(self, prompt: str, resuming: bool) -> Outcome:
+        runner, task, self.resuming = self.runner, self.task, resuming
+        flags = headless_flags(task, runner.stop_file, resuming)
+        lease = self.store.path(task.id, "client.lease")
+        client = Client(flags, task.directory, lease, queued=task.queue_order is not None)
+        try:
+            for message in client.messages(prompt):
+                if message:
+                    self.handle(message)
+                elif runner.stop_requested() and (self.waiting or runner.is_overdue()):
+                    client.stop()
+        finally:
+            exit_status, errors = client.close()
+            self.shelve()
+        task.last_activity = timestamp()
+        if task.session_id and total_cost(self.result):
+            task.costs[task.session_id] = round(total_cost(self.result), 6)
+        for call, rules in dict(denied_calls(self.result)).items():
+            self.denied.append(call)
+            with contextlib.suppress(ValueError):
+                task.needs = list(dict.fromkeys(task.needs + as_tools(rules)))
+            runner.emit("denied", call, allow=",".join(rules))
+        return judge(self.result, exit_status, errors)
+
+    def shelve(self) -> None:
+        try:
+            self.shelved = shelve(self.task.session_id or "", self.store.shelf)
+        except OSError as error:
+            self.shelved = True
+            self.runner.emit("notice", f"No copy of the conversation was kept: {explain(error)}")
+
+    def handle(self, message: Json) -> None:
+        runner, started = self.runner, started_conversation(message)
+        retry, reset = retry_notice(message), limit_reset(message)
+        if started:
+            self.confirm(*started)
+        elif message.get("type") == "result":
+            self.result = message
+        elif reset and self.task.queue_order:
+            self.waiting, until = True, timestamp(reset + 0.5)
+            reason = f"Usage limit reached. It resets at {local_time(until)}."
+            runner.ask_to_stop("queued", 0, not_before=until, reason=reason)
+        elif retry:
+            self.waiting = True
+            runner.emit("retry", retry[1])
+            if self.task.queue_order and retry[0] > QUEUE_RETRIES:
+                runner.ask_to_stop("failed", 0, reason=retry[1].partition(";")[0])
+        elif fallback_notice(message):
+            runner.emit("notice", fallback_notice(message))
+        for turn in turns_of(message):
+            self.record(turn, nested=bool(message.get("parent_tool_use_id")))
+
+    def confirm(self, session_id: str, directory: str) -> None:
+        """Take the conversation id and the folder from the client's own report."""
+        task = self.task
+        if task.isolated and not task.origin:
+            enter_worktree(task, directory)
+            self.runner.emit("notice", f"Working in {directory}, on the branch {task.branch}.")
+        elif directory and os.path.realpath(directory) != os.path.realpath(task.directory):
+            raise OrcError(f"Claude Code started in {directory}, not in {task.directory}.")
+        elif session_id == task.session_id:
+            return
+        if session_id != task.session_id:
+            task.use_conversation(session_id, briefed=task.briefed and self.resuming)
+        self.store.save(task)
+        self.runner.announce()
+
+    def record(self, turn: Turn, nested: bool) -> None:
+        task = self.task
+        if turn.kind in ("reply", "tool", "thinking"):
+            self.waiting = False
+            if not self.answered:
+                self.answered, task.briefed, task.pending = True, True, None
+                self.store.save(task)
+            if not self.shelved:
+                self.shelve()
+        if turn.kind == "reply" and not nested:
+            task.last_summary = clip(turn.text, 2000)
+        if turn.kind == "tool":
+            self.reporting = turn.tool == REPORT_TOOL
+        if turn.kind in ("reply", "error") or (
+            turn.kind in ("tool", "result") and not self.reporting
+        ):
+            self.worked = self.worked or (turn.kind == "result" and not turn.failed)
+            event = turn_event(turn)
+            self.runner.emit(event.pop("type"), event.pop("text"), **event)
+
+
+# Actions ##########################################################################################
+
+TEXT_LIMIT = 64 * KB  # of a title or a message
+# The options of a new task, named as in the HTTP API: the attribute that each one sets.
+TASK_OPTIONS = {
+    "weight": "weight",
+    "model": "model",
+    "permission_mode": "permission_mode",
+    "allow": "allow",
+    "max_iterations": "max_iterations",
+    "budget": "budget",
+    "worktree": "isolated",
+}
+
+
+class Launch(NamedTuple):
+    """A program that takes this one's place."""
+
+    directory: str
+    command: list[str]
+
+
+def checked_option(name: str, check: Callable[[Any], T], value: Any) -> T:
+    try:
+        return check(value)
+    except ValueError as error:
+        raise OrcError(f"{name.replace('_', '-')} should be {error}.", "usage") from None
+
+
+def checked_text(name: str, value: Any) -> str:
+    text = checked_option(name, as_text, value).strip() if isinstance(value, str) else ""
+    if not text or len(text) > TEXT_LIMIT:
+        limit = f"1 to {TEXT_LIMIT:,} characters"
+        raise OrcError(
+            f"{name} should be text of {limit}. Longer text goes in a spec file.", "usage"
+        )
+    return text
+
+
+def register(store: Store, task: Task) -> Task:
+    """Give a task its number and its first state."""
+    task.id, task.created_at = store.take_name(), timestamp()
+    task.phase = task.phases[0]
+    if task.isolated and not task.worktree:
+        task.worktree = fresh_worktree_name(task)
+    store.save(task)
+    with contextlib.suppress(OSError, OrcError):  # only `--all` needs it
+        set_mark("projects", store.root, "tasks")
+    return task
+
+
+def create_task(store: Store, here: str, options: Json) -> Task:
+    """`options` has `title`, `directory`, `spec` and those of TASK_OPTIONS. Paths start `here`."""
+
+    def path_of(text: str) -> str:
+        return os.path.realpath(os.path.join(here, os.path.expanduser(text)))
+
+    task = Task("", path_of(checked_option("directory", as_text, options.get("directory") or "")))
+    task.title = checked_text("title", options.get("title"))
+    if not os.path.isdir(task.directory):
+        raise OrcError(f"{task.directory} is not a directory. Create it, or name another.")
+    for option, attribute in TASK_OPTIONS.items():
+        if options.get(option) not in (None, ""):
+            check = TASK_FIELDS[attribute][1]
+            setattr(task, attribute, checked_option(option, check, options[option]))
+    for path in map(path_of, checked_option("spec", as_list(as_text), options.get("spec") or [])):
+        if not os.path.isfile(path):
+            raise OrcError(f"the spec file {path} was not found. Check its path.")
+        read_text(path, SPEC_LIMIT)
+        task.specs.append(store.relative(path))
+    return register(store, task)
+
+
+def import_orbital(row: Session) -> tuple[Store, str]:
+    """The task for one of orbital's sessions, made on first use."""
+    home = row.project or ""
+    store = Store.around(home)
+    store.create()
+    with locked(f"{store.folder}/import.lock"):
+        for task in store.tasks():
+            if task.imported_from == row.id:
+                return store, task.id
+        task = Task("", row.directory or home)
+        task.title = f"{row.name}: {', '.join(row.specs)}" if row.specs else row.name
+        task.imported_from, task.adopt_latest, task.weight = row.id, True, "trivial"
+        task.specs = [store.relative(os.path.join(home, as_text(name))) for name in row.specs]
+        if row.source.endswith(ORBITAL_WORKTREES):
+            task.isolated, task.origin = True, home
+            task.worktree = re.sub(r"^\W+|[/\0]", "", row.worktree or "") or None
+            task.branch = current_branch(task.directory)
+            with contextlib.suppress(ValueError):
+                task.branch = task.branch or as_branch(row.branch or "")
+                task.base_branch = as_branch(orbital_base_branch(row))
+                task.base_commit = ask_git(task.directory, "merge-base", task.base_branch, "HEAD")
+        return store, register(store, task).id
+
+
+def already_running(name: str, holder: Json) -> OrcError:
+    if holder.get("role") == "attach":
+        return OrcError(
+            f"Task {name} is currently running in interactive Claude (attached by pid"
+            f" {holder.get('pid')}). Leave that session first.",
+            "busy",
+        )
+    since = local_time(holder.get("since"), "%H:%M")
+    return OrcError(
+        f"Task {name} is currently running (pid {holder.get('pid')}, since {since}).\n\nOptions:\n"
+        "  • Wait for it to pause or complete\n"
+        f"  • Force takeover: {orc_line('resume', name, '--force')}\n"
+        "    (This interrupts the current execution)",
+        "busy",
+    )
+
+
+def take_lease(store: Store, name: str, notify: Notify, grace: Optional[float] = None) -> Lease:
+    """Become the task's only writer. With `grace`, a runner gets that many seconds to stop."""
+    store.create()
+    began = since = time.monotonic()
+    asked = 0  # the runner that has been asked to stop
+    while True:
+        descriptor = try_lock(store.path(name, "lease"))
+        if descriptor is not None:
+            break
+        holder, waited = store.holder(name), time.monotonic() - began
+        if holder.get("role") == "runner" and grace is not None and waited < grace + 30:
+            if holder.get("pid") != asked:
+                asked, since = member(holder, "pid", int), time.monotonic()
+                store.request_stop(name, "paused", max(grace - waited, 0))
+            elif asked > 1 and time.monotonic() > since + grace + 20:
+                signal_process(asked, "SIGKILL")  # it hangs, or was suspended with Ctrl+Z
+        elif holder and waited > (TAKEOVER_SECONDS + 10 if holder["role"] == "edit" else 0.3):
+            raise already_running(name, holder)
+        time.sleep(0.02)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(os.close, descriptor)
+        lease = Lease(store, name, descriptor, "edit")
+        stop_stray_client(store, name, notify)
+        remove_file(store.path(name, "stop"))
+        on_failure.pop_all()
+    return lease
+
+
+def stop_stray_client(store: Store, name: str, notify: Notify) -> None:
+    pid = store.stray_client(name)
+    if not pid:
+        return
+    notify(f"Stopping the Claude Code process (pid {pid}) that outlived its runner.")
+    store.request_stop(name, "paused", 0)  # its hook still watches this file
+    for signal_name, seconds in (("", TAKEOVER_SECONDS / 2), ("SIGTERM", 5), ("SIGKILL", 5)):
+        if signal_name:
+            signal_group(pid, signal_name)
+        if wait_until(lambda: not store.stray_client(name), seconds):
+            return
+    raise OrcError(f"Claude Code (pid {pid}) does not stop. End it, then try again.", "busy")
+
+
+def refuse_if_open(task: Task) -> None:
+    pid = live_conversations().get(task.session_id or "")
+    if pid:
+        raise OrcError(
+            f"Task {task.id} is currently running: its conversation is open in Claude Code"
+            f" (pid {pid}). Leave that session first; --force stops only orc's own runner.",
+            "busy",
+        )
+
+
+@contextlib.contextmanager
+def editing(store: Store, name: str, notify: Notify) -> Iterator[Task]:
+    """A stopped task, under its lease, saved afterwards."""
+    with take_lease(store, name, notify):
+        task = store.load(name)
+        yield task
+        store.save(task)
+
+
+def logging_to(store: Store, name: str, notify: Notify) -> Notify:
+    def notice(text: str) -> None:
+        store.log(name, "notice", text)
+        notify(text)
+
+    return notice
+
+
+def bring_back(store: Store, task: Task, notify: Notify) -> Optional[str]:
+    """The transcript of the task's conversation, put back if Claude has deleted it."""
+    session_id = task.session_id or ""
+    was_there = find_transcript(session_id)
+    path = was_there or put_back(session_id, [store.shelf, user_shelf()])
+    if path and not was_there:
+        notify("Claude had deleted this conversation; restored it from orc's copy.")
+    return path
+
+
+def plan_adoption(store: Store, task: Task, notify: Notify) -> None:
+    """With no stored id, take the folder's latest conversation, unless it is someone else's."""
+    latest = latest_conversation(task.directory)
+    owner = next((t.id for t in store.tasks() if latest in t.conversations), task.id)
+    pid = live_conversations().get(latest or "")
+    task.briefed = False
+    if pid or owner != task.id:
+        why = f"belongs to {owner}" if owner != task.id else f"is running (pid {pid})"
+        notify(f"No conversation id is stored, and the latest one here {why}. Starting fresh.")
+        task.adopt_latest = False
+    else:
+        notify("No conversation id is stored; using --continue, the latest one in its folder.")
+
+
+def settle_conversation(
+    store: Store, task: Task, notify: Notify, if_lost: Callable[[Task], str]
+) -> None:
+    """Make sure that the task has a conversation to go on in, or an id for a new one."""
+    path = bring_back(store, task, notify) if task.session_id else None
+    summary = summarise(path) if path else None
+    spoken_since = summary and summary.updated_at[:19] > (task.last_activity or "9")[:19]
+    if task.phase in task.finished and (task.pending or spoken_since):
+        task.finished.remove(task.phase)  # the phase has something new to take in
+    if path or task.phase in task.finished:
+        return
+    if task.session_id and task.briefed:
+        choice, lost = if_lost(task), f"Session {task.session_id} not found or expired."
+        if choice == "rewind":
+            rewind_phase(store, task, notify)
+        elif choice != "fresh":
+            raise OrcError(
+                lost if choice == "ask" else "cancelled", "lost" if choice == "ask" else "cancelled"
+            )
+        notify(f"{lost} Starting fresh from {task.phase} phase...")
+    elif task.adopt_latest and not (task.isolated and not task.origin):
+        plan_adoption(store, task, notify)
+        if task.adopt_latest:
+            return
+    if task.phase not in task.finished:
+        task.use_conversation(new_conversation_id(), briefed=False)
+
+
+def rewind_phase(store: Store, task: Task, notify: Notify) -> None:
+    """Back to the checkpoint at which the current phase began."""
+    earlier = [
+        c for c in task.checkpoints if c["label"] == "start" or c["label"].startswith("after ")
+    ]
+    begun = [c for c in earlier if task.phase not in c["finished"]]
+    if not begun:
+        raise OrcError(f"{task.id} has no checkpoint to rewind to. Start fresh instead.")
+    pending = task.pending
+    rewind_task(store, task, str(begun[-1]["number"]), notify)
+    task.pending = pending
+    if task.phase in task.finished:
+        task.phase, task.iteration = task.phases[task.phases.index(task.phase) + 1], 0
+
+
+def start_fresh(task: Task) -> str:
+    """The answer about a lost conversation where nobody can be asked."""
+    return "fresh"
+
+
+def begin(
+    lease: Lease, options: Json, notify: Notify, if_lost: Callable[[Task], str] = start_fresh
+) -> Task:
+    """Check everything, then mark the task as running. The caller then runs or detaches it.
+
+    `options` may have `message`, `allow`, `budget`, `no_worktree` and `queued`. `if_lost` answers
+    fresh, rewind, cancel or ask when the conversation is gone.
+    """
+    store = lease.store
+    task = store.load(lease.name)
+    notify = logging_to(store, task.id, notify)
+    if options.get("message") is not None:
+        task.tell(checked_text("message", options["message"]))
+    elif task.status == "completed":
+        follow_up = orc_line("resume", task.id, "--message", "TEXT")
+        raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
+    claude_program()
+    refuse_if_open(task)
+    granted = checked_option("allow", as_tools, options.get("allow") or [])
+    if granted and task.briefed and task.session_id:
+        task.tell(f"These are allowed now, so try again what was denied: {', '.join(granted)}")
+    task.allow, task.needs = list(dict.fromkeys(task.allow + granted)), []
+    if options.get("budget") is not None:
+        task.budget = checked_option("budget", as_positive_amount, options["budget"])
+        task.budget_from = task.cost
+    elif task.budget and task.cost >= task.budget_from + task.budget and not options.get("queued"):
+        task.budget_from = task.cost
+        notify(f"The budget was spent; granting another ${task.budget:g}.")
+    if options.get("no_worktree"):
+        if task.origin:
+            raise OrcError(f"{task.id} already has its worktree. Run it without --no-worktree.")
+        task.isolated, task.worktree, task.base_commit = False, None, None
+    if task.merged and task.branch and not task.origin:
+        notify(f"Its worktree was removed after the merge, so it goes on in {task.directory}.")
+        task.branch = None
+    mend_worktree(task, notify)
+    settle_conversation(store, task, notify, if_lost)
+    if not options.get("queued"):
+        task.queue_order = None
+    task.merged = None
+    task.move_to("running")
+    lease.label("runner")
+    store.save(task)
+    store.log(task.id, "status", status="running")
+    return task
+
+
+def detach(lease: Lease) -> None:
+    """Hand a begun task and its lease to a process of its own."""
+    store, name = lease.store, lease.name
+    words = ["_runner", store.root, name, str(lease.descriptor)]
+    lease.label(
+        "runner", spawn_self(words, "/", store.path(name, "runner.log"), [lease.descriptor])
+    )
+
+
+def pause_task(store: Store, name: str, notify: Notify, seconds: float = PAUSE_SECONDS) -> Task:
+    """Returns once the task is saved. One that finishes first stays finished."""
+    task = store.load(name)
+    if task.status not in ("running", "queued", "interrupted", "paused"):
+        raise OrcError(f"{name} is not running; it is {task.status}.", "busy")
+    if task.status == "paused":
+        return task
+    with take_lease(store, name, notify, grace=seconds):
+        task = store.load(name)
+        if task.status in ("queued", "interrupted"):
+            if task.status == "interrupted":
+                take_checkpoint(task, "paused")
+            set_aside(store, task)
+    return task
+
+
+def set_aside(store: Store, task: Task) -> None:
+    task.move_to("paused" if task.session_id else "created")
+    store.save(task)
+    store.log(task.id, "status", status=task.status, cost=task.cost)
+
+
+def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float]) -> Task:
+    """Open the task's conversation in interactive Claude, as its only writer."""
+    import subprocess
+
+    program = claude_program()
+    with take_lease(store, name, notify, grace) as lease:
+        task, starts = store.load(name), store.path(name, "starts.jsonl")
+        refuse_if_open(task)
+        mend_worktree(task, notify)
+        if not task.session_id or not bring_back(store, task, notify):
+            raise OrcError(
+                f"{name} has no conversation to open. Start one: {orc_line('run', name)}"
+            )
+        if task.status in ("queued", "interrupted"):
+            set_aside(store, task)
+        lease.label("attach")
+        remove_file(starts)
+        store.log(name, "notice", "Opened in interactive Claude.")
+        with handling_signals(lambda: None):  # they are Claude's to handle; we have yet to save
+            subprocess.call([program, *interactive_flags(task, starts)], cwd=task.directory)
+            for session_id in cleared_into(starts):
+                shelve(task.session_id, store.shelf)
+                task.use_conversation(session_id, briefed=False)
+                logging_to(store, name, notify)(f"After /clear, its conversation is {session_id}.")
+            store.save(task)
+            shelve(task.session_id, store.shelf)
+            take_checkpoint(task, "attached")
+            store.save(task)
+            remove_file(starts)
+    return task
+
+
+def rewind_task(
+    store: Store, task: Task, wanted: Optional[str], notify: Notify, *, dry_run: bool = False
+) -> None:
+    """The caller holds the lease."""
+    refuse_if_open(task)
+    task_repository(task)
+    if not dry_run:
+        mend_worktree(task, notify)
+    checkout = task_checkout(task)
+    if not checkout or not task.checkpoints:
+        raise OrcError(f"{task.id} has no checkpoints yet. They are taken when it runs.")
+    for other in store.tasks():
+        if other.status == "running" and task_checkout(other) == checkout:
+            raise OrcError(f"{other.id} is running in the same folder. Pause it first.", "busy")
+    checkpoint = choose_checkpoint(task, checkout, wanted)
+    changes = changed_files(checkout, present_tree(checkout), checkpoint["commit"])
+    verbs = {"A": "bring back", "D": "delete"}
+    lines = [f"\n  {verbs.get(letter, 'revert'):10} {one_line(name)}" for letter, name in changes]
+    target = f"checkpoint {checkpoint['number']} ({checkpoint['label']})"
+    effect = (
+        f"changes {count(len(lines), 'file')}:{''.join(lines)}" if lines else "changes no file."
+    )
+    notify(f"Rewinding {task.id} to {target} {effect}")
+    if dry_run:
+        return
+    present = take_checkpoint(task, "before rewind") or {}
+    store.save(task)
+    rewind_to(task, checkout, checkpoint)
+    done = task.phases[-1] in task.finished
+    task.move_to("completed" if done else "paused" if task.session_id else "created")
+    told = task.session_id and task.phase not in task.finished
+    task.pending = "The files were put back to an earlier state. Check them." if told else None
+    store.save(task)
+    store.log(task.id, "notice", f"Rewound to {target}.")
+    notify(f"To undo: {orc_line('rewind', task.id, str(present.get('number')))}")
+
+
+def merge_task(store: Store, name: str, notify: Notify) -> str:
+    with editing(store, name, notify) as task:
+        if not task.origin:
+            why = "is already merged" if task.merged else "has no worktree, so nothing to merge"
+            raise OrcError(f"{name} {why}. See its changes with: {orc_line('diff', name)}")
+        refuse_if_open(task)
+        mend_worktree(task, notify)
+        work = merge_worktree(task)
+        task.merged = work or git(task.directory, "rev-parse", "HEAD")
+        take_checkpoint(task, "merged")
+    outcome = f"Merged {name} into" if work else f"{name} has nothing that is not already in"
+    store.log(name, "notice", f"{outcome} {task.base_branch}.")
+    return f"{outcome} {task.base_branch}."
+
+
+def remove_task(store: Store, name: str, force: bool, notify: Notify) -> str:
+    """Its conversations stay with Claude, and in a shared folder its files stay too."""
+    with take_lease(store, name, notify):
+        try:
+            task = store.load(name)
+        except OrcError as error:
+            if not force:
+                raise OrcError(
+                    f"{error}\nTo remove it unread: {orc_line('rm', name, '--force')}"
+                ) from None
+            write_atomic(
+                f"{store.folder}/{name}.unreadable.yaml", b"\n".join(file_lines(store.path(name)))
+            )
+            store.discard(name)
+            return f"Removed {name}. Any worktree and checkpoints that it had are left."
+        refuse_if_open(task)
+        rescue = discard_worktree(task, force, notify) if task.origin else ""
+        for session_id in task.conversations:
+            put_back(session_id, [store.shelf])  # in case ours is the last copy
+            unshelve(session_id, store.shelf)
+        store.discard(name)
+    root = locate(task.origin or task.directory).root
+    if root and task.checkpoints:
+        refs = [f"refs/orc/{name}/{c['number']}-{c['commit'][:8]}" for c in task.checkpoints]
+        git(root, "update-ref", "--stdin", stdin="".join(f"delete {ref}\n" for ref in refs))
+    return f"Removed {name}.{rescue}"
+
+
+def discard_worktree(task: Task, force: bool, notify: Notify) -> str:
+    """Remove the worktree and its branch. Gives the way back to work that existed only there."""
+    root, work = task_repository(task), unsaved_work(task)
+    if work and not force:
+        listed = "".join(f"\n  {one_line(line)}" for line in work[:50])
+        raise OrcError(
+            f"{task.id}'s worktree has work that exists nowhere else:{listed}\nMerge it:"
+            f" {orc_line('merge', task.id)}\nOr remove it anyway:"
+            f" {orc_line('rm', task.id, '--force')}",
+            "busy",
+        )
+    rescue = ""
+    if work:
+        mend_worktree(task, notify)
+        commit = (take_checkpoint(task, "removed") or {})["commit"]
+        tip = resolve_commit(root, task.branch or "")
+        if tip and not is_ancestor(root, tip, commit):
+            task.branch = None  # the worktree had left its branch, so the ref does not cover that
+        ref = f"refs/orc/removed/{task.id}-{commit[:8]}"
+        git(root, "update-ref", ref, commit)
+        back = shell_line(["git", "branch", f"recovered-{task.id.lower()}", ref], root)
+        rescue = f" Its work is kept at {ref}. To get it back as a branch:\n  {back}"
+    drop_worktree(task)
+    return rescue
+
+
+def is_merged(task: Task) -> bool:
+    if not task.origin or task.status in ("running", "queued") or not task.base_branch:
+        return False
+    tip = worktree_tip(task)
+    by_hand = task.status == "completed" and tip != task.base_commit
+    if not tip or not (task.merged or by_hand) or task.session_id in live_conversations():
+        return False
+    return is_ancestor(task_repository(task), tip, task.base_branch) and not unsaved_work(task)
+
+
+def clean_worktrees(store: Store, dry_run: bool, notify: Notify) -> Iterator[tuple[Task, int]]:
+    """Remove the worktrees of merged tasks. Gives each task, and the bytes that it frees."""
+    for found in store.tasks():
+        try:
+            if not is_merged(found):
+                continue
+            size = folder_size(found.directory)
+            if not dry_run:
+                with editing(store, found.id, notify) as task:
+                    if not is_merged(task):
+                        continue
+                    task.merged = worktree_tip(task)
+                    drop_worktree(task)
+                    task.directory, task.origin = task.origin or store.root, None
+                    task.isolated, task.worktree = False, None
+            yield found, size
+        except (OSError, OrcError) as error:
+            notify(f"{found.id} was left as it is: {explain(error)}")
+
+
+def enqueue(store: Store, name: str, notify: Notify) -> Task:
+    with editing(store, name, notify) as task:
+        if task.status == "completed":
+            raise OrcError(f"{name} is completed, so there is nothing to queue.")
+        if task.status != "queued":
+            if task.budget and task.cost >= task.budget_from + task.budget:
+                task.budget_from = task.cost
+            task.move_to("queued")
+            task.queue_order = time.time_ns()
+            store.log(name, "status", status="queued")
+    return task
+
+
+def dequeue(store: Store, name: str, notify: Notify) -> None:
+    with editing(store, name, notify) as task:
+        if task.status != "queued" and not task.queue_order:
+            raise OrcError(f"{name} is not in the queue; it is {task.status}.")
+        set_aside(store, task)
+
+
+def conversation_launch(row: Session, extra: Sequence[str], *, fork: bool = False) -> Launch:
+    """How to open a conversation row, or a task's. A kept one is put back first."""
+    session_id, directory = row.session_id or "", row.directory or ""
+    if row.kind == "opencode":
+        return Launch(directory, [*opencode_command(session_id), *extra])
+    shelves = [user_shelf(), os.path.dirname(row.source), Store(row.project or directory).shelf]
+    if not session_id or not put_back(session_id, shelves):
+        advice = f"Go on with: {orc_line('resume', row.id, '--message', 'TEXT')}"
+        raise OrcError(f"the conversation of {row.id} is gone. " + advice * (row.kind == "task"))
+    return Launch(directory, [claude_name(), *resume_flags(session_id, fork=fork), *extra])
+
+
+def set_hidden(row: Session, hidden: bool) -> None:
+    set_mark("hidden", row.key, row.updated_at if hidden else None)
+
+
+def apply_remedy(row: Session, remedy: str, folder: str, notify: Notify) -> Optional[Session]:
+    """Do what the dialog offered. Gives the row to resume, or None once it is removed."""
+    root, directory = row.project or "", row.directory or ""
+    if remedy == "remove":
+        if row.source.endswith(ORBITAL_WORKTREES):
+            remove_orbital_entry(row)
+        else:
+            set_hidden(row, True)
+        return None
+    if remedy == "repair":
+        notify(run_repair_script("--repair", row.id).strip())
+    elif remedy == "rebuild" and row.kind == "task":
+        with editing(Store(root), row.id, notify) as task:
+            mend_worktree(task, notify)
+    elif remedy == "rebuild":
+        known = (top for top in registered_worktrees(root) if is_within(directory, top))
+        place = locate(directory)
+        top = (place.checkout if place.worktree else next(known, None)) or directory
+        rebuild_worktree(root, top, row.branch or "")
+        os.makedirs(directory, exist_ok=True)
+        notify(f"Rebuilt {top} from the branch {row.branch}.")
+    elif remedy in ("main", "move"):
+        new = root if remedy == "main" else os.path.realpath(os.path.expanduser(folder.strip()))
+        if not os.path.isdir(new) or (remedy == "move" and not folder.strip()):
+            raise OrcError(
+                f"{new if folder.strip() else 'That'} is not a directory. Name one that exists."
+            )
+        if row.kind == "task":
+            with editing(Store(root), row.id, notify) as task:
+                task.directory = new
+        else:
+            set_mark("moved", row.id if remedy == "main" else directory, new)
+        directory = new
+    if not os.path.isdir(directory):
+        raise OrcError(f"{FOLDER_GONE}: {directory}. Put it back first.")
+    return row._replace(directory=directory, reason=None, remedies=())
+
+
+def is_last_copy(row: Session) -> bool:
+    """Whether Claude has deleted the conversation, and only a shelf still has it."""
+    return row.kind == "conversation" and not is_within(row.source, f"{claude_home()}/projects")
+
+
+def set_kept(row: Session, kept: bool) -> None:
+    if row.kind != "conversation":
+        why = "is kept with its task" if row.kind == "task" else "is not Claude's to clean up"
+        raise OrcError(f"{row.id} {why}, so there is nothing to do.")
+    if not kept:
+        unshelve(row.id, user_shelf())
+    elif os.path.dirname(row.source) != user_shelf():
+        make_private_folder(data_folder())
+        make_private_folder(user_shelf())
+        mirror_conversation(row.source, user_shelf())
+
+
+def claude_line(task: Task) -> Optional[str]:
+    """With the `cd`: from elsewhere the client would run its tools in the wrong folder."""
+    words = [claude_name(), *resume_flags(task.session_id or "")]
+    return shell_line(words, task.directory) if task.session_id else None
+
+
+def describe_task(task: Task) -> Json:
+    """The object of `orc show --json` and of the HTTP API."""
+    same = "title status reason weight phase iteration max_iterations session_id directory worktree"
+    same += " branch base_branch model permission_mode allow needs created_at updated_at paused_at"
+    same += " not_before phase_sessions summaries checkpoints"
+    return {
+        "task_id": task.id,
+        **{name: getattr(task, name) for name in same.split()},
+        "cost_usd": task.cost,
+        "budget_usd": task.budget,
+        "spec_files": task.specs,
+        "phases": task.phases,
+        "finished_phases": task.phases if task.status == "completed" else task.finished,
+        "merged": bool(task.merged),
+        "problem": task_problem(task, locate(task.directory)),
+        "commands": {"orc": orc_line("resume", task.id), "claude": claude_line(task)},
+    }
+
+
+def describe_session(task: Task) -> Json:
+    """The object of `orc session --json`."""
+    claude = task.session_id and " ".join(["claude", *resume_flags(task.session_id)])
+    return {
+        "task_id": task.id,
+        "session_id": task.session_id,
+        "status": task.status,
+        "phase": task.phase,
+        "paused_at": task.paused_at,
+        "resume_commands": {"orc": f"orc resume {task.id}", "claude": claude},
+    }
+
+
+# Queue ############################################################################################
+
+
+def queue_of(tasks: Iterable[Task]) -> list[Task]:
+    """The tasks that wait or that a dispatcher started, first in first."""
+    members = [task for task in tasks if task.status == "queued" or task.queue_order]
+    live = [task for task in members if task.status in ("queued", "running", "interrupted")]
+    return sorted(live, key=lambda task: task.queue_order or 0)
+
+
+def shared_folder(task: Task) -> Optional[str]:
+    """What the task would fight over with another; None while it awaits a worktree of its own."""
+    if task.isolated and not task.origin:
+        return None
+    return locate(task.directory).checkout or task.directory
+
+
+class Watcher:
+    """A store's tasks, read again only when their files change. Cheap enough to poll."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.tasks: dict[str, Task] = {}
+        self.stamps: dict[str, list[int]] = {}
+        self.pulse: Optional[int] = None
+        self.next_scan = self.next_probe = 0.0
+
+    def poll(self, *, thorough: bool = False) -> set[str]:
+        """The ids of the tasks that have changed or gone since the last call."""
+        now, changed = time.monotonic(), set()
+        try:
+            pulse = os.stat(self.store.tasks_folder).st_mtime_ns
+        except OSError:
+            pulse = 0
+        if thorough or pulse != self.pulse or now >= self.next_scan:  # hand edits give no pulse
+            self.pulse, self.next_scan, stamps = pulse, now + 3, {}
+            for name in list_folder(self.store.tasks_folder):
+                with contextlib.suppress(OSError):
+                    stamps[name] = file_stamp(os.stat(self.store.path(name)))
+            changed = {n for n in {*stamps, *self.stamps} if stamps.get(n) != self.stamps.get(n)}
+            self.stamps = stamps
+        if thorough or now >= self.next_probe:  # nor does a runner's death
+            self.next_probe = now + 0.5
+            running = (name for name, task in self.tasks.items() if task.status == "running")
+            changed |= {name for name in running if self.store.holder(name).get("role") != "runner"}
+        for name in changed:
+            self.tasks.pop(name, None)
+            with contextlib.suppress(OSError, OrcError):
+                if task_name(name) == name:
+                    self.tasks[name] = self.store.load(name)
+        return changed
+
+
+class Dispatcher:
+    """Starts queued tasks. It keeps no state that matters, so any number may run, or be killed."""
+
+    def __init__(self, store: Store, parallel: int, slice_seconds: Optional[float] = None) -> None:
+        self.store, self.parallel, self.slice_seconds = store, parallel, slice_seconds
+        self.watcher = Watcher(store)
+        self.crashes: dict[str, int] = {}
+
+    def queue(self) -> list[Task]:
+        return queue_of(self.watcher.tasks.values())
+
+    def resumes_at(self) -> Optional[str]:
+        """When the usage limit resets. It is the account's, so every task waits for it."""
+        latest = max((task.not_before or "" for task in self.queue()), default="")
+        return latest if latest > timestamp() else None
+
+    def step(self) -> None:
+        self.watcher.poll()
+        waiting = [task for task in self.queue() if task.status != "running"]
+        if not waiting or self.resumes_at():
+            return
+        turn = try_lock(f"{self.store.folder}/queue.lock")  # the choice and the claim are one step
+        if turn is None:
+            return
+        try:
+            self.watcher.poll(thorough=True)
+            self.fill_slots()
+        finally:
+            os.close(turn)
+
+    def fill_slots(self) -> None:
+        running = [task for task in self.watcher.tasks.values() if task.status == "running"]
+        for task in [task for task in self.queue() if task.status != "running"]:
+            folder = shared_folder(task)
+            rivals = [other for other in running if folder and shared_folder(other) == folder]
+            ours = [other for other in running if other.queue_order]
+            if rivals or len(ours) >= self.parallel:
+                ended = self.end_slice([other for other in rivals or ours if other.queue_order])
+                if ended or not rivals:
+                    return
+            elif task.session_id not in live_conversations():
+                running += self.start(task.id)
+
+    def end_slice(self, candidates: list[Task]) -> bool:
+        """Ask the one that has run longest to make way, if its time is up."""
+        if not self.slice_seconds or not candidates:
+            return False
+        # The lease is labelled as its runner starts.
+        began, name = min(
+            (os.path.getmtime(self.store.path(t.id, "lease")), t.id) for t in candidates
+        )
+        if time.time() - began < self.slice_seconds:
+            return False
+        if not os.path.exists(self.store.path(name, "stop")):
+            reason = "Its time slice ended while others waited."
+            self.store.request_stop(name, "queued", 10 * PAUSE_SECONDS, yields=True, reason=reason)
+        return True
+
+    def start(self, name: str) -> list[Task]:
+        store = self.store
+        if store.holder(name):
+            return []
+        notify = logging_to(store, name, lambda text: None)
+        with contextlib.suppress(OrcError), take_lease(store, name, notify) as lease:
+            task = store.load(name)
+            if not queue_of([task]):
+                return []
+            try:
+                self.crashes[name] = self.crashes.get(name, 0) + (task.status == "interrupted")
+                if self.crashes[name] > 3:
+                    del self.crashes[name]
+                    raise OrcError(f"Its runner keeps dying. See {store.path(name, 'runner.log')}")
+                if not task.queue_order:  # queued by hand, in its state file
+                    task.queue_order = time.time_ns()
+                    store.save(task)
+                started = begin(lease, {"queued": True}, lambda text: None)
+                detach(lease)
+                return [started]
+            except (OSError, OrcError) as error:
+                task.move_to("failed", explain(error))
+                store.save(task)
+                store.log(name, "status", task.reason or "", status="failed", cost=task.cost)
+        return []
+
+    def suspend_all(self, seconds: float) -> list[str]:
+        """Ask every task that the queue runs to stop and keep its place. Gives their ids."""
+        self.watcher.poll(thorough=True)
+        names = [task.id for task in self.queue() if task.status == "running"]
+        for name in names:
+            self.store.request_stop(name, "queued", seconds, reason="The queue was stopped.")
+        return names
+
+
+# Selector #########################################################################################
+
+Line = list[tuple[str, str]]  # pieces of text, each with the name of its style
+Size = tuple[int, int]  # lines, columns
+
+SMALLEST = (10, 40)
+REMEDY_LABELS = {
+    "rebuild": ("r", "Rebuild the worktree from its branch, and resume"),
+    "main": ("m", "Resume in the main checkout"),
+    "move": ("p", "Name the folder's new place, and resume"),
+    "fork": ("f", "Fork it: resume a copy"),
+    "repair": ("r", "Repair it (a backup is made first), and resume"),
+    "remove": ("y", "Yes, remove"),
+    "back": ("n", "No, go back"),
+}
+KEY_HELP = (
+    ("↑ ↓  j k", "move"),
+    ("PgUp PgDn", "move by a page"),
+    ("Home End  g G", "first, last"),
+    ("Enter", "resume; on a greyed row, remove or recover it"),
+    ("/", "filter by title, folder, branch and what was said"),
+    ("Tab  a", "this project or all projects"),
+    ("s", "keep it from Claude's clean-up, or stop keeping it"),
+    ("?", "these keys"),
+    ("q  Esc", "quit (Esc first clears a filter)"),
+)
+
+
+class Picker(NamedTuple):
+    """The selector's whole state. `effect` asks the terminal's loop for something impure."""
+
+    rows: list[Session]
+    words: list[str]  # each row's `words`, folded once
+    shown: list[Session]
+    everywhere: bool = False
+    now: float = 0
+    page: int = 5
+    cursor: int = 0
+    top: int = 0
+    query: str = ""
+    passages: Optional[dict[str, str]] = None  # content matches by row key; None while searching
+    mode: str = "list"  # or filter, help, dialog, folder
+    choice: int = 0
+    folder: str = ""
+    notice: str = ""
+    effect: Optional[str] = None  # quit, resume, scope, keep, complete, or a remedy
+
+    @property
+    def row(self) -> Optional[Session]:
+        return self.shown[self.cursor] if self.shown else None
+
+
+def with_rows(state: Picker, rows: list[Session]) -> Picker:
+    """New rows under the same filter. The highlight stays on its row."""
+    return refiltered(state._replace(rows=rows, words=[row.words for row in rows]), state.row)
+
+
+def refiltered(state: Picker, follow: Optional[Session] = None) -> Picker:
+    shown, found = state.rows, range(len(state.rows))
+    words = query_words(state.query)
+    if words:
+        hits: Sequence[int] = found
+        for word in words:
+            hits = [index for index in hits if word in state.words[index]]
+        shown = [state.rows[index] for index in hits]
+        if state.passages:
+            rest = (state.rows[index] for index in sorted(set(found).difference(hits)))
+            shown += [row for row in rest if row.key in state.passages]
+    cursor = min(state.cursor, max(len(shown) - 1, 0))
+    if follow and (not shown or shown[cursor].key != follow.key):
+        cursor = next((at for at, row in enumerate(shown) if row.key == follow.key), cursor)
+    return state._replace(shown=shown, cursor=cursor)
+
+
+def choices_for(row: Session) -> list[str]:
+    return [*row.remedies, "back"]
+
+
+def edited(text: str, key: str) -> str:
+    if key == "backspace":
+        return text[:-1]
+    if key == "ctrl-u":
+        return ""
+    if key == "ctrl-w":
+        return re.sub(r"[^ /]*[ /]*$", "", text, count=1)
+    return text + key if len(key) == 1 and printable(key) == key and len(text) < 1000 else text
+
+
+def update(state: Picker, key: str) -> Picker:
+    state = state._replace(effect=None, notice="")
+    if key == "ctrl-c":
+        return state._replace(effect="quit")
+    if state.mode == "help":
+        return state._replace(mode="list")
+    if state.mode in ("dialog", "folder"):
+        return update_dialog(state, key) if state.row else state._replace(mode="list")
+    if state.mode == "list":
+        key = {"j": "down", "k": "up", "g": "home", "G": "end", "a": "tab"}.get(key, key)
+    last = len(state.shown)
+    steps = {"down": 1, "up": -1, "page-down": state.page, "page-up": -state.page}
+    step = {**steps, "home": -last, "end": last}.get(key)
+    if step is not None:
+        return state._replace(cursor=max(min(state.cursor + step, last - 1), 0))
+    if key == "enter" and state.row:
+        if state.row.reason:
+            return state._replace(mode="dialog", choice=len(state.row.remedies))
+        return state._replace(effect="resume")
+    if key == "tab":
+        return state._replace(effect="scope", everywhere=not state.everywhere, passages=None)
+    if key == "esc" and (state.query or state.mode == "filter"):
+        return refiltered(state._replace(mode="list", query="", passages=None), state.row)
+    if state.mode == "filter":
+        query = edited(state.query, key)
+        if query == state.query:
+            return state
+        return refiltered(state._replace(query=query, passages=None, cursor=0))
+    if key in ("q", "esc"):
+        return state._replace(effect="quit")
+    if key == "s" and state.row:
+        return state._replace(effect="keep")
+    if key in list("123456789") and int(key) <= last:
+        return state._replace(cursor=int(key) - 1)
+    return state._replace(mode={"/": "filter", "?": "help"}.get(key, "list"))
+
+
+def update_dialog(state: Picker, key: str) -> Picker:
+    if state.mode == "folder":
+        if key in ("enter", "tab"):
+            return state._replace(effect="move" if key == "enter" else "complete")
+        return state._replace(
+            folder=edited(state.folder, key), mode="dialog" if key == "esc" else "folder"
+        )
+    choices = choices_for(state.shown[state.cursor])
+    if key in ("left", "up", "h", "k", "right", "down", "l", "j", "tab"):
+        step = -1 if key in ("left", "up", "h", "k") else 1
+        choice = state.choice + step
+        choice = choice % len(choices) if key == "tab" else max(min(choice, len(choices) - 1), 0)
+        return state._replace(choice=choice)
+    shortcuts = {REMEDY_LABELS[choice][0]: choice for choice in choices}
+    current = choices[min(state.choice, len(choices) - 1)]
+    chosen = {**shortcuts, "enter": current, "esc": "back", "q": "back"}.get(key.lower())
+    if chosen == "move":
+        return state._replace(mode="folder", folder="")
+    return (
+        state._replace(mode="list", effect=None if chosen == "back" else chosen)
+        if chosen
+        else state
+    )
+
+
+def layout(size: Size) -> tuple[int, int, int]:
+    """The list's height and width, and the height of a preview below it (0: beside, or none)."""
+    body = size[0] - 4
+    if size[1] >= 140:
+        return body, size[1] * 11 // 20, 0
+    below = min(body // 3, 12) if body >= 15 else 0
+    return body - below, size[1], below
+
+
+def row_note(state: Picker, row: Session) -> Optional[tuple[str, str]]:
+    if row.reason:
+        return f"⚠ {one_line(row.reason)}", "grey"
+    said = (state.passages or {}).get(row.key)
+    if said and said != row.name:
+        return f"“{one_line(said)}”", "accent"
+    return (f"⚠ {one_line(row.warning)}", "warn") if row.warning else None
+
+
+def scrolled(state: Picker, size: Size) -> Picker:
+    """The state with the highlighted row in sight."""
+    height = layout(size)[0]
+    top, room = state.cursor + 1, height
+    while top > min(state.top, state.cursor) and state.shown:
+        room -= 3 if row_note(state, state.shown[top - 1]) else 2
+        if room < 0:
+            break
+        top -= 1
+    return state._replace(top=min(top, state.cursor), page=max(height // 2 - 1, 1))
+
+
+def row_title(row: Session) -> str:
+    name = one_line(row.name[:400])
+    label = {"task": f"{row.id} ", "opencode": "OpenCode: "}.get(row.kind, "")
+    if not row.worktree:
+        return name if name == row.id else label + name
+    if row.kind == "orbital":
+        return f"⎇ {name} (worktree)"
+    return f"⎇ {one_line(row.worktree)} (worktree)  {label}{name}"
+
+
+def row_details(row: Session, with_folder: bool) -> str:
+    details = [
+        row.status,
+        row.branch and f"Branch: {row.branch}",
+        row.specs and f"Specs: {', '.join(row.specs)}",
+        row.kept and row.kind == "conversation" and "kept",
+        (with_folder or (row.directory != row.project and not row.worktree)) and row.directory,
+    ]
+    return one_line(" · ".join(detail for detail in details if isinstance(detail, str) and detail))
+
+
+def row_lines(state: Picker, index: int, cells: int) -> list[Line]:
+    row, chosen = state.shown[index], index == state.cursor
+    number = f"[{index + 1}] "
+    bar, indent = ("▌ " if chosen else "  ", "accent"), " " * len(number)
+    plain, faint = ("grey", "grey") if row.reason else ("bold" if chosen else "", "dim")
+    when = f" {age(row.updated_at, state.now)} "
+    title = pad(row_title(row), cells - 2 - len(number) - len(when))
+    details = row_details(row, state.everywhere) or (row.id[:8] if row.reason else "")
+    verdict = "" if row.reason else "✓ Valid" + "  " * bool(details)
+    lines = [
+        [("❯ " if chosen else "  ", "accent"), (number, faint), (title, plain), (when, faint)],
+        [bar, (indent, ""), (verdict, "ok"), (details, faint)],
+    ]
+    note = row_note(state, row)
+    return [*lines, [bar, (indent, ""), note]] if note else lines
+
+
+def preview_lines(row: Optional[Session], turns: Sequence[Turn], size: Size) -> list[Line]:
+    """The end of the conversation. Each turn gets a share, so that a long reply hides none."""
+    lines: list[Line] = []
+    most = max(size[0] // 3, 1)
+    for turn in turns:
+        speaker = ("Claude: ", "ok") if turn.kind == "reply" else ("You:    ", "accent")
+        wrapped = wrap(one_line(turn.text[: (most + 1) * size[1]]), max(size[1] - 10, 1))
+        if len(wrapped) > most:
+            wrapped[most - 1 :] = [wrapped[most - 1] + "…"]
+        for at, text in enumerate(wrapped):
+            lines.append([(" ", ""), (" " * 8, "") if at else speaker, (text, "")])
+    if row and not turns:
+        lines = [[(f" {one_line(text)}", "dim")] for text in (row.id, row.directory or "")]
+    return lines[-size[0] :]
+
+
+def fitted(line: Line, cells: int, fill: bool = False) -> Line:
+    result = []
+    for text, style in line:
+        text = clip(text, cells)
+        cells -= width(text)
+        result.append((text, style))
+    return [*result, (" " * cells, "")] if fill else result
+
+
+def list_body(state: Picker, size: Size, turns: Sequence[Turn]) -> list[Line]:
+    height, cells, below = layout(size)
+    lines: list[Line] = []
+    for index in range(state.top, len(state.shown)):
+        more = row_lines(state, index, cells)
+        if len(lines) + len(more) > height:
+            break
+        lines += more
+    if not state.shown:
+        searching = state.query and state.passages is None
+        hint = "" if state.everywhere else " Tab looks in every project."
+        lines = [[], [("   Searching…" if searching else f"   No sessions match.{hint}", "dim")]]
+    lines += [[]] * (height - len(lines))
+    if below:
+        preview = preview_lines(state.row, turns, (below - 1, cells))
+        return [*lines, [("─" * cells, "dim")], *preview]
+    if cells < size[1]:
+        preview = preview_lines(state.row, turns, (height, size[1] - cells - 1)) + [[]] * height
+        return [[*fitted(a, cells, True), ("│", "dim"), *b] for a, b in zip(lines, preview)]
+    return lines
+
+
+def dialog_text(row: Session) -> tuple[str, list[str]]:
+    """The dialog's title and paragraphs."""
+    said = [
+        f'The session "{clip(one_line(row.name), 60)}" cannot be resumed:',
+        one_line(row.reason or ""),
+    ]
+    if row.reason in (WORKTREE_GONE, WORKTREE_HOLLOW, FOLDER_GONE) and row.directory:
+        said.append(one_line(row.directory))
+    if "remove" not in row.remedies:
+        takeover = row.kind == "task" and row.reason == RUNNING
+        advice = f"Take it over with `resume {row.id} --force`." if takeover else ""
+        return "Session Not Available", [*said, *filter(None, [advice])]
+    if row.source.endswith(ORBITAL_WORKTREES):
+        effect = "That deletes its entry in worktree-state.json."
+    else:
+        effect = "That only hides its row; nothing is deleted."
+    return "Remove Stale Session?", [*said, "", f"Remove this stale entry? {effect}"]
+
+
+def dialog_body(state: Picker, row: Session, size: Size) -> list[Line]:
+    def button(choice: str) -> Line:
+        chosen = choices[min(state.choice, len(choices) - 1)] == choice
+        label = f"[{REMEDY_LABELS[choice][1]}]"
+        return [(" ❯" if chosen else "  ", "accent"), (label, "chosen" if chosen else "")]
+
+    choices = choices_for(row)
+    ways = [choice for choice in choices if choice not in ("remove", "back")]
+    buttons = [[*button(way), (f" {REMEDY_LABELS[way][0]}", "dim")] for way in ways]
+    buttons.append([piece for choice in choices[len(ways) :] for piece in button(choice)])
+    if state.mode == "folder":
+        typed = state.folder[-(size[1] - 16) :]
+        buttons = [[("  New place: ", "accent"), (typed, ""), (" ", "chosen")]]
+    texts = [line for text in dialog_text(row)[1] for line in wrap(text, size[1] - 4) or [""]]
+    lines: list[Line] = [[], *([(f"  {text}", "")] for text in texts), []]
+    room = size[0] - 4 - len(buttons)
+    return (lines if len(lines) <= room else lines[1 : room + 1]) + buttons
+
+
+def view(state: Picker, size: Size, turns: Sequence[Turn] = ()) -> list[Line]:
+    """Exactly `size[0]` lines, none wider than `size[1]`. `turns` ends the highlighted row."""
+    if size[0] < SMALLEST[0] or size[1] < SMALLEST[1]:
+        return ([fitted([("Window too small", "")], size[1])] + [[]] * size[0])[: size[0]]
+    title, tally = "orc continue - Select Session", f"{len(state.shown):,}/{len(state.rows):,}"
+    scope = f"{'all projects' if state.everywhere else 'this project'} · {tally} "
+    keys = "↑/↓ navigate  ⏎ select  / filter  Tab scope  ? keys  q quit"
+    if state.mode == "help":
+        body: list[Line] = [[(f"  {key:15}", "accent"), (what, "")] for key, what in KEY_HELP]
+        title, scope, keys = "Keys", "", "Any key goes back"
+    elif state.mode in ("dialog", "folder") and state.row:
+        body, title, scope = dialog_body(state, state.row, size), dialog_text(state.row)[0], ""
+        keys = "←/→ choose  ⏎ confirm  y remove  n back"
+        if "remove" not in state.row.remedies:
+            keys = keys.replace("  y remove", "")
+        keys = "Tab complete  ⏎ confirm  Esc back" if state.mode == "folder" else keys
+    else:
+        body = list_body(state, size, turns)
+    footer = [(f" {keys}", "dim")]
+    if state.notice:
+        footer = [(f" {one_line(state.notice)}", "warn")]
+    elif state.mode == "filter" or (state.query and state.mode == "list"):
+        busy = "  searching content…" if state.query.strip() and state.passages is None else ""
+        caret = (" ", "chosen" if state.mode == "filter" else "")
+        footer = [
+            (" / ", "accent"),
+            (one_line(state.query + ".")[:-1], "bold"),
+            caret,
+            (busy, "dim"),
+        ]
+    head = [(pad(f" {title}", max(size[1] - len(scope), 31)), "bold"), (scope, "dim")]
+    rule = [("━" * size[1], "dim")]
+    body = (body + [[]] * size[0])[: size[0] - 4]
+    return [fitted(line, size[1]) for line in (head, rule, *body, rule, footer)]
+
+
+# Console ##########################################################################################
+
+COLOURS = {
+    "bold": 1,
+    "dim": 2,
+    "grey": 2,
+    "bad": 31,
+    "ok": 32,
+    "warn": 33,
+    "accent": 36,
+    "match": 7,
+}
+# Each stand-in is as wide as its glyph.
+ASCII_GLYPHS = str.maketrans(
+    {**dict(zip("━─│▌❯⎇✓✗⚠↑↓←→·•…“”", '=-||>Y+x!^v<>-*~""')), "⏎": ">", "⏳": "..", "⏸": "="}
+)
+
+
+@functools.cache
+def is_ascii_locale() -> bool:
+    # Python turns the C locale into UTF-8 for itself, but the terminal may really be ASCII.
+    names = [os.environ.get(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
+    if sys.flags.utf8_mode and names[1] in ("C.UTF-8", "C.utf8", "UTF-8"):
+        names[1] = ""
+    return (
+        next(filter(None, names), "") in ("C", "POSIX") or "utf" not in sys.stdout.encoding.lower()
+    )
+
+
+def for_locale(text: str) -> str:
+    if text.isascii() or not is_ascii_locale():
+        return text
+    text = text.replace("⏎ ", "Enter ").translate(ASCII_GLYPHS)
+    return "".join(c if c.isascii() else "?" * character_width(c) for c in text)
+
+
+def paint(text: str, style: str, stream: Optional[TextIO] = None) -> str:
+    """Printable text, in colour if the stream is a terminal that wants it."""
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
+    if plain or style not in COLOURS or not (stream or sys.stdout).isatty():
+        return printable(text)
+    return f"\x1b[{COLOURS[style]}m{printable(text)}\x1b[0m"
+
+
+def write_line(text: str = "", stream: Optional[TextIO] = None) -> None:
+    """For text that has been through `paint` or `printable`."""
+    stream = stream or sys.stdout
+    print(for_locale(text) if stream.isatty() else text, file=stream, flush=True)
+
+
+def say(text: str = "", style: str = "") -> None:
+    write_line(paint(text, style))
+
+
+def notice(text: str, style: str = "") -> None:
+    write_line(paint(text, style, sys.stderr), sys.stderr)
+
+
+def print_json(value: Any) -> None:
+    """An array gets a line for each element: readable, and far quicker than `indent`."""
+    if isinstance(value, list) and value:
+        print("[\n" + ",\n".join(map(json.JSONEncoder().encode, value)) + "\n]")
+    else:
+        print(json.dumps(value, indent=2))
+
+
+def terminal_size(stream: Optional[TextIO] = None) -> Size:
+    try:
+        columns, lines = os.get_terminal_size((stream or sys.stdout).fileno())
+    except (OSError, ValueError):
+        return 1000, 1000
+    return lines or 24, columns or 80
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def ask(question: str) -> str:
+    """The answer, without its spaces. The end of input cancels."""
+    print(for_locale(question), end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not answer:
+        raise OrcError("cancelled", "cancelled")
+    return answer.strip()
+
+
+def choose(labels: Sequence[str], default: int) -> int:
+    for number, label in enumerate(labels, 1):
+        notice(f"  {number}. {label}")
+    while True:
+        answer = ask(f"\nChoice [{default + 1}]: ") or str(default + 1)
+        if answer in map(str, range(1, len(labels) + 1)):
+            return int(answer) - 1
+        notice(f"Type a number from 1 to {len(labels)}.")
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    """Shown on a terminal once the work has taken a noticeable time."""
+    due, drawn = time.monotonic() + 0.4, False
+
+    def show(share: float) -> None:
+        nonlocal due, drawn
+        if time.monotonic() >= due:
+            due, drawn = time.monotonic() + 0.05, True
+            bar = ("#" * int(share * 20)).ljust(20, "-")
+            print(f"\r{label} [{bar}] {share:4.0%}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show if sys.stderr.isatty() else no_progress
+    finally:
+        if drawn:
+            print("\r" + " " * (len(label) + 28) + "\r", end="", file=sys.stderr, flush=True)
+
+
+def ring_bell() -> None:
+    for stream in (sys.stderr, sys.stdout):
+        if stream.isatty():
+            print("\a", end="", file=stream, flush=True)
+            return
+
+
+def copy_to_clipboard(text: str) -> None:
+    import base64
+    import subprocess
+
+    # Over SSH those programs would fill the clipboard of the wrong machine.
+    remote = os.environ.get("SSH_TTY") or os.environ.get("SSH_CONNECTION")
+    programs = ("pbcopy", "wl-copy", "xclip -selection clipboard", "xsel -ib", "clip.exe")
+    for command in () if remote else map(str.split, programs):
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            quiet = subprocess.DEVNULL  # xclip stays behind, and would keep a pipe open
+            subprocess.run(
+                command, input=text.encode(), stdout=quiet, stderr=quiet, timeout=5, check=True
+            )
+            return
+    for stream in (sys.stderr, sys.stdout):
+        if stream.isatty():
+            print(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a", end="", file=stream)
+            return
+    raise OrcError(f"no clipboard here. Install wl-copy, xclip or xsel, or copy it by hand: {text}")
+
+
+def table_lines(rows: Sequence[Session], with_folder: bool, plain: bool = False) -> Iterator[str]:
+    """A listing's lines. On a terminal each is cut to its width."""
+    now, columns = time.time(), 1000 if plain else terminal_size()[1]
+    names = [row.id[:8] if row.kind == "conversation" else row.id for row in rows]
+    id_width = max(map(len, names), default=0)
+    title_width = min(
+        max((width(row_title(row)) for row in rows), default=0), max(columns // 2, 30), 70
+    )
+    for name, row in zip(names, rows):
+        line = [
+            ("⚠ ", "warn") if row.reason else ("✓ ", "ok"),
+            (f"{name:{id_width}}  {age(row.updated_at, now):14}  ", "dim"),
+            (
+                pad(row_title(row).replace(f"{row.id} ", "", 1), title_width),
+                "grey" if row.reason else "",
+            ),
+            (f"  {'hidden · ' * row.hidden}{row_details(row, with_folder)}", "dim"),
+        ]
+        yield "".join(
+            paint(text, "" if plain else style) for text, style in fitted(line, columns)
+        ).rstrip()
+        for text in filter(None, (row.reason, row.warning)):
+            yield paint(f"    {one_line(text)}", "" if plain else "warn")
+
+
+def event_line(event: Json, brief: bool) -> tuple[str, str]:
+    """An event of a log as text and a style; no text for one that a brief view leaves out."""
+    kind, text = event["type"], member(event, "text", str)
+    shown = clip(one_line(text[:2000]), 300) if brief else text
+    cost = f" (${member(event, 'cost', float):.4f} so far)" if event.get("cost") else ""
+    mark = "✓" if event.get("status") == "complete" else "•"
+    if kind == "phase":
+        return (
+            f"\n⏳ {event.get('phase')} [iteration {event.get('iteration')}/{event.get('limit')}]",
+            "bold",
+        )
+    if kind == "denied":
+        return (
+            f"⚠ Denied: {shown}\n  To permit it: --allow {shell_word(str(event.get('allow')))}",
+            "warn",
+        )
+    if kind == "status":
+        return "" if brief else f"[{event.get('status')}]{cost} {text}".rstrip(), "bold"
+    return {
+        "session": (f"Session ID: {text}", "dim"),
+        "prompt": ("" if brief else f"\nYou: {text}\n", "accent"),
+        "command": ("" if brief else f"You: {text}", "accent"),
+        "reply": (f"> {shown}" if brief else f"Claude: {text}", ""),
+        "tool": (f"> {event.get('tool')} {clip(one_line(text), 300)}", "dim"),
+        "result": (f"  ✗ {clip(one_line(text), 300)}" if event.get("failed") else "", "bad"),
+        "report": (
+            f"{mark} {event.get('status')}: {shown}{cost}",
+            "ok",
+        ),
+        "retry": (f"⚠ {shown}", "warn"),
+        "error": (f"✗ {shown}", "bad"),
+    }.get(kind, (text, "warn"))
+
+
+def event_markdown(event: Json) -> str:
+    kind, text = event["type"], member(event, "text", str)
+    if kind in ("prompt", "command", "reply"):
+        return f"## {'Claude' if kind == 'reply' else 'You'}\n\n{text}\n"
+    if kind in ("tool", "result"):
+        fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
+        label = f"**{event.get('tool')}**\n\n" if kind == "tool" else ""
+        return f"{label}{fence}\n{text}\n{fence}\n" if text else label
+    line = event_line(event, brief=False)[0].strip()
+    return "> " + line.replace("\n", "\n> ") + "\n" if line else ""
+
+
+# Terminal #########################################################################################
+
+
+class Choice(NamedTuple):
+    row: Session
+    fork: bool = False
+
+
+def key_names() -> dict[Any, str]:
+    import curses
+
+    names: dict[Any, str] = {"\n": "enter", "\r": "enter", "\t": "tab", "\x1b": "esc"}
+    names.update({"\x7f": "backspace", "\b": "backspace", "\x03": "ctrl-c", "\x04": "ctrl-c"})
+    names.update({"\x0e": "down", "\x10": "up", "\x15": "ctrl-u", "\x17": "ctrl-w"})
+    for name in ("up", "down", "left", "right", "home", "end", "enter", "backspace", "resize"):
+        names[getattr(curses, f"KEY_{name.upper()}")] = name
+    return {**names, curses.KEY_NPAGE: "page-down", curses.KEY_PPAGE: "page-up"}
+
+
+# Terminals also send these for keys that their TERM describes otherwise.
+ESCAPED_KEYS = {"A": "up", "B": "down", "C": "right", "D": "left", "H": "home", "F": "end"}
+ESCAPED_KEYS.update({"1~": "home", "7~": "home", "4~": "end", "8~": "end"})
+ESCAPED_KEYS.update({"5~": "page-up", "6~": "page-down"})
+
+
+def supports_curses() -> bool:
+    """Whether the terminal on stderr can show the full selector."""
+    lines, columns = terminal_size(sys.stderr)
+    if lines < SMALLEST[0] or columns < SMALLEST[1]:
+        return False
+    try:
+        import curses
+    except ImportError:
+        return False
+    try:
+        curses.setupterm(fd=sys.stderr.fileno())
+    except curses.error:
+        return False
+    return bool(curses.tigetstr("cup"))
+
+
+class Screen:
+    """A curses window that draws `Line`s and names keys."""
+
+    def __init__(self, window: "curses.window") -> None:
+        import curses
+
+        self.window, self.keys = window, key_names()
+        self.styles = {"bold": curses.A_BOLD, "chosen": curses.A_REVERSE}
+        self.styles.update(dim=curses.A_DIM, grey=curses.A_DIM)
+        with contextlib.suppress(curses.error):
+            curses.curs_set(0)
+        with contextlib.suppress(curses.error):
+            if not os.environ.get("NO_COLOR") and curses.has_colors():
+                curses.start_color()
+                curses.use_default_colors()
+                colours = {"ok": 2, "warn": 3, "accent": 6}
+                colours.update({"grey": 240, "dim": 245} if curses.COLORS >= 256 else {})
+                for pair, (style, colour) in enumerate(colours.items(), 1):
+                    curses.init_pair(pair, colour, -1)
+                    self.styles[style] = curses.color_pair(pair)
+
+    def draw(self, lines: list[Line]) -> None:
+        import curses
+
+        self.window.erase()
+        columns = self.window.getmaxyx()[1]
+        for y, line in enumerate(lines):
+            x = 0
+            for text, style in line:
+                text = prefix_within(for_locale(text), columns - x)
+                with contextlib.suppress(curses.error, UnicodeError):  # the last cell raises
+                    self.window.addstr(y, x, text, self.styles.get(style, 0))
+                x += width(text)
+        self.window.refresh()
+
+    def read(self, milliseconds: int) -> Any:
+        import curses
+
+        self.window.timeout(milliseconds)
+        try:
+            return self.window.get_wch()
+        except curses.error:
+            if not os.isatty(0):
+                raise KeyboardInterrupt from None  # the terminal is gone
+            return None
+
+    def key(self, milliseconds: int) -> Optional[str]:
+        import curses
+
+        key = self.read(milliseconds)
+        following = self.read(0) if key == "\x1b" else None
+        if following in ("[", "O"):
+            rest = ""
+            while len(rest) < 16 and (not rest or rest[-1] in "0123456789;"):
+                rest += str(self.read(0) or "?")
+            return ESCAPED_KEYS.get(rest, "unknown")
+        if following is not None:
+            (curses.unget_wch if isinstance(following, str) else curses.ungetch)(following)
+        return key and self.keys.get(key, key if isinstance(key, str) else "unknown")
+
+
+@contextlib.contextmanager
+def full_screen() -> Iterator[Screen]:
+    """Curses on stderr's terminal, so that `$(orc continue --print)` works. Always restored."""
+    import curses
+    import locale
+
+    def cancel() -> None:
+        raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(locale.Error):
+            locale.setlocale(locale.LC_CTYPE, "")
+        stack.enter_context(handling_signals(cancel, "SIGTERM", "SIGHUP", "SIGQUIT"))
+        stdout = os.dup(1)
+        stack.callback(os.close, stdout)
+        stack.callback(os.dup2, stdout, 1)
+        os.dup2(2, 1)
+        for name in ("LINES", "COLUMNS"):  # with these, curses would ignore a resize
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
+        if "ESCDELAY" not in os.environ:
+            os.environ["ESCDELAY"] = "25"
+            stack.callback(os.environ.pop, "ESCDELAY")
+        window = curses.initscr()
+        try:
+            curses.noecho()
+            curses.cbreak()
+            window.keypad(True)
+            yield Screen(window)
+        finally:
+            with contextlib.suppress(curses.error):
+                window.keypad(False)
+                curses.endwin()
+
+
+def completed_folder(text: str) -> str:
+    parent, start = os.path.split(text)
+    folder = os.path.expanduser(parent) or "."
+    with contextlib.suppress(OSError):
+        names = [n + "/" for n in os.listdir(folder) if os.path.isdir(os.path.join(folder, n))]
+        fitting = [name for name in names if name.startswith(start)]
+        return os.path.join(parent, os.path.commonprefix(fitting) or start)  # noqa: RUF071
+    return text
+
+
+class Selection:
+    """Runs a Picker: carries out its effects, and feeds it what arrives in the background."""
+
+    def __init__(self, survey: Survey, rows: list[Session], query: str, complete: bool) -> None:
+        self.survey, self.complete = survey, complete  # complete: with the slow sources' rows
+        blank = Picker([], [], [], survey.everywhere, time.time(), query=query)
+        self.state = with_rows(blank, rows)
+        self.notices: list[str] = []
+        self.jobs: dict[str, list[Any]] = {}  # the name of each: its result, once it is there
+        self.searching: tuple[str, bool] = ("", False)
+        self.previews: dict[str, list[Turn]] = {}
+
+    def start(self, name: str, work: Callable[[], Any]) -> None:
+        import threading
+
+        result = self.jobs[name] = []
+
+        def run() -> None:
+            try:
+                result.append(work())
+            except (OSError, OrcError, ValueError):
+                result.append([])
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def tend_jobs(self) -> None:
+        state, here = self.state, self.survey.here
+        if not self.complete:
+            self.complete = True
+            self.start("rows", self.survey.slow_rows)
+        wanted = (state.query, state.everywhere)
+        if state.mode in ("list", "filter"):  # nothing may move under an open dialog
+            if self.jobs.get("rows"):
+                more = self.jobs.pop("rows")[0]
+                state = with_rows(state, newest_first(state.rows + more)) if more else state
+            if self.jobs.get("search"):
+                hits = self.jobs.pop("search")[0]
+                if self.searching == wanted:
+                    passages = {hit["key"]: hit["snippet"] for hit in map(keyed, hits)}
+                    state = refiltered(state._replace(passages=passages), state.row)
+        if state.query.strip() and state.passages is None and "search" not in self.jobs:
+            self.searching = wanted
+            self.start("search", lambda: search_apart(here, wanted[0].split(), wanted[1]))
+        self.state = state
+
+    def preview(self, row: Optional[Session]) -> list[Turn]:
+        if not row or row.kind not in ("conversation", "task") or not row.session_id:
+            return []
+        if row.key not in self.previews:
+            if len(self.previews) > 100:
+                self.previews.clear()
+            self.previews[row.key] = []
+            with contextlib.suppress(OSError):
+                path = row.source if row.kind == "conversation" else find_transcript(row.session_id)
+                turns = recent_exchanges(path) if path else []
+                self.previews[row.key] = [turn._replace(text=turn.text[:4000]) for turn in turns]
+        return self.previews[row.key]
+
+    def perform(self) -> Optional[Choice]:
+        """Carry out the state's effect. Gives the session to resume, once there is one."""
+        state = self.state
+        effect, row = state.effect, state.row
+        if effect == "quit":
+            raise OrcError("selection cancelled", "cancelled")
+        try:
+            if effect == "scope":
+                self.survey, self.complete = Survey(self.survey.here, state.everywhere), False
+                self.state = with_rows(state, self.survey.rows(slow=False))
+            elif effect == "complete":
+                self.state = state._replace(folder=completed_folder(state.folder))
+            elif effect == "keep" and row:
+                if row.kept and is_last_copy(row):
+                    raise OrcError(
+                        f"This is its last copy. To delete it: keep --forget {row.id[:8]}"
+                    )
+                set_kept(row, not row.kept)
+                changed = row._replace(kept=not row.kept, warning=None)
+                said = "Kept from Claude's clean-up." if changed.kept else "No longer kept."
+                rows = [changed if each is row else each for each in state.rows]
+                self.state = with_rows(state, rows)._replace(notice=said)
+            elif effect == "resume" and row:
+                return Choice(row)
+            elif effect and row:
+                mended = apply_remedy(row, effect, state.folder, self.notices.append)
+                if mended:
+                    return Choice(mended, fork=effect == "fork")
+                rows = [each for each in state.rows if each is not row]
+                self.state = with_rows(state, rows)._replace(notice=f"Removed {row.name}")
+        except (OSError, OrcError) as error:
+            self.state = state._replace(notice=explain(error))
+            self.notices.append(explain(error))
+        return None
+
+    def run_in_curses(self) -> Choice:
+        with full_screen() as screen:
+            while True:
+                size = screen.window.getmaxyx()
+                self.state = scrolled(self.state, size)
+                screen.draw(view(self.state, size, self.preview(self.state.row)))
+                drawn, key = self.state, None
+                while not key and self.state is drawn:
+                    self.tend_jobs()
+                    key = screen.key(30 if self.jobs else 1000) if self.state is drawn else None
+                while key:  # all that was typed ahead, before the next redraw
+                    self.state = self.state if key == "resize" else update(self.state, key)
+                    choice = self.perform() if key != "resize" else None
+                    if choice:
+                        return choice
+                    key = screen.key(0)
+
+    def run_plainly(self) -> Choice:
+        """A numbered list and typed answers, for a terminal that can do no more."""
+        if not self.complete:
+            self.state = with_rows(
+                self.state, newest_first(self.state.rows + self.survey.slow_rows())
+            )
+        while True:
+            state = self.state
+            if state.query and state.passages is None:
+                hits = search_apart(self.survey.here, state.query.split(), state.everywhere)
+                passages = {hit["key"]: hit["snippet"] for hit in map(keyed, hits)}
+                state = refiltered(state._replace(passages=passages))
+            if not state.rows:
+                raise OrcError("no session to continue in this directory")
+            for index in range(min(len(state.shown), 20)):
+                for line in row_lines(state._replace(cursor=-1), index, 80):
+                    notice("".join(text for text, _ in line).rstrip())
+            if len(state.shown) > 20:
+                notice(f"  and {len(state.shown) - 20:,} more")
+            answer = ask("Select a session by number (other text filters, q quits): ")
+            if answer.lower() == "q":
+                raise OrcError("selection cancelled", "cancelled")
+            if not answer.isdecimal() or not 0 < int(answer[:9]) <= len(state.shown):
+                self.state = refiltered(state._replace(query=answer, passages=None))
+                continue
+            self.state = update(state._replace(cursor=int(answer) - 1), "enter")
+            if self.state.mode == "dialog":
+                self.state = self.plain_dialog(self.state)
+            choice = self.perform()
+            if choice:
+                return choice
+            self.notices.clear()
+            notice(self.state.notice)
+
+    def plain_dialog(self, state: Picker) -> Picker:
+        row = state.shown[state.cursor]
+        title, paragraphs = dialog_text(row)
+        notice("\n".join(["", title, "", *paragraphs, ""]))
+        choices = choices_for(row)
+        chosen = choices[choose([REMEDY_LABELS[each][1] for each in choices], len(choices) - 1)]
+        folder = ask("New place: ") if chosen == "move" else ""
+        return state._replace(
+            mode="list", folder=folder, effect=None if chosen == "back" else chosen
+        )
+
+    def run(self) -> Choice:
+        try:
+            return self.run_in_curses() if supports_curses() else self.run_plainly()
+        finally:
+            for text in self.notices:
+                notice(text)
+
+
+def keyed(hit: Json) -> Json:
+    """A row's JSON with the `key` that its Session has."""
+    row = Session(**{name: hit[name] for name in Session._fields if name in hit})
+    return {**hit, "key": row.key}
+
+
+# Page #############################################################################################
+
+ICON = HTML = CSS = JAVASCRIPT = ""
+
+
+# Web ##############################################################################################
+
+BODY_LIMIT = 1_000_000
+FRAME_LIMIT = 4 * KB  # a page sends us nothing but pings and goodbyes
+DIFF_LIMIT = 2 * MB
+PAGE_BYTES = 128 * KB  # of log or transcript in one answer
+IDLE_SECONDS = 600  # until a server that nobody asked for leaves
+SOCKET_ROUTE = "/api/events"
+ERROR_STATUSES = {"missing": 404, "busy": 409, "lost": 409}
+SECURITY_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self';"
+    " img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none';"
+    " frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+ASSETS = {
+    "/app.css": ("text/css", CSS),
+    "/app.js": ("text/javascript", JAVASCRIPT),
+    "/icon.svg": ("image/svg+xml", ICON),
+}
+as_port = as_number(int, 0, "a port, from 0 to 65535", most=65535)
+as_offset = as_number(int, 0, "a whole number", most=2**50)
+
+
+class Request(NamedTuple):
+    store: Store
+    name: str  # the `:id` of the route
+    query: dict[str, str]
+    body: Json
+
+    @property
+    def task(self) -> str:
+        return self.store.resolve(self.name)
+
+    def number(self, key: str, default: int) -> int:
+        return int(checked_option(key, as_offset, self.query.get(key, default)))
+
+    def flag(self, key: str) -> bool:
+        return checked_option(key, as_flag, self.body.get(key) or self.query.get(key) or False)
+
+    def notify(self, text: str) -> None:
+        self.store.log(self.task, "notice", text)
+
+    def described(self) -> Json:
+        return describe_task(self.store.load(self.task))
+
+
+def route_create(request: Request) -> Json:
+    store = request.store
+    run, queue = request.flag("run"), request.flag("queue")
+    spec = request.body.get("spec") or request.body.get("spec_files")
+    directory = request.body.get("directory") or request.body.get("dir")
+    task = create_task(store, store.root, {**request.body, "spec": spec, "directory": directory})
+    request = request._replace(name=task.id, body={})
+    return route_queue(request) if queue else route_resume(request) if run else request.described()
+
+
+def route_resume(request: Request) -> Json:
+    """Returns once the task has its runner. A takeover, which has to wait, goes on behind."""
+    import threading
+
+    store, name, body = request.store, request.task, request.body
+    options = {key: body.get(key) for key in ("message", "allow", "budget") if body.get(key) != ""}
+    options["no_worktree"] = request.flag("no_worktree")
+    as_answer = as_choice(("fresh", "rewind", "ask"))
+    if_lost = checked_option("if_lost", as_answer, body.get("if_lost") or "fresh")
+
+    def start(grace: Optional[float]) -> None:
+        with take_lease(store, name, request.notify, grace) as lease:
+            begin(lease, options, lambda text: None, lambda task: if_lost)
+            detach(lease)
+
+    def take_over() -> None:
+        try:
+            start(TAKEOVER_SECONDS)
+        except (OSError, OrcError) as error:
+            with contextlib.suppress(OSError):
+                store.log(name, "error", f"The takeover failed: {explain(error)}")
+
+    if request.flag("force") and store.holder(name).get("role") == "runner":
+        if options.get("message") is not None:
+            checked_text("message", options["message"])
+        threading.Thread(target=take_over).start()
+    else:
+        start(None)
+    return request.described()
+
+
+def route_queue(request: Request) -> Json:
+    return describe_task(enqueue(request.store, request.task, request.notify))
+
+
+def route_pause(request: Request) -> Json:
+    seconds = 0 if request.flag("force") else PAUSE_SECONDS
+    task = pause_task(request.store, request.task, request.notify, seconds)
+    return {
+        "status": task.status,
+        "session_id": task.session_id,
+        "paused_at": task.paused_at,
+        "can_resume": task.status != "completed",
+    }
+
+
+def route_session(request: Request) -> Json:
+    task = request.store.load(request.task)
+    if task.session_id and task.status != "running":
+        bring_back(request.store, task, request.notify)
+    return describe_session(task)
+
+
+def line_start(path: str, offset: int) -> int:
+    """The offset of the line that holds that byte."""
+    with open(path, "rb", 0) as file:
+        block = next(blocks_backward(file.fileno(), offset), b"")
+    return offset - len(block.rpartition(b"\n")[2])
+
+
+def route_events(request: Request) -> Json:
+    """The last events, or those just before an offset."""
+    store, name = request.store, request.task
+    end = min(request.number("before", 2**50), store.log_size(name))
+    start = (
+        line_start(store.path(name, "events.jsonl"), end - PAGE_BYTES) if end > PAGE_BYTES else 0
+    )
+    events, end = store.events(name, start, end)
+    return {"events": events, "start": start, "end": end}
+
+
+def route_diff(request: Request) -> Json:
+    diff = task_diff(request.store.load(request.task), stat=False)
+    return {"diff": diff[:DIFF_LIMIT], "truncated": len(diff) > DIFF_LIMIT}
+
+
+def route_rewind(request: Request) -> Json:
+    store, name, wanted = request.store, request.task, request.body.get("checkpoint")
+    said: list[str] = []
+    with take_lease(store, name, request.notify):
+        wanted = None if wanted is None else checked_option("checkpoint", as_text, wanted)
+        rewind_task(store, store.load(name), wanted, said.append, dry_run=request.flag("dry_run"))
+    return {"message": "\n".join(said)}
+
+
+def route_merge(request: Request) -> Json:
+    return {"message": merge_task(request.store, request.task, request.notify)}
+
+
+def route_remove(request: Request) -> Json:
+    force = request.flag("force")
+    return {"message": remove_task(request.store, request.task, force, request.notify)}
+
+
+def route_sessions(request: Request) -> list[Json]:
+    root, everywhere, query = request.store.root, request.flag("all"), request.query.get("q", "")
+    if request.flag("content"):
+        return search_apart(root, query.split(), everywhere)
+    return [row.to_json() for row in matching(Survey(root, everywhere).rows(), query)]
+
+
+def route_conversation(request: Request) -> Json:
+    """A row, its resume command, and the last turns, or those just before an offset."""
+    row = find_session(request.store.root, request.name)
+    path = row.source if row.kind == "conversation" else ""
+    events: list[Json] = []
+    start = 0
+    if path:
+        with open(path, "rb", 0) as file:
+            start = min(request.number("before", 2**50), os.fstat(file.fileno()).st_size)
+            for block in blocks_backward(file.fileno(), start):
+                start -= len(block)
+                events[:0] = [event for line in block.split(b"\n") for event in line_events(line)]
+                if len(events) >= 200:
+                    break
+    command = shell_line([*own_name(), "continue", "--session", row.id], request.store.root)
+    if not row.reason and row.kind in ("conversation", "opencode") and not is_last_copy(row):
+        launch = conversation_launch(row, ())
+        command = shell_line(launch.command, launch.directory)
+    return {"session": row.to_json(), "command": command, "events": events, "start": start}
+
+
+def route_project(request: Request) -> Json:
+    root = request.store.root
+    dispatching = bool(running_server(request.store).get("dispatch"))
+    return {"root": root, "orc": orc_line(), "dispatching": dispatching, "weights": PHASES}
+
+
+ROUTES: dict[str, Callable[[Request], Any]] = {
+    "GET /api/project": route_project,
+    "GET /api/tasks": lambda request: [describe_task(task) for task in request.store.tasks()],
+    "POST /api/tasks": route_create,
+    "GET /api/tasks/:id": Request.described,
+    "DELETE /api/tasks/:id": route_remove,
+    "POST /api/tasks/:id/run": route_resume,
+    "POST /api/tasks/:id/resume": route_resume,
+    "POST /api/tasks/:id/queue": route_queue,
+    "POST /api/tasks/:id/pause": route_pause,
+    "GET /api/tasks/:id/session": route_session,
+    "GET /api/tasks/:id/events": route_events,
+    "GET /api/tasks/:id/diff": route_diff,
+    "POST /api/tasks/:id/merge": route_merge,
+    "POST /api/tasks/:id/rewind": route_rewind,
+    "GET /api/sessions": route_sessions,
+    "GET /api/sessions/:id": route_conversation,
+}
+
+
+def answer(
+    store: Store, method: str, path: str, query: dict[str, str], data: bytes
+) -> tuple[int, Any]:
+    """The status and the JSON for an authorised request to the API."""
+    parts = path.split("/")
+    name = parts[3] if len(parts) > 3 else ""
+    route = ROUTES.get(f"{method} " + "/".join([*parts[:3], *[":id"] * bool(name), *parts[4:]]))
+    if not route:
+        return 404, {"error": f"no route {method} {path}"}
+    try:
+        body = json.loads(data or b"{}")
+    except (ValueError, RecursionError):
+        body = None
+    if not isinstance(body, dict):
+        return 400, {"error": "the body should be a JSON object"}
+    try:
+        return 201 if route is route_create else 200, route(Request(store, name, query, body))
+    except OrcError as error:
+        return ERROR_STATUSES.get(error.kind, 400), {"error": str(error), "kind": error.kind}
+    except OSError as error:
+        return 500, {"error": explain(error)}
+
+
+def is_local_request(host: str, origin: Optional[str]) -> bool:
+    """Any port will do, since `ssh -L` changes it. A foreign name is DNS rebinding."""
+    local = re.fullmatch(r"(?ai)(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", host)
+    return bool(local) and (origin is None or origin.lower() == f"http://{host.lower()}")
+
+
+def access_token() -> str:
+    chosen = os.environ.get("ORC_TOKEN")
+    if chosen:
+        return checked_option("ORC_TOKEN", as_matching(r"[!-~]{1,256}", "printable ASCII"), chosen)
+    path = f"{data_folder()}/token"
+    make_private_folder(data_folder())
+    with locked(f"{data_folder()}/marks.lock"):
+        if not os.path.exists(path) or not read_text(path, KB).strip():
+            write_atomic(path, os.urandom(16).hex().encode() + b"\n")
+    return read_text(path, KB).strip()
+
+
+def frame(opcode: int, payload: bytes) -> bytes:
+    size = len(payload)
+    if size < 126:
+        return bytes([0x80 | opcode, size]) + payload
+    marker, digits = (126, 2) if size < 2**16 else (127, 8)
+    return bytes([0x80 | opcode, marker]) + size.to_bytes(digits, "big") + payload
+
+
+def take_frame(buffer: bytearray) -> Optional[tuple[int, bytes]]:
+    """Remove a client's first frame, if all of it is there. ValueError if it breaks the rules."""
+    if len(buffer) < 2:
+        return None
+    size, digits = buffer[1] & 0x7F, {126: 2, 127: 8}.get(buffer[1] & 0x7F, 0)
+    if len(buffer) < 2 + digits:
+        return None
+    size = int.from_bytes(buffer[2 : 2 + digits], "big") if digits else size
+    if not buffer[1] & 0x80 or size > FRAME_LIMIT:
+        raise ValueError("unmasked, or too long")
+    start = 6 + digits
+    if len(buffer) < start + size:
+        return None
+    opcode, mask = buffer[0] & 0x0F, buffer[start - 4 : start]
+    payload = bytes(byte ^ mask[at % 4] for at, byte in enumerate(buffer[start : start + size]))
+    del buffer[: start + size]
+    return opcode, payload
+
+
+class Hub:
+    """Watches the store for all pages at once, and wakes each one's thread on a change."""
+
+    def __init__(self, store: Store) -> None:
+        import threading
+
+        self.store, self.watcher, self.lock = store, Watcher(store), threading.Lock()
+        self.listeners: set[int] = set()  # a pipe to each
+        # Each task's message and its log's size. Replaced whole, so readers need no lock.
+        self.messages: dict[str, bytes] = {}
+        self.sizes: dict[str, int] = {}
+        self.warm: dict[str, float] = {}  # whose logs may be growing, and until when
+        self.last_use = time.monotonic()
+
+    def poll(self, *, thorough: bool = False) -> None:
+        with self.lock:
+            now, scan = time.monotonic(), self.watcher.next_scan
+            changed, tasks = self.watcher.poll(thorough=thorough), self.watcher.tasks
+            if changed:
+                messages = {n: m for n, m in self.messages.items() if n not in changed}
+                for name in changed & set(tasks):
+                    task = describe_task(tasks[name])
+                    news = {"type": "task", "task_id": name, "status": task["status"], "task": task}
+                    messages[name] = json.dumps(news).encode()
+                    self.warm[name] = now + (float("inf") if task["status"] == "running" else 1)
+                self.messages = messages
+            self.warm = {
+                name: end for name, end in self.warm.items() if end > now and name in tasks
+            }
+            names = self.warm if scan == self.watcher.next_scan else tasks
+            sizes = {name: self.store.log_size(name) for name in names}
+            if changed or any(self.sizes.get(name) != size for name, size in sizes.items()):
+                self.sizes = {**self.sizes, **sizes}
+                for pipe in self.listeners:
+                    with contextlib.suppress(BlockingIOError):
+                        os.write(pipe, b"!")
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[int]:
+        reading, writing = os.pipe()
+        os.set_blocking(writing, False)
+        try:
+            with self.lock:
+                self.listeners.add(writing)
+            yield reading
+        finally:
+            with self.lock:
+                self.listeners.discard(writing)
+            os.close(reading)
+            os.close(writing)
+            self.last_use = time.monotonic()
+
+
+class Feed:
+    """What one WebSocket has yet to be sent. It reads the logs itself, so nothing piles up."""
+
+    def __init__(self, hub: Hub, only: Optional[str], after: Optional[int], lines: bool) -> None:
+        hub.poll(thorough=True)
+        self.hub, self.only, self.lines = hub, only, lines
+        self.sent: dict[str, bytes] = {}
+        self.offsets = dict(hub.sizes)
+        if only and after is not None:
+            self.offsets[only] = min(after, hub.sizes.get(only, 0))
+
+    def news(self) -> list[bytes]:
+        messages, sizes, found = self.hub.messages, self.hub.sizes, []
+        if messages is not self.sent:
+            found += [text for name, text in messages.items() if self.sent.get(name) is not text]
+            gone = (name for name in self.sent if name not in messages)
+            found += [json.dumps({"type": "removed", "task_id": name}).encode() for name in gone]
+            self.sent = messages
+        for name in ([self.only] if self.only else list(sizes)) if self.lines else ():
+            start = self.offsets.get(name, 0)
+            if sizes.get(name, 0) > start:
+                events, self.offsets[name] = self.hub.store.events(name, start)
+                for event in events:
+                    found.append(
+                        json.dumps({"type": "event", "task_id": name, "event": event}).encode()
+                    )
+        return found
+
+    def pump(self, connection: "socket.socket") -> None:
+        import select
+
+        received = bytearray()
+        with self.hub.listening() as bell, contextlib.suppress(OSError, ValueError):
+            poller = select.poll()
+            poller.register(bell, select.POLLIN)
+            poller.register(connection, select.POLLIN)
+            news = [*self.news(), b'{"type": "ready"}']
+            while True:
+                if news:
+                    connection.sendall(b"".join(frame(1, text) for text in news))
+                ready = [descriptor for descriptor, _ in poller.poll(0 if news else 20_000)]
+                if bell in ready:
+                    os.read(bell, 4 * KB)
+                if connection.fileno() in ready:
+                    data = connection.recv(4 * KB)
+                    received += data
+                    for opcode, payload in iter(functools.partial(take_frame, received), None):
+                        if opcode in (8, 9):
+                            connection.sendall(frame(8 if opcode == 8 else 10, payload[:125]))
+                        data = b"" if opcode == 8 else data
+                    if not data:
+                        return
+                if not ready and not news:
+                    connection.sendall(frame(9, b""))  # finds a peer that is gone
+                news = self.news()
+
+
+class Exchange:
+    """One HTTP request: who may ask, and what they get. `handler` is http.server's."""
+
+    def __init__(self, handler: Any, hub: Hub, token: str) -> None:
+        import urllib.parse
+
+        self.handler, self.hub, self.token = handler, hub, token
+        path, _, query = handler.path.partition("?")
+        self.path, self.query = urllib.parse.unquote(path), dict(urllib.parse.parse_qsl(query))
+        self.header: Callable[[str], Optional[str]] = handler.headers.get
+
+    def send(self, status: int, kind: str, text: str) -> None:
+        data = text.encode()
+        headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(data))}
+        self.send_head(status, {**headers, **SECURITY_HEADERS, "Connection": "close"})
+        if self.handler.command != "HEAD":
+            self.handler.connection.sendall(data)
+
+    def send_head(self, status: int, headers: dict[str, str]) -> None:
+        self.handler.send_response_only(status)
+        for name, value in headers.items():
+            self.handler.send_header(name, value)
+        self.handler.end_headers()
+        self.handler.close_connection = True
+
+    def refuse(self, status: int, text: str) -> None:
+        import socket
+
+        self.send(status, "application/json", json.dumps({"error": text}))
+        # Closing over unread bytes resets the connection, and the client would lose the answer.
+        connection, deadline = self.handler.connection, time.monotonic() + 2
+        connection.shutdown(socket.SHUT_WR)
+        connection.settimeout(1)
+        while time.monotonic() < deadline and connection.recv(256 * KB):
+            pass
+
+    def is_authorised(self) -> bool:
+        import hmac
+
+        scheme, _, given = (self.header("Authorization") or "").partition(" ")
+        if scheme.lower() != "bearer":  # a browser cannot put a header on a WebSocket
+            given = self.query.get("token", "") if self.path == SOCKET_ROUTE else ""
+        return hmac.compare_digest(given.strip().encode(errors="replace"), self.token.encode())
+
+    def respond(self) -> None:
+        method, length = self.handler.command, self.header("Content-Length") or "0"
+        if not is_local_request(self.header("Host") or "", self.header("Origin")):
+            return self.refuse(403, "only a page of this server, on localhost, may use it")
+        self.hub.last_use = time.monotonic()
+        if not is_within(self.path, "/api"):
+            page = re.fullmatch(r"/|/sessions|/(?:tasks|sessions)/[\w-]+", self.path)
+            asset = ("text/html", HTML) if page else ASSETS.get(self.path)
+            if not asset or method not in ("GET", "HEAD"):
+                return self.refuse(404, "no such page")
+            return self.send(200, *asset)
+        if not self.is_authorised():
+            return self.refuse(401, "this needs the token. Open the link that `orc serve` prints.")
+        if not re.fullmatch(r"[0-9]{1,18}", length) or self.header("Transfer-Encoding"):
+            return self.refuse(400, "a body needs a Content-Length")
+        if int(length) > BODY_LIMIT:
+            return self.refuse(413, "the body is over the limit of 1 MB")
+        if self.path == SOCKET_ROUTE:
+            return self.upgrade()
+        data = self.handler.rfile.read(int(length))
+        status, value = answer(self.hub.store, method, self.path, self.query, data)
+        return self.send(status, "application/json", json.dumps(value))
+
+    def upgrade(self) -> None:
+        import base64
+        import hashlib
+
+        key, request = self.header("Sec-WebSocket-Key"), Request(self.hub.store, "", self.query, {})
+        if not key or (self.header("Upgrade") or "").lower() != "websocket":
+            return self.refuse(400, "this route is a WebSocket")
+        try:
+            only = self.hub.store.resolve(self.query["task"]) if "task" in self.query else None
+            after = request.number("after", 0) if "after" in self.query else None
+            feed = Feed(self.hub, only, after, lines=not request.flag("quiet"))
+        except OrcError as error:
+            return self.refuse(ERROR_STATUSES.get(error.kind, 400), str(error))
+        digest = hashlib.sha1(f"{key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11".encode()).digest()
+        accept = base64.b64encode(digest).decode()
+        self.send_head(
+            101, {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Accept": accept}
+        )
+        return feed.pump(self.handler.connection)
+
+
+def default_port() -> int:
+    return int(checked_option("ORC_PORT", as_port, os.environ.get("ORC_PORT") or 8080))
+
+
+def listen(hub: Hub, token: str, port: Optional[int]) -> Any:
+    """A server on loopback. Only a port given by flag is insisted on."""
+    import http.server
+    import socket
+    import socketserver
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version, timeout, disable_nagle_algorithm = "HTTP/1.1", 15, True
+
+        def respond(self) -> None:
+            Exchange(self, hub, token).respond()
+
+        do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = respond  # noqa: N815
+
+        def handle(self) -> None:
+            with contextlib.suppress(OSError):  # the client went away
+                super().handle()
+
+        def log_message(self, *details: Any, **named: Any) -> None:
+            """A request's line may hold the token."""
+
+    class Server(socketserver.ThreadingTCPServer):  # HTTPServer would look up our name in DNS
+        allow_reuse_address, daemon_threads, request_queue_size = True, True, 128
+
+    first = default_port() if port is None else port
+    for number in range(first, min(first + 100, 65536) if port is None else first + 1):
+        try:
+            # `localhost` may be ::1 too, and macOS lets us bind beside a listener on all addresses.
+            socket.create_connection(("localhost", number), 1).close()
+        except OSError:
+            with contextlib.suppress(OSError):
+                return Server(("127.0.0.1", number), Handler)
+    raise OrcError(f"cannot listen on port {first}: it is taken or reserved. Give another --port.")
+
+
+def running_server(store: Store) -> Json:
+    """The `pid`, `port`, `token` and `dispatch` of the project's server; empty if it has none."""
+    path = f"{store.folder}/server.lease"
+    label = peek_json(path) if is_locked(path) else {}
+    return label if label.get("port") else {}
+
+
+def server_link(server: Json, path: str = "/") -> str:
+    import urllib.parse
+
+    return (
+        f"http://localhost:{server['port']}{path}#token={urllib.parse.quote(server['token'], '')}"
+    )
+
+
+def stop_server(store: Store) -> bool:
+    server = running_server(store)
+    if server:
+        signal_process(server["pid"], "SIGTERM")
+        if not wait_until(lambda: running_server(store).get("pid") != server["pid"], 10):
+            raise OrcError(f"the server (pid {server['pid']}) does not stop. End it by hand.")
+    return bool(server)
+
+
+def monitor_link(store: Store, name: str, *, start: bool) -> Optional[str]:
+    """The task's page. With `start`, a server is started if the project has none."""
+    server: Optional[Json] = running_server(store)
+    if not server and start and os.environ.get("ORC_WEB") != "0":
+        with contextlib.suppress(OSError):
+            store.create()
+            pid = spawn_self(["_server", store.root], "/", f"{store.folder}/server.log")
+            wait_until(lambda: running_server(store) or not process_start(pid), 5)
+            server = running_server(store)
+    return server_link(server, f"/tasks/{name}") if server else None
+
+
+def open_in_browser(link: str) -> None:
+    import threading
+    import webbrowser
+
+    threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
+
+
+def serve(
+    store: Store, port: Optional[int], announce: Callable[[str, bool], None], *, dispatch: bool
+) -> None:
+    """Until a signal. One that does not dispatch was not asked for, and leaves when idle."""
+    import threading
+
+    store.create()
+    token, other = access_token(), running_server(store)
+    if dispatch and other and not other["dispatch"]:
+        stop_server(store)
+        port = other["port"] if port is None else port  # its open pages reconnect to us
+    lease = wait_until(lambda: running_server(store) or try_lock(f"{store.folder}/server.lease"), 5)
+    if not isinstance(lease, int):
+        if not lease:
+            raise OrcError("another server is starting for this project. Try again.", "busy")
+        if port and port != lease["port"]:
+            advice = f"Stop it first: {orc_line('serve', '--stop')}"
+            raise OrcError(f"this project is already served on port {lease['port']}. {advice}")
+        announce(server_link(lease), False)
+        return
+    label_lock(lease)  # wipes the last server's label
+    hub, stopped = Hub(store), []
+    with listen(hub, token, port) as server, handling_signals(lambda: stopped.append(True)):
+        label = {"port": server.server_address[1], "token": token, "dispatch": dispatch}
+        threading.Thread(target=server.serve_forever, args=[5], daemon=True).start()
+        if dispatch:
+            threading.Thread(target=dispatch_for_ever, args=[store], daemon=True).start()
+        label_lock(lease, pid=os.getpid(), **label)
+        announce(server_link(label), True)
+        while not stopped and os.path.isdir(store.folder):
+            with contextlib.suppress(OSError):
+                hub.poll()
+            if hub.listeners or hub.warm:
+                hub.last_use = time.monotonic()
+            elif not dispatch and time.monotonic() > hub.last_use + IDLE_SECONDS:
+                break
+            time.sleep(0.2 if not hub.listeners else 0.02 if hub.warm else 0.05)
+    os.close(lease)
+
+
+def dispatch_for_ever(store: Store) -> None:
+    dispatcher = Dispatcher(store, parallel=2)
+    while True:
+        with contextlib.suppress(OSError, OrcError):  # a full disk may be put right meanwhile
+            dispatcher.step()
+        time.sleep(0.25)
+
+
+# Commands #########################################################################################
+
+DONE, FAILED, BAD_USAGE, STOPPED_SHORT, CANCELLED = 0, 1, 2, 3, 130
+
+
+def working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # a worktree deleted under the shell: the very case we are here for
+        gone = os.environ.get("PWD", "")
+        if os.path.isabs(gone):
+            return os.path.realpath(gone)
+        raise OrcError("the current folder has been deleted. Change to another.") from None
+
+
+def look_around(everywhere: bool) -> Survey:
+    with progress_bar("Reading conversations") as progress:
+        return Survey(working_folder(), everywhere, progress)
+
+
+def report_notes(survey: Survey) -> None:
+    for note in dict.fromkeys(survey.notes):
+        notice(f"orc: warning: {note}", "warn")
+    survey.notes.clear()
+
+
+def named_task(text: str) -> tuple[Store, str]:
+    store = Store.around(working_folder())
+    return store, store.resolve(text)
+
+
+def candidates(rows: list[Session], with_folder: bool) -> str:
+    lines = list(table_lines(rows[:15], with_folder, plain=True))
+    more = [f"and {len(rows) - 15:,} more"] if len(rows) > 15 else []
+    return "".join(f"\n  {line}" for line in lines + more)
+
+
+def command_list(args: Any) -> int:
+    survey = look_around(args.all)
+    rows = matching(survey.rows(hidden=args.hidden), " ".join(args.query))[: args.limit]
+    report_notes(survey)
+    if args.json:
+        print_json([row.to_json() for row in rows])
+    elif rows:
+        write_line("\n".join(table_lines(rows, args.all)))
+    else:
+        hint = "" if args.all else f" For every project: {orc_line('list', '--all')}"
+        notice(f"No sessions{' match' * bool(args.query)}.{hint}")
+    return DONE
+
+
+def nothing_to_continue(survey: Survey, query: str) -> OrcError:
+    message = "no session to continue in this directory"
+    message += f" that matches {json.dumps(query, ensure_ascii=False)}" if query else ""
+    elsewhere = [] if survey.everywhere else matching(Survey(survey.here, True).rows(), query)
+    if elsewhere:
+        hint = orc_line("continue", "--all", *query.split())
+        message += f"\nOther projects have {count(len(elsewhere), 'session')}: {hint}"
+    return OrcError(message, "missing")
+
+
+def choose_worktree(rows: list[Session], name: str) -> Session:
+    own = [row for row in rows if row.worktree == name]
+    if not own:
+        known = ", ".join(sorted({row.worktree for row in rows if row.worktree}))
+        raise OrcError(f"worktree not found: {name}" + f"\nWith sessions: {known}" * bool(known))
+    if own[0].reason:
+        advice = f"To recover or remove it: {orc_line('continue', '--select')}"
+        raise OrcError(f'worktree "{name}" is invalid: {own[0].reason}\n{advice}')
+    return own[0]
+
+
+def choose_by_id(text: str, interactive: bool) -> Choice:
+    row = find_session(working_folder(), text)
+    if row.hidden:
+        set_hidden(row, False)
+    if not row.reason:
+        return Choice(row)
+    if not interactive:
+        advice = (
+            f"For the ways back, run in a terminal: {orc_line('continue', '--session', row.id)}"
+        )
+        raise OrcError(f'session "{row.id}" is invalid: {row.reason}\n{advice}')
+    selection = Selection(look_around(True), [row], "", complete=True)
+    selection.state = update(selection.state, "enter")
+    return selection.run()
+
+
+def choose_session(args: Any, interactive: bool) -> Choice:
+    if args.session is not None:
+        return choose_by_id(args.session, interactive)
+    survey, query = look_around(args.all), " ".join(args.query)
+    rows = survey.rows(slow=False)
+    if args.continue_worktree is not None:
+        rows = matching(newest_first(rows + survey.slow_rows()), query)
+        return Choice(choose_worktree(rows, args.continue_worktree))
+    found = matching(rows, query)
+    # When the selector is certain to open, it fetches the slow rows behind its first screen.
+    early = interactive and bool((args.select and found) or sum(not r.reason for r in found) > 1)
+    if not early:
+        rows = newest_first(rows + survey.slow_rows())
+        found = matching(rows, query)
+    report_notes(survey)
+    valid = [row for row in found if not row.reason]
+    if len(valid) == 1 and not (args.select and interactive):
+        if len(found) > 1:
+            more = orc_line("continue", "--select", *["--all"] * args.all)
+            notice(f"Skipped {count(len(found) - 1, 'invalid session')}; see {more}", "dim")
+        return Choice(valid[0])
+    spoken = []
+    if query.strip() and not found:
+        with progress_bar("Searching") as progress:
+            spoken = search(Survey(survey.here, args.all), query.split(), progress=progress)
+    if not found and not spoken:
+        raise nothing_to_continue(survey, query)
+    if interactive:
+        return Selection(survey, rows, query, complete=not early).run()
+    flags = "Name one with --session ID or --continue-worktree NAME, or narrow it with a QUERY."
+    if spoken:
+        what = "multiple sessions found" if len(spoken) > 1 else "one session found"
+        raise OrcError(f"{what}, by what was said:{candidates(spoken, args.all)}\n{flags}")
+    if valid:
+        raise OrcError(f"multiple sessions found:{candidates(found, args.all)}\n{flags}")
+    advice = f"To recover or remove them, run in a terminal: {orc_line('continue', '--select')}"
+    raise OrcError(f"no valid sessions to resume:{candidates(found, args.all)}\n{advice}")
+
+
+def command_continue(args: Any) -> int:
+    interactive = can_ask() and (sys.stdout.isatty() or args.print) and not args.non_interactive
+    row, fork = choose_session(args, interactive)
+    if row.kind in ("orbital", "queue") or (row.kind == "task" and row.status != "completed"):
+        if args.extra:
+            raise OrcError(f"{row.name} runs as a task, which takes no CLAUDE_ARGS.", "usage")
+        if args.print:
+            words = ("resume", row.id) if row.kind == "task" else ("continue", "--session", row.id)
+            print(shell_line([*own_name(), *words], row.project))
+            return DONE
+        store, name = (
+            (Store(row.project or ""), row.id) if row.kind == "task" else import_orbital(row)
+        )
+        if row.kind != "task":
+            notice(f"Resuming {one_line(row.name)} as {name}.")
+        return run_task(store, name, {}, asking=interactive)
+    pid = None if fork else live_conversations().get(row.session_id or "")
+    if pid:  # since the selector opened
+        raise OrcError(f'session "{row.id}" is invalid: {open_elsewhere(pid)}', "busy")
+    launch = conversation_launch(row, args.extra, fork=fork)
+    if not args.print and not find_program(launch.command[0]):
+        if row.kind != "opencode":
+            claude_program()
+        raise OrcError("cannot find `opencode`. Install OpenCode, or put it on PATH.")
+    verb, title = "Forking" if fork else "Resuming", clip(one_line(row.name), 70)
+    notice(f'{verb} "{title}" ({row.id}) in {one_line(launch.directory)}', "dim")
+    if args.print:
+        print(shell_line(launch.command, launch.directory))
+        return DONE
+    return replace_process(launch)
+
+
+def replace_process(launch: Launch) -> int:
+    import signal
+
+    program = find_program(launch.command[0]) or launch.command[0]
+    os.chdir(launch.directory)
+    for number in (
+        signal.SIGPIPE,
+        signal.SIGXFSZ,
+    ):  # Python ignores these, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execve(program, launch.command, {**os.environ, "PWD": launch.directory})
+    except OSError as error:
+        raise OrcError(f"cannot start {program}: {error.strerror}. Reinstall it.") from None
+
+
+def command_search(args: Any) -> int:
+    survey = look_around(args.all)
+    with progress_bar("Searching") as progress:
+        rows = search(survey, args.text, deep=args.deep, limit=args.limit, progress=progress)
+    report_notes(survey)
+    if args.json:
+        print_json([row.to_json() for row in rows])
+    elif not rows:
+        hints = [] if args.all else ["--all looks in every project"]
+        hints += [] if args.deep else ["--deep also in thinking, tools and subagents"]
+        notice("No match." + f" ({'; '.join(hints)}.)" * bool(hints))
+    for row in () if args.json else rows:
+        text = one_line(row.snippet or "")
+        spans = (match_span(text, fold(one_line(phrase))) for phrase in args.text if phrase.strip())
+        start, end = next(filter(None, spans), (0, 0))
+        match = paint(text[start:end], "match")
+        match = f"[{match}]" if match and match == text[start:end] else match
+        write_line(
+            "\n".join([*table_lines([row], args.all), f"    {text[:start]}{match}{text[end:]}"])
+        )
+    return DONE if rows else FAILED
+
+
+def command_keep(args: Any) -> int:
+    survey = look_around(True)
+    every = [row for row in survey.rows(hidden=True, slow=False) if row.kind == "conversation"]
+    every += [row for row in conversation_rows(survey, of_tasks=True) if row.kept]
+    if not args.id and not args.all:
+        if args.forget:
+            raise OrcError("--forget needs the ids to forget, or --all.", "usage")
+        kept = [row for row in every if row.kept]
+        for row in kept:
+            size = byte_size(shelved_size(row.id, user_shelf()))
+            say(f"{row.id}  {size:>9}  {clip(one_line(row.name), 60)}")
+        total = byte_size(folder_size(user_shelf()))
+        say(f"{count(len(kept), 'conversation')} kept, {total}, in {user_shelf()}")
+        return DONE
+    rows = [find_session(survey.here, text) for text in args.id]
+    for row in rows or [row for row in every if row.kept == args.forget]:
+        title, last_copy = clip(one_line(row.name), 60), args.forget and is_last_copy(row)
+        if last_copy and can_ask():
+            question = f'Claude has deleted "{title}". Delete the last copy too? [y/N] '
+            if ask(question).lower() not in ("y", "yes"):
+                continue
+        if row.kind == "task" and not args.forget:
+            say(f"{row.id}'s conversations are already kept, for as long as the task exists.")
+            continue
+        set_kept(row, not args.forget)
+        verb = "Deleted the last copy of" if last_copy else "Forgot" if args.forget else "Kept"
+        say(f'{verb} "{title}" ({row.id})')
+    return DONE
+
+
+def command_new(args: Any) -> int:
+    here = working_folder()
+    store = Store.around(here)
+    task = create_task(store, here, {**vars(args), "directory": args.dir})
+    print(task.id, flush=True)
+    if args.queue:
+        enqueue(store, task.id, notice)
+    if args.run:
+        return run_task(store, task.id, {})
+    if sys.stderr.isatty():
+        start = orc_line("queue", "run") if args.queue else orc_line("run", task.id)
+        notice(f"{'Queued' if args.queue else 'Created'}. Start it with: {start}", "dim")
+    return DONE
+
+
+def ask_about_lost(task: Task) -> str:
+    notice(f"⚠  Session {task.session_id} not found or expired.\n\nOptions:", "warn")
+    labels = ("Start fresh from current phase", "Rewind to previous checkpoint", "Cancel")
+    return ("fresh", "rewind", "cancel")[choose(labels, 0)]
+
+
+def show_event(event: Json) -> None:
+    text, style = event_line(event, brief=True)
+    if text:
+        (notice if event["type"] in ("notice", "error") else say)(text, style)
+
+
+def run_task(store: Store, name: str, options: Json, asking: bool = True) -> int:
+    """Start or resume a task, here or detached."""
+    if options.get("force") and store.holder(name).get("role") == "runner":
+        notice(f"Taking {name} over from its runner...")
+    with take_lease(
+        store, name, notice, TAKEOVER_SECONDS if options.get("force") else None
+    ) as lease:
+        before = store.load(name)
+        task = begin(
+            lease, options, notice, ask_about_lost if asking and can_ask() else start_fresh
+        )
+        if before.session_id or before.adopt_latest:
+            say(f"Resuming {name} from {task.phase} phase...", "bold")
+        else:
+            say(f"Starting task {name}...", "bold")
+        if task.session_id:
+            say(f"Session ID: {task.session_id}")
+        link = monitor_link(store, name, start=sys.stdout.isatty())
+        if link:
+            say(f"\nMonitor in browser: {link}")
+        if options.get("detach"):
+            detach(lease)
+            say(f"Running in the background. Follow it with: {orc_line('log', name, '-f')}")
+            return DONE
+        say("Press Ctrl+C to pause (session preserved)", "dim")
+
+        def show(event: Json) -> None:
+            try:
+                show_event(event)
+            except OSError:  # the pipe or the terminal is closed, and nobody can see it work
+                runner.interrupts = runner.interrupts or 1
+
+        runner = Runner(store, task, show)
+        runner.announced = task.session_id
+        runner.run()
+    return report_stop(task)
+
+
+def resume_words(task: Task) -> list[str]:
+    words = ["resume", task.id]
+    if task.needs and task.status != "completed":
+        return [*words, "--allow", ",".join(task.needs)]
+    asks = (
+        task.status == "blocked" and task.reason and task.reason[:1000] in (task.last_summary or "")
+    )
+    return [*words, "--message", "ANSWER"] if asks else words
+
+
+def next_steps(task: Task) -> list[tuple[str, str]]:
+    """Commands that make sense now, each with what it is for."""
+    claude = [(claude_line(task) or "", "Direct Claude session")] if task.session_id else []
+    if task.status == "running":
+        follow, pause = orc_line("log", task.id, "-f"), orc_line("pause", task.id)
+        return [(follow, "Follow"), (pause, "Pause"), (orc_line("attach", task.id), "Step in")]
+    if task.status in ("created", "queued"):
+        queue = [(orc_line("queue", "run"), "Work through the queue")] * (task.status == "queued")
+        return [*queue, (orc_line("run", task.id), "Start it now")]
+    if task.status != "completed":
+        return [(orc_line(*resume_words(task)), "Continue in orc"), *claude]
+    steps = [(orc_line("diff", task.id), "See what changed")] if task.checkpoints else []
+    steps += [(orc_line("merge", task.id), "Merge it")] if task.origin and not task.merged else []
+    return [*steps, (orc_line("resume", task.id, "--message", "TEXT"), "Follow up"), *claude]
+
+
+def say_steps(steps: list[tuple[str, str]]) -> None:
+    column = min(max(len(command) for command, _ in steps), 50)
+    for command, purpose in steps:
+        write_line(f"  {printable(command):{column}}  {paint(f'# {purpose}', 'dim')}")
+
+
+def report_stop(task: Task) -> int:
+    ring_bell()
+    reason = f": {task.reason}" if task.reason else "."
+    if task.status == "failed":
+        notice(f"\norc: {task.id} failed{reason}", "bad")
+    elif task.status == "completed":
+        say(f"\n✓ {task.id} completed.", "ok")
+    else:
+        say(f"\n⏸ {task.id} is {task.status}{reason}", "warn")
+    say(f"Cost: ${task.cost:.4f}")
+    say_steps(next_steps(task))
+    return {"completed": DONE, "failed": FAILED}.get(task.status, STOPPED_SHORT)
+
+
+def command_run(args: Any) -> int:
+    return run_task(*named_task(args.id), vars(args))
+
+
+def run_detached(root: str, name: str, descriptor: str) -> int:
+    """What `detach` starts. It inherits the lease."""
+    store = Store(root)
+    with Lease(store, name, int(descriptor), "runner"):
+        Runner(store, store.read(name), lambda event: None).run()
+    return DONE
+
+
+def command_pause(args: Any) -> int:
+    store, name = named_task(args.id)
+    if store.holder(name).get("role") == "runner":
+        notice(f"Pausing {name} once its running tool is done. Ctrl+C stops it now.", "dim")
+    try:
+        task = pause_task(store, name, notice, args.timeout)
+    except KeyboardInterrupt:
+        task = pause_task(store, name, notice, 0)
+    say(f"{name} is {task.status}." + f" Session: {task.session_id}" * bool(task.session_id))
+    say_steps(next_steps(task))
+    return DONE
+
+
+def command_show(args: Any) -> int:
+    store, name = named_task(args.id)
+    task = store.load(name)
+    if args.json:
+        print_json(describe_task(task))
+        return DONE
+    say(f"{name} - {one_line(task.title)}", "bold")
+    say("─" * 32, "dim")
+    stray = task.status == "interrupted" and store.stray_client(name)
+    budget = f" of ${task.budget_from + task.budget:g}" if task.budget else ""
+    for label, value in (
+        ("Status", task.status),
+        ("Reason", task.reason),
+        ("Note", stray and f"Claude Code (pid {stray}) works on alone; resuming stops it first."),
+        ("Problem", task_problem(task, locate(task.directory))),
+        ("Phase", f"{task.phase} (iteration {task.iteration})"),
+        ("Phases", f"{' → '.join(task.phases)} ({task.weight})"),
+        ("Session", task.session_id),
+        ("Paused at", task.paused_at and local_time(task.paused_at)),
+        ("Directory", task.directory),
+        ("Worktree", task.worktree and task.worktree + " (merged)" * bool(task.merged)),
+        ("Branch", task.branch),
+        ("Specs", ", ".join(task.specs)),
+        ("Allowed", ",".join(task.allow)),
+        ("Denied", ",".join(task.needs)),
+        ("Cost", f"${task.cost:.4f}{budget}"),
+    ):
+        if value:
+            say(f"{label + ':':12}{value}")
+    if task.checkpoints:
+        say("\nCheckpoints:")
+    for each in task.checkpoints:
+        when = local_time(each["time"])
+        say(f"  {each['number']:>2}  {when}  {each['commit'][:8]}  {each['label']}")
+    say("\nNext:" if task.status in ("running", "created") else "\nResume options:")
+    link = monitor_link(store, name, start=sys.stdout.isatty())
+    idle = f"http://localhost:{default_port()}/tasks/{name}"
+    web = (link, "Resume in UI") if link else (idle, f"Resume in UI, after: {orc_line('serve')}")
+    say_steps([*next_steps(task), web])
+    return DONE
+
+
+def command_session(args: Any) -> int:
+    store, name = named_task(args.id)
+    task = store.load(name)
+    if args.open:
+        if task.status == "running":
+            raise OrcError(f"{name} is currently running. Step in with: {orc_line('attach', name)}")
+        say("Opening Claude Code with session...")
+        return step_in(store, name, None)
+    if task.session_id and task.status != "running":
+        bring_back(store, task, notice)  # so that the printed command works
+    if args.json:
+        print_json(describe_session(task))
+    elif args.copy:
+        if not task.session_id:
+            raise OrcError(f"{name} has no session yet. Start one: {orc_line('run', name)}")
+        copy_to_clipboard(task.session_id)
+        say("Session ID copied to clipboard.")
+    else:
+        say(f"Task:     {name}\nSession:  {task.session_id or 'none yet'}")
+        say(f"Phase:    {task.phase}\nStatus:   {task.status}")
+        say(f"\nResume with:\n  {claude_line(task) or orc_line('run', name)}")
+    return DONE
+
+
+def step_in(store: Store, name: str, grace: Optional[float]) -> int:
+    task = attach_task(store, name, notice, grace)
+    if task.status != "completed" and can_ask():
+        with contextlib.suppress(KeyboardInterrupt):
+            if ask(f"Resume managed execution of {name}? [Y/n] ").lower() in ("", "y", "yes"):
+                return run_task(store, name, {})
+    say(f"{name} is {task.status}.")
+    say_steps(next_steps(task))
+    return DONE
+
+
+def command_attach(args: Any) -> int:
+    store, name = named_task(args.id)
+    if store.holder(name).get("role") == "runner":
+        notice("⚠  Attaching to running session. Orc execution will pause.", "warn")
+    return step_in(store, name, PAUSE_SECONDS)
+
+
+def task_log(store: Store, name: str, follow: bool) -> Iterator[Json]:
+    offset = 0
+    while True:
+        # The lease first: a runner writes its last event just before it lets go.
+        active = follow and (store.holder(name) or store.load(name).status == "queued")
+        events, end = store.events(name, offset)
+        yield from events
+        if end == offset and not active:
+            return
+        time.sleep(0.05 * (end == offset))
+        offset = end
+
+
+def conversation_log(path: str, follow: bool) -> Iterator[Json]:
+    with open(path, "rb") as file:
+        line = b""
+        while True:
+            more = file.readline(LINE_LIMIT)
+            line += more
+            if line.endswith(b"\n") or len(line) >= LINE_LIMIT or not follow:
+                yield from line_events(line)
+                line = b""
+            if not more and not follow:
+                return
+            if not more:
+                time.sleep(0.1)
+
+
+def command_log(args: Any) -> int:
+    store, name = Store.around(working_folder()), task_name(args.id)
+    if name and not store.is_vacant(name):
+        title, events = f"{name}: {store.load(name).title}", task_log(store, name, args.follow)
+    else:
+        row = find_session(working_folder(), args.id)
+        if row.kind not in ("task", "conversation"):
+            raise OrcError(f"{row.id} is not a Claude Code conversation, so orc cannot read it.")
+        title, events = row.name, conversation_log(row.source, args.follow)
+        if row.kind == "task":
+            events = task_log(Store(row.project or ""), row.id, args.follow)
+    say(f"# {one_line(title)}\n" if args.markdown else one_line(title), "bold")
+    for event in events:
+        text, style = (event_markdown(event), "") if args.markdown else event_line(event, False)
+        if text:
+            say(text, style)
+    return DONE
+
+
+def command_rewind(args: Any) -> int:
+    store, name = named_task(args.id)
+    with take_lease(store, name, notice):
+        rewind_task(store, store.load(name), args.checkpoint, say, dry_run=args.dry_run)
+    return DONE
+
+
+def command_diff(args: Any) -> int:
+    store, name = named_task(args.id)
+    diff = task_diff(store.load(name), args.stat)
+    if not diff:
+        notice(f"{name} has changed nothing.")
+    elif not sys.stdout.isatty():  # byte for byte, for `git apply`
+        sys.stdout.buffer.write(os.fsencode(diff) + b"\n")
+    for line in diff.split("\n") if diff and sys.stdout.isatty() else ():
+        say(
+            line.rstrip("\r"), {"+": "ok", "-": "bad", "@": "accent", "d": "bold"}.get(line[:1], "")
+        )
+    return DONE
+
+
+def command_merge(args: Any) -> int:
+    say(merge_task(*named_task(args.id), notice))
+    return DONE
+
+
+def command_rm(args: Any) -> int:
+    say(remove_task(*named_task(args.id), args.force, notice))
+    return DONE
+
+
+def command_clean(args: Any) -> int:
+    sizes = []
+    for task, size in clean_worktrees(Store.around(working_folder()), args.dry_run, notice):
+        sizes.append(size)
+        verb = "Would remove" if args.dry_run else "Removed"
+        say(f"{verb} the worktree of {task.id} ({byte_size(size)}): {task.directory}")
+    freed = f"{'Would free' if args.dry_run else 'Freed'} {byte_size(sum(sizes))}."
+    say(freed if sizes else "No merged task has a worktree to remove.")
+    return DONE
+
+
+def queue_line(task: Task, doing: str = "") -> str:
+    if task.status == "running":
+        doing = f"{task.phase} {task.iteration}  {doing}"
+    else:
+        doing = task.reason or ""
+    title = pad(one_line(task.title), 32)
+    return (
+        f"{task.id}  {task.status:11}  {title}  ${task.cost:.2f}  {one_line(doing[:300])}".rstrip()
+    )
+
+
+def command_queue(args: Any) -> int:
+    tasks = queue_of(Store.around(working_folder()).tasks())
+    if args.json:
+        print_json([{"id": task.id, **describe_task(task)} for task in tasks])
+    elif tasks:
+        say("\n".join(map(queue_line, tasks)))
+    else:
+        notice(f"The queue is empty. Add to it with: {orc_line('queue', 'add', 'ID')}")
+    return DONE
+
+
+def command_queue_add(args: Any) -> int:
+    for store, name in [named_task(text) for text in args.id]:
+        enqueue(store, name, notice)
+        say(f"Queued {name}.")
+    return DONE
+
+
+def command_queue_remove(args: Any) -> int:
+    for store, name in [named_task(text) for text in args.id]:
+        dequeue(store, name, notice)
+        say(f"Took {name} out of the queue.")
+    return DONE
+
+
+class QueueBoard:
+    """A live line for each task on a terminal; elsewhere a line for each change."""
+
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.dispatcher, self.store = dispatcher, dispatcher.store
+        self.tasks: dict[str, Task] = {}  # every one that has been in the queue meanwhile
+        self.offsets: dict[str, int] = {}
+        self.doing: dict[str, str] = {}
+        self.drawn: list[str] = []
+        self.note = ""
+        self.live = sys.stdout.isatty() and os.environ.get("TERM", "dumb") != "dumb"
+
+    def refresh(self, note: str = "") -> None:
+        until = self.dispatcher.resumes_at()
+        note = note or (
+            f"Waiting for the usage limit to reset at {local_time(until)}." if until else ""
+        )
+        changes = [note] if note and note != self.note else []
+        self.note = note
+        for name in dict.fromkeys([*self.tasks, *(task.id for task in self.dispatcher.queue())]):
+            before, task = self.tasks.get(name), self.dispatcher.watcher.tasks.get(name)
+            if not task:
+                self.tasks.pop(name, None)
+                continue
+            self.tasks[name] = task
+            if not before or (before.status, before.phase) != (task.status, task.phase):
+                changes.append(queue_line(task))
+                if before and task.status in ("completed", "failed", "blocked"):
+                    ring_bell()
+            if self.live and task.status == "running":
+                self.follow(name)
+        if self.live:
+            self.draw()
+        elif changes:
+            say("\n".join(changes))
+
+    def follow(self, name: str) -> None:
+        start = self.offsets.get(name, self.store.log_size(name))
+        events, self.offsets[name] = self.store.events(name, start)
+        for event in events:
+            if event["type"] in ("tool", "reply", "retry"):
+                self.doing[name] = event_line(event, brief=True)[0]
+
+    def draw(self) -> None:
+        height, columns = terminal_size()
+        styles = {"completed": "ok", "failed": "bad", "blocked": "warn", "queued": "dim"}
+        tasks = list(self.tasks.values())
+        if len(tasks) > height - 3:
+            tasks = sorted(tasks, key=lambda task: task.status != "running")[: max(height - 3, 1)]
+        texts = [(queue_line(t, self.doing.get(t.id, "")), styles.get(t.status, "")) for t in tasks]
+        texts.append((self.note or "Ctrl+C pauses everything.", "dim"))
+        lines = [paint(clip(for_locale(text), columns - 1), style) for text, style in texts]
+        if lines != self.drawn:
+            back = f"\x1b[{len(self.drawn)}A" if self.drawn else ""
+            write_line(f"\r{back}\x1b[J" + "\n".join(lines))
+            self.drawn = lines
+
+
+def command_queue_run(args: Any) -> int:
+    store = Store.around(working_folder())
+    dispatcher = Dispatcher(store, args.parallel, args.slice and args.slice * 60)
+    board = QueueBoard(dispatcher)
+    interrupts: list[None] = []
+    dispatcher.watcher.poll()
+    if not dispatcher.queue():
+        return command_queue(type(args)(json=False))
+    claude_program()
+    with handling_signals(lambda: interrupts.append(None)):
+        board.refresh()
+        while dispatcher.queue() and not interrupts:
+            dispatcher.step()
+            board.refresh()
+            time.sleep(0.1)
+        if interrupts:
+            names = dispatcher.suspend_all(PAUSE_SECONDS)
+            while any(
+                store.holder(name) and os.path.exists(store.path(name, "stop")) for name in names
+            ):
+                if len(interrupts) > 1:
+                    dispatcher.suspend_all(0)
+                    del interrupts[1:]
+                with contextlib.suppress(OSError):
+                    board.refresh("Pausing once the running tools are done. Ctrl+C stops them now.")
+                time.sleep(0.1)
+            dispatcher.watcher.poll(thorough=True)
+    board.refresh(
+        f"Paused. Carry on with: {orc_line('queue', 'run')}"
+        if interrupts
+        else "The queue is empty."
+    )
+    for task in board.tasks.values():
+        if task.status in ("failed", "blocked"):
+            say(f"\n{task.id} is {task.status}: {task.reason}\n  {orc_line(*resume_words(task))}")
+    statuses = {task.status for task in board.tasks.values()}
+    return FAILED if "failed" in statuses else DONE if statuses <= {"completed"} else STOPPED_SHORT
+
+
+def command_serve(args: Any) -> int:
+    store = Store.around(working_folder())
+    if args.stop:
+        say(
+            "Stopped the server."
+            if stop_server(store)
+            else "No server is running for this project."
+        )
+        return DONE
+
+    def announce(link: str, ours: bool) -> None:
+        say(f"{'Serving' if ours else 'Already serving'} {store.root} at {link}")
+        if ours:
+            notice("It dispatches the queue. Ctrl+C stops the server; tasks go on.", "dim")
+        if args.open:
+            open_in_browser(link)
+
+    serve(store, args.port, announce, dispatch=True)
+    return DONE
+
+
+def program_answer(*words: str) -> tuple[int, str]:
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            words, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return 1, explain(error)
+    return done.returncode, (done.stdout or done.stderr).decode(errors="replace").strip()
+
+
+def check_client() -> Iterator[tuple[str, str, str]]:
+    try:
+        program = claude_program()
+    except OrcError as error:
+        yield "bad", "Claude Code", str(error)
+        return
+    status, version = program_answer(program, "--version")
+    if status:
+        yield "bad", "Claude Code", f"{program} does not run ({version}). Reinstall it."
+        return
+    yield "ok", "Claude Code", f"{version} at {program}"
+    status, answer = program_answer(program, "auth", "status")
+    method = member(parse_record(answer.encode()), "authMethod", str)
+    if status:
+        yield "bad", "Sign-in", "not signed in. Run `claude auth login`, or set ANTHROPIC_API_KEY."
+    else:
+        yield "ok", "Sign-in", "signed in" + f" ({method})" * bool(method)
+
+
+def check_machine() -> Iterator[tuple[str, str, str]]:
+    import importlib.util
+
+    yield "ok", "orc", f"{__version__} at {SCRIPT}, on Python {sys.version.split()[0]}"
+    status, version = program_answer("git", "--version")
+    if status or tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 27):
+        found = "not found" if status else version
+        yield "warn", "git", f"{found}. Install git 2.27 or newer for checkpoints and worktrees."
+    else:
+        yield "ok", "git", version
+    if not importlib.util.find_spec("_curses"):
+        yield "warn", "curses", "missing, so the selector is a plain list. Install Python's curses."
+
+
+def check_stores() -> Iterator[tuple[str, str, str]]:
+    survey = look_around(True)
+    rows = survey.rows(slow=False)
+    found = count(len(survey.catalog.conversations), "conversation")
+    advice = "" if rows else ". If they are elsewhere, set CLAUDE_CONFIG_DIR."
+    yield "ok", "Conversations", f"{found} in {claude_home()}{advice}"
+    period, expiring = (
+        f"Claude deletes them after {cleanup_days():g} days",
+        sum(bool(r.warning) for r in rows),
+    )
+    if expiring:
+        advice = f"Run `{orc_line('keep', '--all')}`, or raise cleanupPeriodDays in settings.json."
+        yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
+    else:
+        yield "ok", "Clean-up", f"{period} (cleanupPeriodDays)"
+    for label, folder, what in (
+        ("Tasks", survey.store.folder, count(len(survey.store.names()), "task")),
+        ("Kept", data_folder(), count(len(survey.catalog.kept), "conversation")),
+        ("Cache", survey.catalog.folder, byte_size(folder_size(survey.catalog.folder))),
+    ):
+        existing = folder
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        if os.access(existing, os.W_OK):
+            yield "ok", label, f"{what} in {folder}"
+        else:
+            yield "warn", label, f"{existing} is not writable. Check its owner and permissions."
+    invalid = sum(bool(row.remedies) and "fork" not in row.remedies for row in rows)
+    if invalid:
+        advice = f"Recover or remove them: {orc_line('continue', '--all', '--select')}"
+        yield "warn", "Stale", f"{count(invalid, 'session')} cannot be resumed. {advice}"
+    repair = repair_command()
+    absent = "no data, or opencode_repair.py is neither beside orc nor on PATH"
+    yield "ok", "OpenCode", f"listed through {repair[-1]}" if repair else f"not listed ({absent})"
+    yield from (("warn", "Unreadable", note) for note in survey.notes)
+
+
+def command_doctor(args: Any) -> int:
+    styles = []
+    for check in (check_machine, check_client, check_stores):
+        for style, label, text in check():
+            styles.append(style)
+            mark = paint({"ok": "✓", "warn": "⚠", "bad": "✗"}[style], style)
+            write_line(f"{mark} {label:14} {one_line(text)}")
+    return FAILED if "bad" in styles else DONE
+
+
+# Each shell passes the words so far to `orc _complete`, which prints what may come next.
+COMPLETION_SCRIPTS = {
+    "bash": """_orc() {
+    local word
+    COMPREPLY=()
+    while IFS= read -r word; do
+        COMPREPLY+=("$(printf %q "$word")")
+    done < <(ORC _complete "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null)
+}
+complete -o default -F _orc orc orc.py""",
+    "zsh": """#compdef orc orc.py
+_orc() {
+    local -a found
+    found=(${(f)"$(ORC _complete "${(@)words[2,CURRENT]}" 2>/dev/null)"})
+    if (( $#found )); then compadd -U -- $found; else _files; fi
+}
+if [[ $funcstack[1] == _orc ]]; then
+    _orc "$@"
+else
+    (( $+functions[compdef] )) || { autoload -Uz compinit && compinit -i }
+    compdef _orc orc orc.py
+fi""",
+    "fish": """function __orc_complete
+    set -l words (commandline -opc)
+    set -l current (commandline -ct)
+    set -e words[1]
+    set -l found (ORC _complete $words "$current" 2>/dev/null)
+    if set -q found[1]; printf '%s\\n' $found; else; __fish_complete_path "$current"; end
+end
+complete -c orc -f -a '(__orc_complete)'
+complete -c orc.py -f -a '(__orc_complete)'""",
+}
+
+
+def command_completion(args: Any) -> int:
+    print(COMPLETION_SCRIPTS[args.shell].replace("ORC", orc_line()))
+    return DONE
+
+
+# Command line #####################################################################################
+
+Argument = tuple[tuple[str, ...], Json]
+
+
+class Command(NamedTuple):
+    run: Callable[[Any], int]
+    help: str
+    arguments: Sequence[Argument] = ()
+    exclusive: Sequence[str] = ()  # flags of which only one may be given
+
+
+def option(names: str, text: str, value: str = "", **more: Any) -> Argument:
+    """A switch, or with `value` (its name in the help) an option or a positional argument."""
+    kind = {"metavar": value} if value else {"action": "store_true"}
+    return tuple(names.split()), {"help": text, **kind, **more}
+
+
+def checked(check: Callable[[Any], T]) -> Callable[[str], T]:
+    def convert(text: str) -> T:
+        import argparse
+
+        try:
+            return check(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"should be {error}") from None
+
+    return convert
+
+
+TASK = option("id", "a task: TASK-001, task-1 or 1", "ID")
+TASKS = option("id", "tasks: TASK-001, task-1 or 1", "ID", nargs="+")
+QUERY = option("query", "words of the title, folder or branch", "QUERY", nargs="*")
+ALL = option("--all", "every project, not only this one")
+AS_JSON = option("--json", "print JSON")
+LIMIT = option("--limit", "at most this many rows", "N", type=checked(as_count))
+DETACH = option("--detach", "run in the background")
+DRY_RUN = option("--dry-run", "say what would change, and change nothing")
+ALLOW = option("--allow", "tools to permit, such as 'Bash(npm test:*)'", "TOOLS", action="append")
+BUDGET = option("--budget", "stop once this much is spent", "USD", type=checked(as_positive_amount))
+
+COMMANDS = {
+    "continue": Command(
+        command_continue,
+        "pick a session and resume it; arguments after -- go to claude",
+        [
+            QUERY,
+            ALL,
+            option("--session", "this session, by id or unique prefix, in any project", "ID"),
+            option("--continue-worktree", "this worktree's newest session", "NAME"),
+            option("--select", "show the selector even for one valid session"),
+            option("--non-interactive", "never ask; fail if the choice is not clear"),
+            option("--print", "print the command instead of running it"),
+        ],
+        exclusive=("--session", "--continue-worktree"),
+    ),
+    "list": Command(
+        command_list,
+        "list sessions, newest activity first",
+        [QUERY, ALL, option("--hidden", "also the rows that were removed"), LIMIT, AS_JSON],
+    ),
+    "search": Command(
+        command_search,
+        "find a conversation by what was said",
+        [
+            option("text", "each must occur; quote a phrase", "TEXT", nargs="+"),
+            ALL,
+            option("--deep", "also thinking, tool calls, tool output and subagents"),
+            LIMIT,
+            AS_JSON,
+        ],
+    ),
+    "keep": Command(
+        command_keep,
+        "protect conversations from Claude's clean-up, or list the kept ones",
+        [
+            option("id", "conversations, by id or unique prefix", "ID", nargs="*"),
+            option("--all", "every conversation of every project"),
+            option("--forget", "stop keeping them"),
+        ],
+    ),
+    "log": Command(
+        command_log,
+        "read a task's log or any conversation",
+        [
+            option("id", "a task, or a conversation's id or unique prefix", "ID"),
+            option("-f --follow", "go on printing as it grows"),
+            option("--markdown", "as Markdown"),
+        ],
+    ),
+    "new": Command(
+        command_new,
+        "create a task and print its id",
+        [
+            option("title", "what Claude is to do", "TITLE"),
+            option("--spec", "files that describe it", "FILE", nargs="+", action="extend"),
+            option("--weight", "trivial, small (default), medium or large", "W"),
+            option("--dir", "the folder to work in (default: this one)", "DIR"),
+            option("--model", "Claude's model", "M"),
+            option("--permission-mode", "Claude's mode (default: acceptEdits)", "M"),
+            ALLOW,
+            option("--max-iterations", "for each phase (default: 30)", "N"),
+            BUDGET,
+            option("--worktree", "work in a git worktree of its own"),
+            option("--run", "start it now"),
+            option("--queue", "add it to the queue"),
+        ],
+        exclusive=("--run", "--queue"),
+    ),
+    "run": Command(
+        command_run,
+        "run a task",
+        [
+            TASK,
+            DETACH,
+            option("--no-worktree", "run in its folder, though it asked for a worktree"),
+        ],
+    ),
+    "pause": Command(
+        command_pause,
+        "pause a task once its running tool is done",
+        [
+            TASK,
+            option(
+                "--timeout",
+                "stop it hard after this long (default: 60)",
+                "SECONDS",
+                type=checked(as_amount),
+                default=PAUSE_SECONDS,
+            ),
+        ],
+    ),
+    "resume": Command(
+        command_run,
+        "continue a task's own conversation",
+        [
+            TASK,
+            option("--force", "take it over from a running orc"),
+            option("--message", "an answer, or a follow-up", "TEXT"),
+            ALLOW,
+            BUDGET,
+            DETACH,
+        ],
+    ),
+    "attach": Command(command_attach, "pause a task and talk to its Claude yourself", [TASK]),
+    "show": Command(
+        command_show, "show a task, its checkpoints and what to do next", [TASK, AS_JSON]
+    ),
+    "session": Command(
+        command_session,
+        "show, copy or open a task's conversation",
+        [TASK, option("--copy", "copy its id"), option("--open", "open it in Claude"), AS_JSON],
+        exclusive=("--copy", "--open", "--json"),
+    ),
+    "diff": Command(
+        command_diff, "show all that a task changed", [TASK, option("--stat", "only a summary")]
+    ),
+    "merge": Command(command_merge, "merge a task's worktree into the branch it began on", [TASK]),
+    "rewind": Command(
+        command_rewind,
+        "put a task and its files back to a checkpoint",
+        [
+            TASK,
+            option(
+                "checkpoint", "its number (default: the last that differs)", "CHECKPOINT", nargs="?"
+            ),
+            DRY_RUN,
+        ],
+    ),
+    "rm": Command(
+        command_rm,
+        "remove a task and its worktree",
+        [TASK, option("--force", "even with unmerged work, which is kept under a ref")],
+    ),
+    "clean": Command(command_clean, "remove the worktrees of merged tasks", [DRY_RUN]),
+    "queue": Command(command_queue, "show the queue", [AS_JSON]),
+    "queue add": Command(command_queue_add, "add tasks to the queue", [TASKS]),
+    "queue remove": Command(command_queue_remove, "take tasks out of the queue", [TASKS]),
+    "queue run": Command(
+        command_queue_run,
+        "work until the queue is empty",
+        [
+            option(
+                "--parallel",
+                "tasks at a time (default: 2)",
+                "N",
+                type=checked(as_positive),
+                default=2,
+            ),
+            option(
+                "--slice",
+                "suspend a task after this long if others wait",
+                "MINUTES",
+                type=checked(as_positive_amount),
+            ),
+        ],
+    ),
+    "serve": Command(
+        command_serve,
+        "serve the web page, and dispatch the queue",
+        [
+            option(
+                "--port",
+                "default: ORC_PORT, else 8080 or the next free one",
+                "PORT",
+                type=checked(as_port),
+            ),
+            option("--open", "open it in a browser"),
+            option("--stop", "stop this project's server"),
+        ],
+    ),
+    "doctor": Command(command_doctor, "check the client, git and the stores"),
+    "completion": Command(
+        command_completion,
+        "print a completion script",
+        [option("shell", "bash, zsh or fish", "SHELL", choices=tuple(COMPLETION_SCRIPTS))],
+    ),
+}
+
+
+def overview() -> str:
+    lines = [f"  {name:14}{command.help}" for name, command in COMMANDS.items()]
+    head = "usage: orc COMMAND [OPTIONS]\n\nFind, check and resume coding agents' conversations."
+    tail = "Each command has --help. `orc --version` prints the version."
+    return "\n".join([head, "", *lines, "", tail])
+
+
+def split_command(words: list[str]) -> tuple[str, list[str]]:
+    length = 2 if " ".join(words[:2]) in COMMANDS else 1
+    return " ".join(words[:length]), words[length:]
+
+
+def build_parser(name: str) -> "argparse.ArgumentParser":
+    import argparse
+
+    command = COMMANDS[name]
+    formatter = functools.partial(argparse.HelpFormatter, width=min(terminal_size()[1], 100) - 2)
+    related = [other for other in COMMANDS if other.startswith(f"{name} ")]
+    parser = argparse.ArgumentParser(
+        f"orc {name}",
+        description=command.help,
+        epilog=f"See also: {', '.join(related)}" if related else None,
+        formatter_class=formatter,
+        allow_abbrev=False,
+    )
+    group = parser.add_mutually_exclusive_group() if command.exclusive else parser
+    for names, details in command.arguments:
+        (group if names[0] in command.exclusive else parser).add_argument(*names, **details)
+    return parser
+
+
+def completions(words: list[str]) -> list[str]:
+    """What may stand in the place of the last word."""
+    *before, current = words or [""]
+    name, rest = split_command(before)
+    flag = rest[-1] if rest else ""
+    arguments = COMMANDS[name].arguments if name in COMMANDS else ()
+    fixed = {"--weight": PHASES, "--permission-mode": PERMISSION_MODES}
+    found: Iterable[str] = ()
+    if not before:
+        found = [*(name for name in COMMANDS if " " not in name), "--help", "--version"]
+    elif flag in fixed:
+        found = fixed[flag]
+    elif flag == "--continue-worktree":
+        found = filter(None, (row.worktree for row in look_around(False).rows(slow=False)))
+    elif current.startswith("-"):
+        found = ["--help", *(each for names, _ in arguments for each in names)]
+    elif flag == "--session" or name in ("log", "keep"):
+        rows = look_around(False).rows(slow=False)
+        found = [row.id for row in rows if name != "keep" or row.kind == "conversation"]
+    elif any(flag in names and "metavar" in details for names, details in arguments):
+        found = ()
+    elif TASK in arguments or TASKS in arguments:
+        found = Store.around(working_folder()).names()
+    elif not rest:
+        found = [other.split()[1] for other in COMMANDS if other.startswith(f"{name} ")]
+        found += COMPLETION_SCRIPTS if name == "completion" else ()
+    fitting = (word for word in found if word.lower().startswith(current.lower()))
+    return [word for word in dict.fromkeys(fitting) if word.isprintable()]
+
+
+def dispatch(words: list[str]) -> int:
+    name, rest = split_command(words)
+    if name in ("-h", "--help", "help"):
+        if split_command(rest)[0] in COMMANDS:
+            return dispatch([*rest, "--help"])
+        print(overview())
+        return DONE
+    if name in ("-V", "--version"):
+        print(f"orc {__version__}")
+        return DONE
+    # These three are how orc calls itself, and are no part of its interface.
+    if name == "_complete":
+        sys.stdout.writelines(f"{word}\n" for word in completions(rest))
+        return DONE
+    if name == "_runner" and len(rest) == 3:
+        return run_detached(*rest)
+    if name == "_server" and len(rest) == 1:
+        serve(Store(rest[0]), None, lambda link, ours: None, dispatch=False)
+        return DONE
+    if name not in COMMANDS:
+        import difflib
+
+        close = "".join(
+            f" Did you mean `{c}`?" for c in difflib.get_close_matches(name, COMMANDS, 1)
+        )
+        problem = f"unknown command `{name}`.{close}" if name else "give a command."
+        raise OrcError(f"{problem}\n\n{overview()}", "usage")
+    extra: list[str] = []
+    if name == "continue" and "--" in rest:
+        rest, extra = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
+    parser = build_parser(name)
+    args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
+    args.extra = extra
+    return COMMANDS[name].run(args)
+
+
+def main(argv: Optional[Sequence[str]] = None) -> int:
+    """Run one command, given its words without the program's name. Returns the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        status = dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except SystemExit as leaving:  # argparse's
+        return leaving.code if isinstance(leaving.code, int) else FAILED
+    except KeyboardInterrupt:
+        return CANCELLED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
+        return DONE
+    except (OSError, OrcError) as error:
+        with contextlib.suppress(OSError):
+            notice(f"orc: {explain(error)}")
+        return {"usage": BAD_USAGE, "cancelled": CANCELLED}.get(getattr(error, "kind", ""), FAILED)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

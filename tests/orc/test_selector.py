@@ -1,0 +1,131 @@
+import random
+
+import orc
+
+SIZE = (24, 80)
+NOW = orc.parse_time("2026-01-25T12:00:00Z")
+
+
+def row(name, **fields):
+    moment = "2026-01-25T10:00:00.000Z"
+    return orc.Session(
+        name, "conversation", name, name, "/p", None, None, moment, moment, project="/p"
+    )._replace(**fields)
+
+
+STALE = row(
+    "deft-lemur",
+    kind="orbital",
+    worktree="deft-lemur",
+    branch="feature/new-thing",
+    specs=("docs/plans/story-1.md",),
+    reason="Worktree directory not found",
+    remedies=("remove",),
+)
+
+
+def picker(*rows):
+    return orc.with_rows(orc.Picker([], [], [], now=NOW), list(rows))
+
+
+def press(state, *keys):
+    for key in keys:
+        state = orc.scrolled(orc.update(state, key), SIZE)
+    return state
+
+
+def text(state, size=SIZE):
+    return "\n".join("".join(piece for piece, _ in line) for line in orc.view(state, size))
+
+
+def test_it_shows_what_the_picture_shows():
+    state = picker(STALE, row("Main session"))
+    for part in (
+        "[1] ⎇ deft-lemur (worktree)",
+        "Branch: feature/new-thing",
+        "Specs: docs/plans/story-1.md",
+        "2 hours ago",
+        "⚠ Worktree directory not found",
+        "[2] Main session",
+        "✓ Valid",
+        "q quit",
+    ):
+        assert part in text(state)
+    assert {
+        style for line in orc.row_lines(state, 0, 80) for piece, style in line[1:] if piece.strip()
+    } == {"grey"}
+
+
+def test_navigation_stops_at_both_ends():
+    state = picker(*map(row, "abc"))
+    assert [
+        press(state, *keys).cursor
+        for keys in (["up"], ["j"], ["down"] * 5, ["end", "k"], ["page-down"], ["G", "home"], ["3"])
+    ] == [0, 1, 2, 1, 2, 0, 2]
+
+
+def test_selecting_a_valid_session():
+    state = press(picker(row("a"), row("b")), "j", "enter")
+    assert (state.effect, state.row.id) == ("resume", "b")
+
+
+def test_an_invalid_session_opens_the_dialog_which_defaults_to_no():
+    state = press(picker(STALE), "enter")
+    assert state.effect is None and "Remove Stale Session?" in text(state)
+    for keys in (["enter"], ["n"], ["esc"], ["h", "l", "enter"]):
+        assert (press(state, *keys).mode, press(state, *keys).effect) == ("list", None)
+    for keys in (["y"], ["Y"], ["left", "enter"], ["tab", "enter"]):
+        assert press(state, *keys).effect == "remove"
+
+
+def test_cancelling():
+    assert {press(picker(row("a")), key).effect for key in ("q", "esc", "ctrl-c")} == {"quit"}
+
+
+def test_the_filter_takes_letters_as_text_and_content_matches_come_after():
+    state = press(picker(row("one"), row("jq quirk"), row("three")), *"/jq q")
+    assert [each.id for each in state.shown] == ["jq quirk"] and state.effect is None
+    state = orc.refiltered(state._replace(passages={"one": "said jq q"}), state.row)
+    assert [each.id for each in state.shown] == ["jq quirk", "one"]
+    assert len(press(state, "esc").shown) == 3
+
+
+def test_any_keys_at_any_size_give_a_screen_that_fits():
+    rng = random.Random(1)
+    names = ["認証" * 60, "a\x1b[31m\0\n", "👩‍👩‍👧 e\u0301", "\ud83d", "", "plain"]
+    rows = [
+        row(
+            rng.choice(names),
+            id=str(n),
+            **rng.choice(
+                [
+                    {},
+                    {"warning": "soon"},
+                    {"reason": names[0], "remedies": ("rebuild", "main", "move", "remove")},
+                ]
+            ),
+        )
+        for n in range(60)
+    ]
+    keys = [
+        *"jk/?qyna sp認5",
+        "enter",
+        "esc",
+        "tab",
+        "up",
+        "down",
+        "end",
+        "home",
+        "page-down",
+        "backspace",
+        "ctrl-w",
+    ]
+    state, turns = picker(*rows), [orc.Turn("prompt", name * 9) for name in names]
+    for _ in range(3000):
+        size = rng.randrange(1, 50), rng.randrange(1, 200)
+        state = orc.scrolled(orc.update(state, rng.choice(keys)), size)
+        lines = ["".join(piece for piece, _ in line) for line in orc.view(state, size, turns)]
+        assert len(lines) == size[0]
+        assert all(orc.width(line) <= size[1] and orc.printable(line) == line for line in lines)
+        if state.row and state.mode == "list" and size[0] >= 10 and size[1] >= 40:
+            assert any(line.startswith(f"❯ [{state.cursor + 1}]") for line in lines)
