@@ -1092,8 +1092,8 @@ def pids_by_lsof(paths: list[str]) -> list[int]:
 
 # Request ##########################################################################################
 
-# In the metadata of a part that a repair edited: the refusals that the edit answered. A refusal
-# stays in storage, and this tells it from a later one with the same words.
+# In a part's metadata: the refusals that a repair has answered. A refusal stays in storage, and
+# this tells it from a later one with the same words.
 REPAIR_NOTE = "opencodeRepair"
 NOT_ABOUT_THE_SESSION = (
     r"(?i)credit balance|billing|quota|usage limit|rate.?limit|api.?key|insufficient"
@@ -1170,10 +1170,16 @@ def is_refusal(message: Message) -> bool:
     return bool(invalid) and not re.search(NOT_ABOUT_THE_SESSION, words)
 
 
+def answered_refusals(history: History) -> list[str]:
+    parts = (part for message in history.messages for part in message.parts)
+    notes = (member(part.data.get("metadata"), REPAIR_NOTE, dict) for part in parts)
+    return [name for note in notes for name in member(note, "answers", str).split()]
+
+
 class Request:
     """What the next prompt would send, and to whom."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, refusal: Optional[str] = None) -> None:
         self.history, self.setting = history, history.setting
         self.client = history.setting.client
         self.sent = [message for message in after_compaction(history) if is_sent(message)]
@@ -1191,25 +1197,13 @@ class Request:
                 self.refusals.append(message)
             elif steps_of(message) or message.data.get("finish"):
                 break
-        self.refusal = ""  # the words of the last one, unless a repair has answered it
-        if self.refusals and self.refusals[0].key.id not in self.answered(history.messages):
-            self.refusal = error_words(self.refusals[0])
+        self.refusal = refusal or ""  # the last one's words, unless a repair has answered it
+        if refusal is None and self.refusals:
+            if self.refusals[0].key.id not in answered_refusals(history):
+                self.refusal = error_words(self.refusals[0])
 
     def of_type(self, *types: str) -> list[tuple[Message, Part]]:
         return [pair for kind in types for pair in self.parts.get(kind, ())]
-
-    def answered(self, messages: Iterable[Message]) -> list[str]:
-        notes = (
-            member(p.data.get("metadata"), REPAIR_NOTE, dict) for m in messages for p in m.parts
-        )
-        return [name for note in notes for name in member(note, "answers", str).split()]
-
-    def noted(self, data: Json) -> Json:
-        """A part's data, marked as the answer to the present refusals."""
-        if not self.refusals:
-            return data
-        note = {"answers": " ".join(message.key.id for message in self.refusals[:8])}
-        return {**data, "metadata": {**member(data, "metadata", dict), REPAIR_NOTE: note}}
 
     def sends_seals(self, message: Message) -> bool:
         """Since 1.1, a model's signatures go to that same model only."""
@@ -1259,16 +1253,13 @@ def without(data: Json, provider: str, *names: str) -> Json:
     return {**data, "metadata": {**metadata, provider: fields}}
 
 
-def unsigned(request: Request, part: Part) -> Edit:
-    return Edit(
-        part.key, request.noted(without(part.data, "anthropic", "signature", "redactedData"))
-    )
+def unsigned(part: Part) -> Edit:
+    return Edit(part.key, without(part.data, "anthropic", "signature", "redactedData"))
 
 
-def as_text_part(data: Json, text: str) -> Json:
-    kept: Json = {name: data[name] for name in ("id", "sessionID", "messageID", "time") if name in data}
-    note = {k: v for k, v in member(data, "metadata", dict).items() if k == REPAIR_NOTE}
-    return {**kept, "type": "text", "text": text, **({"metadata": note} if note else {})}
+def as_text(part: Part, text: str) -> Edit:
+    kept = {k: v for k, v in part.data.items() if k in ("id", "sessionID", "messageID", "time")}
+    return Edit(part.key, {**kept, "type": "text", "text": text})
 
 
 def half_written(request: Request) -> Findings:
@@ -1470,16 +1461,14 @@ def refused_signatures(request: Request) -> Findings:
             said = (
                 "The provider refused a well-formed signature: another account or endpoint made it."
             )
-            yield from (at_part(part, said, plan, unsigned(request, part)) for part in own)
+            yield from (at_part(part, said, plan, unsigned(part)) for part in own)
             return
         culprits = [part for _, part in foreign]
     sent = {part.key for part in culprits}
     for message, part in foreign:
         # Under another model's name, only 1.0 would send it on to Claude.
         direct = part.key in sent and (request.refusal or "claude" in message.model.lower())
-        yield at_part(
-            part, said, plan, unsigned(request, part), clients=ANY_CLIENT if direct else "A"
-        )
+        yield at_part(part, said, plan, unsigned(part), clients=ANY_CLIENT if direct else "A")
 
 
 def half_surrogates(request: Request) -> Findings:
@@ -1493,7 +1482,7 @@ def half_surrogates(request: Request) -> Findings:
             )
             whole = part._replace(data=data)
             # A signature would no longer fit the text.
-            edit = unsigned(request, whole) if seal(part) else whole.changed()
+            edit = unsigned(whole) if seal(part) else whole.changed()
             said, plan = (
                 "Text holds half of an emoji, which is not valid JSON.",
                 "Replace it with U+FFFD.",
@@ -1598,7 +1587,7 @@ def refused_images(request: Request) -> Findings:
                 part,
                 f"An image {fault}.",
                 plan,
-                Edit(part.key, mended or as_text_part(part.data, note)),
+                Edit(part.key, mended) if mended else as_text(part, note),
             )
     for _, part in request.of_type("tool"):
         state = part.state
@@ -1662,7 +1651,7 @@ def empty_replies(request: Request) -> Findings:
                 part,
                 said,
                 "Make the reasoning plain text.",
-                Edit(part.key, as_text_part(part.data, part.text)),
+                as_text(part, part.text),
             )
         for part in () if thoughts else step:
             clients = ANY_CLIENT if any(each.text for each in step) else "A"  # later ones drop ""
@@ -1696,7 +1685,7 @@ def altered_thinking(request: Request) -> Findings:
         before = next((p for p in reversed(parts[:index]) if p.text or p.type != "text"), None)
         after = next((p for p in parts[index + 1 :] if p.text or p.type != "text"), None)
         beside = [each in thinking for each in (before, after)]
-        space = Edit(part.key, request.noted({**part.data, "text": " "}))
+        space = part.changed(text=" ")
         if part.type == "text" and all(beside):
             said = "The client drops an empty text between two thinking blocks, which joins them."
             found.append(at_part(part, said, "Make it one space.", space, clients="ABC"))
@@ -1710,13 +1699,13 @@ def altered_thinking(request: Request) -> Findings:
     if re.search(MODIFIED_THINKING, request.refusal) and not any(
         request.client in each.clients for each in found
     ):
-        untried = any(part.text == " " for part in parts) and not request.answered([message])
+        untried = any(part.text == " " for part in parts) and not answered_refusals(request.history)
         lost = lost or not untried
     if not lost:
         yield from found
     for part in thinking if lost else ():
         said = "The last reply's thinking cannot be sent back as the provider made it."
-        yield at_part(part, said, "Remove its signature; keep the text.", unsigned(request, part))
+        yield at_part(part, said, "Remove its signature; keep the text.", unsigned(part))
 
 
 def encrypted_reasoning(request: Request) -> Findings:
@@ -1734,16 +1723,14 @@ def encrypted_reasoning(request: Request) -> Findings:
                 part,
                 said,
                 "Drop the encrypted copy and its item id; keep the text.",
-                Edit(part.key, request.noted(data)),
+                Edit(part.key, data),
             )
 
 
 def reasoning_details(request: Request) -> Findings:
     for _, part in request.of_type("reasoning", "text", "tool"):
         if "reasoning_details" in member(part.data.get("metadata"), "openrouter", dict):
-            edit = Edit(
-                part.key, request.noted(without(part.data, "openrouter", "reasoning_details"))
-            )
+            edit = Edit(part.key, without(part.data, "openrouter", "reasoning_details"))
             yield at_part(
                 part,
                 "OpenRouter refuses the stored reasoning details.",
@@ -1773,7 +1760,7 @@ def provider_material(request: Request) -> Findings:
         metadata = member(part.data, "metadata", dict)
         kept = {k: v for k, v in metadata.items() if k == "providerExecuted"}
         if any(value for name, value in metadata.items() if name not in (*kept, REPAIR_NOTE)):
-            edit = Edit(part.key, request.noted({**part.data, "metadata": kept}))
+            edit = part.changed(metadata=kept)
             yield at_part(
                 part, "It carries a provider's own material.", "Remove that; keep the text.", edit
             )
@@ -1915,33 +1902,55 @@ def plan_repair(history: History, force: bool) -> Plan:
     """Every cause that the session would meet; with `force`, every risk too."""
     diagnosis = diagnose(history)
     stuck = diagnosis.health == "stuck"
+    needs_flag = [each for each in diagnosis.findings if each.manual]
     if diagnosis.unexplained and not force:
-        return Plan(diagnosis, [each for each in diagnosis.findings if each.manual], history)
-    mending = stuck or (force and diagnosis.health == "at_risk")
-    request, planned = Request(history), []
-    for rule in (LAST_RESORT, *RULES) if diagnosis.unexplained else RULES:
-        if not mending and not (rule.name == "moved-directory" and history.setting.new_directory):
-            continue
-        found = findings_of(rule, request) if stuck or rule.scope != "stuck" else []
-        found = [
-            f
-            for f in found
-            if is_met(rule, f, request)
-            or ((force or not mending or f.rule == "moved-directory") and not f.manual)
-        ]
+        return Plan(diagnosis, needs_flag, history)
+    if stuck or (force and diagnosis.health == "at_risk"):
+        rules = [rule for rule in RULES if stuck or rule.scope != "stuck"]
+    else:
+        named = history.setting.new_directory
+        rules = [rule for rule in RULES if named and rule.find is moved_directory]
+    rules = [LAST_RESORT] * diagnosis.unexplained + rules
+    planned, result = apply_rules(rules, history, Request(history).refusal, force)
+    if not planned:
+        return Plan(diagnosis, needs_flag if stuck or force else [], history)
+    # One edit can lay another fault bare: a reply may be empty once its part is unsigned.
+    more = planned
+    while more:
+        more, result = apply_rules([r for r in rules if r.scope == "claude"], result, "", force)
+        planned = planned + more
+    return Plan(diagnosis, planned, with_refusals_answered(result, planned))
+
+
+def apply_rules(
+    rules: list[Rule], history: History, refusal: str, force: bool
+) -> tuple[list[Finding], History]:
+    request, planned = Request(history, refusal), []
+    for rule in rules:
+        anyway = force or rule.find is moved_directory  # naming the new folder is consent enough
+        found = findings_of(rule, request)
+        found = [f for f in found if is_met(rule, f, request) or (anyway and not f.manual)]
         if found:
             planned += found
             history = history.edited(edit for finding in found for edit in finding.edits)
-            # The refusal that led here still counts for the rules to come.
-            refusals, words = request.refusals, request.refusal
-            request = Request(history)
-            request.refusals, request.refusal = (
-                refusals or request.refusals,
-                words or request.refusal,
-            )
-    if not planned:
-        planned = [each for each in diagnosis.findings if each.manual and (stuck or force)]
-    return Plan(diagnosis, planned, history)
+            request = Request(history, refusal)
+    return planned, history
+
+
+def with_refusals_answered(history: History, planned: list[Finding]) -> History:
+    """Leave REPAIR_NOTE where the stored refusal would otherwise be blamed on what is left."""
+    request = Request(history)
+    spaced = any(finding.rule == "altered-thinking" for finding in planned)
+    if not request.refusal or not (spaced or diagnose(history).health == "stuck"):
+        return history
+    edited = {finding.part for finding in planned}
+    parts = [part for message in history.messages for part in message.parts]
+    parts = [part for part in parts if part.type in ("reasoning", "text", "tool")]
+    note = {"answers": " ".join(message.key.id for message in request.refusals[:8])}
+    return history.edited(
+        part.changed(metadata={**member(part.data, "metadata", dict), REPAIR_NOTE: note})
+        for part in sorted(parts, key=lambda part: part.key.id in edited)[-1:]
+    )
 
 
 def spoken_content(history: History) -> set[str]:

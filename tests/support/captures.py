@@ -184,4 +184,6 @@ class Capture:
             self.entry["model"],
         ]
         words += ["--cwd", self.folder] if "oracle_args" in self.entry else []
-        return self.home.run(sys.executable, script, *words, code=code).stdout
+        return self.home.run(
+            sys.executable, script, *words, code=code, env={"PYTHONPATH": str(ROOT / "tests")}
+        ).stdout
