@@ -1,0 +1,93 @@
+"""The real client's captured streams, as the Client section reads them."""
+
+import pytest
+
+import orc
+from support.home import DATA, read_jsonl
+
+
+def stream(name):
+    return read_jsonl(DATA / "claude" / "stream" / f"{name}.jsonl")
+
+
+@pytest.mark.parametrize(
+    "name, kind, words",
+    [
+        ("normal", "answered", ""),
+        ("structured-output", "answered", "mock"),
+        ("subagent", "answered", ""),
+        ("hook-stopped", "stopped", ""),
+        ("sigint", "stopped", ""),
+        ("sigterm", "failed", "exit status 143"),
+        ("api-error-400", "failed", "400"),
+        ("api-error-401", "failed", "Sign in"),
+        ("rate-limit", "failed", "429"),
+        ("resume-missing", "missing", "No conversation found"),
+    ],
+)
+def test_how_a_call_ended(name, kind, words):
+    results = [message for message in stream(name) if message["type"] == "result"]
+    outcome = orc.judge(results[-1] if results else {}, 143, "")
+    assert outcome.kind == kind and words in outcome.text
+    assert outcome.report == ("complete" if name == "structured-output" else None)
+
+
+def test_session_id_capture():
+    messages = stream("worktree")
+    (started,) = filter(None, map(orc.started_conversation, messages))
+    assert started == (messages[-1]["session_id"], "/tmp/demo-project/.claude/worktrees/task-1")
+    with pytest.raises(orc.OrcError):
+        orc.started_conversation({"type": "system", "subtype": "init", "session_id": "--flag"})
+    assert orc.UUID.match(orc.new_conversation_id())
+
+
+def test_limits_retries_and_denials():
+    assert list(filter(None, map(orc.limit_reset, stream("usage-limit-wait")))) == [1798200181]
+    assert orc.limit_reset({"rate_limit_info": {"status": "rejected", "resetsAt": 5}}) == 5
+    assert orc.limit_reset({"rate_limit_info": {"status": "allowed", "resetsAt": 5}}) is None
+    assert [attempt for attempt, _ in filter(None, map(orc.retry_notice, stream("api-retry")))] == [
+        1,
+        2,
+    ]
+    assert orc.denied_calls(stream("permission-denied")[-1]) == [
+        ("Write /tmp/demo-project/denied.txt", ["Edit(//tmp/demo-project/denied.txt)"])
+    ]
+
+
+@pytest.mark.parametrize(
+    "command, rules",
+    [
+        ("python3 -m pytest 2>&1", ["Bash(python3:*)"]),
+        ("git add -A && git commit -m 'a; b'", ["Bash(git add:*)", "Bash(git commit:*)"]),
+        ("git -C x status", ["Bash(git:*)"]),
+        ("echo $(id) > x", ["Bash"]),
+        ("X=1 make", ["Bash"]),
+    ],
+)
+def test_the_rule_that_would_permit_a_command(command, rules):
+    assert orc.permitting_rules("Bash", {"command": command}) == rules
+
+
+def test_continuation_prompt_construction():
+    task = orc.Task("TASK-001", "/p")
+    task.title, task.phase, task.iteration = "/clear the cache", "implement", 4
+    task.last_summary, task.pending, task.summaries = (
+        "Modified auth.go",
+        "Use SQLite",
+        {"spec": "The plan"},
+    )
+    prompt = orc.continuation_prompt(task, resumed=True)
+    assert all(
+        part in prompt
+        for part in (
+            "iteration 4 of the implement phase",
+            "Modified auth.go",
+            "Use SQLite",
+            "check their state",
+        )
+    )
+    prompt = orc.phase_prompt(task, {"a.md": "The spec"})
+    assert (
+        all(part in prompt for part in (task.title, "The plan", "a.md", "The spec"))
+        and prompt[0] != "/"
+    )

@@ -1,0 +1,145 @@
+import signal
+import time
+
+import orc
+from support.home import wait_for
+
+WAIT = {"until": "go"}
+
+
+def queue(home, number, *flags):
+    return [home.new(f"Job {n}", "--queue", *flags) for n in range(number)]
+
+
+def statuses(home):
+    return [task.status for task in orc.Store(str(home.project)).tasks()]
+
+
+def order(home):
+    return [int(call["args"][call["args"].index("--name") + 1][5:8]) for call in home.calls()]
+
+
+def test_first_in_first_out_and_one_failure_stops_no_other(home):
+    for _ in range(4):
+        home.new()
+    home.orc("queue", "add", 3, 1, 4, 2)
+    home.orc("queue", "remove", 4)
+    assert "not in the queue" in home.orc("queue", "remove", 4, code=1).stderr
+    assert [task["task_id"] for task in home.json("queue")] == ["TASK-003", "TASK-001", "TASK-002"]
+    home.steps({"crash": 7})
+    assert "exit status 7" in home.orc("queue", "run", code=1).stdout
+    assert order(home) == [3, 1, 2] and statuses(home) == [
+        "completed",
+        "completed",
+        "failed",
+        "created",
+    ]
+    assert home.json("queue") == [] and "empty" in home.orc("queue", "run").stderr
+
+
+def test_two_dispatchers_keep_the_limit_and_start_each_task_once(home):
+    queue(home, 5, "--worktree")
+    home.steps(default=WAIT)
+    dispatchers = [home.start("queue", "run") for _ in range(2)]
+    wait_for(lambda: len(home.calls()) == 2)
+    time.sleep(0.5)
+    assert statuses(home) == ["running"] * 2 + ["queued"] * 3
+    home.release()
+    assert [child.wait(60) for child in dispatchers] == [0, 0]
+    assert sorted(order(home)) == [1, 2, 3, 4, 5] and all(
+        "--worktree" in call["args"] for call in home.calls()
+    )
+
+
+def test_tasks_that_share_a_folder_take_turns(home):
+    (home.project / "src").mkdir()
+    (
+        home.new("One", "--queue"),
+        home.new("Two", "--queue", "--dir", "src"),
+        home.new("Three", "--queue", "--worktree"),
+    )
+    home.steps(default=WAIT)
+    child = home.start("queue", "run", "--parallel", 3)
+    wait_for(lambda: len(home.calls()) == 2)
+    assert statuses(home) == ["running", "queued", "running"]
+    home.release()
+    assert child.wait(60) == 0
+
+
+def test_a_usage_limit_suspends_and_everything_waits(home):
+    queue(home, 2)
+    reset = time.time() + 3
+    limit = {
+        "type": "system",
+        "subtype": "api_retry",
+        "attempt": 1,
+        "usage_limit": {"resets_at": reset},
+    }
+    home.steps({"emit": [limit], "think": 60})
+    assert "Waiting for the usage limit to reset at" in home.orc("queue", "run").stdout
+    assert order(home) == [1, 1, 2] and "--resume" in home.calls()[1]["args"]
+    assert (
+        orc.parse_time([e for e in home.events() if e["type"] == "phase"][1]["time"]) >= reset - 0.5
+    )
+
+
+def test_endless_retries_fail_the_task(home):
+    queue(home, 1)
+    home.steps(
+        {
+            "emit": [
+                {"type": "system", "subtype": "api_retry", "attempt": 11, "error_status": 529}
+            ],
+            "think": 60,
+        }
+    )
+    assert "529" in home.orc("queue", "run", code=1).stdout
+
+
+def test_a_slice_makes_way_only_while_others_wait(home):
+    queue(home, 2)
+    home.steps(WAIT, {}, {"bash": ["sleep 1.5", "true"]})
+    home.orc("queue", "run", "--parallel", 1, "--slice", 0.01)
+    assert order(home) == [1, 2, 1] and home.task()["session_id"] in home.calls()[2]["args"]
+
+
+def test_ctrl_c_pauses_all_and_a_kill_loses_nothing(home):
+    queue(home, 3, "--worktree")
+    home.steps(default=WAIT)
+    child = home.start("queue", "run")
+    home.wait_tool(), home.wait_tool("TASK-002")
+    child.send_signal(signal.SIGINT)
+    assert child.wait(30) == 3 and statuses(home) == ["queued"] * 3
+    child = home.start("queue", "run")
+    wait_for(lambda: len(home.calls()) == 4)
+    child.kill()
+    orc.signal_process(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    home.wait_status("interrupted")
+    home.release()
+    home.orc("queue", "run")
+    assert statuses(home) == ["completed"] * 3 and not (home.fake / "overlaps.jsonl").exists()
+    assert all(
+        len(orc.Store(str(home.project)).load(f"TASK-00{n}").conversations) == 1 for n in (1, 2, 3)
+    )
+
+
+def test_live_lines_and_the_bell(home, terminal):
+    queue(home, 2, "--worktree")
+    home.steps(default=WAIT)
+    screen = terminal()
+    screen.run("orc queue run")
+    screen.wait("> Bash wait")
+    home.release()
+    text = screen.wait_exit(0)
+    assert text.count("TASK-001") == 1 and text.count("completed") == 2
+    assert screen.tmux("display", "-p", "#{window_bell_flag}").strip() == "1"
+
+
+def test_listing_many_tasks_starts_no_git(home):
+    home.new("Go", "--worktree", "--run")
+    store = orc.Store(str(home.project))
+    task = store.load("TASK-001")
+    for _ in range(30):
+        orc.register(store, task)
+    home.program("git", f"touch {home.fake}/git-ran")
+    assert len(home.json("list")) == 31 and not (home.fake / "git-ran").exists()

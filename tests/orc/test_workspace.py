@@ -1,0 +1,162 @@
+"""Tasks in worktrees."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import orc
+
+WORK = {
+    "write": {"README": "changed\n", "new": "untracked\n"},
+    "bash": ["echo c > done && git add done && git commit -qm Done"],
+}
+
+
+def worked(home, step=WORK, code=0, weight="trivial"):
+    home.steps(step)
+    name = home.new("Fix the login", "--worktree", weight=weight)
+    home.orc("run", name, code=code)
+    return Path(home.task(name)["directory"])
+
+
+def test_only_the_first_launch_passes_worktree_and_the_main_checkout_stays(home):
+    path = worked(home, weight="small")
+    home.orc("resume", 1, "--message", "More")
+    first, *later = home.calls()
+    assert path.name in first["args"] and "--worktree" in first["args"] and path != home.project
+    assert {(call["cwd"], "--worktree" in call["args"]) for call in later} == {(str(path), False)}
+    assert (
+        home.git("status", "--porcelain") == ""
+        and (home.project / "README").read_text() == "hello\n"
+    )
+    assert home.json("list")[0]["worktree"] == home.task()["worktree"] == path.name
+    diff = home.orc("diff", 1).stdout
+    assert all(line in diff for line in ("+changed", "+untracked", "+c"))
+    assert "3 files changed" in home.orc("diff", 1, "--stat").stdout
+
+
+def test_worktree_session_isolation(home):
+    paths = worked(home), worked(home, {"write": {"new": "other"}})
+    assert [(path / "new").read_text() for path in paths] == ["untracked\n", "other"]
+    for name, path in enumerate(paths, 1):
+        line = home.orc("continue", "--continue-worktree", path.name, "--print").stdout
+        assert line == f"cd {path} && claude --resume {home.task(name)['session_id']}\n"
+
+
+def test_outside_a_repository(home):
+    home.new("Go", "--worktree", cwd=home.home)
+    error = home.orc("run", 1, cwd=home.home, code=1).stderr
+    assert "Can only use --worktree in a git repository" in error and "--no-worktree" in error
+    home.orc("run", 1, "--no-worktree", cwd=home.home)
+
+
+@pytest.mark.parametrize("loss", ["folder", "hollow", "pruned", "branch"])
+def test_a_lost_worktree_comes_back_with_its_uncommitted_work(home, loss):
+    path = worked(home, {**WORK, "report": "blocked"}, code=3)
+    status = home.git("status", "--porcelain", cwd=path)
+    if loss in ("pruned", "branch"):
+        home.git("worktree", "remove", "-ff", path)
+    else:
+        shutil.rmtree(path)
+    if loss == "hollow":
+        path.mkdir()
+    if loss == "branch":
+        home.git("branch", "-D", home.task()["branch"])
+    assert not home.json("list")[0]["valid"]
+    assert "is invalid" in home.orc("continue", "--continue-worktree", path.name, code=1).stderr
+    assert "+untracked" in home.orc("diff", 1).stdout
+    assert "rebuilt" in home.orc("resume", 1).stderr
+    assert home.calls()[-1]["cwd"] == str(path)
+    assert home.git("status", "--porcelain", cwd=path) == status and (path / "done").exists()
+
+
+def test_the_dialog_rebuilds_a_tasks_worktree(home, terminal):
+    path = worked(home, {**WORK, "report": "blocked"}, code=3)
+    shutil.rmtree(path)
+    screen = terminal()
+    screen.run("orc continue")
+    screen.wait("Worktree directory not found")
+    screen.keys("Enter", "r")
+    screen.wait_exit(0)
+    assert (path / "new").exists() and home.task()["status"] == "completed"
+
+
+def test_merge_then_clean(home):
+    path, unmerged = worked(home), worked(home, {"write": {"other": "x"}})
+    (home.project / "meanwhile").write_text("x")
+    home.commit("Meanwhile")
+    (home.project / "meanwhile").write_text("mine, and not in the way")
+    assert "Merged TASK-001 into main" in home.orc("merge", 1).stdout
+    assert (home.project / "new").read_text() == "untracked\n"
+    assert (
+        home.git("status", "--porcelain") == "M meanwhile"
+        and home.git("status", "--porcelain", cwd=path) == ""
+    )
+    assert "nothing that is not already in" in home.orc("merge", 1).stdout
+    assert "Would free" in home.orc("clean", "--dry-run").stdout and path.exists()
+    assert "Freed" in home.orc("clean").stdout
+    assert not path.exists() and unmerged.exists() and len(home.git("branch").splitlines()) == 2
+    assert (
+        all(row["valid"] for row in home.json("list"))
+        and "+untracked" in home.orc("diff", 1).stdout
+    )
+    assert "goes on in" in home.orc("resume", 1, "--message", "More").stderr
+
+
+def test_merging_into_a_branch_that_is_not_checked_out(home):
+    worked(home)
+    home.git("switch", "-qc", "other")
+    home.orc("merge", 1)
+    assert home.git("show", "main:new") == "untracked" and not (home.project / "new").exists()
+
+
+@pytest.mark.parametrize(
+    "obstacle, words",
+    [
+        ("conflict", "conflict in README"),
+        ("changed", "in the way (README)"),
+        ("untracked", "in the way (new)"),
+    ],
+)
+def test_a_merge_that_cannot_be_made_changes_nothing(home, obstacle, words):
+    def both_sides():
+        return [
+            home.git(*command.split(), cwd=side)
+            for side in (home.project, path)
+            for command in ("status --porcelain", "diff HEAD", "rev-parse HEAD", "worktree list")
+        ]
+
+    path = worked(home)
+    (home.project / ("new" if obstacle == "untracked" else "README")).write_text("mine\n")
+    if obstacle == "conflict":
+        home.commit("Mine")
+    before = both_sides()
+    error = home.orc("merge", 1, code=1).stderr
+    assert words in error and both_sides() == before
+    if obstacle == "conflict":  # follow the advice
+        home.run("sh", "-c", error.splitlines()[-1], code=1)
+        assert "under way" in home.orc("merge", 1, code=1).stderr
+        (path / "README").write_text("both\n")
+        home.commit("Resolve", cwd=path)
+        home.orc("merge", 1)
+        assert (home.project / "README").read_text() == "both\n"
+
+
+def test_rm_refuses_to_lose_work_and_force_leaves_a_way_back(home):
+    path = worked(home)
+    error = home.orc("rm", 1, code=1).stderr
+    assert all(line in error for line in ("M README", "A new", " Done")) and path.exists()
+    home.run("sh", "-c", home.orc("rm", 1, "--force").stdout.splitlines()[-1])
+    assert not path.exists() and home.git("show", "recovered-task-001:new") == "untracked"
+    assert "Done" in home.git("log", "--format=%s", "recovered-task-001")
+    path = worked(home, {})
+    home.orc("rm", 2)
+    assert not path.exists() and orc.registered_worktrees(str(home.project)) == []
+
+
+def test_clean_spares_work_done_after_the_merge(home):
+    path = worked(home)
+    home.orc("merge", 1)
+    (path / "later").write_text("x")
+    assert "No merged task" in home.orc("clean").stdout and path.exists()
