@@ -75,7 +75,8 @@ SCRIPT = os.path.realpath(__file__)
 class OrcError(Exception):
     """A failure told in words: the cause, then the next step.
 
-    `kind` lets an interface choose its code: invalid, missing, busy, lost, usage or cancelled.
+    `kind` lets an interface choose its code: invalid, usage, missing, busy, running (a runner
+    has the task), lost (its conversation is gone) or cancelled.
     """
 
     def __init__(self, message: str, kind: str = "invalid") -> None:
@@ -119,6 +120,11 @@ def list_folder(path: str) -> list[str]:
 def remove_file(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def is_os_text(text: str) -> bool:
+    """Whether text from a file can be a path or an argument: no NUL, no half of an emoji."""
+    return text.isprintable() or not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -893,7 +899,7 @@ def as_text(value: Any) -> str:
 
 def as_matching(pattern: str, expected: str) -> Callable[[Any], str]:
     def check(value: Any) -> str:
-        if not re.fullmatch(pattern, as_text(value)):
+        if not re.fullmatch(pattern, as_text(value)) or not is_os_text(str(value)):
             raise ValueError(expected)
         return str(value)
 
@@ -963,6 +969,7 @@ as_positive_amount = as_number(float, 1e-9, "a number above 0, such as 2.50")
 as_phase = as_choice(PHASES["large"])
 as_status = as_choice(TRANSITIONS)
 as_commit = as_matching(r"[0-9a-f]{40,64}", "a commit's full hash")
+as_path = as_matching(r"(?s).{0,4096}", "a path")
 as_branch = as_matching(r"[^-\s][^\s]*", "a branch name")
 as_tools = as_list(as_matching(r"[A-Za-z].*", "tool names, such as Bash or 'Bash(git add:*)'"))
 
@@ -993,8 +1000,8 @@ TASK_FIELDS: dict[str, tuple[tuple[str, ...], Callable[[Any], Any]]] = {
     "reason": (("reason",), as_text),
     "created_at": (("created_at",), as_time),
     "updated_at": (("updated_at",), as_time),
-    "directory": (("directory",), as_text),
-    "specs": (("spec_files",), as_list(as_text)),
+    "directory": (("directory",), as_path),
+    "specs": (("spec_files",), as_list(as_path)),
     "model": (("model",), as_matching(r"\w\S*", "a model's name")),
     "permission_mode": (("permission_mode",), as_choice(PERMISSION_MODES)),
     "allow": (("allow",), as_tools),
@@ -1004,7 +1011,7 @@ TASK_FIELDS: dict[str, tuple[tuple[str, ...], Callable[[Any], Any]]] = {
     "budget_from": (("budget_from_usd",), as_amount),
     "isolated": (("worktree",), as_flag),
     "worktree": (("worktree_name",), as_matching(r"\w[^/\0]*", "a worktree's name")),
-    "origin": (("git", "origin"), as_text),
+    "origin": (("git", "origin"), as_path),
     "branch": (("git", "branch"), as_branch),
     "base_branch": (("git", "base_branch"), as_branch),
     "base_commit": (("git", "base_commit"), as_commit),
@@ -1959,6 +1966,10 @@ def read_ending(descriptor: int, size: int) -> tuple[Json, dict[str, Json]]:
     return last, notes
 
 
+def absolute_path(text: str) -> Optional[str]:
+    return text if text.startswith("/") and len(text) <= 4096 and is_os_text(text) else None
+
+
 def summarise(path: str) -> Optional[Summary]:
     """Read from the file's two ends, whatever its size. None if it holds no conversation."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -1999,9 +2010,9 @@ def summarise(path: str) -> Optional[Summary]:
         branch = member(last, "gitBranch", str)
     generated = member(notes.get("ai-title"), "aiTitle", str)
     return Summary(
-        directory if directory.startswith("/") and "\0" not in directory else None,
-        member(worktree, "originalCwd", str) or None,
-        branch or None,
+        absolute_path(directory),
+        absolute_path(member(worktree, "originalCwd", str)),
+        branch if branch and is_os_text(branch) else None,
         member(notes.get("custom-title"), "customTitle", str)[:1000] or None,
         generated[:1000] or prompt or command[:200] or "Untitled conversation",
         sortable_time(first.get("timestamp") or last.get("timestamp"), status.st_mtime),
@@ -2207,7 +2218,7 @@ def started_conversation(message: Json) -> Optional[tuple[str, str]]:
     session_id = member(message, "session_id", str)
     if not UUID.match(session_id):
         raise OrcError("Claude Code reported no usable conversation id. Check its version.")
-    return session_id, member(message, "cwd", str)
+    return session_id, absolute_path(member(message, "cwd", str)) or ""
 
 
 def limit_reset(message: Json) -> Optional[float]:
@@ -2691,7 +2702,7 @@ def orbital_row(root: str, file: str, identity: Any, files: Any, began: Any) -> 
     moment = sortable_time(began, os.path.getmtime(source))
     name = identity if isinstance(identity, str) and re.fullmatch(r"\w{1,64}", identity) else None
     name = name or f"orbital-{zlib.crc32(json.dumps(identity).encode()):08x}"
-    specs = tuple(f for f in files if isinstance(f, str)) if isinstance(files, list) else ()
+    specs = tuple(filter(is_os_text, strings_in(files)))
     row = Session(name, "orbital", "", None, root, None, None, moment, moment)
     if began is not None and parse_time(began) is None:
         row = row._replace(warning=f"Its date, {began}, is unclear; write it with the year first")
@@ -2856,7 +2867,7 @@ def opencode_sessions(folders: Sequence[str]) -> list[Session]:
         raise OrcError("opencode_repair.py gave no list. Use the one from orc's release.") from None
     rows = []
     for item in listed:
-        name, directory = member(item, "id", str), member(item, "directory", str)
+        name, directory = member(item, "id", str), absolute_path(member(item, "directory", str))
         if not re.fullmatch(r"ses_\w+", name) or item.get("parent_id"):
             continue
         stuck = item.get("health") == "stuck"
@@ -2864,7 +2875,7 @@ def opencode_sessions(folders: Sequence[str]) -> list[Session]:
         created = sortable_time(item.get("created_at") or updated)
         title = member(item, "title", str) or name
         row = Session(
-            name, "opencode", title, name, directory or None, None, None, created, updated
+            name, "opencode", title, name, directory, None, None, created, updated
         )
         if stuck:
             reason = f"Stuck: {member(item, 'problem', str) or 'its next prompt would fail'}"
@@ -3084,10 +3095,12 @@ def task_rows(survey: Survey) -> list[Session]:
             rows += [task_row(survey, store, name) for name in store.names()]
         except OSError as error:
             survey.notes.append(explain(error))
-    activity = {c.id: c.summary.updated_at for c in survey.catalog.conversations} if rows else {}
-    for index, row in enumerate(rows):  # turns typed into Claude itself count too
-        if activity.get(row.session_id or "", "") > row.updated_at:
-            rows[index] = row._replace(updated_at=activity[row.session_id or ""])
+    summaries = {each.id: each.summary for each in survey.catalog.conversations} if rows else {}
+    for index, row in enumerate(rows):
+        summary = summaries.get(row.session_id or "")
+        if summary:  # turns typed into Claude itself count as activity too
+            latest = max(summary.updated_at, row.updated_at)
+            rows[index] = row._replace(updated_at=latest, branch=row.branch or summary.branch)
     at_home = survey.root or survey.everywhere or survey.store.root == survey.here
     return [row for row in rows if at_home or row.directory == survey.here]
 
@@ -3716,7 +3729,8 @@ class Runner:
         self.store.save(task)  # with the id, before the client can write anything under it
         self.announce()
         self.emit("phase", phase=task.phase, iteration=task.iteration, limit=self.limit)
-        self.emit("prompt", clip(prompt, 20_000))
+        said = task.pending or ("Continue." if task.briefed and resuming else task.title)
+        self.emit("prompt", clip(prompt, 20_000), said=said)
         call = Call(self)
         outcome = call.make(prompt, resuming)
         stop = self.conclude(outcome, call)
@@ -3925,7 +3939,7 @@ def create_task(store: Store, here: str, options: Json) -> Task:
     def path_of(text: str) -> str:
         return os.path.realpath(os.path.join(here, os.path.expanduser(text)))
 
-    task = Task("", path_of(checked_option("directory", as_text, options.get("directory") or "")))
+    task = Task("", path_of(checked_option("directory", as_path, options.get("directory") or "")))
     task.title = checked_text("title", options.get("title"))
     if not os.path.isdir(task.directory):
         raise OrcError(f"{task.directory} is not a directory. Create it, or name another.")
@@ -3933,7 +3947,7 @@ def create_task(store: Store, here: str, options: Json) -> Task:
         if options.get(option) not in (None, ""):
             check = TASK_FIELDS[attribute][1]
             setattr(task, attribute, checked_option(option, check, options[option]))
-    for path in map(path_of, checked_option("spec", as_list(as_text), options.get("spec") or [])):
+    for path in map(path_of, checked_option("spec", as_list(as_path), options.get("spec") or [])):
         if not os.path.isfile(path):
             raise OrcError(f"the spec file {path} was not found. Check its path.")
         read_text(path, SPEC_LIMIT)
@@ -3953,7 +3967,7 @@ def import_orbital(row: Session) -> tuple[Store, str]:
         task = Task("", row.directory or home)
         task.title = f"{row.name}: {', '.join(row.specs)}" if row.specs else row.name
         task.imported_from, task.adopt_latest, task.weight = row.id, True, "trivial"
-        task.specs = [store.relative(os.path.join(home, as_text(name))) for name in row.specs]
+        task.specs = [store.relative(os.path.join(home, name)) for name in row.specs]
         if row.source.endswith(ORBITAL_WORKTREES):
             task.isolated, task.origin = True, home
             task.worktree = re.sub(r"^\W+|[/\0]", "", row.worktree or "") or None
@@ -3978,7 +3992,7 @@ def already_running(name: str, holder: Json) -> OrcError:
         "  • Wait for it to pause or complete\n"
         f"  • Force takeover: {orc_line('resume', name, '--force')}\n"
         "    (This interrupts the current execution)",
-        "busy",
+        "running",
     )
 
 
@@ -5172,7 +5186,7 @@ def event_line(event: Json, brief: bool) -> tuple[str, str]:
         return "" if brief else f"[{event.get('status')}]{cost} {text}".rstrip(), "bold"
     return {
         "session": (f"Session ID: {text}", "dim"),
-        "prompt": ("" if brief else f"\nYou: {text}\n", "accent"),
+        "prompt": ("" if brief else f"\nYou: {event.get('said') or text}\n", "accent"),
         "command": ("" if brief else f"You: {text}", "accent"),
         "reply": (f"> {shown}" if brief else f"Claude: {text}", ""),
         "tool": (f"> {event.get('tool')} {clip(one_line(text), 300)}", "dim"),
@@ -5516,7 +5530,966 @@ def keyed(hit: Json) -> Json:
 
 # Page #############################################################################################
 
-ICON = HTML = CSS = JAVASCRIPT = ""
+ICON = """<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 32 32">
+<rect width="32" height="32" rx="8" fill="#4f52d9"/>
+<path d="M23 12a8 8 0 1 0 1 4M24 7v6h-6" fill="none" stroke="#fff" stroke-width="3"
+ stroke-linecap="round" stroke-linejoin="round"/></svg>
+"""
+
+HTML = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<title>orc</title>
+<link rel="icon" href="/icon.svg">
+<link rel="stylesheet" href="/app.css">
+<script src="/app.js" defer></script>
+</head>
+<body>
+<header class="top">
+  <a class="brand" href="/"><img src="/icon.svg" alt="" width="24" height="24">orc</a>
+  <span id="project" class="project"></span>
+  <nav aria-label="Views"><a href="/">Tasks</a><a href="/sessions">Sessions</a></nav>
+  <span id="connection" class="connection" role="status"></span>
+</header>
+<main id="view"></main>
+<dialog id="dialog" aria-labelledby="dialog-title"></dialog>
+<div id="toast" class="toast" role="status" aria-live="polite"></div>
+<noscript>This page needs JavaScript.</noscript>
+</body>
+</html>
+"""
+
+CSS = """
+:root {
+  --page: #f6f7f9; --card: #fff; --well: #eef0f4; --line: #dcdfe6; --text: #1b1e27;
+  --faint: #5d6475; --accent: #4f52d9; --on-accent: #fff; --ok: #17753a; --warn: #8f5c00;
+  --bad: #c2262e; --shadow: 0 1px 2px #1b1e2710;
+  --mono: ui-monospace, SFMono-Regular, Menlo, Consolas, "DejaVu Sans Mono", monospace;
+}
+@media (prefers-color-scheme: dark) {
+  :root {
+    --page: #0f1116; --card: #181b23; --well: #20242e; --line: #2e3340; --text: #e6e8ee;
+    --faint: #99a0b2; --accent: #9295ff; --on-accent: #12132b; --ok: #56c878; --warn: #e3b04b;
+    --bad: #ff7f84; --shadow: none;
+  }
+}
+* { box-sizing: border-box; }
+[hidden] { display: none !important; }
+body {
+  margin: 0; background: var(--page); color: var(--text);
+  font: 14px/1.5 system-ui, -apple-system, "Segoe UI", Roboto, sans-serif;
+}
+h1, h2, h3, p { margin: 0; overflow-wrap: anywhere; }
+h1 { font-size: 20px; line-height: 1.3; }
+h2 { font-size: 13px; }
+a { color: inherit; text-decoration: none; }
+code, pre { font: 12.5px/1.55 var(--mono); overflow-wrap: anywhere; }
+pre { margin: 0; padding: 10px 12px; background: var(--well); border-radius: 6px; overflow: auto; }
+:focus-visible { outline: 2px solid var(--accent); outline-offset: 2px; }
+main { max-width: 1400px; margin: auto; padding: 24px; }
+.faint { color: var(--faint); }
+.small { font-size: 12px; }
+.row { display: flex; flex-wrap: wrap; align-items: center; gap: 8px; }
+.stack { display: grid; grid-template-columns: minmax(0, 1fr); align-content: start; gap: 12px; }
+.push { margin-left: auto; }
+.cut { min-width: 0; overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
+.panel {
+  padding: 16px; background: var(--card); border: 1px solid var(--line); border-radius: 10px;
+  box-shadow: var(--shadow);
+}
+
+.top {
+  position: sticky; top: 0; z-index: 2; display: flex; align-items: center; gap: 16px;
+  height: 52px; padding: 0 24px; background: var(--card); border-bottom: 1px solid var(--line);
+}
+.brand { display: flex; align-items: center; gap: 8px; font-size: 16px; font-weight: 700; }
+.project { overflow: hidden; color: var(--faint); text-overflow: ellipsis; white-space: nowrap; }
+.project:not(:empty)::before { content: "/"; margin: 0 8px 0 -6px; color: var(--line); }
+.project { margin-right: 16px; font-family: var(--mono); font-size: 13px; }
+.top nav { display: flex; gap: 4px; }
+.top nav a { padding: 5px 12px; border-radius: 6px; color: var(--faint); font-weight: 500; }
+.top nav a[aria-current] { background: var(--well); color: var(--text); }
+.connection { margin-left: auto; color: var(--warn); font-size: 12px; white-space: nowrap; }
+.connection::before { content: "● "; }
+.connection.live { color: var(--ok); }
+
+button, input, select, textarea { color: inherit; font: inherit; }
+button {
+  padding: 5px 11px; background: var(--card); border: 1px solid var(--line); border-radius: 6px;
+  font-size: 13px; font-weight: 500; cursor: pointer;
+}
+button:hover { background: var(--well); }
+button[aria-busy] { opacity: .55; cursor: progress; }
+button.primary { background: var(--accent); border-color: var(--accent); color: var(--on-accent); }
+button.danger { color: var(--bad); }
+button.quiet { padding: 0; background: none; border: 0; color: var(--accent); font-size: 12px; }
+input, select, textarea {
+  width: 100%; padding: 6px 10px; background: var(--page); border: 1px solid var(--line);
+  border-radius: 6px;
+}
+textarea { display: block; resize: vertical; }
+.field { display: grid; flex: 1 1 170px; gap: 3px; }
+.field > span { color: var(--faint); font-size: 12px; font-weight: 500; }
+.fields { display: flex; flex-wrap: wrap; align-items: end; gap: 12px; }
+.fields > button, .fields .switch { height: 35px; }
+.fields select, .fields input:not([role]) { height: 35px; }
+.switch { display: inline-flex; align-items: center; gap: 8px; cursor: pointer; }
+.switch input {
+  width: 34px; height: 20px; margin: 0; padding: 0; border: 0; border-radius: 10px;
+  background: radial-gradient(circle, #fff 7px, #0000 7.5px) 0 / 20px no-repeat var(--faint);
+  appearance: none; cursor: pointer; transition: background-position .12s;
+}
+.switch input:checked { background-color: var(--accent); background-position: 14px; }
+summary { cursor: pointer; }
+form details[open] > summary { margin-bottom: 8px; }
+
+.running { --tone: var(--accent); }
+.completed, .complete { --tone: var(--ok); }
+.paused, .blocked, .interrupted, .denied, .retry { --tone: var(--warn); }
+.failed, .error { --tone: var(--bad); }
+.created, .queued, .notice, .continue { --tone: var(--faint); }
+.badge {
+  padding: 1px 9px; border-radius: 20px; color: var(--tone, var(--faint)); font-size: 12px;
+  font-weight: 600; background: color-mix(in srgb, var(--tone, var(--faint)) 12%, transparent);
+}
+.tag { padding: 0 7px; border: 1px solid var(--line); border-radius: 5px; font-size: 12px; }
+.note {
+  padding: 8px 12px; border-left: 3px solid var(--tone); border-radius: 4px;
+  background: color-mix(in srgb, var(--tone) 9%, transparent);
+  overflow-wrap: anywhere; white-space: pre-wrap;
+}
+.note > b { color: var(--tone); }
+
+.board { display: grid; grid-template-columns: repeat(4, minmax(0, 1fr)); gap: 16px; }
+.board h2 { padding: 8px 2px 0; }
+.board .none { padding: 18px; border: 1px dashed var(--line); border-radius: 10px; }
+.card { gap: 10px; padding: 14px; }
+.card h3 { font-size: 14px; }
+.card h3 a:hover { color: var(--accent); }
+.clamp { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 3; }
+.clamp { overflow: hidden; }
+.empty { justify-items: center; padding: 48px 16px; text-align: center; }
+.empty p { max-width: 54ch; }
+.track { display: flex; margin: 0; padding: 0; list-style: none; }
+.track li { display: grid; flex: 1 1 auto; gap: 4px; color: var(--faint); font-size: 11.5px; }
+.track li + li { margin-left: 4px; }
+.track li::before { content: ""; height: 5px; background: var(--line); border-radius: 3px; }
+.track .done::before { background: var(--ok); }
+.track [aria-current] { color: var(--text); font-weight: 600; }
+.track [aria-current]::before { background: var(--tone); }
+@media (prefers-reduced-motion: no-preference) {
+  .running .track [aria-current]::before { animation: pulse 1.6s steps(8) infinite; }
+}
+@keyframes pulse { 50% { opacity: .35; } }
+
+.split { display: grid; grid-template-columns: minmax(0, 1fr) 300px; align-items: start; gap: 16px; }
+.facts { display: grid; grid-template-columns: auto minmax(0, 1fr); gap: 6px 12px; margin: 0; }
+.facts dt { color: var(--faint); }
+.facts dd { margin: 0; overflow-wrap: anywhere; }
+.tabs { display: flex; gap: 18px; margin-top: -6px; border-bottom: 1px solid var(--line); }
+.tabs button { padding: 6px 0 9px; background: none; border: 0; border-radius: 0; }
+.tabs [aria-selected=true] { box-shadow: 0 2px var(--accent); }
+.tabs [aria-selected=false] { color: var(--faint); }
+.scroller { height: max(300px, 100vh - 380px); padding: 3px; overflow: auto; }
+.log { gap: 8px; }
+.log .phase { padding-top: 10px; color: var(--faint); font-size: 12px; font-weight: 600; }
+.log .phase::after { content: ""; flex: 1; border-top: 1px solid var(--line); }
+.log .prompt { padding: 10px 12px; background: var(--well); border-radius: 8px; }
+.log .prompt pre { background: var(--card); }
+.log .who { color: var(--faint); font-size: 12px; font-weight: 600; }
+.prose { gap: 6px; }
+.prose p { white-space: pre-wrap; }
+.prose p code { padding: 1px 5px; background: #8882; border-radius: 4px; }
+.tool { border: 1px solid var(--line); border-radius: 6px; }
+.tool summary { padding: 4px 10px; font-size: 13px; }
+.tool summary code { margin-left: 8px; color: var(--faint); }
+.tool > div { gap: 4px; padding: 0 10px 10px; }
+.tool pre { max-height: 320px; white-space: pre-wrap; }
+.tool.failed { border-color: var(--bad); }
+.tool.failed b { color: var(--bad); }
+.diff pre { display: grid; padding: 0; background: none; }
+.diff pre span { padding: 0 10px; }
+.diff .added { background: color-mix(in srgb, var(--ok) 14%, transparent); }
+.diff .removed { background: color-mix(in srgb, var(--bad) 14%, transparent); }
+.diff .hunk { background: var(--well); color: var(--faint); }
+.diff.tool pre { max-height: none; white-space: pre; }
+
+.sessions { grid-template-columns: minmax(0, 2fr) minmax(0, 3fr); }
+.sessions .scroller { height: max(300px, 100vh - 250px); }
+.session { display: grid; grid-template-columns: minmax(0, 1fr); padding: 8px 10px; }
+.session { border-radius: 8px; overflow-wrap: anywhere; }
+.session:hover, .session[aria-current] { background: var(--well); }
+.session .row { flex-wrap: nowrap; white-space: nowrap; }
+.session.invalid b { color: var(--faint); font-weight: 400; }
+.reason { color: var(--warn); }
+
+dialog {
+  width: min(520px, 100vw - 24px); padding: 20px; background: var(--card); color: inherit;
+  border: 1px solid var(--line); border-radius: 12px; box-shadow: 0 16px 48px #0005;
+}
+dialog::backdrop { background: #0b0d1288; }
+dialog h2 { font-size: 17px; }
+dialog p { white-space: pre-wrap; }
+.option { display: grid; gap: 2px; padding: 10px 14px; font-size: 14px; text-align: left; }
+.option span { font-size: 12.5px; font-weight: 400; opacity: .85; overflow-wrap: anywhere; }
+.toast {
+  position: fixed; bottom: 20px; left: 50%; z-index: 3; max-width: 90vw; padding: 8px 16px;
+  background: var(--text); color: var(--page); border-radius: 8px; transform: translateX(-50%);
+}
+.toast:empty { padding: 0; }
+
+@media (max-width: 1100px) { .board { grid-template-columns: repeat(2, minmax(0, 1fr)); } }
+@media (max-width: 760px) {
+  main { padding: 12px; }
+  .top { gap: 10px; padding: 0 12px; }
+  .project, .board .vacant, .sessions.reading > :first-child { display: none; }
+  .sessions:not(.reading) > :last-child { display: none; }
+  .board, .split { grid-template-columns: minmax(0, 1fr); }
+  button { padding: 8px 12px; }
+  input, select, textarea { font-size: 16px; }
+}
+"""
+
+JAVASCRIPT = r"""
+"use strict";
+
+// Elements ---------------------------------------------------------------------------------------
+
+const $ = (id) => document.getElementById(id);
+const present = (items) => items.flat(Infinity).filter((item) => item || item === 0);
+
+// The only way that anything gets into the page. Strings become text nodes, never markup.
+function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const node = document.createElement(tag || "div");
+  if (classes.length) node.className = classes.join(" ");
+  for (const [name, value] of Object.entries(rest[0]?.constructor === Object ? rest.shift() : {})) {
+    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    else if (value || value === "") node.setAttribute(name, value);
+  }
+  node.append(...present(rest));
+  return node;
+}
+
+// Replace what a node holds. The keyboard's focus stays on the same control, or in the same card.
+function fill(node, ...children) {
+  const focused = node.contains(document.activeElement) && document.activeElement;
+  const card = focused && focused.closest("[data-task]")?.dataset.task;
+  node.replaceChildren(...present(children));
+  if (!focused) return;
+  const scope = (card && node.querySelector(`[data-task="${card}"]`)) || node;
+  const controls = [...scope.querySelectorAll("a, button")];
+  const twin = controls.find((each) => each.textContent === focused.textContent) || controls[0];
+  (focused.isConnected ? focused : twin)?.focus({ preventScroll: true });
+}
+
+// Runs an action once at a time, and shows its error.
+async function attempt(control, action) {
+  if (control.hasAttribute("aria-busy")) return;
+  control.setAttribute("aria-busy", "true");
+  try {
+    await action();
+  } catch (error) {
+    showDialog("That did not work", [h("p", error.message)], "Close");
+  } finally {
+    control.removeAttribute("aria-busy");
+  }
+}
+
+function button(label, action, kind = "") {
+  const onclick = () => attempt(node, action);
+  const node = h(`button${kind}`, { type: "button", onclick }, label);
+  return node;
+}
+
+function option(label, detail, action, kind = "") {
+  const choose = () => { $("dialog").close(); return action(); };
+  return button([label, h("span", detail)], choose, `.option${kind}`);
+}
+
+function showDialog(title, body, leave = "Cancel") {
+  const close = button(leave, () => $("dialog").close(), ".push");
+  fill($("dialog"), h(".stack", h("h2", { id: "dialog-title" }, title), body, h(".row", close)));
+  $("dialog").close();
+  $("dialog").showModal();
+}
+
+let toastTimer;
+function toast(text) {
+  $("toast").textContent = text;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => { $("toast").textContent = ""; }, 3000);
+}
+
+async function copy(text, what) {
+  try {
+    await navigator.clipboard.writeText(text);
+    toast(`${what} copied`);
+  } catch {
+    showDialog("Copy it from here", [h("pre", text)], "Close");
+  }
+}
+
+function ageText(time) {
+  const seconds = (Date.now() - Date.parse(time)) / 1000;
+  const units = [["day", 86400], ["hour", 3600], ["minute", 60]];
+  const [unit, length] = units.find(([, size]) => seconds >= size) || [];
+  const number = Math.floor(seconds / length);
+  return unit ? `${number} ${unit}${number === 1 ? "" : "s"} ago` : "just now";
+}
+
+const ago = (time) =>
+  time && h("time", { datetime: time, title: new Date(time).toLocaleString() }, ageText(time));
+const money = (amount) => `$${amount.toFixed(amount && amount < 0.1 ? 4 : 2)}`;
+const capital = (word) => word[0].toUpperCase() + word.slice(1);
+const field = (label, control) => h("label.field", h("span", label), control);
+const toggle = (label, attributes) =>
+  h("label.switch", h("input", { type: "checkbox", role: "switch", ...attributes }), label);
+const emptyState = (title, ...body) => h(".panel.stack.empty", h("h1", title), body);
+
+function submitOnControlEnter(event) {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+    event.target.form.querySelector("button.primary").click();
+  }
+}
+
+// The server -------------------------------------------------------------------------------------
+
+const tasks = new Map();
+let project = null;
+let view = {};  // of the current address: `refresh` and `events`, and `feed` for the socket's query
+let socket = null;
+let reconnection;
+
+function takeToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!token) return;
+  localStorage.setItem("orc-token", token);
+  history.replaceState(null, "", location.pathname);
+}
+
+async function api(path, body, method = body ? "POST" : "GET") {
+  const headers = { Authorization: `Bearer ${localStorage.getItem("orc-token")}` };
+  const response = await fetch(`/api${path}`, { method, headers, body: JSON.stringify(body) })
+    .catch(() => { throw new Error("The server does not answer. Start it with: orc serve"); });
+  const value = await response.json();
+  if (response.ok) return value;
+  throw Object.assign(new Error(value.error), { status: response.status, kind: value.kind });
+}
+
+function showConnection(text) {
+  $("connection").textContent = text;
+  $("connection").classList.toggle("live", text === "Live");
+}
+
+function disconnect() {
+  clearTimeout(reconnection);
+  if (socket) socket.onclose = socket.onmessage = null;
+  socket?.close();
+}
+
+// Each connection starts with every task, then the lines after the last one that the view has.
+function connect() {
+  disconnect();
+  const query = { token: localStorage.getItem("orc-token"), ...(view.feed?.() || { quiet: true }) };
+  const seen = new Set();
+  let ready = false;
+  socket = new WebSocket(`ws://${location.host}/api/events?${new URLSearchParams(query)}`);
+  socket.onmessage = ({ data }) => {
+    const message = JSON.parse(data);
+    if (message.type === "event") return view.events?.([message.event]);
+    if (message.type === "removed") tasks.delete(message.task_id);
+    if (message.type === "task") tasks.set(message.task_id, message.task);
+    seen.add(message.task_id);
+    if (message.type === "ready") {
+      for (const id of tasks.keys()) if (!seen.has(id)) tasks.delete(id);
+      ready = true;
+      showConnection("Live");
+    }
+    if (ready) refresh();
+  };
+  socket.onclose = () => {
+    showConnection("Reconnecting…");
+    reconnection = setTimeout(reconnect, 700);
+  };
+}
+
+async function reconnect() {
+  const current = view;
+  try {
+    project = await api("/project");
+    if (view.task) await api(`/tasks/${view.task}`);
+    if (view === current) connect();
+  } catch (error) {
+    if (view !== current) return;
+    if (error.status) route();
+    else reconnection = setTimeout(reconnect, 700);
+  }
+}
+
+const NEEDS_YOU = ["blocked", "failed", "interrupted"];
+
+function refresh() {
+  const waiting = [...tasks.values()].filter((task) => NEEDS_YOU.includes(task.status)).length;
+  const alert = waiting ? `(${waiting}) Needs you · ` : "";
+  document.title = `${alert}${view.task ? `${view.task} · ` : ""}orc`;
+  view.refresh?.();
+}
+
+// What can be done to a task ---------------------------------------------------------------------
+
+const act = (task, verb, body = {}) => api(`/tasks/${task.task_id}/${verb}`, body);
+const taskName = (task) => h("p.clamp", h("b", task.task_id), ` - ${task.title}`);
+
+async function resume(task, body = {}) {
+  try {
+    await act(task, "resume", { if_lost: "ask", ...body });
+    if (body.message) view.sent?.();
+    if (body.force) toast("Taking over…");
+  } catch (error) {
+    if (error.kind === "lost") return lostDialog(task, body, error.message);
+    if (error.kind === "running") return takeoverDialog(task, body);
+    throw error;
+  }
+}
+
+function takeoverDialog(task, body) {
+  showDialog("Task is currently running", [
+    taskName(task),
+    h(".note.blocked", "Only one process may write to a conversation. Wait for it to pause or ",
+      "complete, or take it over."),
+    option("Force takeover", "Interrupts the current execution, then resumes it here",
+      () => resume(task, { ...body, force: true, if_lost: "fresh" }), ".danger"),
+  ]);
+}
+
+function lostDialog(task, body, message) {
+  showDialog("Conversation not found", [
+    h(".note.blocked", message),
+    option("Start fresh from current phase", "The files stay as they are",
+      () => resume(task, { ...body, if_lost: "fresh" }), ".primary"),
+    task.checkpoints.length > 0 &&
+      option("Rewind to previous checkpoint", "Starts the phase again; the present is saved first",
+        () => resume(task, { ...body, if_lost: "rewind" })),
+  ]);
+}
+
+// Asking for the session also puts back a transcript that Claude has cleaned up.
+const copyForClaude = (task, text, what) =>
+  Promise.all([copy(text, what), api(`/tasks/${task.task_id}/session`)]);
+
+function resumeDialog(task) {
+  const id = task.session_id;
+  showDialog("Resume Task", [
+    taskName(task),
+    h("p.faint", `${capital(task.status)} at: ${task.phase} phase, iteration ${task.iteration}`),
+    option("Resume in UI", "Continue managed execution with live monitoring",
+      () => resume(task), ".primary"),
+    option("Copy CLI Command", h("code", task.commands.orc),
+      () => copy(`${project.cd} && ${task.commands.orc}`, "Command")),
+    id && option("Copy Claude Session ID", [h("code", id), h("br"), "For: claude --resume <id>"],
+      () => copyForClaude(task, id, "Session ID")),
+  ]);
+}
+
+function messageForm(current, label, verb) {
+  const box = h("textarea", { rows: 2, required: true, onkeydown: submitOnControlEnter });
+  const send = button(verb, async () => {
+    if (!box.reportValidity()) return;
+    $("dialog").close();
+    await resume(current(), { message: box.value });
+  }, ".primary");
+  return h("form.fields", field(label, box), send);
+}
+
+function continueDialog(task) {
+  showDialog("Continue Task", [
+    taskName(task),
+    messageForm(() => task, "Follow up, in the task's own conversation", "Send"),
+  ]);
+}
+
+async function rewindDialog(task, { number }) {
+  const plan = await act(task, "rewind", { checkpoint: number, dry_run: true });
+  showDialog("Rewind", [
+    h("pre", plan.message),
+    option("Rewind", "The present is saved as a checkpoint first, so this can be undone",
+      () => act(task, "rewind", { checkpoint: number }).then(() => toast("Rewound")), ".primary"),
+  ]);
+}
+
+function removeDialog(task, refusal) {
+  async function remove() {
+    try {
+      const done = await api(`/tasks/${task.task_id}`, { force: Boolean(refusal) }, "DELETE");
+      await go("/");
+      if (refusal) showDialog("Removed", [h("pre", done.message)], "Close");
+    } catch (error) {
+      if (error.kind !== "busy" || refusal) throw error;
+      removeDialog(task, error.message);
+    }
+  }
+  const effect = refusal ? "Its work is kept under a git ref" : "Its conversations stay with Claude";
+  showDialog("Remove Task", [
+    taskName(task),
+    refusal && h("pre", refusal),
+    option(refusal ? "Remove anyway" : "Remove", effect, remove, ".danger"),
+  ]);
+}
+
+async function queue(task) {
+  await act(task, "queue");
+  toast(project.dispatching ? "Queued" : "Queued. Start the queue with: orc queue run");
+}
+
+function taskActions(task, everything) {
+  const { status, session_id: id } = task;
+  const pause = (body) => { toast("Pausing…"); return act(task, "pause", body); };
+  if (status === "running") {
+    return [
+      button("Pause", () => pause({}), ".primary"),
+      everything && button("Stop now", () => pause({ force: true })),
+      everything && button("Resume", () => resume(task)),
+    ];
+  }
+  const start = {
+    created: () => button("Run", () => resume(task), ".primary"),
+    queued: () => button("Run now", () => resume(task)),
+    completed: () => button("Continue", () => continueDialog(task), ".primary"),
+  }[status] || (() => button("Resume", () => resumeDialog(task), ".primary"));
+  const stopped = !["created", "queued", "completed"].includes(status);
+  const merge = async () => toast((await act(task, "merge")).message);
+  const allow = () => resume(task, { allow: task.needs });
+  return [
+    start(),
+    stopped && task.needs.length > 0 && button(`Allow ${task.needs.join(", ")}`, allow),
+    status === "failed" && task.worktree && !task.branch &&
+      button("Run without worktree", () => resume(task, { no_worktree: true })),
+    status === "queued" && button("Unqueue", () => act(task, "pause")),
+    (status === "created" || (everything && stopped)) && button("Queue", () => queue(task)),
+    task.branch && !task.merged && (everything || status === "completed") && button("Merge", merge),
+    id && (stopped || everything) && [
+      button("Copy Session ID", () => copyForClaude(task, id, "Session ID")),
+      button("Open in Claude", () => copyForClaude(task, task.commands.claude, "Command")),
+    ],
+    everything && button("Remove", () => removeDialog(task), ".danger"),
+  ];
+}
+
+// The board --------------------------------------------------------------------------------------
+
+const COLUMNS = [
+  ["To do", ["created", "queued"]],
+  ["Running", ["running"]],
+  ["Waiting for you", ["paused", ...NEEDS_YOU]],
+  ["Done", ["completed"]],
+];
+
+const badge = (task) => h(`span.badge.${task.status}`, capital(task.status));
+
+function phaseTrack(task) {
+  return h("ol.track", { "aria-label": "Phases" }, task.phases.map((phase) => {
+    const done = task.finished_phases.includes(phase);
+    const current = !done && phase === task.phase && task.status !== "created";
+    return h(done ? "li.done" : "li", { "aria-current": current && "step" }, phase);
+  }));
+}
+
+function taskNotes(task) {
+  const texts = present([task.problem && `${task.problem}. Resuming rebuilds a worktree.`, task.reason]);
+  return texts.map((text) => h(".note.small", h(".clamp", { title: text }, text)));
+}
+
+function card(task) {
+  const { task_id: id, status } = task;
+  const when = status === "running"
+    ? [`Iteration ${task.iteration} · created `, ago(task.created_at)]
+    : [`${capital(status)} `, ago(task.paused_at || task.updated_at)];
+  const waiting = COLUMNS[2][1].includes(status);
+  return h(`article.panel.stack.card.${status}`, { "data-task": id, "aria-label": id },
+    h(".row", h("code.faint", id), badge(task), h("span.tag.faint.push", task.weight)),
+    h("h3.clamp", h("a", { href: `/tasks/${id}` }, task.title)),
+    phaseTrack(task),
+    taskNotes(task),
+    waiting && task.session_id && h(".small.faint.cut", "Session ", h("code", task.session_id)),
+    task.worktree && h(".small.faint.cut", `Worktree ${task.worktree}`, task.merged && " · merged"),
+    h(".row.small.faint", h("span", when), h("span.push", money(task.cost_usd))),
+    h(".row", taskActions(task, false)));
+}
+
+function creationForm() {
+  const input = (name, placeholder, more) => h("input", { name, placeholder, ...more });
+  const weights = Object.entries(project.weights).map(([name, phases]) =>
+    h("option", { value: name, selected: name === "small" }, `${name}: ${phases.join(", ")}`));
+  async function create(start) {
+    if (!form.reportValidity()) return;
+    const values = Object.fromEntries(new FormData(form));
+    const spec = present(values.spec.split(",").map((name) => name.trim()));
+    const task = await api("/tasks", { ...values, spec, worktree: form.elements.worktree.checked });
+    form.elements.title.value = "";
+    form.elements.worktree.checked = false;
+    await start(task);
+  }
+  const run = button("Run now", () => create(resume), ".primary");
+  const onkeydown = (event) => {
+    const typing = event.target.matches("input:not([role])") && !event.isComposing;
+    if (event.key === "Enter" && typing) run.click();
+  };
+  const form = h("form.panel.stack", { "aria-label": "New task", autocomplete: "off", onkeydown },
+    field("Title", input("title", "What should Claude do?", { required: true })),
+    h(".fields",
+      field("Working directory", input("directory", project.root)),
+      field("Weight", h("select", { name: "weight" }, weights)),
+      toggle("Worktree", { name: "worktree" }),
+      button("Queue", () => create(queue)), run),
+    h("details", h("summary.small.faint", "More options"), h(".fields",
+      field("Spec files", input("spec", "docs/plan.md, …")),
+      field("Allowed tools", input("allow", "Bash(npm test:*)")),
+      field("Model", input("model", "Claude's default")),
+      field("Budget in USD", input("budget", "none", { inputmode: "decimal" })))));
+  return form;
+}
+
+function boardView() {
+  const board = h("div");
+  const cards = new WeakMap();  // a task's object is replaced whenever the task changes
+  const cardOf = (task) => cards.get(task) || cards.set(task, card(task)).get(task);
+  return {
+    node: h(".stack", creationForm(), board),
+    refresh() {
+      const all = [...tasks.values()].sort((a, b) =>
+        b.task_id.localeCompare(a.task_id, "en", { numeric: true }));
+      const columns = COLUMNS.map(([title, statuses]) => {
+        const own = all.filter((task) => statuses.includes(task.status));
+        return h(own.length ? "section.stack" : "section.stack.vacant", { "aria-label": title },
+          h("h2", `${title} `, h("span.faint", own.length)),
+          own.length ? own.map(cardOf) : h(".none.small.faint", "Nothing here"));
+      });
+      fill(board, all.length ? h(".board", columns) : emptyState("No tasks yet",
+        h("p.faint", "Describe one above and run it. You can pause it at any time, and pick the ",
+          "same conversation up here, in a terminal, or in Claude itself."),
+        h("pre", `${project.orc} new "Fix the login timeout" --run`)));
+    },
+  };
+}
+
+// Transcripts ------------------------------------------------------------------------------------
+
+// Fenced code, `code`, **bold** and headings. Everything else stays as it was written.
+function prose(text) {
+  const inline = (words) => words.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,4} .+)/m).map(
+    (piece, index) => index % 2 === 0 ? piece
+      : piece[0] === "`" ? h("code", piece.slice(1, -1))
+      : h("b", piece.replace(/^#+ |^\*\*|\*\*$/g, "")));
+  return h(".stack.prose", text.split(/^ *```.*\n?/m).map((piece, index) =>
+    index % 2 ? h("pre", piece.trimEnd()) : piece.trim() && h("p", inline(piece.trim()))));
+}
+
+function promptNode({ text, said }) {
+  const details = said && h("details.small", h("summary.faint", "The whole prompt"), prose(text));
+  return h(".prompt.stack.prose", h(".who", "Prompt"), prose(said || text), details);
+}
+
+function toolNode({ tool, text, input }) {
+  const inputs = Object.entries(input || {}).map(([name, value]) =>
+    [h(".small.faint", name), h("pre", value)]);
+  return h("details.tool", h("summary.cut", h("b", tool), h("code", text)), h(".stack", inputs));
+}
+
+const marked = (kind, title, ...body) => h(`.note.${kind}`, title && h("b", `${title} `), body);
+
+const EVENT_NODES = {
+  phase: (event) => h(".row.phase", `${event.phase} · iteration ${event.iteration}/${event.limit}`),
+  prompt: promptNode,
+  command: (event) => h(".prompt", h("code", event.text)),
+  reply: (event) => prose(event.text),
+  tool: toolNode,
+  result: (event) => toolNode({ tool: "Result", text: "", input: { output: event.text } }),
+  report: (event) => marked(event.status, `${capital(event.status)}.`, event.text),
+  denied: (event) => marked("denied", "Denied.", h("code", event.text), "\nTo permit it: ",
+    h("code", `--allow '${event.allow}'`)),
+  error: (event) => marked("error", "Error.", event.text),
+  retry: (event) => marked("retry", "Retrying.", event.text),
+  notice: (event) => marked("notice", "", event.text),
+  status: (event) => !["running", "blocked"].includes(event.status) &&
+    h(".row.small.faint", badge(event), event.text),
+};
+
+// Shows the end of a log. `load(before)` fetches a page; `add` takes live events.
+function transcript(first, load) {
+  const list = h(".stack.log", { role: "log", "aria-live": "off" });
+  const earlier = button("Show earlier", async () => {
+    const page = await load(start);
+    const height = node.scrollHeight;
+    list.prepend(...nodesOf(page.events, []));
+    setStart(page.start);
+    node.scrollTop += node.scrollHeight - height;
+  }, ".quiet");
+  const node = h(".scroller", { tabindex: "0", "aria-label": "Transcript" }, earlier, list);
+  const unanswered = [];
+  let start, following = true, scrolling = false;
+  const setStart = (offset) => { start = offset; earlier.hidden = !offset; };
+  node.addEventListener("scroll", () => {
+    if (!scrolling) following = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
+  });
+
+  // A result goes into the fold of the oldest call that has none yet.
+  function nodesOf(events, calls) {
+    return present(events.map((event) => {
+      if (["phase", "prompt", "status"].includes(event.type)) calls.length = 0;
+      const call = event.type === "result" && calls.shift();
+      if (call) {
+        call.classList.toggle("failed", event.failed);
+        if (event.failed) call.querySelector("b").prepend("✗ ");
+        call.lastChild.append(h(".small.faint", "result"), h("pre", event.text || "(none)"));
+        return null;
+      }
+      const made = EVENT_NODES[event.type]?.(event);
+      if (made) made.dataset.offset = event.offset || "";
+      if (event.type === "tool") calls.push(made);
+      return made;
+    }));
+  }
+
+  function add(events) {
+    list.append(...nodesOf(events, unanswered));
+    while (following && list.childElementCount > 3000 && list.firstChild.dataset.offset) {
+      setStart(Number(list.firstChild.dataset.offset));
+      list.firstChild.remove();
+    }
+    if (!following || scrolling) return;
+    scrolling = true;
+    requestAnimationFrame(() => { node.scrollTop = node.scrollHeight; scrolling = false; });
+  }
+
+  setStart(first.start);
+  add(first.events);
+  return { node, add };
+}
+
+// One task ---------------------------------------------------------------------------------------
+
+function diffNodes({ diff, truncated }) {
+  const files = diff.split(/^diff --git /m).slice(1).map((text) => {
+    const [head, ...lines] = text.trimEnd().split("\n");
+    const changes = lines.slice(Math.max(lines.findIndex((line) => line.startsWith("@@")), 0));
+    const tally = (sign) => changes.filter((line) => line[0] === sign).length;
+    const kinds = { "+": ".added", "-": ".removed", "@": ".hunk" };
+    const body = h("pre");
+    for (const line of changes) body.append(h(`span${kinds[line[0]] || ""}`, line || " "));
+    const title = [h("b", head.replace(/^.* "?b\//, "")), h("code", `+${tally("+")} −${tally("-")}`)];
+    return h("details.tool.diff", { open: changes.length < 500 }, h("summary.cut", title), body);
+  });
+  const rest = truncated && marked("notice", "", "Cut at 2 MB. See the rest with: orc diff");
+  return [files.length ? files : h("p.faint", "No changes yet."), rest];
+}
+
+function sidebar(task) {
+  const facts = [
+    ["Weight", task.weight],
+    ["Iteration", task.iteration > 0 && `${task.iteration} of ${task.phase}`],
+    ["Cost", money(task.cost_usd) + (task.budget_usd ? ` (budget $${task.budget_usd})` : "")],
+    ["Created", ago(task.created_at)],
+    ["Session", task.session_id && h("code", task.session_id)],
+    ["Folder", h("code", task.directory)],
+    ["Branch", task.branch && h("code", task.branch, task.merged && " (merged)")],
+    ["Specs", task.spec_files.join(", ")],
+    ["Allowed", task.allow.join(", ")],
+  ].filter(([, value]) => value);
+  const checkpoints = task.checkpoints.map((each) => h(".row",
+    h("span", `${each.number}. ${each.label}`), h("span.small.faint.push", ago(each.time)),
+    task.status !== "running" && button("Rewind", () => rewindDialog(task, each), ".quiet")));
+  return [
+    h(`.panel.stack.${task.status}`, phaseTrack(task),
+      h("dl.facts", facts.map(([name, value]) => [h("dt", name), h("dd", value)]))),
+    checkpoints.length > 0 && h(".panel.stack", h("h2", "Checkpoints"), checkpoints.reverse()),
+  ];
+}
+
+async function taskView(name) {
+  const [loaded, page] = await Promise.all([api(`/tasks/${name}`), api(`/tasks/${name}/events`)]);
+  const id = loaded.task_id;
+  const current = () => tasks.get(id) || loaded;
+  const log = transcript(page, (before) => api(`/tasks/${id}/events?before=${before}`));
+  const changes = h(".scroller.stack", { hidden: true, tabindex: "0", "aria-label": "Changes" });
+  const loadChanges = () => api(`/tasks/${id}/diff`)
+    .then(diffNodes, (error) => h("p.faint", error.message))
+    .then((nodes) => fill(changes, nodes));
+  const tabs = [["Transcript", log.node], ["Changes", changes]].map(([label, panel], index) =>
+    h("button", { role: "tab", "aria-selected": String(!index), onclick() {
+      tabs.forEach((tab, at) => tab.setAttribute("aria-selected", at === index));
+      log.node.hidden = changes.hidden = true;
+      panel.hidden = false;
+      if (panel === changes) loadChanges();
+    } }, label));
+  const [head, side, form] = [h(".stack"), h("aside.stack"), messageForm(current, "Message", "Send")];
+  const main = h(".panel.stack", h(".tabs", { role: "tablist" }, tabs), log.node, changes, form);
+  let offset = page.end, drawn;
+  tasks.set(id, loaded);
+  return {
+    task: id,
+    node: h(".stack", head, h(".split", main, side)),
+    feed: () => ({ task: id, after: offset }),
+    sent: () => form.reset(),
+    events(events) {
+      log.add(events.filter((event) => event.offset > offset));
+      offset = Math.max(offset, events.at(-1).offset);
+    },
+    refresh() {
+      const task = tasks.get(id);
+      if (!task) return fill($("view"), emptyState(`${id} was removed`));
+      if (task === drawn) return;
+      if (!changes.hidden && task.checkpoints.length !== drawn.checkpoints.length) loadChanges();
+      drawn = task;
+      fill(head,
+        h(".row", h("code.faint", id), badge(task), h(".row.push", taskActions(task, true))),
+        h("h1.clamp", task.title), h(`.stack.${task.status}`, taskNotes(task)));
+      head.lastChild.hidden = !head.lastChild.firstChild;
+      fill(side, sidebar(task));
+      form.hidden = task.status === "running";
+      form.querySelector("span").textContent =
+        { blocked: "Your answer", completed: "Follow up" }[task.status] || "Resume with a message";
+    },
+  };
+}
+
+// Every session ----------------------------------------------------------------------------------
+
+function sessionLink(row, open) {
+  const own = row.kind === "task" && row.project === project.root;
+  const name = row.kind === "task" && !own ? row.session_id || row.id : row.id;
+  const where = present([row.kind !== "conversation" && row.kind, row.worktree, row.branch,
+    row.directory !== project.root && !row.worktree && row.directory, row.kept && !own && "kept"]);
+  const attributes = { href: `/${own ? "tasks" : "sessions"}/${name}`, "aria-current": name === open };
+  return h(row.valid ? "a.session" : "a.session.invalid", attributes,
+    h(".row", h("b.cut", row.name), h("span.small.faint.push", ago(row.updated_at))),
+    h(".small.faint.cut", where.join(" · ")),
+    row.snippet && row.snippet !== row.name && h(".small", `“${row.snippet}”`),
+    present([row.reason, row.warning]).map((text) => h(".small.reason", `⚠ ${text}`)));
+}
+
+async function conversationNodes(name) {
+  const page = await api(`/sessions/${name}`);
+  const row = page.session;
+  const log = transcript(page, (before) => api(`/sessions/${name}?before=${before}`));
+  return [
+    h(".row", h("h1.clamp", row.name),
+      button("Copy resume command", () => copy(page.command, "Command"), ".primary.push")),
+    h("code.faint.cut", { title: page.command }, page.command),
+    row.reason && marked("blocked", "Cannot be resumed as it is.", row.reason),
+    page.events.length ? log.node : h("p.faint", "Only Claude Code's conversations can be read."),
+  ];
+}
+
+function sessionsView() {
+  const search = h("input", { type: "search", "aria-label": "Search",
+    placeholder: "Search titles and what was said", oninput: find });
+  const scope = toggle("All projects", { onchange: load });
+  const [list, reader] = [h(".scroller", "Loading…"), h(".panel.stack")];
+  const node = h(".split.sessions", h(".panel.stack", search, scope, list), reader);
+  const ask = (more) =>
+    api(`/sessions?${new URLSearchParams({ all: scope.firstChild.checked, ...more })}`);
+  const key = (row) => `${row.project} ${row.id}`;
+  let rows = [], hits = [], limit = 200, open, timer;
+
+  function draw() {
+    const words = search.value.toLowerCase().split(/\s+/);
+    const text = (row) => [row.name, row.directory, row.branch, row.id].join(" ").toLowerCase();
+    const named = rows.filter((row) => words.every((word) => text(row).includes(word)));
+    const known = new Set(named.map(key));
+    const shown = named.concat(hits.filter((row) => !known.has(key(row))));
+    fill(list, shown.slice(0, limit).map((row) => sessionLink(row, open)),
+      shown.length > limit && button("Show more", () => { limit += 500; draw(); }),
+      !shown.length && h("p.faint", timer ? "Searching…" : "No sessions found."));
+  }
+
+  // Titles match at once. What was said joins them when the server has looked.
+  function find() {
+    const q = search.value;
+    clearTimeout(timer);
+    hits = [];
+    const mine = timer = q.trim() && setTimeout(async () => {
+      const found = await ask({ q, content: true }).catch(() => []);
+      if (timer !== mine) return;
+      [hits, timer] = [found, null];
+      draw();
+    }, 200);
+    draw();
+  }
+
+  function load() {
+    ask().then((found) => { rows = found; find(); }, (error) => fill(list, error.message));
+  }
+
+  load();
+  return {
+    node,
+    async open(name) {
+      open = name;
+      node.classList.toggle("reading", Boolean(name));
+      if (rows.length) draw();
+      const nodes = !name ? h("p.faint.empty", "Choose a session to read it.")
+        : await conversationNodes(name).catch((error) => h("p.faint", error.message));
+      if (open === name) fill(reader, nodes);
+    },
+  };
+}
+
+// Addresses --------------------------------------------------------------------------------------
+
+let visits = 0;
+
+async function route() {
+  const [, section, name] = location.pathname.split("/");
+  const visit = ++visits;
+  for (const link of document.querySelectorAll("nav a")) {
+    const here = (link.pathname === "/sessions") === (section === "sessions");
+    here ? link.setAttribute("aria-current", "page") : link.removeAttribute("aria-current");
+  }
+  if (section === "sessions" && view.open) return view.open(name);
+  disconnect();
+  view = {};
+  try {
+    takeToken();
+    project = await api("/project");
+    $("project").textContent = project.root.split("/").pop();
+    const views = { tasks: taskView, sessions: sessionsView };
+    const made = await (views[section] || boardView)(name);
+    if (visit !== visits) return;
+    view = made;
+    fill($("view"), view.node);
+    view.open?.(name);
+    if (tasks.size) refresh();
+    connect();
+  } catch (error) {
+    if (visit !== visits) return;
+    showConnection("Not connected");
+    const title = { 401: "This browser needs the link", 404: "Not found" }[error.status];
+    fill($("view"), emptyState(title || "Something is wrong", h("p.faint", error.message)));
+    if (!error.status) reconnection = setTimeout(route, 2000);
+  }
+}
+
+function go(path) {
+  history.pushState(null, "", path);
+  return route();
+}
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a");
+  if (!link || event.metaKey || event.ctrlKey || event.shiftKey) return;
+  event.preventDefault();
+  go(link.pathname);
+});
+addEventListener("popstate", route);
+setInterval(() => {
+  for (const time of document.querySelectorAll("time")) time.textContent = ageText(time.dateTime);
+}, 30000);
+route();
+"""
 
 
 # Web ##############################################################################################
@@ -5527,7 +6500,7 @@ DIFF_LIMIT = 2 * MB
 PAGE_BYTES = 128 * KB  # of log or transcript in one answer
 IDLE_SECONDS = 600  # until a server that nobody asked for leaves
 SOCKET_ROUTE = "/api/events"
-ERROR_STATUSES = {"missing": 404, "busy": 409, "lost": 409}
+ERROR_STATUSES = {"missing": 404, "busy": 409, "running": 409, "lost": 409}
 SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self';"
     " img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none';"
@@ -5703,7 +6676,8 @@ def route_conversation(request: Request) -> Json:
 def route_project(request: Request) -> Json:
     root = request.store.root
     dispatching = bool(running_server(request.store).get("dispatch"))
-    return {"root": root, "orc": orc_line(), "dispatching": dispatching, "weights": PHASES}
+    commands = {"orc": orc_line(), "cd": shell_line(["cd", root])}
+    return {"root": root, **commands, "dispatching": dispatching, "weights": PHASES}
 
 
 ROUTES: dict[str, Callable[[Request], Any]] = {
@@ -6098,7 +7072,7 @@ def serve(
     hub, stopped = Hub(store), []
     with listen(hub, token, port) as server, handling_signals(lambda: stopped.append(True)):
         label = {"port": server.server_address[1], "token": token, "dispatch": dispatch}
-        threading.Thread(target=server.serve_forever, args=[5], daemon=True).start()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
         if dispatch:
             threading.Thread(target=dispatch_for_ever, args=[store], daemon=True).start()
         label_lock(lease, pid=os.getpid(), **label)
@@ -6111,6 +7085,7 @@ def serve(
             elif not dispatch and time.monotonic() > hub.last_use + IDLE_SECONDS:
                 break
             time.sleep(0.2 if not hub.listeners else 0.02 if hub.warm else 0.05)
+        server.shutdown()
     os.close(lease)
 
 

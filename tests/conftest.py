@@ -6,6 +6,7 @@ from support import programs
 from support.claude_provider import Provider
 from support.home import Home
 from support.tmux import Tmux
+from support.web import Browser
 
 
 def pytest_collection_modifyitems(items):
@@ -60,3 +61,10 @@ def terminal(home):
     yield open_terminal
     for each in opened:
         each.close()
+
+
+@pytest.fixture
+def browser(home):
+    opened = Browser(home)
+    yield opened
+    assert opened.close() == []

@@ -1,0 +1,234 @@
+"""Search, its cache, and keeping conversations."""
+
+import json
+import os
+import random
+import shutil
+
+import pytest
+
+import orc
+from support.claude_provider import prompts
+from support.home import jsonl, record
+
+
+def found(home, *words, **more):
+    return [hit["id"] for hit in home.json("search", *words, code=None, **more)]
+
+
+def cache_files(home):
+    return [path for path in (home.home / ".cache").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    "said, typed",
+    [
+        ("Die STRASSE", "straße"),
+        ("ΟΔΥΣΣΕΥΣ", "οδυσσευς"),
+        ("İSTANBUL IŞIK", "istanbul ışık"),
+        ("cafe\u0301 noir", "CAFÉ"),
+        ("検索で形態素解析が", "形態"),
+        ('a "C:\\dir/x"\tb', '"c:\\dir/x"\tb'),
+        ("x a.*b[ y", "a.*b["),
+        ("use --force here", "--force"),
+    ],
+)
+def test_matching_is_literal_and_blind_to_case(home, said, typed):
+    name = home.conversation("Hi", reply="ß" * 200 + f" {said} " + "z" * 200)
+    tool = home.conversation(
+        "Hi", more=[record("user", [{"type": "tool_result", "content": said}])]
+    )
+    home.conversation("Hi", reply="a--b[ nothing")
+    (hit,) = json.loads(home.orc("search", "--json", "--", typed).stdout)
+    assert (
+        hit["id"] == name and " ".join(said.split()) in hit["snippet"] and len(hit["snippet"]) < 150
+    )
+    assert {
+        hit["id"] for hit in json.loads(home.orc("search", "--json", "--deep", "--", typed).stdout)
+    } == {name, tool}
+
+
+def test_several_arguments_phrases_order_and_no_hit(home):
+    titled = home.conversation("Hi", title="Red fox", ago=9000)
+    apart = home.conversation("Hi", reply="A fox", title="Red", ago=500)
+    recent = home.conversation("Hi", reply="The red fox ran", ago=100)
+    home.conversation("Hi", home.root, reply="red fox")
+    assert found(home, "red", "fox") == [titled, recent, apart]
+    assert found(home, "red fox") == [titled, recent] and found(home, "fox", "--limit", 1) == [
+        titled
+    ]
+    assert len(found(home, "red fox", "--all")) == 3
+    assert "The [red fox] ran" in home.orc("search", "RED fox").stdout
+    assert home.orc("search", "wolf", "--json", code=1).stdout == "[]\n"
+    assert {**home.json("list")[0], "snippet": "The red fox ran"} == home.json("search", "ran")[0]
+    home.orc("search", " ", code=2)
+
+
+def test_what_nobody_said_never_matches(home):
+    more = [
+        record("user", "<system-reminder>hush</system-reminder>Go"),
+        record("user", "hush", isMeta=True),
+        record("user", "hush", isCompactSummary=True),
+        record("user", "<local-command-stdout>hush</local-command-stdout>"),
+    ]
+    home.conversation("Hi", more=more)
+    assert (
+        found(home, "hush")
+        == found(home, "hush", "--deep")
+        == found(home, "parentUuid", "--deep")
+        == []
+    )
+
+
+def test_a_task_is_found_by_any_of_its_conversations(home):
+    home.steps({"say": "A quokka"})
+    home.new("Go", "--run", weight="small")
+    assert found(home, "quokka") == ["TASK-001"]
+    shutil.rmtree(home.config / "projects")
+    assert found(home, "quokka") == ["TASK-001"]
+
+
+def test_a_content_match_alone_is_shown_first(home, terminal):
+    name = home.conversation("Hi", reply="A quokka")
+    assert name[:8] in home.orc("continue", "quokka", code=1).stderr
+    screen = terminal()
+    screen.run("orc continue quokka")
+    screen.wait("“A quokka”")
+    assert not home.calls()
+    screen.keys("s")
+    screen.wait("· kept")
+    screen.keys("Enter")
+    screen.wait_exit(0)
+    assert name in home.orc("keep").stdout
+
+
+def test_the_cache_is_private_and_drops_what_is_gone(home):
+    name, other = (
+        home.conversation("Hi", reply="A secret"),
+        home.conversation("Hi", reply="A quokka"),
+    )
+    assert found(home, "secret") == [name]
+    assert not any(path.stat().st_mode & 0o077 for path in (home.home / ".cache/orc").rglob("*"))
+    path, before = home.transcript(name), home.transcript(name).stat()
+    path.write_bytes(path.read_bytes().replace(b"secret", b"public"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    home.transcript(other).unlink()
+    assert found(home, "secret") == found(home, "quokka") == []
+    assert not any(
+        word in path.read_bytes() for path in cache_files(home) for word in (b"secret", b"quokka")
+    )
+
+
+def test_only_what_was_appended_is_read(home, monkeypatch):
+    name = home.conversation("Hi", more=[record("assistant", "y" * 1000)] * 10_000)
+    found(home, "hi")
+    with open(home.transcript(name), "ab") as file:
+        file.write(jsonl(record("user", "A quokka")))
+    sizes, pread = [], os.pread
+    monkeypatch.setattr(os, "pread", lambda fd, size, at: sizes.append(size) or pread(fd, size, at))
+    assert len(orc.search(orc.Survey(str(home.project), False), ["quokka"])) == 1
+    assert sum(sizes) < 500_000
+
+
+def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monkeypatch):
+    rng, words = random.Random(1), [f"word{n}x" for n in range(6)]
+    paths = [home.transcript(home.conversation("Hi")) for _ in range(4)]
+
+    def answers():
+        return [
+            [
+                (row.id, row.name, row.snippet)
+                for row in orc.search(orc.Survey(str(home.project), False), [word])
+            ]
+            for word in words
+        ]
+
+    for _ in range(150):
+        path, line = rng.choice(paths), jsonl(record("user", rng.choice(words), home.project))
+        victim = rng.choice(cache_files(home) or [home.root / "none"])
+        change = rng.randrange(8)
+        if change < 4:
+            title = jsonl(
+                {"type": "custom-title", "customTitle": rng.choice(words), "sessionId": "x"}
+            )
+            with open(path, "ab") as file:
+                file.write([line, line[:-1], line[:50], title][change])
+        elif change == 4:
+            path.write_bytes(line * rng.randrange(1, 9))
+        elif victim.exists():
+            data = victim.read_bytes()
+            victim.unlink() if change == 5 else victim.write_bytes(
+                data.replace(b"word", b"ward", rng.randrange(1, 9)) if change == 6 else data[:-3]
+            )
+        cached = answers()
+        with monkeypatch.context() as patch:
+            patch.setenv("XDG_CACHE_HOME", "/dev/null/none")
+            assert cached == answers()
+
+
+def test_processes_that_build_the_cache_at_once_agree(home):
+    names = {home.conversation("Hi", reply=f"A quokka {n}") for n in range(300)}
+    children = [home.start("search", "quokka", "--json") for _ in range(4)]
+    assert [{hit["id"] for hit in json.loads(child.communicate()[0])} for child in children] == [
+        names
+    ] * 4
+
+
+def test_a_worker_that_dies_costs_no_result():
+    parent = os.getpid()
+    work = lambda n: n * 2 if os.getpid() == parent or n != 40 else os._exit(1)  # noqa: E731
+    assert orc.map_on_all_cores(work, [1.0] * 100) == list(range(0, 200, 2))
+
+
+def test_keep_follows_later_turns_and_subagents(home):
+    name = home.conversation("Old words", ago=28 * orc.DAY)
+    home.conversation("Not kept")
+    assert "0 conversations kept" in home.orc("keep").stdout
+    home.orc("keep", name[:8])
+    assert home.json("list", "old")[0]["warning"] is None
+    path = home.transcript(name)
+    with open(path, "ab") as file:
+        file.write(jsonl(record("user", "Later words", home.project)))
+    (path.with_suffix("") / "subagents").mkdir(parents=True)
+    (path.with_suffix("") / "subagents/agent-1.jsonl").write_bytes(
+        jsonl(record("assistant", "A quokka", isSidechain=True))
+    )
+    home.orc("list")
+    shutil.rmtree(home.config / "projects")
+    assert (
+        found(home, "later words")
+        == found(home, "quokka", "--deep")
+        == [row["id"] for row in home.json("list")]
+        == [name]
+    )
+    assert (
+        name in home.orc("keep").stdout and "You: Later words" in home.orc("log", name[:8]).stdout
+    )
+    assert "## You\n\nOld words" in home.orc("log", name, "--markdown").stdout
+    home.orc("continue")
+    assert (path.with_suffix("") / "subagents/agent-1.jsonl").exists() and len(
+        home.json("list")
+    ) == 1
+    home.orc("keep", "--forget", name)
+    assert path.exists() and not home.json("list")[0]["kept"]
+
+
+def test_keep_all_and_forgetting_a_last_copy(home):
+    names = [home.conversation("One"), home.conversation("Two", home.root)]
+    home.orc("keep", "--all")
+    assert "2 conversations kept" in home.orc("keep").stdout
+    home.transcript(names[0]).unlink()
+    home.orc("keep", "--forget", code=2)
+    assert "Deleted the last copy" in home.orc("keep", "--forget", "--all").stdout
+    assert [row["id"] for row in home.json("list", "--all")] == names[1:]
+
+
+def test_real_a_kept_conversation_resumes_with_its_history(real):
+    real.run("claude", "-p", "About apples")
+    (row,) = real.json("list")
+    real.orc("keep", row["id"])
+    real.orc("continue", "--", "-p", "A later turn")
+    shutil.rmtree(real.config / "projects")
+    assert found(real, "later turn") == [row["id"]]
+    real.orc("continue", "--", "-p", "And now")
+    assert prompts(real.provider.requests()[-1]) == ["About apples", "A later turn", "And now"]

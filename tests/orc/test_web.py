@@ -1,0 +1,249 @@
+"""The server's routes, guards and WebSocket."""
+
+import json
+import re
+import socket
+import threading
+
+import pytest
+
+import orc
+from support.home import wait_for
+from support.web import Server, WebSocket, exchange
+
+WAIT = {"until": "go", "say": "Half way."}
+TASK = "/api/tasks/TASK-001"
+
+
+@pytest.fixture
+def server(home):
+    return Server(home)
+
+
+def started(home, server):
+    home.steps(WAIT)
+    server.call("POST", "/api/tasks", {"title": "Go", "weight": "trivial"}, 201)
+    assert server.call("POST", f"{TASK}/run")["status"] == "running"
+    home.wait_tool()
+
+
+def test_create_and_read(home, server):
+    options = {
+        "title": "Go",
+        "worktree": True,
+        "weight": "large",
+        "spec": ["README"],
+        "allow": "Bash",
+        "budget": 2,
+    }
+    task = server.call("POST", "/api/tasks", options, 201)
+    assert (
+        task
+        == home.task()
+        == server.call("GET", "/api/tasks/1")
+        == server.call("GET", "/api/tasks")[0]
+    )
+    assert task["worktree"] and (task["allow"], task["spec_files"], task["budget_usd"]) == (
+        ["Bash"],
+        ["README"],
+        2,
+    )
+    assert server.call("POST", "/api/tasks", {"title": "Plain"}, 201)["worktree"] is None
+    home.conversation("Hi")
+    assert server.call("GET", "/api/sessions") == home.json("list")
+
+
+def test_pause_api_preserves_the_session_and_get_session_endpoint(home, server):
+    started(home, server)
+    assert "currently running" in server.call("POST", f"{TASK}/resume", {}, 409)["error"]
+    answer, task = server.call("POST", f"{TASK}/pause"), home.task()
+    assert answer == {
+        "status": "paused",
+        "session_id": task["session_id"],
+        "paused_at": task["paused_at"],
+        "can_resume": True,
+    }
+    assert task["session_id"] in home.state_file().read_text() and task["paused_at"]
+    assert server.call("GET", f"{TASK}/session") == home.json("session", 1)
+
+
+def test_resume_api_constructs_the_prompt_also_by_force(home, server):
+    started(home, server)
+    server.call("POST", f"{TASK}/resume", {"force": True, "message": "Use SQLite"})
+    session = home.wait_status("completed")["session_id"]
+    call = home.calls()[1]
+    assert session in call["args"] and all(
+        words in call["prompt"] for words in ("Resuming", "Half way.", "Use SQLite")
+    )
+
+
+def test_it_dispatches_the_queue_and_offers_diff_merge_rewind_and_remove(home, server):
+    home.steps({"write": {"new": "text\n"}})
+    server.call("POST", "/api/tasks", {"title": "Go", "weight": "trivial", "worktree": True}, 201)
+    server.call("POST", f"{TASK}/queue")
+    home.wait_status("completed")
+    assert "+text" in server.call("GET", f"{TASK}/diff")["diff"]
+    server.call("DELETE", TASK, status=409)
+    for checkpoint in (1, None):  # there, and back again
+        assert "new" in server.call("POST", f"{TASK}/rewind", {"checkpoint": checkpoint})["message"]
+    server.call("POST", f"{TASK}/merge")
+    server.call("DELETE", TASK)
+    assert (home.project / "new").exists() and server.call("GET", "/api/tasks") == []
+
+
+def test_websocket_session_events_whoever_caused_them(home, server):
+    feed = server.socket()
+    assert "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=" in feed.head
+    feed.until(lambda message: message["type"] == "ready")
+    home.new()
+    home.steps(WAIT)
+    home.orc("run", 1, "--detach")
+    messages = feed.until(lambda message: message.get("event", {}).get("type") == "tool")
+    assert {"phase", "prompt", "reply"} <= {
+        message.get("event", {}).get("type") for message in messages
+    }
+    home.orc("pause", 1)
+    assert feed.until_status("paused")[-1]["task"]["paused_at"]
+    home.steps(WAIT)
+    server.call("POST", f"{TASK}/resume")
+    feed.until_status("running")
+    wait_for(lambda: len(home.calls()) == 2)
+    orc.signal_process(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    feed.until_status("interrupted")
+    home.orc("rm", 1)
+    feed.until(lambda message: message["type"] == "removed")
+    feed.socket.sendall(b"\x89\x82\0\0\0\0hi\x88\x80\0\0\0\0")
+    assert [feed.frame(), feed.frame(), feed.file.read()] == [(10, b"hi"), (8, b""), b""]
+
+
+def test_pages_and_the_socket_give_each_line_once_and_a_stalled_reader_holds_up_nobody(
+    home, server
+):
+    home.new()
+    store, stalled, silent = (
+        orc.Store(str(home.project)),
+        server.socket(),
+        socket.create_connection(("127.0.0.1", server.port)),
+    )
+    texts = [
+        f"{number} " + "x" * (300_000 if number % 500 == 0 else 4000) for number in range(3000)
+    ]
+    for text in texts:
+        store.log("TASK-001", "reply", text)
+    found, page = [], {"start": 2**40}
+    while page["start"]:
+        page = server.call("GET", f"{TASK}/events?before={page['start']}")
+        found[:0] = page["events"]
+    assert [event["text"] for event in found] == texts
+    feed = server.socket(f"task=1&after={found[1000]['offset']}")
+    messages = feed.until(lambda message: message.get("event") == found[-1])
+    assert [message["event"] for message in messages if "event" in message] == found[1001:]
+    for each in (stalled, silent, feed):
+        each.close()
+
+
+def test_guards(home, server):
+    for route in orc.ROUTES:
+        method, path = route.replace(":id", "1").split()
+        assert exchange(server.port, method, path).status == 401
+        server.call(method, f"{path}?token={server.token}", status=401, Authorization="Bearer é")
+    assert " 401 " in WebSocket(server.port, "/api/events?token=wrong").head
+    assert (
+        " 403 "
+        in WebSocket(
+            server.port, f"/api/events?token={server.token}", "Origin: http://localhost:1\r\n"
+        ).head
+    )
+    for headers in (
+        {"Host": "evil.example"},
+        {"Host": "localhost.evil.example"},
+        {"Origin": "http://evil.example"},
+        {"Origin": "null"},
+    ):
+        server.call("GET", "/api/tasks", status=403, **headers)
+        server.call("GET", "/", status=403, **headers)
+    server.call("GET", "/api/tasks", Host="localhost:9999", Origin="http://localhost:9999")
+    server.call("POST", "/api/tasks", status=413, **{"Content-Length": "99999999999"})
+    server.call("POST", "/api/tasks", b"x" * 2_000_000, 413)
+    for body in (
+        b"{",
+        b"[]",
+        b"[" * 100_000,
+        {},
+        {"title": 5},
+        {"title": "a", "worktree": "maybe"},
+        {"title": "a", "directory": "a\0"},
+        {"title": "a", "directory": "\ud83d"},
+        {"title": "a", "model": "--bare"},
+    ):
+        server.call("POST", "/api/tasks", body, 400)
+    for path in (
+        "/api/tasks/9",
+        "/api/tasks/..%2F..",
+        "/api/nothing",
+        "/api/sessions/zzz",
+        "/../etc/passwd",
+    ):
+        server.call("GET", path, status=404)
+    page = exchange(server.port, "GET", "/tasks/TASK-001")
+    assert (
+        "default-src 'none'" in page.getheader("Content-Security-Policy")
+        and server.token.encode() not in page.body
+    )
+    assert not re.search(
+        r"innerHTML|insertAdjacentHTML|https?://(?!\$)", orc.JAVASCRIPT + orc.HTML + orc.CSS
+    )
+    assert server.call("GET", "/api/tasks") == []
+
+
+def test_it_listens_on_loopback_and_moves_on_from_a_taken_default_port(home, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        monkeypatch.setenv("ORC_PORT", str(port))
+        with orc.listen(None, "", None) as listener:
+            assert listener.server_address[0] == "127.0.0.1" and listener.server_address[1] > port
+        assert "Give another --port" in home.orc("serve", "--port", port, code=1).stderr
+
+
+def test_the_token_is_private_and_stable_and_tasks_outlive_the_server(home, server):
+    started(home, server)
+    assert server.link in home.orc("serve").stdout
+    assert f"{server.url}/tasks/TASK-001#token=" in home.orc("show", 1).stdout
+    home.orc("serve", "--stop")
+    assert server.child.wait() == 0 and home.task()["status"] == "running"
+    again = Server(home, server.port)
+    assert again.token == server.token
+    holders = [
+        path
+        for path in home.root.rglob("*")
+        if path.is_file() and server.token.encode() in path.read_bytes()
+    ]
+    assert holders and not any(path.stat().st_mode & 0o077 for path in holders)
+    again.stop()
+    home.env["ORC_TOKEN"] = "chosen"
+    assert Server(home).call("GET", TASK, Authorization="Bearer chosen")["status"] == "running"
+
+
+def test_a_run_in_a_terminal_starts_a_server_that_dispatches_nothing(home, terminal):
+    home.env.update(ORC_WEB="1", ORC_PORT="0")
+    home.new(), home.new("Queued", "--queue")
+    screen = terminal(size=(150, 30))
+    screen.run("orc run 1")
+    port, token = re.search(
+        r"Monitor in browser: http://localhost:(\d+)/tasks/TASK-001#token=(\w+)",
+        screen.wait_exit(0),
+    ).groups()
+    tasks = json.loads(
+        exchange(int(port), "GET", "/api/tasks", None, {"Authorization": f"Bearer {token}"}).body
+    )
+    assert [task["status"] for task in tasks] == ["completed", "queued"]
+    assert f":{port}/" in home.start("serve").stdout.readline()
+    home.wait_status("completed", "2")
+
+
+def test_a_server_that_nobody_asked_for_leaves_when_idle(home, monkeypatch):
+    monkeypatch.setattr(orc, "IDLE_SECONDS", 0.3)
+    store, links, before = orc.Store(str(home.project)), [], threading.active_count()
+    orc.serve(store, 0, lambda link, ours: links.append(link), dispatch=False)
+    assert links and not orc.running_server(store)
+    wait_for(lambda: threading.active_count() <= before)

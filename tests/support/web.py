@@ -1,0 +1,177 @@
+"""Clients for orc's server: HTTP, WebSocket, and Chromium through ChromeDriver's protocol."""
+
+import base64
+import http.client
+import json
+import os
+import re
+import socket
+from pathlib import Path
+
+from support import programs
+from support.home import wait_for
+
+
+def exchange(port, method, path, body=None, headers=None):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=90)
+    try:
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        connection.request(method, path, data, headers or {})
+        response = connection.getresponse()
+        response.body = response.read()
+        return response
+    finally:
+        connection.close()
+
+
+class Server:
+    def __init__(self, home, port=0):
+        self.child = home.start("serve", "--port", port)
+        line = self.child.stdout.readline()
+        self.link, port, self.token = re.search(
+            r"(http://localhost:(\d+)/#token=(\S+))", line
+        ).groups()
+        self.port, self.url = int(port), f"http://localhost:{port}"
+
+    def call(self, method, path, body=None, status=200, **headers):
+        headers = {"Authorization": f"Bearer {self.token}", **headers}
+        response = exchange(self.port, method, path, body, headers)
+        assert response.status == status, response.body
+        value = json.loads(response.body)
+        assert status < 400 or value["error"]
+        return value
+
+    def socket(self, query=""):
+        return WebSocket(self.port, f"/api/events?token={self.token}&{query}")
+
+    def stop(self):
+        self.child.terminate()
+        assert self.child.wait(20) == 0
+
+
+class WebSocket:
+    def __init__(self, port, path, extra=""):
+        self.socket = socket.create_connection(("127.0.0.1", port), 40)
+        self.file = self.socket.makefile("rb")
+        head = f"GET {path} HTTP/1.1\r\nHost: localhost:{port}\r\nUpgrade: websocket\r\n{extra}"
+        self.socket.sendall(f"{head}Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\r\n".encode())
+        self.head = b"".join(iter(lambda: self.file.readline().strip(), b"")).decode()
+
+    def frame(self):
+        first, size = self.file.read(2)
+        if size > 125:
+            size = int.from_bytes(self.file.read(2 if size == 126 else 8), "big")
+        return first & 15, self.file.read(size)
+
+    def until(self, condition):
+        """The messages up to the first that meets the condition."""
+        messages = []
+        while not messages or not condition(messages[-1]):
+            opcode, payload = self.frame()
+            messages += [json.loads(payload)] if opcode == 1 else []
+        return messages
+
+    def until_status(self, status):
+        return self.until(lambda message: message.get("status") == status)
+
+    def close(self):
+        self.file.close()
+        self.socket.close()
+
+
+class Browser:
+    def __init__(self, home):
+        chromium = programs.program("chromium", "chromium-browser", "google-chrome")
+        driver = home.spawn(programs.program("chromedriver"), "--port=0")
+        started = (re.search(r"successfully on port (\d+)", line) for line in driver.stdout)
+        self.port, self.path = int(next(filter(None, started))[1]), "/session"
+        flags = (
+            "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+        )
+        flags += " --disable-component-update --disable-sync --window-size=1360,900"
+        flags += " --no-sandbox" * (os.geteuid() == 0)
+        options = {
+            "binary": chromium,
+            "args": [*flags.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost"],
+        }
+        wanted = {"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}}
+        self.path += "/" + self.post("", capabilities={"alwaysMatch": wanted})["sessionId"]
+        self.devtools(
+            "Browser.grantPermissions",
+            permissions=["clipboardReadWrite", "clipboardSanitizedWrite"],
+        )
+
+    def post(self, path, **body):
+        response = exchange(self.port, "POST", self.path + path, body)
+        value = json.loads(response.body)["value"]
+        if response.status != 200:
+            raise LookupError(value["message"])
+        return value
+
+    def devtools(self, command, **parameters):
+        return self.post("/goog/cdp/execute", cmd=command, params=parameters)
+
+    def open(self, url):
+        self.post("/url", url=url)
+
+    def script(self, source, *arguments):
+        return self.post("/execute/sync", script=source, args=arguments)
+
+    def text(self):
+        return self.script("return document.body.innerText")
+
+    def wait(self, words):
+        try:
+            return wait_for(lambda: words in (text := self.text()) and text)
+        except AssertionError:
+            raise AssertionError(f"no {words!r} in:\n{self.text()}") from None
+
+    def on(self, xpath, action, **body):
+        """Act on an element once it is there; a live page may replace it under us."""
+
+        def attempt():
+            try:
+                (name,) = self.post("/element", using="xpath", value=xpath).values()
+                return self.post(f"/element/{name}/{action}", **body) or True
+            except LookupError:
+                return False
+
+        wait_for(attempt)
+
+    def click(self, label):
+        """The button or link with these words; in an open dialog, that dialog's."""
+        inside = "//dialog" if self.script("return document.querySelector('dialog').open") else ""
+        self.on(
+            f"{inside}//*[self::button or self::a or self::label or self::summary][.//text()[normalize-space() = '{label}']]",
+            "click",
+        )
+
+    def type(self, xpath, text):
+        self.on(xpath, "value", text=text)
+
+    def clipboard(self):
+        return self.script("return navigator.clipboard.readText()")
+
+    def emulate(self, width, height, scheme):
+        self.devtools(
+            "Emulation.setDeviceMetricsOverride",
+            width=width,
+            height=height,
+            deviceScaleFactor=1,
+            mobile=False,
+        )
+        self.devtools(
+            "Emulation.setEmulatedMedia",
+            features=[{"name": "prefers-color-scheme", "value": scheme}],
+        )
+
+    def screenshot(self, path):
+        Path(path).write_bytes(base64.b64decode(self.devtools("Page.captureScreenshot")["data"]))
+
+    def close(self):
+        """Gives the errors that the page's own script raised, or its policy blocked."""
+        log = self.post("/se/log", type="browser")
+        exchange(self.port, "DELETE", self.path)
+        return [
+            entry for entry in log if entry["level"] == "SEVERE" and entry["source"] != "network"
+        ]
