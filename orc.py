@@ -43,7 +43,9 @@ if sys.version_info < (3, 9):  # noqa: UP036
 import contextlib
 import fcntl
 import functools
+import gc
 import json
+import marshal
 import os
 import re
 import time
@@ -518,7 +520,7 @@ def no_progress(share: float) -> None:
 
 
 def map_on_all_cores(
-    work: Callable[[int], Any], costs: list[float], progress: Progress = no_progress
+    work: Callable[[int], Any], costs: list[float], progress: Progress, batch: int = 32
 ) -> list[Any]:
     """`work(0)`, `work(1)`, ..., given each one's cost in seconds. Results are plain data.
 
@@ -536,9 +538,9 @@ def map_on_all_cores(
             lightest = loads.index(min(loads))
             shares[lightest].append(index)
             loads[lightest] += costs[index]
-        for batch in forked_batches(work, shares):
-            results.update(batch)
-            spent += sum(costs[index] for index in batch)
+        for done in forked_batches(work, shares, batch):
+            results.update(done)
+            spent += sum(costs[index] for index in done)
             progress(spent / total)
     for index, cost in enumerate(costs):
         if index not in results:  # also what a worker that died left undone
@@ -548,8 +550,9 @@ def map_on_all_cores(
     return [results[index] for index in range(len(costs))]
 
 
-def forked_batches(work: Callable[[int], Any], shares: list[list[int]]) -> Iterator[dict[int, Any]]:
-    import marshal
+def forked_batches(
+    work: Callable[[int], Any], shares: list[list[int]], batch: int
+) -> Iterator[dict[int, Any]]:
     import select
 
     workers: dict[int, tuple[int, bytearray]] = {}
@@ -566,8 +569,8 @@ def forked_batches(work: Callable[[int], Any], shares: list[list[int]]) -> Itera
                 try:
                     os.close(reading)
                     with open(writing, "wb") as pipe:
-                        for at in range(0, len(share), 16):
-                            data = marshal.dumps({i: work(i) for i in share[at : at + 16]})
+                        for at in range(0, len(share), batch):
+                            data = marshal.dumps({i: work(i) for i in share[at : at + batch]})
                             pipe.write(len(data).to_bytes(4, "big") + data)
                             pipe.flush()
                 finally:
@@ -1205,11 +1208,10 @@ class Session(NamedTuple):
         return fold(f"{self.name}\n{task}\n{where}")
 
     def to_json(self) -> Json:
-        fields = self._asdict()
+        fields: Json = dict(zip(self._fields, self), valid=self.reason is None)
         del fields["remedies"], fields["source"]
         if self.snippet is None:
             del fields["snippet"]
-        fields["valid"] = self.reason is None
         return fields
 
 
@@ -1237,6 +1239,9 @@ class Place(NamedTuple):
     checkout: Optional[str]  # the top of the working tree that holds the folder
     worktree: Optional[str]  # that tree's name, if it is a linked one
     problem: Optional[str]
+
+
+NOWHERE = Place(None, None, None, "It records no directory")
 
 
 def read_pointer(path: str) -> str:
@@ -1873,7 +1878,21 @@ def gist(arguments: Any) -> str:
     return next(filter(None, texts), "") or next(strings_in(arguments), "")
 
 
-def lines_forward(descriptor: int, start: int, end: int, step: int = 4 * KB) -> Iterator[bytes]:
+def abridged(piece: bytes) -> bytes:
+    """A piece from inside a long line, less its middle if all of that is within one string."""
+    edges = re.search(rb"[^\\]{6}", piece), re.search(rb"[^\\]{6}", piece[-256:])
+    if len(piece) < 4 * KB or not edges[0] or not edges[1]:
+        return piece
+    start, end = edges[0].end(), len(piece) - 256 + edges[1].end()  # neither is inside an escape
+    middle = piece[start:end]
+    if b'"' in middle and b'"' in middle.replace(b"\\\\", b"").replace(b'\\"', b""):
+        return piece
+    return piece[:start] + piece[end:]
+
+
+def lines_forward(
+    descriptor: int, start: int, end: int, step: int = 2 * KB, *, abridge: bool = False
+) -> Iterator[bytes]:
     """The lines between two offsets, read in growing steps."""
     pieces: list[bytes] = []  # of a line that is longer than a step
     while start < end:
@@ -1882,6 +1901,8 @@ def lines_forward(descriptor: int, start: int, end: int, step: int = 4 * KB) -> 
             break
         start, step = start + len(data), min(step * 4, 256 * KB)
         at, stop = 0, data.find(b"\n")
+        if stop < 0 and abridge and len(pieces) > 2:
+            data = abridged(data)
         while stop >= 0:
             if pieces:
                 line, pieces = b"".join([*pieces, data[:stop]]), []
@@ -1895,7 +1916,9 @@ def lines_forward(descriptor: int, start: int, end: int, step: int = 4 * KB) -> 
     yield b"".join(pieces)
 
 
-def blocks_backward(descriptor: int, end: int, start: int = 0) -> Iterator[bytes]:
+def blocks_backward(
+    descriptor: int, end: int, start: int = 0, *, abridge: bool = False
+) -> Iterator[bytes]:
     """Runs of whole lines from the end of a file towards an offset, the last run first."""
     pieces: list[bytes] = []
     while end > start:
@@ -1904,7 +1927,7 @@ def blocks_backward(descriptor: int, end: int, start: int = 0) -> Iterator[bytes
         data = os.pread(descriptor, step, end)
         cut = data.find(b"\n") + 1 if end else 0
         if end and not cut:
-            pieces.insert(0, data)
+            pieces.insert(0, abridged(data) if abridge else data)
             continue
         block, pieces = b"".join([data[cut:], *pieces]) if pieces else data[cut:], [data[:cut]]
         yield block
@@ -1918,56 +1941,86 @@ def lines_backward(block: bytes) -> Iterator[bytes]:
         end = start
 
 
-NOTE_TYPES = ("custom-title", "ai-title", "relocated", "worktree-state")
-
-
-def last_note(block: bytes, kind: str) -> Optional[Json]:
-    """The last record of that type among these lines. A tool's input may hold the same words."""
-    word, end = f'"{kind}"'.encode(), len(block)
-    while True:
-        at = block.rfind(word, 0, end)
-        if at < 0:
-            return None
-        end, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
-        record = parse_record(block[end : stop if stop >= 0 else None])
-        if record.get("type") == kind:
-            return record
+def last_note(blocks: Sequence[bytes], kind: str) -> Json:
+    """The last record of that type in runs of lines. A tool's input may hold the same words."""
+    word = f'"{kind}"'.encode()
+    for block in blocks:
+        at = block.rfind(word)
+        while at >= 0:
+            start, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
+            record = parse_record(block[start : stop if stop >= 0 else None])
+            if record.get("type") == kind:
+                return record
+            at = block.rfind(word, 0, start)
+    return {}
 
 
 def spoken_turns(line: bytes) -> tuple[Json, list[Turn]]:
     """The record and turns of a line that is a message of the main conversation."""
-    if b'"user"' not in line and b'"assistant"' not in line:
+    if line.find(b'"assistant"') < 0 and line.find(b'"user"') < 0:
         return {}, []
     record = parse_record(line)
     return record, [] if record.get("isSidechain") else turns_of(record)
 
 
-def read_ending(descriptor: int, size: int) -> tuple[Json, dict[str, Json]]:
-    """The last message, and the last note of each type that lies near it."""
+def read_ending(descriptor: int, size: int) -> tuple[Json, list[bytes]]:
+    """The last message, and the runs of lines around it, in which the notes are."""
     last: Json = {}
-    notes: dict[str, Json] = {}
-    for block in blocks_backward(descriptor, size, max(size - LINE_LIMIT, 0)):
-        for kind in NOTE_TYPES:
-            note = None if kind in notes else last_note(block, kind)
-            if note:
-                notes[kind] = note
-        for line in () if last else lines_backward(block):
-            record, turns = spoken_turns(line)
-            if any(turn.kind != "command" for turn in turns):
-                last = {key: record.get(key) for key in ("timestamp", "cwd", "gitBranch")}
-                break
-        else:
-            if last:
-                break
-            continue
-        # Where one long line fills the end, the notes are in the lines before it.
-        if "ai-title" in notes or "custom-title" in notes or len(block) == size:
+    blocks = []
+    for block in blocks_backward(descriptor, size, max(size - LINE_LIMIT, 0), abridge=True):
+        blocks.append(block)
+        if last:
             break
-    return last, notes
+        for line in lines_backward(block):
+            record, turns = spoken_turns(line)
+            if turns and (len(turns) > 1 or turns[0].kind != "command"):
+                last = record
+                break
+        # Where a long line fills the end, the notes are in the lines before it.
+        if last and (len(line) < NEAR_END // 4 and NEAR_END // 2 < len(block) <= NEAR_END):
+            break
+    return last, blocks
+
+
+def read_beginning(descriptor: int, size: int, need_prompt: bool) -> tuple[Json, str, bytes]:
+    """The first message, the first prompt (else command), and the notes that come before."""
+    first: Json = {}
+    notes, prompt, command = [], "", ""
+    for line in lines_forward(descriptor, 0, min(size, LINE_LIMIT), abridge=True):
+        record, turns = spoken_turns(line)
+        if not turns and len(line) < 8 * KB:
+            notes.append(line)
+        for turn in turns:
+            first = first if first.get("cwd") else record
+            prompt = prompt or (turn.text[:200] if turn.kind == "prompt" else "")
+            command = command or (turn.text[:200] if turn.kind == "command" else "")
+        if first.get("cwd") and (prompt or not need_prompt):
+            break
+    return first, prompt or command, b"\n".join(notes)
 
 
 def absolute_path(text: str) -> Optional[str]:
     return text if text.startswith("/") and len(text) <= 4096 and is_os_text(text) else None
+
+
+def whereabouts(path: str, first: Json, last: Json, blocks: list[bytes]) -> tuple[str, str, str]:
+    """A conversation's folder, the checkout that its worktree was made from, and its branch."""
+    began, ended = member(first, "cwd", str), member(last, "cwd", str)
+    branch = member(last, "gitBranch", str)
+    # Looking for a note that is absent is the dearest part of a listing.
+    if began == ended and b'"worktree-state"' not in blocks[-1]:
+        blocks = [blocks[0][-4 * KB :]]
+    worktree = last_note(blocks, "worktree-state").get("worktreeSession")
+    relocated = member(last_note(blocks, "relocated"), "relocatedCwd", str)
+    directory = member(worktree, "worktreePath", str) or relocated or began or ended
+    if directory == began != ended and storage_name(began) != storage_name(ended):
+        # Later records also name any subfolder that Claude went into. Only when the client has
+        # filed the conversation under the later folder has it really moved there.
+        if os.path.basename(os.path.dirname(path)) == storage_name(ended):
+            directory = ended
+    if directory != ended and (worktree or relocated):
+        branch = member(worktree, "worktreeBranch", str)
+    return directory, member(worktree, "originalCwd", str), branch
 
 
 def summarise(path: str) -> Optional[Summary]:
@@ -1975,75 +2028,98 @@ def summarise(path: str) -> Optional[Summary]:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     try:
         status = os.fstat(descriptor)
-        last, notes = read_ending(descriptor, status.st_size)
-        early: dict[str, Json] = {}
-        first: Json = {}
-        prompt = command = ""
-        for line in lines_forward(descriptor, 0, min(status.st_size, LINE_LIMIT)):
-            if b'-title"' in line or b'"worktree-state"' in line:
-                note = parse_record(line)
-                early[member(note, "type", str)] = note
-            record, turns = spoken_turns(line)
-            if turns and not first.get("cwd"):
-                first = {key: record.get(key) for key in ("timestamp", "cwd", "gitBranch")}
-            command = command or next((t.text for t in turns if t.kind == "command"), "")
-            prompt = prompt or next((t.text[:200] for t in turns if t.kind == "prompt"), "")
-            titled = "ai-title" in notes or "custom-title" in notes
-            if (prompt and first.get("cwd")) or (first.get("cwd") and last and titled):
-                break
+        last, blocks = read_ending(descriptor, status.st_size)
+        generated = member(last_note(blocks, "ai-title"), "aiTitle", str)
+        first, prompt, early = read_beginning(descriptor, status.st_size, not generated)
     finally:
         os.close(descriptor)
-    if not last and not prompt:
+    if not last and (not first or status.st_size <= LINE_LIMIT):
         return None
-    last, notes = last or first, {**early, **notes}
-    worktree = notes.get("worktree-state", {}).get("worktreeSession")
-    relocated = member(notes.get("relocated"), "relocatedCwd", str)
-    began, ended = member(first, "cwd", str), member(last, "cwd", str)
-    directory = member(worktree, "worktreePath", str) or relocated or began or ended
-    if directory == began != ended and storage_name(began) != storage_name(ended):
-        # Later records also name any subfolder that Claude went into. Only when the client has
-        # filed the conversation under the later folder has it really moved there.
-        if os.path.basename(os.path.dirname(path)) == storage_name(ended):
-            directory = ended
-    branch = member(worktree, "worktreeBranch", str) if directory != ended else ""
-    if not branch and (directory == ended or not relocated):
-        branch = member(last, "gitBranch", str)
-    generated = member(notes.get("ai-title"), "aiTitle", str)
+    last, blocks = last or first, [*blocks, early]
+    directory, origin, branch = whereabouts(path, first, last, blocks)
+    generated = generated or member(last_note([early], "ai-title"), "aiTitle", str)
     return Summary(
         absolute_path(directory),
-        absolute_path(member(worktree, "originalCwd", str)),
+        absolute_path(origin),
         branch if branch and is_os_text(branch) else None,
-        member(notes.get("custom-title"), "customTitle", str)[:1000] or None,
-        generated[:1000] or prompt or command[:200] or "Untitled conversation",
+        member(last_note(blocks, "custom-title"), "customTitle", str)[:1000] or None,
+        generated[:1000] or prompt or "Untitled conversation",
         sortable_time(first.get("timestamp") or last.get("timestamp"), status.st_mtime),
         sortable_time(last.get("timestamp"), status.st_mtime),
     )
 
 
-def may_hold_speech(line: bytes) -> bool:
-    """False for most of a transcript's bytes, by a look at a line's two ends."""
-    head = line[:320]
-    if b'"type":"tool_result"' in head:
-        # Otherwise it may be half a result with another record glued on.
-        return b'"sourceToolAssistantUUID"' not in line[-640:]
-    if b'"role":"assistant"' in head:
-        return b'"text"' in line or b'"user"' in line or b'"content":"' in head
-    if b'"queued_command"' in head:
-        return True
-    if head.startswith(b'{"type":"api-request') or b',"attachment":{"type":"' in head:
-        return line.find(b'{"parentUuid"', 1) > 0
-    return b'"user"' in line or b'"assistant"' in line or b'-title"' in line
+# How the client begins the records that make up nearly all of a transcript's bytes.
+BULK_RECORD = (
+    rb'\{"parentUuid":[^{]*\{(?:'
+    rb'("role":"user","content":\[\{"tool_use_id":"[^"]*","type":"tool_result")'
+    rb'|("(?:id|model)":"[^{]*\{"type":"t(?:ool_use|hinking)")'
+    rb'|"type":"(?!queued_command)[^"]*","(?:content|systemPrompt)")'
+    rb'|\{"type":"(?:api-request|last-prompt|mode|permission-mode|file-history|queue-operation)'
+)
+
+
+def is_bulk(match: "re.Match[bytes]", end: int) -> bool:
+    """Whether a line that begins like BULK_RECORD is just that, with nothing glued on."""
+    data, at = match.string, match.end()
+    if match.lastindex == 1:
+        return data.find(b'"sourceToolAssistantUUID"', max(end - 640, at), end) > 0
+    if match.lastindex == 2 and data.find(b'"type":"text"', at, end) > 0:
+        return False
+    return data.find(b'{"parentUuid"', at, end) < 0 and data.find(b'-title"', end - 1200, end) < 0
+
+
+def speech_lines(descriptor: int, start: int, end: int) -> Iterator[bytes]:
+    """The lines that may hold a prompt, a reply or a title. The rest are never even copied."""
+    begins = re.compile(BULK_RECORD).match
+    while start < end:
+        data = os.pread(descriptor, min(256 * KB, end - start), start)
+        find, at = data.find, 0
+        stop = find(b"\n")
+        if stop < 0:  # a long line, or the last one
+            match = begins(data)
+            unspoken = bool(match and match.lastindex == 1) or b'"base64"' in data[:KB]
+            stop = line_end(descriptor, start, end)
+            if stop - start <= LINE_LIMIT:
+                yield from lines_forward(descriptor, start, stop, 64 * KB, abridge=unspoken)
+            start = stop + 1
+            continue
+        while stop >= 0:
+            match = begins(data, at, stop)
+            if not match or not is_bulk(match, stop):
+                yield data[at:stop]
+            at = stop + 1
+            stop = find(b"\n", at)
+        start += at
+
+
+def line_end(descriptor: int, start: int, end: int) -> int:
+    for at in range(start, end, 256 * KB):
+        stop = os.pread(descriptor, min(256 * KB, end - at), at).find(b"\n")
+        if stop >= 0:
+            return at + stop
+    return end
+
+
+def line_start(descriptor: int, offset: int) -> int:
+    """Where the line that is open at that offset begins."""
+    for end in range(offset, 0, -16 * KB):
+        start = max(end - 16 * KB, 0)
+        at = os.pread(descriptor, end - start, start).rfind(b"\n")
+        if at >= 0:
+            return start + at + 1
+    return 0
 
 
 def read_speech(descriptor: int, start: int, end: int) -> tuple[list[str], Json]:
     """The prompts and replies between two offsets, and the last titles there."""
     said: list[str] = []
     titles: Json = {}
-    for line in filter(may_hold_speech, lines_forward(descriptor, start, end, 256 * KB)):
-        record = parse_record(line)
-        if record.get("type") == "custom-title":
+    for record in map(parse_record, speech_lines(descriptor, start, end)):
+        kind = record.get("type")
+        if kind == "custom-title":
             titles["title"] = member(record, "customTitle", str)[:1000] or None
-        elif record.get("type") == "ai-title" and member(record, "aiTitle", str):
+        elif kind == "ai-title" and member(record, "aiTitle", str):
             titles["fallback"] = record["aiTitle"][:1000]
         elif not record.get("isSidechain"):
             said += [turn.text for turn in turns_of(record) if is_speech(turn)]
@@ -2069,8 +2145,8 @@ def recent_exchanges(path: str, wanted: int = 8) -> list[Turn]:
     found: list[Turn] = []
     with open(path, "rb", 0) as file:
         size = os.fstat(file.fileno()).st_size
-        for block in blocks_backward(file.fileno(), size, max(size - 8 * MB, 0)):
-            for line in filter(may_hold_speech, lines_backward(block)):
+        for block in blocks_backward(file.fileno(), size, max(size - 8 * MB, 0), abridge=True):
+            for line in lines_backward(block):
                 found[:0] = filter(is_speech, spoken_turns(line)[1])
                 if len(found) >= wanted:
                     return found
@@ -2464,7 +2540,59 @@ def shelved_size(session_id: str, shelf: str) -> int:
 
 # Cache ############################################################################################
 
+# The cache only saves work. Each part has a checksum and the stamp of its transcript, so one that
+# is missing, damaged, stale or from a racing process is just made again.
 CACHE_VERSION = 1
+Stamp = tuple[int, int, int, int]  # inode, size, times of modification and of change
+Mark = tuple[Stamp, int, int]  # a file as it was, how far it was read, and the fingerprint there
+
+
+def file_stamp(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def fingerprint(descriptor: int, offset: int) -> int:
+    """A sum over both ends of the first `offset` bytes."""
+    step = min(offset, 16 * KB)
+    head = zlib.crc32(os.pread(descriptor, step, 0))
+    return zlib.crc32(os.pread(descriptor, step, offset - step), head)
+
+
+def still_begins_so(path: str, mark: Mark) -> bool:
+    """Whether the file has at most been appended to."""
+    with open(path, "rb", 0) as file:
+        stamp, (before, offset, summed) = file_stamp(os.fstat(file.fileno())), mark
+        grew = stamp[0] == before[0] and stamp[1] > before[1]
+        return stamp == before or (grew and fingerprint(file.fileno(), offset) == summed)
+
+
+def cache_folder() -> str:
+    name = f"{CACHE_VERSION}-{zlib.crc32(os.fsencode(claude_home())):08x}"
+    return f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/{name}"
+
+
+def write_cache(path: str, table: Any, *texts: bytes) -> None:
+    """A table and some texts, each behind its length and checksum."""
+    sections = (marshal.dumps(table, 4), *texts)
+    data = b"".join(b"%010d%010d%b" % (len(each), zlib.crc32(each), each) for each in sections)
+    with contextlib.suppress(OSError):
+        make_private_folder(os.path.dirname(os.path.dirname(path)))
+        make_private_folder(os.path.dirname(path))
+        write_atomic(path, data, durable=False)
+
+
+def read_cache(path: str, texts: int = 0) -> tuple[dict[str, Any], list[bytes]]:
+    """The table and that many texts; all empty unless all are sound."""
+    sections = []
+    with contextlib.suppress(OSError, ValueError, EOFError, TypeError), open(path, "rb", 0) as file:
+        size = os.fstat(file.fileno()).st_size
+        for _ in range(1 + texts):
+            head = file.read(20)
+            sections.append(file.read(min(int(head[:10]), size)))
+            if zlib.crc32(sections[-1]) != int(head[10:]):
+                raise ValueError("damaged")
+        return dict(marshal.loads(sections[0])), sections[1:]
+    return {}, [b""] * texts
 
 
 class Conversation(NamedTuple):
@@ -2475,212 +2603,181 @@ class Conversation(NamedTuple):
     shelved: bool  # whether only a shelf still has it
 
 
-class Spoken(NamedTuple):
-    """What is known of the cache file with a transcript's prompts and replies.
-
-    The file holds the text twice, folded and then as it was said, each turn ended by NUL.
-    """
-
-    stamp: list[int]
-    offset: int  # how much of the transcript it covers, in whole lines
-    fingerprint: int
-    titles: Json
-    size: int  # of the folded text
-    folded_sum: int
-    plain_sum: int
-
-
-def file_stamp(status: os.stat_result) -> list[int]:
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def fingerprint(descriptor: int, offset: int) -> int:
-    """A sum over both ends of the first `offset` bytes."""
-    step = min(offset, 16 * KB)
-    return zlib.crc32(os.pread(descriptor, step, 0) + os.pread(descriptor, step, offset - step))
-
-
-def was_only_appended(descriptor: int, known: Spoken) -> bool:
-    status = os.fstat(descriptor)
-    grew = status.st_ino == known.stamp[0] and status.st_size > known.stamp[1]
-    return grew and fingerprint(descriptor, known.offset) == known.fingerprint
-
-
-def encode_speech(said: list[str]) -> tuple[bytes, bytes]:
-    texts = [text.replace("\0", " ") + "\0" for text in said]
-    folded, plain = "".join(map(fold, texts)), "".join(texts)
-    return folded.encode(errors="replace"), plain.encode(errors="replace")
-
-
 class Catalog:
-    """Every conversation in Claude's folder and on the given shelves.
-
-    The cache only saves work. Each part of it has a checksum and the stamp of its transcript, so
-    one that is missing, damaged, stale or from a racing process is just made again.
-    """
+    """Every transcript in Claude's folder and on the given shelves, summarised when asked for."""
 
     def __init__(self, shelves: Sequence[str], progress: Progress = no_progress) -> None:
-        name = f"{CACHE_VERSION}-{zlib.crc32(os.fsencode(claude_home())):08x}"
-        self.folder = f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/{name}"
-        self.index = self.read_index()  # path: [stamp, Summary or None, Spoken or None]
+        self.folder, self.progress = cache_folder(), progress
+        # For a path: its stamp, its Summary, and the Mark of a title that only a whole read found.
+        self.index = read_cache(f"{self.folder}/index")[0]
         self.changed = False
         self.problems: list[str] = []
         self.kept: set[str] = set()
-        files = self.scan(storage_folders())
-        in_claude = len(files)
-        self.refresh(files, progress)
-        present = {path[-42:-6]: path for path in files if self.index.get(path, (0, 0))[1]}
-        for shelf in shelves:
-            files.update(self.scan_shelf(shelf, present, files))
-        self.refresh(dict(list(files.items())[in_claude:]), no_progress)
-        for path in [p for p in self.index if p not in files and not os.path.exists(p)]:
+        self.shelved: set[str] = set()
+        self.files: dict[str, Stamp] = {}
+        for folder in storage_folders():
+            for entry in transcripts_in(folder):
+                self.add(entry)
+        self.scan_shelves(shelves)
+        for path in self.index.keys() - self.files.keys():
             del self.index[path]
             self.changed = True
-        self.conversations = [
-            Conversation(path[-42:-6], path, stamp[2] / 1e9, self.summary(path), at >= in_claude)
-            for at, (path, stamp) in enumerate(files.items())
-            if self.index.get(path, (0, 0))[1]
-        ]
-        self.save()
 
-    def scan(self, folders: Iterable[str]) -> dict[str, list[int]]:
-        files = {}
-        for folder in folders:
-            for entry in transcripts_in(folder):
+    def add(self, entry: "os.DirEntry[str]") -> None:
+        try:
+            if entry.is_file():
+                self.files[entry.path] = file_stamp(entry.stat())
+        except OSError as error:
+            self.problems.append(explain(error))
+
+    def scan_shelves(self, shelves: Sequence[str]) -> None:
+        """Bring them up to date, and add what only they still have."""
+        entries = [(shelf, entry) for shelf in shelves for entry in transcripts_in(shelf)]
+        names, users = {entry.name for _, entry in entries}, user_shelf()
+        twins = [path for path in self.files if path[-42:] in names] if names else []
+        self.refresh(twins)
+        present = {path[-42:]: path for path in twins if self.index.get(path, (0, 0))[1]}
+        for shelf, entry in entries:
+            source = present.setdefault(entry.name, entry.path)
+            if shelf == users:
+                self.kept.add(entry.name[:36])
+            if source == entry.path:
+                self.shelved.add(source)
+                self.add(entry)
+            elif source in self.files and (
+                shelf == users or entry.inode() != self.files[source][0]
+            ):
                 try:
-                    if entry.is_file():
-                        files[entry.path] = file_stamp(entry.stat())
+                    mirror_conversation(source, shelf)
                 except OSError as error:
                     self.problems.append(explain(error))
-        return files
 
-    def scan_shelf(
-        self, shelf: str, present: dict[str, str], files: dict[str, list[int]]
-    ) -> dict[str, list[int]]:
-        """Bring the shelf up to date, and give what it alone still has."""
-        alone = {}
-        for entry in transcripts_in(shelf):
-            name, users = entry.name[:36], shelf == user_shelf()
-            if users:
-                self.kept.add(name)
-            try:
-                if name not in present:
-                    present[name] = entry.path
-                    alone[entry.path] = file_stamp(entry.stat())
-                elif present[name] in files and (users or entry.inode() != files[present[name]][0]):
-                    mirror_conversation(present[name], shelf)
-            except OSError as error:
-                self.problems.append(explain(error))
-        return alone
-
-    def refresh(self, files: dict[str, list[int]], progress: Progress) -> None:
-        stale = [path for path, stamp in files.items() if self.index.get(path, (0,))[0] != stamp]
+    def refresh(self, paths: Iterable[str]) -> None:
+        index, files = self.index, self.files
+        stale = [path for path in paths if path not in index or index[path][0] != files[path]]
 
         def read(number: int) -> Any:
             path = stale[number]
-            spoken = self.index.get(path, (0, 0, None))[2]
+            _, old, mark = index.get(path, (None, None, None))
             try:
-                if spoken:
-                    with open(path, "rb", 0) as file:
-                        spoken = (
-                            spoken if was_only_appended(file.fileno(), Spoken(*spoken)) else None
-                        )
                 summary = summarise(path)
+                if summary and not summary.title and mark and still_begins_so(path, mark):
+                    return files[path], tuple(summary._replace(title=Summary(*old).title)), mark
             except OSError as error:
                 return explain(error)
-            return [files[path], summary and tuple(summary), spoken]
+            return files[path], summary and tuple(summary), None
 
-        for path, entry in zip(stale, map_on_all_cores(read, [0.0002] * len(stale), progress)):
+        for path, entry in zip(stale, map_on_all_cores(read, [2e-4] * len(stale), self.progress)):
             self.changed = True
             if isinstance(entry, str):
                 self.problems.append(entry)
-                self.index.pop(path, None)
+                index.pop(path, None)
             else:
-                self.index[path] = entry
+                index[path] = entry
 
-    def summary(self, path: str) -> Summary:
-        stamp, fields, spoken = self.index[path]
-        summary = Summary(*fields)
-        if not spoken:
-            return summary
-        known = Spoken(*spoken)
-        if known.stamp == stamp:  # a whole read knows better than the two ends
-            return summary._replace(**known.titles)
-        return summary._replace(title=summary.title or known.titles.get("title"))
+    def conversations(self, paths: Optional[Iterable[str]] = None) -> list[Conversation]:
+        wanted = list(self.files if paths is None else paths)
+        self.refresh(wanted)
+        if self.changed:
+            self.changed = False
+            write_cache(f"{self.folder}/index", self.index)
+        found = []
+        for path in wanted:
+            stamp, fields, _ = self.index.get(path) or ((), None, None)
+            if fields:
+                summary, shelved = Summary._make(fields), path in self.shelved
+                found.append(Conversation(path[-42:-6], path, stamp[2] / 1e9, summary, shelved))
+        return found
 
-    def read_index(self) -> dict[str, list[Any]]:
-        with contextlib.suppress(OSError, ValueError), open(f"{self.folder}/index", "rb") as file:
-            checksum, data = file.readline(16), file.read()
-            if int(checksum) == zlib.crc32(data):
-                return dict(json.loads(data))
-        return {}
+    def retitle(self, whole: dict[str, tuple[Mark, Json]]) -> None:
+        """Take the titles that a whole read found: it knows better than the two ends."""
+        self.refresh(whole)
+        for path, (mark, titles) in whole.items():
+            stamp, fields, _ = self.index.get(path) or ((), None, None)
+            better = fields and tuple(Summary._make(fields)._replace(**titles))
+            if better != fields:
+                self.index[path], self.changed = (stamp, better, mark), True
 
-    def write(self, name: str, data: bytes) -> None:
-        with contextlib.suppress(OSError):
-            if not os.path.isdir(self.folder):
-                make_private_folder(os.path.dirname(self.folder))
-                make_private_folder(self.folder)
-            write_atomic(f"{self.folder}/{name}", data, durable=False)
 
-    def save(self) -> None:
-        if not self.changed:
-            return
-        self.changed = False
-        data = json.dumps(self.index, separators=(",", ":")).encode()
-        self.write("index", b"%d\n%b" % (zlib.crc32(data), data))
-        wanted = {self.text_name(path) for path, entry in self.index.items() if entry[2]}
-        with contextlib.suppress(OSError):
-            for name in set(list_folder(self.folder)) - wanted - {"index"}:
-                remove_file(f"{self.folder}/{name}")
+class Speech(NamedTuple):
+    """One transcript's prompts and replies, each ended by NUL."""
 
-    def text_name(self, path: str) -> str:
-        return f"{path[-42:-6]}-{zlib.crc32(os.fsencode(path)):08x}"
+    mark: Mark
+    titles: Json
+    folded: bytes
+    plain: bytes
+    unended: int  # how many of the last turns are from a line that had no newline yet
 
-    def cached_text(self, path: str, known: Spoken, plain: bool) -> Optional[tuple[bytes, bytes]]:
-        with contextlib.suppress(OSError):
-            with open(f"{self.folder}/{self.text_name(path)}", "rb", 0) as file:
-                texts = file.read(known.size), file.read() if plain else b""
-            if len(texts[0]) == known.size and zlib.crc32(texts[0]) == known.folded_sum:
-                if not plain or zlib.crc32(texts[1]) == known.plain_sum:
-                    return texts
-        return None
 
-    def unread_bytes(self, path: str) -> int:
-        stamp, _, spoken = self.index[path]
-        return int(stamp[1] - (spoken[1] if spoken else 0))
+def read_more_speech(path: str, known: Optional[Speech]) -> Speech:
+    """Reads only what was appended to the part that is known."""
+    with open(path, "rb", 0) as file:
+        descriptor, stamp = file.fileno(), file_stamp(os.fstat(file.fileno()))
+        start = known.mark[1] if known else 0
+        end = max(line_start(descriptor, stamp[1]), start)
+        said, titles = read_speech(descriptor, start, end)
+        last, last_titles = read_speech(descriptor, end, stamp[1])  # to be read again next time
+        mark = stamp, end, fingerprint(descriptor, end)
+    texts = [text.replace("\0", " ") + "\0" for text in said + last]
+    folded, plain = ("".join(each).encode(errors="replace") for each in (map(fold, texts), texts))
+    if known:
+        folded, plain, titles = (
+            known.folded + folded,
+            known.plain + plain,
+            {**known.titles, **titles},
+        )
+    return Speech(mark, {**titles, **last_titles}, folded, plain, len(last))
 
-    def text(self, path: str, *, plain: bool = False) -> tuple[bytes, bytes]:
-        """What was said, folded and (if asked for) plain. Reads only what the cache lacks."""
-        entry = self.index[path]
-        known = Spoken(*entry[2]) if entry[2] else None
-        if known and known.stamp == entry[0] and known.offset == entry[0][1]:
-            texts = self.cached_text(path, known, plain)
-            if texts:
-                return texts
-        with open(path, "rb", 0) as file:
-            descriptor, stamp = file.fileno(), file_stamp(os.fstat(file.fileno()))
-            usable = known and (known.stamp == stamp or was_only_appended(descriptor, known))
-            texts = self.cached_text(path, known, True) if known and usable else None
-            start, titles = (known.offset, known.titles) if known and texts else (0, {})
-            # A last line without its newline may be half written: search it, but do not keep it.
-            end = stamp[1]
-            if os.pread(descriptor, 1, max(end - 1, 0)) != b"\n":
-                blocks = blocks_backward(descriptor, end, max(end - LINE_LIMIT, 0))
-                end = max(end - len(next(blocks, b"").rpartition(b"\n")[2]), start)
-            said, newer = read_speech(descriptor, start, end)
-            unended, newest = read_speech(descriptor, end, stamp[1])
-            folded, said_plain = map(bytes.__add__, texts or (b"", b""), encode_speech(said))
-            if not texts or end > start or not known or known.stamp != stamp:
-                self.write(self.text_name(path), folded + said_plain)
-                sums = len(folded), zlib.crc32(folded), zlib.crc32(said_plain)
-                titles = {**titles, **newer, **newest}
-                self.remember(path, [stamp, end, fingerprint(descriptor, end), titles, *sums])
-        more = encode_speech(unended)
-        return folded + more[0], said_plain + more[1]
 
-    def remember(self, path: str, spoken: Optional[list[Any]]) -> None:
-        if self.index[path][2] != spoken:
-            self.index[path][2], self.changed = spoken, True
+class Shard:
+    """The speech of the transcripts whose ids begin alike, in one cache file.
+
+    Opening a file for each transcript would take longer than searching them all. The file has a
+    table (path: mark, titles, unended, and four offsets), all folded text, and all plain text.
+    """
+
+    def __init__(self, folder: str, name: str, plain: bool = False) -> None:
+        self.path = f"{folder}/{name}"
+        self.table, texts = read_cache(self.path, 1 + plain)
+        self.folded, self.plain = texts[0], texts[-1]
+        self.problems: list[str] = []
+
+    def speech(self, path: str) -> Speech:
+        mark, titles, unended, start, end, plain_start, plain_end = self.table[path]
+        texts = self.folded[start:end], self.plain[plain_start:plain_end]
+        return Speech(mark, titles, *texts, unended)
+
+    def is_current(self, files: dict[str, Stamp], wanted: list[str]) -> bool:
+        table = self.table
+        fresh = all(files.get(path) == entry[0][0] for path, entry in table.items())
+        return fresh and all(map(table.__contains__, wanted))
+
+    def update(self, files: dict[str, Stamp], wanted: list[str]) -> None:
+        """Add the wanted transcripts, follow those that changed, and drop those that are gone."""
+        self.table, (self.folded, self.plain) = read_cache(self.path, 2)
+        table, folded, plain = {}, bytearray(), bytearray()
+        for path in dict.fromkeys([*wanted, *filter(files.__contains__, self.table)]):
+            speech = self.speech(path) if path in self.table else None
+            try:
+                if not speech or speech.mark[0] != files[path]:
+                    usable = speech and not speech.unended and still_begins_so(path, speech.mark)
+                    speech = read_more_speech(path, speech if usable else None)
+            except OSError as error:
+                self.problems.append(explain(error))
+                continue
+            ends = len(folded) + len(speech.folded), len(plain) + len(speech.plain)
+            table[path] = (*speech[:2], speech.unended, len(folded), ends[0], len(plain), ends[1])
+            folded += speech.folded
+            plain += speech.plain
+        self.table, self.folded, self.plain = table, bytes(folded), bytes(plain)
+        write_cache(self.path, table, self.folded, self.plain)
+
+
+def shard_name(path: str) -> str:
+    return f"text-{int(path[-42:-40], 16) >> 2:02}"
+
+
+SHARD_NAMES = [f"text-{number:02}" for number in range(64)]
 
 
 # Orbital ##########################################################################################
@@ -2874,9 +2971,7 @@ def opencode_sessions(folders: Sequence[str]) -> list[Session]:
         updated = sortable_time(item.get("updated_at"))
         created = sortable_time(item.get("created_at") or updated)
         title = member(item, "title", str) or name
-        row = Session(
-            name, "opencode", title, name, directory, None, None, created, updated
-        )
+        row = Session(name, "opencode", title, name, directory, None, None, created, updated)
         if stuck:
             reason = f"Stuck: {member(item, 'problem', str) or 'its next prompt would fail'}"
             row = row._replace(reason=reason, remedies=("repair", "remove"))
@@ -2898,6 +2993,7 @@ class Survey:
         self.here, self.everywhere = directory, everywhere
         self.notes: list[str] = []  # about files that could not be read
         self.locate = functools.cache(locate)
+        self.real = functools.cache(os.path.realpath)
         self.linked = functools.cache(registered_worktrees)
         self.branches = functools.cache(local_branches)
         self.root = self.locate(directory).root
@@ -2910,30 +3006,36 @@ class Survey:
         known = [root for root in member(self.marks, "projects", dict) if os.path.isdir(root)]
         shelves = [Store(root).shelf for root in dict.fromkeys([self.store.root, *known])]
         self.catalog = Catalog([user_shelf(), *shelves], progress)
-        self.notes += self.catalog.problems
+        self.catalog.problems = self.notes = self.notes + self.catalog.problems
         self.live = live_conversations()
-        folders = {each.summary.directory for each in self.catalog.conversations}
-        roots = {self.locate(folder).root for folder in folders if folder} if everywhere else ()
-        others = [*known, *filter(None, roots)] if everywhere else []
-        self.projects = list(dict.fromkeys([self.store.root, *others]))
+        self.registered = known
         self.owners: dict[str, str] = {}  # conversation id: the key of its task's row
         self.imported: set[str] = set()  # keys of orbital's rows that are tasks now
-        self.places: dict[tuple[str, Optional[str], Optional[str]], Place] = {}
+
+    @functools.cached_property
+    def conversations(self) -> list[Conversation]:
+        """All of them, unless a search has narrowed them down."""
+        return self.catalog.conversations()
+
+    @functools.cached_property
+    def keep(self) -> str:
+        return orc_line("keep")
+
+    @functools.cached_property
+    def projects(self) -> list[str]:
+        if not self.everywhere:
+            return [self.store.root]
+        folders = filter(None, {each.summary.directory for each in self.conversations})
+        roots = filter(None, (self.locate(folder).root for folder in folders))
+        return list(dict.fromkeys([self.store.root, *self.registered, *roots]))
 
     def place(self, directory: str, branch: Optional[str], origin: Optional[str] = None) -> Place:
         """`locate`, which also finds the repository of a deleted worktree that lay outside it."""
         place = self.locate(directory)
         if place.worktree or (place.root and not place.problem):
             return place
-        if (directory, branch, origin) not in self.places:
-            self.places[directory, branch, origin] = self.former_worktree(directory, branch, origin)
-        return self.places[directory, branch, origin]
-
-    def former_worktree(
-        self, directory: str, branch: Optional[str], origin: Optional[str]
-    ) -> Place:
-        place, real = self.locate(directory), os.path.realpath(directory)
-        if real != directory and not place.problem:
+        real = self.real(directory)
+        if not place.problem and (real != directory or not self.linked(self.store.root)):
             return self.locate(real)
         found = [(r, top) for r in self.projects for top in self.linked(r) if is_within(real, top)]
         if origin and self.locate(origin).root:
@@ -2956,7 +3058,7 @@ class Survey:
             return True
         if self.root:
             return root == self.root
-        return directory is not None and os.path.realpath(directory) == self.here
+        return directory is not None and self.real(directory) == self.here
 
     def present_folder(self, session_id: str, directory: str) -> str:
         """The folder, or where the user said to find it once it was gone."""
@@ -2970,23 +3072,6 @@ class Survey:
             elif old:
                 directory = member(moves, old, str) + directory[len(old) :]
         return directory
-
-    def checked(self, row: Session, origin: Optional[str] = None) -> Session:
-        """The row with its project and worktree, and what is wrong with its folder."""
-        if not row.directory:
-            return row._replace(reason="It records no directory", remedies=("remove",))
-        place = self.place(row.directory, row.branch, origin)
-        ways: tuple[str, ...] = ()
-        if place.problem and row.kind == "conversation":
-            in_main = place.root and os.path.isdir(place.root)
-            lost_tree = in_main and place.problem != FOLDER_GONE and row.branch
-            ways = (*(("rebuild",) if lost_tree else ()), *(("main",) if in_main else ()), "move")
-        return row._replace(
-            worktree=place.worktree,
-            project=place.root or row.directory,
-            reason=row.reason or place.problem,
-            remedies=row.remedies or ((*ways, "remove") if place.problem else ()),
-        )
 
     def rows(self, *, hidden: bool = False, slow: bool = True) -> list[Session]:
         """Newest activity first. The slow sources start another program."""
@@ -3011,32 +3096,41 @@ def open_elsewhere(pid: int) -> str:
     return f"{RUNNING} (Claude Code, pid {pid})"
 
 
+def remedies_for(place: Place, branch: Optional[str]) -> tuple[str, ...]:
+    """The ways back for a conversation whose folder has a problem."""
+    if not place.root or not os.path.isdir(place.root):
+        return ("move", "remove")
+    rebuild = ("rebuild",) if place.problem != FOLDER_GONE and branch else ()
+    return (*rebuild, "main", "move", "remove")
+
+
 def conversation_row(survey: Survey, conversation: Conversation, expiry: float) -> Session:
     """`expiry` is the modification time before which Claude's clean-up deletes a transcript."""
-    name, summary = conversation.id, conversation.summary
-    directory = summary.directory and survey.present_folder(name, summary.directory)
-    pid, kept = survey.live.get(name), name in survey.catalog.kept
-    days = (conversation.modified - expiry) / DAY
-    warning = None
-    if days < 7 and not kept and not conversation.shelved:
+    name, path, modified, summary, shelved = conversation
+    directory, origin, branch, title, fallback, created_at, updated_at = summary
+    place = NOWHERE
+    directory = directory or member(survey.marks.get("moved"), name, str) or None
+    if directory:
+        moved = survey.present_folder(name, directory) if survey.marks else directory
+        directory, place = (
+            moved,
+            survey.place(moved, branch, origin if moved == directory else None),
+        )
+    reason, remedies = place.problem, remedies_for(place, branch) if place.problem else ()
+    if name in survey.live:
+        reason, remedies = open_elsewhere(survey.live[name]), ("fork",)
+    kept, days, warning = name in survey.catalog.kept, (modified - expiry) / DAY, None
+    if days < 7 and not kept and not shelved:
         when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
-        warning = f"Claude's clean-up will delete it {when}. Keep it: {orc_line('keep', name[:8])}"
-    title = summary.title or summary.fallback
-    row = Session(
-        *(name, "conversation", title, name, directory, None, summary.branch),
-        *(summary.created_at, summary.updated_at),
-        reason=open_elsewhere(pid) if pid else None,
-        remedies=("fork",) if pid else (),
-        warning=warning,
-        source=conversation.path,
-        kept=kept,
-    )
-    return survey.checked(row, summary.origin if directory == summary.directory else None)
+        warning = f"Claude's clean-up will delete it {when}. Keep it: {survey.keep} {name[:8]}"
+    head = name, "conversation", title or fallback, name, directory, place.worktree, branch
+    state = created_at, updated_at, reason, remedies, warning
+    return Session(*head, *state, place.root or directory, path, kept=kept)
 
 
 def conversation_rows(survey: Survey, *, of_tasks: bool = False) -> list[Session]:
     expiry = time.time() - cleanup_days() * DAY
-    own = survey.catalog.conversations
+    own = survey.conversations
     rows = [conversation_row(survey, c, expiry) for c in own if (c.id in survey.owners) == of_tasks]
     # Two files may hold one conversation; the later one stands for it.
     rows.sort(key=lambda row: row.updated_at)
@@ -3095,7 +3189,7 @@ def task_rows(survey: Survey) -> list[Session]:
             rows += [task_row(survey, store, name) for name in store.names()]
         except OSError as error:
             survey.notes.append(explain(error))
-    summaries = {each.id: each.summary for each in survey.catalog.conversations} if rows else {}
+    summaries = {each.id: each.summary for each in survey.conversations} if rows else {}
     for index, row in enumerate(rows):
         summary = summaries.get(row.session_id or "")
         if summary:  # turns typed into Claude itself count as activity too
@@ -3121,7 +3215,14 @@ def opencode_rows(survey: Survey) -> list[Session]:
     except (OSError, OrcError) as error:
         survey.notes.append(f"OpenCode's sessions are not shown: {explain(error)}")
         return []
-    return [row for row in map(survey.checked, rows) if survey.covers(row.directory, row.project)]
+    placed = []
+    for row in rows:
+        place = survey.place(row.directory, None) if row.directory else NOWHERE
+        row = row._replace(worktree=place.worktree, project=place.root or row.directory)
+        if place.problem and not row.reason:
+            row = row._replace(reason=place.problem, remedies=("remove",))
+        placed += [row] * survey.covers(row.directory, row.project)
+    return placed
 
 
 # Each source's collector, and whether it is too slow for the selector's first rows. Tasks come
@@ -3216,43 +3317,89 @@ def deep_matches(path: str, terms: list[str]) -> dict[str, str]:
     return {term: text for term, text in found.items() if text}
 
 
-def spoken_passage(catalog: Catalog, path: str, term: str) -> Optional[str]:
-    folded, plain = catalog.text(path, plain=True)
-    at = folded.find(term.encode(errors="replace"))
-    turn = folded.count(b"\0", 0, at)
-    return passage(plain.split(b"\0", turn + 1)[turn].decode(), term) if at >= 0 else None
+class Holding(NamedTuple):
+    """What one transcript has of the terms."""
+
+    passages: dict[str, str]  # for each term that it holds; empty where one is yet to be cut
+    mark: Mark
+    titles: Json
+
+
+def shard_holdings(shard: Shard, paths: list[str], terms: list[str], deep: bool) -> Json:
+    found = {}
+    probes = [(term, term.encode(errors="replace")) for term in terms]
+    spoken = [(term, probe) for term, probe in probes if probe in shard.folded]
+    for path in filter(shard.table.__contains__, paths):
+        mark, titles, _, start, end, _, _ = shard.table[path]
+        held = {term: "" for term, probe in spoken if shard.folded.find(probe, start, end) >= 0}
+        if deep and len(held) < len(terms):
+            with contextlib.suppress(FileNotFoundError):
+                held.update(deep_matches(path, [term for term in terms if term not in held]))
+        title = titles.get("title") or titles.get("fallback")
+        if held or (title and any(map(fold(title).__contains__, terms))):
+            found[path] = (held, mark, titles)
+    return found
 
 
 def content_matches(
-    survey: Survey, paths: list[str], terms: list[str], deep: bool, progress: Progress
-) -> dict[str, dict[str, str]]:
-    """For each file, the terms that it holds; with their passages if that came for free."""
-    catalog, probes = survey.catalog, [(term, term.encode(errors="replace")) for term in terms]
+    catalog: Catalog, paths: Iterable[str], terms: list[str], deep: bool, progress: Progress
+) -> dict[str, Holding]:
+    """The transcripts that have any of the terms, in what was said or in their titles."""
+    groups: dict[str, list[str]] = {name: [] for name in SHARD_NAMES}
+    for path in paths:
+        groups[shard_name(path)].append(path)
+    found: Json = {}
+    slow, costs = [], []
+    for name, group in groups.items():
+        shard = Shard(catalog.folder, name)
+        if not deep and shard.is_current(catalog.files, group):
+            found.update(shard_holdings(shard, group, terms, deep))
+            continue
+        read = (0 if deep or path not in shard.table else shard.table[path][0][1] for path in group)
+        slow.append(name)
+        costs.append((sum(catalog.files[path][1] for path in group) - sum(read)) * 1e-9)
 
     def look(number: int) -> Any:
-        path = paths[number]
-        try:
-            folded = catalog.text(path)[0]
-            found = {term: "" for term, probe in probes if probe in folded}
-            missing = [term for term in terms if term not in found]
-            found.update(deep_matches(path, missing) if deep and missing else {})
-        except OSError as error:
-            return explain(error)
-        return found, catalog.index[path][2] if unread[number] else None
+        shard, group = Shard(catalog.folder, slow[number]), groups[slow[number]]
+        titles = {}
+        if not shard.is_current(catalog.files, group):
+            shard.update(catalog.files, group)
+            # Where a title lies far from both ends, a listing must hear of it.
+            titles = {p: e[:2] for p, e in shard.table.items() if e[1].get("title")}
+        return shard_holdings(shard, group, terms, deep), titles, shard.problems
 
-    unread = [catalog.unread_bytes(path) for path in paths]
-    sizes = [catalog.index[path][0][1] * 4 for path in paths] if deep else unread
-    results = map_on_all_cores(look, [size * 1e-9 + 2e-5 for size in sizes], progress)
-    matches = {}
-    for path, result in zip(paths, results):
-        if isinstance(result, str):
-            survey.notes.append(result)
-            continue
-        matches[path], spoken = result
-        if spoken:  # a worker's changes to its own copy of the index
-            catalog.remember(path, spoken)
-    catalog.save()
-    return matches
+    whole: Json = {}
+    for holdings, titles, problems in map_on_all_cores(look, costs, progress, batch=1):
+        found.update(holdings)
+        whole.update(titles)
+        catalog.problems += problems
+    catalog.retitle({**whole, **{path: entry[1:] for path, entry in found.items()}})
+    return {path: Holding(*entry) for path, entry in found.items()}
+
+
+def spoken_passages(catalog: Catalog, wanted: dict[str, str]) -> dict[str, str]:
+    """For each path, the passage with its term."""
+    found = {}
+    shard = None
+    for path in sorted(wanted, key=shard_name):
+        if not shard or not shard.path.endswith(shard_name(path)):
+            shard = Shard(catalog.folder, shard_name(path), plain=True)
+        with contextlib.suppress(FileNotFoundError):
+            known = path in shard.table and shard.table[path][0][0] == catalog.files[path]
+            speech = shard.speech(path) if known else read_more_speech(path, None)
+            at = speech.folded.find(wanted[path].encode(errors="replace"))
+            turn = speech.folded.count(b"\0", 0, max(at, 0))
+            text = speech.plain.split(b"\0", turn + 1)[turn].decode()
+            found[path] = passage(text, wanted[path]) or ""
+    return found
+
+
+def searched_files(survey: Survey) -> Iterable[str]:
+    if survey.everywhere:
+        return survey.catalog.files
+    task_rows(survey)
+    owned = [each.path for each in survey.conversations if each.id in survey.owners]
+    return owned + [row.source for row in conversation_rows(survey)]
 
 
 def search(
@@ -3267,39 +3414,27 @@ def search(
     terms = [fold(phrase) for phrase in phrases if phrase.strip()]
     if not terms:
         raise OrcError("there is nothing to search for. Give a word or a phrase.", "usage")
-    catalog = survey.catalog
-    others = task_rows(survey) + orbital_rows(survey)
-    owned = {row.key for row in others}
-    files = [c for c in catalog.conversations if survey.owners.get(c.id) in owned]
-    if survey.everywhere:
-        files += [c for c in catalog.conversations if c.id not in survey.owners]
-    else:
-        sources = {row.source for row in conversation_rows(survey)}
-        files += [c for c in catalog.conversations if c.path in sources]
-    held = content_matches(survey, [c.path for c in files], terms, deep, progress)
-
+    held = content_matches(survey.catalog, searched_files(survey), terms, deep, progress)
+    survey.conversations = survey.catalog.conversations(held)
+    rows = survey.rows()
     holders: dict[str, dict[str, str]] = {}  # a row's key: for each term, a file that holds it
-    candidates = []
-    for each in files:
-        for term in held.get(each.path, ()):
-            holders.setdefault(survey.owners.get(each.id, each.id), {})[term] = each.path
-        summary = catalog.summary(each.path)  # now with any title from the file's middle
-        title = fold(summary.title or summary.fallback)
-        if all(term in held.get(each.path, ()) or term in title for term in terms):
-            candidates.append(each._replace(summary=summary))
-    catalog.conversations = candidates
+    for each in survey.conversations:
+        key = survey.owners.get(each.id, each.id)
+        holders.setdefault(key, {}).update(dict.fromkeys(held[each.path].passages, each.path))
     titled, rest = [], []
-    for row in survey.arranged(others + conversation_rows(survey) + opencode_rows(survey)):
+    for row in rows:
         missing = [term for term in terms if term not in fold(row.name)]
         if not missing:
             titled.append(row._replace(snippet=passage(row.name, terms[0])))
         elif all(term in holders.get(row.key, ()) for term in missing):
-            rest.append((row, missing[0], holders[row.key][missing[0]]))
-    for row, term, path in rest[: None if limit is None else max(limit - len(titled), 0)]:
-        with contextlib.suppress(FileNotFoundError):
-            snippet = held[path][term] or spoken_passage(catalog, path, term)
-            titled.append(row._replace(snippet=snippet or ""))
-    return titled[:limit]
+            rest.append((row, holders[row.key][missing[0]], missing[0]))
+    rest = rest[: None if limit is None else max(limit - len(titled), 0)]
+    uncut = {path: term for _, path, term in rest if not held[path].passages[term]}
+    cut = spoken_passages(survey.catalog, uncut)
+    spoken = [
+        row._replace(snippet=cut.get(path, held[path].passages[term])) for row, path, term in rest
+    ]
+    return (titled + spoken)[:limit]
 
 
 def search_apart(directory: str, words: Sequence[str], everywhere: bool) -> list[Json]:
@@ -4450,7 +4585,7 @@ def apply_remedy(row: Session, remedy: str, folder: str, notify: Notify) -> Opti
             with editing(Store(root), row.id, notify) as task:
                 task.directory = new
         else:
-            set_mark("moved", row.id if remedy == "main" else directory, new)
+            set_mark("moved", directory if remedy == "move" and directory else row.id, new)
         directory = new
     if not os.path.isdir(directory):
         raise OrcError(f"{FOLDER_GONE}: {directory}. Put it back first.")
@@ -4535,7 +4670,7 @@ class Watcher:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.tasks: dict[str, Task] = {}
-        self.stamps: dict[str, list[int]] = {}
+        self.stamps: dict[str, Stamp] = {}
         self.pulse: Optional[int] = None
         self.next_scan = self.next_probe = 0.0
 
@@ -5056,11 +5191,16 @@ def notice(text: str, style: str = "") -> None:
 
 
 def print_json(value: Any) -> None:
-    """An array gets a line for each element: readable, and far quicker than `indent`."""
-    if isinstance(value, list) and value:
-        print("[\n" + ",\n".join(map(json.JSONEncoder().encode, value)) + "\n]")
-    else:
-        print(json.dumps(value, indent=2))
+    print(json.dumps(value, indent=2))
+
+
+def print_rows(rows: Sequence[Session]) -> None:
+    """A JSON array with a line for each row: readable, and far quicker than `indent`."""
+    for at in range(0, len(rows), 100):
+        text = json.dumps([row.to_json() for row in rows[at : at + 100]], check_circular=False)
+        # Inside a string a quote has a backslash before it, so this is found between rows only.
+        sys.stdout.write((",\n" if at else "[\n") + text[1:-1].replace('}, {"id":', '},\n{"id":'))
+    print("\n]" if rows else "[]")
 
 
 def terminal_size(stream: Optional[TextIO] = None) -> Size:
@@ -6604,20 +6744,14 @@ def route_session(request: Request) -> Json:
     return describe_session(task)
 
 
-def line_start(path: str, offset: int) -> int:
-    """The offset of the line that holds that byte."""
-    with open(path, "rb", 0) as file:
-        block = next(blocks_backward(file.fileno(), offset), b"")
-    return offset - len(block.rpartition(b"\n")[2])
-
-
 def route_events(request: Request) -> Json:
     """The last events, or those just before an offset."""
     store, name = request.store, request.task
     end = min(request.number("before", 2**50), store.log_size(name))
-    start = (
-        line_start(store.path(name, "events.jsonl"), end - PAGE_BYTES) if end > PAGE_BYTES else 0
-    )
+    start = 0
+    if end > PAGE_BYTES:
+        with open(store.path(name, "events.jsonl"), "rb", 0) as file:
+            start = line_start(file.fileno(), end - PAGE_BYTES)
     events, end = store.events(name, start, end)
     return {"events": events, "start": start, "end": end}
 
@@ -7114,7 +7248,9 @@ def working_folder() -> str:
 
 def look_around(everywhere: bool) -> Survey:
     with progress_bar("Reading conversations") as progress:
-        return Survey(working_folder(), everywhere, progress)
+        survey = Survey(working_folder(), everywhere, progress)
+        survey.conversations = survey.catalog.conversations()
+    return survey
 
 
 def report_notes(survey: Survey) -> None:
@@ -7139,7 +7275,7 @@ def command_list(args: Any) -> int:
     rows = matching(survey.rows(hidden=args.hidden), " ".join(args.query))[: args.limit]
     report_notes(survey)
     if args.json:
-        print_json([row.to_json() for row in rows])
+        print_rows(rows)
     elif rows:
         write_line("\n".join(table_lines(rows, args.all)))
     else:
@@ -7273,12 +7409,12 @@ def replace_process(launch: Launch) -> int:
 
 
 def command_search(args: Any) -> int:
-    survey = look_around(args.all)
     with progress_bar("Searching") as progress:
+        survey = Survey(working_folder(), args.all, progress)
         rows = search(survey, args.text, deep=args.deep, limit=args.limit, progress=progress)
     report_notes(survey)
     if args.json:
-        print_json([row.to_json() for row in rows])
+        print_rows(rows)
     elif not rows:
         hints = [] if args.all else ["--all looks in every project"]
         hints += [] if args.deep else ["--deep also in thinking, tools and subagents"]
@@ -7836,7 +7972,7 @@ def check_machine() -> Iterator[tuple[str, str, str]]:
 def check_stores() -> Iterator[tuple[str, str, str]]:
     survey = look_around(True)
     rows = survey.rows(slow=False)
-    found = count(len(survey.catalog.conversations), "conversation")
+    found = count(len(survey.conversations), "conversation")
     advice = "" if rows else ". If they are elsewhere, set CLAUDE_CONFIG_DIR."
     yield "ok", "Conversations", f"{found} in {claude_home()}{advice}"
     period, expiring = (
@@ -8241,6 +8377,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
+    gc.set_threshold(100_000)  # rows hold no cycles, and looking for them slows a listing
     try:
         status = dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
@@ -8259,4 +8396,6 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_status = main()
+    gc.freeze()  # spares the collection on the way out
+    sys.exit(exit_status)

@@ -177,7 +177,7 @@ def test_processes_that_build_the_cache_at_once_agree(home):
 def test_a_worker_that_dies_costs_no_result():
     parent = os.getpid()
     work = lambda n: n * 2 if os.getpid() == parent or n != 40 else os._exit(1)  # noqa: E731
-    assert orc.map_on_all_cores(work, [1.0] * 100) == list(range(0, 200, 2))
+    assert orc.map_on_all_cores(work, [1.0] * 100, orc.no_progress) == list(range(0, 200, 2))
 
 
 def test_keep_follows_later_turns_and_subagents(home):
