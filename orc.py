@@ -1711,6 +1711,8 @@ class Lease:
 
 LINE_LIMIT = 32 * MB  # a longer record is passed over
 NEAR_END = 64 * KB  # how far from the end the client repeats its titles
+TRANSCRIPT_NAME = re.compile(r"[0-9a-fA-F]{8}-[-0-9a-fA-F]{27}\.jsonl\Z")
+Stamp = tuple[int, int, int, int]  # a file's inode, size, and times of modification and change
 REMINDER = r"(?s)<system-reminder>.*?(?:</system-reminder>|\Z)"
 NOT_SPOKEN = (
     "<local-command-",
@@ -1754,9 +1756,27 @@ def storage_name(directory: str) -> str:
     return re.sub("[^A-Za-z0-9]", lambda m: "--" if m[0] > "\uffff" else "-", directory)[:200]
 
 
-def transcripts_in(folder: str) -> Iterator["os.DirEntry[str]"]:
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        yield from (e for e in entries if e.name[36:] == ".jsonl" and UUID.match(e.name, 0, 36))
+def file_stamp(status: os.stat_result) -> Stamp:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def transcripts_in(folder: str, problems: list[str]) -> dict[str, Stamp]:
+    """Each transcript's path and stamp. What cannot be looked at goes into `problems`."""
+    found = {}
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        problems += [explain(error)] if isinstance(error, PermissionError) else []
+        return {}
+    try:
+        for name in filter(TRANSCRIPT_NAME.match, os.listdir(descriptor)):
+            try:
+                found[f"{folder}/{name}"] = file_stamp(os.stat(name, dir_fd=descriptor))
+            except OSError as error:
+                problems.append(f"{folder}/{explain(error)}")
+    finally:
+        os.close(descriptor)
+    return found
 
 
 def storage_folders() -> list[str]:
@@ -1778,7 +1798,7 @@ def latest_conversation(directory: str) -> Optional[str]:
     """The one that `claude --continue` would take there."""
     name = storage_name(directory)
     folders = [folder for folder in storage_folders() if os.path.basename(folder)[:200] == name]
-    paths = [entry.path for folder in folders for entry in transcripts_in(folder)]
+    paths = [path for folder in folders for path in transcripts_in(folder, [])]
     path = next(filter(summarise, sorted(paths, key=os.path.getmtime, reverse=True)), None)
     return os.path.basename(path)[:36] if path else None
 
@@ -1933,32 +1953,27 @@ def blocks_backward(
         yield block
 
 
-def lines_backward(block: bytes) -> Iterator[bytes]:
-    end = len(block)
-    while end > 0:
-        start = block.rfind(b"\n", 0, end)
-        yield block[start + 1 : end]
-        end = start
+def lines_with(word: bytes, block: bytes) -> Iterator[bytes]:
+    """Those of a run of lines that hold the word, the last first."""
+    at = block.rfind(word)
+    while at >= 0:
+        start, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
+        yield block[start:stop] if stop >= 0 else block[start:]
+        at = block.rfind(word, 0, start)
 
 
 def last_note(blocks: Sequence[bytes], kind: str) -> Json:
     """The last record of that type in runs of lines. A tool's input may hold the same words."""
     word = f'"{kind}"'.encode()
     for block in blocks:
-        at = block.rfind(word)
-        while at >= 0:
-            start, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
-            record = parse_record(block[start : stop if stop >= 0 else None])
+        for record in map(parse_record, lines_with(word, block)):
             if record.get("type") == kind:
                 return record
-            at = block.rfind(word, 0, start)
     return {}
 
 
 def spoken_turns(line: bytes) -> tuple[Json, list[Turn]]:
     """The record and turns of a line that is a message of the main conversation."""
-    if line.find(b'"assistant"') < 0 and line.find(b'"user"') < 0:
-        return {}, []
     record = parse_record(line)
     return record, [] if record.get("isSidechain") else turns_of(record)
 
@@ -1971,7 +1986,7 @@ def read_ending(descriptor: int, size: int) -> tuple[Json, list[bytes]]:
         blocks.append(block)
         if last:
             break
-        for line in lines_backward(block):
+        for line in lines_with(b'"message"', block):
             record, turns = spoken_turns(line)
             if turns and (len(turns) > 1 or turns[0].kind != "command"):
                 last = record
@@ -1987,9 +2002,10 @@ def read_beginning(descriptor: int, size: int, need_prompt: bool) -> tuple[Json,
     first: Json = {}
     notes, prompt, command = [], "", ""
     for line in lines_forward(descriptor, 0, min(size, LINE_LIMIT), abridge=True):
+        if line.find(b'"message"') < 0:
+            notes.append(line[: 8 * KB])
+            continue
         record, turns = spoken_turns(line)
-        if not turns and len(line) < 8 * KB:
-            notes.append(line)
         for turn in turns:
             first = first if first.get("cwd") else record
             prompt = prompt or (turn.text[:200] if turn.kind == "prompt" else "")
@@ -2009,7 +2025,9 @@ def whereabouts(path: str, first: Json, last: Json, blocks: list[bytes]) -> tupl
     branch = member(last, "gitBranch", str)
     # Looking for a note that is absent is the dearest part of a listing.
     if began == ended and b'"worktree-state"' not in blocks[-1]:
-        blocks = [blocks[0][-4 * KB :]]
+        tail = blocks[0][-4 * KB :]
+        if b'"worktree-state"' not in tail and b'"relocated"' not in tail:
+            return began, "", branch
     worktree = last_note(blocks, "worktree-state").get("worktreeSession")
     relocated = member(last_note(blocks, "relocated"), "relocatedCwd", str)
     directory = member(worktree, "worktreePath", str) or relocated or began or ended
@@ -2066,7 +2084,8 @@ def is_bulk(match: "re.Match[bytes]", end: int) -> bool:
         return data.find(b'"sourceToolAssistantUUID"', max(end - 640, at), end) > 0
     if match.lastindex == 2 and data.find(b'"type":"text"', at, end) > 0:
         return False
-    return data.find(b'{"parentUuid"', at, end) < 0 and data.find(b'-title"', end - 1200, end) < 0
+    glued_title = data.find(b'-title"', max(end - 1200, at), end) > 0
+    return not glued_title and data.rfind(b'{"parentUuid"', at, end) < 0
 
 
 def speech_lines(descriptor: int, start: int, end: int) -> Iterator[bytes]:
@@ -2146,7 +2165,7 @@ def recent_exchanges(path: str, wanted: int = 8) -> list[Turn]:
     with open(path, "rb", 0) as file:
         size = os.fstat(file.fileno()).st_size
         for block in blocks_backward(file.fileno(), size, max(size - 8 * MB, 0), abridge=True):
-            for line in lines_backward(block):
+            for line in lines_with(b'"message"', block):
                 found[:0] = filter(is_speech, spoken_turns(line)[1])
                 if len(found) >= wanted:
                     return found
@@ -2543,12 +2562,7 @@ def shelved_size(session_id: str, shelf: str) -> int:
 # The cache only saves work. Each part has a checksum and the stamp of its transcript, so one that
 # is missing, damaged, stale or from a racing process is just made again.
 CACHE_VERSION = 1
-Stamp = tuple[int, int, int, int]  # inode, size, times of modification and of change
 Mark = tuple[Stamp, int, int]  # a file as it was, how far it was read, and the fingerprint there
-
-
-def file_stamp(status: os.stat_result) -> Stamp:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def fingerprint(descriptor: int, offset: int) -> int:
@@ -2598,7 +2612,7 @@ def read_cache(path: str, texts: int = 0) -> tuple[dict[str, Any], list[bytes]]:
 class Conversation(NamedTuple):
     id: str
     path: str
-    modified: float
+    modified: int  # in nanoseconds
     summary: Summary
     shelved: bool  # whether only a shelf still has it
 
@@ -2616,41 +2630,31 @@ class Catalog:
         self.shelved: set[str] = set()
         self.files: dict[str, Stamp] = {}
         for folder in storage_folders():
-            for entry in transcripts_in(folder):
-                self.add(entry)
+            self.files.update(transcripts_in(folder, self.problems))
         self.scan_shelves(shelves)
         for path in self.index.keys() - self.files.keys():
             del self.index[path]
             self.changed = True
 
-    def add(self, entry: "os.DirEntry[str]") -> None:
-        try:
-            if entry.is_file():
-                self.files[entry.path] = file_stamp(entry.stat())
-        except OSError as error:
-            self.problems.append(explain(error))
-
     def scan_shelves(self, shelves: Sequence[str]) -> None:
         """Bring them up to date, and add what only they still have."""
-        entries = [(shelf, entry) for shelf in shelves for entry in transcripts_in(shelf)]
-        names, users = {entry.name for _, entry in entries}, user_shelf()
+        held = {shelf: transcripts_in(shelf, self.problems) for shelf in shelves}
+        names, users = {path[-42:] for files in held.values() for path in files}, user_shelf()
         twins = [path for path in self.files if path[-42:] in names] if names else []
         self.refresh(twins)
+        self.kept = {path[-42:-6] for path in held.get(users, ())}
         present = {path[-42:]: path for path in twins if self.index.get(path, (0, 0))[1]}
-        for shelf, entry in entries:
-            source = present.setdefault(entry.name, entry.path)
-            if shelf == users:
-                self.kept.add(entry.name[:36])
-            if source == entry.path:
-                self.shelved.add(source)
-                self.add(entry)
-            elif source in self.files and (
-                shelf == users or entry.inode() != self.files[source][0]
-            ):
-                try:
-                    mirror_conversation(source, shelf)
-                except OSError as error:
-                    self.problems.append(explain(error))
+        for shelf, files in held.items():
+            for path, stamp in files.items():
+                source = present.setdefault(path[-42:], path)
+                if source == path:
+                    self.shelved.add(path)
+                    self.files[path] = stamp
+                elif shelf == users or stamp[1:3] != self.files[source][1:3]:
+                    try:
+                        mirror_conversation(source, shelf)
+                    except OSError as error:
+                        self.problems.append(explain(error))
 
     def refresh(self, paths: Iterable[str]) -> None:
         index, files = self.index, self.files
@@ -2681,19 +2685,18 @@ class Catalog:
         if self.changed:
             self.changed = False
             write_cache(f"{self.folder}/index", self.index)
-        found = []
-        for path in wanted:
-            stamp, fields, _ = self.index.get(path) or ((), None, None)
-            if fields:
-                summary, shelved = Summary._make(fields), path in self.shelved
-                found.append(Conversation(path[-42:-6], path, stamp[2] / 1e9, summary, shelved))
-        return found
+        entries = ((path, self.index[path]) for path in wanted if path in self.index)
+        return [
+            Conversation(path[-42:-6], path, stamp[2], Summary(*fields), path in self.shelved)
+            for path, (stamp, fields, _) in entries
+            if fields
+        ]
 
     def retitle(self, whole: dict[str, tuple[Mark, Json]]) -> None:
         """Take the titles that a whole read found: it knows better than the two ends."""
         self.refresh(whole)
         for path, (mark, titles) in whole.items():
-            stamp, fields, _ = self.index.get(path) or ((), None, None)
+            stamp, fields, _ = self.index.get(path) or (None, None, None)
             better = fields and tuple(Summary._make(fields)._replace(**titles))
             if better != fields:
                 self.index[path], self.changed = (stamp, better, mark), True
@@ -2711,7 +2714,7 @@ class Speech(NamedTuple):
 
 def read_more_speech(path: str, known: Optional[Speech]) -> Speech:
     """Reads only what was appended to the part that is known."""
-    with open(path, "rb", 0) as file:
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
         descriptor, stamp = file.fileno(), file_stamp(os.fstat(file.fileno()))
         start = known.mark[1] if known else 0
         end = max(line_start(descriptor, stamp[1]), start)
@@ -2733,7 +2736,8 @@ class Shard:
     """The speech of the transcripts whose ids begin alike, in one cache file.
 
     Opening a file for each transcript would take longer than searching them all. The file has a
-    table (path: mark, titles, unended, and four offsets), all folded text, and all plain text.
+    table (path: mark, titles, unended, and four offsets), all folded text with each one's
+    title after it, and all plain text.
     """
 
     def __init__(self, folder: str, name: str, plain: bool = False) -> None:
@@ -2767,17 +2771,18 @@ class Shard:
                 continue
             ends = len(folded) + len(speech.folded), len(plain) + len(speech.plain)
             table[path] = (*speech[:2], speech.unended, len(folded), ends[0], len(plain), ends[1])
-            folded += speech.folded
+            title = speech.titles.get("title") or speech.titles.get("fallback") or ""
+            folded += speech.folded + fold(title).encode(errors="replace") + b"\0"
             plain += speech.plain
         self.table, self.folded, self.plain = table, bytes(folded), bytes(plain)
         write_cache(self.path, table, self.folded, self.plain)
 
 
+SHARD_NAMES = [f"text-{number:02}" for number in range(32)]
+
+
 def shard_name(path: str) -> str:
-    return f"text-{int(path[-42:-40], 16) >> 2:02}"
-
-
-SHARD_NAMES = [f"text-{number:02}" for number in range(64)]
+    return SHARD_NAMES[int(path[-42:-40], 16) >> 3]
 
 
 # Orbital ##########################################################################################
@@ -3119,7 +3124,7 @@ def conversation_row(survey: Survey, conversation: Conversation, expiry: float) 
     reason, remedies = place.problem, remedies_for(place, branch) if place.problem else ()
     if name in survey.live:
         reason, remedies = open_elsewhere(survey.live[name]), ("fork",)
-    kept, days, warning = name in survey.catalog.kept, (modified - expiry) / DAY, None
+    kept, days, warning = name in survey.catalog.kept, (modified / 1e9 - expiry) / DAY, None
     if days < 7 and not kept and not shelved:
         when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
         warning = f"Claude's clean-up will delete it {when}. Keep it: {survey.keep} {name[:8]}"
@@ -3329,7 +3334,7 @@ def shard_holdings(shard: Shard, paths: list[str], terms: list[str], deep: bool)
     found = {}
     probes = [(term, term.encode(errors="replace")) for term in terms]
     spoken = [(term, probe) for term, probe in probes if probe in shard.folded]
-    for path in filter(shard.table.__contains__, paths):
+    for path in filter(shard.table.__contains__, paths if spoken or deep else ()):
         mark, titles, _, start, end, _, _ = shard.table[path]
         held = {term: "" for term, probe in spoken if shard.folded.find(probe, start, end) >= 0}
         if deep and len(held) < len(terms):

@@ -1,0 +1,544 @@
+"""Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
+
+    run.py [list] [search] [scale] [selector] [tasks] [web] [repair]
+
+The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
+
+import orc  # noqa: E402
+from support import captures, programs  # noqa: E402
+from support.claude_provider import Provider  # noqa: E402
+from support.home import Home, jsonl, record, wait_for  # noqa: E402
+from support.opencode_client import environment  # noqa: E402
+from support.tmux import Tmux  # noqa: E402
+from support.web import Browser, Server  # noqa: E402
+
+STORES = Path(os.environ.get("ORC_BENCH_DIR") or tempfile.gettempdir()).resolve() / "orc-bench"
+MODULE = [sys.executable, "-m", "orc"]
+# A child's peak memory starts from its parent's, so a small process does the starting.
+MEASURE = """import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(time.perf_counter() - start, usage.ru_maxrss, status, file=sys.stderr)"""
+
+
+def report(work, ours, peer, ratio, target, met):
+    print(
+        f"| {work} | {ours} | {peer} | {ratio} | {target} | {'met' if met else 'MISSED'} |",
+        flush=True,
+    )
+
+
+def faster(work, ours, peer, times):
+    target = f"{times:.2g}×" if times >= 1 else f"{1 / times:.2g}× the time at most"
+    ratio = f"{peer / ours:.1f}×" if times >= 1 else f"{ours / peer:.2f}× the time"
+    report(
+        work, f"{ours * 1000:.0f} ms", f"{peer * 1000:.0f} ms", ratio, target, peer / ours >= times
+    )
+
+
+def at_most(work, value, limit, unit, peer=""):
+    report(work, f"{value:.3g} {unit}", peer, "", f"{limit} {unit}", value <= limit)
+
+
+class Run:
+    """One command's median time and peak memory, and its last output."""
+
+    def __init__(self, home, *command, before=None, cwd=None, env=None):
+        self.home, self.command, self.before, self.cwd, self.env = home, command, before, cwd, env
+        self.times, self.megabytes = [], 0
+
+    def once(self):
+        if self.before:
+            self.before()
+        with open(self.home.root / "output", "w+") as output:
+            command = [sys.executable, "-S", "-c", MEASURE, *map(str, self.command)]
+            env, cwd = self.env or self.home.env, self.cwd or self.home.project
+            done = subprocess.run(
+                command,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            self.output = Path(output.name).read_text()
+        seconds, peak, status = map(float, done.stderr.split()[-3:])
+        assert status == 0, done.stderr
+        self.times.append(seconds)
+        self.megabytes = max(self.megabytes, peak / (2**20 if sys.platform == "darwin" else 2**10))
+
+    @property
+    def time(self):
+        return statistics.median(self.times[1:])  # the first round only warms up
+
+
+def race(*runs, rounds=7):
+    for _ in range(rounds + 1):
+        for run in runs:
+            run.once()
+    return runs
+
+
+def generated(name, script, *flags):
+    path = STORES / name
+    manifest = path / "manifest.json"
+    if not manifest.exists() or time.time() - manifest.stat().st_mtime > orc.DAY:
+        shutil.rmtree(path, ignore_errors=True)
+        subprocess.run(
+            [sys.executable, ROOT / "tests/bench" / script, path, *map(str, flags)],
+            check=True,
+            stdout=sys.stderr,
+        )
+    return path, json.loads(manifest.read_text())
+
+
+def use_store(home, sessions=2000, megabytes=1000):
+    path, manifest = generated(
+        f"claude-{sessions}-{megabytes}",
+        "claude_store.py",
+        "--sessions",
+        sessions,
+        "--megabytes",
+        megabytes,
+    )
+    home.config.unlink() if home.config.is_symlink() else shutil.rmtree(home.config)
+    home.config.symlink_to(path / "claude")
+    home.project = path / "work" / "shop"
+    # Or the real client would clean up the store's old transcripts.
+    (home.config / "settings.json").write_text('{"cleanupPeriodDays": 30, "disableAllHooks": true}')
+    return manifest
+
+
+def copied(home):
+    return [sys.executable, shutil.copy(ROOT / "orc.py", home.root / "copied.py")]
+
+
+def fast_resume():
+    folder = programs.CACHE / "fast-resume-2.14.0"
+    if not (folder / "bin/fr").exists():
+        subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "pip",
+                "install",
+                "-q",
+                "--target",
+                folder,
+                "fast-resume==2.14.0",
+            ],
+            check=True,
+        )
+    return folder / "bin/fr"
+
+
+def without_cache(home, name):
+    return lambda: shutil.rmtree(home.home / ".cache" / name, ignore_errors=True)
+
+
+def bench_list(home):
+    manifest, words, peer = (
+        use_store(home),
+        ("list", "--all", "--json"),
+        (fast_resume(), "--json", "--all"),
+    )
+    cold = without_cache(home, "orc")
+    script, module, first = race(
+        Run(home, *copied(home), *words, before=cold),
+        Run(home, *MODULE, *words, before=cold),
+        Run(home, *peer, before=without_cache(home, "fast-resume")),
+        rounds=5,
+    )
+    truth = {
+        each["id"]: (each["cwd"], each["last_activity"])
+        for each in manifest["sessions"]
+        if each["has_conversation"]
+    }
+    assert {
+        row["id"]: (row["directory"], row["updated_at"]) for row in json.loads(script.output)
+    } == truth
+    faster("first `list --all --json`, copied script", script.time, first.time, 10)
+    faster("the same, `-m orc`", module.time, first.time, 10)
+    warm_script, warm, indexed = race(
+        Run(home, *copied(home), *words), Run(home, *MODULE, *words), Run(home, *peer), rounds=21
+    )
+    assert warm_script.output == script.output
+    faster("later `list --all --json`, `-m orc`", warm.time, indexed.time, 1)
+    faster("the same, copied script", warm_script.time, indexed.time, 1)
+    at_most(
+        "memory of a first list, copied script",
+        script.megabytes,
+        40,
+        "MB",
+        f"{first.megabytes:.0f} MB",
+    )
+    at_most("the same, `-m orc`", module.megabytes, 40, "MB")
+
+
+def bench_search(home):
+    manifest, words = use_store(home), ("search", "--all", "--json", "zqprompt")
+    peer = (fast_resume(), "--json", "--limit", 50, "zqprompt")
+    script, first = race(
+        Run(home, *copied(home), *words, before=without_cache(home, "orc")),
+        Run(home, *peer, before=without_cache(home, "fast-resume")),
+        rounds=5,
+    )
+    for needle in manifest["needles"].values():
+        expected = needle["sessions"] if needle["where"] in ("prompt", "reply") else []
+        assert [
+            hit["id"] for hit in home.json("search", "--all", needle["text"], code=None)
+        ] == expected, needle
+    faster("first search, copied script", script.time, first.time, 3)
+    huge = home.config.resolve().parent / manifest["cases"]["huge_3"]["path"]
+    original = huge.stat()
+
+    def append():
+        with open(huge, "ab") as file:
+            file.write(jsonl(record("user", "One more line", home.project)))
+
+    try:
+        after, theirs = race(
+            Run(home, *copied(home), *words, before=append), Run(home, *peer, before=append)
+        )
+        module = race(Run(home, *MODULE, *words, before=append))[0]
+    finally:
+        os.truncate(huge, original.st_size)
+        os.utime(huge, ns=(original.st_atime_ns, original.st_mtime_ns))
+    faster("search after a line is appended to 90 MB, copied script", after.time, theirs.time, 4)
+    faster("the same, `-m orc`", module.time, theirs.time, 4)
+    warm_script, warm, indexed = race(
+        Run(home, *copied(home), *words), Run(home, *MODULE, *words), Run(home, *peer), rounds=21
+    )
+    faster("later searches, `-m orc`", warm.time, indexed.time, 1 / 1.5)
+    faster("the same, copied script", warm_script.time, indexed.time, 1 / 1.5)
+    at_most(
+        "memory of a first search, copied script",
+        script.megabytes,
+        50,
+        "MB",
+        f"{first.megabytes:.0f} MB",
+    )
+
+
+def bench_scale(home):
+    """The peer is orc itself on another store."""
+    results = {}
+    for size in ((2000, 100), (2000, 1000), (20_000, 1000)):
+        use_store(home, *size)
+        commands = {
+            "list": ("list", "--all", "--json"),
+            "search": ("search", "--all", "--json", "zqprompt"),
+        }
+        for name, words in commands.items():
+            runs = (
+                Run(home, *MODULE, *words, before=without_cache(home, "orc")),
+                Run(home, *MODULE, *words),
+            )
+            results[f"first {name}", size], results[f"later {name}", size] = race(*runs, rounds=3)
+    faster(
+        "first list, transcripts ten times larger",
+        results["first list", (2000, 1000)].time,
+        results["first list", (2000, 100)].time,
+        1 / 1.5,
+    )
+    for name in ("first list", "later list", "first search", "later search"):
+        large, small = results[name, (20_000, 1000)], results[name, (2000, 100)]
+        faster(f"{name}, ten times the conversations", large.time, small.time, 0.1)
+        at_most(
+            "its memory, times that of the small store", large.megabytes / small.megabytes, 10, "×"
+        )
+
+
+def bench_selector(home):
+    use_store(home)
+    screen, times = None, {"orc": [], "claude": []}
+    with Provider(home.root / "requests.jsonl") as provider:
+        home.use_real_claude(programs.claude(), provider)
+        commands = {
+            "orc": (" ".join(map(str, copied(home))) + " continue", "[1]"),
+            "claude": ("claude --resume", " ago"),
+        }
+        for _ in range(6):
+            for name, (command, sign) in commands.items():
+                without_cache(home, "orc")()
+                with contextlib.closing(Tmux(programs.program("tmux"), home)) as screen:
+                    screen.type(command)
+                    start = time.perf_counter()
+                    screen.keys("Enter")
+                    screen.wait(sign)
+                    times[name].append(time.perf_counter() - start)
+    faster(
+        "the selector's first rows, copied script, no cache",
+        *(statistics.median(each[1:]) for each in times.values()),
+        3,
+    )
+    use_store(home, 20_000, 1000)
+    at_most("a keystroke, 20,000 rows (95th percentile)", keystroke_time(home) * 1000, 16, "ms")
+
+
+def keystroke_time(home):
+    """From a key written to the terminal until the redrawn screen's first bytes come back."""
+    import fcntl
+    import pty
+    import select
+    import struct
+    import termios
+
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 40, 120, 0, 0))
+    child = subprocess.Popen(
+        [*MODULE, "continue", "--all"],
+        cwd=home.project,
+        env=home.env,
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+    )
+    home.orc("search", "--all", "zqprompt")
+    times, seen = [], b""
+    while b"[1]" not in seen:
+        seen += os.read(ours, 65536)
+    for key in "jjjjjjjjjjGkkkkkg/" + ("fix the" + "\x7f" * 7 + "refactor" + "\x7f" * 8) * 3:
+        while select.select([ours], [], [], 0.12)[0]:
+            os.read(ours, 65536)
+        start = time.perf_counter()
+        os.write(ours, key.encode())
+        select.select([ours], [], [], 5)
+        times.append(time.perf_counter() - start)
+    child.kill()
+    child.wait()
+    return statistics.quantiles(times, n=20)[-1]
+
+
+def bench_tasks(home):
+    peaks = []
+    for flood in (10, 1000):
+        home.steps({"flood": flood})
+        child = home.start("run", home.new())
+        peaks.append(0)
+        while child.poll() is None and sys.platform == "linux":
+            with contextlib.suppress(OSError, IndexError):
+                peaks[-1] = int(
+                    Path(f"/proc/{child.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+                )
+            time.sleep(0.01)
+    at_most(
+        "a runner's memory over 100 MB of stream, times that over 1 MB",
+        peaks[1] / (peaks[0] or 1),
+        1.2,
+        "×",
+    )
+    with Provider(home.root / "requests.jsonl") as provider:
+        home.use_real_claude(programs.claude(), provider)
+        title, task = (
+            "Work [[write a.txt text]] [[bash ls]]",
+            orc.Task("TASK-001", str(home.project)),
+        )
+        task.title, task.phase, task.session_id = title, "spec", "ID"
+        flags = orc.shell_line(orc.headless_flags(task, "/nowhere", False)).replace(" ID ", " $id ")
+        (home.root / "prompt").write_text(orc.phase_prompt(task, {}))
+        direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"
+        ids = lambda: (home.root / "ids").write_text(
+            " ".join(orc.new_conversation_id() for _ in range(3))
+        )  # noqa: E731
+        module, script, peer = race(
+            Run(home, *MODULE, "new", title, "--run"),
+            Run(home, *copied(home), "new", title, "--run"),
+            Run(home, "/bin/sh", "-c", direct, before=ids),
+        )
+    faster(
+        "a three-phase task, `-m orc`, beside the same client calls",
+        module.time,
+        peer.time,
+        1 / 1.1,
+    )
+    faster("the same, copied script", script.time, peer.time, 1 / 1.1)
+    with (
+        contextlib.closing(Home(home.root / "many")) as many,
+        contextlib.closing(Home(home.root / "none")) as none,
+    ):
+        many.new("A task", "--run", weight="small")
+        store = orc.Store(str(many.project))
+        task = store.load("TASK-001")
+        for _ in range(499):
+            task.id = store.take_name()
+            store.save(task)
+        for name, start in (("copied script", copied(home)), ("`-m orc`", MODULE)):
+            full, empty = race(
+                Run(many, *start, "list", "--json"), Run(none, *start, "list", "--json")
+            )
+            assert len(json.loads(full.output)) == 500
+            faster(f"`list` with 500 tasks, beside none, {name}", full.time, empty.time, 0.5)
+
+
+def bench_web(home):
+    server, store = Server(home), orc.Store(str(home.project))
+    names = [home.new() for _ in range(10)]
+    feeds, delays = [server.socket(f"task={names[n % 10]}") for n in range(49)], []
+    browser = Browser(home)
+    browser.open(server.link.replace("/#", "/tasks/1#"))
+    browser.wait("Live")
+    watch = "window.delays = []; new MutationObserver(changes => changes.forEach(c => c.addedNodes.forEach(n => Number(n.textContent) && delays.push(Date.now() / 1000 - n.textContent)))).observe(document.querySelector('.log'), {childList: true})"
+    browser.script(watch)
+
+    def read(feed):
+        while "report" not in (text := feed.frame()[1].decode())[:130]:
+            event = json.loads(text or "{}").get("event", {})
+            if event.get("text", "").replace(".", "").isdigit():
+                delays.append(time.time() - float(event["text"]))
+
+    readers = [threading.Thread(target=read, args=[feed]) for feed in feeds]
+    for reader in readers:
+        reader.start()
+    home.steps(default={"ticks": 100, "tick": 0.2})
+    for name in names:
+        server.call("POST", f"/api/tasks/{name}/run")
+    for reader in readers:
+        reader.join()
+    assert len(delays) == 4900
+    for name, values in (
+        ("49 sockets", delays),
+        ("Chromium's page", browser.script("return delays")),
+    ):
+        at_most(
+            f"from the client's line to {name}, 10 tasks running (95th percentile)",
+            statistics.quantiles(values, n=20)[-1] * 1000,
+            100,
+            "ms",
+        )
+    wait_for(lambda: not any(map(store.holder, names)))
+    for number in range(50_000):
+        store.log(names[1], "reply", f"Line {number}.")
+    start = time.perf_counter()
+    browser.open(f"{server.url}/tasks/2")
+    browser.wait("Line 49999.")
+    at_most("opening a task with 50,000 events", (time.perf_counter() - start) * 1000, 1000, "ms")
+    for feed in feeds:
+        feed.close()
+    time.sleep(2)
+
+    def cpu_seconds():
+        return (
+            sum(
+                int(path.read_text().split()[0])
+                for path in Path(f"/proc/{server.child.pid}/task").glob("*/schedstat")
+            )
+            / 1e9
+        )
+
+    before = cpu_seconds()
+    time.sleep(10)
+    at_most("an idle server with a page open, of one core", (cpu_seconds() - before) * 10, 1, "%")
+    browser.close()
+
+
+def bench_repair(home):
+    captures.unpack("1.19.5-valid-thinking", home.root / "template")
+    script = [sys.executable, shutil.copy(ROOT / "opencode_repair.py", home.root)]
+    for form, version, times in (("sqlite", "1.19.5", 2), ("json", "1.1.65", 1)):
+        repairs = []
+        for sessions in (1000, 50):
+            flags = (
+                "--format",
+                form,
+                "--sessions",
+                sessions,
+                "--parts",
+                sessions * 100,
+                "--template",
+                home.root / "template/opencode.db",
+            )
+            path, manifest = generated(f"opencode-{form}-{sessions}", "opencode_store.py", *flags)
+            data = ["--data-dir", path / "data/opencode"]
+            if sessions == 1000:
+                env = environment(home.root / form, path / "data/opencode", "http://127.0.0.1:9")
+                peer = Run(
+                    home,
+                    programs.opencode(version),
+                    "session",
+                    "list",
+                    env=env,
+                    cwd=path / "work/app-0",
+                )
+                ours = race(Run(home, *script, *data, "--list", "--json"), peer, rounds=5)[0]
+                assert {
+                    row["id"] for row in json.loads(ours.output) if row["health"] == "stuck"
+                } == set(manifest["stuck"])
+                faster(
+                    f"`--list`, {form}, beside `opencode session list`", ours.time, peer.time, times
+                )
+                at_most(
+                    "its memory, each process", ours.megabytes, 60, "MB", f"{peer.megabytes:.0f} MB"
+                )
+                repairs.append(
+                    min(
+                        (s for s in manifest["sessions"] if s["kind"] == "stuck"),
+                        key=lambda s: s["parts"],
+                    )
+                )
+                large = path
+            else:
+                # The same session, alone with this smaller store's.
+                backup = json.loads(
+                    home.run(
+                        *script,
+                        "--data-dir",
+                        large / "data/opencode",
+                        "--backup",
+                        repairs[0]["id"],
+                        "--json",
+                    ).stdout
+                )["backup_id"]
+                shutil.copytree(
+                    large / "data/opencode/repair-backups" / backup,
+                    path / "data/opencode/repair-backups" / backup,
+                )
+        runs = []
+        for store in (large, path):
+            command = [*script, "--data-dir", store / "data/opencode"]
+            runs.append(
+                Run(
+                    home,
+                    *command,
+                    "--repair",
+                    repairs[0]["id"],
+                    before=lambda command=command: home.run(*command, "--restore", backup),
+                )
+            )  # noqa: B023
+        race(*runs)
+        for run, store in zip(runs, (large, path)):
+            run.before()
+            shutil.rmtree(store / "data/opencode/repair-backups")
+        faster(
+            f"one repair, {form}, beside a store of a twentieth the size",
+            runs[0].time,
+            runs[1].time,
+            1 / 1.5,
+        )
+
+
+if __name__ == "__main__":
+    every = [name[6:] for name in list(globals()) if name.startswith("bench_")]
+    print(
+        f"Python {sys.version.split()[0]}, {os.cpu_count()} cores\n\n| work | ours | peer | ratio | target | |\n|---|---|---|---|---|---|"
+    )
+    for chosen in sys.argv[1:] or every:
+        with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Home(scratch)) as box:
+            globals()[f"bench_{chosen}"](box)
