@@ -31,7 +31,6 @@ import base64
 import contextlib
 import errno
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -84,7 +83,7 @@ def member(record: Any, key: str, kind: type[T]) -> T:
     return value if isinstance(value, kind) else kind()
 
 
-decode_json = json.JSONDecoder().decode
+decode_json, scan_json = json.JSONDecoder().decode, json.JSONDecoder().raw_decode
 
 
 def parse_object(data: Union[str, bytes, None]) -> Optional[Json]:
@@ -105,9 +104,9 @@ def encode_json(value: Any, indent: Optional[int] = None) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def read_bytes(path: str) -> bytes:
+def read_bytes(path: str, folder: Optional[int] = None) -> bytes:
     """In three system calls for a small file: a scan reads a hundred thousand of them."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=folder)
     try:
         data = os.read(descriptor, 65536)
         if len(data) < 65536:
@@ -118,6 +117,15 @@ def read_bytes(path: str) -> bytes:
             return data + file.read(RECORD_LIMIT)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def opened(folder: str) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
     finally:
         os.close(descriptor)
 
@@ -147,6 +155,8 @@ def write_atomic(path: str, data: bytes) -> None:
 
 
 def digest(data: bytes) -> str:
+    import hashlib  # slow to load, and a listing does not need it
+
     return hashlib.sha256(data).hexdigest()
 
 
@@ -328,6 +338,18 @@ class History:
         return History(records, self.setting)
 
 
+class Outline(NamedTuple):
+    """The few fields that tell whether a session needs a closer look. Quick to read.
+
+    A message is: id, role, time created, modelID, error. A part is: its message's id, its own, its
+    type, whether it may hold an attachment or half an emoji, and two details: a tool's callID and
+    name, or else the start of its text and its signature.
+    """
+
+    messages: list[Any]
+    parts: list[Any]
+
+
 class Finding(NamedTuple):
     rule: str
     message: Optional[str]
@@ -417,6 +439,14 @@ class Storage:
     def read(self, session_id: str) -> Snapshot:
         raise NotImplementedError
 
+    def head(self, session_id: str) -> Snapshot:
+        """The session's own record."""
+        raise NotImplementedError
+
+    def outline(self, session_id: str) -> Outline:
+        """Raises at anything unusual; `read` copes with that."""
+        raise NotImplementedError
+
     def decode(self, key: Key, raw: Raw) -> Optional[Json]:
         raise NotImplementedError
 
@@ -477,20 +507,34 @@ class JsonFiles(Storage):
             rows += [session_row(key.id, data, self.name)] if RECORD_ID.match(key.id) else []
         return rows
 
-    def read(self, session_id: str) -> Snapshot:
+    def head(self, session_id: str) -> Snapshot:
         # OpenCode can leave a second session file behind when it moves one to another project.
-        keys = sorted(self.session_keys(session_id), key=lambda k: os.path.getmtime(self.file(k)))[
-            -1:
-        ]
+        keys = sorted(self.session_keys(session_id), key=lambda k: os.path.getmtime(self.file(k)))
+        return {key: read_bytes(self.file(key)) for key in keys[-1:]}
+
+    def read(self, session_id: str) -> Snapshot:
+        snapshot = self.head(session_id)
         for message in self.keys("message", session_id):
-            keys += [message, *self.keys("part", message.id)]
-        snapshot: Snapshot = {}
-        for key in keys:
-            try:
-                snapshot[key] = read_bytes(self.file(key))
-            except FileNotFoundError:  # a running client has just removed it
-                continue
+            for key in (message, *self.keys("part", message.id)):
+                with contextlib.suppress(FileNotFoundError):  # a running client has removed it
+                    snapshot[key] = read_bytes(self.file(key))
         return snapshot
+
+    def outline(self, session_id: str) -> Outline:
+        found = Outline([], [])
+        # Names are opened from their folder's descriptor: walking the whole path takes longer.
+        with (
+            opened(f"{self.path}/message/{session_id}") as own,
+            opened(f"{self.path}/part") as parts,
+        ):
+            for name in os.listdir(own):
+                data, message = decode_json(read_bytes(name, own).decode()), name[:-5]
+                fields = data["role"], data["time"]["created"], data.get("modelID"), "error" in data
+                found.messages.append((message, *fields))
+                for part in os.listdir(f"{self.path}/part/{message}"):
+                    raw = read_bytes(f"{message}/{part}", parts)
+                    found.parts.append(outline_of_file(message, part[:-5], raw))
+        return found
 
     def decode(self, key: Key, raw: Raw) -> Optional[Json]:
         return readable(key, parse_object(raw) if isinstance(raw, bytes) else None)
@@ -580,6 +624,29 @@ class JsonFiles(Storage):
                 shutil.copyfile(path, target)
 
 
+def outline_of_file(message: str, name: str, raw: bytes) -> tuple[Any, ...]:
+    odd = raw.find(b"\\ud") >= 0  # OpenCode escapes nothing else, and always in lower case
+    # A tool's output is most of the bytes. A file that is cut short or holds NUL is told without it.
+    state = raw.find(b',\n  "state": {', 0, 512)
+    if state > 0 and raw.endswith(b"\n}") and raw.find(0) < 0:
+        raw, odd = raw[:state] + b"}", odd or raw.rfind(b'"attachments"') > 0
+    text = raw.decode()
+    data, end = scan_json(text, 0)
+    kind, odd = data["type"], odd or end < len(text)
+    if kind == "tool":
+        odd = odd or "attachments" in data.get("state", ())
+        return message, name, kind, odd, data["callID"], data["tool"]
+    fields = data["metadata"].get("anthropic", {}) if "metadata" in data else {}
+    return (
+        message,
+        name,
+        kind,
+        odd,
+        data.get("text"),
+        fields.get("signature", fields.get("redactedData")),
+    )
+
+
 def is_record_key(fields: Any) -> bool:
     """Whether three values from a file are safe to make a path of."""
     if not isinstance(fields, list) or len(fields) != 3:
@@ -612,6 +679,30 @@ SESSION_COLUMNS = {
     **{f"time_{name}": ("time", name) for name in ("created", "updated", "archived")},
 }
 SESSION_JSON_COLUMNS = ("revert", "permission", "metadata")
+
+
+# Each gives one JSON text for a session: far cheaper than a Python row for each record.
+HALF_PAIR_SQL = r"data LIKE '%\ud%'"
+MESSAGE_OUTLINE_SQL = """
+    SELECT json_group_array(json_array(
+        id, json_extract(data, '$.role'), max(time_created, json_extract(data, '$.time.created')),
+        json_extract(data, '$.modelID'), json_type(data, '$.error')))
+    FROM message WHERE session_id = ?"""
+PART_OUTLINE_SQL = r"""
+    SELECT '[' || group_concat('["' || message_id || '","' || id || '",' ||
+        CASE json_extract(data, '$.type')
+        WHEN 'step-start' THEN '"step-start",0,0,0]'
+        WHEN 'step-finish' THEN '"step-finish",0,0,0]'
+        WHEN 'tool' THEN '"tool",' ||
+            (HALF OR ifnull(json_extract(data, '$.state.input'), '') LIKE '%\ud%'
+                OR json_type(data, '$.state.attachments') IS NOT NULL)
+            || ',' || substr(json_extract(data, '$.callID', '$.tool'), 2)
+        ELSE substr(json_array(
+            json_extract(data, '$.type'), HALF, substr(json_extract(data, '$.text'), 1, 8),
+            coalesce(json_extract(data, '$.metadata.anthropic.signature'),
+                json_extract(data, '$.metadata.anthropic.redactedData'))), 2)
+        END) || ']'
+    FROM part WHERE session_id = ?"""
 
 
 def quoted_name(name: str) -> str:
@@ -712,10 +803,18 @@ class Database(Storage):
         named = (row for row in rows if RECORD_ID.match(str(row["id"])))
         return [session_row(row["id"], self.decode_session(row), self.name) for row in named]
 
+    def head(self, session_id: str) -> Snapshot:
+        rows = self.rows("session", "id", session_id)
+        return {Key("session", str(row["project_id"]), session_id): row for row in rows}
+
+    def outline(self, session_id: str) -> Outline:
+        # 1.19 mends half an emoji by itself, except in a tool's input.
+        half = "0" if self.client({}) == "D" else HALF_PAIR_SQL
+        queries = (MESSAGE_OUTLINE_SQL, PART_OUTLINE_SQL.replace("HALF", half))
+        return Outline(*(json.loads(self.query(sql, session_id)[0][0]) for sql in queries))
+
     def read(self, session_id: str) -> Snapshot:
-        snapshot: Snapshot = {}
-        for row in self.rows("session", "id", session_id):
-            snapshot[Key("session", str(row["project_id"]), session_id)] = row
+        snapshot = self.head(session_id)
         for row in self.rows("message", "session_id", session_id):
             snapshot[Key("message", session_id, str(row["id"]))] = row
         for row in self.rows("part", "session_id", session_id):
@@ -1109,9 +1208,9 @@ def seal(part: Part) -> Optional[str]:
 
 def is_foreign(signature: str) -> bool:
     """Claude's are long and in base64. Other vendors put hex digits or a UUID there."""
-    if len(signature) < 80 or re.fullmatch(r"[0-9a-fA-F-]+", signature):
-        return True
-    return not re.fullmatch(r"[A-Za-z0-9+/_-]+={0,2}", signature)
+    return len(signature) < 80 or not re.fullmatch(
+        r"(?![-0-9a-fA-F]+\Z)[A-Za-z0-9+/_-]+={0,2}", signature
+    )
 
 
 def is_finished_summary(message: Message) -> bool:
@@ -1230,6 +1329,7 @@ IMAGE_MAGIC = {
 CLOCK_SLACK = 60_000
 BAD_SIGNATURE = r"Invalid .?(signature|data).? in .?(redacted_)?thinking|thinking\.signature"
 MODIFIED_THINKING = r"thinking.? blocks .*cannot be modified"
+FOREIGN_SIGNATURE = "Reasoning carries another vendor's signature, which Claude refuses."
 HALF_PAIR = "[\ud800-\udfff]"
 
 Findings = Iterator[Finding]
@@ -1395,27 +1495,31 @@ def future_timestamps(request: Request) -> Findings:
         yield Finding("", message.key.id, None, said, "Move its time back.", [edit], "CD")
 
 
-def id_clock(message: Message) -> int:
+def id_clock(message_id: str) -> int:
     """The 48 bits of time in an id. They wrapped on 2026-08-14, and will every 795 days."""
     try:
-        return int(message.key.id[4:16], 16)
+        return int(message_id[4:16], 16)
     except ValueError:
         return 0
 
 
+def present_clock(now: int) -> int:
+    return (now + CLOCK_SLACK) * 4096 % 2**48
+
+
 def wrapped_ids(request: Request) -> Findings:
     history = request.history
-    present = (request.setting.now + CLOCK_SLACK) * 4096 % 2**48
+    present = present_clock(request.setting.now)
     last = next((m for m in reversed(history.messages) if m.role == "assistant"), None)
-    if request.client == "D" or not last or id_clock(last) <= present:
+    if request.client == "D" or not last or id_clock(last.key.id) <= present:
         return
     names, clock = {}, 0
     for message in sorted(history.messages, key=lambda each: each.created):
-        if id_clock(message) > present:
+        if id_clock(message.key.id) > present:
             clock += 1
             names[message.key.id] = f"msg_{clock:012x}{message.key.id[16:]}"
         else:
-            clock = max(clock, id_clock(message))
+            clock = max(clock, id_clock(message.key.id))
     edits = []
     for key, data in history.records.items():
         new_key = key._replace(
@@ -1449,10 +1553,7 @@ def refused_signatures(request: Request) -> Findings:
     sealed = [(message, part, seal(part)) for message, part in request.of_type("reasoning")]
     foreign = [(m, p) for m, p, value in sealed if value is not None and is_foreign(value)]
     culprits = [part for message, part in foreign if request.sends_seals(message)]
-    said, plan = (
-        "Reasoning carries another vendor's signature, which Claude refuses.",
-        "Remove the signature; keep the text.",
-    )
+    said, plan = FOREIGN_SIGNATURE, "Remove the signature; keep the text."
     if re.search(BAD_SIGNATURE, request.refusal) and not culprits:
         # The refusal may come from the older client that began the session, which sent them all.
         began_old = member(request.history.session, "version", str).startswith("1.0.")
@@ -1987,9 +2088,76 @@ def refuse_unexaminable(located: Located) -> None:
         raise RepairError(NEWER_TABLE)
 
 
+PART_LETTERS = {"step-start": "[", "text": "T", "reasoning": "R", "tool": "t", "file": "!"}
+PART_LETTERS.update({"compaction": "!", "": "!"})
+# A part that needs a look, text or reasoning after a call in one step, or reasoning at the end.
+UNUSUAL_SHAPE = r"!|t[TR]|R\[*(?: |$)"
+
+
+def is_routine(outline: Outline, setting: Setting) -> bool:
+    """Whether no rule could find anything in these messages, foreign signatures aside.
+
+    Most sessions are, and this spares them the rules. When in doubt it says no.
+    """
+    names, roles, times, _, errors = zip(*outline.messages)
+    if any(errors) or set(roles) - {"user", "assistant"} or max(times) > setting.now + CLOCK_SLACK:
+        return False
+    if setting.client != "D" and max(map(id_clock, names)) > present_clock(setting.now):
+        return False
+    letters, calls, tools, current = [], [], set(), None
+    for message, _, kind, odd, detail, more in sorted(outline.parts):
+        if message != current:
+            letters.append(" ")
+            current = message
+        if kind == "tool":
+            calls.append(detail)
+            tools.add(more)
+        elif kind in ("text", "reasoning") and not detail.strip():
+            odd = odd or kind == "text" or setting.client != "D"  # 1.19 sends empty thinking back
+        letters.append("!" if odd or not isinstance(kind, str) else PART_LETTERS.get(kind, ""))
+    legal = re.compile(r"[a-zA-Z0-9_-]{1,64}").fullmatch
+    if len(set(calls)) < len(calls) or not all(map(legal, [*calls, *tools])):
+        return False
+    return not re.search(UNUSUAL_SHAPE, "".join(letters))
+
+
+def glance(folder: DataFolder, session: Session) -> Optional[Session]:
+    """What `diagnose` would say of a routine session; None for any other."""
+    storage = folder.stores[session.store]
+    head = folder.history(storage, storage.head(session.id))
+    sound = head.session and NOT_JSON not in head.session.values()
+    if not sound or head.setting != Setting(head.setting.client, head.setting.now):
+        return None
+    try:
+        outline = storage.outline(session.id)
+        if not is_routine(outline, head.setting):
+            return None
+        signed = [(part[0], part[5]) for part in outline.parts if part[2] == "reasoning"]
+        models = {message[0]: message[3] for message in outline.messages}
+        foreign = {
+            models[name]
+            for name, signature in signed
+            if signature is not None and is_foreign(signature)
+        }
+    except (*EXPECTED, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+    if foreign and head.setting.client >= "C" and "claude" in str(foreign).lower():
+        return None
+    at_risk = foreign and head.setting.client < "C"  # any JSON store could be opened by 1.0
+    return session._replace(
+        messages=len(outline.messages),
+        reasoning_parts=len(signed),
+        health="at_risk" if at_risk else "healthy",
+        problem=FOREIGN_SIGNATURE if at_risk else None,
+    )
+
+
 def examine(folder: DataFolder, session: Session) -> Session:
     """The row with its health. One that cannot be read says why, and hides no other."""
     try:
+        routine = glance(folder, session)
+        if routine:
+            return routine
         located = folder.load(session)
         refuse_unexaminable(located)
         return described(session, located.history, diagnose(located.history))

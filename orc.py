@@ -1376,9 +1376,13 @@ def present_tree(checkout: str) -> str:
 
 def commit_tree(checkout: str, tree: str, message: str, env: dict[str, str]) -> str:
     """A commit on top of HEAD that no branch points to."""
-    head = resolve_commit(checkout, "HEAD")
-    parents = ["-p", head] if head else []
-    return git(checkout, "commit-tree", "--no-gpg-sign", *parents, tree, env=env, stdin=message)
+    words = ("commit-tree", "--no-gpg-sign", tree)
+    try:
+        return git(checkout, *words, "-p", "HEAD", env=env, stdin=message)
+    except OrcError:
+        if resolve_commit(checkout, "HEAD"):
+            raise
+        return git(checkout, *words, env=env, stdin=message)  # before the first commit
 
 
 def changed_files(directory: str, old: str, new: str) -> list[tuple[str, str]]:
@@ -1548,7 +1552,12 @@ class Store:
 
     def names(self) -> list[str]:
         """The ids of its tasks, in order. A folder that a killed `new` left empty is none."""
-        found = [name for name in list_folder(self.tasks_folder) if task_name(name) == name]
+        found = list(
+            filter(
+                re.compile(r"TASK-(?:[0-9]{3}|[1-9][0-9]{3,8})").fullmatch,
+                list_folder(self.tasks_folder),
+            )
+        )
         found.sort(key=lambda name: int(name[5:]))
         return [name for name in found if not self.is_vacant(name)]
 
@@ -2562,6 +2571,7 @@ def shelved_size(session_id: str, shelf: str) -> int:
 # The cache only saves work. Each part has a checksum and the stamp of its transcript, so one that
 # is missing, damaged, stale or from a racing process is just made again.
 CACHE_VERSION = 1
+GLANCE_FILES = 50
 Mark = tuple[Stamp, int, int]  # a file as it was, how far it was read, and the fingerprint there
 
 
@@ -2620,17 +2630,26 @@ class Conversation(NamedTuple):
 class Catalog:
     """Every transcript in Claude's folder and on the given shelves, summarised when asked for."""
 
-    def __init__(self, shelves: Sequence[str], progress: Progress = no_progress) -> None:
-        self.folder, self.progress = cache_folder(), progress
+    def __init__(
+        self, shelves: Sequence[str], progress: Progress = no_progress, glance: Optional[str] = None
+    ) -> None:
+        """With `glance`, only the newest files in the storage folders whose names begin so."""
+        self.folder, self.progress, self.partial = cache_folder(), progress, False
         # For a path: its stamp, its Summary, and the Mark of a title that only a whole read found.
-        self.index = read_cache(f"{self.folder}/index")[0]
+        self.index = read_cache(f"{self.folder}/index")[0] if glance is None else {}
         self.changed = False
         self.problems: list[str] = []
         self.kept: set[str] = set()
         self.shelved: set[str] = set()
         self.files: dict[str, Stamp] = {}
         for folder in storage_folders():
-            self.files.update(transcripts_in(folder, self.problems))
+            if folder.rpartition("/")[2].startswith(glance or ""):
+                self.files.update(transcripts_in(folder, self.problems))
+        if glance is not None:
+            self.partial = len(self.files) > GLANCE_FILES
+            newest = sorted(self.files.items(), key=lambda file: -file[1][2])[:GLANCE_FILES]
+            self.files, self.kept = dict(newest), {n[:36] for n in list_folder(user_shelf())}
+            return
         self.scan_shelves(shelves)
         for path in self.index.keys() - self.files.keys():
             del self.index[path]
@@ -2682,7 +2701,7 @@ class Catalog:
     def conversations(self, paths: Optional[Iterable[str]] = None) -> list[Conversation]:
         wanted = list(self.files if paths is None else paths)
         self.refresh(wanted)
-        if self.changed:
+        if self.changed and not self.partial:
             self.changed = False
             write_cache(f"{self.folder}/index", self.index)
         entries = ((path, self.index[path]) for path in wanted if path in self.index)
@@ -2994,7 +3013,14 @@ def opencode_command(session_id: str) -> list[str]:
 class Survey:
     """One look at the sessions of the current project, or of every project."""
 
-    def __init__(self, directory: str, everywhere: bool, progress: Progress = no_progress) -> None:
+    def __init__(
+        self,
+        directory: str,
+        everywhere: bool,
+        progress: Progress = no_progress,
+        glance: bool = False,
+    ) -> None:
+        """A `glance` may see only the newest conversations: enough for a first screen."""
         self.here, self.everywhere = directory, everywhere
         self.notes: list[str] = []  # about files that could not be read
         self.locate = functools.cache(locate)
@@ -3010,7 +3036,8 @@ class Survey:
             self.notes.append(explain(error))
         known = [root for root in member(self.marks, "projects", dict) if os.path.isdir(root)]
         shelves = [Store(root).shelf for root in dict.fromkeys([self.store.root, *known])]
-        self.catalog = Catalog([user_shelf(), *shelves], progress)
+        hint = storage_name(self.root or directory) if not everywhere else ""
+        self.catalog = Catalog([user_shelf(), *shelves], progress, hint if glance else None)
         self.catalog.problems = self.notes = self.notes + self.catalog.problems
         self.live = live_conversations()
         self.registered = known
@@ -3021,6 +3048,10 @@ class Survey:
     def conversations(self) -> list[Conversation]:
         """All of them, unless a search has narrowed them down."""
         return self.catalog.conversations()
+
+    @functools.cached_property
+    def summaries(self) -> dict[str, Summary]:
+        return {each.id: each.summary for each in self.conversations}
 
     @functools.cached_property
     def keep(self) -> str:
@@ -3150,14 +3181,40 @@ def task_problem(task: Task, place: Place) -> Optional[str]:
     return place.problem
 
 
-def task_row(survey: Survey, store: Store, name: str) -> Session:
+# What a task's row is made from. A cache has these, since parsing 500 states takes half a second.
+ROW_FACTS = (
+    "title status session_id directory origin worktree branch base_branch specs imported_from"
+    " created_at updated_at started_at last_activity phase_sessions costs"
+).split()
+
+
+def cached_tasks(store: Store) -> Iterator[tuple[str, Any]]:
+    """Each id with its task, which has only ROW_FACTS, or with the error that reading it gave."""
+    path = f"{cache_folder()}/tasks-{zlib.crc32(os.fsencode(store.root)):08x}"
+    names = store.names()
+    old, new = read_cache(path)[0] if names else {}, {}
+    for name in names:
+        try:
+            stamp, (known, facts) = file_stamp(os.stat(store.path(name))), old.get(name, (0, 0))
+            task = Task.__new__(Task) if stamp == known else store.load(name)
+        except (OSError, OrcError) as error:
+            yield name, error
+            continue
+        if stamp == known:
+            vars(task).update(facts)
+        if task.status not in ("running", "interrupted"):  # those depend on the lease too
+            new[name] = stamp, facts if stamp == known else {f: vars(task)[f] for f in ROW_FACTS}
+        yield name, task
+    if new != old:
+        write_cache(path, new)
+
+
+def task_row(survey: Survey, store: Store, name: str, task: Any) -> Session:
     source = store.path(name)
-    try:
-        task = store.load(name)
-    except (OSError, OrcError) as error:
+    if not isinstance(task, Task):
         moment = timestamp(os.path.getmtime(store.path(name, "")), precise=True)
         row = Session(name, "task", name, None, store.root, None, None, moment, moment)
-        reason = f"Unreadable state: {explain(error)}".replace(f"{store.root}/", "")
+        reason = f"Unreadable state: {explain(task)}".replace(f"{store.root}/", "")
         return row._replace(reason=reason, remedies=("remove",), project=store.root, source=source)
     place = survey.locate(task.directory)
     problem, pid = task_problem(task, place), survey.live.get(task.session_id or "")
@@ -3166,14 +3223,17 @@ def task_row(survey: Survey, store: Store, name: str) -> Session:
         problem, ways = RUNNING, ()
     elif pid and pid != store.stray_client(name):
         problem, ways = open_elsewhere(pid), ()
-    updated = task.updated_at or task.last_activity
-    updated = sortable_time(updated, 0 if updated else os.path.getmtime(source))
+    updated = task.updated_at or task.last_activity or timestamp(os.path.getmtime(source))
+    times = [
+        f"{text[:-1]}.000Z" for text in (task.created_at or task.started_at or updated, updated)
+    ]
+    summary = survey.summaries.get(task.session_id or "")
     row = Session(
         *(name, "task", task.title, task.session_id, task.directory),
         worktree=task.worktree or place.worktree,
-        branch=task.branch or task.base_branch,
-        created_at=sortable_time(task.created_at or task.started_at or updated),
-        updated_at=updated,
+        branch=task.branch or task.base_branch or (summary.branch if summary else None),
+        created_at=times[0],
+        updated_at=max(times[1], summary.updated_at if summary else ""),  # typed turns count too
         reason=problem,
         remedies=ways,
         project=store.root,
@@ -3191,15 +3251,9 @@ def task_rows(survey: Survey) -> list[Session]:
     rows = []
     for store in map(Store, survey.projects):
         try:
-            rows += [task_row(survey, store, name) for name in store.names()]
+            rows += [task_row(survey, store, *each) for each in cached_tasks(store)]
         except OSError as error:
             survey.notes.append(explain(error))
-    summaries = {each.id: each.summary for each in survey.conversations} if rows else {}
-    for index, row in enumerate(rows):
-        summary = summaries.get(row.session_id or "")
-        if summary:  # turns typed into Claude itself count as activity too
-            latest = max(summary.updated_at, row.updated_at)
-            rows[index] = row._replace(updated_at=latest, branch=row.branch or summary.branch)
     at_home = survey.root or survey.everywhere or survey.store.root == survey.here
     return [row for row in rows if at_home or row.directory == survey.here]
 
@@ -3276,6 +3330,7 @@ def find_session(directory: str, text: str) -> Session:
 # Search ###########################################################################################
 
 SNIPPET_MARGIN = 70
+LIVE_HITS = 500  # the most that the selector or the page takes from a search
 
 
 def folded_offset(text: str, position: int) -> int:
@@ -3446,7 +3501,8 @@ def search_apart(directory: str, words: Sequence[str], everywhere: bool) -> list
     """`orc search --json` in a process of its own, so that a screen or a server stays quick."""
     import subprocess
 
-    command = [sys.executable, SCRIPT, "search", "--json", *["--all"] * everywhere, "--", *words]
+    flags = ["--json", f"--limit={LIVE_HITS}", *["--all"] * everywhere]
+    command = [sys.executable, SCRIPT, "search", *flags, "--", *words]
     done = subprocess.run(
         command, cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, check=False
     )
@@ -4831,6 +4887,7 @@ class Picker(NamedTuple):
 
     rows: list[Session]
     words: list[str]  # each row's `words`, folded once
+    places: dict[str, int]  # each row's index, by its key
     shown: list[Session]
     everywhere: bool = False
     now: float = 0
@@ -4850,26 +4907,28 @@ class Picker(NamedTuple):
         return self.shown[self.cursor] if self.shown else None
 
 
+def indexed(rows: list[Session]) -> Json:
+    """The fields of a Picker that come from its rows."""
+    places = {row.key: index for index, row in enumerate(rows)}
+    return {"rows": rows, "words": [row.words for row in rows], "places": places}
+
+
 def with_rows(state: Picker, rows: list[Session]) -> Picker:
     """New rows under the same filter. The highlight stays on its row."""
-    return refiltered(state._replace(rows=rows, words=[row.words for row in rows]), state.row)
+    return refiltered(state._replace(**indexed(rows)), state.row)
 
 
 def refiltered(state: Picker, follow: Optional[Session] = None) -> Picker:
-    shown, found = state.rows, range(len(state.rows))
-    words = query_words(state.query)
-    if words:
-        hits: Sequence[int] = found
-        for word in words:
-            hits = [index for index in hits if word in state.words[index]]
-        shown = [state.rows[index] for index in hits]
-        if state.passages:
-            rest = (state.rows[index] for index in sorted(set(found).difference(hits)))
-            shown += [row for row in rest if row.key in state.passages]
-    cursor = min(state.cursor, max(len(shown) - 1, 0))
-    if follow and (not shown or shown[cursor].key != follow.key):
-        cursor = next((at for at, row in enumerate(shown) if row.key == follow.key), cursor)
-    return state._replace(shown=shown, cursor=cursor)
+    texts, hits = state.words, list(range(len(state.rows)))
+    for word in query_words(state.query):
+        hits = [index for index in hits if word in texts[index]]
+    if state.passages:
+        spoken = {state.places[key] for key in state.passages if key in state.places}
+        hits += sorted(spoken.difference(hits))
+    cursor, held = min(state.cursor, max(len(hits) - 1, 0)), follow and state.places.get(follow.key)
+    if isinstance(held, int) and held in hits:
+        cursor = hits.index(held)
+    return state._replace(shown=list(map(state.rows.__getitem__, hits)), cursor=cursor)
 
 
 def choices_for(row: Session) -> list[str]:
@@ -5504,12 +5563,22 @@ def completed_folder(text: str) -> str:
     return text
 
 
-class Selection:
-    """Runs a Picker: carries out its effects, and feeds it what arrives in the background."""
+def spoken_matches(directory: str, query: str, everywhere: bool) -> dict[str, str]:
+    """The passages of the first content matches, by their rows' keys."""
+    hits = search_apart(directory, query.split(), everywhere)
+    rows = (Session(**{name: hit[name] for name in Session._fields if name in hit}) for hit in hits)
+    return {row.key: row.snippet or "" for row in rows}
 
-    def __init__(self, survey: Survey, rows: list[Session], query: str, complete: bool) -> None:
-        self.survey, self.complete = survey, complete  # complete: with the slow sources' rows
-        blank = Picker([], [], [], survey.everywhere, time.time(), query=query)
+
+class Selection:
+    """Runs a Picker: carries out its effects, and feeds it what arrives in the background.
+
+    `missing` says what the rows still lack: "rest" after a glance, "slow" sources, or nothing.
+    """
+
+    def __init__(self, survey: Survey, rows: list[Session], query: str, missing: str = "") -> None:
+        self.survey, self.missing = survey, missing
+        blank = Picker([], [], {}, [], survey.everywhere, time.time(), query=query)
         self.state = with_rows(blank, rows)
         self.notices: list[str] = []
         self.jobs: dict[str, list[Any]] = {}  # the name of each: its result, once it is there
@@ -5525,29 +5594,39 @@ class Selection:
             try:
                 result.append(work())
             except (OSError, OrcError, ValueError):
-                result.append([])
+                result.append({})
 
+        sys.setswitchinterval(0.0005)  # so that a key never waits long for this thread
         threading.Thread(target=run, daemon=True).start()
 
+    def more_rows(self, missing: str, everywhere: bool, rows: list[Session]) -> Json:
+        if missing == "rest":
+            return indexed(Survey(self.survey.here, everywhere).rows(slow=False))
+        slow = self.survey.slow_rows()
+        return indexed(newest_first(rows + slow)) if slow else {}
+
     def tend_jobs(self) -> None:
-        state, here = self.state, self.survey.here
-        if not self.complete:
-            self.complete = True
-            self.start("rows", self.survey.slow_rows)
+        """Called whenever no key is waiting."""
+        state, jobs = self.state, self.jobs
         wanted = (state.query, state.everywhere)
         if state.mode in ("list", "filter"):  # nothing may move under an open dialog
-            if self.jobs.get("rows"):
-                more = self.jobs.pop("rows")[0]
-                state = with_rows(state, newest_first(state.rows + more)) if more else state
-            if self.jobs.get("search"):
-                hits = self.jobs.pop("search")[0]
+            if jobs.get("rows"):
+                self.missing = "slow" if self.missing == "rest" else ""
+                state = refiltered(state._replace(**jobs.pop("rows")[0]), state.row)
+            if jobs.get("search"):
+                passages = jobs.pop("search")[0]
                 if self.searching == wanted:
-                    passages = {hit["key"]: hit["snippet"] for hit in map(keyed, hits)}
                     state = refiltered(state._replace(passages=passages), state.row)
-        if state.query.strip() and state.passages is None and "search" not in self.jobs:
+        if self.missing and "rows" not in jobs:
+            self.start("rows", lambda: self.more_rows(self.missing, wanted[1], state.rows))
+        if state.query.strip() and state.passages is None and "search" not in jobs:
             self.searching = wanted
-            self.start("search", lambda: search_apart(here, wanted[0].split(), wanted[1]))
+            self.start("search", lambda: spoken_matches(self.survey.here, *wanted))
         self.state = state
+
+    def set_rows(self, rows: list[Session], notice: str = "") -> None:
+        self.jobs.pop("rows", None)  # it began before this change, so it is started again
+        self.state = with_rows(self.state, rows)._replace(notice=notice)
 
     def preview(self, row: Optional[Session]) -> list[Turn]:
         if not row or row.kind not in ("conversation", "task") or not row.session_id:
@@ -5570,8 +5649,8 @@ class Selection:
             raise OrcError("selection cancelled", "cancelled")
         try:
             if effect == "scope":
-                self.survey, self.complete = Survey(self.survey.here, state.everywhere), False
-                self.state = with_rows(state, self.survey.rows(slow=False))
+                self.survey, self.missing = Survey(self.survey.here, state.everywhere), "slow"
+                self.set_rows(self.survey.rows(slow=False))
             elif effect == "complete":
                 self.state = state._replace(folder=completed_folder(state.folder))
             elif effect == "keep" and row:
@@ -5582,16 +5661,16 @@ class Selection:
                 set_kept(row, not row.kept)
                 changed = row._replace(kept=not row.kept, warning=None)
                 said = "Kept from Claude's clean-up." if changed.kept else "No longer kept."
-                rows = [changed if each is row else each for each in state.rows]
-                self.state = with_rows(state, rows)._replace(notice=said)
+                self.set_rows([changed if each is row else each for each in state.rows], said)
             elif effect == "resume" and row:
                 return Choice(row)
             elif effect and row:
                 mended = apply_remedy(row, effect, state.folder, self.notices.append)
                 if mended:
                     return Choice(mended, fork=effect == "fork")
-                rows = [each for each in state.rows if each is not row]
-                self.state = with_rows(state, rows)._replace(notice=f"Removed {row.name}")
+                self.set_rows(
+                    [each for each in state.rows if each is not row], f"Removed {row.name}"
+                )
         except (OSError, OrcError) as error:
             self.state = state._replace(notice=explain(error))
             self.notices.append(explain(error))
@@ -5605,8 +5684,10 @@ class Selection:
                 screen.draw(view(self.state, size, self.preview(self.state.row)))
                 drawn, key = self.state, None
                 while not key and self.state is drawn:
-                    self.tend_jobs()
-                    key = screen.key(30 if self.jobs else 1000) if self.state is drawn else None
+                    typing = self.state.query and self.state.passages is None
+                    key = screen.key(150 if typing else 10 if self.missing else 1000)
+                    if not key:
+                        self.tend_jobs()
                 while key:  # all that was typed ahead, before the next redraw
                     self.state = self.state if key == "resize" else update(self.state, key)
                     choice = self.perform() if key != "resize" else None
@@ -5616,15 +5697,12 @@ class Selection:
 
     def run_plainly(self) -> Choice:
         """A numbered list and typed answers, for a terminal that can do no more."""
-        if not self.complete:
-            self.state = with_rows(
-                self.state, newest_first(self.state.rows + self.survey.slow_rows())
-            )
+        if self.missing:
+            self.set_rows(Survey(self.survey.here, self.state.everywhere).rows())
         while True:
             state = self.state
             if state.query and state.passages is None:
-                hits = search_apart(self.survey.here, state.query.split(), state.everywhere)
-                passages = {hit["key"]: hit["snippet"] for hit in map(keyed, hits)}
+                passages = spoken_matches(self.survey.here, state.query, state.everywhere)
                 state = refiltered(state._replace(passages=passages))
             if not state.rows:
                 raise OrcError("no session to continue in this directory")
@@ -5665,12 +5743,6 @@ class Selection:
         finally:
             for text in self.notices:
                 notice(text)
-
-
-def keyed(hit: Json) -> Json:
-    """A row's JSON with the `key` that its Session has."""
-    row = Session(**{name: hit[name] for name in Session._fields if name in hit})
-    return {**hit, "key": row.key}
 
 
 # Page #############################################################################################
@@ -7321,7 +7393,7 @@ def choose_by_id(text: str, interactive: bool) -> Choice:
             f"For the ways back, run in a terminal: {orc_line('continue', '--session', row.id)}"
         )
         raise OrcError(f'session "{row.id}" is invalid: {row.reason}\n{advice}')
-    selection = Selection(look_around(True), [row], "", complete=True)
+    selection = Selection(Survey(working_folder(), False), [row], "")
     selection.state = update(selection.state, "enter")
     return selection.run()
 
@@ -7329,7 +7401,13 @@ def choose_by_id(text: str, interactive: bool) -> Choice:
 def choose_session(args: Any, interactive: bool) -> Choice:
     if args.session is not None:
         return choose_by_id(args.session, interactive)
-    survey, query = look_around(args.all), " ".join(args.query)
+    query = " ".join(args.query)
+    if interactive and not query and args.continue_worktree is None:
+        survey = Survey(working_folder(), args.all, glance=True)
+        rows = survey.rows(slow=False) if survey.catalog.partial else []
+        if sum(not row.reason for row in rows) > 1:
+            return Selection(survey, rows, "", missing="rest").run()
+    survey = look_around(args.all)
     rows = survey.rows(slow=False)
     if args.continue_worktree is not None:
         rows = matching(newest_first(rows + survey.slow_rows()), query)
@@ -7354,7 +7432,7 @@ def choose_session(args: Any, interactive: bool) -> Choice:
     if not found and not spoken:
         raise nothing_to_continue(survey, query)
     if interactive:
-        return Selection(survey, rows, query, complete=not early).run()
+        return Selection(survey, rows, query, "slow" if early else "").run()
     flags = "Name one with --session ID or --continue-worktree NAME, or narrow it with a QUERY."
     if spoken:
         what = "multiple sessions found" if len(spoken) > 1 else "one session found"

@@ -301,3 +301,13 @@ def test_real_a_deleted_worktree_comes_back_from_the_dialog(real, terminal, key)
     (row,) = real.json("list")
     assert (row["id"], row["directory"]) == (name, str(path if key == "r" else real.project))
     assert (path / "work").exists() == (key == "r")
+
+
+def test_a_long_list_opens_on_its_newest_rows_and_then_has_them_all(home, terminal):
+    names = [home.conversation(f"Number {n}", ago=n * 100) for n in range(1, 121)]
+    screen = terminal()
+    screen.run("orc continue")
+    assert "❯ [1] Number 1 " in screen.wait("120/120")
+    screen.keys("End", "Enter")
+    screen.wait_exit(0)
+    assert resumed(home)[0] == ["--resume", names[-1]]

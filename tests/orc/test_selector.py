@@ -25,7 +25,7 @@ STALE = row(
 
 
 def picker(*rows):
-    return orc.with_rows(orc.Picker([], [], [], now=NOW), list(rows))
+    return orc.with_rows(orc.Picker([], [], {}, [], now=NOW), list(rows))
 
 
 def press(state, *keys):
