@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-TOOLS = pytest pytest-xdist coverage ruff mypy
+TOOLS = "pytest>=8,<10" "pytest-xdist==3.*" "coverage>=7.10,<8"
+LINTERS = ruff==0.17.8 mypy==2.5.0
 
 .PHONY: test test-fast coverage stress lint bench demo
 
@@ -13,7 +14,8 @@ test-fast: $(VENV)/ready  ## without real clients and the browser
 
 coverage: $(VENV)/ready
 	rm -f .coverage.*
-	COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml COVERAGE_FILE=$(CURDIR)/.coverage \
+	COVERAGE_SOURCE=$(CURDIR) COVERAGE_FILE=$(CURDIR)/.coverage \
+		COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml \
 		$(BIN)/python -m pytest -q -n 3 -m "not real" tests/orc tests/repair
 	$(BIN)/python -m coverage combine -q
 	$(BIN)/python tests/support/check_coverage.py
@@ -22,6 +24,7 @@ stress: $(VENV)/ready
 	STRESS=1 $(BIN)/python -m pytest -q -s tests/stress $(ARGS)
 
 lint: $(VENV)/ready
+	$(BIN)/python -m pip install -q $(LINTERS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict orc.py opencode_repair.py

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 from support import programs
 from support.claude_provider import Provider
 from support.home import Home

@@ -6,7 +6,6 @@ import symtable
 import sys
 
 import pytest
-
 from support.home import ROOT
 
 SCRIPTS = sorted(ROOT.glob("*.py"))

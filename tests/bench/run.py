@@ -20,13 +20,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
-import orc  # noqa: E402
 from support import captures, programs  # noqa: E402
 from support.claude_provider import Provider  # noqa: E402
 from support.home import Home, jsonl, record, wait_for  # noqa: E402
 from support.opencode_client import environment  # noqa: E402
 from support.tmux import Tmux  # noqa: E402
 from support.web import Browser, Server  # noqa: E402
+
+import orc  # noqa: E402
 
 STORES = Path(os.environ.get("ORC_BENCH_DIR") or tempfile.gettempdir()).resolve() / "orc-bench"
 MODULE = [sys.executable, "-m", "orc"]
@@ -357,7 +358,7 @@ def bench_tasks(home):
         direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"
         ids = lambda: (home.root / "ids").write_text(
             " ".join(orc.new_conversation_id() for _ in range(3))
-        )  # noqa: E731
+        )
         module, script, peer = race(
             Run(home, *MODULE, "new", title, "--run"),
             Run(home, *copied(home), "new", title, "--run"),
@@ -521,7 +522,7 @@ def bench_repair(home):
                     repairs[0]["id"],
                     before=lambda command=command: home.run(*command, "--restore", backup),
                 )
-            )  # noqa: B023
+            )
         race(*runs)
         for run, store in zip(runs, (large, path)):
             run.before()

@@ -1,9 +1,9 @@
 """The real client's captured streams, as the Client section reads them."""
 
 import pytest
+from support.home import DATA, read_jsonl
 
 import orc
-from support.home import DATA, read_jsonl
 
 
 def stream(name):

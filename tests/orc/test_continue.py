@@ -6,10 +6,10 @@ import subprocess
 import sys
 
 import pytest
-
-import orc
 from support.claude_provider import prompts
 from support.home import ROOT, wait_for
+
+import orc
 
 
 def stale(home, name="gone", prompt="Stale work"):

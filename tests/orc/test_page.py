@@ -3,11 +3,11 @@
 import re
 
 import pytest
-
-import orc
 from support.claude_provider import prompts
 from support.home import wait_for
 from support.web import Server
+
+import orc
 
 WAIT = {"until": "go"}
 TITLE = "//input[@name='title']"

@@ -1,8 +1,9 @@
 import signal
 import time
 
-import orc
 from support.home import wait_for
+
+import orc
 
 WAIT = {"until": "go"}
 

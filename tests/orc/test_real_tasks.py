@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import pytest
-
 from support.claude_provider import prompts
 from support.home import wait_for
 

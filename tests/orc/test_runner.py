@@ -7,9 +7,9 @@ import signal
 import uuid
 
 import pytest
+from support.home import wait_for
 
 import orc
-from support.home import wait_for
 
 WAIT = {"until": "go"}
 

@@ -6,10 +6,10 @@ import random
 import shutil
 
 import pytest
-
-import orc
 from support.claude_provider import prompts
 from support.home import jsonl, record
+
+import orc
 
 
 def found(home, *words, **more):

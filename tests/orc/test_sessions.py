@@ -3,9 +3,9 @@ import shutil
 import subprocess
 
 import pytest
+from support.home import record
 
 import orc
-from support.home import record
 
 
 def ids(rows):

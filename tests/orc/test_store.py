@@ -5,9 +5,9 @@ import random
 import shutil
 
 import pytest
+from support.home import DATA
 
 import orc
-from support.home import DATA
 
 SAMPLE = (DATA / "formats" / "specification-state.yaml").read_text()
 SESSION = "550e8400-e29b-41d4-a716-446655440000"

@@ -4,9 +4,9 @@ import random
 import sys
 
 import pytest
+from support.home import DATA, ROOT, Home, jsonl, record
 
 import orc
-from support.home import DATA, ROOT, Home, jsonl, record
 
 CAPTURES = DATA / "claude" / "transcripts"
 

@@ -6,10 +6,10 @@ import socket
 import threading
 
 import pytest
-
-import orc
 from support.home import wait_for
 from support.web import Server, WebSocket, exchange
+
+import orc
 
 WAIT = {"until": "go", "say": "Half way."}
 TASK = "/api/tasks/TASK-001"

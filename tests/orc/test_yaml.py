@@ -5,9 +5,9 @@ import sys
 import venv
 
 import pytest
+from support import programs
 
 import orc
-from support import programs
 
 AWKWARD = ["", " ", "yes", "No", "y", "null", "~", "1", "1.5", "0x1f", "1e3", "1_000", "2026-01-10", "12:30", "a: b", "a #b", "- x", "[", "{a}", "'", '"', "\\", "*a", "&a", "!a", "|", "%", "@", "line\nbreak\n", "\t", "\r\n", "\x00\x1b\x7f\x85\xa0", "\u2028\ufeff", "認証🚀", "...", "---", "550e8400-e29b-41d4-a716-446655440000", "plain"]  # fmt: skip
 

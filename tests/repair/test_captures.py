@@ -1,7 +1,6 @@
 """Every data folder that a real OpenCode wrote."""
 
 import pytest
-
 from support.captures import Capture, index, unpack
 
 STUCK = [name for name, entry in index().items() if entry["state"] == "stuck"]

@@ -7,9 +7,9 @@ import struct
 import time
 
 import pytest
+from support.captures import Capture
 
 import opencode_repair as tool
-from support.captures import Capture
 
 SIGNATURE = "messages.1.content.0: Invalid `signature` in `thinking` block"
 VALID = [

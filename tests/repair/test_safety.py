@@ -8,11 +8,11 @@ import sys
 import tarfile
 
 import pytest
-
-import opencode_repair as tool
 from support import programs
 from support.captures import Capture
 from support.home import DATA
+
+import opencode_repair as tool
 
 BOTH = pytest.mark.parametrize("name", ["1.1.65-base-url-swap", "1.19.5-base-url-swap"])
 

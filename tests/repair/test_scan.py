@@ -5,10 +5,10 @@ import random
 import sys
 
 import pytest
-
-import opencode_repair as tool
 from support.captures import Capture, index, unpack
 from support.home import ROOT
+
+import opencode_repair as tool
 
 
 def both_ways(path):

@@ -2,11 +2,11 @@ import random
 import shutil
 
 import pytest
-
-import opencode_repair as tool
 from support import programs
 from support.captures import Capture, unpack
 from support.home import ROOT
+
+import opencode_repair as tool
 
 
 def test_list_detail_confirm_progress(home, terminal):

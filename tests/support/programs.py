@@ -11,8 +11,6 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).resolve().parents[2]
 CACHE = Path(os.environ.get("ORC_TEST_CACHE") or Path.home() / ".cache" / "orc-tests")
 PYENV = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
@@ -23,6 +21,8 @@ PLATFORM = f"{sys.platform}-{'arm64' if platform.machine() in ('arm64', 'aarch64
 
 
 def unavailable(reason):
+    import pytest  # here, so that the demo runs without it
+
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 

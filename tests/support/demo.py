@@ -1,0 +1,88 @@
+"""`make demo`: both scripts in a throw-away home, with a stand-in for Claude.
+
+With `--picture`, prints the selector's screen for the README instead (needs tmux).
+"""
+
+import contextlib
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path[:0] = [str(Path(__file__).resolve().parents[n]) for n in (1, 2)]
+
+from support.captures import Capture
+from support.home import ROOT, Home
+from support.tmux import Tmux
+from support.web import Server
+
+FIX = "def login(user):\n    return post(URL, user, timeout=30)\n"
+STEPS = (
+    {"think": 2, "say": "`login` never passes a timeout on.", "summary": "Pass 30 s to `post`."},
+    {"think": 2, "say": f"The fix:\n```\n{FIX}```", "write": {"auth.py": FIX}, "bash": ["sleep 3"]},
+    {
+        "think": 2,
+        "write": {"test_auth.py": "import auth\n"},
+        "bash": ["sleep 2"],
+        "summary": "Tested.",
+    },
+)
+
+
+def add_sessions(home):
+    reply = "The client never passed its timeout on. It does now, and the tests pass."
+    home.conversation(
+        "Logins hang for a minute. Why?", title="Fix the login timeout", reply=reply, ago=600
+    )
+    for name, title, ago in (
+        ("csv-export", "Export reports as CSV", 7500),
+        ("deft-lemur", "Try the new parser", 90_000),
+    ):
+        path = home.worktree(name)
+        home.conversation(title, path, branch=f"worktree-{name}", ago=ago)
+    shutil.rmtree(path)
+    home.conversation("Why does the nightly import skip rows?", ago=300_000)
+
+
+def step(text):
+    print(f"\n== {text}", flush=True)
+    if sys.stdin.isatty():
+        input("Press Enter. ")
+
+
+def show(home, script, *words):
+    print(f"$ {script}", *words, flush=True)
+    before = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl+C is the command's
+    subprocess.call([sys.executable, ROOT / script, *words], cwd=home.project, env=home.env)
+    signal.signal(signal.SIGINT, before)
+
+
+def tour(home):
+    step("1. The selector, over sample sessions. One has lost its worktree: pick it, or any other.")
+    show(home, "orc.py", "continue")
+    server = Server(home)
+    step(f"2. A task. Watch it, pause it and resume it at {server.link}")
+    home.steps(*STEPS)
+    show(home, "orc.py", "new", "Fix the login timeout", "--worktree", "--run")
+    step("3. An OpenCode session that a model switch left failing at every prompt.")
+    capture = Capture(home, "1.0.185-model-switch")
+    for words in (["--list"], ["--repair", capture.id], ["--list"]):
+        show(home, "opencode_repair.py", *words)
+    step("That is all. The page stays up until you go on; then the throw-away home is deleted.")
+
+
+if __name__ == "__main__":
+    with (
+        tempfile.TemporaryDirectory(prefix="orc-demo-") as root,
+        contextlib.closing(Home(root)) as box,
+    ):
+        add_sessions(box)
+        if "--picture" in sys.argv:
+            with contextlib.closing(Tmux("tmux", box, size=(84, 19))) as screen:
+                screen.run("orc continue")
+                print(screen.wait("Claude: "), end="")
+        else:
+            with contextlib.suppress(KeyboardInterrupt, EOFError):
+                tour(box)

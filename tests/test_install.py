@@ -1,0 +1,186 @@
+"""The ways in which a stranger gets, starts and checks the scripts."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+from support import programs
+from support.captures import Capture
+from support.home import ROOT, wait_for
+
+import opencode_repair
+import orc
+
+SCRIPTS = ("orc.py", "opencode_repair.py")
+
+
+def do_the_main_jobs(home, orc_words, repair_words):
+    home.env.pop("PYTHONPATH")
+    home.command = orc_words
+    name = home.conversation("A quokka")
+    home.orc("continue")
+    assert (
+        home.calls()[0]["args"] == ["--resume", name]
+        and home.json("search", "quokka")[0]["id"] == name
+    )
+    home.orc("run", home.new(), "--detach")
+    home.wait_status("completed")
+    capture = Capture(home, "1.19.5-base-url-swap")
+    assert "opencode" in [row["kind"] for row in home.json("list", "--all")]
+    undo = (
+        home.run(*repair_words, "--repair", capture.id).stdout.split("To undo: ")[1].splitlines()[0]
+    )
+    home.run("sh", "-c", undo, cwd="/")
+    assert json.loads(home.run(*repair_words, "--json").stdout)[0]["health"] == "stuck"
+    assert orc.__version__ == opencode_repair.__version__
+    for words in (orc_words, repair_words):
+        assert home.run(*words, "--version").stdout.split()[-1] == orc.__version__
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("version", ["3.9", "3.10", "3.11", "3.12", "3.13"])
+def test_copied_behind_a_symlink_in_a_read_only_folder_with_no_site(home, version):
+    folder = home.root / "dot files"
+    folder.mkdir()
+    for script in SCRIPTS:
+        (home.root / script).symlink_to(shutil.copy(ROOT / script, folder))
+    folder.chmod(0o555)
+    do_the_main_jobs(
+        home,
+        *(
+            [programs.python(version), "-I", "-S", "-W", "error", home.root / script]
+            for script in SCRIPTS
+        ),
+    )
+    assert sorted(os.listdir(folder)) == sorted(SCRIPTS)
+    folder.chmod(0o755)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("version", ["3.6", "3.8"])
+def test_an_older_python_gets_one_line(home, version):
+    for script in SCRIPTS:
+        (line,) = home.run(programs.python(version), ROOT / script, code=1).text.splitlines()
+        assert f"needs Python 3.9 or newer; this is {version}" in line
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed(home, source):
+    clone, venv = home.root / "clone", home.root / "venv"
+    clone.mkdir()
+    for name in (*SCRIPTS, "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, clone)
+    home.git("init", "-q", cwd=clone)
+    home.commit("Release", cwd=clone)
+    home.run(sys.executable, "-m", "venv", venv)
+    outside = {**programs.USER_ENV, "PYTHONPATH": ""}
+    if home.run(
+        venv / "bin/pip", "download", "setuptools", cwd=venv, env=outside, code=None
+    ).returncode:
+        programs.unavailable("cannot fetch setuptools")
+    if source == "wheel":
+        home.run(venv / "bin/pip", "wheel", clone, cwd=venv, env=outside)
+    home.run(
+        venv / "bin/pip",
+        "install",
+        next(venv.glob("orc-*.whl"), f"git+file://{clone}"),
+        env=outside,
+    )
+    shutil.rmtree(clone)
+    home.env["PATH"] = f"{venv}/bin:{home.env['PATH']}"
+    do_the_main_jobs(home, ["orc"], ["opencode-repair"])
+    assert home.task()["commands"]["orc"] == "orc resume TASK-001"
+
+
+def test_without_git_or_curses(home, terminal):
+    (home.root / "lacking").mkdir()
+    (home.root / "lacking/_curses.py").write_text("raise ImportError")
+    home.conversation("One"), home.conversation("Two")
+    Capture(home, "1.1.65-valid-thinking")
+    screen = terminal()
+    screen.enter(f"PATH={home.bin} PYTHONPATH={home.root}/lacking:{ROOT}; clear() {{ :; }}")
+    screen.run("orc new Go --run && python3 -m opencode_repair && orc continue")
+    assert "1 session, 0 stuck" in screen.wait("Select a session by number")
+    screen.enter("2")
+    screen.wait_exit(0)
+    assert "Install git" in home.orc("doctor", env={"PATH": str(home.bin)}).stdout
+
+
+def test_a_project_behind_a_symlink_as_on_macos_and_without_proc(home, monkeypatch):
+    (home.root / "link").symlink_to(home.project)
+    name = home.conversation("Recorded by the link's name", home.root / "link")
+    assert [row["id"] for row in home.json("list", cwd=home.root / "link")] == [name]
+    home.command = [
+        sys.executable,
+        "-c",
+        "import orc, sys; orc.PROC = '/none'; sys.exit(orc.main())",
+    ]
+    home.steps({"until": "go"})
+    child = home.start("run", home.new("Go", "--dir", home.root / "link"))
+    home.wait_tool()
+    child.kill()
+    child.wait()
+    assert "outlived its runner" in home.orc("resume", 1).stderr
+    assert home.task()["directory"] == str(home.project)
+
+
+@pytest.mark.parametrize("shell, start, load", [
+    ("bash", "bash --norc", 'eval "$(orc completion bash)"'),
+    ("zsh", "zsh -f", 'eval "$(orc completion zsh)"'),
+    ("fish", "fish --no-config", "orc completion fish | source"),
+])  # fmt: skip
+def test_completion_in_its_shell(home, terminal, shell, start, load):
+    programs.program(shell)
+    home.new()
+    home.conversation("Apart", home.worktree("deft-lemur"))
+    screen = terminal()
+    screen.enter(start)
+    screen.enter(f"{load}; touch loaded")
+    wait_for((home.project / "loaded").exists)
+    for typed, completed in (
+        ("orc res", "orc resume"),
+        ("TA", "resume TASK-001"),
+        ("--fo", "TASK-001 --force"),
+        ("; orc queue rem", "queue remove"),
+        ("; orc continue --continue-w", "--continue-worktree"),
+        ("de", "worktree deft-lemur"),
+    ):
+        screen.type(typed)
+        screen.keys("Tab")
+        screen.wait(completed)
+
+
+def test_doctor_says_what_to_do(home):
+    home.conversation("Old", ago=29 * orc.DAY)
+    said = home.orc("doctor", env={"ORC_CLAUDE": "/none"}, code=1).stdout
+    assert all(
+        words in said
+        for words in ("npm install", "git version", str(home.config), "30 days", "keep --all")
+    )
+
+
+def test_doctor_with_the_real_client(real):
+    assert programs.CLAUDE_VERSION in real.orc("doctor").stdout
+    del real.env["ANTHROPIC_API_KEY"]
+    assert "not signed in" in real.orc("doctor", code=1).stdout
+
+
+def test_the_demo(home, terminal):
+    screen = terminal(size=(120, 50))
+    screen.run(f"make -s -C {ROOT} demo PYTHON='python3 -I -S'")
+    screen.wait("1. The selector")
+    screen.keys("Enter")
+    screen.wait("Worktree directory not found")
+    screen.keys("Enter")
+    for step, sign in (
+        ("2. A task", "localhost"),
+        ("3. An OpenCode", "TASK-001 completed"),
+        ("That is all", "✓ Repaired"),
+    ):
+        assert sign in screen.wait(step)
+        screen.keys("Enter")
+    assert "1 session, 0 stuck" in screen.wait_exit(0)
+    assert not list((home.root / "tmp").glob("orc-demo-*"))
