@@ -23,7 +23,7 @@ Each section has one job and uses only the sections above it:
 import sys
 
 # The whole file keeps to syntax that Python 3.6 can parse, so that this line is reached.
-if sys.version_info < (3, 9):  # noqa: UP036
+if sys.version_info < (3, 9):
     sys.exit("opencode_repair needs Python 3.9 or newer; this is " + sys.version.split()[0] + ".")
 
 import argparse
@@ -247,7 +247,7 @@ RECORD_ID = re.compile(r"\w[\w.-]{0,199}\Z", re.ASCII)  # safe as a file's name
 
 
 class Key(NamedTuple):
-    """A record's place. Its parent is a session's project, a message's session, a part's message."""
+    """A record's place. Parents: a session's project, a message's session, a part's message."""
 
     kind: str  # session, message or part
     parent: str
@@ -523,10 +523,9 @@ class JsonFiles(Storage):
     def outline(self, session_id: str) -> Outline:
         found = Outline([], [])
         # Names are opened from their folder's descriptor: walking the whole path takes longer.
-        with (
-            opened(f"{self.path}/message/{session_id}") as own,
-            opened(f"{self.path}/part") as parts,
-        ):
+        with opened(f"{self.path}/message/{session_id}") as own, opened(
+            f"{self.path}/part"
+        ) as parts:
             for name in os.listdir(own):
                 data, message = decode_json(read_bytes(name, own).decode()), name[:-5]
                 fields = data["role"], data["time"]["created"], data.get("modelID"), "error" in data
@@ -626,7 +625,7 @@ class JsonFiles(Storage):
 
 def outline_of_file(message: str, name: str, raw: bytes) -> tuple[Any, ...]:
     odd = raw.find(b"\\ud") >= 0  # OpenCode escapes nothing else, and always in lower case
-    # A tool's output is most of the bytes. A file that is cut short or holds NUL is told without it.
+    # A tool's output is most of the bytes. A cut or a NUL shows without parsing it.
     state = raw.find(b',\n  "state": {', 0, 512)
     if state > 0 and raw.endswith(b"\n}") and raw.find(0) < 0:
         raw, odd = raw[:state] + b"}", odd or raw.rfind(b'"attachments"') > 0
@@ -749,7 +748,7 @@ class Database(Storage):
 
         escaped = urllib.parse.quote(os.fsencode(self.path))
         connection = sqlite3.connect(
-            f"file:{escaped}?{options}", 10, uri=True, isolation_level=None
+            f"file:{escaped}?{options}", timeout=10, uri=True, isolation_level=None
         )
         connection.text_factory = lambda data: data.decode(errors="surrogateescape")
         return connection
@@ -998,7 +997,8 @@ class Database(Storage):
         try:
             # Unlike BEGIN IMMEDIATE, this fails beside an idle client; and it keeps one out.
             self.connection.executescript(
-                "PRAGMA busy_timeout = 1000; PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT"
+                "PRAGMA busy_timeout = 1000; PRAGMA locking_mode = EXCLUSIVE;"
+                " BEGIN EXCLUSIVE; COMMIT"
             )
             self.query("PRAGMA wal_checkpoint(TRUNCATE)")  # or it would be replayed on the new file
             self.copy_tables(fresh, lambda table: ("NOT INDEXED", ()))
@@ -1491,7 +1491,8 @@ def future_timestamps(request: Request) -> Findings:
     for moment, message in enumerate(sorted(future, key=lambda each: each.created), start + 1):
         moved = {**dict.fromkeys(member(message.data, "time", dict), moment), "created": moment}
         edit = Edit(message.key, {**message.data, "time": moved})
-        said = f"A message is dated {timestamp(message.created)[:10]}, so new prompts count as answered."
+        date = timestamp(message.created)[:10]
+        said = f"A message is dated {date}, so new prompts count as answered."
         yield Finding("", message.key.id, None, said, "Move its time back.", [edit], "CD")
 
 
@@ -1722,7 +1723,7 @@ def missing_step_boundaries(request: Request) -> Findings:
                 rest = steps_of(message._replace(parts=message.parts[index:]))[0]
                 thinks = request.sends_seals(message) and any(seal(each) for each in rest)
                 start = Edit(part.key._replace(id=previous.key.id + "0"), {"type": "step-start"})
-                said = f"{part.type.capitalize()} follows a tool call in one step, so the call seems to have no result."
+                said = "A tool call is not the last thing in its step, so it seems unanswered."
                 yield at_part(
                     part,
                     said,
@@ -2430,9 +2431,7 @@ def as_days(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < 1e9:
             return float(text)
-    raise RepairError(
-        f'"{text}" is not a number of days. Give one such as 30 to --prune or in {KEEP_DAYS_VARIABLE}.'
-    )
+    raise RepairError(f'"{text}" is not a number of days. Check --prune and {KEEP_DAYS_VARIABLE}.')
 
 
 # Repair ###########################################################################################
@@ -2603,9 +2602,7 @@ def restore(folder: DataFolder, backup: Backup, dry_run: bool) -> tuple[int, Opt
         absent or isinstance(storage, Database) == (backup.manifest.get("format") == "rows")
     ):
         store = one_line(member(backup.manifest, "store", str))
-        raise RepairError(
-            f"this backup is of {store}, which is not among the folder's stores. Set OPENCODE_DB to it."
-        )
+        raise RepairError(f"this backup is of {store}, which was not found. Set OPENCODE_DB to it.")
     if isinstance(storage, Database):
         storage.spare_project = bool(backup.manifest.get("new_project"))
     wanted = {} if absent else saved
@@ -2878,7 +2875,7 @@ def verdict(outcome: Outcome) -> list[Line]:
         lines.append(
             [
                 (
-                    "It works now, but another model or client version would refuse it. --force mends it.",
+                    "It works now, but another model or version would refuse it. --force mends it.",
                     "",
                 )
             ]
@@ -2902,15 +2899,8 @@ def detail_text(outcome: Outcome, history: History) -> list[Line]:
             bad = part.key.id in faulty
             if bad or not part.type.startswith("step-"):
                 gist = part.text or member(part.data, "tool", str) or member(part.data, "mime", str)
-                text = f"{'✗' if bad else ' '} {part.type or 'unreadable'}: {clip(one_line(gist[:200]), 60)}"
-                lines.append(
-                    [
-                        (
-                            f"  {one_line(text)}" if bad else f"    {one_line(text)}",
-                            "bad" if bad else "",
-                        )
-                    ]
-                )
+                text = f"{one_line(part.type) or 'unreadable'}: {clip(one_line(gist[:200]), 60)}"
+                lines.append([(f"  ✗ {text}", "bad") if bad else (f"    {text}", "")])
         if message.data.get("error"):
             lines.append(
                 [
@@ -3196,10 +3186,9 @@ class Browser:
         self.scanning = True
 
     def run(self) -> None:
-        with (
-            scanning(self.folder, list(self.state.sessions)) as self.take,
-            full_screen() as self.window,
-        ):
+        with scanning(
+            self.folder, list(self.state.sessions)
+        ) as self.take, full_screen() as self.window:
             while self.state.effect != "quit":
                 self.state = self.window.draw(self.state)
                 key = self.window.key(30 if self.scanning else 1000)

@@ -36,7 +36,7 @@ Each section has one job and uses only the sections above it:
 import sys
 
 # The whole file keeps to syntax that Python 3.6 can parse, so that this line is reached.
-if sys.version_info < (3, 9):  # noqa: UP036
+if sys.version_info < (3, 9):
     sys.exit("orc needs Python 3.9 or newer; this is " + sys.version.split()[0] + ".")
 
 # Start-up time is most of a listing's time, so slower modules are imported where they are used.
@@ -152,8 +152,12 @@ def read_json(path: str, limit: int = 4 * MB) -> Json:
     """A JSON object from a file. Comments, as editors allow in settings, are passed over."""
     text = read_text(path, limit)
     if "//" in text or "/*" in text:
-        token = r'("(?:[^"\\\n]+|\\.?)*"?)|//.*|/\*[\s\S]*?(?:\*/|\Z)'
-        text = re.sub(token, lambda m: m[1] or "\n" * m[0].count("\n"), text)
+        unescaped, pieces, at = text.replace("\\\\", "__").replace('\\"', "__"), [], 0
+        for match in re.finditer(r'"[^"\n]*"?|(//.*|/\*[\s\S]*?(?:\*/|\Z))', unescaped):
+            if match[1]:
+                pieces += [text[at : match.start()], "\n" * match[1].count("\n")]
+                at = match.end()
+        text = "".join([*pieces, text[at:]])
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -618,9 +622,9 @@ def yaml_patterns() -> dict[str, "re.Pattern[str]"]:
     patterns = {
         # What orc itself writes takes one match a line.
         "simple": r'([A-Za-z0-9_][\w-]*): (?:"([^"\\]*)"|([\w.-]+))$',
-        "key": rf"""({quoted}|[^\s"'\[\]{{}}#&*!|>%@`](?:(?! #).)*?) *:(?:[ \t]+|$)""",
+        "key": rf"""({quoted}|[^\s"'\[\]{{}}#&*!|>%@`](?:(?! #).){{0,1023}}?) {{0,99}}:(?:[ \t]+|$)""",
         "quoted": quoted,
-        "token": rf"\s+|#.*|[\[\]{{}},:]|{quoted}|(?:[^\s\[\]{{}},:]|:(?=[^\s,\]}}])| (?!#))+",
+        "token": rf"\s+|#.*|[\[\]{{}},:]|{quoted}|(?:[^\s\[\]{{}},:]+|:(?=[^\s,\]}}])| (?!#))+",
         "int": r"[-+]?(?:0|[1-9][0-9]{0,30})$",
         "float": r"(?:[-+]?[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+][0-9]+)?$",
     }
@@ -1266,7 +1270,7 @@ def locate(directory: str) -> Place:
             common = os.path.realpath(private + "/../..")
             return Place(common.removesuffix("/.git"), top, name, FOLDER_GONE if gone else None)
         if not linked and os.path.exists(marker):
-            return Place(top, top, None, FOLDER_GONE if gone else None)
+            return Place(os.path.realpath(top), top, None, FOLDER_GONE if gone else None)
         if linked or parent.endswith(CLAUDE_WORKTREES):
             home = parent.removesuffix(CLAUDE_WORKTREES)
             if home == parent:
@@ -5902,7 +5906,9 @@ form details[open] > summary { margin-bottom: 8px; }
 }
 @keyframes pulse { 50% { opacity: .35; } }
 
-.split { display: grid; grid-template-columns: minmax(0, 1fr) 300px; align-items: start; gap: 16px; }
+.split {
+  display: grid; grid-template-columns: minmax(0, 1fr) 300px; align-items: start; gap: 16px;
+}
 .facts { display: grid; grid-template-columns: auto minmax(0, 1fr); gap: 6px 12px; margin: 0; }
 .facts dt { color: var(--faint); }
 .facts dd { margin: 0; overflow-wrap: anywhere; }
@@ -6249,7 +6255,7 @@ function removeDialog(task, refusal) {
       removeDialog(task, error.message);
     }
   }
-  const effect = refusal ? "Its work is kept under a git ref" : "Its conversations stay with Claude";
+  const effect = refusal ? "Its work is kept under a git ref" : "Claude keeps its conversations";
   showDialog("Remove Task", [
     taskName(task),
     refusal && h("pre", refusal),
@@ -6316,8 +6322,9 @@ function phaseTrack(task) {
 }
 
 function taskNotes(task) {
-  const texts = present([task.problem && `${task.problem}. Resuming rebuilds a worktree.`, task.reason]);
-  return texts.map((text) => h(".note.small", h(".clamp", { title: text }, text)));
+  const problem = task.problem && task.problem + (task.branch ? ". Resuming rebuilds it." : "");
+  return present([problem, task.reason]).map(
+    (text) => h(".note.small", h(".clamp", { title: text }, text)));
 }
 
 function card(task) {
@@ -6497,7 +6504,8 @@ function diffNodes({ diff, truncated }) {
     const kinds = { "+": ".added", "-": ".removed", "@": ".hunk" };
     const body = h("pre");
     for (const line of changes) body.append(h(`span${kinds[line[0]] || ""}`, line || " "));
-    const title = [h("b", head.replace(/^.* "?b\//, "")), h("code", `+${tally("+")} −${tally("-")}`)];
+    const name = head.replace(/^.* "?b\//, "");
+    const title = [h("b", name), h("code", `+${tally("+")} −${tally("-")}`)];
     return h("details.tool.diff", { open: changes.length < 500 }, h("summary.cut", title), body);
   });
   const rest = truncated && marked("notice", "", "Cut at 2 MB. See the rest with: orc diff");
@@ -6542,7 +6550,8 @@ async function taskView(name) {
       panel.hidden = false;
       if (panel === changes) loadChanges();
     } }, label));
-  const [head, side, form] = [h(".stack"), h("aside.stack"), messageForm(current, "Message", "Send")];
+  const [head, side] = [h(".stack"), h("aside.stack")];
+  const form = messageForm(current, "Message", "Send");
   const main = h(".panel.stack", h(".tabs", { role: "tablist" }, tabs), log.node, changes, form);
   let offset = page.end, drawn;
   tasks.set(id, loaded);
@@ -6580,8 +6589,8 @@ function sessionLink(row, open) {
   const name = row.kind === "task" && !own ? row.session_id || row.id : row.id;
   const where = present([row.kind !== "conversation" && row.kind, row.worktree, row.branch,
     row.directory !== project.root && !row.worktree && row.directory, row.kept && !own && "kept"]);
-  const attributes = { href: `/${own ? "tasks" : "sessions"}/${name}`, "aria-current": name === open };
-  return h(row.valid ? "a.session" : "a.session.invalid", attributes,
+  const href = `/${own ? "tasks" : "sessions"}/${name}`;
+  return h(row.valid ? "a.session" : "a.session.invalid", { href, "aria-current": name === open },
     h(".row", h("b.cut", row.name), h("span.small.faint.push", ago(row.updated_at))),
     h(".small.faint.cut", where.join(" · ")),
     row.snippet && row.snippet !== row.name && h(".small", `“${row.snippet}”`),

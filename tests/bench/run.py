@@ -6,6 +6,7 @@ The generated stores are kept under $ORC_BENCH_DIR (default: the system's tempor
 """
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -520,7 +521,7 @@ def bench_repair(home):
                     *command,
                     "--repair",
                     repairs[0]["id"],
-                    before=lambda command=command: home.run(*command, "--restore", backup),
+                    before=functools.partial(home.run, *command, "--restore", backup),
                 )
             )
         race(*runs)

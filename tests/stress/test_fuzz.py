@@ -1,0 +1,237 @@
+"""Every parser, on seeded damage to real input: an answer or a clear error, and no hang."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import random
+import sys
+
+import pytest
+from support.captures import Capture
+from support.home import DATA, read_jsonl
+
+import opencode_repair as tool
+import orc
+
+CASES = 20_000 if os.environ.get("STRESS") else 500
+PIECES = [
+    *(bytes([byte]) for byte in b"\0\n\r\t \"'\\:#-[]{},|>&*\xff"),
+    b"null",
+    b"\\ud83d",
+    b"9" * 30,
+    b"../",
+    b"\n  ",
+]
+VALUES = [
+    None,
+    True,
+    -1,
+    1e308,
+    10**30,
+    "",
+    "x",
+    "\0",
+    "\ud83d",
+    "../..",
+    "/",
+    "--flag",
+    [],
+    [None],
+    [[]],
+    {},
+    {"type": {}},
+]
+
+
+@pytest.fixture(autouse=True)
+def no_hang():
+    faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
+def damaged(rng, data):
+    for _ in range(rng.randrange(1, 5)):
+        at, other = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1)
+        data = (
+            data[:at]
+            + rng.choice([b"", rng.choice(PIECES), data[other : other + 40]])
+            + data[at + rng.choice([0, 1, 30]) :]
+        )
+    return data
+
+
+def twisted(rng, value):
+    """The JSON value with one thing inside it replaced."""
+    if not value or not isinstance(value, (dict, list)) or rng.random() < 0.1:
+        return rng.choice(VALUES)
+    copy, key = (
+        value.copy(),
+        rng.choice(list(value) if isinstance(value, dict) else range(len(value))),
+    )
+    copy[key] = twisted(rng, copy[key])
+    return copy
+
+
+def either(rng, value):
+    return (
+        damaged(rng, json.dumps(value).encode())
+        if rng.random() < 0.3
+        else json.dumps(twisted(rng, value)).encode()
+    )
+
+
+def test_state_yaml():
+    rng = random.Random(1)
+    text = (
+        DATA / "formats/orc-1/project/tasks/TASK-001/state.yaml"
+    ).read_bytes() + b"x: [a, {b: 'c'}]\ny: |\n  text\n"
+    document, loaded = orc.YamlReader(text.decode()).document(), 0
+    for _ in range(CASES):
+        case = (
+            damaged(rng, text).decode(errors="replace")
+            if rng.random() < 0.6
+            else "\n".join(orc.yaml_lines(twisted(rng, document)))
+        )
+        with contextlib.suppress(orc.OrcError):
+            task = orc.load_task(case, "TASK-001", "/")
+            loaded += 1
+            json.dumps(orc.describe_task(task))
+        if loaded and rng.random() < 0.3:
+            assert orc.dump_task(
+                orc.load_task(orc.dump_task(task), "TASK-001", "/")
+            ) == orc.dump_task(task)
+    assert loaded > CASES / 10
+
+
+def test_transcripts(home):
+    rng, name = random.Random(1), home.conversation("Hi")
+    path, records = home.transcript(name), read_jsonl(DATA / "claude/transcripts/worktree.jsonl")
+    records = [each for each in records if each["type"] in ("user", "assistant", "worktree-state")]
+    for _ in range(CASES // 4):
+        path.write_bytes(b"\n".join(either(rng, each) for each in rng.sample(records, 4)))
+        survey = orc.Survey(str(home.project), True)
+        assert len(list(orc.table_lines(survey.rows(), True))) <= 3
+        assert len(orc.search(survey, ["hello"], deep=True)) <= 1
+        orc.recent_exchanges(str(path))
+        for event in orc.conversation_log(str(path), False):
+            orc.event_markdown(event)
+
+
+def test_the_clients_stream(home):
+    rng, store = random.Random(1), orc.Store(str(home.project))
+    messages = [each for path in sorted(DATA.glob("claude/stream/*")) for each in read_jsonl(path)]
+    task, shown = store.load(home.new()), []
+    store.save = lambda task: orc.load_task(orc.dump_task(task), task.id, "/")
+    call = orc.Call(
+        orc.Runner(store, task, lambda event: shown.append(orc.event_line(event, True)))
+    )
+    for _ in range(CASES * 2):
+        message = orc.parse_record(either(rng, rng.choice(messages)))
+        with contextlib.suppress(orc.OrcError):
+            call.handle(message)
+        orc.judge(message, 0, ""), orc.denied_calls(message), orc.total_cost(message)
+    assert shown
+
+
+def test_websocket_frames():
+    rng, frames = random.Random(1), 0
+    for _ in range(CASES * 2):
+        data, buffer = damaged(rng, b"\x89\x82abcdhi\x81\xfe\0\x80mask" + b"x" * 128), bytearray()
+        with contextlib.suppress(ValueError):
+            for at in range(0, len(data), 7):
+                buffer += data[at : at + 7]
+                while orc.take_frame(buffer):
+                    frames += 1
+    assert frames
+
+
+def test_orbitals_files(home):
+    rng, moment = random.Random(1), "2026-01-25T09:00:00Z"
+    files = {
+        orc.ORBITAL_WORKTREES: {
+            "worktrees": [
+                {
+                    "name": "a",
+                    "path": "a",
+                    "branch": "b",
+                    "specFiles": ["s"],
+                    "sessionId": "1",
+                    "createdAt": moment,
+                }
+            ]
+        },
+        orc.ORBITAL_MAIN: {
+            "session_id": "2",
+            "pid": 1,
+            "working_dir": ".",
+            "active_files": ["s"],
+            "started_at": moment,
+        },
+        orc.ORBITAL_QUEUE: {"queued_files": ["s"], "added_at": {"s": moment}},
+    }
+    (home.project / ".orbital/state").mkdir(parents=True)
+    for _ in range(CASES):
+        for name, value in files.items():
+            (home.project / name).write_bytes(either(rng, value))
+        rows = orc.orbital_sessions(str(home.project))
+        assert all(orc.printable(line) == line for line in orc.table_lines(rows, True, plain=True))
+
+
+@pytest.mark.parametrize("name", ["1.1.65-image-too-tall", "1.19.5-foreign-in-compaction-tail"])
+def test_backup_manifests_and_opencodes_records(home, name):
+    rng, capture = random.Random(1), Capture(home, name)
+    backup = capture.json("--backup", capture.id)["backup_id"]
+    path, folder = (
+        capture.data / "repair-backups" / backup / "manifest.json",
+        tool.DataFolder(str(capture.data)),
+    )
+    manifest, history, refused = (
+        json.loads(path.read_text()),
+        folder.load(folder.find(capture.id)).history,
+        0,
+    )
+    for _ in range(CASES // 4):
+        path.write_bytes(either(rng, manifest))
+        try:
+            tool.open_backup(folder, backup).to_json()
+            tool.restore(folder, tool.open_backup(folder, backup), dry_run=True)
+        except tool.RepairError:
+            refused += 1
+        records = {
+            key: tool.readable(key, tool.parse_object(either(rng, value)))
+            if rng.random() < 0.3
+            else value
+            for key, value in history.records.items()
+        }
+        case = tool.History(records, history.setting)
+        plan = tool.plan_repair(case, force=True)
+        tool.detail_text(
+            tool.Outcome(tool.described(folder.find(capture.id), case, plan.diagnosis), plan), case
+        )
+    assert refused
+
+
+@pytest.mark.parametrize(
+    "file, text",
+    [
+        (".orc/tasks/TASK-001/state.yaml", lambda: "a: " + "[" * 900_000),
+        (".orc/tasks/TASK-001/state.yaml", lambda: "- " * 400_000),
+        (".orc/tasks/TASK-001/state.yaml", lambda: "a" + " " * 900_000 + "b"),
+        (".orc/tasks/TASK-001/state.yaml", lambda: 'a: "' + '\\"' * 400_000),
+        (".orc/tasks/TASK-001/state.yaml", None),
+        (".orbital/worktree-state.json", lambda: "[" * 3_000_000),
+        (".orbital/worktree-state.json", lambda: '//\n"' + '\\"' * 1_500_000),
+        (".orbital/worktree-state.json", None),
+    ],
+)
+def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_processor(home, file, text):
+    (home.project / file).parent.mkdir(parents=True)
+    with open(home.project / file, "w") as target:
+        target.write(text()) if text else target.truncate(10 * 2**30)
+    cap = "ulimit -t 10; " + "ulimit -v 250000; " * (sys.platform == "linux")
+    (row,) = json.loads(
+        home.run("sh", "-c", cap + 'exec "$@" list --json', "-", *home.command).stdout
+    )
+    assert file in row["reason"]
