@@ -619,10 +619,11 @@ class YamlError(OrcError):
 @functools.cache
 def yaml_patterns() -> dict[str, "re.Pattern[str]"]:
     quoted = r""""[^"\\]*(?:\\[\s\S][^"\\]*)*"|'[^']*(?:''[^']*)*'"""
+    bare_key = r"""[^\s"'\[\]{}#&*!|>%@`](?:(?! #).){0,1023}?"""
     patterns = {
         # What orc itself writes takes one match a line.
         "simple": r'([A-Za-z0-9_][\w-]*): (?:"([^"\\]*)"|([\w.-]+))$',
-        "key": rf"""({quoted}|[^\s"'\[\]{{}}#&*!|>%@`](?:(?! #).){{0,1023}}?) {{0,99}}:(?:[ \t]+|$)""",
+        "key": rf"({quoted}|{bare_key}) {{0,99}}:(?:[ \t]+|$)",
         "quoted": quoted,
         "token": rf"\s+|#.*|[\[\]{{}},:]|{quoted}|(?:[^\s\[\]{{}},:]+|:(?=[^\s,\]}}])| (?!#))+",
         "int": r"[-+]?(?:0|[1-9][0-9]{0,30})$",
@@ -2086,18 +2087,23 @@ BULK_RECORD = (
     rb'("role":"user","content":\[\{"tool_use_id":"[^"]*","type":"tool_result")'
     rb'|("(?:id|model)":"[^{]*\{"type":"t(?:ool_use|hinking)")'
     rb'|"type":"(?!queued_command)[^"]*","(?:content|systemPrompt)")'
-    rb'|\{"type":"(?:api-request|last-prompt|mode|permission-mode|file-history|queue-operation)'
+    rb'|\{"type":"(?:api-request|file-history|queue-operation'
+    rb'|(last-prompt|mode|permission-mode)"[^{]*\Z)'
 )
 
 
 def is_bulk(match: "re.Match[bytes]", end: int) -> bool:
     """Whether a line that begins like BULK_RECORD is just that, with nothing glued on."""
-    data, at = match.string, match.end()
-    if match.lastindex == 1:
-        return data.find(b'"sourceToolAssistantUUID"', max(end - 640, at), end) > 0
-    if match.lastindex == 2 and data.find(b'"type":"text"', at, end) > 0:
-        return False
-    glued_title = data.find(b'-title"', max(end - 1200, at), end) > 0
+    data, at, kind = match.string, match.end(), match.lastindex
+    near_end = end - 640 if end - 640 > at else at
+    if kind == 1:  # a tool's result
+        return data.rfind(b'"sourceToolAssistantUUID"', near_end, end) > 0
+    if kind == 2:  # a tool call or thinking, unless the same record also has text
+        whole = data.rfind(b'"type":"assistant"', near_end, end) > data.rfind(b'{"p', near_end, end)
+        return whole and data.rfind(b'"type":"text"', at, end) < 0
+    if kind == 3:
+        return True
+    glued_title = data.find(b'-title"', near_end, end) > 0
     return not glued_title and data.rfind(b'{"parentUuid"', at, end) < 0
 
 
@@ -2147,12 +2153,16 @@ def read_speech(descriptor: int, start: int, end: int) -> tuple[list[str], Json]
     """The prompts and replies between two offsets, and the last titles there."""
     said: list[str] = []
     titles: Json = {}
-    for record in map(parse_record, speech_lines(descriptor, start, end)):
+    repeated = b""  # the client writes the same title again after every turn
+    for line in speech_lines(descriptor, start, end):
+        if line == repeated:
+            continue
+        record = parse_record(line)
         kind = record.get("type")
         if kind == "custom-title":
             titles["title"] = member(record, "customTitle", str)[:1000] or None
         elif kind == "ai-title" and member(record, "aiTitle", str):
-            titles["fallback"] = record["aiTitle"][:1000]
+            titles["fallback"], repeated = record["aiTitle"][:1000], line
         elif not record.get("isSidechain"):
             said += [turn.text for turn in turns_of(record) if is_speech(turn)]
     return said, titles
@@ -3405,6 +3415,16 @@ def shard_holdings(shard: Shard, paths: list[str], terms: list[str], deep: bool)
     return found
 
 
+def is_buried(path: str, titles: Json) -> bool:
+    """Whether the user's title is not near the file's end, so that a listing must be told it."""
+    with contextlib.suppress(OSError):
+        if titles.get("title"):
+            with open(path, "rb", 0) as file:
+                ending = next(blocks_backward(file.fileno(), file.seek(0, os.SEEK_END)), b"")
+            return not last_note([ending], "custom-title")
+    return False
+
+
 def content_matches(
     catalog: Catalog, paths: Iterable[str], terms: list[str], deep: bool, progress: Progress
 ) -> dict[str, Holding]:
@@ -3428,8 +3448,9 @@ def content_matches(
         titles = {}
         if not shard.is_current(catalog.files, group):
             shard.update(catalog.files, group)
-            # Where a title lies far from both ends, a listing must hear of it.
-            titles = {p: e[:2] for p, e in shard.table.items() if e[1].get("title")}
+            titles = {
+                path: entry[:2] for path, entry in shard.table.items() if is_buried(path, entry[1])
+            }
         return shard_holdings(shard, group, terms, deep), titles, shard.problems
 
     whole: Json = {}
@@ -3933,9 +3954,7 @@ class Runner:
         self.emit("prompt", clip(prompt, 20_000), said=said)
         call = Call(self)
         outcome = call.make(prompt, resuming)
-        stop = self.conclude(outcome, call)
-        self.store.save(task)
-        return stop
+        return self.conclude(outcome, call)
 
     def announce(self) -> None:
         if self.task.session_id and self.task.session_id != self.announced:
@@ -3951,7 +3970,7 @@ class Runner:
         if outcome.report == "complete":
             task.summaries[task.phase] = clip(outcome.text, SUMMARY_LIMIT)
             task.finished.append(task.phase)
-            self.store.save(task)
+            self.store.save(task)  # now, since a checkpoint can take a while
             self.checkpoint(f"after {task.phase}")
             return None
         if outcome.report == "blocked":

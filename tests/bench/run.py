@@ -270,27 +270,29 @@ def bench_scale(home):
 
 def bench_selector(home):
     use_store(home)
-    screen, times = None, {"orc": [], "claude": []}
+    commands = {
+        "copied script": (" ".join(map(str, copied(home))) + " continue", b"Valid"),
+        "`-m orc`": (" ".join(MODULE) + " continue", b"Valid"),
+        "claude": ("claude --resume", b"ago"),
+    }
+    times, drawn = {name: [] for name in commands}, home.root / "drawn"
     with Provider(home.root / "requests.jsonl") as provider:
         home.use_real_claude(programs.claude(), provider)
-        commands = {
-            "orc": (" ".join(map(str, copied(home))) + " continue", "[1]"),
-            "claude": ("claude --resume", " ago"),
-        }
-        for _ in range(6):
-            for name, (command, sign) in commands.items():
-                without_cache(home, "orc")()
-                with contextlib.closing(Tmux(programs.program("tmux"), home)) as screen:
-                    screen.type(command)
-                    start = time.perf_counter()
-                    screen.keys("Enter")
-                    screen.wait(sign)
-                    times[name].append(time.perf_counter() - start)
-    faster(
-        "the selector's first rows, copied script, no cache",
-        *(statistics.median(each[1:]) for each in times.values()),
-        3,
-    )
+        for name, (command, sign) in list(commands.items()) * 8:
+            without_cache(home, "orc")()
+            drawn.write_bytes(b"")
+            with contextlib.closing(Tmux(programs.program("tmux"), home)) as screen:
+                screen.tmux("pipe-pane", f"cat >> {drawn}")
+                screen.enter(f"sleep 0.3; echo GO$?; {command}")
+                moments = []
+                for text in (b"GO0", sign):
+                    while text not in drawn.read_bytes():
+                        time.sleep(0.001)
+                    moments.append(time.perf_counter())
+                times[name].append(moments[1] - moments[0])
+    peer = statistics.median(times.pop("claude")[1:])
+    for name, own in times.items():
+        faster(f"the selector's first rows, no cache, {name}", statistics.median(own[1:]), peer, 3)
     use_store(home, 20_000, 1000)
     at_most("a keystroke, 20,000 rows (95th percentile)", keystroke_time(home) * 1000, 16, "ms")
 
@@ -357,9 +359,10 @@ def bench_tasks(home):
         flags = orc.shell_line(orc.headless_flags(task, "/nowhere", False)).replace(" ID ", " $id ")
         (home.root / "prompt").write_text(orc.phase_prompt(task, {}))
         direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"
-        ids = lambda: (home.root / "ids").write_text(
-            " ".join(orc.new_conversation_id() for _ in range(3))
-        )
+
+        def ids():
+            (home.root / "ids").write_text(" ".join(orc.new_conversation_id() for _ in range(3)))
+
         module, script, peer = race(
             Run(home, *MODULE, "new", title, "--run"),
             Run(home, *copied(home), "new", title, "--run"),

@@ -15,17 +15,16 @@ import subprocess
 import sys
 
 FAULT, AT = sys.argv[1], int(sys.argv[2])
-PID, points = os.getpid(), 0
+PID, points = os.getpid(), []
 
 
 def point(path=None, fails=True):
-    global points
     if os.getpid() != PID:
         return
-    points += 1
-    if FAULT == "kill" and points == AT:
+    points.append(path)
+    if FAULT == "kill" and len(points) == AT:
         os.kill(PID, signal.SIGKILL)
-    if FAULT != "kill" and fails and 0 < AT <= points:
+    if FAULT != "kill" and fails and 0 < AT <= len(points):
         raise OSError(getattr(errno, FAULT), os.strerror(getattr(errno, FAULT)), path)
 
 
@@ -60,5 +59,5 @@ for each in ("replace", "rename", "unlink"):  # a full disk still allows these
 watch(subprocess, "Popen", fails=False)
 status = importlib.import_module(sys.argv[3]).main(sys.argv[4:])
 if not AT:
-    print(points, file=sys.stderr)
+    print(len(points), file=sys.stderr)
 sys.exit(status)
