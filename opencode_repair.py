@@ -2837,10 +2837,10 @@ def update_list(state: State, key: str) -> State:
 
 def session_line(session: Session, columns: int) -> Line:
     mark, style = HEALTH_MARKS[session.health]
-    project = min(max((columns - 42) // 3, 0), 40)
+    project = min(max((columns - 44) // 3, 0), 40)
     folder = one_line(session.directory)
     folder = folder if width(folder) <= project else clip(folder[::-1], project)[::-1]
-    title = pad(one_line(session.title[:300]), max(min(columns - 42 - project, 60), 20))
+    title = pad(one_line(session.title[:300]), max(min(columns - 44 - project, 60), 20))
     messages = f"{session.messages:5}" if session.health else " " * 5
     rest = f"  {pad(folder, project)} {messages}  {local_date(session.updated)}"
     return [(f"{mark:14} ", style), (title, ""), (rest, "dim")]
@@ -3329,7 +3329,7 @@ def command_list(folder: DataFolder, args: Any) -> int:
         return DONE
     columns = shutil.get_terminal_size((200, 0)).columns - 32 if sys.stdout.isatty() else 170
     for session in sessions:
-        show([[(f"{session.id}  ", "dim"), *session_line(session, max(columns, 62))]])
+        show([[(f"{session.id}  ", "dim"), *session_line(session, max(columns, 64))]])
     stuck = sum(session.health == "stuck" for session in sessions)
     advice = f" Mend them with: {own_line(folder, '--repair-all')}" if stuck else ""
     notice(f"{count(len(sessions), 'session')}, {stuck} stuck.{advice}")
@@ -3566,6 +3566,8 @@ def dispatch(argv: Optional[Sequence[str]]) -> int:
                 f"{args.directory} is not a directory. Give --directory one that exists."
             )
     if args.verify:
+        if args.check is args.repair is args.repair_all is None and not supports_curses():
+            raise RepairError("--verify goes with --check ID, --repair ID or --repair-all.")
         opencode_program()
     chosen = (
         run

@@ -979,7 +979,12 @@ as_status = as_choice(TRANSITIONS)
 as_commit = as_matching(r"[0-9a-f]{40,64}", "a commit's full hash")
 as_path = as_matching(r"(?s).{0,4096}", "a path")
 as_branch = as_matching(r"[^-\s][^\s]*", "a branch name")
-as_tools = as_list(as_matching(r"[A-Za-z].*", "tool names, such as Bash or 'Bash(git add:*)'"))
+as_tools = as_list(
+    as_matching(
+        r"[A-Za-z](?:\w*__[\w*-]*|(?<=[A-Z])\w*)(?:[(, ].*)?",
+        "tool names, such as WebFetch, or for a command 'Bash(npm test:*)'",
+    )
+)
 
 
 def as_checkpoint(value: Any) -> Json:
@@ -1110,6 +1115,11 @@ class Task:
         """Every conversation that it has had, the current one first."""
         ids = dict.fromkeys([self.session_id or "", *self.costs, *self.phase_sessions.values()])
         return [name for name in ids if UUID.match(name)]
+
+    @property
+    def rewindable(self) -> list[Json]:
+        """Its checkpoints, less those of a worktree that was cleaned away."""
+        return [each for each in self.checkpoints if not each.get("cleaned")]
 
     def move_to(self, status: str, reason: Optional[str] = None) -> None:
         if status != self.status and status not in TRANSITIONS[self.status]:
@@ -1290,6 +1300,19 @@ def registered_worktrees(root: str) -> list[str]:
     names = list_folder(f"{common}/worktrees")
     pointers = (read_pointer(f"{common}/worktrees/{name}/gitdir") for name in names)
     return [os.path.dirname(pointer) for pointer in pointers if pointer]
+
+
+def may_have_branch(root: str, branch: str) -> bool:
+    """False when git's files show, with no need to ask git, that it is gone."""
+    if os.path.isdir(f"{root}/.git/reftable") or not os.path.isdir(f"{root}/.git"):
+        return True
+    packed = ""
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            packed = read_text(f"{root}/.git/packed-refs", 1 * MB)
+    except (OSError, OrcError):
+        return True
+    return os.path.exists(f"{root}/.git/refs/heads/{branch}") or f" refs/heads/{branch}\n" in packed
 
 
 def run_git(
@@ -2370,11 +2393,11 @@ def permitting_rules(tool: str, arguments: Any) -> list[str]:
     command = member(arguments, "command", str)
     # With these, the client judges more than each command's first words.
     if tool != "Bash" or re.search(r"[$`<>\n]", command.replace("2>&1", "")):
-        return [tool] if re.fullmatch(r"[A-Za-z][\w-]*", tool) else []
+        return [tool] if re.fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool) else []
     rules = []
     unquoted = re.sub(r""""[^"]*"|'[^']*'""", "_", command.replace("2>&1", ""))
     for words in filter(None, map(str.split, re.split(r"[;|&]+", unquoted))):
-        if not re.fullmatch(r"[\w./+-]+", words[0]) or words[0] in ("cd", "for", "if", "while"):
+        if not re.fullmatch(r"[\w./+-]+", words[0]) or words[0] in ("for", "if", "while"):
             return ["Bash"]
         verb = words[0] in ("git", "npm", "cargo", "go", "docker") and "".join(words[1:2]).isalpha()
         rules.append(f"Bash({' '.join(words[: 1 + verb])}:*)")
@@ -2410,7 +2433,7 @@ def judge(result: Json, exit_status: int, errors: str) -> Outcome:
         return Outcome("budget")
     if result.get("is_error") and reason != "max_turns":
         signed_out = result.get("api_error_status") == 401 or "/login" in said
-        advice = " Sign in with `claude auth login`, or check the API key." if signed_out else ""
+        advice = "\nSign in with `claude auth login`, or check the API key." if signed_out else ""
         return Outcome("failed", (said or f"Claude Code stopped: {reason}") + advice)
     report = result.get("structured_output")
     status = member(report, "status", str)
@@ -3150,7 +3173,8 @@ def remedies_for(place: Place, branch: Optional[str]) -> tuple[str, ...]:
     """The ways back for a conversation whose folder has a problem."""
     if not place.root or not os.path.isdir(place.root):
         return ("move", "remove")
-    rebuild = ("rebuild",) if place.problem != FOLDER_GONE and branch else ()
+    lost_tree = place.problem != FOLDER_GONE and branch and may_have_branch(place.root, branch)
+    rebuild = ("rebuild",) if lost_tree else ()
     return (*rebuild, "main", "move", "remove")
 
 
@@ -3617,6 +3641,13 @@ def task_checkout(task: Task) -> Optional[str]:
     )
 
 
+def shared_folder(task: Task) -> Optional[str]:
+    """What the task would fight over with another; None while it awaits a worktree of its own."""
+    if task.isolated and not task.origin:
+        return None
+    return locate(task.directory).checkout or task.directory
+
+
 def add_checkpoint(task: Task, checkout: str, commit: str, label: str) -> Json:
     number = max((each["number"] for each in task.checkpoints), default=0) + 1
     # The hash in the name: refs outlive a deleted .orc/, whose task numbers then start again.
@@ -3648,7 +3679,7 @@ def take_checkpoint(task: Task, label: str) -> Optional[Json]:
 def choose_checkpoint(task: Task, checkout: str, wanted: Optional[str]) -> Json:
     """By number, label or hash; without one, the latest that differs from the files now."""
     tree = None if wanted else present_tree(checkout)
-    for each in reversed(task.checkpoints):
+    for each in reversed(task.rewindable):
         if tree and changed_files(checkout, tree, each["commit"]):
             return each
         by_hash = wanted and len(wanted) >= 7 and each["commit"].startswith(wanted)
@@ -3738,7 +3769,8 @@ def task_diff(task: Task, stat: bool) -> str:
     root, end = task_repository(task), latest_files(task)
     if not task.checkpoints or not end:
         return ""
-    start = task.base_commit if task.origin and task.base_commit else task.checkpoints[0]["commit"]
+    first = (task.rewindable or task.checkpoints)[0]
+    start = task.base_commit if task.origin and task.base_commit else first["commit"]
     if task.origin and task.branch and task.base_branch and not task.merged:
         # Once the base branch has been merged into it, that branch's changes are not its own.
         common = ask_git(root, "merge-base", task.base_branch, task.branch)
@@ -3896,7 +3928,7 @@ class Runner:
 
     def run_phases(self) -> Stop:
         task = self.task
-        if not task.checkpoints:
+        if not task.rewindable:
             self.checkpoint("start")
         # A resume after the last allowed iteration grants as many again.
         self.limit = task.max_iterations * (task.iteration // task.max_iterations + 1)
@@ -4208,7 +4240,7 @@ def already_running(name: str, holder: Json) -> OrcError:
     since = local_time(holder.get("since"), "%H:%M")
     return OrcError(
         f"Task {name} is currently running (pid {holder.get('pid')}, since {since}).\n\nOptions:\n"
-        "  • Wait for it to pause or complete\n"
+        f"  • Wait for it to pause or complete, or pause it: {orc_line('pause', name)}\n"
         f"  • Force takeover: {orc_line('resume', name, '--force')}\n"
         "    (This interrupts the current execution)",
         "running",
@@ -4339,7 +4371,7 @@ def settle_conversation(
 def rewind_phase(store: Store, task: Task, notify: Notify) -> None:
     """Back to the checkpoint at which the current phase began."""
     earlier = [
-        c for c in task.checkpoints if c["label"] == "start" or c["label"].startswith("after ")
+        c for c in task.rewindable if c["label"] == "start" or c["label"].startswith("after ")
     ]
     begun = [c for c in earlier if task.phase not in c["finished"]]
     if not begun:
@@ -4392,6 +4424,11 @@ def begin(
         notify(f"Its worktree was removed after the merge, so it goes on in {task.directory}.")
         task.branch = None
     mend_worktree(task, notify)
+    if not task.isolated:
+        for name in (name for name in store.names() if store.holder(name).get("role") == "runner"):
+            with contextlib.suppress(OSError, OrcError):
+                if shared_folder(store.read(name)) == shared_folder(task):
+                    notify(f"{name} is running in the same folder, so their changes will mix.")
     settle_conversation(store, task, notify, if_lost)
     if not options.get("queued"):
         task.queue_order = None
@@ -4467,29 +4504,41 @@ def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float])
 
 
 def rewind_task(
-    store: Store, task: Task, wanted: Optional[str], notify: Notify, *, dry_run: bool = False
+    store: Store,
+    task: Task,
+    wanted: Optional[str],
+    notify: Notify,
+    proceed: Callable[[bool], bool] = lambda foreign: True,
 ) -> None:
-    """The caller holds the lease."""
+    """The caller holds the lease. `proceed` hears whether changes not the task's are affected."""
     refuse_if_open(task)
     task_repository(task)
-    if not dry_run:
-        mend_worktree(task, notify)
+    mend_worktree(task, notify)
     checkout = task_checkout(task)
-    if not checkout or not task.checkpoints:
-        raise OrcError(f"{task.id} has no checkpoints yet. They are taken when it runs.")
+    if not checkout or not task.rewindable:
+        merged = "is merged and its worktree is gone. Undo it with git revert."
+        raise OrcError(
+            f"{task.id} {merged if task.merged else 'has no checkpoints yet. Run it first.'}"
+        )
     for other in store.tasks():
         if other.status == "running" and task_checkout(other) == checkout:
             raise OrcError(f"{other.id} is running in the same folder. Pause it first.", "busy")
     checkpoint = choose_checkpoint(task, checkout, wanted)
-    changes = changed_files(checkout, present_tree(checkout), checkpoint["commit"])
-    verbs = {"A": "bring back", "D": "delete"}
-    lines = [f"\n  {verbs.get(letter, 'revert'):10} {one_line(name)}" for letter, name in changes]
+    tree, verbs = present_tree(checkout), {"A": "bring back", "D": "delete"}
+    stopped = task.snapshot if task.status != "interrupted" else None
+    since = {name for _, name in changed_files(checkout, stopped or tree, tree)}
+    changes = changed_files(checkout, tree, checkpoint["commit"])
+    lines = [
+        f"\n  {verbs.get(letter, 'revert'):10} {one_line(name)}"
+        + "  (changed since the task stopped)" * (name in since)
+        for letter, name in changes
+    ]
     target = f"checkpoint {checkpoint['number']} ({checkpoint['label']})"
     effect = (
         f"changes {count(len(lines), 'file')}:{''.join(lines)}" if lines else "changes no file."
     )
     notify(f"Rewinding {task.id} to {target} {effect}")
-    if dry_run:
+    if not proceed(any(name in since for _, name in changes)):
         return
     present = take_checkpoint(task, "before rewind") or {}
     store.save(task)
@@ -4512,10 +4561,14 @@ def merge_task(store: Store, name: str, notify: Notify) -> str:
         mend_worktree(task, notify)
         work = merge_worktree(task)
         task.merged = work or git(task.directory, "rev-parse", "HEAD")
-        take_checkpoint(task, "merged")
+        if work:
+            take_checkpoint(task, "merged")
     outcome = f"Merged {name} into" if work else f"{name} has nothing that is not already in"
-    store.log(name, "notice", f"{outcome} {task.base_branch}.")
-    return f"{outcome} {task.base_branch}."
+    outcome += f" {task.base_branch}." + f" It is still {task.status}." * (
+        task.status != "completed"
+    )
+    store.log(name, "notice", outcome)
+    return outcome
 
 
 def remove_task(store: Store, name: str, force: bool, notify: Notify) -> str:
@@ -4535,6 +4588,7 @@ def remove_task(store: Store, name: str, force: bool, notify: Notify) -> str:
             return f"Removed {name}. Any worktree and checkpoints that it had are left."
         refuse_if_open(task)
         rescue = discard_worktree(task, force, notify) if task.origin else ""
+        tree = " and its worktree, with any files that git ignores there" if task.origin else ""
         for session_id in task.conversations:
             put_back(session_id, [store.shelf])  # in case ours is the last copy
             unshelve(session_id, store.shelf)
@@ -4543,7 +4597,7 @@ def remove_task(store: Store, name: str, force: bool, notify: Notify) -> str:
     if root and task.checkpoints:
         refs = [f"refs/orc/{name}/{c['number']}-{c['commit'][:8]}" for c in task.checkpoints]
         git(root, "update-ref", "--stdin", stdin="".join(f"delete {ref}\n" for ref in refs))
-    return f"Removed {name}.{rescue}"
+    return f"Removed {name}{tree}.{rescue}"
 
 
 def discard_worktree(task: Task, force: bool, notify: Notify) -> str:
@@ -4597,6 +4651,7 @@ def clean_worktrees(store: Store, dry_run: bool, notify: Notify) -> Iterator[tup
                     drop_worktree(task)
                     task.directory, task.origin = task.origin or store.root, None
                     task.isolated, task.worktree = False, None
+                    task.checkpoints = [{**each, "cleaned": True} for each in task.checkpoints]
             yield found, size
         except (OSError, OrcError) as error:
             notify(f"{found.id} was left as it is: {explain(error)}")
@@ -4696,7 +4751,8 @@ def set_kept(row: Session, kept: bool) -> None:
 def claude_line(task: Task) -> Optional[str]:
     """With the `cd`: from elsewhere the client would run its tools in the wrong folder."""
     words = [claude_name(), *resume_flags(task.session_id or "")]
-    return shell_line(words, task.directory) if task.session_id else None
+    usable = task.session_id and not task_problem(task, locate(task.directory))
+    return shell_line(words, task.directory) if usable else None
 
 
 def describe_task(task: Task) -> Json:
@@ -4739,13 +4795,6 @@ def queue_of(tasks: Iterable[Task]) -> list[Task]:
     members = [task for task in tasks if task.status == "queued" or task.queue_order]
     live = [task for task in members if task.status in ("queued", "running", "interrupted")]
     return sorted(live, key=lambda task: task.queue_order or 0)
-
-
-def shared_folder(task: Task) -> Optional[str]:
-    """What the task would fight over with another; None while it awaits a worktree of its own."""
-    if task.isolated and not task.origin:
-        return None
-    return locate(task.directory).checkout or task.directory
 
 
 class Watcher:
@@ -5311,6 +5360,12 @@ def ask(question: str) -> str:
     return answer.strip()
 
 
+def confirm(question: str) -> None:
+    """Cancels unless the answer is yes. Without a terminal the command itself is the answer."""
+    if can_ask() and ask(f"{question} [y/N] ").lower() not in ("y", "yes"):
+        raise OrcError("cancelled", "cancelled")
+
+
 def choose(labels: Sequence[str], default: int) -> int:
     for number, label in enumerate(labels, 1):
         notice(f"  {number}. {label}")
@@ -5393,11 +5448,16 @@ def table_lines(rows: Sequence[Session], with_folder: bool, plain: bool = False)
             yield paint(f"    {one_line(text)}", "" if plain else "warn")
 
 
+def wide_warning(rules: Sequence[Any]) -> str:
+    return " (Bash permits every command)" if "Bash" in rules else ""
+
+
 def event_line(event: Json, brief: bool) -> tuple[str, str]:
     """An event of a log as text and a style; no text for one that a brief view leaves out."""
     kind, text = event["type"], member(event, "text", str)
     shown = clip(one_line(text[:2000]), 300) if brief else text
     cost = f" (${member(event, 'cost', float):.4f} so far)" if event.get("cost") else ""
+    rules = member(event, "allow", str)
     mark = "✓" if event.get("status") == "complete" else "•"
     if kind == "phase":
         return (
@@ -5405,10 +5465,8 @@ def event_line(event: Json, brief: bool) -> tuple[str, str]:
             "bold",
         )
     if kind == "denied":
-        return (
-            f"⚠ Denied: {shown}\n  To permit it: --allow {shell_word(str(event.get('allow')))}",
-            "warn",
-        )
+        advice = f"To permit it: --allow {shell_word(rules)}{wide_warning([rules])}"
+        return f"⚠ Denied: {shown}\n  {advice}", "warn"
     if kind == "status":
         return "" if brief else f"[{event.get('status')}]{cost} {text}".rstrip(), "bold"
     return {
@@ -6315,7 +6373,8 @@ function taskActions(task, everything) {
     task.branch && !task.merged && (everything || status === "completed") && button("Merge", merge),
     id && (stopped || everything) && [
       button("Copy Session ID", () => copyForClaude(task, id, "Session ID")),
-      button("Open in Claude", () => copyForClaude(task, task.commands.claude, "Command")),
+      task.commands.claude &&
+        button("Open in Claude", () => copyForClaude(task, task.commands.claude, "Command")),
     ],
     everything && button("Remove", () => removeDialog(task), ".danger"),
   ];
@@ -6545,7 +6604,8 @@ function sidebar(task) {
   ].filter(([, value]) => value);
   const checkpoints = task.checkpoints.map((each) => h(".row",
     h("span", `${each.number}. ${each.label}`), h("span.small.faint.push", ago(each.time)),
-    task.status !== "running" && button("Rewind", () => rewindDialog(task, each), ".quiet")));
+    task.status !== "running" && !each.cleaned &&
+      button("Rewind", () => rewindDialog(task, each), ".quiet")));
   return [
     h(`.panel.stack.${task.status}`, phaseTrack(task),
       h("dl.facts", facts.map(([name, value]) => [h("dt", name), h("dd", value)]))),
@@ -6869,9 +6929,10 @@ def route_diff(request: Request) -> Json:
 def route_rewind(request: Request) -> Json:
     store, name, wanted = request.store, request.task, request.body.get("checkpoint")
     said: list[str] = []
+    dry_run = request.flag("dry_run")
     with take_lease(store, name, request.notify):
         wanted = None if wanted is None else checked_option("checkpoint", as_text, wanted)
-        rewind_task(store, store.load(name), wanted, said.append, dry_run=request.flag("dry_run"))
+        rewind_task(store, store.load(name), wanted, said.append, lambda foreign: not dry_run)
     return {"message": "\n".join(said)}
 
 
@@ -7559,10 +7620,8 @@ def command_keep(args: Any) -> int:
     rows = [find_session(survey.here, text) for text in args.id]
     for row in rows or [row for row in every if row.kept == args.forget]:
         title, last_copy = clip(one_line(row.name), 60), args.forget and is_last_copy(row)
-        if last_copy and can_ask():
-            question = f'Claude has deleted "{title}". Delete the last copy too? [y/N] '
-            if ask(question).lower() not in ("y", "yes"):
-                continue
+        if last_copy:
+            confirm(f'Claude has deleted "{title}". Delete the last copy too?')
         if row.kind == "task" and not args.forget:
             say(f"{row.id}'s conversations are already kept, for as long as the task exists.")
             continue
@@ -7593,74 +7652,81 @@ def ask_about_lost(task: Task) -> str:
     return ("fresh", "rewind", "cancel")[choose(labels, 0)]
 
 
-def show_event(event: Json) -> None:
-    text, style = event_line(event, brief=True)
-    if text:
-        (notice if event["type"] in ("notice", "error") else say)(text, style)
+def opening_lines(store: Store, task: Task, resumed: bool) -> Iterator[tuple[str, str]]:
+    verb = f"Resuming {task.id} from {task.phase} phase" if resumed else f"Starting task {task.id}"
+    yield f"{verb}...", "bold"
+    if task.session_id:
+        yield f"Session ID: {task.session_id}", ""
+    link = monitor_link(store, task.id, start=sys.stdout.isatty())
+    if link:
+        yield f"\nMonitor in browser: {link}", ""
 
 
 def run_task(store: Store, name: str, options: Json, asking: bool = True) -> int:
     """Start or resume a task, here or detached."""
-    if options.get("force") and store.holder(name).get("role") == "runner":
+    grace = TAKEOVER_SECONDS if options.get("force") else None
+    if grace and store.holder(name).get("role") == "runner":
         notice(f"Taking {name} over from its runner...")
-    with take_lease(
-        store, name, notice, TAKEOVER_SECONDS if options.get("force") else None
-    ) as lease:
+
+    def show(text: str, style: str, write: Callable[[str, str], None] = say) -> None:
+        try:
+            if text:
+                write(text, style)
+        except OSError:  # the pipe or the terminal is closed, and nobody can see it work
+            runner.interrupts = runner.interrupts or 1
+
+    def show_event(event: Json) -> None:
+        show(
+            *event_line(event, brief=True), notice if event["type"] in ("notice", "error") else say
+        )
+
+    with take_lease(store, name, notice, grace) as lease:
         before = store.load(name)
         task = begin(
             lease, options, notice, ask_about_lost if asking and can_ask() else start_fresh
         )
-        if before.session_id or before.adopt_latest:
-            say(f"Resuming {name} from {task.phase} phase...", "bold")
-        else:
-            say(f"Starting task {name}...", "bold")
-        if task.session_id:
-            say(f"Session ID: {task.session_id}")
-        link = monitor_link(store, name, start=sys.stdout.isatty())
-        if link:
-            say(f"\nMonitor in browser: {link}")
-        if options.get("detach"):
-            detach(lease)
-            say(f"Running in the background. Follow it with: {orc_line('log', name, '-f')}")
-            return DONE
-        say("Press Ctrl+C to pause (session preserved)", "dim")
-
-        def show(event: Json) -> None:
-            try:
-                show_event(event)
-            except OSError:  # the pipe or the terminal is closed, and nobody can see it work
-                runner.interrupts = runner.interrupts or 1
-
-        runner = Runner(store, task, show)
+        runner = Runner(store, task, show_event)
         runner.announced = task.session_id
-        runner.run()
+        with handling_signals(runner.interrupt):
+            if options.get("detach"):
+                detach(lease)
+            for line in opening_lines(store, task, bool(before.session_id or before.adopt_latest)):
+                show(*line)
+            if options.get("detach"):
+                show(
+                    f"Running in the background. Follow it with: {orc_line('log', name, '-f')}", ""
+                )
+                return DONE
+            show("Press Ctrl+C to pause (session preserved)", "dim")
+            runner.run()
     return report_stop(task)
 
 
 def resume_words(task: Task) -> list[str]:
-    words = ["resume", task.id]
-    if task.needs and task.status != "completed":
-        return [*words, "--allow", ",".join(task.needs)]
-    asks = (
-        task.status == "blocked" and task.reason and task.reason[:1000] in (task.last_summary or "")
+    words = ["resume", task.id, *["--allow", ",".join(task.needs)] * bool(task.needs)]
+    asks = task.status == "blocked" and (task.reason or "\0")[:1000] in (task.last_summary or "")
+    return words + ["--message", "ANSWER" if asks else "TEXT"] * (
+        asks or task.status == "completed"
     )
-    return [*words, "--message", "ANSWER"] if asks else words
 
 
 def next_steps(task: Task) -> list[tuple[str, str]]:
     """Commands that make sense now, each with what it is for."""
-    claude = [(claude_line(task) or "", "Direct Claude session")] if task.session_id else []
     if task.status == "running":
         follow, pause = orc_line("log", task.id, "-f"), orc_line("pause", task.id)
         return [(follow, "Follow"), (pause, "Pause"), (orc_line("attach", task.id), "Step in")]
     if task.status in ("created", "queued"):
         queue = [(orc_line("queue", "run"), "Work through the queue")] * (task.status == "queued")
         return [*queue, (orc_line("run", task.id), "Start it now")]
-    if task.status != "completed":
-        return [(orc_line(*resume_words(task)), "Continue in orc"), *claude]
-    steps = [(orc_line("diff", task.id), "See what changed")] if task.checkpoints else []
-    steps += [(orc_line("merge", task.id), "Merge it")] if task.origin and not task.merged else []
-    return [*steps, (orc_line("resume", task.id, "--message", "TEXT"), "Follow up"), *claude]
+    done, steps = task.status == "completed", []
+    steps += [(orc_line("diff", task.id), "See what changed")] * (done and bool(task.checkpoints))
+    steps += [(orc_line("merge", task.id), "Merge it")] * bool(
+        done and task.origin and not task.merged
+    )
+    purpose = "Follow up" if done else "Continue in orc"
+    steps.append((orc_line(*resume_words(task)), purpose + wide_warning(task.needs)))
+    line = claude_line(task) if task.briefed or find_transcript(task.session_id or "") else None
+    return [*steps, (line, "Direct Claude session")] if line else steps
 
 
 def say_steps(steps: list[tuple[str, str]]) -> None:
@@ -7678,6 +7744,8 @@ def report_stop(task: Task) -> int:
         say(f"\n✓ {task.id} completed.", "ok")
     else:
         say(f"\n⏸ {task.id} is {task.status}{reason}", "warn")
+    if task.needs and task.status == "completed":
+        say(f"⚠ Calls were denied, so some work may be undone: {', '.join(task.needs)}", "warn")
     say(f"Cost: ${task.cost:.4f}")
     say_steps(next_steps(task))
     return {"completed": DONE, "failed": FAILED}.get(task.status, STOPPED_SHORT)
@@ -7699,6 +7767,8 @@ def command_pause(args: Any) -> int:
     store, name = named_task(args.id)
     if store.holder(name).get("role") == "runner":
         notice(f"Pausing {name} once its running tool is done. Ctrl+C stops it now.", "dim")
+    elif store.load(name).status == "queued":
+        notice(f"Taking {name} out of the queue.", "dim")
     try:
         task = pause_task(store, name, notice, args.timeout)
     except KeyboardInterrupt:
@@ -7770,7 +7840,8 @@ def command_session(args: Any) -> int:
     else:
         say(f"Task:     {name}\nSession:  {task.session_id or 'none yet'}")
         say(f"Phase:    {task.phase}\nStatus:   {task.status}")
-        say(f"\nResume with:\n  {claude_line(task) or orc_line('run', name)}")
+        other = orc_line("session", name, "--open") if task.session_id else orc_line("run", name)
+        say(f"\nResume with:\n  {claude_line(task) or other}")
     return DONE
 
 
@@ -7841,8 +7912,14 @@ def command_log(args: Any) -> int:
 
 def command_rewind(args: Any) -> int:
     store, name = named_task(args.id)
+
+    def proceed(foreign: bool) -> bool:
+        if foreign and not args.dry_run:
+            confirm("Some of that is not the task's work. Rewind it too?")
+        return not args.dry_run
+
     with take_lease(store, name, notice):
-        rewind_task(store, store.load(name), args.checkpoint, say, dry_run=args.dry_run)
+        rewind_task(store, store.load(name), args.checkpoint, say, proceed)
     return DONE
 
 
@@ -7861,7 +7938,11 @@ def command_diff(args: Any) -> int:
 
 
 def command_merge(args: Any) -> int:
-    say(merge_task(*named_task(args.id), notice))
+    store, name = named_task(args.id)
+    task = store.load(name)
+    if task.origin and task.status not in ("completed", "running"):
+        confirm(f"{name} is {task.status}, not completed. Merge what it has so far?")
+    say(merge_task(store, name, notice))
     return DONE
 
 
@@ -8008,8 +8089,9 @@ def command_queue_run(args: Any) -> int:
         else "The queue is empty."
     )
     for task in board.tasks.values():
-        if task.status in ("failed", "blocked"):
-            say(f"\n{task.id} is {task.status}: {task.reason}\n  {orc_line(*resume_words(task))}")
+        if task.status in ("failed", "blocked") or task.needs:
+            say(f"\n{task.id} is {task.status}: {task.reason or 'but calls were denied.'}")
+            say_steps([step for step in next_steps(task) if " resume " in step[0]][:1])
     statuses = {task.status for task in board.tasks.values()}
     return FAILED if "failed" in statuses else DONE if statuses <= {"completed"} else STOPPED_SHORT
 

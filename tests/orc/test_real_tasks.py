@@ -109,12 +109,16 @@ def test_a_hard_stop_leaves_it_resumable(real):
 
 def test_the_suggested_allow_permits_each_denied_call(real):
     outside = real.root / "outside.txt"
-    script = f"[[bash git add -A && git commit --allow-empty -m Made]] [[write {outside} text]]"
+    (real.project / "src").mkdir()
+    script = f"[[bash git add -A && git commit --allow-empty -m Made]] [[write {outside} text]] [[bash cd src && python3 -m this 2>&1 | tee ran]]"
     real.new(f'Commit {script} [[json {{"status": "continue", "summary": "Denied"}}]]')
-    assert real.orc("run", 1, code=3).stdout.count("Denied: ") == 2
+    assert real.orc("run", 1, code=3).stdout.count("Denied: ") == 3
     needs = real.task()["needs"]
     real.orc("resume", 1, "--allow", ",".join(needs), "--message", script)
-    assert real.git("log", "-1", "--format=%s") == "Made" and outside.exists()
+    assert (
+        real.git("log", "-1", "--format=%s") == "Made" and outside.exists() and "Bash" not in needs
+    )
+    assert (real.project / "src/ran").exists()
 
 
 def test_failures_retries_and_the_budget(real):

@@ -481,3 +481,33 @@ def test_outside_git_and_before_the_first_commit(home):
     assert (
         "not in a git repository" in home.orc("rewind", 1, cwd=home.root / "plain", code=1).stderr
     )
+
+
+def test_a_rewind_asks_before_it_touches_later_work(home, terminal):
+    home.new("Go", "--run")
+    (home.project / "later").write_text("mine")
+    screen = terminal()
+    screen.run("orc rewind 1")
+    assert "later  (changed since the task stopped)" in screen.wait("[y/N]")
+    screen.keys("Enter")
+    screen.wait_exit(130)
+    assert (home.project / "later").exists()
+
+
+def test_denials_are_told_at_the_end_and_a_bare_command_is_no_rule(home):
+    home.steps(default={"denied": ["make > log"]})
+    assert "Calls were denied" in home.orc("new", "Go", "--run").stdout
+    home.new("Go", "--queue")
+    assert "Bash permits every command" in home.orc("queue", "run").stdout
+    assert "Bash(npm test:*)" in home.orc("new", "Go", "--allow", "npm test", code=2).stderr
+    home.new("Go", "--allow", "mcp__notes__*", "--allow", "Bash(git *) Edit,Write")
+
+
+def test_a_closed_pipe_pauses_and_a_shared_folder_is_pointed_out(home):
+    home.new(), home.new()
+    running(home)
+    assert "TASK-001 is running in the same folder" in home.orc("run", 2).stderr
+    home.orc("pause", 1)
+    child = home.start("run", home.new())
+    child.stdout.close()
+    assert child.wait() == 0 and home.task("3")["status"] == "paused"
