@@ -1039,6 +1039,7 @@ def bound(values: Iterable[Any]) -> tuple[list[str], list[Any]]:
 # Data folder ######################################################################################
 
 PROC = "/proc"
+OWN_COMMAND = rb"\A[^\0]*[Pp]ython[^\0]*\0(-\w+\0)*([^\0]*/)?opencode[-_]repair(\.py)?\0"
 
 
 def default_folder() -> str:
@@ -1079,12 +1080,14 @@ class DataFolder:
         self.backups, self.logs = f"{self.path}/repair-backups", f"{self.path}/repair-logs"
         self.problems: list[str] = []
         self.databases: list[Database] = []
+        self.refused = ""  # why the database that comes first could not be opened
         for path in database_paths(self.path):
             try:
                 name = os.path.relpath(path, self.path) if is_within(path, self.path) else path
                 self.databases.append(Database(self.path, name))
             except (RepairError, OSError) as error:
                 self.problems.append(explain(error))
+                self.refused = self.refused or ("" if self.databases else explain(error))
         self.files = JsonFiles(self.path, "storage")
         self.stores: dict[str, Storage] = {
             each.name: each for each in (*self.databases, self.files)
@@ -1165,7 +1168,7 @@ class DataFolder:
         for pid in (int(name) for name in os.listdir(PROC) if name.isdigit()):
             with contextlib.suppress(OSError):
                 if pid != os.getpid() and not re.search(
-                    rb"opencode[-_]repair", read_bytes(f"{PROC}/{pid}/cmdline")
+                    OWN_COMMAND, read_bytes(f"{PROC}/{pid}/cmdline")
                 ):
                     if any(path in files or is_within(path, logs) for path in open_files(pid)):
                         found.append(pid)
@@ -1911,7 +1914,7 @@ RULES = (
         "image",
         refused_images,
         "claude",
-        r"\.image\.source|(?i:image (exceeds|dimensions|does not match))",
+        r"(?i)image (exceeds 5 MB|does not match|cannot be empty)|size: 8000 pixels|\.media_type",
     ),
     Rule("step-boundary", missing_step_boundaries, "claude", r"tool_use.? ids were found without"),
     Rule("altered-thinking", altered_thinking, "claude", MODIFIED_THINKING),
@@ -2414,7 +2417,10 @@ def expired_backups(folder: DataFolder, days: float) -> list[Backup]:
     old = [name for name in backup_names(folder) if name[:10] <= timestamp(cutoff)[:10]]
     found = []
     for session_id in dict.fromkeys(name.partition("_session_")[2] for name in old):
-        found += [each for each in list_backups(folder, session_id)[:-1] if each.created <= cutoff]
+        backups = list_backups(folder, session_id)
+        # Before a restore of a deleted session, its newest backup is of nothing.
+        spared = [*backups[-1:], *[each for each in backups if each.manifest.get("files")][-1:]]
+        found += [each for each in backups if each.created <= cutoff and each not in spared]
     return found
 
 
@@ -2526,8 +2532,8 @@ def repair(
     half_done = outcome.plan.result.setting.half_written
     if not half_done and (outcome.plan.obstacle or not outcome.plan.findings):
         return outcome
-    if session.store == folder.files.name and folder.problems and not folder.databases:
-        raise RepairError(folder.problems[0])  # that database may be the one that OpenCode reads
+    if session.store == folder.files.name and folder.refused:
+        raise RepairError(folder.refused)  # that database may be the one that OpenCode reads
     with operation(folder, "repair", session.id) as facts:
         finished = folder.files.finish(session.id)
         located, outcome = examine_for_repair(folder, session, force, directory)
@@ -2555,6 +2561,11 @@ def apply_plan(folder: DataFolder, located: Located, outcome: Outcome, stage: St
             "absent": True,
             "new_project": not database.rows("project", "id", history.key.parent),
         }
+        tools = (part.state for message in history.messages for part in message.parts)
+        children = {member(state.get("metadata"), "sessionId", str) for state in tools} - {""}
+        notes += [
+            f"Its subagent's session {name} can be imported too." for name in sorted(children)
+        ]
     session = session._replace(store=target.name)
     stage("backup")
     backup = create_backup(folder, session, old, "before a repair", **facts)

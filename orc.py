@@ -900,7 +900,7 @@ def task_name(text: str) -> Optional[str]:
 
 
 def as_text(value: Any) -> str:
-    if isinstance(value, (dict, list)) or "\0" in str(value):
+    if isinstance(value, (dict, list)):
         raise ValueError("text")
     return str(value)
 
@@ -1240,6 +1240,8 @@ WORKTREE_GONE = "Worktree directory not found"
 WORKTREE_HOLLOW = "Git no longer knows this worktree"
 FOLDER_GONE = "Directory not found"
 CLAUDE_WORKTREES = "/.claude/worktrees"
+REMAINS = ".orc-remains"
+NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
 ORC_IDENTITY = {
     f"GIT_{role}_{part}": value
     for role in ("AUTHOR", "COMMITTER")
@@ -1339,7 +1341,9 @@ def run_git(
 def git(directory: str, *words: str, env: Optional[dict[str, str]] = None, stdin: str = "") -> str:
     done = run_git(directory, *words, env=env, stdin=stdin)
     if done.returncode:
-        raise OrcError(f"git {words[0]} failed: {os.fsdecode(done.stderr or done.stdout).strip()}")
+        raise OrcError(
+            f"git {words[2 * (words[0] == '-c')]} failed: {os.fsdecode(done.stderr or done.stdout).strip()}"
+        )
     return os.fsdecode(done.stdout).removesuffix("\n")
 
 
@@ -1379,27 +1383,60 @@ def checkout_of(root: str, branch: str) -> Optional[str]:
 
 
 @contextlib.contextmanager
-def staged_files(checkout: str) -> Iterator[dict[str, str]]:
-    """The environment of a throw-away index that holds every file that git does not ignore."""
+def staged_files(checkout: str, target: Optional[str] = None) -> Iterator[dict[str, str]]:
+    """The environment of a throw-away index that holds every file that git does not ignore.
+
+    With the commit that a rewind is about to put there, also all that it would overwrite.
+    """
     import shutil
 
     marker = f"{checkout}/.git"
     private = read_pointer(marker) if os.path.isfile(marker) else marker
-    env = {"GIT_INDEX_FILE": f"{private}/orc-index-{os.urandom(4).hex()}"}
+    env = {"GIT_INDEX_FILE": f"{private}/orc-index-{os.urandom(4).hex()}", "LC_ALL": "C"}
+
+    def update(flag: str, names: Iterable[str]) -> None:
+        git(checkout, "update-index", flag, "-z", "--stdin", env=env, stdin="\0".join(names))
+
     try:
         # The copy keeps git's record of unchanged files, and with the time, its trust in it.
         with contextlib.suppress(FileNotFoundError):
             shutil.copy2(f"{private}/index", env["GIT_INDEX_FILE"])
+        if target:
+            entries = git(checkout, "ls-files", "-v", "-z", env=env).split("\0")
+            update("--no-assume-unchanged", (each[2:] for each in entries if each[:1].islower()))
         apart = (":(exclude,glob)[.]claude/worktrees/**", ":(exclude,glob)**/[.]orc/**")
-        git(checkout, "add", "--all", "--", ".", *apart, env=env)
+        done = run_git(checkout, "add", "--all", "--ignore-errors", "--", ".", *apart, env=env)
+        errors = re.findall(r"(?m)^(?:error|fatal): .*", os.fsdecode(done.stderr))
+        # A repository inside it that has no commit yet cannot be added, and need not be.
+        if done.returncode and not (errors and all("/'" in error for error in errors)):
+            raise OrcError(f"git add failed: {os.fsdecode(done.stderr).strip()}")
+        if target:
+            flags = ("--cached", "--name-only", "--diff-filter=D", "-z")
+            absent = git(checkout, "diff-index", *flags, target, env=env).split("\0")
+            update("--add", (name for name in absent if os.path.isfile(f"{checkout}/{name}")))
         yield env
     finally:
         remove_file(env["GIT_INDEX_FILE"])
 
 
-def present_tree(checkout: str) -> str:
-    with staged_files(checkout) as env:
+def present_tree(checkout: str, target: Optional[str] = None) -> str:
+    with staged_files(checkout, target) as env:
         return git(checkout, "write-tree", env=env)
+
+
+def nested_work(checkout: str) -> list[str]:
+    """Submodules and repositories inside it with work of their own, which no snapshot holds."""
+    with staged_files(checkout) as env:
+        entries = git(checkout, "ls-files", "--stage", "-z", env=env).split("\0")
+        unadded = git(checkout, "ls-files", "--others", "--exclude-standard", "-z", env=env)
+    names = [entry.partition("\t")[2] for entry in entries if entry.startswith("160000")]
+    unpushed = ("log", "-1", "--all", "--not", "--remotes")
+    return [
+        name
+        for name in names + [name for name in unadded.split("\0") if name.endswith("/")]
+        if os.path.exists(f"{checkout}/{name}/.git")
+        and any(git(f"{checkout}/{name}", *words) for words in (("status", "--short"), unpushed))
+    ]
 
 
 def commit_tree(checkout: str, tree: str, message: str, env: dict[str, str]) -> str:
@@ -1421,7 +1458,7 @@ def changed_files(directory: str, old: str, new: str) -> list[tuple[str, str]]:
 
 def set_files(checkout: str, commit: str) -> None:
     """Make the working files those of a commit; the index and the branch stay."""
-    with staged_files(checkout) as env:
+    with staged_files(checkout, commit) as env:
         git(checkout, "read-tree", "--reset", "-u", commit, env=env)
 
 
@@ -1432,36 +1469,50 @@ def hide_worktrees_folder(root: str) -> None:
         write_atomic(f"{root}{CLAUDE_WORKTREES}/.gitignore", b"*\n", mode=0o644)
 
 
-def rebuild_worktree(root: str, path: str, branch: str, snapshot: Optional[str] = None) -> None:
-    """Make the worktree again from its branch, a snapshot's uncommitted work and what is left."""
+def rebuild_worktree(
+    root: str, path: str, branch: str, snapshot: Optional[str] = None
+) -> list[str]:
+    """Make the worktree again from its branch, a snapshot's uncommitted work and what is left.
+
+    Gives the files that were not taken from the snapshot, because the branch has changed them.
+    The folder of remains exists until all is done, so a rebuild that was cut short is noticed
+    and goes on. Its `.git` exists until the checkout is whole.
+    """
     import shutil
 
-    if branch not in local_branches(root):
-        if not snapshot:
-            raise OrcError(f"the branch {branch} is gone too. Resume in the main checkout instead.")
-        git(root, "update-ref", f"refs/heads/{branch}", f"{snapshot}^")
+    tip = resolve_commit(root, f"refs/heads/{branch}")
+    if not tip and not snapshot:
+        raise OrcError(f"the branch {branch} is gone too. Resume in the main checkout instead.")
     holder = checkout_of(root, branch)
     if holder and holder != path:
         raise OrcError(f"{branch} is checked out in {holder}. Switch that to another branch first.")
-    remains = f"{path}.orc-remains"  # a rebuild that was cut short finds them here again
-    if os.path.lexists(path):
-        if os.path.lexists(remains):
-            os.rename(remains, f"{remains}-{int(time.time())}")
-        os.rename(path, remains)
+    if snapshot and (not tip or is_ancestor(root, tip, f"{snapshot}^")):  # it had left its branch
+        git(root, "update-ref", f"refs/heads/{branch}", f"{snapshot}^")
     if is_within(path, root + CLAUDE_WORKTREES):
         hide_worktrees_folder(root)
-    # Twice, because Claude leaves its worktrees locked, and git then keeps a deleted one's record.
-    git(root, "worktree", "add", "--force", "--force", path, branch)
-    if snapshot:
-        newer = {name for _, name in changed_files(path, f"{snapshot}^", "HEAD")}
-        names = [n for _, n in changed_files(path, f"{snapshot}^", snapshot) if n not in newer]
-        if names:
-            flags = ("--pathspec-from-file=-", "--pathspec-file-nul", f"--source={snapshot}")
-            git(path, "restore", *flags, env={"GIT_LITERAL_PATHSPECS": "1"}, stdin="\0".join(names))
-    if os.path.isdir(remains):
+    remains, skipped = path + REMAINS, []
+    if not os.path.isdir(remains) or os.path.lexists(f"{remains}/.git") or not os.path.isdir(path):
+        if os.path.lexists(path):
+            os.rename(path, f"{remains}-{time.time_ns()}" if os.path.isdir(remains) else remains)
+        os.makedirs(remains, exist_ok=True)
+        write_atomic(f"{remains}/.git", b"")
+        # Twice, because Claude leaves its worktrees locked, and git keeps a deleted one's record.
+        git(root, *NO_HOOKS, "worktree", "add", "--force", "--force", path, branch)
+        skipped = restore_uncommitted(path, snapshot) if snapshot else []
         remove_file(f"{remains}/.git")
-        move_over(remains, path)
-        shutil.rmtree(remains)
+    move_over(remains, path)
+    shutil.rmtree(remains)
+    return skipped
+
+
+def restore_uncommitted(path: str, snapshot: str) -> list[str]:
+    names = {name for _, name in changed_files(path, f"{snapshot}^", snapshot)}
+    newer = {name for _, name in changed_files(path, f"{snapshot}^", "HEAD")}
+    if names - newer:
+        flags = ("--pathspec-from-file=-", "--pathspec-file-nul", f"--source={snapshot}")
+        literal, listed = {"GIT_LITERAL_PATHSPECS": "1"}, "\0".join(names - newer)
+        git(path, *NO_HOOKS, "restore", *flags, env=literal, stdin=listed)
+    return sorted(names & newer & {name for _, name in changed_files(path, "HEAD", snapshot)})
 
 
 def move_over(source: str, target: str) -> None:
@@ -1494,7 +1545,7 @@ def merged_commit(root: str, base: str, work: str, message: str, env: dict[str, 
         return work
     with tempfile.TemporaryDirectory(prefix="orc-merge-") as scratch:
         path = os.path.join(os.path.realpath(scratch), "orc-merge")
-        git(root, "-c", "core.hooksPath=/dev/null", "worktree", "add", "--detach", path, base)
+        git(root, *NO_HOOKS, "worktree", "add", "--detach", path, base)
         try:
             done = run_git(path, "merge", "--ff", "--no-verify", "-m", message, work, env=env)
             if done.returncode:
@@ -1509,7 +1560,9 @@ def advance_branch(root: str, branch: str, old: str, new: str) -> None:
     """Move a branch forward, and the files of the checkout that has it."""
     checkout = checkout_of(root, branch)
     if not checkout:
-        git(root, "update-ref", f"refs/heads/{branch}", new, old)
+        if resolve_commit(root, f"refs/heads/{branch}") != old:
+            raise OrcError(f"{branch} has moved meanwhile")
+        git(root, "branch", "--force", branch, new)  # unlike update-ref, it refuses in a rebase
         return
     flags = ("--ff-only", "--no-autostash", "--no-overwrite-ignore")
     done = run_git(checkout, "merge", *flags, new)
@@ -3214,7 +3267,8 @@ def conversation_rows(survey: Survey, *, of_tasks: bool = False) -> list[Session
 
 def task_problem(task: Task, place: Place) -> Optional[str]:
     """What is wrong with the folder that the task has to run in."""
-    if task.origin and place.checkout != task.directory:
+    half_rebuilt = task.origin and os.path.isdir(task.directory + REMAINS)
+    if half_rebuilt or (task.origin and place.checkout != task.directory):
         return WORKTREE_HOLLOW if os.path.isdir(task.directory) else WORKTREE_GONE
     return place.problem
 
@@ -3667,12 +3721,14 @@ def add_checkpoint(task: Task, checkout: str, commit: str, label: str) -> Json:
     return checkpoint
 
 
-def take_checkpoint(task: Task, label: str) -> Optional[Json]:
+def take_checkpoint(task: Task, label: str, target: Optional[str] = None) -> Optional[Json]:
     """Save the task's files, uncommitted and untracked ones too. None outside git."""
     checkout = task_checkout(task)
     if not checkout:
         return None
-    commit = commit_tree(checkout, present_tree(checkout), f"{task.id}: {label}", ORC_IDENTITY)
+    commit = commit_tree(
+        checkout, present_tree(checkout, target), f"{task.id}: {label}", ORC_IDENTITY
+    )
     return add_checkpoint(task, checkout, commit, label)
 
 
@@ -3745,9 +3801,12 @@ def mend_worktree(task: Task, notify: Notify) -> None:
     if not root or not task.branch:
         advice = f"Put it back, or name its new place: {orc_line('continue', '--select')}"
         raise OrcError(f"{task.id} cannot run. {problem}: {task.directory}. {advice}")
-    rebuild_worktree(root, task.directory, task.branch, task.snapshot)
+    skipped = rebuild_worktree(root, task.directory, task.branch, task.snapshot)
     source = f"{task.branch} and its last checkpoint" if task.snapshot else task.branch
     notify(f"{problem}: rebuilt {task.directory} from {source}.")
+    if skipped:
+        versions = f"The checkpoint's versions are in the commit {task.snapshot}."
+        notify(f"The branch has other versions of {', '.join(skipped)}, which stay. {versions}")
 
 
 def task_repository(task: Task) -> str:
@@ -3797,7 +3856,9 @@ def unsaved_work(task: Task) -> list[str]:
     commits = git(root, "log", "--format=commit %h %s", *tips, *elsewhere)
     changes = changed_files(root, tip, files) if files else []
     lines = [*(f"{letter} {name}" for letter, name in changes), *commits.splitlines()]
-    if not task_checkout(task) and list_folder(task.directory):
+    if task_checkout(task):
+        lines += [f"work in the repository {name}" for name in nested_work(task.directory)]
+    elif list_folder(task.directory):
         lines.append(f"the files left in {task.directory}")
     return lines
 
@@ -3826,7 +3887,7 @@ def merge_worktree(task: Task) -> Optional[str]:
         work = commit_tree(path, tree, subject + "\n", env)
     if is_ancestor(root, work, base):
         return None
-    advice = "Commit or stash them, then merge again."
+    advice = "Commit, stash or finish what you were doing, then merge again."
     try:
         merged = merged_commit(root, base, work, f"Merge {subject}", env)
     except OrcError as error:
@@ -4084,7 +4145,9 @@ class Call:
         elif message.get("type") == "result":
             self.result = message
         elif reset and self.task.queue_order:
-            self.waiting, until = True, timestamp(reset + 0.5)
+            # A reset that is already past, by a wrong clock, must not make the queue spin.
+            self.waiting = True
+            until = timestamp(reset + 0.5 if reset > time.time() else time.time() + 60)
             reason = f"Usage limit reached. It resets at {local_time(until)}."
             runner.ask_to_stop("queued", 0, not_before=until, reason=reason)
         elif retry:
@@ -4524,7 +4587,7 @@ def rewind_task(
         if other.status == "running" and task_checkout(other) == checkout:
             raise OrcError(f"{other.id} is running in the same folder. Pause it first.", "busy")
     checkpoint = choose_checkpoint(task, checkout, wanted)
-    tree, verbs = present_tree(checkout), {"A": "bring back", "D": "delete"}
+    tree, verbs = present_tree(checkout, checkpoint["commit"]), {"A": "bring back", "D": "delete"}
     stopped = task.snapshot if task.status != "interrupted" else None
     since = {name for _, name in changed_files(checkout, stopped or tree, tree)}
     changes = changed_files(checkout, tree, checkpoint["commit"])
@@ -4538,9 +4601,11 @@ def rewind_task(
         f"changes {count(len(lines), 'file')}:{''.join(lines)}" if lines else "changes no file."
     )
     notify(f"Rewinding {task.id} to {target} {effect}")
-    if not proceed(any(name in since for _, name in changes)):
+    foreign = any(name in since for _, name in changes)
+    if not proceed(foreign):
         return
-    present = take_checkpoint(task, "before rewind") or {}
+    present = take_checkpoint(task, "before rewind", checkpoint["commit"]) or {}
+    present.update({"foreign": True} if foreign else {})  # so that it outlives the task
     store.save(task)
     rewind_to(task, checkout, checkpoint)
     done = task.phases[-1] in task.finished
@@ -4587,21 +4652,36 @@ def remove_task(store: Store, name: str, force: bool, notify: Notify) -> str:
             store.discard(name)
             return f"Removed {name}. Any worktree and checkpoints that it had are left."
         refuse_if_open(task)
-        rescue = discard_worktree(task, force, notify) if task.origin else ""
-        tree = " and its worktree, with any files that git ignores there" if task.origin else ""
+        rescue = discard_worktree(store, task, force, notify) if task.origin else ""
         for session_id in task.conversations:
             put_back(session_id, [store.shelf])  # in case ours is the last copy
             unshelve(session_id, store.shelf)
         store.discard(name)
     root = locate(task.origin or task.directory).root
     if root and task.checkpoints:
-        refs = [f"refs/orc/{name}/{c['number']}-{c['commit'][:8]}" for c in task.checkpoints]
-        git(root, "update-ref", "--stdin", stdin="".join(f"delete {ref}\n" for ref in refs))
-    return f"Removed {name}{tree}.{rescue}"
+        steps = []
+        for each in task.checkpoints:
+            commit, saved = each["commit"], f"refs/orc/removed/{name}-{each['commit'][:8]}"
+            steps.append(f"delete refs/orc/{name}/{each['number']}-{commit[:8]}\n")
+            if each.get("foreign") and resolve_commit(root, commit):
+                git(root, "update-ref", saved, commit)
+                rescue += f"\nYour own changes that a rewind took away are kept at {saved}."
+        git(root, "update-ref", "--stdin", stdin="".join(steps))
+    return f"Removed {name}.{rescue}"
 
 
-def discard_worktree(task: Task, force: bool, notify: Notify) -> str:
+def refuse_if_in_use(store: Store, task: Task) -> None:
+    for other in store.tasks():
+        inside = other.id != task.id and is_within(other.directory, task.directory)
+        if inside and other.status != "completed":
+            raise OrcError(
+                f"{other.id} works in its worktree. Finish or remove that first.", "busy"
+            )
+
+
+def discard_worktree(store: Store, task: Task, force: bool, notify: Notify) -> str:
     """Remove the worktree and its branch. Gives the way back to work that existed only there."""
+    refuse_if_in_use(store, task)
     root, work = task_repository(task), unsaved_work(task)
     if work and not force:
         listed = "".join(f"\n  {one_line(line)}" for line in work[:50])
@@ -4622,8 +4702,13 @@ def discard_worktree(task: Task, force: bool, notify: Notify) -> str:
         git(root, "update-ref", ref, commit)
         back = shell_line(["git", "branch", f"recovered-{task.id.lower()}", ref], root)
         rescue = f" Its work is kept at {ref}. To get it back as a branch:\n  {back}"
+    nested = nested_work(task.directory) if work else []
+    if nested:
+        return (
+            f"{rescue}\nIts worktree is left, for the work in {', '.join(nested)}: {task.directory}"
+        )
     drop_worktree(task)
-    return rescue
+    return f" Its worktree is gone, with any files that git ignores there.{rescue}"
 
 
 def is_merged(task: Task) -> bool:
@@ -4642,6 +4727,7 @@ def clean_worktrees(store: Store, dry_run: bool, notify: Notify) -> Iterator[tup
         try:
             if not is_merged(found):
                 continue
+            refuse_if_in_use(store, found)
             size = folder_size(found.directory)
             if not dry_run:
                 with editing(store, found.id, notify) as task:
@@ -4873,7 +4959,10 @@ class Dispatcher:
                 ended = self.end_slice([other for other in rivals or ours if other.queue_order])
                 if ended or not rivals:
                     return
-            elif task.session_id not in live_conversations():
+            elif live_conversations().get(task.session_id or "") in (
+                None,
+                self.store.stray_client(task.id),
+            ):
                 running += self.start(task.id)
 
     def end_slice(self, candidates: list[Task]) -> bool:
@@ -4912,6 +5001,8 @@ class Dispatcher:
                 detach(lease)
                 return [started]
             except (OSError, OrcError) as error:
+                if not task.session_id and not task.adopt_latest:  # or it would seem to have run
+                    task.use_conversation(new_conversation_id(), briefed=False)
                 task.move_to("failed", explain(error))
                 store.save(task)
                 store.log(name, "status", task.reason or "", status="failed", cost=task.cost)
@@ -8580,7 +8671,8 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except KeyboardInterrupt:
         return CANCELLED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
+        for descriptor in (1, 2):  # or the flush at exit would complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         return DONE
     except (OSError, OrcError) as error:
         with contextlib.suppress(OSError):

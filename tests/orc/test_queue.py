@@ -144,3 +144,33 @@ def test_listing_many_tasks_starts_no_git(home):
         orc.register(store, task)
     home.program("git", f"touch {home.fake}/git-ran")
     assert len(home.json("list")) == 31 and not (home.fake / "git-ran").exists()
+
+
+def test_a_task_that_could_not_start_never_adopts_a_conversation(home):
+    (home.project / "src").mkdir()
+    home.conversation("The user's own", home.project / "src")
+    queue(home, 1, "--dir", "src")
+    (home.project / "src").rmdir()
+    home.orc("queue", "run", code=1)
+    (home.project / "src").mkdir()
+    home.orc("resume", 1)
+    assert "--session-id" in home.calls()[0]["args"]
+
+
+def test_a_stray_client_is_stopped_before_the_next_task_gets_its_folder(home):
+    queue(home, 2)
+    home.steps(WAIT)
+    child = home.start("queue", "run")
+    home.wait_tool()
+    child.kill()
+    home.pretend_open(home.task()["session_id"], home.calls()[0]["pid"])
+    orc.signal_process(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    home.orc("queue", "run")
+    assert order(home) == [1, 1, 2]
+
+
+def test_a_reset_in_the_past_is_waited_for_too(home):
+    queue(home, 1)
+    home.steps({"emit": [{"usage_limit": {"resets_at": 5}}], "think": 60})
+    home.start("queue", "run")
+    assert orc.parse_time(wait_for(lambda: home.task()["not_before"])) > time.time() + 30

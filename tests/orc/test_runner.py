@@ -467,7 +467,9 @@ def test_checkpoints_touch_nothing_and_a_rewind_can_be_undone(home):
     assert "no checkpoint 99" in home.orc("rewind", 1, 99, code=1).stderr
     shutil.rmtree(home.config / "projects")
     home.orc("rm", 1)
-    assert git_state() == before and home.git("for-each-ref", "refs/orc") == ""
+    assert git_state() == before and home.git("for-each-ref", "refs/orc/TASK-001") == ""
+    kept = home.git("for-each-ref", "--format=%(refname)", "refs/orc/removed")
+    assert home.git("show", f"{kept}:later") == "typed since"
     assert (home.project / "a/b").exists() and len(home.json("list")) == 3
 
 
@@ -511,3 +513,23 @@ def test_a_closed_pipe_pauses_and_a_shared_folder_is_pointed_out(home):
     child = home.start("run", home.new())
     child.stdout.close()
     assert child.wait() == 0 and home.task("3")["status"] == "paused"
+
+
+def test_a_rewind_saves_the_files_that_git_was_told_not_to_see(home):
+    (home.project / ".env").write_text("old")
+    home.steps({"write": {".gitignore": ".env\n"}})
+    home.new("Go", "--run")
+    home.git("update-index", "--assume-unchanged", "README")
+    for name in (".env", "README"):
+        (home.project / name).write_text("new")
+    undo = home.orc("rewind", 1, 1).stdout.split()[-1]
+    assert (home.project / ".env").read_text() == "old"
+    home.orc("rewind", 1, undo)
+    assert [(home.project / name).read_text() for name in (".env", "README")] == ["new"] * 2
+
+
+def test_any_text_from_claude_can_be_stored(home):
+    home.steps({"say": "a\0", "report": "blocked", "summary": "b\0\ud83d\x85"})
+    home.new("Go", "--run", code=3)
+    assert home.task()["reason"] == "b\0\ud83d\x85"
+    home.orc("resume", 1)

@@ -163,3 +163,46 @@ def test_clean_spares_work_done_after_the_merge(home):
     home.orc("merge", 1)
     (path / "later").write_text("x")
     assert "No merged task" in home.orc("clean").stdout and path.exists()
+
+
+@pytest.mark.parametrize("more", ["", "&& git add . && git commit -qm Inner"])
+def test_work_in_a_nested_repository_is_never_removed(home, more):
+    path = worked(
+        home, {"bash": [f"echo x > outer && git init -q app && cd app && echo x > inner {more}"]}
+    )
+    assert "+x" in home.orc("diff", 1).stdout
+    home.orc("merge", 1)
+    home.orc("clean")
+    assert "repository app" in home.orc("rm", 1, code=1).stderr
+    assert "is left" in home.orc("rm", 1, "--force").stdout and (path / "app/inner").exists()
+
+
+def test_a_rebuild_that_was_cut_short_goes_on_and_one_off_its_branch_is_whole(home, monkeypatch):
+    def fail(*arguments):
+        raise orc.OrcError("cut short")
+
+    commands = ["git switch -qc other && echo 1 > a && git add a && git commit -qm A && echo 2 > a"]
+    path = worked(home, {"bash": commands, "report": "blocked"}, code=3)
+    shutil.rmtree(path)
+    monkeypatch.setattr(orc, "restore_uncommitted", fail)
+    with pytest.raises(orc.OrcError):
+        orc.mend_worktree(orc.Store(str(home.project)).load("TASK-001"), print)
+    assert not home.json("list")[0]["valid"]
+    home.orc("resume", 1)
+    assert (path / "a").read_text() == "2\n" and home.git(
+        "log", "-1", "--format=%s", cwd=path
+    ) == "A"
+
+
+def test_no_merge_into_a_rebase_and_no_removal_from_under_another_task(home):
+    path = worked(home)
+    home.commit("Second")
+    home.run("git", "rebase", "--exec", "false", "HEAD^", code=1)
+    assert "not merged" in home.orc("merge", 1, code=1).stderr
+    home.git("rebase", "--abort")
+    home.orc("merge", 1)
+    home.new("Inside", "--dir", path)
+    assert (
+        "TASK-002 works in" in home.orc("clean").stderr
+        and "TASK-002" in home.orc("rm", 1, code=1).stderr
+    )

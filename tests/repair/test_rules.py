@@ -184,6 +184,14 @@ def test_a_refusal_that_no_rule_explains(home):
     assert "another model" in capture.run("--repair", capture.id, "--force", code=1).stderr
 
 
+def test_an_image_limit_that_the_rule_does_not_know_is_unexplained(home):
+    capture = Capture(home, "1.19.5-valid-thinking")
+    capture.refuse(
+        "messages.2.content.1.image.source: image dimensions exceed max allowed size for many-image requests: 2000 pixels"
+    )
+    assert rules(capture) == {"unexplained-refusal"}
+
+
 def test_when_the_space_is_refused_too_the_last_reply_is_unsigned(home):
     capture = Capture(home, "1.1.65-empty-text-between-thinking")
     capture.run("--repair", capture.id)

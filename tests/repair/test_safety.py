@@ -241,3 +241,19 @@ def test_a_backup_of_format_1_restores(home, name):
     capture.run("--repair", capture.id, env={"OPENCODE_REPAIR_KEEP_DAYS": "99999"})
     capture.run("--restore", sample["backup_id"])
     assert capture.records("part") == parts
+
+
+def test_restoring_a_deleted_session_does_not_prune_its_only_backup(home):
+    capture = Capture(home, "1.1.65-valid-thinking")
+    backup = capture.json("--backup", capture.id)["backup_id"]
+    for kind in ("session", "message"):
+        shutil.rmtree(capture.data / "storage" / kind)
+    capture.run("--restore", backup, env={"OPENCODE_REPAIR_KEEP_DAYS": "0"})
+    assert backup_folder(capture, backup).exists()
+
+
+def test_nothing_is_imported_while_the_first_database_cannot_be_read(home):
+    capture = Capture(home, "1.19.5-json-left-behind")
+    shutil.copy(capture.db, capture.data / "opencode-dev.db")
+    capture.db.write_text("not a database" * 100)
+    assert "cannot be read" in capture.run("--repair", capture.id, code=1).stderr
