@@ -51,7 +51,7 @@ import re
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, TextIO, TypeVar, Union
 
 if TYPE_CHECKING:
     import argparse
@@ -1341,9 +1341,8 @@ def run_git(
 def git(directory: str, *words: str, env: Optional[dict[str, str]] = None, stdin: str = "") -> str:
     done = run_git(directory, *words, env=env, stdin=stdin)
     if done.returncode:
-        raise OrcError(
-            f"git {words[2 * (words[0] == '-c')]} failed: {os.fsdecode(done.stderr or done.stdout).strip()}"
-        )
+        verb, said = words[2 * (words[0] == "-c")], os.fsdecode(done.stderr or done.stdout)
+        raise OrcError(f"git {verb} failed: {said.strip()}")
     return os.fsdecode(done.stdout).removesuffix("\n")
 
 
@@ -2662,6 +2661,7 @@ def shelved_size(session_id: str, shelf: str) -> int:
 # is missing, damaged, stale or from a racing process is just made again.
 CACHE_VERSION = 1
 GLANCE_FILES = 50
+Text = Union[bytes, bytearray]
 Mark = tuple[Stamp, int, int]  # a file as it was, how far it was read, and the fingerprint there
 
 
@@ -2685,10 +2685,11 @@ def cache_folder() -> str:
     return f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/{name}"
 
 
-def write_cache(path: str, table: Any, *texts: bytes) -> None:
+def write_cache(path: str, table: Any, *texts: Text) -> None:
     """A table and some texts, each behind its length and checksum."""
     sections = (marshal.dumps(table, 4), *texts)
-    data = b"".join(b"%010d%010d%b" % (len(each), zlib.crc32(each), each) for each in sections)
+    heads = (b"%010d%010d" % (len(each), zlib.crc32(each)) for each in sections)
+    data = b"".join(piece for pair in zip(heads, sections) for piece in pair)
     with contextlib.suppress(OSError):
         make_private_folder(os.path.dirname(os.path.dirname(path)))
         make_private_folder(os.path.dirname(path))
@@ -2725,25 +2726,37 @@ class Catalog:
     ) -> None:
         """With `glance`, only the newest files in the storage folders whose names begin so."""
         self.folder, self.progress, self.partial = cache_folder(), progress, False
-        # For a path: its stamp, its Summary, and the Mark of a title that only a whole read found.
-        self.index = read_cache(f"{self.folder}/index")[0] if glance is None else {}
         self.changed = False
         self.problems: list[str] = []
         self.kept: set[str] = set()
-        self.shelved: set[str] = set()
+        self.shelves, self.shelved = shelves, set[str]()
         self.files: dict[str, Stamp] = {}
         for folder in storage_folders():
             if folder.rpartition("/")[2].startswith(glance or ""):
                 self.files.update(transcripts_in(folder, self.problems))
         if glance is not None:
-            self.partial = len(self.files) > GLANCE_FILES
+            self.index, self.partial = {}, len(self.files) > GLANCE_FILES
             newest = sorted(self.files.items(), key=lambda file: -file[1][2])[:GLANCE_FILES]
             self.files, self.kept = dict(newest), {n[:36] for n in list_folder(user_shelf())}
             return
         self.scan_shelves(shelves)
-        for path in self.index.keys() - self.files.keys():
-            del self.index[path]
-            self.changed = True
+
+    @functools.cached_property
+    def index(self) -> Json:
+        """For a path: its stamp, its Summary, and the Mark of a title that a whole read found."""
+        stored = read_cache(f"{self.folder}/index")[0]
+        for path in stored.keys() - self.files.keys():
+            if not any(is_within(path, shelf) for shelf in self.shelves) or not os.path.exists(
+                path
+            ):
+                del stored[path]
+                self.changed = True
+        return stored
+
+    def expect_few(self) -> None:
+        """A few transcripts are summarised sooner than the index is loaded."""
+        if "index" not in vars(self):
+            self.index, self.partial = {}, True
 
     def scan_shelves(self, shelves: Sequence[str]) -> None:
         """Bring them up to date, and add what only they still have."""
@@ -2765,7 +2778,9 @@ class Catalog:
                     except OSError as error:
                         self.problems.append(explain(error))
 
-    def refresh(self, paths: Iterable[str]) -> None:
+    def refresh(self, paths: list[str]) -> None:
+        if not paths:
+            return
         index, files = self.index, self.files
         stale = [path for path in paths if path not in index or index[path][0] != files[path]]
 
@@ -2803,7 +2818,7 @@ class Catalog:
 
     def retitle(self, whole: dict[str, tuple[Mark, Json]]) -> None:
         """Take the titles that a whole read found: it knows better than the two ends."""
-        self.refresh(whole)
+        self.refresh(list(whole))
         for path, (mark, titles) in whole.items():
             stamp, fields, _ = self.index.get(path) or (None, None, None)
             better = fields and tuple(Summary._make(fields)._replace(**titles))
@@ -2816,8 +2831,8 @@ class Speech(NamedTuple):
 
     mark: Mark
     titles: Json
-    folded: bytes
-    plain: bytes
+    folded: Text
+    plain: Text
     unended: int  # how many of the last turns are from a line that had no newline yet
 
 
@@ -2830,15 +2845,15 @@ def read_more_speech(path: str, known: Optional[Speech]) -> Speech:
         said, titles = read_speech(descriptor, start, end)
         last, last_titles = read_speech(descriptor, end, stamp[1])  # to be read again next time
         mark = stamp, end, fingerprint(descriptor, end)
-    texts = [text.replace("\0", " ") + "\0" for text in said + last]
-    folded, plain = ("".join(each).encode(errors="replace") for each in (map(fold, texts), texts))
-    if known:
-        folded, plain, titles = (
-            known.folded + folded,
-            known.plain + plain,
-            {**known.titles, **titles},
-        )
-    return Speech(mark, {**titles, **last_titles}, folded, plain, len(last))
+    folded, plain = (
+        (bytearray(known.folded), bytearray(known.plain)) if known else (bytearray(), bytearray())
+    )
+    for text in said + last:
+        text = text.replace("\0", " ") + "\0"
+        folded += fold(text).encode(errors="replace")
+        plain += text.encode(errors="replace")
+    titles = {**(known.titles if known else {}), **titles, **last_titles}
+    return Speech(mark, titles, folded, plain, len(last))
 
 
 class Shard:
@@ -2852,7 +2867,8 @@ class Shard:
     def __init__(self, folder: str, name: str, plain: bool = False) -> None:
         self.path = f"{folder}/{name}"
         self.table, texts = read_cache(self.path, 1 + plain)
-        self.folded, self.plain = texts[0], texts[-1]
+        self.folded: Text = texts[0]
+        self.plain: Text = texts[-1]
         self.problems: list[str] = []
 
     def speech(self, path: str) -> Speech:
@@ -2881,9 +2897,10 @@ class Shard:
             ends = len(folded) + len(speech.folded), len(plain) + len(speech.plain)
             table[path] = (*speech[:2], speech.unended, len(folded), ends[0], len(plain), ends[1])
             title = speech.titles.get("title") or speech.titles.get("fallback") or ""
-            folded += speech.folded + fold(title).encode(errors="replace") + b"\0"
+            folded += speech.folded
+            folded += fold(title).encode(errors="replace") + b"\0"
             plain += speech.plain
-        self.table, self.folded, self.plain = table, bytes(folded), bytes(plain)
+        self.table, self.folded, self.plain = table, folded, plain
         write_cache(self.path, table, self.folded, self.plain)
 
 
@@ -3536,6 +3553,8 @@ def content_matches(
         found.update(holdings)
         whole.update(titles)
         catalog.problems += problems
+    if not whole and len(found) < GLANCE_FILES // 2:
+        catalog.expect_few()
     catalog.retitle({**whole, **{path: entry[1:] for path, entry in found.items()}})
     return {path: Holding(*entry) for path, entry in found.items()}
 
@@ -5082,8 +5101,9 @@ def with_rows(state: Picker, rows: list[Session]) -> Picker:
 
 
 def refiltered(state: Picker, follow: Optional[Session] = None) -> Picker:
-    texts, hits = state.words, list(range(len(state.rows)))
-    for word in query_words(state.query):
+    texts, (first, *more) = state.words, query_words(state.query) or [""]
+    hits = [index for index, text in enumerate(texts) if first in text]
+    for word in more:
         hits = [index for index in hits if word in texts[index]]
     if state.passages:
         spoken = {state.places[key] for key in state.passages if key in state.places}
@@ -5091,7 +5111,10 @@ def refiltered(state: Picker, follow: Optional[Session] = None) -> Picker:
     cursor, held = min(state.cursor, max(len(hits) - 1, 0)), follow and state.places.get(follow.key)
     if isinstance(held, int) and held in hits:
         cursor = hits.index(held)
-    return state._replace(shown=list(map(state.rows.__getitem__, hits)), cursor=cursor)
+    every = len(hits) == len(texts) and not state.passages
+    return state._replace(
+        shown=state.rows if every else [state.rows[at] for at in hits], cursor=cursor
+    )
 
 
 def choices_for(row: Session) -> list[str]:
@@ -8651,7 +8674,9 @@ def dispatch(words: list[str]) -> int:
     if name == "continue" and "--" in rest:
         rest, extra = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
     parser = build_parser(name)
-    args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
+    args, left_over = parser.parse_known_args(rest)
+    if left_over:  # words on both sides of a flag, or a mistake; this way takes longer
+        args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
     args.extra = extra
     return COMMANDS[name].run(args)
 
