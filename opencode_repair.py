@@ -341,9 +341,9 @@ class History:
 class Outline(NamedTuple):
     """The few fields that tell whether a session needs a closer look. Quick to read.
 
-    A message is: id, role, time created, modelID, error. A part is: its message's id, its own, its
-    type, whether it may hold an attachment or half an emoji, and two details: a tool's callID and
-    name, or else the start of its text and its signature.
+    A message is: id, its time as the store and as its JSON have it, with its role between them,
+    modelID, error. A part is: its message's id, its own, whether it is odd in any way, type,
+    callID, tool, text, a tool's input, its attachments, and Anthropic's metadata.
     """
 
     messages: list[Any]
@@ -528,8 +528,8 @@ class JsonFiles(Storage):
         ) as parts:
             for name in os.listdir(own):
                 data, message = decode_json(read_bytes(name, own).decode()), name[:-5]
-                fields = data["role"], data["time"]["created"], data.get("modelID"), "error" in data
-                found.messages.append((message, *fields))
+                created, model = data["time"]["created"], data.get("modelID")
+                found.messages.append((message, 0, data["role"], created, model, "error" in data))
                 for part in os.listdir(f"{self.path}/part/{message}"):
                     raw = read_bytes(f"{message}/{part}", parts)
                     found.parts.append(outline_of_file(message, part[:-5], raw))
@@ -624,26 +624,23 @@ class JsonFiles(Storage):
 
 
 def outline_of_file(message: str, name: str, raw: bytes) -> tuple[Any, ...]:
-    odd = raw.find(b"\\ud") >= 0  # OpenCode escapes nothing else, and always in lower case
-    # A tool's output is most of the bytes. A cut or a NUL shows without parsing it.
-    state = raw.find(b',\n  "state": {', 0, 512)
-    if state > 0 and raw.endswith(b"\n}") and raw.find(0) < 0:
+    # Steps are half of the files, and tools' output most of the bytes. In a file as OpenCode
+    # indents it, a cut or a run of NUL shows without parsing those.
+    at = raw.find(b'\n  "type": "', 0, 256) + 12
+    whole = at > 11 and raw[-2:] == b"\n}" and 0 not in raw
+    if whole and raw[at : at + 5] == b"step-":
+        kind = "step-start" if raw[at + 5 : at + 11] == b'start"' else "step-finish"
+        return message, name, False, kind, None, None, None, None, None, None
+    odd = raw.find(b"\\ud") >= 0  # OpenCode escapes nothing else so, and always in lower case
+    state = raw.find(b',\n  "state": {', at, 512) if whole else -1
+    if state > 0:
         raw, odd = raw[:state] + b"}", odd or raw.rfind(b'"attachments"') > 0
     text = raw.decode()
     data, end = scan_json(text, 0)
-    kind, odd = data["type"], odd or end < len(text)
-    if kind == "tool":
-        odd = odd or "attachments" in data.get("state", ())
-        return message, name, kind, odd, data["callID"], data["tool"]
-    fields = data["metadata"].get("anthropic", {}) if "metadata" in data else {}
-    return (
-        message,
-        name,
-        kind,
-        odd,
-        data.get("text"),
-        fields.get("signature", fields.get("redactedData")),
-    )
+    get, odd = data.get, odd or end < len(text)
+    files, anthropic = get("state", {}).get("attachments"), get("metadata", {}).get("anthropic")
+    fields = data["type"], get("callID"), get("tool"), get("text"), None, files, anthropic
+    return (message, name, odd, *fields)
 
 
 def is_record_key(fields: Any) -> bool:
@@ -681,26 +678,15 @@ SESSION_JSON_COLUMNS = ("revert", "permission", "metadata")
 
 
 # Each gives one JSON text for a session: far cheaper than a Python row for each record.
-HALF_PAIR_SQL = r"data LIKE '%\ud%'"
+# SQLite copies a row's `data` each time that a query names it, so these name it once.
 MESSAGE_OUTLINE_SQL = """
-    SELECT json_group_array(json_array(
-        id, json_extract(data, '$.role'), max(time_created, json_extract(data, '$.time.created')),
-        json_extract(data, '$.modelID'), json_type(data, '$.error')))
+    SELECT '[' || group_concat('["' || id || '",' || time_created || ',' || substr(
+        json_extract(data, '$.role', '$.time.created', '$.modelID', '$.error'), 2)) || ']'
     FROM message WHERE session_id = ?"""
 PART_OUTLINE_SQL = r"""
-    SELECT '[' || group_concat('["' || message_id || '","' || id || '",' ||
-        CASE json_extract(data, '$.type')
-        WHEN 'step-start' THEN '"step-start",0,0,0]'
-        WHEN 'step-finish' THEN '"step-finish",0,0,0]'
-        WHEN 'tool' THEN '"tool",' ||
-            (HALF OR ifnull(json_extract(data, '$.state.input'), '') LIKE '%\ud%'
-                OR json_type(data, '$.state.attachments') IS NOT NULL)
-            || ',' || substr(json_extract(data, '$.callID', '$.tool'), 2)
-        ELSE substr(json_array(
-            json_extract(data, '$.type'), HALF, substr(json_extract(data, '$.text'), 1, 8),
-            coalesce(json_extract(data, '$.metadata.anthropic.signature'),
-                json_extract(data, '$.metadata.anthropic.redactedData'))), 2)
-        END) || ']'
+    SELECT '[' || group_concat('["' || message_id || '","' || id || '",' || HALF || ',' || substr(
+        json_extract(data, '$.type', '$.callID', '$.tool', '$.text', '$.state.input',
+            '$.state.attachments', '$.metadata.anthropic'), 2)) || ']'
     FROM part WHERE session_id = ?"""
 
 
@@ -807,10 +793,14 @@ class Database(Storage):
         return {Key("session", str(row["project_id"]), session_id): row for row in rows}
 
     def outline(self, session_id: str) -> Outline:
-        # 1.19 mends half an emoji by itself, except in a tool's input.
-        half = "0" if self.client({}) == "D" else HALF_PAIR_SQL
-        queries = (MESSAGE_OUTLINE_SQL, PART_OUTLINE_SQL.replace("HALF", half))
-        return Outline(*(json.loads(self.query(sql, session_id)[0][0]) for sql in queries))
+        # 1.19 mends half an emoji in a tool's output by itself, which spares a search there.
+        half = "0" if self.client({}) == "D" else r"(data LIKE '%\ud%')"
+        parts = self.query(PART_OUTLINE_SQL.replace("HALF", half), session_id)[0][0]
+        if r"\ud" in parts:
+            raise ValueError("it may hold half an emoji")
+        return Outline(
+            json.loads(self.query(MESSAGE_OUTLINE_SQL, session_id)[0][0]), json.loads(parts)
+        )
 
     def read(self, session_id: str) -> Snapshot:
         snapshot = self.head(session_id)
@@ -1197,6 +1187,7 @@ def pids_by_lsof(paths: list[str]) -> list[int]:
 # In a part's metadata: the refusals that a repair has answered. A refusal stays in storage, and
 # this tells it from a later one with the same words.
 REPAIR_NOTE = "opencodeRepair"
+CLAUDE_SIGNATURE = re.compile(r"(?![-0-9a-fA-F]+\Z)[A-Za-z0-9+/_-]+={0,2}")
 NOT_ABOUT_THE_SESSION = (
     r"(?i)credit balance|billing|quota|usage limit|rate.?limit|api.?key|insufficient"
 )
@@ -1211,9 +1202,7 @@ def seal(part: Part) -> Optional[str]:
 
 def is_foreign(signature: str) -> bool:
     """Claude's are long and in base64. Other vendors put hex digits or a UUID there."""
-    return len(signature) < 80 or not re.fullmatch(
-        r"(?![-0-9a-fA-F]+\Z)[A-Za-z0-9+/_-]+={0,2}", signature
-    )
+    return len(signature) < 80 or not CLAUDE_SIGNATURE.fullmatch(signature)
 
 
 def is_finished_summary(message: Message) -> bool:
@@ -2092,8 +2081,8 @@ def refuse_unexaminable(located: Located) -> None:
         raise RepairError(NEWER_TABLE)
 
 
-PART_LETTERS = {"step-start": "[", "text": "T", "reasoning": "R", "tool": "t", "file": "!"}
-PART_LETTERS.update({"compaction": "!", "": "!"})
+PART_LETTERS = {"step-start": "[", "text": "T", "reasoning": "R", "tool": "t"}
+PART_LETTERS.update(dict.fromkeys(("step-finish", "patch", "snapshot", "agent", "retry"), ""))
 # A part that needs a look, text or reasoning after a call in one step, or reasoning at the end.
 UNUSUAL_SHAPE = r"!|t[TR]|R\[*(?: |$)"
 
@@ -2103,22 +2092,25 @@ def is_routine(outline: Outline, setting: Setting) -> bool:
 
     Most sessions are, and this spares them the rules. When in doubt it says no.
     """
-    names, roles, times, _, errors = zip(*outline.messages)
-    if any(errors) or set(roles) - {"user", "assistant"} or max(times) > setting.now + CLOCK_SLACK:
+    names, stored, roles, times, _, errors = zip(*outline.messages)
+    if any(errors) or set(roles) - {"user", "assistant"}:
+        return False
+    if max(*stored, *times) > setting.now + CLOCK_SLACK:
         return False
     if setting.client != "D" and max(map(id_clock, names)) > present_clock(setting.now):
         return False
     letters, calls, tools, current = [], [], set(), None
-    for message, _, kind, odd, detail, more in sorted(outline.parts):
+    for message, _, odd, kind, call, tool, text, _, files, _ in sorted(outline.parts):
         if message != current:
             letters.append(" ")
             current = message
-        if kind == "tool":
-            calls.append(detail)
-            tools.add(more)
-        elif kind in ("text", "reasoning") and not detail.strip():
-            odd = odd or kind == "text" or setting.client != "D"  # 1.19 sends empty thinking back
-        letters.append("!" if odd or not isinstance(kind, str) else PART_LETTERS.get(kind, ""))
+        letter = PART_LETTERS.get(kind, "!")
+        if letter == "t":
+            calls.append(call)
+            tools.add(tool)
+        elif letter in ("T", "R") and (not text or text.isspace()):
+            odd = odd or letter == "T" or setting.client != "D"  # 1.19 sends empty thinking back
+        letters.append("!" if odd or files else letter)
     legal = re.compile(r"[a-zA-Z0-9_-]{1,64}").fullmatch
     if len(set(calls)) < len(calls) or not all(map(legal, [*calls, *tools])):
         return False
@@ -2136,23 +2128,23 @@ def glance(folder: DataFolder, session: Session) -> Optional[Session]:
         outline = storage.outline(session.id)
         if not is_routine(outline, head.setting):
             return None
-        signed = [(part[0], part[5]) for part in outline.parts if part[2] == "reasoning"]
-        models = {message[0]: message[3] for message in outline.messages}
-        foreign = {
-            models[name]
-            for name, signature in signed
-            if signature is not None and is_foreign(signature)
-        }
+        signed = [(part[0], part[9] or {}) for part in outline.parts if part[3] == "reasoning"]
+        models = {message[0]: message[4] for message in outline.messages}
+        if head.setting.client >= "C":  # under another model's name no such client sends them
+            suspects = [each for each in signed if "claude" in models[each[0]].lower()]
+        else:
+            suspects = signed
+        seals = (fields.get("signature", fields.get("redactedData")) for _, fields in suspects)
+        foreign = any(is_foreign(value) for value in seals if value is not None)
     except (*EXPECTED, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
-    if foreign and head.setting.client >= "C" and "claude" in str(foreign).lower():
+    if foreign and head.setting.client >= "C":
         return None
-    at_risk = foreign and head.setting.client < "C"  # any JSON store could be opened by 1.0
     return session._replace(
         messages=len(outline.messages),
         reasoning_parts=len(signed),
-        health="at_risk" if at_risk else "healthy",
-        problem=FOREIGN_SIGNATURE if at_risk else None,
+        health="at_risk" if foreign else "healthy",
+        problem=FOREIGN_SIGNATURE if foreign else None,
     )
 
 
