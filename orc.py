@@ -2729,7 +2729,7 @@ class Catalog:
         self.changed = False
         self.problems: list[str] = []
         self.kept: set[str] = set()
-        self.shelves, self.shelved = shelves, set[str]()
+        self.shelved: set[str] = set()
         self.files: dict[str, Stamp] = {}
         for folder in storage_folders():
             if folder.rpartition("/")[2].startswith(glance or ""):
@@ -2744,14 +2744,10 @@ class Catalog:
     @functools.cached_property
     def index(self) -> Json:
         """For a path: its stamp, its Summary, and the Mark of a title that a whole read found."""
-        stored = read_cache(f"{self.folder}/index")[0]
-        for path in stored.keys() - self.files.keys():
-            if not any(is_within(path, shelf) for shelf in self.shelves) or not os.path.exists(
-                path
-            ):
-                del stored[path]
-                self.changed = True
-        return stored
+        stored, files = read_cache(f"{self.folder}/index")[0], self.files
+        current = {p: e for p, e in stored.items() if e[0] == files.get(p) or (e[2] and p in files)}
+        self.changed = self.changed or len(current) < len(stored)
+        return current
 
     def expect_few(self) -> None:
         """A few transcripts are summarised sooner than the index is loaded."""
@@ -2804,12 +2800,12 @@ class Catalog:
                 index[path] = entry
 
     def conversations(self, paths: Optional[Iterable[str]] = None) -> list[Conversation]:
-        wanted = list(self.files if paths is None else paths)
+        wanted, index = list(self.files if paths is None else paths), self.index
         self.refresh(wanted)
         if self.changed and not self.partial:
             self.changed = False
-            write_cache(f"{self.folder}/index", self.index)
-        entries = ((path, self.index[path]) for path in wanted if path in self.index)
+            write_cache(f"{self.folder}/index", index)
+        entries = ((path, index[path]) for path in wanted if path in index)
         return [
             Conversation(path[-42:-6], path, stamp[2], Summary(*fields), path in self.shelved)
             for path, (stamp, fields, _) in entries
@@ -3553,7 +3549,7 @@ def content_matches(
         found.update(holdings)
         whole.update(titles)
         catalog.problems += problems
-    if not whole and len(found) < GLANCE_FILES // 2:
+    if not slow and len(found) < GLANCE_FILES // 2:
         catalog.expect_few()
     catalog.retitle({**whole, **{path: entry[1:] for path, entry in found.items()}})
     return {path: Holding(*entry) for path, entry in found.items()}

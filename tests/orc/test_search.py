@@ -104,8 +104,8 @@ def test_a_content_match_alone_is_shown_first(home, terminal):
 
 def test_the_cache_is_private_and_drops_what_is_gone(home):
     name, other = (
-        home.conversation("Hi", reply="A secret"),
-        home.conversation("Hi", reply="A quokka"),
+        home.conversation("A secret"),
+        home.conversation("A quokka"),
     )
     assert found(home, "secret") == [name]
     assert not any(path.stat().st_mode & 0o077 for path in (home.home / ".cache/orc").rglob("*"))
@@ -113,7 +113,7 @@ def test_the_cache_is_private_and_drops_what_is_gone(home):
     path.write_bytes(path.read_bytes().replace(b"secret", b"public"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     home.transcript(other).unlink()
-    assert found(home, "secret") == found(home, "quokka") == []
+    assert found(home, "secret", "--all") == found(home, "quokka", "--all") == []
     assert not any(
         word in path.read_bytes() for path in cache_files(home) for word in (b"secret", b"quokka")
     )
