@@ -361,7 +361,7 @@ class Finding(NamedTuple):
     manual: bool = False  # it takes a flag that was not given; `plan` names it
 
     def to_json(self) -> Json:
-        said = {"explanation": self.explanation, "edit": self.plan, "planned_edit": self.plan}
+        said = {"explanation": self.explanation, "edit": self.plan}
         return {"rule": self.rule, "message": self.message, "part": self.part, **said}
 
 
