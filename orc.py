@@ -4960,7 +4960,8 @@ class Dispatcher:
             return
         try:
             self.watcher.poll(thorough=True)
-            self.fill_slots()
+            if not self.resumes_at():  # a task may have met the limit since the first look
+                self.fill_slots()
         finally:
             os.close(turn)
 
@@ -4990,6 +4991,9 @@ class Dispatcher:
         )
         if time.time() - began < self.slice_seconds:
             return False
+        client = self.store.path(name, "client.lease")
+        if not os.path.exists(client) or os.path.getmtime(client) < began:
+            return False  # however short the slice, it gets to call the client once
         if not os.path.exists(self.store.path(name, "stop")):
             reason = "Its time slice ended while others waited."
             self.store.request_stop(name, "queued", 10 * PAUSE_SECONDS, yields=True, reason=reason)

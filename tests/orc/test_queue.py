@@ -69,14 +69,8 @@ def test_tasks_that_share_a_folder_take_turns(home):
 
 def test_a_usage_limit_suspends_and_everything_waits(home):
     queue(home, 2)
-    reset = time.time() + 3
-    limit = {
-        "type": "system",
-        "subtype": "api_retry",
-        "attempt": 1,
-        "usage_limit": {"resets_at": reset},
-    }
-    home.steps({"emit": [limit], "think": 60})
+    reset = time.time() + 4
+    home.steps({"limit": 4, "think": 60})
     assert "Waiting for the usage limit to reset at" in home.orc("queue", "run").stdout
     assert order(home) == [1, 1, 2] and "--resume" in home.calls()[1]["args"]
     assert (

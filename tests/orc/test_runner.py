@@ -254,7 +254,7 @@ def test_ctrl_c_pauses_and_a_second_one_or_a_deadline_stops_hard(home):
 
 def test_a_pause_between_phases_keeps_a_conversation_to_talk_to(home):
     home.new(weight="small")
-    home.steps({"think": 1})
+    home.steps({"think": 3})
     child = home.start("run", 1)
     wait_for(home.calls)
     child.send_signal(signal.SIGTERM)

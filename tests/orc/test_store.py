@@ -127,6 +127,21 @@ def test_too_large_a_state_is_not_written(home):
     assert home.state_file().read_text() == SAMPLE
 
 
+def test_a_failed_write_names_the_file_and_leaves_the_old_state(home, monkeypatch):
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    store = plant(home, SAMPLE)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError) as caught:
+        store.save(store.load("TASK-001"))
+    assert orc.explain(caught.value).startswith(f"{home.state_file()}: No space")
+    assert (
+        home.state_file().read_text() == SAMPLE
+        and len(list(home.state_file().parent.iterdir())) == 1
+    )
+
+
 def test_a_runner_that_finishes_while_we_look_is_not_interrupted(home, monkeypatch):
     store = plant(home, SAMPLE)
     monkeypatch.setattr(

@@ -89,6 +89,12 @@ def storage_folder():
 def act(talk, step):
     for message in step.get("emit", ()):
         emit(**message)
+    if "limit" in step:
+        emit(
+            type="system",
+            subtype="api_retry",
+            usage_limit={"resets_at": time.time() + step["limit"]},
+        )
     time.sleep(step.get("think", 0))
     talk.say(step.get("say", "Working on it."))
     for name, text in step.get("write", {}).items():
