@@ -2453,6 +2453,10 @@ def permitting_rules(tool: str, arguments: Any) -> list[str]:
             return ["Bash"]
         verb = words[0] in ("git", "npm", "cargo", "go", "docker") and "".join(words[1:2]).isalpha()
         rules.append(f"Bash({' '.join(words[: 1 + verb])}:*)")
+    # After a `cd`, the client takes no narrow rule for git or for a command that writes files.
+    guarded = r"Bash\((git|tee|touch|mkdir|rmdir|rm|mv|cp|sed)\b"
+    if "Bash(cd:*)" in rules and any(re.match(guarded, rule) for rule in rules):
+        return ["Bash"]
     return list(dict.fromkeys(rules)) or ["Bash"]
 
 

@@ -62,6 +62,9 @@ def test_limits_retries_and_denials():
         ("git -C x status", ["Bash(git:*)"]),
         ("echo $(id) > x", ["Bash"]),
         ("X=1 make", ["Bash"]),
+        ("cd src && make | tail", ["Bash(cd:*)", "Bash(make:*)", "Bash(tail:*)"]),
+        ("cd src && git commit", ["Bash"]),
+        ("cd src && make | tee log", ["Bash"]),
     ],
 )
 def test_the_rule_that_would_permit_a_command(command, rules):

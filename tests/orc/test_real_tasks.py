@@ -110,7 +110,7 @@ def test_a_hard_stop_leaves_it_resumable(real):
 def test_the_suggested_allow_permits_each_denied_call(real):
     outside = real.root / "outside.txt"
     (real.project / "src").mkdir()
-    script = f"[[bash git add -A && git commit --allow-empty -m Made]] [[write {outside} text]] [[bash cd src && python3 -m this 2>&1 | tee ran]]"
+    script = f"[[bash git add -A && git commit --allow-empty -m Made]] [[write {outside} text]] [[bash cd src && python3 -m zipfile -c ran ../README 2>&1 | tail -5]]"
     real.new(f'Commit {script} [[json {{"status": "continue", "summary": "Denied"}}]]')
     assert real.orc("run", 1, code=3).stdout.count("Denied: ") == 3
     needs = real.task()["needs"]
