@@ -13,12 +13,16 @@ Plumbing:
 
 OpenCode's data:
     Model         records, a session's history, findings and edits (pure)
-    Storage       what both kinds of store offer
+    Storage       what every kind of store offers
     JSON files    the store of OpenCode up to 1.1
-    Database      the store of OpenCode 1.2 and later
+    Database      a SQLite file: reading beside a client, damage, and putting a copy in its place
+    Tables        the store of OpenCode 1.2 to 1.19
+    Translation   OpenCode 2's rows as records, and back (pure)
+    New tables    the store of OpenCode 2
     Data folder   which store holds a session
 
 Finding what is wrong:
+    Refusals      which errors are refusals, in each provider's words (pure)
     Request       what a client would send of a history, and what was last refused (pure)
     Rules         one function for each cause (pure; table: RULES)
     Diagnosis     a session's health, and the edits that mend it (pure)
@@ -27,6 +31,7 @@ Finding what is wrong:
 Mending it:
     Backups       snapshot, verify, list, prune
     Repair        back up, apply, check, roll back, restore, log
+    Shrink        what takes a database's room, a smaller copy, and the way back
     Loading       having the installed OpenCode load a session
 
 Interfaces:
@@ -50,6 +55,7 @@ import contextlib
 import errno
 import fcntl
 import gc
+import itertools
 import json
 import os
 import re
@@ -66,6 +72,7 @@ from typing import (
     Any,
     BinaryIO,
     Callable,
+    ClassVar,
     NamedTuple,
     NoReturn,
     Optional,
@@ -84,8 +91,10 @@ __version__: str = "0.1.0"  # needs Python 3.9 or newer (Python 2 stops here and
 
 Json = dict[str, Any]
 T = TypeVar("T")
+Progress = Callable[[str, int, int], None]  # what is being done, how much of it, and of how much
 
 DAY = 86_400
+MB = 1024 * 1024
 IS_MACOS = sys.platform == "darwin"
 
 
@@ -111,6 +120,18 @@ def member(record: Any, key: str, kind: type[T]) -> T:
     """`record[key]` of foreign JSON if it has that type, else the type's empty value."""
     value = record.get(key) if isinstance(record, dict) else None
     return value if isinstance(value, kind) else kind()
+
+
+def filled(record: Json, **defaults: Any) -> Json:
+    """The record, with a default for each field that is missing or of another type."""
+    for name, default in defaults.items():
+        if not isinstance(record.get(name), type(default)):
+            record = {**record, name: default}
+    return record
+
+
+def omitting(record: Json, *names: str) -> Json:
+    return {name: value for name, value in record.items() if name not in names}
 
 
 def parse_object(data: Any) -> Optional[Json]:
@@ -148,6 +169,14 @@ def local_date(milliseconds: int) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size_text(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 1000 or unit == "GB":
+            break
+        size /= 1000
+    return f"{size:.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
 
 
 # Control characters, line separators, overrides of the text's direction, and halves of a pair.
@@ -214,21 +243,22 @@ def shell_line(*words: str) -> str:
 
 # Files ############################################################################################
 
-RECORD_LIMIT = 256 * 1024 * 1024
+RECORD_LIMIT = 2048 * MB
+SCAN_LIMIT = 48 * MB  # judging a record takes several times its size in memory
 READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # a named pipe in a file's place must not hang us
 
 
-def read_bytes(path: str, folder: Optional[int] = None) -> bytes:
+def read_bytes(path: str, folder: Optional[int] = None, limit: int = RECORD_LIMIT) -> bytes:
     """In three system calls for a small file: a scan reads a hundred thousand of them."""
     descriptor = os.open(path, READ_FLAGS, dir_fd=folder)
     try:
         data = os.read(descriptor, 65536)
         if len(data) < 65536:
             return data
-        if os.fstat(descriptor).st_size > RECORD_LIMIT:
-            raise RepairError(f"{path} is over the limit of 256 MB. Move it out of the folder.")
+        if os.fstat(descriptor).st_size > limit:
+            raise RepairError(f"{path} is over {limit // MB} MB. Move it out of the folder.")
         with open(descriptor, "rb", closefd=False) as file:
-            return data + file.read(RECORD_LIMIT)
+            return data + file.read()
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
@@ -308,13 +338,16 @@ def open_files(pid: str) -> Iterator[str]:
                 yield os.readlink(f"{PROC}/{pid}/fd/{name}")
 
 
-def users_of(files: list[str], folder: str) -> list[int]:
-    """The processes that have one of the files open, or one in the folder; never this program."""
+def users_of(files: list[str], folder: str = "") -> dict[int, str]:
+    """The command of each process that has one of the files open, or one in the folder.
+
+    This program is never among them.
+    """
     commands = {}
     if os.path.isdir(f"{PROC}/self/fd"):
         for pid in filter(str.isdigit, os.listdir(PROC)):
             with contextlib.suppress(OSError):
-                if any(path in files or is_within(path, folder) for path in open_files(pid)):
+                if any(p in files or (folder and is_within(p, folder)) for p in open_files(pid)):
                     commands[pid] = os.fsdecode(read_bytes(f"{PROC}/{pid}/cmdline"))
     elif files or list_folder(folder):  # without lsof either, any process named opencode counts
         files = files + [f"{folder}/{name}" for name in list_folder(folder)]
@@ -324,23 +357,44 @@ def users_of(files: list[str], folder: str) -> list[int]:
             line = program_output("ps", "-ww", "-o", "command=", "-p", pid)
             commands[pid] = "".join(f"{word}\0" for word in line.split())
     own = {p for p, line in commands.items() if re.match(OWN_COMMAND, line)}
-    return [int(pid) for pid in commands if pid not in own and int(pid) != os.getpid()]
+    own.add(str(os.getpid()))
+    return {int(pid): line for pid, line in commands.items() if pid not in own}
+
+
+def is_service(command: str) -> bool:
+    return "\0serve\0" in command and "\0--service\0" in command
+
+
+def refuse_if_running(users: dict[int, str]) -> None:
+    for pid, command in users.items():
+        if is_service(command):
+            problem = f"OpenCode is running as a background service (pid {pid})"
+            raise RepairError(f"{problem}. Stop it, and then try again: opencode service stop")
+    if users:
+        raise RepairError(
+            f"OpenCode is running (pid {min(users)}). Close OpenCode; then try again."
+        )
 
 
 # Model ############################################################################################
 
-# The client's behaviour changed three times. Each letter stands for the versions from that one on.
-CLIENTS = {"A": "1.0.185", "B": "1.1.65", "C": "1.2.27", "D": "1.19.5"}
-ANY_CLIENT = "ABCD"
+# The client's behaviour changed four times. Each letter stands for the versions from that one on.
+CLIENTS = {"A": "1.0.185", "B": "1.1.65", "C": "1.2.27", "D": "1.19.5", "E": "2.2.5"}
+ANY_CLIENT = "".join(CLIENTS)
 NOT_JSON = object()  # stands for a session's JSON column that cannot be parsed
 CONTENT = ("reasoning", "text", "tool")  # the types of part that a reply is made of
+# In a part's metadata: the refusals that a repair has answered. A refusal stays in storage, and
+# this tells it from a later one with the same words.
+REPAIR_NOTE = "opencodeRepair"
+MISSHAPEN = "misshapen"  # marks a record whose stored form lacks what OpenCode 2 insists on
+CARRIED_OVER = "CarriedOverError"  # met by OpenCode 1; an upgrade kept nothing of it but its words
 RECORD_ID = re.compile(r"\w[\w.-]{0,199}\Z", re.ASCII)  # safe as a file's name
 
 
 class Key(NamedTuple):
     """A record's place. Parents: a session's project, a message's session, a part's message."""
 
-    kind: str  # session, message or part
+    kind: str  # session, message or part; among OpenCode 2's rows also blob and blob_ref
     parent: str
     id: str
 
@@ -390,6 +444,21 @@ class Message(NamedTuple):
     def error(self) -> Json:
         return member(self.data, "error", dict)
 
+    @property
+    def is_finished_summary(self) -> bool:
+        data = self.data
+        return data.get("summary") is True and bool(data.get("finish")) and not data.get("error")
+
+    def steps(self) -> list[list[Part]]:
+        """The client sends each step of a reply as a message of its own."""
+        steps: list[list[Part]] = [[]]
+        for part in self.parts:
+            if part.type == "step-start":
+                steps.append([])
+            elif part.type in CONTENT:
+                steps[-1].append(part)
+        return [step for step in steps if step]
+
 
 class Setting(NamedTuple):
     """What a diagnosis needs to know besides the records."""
@@ -398,9 +467,10 @@ class Setting(NamedTuple):
     now: int
     directory_exists: bool = True
     new_directory: Optional[str] = None
-    left_behind: bool = False  # in JSON files, beside a database that lacks it
+    left_behind: bool = False  # in an older store, beside a newer one that lacks it
     damage: Optional[str] = None  # what SQLite says of a damaged database
     half_written: bool = False  # by a repair or restore that was killed
+    broken_diff: Optional[str] = None  # its session_diff file, if a crash has spoilt that
 
 
 class History:
@@ -443,9 +513,10 @@ class History:
 # The few fields that tell whether a session needs a closer look. Plain tuples, for speed.
 # Its id, and (role, time.created, error, providerID, modelID); files need not tell the last two:
 MessageOutline = tuple[str, Sequence[Any]]
-# Of each part but the steps' marks: its message's id, its own, and
-# (type, callID, tool, text, state.attachments, metadata.anthropic, state.input):
-PartOutline = tuple[str, str, Sequence[Any]]
+# Of each part but the steps' marks: its message's id, its own id or place, and
+# (type, callID, tool, text, state, metadata), where the state is True if it is known to be sound:
+PartOutline = tuple[str, Any, Sequence[Any]]
+Outline = tuple[list[MessageOutline], list[PartOutline]]
 
 
 class Finding(NamedTuple):
@@ -453,10 +524,11 @@ class Finding(NamedTuple):
     message: Optional[str]
     part: Optional[str]
     explanation: str
-    plan: str  # the edits in words
+    plan: str  # the edits in words, beginning with the only verb that `in_the_past` changes
     edits: Sequence[Edit] = ()
     clients: str = ANY_CLIENT  # those that meet it
     manual: bool = False  # it takes a flag that was not given; `plan` names it
+    rewords: Sequence[Key] = ()  # the parts whose words it may cut or add to
 
     def to_json(self) -> Json:
         said = {"explanation": self.explanation, "edit": self.plan}
@@ -473,11 +545,12 @@ class Session(NamedTuple):
     created: int
     updated: int
     store: str
-    client: str = ""  # as its store and its own record tell; empty if that record has a fault
+    client: str = ""  # as its store and its own record tell; empty if that record needs a look
     messages: int = 0
     reasoning_parts: int = 0
     health: str = ""  # stuck, at_risk, healthy or not_examined; empty until it is scanned
     problem: Optional[str] = None
+    repairable: bool = False  # whether a repair has something to do, and needs no further flag
 
     def to_json(self) -> Json:
         fields = self._asdict()
@@ -520,16 +593,17 @@ def changes_between(old: Snapshot, new: Snapshot) -> Changes:
 class Storage:
     """One place where OpenCode keeps sessions. `name` is its path from the data folder."""
 
-    damage: Optional[str] = None
+    generation = 1  # OpenCode's major version
 
-    def __init__(self, folder: str, name: str) -> None:
-        self.name, self.path = name, os.path.join(folder, name)
+    def __init__(self, name: str, path: str) -> None:
+        self.name, self.path = name, path
 
     def sessions(self, only: Optional[str] = None) -> list[Session]:
         raise NotImplementedError
 
     def row(self, session_id: str, data: Optional[Json]) -> Session:
         times = member(data, "time", dict)
+        usual = data and NOT_JSON not in data.values() and not data.get("revert")
         return Session(
             id=session_id,
             title=member(data, "title", str) if data else "(unreadable session file)",
@@ -538,17 +612,17 @@ class Storage:
             created=member(times, "created", int),
             updated=member(times, "updated", int),
             store=self.name,
-            client=self.client(data) if data and NOT_JSON not in data.values() else "",
+            client=self.client(data) if data and usual else "",
         )
 
     def read(self, session_id: str) -> Snapshot:
         raise NotImplementedError
 
-    def outline_messages(self, session_id: str) -> list[MessageOutline]:
-        """This and `outline_parts` raise at anything unusual; `read` copes with that."""
+    def outline(self, session_id: str) -> Outline:
+        """It raises at anything unusual; `read` copes with that."""
         raise NotImplementedError
 
-    def outline_parts(self, session_id: str, messages: Iterable[str]) -> list[PartOutline]:
+    def largest_record(self, session_id: str) -> int:
         raise NotImplementedError
 
     def decode(self, key: Key, raw: Raw) -> Optional[Json]:
@@ -556,6 +630,19 @@ class Storage:
 
     def encode(self, session_id: str, key: Key, value: Json, old: Optional[Raw]) -> Raw:
         raise NotImplementedError
+
+    def records(self, snapshot: Snapshot) -> Records:
+        return {key: self.decode(key, raw) for key, raw in snapshot.items()}
+
+    def stored(self, history: History, old: Snapshot, before: Records) -> Snapshot:
+        """The history in this store's form. What is still as in `before` keeps its bytes."""
+        new: Snapshot = {}
+        for key, value in history.records.items():
+            if key in before and value is before[key]:
+                new[key] = old[key]
+            else:
+                new[key] = self.encode(history.key.id, key, value or {}, old.get(key))
+        return new
 
     def write(self, session_id: str, old: Snapshot, new: Snapshot, check: Check) -> None:
         """All of it or none, provided that the session still is `old`."""
@@ -577,8 +664,9 @@ class Storage:
     def is_unexaminable(self, session_id: str) -> bool:
         return False
 
-    def close(self) -> None:
-        """It opens again when it is next used."""
+    def damage(self) -> Optional[str]:
+        """Damage that a repair can mend. It raises at any other."""
+        return None
 
 
 def paired(*columns: list[Any]) -> list[Any]:
@@ -597,6 +685,8 @@ def changed_meanwhile() -> RepairError:
 # So these parse little more than the fields of an outline.
 MESSAGE_START = re.compile(rb'\n  "role": "(\w+)",\n  "time": \{\n    "created": (\d+)[,\n]')
 ESCAPED_HALF = re.compile(rb"\\ud")  # OpenCode escapes nothing else so, and always in lower case
+COMPLETED_CALL = b',\n  "state": {\n    "status": "completed",\n    "input": {'
+CALL_TIMES = re.compile(rb'\n    "time": \{\n      "start": \d+,\n      "end": \d+\n    }\n  }\n}')
 scan_json = json.JSONDecoder().raw_decode
 
 
@@ -621,13 +711,13 @@ def part_fields(raw: bytes) -> Optional[Sequence[Any]]:
         return None
     if ESCAPED_HALF.search(raw):
         raise ValueError("it may hold half an emoji")
-    state = raw.find(b',\n  "state": {', 0, 512)
+    state = raw.find(COMPLETED_CALL, 0, 512)
     # Attachments would come after a call's times.
-    ends_with_times = state > 0 and raw[-13:-12].isdigit() and raw[-12:] == b"\n    }\n  }\n}"
-    data = scan_json((raw[:state] + b"}" if ends_with_times else raw).decode())[0]
+    if state > 0 and CALL_TIMES.search(raw, len(raw) - 96) and b'\n    "output": "' in raw:
+        raw = raw[:state] + b',"state":true}'
+    data = scan_json(raw.decode())[0]
     get = data.get
-    files, anthropic = get("state", {}).get("attachments"), get("metadata", {}).get("anthropic")
-    return data["type"], get("callID"), get("tool"), get("text"), files, anthropic, None
+    return data["type"], get("callID"), get("tool"), get("text"), get("state"), get("metadata")
 
 
 def is_record_key(fields: Any) -> bool:
@@ -636,7 +726,7 @@ def is_record_key(fields: Any) -> bool:
         return False
     is_name = re.compile(r"[^./\0][^/\0]{0,249}").fullmatch
     safe = all(isinstance(field, str) and is_name(field) for field in fields)
-    return safe and fields[0] in ("session", "message", "part")
+    return safe and fields[0] in ("session", "message", "part", "blob", "blob_ref")
 
 
 class JsonFiles(Storage):
@@ -673,28 +763,40 @@ class JsonFiles(Storage):
             rows.append(self.row(key.id, data))
         return rows
 
-    def read(self, session_id: str) -> Snapshot:
-        snapshot: Snapshot = {k: read_bytes(self.file(k)) for k in self.session_keys(session_id)}
+    def record_keys(self, session_id: str) -> Iterator[Key]:
+        yield from self.session_keys(session_id)
         for message in self.keys("message", session_id):
-            for key in (message, *self.keys("part", message.id)):
-                with contextlib.suppress(FileNotFoundError):  # a running client has removed it
-                    snapshot[key] = read_bytes(self.file(key))
+            yield message
+            yield from self.keys("part", message.id)
+
+    def read(self, session_id: str) -> Snapshot:
+        snapshot: Snapshot = {}
+        for key in self.record_keys(session_id):
+            with contextlib.suppress(FileNotFoundError):  # a running client has removed it
+                snapshot[key] = read_bytes(self.file(key))
         return snapshot
 
-    def outline_messages(self, session_id: str) -> list[MessageOutline]:
-        with opened(f"{self.path}/message/{session_id}") as folder:
-            names = os.listdir(folder)
-            return [(name[:-5], message_fields(read_bytes(name, folder))) for name in names]
+    def largest_record(self, session_id: str) -> int:
+        sizes = [0]
+        for key in self.record_keys(session_id):
+            with contextlib.suppress(FileNotFoundError):
+                sizes.append(os.path.getsize(self.file(key)))
+        return max(sizes)
 
-    def outline_parts(self, session_id: str, messages: Iterable[str]) -> list[PartOutline]:
-        found = []
+    def outline(self, session_id: str) -> Outline:
+        with opened(f"{self.path}/message/{session_id}") as folder:
+            messages = [
+                (name[:-5], message_fields(read_bytes(name, folder, SCAN_LIMIT)))
+                for name in os.listdir(folder)
+            ]
+        parts = []
         with opened(f"{self.path}/part") as folder:
-            for message in messages:
+            for message, _ in messages:
                 for name in os.listdir(f"{self.path}/part/{message}"):
-                    fields = part_fields(read_bytes(f"{message}/{name}", folder))
+                    fields = part_fields(read_bytes(f"{message}/{name}", folder, SCAN_LIMIT))
                     if fields:
-                        found.append((message, name[:-5], fields))
-        return found
+                        parts.append((message, name[:-5], fields))
+        return messages, parts
 
     def decode(self, key: Key, raw: Raw) -> Optional[Json]:
         return readable(key, parse_object(raw) if isinstance(raw, bytes) else None)
@@ -777,7 +879,7 @@ class JsonFiles(Storage):
         return (parse_object(read_bytes(path)) if os.path.exists(path) else None) or {}
 
     def copy_session(self, session_id: str, folder: str) -> None:
-        keys = list(self.read(session_id))
+        keys = self.record_keys(session_id)
         for path in [*map(self.file, keys), f"{self.path}/migration"]:
             target = f"{folder}/storage/{os.path.relpath(path, self.path)}"
             if os.path.exists(path):
@@ -787,40 +889,9 @@ class JsonFiles(Storage):
 
 # Database #########################################################################################
 
-REQUIRED_COLUMNS = {
-    "session": "id project_id directory title version time_created time_updated".split(),
-    "message": "id session_id time_created data".split(),
-    "part": "id message_id session_id data".split(),
-}
-# A session's column: where the JSON form has it.
-SESSION_COLUMNS = {
-    **{name: (name,) for name in ("slug", "directory", "title", "version")},
-    "parent_id": ("parentID",),
-    "share_url": ("share", "url"),
-    **{f"summary_{name}": ("summary", name) for name in ("additions", "deletions", "files")},
-    **{f"time_{name}": ("time", name) for name in ("created", "updated", "archived")},
-}
-SESSION_JSON_COLUMNS = ("revert", "permission", "metadata")
-
-
-# Each gives one row for a session: far cheaper than a Python row for each record.
-MESSAGE_OUTLINE_SQL = """
-    SELECT group_concat(id), max(time_created), group_concat(json_extract(
-        data, '$.role', '$.time.created', '$.error', '$.providerID', '$.modelID'))
-    FROM message WHERE session_id = ?"""
-# Tools' output is most of the bytes. A call that ends with its times is not cut short and has no
-# attachments, so its output is not parsed. printf stops at a NUL, and a blob's end is found without
-# counting characters.
-PART_OUTLINE_SQL = """
-    SELECT group_concat(message_id), group_concat(id), group_concat(json_extract(
-        CASE WHEN data GLOB '{"type":"tool",*,"input":*,"output":*'
-            AND CAST(substr(CAST(printf('%s', data) AS BLOB), -23) AS TEXT) GLOB ',"end":*[0-9]}}}'
-        THEN substr(data, 1, instr(data, ',"output":') - 1) || '}}' ELSE data END,
-        '$.type', '$.callID', '$.tool', '$.text', '$.state.attachments', '$.metadata.anthropic',
-        '$.state.input'))
-    FROM part WHERE session_id = ? AND CASE WHEN length(CAST(data AS BLOB)) > 400 THEN 1
-        ELSE ifnull(json_extract(data, '$.type'), '') NOT GLOB 'step-*' END"""
-HALF_PAIR_SQL = r"SELECT 1 FROM part WHERE session_id = ? AND data LIKE '%\ud%' LIMIT 1"
+NEWEST_MIGRATION = "20261030054400_job"  # of OpenCode 2.2.5
+CHECKED_WHOLE = 16 * MB  # a larger file is only probed: a check reads all of it
+DAMAGED = "The database file is damaged"
 
 
 def quoted_name(name: str) -> str:
@@ -828,7 +899,7 @@ def quoted_name(name: str) -> str:
 
 
 def is_damage(error: sqlite3.Error) -> bool:
-    return "malformed" in str(error)
+    return "malformed" in str(error) and "JSON" not in str(error)
 
 
 def bound(values: Iterable[Any]) -> tuple[list[str], list[Any]]:
@@ -838,30 +909,82 @@ def bound(values: Iterable[Any]) -> tuple[list[str], list[Any]]:
     return marks, [v.encode(errors="surrogateescape") if isinstance(v, str) else v for v in values]
 
 
-class Database(Storage):
-    """OpenCode 1.2 and later: SQLite, with each record's JSON in a `data` column."""
+def file_stamp(path: str) -> Optional[tuple[int, int, int]]:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def remove_database(path: str) -> None:
+    for suffix in ("", "-wal", "-shm"):  # Apple's SQLite leaves the last two
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path + suffix)
+
+
+def quietly(doing: str, done: int, total: int) -> None:
+    """Progress that nobody watches."""
+
+
+def is_sound(path: str, progress: Progress) -> bool:
+    """For a file that nobody else has open."""
+    with contextlib.closing(sqlite3.connect(path)) as connection, watched(
+        connection, progress, "Checking"
+    ):
+        try:
+            return connection.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError:
+            return False
+
+
+@contextlib.contextmanager
+def watched(connection: sqlite3.Connection, progress: Progress, doing: str) -> Iterator[None]:
+    """Progress through one long statement. SQLite reports a Ctrl+C there as an error of its own."""
+    connection.set_progress_handler(lambda: progress(doing, 0, 0), 100_000)
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        if "interrupted" in str(error):
+            raise KeyboardInterrupt from None
+        raise
+
+
+class Database:
+    """One SQLite file. `name` is its path from the data folder."""
 
     def __init__(self, folder: str, name: str) -> None:
-        super().__init__(folder, name)
+        self.name, self.path = name, os.path.realpath(os.path.join(folder, name))
         self.connection: Optional[sqlite3.Connection] = None
-        self.new_project: Optional[Json] = None  # for a session whose project has no row yet
-        self.spare_project = False  # whether a deleted session takes its empty project with it
+        self.unlocked: Any = None  # the files' stamps, while they are read without a lock
+        self.damage: Optional[str] = None
+        self.lost_tables: Optional[list[str]] = None
         self.columns: dict[str, list[str]] = {}
         try:
-            for table in (*REQUIRED_COLUMNS, "project", "session_message"):
-                columns = [row[1] for row in self.query(f"PRAGMA table_info({table})")]
-                if columns:
-                    self.columns[table] = columns
+            for (table,) in self.query("SELECT name FROM sqlite_master WHERE type = 'table'"):
+                columns = self.query(f"PRAGMA table_info({quoted_name(table)})")
+                self.columns[table] = [column[1] for column in columns]
+            self.refuse_if_newer()
         except sqlite3.Error as error:
-            advice = "If it is damaged, keep a copy and try `sqlite3 FILE .recover`."
+            if "locked" in str(error):
+                raise RepairError(f"{self.path}: {explain(error)}") from None
+            advice = f"If it is damaged: {self.salvage()}"
             raise RepairError(f"{self.path} cannot be read: {error}. {advice}") from None
-        for table, needed in REQUIRED_COLUMNS.items():
-            missing = set(needed) - set(self.columns.get(table, ()))
-            if missing:
-                lacking = f"{table}.{min(missing)}" if table in self.columns else f"table {table}"
-                advice = "It was left alone. A newer opencode_repair.py may know it."
-                raise RepairError(f"{self.path} has an unknown schema (no {lacking}). {advice}")
-        self.probe_indexes()
+        self.probe()
+
+    def unknown_schema(self, sign: str) -> RepairError:
+        advice = "It was left alone. A newer opencode_repair.py may know it."
+        return RepairError(f"{self.path} has an unknown schema ({one_line(sign)}). {advice}")
+
+    def refuse_if_newer(self) -> None:
+        for table in self.columns:
+            if re.fullmatch(r"session_v\d+", table) and table != "session_v2":
+                raise self.unknown_schema(f"table {table} is newer than OpenCode {CLIENTS['E']}")
+        if "id" in self.columns.get("migration", ()):
+            for (name,) in self.query("SELECT id FROM migration WHERE id > ?", NEWEST_MIGRATION):
+                raise self.unknown_schema(f"migration {name} is newer than OpenCode {CLIENTS['E']}")
 
     def connect(self, options: str) -> sqlite3.Connection:
         import urllib.parse
@@ -871,14 +994,17 @@ class Database(Storage):
         connection.text_factory = lambda data: data.decode(errors="surrogateescape")
         return connection
 
+    def stamps(self) -> Any:
+        return file_stamp(self.path), file_stamp(f"{self.path}-wal")
+
     def reader(self) -> sqlite3.Connection:
         """Sees the WAL, and neither makes nor changes a file, as a plain `mode=ro` would."""
         if not self.connection:
-            real = os.path.realpath(self.path)
-            if not os.path.exists(f"{real}-wal"):
+            self.unlocked = _, wal = self.stamps()
+            if not wal:
                 self.connection = self.connect("immutable=1")
-            elif os.path.exists(f"{real}-shm"):
-                self.connection = self.connect("mode=ro&readonly_shm=1")
+            elif os.path.exists(f"{self.path}-shm"):
+                self.connection, self.unlocked = self.connect("mode=ro&readonly_shm=1"), None
             else:  # nobody has it open, so it needs no locks, and the WAL's index can be in memory
                 self.connection = self.connect("mode=ro&vfs=unix-none")
                 self.connection.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -886,69 +1012,332 @@ class Database(Storage):
         return self.connection
 
     def close(self) -> None:
+        """It opens again when it is next used."""
         if self.connection:
             self.connection.close()
-            self.connection = None
+        self.connection = self.unlocked = None
+
+    def steadily(self, read: Callable[[sqlite3.Connection], T]) -> T:
+        """No lock keeps a starting client from writing under a reader, so such a read is redone."""
+        for _ in range(20):
+            try:
+                result = read(self.reader())
+                if not self.is_overtaken():
+                    return result
+            except sqlite3.DatabaseError:
+                if not self.is_overtaken():
+                    raise
+            self.close()
+        raise RepairError(f"{self.path} keeps changing while it is read. Try again.")
+
+    def is_overtaken(self) -> bool:
+        return self.unlocked is not None and bool(self.unlocked != self.stamps())
 
     def query(self, sql: str, *values: Any) -> list[Any]:
-        return self.reader().execute(sql, values).fetchall()
+        return self.steadily(lambda connection: connection.execute(sql, values).fetchall())
 
-    def probe_indexes(self) -> None:
-        """Touch the first page of every index. A whole check would read the whole file."""
-        indexes = self.query("SELECT name, tbl_name FROM sqlite_master WHERE type = 'index'")
-        for index, table in indexes:
-            try:
-                column = self.query(f"PRAGMA index_info({quoted_name(index)})")[0][2] or ""
-                source = f"{quoted_name(table)} INDEXED BY {quoted_name(index)}"
-                self.query(f"SELECT 1 FROM {source} ORDER BY {quoted_name(column)} LIMIT 1")
-            except sqlite3.Error as error:
-                self.damage = str(error) if is_damage(error) else self.damage
-
-    def rows(self, table: str, column: Optional[str] = None, value: str = "") -> list[Json]:
-        where, values = (f" WHERE {column} = ?", [value]) if column else ("", [])
+    def rows(self, table: str, where: str = "1", *values: str) -> list[Json]:
         try:
-            found = self.query(f"SELECT * FROM {table}{where}", *values)
+            found = self.query(f"SELECT * FROM {table} WHERE {where}", *values)
         except sqlite3.DatabaseError as error:
             if not is_damage(error):
                 raise
             self.damage = str(error)
-            found = self.query(f"SELECT * FROM {table} NOT INDEXED{where}", *values)
+            self.refuse_if_ruined()
+            found = self.query(f"SELECT * FROM {table} NOT INDEXED WHERE {where}", *values)
         return [dict(zip(self.columns[table], row)) for row in found]
 
+    def insert(self, table: str, row: Json, verb: str = "INSERT") -> None:
+        names = [name for name in self.columns[table] if name in row]
+        marks, values = bound(row[name] for name in names)
+        columns = ", ".join(map(quoted_name, names))
+        self.query(f"{verb} INTO {table} ({columns}) VALUES ({', '.join(marks)})", *values)
+
+    def sizes(self, table: str) -> Iterator[tuple[Any, int]]:
+        """Each row's session, if it has one, and the bytes in its columns."""
+        columns = self.columns[table]
+        owner = next((name for name in ("session_id", "aggregate_id") if name in columns), "NULL")
+        size = " + ".join(f"ifnull(length(CAST({quoted_name(c)} AS BLOB)), 0)" for c in columns)
+        return self.reader().execute(
+            f"SELECT {owner}, {size} FROM {quoted_name(table)} NOT INDEXED"
+        )
+
+    def probe(self) -> None:
+        """Touch the first page of every table and index; check a small file whole."""
+        sources = [f"{quoted_name(table)} NOT INDEXED" for table in self.columns]
+        indexes = self.query("SELECT name, tbl_name FROM sqlite_master WHERE type = 'index'")
+        for index, table in indexes:
+            column = quoted_name(self.query(f"PRAGMA index_info({quoted_name(index)})")[0][2] or "")
+            sources += [f"{quoted_name(table)} INDEXED BY {quoted_name(index)} ORDER BY {column}"]
+        questions = [f"SELECT 'ok' FROM {source} LIMIT 1" for source in sources]
+        if os.path.getsize(self.path) <= CHECKED_WHOLE:
+            questions.append("PRAGMA quick_check(1)")
+        for question in questions:
+            try:
+                if self.query(question) not in ([], [("ok",)]):
+                    self.damage = "database disk image is malformed"
+            except sqlite3.Error as error:
+                if is_damage(error):
+                    self.damage = str(error)
+
+    def salvage(self) -> str:
+        saved = f"{self.path}.salvaged"
+        line = f"{shell_line('sqlite3', self.path, '.recover')} | {shell_line('sqlite3', saved)}"
+        return (
+            f"close OpenCode, keep a copy of the file, and salvage it into a new one with: {line}"
+        )
+
+    def refuse_if_ruined(self) -> None:
+        """Indexes can be made again from the tables. A table cannot."""
+        if self.damage and self.lost_tables is None:
+            self.lost_tables = [table for table in self.columns if not self.is_readable(table)]
+        if self.lost_tables:
+            problem = f"{DAMAGED} in table {one_line(self.lost_tables[0])}, which no repair mends"
+            raise RepairError(f"{problem}. Nothing was changed. To go on, {self.salvage()}")
+
+    def is_readable(self, table: str) -> bool:
+        try:
+            self.steadily(lambda _: sum(size for _, size in self.sizes(table)))
+        except sqlite3.DatabaseError as error:
+            if not is_damage(error):
+                raise
+            return False
+        return True
+
+    def copy_tables(
+        self, target: str, where: Callable[[str], str], progress: Progress = quietly
+    ) -> None:
+        """A new database with this schema, and of each table the rows that `where` selects."""
+        schema = self.query("SELECT type, name, sql FROM sqlite_master WHERE sql IS NOT NULL")
+        write_new(target, b"", os.stat(self.path).st_mode & 0o777)
+        with contextlib.closing(sqlite3.connect(target, isolation_level=None)) as copy:
+            for pragma in ("page_size", "auto_vacuum", "user_version", "application_id"):
+                copy.execute(f"PRAGMA {pragma} = {int(self.query(f'PRAGMA {pragma}')[0][0])}")
+            copy.executescript("PRAGMA journal_mode = OFF; PRAGMA fullfsync = ON; BEGIN")
+            for _, table, sql in sorted(s for s in schema if s[0] == "table"):
+                if not table.startswith("sqlite_"):
+                    copy.execute(sql)
+                    self.copy_rows(copy, table, where(table), progress)
+            if "sqlite_sequence" in self.columns:
+                copy.execute("DELETE FROM sqlite_sequence")
+                self.copy_rows(copy, "sqlite_sequence", "1", progress)
+            with watched(copy, progress, "Indexing"):
+                for _, _, sql in (s for s in schema if s[0] != "table"):
+                    copy.execute(sql)
+            copy.execute("COMMIT")
+            copy.execute("PRAGMA journal_mode = WAL")
+
+    def select(self, table: str, where: str) -> str:
+        return f"SELECT * FROM {quoted_name(table)} NOT INDEXED WHERE {where}"
+
+    def copy_rows(
+        self, copy: sqlite3.Connection, table: str, where: str, progress: Progress
+    ) -> None:
+        name, doing = quoted_name(table), f"Copying {table}"
+        for number, row in enumerate(self.reader().execute(self.select(table, where))):
+            marks, fields = bound(row)
+            copy.execute(f"INSERT INTO {name} VALUES ({', '.join(marks)})", fields)
+            progress(doing, number, 0)
+
+    def check_copy(self, path: str, where: Callable[[str], str], progress: Progress) -> None:
+        """The copy is sound, and has every row that it was meant to have."""
+        if not is_sound(path, progress):
+            raise RepairError("the new database is not sound. Nothing changed. Check the disk.")
+        with contextlib.closing(sqlite3.connect(path)) as copy:
+            copy.text_factory = self.reader().text_factory
+            for table in (name for name in self.columns if not name.startswith("sqlite_")):
+                old = self.reader().execute(self.select(table, where(table)))
+                pairs = itertools.zip_longest(old, copy.execute(self.select(table, "1")))
+                for number, (row, twin) in enumerate(pairs):
+                    if row != twin:
+                        raise RepairError(f"the copy of table {table} differs. Nothing changed.")
+                    progress(f"Comparing {table}", number, 0)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[str]:
+        """Keeps every client out. Gives the path for a file that is to take this one's place."""
+        fresh = f"{self.path}.rebuilding"
+        refuse_if_running(users_of([self.path]))
+        self.close()
+        self.connection = self.connect("mode=rw")
+        try:
+            # Unlike BEGIN IMMEDIATE, this fails beside an idle client; and it keeps one out.
+            self.connection.executescript(
+                "PRAGMA busy_timeout = 1000; PRAGMA locking_mode = EXCLUSIVE;"
+                " BEGIN EXCLUSIVE; COMMIT"
+            )
+            self.query("PRAGMA wal_checkpoint(TRUNCATE)")  # or it would be replayed on the new file
+            remove_database(fresh)  # what a killed run left
+            yield fresh
+        except sqlite3.DatabaseError as error:
+            if is_damage(error):
+                self.damage = str(error)
+                self.refuse_if_ruined()
+            raise
+        finally:
+            self.close()
+            remove_database(fresh)
+
+    def swap(self, fresh: str, keep: Callable[[], object]) -> None:
+        """Inside `alone`. `keep` gives the old file a second name before it loses this one."""
+        status = os.stat(self.path)
+        os.chmod(fresh, status.st_mode & 0o777)
+        if os.geteuid() == 0:
+            os.chown(fresh, status.st_uid, status.st_gid)
+        # A client that is waiting for the lock would go on to write to the old file.
+        refuse_if_running(users_of([self.path]))
+        self.close()  # Apple's SQLite objects to a new link to an open file
+        keep()
+        os.replace(fresh, self.path)
+        with opened(os.path.dirname(self.path)) as folder:
+            os.fsync(folder)
+        self.damage = self.lost_tables = None
+
+    def rebuild(self) -> str:
+        """Copy every table into a new file, which takes this one's place. Gives the old one's."""
+        kept = f"{self.path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"
+        with self.alone() as fresh:
+            self.copy_tables(fresh, lambda table: "1")
+            self.check_copy(fresh, lambda table: "1", quietly)
+            self.swap(fresh, lambda: os.link(self.path, kept))
+        return kept
+
+
+# Tables ###########################################################################################
+
+# A session's column: where the JSON form has it.
+SESSION_COLUMNS = {
+    **{name: (name,) for name in ("slug", "directory", "title", "version")},
+    "parent_id": ("parentID",),
+    "share_url": ("share", "url"),
+    **{f"summary_{name}": ("summary", name) for name in ("additions", "deletions", "files")},
+    **{f"time_{name}": ("time", name) for name in ("created", "updated", "archived")},
+}
+SESSION_JSON_COLUMNS = ("revert", "permission", "metadata")
+SESSION_NEEDS = "directory title version time_created time_updated"
+
+# Each use of `data` loads it again, so one use has to tell all: 0 is short, 1 is usual, and at
+# anything more a query fails, by json(''), before it makes copies of a huge row.
+SIZE_CLASS_SQL = f"(length(CAST(data AS BLOB)) + {SCAN_LIMIT - 400}) / {SCAN_LIMIT}"
+NOT_HUGE_SQL = f"CASE WHEN {SIZE_CLASS_SQL} < 2 THEN 1 ELSE json('') END"
+# Each gives one row for a session: far cheaper than a Python row for each record.
+MESSAGE_OUTLINE_SQL = f"""
+    SELECT group_concat(id), max(time_created), group_concat(json_extract(
+        data, '$.role', '$.time.created', '$.error', '$.providerID', '$.modelID'))
+    FROM message WHERE session_id = ? AND {NOT_HUGE_SQL}"""
+# Tools' output is most of the bytes. A call that ends with its times is not cut short and has no
+# attachments, so its output is not parsed. printf stops at a NUL, and a blob's end is found without
+# counting characters.
+PART_OUTLINE_SQL = """
+    SELECT group_concat(message_id), group_concat(id), group_concat(json_extract(
+        CASE WHEN data GLOB '{"type":"tool",*,"state":{"status":"completed","input":{*,"output":"*'
+            AND CAST(substr(CAST(printf('%s', data) AS BLOB), -52) AS TEXT)
+                GLOB '"time":{"start":*,"end":*[0-9]}}}'
+            AND instr(substr(data, 1, instr(data, ',"output":"')), '\\ud') = 0
+        THEN substr(data, 1, instr(data, ',"state":{') - 1) || ',"state":true}'
+        ELSE data END, '$.type', '$.callID', '$.tool', '$.text', '$.state', '$.metadata'))
+    FROM part WHERE session_id = ? AND CASE SIZE_CLASS WHEN 1 THEN 1
+        WHEN 0 THEN ifnull(json_extract(data, '$.type'), '') NOT GLOB 'step-*'
+        ELSE json('') END""".replace("SIZE_CLASS", SIZE_CLASS_SQL)
+HALF_PAIR_SQL = r"SELECT 1 FROM part WHERE session_id = ? AND data LIKE '%\ud%' LIMIT 1"
+
+
+class Table(NamedTuple):
+    """Where one kind of record is."""
+
+    name: str
+    parent: str  # the columns that make a row's key
+    id: str
+    needs: str  # the other columns that it must have
+    where: str = "session_id = ?"  # a session's rows
+
+
+def parse_column(text: Any) -> Optional[Json]:
+    if isinstance(text, str) and not text.isascii():  # bad bytes become U+FFFD, as in OpenCode
+        text = text.encode(errors="surrogateescape")
+    return parse_object(text)
+
+
+class Tables(Storage):
+    """OpenCode 1.2 to 1.19: a row for each record, with its JSON in a `data` column."""
+
+    tables: ClassVar[dict[str, Table]] = {
+        "session": Table("session", "project_id", "id", SESSION_NEEDS, "id = ?"),
+        "message": Table("message", "session_id", "id", "time_created data"),
+        "part": Table("part", "message_id", "id", "session_id data"),
+    }
+
+    def __init__(self, database: Database, name: str) -> None:
+        super().__init__(name, database.path)
+        self.database = database
+        self.new_project: Optional[Json] = None  # for a session whose project has no row yet
+        self.spare_project = False  # whether a deleted session takes its empty project with it
+        for table in self.tables.values():
+            if table.name not in database.columns:
+                raise database.unknown_schema(f"no table {table.name}")
+            for column in (table.parent, table.id, *table.needs.split()):
+                if column not in database.columns[table.name]:
+                    raise database.unknown_schema(f"no {table.name}.{column}")
+
+    def columns(self, kind: str) -> list[str]:
+        return self.database.columns[self.tables[kind].name]
+
+    def key(self, kind: str, row: Json) -> Key:
+        table = self.tables[kind]
+        return Key(kind, str(row.get(table.parent)), str(row.get(table.id)))
+
+    def project(self, project_id: str) -> list[Json]:
+        return self.database.rows("project", "id = ?", project_id)
+
+    def has_sessions_in(self, project_id: str) -> bool:
+        tables = {"session", "session_v2"} & set(self.database.columns)
+        return any(self.database.rows(table, "project_id = ?", project_id) for table in tables)
+
+    def damage(self) -> Optional[str]:
+        self.database.refuse_if_ruined()
+        return self.database.damage
+
     def sessions(self, only: Optional[str] = None) -> list[Session]:
-        rows = self.rows("session") if only is None else self.rows("session", "id", only)
+        where = ["1"] if only is None else ["id = ?", only]
+        rows = self.database.rows(self.tables["session"].name, *where)
         named = (row for row in rows if RECORD_ID.match(str(row["id"])))
         return [self.row(row["id"], self.decode_session(row)) for row in named]
 
-    def outline_messages(self, session_id: str) -> list[MessageOutline]:
-        ids, latest, fields = self.query(MESSAGE_OUTLINE_SQL, session_id)[0]
+    def outline(self, session_id: str) -> Outline:
+        query = self.database.query
+        ids, latest, fields = query(MESSAGE_OUTLINE_SQL, session_id)[0]
         if latest > now_ms():
             raise ValueError("a message is dated in the future")
-        return paired(ids.split(","), json.loads(f"[{fields}]"))
-
-    def outline_parts(self, session_id: str, messages: Iterable[str]) -> list[PartOutline]:
-        owners, ids, fields = self.query(PART_OUTLINE_SQL, session_id)[0]
+        messages = paired(ids.split(","), json.loads(f"[{fields}]"))
+        owners, ids, fields = query(PART_OUTLINE_SQL, session_id)[0]
         # 1.19 mends half an emoji in a tool's output by itself, which spares a search there.
-        in_output = self.client({}) != "D" and self.query(HALF_PAIR_SQL, session_id)
+        in_output = self.client({}) != "D" and query(HALF_PAIR_SQL, session_id)
         if in_output or fields.rfind(r"\ud") >= 0:
             raise ValueError("it may hold half an emoji")
-        return paired(owners.split(","), ids.split(","), json.loads(f"[{fields}]"))
+        return messages, paired(owners.split(","), ids.split(","), json.loads(f"[{fields}]"))
+
+    def largest_record(self, session_id: str) -> int:
+        sizes = [0]
+        for kind in ("message", "part"):
+            name = self.tables[kind].name
+            sql = f"SELECT length(CAST(data AS BLOB)) FROM {name} WHERE session_id = ?"
+            with contextlib.suppress(sqlite3.DatabaseError):  # `read` deals with damage
+                sizes += [size or 0 for (size,) in self.database.query(sql, session_id)]
+        return max(sizes)
 
     def read(self, session_id: str) -> Snapshot:
-        snapshot: Snapshot = {}
-        for row in self.rows("session", "id", session_id):
-            snapshot[Key("session", str(row["project_id"]), session_id)] = row
-        for row in self.rows("message", "session_id", session_id):
-            snapshot[Key("message", session_id, str(row["id"]))] = row
-        for row in self.rows("part", "session_id", session_id):
-            snapshot[Key("part", str(row["message_id"]), str(row["id"]))] = row
-        return snapshot
+        return {
+            self.key(kind, row): row
+            for kind, table in self.tables.items()
+            for row in self.database.rows(table.name, table.where, session_id)
+        }
 
     def is_unexaminable(self, session_id: str) -> bool:
-        if self.damage or "session_id" not in self.columns.get("session_message", ()):
+        columns = self.database.columns.get("session_message", ())
+        if self.generation > 1 or self.database.damage or "session_id" not in columns:
             return False
         sql = "SELECT 1 FROM session_message WHERE session_id = ? LIMIT 1"
-        return bool(self.query(sql, session_id))
+        return bool(self.database.query(sql, session_id))
 
     def decode_session(self, row: Json) -> Json:
         data: Json = {}
@@ -966,10 +1355,7 @@ class Database(Storage):
             return None
         if key.kind == "session":
             return self.decode_session(raw)
-        text = raw["data"]
-        if isinstance(text, str) and not text.isascii():  # bad bytes become U+FFFD, as in OpenCode
-            text = text.encode(errors="surrogateescape")
-        data = readable(key, parse_object(text))
+        data = readable(key, parse_column(raw["data"]))
         if data and key.kind == "message":  # the order goes by the column, and "latest" by the JSON
             times = member(data, "time", dict)
             if member(raw, "time_created", int) > member(times, "created", int):
@@ -989,7 +1375,7 @@ class Database(Storage):
                 row["message_id"] = key.parent
             else:
                 row["time_created"] = created
-        return {column: row[column] for column in self.columns[key.kind] if column in row}
+        return {column: row[column] for column in self.columns(key.kind) if column in row}
 
     def encode_session(self, key: Key, value: Json, row: Json) -> Json:
         before = self.decode_session(row)
@@ -1005,139 +1391,548 @@ class Database(Storage):
             if value.get(column) != before.get(column):
                 row[column] = encode_json(value[column]).decode() if column in value else None
         if row["directory"] != before.get("directory"):  # `path` is that, from the project's root
-            project = [*self.rows("project", "id", key.parent), self.new_project][0]
+            project = [*self.project(key.parent), self.new_project][0]
             root = member(project, "worktree", str) or "/"
             inside = is_within(row["directory"], root)
             row["path"] = row["directory"][len(root) :].lstrip("/") if inside else ""
         return row
 
     def client(self, session: Json) -> str:
-        return "D" if "metadata" in self.columns["session"] else "C"
+        return "D" if "metadata" in self.columns("session") else "C"
 
     def with_backup_id(self, session: Json, backup_id: str) -> Json:
-        if self.client(session) != "D" or not isinstance(session.get("metadata") or {}, dict):
+        if self.client(session) == "C" or not isinstance(session.get("metadata") or {}, dict):
             return session
         metadata = {**member(session, "metadata", dict), BACKUP_FIELD: backup_id}
         return {**session, "metadata": metadata}
 
-    def put(self, table: str, row: Json, exists: bool) -> None:
+    def change(self, key: Key, row: Optional[Raw], exists: bool) -> None:
         """Never REPLACE: that deletes the row first, and with it all that cascades."""
-        names = [name for name in self.columns[table] if name in row]
-        marks, values = bound(row[name] for name in names)
-        if exists:
+        table, query = self.tables[key.kind], self.database.query
+        where = f"WHERE {table.parent} = ? AND {table.id} = ?"
+        if not isinstance(row, dict):
+            query(f"DELETE FROM {table.name} {where}", key.parent, key.id)
+        elif exists:
+            names = [name for name in self.columns(key.kind) if name in row]
+            marks, values = bound(row[name] for name in names)
             pairs = ", ".join(f"{quoted_name(name)} = {mark}" for name, mark in zip(names, marks))
-            self.query(f"UPDATE {table} SET {pairs} WHERE id = ?", *values, row["id"])
+            query(f"UPDATE {table.name} SET {pairs} {where}", *values, key.parent, key.id)
         else:
-            columns = ", ".join(map(quoted_name, names))
-            self.query(f"INSERT INTO {table} ({columns}) VALUES ({', '.join(marks)})", *values)
+            self.database.insert(table.name, row)
 
     def write(self, session_id: str, old: Snapshot, new: Snapshot, check: Check) -> None:
-        self.close()
-        self.connection = self.connect("mode=rw")
+        database = self.database
+        database.close()
+        database.connection = database.connect("mode=rw")
         try:
-            self.query("BEGIN IMMEDIATE")
+            database.query("BEGIN IMMEDIATE")
             if self.read(session_id) != old:
                 raise changed_meanwhile()
             changes = changes_between(old, new)
-            for key in (key for key, raw in changes.items() if raw is None):
-                self.query(f"DELETE FROM {key.kind} WHERE id = ?", key.id)
+            for key in sorted(changes, key=lambda key: key in new):  # deletions first
+                self.change(key, changes[key], key in old)
             for key, raw in changes.items():
-                if key.kind == "session" and "project" in self.columns:
+                if key.kind == "session" and "project" in database.columns:
                     self.tend_project(key.parent, raw)
-                if isinstance(raw, dict):
-                    self.put(key.kind, raw, key in old)
             check(self.read(session_id))
-            self.query("COMMIT")
+            database.query("COMMIT")
         finally:
-            self.close()  # which rolls back what was not committed
+            database.close()  # which rolls back what was not committed
 
     def tend_project(self, project_id: str, session: Optional[Raw]) -> None:
         """A session needs its project's row."""
         if session is None:
-            if self.spare_project and not self.rows("session", "project_id", project_id):
-                self.query("DELETE FROM project WHERE id = ?", project_id)
-        elif not self.rows("project", "id", project_id):
+            if self.spare_project and not self.has_sessions_in(project_id):
+                self.database.query("DELETE FROM project WHERE id = ?", project_id)
+        elif not self.project(project_id):
             root = "/" if project_id == "global" else member(session, "directory", str)
             row = {"id": project_id, "worktree": member(self.new_project, "worktree", str) or root}
             times = dict.fromkeys(("time_created", "time_updated"), now_ms())
             vcs = None if project_id == "global" else "git"
-            self.put("project", {**row, **times, "vcs": vcs, "sandboxes": "[]"}, exists=False)
-
-    def copy_tables(self, target: str, wanted: Callable[[str], tuple[str, Sequence[str]]]) -> None:
-        """A new database with this schema, and of each table the rows that `wanted` selects."""
-        schema = self.query("SELECT type, name, sql FROM sqlite_master WHERE sql IS NOT NULL")
-        write_new(target, b"", os.stat(self.path).st_mode & 0o777)
-        with contextlib.closing(sqlite3.connect(target, isolation_level=None)) as copy:
-            copy.executescript("PRAGMA journal_mode = OFF; PRAGMA fullfsync = ON; BEGIN")
-            for _, table, sql in sorted(s for s in schema if s[0] == "table"):
-                if not table.startswith("sqlite_"):
-                    copy.execute(sql)
-                    self.copy_rows(copy, table, *wanted(table))
-            if any(name == "sqlite_sequence" for _, name, _ in schema):
-                copy.execute("DELETE FROM sqlite_sequence")
-                self.copy_rows(copy, "sqlite_sequence", "", ())
-            for _, _, sql in (s for s in schema if s[0] != "table"):
-                copy.execute(sql)
-            for pragma in ("user_version", "application_id"):
-                copy.execute(f"PRAGMA {pragma} = {int(self.query(f'PRAGMA {pragma}')[0][0])}")
-            copy.execute("COMMIT")
-            copy.execute("PRAGMA journal_mode = WAL")
-
-    def copy_rows(
-        self, copy: sqlite3.Connection, table: str, where: str, values: Sequence[str]
-    ) -> None:
-        name = quoted_name(table)
-        for row in self.reader().execute(f"SELECT * FROM {name} {where}", values):
-            marks, fields = bound(row)
-            copy.execute(f"INSERT INTO {name} VALUES ({', '.join(marks)})", fields)
+            self.database.insert("project", {**row, **times, "vcs": vcs, "sandboxes": "[]"})
 
     def copy_session(self, session_id: str, folder: str) -> None:
-        def wanted(table: str) -> tuple[str, Sequence[str]]:
-            if table in REQUIRED_COLUMNS:
-                return f"WHERE {'id' if table == 'session' else 'session_id'} = ?", [session_id]
-            return "" if table == "project" or "migration" in table else "WHERE 0", ()
+        own = {table.name: table.where for table in self.tables.values()}
+        own.update(event_sequence="aggregate_id = ?", project="1")
+        if self.generation > 1:
+            own["kv"] = "key LIKE 'migration.%'"
+        literal = "'" + session_id.replace("'", "''") + "'"
 
-        self.copy_tables(f"{folder}/opencode.db", wanted)
+        def where(table: str) -> str:
+            return "1" if "migration" in table else own.get(table, "0").replace("?", literal)
 
-    def rebuild(self) -> str:
-        """Copy every table into a new file, which takes this one's place. Gives the old one's."""
-        path = os.path.realpath(self.path)
-        fresh, kept = f"{path}.rebuilding", f"{path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}"
-        self.close()
-        self.connection = self.connect("mode=rw")
+        self.database.steadily(lambda _: self.database.copy_tables(f"{folder}/opencode.db", where))
+
+
+# Translation ######################################################################################
+
+# OpenCode 2 keeps a whole message in one row. The rules know one shape, that of OpenCode 1, so a
+# row is read as a message with parts. Each keeps its stored form under "stored", and an edit is
+# laid over that, so that no field is lost.
+
+SPOKEN_ROWS = ("user", "assistant", "synthetic", "skill", "shell", "compaction")
+SILENT_ROWS = ("system", "idle", "agent-switched", "model-switched", "location-switched")
+FINISHES = ("stop", "length", "tool-calls", "content-filter", "error", "unknown")
+ERROR_NAMES = {
+    "aborted": "MessageAbortedError",
+    "provider.auth": "ProviderAuthError",
+    "provider.quota": "ProviderAuthError",
+    "provider.content-filter": "ContentFilterError",
+    "provider.error": CARRIED_OVER,
+}
+SUMMARY = "+"  # after a compaction's id: the id of the reply that its summary is read as
+NO_RESULT = "[The call gave no result.]"
+
+
+def is_content(entry: Any) -> bool:
+    names = ("text",) if member(entry, "type", str) == "text" else ("type", "uri", "mime")
+    return isinstance(entry, dict) and all(isinstance(entry.get(name), str) for name in names)
+
+
+def conforming_state(state: Json) -> Json:
+    status = state.get("status")
+    if status == "streaming":
+        return filled(state, input="")
+    if status == "running":
+        return filled(state, input={}, metadata={})
+    content = list(filter(is_content, member(state, "content", list)))
+    if status == "completed" or (content and status != "error"):
+        content = content or [{"type": "text", "text": member(state, "output", str) or NO_RESULT}]
+        return filled({**state, "status": "completed", "content": content}, input={})
+    words = member(state, "error", str) or NO_RESULT
+    error = filled(member(state, "error", dict), type="tool.execution", message=words)
+    state = {**omitting(state, "content"), "status": "error", "error": error}
+    return filled({**state, "content": content} if content else state, input={})
+
+
+def conforming_item(item: Json, moment: int) -> Json:
+    """A piece of a reply, with all that the client needs. Without, it loads none of the session."""
+    if not isinstance(item.get("native", {}), dict):
+        item = omitting(item, "native")
+    if item["type"] == "tool" or "time" in item:
+        item = {**item, "time": filled(member(item, "time", dict), created=moment)}
+    if item["type"] != "tool":
+        return filled(item, text="")
+    return {**filled(item, id="", name=""), "state": conforming_state(member(item, "state", dict))}
+
+
+def conforming_row(kind: str, data: Json, moment: int) -> Json:
+    data = {**data, "time": filled(member(data, "time", dict), created=moment)}
+    if kind == "assistant":
+        model = filled(member(data, "model", dict), id="unknown", providerID="unknown")
+        data = filled({**data, "model": model}, agent="build", content=[])
+        if data.get("finish", "stop") not in FINISHES:
+            data["finish"] = "unknown"
+    elif kind in ("user", "synthetic", "skill", "system"):
+        data = filled(data, text="")
+    if "error" in data and not data["error"]:
+        del data["error"]
+    elif "error" in data:
+        data["error"] = filled(member(data, "error", dict), type="unknown", message="")
+    return data
+
+
+def error_record(error: Json) -> Optional[Json]:
+    if not error:
+        return None
+    kind, status = member(error, "type", str), error.get("status")
+    if not status and kind in ("provider.invalid-request", "provider.unsupported-operation"):
+        status = 400
+    body = member(error.get("response"), "body", str)
+    data = {"message": error.get("message"), "statusCode": status, "responseBody": body}
+    return {"name": ERROR_NAMES.get(kind, "APIError"), "data": data}
+
+
+def stored_error(error: Json) -> Json:
+    """As an upgrade carries one over."""
+    kind = "aborted" if error.get("name") == "MessageAbortedError" else "provider.error"
+    return {"type": kind, "message": member(error.get("data"), "message", str)}
+
+
+def native_fields(item: Json) -> Json:
+    """What the provider attached. Early releases kept it under other names."""
+    older = item.get("providerState" if item["type"] == "tool" else "state")
+    native = item.get("native", older)
+    return native if isinstance(native, dict) else {}
+
+
+def file_record(file: Any, blobs: dict[str, bytes]) -> Optional[Json]:
+    mime, url = member(file, "mime", str), member(file, "uri", str)
+    if not mime or not (url or isinstance(file.get("data"), str)):
+        return None
+    if url in blobs:
+        url = f"data:{mime};base64,{base64.b64encode(blobs[url]).decode()}"
+    url = url or f"data:{mime};base64,{file['data']}"
+    return {"type": "file", "mime": mime, "url": url, "filename": file.get("name"), "stored": file}
+
+
+def prompt_file_record(file: Any, blobs: dict[str, bytes]) -> Optional[Json]:
+    """The client sends a text file as text."""
+    record = file_record(file, blobs)
+    if record and record["mime"] == "text/plain" and record["url"].startswith("data:"):
         try:
-            # Unlike BEGIN IMMEDIATE, this fails beside an idle client; and it keeps one out.
-            self.connection.executescript(
-                "PRAGMA busy_timeout = 1000; PRAGMA locking_mode = EXCLUSIVE;"
-                " BEGIN EXCLUSIVE; COMMIT"
+            text = base64.b64decode(record["url"].partition(",")[2]).decode(errors="replace")
+        except ValueError:
+            return None
+        record = {"type": "text", "text": text, "stored": file}
+    if record and not member(file, "source", dict):
+        record[MISSHAPEN] = True
+    return record
+
+
+def text_of(content: list[Json]) -> str:
+    return "\n".join(entry["text"] for entry in content if entry["type"] == "text")
+
+
+def item_record(item: Any, moment: int, blobs: dict[str, bytes]) -> Optional[Json]:
+    if member(item, "type", str) not in CONTENT:
+        return None
+    whole, native = conforming_item(item, moment), native_fields(item)
+    record = {"type": item["type"], "metadata": {"native": native}, "stored": whole}
+    if whole != item:
+        record[MISSHAPEN] = True
+    if item["type"] != "tool":
+        return {**record, "text": whole["text"]}
+    if item.get("executed"):
+        record["metadata"]["providerExecuted"] = True
+    stored = whole["state"]
+    state = {"status": stored["status"], "input": stored["input"], "time": whole["time"]}
+    if stored["status"] == "completed":
+        files = [file_record(each, blobs) for each in stored["content"] if each["type"] != "text"]
+        state.update(output=text_of(stored["content"]), attachments=list(filter(None, files)))
+    elif stored["status"] == "error":
+        state["error"] = stored["error"]["message"]
+    elif stored["status"] == "streaming":
+        state.update(status="pending", input={})
+    return {**record, "callID": whole["id"], "tool": whole["name"], "state": state}
+
+
+def text_file(text: str, old: Json) -> Json:
+    data = base64.b64encode(text.encode(errors="replace")).decode()
+    file = {**omitting(old, "uri"), "mime": "text/plain", "data": data}
+    return filled(file, source={"type": "inline"}, name="note.txt")
+
+
+def stored_file(record: Json, in_prompt: bool) -> Json:
+    file, url = {**member(record, "stored", dict), "mime": record["mime"]}, record["url"]
+    if record.get("filename"):
+        file["name"] = record["filename"]
+    if not member(file, "uri", str).startswith("media:"):  # that names a blob, which stays
+        file.update({"data": url.partition(",")[2]} if in_prompt else {"type": "file", "uri": url})
+    return filled(file, source={"type": "inline"}) if in_prompt else file
+
+
+def stored_state(state: Json, old: Json) -> Json:
+    status = state.get("status")
+    if old and status in ("pending", "running"):
+        return {**old, "input": state["input"]} if status == "running" else old
+    new = {**old, "status": status, "input": state.get("input")}
+    if status != "completed":
+        error = {**member(old, "error", dict), "message": state.get("error")}
+        return {**new, "status": "error", "error": error}
+    content, output = member(old, "content", list), member(state, "output", str)
+    texts = [entry for entry in content if entry["type"] == "text"]
+    if text_of(texts) != output or not content:
+        texts = [{"type": "text", "text": output}]
+    files = [stored_file(file, False) for file in member(state, "attachments", list)]
+    return {**omitting(new, "error"), "content": texts + files}
+
+
+def stored_item(part: Part, moment: int) -> Json:
+    old = member(part.data, "stored", dict)
+    item = {**omitting(old, "native", "providerState", "state"), "type": part.type}
+    # OpenCode 1's metadata goes one level down, where an upgrade puts it and nothing sends it.
+    native = part.metadata.get("native") if old else omitting(part.metadata, REPAIR_NOTE)
+    if native:
+        item["native"] = native
+    if part.type == "tool":
+        state = stored_state(part.state, member(old, "state", dict))
+        item.update(id=part.data.get("callID"), name=part.data.get("tool"), state=state)
+    else:
+        item["text"] = part.text
+    return conforming_item(item, moment)
+
+
+def part_records(kind: str, data: Json, blobs: dict[str, bytes]) -> list[Optional[Json]]:
+    if kind == "assistant":
+        return [item_record(item, data["time"]["created"], blobs) for item in data["content"]]
+    if kind == "compaction":
+        return [{"type": "compaction"}]
+    text = member(data.get("output"), "output", str) if kind == "shell" else data["text"]
+    files = [prompt_file_record(file, blobs) for file in member(data, "files", list)]
+    return [{"type": "text", "text": text}, *files]
+
+
+def message_record(kind: str, data: Json, model: Json, moment: int) -> Json:
+    ids = {"providerID": model.get("providerID"), "modelID": model.get("id")}
+    record = {"time": {**data["time"], "created": moment}, "metadata": data.get("metadata")}
+    if kind not in ("assistant", "idle"):
+        return {**record, "role": "user", "model": ids, "stored": data}
+    outcome = {"finish": data.get("finish"), "error": error_record(member(data, "error", dict))}
+    return {**record, "role": "assistant", **ids, **outcome, "stored": data}
+
+
+def message_records(
+    session_id: str, rows: list[tuple[Json, Optional[Json]]], items: Json, blobs: dict[str, bytes]
+) -> Records:
+    """`rows` come in the client's order, each with its data. `items` override their content."""
+    records: Records = {}
+    model: Json = {}
+    moment, failed = 0, False
+
+    def add(name: str, message: Optional[Json], parts: list[Optional[Json]]) -> None:
+        records[Key("message", session_id, name)] = message
+        records.update({Key("part", name, f"{name}.{n:04}"): p for n, p in enumerate(parts)})
+
+    for row, found in rows:
+        name, kind = str(row["id"]), row["type"]
+        if kind not in SPOKEN_ROWS + SILENT_ROWS:
+            problem = f"It has a message of type {one_line(str(kind))}, so it was not examined"
+            raise RepairError(f"{problem}. A newer opencode_repair.py may know that type.")
+        # The records are ordered by time, so times are made to follow the rows' order.
+        moment = max(member(row, "time_created", int), moment + 1)
+        data = conforming_row(kind, found or {}, moment)
+        if found is None or (kind in SILENT_ROWS and data != found):
+            add(name, None, [item_record(item, moment, blobs) for item in items.get(name, ())])
+            continue
+        model = member(data, "model", dict) if kind in ("assistant", "model-switched") else model
+        message = message_record(kind, data, model, moment)
+        if data != found:
+            message[MISSHAPEN] = True
+        if kind in SPOKEN_ROWS:
+            content = {"content": items[name]} if name in items else {}
+            add(name, message, part_records(kind, {**data, **content}, blobs))
+            failed = "error" in data
+        elif "error" in data and not failed:  # a turn can fail before it has a reply
+            add(name, message, [])
+        if kind == "compaction":
+            moment += 1
+            finish = "stop" if data.get("status") == "completed" else None
+            summary = message_record("assistant", {**data, "finish": finish}, model, moment)
+            summary["time"]["completed"] = moment
+            text = {"type": "text", "text": member(data, "summary", str)}
+            add(
+                name + SUMMARY,
+                {**summary, "summary": True, "parentID": name},
+                [text] if finish else [],
             )
-            self.query("PRAGMA wal_checkpoint(TRUNCATE)")  # or it would be replayed on the new file
-            self.copy_tables(fresh, lambda table: ("NOT INDEXED", ()))
-            with contextlib.closing(sqlite3.connect(fresh)) as copy:
-                verdict = copy.execute("PRAGMA quick_check").fetchone()[0]
-            if verdict != "ok":
-                problem = f"the rebuilt database is not sound ({verdict})"
-                raise RepairError(f"{problem}. Nothing changed.")
-            self.close()  # Apple's SQLite objects to a new link to an open file
-            if not os.path.exists(kept):
-                os.link(path, kept)
-            os.replace(fresh, path)
-        except sqlite3.DatabaseError as error:
-            if not is_damage(error):
-                raise
-            problem = "a table of the database is damaged, not only an index"
-            advice = f"Keep a copy, and try: {shell_line('sqlite3', path, '.recover')}"
-            raise RepairError(f"{problem}. Nothing changed. {advice}") from None
-        finally:
-            self.close()
-            for suffix in ("", "-wal", "-shm"):  # Apple's SQLite leaves the last two
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(fresh + suffix)
-        self.damage = None
-        return kept
+    return records
+
+
+def stored_message(kind: str, message: Message) -> Json:
+    """A row's data. For a compaction, the message is its summary."""
+    source = message.data
+    data = dict(member(source, "stored", dict))
+    texts = [part for part in message.parts if part.type == "text"]
+    if kind == "assistant":
+        parts = (part for part in message.parts if part.type in CONTENT)
+        data["content"] = [stored_item(part, message.created) for part in parts]
+        if "stored" not in source:
+            data["model"] = {"providerID": source.get("providerID"), "id": source.get("modelID")}
+            data.update({name: source[name] for name in ("agent", "finish") if source.get(name)})
+            data["time"] = dict.fromkeys(("created", "completed"), message.created)
+            data["error"] = message.error and stored_error(message.error)
+    elif kind == "compaction":
+        data = omitting(data, "finish")
+        data.update({"summary": "\n\n".join(part.text for part in texts)} if texts else {})
+    elif kind == "shell":
+        if "output" in data:
+            data["output"] = {**member(data, "output", dict), "output": texts[0].text}
+    else:
+        data["text"], files = texts[0].text if texts else "", []
+        for part in message.parts:
+            if part in texts[1:]:
+                files.append(text_file(part.text, member(part.data, "stored", dict)))
+            elif part.type == "file" and re.match("data:|media:", member(part.data, "url", str)):
+                files.append(stored_file(part.data, True))
+        if files or "files" in data:
+            data["files"] = files
+    for part in message.parts:
+        if REPAIR_NOTE in part.metadata:
+            note = {REPAIR_NOTE: part.metadata[REPAIR_NOTE]}
+            data["metadata"] = {**member(data, "metadata", dict), **note}
+    return conforming_row(kind, data, message.created)
+
+
+def imported_rows(history: History) -> Iterator[tuple[str, str, Json]]:
+    """The id, type and data of each row for a session of OpenCode 1."""
+    compactions = {p.key.parent: p for p in history.parts() if p.type == "compaction"}
+    for message in history.messages:
+        name = message.key.id
+        if message.role == "user":
+            if any(part.type in ("text", "file") for part in message.parts):
+                yield name, "user", stored_message("user", message)
+            continue
+        for number, step in enumerate(message.steps() or [[]]):
+            data = stored_message("assistant", message._replace(parts=step))
+            yield f"{name}{number or ''}", "assistant", data
+        compaction = compactions.get(member(message.data, "parentID", str))
+        if compaction and message.is_finished_summary:
+            data = {"status": "completed", "reason": "auto", "summary": ""}
+            data.update(stored_message("compaction", message))
+            tail = member(compaction.data, "tail_start_id", str)
+            yield f"{name}c", "compaction", {**data, "metadata": {"keepID": tail} if tail else {}}
+
+
+# New tables #######################################################################################
+
+# A part in a table of its own leaves no rows here.
+ROWS_SQL = f"""
+    SELECT group_concat(id), group_concat(type), CAST(group_concat(data) AS BLOB)
+    FROM session_message WHERE session_id = ?1 AND {NOT_HUGE_SQL}
+        AND NOT EXISTS (SELECT 1 FROM session_part WHERE session_id = ?1)"""
+OWN_BLOBS_SQL = "hash IN (SELECT hash FROM blob_ref WHERE session_id = ?)"
+
+
+def is_usual_row(kind: str, data: Json) -> bool:
+    """A quick way to know that `conforming_row` would change nothing."""
+    if type(data["time"]["created"]) is not int or "error" in data:
+        return kind == "assistant" and data == conforming_row(kind, data, 0)
+    if kind == "assistant":
+        model = data["model"]
+        named = type(data["agent"]) is type(model["id"]) is type(model["providerID"]) is str
+        return named and type(data["content"]) is list and data.get("finish", "stop") in FINISHES
+    if kind in ("user", "system"):
+        return type(data["text"]) is str and not data.get("files")
+    return kind in SILENT_ROWS
+
+
+def item_fields(item: Json) -> Sequence[Any]:
+    """For an outline. It raises unless `conforming_item` would change nothing."""
+    kind, native = item["type"], item.get("native", {})
+    timed = kind == "tool" or "time" in item
+    if type(native) is not dict or (timed and type(item["time"]["created"]) is not int):
+        raise ValueError("the client cannot load it")
+    if kind != "tool":
+        if type(item["text"]) is not str or "state" in item or kind not in CONTENT:
+            raise ValueError("it is not as OpenCode writes it")
+        return kind, None, None, item["text"], None, {"native": native} if native else None
+    state = item["state"]
+    if state["status"] == "completed" and type(state["input"]) is dict:
+        (entry,) = state["content"]
+        usual = entry["type"] == "text" and type(entry["text"]) is str
+    else:
+        usual = state["status"] == "error" and state == conforming_state(state)
+    if not usual:
+        raise ValueError("it needs a closer look")
+    return kind, item["id"], item["name"], None, True, None
+
+
+class NewTables(Tables):
+    """OpenCode 2: a row for each message. A reply's `session_part` rows override its content."""
+
+    generation = 2
+    tables: ClassVar[dict[str, Table]] = {
+        "session": Table("session_v2", "project_id", "id", f"{SESSION_NEEDS} metadata", "id = ?"),
+        "message": Table("session_message", "session_id", "id", "type seq time_created data"),
+        "part": Table("session_part", "message_id", "ordinal", "session_id type call_id data"),
+        "blob": Table("blob", "hash", "hash", "data", OWN_BLOBS_SQL),
+        "blob_ref": Table("blob_ref", "message_id", "hash", "session_id"),
+    }
+
+    def client(self, session: Json) -> str:
+        return "E"
+
+    def has_upgraded(self) -> bool:
+        """Whether the client has carried over all that it ever will from OpenCode 1's tables."""
+        if "kv" not in self.database.columns:
+            return False
+        marks = self.database.rows("kv", "key = 'migration.v1-v2'")
+        return any(member(parse_object(m.get("value")), "phase", str) == "completed" for m in marks)
+
+    def outline(self, session_id: str) -> Outline:
+        names, kinds, text = self.database.query(ROWS_SQL, session_id)[0]
+        if not text or ESCAPED_HALF.search(text):
+            raise ValueError("it may hold half an emoji")
+        messages: list[MessageOutline] = []
+        parts: list[PartOutline] = []
+        rows = paired(names.split(","), kinds.split(","), json.loads(f"[{text.decode()}]"))
+        for name, kind, data in rows:
+            if not is_usual_row(kind, data):
+                raise ValueError("it needs a closer look")
+            if kind == "assistant":
+                model, error = data["model"], error_record(data.get("error"))
+                messages.append((name, (kind, 0, error, model["providerID"], model["id"])))
+                parts += [(name, n, item_fields(item)) for n, item in enumerate(data["content"])]
+            elif kind == "user":
+                messages.append((name, (kind, 0, None, None, None)))
+        return messages, parts
+
+    def of_kind(self, kind: str, snapshot: Snapshot, order: str) -> list[Json]:
+        rows = (row for key, row in snapshot.items() if key.kind == kind and isinstance(row, dict))
+        return sorted(rows, key=lambda row: member(row, order, int))
+
+    def records(self, snapshot: Snapshot) -> Records:
+        records = {k: self.decode(k, row) for k, row in snapshot.items() if k.kind == "session"}
+        items: Json = {}
+        for row in self.of_kind("part", snapshot, "ordinal"):
+            items.setdefault(row["message_id"], []).append(parse_column(row["data"]))
+        blobs = self.of_kind("blob", snapshot, "bytes")
+        media = {f"media:{row['hash']}": member(row, "data", bytes) for row in blobs}
+        rows = [
+            (row, parse_column(row["data"])) for row in self.of_kind("message", snapshot, "seq")
+        ]
+        for key in list(records):
+            records.update(message_records(key.id, rows, items, media))
+        return records
+
+    def stored(self, history: History, old: Snapshot, before: Records) -> Snapshot:
+        session_id, now = history.key.id, history.records
+        session = self.encode(session_id, history.key, history.session, old.get(history.key))
+        new = {**old, history.key: session}
+        if not before:
+            for seq, (name, kind, data) in enumerate(imported_rows(history)):
+                times = dict.fromkeys(("time_created", "time_updated"), data["time"]["created"])
+                row = {"id": name, "session_id": session_id, "type": kind, "seq": seq, **times}
+                new[self.key("message", row)] = {**row, "data": encode_json(data).decode()}
+            return new
+        changed = [k for k in {**before, **now} if before.get(k, ()) is not now.get(k, ())]
+        touched = {(k.parent if k.kind == "part" else k.id).rstrip(SUMMARY) for k in changed}
+        messages = {message.key.id: message for message in history.messages}
+        for row in self.of_kind("message", old, "seq"):
+            if row["id"] in touched:
+                message = messages.get(row["id"] + SUMMARY) or messages.get(row["id"])
+                self.rewrite(new, row, message and stored_message(row["type"], message))
+        return new
+
+    def rewrite(self, snapshot: Snapshot, row: Json, data: Optional[Json]) -> None:
+        """Give a message this data, or delete it. Content that had rows of its own keeps them."""
+        own = [p for p in self.of_kind("part", snapshot, "ordinal") if p["message_id"] == row["id"]]
+        for part, item in itertools.zip_longest(own, member(data, "content", list)[: len(own)]):
+            if not item:
+                del snapshot[self.key("part", part)]
+            elif item != parse_column(part["data"]):
+                columns = {"type": item["type"], "call_id": item.get("id")}
+                columns["data"] = encode_json(item).decode()
+                snapshot[self.key("part", part)] = {**part, **columns}
+        if data:
+            text = encode_json({**data, "content": []} if own else data).decode()
+            snapshot[self.key("message", row)] = {**row, "data": text}
+        else:
+            del snapshot[self.key("message", row)]
+
+    def change(self, key: Key, row: Optional[Raw], exists: bool) -> None:
+        if key.kind == "blob":  # other sessions may share it
+            if isinstance(row, dict):
+                self.database.insert("blob", row, "INSERT OR IGNORE")
+            return
+        super().change(key, row, exists)
+        query = self.database.query
+        if key.kind == "message" and isinstance(row, dict) and not exists:
+            # The client numbers its next message from this counter.
+            counter = {"aggregate_id": key.parent, "seq": row["seq"]}
+            self.database.insert("event_sequence", counter, "INSERT OR IGNORE")
+            sql = "UPDATE event_sequence SET seq = max(seq, ?) WHERE aggregate_id = ?"
+            query(sql, row["seq"], key.parent)
+        elif key.kind == "session" and row is None:
+            query("DELETE FROM event_sequence WHERE aggregate_id = ?", key.id)
+            query("DELETE FROM event WHERE aggregate_id = ?", key.id)
+            query("DELETE FROM instruction_state WHERE session_id = ?", key.id)
 
 
 # Data folder ######################################################################################
+
+OLD_TABLES = ":v1"  # after a database's name: OpenCode 1's tables, in a file of OpenCode 2
 
 
 def default_folder() -> str:
@@ -1156,6 +1951,21 @@ def database_paths(folder: str) -> list[str]:
     return list(dict.fromkeys(filter(os.path.isfile, paths)))
 
 
+def is_whole_list(path: str) -> bool:
+    """Whether a file, if it is there, begins and ends as a JSON list. It may be very large."""
+    try:
+        descriptor = os.open(path, READ_FLAGS)
+    except OSError:
+        return True
+    try:
+        start = os.read(descriptor, 4096)
+        end = os.pread(descriptor, 4096, max(os.fstat(descriptor).st_size - 4096, 0))
+    finally:
+        os.close(descriptor)
+    ends = start.removeprefix(codecs.BOM_UTF8).lstrip()[:1] + end.rstrip()[-1:]
+    return ends == b"[]" and 0 not in start + end
+
+
 class Located(NamedTuple):
     """A session as it was read."""
 
@@ -1172,23 +1982,39 @@ class DataFolder:
         self.backups, self.logs = f"{self.path}/repair-backups", f"{self.path}/repair-logs"
         self.problems: list[str] = []
         self.databases: list[Database] = []
+        self.stores: dict[str, Storage] = {}
+        self.successors: dict[str, Tables] = {}  # of each store that OpenCode no longer reads
         self.refused = ""  # why the database that comes first could not be opened
         for path in database_paths(self.path):
             try:
                 name = os.path.relpath(path, self.path) if is_within(path, self.path) else path
-                self.databases.append(Database(self.path, name))
-            except (RepairError, OSError) as error:
+                self.add(Database(self.path, name))
+            except EXPECTED as error:
                 self.problems.append(explain(error))
                 self.refused = self.refused or ("" if self.databases else explain(error))
-        self.files = JsonFiles(self.path, "storage")
-        self.stores: dict[str, Storage] = {s.name: s for s in (*self.databases, self.files)}
+        self.files = self.stores["storage"] = JsonFiles("storage", f"{self.path}/storage")
         if not self.databases and not os.path.isdir(self.files.path):
             absent = f"no OpenCode data in {self.path}. If it is elsewhere, give --data-dir."
             raise RepairError("\n".join(self.problems) or absent)
 
+    def add(self, database: Database) -> None:
+        name = database.name
+        if "session_v2" in database.columns:
+            new = NewTables(database, name)
+            stores: list[Tables] = [new]
+            if "session" in database.columns:
+                stores.append(Tables(database, name + OLD_TABLES))
+                if new.has_upgraded():
+                    self.successors[name + OLD_TABLES] = new
+        else:
+            stores = [Tables(database, name)]
+        self.stores.update({store.name: store for store in stores})
+        self.successors.setdefault("storage", stores[0])
+        self.databases.append(database)
+
     def close(self) -> None:
-        for storage in self.stores.values():
-            storage.close()
+        for database in self.databases:
+            database.close()
 
     def sessions(self, only: Optional[str] = None) -> list[Session]:
         """Each session once, from the store in which OpenCode would look for it."""
@@ -1213,19 +2039,21 @@ class DataFolder:
             return found[0]
         if not found:
             absent = f'no session matches "{text}". See them with --list.'
-            raise RepairError("\n".join([absent, *self.problems]))
+            raise RepairError("\n".join([absent, *dict.fromkeys(self.problems)]))
         lines = "".join(f"\n  {s.id}  {one_line(s.title)}" for s in stuck_first(found)[:10])
         raise RepairError(f'"{text}" matches {len(found)} sessions. Give one of their ids:{lines}')
 
     def load(self, session: Session, new_directory: Optional[str] = None) -> Located:
         storage = self.stores[session.store]
+        if storage is self.files and self.refused:
+            raise RepairError(self.refused)  # that database may be the one that OpenCode reads
         snapshot = storage.read(session.id)
         return Located(storage, snapshot, self.history(storage, snapshot, new_directory))
 
     def history(
         self, storage: Storage, snapshot: Snapshot, new_directory: Optional[str] = None
     ) -> History:
-        records = {key: storage.decode(key, raw) for key, raw in snapshot.items()}
+        records = storage.records(snapshot)
         key = next((key for key in records if key.kind == "session"), None)
         if not key:
             raise RepairError("the session has just been deleted. See what is left with --list.")
@@ -1233,48 +2061,158 @@ class DataFolder:
         session = storage.row(key.id, data)._replace(client=storage.client(data))
         return History(records, self.setting(session, new_directory))
 
-    def is_left_behind(self, session: Session) -> bool:
-        return session.store == self.files.name and bool(self.databases)
+    def diff_file(self, session_id: str) -> str:
+        """Where OpenCode 1 keeps the list of a session's changes, whichever its store."""
+        return f"{self.files.path}/session_diff/{session_id}.json"
 
     def setting(self, session: Session, new_directory: Optional[str] = None) -> Setting:
-        storage, left_behind = self.stores[session.store], self.is_left_behind(session)
+        storage, successor = self.stores[session.store], self.successors.get(session.store)
+        client = successor.client({}) if successor else session.client
+        diff = self.diff_file(session.id)
         return Setting(
-            client=self.databases[0].client({}) if left_behind else session.client,
+            client=client,
             now=now_ms(),
             directory_exists=not session.directory or os.path.isdir(session.directory),
             new_directory=new_directory,
-            left_behind=left_behind,
-            damage=storage.damage,
+            left_behind=bool(successor),
+            damage=storage.damage(),
             half_written=storage.is_half_written(session.id),
+            broken_diff=None if client == "E" or is_whole_list(diff) else diff,
         )
 
     def clients(self) -> list[int]:
+        return list(self.users())
+
+    def users(self) -> dict[int, str]:
         """The processes that have a log or a database of this folder open, as OpenCode does."""
-        files = [os.path.realpath(database.path) for database in self.databases]
+        files = [database.path for database in self.databases]
         return users_of(files, os.path.realpath(f"{self.path}/log"))
+
+
+# Refusals #########################################################################################
+
+# What providers say, by cause. All are searched without regard to case.
+BAD_SIGNATURE = (
+    r"invalid .?(signature|data).? in .?(redacted_)?thinking|thinking\.signature"
+    r"|(corrupt|invalid).{0,60}(thought.?signature|reasoning.?opaque)|invalid (\w+ )?signature"
+    r"|(signature|reasoning.?opaque).{0,40}(invalid|not valid|corrupt|(be|not) verified)"
+)
+MODIFIED_THINKING = r"thinking.? blocks .*cannot be modified"
+EMPTY_MESSAGE = (
+    r"must have non-empty content|text content blocks must|at messages\.[\w.]+ is (empty|blank)"
+    r"|(assistant|message|content|parts).{0,40} (must not|cannot|can't) be empty"
+    r"|either content or tool.calls|content or tool.calls must be set"
+    r"|empty (text parameter|content)"
+)
+BAD_CALL_ID = (
+    r"tool_use.? ids must be unique|tool_use\.id: |toolUseId.{0,40}constraint"
+    r"|duplicate.{0,30}(call.?id|ids\b)|(call.?id|tool_calls\[\d+\]\.id).{0,30}(duplicate|empty)"
+)
+BAD_TOOL_NAME = r"tool_use\.name: |toolUse\.name|(function|input\[\d+\])\.name"
+LOST_ITEM = r"item .{0,20}\b(rs|msg|fc)_\w+.{0,40}(not found|without its required|expired)"
+BAD_IMAGE = (
+    r"image (exceeds|does not match|cannot be empty)|size: \d+ pixels|\.media_type"
+    r"|image was specified using"
+    r"|(not represent a valid|could not process|invalid|unsupported) image"
+)
+MANY_IMAGES = r"many-image requests"
+IMAGE_COUNT = r"too (many images|much media)|\d+ images\b|image count|number of images|\d+ image\("
+REFUSED_DOCUMENT = (
+    r"\bpdf|\.document\b|\bdocument (block|content|type)|\bfile.?(content|part|type|data|input)"
+    r"|(variant|type|value):? .?(input_)?(file|document)\b"
+    r"|unsupported (file|document|mime|media)"
+)
+NO_IMAGES = r"(not support|n't support|that support) (the )?(image|vision)|image\w* .{0,20}support"
+TOO_MANY_BYTES = (
+    r"\b413\b|(request|entity|payload|body).{0,12}too.(large|big)|request size"
+    r"|request (exceeds|payload|body) .*size|bytes for the request|too many total bytes"
+)
+TOO_MANY_TOKENS = (
+    r"ContextOverflowError|(prompt|input) is too long|prompt too long|too large to compact"
+    r"|context.(length|window|size|limit)|maximum prompt length|token count.*exceeds"
+    r"|model token limit|reduce the length of the messages"
+)
+UNCONVERTIBLE = (
+    r"is not an object|not a function|cannot read propert|invalid.?prompt|tool_use\.input"
+    r"|failed to decode|decode.?error"
+)
+# An error without a status of its own, or with a gateway's, is known only by its words.
+INVALID_REQUEST = "|".join(
+    (
+        r"invalid.request|messages\.\d|ValidationException|INVALID_ARGUMENT|bad request",
+        *(BAD_SIGNATURE, EMPTY_MESSAGE, LOST_ITEM, TOO_MANY_BYTES, TOO_MANY_TOKENS, UNCONVERTIBLE),
+        *(IMAGE_COUNT, r"encrypted.content"),
+    )
+)
+NOT_ABOUT_THE_SESSION = (
+    r"credit balance|billing|quota|usage limit|rate.?limit|per min|overloaded|throttl"
+    r"|insufficient.(balance|credit|funds)|(invalid|incorrect|missing).{0,12}api.?key"
+    r"|api.?key.{0,20}(invalid|not valid|expired|missing)"
+)
+ACCOUNT_OR_MOMENT = (401, 402, 403, 407, 408, 409, 423, 425, 429, 499)
+
+
+def says(pattern: str, words: str) -> bool:
+    return bool(words and re.search(pattern, words, re.IGNORECASE))
+
+
+def number_in(pattern: str, words: str) -> Optional[float]:
+    """The first number that stands where the pattern has `#`."""
+    found = re.search(pattern.replace("#", r"(\d[\d,]{0,14}(?:\.\d+)?)"), words, re.IGNORECASE)
+    return float(next(filter(None, found.groups())).replace(",", "")) if found else None
+
+
+def error_words(error: Json) -> str:
+    data = member(error, "data", dict)
+    words = f"{member(data, 'message', str)}\n{member(data, 'responseBody', str)}"[:20_000]
+    if data.get("statusCode") == 413:
+        return f"{words}\nHTTP 413"
+    if error.get("name") == "ContextOverflowError":
+        return f"{words}\nContextOverflowError"
+    return words
+
+
+def is_refusal(error: Json) -> bool:
+    """Whether what was in the request was turned down, not the account or the moment."""
+    if not error or error.get("name") in ("MessageAbortedError", "ProviderAuthError"):
+        return False
+    if error.get("name") in ("ContextOverflowError", "ContentFilterError"):
+        return True
+    status, words = member(error.get("data"), "statusCode", int), error_words(error)
+    if status in ACCOUNT_OR_MOMENT:
+        return status == 403 and says(r"moderation|flagged|content.(policy|filter)", words)
+    if says(NOT_ABOUT_THE_SESSION, words):
+        return False
+    return 400 <= status < 500 or says(INVALID_REQUEST, words)
 
 
 # Request ##########################################################################################
 
-# In a part's metadata: the refusals that a repair has answered. A refusal stays in storage, and
-# this tells it from a later one with the same words.
-REPAIR_NOTE = "opencodeRepair"
 BASE64_SIGNS = bytes.maketrans(b"+/_-", b"aaaa")
 HEX_OR_UUID = re.compile(r"[-0-9a-fA-F]+")
-INVALID_REQUEST = r"invalid_request|messages\.\d"
-NOT_ABOUT_THE_SESSION = (
-    r"(?i)credit balance|billing|quota|usage limit|rate.?limit|api.?key|insufficient"
-)
+# The fields that hold a signature, under whichever provider's name.
+CLAUDE_SEALS = ("signature", "redactedData", "redactedContent")
+SEALS = (*CLAUDE_SEALS, "reasoningOpaque", "thoughtSignature")
 
 
-def seal_in(anthropic: Json) -> Optional[str]:
-    """The signature or the redacted data in a reasoning part's metadata for Anthropic."""
-    value = anthropic.get("signature", anthropic.get("redactedData"))
-    return None if value is None else str(value)
+def seal_in(metadata: Json, names: Sequence[str] = SEALS) -> Optional[str]:
+    for fields in metadata.values():
+        for name in names if isinstance(fields, dict) else ():
+            if fields.get(name) is not None:
+                return str(fields[name])
+    return None
 
 
 def seal(part: Part) -> Optional[str]:
-    return seal_in(member(part.metadata, "anthropic", dict))
+    return seal_in(part.metadata)
+
+
+def has_foreign_seal(metadata: Json) -> bool:
+    """Only Claude's own have a known form. Gemini's can be short."""
+    claude, other = seal_in(metadata, CLAUDE_SEALS), seal_in(metadata)
+    if claude is not None:
+        return is_foreign(claude)
+    return other is not None and bool(HEX_OR_UUID.fullmatch(other))
 
 
 def is_claude(model: str) -> bool:
@@ -1289,62 +2227,64 @@ def is_foreign(signature: str) -> bool:
     return not unpadded.translate(BASE64_SIGNS).isalnum()
 
 
-def is_finished_summary(message: Message) -> bool:
-    data = message.data
-    return data.get("summary") is True and bool(data.get("finish")) and not data.get("error")
+def before_revert(history: History) -> list[Message]:
+    """The next prompt deletes the messages that an undo has hidden."""
+    revert = member(history.session, "revert", dict)
+    for index, message in enumerate(history.messages):
+        if message.key.id == revert.get("messageID"):
+            return history.messages[: index + bool(revert.get("partID"))]
+    return history.messages
 
 
-def after_compaction(history: History) -> list[Message]:
+def after_compaction(messages: list[Message], client: str) -> list[Message]:
     """The messages that the last finished compaction does not replace."""
-    messages, answered = history.messages, set()
+    answered = set()
     for index in reversed(range(len(messages))):
         message = messages[index]
-        if message.role == "assistant" and is_finished_summary(message):
+        if message.role == "assistant" and message.is_finished_summary:
             answered.add(member(message.data, "parentID", str))
         elif message.key.id in answered:
             for part in (part for part in message.parts if part.type == "compaction"):
-                tail = part.data.get("tail_start_id") if history.setting.client == "D" else None
+                tail = part.data.get("tail_start_id") if client == "D" else None
                 ids = [each.key.id for each in messages]
                 return messages[(ids.index(tail) if tail in ids else 0) if tail else index :]
     return messages
 
 
-def is_sent(message: Message) -> bool:
+def is_sent(message: Message, client: str) -> bool:
     error = message.data.get("error")
-    if not error or message.role == "user":
+    if not error or message.role == "user" or client == "E":
         return bool(message.parts)
     aborted = member(error, "name", str) == "MessageAbortedError"
     return aborted and any(part.type not in ("step-start", "reasoning") for part in message.parts)
 
 
-def steps_of(message: Message) -> list[list[Part]]:
-    """The client sends each step of a reply as a message of its own."""
-    steps: list[list[Part]] = [[]]
-    for part in message.parts:
-        if part.type == "step-start":
-            steps.append([])
-        elif part.type in CONTENT:
-            steps[-1].append(part)
-    return [step for step in steps if step]
+def repair_notes(history: History) -> list[Json]:
+    holders = [part.metadata for part in history.parts()]
+    holders += [member(message.data, "metadata", dict) for message in history.messages]
+    return [member(holder, REPAIR_NOTE, dict) for holder in holders if REPAIR_NOTE in holder]
 
 
-def error_words(error: Json) -> str:
-    data = member(error, "data", dict)
-    return f"{member(data, 'message', str)}\n{member(data, 'responseBody', str)}"
+class Attachment(NamedTuple):
+    """A file that goes out in a prompt, or in a tool's result."""
 
+    message: Message
+    part: Part
+    file: Json
 
-def is_refusal(error: Json) -> bool:
-    """Whether the provider turned down what was in the request, not the account or the moment."""
-    if not error or error.get("name") in ("MessageAbortedError", "ContextOverflowError"):
-        return False
-    status, words = member(error, "data", dict).get("statusCode"), error_words(error)
-    invalid = status in (400, 413, 422) if status else re.search(INVALID_REQUEST, words)
-    return bool(invalid) and not re.search(NOT_ABOUT_THE_SESSION, words)
+    @property
+    def mime(self) -> str:
+        return member(self.file, "mime", str)
 
+    @property
+    def size(self) -> int:
+        """In base64, as it is sent."""
+        url = member(self.file, "url", str)
+        return len(url) - url.find(",") - 1
 
-def answered_refusals(history: History) -> list[str]:
-    notes = (member(part.metadata, REPAIR_NOTE, dict) for part in history.parts())
-    return [name for note in notes for name in member(note, "answers", str).split()]
+    @property
+    def is_image(self) -> bool:
+        return self.mime.startswith("image/")
 
 
 class Request:
@@ -1352,46 +2292,89 @@ class Request:
 
     def __init__(self, history: History, refusal: Optional[str] = None) -> None:
         self.history, self.setting = history, history.setting
-        self.client = history.setting.client
-        self.sent = [message for message in after_compaction(history) if is_sent(message)]
+        self.client = client = history.setting.client
+        messages = before_revert(history)
+        self.sent = [m for m in after_compaction(messages, client) if is_sent(m, client)]
         self.replies = [message for message in self.sent if message.role == "assistant"]
         self.parts: dict[str, list[tuple[Message, Part]]] = {}
         for message in self.sent:
             for part in message.parts:
                 self.parts.setdefault(part.type, []).append((message, part))
-        by_time = sorted(history.messages, key=lambda message: message.created)
+        by_time = sorted(messages, key=lambda message: message.created)
         self.model = next((m.model for m in reversed(by_time) if m.role), "")
         # The refusals since the last real answer. An abort or a rate limit since settles nothing.
         self.refusals: list[Message] = []
+        self.accepted_until = 0  # this model has taken the messages from before that time
         for message in (m for m in reversed(by_time) if m.role == "assistant"):
-            if is_refusal(message.error) and (message.model == self.model or self.refusals):
+            if is_refusal(message.error) and (self.refusals or self.is_present_model(message)):
                 self.refusals.append(message)
-            elif steps_of(message) or message.data.get("finish"):
+            elif message.steps() or (message.data.get("finish") and not message.error):
+                self.accepted_until = message.created if message.model == self.model else 0
                 break
+        self.words = "\n".join(error_words(message.error) for message in self.refusals[:8])
+        self.note: Json = {}  # of the repair that has answered the last refusal
+        for note in repair_notes(history) if self.refusals else ():
+            if self.refusals[0].key.id in member(note, "answers", str).split():
+                self.note = note
         self.refusal = refusal or ""  # the last one's words, unless a repair has answered it
-        if refusal is None and self.refusals:
-            if self.refusals[0].key.id not in answered_refusals(history):
-                self.refusal = error_words(self.refusals[0].error)
+        if refusal is None and self.refusals and not self.note:
+            self.refusal = error_words(self.refusals[0].error)
+
+    def is_present_model(self, message: Message) -> bool:
+        """A compaction may have a model of its own."""
+        return message.model == self.model or message.data.get("summary") is True
+
+    @property
+    def goes_to_claude(self) -> bool:
+        """By the model's name, or by the way in which Anthropic's API points at a fault."""
+        return is_claude(self.model) or says(r"messages(\.\d+)?(\.content[\w.]*)?: ", self.words)
 
     def of_type(self, *types: str) -> list[tuple[Message, Part]]:
         return [pair for kind in types for pair in self.parts.get(kind, ())]
 
+    def attachments(self) -> list[Attachment]:
+        """Oldest first."""
+        found = []
+        for message in self.sent:
+            for part in message.parts:
+                files = member(part.state, "attachments", list)
+                if part.type == "file":
+                    files = [part.data]
+                elif member(part.state, "time", dict).get("compacted"):
+                    files = []
+                for file in files:
+                    is_text = member(file, "mime", str) in ("text/plain", "application/x-directory")
+                    if member(file, "url", str).startswith("data:") and not is_text:
+                        found.append(Attachment(message, part, file))
+        return found
+
     def sends_seals(self, message: Message) -> bool:
         """Since 1.1, a model's signatures go to that same model only."""
+        if self.client == "E" and message.error:
+            return False
         return self.client == "A" or message.model == self.model
 
     def reaches_model(self, message: Message, part: Part) -> bool:
         """Whether a part becomes a block of the request to an Anthropic endpoint."""
         if part.type != "reasoning":
-            return part.type == "tool" or bool(part.text)
+            return part.type == "tool" or bool(
+                part.text.strip() if self.client == "E" else part.text
+            )
         if not self.sends_seals(message):
             return self.client == "D" and bool(part.text.strip())  # as plain text
-        return seal(part) is not None and (bool(part.text) or self.client in "AD")
+        return seal(part) is not None and (bool(part.text) or self.client not in "BC")
 
 
 # Rules ############################################################################################
 
-IMAGE_BYTES, IMAGE_SIDE = 5_242_880, 8000
+# From Anthropic's documentation; sizes are of the base64. A limit named in a refusal comes first.
+IMAGE_BYTES, IMAGE_BYTES_DIRECT = 5 * MB, 10 * MB  # on Bedrock; on Anthropic's own API
+IMAGE_SIDE = 8000
+FEW_IMAGES, SIDE_AMONG_MANY = 20, 2000
+REQUEST_BYTES, REQUEST_BYTES_DIRECT = 20 * MB, 32 * MB
+GATEWAY_BYTES = 4 * MB  # a cautious guess, for a 413 that names no limit
+USUAL_WINDOW, BYTES_A_TOKEN = 128_000, 4
+BULK, KEPT_END = 32_000, 4000  # what is worth cutting, and the characters that stay at each end
 IMAGE_MAGIC = {
     "image/png": b"\x89PNG",
     "image/jpeg": b"\xff\xd8",
@@ -1399,11 +2382,14 @@ IMAGE_MAGIC = {
     "image/webp": b"RIFF",
 }
 CLOCK_SLACK = 60_000
-BAD_SIGNATURE = r"Invalid .?(signature|data).? in .?(redacted_)?thinking|thinking\.signature"
-MODIFIED_THINKING = r"thinking.? blocks .*cannot be modified"
 FOREIGN_SIGNATURE = "Reasoning carries another vendor's signature, which Claude refuses."
 MADE_ELSEWHERE = "another account or endpoint made it"
-TAKE_OUT = "Take it out; the backup keeps it."
+TAKE_OUT = "Take it out; the backup has it."
+NOTE_INSTEAD = "Put a note in its place; the backup has it."
+UNSIGN = "Remove the signature; the text stays."
+# An item's id is refused without the reasoning that came with it, so the two go together.
+OPENAI_ITEM = ("itemId", "reasoningEncryptedContent")
+OPENROUTER_DETAILS = ("reasoning_details", "reasoningDetails")
 HALF_PAIR = "[\ud800-\udfff]"
 
 Findings = Iterator[Finding]
@@ -1420,15 +2406,16 @@ def at_session(explanation: str, plan: str, *edits: Edit, clients: str = ANY_CLI
     return Finding("", None, None, explanation, plan, edits, clients)
 
 
-def without(data: Json, provider: str, *names: str) -> Json:
-    """A part's data without those fields of one provider's metadata."""
-    metadata = member(data, "metadata", dict)
-    fields = {k: v for k, v in member(metadata, provider, dict).items() if k not in names}
-    return {**data, "metadata": {**metadata, provider: fields}}
+def without(data: Json, *names: str) -> Json:
+    """A part's data without those fields in any provider's metadata; itself if it has none."""
+    for provider, fields in member(data, "metadata", dict).items():
+        if isinstance(fields, dict) and fields.keys() & set(names):
+            data = {**data, "metadata": {**data["metadata"], provider: omitting(fields, *names)}}
+    return data
 
 
 def unsigned(part: Part) -> Edit:
-    return Edit(part.key, without(part.data, "anthropic", "signature", "redactedData"))
+    return Edit(part.key, without(part.data, *SEALS))
 
 
 def as_text(part: Part, text: str) -> Edit:
@@ -1443,14 +2430,22 @@ def half_written(request: Request) -> Findings:
 
 def damaged_database(request: Request) -> Findings:
     if request.setting.damage:
-        plan = "Copy every table into a new file, and keep the old one. OpenCode must be closed."
-        yield at_session(f"The database is damaged: {request.setting.damage}.", plan)
+        plan = "Copy every table into a new file; the old one stays."
+        yield at_session(f"{DAMAGED}, though every table can still be read.", plan)
+
+
+def broken_diff(request: Request) -> Findings:
+    if request.setting.broken_diff:
+        said = f"Its list of changed files, {request.setting.broken_diff}, is not JSON."
+        yield at_session(said, "Move that file into the backup.")
 
 
 def left_behind(request: Request) -> Findings:
     if request.setting.left_behind:
         said = "It is only in the old JSON files, which OpenCode no longer reads."
-        yield at_session(said, "Copy it into the database. The files stay.")
+        if request.client == "E":
+            said = "It is only where OpenCode 1 kept it, which OpenCode 2 does not read."
+        yield at_session(said, "Copy it to where OpenCode reads; the original stays.")
 
 
 def unreadable_session(request: Request) -> Findings:
@@ -1523,6 +2518,62 @@ def unreadable_part(request: Request) -> Findings:
             yield at_part(part, "A part is not JSON.", TAKE_OUT, Edit(part.key, None))
 
 
+def convertible_state(state: Json, moment: int) -> Json:
+    """A tool call's state with all that the client reads from it."""
+    status = state.get("status")
+    if status not in ("pending", "running", "completed", "error"):
+        state, status = {**state, "status": "completed"}, "completed"
+    state, times = filled(state, input={}), {"start": moment, "end": moment}
+    if status != "completed":
+        return state
+    output, files = state.get("output"), state.get("attachments")
+    if isinstance(output, str) and isinstance(state.get("time"), dict) and not files:
+        return state
+    whole = filled(state, output=NO_RESULT if output is None else whole_json(output), time=times)
+    if files:
+        listed = member(state, "attachments", list)
+        usable = [file for file in listed if member(file, "url", str) and member(file, "mime", str)]
+        whole = {**whole, "attachments": usable}
+    return state if whole == state else filled(whole, title="", metadata={})
+
+
+def is_provider_metadata(metadata: Any) -> bool:
+    """Each provider's fields are under its name."""
+    if not isinstance(metadata, dict):
+        return metadata is None
+    return all(isinstance(v, dict) or k == "providerExecuted" for k, v in metadata.items())
+
+
+def incomplete_records(request: Request) -> Findings:
+    plan = "Fill in what is missing."
+    for message in after_compaction(request.history.messages, request.client):
+        if MISSHAPEN in message.data:
+            edit = Edit(message.key, omitting(message.data, MISSHAPEN))
+            said = "A message lacks a field that the client needs."
+            yield Finding("", message.key.id, None, said, plan, [edit])
+    for message, part in request.of_type(*CONTENT, "file"):
+        data = omitting(part.data, MISSHAPEN)
+        if part.type == "tool":
+            data["state"] = convertible_state(part.state, message.created)
+        elif part.type != "file":
+            data = filled(data, text="" if data.get("text") is None else whole_json(data["text"]))
+            if data != part.data and not part.text:
+                data = without(data, *SEALS)  # it was made for the text that is lost
+        elif not (member(data, "url", str) and member(data, "mime", str)):
+            yield at_part(part, "A file has no address or type.", TAKE_OUT, Edit(part.key, None))
+        passed_on = message.role == "assistant" and request.sends_seals(message)
+        if passed_on and not is_provider_metadata(data.get("metadata")):
+            data["metadata"] = {
+                k: v for k, v in part.metadata.items() if is_provider_metadata({k: v})
+            }
+        if data != part.data:
+            said = (
+                f"A {part.type} part lacks a field that the client needs, or has a misshapen one."
+            )
+            finding = at_part(part, said, plan, Edit(part.key, data))
+            yield finding._replace(rewords=[part.key])
+
+
 def moved_directory(request: Request) -> Findings:
     history, new = request.history, request.setting.new_directory
     old = member(history.session, "directory", str)
@@ -1531,10 +2582,10 @@ def moved_directory(request: Request) -> Findings:
     said = f"Its folder, {old}, is gone."
     if new:
         edit = Edit(history.key, {**history.session, "directory": new})
-        yield at_session(said, f"Point it at {new}.", edit, clients="CD")
+        yield at_session(said, f"Point it at {new}.", edit, clients="CDE")
     else:
         plan = "Name the new place with --directory NEW."
-        yield at_session(said, plan, clients="CD")._replace(manual=True)
+        yield at_session(said, plan, clients="CDE")._replace(manual=True)
 
 
 def future_timestamps(request: Request) -> Findings:
@@ -1572,7 +2623,7 @@ def wrapped_ids(request: Request) -> Findings:
     history = request.history
     present = present_clock(request.setting.now)
     last = next((m for m in reversed(history.messages) if m.role == "assistant"), None)
-    if request.client == "D" or not last or id_clock(last.key.id) <= present:
+    if request.client >= "D" or not last or id_clock(last.key.id) <= present:
         return
     names, clock = {}, 0
     for message in sorted(history.messages, key=lambda each: each.created):
@@ -1610,24 +2661,28 @@ def renamed(data: Optional[Json], names: dict[str, str]) -> Optional[Json]:
 
 
 def refused_signatures(request: Request) -> Findings:
-    sealed = [(message, part, seal(part)) for message, part in request.of_type("reasoning")]
-    foreign = [(m, p) for m, p, value in sealed if value is not None and is_foreign(value)]
+    refused = says(BAD_SIGNATURE, request.refusal)
+    # Copilot and Gemini also sign text and calls.
+    pairs = request.of_type(*CONTENT) if refused else request.of_type("reasoning")
+    sealed = [(message, part) for message, part in pairs if seal(part) is not None]
+    foreign = [(message, part) for message, part in sealed if has_foreign_seal(part.metadata)]
     culprits = [part for message, part in foreign if request.sends_seals(message)]
-    said, plan = FOREIGN_SIGNATURE, "Remove the signature; keep the text."
-    if re.search(BAD_SIGNATURE, request.refusal) and not culprits:
+    if refused and not culprits:
         # The refusal may come from the older client that began the session, which sent them all.
         began_old = member(request.history.session, "version", str).startswith("1.0.")
-        own = [p for m, p, value in sealed if value is not None and request.sends_seals(m)]
+        own = [part for message, part in sealed if request.sends_seals(message)]
         if own and not (foreign and began_old):
             said = f"The provider refused a well-formed signature: {MADE_ELSEWHERE}."
-            yield from (at_part(part, said, plan, unsigned(part)) for part in own)
+            yield from (at_part(part, said, UNSIGN, unsigned(part)) for part in own)
             return
         culprits = [part for _, part in foreign]
     sent = {part.key for part in culprits}
+    strict = refused or (request.refusal and request.goes_to_claude)
     for message, part in foreign:
         # Under another model's name, only 1.0 would send it on to Claude.
-        direct = part.key in sent and (request.refusal or is_claude(message.model))
-        yield at_part(part, said, plan, unsigned(part), clients=ANY_CLIENT if direct else "A")
+        direct = part.key in sent and (strict or is_claude(message.model))
+        clients = ANY_CLIENT if direct else "A"
+        yield at_part(part, FOREIGN_SIGNATURE, UNSIGN, unsigned(part), clients=clients)
 
 
 def half_surrogates(request: Request) -> Findings:
@@ -1648,16 +2703,18 @@ def whole_json(value: Any) -> str:
     return re.sub(HALF_PAIR, "\ufffd", json.dumps(value, ensure_ascii=False))
 
 
-def has_half_pair(value: Any) -> bool:
+def texts_in(value: Any) -> Iterator[str]:
     pending = [value]
     while pending:
         value = pending.pop()
         if isinstance(value, str):
-            if not value.isascii() and re.search(HALF_PAIR, value):
-                return True
+            yield value
         elif isinstance(value, (dict, list, tuple)):
             pending.extend(value.values() if isinstance(value, dict) else value)
-    return False
+
+
+def has_half_pair(value: Any) -> bool:
+    return any(not text.isascii() and re.search(HALF_PAIR, text) for text in texts_in(value))
 
 
 def legal_name(name: str) -> str:
@@ -1670,9 +2727,29 @@ def bad_call_ids(request: Request) -> Findings:
         call = legal_name(member(part.data, "callID", str))  # as the client sends it
         if not call or call in seen:
             said = f"Two tool calls share the id {call}." if call else "A tool call has no id."
-            fresh = "call_" + digest(part.key.id.encode(errors="replace"))[:24]
-            yield at_part(part, said, "Give it a new id.", part.changed(callID=fresh))
+            yield at_part(part, said, "Give it a new id.", part.changed(callID=new_call_id(part)))
         seen.add(call)
+
+
+def new_call_id(part: Part) -> str:
+    old = member(part.data, "callID", str)
+    return "call_" + digest(f"{part.key.id}{old}".encode(errors="replace"))[:24]
+
+
+def aborted_calls(request: Request) -> Findings:
+    """Only one that the refusal names: a client usually answers an aborted call by itself."""
+    named = set(re.findall(r"[\w-]+(?:[.:][\w-]+)*", request.refusal))
+    for message, part in request.of_type("tool"):
+        call, state = member(part.data, "callID", str), part.state
+        if state.get("status") != "completed" and named & {call, legal_name(call)}:
+            output = member(state, "error", str) or NO_RESULT
+            closed = {**omitting(state, "error", "raw"), "status": "completed", "output": output}
+            times = filled(member(state, "time", dict), start=message.created, end=message.created)
+            closed = filled({**closed, "time": times}, title="", metadata={})
+            data = {**without(part.data, "itemId"), "callID": new_call_id(part), "state": closed}
+            said = f"The provider refuses the tool call {call}, which was aborted."
+            plan = "Give it a result that says so, and a new id."
+            yield at_part(part, said, plan, Edit(part.key, data))
 
 
 def illegal_tool_names(request: Request) -> Findings:
@@ -1706,50 +2783,215 @@ def longest_side(mime: str, data: bytes) -> int:
     return 0
 
 
-def judged_image(file: Any) -> tuple[Optional[str], Optional[Json]]:
-    """What is wrong with an attached file, and the file set right if that can be done."""
-    mime, url = member(file, "mime", str), member(file, "url", str)
-    if not mime.startswith("image/") or not url.startswith("data:"):
-        return None, file
+def file_start(file: Any) -> bytes:
+    url = member(file, "url", str)
     start = url.find(",") + 1
-    if len(url) - start > IMAGE_BYTES:
-        return "is over 5 MB", None
     try:
-        data = base64.b64decode(url[start : start + 400_000] + "==")
+        return base64.b64decode(url[start : start + 400_000] + "==")
     except ValueError:
-        data = b""
+        return b""
+
+
+def image_facts(file: Any) -> tuple[Optional[str], int]:
+    """The type that its bytes have, and its longest side."""
+    data = file_start(file)
     actual = next((kind for kind, magic in IMAGE_MAGIC.items() if data.startswith(magic)), None)
+    return actual, longest_side(actual, data) if actual else 0
+
+
+def judged_image(
+    file: Json, most_bytes: float = IMAGE_BYTES, most_pixels: float = IMAGE_SIDE
+) -> tuple[Optional[str], Optional[Json]]:
+    """What is wrong with an image, and the file set right if that can be done."""
+    mime, url = file["mime"], file["url"]
+    start = url.find(",") + 1
+    if len(url) - start > most_bytes:
+        return f"is over {most_bytes / MB:.3g} MB", None
+    actual, side = image_facts(file)
     if not actual:
         return "is not a PNG, JPEG, GIF or WebP", None
-    if longest_side(actual, data) > IMAGE_SIDE:
-        return f"has a side over {IMAGE_SIDE} pixels", None
+    if side > most_pixels:
+        return f"has a side over {most_pixels:.0f} pixels", None
     if actual != mime or not url.startswith(f"data:{mime};"):
         mended = {**file, "mime": actual, "url": f"data:{actual};base64,{url[start:]}"}
         return f"is {actual} but labelled {mime}", mended
     return None, file
 
 
+def named_bytes(words: str) -> Optional[float]:
+    in_bytes = number_in("> # bytes", words) or number_in(r"(?:limit|max)\D{0,20}# bytes", words)
+    megabytes = number_in(
+        r"# ?Mi?B (?:max|limit)|(?:limit|maximum|max|exceeds)\D{0,20}# ?Mi?B", words
+    )
+    return in_bytes or (megabytes and megabytes * MB)
+
+
+def is_direct(request: Request) -> bool:
+    return request.model.startswith("anthropic/")
+
+
+def removal_note(file: Json, reason: str) -> str:
+    name = member(file, "filename", str) or member(file, "mime", str)
+    return f"[The attachment {name} was taken out: {reason}.]"
+
+
 def refused_images(request: Request) -> Findings:
-    for _, part in request.of_type("file"):
-        fault, mended = judged_image(part.data)
-        if fault and mended:
-            yield at_part(part, f"An image {fault}.", "Correct its label.", Edit(part.key, mended))
-        elif fault:
-            note = f"[The image {part.data.get('filename') or ''} was taken out: it {fault}.]"
-            plan = "Put a note in its place; the backup keeps it."
-            yield at_part(part, f"An image {fault}.", plan, as_text(part, note))
-    for _, part in request.of_type("tool"):
-        state = part.state
-        if member(state, "time", dict).get("compacted"):
+    words = request.words if says(BAD_IMAGE, request.words) else ""
+    most_bytes = named_bytes(words) or (IMAGE_BYTES_DIRECT if is_direct(request) else IMAGE_BYTES)
+    most_pixels = number_in("allowed size: # pixels", words) or IMAGE_SIDE
+    states: dict[Key, Json] = {}  # a call can have several images, and each edit holds those before
+    for _, part, file in (each for each in request.attachments() if each.is_image):
+        fault, mended = judged_image(file, most_bytes, most_pixels)
+        if not fault:
             continue
-        verdicts = [judged_image(file) for file in member(state, "attachments", list)]
-        fault = next((fault for fault, _ in verdicts if fault), None)
-        if fault:
-            files = [file for _, file in verdicts if file]
-            dropped = len(files) < len(verdicts)
-            plan = "Drop the attachment; the backup keeps it." if dropped else "Correct its label."
-            edit = part.changed(state={**state, "attachments": files})
-            yield at_part(part, f"A tool's image {fault}.", plan, edit)
+        if part.type == "tool":
+            state = states.get(part.key, part.state)
+            files = [mended if each is file else each for each in state["attachments"]]
+            states[part.key] = {**state, "attachments": list(filter(None, files))}
+            plan = "Correct its label." if mended else "Drop the attachment; the backup has it."
+            yield at_part(
+                part, f"A tool's image {fault}.", plan, part.changed(state=states[part.key])
+            )
+        elif mended:
+            yield at_part(part, f"An image {fault}.", "Correct its label.", Edit(part.key, mended))
+        else:
+            note = as_text(part, removal_note(file, f"it {fault}"))
+            yield at_part(part, f"An image {fault}.", NOTE_INSTEAD, note)
+
+
+def as_notes(attachments: Iterable[Attachment], reason: str) -> Findings:
+    states: dict[Key, Json] = {}
+    for _, part, file in attachments:
+        note = removal_note(file, reason)
+        edit = as_text(part, note)
+        if part.type == "tool":
+            state = states.get(part.key, part.state)
+            files = [each for each in state["attachments"] if each is not file]
+            output = f"{member(state, 'output', str)}\n{note}"
+            states[part.key] = {**state, "attachments": files, "output": output}
+            edit = part.changed(state=states[part.key])
+        said = f"An attachment cannot be sent: {reason}."
+        yield at_part(part, said, NOTE_INSTEAD, edit)._replace(rewords=[part.key])
+
+
+def many_images(request: Request) -> Findings:
+    """Either the large ones go, or the oldest until few are left: whichever takes fewer."""
+    counted = [each for each in request.attachments() if each.is_image or not is_direct(request)]
+    if len(counted) > FEW_IMAGES:
+        side = number_in("many-image requests: # pixels", request.words) or SIDE_AMONG_MANY
+        large = [each for each in counted if each.is_image and image_facts(each.file)[1] > side]
+        reason = f"among more than {FEW_IMAGES} images, none may be over {side:.0f} pixels"
+        oldest = counted[:-FEW_IMAGES]
+        yield from as_notes(large if len(large) < len(oldest) else oldest, reason)
+
+
+def image_count(request: Request) -> Findings:
+    pattern = r"(?:> ?|max(?:imum)?(?: of| is)?:? |limit(?: of| is)?:? |at most |up to |than )#"
+    most = number_in(pattern, request.refusal)
+    documents = says("images and documents", request.refusal)
+    counted = [each for each in request.attachments() if each.is_image or documents]
+    if most is not None:
+        excess = counted[: max(len(counted) - int(most), 0)]
+        yield from as_notes(excess, f"the provider takes at most {count(int(most), 'image')}")
+
+
+def refused_attachments(request: Request) -> Findings:
+    """The refusal does not say which. Suspect the broken ones, then those not yet accepted."""
+    files = request.attachments()
+    if says(NO_IMAGES, request.refusal):
+        yield from as_notes((each for each in files if each.is_image), "the model takes no images")
+        return
+    files = [each for each in files if not each.is_image]
+    if says(r"tool.?result|tool message|function.call.output", request.refusal):
+        files = [each for each in files if each.part.type == "tool"] or files
+    broken = [f for f in files if f.mime == "application/pdf" and b"%PDF" not in file_start(f.file)]
+    recent = [each for each in files if each.message.created >= request.accepted_until]
+    yield from as_notes(broken or recent or files, "the provider refuses it")
+
+
+def sent_words(part: Part) -> Json:
+    """The fields whose words the model is sent."""
+    if part.type != "tool":
+        return {} if part.data.get("ignored") else {"text": part.text}
+    cleared = member(part.state, "time", dict).get("compacted")
+    names = ("input",) if cleared else ("input", "output", "error")
+    return {name: part.state[name] for name in names if name in part.state}
+
+
+def weight(value: Any) -> int:
+    return sum(len(text.encode(errors="replace")) for text in texts_in(value))
+
+
+def abridged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: abridged(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [abridged(each) for each in value]
+    if not isinstance(value, str) or len(value) < BULK:
+        return value
+    note = f"[{len(value) - 2 * KEPT_END:,} characters were cut here: too long for the model.]"
+    return f"{value[:KEPT_END]}\n{note}\n{value[-KEPT_END:]}"
+
+
+def too_large(request: Request) -> Findings:
+    parts = [part for _, part in request.of_type(*CONTENT)]
+    text = sum(weight(sent_words(part)) for part in parts)
+    files = request.attachments()
+    if says(TOO_MANY_BYTES, request.words) and sum(each.size for each in files) > text:
+        yield from lightened(request, files, text)
+        return
+    pattern = r"> # max|(?:length is|length of|limit of|limit:|allowed \() ?#"
+    room = (number_in(pattern, request.words) or USUAL_WINDOW) * BYTES_A_TOKEN
+    if says(TOO_MANY_BYTES, request.words):
+        room = named_bytes(request.words) or room
+    found, left = [], text
+    # Tokens are only estimated here, so aim well under the limit.
+    for part in sorted(parts, key=lambda part: -weight(sent_words(part))):
+        words = sent_words(part)
+        cut = abridged(words)
+        if left > min(room * 0.6, text * 0.75) and cut != words:
+            left -= weight(words) - weight(cut)
+            data = {"state": {**part.state, **cut}} if part.type == "tool" else cut
+            edit = unsigned(part._replace(data={**part.data, **data}))
+            said = f"A {part.type} part of {size_text(weight(words))} makes the request too large."
+            plan = "Cut out its middle; its start and end stay, and the backup has all of it."
+            found.append(at_part(part, said, plan, edit)._replace(rewords=[part.key]))
+    if left <= min(room, text * 0.9):  # else no single bulk is the cause
+        yield from found
+
+
+def lightened(request: Request, files: list[Attachment], text: int) -> Findings:
+    """As few files go as bring the request under its limit, and the oldest such."""
+    total = sum(each.size for each in files)
+    documented = REQUEST_BYTES_DIRECT if is_direct(request) else REQUEST_BYTES
+    limit = named_bytes(request.words) or documented
+    room = limit * 0.95 - text
+    if total <= room:  # something on the way takes less: go by what has passed it before
+        passed = sum(each.size for each in files if each.message.created < request.accepted_until)
+        room = max(passed if passed < total else 0, min(total / 2, GATEWAY_BYTES))
+    excess, needed = total - room, 0
+    sizes = sorted((each.size for each in files), reverse=True)
+    while needed < len(files) and sum(sizes[:needed]) < excess:
+        needed += 1
+    chosen = []
+    for index, each in enumerate(files):
+        later = sorted((other.size for other in files[index + 1 :]), reverse=True)
+        if needed and each.size + sum(later[: needed - 1]) >= excess:
+            chosen.append(each)
+            excess, needed = excess - each.size, needed - 1
+    yield from as_notes(chosen, "together they make the request too large")
+
+
+def calls_last(message: Message, said: str) -> Findings:
+    """OpenCode 2 has no steps within a message."""
+    for step in message.steps():
+        first = next((at for at, part in enumerate(step) if part.type == "tool"), len(step))
+        late = [part for part in step[first:] if part.type != "tool"]
+        for number, part in enumerate(late):
+            before = step[first - 1].key.id if first else step[0].key.id[:-1]
+            moved = part.key._replace(id=f"{before}-{number:04}")
+            edits = Edit(part.key, None), Edit(moved, without(part.data, *SEALS))
+            yield at_part(part, said, "Move what follows the call ahead of it.", *edits)
 
 
 def missing_step_boundaries(request: Request) -> Findings:
@@ -1761,7 +3003,10 @@ def missing_step_boundaries(request: Request) -> Findings:
                 open_call = part.type == "tool" and not part.metadata.get("providerExecuted")
             elif open_call and part.type in CONTENT and request.reaches_model(message, part):
                 open_call = False
-                rest = steps_of(message._replace(parts=message.parts[index:]))[0]
+                if request.client == "E":
+                    yield from calls_last(message, said)
+                    break
+                rest = message._replace(parts=message.parts[index:]).steps()[0]
                 thinks = request.sends_seals(message) and any(seal(each) for each in rest)
                 between = part.key._replace(id=message.parts[index - 1].key.id + "0")
                 edit = Edit(between, {"type": "step-start"})
@@ -1769,24 +3014,45 @@ def missing_step_boundaries(request: Request) -> Findings:
                 yield at_part(part, said, "Start a new step before it.", edit, clients=clients)
 
 
-def empty_replies(request: Request) -> Findings:
-    """A reply's last step can come to nothing on its way out. Earlier ones join the next."""
+def empty_steps(request: Request, any_step: bool) -> Findings:
     for message in request.replies:
-        last = next((p for p in reversed(message.parts) if p.type in CONTENT), None)
-        if not last or last.type == "tool" or (last.type == "text" and last.text.strip()):
-            continue
-        step = steps_of(message)[-1]
-        sent = [part for part in step if request.reaches_model(message, part)]
-        if any(part.type != "text" or part.text.strip() for part in sent):
-            continue
-        thoughts = [part for part in step if part.type == "reasoning" and part.text.strip()]
-        for part in thoughts:
-            said = "A reply has nothing but reasoning that cannot be sent, which leaves it empty."
-            yield at_part(part, said, "Make the reasoning plain text.", as_text(part, part.text))
-        clients = ANY_CLIENT if any(each.text for each in step) else "A"  # later ones drop ""
-        for part in () if thoughts else step:
-            plan = "Delete the empty part."
-            yield at_part(part, "A reply is empty.", plan, Edit(part.key, None), clients=clients)
+        for step in message.steps() if any_step else message.steps()[-1:]:
+            sent = [part for part in step if request.reaches_model(message, part)]
+            if any(is_substance(p) or (p.type == "reasoning" and not any_step) for p in sent):
+                continue
+            thoughts = [part for part in step if part.type == "reasoning" and part.text.strip()]
+            for part in thoughts:
+                said = "A reply has only reasoning that cannot be sent, which leaves it empty."
+                edit = as_text(part, part.text)
+                yield at_part(part, said, "Make the reasoning plain text.", edit, clients="ABCD")
+            clients = "ABCD" if any(each.text for each in step) else "A"  # later ones drop ""
+            for part in () if thoughts else step:
+                plan, edit = "Delete the empty part.", Edit(part.key, None)
+                yield at_part(part, "A reply is empty.", plan, edit, clients=clients)
+
+
+def bare_steps(request: Request) -> Findings:
+    for message in (reply for reply in request.replies if not reply.steps()):
+        for part in (part for part in message.parts if part.type.startswith("step-")):
+            said = "A reply has nothing but the marks of a step."
+            yield at_part(part, said, "Delete them.", Edit(part.key, None))
+
+
+def empty_replies(request: Request) -> Findings:
+    """A reply's step can come to nothing on its way out.
+
+    For Anthropic that matters only in the last step, since earlier ones join the next. Other
+    providers take each step as a message, and may not count reasoning as content.
+    """
+    named = says(EMPTY_MESSAGE, request.refusal)
+    found = list(empty_steps(request, any_step=named and not is_claude(request.model)))
+    if named:
+        found = found or list(empty_steps(request, any_step=True)) or list(bare_steps(request))
+    yield from found
+
+
+def is_substance(part: Part) -> bool:
+    return part.type == "tool" or (part.type == "text" and bool(part.text.strip()))
 
 
 def altered_thinking(request: Request) -> Findings:
@@ -1798,7 +3064,7 @@ def altered_thinking(request: Request) -> Findings:
     message = next(filter(says_anything, reversed(request.replies)), None)
     if not message or not request.sends_seals(message):
         return
-    parts = [part for part in steps_of(message)[-1] if part.type != "reasoning" or seal(part)]
+    parts = [part for part in message.steps()[-1] if part.type != "reasoning" or seal(part)]
     thinking = [part for part in parts if part.type == "reasoning"]
     found, lost = [], False
     for index, part in enumerate(parts):
@@ -1815,38 +3081,41 @@ def altered_thinking(request: Request) -> Findings:
             said = "The client drops a thinking block that has no text."
             found.append(at_part(part, said, "Give it one space as text.", space, clients="BC"))
             # A signature covers the text, so only a redacted block can take the space.
-            lost = lost or (request.client in "BC" and "signature" in part.metadata["anthropic"])
+            lost = lost or (request.client in "BC" and bool(seal_in(part.metadata, ["signature"])))
     explained = any(request.client in each.clients for each in found)
-    if re.search(MODIFIED_THINKING, request.refusal) and not explained:
-        untried = any(part.text == " " for part in parts) and not answered_refusals(request.history)
+    if says(MODIFIED_THINKING, request.refusal) and not explained:
+        untried = any(part.text == " " for part in parts) and not repair_notes(request.history)
         lost = lost or not untried
     if not lost:
         yield from found
         return
     for part in thinking:
         said = "The last reply's thinking cannot be sent back as the provider made it."
-        yield at_part(part, said, "Remove its signature; keep the text.", unsigned(part))
+        yield at_part(part, said, UNSIGN, unsigned(part))
 
 
-def encrypted_reasoning(request: Request) -> Findings:
+def dropped(request: Request, names: Sequence[str], said: str, plan: str) -> Findings:
     for _, part in request.of_type(*CONTENT):
-        data = part.data
-        for provider, fields in part.metadata.items():
-            # An item's id is refused without the reasoning that came with it.
-            if isinstance(fields, dict) and fields.keys() & {"reasoningEncryptedContent", "itemId"}:
-                data = without(data, provider, "reasoningEncryptedContent", "itemId")
+        data = without(part.data, *names)
         if data is not part.data:
-            said = f"OpenAI cannot decrypt the stored reasoning; {MADE_ELSEWHERE}."
-            plan = "Drop the encrypted copy and its item id; keep the text."
             yield at_part(part, said, plan, Edit(part.key, data))
 
 
+def encrypted_reasoning(request: Request) -> Findings:
+    said = f"OpenAI cannot decrypt the stored reasoning; {MADE_ELSEWHERE}."
+    plan = "Drop the encrypted copy and its item id; the text stays."
+    return dropped(request, OPENAI_ITEM, said, plan)
+
+
+def lost_items(request: Request) -> Findings:
+    """All of them: they expire together, and a refusal names only the first."""
+    said = "It refers to items that OpenAI no longer has."
+    return dropped(request, OPENAI_ITEM, said, "Drop the reference; the text stays.")
+
+
 def reasoning_details(request: Request) -> Findings:
-    for _, part in request.of_type(*CONTENT):
-        if "reasoning_details" in member(part.metadata, "openrouter", dict):
-            said = "OpenRouter refuses the stored reasoning details."
-            edit = Edit(part.key, without(part.data, "openrouter", "reasoning_details"))
-            yield at_part(part, said, "Drop them; keep the text.", edit)
+    said, names = "OpenRouter refuses the stored reasoning details.", OPENROUTER_DETAILS
+    return dropped(request, names, said, "Drop them; the text stays.")
 
 
 def failed_compaction(request: Request) -> Findings:
@@ -1860,7 +3129,37 @@ def failed_compaction(request: Request) -> Findings:
         keys = [m.key for m in pair] + [p.key for m in pair for p in m.parts]
         edits = (Edit(key, None) for key in (keys if said_nothing else [part.key]))
         said = "A compaction failed, and would run again."
-        yield at_part(part, said, "Delete the attempt.", *edits)
+        yield at_part(part, said, "Delete the attempt.", *edits, clients="ABCD")
+
+
+def compaction_loop(request: Request) -> Findings:
+    """Each summary after the first is a summary of a summary."""
+    tail: list[Message] = []
+    for message in reversed(request.history.messages):
+        own = [part for part in message.parts if not part.data.get("synthetic")]
+        if message.data.get("summary") is not True and any(map(is_substance, own)):
+            break
+        tail.insert(0, message)
+    starts = [(m, part) for m in tail for part in m.parts if part.type == "compaction"]
+    if len(starts) < 2:
+        return
+    finished = [message.data.get("parentID") for message in tail if message.is_finished_summary]
+    for message, part in starts:
+        if message.key.id not in finished[:1]:
+            pair = [message, *(m for m in tail if m.data.get("parentID") == message.key.id)]
+            keys = [m.key for m in pair] + [p.key for m in pair for p in m.parts]
+            said = f"It ends with {len(starts)} compactions in a row, and may go on compacting."
+            plan = "Delete the repeats; the first summary stays, and the backup has the others."
+            finding = at_part(part, said, plan, *(Edit(key, None) for key in keys))
+            yield finding._replace(rewords=keys)
+
+
+def pending_revert(request: Request) -> Findings:
+    history = request.history
+    if history.session.get("revert") not in (None, NOT_JSON):
+        said = "An undo (revert) is left set: the next prompt deletes the messages that it hides."
+        plan = "Clear the revert; the messages stay, and no file of the project changes."
+        yield at_session(said, plan, Edit(history.key, omitting(history.session, "revert")))
 
 
 def provider_material(request: Request) -> Findings:
@@ -1870,7 +3169,7 @@ def provider_material(request: Request) -> Findings:
         kept = {k: v for k, v in metadata.items() if k == "providerExecuted"}
         if any(value for name, value in metadata.items() if name not in (*kept, REPAIR_NOTE)):
             said = "It carries a provider's own material."
-            yield at_part(part, said, "Remove that; keep the text.", part.changed(metadata=kept))
+            yield at_part(part, said, "Remove that; the text stays.", part.changed(metadata=kept))
 
 
 class Rule(NamedTuple):
@@ -1878,6 +3177,7 @@ class Rule(NamedTuple):
 
     load: the client itself, whatever the model. claude: Claude's API. refused: whoever answered
     with `refusal`, so it is looked for only then. stuck: matters only beside another cause.
+    risk: nobody yet, so only --force mends it. harmless: a risk that any repair mends.
     """
 
     name: str
@@ -1891,42 +3191,37 @@ RULES = (
     Rule("half-written", half_written, "load"),
     Rule("damaged-database", damaged_database, "load"),
     Rule("left-behind", left_behind, "load"),
-    Rule("unreadable-part", unreadable_part, "load"),
-    Rule("unreadable-message", unreadable_message, "load"),
+    Rule("session-diff", broken_diff, "harmless"),
+    Rule("unreadable-part", unreadable_part, "load", UNCONVERTIBLE),
+    Rule("unreadable-message", unreadable_message, "load", UNCONVERTIBLE),
     Rule("unreadable-session", unreadable_session, "load"),
+    Rule("revert", pending_revert, "risk"),
+    Rule("incomplete-part", incomplete_records, "load", UNCONVERTIBLE),
     Rule("moved-directory", moved_directory, "load"),
     Rule("future-timestamps", future_timestamps, "load"),
-    Rule("encrypted-reasoning", encrypted_reasoning, "refused", r"(?i)encrypted.content"),
+    Rule("encrypted-reasoning", encrypted_reasoning, "refused", r"encrypted.content"),
+    Rule("lost-item", lost_items, "refused", LOST_ITEM),
     Rule(
         "reasoning-details",
         reasoning_details,
         "refused",
-        rf"(?i)reasoning.details|thought.signature|{BAD_SIGNATURE}|{MODIFIED_THINKING}",
+        rf"reasoning.details|thought.signature|{BAD_SIGNATURE}|{MODIFIED_THINKING}",
     ),
     Rule("signature", refused_signatures, "claude", BAD_SIGNATURE),
-    Rule(
-        "half-surrogate",
-        half_surrogates,
-        "claude",
-        r"no (low|high) surrogate|(?i:lone \w* ?surrogate)",
-    ),
-    Rule("call-id", bad_call_ids, "claude", r"tool_use.? ids must be unique|tool_use\.id: "),
-    Rule("tool-name", illegal_tool_names, "claude", r"tool_use\.name: |toolUse\.name"),
-    Rule(
-        "image",
-        refused_images,
-        "claude",
-        r"(?i)image (exceeds 5 MB|does not match|cannot be empty)|size: 8000 pixels|\.media_type",
-    ),
+    Rule("half-surrogate", half_surrogates, "claude", r"(no low|no high|lone \w*) ?surrogate"),
+    Rule("aborted-call", aborted_calls, "refused", r"tool|call|function"),
+    Rule("call-id", bad_call_ids, "claude", BAD_CALL_ID),
+    Rule("tool-name", illegal_tool_names, "claude", BAD_TOOL_NAME),
+    Rule("image", refused_images, "claude", BAD_IMAGE),
+    Rule("image-count", image_count, "refused", IMAGE_COUNT),
+    Rule("many-images", many_images, "claude", MANY_IMAGES),
+    Rule("attachment", refused_attachments, "refused", f"{REFUSED_DOCUMENT}|{NO_IMAGES}"),
+    Rule("too-large", too_large, "refused", f"{TOO_MANY_BYTES}|{TOO_MANY_TOKENS}"),
     Rule("step-boundary", missing_step_boundaries, "claude", r"tool_use.? ids were found without"),
     Rule("altered-thinking", altered_thinking, "claude", MODIFIED_THINKING),
-    Rule(
-        "empty-reply",
-        empty_replies,
-        "claude",
-        r"must have non-empty content|text content blocks must",
-    ),
+    Rule("empty-reply", empty_replies, "claude", EMPTY_MESSAGE),
     Rule("failed-compaction", failed_compaction, "stuck"),
+    Rule("compaction-loop", compaction_loop, "risk"),
     Rule("id-wrap", wrapped_ids, "load"),  # last, so that the others name the ids as stored
 )
 LAST_RESORT = Rule("provider-material", provider_material, "stuck")
@@ -1935,24 +3230,28 @@ LAST_RESORT = Rule("provider-material", provider_material, "stuck")
 # Diagnosis ########################################################################################
 
 
+WAYS_OUT = "Fork the session before that turn (/fork in OpenCode), or go on with another model."
+UNPROVEN = "unproven-repair"
+
+
 class Diagnosis(NamedTuple):
     health: str
     findings: list[Finding]  # the causes first
-    unexplained: bool = False  # whether its refusal is one that no rule knows
+    unexplained: bool = False  # whether no rule finds the cause of its refusal
 
 
 def findings_of(rule: Rule, request: Request) -> list[Finding]:
     """Those that this client meets, or one that could open the same store."""
-    if rule.scope == "refused" and not re.search(rule.refusal, request.refusal):
+    if rule.scope == "refused" and not says(rule.refusal, request.refusal):
         return []
-    possible = {"C": "CD", "D": "D"}.get(request.client, ANY_CLIENT)
+    possible = {"C": "CD", "D": "D", "E": "E"}.get(request.client, "ABCD")
     found = [each._replace(rule=rule.name) for each in rule.find(request)]
     return [each for each in found if is_named(rule, request) or set(each.clients) & set(possible)]
 
 
 def is_named(rule: Rule, request: Request) -> bool:
     """Whether the stored refusal speaks of this rule. That outweighs our guess at the client."""
-    return rule.name != "signature" and bool(re.search(rule.refusal, request.refusal))
+    return rule.name != "signature" and says(rule.refusal, request.refusal)
 
 
 def is_met(rule: Rule, finding: Finding, request: Request) -> bool:
@@ -1962,37 +3261,78 @@ def is_met(rule: Rule, finding: Finding, request: Request) -> bool:
     clients = "AB" if request.client == "A" else request.client
     if not set(clients) & set(finding.clients) and not is_named(rule, request):
         return False
-    words = error_words(request.refusals[0].error) if request.refusals else ""
-    strict = words and any(re.search(r.refusal, words) for r in RULES if r.scope == "claude")
-    return rule.scope != "claude" or bool(strict) or is_claude(request.model)
+    if rule.scope != "claude":
+        return rule.scope not in ("risk", "harmless")
+    return request.goes_to_claude or says(rule.refusal, request.words)
+
+
+def is_settled(request: Request) -> bool:
+    """Whether something has come since a refusal whose cause is no longer found.
+
+    That is an upgrade to OpenCode 2, or a repair by a version of this script that left no note.
+    """
+    refused, session = request.refusals[0], request.history.session
+    if not any(says(rule.refusal, request.refusal) for rule in RULES if rule.scope == "claude"):
+        return False
+    if refused.error.get("name") == CARRIED_OVER or request.setting.left_behind:
+        return True
+    backup = member(session, BACKUP_FIELD, str) or member(
+        session.get("metadata"), BACKUP_FIELD, str
+    )
+    refused_at = timestamp(refused.created)[:19].replace(":", "-")
+    return backup[:19] >= refused_at and not repair_notes(request.history)
+
+
+def quoted_refusal(request: Request) -> str:
+    words = error_words(request.refusals[0].error).split("\n")
+    return one_line(next(filter(None, words), "no reason given"))[:600]
+
+
+def unexplained_refusal(request: Request) -> Finding:
+    said = f"The provider refuses it, and no rule finds the cause: {quoted_refusal(request)}"
+    plan = WAYS_OUT
+    if may_guess(request):
+        plan += " Or --force takes all provider-specific material out of what is sent."
+    return Finding("unexplained-refusal", request.refusals[0].key.id, None, said, plan, manual=True)
+
+
+def may_guess(request: Request) -> bool:
+    """Whether --force has anything to try."""
+    if says(f"{TOO_MANY_BYTES}|{TOO_MANY_TOKENS}|image|\\bpdf", request.refusal):
+        return False
+    rules = [LAST_RESORT, *(rule for rule in RULES if rule.scope == "claude")]
+    return any(findings_of(rule, request) for rule in rules)
 
 
 def diagnose(history: History) -> Diagnosis:
     request = Request(history)
     earlier = filter(is_refusal, (message.error for message in history.messages))
     overcome = "" if request.refusals else "\n".join(map(error_words, earlier))
-    causes, risks = [], []
+    causes, risks, explained = [], [], False
     for rule in (rule for rule in RULES if rule.scope != "stuck"):
-        named = request.refusal and re.search(rule.refusal, request.refusal)
+        named = says(rule.refusal, request.refusal)
         for finding in findings_of(rule, request):
             if (named or rule.scope == "load") and is_met(rule, finding, request):
                 causes.append(finding)
-            elif not overcome or not re.search(rule.refusal, overcome):  # else it has recovered
+                explained = explained or named
+            elif not says(rule.refusal, overcome):  # else it has recovered
                 risks.append(finding)
-    if request.refusal and not any(re.search(rule.refusal, request.refusal) for rule in RULES):
-        message = request.refusals[0]
-        words = one_line(next(filter(None, request.refusal.split("\n")), "no reason given"))[:600]
-        said = f"The provider refuses it, and no rule explains why: {words}"
-        plan = "--force takes all provider-specific material out of the history that is sent."
-        unknown = Finding("unexplained-refusal", message.key.id, None, said, plan, manual=True)
-        return Diagnosis("stuck", [*causes, unknown, *risks], unexplained=True)
-    return Diagnosis("stuck" if causes else "at_risk" if risks else "healthy", causes + risks)
+    if request.refusal and not explained and not is_settled(request):
+        return Diagnosis("stuck", [*causes, unexplained_refusal(request), *risks], unexplained=True)
+    if causes:
+        return Diagnosis("stuck", causes + risks)
+    if request.note.get("guess"):
+        said = f"It was changed on a guess, after this refusal: {quoted_refusal(request)}"
+        plan = f"Only the next prompt can tell. If that is refused too: {WAYS_OUT}"
+        risks.insert(0, Finding(UNPROVEN, None, None, said, plan))
+    return Diagnosis("at_risk" if risks else "healthy", risks)
 
 
 class Plan(NamedTuple):
     diagnosis: Diagnosis
     findings: list[Finding]  # what the repair mends, and what it needs a flag for
     result: History
+    is_guess: bool = False  # nothing tells that it removes the refusal's cause
 
     @property
     def obstacle(self) -> Optional[Finding]:
@@ -2001,19 +3341,28 @@ class Plan(NamedTuple):
 
 def plan_repair(history: History, force: bool) -> Plan:
     """Every cause that the session would meet; with `force`, every risk too."""
-    diagnosis = diagnose(history)
+    diagnosis, request = diagnose(history), Request(history)
+    if force and any(finding.rule == "revert" for finding in diagnosis.findings):
+        # The messages that come back may hold faults of their own.
+        first, cleared = apply_rules([r for r in RULES if r.name == "revert"], history, "", force)
+        rest = plan_repair(cleared, force)
+        return rest._replace(diagnosis=diagnosis, findings=first + rest.findings)
     stuck = diagnosis.health == "stuck"
     needs_flag = [each for each in diagnosis.findings if each.manual]
-    if diagnosis.unexplained and not force:
+    if diagnosis.unexplained and not (force and may_guess(request)):
         return Plan(diagnosis, needs_flag, history)
     if stuck or (force and diagnosis.health == "at_risk"):
         rules = [rule for rule in RULES if stuck or rule.scope != "stuck"]
     else:
         named = history.setting.new_directory
-        rules = [rule for rule in RULES if named and rule.find is moved_directory]
+        rules = [
+            rule
+            for rule in RULES
+            if rule.scope == "harmless" or (named and rule.find is moved_directory)
+        ]
     if diagnosis.unexplained:
         rules.insert(0, LAST_RESORT)
-    planned, result = apply_rules(rules, history, Request(history).refusal, force)
+    planned, result = apply_rules(rules, history, request.refusal, force)
     if not planned:
         return Plan(diagnosis, needs_flag if stuck or force else [], history)
     # One edit can lay another fault bare: a reply may be empty once its part is unsigned.
@@ -2021,7 +3370,8 @@ def plan_repair(history: History, force: bool) -> Plan:
     while more:
         more, result = apply_rules([r for r in rules if r.scope == "claude"], result, "", force)
         planned = planned + more
-    return Plan(diagnosis, planned, with_refusals_answered(result, planned))
+    result = with_refusals_answered(result, planned, diagnosis.unexplained)
+    return Plan(diagnosis, planned, result, diagnosis.unexplained)
 
 
 def apply_rules(
@@ -2029,7 +3379,8 @@ def apply_rules(
 ) -> tuple[list[Finding], History]:
     request, planned = Request(history, refusal), []
     for rule in rules:
-        anyway = force or rule.find is moved_directory  # naming the new folder is consent enough
+        # Naming the new folder is consent enough.
+        anyway = force or rule.scope == "harmless" or rule.find is moved_directory
         found = findings_of(rule, request)
         found = [f for f in found if is_met(rule, f, request) or (anyway and not f.manual)]
         if found:
@@ -2039,38 +3390,62 @@ def apply_rules(
     return planned, history
 
 
-def with_refusals_answered(history: History, planned: list[Finding]) -> History:
-    """Leave REPAIR_NOTE where the stored refusal would otherwise be blamed on what is left."""
+def with_refusals_answered(history: History, planned: list[Finding], guess: bool) -> History:
     request = Request(history)
-    spaced = any(finding.rule == "altered-thinking" for finding in planned)
-    if not request.refusal or not (spaced or diagnose(history).health == "stuck"):
+    if not request.refusal:
         return history
     edited = {finding.part for finding in planned}
     parts = [part for part in history.parts() if part.type in CONTENT]
-    note = {"answers": " ".join(message.key.id for message in request.refusals[:8])}
+    note: Json = {"answers": " ".join(message.key.id for message in request.refusals[:8])}
+    if guess:
+        note["guess"] = True
     return history.edited(
         part.changed(metadata={**part.metadata, REPAIR_NOTE: note})
         for part in sorted(parts, key=lambda part: part.key.id in edited)[-1:]
     )
 
 
-def spoken_content(history: History) -> set[str]:
-    """All that a repair must keep: prompts, answers, reasoning, tool calls and their output."""
-    return {
-        whole_json([part.key.id, part.text, *map(part.state.get, ("input", "output", "error"))])
-        for part in history.parts()
-        if part.text.strip() or part.type == "tool"
-    }
+def spoken_content(history: History, but: Iterable[Key] = ()) -> set[tuple[str, int]]:
+    """All that a repair must keep: prompts, answers, reasoning, tool calls and their output.
+
+    Parts may get new ids, so words that stand twice are told apart by a number.
+    """
+    seen: dict[str, int] = {}
+    skipped = set(but)
+    for part in (part for part in history.parts() if part.key not in skipped):
+        fields = (part.text.strip(), *map(part.state.get, ("input", "output", "error")))
+        for words in map(whole_json, filter(None, fields)):
+            seen[words] = seen.get(words, 0) + 1
+    return {(words, number) for words, times in seen.items() for number in range(times)}
+
+
+def remaining_fault(before: History, plan: Plan, after: History) -> Optional[str]:
+    """Why what was written is not the repair that was planned."""
+    reworded = [key for finding in plan.findings for key in finding.rewords]
+    if not spoken_content(before, reworded) <= spoken_content(after):
+        return "Some of its content would be lost."
+    diagnosis, request = diagnose(after), Request(after)
+    if diagnosis.health == "stuck":
+        return diagnosis.findings[0].explanation
+    mended = {finding.rule for finding in plan.findings}
+    for rule in (rule for rule in RULES if rule.name in mended):
+        for finding in findings_of(rule, request):
+            if is_met(rule, finding, request):
+                return finding.explanation
+    return None
 
 
 def described(session: Session, history: History, diagnosis: Diagnosis) -> Session:
     reasoning = sum(part.type == "reasoning" for part in history.parts())
     problem = diagnosis.findings[0].explanation if diagnosis.findings else None
+    harmless = any(finding.rule == "session-diff" for finding in diagnosis.findings)
+    mendable = not any(finding.manual for finding in diagnosis.findings)
     return session._replace(
         messages=len(history.messages),
         reasoning_parts=reasoning,
         health=diagnosis.health,
         problem=problem,
+        repairable=(diagnosis.health == "stuck" or harmless) and mendable,
     )
 
 
@@ -2079,8 +3454,8 @@ def described(session: Session, history: History, diagnosis: Diagnosis) -> Sessi
 NEWER_TABLE = "It is kept only in the newer session_message table, so it was not examined."
 
 
-def refuse_unexaminable(located: Located) -> None:
-    if not located.history.messages and located.storage.is_unexaminable(located.history.key.id):
+def refuse_unexaminable(storage: Storage, snapshot: Snapshot, session_id: str) -> None:
+    if all(key.kind != "message" for key in snapshot) and storage.is_unexaminable(session_id):
         raise RepairError(NEWER_TABLE)
 
 
@@ -2102,7 +3477,11 @@ def are_routine_messages(messages: list[MessageOutline], setting: Setting) -> bo
         return False
     if max(times) > setting.now + CLOCK_SLACK:
         return False
-    return setting.client == "D" or max(map(id_clock, ids)) <= present_clock(setting.now)
+    return setting.client >= "D" or max(map(id_clock, ids)) <= present_clock(setting.now)
+
+
+def is_usual_state(state: Json) -> bool:
+    return not state.get("attachments") and convertible_state(state, 0) is state
 
 
 def are_routine_parts(parts: list[PartOutline], setting: Setting) -> bool:
@@ -2113,37 +3492,34 @@ def are_routine_parts(parts: list[PartOutline], setting: Setting) -> bool:
             current = message
         letter = PART_LETTERS.get(fields[0], "!")
         if letter == "t":
-            _, call, tool, _, attachments, _, _ = fields
+            _, call, tool, _, state, _ = fields
             calls.append(call)
             tools.add(tool)
-            letter = "!" if attachments else letter
+            if state is not True and not is_usual_state(state):
+                return False
         elif letter in ("T", "R") and (not fields[3] or fields[3].isspace()):
-            sent_as_it_is = letter == "R" and setting.client == "D"
+            sent_as_it_is = letter == "R" and setting.client >= "D" and fields[3] is not None
             letter = letter if sent_as_it_is else "!"
+        if fields[5] is not None and not is_provider_metadata(fields[5]):
+            return False
         shape += letter
     if len(set(calls)) < len(calls) or not all(map(LEGAL_NAME.fullmatch, [*calls, *tools])):
         return False
     return not UNUSUAL_SHAPE.search(shape)
 
 
-def has_foreign_seal(anthropic: Optional[Json]) -> bool:
-    value = seal_in(anthropic or {})
-    return value is not None and is_foreign(value)
-
-
 def routine_row(folder: DataFolder, session: Session) -> Optional[Session]:
     storage, setting = folder.stores[session.store], folder.setting(session)
     if not session.client or setting != Setting(session.client, setting.now):
         return None
-    messages = storage.outline_messages(session.id)
-    if not are_routine_messages(messages, setting):
+    if storage is folder.files and folder.refused:
         return None
-    parts = storage.outline_parts(session.id, [name for name, _ in messages])
-    if not are_routine_parts(parts, setting):
+    messages, parts = storage.outline(session.id)
+    if not are_routine_messages(messages, setting) or not are_routine_parts(parts, setting):
         return None
     reasoning = [(message, fields[5]) for message, _, fields in parts if fields[0] == "reasoning"]
     row = session._replace(messages=len(messages), reasoning_parts=len(reasoning), health="healthy")
-    foreign = {message for message, fields in reasoning if has_foreign_seal(fields)}
+    foreign = {message for message, fields in reasoning if fields and has_foreign_seal(fields)}
     if not foreign:
         return row
     if setting.client >= "C":  # these send no signature under another model's name
@@ -2167,13 +3543,15 @@ def examine(folder: DataFolder, session: Session) -> Session:
         routine = glance(folder, session)
         if routine:
             return routine
-        located = folder.load(session)
-        refuse_unexaminable(located)
-        return described(session, located.history, diagnose(located.history))
+        size = folder.stores[session.store].largest_record(session.id)
+        if size > SCAN_LIMIT:
+            problem = f"A record of {size_text(size)} is too large to judge in a list"
+            raise RepairError(f"{problem}. --check judges it, with several times that in memory.")
+        storage, snapshot, history = folder.load(session)
+        refuse_unexaminable(storage, snapshot, session.id)
+        return described(session, history, diagnose(history))
     except EXPECTED as error:
-        damaged = isinstance(error, sqlite3.Error) and is_damage(error)
-        health = "stuck" if damaged else "not_examined"
-        return session._replace(health=health, problem=explain(error))
+        return session._replace(health="not_examined", problem=explain(error))
 
 
 def examine_tickets(
@@ -2247,21 +3625,23 @@ class Scan:
             os.waitpid(pid, 0)
 
 
-def scan(
-    folder: DataFolder, sessions: list[Session], progress: Callable[[int, int], None]
-) -> list[Session]:
+def scan(folder: DataFolder, sessions: list[Session], progress: Progress) -> list[Session]:
     found: list[Session] = []
     with contextlib.closing(Scan(folder, sessions)) as running:
         while running.pending:
             found += running.take(None)
-            progress(len(found), len(sessions))
+            progress("Scanning sessions", len(found), len(sessions))
     return stuck_first(found)
 
 
 # Backups ##########################################################################################
 
-BACKUP_VERSION = 1
-BACKUP_ID = re.compile(r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\dZ(?:-\d+)?_session_(\w[\w.-]*)\Z", re.ASCII)
+# A backup has the lowest version that can hold it, so that an older script can restore most.
+BACKUP_VERSION = 2  # adds OpenCode 2's rows, and whole databases
+BACKUP_ID = re.compile(
+    r"\d{4}-\d\d-\d\dT\d\d-\d\d-\d\dZ(?:-\d+)?_(?:session_(\w[\w.-]*)|database)\Z", re.ASCII
+)
+DIFF_FILE, DATABASE_FILE = "session_diff.json", "opencode.db"
 KEEP_DAYS_VARIABLE = "OPENCODE_REPAIR_KEEP_DAYS"
 
 
@@ -2273,6 +3653,7 @@ class Backup(NamedTuple):
 
     @property
     def session_id(self) -> str:
+        """Empty for a whole database."""
         return self.id.partition("_session_")[2]
 
     @property
@@ -2282,7 +3663,7 @@ class Backup(NamedTuple):
     def to_json(self) -> Json:
         facts = {name: member(self.manifest, name, str) for name in ("title", "reason", "store")}
         files = len(member(self.manifest, "files", list))
-        head = {"backup_id": self.id, "session_id": self.session_id}
+        head = {"backup_id": self.id, "session_id": self.session_id or None}
         return {**head, "created_at": timestamp(self.created), **facts, "files": files}
 
 
@@ -2298,9 +3679,9 @@ def raw_to_bytes(raw: Raw) -> bytes:
 
 def bytes_to_row(data: bytes, key: Key, session_id: str) -> Json:
     row = parse_object(data) or {}
-    owner = {"session": "project_id", "message": "session_id", "part": "message_id"}[key.kind]
-    belongs = row.get("session_id", row.get("id")) == session_id
-    if not belongs or (row.get("id"), row.get(owner)) != (key.id, key.parent):
+    belongs = key.kind == "blob" or row.get("session_id", row.get("id")) == session_id
+    tables = [store.tables[key.kind] for store in (Tables, NewTables) if key.kind in store.tables]
+    if not belongs or key[1:] not in [(str(row.get(t.parent)), str(row.get(t.id))) for t in tables]:
         raise ValueError("a row of another session")
     return {
         k: base64.b64decode(member(v, "base64", str)) if isinstance(v, dict) else v
@@ -2316,7 +3697,7 @@ def backup_names(folder: DataFolder, session_id: Optional[str] = None) -> list[s
 def open_backup(folder: DataFolder, name: str) -> Backup:
     path = f"{folder.backups}/{name}/manifest.json"
     manifest = parse_object(read_bytes(path)) if os.path.isfile(path) else None
-    if not manifest or manifest.get("version") != BACKUP_VERSION:
+    if not manifest or manifest.get("version") not in (1, BACKUP_VERSION):
         newer = member(manifest, "version", int) > BACKUP_VERSION
         upgrade = "It is from a newer opencode_repair.py; upgrade."
         advice = upgrade if newer else "Choose another backup."
@@ -2359,7 +3740,10 @@ def read_backup(folder: DataFolder, backup: Backup) -> Snapshot:
             refuse(f"{name} is not a row of this session")
     messages = {key.id for key in snapshot if key.kind == "message"}
     for key, raw in snapshot.items():
-        if key.kind == "part":  # a row names its session itself, and may have lost its message
+        if key.kind not in (
+            "session",
+            "message",
+        ):  # a row names its session itself, and may have lost its message
             own = key.parent in messages or isinstance(raw, dict)
         else:
             own = backup.session_id == (key.id if key.kind == "session" else key.parent)
@@ -2370,8 +3754,35 @@ def read_backup(folder: DataFolder, backup: Backup) -> Snapshot:
     return snapshot
 
 
+@contextlib.contextmanager
+def new_backup_folder(folder: DataFolder) -> Iterator[str]:
+    partial = f"{folder.backups}/.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        os.mkdir(partial, 0o700)
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def finish_backup(folder: DataFolder, partial: str, subject: str, facts: Json) -> Backup:
+    manifest = {"version": 1, "created": now_ms(), **facts}
+    write_new(f"{partial}/manifest.json", encode_json(manifest, indent=1))
+    stamp = timestamp(now_ms())[:19].replace(":", "-") + "Z"
+    names = (f"{stamp}{f'-{n}' if n > 1 else ''}_{subject}" for n in range(1, 9999))
+    name = next(name for name in names if not os.path.exists(f"{folder.backups}/{name}"))
+    os.rename(partial, f"{folder.backups}/{name}")
+    write_index(folder)
+    return open_backup(folder, name)
+
+
 def create_backup(
-    folder: DataFolder, session: Session, snapshot: Snapshot, reason: str, **facts: Any
+    folder: DataFolder,
+    session: Session,
+    snapshot: Snapshot,
+    reason: str,
+    diff: Optional[bytes] = None,
+    **facts: Any,
 ) -> Backup:
     """A file that the session's last backup has too is a hard link, so each stands alone."""
     earlier = list_backups(folder, session.id)[-1:]
@@ -2380,11 +3791,13 @@ def create_backup(
         for backup in earlier
         for entry in member(backup.manifest, "files", list)
     }
-    partial, files = f"{folder.backups}/.partial", []
-    shutil.rmtree(partial, ignore_errors=True)
-    try:
-        for name in ("", "messages", "parts"):
-            os.mkdir(f"{partial}/{name}", 0o700)
+    files = []
+    with new_backup_folder(folder) as partial:
+        for kind in {"message", "part", *(key.kind for key in snapshot)} - {"session"}:
+            os.mkdir(f"{partial}/{kind}s", 0o700)
+        if diff is not None:
+            write_new(f"{partial}/{DIFF_FILE}", diff)
+            facts["session_diff"] = digest(diff)
         for number, (key, raw) in enumerate(snapshot.items()):
             name = "session.json" if key.kind == "session" else f"{key.kind}s/{key.id}.json"
             if not RECORD_ID.match(key.id) or os.path.exists(f"{partial}/{name}"):
@@ -2393,20 +3806,13 @@ def create_backup(
             link_or_write(known.get(digest(data)), f"{partial}/{name}", data)
             files.append({"path": name, "record": list(key), "sha256": digest(data)})
         rows = any(isinstance(raw, dict) for raw in snapshot.values())
-        manifest = {"version": BACKUP_VERSION, "created": now_ms(), "title": session.title}
-        manifest.update(reason=reason, store=session.store, format="rows" if rows else "files")
-        manifest.update(facts, files=files)
-        write_new(f"{partial}/manifest.json", encode_json(manifest, indent=1))
-        stamp = timestamp(now_ms())[:19].replace(":", "-") + "Z"
-        names = (f"{stamp}{f'-{n}' if n > 1 else ''}_session_{session.id}" for n in range(1, 9999))
-        name = next(name for name in names if not os.path.exists(f"{folder.backups}/{name}"))
-        os.rename(partial, f"{folder.backups}/{name}")
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    backup = open_backup(folder, name)
+        facts.update(title=session.title, reason=reason, store=session.store)
+        facts.update(format="rows" if rows else "files", files=files)
+        if folder.stores[session.store].generation > 1:
+            facts.update(version=BACKUP_VERSION, generation=2)
+        backup = finish_backup(folder, partial, f"session_{session.id}", facts)
     if read_backup(folder, backup) != snapshot:
-        raise RepairError(f"the backup {name} does not read back as written. Check the disk.")
-    write_index(folder)
+        raise RepairError(f"the backup {backup.id} does not read back as written. Check the disk.")
     return backup
 
 
@@ -2427,16 +3833,17 @@ def write_index(folder: DataFolder) -> list[Json]:
     for name in backup_names(folder):
         with contextlib.suppress(RepairError):
             entries.append(known.get(name) or open_backup(folder, name).to_json())
-    write_atomic(path, encode_json({"version": BACKUP_VERSION, "backups": entries}, indent=1))
+    write_atomic(path, encode_json({"version": 1, "backups": entries}, indent=1))
     return entries
 
 
-def expired_backups(folder: DataFolder, days: float) -> list[Backup]:
-    """Older than that, and not their session's newest."""
+def expired_backups(folder: DataFolder, days: float, databases: bool = False) -> list[Backup]:
+    """Older than that, and not their session's newest. Whole databases only if asked for."""
     cutoff = now_ms() - int(days * DAY * 1000)
     old = [name for name in backup_names(folder) if name[:10] <= timestamp(cutoff)[:10]]
-    found = []
-    for session_id in dict.fromkeys(name.partition("_session_")[2] for name in old):
+    every = list_backups(folder) if databases else []
+    found = [each for each in every if not each.session_id and each.created <= cutoff]
+    for session_id in filter(None, dict.fromkeys(name.partition("_session_")[2] for name in old)):
         backups = list_backups(folder, session_id)
         # Before a restore of a deleted session, its newest backup is of nothing.
         spared = [*backups[-1:], *[each for each in backups if each.manifest.get("files")][-1:]]
@@ -2471,6 +3878,10 @@ class Outcome(NamedTuple):
     changed: bool = False
     backup_id: Optional[str] = None
     notes: Sequence[str] = ()
+
+    @property
+    def is_repaired(self) -> bool:
+        return self.changed and not self.plan.is_guess
 
 
 def write_log(folder: DataFolder, operation: str, **facts: Any) -> None:
@@ -2507,6 +3918,8 @@ def operation(folder: DataFolder, name: str, session_id: Optional[str]) -> Itera
 
 def refuse_if_answering(folder: DataFolder, history: History) -> None:
     """A client writes a reply back from memory. A killed one leaves the same marks, though."""
+    if history.setting.client == "E":  # its service outlives its windows, with state of its own
+        refuse_if_running({pid: line for pid, line in folder.users().items() if is_service(line)})
     replies = [message for message in history.messages if message.role == "assistant"]
     last = max(replies, key=lambda message: message.created, default=None)
     if not last:
@@ -2523,9 +3936,10 @@ def refuse_if_answering(folder: DataFolder, history: History) -> None:
 def back_up(folder: DataFolder, session: Session) -> Backup:
     with operation(folder, "backup", session.id) as facts:
         folder.files.finish(session.id)
-        located = folder.load(session)
-        refuse_unexaminable(located)
-        backup = create_backup(folder, session, located.snapshot, "asked for")
+        storage = folder.stores[session.store]
+        snapshot = storage.read(session.id)
+        refuse_unexaminable(storage, snapshot, session.id)
+        backup = create_backup(folder, session, snapshot, "asked for")
         facts["backup_id"] = backup.id
     return backup
 
@@ -2534,7 +3948,7 @@ def examine_for_repair(
     folder: DataFolder, session: Session, force: bool, directory: Optional[str]
 ) -> tuple[Located, Outcome]:
     located = folder.load(session, directory)
-    refuse_unexaminable(located)
+    refuse_unexaminable(located.storage, located.snapshot, session.id)
     plan = plan_repair(located.history, force)
     return located, Outcome(described(session, located.history, plan.diagnosis), plan)
 
@@ -2547,8 +3961,6 @@ def repair(
     half_done = outcome.plan.result.setting.half_written
     if not half_done and (outcome.plan.obstacle or not outcome.plan.findings):
         return outcome
-    if session.store == folder.files.name and folder.refused:
-        raise RepairError(folder.refused)  # that database may be the one that OpenCode reads
     with operation(folder, "repair", session.id) as facts:
         finished = folder.files.finish(session.id)
         located, outcome = examine_for_repair(folder, session, force, directory)
@@ -2565,61 +3977,83 @@ def repair(
 
 def apply_plan(folder: DataFolder, located: Located, outcome: Outcome, stage: Stage) -> Outcome:
     source, old, history = located
-    session, result = outcome.session, outcome.plan.result
+    session, plan, setting = outcome.session, outcome.plan, history.setting
     refuse_if_answering(folder, history)
-    target, facts, notes = source, {}, []
-    if history.setting.left_behind:
-        target = database = folder.databases[0]
-        database.new_project = folder.files.project(history.key.parent)
-        has_project = database.rows("project", "id", history.key.parent)
-        facts = {"absent": True, "new_project": not has_project}
+    successor = folder.successors.get(source.name)
+    target, notes = successor or source, []
+    facts: Json = {}
+    if successor:
+        successor.new_project = folder.files.project(history.key.parent)
+        facts = {"absent": True, "new_project": not successor.project(history.key.parent)}
         children = {member(p.state.get("metadata"), "sessionId", str) for p in history.parts()}
         for name in sorted(children - {""}):
             notes.append(f"Its subagent's session {name} can be imported too.")
     session = session._replace(store=target.name)
     stage("backup")
-    backup = create_backup(folder, session, old, "before a repair", **facts)
+    diff = read_bytes(setting.broken_diff) if setting.broken_diff else None
+    backup = create_backup(folder, session, old, "before a repair", diff, **facts)
     stage("repair")
-    if isinstance(target, Database) and target.damage:
-        notes.append(f"The database was rebuilt. The old file is kept as {target.rebuild()}")
-    if target is not source:
-        old = target.read(session.id)
-    records = {**result.records, result.key: target.with_backup_id(result.session, backup.id)}
-    new: Snapshot = {}
-    for key, value in records.items():
-        if target is source and key in old and value is history.records[key]:
-            new[key] = old[key]  # untouched, so the same bytes
-        else:
-            new[key] = target.encode(session.id, key, value or {}, old.get(key))
+    if isinstance(target, Tables) and target.damage():
+        notes.append(
+            f"The database was rebuilt. The old file is kept as {target.database.rebuild()}"
+        )
+    marked = Edit(history.key, target.with_backup_id(plan.result.session, backup.id))
+    before = history.records
+    if successor:
+        old, before = target.read(session.id), {}
+    new = target.stored(plan.result.edited([marked]), old, before)
 
     def check(written: Snapshot) -> None:
         nonlocal session
         stage("verify")
         after = folder.history(target, written)
+        after.setting = after.setting._replace(broken_diff=None)  # it goes once all else has held
+        problem = remaining_fault(history, plan, after)
+        if problem:
+            raise RepairError(f"the repair did not pass its check, and was rolled back. {problem}")
         session = session._replace(directory=member(after.session, "directory", str))
         session = described(session, after, diagnose(after))
-        problem = session.problem if session.health == "stuck" else None
-        if not spoken_content(history) <= spoken_content(after):
-            problem = "Some of its content would be lost."
-        if problem:
-            advice = "" if outcome.plan.diagnosis.unexplained else " Try --force."
-            failed = "the repair did not pass its check, and was rolled back."
-            raise RepairError(f"{failed} {problem}{advice}")
 
     target.write(session.id, old, new, check)
-    return Outcome(session, outcome.plan, True, backup.id, notes)
+    if setting.broken_diff:
+        os.unlink(setting.broken_diff)
+    return Outcome(session, plan, True, backup.id, notes)
+
+
+def store_of(folder: DataFolder, backup: Backup) -> Storage:
+    """After an upgrade, a backup of OpenCode 1's rows belongs in the tables that it left behind."""
+    name = member(backup.manifest, "store", str).removesuffix(OLD_TABLES)
+    generation, rows = backup.manifest.get("generation", 1), backup.manifest.get("format") == "rows"
+    for storage in filter(None, map(folder.stores.get, (name, name + OLD_TABLES))):
+        fits = backup.manifest.get("absent") or isinstance(storage, Tables) == rows
+        if storage.generation == generation and fits:
+            return storage
+    if name in folder.stores and isinstance(folder.stores[name], Tables) and rows:
+        problem = f"this backup is of OpenCode {generation}'s tables, which {name} does not have"
+        raise RepairError(f"{problem}. Restoring it would change nothing that OpenCode reads.")
+    advice = folder.refused or "Set OPENCODE_DB to it."
+    raise RepairError(f"this backup is of {one_line(name)}, which was not found. {advice}")
+
+
+def restore_diff(folder: DataFolder, backup: Backup) -> None:
+    """The file that a repair moved out, unless OpenCode has written a new one."""
+    target = folder.diff_file(backup.session_id)
+    if backup.manifest.get("session_diff") and not os.path.exists(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        write_atomic(target, read_bytes(f"{folder.backups}/{backup.id}/{DIFF_FILE}"))
 
 
 def restore(folder: DataFolder, backup: Backup, dry_run: bool) -> tuple[int, Optional[Backup]]:
     """How many records change, and the backup of what was there."""
     saved, session_id = read_backup(folder, backup), backup.session_id
-    storage = folder.stores.get(member(backup.manifest, "store", str))
+    storage = store_of(folder, backup)
     absent = bool(backup.manifest.get("absent"))  # before an import, the database had nothing
-    fits = isinstance(storage, Database) == (backup.manifest.get("format") == "rows")
-    if not storage or not (absent or fits):
-        store = one_line(member(backup.manifest, "store", str))
-        raise RepairError(f"this backup is of {store}, which was not found. Set OPENCODE_DB to it.")
-    if isinstance(storage, Database):
+    if isinstance(storage, Tables):
+        storage.database.refuse_if_ruined()
+        if not absent and not {key.kind for key in saved} <= set(storage.tables):
+            raise RepairError(
+                f"the backup {backup.id} is damaged: it mixes stores. Choose another."
+            )
         storage.spare_project = bool(backup.manifest.get("new_project"))
     wanted = {} if absent else saved
     if dry_run:
@@ -2633,7 +4067,7 @@ def restore(folder: DataFolder, backup: Backup, dry_run: bool) -> tuple[int, Opt
         title = member(backup.manifest, "title", str)
         session = Session(session_id, title, "", None, 0, 0, storage.name)
         marks = {} if old else {"absent": True}
-        safety = create_backup(folder, session, old, "before a restore", **marks)
+        safety = create_backup(folder, session, old, "before a restore", None, **marks)
         facts.update(restored=backup.id, backup_id=safety.id)
 
         def check(written: Snapshot) -> None:
@@ -2642,6 +4076,7 @@ def restore(folder: DataFolder, backup: Backup, dry_run: bool) -> tuple[int, Opt
                 raise RepairError("the restore did not read back as written, and was rolled back.")
 
         storage.write(session_id, old, wanted, check)
+        restore_diff(folder, backup)
     return len(changes_between(old, wanted)), safety
 
 
@@ -2653,9 +4088,147 @@ def same_record(written: Raw, wanted: Raw) -> bool:
 
 
 def repairable_in_bulk(folder: DataFolder, session: Session, force: bool) -> bool:
-    """A session that only the JSON files have may have been deleted on purpose."""
-    wanted = session.health == "stuck" or (force and session.health == "at_risk")
-    return wanted and not folder.is_left_behind(session)
+    """A session that only an older store has may have been deleted on purpose."""
+    forced = force and session.health == "at_risk"
+    wanted = session.health == "stuck" or session.repairable or forced
+    return wanted and session.store not in folder.successors
+
+
+# Shrink ###########################################################################################
+
+SPARE_TABLE = "event"  # a log of changes that the other tables already hold
+ROW_OVERHEAD = 120  # bytes, about: its header, and its entries in indexes
+
+
+class Usage(NamedTuple):
+    """What takes a database's room."""
+
+    size: int
+    tables: dict[str, tuple[int, int]]  # rows and bytes
+    sessions: dict[str, int]  # bytes
+    needed: int  # an estimate of the shrunk file's size
+
+
+def first_database(folder: DataFolder) -> Database:
+    if folder.refused or not folder.databases:
+        raise RepairError(folder.refused or f"{folder.path} has no database to shrink.")
+    folder.databases[0].refuse_if_ruined()
+    return folder.databases[0]
+
+
+def kept_rows(table: str) -> str:
+    return "0" if table == SPARE_TABLE else "1"
+
+
+def measure(database: Database, tables: Sequence[str], progress: Progress) -> Usage:
+    size = sum(stamp[1] for stamp in database.stamps() if stamp)
+
+    def read(_: sqlite3.Connection) -> Usage:
+        totals: dict[str, tuple[int, int]] = {}
+        sessions: dict[str, int] = {}
+        done = 0
+        for table in tables:
+            rows, start = 0, done
+            for owner, weight in database.sizes(table):
+                rows, done = rows + 1, done + weight
+                sessions[owner] = sessions.get(owner, 0) + weight
+                progress("Measuring", done, size)
+            totals[table] = rows, done - start
+        kept = [totals[table] for table in totals if table != SPARE_TABLE]
+        needed = sum(weight * 1.15 + rows * ROW_OVERHEAD for rows, weight in kept)
+        roots = database.query("SELECT count(*) * page_size FROM sqlite_master, pragma_page_size")
+        return Usage(size, totals, sessions, min(int(needed) + roots[0][0], size))
+
+    try:
+        return database.steadily(read)
+    except sqlite3.DatabaseError as error:
+        if is_damage(error):
+            database.damage = str(error)
+            database.refuse_if_ruined()
+        raise
+
+
+def refuse_if_short(database: Database, needed: int) -> None:
+    place = os.path.dirname(database.path)
+    wanted, free = int(needed * 1.2) + 8 * MB, shutil.disk_usage(place).free
+    if free < wanted:
+        problem = f"the new file needs about {size_text(wanted)} of space in {place}"
+        raise RepairError(
+            f"{problem}, which has {size_text(free)} free. Free some, then try again."
+        )
+
+
+def swap_with_backup(folder: DataFolder, database: Database, fresh: str, reason: str) -> Backup:
+    """The old file becomes the backup by a hard link, which takes neither time nor room."""
+    made = []
+    with new_backup_folder(folder) as partial:
+        facts = {"version": BACKUP_VERSION, "title": "The whole database", "reason": reason}
+        facts.update(store=database.name, format="database")
+        facts["files"] = [{"path": DATABASE_FILE, "bytes": os.path.getsize(database.path)}]
+
+        def keep() -> None:
+            os.link(database.path, f"{partial}/{DATABASE_FILE}")
+            made.append(finish_backup(folder, partial, "database", facts))
+
+        database.swap(fresh, keep)
+    return made[0]
+
+
+def refuse_if_apart(folder: DataFolder, database: Database) -> None:
+    if os.stat(folder.backups).st_dev != os.stat(database.path).st_dev:
+        problem = f"{database.path} is not on the disk of {folder.backups}"
+        raise RepairError(f"{problem}, so it cannot stay there. Copy it, and give --no-backup.")
+
+
+def shrink(folder: DataFolder, keep: bool, progress: Progress) -> tuple[Usage, Optional[Backup]]:
+    database, backup = first_database(folder), None
+    with operation(folder, "shrink", None) as facts, database.alone() as fresh:
+        if keep:
+            refuse_if_apart(folder, database)
+        usage = measure(database, [t for t in database.columns if t != SPARE_TABLE], progress)
+        refuse_if_short(database, usage.needed)
+        database.copy_tables(fresh, kept_rows, progress)
+        database.check_copy(fresh, kept_rows, progress)
+        if keep:
+            backup = swap_with_backup(folder, database, fresh, "before a shrink")
+        else:
+            database.swap(fresh, lambda: None)
+        facts.update(backup_id=backup and backup.id, bytes_before=usage.size)
+    return usage, backup
+
+
+def restore_database(
+    folder: DataFolder, backup: Backup, dry_run: bool, progress: Progress
+) -> Optional[Backup]:
+    """Gives the backup of the file that was there."""
+    name = member(backup.manifest, "store", str)
+    database = next((each for each in folder.databases if each.name == name), None)
+    saved = f"{folder.backups}/{backup.id}/{DATABASE_FILE}"
+    if not database:
+        problem = f"this backup is of {one_line(name)}, which was not found or cannot be read"
+        raise RepairError(f"{problem}. Close OpenCode, and copy {saved} to its place.")
+    sizes = [member(entry, "bytes", int) for entry in member(backup.manifest, "files", list)]
+    if not os.path.isfile(saved) or sizes != [os.path.getsize(saved)]:
+        raise RepairError(f"the backup {backup.id} is damaged: its size is wrong. Choose another.")
+    if dry_run:
+        return None
+    with operation(folder, "restore", None) as facts, database.alone() as fresh:
+        refuse_if_apart(folder, database)
+        refuse_if_short(database, sizes[0])
+        write_new(fresh, b"")
+        with open(saved, "rb") as source, open(fresh, "wb") as copy:
+            for chunk in iter(lambda: source.read(MB), b""):
+                copy.write(chunk)
+                progress("Copying", copy.tell(), sizes[0])
+            copy.flush()
+            os.fsync(copy.fileno())
+        if not is_sound(fresh, progress):
+            raise RepairError(
+                f"the backup {backup.id} is damaged. Nothing changed. Choose another."
+            )
+        safety = swap_with_backup(folder, database, fresh, "before a restore")
+        facts.update(restored=backup.id, backup_id=safety.id)
+    return safety
 
 
 # Loading ##########################################################################################
@@ -2679,10 +4252,10 @@ def verify_loading(folder: DataFolder, session: Session) -> str:
         env = {**os.environ, "XDG_DATA_HOME": scratch, "OPENCODE_DISABLE_CHANNEL_DB": "1"}
         env["PWD"] = session.directory if os.path.isdir(session.directory) else scratch
         env.pop("OPENCODE_DB", None)
-        try:
-            command = [opencode_program(), "export", session.id]
-            done = subprocess.run(
-                command,
+
+        def opencode(*words: str) -> "subprocess.CompletedProcess[bytes]":
+            return subprocess.run(
+                [opencode_program(), *words],
                 cwd=env["PWD"],
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -2690,6 +4263,12 @@ def verify_loading(folder: DataFolder, session: Session) -> str:
                 timeout=120,
                 check=False,
             )
+
+        try:
+            if re.match(rb"\D*[01]\.", opencode("--version").stdout):
+                done = opencode("export", session.id)
+            else:  # without that flag it would ask the service, which reads the real folder
+                done = opencode("session", "export", "--standalone", session.id)
         except subprocess.TimeoutExpired:
             raise RepairError("OpenCode took over two minutes to load it. Try by hand.") from None
     if done.returncode:
@@ -2826,15 +4405,32 @@ def session_line(session: Session, columns: int) -> Line:
     return [(f"{mark:14} ", style), (title, ""), (rest, "dim")]
 
 
-def finding_lines(findings: Sequence[Finding]) -> list[Line]:
-    """What is wrong and what will change, with alike findings told once."""
+PAST = {"Copy": "Copied", "Cut": "Cut", "Drop": "Dropped", "Give": "Gave", "Make": "Made"}
+PAST.update(Put="Put", Rebuild="Rebuilt", Take="Took")
+
+
+def in_the_past(plan: str) -> str:
+    verb, _, rest = plan.partition(" ")
+    return f"{PAST.get(verb) or verb.removesuffix('e') + 'ed'} {rest}"
+
+
+def finding_lines(findings: Sequence[Finding], done: bool = False) -> list[Line]:
+    """What is wrong and what will change, or what was done and why. Alike ones are told once."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((finding.explanation, finding.plan), []).append(finding)
+        groups.setdefault((one_line(finding.explanation), one_line(finding.plan)), []).append(
+            finding
+        )
     lines: list[Line] = []
     for (explanation, plan), alike in groups.items():
         times = f" ({count(len(alike), 'place')})" if len(alike) > 1 else ""
-        lines += [[(f"• {one_line(explanation)}{times}", "bad")], [(f"  → {one_line(plan)}", "")]]
+        if done:
+            lines += [
+                [(f"✓ {in_the_past(plan)}{times}", "ok")],
+                [(f"  Found: {explanation}", "dim")],
+            ]
+        else:
+            lines += [[(f"• {explanation}{times}", "bad")], [(f"  → {plan}", "")]]
     return lines
 
 
@@ -2847,10 +4443,18 @@ def verdict(outcome: Outcome) -> list[Line]:
         [(f"{session.id} in {one_line(session.directory)}", "dim")],
         [HEALTH_MARKS[session.health], (f"  {', '.join(facts)}", "dim")],
     ]
-    if session.health == "at_risk" and not plan.findings:
-        risk = "It works now, but another model or version would refuse it. --force mends it."
-        lines.append([(risk, "")])
+    if outcome.changed:
+        return lines + finding_lines(plan.findings, done=True)
+    if not plan.findings and any(each.rule != UNPROVEN for each in plan.diagnosis.findings):
+        lines.append([("It has not failed, but it may. --force mends it.", "")])
     return lines + finding_lines(plan.findings or plan.diagnosis.findings)
+
+
+def success_line(outcome: Outcome, title: str = "") -> Line:
+    if outcome.is_repaired:
+        return [(f"✓ Repaired: {title}" if title else "✓ Repaired.", "ok")]
+    caveat = "The refusal's cause is unknown: only the next prompt can tell if that helps."
+    return [(f"⚠ Changed {title or 'it'} on a guess. {caveat}", "warn")]
 
 
 def detail_text(outcome: Outcome, history: History) -> list[Line]:
@@ -2868,7 +4472,7 @@ def detail_text(outcome: Outcome, history: History) -> list[Line]:
                 text = f"{one_line(part.type) or 'unreadable'}: {clip(one_line(gist[:200]), 60)}"
                 lines.append([(f"  ✗ {text}", "bad") if bad else (f"    {text}", "")])
         if message.error:
-            words = one_line(error_words(message.error).splitlines()[0])
+            words = one_line(error_words(message.error).partition("\n")[0])
             lines.append([(f"    error: {clip(words, 200)}", "warn")])
     return lines
 
@@ -3001,15 +4605,32 @@ def notice(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
+@contextlib.contextmanager
+def progress_line() -> Iterator[Progress]:
+    """For work that lasts: a line that is redrawn, or without a terminal one now and then."""
+    terminal, began = sys.stderr.isatty(), time.monotonic()
+    due, drawn = began + (0.4 if terminal else 5), False
+
+    def progress(doing: str, done: int, total: int) -> None:
+        nonlocal due, drawn
+        now = time.monotonic()
+        if now < due:
+            return
+        amount = f"{min(done / total, 1):.0%}" if total else f"{count(done, 'row')}"
+        text = one_line(f"{doing}: {amount}" if done else f"{doing} ({now - began:.0f} s)")
+        print(f"\r{text:60}\r" if terminal else f"{text}\n", end="", file=sys.stderr, flush=True)
+        due, drawn = now + (0.1 if terminal else 5), terminal
+
+    try:
+        yield progress
+    finally:
+        if drawn:
+            print(f"\r{'':60}\r", end="", file=sys.stderr, flush=True)
+
+
 def scan_with_progress(folder: DataFolder, sessions: list[Session]) -> list[Session]:
-    due = time.monotonic() + 0.4 if sys.stderr.isatty() else float("inf")
-
-    def progress(done: int, total: int) -> None:
-        if time.monotonic() > due:
-            text = f"Scanning {done:,} of {total:,} sessions" if done < total else ""
-            print(f"\r{text:50}\r", end="", file=sys.stderr, flush=True)
-
-    return scan(folder, sessions, progress)
+    with progress_line() as progress:
+        return scan(folder, sessions, progress)
 
 
 def own_line(folder: DataFolder, *words: str) -> str:
@@ -3209,12 +4830,15 @@ class Browser:
         state = self.state = with_sessions(self.state, [outcome.session])._replace(scroll=0)
         if state.effect == "detail":
             return state._replace(screen="detail", text=detail_text(outcome, located.history))
+        if outcome.plan.diagnosis.unexplained and outcome.plan.obstacle:  # too much for one line
+            text = detail_text(outcome, located.history)
+            return state._replace(screen="detail", text=text, notice="No rule mends this.")
         if outcome.plan.obstacle:
-            return state._replace(notice=outcome.plan.obstacle.plan.replace("--force", "f"))
+            return state._replace(notice=outcome.plan.obstacle.plan)
         if outcome.plan.findings:
             return state._replace(screen="confirm", text=confirm_text(outcome, len(self.stuck())))
-        if outcome.session.health == "at_risk":
-            return state._replace(notice="It works now. Press f to mend it anyway.")
+        if outcome.session.health == "at_risk" and not state.force:
+            return state._replace(notice="It has not failed. Press f to mend it anyway.")
         return state._replace(notice="Nothing to repair.")
 
     def repair_one(self, session: Session, confirmed: bool, stage: Stage) -> None:
@@ -3225,7 +4849,11 @@ class Browser:
         self.state = with_sessions(self.state, [outcome.session])
         if outcome.plan.obstacle:
             raise RepairError(outcome.plan.obstacle.plan)
-        self.results.append([(f"✓ Repaired: {one_line(session.title)}", "ok")])
+        if not outcome.changed:
+            self.results.append([(f"Nothing to repair: {one_line(session.title)}", "")])
+            return
+        self.results.append(success_line(outcome, one_line(session.title)))
+        self.results += finding_lines(outcome.plan.findings, done=True)
         self.results += [[(line, "")] for line in aftermath(self.folder, outcome)]
         if self.verify:
             self.results.append([(verify_loading(self.folder, outcome.session), "")])
@@ -3289,10 +4917,30 @@ def command_list(folder: DataFolder, args: Any) -> int:
     columns = shutil.get_terminal_size((200, 0)).columns - 32 if sys.stdout.isatty() else 170
     for session in sessions:
         show([[(f"{session.id}  ", "dim"), *session_line(session, max(columns, 64))]])
-    stuck = sum(session.health == "stuck" for session in sessions)
-    advice = f" Mend them with: {own_line(folder, '--repair-all')}" if stuck else ""
-    notice(f"{count(len(sessions), 'session')}, {stuck} stuck.{advice}")
+    stuck = [session for session in sessions if session.health == "stuck"]
+    mendable = [s for s in stuck if s.repairable and repairable_in_bulk(folder, s, False)]
+    tally = f"{count(len(sessions), 'session')}, {len(stuck)} stuck."
+    if mendable and not is_damaged(sessions):
+        which = "them" if mendable == stuck else f"{len(mendable)} of them"
+        tally += f" Mend {which} with: {own_line(folder, '--repair-all')}"
+    elif stuck:
+        tally += f" See why with: {own_line(folder, '--check', stuck[0].id)}"
+    notice(tally)
+    tell_unexamined(sessions)
     return DONE
+
+
+def is_damaged(sessions: list[Session]) -> bool:
+    return any((session.problem or "").startswith(DAMAGED) for session in sessions)
+
+
+def tell_unexamined(sessions: list[Session]) -> None:
+    reasons: dict[Optional[str], list[str]] = {}
+    for session in sessions:
+        if session.health == "not_examined" or is_damaged([session]):
+            reasons.setdefault(session.problem, []).append(session.id)
+    for reason, ids in reasons.items():
+        notice(f"{ids[0] if len(ids) == 1 else count(len(ids), 'session')}: {reason}")
 
 
 def command_check(folder: DataFolder, args: Any) -> int:
@@ -3324,19 +4972,20 @@ def repair_and_report(folder: DataFolder, session: Session, args: Any) -> tuple[
         outcome = examine_for_repair(folder, session, args.force, args.directory)[1]
     else:
         outcome = repair(folder, session, args.force, args.directory, lambda stage: None)
-    report = {**outcome_json(outcome), "backup_id": outcome.backup_id, "repaired": outcome.changed}
+    report = {**outcome_json(outcome), "backup_id": outcome.backup_id}
+    report.update(repaired=outcome.is_repaired, changed=outcome.changed)
     obstacle, pending = outcome.plan.obstacle, bool(outcome.plan.findings)
     if not args.json:
         show(verdict(outcome))
         if outcome.changed:
-            show([[("✓ Repaired.", "ok")], *aftermath(folder, outcome)])
+            show([success_line(outcome), *aftermath(folder, outcome)])
         elif not obstacle:
             show(["Dry run: nothing was changed." if pending else "Nothing to repair."])
     if obstacle:
         flags = ["--directory", "NEW"] if obstacle.rule == "moved-directory" else ["--force"]
         advice = f"Try: {own_line(folder, '--repair', session.id, *repair_flags(args), *flags)}"
-        if args.force and flags == ["--force"]:
-            advice = "It has no provider-specific material to take out. Try another model."
+        if obstacle.rule != "moved-directory":
+            advice = f"{obstacle.plan}\n{advice}" if "--force" in obstacle.plan else obstacle.plan
         notice(f"opencode_repair: not repaired. {obstacle.explanation}\n{advice}")
         return FAILED, report
     if args.verify and not args.dry_run:
@@ -3360,13 +5009,15 @@ def command_repair_all(folder: DataFolder, args: Any) -> int:
     if args.directory:
         raise RepairError("--directory is for one session. Use it with --repair ID.")
     statuses, reports = [], []
-    for session in scan_with_progress(folder, folder.sessions()):
+    sessions = scan_with_progress(folder, folder.sessions())
+    for session in sessions:
         if repairable_in_bulk(folder, session, args.force):
             try:
                 status, report = repair_and_report(folder, session, args)
             except EXPECTED as error:  # one failure does not stop the rest
                 notice(f"opencode_repair: {session.id}: {explain(error)}")
-                status, report = FAILED, {**session.to_json(), "backup_id": None, "repaired": False}
+                status, report = FAILED, {**session.to_json(), "backup_id": None}
+                report.update(repaired=False, changed=False)
             statuses.append(status)
             reports.append(report)
             if not args.json:
@@ -3374,14 +5025,21 @@ def command_repair_all(folder: DataFolder, args: Any) -> int:
         elif session.health == "stuck":
             advice = f"To import it: {own_line(folder, '--repair', session.id)}"
             notice(f"Skipped {session.id}: it may have been deleted on purpose. {advice}")
+    tell_unexamined(sessions)
+    unjudged = folder.problems or any(session.health == "not_examined" for session in sessions)
     if args.json:
         print_json(reports)
     elif statuses:
+        done = statuses.count(DONE) if args.dry_run else sum(r["repaired"] for r in reports)
         verb = "Would repair" if args.dry_run else "Repaired"
-        show([f"{verb} {statuses.count(DONE)} of {count(len(statuses), 'session')}."])
+        show([f"{verb} {done} of {count(len(statuses), 'session')}."])
     else:
-        show(["Nothing to repair."])
-    return FAILED if FAILED in statuses else DONE if DONE in statuses else NOTHING_FOUND
+        show(["Nothing to repair among those examined." if unjudged else "Nothing to repair."])
+    if FAILED in statuses or any(DAMAGED in problem for problem in folder.problems):
+        return FAILED
+    if DONE in statuses:
+        return DONE
+    return FAILED if is_damaged(sessions) else NOTHING_FOUND
 
 
 def command_backup(folder: DataFolder, args: Any) -> int:
@@ -3416,6 +5074,8 @@ def command_restore(folder: DataFolder, args: Any) -> int:
         advice = f"See them with: {own_line(folder, '--backups')}"
         raise RepairError(f'"{args.restore}" {problem}. {advice}')
     backup = open_backup(folder, wanted if wanted in found else found[0])
+    if not backup.session_id:
+        return restore_whole(folder, backup, args)
     changes, safety = restore(folder, backup, args.dry_run)
     if args.json:
         facts = {"restored": backup.id, "session_id": backup.session_id, "changes": changes}
@@ -3425,18 +5085,98 @@ def command_restore(folder: DataFolder, args: Any) -> int:
         show([f"What was there is backed up. To undo: {own_line(folder, '--restore', safety.id)}"])
     else:
         show([f"Would change {count(changes, 'record')} of {backup.session_id}."])
+    storage = store_of(folder, backup)
     for session in folder.sessions(backup.session_id):
-        if session.store != backup.manifest["store"] and not backup.manifest.get("absent"):
+        if session.store == storage.name or backup.manifest.get("absent"):
+            continue
+        if folder.stores[session.store].generation > storage.generation:
+            cause = "the upgrade to OpenCode 2 made a copy of this session, and only that is read"
+            notice(
+                f"Note: {cause}. So this restore has no effect on what OpenCode 2 shows or sends."
+            )
+        else:
             notice(f"Note: OpenCode now reads it from {session.store}, which is unchanged.")
+    return DONE
+
+
+def restore_whole(folder: DataFolder, backup: Backup, args: Any) -> int:
+    with progress_line() as progress:
+        safety = restore_database(folder, backup, args.dry_run, progress)
+    if args.json:
+        facts = {"restored": backup.id, "session_id": None, "changes": None}
+        print_json({**facts, "backup_id": safety and safety.id})
+    elif safety:
+        show([f"Restored {backup.id}: every session is as it was on {local_date(backup.created)}."])
+        show([f"What was there is backed up. To undo: {own_line(folder, '--restore', safety.id)}"])
+    else:
+        show([f"Would put every session back as it was on {local_date(backup.created)}."])
+    return DONE
+
+
+def report_usage(folder: DataFolder, args: Any) -> int:
+    database = first_database(folder)
+    with progress_line() as progress:
+        usage = measure(database, list(database.columns), progress)
+    titles = {session.id: session.title for session in folder.sessions()}
+    largest = sorted(titles.keys() & usage.sessions, key=lambda name: -usage.sessions[name])[:10]
+    sessions = [{"id": s, "title": titles[s], "bytes": usage.sessions[s]} for s in largest]
+    tables: list[Json] = [
+        {"name": name, "rows": rows, "bytes": size}
+        for name, (rows, size) in sorted(usage.tables.items(), key=lambda pair: -pair[1][1])
+    ]
+    freed = usage.size - usage.needed
+    if args.json:
+        sizes = {"bytes_before": usage.size, "bytes_after": usage.needed, "bytes_freed": freed}
+        head = {"database": database.path, "shrunk": False, "backup_id": None}
+        print_json({**head, **sizes, "tables": tables, "sessions": sessions})
+        return DONE
+    show([[(f"{database.path}: {size_text(usage.size)}", "bold")], "", "By table:"])
+    for table in (table for table in tables[:10] if table["rows"]):
+        name = f"{one_line(table['name'])} ({count(table['rows'], 'row')})"
+        show([f"{size_text(table['bytes']):>12}  {name}"])
+    show(["", "Largest sessions, with their events:"])
+    for name in largest:
+        show([f"{size_text(usage.sessions[name]):>12}  {name}  {clip(one_line(titles[name]), 50)}"])
+    what = f"the {SPARE_TABLE} table's rows and unused pages"
+    show(["", f"--shrink would free about {size_text(freed)}: {what}. Nothing was changed."])
+    return DONE
+
+
+def command_shrink(folder: DataFolder, args: Any) -> int:
+    if args.dry_run:
+        return report_usage(folder, args)
+    with progress_line() as progress:
+        usage, backup = shrink(folder, not args.no_backup, progress)
+    path = folder.databases[0].path
+    size = os.path.getsize(path)
+    if args.json:
+        sizes = {"bytes_before": usage.size, "bytes_after": size, "bytes_freed": usage.size - size}
+        print_json({"database": path, "shrunk": True, "backup_id": backup and backup.id, **sizes})
+        return DONE
+    sizes_text = f"from {size_text(usage.size)} to {size_text(size)}"
+    show(
+        [
+            [
+                (
+                    f"✓ Rewrote {path} {sizes_text}. Every session's rows are equal.",
+                    "ok",
+                )
+            ]
+        ]
+    )
+    if backup:
+        show([f"The old file is the backup {backup.id}, and still takes its room."])
+        show([f"To undo: {own_line(folder, '--restore', backup.id)}"])
+        show([f"To free the room: {shell_line('rm', '-r', f'{folder.backups}/{backup.id}')}"])
     return DONE
 
 
 def command_prune(folder: DataFolder, args: Any) -> int:
     days = as_days(args.prune)
-    expired = expired_backups(folder, days)
+    expired = expired_backups(folder, days, databases=True)
     if not args.dry_run:
         with operation(folder, "prune", None) as facts:
-            expired = expired_backups(folder, days)
+            expired = expired_backups(folder, days, databases=True)
             delete_backups(folder, expired)
             facts["backups"] = [backup.id for backup in expired]
     if args.json:
@@ -3459,6 +5199,7 @@ COMMANDS: dict[str, tuple[Callable[[DataFolder, Any], int], str, str]] = {
     "--backups": (command_backups, "[ID]", "list the backups, or one session's"),
     "--restore": (command_restore, "BACKUP_ID", "put a backup back, after backing up the present"),
     "--prune": (command_prune, "DAYS", "delete older backups, but never a session's newest"),
+    "--shrink": (command_shrink, "", "rewrite the database without its log of events"),
 }
 
 
@@ -3486,6 +5227,7 @@ def build_parser() -> argparse.ArgumentParser:
         ("--dry-run", "say what would change, and change nothing"),
         ("--force", "also mend risks, and refusals that no rule explains"),
         ("--verify", "have the installed OpenCode load the session"),
+        ("--no-backup", "with --shrink: do not keep the old file"),
         ("--json", "print JSON"),
     ):
         parser.add_argument(flag, action="store_true", help=text)
@@ -3503,6 +5245,8 @@ def dispatch(argv: Optional[Sequence[str]]) -> int:
         if not os.path.isdir(args.directory):
             advice = "Give --directory one that exists."
             raise RepairError(f"{args.directory} is not a directory. {advice}")
+    if args.no_backup and args.shrink is None:
+        raise RepairError("--no-backup goes with --shrink. A repair always makes a backup.")
     if args.verify:
         if args.check is args.repair is args.repair_all is None and not supports_curses():
             raise RepairError("--verify goes with --check ID, --repair ID or --repair-all.")

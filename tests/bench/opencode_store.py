@@ -1,19 +1,19 @@
 #!/usr/bin/env python3
 """Write a synthetic OpenCode data directory, with known answers, for benchmarks and tests.
 
-    opencode_store.py DIR --format json|sqlite --sessions 1000 --parts 100000 [--seed N]
+    opencode_store.py DIR --format json|sqlite|sqlite2 --sessions 1000 --parts 100000 [--seed N]
 
     DIR/data/opencode   the store; use DIR/data as XDG_DATA_HOME
     DIR/work            the projects, as git repositories (needs git)
     DIR/manifest.json   "stuck":    ids of the sessions that end with the stored 400
                         "sessions": kind, size, foreign reasoning parts and stored errors of each
 
-`json` follows OpenCode 1.1.65 and `sqlite` follows 1.19.5; the database schema is read from a real
+`json` follows OpenCode 1.1.65, `sqlite` 1.19.5 and `sqlite2` 2.2.5; the database schema is read from a real
 database (--template). The text is made up, and so is the distribution of sizes.
 
 About 2% of the sessions are left as in OpenCode issue 6418: reasoning signed by another vendor, then
 Claude turns that stored the 400. OpenCode 1.0.185 is refused again when it continues one of them;
-1.1.65 and 1.19.5 continue it without repair. The other kinds are there to be left alone: see KINDS.
+Later versions continue it without repair. The other kinds are there to be left alone: see KINDS.
 
 Claude's signatures here only look right, so they fail with a provider that verifies them. All dates
 fall after the wrap of message ids on 2026-08-14. The same DIR and --seed give the same records.
@@ -39,7 +39,7 @@ from claude_store import ENCODER, Filler
 Json = dict[str, Any]
 Model = tuple[str, str]
 
-VERSIONS = {"json": "1.1.65", "sqlite": "1.19.5"}
+VERSIONS = {"json": "1.1.65", "sqlite": "1.19.5", "sqlite2": "2.2.5"}
 START_MS = 1_788_220_800_000  # 2026-09-01
 SPAN_MS = 90 * 86_400_000
 CLAUDE = ("anthropic", "claude-opus-4-5")
@@ -284,6 +284,72 @@ class SqliteStore:
         self.db.close()
 
 
+def content_item(part: Json) -> Json:
+    item: Json = {"type": part["type"]}
+    if part["type"] == "tool":
+        old = part["state"]
+        state = {"status": "completed", "input": old["input"]}
+        state["content"] = [{"type": "text", "text": old["output"]}]
+        state["metadata"] = {"status": "completed", "truncated": False, "exit": 0}
+        times = {"created": old["time"]["start"], "completed": old["time"]["end"]}
+        return {
+            **item,
+            "id": part["callID"],
+            "name": "shell",
+            "executed": False,
+            "state": state,
+            "time": times,
+        }
+    item["text"] = part["text"]
+    if "metadata" in part:
+        item["native"] = part["metadata"]["anthropic"]
+    if part["type"] == "reasoning":
+        item["time"] = {"created": part["time"]["start"], "completed": part["time"]["end"]}
+    return item
+
+
+class Sqlite2Store(SqliteStore):
+    def add_session(self, session: Session) -> None:
+        info = session.info
+        self.insert(
+            "session_v2",
+            **{key: info[key] for key in ("id", "slug", "directory", "title", "version")},
+            project_id=info["projectID"],
+            path="",
+            time_created=info["time"]["created"],
+            time_updated=info["time"]["updated"],
+        )
+        parts: dict[str, list[Json]] = {}
+        for _, part in session.parts:
+            if not part["type"].startswith("step-"):
+                parts.setdefault(part["messageID"], []).append(content_item(part))
+        for number, message in enumerate(session.messages):
+            content, data = parts.get(message["id"], []), {"time": message["time"]}
+            if message["role"] == "user":
+                data.update(text=content[0]["text"], files=[])
+            else:
+                model = {"id": message["modelID"], "providerID": message["providerID"]}
+                data.update(agent="build", model=model, content=content)
+                data.update(finish=message.get("finish", "error"), cost=0, tokens=message["tokens"])
+            outcome = {"outcome": "succeeded"}
+            if "error" in message:
+                old = message["error"]["data"]
+                kind = "invalid-request" if old["statusCode"] == 400 else "rate-limit"
+                error = {"type": f"provider.{kind}", "message": old["message"]}
+                data["error"] = {**error, "status": old["statusCode"]}
+                outcome = {"outcome": "failed", "error": data["error"]}
+            rows = [(message["id"], message["role"], data)]
+            if data.get("finish") in ("stop", "error"):
+                rows.append((f"{message['id']}i", "idle", {"time": message["time"], **outcome}))
+            for seq, (id_, type_, body) in enumerate(rows, number * 2):
+                record, time = (
+                    {"id": id_, "sessionID": session.id, **body},
+                    message["time"]["created"],
+                )
+                self.add_record("session_message", record, time, type=type_, seq=str(seq))
+        self.insert("event_sequence", aggregate_id=session.id, seq=len(session.messages) * 2)
+
+
 def read_schema(template: Path) -> str:
     """SQL for an empty database like the template, or "" when that is damaged or too old."""
     with tempfile.TemporaryDirectory() as scratch:  # opening it in place would leave files there
@@ -349,14 +415,17 @@ def main() -> None:
     if root.exists() and (not root.is_dir() or any(root.iterdir())):
         parser.error(f"{root} is not an empty directory")
     schema = ""
-    if args.format == "sqlite":
+    if args.format != "json":
         schema = read_schema(args.template) if args.template else ""
         if not schema:
-            parser.error(f"--template must be a database written by OpenCode {VERSIONS['sqlite']}")
+            parser.error(
+                f"--template must be a database written by OpenCode {VERSIONS[args.format]}"
+            )
 
     data = root / "data" / "opencode"
     data.mkdir(parents=True)
-    store = SqliteStore(data, schema, args.event_copies) if schema else JsonStore(data)
+    tables = Sqlite2Store if args.format == "sqlite2" else SqliteStore
+    store = tables(data, schema, args.event_copies) if schema else JsonStore(data)
     rng = random.Random(args.seed)
     fill = Filler(rng)
     projects = [make_project(root / "work" / f"app-{n}") for n in range(1 + args.sessions // 100)]

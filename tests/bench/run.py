@@ -463,9 +463,13 @@ def bench_web(home):
 
 
 def bench_repair(home):
-    captures.unpack("1.19.5-valid-thinking", home.root / "template")
     script = [sys.executable, shutil.copy(ROOT / "opencode_repair.py", home.root)]
-    for form, version, times in (("sqlite", "1.19.5", 2), ("json", "1.1.65", 1)):
+    for form, version, times in (
+        ("sqlite2", "2.2.5", 2),
+        ("sqlite", "1.19.5", 2),
+        ("json", "1.1.65", 1),
+    ):
+        captures.unpack(f"{version}-valid-thinking", home.root / "template")
         repairs = []
         for sessions in (1000, 50):
             flags = (
@@ -487,6 +491,7 @@ def bench_repair(home):
                     programs.opencode(version),
                     "session",
                     "list",
+                    *(["--standalone"] if form == "sqlite2" else []),
                     env=env,
                     cwd=path / "work/app-0",
                 )

@@ -19,7 +19,7 @@ def flags(capture):
 
 
 def test_the_captures_are_all_there():
-    assert (len(STUCK), len(HEALTHY)) == (44, 28)
+    assert (len(STUCK), len(HEALTHY)) == (48, 32)
 
 
 @pytest.mark.parametrize("name", STUCK)

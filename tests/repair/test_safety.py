@@ -226,7 +226,13 @@ def test_naming_a_session(home):
 
 @pytest.mark.real
 @pytest.mark.parametrize(
-    "name", ["1.1.65-zero-byte-part", "1.2.27-base-url-swap", "1.19.5-truncated-part-row"]
+    "name",
+    [
+        "1.1.65-zero-byte-part",
+        "1.2.27-base-url-swap",
+        "1.19.5-truncated-part-row",
+        "2.2.5-base-url-swap",
+    ],
 )
 def test_verify_has_the_real_client_load_it(home, name):
     from support.opencode_client import environment
@@ -242,7 +248,9 @@ def test_verify_has_the_real_client_load_it(home, name):
     assert "loading only" in capture.run("--repair", capture.id, "--verify", env=env).stderr
 
 
-@pytest.mark.parametrize("name", ["1.1.65-base-url-swap", "1.19.5-base-url-swap"])
+@pytest.mark.parametrize(
+    "name", ["1.1.65-base-url-swap", "1.19.5-base-url-swap", "2.2.5-upgraded-base-url-swap"]
+)
 def test_a_backup_of_format_1_restores(home, name):
     capture = Capture(home, name)
     with tarfile.open(DATA / "formats" / "backups-1.tar.xz") as archive:
@@ -252,9 +260,11 @@ def test_a_backup_of_format_1_restores(home, name):
                 (capture.data / member.name).write_bytes(archive.extractfile(member).read())
     (sample,) = capture.json("--backups")
     parts = capture.records("part")
-    capture.run("--repair", capture.id, env={"OPENCODE_REPAIR_KEEP_DAYS": "99999"})
-    capture.run("--restore", sample["backup_id"])
-    assert capture.records("part") == parts
+    capture.run("--repair", capture.id, env={"OPENCODE_REPAIR_KEEP_DAYS": "99999"}, code=None)
+    rows = capture.rows()
+    said = capture.run("--restore", sample["backup_id"]).stderr
+    assert capture.records("part") == parts and capture.rows() == rows
+    assert ("no effect on what OpenCode 2" in said) == bool(rows)
 
 
 def test_restoring_a_deleted_session_does_not_prune_its_only_backup(home):
@@ -271,3 +281,47 @@ def test_nothing_is_imported_while_the_first_database_cannot_be_read(home):
     shutil.copy(capture.db, capture.data / "opencode-dev.db")
     capture.db.write_text("not a database" * 100)
     assert "cannot be read" in capture.run("--repair", capture.id, code=1).stderr
+
+
+@pytest.mark.parametrize("name", ["1.19.5-base-url-swap", "2.2.5-base-url-swap"])
+def test_any_overwritten_page_is_told_and_no_bulk_repair_is_offered(home, name, capsys):
+    capture, told = Capture(home, name), 0
+    whole = capture.db.read_bytes()
+    for page in range(len(whole) // 4096):
+        damaged = whole[: page * 4096] + b"\xaa" * 4096 + whole[(page + 1) * 4096 :]
+        capture.db.write_bytes(damaged)
+        tool.main(["--list"])
+        said = capsys.readouterr()
+        assert "healthy" not in said.out
+        if "damaged" in said.err:
+            assert "--repair-all" not in said.err
+        if ".recover" in said.err:
+            told += 1
+            assert tool.main(["--repair-all"]) == tool.main(["--shrink"]) == 1
+            assert capture.db.read_bytes() == damaged
+            capsys.readouterr()
+    assert told > 20
+
+
+def test_a_client_that_starts_in_mid_scan_does_not_tear_the_reading(home):
+    capture = Capture(home, "1.19.5-valid-thinking")
+    folder = tool.DataFolder(str(capture.data))
+    (session,) = folder.sessions()
+    capture.sql("UPDATE session SET title = 'Later'")
+    capture.sql("DELETE FROM event")
+    capture.sql("VACUUM")  # every page moves
+    assert tool.examine(folder, session).health == "healthy"
+    assert folder.sessions()[0].title == "Later" and not folder.databases[0].damage
+    folder.close()
+
+
+@pytest.mark.parametrize("name", ["1.1.65", "1.19.5", "2.2.5"])
+def test_a_huge_record_is_too_large_for_the_list_but_not_for_a_check(home, name):
+    capture, text = Capture(home, f"{name}-valid-thinking"), "x" * (tool.SCAN_LIMIT + 999)
+    for own, data in capture.rows("user")[:1]:
+        capture.put_row(own, {**data, "text": text})
+    for own, parent, data in capture.parts("text")[:1]:
+        capture.put("part", own, parent, {**data, "text": text})
+    (row,) = capture.json("--list")
+    assert row["health"] == "not_examined" and "too large to judge" in row["problem"]
+    assert capture.health() == "healthy"

@@ -115,7 +115,7 @@ def test_a_provider_named_after_claude(home):
 
 
 def generated(home, form):
-    unpack("1.19.5-valid-thinking", home.root)
+    unpack(f"{'2.2.5' if form == 'sqlite2' else '1.19.5'}-valid-thinking", home.root)
     flags = f"--format {form} --sessions 100 --parts 3000 --template".split()
     script, store = ROOT / "tests/bench/opencode_store.py", home.root / "store"
     home.run(sys.executable, script, store, *flags, home.root / "opencode.db")
@@ -141,7 +141,7 @@ def test_what_no_worker_examines_is_examined_all_the_same(home, fault):
     assert len(rows) == 100 and {row["id"]: row["health"] for row in rows} == healths
 
 
-@pytest.mark.parametrize("form", ["json", "sqlite"])
+@pytest.mark.parametrize("form", ["json", "sqlite", "sqlite2"])
 def test_a_generated_store_has_exactly_the_manifests_stuck_sessions(home, form):
     data, healths = generated(home, form)
     done = home.run(sys.executable, "-m", "opencode_repair", "--data-dir", data, "--json")

@@ -97,6 +97,17 @@ def repair_scenario(name, restoring):
     return attempt
 
 
+def shrinking(home, fault, at):
+    capture = Capture(home, "1.19.5-valid-thinking")
+    before = capture.state()
+    done = with_fault(home, fault, at, "opencode_repair", "--shrink")
+    assert capture.sql("PRAGMA integrity_check") == [("ok",)]
+    assert capture.state() in (before, {**before, "event": []})
+    capture.run("--shrink")
+    assert capture.state() == {**before, "event": []} and not list(capture.data.glob("*.rebuild*"))
+    return done
+
+
 SCENARIOS = {
     **{
         prepare.__name__: orc_scenario(prepare)
@@ -104,6 +115,8 @@ SCENARIOS = {
     },
     "repairing files": repair_scenario("1.1.65-id-wrap", False),
     "repairing rows": repair_scenario("1.19.5-other-account", False),
+    "repairing OpenCode 2": repair_scenario("2.2.5-other-account", False),
+    "shrinking": shrinking,
     "rebuilding": repair_scenario("1.19.5-malformed-index", False),
     "restoring files": repair_scenario("1.1.65-id-wrap", True),
     "restoring rows": repair_scenario("1.19.5-other-account", True),

@@ -12,23 +12,24 @@ from pathlib import Path
 from support import programs
 from support.home import DATA, ROOT
 
-ARCHIVE = DATA / "opencode-captures.tar.xz"
+ARCHIVES = {"": DATA / "opencode-captures.tar.xz", "2": DATA / "opencode-2-captures.tar.xz"}
 CAPTURED_FOLDER = "/tmp/demo-project"
 
 
 @functools.cache
-def files():
-    with tarfile.open(ARCHIVE) as archive:
+def files(generation):
+    with tarfile.open(ARCHIVES[generation]) as archive:
         return {m.name[2:]: archive.extractfile(m).read() for m in archive if m.isfile()}
 
 
 @functools.cache
 def index():
-    return {entry["name"]: entry for entry in json.loads(files()["index.json"])}
+    entries = (e for generation in ARCHIVES for e in json.loads(files(generation)["index.json"]))
+    return {entry["name"]: entry for entry in entries}
 
 
 def unpack(name, target):
-    for path, data in files().items():
+    for path, data in files("2" if name.startswith("2.") else "").items():
         if path.startswith(f"{name}/"):
             file = Path(target, path.partition("/")[2])
             file.parent.mkdir(parents=True, exist_ok=True)
@@ -56,9 +57,9 @@ class Capture:
             path.write_bytes(
                 path.read_bytes().replace(CAPTURED_FOLDER.encode(), bytes(self.folder))
             )
-        if self.db.exists():
+        for table in {"session", "session_v2"} & self.tables():
             self.sql(
-                "UPDATE session SET directory = replace(directory, ?, ?)",
+                f"UPDATE {table} SET directory = replace(directory, ?, ?)",
                 CAPTURED_FOLDER,
                 str(self.folder),
             )
@@ -71,6 +72,38 @@ class Capture:
     def sql(self, statement, *values):
         with contextlib.closing(sqlite3.connect(self.db, isolation_level=None)) as db:
             return db.execute(statement, values).fetchall()
+
+    def tables(self):
+        sql = "SELECT name FROM sqlite_master WHERE type = 'table'"
+        return {name for (name,) in self.sql(sql)} if self.db.exists() else set()
+
+    def rows(self, kind=None):
+        """OpenCode 2's messages in their order: id and data."""
+        if "session_v2" not in self.tables():
+            return []
+        sql = "SELECT id, type, data FROM session_message WHERE session_id = ? ORDER BY seq"
+        return [
+            (id_, json.loads(data))
+            for id_, type_, data in self.sql(sql, self.id)
+            if kind in (None, type_)
+        ]
+
+    def put_row(self, name, data):
+        text = data if isinstance(data, str) else as_stored(data)
+        self.sql("UPDATE session_message SET data = ? WHERE id = ?", text, name)
+
+    def add_row(self, kind, data):
+        ((seq, moment),) = self.sql(
+            "SELECT max(seq) + 1, max(time_created) + 9 FROM session_message"
+        )
+        name, data = (
+            f"msg_added{seq:04}",
+            {"time": {"created": moment, "completed": moment}, **data},
+        )
+        values = name, self.id, kind, seq, moment, moment, as_stored(data)
+        self.sql("INSERT INTO session_message VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
+        self.sql("UPDATE event_sequence SET seq = max(seq, ?)", seq)
+        return name
 
     def run(self, *words, **more):
         return self.home.run(sys.executable, "-m", "opencode_repair", *words, **more)
@@ -87,16 +120,12 @@ class Capture:
     def state(self):
         """Every file of the JSON store and every row of the database."""
         state = {str(p): p.read_bytes() for p in self.data.glob("storage/**/*") if p.is_file()}
-        for (table,) in (
-            self.sql("SELECT name FROM sqlite_master WHERE type = 'table'")
-            if self.db.exists()
-            else ()
-        ):
+        for table in self.tables():
             state[table] = sorted(self.sql(f'SELECT * FROM "{table}" NOT INDEXED'), key=repr)
         return state
 
     def in_database(self):
-        return self.db.exists() and self.sql(
+        return "session" in self.tables() and self.sql(
             "SELECT 1 FROM session NOT INDEXED WHERE id = ?", self.id
         )
 
@@ -150,6 +179,13 @@ class Capture:
 
     def refuse(self, words, status=400):
         """Append a failed reply, like the last reply but for its error."""
+        if self.rows():
+            error = {"type": "provider.invalid-request", "message": words, "status": status}
+            last = self.rows("assistant")[-1][1]
+            fields = {"agent": "build", "model": last["model"], "content": [], "finish": "error"}
+            self.add_row("assistant", {**fields, "error": error})
+            self.add_row("idle", {"outcome": "failed", "error": error})
+            return
         name, parent, data = [m for m in self.records("message") if m[2]["role"] == "assistant"][-1]
         error = {
             "name": "APIError",
@@ -163,6 +199,9 @@ class Capture:
     def content(self):
         """All that was said and done, with half an emoji counted as its replacement."""
         parts = [data for _, _, data in self.records("part")]
+        for _, row in self.rows():
+            parts += [row, *row.get("content", [])]
+        parts += [entry for part in parts for entry in part.get("state", {}).get("content", [])]
         texts = [part.get("text", "").strip() for part in parts]
         texts += [
             str(part["state"].get(key, ""))
@@ -176,7 +215,7 @@ class Capture:
             if text
         }
 
-    def go_on(self, code=0, version=None):
+    def go_on(self, *flags, code=0, version=None, model=None, limit=None):
         """Have the real client send one more message."""
         client = programs.opencode(version or self.entry["version"])
         script = ROOT / "tests/support/opencode_client.py"
@@ -188,7 +227,9 @@ class Capture:
             "--session",
             self.id,
             "--model",
-            self.entry["model"],
+            model or self.entry["model"],
+            *flags,
+            *(["--limit", json.dumps(limit)] if limit else []),
         ]
         words += ["--cwd", self.folder] if "oracle_args" in self.entry else []
         return self.home.run(

@@ -16,7 +16,7 @@ CACHE = Path(os.environ.get("ORC_TEST_CACHE") or Path.home() / ".cache" / "orc-t
 PYENV = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
 USER_ENV = dict(os.environ)  # for npm and pip, which need their own settings
 CLAUDE_VERSION = "2.1.358"
-OPENCODE_VERSIONS = ("1.0.185", "1.1.65", "1.2.27", "1.19.5")
+OPENCODE_VERSIONS = ("1.0.185", "1.1.65", "1.2.27", "1.19.5", "2.2.5")
 PLATFORM = f"{sys.platform}-{'arm64' if platform.machine() in ('arm64', 'aarch64') else 'x64'}"
 
 
@@ -64,7 +64,8 @@ def claude():
 
 def opencode(version):
     program("rg")  # without it OpenCode tries a download, and looks stuck
-    found = fetch(f"opencode-{version}", f"opencode-{PLATFORM}@{version}", "package/bin/opencode")
+    name = "@opencode/cli" if version.startswith("2.") else "opencode"
+    found = fetch(f"opencode-{version}", f"{name}-{PLATFORM}@{version}", "package/bin/opencode")
     return found if isinstance(found, Path) else unavailable(found)
 
 
