@@ -2141,9 +2141,12 @@ INVALID_REQUEST = "|".join(
     (
         r"invalid.request|messages\.\d|ValidationException|INVALID_ARGUMENT|bad request",
         *(BAD_SIGNATURE, EMPTY_MESSAGE, LOST_ITEM, TOO_MANY_BYTES, TOO_MANY_TOKENS, UNCONVERTIBLE),
-        *(IMAGE_COUNT, r"encrypted.content"),
+        *(MODIFIED_THINKING, BAD_CALL_ID, BAD_TOOL_NAME, BAD_IMAGE, MANY_IMAGES, IMAGE_COUNT),
+        r"encrypted.content|no tool output found",
     )
 )
+# Whatever the status and the other words: one request can be larger than a minute's allowance.
+ABOUT_THE_REQUEST = r"request too large|messages\.\d"
 NOT_ABOUT_THE_SESSION = (
     r"credit balance|billing|quota|usage limit|rate.?limit|per min|overloaded|throttl"
     r"|insufficient.(balance|credit|funds)|(invalid|incorrect|missing).{0,12}api.?key"
@@ -2179,6 +2182,8 @@ def is_refusal(error: Json) -> bool:
     if error.get("name") in ("ContextOverflowError", "ContentFilterError"):
         return True
     status, words = member(error.get("data"), "statusCode", int), error_words(error)
+    if says(ABOUT_THE_REQUEST, words):
+        return True
     if status in ACCOUNT_OR_MOMENT:
         return status == 403 and says(r"moderation|flagged|content.(policy|filter)", words)
     if says(NOT_ABOUT_THE_SESSION, words):
@@ -2886,8 +2891,8 @@ def many_images(request: Request) -> Findings:
 
 
 def image_count(request: Request) -> Findings:
-    pattern = r"(?:> ?|max(?:imum)?(?: of| is)?:? |limit(?: of| is)?:? |at most |up to |than )#"
-    most = number_in(pattern, request.refusal)
+    limit = r"(?:max(?:imum)?|limit)(?: allowed| number of images)?(?: of| is)?:? \(?"
+    most = number_in(rf"(?:> ?|{limit}|at most |up to |than |exceeds? )#", request.refusal)
     documents = says("images and documents", request.refusal)
     counted = [each for each in request.attachments() if each.is_image or documents]
     if most is not None:
@@ -2933,17 +2938,27 @@ def abridged(value: Any) -> Any:
     return f"{value[:KEPT_END]}\n{note}\n{value[-KEPT_END:]}"
 
 
+def room_for_text(words: str, text: int) -> float:
+    """The bytes that fit, by the tokens that a refusal allows and those that it has counted."""
+    most = number_in(
+        r"> # max|(?:length is|length of|limit of|limit:|allowed \(|\): limit) ?#", words
+    )
+    used = number_in(r"# tokens >|(?:resulted in|requested:?|token count \() ?#", words)
+    room = (most or USUAL_WINDOW) * BYTES_A_TOKEN
+    if most and used and used > most:  # a token takes a byte at least
+        return min(room, text - (used - most) * max(text / used, 1))
+    return room
+
+
 def too_large(request: Request) -> Findings:
     parts = [part for _, part in request.of_type(*CONTENT)]
     text = sum(weight(sent_words(part)) for part in parts)
     files = request.attachments()
-    if says(TOO_MANY_BYTES, request.words) and sum(each.size for each in files) > text:
+    by_bytes = says(TOO_MANY_BYTES, request.words) and not says("tokens per", request.words)
+    if by_bytes and sum(each.size for each in files) > text:
         yield from lightened(request, files, text)
         return
-    pattern = r"> # max|(?:length is|length of|limit of|limit:|allowed \() ?#"
-    room = (number_in(pattern, request.words) or USUAL_WINDOW) * BYTES_A_TOKEN
-    if says(TOO_MANY_BYTES, request.words):
-        room = named_bytes(request.words) or room
+    room = (by_bytes and named_bytes(request.words)) or room_for_text(request.words, text)
     found, left = [], text
     # Tokens are only estimated here, so aim well under the limit.
     for part in sorted(parts, key=lambda part: -weight(sent_words(part))):
@@ -3615,6 +3630,9 @@ class Scan:
                     os.close(reading)
         for row in rows:
             del self.pending[row.id]
+            storage = self.folder.stores[row.store]
+            if isinstance(storage, Tables) and (row.problem or "").startswith(DAMAGED):
+                storage.database.damage = row.problem  # a worker's copy of it has found that
         return rows
 
     def close(self) -> None:
@@ -4463,7 +4481,7 @@ def detail_text(outcome: Outcome, history: History) -> list[Line]:
     lines = [*verdict(outcome), []]
     for message in history.messages:
         style = "bad" if message.key.id in faulty else "accent"
-        model = one_line(message.model) if message.role else ""
+        model = "" if message.model == "None/None" else one_line(message.model)
         lines.append([(f"{message.role or 'unreadable message'}  ", style), (model, "dim")])
         for part in message.parts:
             bad = part.key.id in faulty

@@ -197,3 +197,10 @@ def test_any_change_to_a_row_is_judged_alike_by_list_and_check_and_can_be_repair
         folder.close()
         capture.put_row(own, data)
     assert repaired > 100
+
+
+def test_the_detail_names_no_model_for_a_prompt_that_has_none(home):
+    folder = tool.DataFolder(str(Capture(home, "2.2.5-valid-thinking").data))
+    located, outcome = tool.examine_for_repair(folder, folder.sessions()[0], False, None)
+    folder.close()
+    assert "None" not in str(tool.detail_text(outcome, located.history))

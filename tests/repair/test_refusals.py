@@ -471,3 +471,61 @@ def test_as_few_files_go_as_can_and_the_oldest_such():
             if sum(size for n, size in enumerate(sizes) if not mask >> n & 1) <= limit * 0.95
         ]
         assert gone == min(enough, key=lambda each: (len(each), each))
+
+
+@GENERATIONS
+@pytest.mark.parametrize(
+    "status, words, health",
+    [
+        (429, "Request too large for gpt-4o on tokens per min (TPM): Limit 30000", "stuck"),
+        (413, "Request too large for model `llama`. Upgrade at /settings/billing", "stuck"),
+        (400, "Value 'billing.get' at 'messages.2.member.toolUse.name' failed", "stuck"),
+        (500, "Could not process image", "stuck"),
+        (500, "Invalid 'input[3].name': string does not match pattern", "stuck"),
+        (500, "No tool output found for function call call_1.", "stuck"),
+        (429, "Rate limit reached for gpt-4o on tokens per min (TPM): Limit 30000", "healthy"),
+        (400, "Your credit balance is too low. Go to Plans & Billing.", "healthy"),
+    ],
+)
+def test_words_about_the_request_outweigh_the_status(home, version, status, words, health):
+    capture = Capture(home, f"{version}-valid-thinking")
+    capture.refuse(words, status)
+    assert capture.json("--list")[0]["health"] == health
+
+
+@pytest.mark.parametrize(
+    "words, sizes, cuts",
+    [
+        ("prompt is too long: 900000 tokens > 200000 maximum", [95_000], 0),
+        ("prompt is too long: 500000 tokens > 200000 maximum", [100_000] * 10, 9),
+        ("Request too large on tokens per min (TPM): Limit 6000, Requested 35000", [35_000] * 4, 0),
+        ("Request too large on tokens per min (TPM): Limit 30000, Requested 50000", [200_000], 1),
+    ],
+)
+def test_a_cut_must_cover_the_tokens_that_the_refusal_counts(words, sizes, cuts):
+    refusal = {"data": {"statusCode": 400, "message": words}}
+    records = {
+        tool.Key("session", "global", "ses_1"): {"version": "1.19.5"},
+        tool.Key("message", "ses_1", "a"): {"role": "user"},
+        tool.Key("message", "ses_1", "b"): {"role": "assistant", "error": refusal},
+    }
+    for number, size in enumerate(sizes):
+        records[tool.Key("part", "a", str(number))] = {"type": "text", "text": "x" * size}
+    diagnosis = tool.diagnose(tool.History(records, tool.Setting("D", 0)))
+    assert diagnosis.health == "stuck"
+    assert sum(each.rule == "too-large" for each in diagnosis.findings) == cuts
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Too many images in request: 52, maximum allowed: 50.",
+        "Exceeded maximum number of images (50) allowed in the request.",
+        "Total number of images exceeds the maximum allowed of 50.",
+        "The number of images cannot exceed 50.",
+    ],
+)
+def test_a_count_of_images_in_other_words(home, words):
+    capture = planted(home, "1.19.5", CASES["52 images"])
+    capture.refuse(words)
+    mend(capture, CASES["52 images"])

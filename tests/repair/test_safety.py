@@ -325,3 +325,18 @@ def test_a_huge_record_is_too_large_for_the_list_but_not_for_a_check(home, name)
     (row,) = capture.json("--list")
     assert row["health"] == "not_examined" and "too large to judge" in row["problem"]
     assert capture.health() == "healthy"
+
+
+def test_damage_that_a_worker_finds_in_a_large_file_stops_every_repair(home):
+    capture = Capture(home, "1.19.5-base-url-swap")
+    columns = "project_id, slug, directory, title, version, time_created, time_updated"
+    for name in (f"ses_{number}" for number in range(30)):
+        rows = f"SELECT ?, {columns} FROM session LIMIT 1"
+        capture.sql(f"INSERT INTO session (id, {columns}) {rows}", name)
+    text = "json_object('role', 'user', 'text', hex(zeroblob(9000000)))"
+    capture.sql(f"INSERT INTO message VALUES ('msg_1', 'ses_0', 1, 1, {text})")
+    with open(capture.db, "r+b") as file:
+        file.seek(4096 * 2000), file.write(b"\xaa" * 4096)
+    before = capture.db.read_bytes()
+    assert ".recover" in capture.run("--repair-all", code=1).stderr
+    assert capture.db.read_bytes() == before
