@@ -54,6 +54,7 @@ import codecs
 import contextlib
 import errno
 import fcntl
+import functools
 import gc
 import itertools
 import json
@@ -76,6 +77,7 @@ from typing import (
     NamedTuple,
     NoReturn,
     Optional,
+    TextIO,
     TypeVar,
     Union,
 )
@@ -184,8 +186,8 @@ UNSAFE = "[\0-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def printable(text: str) -> str:
-    """Text that cannot command a terminal. Line breaks stay."""
-    return re.sub(UNSAFE, "\ufffd", text)
+    """Text that cannot command a terminal. Line breaks and tabs stay."""
+    return text if text.isprintable() else re.sub(UNSAFE, "\ufffd", text.replace("\r\n", "\n"))
 
 
 def composed(text: str) -> str:
@@ -197,23 +199,32 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
+@functools.lru_cache(maxsize=4096)
+def character_width(character: str) -> int:
+    if unicodedata.category(character) in ("Mn", "Me", "Cf"):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
 def width(text: str) -> int:
     """The terminal cells that printable text takes."""
+    return len(text) if text.isascii() else sum(map(character_width, text))
+
+
+def prefix_within(text: str, cells: int) -> str:
     if text.isascii():
-        return len(text)
-    marks = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in marks)
-
-
-def clip(text: str, cells: int, mark: str = "…") -> str:
-    if width(text) <= cells:
-        return text
-    used = 0
+        return text[: max(cells, 0)]
     for index, character in enumerate(text):
-        used += width(character)
-        if used > cells - len(mark):
-            return text[:index] + mark[: max(cells, 0)]
+        cells -= character_width(character)
+        if cells < 0:
+            return text[:index]
     return text
+
+
+def clip(text: str, cells: int) -> str:
+    if prefix_within(text, cells) == text:
+        return text
+    return prefix_within(text, cells - 1) + "…" if cells > 0 else ""
 
 
 def pad(text: str, cells: int) -> str:
@@ -222,14 +233,15 @@ def pad(text: str, cells: int) -> str:
 
 
 def wrap(text: str, cells: int) -> list[str]:
+    """One line of printable text as lines of that width, broken at spaces where there are any."""
     lines = []
     while text:
-        line = clip(text, cells, "") or text[0]
-        if len(line) < len(text) and " " in line.strip():
+        line = prefix_within(text, cells) or text[0]
+        if len(line) < len(text) and text[len(line)] != " " and " " in line.strip():
             line = line.rpartition(" ")[0]
         lines.append(line)
         text = text[len(line) :].lstrip(" ")
-    return lines or [""]
+    return lines
 
 
 def shell_line(*words: str) -> str:
@@ -2252,7 +2264,8 @@ def after_compaction(messages: list[Message], client: str) -> list[Message]:
             for part in (part for part in message.parts if part.type == "compaction"):
                 tail = part.data.get("tail_start_id") if client == "D" else None
                 ids = [each.key.id for each in messages]
-                return messages[(ids.index(tail) if tail in ids else 0) if tail else index :]
+                kept_from = ids.index(tail) if tail in ids else 0
+                return messages[kept_from if tail else index :]
     return messages
 
 
@@ -4512,20 +4525,20 @@ def progress_text(title: str, stage: int, share: float, results: Sequence[Line])
     """`stage` counts the stages that are done."""
     track: Line = []
     for number, name in enumerate(STAGES):
-        style = "ok" if number < stage else "bold" if number == stage else "dim"
-        track += [(" → ", "dim"), (f"✓ {name}" if number < stage else name, style)]
+        waiting = (name, "bold" if number == stage else "dim")
+        track += [(" → ", "dim"), (f"✓ {name}", "ok") if number < stage else waiting]
     full = round(share * 30)
     bar = [("█" * full, "ok"), ("░" * (30 - full), "dim"), (f" {share:.0%}", "")]
     return [[(one_line(title), "bold")], bar, track[1:], [], *results]
 
 
-def fitted(line: Line, cells: int) -> Line:
+def fitted(line: Line, cells: int, fill: bool = False) -> Line:
     result = []
     for text, style in line:
         text = clip(text, cells)
         cells -= width(text)
         result.append((text, style))
-    return result
+    return [*result, (" " * cells, "")] if fill else result
 
 
 def wrapped(lines: Sequence[Line], cells: int) -> list[Line]:
@@ -4533,7 +4546,7 @@ def wrapped(lines: Sequence[Line], cells: int) -> list[Line]:
     result: list[Line] = []
     for line in lines:
         if len(line) == 1:
-            result += [[(text, line[0][1])] for text in wrap(line[0][0], cells)]
+            result += [[(text, line[0][1])] for text in wrap(line[0][0], cells) or [""]]
         else:
             result.append(line)
     return result
@@ -4596,15 +4609,21 @@ COLOURS = {"bold": 1, "dim": 2, "bad": 31, "ok": 32, "warn": 33, "accent": 36}
 ASCII_GLYPHS = str.maketrans(dict(zip("━❯✓✗⚠↑↓→·•…█░", "=>+x!^v>-*~#-")))
 
 
-def for_locale(text: str) -> str:
+@functools.cache
+def is_ascii_locale() -> bool:
     # Python turns the C locale into UTF-8 for itself, but the terminal may really be ASCII.
     names = [os.environ.get(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
     if sys.flags.utf8_mode and names[1] in ("C.UTF-8", "C.utf8", "UTF-8"):
         names[1] = ""
-    if next(filter(None, names), "") not in ("C", "POSIX") and "utf" in sys.stdout.encoding.lower():
+    chosen = next(filter(None, names), "")
+    return chosen in ("C", "POSIX") or "utf" not in sys.stdout.encoding.lower()
+
+
+def for_locale(text: str) -> str:
+    if text.isascii() or not is_ascii_locale():
         return text
-    text = text.replace("⏎", "Enter").translate(ASCII_GLYPHS)
-    return "".join(c if c.isascii() else "?" * width(c) for c in text)
+    text = text.replace("⏎ ", "Enter ").translate(ASCII_GLYPHS)
+    return "".join(c if c.isascii() else "?" * character_width(c) for c in text)
 
 
 def show(lines: Iterable[Union[Line, str]]) -> None:
@@ -4734,7 +4753,7 @@ class Window:
         for y, line in enumerate(view(state, size)):
             x = 0
             for text, style in line:
-                text = clip(for_locale(text), size[1] - x, "")
+                text = prefix_within(for_locale(text), size[1] - x)
                 with contextlib.suppress(curses.error, UnicodeError):  # the last cell raises
                     self.window.addstr(y, x, text, self.styles.get(style, 0))
                 x += width(text)
@@ -4764,30 +4783,51 @@ class Window:
 
 
 @contextlib.contextmanager
-def full_screen() -> Iterator[Window]:
-    """The terminal is restored on every way out."""
+def handling_signals(handler: Callable[[], None], *names: str) -> Iterator[None]:
+    numbers = [getattr(signal, name) for name in names or ("SIGINT", "SIGTERM", "SIGHUP")]
+    # Under nohup a hang-up is meant to change nothing.
+    numbers = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+    before = [signal.signal(number, lambda *_: handler()) for number in numbers]
+    try:
+        yield
+    finally:
+        for number, previous in zip(numbers, before):
+            signal.signal(number, previous)
+
+
+@contextlib.contextmanager
+def full_screen(stream: TextIO) -> Iterator["curses.window"]:
+    """Curses on that stream's terminal, which is restored on every way out."""
     import curses
     import locale
 
-    with contextlib.suppress(locale.Error):
-        locale.setlocale(locale.LC_CTYPE, "")
-    os.environ.setdefault("ESCDELAY", "25")
-    for name in ("LINES", "COLUMNS"):  # with these, curses would ignore a resize
-        os.environ.pop(name, None)
-    numbers = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    before = [signal.signal(number, signal.default_int_handler) for number in numbers]
-    window = curses.initscr()
-    try:
-        curses.noecho()
-        curses.cbreak()
-        window.keypad(True)
-        yield Window(window)
-    finally:
-        with contextlib.suppress(curses.error):
-            window.keypad(False)
-            curses.endwin()
-        for number, handler in zip(numbers, before):
-            signal.signal(number, handler)
+    def cancel() -> None:
+        raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(locale.Error):
+            locale.setlocale(locale.LC_CTYPE, "")
+        stack.enter_context(handling_signals(cancel, "SIGTERM", "SIGHUP", "SIGQUIT"))
+        stdout = os.dup(1)
+        stack.callback(os.close, stdout)
+        stack.callback(os.dup2, stdout, 1)
+        os.dup2(stream.fileno(), 1)
+        for name in ("LINES", "COLUMNS"):  # with these, curses would ignore a resize
+            if name in os.environ:
+                stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
+        if "ESCDELAY" not in os.environ:
+            os.environ["ESCDELAY"] = "25"
+            stack.callback(os.environ.pop, "ESCDELAY")
+        window = curses.initscr()
+        try:
+            curses.noecho()
+            curses.cbreak()
+            window.keypad(True)
+            yield window
+        finally:
+            with contextlib.suppress(curses.error):
+                window.keypad(False)
+                curses.endwin()
 
 
 class Browser:
@@ -4801,7 +4841,8 @@ class Browser:
 
     def run(self) -> None:
         self.scan = Scan(self.folder, self.state.sessions)
-        with contextlib.closing(self.scan), full_screen() as self.window:
+        with contextlib.closing(self.scan), full_screen(sys.stdout) as window:
+            self.window = Window(window)
             while self.state.effect != "quit":
                 self.state = self.window.draw(self.state)
                 key = self.window.key(30 if self.scan.pending else 1000)

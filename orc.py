@@ -11,7 +11,6 @@ Plumbing:
     Time              reading and writing dates
     Files             careful reads and writes, real paths, locks
     Processes         finding, starting and signalling programs
-    Workers           work spread over every core
     YAML              the subset that state.yaml needs (pure)
 
 orc's own state, and git:
@@ -21,19 +20,22 @@ orc's own state, and git:
     Marks             what the user said of sessions: hidden rows, moved folders
     Store             .orc/: task state, event log, leases, stop requests
 
-The clients:
-    Records           what a line of a transcript or of Claude's stream says (pure)
-    Transcripts       reading large transcripts: their two ends, and what was said
-    Claude folder     where the transcripts are, which are open, the clean-up period
+The agents; nothing outside an agent's own sections knows its files:
+    Conversations     summaries and turns, whichever client wrote them (pure)
+    Lines             large files with a record on each line
+    Agent             what every agent offers
+    Claude records    what a line of a transcript or of Claude's stream says
+    Claude            Claude Code's folder
     Client            Claude Code's process: its flags and its stream
-    Shelf             links or copies of transcripts that outlast Claude's clean-up
+    Codex             Codex's folder
+    Gemini            Gemini's folder
+    OpenCode          OpenCode's three stores, and opencode_repair.py
+    Agents            all of them (table: AGENTS)
+    Shelf             kept copies of conversations
     Orbital           orbital's state files
-    OpenCode          OpenCode's sessions, through opencode_repair.py
 
 Finding sessions:
-    Cache             checked files that are safe to delete
-    Catalog           every transcript's summary, cached
-    Speech            every transcript's prompts and replies, cached
+    Index             every conversation's summary and speech, cached in SQLite
     Sessions          one collector for each source of rows (table: SOURCES)
     Search            queries over what was said
 
@@ -58,6 +60,7 @@ Interfaces:
     Task commands     new, run, pause, show, attach, rewind, merge and the like
     Queue commands    queue and serve, which dispatch
     Session commands  continue, list, search, keep, log
+    Install           launchers on the PATH
     Doctor            checks of the machine, the client and the stores
     Command line      the commands' flags (table: COMMANDS), completion, `main`
 """
@@ -70,10 +73,12 @@ if sys.version_info < (3, 9):
 
 # Start-up time is most of a listing's time, so slower modules are imported where they are used.
 import codecs
+import collections
 import contextlib
 import fcntl
 import functools
 import gc
+import itertools
 import json
 import marshal
 import os
@@ -81,12 +86,24 @@ import re
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional, TextIO, TypeVar, Union
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Optional,
+    TextIO,
+    TypeVar,
+    Union,
+)
 
 if TYPE_CHECKING:
     import argparse
     import curses
     import socket
+    import sqlite3
     import subprocess
 
 __all__ = ["main"]
@@ -96,12 +113,12 @@ __version__: str = "0.1.0"  # orc needs Python 3.9 or newer (Python 2 stops here
 # Basics ###########################################################################################
 
 Json = dict[str, Any]
-Text = Union[bytes, bytearray]
 Notify = Callable[[str], None]
 T = TypeVar("T")
 
 KB, MB = 1024, 1024 * 1024
 SCRIPT = os.path.realpath(__file__)
+INSTALLED = ".orc-modules"  # beside the launchers that `install` makes
 IS_MACOS = sys.platform == "darwin"
 
 
@@ -253,9 +270,12 @@ def shell_word(word: str) -> str:
     return "$'" + "".join(f"\\{byte:03o}" for byte in word.encode(errors="backslashreplace")) + "'"
 
 
-def shell_line(words: Iterable[str], directory: Optional[str] = None) -> str:
+def shell_line(
+    words: Iterable[str], directory: Optional[str] = None, env: Optional[dict[str, str]] = None
+) -> str:
     """A command that can be pasted into a shell."""
-    line = " ".join(map(shell_word, words))
+    settings = [f"{name}={shell_word(value)}" for name, value in (env or {}).items()]
+    line = " ".join([*settings, *map(shell_word, words)])
     return f"cd {shell_word(directory)} && {line}" if directory else line
 
 
@@ -300,6 +320,27 @@ def sortable_time(text: Any, default: float = 0) -> str:
 
 def local_time(text: Any, form: str = "%Y-%m-%d %H:%M:%S") -> str:
     return time.strftime(form, time.localtime(parse_time(text) or 0))
+
+
+def typed_time(text: str, end: bool) -> str:
+    """`2d`, `yesterday` or a date, in local time. A whole day gives its start, or its `end`."""
+    words, now = text.strip().lower(), time.time()
+    units = {"m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": DAY, "day": DAY}
+    units.update(w=7 * DAY, week=7 * DAY, month=30 * DAY, y=365 * DAY, year=365 * DAY)
+    span = re.fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(?: ago)?", words)
+    if span and span[2] in units:
+        return timestamp(max(now - int(span[1]) * units[span[2]], 0), precise=True)
+    seconds = parse_time(text)
+    if words in ("today", "yesterday"):
+        year, month, day = time.localtime(now)[:3]
+        fields = [year, month, day - (words == "yesterday") + end, 0, 0, 0]
+    elif seconds is None or seconds < DAY:
+        raise ValueError("such as 2d, 3h, yesterday, or a date with the year first: 2026-01-10")
+    elif re.search(r":.*(z|utc|gmt|[-+]\d)", words):
+        return timestamp(seconds, precise=True)
+    else:
+        fields = list(time.gmtime(seconds + DAY * (end and ":" not in words))[:6])
+    return timestamp(time.mktime((*fields, 0, 0, -1)), precise=True)  # type: ignore[arg-type]
 
 
 def age(text: str, now: float) -> str:
@@ -411,10 +452,10 @@ def read_json(path: str, limit: int = 4 * MB) -> Json:
     return value
 
 
-def peek_json(path: str) -> Json:
+def peek_json(path: str, limit: int = 4 * MB) -> Json:
     """A JSON object from a file that may be absent or half written; then it is empty."""
     try:
-        return read_json(path)
+        return read_json(path, limit)
     except (OSError, OrcError):
         return {}
 
@@ -434,7 +475,7 @@ def replacing(path: str) -> Iterator[str]:
 
 
 def write_atomic(
-    path: str, data: Union[bytes, Iterable[Text]], *, mode: int = 0o600, durable: bool = True
+    path: str, data: Union[bytes, Iterable[bytes]], *, mode: int = 0o600, durable: bool = True
 ) -> None:
     with replacing(path) as temporary:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -507,11 +548,36 @@ def own_name() -> tuple[str, ...]:
     if on_path and os.path.realpath(on_path) == os.path.realpath(started):
         if name == "orc" or os.path.realpath(on_path) == SCRIPT:
             return (name,)
+    if len(self_command()) == 1:
+        return tuple(self_command())
     return ("python3" if find_program("python3") else sys.executable, SCRIPT)
 
 
 def orc_line(*words: str) -> str:
     return shell_line([*own_name(), *words])
+
+
+def self_command() -> list[str]:
+    """This very program for a child to run: installed, with its bytecode."""
+    folder = os.path.dirname(SCRIPT)
+    launcher = f"{os.path.dirname(folder)}/orc"
+    if os.path.basename(folder) == INSTALLED and os.path.isfile(launcher):
+        return [launcher]
+    return [sys.executable, SCRIPT]
+
+
+def program_answer(*words: str, seconds: Optional[float] = 30) -> tuple[int, str, str]:
+    """A program's exit status, its output and its errors."""
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            words, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return 1, "", explain(error)
+    output, errors = (each.decode(errors="replace").strip() for each in (done.stdout, done.stderr))
+    return done.returncode, output, errors
 
 
 def process_start(pid: Any) -> Optional[str]:
@@ -584,7 +650,7 @@ def spawn_self(words: list[str], directory: str, log: str, keep: Sequence[int] =
 
     with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as errors:
         child = subprocess.Popen(
-            [sys.executable, SCRIPT, *words],
+            [*self_command(), *words],
             cwd=directory,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -594,92 +660,6 @@ def spawn_self(words: list[str], directory: str, log: str, keep: Sequence[int] =
         )
     threading.Thread(target=child.wait, daemon=True).start()  # or it would stay as a zombie
     return child.pid
-
-
-# Workers ##########################################################################################
-
-Progress = Callable[[float], None]
-
-
-def no_progress(share: float) -> None:
-    """For callers that show none."""
-
-
-def map_on_all_cores(
-    work: Callable[[int], Any], costs: list[float], progress: Progress, batch: int = 32
-) -> list[Any]:
-    """`work(0)`, `work(1)`, ..., given each one's cost in seconds. Results are plain data.
-
-    `multiprocessing` takes longer to start than a whole listing does, so this forks by itself.
-    """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threading = sys.modules.get("threading")
-    alone = threading is None or threading.active_count() == 1  # forking beside threads can hang
-    total, spent = sum(costs), 0.0
-    results: dict[int, Any] = {}
-    if alone and total > 0.02 and len(costs) > 1 and (cores or 1) > 1:
-        shares: list[list[int]] = [[] for _ in range(min(cores or 1, len(costs), 16))]
-        loads = [0.0] * len(shares)
-        for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
-            lightest = loads.index(min(loads))
-            shares[lightest].append(index)
-            loads[lightest] += costs[index]
-        for done in forked_batches(work, shares, batch):
-            results.update(done)
-            spent += sum(costs[index] for index in done)
-            progress(spent / total)
-    for index, cost in enumerate(costs):
-        if index not in results:  # also what a worker that died left undone
-            results[index] = work(index)
-            spent += cost
-            progress(spent / (total or 1))
-    return [results[index] for index in range(len(costs))]
-
-
-def forked_batches(
-    work: Callable[[int], Any], shares: list[list[int]], batch: int
-) -> Iterator[dict[int, Any]]:
-    import select
-
-    workers: dict[int, tuple[int, bytearray]] = {}
-    try:
-        for share in shares:
-            reading, writing = os.pipe()
-            try:
-                pid = os.fork()
-            except OSError:
-                os.close(reading)
-                os.close(writing)
-                break
-            if pid == 0:
-                try:
-                    os.close(reading)
-                    with open(writing, "wb") as pipe:
-                        for at in range(0, len(share), batch):
-                            data = marshal.dumps({i: work(i) for i in share[at : at + batch]})
-                            pipe.write(len(data).to_bytes(4, "big") + data)
-                            pipe.flush()
-                finally:
-                    os._exit(0)
-            os.close(writing)
-            workers[reading] = (pid, bytearray())
-        waiting = list(workers)
-        while waiting:
-            for reading in select.select(waiting, [], [])[0]:
-                buffer, data = workers[reading][1], os.read(reading, 64 * KB)
-                buffer += data
-                if not data:
-                    waiting.remove(reading)
-                while len(buffer) >= 4 + int.from_bytes(buffer[:4], "big"):
-                    end = 4 + int.from_bytes(buffer[:4], "big")
-                    yield marshal.loads(buffer[4:end])
-                    del buffer[:end]
-    finally:
-        for reading in workers:  # a worker that is still busy ends at its next write
-            os.close(reading)
-        for pid, _ in workers.values():
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(pid, 0)
 
 
 # YAML #############################################################################################
@@ -843,7 +823,9 @@ class YamlReader:
         if match[1] == ">":
             text = re.sub(r"(?m)^(\S.*)\n(\n*)(?=\S)", lambda m: m[1] + (m[2] or " "), text)
         chomp, body = match[2] + match[4], text.rstrip("\n")
-        return text if chomp == "+" else body if chomp == "-" or not body else body + "\n"
+        if chomp == "+":
+            return text
+        return body if chomp == "-" or not body else body + "\n"
 
     def tokens(self, text: str) -> list[str]:
         """The tokens of a flow value, last first."""
@@ -1283,6 +1265,15 @@ def dump_task(task: Task) -> str:
     return "\n".join(yaml_lines(kept)) + "\n"
 
 
+class Ref(NamedTuple):
+    """Where one conversation is stored."""
+
+    agent: str
+    id: str  # or its start, where the client's file names have no more
+    location: str
+    stamp: tuple[Any, ...]  # changes whenever the conversation does; a file's begins with its own
+
+
 class Session(NamedTuple):
     """One row of `orc list`: something that can be resumed, or the reason why it cannot."""
 
@@ -1306,25 +1297,32 @@ class Session(NamedTuple):
     hidden: bool = False
     snippet: Optional[str] = None
     merged: bool = False
+    agent: str = "claude"
+    approximate: bool = False  # found by a word near to the one that was asked for
+    ref: Optional[Ref] = None
+
+    @property
+    def is_conversation(self) -> bool:
+        return self.kind in ("conversation", "opencode")
 
     @property
     def key(self) -> str:
         """Unique across projects, which a task's id is not."""
-        unique = self.kind in ("conversation", "opencode")
-        return self.id if unique else f"{self.project}:{self.id}"
+        return self.id if self.is_conversation else f"{self.project}:{self.id}"
 
     @property
     def words(self) -> str:
         """What a QUERY is matched against."""
         task = self.id if self.kind == "task" else ""
-        where = f"{self.directory or ''}\n{self.branch or ''}\n{self.worktree or ''}"
-        return fold(f"{self.name}\n{task}\n{where}")
+        return fold(f"{self.name}\n{task}\n{self.branch or ''}\n{self.worktree or ''}\n")
 
     def to_json(self) -> Json:
         fields: Json = dict(zip(self._fields, self), valid=self.reason is None)
-        del fields["remedies"], fields["source"], fields["merged"]
+        del fields["remedies"], fields["source"], fields["merged"], fields["ref"]
         if self.snippet is None:
             del fields["snippet"]
+        if not self.approximate:
+            del fields["approximate"]
         return fields
 
 
@@ -1902,28 +1900,127 @@ class Lease:
         os.close(self.descriptor)
 
 
-# Records ##########################################################################################
+# Conversations ####################################################################################
 
-REMINDER = r"(?s)<system-reminder>.*?(?:</system-reminder>|\Z)"
-NOT_SPOKEN = (
-    "<local-command-",
-    "<bash-stdout>",
-    "<bash-stderr>",
-    "<task-notification>",
-    "<ide_opened_file>",
-    "<ide_selection>",
-    "[Request interrupted by user",
-    "Caveat: The messages below were generated",
-)
-decode_json = json.JSONDecoder(strict=False).raw_decode
+Depth = Literal["speech", "log", "deep"]  # what was said; with tools; with thinking and subagents
+
+
+class Summary(NamedTuple):
+    """What a listing needs of a conversation."""
+
+    id: str
+    directory: Optional[str]
+    origin: Optional[str]  # the checkout that its worktree was made from
+    branch: Optional[str]
+    title: Optional[str]  # the user's own
+    fallback: str  # the generated title, else the first prompt
+    created_at: str
+    updated_at: str
 
 
 class Turn(NamedTuple):
-    kind: str  # prompt, command, reply, thinking, tool, result or error
+    # prompt, command, reply, thinking, tool, result, error or summary; or, for a name that the
+    # conversation was given, the field of Summary that it sets: title or fallback
+    kind: str
     text: str
     tool: str = ""
     arguments: Any = None
     failed: bool = False
+    call: str = ""  # the id that a tool call and its result share
+    time: str = ""
+    at: int = 0  # its place in the conversation: an offset in a file that only grows, or a count
+    abandoned: bool = False  # by a rewind
+
+    @property
+    def is_speech(self) -> bool:
+        return self.kind in ("prompt", "reply") or (self.kind == "command" and " " in self.text)
+
+    @property
+    def is_shown(self) -> bool:
+        return self.kind not in ("thinking", "summary", "title", "fallback")
+
+    def event(self) -> Json:
+        """As an event of a task's log. Only tools' input and output are cut short."""
+        event: Json = {"type": self.kind, "text": self.text}
+        if self.kind == "tool":
+            arguments = self.arguments if isinstance(self.arguments, dict) else {}
+            inputs = {key: shortened(value) for key, value in list(arguments.items())[:20]}
+            event.update(text=shortened(self.text), tool=self.tool, input=inputs, call=self.call)
+        elif self.kind == "result":
+            event.update(text=shortened(self.text), failed=self.failed, call=self.call)
+        if self.time:
+            event["time"] = self.time
+        if self.abandoned:
+            event["abandoned"] = True
+        return event
+
+
+def shortened(value: Any, limit: int = 4000) -> str:
+    text = value if isinstance(value, str) else json.dumps(value)
+    rest = len(text) - limit
+    return f"{text[:limit]}\n… {rest:,} more characters" if rest > 0 else text
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, (dict, list)):
+            pending.extend(reversed(value.values() if isinstance(value, dict) else value))
+
+
+def tool_turn(name: str, arguments: Any, call: str) -> Turn:
+    return Turn("tool", gist(arguments), name, arguments, call=call)
+
+
+def gist(arguments: Any) -> str:
+    """The argument that best says what a tool call does."""
+    names = "command cmd file_path filePath path pattern url query description summary".split()
+    texts = (member(arguments, name, str) for name in names)
+    return next(filter(None, texts), "") or next(strings_in(arguments), "")
+
+
+def opening_words(turns: Iterable[Turn]) -> str:
+    """The first thing that was typed. A command without arguments counts only if it is all."""
+    bare = ""
+    for turn in turns:
+        if turn.is_speech and turn.kind != "reply":
+            return turn.text[:200]
+        if turn.kind == "command":
+            bare = bare or turn.text[:200]
+    return bare
+
+
+def paired(events: Iterable[Json]) -> Iterator[Json]:
+    """Each result right after its own call, though calls made together end in any order."""
+    held: list[list[Json]] = []
+    waiting: dict[str, list[Json]] = {}
+    for event in events:
+        call = member(event, "call", str)
+        if event["type"] == "result" and call in waiting:
+            waiting.pop(call).append(event)
+        else:
+            held.append([event])
+            if event["type"] == "tool" and call:
+                waiting[call] = held[-1]
+        if not waiting or event["type"] == "prompt":
+            yield from (each for group in held for each in group)
+            held, waiting = [], {}
+    yield from (each for group in held for each in group)
+
+
+def absolute_path(text: str) -> Optional[str]:
+    return text if text.startswith("/") and len(text) <= 4096 and is_os_text(text) else None
+
+
+# Lines ############################################################################################
+
+LINE_LIMIT = 64 * MB  # a longer record is passed over
+NEAR_END = 64 * KB  # how far from a file's end a client repeats what it wants found
+Skip = Callable[[bytes, int, int], bool]  # whether the line between two offsets is of no interest
+decode_json = json.JSONDecoder(strict=False).raw_decode
 
 
 def record_starts(text: str) -> Iterator[tuple[int, bool]]:
@@ -1959,22 +2056,347 @@ def parse_record(line: bytes) -> Json:
     return {}
 
 
-def strings_in(value: Any) -> Iterator[str]:
-    pending = [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value, str):
-            yield value
-        elif isinstance(value, (dict, list)):
-            pending.extend(reversed(value.values() if isinstance(value, dict) else value))
+class Lines:
+    """A file with a JSON record on each line. It may be very large, damaged or still growing."""
+
+    def __init__(self, path: str, size: Optional[int] = None) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        self.path, self.size = path, os.fstat(self.descriptor).st_size if size is None else size
+
+    def __enter__(self) -> "Lines":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        os.close(self.descriptor)
+
+    def read(self, start: int, end: int) -> bytes:
+        try:
+            return os.pread(self.descriptor, min(end, self.size) - start, start)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, self.path) from None
+
+    def forward(self, start: int = 0, skip: Optional[Skip] = None) -> Iterator[tuple[int, bytes]]:
+        """Each line with its offset. One that is skipped is never even copied."""
+        step = 4 * KB  # many a caller wants only the first
+        while start < self.size:
+            data = self.read(start, start + step)
+            at, stop, step = 0, data.find(b"\n"), min(step * 4, 256 * KB)
+            if stop < 0:  # a long line, or the last
+                end = self.find(b"\n", start + len(data))
+                if end - start <= LINE_LIMIT:
+                    data = self.read(start, end)
+                    if not skip or not skip(data, 0, len(data)):
+                        yield start, data
+                at = end + 1 - start
+            while stop >= 0:
+                if not skip or not skip(data, at, stop):
+                    yield start + at, data[at:stop]
+                at = stop + 1
+                stop = data.find(b"\n", at)
+            start += at
+
+    def records(self, start: int = 0, skip: Optional[Skip] = None) -> Iterator[tuple[int, Json]]:
+        return ((at, parse_record(line)) for at, line in self.forward(start, skip))
+
+    def find(self, mark: bytes, start: int) -> int:
+        """The next offset of one byte, or the file's end."""
+        for at in range(start, self.size, NEAR_END):
+            found = self.read(at, at + NEAR_END).find(mark)
+            if found >= 0:
+                return at + found
+        return self.size
+
+    def line_start(self, offset: int) -> int:
+        """Where the line that is open at that offset begins."""
+        for end in range(offset, 0, -16 * KB):
+            start = max(end - 16 * KB, 0)
+            at = self.read(start, end).rfind(b"\n")
+            if at >= 0:
+                return start + at + 1
+        return 0
+
+    def backward(self, end: Optional[int] = None) -> Iterator[bytes]:
+        """Runs of whole lines from the end towards the start."""
+        end = self.size if end is None else end
+        while end > 0:
+            start = max(end - NEAR_END, 0)
+            data = self.read(start, end)
+            cut = data.find(b"\n", 0, len(data) - 1) + 1 if start else 0
+            if start and not cut:  # a long line
+                start = self.line_start(start)
+                data = self.read(start, end) if end - start <= LINE_LIMIT else b""
+            yield data[cut:]
+            end = start + cut
+
+    def fingerprint(self, offset: int) -> int:
+        """A sum over both ends of the first `offset` bytes."""
+        step = min(offset, 16 * KB, self.size)
+        return zlib.crc32(
+            self.read(min(offset, self.size) - step, offset), zlib.crc32(self.read(0, step))
+        )
+
+
+def lines_with(word: bytes, block: bytes) -> Iterator[bytes]:
+    """Those of a run of lines that hold the word, the last first."""
+    at = block.rfind(word)
+    while at >= 0:
+        start, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
+        yield block[start:stop] if stop >= 0 else block[start:]
+        at = block.rfind(word, 0, start)
+
+
+def last_note(blocks: Iterable[bytes], kind: str) -> Json:
+    """The last record of that type in runs of lines. A tool's input may hold the same words."""
+    word = f'"{kind}"'.encode()
+    for block in blocks:
+        for record in map(parse_record, lines_with(word, block)):
+            if record.get("type") == kind:
+                return record
+    return {}
+
+
+def file_records(path: str) -> Iterator[Json]:
+    with Lines(path) as lines:
+        yield from (record for _, record in lines.records() if record)
+
+
+# Agent ############################################################################################
+
+UNTITLED = "Untitled conversation"
+LINK = ".link"  # on a shelf, after the name of a conversation's file
+
+
+class Agent:
+    """One client: how it keeps conversations, and how one is resumed. Nothing else knows that."""
+
+    name = ""  # as in --agent, and of its program
+    label = ""  # as its makers write it
+    kind = "conversation"  # of its rows
+    variables: tuple[str, ...] = ()  # in the environment: they say where its conversations are
+    appends = False  # whether a conversation is a file that only grows, and can be read from `at`
+    depth = 1  # how many names of a file's path matter to the client
+    has_files = True  # whether a conversation is files of its own, which can be copied
+    movable = True  # whether a conversation can go on in another folder
+
+    def root(self) -> str:
+        """The folder that holds its conversations."""
+        raise NotImplementedError
+
+    def scan(self, root: str, problems: list[str]) -> Iterator[Ref]:
+        """The conversations in its folder, or in a copy of that. It reads as little as it can."""
+        raise NotImplementedError
+
+    def summary(self, ref: Ref, thorough: bool = False) -> Optional[Summary]:
+        """None if there is nothing to resume. Only a `thorough` one may read a large file whole."""
+        raise NotImplementedError
+
+    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        """At least those of that depth, from the place `start` on. The one reader of all."""
+        raise NotImplementedError
+
+    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+        raise NotImplementedError
+
+    def program(self) -> str:
+        """As a printed command names it."""
+        return self.name
+
+    def executable(self) -> str:
+        path = find_program(self.program())
+        if not path:
+            raise OrcError(f"cannot find `{self.name}`. Install {self.label}, or put it on PATH.")
+        return path
+
+    def environment(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in self.variables if os.environ.get(name)}
+
+    def live(self) -> dict[str, int]:
+        """The pid of the process that has each conversation open, as far as that can be told."""
+        return {}
+
+    def store_stamp(self) -> Any:
+        """Where a scan is dear: something that changes whenever its result does."""
+        return None
+
+    def health(self, refs: list[Ref], folders: Sequence[str]) -> Optional["Checkup"]:
+        """Where only another program can tell whether its conversations can go on."""
+        return None
+
+    def prepare(self, session_id: str) -> None:
+        """Raises if the client would not open that very conversation."""
+
+    def move(self, session_id: str, directory: str) -> None:
+        """Tell the client of a conversation's new folder, if it has to know."""
+
+    def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> Optional[str]:
+        """For a conversation that does not name its folder: which of these it is."""
+        return None
+
+    def cleanup_days(self) -> float:
+        """After how long it deletes a conversation."""
+        return float("inf")
+
+    def side_files(self, path: str) -> list[str]:
+        """The other files that a conversation needs."""
+        return []
+
+    def shelf_root(self, shelf: str) -> str:
+        return f"{shelf}/{self.name}"
+
+    def relative_path(self, path: str) -> str:
+        """Where a conversation's file goes in a copy of the client's folder."""
+        return "/".join(path.split("/")[-self.depth :])
+
+    def home_path(self, name: str, directory: Optional[str]) -> str:
+        """Where the client looks for the file with that `relative_path`."""
+        return f"{self.root()}/{name}"
+
+    def ref(self, path: str, session_id: str) -> Ref:
+        return Ref(self.name, session_id, path, file_stamp(os.stat(path)))
+
+    def find(self, session_id: str, root: Optional[str] = None) -> Optional[Ref]:
+        """The latest of the places that hold this conversation."""
+        refs = (r for r in self.scan(root or self.root(), []) if session_id.startswith(r.id))
+        found = [
+            (s.updated_at, r) for r in refs for s in [self.summary(r)] if s and s.id == session_id
+        ]
+        return max(found)[1] if found else None
+
+    def recent(self, ref: Ref, wanted: int = 8) -> list[Turn]:
+        """The last things that were said."""
+        found: list[Turn] = []
+        for reach in (256 * KB, 8 * MB):
+            start = 0
+            if self.appends:
+                with Lines(ref.location) as lines:
+                    start = lines.line_start(max(lines.size - reach, 0))
+            found = [turn for turn in self.turns(ref, start, "speech") if turn.is_speech]
+            if len(found) >= wanted or not start:
+                break
+        return found[-wanted:]
+
+
+class Checkup(NamedTuple):
+    """A dear check, whose result stands for as long as its stamp does."""
+
+    stamp: Any
+    run: Callable[[], dict[str, tuple[str, str]]]  # for each id: its health, and the problem
+
+
+def stamped_files(folder: str, problems: list[str], wanted: str) -> dict[str, Stamp]:
+    """Those in a folder whose names fit. What cannot be looked at goes into `problems`."""
+    found = {}
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        if isinstance(error, PermissionError):
+            problems.append(explain(error))
+        return {}
+    try:
+        for name in filter(re.compile(wanted).fullmatch, os.listdir(descriptor)):
+            try:
+                found[name] = file_stamp(os.stat(name, dir_fd=descriptor))
+            except OSError as error:
+                problems.append(f"{folder}/{explain(error)}")
+    finally:
+        os.close(descriptor)
+    return found
+
+
+def stamp_of(path: str) -> Optional[Stamp]:
+    try:
+        return file_stamp(os.stat(path))
+    except OSError:
+        return None
+
+
+def home_folder(variable: str, default: str) -> str:
+    return os.path.abspath(os.path.expanduser(os.environ.get(variable) or default))
+
+
+def query_foreign(path: str, *questions: Sequence[Any]) -> list[list[Any]]:
+    """Ask a client's database, each question with its values, and make no file beside it."""
+    import sqlite3
+
+    real = os.path.realpath(path)
+    name = "".join(
+        chr(b) if chr(b).isalnum() and b < 128 else f"%{b:02x}" for b in os.fsencode(real)
+    )
+    before = stamp_of(real), stamp_of(f"{real}-wal")
+    locks = before[1] and os.path.exists(f"{real}-shm")
+    if locks:
+        options = "mode=ro&readonly_shm=1"
+    else:
+        options = "mode=ro&vfs=unix-none" if before[1] else "immutable=1"
+    try:
+        with contextlib.closing(
+            sqlite3.connect(f"file:{name}?{options}", 10, uri=True)
+        ) as database:
+            database.text_factory = lambda data: data.decode(errors="replace")
+            if not locks:
+                database.execute("PRAGMA locking_mode = EXCLUSIVE")  # the WAL's index is in memory
+            answers = [database.execute(sql, values).fetchall() for sql, *values in questions]
+        problem = None
+    except sqlite3.Error as error:
+        problem = OrcError(f"{path} cannot be read: {error}. Check it with opencode_repair.py.")
+    if not locks and before != (stamp_of(real), stamp_of(f"{real}-wal")):
+        return query_foreign(path, *questions)  # a client started meanwhile, and may have torn it
+    if problem:
+        raise problem
+    return answers
+
+
+# Claude records ###################################################################################
+
+# What the client puts beside a person's words, or in their place.
+CLIENT_TAGS = r"system-reminder|local-command-\w+|bash-std\w+|task-notification|ide_\w+"
+CLIENT_TEXT = rf"(?s)<({CLIENT_TAGS})>.*?</\1>|\A\s*<(?:{CLIENT_TAGS})>.*"
+NOT_SPOKEN = ("[Request interrupted by user", "Caveat: The messages below were generated")
+# A record's type, its field with a name for the conversation, and what that sets in a Summary.
+TITLE_RECORDS = {"custom-title": ("customTitle", "title"), "ai-title": ("aiTitle", "fallback")}
+ABSORBED = "absorbed_mid_turn"
+# How the client begins the records that make up nearly all of a transcript's bytes.
+BULK_RECORD = (
+    rb'\{"parentUuid":[^{]*\{(?:'
+    rb'(?P<result>"role":"user","content":\[\{"tool_use_id":"[^"]*","type":"tool_result")'
+    rb'|(?P<call>"(?:id|model)":"[^{]*\{"type":"t(?:ool_use|hinking)")'
+    rb'|"type":"(?!queued_command)[^"]*","(?:content|systemPrompt)")'
+    rb'|\{"type":"(?:api-request|file-history'
+    rb'|(?P<note>last-prompt|mode|permission-mode)"[^{]*\Z)'
+)
+
+
+def bulk_test() -> Skip:
+    """Tells a line with no speech, and nothing glued on, from its two ends."""
+    begins = re.compile(BULK_RECORD).match
+
+    def is_bulk(data: bytes, start: int, end: int) -> bool:
+        match = begins(data, start, end)
+        if not match:
+            return False
+        kind, at = match.lastgroup, match.end()
+        near_end = end - 640 if end - 640 > at else at
+        if kind == "result":
+            return data.rfind(b'"sourceToolAssistantUUID"', near_end, end) > 0
+        if kind == "call":  # or thinking; unless the same record also has text
+            whole = data.rfind(b'"type":"assistant"', near_end, end) > data.rfind(
+                b'{"p', near_end, end
+            )
+            return whole and data.rfind(b'"type":"text"', at, end) < 0
+        if kind == "note":
+            return True
+        glued_title = data.find(b'-title"', near_end, end) > 0
+        return not glued_title and data.rfind(b'{"parentUuid"', at, end) < 0
+
+    return is_bulk
 
 
 def typed_turn(text: str) -> Optional[Turn]:
     """What the user typed, without what the client put beside it or in its place."""
-    text = (re.sub(REMINDER, "", text) if "<system-reminder>" in text else text).strip()
+    text = (re.sub(CLIENT_TEXT, "", text) if "<" in text else text).strip()
     if text.startswith(("<command-", "<bash-input>")):
-        parts = re.findall(r"<(?:command-name|command-args|bash-input)>([^<]*)", text)
-        return Turn("command", " ".join(parts).strip())
+        parts = re.findall(r"(?s)<(command-name|command-args|bash-input)>(.*)</\1>", text)
+        return Turn("command", " ".join(words for _, words in parts).strip())
     return Turn("prompt", text) if text and not text.startswith(NOT_SPOKEN) else None
 
 
@@ -1988,12 +2410,14 @@ def turns_of(record: Json) -> list[Turn]:
     role, message = record.get("type"), record.get("message")
     if role == "attachment" and member(record.get("attachment"), "type", str) == "queued_command":
         role, message = "user", {"content": record["attachment"].get("prompt")}  # typed mid-turn
-    if role not in ("user", "assistant") or record.get("isMeta") or record.get("isCompactSummary"):
+    if role not in ("user", "assistant") or record.get("isMeta"):
         return []
     turns: list[Optional[Turn]] = []
     for block in content_blocks(message):
         kind = member(block, "type", str)
-        if kind == "text" and role == "user":
+        if kind == "text" and record.get("isCompactSummary"):
+            turns.append(Turn("summary", member(block, "text", str)))
+        elif kind == "text" and role == "user":
             turns.append(typed_turn(member(block, "text", str)))
         elif kind == "text":
             made_up = member(message, "model", str) == "<synthetic>"
@@ -2001,195 +2425,72 @@ def turns_of(record: Json) -> list[Turn]:
         elif kind == "thinking":
             turns.append(Turn("thinking", member(block, "thinking", str)))
         elif kind == "tool_use":
-            arguments = block.get("input")
-            turns.append(Turn("tool", gist(arguments), member(block, "name", str), arguments))
+            name, call = member(block, "name", str), member(block, "id", str)
+            turns.append(tool_turn(name, block.get("input"), call))
         elif kind == "tool_result":
             text = "\n".join(member(inner, "text", str) for inner in content_blocks(block))
-            turns.append(Turn("result", text, failed=bool(block.get("is_error"))))
+            failed, call = bool(block.get("is_error")), member(block, "tool_use_id", str)
+            turns.append(Turn("result", text, failed=failed, call=call))
         elif kind in ("image", "document") and role == "user":
             turns.append(Turn("command", f"[{kind}]"))
     return [turn for turn in turns if turn]
 
 
-def gist(arguments: Any) -> str:
-    """The argument that best says what a tool call does."""
-    names = ("command", "file_path", "pattern", "url", "query", "description", "summary")
-    texts = (member(arguments, name, str) for name in names)
-    return next(filter(None, texts), "") or next(strings_in(arguments), "")
+def is_message(record: Json) -> bool:
+    """Whether a record is more than a command, in the main conversation."""
+    turns = [] if record.get("isSidechain") else turns_of(record)
+    return any(turn.is_speech or turn.kind not in ("command", "summary") for turn in turns)
 
 
-def spoken_turns(line: bytes) -> tuple[Json, list[Turn]]:
-    """The record and turns of a line that is a message of the main conversation."""
-    record = parse_record(line)
-    return record, [] if record.get("isSidechain") else turns_of(record)
+class Link(NamedTuple):
+    """A record's place in the tree that the client follows back from the newest."""
+
+    uuid: str
+    parent: Optional[str]
+    at: int
+    kind: str  # prompt, user, assistant, compaction or other
+    time: str
 
 
-def is_speech(turn: Turn) -> bool:
-    return turn.kind in ("prompt", "reply") or (turn.kind == "command" and " " in turn.text)
+def link_of(at: int, record: Json) -> Optional[Link]:
+    uuid, kind = member(record, "uuid", str), record.get("type")
+    if not uuid or record.get("isSidechain") or "parentUuid" not in record:
+        return None
+    if record.get("subtype") == "compact_boundary":
+        kind = "compaction"
+    elif kind == "user" and any(turn.kind in ("prompt", "command") for turn in turns_of(record)):
+        kind = "prompt"
+    elif kind not in ("user", "assistant"):
+        kind = "other"
+    parent = member(record, "parentUuid", str) or None
+    return Link(uuid, parent, at, kind, member(record, "timestamp", str))
 
 
-def shortened(text: str, limit: int = 4000) -> str:
-    rest = len(text) - limit
-    return f"{text[:limit]}\n… {rest:,} more characters" if rest > 0 else text
-
-
-def turn_event(turn: Turn) -> Json:
-    """A turn as an event of a task's log. Only tools' input and output are cut short."""
-    if turn.kind == "tool":
-        arguments = turn.arguments if isinstance(turn.arguments, dict) else {}
-        shown = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
-        inputs = {key: shortened(value) for key, value in list(shown.items())[:20]}
-        return {"type": "tool", "text": shortened(turn.text), "tool": turn.tool, "input": inputs}
-    if turn.kind == "result":
-        return {"type": "result", "text": shortened(turn.text), "failed": turn.failed}
-    return {"type": turn.kind, "text": turn.text}
-
-
-def line_events(line: bytes) -> list[Json]:
-    record, turns = spoken_turns(line)
-    moment = member(record, "timestamp", str)
-    return [{"time": moment, **turn_event(turn)} for turn in turns if turn.kind != "thinking"]
-
-
-# Transcripts ######################################################################################
-
-LINE_LIMIT = 32 * MB  # a longer record is passed over
-NEAR_END = 64 * KB  # how far from the end the client repeats its titles
-
-
-class Summary(NamedTuple):
-    """What a listing needs of a conversation."""
-
-    directory: Optional[str]
-    origin: Optional[str]  # the checkout that its worktree was made from
-    branch: Optional[str]
-    title: Optional[str]  # the user's own
-    fallback: str  # the generated title, else the first prompt
-    created_at: str
-    updated_at: str
+def abandoned_links(links: list[Link]) -> list[Link]:
+    """A rewind starts a new prompt from an old one's parent, and leaves the old turns there."""
+    by_uuid = {link.uuid: link for link in links}
+    newest = next((link for link in reversed(links) if link.kind != "other"), None)
+    current: set[str] = set()
+    while newest and newest.uuid not in current:
+        current.add(newest.uuid)
+        newest = by_uuid.get(newest.parent or "")
+    first_prompts: dict[Optional[str], list[Link]] = {}
+    for link in links:
+        if link.kind == "prompt" and link.parent:
+            first_prompts.setdefault(link.parent, []).append(link)
+    gone = set()
+    for rivals in (each for each in first_prompts.values() if len(each) > 1):
+        kept = next((link for link in rivals if link.uuid in current), rivals[-1])
+        gone |= {link.uuid for link in rivals if link.uuid != kept.uuid}
+    for link in links:
+        if link.parent in gone:
+            gone.add(link.uuid)
+    return [link for link in links if link.uuid in gone]
 
 
 def storage_name(directory: str) -> str:
     """The client's name for a directory's folder. Past 200 characters it adds a hash."""
     return re.sub("[^A-Za-z0-9]", lambda m: "--" if m[0] > "\uffff" else "-", directory)[:200]
-
-
-def abridged(piece: bytes) -> bytes:
-    """A piece from inside a long line, less its middle if all of that is within one string."""
-    if len(piece) < 4 * KB:
-        return piece
-    plain = re.compile(rb"[^\\]{6}")  # its end is not inside an escape
-    first, last = plain.search(piece), plain.search(piece, len(piece) - 256)
-    if not first or not last:
-        return piece
-    start, end = first.end(), last.end()
-    middle = piece[start:end]
-    if b'"' in middle and b'"' in middle.replace(b"\\\\", b"").replace(b'\\"', b""):
-        return piece
-    return piece[:start] + piece[end:]
-
-
-def lines_forward(
-    descriptor: int, start: int, end: int, step: int = 2 * KB, *, abridge: bool = False
-) -> Iterator[bytes]:
-    """The lines between two offsets, read in growing steps."""
-    pieces: list[bytes] = []  # of a line that is longer than a step
-    while start < end:
-        data = os.pread(descriptor, min(step, end - start), start)
-        if not data:
-            break
-        start, step = start + len(data), min(step * 4, 256 * KB)
-        at, stop = 0, data.find(b"\n")
-        if stop < 0 and abridge and len(pieces) > 2:
-            data = abridged(data)
-        while stop >= 0:
-            if pieces:
-                line, pieces = b"".join([*pieces, data[:stop]]), []
-                yield line
-            else:
-                yield data[at:stop]
-            at, stop = stop + 1, data.find(b"\n", stop + 1)
-        if len(pieces) * step > LINE_LIMIT:
-            pieces.clear()
-        pieces.append(data[at:])
-    yield b"".join(pieces)
-
-
-def blocks_backward(
-    descriptor: int, end: int, start: int = 0, *, abridge: bool = False
-) -> Iterator[bytes]:
-    """Runs of whole lines from the end of a file towards an offset, the last run first."""
-    pieces: list[bytes] = []
-    while end > start:
-        step = min(NEAR_END, end - start)
-        end -= step
-        data = os.pread(descriptor, step, end)
-        cut = data.find(b"\n") + 1 if end else 0
-        if end and not cut:
-            pieces.insert(0, abridged(data) if abridge else data)
-            continue
-        block, pieces = b"".join([data[cut:], *pieces]) if pieces else data[cut:], [data[:cut]]
-        yield block
-
-
-def lines_with(word: bytes, block: bytes) -> Iterator[bytes]:
-    """Those of a run of lines that hold the word, the last first."""
-    at = block.rfind(word)
-    while at >= 0:
-        start, stop = block.rfind(b"\n", 0, at) + 1, block.find(b"\n", at)
-        yield block[start:stop] if stop >= 0 else block[start:]
-        at = block.rfind(word, 0, start)
-
-
-def last_note(blocks: Sequence[bytes], kind: str) -> Json:
-    """The last record of that type in runs of lines. A tool's input may hold the same words."""
-    word = f'"{kind}"'.encode()
-    for block in blocks:
-        for record in map(parse_record, lines_with(word, block)):
-            if record.get("type") == kind:
-                return record
-    return {}
-
-
-def read_ending(descriptor: int, size: int) -> tuple[Json, list[bytes]]:
-    """The last message, and the runs of lines around it, in which the notes are."""
-    last: Json = {}
-    blocks = []
-    for block in blocks_backward(descriptor, size, max(size - LINE_LIMIT, 0), abridge=True):
-        blocks.append(block)
-        if last:
-            break
-        for line in lines_with(b'"message"', block):
-            record, turns = spoken_turns(line)
-            if turns and (len(turns) > 1 or turns[0].kind != "command"):
-                last = record
-                break
-        # Where a long line fills the end, the notes are in the lines before it.
-        if last and (len(line) < NEAR_END // 4 and NEAR_END // 2 < len(block) <= NEAR_END):
-            break
-    return last, blocks
-
-
-def read_beginning(descriptor: int, size: int, need_prompt: bool) -> tuple[Json, str, bytes]:
-    """The first message, the first prompt (else command), and the notes that come before."""
-    first: Json = {}
-    notes, prompt, command = [], "", ""
-    for line in lines_forward(descriptor, 0, min(size, LINE_LIMIT), abridge=True):
-        if line.find(b'"message"') < 0:
-            notes.append(line[: 8 * KB])
-            continue
-        record, turns = spoken_turns(line)
-        for turn in turns:
-            first = first if first.get("cwd") else record
-            prompt = prompt or (turn.text[:200] if turn.kind == "prompt" else "")
-            command = command or (turn.text[:200] if turn.kind == "command" else "")
-        if first.get("cwd") and (prompt or not need_prompt):
-            break
-    return first, prompt or command, b"\n".join(notes)
-
-
-def absolute_path(text: str) -> Optional[str]:
-    return text if text.startswith("/") and len(text) <= 4096 and is_os_text(text) else None
 
 
 def whereabouts(path: str, first: Json, last: Json, blocks: list[bytes]) -> tuple[str, str, str]:
@@ -2214,221 +2515,245 @@ def whereabouts(path: str, first: Json, last: Json, blocks: list[bytes]) -> tupl
     return directory, member(worktree, "originalCwd", str), branch
 
 
-def shared(text: Optional[str]) -> Optional[str]:
-    """One copy, in memory and in the cache, of what many conversations have alike."""
-    return text and sys.intern(text)
+# Claude ###########################################################################################
 
 
-def summarise(path: str) -> Optional[Summary]:
-    """Read from the file's two ends, whatever its size. None if it holds no conversation."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        status = os.fstat(descriptor)
-        last, blocks = read_ending(descriptor, status.st_size)
-        generated = member(last_note(blocks, "ai-title"), "aiTitle", str)
-        first, prompt, early = read_beginning(descriptor, status.st_size, not generated)
-    finally:
-        os.close(descriptor)
-    if not last and (not first or status.st_size <= LINE_LIMIT):
-        return None
-    last, blocks = last or first, [*blocks, early]
-    directory, origin, branch = whereabouts(path, first, last, blocks)
-    generated = generated or member(last_note([early], "ai-title"), "aiTitle", str)
-    return Summary(
-        shared(absolute_path(directory)),
-        shared(absolute_path(origin)),
-        shared(branch) if branch and is_os_text(branch) else None,
-        member(last_note(blocks, "custom-title"), "customTitle", str)[:1000] or None,
-        generated[:1000] or prompt or "Untitled conversation",
-        sortable_time(first.get("timestamp") or last.get("timestamp"), status.st_mtime),
-        sortable_time(last.get("timestamp"), status.st_mtime),
-    )
+class Claude(Agent):
+    name, label, appends, variables = "claude", "Claude Code", True, ("CLAUDE_CONFIG_DIR",)
 
+    def home(self) -> str:
+        return home_folder("CLAUDE_CONFIG_DIR", "~/.claude")
 
-# How the client begins the records that make up nearly all of a transcript's bytes.
-BULK_RECORD = (
-    rb'\{"parentUuid":[^{]*\{(?:'
-    rb'(?P<result>"role":"user","content":\[\{"tool_use_id":"[^"]*","type":"tool_result")'
-    rb'|(?P<call>"(?:id|model)":"[^{]*\{"type":"t(?:ool_use|hinking)")'
-    rb'|"type":"(?!queued_command)[^"]*","(?:content|systemPrompt)")'
-    rb'|\{"type":"(?:api-request|file-history|queue-operation'
-    rb'|(?P<note>last-prompt|mode|permission-mode)"[^{]*\Z)'
-)
+    def root(self) -> str:
+        return f"{self.home()}/projects"
 
+    def program(self) -> str:
+        chosen = os.environ.get("ORC_CLAUDE")
+        return (find_program(chosen) or chosen) if chosen else "claude"
 
-def is_bulk(match: "re.Match[bytes]", end: int) -> bool:
-    """Whether a line that begins like BULK_RECORD is just that, with nothing glued on."""
-    data, at, kind = match.string, match.end(), match.lastgroup
-    near_end = end - 640 if end - 640 > at else at
-    if kind == "result":
-        return data.rfind(b'"sourceToolAssistantUUID"', near_end, end) > 0
-    if kind == "call":  # or thinking; unless the same record also has text
-        whole = data.rfind(b'"type":"assistant"', near_end, end) > data.rfind(b'{"p', near_end, end)
-        return whole and data.rfind(b'"type":"text"', at, end) < 0
-    if kind == "note":
-        return True
-    glued_title = data.find(b'-title"', near_end, end) > 0
-    return not glued_title and data.rfind(b'{"parentUuid"', at, end) < 0
+    def executable(self) -> str:
+        path = find_program(self.program())
+        if path:
+            return path
+        raise OrcError(
+            f"cannot find Claude Code ({self.program()}). Install it with `npm install -g"
+            " @anthropic-ai/claude-code`, or set ORC_CLAUDE to its executable."
+        )
 
+    def resume_words(self, session_id: str, directory: str = "", fork: bool = False) -> list[str]:
+        return ["--resume", session_id, *(["--fork-session"] if fork else [])]
 
-def speech_lines(descriptor: int, start: int, end: int) -> Iterator[bytes]:
-    """The lines that may hold a prompt, a reply or a title. The rest are never even copied."""
-    begins = re.compile(BULK_RECORD).match
-    while start < end:
-        data = os.pread(descriptor, min(256 * KB, end - start), start)
-        find, at = data.find, 0
-        stop = find(b"\n")
-        if stop < 0:  # a long line, or the last one
-            match = begins(data)
-            unspoken = bool(match and match.lastgroup == "result") or b'"base64"' in data[:KB]
-            stop = line_end(descriptor, start, end)
-            if stop - start <= LINE_LIMIT:
-                yield from lines_forward(descriptor, start, stop, 64 * KB, abridge=unspoken)
-            start = stop + 1
-            continue
-        while stop >= 0:
-            match = begins(data, at, stop)
-            if not match or not is_bulk(match, stop):
-                yield data[at:stop]
-            at = stop + 1
-            stop = find(b"\n", at)
-        start += at
+    def scan(self, root: str, problems: list[str], near: str = "") -> Iterator[Ref]:
+        """With `near`, only where it keeps the conversations of that folder and those below."""
+        folders = [root]  # a shelf has no folders for projects
+        if root == self.root():
+            start = storage_name(near)
+            folders = [f"{root}/{name}" for name in list_folder(root) if name.startswith(start)]
+        for folder in folders:
+            files = stamped_files(
+                folder, problems, rf"{UUID_PATTERN}(\.jsonl)?|sessions-index\.json"
+            )
+            index = files.get("sessions-index.json")
+            for name, stamp in files.items():
+                if name.endswith(".jsonl"):
+                    session_id = name[:-6]
+                    named = session_id in files and stamp_of(
+                        f"{folder}/{session_id}/custom-title.json"
+                    )
+                    yield Ref(
+                        "claude", session_id, f"{folder}/{name}", (*stamp, named or None, index)
+                    )
 
+    def copies(self, session_id: str) -> list[str]:
+        paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_folder(self.root()))
+        return [path for path in paths if os.path.isfile(path)]
 
-def line_end(descriptor: int, start: int, end: int) -> int:
-    for at in range(start, end, 256 * KB):
-        stop = os.pread(descriptor, min(256 * KB, end - at), at).find(b"\n")
-        if stop >= 0:
-            return at + stop
-    return end
+    def find(self, session_id: str, root: Optional[str] = None) -> Optional[Ref]:
+        """An empty stub, which cannot be resumed, is none."""
+        paths = self.copies(session_id)
+        if root and root != self.root():
+            paths = list(filter(os.path.isfile, [f"{root}/{session_id}.jsonl"]))
+        refs = filter(self.summary, (self.ref(path, session_id) for path in paths))
+        return max(refs, key=lambda ref: ref.stamp[MODIFIED], default=None)
 
+    def latest_in(self, directory: str) -> Optional[str]:
+        """The conversation that `claude --continue` would take there."""
+        refs = sorted(self.scan(self.root(), [], directory), key=lambda ref: -ref.stamp[MODIFIED])
+        name = storage_name(directory)
+        own = (ref for ref in refs if os.path.basename(os.path.dirname(ref.location))[:200] == name)
+        return next((ref.id for ref in own if self.summary(ref)), None)
 
-def line_start(descriptor: int, offset: int) -> int:
-    """Where the line that is open at that offset begins."""
-    for end in range(offset, 0, -16 * KB):
-        start = max(end - 16 * KB, 0)
-        at = os.pread(descriptor, end - start, start).rfind(b"\n")
-        if at >= 0:
-            return start + at + 1
-    return 0
-
-
-def read_speech(descriptor: int, start: int, end: int) -> tuple[list[str], Json]:
-    """The prompts and replies between two offsets, and the last titles there."""
-    said: list[str] = []
-    titles: Json = {}
-    repeated = b""  # the client writes the same title again after every turn
-    for line in speech_lines(descriptor, start, end):
-        if line == repeated:
-            continue
-        record = parse_record(line)
-        kind = record.get("type")
-        if kind == "custom-title":
-            titles["title"] = member(record, "customTitle", str)[:1000] or None
-        elif kind == "ai-title" and member(record, "aiTitle", str):
-            titles["fallback"], repeated = record["aiTitle"][:1000], line
-        elif not record.get("isSidechain"):
-            said += [turn.text for turn in turns_of(record) if is_speech(turn)]
-    return said, titles
-
-
-def file_lines(path: str) -> Iterator[bytes]:
-    with open(path, "rb", 0) as file:
-        yield from lines_forward(file.fileno(), 0, os.fstat(file.fileno()).st_size, 256 * KB)
-
-
-def side_files(path: str) -> list[str]:
-    """What lies in the folder beside a transcript: its subagents and long tool outputs."""
-    walk = os.walk(path.removesuffix(".jsonl"))
-    return sorted(os.path.join(top, name) for top, _, names in walk for name in names)
-
-
-def recent_exchanges(path: str, wanted: int = 8) -> list[Turn]:
-    found: list[Turn] = []
-    with open(path, "rb", 0) as file:
-        size = os.fstat(file.fileno()).st_size
-        for block in blocks_backward(file.fileno(), size, max(size - 8 * MB, 0), abridge=True):
+    def ending(self, lines: Lines) -> tuple[Json, list[bytes]]:
+        """The last message, and the runs of lines around it, in which the notes are."""
+        last: Json = {}
+        blocks, passed = [], 0
+        for block in lines.backward():
+            passed += len(block)
+            if len(block) <= NEAR_END:
+                blocks.append(block)
+            if last or passed > LINE_LIMIT:
+                break
             for line in lines_with(b'"message"', block):
-                found[:0] = filter(is_speech, spoken_turns(line)[1])
-                if len(found) >= wanted:
-                    return found
-    return found
+                last = parse_record(line)
+                if is_message(last):
+                    break
+                last = {}
+            # Where a long line fills the end, the notes are in the lines before it.
+            if last and len(line) < NEAR_END // 4 and NEAR_END // 2 < len(block) <= NEAR_END:
+                break
+        return last, blocks
+
+    def beginning(self, lines: Lines, need_prompt: bool) -> tuple[Json, str, bytes]:
+        """The first message, the opening words, and the notes that come before."""
+        first: Json = {}
+        notes: list[bytes] = []
+        turns: list[Turn] = []
+        for at, line in lines.forward():
+            if b'"message"' in line:
+                record = parse_record(line)
+                own = [] if record.get("isSidechain") else turns_of(record)
+                turns += [turn for turn in own if turn.kind in ("prompt", "command")]
+                if own and not first.get("cwd"):
+                    first = record
+            else:
+                notes.append(line[: 8 * KB])
+            spoken = not need_prompt or any(turn.is_speech for turn in turns)
+            if (first.get("cwd") and spoken) or at > LINE_LIMIT:
+                break
+        return first, opening_words(turns), b"\n".join(notes)
+
+    def names(self, ref: Ref, blocks: list[bytes]) -> tuple[str, str]:
+        """The user's title and a generated one, from where older or newer clients keep them."""
+        title = generated = ""
+        if any(ref.stamp[4:]):
+            side = peek_json(f"{os.path.dirname(ref.location)}/{ref.id}/custom-title.json")
+            index = peek_json(f"{os.path.dirname(ref.location)}/sessions-index.json")
+            entries = (
+                e for e in member(index, "entries", list) if member(e, "sessionId", str) == ref.id
+            )
+            entry = next(entries, None)
+            title = member(side, "customTitle", str) or member(side, "title", str)
+            title, generated = (
+                title or member(entry, "customTitle", str),
+                member(entry, "summary", str),
+            )
+        if blocks[-1]:  # up to 2.0 a summary came first, and could be of another conversation
+            note = last_note(blocks[-1:], "summary")
+            leaf = f'"uuid":{json.dumps(note.get("leafUuid"))}'.encode()
+            if note and any(leaf in block.replace(b'": "', b'":"') for block in blocks):
+                generated = member(note, "summary", str)
+        return title, generated
+
+    def summary(self, ref: Ref, thorough: bool = False) -> Optional[Summary]:
+        with Lines(ref.location, ref.stamp[SIZE]) as lines:
+            last, blocks = self.ending(lines)
+            generated = member(last_note(blocks, "ai-title"), "aiTitle", str)
+            first, prompt, early = self.beginning(lines, not generated)
+            blocks.append(early)
+            named = last_note(blocks, "custom-title")
+            # A client that repeats its last prompt near the end repeats the title there too.
+            if (
+                not named
+                and last
+                and (thorough or not (generated or b'"last-prompt"' in blocks[0]))
+            ):
+                named = last_note(lines.backward(), "custom-title")
+        if not last and (not first or lines.size <= LINE_LIMIT):
+            return None
+        last = last or first
+        directory, origin, branch = whereabouts(ref.location, first, last, blocks)
+        title, older = self.names(ref, blocks)
+        title = member(named, "customTitle", str) or title
+        generated = generated or member(last_note([early], "ai-title"), "aiTitle", str) or older
+        modified = ref.stamp[MODIFIED] / 1e9
+        return Summary(
+            ref.id,
+            absolute_path(directory),
+            absolute_path(origin),
+            branch if branch and is_os_text(branch) else None,
+            title[:1000] or None,
+            generated[:1000] or prompt or UNTITLED,
+            sortable_time(first.get("timestamp") or last.get("timestamp"), modified),
+            sortable_time(last.get("timestamp"), modified),
+        )
+
+    def absorbed_text(self, lines: Lines, at: int, record: Json) -> str:
+        """What was typed. Where the record does not repeat it, it is the oldest in the queue."""
+        if "content" in record:
+            return member(record, "content", str)
+        earlier = itertools.islice(lines.backward(at), 128)
+        records = [
+            parse_record(each) for b in earlier for each in lines_with(b'"queue-operation"', b)
+        ]
+        queue: list[str] = []
+        for each in reversed(records):
+            text = member(each, "content", str)
+            if each.get("operation") == "enqueue":
+                queue.append(text)
+            elif each.get("operation") == "popAll":
+                queue.clear()
+            elif queue and each.get("type") == "queue-operation":
+                queue.remove(text if text in queue else queue[0])
+        return queue[0] if queue else ""
+
+    def links(self, lines: Lines) -> list[Link]:
+        return list(filter(None, (link_of(at, record) for at, record in lines.records())))
+
+    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        with Lines(ref.location, ref.stamp[SIZE]) as lines:
+            rewound = abandoned_links(self.links(lines)) if depth == "log" and not start else []
+            abandoned = {link.at for link in rewound}
+            unmatched: list[tuple[str, str]] = []  # typed mid-turn, which two records may tell
+            repeated = b""  # the client writes the same title again after every turn
+            for at, line in lines.forward(start, bulk_test() if depth == "speech" else None):
+                record = {} if line == repeated else parse_record(line)
+                kind = member(record, "type", str)
+                if kind in TITLE_RECORDS:
+                    field, name = TITLE_RECORDS[kind]
+                    repeated = line
+                    yield Turn(name, member(record, field, str)[:1000], at=at)
+                    continue
+                if kind == "queue-operation" and record.get("reason") == ABSORBED:
+                    turns = list(filter(None, [typed_turn(self.absorbed_text(lines, at, record))]))
+                else:
+                    turns = (
+                        turns_of(record) if depth == "deep" or not record.get("isSidechain") else []
+                    )
+                for turn in turns:
+                    if kind in ("queue-operation", "attachment"):
+                        twin = "attachment" if kind == "queue-operation" else "queue-operation"
+                        if (twin, turn.text) in unmatched:
+                            unmatched.remove((twin, turn.text))
+                            continue
+                        unmatched.append((kind, turn.text))
+                    yield Turn(*turn[:6], member(record, "timestamp", str), at, at in abandoned)
+
+    def side_files(self, path: str) -> list[str]:
+        """Its subagents, its long tool outputs and its name."""
+        walk = os.walk(path.rpartition(".jsonl")[0])
+        return sorted(os.path.join(top, name) for top, _, names in walk for name in names)
+
+    def shelf_root(self, shelf: str) -> str:
+        return shelf
+
+    def home_path(self, name: str, directory: Optional[str]) -> str:
+        return f"{self.root()}/{storage_name(directory or '/')}/{name}"
+
+    def live(self) -> dict[str, int]:
+        folder = f"{self.home()}/sessions"
+        records = (peek_json(f"{folder}/{n}") for n in list_folder(folder) if n.endswith(".json"))
+        live = (r for r in records if is_same_process(r.get("pid"), r.get("procStart")))
+        return {member(record, "sessionId", str): record["pid"] for record in live}
+
+    def open_in(self, session_id: Optional[str]) -> Optional[int]:
+        return self.live().get(session_id) if session_id else None
+
+    def cleanup_days(self) -> float:
+        days = peek_json(f"{self.home()}/settings.json").get("cleanupPeriodDays")
+        return days if isinstance(days, (int, float)) and 0 < days < 1e6 else 30
 
 
-# Claude folder ####################################################################################
-
-TRANSCRIPT_NAME = re.compile(rf"{UUID_PATTERN}\.jsonl\Z")
-
-
-def claude_home() -> str:
-    return os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
-
-
-def conversation_id(path: str) -> str:
-    """Of a transcript, whose name TRANSCRIPT_NAME has checked."""
-    return path[-42:-6]
-
-
-def transcripts_in(folder: str, problems: list[str]) -> dict[str, Stamp]:
-    """Each transcript's path and stamp. What cannot be looked at goes into `problems`."""
-    found = {}
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        if isinstance(error, PermissionError):
-            problems.append(explain(error))
-        return {}
-    try:
-        for name in filter(TRANSCRIPT_NAME.match, os.listdir(descriptor)):
-            try:
-                found[f"{folder}/{name}"] = file_stamp(os.stat(name, dir_fd=descriptor))
-            except OSError as error:
-                problems.append(f"{folder}/{explain(error)}")
-    finally:
-        os.close(descriptor)
-    return found
-
-
-def storage_folders() -> list[str]:
-    projects = f"{claude_home()}/projects"
-    return [f"{projects}/{name}" for name in list_folder(projects)]
-
-
-def copies_of(session_id: str) -> list[str]:
-    paths = (f"{folder}/{session_id}.jsonl" for folder in storage_folders())
-    return [path for path in paths if os.path.isfile(path)]
-
-
-def find_transcript(session_id: str) -> Optional[str]:
-    """The file that holds this conversation. An empty stub, which cannot be resumed, is none."""
-    return max(filter(summarise, copies_of(session_id)), key=os.path.getmtime, default=None)
-
-
-def latest_conversation(directory: str) -> Optional[str]:
-    """The one that `claude --continue` would take there."""
-    name = storage_name(directory)
-    folders = [folder for folder in storage_folders() if os.path.basename(folder)[:200] == name]
-    paths = [path for folder in folders for path in transcripts_in(folder, [])]
-    path = next(filter(summarise, sorted(paths, key=os.path.getmtime, reverse=True)), None)
-    return conversation_id(path) if path else None
-
-
-def live_conversations() -> dict[str, int]:
-    """The pid of the Claude process that has each conversation open."""
-    folder = f"{claude_home()}/sessions"
-    records = (peek_json(f"{folder}/{n}") for n in list_folder(folder) if n.endswith(".json"))
-    live = (r for r in records if is_same_process(r.get("pid"), r.get("procStart")))
-    return {member(record, "sessionId", str): record["pid"] for record in live}
-
-
-def open_in(session_id: Optional[str]) -> Optional[int]:
-    """The pid of the Claude process that has this conversation open."""
-    return live_conversations().get(session_id) if session_id else None
-
-
-def cleanup_days() -> float:
-    days = peek_json(f"{claude_home()}/settings.json").get("cleanupPeriodDays")
-    return days if isinstance(days, (int, float)) and 0 < days < 1e6 else 30
+CLAUDE = Claude()
 
 
 # Client ###########################################################################################
@@ -2453,30 +2778,10 @@ class Outcome(NamedTuple):
     report: Optional[str] = None  # one of REPORT_STATUSES
 
 
-def claude_name() -> str:
-    """The client as a printed command names it."""
-    chosen = os.environ.get("ORC_CLAUDE")
-    return (find_program(chosen) or chosen) if chosen else "claude"
-
-
-def claude_program() -> str:
-    path = find_program(claude_name())
-    if path:
-        return path
-    raise OrcError(
-        f"cannot find Claude Code ({claude_name()}). Install it with `npm install -g"
-        " @anthropic-ai/claude-code`, or set ORC_CLAUDE to its executable."
-    )
-
-
-def new_conversation_id() -> str:
-    digits = os.urandom(16).hex()
+def new_conversation_id(seed: bytes = b"") -> str:
+    digits = (seed or os.urandom(16))[:16].hex()
     variant = "89ab"[int(digits[16], 16) % 4]
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
-
-
-def resume_flags(session_id: str, *, fork: bool = False) -> list[str]:
-    return ["--resume", session_id, *(["--fork-session"] if fork else [])]
 
 
 def hook_settings(event: str, command: str, **more: Any) -> list[str]:
@@ -2498,7 +2803,9 @@ def headless_flags(task: Task, stop_file: str, resuming: bool) -> list[str]:
 
     flags = ["-p", "--output-format", "stream-json", "--verbose"]
     if task.session_id:
-        flags += resume_flags(task.session_id) if resuming else ["--session-id", task.session_id]
+        flags += (
+            CLAUDE.resume_words(task.session_id) if resuming else ["--session-id", task.session_id]
+        )
     else:
         flags.append("--continue")
     if task.awaits_worktree and task.worktree:
@@ -2516,12 +2823,12 @@ def interactive_flags(task: Task, starts_file: str) -> list[str]:
     import shlex
 
     hook = hook_settings("SessionStart", f"(cat; echo) >> {shlex.quote(starts_file)}")
-    return [*resume_flags(task.session_id or ""), *hook, *task_flags(task)]
+    return [*CLAUDE.resume_words(task.session_id or ""), *hook, *task_flags(task)]
 
 
 def cleared_into(starts_file: str) -> list[str]:
     """The conversations that `/clear` began, in order."""
-    records = map(parse_record, file_lines(starts_file)) if os.path.exists(starts_file) else ()
+    records = file_records(starts_file) if os.path.exists(starts_file) else ()
     cleared = (record for record in records if record.get("source") == "clear")
     return list(filter(UUID.match, (member(record, "session_id", str) for record in cleared)))
 
@@ -2651,7 +2958,7 @@ class Client:
             with open(os.open(self.errors_path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as errors:
                 errors.truncate()
                 self.process = subprocess.Popen(
-                    [claude_program(), *flags],
+                    [CLAUDE.executable(), *flags],
                     cwd=directory,
                     env=env,
                     stdin=subprocess.PIPE,
@@ -2723,80 +3030,672 @@ class Client:
             return self.process.returncode, file.read().decode(errors="replace").strip()
 
 
+# Codex ############################################################################################
+
+
+class Codex(Agent):
+    name, label, appends, variables = "codex", "Codex", True, ("CODEX_HOME",)
+    depth = 4
+    UNSPOKEN = (
+        rb'\{"timestamp":"[^"]*",(?:"ordinal":\d+,)?"type":"(?:turn_context|world_state|token_usage'
+        rb'|response_item","payload":\{"type":"(?!message)|event_msg","payload":\{"type":"token_count)'
+    )
+
+    def home(self) -> str:
+        return home_folder("CODEX_HOME", "~/.codex")
+
+    def root(self) -> str:
+        return f"{self.home()}/sessions"
+
+    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+        """Without -C it works in the folder that it has stored, whoever calls it."""
+        ref = self.find(session_id)
+        summary = ref and self.summary(ref)
+        moved = ["-C", directory] if summary and summary.directory != directory else []
+        return ["fork" if fork else "resume", session_id, *moved]
+
+    def scan(self, root: str, problems: list[str]) -> Iterator[Ref]:
+        names, index = {}, f"{self.home()}/session_index.jsonl"
+        with contextlib.suppress(OSError):
+            names = {
+                member(r, "id", str): member(r, "thread_name", str) for r in file_records(index)
+            }
+        for folder, _, _ in os.walk(root):
+            files = stamped_files(folder, problems, rf"rollout-.*{UUID_PATTERN}\.jsonl")
+            for name, stamp in files.items():
+                session_id = name[-42:-6]
+                yield Ref("codex", session_id, f"{folder}/{name}", (*stamp, names.get(session_id)))
+
+    def summary(self, ref: Ref, thorough: bool = False) -> Optional[Summary]:
+        with Lines(ref.location, ref.stamp[SIZE]) as lines:
+            head = next((record for _, record in lines.records() if record), {})
+            blocks = list(itertools.islice(lines.backward(), 4))
+        meta, prompt = member(head, "payload", dict), opening_words(self.turns(ref, 0, "speech"))
+        if not prompt or "subagent" in member(meta, "source", dict):
+            return None
+        context = member(last_note(blocks, "turn_context"), "payload", dict)
+        records = (
+            parse_record(line) for block in blocks for line in lines_with(b'"timestamp"', block)
+        )
+        modified, branch = ref.stamp[MODIFIED] / 1e9, member(meta.get("git"), "branch", str)
+        return Summary(
+            ref.id,
+            absolute_path(member(context, "cwd", str) or member(meta, "cwd", str)),
+            None,
+            branch if branch and is_os_text(branch) else None,
+            next(iter(ref.stamp[4:]), None) or None,
+            prompt,
+            sortable_time(meta.get("timestamp"), modified),
+            sortable_time(next(filter(None, records), {}).get("timestamp"), modified),
+        )
+
+    def turn_of(self, record: Json) -> Optional[Turn]:
+        """A prompt is read from its event, since the model's copy has the client's own text too."""
+        payload = member(record, "payload", dict)
+        kind, call = payload.get("type"), member(payload, "call_id", str)
+
+        def text(holder: Any, key: str = "content") -> str:
+            parts = (member(part, "text", str) for part in member(holder, key, list))
+            return member(holder, key, str) or "\n".join(filter(None, parts))
+
+        if record.get("type") == "compacted":
+            return Turn("summary", text(payload, "message"))
+        if kind == "user_message":
+            return Turn("prompt", text(payload, "message"))
+        if kind == "item_completed" and member(payload.get("item"), "type", str) == "UserMessage":
+            return Turn("prompt", text(payload["item"]))
+        if kind == "thread_rolled_back":
+            return Turn("rewind", "", arguments=member(payload, "num_turns", int))
+        if kind == "message" and payload.get("role") == "assistant":
+            return Turn("reply", text(payload))
+        if kind == "reasoning":
+            return Turn("thinking", text(payload, "summary"))
+        if kind in ("function_call", "custom_tool_call"):
+            given = text(payload, "arguments") or text(payload, "input")
+            return tool_turn(
+                member(payload, "name", str), record_at(given, 0) or {"input": given}, call
+            )
+        if kind in ("function_call_output", "custom_tool_call_output"):
+            output = text(payload, "output")
+            failed = bool(
+                re.search(r"(?m)^(Process exited with code|Exit code:) [1-9]", output[:400])
+            )
+            return Turn("result", output, failed=failed, call=call)
+        return None
+
+    def read(self, ref: Ref, start: int, depth: Depth) -> Iterator[Turn]:
+        unspoken = re.compile(self.UNSPOKEN).match
+        skip = (lambda *line: bool(unspoken(*line))) if depth == "speech" else None
+        with Lines(ref.location, ref.stamp[SIZE]) as lines:
+            for at, record in lines.records(start, skip):
+                turn = self.turn_of(record)
+                if turn and (turn.text or turn.kind != "prompt"):
+                    yield turn._replace(time=member(record, "timestamp", str), at=at)
+
+    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        prompts: list[int] = []
+        rewound = []
+        for turn in self.read(ref, 0, "speech") if depth == "log" and not start else ():
+            if turn.kind == "prompt":
+                prompts.append(turn.at)
+            elif turn.kind == "rewind" and turn.arguments > 0 and prompts:
+                rewound.append(range(prompts[-turn.arguments :][0], turn.at))
+                del prompts[-turn.arguments :]
+        for turn in self.read(ref, start, depth):
+            if turn.kind != "rewind":
+                yield turn._replace(abandoned=any(turn.at in each for each in rewound))
+
+
+# Gemini ###########################################################################################
+
+
+class Gemini(Agent):
+    name, label, movable, variables = "gemini", "Gemini", False, ("GEMINI_CLI_HOME",)
+    depth = 3
+
+    def root(self) -> str:
+        return f"{home_folder('GEMINI_CLI_HOME', '~')}/.gemini/tmp"
+
+    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+        return ["--resume", session_id]
+
+    def marker(self, path: str) -> str:
+        """The file that names the folder of a conversation's project. Old versions have none."""
+        return f"{os.path.dirname(os.path.dirname(path))}/.project_root"
+
+    def side_files(self, path: str) -> list[str]:
+        return list(filter(os.path.isfile, [self.marker(path)]))
+
+    def scan(self, root: str, problems: list[str]) -> Iterator[Ref]:
+        for project in list_folder(root):
+            folder = f"{root}/{project}/chats"
+            files = stamped_files(folder, problems, r"session-.*-\w{8}\.jsonl?")
+            marker = stamp_of(f"{root}/{project}/.project_root") if files else None
+            for name, stamp in files.items():
+                if f"{name}l" not in files:  # a newer client goes on in a file of its own
+                    start = name.rpartition(".")[0][-8:]
+                    yield Ref("gemini", start, f"{folder}/{name}", (*stamp, marker))
+
+    def replayed(self, ref: Ref) -> tuple[Json, list[Json]]:
+        """What it says of itself, and its messages as they last were. Lines edit earlier ones."""
+        records: Iterable[Json] = file_records(ref.location)
+        if ref.location.endswith((".json", f".json{LINK}")):
+            records = [read_json(ref.location, LINE_LIMIT)]
+        facts: Json = {}
+        messages: dict[str, Json] = {}
+        for record in records:
+            patch, changes = member(record, "$patch", dict), member(record, "$set", dict)
+            if member(record, "$rewindTo", str) in messages:
+                for name in list(messages)[list(messages).index(record["$rewindTo"]) :]:
+                    messages[name]["abandoned"] = True
+            elif patch:
+                self.apply_patch(messages, patch)
+            elif member(record, "id", str):
+                messages[record["id"]] = record
+            else:
+                facts.update(changes or record)
+            if "messages" in facts:
+                listed = [m for m in member(facts, "messages", list) if isinstance(m, dict)]
+                for message in messages.values():
+                    message["abandoned"] = True
+                messages.update({member(m, "id", str) or str(n): m for n, m in enumerate(listed)})
+                del facts["messages"]
+        return facts, list(messages.values())
+
+    def apply_patch(self, messages: dict[str, Json], patch: Json) -> None:
+        for update in (patch, *member(patch, "updates", list)):
+            message = messages.get(member(update, "id", str), {})
+            if message and "content" in update:
+                message["content"] = update["content"]
+            calls = {member(c, "id", str): c for c in member(message, "toolCalls", list)}
+            for call in member(update, "toolCalls", list):
+                if member(call, "id", str) and call["id"] in calls:
+                    calls[call["id"]].update(call)
+        for name in strings_in(patch.get("removeIds")):
+            messages.get(name, {})["abandoned"] = True
+
+    def message_turns(self, message: Json) -> Iterator[Turn]:
+        shown = "displayContent" if message.get("displayContent") else "content"  # without @files
+        parts = [p for p in member(message, shown, list) if not member(p, "thought", bool)]
+        texts = [member(message, shown, str), *(member(part, "text", str) for part in parts)]
+        text = "\n".join(
+            each for each in texts if each and not each.startswith("<session_context>")
+        )
+        kinds = {"user": "prompt", "gemini": "reply", "error": "error"}
+        for thought in member(message, "thoughts", list):
+            yield Turn(
+                "thinking", "\n".join(member(thought, k, str) for k in ("subject", "description"))
+            )
+        if text.startswith("<state_snapshot>"):
+            yield Turn("summary", text)
+        elif text.strip() and member(message, "type", str) in kinds:
+            yield Turn(kinds[message["type"]], text.strip())
+        for call in member(message, "toolCalls", list):
+            name = member(call, "id", str)
+            yield tool_turn(member(call, "name", str), member(call, "args", dict), name)
+            answers = (
+                member(part, "functionResponse", dict) for part in member(call, "result", list)
+            )
+            output = "\n".join(strings_in([answer.get("response") for answer in answers]))
+            yield Turn("result", output, failed=member(call, "status", str) == "error", call=name)
+
+    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        pairs = ((m, turn) for m in self.replayed(ref)[1] for turn in self.message_turns(m))
+        for at, (message, turn) in itertools.islice(enumerate(pairs), start, None):
+            moment, abandoned = member(message, "timestamp", str), "abandoned" in message
+            yield turn._replace(time=moment, at=at, abandoned=abandoned)
+
+    def summary(self, ref: Ref, thorough: bool = False) -> Optional[Summary]:
+        facts, messages = self.replayed(ref)
+        prompt = opening_words(turn for message in messages for turn in self.message_turns(message))
+        session_id, modified = member(facts, "sessionId", str), ref.stamp[MODIFIED] / 1e9
+        if not prompt or not UUID.match(session_id) or facts.get("kind") == "subagent":
+            return None
+        directory = ""
+        with contextlib.suppress(FileNotFoundError):
+            directory = read_text(self.marker(ref.location), 8 * KB).strip()
+        return Summary(
+            session_id,
+            absolute_path(directory),
+            None,
+            None,
+            None,
+            member(facts, "summary", str)[:1000] or prompt,
+            sortable_time(facts.get("startTime"), modified),
+            sortable_time(facts.get("lastUpdated"), modified),
+        )
+
+    def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> Optional[str]:
+        """Up to 0.25 a project is known only by the hash of its folder's path."""
+        import hashlib
+
+        wanted = os.path.basename(os.path.dirname(self.marker(ref.location)))
+        own = member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
+        known = filter(absolute_path, itertools.chain(folders(), own))
+        return next(
+            (f for f in known if hashlib.sha256(os.fsencode(f)).hexdigest() == wanted), None
+        )
+
+
+# OpenCode #########################################################################################
+
+OPENCODE_ID = re.compile(r"ses_\w+\Z", re.ASCII)
+
+
+def repair_command() -> Optional[list[str]]:
+    """How to run opencode_repair.py, if it is here."""
+    beside = [os.path.dirname(SCRIPT), os.path.dirname(sys.argv[0]) or "/"]
+    launcher = f"{os.path.dirname(beside[0])}/opencode-repair"
+    if os.path.basename(beside[0]) == INSTALLED and os.path.isfile(launcher):
+        return [launcher]
+    for folder in [*beside, *filter(os.path.isabs, os.get_exec_path())]:
+        if os.path.isfile(f"{folder}/opencode_repair.py"):
+            return [sys.executable, f"{folder}/opencode_repair.py"]
+    installed = find_program("opencode-repair")
+    return [installed] if installed else None
+
+
+def required_repair_command() -> list[str]:
+    command = repair_command()
+    if not command:
+        advice = "It comes with orc.py: put it beside that, or on PATH."
+        raise OrcError(f"this needs opencode_repair.py. {advice}")
+    return command
+
+
+def run_repair_script(*words: str) -> str:
+    status, answer, errors = program_answer(*required_repair_command(), *words, seconds=None)
+    if status not in (0, 3):
+        raise OrcError(errors or "opencode_repair.py failed")
+    return answer
+
+
+class OpenCode(Agent):
+    """A location is the folder of JSON files, or a database with `#` and its table of sessions."""
+
+    name = kind = "opencode"
+    label, has_files, variables = "OpenCode", False, ("OPENCODE_DB",)
+    # For each table of sessions: what tells that one has changed, without reading its parts.
+    CHANGES: ClassVar[dict[str, str]] = {
+        "session_v2": "SELECT count(*) || ' ' || total(time_updated) FROM session_message",
+        "session": "SELECT count(*) || ' ' || total(time_updated) || ' ' ||"
+        " (SELECT count(*) || max(rowid) FROM part WHERE session_id = s.id) FROM message",
+    }
+
+    def root(self) -> str:
+        return user_folder("XDG_DATA_HOME", "~/.local/share", "opencode")
+
+    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+        return ["--session", session_id]
+
+    def databases(self) -> list[str]:
+        """The one that the client reads comes first."""
+        root = self.root()
+        channels = stamped_files(root, [], r"opencode-.+\.db")
+        names = [os.environ.get("OPENCODE_DB", ""), "opencode.db"]
+        names += sorted(channels, key=lambda name: -channels[name][MODIFIED])
+        return list(dict.fromkeys(filter(os.path.isfile, (os.path.join(root, n) for n in names))))
+
+    def session_files(self) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
+        storage = f"{self.root()}/storage"
+        for project in list_folder(f"{storage}/session"):
+            for name, stamp in stamped_files(
+                f"{storage}/session/{project}", [], r"ses_\w+\.json"
+            ).items():
+                messages = f"{storage}/message/{name[:-5]}"
+                last = stamp_of(f"{messages}/{max(list_folder(messages), default='')}")
+                yield (
+                    name[:-5],
+                    f"{storage}/session/{project}/{name}",
+                    (*stamp, stamp_of(messages), last),
+                )
+
+    def store_stamp(self) -> Any:
+        files = [(stamp_of(path), stamp_of(f"{path}-wal")) for path in self.databases()]
+        older = sorted(self.session_files())
+        return (files, zlib.crc32(repr(older).encode())) if files or older else None
+
+    def scan(self, root: str, problems: list[str]) -> Iterator[Ref]:
+        found: dict[str, Ref] = {}
+        for path in self.databases():
+            try:
+                tables = query_foreign(path, ["SELECT name FROM sqlite_master"])[0]
+                for table in (name for name in self.CHANGES if (name,) in tables):
+                    changes = f"{self.CHANGES[table]} WHERE session_id = s.id"
+                    columns = "id, title, directory, time_created, time_updated"
+                    sql = f"SELECT {columns}, ({changes}) FROM {table} s WHERE parent_id IS NULL"
+                    for name, *stamp in query_foreign(path, [sql])[0]:
+                        found.setdefault(
+                            name, Ref("opencode", name, f"{path}#{table}", tuple(stamp))
+                        )
+            except OrcError as error:
+                problems.append(str(error))
+        for name, path, stamp in sorted(self.session_files(), key=lambda file: -file[2][MODIFIED]):
+            found.setdefault(name, Ref("opencode", name, path, stamp))
+        return (ref for name, ref in found.items() if OPENCODE_ID.match(str(name)))
+
+    def summary(self, ref: Ref, thorough: bool = False) -> Optional[Summary]:
+        if ref.location.endswith(".json"):
+            data = peek_json(ref.location)
+            if data.get("parentID"):
+                return None
+            times = member(data, "time", dict)
+            facts = [
+                data.get("title"),
+                data.get("directory"),
+                times.get("created"),
+                times.get("updated"),
+            ]
+        else:
+            facts = list(ref.stamp[:4])
+        title, directory = (each if isinstance(each, str) else "" for each in facts[:2])
+        moments = (min(max(each, 0), 1e14) if isinstance(each, int) else 0 for each in facts[2:])
+        created, updated = (timestamp(each / 1000, precise=True) for each in moments)
+        name = title[:1000] or opening_words(self.turns(ref)) or ref.id
+        return Summary(ref.id, absolute_path(directory), None, None, None, name, created, updated)
+
+    def messages(self, ref: Ref) -> list[tuple[Json, list[Json]]]:
+        """Each message of a session in the client's order, with its id, its role and its parts."""
+        if ref.location.endswith(".json"):
+            storage = ref.location.rsplit("/", 3)[0]
+
+            def read(folder: str) -> list[Json]:
+                names = sorted(list_folder(f"{storage}/{folder}"))
+                return [
+                    {**peek_json(f"{storage}/{folder}/{n}", LINE_LIMIT), "id": n[:-5]}
+                    for n in names
+                ]
+
+            found = [(each, read(f"part/{each['id']}")) for each in read(f"message/{ref.id}")]
+            return sorted(found, key=lambda pair: member(pair[0].get("time"), "created", int))
+        path, _, table = ref.location.rpartition("#")
+        own = f"WHERE session_id = ? AND length(CAST(data AS BLOB)) < {LINE_LIMIT} ORDER BY"
+        if table == "session":
+            heads = f"SELECT id, NULL, data FROM message {own} time_created, id"
+            pieces = f"SELECT message_id, data FROM part {own} id"
+        else:
+            heads = f"SELECT id, type, data FROM session_message {own} seq"
+            pieces = f"SELECT message_id, data FROM session_part {own} ordinal"
+        rows, part_rows = query_foreign(path, [heads, ref.id], [pieces, ref.id])
+        parts: dict[str, list[Json]] = {}
+        for name, data in part_rows:
+            parts.setdefault(name, []).append(record_at(str(data), 0))
+        messages = [
+            {"role": role, **record_at(str(data), 0), "id": name} for name, role, data in rows
+        ]
+        return [(each, parts.get(each["id"]) or member(each, "content", list)) for each in messages]
+
+    def message_turns(self, message: Json, parts: list[Json]) -> Iterator[Turn]:
+        role = message.get("role")
+        if role == "compaction":
+            yield Turn("summary", member(message, "summary", str))
+        elif role == "shell":
+            yield Turn("command", member(message, "command", str))
+        elif role == "user" and member(message, "text", str):
+            yield Turn("prompt", message["text"])
+        spoken = "prompt" if role == "user" else "reply"
+        for part in parts:
+            kind, text = member(part, "type", str), member(part, "text", str)
+            state = member(part, "state", dict)
+            if kind == "text" and text.strip() and not part.get("synthetic"):
+                yield Turn("summary" if message.get("summary") is True else spoken, text)
+            elif kind == "reasoning":
+                yield Turn("thinking", text)
+            elif kind == "tool":
+                call = member(part, "callID", str) or member(part, "id", str)
+                name = member(part, "tool", str) or member(part, "name", str)
+                texts = [member(entry, "text", str) for entry in member(state, "content", list)]
+                error = member(state, "error", str) or member(state.get("error"), "message", str)
+                output = "\n".join(filter(None, [error, member(state, "output", str), *texts]))
+                yield tool_turn(name, state.get("input"), call)
+                yield Turn("result", output, failed=state.get("status") == "error", call=call)
+        failure = member(message, "error", dict)
+        words = member(failure, "message", str) or member(failure.get("data"), "message", str)
+        if words and role == "assistant":
+            yield Turn("error", words)
+
+    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        pairs = (
+            (m, turn) for m, parts in self.messages(ref) for turn in self.message_turns(m, parts)
+        )
+        for at, (message, turn) in itertools.islice(enumerate(pairs), start, None):
+            moment = min(max(member(message.get("time"), "created", int), 0), 10**14)
+            yield turn._replace(time=timestamp(moment / 1000, precise=True), at=at)
+
+    def health(self, refs: list[Ref], folders: Sequence[str]) -> Checkup:
+        def run() -> dict[str, tuple[str, str]]:
+            if not repair_command():
+                problem = "opencode_repair.py is neither beside orc nor on PATH"
+                return {ref.id: ("not_examined", problem) for ref in refs}
+            answer = run_repair_script("--list", "--json", *(f"--under={each}" for each in folders))
+            rows = member(record_at(f'{{"rows": {answer}}}', 0), "rows", list)
+            return {r["id"]: (member(r, "health", str), member(r, "problem", str)) for r in rows}
+
+        command = repair_command()
+        return Checkup((self.store_stamp(), command and stamp_of(command[-1])), run)
+
+    def prepare(self, session_id: str) -> None:
+        """OpenCode 2 begins a blank session under an id that it does not find."""
+        ref = self.find(session_id)
+        if not ref:
+            raise OrcError(f"OpenCode no longer has {session_id}. Pick another session.", "missing")
+        if ref.location.endswith("#session_v2") or not find_program(self.name):
+            return
+        path, _, table = ref.location.rpartition("#")
+        # It carries over what a database of OpenCode 1 has, but only when it first opens that.
+        upgraded = "SELECT 1 FROM sqlite_master WHERE name = 'session_v2'"
+        if table == "session" and not query_foreign(path, [upgraded])[0]:
+            return
+        if program_answer(self.name, "--version")[1].startswith("opencode v"):
+            advice = "Start OpenCode once if it is new here, then import it with opencode_repair.py"
+            raise OrcError(f"OpenCode 2 does not have {session_id}. {advice} --repair {session_id}")
+
+    def move(self, session_id: str, directory: str) -> None:
+        run_repair_script("--repair", session_id, "--directory", directory)
+
+
+# Agents ###########################################################################################
+
+AGENTS: dict[str, Agent] = {agent.name: agent for agent in (CLAUDE, Codex(), Gemini(), OpenCode())}
+
+
+class Launch(NamedTuple):
+    """A client that takes this program's place."""
+
+    agent: Agent
+    directory: str
+    words: list[str]
+
+    @property
+    def line(self) -> str:
+        """To paste into any shell: from elsewhere a client would work in the wrong folder."""
+        return shell_line(
+            [self.agent.program(), *self.words], self.directory, self.agent.environment()
+        )
+
+
 # Shelf ############################################################################################
 
 
-def user_shelf() -> str:
-    return f"{data_folder()}/kept-1"  # the number is the layout's version
+class Shelf:
+    """Copies of conversations that outlast a client's clean-up, and whatever cuts a file short.
+
+    A copy only grows. Beside it is a hard link, which follows the turns that come before the
+    next copying. A copy that its conversation has left behind becomes a conversation of its own.
+    """
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+
+    @classmethod
+    def users(cls) -> "Shelf":
+        return cls(f"{data_folder()}/kept-1")  # the number is the layout's version
+
+    def refs(self, problems: list[str]) -> Iterator[Ref]:
+        """For each kept conversation, the fuller of its copy and its link."""
+        for agent in (each for each in AGENTS.values() if each.has_files):
+            for ref in agent.scan(agent.shelf_root(self.folder), problems):
+                yield self.fullest(ref)
+
+    def copy_path(self, ref: Ref) -> str:
+        """Where the copy of a conversation belongs, wherever the ref is."""
+        if is_within(ref.location, self.folder):
+            return ref.location.removesuffix(LINK)
+        agent = AGENTS[ref.agent]
+        name = agent.relative_path(ref.location.removesuffix(LINK))
+        return f"{agent.shelf_root(self.folder)}/{name}"
+
+    def fullest(self, copy: Ref) -> Ref:
+        stamp = stamp_of(copy.location + LINK)
+        if stamp and stamp[SIZE] > copy.stamp[SIZE]:
+            link = copy._replace(location=copy.location + LINK, stamp=stamp + copy.stamp[4:])
+            if comparison(copy, link) == "behind":
+                return link
+        return copy
+
+    def find(self, agent: Agent, session_id: str) -> Optional[Ref]:
+        copy = agent.find(session_id, agent.shelf_root(self.folder))
+        return copy and self.fullest(copy)
+
+    def put(self, ref: Ref) -> None:
+        """Keep a conversation with its side files, or bring its copy up to date."""
+        agent, target = AGENTS[ref.agent], self.copy_path(ref)
+        make_private_folder(os.path.dirname(self.folder))
+        make_private_folder(self.folder)
+        with locked(f"{self.folder}/.lock"):
+            if os.path.exists(target):
+                kept = self.fullest(agent.ref(target, ref.id))
+                grow_copy(kept.location, target)
+                relation = comparison(agent.ref(target, ref.id), ref)
+                if relation == "ahead":
+                    return
+                if relation == "apart":
+                    self.set_apart(agent.ref(target, ref.id))
+            copy_conversation(ref, target)
+            with contextlib.suppress(OSError):  # on another disk
+                with replacing(target + LINK) as temporary:
+                    os.link(ref.location, temporary)
+
+    def set_apart(self, copy: Ref) -> str:
+        """Give a kept conversation the id under which it has been listed since it was left."""
+        agent, path = AGENTS[copy.agent], self.copy_path(copy)
+        grow_copy(copy.location, path)
+        summary, new = agent.summary(copy), id_apart(copy)
+        copy_conversation(agent.ref(path, copy.id), path, (summary.id if summary else copy.id, new))
+        remove_file(path + LINK)
+        os.unlink(path)
+        return new
+
+    def keep(self, session_id: str) -> bool:
+        """For one of Claude's conversations. False if it has not written that yet."""
+        ref = CLAUDE.find(session_id)
+        if ref:
+            self.put(ref)
+        return ref is not None
+
+    def forget(self, agent: Agent, session_id: str) -> None:
+        import shutil
+
+        ref = self.find(agent, session_id)
+        if ref:
+            path = self.copy_path(ref)
+            shutil.rmtree(path.removesuffix(".jsonl"), ignore_errors=True)
+            for each in (path + LINK, f"{path}.older", path):
+                remove_file(each)
 
 
-def mirror(source: str, target: str) -> None:
-    """Make `target` a hard link, which follows later turns, or across file systems a copy."""
+def comparison(copy: Ref, other: Ref) -> str:
+    """Whether a copy is `behind` the other file or level with it, `ahead` of it, or `apart`."""
+    agent, sizes = AGENTS[copy.agent], (copy.stamp[SIZE], other.stamp[SIZE])
+    with Lines(copy.location, sizes[0]) as one, Lines(other.location, sizes[1]) as two:
+        if one.fingerprint(min(sizes)) == two.fingerprint(min(sizes)):
+            return "behind" if sizes[0] <= sizes[1] else "ahead"
+    kept, now = (
+        [t.text for t in agent.turns(r, 0, "speech") if t.is_speech] for r in (copy, other)
+    )
+    if kept == now[: len(kept)]:
+        return "behind"
+    return "ahead" if now == kept[: len(now)] else "apart"
+
+
+def id_apart(copy: Ref) -> str:
+    import hashlib
+
+    with Lines(copy.location, copy.stamp[SIZE]) as lines:
+        seed = f"{copy.id} {lines.size} {lines.fingerprint(lines.size)}"
+    return new_conversation_id(hashlib.sha256(seed.encode()).digest())
+
+
+def grow_copy(source: str, target: str) -> None:
+    """Make `target` a file of its own like `source`, by appending where that is enough."""
     import shutil
 
-    now = os.stat(source)
-    with contextlib.suppress(FileNotFoundError):
-        old = os.stat(target)
-        if os.path.samestat(old, now) or (old.st_size, old.st_mtime) == (now.st_size, now.st_mtime):
-            return
-        if old.st_size > now.st_size:  # rewritten shorter, so this may hold what it lost
-            os.replace(target, f"{target}.older")
+    now, old = os.stat(source), stamp_of(target)
     make_private_folder(os.path.dirname(target))
-    with replacing(target) as temporary:
-        try:
-            os.link(source, temporary)
-        except OSError:
-            shutil.copy2(source, temporary)
+    if old and os.stat(target).st_nlink == 1:
+        with Lines(source, now.st_size) as lines, Lines(target) as copy:
+            if copy.size <= lines.size and copy.fingerprint(copy.size) == lines.fingerprint(
+                copy.size
+            ):
+                if copy.size < lines.size:
+                    with open(target, "ab") as file:
+                        file.writelines(
+                            lines.read(a, a + MB) for a in range(copy.size, lines.size, MB)
+                        )
+                        file.flush()
+                        os.fsync(file.fileno())
+                return
+    with open(source, "rb") as file:
+        write_atomic(target, iter(functools.partial(file.read, MB), b""))
+    shutil.copystat(source, target)
 
 
-def mirror_conversation(source: str, folder: str) -> str:
-    for path in [*side_files(source), source]:
-        if not path.endswith((".older", ".tmp")):
-            mirror(path, os.path.join(folder, os.path.relpath(path, os.path.dirname(source))))
-    return os.path.join(folder, os.path.basename(source))
+def copy_conversation(ref: Ref, target: str, renaming: tuple[str, str] = ("", "")) -> str:
+    """With its side files. `renaming` has its id, and a new one for the copy."""
+    old, new = renaming
+    folder, name = os.path.split(target)
+    if old:
+        name = name.replace(old, new) if old in name else name.replace(old[:8], new[:8])
+    for path in AGENTS[ref.agent].side_files(ref.location):
+        relative = os.path.relpath(path, os.path.dirname(ref.location)).replace(old, new)
+        place = os.path.normpath(f"{folder}/{relative}")
+        if place != path and not path.endswith((".older", ".tmp")):
+            if not os.path.exists(place) or os.path.getsize(place) <= os.path.getsize(path):
+                grow_copy(path, place)
+    if old:
+        make_private_folder(folder)
+        with open(ref.location, "rb") as file:
+            write_atomic(
+                f"{folder}/{name}", (line.replace(old.encode(), new.encode()) for line in file)
+            )
+    else:
+        grow_copy(ref.location, target)
+    return f"{folder}/{name}"
 
 
-def put_on_shelf(path: str, shelf: str) -> None:
-    make_private_folder(os.path.dirname(shelf))
-    make_private_folder(shelf)
-    mirror_conversation(path, shelf)
-
-
-def shelve(session_id: str, shelf: str) -> bool:
-    """Keep a conversation with its subagents. False if Claude has not written it yet."""
-    path = find_transcript(session_id)
-    if path:
-        put_on_shelf(path, shelf)
-    return path is not None
-
-
-def put_back(session_id: str, shelves: Iterable[str]) -> Optional[str]:
-    """The conversation's file under Claude's folder, brought back from a shelf if it has to be."""
-    path = find_transcript(session_id)
-    kept = [p for p in (f"{shelf}/{session_id}.jsonl" for shelf in shelves) if os.path.isfile(p)]
-    source = None if path else max(filter(summarise, kept), key=os.path.getsize, default=None)
-    summary = summarise(source) if source else None
-    if not source or not summary:
-        return path
-    for stub in copies_of(session_id):  # with two files the client may take the empty one
-        os.replace(stub, f"{stub}.stub")
-    folder = f"{claude_home()}/projects/{storage_name(summary.directory or '/')}"
-    path = mirror_conversation(source, folder)
-    for file in [path, *side_files(path)]:
-        os.utime(file)  # or the next clean-up would take it at once
-    return path
-
-
-def unshelve(session_id: str, shelf: str) -> None:
-    import shutil
-
-    shutil.rmtree(f"{shelf}/{session_id}", ignore_errors=True)
-    remove_file(f"{shelf}/{session_id}.jsonl.older")
-    remove_file(f"{shelf}/{session_id}.jsonl")
-
-
-def shelved_size(session_id: str, shelf: str) -> int:
-    return os.path.getsize(f"{shelf}/{session_id}.jsonl") + folder_size(f"{shelf}/{session_id}")
+def put_back(agent: Agent, session_id: str, shelves: Iterable[Shelf]) -> Optional[Ref]:
+    """The conversation where its client looks, brought back from a shelf that has more of it."""
+    present = agent.find(session_id)
+    for shelf in shelves:
+        kept = shelf.find(agent, session_id)
+        summary = kept and agent.summary(kept)
+        if not kept or not summary:
+            continue
+        if present and comparison(kept, present) != "ahead":
+            shelf.put(present)
+            continue
+        copy = shelf.copy_path(kept)
+        grow_copy(kept.location, copy)
+        name = os.path.relpath(copy, agent.shelf_root(shelf.folder))
+        target = present.location if present else agent.home_path(name, summary.directory)
+        for stub in CLAUDE.copies(session_id):  # with two files the client may take the empty one
+            os.replace(stub, f"{stub}.stub")
+        path = copy_conversation(agent.ref(copy, kept.id), target)
+        for file in [path, *agent.side_files(path)]:
+            os.utime(file)  # or the next clean-up would take it at once
+        present = agent.ref(path, kept.id)
+        shelf.put(present)
+    return present
 
 
 # Orbital ##########################################################################################
@@ -2838,13 +3737,14 @@ def orbital_worktree(root: str, entry: Any) -> Session:
     else:
         reason = None if os.path.isfile(f"{path}/.git") else WORKTREE_HOLLOW
     can_rebuild = path and branch and not os.path.exists(path)
+    ways = ("rebuild", "remove") if can_rebuild else ("remove",)
     return row._replace(
         name=name or "Unnamed worktree",
         directory=path,
         worktree=name or os.path.basename(path or "") or None,
         branch=branch or None,
         reason=reason,
-        remedies=(("rebuild", "remove") if can_rebuild else ("remove",)) if reason else (),
+        remedies=ways if reason else (),
     )
 
 
@@ -2942,359 +3842,425 @@ def remove_orbital_entry(row: Session) -> None:
         write_atomic(path, json.dumps(state, indent=2).encode() + b"\n", mode=mode)
 
 
-# OpenCode #########################################################################################
+# Index ############################################################################################
+
+# The index only saves work. All that is read from it has a checksum and the stamp of its source,
+# so what is missing, damaged, stale or from a racing process is just made again.
+INDEX_SCHEMA = """
+    PRAGMA page_size = 16384; PRAGMA secure_delete = ON; PRAGMA synchronous = OFF;
+    PRAGMA journal_mode = MEMORY;
+    CREATE TABLE IF NOT EXISTS conversations (key BLOB PRIMARY KEY, facts BLOB, sum INTEGER);
+    CREATE TABLE IF NOT EXISTS speech (key BLOB, at INTEGER, folded BLOB, plain BLOB);
+    CREATE UNIQUE INDEX IF NOT EXISTS speech_by_key ON speech (key, at);
+    CREATE TABLE IF NOT EXISTS memos (key BLOB PRIMARY KEY, facts BLOB, sum INTEGER)"""
+PASSAGE_BYTES = 128 * KB  # of speech in one row
+THOROUGH_BYTES = 128 * MB  # so much may be read whole for a listing, to find a buried title
+Progress = Callable[[float], None]
+Passage = tuple[int, bytes, bytes]  # from that place on: turns, each ended by NUL, folded and plain
 
 
-def repair_command() -> Optional[list[str]]:
-    """How to run opencode_repair.py, if it is here and OpenCode has stored anything."""
-    data = user_folder("XDG_DATA_HOME", "~/.local/share", "opencode")
-    if not os.path.isdir(data) and not os.environ.get("OPENCODE_DB"):
-        return None
-    beside = [os.path.dirname(SCRIPT), os.path.dirname(os.path.abspath(sys.argv[0]))]
-    for folder in [*beside, *filter(os.path.isabs, os.get_exec_path())]:
-        if os.path.isfile(f"{folder}/opencode_repair.py"):
-            return [sys.executable, f"{folder}/opencode_repair.py"]
-    installed = find_program("opencode-repair")
-    return [installed] if installed else None
+def no_progress(share: float) -> None:
+    """For callers that show none."""
 
 
-def run_repair_script(*words: str) -> str:
-    import subprocess
+class Reading(NamedTuple):
+    """How much of a conversation's speech the index has."""
 
-    command = repair_command()
-    if not command:
-        raise OrcError("opencode_repair.py is missing. Put it beside orc.py, or on PATH.")
-    done = subprocess.run(
-        [*command, *words], stdin=subprocess.DEVNULL, capture_output=True, check=False
-    )
-    if done.returncode not in (0, 3):
-        raise OrcError(done.stderr.decode(errors="replace").strip() or "opencode_repair.py failed")
-    return done.stdout.decode(errors="replace")
+    stamp: tuple[Any, ...]
+    end: int  # of its last whole line; what follows is read again next time
+    fingerprint: int
+    sums: list[tuple[int, int, int]]  # for each passage: its place, and a sum of each form
+    names: Json  # the titles that it met, which a summary from the file's ends may miss
 
 
-def opencode_sessions(folders: Sequence[str]) -> list[Session]:
-    """OpenCode's sessions under those folders (all, given none), without its subagents'."""
-    answer = run_repair_script("--list", "--json", *(f"--under={folder}" for folder in folders))
-    try:
-        listed = json.loads(answer)
-    except ValueError:
-        raise OrcError("opencode_repair.py gave no list. Use the one from orc's release.") from None
-    rows = []
-    for item in listed:
-        name, directory = member(item, "id", str), absolute_path(member(item, "directory", str))
-        if not re.fullmatch(r"ses_\w+", name) or item.get("parent_id"):
-            continue
-        stuck = item.get("health") == "stuck"
-        updated = sortable_time(item.get("updated_at"))
-        created = sortable_time(item.get("created_at") or updated)
-        title = member(item, "title", str) or name
-        row = Session(name, "opencode", title, name, directory, None, None, created, updated)
-        if stuck:
-            reason = f"Stuck: {member(item, 'problem', str) or 'its next prompt would fail'}"
-            row = row._replace(reason=reason, remedies=("repair", "remove"))
-        rows.append(row)
-    return rows
+class Entry(NamedTuple):
+    stamp: tuple[Any, ...]
+    summary: Optional[tuple[Any, ...]]
+    reading: Optional[tuple[Any, ...]]
 
 
-def opencode_command(session_id: str) -> list[str]:
-    return ["opencode", "--session", session_id]
+UNREAD = Entry((), None, None)
 
 
-# Cache ############################################################################################
+class Job(NamedTuple):
+    """A conversation that has changed, and what is wanted of it."""
 
-# The cache only saves work. Each part has a checksum and the stamp of its transcript, so one that
-# is missing, damaged, stale or from a racing process is just made again.
-CACHE_VERSION = 1
-TABLE_PIECE = 100  # entries; marshalling a whole table takes three times its size in memory
-Mark = tuple[Stamp, int, int]  # a file as it was, how far it was read, and the fingerprint there
+    ref: Ref
+    reading: Optional[tuple[Any, ...]]
+    speech: bool
+    thorough: bool
 
+    def still_holds(self) -> Optional[Reading]:
+        """The earlier reading, if the file has at most been appended to since."""
+        if not self.reading or not AGENTS[self.ref.agent].appends:
+            return None
+        reading, stamp = Reading(*self.reading), self.ref.stamp
+        grew = stamp[INODE] == reading.stamp[INODE] and stamp[SIZE] > reading.stamp[SIZE]
+        with Lines(self.ref.location, stamp[SIZE]) as lines:
+            same = grew and lines.fingerprint(reading.end) == reading.fingerprint
+        return reading if same or stamp[:4] == reading.stamp[:4] else None
 
-def fingerprint(descriptor: int, offset: int) -> int:
-    """A sum over both ends of the first `offset` bytes."""
-    step = min(offset, 16 * KB)
-    head = zlib.crc32(os.pread(descriptor, step, 0))
-    return zlib.crc32(os.pread(descriptor, step, offset - step), head)
-
-
-def still_begins_so(path: str, mark: Mark) -> bool:
-    """Whether the file has at most been appended to."""
-    with open(path, "rb", 0) as file:
-        stamp, (before, offset, summed) = file_stamp(os.fstat(file.fileno())), mark
-        grew = stamp[INODE] == before[INODE] and stamp[SIZE] > before[SIZE]
-        return stamp == before or (grew and fingerprint(file.fileno(), offset) == summed)
-
-
-def cache_folder() -> str:
-    name = f"{CACHE_VERSION}-{zlib.crc32(os.fsencode(claude_home())):08x}"
-    return f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/{name}"
-
-
-def section_head(section: Text) -> bytes:
-    return b"%010d%010d" % (len(section), zlib.crc32(section))
-
-
-def cache_sections(table: Json, texts: Sequence[Text]) -> Iterator[Text]:
-    """The number of the table's pieces, those pieces, and the texts."""
-    keys = list(table)
-    starts = range(0, len(keys), TABLE_PIECE)
-    yield marshal.dumps(len(starts), 4)
-    for at in starts:
-        yield marshal.dumps({key: table[key] for key in keys[at : at + TABLE_PIECE]}, 4)
-    yield from texts
-
-
-def write_cache(path: str, table: Json, *texts: Text) -> None:
-    data = (section_head(section) + section for section in cache_sections(table, texts))
-    with contextlib.suppress(OSError):
-        make_private_folder(os.path.dirname(os.path.dirname(path)))
-        make_private_folder(os.path.dirname(path))
-        write_atomic(path, data, durable=False)
-
-
-def read_cache(path: str, texts: int = 0) -> tuple[Json, list[bytes]]:
-    """The table and that many texts; all empty unless all are sound."""
-
-    def section() -> bytes:
-        head = file.read(20)
-        data = file.read(min(int(head[:10]), size))
-        if head != section_head(data):
-            raise ValueError("damaged")
-        return data
-
-    table: Json = {}
-    with contextlib.suppress(OSError, ValueError, EOFError, TypeError), open(path, "rb", 0) as file:
-        size = os.fstat(file.fileno()).st_size
-        for _ in range(marshal.loads(section())):
-            table.update(marshal.loads(section()))
-        return table, [section() for _ in range(texts)]
-    return {}, [b""] * texts
-
-
-# Catalog ##########################################################################################
-
-FEW_FILES = 50
-
-
-class Conversation(NamedTuple):
-    id: str
-    path: str
-    modified: int  # in nanoseconds
-    summary: Summary
-    shelved: bool  # whether only a shelf still has it
-
-
-class Catalog:
-    """Every transcript in Claude's folder and on the given shelves, summarised when asked for."""
-
-    def __init__(
-        self, shelves: Sequence[str], progress: Progress = no_progress, glance: Optional[str] = None
-    ) -> None:
-        """With `glance`, only the newest files in the storage folders whose names begin so."""
-        self.folder, self.progress = cache_folder(), progress
-        self.problems: list[str] = []
-        self.kept: set[str] = set()  # the ids on the user's shelf
-        self.shelved: set[str] = set()  # the paths of conversations that only a shelf has
-        self.files: dict[str, Stamp] = {}
-        self.partial = False  # whether a glance has left files out
-        self.uses_index, self.index_changed = True, False
-        for folder in storage_folders():
-            if os.path.basename(folder).startswith(glance or ""):
-                self.files.update(transcripts_in(folder, self.problems))
-        if glance is None:
-            self.scan_shelves(shelves)
-        else:
-            newest = sorted(self.files.items(), key=lambda file: -file[1][MODIFIED])
-            self.files, self.partial = dict(newest[:FEW_FILES]), len(newest) > FEW_FILES
-            with contextlib.suppress(OSError):  # the whole survey that follows reports it
-                kept = filter(TRANSCRIPT_NAME.match, list_folder(user_shelf()))
-                self.kept = set(map(conversation_id, kept))
-            self.skip_index()
-
-    @functools.cached_property
-    def index(self) -> Json:
-        """For a path: its stamp, its Summary, and the Mark of a title that a whole read found."""
-        stored, files = read_cache(f"{self.folder}/index")[0], self.files
-        current = {
-            path: (stamp, summary, mark)
-            for path, (stamp, summary, mark) in stored.items()
-            if stamp == files.get(path) or (mark and path in files)
-        }
-        self.index_changed = len(current) < len(stored)
-        return current
-
-    def skip_index(self) -> None:
-        """FEW_FILES are summarised sooner than the index is loaded."""
-        if "index" not in vars(self):
-            self.index, self.uses_index = {}, False
-
-    def scan_shelves(self, shelves: Sequence[str]) -> None:
-        """Bring them up to date, and add what only they still have."""
-        held = {shelf: transcripts_in(shelf, self.problems) for shelf in shelves}
-        ids = {conversation_id(path) for files in held.values() for path in files}
-        twins = [path for path in self.files if conversation_id(path) in ids] if ids else []
-        present = {each.id: each.path for each in self.summarised(twins)} if twins else {}
-        users = user_shelf()
-        self.kept = set(map(conversation_id, held.get(users, ())))
-        for shelf, files in held.items():
-            for path, stamp in files.items():
-                source = present.setdefault(conversation_id(path), path)
-                if source == path:
-                    self.shelved.add(path)
-                    self.files[path] = stamp
-                elif shelf == users or stamp[SIZE:CHANGED] != self.files[source][SIZE:CHANGED]:
-                    try:
-                        mirror_conversation(source, shelf)
-                    except OSError as error:
-                        self.problems.append(explain(error))
-
-    def refresh(self, paths: list[str]) -> None:
-        if not paths:
-            return
-        index, files = self.index, self.files
-        stale = [path for path in paths if path not in index or index[path][0] != files[path]]
-
-        def read(number: int) -> Any:
-            path = stale[number]
-            _, old, mark = index.get(path, (None, None, None))
-            try:
-                summary = summarise(path)
-                if summary and not summary.title and mark and still_begins_so(path, mark):
-                    return files[path], tuple(summary._replace(title=Summary(*old).title)), mark
-            except OSError as error:
-                return explain(error)
-            return files[path], summary and tuple(summary), None
-
-        for path, entry in zip(stale, map_on_all_cores(read, [2e-4] * len(stale), self.progress)):
-            self.index_changed = True
-            if isinstance(entry, str):
-                self.problems.append(entry)
-                index.pop(path, None)
-            else:
-                index[path] = entry
-
-    def summarised(self, paths: list[str]) -> list[Conversation]:
-        """Those of the files that hold a conversation."""
-        self.refresh(paths)
-        index, shelved = self.index, self.shelved
-        entries = ((path, index[path]) for path in paths if path in index)
-        return [
-            Conversation(conversation_id(p), p, stamp[MODIFIED], Summary(*fields), p in shelved)
-            for p, (stamp, fields, _) in entries
-            if fields
+    def read_speech(self, known: Optional[Reading]) -> tuple[Reading, list[Passage]]:
+        ref, agent, start = self.ref, AGENTS[self.ref.agent], known.end if known else 0
+        end = fingerprint = 0
+        if agent.appends:
+            with Lines(ref.location, ref.stamp[SIZE]) as lines:
+                end = max(lines.line_start(lines.size), start)
+                fingerprint = lines.fingerprint(end)
+        names = dict(known.names if known else {})
+        groups: list[tuple[int, list[str]]] = []
+        size = 0
+        for turn in agent.turns(ref, start, "speech"):
+            if turn.kind in ("title", "fallback") and turn.text:
+                names[turn.kind] = turn.text
+            elif turn.is_speech:
+                new_line = not groups or turn.at > groups[-1][0]
+                if not groups or (
+                    new_line and (size > PASSAGE_BYTES or turn.at >= end > groups[-1][0])
+                ):
+                    groups.append((turn.at, []))
+                    size = 0
+                groups[-1][1].append(turn.text.replace("\0", " ") + "\0")
+                size += len(turn.text)
+        passages = [
+            (
+                at,
+                "".join(map(fold, texts)).encode(errors="replace"),
+                "".join(texts).encode(errors="replace"),
+            )
+            for at, texts in groups
         ]
+        sums = [each for each in known.sums if each[0] < start] if known else []
+        sums += [(at, zlib.crc32(folded), zlib.crc32(plain)) for at, folded, plain in passages]
+        return Reading(ref.stamp, end, fingerprint, sums, names), passages
 
-    def conversations(self, paths: Optional[Iterable[str]] = None) -> list[Conversation]:
-        found = self.summarised(list(self.files if paths is None else paths))
-        if self.index_changed and self.uses_index:
-            self.index_changed = False
-            write_cache(f"{self.folder}/index", self.index)
-        return found
-
-    def retitle(self, whole: dict[str, tuple[Mark, Json]]) -> None:
-        """Take the titles that a whole read found: it knows better than the two ends."""
-        self.refresh(list(whole))
-        for path, (mark, titles) in whole.items():
-            stamp, fields, _ = self.index.get(path) or (None, None, None)
-            better = fields and tuple(Summary._make(fields)._replace(**titles))
-            if better != fields:
-                self.index[path], self.index_changed = (stamp, better, mark), True
-
-
-# Speech ###########################################################################################
-
-
-class Speech(NamedTuple):
-    """One transcript's prompts and replies, each ended by NUL."""
-
-    mark: Mark
-    titles: Json
-    folded: Text
-    plain: Text
-    unended: int  # how many of the last turns are from a line that had no newline yet
+    def run(self) -> Union[str, tuple[Entry, int, list[Passage]]]:
+        """The problem; or the entry, the place from which its old speech is void, and the new."""
+        try:
+            reading, passages = self.still_holds(), list[Passage]()
+            void = 2**62 if reading else 0
+            summary = AGENTS[self.ref.agent].summary(self.ref, self.thorough and not reading)
+            if self.speech and summary:
+                void = reading.end if reading else 0
+                reading, passages = self.read_speech(reading)
+        except (OSError, OrcError) as error:
+            return explain(error)
+        if summary and reading and reading.stamp == self.ref.stamp:
+            summary = summary._replace(**reading.names)
+        elif summary and reading:
+            summary = summary._replace(title=summary.title or reading.names.get("title"))
+        entry = Entry(self.ref.stamp, summary and tuple(summary), reading and tuple(reading))
+        return entry, void, passages
 
 
-def best_title(titles: Json) -> str:
-    return titles.get("title") or titles.get("fallback") or ""
+def run_batch(work: Callable[[Any], T], batch: list[Any]) -> list[T]:
+    return [work(each) for each in batch]
 
 
-def read_more_speech(path: str, known: Optional[Speech]) -> Speech:
-    """Reads only what was appended to the part that is known."""
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as file:
-        descriptor, stamp = file.fileno(), file_stamp(os.fstat(file.fileno()))
-        start = known.mark[1] if known else 0
-        end = max(line_start(descriptor, stamp[SIZE]), start)
-        said, titles = read_speech(descriptor, start, end)
-        last, last_titles = read_speech(descriptor, end, stamp[SIZE])  # to be read again next time
-        mark = stamp, end, fingerprint(descriptor, end)
-    folded = bytearray(known.folded if known else b"")
-    plain = bytearray(known.plain if known else b"")
-    for text in said + last:
-        text = text.replace("\0", " ") + "\0"
-        folded += fold(text).encode(errors="replace")
-        plain += text.encode(errors="replace")
-    titles = {**(known.titles if known else {}), **titles, **last_titles}
-    return Speech(mark, titles, folded, plain, len(last))
+def end_with_parent() -> None:
+    """In a worker, which would otherwise wait for ever for a parent that was killed."""
+    import multiprocessing
+    import signal
+    import threading
+
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        if parent:
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
 
 
-class Shard:
-    """The speech of the transcripts whose ids begin alike, in one cache file.
+def on_all_cores(
+    work: Callable[[Any], T], items: list[Any], costs: list[float], progress: Progress
+) -> Iterator[list[tuple[Any, T]]]:
+    """The items with their results, in batches. Each cost is a guess in seconds."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    total, spent = sum(costs) or 1e-9, 0.0
+    batches: list[list[Any]] = []
+    shares: list[float] = []
+    for at in sorted(range(len(items)), key=lambda at: -costs[at]):
+        if not shares or shares[-1] > 0.02:
+            batches.append([])
+            shares.append(0)
+        batches[-1].append(items[at])
+        shares[-1] += costs[at]
+    threading = sys.modules.get("threading")
+    alone = threading is None or threading.active_count() == 1  # forking beside threads can hang
+    with contextlib.ExitStack() as stack:
+        futures = []
+        if alone and cores > 1 and len(batches) > 1 and total > 0.12:  # else starting takes longer
+            import concurrent.futures
+            import multiprocessing
 
-    Opening a file for each transcript would take longer than searching them all. The file has a
-    table (path: mark, titles, unended, and four offsets), all folded text with each one's
-    title after it, and all plain text.
-    """
+            with contextlib.suppress(
+                OSError, NotImplementedError, concurrent.futures.BrokenExecutor
+            ):
+                context = multiprocessing.get_context("fork")
+                pool = concurrent.futures.ProcessPoolExecutor(
+                    min(cores, 8), context, end_with_parent
+                )
+                stack.callback(pool.shutdown, cancel_futures=True)
+                futures = [pool.submit(run_batch, work, batch) for batch in batches]
+        for batch, share in zip(batches, shares):
+            future = futures.pop(0) if futures else None
+            done = future.result() if future and not future.exception() else run_batch(work, batch)
+            yield list(zip(batch, done))
+            spent += share
+            progress(spent / total)
 
-    def __init__(self, folder: str, name: str, plain: bool = False) -> None:
-        self.path = f"{folder}/{name}"
-        self.table, texts = read_cache(self.path, 2 if plain else 1)
-        self.folded: Text = texts[0]
-        self.plain: Text = texts[-1]
+
+def cost_of(ref: Ref) -> float:
+    """Of reading all that was said."""
+    return 3e-4 + ref.stamp[SIZE] * 1.5e-9 if AGENTS[ref.agent].has_files else 0.0
+
+
+class Index:
+    """Every conversation's summary and speech, in one SQLite file that is safe to delete."""
+
+    def __init__(self, stored: bool = True) -> None:
+        roots = "\0".join(agent.root() for agent in AGENTS.values())
+        self.folder = user_folder("XDG_CACHE_HOME", "~/.cache")
+        self.path = f"{self.folder}/index-{zlib.crc32(os.fsencode(roots)):08x}.sqlite"
+        self.stored, self.failures = stored, 0
+        self.database: Optional[sqlite3.Connection] = None
+        self.entries: dict[bytes, Entry] = {}
         self.problems: list[str] = []
 
-    def speech(self, path: str) -> Speech:
-        mark, titles, unended, start, end, plain_start, plain_end = self.table[path]
-        texts = self.folded[start:end], self.plain[plain_start:plain_end]
-        return Speech(mark, titles, *texts, unended)
+    def connect(self) -> "sqlite3.Connection":
+        import shutil
+        import sqlite3
 
-    def mark(self, path: str) -> Mark:
-        """How far the file has been read."""
-        return self.table[path][0] if path in self.table else ((0, 0, 0, 0), 0, 0)
+        on_disk = self.stored and self.failures < 2
+        if on_disk and not os.path.exists(self.path):
+            make_private_folder(os.path.dirname(self.folder))
+            make_private_folder(self.folder)
+            os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600))
+            for name in filter(re.compile(r"1-[0-9a-f]{8}").fullmatch, list_folder(self.folder)):
+                shutil.rmtree(f"{self.folder}/{name}", ignore_errors=True)  # an older orc's text
+        database = sqlite3.connect(self.path if on_disk else ":memory:", 5, check_same_thread=False)
+        self.database = database
+        database.executescript(INDEX_SCHEMA)
+        return database
 
-    def is_current(self, files: dict[str, Stamp], wanted: list[str]) -> bool:
-        table = self.table
-        fresh = all(files.get(path) == entry[0][0] for path, entry in table.items())
-        return fresh and all(map(table.__contains__, wanted))
+    def use(self, work: Callable[["sqlite3.Connection"], T]) -> T:
+        """One transaction. A damaged file is made again; one that cannot be had is done without."""
+        import sqlite3
 
-    def update(self, files: dict[str, Stamp], wanted: list[str]) -> None:
-        """Add the wanted transcripts, follow those that changed, and drop those that are gone."""
-        self.table, (self.folded, self.plain) = read_cache(self.path, 2)
-        table, folded, plain = {}, bytearray(), bytearray()
-        for path in dict.fromkeys([*wanted, *filter(files.__contains__, self.table)]):
-            speech = self.speech(path) if path in self.table else None
+        while True:
             try:
-                if not speech or speech.mark[0] != files[path]:
-                    usable = speech and not speech.unended and still_begins_so(path, speech.mark)
-                    speech = read_more_speech(path, speech if usable else None)
-            except OSError as error:
-                self.problems.append(explain(error))
-                continue
-            ends = len(folded) + len(speech.folded), len(plain) + len(speech.plain)
-            table[path] = (*speech[:2], speech.unended, len(folded), ends[0], len(plain), ends[1])
-            folded += speech.folded
-            folded += fold(best_title(speech.titles)).encode(errors="replace") + b"\0"
-            plain += speech.plain
-        self.table, self.folded, self.plain = table, folded, plain
-        write_cache(self.path, table, self.folded, self.plain)
+                with self.database or self.connect() as database:
+                    return work(database)
+            except (OSError, sqlite3.Error, UnicodeError, TypeError) as error:
+                self.close()
+                self.failures += 2 if "locked" in str(error) else 1
+                if self.failures == 1:
+                    with contextlib.suppress(OSError):
+                        os.unlink(self.path)
+                elif self.failures > 3:
+                    raise
 
+    def close(self) -> None:
+        if self.database:
+            self.database.close()
+            self.database = None
 
-SHARD_NAMES = [f"text-{number:02}" for number in range(32)]
+    def __del__(self) -> None:
+        self.close()
 
+    @staticmethod
+    def packed(key: bytes, value: Any) -> tuple[bytes, bytes, int]:
+        data = marshal.dumps(value, 4)
+        return key, data, zlib.crc32(data, zlib.crc32(key))
 
-def shard_name(path: str) -> str:
-    return SHARD_NAMES[int(conversation_id(path)[:2], 16) * len(SHARD_NAMES) // 256]
+    def load(self, table: str, where: str = "", *values: bytes) -> dict[bytes, Any]:
+        def read(database: "sqlite3.Connection") -> dict[bytes, Any]:
+            found = {}
+            for key, data, checksum in database.execute(f"SELECT * FROM {table} {where}", values):
+                if zlib.crc32(data, zlib.crc32(key)) != checksum:
+                    raise TypeError("not what was written")
+                found[key] = marshal.loads(data)
+            return found
+
+        return self.use(read)
+
+    def recall(self, name: str) -> Any:
+        key = os.fsencode(name)
+        return self.load("memos", "WHERE key = ?", key).get(key)
+
+    def remember(self, name: str, value: Any) -> None:
+        row = self.packed(os.fsencode(name), value)
+        self.use(lambda database: database.execute("REPLACE INTO memos VALUES (?, ?, ?)", row))
+
+    def memo(self, name: str, stamp: Any, compute: Callable[[], T]) -> T:
+        """What `compute` gave when the stamp was last the same."""
+        known: Optional[tuple[Any, T]] = self.recall(name)
+        if not known or known[0] != stamp:
+            known = stamp, compute()
+            self.remember(name, known)
+        return known[1]
+
+    def scan(self, agent: Agent) -> list[Ref]:
+        def scanned() -> tuple[list[tuple[Any, ...]], list[str]]:
+            problems: list[str] = []
+            return list(map(tuple, agent.scan(agent.root(), problems))), problems
+
+        try:
+            stamp = agent.store_stamp()
+            if stamp is None:
+                return list(agent.scan(agent.root(), self.problems))
+            refs, problems = self.memo(f"agent scan {agent.name}", stamp, scanned)
+        except OSError as error:
+            refs, problems = [], [explain(error)]
+        if problems:  # they may pass
+            self.remember(f"agent scan {agent.name}", None)
+        self.problems += problems
+        return [Ref(*fields) for fields in refs]
+
+    @staticmethod
+    def key(ref: Ref) -> bytes:
+        return f"{ref.id} {ref.location}".encode(errors="surrogateescape")
+
+    def hold(self, refs: Iterable[Ref]) -> None:
+        """Take these for all the conversations that there are, and forget the others."""
+        known, keys = self.load("conversations"), set(map(self.key, refs))
+        self.entries = {key: Entry(*facts) for key, facts in known.items() if key in keys}
+        gone = [(key,) for key in known if key not in keys]
+
+        def forget(database: "sqlite3.Connection") -> None:
+            database.executemany("DELETE FROM conversations WHERE key = ?", gone)
+            database.executemany("DELETE FROM speech WHERE key = ?", gone)
+            database.execute(
+                "DELETE FROM memos WHERE key = ? OR key BETWEEN ? AND ?",
+                (b"words", b"agent", b"agent~"),
+            )
+
+        if gone:
+            self.use(forget)
+
+    def refresh(self, refs: Iterable[Ref], progress: Progress, speech: bool = False) -> None:
+        """Read what has changed of their summaries, or of all that was said."""
+        stale = []
+        for ref in refs:
+            entry = self.entries.get(self.key(ref))
+            if not entry or entry.stamp != ref.stamp:
+                stale.append((ref, entry and entry.reading))
+            elif speech and entry.summary and (not entry.reading or entry.reading[0] != ref.stamp):
+                stale.append((ref, entry.reading))
+        size = sum(ref.stamp[SIZE] for ref, _ in stale if AGENTS[ref.agent].appends)
+        jobs = [Job(ref, old, speech, not speech and size < THOROUGH_BYTES) for ref, old in stale]
+        # Apple's SQLite can crash after a fork, so a database is read here.
+        for apart in (True, False):
+            own = [job for job in jobs if AGENTS[job.ref.agent].has_files == apart]
+            costs = [
+                cost_of(job.ref) if speech and not job.reading else 2e-4 * apart for job in own
+            ]
+            for batch in on_all_cores(Job.run, own, costs, progress):
+                self.store([(self.key(job.ref), result) for job, result in batch])
+
+    def store(self, results: list[tuple[bytes, Any]]) -> None:
+        self.problems += [result for _, result in results if isinstance(result, str)]
+        read: list[tuple[bytes, Entry, int, list[Passage]]] = []
+        for key, result in results:
+            entry, void, passages = result if isinstance(result, tuple) else (UNREAD, 0, [])
+            read.append((key, entry, void, passages))
+        self.entries.update({key: entry for key, entry, _, _ in read})
+
+        def write(database: "sqlite3.Connection") -> None:
+            void = [(key, at) for key, _, at, _ in read]
+            if database.executemany("DELETE FROM speech WHERE key = ? AND at >= ?", void).rowcount:
+                database.execute("DELETE FROM memos WHERE key = ?", [b"words"])
+            passages = ((key, *passage) for key, _, _, passages in read for passage in passages)
+            database.executemany("REPLACE INTO speech VALUES (?, ?, ?, ?)", passages)
+            entries = (self.packed(key, tuple(entry)) for key, entry, _, _ in read)
+            database.executemany("REPLACE INTO conversations VALUES (?, ?, ?)", entries)
+
+        self.use(write)
+
+    def summary(self, ref: Ref) -> Optional[Summary]:
+        entry = self.entries.get(self.key(ref))
+        return Summary(*entry.summary) if entry and entry.summary else None
+
+    def sums(self, key: bytes) -> list[tuple[int, int, int]]:
+        reading = self.entries[key].reading
+        return list(reading[3]) if reading else []
+
+    def visit(self, refs: list[Ref], look: Callable[[Ref, int, bytes], None]) -> None:
+        """Show every passage of these conversations, folded, with its place."""
+        wanted = {self.key(ref): ref for ref in refs}
+        pending = {(key, at): own for key in wanted for at, own, _ in self.sums(key)}
+
+        def read(database: "sqlite3.Connection") -> None:
+            for key, at, folded in database.execute("SELECT key, at, folded FROM speech"):
+                if (key, at) in pending and pending[key, at] == zlib.crc32(folded):
+                    del pending[key, at]
+                    look(wanted[key], at, folded)
+
+        self.use(read)
+        for key in {key for key, _ in pending}:
+            for at, folded, _ in self.reread(wanted[key]):
+                look(wanted[key], at, folded)
+
+    def reread(self, ref: Ref) -> list[Passage]:
+        result = Job(ref, None, True, False).run()
+        self.store([(self.key(ref), result)])
+        return [] if isinstance(result, str) else result[2]
+
+    def turn_with(self, ref: Ref, at: int, word: bytes) -> str:
+        """The turn that has a folded word, in the passage at that place."""
+        key, sql = self.key(ref), "SELECT at, folded, plain FROM speech WHERE key = ? AND at = ?"
+
+        def read(database: "sqlite3.Connection") -> list[Passage]:
+            rows, sums = database.execute(sql, (key, at)), self.sums(key)
+            return [row for row in rows if (at, zlib.crc32(row[1]), zlib.crc32(row[2])) in sums]
+
+        for _, folded, plain in self.use(read) or self.reread(ref):
+            if word in folded:
+                number = folded.count(b"\0", 0, folded.find(word))
+                return plain.split(b"\0", number + 1)[number].decode()
+        return ""
+
+    def words(self, refs: list[Ref]) -> str:
+        """Every distinct word that was said, folded, one on each line."""
+
+        def collect() -> str:
+            table = bytes(b if b > 127 or chr(b).isalnum() or b == 95 else 32 for b in range(256))
+            found: set[bytes] = set()
+            self.visit(refs, lambda ref, at, folded: found.update(folded.translate(table).split()))
+            return b"\n".join(word for word in found if 3 <= len(word) <= 80).decode()
+
+        stamp = sum(own for ref in refs for _, own, _ in self.sums(self.key(ref)))
+        return self.memo("words", stamp, collect)
 
 
 # Sessions #########################################################################################
+
+FEW_FILES = 50  # enough for a first screen
+
+
+class Filter(NamedTuple):
+    """Which rows are wanted, by their agent and their last activity."""
+
+    agent: Optional[str] = None
+    since: Optional[str] = None
+    until: Optional[str] = None
+
+    def admits(self, row: Session) -> bool:
+        in_time = (self.since or "") <= row.updated_at < (self.until or "~")
+        return in_time and self.agent in (None, row.agent)
+
+
+EVERYTHING = Filter()
+
+
+class Conversation(NamedTuple):
+    ref: Ref
+    summary: Summary
+    shelved: bool  # whether only a shelf has all of it
 
 
 class Survey:
@@ -3305,15 +4271,18 @@ class Survey:
         directory: str,
         everywhere: bool,
         progress: Progress = no_progress,
+        only: Filter = EVERYTHING,
         glance: bool = False,
     ) -> None:
-        """A `glance` may see only the newest conversations: enough for a first screen."""
-        self.here, self.everywhere = directory, everywhere
-        self.notes: list[str] = []  # about files that could not be read
+        """A `glance` sees only Claude's newest conversations, and does without the index."""
+        self.here, self.everywhere, self.only = directory, everywhere, only
+        self.progress, self.glance, self.index = progress, glance, Index(stored=not glance)
+        self.notes = self.index.problems  # about files that could not be read
         self.locate = functools.cache(locate)
         self.real = functools.cache(real_path)
         self.linked = functools.cache(registered_worktrees)
         self.branches = functools.cache(local_branches)
+        self.cleanup_days = functools.cache(lambda agent: AGENTS[agent].cleanup_days())
         self.root = self.locate(directory).root
         self.store = Store.around(directory)
         try:
@@ -3321,35 +4290,122 @@ class Survey:
         except (OSError, OrcError) as error:
             self.marks = {}
             self.notes.append(explain(error))
-        known = [root for root in member(self.marks, "projects", dict) if os.path.isdir(root)]
-        shelves = [Store(root).shelf for root in dict.fromkeys([self.store.root, *known])]
-        hint = storage_name(self.root or directory) if not everywhere else ""
-        self.catalog = Catalog([user_shelf(), *shelves], progress, hint if glance else None)
-        self.catalog.problems = self.notes = self.notes + self.catalog.problems
-        self.live = live_conversations()
-        self.registered = known
+        self.registered = list(filter(os.path.isdir, member(self.marks, "projects", dict)))
+        self.kept: set[str] = set()  # as `Ref.id`: those on the user's shelf
+        self.shelved: dict[Ref, Optional[str]] = {}  # each with a new id, if it needs one
+        self.refs = self.newest_refs() if glance else self.all_refs()
+        self.live = {name: pid for agent in AGENTS.values() for name, pid in agent.live().items()}
         self.owners: dict[str, str] = {}  # conversation id: the key of its task's row
         self.imported: set[str] = set()  # keys of orbital's rows that are tasks now
 
+    def newest_refs(self) -> list[Ref]:
+        near = "" if self.everywhere else self.root or self.here
+        with contextlib.suppress(OSError, OrcError):  # the whole survey that follows reports it
+            self.kept = {ref.id for ref in Shelf.users().refs([])}
+        refs = CLAUDE.scan(CLAUDE.root(), self.notes, near)
+        return sorted(refs, key=lambda ref: -ref.stamp[MODIFIED])[:FEW_FILES]
+
+    def all_refs(self) -> list[Ref]:
+        refs = [ref for agent in AGENTS.values() for ref in self.index.scan(agent)]
+        roots = dict.fromkeys([self.store.root, *self.registered])
+        largest: dict[str, Ref] = {}
+        for shelf in (Shelf.users(), *(Shelf(Store(root).shelf) for root in roots)):
+            try:
+                for copy in shelf.refs(self.notes):
+                    if shelf.folder == Shelf.users().folder:
+                        self.kept.add(copy.id)
+                    if not largest:
+                        files = (ref for ref in refs if AGENTS[ref.agent].has_files)
+                        largest = {r.id: r for r in sorted(files, key=lambda r: r.stamp[SIZE])}
+                    self.weigh(copy, refs, largest)
+            except (OSError, OrcError) as error:
+                self.notes.append(explain(error))
+        self.index.hold(refs)
+        return refs
+
+    def weigh(self, copy: Ref, refs: list[Ref], largest: dict[str, Ref]) -> None:
+        """Add a kept copy to the refs, if it has something that the client's own file lacks."""
+        own, relation = largest.get(copy.id), "ahead"
+        if own:
+            relation = "behind" if own.stamp[SIZE] == copy.stamp[SIZE] else comparison(copy, own)
+        if relation == "ahead":
+            largest[copy.id] = copy
+            if own:
+                refs.remove(own)
+        if relation != "behind":
+            refs.append(copy)
+            self.shelved[copy] = id_apart(copy) if relation == "apart" else None
+
     @functools.cached_property
     def conversations(self) -> list[Conversation]:
-        """All of them, unless a search has narrowed them down."""
-        return self.catalog.conversations()
+        if not self.glance:
+            self.index.refresh(self.refs, self.progress)
+        found = []
+        for ref in self.refs:
+            summary = self.index.summary(ref)
+            if self.glance:
+                with contextlib.suppress(OSError):
+                    summary = CLAUDE.summary(ref)
+            shelved = ref in self.shelved if self.shelved else False
+            if summary and shelved:
+                summary = summary._replace(id=self.shelved[ref] or summary.id)
+            if summary:
+                found.append(Conversation(ref, summary, shelved))
+        return found
 
     @functools.cached_property
     def summaries(self) -> dict[str, Summary]:
-        return {each.id: each.summary for each in self.conversations}
+        return {each.summary.id: each.summary for each in self.conversations}
+
+    @functools.cached_property
+    def sorted_ids(self) -> list[str]:
+        return sorted(self.summaries)
+
+    def short_id(self, name: str) -> str:
+        """Long enough to fit no other: Codex's ids of one minute begin alike."""
+        import bisect
+
+        if not UUID.match(name):
+            return name
+        at = bisect.bisect_left(self.sorted_ids, name)
+        others = [each for each in self.sorted_ids[max(at - 1, 0) : at + 2] if each != name]
+        starts = (name[:length] for length in (8, 13, 18, 23))
+        return next((s for s in starts if not any(each.startswith(s) for each in others)), name)
+
+    def handles(self, rows: Sequence[Session]) -> list[str]:
+        """For each row, the shortest words that name it from here."""
+        names = [self.short_id(row.id) for row in rows]
+        homes = set(self.projects) | {row.directory or "" for row in rows}
+        times = collections.Counter(row.id for row in rows)
+        for at, row in enumerate(rows):
+            if row.is_conversation:
+                home = row.directory if times[row.id] > 1 else None
+            else:
+                home = None if row.project in (self.store.root, self.here) else row.project
+            if home:
+                names[at] = f"{shortest_ending(home, homes)}:{names[at]}"
+        return names
 
     @functools.cached_property
     def keep_line(self) -> str:
         return orc_line("keep")
 
     @functools.cached_property
+    def folders(self) -> list[str]:
+        return list(
+            filter(None, dict.fromkeys(each.summary.directory for each in self.conversations))
+        )
+
+    def known_folders(self) -> list[str]:
+        parts = self.here.split("/")
+        above = ["/".join(parts[:length]) for length in range(len(parts), 1, -1)]
+        return [*above, *self.linked(self.store.root), *self.registered, *self.folders]
+
+    @functools.cached_property
     def projects(self) -> list[str]:
         if not self.everywhere:
             return [self.store.root]
-        folders = filter(None, {each.summary.directory for each in self.conversations})
-        roots = filter(None, (self.locate(folder).root for folder in folders))
+        roots = filter(None, (self.locate(folder).root for folder in self.folders))
         return list(dict.fromkeys([self.store.root, *self.registered, *roots]))
 
     def place(self, directory: str, branch: Optional[str], origin: Optional[str] = None) -> Place:
@@ -3398,6 +4454,24 @@ class Survey:
                 directory = member(moves, old, str) + directory[len(old) :]
         return directory
 
+    def health(self, agent: Agent) -> Optional[dict[str, tuple[str, str]]]:
+        """What another program says of an agent's conversations; None if they need no check."""
+        own = [each for each in self.conversations if each.ref.agent == agent.name]
+        folders = [self.root, *self.linked(self.root)] if self.root else [self.here]
+        folders = [] if self.everywhere else folders
+        checkup = agent.health([each.ref for each in own], folders) if own else None
+        if not checkup:
+            return None
+        gone = sorted(
+            f for f in {each.summary.directory or "/" for each in own} if self.locate(f).problem
+        )
+        try:
+            return self.index.memo(
+                f"agent health {agent.name} {folders}", (checkup.stamp, gone), checkup.run
+            )
+        except (OSError, OrcError) as error:
+            return {each.summary.id: ("not_examined", explain(error)) for each in own}
+
     def rows(self, *, hidden: bool = False, slow: bool = True) -> list[Session]:
         """Newest activity first. The slow sources start another program."""
         sources = [collect for collect, is_slow in SOURCES if slow or not is_slow]
@@ -3410,45 +4484,104 @@ class Survey:
         marks = member(self.marks, "hidden", dict)
         if marks:  # a row stays hidden until something new happens in it
             rows = [r._replace(hidden=r.updated_at <= member(marks, r.key, str)) for r in rows]
+        if self.only != EVERYTHING:
+            rows = list(filter(self.only.admits, rows))
         return newest_first(row for row in rows if hidden or not row.hidden)
+
+    def find(self, text: str) -> Session:
+        """By id or unique prefix, in any project. `FOLDER:ID` tells two with one id apart."""
+        home, _, wanted = text.strip().rpartition(":")
+        name, wanted = task_name(wanted), wanted.lower()
+        rows = self.rows(hidden=True, slow=wanted.startswith("ses"))
+        rows += conversation_rows(self, of_tasks=True)
+        if home:
+            ending = "/" + home.strip("/")
+            exact = [row for row in rows if (row.directory or "").endswith(ending)]
+            near = [
+                row
+                for row in rows
+                if (row.project or "").endswith(ending) and not row.is_conversation
+            ]
+            rows = exact + near
+        tasks = [row for row in rows if row.kind == "task" and row.id == name]
+        prefixed = [row for row in rows if wanted and row.id.lower().startswith(wanted)]
+        elsewhere = []
+        if wanted.isdecimal() and len(wanted) < 8 and not home:  # a task's number, most likely
+            prefixed = [row for row in prefixed if row.project == self.store.root]
+            tasks, elsewhere = [row for row in tasks if row.project == self.store.root], tasks
+        for found in (
+            [row for row in tasks if row.project == self.store.root],
+            [row for row in prefixed if row.id.lower() == wanted],
+            tasks if home else prefixed,
+            prefixed or tasks,
+        ):
+            if len({row.key for row in found}) == 1:
+                return next((row for row in found if row.project == self.store.root), found[0])
+            if found:
+                raise OrcError(f"{text} fits {len(found)} sessions. Name one:{self.named(found)}")
+        advice = f"See them all with: {orc_line('list', '--all', '--hidden')}"
+        if elsewhere:
+            advice = f"Other projects have that task:{self.named(elsewhere)}"
+        raise OrcError(f"session not found: {one_line(text)}. {advice}", "missing")
+
+    def named(self, rows: list[Session]) -> str:
+        pairs = zip(self.handles(rows[:10]), rows)
+        return indented(f"{name}  {clip(one_line(r.name), 50)}  {r.project}" for name, r in pairs)
+
+
+def shortest_ending(path: str, others: Iterable[str]) -> str:
+    """The fewest last names of a path that end none of the others."""
+    parts, rivals = path.split("/"), [other for other in others if other != path]
+    endings = ("/".join(parts[-length:]) for length in range(1, len(parts)))
+    return next((e for e in endings if not any(other.endswith(f"/{e}") for other in rivals)), path)
 
 
 def newest_first(rows: Iterable[Session]) -> list[Session]:
     return sorted(rows, key=lambda row: (row.updated_at, len(row.id), row.id), reverse=True)
 
 
-def open_elsewhere(pid: int) -> str:
-    return f"{RUNNING} (Claude Code, pid {pid})"
+def open_elsewhere(pid: int, agent: Agent = CLAUDE) -> str:
+    return f"{RUNNING} ({agent.label}, pid {pid})"
 
 
-def remedies_for(place: Place, branch: Optional[str]) -> tuple[str, ...]:
+def remedies_for(place: Place, branch: Optional[str], movable: bool) -> tuple[str, ...]:
     """The ways back for a conversation whose folder has a problem."""
-    if not place.root or not os.path.isdir(place.root):
-        return ("move", "remove")
-    lost_tree = place.problem != FOLDER_GONE and branch and may_have_branch(place.root, branch)
-    rebuild = ("rebuild",) if lost_tree else ()
-    return (*rebuild, "main", "move", "remove")
+    ways = ["move", "remove"] if movable or place is NOWHERE else ["remove"]
+    if place.root and os.path.isdir(place.root):
+        if movable:
+            ways.insert(0, "main")
+        if place.problem != FOLDER_GONE and branch and may_have_branch(place.root, branch):
+            ways.insert(0, "rebuild")
+    return tuple(ways)
 
 
-def conversation_row(survey: Survey, conversation: Conversation, expiry: float) -> Session:
-    """`expiry` is the modification time before which Claude's clean-up deletes a transcript."""
-    name, path, modified, summary, shelved = conversation
-    directory, origin, branch, title, fallback, created_at, updated_at = summary
-    directory = directory or member(survey.marks.get("moved"), name, str) or None
-    moved = survey.present_folder(name, directory) if directory and survey.marks else directory
-    if moved != directory:
-        directory, origin = moved, None
+def expiry_warning(survey: Survey, ref: Ref) -> Optional[str]:
+    period = survey.cleanup_days(ref.agent)
+    days = period - (time.time() - ref.stamp[MODIFIED] / 1e9) / DAY if period < 1e9 else period
+    if days >= 7:
+        return None
+    when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
+    return f"Claude's clean-up will delete it {when}. Keep it: {survey.keep_line} {ref.id[:8]}"
+
+
+def conversation_row(survey: Survey, conversation: Conversation) -> Session:
+    ref, summary, shelved = conversation
+    name, directory, origin, branch, title, fallback, created_at, updated_at = summary
+    agent = AGENTS[ref.agent]
+    if not directory:
+        told = member(survey.marks.get("moved"), name, str)
+        directory = agent.folder_of(ref, survey.known_folders) or told or None
+    if directory and survey.marks and agent.movable:
+        moved = survey.present_folder(name, directory)
+        directory, origin = moved, origin if moved == directory else None
     place = survey.place(directory, branch, origin) if directory else NOWHERE
-    reason, remedies = place.problem, remedies_for(place, branch) if place.problem else ()
+    reason, kept = place.problem, ref.id in survey.kept
+    remedies = remedies_for(place, branch, agent.movable) if reason else ()
     if name in survey.live:
-        reason, remedies = open_elsewhere(survey.live[name]), ("fork",)
-    kept, days, warning = name in survey.catalog.kept, (modified / 1e9 - expiry) / DAY, None
-    if days < 7 and not kept and not shelved:
-        when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
-        warning = f"Claude's clean-up will delete it {when}. Keep it: {survey.keep_line} {name[:8]}"
+        reason, remedies = open_elsewhere(survey.live[name], agent), ("fork",)
     return Session(
         id=name,
-        kind="conversation",
+        kind=agent.kind,
         name=title or fallback,
         session_id=name,
         directory=directory,
@@ -3458,21 +4591,41 @@ def conversation_row(survey: Survey, conversation: Conversation, expiry: float) 
         updated_at=updated_at,
         reason=reason,
         remedies=remedies,
-        warning=warning,
+        warning=None if kept or shelved else expiry_warning(survey, ref),
         project=place.root or directory,
-        source=path,
+        source=ref.location,
         kept=kept,
+        agent=ref.agent,
+        ref=ref,
     )
 
 
-def conversation_rows(survey: Survey, *, of_tasks: bool = False) -> list[Session]:
-    expiry = time.time() - cleanup_days() * DAY
-    own = survey.conversations
-    rows = [conversation_row(survey, c, expiry) for c in own if (c.id in survey.owners) == of_tasks]
+def rows_of(survey: Survey, conversations: Iterable[Conversation]) -> list[Session]:
+    rows = [conversation_row(survey, each) for each in conversations]
     # Two files may hold one conversation; the later one stands for it.
     rows.sort(key=lambda row: row.updated_at)
     unique = {(row.id, row.directory): row for row in rows}
     return [row for row in unique.values() if survey.covers(row.directory, row.project)]
+
+
+def conversation_rows(survey: Survey, *, of_tasks: bool = False) -> list[Session]:
+    own = (each for each in survey.conversations if AGENTS[each.ref.agent].has_files)
+    return rows_of(survey, (each for each in own if (each.summary.id in survey.owners) == of_tasks))
+
+
+def examined_rows(survey: Survey) -> list[Session]:
+    """Those in a client's database. Another program has to say whether they can go on."""
+    own = [each for each in survey.conversations if not AGENTS[each.ref.agent].has_files]
+    rows = list(filter(survey.only.admits, rows_of(survey, own)))
+    verdicts = {name: survey.health(AGENTS[name]) or {} for name in {row.agent for row in rows}}
+    for at, row in enumerate(rows):
+        health, problem = verdicts[row.agent].get(row.id, ("not_examined", "its store was refused"))
+        if health == "stuck" and not row.reason:
+            reason = f"Stuck: {problem or 'its next prompt would fail'}"
+            rows[at] = row._replace(reason=reason, remedies=("repair", "remove"))
+        elif health == "not_examined":
+            rows[at] = row._replace(warning=f"Not checked: {problem}")
+    return rows
 
 
 def task_problem(task: Task, place: Place) -> Optional[str]:
@@ -3490,11 +4643,11 @@ ROW_FACTS = (
 ).split()
 
 
-def cached_tasks(store: Store) -> Iterator[tuple[str, Union[Task, Exception]]]:
+def cached_tasks(store: Store, index: Index) -> Iterator[tuple[str, Union[Task, Exception]]]:
     """Each id with its task, of which only ROW_FACTS count, or the error that reading it gave."""
-    path = f"{cache_folder()}/tasks-{zlib.crc32(os.fsencode(store.root)):08x}"
+    memo = f"tasks {store.root}"
     names = store.names()
-    old, new = read_cache(path)[0] if names else {}, {}
+    old, new = index.recall(memo) or {}, {}
     for name in names:
         known, facts = old.get(name, (None, {}))
         try:
@@ -3512,7 +4665,7 @@ def cached_tasks(store: Store) -> Iterator[tuple[str, Union[Task, Exception]]]:
             new[name] = stamp, facts
         yield name, task
     if new != old:
-        write_cache(path, new)
+        index.remember(memo, new)
 
 
 def task_row(survey: Survey, store: Store, name: str, task: Union[Task, Exception]) -> Session:
@@ -3524,7 +4677,9 @@ def task_row(survey: Survey, store: Store, name: str, task: Union[Task, Exceptio
         return row._replace(reason=reason, remedies=("remove",), project=store.root, source=source)
     place = survey.locate(task.directory)
     problem, pid = task_problem(task, place), survey.live.get(task.session_id or "")
-    ways = (("rebuild", "remove") if task.origin else ("move", "remove")) if problem else ()
+    ways: tuple[str, ...] = ()
+    if problem:
+        ways = ("rebuild" if task.origin else "move", "remove")
     if task.status == "running":
         problem, ways = RUNNING, ()
     elif pid and pid != store.stray_client(name):
@@ -3561,7 +4716,7 @@ def task_rows(survey: Survey) -> list[Session]:
     rows = []
     for store in map(Store, survey.projects):
         try:
-            rows += [task_row(survey, store, *each) for each in cached_tasks(store)]
+            rows += [task_row(survey, store, *each) for each in cached_tasks(store, survey.index)]
         except OSError as error:
             survey.notes.append(explain(error))
     at_home = survey.root or survey.everywhere or survey.store.root == survey.here
@@ -3575,62 +4730,28 @@ def orbital_rows(survey: Survey) -> list[Session]:
     return [r for r in rows if f"{homes[r.project or '']}:{r.id}" not in survey.imported]
 
 
-def opencode_rows(survey: Survey) -> list[Session]:
-    if not repair_command():
-        return []
-    folders = [survey.root, *survey.linked(survey.root)] if survey.root else [survey.here]
-    try:
-        rows = opencode_sessions([] if survey.everywhere else folders)
-    except (OSError, OrcError) as error:
-        survey.notes.append(f"OpenCode's sessions are not shown: {explain(error)}")
-        return []
-    placed = []
-    for row in rows:
-        place = survey.place(row.directory, None) if row.directory else NOWHERE
-        row = row._replace(worktree=place.worktree, project=place.root or row.directory)
-        if place.problem and not row.reason:
-            row = row._replace(reason=place.problem, remedies=("remove",))
-        placed.append(row)
-    return [row for row in placed if survey.covers(row.directory, row.project)]
-
-
 # Each source's collector, and whether it is too slow for the selector's first rows. Tasks come
 # first: they claim their conversations and the orbital sessions that they were made from.
 SOURCES: tuple[tuple[Callable[[Survey], list[Session]], bool], ...] = (
     (task_rows, False),
     (conversation_rows, False),
     (orbital_rows, False),
-    (opencode_rows, True),
+    (examined_rows, True),
 )
 
 
-def matching(rows: list[Session], query: str) -> list[Session]:
+def matching(rows: list[Session], query: str, *, folders: bool = False) -> list[Session]:
+    """By title, branch and worktree; with `folders`, by their paths too."""
     words = fold(query).split()
-    return [row for row in rows if all(word in row.words for word in words)] if words else rows
+    if not words:
+        return rows
+    texts = (row.words + fold(row.directory or "") * folders for row in rows)
+    return [row for row, text in zip(rows, texts) if all(word in text for word in words)]
 
 
-def find_session(directory: str, text: str) -> Session:
-    """The session with that id or unique prefix, in any project. A task here comes first."""
-    survey = Survey(directory, everywhere=True)
-    wanted, name = text.strip().lower(), task_name(text)
-    rows = survey.rows(hidden=True, slow=wanted.startswith("ses"))
-    tasks = [row for row in rows if row.kind == "task" and row.id == name]
-    rows += conversation_rows(survey, of_tasks=True)
-    prefixed = [row for row in rows if wanted and row.id.lower().startswith(wanted)]
-    for found in (
-        [row for row in tasks if row.project == survey.store.root],
-        [row for row in prefixed if row.id.lower() == wanted],
-        prefixed,
-        tasks,
-    ):
-        if len({row.key for row in found}) == 1:
-            return next((row for row in found if row.project == survey.store.root), found[0])
-        if found:
-            lines = [f"{r.id}  {clip(one_line(r.name), 50)}  {r.project}" for r in found[:10]]
-            advice = "Give more of the id, or run this in its project:"
-            raise OrcError(f"{text} fits {len(found)} sessions. {advice}{indented(lines)}")
-    hint = orc_line("list", "--all", "--hidden")
-    raise OrcError(f"session not found: {one_line(text)}. See them all with: {hint}", "missing")
+def named_by(rows: list[Session], query: str) -> list[Session]:
+    """A folder's path fits all that is in it, so it counts only when nothing else does."""
+    return matching(rows, query) or matching(rows, query, folders=True)
 
 
 # Search ###########################################################################################
@@ -3663,177 +4784,171 @@ def passage(text: str, term: str) -> Optional[str]:
     return before + " ".join(text[start:end].split()) + after
 
 
-def conversation_lines(path: str, problems: list[str]) -> Iterator[bytes]:
-    """With its subagents'. A file that cannot be read hides no other."""
-    for file in [path, *(name for name in side_files(path) if name.endswith(".jsonl"))]:
+def edit_distance(typed: str, word: str) -> int:
+    """The slips between what was typed and the word, or its start. Swapping two letters is one."""
+    older, row = [0], list(range(len(word) + 1))
+    for i, letter in enumerate(typed, 1):
+        new = [i]
+        for j, other in enumerate(word, 1):
+            cost = min(row[j] + 1, new[j - 1] + 1, row[j - 1] + (letter != other))
+            if i > 1 and j > 1 and letter == word[j - 2] and typed[i - 2] == other:
+                cost = min(cost, older[j - 2] + 1)
+            new.append(cost)
+        older, row = row, new
+    return min(row)
+
+
+def closest_words(typed: str, words: str) -> list[str]:
+    """Of those on the lines of `words`: within one slip, or two for a long word."""
+    if typed in words or not 4 <= len(typed) <= 60:
+        return [typed]
+    slips = 1 if len(typed) < 9 else 2
+    # A slip can spoil only one of these pieces, since a letter is left out between them.
+    step = (len(typed) + 1) / (slips + 1)
+    pieces = [typed[round(n * step) : round((n + 1) * step) - 1] for n in range(slips + 1)]
+    near = set()
+    for match in re.finditer("|".join(map(re.escape, pieces)), words):
+        start, end = words.rfind("\n", 0, match.start()) + 1, words.find("\n", match.start())
+        near.add(words[start:end] if end >= 0 else words[start:])
+    letters = set(typed)
+    likely = (word for word in near if len(letters.difference(word)) <= slips)
+    ranked = sorted((edit_distance(typed, w[: len(typed) + slips]), len(w), w) for w in likely)
+    return [word for distance, _, word in ranked[:8] if distance == ranked[0][0] <= slips]
+
+
+def deep_passages(job: tuple[Ref, list[list[str]]]) -> tuple[dict[int, str], list[str]]:
+    """For each term that occurs anywhere in a conversation or its subagents, a passage."""
+    ref, terms = job
+    agent, found, problems = AGENTS[ref.agent], dict[int, str](), list[str]()
+    subagents = [path for path in agent.side_files(ref.location) if path.endswith(".jsonl")]
+    for path in [None, *subagents]:
         try:
-            yield from file_lines(file)
-        except OSError as error:
+            for turn in agent.turns(agent.ref(path, ref.id) if path else ref, 0, "deep"):
+                texts = strings_in(turn.arguments) if turn.kind == "tool" else [turn.text]
+                for text in texts if turn.is_shown or turn.kind == "thinking" else ():
+                    folded = fold(text)
+                    for number, spellings in enumerate(terms):
+                        word = next((word for word in spellings if word in folded), None)
+                        if word and number not in found:
+                            found[number] = passage(text, word) or ""
+                if len(found) == len(terms):
+                    return found, problems
+        except (OSError, OrcError) as error:  # one file hides no other
             if not isinstance(error, FileNotFoundError):
                 problems.append(explain(error))
+    return found, problems
 
 
-def deep_matches(path: str, terms: list[str], problems: list[str]) -> dict[str, str]:
-    """A passage for each term that occurs anywhere in the conversation or its subagents."""
-    found: dict[str, str] = {}
-    # JSON may spell these characters in more than one way, so raw lines tell nothing of them.
-    pieces = (re.split(r'["\\/\0-\x1f]', term) for term in terms)
-    probes = [max(each, key=len).encode(errors="replace") for each in pieces]
-    for line in conversation_lines(path, problems):
-        literal = line.isascii() and b"\\u" not in line
-        if literal and not any(map(line.lower().__contains__, probes)):
-            continue
-        for turn in turns_of(parse_record(line)):
-            for text in strings_in(turn.arguments) if turn.kind == "tool" else [turn.text]:
-                for term in terms:
-                    found[term] = found.get(term) or passage(text, term) or ""
-        if len(found) == len(terms) and all(found.values()):
-            return found
-    return {term: text for term, text in found.items() if text}
+class Search:
+    """Looks through a survey's titles and what was said. A term is a list of its spellings."""
+
+    def __init__(self, survey: Survey, deep: bool = False, limit: Optional[int] = None) -> None:
+        self.survey, self.deep, self.limit = survey, deep, limit
+        self.refs = survey.refs
+        if not survey.everywhere or survey.only != EVERYTHING:
+            shown = {row.ref for row in survey.rows()}
+            own = [
+                c for c in survey.conversations if c.ref in shown or c.summary.id in survey.owners
+            ]
+            self.refs = [each.ref for each in own]
+            del survey.conversations  # a whole reading may find better titles
+        survey.index.refresh(self.refs, survey.progress, speech=True)
+        self.conversations = survey.conversations
+        self.spellings: list[str] = []  # those that the last rows were found by
+
+    def exactly(self, phrases: Sequence[str]) -> list[Session]:
+        terms = [[fold(phrase)] for phrase in phrases if phrase.strip()]
+        if not terms:
+            raise OrcError("there is nothing to search for. Give a word or a phrase.", "usage")
+        return self.rows(terms)
+
+    def nearly(self, phrases: Sequence[str]) -> list[Session]:
+        """With the closest words in place of those that occur nowhere."""
+        titles = [each.summary.title or each.summary.fallback for each in self.conversations]
+        titles += [row.name for row in task_rows(self.survey)]
+        named = "\n".join(set(re.findall(r"\w+", fold(" ".join(titles)))))
+        words, terms = f"{self.survey.index.words(self.refs)}\n{named}", []
+        for phrase in filter(str.strip, phrases):
+            pieces = re.split(r"(\w+)", fold(phrase))
+            choices = [closest_words(p, words) if n % 2 else [p] for n, p in enumerate(pieces)]
+            terms.append(list(map("".join, itertools.islice(itertools.product(*choices), 16))))
+        return [row._replace(approximate=True) for row in self.rows(terms)] if all(terms) else []
+
+    def holdings(self, terms: list[list[str]]) -> dict[Ref, dict[int, Callable[[], str]]]:
+        """For each conversation and each term that it holds, a way to get the passage."""
+        index, found = self.survey.index, collections.defaultdict[Ref, dict[int, Any]](dict)
+        probes = [(n, w, w.encode(errors="replace")) for n, term in enumerate(terms) for w in term]
+
+        def cut(ref: Ref, at: int, word: str, probe: bytes) -> str:
+            return passage(index.turn_with(ref, at, probe), word) or ""
+
+        def look(ref: Ref, at: int, folded: bytes) -> None:
+            for number, word, probe in probes:
+                if probe in folded:
+                    found[ref].setdefault(number, functools.partial(cut, ref, at, word, probe))
+
+        index.visit(self.refs, look)
+        jobs = [(ref, terms) for ref in self.refs if self.deep and len(found[ref]) < len(terms)]
+        for apart in (True, False):
+            own = [job for job in jobs if AGENTS[job[0].agent].has_files == apart]
+            costs = [cost_of(ref) * 4 for ref, _ in own]
+            for batch in on_all_cores(deep_passages, own, costs, self.survey.progress):
+                for (ref, _), (passages, problems) in batch:
+                    self.survey.notes += problems
+                    for number, text in passages.items():
+                        found[ref].setdefault(number, functools.partial(str, text))
+        return found
+
+    def rows(self, terms: list[list[str]]) -> list[Session]:
+        """Those in which every term occurs: title matches first, then the most recent."""
+        survey, held = self.survey, self.holdings(terms)
+        self.spellings = [word for term in terms for word in term]
+
+        def may_match(each: Conversation) -> bool:
+            title = fold(each.summary.title or each.summary.fallback)
+            return bool(held.get(each.ref)) or any(word in title for word in terms[0])
+
+        # Rows are dear, so only these get one; but every project still counts.
+        _ = survey.projects, survey.summaries
+        survey.conversations = list(filter(may_match, self.conversations))
+        rows, holders = survey.rows(), collections.defaultdict[str, dict[int, Any]](dict)
+        for ref, summary, _ in survey.conversations:
+            holders[survey.owners.get(summary.id, summary.id)].update(held.get(ref, {}))
+        survey.conversations = self.conversations
+        titled, spoken = [], []
+        for row in rows:
+            title = fold(row.name)
+            present = [next((word for word in term if word in title), None) for term in terms]
+            missing = [number for number, word in enumerate(present) if not word]
+            if not missing:
+                titled.append(row._replace(snippet=passage(row.name, present[0] or "")))
+            elif all(number in holders[row.key] for number in missing):
+                spoken.append((row, holders[row.key][missing[0]]))
+        if self.limit is not None:
+            titled, spoken = titled[: self.limit], spoken[: max(self.limit - len(titled), 0)]
+        return titled + [row._replace(snippet=cut()) for row, cut in spoken]
 
 
-class Holding(NamedTuple):
-    """What one transcript has of the terms."""
-
-    passages: dict[str, str]  # for each term that it holds; empty where one is yet to be cut
-    mark: Mark
-    titles: Json
+def phrases_in(query: str) -> list[str]:
+    """The words of a typed query. Those in double quotes stay together."""
+    return [quoted or word for quoted, word in re.findall(r'["“]([^"”]+)["”]|(\S+)', query)]
 
 
-def shard_holdings(shard: Shard, paths: list[str], terms: list[str], deep: bool) -> Json:
-    found = {}
-    probes = [(term, term.encode(errors="replace")) for term in terms]
-    spoken = [(term, probe) for term, probe in probes if probe in shard.folded]
-    for path in filter(shard.table.__contains__, paths if spoken or deep else ()):
-        mark, titles, _, start, end, _, _ = shard.table[path]
-        held = {term: "" for term, probe in spoken if shard.folded.find(probe, start, end) >= 0}
-        if deep and len(held) < len(terms):
-            wanted = [term for term in terms if term not in held]
-            held.update(deep_matches(path, wanted, shard.problems))
-        if held or any(map(fold(best_title(titles)).__contains__, terms)):
-            found[path] = (held, mark, titles)
-    return found
+def search_apart(survey: Survey, query: str, nearly: bool = True) -> list[Session]:
+    """In a process of its own, so that a screen or a server stays quick."""
+    request = json.dumps([survey.here, survey.everywhere, survey.only, phrases_in(query), nearly])
+    status, answer, errors = program_answer(*self_command(), "_search", request, seconds=None)
+    if status:
+        raise OrcError(errors.removeprefix("orc: ") or "the search failed. Try again.")
+    return [Session(*fields) for fields in json.loads(answer)]
 
 
-def is_buried(path: str, titles: Json) -> bool:
-    """Whether the user's title is not near the file's end, so that a listing must be told it."""
-    with contextlib.suppress(OSError):
-        if titles.get("title"):
-            with open(path, "rb", 0) as file:
-                ending = next(blocks_backward(file.fileno(), file.seek(0, os.SEEK_END)), b"")
-            return not last_note([ending], "custom-title")
-    return False
-
-
-def content_matches(
-    catalog: Catalog, paths: Iterable[str], terms: list[str], deep: bool, progress: Progress
-) -> dict[str, Holding]:
-    """The transcripts that have any of the terms, in what was said or in their titles."""
-    groups: dict[str, list[str]] = {name: [] for name in SHARD_NAMES}
-    for path in paths:
-        groups[shard_name(path)].append(path)
-    found: Json = {}
-    slow, costs = [], []
-    for name, group in groups.items():
-        shard = Shard(catalog.folder, name)
-        if not deep and shard.is_current(catalog.files, group):
-            found.update(shard_holdings(shard, group, terms, deep))
-            continue
-        read = 0 if deep else sum(offset for _, offset, _ in map(shard.mark, group))
-        slow.append(name)
-        costs.append((sum(catalog.files[path][SIZE] for path in group) - read) * 1e-9)
-
-    def look(number: int) -> Any:
-        shard, group = Shard(catalog.folder, slow[number]), groups[slow[number]]
-        titles = {}
-        if not shard.is_current(catalog.files, group):
-            shard.update(catalog.files, group)
-            for path, (mark, own, *_) in shard.table.items():
-                if is_buried(path, own):
-                    titles[path] = mark, own
-        return shard_holdings(shard, group, terms, deep), titles, shard.problems
-
-    whole: Json = {}
-    for holdings, titles, problems in map_on_all_cores(look, costs, progress, batch=1):
-        found.update(holdings)
-        whole.update(titles)
-        catalog.problems += problems
-    if not slow and len(found) < FEW_FILES // 2:
-        catalog.skip_index()
-    catalog.retitle({**whole, **{path: entry[1:] for path, entry in found.items()}})
-    return {path: Holding(*entry) for path, entry in found.items()}
-
-
-def spoken_passages(catalog: Catalog, wanted: dict[str, str]) -> dict[str, str]:
-    """For each path, the passage with its term."""
-    found = {}
-    shard = None
-    for path in sorted(wanted, key=shard_name):
-        if not shard or not shard.path.endswith(shard_name(path)):
-            shard = Shard(catalog.folder, shard_name(path), plain=True)
-        with contextlib.suppress(FileNotFoundError):
-            known = shard.mark(path)[0] == catalog.files[path]
-            speech = shard.speech(path) if known else read_more_speech(path, None)
-            at = speech.folded.find(wanted[path].encode(errors="replace"))
-            turn = speech.folded.count(b"\0", 0, max(at, 0))
-            text = speech.plain.split(b"\0", turn + 1)[turn].decode()
-            found[path] = passage(text, wanted[path]) or ""
-    return found
-
-
-def searched_files(survey: Survey) -> Iterable[str]:
-    if survey.everywhere:
-        return survey.catalog.files
-    task_rows(survey)
-    owned = [each.path for each in survey.conversations if each.id in survey.owners]
-    return owned + [row.source for row in conversation_rows(survey)]
-
-
-def search(
-    survey: Survey,
-    phrases: Sequence[str],
-    *,
-    deep: bool = False,
-    limit: Optional[int] = None,
-    progress: Progress = no_progress,
-) -> list[Session]:
-    """The rows in which every phrase occurs: title matches first, then the most recent."""
-    terms = [fold(phrase) for phrase in phrases if phrase.strip()]
-    if not terms:
-        raise OrcError("there is nothing to search for. Give a word or a phrase.", "usage")
-    held = content_matches(survey.catalog, searched_files(survey), terms, deep, progress)
-    survey.conversations = survey.catalog.conversations(held)
-    rows = survey.rows()
-    holders: dict[str, dict[str, str]] = {}  # a row's key: for each term, a file that holds it
-    for each in survey.conversations:
-        key = survey.owners.get(each.id, each.id)
-        holders.setdefault(key, {}).update(dict.fromkeys(held[each.path].passages, each.path))
-    titled, rest = [], []
-    for row in rows:
-        missing = [term for term in terms if term not in fold(row.name)]
-        if not missing:
-            titled.append(row._replace(snippet=passage(row.name, terms[0])))
-        elif all(term in holders.get(row.key, ()) for term in missing):
-            rest.append((row, holders[row.key][missing[0]], missing[0]))
-    rest = rest[: None if limit is None else max(limit - len(titled), 0)]
-    uncut = {path: term for _, path, term in rest if not held[path].passages[term]}
-    cut = spoken_passages(survey.catalog, uncut)
-    spoken = [row._replace(snippet=cut.get(p, held[p].passages[term])) for row, p, term in rest]
-    return (titled + spoken)[:limit]
-
-
-def search_apart(directory: str, words: Sequence[str], everywhere: bool) -> list[Json]:
-    """`orc search --json` in a process of its own, so that a screen or a server stays quick."""
-    import subprocess
-
-    if not all(map(is_os_text, words)):
-        return []
-    flags = ["--json", f"--limit={LIVE_HITS}", *(["--all"] if everywhere else [])]
-    command = [sys.executable, SCRIPT, "search", *flags, "--", *words]
-    done = subprocess.run(
-        command, cwd=directory, stdin=subprocess.DEVNULL, capture_output=True, check=False
-    )
-    return list(json.loads(done.stdout)) if done.returncode == 0 else []
+def answer_search(request: str) -> str:
+    """The other end of `search_apart`."""
+    directory, everywhere, only, phrases, nearly = json.loads(request)
+    search = Search(Survey(directory, everywhere, only=Filter(*only)), limit=LIVE_HITS)
+    rows = search.exactly(phrases) or (search.nearly(phrases) if nearly else [])
+    return json.dumps([row._replace(ref=None) for row in rows])
 
 
 # Prompts ##########################################################################################
@@ -4248,14 +5363,16 @@ class Runner:
     def iterate(self) -> Optional[Stop]:
         """One call of the client. None means: go on."""
         task = self.task
-        pid = open_in(task.session_id)
+        pid = CLAUDE.open_in(task.session_id)
         if pid:
             return Stop("paused", f"Its conversation was opened in Claude Code (pid {pid}).")
         mend_worktree(task, functools.partial(self.emit, "notice"))
         if task.awaits_worktree:
             plan_worktree(task)
-        resuming = bool(task.session_id and put_back(task.session_id, [self.store.shelf]))
-        if task.session_id and not resuming and copies_of(task.session_id):
+        resuming = bool(
+            task.session_id and put_back(CLAUDE, task.session_id, [Shelf(self.store.shelf)])
+        )
+        if task.session_id and not resuming and CLAUDE.copies(task.session_id):
             task.use_conversation(new_conversation_id(), briefed=False)  # a stub holds the old id
         task.iteration += 1
         prompt = without_mentions(self.prompt(resuming), task.directory)
@@ -4372,8 +5489,8 @@ class Call:
 
     def shelve(self) -> None:
         try:
-            self.shelved = shelve(self.task.session_id or "", self.store.shelf)
-        except OSError as error:
+            self.shelved = Shelf(self.store.shelf).keep(self.task.session_id or "")
+        except (OSError, OrcError) as error:
             self.shelved = True
             self.runner.emit("notice", f"No copy of the conversation was kept: {explain(error)}")
 
@@ -4431,7 +5548,7 @@ class Call:
         is_work = turn.kind in ("tool", "result") and not self.reporting
         if is_work or turn.kind in ("reply", "error"):
             self.worked = self.worked or (turn.kind == "result" and not turn.failed)
-            event = turn_event(turn)
+            event = turn.event()
             self.runner.emit(event.pop("type"), event.pop("text"), **event)
 
 
@@ -4502,7 +5619,7 @@ def stop_stray_client(store: Store, name: str, notify: Notify) -> None:
 
 
 def refuse_if_open(task: Task) -> None:
-    pid = open_in(task.session_id)
+    pid = CLAUDE.open_in(task.session_id)
     if pid:
         raise OrcError(
             f"Task {task.id} is currently running: its conversation is open in Claude Code"
@@ -4581,7 +5698,8 @@ def rewind_task(
     store.save(task)
     rewind_to(task, checkout, checkpoint)
     done = task.phases[-1] in task.finished
-    task.move_to("completed" if done else "paused" if task.session_id else "created")
+    stopped = "paused" if task.session_id else "created"
+    task.move_to("completed" if done else stopped)
     told = task.session_id and task.phase not in task.finished
     task.pending = "The files were put back to an earlier state. Check them." if told else None
     store.save(task)
@@ -4617,15 +5735,14 @@ def remove_task(store: Store, name: str, force: bool, notify: Notify) -> str:
             if not force:
                 advice = f"To remove it unread: {orc_line('rm', name, '--force')}"
                 raise OrcError(f"{error}\n{advice}") from None
-            state = b"\n".join(file_lines(store.path(name)))
-            write_atomic(f"{store.folder}/{name}.unreadable.yaml", state)
+            grow_copy(store.path(name), f"{store.folder}/{name}.unreadable.yaml")
             store.discard(name)
             return f"Removed {name}. Any worktree and checkpoints that it had are left."
         refuse_if_open(task)
         rescue = discard_worktree(store, task, force, notify) if task.origin else ""
         for session_id in task.conversations:
-            put_back(session_id, [store.shelf])  # in case ours is the last copy
-            unshelve(session_id, store.shelf)
+            put_back(CLAUDE, session_id, [Shelf(store.shelf)])  # in case ours is the last copy
+            Shelf(store.shelf).forget(CLAUDE, session_id)
         store.discard(name)
     return f"Removed {name}.{rescue}{discard_checkpoints(task)}"
 
@@ -4687,7 +5804,7 @@ def is_merged(task: Task) -> bool:
         return False
     tip = worktree_tip(task)
     by_hand = task.status == "completed" and tip != task.base_commit
-    if not tip or not (task.merged or by_hand) or open_in(task.session_id):
+    if not tip or not (task.merged or by_hand) or CLAUDE.open_in(task.session_id):
         return False
     return is_ancestor(task_repository(task), tip, task.base_branch) and not unsaved_work(task)
 
@@ -4734,6 +5851,14 @@ def checked_option(name: str, check: Callable[[Any], T], value: Any) -> T:
         return check(value)
     except ValueError as error:
         raise OrcError(f"{name.replace('_', '-')} should be {error}.", "usage") from None
+
+
+def as_filter(agent: Optional[str], since: Optional[str], until: Optional[str]) -> Filter:
+    return Filter(
+        checked_option("agent", as_choice(AGENTS), agent) if agent else None,
+        checked_option("since", lambda text: typed_time(text, False), since) if since else None,
+        checked_option("until", lambda text: typed_time(text, True), until) if until else None,
+    )
 
 
 def checked_text(name: str, value: Any) -> str:
@@ -4802,21 +5927,21 @@ def import_orbital(row: Session) -> tuple[Store, str]:
         return store, register(store, task).id
 
 
-def bring_back(store: Store, task: Task, notify: Notify) -> Optional[str]:
-    """The transcript of the task's conversation, put back if Claude has deleted it."""
+def bring_back(store: Store, task: Task, notify: Notify) -> Optional[Ref]:
+    """The task's conversation, put back if Claude has deleted it."""
     session_id = task.session_id or ""
-    was_there = find_transcript(session_id)
-    path = was_there or put_back(session_id, [store.shelf, user_shelf()])
-    if path and not was_there:
+    was_there = CLAUDE.find(session_id)
+    ref = put_back(CLAUDE, session_id, [Shelf(store.shelf), Shelf.users()])
+    if ref and not was_there:
         notify("Claude had deleted this conversation; restored it from orc's copy.")
-    return path
+    return ref
 
 
 def plan_adoption(store: Store, task: Task, notify: Notify) -> None:
     """With no stored id, take the folder's latest conversation, unless it is someone else's."""
-    latest = latest_conversation(task.directory)
+    latest = CLAUDE.latest_in(task.directory)
     owner = next((t.id for t in store.tasks() if latest in t.conversations), task.id)
-    pid = open_in(latest)
+    pid = CLAUDE.open_in(latest)
     task.briefed = False
     if pid or owner != task.id:
         why = f"belongs to {owner}" if owner != task.id else f"is running (pid {pid})"
@@ -4830,12 +5955,12 @@ def settle_conversation(
     store: Store, task: Task, notify: Notify, if_lost: Callable[[Task], str]
 ) -> None:
     """Make sure that the task has a conversation to go on in, or an id for a new one."""
-    path = bring_back(store, task, notify) if task.session_id else None
-    summary = summarise(path) if path else None
+    ref = bring_back(store, task, notify) if task.session_id else None
+    summary = CLAUDE.summary(ref) if ref else None
     spoken_since = summary and summary.updated_at[:19] > (task.last_activity or "9")[:19]
     if task.phase in task.finished and (task.pending or spoken_since):
         task.finished.remove(task.phase)  # the phase has something new to take in
-    if path or task.phase in task.finished:
+    if ref or task.phase in task.finished:
         return
     if task.session_id and task.briefed:
         choice, lost = if_lost(task), f"Session {task.session_id} not found or expired."
@@ -4896,7 +6021,7 @@ def apply_run_options(task: Task, options: Json, notify: Notify) -> None:
 
 def check_takeover(store: Store, name: str, options: Json) -> None:
     """Refuse now, while the runner works on, what `begin` would refuse once it is stopped."""
-    claude_program()
+    CLAUDE.executable()
     apply_run_options(store.load(name), options, lambda text: None)
 
 
@@ -4918,7 +6043,7 @@ def begin(
     store = lease.store
     task = store.load(lease.name)
     notify = logging_to(store, task.id, notify)
-    claude_program()
+    CLAUDE.executable()
     refuse_if_open(task)
     apply_run_options(task, options, notify)
     if task.merged and task.branch and not task.origin:
@@ -4972,7 +6097,7 @@ def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float])
     """Open the task's conversation in interactive Claude, as its only writer."""
     import subprocess
 
-    program = claude_program()
+    program = CLAUDE.executable()
     with take_lease(store, name, notify, grace) as lease:
         task, starts = store.load(name), store.path(name, "starts.jsonl")
         refuse_if_open(task)
@@ -4988,11 +6113,11 @@ def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float])
         with handling_signals(lambda: None):  # they are Claude's to handle; we have yet to save
             subprocess.call([program, *interactive_flags(task, starts)], cwd=task.directory)
             for session_id in cleared_into(starts):
-                shelve(task.session_id, store.shelf)
+                Shelf(store.shelf).keep(task.session_id)
                 task.use_conversation(session_id, briefed=False)
                 logging_to(store, name, notify)(f"After /clear, its conversation is {session_id}.")
             store.save(task)
-            shelve(task.session_id, store.shelf)
+            Shelf(store.shelf).keep(task.session_id)
             take_checkpoint(task, "attached")
             store.save(task)
             remove_file(starts)
@@ -5000,10 +6125,9 @@ def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float])
 
 
 def claude_line(task: Task) -> Optional[str]:
-    """With the `cd`: from elsewhere the client would run its tools in the wrong folder."""
-    words = [claude_name(), *resume_flags(task.session_id or "")]
-    usable = task.session_id and not task_problem(task, locate(task.directory))
-    return shell_line(words, task.directory) if usable else None
+    if not task.session_id or task_problem(task, locate(task.directory)):
+        return None
+    return Launch(CLAUDE, task.directory, CLAUDE.resume_words(task.session_id)).line
 
 
 def describe_task(task: Task) -> Json:
@@ -5027,7 +6151,7 @@ def describe_task(task: Task) -> Json:
 
 def describe_session(task: Task) -> Json:
     """The object of `orc session --json`."""
-    claude = task.session_id and " ".join(["claude", *resume_flags(task.session_id)])
+    claude = task.session_id and " ".join(["claude", *CLAUDE.resume_words(task.session_id)])
     return {
         "task_id": task.id,
         "session_id": task.session_id,
@@ -5041,24 +6165,38 @@ def describe_session(task: Task) -> Json:
 # Row actions ######################################################################################
 
 
-class Launch(NamedTuple):
-    """A program that takes this one's place."""
+def shelves_of(row: Session) -> list[Shelf]:
+    folders = [Shelf.users().folder, Store(row.project or row.directory or "/").shelf]
+    folders += re.findall(r".*/\.orc/conversations(?=/)", row.source)
+    return list(map(Shelf, dict.fromkeys(folders)))
 
-    directory: str
-    command: list[str]
 
-
-def conversation_launch(row: Session, extra: Sequence[str], *, fork: bool = False) -> Launch:
-    """How to open a conversation row, or a task's. A kept one is put back first."""
-    session_id, directory = row.session_id or "", row.directory or ""
-    if row.kind == "opencode":
-        return Launch(directory, [*opencode_command(session_id), *extra])
-    shelves = [user_shelf(), os.path.dirname(row.source), Store(row.project or directory).shelf]
-    if not session_id or not put_back(session_id, shelves):
+def restored(row: Session) -> Ref:
+    """A row's conversation where its client looks. A kept one is put back first."""
+    agent, session_id = AGENTS[row.agent], row.session_id or ""
+    agent.prepare(session_id)
+    ref = row.ref
+    if agent.has_files:
+        if ref and not session_id.startswith(ref.id):  # a kept copy that goes on under a new id
+            put_back(agent, (agent.summary(ref) or row).id, shelves_of(row))
+        ref = put_back(agent, session_id, shelves_of(row)) if session_id else None
+    if not ref:
         advice = f"Go on with: {orc_line('resume', row.id, '--message', 'TEXT')}"
         advice = advice if row.kind == "task" else "Pick another session."
         raise OrcError(f"the conversation of {row.id} is gone. {advice}")
-    return Launch(directory, [claude_name(), *resume_flags(session_id, fork=fork), *extra])
+    return ref
+
+
+def conversation_launch(row: Session, extra: Sequence[str] = (), *, fork: bool = False) -> Launch:
+    """How to open a conversation's row, or a task's."""
+    agent, directory = AGENTS[row.agent], row.directory or ""
+    words = agent.resume_words(row.session_id or "", directory, fork)
+    return Launch(agent, directory, [*words, *extra])
+
+
+def conversation_events(ref: Ref, start: int = 0) -> Iterator[Json]:
+    turns = AGENTS[ref.agent].turns(ref, start)
+    return paired({"offset": turn.at, **turn.event()} for turn in turns if turn.is_shown)
 
 
 def set_hidden(row: Session, hidden: bool) -> None:
@@ -5088,6 +6226,7 @@ def move_session(row: Session, typed: str, moved: str, notify: Notify) -> Sessio
         with editing(Store(row.project or ""), row.id, notify) as task:
             task.directory = new
     else:
+        AGENTS[row.agent].move(row.id, new)
         set_mark("moved", moved, new)
     return row._replace(directory=new)
 
@@ -5106,7 +6245,7 @@ def apply_remedy(row: Session, remedy: str, folder: str, notify: Notify) -> Opti
         rebuild_session(row, notify)
     elif remedy == "main":
         row = move_session(row, row.project or "", row.id, notify)
-    elif remedy == "move":
+    elif remedy in ("move", "here"):
         row = move_session(row, folder.strip(), row.directory or row.id, notify)
     if not os.path.isdir(row.directory or ""):
         raise OrcError(f"{FOLDER_GONE}: {row.directory}. Put it back first.")
@@ -5114,18 +6253,28 @@ def apply_remedy(row: Session, remedy: str, folder: str, notify: Notify) -> Opti
 
 
 def is_last_copy(row: Session) -> bool:
-    """Whether Claude has deleted the conversation, and only a shelf still has it."""
-    return row.kind == "conversation" and not is_within(row.source, f"{claude_home()}/projects")
+    """Whether only a shelf still has all of the conversation."""
+    return row.kind == "conversation" and not is_within(row.source, AGENTS[row.agent].root())
+
+
+def why_not_kept(row: Session) -> Optional[str]:
+    if row.kind == "task":
+        return f"{row.id}'s conversations are already kept, for as long as the task exists."
+    if row.kind != "conversation":
+        return f"{row.id} needs no keeping: nothing deletes it unasked."
+    return None
 
 
 def set_kept(row: Session, kept: bool) -> None:
-    if row.kind != "conversation":
-        why = "is kept with its task" if row.kind == "task" else "is not Claude's to clean up"
-        raise OrcError(f"{row.id} {why}, so there is nothing to do.")
-    if not kept:
-        unshelve(row.id, user_shelf())
-    elif os.path.dirname(row.source) != user_shelf():
-        put_on_shelf(row.source, user_shelf())
+    agent, shelf = AGENTS[row.agent], Shelf.users()
+    if not row.ref or row.kind != "conversation":
+        raise OrcError(why_not_kept(row) or "")
+    if not row.id.startswith(row.ref.id):
+        row = row._replace(ref=restored(row))
+    if kept and row.ref:
+        shelf.put(row.ref)
+    else:
+        shelf.forget(agent, row.id)
 
 
 # Queue ############################################################################################
@@ -5235,7 +6384,7 @@ class Dispatcher:
                 ended = self.end_slice([other for other in rivals or ours if other.queue_order])
                 if ended or not rivals:
                     return
-            elif open_in(task.session_id) in (None, self.store.stray_client(task.id)):
+            elif CLAUDE.open_in(task.session_id) in (None, self.store.stray_client(task.id)):
                 running += self.start(task.id)
 
     def end_slice(self, candidates: list[Task]) -> bool:
@@ -5309,6 +6458,7 @@ Trail = Sequence[tuple[str, list[int]]]  # ever longer starts of a query, each w
 SMALLEST = (10, 40)
 REMEDY_LABELS = {
     "rebuild": ("r", "Rebuild the worktree from its branch, and resume"),
+    "here": ("t", "This folder is its new place: resume here"),
     "main": ("m", "Resume in the main checkout"),
     "move": ("p", "Name the folder's new place, and resume"),
     "fork": ("f", "Fork it: resume a copy"),
@@ -5343,6 +6493,7 @@ class Picker(NamedTuple):
     top: int = 0
     query: str = ""
     passages: Optional[dict[str, str]] = None  # content matches by row key; None while searching
+    near: bool = False  # whether the passages are only the closest matches
     mode: str = "list"  # or filter, help, dialog, folder
     choice: int = 0
     folder: str = ""
@@ -5379,9 +6530,12 @@ def narrowed(trail: Trail, query: str, texts: list[str]) -> Trail:
 def refiltered(state: Picker, follow: Optional[Session] = None) -> Picker:
     trail = narrowed(state.trail, state.query, state.words)
     hits = trail[-1][1]
-    if state.passages:
-        spoken = {state.places[key] for key in state.passages if key in state.places}
+    spoken = {state.places[key] for key in state.passages or () if key in state.places}
+    if not state.near:
         hits = hits + sorted(spoken.difference(hits))
+    if not hits and state.passages is not None:
+        in_folder = matching(state.rows, state.query, folders=True)
+        hits = [state.places[row.key] for row in in_folder] or sorted(spoken)
     cursor, held = min(state.cursor, max(len(hits) - 1, 0)), follow and state.places.get(follow.key)
     if isinstance(held, int) and held in hits:
         cursor = hits.index(held)
@@ -5479,8 +6633,8 @@ def row_note(state: Picker, row: Session) -> Optional[tuple[str, str]]:
     if row.reason:
         return f"⚠ {one_line(row.reason)}", "grey"
     said = (state.passages or {}).get(row.key)
-    if said and said != row.name:
-        return f"“{one_line(said)}”", "accent"
+    if said and (state.near or said != row.name):
+        return f"{'Closest: ' * state.near}“{one_line(said)}”", "accent"
     return (f"⚠ {one_line(row.warning)}", "warn") if row.warning else None
 
 
@@ -5498,7 +6652,9 @@ def scrolled(state: Picker, size: Size) -> Picker:
 
 def row_title(row: Session) -> str:
     name = one_line(row.name[:400])
-    label = {"task": f"{row.id} ", "opencode": "OpenCode: "}.get(row.kind, "")
+    label = f"{row.id} " if row.kind == "task" else ""
+    if row.agent != "claude":
+        label = f"{AGENTS[row.agent].label}: "
     if not row.worktree:
         return name if name == row.id else label + name
     if row.kind == "orbital":
@@ -5522,11 +6678,13 @@ def row_lines(state: Picker, index: int, cells: int) -> list[Line]:
     row, chosen = state.shown[index], index == state.cursor
     number = f"[{index + 1}] "
     bar, indent = ("▌ " if chosen else "  ", "accent"), " " * len(number)
-    plain, faint = ("grey", "grey") if row.reason else ("bold" if chosen else "", "dim")
+    plain, faint = "bold" if chosen else "", "dim"
+    if row.reason:
+        plain = faint = "grey"
     when = f" {age(row.updated_at, state.now)} "
     title = pad(row_title(row), cells - 2 - len(number) - len(when))
     details = row_details(row, state.everywhere) or (row.id[:8] if row.reason else "")
-    verdict = "" if row.reason else "✓ Valid  " if details else "✓ Valid"
+    verdict = "" if row.reason else "✓ Valid  "
     lines = [
         [("❯ " if chosen else "  ", "accent"), (number, faint), (title, plain), (when, faint)],
         [bar, (indent, ""), (verdict, "ok"), (details, faint)],
@@ -5535,17 +6693,23 @@ def row_lines(state: Picker, index: int, cells: int) -> list[Line]:
     return [*lines, [bar, (indent, ""), note]] if note else lines
 
 
+def speaker_name(agent: str) -> str:
+    return AGENTS[agent].label.split()[0]
+
+
 def preview_lines(row: Optional[Session], turns: Sequence[Turn], size: Size) -> list[Line]:
     """The end of the conversation. Each turn gets a share, so that a long reply hides none."""
     lines: list[Line] = []
-    most = max(size[0] // 3, 1)
+    most, name = max(size[0] // 3, 1), f"{speaker_name(row.agent if row else 'claude')}: "
     for turn in turns:
-        speaker = ("Claude: ", "ok") if turn.kind == "reply" else ("You:    ", "accent")
-        wrapped = wrap(one_line(turn.text[: (most + 1) * size[1]]), max(size[1] - 10, 1))
+        speaker = ("You:".ljust(len(name)), "accent")
+        if turn.kind == "reply":
+            speaker = (name, "ok")
+        wrapped = wrap(one_line(turn.text[: (most + 1) * size[1]]), max(size[1] - len(name) - 2, 1))
         if len(wrapped) > most:
             wrapped[most - 1 :] = [wrapped[most - 1] + "…"]
         for at, text in enumerate(wrapped):
-            lines.append([(" ", ""), (" " * 8, "") if at else speaker, (text, "")])
+            lines.append([(" ", ""), (" " * len(name), "") if at else speaker, (text, "")])
     if row and not turns:
         lines = [[(f" {one_line(text)}", "dim")] for text in (row.id, row.directory or "")]
     return lines[-size[0] :]
@@ -5598,6 +6762,9 @@ def dialog_text(row: Session) -> tuple[str, list[str]]:
         effect = "That deletes its entry in worktree-state.json."
     else:
         effect = "That only hides its row; nothing is deleted."
+    if "here" in row.remedies:
+        question = "If its folder was renamed or moved, point it at the new place."
+        return "Point Session at Its New Folder?", [*said, "", question]
     if "repair" in row.remedies:
         return "Repair Stuck Session?", [*said, "", "Repair it? Removing only hides its row."]
     return "Remove Stale Session?", [*said, "", f"Remove this stale entry? {effect}"]
@@ -5811,33 +6978,51 @@ def copy_to_clipboard(text: str) -> None:
     notice(f"Sent to the terminal. Some, such as Apple's, ignore that; then copy: {text}", "dim")
 
 
-def table_lines(rows: Sequence[Session], with_folder: bool, plain: bool = False) -> Iterator[str]:
-    """A listing's lines. On a terminal each is cut to its width."""
+def row_mark(row: Session) -> tuple[str, str]:
+    return ("⚠ ", "warn") if row.reason else ("✓ ", "ok")
+
+
+def table_lines(rows: Sequence[Session], survey: Survey, plain: bool = False) -> Iterator[str]:
+    return itertools.chain.from_iterable(table_rows(rows, survey, plain))
+
+
+def table_rows(rows: Sequence[Session], survey: Survey, plain: bool = False) -> Iterator[list[str]]:
+    """Each row's lines. On a terminal each is cut to its width, the title last of all."""
     now, columns = time.time(), 1000 if plain else terminal_size()[1]
-    names = [row.id[:8] if row.kind == "conversation" else row.id for row in rows]
-    id_width = max(map(len, names), default=0)
-    widest = max((width(row_title(row)) for row in rows), default=0)
-    title_width = min(widest, max(columns // 2, 30), 70)
-    for name, row in zip(names, rows):
-        title = pad(row_title(row).replace(f"{row.id} ", "", 1), title_width)
+    names, narrow = [one_line(name) for name in survey.handles(rows)], columns < 120
+    ages = [age(row.updated_at, now) for row in rows]
+    if narrow:
+        ages = [re.sub(r" (mo|\w)\w* ago", r"\1", text).replace("just ", "") for text in ages]
+    # One long id, such as OpenCode's, moves only its own row.
+    id_width = max((len(name) for name in names if len(name) <= 20 or not narrow), default=0)
+    age_width, project_width = max(map(len, ages), default=0), 14 * (narrow and survey.everywhere)
+    titles = [row_title(row).replace(f"{row.id} ", "", 1) for row in rows]
+    room = columns - id_width - age_width - project_width - 8
+    title_width = min(max(map(width, titles), default=0), max(room * 3 // 4, 20), 70)
+    for name, when, title, row in zip(names, ages, titles, rows):
+        project = (
+            pad(one_line(os.path.basename(row.project or "")), 12) + "  " if project_width else ""
+        )
         line = [
-            ("⚠ ", "warn") if row.reason else ("✓ ", "ok"),
-            (f"{name:{id_width}}  {age(row.updated_at, now):14}  ", "dim"),
-            (title, "grey" if row.reason else ""),
+            row_mark(row),
+            (f"{name:{id_width}}  {when:{age_width}}  {project}", "dim"),
+            (pad(title, title_width), "grey" if row.reason else ""),
             ("  hidden · " if row.hidden else "  ", "dim"),
-            (row_details(row, with_folder), "dim"),
+            (row_details(row, survey.everywhere and not narrow), "dim"),
         ]
         pieces = (paint(text, "" if plain else style) for text, style in fitted(line, columns))
-        yield "".join(pieces).rstrip()
+        lines = ["".join(pieces).rstrip()]
         for text in filter(None, (row.reason, row.warning)):
-            yield paint(f"    {one_line(text)}", "" if plain else "warn")
+            for piece in wrap(one_line(text), columns - 4):
+                lines.append(paint(f"    {piece}", "" if plain else "warn"))
+        yield lines
 
 
 def wide_warning(rules: Sequence[Any]) -> str:
     return " (Bash permits every command)" if "Bash" in rules else ""
 
 
-def event_line(event: Json, brief: bool) -> tuple[str, str]:
+def event_line(event: Json, brief: bool, speaker: str = "Claude") -> tuple[str, str]:
     """An event of a log as text and a style; no text for one that a brief view leaves out."""
     kind, text = event["type"], member(event, "text", str)
     shown = clip(one_line(text[:2000]), 300) if brief else text
@@ -5856,7 +7041,7 @@ def event_line(event: Json, brief: bool) -> tuple[str, str]:
         "session": (f"Session ID: {text}", "dim"),
         "prompt": ("" if brief else f"\nYou: {event.get('said') or text}\n", "accent"),
         "command": ("" if brief else f"You: {text}", "accent"),
-        "reply": (f"> {shown}" if brief else f"Claude: {text}", ""),
+        "reply": (f"> {shown}" if brief else f"{speaker}: {text}", ""),
         "tool": (f"> {event.get('tool')} {clip(one_line(text), 300)}", "dim"),
         "result": (f"  ✗ {clip(one_line(text), 300)}" if event.get("failed") else "", "bad"),
         "report": (f"{mark} {event.get('status')}: {shown}{cost}", "ok"),
@@ -5865,10 +7050,11 @@ def event_line(event: Json, brief: bool) -> tuple[str, str]:
     }.get(kind, (text, "warn"))
 
 
-def event_markdown(event: Json) -> str:
+def event_markdown(event: Json, speaker: str = "Claude") -> str:
     kind, text = event["type"], member(event, "text", str)
     if kind in ("prompt", "command", "reply"):
-        return f"## {'Claude' if kind == 'reply' else 'You'}\n\n{text}\n"
+        mark = " (abandoned)" if event.get("abandoned") else ""
+        return f"## {speaker if kind == 'reply' else 'You'}{mark}\n\n{text}\n"
     if kind in ("tool", "result"):
         fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
         label = f"**{event.get('tool')}**\n\n" if kind == "tool" else ""
@@ -5978,8 +7164,8 @@ class Screen:
 
 
 @contextlib.contextmanager
-def full_screen() -> Iterator[Screen]:
-    """Curses on stderr's terminal, so that `$(orc continue --print)` works. Always restored."""
+def full_screen(stream: TextIO) -> Iterator["curses.window"]:
+    """Curses on that stream's terminal, which is restored on every way out."""
     import curses
     import locale
 
@@ -5993,7 +7179,7 @@ def full_screen() -> Iterator[Screen]:
         stdout = os.dup(1)
         stack.callback(os.close, stdout)
         stack.callback(os.dup2, stdout, 1)
-        os.dup2(2, 1)
+        os.dup2(stream.fileno(), 1)
         for name in ("LINES", "COLUMNS"):  # with these, curses would ignore a resize
             if name in os.environ:
                 stack.callback(os.environ.__setitem__, name, os.environ.pop(name))
@@ -6005,7 +7191,7 @@ def full_screen() -> Iterator[Screen]:
             curses.noecho()
             curses.cbreak()
             window.keypad(True)
-            yield Screen(window)
+            yield window
         finally:
             with contextlib.suppress(curses.error):
                 window.keypad(False)
@@ -6022,11 +7208,19 @@ def completed_folder(text: str) -> str:
     return text
 
 
-def spoken_matches(directory: str, query: str, everywhere: bool) -> dict[str, str]:
-    """The passages of the first content matches, by their rows' keys."""
-    hits = search_apart(directory, query.split(), everywhere)
-    rows = (Session(**{name: hit[name] for name in Session._fields if name in hit}) for hit in hits)
-    return {row.key: row.snippet or "" for row in rows}
+def new_place(row: Session, survey: Survey) -> str:
+    """Where in this project a conversation of its old folder belongs."""
+    parts, root = (row.directory or "").split("/"), survey.root or survey.here
+    gone = next((n for n in range(2, len(parts) + 1) if not os.path.isdir("/".join(parts[:n]))), 0)
+    below = os.path.join(root, *parts[gone:])
+    return below if gone and os.path.isdir(below) else survey.here
+
+
+def spoken_matches(survey: Survey, query: str) -> Json:
+    """The fields of a Picker that come from the first content matches."""
+    rows = search_apart(survey, query)
+    passages = {row.key: row.snippet or "" for row in rows}
+    return {"passages": passages, "near": any(row.approximate for row in rows)}
 
 
 class Selection:
@@ -6058,9 +7252,13 @@ class Selection:
         sys.setswitchinterval(0.0005)  # so that a key never waits long for this thread
         threading.Thread(target=run, daemon=True).start()
 
-    def more_rows(self, missing: str, everywhere: bool, rows: list[Session]) -> Json:
+    def resurveyed(self) -> Survey:
+        return Survey(self.survey.here, self.state.everywhere, only=self.survey.only)
+
+    def more_rows(self, missing: str, rows: list[Session]) -> Json:
         if missing == "rest":
-            return indexed(Survey(self.survey.here, everywhere).rows(slow=False))
+            self.survey = self.resurveyed()
+            return indexed(self.survey.rows(slow=False))
         slow = self.survey.slow_rows()
         return indexed(newest_first(rows + slow)) if slow else {}
 
@@ -6073,14 +7271,14 @@ class Selection:
                 self.missing = "slow" if self.missing == "rest" else ""
                 state = refiltered(state._replace(**jobs.pop("rows")[0]), state.row)
             if jobs.get("search"):
-                passages = jobs.pop("search")[0]
+                found = jobs.pop("search")[0] or {"passages": {}, "notice": "The search failed."}
                 if self.searching == wanted:
-                    state = refiltered(state._replace(passages=passages), state.row)
+                    state = refiltered(state._replace(**found), state.row)
         if self.missing and "rows" not in jobs:
-            self.start("rows", lambda: self.more_rows(self.missing, wanted[1], state.rows))
+            self.start("rows", lambda: self.more_rows(self.missing, state.rows))
         if state.query.strip() and state.passages is None and "search" not in jobs:
             self.searching = wanted
-            self.start("search", lambda: spoken_matches(self.survey.here, *wanted))
+            self.start("search", lambda: spoken_matches(self.survey, wanted[0]))
         self.state = state
 
     def set_rows(self, rows: list[Session], notice: str = "") -> None:
@@ -6088,15 +7286,15 @@ class Selection:
         self.state = with_rows(self.state, rows)._replace(notice=notice)
 
     def preview(self, row: Optional[Session]) -> list[Turn]:
-        if not row or row.kind not in ("conversation", "task") or not row.session_id:
+        if not row or not row.session_id:
             return []
         if row.key not in self.previews:
             if len(self.previews) > 100:
                 self.previews.clear()
             self.previews[row.key] = []
-            with contextlib.suppress(OSError):
-                path = row.source if row.kind == "conversation" else find_transcript(row.session_id)
-                turns = recent_exchanges(path) if path else []
+            with contextlib.suppress(OSError, OrcError):
+                ref = row.ref or CLAUDE.find(row.session_id)
+                turns = AGENTS[row.agent].recent(ref) if ref else []
                 self.previews[row.key] = [turn._replace(text=turn.text[:4000]) for turn in turns]
         return self.previews[row.key]
 
@@ -6118,7 +7316,7 @@ class Selection:
             raise OrcError("selection cancelled", "cancelled")
         try:
             if effect == "scope":
-                self.survey, self.missing = Survey(self.survey.here, state.everywhere), "slow"
+                self.survey, self.missing = self.resurveyed(), "slow"
                 self.set_rows(self.survey.rows(slow=False))
             elif effect == "complete":
                 self.state = state._replace(folder=completed_folder(state.folder))
@@ -6127,7 +7325,8 @@ class Selection:
             elif effect == "resume" and row:
                 return Choice(row)
             elif effect and row:
-                mended = apply_remedy(row, effect, state.folder, self.notices.append)
+                folder = new_place(row, self.survey) if effect == "here" else state.folder
+                mended = apply_remedy(row, effect, folder, self.notices.append)
                 if mended:
                     return Choice(mended, fork=effect == "fork")
                 others = [each for each in state.rows if each is not row]
@@ -6138,7 +7337,8 @@ class Selection:
         return None
 
     def run_in_curses(self) -> Choice:
-        with full_screen() as screen:
+        with full_screen(sys.stderr) as window:  # so that `$(orc continue --print)` works
+            screen = Screen(window)
             while True:
                 size = screen.window.getmaxyx()
                 self.state = scrolled(self.state, size)
@@ -6146,7 +7346,8 @@ class Selection:
                 drawn, key = self.state, None
                 while not key and self.state is drawn:
                     typing = self.state.query and self.state.passages is None
-                    key = screen.key(150 if typing else 10 if self.missing else 1000)
+                    patience = 10 if self.missing else 1000
+                    key = screen.key(150 if typing else patience)
                     if not key:
                         self.tend_jobs()
                 while key:  # all that was typed ahead, before the next redraw
@@ -6159,12 +7360,11 @@ class Selection:
     def run_plainly(self) -> Choice:
         """A numbered list and typed answers, for a terminal that can do no more."""
         if self.missing:
-            self.set_rows(Survey(self.survey.here, self.state.everywhere).rows())
+            self.set_rows(self.resurveyed().rows())
         while True:
             state = self.state
             if state.query and state.passages is None:
-                passages = spoken_matches(self.survey.here, state.query, state.everywhere)
-                state = refiltered(state._replace(passages=passages))
+                state = refiltered(state._replace(**spoken_matches(self.survey, state.query)))
             if not state.rows:
                 raise OrcError("no session to continue in this directory")
             for index in range(min(len(state.shown), 20)):
@@ -6916,11 +8116,12 @@ function transcript(first, load) {
     if (!scrolling) following = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
   });
 
-  // A result goes into the fold of the oldest call that has none yet.
+  // A result goes into the fold of its call; in an old log without ids, of the oldest open one.
   function nodesOf(events, calls) {
     return present(events.map((event) => {
       if (["phase", "prompt", "status"].includes(event.type)) calls.length = 0;
-      const call = event.type === "result" && calls.shift();
+      const own = Math.max(calls.findIndex((each) => each.dataset.call === event.call), 0);
+      const [call] = event.type === "result" ? calls.splice(own, 1) : [];
       if (call) {
         call.classList.toggle("failed", event.failed);
         if (event.failed) call.querySelector("b").prepend("✗ ");
@@ -6929,7 +8130,10 @@ function transcript(first, load) {
       }
       const made = EVENT_NODES[event.type]?.(event);
       if (made) made.dataset.offset = event.offset || "";
-      if (event.type === "tool") calls.push(made);
+      if (event.type === "tool") {
+        made.dataset.call = event.call || "";
+        calls.push(made);
+      }
       return made;
     }));
   }
@@ -7063,7 +8267,7 @@ async function conversationNodes(name) {
       button("Copy resume command", () => copy(page.command, "Command"), ".primary.push")),
     h("code.faint.cut", { title: page.command }, page.command),
     row.reason && marked("blocked", "Cannot be resumed as it is.", row.reason),
-    page.events.length ? log.node : h("p.faint", "Only Claude Code's conversations can be read."),
+    page.events.length ? log.node : h("p.faint", "Nothing was said here."),
   ];
 }
 
@@ -7178,7 +8382,7 @@ route();
 # Routes ###########################################################################################
 
 DIFF_LIMIT = 2 * MB
-PAGE_BYTES = 128 * KB  # of log or transcript in one answer
+PAGE_BYTES, PAGE_EVENTS = 128 * KB, 200  # of a log, and of a conversation, in one answer
 ERROR_STATUSES = {"missing": 404, "busy": 409, "running": 409, "lost": 409}
 as_offset = as_number(int, 0, "a whole number", most=2**50)
 
@@ -7220,7 +8424,9 @@ def route_create(request: Request) -> Json:
     directory = request.body.get("directory") or request.body.get("dir")
     task = create_task(store, store.root, {**request.body, "spec": spec, "directory": directory})
     request = request._replace(name=task.id, body={})
-    return route_queue(request) if queue else route_resume(request) if run else request.described()
+    if queue:
+        return route_queue(request)
+    return route_resume(request) if run else request.described()
 
 
 def route_resume(request: Request) -> Json:
@@ -7281,8 +8487,8 @@ def route_events(request: Request) -> Json:
     end = min(request.number("before", 2**50), store.log_size(name))
     start = 0
     if end > PAGE_BYTES:
-        with open(store.path(name, "events.jsonl"), "rb", 0) as file:
-            start = line_start(file.fileno(), end - PAGE_BYTES)
+        with Lines(store.path(name, "events.jsonl")) as lines:
+            start = lines.line_start(end - PAGE_BYTES)
     events, end = store.events(name, start, end)
     return {"events": events, "start": start, "end": end}
 
@@ -7312,30 +8518,29 @@ def route_remove(request: Request) -> Json:
 
 
 def route_sessions(request: Request) -> list[Json]:
-    root, everywhere, query = request.store.root, request.flag("all"), request.query.get("q", "")
-    if request.flag("content"):
-        return search_apart(root, query.split(), everywhere)
-    return [row.to_json() for row in matching(Survey(root, everywhere).rows(), query)]
+    only, query = as_filter(*map(request.query.get, Filter._fields)), request.query.get("q", "")
+    survey = Survey(request.store.root, request.flag("all"), only=only)
+    if not request.flag("content"):
+        return [row.to_json() for row in named_by(survey.rows(), query)]
+    rows = search_apart(survey, query, request.flag("fuzzy")) if query.strip() else []
+    return [row.to_json() for row in rows]
 
 
 def route_conversation(request: Request) -> Json:
     """A row, its resume command, and the last turns, or those just before an offset."""
-    row = find_session(request.store.root, request.name)
-    path = row.source if row.kind == "conversation" else ""
-    events: list[Json] = []
-    start = 0
-    if path:
-        with open(path, "rb", 0) as file:
-            start = min(request.number("before", 2**50), os.fstat(file.fileno()).st_size)
-            for block in blocks_backward(file.fileno(), start):
-                start -= len(block)
-                events[:0] = [event for line in block.split(b"\n") for event in line_events(line)]
-                if len(events) >= 200:
-                    break
+    row, before = (
+        Survey(request.store.root, True).find(request.name),
+        request.number("before", 2**50),
+    )
+    events, start = [], 0
+    if row.ref:
+        events = [event for event in conversation_events(row.ref) if event["offset"] < before]
+    if len(events) > PAGE_EVENTS:
+        start = min(event["offset"] for event in events[-PAGE_EVENTS:])
+        events = [event for event in events if event["offset"] >= start]
     command = shell_line([*own_name(), "continue", "--session", row.id], request.store.root)
-    if not row.reason and row.kind in ("conversation", "opencode") and not is_last_copy(row):
-        launch = conversation_launch(row, ())
-        command = shell_line(launch.command, launch.directory)
+    if not row.reason and row.is_conversation and not is_last_copy(row):
+        command = conversation_launch(row).line
     return {"session": row.to_json(), "command": command, "events": events, "start": start}
 
 
@@ -7507,7 +8712,8 @@ class Feed:
             gone = (name for name in self.sent if name not in messages)
             found += [json.dumps({"type": "removed", "task_id": name}).encode() for name in gone]
             self.sent = messages
-        for name in ([self.only] if self.only else list(sizes)) if self.lines else ():
+        followed = [self.only] if self.only else list(sizes)
+        for name in followed if self.lines else ():
             start = self.offsets.get(name, 0)
             if sizes.get(name, 0) > start:
                 events, self.offsets[name] = self.hub.store.events(name, start)
@@ -7771,7 +8977,8 @@ def serve(
                 hub.last_use = time.monotonic()
             elif not dispatch and time.monotonic() > hub.last_use + IDLE_SECONDS:
                 break
-            time.sleep(0.2 if not hub.listeners else 0.02 if hub.warm else 0.05)
+            watched = 0.02 if hub.warm else 0.05
+            time.sleep(watched if hub.listeners else 0.2)
         server.shutdown()
     os.close(lease)
 
@@ -7800,22 +9007,35 @@ def working_folder() -> str:
 
 
 def named_task(text: str) -> tuple[Store, str]:
+    """A task of this project, or as `PROJECT:TASK-001` of another."""
     store = Store.around(working_folder())
-    return store, store.resolve(text)
+    if ":" not in text:
+        return store, store.resolve(text)
+    row = Survey(working_folder(), True).find(text)
+    return Store(row.project or ""), Store(row.project or "").resolve(row.id)
 
 
-def command_new(args: Any) -> int:
+def named_row(text: str) -> Optional[Session]:
+    """What a command was given, if that is not a task."""
+    store, name = Store.around(working_folder()), task_name(text)
+    if name and (len(text) < 8 or not text.isdecimal() or not store.is_vacant(name)):
+        return None
+    row = Survey(working_folder(), True).find(text)
+    return None if row.kind == "task" else row
+
+
+def command_new(run: bool, queue: bool, **options: Any) -> int:
     here = working_folder()
     store = Store.around(here)
-    task = create_task(store, here, {**vars(args), "directory": args.dir})
+    task = create_task(store, here, options)
     print(task.id, flush=True)
-    if args.queue:
+    if queue:
         enqueue(store, task.id, notice)
-    if args.run:
+    if run:
         return run_task(store, task.id, {})
     if sys.stderr.isatty():
-        start = orc_line("queue", "run") if args.queue else orc_line("run", task.id)
-        notice(f"{'Queued' if args.queue else 'Created'}. Start it with: {start}", "dim")
+        start = orc_line("queue", "run") if queue else orc_line("run", task.id)
+        notice(f"{'Queued' if queue else 'Created'}. Start it with: {start}", "dim")
     return DONE
 
 
@@ -7900,7 +9120,7 @@ def next_steps(task: Task) -> list[tuple[str, str]]:
         steps.append((orc_line("merge", task.id), "Merge it"))
     purpose = "Follow up" if done else "Continue in orc"
     steps.append((orc_line(*resume_words(task)), purpose + wide_warning(task.needs)))
-    line = claude_line(task) if task.briefed or find_transcript(task.session_id or "") else None
+    line = claude_line(task) if task.briefed or CLAUDE.find(task.session_id or "") else None
     return [*steps, (line, "Direct Claude session")] if line else steps
 
 
@@ -7926,8 +9146,8 @@ def report_stop(task: Task) -> int:
     return {"completed": DONE, "failed": FAILED}.get(task.status, STOPPED_SHORT)
 
 
-def command_run(args: Any) -> int:
-    return run_task(*named_task(args.id), vars(args))
+def command_run(name: str, **options: Any) -> int:
+    return run_task(*named_task(name), options)
 
 
 def run_detached(root: str, name: str, descriptor: str) -> int:
@@ -7938,14 +9158,14 @@ def run_detached(root: str, name: str, descriptor: str) -> int:
     return DONE
 
 
-def command_pause(args: Any) -> int:
-    store, name = named_task(args.id)
+def command_pause(name: str, timeout: float) -> int:
+    store, name = named_task(name)
     if store.has_runner(name):
         notice(f"Pausing {name} once its running tool is done. Ctrl+C stops it now.", "dim")
     elif store.load(name).status == "queued":
         notice(f"Taking {name} out of the queue.", "dim")
     try:
-        task = pause_task(store, name, notice, args.timeout)
+        task = pause_task(store, name, notice, timeout)
     except KeyboardInterrupt:
         task = pause_task(store, name, notice, 0)
     session = f" Session: {task.session_id}" if task.session_id else ""
@@ -7954,17 +9174,49 @@ def command_pause(args: Any) -> int:
     return DONE
 
 
-def command_show(args: Any) -> int:
-    store, name = named_task(args.id)
+def say_facts(*facts: tuple[str, Any]) -> None:
+    for label, value in facts:
+        if value:
+            say(f"{label + ':':12}{value}")
+
+
+def show_row(row: Session, as_json: bool) -> int:
+    if as_json:
+        print_json(row.to_json())
+        return DONE
+    say(f"{row.id} - {one_line(row.name)}", "bold")
+    say("─" * 32, "dim")
+    say_facts(
+        ("Agent", AGENTS[row.agent].label),
+        ("Problem", row.reason),
+        ("Warning", row.warning),
+        ("Directory", row.directory),
+        ("Worktree", row.worktree),
+        ("Branch", row.branch),
+        ("Specs", ", ".join(row.specs)),
+        ("Begun", local_time(row.created_at)),
+        ("Last used", local_time(row.updated_at)),
+    )
+    say("\nNext:")
+    reading = [(orc_line("log", row.id), "Read it")] if row.ref else []
+    say_steps([(orc_line("continue", "--session", row.id), "Resume it"), *reading])
+    return DONE
+
+
+def command_show(name: str, as_json: bool) -> int:
+    row = named_row(name)
+    if row:
+        return show_row(row, as_json)
+    store, name = named_task(name)
     task = store.load(name)
-    if args.json:
+    if as_json:
         print_json(describe_task(task))
         return DONE
     say(f"{name} - {one_line(task.title)}", "bold")
     say("─" * 32, "dim")
     stray = task.status == "interrupted" and store.stray_client(name)
     budget = f" of ${task.budget_from + task.budget:g}" if task.budget else ""
-    for label, value in (
+    say_facts(
         ("Status", task.status),
         ("Reason", task.reason),
         ("Note", stray and f"Claude Code (pid {stray}) works on alone; resuming stops it first."),
@@ -7983,9 +9235,7 @@ def command_show(args: Any) -> int:
         ("Allowed", ",".join(task.allow)),
         ("Denied", ",".join(task.needs)),
         ("Cost", f"${task.cost:.4f}{budget}"),
-    ):
-        if value:
-            say(f"{label + ':':12}{value}")
+    )
     if task.checkpoints:
         say("\nCheckpoints:")
     for each in task.checkpoints:
@@ -7999,19 +9249,19 @@ def command_show(args: Any) -> int:
     return DONE
 
 
-def command_session(args: Any) -> int:
-    store, name = named_task(args.id)
+def command_session(name: str, opening: bool, as_json: bool, copy: bool) -> int:
+    store, name = named_task(name)
     task = store.load(name)
-    if args.open:
+    if opening:
         if task.status == "running":
             raise OrcError(f"{name} is currently running. Step in with: {orc_line('attach', name)}")
         say("Opening Claude Code with session...")
         return step_in(store, name, None)
     if task.session_id and task.status != "running":
         bring_back(store, task, notice)  # so that the printed command works
-    if args.json:
+    if as_json:
         print_json(describe_session(task))
-    elif args.copy:
+    elif copy:
         if not task.session_id:
             raise OrcError(f"{name} has no session yet. Start one: {orc_line('run', name)}")
         copy_to_clipboard(task.session_id)
@@ -8038,29 +9288,22 @@ def step_in(store: Store, name: str, grace: Optional[float]) -> int:
     return DONE
 
 
-def command_attach(args: Any) -> int:
-    store, name = named_task(args.id)
-    if store.has_runner(name):
-        notice("⚠  Attaching to running session. Orc execution will pause.", "warn")
-    return step_in(store, name, PAUSE_SECONDS)
-
-
-def command_rewind(args: Any) -> int:
-    store, name = named_task(args.id)
+def command_rewind(name: str, dry_run: bool, checkpoint: Optional[str]) -> int:
+    store, name = named_task(name)
 
     def proceed(foreign: bool) -> bool:
-        if foreign and not args.dry_run:
+        if foreign and not dry_run:
             confirm("Some of that is not the task's work. Rewind it too?")
-        return not args.dry_run
+        return not dry_run
 
     with take_lease(store, name, notice):
-        rewind_task(store, store.load(name), args.checkpoint, say, proceed)
+        rewind_task(store, store.load(name), checkpoint, say, proceed)
     return DONE
 
 
-def command_diff(args: Any) -> int:
-    store, name = named_task(args.id)
-    diff = task_diff(store.load(name), args.stat)
+def command_diff(name: str, stat: bool) -> int:
+    store, name = named_task(name)
+    diff = task_diff(store.load(name), stat)
     if not diff:
         notice(f"{name} has changed nothing.")
     elif not sys.stdout.isatty():  # byte for byte, for `git apply`
@@ -8072,8 +9315,8 @@ def command_diff(args: Any) -> int:
     return DONE
 
 
-def command_merge(args: Any) -> int:
-    store, name = named_task(args.id)
+def command_merge(name: str) -> int:
+    store, name = named_task(name)
     task = store.load(name)
     if task.origin and task.status not in ("completed", "running"):
         confirm(f"{name} is {task.status}, not completed. Merge what it has so far?")
@@ -8081,18 +9324,18 @@ def command_merge(args: Any) -> int:
     return DONE
 
 
-def command_rm(args: Any) -> int:
-    say(remove_task(*named_task(args.id), args.force, notice))
+def command_rm(name: str, force: bool) -> int:
+    say(remove_task(*named_task(name), force, notice))
     return DONE
 
 
-def command_clean(args: Any) -> int:
+def command_clean(dry_run: bool) -> int:
     sizes = []
-    for task, size in clean_worktrees(Store.around(working_folder()), args.dry_run, notice):
+    for task, size in clean_worktrees(Store.around(working_folder()), dry_run, notice):
         sizes.append(size)
-        verb = "Would remove" if args.dry_run else "Removed"
+        verb = "Would remove" if dry_run else "Removed"
         say(f"{verb} the worktree of {task.id} ({byte_size(size)}): {task.directory}")
-    freed = f"{'Would free' if args.dry_run else 'Freed'} {byte_size(sum(sizes))}."
+    freed = f"{'Would free' if dry_run else 'Freed'} {byte_size(sum(sizes))}."
     say(freed if sizes else "No merged task has a worktree to remove.")
     return DONE
 
@@ -8113,9 +9356,9 @@ def note_empty_queue() -> None:
     notice(f"The queue is empty. Add to it with: {orc_line('queue', 'add', 'ID')}")
 
 
-def command_queue(args: Any) -> int:
+def command_queue(as_json: bool) -> int:
     tasks = queue_of(Store.around(working_folder()).tasks())
-    if args.json:
+    if as_json:
         print_json([{"id": task.id, **describe_task(task)} for task in tasks])
     elif tasks:
         say("\n".join(map(queue_line, tasks)))
@@ -8124,15 +9367,15 @@ def command_queue(args: Any) -> int:
     return DONE
 
 
-def command_queue_add(args: Any) -> int:
-    for store, name in [named_task(text) for text in args.id]:
+def command_queue_add(names: list[str]) -> int:
+    for store, name in [named_task(text) for text in names]:
         enqueue(store, name, notice)
         say(f"Queued {name}.")
     return DONE
 
 
-def command_queue_remove(args: Any) -> int:
-    for store, name in [named_task(text) for text in args.id]:
+def command_queue_remove(names: list[str]) -> int:
+    for store, name in [named_task(text) for text in names]:
         dequeue(store, name, notice)
         say(f"Took {name} out of the queue.")
     return DONE
@@ -8209,16 +9452,16 @@ def wind_down(board: QueueBoard, interrupts: list[None]) -> None:
     dispatcher.watcher.poll(thorough=True)
 
 
-def command_queue_run(args: Any) -> int:
+def command_queue_run(parallel: int, minutes: Optional[float]) -> int:
     store = Store.around(working_folder())
-    dispatcher = Dispatcher(store, args.parallel, args.slice and args.slice * 60)
+    dispatcher = Dispatcher(store, parallel, minutes and minutes * 60)
     board = QueueBoard(dispatcher)
     interrupts: list[None] = []
     dispatcher.watcher.poll()
     if not dispatcher.queue():
         note_empty_queue()
         return DONE
-    claude_program()
+    CLAUDE.executable()
     with handling_signals(lambda: interrupts.append(None)):
         board.refresh()
         while dispatcher.queue() and not interrupts:
@@ -8234,12 +9477,14 @@ def command_queue_run(args: Any) -> int:
             say(f"\n{task.id} is {task.status}: {task.reason or 'but calls were denied.'}")
             say_steps([step for step in next_steps(task) if " resume " in step[0]][:1])
     statuses = {task.status for task in board.tasks.values()}
-    return FAILED if "failed" in statuses else DONE if statuses <= {"completed"} else STOPPED_SHORT
+    if "failed" in statuses:
+        return FAILED
+    return DONE if statuses <= {"completed"} else STOPPED_SHORT
 
 
-def command_serve(args: Any) -> int:
+def command_serve(stop: bool, opening: bool, port: Optional[int]) -> int:
     store = Store.around(working_folder())
-    if args.stop:
+    if stop:
         stopped = stop_server(store)
         say("Stopped the server." if stopped else "No server is running for this project.")
         return DONE
@@ -8248,20 +9493,20 @@ def command_serve(args: Any) -> int:
         say(f"{'Serving' if ours else 'Already serving'} {store.root} at {link}")
         if ours:
             notice("It dispatches the queue. Ctrl+C stops the server; tasks go on.", "dim")
-        if args.open:
+        if opening:
             open_in_browser(link)
 
-    serve(store, args.port, announce, dispatch=True)
+    serve(store, port, announce, dispatch=True)
     return DONE
 
 
 # Session commands #################################################################################
 
 
-def look_around(everywhere: bool) -> Survey:
+def look_around(everywhere: bool, only: Filter = EVERYTHING) -> Survey:
     with progress_bar("Reading conversations") as progress:
-        survey = Survey(working_folder(), everywhere, progress)
-        survey.conversations = survey.catalog.conversations()
+        survey = Survey(working_folder(), everywhere, progress, only)
+        survey.index.refresh(survey.refs, progress)
     return survey
 
 
@@ -8271,133 +9516,198 @@ def report_notes(survey: Survey) -> None:
     survey.notes.clear()
 
 
-def candidates(rows: list[Session], with_folder: bool) -> str:
-    lines = list(table_lines(rows[:15], with_folder, plain=True))
-    more = [f"and {len(rows) - 15:,} more"] if len(rows) > 15 else []
-    return indented(lines + more)
-
-
-def command_list(args: Any) -> int:
-    survey = look_around(args.all)
-    rows = matching(survey.rows(hidden=args.hidden), " ".join(args.query))[: args.limit]
+def command_list(
+    query: list[str],
+    everywhere: bool,
+    only: Filter,
+    hidden: bool,
+    limit: Optional[int],
+    as_json: bool,
+) -> int:
+    survey = look_around(everywhere, only)
+    rows = named_by(survey.rows(hidden=hidden), " ".join(query))[:limit]
     report_notes(survey)
-    if args.json:
+    if as_json:
         print_rows(rows)
     elif rows:
-        write_line("\n".join(table_lines(rows, args.all)))
+        write_line("\n".join(table_lines(rows, survey)))
     else:
-        hint = "" if args.all else f" For every project: {orc_line('list', '--all')}"
-        notice(f"No sessions match.{hint}" if args.query else f"No sessions.{hint}")
+        hint = "" if everywhere else f" For every project: {orc_line('list', '--all')}"
+        notice(f"No sessions match.{hint}" if query or any(only) else f"No sessions.{hint}")
     return DONE
 
 
-def nothing_to_continue(survey: Survey, query: str) -> OrcError:
-    message = "no session to continue in this directory"
-    message += f" that matches {json.dumps(query, ensure_ascii=False)}" if query else ""
-    elsewhere = [] if survey.everywhere else matching(Survey(survey.here, True).rows(), query)
-    if elsewhere:
-        hint = orc_line("continue", "--all", *query.split())
-        message += f"\nOther projects have {count(len(elsewhere), 'session')}: {hint}"
-    return OrcError(message, "missing")
+class Picking(NamedTuple):
+    """How `continue` comes to one row. It starts nothing that the person has not picked."""
 
+    query: str = ""
+    everywhere: bool = False
+    only: Filter = EVERYTHING
+    select: bool = False
+    interactive: bool = False
 
-def choose_worktree(rows: list[Session], name: str) -> Session:
-    own = [row for row in rows if row.worktree == name]
-    if not own:
-        known = ", ".join(sorted({row.worktree for row in rows if row.worktree}))
-        hint = f"\nWith sessions: {known}" if known else ""
-        raise OrcError(f"worktree not found: {name}{hint}")
-    if own[0].reason:
-        advice = f"To recover or remove it: {orc_line('continue', '--select')}"
-        raise OrcError(f'worktree "{name}" is invalid: {own[0].reason}\n{advice}')
-    return own[0]
+    def candidates(self, rows: list[Session], survey: Survey) -> str:
+        more = [f"and {len(rows) - 15:,} more"] if len(rows) > 15 else []
+        return indented([*table_lines(rows[:15], survey, plain=True), *more])
 
+    def by_worktree(self, name: str) -> Choice:
+        rows = named_by(look_around(self.everywhere, self.only).rows(), self.query)
+        own = [row for row in rows if row.worktree == name]
+        if not own:
+            known = ", ".join(sorted({row.worktree for row in rows if row.worktree}))
+            hint = f"\nWith sessions: {known}" if known else ""
+            raise OrcError(f"worktree not found: {name}{hint}")
+        if own[0].reason:
+            advice = f"To recover or remove it: {orc_line('continue', '--select')}"
+            raise OrcError(f'worktree "{name}" is invalid: {own[0].reason}\n{advice}')
+        return Choice(own[0])
 
-def choose_by_id(text: str, interactive: bool) -> Choice:
-    row = find_session(working_folder(), text)
-    if row.hidden:
-        set_hidden(row, False)
-    if not row.reason:
-        return Choice(row)
-    if not interactive:
-        again = orc_line("continue", "--session", row.id)
-        advice = f"For the ways back, run in a terminal: {again}"
-        raise OrcError(f'session "{row.id}" is invalid: {row.reason}\n{advice}')
-    selection = Selection(Survey(working_folder(), False), [row], "")
-    selection.state = update(selection.state, "enter")
-    return selection.run()
+    def by_row(self, row: Session) -> Choice:
+        if row.hidden:
+            set_hidden(row, False)
+        if not row.reason:
+            return Choice(row)
+        if not self.interactive:
+            again = orc_line("continue", "--session", row.id)
+            advice = f"For the ways back, run in a terminal: {again}"
+            raise OrcError(f'session "{row.id}" is invalid: {row.reason}\n{advice}')
+        selection = Selection(Survey(working_folder(), False), [row], "")
+        selection.state = update(selection.state, "enter")
+        return selection.run()
+
+    def by_query(self) -> Choice:
+        # Once the selector is certain to open, it fetches what is missing behind its first screen.
+        if self.interactive and not self.query and not any(self.only):
+            survey = Survey(working_folder(), self.everywhere, glance=True)
+            rows = survey.rows(slow=False) if len(survey.refs) == FEW_FILES else []
+            if len(valid_rows(rows)) > 1:
+                return Selection(survey, rows, "", missing="rest").run()
+        survey = look_around(self.everywhere, self.only)
+        rows = survey.rows(slow=False)
+        found = matching(rows, self.query)
+        if self.interactive and ((self.select and found) or len(valid_rows(found)) > 1):
+            report_notes(survey)
+            return Selection(survey, rows, self.query, missing="slow").run()
+        rows = newest_first(rows + survey.slow_rows())
+        report_notes(survey)
+        named = [row for row in rows if len(self.query) >= 8 and row.id.startswith(self.query)]
+        if len(named) == 1:
+            return self.by_row(named[0])
+        found, spoken = self.matches(survey, rows)
+        valid = valid_rows(found)
+        unbegun = any(row.status in ("created", "queued") and not row.session_id for row in valid)
+        if len(valid) == 1 and not unbegun and not (self.select and self.interactive):
+            if len(found) > 1:
+                more = orc_line("continue", "--select", *(["--all"] if self.everywhere else []))
+                notice(f"Skipped {count(len(found) - 1, 'invalid session')}; see {more}", "dim")
+            return Choice(valid[0])
+        if not found and not spoken:
+            return self.among_orphans(survey)
+        if not self.interactive:
+            raise self.unclear(found, spoken, survey)
+        return Selection(survey, rows, self.query).run()
+
+    def matches(self, survey: Survey, rows: list[Session]) -> tuple[list[Session], list[Session]]:
+        """The rows that the query names; else those in which it, or a word like it, was said."""
+        found, phrases = matching(rows, self.query), phrases_in(self.query)
+        if found or not phrases:
+            return found, []
+        with progress_bar("Searching") as survey.progress:
+            search = Search(survey)
+            spoken = search.exactly(phrases)
+            found = [] if spoken else matching(rows, self.query, folders=True)
+            return found, spoken or ([] if found else search.nearly(phrases))
+
+    def unclear(self, found: list[Session], spoken: list[Session], survey: Survey) -> OrcError:
+        """What is said in the selector's stead."""
+        advice = (
+            "Name one with --session ID or --continue-worktree NAME, or narrow it with a QUERY."
+        )
+        problem, valid = "multiple sessions found", valid_rows(found)
+        if spoken and spoken[0].approximate:
+            problem = "nothing matches exactly; the closest"
+        elif spoken:
+            problem = f"{problem if len(spoken) > 1 else 'one session found'}, by what was said"
+        elif len(valid) == 1:
+            problem = "no session to continue, only a task that was never started"
+            advice = f"To start it: {orc_line('continue', '--session', survey.handles(valid)[0])}"
+        elif not valid:
+            problem = "no valid sessions to resume"
+            advice = (
+                f"To recover or remove them, run in a terminal: {orc_line('continue', '--select')}"
+            )
+        return OrcError(f"{problem}:{self.candidates(spoken or found, survey)}\n{advice}")
+
+    def among_orphans(self, survey: Survey) -> Choice:
+        """With nothing here, this may be the new place of a folder that has gone."""
+        message = "no session to continue in this directory"
+        if self.query:
+            message += f" that matches {json.dumps(self.query, ensure_ascii=False)}"
+        if self.everywhere:
+            raise OrcError(message, "missing")
+        world = Survey(survey.here, True, only=self.only)
+        elsewhere = named_by(world.rows(), self.query)
+        gone = [
+            row for row in elsewhere if row.reason == FOLDER_GONE and row.remedies[:1] == ("move",)
+        ]
+        if gone and self.interactive:
+            rows = [row._replace(remedies=("here", *row.remedies)) for row in gone]
+            selection = Selection(survey, rows, "")
+            said = "None here. These have lost their folder; was it this one?"
+            selection.state = selection.state._replace(notice=said)
+            if len(rows) == 1:
+                selection.state = update(selection.state, "enter")
+            return selection.run()
+        if gone:
+            message += f"\nThese have lost their folder:{self.candidates(gone, world)}"
+            message += (
+                f"\nIf it was this one, point them here in a terminal: {orc_line('continue')}"
+            )
+        if len(elsewhere) > len(gone):
+            hint = orc_line("continue", "--all", *self.query.split())
+            message += (
+                f"\nOther projects have {count(len(elsewhere) - len(gone), 'session')}: {hint}"
+            )
+        raise OrcError(message, "missing")
 
 
 def valid_rows(rows: list[Session]) -> list[Session]:
     return [row for row in rows if not row.reason]
 
 
-def unclear_choice(found: list[Session], spoken: list[Session], everywhere: bool) -> OrcError:
-    """What is said in the selector's stead."""
-    advice = "Name one with --session ID or --continue-worktree NAME, or narrow it with a QUERY."
-    problem = "multiple sessions found"
-    if spoken:
-        problem = f"{problem if len(spoken) > 1 else 'one session found'}, by what was said"
-    elif not valid_rows(found):
-        problem = "no valid sessions to resume"
-        advice = f"To recover or remove them, run in a terminal: {orc_line('continue', '--select')}"
-    return OrcError(f"{problem}:{candidates(spoken or found, everywhere)}\n{advice}")
-
-
-def choose_by_query(query: str, everywhere: bool, select: bool, interactive: bool) -> Choice:
-    # Once the selector is certain to open, it fetches what is missing behind its first screen.
-    if interactive and not query:
-        survey = Survey(working_folder(), everywhere, glance=True)
-        rows = survey.rows(slow=False) if survey.catalog.partial else []
-        if len(valid_rows(rows)) > 1:
-            return Selection(survey, rows, "", missing="rest").run()
-    survey = look_around(everywhere)
-    rows = survey.rows(slow=False)
-    found = matching(rows, query)
-    if interactive and ((select and found) or len(valid_rows(found)) > 1):
-        report_notes(survey)
-        return Selection(survey, rows, query, missing="slow").run()
-    rows = newest_first(rows + survey.slow_rows())
-    found = matching(rows, query)
-    report_notes(survey)
-    valid = valid_rows(found)
-    if len(valid) == 1 and not (select and interactive):
-        if len(found) > 1:
-            more = orc_line("continue", "--select", *(["--all"] if everywhere else []))
-            notice(f"Skipped {count(len(found) - 1, 'invalid session')}; see {more}", "dim")
-        return Choice(valid[0])
-    spoken = []
-    if query.strip() and not found:
-        with progress_bar("Searching") as progress:
-            spoken = search(Survey(survey.here, everywhere), query.split(), progress=progress)
-    if not found and not spoken:
-        raise nothing_to_continue(survey, query)
-    if not interactive:
-        raise unclear_choice(found, spoken, everywhere)
-    return Selection(survey, rows, query).run()
-
-
-def command_continue(args: Any) -> int:
-    interactive = can_ask() and (sys.stdout.isatty() or args.print) and not args.non_interactive
-    query = " ".join(args.query)
-    if args.session is not None:
-        row, fork = choose_by_id(args.session, interactive)
-    elif args.continue_worktree is not None:
-        rows = matching(look_around(args.all).rows(), query)
-        row, fork = choose_worktree(rows, args.continue_worktree), False
+def command_continue(
+    query: list[str],
+    everywhere: bool,
+    only: Filter,
+    session: Optional[str],
+    continue_worktree: Optional[str],
+    select: bool,
+    non_interactive: bool,
+    printing: bool,
+    extra: list[str],
+) -> int:
+    interactive = can_ask() and (sys.stdout.isatty() or printing) and not non_interactive
+    picking = Picking(" ".join(query), everywhere, only, select, interactive)
+    if session is not None:
+        choice = picking.by_row(Survey(working_folder(), True, only=only).find(session))
+    elif continue_worktree is not None:
+        choice = picking.by_worktree(continue_worktree)
     else:
-        row, fork = choose_by_query(query, args.all, args.select, interactive)
-    if row.kind in ("orbital", "queue") or (row.kind == "task" and row.status != "completed"):
-        return continue_as_task(row, args, interactive)
-    return continue_conversation(row, args, fork)
+        choice = picking.by_query()
+    return go_on(choice, interactive, printing, extra)
 
 
-def continue_as_task(row: Session, args: Any, interactive: bool) -> int:
-    if args.extra:
+def go_on(
+    choice: Choice, interactive: bool, printing: bool = False, extra: Sequence[str] = ()
+) -> int:
+    row = choice.row
+    if row.is_conversation or row.status == "completed":
+        return open_conversation(choice, printing, extra)
+    if extra:
         raise OrcError(f"{row.name} runs as a task, which takes no CLAUDE_ARGS.", "usage")
-    if args.print:
+    if printing:
         words = ("resume", row.id) if row.kind == "task" else ("continue", "--session", row.id)
-        print(shell_line([*own_name(), *words], row.project))
+        print(shell_line([*own_name(), *words], row.project, CLAUDE.environment()))
         return DONE
     if row.kind == "task":
         return run_task(Store(row.project or ""), row.id, {}, asking=interactive)
@@ -8406,39 +9716,68 @@ def continue_as_task(row: Session, args: Any, interactive: bool) -> int:
     return run_task(store, name, {}, asking=interactive)
 
 
-def continue_conversation(row: Session, args: Any, fork: bool) -> int:
-    pid = None if fork else open_in(row.session_id)
+def open_conversation(choice: Choice, printing: bool, extra: Sequence[str]) -> int:
+    row, fork = choice
+    agent = AGENTS[row.agent]
+    pid = None if fork else agent.live().get(row.session_id or "")
     if pid:  # since the selector opened
-        raise OrcError(f'session "{row.id}" is invalid: {open_elsewhere(pid)}', "busy")
-    launch = conversation_launch(row, args.extra, fork=fork)
-    if not args.print and not find_program(launch.command[0]):
-        if row.kind != "opencode":
-            claude_program()  # which says how to get it
-        raise OrcError("cannot find `opencode`. Install OpenCode, or put it on PATH.")
+        raise OrcError(f'session "{row.id}" is invalid: {open_elsewhere(pid, agent)}', "busy")
+    restored(row)
+    launch = conversation_launch(row, extra, fork=fork)
+    if not printing:
+        agent.executable()  # which says how to get it
     verb, title = "Forking" if fork else "Resuming", clip(one_line(row.name), 70)
     notice(f'{verb} "{title}" ({row.id}) in {one_line(launch.directory)}', "dim")
-    if args.print:
-        print(shell_line(launch.command, launch.directory))
-        return DONE
-    return replace_process(launch)
+    return start_client(launch, printing)
 
 
-def replace_process(launch: Launch) -> int:
+def start_client(launch: Launch, printing: bool) -> int:
+    """In this process's place."""
     import signal
 
-    program = find_program(launch.command[0]) or launch.command[0]
+    if printing:
+        print(launch.line)
+        return DONE
+    program, command = launch.agent.executable(), [launch.agent.program(), *launch.words]
     os.chdir(launch.directory)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would keep that
     try:
-        os.execve(program, launch.command, {**os.environ, "PWD": launch.directory})
+        os.execve(program, command, {**os.environ, "PWD": launch.directory})
     except OSError as error:
         raise OrcError(f"cannot start {program}: {error.strerror}. Reinstall it.") from None
 
 
-def marked_snippet(row: Session, phrases: Sequence[str]) -> str:
+def go_on_in(row: Session) -> int:
+    interactive = can_ask() and sys.stdout.isatty()
+    return go_on(Picking(interactive=interactive).by_row(row), interactive)
+
+
+def command_resume(name: str, **options: Any) -> int:
+    row = named_row(name)
+    if not row:
+        return command_run(name, **options)
+    if any(options.values()):
+        advice = (
+            f"Give its client's own after --: {orc_line('continue', '--session', row.id, '--')}"
+        )
+        raise OrcError(f"those options are for tasks, and {row.id} is none. {advice}", "usage")
+    return go_on_in(row)
+
+
+def command_attach(name: str) -> int:
+    row = named_row(name)
+    if row:
+        return go_on_in(row)
+    store, name = named_task(name)
+    if store.has_runner(name):
+        notice("⚠  Attaching to running session. Orc execution will pause.", "warn")
+    return step_in(store, name, PAUSE_SECONDS)
+
+
+def marked_snippet(row: Session, spellings: Sequence[str]) -> str:
     text = one_line(row.snippet or "")
-    spans = (match_span(text, fold(one_line(phrase))) for phrase in phrases if phrase.strip())
+    spans = (match_span(text, one_line(word)) for word in spellings)
     start, end = next(filter(None, spans), (0, 0))
     match = paint(text[start:end], "match")
     if match and match == text[start:end]:  # there is no colour
@@ -8446,52 +9785,70 @@ def marked_snippet(row: Session, phrases: Sequence[str]) -> str:
     return text[:start] + match + text[end:]
 
 
-def command_search(args: Any) -> int:
+def command_search(
+    phrases: list[str],
+    everywhere: bool,
+    only: Filter,
+    deep: bool,
+    fuzzy: bool,
+    limit: Optional[int],
+    as_json: bool,
+) -> int:
     with progress_bar("Searching") as progress:
-        survey = Survey(working_folder(), args.all, progress)
-        rows = search(survey, args.text, deep=args.deep, limit=args.limit, progress=progress)
+        survey = Survey(working_folder(), everywhere, progress, only)
+        search = Search(survey, deep, limit)
+        rows = search.exactly(phrases)
+        if not rows and (fuzzy or not as_json):
+            rows = search.nearly(phrases)
     report_notes(survey)
-    if args.json:
+    if as_json:
         print_rows(rows)
     elif rows:
-        for row in rows:
-            lines = [*table_lines([row], args.all), f"    {marked_snippet(row, args.text)}"]
-            write_line("\n".join(lines))
+        if rows[0].approximate:
+            notice(
+                f"No exact match. Showing the closest: {', '.join(search.spellings[:5])}", "warn"
+            )
+        for row, lines in zip(rows, table_rows(rows, survey)):
+            write_line("\n".join([*lines, f"    {marked_snippet(row, search.spellings)}"]))
     else:
-        hints = [] if args.all else ["--all looks in every project"]
-        hints += [] if args.deep else ["--deep also in thinking, tools and subagents"]
+        hints = [] if everywhere else ["--all looks in every project"]
+        hints += [] if deep else ["--deep also in thinking, tools and subagents"]
         notice(f"No match. ({'; '.join(hints)}.)" if hints else "No match.")
     return DONE if rows else FAILED
 
 
 def say_kept(rows: list[Session]) -> None:
+    shelf = Shelf.users()
     for row in rows:
-        size = byte_size(shelved_size(row.id, user_shelf()))
+        copy = shelf.find(AGENTS[row.agent], row.id) or row.ref
+        files = [copy.location, *AGENTS[row.agent].side_files(copy.location)] if copy else []
+        size = byte_size(sum(map(os.path.getsize, files)))
         say(f"{row.id}  {size:>9}  {clip(one_line(row.name), 60)}")
-    total = byte_size(folder_size(user_shelf()))
-    say(f"{count(len(rows), 'conversation')} kept, {total}, in {user_shelf()}")
+    say(f"{count(len(rows), 'conversation')} kept in {shelf.folder}")
 
 
-def command_keep(args: Any) -> int:
+def command_keep(names: list[str], everything: bool, forget: bool) -> int:
     survey = look_around(True)
     every = [row for row in survey.rows(hidden=True, slow=False) if row.kind == "conversation"]
     every += [row for row in conversation_rows(survey, of_tasks=True) if row.kept]
-    if not args.id and not args.all:
-        if args.forget:
-            raise OrcError("--forget needs the ids to forget, or --all.", "usage")
+    if forget and not names and not everything:
+        raise OrcError("--forget needs the ids to forget, or --all.", "usage")
+    for row in every:  # the copies catch up
+        if row.kept and row.ref and not forget and not is_last_copy(row):
+            Shelf.users().put(row.ref)
+    if not names and not everything:
         say_kept([row for row in every if row.kept])
         return DONE
-    rows = [find_session(survey.here, text) for text in args.id]
-    for row in rows or [row for row in every if row.kept == args.forget]:
-        title, last_copy = clip(one_line(row.name), 60), args.forget and is_last_copy(row)
-        if last_copy:
-            confirm(f'Claude has deleted "{title}". Delete the last copy too?')
-        if row.kind == "task" and not args.forget:
-            say(f"{row.id}'s conversations are already kept, for as long as the task exists.")
-            continue
-        set_kept(row, not args.forget)
-        verb = "Deleted the last copy of" if last_copy else "Forgot" if args.forget else "Kept"
-        say(f'{verb} "{title}" ({row.id})')
+    for row in list(map(survey.find, names)) or [row for row in every if row.kept == forget]:
+        title, verb = clip(one_line(row.name), 60), "Forgot" if forget else "Kept"
+        if forget and is_last_copy(row):
+            confirm(f'Its client has deleted "{title}". Delete the last copy too?')
+            verb = "Deleted the last copy of"
+        if why_not_kept(row) and not forget:
+            say(why_not_kept(row) or "")
+        else:
+            set_kept(row, not forget)
+            say(f'{verb} "{title}" ({row.id})')
     return DONE
 
 
@@ -8501,7 +9858,7 @@ def task_log(store: Store, name: str, follow: bool) -> Iterator[Json]:
         # The lease first: a runner writes its last event just before it lets go.
         active = follow and (store.holder(name) or store.load(name).status == "queued")
         events, end = store.events(name, offset)
-        yield from events
+        yield from paired(events)
         if end == offset and not active:
             return
         if end == offset:
@@ -8509,67 +9866,125 @@ def task_log(store: Store, name: str, follow: bool) -> Iterator[Json]:
         offset = end
 
 
-def conversation_log(path: str, follow: bool) -> Iterator[Json]:
-    with open(path, "rb") as file:
-        line = b""
-        while True:
-            more = file.readline(LINE_LIMIT)
-            line += more
-            if line.endswith(b"\n") or len(line) >= LINE_LIMIT or not follow:
-                yield from line_events(line)
-                line = b""
-            if not more and not follow:
-                return
-            if not more:
-                time.sleep(0.1)
+def conversation_log(row: Session, follow: bool) -> Iterator[Json]:
+    agent, ref, last = AGENTS[row.agent], row.ref, -1
+    while ref:
+        seen = last
+        for event in conversation_events(ref, max(seen, 0)):
+            if event["offset"] > seen:
+                last = max(last, event["offset"])
+                yield event
+        stamp = ref.stamp if follow else None
+        while ref and stamp == ref.stamp:
+            time.sleep(0.1 if agent.appends else 0.5)
+            ref = agent.ref(ref.location, ref.id) if agent.has_files else agent.find(row.id)
+        ref = ref if follow else None
 
 
-def command_log(args: Any) -> int:
-    store, name = Store.around(working_folder()), task_name(args.id)
-    if name and not store.is_vacant(name):
-        title, events = f"{name}: {store.load(name).title}", task_log(store, name, args.follow)
+def command_log(name: str, follow: bool, markdown: bool) -> int:
+    row = named_row(name)
+    if row:
+        title, speaker, events = row.name, speaker_name(row.agent), conversation_log(row, follow)
     else:
-        row = find_session(working_folder(), args.id)
-        if row.kind not in ("task", "conversation"):
-            raise OrcError(f"{row.id} is not a Claude Code conversation, so orc cannot read it.")
-        title, events = row.name, conversation_log(row.source, args.follow)
-        if row.kind == "task":
-            events = task_log(Store(row.project or ""), row.id, args.follow)
-    say(f"# {one_line(title)}\n" if args.markdown else one_line(title), "bold")
+        store, name = named_task(name)
+        title, speaker = f"{name}: {store.load(name).title}", "Claude"
+        events = task_log(store, name, follow)
+    say(f"# {one_line(title)}\n" if markdown else one_line(title), "bold")
+    if row and not row.ref:
+        notice("It has no conversation yet.")
     for event in events:
-        text, style = (event_markdown(event), "") if args.markdown else event_line(event, False)
+        text, style = event_line(event, False, speaker)
+        if markdown:
+            text, style = event_markdown(event, speaker), ""
+        elif text and event.get("abandoned"):
+            text, style = f"(abandoned) {text.strip()}", "dim"
         if text:
             say(text, style)
+    return DONE
+
+
+# Install ##########################################################################################
+
+LAUNCHER_MARK = "# Made by `orc install`, which also upgrades and removes it."
+LAUNCHERS = {"orc": "orc", "opencode-repair": "opencode_repair"}  # each one's module
+
+
+def launcher_text(folder: str, module: str) -> str:
+    """Python compiles a script at every run, but keeps the bytecode of a module."""
+    start = f"#!{sys.executable} -IS"
+    if len(start) > 120 or re.search(r"\s", sys.executable):  # too much for the first line
+        start = f'#!/bin/sh\n"exec" {json.dumps(sys.executable)} "-IS" "$0" "$@"'
+    lines = ["import gc, sys", f"sys.path.insert(0, {folder!r})", f"from {module} import main"]
+    return "\n".join(
+        [start, LAUNCHER_MARK, *lines, "status = main()", "gc.freeze()", "sys.exit(status)\n"]
+    )
+
+
+def is_launcher(path: str) -> bool:
+    with contextlib.suppress(OSError, OrcError):
+        return not os.path.islink(path) and LAUNCHER_MARK in read_text(path, 16 * KB).split("\n")
+    return False
+
+
+def uninstall(folder: str) -> None:
+    import shutil
+
+    ours = [path for path in (f"{folder}/{name}" for name in LAUNCHERS) if is_launcher(path)]
+    for path in ours:
+        os.unlink(path)
+        say(f"Removed {path}")
+    shutil.rmtree(f"{folder}/{INSTALLED}", ignore_errors=True)
+    if not ours:
+        say(f"Nothing of orc's is installed in {folder}.")
+
+
+def command_install(to: str, remove: bool) -> int:
+    import py_compile
+
+    folder = os.path.abspath(os.path.expanduser(to))
+    if remove:
+        uninstall(folder)
+        return DONE
+    sources = {name: f"{os.path.dirname(SCRIPT)}/{module}.py" for name, module in LAUNCHERS.items()}
+    sources = {
+        name: path for name, path in {**sources, "orc": SCRIPT}.items() if os.path.isfile(path)
+    }
+    for path in (f"{folder}/{name}" for name in sources):
+        if os.path.lexists(path) and not is_launcher(path):
+            advice = "Nothing was changed. Move it away, or give another --to."
+            raise OrcError(f"{path} is there, and is not one of orc's launchers. {advice}")
+    modules = f"{folder}/{INSTALLED}"
+    os.makedirs(modules, exist_ok=True)
+    for name, source in sources.items():
+        target = f"{modules}/{LAUNCHERS[name]}.py"
+        with open(source, "rb") as file:
+            write_atomic(target, file.read(), mode=0o644)
+        py_compile.compile(target)
+        write_atomic(
+            f"{folder}/{name}", launcher_text(modules, LAUNCHERS[name]).encode(), mode=0o755
+        )
+        say(f"Installed {folder}/{name}")
+    if real_path(folder) not in map(real_path, os.get_exec_path()):
+        line = f'export PATH={shell_word(folder)}:"$PATH"'
+        notice(f"That folder is not on PATH. Add this to your shell's profile: {line}", "warn")
     return DONE
 
 
 # Doctor ###########################################################################################
 
 
-def program_answer(*words: str) -> tuple[int, str]:
-    import subprocess
-
-    try:
-        done = subprocess.run(
-            words, stdin=subprocess.DEVNULL, capture_output=True, timeout=30, check=False
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return 1, explain(error)
-    return done.returncode, (done.stdout or done.stderr).decode(errors="replace").strip()
-
-
 def check_client() -> Iterator[tuple[str, str, str]]:
     try:
-        program = claude_program()
+        program = CLAUDE.executable()
     except OrcError as error:
         yield "bad", "Claude Code", str(error)
         return
-    status, version = program_answer(program, "--version")
+    status, version, errors = program_answer(program, "--version")
     if status:
-        yield "bad", "Claude Code", f"{program} does not run ({version}). Reinstall it."
+        yield "bad", "Claude Code", f"{program} does not run ({errors or version}). Reinstall it."
         return
     yield "ok", "Claude Code", f"{version} at {program}"
-    status, answer = program_answer(program, "auth", "status")
+    status, answer, _ = program_answer(program, "auth", "status")
     method = member(parse_record(answer.encode()), "authMethod", str)
     if status:
         yield "bad", "Sign-in", "not signed in. Run `claude auth login`, or set ANTHROPIC_API_KEY."
@@ -8581,7 +9996,7 @@ def check_machine() -> Iterator[tuple[str, str, str]]:
     import importlib.util
 
     yield "ok", "orc", f"{__version__} at {SCRIPT}, on Python {sys.version.split()[0]}"
-    status, version = program_answer("git", "--version")
+    status, version, _ = program_answer("git", "--version")
     if status or tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 27):
         found = "not found" if status else version
         yield "warn", "git", f"{found}. Install git 2.27 or newer for checkpoints and worktrees."
@@ -8591,23 +10006,40 @@ def check_machine() -> Iterator[tuple[str, str, str]]:
         yield "warn", "curses", "missing, so the selector is a plain list. Install Python's curses."
 
 
+def check_other_agents(rows: list[Session]) -> Iterator[tuple[str, str, str]]:
+    for agent in (each for each in AGENTS.values() if each is not CLAUDE):
+        own = [row for row in rows if row.agent == agent.name]
+        stuck = sum("repair" in row.remedies for row in own)
+        unchecked = [row.warning for row in own if row.warning]
+        found = f"{count(len(own), 'session')} in {agent.root()}"
+        if stuck:
+            yield "warn", agent.label, f"{found}, {stuck} stuck. Run opencode_repair.py."
+        elif unchecked:
+            yield "warn", agent.label, f"{found}. {unchecked[0]}"
+        elif own and not find_program(agent.program()):
+            yield "warn", agent.label, f"{found}, but `{agent.name}` is not on PATH."
+        elif own:
+            yield "ok", agent.label, found
+
+
 def check_stores() -> Iterator[tuple[str, str, str]]:
     survey = look_around(True)
-    rows = survey.rows(slow=False)
-    found = count(len(survey.conversations), "conversation")
+    rows = survey.rows()
+    found = count(sum(each.ref.agent == "claude" for each in survey.conversations), "conversation")
     advice = "" if rows else ". If they are elsewhere, set CLAUDE_CONFIG_DIR."
-    yield "ok", "Conversations", f"{found} in {claude_home()}{advice}"
-    period = f"Claude deletes them after {cleanup_days():g} days"
-    expiring = sum(bool(row.warning) for row in rows)
+    yield "ok", "Conversations", f"{found} in {CLAUDE.home()}{advice}"
+    period = f"Claude deletes them after {CLAUDE.cleanup_days():g} days"
+    expiring = sum(bool(row.warning) for row in rows if row.agent == "claude")
     if expiring:
         advice = f"Run `{orc_line('keep', '--all')}`, or raise cleanupPeriodDays in settings.json."
         yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
     else:
         yield "ok", "Clean-up", f"{period} (cleanupPeriodDays)"
+    yield from check_other_agents(rows)
     for label, folder, what in (
         ("Tasks", survey.store.folder, count(len(survey.store.names()), "task")),
-        ("Kept", data_folder(), count(len(survey.catalog.kept), "conversation")),
-        ("Cache", survey.catalog.folder, byte_size(folder_size(survey.catalog.folder))),
+        ("Kept", data_folder(), count(len(survey.kept), "conversation")),
+        ("Cache", survey.index.folder, byte_size(folder_size(survey.index.folder))),
     ):
         existing = folder
         while not os.path.exists(existing):
@@ -8616,17 +10048,14 @@ def check_stores() -> Iterator[tuple[str, str, str]]:
             yield "ok", label, f"{what} in {folder}"
         else:
             yield "warn", label, f"{existing} is not writable. Check its owner and permissions."
-    invalid = sum(bool(row.remedies) and "fork" not in row.remedies for row in rows)
+    invalid = sum("remove" in row.remedies and "repair" not in row.remedies for row in rows)
     if invalid:
         advice = f"Recover or remove them: {orc_line('continue', '--all', '--select')}"
         yield "warn", "Stale", f"{count(invalid, 'session')} cannot be resumed. {advice}"
-    repair = repair_command()
-    absent = "no data, or opencode_repair.py is neither beside orc nor on PATH"
-    yield "ok", "OpenCode", f"listed through {repair[-1]}" if repair else f"not listed ({absent})"
-    yield from (("warn", "Unreadable", note) for note in survey.notes)
+    yield from (("warn", "Unreadable", note) for note in dict.fromkeys(survey.notes))
 
 
-def command_doctor(args: Any) -> int:
+def command_doctor() -> int:
     styles = []
     for check in (check_machine, check_client, check_stores):
         for style, label, text in check():
@@ -8675,13 +10104,13 @@ complete -c orc.py -f -a '(__orc_complete)'""",
 }
 
 
-def command_completion(args: Any) -> int:
-    print(COMPLETION_SCRIPTS[args.shell].replace("ORC", orc_line()))
+def command_completion(shell: str) -> int:
+    print(COMPLETION_SCRIPTS[shell].replace("ORC", orc_line()))
     return DONE
 
 
 class Command(NamedTuple):
-    run: Callable[[Any], int]
+    run: Callable[..., int]  # it takes its arguments by name
     help: str
     arguments: Sequence[Argument] = ()
     exclusive: Sequence[str] = ()  # flags of which only one may be given
@@ -8705,11 +10134,16 @@ def checked(check: Callable[[Any], T]) -> Callable[[str], T]:
     return convert
 
 
-TASK = option("id", "a task: TASK-001, task-1 or 1", "ID")
-TASKS = option("id", "tasks: TASK-001, task-1 or 1", "ID", nargs="+")
+TASK = option("name", "a task: TASK-001, task-1 or 1", "ID")
+TASKS = option("names", "tasks: TASK-001, task-1 or 1", "ID", nargs="+")
 QUERY = option("query", "words of the title, folder or branch", "QUERY", nargs="*")
-ALL = option("--all", "every project, not only this one")
-AS_JSON = option("--json", "print JSON")
+ALL = option("--all", "every project, not only this one", dest="everywhere")
+AS_JSON = option("--json", "print JSON", dest="as_json")
+FILTER = (
+    option("--agent", f"only this agent's: {', '.join(AGENTS)}", "NAME"),
+    option("--since", "last used since then: 2d, 3h, yesterday or a date", "WHEN"),
+    option("--until", "last used until then", "WHEN"),
+)
 LIMIT = option("--limit", "at most this many rows", "N", type=checked(as_count))
 DETACH = option("--detach", "run in the background")
 DRY_RUN = option("--dry-run", "say what would change, and change nothing")
@@ -8719,30 +10153,40 @@ BUDGET = option("--budget", "stop once this much is spent", "USD", type=checked(
 COMMANDS = {
     "continue": Command(
         command_continue,
-        "pick a session and resume it; arguments after -- go to claude",
+        "pick a session and resume it; arguments after -- go to its client",
         [
             QUERY,
             ALL,
+            *FILTER,
             option("--session", "this session, by id or unique prefix, in any project", "ID"),
             option("--continue-worktree", "this worktree's newest session", "NAME"),
             option("--select", "show the selector even for one valid session"),
             option("--non-interactive", "never ask; fail if the choice is not clear"),
-            option("--print", "print the command instead of running it"),
+            option("--print", "print the command instead of running it", dest="printing"),
         ],
         exclusive=("--session", "--continue-worktree"),
     ),
     "list": Command(
         command_list,
         "list sessions, newest activity first",
-        [QUERY, ALL, option("--hidden", "also the rows that were removed"), LIMIT, AS_JSON],
+        [
+            QUERY,
+            ALL,
+            *FILTER,
+            option("--hidden", "also the rows that were removed"),
+            LIMIT,
+            AS_JSON,
+        ],
     ),
     "search": Command(
         command_search,
         "find a conversation by what was said",
         [
-            option("text", "each must occur; quote a phrase", "TEXT", nargs="+"),
+            option("phrases", "each must occur; quote a phrase", "TEXT", nargs="+"),
             ALL,
+            *FILTER,
             option("--deep", "also thinking, tool calls, tool output and subagents"),
+            option("--fuzzy", "with --json: the closest matches, if none is exact"),
             LIMIT,
             AS_JSON,
         ],
@@ -8751,8 +10195,8 @@ COMMANDS = {
         command_keep,
         "protect conversations from Claude's clean-up, or list the kept ones",
         [
-            option("id", "conversations, by id or unique prefix", "ID", nargs="*"),
-            option("--all", "every conversation of every project"),
+            option("names", "conversations, by id or unique prefix", "ID", nargs="*"),
+            option("--all", "every conversation of every project", dest="everything"),
             option("--forget", "stop keeping them"),
         ],
     ),
@@ -8760,7 +10204,7 @@ COMMANDS = {
         command_log,
         "read a task's log or any conversation",
         [
-            option("id", "a task, or a conversation's id or unique prefix", "ID"),
+            option("name", "a task, or a conversation's id or unique prefix", "ID"),
             option("-f --follow", "go on printing as it grows"),
             option("--markdown", "as Markdown"),
         ],
@@ -8774,7 +10218,7 @@ COMMANDS = {
                 "--spec", "files that describe it; after TITLE", "FILE", nargs="+", action="extend"
             ),
             option("--weight", "trivial, small (default), medium or large", "W"),
-            option("--dir", "the folder to work in (default: this one)", "DIR"),
+            option("--dir", "the folder to work in (default: this one)", "DIR", dest="directory"),
             option("--model", "Claude's model", "M"),
             option("--permission-mode", "Claude's mode (default: acceptEdits)", "M"),
             ALLOW,
@@ -8810,7 +10254,7 @@ COMMANDS = {
         ],
     ),
     "resume": Command(
-        command_run,
+        command_resume,
         "continue a task's own conversation",
         [
             TASK,
@@ -8828,7 +10272,12 @@ COMMANDS = {
     "session": Command(
         command_session,
         "show, copy or open a task's conversation",
-        [TASK, option("--copy", "copy its id"), option("--open", "open it in Claude"), AS_JSON],
+        [
+            TASK,
+            option("--copy", "copy its id"),
+            option("--open", "open it in Claude", dest="opening"),
+            AS_JSON,
+        ],
         exclusive=("--copy", "--open", "--json"),
     ),
     "diff": Command(
@@ -8870,6 +10319,7 @@ COMMANDS = {
                 "--slice",
                 "suspend a task after this long if others wait",
                 "MINUTES",
+                dest="minutes",
                 type=checked(as_positive_amount),
             ),
         ],
@@ -8884,8 +10334,16 @@ COMMANDS = {
                 "PORT",
                 type=checked(as_port),
             ),
-            option("--open", "open it in a browser"),
+            option("--open", "open it in a browser", dest="opening"),
             option("--stop", "stop this project's server"),
+        ],
+    ),
+    "install": Command(
+        command_install,
+        "put orc and opencode-repair on the PATH, or upgrade them",
+        [
+            option("--to", "the folder (default: ~/.local/bin)", "DIR", default="~/.local/bin"),
+            option("--remove", "take them away again"),
         ],
     ),
     "doctor": Command(command_doctor, "check the client, git and the stores"),
@@ -8934,7 +10392,7 @@ def completions(words: list[str]) -> list[str]:
     name, rest = split_command(before)
     flag = rest[-1] if rest else ""
     arguments = COMMANDS[name].arguments if name in COMMANDS else ()
-    fixed = {"--weight": PHASES, "--permission-mode": PERMISSION_MODES}
+    fixed = {"--weight": PHASES, "--permission-mode": PERMISSION_MODES, "--agent": AGENTS}
     found: Iterable[str] = ()
     if not before:
         found = [*(name for name in COMMANDS if " " not in name), "--help", "--version"]
@@ -8944,11 +10402,11 @@ def completions(words: list[str]) -> list[str]:
         found = filter(None, (row.worktree for row in look_around(False).rows(slow=False)))
     elif current.startswith("-"):
         found = ["--help", *(each for names, _ in arguments for each in names)]
-    elif flag == "--session" or name in ("log", "keep"):
-        rows = look_around(False).rows(slow=False)
-        found = [row.id for row in rows if name != "keep" or row.kind == "conversation"]
-    elif any(flag in names and "metavar" in details for names, details in arguments):
+    elif flag != "--session" and any(flag in names and "metavar" in d for names, d in arguments):
         found = ()
+    elif name in ("continue", "log", "keep"):
+        rows = look_around(False).rows()
+        found = [row.id for row in rows if name != "keep" or row.kind == "conversation"]
     elif TASK in arguments or TASKS in arguments:
         found = Store.around(working_folder()).names()
     elif not rest:
@@ -8977,9 +10435,12 @@ def dispatch(words: list[str]) -> int:
     if name in ("-V", "--version"):
         print(f"orc {__version__}")
         return DONE
-    # These three are how orc calls itself, and are no part of its interface.
+    # These are how orc calls itself, and are no part of its interface.
     if name == "_complete":
         sys.stdout.writelines(f"{word}\n" for word in completions(rest))
+        return DONE
+    if name == "_search" and len(rest) == 1:
+        print(answer_search(rest[0]))
         return DONE
     if name == "_runner" and len(rest) == 3:
         return run_detached(*rest)
@@ -8995,12 +10456,19 @@ def dispatch(words: list[str]) -> int:
     args, left_over = parser.parse_known_args(rest)
     if left_over:  # words on both sides of a flag, or a mistake; this way takes longer
         args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
-    args.extra = extra
-    return COMMANDS[name].run(args)
+    given = vars(args)
+    if "agent" in given:
+        given["only"] = as_filter(*map(given.pop, Filter._fields))
+    if name == "continue":
+        given["extra"] = extra
+    return COMMANDS[name].run(**given)
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
     """Run one command, given its words without the program's name. Returns the exit status."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed; and the next file opened would take its number
+            setattr(sys, name, open(os.devnull, mode))
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")

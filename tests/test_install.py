@@ -201,3 +201,25 @@ def test_the_demo(home, terminal):
         screen.keys("Enter")
     assert "1 session, 0 stuck" in screen.wait_exit(0)
     assert not list((home.root / "tmp").glob("orc-demo-*"))
+
+
+def test_install_upgrade_and_remove(home):
+    source, target = home.root / "dot files", home.home / ".local/bin"
+    source.mkdir()
+    for name in ("orc.py", "opencode_repair.py"):
+        shutil.copy(ROOT / name, source)
+    install = (sys.executable, "-I", source / "orc.py", "install")
+    assert "not on PATH" in home.run(*install).stderr
+    assert len(list(target.rglob("*.pyc"))) == 2
+    (source / "orc.py").write_text((ROOT / "orc.py").read_text().replace('= "0.1.0"', '= "9.9.9"'))
+    home.run(*install)
+    shutil.rmtree(source)
+    assert home.run(target / "orc", "--version").stdout == "orc 9.9.9\n"
+    assert "--repair" in home.run(target / "opencode-repair", "--help").stdout
+    home.run(target / "orc", "new", "Go", "--run")
+    home.run(target / "orc", "install", "--remove")
+    assert list(target.iterdir()) == []
+    (target / "orc").write_text("mine")
+    assert "Nothing was changed" in home.orc("install", code=1).stderr
+    home.orc("install", "--remove")
+    assert [path.read_text() for path in target.iterdir()] == ["mine"]

@@ -60,3 +60,24 @@ def test_only_the_standard_library_is_imported_and_importing_does_nothing(script
     before = set(home.root.rglob("*"))
     assert home.run(sys.executable, "-I", "-S", "-c", code).text == ""
     assert set(home.root.rglob("*")) == before
+
+
+SHARED = """member count printable one_line character_width width prefix_within clip pad wrap fitted
+is_within print_json is_ascii_locale for_locale handling_signals full_screen""".split()
+
+
+def test_the_helpers_that_both_scripts_carry_are_identical():
+    def helpers(script):
+        found = {n.name: n for n in ast.parse(script.read_text()).body if hasattr(n, "name")}
+        for name in SHARED:  # orc.py imports where it uses
+            found[name].body = [n for n in found[name].body if not isinstance(n, ast.Import)]
+        return {name: ast.unparse(found[name]) for name in SHARED}
+
+    assert helpers(SCRIPTS[0]) == helpers(SCRIPTS[1])
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_no_conditional_expression_holds_another(script):
+    for node in ast.walk(ast.parse(script.read_text())):
+        if isinstance(node, ast.IfExp):
+            assert sum(isinstance(each, ast.IfExp) for each in ast.walk(node)) == 1, node.lineno

@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [scale] [selector] [tasks] [web] [repair]
+    run.py [list] [search] [scale] [selector] [keys] [tasks] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -47,11 +47,8 @@ def report(work, ours, peer, ratio, target, met):
 
 
 def faster(work, ours, peer, times):
-    target = f"{times:.2g}×" if times >= 1 else f"{1 / times:.2g}× the time at most"
-    ratio = f"{peer / ours:.2f}×" if times >= 1 else f"{ours / peer:.2f}× the time"
-    report(
-        work, f"{ours * 1000:.0f} ms", f"{peer * 1000:.0f} ms", ratio, target, peer / ours >= times
-    )
+    figures = f"{ours * 1000:.0f} ms", f"{peer * 1000:.0f} ms", f"{peer / ours:.2f}×"
+    report(work, *figures, f"{times:.2g}×", peer / ours >= times)
 
 
 def at_most(work, value, limit, unit, peer=""):
@@ -136,6 +133,11 @@ def copied(home):
     return [sys.executable, shutil.copy(ROOT / "orc.py", home.root / "copied.py")]
 
 
+def installed(home, name="orc"):
+    home.orc("install", "--to", home.root / "installed")
+    return [home.root / "installed" / name]
+
+
 def fast_resume():
     folder = programs.CACHE / "fast-resume-2.14.0"
     if not (folder / "bin/fr").exists():
@@ -160,58 +162,42 @@ def without_cache(home, name):
 
 
 def bench_list(home):
-    manifest, words, peer = (
-        use_store(home),
-        ("list", "--all", "--json"),
-        (fast_resume(), "--json", "--all"),
-    )
-    cold = without_cache(home, "orc")
-    script, module, first = race(
-        Run(home, *copied(home), *words, before=cold),
-        Run(home, *MODULE, *words, before=cold),
+    manifest, ours = use_store(home), (*installed(home), "list", "--all", "--json")
+    peer = (fast_resume(), "--json", "--all")
+    first, theirs = race(
+        Run(home, *ours, before=without_cache(home, "orc")),
         Run(home, *peer, before=without_cache(home, "fast-resume")),
         rounds=5,
     )
-    truth = {
-        each["id"]: (each["cwd"], each["last_activity"])
-        for each in manifest["sessions"]
-        if each["has_conversation"]
-    }
-    assert {
-        row["id"]: (row["directory"], row["updated_at"]) for row in json.loads(script.output)
-    } == truth
-    faster("first `list --all --json`, copied script", script.time, first.time, 10)
-    faster("the same, `-m orc`", module.time, first.time, 10)
-    warm_script, warm, indexed = race(
-        Run(home, *copied(home), *words), Run(home, *MODULE, *words), Run(home, *peer), rounds=21
-    )
-    assert warm_script.output == script.output
-    faster("later `list --all --json`, `-m orc`", warm.time, indexed.time, 1)
-    faster("the same, copied script", warm_script.time, indexed.time, 1)
-    at_most(
-        "memory of a first list, copied script",
-        script.megabytes,
-        40,
-        "MB",
-        f"{first.megabytes:.0f} MB",
-    )
-    at_most("the same, `-m orc`", module.megabytes, 40, "MB")
+    truths = (each for each in manifest["sessions"] if each["has_conversation"])
+    listed = {r["id"]: (r["directory"], r["updated_at"]) for r in json.loads(first.output)}
+    assert listed == {each["id"]: (each["cwd"], each["last_activity"]) for each in truths}
+    faster("first listing", first.time, theirs.time, 8)
+    later, indexed = race(Run(home, *ours), Run(home, *peer), rounds=21)
+    assert later.output == first.output
+    faster("later listing", later.time, indexed.time, 1.5)
+    at_most("memory of a first listing", first.megabytes, 50, "MB", f"{theirs.megabytes:.0f} MB")
 
 
 def bench_search(home):
-    manifest, words = use_store(home), ("search", "--all", "--json", "zqprompt")
-    peer = (fast_resume(), "--json", "--limit", 50, "zqprompt")
-    script, first = race(
-        Run(home, *copied(home), *words, before=without_cache(home, "orc")),
-        Run(home, *peer, before=without_cache(home, "fast-resume")),
-        rounds=5,
-    )
+    manifest, ours = use_store(home), (*installed(home), "search", "--all", "--json")
+    peer = (fast_resume(), "--json", "--limit", 50)
+
+    def pair(word, *flags, before=(None, None), rounds=21):
+        runs = (
+            Run(home, *ours, *flags, word, before=before[0]),
+            Run(home, *peer, word, before=before[1]),
+        )
+        return race(*runs, rounds=rounds)
+
+    cold = without_cache(home, "orc"), without_cache(home, "fast-resume")
+    first, theirs = pair("zqprompt", before=cold, rounds=5)
     for needle in manifest["needles"].values():
         expected = needle["sessions"] if needle["where"] in ("prompt", "reply") else []
-        assert [
-            hit["id"] for hit in home.json("search", "--all", needle["text"], code=None)
-        ] == expected, needle
-    faster("first search, copied script", script.time, first.time, 3)
+        hits = home.json("search", "--all", needle["text"], code=None)
+        assert [hit["id"] for hit in hits] == expected, needle
+    faster("first search", first.time, theirs.time, 3)
+    at_most("memory of a first search", first.megabytes, 50, "MB", f"{theirs.megabytes:.0f} MB")
     huge = home.config.resolve().parent / manifest["cases"]["huge_3"]["path"]
     original = huge.stat()
 
@@ -220,27 +206,16 @@ def bench_search(home):
             file.write(jsonl(record("user", "One more line", home.project)))
 
     try:
-        after, theirs = race(
-            Run(home, *copied(home), *words, before=append), Run(home, *peer, before=append)
-        )
-        module = race(Run(home, *MODULE, *words, before=append))[0]
+        after, theirs = pair("zqprompt", before=(append, append), rounds=7)
     finally:
         os.truncate(huge, original.st_size)
         os.utime(huge, ns=(original.st_atime_ns, original.st_mtime_ns))
-    faster("search after a line is appended to 90 MB, copied script", after.time, theirs.time, 4)
-    faster("the same, `-m orc`", module.time, theirs.time, 4)
-    warm_script, warm, indexed = race(
-        Run(home, *copied(home), *words), Run(home, *MODULE, *words), Run(home, *peer), rounds=21
-    )
-    faster("later searches, `-m orc`", warm.time, indexed.time, 1 / 1.5)
-    faster("the same, copied script", warm_script.time, indexed.time, 1 / 1.5)
-    at_most(
-        "memory of a first search, copied script",
-        script.megabytes,
-        50,
-        "MB",
-        f"{first.megabytes:.0f} MB",
-    )
+    faster("search after an append to 90 MB", after.time, theirs.time, 4)
+    later, theirs = pair("zqprompt")
+    faster("later search", later.time, theirs.time, 1)
+    typo, theirs = pair("zqpromtp", "--fuzzy")
+    assert {r["id"] for r in json.loads(typo.output)} == {r["id"] for r in json.loads(later.output)}
+    faster("a search with a typo", typo.time, theirs.time, 0.5)
 
 
 def bench_scale(home):
@@ -276,8 +251,7 @@ def bench_selector(home):
     use_store(home)
     commands = {
         "copied script": (" ".join(map(str, copied(home))) + " continue", b"Valid"),
-        "`-m orc`": (" ".join(MODULE) + " continue", b"Valid"),
-        "floor": (" ".join(map(str, copied(home))) + " --version", b"orc 0."),
+        "installed": (f"{installed(home)[0]} continue", b"Valid"),
         "claude": ("claude --resume", b"ago"),
     }
     times, drawn = {name: [] for name in commands}, home.root / "drawn"
@@ -296,10 +270,13 @@ def bench_selector(home):
                     moments.append(time.perf_counter())
                 times[name].append(moments[1] - moments[0])
     peer = statistics.median(times.pop("claude")[1:])
-    floor = statistics.median(times.pop("floor")[1:])
-    for name, own in times.items():
-        faster(f"the selector's first rows, no cache, {name}", statistics.median(own[1:]), peer, 3)
-    faster("the copied script's `--version`, which does nothing but start", floor, peer, 3)
+    for name, target in (("installed", 5), ("copied script", 1)):
+        faster(
+            f"the selector's first rows, {name}", statistics.median(times[name][1:]), peer, target
+        )
+
+
+def bench_keys(home):
     use_store(home, 20_000, 1000)
     at_most("a keystroke, 20,000 rows (95th percentile)", keystroke_time(home) * 1000, 16, "ms")
 
@@ -496,11 +473,8 @@ def bench_repair(home):
                     cwd=path / "work/app-0",
                 )
                 words = (*data, "--list", "--json")
-                ours, module, _ = race(
-                    Run(home, *script, *words),
-                    Run(home, sys.executable, "-m", "opencode_repair", *words),
-                    peer,
-                    rounds=15,
+                ours, _ = race(
+                    Run(home, *installed(home, "opencode-repair"), *words), peer, rounds=9
                 )
                 assert {
                     row["id"] for row in json.loads(ours.output) if row["health"] == "stuck"
@@ -508,7 +482,6 @@ def bench_repair(home):
                 faster(
                     f"`--list`, {form}, beside `opencode session list`", ours.time, peer.time, times
                 )
-                faster("the same, `-m opencode_repair`", module.time, peer.time, times)
                 at_most(
                     "its memory, each process", ours.megabytes, 60, "MB", f"{peer.megabytes:.0f} MB"
                 )

@@ -43,7 +43,7 @@ def test_two_dispatchers_keep_the_limit_and_start_each_task_once(home):
     home.steps(default=WAIT)
     dispatchers = [home.start("queue", "run") for _ in range(2)]
     wait_for(lambda: len(home.calls()) == 2)
-    time.sleep(0.5)
+    orc.Dispatcher(orc.Store(str(home.project)), 2).step()  # a third finds no free slot either
     assert statuses(home) == ["running"] * 2 + ["queued"] * 3
     home.release()
     assert [child.wait(60) for child in dispatchers] == [0, 0]
@@ -69,13 +69,15 @@ def test_tasks_that_share_a_folder_take_turns(home):
 
 def test_a_usage_limit_suspends_and_everything_waits(home):
     queue(home, 2)
-    reset = time.time() + 4
-    home.steps({"limit": 4, "think": 60})
-    assert "Waiting for the usage limit to reset at" in home.orc("queue", "run").stdout
+    home.steps({"limit": 3600, "think": 60})
+    child, store = home.start("queue", "run"), orc.Store(str(home.project))
+    assert any("Waiting for the usage limit to reset at" in line for line in child.stdout)
+    orc.Dispatcher(store, 2).step()
+    assert statuses(home) == ["queued", "queued"] and order(home) == [1]
+    with orc.editing(store, "TASK-001", print) as task:  # the hour is over
+        task.not_before = orc.timestamp(time.time() - 1)
+    assert child.wait(60) == 0
     assert order(home) == [1, 1, 2] and "--resume" in home.calls()[1]["args"]
-    assert (
-        orc.parse_time([e for e in home.events() if e["type"] == "phase"][1]["time"]) >= reset - 0.5
-    )
 
 
 def test_endless_retries_fail_the_task(home):

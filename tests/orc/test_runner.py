@@ -322,15 +322,15 @@ def test_across_file_systems_the_copy_is_kept_fresh(home, monkeypatch):
         raise OSError(18, "Invalid cross-device link")
 
     monkeypatch.setattr(os, "link", refuse)
-    name, shelf = home.conversation("Hi"), str(home.root / "shelf")
-    assert orc.shelve(name, shelf)
+    name, shelf = home.conversation("Hi"), orc.Shelf(str(home.root / "shelf"))
+    assert shelf.keep(name)
     with open(home.transcript(name), "a") as file:
         file.write("{}\n")
     data = home.transcript(name).read_bytes()
-    orc.Catalog([shelf])
+    shelf.keep(name)
     home.transcript(name).write_bytes(b"")  # a stub must not replace the copy
-    orc.Catalog([shelf])
-    orc.put_back(name, [shelf])
+    shelf.keep(name)
+    orc.put_back(orc.CLAUDE, name, [shelf])
     assert home.transcript(name).read_bytes() == data
 
 

@@ -1,11 +1,10 @@
 """Search, its cache, and keeping conversations."""
 
 import json
-import marshal
 import os
 import random
 import shutil
-import zlib
+import time
 
 import pytest
 from support.claude_provider import prompts
@@ -121,15 +120,13 @@ def test_the_cache_is_private_and_drops_what_is_gone(home):
     )
 
 
-def test_only_what_was_appended_is_read(home, monkeypatch):
-    name = home.conversation("Hi", more=[record("assistant", "y" * 1000)] * 10_000)
-    found(home, "hi")
-    with open(home.transcript(name), "ab") as file:
-        file.write(jsonl(record("user", "A quokka")))
-    sizes, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda fd, size, at: sizes.append(size) or pread(fd, size, at))
-    assert len(orc.search(orc.Survey(str(home.project), False), ["quokka"])) == 1
-    assert sum(sizes) < 500_000
+def test_only_what_was_appended_is_read(home):
+    filler = [record("assistant", "y" * 1000)] * 100
+    name = home.conversation("Hi", more=[*filler, record("user", "A wombat"), *filler])
+    assert found(home, "wombat") == [name]
+    data = home.transcript(name).read_bytes().replace(b"wombat", b"numbat")
+    home.transcript(name).write_bytes(data + jsonl(record("user", "A quokka", home.project)))
+    assert found(home, "quokka", "wombat") == [name] and found(home, "numbat") == []
 
 
 def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monkeypatch):
@@ -140,7 +137,7 @@ def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monk
         return [
             [
                 (row.id, row.name, row.snippet)
-                for row in orc.search(orc.Survey(str(home.project), False), [word])
+                for row in orc.Search(orc.Survey(str(home.project), False)).exactly([word])
             ]
             for word in words
         ]
@@ -168,21 +165,6 @@ def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monk
             assert cached == answers()
 
 
-def test_a_cache_file_is_read_whole_or_not_at_all(tmp_path):
-    path = tmp_path / "orc/cache/file"
-    for entries in (0, 1, orc.TABLE_PIECE, orc.TABLE_PIECE * 2 + 1):
-        table = {f"key {n}": (n, None) for n in range(entries)}
-        orc.write_cache(str(path), table, b"text")
-        assert orc.read_cache(str(path), 1) == (table, [b"text"])
-    whole = path.read_bytes()
-    for end in range(0, len(whole), 7):
-        path.write_bytes(whole[:end])
-        assert orc.read_cache(str(path), 1) == ({}, [b""])
-    bare = marshal.dumps(table)  # a sound section, but no count of pieces before it
-    path.write_bytes(b"%010d%010d" % (len(bare), zlib.crc32(bare)) + bare)
-    assert orc.read_cache(str(path)) == ({}, [])
-
-
 def test_processes_that_build_the_cache_at_once_agree(home):
     names = {home.conversation("Hi", reply=f"A quokka {n}") for n in range(300)}
     children = [home.start("search", "quokka", "--json") for _ in range(4)]
@@ -191,10 +173,75 @@ def test_processes_that_build_the_cache_at_once_agree(home):
     ] * 4
 
 
+def doubled(job):
+    parent, number = job
+    return number * 2 if os.getpid() == parent or number != 40 else os._exit(1)
+
+
 def test_a_worker_that_dies_costs_no_result():
-    parent = os.getpid()
-    work = lambda n: n * 2 if os.getpid() == parent or n != 40 else os._exit(1)  # noqa: E731
-    assert orc.map_on_all_cores(work, [1.0] * 100, orc.no_progress) == list(range(0, 200, 2))
+    jobs = [(os.getpid(), number) for number in range(100)]
+    batches = orc.on_all_cores(doubled, jobs, [1.0] * 100, orc.no_progress)
+    assert sorted(done for batch in batches for _, done in batch) == list(range(0, 200, 2))
+
+
+@pytest.mark.parametrize(
+    "typed, said",
+    [
+        ("conection", "connection"),
+        ("pgbouncr", "PgBouncer"),
+        ("kubernets", "Kubernetes"),
+        ("timoeut", "timeout"),
+    ],
+)
+def test_a_typo_finds_the_closest_and_says_so(home, typed, said):
+    name = home.conversation("Hi", reply=f"The {said} is full")
+    home.conversation("Other", reply="Nothing of the kind")
+    done = home.orc("search", typed)
+    assert (
+        name[:8] in done.stdout and f"[{said}]" in done.stdout and "No exact match" in done.stderr
+    )
+    assert found(home, typed) == []
+    (hit,) = home.json("search", typed, "--fuzzy")
+    assert (hit["id"], hit["approximate"]) == (name, True)
+    assert "approximate" not in home.json("search", said, "--fuzzy")[0]
+    assert "the closest" in home.orc("continue", typed, code=1).stderr and not home.calls()
+
+
+def test_since_and_until(home):
+    new, old = home.conversation("A fox", ago=60), home.conversation("A fox", ago=5 * orc.DAY)
+    date = orc.local_time(orc.timestamp(time.time() - 5 * orc.DAY), "%Y/%m/%d")
+    for flags, expected in (
+        (["--since", "2d"], [new]),
+        (["--since", "Yesterday"], [new]),
+        (["--until", "yesterday"], [old]),
+        (["--since", date, "--until", date], [old]),
+    ):
+        assert [row["id"] for row in home.json("list", *flags)] == expected
+        assert found(home, "fox", *flags) == expected
+        assert expected[0] in home.orc("continue", "--print", *flags).stdout
+    assert "year first" in home.orc("list", "--since", "01/02/2026", code=2).stderr
+
+
+def test_a_folders_name_is_no_hit(home):
+    (home.project / "billing").mkdir()
+    home.conversation("Hi", home.project / "billing")
+    name = home.conversation("About billing")
+    assert found(home, "billing") == [row["id"] for row in home.json("list", "billing")] == [name]
+
+
+def test_listing_writes_nothing_but_the_cache(home):
+    name = home.conversation("Hi")
+    home.orc("keep", name), home.new("Go", "--run")
+    with open(home.transcript(name), "ab") as file:
+        file.write(jsonl(record("user", "Later", home.project)))
+
+    def files():
+        paths = (p for p in home.root.rglob("*") if p.is_file() and ".cache" not in p.parts)
+        return {path: path.stat().st_mtime_ns for path in paths}
+
+    before = files()
+    home.orc("list", "--all"), home.orc("search", "later")
+    assert files() == before
 
 
 def test_keep_follows_later_turns_and_subagents(home):
@@ -210,7 +257,7 @@ def test_keep_follows_later_turns_and_subagents(home):
     (path.with_suffix("") / "subagents/agent-1.jsonl").write_bytes(
         jsonl(record("assistant", "A quokka", isSidechain=True))
     )
-    home.orc("list")
+    home.orc("keep")
     shutil.rmtree(home.config / "projects")
     assert (
         found(home, "later words")

@@ -168,7 +168,7 @@ def test_a_number_is_never_used_twice(home):
     assert home.new() == "TASK-004"
     assert [row["id"] for row in home.json("list")] == ["TASK-004", "TASK-001"]
     assert "no task TASK-002" in home.orc("show", 2, code=1).stderr
-    assert "no task ../x" in home.orc("show", "../x", code=1).stderr
+    assert "no task ../x" in home.orc("diff", "../x", code=1).stderr
 
 
 def test_a_torn_event_costs_no_other(home):

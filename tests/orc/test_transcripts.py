@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import sys
 
 import pytest
@@ -39,7 +40,7 @@ def test_every_session_is_as_the_manifest_says(planted):
     for truth in truths:
         row = planted.rows[truth["id"]]
         assert (row["directory"], row["updated_at"]) == (truth["cwd"], truth["last_activity"])
-        assert row["name"] == truth["title"] or truth["title"] == "Buried name"
+        assert row["name"] == truth["title"]
     times = [row["updated_at"] for row in planted.rows.values()]
     assert times == sorted(times, reverse=True)
 
@@ -92,24 +93,29 @@ def test_every_needle_finds_exactly_its_sessions(planted, cache):
             assert all(needle["text"].lower() in hit["snippet"].lower() for hit in hits)
 
 
-def test_the_cache_supplies_a_buried_title(planted):
-    (hit,) = planted.json("search", "buried name", "--all")
-    assert hit["id"] == planted.case("buried_title")["id"]
-    assert [row["name"] for row in planted.json("list", "--all", "buried")] == ["Buried name"]
+def test_a_buried_title_is_found_without_a_cache(planted, tmp_path):
+    for command in ("list", "search"):
+        env = {"XDG_CACHE_HOME": str(tmp_path / command)}
+        (hit,) = planted.json(command, "buried name", "--all", env=env)
+        assert (hit["id"], hit["name"]) == (planted.case("buried_title")["id"], "Buried name")
+
+
+def summary_of(path):
+    return orc.CLAUDE.summary(orc.CLAUDE.ref(str(path), "any"))
 
 
 def test_real_transcripts():
-    summary = orc.summarise(str(CAPTURES / "interactive.jsonl"))
+    summary = summary_of(CAPTURES / "interactive.jsonl")
     assert (summary.title, summary.fallback, summary.directory) == (
         "auth-fix",
         "mock",
         "/tmp/demo-project",
     )
-    summary = orc.summarise(str(CAPTURES / "worktree.jsonl"))
+    summary = summary_of(CAPTURES / "worktree.jsonl")
     assert summary.directory == "/tmp/demo-project/.claude/worktrees/task-1"
     assert (summary.origin, summary.branch) == ("/tmp/demo-project", "worktree-task-1")
     assert summary.fallback.startswith("Work apart.")
-    assert orc.summarise(str(next(CAPTURES.glob("subagent/subagents/*.jsonl")))) is None
+    assert summary_of(next(CAPTURES.glob("subagent/subagents/*.jsonl"))) is None
 
 
 @pytest.mark.parametrize(
@@ -129,13 +135,13 @@ def test_other_ways_of_saving_give_the_same(tmp_path, save):
     for capture in CAPTURES.glob("*.jsonl"):
         copy = tmp_path / capture.name
         copy.write_bytes(save(capture.read_bytes()))
-        assert orc.summarise(str(copy)) == orc.summarise(str(capture))
-        assert speech(copy) == speech(capture) != ([], {})
+        assert summary_of(copy) == summary_of(capture)
+        assert speech(copy) == speech(capture) != []
 
 
 def speech(path):
-    with open(path, "rb") as file:
-        return orc.read_speech(file.fileno(), 0, path.stat().st_size)
+    turns = orc.CLAUDE.turns(orc.CLAUDE.ref(str(path), "any"), 0, "speech")
+    return [turn.text for turn in turns if turn.is_speech]
 
 
 def test_a_title_before_a_long_last_line_is_found(tmp_path):
@@ -143,16 +149,20 @@ def test_a_title_before_a_long_last_line_is_found(tmp_path):
     result = record("user", [{"type": "tool_result", "content": "x" * 3_000_000}])
     filler = [record("assistant", "y" * 1000)] * 300
     (tmp_path / "t").write_bytes(jsonl(record("user", "Hi"), *filler, title, result))
-    assert orc.summarise(str(tmp_path / "t")).title == "Mine"
+    assert summary_of(tmp_path / "t").title == "Mine"
 
 
-def test_reading_does_not_grow_with_the_file(tmp_path, monkeypatch):
-    middle = jsonl(record("assistant", "y" * 1000)) * 20_000
-    (tmp_path / "t").write_bytes(jsonl(record("user", "Hi")) + middle)
-    sizes, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda fd, size, at: sizes.append(size) or pread(fd, size, at))
-    assert orc.summarise(str(tmp_path / "t")).fallback == "Hi"
-    assert sum(sizes) < 300_000
+def test_a_listing_does_not_read_the_middle_of_a_large_file(home):
+    name = home.conversation("Hi")
+    filler = jsonl(record("assistant", "y" * 1000, home.project)) * 200
+    with open(home.transcript(name), "r+b") as file:
+        file.seek(0, os.SEEK_END)
+        file.write(filler)
+        file.seek(2**40)  # a hole that would take many minutes to read
+        file.write(b"\n" + filler + jsonl({"type": "last-prompt", "lastPrompt": "Hi"}))
+    done = home.run("sh", "-c", 'ulimit -t 20; exec "$@" list --json', "-", *home.command)
+    assert [row["name"] for row in json.loads(done.stdout)] == ["Hi"]
+    home.transcript(name).unlink()
 
 
 def test_a_prompt_glued_to_half_a_tool_result_is_still_speech(tmp_path):
@@ -162,7 +172,7 @@ def test_a_prompt_glued_to_half_a_tool_result_is_still_speech(tmp_path):
         "type": "attachment",
     }
     (tmp_path / "t").write_bytes(result[:3000] + jsonl(record("user", "after the tear"), queued))
-    assert speech(tmp_path / "t")[0] == ["after the tear", "typed meanwhile"]
+    assert speech(tmp_path / "t") == ["after the tear", "typed meanwhile"]
 
 
 def test_lines_read_either_way_are_the_files_lines(tmp_path):
@@ -174,6 +184,108 @@ def test_lines_read_either_way_are_the_files_lines(tmp_path):
         ]
         data = b"\n".join(lines)
         (tmp_path / "t").write_bytes(data)
-        with open(tmp_path / "t", "rb") as file:
-            assert list(orc.lines_forward(file.fileno(), 0, len(data))) == lines
-            assert b"".join(reversed(list(orc.blocks_backward(file.fileno(), len(data))))) == data
+        with orc.Lines(str(tmp_path / "t")) as file:
+            assert [line for _, line in file.forward()] == (lines if lines[-1] else lines[:-1])
+            assert b"".join(reversed(list(file.backward()))) == data
+
+
+# A conversation is read as its client would load it.
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def only_row(home):
+    (row,) = home.json("list")
+    return row
+
+
+def test_a_command_titles_with_all_its_arguments(home):
+    tags = "<command-message>mend</command-message>\n<command-name>/mend</command-name>\n"
+    command = tags + "<command-args>make List<int> work</command-args>"
+    home.conversation(command, more=[record("user", "thanks", home.project)])
+    assert only_row(home)["name"] == "/mend make List<int> work"
+    assert home.json("search", "List<int>")
+
+
+def test_a_closed_tag_goes_and_the_prompt_stays(home):
+    name = home.conversation([text("<ide_opened_file>secret.py</ide_opened_file>Fix the parser")])
+    assert only_row(home)["name"] == "Fix the parser"
+    assert "secret" not in home.orc("log", name).stdout
+
+
+@pytest.mark.parametrize("repeats", [{}, {"content": "use tabs"}])
+@pytest.mark.parametrize("attached", [False, True])
+def test_a_message_typed_mid_turn_is_shown_once(home, repeats, attached):
+    queue = {"type": "queue-operation", "sessionId": "x"}
+    twin = {"type": "attachment", "attachment": {"type": "queued_command", "prompt": "use tabs"}}
+    more = [
+        {**queue, "operation": "enqueue", "content": "use tabs"},
+        {**queue, "operation": "remove", "reason": "absorbed_mid_turn", **repeats},
+        *[twin] * attached,
+    ]
+    name = home.conversation("Hi", more=more)
+    assert home.orc("log", name).stdout.count("use tabs") == 1 and home.json("search", "use tabs")
+
+
+@pytest.mark.parametrize("place", ["side", "index", "middle", "summary"])
+def test_a_name_is_the_title_wherever_it_is_kept(home, place):
+    filler = [record("assistant", "y" * 1000, home.project)] * 1100
+    note = {"type": "custom-title", "customTitle": "Mine", "sessionId": "x"}
+    more = [*filler, note, *filler] if place == "middle" else [record("user", "Go", uuid="leaf")]
+    name = home.conversation("Hi", more=more)
+    path = home.transcript(name)
+    assert only_row(home)["name"] == ("Mine" if place == "middle" else "Hi")
+    if place == "side":
+        path.with_suffix("").mkdir()
+        (path.with_suffix("") / "custom-title.json").write_text('{"customTitle": "Mine"}')
+    elif place == "index":
+        entries = [{"sessionId": name, "customTitle": "Mine"}]
+        path.with_name("sessions-index.json").write_text(json.dumps({"entries": entries}))
+    elif place == "summary":
+        summary = {"type": "summary", "summary": "Mine", "leafUuid": "leaf"}
+        path.write_bytes(jsonl(summary) + path.read_bytes())
+    assert only_row(home)["name"] == "Mine" and home.json("search", "mine")
+
+
+def test_rewound_turns_are_marked(home):
+    turns = [
+        ("user", "Hi", None),
+        ("assistant", "Yes?", 0),
+        ("user", "Red", 1),
+        ("assistant", "Reddened", 2),
+        ("user", "Blue", 1),
+        ("assistant", "Blued", 4),
+    ]
+    name = home.conversation("Hi")
+    records = (
+        record(role, words, home.project, uuid=f"u{n}", parentUuid=None if up is None else f"u{up}")
+        for n, (role, words, up) in enumerate(turns)
+    )
+    home.transcript(name).write_bytes(jsonl(*records))
+    marked = [line for line in home.orc("log", name).stdout.splitlines() if "(abandoned)" in line]
+    assert marked == ["(abandoned) You: Red", "(abandoned) Claude: Reddened"]
+
+
+def test_parallel_calls_are_paired_by_id(home):
+    calls = [
+        {"type": "tool_use", "id": n, "name": "Bash", "input": {"command": f"call-{n}"}}
+        for n in "ab"
+    ]
+    results = [{"type": "tool_result", "tool_use_id": n, "content": f"result-{n}"} for n in "ba"]
+    more = [*(record("assistant", [c]) for c in calls), *(record("user", [r]) for r in results)]
+    log = home.orc("log", home.conversation("Hi", more=more), "--markdown").stdout
+    assert re.findall(r"(?:call|result)-\w", log) == ["call-a", "result-a", "call-b", "result-b"]
+
+
+def test_text_after_an_image_is_found(home):
+    image = {"type": "image", "source": {"type": "base64", "data": "A" * 400_000}}
+    home.conversation("Hi", more=[record("user", [image, text("x " * 50_000 + "quokka")])])
+    assert home.json("search", "quokka")
+
+
+def test_an_old_clients_subagents_are_no_conversations(home):
+    path = home.transcript(home.conversation("Hi"))
+    path.with_name("agent-a1b2c3d.jsonl").write_bytes(path.read_bytes())
+    assert only_row(home)["id"] == path.stem

@@ -82,7 +82,7 @@ def in_project(home, name):
     return capture
 
 
-def test_orc_lists_opencodes_sessions_only_with_the_script_at_hand(home):
+def test_orc_says_when_it_cannot_check_opencodes_sessions(home):
     capture = in_project(home, "1.19.5-subagent")
     (row,) = home.json("list")
     assert (row["kind"], row["id"], row["valid"]) == ("opencode", capture.id, True)
@@ -92,9 +92,9 @@ def test_orc_lists_opencodes_sessions_only_with_the_script_at_hand(home):
     )
     assert home.json("list", cwd=home.home) == []
     home.command = ["python3", "-I", shutil.copy(ROOT / "orc.py", home.root)]
-    assert home.json("list") == []
+    assert home.json("list")[0]["warning"].startswith("Not checked: opencode_repair.py is neither")
     shutil.copy(ROOT / "opencode_repair.py", home.bin)
-    assert len(home.json("list")) == 1
+    assert home.json("list")[0]["warning"] is None
 
 
 def test_the_selector_does_not_wait_for_opencode(home, terminal):

@@ -106,17 +106,22 @@ def test_state_yaml():
 
 
 def test_transcripts(home):
-    rng, name = random.Random(1), home.conversation("Hi")
+    """Whatever lies between them, the sound records at both ends are read."""
+    rng, name = random.Random(1), home.conversation("Hi", reply="A quokka")
     path, records = home.transcript(name), read_jsonl(DATA / "claude/transcripts/worktree.jsonl")
     records = [each for each in records if each["type"] in ("user", "assistant", "worktree-state")]
+    first, last = path.read_bytes().splitlines()
     for _ in range(CASES // 4):
-        path.write_bytes(b"\n".join(either(rng, each) for each in rng.sample(records, 4)))
+        path.write_bytes(
+            b"\n".join([first, *(either(rng, r) for r in rng.sample(records, 4)), last])
+        )
         survey = orc.Survey(str(home.project), True)
-        assert len(list(orc.table_lines(survey.rows(), True))) <= 3
-        assert len(orc.search(survey, ["hello"], deep=True)) <= 1
-        orc.recent_exchanges(str(path))
-        for event in orc.conversation_log(str(path), False):
-            orc.event_markdown(event)
+        (row,) = orc.Search(survey, deep=True).exactly(["quokka"])
+        assert (row.id, row.name, row.snippet) == (name, "Hi", "A quokka")
+        assert all(orc.printable(line) == line for line in orc.table_lines([row], survey, True))
+        assert orc.CLAUDE.recent(row.ref)[-1].text == "A quokka"
+        shown = list(map(orc.event_markdown, orc.conversation_events(row.ref)))
+        assert (shown[0], shown[-1]) == ("## You\n\nHi\n", "## Claude\n\nA quokka\n")
 
 
 def test_the_clients_stream(home):
@@ -175,8 +180,8 @@ def test_orbitals_files(home):
     for _ in range(CASES):
         for name, value in files.items():
             (home.project / name).write_bytes(either(rng, value))
-        rows = orc.orbital_sessions(str(home.project))
-        assert all(orc.printable(line) == line for line in orc.table_lines(rows, True, plain=True))
+        rows, survey = orc.orbital_sessions(str(home.project)), orc.Survey(str(home.project), True)
+        assert all(orc.printable(line) == line for line in orc.table_lines(rows, survey, True))
 
 
 @pytest.mark.parametrize("name", ["1.1.65-image-too-tall", "1.19.5-foreign-in-compaction-tail"])

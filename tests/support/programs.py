@@ -32,8 +32,8 @@ def program(*names):
 
 
 @functools.cache
-def fetch(folder, package, executable):
-    """The executable's path, or the reason why it cannot be had."""
+def fetch(folder, package, executable, whole=False):
+    """The executable's path, or the reason why it cannot be had. `whole` installs all it needs."""
     path = CACHE / folder / executable
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / "lock", "w") as lock, tempfile.TemporaryDirectory(dir=CACHE) as scratch:
@@ -42,17 +42,19 @@ def fetch(folder, package, executable):
             return path
         if not shutil.which("npm"):
             return f"needs npm to fetch {package}"
-        done = subprocess.run(
-            ["npm", "pack", package], cwd=scratch, env=USER_ENV, capture_output=True, text=True
-        )
+        made = Path(scratch, "made")
+        install = ["install", "--ignore-scripts", "--omit=optional", "--no-audit", "--prefix", made]
+        command = ["npm", *(install if whole else ["pack"]), package]
+        done = subprocess.run(command, cwd=scratch, env=USER_ENV, capture_output=True, text=True)
         if done.returncode:
             return f"cannot fetch {package}: {done.stderr[-300:]}"
-        with tarfile.open(next(Path(scratch).glob("*.tgz"))) as archive:
-            with open(Path(scratch, "program"), "wb") as target:
-                shutil.copyfileobj(archive.extractfile(executable), target)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Path(scratch, "program").chmod(0o755)
-        Path(scratch, "program").rename(path)
+        if not whole:
+            (made / executable).parent.mkdir(parents=True)
+            with tarfile.open(next(Path(scratch).glob("*.tgz"))) as archive:
+                with open(made / executable, "wb") as target:
+                    shutil.copyfileobj(archive.extractfile(executable), target)
+        (made / executable).chmod(0o755)
+        made.rename(CACHE / folder)
     return path
 
 
@@ -66,6 +68,21 @@ def opencode(version):
     program("rg")  # without it OpenCode tries a download, and looks stuck
     name = "@opencode/cli" if version.startswith("2.") else "opencode"
     found = fetch(f"opencode-{version}", f"{name}-{PLATFORM}@{version}", "package/bin/opencode")
+    return found if isinstance(found, Path) else unavailable(found)
+
+
+def codex(version):
+    machine = "aarch64" if "arm64" in PLATFORM else "x86_64"
+    system = "apple-darwin" if sys.platform == "darwin" else "unknown-linux-musl"
+    inner = "codex" if version == "0.114.0" else "bin"
+    executable = f"package/vendor/{machine}-{system}/{inner}/codex"
+    found = fetch(f"codex-{version}", f"@openai/codex@{version}-{PLATFORM}", executable)
+    return found if isinstance(found, Path) else unavailable(found)
+
+
+def gemini(version):
+    package = f"@google/gemini-cli@{version}"
+    found = fetch(f"gemini-{version}", package, "node_modules/.bin/gemini", whole=True)
     return found if isinstance(found, Path) else unavailable(found)
 
 
