@@ -19,6 +19,7 @@ orc's own state, and git:
     Git               snapshots, worktrees and merges, by running git
     Marks             what the user said of sessions: hidden rows, moved folders
     Store             .orc/: task state, event log, leases, stop requests
+    Journal           what was saved before a change, for 30 days
 
 The agents; nothing outside an agent's own sections knows its files:
     Conversations     summaries and turns, whichever client wrote them (pure)
@@ -42,9 +43,11 @@ Finding sessions:
 Running tasks; the actions are shared by command line, selector and web:
     Prompts           what Claude is told in each phase (pure)
     Workspace         a task's files: checkpoints, its worktree, its diff
+    User commands     a task's set-up, check and notification
     Runner            one task's phases and iterations
     Leases            becoming a task's only writer
     File actions      rewind, merge, remove, clean
+    Undo              taking those back (table: REVERSALS)
     Task actions      create, begin, pause, attach, describe
     Row actions       open, hide, recover and keep a row of the list
     Queue             joining and leaving it, and the dispatcher
@@ -91,6 +94,7 @@ from typing import (
     Any,
     Callable,
     ClassVar,
+    ContextManager,
     Literal,
     NamedTuple,
     Optional,
@@ -485,6 +489,11 @@ def write_atomic(
                 os.fsync(file.fileno())
 
 
+def copy_file(source: str, target: str) -> None:
+    with open(source, "rb") as file:
+        write_atomic(target, iter(functools.partial(file.read, MB), b""))
+
+
 def try_lock(path: str) -> Optional[int]:
     """A descriptor that holds the file's lock until it is closed, or None if another has it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -613,6 +622,12 @@ def is_same_process(pid: Any, start: Any) -> bool:
     return actual == recorded
 
 
+def birth_order() -> list[float]:
+    """Sorts this process among others by when each was started."""
+    start = process_start(os.getpid()) or "0"
+    return [int(start) if start.isdigit() else time.mktime(time.strptime(start)), os.getpid()]
+
+
 def signal_group(pid: int, name: str) -> None:
     import signal
 
@@ -702,6 +717,7 @@ class YamlReader:
         self.at = 0
         self.patterns = yaml_patterns()
         self.key_lines: dict[tuple[str, ...], int] = {}
+        self.typed: dict[tuple[str, ...], str] = {}  # bare scalars, before `No` became false
 
     def fail(self, cause: str) -> YamlError:
         return YamlError(min(self.at + 1, len(self.lines)), cause)
@@ -767,7 +783,8 @@ class YamlReader:
                 self.at += 1
                 following = self.next_indent()
                 if following <= indent:
-                    result[key] = self.plain(short[3]) if short[2] is None else short[2]
+                    bare = short[2] is None
+                    result[key] = self.plain(short[3], (*path, key)) if bare else short[2]
                     continue
                 self.at = start
             rest = line[match.end(1) + 2 :] if short else line[match.end() :]
@@ -806,7 +823,7 @@ class YamlReader:
             if problem:
                 self.at += text.count("\n", 0, problem.start())
                 raise self.fail("unexpected `:`; check the indentation, or put the value in quotes")
-            value = self.plain(self.unfold(text))
+            value = self.plain(self.unfold(text), path)
         self.at = end
         return value
 
@@ -879,10 +896,13 @@ class YamlReader:
         text = re.sub(r"(?s)\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)", unescape, text)
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # pairs
 
-    def plain(self, text: str) -> Any:
+    def plain(self, text: str, path: tuple[str, ...] = ()) -> Any:
+        self.typed[path] = text
         if text in YAML_CONSTANTS:
             return YAML_CONSTANTS[text]
-        if text[0] in "&*!%@`":
+        if text[0] in "%@`":
+            raise self.fail(f"a bare value cannot begin with {text[0]}; put the value in quotes")
+        if text[0] in "&*!":
             raise self.fail("anchors, aliases and tags are not supported; put the value in quotes")
         if self.patterns["int"].match(text):
             return int(text)
@@ -1044,6 +1064,8 @@ as_phase = as_choice(PHASES["large"])
 as_status = as_choice(TRANSITIONS)
 as_commit = as_matching(r"[0-9a-f]{40,64}", "a commit's full hash")
 as_path = as_matching(r"(?s).{0,4096}", "a path")
+as_command = as_matching(r"(?s).{0,8192}", "a shell command of up to 8,192 characters")
+as_subfolder = as_matching(r"(?s)(?!/|(?:.*/)?\.\.(?:/|$)).{1,4096}", "a path inside the worktree")
 as_branch = as_matching(r"[^-\s][^\s]*", "a branch name")
 as_tools = as_list(
     as_matching(
@@ -1051,6 +1073,13 @@ as_tools = as_list(
         "tool names, such as WebFetch, or for a command 'Bash(npm test:*)'",
     )
 )
+
+
+def as_new_tools(value: Any) -> list[str]:
+    """Stricter than what a stored task may have: an open bracket swallows the rules after it."""
+    if any(rules.count("(") > rules.count(")") for rules in as_tools(value)):
+        raise ValueError("rules whose brackets are closed, such as 'Bash(npm test:*)'")
+    return as_tools(value)
 
 
 def as_checkpoint(value: Any) -> Json:
@@ -1085,16 +1114,23 @@ TASK_FIELDS: dict[str, tuple[tuple[str, ...], Callable[[Any], Any]]] = {
     "permission_mode": (("permission_mode",), as_choice(PERMISSION_MODES)),
     "allow": (("allow",), as_tools),
     "needs": (("needs",), as_tools),
+    "setup": (("task_commands", "setup"), as_command),
+    "verify": (("task_commands", "verify"), as_command),
+    "notify": (("task_commands", "notify"), as_command),
+    "is_set_up": (("task_commands", "is_set_up"), as_flag),
+    "passed": (("task_commands", "passed"), as_flag),
     "max_iterations": (("max_iterations",), as_positive),
     "budget": (("budget_usd",), as_positive_amount),
     "budget_from": (("budget_from_usd",), as_amount),
     "isolated": (("worktree",), as_flag),
     "worktree": (("worktree_name",), as_matching(r"\w[^/\0]*", "a worktree's name")),
     "origin": (("git", "origin"), as_path),
+    "subfolder": (("git", "subfolder"), as_subfolder),
     "branch": (("git", "branch"), as_branch),
     "base_branch": (("git", "base_branch"), as_branch),
     "base_commit": (("git", "base_commit"), as_commit),
     "merged": (("git", "merged"), as_commit),
+    "merged_from": (("git", "merged_from"), as_commit),
     "snapshot": (("git", "snapshot"), as_commit),
     "queue_order": (("queue", "order"), as_count),
     "not_before": (("queue", "not_before"), as_time),
@@ -1112,6 +1148,7 @@ TASK_FIELDS: dict[str, tuple[tuple[str, ...], Callable[[Any], Any]]] = {
     "last_prompt": (("resume_context", "last_prompt"), as_text),
     "last_summary": (("resume_context", "last_response_summary"), as_text),
     "pending": (("resume_context", "pending_action"), as_text),
+    "undone": (("resume_context", "undone"), as_text),
     "imported_from": (("imported_from",), as_text),
     "checkpoints": (("checkpoints",), as_list(as_checkpoint)),
 }
@@ -1137,16 +1174,23 @@ class Task:
         self.permission_mode = "acceptEdits"
         self.allow: list[str] = []
         self.needs: list[str] = []  # what `allow` would need for the denied calls
+        self.setup: Optional[str] = None
+        self.verify: Optional[str] = None
+        self.notify: Optional[str] = None
+        self.is_set_up = False  # whether `setup` has succeeded in its present folder
+        self.passed = False  # whether `verify` has, since Claude's last turn
         self.max_iterations = 30
         self.budget: Optional[float] = None
         self.budget_from = 0.0  # the cost at which the present budget began
         self.isolated = False
         self.worktree: Optional[str] = None
         self.origin: Optional[str] = None  # the folder it began in; set once its worktree exists
+        self.subfolder = ""  # of its worktree, in which it works
         self.branch: Optional[str] = None
         self.base_branch: Optional[str] = None
         self.base_commit: Optional[str] = None
         self.merged: Optional[str] = None
+        self.merged_from: Optional[str] = None  # the merge base of that merge
         self.snapshot: Optional[str] = None  # the files as orc last saw them
         self.queue_order: Optional[int] = None  # kept while a dispatcher runs it
         self.not_before: Optional[str] = None
@@ -1164,6 +1208,8 @@ class Task:
         self.last_prompt: Optional[str] = None
         self.last_summary: Optional[str] = None
         self.pending: Optional[str] = None  # what Claude has yet to be told
+        self.undone: Optional[str] = None  # what it has yet to be told of a rewind
+        self.remarks: list[str] = []  # about keys of a hand-edited state that were passed over
         self.imported_from: Optional[str] = None
         self.checkpoints: list[Json] = []
 
@@ -1171,6 +1217,28 @@ class Task:
     def phases(self) -> tuple[str, ...]:
         """The weight's phases, and the current one if a hand-written state names another."""
         return tuple(p for p in PHASES["large"] if p in PHASES[self.weight] or p == self.phase)
+
+    @property
+    def folder(self) -> str:
+        """Where Claude works."""
+        return (
+            f"{self.directory}/{self.subfolder}"
+            if self.origin and self.subfolder
+            else self.directory
+        )
+
+    @property
+    def is_reported(self) -> bool:
+        """Whether Claude has said of the last phase that it is complete."""
+        return self.phase == self.phases[-1] and self.phase in self.finished
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_reported and (self.passed or not self.verify)
+
+    @property
+    def closing_summary(self) -> Optional[str]:
+        return self.summaries.get(self.phase) if self.is_reported else self.last_summary
 
     @property
     def cost(self) -> float:
@@ -1219,16 +1287,67 @@ class Task:
         self.pending = f"{self.pending}\n\n{message}" if self.pending else message
 
 
+def spelling(key: str) -> str:
+    return re.sub(r"[- ]", "_", key.lower())
+
+
+def respell(reader: YamlReader, document: Json) -> list[str]:
+    """Move keys as people type them, such as `Status` or `budget`, to where they belong.
+
+    Gives a remark on each that had to stay, since its place was taken.
+    """
+    tops = {path[0]: path[:1] for path, _ in TASK_FIELDS.values()}
+    checks = dict(TASK_FIELDS.values())
+    aliases = {path[-1]: path for path in checks}
+    aliases.update(budget=("budget_usd",), phase=("current_phase",), session_id=("session", "id"))
+    remarks = []
+
+    def move(holder: Json, old: tuple[str, ...], new: tuple[str, ...]) -> None:
+        target = document
+        if len(new) == 2:
+            target = document[new[0]] = document.get(new[0]) or {}
+        if not isinstance(target, dict) or target.get(new[-1]) is not None:
+            said = f"`{'.'.join(old)}` is ignored, since `{'.'.join(new)}` is set. Remove one."
+            remarks.append(f"state.yaml, line {reader.key_lines.get(old, 1)}: {said}")
+            return
+        target[new[-1]] = holder.pop(old[-1])
+        tables: list[dict[tuple[str, ...], Any]] = [reader.key_lines, reader.typed]
+        for table in tables:
+            table.update({new + p[len(old) :]: v for p, v in table.items() if p[: len(old)] == old})
+
+    for key in [key for key in document if key not in tops]:
+        new = tops.get(spelling(key)) or aliases.get(spelling(key))
+        with contextlib.suppress(ValueError):  # then it is another program's key
+            if new and new in checks:
+                checks[new](document[key])
+            if new and (new in checks or isinstance(document[key], dict)):
+                move(document, (key,), new)
+    for top in (top for top in tops if (top,) not in checks):
+        for key in list(member(document, top, dict)):
+            if (top, key) not in checks and (top, spelling(key)) in checks:
+                move(document[top], (top, key), (top, spelling(key)))
+    known = (key for key in document if key not in tops and spelling(key) in {*tops, "budget"})
+    named = "".join(remarks)
+    return remarks + [
+        f"state.yaml, line {reader.key_lines.get((key,), 1)}: `{key}` is ignored; check its value."
+        for key in known
+        if f"`{key}`" not in named
+    ]
+
+
 def load_task(text: str, name: str, directory: str) -> Task:
     reader = YamlReader(text)
     document = reader.document()
     if not isinstance(document, dict) or not document:
         raise YamlError(1, "expected lines of `name: value`")
-    if document.get("version") not in (None, STATE_VERSION, str(STATE_VERSION)):
-        line = reader.key_lines.get(("version",), 1)
-        raise YamlError(line, "its format is newer than this orc; upgrade orc")
+    version = document.get("version")
+    if version not in (None, STATE_VERSION, str(STATE_VERSION)):
+        cause = f"there is no version {one_line(str(version))[:20]}; write `version: 1`"
+        if re.fullmatch(r"\d{1,9}", str(version)) and int(str(version)) > STATE_VERSION:
+            cause = "its format is newer than this orc; upgrade orc"
+        raise YamlError(reader.key_lines.get(("version",), 1), cause)
     task = Task(name, directory)
-    task.document = document
+    task.document, task.remarks = document, respell(reader, document)
     for attribute, (path, check) in TASK_FIELDS.items():
         value = document.get(path[0])
         try:
@@ -1237,6 +1356,8 @@ def load_task(text: str, name: str, directory: str) -> Task:
                     path = path[:1]
                     raise ValueError("indented lines of `name: value`")
                 value = value.get(path[1])
+            if isinstance(value, (int, float)):  # `title: 1.10` is text
+                value = reader.typed.get(path, value)
             if value is not None and value != "":
                 setattr(task, attribute, check(value))
         except ValueError as error:
@@ -1261,7 +1382,8 @@ def dump_task(task: Task) -> str:
             holder[path[-1]] = value
         else:
             holder.pop(path[-1], None)
-    kept = {key: value for key, value in document.items() if value or key not in ("git", "queue")}
+    optional = ("git", "queue", "task_commands")
+    kept = {key: value for key, value in document.items() if value or key not in optional}
     return "\n".join(yaml_lines(kept)) + "\n"
 
 
@@ -1355,6 +1477,24 @@ def read_pointer(path: str) -> str:
     return composed(os.path.normpath(os.path.join(os.path.dirname(path), target.replace("\0", ""))))
 
 
+def git_folder(checkout: str) -> str:
+    """Git's own files for a working tree, a submodule or a bare repository; else empty."""
+    marker = f"{checkout}/.git"
+    if os.path.isfile(marker):
+        return read_pointer(marker)
+    folders = (each for each in (marker, checkout) if os.path.isdir(f"{each}/objects"))
+    return next((each for each in folders if os.path.isfile(f"{each}/HEAD")), "")
+
+
+def main_checkout(common: str) -> str:
+    """Of the repository whose git folder that is. A submodule's is named in its configuration."""
+    if not common.endswith("/.git"):
+        with contextlib.suppress(OSError, OrcError):
+            match = re.search(r'(?m)^\s*worktree = "?(.*?)"?$', read_text(f"{common}/config", MB))
+            return real_path(os.path.join(common, match[1])) if match else common
+    return common.removesuffix("/.git")
+
+
 def worktree_problem(top: str) -> str:
     """Of a worktree that cannot be used."""
     return WORKTREE_HOLLOW if os.path.isdir(top) else WORKTREE_GONE
@@ -1370,27 +1510,26 @@ def locate(directory: str) -> Place:
         private = read_pointer(marker) if os.path.isfile(marker) else ""
         linked = os.path.basename(os.path.dirname(private)) == "worktrees"
         if linked and os.path.isdir(private):
-            common = real_path(private + "/../..")
-            return Place(common.removesuffix("/.git"), top, name, FOLDER_GONE if gone else None)
+            root = main_checkout(real_path(private + "/../.."))
+            return Place(root, top, name, FOLDER_GONE if gone else None)
         if not linked and os.path.exists(marker):
             return Place(real_path(top), top, None, FOLDER_GONE if gone else None)
         if linked or parent.endswith(CLAUDE_WORKTREES):
             home = parent.removesuffix(CLAUDE_WORKTREES)
             if home == parent:
                 home = os.path.dirname(os.path.dirname(private)).removesuffix("/.git")
-            root = locate(home).root if len(home) < len(top) and is_within(top, home) else home
-            return Place(root or home, top, name, worktree_problem(top))
+            outer = locate(home).root if len(home) < len(top) and is_within(top, home) else home
+            return Place(outer or home, top, name, worktree_problem(top))
         if parent == top:
             return Place(None, None, None, FOLDER_GONE if gone else None)
         top = parent
 
 
-def registered_worktrees(root: str) -> list[str]:
-    """The linked worktrees that git has on record, deleted ones included."""
-    common = f"{root}/.git" if os.path.isdir(f"{root}/.git") else root
-    names = list_folder(f"{common}/worktrees")
-    pointers = (read_pointer(f"{common}/worktrees/{name}/gitdir") for name in names)
-    return [os.path.dirname(pointer) for pointer in pointers if pointer]
+def worktree_records(root: str) -> dict[str, str]:
+    """The linked worktrees that git has on record, deleted ones included, each with its record."""
+    folder = f"{git_folder(root) or root}/worktrees"
+    pointers = {read_pointer(f"{folder}/{name}/gitdir"): name for name in list_folder(folder)}
+    return {os.path.dirname(path): f"{folder}/{name}" for path, name in pointers.items() if path}
 
 
 def may_have_branch(root: str, branch: str) -> bool:
@@ -1409,6 +1548,7 @@ def may_have_branch(root: str, branch: str) -> bool:
 
 REMAINS = ".orc-remains"
 NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
+NOT_SPARSE = ("-c", "core.sparseCheckout=false")
 ORC_IDENTITY = {
     f"GIT_{role}_{part}": value
     for role in ("AUTHOR", "COMMITTER")
@@ -1440,7 +1580,7 @@ def run_git(
 def git(directory: str, *words: str, env: Optional[dict[str, str]] = None, stdin: str = "") -> str:
     done = run_git(directory, *words, env=env, stdin=stdin)
     if done.returncode:
-        verb = next(word for word in words if word not in NO_HOOKS)
+        verb = next(word for word in words if word != "-c" and "=" not in word)
         raise OrcError(f"git {verb} failed: {os.fsdecode(done.stderr or done.stdout).strip()}")
     return os.fsdecode(done.stdout).removesuffix("\n")
 
@@ -1451,6 +1591,45 @@ def ask_git(directory: str, *words: str) -> Optional[str]:
         return git(directory, *words)
     except OrcError:
         return None
+
+
+def git_names(directory: str, *words: str, env: Optional[dict[str, str]] = None) -> list[str]:
+    """The entries of a command that takes -z."""
+    return git(directory, words[0], "-z", *words[1:], env=env).split("\0")[:-1]
+
+
+def set_refs(root: str, refs: dict[str, Optional[str]]) -> None:
+    """None deletes one. An object that the repository lacks is passed over."""
+    names = "".join(f"{target}\n" for target in refs.values() if target)
+    answers = git(root, "cat-file", "--batch-check", stdin=names).splitlines()
+    missing = {line.split()[0] for line in answers if line.endswith(" missing")}
+    wanted = ((ref, target) for ref, target in refs.items() if target not in missing)
+    lines = (f"update {ref} {target}\n" if target else f"delete {ref}\n" for ref, target in wanted)
+    git(root, "update-ref", "--stdin", stdin="".join(lines))
+
+
+def tree_entries(directory: str, tree: str) -> dict[str, str]:
+    """Each path, with its mode, type and hash."""
+    lines = git_names(directory, "ls-tree", "-r", "--full-tree", tree)
+    return {name: entry for entry, _, name in (line.partition("\t") for line in lines)}
+
+
+def tree_of(directory: str, entries: dict[str, str]) -> str:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="orc-tree-") as scratch:
+        env = {"GIT_INDEX_FILE": f"{scratch}/index"}
+        listed = "".join(f"{entry}\t{name}\0" for name, entry in entries.items())
+        git(directory, *NOT_SPARSE, "update-index", "-z", "--index-info", env=env, stdin=listed)
+        return git(directory, *NOT_SPARSE, "write-tree", "--missing-ok", env=env)
+
+
+def is_gitlink(entry: Optional[str]) -> bool:
+    return (entry or "").startswith("160000")
+
+
+def is_real_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def resolve_commit(directory: str, name: str) -> Optional[str]:
@@ -1475,9 +1654,20 @@ def checkout_of(root: str, branch: str) -> Optional[str]:
     for entry in git(root, "worktree", "list", "--porcelain").split("\n\n"):
         lines = entry.split("\n")
         path = lines[0].removeprefix("worktree ")
+        path = root if real_path(path) == real_path(git_folder(root)) else path  # a submodule's
         if f"branch refs/heads/{branch}" in lines and os.path.exists(f"{path}/.git"):
             return path
     return None
+
+
+def borrowed_links(checkout: str, env: Optional[dict[str, str]] = None) -> list[str]:
+    """The links to the main checkout's folders that Claude puts in a worktree, if it is set to."""
+    place = locate(checkout)
+    if not place.worktree:
+        return []
+    names = git_names(checkout, "ls-files", "--others", "--exclude-standard", env=env)
+    links = (name for name in names if os.path.islink(f"{checkout}/{name}"))
+    return [n for n in links if real_path(f"{checkout}/{n}") == real_path(f"{place.root}/{n}")]
 
 
 @contextlib.contextmanager
@@ -1488,33 +1678,54 @@ def staged_files(checkout: str, target: Optional[str] = None) -> Iterator[dict[s
     """
     import shutil
 
-    marker = f"{checkout}/.git"
-    private = read_pointer(marker) if os.path.isfile(marker) else marker
+    private = git_folder(checkout)
     env = {"GIT_INDEX_FILE": f"{private}/orc-index-{os.urandom(4).hex()}", "LC_ALL": "C"}
 
-    def update(flag: str, names: Iterable[str]) -> None:
-        git(checkout, "update-index", flag, "-z", "--stdin", env=env, stdin="\0".join(names))
+    def update(flag: str, names: list[str]) -> None:
+        if names:
+            words = (*NOT_SPARSE, "update-index", flag, "-z", "--stdin")
+            git(checkout, *words, env=env, stdin="\0".join(names))
+
+    def is_file(name: str) -> bool:
+        path = f"{checkout}/{name}"
+        reachable = os.path.realpath(os.path.dirname(path)) == os.path.normpath(
+            f"{os.path.realpath(checkout)}/{name}/.."
+        )
+        return reachable and os.path.lexists(path) and not is_real_folder(path)
 
     try:
         # The copy keeps git's record of unchanged files, and with the time, its trust in it.
         with contextlib.suppress(FileNotFoundError):
             shutil.copy2(f"{private}/index", env["GIT_INDEX_FILE"])
         if target:
-            entries = git(checkout, "ls-files", "-v", "-z", env=env).split("\0")
-            update("--no-assume-unchanged", (each[2:] for each in entries if each[:1].islower()))
-        apart = (":(exclude,glob)[.]claude/worktrees/**", ":(exclude,glob)**/[.]orc/**")
-        done = run_git(checkout, "add", "--all", "--ignore-errors", "--", ".", *apart, env=env)
+            entries = git_names(checkout, "ls-files", "-v", env=env)
+            unseen = [each[2:] for each in entries if each[0] in "hsS" and is_file(each[2:])]
+            update("--no-assume-unchanged", unseen)
+            update("--no-skip-worktree", unseen)
+        apart = [":(exclude,glob)[.]claude/worktrees/**", ":(exclude,glob)**/[.]orc/**"]
+        apart += [f":(exclude,literal){name}" for name in borrowed_links(checkout, env)]
+        words = (*NOT_SPARSE, "add", "--all", "--ignore-errors", "--", ".", *apart)
+        done = run_git(checkout, *words, env=env)
         errors = re.findall(r"(?m)^(?:error|fatal): .*", os.fsdecode(done.stderr))
         # A repository inside it that has no commit yet cannot be added, and need not be.
         if done.returncode and not (errors and all("/'" in error for error in errors)):
             raise OrcError(f"git add failed: {os.fsdecode(done.stderr).strip()}")
         if target:
-            flags = ("--cached", "--name-only", "--diff-filter=D", "-z")
-            absent = git(checkout, "diff-index", *flags, target, env=env).split("\0")
-            update("--add", (name for name in absent if os.path.isfile(f"{checkout}/{name}")))
+            flags = ("--cached", "--name-only", "--diff-filter=D")
+            absent = git_names(checkout, "diff-index", *flags, target, env=env)
+            update("--add", [n for n in absent if is_file(n) and not repository_above(checkout, n)])
         yield env
     finally:
         remove_file(env["GIT_INDEX_FILE"])
+
+
+def folders_above(name: str) -> list[str]:
+    parts = name.split("/")
+    return ["/".join(parts[:length]) for length in range(1, len(parts))]
+
+
+def repository_above(checkout: str, name: str) -> Optional[str]:
+    return next((f for f in folders_above(name) if os.path.lexists(f"{checkout}/{f}/.git")), None)
 
 
 def present_tree(checkout: str, target: Optional[str] = None) -> str:
@@ -1522,19 +1733,30 @@ def present_tree(checkout: str, target: Optional[str] = None) -> str:
         return git(checkout, "write-tree", env=env)
 
 
-def nested_work(checkout: str) -> list[str]:
-    """Submodules and repositories inside it with work of their own, which no snapshot holds."""
+def nested_repositories(checkout: str) -> list[str]:
+    """Submodules and other repositories inside it. No snapshot holds their files."""
     with staged_files(checkout) as env:
-        entries = git(checkout, "ls-files", "--stage", "-z", env=env).split("\0")
-        unadded = git(checkout, "ls-files", "--others", "--exclude-standard", "-z", env=env)
-    names = [entry.partition("\t")[2] for entry in entries if entry.startswith("160000")]
-    unpushed = ("log", "-1", "--all", "--not", "--remotes")
-    return [
-        name
-        for name in names + [name for name in unadded.split("\0") if name.endswith("/")]
-        if os.path.exists(f"{checkout}/{name}/.git")
-        and any(git(f"{checkout}/{name}", *words) for words in (("status", "--short"), unpushed))
-    ]
+        entries = git_names(checkout, "ls-files", "--stage", env=env)
+        unadded = git_names(checkout, "ls-files", "--others", "--exclude-standard", env=env)
+    names = [entry.partition("\t")[2] for entry in entries if is_gitlink(entry)]
+    names += [name[:-1] for name in unadded if name.endswith("/")]
+    return [name for name in names if os.path.exists(f"{checkout}/{name}/.git")]
+
+
+def nested_work(checkout: str) -> list[str]:
+    """Those with work of their own."""
+    questions = (("status", "--short"), ("log", "-1", "--all", "--not", "--remotes"))
+    names = nested_repositories(checkout)
+    return [n for n in names if any(git(f"{checkout}/{n}", *words) for words in questions)]
+
+
+def unfinished_operation(checkout: str) -> Optional[str]:
+    """The git command that is under way there."""
+    signs = {"rebase-apply/applying": "am", "rebase-merge": "rebase", "rebase-apply": "rebase"}
+    signs.update(MERGE_HEAD="merge", CHERRY_PICK_HEAD="cherry-pick", REVERT_HEAD="revert")
+    signs.update(sequencer="cherry-pick", BISECT_LOG="bisect")
+    folder = git_folder(checkout)
+    return next((name for sign, name in signs.items() if os.path.exists(f"{folder}/{sign}")), None)
 
 
 def commit_tree(checkout: str, tree: str, message: str, env: dict[str, str]) -> str:
@@ -1554,10 +1776,78 @@ def changed_files(directory: str, old: str, new: str) -> list[tuple[str, str]]:
     return list(zip(fields[::2], fields[1::2]))
 
 
-def set_files(checkout: str, commit: str) -> None:
-    """Make the working files those of a commit; the index and the branch stay."""
-    with staged_files(checkout, commit) as env:
-        git(checkout, "read-tree", "--reset", "-u", commit, env=env)
+def ignored_under(checkout: str, entries: dict[str, str], names: list[str]) -> set[str]:
+    """Those that git would ignore by the `.gitignore` files among a tree's entries."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="orc-ignore-") as scratch:
+        for name, entry in entries.items():
+            if os.path.basename(name) == ".gitignore" and not is_gitlink(entry):
+                os.makedirs(os.path.dirname(f"{scratch}/{name}"), exist_ok=True)
+                with open(f"{scratch}/{name}", "wb") as file:
+                    file.write(run_git(checkout, "cat-file", "blob", entry.split()[2]).stdout)
+        env = {"GIT_DIR": git_folder(checkout), "GIT_WORK_TREE": scratch}
+        listed = "".join(f"./{name}\0" for name in names)
+        done = run_git(
+            scratch, "check-ignore", "--no-index", "-z", "--stdin", env=env, stdin=listed
+        )
+    return {name[2:] for name in os.fsdecode(done.stdout).split("\0")[:-1]}
+
+
+def in_the_way(checkout: str, name: str, held: dict[str, str]) -> Optional[str]:
+    """What writing that file would destroy, though it is not among the files that are `held`."""
+
+    def is_held(path: str) -> bool:
+        return path in held and not is_gitlink(held[path])
+
+    for above in folders_above(name):
+        if os.path.lexists(f"{checkout}/{above}") and not is_real_folder(f"{checkout}/{above}"):
+            return None if is_held(above) else above
+    if is_real_folder(f"{checkout}/{name}"):
+        for top, folders, files in os.walk(f"{checkout}/{name}"):
+            leaves = files + [each for each in folders if os.path.islink(f"{top}/{each}")]
+            if not all(is_held(os.path.relpath(f"{top}/{each}", checkout)) for each in leaves):
+                return name
+    return repository_above(checkout, name)
+
+
+class Reset(NamedTuple):
+    """Putting a checkout's files back to a commit. Both the preview and the act come from it."""
+
+    checkout: str
+    commit: str
+    present: str  # the tree of the files now, with all that would be overwritten
+    goal: str  # the commit's tree, with what is to stay as it is
+
+    @classmethod
+    def plan(cls, checkout: str, commit: str) -> "Reset":
+        present = present_tree(checkout, commit)
+        now, goal = tree_entries(checkout, present), tree_entries(checkout, commit)
+        newer = [name for name in now if name not in goal]
+        # A file that was ignored then is in no checkpoint, and may well have been there.
+        ignored = ignored_under(checkout, goal, newer) if newer else set()
+        staying = {name for name in newer if name in ignored or is_gitlink(now[name])}
+        staying |= {name for name, entry in goal.items() if is_gitlink(entry)}
+        held = {name: entry for name, entry in now.items() if name not in staying}
+        written = (n for n, entry in goal.items() if now.get(n) != entry and n not in staying)
+        obstacles = sorted(set(filter(None, (in_the_way(checkout, n, held) for n in written))))
+        if obstacles:
+            what = "That would overwrite a repository or ignored files, which no checkpoint holds"
+            raise OrcError(f"nothing was changed. {what}. Move away:{indented(obstacles)}", "busy")
+        goal = {name: entry for name, entry in goal.items() if name not in staying}
+        goal.update({name: now[name] for name in staying if name in now})
+        return cls(checkout, commit, present, tree_of(checkout, goal) if staying else commit)
+
+    def changes(self) -> list[tuple[str, str]]:
+        return changed_files(self.checkout, self.present, self.goal)
+
+    def apply(self) -> None:
+        """The index and the branch stay."""
+        with staged_files(self.checkout, self.commit) as env:
+            if git(self.checkout, "write-tree", env=env) != self.present:
+                raise OrcError("files changed meanwhile, so nothing was done. Try again.", "busy")
+            words = ("read-tree", "--no-recurse-submodules", "--reset", "-u", self.goal)
+            git(self.checkout, *NOT_SPARSE, *words, env=env)
 
 
 def hide_worktrees_folder(root: str) -> None:
@@ -1617,27 +1907,27 @@ def move_over(source: str, target: str) -> None:
     """Move a folder's files into another, replacing those of the same name."""
     import shutil
 
-    def is_folder(path: str) -> bool:
-        return os.path.isdir(path) and not os.path.islink(path)
-
     for name in os.listdir(source):
         old, new = os.path.join(source, name), os.path.join(target, name)
-        if is_folder(old) and is_folder(new):
+        if is_real_folder(old) and is_real_folder(new):
             move_over(old, new)
             continue
-        if is_folder(new):
+        if is_real_folder(new):
             shutil.rmtree(new)
         else:
             remove_file(new)
         os.rename(old, new)
 
 
-def remove_worktree(root: str, path: str) -> None:
-    if path in registered_worktrees(root):
-        git(root, "worktree", "remove", "--force", "--force", path)
+def hook_flags(root: str, hooks: bool) -> tuple[str, str]:
+    """The main checkout's hooks: a worktree lacks those that are in an ignored folder."""
+    folder = os.path.join(root, git(root, "rev-parse", "--git-path", "hooks"))
+    return ("-c", f"core.hooksPath={folder}") if hooks else NO_HOOKS
 
 
-def merged_commit(root: str, base: str, work: str, message: str, env: dict[str, str]) -> str:
+def merged_commit(
+    root: str, base: str, work: str, message: str, env: dict[str, str], hooks: bool
+) -> str:
     """The commit that merges `work` into `base`, made where no one's files are touched."""
     import tempfile
 
@@ -1647,25 +1937,31 @@ def merged_commit(root: str, base: str, work: str, message: str, env: dict[str, 
         path = os.path.join(os.path.realpath(scratch), "orc-merge")
         git(root, *NO_HOOKS, "worktree", "add", "--detach", path, base)
         try:
-            done = run_git(path, "merge", "--ff", "--no-verify", "-m", message, work, env=env)
+            words = (*hook_flags(root, hooks), "merge", "--ff", "-m", message, work)
+            done = run_git(path, *words, env=env)
             if done.returncode:
                 names = git(path, "diff", "--name-only", "--diff-filter=U").replace("\n", ", ")
-                raise OrcError(f"conflict in {names}" if names else os.fsdecode(done.stderr))
+                said = os.fsdecode(done.stderr).strip()
+                raise OrcError(
+                    f"conflict in {names}" if names else said, "busy" if names else "invalid"
+                )
             return git(path, "rev-parse", "HEAD")
         finally:
-            remove_worktree(root, path)
+            git(root, "worktree", "remove", "--force", "--force", path)
 
 
-def advance_branch(root: str, branch: str, old: str, new: str) -> None:
-    """Move a branch forward, and the files of the checkout that has it."""
+def move_branch(root: str, branch: str, old: str, new: str) -> None:
+    """With the files of the checkout that has it, unless changes there are in the way."""
     checkout = checkout_of(root, branch)
+    if resolve_commit(root, f"refs/heads/{branch}") != old:
+        raise OrcError(f"{branch} has moved meanwhile")
     if not checkout:
-        if resolve_commit(root, f"refs/heads/{branch}") != old:
-            raise OrcError(f"{branch} has moved meanwhile")
         git(root, "branch", "--force", branch, new)  # unlike update-ref, it refuses in a rebase
         return
-    flags = ("--ff-only", "--no-autostash", "--no-overwrite-ignore")
-    done = run_git(checkout, "merge", *flags, new)
+    words = ["merge", "--ff-only", "--no-autostash"]
+    if not is_ancestor(root, old, new):
+        words = [*NO_HOOKS, "checkout", "-B", branch]
+    done = run_git(checkout, *words, "--no-overwrite-ignore", new)
     if done.returncode:
         said = os.fsdecode(done.stderr)
         names = ", ".join(re.findall(r"(?m)^\t(.+)", said)) or said.strip()
@@ -1705,6 +2001,7 @@ def set_mark(table: str, key: str, value: Optional[str]) -> None:
 
 STATE_LIMIT = 1 * MB
 EVENT_VERSION = 1
+TASK_FILES = ("state.yaml", "events.jsonl")
 
 
 class Store:
@@ -1715,6 +2012,29 @@ class Store:
         self.folder = os.path.join(root, ".orc")
         self.tasks_folder = f"{self.folder}/tasks"
         self.shelf = f"{self.folder}/conversations"
+
+    @functools.cached_property
+    def vault(self) -> str:
+        """For what has to outlast `git clean`, which deletes `.orc/`."""
+        private = git_folder(self.root)
+        return f"{private}/orc" if private else f"{self.folder}/vault"
+
+    def mirror(self, *paths: str) -> None:
+        """Give files of `.orc/` a second name in the vault."""
+        for path in paths:
+            twin = f"{self.vault}/{os.path.relpath(path, self.folder)}"
+            with contextlib.suppress(OSError):  # a spare is no reason to fail
+                if not os.path.exists(twin) or not os.path.samefile(path, twin):
+                    make_private_folder(self.vault)
+                    make_private_folder(os.path.dirname(twin))
+                    with replacing(twin) as temporary:
+                        os.link(path, temporary)
+
+    def lost_names(self) -> list[str]:
+        """The tasks that only the vault still has."""
+        names = (n for n in list_folder(f"{self.vault}/tasks") if task_name(n) == n)
+        lost = (name for name in names if self.is_vacant(name))
+        return sorted(n for n in lost if os.path.exists(f"{self.vault}/tasks/{n}/state.yaml"))
 
     @classmethod
     def around(cls, directory: str) -> "Store":
@@ -1732,6 +2052,9 @@ class Store:
             os.chmod(self.folder, 0o700)
             write_atomic(f"{self.folder}/.gitignore", b"*\n")
         make_private_folder(self.tasks_folder)
+        if not os.path.isdir(f"{self.vault}/tasks"):  # an older orc kept no spares
+            for name in self.names():
+                self.mirror(self.path(name), self.path(name, "events.jsonl"))
 
     def path(self, name: str, file: str = "state.yaml") -> str:
         return f"{self.tasks_folder}/{name}/{file}"
@@ -1753,14 +2076,18 @@ class Store:
         name = task_name(text)
         if not name or self.is_vacant(name):
             what = f"no task {name or one_line(text)} in {self.root}"
-            raise OrcError(f"{what}. See what there is with: {orc_line('list')}", "missing")
+            advice = f"See what there is with: {orc_line('list')}"
+            if name in self.lost_names():
+                advice = f"It was deleted with .orc/. Bring it back with: {orc_line('undo')}"
+            raise OrcError(f"{what}. {advice}", "missing")
         return name
 
     def take_name(self) -> str:
         """A number never used here before: a removed task leaves its folder under `removed`."""
         self.create()
         removed = f"{self.folder}/removed"
-        used = map(task_name, list_folder(self.tasks_folder) + list_folder(removed))
+        folders = (self.tasks_folder, removed, f"{self.vault}/tasks")
+        used = (task_name(name) for folder in folders for name in list_folder(folder))
         number = max((int(name[5:]) for name in used if name), default=0)
         while True:
             number += 1
@@ -1773,14 +2100,26 @@ class Store:
 
     def discard(self, name: str) -> None:
         make_private_folder(f"{self.folder}/removed")
+        make_private_folder(f"{self.vault}/tasks/{name}")
         target = f"{self.folder}/removed/{name}"
+        for file in TASK_FILES:
+            remove_file(f"{self.vault}/tasks/{name}/{file}")
         os.rename(self.path(name, ""), target)
         for file in os.listdir(target):
             with contextlib.suppress(OSError):
                 os.unlink(f"{target}/{file}")
 
-    def read(self, name: str) -> Task:
-        path = self.path(name)
+    def revive(self, name: str, source: str) -> None:
+        """Put a task's files back from a folder that has copies."""
+        self.create()
+        make_private_folder(self.path(name, ""))
+        for file in reversed(TASK_FILES):
+            if os.path.exists(f"{source}/{file}"):
+                copy_file(f"{source}/{file}", self.path(name, file))
+                self.mirror(self.path(name, file))
+
+    def read(self, name: str, path: str = "") -> Task:
+        path = path or self.path(name)
         try:
             task = load_task(read_text(path, STATE_LIMIT), name, self.root)
         except YamlError as error:
@@ -1818,6 +2157,7 @@ class Store:
         if len(data) > STATE_LIMIT:
             raise OrcError(f"{task.id}'s state would pass {STATE_LIMIT // KB} KB. Send less text.")
         write_atomic(self.path(task.id), data)
+        self.mirror(self.path(task.id))
         with contextlib.suppress(OSError):  # one `stat` tells a watcher that some task changed
             os.utime(self.tasks_folder, ns=(time.time_ns(),) * 2)
 
@@ -1835,6 +2175,8 @@ class Store:
                 file.write((b"\n" if torn else b"") + json.dumps(event).encode() + b"\n")
         except OSError as error:
             raise OSError(error.errno, error.strerror, path) from None
+        if not size or kind == "status":
+            self.mirror(path)
         return event
 
     def log_size(self, name: str) -> int:
@@ -1898,6 +2240,76 @@ class Lease:
     def __exit__(self, *details: object) -> None:
         # Closed, never unlocked: a detached runner may share this very lock.
         os.close(self.descriptor)
+
+
+# Journal ##########################################################################################
+
+JOURNAL_VERSION = 1
+JOURNAL_DAYS = 30
+
+
+class Saved:
+    """One entry: a folder of what a change replaced, and refs that keep its commits from `git gc`.
+
+    It is written before the change begins, so a change that was cut short can be taken back too.
+    """
+
+    def __init__(self, folder: str, facts: Json) -> None:
+        self.folder, self.facts, self.name = folder, facts, os.path.basename(folder)
+        self.operation, self.subject = member(facts, "operation", str), member(facts, "id", str)
+
+    def note(self, **facts: Any) -> None:
+        self.facts.update(facts)
+        write_atomic(f"{self.folder}/entry.json", json.dumps(self.facts, indent=1).encode())
+
+    def commit(self, key: str) -> str:
+        value = member(self.facts, key, str)
+        return value if re.fullmatch(r"[0-9a-f]{40,64}", value) else ""
+
+    def hold(self, root: str, *objects: Optional[str]) -> None:
+        set_refs(root, {f"refs/orc/undo/{self.name}/{each}": each for each in objects if each})
+
+    def delete(self, root: str) -> None:
+        import shutil
+
+        refs = ask_git(root, "for-each-ref", "--format=%(refname)", f"refs/orc/undo/{self.name}/")
+        if refs:
+            set_refs(root, dict.fromkeys(refs.split()))
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+class Journal:
+    def __init__(self, folder: str, root: str = "/") -> None:
+        self.folder, self.root = f"{folder}/undo", root
+
+    def entries(self, problems: list[str]) -> list[Saved]:
+        """The newest first."""
+        found = []
+        names = filter(re.compile(r"\d{19}").fullmatch, list_folder(self.folder))
+        for folder in (f"{self.folder}/{name}" for name in sorted(names, reverse=True)):
+            try:
+                facts = read_json(f"{folder}/entry.json")
+                if facts.get("version") != JOURNAL_VERSION:
+                    raise OrcError(
+                        f"{folder} has a format that this orc does not know. Upgrade orc."
+                    )
+                found.append(Saved(folder, facts))
+            except (OSError, OrcError) as error:
+                if not isinstance(error, FileNotFoundError):
+                    problems.append(explain(error))
+        return found
+
+    def begin(self, operation: str, subject: str, **facts: Any) -> Saved:
+        """Entries that share a `batch` were made by one command."""
+        for old in self.entries([]):
+            if int(old.name) / 1e9 < time.time() - JOURNAL_DAYS * DAY:
+                old.delete(self.root)
+        saved = Saved(f"{self.folder}/{time.time_ns()}", {"operation": operation, "id": subject})
+        make_private_folder(os.path.dirname(self.folder))
+        make_private_folder(saved.folder)
+        facts["batch"] = facts.get("batch") or saved.name
+        saved.note(version=JOURNAL_VERSION, time=timestamp(), **facts)
+        return saved
 
 
 # Conversations ####################################################################################
@@ -2232,8 +2644,8 @@ class Agent:
         """For a conversation that does not name its folder: which of these it is."""
         return None
 
-    def cleanup_days(self) -> float:
-        """After how long it deletes a conversation."""
+    def cleanup_days(self, folders: Iterable[str]) -> float:
+        """After how long it deletes a conversation, if it is ever started in those folders."""
         return float("inf")
 
     def side_files(self, path: str) -> list[str]:
@@ -2517,6 +2929,8 @@ def whereabouts(path: str, first: Json, last: Json, blocks: list[bytes]) -> tupl
 
 # Claude ###########################################################################################
 
+MANAGED_FOLDER = "/Library/Application Support/ClaudeCode" if IS_MACOS else "/etc/claude-code"
+
 
 class Claude(Agent):
     name, label, appends, variables = "claude", "Claude Code", True, ("CLAUDE_CONFIG_DIR",)
@@ -2748,9 +3162,39 @@ class Claude(Agent):
     def open_in(self, session_id: Optional[str]) -> Optional[int]:
         return self.live().get(session_id) if session_id else None
 
-    def cleanup_days(self) -> float:
-        days = peek_json(f"{self.home()}/settings.json").get("cleanupPeriodDays")
-        return days if isinstance(days, (int, float)) and 0 < days < 1e6 else 30
+    def managed_settings(self) -> list[Json]:
+        """Those that overrule all others, the strongest first."""
+        folder = MANAGED_FOLDER
+        parts = [n for n in list_folder(f"{folder}/managed-settings.d") if n.endswith(".json")]
+        paths = [f"{folder}/managed-settings.d/{name}" for name in sorted(parts, reverse=True)]
+        paths = [f"{self.home()}/remote-settings.json", *paths, f"{folder}/managed-settings.json"]
+        return list(map(peek_json, paths))
+
+    def project_settings(self, folder: str) -> list[Json]:
+        if not os.path.isdir(f"{folder}/.claude"):
+            return []
+        return [peek_json(f"{folder}/.claude/settings{kind}.json") for kind in (".local", "")]
+
+    def worktree_setting(self, root: str, name: str) -> list[str]:
+        """Paths inside the repository, from `symlinkDirectories` or `sparsePaths`."""
+        own = peek_json(f"{self.home()}/settings.json")
+        every = [*self.managed_settings(), *self.project_settings(root), own]
+        paths = strings_in([member(each.get("worktree"), name, list) for each in every])
+        inside = (os.path.normpath(path) for path in paths if is_os_text(path))
+        return list(
+            dict.fromkeys(p for p in inside if not p.startswith(("/", "..", "-")) and p != ".")
+        )
+
+    def cleanup_days(self, folders: Iterable[str]) -> float:
+        """A client sweeps every project by its own project's settings, so the shortest counts."""
+
+        def periods(settings: Iterable[Json]) -> list[float]:
+            values = (each.get("cleanupPeriodDays") for each in settings)
+            return [days for days in values if isinstance(days, (int, float)) and 0 < days < 1e6]
+
+        own = periods([peek_json(f"{self.home()}/settings.json")]) or [30]
+        others = [days for f in folders for days in periods(self.project_settings(f))[:1]]
+        return next(iter(periods(self.managed_settings())), min(own + others))
 
 
 CLAUDE = Claude()
@@ -2758,6 +3202,7 @@ CLAUDE = Claude()
 
 # Client ###########################################################################################
 
+OLDEST_CLIENT = (2, 1, 277)  # older ones count cost in another way, or ignore a pause
 REPORT_TOOL = "StructuredOutput"
 REPORT_STATUSES = ("complete", "continue", "blocked")
 REPORT_SCHEMA = {
@@ -2776,6 +3221,20 @@ class Outcome(NamedTuple):
     kind: str  # answered, stopped, budget, missing or failed
     text: str = ""  # the report's summary, or the cause
     report: Optional[str] = None  # one of REPORT_STATUSES
+
+
+def refuse_old_client(version: str) -> None:
+    match = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
+    if match and tuple(map(int, match.groups())) < OLDEST_CLIENT:
+        needed = ".".join(map(str, OLDEST_CLIENT))
+        raise OrcError(
+            f"Claude Code {match[0]} is too old to run tasks, which need {needed} or newer. Run"
+            " `claude update`. Listing and resuming conversations work as it is."
+        )
+
+
+def check_client_for_tasks() -> None:
+    refuse_old_client(program_answer(CLAUDE.executable(), "--version")[1])
 
 
 def new_conversation_id(seed: bytes = b"") -> str:
@@ -2823,7 +3282,8 @@ def interactive_flags(task: Task, starts_file: str) -> list[str]:
     import shlex
 
     hook = hook_settings("SessionStart", f"(cat; echo) >> {shlex.quote(starts_file)}")
-    return [*CLAUDE.resume_words(task.session_id or ""), *hook, *task_flags(task)]
+    told = ["--append-system-prompt", task.undone] if task.undone else []
+    return [*CLAUDE.resume_words(task.session_id or ""), *hook, *told, *task_flags(task)]
 
 
 def cleared_into(starts_file: str) -> list[str]:
@@ -3632,7 +4092,8 @@ def grow_copy(source: str, target: str) -> None:
 
     now, old = os.stat(source), stamp_of(target)
     make_private_folder(os.path.dirname(target))
-    if old and os.stat(target).st_nlink == 1:
+    # An older orc's copy, which has no link beside it, may be the client's own file.
+    if old and (os.stat(target).st_nlink == 1 or os.path.exists(target + LINK)):
         with Lines(source, now.st_size) as lines, Lines(target) as copy:
             if copy.size <= lines.size and copy.fingerprint(copy.size) == lines.fingerprint(
                 copy.size
@@ -3645,8 +4106,7 @@ def grow_copy(source: str, target: str) -> None:
                         file.flush()
                         os.fsync(file.fileno())
                 return
-    with open(source, "rb") as file:
-        write_atomic(target, iter(functools.partial(file.read, MB), b""))
+    copy_file(source, target)
     shutil.copystat(source, target)
 
 
@@ -4280,9 +4740,9 @@ class Survey:
         self.notes = self.index.problems  # about files that could not be read
         self.locate = functools.cache(locate)
         self.real = functools.cache(real_path)
-        self.linked = functools.cache(registered_worktrees)
+        self.linked = functools.cache(worktree_records)
         self.branches = functools.cache(local_branches)
-        self.cleanup_days = functools.cache(lambda agent: AGENTS[agent].cleanup_days())
+        self.cleanup_days = functools.cache(lambda name: AGENTS[name].cleanup_days(self.homes()))
         self.root = self.locate(directory).root
         self.store = Store.around(directory)
         try:
@@ -4395,6 +4855,11 @@ class Survey:
         return list(
             filter(None, dict.fromkeys(each.summary.directory for each in self.conversations))
         )
+
+    def homes(self) -> set[str]:
+        """Where a client may be started."""
+        roots = filter(None, (self.locate(folder).root for folder in self.folders))
+        return {self.here, self.store.root, *self.folders, *roots}
 
     def known_folders(self) -> list[str]:
         parts = self.here.split("/")
@@ -4640,6 +5105,7 @@ def task_problem(task: Task, place: Place) -> Optional[str]:
 ROW_FACTS = (
     "title status session_id directory origin worktree branch base_branch specs imported_from"
     " merged created_at updated_at started_at last_activity phase_sessions costs"
+    " subfolder needs remarks"
 ).split()
 
 
@@ -4668,6 +5134,14 @@ def cached_tasks(store: Store, index: Index) -> Iterator[tuple[str, Union[Task, 
         index.remember(memo, new)
 
 
+def denial_warning(task: Task, name: str) -> Optional[str]:
+    if not task.needs or task.status in ("running", "queued"):
+        return None
+    line = orc_line("resume", name, "--allow", ",".join(task.needs))
+    wide = " (Bash permits every command)" if "Bash" in task.needs else ""
+    return f"Permissions were denied, so work may be undone. Allow them{wide} and go on: {line}"
+
+
 def task_row(survey: Survey, store: Store, name: str, task: Union[Task, Exception]) -> Session:
     source = store.path(name)
     if not isinstance(task, Task):
@@ -4688,12 +5162,14 @@ def task_row(survey: Survey, store: Store, name: str, task: Union[Task, Exceptio
     created = task.created_at or task.started_at or updated
     created, updated = (text.replace("Z", ".000Z") for text in (created, updated))
     summary = survey.summaries.get(task.session_id or "")
+    handle = name if store.root == survey.store.root else f"{store.root}:{name}"
     row = Session(
         id=name,
         kind="task",
         name=task.title,
         session_id=task.session_id,
-        directory=task.directory,
+        directory=task.folder,
+        warning=denial_warning(task, handle) or next(iter(task.remarks), None),
         worktree=task.worktree or place.worktree,
         branch=task.branch or task.base_branch or (summary.branch if summary else None),
         created_at=created,
@@ -4719,6 +5195,10 @@ def task_rows(survey: Survey) -> list[Session]:
             rows += [task_row(survey, store, *each) for each in cached_tasks(store, survey.index)]
         except OSError as error:
             survey.notes.append(explain(error))
+    lost = survey.store.lost_names()
+    if lost:
+        advice = f"Bring them back with: {orc_line('undo')}"
+        survey.notes.append(f"{count(len(lost), 'task')} went when .orc/ was deleted. {advice}")
     at_home = survey.root or survey.everywhere or survey.store.root == survey.here
     return [row for row in rows if at_home or row.directory == survey.here]
 
@@ -4909,7 +5389,7 @@ class Search:
             return bool(held.get(each.ref)) or any(word in title for word in terms[0])
 
         # Rows are dear, so only these get one; but every project still counts.
-        _ = survey.projects, survey.summaries
+        _ = survey.projects, survey.summaries, survey.folders
         survey.conversations = list(filter(may_match, self.conversations))
         rows, holders = survey.rows(), collections.defaultdict[str, dict[int, Any]](dict)
         for ref, summary, _ in survey.conversations:
@@ -4989,6 +5469,7 @@ def phase_prompt(task: Task, specs: dict[str, str]) -> str:
     parts.append(PHASE_BRIEFS[task.phase])
     if task.iteration > 1:
         parts.append("An earlier attempt may have done part of this. Check the files first.")
+    parts += [task.undone] if task.undone else []
     return "\n\n".join([*parts, *message_parts(task), HOW_TO_REPORT])
 
 
@@ -5006,6 +5487,8 @@ def continuation_prompt(task: Task, resumed: bool) -> str:
             "Take in anything that the user has said here since. A command may have been cut off"
             " and files may have changed, so check their state before you rely on it."
         )
+    if task.undone:
+        parts.append(task.undone)
     if task.pending:
         parts += ["Act on this message first:", *message_parts(task)]
     return "\n\n".join([*parts, HOW_TO_REPORT])
@@ -5014,6 +5497,13 @@ def continuation_prompt(task: Task, resumed: bool) -> str:
 # Workspace ########################################################################################
 
 SPEC_LIMIT = 256 * KB
+IGNORED_LIMIT = 100 * MB  # of ignored files that are saved with a removed worktree
+
+
+def keep_conversation(store: Store, session_id: str) -> bool:
+    kept = Shelf(store.shelf).keep(session_id)
+    store.mirror(*(f"{store.shelf}/{session_id}.jsonl{ending}" for ending in ("", LINK) if kept))
+    return kept
 
 
 def read_spec(store: Store, task: Task, name: str) -> str:
@@ -5062,18 +5552,19 @@ def add_checkpoint(task: Task, checkout: str, commit: str, label: str) -> Json:
         "finished": list(task.finished),
         "iteration": task.iteration,
         "session": task.session_id if task.briefed else None,
+        **({"passed": True} if task.passed else {}),
     }
     task.checkpoints.append(checkpoint)
     task.snapshot = commit
     return checkpoint
 
 
-def take_checkpoint(task: Task, label: str, target: Optional[str] = None) -> Optional[Json]:
+def take_checkpoint(task: Task, label: str, tree: Optional[str] = None) -> Optional[Json]:
     """Save the task's files, uncommitted and untracked ones too. None outside git."""
     checkout = task_checkout(task)
     if not checkout:
         return None
-    tree = present_tree(checkout, target)
+    tree = tree or present_tree(checkout)
     commit = commit_tree(checkout, tree, f"{task.id}: {label}", ORC_IDENTITY)
     return add_checkpoint(task, checkout, commit, label)
 
@@ -5092,10 +5583,9 @@ def choose_checkpoint(task: Task, checkout: str, wanted: Optional[str]) -> Json:
     raise OrcError(f"{task.id} has {what}. {advice}", "missing")
 
 
-def rewind_to(task: Task, checkout: str, checkpoint: Json) -> None:
-    """Put the files and the task's position back. The caller has saved the present."""
-    set_files(checkout, checkpoint["commit"])
+def rewind_position(task: Task, checkpoint: Json) -> None:
     task.snapshot, task.merged = checkpoint["commit"], None
+    task.passed = checkpoint.get("passed") is True
     task.phase, task.finished = checkpoint["phase"], list(checkpoint["finished"])
     task.iteration, task.session_id = checkpoint["iteration"], checkpoint["session"]
     task.briefed, task.adopt_latest, task.last_summary = bool(task.session_id), False, None
@@ -5109,23 +5599,63 @@ def fresh_worktree_name(task: Task) -> str:
     return f"{task.id.lower()}-{os.urandom(3).hex()}"
 
 
-def plan_worktree(task: Task) -> None:
-    """Get ready for the one launch that has the client make the task's worktree."""
-    root = locate(task.directory).root
-    if not root:
+def furnish_worktree(root: str, path: str) -> None:
+    """Give a worktree that orc made what Claude gives its own."""
+    import shutil
+
+    sparse = CLAUDE.worktree_setting(root, "sparsePaths")
+    if sparse and ask_git(path, "sparse-checkout", "init", "--cone") is not None:
+        git(path, "sparse-checkout", "set", *sparse)
+    for name in CLAUDE.worktree_setting(root, "symlinkDirectories"):
+        if os.path.isdir(f"{root}/{name}") and not os.path.lexists(f"{path}/{name}"):
+            os.makedirs(os.path.dirname(f"{path}/{name}"), exist_ok=True)
+            os.symlink(f"{root}/{name}", f"{path}/{name}")
+    if not os.path.isfile(f"{root}/.worktreeinclude"):
+        return
+    named = git_names(root, "ls-files", "--others", "--ignored", "--exclude-from=.worktreeinclude")
+    listed = "".join(f"./{name}\0" for name in named if not name.endswith("/"))
+    ignored = run_git(root, "check-ignore", "-z", "--stdin", stdin=listed).stdout
+    for name in os.fsdecode(ignored).split("\0")[:-1]:
+        if not os.path.lexists(f"{path}/{name}") and not os.path.islink(f"{root}/{name}"):
+            os.makedirs(os.path.dirname(f"{path}/{name}"), exist_ok=True)
+            shutil.copy2(f"{root}/{name}", f"{path}/{name}")
+
+
+def plan_worktree(task: Task, notify: Notify) -> None:
+    """Get ready for the one launch that has the client make the task's worktree.
+
+    The client's first turn follows at once, at the worktree's top. So for a task that has a set-up,
+    or that began in a subfolder, orc makes it.
+    """
+    place = locate(task.directory)
+    if not place.root or not place.checkout:
         return  # the client's own error says what is wrong
-    path = f"{root}{CLAUDE_WORKTREES}/{task.worktree}"
+    path = f"{place.root}{CLAUDE_WORKTREES}/{task.worktree}"
+    task.subfolder = task.directory[len(place.checkout) + 1 :]
     if task.base_commit and os.path.isfile(f"{path}/.git") and not locate(path).problem:
-        enter_worktree(task, path)  # an earlier launch made it, and died before saying so
+        enter_worktree(task, path, notify)  # an earlier launch made it, and died before saying so
         return
     if task.base_commit or not task.worktree:
         task.worktree = fresh_worktree_name(task)
     task.base_commit = resolve_commit(task.directory, "HEAD")
     task.base_branch = current_branch(task.directory)
-    hide_worktrees_folder(root)
+    hide_worktrees_folder(place.root)
+    left = [line[3:] for line in git_names(task.directory, "status", "--porcelain", "--no-renames")]
+    if left:
+        names = ", ".join(left[:5]) + (", …" if left[5:] else "")
+        notify(f"Its worktree starts from the last commit, without your uncommitted files: {names}")
+    if task.base_commit and (task.setup or task.subfolder):
+        path, branch = (
+            f"{place.root}{CLAUDE_WORKTREES}/{task.worktree}",
+            f"worktree-{task.worktree}",
+        )
+        with locked(f"{git_folder(place.root)}/orc.lock", 600):
+            git(place.root, "worktree", "add", "--lock", "-b", branch, path, task.base_commit)
+        furnish_worktree(place.root, path)
+        enter_worktree(task, path, notify)
 
 
-def enter_worktree(task: Task, path: str) -> None:
+def enter_worktree(task: Task, path: str, notify: Notify) -> None:
     if not locate(path).worktree or locate(path).checkout == locate(task.directory).checkout:
         raise OrcError(f"Claude Code started in {path}, not in a new worktree. Check its version.")
     task.origin, task.directory, task.branch = task.directory, path, current_branch(path)
@@ -5133,18 +5663,24 @@ def enter_worktree(task: Task, path: str) -> None:
         words = ("--no-gpg-sign", "-p", task.base_commit, f"{task.base_commit}^{{tree}}")
         start = git(path, "commit-tree", *words, env=ORC_IDENTITY)
         add_checkpoint(task, path, start, "start").update(iteration=0, session=None)
+    os.makedirs(task.folder, exist_ok=True)
+    notify(f"Working in {task.folder}, on the branch {task.branch}.")
 
 
 def mend_worktree(task: Task, notify: Notify) -> None:
     """Rebuild the task's worktree if it is gone. Any other missing folder is an error."""
     problem = task_problem(task, locate(task.directory))
     if not problem:
+        os.makedirs(task.folder, exist_ok=True)  # git keeps no empty subfolder
         return
     root = locate(task.origin).root if task.origin else None
     if not root or not task.branch:
         advice = f"Put it back, or name its new place: {orc_line('continue', '--select')}"
         raise OrcError(f"{task.id} cannot run. {problem}: {task.directory}. {advice}")
     skipped = rebuild_worktree(root, task.directory, task.branch, task.snapshot)
+    furnish_worktree(root, task.directory)
+    os.makedirs(task.folder, exist_ok=True)
+    task.is_set_up = False
     source = f"{task.branch} and its last checkpoint" if task.snapshot else task.branch
     notify(f"{problem}: rebuilt {task.directory} from {source}.")
     if skipped:
@@ -5167,24 +5703,42 @@ def latest_files(task: Task) -> Optional[str]:
     return present_tree(checkout) if checkout and current else task.snapshot
 
 
-def task_diff(task: Task, stat: bool) -> str:
-    root, end = task_repository(task), latest_files(task)
-    if not task.checkpoints or not end:
-        return ""
-    first = (task.rewindable or task.checkpoints)[0]
-    start = task.base_commit if task.origin and task.base_commit else first["commit"]
-    if task.origin and task.branch and task.base_branch and not task.merged:
-        # Once the base branch has been merged into it, that branch's changes are not its own.
-        common = ask_git(root, "merge-base", task.base_branch, task.branch)
-        start = common if common and common != resolve_commit(root, task.branch) else start
-    return git(root, "diff-tree", "-r", "-M", "--stat" if stat else "--patch", start, end)
-
-
 def worktree_tip(task: Task) -> Optional[str]:
     if task_checkout(task):
         return resolve_commit(task.directory, "HEAD")
     last_seen = task.snapshot and f"{task.snapshot}^"
     return resolve_commit(task_repository(task), task.branch or "") or last_seen
+
+
+class Changes(NamedTuple):
+    """A task's own work, between two trees. `diff` shows it, and `merge` brings exactly it."""
+
+    start: str
+    end: str
+    merged: bool = False  # there is nothing new, and this is what its last merge brought
+
+
+def task_changes(task: Task) -> Optional[Changes]:
+    root, end = task_repository(task), latest_files(task)
+    if (not task.checkpoints and not task.origin) or not end:
+        return None
+    if task.origin:
+        # Once the base branch has been merged into it, that branch's changes are not its own.
+        merging = resolve_commit(task.directory, "MERGE_HEAD") if task_checkout(task) else None
+        tips = filter(None, (worktree_tip(task), merging))
+        start = ask_git(root, "merge-base", f"refs/heads/{task.base_branch}", *tips)
+        start = start or task.base_commit or "HEAD"
+        if not task.merged or changed_files(root, start, end):
+            return Changes(start, end)
+    if task.merged:
+        return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
+    return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
+
+
+def diff_text(task: Task, changes: Optional[Changes], *words: str) -> str:
+    if not changes:
+        return ""
+    return git(task_repository(task), "diff-tree", "-r", "-M", *changes[:2], *words)
 
 
 def unsaved_work(task: Task) -> list[str]:
@@ -5205,42 +5759,316 @@ def unsaved_work(task: Task) -> list[str]:
     return lines
 
 
-def drop_worktree(task: Task) -> None:
-    root = task_repository(task)
-    if task_checkout(task) or not os.path.exists(task.directory):
-        remove_worktree(root, task.directory)
+def refuse_unmergeable(task: Task, changes: Changes) -> None:
+    """Where a merge would succeed and yet bring only a part of the work."""
+    path, go = task.directory, f"cd {shell_word(task.directory)} &&"
+    operation = unfinished_operation(path) or (git(path, "ls-files", "--unmerged") and "merge")
+    if operation:
+        way = "git bisect reset" if operation == "bisect" else f"git {operation} --continue"
+        advice = f"Finish or abort it, then merge again:\n  {go} {way}"
+        raise OrcError(f"a {operation} is under way in {task.id}'s worktree. {advice}", "busy")
+    if (
+        task.branch
+        and resolve_commit(path, task.branch)
+        and not is_ancestor(path, task.branch, "HEAD")
+    ):
+        advice = f"Go back to it, or merge it there:\n  {go} git merge {shell_word(task.branch)}"
+        raise OrcError(f"the worktree lacks commits of its branch. {advice}", "busy")
+    before = tree_entries(path, changes.start)
+    modules = ask_git(path, "config", "-f", ".gitmodules", "--get-regexp", r"\.path$") or ""
+    for name in nested_repositories(path):
+        if not is_gitlink(before.get(name)) and f".path {name}\n" not in f"{modules}\n":
+            away = shell_line(
+                ["mv", f"{name}/.git", f"{git_folder(path)}/{os.path.basename(name)}.git"]
+            )
+            advice = f"Make it a submodule, or plain files, then merge again:\n  {go} {away}"
+            raise OrcError(
+                f"{name} is a repository of its own, and would arrive empty. {advice}", "busy"
+            )
+    for name in nested_work(path):
+        advice = f"Commit and push it in {path}/{name}, then merge again."
+        raise OrcError(f"the submodule {name} has work that a merge would leave. {advice}", "busy")
+
+
+def commit_files(task: Task, message: str, env: dict[str, str], hooks: bool) -> None:
+    """Commit all that is in the worktree. Its index stays as it is."""
+    with staged_files(task.directory) as staged:
+        if run_git(
+            task.directory, "diff-index", "--cached", "--quiet", "HEAD", env=staged
+        ).returncode:
+            words = (
+                *hook_flags(task_repository(task), hooks),
+                "commit",
+                "--no-gpg-sign",
+                "-F",
+                "-",
+            )
+            env = {**env, "GIT_INDEX_FILE": staged["GIT_INDEX_FILE"]}
+            git(task.directory, *words, env=env, stdin=message)
+
+
+def merge_worktree(task: Task, saved: Saved, message: Optional[str], hooks: bool) -> None:
+    """Merge into the base branch, or change nothing."""
+    root, path, branch = task_repository(task), task.directory, task.base_branch or ""
+    env = {} if ask_git(path, "var", "GIT_COMMITTER_IDENT") else ORC_IDENTITY
+    subject = f"{clip(one_line(task.title), 72)} ({task.id})"
+    base, head = git(root, "rev-parse", f"refs/heads/{branch}"), git(path, "rev-parse", "HEAD")
+    saved.note(base=base, head=head, index=git(path, "write-tree"))
+    advice = (
+        f"If a hook refused it, mend that or skip it: {orc_line('merge', task.id, '--no-verify')}"
+    )
+    try:
+        commit_files(task, message or subject, env, hooks)
+        work = git(path, "rev-parse", "HEAD")
+        merged = merged_commit(root, base, work, message or f"Merge {subject}", env, hooks)
+        saved.hold(root, merged, base, saved.commit("index"))
+        saved.note(work=work, merged=merged)
+        advice = "Commit, stash or finish what you were doing, then merge again."
+        move_branch(root, branch, base, merged)
+    except OrcError as error:
+        git(path, "reset", "--quiet", "--soft", head)
+        if error.kind == "busy":
+            steps = f"git add -A && git commit -m {task.id}; git merge {shell_word(branch)}"
+            advice = "Resolve it in the worktree, commit, and merge again:"
+            advice += f"\n  cd {shell_word(path)} && {steps}"
+        raise OrcError(
+            f"{task.id} was not merged: {error}. Nothing changed. {advice}", "busy"
+        ) from None
+    git(path, "reset", "--quiet", work)
+
+
+def bulky_ignored(task: Task) -> dict[str, int]:
+    """The largest ignored files and folders, until the rest is small enough to save."""
+    if not task_checkout(task):
+        return {}
+    path, sizes = task.directory, dict[str, int]()
+    for name in git_names(
+        path, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
+    ):
+        if not any(is_within(name, each) for each in sizes):
+            inside = (
+                list(os.walk(f"{path}/{name}"))
+                if is_real_folder(f"{path}/{name.rstrip('/')}")
+                else []
+            )
+            if not any(".git" in folders or ".git" in files for _, folders, files in inside):
+                size = (
+                    folder_size(f"{path}/{name}") if inside else os.lstat(f"{path}/{name}").st_size
+                )
+                sizes[name.rstrip("/")] = size
+    bulky = {}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        if sum(sizes.values()) > IGNORED_LIMIT:
+            bulky[name] = sizes.pop(name)
+    return bulky
+
+
+def is_copy_of(path: str, original: str) -> bool:
+    import filecmp
+
+    if os.path.islink(path):
+        return os.path.islink(original) and os.readlink(path) == os.readlink(original)
+    if os.path.isdir(path):
+        return all(is_copy_of(f"{path}/{n}", f"{original}/{n}") for n in os.listdir(path))
+    return os.path.isfile(original) and filecmp.cmp(path, original, shallow=False)
+
+
+def stow_worktree(task: Task, saved: Saved, dropped: Iterable[str]) -> None:
+    """Move the worktree and git's record of it into the entry, whole, and delete its branch.
+
+    Only then are files deleted: the `dropped` ones, and those that git's index has as they are.
+    """
+    import shutil
+
+    root, path, clean = task_repository(task), task.directory, list[str]()
+    tip = resolve_commit(root, f"refs/heads/{task.branch}")
+    saved.note(tip=tip)
+    saved.hold(root, tip)
+    if task_checkout(task):
+        rows = [line.split(None, 4) for line in git_names(path, "ls-files", "--stage", "-v")]
+        names = [line.partition("\t")[2] for line in git_names(path, "ls-files", "--stage")]
+        staged = {f"{row[3]}/{name}": f"{row[1]} {row[2]}" for row, name in zip(rows, names)}
+        saved.hold(root, tree_of(path, staged), resolve_commit(path, "HEAD"))
+        edited = set(git_names(path, "diff", "--name-only", "--no-renames"))
+        plain = (n for row, n in zip(rows, names) if row[0] == "H" and row[1].startswith("100"))
+        clean = [name for name in plain if name not in edited]
+        write_atomic(f"{saved.folder}/from-index", os.fsencode("\0".join(clean)))
+    record = worktree_records(root).get(path)
+    saved.note(record=record and os.path.basename(record))
+    for source, name in ((path, "worktree"), (record, "record")):
+        if source and os.path.lexists(source):
+            shutil.move(source, f"{saved.folder}/{name}")
+    for name in (*clean, *dropped):
+        place = f"{saved.folder}/worktree/{name}"
+        if is_real_folder(place):
+            shutil.rmtree(place)
+        else:
+            remove_file(place)
     if task.branch and task.branch != task.base_branch and not checkout_of(root, task.branch):
         ask_git(root, "branch", "-D", task.branch)
 
 
-def merge_worktree(task: Task) -> Optional[str]:
-    """Merge into the base branch, or change nothing. The merged commit; None if there was none."""
-    root, path, branch = task_repository(task), task.directory, task.base_branch
-    base = resolve_commit(root, f"refs/heads/{branch}") if branch else None
-    if not branch or not base:
-        lost = f"{branch}, where it began, is gone" if branch else "it began on no branch"
-        raise OrcError(f"{lost}. Commit in {path}, then merge {task.branch} yourself.")
-    if git(path, "ls-files", "--unmerged") or resolve_commit(path, "MERGE_HEAD"):
-        raise OrcError(f"a merge is under way in {path}. Resolve and commit it, then try again.")
-    env = {} if ask_git(path, "var", "GIT_COMMITTER_IDENT") else ORC_IDENTITY
-    tree, work = present_tree(path), git(path, "rev-parse", "HEAD")
-    subject = f"{clip(one_line(task.title), 72)} ({task.id})"
-    if changed_files(path, work, tree):
-        work = commit_tree(path, tree, subject + "\n", env)
-    if is_ancestor(root, work, base):
+def unstow_worktree(task: Task, saved: Saved) -> None:
+    import shutil
+
+    root, path, tip = task_repository(task), task.directory, saved.commit("tip")
+    record = f"{git_folder(root)}/worktrees/{os.path.basename(member(saved.facts, 'record', str))}"
+    moves = {f"{saved.folder}/record": record, f"{saved.folder}/worktree": path}
+    moves = {source: target for source, target in moves.items() if os.path.lexists(source)}
+    for target in filter(os.path.lexists, moves.values()):
+        raise OrcError(f"{target} is in the way. Move it, then undo again.", "busy")
+    if tip and task.branch and resolve_commit(root, f"refs/heads/{task.branch}") != tip:
+        git(root, "branch", task.branch, tip)
+    if is_within(path, root + CLAUDE_WORKTREES):
+        hide_worktrees_folder(root)
+    for source, target in moves.items():
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        shutil.move(source, target)
+    if os.path.exists(f"{saved.folder}/from-index"):
+        # The project may have been moved since.
+        write_atomic(f"{path}/.git", os.fsencode(f"gitdir: {record}\n"), mode=0o644)
+        write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"), mode=0o644)
+        with open(f"{saved.folder}/from-index", "rb") as file:
+            names = os.fsdecode(file.read()).split("\0")
+        absent = "\0".join(name for name in names if not os.path.lexists(f"{path}/{name}"))
+        git(path, "checkout-index", "-u", "-z", "--stdin", stdin=absent)
+
+
+# User commands ####################################################################################
+
+COMMAND_SECONDS = {"setup": 1800, "verify": 1800, "notify": 60}
+COMMAND_NAMES = {"setup": "set-up", "verify": "check", "notify": "notification"}
+OUTPUT_TAIL = 8 * KB
+CONFIGURABLE = ("setup", "verify", "notify", "worktree", "model", "allow", "timeout")
+
+
+def configured(directory: str) -> Json:
+    """The values of `git config orc.NAME`. A clone or an agent could plant any that is tracked."""
+    words = ("config", "-z", "--show-origin", "--get-regexp", r"^orc\.")
+    fields, checkout = (ask_git(directory, *words) or "").split("\0"), locate(directory).checkout
+    values: Json = {}
+    for origin, setting in zip(fields[::2], fields[1::2]):
+        key, has_value, value = setting.removeprefix("orc.").partition("\n")
+        path = real_path(os.path.join(checkout or directory, origin.partition(":")[2]))
+        if key not in CONFIGURABLE:
+            continue
+        if checkout and origin.startswith("file:") and is_within(path, checkout):
+            is_own = path == real_path(os.path.expanduser("~/.gitconfig"))
+            if not is_own and ask_git(checkout, "ls-files", "--", f":(literal){path}"):
+                advice = f"Remove it there, and set it with: git config orc.{key} VALUE"
+                raise OrcError(f"orc.{key} is set in the tracked file {path}. {advice}")
+        if key == "worktree":
+            value = {"1": "true", "0": "false"}.get(value, value) if has_value else "true"
+        values[key] = [*values.get(key, []), value] if key == "allow" else value
+    return values
+
+
+def commands_digest(task: Task) -> Optional[str]:
+    commands = [task.setup, task.verify, task.notify]
+    if not any(commands):
         return None
-    steps = f"git add -A && git commit -m {task.id}; git merge {shell_word(branch)}"
-    advice = "Resolve it in the worktree, commit, and merge again:"
-    advice += f"\n  cd {shell_word(path)} && {steps}"
-    try:
-        merged = merged_commit(root, base, work, f"Merge {subject}", env)
-        advice = "Commit, stash or finish what you were doing, then merge again."
-        advance_branch(root, branch, base, merged)
-    except OrcError as error:
-        message = f"{task.id} was not merged: {error}. Nothing changed. {advice}"
-        raise OrcError(message, "busy") from None
-    git(path, "reset", "--quiet", work)
-    return work
+    import hashlib
+
+    return hashlib.sha256(json.dumps(commands).encode()).hexdigest()
+
+
+def accept_commands(task: Task) -> None:
+    """Noted outside the project, since a clone or an agent could write a task's state too."""
+    digest = commands_digest(task)
+    if digest:
+        set_mark("accepted", digest, "commands")
+
+
+def are_accepted(task: Task) -> bool:
+    digest = commands_digest(task)
+    return not digest or digest in member(read_marks(), "accepted", dict)
+
+
+def command_lines(task: Task) -> list[str]:
+    return [f"{name}: {getattr(task, name)}" for name in COMMAND_SECONDS if getattr(task, name)]
+
+
+class Ran(NamedTuple):
+    failure: Optional[str]  # in words; None if it succeeded
+    output: str  # its end
+    stopped: bool = False  # by us, for a pause
+
+    def event(self, kind: str, command: str) -> Json:
+        text = f"The {COMMAND_NAMES[kind]} {self.failure or 'succeeded'}: {command}"
+        return {"text": text, "command": kind, "failed": bool(self.failure), "output": self.output}
+
+
+def run_user_command(store: Store, task: Task, kind: str, must_stop: Callable[[], bool]) -> Ran:
+    import subprocess
+    import tempfile
+
+    facts = {"TASK": task.id, "STATUS": task.status, "TITLE": task.title, "REASON": task.reason}
+    env = {f"ORC_{k}": printable(value or "")[:8000] for k, value in facts.items()}
+    folder = task.folder if os.path.isdir(task.folder) else store.root
+    seconds = float(COMMAND_SECONDS[kind])
+    with contextlib.suppress(KeyError, ValueError, OrcError):
+        seconds = as_positive_amount(configured(folder)["timeout"])
+    deadline, failure, stopped = time.monotonic() + seconds, None, False
+    with tempfile.TemporaryFile() as output:
+        process = subprocess.Popen(
+            ["sh", "-c", getattr(task, kind)],
+            cwd=folder,
+            env={**os.environ, **env, "PWD": folder},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        wait_until(lambda: process.poll() is not None or must_stop(), seconds)
+        if process.poll() is None:
+            stopped = time.monotonic() < deadline
+            failure = "was stopped" if stopped else f"ran past its time limit of {seconds:g} s"
+            signal_group(process.pid, "SIGTERM")
+            wait_until(lambda: process.poll() is not None, 3)
+            signal_group(process.pid, "SIGKILL")
+        if process.wait() and not failure:
+            failure = f"failed with exit status {process.returncode}"
+        output.seek(max(os.fstat(output.fileno()).st_size - OUTPUT_TAIL, 0))
+        text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output.read().decode(errors="replace"))
+    return Ran(failure, text.strip(), stopped)
+
+
+class Notification:
+    """Around a run and its lease, so that the command runs once the task is free to act on."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.pending: list[tuple[Task, Optional[int]]] = []
+
+    def plan(self, task: Task) -> None:
+        """While the lease is still held. A lock tells others that the command is yet to end."""
+        if task.notify and task.status in ("completed", "blocked", "failed"):
+            self.pending.append((task, try_lock(self.store.path(task.id, "notify.lock"))))
+
+    def __enter__(self) -> "Notification":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        for task, lock in self.pending:
+            send_notification(self.store, task)
+            if lock is not None:
+                os.close(lock)
+
+
+def send_notification(store: Store, task: Task) -> None:
+    interrupts: list[bool] = []
+
+    def must_stop() -> bool:
+        return bool(interrupts) or os.path.exists(store.path(task.id, "stop"))
+
+    with contextlib.suppress(OSError, OrcError), handling_signals(lambda: interrupts.append(True)):
+        if are_accepted(task):
+            ran = run_user_command(store, task, "notify", must_stop)
+            store.log(task.id, "ran", **ran.event("notify", task.notify or ""))
+
+
+def is_notifying(store: Store, name: str) -> bool:
+    return is_locked(store.path(name, "notify.lock"))
 
 
 # Runner ###########################################################################################
@@ -5328,19 +6156,67 @@ class Runner:
             self.checkpoint("start")
         # A resume after the last allowed iteration grants as many again.
         self.limit = task.max_iterations * (task.iteration // task.max_iterations + 1)
-        while task.phase != task.phases[-1] or task.phase not in task.finished:
+        while not task.is_done:
             if self.stop_requested():
                 return self.requested_stop()
-            if task.budget_left <= 0:
-                return self.out_of_budget()
-            if task.phase in task.finished:
-                task.enter_next_phase()
-                self.limit = task.max_iterations
-                task.use_conversation(new_conversation_id(), briefed=False)
-            stop = self.iterate()
+            stop = self.prepare_folder()
+            if not stop:
+                stop = self.check() if task.is_reported else self.advance()
             if stop:
                 return stop
         return Stop("completed")
+
+    def advance(self) -> Optional[Stop]:
+        task = self.task
+        if task.budget_left <= 0:
+            return self.out_of_budget()
+        if task.phase in task.finished:
+            task.enter_next_phase()
+            self.limit = task.max_iterations
+            task.use_conversation(new_conversation_id(), briefed=False)
+        return self.iterate()
+
+    def run_command(self, kind: str) -> Ran:
+        self.store.save(self.task)
+        command = getattr(self.task, kind)
+        self.emit("notice", f"Running the {COMMAND_NAMES[kind]}: {command}")
+        ran = run_user_command(self.store, self.task, kind, self.stop_requested)
+        self.emit("ran", **ran.event(kind, command))
+        return ran
+
+    def prepare_folder(self) -> Optional[Stop]:
+        task, notify = self.task, functools.partial(self.emit, "notice")
+        mend_worktree(task, notify)
+        if task.awaits_worktree:
+            plan_worktree(task, notify)
+        if not task.setup or task.is_set_up or task.awaits_worktree:
+            return None
+        ran = self.run_command("setup")
+        if ran.stopped:
+            return self.requested_stop()
+        if ran.failure:
+            return Stop(
+                "failed", f"Its set-up {ran.failure}: {task.setup}\n{ran.output[-2000:]}".strip()
+            )
+        task.is_set_up = True
+        return None
+
+    def check(self) -> Optional[Stop]:
+        """Claude says that it is done. If the check does not agree, Claude hears why."""
+        task = self.task
+        ran = self.run_command("verify")
+        task.passed = not ran.failure
+        if ran.stopped or task.passed:
+            return None
+        task.finished.remove(task.phase)
+        task.tell(
+            f"The task is not done: its check `{task.verify}` {ran.failure}. Mend the cause, and"
+            f" leave the check as it is. The end of its output:\n<output>\n{ran.output}\n</output>"
+        )
+        if task.iteration < self.limit:
+            return None
+        spent = f"After {count(task.iteration, 'iteration')} its check still {ran.failure}."
+        return Stop("blocked", f"{spent} Resuming grants {task.max_iterations} more.")
 
     def out_of_budget(self) -> Stop:
         spent = f"The budget of ${self.task.budget:g} is spent (${self.task.cost:.4f} so far)."
@@ -5366,16 +6242,13 @@ class Runner:
         pid = CLAUDE.open_in(task.session_id)
         if pid:
             return Stop("paused", f"Its conversation was opened in Claude Code (pid {pid}).")
-        mend_worktree(task, functools.partial(self.emit, "notice"))
-        if task.awaits_worktree:
-            plan_worktree(task)
         resuming = bool(
             task.session_id and put_back(CLAUDE, task.session_id, [Shelf(self.store.shelf)])
         )
         if task.session_id and not resuming and CLAUDE.copies(task.session_id):
             task.use_conversation(new_conversation_id(), briefed=False)  # a stub holds the old id
-        task.iteration += 1
-        prompt = without_mentions(self.prompt(resuming), task.directory)
+        task.iteration, task.passed = task.iteration + 1, False
+        prompt = without_mentions(self.prompt(resuming), task.folder)
         task.last_prompt, task.last_activity, self.resumed = clip(prompt, 2000), timestamp(), False
         self.store.save(task)  # with the id, before the client can write anything under it
         self.announce()
@@ -5450,7 +6323,7 @@ class Call:
         runner, task, self.resuming = self.runner, self.task, resuming
         flags = headless_flags(task, runner.stop_file, resuming)
         lease = self.store.path(task.id, "client.lease")
-        client = Client(flags, task.directory, lease, queued=task.queue_order is not None)
+        client = Client(flags, task.folder, lease, queued=task.queue_order is not None)
         stream = client.messages(prompt)
 
         def follow(until_report: bool) -> Optional[Outcome]:
@@ -5489,7 +6362,7 @@ class Call:
 
     def shelve(self) -> None:
         try:
-            self.shelved = Shelf(self.store.shelf).keep(self.task.session_id or "")
+            self.shelved = keep_conversation(self.store, self.task.session_id or "")
         except (OSError, OrcError) as error:
             self.shelved = True
             self.runner.emit("notice", f"No copy of the conversation was kept: {explain(error)}")
@@ -5521,10 +6394,9 @@ class Call:
         """Take the conversation id and the folder from the client's own report."""
         task = self.task
         if task.awaits_worktree:
-            enter_worktree(task, directory)
-            self.runner.emit("notice", f"Working in {directory}, on the branch {task.branch}.")
-        elif directory and not is_same_folder(directory, task.directory):
-            raise OrcError(f"Claude Code started in {directory}, not in {task.directory}.")
+            enter_worktree(task, directory, functools.partial(self.runner.emit, "notice"))
+        elif directory and not is_same_folder(directory, task.folder):
+            raise OrcError(f"Claude Code started in {directory}, not in {task.folder}.")
         elif session_id == task.session_id:
             return
         if session_id != task.session_id:
@@ -5537,7 +6409,7 @@ class Call:
         if turn.kind in ("reply", "tool", "thinking"):
             self.waiting = False
             if not self.answered:
-                self.answered, task.briefed, task.pending = True, True, None
+                self.answered, task.briefed, task.pending, task.undone = True, True, None, None
                 self.store.save(task)
             if not self.shelved:
                 self.shelve()
@@ -5576,9 +6448,11 @@ def wait_for_lease(store: Store, name: str, grace: Optional[float]) -> int:
     began = since = time.monotonic()
     asked = 0  # the runner that has been asked to stop
     while True:
-        descriptor = try_lock(store.path(name, "lease"))
-        if descriptor is not None:
-            return descriptor
+        with contextlib.suppress(FileNotFoundError):
+            descriptor = try_lock(store.path(name, "lease"))
+            if descriptor is not None:
+                return descriptor
+        store.resolve(name)  # which says so if it was removed meanwhile
         holder, waited = store.holder(name), time.monotonic() - began
         if holder.get("role") == "runner" and grace is not None and waited < grace + 30:
             if holder.get("pid") != asked:
@@ -5586,7 +6460,7 @@ def wait_for_lease(store: Store, name: str, grace: Optional[float]) -> int:
                 store.request_stop(name, "paused", max(grace - waited, 0))
             elif asked > 1 and time.monotonic() > since + grace + 20:
                 signal_process(asked, "SIGKILL")  # it hangs, or was suspended with Ctrl+Z
-        elif holder and waited > (TAKEOVER_SECONDS + 10 if holder["role"] == "edit" else 0.3):
+        elif holder and waited > (120 if holder["role"] == "edit" else 0.3):
             raise already_running(name, holder)
         time.sleep(0.02)
 
@@ -5597,6 +6471,7 @@ def take_lease(store: Store, name: str, notify: Notify, grace: Optional[float] =
     descriptor = wait_for_lease(store, name, grace)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(os.close, descriptor)
+        store.resolve(name)
         lease = Lease(store, name, descriptor, "edit")
         stop_stray_client(store, name, notify)
         remove_file(store.path(name, "stop"))
@@ -5616,6 +6491,18 @@ def stop_stray_client(store: Store, name: str, notify: Notify) -> None:
         if wait_until(lambda: not store.stray_client(name), seconds):
             return
     raise OrcError(f"Claude Code (pid {pid}) does not stop. End it, then try again.", "busy")
+
+
+def hold_back(store: Store, name: str) -> None:
+    """For a pause that overtakes a run which was started before it, and has no lease yet."""
+    facts = {"order": birth_order(), "time": time.time()}
+    write_atomic(store.path(name, "hold"), json.dumps(facts).encode(), durable=False)
+
+
+def is_held_back(store: Store, name: str) -> bool:
+    hold = peek_json(store.path(name, "hold"))
+    recent = abs(time.time() - member(hold, "time", float)) < 60
+    return recent and birth_order() < member(hold, "order", list)
 
 
 def refuse_if_open(task: Task) -> None:
@@ -5648,6 +6535,28 @@ def logging_to(store: Store, name: str, notify: Notify) -> Notify:
 # File actions #####################################################################################
 
 
+def journal_of(store: Store) -> Journal:
+    return Journal(store.vault, store.root)
+
+
+def save_task(store: Store, name: str, operation: str, batch: str = "") -> Saved:
+    """Begin an entry with the task's state as it is stored."""
+    saved = journal_of(store).begin(operation, name, batch=batch)
+    for file in TASK_FILES if operation == "rm" else TASK_FILES[:1]:
+        with contextlib.suppress(FileNotFoundError):
+            copy_file(store.path(name, file), f"{saved.folder}/{file}")
+    return saved
+
+
+def one_at_a_time(store: Store) -> ContextManager[None]:
+    """Git's own locks fail at once, so changes to branches and worktrees take turns."""
+    return locked(f"{git_folder(store.root) or store.folder}/orc.lock", 600)
+
+
+def undo_line(name: str) -> str:
+    return f"Undo it with: {orc_line('undo', name)}"
+
+
 def rewindable_checkout(store: Store, task: Task, notify: Notify) -> str:
     refuse_if_open(task)
     task_repository(task)  # which refuses outside git
@@ -5663,13 +6572,15 @@ def rewindable_checkout(store: Store, task: Task, notify: Notify) -> str:
     return checkout
 
 
-def rewind_effect(task: Task, checkout: str, commit: str) -> tuple[str, bool]:
+def reset_effect(task: Task, reset: Reset) -> tuple[str, bool]:
     """What it would change, in words, and whether some of that is not the task's work."""
-    tree, verbs = present_tree(checkout, commit), {"A": "bring back", "D": "delete"}
+    verbs = {"A": "bring back", "D": "delete"}
     stopped = task.snapshot if task.status != "interrupted" else None
-    since = {name for _, name in changed_files(checkout, stopped or tree, tree)}
+    since = {
+        name for _, name in changed_files(reset.checkout, stopped or reset.present, reset.present)
+    }
     lines, foreign = [], False
-    for letter, name in changed_files(checkout, tree, commit):
+    for letter, name in reset.changes():
         foreign = foreign or name in since
         note = "  (changed since the task stopped)" if name in since else ""
         lines.append(f"{verbs.get(letter, 'revert'):10} {one_line(name)}{note}")
@@ -5677,77 +6588,130 @@ def rewind_effect(task: Task, checkout: str, commit: str) -> tuple[str, bool]:
     return f"changes {files}", foreign
 
 
+Proceed = Callable[[bool, Reset], bool]  # hears whether changes not the task's are affected
+
+
 def rewind_task(
-    store: Store,
-    task: Task,
-    wanted: Optional[str],
-    notify: Notify,
-    proceed: Callable[[bool], bool] = lambda foreign: True,
+    store: Store, task: Task, wanted: Optional[str], notify: Notify, proceed: Proceed
 ) -> None:
-    """The caller holds the lease. `proceed` hears whether changes not the task's are affected."""
+    """The caller holds the lease."""
     checkout = rewindable_checkout(store, task, notify)
     checkpoint = choose_checkpoint(task, checkout, wanted)
     target = f"checkpoint {checkpoint['number']} ({checkpoint['label']})"
-    effect, foreign = rewind_effect(task, checkout, checkpoint["commit"])
+    reset = Reset.plan(checkout, checkpoint["commit"])
+    effect, foreign = reset_effect(task, reset)
     notify(f"Rewinding {task.id} to {target} {effect}")
-    if not proceed(foreign):
+    if not proceed(foreign, reset):
         return
-    present = take_checkpoint(task, "before rewind", checkpoint["commit"]) or {}
+    present = take_checkpoint(task, "before rewind", reset.present) or {}
     if foreign:
         present["foreign"] = True  # so that it outlives the task
     store.save(task)
-    rewind_to(task, checkout, checkpoint)
-    done = task.phases[-1] in task.finished
+    saved = save_task(store, task.id, "rewind")
+    saved.note(files=present["commit"])
+    reset.apply()
+    rewind_position(task, checkpoint)
     stopped = "paused" if task.session_id else "created"
-    task.move_to("completed" if done else stopped)
-    told = task.session_id and task.phase not in task.finished
-    task.pending = "The files were put back to an earlier state. Check them." if told else None
+    task.move_to("completed" if task.is_done else stopped)
+    task.undone = None
+    if task.session_id:
+        task.undone = (
+            f"The user rewound this task to {target} of {checkpoint['time']}. What was done after"
+            f" that is undone, though you may remember it. Check the files. It {clip(effect, 3000)}"
+        )
     store.save(task)
     store.log(task.id, "notice", f"Rewound to {target}.")
-    notify(f"To undo: {orc_line('rewind', task.id, str(present.get('number')))}")
+    forward = orc_line("rewind", task.id, str(present["number"]))
+    notify(f"{undo_line(task.id)}\nThose files stay a checkpoint too: {forward}")
 
 
-def merge_task(store: Store, name: str, notify: Notify) -> str:
-    with editing(store, name, notify) as task:
+def merge_task(
+    store: Store,
+    name: str,
+    notify: Notify,
+    message: Optional[str] = None,
+    hooks: bool = True,
+    batch: str = "",
+) -> str:
+    with editing(store, name, notify) as task, one_at_a_time(store):
         if not task.origin:
             why = "is already merged" if task.merged else "has no worktree, so nothing to merge"
             raise OrcError(f"{name} {why}. See its changes with: {orc_line('diff', name)}")
         refuse_if_open(task)
         mend_worktree(task, notify)
-        work = merge_worktree(task)
-        task.merged = work or git(task.directory, "rev-parse", "HEAD")
-        if work:
+        root, branch, changes = task_repository(task), task.base_branch, task_changes(task)
+        if not changes or not resolve_commit(root, f"refs/heads/{branch}"):
+            lost = f"{branch}, where it began, is gone" if branch else "it began on no branch"
+            raise OrcError(
+                f"{lost}. Commit in {task.directory}, then merge {task.branch} yourself."
+            )
+        refuse_unmergeable(task, changes)
+        outcome = f"{name} has nothing that is not already in {branch}."
+        if not changes.merged and changed_files(root, *changes[:2]):
+            saved = save_task(store, name, "merge", batch)
+            try:
+                merge_worktree(task, saved, message, hooks)
+            except OrcError:
+                saved.delete(root)
+                raise
+            task.merged_from, outcome = changes.start, f"Merged {name} into {branch}."
             take_checkpoint(task, "merged")
-    outcome = f"Merged {name} into" if work else f"{name} has nothing that is not already in"
-    outcome += f" {task.base_branch}."
+        task.merged = git(task.directory, "rev-parse", "HEAD")
     if task.status != "completed":
         outcome += f" It is still {task.status}."
     store.log(name, "notice", outcome)
     return outcome
 
 
-def remove_task(store: Store, name: str, force: bool, notify: Notify) -> str:
-    """Its conversations stay with Claude, and in a shared folder its files stay too."""
-    with take_lease(store, name, notify):
+Consent = Callable[[str], bool]  # to deleting what cannot be saved
+
+
+def remove_task(
+    store: Store, name: str, force: bool, notify: Notify, consent: Consent, batch: str = ""
+) -> str:
+    """Its conversations stay with Claude, as hidden rows. In a shared folder its files stay too."""
+    with take_lease(store, name, notify), one_at_a_time(store):
         try:
             task = store.load(name)
         except OrcError as error:
             if not force:
                 advice = f"To remove it unread: {orc_line('rm', name, '--force')}"
                 raise OrcError(f"{error}\n{advice}") from None
-            grow_copy(store.path(name), f"{store.folder}/{name}.unreadable.yaml")
+            save_task(store, name, "rm", batch)
+            copy_file(store.path(name), f"{store.folder}/{name}.unreadable.yaml")
             store.discard(name)
-            return f"Removed {name}. Any worktree and checkpoints that it had are left."
+            return f"Removed {name}. Any worktree that it had is left. {undo_line(name)}"
         refuse_if_open(task)
-        rescue = discard_worktree(store, task, force, notify) if task.origin else ""
+        rescue, dropped = "", dict[str, int]()
+        if task.origin:
+            refuse_if_in_use(store, task)
+            work = unsaved_work(task)
+            if work and not force:
+                raise unmerged_work(task, work)
+            dropped = unsaveable(task, force, consent)
+            rescue = rescue_work(task, notify) if work else ""
+            store.save(task)
+        saved, shelf = save_task(store, name, "rm", batch), Shelf(store.shelf)
         for session_id in task.conversations:
-            put_back(CLAUDE, session_id, [Shelf(store.shelf)])  # in case ours is the last copy
-            Shelf(store.shelf).forget(CLAUDE, session_id)
+            ref = put_back(CLAUDE, session_id, [shelf])  # in case ours is the last copy
+            if ref:
+                Shelf(f"{saved.folder}/conversations").put(ref)
+        if task.origin:
+            stow_worktree(task, saved, dropped)
+        for session_id in task.conversations:
+            set_mark("hidden", session_id, timestamp(precise=True))
+            for each in (shelf, Shelf(f"{store.vault}/conversations")):
+                each.forget(CLAUDE, session_id)
         store.discard(name)
-    return f"Removed {name}.{rescue}{discard_checkpoints(task)}"
+        rescue = discard_checkpoints(task, saved) + rescue
+    return f"Removed {name}.{deleted_note(dropped)} {undo_line(name)}{rescue}"
 
 
-def discard_checkpoints(task: Task) -> str:
+def checkpoint_refs(task: Task) -> dict[str, Optional[str]]:
+    return {checkpoint_ref(task, c["number"], c["commit"]): c["commit"] for c in task.checkpoints}
+
+
+def discard_checkpoints(task: Task, saved: Saved) -> str:
     """Gives the way back to those that hold the user's own work."""
     root = locate(task.origin or task.directory).root
     if not root or not task.checkpoints:
@@ -5757,8 +6721,8 @@ def discard_checkpoints(task: Task) -> str:
         if each.get("foreign") and resolve_commit(root, each["commit"]):
             ref = rescue_commit(task, root, each["commit"])
             rescue += f"\nYour own changes that a rewind took away are kept at {ref}."
-    refs = (checkpoint_ref(task, each["number"], each["commit"]) for each in task.checkpoints)
-    git(root, "update-ref", "--stdin", stdin="".join(f"delete {ref}\n" for ref in refs))
+    saved.hold(root, *checkpoint_refs(task).values())
+    set_refs(root, dict.fromkeys(checkpoint_refs(task)))
     return rescue
 
 
@@ -5770,33 +6734,42 @@ def refuse_if_in_use(store: Store, task: Task) -> None:
             raise OrcError(f"{other.id} works in its worktree. {advice}", "busy")
 
 
-def discard_worktree(store: Store, task: Task, force: bool, notify: Notify) -> str:
-    """Remove the worktree and its branch. Gives the way back to work that existed only there."""
-    refuse_if_in_use(store, task)
-    root, work = task_repository(task), unsaved_work(task)
-    if work and not force:
-        listed = indented(map(one_line, work[:50]))
-        raise OrcError(
-            f"{task.id}'s worktree has work that exists nowhere else:{listed}\nMerge it:"
-            f" {orc_line('merge', task.id)}\nOr remove it anyway:"
-            f" {orc_line('rm', task.id, '--force')}",
-            "busy",
-        )
-    rescue = ""
-    if work:
-        mend_worktree(task, notify)
-        commit = (take_checkpoint(task, "removed") or {})["commit"]
-        tip = resolve_commit(root, task.branch or "")
-        if tip and not is_ancestor(root, tip, commit):
-            task.branch = None  # the worktree had left its branch, so the ref does not cover that
-        ref = rescue_commit(task, root, commit)
-        back = shell_line(["git", "branch", f"recovered-{task.id.lower()}", ref], root)
-        rescue = f" Its work is kept at {ref}. To get it back as a branch:\n  {back}"
-        nested = ", ".join(nested_work(task.directory))
-        if nested:
-            return f"{rescue}\nIts worktree is left, for the work in {nested}: {task.directory}"
-    drop_worktree(task)
-    return f" Its worktree is gone, with any files that git ignores there.{rescue}"
+def unmerged_work(task: Task, work: list[str]) -> OrcError:
+    listed = indented(map(one_line, work[:50]))
+    return OrcError(
+        f"{task.id}'s worktree has work that exists nowhere else:{listed}"
+        f"\nMerge it: {orc_line('merge', task.id)}"
+        f"\nOr remove it anyway: {orc_line('rm', task.id, '--force')}",
+        "busy",
+    )
+
+
+def rescue_work(task: Task, notify: Notify) -> str:
+    """Keep unmerged work for good. Gives the way back to it."""
+    mend_worktree(task, notify)
+    root, commit = task_repository(task), (take_checkpoint(task, "removed") or {})["commit"]
+    ref, tip = rescue_commit(task, root, commit), resolve_commit(root, task.branch or "")
+    if tip and not is_ancestor(root, tip, commit):  # the worktree had left its branch
+        rescue_commit(task, root, tip)
+    back = shell_line(["git", "branch", f"recovered-{task.id.lower()}", ref], root)
+    return f"\nIts work is also kept at {ref}. To get it back as a branch:\n  {back}"
+
+
+def unsaveable(task: Task, force: bool, consent: Consent) -> dict[str, int]:
+    """The ignored files that would be deleted for good, once that is agreed to."""
+    bulky, root = bulky_ignored(task), task_repository(task)
+    unique = [
+        n for n in bulky if not force and not is_copy_of(f"{task.directory}/{n}", f"{root}/{n}")
+    ]
+    listed = indented(f"{one_line(name)} ({byte_size(bulky[name])})" for name in unique)
+    problem = f"{task.id}'s worktree has ignored files that are too large to save:{listed}"
+    if unique and not consent(problem):
+        raise OrcError(f"{problem}\nMove them away, or delete them for good with --force.", "busy")
+    return bulky
+
+
+def deleted_note(dropped: dict[str, int]) -> str:
+    return f" Too large to save, and deleted: {', '.join(dropped)}." if dropped else ""
 
 
 def is_merged(task: Task) -> bool:
@@ -5809,26 +6782,205 @@ def is_merged(task: Task) -> bool:
     return is_ancestor(task_repository(task), tip, task.base_branch) and not unsaved_work(task)
 
 
-def clean_worktrees(store: Store, dry_run: bool, notify: Notify) -> Iterator[tuple[Task, int]]:
-    """Remove the worktrees of merged tasks. Gives each task, and the bytes that it frees."""
-    for found in store.tasks():
-        try:
-            if not is_merged(found):
-                continue
-            refuse_if_in_use(store, found)
-            size = folder_size(found.directory)
-            if not dry_run:
-                with editing(store, found.id, notify) as task:
-                    if not is_merged(task):
-                        continue
-                    task.merged = worktree_tip(task)
-                    drop_worktree(task)
-                    task.directory, task.origin = task.origin or store.root, None
-                    task.isolated, task.worktree = False, None
-                    task.checkpoints = [{**each, "cleaned": True} for each in task.checkpoints]
-            yield found, size
-        except (OSError, OrcError) as error:
-            notify(f"{found.id} was left as it is: {explain(error)}")
+def clean_worktree(
+    store: Store,
+    name: str,
+    dry_run: bool,
+    force: bool,
+    notify: Notify,
+    consent: Consent,
+    batch: str,
+) -> Optional[tuple[int, dict[str, int]]]:
+    """Remove a merged task's worktree. Gives its size, and what was too large to save."""
+    with take_lease(store, name, notify), one_at_a_time(store):
+        task = store.load(name)
+        if not is_merged(task):
+            return None
+        refuse_if_in_use(store, task)
+        size, dropped = folder_size(task.directory), unsaveable(task, force, consent)
+        if not dry_run:
+            saved = save_task(store, name, "clean", batch)
+            task.merged = worktree_tip(task)
+            stow_worktree(task, saved, dropped)
+            size = max(size - folder_size(f"{saved.folder}/worktree"), 0)
+            task.directory, task.origin = task.origin or store.root, None
+            task.isolated, task.worktree, task.is_set_up = False, None, False
+            task.checkpoints = [{**each, "cleaned": True} for each in task.checkpoints]
+            store.save(task)
+    return size, dropped
+
+
+# Undo #############################################################################################
+
+
+class Undoing(NamedTuple):
+    """Taking one entry back. A reversal says what it will do, and does it if `proceed` agrees."""
+
+    store: Store
+    saved: Saved
+    notify: Notify
+    proceed: Callable[[bool], bool]  # hears if changes that came later are affected
+
+    def earlier(self) -> Task:
+        return self.store.read(self.saved.subject, f"{self.saved.folder}/state.yaml")
+
+    def announce(self, effect: str, foreign: bool = False) -> bool:
+        saved = self.saved
+        when = local_time(saved.facts.get("time"))
+        self.notify(f"Undoing the {saved.operation} of {saved.subject} ({when}) {effect}")
+        return self.proceed(foreign)
+
+    def restore_state(self, present: Task) -> None:
+        """Checkpoints and costs that came since are not forgotten."""
+        task = self.earlier()
+        known = {each["number"] for each in task.checkpoints}
+        later = [each for each in present.checkpoints if each["number"] not in known]
+        if self.saved.operation == "clean":  # they are of another folder
+            later = [{**each, "cleaned": True} for each in later]
+        task.checkpoints += later
+        task.costs = {**task.costs, **present.costs}
+        self.store.save(task)
+        self.store.log(task.id, "notice", f"The {self.saved.operation} was undone.")
+
+
+def undo_rm(undoing: Undoing) -> bool:
+    store, saved, name = undoing.store, undoing.saved, undoing.saved.subject
+    worktree = ", with its worktree and branch" if "tip" in saved.facts else ""
+    if not undoing.announce(f"brings back the task and its log{worktree}."):
+        return False
+    task = Task(name, store.root)
+    with contextlib.suppress(OrcError):  # it was removed unread
+        task = undoing.earlier()
+    with one_at_a_time(store):
+        if worktree:
+            unstow_worktree(task, saved)
+        root = locate(task.origin or task.directory).root
+        if root and task.checkpoints:
+            set_refs(root, checkpoint_refs(task))
+    for session_id in task.conversations:
+        put_back(CLAUDE, session_id, [Shelf(f"{saved.folder}/conversations")])
+        keep_conversation(store, session_id)
+        set_mark("hidden", session_id, None)
+    if store.is_vacant(name):
+        store.revive(name, saved.folder)
+    return True
+
+
+def undo_clean(undoing: Undoing, task: Task) -> bool:
+    if not undoing.announce("brings back its worktree and branch."):
+        return False
+    unstow_worktree(undoing.earlier(), undoing.saved)
+    undoing.restore_state(task)
+    return True
+
+
+def undo_rewind(undoing: Undoing, task: Task) -> bool:
+    checkout = rewindable_checkout(undoing.store, task, undoing.notify)
+    reset = Reset.plan(checkout, undoing.saved.commit("files"))
+    effect, foreign = reset_effect(task, reset)
+    if not undoing.announce(effect, foreign):
+        return False
+    (take_checkpoint(task, "before undo", reset.present) or {}).update(foreign=foreign)
+    undoing.store.save(task)
+    reset.apply()
+    undoing.restore_state(task)
+    return True
+
+
+def undo_merge(undoing: Undoing, task: Task) -> bool:
+    saved, root, branch = undoing.saved, task_repository(task), task.base_branch or ""
+    base, merged, work, head = map(saved.commit, ("base", "merged", "work", "head"))
+    tip = resolve_commit(root, f"refs/heads/{branch}")
+    is_in = bool(merged and tip and is_ancestor(root, merged, tip))
+    if is_in and (tip != merged or git(root, "branch", "--remotes", "--contains", merged)):
+        why = "has later commits on top of" if tip != merged else "was pushed with"
+        words = ["-m", "1", merged] if merged != work else [f"{base}..{merged}"]
+        way = shell_line(["git", "revert", *words], checkout_of(root, branch) or root)
+        raise OrcError(
+            f"{branch} {why} {task.id}'s merge, so it is not rewritten. To take the changes out,"
+            f" run on {branch}:\n  {way}",
+            "busy",
+        )
+    lines = (
+        [f"{letter} {one_line(n)}" for letter, n in changed_files(root, merged, base)]
+        if is_in
+        else []
+    )
+    effect = f"moves {branch} back to {base[:8]}:{indented(lines)}"
+    if not undoing.announce(effect if is_in else f"marks it as not merged; {branch} stays."):
+        return False
+    if is_in:
+        move_branch(root, branch, merged, base)
+    if task_checkout(task) and task.origin and resolve_commit(task.directory, "HEAD") == work:
+        if git(task.directory, "write-tree") == git(root, "rev-parse", f"{work}^{{tree}}"):
+            git(task.directory, "reset", "--quiet", saved.commit("index"), "--", ".")
+            git(task.directory, "reset", "--quiet", "--soft", head)
+    earlier = undoing.earlier()
+    task.merged, task.merged_from = earlier.merged, earlier.merged_from
+    take_checkpoint(task, "merge undone")
+    undoing.store.save(task)
+    undoing.store.log(task.id, "notice", "The merge was undone.")
+    return True
+
+
+def on_stopped_task(reverse: Callable[[Undoing, Task], bool]) -> Callable[[Undoing], bool]:
+    def run(undoing: Undoing) -> bool:
+        store, name = undoing.store, undoing.store.resolve(undoing.saved.subject)
+        with take_lease(store, name, undoing.notify), one_at_a_time(store):
+            task = store.load(name)
+            refuse_if_open(task)
+            return reverse(undoing, task)
+
+    return run
+
+
+REVERSALS = {
+    "rm": undo_rm,
+    "clean": on_stopped_task(undo_clean),
+    "rewind": on_stopped_task(undo_rewind),
+    "merge": on_stopped_task(undo_merge),
+}
+
+
+def undoable(store: Store, name: Optional[str], problems: list[str]) -> list[Saved]:
+    """The newest first."""
+    entries = (each for each in journal_of(store).entries(problems) if not each.facts.get("undone"))
+    known = (e for e in entries if e.operation in REVERSALS and task_name(e.subject) == e.subject)
+    return [each for each in known if name in (None, each.subject)]
+
+
+def revive_lost(store: Store, name: str) -> None:
+    """A task that went with `.orc/`."""
+    store.revive(name, f"{store.vault}/tasks/{name}")
+    with contextlib.suppress(OrcError):
+        task = store.load(name)
+        if is_within(task.directory, store.root + CLAUDE_WORKTREES):
+            hide_worktrees_folder(store.root)
+        for session_id in task.conversations:
+            put_back(CLAUDE, session_id, [Shelf(f"{store.vault}/conversations")])
+            keep_conversation(store, session_id)
+
+
+def undo(
+    store: Store, name: Optional[str], notify: Notify, proceed: Callable[[bool], bool]
+) -> None:
+    """The latest command's changes, or the latest change to one task."""
+    lost = [each for each in store.lost_names() if name in (None, each)]
+    if lost:
+        notify(f"Undoing the deletion of .orc/ brings back {', '.join(lost)}.")
+        for each in lost if proceed(False) else ():
+            revive_lost(store, each)
+        return
+    problems: list[str] = []
+    entries = undoable(store, name, problems)
+    for problem in problems:
+        notify(problem)
+    if not entries:
+        raise OrcError(f"there is nothing to undo{f' for {name}' if name else ''}.", "missing")
+    batch = [each for each in entries if each.facts.get("batch") == entries[0].facts.get("batch")]
+    for saved in batch:
+        if REVERSALS[saved.operation](Undoing(store, saved, notify, proceed)):
+            saved.note(undone=timestamp())  # its refs stay until it expires
 
 
 # Task actions #####################################################################################
@@ -5843,6 +6995,9 @@ TASK_OPTIONS = {
     "max_iterations": "max_iterations",
     "budget": "budget",
     "worktree": "isolated",
+    "setup": "setup",
+    "verify": "verify",
+    "notify": "notify",
 }
 
 
@@ -5881,8 +7036,11 @@ def register(store: Store, task: Task) -> Task:
     return task
 
 
-def create_task(store: Store, here: str, options: Json) -> Task:
-    """`options` has `title`, `directory`, `spec` and those of TASK_OPTIONS. Paths start `here`."""
+def create_task(store: Store, here: str, options: Json) -> tuple[Store, Task]:
+    """`options` has `title`, `directory`, `spec` and those of TASK_OPTIONS. Paths start `here`.
+
+    A task in another repository is filed there, so its store comes with it.
+    """
 
     def path_of(text: str) -> str:
         return real_path(os.path.join(here, os.path.expanduser(text)))
@@ -5891,16 +7049,29 @@ def create_task(store: Store, here: str, options: Json) -> Task:
     task.title = checked_text("title", options.get("title"))
     if not os.path.isdir(task.directory):
         raise OrcError(f"{task.directory} is not a directory. Create it, or name another.")
+    root, defaults = locate(task.directory).root, configured(task.directory)
+    store = Store(root) if root else store
+    if not root:
+        defaults.pop("worktree", None)
     for option, attribute in TASK_OPTIONS.items():
-        if options.get(option) not in (None, ""):
-            check = TASK_FIELDS[attribute][1]
-            setattr(task, attribute, checked_option(option, check, options[option]))
+        label, value = option, options.get(option)
+        if value is None or (value == "" and option not in COMMAND_SECONDS):
+            label, value = f"git config orc.{option}", defaults.get(option)
+        if value not in (None, ""):
+            check = as_new_tools if option == "allow" else TASK_FIELDS[attribute][1]
+            setattr(task, attribute, checked_option(label, check, value))
+    if task.isolated and not root:
+        advice = "Run `git init` and commit there, or leave out --worktree."
+        raise OrcError(
+            f"a worktree needs a git repository, and {task.directory} is in none. {advice}"
+        )
     for path in map(path_of, checked_option("spec", as_list(as_path), options.get("spec") or [])):
         if not os.path.isfile(path):
             raise OrcError(f"the spec file {path} was not found. Check its path.")
         read_text(path, SPEC_LIMIT)
         task.specs.append(store.relative(path))
-    return register(store, task)
+    accept_commands(task)
+    return store, register(store, task)
 
 
 def import_orbital(row: Session) -> tuple[Store, str]:
@@ -5939,7 +7110,7 @@ def bring_back(store: Store, task: Task, notify: Notify) -> Optional[Ref]:
 
 def plan_adoption(store: Store, task: Task, notify: Notify) -> None:
     """With no stored id, take the folder's latest conversation, unless it is someone else's."""
-    latest = CLAUDE.latest_in(task.directory)
+    latest = CLAUDE.latest_in(task.folder)
     owner = next((t.id for t in store.tasks() if latest in t.conversations), task.id)
     pid = CLAUDE.open_in(latest)
     task.briefed = False
@@ -5952,7 +7123,7 @@ def plan_adoption(store: Store, task: Task, notify: Notify) -> None:
 
 
 def settle_conversation(
-    store: Store, task: Task, notify: Notify, if_lost: Callable[[Task], str]
+    store: Store, task: Task, notify: Notify, if_lost: Callable[[Task], str], proceed: Proceed
 ) -> None:
     """Make sure that the task has a conversation to go on in, or an id for a new one."""
     ref = bring_back(store, task, notify) if task.session_id else None
@@ -5965,7 +7136,7 @@ def settle_conversation(
     if task.session_id and task.briefed:
         choice, lost = if_lost(task), f"Session {task.session_id} not found or expired."
         if choice == "rewind":
-            rewind_phase(store, task, notify)
+            rewind_to_latest(store, task, notify, proceed)
         elif choice == "ask":
             raise OrcError(lost, "lost")
         elif choice == "cancel":
@@ -5979,17 +7150,14 @@ def settle_conversation(
         task.use_conversation(new_conversation_id(), briefed=False)
 
 
-def rewind_phase(store: Store, task: Task, notify: Notify) -> None:
-    """Back to the checkpoint at which the current phase began."""
-    earlier = [c for c in task.rewindable if c["label"].startswith(("start", "after "))]
-    begun = [c for c in earlier if task.phase not in c["finished"]]
-    if not begun:
+def rewind_to_latest(store: Store, task: Task, notify: Notify, proceed: Proceed) -> None:
+    own = [each for each in task.rewindable if not each["label"].startswith("before ")]
+    if not own:
         raise OrcError(f"{task.id} has no checkpoint to rewind to. Start fresh instead.")
-    pending = task.pending
-    rewind_task(store, task, str(begun[-1]["number"]), notify)
-    task.pending = pending
-    if task.phase in task.finished:
-        task.enter_next_phase()
+    rewind_task(store, task, str(own[-1]["number"]), notify, proceed)
+    task.undone = None  # a new conversation remembers nothing
+    if task.phase in task.finished and task.pending:
+        task.finished.remove(task.phase)
 
 
 def start_fresh(task: Task) -> str:
@@ -6000,10 +7168,10 @@ def start_fresh(task: Task) -> str:
 def apply_run_options(task: Task, options: Json, notify: Notify) -> None:
     if options.get("message") is not None:
         task.tell(checked_text("message", options["message"]))
-    elif task.status == "completed":
+    elif task.status == "completed" and not options.get("allow"):
         follow_up = orc_line("resume", task.id, "--message", "TEXT")
         raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
-    granted = checked_option("allow", as_tools, options.get("allow") or [])
+    granted = checked_option("allow", as_new_tools, options.get("allow") or [])
     if granted and task.briefed and task.session_id:
         task.tell(f"These are allowed now, so try again what was denied: {', '.join(granted)}")
     task.allow, task.needs = list(dict.fromkeys(task.allow + granted)), []
@@ -6021,7 +7189,7 @@ def apply_run_options(task: Task, options: Json, notify: Notify) -> None:
 
 def check_takeover(store: Store, name: str, options: Json) -> None:
     """Refuse now, while the runner works on, what `begin` would refuse once it is stopped."""
-    CLAUDE.executable()
+    check_client_for_tasks()
     apply_run_options(store.load(name), options, lambda text: None)
 
 
@@ -6033,18 +7201,31 @@ def point_out_rivals(store: Store, task: Task, notify: Notify) -> None:
 
 
 def begin(
-    lease: Lease, options: Json, notify: Notify, if_lost: Callable[[Task], str] = start_fresh
+    lease: Lease,
+    options: Json,
+    notify: Notify,
+    if_lost: Callable[[Task], str] = start_fresh,
+    proceed: Proceed = lambda foreign, reset: True,
 ) -> Task:
     """Check everything, then mark the task as running. The caller then runs or detaches it.
 
-    `options` may have `message`, `allow`, `budget`, `no_worktree` and `queued`. `if_lost` answers
-    fresh, rewind, cancel or ask when the conversation is gone.
+    `options` may have `message`, `allow`, `budget`, `no_worktree`, `accept` and `queued`.
+    `if_lost` answers fresh, rewind, cancel or ask when the conversation is gone.
     """
     store = lease.store
     task = store.load(lease.name)
     notify = logging_to(store, task.id, notify)
-    CLAUDE.executable()
+    check_client_for_tasks()
     refuse_if_open(task)
+    if options.get("accept"):
+        accept_commands(task)
+    if not are_accepted(task):
+        listed, line = indented(command_lines(task)), orc_line("resume", task.id, "--accept")
+        raise OrcError(
+            f"{task.id} has commands that you did not give orc:{listed}\nTo run them: {line}"
+        )
+    for remark in task.remarks:
+        notify(remark)
     apply_run_options(task, options, notify)
     if task.merged and task.branch and not task.origin:
         notify(f"Its worktree was removed after the merge, so it goes on in {task.directory}.")
@@ -6052,7 +7233,7 @@ def begin(
     mend_worktree(task, notify)
     if not task.isolated:
         point_out_rivals(store, task, notify)
-    settle_conversation(store, task, notify, if_lost)
+    settle_conversation(store, task, notify, if_lost, proceed)
     if not options.get("queued"):
         task.queue_order = None
     task.merged = None
@@ -6073,10 +7254,16 @@ def detach(lease: Lease) -> None:
 
 def pause_task(store: Store, name: str, notify: Notify, seconds: float = PAUSE_SECONDS) -> Task:
     """Returns once the task is saved. One that finishes first stays finished."""
+    stoppable = ("running", "queued", "interrupted", "paused")
+    active = store.holder(name).get("role") in ("edit", "runner")  # an edit may be a run's start
+    if is_notifying(store, name) and not active:
+        store.request_stop(name, "paused", 0)
+        wait_until(lambda: not is_notifying(store, name), 10)
+        return store.load(name)
     task = store.load(name)
-    if task.status not in ("running", "queued", "interrupted", "paused"):
+    if not active and task.status not in stoppable:
         raise OrcError(f"{name} is not running; it is {task.status}.", "busy")
-    if task.status == "paused":
+    if task.status == "paused" and not active:
         return task
     with take_lease(store, name, notify, grace=seconds):
         task = store.load(name)
@@ -6111,13 +7298,13 @@ def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float])
         remove_file(starts)
         store.log(name, "notice", "Opened in interactive Claude.")
         with handling_signals(lambda: None):  # they are Claude's to handle; we have yet to save
-            subprocess.call([program, *interactive_flags(task, starts)], cwd=task.directory)
+            subprocess.call([program, *interactive_flags(task, starts)], cwd=task.folder)
             for session_id in cleared_into(starts):
-                Shelf(store.shelf).keep(task.session_id)
+                keep_conversation(store, task.session_id)
                 task.use_conversation(session_id, briefed=False)
                 logging_to(store, name, notify)(f"After /clear, its conversation is {session_id}.")
             store.save(task)
-            Shelf(store.shelf).keep(task.session_id)
+            keep_conversation(store, task.session_id)
             take_checkpoint(task, "attached")
             store.save(task)
             remove_file(starts)
@@ -6127,17 +7314,20 @@ def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float])
 def claude_line(task: Task) -> Optional[str]:
     if not task.session_id or task_problem(task, locate(task.directory)):
         return None
-    return Launch(CLAUDE, task.directory, CLAUDE.resume_words(task.session_id)).line
+    return Launch(CLAUDE, task.folder, CLAUDE.resume_words(task.session_id)).line
 
 
 def describe_task(task: Task) -> Json:
     """The object of `orc show --json` and of the HTTP API."""
-    same = "title status reason weight phase iteration max_iterations session_id directory worktree"
+    same = "title status reason weight phase iteration max_iterations session_id worktree"
     same += " branch base_branch model permission_mode allow needs created_at updated_at paused_at"
-    same += " not_before phase_sessions summaries checkpoints"
+    same += " not_before phase_sessions summaries checkpoints setup verify notify"
     return {
         "task_id": task.id,
         **{name: getattr(task, name) for name in same.split()},
+        "directory": task.folder,
+        "verified": task.passed if task.verify else None,
+        "summary": task.closing_summary,
         "cost_usd": task.cost,
         "budget_usd": task.budget,
         "spec_files": task.specs,
@@ -6209,10 +7399,11 @@ def rebuild_session(row: Session, notify: Notify) -> None:
         with editing(Store(root), row.id, notify) as task:
             mend_worktree(task, notify)
         return
-    known = (top for top in registered_worktrees(root) if is_within(directory, top))
+    known = (top for top in worktree_records(root) if is_within(directory, top))
     place = locate(directory)
     top = (place.checkout if place.worktree else next(known, None)) or directory
     rebuild_worktree(root, top, row.branch or "")
+    furnish_worktree(root, top)
     os.makedirs(directory, exist_ok=True)
     notify(f"Rebuilt {top} from the branch {row.branch}.")
 
@@ -6438,6 +7629,8 @@ class Dispatcher:
                 task.move_to("failed", explain(error))
                 store.save(task)
                 store.log(name, "status", task.reason or "", status="failed", cost=task.cost)
+                if task.notify:
+                    spawn_self(["_notify", store.root, name], "/", store.path(name, "runner.log"))
         return []
 
     def suspend_all(self, seconds: float) -> list[str]:
@@ -6631,7 +7824,7 @@ def layout(size: Size) -> tuple[int, int, int]:
 
 def row_note(state: Picker, row: Session) -> Optional[tuple[str, str]]:
     if row.reason:
-        return f"⚠ {one_line(row.reason)}", "grey"
+        return f"{'⚠ ' * (row_mark(row)[0] == '⚠ ')}{one_line(row.reason)}", "grey"
     said = (state.passages or {}).get(row.key)
     if said and (state.near or said != row.name):
         return f"{'Closest: ' * state.near}“{one_line(said)}”", "accent"
@@ -6648,6 +7841,19 @@ def scrolled(state: Picker, size: Size) -> Picker:
             break
         top -= 1
     return state._replace(top=min(top, state.cursor), page=max(height // 2 - 1, 1))
+
+
+def row_mark(row: Session) -> tuple[str, str]:
+    """A glyph and its style. ✓ is for what is in order, and ⚠ for what cannot be resumed."""
+    if row.status == "running" or (row.reason or "").startswith(RUNNING):
+        return "● ", "accent"
+    if row.reason:
+        return "⚠ ", "warn"
+    if row.status == "failed":
+        return "✗ ", "bad"
+    if row.status in ("blocked", "interrupted") or (row.status and row.warning):
+        return "! ", "warn"
+    return "✓ ", "ok"
 
 
 def row_title(row: Session) -> str:
@@ -6684,10 +7890,11 @@ def row_lines(state: Picker, index: int, cells: int) -> list[Line]:
     when = f" {age(row.updated_at, state.now)} "
     title = pad(row_title(row), cells - 2 - len(number) - len(when))
     details = row_details(row, state.everywhere) or (row.id[:8] if row.reason else "")
-    verdict = "" if row.reason else "✓ Valid  "
+    mark, style = row_mark(row)
+    verdict = {"✓ ": "✓ Valid  ", "● ": "● Live  ", "⚠ ": ""}.get(mark, mark)
     lines = [
         [("❯ " if chosen else "  ", "accent"), (number, faint), (title, plain), (when, faint)],
-        [bar, (indent, ""), (verdict, "ok"), (details, faint)],
+        [bar, (indent, ""), (verdict, style), (details, faint)],
     ]
     note = row_note(state, row)
     return [*lines, [bar, (indent, ""), note]] if note else lines
@@ -6835,7 +8042,7 @@ COLOURS = {
 }
 # Each stand-in is as wide as its glyph.
 ASCII_GLYPHS = str.maketrans(
-    {**dict(zip("━─│▌❯⎇✓✗⚠↑↓←→·•…“”", '=-||>Y+x!^v<>-*~""')), "⏎": ">", "⏳": "..", "⏸": "="}
+    {**dict(zip("━─│▌❯⎇✓✗⚠●↑↓←→·•…“”", '=-||>Y+x!*^v<>-*~""')), "⏎": ">", "⏳": "..", "⏸": "="}
 )
 
 
@@ -6978,10 +8185,6 @@ def copy_to_clipboard(text: str) -> None:
     notice(f"Sent to the terminal. Some, such as Apple's, ignore that; then copy: {text}", "dim")
 
 
-def row_mark(row: Session) -> tuple[str, str]:
-    return ("⚠ ", "warn") if row.reason else ("✓ ", "ok")
-
-
 def table_lines(rows: Sequence[Session], survey: Survey, plain: bool = False) -> Iterator[str]:
     return itertools.chain.from_iterable(table_rows(rows, survey, plain))
 
@@ -7013,8 +8216,9 @@ def table_rows(rows: Sequence[Session], survey: Survey, plain: bool = False) -> 
         pieces = (paint(text, "" if plain else style) for text, style in fitted(line, columns))
         lines = ["".join(pieces).rstrip()]
         for text in filter(None, (row.reason, row.warning)):
+            style = "dim" if text.startswith(RUNNING) else "warn"
             for piece in wrap(one_line(text), columns - 4):
-                lines.append(paint(f"    {piece}", "" if plain else "warn"))
+                lines.append(paint(f"    {piece}", "" if plain else style))
         yield lines
 
 
@@ -7035,6 +8239,12 @@ def event_line(event: Json, brief: bool, speaker: str = "Claude") -> tuple[str, 
     if kind == "denied":
         advice = f"To permit it: --allow {shell_word(rules)}{wide_warning([rules])}"
         return f"⚠ Denied: {shown}\n  {advice}", "warn"
+    if kind == "ran":
+        output = member(event, "output", str).splitlines()
+        if brief:
+            output = output[-10:] if event.get("failed") else []
+        mark, style = ("✗", "bad") if event.get("failed") else ("✓", "ok")
+        return f"{mark} {text}{indented(output)}", style
     if kind == "status":
         return "" if brief else f"[{event.get('status')}]{cost} {text}".rstrip(), "bold"
     return {
@@ -7121,7 +8331,7 @@ class Screen:
             if not os.environ.get("NO_COLOR") and curses.has_colors():
                 curses.start_color()
                 curses.use_default_colors()
-                colours = {"ok": 2, "warn": 3, "accent": 6}
+                colours = {"bad": 1, "ok": 2, "warn": 3, "accent": 6}
                 colours.update({"grey": 240, "dim": 245} if curses.COLORS >= 256 else {})
                 for pair, (style, colour) in enumerate(colours.items(), 1):
                     curses.init_pair(pair, colour, -1)
@@ -8094,6 +9304,8 @@ const EVENT_NODES = {
   error: (event) => marked("error", "Error.", event.text),
   retry: (event) => marked("retry", "Retrying.", event.text),
   notice: (event) => marked("notice", "", event.text),
+  ran: (event) => marked(event.failed ? "failed" : "complete", "", event.text,
+    event.output && h("pre", event.output)),
   status: (event) => !["running", "blocked"].includes(event.status) &&
     h(".row.small.faint", badge(event), event.text),
 };
@@ -8422,11 +9634,15 @@ def route_create(request: Request) -> Json:
     run, queue = request.flag("run"), request.flag("queue")
     spec = request.body.get("spec") or request.body.get("spec_files")
     directory = request.body.get("directory") or request.body.get("dir")
-    task = create_task(store, store.root, {**request.body, "spec": spec, "directory": directory})
-    request = request._replace(name=task.id, body={})
+    options = {**request.body, "spec": spec, "directory": directory}
+    store, task = create_task(store, store.root, options)
+    elsewhere = {} if store.root == request.store.root else {"project": store.root}
+    request = request._replace(store=store, name=task.id, body={})
     if queue:
-        return route_queue(request)
-    return route_resume(request) if run else request.described()
+        route_queue(request)
+    elif run:
+        route_resume(request)
+    return {**request.described(), **elsewhere}
 
 
 def route_resume(request: Request) -> Json:
@@ -8494,27 +9710,44 @@ def route_events(request: Request) -> Json:
 
 
 def route_diff(request: Request) -> Json:
-    diff = task_diff(request.store.load(request.task), stat=False)
+    task = request.store.load(request.task)
+    diff = diff_text(task, task_changes(task), "--patch")
     return {"diff": diff[:DIFF_LIMIT], "truncated": len(diff) > DIFF_LIMIT}
 
 
 def route_rewind(request: Request) -> Json:
     store, name, wanted = request.store, request.task, request.body.get("checkpoint")
     said: list[str] = []
-    dry_run = request.flag("dry_run")
+    shown: list[str] = []
+
+    def proceed(foreign: bool, reset: Reset) -> bool:
+        shown.append(reset.present)
+        if request.body.get("expect") not in (None, reset.present):
+            raise OrcError("files have changed since the preview. Look at it again.", "busy")
+        return not request.flag("dry_run")
+
     with take_lease(store, name, request.notify):
         wanted = None if wanted is None else checked_option("checkpoint", as_text, wanted)
-        rewind_task(store, store.load(name), wanted, said.append, lambda foreign: not dry_run)
-    return {"message": "\n".join(said)}
+        rewind_task(store, store.load(name), wanted, said.append, proceed)
+    return {"message": "\n".join(said), "expect": shown[0]}
 
 
 def route_merge(request: Request) -> Json:
-    return {"message": merge_task(request.store, request.task, request.notify)}
+    text, hooks = request.body.get("message"), not request.flag("no_verify")
+    message = checked_text("message", text) if text else None
+    return {"message": merge_task(request.store, request.task, request.notify, message, hooks)}
 
 
 def route_remove(request: Request) -> Json:
-    force = request.flag("force")
-    return {"message": remove_task(request.store, request.task, force, request.notify)}
+    store, force = request.store, request.flag("force")
+    return {"message": remove_task(store, request.task, force, request.notify, lambda text: False)}
+
+
+def route_undo(request: Request) -> Json:
+    said: list[str] = []
+    name, dry_run = task_name(request.name) or request.task, request.flag("dry_run")
+    undo(request.store, name, said.append, lambda foreign: not dry_run)
+    return {"message": "\n".join(said)}
 
 
 def route_sessions(request: Request) -> list[Json]:
@@ -8566,6 +9799,7 @@ ROUTES: dict[str, Callable[[Request], Any]] = {
     "GET /api/tasks/:id/diff": route_diff,
     "POST /api/tasks/:id/merge": route_merge,
     "POST /api/tasks/:id/rewind": route_rewind,
+    "POST /api/tasks/:id/undo": route_undo,
     "GET /api/sessions": route_sessions,
     "GET /api/sessions/:id": route_conversation,
 }
@@ -9024,17 +10258,25 @@ def named_row(text: str) -> Optional[Session]:
     return None if row.kind == "task" else row
 
 
-def command_new(run: bool, queue: bool, **options: Any) -> int:
+def command_new(run: bool, queue: bool, no_worktree: bool, **options: Any) -> int:
     here = working_folder()
-    store = Store.around(here)
-    task = create_task(store, here, options)
+    if options["title"] == "-":
+        options["title"] = sys.stdin.buffer.read(4 * TEXT_LIMIT + 4).decode("utf-8-sig", "replace")
+        options["title"] = options["title"].replace("\r\n", "\n")
+    options["worktree"] = False if no_worktree else options["worktree"] or None
+    store, task = create_task(Store.around(here), here, options)
     print(task.id, flush=True)
+    elsewhere = None if store.root == Store.around(here).root else store.root
+    if elsewhere:
+        notice(f"It is filed in {elsewhere}, the repository that it works in.")
     if queue:
         enqueue(store, task.id, notice)
     if run:
         return run_task(store, task.id, {})
     if sys.stderr.isatty():
-        start = orc_line("queue", "run") if queue else orc_line("run", task.id)
+        start = shell_line(
+            [*own_name(), *(("queue", "run") if queue else ("run", task.id))], elsewhere
+        )
         notice(f"{'Queued' if queue else 'Created'}. Start it with: {start}", "dim")
     return DONE
 
@@ -9073,10 +10315,18 @@ def run_task(store: Store, name: str, options: Json, asking: bool = True) -> int
         text, style = event_line(event, brief=True)
         show(text, style, notice if event["type"] in ("notice", "error") else say)
 
-    with take_lease(store, name, notice, grace) as lease:
+    def proceed(foreign: bool, reset: Reset) -> bool:
+        if reset.changes():
+            confirm("Rewind?")
+        return True
+
+    with Notification(store) as notification, take_lease(store, name, notice, grace) as lease:
         before = store.load(name)
+        if is_held_back(store, name):
+            notice(f"{name} was paused before it could begin, and is still {before.status}.")
+            return STOPPED_SHORT
         if_lost = ask_about_lost if asking and can_ask() else start_fresh
-        task = begin(lease, options, notice, if_lost)
+        task = begin(lease, options, notice, if_lost, proceed)
         runner = Runner(store, task, show_event)
         runner.announced = task.session_id
         with handling_signals(runner.interrupt):
@@ -9088,7 +10338,7 @@ def run_task(store: Store, name: str, options: Json, asking: bool = True) -> int
                 show(f"Running in the background. Follow it with: {orc_line('log', name, '-f')}")
                 return DONE
             show("Press Ctrl+C to pause (session preserved)", "dim")
-            runner.run()
+            notification.plan(runner.run())
     return report_stop(task)
 
 
@@ -9099,7 +10349,7 @@ def resume_words(task: Task) -> list[str]:
     in_claudes_words = task.reason and task.reason[:1000] in (task.last_summary or "")
     if task.status == "blocked" and in_claudes_words:
         words += ["--message", "ANSWER"]
-    elif task.status == "completed":
+    elif task.status == "completed" and not task.needs:
         words += ["--message", "TEXT"]
     return words
 
@@ -9136,13 +10386,15 @@ def report_stop(task: Task) -> int:
     if task.status == "failed":
         notice(f"\norc: {task.id} failed{reason}", "bad")
     elif task.status == "completed":
-        say(f"\n✓ {task.id} completed.", "ok")
+        checked = " Its check passed." if task.verify else ""
+        mark, style = ("!", "warn") if task.needs else ("✓", "ok")
+        say(f"\n{mark} {task.id} completed.{checked}", style)
     else:
         say(f"\n⏸ {task.id} is {task.status}{reason}", "warn")
-    if task.needs and task.status == "completed":
-        say(f"⚠ Calls were denied, so some work may be undone: {', '.join(task.needs)}", "warn")
     say(f"Cost: ${task.cost:.4f}")
     say_steps(next_steps(task))
+    if task.needs:
+        say(f"⚠ {denial_warning(task, task.id)}", "warn")
     return {"completed": DONE, "failed": FAILED}.get(task.status, STOPPED_SHORT)
 
 
@@ -9153,13 +10405,14 @@ def command_run(name: str, **options: Any) -> int:
 def run_detached(root: str, name: str, descriptor: str) -> int:
     """What `detach` starts. It inherits the lease."""
     store = Store(root)
-    with Lease(store, name, int(descriptor), "runner"):
-        Runner(store, store.read(name), lambda event: None).run()
+    with Notification(store) as notification, Lease(store, name, int(descriptor), "runner"):
+        notification.plan(Runner(store, store.read(name), lambda event: None).run())
     return DONE
 
 
 def command_pause(name: str, timeout: float) -> int:
     store, name = named_task(name)
+    hold_back(store, name)
     if store.has_runner(name):
         notice(f"Pausing {name} once its running tool is done. Ctrl+C stops it now.", "dim")
     elif store.load(name).status == "queued":
@@ -9225,7 +10478,7 @@ def command_show(name: str, as_json: bool) -> int:
         ("Phases", f"{' → '.join(task.phases)} ({task.weight})"),
         ("Session", task.session_id),
         ("Paused at", task.paused_at and local_time(task.paused_at)),
-        ("Directory", task.directory),
+        ("Directory", task.folder),
         (
             "Worktree",
             f"{task.worktree} (merged)" if task.worktree and task.merged else task.worktree,
@@ -9233,8 +10486,16 @@ def command_show(name: str, as_json: bool) -> int:
         ("Branch", task.branch),
         ("Specs", ", ".join(task.specs)),
         ("Allowed", ",".join(task.allow)),
-        ("Denied", ",".join(task.needs)),
+        ("Denied", denial_warning(task, name)),
+        ("Set-up", task.setup),
+        (
+            "Check",
+            task.verify and f"{task.verify} ({'passed' if task.passed else 'has not passed'})",
+        ),
+        ("Notify", task.notify),
         ("Cost", f"${task.cost:.4f}{budget}"),
+        ("Summary", task.closing_summary),
+        *(("Warning", remark) for remark in task.remarks),
     )
     if task.checkpoints:
         say("\nCheckpoints:")
@@ -9291,7 +10552,7 @@ def step_in(store: Store, name: str, grace: Optional[float]) -> int:
 def command_rewind(name: str, dry_run: bool, checkpoint: Optional[str]) -> int:
     store, name = named_task(name)
 
-    def proceed(foreign: bool) -> bool:
+    def proceed(foreign: bool, reset: Reset) -> bool:
         if foreign and not dry_run:
             confirm("Some of that is not the task's work. Rewind it too?")
         return not dry_run
@@ -9301,11 +10562,17 @@ def command_rewind(name: str, dry_run: bool, checkpoint: Optional[str]) -> int:
     return DONE
 
 
-def command_diff(name: str, stat: bool) -> int:
+def command_diff(name: str, stat: bool, paths: list[str]) -> int:
     store, name = named_task(name)
-    diff = task_diff(store.load(name), stat)
+    task, here = store.load(name), working_folder()
+    changes, place = task_changes(task), locate(here)
+    top = (place.root == task_repository(task) and place.checkout) or here
+    paths = [p if p.startswith(":") else os.path.relpath(os.path.join(here, p), top) for p in paths]
+    diff = diff_text(task, changes, "--stat" if stat else "--patch", "--", *paths)
+    if diff and changes and changes.merged:
+        notice(f"{name} is merged, and has nothing new. This is what it brought.", "dim")
     if not diff:
-        notice(f"{name} has changed nothing.")
+        notice(f"{name} has changed nothing{' there' if paths else ''}.")
     elif not sys.stdout.isatty():  # byte for byte, for `git apply`
         sys.stdout.buffer.write(os.fsencode(diff) + b"\n")
     else:
@@ -9315,28 +10582,102 @@ def command_diff(name: str, stat: bool) -> int:
     return DONE
 
 
-def command_merge(name: str) -> int:
-    store, name = named_task(name)
-    task = store.load(name)
-    if task.origin and task.status not in ("completed", "running"):
-        confirm(f"{name} is {task.status}, not completed. Merge what it has so far?")
-    say(merge_task(store, name, notice))
+def for_each_task(names: list[str], act: Callable[[Store, str, str], str]) -> int:
+    """One that fails does not stop the rest. `act` also gets what marks them as one command."""
+    status, batch = DONE, str(time.time_ns())
+    tasks = {(store.root, name): store for store, name in map(named_task, names)}
+    for (_, name), store in tasks.items():
+        try:
+            say(act(store, name, batch))
+        except OrcError as error:
+            if error.kind == "cancelled":
+                raise
+            notice(f"orc: {error}")
+            status = FAILED
+    return status
+
+
+def command_merge(names: list[str], message: Optional[str], no_verify: bool) -> int:
+    def merge(store: Store, name: str, batch: str) -> str:
+        task = store.load(name)
+        if task.origin and task.status not in ("completed", "running"):
+            confirm(f"{name} is {task.status}, not completed. Merge what it has so far?")
+        return merge_task(store, name, notice, message, not no_verify, batch)
+
+    message = None if message is None else checked_text("message", message)
+    return for_each_task(names, merge)
+
+
+def consent_to_delete(problem: str) -> bool:
+    if can_ask():
+        notice(problem, "warn")
+        confirm("Delete them for good?")
+    return can_ask()
+
+
+def command_rm(names: list[str], force: bool) -> int:
+    return for_each_task(
+        names,
+        lambda store, name, batch: remove_task(
+            store, name, force, notice, consent_to_delete, batch
+        ),
+    )
+
+
+def command_clean(dry_run: bool, force: bool) -> int:
+    store, sizes, batch = Store.around(working_folder()), [], str(time.time_ns())
+    consent = (lambda problem: False) if dry_run else consent_to_delete
+    for task in store.tasks():
+        try:
+            done = is_merged(task) and clean_worktree(
+                store, task.id, dry_run, force, notice, consent, batch
+            )
+        except (OSError, OrcError) as error:
+            notice(f"{task.id} was left as it is: {explain(error)}")
+            continue
+        if done:
+            sizes.append(done[0])
+            verb = "Would remove" if dry_run else "Removed"
+            say(f"{verb} the worktree of {task.id}: {task.directory}{deleted_note(done[1])}")
+    if not sizes:
+        say("No merged task has a worktree to remove.")
+    elif dry_run:
+        say(f"Would free up to {byte_size(sum(sizes))}.")
+    else:
+        say(f"Freed {byte_size(sum(sizes))}. Undo it with: {orc_line('undo')}")
     return DONE
 
 
-def command_rm(name: str, force: bool) -> int:
-    say(remove_task(*named_task(name), force, notice))
+def list_undoable(store: Store, name: Optional[str]) -> int:
+    problems: list[str] = []
+    lost = [each for each in store.lost_names() if name in (None, each)]
+    lines = [f"{'':19}  {'lost':6}  {each}  (deleted with .orc/)" for each in lost]
+    for saved in undoable(store, name, problems):
+        lines.append(f"{local_time(saved.facts.get('time'))}  {saved.operation:6}  {saved.subject}")
+    for problem in problems:
+        notice(f"orc: warning: {problem}", "warn")
+    if lines:
+        say("\n".join(lines))
+    else:
+        notice("There is nothing to undo.")
     return DONE
 
 
-def command_clean(dry_run: bool) -> int:
-    sizes = []
-    for task, size in clean_worktrees(Store.around(working_folder()), dry_run, notice):
-        sizes.append(size)
-        verb = "Would remove" if dry_run else "Removed"
-        say(f"{verb} the worktree of {task.id} ({byte_size(size)}): {task.directory}")
-    freed = f"{'Would free' if dry_run else 'Freed'} {byte_size(sum(sizes))}."
-    say(freed if sizes else "No merged task has a worktree to remove.")
+def command_undo(name: Optional[str], listing: bool, dry_run: bool) -> int:
+    store = Store.around(working_folder())
+    if name and not task_name(name):
+        store, name = named_task(name)
+    name = name and task_name(name)
+    if listing:
+        return list_undoable(store, name)
+
+    def proceed(foreign: bool) -> bool:
+        if foreign and not dry_run:
+            confirm("Some of that changed since. It is saved as a checkpoint first. Go on?")
+        return not dry_run
+
+    undo(store, name, say, proceed)
+    say("Nothing was changed." if dry_run else "Done.")
     return DONE
 
 
@@ -9452,7 +10793,7 @@ def wind_down(board: QueueBoard, interrupts: list[None]) -> None:
     dispatcher.watcher.poll(thorough=True)
 
 
-def command_queue_run(parallel: int, minutes: Optional[float]) -> int:
+def command_queue_run(parallel: int, minutes: Optional[float], detach: bool) -> int:
     store = Store.around(working_folder())
     dispatcher = Dispatcher(store, parallel, minutes and minutes * 60)
     board = QueueBoard(dispatcher)
@@ -9461,7 +10802,18 @@ def command_queue_run(parallel: int, minutes: Optional[float]) -> int:
     if not dispatcher.queue():
         note_empty_queue()
         return DONE
-    CLAUDE.executable()
+    check_client_for_tasks()
+    if detach:
+        words = [
+            "queue",
+            "run",
+            f"--parallel={parallel}",
+            *([f"--slice={minutes}"] if minutes else []),
+        ]
+        pid = spawn_self(words, store.root, f"{store.folder}/queue.log")
+        say(f"The queue runs in the background. Watch it with: {orc_line('queue')}")
+        say(f"Pause it with: kill {pid}")
+        return DONE
     with handling_signals(lambda: interrupts.append(None)):
         board.refresh()
         while dispatcher.queue() and not interrupts:
@@ -9470,6 +10822,11 @@ def command_queue_run(parallel: int, minutes: Optional[float]) -> int:
             time.sleep(0.1)
         if interrupts:
             wind_down(board, interrupts)
+        for name in board.tasks:
+            while not interrupts and (is_notifying(store, name) or store.has_runner(name)):
+                if store.is_vacant(name) or store.load(name).status == "running":
+                    break  # someone has resumed it
+                time.sleep(0.02)
     paused = f"Paused. Carry on with: {orc_line('queue', 'run')}"
     board.refresh(paused if interrupts else "The queue is empty.")
     for task in board.tasks.values():
@@ -9983,6 +11340,11 @@ def check_client() -> Iterator[tuple[str, str, str]]:
     if status:
         yield "bad", "Claude Code", f"{program} does not run ({errors or version}). Reinstall it."
         return
+    try:
+        refuse_old_client(version)
+    except OrcError as error:
+        yield "bad", "Claude Code", str(error)
+        return  # it might take `auth status` for a prompt
     yield "ok", "Claude Code", f"{version} at {program}"
     status, answer, _ = program_answer(program, "auth", "status")
     method = member(parse_record(answer.encode()), "authMethod", str)
@@ -10028,8 +11390,8 @@ def check_stores() -> Iterator[tuple[str, str, str]]:
     found = count(sum(each.ref.agent == "claude" for each in survey.conversations), "conversation")
     advice = "" if rows else ". If they are elsewhere, set CLAUDE_CONFIG_DIR."
     yield "ok", "Conversations", f"{found} in {CLAUDE.home()}{advice}"
-    period = f"Claude deletes them after {CLAUDE.cleanup_days():g} days"
-    expiring = sum(bool(row.warning) for row in rows if row.agent == "claude")
+    period = f"Claude deletes them after {survey.cleanup_days('claude'):g} days"
+    expiring = sum(bool(row.warning) for row in rows if row.kind == "conversation")
     if expiring:
         advice = f"Run `{orc_line('keep', '--all')}`, or raise cleanupPeriodDays in settings.json."
         yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
@@ -10146,6 +11508,7 @@ FILTER = (
 )
 LIMIT = option("--limit", "at most this many rows", "N", type=checked(as_count))
 DETACH = option("--detach", "run in the background")
+ACCEPT = option("--accept", "accept commands that reached the task from elsewhere")
 DRY_RUN = option("--dry-run", "say what would change, and change nothing")
 ALLOW = option("--allow", "tools to permit, such as 'Bash(npm test:*)'", "TOOLS", action="append")
 BUDGET = option("--budget", "stop once this much is spent", "USD", type=checked(as_positive_amount))
@@ -10213,7 +11576,7 @@ COMMANDS = {
         command_new,
         "create a task and print its id",
         [
-            option("title", "what Claude is to do", "TITLE"),
+            option("title", "what Claude is to do; - reads it from stdin", "TITLE"),
             option(
                 "--spec", "files that describe it; after TITLE", "FILE", nargs="+", action="extend"
             ),
@@ -10225,6 +11588,10 @@ COMMANDS = {
             option("--max-iterations", "for each phase (default: 30)", "N"),
             BUDGET,
             option("--worktree", "work in a git worktree of its own"),
+            option("--no-worktree", "not, though `git config orc.worktree` says so"),
+            option("--setup", "a command to run in its folder before the first turn", "CMD"),
+            option("--verify", "a command that has to pass before it is completed", "CMD"),
+            option("--notify", "a command to run when it completes, blocks or fails", "CMD"),
             option("--run", "start it now"),
             option("--queue", "add it to the queue"),
         ],
@@ -10236,6 +11603,7 @@ COMMANDS = {
         [
             TASK,
             DETACH,
+            ACCEPT,
             option("--no-worktree", "run in its folder, though it asked for a worktree"),
         ],
     ),
@@ -10263,6 +11631,7 @@ COMMANDS = {
             ALLOW,
             BUDGET,
             DETACH,
+            ACCEPT,
         ],
     ),
     "attach": Command(command_attach, "pause a task and talk to its Claude yourself", [TASK]),
@@ -10281,9 +11650,23 @@ COMMANDS = {
         exclusive=("--copy", "--open", "--json"),
     ),
     "diff": Command(
-        command_diff, "show all that a task changed", [TASK, option("--stat", "only a summary")]
+        command_diff,
+        "show all that a task changed",
+        [
+            TASK,
+            option("paths", "only these", "PATH", nargs="*"),
+            option("--stat", "only a summary"),
+        ],
     ),
-    "merge": Command(command_merge, "merge a task's worktree into the branch it began on", [TASK]),
+    "merge": Command(
+        command_merge,
+        "merge tasks' worktrees into the branches that they began on",
+        [
+            TASKS,
+            option("-m --message", "the commit's message", "MESSAGE"),
+            option("--no-verify", "skip the repository's commit hooks"),
+        ],
+    ),
     "rewind": Command(
         command_rewind,
         "put a task and its files back to a checkpoint",
@@ -10297,10 +11680,23 @@ COMMANDS = {
     ),
     "rm": Command(
         command_rm,
-        "remove a task and its worktree",
-        [TASK, option("--force", "even with unmerged work, which is kept under a ref")],
+        "remove tasks and their worktrees",
+        [TASKS, option("--force", "even with unmerged work, or ignored files too large to save")],
     ),
-    "clean": Command(command_clean, "remove the worktrees of merged tasks", [DRY_RUN]),
+    "clean": Command(
+        command_clean,
+        "remove the worktrees of merged tasks",
+        [DRY_RUN, option("--force", "even with ignored files too large to save")],
+    ),
+    "undo": Command(
+        command_undo,
+        "take back the latest rm, clean, rewind or merge",
+        [
+            option("name", "only this task's", "ID", nargs="?"),
+            option("--list", "show what can be undone", dest="listing"),
+            DRY_RUN,
+        ],
+    ),
     "queue": Command(command_queue, "show the queue", [AS_JSON]),
     "queue add": Command(command_queue_add, "add tasks to the queue", [TASKS]),
     "queue remove": Command(command_queue_remove, "take tasks out of the queue", [TASKS]),
@@ -10308,6 +11704,7 @@ COMMANDS = {
         command_queue_run,
         "work until the queue is empty",
         [
+            DETACH,
             option(
                 "--parallel",
                 "tasks at a time (default: 2)",
@@ -10444,13 +11841,16 @@ def dispatch(words: list[str]) -> int:
         return DONE
     if name == "_runner" and len(rest) == 3:
         return run_detached(*rest)
+    if name == "_notify" and len(rest) == 2:
+        send_notification(Store(rest[0]), Store(rest[0]).load(rest[1]))
+        return DONE
     if name == "_server" and len(rest) == 1:
         serve(Store(rest[0]), None, lambda link, ours: None, dispatch=False)
         return DONE
     if name not in COMMANDS:
         raise unknown_command(name)
     extra: list[str] = []
-    if name == "continue" and "--" in rest:
+    if name in ("continue", "diff") and "--" in rest[1 if name == "diff" else 0 :]:
         rest, extra = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
     parser = build_parser(name)
     args, left_over = parser.parse_known_args(rest)
@@ -10461,6 +11861,8 @@ def dispatch(words: list[str]) -> int:
         given["only"] = as_filter(*map(given.pop, Filter._fields))
     if name == "continue":
         given["extra"] = extra
+    elif extra:
+        given["paths"] += extra
     return COMMANDS[name].run(**given)
 
 

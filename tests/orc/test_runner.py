@@ -352,15 +352,15 @@ def test_a_conversation_that_the_client_cannot_open(home):
     assert "Starting fresh" in home.orc("resume", 1).stderr
 
 
-@pytest.mark.parametrize("choice, status, kept", [("", 0, True), ("2", 0, False), ("3", 130, True)])
-def test_session_expiry_offers_three_choices(home, terminal, choice, status, kept):
+@pytest.mark.parametrize("choice, status", [("", 0), ("2", 0), ("3", 130)])
+def test_session_expiry_offers_three_choices(home, terminal, choice, status):
     lose(home, paused(home)["session_id"])
     screen = terminal()
     screen.run("orc resume 1")
     screen.wait("Choice [1]:", "2. Rewind to previous checkpoint")
     screen.enter(choice)
     screen.wait_exit(status)
-    assert (home.project / "work").exists() == kept
+    assert (home.project / "work").exists()
     assert home.task()["status"] == ("paused" if status else "completed")
 
 
@@ -469,7 +469,7 @@ def test_checkpoints_touch_nothing_and_a_rewind_can_be_undone(home):
     assert git_state() == before and home.git("for-each-ref", "refs/orc/TASK-001") == ""
     kept = home.git("for-each-ref", "--format=%(refname)", "refs/orc/removed")
     assert home.git("show", f"{kept}:later") == "typed since"
-    assert (home.project / "a/b").exists() and len(home.json("list")) == 3
+    assert (home.project / "a/b").exists() and len(home.json("list", "--hidden")) == 3
 
 
 def test_outside_git_and_before_the_first_commit(home):
@@ -497,7 +497,7 @@ def test_a_rewind_asks_before_it_touches_later_work(home, terminal):
 
 def test_denials_are_told_at_the_end_and_a_bare_command_is_no_rule(home):
     home.steps(default={"denied": ["make > log"]})
-    assert "Calls were denied" in home.orc("new", "Go", "--run").stdout
+    assert "Permissions were denied" in home.orc("new", "Go", "--run").stdout
     home.new("Go", "--queue")
     assert "Bash permits every command" in home.orc("queue", "run").stdout
     assert "Bash(npm test:*)" in home.orc("new", "Go", "--allow", "npm test", code=2).stderr

@@ -1,5 +1,7 @@
 """Tasks in worktrees."""
 
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -45,10 +47,15 @@ def test_worktree_session_isolation(home):
 
 
 def test_outside_a_repository(home):
-    home.new("Go", "--worktree", cwd=home.home)
-    error = home.orc("run", 1, cwd=home.home, code=1).stderr
-    assert "Can only use --worktree in a git repository" in error and "--no-worktree" in error
-    home.orc("run", 1, "--no-worktree", cwd=home.home)
+    assert (
+        "needs a git repository"
+        in home.orc("new", "Go", "--worktree", cwd=home.home, code=1).stderr
+    )
+    assert not (home.home / ".orc").exists()
+    home.new("Go", "--worktree")
+    shutil.rmtree(home.project / ".git")
+    assert "--no-worktree" in home.orc("run", 1, code=1).stderr
+    home.orc("run", 1, "--no-worktree")
 
 
 @pytest.mark.parametrize("loss", ["folder", "hollow", "pruned", "branch"])
@@ -156,7 +163,7 @@ def test_rm_refuses_to_lose_work_and_force_leaves_a_way_back(home):
     assert "Done" in home.git("log", "--format=%s", "recovered-task-001")
     path = worked(home, {})
     home.orc("rm", 2)
-    assert not path.exists() and orc.registered_worktrees(str(home.project)) == []
+    assert not path.exists() and not orc.worktree_records(str(home.project))
 
 
 def test_clean_spares_work_done_after_the_merge(home):
@@ -167,15 +174,19 @@ def test_clean_spares_work_done_after_the_merge(home):
 
 
 @pytest.mark.parametrize("more", ["", "&& git add . && git commit -qm Inner"])
-def test_work_in_a_nested_repository_is_never_removed(home, more):
+def test_a_nested_repository_is_not_merged_empty_and_not_lost(home, more):
     path = worked(
         home, {"bash": [f"echo x > outer && git init -q app && cd app && echo x > inner {more}"]}
     )
     assert "+x" in home.orc("diff", 1).stdout
-    home.orc("merge", 1)
-    home.orc("clean")
+    error = home.orc("merge", 1, code=1).stderr
+    assert "app is a repository of its own" in error and not (home.project / "outer").exists()
     assert "repository app" in home.orc("rm", 1, code=1).stderr
-    assert "is left" in home.orc("rm", 1, "--force").stdout and (path / "app/inner").exists()
+    home.orc("rm", 1, "--force"), home.orc("undo")
+    assert (path / "app/.git").is_dir()
+    home.run("sh", "-c", error.splitlines()[-1])
+    home.orc("merge", 1)
+    assert (home.project / "app/inner").read_text() == "x\n"
 
 
 def test_a_rebuild_that_was_cut_short_goes_on_and_one_off_its_branch_is_whole(home, monkeypatch):
@@ -207,3 +218,120 @@ def test_no_merge_into_a_rebase_and_no_removal_from_under_another_task(home):
         "TASK-002 works in" in home.orc("clean").stderr
         and "TASK-002" in home.orc("rm", 1, code=1).stderr
     )
+
+
+def test_diff_and_merge_agree_after_a_rewind(home):
+    worked(home)
+    home.orc("merge", 1), home.orc("rewind", 1, 1)
+    shown, before = home.orc("diff", 1).stdout, home.git("rev-parse", "main")
+    home.orc("merge", 1)
+    assert "deleted file" in shown
+    assert re.findall(r"(?m)^diff .*", shown) == re.findall(
+        r"(?m)^diff .*", home.git("diff", before, "main")
+    )
+
+
+@pytest.mark.parametrize("settled", [False, True])
+def test_diff_leaves_out_what_was_merged_in_from_main(home, settled):
+    path = worked(home)
+    home.commit("Mine", path)
+    (home.project / "theirs").write_text("x"), (home.project / "README").write_text("theirs\n")
+    home.commit("Theirs")
+    home.run("git", "merge", "main", cwd=path, code=1)
+    (path / "README").write_text("both\n")
+    if settled:
+        home.commit("Settle", path)
+    stat = home.orc("diff", 1, "--stat").stdout
+    assert "theirs" not in stat and "3 files" in stat
+    assert "1 file" in home.orc("diff", 1, "--stat", "--", "new").stdout
+
+
+def test_a_task_inside_a_submodule(home):
+    home.git("init", "-q", home.root / "lib"), home.commit("Lib", home.root / "lib")
+    home.git("-c", "protocol.file.allow=always", "submodule", "add", home.root / "lib", "lib")
+    home.project /= "lib"
+    path = worked(home)
+    assert home.json("list", cwd=path)[0]["project"] == str(home.project)
+    home.orc("merge", 1), home.orc("clean")
+    assert (home.project / "new").exists() and not path.exists()
+    home.orc("undo"), home.orc("undo")
+    assert not (home.project / "new").exists() and (path / "new").exists()
+
+
+def test_a_rebuilt_worktree_is_furnished_and_set_up_again(home):
+    (home.project / ".gitignore").write_text(".env\nother\nready\n")
+    (home.project / ".worktreeinclude").write_text("# secrets\r\n.env\r\n")
+    home.commit("Ignore")
+    (home.project / ".env").write_text("KEY"), (home.project / "other").write_text("x")
+    home.steps({"bash": ["cat ready > seen"], "report": "blocked"})
+    home.new("Go", "--worktree", "--setup", "cat .env >> ready", "--run", code=3)
+    path = Path(home.task()["directory"])
+    assert (path / "seen").read_text() == "KEY"
+    shutil.rmtree(path)
+    home.orc("resume", 1), home.orc("resume", 1, "--message", "More")
+    assert (path / "ready").read_text() == "KEY" and not (path / "other").exists()
+
+
+def test_a_merge_in_a_rebase_is_refused(home):
+    path = worked(home, {"bash": [f"echo > {n} && git add . && git commit -qm {n}" for n in "ab"]})
+    home.run("git", "rebase", "--exec", "false", "main", cwd=path, code=1)
+    assert "git rebase --continue" in home.orc("merge", 1, code=1).stderr
+    assert not (home.project / "a").exists()
+
+
+def test_six_merges_at_once(home):
+    for number in range(6):
+        worked(home, {"write": {f"file{number}": "x"}})
+    children = [home.start("merge", number + 1) for number in range(6)]
+    assert [child.wait(120) for child in children] == [0] * 6
+    assert len(list(home.project.glob("file?"))) == 6 and home.git("status", "--short") == ""
+
+
+def test_merge_runs_the_hooks_and_takes_a_message_and_several_ids(home):
+    path, _ = worked(home), worked(home, {"write": {"other": "x"}})
+    (home.project / ".git/info/exclude").write_text(".hooks\n")
+    (home.project / ".hooks").mkdir()
+    (home.project / ".hooks/pre-commit").write_text("#!/bin/sh\necho Not tidy >&2; exit 1\n")
+    (home.project / ".hooks/pre-commit").chmod(0o755)
+    home.git("config", "core.hooksPath", ".hooks")
+    status = home.git("status", "--short", cwd=path)
+    error = home.orc("merge", 1, code=1).stderr
+    assert "Not tidy" in error and "--no-verify" in error
+    assert (
+        home.git("status", "--short", cwd=path) == status
+        and home.orc("undo", "--list").stdout == ""
+    )
+    home.orc("merge", 1, 2, "--no-verify", "-m", "My words")
+    assert home.git("log", "-1", "--format=%s") == "My words" and (home.project / "other").exists()
+
+
+def test_a_subfolder_and_uncommitted_files(home):
+    (home.project / "web").mkdir(), (home.project / "web/draft").write_text("x")
+    home.steps(WORK)
+    done = home.orc(
+        "new", "Go", "--weight=trivial", "--worktree", "--run", cwd=home.project / "web"
+    )
+    assert "without your uncommitted files: web/" in done.stderr
+    assert home.calls()[0]["cwd"] == home.task()["directory"] == home.json("list")[0]["directory"]
+    home.orc("merge", 1)
+    assert (home.project / "web/new").exists()
+
+
+@pytest.mark.parametrize("flags", [[], ["--setup", "test -L node_modules -a ! -e far"]])
+def test_real_links_and_a_sparse_checkout_are_no_changes(real, flags):
+    for name in ("src/a", "far/b", "node_modules/c", ".claude/settings.json"):
+        (real.project / name).parent.mkdir()
+        (real.project / name).write_text("x")
+    settings = {"worktree": {"symlinkDirectories": ["node_modules"], "sparsePaths": ["src"]}}
+    (real.project / ".claude/settings.json").write_text(json.dumps(settings))
+    (real.project / ".gitignore").write_text("node_modules/\n")
+    real.commit("More")
+    real.new("[[write src/new x]] [[write docs/new y]]", "--worktree", *flags, "--run")
+    path = Path(real.task()["directory"])
+    assert (path / "node_modules").is_symlink() and not (path / "far").exists()
+    real.orc("rewind", 1, 1), real.orc("undo")
+    assert "2 files changed" in real.orc("diff", 1, "--stat").stdout
+    real.orc("merge", 1)
+    assert real.git("show", "--name-only", "--format=").split() == ["docs/new", "src/new"]
+    real.orc("clean"), real.orc("undo")
+    assert (real.project / "node_modules/c").exists() and (path / "src/a").exists()

@@ -129,12 +129,15 @@ def finish(talk, step):
 
 
 def main():
+    if ARGS == ["--version"]:
+        print(os.environ.get("FAKE_VERSION", "9.9.9"), "(Fake)")
+        return
     prompt = sys.stdin.read() if "-p" in ARGS else None
     if prompt == "":
         sys.exit("Error: Input must be provided")
     note("calls.jsonl", {"args": ARGS, "cwd": os.getcwd(), "prompt": prompt, "pid": os.getpid()})
     if prompt is None:
-        print("9.9.9 (Fake)" if "--version" in ARGS else "fake claude " + " ".join(ARGS[:2]))
+        print("fake claude " + " ".join(ARGS[:2]))
         return
     step = next_step()
     if flag("--worktree"):

@@ -1,0 +1,295 @@
+"""Nothing that orc does loses work."""
+
+import contextlib
+import os
+import random
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from support.home import DATA, jsonl, record
+
+import orc
+
+WORK = {"write": {"README": "changed\n", "new": "untracked\n"}}
+
+
+def worked(home, step=WORK, *flags, code=0):
+    home.steps(step)
+    return Path(home.task(home.new("Go", *flags, "--run", code=code))["directory"])
+
+
+def files(folder):
+    found = (p for p in folder.rglob("*") if p.is_file())
+    pairs = ((p.relative_to(folder), p) for p in found)
+    return {
+        str(n): p.read_bytes() for n, p in pairs if n.parts[0] not in (".git", ".orc", ".claude")
+    }
+
+
+def collect_garbage(home):
+    home.git("reflog", "expire", "--expire=now", "--all")
+    home.git("gc", "-q", "--prune=now")
+
+
+@pytest.mark.parametrize("command", ["rm", "clean"])
+def test_a_removed_worktree_comes_back_whole(home, command):
+    (
+        (home.project / ".gitignore").write_text(".env\nvendor/\n"),
+        (home.project / "quiet").write_text("a"),
+    )
+    home.commit("Ignore")
+    path = worked(home, WORK, "--worktree")
+    home.orc("merge", 1)
+    script = """echo KEY > .env; git update-index --assume-unchanged quiet; echo b > quiet
+        echo staged > README; git add README; echo changed > README
+        git init -q vendor/lib; echo inner > vendor/lib/file"""
+    home.run("sh", "-ec", script, cwd=path)
+    before, task, log = files(path), home.task(), home.orc("log", 1).stdout
+    home.orc(command, *[1] * (command == "rm"))
+    assert not path.exists() and len(home.git("branch").splitlines()) == 1
+    assert all(row["valid"] for row in home.json("list"))
+    collect_garbage(home)
+    assert command in home.orc("undo", "--list").stdout.splitlines()[0]
+    assert "worktree" in home.orc("undo", "--dry-run").stdout and not path.exists()
+    home.orc("undo", 1)
+    assert files(path) == before and home.git("show", ":README", cwd=path) == "staged"
+    assert {**home.task(), "updated_at": 0} == {**task, "updated_at": 0}
+    assert home.orc("log", 1).stdout.startswith(log) and len(home.json("list")) == 1
+    home.orc("rewind", 1, 1), home.orc("resume", 1, "--message", "More")
+
+
+def test_rewind_then_rm_loses_nothing(home):
+    path = worked(home, WORK, "--worktree")
+    home.orc("rewind", 1, 1), home.orc("rm", 1)
+    assert home.json("list") == []
+    collect_garbage(home)
+    shutil.rmtree(home.config / "projects")
+    home.orc("undo"), home.orc("undo")
+    assert (path / "new").read_text() == "untracked\n" and home.task()["status"] == "completed"
+    assert home.transcript(home.task()["session_id"]).exists()
+    assert "nothing to undo" in home.orc("undo", code=1).stderr
+
+
+def test_ignored_files_too_large_to_save(home, terminal):
+    (home.project / ".git/info/exclude").write_text("big\n.env\n")
+    path = worked(home, {"bash": ["echo KEY > .env; echo > big"]}, "--worktree")
+    os.truncate(path / "big", 101 * orc.MB)
+    error = home.orc("rm", 1, code=1).stderr
+    assert "big (105.9 MB)" in error and ".env" not in error and path.exists()
+    screen = terminal()
+    screen.run("orc rm 1")
+    screen.wait("Delete them for good?")
+    screen.enter("y")
+    screen.wait_exit(0)
+    home.orc("undo")
+    assert (path / ".env").exists() and not (path / "big").exists()
+
+
+@pytest.mark.parametrize("diverged", [False, True])
+def test_a_merge_is_taken_back_unless_there_are_later_commits(home, diverged):
+    path = worked(home, WORK, "--worktree")
+    if diverged:
+        home.commit("Meanwhile")
+    before = home.git("rev-parse", "main"), home.git("status", "--short", cwd=path)
+    home.orc("merge", 1), home.orc("undo")
+    assert (home.git("rev-parse", "main"), home.git("status", "--short", cwd=path)) == before
+    assert not (home.project / "new").exists() and not home.task()["merged"]
+    home.orc("merge", 1)
+    (home.project / "new").write_text("mine")
+    assert "in the way (new)" in home.orc("undo", code=1).stderr
+    home.git("checkout", "new"), home.commit("Later")
+    error = home.orc("undo", code=1).stderr
+    home.run("sh", "-c", error.splitlines()[-1], env={"GIT_EDITOR": "true"})
+    assert "later commits" in error and not (home.project / "new").exists()
+
+
+def test_one_undo_takes_back_one_command(home):
+    for _ in range(3):
+        home.new()
+    home.orc("rm", 1), home.orc("rm", 2, 3), home.orc("undo")
+    assert {row["id"] for row in home.json("list")} == {"TASK-002", "TASK-003"}
+
+
+@pytest.mark.parametrize(
+    "then, now",
+    [
+        ("echo file > x", "rm x; git init -q x; echo inner > x/file"),
+        (
+            "echo file > x",
+            "rm x; git init -q x; cd x; echo inner > file; git add .; git commit -qm A",
+        ),
+        ("echo file > x", "rm x; mkdir x; echo inner > x/file; echo x/ > .gitignore"),
+        ("mkdir x; echo file > x/a", "rm -r x; echo inner > x; echo x > .gitignore"),
+        (
+            "mkdir x; echo file > x/a",
+            "git init -q x; cd x; echo inner > a; git add .; git commit -qm A",
+        ),
+    ],
+)
+def test_a_rewind_refuses_by_name_what_it_cannot_save(home, then, now):
+    worked(home, {"bash": [then]})
+    home.run("sh", "-ec", now)
+    before = files(home.project)
+    assert home.orc("rewind", 1, 2, code=1).stderr.endswith("Move away:\n  x\n")
+    assert files(home.project) == before
+
+
+def test_a_rewind_spares_what_was_ignored_then(home):
+    (home.project / ".gitignore").write_text(".env\n"), (home.project / ".env").write_text("KEY")
+    worked(home, {"write": {".gitignore": "other\n", "new": "x"}})
+    assert ".env" not in home.orc("rewind", 1, 1).stdout
+    assert (home.project / ".env").read_text() == "KEY" and not (home.project / "new").exists()
+
+
+def test_claude_is_told_what_a_rewind_undid(home):
+    worked(home)
+    home.steps({"write": {"second": "x"}})
+    home.orc("resume", 1, "--message", "More"), home.orc("rewind", 1, 2)
+    home.orc("resume", 1, "--message", "Again"), home.orc("resume", 1, "--message", "Last")
+    assert re.search(r"(?s)is undone.*delete +second", home.calls()[-2]["prompt"])
+    assert "undone" not in home.calls()[-1]["prompt"]
+
+
+def test_a_lost_conversation_rewinds_to_the_latest_checkpoint_after_a_preview(home, terminal):
+    worked(home, {**WORK, "report": "blocked"}, code=3)
+    for folder in (home.config / "projects", home.project / ".orc/conversations"):
+        shutil.rmtree(folder)
+    (home.project / "mine").write_text("x")
+    screen = terminal()
+    for answer, status in (("n", 130), ("y", 0)):
+        screen.run("orc resume 1")
+        screen.wait("Choice [1]")
+        screen.enter("2")
+        screen.wait("delete     mine", "Rewind? [y/N]")
+        assert (home.project / "mine").exists()
+        screen.enter(answer)
+        screen.wait_exit(status)
+    assert (home.project / "new").exists() and not (home.project / "mine").exists()
+    home.orc("undo")
+    assert (home.project / "mine").exists()
+
+
+def test_git_clean_forgets_no_task(home):
+    path, _ = worked(home, WORK, "--worktree"), home.new()
+    home.orc("rm", 2)
+    log = home.orc("log", 1).stdout
+    home.git("clean", "-xfd")
+    shutil.rmtree(home.config / "projects")
+    assert "undo" in home.orc("list").stderr and "undo" in home.orc("show", 1, code=1).stderr
+    assert home.new() == "TASK-003"
+    home.orc("undo")
+    assert home.orc("log", 1).stdout == log and home.git("status", "--short") == ""
+    assert "not found" not in home.orc("resume", 1, "--message", "More").stderr
+    assert home.calls()[-1]["cwd"] == str(path)
+
+
+def test_what_is_saved_lasts_30_days(home, monkeypatch):
+    worked(home, WORK, "--worktree")
+    home.orc("rewind", 1, 1), home.orc("rm", 1)
+    journal, now = orc.journal_of(orc.Store(str(home.project))), orc.time.time()
+    for days, left in ((29, 2), (31, 0)):
+        monkeypatch.setattr(orc.time, "time", lambda days=days: now + days * orc.DAY)
+        journal.begin("none", "").delete(str(home.project))
+        assert len(journal.entries([])) == left
+        assert bool(home.git("for-each-ref", "refs/orc")) == bool(left)
+
+
+@pytest.mark.parametrize("how", ["truncated", "replaced"])
+def test_every_kept_turn_outlasts_two_losses(home, how):
+    name = home.conversation("A quokka", more=[record("assistant", "y" * 500, home.project)])
+    home.orc("keep", name)
+    path = home.transcript(name)
+    for word in ("wombat", "numbat"):
+        if how == "replaced":
+            path.unlink()
+        path.write_bytes(jsonl(record("user", f"A {word}", home.project)))
+        home.orc("keep")
+    for word in ("quokka", "wombat", "numbat"):
+        (hit,) = home.json("search", word)
+        home.orc("continue", "--session", hit["id"])
+        assert word in home.transcript(home.calls()[-1]["args"][1]).read_text()
+
+
+def test_a_released_task_is_removed_and_comes_back(home):
+    shutil.copytree(DATA / "formats/orc-1/project", home.project / ".orc")
+    before = home.state_file().read_bytes()
+    home.orc("rm", 1, "--force"), home.orc("undo")
+    assert home.state_file().read_bytes() == before
+    home.git("clean", "-xfd"), home.orc("undo")
+    assert home.state_file().read_bytes() == before
+
+
+def test_a_stored_entry_of_version_1_is_undone(home):
+    shutil.copytree(DATA / "formats/undo-1", home.project / ".git/orc/undo")
+    home.orc("undo")
+    assert home.task()["title"] == "Fix the login"
+
+
+@pytest.mark.parametrize("seed", range(20 if os.environ.get("STRESS") else 2))
+def test_whatever_is_done_nothing_is_lost_and_previews_are_true(home, seed):
+    rng, store, name = random.Random(seed), orc.Store(str(home.project)), "TASK-001"
+    path, ever = worked(home, WORK, "--worktree"), set()
+
+    def edit():
+        target = path / rng.choice(["a", "b/c", "b", "README", ".env", ".gitignore"])
+        with contextlib.suppress(OSError):
+            if rng.random() < 0.3:
+                shutil.rmtree(target) if target.is_dir() else target.unlink()
+            else:
+                target.parent.mkdir(exist_ok=True)
+                ignored = rng.choice([".env", "b", ""]) if target.name == ".gitignore" else ""
+                target.write_text(f"{ignored}\n# {rng.random()}\n")
+
+    def checkpoint():
+        with orc.editing(store, name, print) as task:
+            commit = orc.take_checkpoint(task, "edited")["commit"]
+        ever.update(entry.split()[2] for entry in orc.tree_entries(str(path), commit).values())
+
+    def previewed(act):
+        said, before = [], files(path)
+        act(said.append)
+        after = files(path)
+        shown = set(re.findall(r"(?m)^  (?:bring back|delete    |revert    ) (\S+)", said[0]))
+        assert shown == {n for n in {*before, *after} if before.get(n) != after.get(n)}
+        gone = (data for n, data in before.items() if after.get(n) != data)
+        ever.update(
+            home.run("git", "hash-object", "--stdin", input=d.decode()).stdout.strip() for d in gone
+        )
+
+    def rewind():
+        task = store.load(name)
+        wanted = str(rng.choice(task.rewindable)["number"])
+        previewed(lambda say: orc.rewind_task(store, task, wanted, say, lambda *_: True))
+
+    def merge():
+        task, before = store.load(name), home.git("rev-parse", "main")
+        changes = orc.task_changes(task)
+        shown = [] if changes.merged else orc.changed_files(str(path), *changes[:2])
+        orc.merge_task(store, name, print)
+        assert orc.changed_files(str(path), before, "main") == shown
+
+    def undo():
+        latest = orc.undoable(store, name, [])[:1]
+        if latest and latest[0].operation == "rewind":
+            previewed(lambda say: orc.undo(store, name, say, lambda foreign: True))
+        else:
+            orc.undo(store, name, print, lambda foreign: True)
+
+    def remove():
+        before = files(path)
+        orc.remove_task(store, name, True, print, lambda problem: False)
+        collect_garbage(home)
+        undo()
+        assert files(path) == before
+
+    for _ in range(40):
+        try:
+            rng.choice([edit] * 5 + [checkpoint, checkpoint, rewind, rewind, merge, undo, remove])()
+        except orc.OrcError as error:
+            assert re.search("Move away|nothing to undo|in the way|conflict in", str(error)), error
+    reachable = {
+        line.split()[0] for line in home.git("rev-list", "--objects", "--all").splitlines()
+    }
+    assert ever and ever <= reachable
