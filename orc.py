@@ -26,6 +26,7 @@ The agents; nothing outside an agent's own sections knows its files:
     Lines             large files with a record on each line
     Agent             what every agent offers
     Claude records    what a line of a transcript or of Claude's stream says
+    Claude damage     what keeps a transcript from loading whole (pure; table: DAMAGE_RULES)
     Claude            Claude Code's folder
     Client            Claude Code's process: its flags and its stream
     Codex             Codex's folder
@@ -50,6 +51,10 @@ Running tasks; the actions are shared by command line, selector and web:
     Undo              taking those back (table: REVERSALS)
     Task actions      create, begin, pause, attach, describe
     Row actions       open, hide, recover and keep a row of the list
+    Mending           checking and repairing a conversation, and undoing that
+    Hand-over         a conversation retold for another agent
+    Archives          export, and reading an archive without trusting it
+    Import            an archive's conversations, work and task, put in place
     Queue             joining and leaving it, and the dispatcher
 
 Interfaces:
@@ -63,6 +68,7 @@ Interfaces:
     Task commands     new, run, pause, show, attach, rewind, merge and the like
     Queue commands    queue and serve, which dispatch
     Session commands  continue, list, search, keep, log
+    Carry commands    check, repair, undo, export, import
     Install           launchers on the PATH
     Doctor            checks of the machine, the client and the stores
     Command line      the commands' flags (table: COMMANDS), completion, `main`
@@ -90,6 +96,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import (
+    IO,
     TYPE_CHECKING,
     Any,
     Callable,
@@ -1150,6 +1157,7 @@ TASK_FIELDS: dict[str, tuple[tuple[str, ...], Callable[[Any], Any]]] = {
     "pending": (("resume_context", "pending_action"), as_text),
     "undone": (("resume_context", "undone"), as_text),
     "imported_from": (("imported_from",), as_text),
+    "offered": (("offered",), as_mapping(as_list(as_text))),
     "checkpoints": (("checkpoints",), as_list(as_checkpoint)),
 }
 ALWAYS_WRITTEN = frozenset(
@@ -1211,6 +1219,7 @@ class Task:
         self.undone: Optional[str] = None  # what it has yet to be told of a rewind
         self.remarks: list[str] = []  # about keys of a hand-edited state that were passed over
         self.imported_from: Optional[str] = None
+        self.offered: dict[str, list[str]] = {}  # commands and permissions, not in force
         self.checkpoints: list[Json] = []
 
     @property
@@ -2314,6 +2323,7 @@ class Journal:
 
 # Conversations ####################################################################################
 
+PATH_ARGUMENTS = ("file_path", "filePath", "path", "notebook_path")
 Depth = Literal["speech", "log", "deep"]  # what was said; with tools; with thinking and subagents
 
 
@@ -2365,6 +2375,36 @@ class Turn(NamedTuple):
         if self.abandoned:
             event["abandoned"] = True
         return event
+
+
+class Edit(NamedTuple):
+    """A new value in the record on one line. With no path, that record just gets its own line."""
+
+    at: int
+    path: tuple[Union[str, int], ...]
+    value: Any
+
+
+class Finding(NamedTuple):
+    """Why a client would not load a conversation whole."""
+
+    rule: str
+    effect: str  # left_out, refused, unknown, or note for what is most likely in order
+    text: str
+    turns: int = 0  # that are left out
+    remedy: str = ""  # empty if there is none
+    edits: Sequence[Edit] = ()
+    needs_force: bool = False
+
+    def to_json(self) -> Json:
+        return {name: value for name, value in zip(self._fields, self) if name != "edits"}
+
+
+class Message(NamedTuple):
+    """Of a conversation that is retold for another client."""
+
+    role: str  # user or assistant
+    text: str
 
 
 def shortened(value: Any, limit: int = 4000) -> str:
@@ -2421,6 +2461,15 @@ def paired(events: Iterable[Json]) -> Iterator[Json]:
             yield from (each for group in held for each in group)
             held, waiting = [], {}
     yield from (each for group in held for each in group)
+
+
+def changed_paths(turn: Turn) -> list[str]:
+    """The files that a tool call edits, by any client's tools."""
+    patch = "\n".join(strings_in(turn.arguments))
+    paths = re.findall(r"(?m)^\*\*\* (?:Add|Update|Delete) File: (.+)", patch)
+    if re.search("(?i)edit|write|replace", turn.tool):
+        paths += [member(turn.arguments, key, str) for key in PATH_ARGUMENTS]
+    return list(filter(None, paths))
 
 
 def absolute_path(text: str) -> Optional[str]:
@@ -2567,6 +2616,34 @@ def last_note(blocks: Iterable[bytes], kind: str) -> Json:
     return {}
 
 
+def as_line(record: Json) -> bytes:
+    """As JavaScript writes it: half of a pair, which UTF-8 cannot hold, is escaped."""
+    text = json.dumps(record, separators=(",", ":"), ensure_ascii=False)
+    return text.encode(errors="backslashreplace")
+
+
+def edited_lines(path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
+    """The file with those edits, and every other line byte for byte."""
+    by_line, at = collections.defaultdict[int, list[Edit]](list), 0
+    for edit in edits:
+        by_line[edit.at].append(edit)
+    with open(path, "rb") as file:
+        for line in file:
+            own, at = by_line.get(at), at + len(line)
+            if not own:
+                yield line
+                continue
+            record = parse_record(line)
+            for _, steps, value in (edit for edit in own if edit.path):
+                holder: Any = record
+                for step in steps[:-1]:
+                    holder = holder[step]
+                holder[steps[-1]] = value(holder[steps[-1]]) if callable(value) else value
+            if not all(edit.path for edit in own):
+                yield line[: line.rfind(b'{"parentUuid"')] + b"\n"
+            yield as_line(record) + line[len(line.rstrip(b"\r\n")) :]
+
+
 def file_records(path: str) -> Iterator[Json]:
     with Lines(path) as lines:
         yield from (record for _, record in lines.records() if record)
@@ -2652,6 +2729,23 @@ class Agent:
         """The other files that a conversation needs."""
         return []
 
+    def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
+        """What the client would leave out or refuse. With `force`, doubtful remedies count too."""
+        if ref.location.endswith(".json"):
+            return []  # one document, which its summary has read whole
+        with Lines(ref.location) as lines:
+            torn = [at for at, line in lines.forward() if line.strip() and not parse_record(line)]
+        said = f"{count(len(torn), 'line')} cannot be read, so whatever was there is left out."
+        return [Finding("torn-line", "left_out", said)] if torn else []
+
+    def relocated(self, record: Json, directory: str) -> Optional[Json]:
+        """A record of its file as it has to be in another folder; None to drop it."""
+        return record
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        """Store a new conversation in the client's own format. Gives its id."""
+        raise OrcError(f"orc cannot write a conversation for {self.label}. Choose another agent.")
+
     def shelf_root(self, shelf: str) -> str:
         return f"{shelf}/{self.name}"
 
@@ -2693,6 +2787,23 @@ class Checkup(NamedTuple):
 
     stamp: Any
     run: Callable[[], dict[str, tuple[str, str]]]  # for each id: its health, and the problem
+
+
+def new_conversation_id(seed: bytes = b"") -> str:
+    digits = (seed or os.urandom(16))[:16].hex()
+    variant = "89ab"[int(digits[16], 16) % 4]
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
+
+
+def moments(number: int) -> list[float]:
+    """Distinct times that end now, for the messages of a retold conversation."""
+    now = time.time()
+    return [now - (number - at) / 1000 for at in range(number)]
+
+
+def write_records(path: str, records: Iterable[Json]) -> None:
+    make_private_folder(os.path.dirname(path))
+    write_atomic(path, (as_line(record) + b"\n" for record in records))
 
 
 def stamped_files(folder: str, problems: list[str], wanted: str) -> dict[str, Stamp]:
@@ -2742,7 +2853,7 @@ def query_foreign(path: str, *questions: Sequence[Any]) -> list[list[Any]]:
         options = "mode=ro&vfs=unix-none" if before[1] else "immutable=1"
     try:
         with contextlib.closing(
-            sqlite3.connect(f"file:{name}?{options}", 10, uri=True)
+            sqlite3.connect(f"file:{name}?{options}", timeout=10, uri=True)
         ) as database:
             database.text_factory = lambda data: data.decode(errors="replace")
             if not locks:
@@ -2925,6 +3036,276 @@ def whereabouts(path: str, first: Json, last: Json, blocks: list[bytes]) -> tupl
     if directory != ended and (worktree or relocated):
         branch = member(worktree, "worktreeBranch", str)
     return directory, member(worktree, "originalCwd", str), branch
+
+
+# Claude damage ####################################################################################
+
+BRIDGED_SECONDS = 5  # the client takes a record this much older for a missing parent
+IMAGE_LIMIT, REQUEST_LIMIT = 5 * MB, 31_000_000  # of base64; the API's 32 MB less the client's own
+CONTEXT_TOKENS, WIDE_CONTEXT_TOKENS, CHARACTERS_A_TOKEN = 200_000, 1_000_000, 4
+LARGE_TEXT = 100_000
+MARKS_REWINDS = (2, 1, 358)  # the oldest client that is known to note each rewind
+Path = tuple[Union[str, int], ...]
+
+
+class Step(NamedTuple):
+    """What the rules need of one record, which is far less than all of it."""
+
+    link: Link
+    said: bool  # whether it is a prompt or a reply
+    characters: int
+    large: list[tuple[Path, str, int]]  # each image and each large text, with its size
+    refused: list[tuple[Path, str]]  # each call id and tool name that the API does not take
+    tokens: int  # of the request that it answers
+    failed: bool  # whether it is the client's note of an API error
+    notes_rewinds: bool  # whether its writer would have noted a rewind, or cannot make one
+    glued: bool  # to a torn record before it
+
+
+def message_parts_of(holder: Any, path: Path) -> Iterator[tuple[Path, str, Any]]:
+    """Each text, image, input, id and name in a message, with its path and its kind."""
+    if member(holder, "content", str):
+        yield (*path, "content"), "text", holder["content"]
+    for number, block in enumerate(member(holder, "content", list)):
+        kind, place = member(block, "type", str), (*path, "content", number)
+        if kind in ("image", "document"):
+            yield place, kind, member(block.get("source"), "data", str)
+        elif kind == "text":
+            yield (*place, "text"), "text", member(block, "text", str)
+        elif kind == "tool_use":
+            yield (*place, "id"), "id", member(block, "id", str)
+            yield (*place, "name"), "name", member(block, "name", str)
+            yield from ((place, "input", text) for text in strings_in(block.get("input")))
+        elif kind == "tool_result":
+            yield (*place, "tool_use_id"), "id", member(block, "tool_use_id", str)
+            yield from message_parts_of(block, place)
+
+
+def step_of(link: Link, record: Json, glued: bool) -> Step:
+    message, characters, large, refused = member(record, "message", dict), 0, [], []
+    said = link.kind == "prompt"
+    for path, kind, value in message_parts_of(message, ("message",)):
+        if kind in ("id", "name"):
+            if value and not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", value):
+                refused.append((path, value))
+            continue
+        characters += len(value) if kind in ("text", "input") else 0
+        said = said or (link.kind == "assistant" and kind == "text" and bool(value))
+        if kind in ("image", "document") or (kind == "text" and len(value) > LARGE_TEXT):
+            large.append((path, kind, len(value)))
+    usage = member(message, "usage", dict)
+    tokens = sum(member(usage, name, int) for name in usage if name.endswith("input_tokens"))
+    version = tuple(map(int, re.findall(r"\d{1,6}", member(record, "version", str))[:3]))
+    notes = version >= MARKS_REWINDS or record.get("entrypoint") == "sdk-cli"
+    failed = bool(record.get("isApiErrorMessage"))
+    return Step(link, said and not failed, characters, large, refused, tokens, failed, notes, glued)
+
+
+class Transcript:
+    """The tree of records as the client follows it, with the repairs that are planned so far."""
+
+    def __init__(self, steps: list[Step], torn: list[int], rewinds: list[int]) -> None:
+        self.steps, self.torn, self.rewinds = steps, torn, rewinds  # the last two are offsets
+        self.by_uuid = {step.link.uuid: step for step in steps}
+        self.parents = {step.link.uuid: step.link.parent for step in steps}
+        compactions = (step.link.at for step in reversed(steps) if step.link.kind == "compaction")
+        self.start = next(compactions, 0)  # what lies before is replaced by a summary
+        self.follow()
+
+    def follow(self) -> None:
+        """Sets `chain`, oldest first, and `bridged`, whose parents the client has to guess."""
+        step = next((s for s in reversed(self.steps) if s.link.kind != "other"), None)
+        seen: dict[str, Step] = {}
+        self.bridged: list[tuple[Step, Step]] = []
+        while step and step.link.at >= self.start:
+            seen[step.link.uuid], parent = step, self.parents[step.link.uuid]
+            if parent and (parent in seen or parent not in self.by_uuid):
+                guess = self.just_before(step, seen)
+                self.bridged += [(step, guess)] if guess else []
+                step = guess
+            else:
+                step = self.by_uuid.get(parent or "")
+        self.chain, self.is_whole = list(seen.values())[::-1], step is not None
+        self.apart = [s for s in self.steps if s.link.uuid not in seen and s.link.at >= self.start]
+
+    def just_before(self, step: Step, seen: dict[str, Step]) -> Optional[Step]:
+        moment = parse_time(step.link.time) or 0
+        first, last = (timestamp(moment - gap, precise=True) for gap in (BRIDGED_SECONDS, 0))
+        near = (s for s in self.steps if first <= s.link.time <= last and s.link.uuid not in seen)
+        return max(near, key=lambda each: (each.link.time, each.link.at), default=None)
+
+    def was_rewound_to(self, prompt: Step) -> bool:
+        """The client's note of a rewind comes shortly before or after the next prompt."""
+        at = prompt.link.at
+        before = max((s.link.at for s in self.steps if s.said and s.link.at < at), default=0)
+        later = (s.link.at for s in self.steps if s.link.kind == "prompt" and s.link.at > at)
+        after = next(later, float("inf"))
+        return any(before < note < after for note in self.rewinds)
+
+    def next_prompt(self, step: Step) -> Step:
+        """On the chain, from that step on; else the step itself."""
+        later = self.chain[self.chain.index(step) :]
+        return next((each for each in later if each.link.kind == "prompt"), step)
+
+    def branches(self) -> Iterator[tuple[Step, list[Step]]]:
+        """Each set of records with an answered prompt that leaves the chain, and where."""
+        on_chain = {step.link.uuid: at for at, step in enumerate(self.chain[:-1])}
+        groups: dict[str, list[Step]] = {}
+        for step in self.apart:
+            group = groups[step.link.uuid] = groups.get(self.parents[step.link.uuid] or "", [])
+            group.append(step)
+        for group in {id(each): each for each in groups.values()}.values():
+            fork = on_chain.get(self.parents[group[0].link.uuid] or "")
+            if fork is None:  # with no parent on the chain, its place in the file decides
+                earlier = (
+                    at for at, s in enumerate(self.chain[:-1]) if s.link.at < group[0].link.at
+                )
+                fork = max(earlier, default=None)
+            answers = itertools.dropwhile(lambda step: step.link.kind != "prompt", group)
+            if fork is not None and any(
+                s.link.kind == "assistant" and not s.failed for s in answers
+            ):
+                yield self.chain[fork + 1], group
+
+
+def joining(child: Step, parent: Optional[str]) -> Edit:
+    return Edit(child.link.at, ("parentUuid",), parent)
+
+
+def leaves_out(steps: Iterable[Step]) -> tuple[int, str]:
+    turns = sum(step.said for step in steps)
+    return turns, f"Claude Code leaves out {count(turns, 'turn')}"
+
+
+def torn_lines(transcript: Transcript) -> Iterator[Finding]:
+    for step in (each for each in transcript.chain if each.glued):
+        turns, effect = leaves_out([step])
+        said = f"{effect}: a record is glued to one that was cut short."
+        edits = [Edit(step.link.at, (), None)]
+        yield Finding("torn-line", "left_out", said, turns, "Give it a line of its own.", edits)
+    for child, parent in transcript.bridged:
+        if any(parent.link.at < at < child.link.at for at in transcript.torn):
+            said = "Claude Code leaves out what was in a damaged line. That cannot be brought back."
+            edits = [joining(child, parent.link.uuid)]
+            yield Finding("torn-line", "left_out", said, 1, "Join the records around it.", edits)
+
+
+def broken_chain(transcript: Transcript) -> Iterator[Finding]:
+    if not transcript.chain or transcript.is_whole:
+        return
+    root = transcript.chain[0]
+    earlier = [step for step in transcript.apart if step.link.at < root.link.at]
+    if not any(step.said or step.link.kind == "compaction" for step in earlier):
+        return
+    rule, cause = "broken-chain", "a record's parent is missing"
+    if not transcript.parents[root.link.uuid]:
+        rule, cause = "second-root", "the conversation starts anew in the middle"
+        if transcript.was_rewound_to(transcript.next_prompt(root)):
+            return
+    turns, effect = leaves_out(earlier)
+    edits = [joining(root, earlier[-1].link.uuid)]
+    yield Finding(rule, "left_out", f"{effect}: {cause}.", turns, "Join the two parts.", edits)
+
+
+def two_writers(transcript: Transcript) -> Iterator[Finding]:
+    for successor, group in transcript.branches():
+        prompt = transcript.next_prompt(successor)
+        if transcript.was_rewound_to(prompt):
+            continue
+        turns, effect = leaves_out(group)
+        edits = [joining(prompt, group[-1].link.uuid)]
+        if transcript.parents[group[0].link.uuid] != transcript.parents[prompt.link.uuid]:
+            edits.append(joining(group[0], transcript.parents[prompt.link.uuid]))
+        remedy = "Put both sets of turns in one line."
+        found = Finding("two-writers", "left_out", "", turns, remedy, edits)
+        if any(step.said and step.link.at > prompt.link.at for step in group):  # they took turns
+            yield found._replace(text=f"{effect}: two clients wrote to it at once.")
+        elif prompt.notes_rewinds:
+            said = f"{effect}: two clients seem to have written to it, but a rewind looks alike."
+            yield found._replace(text=said, needs_force=True)
+        else:
+            said = f"{effect}, most likely after a rewind; two writers would look the same."
+            yield found._replace(effect="note", text=said, needs_force=True)
+
+
+def accepted_name(name: str) -> str:
+    start = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:50]
+    return f"{start}_{zlib.crc32(name.encode(errors='replace')):08x}"
+
+
+def refused_names(transcript: Transcript) -> Iterator[Finding]:
+    """Calls that were made together lie beside the chain, and are sent too."""
+    loaded = {name for step in transcript.chain for _, name in step.refused}
+    every = [(s.link.at, *each) for s in transcript.chain + transcript.apart for each in s.refused]
+    for rule, what in (("call-id", "call id"), ("tool-name", "tool name")):
+        own = [each for each in every if (each[1][-1] == "name") == (rule == "tool-name")]
+        names = [name for _, _, name in own if name in loaded]
+        if names:
+            said = f"Every prompt fails: the API refuses the {what} {json.dumps(names[0][:40])}."
+            edits = [Edit(at, path, accepted_name(name)) for at, path, name in own]
+            yield Finding(rule, "refused", said, 0, "Rename it.", edits)
+
+
+def cut_text(text: str) -> str:
+    note = f"[orc cut {len(text) - 6000:,} characters here, since they filled the context.]"
+    return f"{text[:4000]}\n{note}\n{text[-2000:]}"
+
+
+def oversized(transcript: Transcript) -> Iterator[Finding]:
+    chain = transcript.chain
+    parts = [(size, s.link.at, path, kind) for s in chain for path, kind, size in s.large]
+    parts.sort(key=lambda part: -part[0])
+    characters, files = sum(step.characters for step in chain), [p for p in parts if p[3] != "text"]
+    # After one failure the client drops such an image by itself.
+    last_failure = max((step.link.at for step in chain if step.failed), default=-1)
+    cut = [p for p in files if p[3] == "image" and p[0] > IMAGE_LIMIT and p[1] > last_failure]
+    said, effect = "The next prompt fails: an image is over 5 MB.", "refused"
+    turns = sum(step.said for step in chain)
+    only_way = f"Claude Code can go on only by a compaction that drops {count(turns, 'turn')}"
+    for part in (each for each in files if each not in cut):
+        if characters + sum(each[0] for each in files if each not in cut) > REQUEST_LIMIT:
+            said, effect = f"{only_way}: its images make a request of over 32 MB.", "left_out"
+            cut.append(part)
+    if cut:
+        note = {
+            "type": "text",
+            "text": "[orc removed an image or a file here, since it was too large.]",
+        }
+        edits = [Edit(at, path, note) for _, at, path, _ in cut]
+        remedy = f"Put a note in the place of {count(len(cut), 'image')}."
+        yield Finding("large-image", effect, said, turns * (effect == "left_out"), remedy, edits)
+    is_wide = any(step.tokens > CONTEXT_TOKENS for step in transcript.steps)
+    room = (WIDE_CONTEXT_TOKENS if is_wide else CONTEXT_TOKENS) * CHARACTERS_A_TOKEN
+    edits, rest = [], characters
+    for size, at, path, kind in parts if characters > room else ():
+        if kind == "text" and rest > room * 3 // 4:  # above that the client would compact
+            edits.append(Edit(at, path, cut_text))
+            rest -= size
+    if edits and rest <= room:
+        said = f"{only_way}: {count(len(edits), 'long text')} in it would fill the context."
+        yield Finding("large-text", "left_out", said, turns, "Keep only both ends of each.", edits)
+
+
+# The first three may join records, which brings more of them before the rules.
+DAMAGE_RULES = (torn_lines, broken_chain, two_writers, refused_names, oversized)
+
+
+def damage_of(transcript: Transcript, force: bool) -> list[Finding]:
+    found: list[Finding] = []
+    uuids = {step.link.at: step.link.uuid for step in transcript.steps}
+    for _ in range(len(transcript.steps) + 1):
+        rest = []
+        for finding in (each for rule in DAMAGE_RULES for each in rule(transcript)):
+            joins = [edit for edit in finding.edits if edit.path == ("parentUuid",)]
+            if joins and (force or not finding.needs_force):
+                transcript.parents.update({uuids[edit.at]: edit.value for edit in joins})
+                transcript.follow()
+                found.append(finding)
+                break
+            rest.append(finding)
+        else:
+            return found + rest
+    return found
 
 
 # Claude ###########################################################################################
@@ -3142,6 +3523,48 @@ class Claude(Agent):
                         unmatched.append((kind, turn.text))
                     yield Turn(*turn[:6], member(record, "timestamp", str), at, at in abandoned)
 
+    def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
+        steps, torn, rewinds = [], [], []
+        with Lines(ref.location) as lines:
+            for at, line in lines.forward():
+                record = record_at(line.decode("utf-8-sig", "replace").lstrip("\0 "), 0)
+                is_torn = not record and bool(line.strip())
+                if is_torn:
+                    torn.append(at)
+                    record = parse_record(line)
+                link = link_of(at, record)
+                if link:
+                    steps.append(step_of(link, record, is_torn))
+                elif record.get("type") == "last-prompt" and record.get("explicit"):
+                    rewinds.append(at)
+        return damage_of(Transcript(steps, torn, rewinds), force)
+
+    def relocated(self, record: Json, directory: str) -> Optional[Json]:
+        """With these notes the client would go back to the old worktree, or to its permissions."""
+        if record.get("type") in ("worktree-state", "relocated", "permission-mode"):
+            return None
+        return {**record, "cwd": directory} if "cwd" in record else record
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        name, records, parent = new_conversation_id(), [], None
+        for (role, text), moment in zip(messages, moments(len(messages))):
+            uuid = new_conversation_id()
+            message = {"role": role, "content": [{"type": "text", "text": text}]}
+            head: Json = {
+                "parentUuid": parent,
+                "isSidechain": False,
+                "type": role,
+                "message": message,
+            }
+            when = timestamp(moment, precise=True)
+            records.append(
+                {**head, "uuid": uuid, "timestamp": when, "cwd": directory, "sessionId": name}
+            )
+            parent = uuid
+        records.append({"type": "custom-title", "customTitle": title, "sessionId": name})
+        write_records(self.home_path(f"{name}.jsonl", directory), records)
+        return name
+
     def side_files(self, path: str) -> list[str]:
         """Its subagents, its long tool outputs and its name."""
         walk = os.walk(path.rpartition(".jsonl")[0])
@@ -3235,12 +3658,6 @@ def refuse_old_client(version: str) -> None:
 
 def check_client_for_tasks() -> None:
     refuse_old_client(program_answer(CLAUDE.executable(), "--version")[1])
-
-
-def new_conversation_id(seed: bytes = b"") -> str:
-    digits = (seed or os.urandom(16))[:16].hex()
-    variant = "89ab"[int(digits[16], 16) % 4]
-    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
 
 
 def hook_settings(event: str, command: str, **more: Any) -> list[str]:
@@ -3605,6 +4022,39 @@ class Codex(Agent):
             if turn.kind != "rewind":
                 yield turn._replace(abandoned=any(turn.at in each for each in rewound))
 
+    def relocated(self, record: Json, directory: str) -> Optional[Json]:
+        def moved(holder: Json) -> Json:
+            inner = {
+                key: moved(holder[key])
+                for key in ("payload", "thread_settings")
+                if member(holder, key, dict)
+            }
+            return {**holder, **inner, **({"cwd": directory} if "cwd" in holder else {})}
+
+        return moved(record)
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        digits = f"{time.time_ns() // 10**6:012x}"
+        name = f"{digits[:8]}-{digits[8:]}-7{new_conversation_id()[15:]}"
+        now = timestamp(precise=True)
+        meta = {"id": name, "timestamp": now, "cwd": directory, "originator": "orc"}
+        payloads: list[tuple[str, Json]] = [
+            ("session_meta", {**meta, "cli_version": "0.0.0", "source": "cli"})
+        ]
+        for role, text in messages:
+            part, event = (
+                ("input_text", "user_message")
+                if role == "user"
+                else ("output_text", "agent_message")
+            )
+            item = {"type": "message", "role": role, "content": [{"type": part, "text": text}]}
+            payloads += [("response_item", item), ("event_msg", {"type": event, "message": text})]
+        path = f"{self.root()}/{time.strftime('%Y/%m/%d/rollout-%Y-%m-%dT%H-%M-%S')}-{name}.jsonl"
+        write_records(path, ({"timestamp": now, "type": t, "payload": p} for t, p in payloads))
+        with open(f"{self.home()}/session_index.jsonl", "ab") as index:
+            index.write(as_line({"id": name, "thread_name": title, "updated_at": now}) + b"\n")
+        return name
+
 
 # Gemini ###########################################################################################
 
@@ -3725,16 +4175,52 @@ class Gemini(Agent):
             sortable_time(facts.get("lastUpdated"), modified),
         )
 
-    def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> Optional[str]:
-        """Up to 0.25 a project is known only by the hash of its folder's path."""
+    def project_hash(self, directory: str) -> str:
         import hashlib
 
+        return hashlib.sha256(os.fsencode(directory)).hexdigest()
+
+    def home_path(self, name: str, directory: Optional[str]) -> str:
+        """In the client's folder for that project. It adopts one that names the project."""
+        if not directory:
+            return super().home_path(name, directory)
+        own = member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
+        project = member(own, directory, str)
+        project = project if re.fullmatch(r"[\w-]+", project) else self.project_hash(directory)
+        path = f"{self.root()}/{project}/chats/{os.path.basename(name)}"
+        make_private_folder(os.path.dirname(path))
+        if not os.path.exists(self.marker(path)):
+            write_atomic(self.marker(path), os.fsencode(directory))
+        return path
+
+    def relocated(self, record: Json, directory: str) -> Optional[Json]:
+        return (
+            {**record, "projectHash": self.project_hash(directory)}
+            if "projectHash" in record
+            else record
+        )
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        """In the older format, which every version reads."""
+        name, now, stored = new_conversation_id(), timestamp(precise=True), []
+        for role, text in messages:
+            if role == "user" and text.lstrip().startswith(("/", "?")):  # it would pass them over
+                text = f"> {text}"
+            kind = "user" if role == "user" else "gemini"
+            stored.append(
+                {"id": new_conversation_id(), "timestamp": now, "type": kind, "content": text}
+            )
+        head = {"sessionId": name, "projectHash": self.project_hash(directory), "summary": title}
+        path = self.home_path(f"session-{now[:16].replace(':', '-')}-{name[:8]}.json", directory)
+        write_records(path, [{**head, "startTime": now, "lastUpdated": now, "messages": stored}])
+        return name
+
+    def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> Optional[str]:
+        """Up to 0.25 a project is known only by the hash of its folder's path."""
         wanted = os.path.basename(os.path.dirname(self.marker(ref.location)))
         own = member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
         known = filter(absolute_path, itertools.chain(folders(), own))
-        return next(
-            (f for f in known if hashlib.sha256(os.fsencode(f)).hexdigest() == wanted), None
-        )
+        return next((folder for folder in known if self.project_hash(folder) == wanted), None)
 
 
 # OpenCode #########################################################################################
@@ -3946,17 +4432,172 @@ class OpenCode(Agent):
         upgraded = "SELECT 1 FROM sqlite_master WHERE name = 'session_v2'"
         if table == "session" and not query_foreign(path, [upgraded])[0]:
             return
-        if program_answer(self.name, "--version")[1].startswith("opencode v"):
+        if self.is_second():
             advice = "Start OpenCode once if it is new here, then import it with opencode_repair.py"
             raise OrcError(f"OpenCode 2 does not have {session_id}. {advice} --repair {session_id}")
 
     def move(self, session_id: str, directory: str) -> None:
         run_repair_script("--repair", session_id, "--directory", directory)
 
+    def is_second(self) -> bool:
+        """Whether the installed client is OpenCode 2."""
+        return program_answer(self.executable(), "--version")[1].startswith("opencode v")
+
+    def ask(self, directory: str, *words: str) -> str:
+        """Its output goes to a file, since into a pipe it is cut short."""
+        import subprocess
+        import tempfile
+
+        with tempfile.TemporaryFile() as output:
+            done = subprocess.run(
+                [self.executable(), *words],
+                cwd=directory,
+                env={**os.environ, "PWD": directory},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.PIPE,
+                check=False,
+            )
+            output.seek(0)
+            answer = output.read().decode(errors="replace")
+        if done.returncode:
+            said = one_line(done.stderr.decode(errors="replace") or answer)[-500:]
+            raise OrcError(f"`opencode {words[0]}` failed: {said}")
+        return answer
+
+    def export(self, session_id: str, directory: str) -> Json:
+        words = ["session", "export", "--standalone"] if self.is_second() else ["export"]
+        answer = self.ask(directory, *words, session_id)
+        document = record_at(answer.strip(), max(answer.strip().find("{"), 0))
+        if member(document.get("info"), "id", str) != session_id:
+            raise OrcError(
+                f"OpenCode did not export {session_id}. Try `opencode {words[0]}` itself."
+            )
+        return document
+
+    def exported_turns(self, document: Json) -> Iterator[Turn]:
+        for each in (m for m in member(document, "messages", list) if isinstance(m, dict)):
+            message = member(each, "info", dict) or {**each, "role": each.get("type")}
+            yield from self.message_turns(
+                message, member(each, "parts", list) or member(each, "content", list)
+            )
+
+    def refuse_other_generation(self, document: Json) -> None:
+        is_second = "location" in member(document, "info", dict)
+        if is_second != self.is_second():
+            advice = "Install the same one here, or hand it to another agent there and export that."
+            raise OrcError(
+                f"OpenCode {1 + is_second} made this, and the other one is here. {advice}"
+            )
+
+    def load(self, document: Json, directory: str) -> None:
+        """Through the client's own import. Permissions that it came with are left out."""
+        import tempfile
+
+        dropped = ("permission", "permissions", "share", "parentID", "workspaceID")
+        info = {k: v for k, v in member(document, "info", dict).items() if k not in dropped}
+        info.update({"directory": directory} if "directory" in info else {})
+        words = ["session", "import", "--standalone"] if "location" in info else ["import"]
+        with tempfile.NamedTemporaryFile(suffix=".json") as file:
+            file.write(as_line({**document, "info": info}))
+            file.flush()
+            answer = self.ask(directory, *words, file.name)
+        ref = self.find(info["id"])
+        summary = ref and self.summary(ref)
+        if not summary:
+            raise OrcError(f"OpenCode did not take the session in: {one_line(answer)[:300]}")
+        if summary.directory != directory:
+            self.move(info["id"], directory)
+
+    def default_model(self, directory: str) -> Json:
+        """OpenCode 1 goes on with the model of the last prompt, so that has to be a real one."""
+        state = peek_json(
+            f"{user_folder('XDG_STATE_HOME', '~/.local/state', 'opencode')}/model.json"
+        )
+        recent = next(iter(member(state, "recent", list)), None)
+        name = member(record_at(self.ask(directory, "debug", "config").strip(), 0), "model", str)
+        if not name and member(recent, "modelID", str):
+            name = f"{member(recent, 'providerID', str)}/{member(recent, 'modelID', str)}"
+        provider, _, model = (name or self.ask(directory, "models").partition("\n")[0]).partition(
+            "/"
+        )
+        return {"providerID": provider, "modelID": model}
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        times = [int(moment * 1000) for moment in moments(len(messages))]
+
+        def new_id(prefix: str, clock: int) -> str:
+            return f"{prefix}_{clock % 2**48:012x}{os.urandom(7).hex()}"
+
+        name, is_second = new_id("ses", ~(times[0] << 12)), self.is_second()
+        spent = {
+            "cost": 0,
+            "tokens": {"input": 0, "output": 0, "reasoning": 0, "cache": {"read": 0, "write": 0}},
+        }
+        info = {
+            "id": name,
+            "projectID": "global",
+            "title": title,
+            "time": {"created": times[0], "updated": times[-1]},
+            **spent,
+        }
+        model, stored, parent = {} if is_second else self.default_model(directory), [], ""
+        for number, ((role, text), moment) in enumerate(zip(messages, times)):
+            own: Json = {
+                "id": new_id("msg", (moment << 12) + number % 4096),
+                "time": {"created": moment},
+            }
+            content = {"type": "text", "text": text}
+            if role == "assistant":
+                own.update(
+                    spent,
+                    agent="build",
+                    finish="stop",
+                    time={"created": moment, "completed": moment},
+                )
+            if is_second and role == "user":
+                stored.append({**own, "type": role, "text": text, "files": []})
+            elif is_second:
+                stored.append(
+                    {
+                        **own,
+                        "type": role,
+                        "model": {"id": "retold", "providerID": "orc"},
+                        "content": [content],
+                    }
+                )
+            else:
+                own.update(role=role, sessionID=name, agent="build")
+                if role == "user":
+                    parent, own["model"] = own["id"], model
+                else:
+                    own.update(
+                        model,
+                        parentID=parent,
+                        mode="build",
+                        path={"cwd": directory, "root": directory},
+                    )
+                part = {
+                    **content,
+                    "id": new_id("prt", moment << 12),
+                    "sessionID": name,
+                    "messageID": own["id"],
+                }
+                stored.append({"info": own, "parts": [part]})
+        if is_second:
+            info["location"] = {"directory": directory}
+        else:
+            info.update(slug=name[-8:], directory=directory, version="1")
+        self.load({"info": info, "messages": stored}, directory)
+        return name
+
+
+OPENCODE = OpenCode()
+
 
 # Agents ###########################################################################################
 
-AGENTS: dict[str, Agent] = {agent.name: agent for agent in (CLAUDE, Codex(), Gemini(), OpenCode())}
+AGENTS: dict[str, Agent] = {agent.name: agent for agent in (CLAUDE, Codex(), Gemini(), OPENCODE)}
 
 
 class Launch(NamedTuple):
@@ -4502,7 +5143,9 @@ class Index:
             os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o600))
             for name in filter(re.compile(r"1-[0-9a-f]{8}").fullmatch, list_folder(self.folder)):
                 shutil.rmtree(f"{self.folder}/{name}", ignore_errors=True)  # an older orc's text
-        database = sqlite3.connect(self.path if on_disk else ":memory:", 5, check_same_thread=False)
+        database = sqlite3.connect(
+            self.path if on_disk else ":memory:", timeout=5, check_same_thread=False
+        )
         self.database = database
         database.executescript(INDEX_SCHEMA)
         return database
@@ -6985,6 +7628,7 @@ def undo(
 
 # Task actions #####################################################################################
 
+OFFERED = ("setup", "verify", "notify", "allow", "permission_mode")  # an archive only offers these
 TEXT_LIMIT = 64 * KB  # of a title or a message
 # The options of a new task, named as in the HTTP API: the attribute that each one sets.
 TASK_OPTIONS = {
@@ -7168,7 +7812,7 @@ def start_fresh(task: Task) -> str:
 def apply_run_options(task: Task, options: Json, notify: Notify) -> None:
     if options.get("message") is not None:
         task.tell(checked_text("message", options["message"]))
-    elif task.status == "completed" and not options.get("allow"):
+    elif task.status == "completed" and not (options.get("allow") or options.get("accept")):
         follow_up = orc_line("resume", task.id, "--message", "TEXT")
         raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
     granted = checked_option("allow", as_new_tools, options.get("allow") or [])
@@ -7185,6 +7829,20 @@ def apply_run_options(task: Task, options: Json, notify: Notify) -> None:
         if task.origin:
             raise OrcError(f"{task.id} already has its worktree. Run it without --no-worktree.")
         task.isolated, task.worktree, task.base_commit = False, None, None
+
+
+def offer_text(task: Task) -> str:
+    listed = indented(f"{name}: {one_line(', '.join(each))}" for name, each in task.offered.items())
+    line = orc_line("resume", task.id, "--accept")
+    return f"{task.id} came with these, which are not in force:{listed}\nTo accept them: {line}"
+
+
+def accept_offer(task: Task) -> None:
+    for name in (each for each in OFFERED if task.offered.get(each)):
+        value = task.offered[name] if name == "allow" else task.offered[name][0]
+        setattr(task, name, checked_option(name, TASK_FIELDS[name][1], value))
+    task.offered = {}
+    accept_commands(task)
 
 
 def check_takeover(store: Store, name: str, options: Json) -> None:
@@ -7218,7 +7876,9 @@ def begin(
     check_client_for_tasks()
     refuse_if_open(task)
     if options.get("accept"):
-        accept_commands(task)
+        accept_offer(task)
+    if task.offered:
+        notify(offer_text(task))
     if not are_accepted(task):
         listed, line = indented(command_lines(task)), orc_line("resume", task.id, "--accept")
         raise OrcError(
@@ -7321,7 +7981,7 @@ def describe_task(task: Task) -> Json:
     """The object of `orc show --json` and of the HTTP API."""
     same = "title status reason weight phase iteration max_iterations session_id worktree"
     same += " branch base_branch model permission_mode allow needs created_at updated_at paused_at"
-    same += " not_before phase_sessions summaries checkpoints setup verify notify"
+    same += " not_before phase_sessions summaries checkpoints setup verify notify offered"
     return {
         "task_id": task.id,
         **{name: getattr(task, name) for name in same.split()},
@@ -7466,6 +8126,691 @@ def set_kept(row: Session, kept: bool) -> None:
         shelf.put(row.ref)
     else:
         shelf.forget(agent, row.id)
+
+
+# Mending ##########################################################################################
+
+
+class Report(NamedTuple):
+    id: str
+    findings: list[Finding]
+
+    @property
+    def health(self) -> str:
+        effects = {finding.effect for finding in self.findings}
+        if effects & {"left_out", "refused"}:
+            return "damaged"
+        return "unknown" if "unknown" in effects else "healthy"
+
+    def to_json(self) -> Json:
+        findings = [finding.to_json() for finding in self.findings]
+        return {"id": self.id, "health": self.health, "findings": findings}
+
+
+def conversation_ref(row: Session) -> Optional[Ref]:
+    """Also of a task. It puts nothing back."""
+    if row.ref or not row.session_id:
+        return row.ref
+    found = (shelf.find(CLAUDE, row.session_id) for shelf in shelves_of(row))
+    return CLAUDE.find(row.session_id) or next(filter(None, found), None)
+
+
+def file_findings(ref: Ref) -> list[Finding]:
+    try:
+        return AGENTS[ref.agent].findings(ref)
+    except (OSError, OrcError) as error:
+        return [Finding("unreadable", "unknown", explain(error))]
+
+
+def check_rows(survey: Survey, rows: list[Session]) -> list[Report]:
+    refs = [conversation_ref(row) for row in rows]
+    files = [ref for ref in refs if ref and AGENTS[ref.agent].has_files]
+    batches = on_all_cores(file_findings, files, [cost_of(r) * 8 for r in files], survey.progress)
+    found, reports = dict(itertools.chain.from_iterable(batches)), []
+    health = functools.cache(lambda name: survey.health(AGENTS[name]) or {})
+    for row, ref in zip(rows, refs):
+        findings = [Finding("missing", "unknown", "It has no conversation to check.")]
+        if ref in found:
+            findings = found[ref]
+        elif ref:
+            verdict, problem = health(ref.agent).get(
+                row.id, ("not_examined", "Its store was refused.")
+            )
+            effect = {"stuck": "refused", "not_examined": "unknown"}.get(verdict, "note")
+            remedy = "Repair it with opencode_repair.py." if verdict == "stuck" else ""
+            findings = (
+                [Finding(verdict, effect, problem, 0, remedy)] if verdict != "healthy" else []
+            )
+        reports.append(Report(row.id, findings))
+    return reports
+
+
+def users_journal() -> Journal:
+    """For conversations, which belong to no one repository."""
+    return Journal(data_folder())
+
+
+def refuse_if_live(agent: Agent, session_id: str) -> None:
+    pid = agent.live().get(session_id)
+    if pid:
+        raise OrcError(f"{agent.label} has {session_id} open (pid {pid}). Leave it first.", "busy")
+
+
+@contextlib.contextmanager
+def rewriting(row: Session) -> Iterator[None]:
+    """Around a deliberate change to a conversation. Its kept copies follow the change."""
+    agent, session_id = AGENTS[row.agent], row.session_id or ""
+    refuse_if_live(agent, session_id)
+    shelves = [*shelves_of(row), Shelf(f"{Store(row.project or '/').vault}/conversations")]
+    keeping = [shelf for shelf in shelves if shelf.find(agent, session_id)]
+    yield
+    for shelf in keeping:
+        ref = agent.find(session_id)
+        if ref:
+            shelf.forget(agent, session_id)
+            shelf.put(ref)
+
+
+def replace_unchanged(ref: Ref, lines: Iterable[bytes]) -> None:
+    def checked_lines() -> Iterator[bytes]:
+        yield from lines
+        if (stamp_of(ref.location) or ())[:3] != ref.stamp[:3]:
+            raise OrcError("something wrote to it meanwhile, so nothing was changed.", "busy")
+
+    write_atomic(ref.location, checked_lines(), mode=os.stat(ref.location).st_mode & 0o777)
+
+
+def repair_row(row: Session, force: bool, dry_run: bool) -> tuple[Report, list[Finding]]:
+    """What was found, and those findings that were mended, or would be."""
+    agent, ref = AGENTS[row.agent], conversation_ref(row) if dry_run else restored(row)
+    if not ref:
+        raise OrcError(f"{row.id} has no conversation to repair.")
+    report = Report(row.id, agent.findings(ref, force))
+    mended = [each for each in report.findings if each.edits and (force or not each.needs_force)]
+    if mended and not dry_run:
+        with rewriting(row):
+            saved = users_journal().begin("repair", row.session_id or "", task=row.key)
+            copy_file(ref.location, f"{saved.folder}/before")
+            replace_unchanged(ref, edited_lines(ref.location, (e for m in mended for e in m.edits)))
+            with Lines(ref.location) as lines:
+                saved.note(size=lines.size, fingerprint=lines.fingerprint(lines.size))
+    return report, mended
+
+
+def repairs_of(session_id: Optional[str]) -> list[Saved]:
+    """That can be undone, the newest first. With None, of every conversation."""
+    entries = (each for each in users_journal().entries([]) if each.operation == "repair")
+    own = (each for each in entries if session_id in (None, each.subject))
+    return [each for each in own if "size" in each.facts and not each.facts.get("undone")]
+
+
+def undo_repair(row: Session, saved: Saved, notify: Notify, dry_run: bool) -> None:
+    ref, size, backup = restored(row), member(saved.facts, "size", int), f"{saved.folder}/before"
+    with Lines(ref.location) as lines:
+        same = lines.size >= size and lines.fingerprint(size) == saved.facts.get("fingerprint")
+        if not same or any(turn.is_shown for turn in AGENTS[ref.agent].turns(ref, size)):
+            where = f"The file as it was before the repair is {backup}"
+            raise OrcError(
+                f"{row.id} has gone on since, and those turns would be lost. {where}", "busy"
+            )
+        notes = lines.read(size, lines.size)
+    notify(
+        f"Undoing the repair of {row.id} ({local_time(saved.facts.get('time'))}) puts"
+        " its old file back."
+    )
+    if not dry_run:
+        with rewriting(row), open(backup, "rb") as file:
+            replace_unchanged(ref, itertools.chain(file, [notes]))
+        saved.note(undone=timestamp())
+
+
+# Hand-over ########################################################################################
+
+RETOLD_CHARACTERS = 300_000  # well inside the smallest context of the four clients' models
+
+
+def retold(turn: Turn) -> Optional[Message]:
+    """Thinking and signatures stay behind. A tool call becomes a line of text."""
+    if turn.abandoned or (not turn.text.strip() and turn.kind != "tool"):
+        return None
+    if turn.kind in ("prompt", "command"):
+        return Message("user", turn.text)
+    if turn.kind == "reply":
+        return Message("assistant", turn.text)
+    if turn.kind == "tool" and turn.tool != REPORT_TOOL:
+        paths = changed_paths(turn)
+        what = f"changed {', '.join(paths)}" if paths else clip(one_line(turn.text[:1000]), 200)
+        return Message("assistant", f"[Used {turn.tool}: {what}]")
+    if turn.kind == "tool":
+        return Message("assistant", member(turn.arguments, "summary", str) or "[Reported]")
+    if turn.kind == "result" and turn.failed:
+        return Message("assistant", f"[A call failed: {clip(one_line(turn.text[:1000]), 200)}]")
+    return None
+
+
+def retelling(turns: Iterable[Turn], room: int = RETOLD_CHARACTERS) -> tuple[list[Message], str]:
+    """Messages that take turns, from the user's to the assistant's; and what was left out."""
+    messages, summary, note = list[Message](), "", ""
+    for turn in turns:
+        summary = turn.text if turn.kind == "summary" else summary
+        messages += filter(None, [retold(turn)])
+    if sum(len(each.text) for each in messages) > room:
+        opening = next((at for at, each in enumerate(messages) if each.role == "user"), 0)
+        head = [Message("user", shortened(messages[opening].text, room // 4))]
+        if summary:
+            head.append(
+                Message("user", f"[Summary of the earlier part:]\n{shortened(summary, room // 4)}")
+            )
+        left, tail = room - sum(len(each.text) for each in head), list[Message]()
+        for role, text in reversed(messages[opening + 1 :]):
+            text = shortened(text, room // 4)
+            left -= len(text)
+            if left < 0:
+                break
+            tail.append(Message(role, text))
+        missing = count(len(messages) - len(tail) - 1, "turn")
+        note = (
+            f"It is too long to go whole: {missing} after the first prompt were left out, and any"
+            f" of over {room // 4:,} characters cut."
+        )
+        messages = [*head, Message("user", f"[{note}]"), *reversed(tail)]
+    runs = itertools.groupby(messages, key=lambda message: message.role)
+    messages = [Message(role, "\n\n".join(each.text for each in run)) for role, run in runs]
+    if messages and messages[0].role != "user":
+        messages.insert(0, Message("user", "[The first prompt is not known.]"))
+    if messages and messages[-1].role == "user":
+        messages.append(Message("assistant", "[This was not answered yet.]"))
+    return messages, note
+
+
+def hand_over(row: Session, agent: Agent, notify: Notify) -> Session:
+    """A new conversation for that agent, in the same folder. The original is only read."""
+    ref, source = conversation_ref(row), AGENTS[row.agent]
+    if not os.path.isdir(row.directory or ""):
+        advice = f"Recover it first: {orc_line('continue', '--session', row.id)}"
+        raise OrcError(f"{FOLDER_GONE}: {row.directory}. {advice}")
+    messages, note = retelling(source.turns(ref) if ref else ())
+    if not messages:
+        raise OrcError(f"{row.id} has no conversation to hand over.")
+    title = f"{clip(one_line(row.name), 80)} (from {source.label})"
+    name = agent.write(title, row.directory or "", messages)
+    if note:
+        notify(note)
+    return row._replace(id=name, session_id=name, agent=agent.name, kind=agent.kind, name=title)
+
+
+# Archives #########################################################################################
+
+ARCHIVE_VERSION = 1
+ARCHIVE_BYTES, ARCHIVE_FILES = 2048 * MB, 50_000  # unpacked
+ARCHIVE_NAMES = r"manifest\.json|work\.bundle|task/(?:state\.yaml|events\.jsonl)|conversations/.+"
+
+
+def bundle_work(row: Session, task: Optional[Task], path: str, notify: Notify) -> Json:
+    """The commits that no remote has, and on top of them one with the uncommitted work."""
+    place = locate(row.directory or "/")
+    root, snapshot = place.root, task and task.snapshot
+    if place.checkout and not place.problem:
+        root, tree = place.checkout, present_tree(place.checkout)
+        snapshot = commit_tree(root, tree, "Uncommitted work", ORC_IDENTITY)
+        flags = ("--others", "--ignored", "--exclude-standard", "--directory")
+        left = [*git_names(root, "ls-files", *flags), *nested_work(root)]
+        left = [
+            name
+            for name in left
+            if not re.search(r"(^|/)\.(orc|claude/worktrees)/|^\.claude/$", name)
+        ]
+        if left:
+            notify(
+                "Ignored files and nested repositories stay"
+                f" here:{indented(map(one_line, left[:30]))}"
+            )
+    head = root and snapshot and resolve_commit(root, f"{snapshot}^")
+    if not root or not snapshot or not head:
+        notify("No files go with it: its folder is gone, or is in no git repository with a commit.")
+        return {}
+    start = f"refs/orc/export/{os.urandom(4).hex()}"
+    commits = [snapshot, *(each["commit"] for each in (task.rewindable if task else ()))]
+    refs = {f"{start}/{each}": each for each in commits if resolve_commit(root, each)}
+    set_refs(root, dict(refs))
+    try:
+        git(root, "bundle", "create", path, *refs, "--not", "--remotes")
+    finally:
+        set_refs(root, dict.fromkeys(refs))
+    subfolder = (row.directory or "")[len(place.checkout or row.directory or "") + 1 :]
+    return {
+        "head": head,
+        "snapshot": snapshot,
+        "subfolder": subfolder,
+        "branch": current_branch(root),
+    }
+
+
+def pack_row(row: Session, folder: str, notify: Notify) -> None:
+    agent, store = AGENTS[row.agent], Store(row.project or "/")
+    task = store.load(row.id) if row.kind == "task" else None
+    names = task.conversations if task else [row.session_id]
+    refs = {name: conversation_ref(row._replace(session_id=name)) for name in names}
+    if not any(refs.values()):
+        raise OrcError(f"{row.id} has no conversation to export. Run it first.")
+    make_private_folder(f"{folder}/conversations")
+    ids = []
+    for ref in filter(None, refs.values()):
+        ids.append((agent.summary(ref) or ref).id)
+        if agent.has_files:
+            copy_conversation(
+                ref,
+                f"{folder}/conversations/{agent.relative_path(ref.location.removesuffix(LINK))}",
+            )
+        else:
+            home = row.directory if os.path.isdir(row.directory or "") else None
+            write_records(
+                f"{folder}/conversations/{ref.id}.json", [OPENCODE.export(ref.id, home or "/")]
+            )
+    for file in TASK_FILES if task else ():
+        if os.path.exists(store.path(row.id, file)):
+            grow_copy(store.path(row.id, file), f"{folder}/task/{file}")
+    work = bundle_work(row, task, f"{folder}/work.bundle", notify)
+    manifest = {"version": ARCHIVE_VERSION, "agent": row.agent, "title": row.name, "work": work}
+    write_records(f"{folder}/manifest.json", [{**manifest, "conversations": ids}])
+
+
+def export_row(row: Session, output: IO[bytes], notify: Notify) -> None:
+    """A tar.gz, with its manifest first."""
+    import gzip
+    import tarfile
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="orc-export-") as folder:
+        pack_row(row, folder, notify)
+        paths = [f"{top}/{name}" for top, _, names in os.walk(folder) for name in sorted(names)]
+        if folder_size(folder) > ARCHIVE_BYTES:
+            advice = "Push the repository's commits, or move large files away."
+            raise OrcError(f"it is over the limit of {ARCHIVE_BYTES // MB:,} MB. {advice}")
+        with gzip.GzipFile("", "wb", 6, output) as packed, tarfile.open(
+            None, "w|", packed
+        ) as archive:
+            for path in paths:
+                entry = tarfile.TarInfo(os.path.relpath(path, folder))
+                entry.size, entry.mode, entry.mtime = os.path.getsize(path), 0o600, int(time.time())
+                with open(path, "rb") as file:
+                    archive.addfile(entry, file)
+
+
+def bad_archive(cause: str) -> OrcError:
+    return OrcError(f"the archive is refused, and nothing was written: {cause}. Export it again.")
+
+
+class Bounded:
+    """A stream that refuses any one large read, which only a false header could ask for."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self.stream, self.left = stream, 0
+
+    def read(self, size: int) -> bytes:
+        data = self.stream.read(size)
+        self.left -= len(data)
+        if self.left < 0:
+            raise bad_archive("it has more in it than its entries declare")
+        return data
+
+
+def unpack_archive(source: IO[bytes], folder: str) -> None:
+    """Into a scratch folder. Only plain files with expected names get there."""
+    import gzip
+    import tarfile
+
+    total = 0
+    try:
+        stream: Any = Bounded(gzip.GzipFile("", "rb", fileobj=source))  # type: ignore[arg-type]
+        stream.left = MB
+        with tarfile.open(None, "r|", stream) as archive:
+            for number, entry in enumerate(archive):
+                name, total = entry.name, total + entry.size
+                leaves = {"", ".", ".."} & set(name.split("/")) or not is_os_text(name)
+                if leaves or not entry.isreg() or not re.fullmatch(ARCHIVE_NAMES, name):
+                    if entry.isdir() and not leaves:
+                        continue
+                    raise bad_archive(f"{one_line(name)[:100]} is a link, or has no place in it")
+                if total > ARCHIVE_BYTES or number >= ARCHIVE_FILES:
+                    raise bad_archive(
+                        f"it is past the limit of {ARCHIVE_BYTES // MB:,} MB or"
+                        f" {ARCHIVE_FILES:,} files"
+                    )
+                stream.left, file = entry.size + MB, archive.extractfile(entry)
+                assert file
+                make_private_folder(os.path.dirname(f"{folder}/{name}"))
+                write_atomic(
+                    f"{folder}/{name}", iter(functools.partial(file.read, MB), b""), durable=False
+                )
+        while stream.read(64 * KB):  # gzip's checksum is at the very end
+            pass
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, FileExistsError) as error:
+        raise bad_archive(f"it is cut short, damaged or not orc's ({error})") from None
+
+
+class Archive:
+    """What an unpacked archive holds, with every value checked."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder, manifest = folder, peek_json(f"{folder}/manifest.json")
+        if manifest.get("version") != ARCHIVE_VERSION:
+            version = one_line(str(manifest.get("version")))[:20]
+            raise bad_archive(
+                f"its version, {version}, is not one that this orc knows; upgrade orc"
+                if manifest
+                else "it has no manifest"
+            )
+        work = member(manifest, "work", dict)
+        try:
+            self.agent = AGENTS[as_choice(AGENTS)(manifest.get("agent"))]
+            as_id = (
+                as_conversation
+                if self.agent.has_files
+                else as_matching(OPENCODE_ID.pattern, "an id")
+            )
+            self.ids = as_list(as_id)(manifest.get("conversations") or "")
+            self.head, self.snapshot = (
+                as_commit(work.get(k)) if work else "" for k in ("head", "snapshot")
+            )
+            self.subfolder = as_subfolder(work["subfolder"]) if work.get("subfolder") else ""
+            self.branch = as_branch(work["branch"]) if work.get("branch") else None
+        except ValueError as error:
+            raise bad_archive(f"its manifest lacks {error}") from None
+        self.task = None
+        if os.path.exists(f"{folder}/task/state.yaml") and self.agent is CLAUDE:
+            try:
+                self.task = load_task(read_text(f"{folder}/task/state.yaml", STATE_LIMIT), "", "")
+            except OrcError as error:
+                raise bad_archive(f"its task cannot be read ({error})") from None
+        self.turns = {name: history(self.turns_of(name)) for name in self.ids}
+
+    def ref(self, session_id: str) -> Ref:
+        ref = self.agent.find(session_id, f"{self.folder}/conversations")
+        if not ref:
+            raise bad_archive(f"it lacks the conversation {session_id}")
+        return ref
+
+    def document(self, session_id: str) -> Json:
+        document = peek_json(f"{self.folder}/conversations/{session_id}.json", ARCHIVE_BYTES)
+        if member(document.get("info"), "id", str) != session_id:
+            raise bad_archive(f"it lacks the session {session_id}")
+        return document
+
+    def turns_of(self, session_id: str) -> Iterator[Turn]:
+        if self.agent.has_files:
+            return self.agent.turns(self.ref(session_id))
+        return OPENCODE.exported_turns(self.document(session_id))
+
+
+def history(turns: Iterable[Turn]) -> list[int]:
+    """What tells whether one copy of a conversation is the beginning of another."""
+    own = (turn for turn in turns if turn.is_speech or turn.kind == "tool")
+    return [zlib.crc32(turn.text.encode(errors="replace")) for turn in own]
+
+
+# Import ###########################################################################################
+
+
+class Import:
+    """Puts an archive's work in a new worktree, and its conversations and its task with that."""
+
+    def __init__(self, archive: Archive, here: str, notify: Notify) -> None:
+        self.archive, self.agent, self.here, self.notify = archive, archive.agent, here, notify
+        self.store, self.survey = Store.around(here), Survey(here, True)
+        rows = [
+            *self.survey.rows(hidden=True, slow=False),
+            *conversation_rows(self.survey, of_tasks=True),
+        ]
+        rows += rows_of(
+            self.survey, (c for c in self.survey.conversations if not AGENTS[c.ref.agent].has_files)
+        )
+        self.rows = {
+            row.id: row for row in reversed(rows) if row.ref and row.agent == self.agent.name
+        }
+        self.names = {name: name for name in archive.ids}  # each one's id here
+        self.outgrown: list[Session] = []  # replaced by a longer copy with another id
+
+    def relation(self, name: str) -> str:
+        """How the copy here stands to the archive's: absent, behind, same, ahead or apart."""
+        row, theirs = self.rows.get(self.names[name]), self.archive.turns[name]
+        if not row or not row.ref:
+            return "absent"
+        ours = history(self.agent.turns(row.ref))
+        if ours == theirs[: len(ours)]:
+            return "same" if ours == theirs else "behind"
+        return "ahead" if theirs == ours[: len(theirs)] else "apart"
+
+    def choose_names(self) -> set[str]:
+        """Where both have grown, the archive's go on under new ids. Gives the relations then."""
+        import hashlib
+
+        while True:
+            relations = set(map(self.relation, self.names))
+            # OpenCode 2 imports nothing under an id that it has.
+            blocked = "behind" in relations and not self.agent.has_files and OPENCODE.is_second()
+            if not (blocked or "apart" in relations or {"ahead", "behind"} <= relations):
+                return relations
+            for name, last in self.names.items():
+                if blocked and last in self.rows:
+                    self.outgrown.append(self.rows[last])
+                seed = hashlib.sha256(last.encode()).digest()
+                self.names[name] = (
+                    new_conversation_id(seed) if UUID.match(name) else name[:16] + seed[:7].hex()
+                )
+
+    def owner(self) -> Optional[Task]:
+        return next(
+            (t for t in self.store.tasks() if set(t.conversations) & {*self.names.values()}), None
+        )
+
+    def fetch_work(self) -> str:
+        """Gives what tells this work from other work."""
+        archive, root, bundle = (
+            self.archive,
+            locate(self.here).root,
+            f"{self.archive.folder}/work.bundle",
+        )
+        if not archive.snapshot:
+            return ""
+        if not root:
+            raise OrcError(
+                f"{self.here} is in no git repository. Import it in a clone, or"
+                " name one with --dir."
+            )
+        done = run_git(root, "bundle", "verify", bundle)
+        if done.returncode:
+            said = one_line(os.fsdecode(done.stderr))[:300]
+            raise OrcError(
+                f"this repository cannot take its commits ({said}). Run `git fetch`, or"
+                " import it in a clone of the same project."
+            )
+        git(root, "bundle", "unbundle", bundle)
+        if resolve_commit(root, f"{archive.snapshot}^") != archive.head:
+            raise bad_archive("its bundle lacks the commits that its manifest names")
+        return f"{archive.head} {git(root, 'rev-parse', archive.snapshot + '^{tree}')}"
+
+    def is_there(self, work: str, row: Session) -> bool:
+        """Whether that work is in the conversation's folder, or was put there before."""
+        place = locate(row.directory or "/")
+        if place.problem or not work:
+            return not place.problem
+        if member(read_marks().get("imported"), row.id, str) == work:
+            return True
+        top = place.checkout
+        return top is not None and work == f"{resolve_commit(top, 'HEAD')} {present_tree(top)}"
+
+    def make_worktree(self) -> str:
+        archive, root = self.archive, self.store.root
+        name = f"import-{os.urandom(3).hex()}"
+        path = f"{root}{CLAUDE_WORKTREES}/{name}"
+        hide_worktrees_folder(root)
+        with one_at_a_time(self.store):
+            git(
+                root,
+                *NO_HOOKS,
+                "worktree",
+                "add",
+                "--lock",
+                "-b",
+                f"worktree-{name}",
+                path,
+                archive.head,
+            )
+        Reset.plan(path, archive.snapshot).apply()
+        changed = (
+            n
+            for _, n in changed_files(
+                root, resolve_commit(root, "HEAD") or archive.head, archive.snapshot
+            )
+        )
+        settings = [
+            n
+            for n in changed
+            if re.search(
+                r"(^|/)(\.(claude|codex|gemini|opencode|mcp\.json)|opencode\.jsonc?)(/|$)", n
+            )
+        ]
+        if settings:
+            self.notify(
+                "It changes an agent's settings, which can run commands. Read them"
+                f" first:{indented(map(one_line, settings[:20]))}"
+            )
+        return path
+
+    def relocated_lines(self, path: str, directory: str) -> Iterator[bytes]:
+        with open(path, "rb") as file:
+            for line in [file.read()] if path.endswith(".json") else file:
+                for old, new in self.names.items():
+                    line = line.replace(old.encode(), new.encode())
+                record = record_at(line.decode("utf-8-sig", "replace").strip(), 0)
+                moved = self.agent.relocated(record, directory) if record else record
+                if moved is not None:
+                    yield line if moved == record else as_line(moved) + b"\n"
+
+    def place_file(self, name: str, directory: str) -> None:
+        agent, new, ref = self.agent, self.names[name], self.archive.ref(name)
+        relative = os.path.relpath(ref.location, f"{self.archive.folder}/conversations")
+        relative = (
+            relative.replace(name, new) if name in relative else relative.replace(name[:8], new[:8])
+        )
+        target, old = agent.home_path(relative, directory), self.rows.get(new)
+        with rewriting(old) if old else contextlib.nullcontext():
+            earlier = restored(old).location if old else None
+            if earlier:
+                saved = users_journal().begin("import", new)
+                copy_conversation(
+                    agent.ref(earlier, ref.id),
+                    f"{saved.folder}/conversations/{agent.relative_path(earlier)}",
+                )
+            for source in (ref.location, *([earlier] if earlier else ())):
+                for path in agent.side_files(source):
+                    inner = os.path.relpath(path, os.path.dirname(source)).replace(name, new)
+                    place = f"{os.path.dirname(target)}/{inner}"
+                    if not inner.startswith("..") and (
+                        source != earlier or not os.path.exists(place)
+                    ):
+                        grow_copy(path, place)
+            make_private_folder(os.path.dirname(target))
+            write_atomic(target, self.relocated_lines(ref.location, directory))
+            if earlier and earlier != target:
+                os.unlink(earlier)
+
+    def place_session(self, name: str, directory: str) -> None:
+        text, new = json.dumps(self.archive.document(name)), self.names[name]
+        if new != name:  # its messages and parts need new ids too, in the same order
+            text = re.sub(r'"((?:msg|prt)_\w{12})(\w{7})\w{7}"', rf'"\1\g<2>{new[-7:]}"', text)
+        OPENCODE.load(json.loads(text.replace(name, new)), directory)
+
+    def adapted(self, task: Task, top: str, present: Optional[Task]) -> Task:
+        """The archive's task as it is to be here. Its commands and permissions are only offered."""
+        blank, store = present or Task("", ""), self.store
+        task.offered = {}
+        for name in OFFERED:
+            value = getattr(task, name)
+            if value and value != getattr(blank, name):
+                task.offered[name] = value if isinstance(value, list) else [value]
+            setattr(task, name, getattr(blank, name))
+        task.specs = [
+            n
+            for n in task.specs
+            if all(is_within(real_path(os.path.join(f, n)), f) for f in (top, store.root))
+        ]
+        task.directory, task.origin, task.imported_from, task.merged = top, None, None, None
+        task.queue_order, task.not_before, task.is_set_up, task.isolated = None, None, False, False
+        if task.status in ("running", "queued", "interrupted"):
+            task.status = "paused"
+        task.checkpoints = [c for c in task.rewindable if resolve_commit(top, c["commit"])]
+        task.worktree = task.branch = task.snapshot = None
+        if self.archive.snapshot:
+            wanted = (task.base_branch, self.archive.branch, current_branch(store.root))
+            task.base_branch = next((b for b in wanted if b in local_branches(store.root)), None)
+            task.isolated, task.origin, task.subfolder = True, store.root, self.archive.subfolder
+            task.worktree, task.branch = os.path.basename(top), current_branch(top)
+            task.base_commit = resolve_commit(top, task.base_commit or "") or self.archive.head
+        return task
+
+    def place_task(self, archived: Task, top: str, present: Optional[Task]) -> Task:
+        text = dump_task(archived)
+        for old, new in self.names.items():
+            text = text.replace(old, new)
+        store, task = self.store, self.adapted(load_task(text, "", ""), top, present)
+        task.document.pop("task_id", None)
+        task.id = present.id if present else store.take_name()
+        if present:
+            save_task(store, task.id, "import")
+        if present and present.origin:
+            self.notify(f"Its earlier worktree is left as it is: {present.directory}")
+        if self.archive.snapshot:
+            set_refs(top, checkpoint_refs(task))
+            take_checkpoint(task, "imported")
+        if os.path.exists(f"{self.archive.folder}/task/events.jsonl"):
+            copy_file(
+                f"{self.archive.folder}/task/events.jsonl", store.path(task.id, "events.jsonl")
+            )
+        store.save(task)
+        store.log(task.id, "notice", "Imported.")
+        set_mark("projects", store.root, "tasks")
+        for session_id in task.conversations:
+            keep_conversation(store, session_id)
+        return task
+
+    def run(self) -> Json:
+        """Gives `id`, `directory` and whether anything `changed`."""
+        archive, relations = self.archive, self.choose_names()
+        if not self.agent.has_files:
+            OPENCODE.refuse_other_generation(archive.document(archive.ids[0]))
+        name, owner, work = self.names[archive.ids[0]], self.owner(), self.fetch_work()
+        row = self.rows.get(name)
+        if (
+            row
+            and relations <= {"same", "ahead"}
+            and ("ahead" in relations or self.is_there(work, row))
+        ):
+            return {"id": owner.id if owner else name, "directory": row.directory, "changed": False}
+        for each in self.names.values():
+            refuse_if_live(self.agent, each)
+        with take_lease(self.store, owner.id, self.notify) if owner else contextlib.nullcontext():
+            top = self.make_worktree() if work else self.here
+            directory = real_path(f"{top}/{archive.subfolder}")
+            directory = directory if is_within(directory, top) else top
+            archive.subfolder = directory[len(top) + 1 :]
+            os.makedirs(directory, exist_ok=True)
+            for old in (each for each in archive.ids if self.relation(each) != "ahead"):
+                place = self.place_file if self.agent.has_files else self.place_session
+                place(old, directory)
+            task = archive.task or owner
+            task = task and self.place_task(task, top, owner)
+        set_mark("imported", name, work)
+        for outgrown in self.outgrown:
+            set_hidden(outgrown, True)
+        if name != archive.ids[0] and not self.outgrown:
+            self.notify(
+                f"It has gone on both here and there, so both are kept. This one is {name}."
+            )
+        if task and task.offered:
+            self.notify(offer_text(task))
+        return {"id": task.id if task else name, "directory": directory, "changed": True}
 
 
 # Queue ############################################################################################
@@ -8260,15 +9605,44 @@ def event_line(event: Json, brief: bool, speaker: str = "Claude") -> tuple[str, 
     }.get(kind, (text, "warn"))
 
 
+SECRETS = (
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
+    r"|\b(?:sk|pk|rk)[-_][\w-]{16,}|\b(?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|npm_"
+    r"|hf_|AIza)[\w-]{16,}"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+"
+    r"|(?P<before>(?i:\bbearer +|(?:key|token|secret|passw(?:or)?d)[\"']? {0,3}[=:] {0,3}[\"']?))"
+    r"(?=[^\s\"']{0,200}\d)[\w.+/=~!@#$%^&*-]{8,}"
+    r"|(?P<user>://[^\s/:@]{1,100}:)[^\s/@]{1,200}(?=@)"
+)
+
+
+def masked(text: str) -> str:
+    """Without what looks like a key or a token. It cannot know every kind."""
+    return re.sub(SECRETS, lambda match: f"{match['before'] or match['user'] or ''}[masked]", text)
+
+
+def fenced(text: str, language: str = "") -> str:
+    fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
+    return f"{fence}{language}\n{text}\n{fence}\n" if text else ""
+
+
+def edit_diff(given: Json) -> str:
+    """What an editing tool was given, as the lines of a diff."""
+    signs = dict.fromkeys(("old_string", "oldString"), "-")
+    signs.update(dict.fromkeys(("new_string", "newString", "content", "new_source"), "+"))
+    signs.update(edits="", patchText="")
+    pairs = ((sign, member(given, key, str)) for key, sign in signs.items())
+    return "\n".join(sign + line for sign, text in pairs for line in text.splitlines())
+
+
 def event_markdown(event: Json, speaker: str = "Claude") -> str:
     kind, text = event["type"], member(event, "text", str)
     if kind in ("prompt", "command", "reply"):
         mark = " (abandoned)" if event.get("abandoned") else ""
         return f"## {speaker if kind == 'reply' else 'You'}{mark}\n\n{text}\n"
     if kind in ("tool", "result"):
-        fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
         label = f"**{event.get('tool')}**\n\n" if kind == "tool" else ""
-        return f"{label}{fence}\n{text}\n{fence}\n" if text else label
+        return label + fenced(text) + fenced(edit_diff(member(event, "input", dict)), "diff")
     line = event_line(event, brief=False)[0].strip()
     return "> " + line.replace("\n", "\n> ") + "\n" if line else ""
 
@@ -10297,8 +11671,37 @@ def opening_lines(store: Store, task: Task, resumed: bool) -> Iterator[tuple[str
         yield f"\nMonitor in browser: {link}", ""
 
 
+def offer_repair(row: Session, asking: bool) -> None:
+    """Check the one conversation that is about to open."""
+    ref = conversation_ref(row)
+    if not ref or not AGENTS[ref.agent].has_files:
+        return
+    found = [each for each in file_findings(ref) if each.effect in ("left_out", "refused")]
+    for finding in found:
+        notice(f"⚠ This conversation is damaged. {finding.text}", "warn")
+    mendable = [each for each in found if each.edits]
+    doubtful = any(each.needs_force for each in mendable)
+    if mendable and asking and can_ask() and not AGENTS[ref.agent].live().get(row.session_id or ""):
+        answer = ask(
+            f"Repair it first? A backup is made. {'[y/N]' if doubtful else '[Y/n]'} "
+        ).lower()
+        if answer in ("y", "yes") or not (answer or doubtful):
+            repair_row(row, doubtful, False)
+            notice(f"Repaired. {undo_line(row.id)}")
+    elif mendable:
+        notice(f"To repair it: {orc_line('repair', row.id, *['--force'] * doubtful)}")
+
+
+def offer_task_repair(store: Store, name: str, asking: bool) -> None:
+    task = store.load(name)
+    if task.session_id and task.status != "running":
+        row = Session(name, "task", task.title, task.session_id, task.folder, None, None, "", "")
+        offer_repair(row._replace(project=store.root), asking)
+
+
 def run_task(store: Store, name: str, options: Json, asking: bool = True) -> int:
     """Start or resume a task, here or detached."""
+    offer_task_repair(store, name, asking)
     grace = TAKEOVER_SECONDS if options.get("force") else None
     if grace and store.has_runner(name):
         check_takeover(store, name, options)
@@ -10493,6 +11896,7 @@ def command_show(name: str, as_json: bool) -> int:
             task.verify and f"{task.verify} ({'passed' if task.passed else 'has not passed'})",
         ),
         ("Notify", task.notify),
+        ("Offered", task.offered and offer_text(task)),
         ("Cost", f"${task.cost:.4f}{budget}"),
         ("Summary", task.closing_summary),
         *(("Warning", remark) for remark in task.remarks),
@@ -10539,6 +11943,7 @@ def step_in(store: Store, name: str, grace: Optional[float]) -> int:
     if not sys.stdin.isatty():
         instead = orc_line("resume", name, "--message", "TEXT")
         notice(f"Interactive Claude needs a terminal. Without one, use: {instead}", "warn")
+    offer_task_repair(store, name, True)
     task = attach_task(store, name, notice, grace)
     if task.status != "completed" and can_ask():
         with contextlib.suppress(KeyboardInterrupt):
@@ -10645,39 +12050,6 @@ def command_clean(dry_run: bool, force: bool) -> int:
         say(f"Would free up to {byte_size(sum(sizes))}.")
     else:
         say(f"Freed {byte_size(sum(sizes))}. Undo it with: {orc_line('undo')}")
-    return DONE
-
-
-def list_undoable(store: Store, name: Optional[str]) -> int:
-    problems: list[str] = []
-    lost = [each for each in store.lost_names() if name in (None, each)]
-    lines = [f"{'':19}  {'lost':6}  {each}  (deleted with .orc/)" for each in lost]
-    for saved in undoable(store, name, problems):
-        lines.append(f"{local_time(saved.facts.get('time'))}  {saved.operation:6}  {saved.subject}")
-    for problem in problems:
-        notice(f"orc: warning: {problem}", "warn")
-    if lines:
-        say("\n".join(lines))
-    else:
-        notice("There is nothing to undo.")
-    return DONE
-
-
-def command_undo(name: Optional[str], listing: bool, dry_run: bool) -> int:
-    store = Store.around(working_folder())
-    if name and not task_name(name):
-        store, name = named_task(name)
-    name = name and task_name(name)
-    if listing:
-        return list_undoable(store, name)
-
-    def proceed(foreign: bool) -> bool:
-        if foreign and not dry_run:
-            confirm("Some of that changed since. It is saved as a checkpoint first. Go on?")
-        return not dry_run
-
-    undo(store, name, say, proceed)
-    say("Nothing was changed." if dry_run else "Done.")
     return DONE
 
 
@@ -11042,16 +12414,30 @@ def command_continue(
     non_interactive: bool,
     printing: bool,
     extra: list[str],
+    other: Optional[str],
 ) -> int:
     interactive = can_ask() and (sys.stdout.isatty() or printing) and not non_interactive
     picking = Picking(" ".join(query), everywhere, only, select, interactive)
-    if session is not None:
+    agent = other and AGENTS[checked_option("with", as_choice(AGENTS), other)]
+    choice = None
+    if agent and (session or len(query) == 1):  # one that is live or stuck can be retold too
+        try:
+            choice = Choice(Survey(working_folder(), True, only=only).find(session or query[0]))
+        except OrcError as error:
+            if session or error.kind != "missing":
+                raise
+    elif session is not None:
         choice = picking.by_row(Survey(working_folder(), True, only=only).find(session))
     elif continue_worktree is not None:
         choice = picking.by_worktree(continue_worktree)
-    else:
-        choice = picking.by_query()
-    return go_on(choice, interactive, printing, extra)
+    choice = choice or picking.by_query()
+    if not agent:
+        return go_on(choice, interactive, printing, extra)
+    if not printing:
+        agent.executable()
+    row = hand_over(choice.row, agent, notice)
+    notice(f'Wrote "{row.name}" ({row.id}) for {agent.label}.', "dim")
+    return start_client(conversation_launch(row, extra), printing)
 
 
 def go_on(
@@ -11059,7 +12445,7 @@ def go_on(
 ) -> int:
     row = choice.row
     if row.is_conversation or row.status == "completed":
-        return open_conversation(choice, printing, extra)
+        return open_conversation(choice, interactive, printing, extra)
     if extra:
         raise OrcError(f"{row.name} runs as a task, which takes no CLAUDE_ARGS.", "usage")
     if printing:
@@ -11073,13 +12459,13 @@ def go_on(
     return run_task(store, name, {}, asking=interactive)
 
 
-def open_conversation(choice: Choice, printing: bool, extra: Sequence[str]) -> int:
+def open_conversation(choice: Choice, asking: bool, printing: bool, extra: Sequence[str]) -> int:
     row, fork = choice
     agent = AGENTS[row.agent]
     pid = None if fork else agent.live().get(row.session_id or "")
     if pid:  # since the selector opened
         raise OrcError(f'session "{row.id}" is invalid: {open_elsewhere(pid, agent)}', "busy")
-    restored(row)
+    offer_repair(row._replace(ref=restored(row)), asking)
     launch = conversation_launch(row, extra, fork=fork)
     if not printing:
         agent.executable()  # which says how to get it
@@ -11238,7 +12624,9 @@ def conversation_log(row: Session, follow: bool) -> Iterator[Json]:
         ref = ref if follow else None
 
 
-def command_log(name: str, follow: bool, markdown: bool) -> int:
+def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: bool) -> int:
+    if as_json and follow:
+        raise OrcError("--json gives one value, so it cannot follow. Leave one out.", "usage")
     row = named_row(name)
     if row:
         title, speaker, events = row.name, speaker_name(row.agent), conversation_log(row, follow)
@@ -11246,17 +12634,199 @@ def command_log(name: str, follow: bool, markdown: bool) -> int:
         store, name = named_task(name)
         title, speaker = f"{name}: {store.load(name).title}", "Claude"
         events = task_log(store, name, follow)
-    say(f"# {one_line(title)}\n" if markdown else one_line(title), "bold")
+    if as_json:
+        print_json(list(events))
+        return DONE
+    mask = masked if markdown and not raw else str
+    say(f"# {mask(one_line(title))}\n" if markdown else one_line(title), "bold")
     if row and not row.ref:
         notice("It has no conversation yet.")
     for event in events:
         text, style = event_line(event, False, speaker)
         if markdown:
-            text, style = event_markdown(event, speaker), ""
+            text, style = mask(event_markdown(event, speaker)), ""
         elif text and event.get("abandoned"):
             text, style = f"(abandoned) {text.strip()}", "dim"
         if text:
             say(text, style)
+    return DONE
+
+
+# Carry commands ###################################################################################
+
+
+def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
+    for finding in findings:
+        remedy = f" {finding.remedy}" if remedies else ""
+        say(f"    {one_line(finding.text)}{remedy}", "dim" if finding.effect == "note" else "warn")
+
+
+def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
+    with progress_bar("Checking") as progress:
+        survey = Survey(working_folder(), everywhere or bool(names), progress)
+        rows = list(map(survey.find, names)) or [row for row in survey.rows() if row.session_id]
+        if names and any(row.agent == "opencode" for row in rows):
+            required_repair_command()
+        reports = check_rows(survey, rows)
+    unread = bool(survey.notes) and not names
+    report_notes(survey)
+    unwell = [report for report in reports if report.health != "healthy"]
+    if as_json:
+        print_json([report.to_json() for report in reports])
+    for row, handle, report in () if as_json else zip(rows, survey.handles(rows), reports):
+        if names or report.health != "healthy":
+            mark, style = {"healthy": ("✓", "ok"), "damaged": ("✗", "bad")}.get(
+                report.health, ("?", "warn")
+            )
+            say(f"{mark} {handle}  {report.health}  {clip(one_line(row.name), 60)}", style)
+            say_findings(report.findings)
+            mendable = [each for each in report.findings if each.remedy and each.effect != "note"]
+            if mendable:
+                force = ["--force"] * any(each.needs_force for each in mendable)
+                say(f"    To repair it: {orc_line('repair', handle, *force)}")
+    if not as_json and not names:
+        say(
+            f"{len(reports) - len(unwell):,} of"
+            f" {count(len(reports), 'conversation')} found healthy."
+        )
+    return STOPPED_SHORT if unwell or unread else DONE
+
+
+def run_repair_script_here(*words: str) -> int:
+    import subprocess
+
+    return subprocess.call([*required_repair_command(), *words])
+
+
+def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
+    row = Survey(working_folder(), True).find(name)
+    if row.agent == "opencode":
+        flags = {"--force": force, "--dry-run": dry_run, "--json": as_json}
+        return run_repair_script_here("--repair", row.id, *filter(flags.get, flags))
+    report, mended = repair_row(row, force, dry_run)
+    left = [each for each in report.findings if each not in mended]
+    if any(each.needs_force for each in left):
+        advice = f"If you did not rewind it: {orc_line('repair', row.id, '--force')}"
+        notice(f"Two writers cannot be told from a rewind here. {advice}")
+    after = report
+    if mended and not dry_run:  # checked again, not assumed
+        after = Report(row.id, file_findings(restored(row)))
+    if as_json:
+        findings = [{**each.to_json(), "mended": each in mended} for each in report.findings]
+        print_json(
+            {
+                **after.to_json(),
+                "findings": findings,
+                "repaired": after is not report,
+                "dry_run": dry_run,
+            }
+        )
+    elif mended:
+        say(f"{'Would repair' if dry_run else 'Repaired'} {row.id}:")
+        say_findings(mended, remedies=True)
+        say("Nothing was changed." if dry_run else undo_line(row.id))
+    else:
+        say(
+            f"{row.id} has nothing that orc {'can' if left else 'needs to'} mend."
+            " Nothing was changed."
+        )
+    if left and not as_json:
+        say("Left as it is:")
+        say_findings(left)
+    return DONE if mended and (dry_run or after.health == "healthy") else STOPPED_SHORT
+
+
+def list_undoable(entries: list[Saved], lost: list[str]) -> int:
+    lines = [f"{'':19}  {'lost':6}  {each}  (deleted with .orc/)" for each in lost]
+    for saved in entries:
+        lines.append(f"{local_time(saved.facts.get('time'))}  {saved.operation:6}  {saved.subject}")
+    if lines:
+        say("\n".join(lines))
+    else:
+        notice("There is nothing to undo.")
+    return DONE
+
+
+def command_undo(name: Optional[str], listing: bool, dry_run: bool) -> int:
+    store, row = Store.around(working_folder()), named_row(name) if name else None
+    if row and row.agent == "opencode":
+        line = shell_line([*required_repair_command(), "--backups", row.id])
+        raise OrcError(f"an OpenCode session is put back with --restore. For its backups: {line}")
+    if name and not row and not task_name(name):
+        store, name = named_task(name)
+    name, problems = name and task_name(name), list[str]()
+    entries, lost = (
+        undoable(store, name, problems),
+        [n for n in store.lost_names() if name in (None, n)],
+    )
+    repairs = [
+        e for e in repairs_of(None) if not name or e.facts.get("task") == f"{store.root}:{name}"
+    ]
+    if row:
+        entries, lost, repairs = [], [], repairs_of(row.id)
+    elif not name and not listing:  # they are of any project, so they have to be named
+        repairs = []
+    entries = sorted(entries + repairs, key=lambda saved: saved.name, reverse=True)
+    if listing:
+        for problem in problems:
+            notice(f"orc: warning: {problem}", "warn")
+        return list_undoable(entries, lost)
+
+    def proceed(foreign: bool) -> bool:
+        if foreign and not dry_run:
+            confirm("Some of that changed since. It is saved as a checkpoint first. Go on?")
+        return not dry_run
+
+    if entries and entries[0] in repairs and not lost:
+        row = row or Survey(store.root, True).find(entries[0].subject)
+        undo_repair(row, entries[0], say, dry_run)
+    elif row:
+        raise OrcError(f"there is nothing to undo for {row.id}.", "missing")
+    else:
+        undo(store, name, say, proceed)
+    say("Nothing was changed." if dry_run else "Done.")
+    return DONE
+
+
+def command_export(name: str, output: Optional[str]) -> int:
+    row = Survey(working_folder(), True).find(name)
+    if output == "-":
+        if sys.stdout.isatty():
+            raise OrcError("an archive is not for a terminal. Pipe it, or give -o FILE.", "usage")
+        export_row(row, sys.stdout.buffer, notice)
+        return DONE
+    names = (f"{row.id}{f'-{number}' * (number > 1)}.orc.tar.gz" for number in itertools.count(1))
+    path = output or next(each for each in names if not os.path.lexists(each))
+    with replacing(path) as temporary, open(
+        os.open(temporary, os.O_WRONLY | os.O_CREAT, 0o600), "wb"
+    ) as file:
+        export_row(row, file, notice)
+    say(path)
+    return DONE
+
+
+def command_import(file: str, directory: Optional[str], as_json: bool) -> int:
+    import tempfile
+
+    here = real_path(os.path.expanduser(directory or working_folder()))
+    if not os.path.isdir(here):
+        raise OrcError(f"{here} is not a directory. Name a clone of the project.")
+    with tempfile.TemporaryDirectory(prefix="orc-import-") as folder:
+        with (
+            contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb")
+        ) as source:
+            unpack_archive(source, folder)
+        result = Import(Archive(folder), here, notice).run()
+    if as_json:
+        print_json(result)
+        return DONE
+    done = (
+        "Imported {id} into"
+        if result["changed"]
+        else "Nothing was changed: all of {id} is already in"
+    )
+    say(f"{done.format(**result)} {result['directory']}")
+    say(f"Go on with: {shell_line([*own_name(), 'continue', '--session', result['id']], here)}")
     return DONE
 
 
@@ -11498,6 +13068,7 @@ def checked(check: Callable[[Any], T]) -> Callable[[str], T]:
 
 TASK = option("name", "a task: TASK-001, task-1 or 1", "ID")
 TASKS = option("names", "tasks: TASK-001, task-1 or 1", "ID", nargs="+")
+SESSION = option("name", "a task, or a conversation's id or unique prefix", "ID")
 QUERY = option("query", "words of the title, folder or branch", "QUERY", nargs="*")
 ALL = option("--all", "every project, not only this one", dest="everywhere")
 AS_JSON = option("--json", "print JSON", dest="as_json")
@@ -11525,6 +13096,7 @@ COMMANDS = {
             option("--continue-worktree", "this worktree's newest session", "NAME"),
             option("--select", "show the selector even for one valid session"),
             option("--non-interactive", "never ask; fail if the choice is not clear"),
+            option("--with", "go on in a copy for another agent", "AGENT", dest="other"),
             option("--print", "print the command instead of running it", dest="printing"),
         ],
         exclusive=("--session", "--continue-worktree"),
@@ -11567,9 +13139,41 @@ COMMANDS = {
         command_log,
         "read a task's log or any conversation",
         [
-            option("name", "a task, or a conversation's id or unique prefix", "ID"),
+            SESSION,
             option("-f --follow", "go on printing as it grows"),
-            option("--markdown", "as Markdown"),
+            option("--markdown", "as Markdown, with edits, and with keys and tokens masked"),
+            option("--raw", "with --markdown: mask nothing"),
+            AS_JSON,
+        ],
+        exclusive=("--markdown", "--json"),
+    ),
+    "check": Command(
+        command_check,
+        "say whether conversations would load whole",
+        [option("names", "default: this project's", "ID", nargs="*"), ALL, AS_JSON],
+    ),
+    "repair": Command(
+        command_repair,
+        "mend a damaged conversation, after a backup",
+        [
+            SESSION,
+            option("--force", "also where two writers cannot be told from a rewind"),
+            DRY_RUN,
+            AS_JSON,
+        ],
+    ),
+    "export": Command(
+        command_export,
+        "put a conversation, its task and its work in one archive",
+        [SESSION, option("-o --output", "the archive; - is stdout", "FILE")],
+    ),
+    "import": Command(
+        command_import,
+        "take an archive in, with its work in a new worktree",
+        [
+            option("file", "the archive; - is stdin", "FILE"),
+            option("--dir", "a clone of the project (default: here)", "DIR", dest="directory"),
+            AS_JSON,
         ],
     ),
     "new": Command(
@@ -11690,9 +13294,9 @@ COMMANDS = {
     ),
     "undo": Command(
         command_undo,
-        "take back the latest rm, clean, rewind or merge",
+        "take back the latest rm, clean, rewind, merge or repair",
         [
-            option("name", "only this task's", "ID", nargs="?"),
+            option("name", "only this task's, or this conversation's repair", "ID", nargs="?"),
             option("--list", "show what can be undone", dest="listing"),
             DRY_RUN,
         ],
@@ -11789,7 +13393,12 @@ def completions(words: list[str]) -> list[str]:
     name, rest = split_command(before)
     flag = rest[-1] if rest else ""
     arguments = COMMANDS[name].arguments if name in COMMANDS else ()
-    fixed = {"--weight": PHASES, "--permission-mode": PERMISSION_MODES, "--agent": AGENTS}
+    fixed = {
+        "--weight": PHASES,
+        "--permission-mode": PERMISSION_MODES,
+        "--agent": AGENTS,
+        "--with": AGENTS,
+    }
     found: Iterable[str] = ()
     if not before:
         found = [*(name for name in COMMANDS if " " not in name), "--help", "--version"]
@@ -11801,7 +13410,7 @@ def completions(words: list[str]) -> list[str]:
         found = ["--help", *(each for names, _ in arguments for each in names)]
     elif flag != "--session" and any(flag in names and "metavar" in d for names, d in arguments):
         found = ()
-    elif name in ("continue", "log", "keep"):
+    elif name in ("continue", "log", "keep", "check", "repair", "export"):
         rows = look_around(False).rows()
         found = [row.id for row in rows if name != "keep" or row.kind == "conversation"]
     elif TASK in arguments or TASKS in arguments:

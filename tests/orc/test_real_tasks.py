@@ -178,10 +178,12 @@ def test_three_queued_worktrees_from_the_local_head_then_merged(real):
     assert (real.project / "more.txt").exists()
 
 
-def test_outside_a_repository_the_clients_error_is_shown(real):
-    real.new("Go", "--worktree", cwd=real.home)
-    assert "git repository" in real.orc("run", 1, cwd=real.home, code=1).stderr
-    real.orc("run", 1, "--no-worktree", cwd=real.home)
+def test_before_the_first_commit_the_clients_error_is_shown(real):
+    real.git("init", "-q", "unborn", cwd=real.root)
+    real.project = real.root / "unborn"
+    real.new("Go", "--worktree")
+    assert "--no-worktree" in real.orc("run", 1, code=1).stderr
+    real.orc("run", 1, "--no-worktree")
 
 
 def test_a_worktree_deleted_during_a_pause(real):

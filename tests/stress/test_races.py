@@ -27,7 +27,7 @@ def test_twenty_processes_race(home, seed):
     children = [home.start(*rng.choice(commands), rng.choice("12")) for _ in range(20)]
     for child in children:
         said = child.communicate(timeout=150)[0]
-        assert child.returncode == 0 or "running" in said, said
+        assert child.returncode == 0 or "running" in said or "paused before" in said, said
     home.steps(default={})
     for name in ("TASK-001", "TASK-002"):
         assert home.orc("resume", name, "--force", "--message", "End", code=None).returncode == 0

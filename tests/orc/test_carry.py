@@ -1,0 +1,305 @@
+"""Export, import, and handing a conversation to another agent."""
+
+import io
+import json
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import programs
+from support.agents import Client
+from support.claude_provider import prompts
+from support.home import DATA, Home, jsonl, record
+
+import orc
+
+
+@pytest.fixture
+def away(home, tmp_path_factory):
+    """Another home, with a clone at another path."""
+    other = Home(tmp_path_factory.mktemp("away"))
+    other.git("clone", "-q", home.project, other.root / "clone")
+    other.project = other.root / "clone"
+    yield other
+    other.close()
+
+
+def carry(source, name, target, **more):
+    path = source.root / "carried.tar.gz"
+    source.orc("export", name, "-o", path)
+    return target.json("import", path, **more)
+
+
+def append(home, name, words):
+    cwd = home.json("show", name)["directory"]
+    with open(home.transcript(name), "ab") as file:
+        file.write(jsonl(record("user", words, cwd)))
+
+
+def everything(home):
+    paths = (p for p in home.root.rglob("*") if p.is_file() and ".cache" not in p.parts)
+    return {path: path.read_bytes() for path in paths}
+
+
+def test_work_goes_through_a_pipe_into_a_new_worktree(home, away):
+    (home.project / ".gitignore").write_text(".env\n"), (home.project / ".env").write_text("KEY")
+    home.commit("Only here")
+    (
+        (home.project / "web").mkdir(),
+        (home.project / "web/draft").write_text("x"),
+        (home.project / "README").unlink(),
+    )
+    name = home.conversation("Hi", home.project / "web")
+    side = home.transcript(name).with_suffix("") / "subagents/agent-1.jsonl"
+    (
+        side.parent.mkdir(parents=True),
+        side.write_bytes(jsonl(record("user", "A quokka", isSidechain=True))),
+    )
+    sent = subprocess.run(
+        [*home.command, "export", name, "-o", "-"],
+        env=home.env,
+        cwd=home.project,
+        capture_output=True,
+    )
+    assert b".env" in sent.stderr
+    taken = subprocess.run(
+        [*away.command, "import", "-", "--json", "--dir", away.project],
+        env=away.env,
+        cwd=away.home,
+        input=sent.stdout,
+        capture_output=True,
+    )
+    result = json.loads(taken.stdout)
+    folder = Path(result["directory"])
+    assert result["id"] == name and away.git("status", "--short") == ""
+    assert away.git("status", "--short", cwd=folder.parent).split() == ["D", "README", "??", "web/"]
+    assert (
+        away.git("log", "-1", "--format=%s", cwd=folder) == "Only here"
+        and not (folder / "../.env").exists()
+    )
+    assert away.json("search", "quokka", "--deep")[0]["directory"] == str(folder)
+
+
+def test_twice_there_and_back_and_both_grown(home, away):
+    name = home.conversation("Hi")
+    first, before = carry(home, name, away), everything(away)
+    assert carry(home, name, away) == {**first, "changed": False}
+    assert {p: d for p, d in everything(away).items() if "objects" not in p.parts} == {
+        p: d for p, d in before.items() if "objects" not in p.parts
+    }
+    append(away, name, "There")
+    (Path(first["directory"]) / "there").write_text("x")
+    assert not carry(home, name, away)["changed"]
+    back = carry(away, name, home)
+    assert back["id"] == name and (Path(back["directory"]) / "there").exists()
+    assert "There" in home.orc("log", name).stdout and len(home.json("list")) == 1
+    append(away, name, "Red"), append(home, name, "Blue")
+    other = carry(away, name, home)["id"]
+    assert "Red" in home.orc("log", other).stdout and "Blue" in home.orc("log", name).stdout
+    assert carry(away, name, home)["id"] == other and len(home.json("list")) == 2
+
+
+def test_a_tasks_commands_and_permissions_wait_for_acceptance(home, away):
+    home.steps({"write": {"new": "x"}, "report": "blocked"})
+    rights = (
+        "--allow",
+        "Bash",
+        "--permission-mode",
+        "bypassPermissions",
+        "--verify",
+        "touch checked",
+    )
+    home.new("Go", "--worktree", *rights, "--run", code=3)
+    away.new("Another")
+    result = carry(home, 1, away)
+    folder = Path(result["directory"])
+    assert result["id"] == "TASK-002" and "verify: touch checked" in away.orc("show", 2).stdout
+    assert away.orc("log", 2).stdout.count("Working on it") == 1
+    away.orc("resume", 2)
+    assert not {"Bash", "bypassPermissions"} & set(away.calls()[-1]["args"])
+    assert "--resume" in away.calls()[-1]["args"] and not (folder / "checked").exists()
+    away.orc("resume", 2, "--accept")
+    assert (folder / "checked").exists() and "2 files" in away.orc("diff", 2, "--stat").stdout
+    assert carry(away, 2, home)["id"] == "TASK-001" and home.task()["status"] == "completed"
+    home.orc("merge", 1)
+    assert (home.project / "checked").exists() and len(home.json("list")) == 1
+
+
+def repacked(data, change):
+    output = io.BytesIO()
+    with (
+        tarfile.open(fileobj=io.BytesIO(data)) as old,
+        tarfile.open(fileobj=output, mode="w:gz") as new,
+    ):
+        for entry in old:
+            content = change(entry, old.extractfile(entry).read())
+            entry.size = len(content)
+            new.addfile(entry, io.BytesIO(content))
+    return output.getvalue()
+
+
+def with_entry(**fields):
+    def change(entry, content):
+        if entry.name.startswith("conversations"):
+            for name, value in fields.items():
+                setattr(entry, name, value)
+        return b"" if "type" in fields else content
+
+    return lambda data: repacked(data, change)
+
+
+def replacing(old, new):
+    return lambda data: repacked(data, lambda entry, content: content.replace(old, new))
+
+
+def oversized(data):
+    import gzip
+
+    entry = tarfile.TarInfo("work.bundle")
+    entry.size = 3 * 2**30
+    return gzip.compress(entry.tobuf())
+
+
+@pytest.mark.parametrize(
+    "spoil, cause",
+    [
+        (with_entry(name="conversations/../../x"), "no place"),
+        (with_entry(name="/x"), "no place"),
+        (with_entry(type=tarfile.SYMTYPE, linkname="/"), "is a link"),
+        (replacing(b'"version":1', b'"version":2'), "its version, 2"),
+        (replacing(b'"subfolder":""', b'"subfolder":"../x"'), "inside the worktree"),
+        (replacing(b'"conversations":["', b'"conversations":["../'), "conversation id"),
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: data[:-4], "cut short"),
+        (lambda data: b"hello", "not orc's"),
+        (oversized, "past the limit"),
+    ],
+)
+def test_a_bad_archive_is_refused_with_nothing_written(home, away, spoil, cause):
+    path = home.project / home.orc("export", home.conversation("Hi")).stdout.strip()
+    path.write_bytes(spoil(path.read_bytes()))
+    before = everything(away)
+    assert cause in away.orc("import", path, code=1).stderr and everything(away) == before
+
+
+def test_a_stored_archive_of_version_1_opens(home):
+    result = home.json("import", DATA / "formats/archive-1.tar.gz")
+    assert (Path(result["directory"]) / "new").exists() and home.task()["title"] == "Fix the login"
+
+
+def test_real_a_conversation_resumes_in_another_home(real, away):
+    real.run(
+        "claude",
+        "-p",
+        "--worktree",
+        "w",
+        "--permission-mode",
+        "acceptEdits",
+        "apple [[write new x]]",
+    )
+    away.use_real_claude(programs.claude(), real.provider)
+    result = carry(real, real.json("list")[0]["id"], away)
+    away.orc("continue", "--", "-p", "--permission-mode", "acceptEdits", "banana [[write more y]]")
+    assert [text[:5] for text in prompts(real.provider.requests()[-1])] == ["apple", "banan"]
+    assert {"new", "more"} < {path.name for path in Path(result["directory"]).iterdir()}
+
+
+CLIENTS = [
+    ("codex", "0.177.3"),
+    ("gemini", "0.72.0"),
+    ("opencode", "1.19.5"),
+    ("opencode", "2.2.5"),
+]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name, version", CLIENTS)
+def test_other_agents_go_there_and_back(home, away, name, version):
+    with Client(home, name, version) as here, Client(away, name, version) as there:
+        here.say("About apples")
+        sent = home.json("list")[0]["id"]
+        assert carry(home, sent, away)["id"] == sent and not carry(home, sent, away)["changed"]
+        assert "About apples" in there.follow(away.orc("continue", "--print").stdout, "And pears")
+        back = carry(away, sent, home)
+        (row,) = home.json("list")
+        assert (row["id"], row["directory"]) == (back["id"], back["directory"])
+        heard = here.follow(home.orc("continue", "--print").stdout, "And plums")
+        assert "And pears" in heard and home.json("list")[0]["directory"] == back["directory"]
+
+
+def test_real_each_client_goes_on_with_what_another_began(real):
+    real.run(
+        "claude", "-p", "--permission-mode", "acceptEdits", "zero [[write a.txt x]] [[say Rzero]]"
+    )
+    name = first = real.json("list")[0]["id"]
+    original, words = real.transcript(first).read_bytes(), ["Rzero", "changed"]
+    older = [("codex", "0.114.0"), ("gemini", "0.25.0")]
+    for agent, version in [*older, *CLIENTS]:
+        with Client(real, agent, version) as client:
+            line = real.orc("continue", name, "--with", agent, "--print").stdout
+            words.append(f"word-{agent}-{version}")
+            heard = client.follow(line, words[-1])
+            assert all(word in heard for word in words)
+            (row,) = real.json("search", words[-1], "--agent", agent)
+            name = row["id"]
+    real.orc("continue", name, "--with", "claude", "--", "-p", "last")
+    assert all(word in json.dumps(real.provider.requests()[-1]) for word in words)
+    assert real.json("list")[0]["name"].endswith("(from OpenCode)")
+    assert real.transcript(first).read_bytes() == original
+
+
+def call(name, **given):
+    return record("assistant", [{"type": "tool_use", "id": "a", "name": name, "input": given}])
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex", "gemini"])
+def test_what_goes_over_and_what_stays(home, agent):
+    thought = record("assistant", [{"type": "thinking", "thinking": "hush", "signature": "sig"}])
+    name = home.conversation(
+        "Fix it", more=[thought, call("Edit", file_path="a.py", new_string="x")]
+    )
+    home.pretend_open(name)
+    home.orc("continue", name[:8], "--with", agent, "--print")
+    row = home.json("list")[0]
+    assert (row["agent"], row["name"], row["directory"]) == (
+        agent,
+        "Fix it (from Claude Code)",
+        str(home.project),
+    )
+    said = [(turn["type"], turn["text"]) for turn in home.json("log", row["id"])]
+    assert said == [("prompt", "Fix it"), ("reply", "[Used Edit: changed a.py]\n\nDone.")]
+
+
+def test_a_history_too_long_keeps_its_ends_and_its_summary():
+    turns = [orc.Turn(("prompt", "reply")[n % 2], f"turn{n} " + "x" * 90) for n in range(100)]
+    turns[40:40] = [orc.Turn("summary", "old"), orc.Turn("summary", "The gist")]
+    messages, note = orc.retelling(turns, 1000)
+    text = " ".join(each.text for each in messages)
+    assert (
+        text.startswith("turn0 ")
+        and "The gist" in text
+        and "turn99" in text
+        and "turn50" not in text
+    )
+    assert f"{100 - text.count('x' * 90)} turns" in note and note in text and len(text) < 1300
+
+
+@pytest.mark.parametrize(
+    "secret, around",
+    [
+        ("sk-ant-" + "a1" * 20, "Use {} now"),
+        ("ghp_" + "B" * 36, "{}"),
+        ("hunter2hunter2", 'DB_PASSWORD="{}"'),
+        ("s3cret", "postgres://me:{}@db/x"),
+        ("abc123def456", "Authorization: Bearer {}"),
+    ],
+)
+def test_markdown_shows_edits_and_masks_secrets(home, secret, around):
+    edit = call(
+        "Edit", file_path="a", old_string="key = load(token)", new_string=around.format(secret)
+    )
+    name = home.conversation(around.format(secret), more=[edit])
+    text = home.orc("log", name, "--markdown").stdout
+    assert secret not in text and f"-key = load(token)\n+{around.format('[masked]')}" in text
+    assert home.orc("log", name, "--markdown", "--raw").stdout.count(secret) == 3

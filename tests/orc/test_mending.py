@@ -1,0 +1,212 @@
+"""Checking and repairing Claude Code's transcripts. The real client is the judge."""
+
+import json
+import random
+import time
+
+import pytest
+from support import damage, programs
+from support.captures import Capture
+from support.claude_provider import Provider
+from support.home import DATA, Home, jsonl, record, wait_for
+
+import orc
+
+
+def say(home, prompt, *flags, code=None):
+    return home.run(
+        "claude", "-p", "--permission-mode", "acceptEdits", *flags, input=prompt, code=code
+    )
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    """A conversation of four turns by the real client, and a provider as strict as the API."""
+    home = Home(tmp_path_factory.mktemp("sound"))
+    with Provider(home.root / "requests.jsonl") as provider:
+        home.use_real_claude(programs.claude(), provider)
+        name = orc.new_conversation_id()
+        for number, prompt in enumerate(damage.TURNS):
+            say(home, prompt, "--resume" if number else "--session-id", name, code=0)
+        provider.refusal, provider.override, home.sound = damage.refusal, "", home.transcript(name)
+        yield home
+    home.close()
+
+
+def judged(home, path):
+    """Whether one more prompt fails, and the words that the model was not sent."""
+    home.provider.log.write_text("")
+    failed = bool(say(home, "go on", "--resume", path.stem).returncode)
+    sent = home.provider.requests()
+    heard = [m for m in sent[-1]["messages"] if m["role"] != "system"] if sent else ""
+    path.unlink()
+    return failed, damage.lost(json.dumps(heard))
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", damage.DAMAGES)
+def test_check_agrees_with_the_client_and_a_repair_brings_every_turn(sound, name):
+    path = damage.damaged_copy(sound.sound, damage.DAMAGES[name])
+    (report,) = sound.json("check", path.stem, code=None)
+    before, effects = path.read_bytes(), {each["effect"] for each in report["findings"]}
+    failed, lost = judged(sound, path)
+    assert report["health"] == ("damaged" if failed or lost else "healthy")
+    assert ("refused" in effects) == failed
+    path.write_bytes(before)
+    if report["health"] == "healthy":
+        sound.orc("repair", path.stem, code=3)
+        assert path.read_bytes() == before
+        return
+    if name == "two_writers":
+        assert "--force" in sound.orc("repair", path.stem, code=3).stderr
+    sound.orc("repair", path.stem, *["--force"] * (name == "two_writers"))
+    assert 0 < sum(a != b for a, b in zip(before.split(b"\n"), path.read_bytes().split(b"\n"))) <= 2
+    sound.orc("check", path.stem)
+    assert judged(sound, path) == (False, ["plum"] if name in ("torn_line", "nul_hole") else [])
+
+
+def test_real_rewinds_and_a_compaction_are_healthy(real, terminal):
+    screen = terminal(size=(120, 40))
+    screen.enter("claude --permission-mode default")
+    screen.wait("❯")
+
+    def tell(word):
+        screen.tell_claude(f"{word} [[say R{word}]]")
+        screen.wait(f"● R{word}")
+        wait_for(lambda: "idle" in next(real.config.glob("sessions/*.json")).read_text())
+
+    tell("apple"), tell("banana")
+    for back, word in ((1, "cherry"), (2, "guava")):
+        screen.tell_claude("/rewind")
+        screen.wait("(current)")
+        for key in [*["Up"] * back, "Enter", "Enter", "C-u"]:
+            time.sleep(0.7)
+            screen.keys(key)
+        tell(word)
+        (report,) = real.json("check")
+        assert report["findings"] == []
+    screen.tell_claude("/exit")
+    wait_for(lambda: real.json("list")[0]["valid"])
+    say(real, "/compact", "--resume", report["id"]), say(real, "melon", "--resume", report["id"])
+    assert b"compact_boundary" in real.transcript(report["id"]).read_bytes()
+    assert real.json("check")[0]["findings"] == []
+    assert "(abandoned) You: banana" in real.orc("log", report["id"]).stdout
+
+
+def chained(home, *parents, more=None):
+    """Prompts and replies in turn, a minute apart, each with that parent's number."""
+    name, now = home.conversation("Hi"), time.time() - 9999
+    records = [
+        record(
+            ("user", "assistant")[n % 2],
+            f"turn{n}",
+            home.project,
+            now + 60 * n,
+            uuid=f"u{n}",
+            **(more or {}),
+        )
+        | {"parentUuid": None if up is None else f"u{up}"}
+        for n, up in enumerate(parents)
+    ]
+    home.transcript(name).write_bytes(jsonl(*records))
+    return name, home.transcript(name)
+
+
+BROKEN = (None, 0, 99, 2)
+
+
+@pytest.mark.parametrize(
+    "save", [bytes, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n\r\n")]
+)
+def test_repair_changes_one_value_and_undo_puts_it_back(home, save):
+    name, path = chained(home, *BROKEN)
+    path.write_bytes(before := save(path.read_bytes()))
+    home.orc("keep", name)
+    assert "leaves out 2 turns" in home.orc("check", code=3).stdout
+    assert (
+        home.json("repair", name, "--dry-run")["repaired"] is False and path.read_bytes() == before
+    )
+    assert home.json("repair", name)["health"] == "healthy"
+    assert path.read_bytes() == before.replace(b"u99", b"u1") and len(home.json("list")) == 1
+    home.orc("undo", name)
+    assert path.read_bytes() == before
+    home.orc("repair", name)
+    path.write_bytes(path.read_bytes() + jsonl(record("user", "More", home.project)))
+    assert "has gone on since" in home.orc("undo", name, code=1).stderr
+
+
+def test_no_repair_while_a_client_has_it_open(home):
+    name, path = chained(home, *BROKEN)
+    home.pretend_open(name)
+    assert "open (pid" in home.orc("repair", name, code=1).stderr and b"u99" in path.read_bytes()
+
+
+def test_an_old_clients_branch_is_taken_for_a_rewind_and_says_so(home):
+    name, _ = chained(home, None, 0, 1, 2, 1, 4)
+    assert "two writers would look the same" in home.orc("check", name).stdout
+    home.orc("repair", name, code=3), home.orc("repair", name, "--force")
+    assert home.json("check", name)[0]["findings"] == []
+
+
+def test_writers_that_took_turns_need_no_force(home):
+    name, _ = chained(home, None, 0, 1, 2, 1, 4, 3, 6)
+    assert "at once" in home.orc("check", name, code=3).stdout
+    home.orc("repair", name)
+    assert "abandoned" not in home.orc("log", name).stdout
+
+
+def test_a_record_glued_to_a_torn_one_gets_its_own_line(home):
+    name, path = chained(home, None, 0, 1, 2)
+    lines = path.read_bytes().splitlines(True)
+    path.write_bytes(b"".join([*lines[:2], b'{"type":"mo', *lines[2:]]))
+    home.orc("repair", name)
+    assert path.read_bytes() == b"".join([*lines[:2], b'{"type":"mo\n', *lines[2:]])
+
+
+def test_opening_warns_or_offers_the_repair(home, terminal):
+    name, path = chained(home, *BROKEN)
+    assert "damaged" not in home.orc("list").text
+    assert f"repair {name}" in home.orc("continue").stderr and b"u99" in path.read_bytes()
+    screen = terminal()
+    screen.run(f"orc resume {name}")
+    screen.wait("leaves out 2 turns", "Repair it first?")
+    screen.enter("")
+    screen.wait_exit(0)
+    assert b"u99" not in path.read_bytes() and len(home.calls()) == 2
+    home.state_file().parent.mkdir(parents=True)
+    home.state_file().write_text(f"status: paused\nsession:\n  id: {chained(home, *BROKEN)[0]}\n")
+    assert "repair TASK-001" in home.orc("attach", 1).stderr
+    home.orc("repair", 1), home.orc("undo", 1)
+    assert "repair TASK-001" in home.orc("resume", 1).stderr
+
+
+def test_what_real_clients_wrote_is_healthy():
+    for path in DATA.glob("claude/transcripts/*.jsonl"):
+        assert orc.CLAUDE.findings(orc.CLAUDE.ref(str(path), "any")) == []
+
+
+def test_opencode_is_handed_to_its_script(home):
+    capture = Capture(home, "1.19.5-base-url-swap")
+    assert home.json("check", capture.id, code=3)[0]["health"] == "damaged"
+    (
+        home.orc("repair", capture.id),
+        home.orc("check", "--all"),
+        home.orc("repair", capture.id, code=3),
+    )
+
+
+def test_after_a_forced_repair_of_any_tree_nothing_is_left_to_mend(home):
+    rng = random.Random(1)
+    for _ in range(150):
+        ups = [
+            rng.choice([None, 99, rng.randrange(12), n - 1, n - 1, n - 1]) if n % 2 == 0 else n - 1
+            for n in range(12)
+        ]
+        name, path = chained(home, None, *ups[1:])
+        ref = orc.CLAUDE.ref(str(path), name)
+        edits = [edit for each in orc.CLAUDE.findings(ref, True) for edit in each.edits]
+        path.write_bytes(b"".join(list(orc.edited_lines(str(path), edits))))
+        assert orc.CLAUDE.findings(ref, True) == [], ups
+        with orc.Lines(str(path)) as lines:
+            steps = [orc.step_of(orc.link_of(at, r), r, False) for at, r in lines.records()]
+        assert len(orc.Transcript(steps, [], []).chain) == 12, ups
