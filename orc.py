@@ -56,6 +56,9 @@ Running tasks; the actions are shared by command line, selector and web:
     Archives          export, and reading an archive without trusting it
     Import            an archive's conversations, work and task, put in place
     Queue             joining and leaving it, and the dispatcher
+    Status            who needs the person, in all projects
+    Panes             finding a process in tmux, and opening windows
+    Reopening         what was open before a crash
 
 Interfaces:
     Selector          the picker's `update` and `view` (pure)
@@ -68,6 +71,7 @@ Interfaces:
     Task commands     new, run, pause, show, attach, rewind, merge and the like
     Queue commands    queue and serve, which dispatch
     Session commands  continue, list, search, keep, log
+    Status commands   status, jump, reopen
     Carry commands    check, repair, undo, export, import
     Install           launchers on the PATH
     Doctor            checks of the machine, the client and the stores
@@ -140,9 +144,9 @@ class OrcError(Exception):
     has the task), lost (its conversation is gone) or cancelled.
     """
 
-    def __init__(self, message: str, kind: str = "invalid") -> None:
+    def __init__(self, message: str, kind: str = "invalid", field: str = "") -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind, self.field = kind, field  # the option that the message begins with
 
 
 def explain(error: Exception) -> str:
@@ -635,6 +639,66 @@ def birth_order() -> list[float]:
     return [int(start) if start.isdigit() else time.mktime(time.strptime(start)), os.getpid()]
 
 
+def boot_time() -> float:
+    return time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+def proc_file(pid: int, name: str) -> Optional[list[str]]:
+    """Its entries, which NUL separates. None if it is not to be had, as on macOS."""
+    try:
+        with open(f"{PROC}/{pid}/{name}", "rb") as file:
+            return os.fsdecode(file.read()).split("\0")
+    except OSError:
+        return None
+
+
+def ask_ps(pid: int, column: str) -> str:
+    return program_answer("ps", "-o", f"{column}=", "-p", str(pid))[1]
+
+
+def ancestry(pid: int) -> list[int]:
+    """The process, its parent, and so on."""
+    line: list[int] = []
+    while pid > 1 and pid not in line:
+        line.append(pid)
+        stat = proc_file(pid, "stat")
+        pid = int(stat[0].rpartition(")")[2].split()[1] if stat else ask_ps(pid, "ppid") or 0)
+    return line
+
+
+def terminal_of(pid: int) -> Optional[str]:
+    try:
+        name = os.readlink(f"{PROC}/{pid}/fd/0")
+    except OSError:
+        name = f"/dev/{ask_ps(pid, 'tty')}"
+    return name if name.startswith(("/dev/pts/", "/dev/tty")) else None
+
+
+@functools.lru_cache(maxsize=1)
+def process_table(moment: int) -> dict[int, list[str]]:
+    """Of all processes. Those who ask at the same `moment` share one look."""
+    if os.path.exists(f"{PROC}/self/stat"):
+        pids = map(int, filter(str.isdigit, os.listdir(PROC)))
+        return {pid: proc_file(pid, "cmdline") or [] for pid in pids}
+    rows = map(
+        str.split, program_answer("ps", "-axww", "-o", "pid=", "-o", "command=")[1].splitlines()
+    )
+    return {int(pid): words for pid, *words in rows}
+
+
+def open_paths(pid: int) -> list[str]:
+    """Its working folder, then the files that it has open. Nothing of another user's process."""
+    if not os.path.exists(f"{PROC}/self/stat"):
+        lines = program_answer("lsof", "-Fn", "-p", str(pid))[1].splitlines()
+        return [line[1:] for line in lines if line.startswith("n/")]
+    paths = []
+    with contextlib.suppress(OSError):
+        for link in ["cwd", *(f"fd/{name}" for name in os.listdir(f"{PROC}/{pid}/fd"))]:
+            with contextlib.suppress(FileNotFoundError):
+                paths.append(os.readlink(f"{PROC}/{pid}/{link}"))
+    return paths
+
+
 def signal_group(pid: int, name: str) -> None:
     import signal
 
@@ -950,6 +1014,7 @@ def yaml_lines(value: Any) -> list[str]:
 # Model ############################################################################################
 
 STATE_VERSION = 1
+RUNNING = "Session is currently running"
 PHASES = {
     "trivial": ("implement",),
     "small": ("spec", "implement", "test"),
@@ -1121,6 +1186,7 @@ TASK_FIELDS: dict[str, tuple[tuple[str, ...], Callable[[Any], Any]]] = {
     "permission_mode": (("permission_mode",), as_choice(PERMISSION_MODES)),
     "allow": (("allow",), as_tools),
     "needs": (("needs",), as_tools),
+    "needs_exactly": (("needs_exactly",), as_tools),
     "setup": (("task_commands", "setup"), as_command),
     "verify": (("task_commands", "verify"), as_command),
     "notify": (("task_commands", "notify"), as_command),
@@ -1182,6 +1248,7 @@ class Task:
         self.permission_mode = "acceptEdits"
         self.allow: list[str] = []
         self.needs: list[str] = []  # what `allow` would need for the denied calls
+        self.needs_exactly: list[str] = []  # the very commands, where `needs` has all of Bash
         self.setup: Optional[str] = None
         self.verify: Optional[str] = None
         self.notify: Optional[str] = None
@@ -1418,7 +1485,7 @@ class Session(NamedTuple):
     created_at: str
     updated_at: str
     reason: Optional[str] = None
-    remedies: tuple[str, ...] = ()  # of: rebuild, main, move, fork, repair, remove
+    remedies: tuple[str, ...] = ()  # keys of REMEDY_LABELS
     warning: Optional[str] = None
     project: Optional[str] = None
     source: str = ""  # the file that it was read from
@@ -1435,6 +1502,11 @@ class Session(NamedTuple):
     @property
     def is_conversation(self) -> bool:
         return self.kind in ("conversation", "opencode")
+
+    @property
+    def is_live(self) -> bool:
+        """Then it has a `reason` not to be resumed a second time, but nothing is wrong with it."""
+        return (self.reason or "").startswith(RUNNING)
 
     @property
     def key(self) -> str:
@@ -2655,6 +2727,18 @@ UNTITLED = "Untitled conversation"
 LINK = ".link"  # on a shelf, after the name of a conversation's file
 
 
+class Presence(NamedTuple):
+    """A client that is running now."""
+
+    agent: str
+    pid: int
+    session_id: Optional[str]
+    directory: Optional[str]
+    state: str = "open"  # waiting, working or idle, where the client tells
+    waiting_for: Optional[str] = None
+    since: Optional[str] = None
+
+
 class Agent:
     """One client: how it keeps conversations, and how one is resumed. Nothing else knows that."""
 
@@ -2701,6 +2785,30 @@ class Agent:
 
     def live(self) -> dict[str, int]:
         """The pid of the process that has each conversation open, as far as that can be told."""
+        return {}
+
+    def presences(self) -> list[Presence]:
+        """Its running clients, as far as their processes tell."""
+        found = []
+        for pid, words in (
+            process_table(int(time.time() * 4)).items() if os.path.isdir(self.root()) else ()
+        ):
+            names = (
+                os.path.basename(word).partition(".")[0] for word in words[:3] if word[:1] != "-"
+            )
+            script = next(names, "")
+            if (next(names, "") if script in ("node", "bun") else script) == self.name:
+                paths = open_paths(pid)
+                found += [self.presence(pid, words, paths)] if paths else []
+        launchers = {parent for each in found for parent in ancestry(each.pid)[1:2]}
+        return [each for each in found if each.pid not in launchers]
+
+    def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
+        named = (word for word in words if UUID.match(word) or word.startswith("ses_"))
+        return Presence(self.name, pid, next(named, None), composed(paths[0]))
+
+    def cut_off(self, refs: list[Ref]) -> dict[str, str]:
+        """The conversations that were open in a terminal and were not left on purpose, and how."""
         return {}
 
     def store_stamp(self) -> Any:
@@ -2959,6 +3067,10 @@ def turns_of(record: Json) -> list[Turn]:
     return [turn for turn in turns if turn]
 
 
+def client_version(record: Json) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d{1,6}", member(record, "version", str))[:3]))
+
+
 def is_message(record: Json) -> bool:
     """Whether a record is more than a command, in the main conversation."""
     turns = [] if record.get("isSidechain") else turns_of(record)
@@ -3095,8 +3207,7 @@ def step_of(link: Link, record: Json, glued: bool) -> Step:
             large.append((path, kind, len(value)))
     usage = member(message, "usage", dict)
     tokens = sum(member(usage, name, int) for name in usage if name.endswith("input_tokens"))
-    version = tuple(map(int, re.findall(r"\d{1,6}", member(record, "version", str))[:3]))
-    notes = version >= MARKS_REWINDS or record.get("entrypoint") == "sdk-cli"
+    notes = client_version(record) >= MARKS_REWINDS or record.get("entrypoint") == "sdk-cli"
     failed = bool(record.get("isApiErrorMessage"))
     return Step(link, said and not failed, characters, large, refused, tokens, failed, notes, glued)
 
@@ -3310,6 +3421,9 @@ def damage_of(transcript: Transcript, force: bool) -> list[Finding]:
 
 # Claude ###########################################################################################
 
+REOPEN_DAYS = 14
+CLOSED_TOGETHER = 3  # seconds
+NOTES_ITS_END = (2, 1, 358)  # the oldest client that is known to write a record as it closes
 MANAGED_FOLDER = "/Library/Application Support/ClaudeCode" if IS_MACOS else "/etc/claude-code"
 
 
@@ -3576,11 +3690,83 @@ class Claude(Agent):
     def home_path(self, name: str, directory: Optional[str]) -> str:
         return f"{self.root()}/{storage_name(directory or '/')}/{name}"
 
-    def live(self) -> dict[str, int]:
+    def process_records(self) -> Iterator[tuple[Json, bool]]:
+        """What each client says of itself, and whether it lives. Only a kill leaves one behind."""
         folder = f"{self.home()}/sessions"
         records = (peek_json(f"{folder}/{n}") for n in list_folder(folder) if n.endswith(".json"))
-        live = (r for r in records if is_same_process(r.get("pid"), r.get("procStart")))
-        return {member(record, "sessionId", str): record["pid"] for record in live}
+        return ((r, is_same_process(r.get("pid"), r.get("procStart"))) for r in records)
+
+    def presences(self) -> list[Presence]:
+        states, found = {"waiting": "waiting", "busy": "working", "idle": "idle"}, []
+        for record in (each for each, lives in self.process_records() if lives):
+            state = states.get(member(record, "status", str), "open")
+            moment = member(record, "statusUpdatedAt", int) or member(record, "startedAt", int)
+            since = timestamp(moment / 1000, precise=True) if 0 < moment < 1e14 else None
+            cause = member(record, "waitingFor", str) or "an answer"
+            place = member(record, "sessionId", str), absolute_path(member(record, "cwd", str))
+            found.append(
+                Presence(
+                    "claude",
+                    record["pid"],
+                    *place,
+                    state,
+                    cause if state == "waiting" else None,
+                    since,
+                )
+            )
+        return found
+
+    def live(self) -> dict[str, int]:
+        return {each.session_id or "": each.pid for each in self.presences()}
+
+    def typed_exits(self) -> dict[str, float]:
+        """When each conversation was last left with a command."""
+        exits: dict[str, float] = {}
+        with contextlib.suppress(OSError), Lines(f"{self.home()}/history.jsonl") as lines:
+            for _, record in lines.records(lines.line_start(max(lines.size - 4 * MB, 0))):
+                if member(record, "display", str).strip() in ("/exit", "/quit", "exit", "quit"):
+                    exits[member(record, "sessionId", str)] = (
+                        member(record, "timestamp", int) / 1000
+                    )
+        return exits
+
+    def closing(self, ref: Ref) -> Optional[str]:
+        """Of one that was last used in a terminal: `closed`, or `killed` before it could be."""
+        with Lines(ref.location) as lines:
+            last, blocks = self.ending(lines)
+        if last.get("entrypoint") != "cli" or not blocks:
+            return None
+        note = blocks[0].rfind(b'"cost-state"')
+        if note > blocks[0].rfind(b'"parentUuid"'):  # later notes hide when that was
+            return None if b"\n" in blocks[0][note:].strip() else "closed"
+        return "killed" if client_version(last) >= NOTES_ITS_END else None
+
+    def cut_off(self, refs: list[Ref]) -> dict[str, str]:
+        """A shutdown leaves no sign but that several conversations were closed at one time."""
+        exits, live, oldest = self.typed_exits(), self.live(), time.time() - REOPEN_DAYS * DAY
+        found, closed, killed = {}, [], dict[str, float]()
+        for record, lives in self.process_records():
+            name, moment = member(record, "sessionId", str), member(record, "updatedAt", int) / 1000
+            if not lives and record.get("entrypoint") != "sdk-cli":
+                killed[name] = max(killed.get(name, 0), moment)
+        for ref in refs:
+            moment, how = ref.stamp[MODIFIED] / 1e9, None
+            if ref.id in live or max(moment, killed.get(ref.id, 0)) < oldest:
+                continue
+            with contextlib.suppress(OSError):
+                how = self.closing(ref)
+            if ref.id in killed and not (how == "closed" and moment > killed[ref.id]):
+                found[ref.id] = "killed"
+            elif how == "killed" and exits.get(ref.id, 0) < moment - 10:
+                found[ref.id] = how
+            elif how == "closed" and exits.get(ref.id, 0) < moment - 10:
+                closed.append((moment, ref.id))
+        closed.sort(reverse=True)
+        for moment, _ in closed:
+            together = [name for other, name in closed if 0 <= moment - other <= CLOSED_TOGETHER]
+            if len(together) > 1 or 0 < boot_time() - moment < 300:
+                return {**dict.fromkeys(together, "shut down"), **found}
+        return found
 
     def open_in(self, session_id: Optional[str]) -> Optional[int]:
         return self.live().get(session_id) if session_id else None
@@ -3913,6 +4099,11 @@ class Client:
 class Codex(Agent):
     name, label, appends, variables = "codex", "Codex", True, ("CODEX_HOME",)
     depth = 4
+    STATES: ClassVar[Json] = {
+        "task_started": "working",
+        "task_complete": "idle",
+        "turn_aborted": "idle",
+    }
     UNSPOKEN = (
         rb'\{"timestamp":"[^"]*",(?:"ordinal":\d+,)?"type":"(?:turn_context|world_state|token_usage'
         rb'|response_item","payload":\{"type":"(?!message)|event_msg","payload":\{"type":"token_count)'
@@ -3965,6 +4156,22 @@ class Codex(Agent):
             sortable_time(meta.get("timestamp"), modified),
             sortable_time(next(filter(None, records), {}).get("timestamp"), modified),
         )
+
+    def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
+        """It keeps its conversation's file open, and notes there when a turn begins and ends."""
+        found, root = super().presence(pid, words, paths), os.path.realpath(self.root())
+        for path in (p for p in paths if is_within(p, root) and UUID.match(p[-42:-6])):
+            with contextlib.suppress(OSError), Lines(path) as lines:
+                blocks = itertools.islice(lines.backward(), 32)
+                for line in (
+                    each for block in blocks for each in lines_with(b'"event_msg"', block)
+                ):
+                    record = parse_record(line)
+                    state = self.STATES.get(member(record.get("payload"), "type", str))
+                    if state:
+                        since = sortable_time(record.get("timestamp"))
+                        return found._replace(session_id=path[-42:-6], state=state, since=since)
+        return found
 
     def turn_of(self, record: Json) -> Optional[Turn]:
         """A prompt is read from its event, since the model's copy has the client's own text too."""
@@ -4801,7 +5008,6 @@ def put_back(agent: Agent, session_id: str, shelves: Iterable[Shelf]) -> Optiona
 
 # Orbital ##########################################################################################
 
-RUNNING = "Session is currently running"
 ORBITAL_WORKTREES = ".orbital/worktree-state.json"
 ORBITAL_MAIN = ".orbital/state/state.json"
 ORBITAL_QUEUE = ".orbital/state/queue.json"
@@ -5610,7 +5816,7 @@ class Survey:
                 for row in rows
                 if (row.project or "").endswith(ending) and not row.is_conversation
             ]
-            rows = exact + near
+            rows = [r for r in exact + near if home in (r.directory, r.project)] or exact + near
         tasks = [row for row in rows if row.kind == "task" and row.id == name]
         prefixed = [row for row in rows if wanted and row.id.lower().startswith(wanted)]
         elsewhere = []
@@ -5686,7 +5892,7 @@ def conversation_row(survey: Survey, conversation: Conversation) -> Session:
     reason, kept = place.problem, ref.id in survey.kept
     remedies = remedies_for(place, branch, agent.movable) if reason else ()
     if name in survey.live:
-        reason, remedies = open_elsewhere(survey.live[name], agent), ("fork",)
+        reason, remedies = open_elsewhere(survey.live[name], agent), ("jump", "fork", "takeover")
     return Session(
         id=name,
         kind=agent.kind,
@@ -5798,9 +6004,9 @@ def task_row(survey: Survey, store: Store, name: str, task: Union[Task, Exceptio
     if problem:
         ways = ("rebuild" if task.origin else "move", "remove")
     if task.status == "running":
-        problem, ways = RUNNING, ()
+        problem, ways = RUNNING, ("takeover",)
     elif pid and pid != store.stray_client(name):
-        problem, ways = open_elsewhere(pid), ()
+        problem, ways = open_elsewhere(pid), ("jump", "takeover")
     updated = task.updated_at or task.last_activity or timestamp(os.path.getmtime(source))
     created = task.created_at or task.started_at or updated
     created, updated = (text.replace("Z", ".000Z") for text in (created, updated))
@@ -6055,6 +6261,22 @@ class Search:
 def phrases_in(query: str) -> list[str]:
     """The words of a typed query. Those in double quotes stay together."""
     return [quoted or word for quoted, word in re.findall(r'["“]([^"”]+)["”]|(\S+)', query)]
+
+
+def matching_places(events: list[Json], query: str) -> tuple[list[int], list[str]]:
+    """The offsets of the turns that hold any of a query's phrases, or else the closest words."""
+    said = [
+        (e["offset"], fold(e["text"]))
+        for e in events
+        if e["type"] in ("prompt", "command", "reply")
+    ]
+    terms = [fold(phrase) for phrase in phrases_in(query) if phrase.strip()]
+    if terms and not any(term in text for _, text in said for term in terms):
+        words = "\n".join({word for _, text in said for word in re.findall(r"\w+", text)})
+        terms = [
+            near for word in re.findall(r"\w+", fold(query)) for near in closest_words(word, words)
+        ]
+    return sorted({at for at, text in said if any(term in text for term in terms)}), terms
 
 
 def search_apart(survey: Survey, query: str, nearly: bool = True) -> list[Session]:
@@ -6382,6 +6604,26 @@ def diff_text(task: Task, changes: Optional[Changes], *words: str) -> str:
     if not changes:
         return ""
     return git(task_repository(task), "diff-tree", "-r", "-M", *changes[:2], *words)
+
+
+def diff_files(task: Task, changes: Optional[Changes], patch: str) -> list[Json]:
+    """Each file of a patch, with its true name and what became of it."""
+    fields, files = iter(diff_text(task, changes, "-z", "--name-status").split("\0")[:-1]), []
+    sections = iter(re.split(r"(?m)^diff --git .*\n", patch)[1:])
+    kinds = {"A": "new", "D": "deleted", "R": "renamed"}
+    for status in fields:
+        old = next(fields) if status[0] == "R" else None
+        # A file that became a link, or the reverse, has two sections.
+        text = "".join(itertools.islice(sections, 2 if status == "T" else 1))
+        files.append(
+            {
+                "name": next(fields),
+                "old_name": old,
+                "change": kinds.get(status[0], "changed"),
+                "patch": text,
+            }
+        )
+    return files
 
 
 def unsaved_work(task: Task) -> list[str]:
@@ -6718,6 +6960,7 @@ def is_notifying(store: Store, name: str) -> bool:
 
 PAUSE_SECONDS = 60.0  # how long a pause waits for the running tool
 TAKEOVER_SECONDS = 10.0
+TAKEN_OVER = "It was taken over from elsewhere."
 QUEUE_RETRIES = 10  # the client's own limit; told to outwait usage limits, it would try 300 times
 SUMMARY_LIMIT = 16_000
 
@@ -7001,6 +7244,14 @@ class Call:
                 self.denied.append(call)
                 with contextlib.suppress(ValueError):
                     task.needs = list(dict.fromkeys(task.needs + as_tools(rules)))
+                if (
+                    rules == ["Bash"]
+                    and re.fullmatch(r"Bash [^()*\n]{1,290}", call)
+                    and is_os_text(call)
+                ):
+                    task.needs_exactly = list(
+                        dict.fromkeys([*task.needs_exactly, f"Bash({call[5:]})"])
+                    )
                 self.runner.emit("denied", call, allow=",".join(rules))
 
     def shelve(self) -> None:
@@ -7087,7 +7338,7 @@ def already_running(name: str, holder: Json) -> OrcError:
     )
 
 
-def wait_for_lease(store: Store, name: str, grace: Optional[float]) -> int:
+def wait_for_lease(store: Store, name: str, grace: Optional[float], reason: str) -> int:
     began = since = time.monotonic()
     asked = 0  # the runner that has been asked to stop
     while True:
@@ -7100,7 +7351,7 @@ def wait_for_lease(store: Store, name: str, grace: Optional[float]) -> int:
         if holder.get("role") == "runner" and grace is not None and waited < grace + 30:
             if holder.get("pid") != asked:
                 asked, since = member(holder, "pid", int), time.monotonic()
-                store.request_stop(name, "paused", max(grace - waited, 0))
+                store.request_stop(name, "paused", max(grace - waited, 0), reason=reason)
             elif asked > 1 and time.monotonic() > since + grace + 20:
                 signal_process(asked, "SIGKILL")  # it hangs, or was suspended with Ctrl+Z
         elif holder and waited > (120 if holder["role"] == "edit" else 0.3):
@@ -7108,10 +7359,12 @@ def wait_for_lease(store: Store, name: str, grace: Optional[float]) -> int:
         time.sleep(0.02)
 
 
-def take_lease(store: Store, name: str, notify: Notify, grace: Optional[float] = None) -> Lease:
+def take_lease(
+    store: Store, name: str, notify: Notify, grace: Optional[float] = None, reason: str = ""
+) -> Lease:
     """Become the task's only writer. With `grace`, a runner gets that many seconds to stop."""
     store.create()
-    descriptor = wait_for_lease(store, name, grace)
+    descriptor = wait_for_lease(store, name, grace, reason)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(os.close, descriptor)
         store.resolve(name)
@@ -7249,6 +7502,8 @@ def rewind_task(
     present = take_checkpoint(task, "before rewind", reset.present) or {}
     if foreign:
         present["foreign"] = True  # so that it outlives the task
+    if task.status in ("blocked", "failed"):
+        present.update(status=task.status, reason=task.reason)
     store.save(task)
     saved = save_task(store, task.id, "rewind")
     saved.note(files=present["commit"])
@@ -7256,6 +7511,8 @@ def rewind_task(
     rewind_position(task, checkpoint)
     stopped = "paused" if task.session_id else "created"
     task.move_to("completed" if task.is_done else stopped)
+    if checkpoint.get("status") in ("blocked", "failed"):  # as it was before an earlier rewind
+        task.status, task.reason = checkpoint["status"], member(checkpoint, "reason", str) or None
     task.undone = None
     if task.session_id:
         task.undone = (
@@ -7649,7 +7906,7 @@ def checked_option(name: str, check: Callable[[Any], T], value: Any) -> T:
     try:
         return check(value)
     except ValueError as error:
-        raise OrcError(f"{name.replace('_', '-')} should be {error}.", "usage") from None
+        raise OrcError(f"{name.replace('_', '-')} should be {error}.", "usage", name) from None
 
 
 def as_filter(agent: Optional[str], since: Optional[str], until: Optional[str]) -> Filter:
@@ -7664,7 +7921,7 @@ def checked_text(name: str, value: Any) -> str:
     text = checked_option(name, as_text, value).strip() if isinstance(value, str) else ""
     if not text or len(text) > TEXT_LIMIT:
         wanted = f"{name} should be text of 1 to {TEXT_LIMIT:,} characters."
-        raise OrcError(f"{wanted} Longer text goes in a spec file.", "usage")
+        raise OrcError(f"{wanted} Longer text goes in a spec file.", "usage", name)
     return text
 
 
@@ -7818,7 +8075,7 @@ def apply_run_options(task: Task, options: Json, notify: Notify) -> None:
     granted = checked_option("allow", as_new_tools, options.get("allow") or [])
     if granted and task.briefed and task.session_id:
         task.tell(f"These are allowed now, so try again what was denied: {', '.join(granted)}")
-    task.allow, task.needs = list(dict.fromkeys(task.allow + granted)), []
+    task.allow, task.needs, task.needs_exactly = list(dict.fromkeys(task.allow + granted)), [], []
     if options.get("budget") is not None:
         task.budget = checked_option("budget", as_positive_amount, options["budget"])
         task.budget_from = task.cost
@@ -7971,6 +8228,18 @@ def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float])
     return task
 
 
+def resume_words(task: Task) -> list[str]:
+    words = ["resume", task.id]
+    if task.needs:
+        words += ["--allow", ",".join(task.needs)]
+    in_claudes_words = task.reason and task.reason[:1000] in (task.last_summary or "")
+    if task.status == "blocked" and in_claudes_words:
+        words += ["--message", "ANSWER"]
+    elif task.status == "completed" and not task.needs:
+        words += ["--message", "TEXT"]
+    return words
+
+
 def claude_line(task: Task) -> Optional[str]:
     if not task.session_id or task_problem(task, locate(task.directory)):
         return None
@@ -7982,6 +8251,7 @@ def describe_task(task: Task) -> Json:
     same = "title status reason weight phase iteration max_iterations session_id worktree"
     same += " branch base_branch model permission_mode allow needs created_at updated_at paused_at"
     same += " not_before phase_sessions summaries checkpoints setup verify notify offered"
+    same += " needs_exactly queue_order"
     return {
         "task_id": task.id,
         **{name: getattr(task, name) for name in same.split()},
@@ -8047,6 +8317,15 @@ def conversation_launch(row: Session, extra: Sequence[str] = (), *, fork: bool =
 def conversation_events(ref: Ref, start: int = 0) -> Iterator[Json]:
     turns = AGENTS[ref.agent].turns(ref, start)
     return paired({"offset": turn.at, **turn.event()} for turn in turns if turn.is_shown)
+
+
+def end_client(agent: Agent, session_id: str) -> None:
+    """On this signal it saves its conversation and leaves."""
+    pid = agent.live().get(session_id)
+    if pid:
+        signal_process(pid, "SIGTERM")
+        if not wait_until(lambda: session_id not in agent.live() and not process_start(pid), 15):
+            raise OrcError(f"{agent.label} (pid {pid}) does not stop. End it yourself.", "busy")
 
 
 def set_hidden(row: Session, hidden: bool) -> None:
@@ -8235,6 +8514,16 @@ def repair_row(row: Session, force: bool, dry_run: bool) -> tuple[Report, list[F
             with Lines(ref.location) as lines:
                 saved.note(size=lines.size, fingerprint=lines.fingerprint(lines.size))
     return report, mended
+
+
+def mend_row(row: Session, force: bool) -> str:
+    """Of any agent. Gives what was done, in words."""
+    if not AGENTS[row.agent].has_files:
+        return run_repair_script("--repair", row.id, *["--force"] * force)
+    mended = repair_row(row, force, False)[1]
+    return (
+        f"Repaired:{indented(each.remedy for each in mended)}" if mended else "Nothing was changed."
+    )
 
 
 def repairs_of(session_id: Optional[str]) -> list[Saved]:
@@ -8849,6 +9138,7 @@ class Watcher:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.tasks: dict[str, Task] = {}
+        self.errors: dict[str, str] = {}  # of those that cannot be read
         self.stamps: dict[str, Stamp] = {}
         self.pulse: Optional[int] = None
         self.next_scan = self.next_probe = 0.0
@@ -8873,9 +9163,13 @@ class Watcher:
             changed |= {name for name in running if not self.store.has_runner(name)}
         for name in changed:
             self.tasks.pop(name, None)
-            with contextlib.suppress(OSError, OrcError):
+            self.errors.pop(name, None)
+            try:
                 if task_name(name) == name:
                     self.tasks[name] = self.store.load(name)
+            except (OSError, OrcError) as error:
+                if not isinstance(error, FileNotFoundError):
+                    self.errors[name] = explain(error)
         return changed
 
 
@@ -8987,6 +9281,334 @@ class Dispatcher:
         return names
 
 
+# Status ###########################################################################################
+
+STATES = ("waiting", "failed", "interrupted", "review", "idle", "open", "working", "queued")
+TASK_STATES = {"blocked": "waiting", "running": "working", "completed": "review"}
+
+
+def is_settled(store: Store, name: str) -> bool:
+    """Told from its bytes, since a status bar cannot wait for hundreds of states to be parsed."""
+    with open(store.path(name), "rb") as file:
+        data = file.read(STATE_LIMIT)
+    if b"\nstatus: completed\n" in data:
+        return b"\n  merged: " in data or b"origin: " not in data
+    return b"\nstatus: paused\n" in data or b"\nstatus: created\n" in data
+
+
+class Activity(NamedTuple):
+    """All that is going on. It is quick to get, and equal for as long as nothing changes."""
+
+    tasks: dict[tuple[str, str], tuple[str, Optional[str], Optional[str]]]
+    clients: list[Presence]
+    problems: list[str]
+
+    @classmethod
+    def now(cls, here: str) -> "Activity":
+        """By project and id, each task's state, its conversation and when it last changed."""
+        tasks, problems, roots = {}, [], [Store.around(here).root]
+        try:
+            roots += member(read_marks(), "projects", dict)
+        except (OSError, OrcError) as error:
+            problems.append(explain(error))
+        for store in map(Store, dict.fromkeys(roots)):
+            names: list[str] = []
+            try:
+                names = store.names()
+            except OSError as error:
+                problems.append(explain(error))
+            for name in names:
+                try:
+                    task = None if is_settled(store, name) else store.load(name)
+                except (OSError, OrcError) as error:
+                    problems.append(explain(error))
+                    continue
+                state = task and TASK_STATES.get(task.status, task.status)
+                if (
+                    task
+                    and state in STATES
+                    and (state != "review" or (task.origin and not task.merged))
+                ):
+                    tasks[store.root, name] = str(state), task.session_id, task.updated_at
+        clients = [each for agent in AGENTS.values() for each in agent.presences()]
+        # A task's own client tells no more than its lease does.
+        own = {
+            session for state, session, _ in tasks.values() if state in ("working", "interrupted")
+        }
+        clients = [each for each in clients if not each.session_id or each.session_id not in own]
+        attached = {each.session_id for each in clients if each.session_id}
+        return cls(
+            {key: facts for key, facts in tasks.items() if facts[1] not in attached},
+            clients,
+            problems,
+        )
+
+    def short(self) -> str:
+        states = [facts[0] for facts in self.tasks.values()] + [each.state for each in self.clients]
+        parts = [
+            f"{states.count(state)} {state}"
+            for state in STATES
+            if state in states and state != "open"
+        ]
+        return " · ".join(parts + [f"{len(self.problems)} unreadable"] * bool(self.problems))
+
+
+class Standing(NamedTuple):
+    """One row of the status."""
+
+    row: Session
+    state: str
+    since: str
+    waiting_for: Optional[str] = None
+    detail: str = ""
+    words: tuple[str, ...] = ()  # of the command that deals with it; ID stands for its name
+    pid: Optional[int] = None
+    cost: float = 0.0
+    command: str = ""
+
+    def to_json(self) -> Json:
+        own = {
+            name: getattr(self, name)
+            for name in ("state", "waiting_for", "since", "detail", "command", "pid")
+        }
+        return {**self.row.to_json(), **own, "cost_usd": self.cost}
+
+
+def review_detail(task: Task) -> tuple[str, bool]:
+    """Its size and its check, and whether there is anything to merge."""
+    try:
+        size = diff_text(task, task_changes(task), "--shortstat").strip()
+    except (OSError, OrcError) as error:
+        return f"Its changes cannot be read: {explain(error)}", True
+    numbers = {word[0]: number for number, word in re.findall(r"(\d+) (\w+)", size)}
+    size = (
+        size
+        and f"{count(int(numbers['f']), 'file')}, +{numbers.get('i', 0)} -{numbers.get('d', 0)}"
+    )
+    check = "no check" if not task.verify else f"check {['not passed', 'passed'][task.passed]}"
+    denied = " · permissions were denied" if task.needs else ""
+    return f"{size or 'nothing to merge'} · {check}{denied}", bool(size)
+
+
+def task_standing(row: Session, task: Task, state: str) -> Standing:
+    detail, words = task.reason or "", ("resume", "ID", *resume_words(task)[2:])
+    since = task.updated_at
+    if state == "review":
+        detail, has_changes = review_detail(task)
+        words = ("merge" if has_changes else "rm", "ID")
+    elif state == "working":
+        detail, words = f"{task.phase}, iteration {task.iteration}", ("log", "ID", "-f")
+        since = Store(row.project or "").holder(task.id).get("since")
+    elif state == "queued":
+        words = ("queue", "run")
+    waiting_for = task.reason or "an answer" if state == "waiting" else None
+    return Standing(
+        row,
+        state,
+        sortable_time(since or row.updated_at),
+        waiting_for,
+        detail,
+        words,
+        None,
+        task.cost,
+    )
+
+
+def open_question(row: Session) -> str:
+    """The tool call that has no result yet."""
+    ref, calls = conversation_ref(row), {}
+    with contextlib.suppress(OSError):
+        if ref and AGENTS[ref.agent].appends:
+            with Lines(ref.location) as lines:
+                start = lines.line_start(max(lines.size - MB, 0))
+            for turn in AGENTS[ref.agent].turns(ref, start, "deep"):
+                if turn.kind == "tool":
+                    calls[turn.call] = f"{turn.tool} {turn.text[:500]}"
+                elif turn.kind == "result":
+                    calls.pop(turn.call, None)
+                elif turn.kind == "prompt":
+                    calls.clear()
+    return next(iter(calls.values()), "")
+
+
+def client_standing(client: Presence, rows: list[Session]) -> Standing:
+    own = (row for row in rows if row.agent == client.agent and row.session_id)
+    row = next((row for row in own if row.session_id == client.session_id), None)
+    if not row:  # it has had no prompt yet, or its process does not tell which conversation it has
+        agent, place = AGENTS[client.agent], locate(client.directory or "/")
+        now, name = (
+            client.since or timestamp(precise=True),
+            client.session_id or f"pid-{client.pid}",
+        )
+        title = "New conversation" if client.session_id else f"A client (pid {client.pid})"
+        row = Session(
+            name,
+            agent.kind,
+            title,
+            client.session_id,
+            client.directory,
+            place.worktree,
+            None,
+            now,
+            now,
+        )
+        row = row._replace(
+            agent=agent.name,
+            project=place.root or client.directory,
+            reason=open_elsewhere(client.pid, agent),
+        )
+    detail = "Its client does not tell what it is doing." if client.state == "open" else ""
+    if client.state == "waiting":
+        detail = ": ".join(filter(None, [client.waiting_for, open_question(row)]))
+    since = client.since or row.updated_at
+    return Standing(
+        row, client.state, since, client.waiting_for, detail, ("jump", "ID"), client.pid
+    )
+
+
+def standings(survey: Survey, activity: Activity) -> list[Standing]:
+    """Those who need the person most come first, and of those, who has waited longest."""
+    rows, found = survey.rows(hidden=True, slow=False), []
+    if any(not AGENTS[each.agent].has_files for each in activity.clients):
+        rows += rows_of(
+            survey, (c for c in survey.conversations if not AGENTS[c.ref.agent].has_files)
+        )
+    for row in rows:
+        facts = activity.tasks.get((row.project or "", row.id))
+        with contextlib.suppress(OSError, OrcError):  # it was removed just now
+            found += (
+                [task_standing(row, Store(row.project or "").load(row.id), facts[0])]
+                if facts
+                else []
+            )
+    rows += conversation_rows(survey, of_tasks=True)
+    found += [client_standing(client, rows) for client in activity.clients]
+    found.sort(key=lambda each: (STATES.index(each.state), each.since))
+    for at, handle in enumerate(survey.handles([each.row for each in found])):
+        row, words = found[at].row, [handle if word == "ID" else word for word in found[at].words]
+        elsewhere = (
+            row.project
+            if "ID" not in found[at].words and row.project != survey.store.root
+            else None
+        )
+        found[at] = found[at]._replace(command=shell_line([*own_name(), *words], elsewhere))
+    return found
+
+
+def current_standings(activity: Activity, here: str) -> list[Standing]:
+    return standings(Survey(here, True), activity) if activity.tasks or activity.clients else []
+
+
+# Panes ############################################################################################
+
+
+class Pane(NamedTuple):
+    socket: str
+    id: str
+
+    def tmux(self, *words: str) -> list[str]:
+        return ["tmux", "-S", self.socket, *words, "-t", self.id]
+
+
+def own_tmux_socket() -> str:
+    """Empty outside tmux."""
+    return os.environ.get("TMUX", "").rsplit(",", 2)[0]
+
+
+def pane_of(pid: int) -> Optional[Pane]:
+    """The pane that really holds the process. A pane's name alone could be another server's."""
+    inherited = (
+        v[5:].rsplit(",", 2)[0] for v in proc_file(pid, "environ") or () if v[:5] == "TMUX="
+    )
+    line = ancestry(pid)
+    for address in dict.fromkeys([*inherited, own_tmux_socket(), ""]):
+        server = ["-S", address] if address else ["-L", "default"]
+        form = "#{pane_pid} #{pane_id} #{socket_path}"
+        for entry in program_answer("tmux", *server, "list-panes", "-a", "-F", form, seconds=5)[
+            1
+        ].splitlines():
+            shell, name, path = entry.split(" ", 2)
+            if int(shell) in line:
+                return Pane(path, name)
+    return None
+
+
+def show_pane(pane: Pane) -> bool:
+    """Make it its session's current one. True if the person's own tmux client now shows it."""
+    for verb in ("select-window", "select-pane"):
+        program_answer(*pane.tmux(verb))
+    same_server = os.path.realpath(own_tmux_socket() or "/") == os.path.realpath(pane.socket)
+    return same_server and not program_answer(*pane.tmux("switch-client"))[0]
+
+
+def open_window(title: str, launch: Launch, session: Optional[str]) -> str:
+    """In that tmux session, or a new one, whose id it gives. A shell outlasts the client."""
+    settings = (f"{name}={value}" for name, value in launch.agent.environment().items())
+    command = ["env", *settings, launch.agent.executable(), *launch.words]
+    script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
+    name = re.sub(r"[#;\\]", " ", clip(one_line(title), 24)).strip()  # tmux gives these a meaning
+    where = ["new-session"] if session is None else ["new-window"]
+    where += ["-t", f"{session}:"] if session else []
+    words = [
+        *where,
+        "-d",
+        "-P",
+        "-F",
+        "#{session_id}",
+        "-n",
+        name,
+        "sh",
+        "-c",
+        script,
+        f"{launch.directory}/.",
+    ]
+    status, answer, errors = program_answer(
+        "tmux", *words, *(re.sub(r";$", r"\\;", w) for w in command)
+    )
+    if status:
+        raise OrcError(
+            f"tmux could not open a window: {errors}. Use --print, and open them yourself."
+        )
+    return answer
+
+
+# Reopening ########################################################################################
+
+
+class Reopenable(NamedTuple):
+    row: Session
+    how: str  # killed, shut down, or for a task, interrupted
+
+    @property
+    def line(self) -> str:
+        row = self.row
+        if self.how == "interrupted":
+            return shell_line([*own_name(), "queue", "add", row.id], row.project)
+        if row.reason:
+            return orc_line("continue", "--session", row.id)  # which offers the ways back
+        return conversation_launch(row).line
+
+
+def reopenable(survey: Survey) -> list[Reopenable]:
+    """Worked out from what the clients left behind, so nothing has to have run before the crash."""
+    rows, ended = survey.rows(slow=False), {}
+    for agent in AGENTS.values():
+        ended.update(
+            agent.cut_off(
+                [
+                    ref
+                    for ref in survey.refs
+                    if ref.agent == agent.name and ref not in survey.shelved
+                ]
+            )
+        )
+    found = [Reopenable(row, "interrupted") for row in rows if row.status == "interrupted"]
+    others = (row for row in rows if row.status != "interrupted" and not row.is_live)
+    return [
+        Reopenable(row, ended[row.session_id]) for row in others if row.session_id in ended
+    ] + found
+
+
 # Selector #########################################################################################
 
 Line = list[tuple[str, str]]  # pieces of text, each with the name of its style
@@ -8999,7 +9621,9 @@ REMEDY_LABELS = {
     "here": ("t", "This folder is its new place: resume here"),
     "main": ("m", "Resume in the main checkout"),
     "move": ("p", "Name the folder's new place, and resume"),
+    "jump": ("g", "Jump to its terminal"),
     "fork": ("f", "Fork it: resume a copy"),
+    "takeover": ("o", "Take it over: stop it there, and resume here"),
     "repair": ("r", "Repair it (a backup is made first), and resume"),
     "remove": ("y", "Yes, remove"),
     "back": ("n", "No, go back"),
@@ -9169,7 +9793,7 @@ def layout(size: Size) -> tuple[int, int, int]:
 
 def row_note(state: Picker, row: Session) -> Optional[tuple[str, str]]:
     if row.reason:
-        return f"{'⚠ ' * (row_mark(row)[0] == '⚠ ')}{one_line(row.reason)}", "grey"
+        return f"{'' if row.is_live else '⚠ '}{one_line(row.reason)}", "grey"
     said = (state.passages or {}).get(row.key)
     if said and (state.near or said != row.name):
         return f"{'Closest: ' * state.near}“{one_line(said)}”", "accent"
@@ -9190,7 +9814,7 @@ def scrolled(state: Picker, size: Size) -> Picker:
 
 def row_mark(row: Session) -> tuple[str, str]:
     """A glyph and its style. ✓ is for what is in order, and ⚠ for what cannot be resumed."""
-    if row.status == "running" or (row.reason or "").startswith(RUNNING):
+    if row.is_live:
         return "● ", "accent"
     if row.reason:
         return "⚠ ", "warn"
@@ -9230,7 +9854,7 @@ def row_lines(state: Picker, index: int, cells: int) -> list[Line]:
     number = f"[{index + 1}] "
     bar, indent = ("▌ " if chosen else "  ", "accent"), " " * len(number)
     plain, faint = "bold" if chosen else "", "dim"
-    if row.reason:
+    if row.reason and not row.is_live:
         plain = faint = "grey"
     when = f" {age(row.updated_at, state.now)} "
     title = pad(row_title(row), cells - 2 - len(number) - len(when))
@@ -9306,10 +9930,10 @@ def dialog_text(row: Session) -> tuple[str, list[str]]:
     ]
     if row.reason in (WORKTREE_GONE, WORKTREE_HOLLOW, FOLDER_GONE) and row.directory:
         said.append(one_line(row.directory))
+    if row.is_live:
+        return "Session Is Live", [f'"{clip(one_line(row.name), 60)}" is in use.', *said[1:]]
     if "remove" not in row.remedies:
-        takeover = row.kind == "task" and row.reason == RUNNING
-        advice = f"Take it over with `resume {row.id} --force`." if takeover else ""
-        return "Session Not Available", [*said, *filter(None, [advice])]
+        return "Session Not Available", said
     if row.source.endswith(ORBITAL_WORKTREES):
         effect = "That deletes its entry in worktree-state.json."
     else:
@@ -9554,7 +10178,7 @@ def table_rows(rows: Sequence[Session], survey: Survey, plain: bool = False) -> 
         line = [
             row_mark(row),
             (f"{name:{id_width}}  {when:{age_width}}  {project}", "dim"),
-            (pad(title, title_width), "grey" if row.reason else ""),
+            (pad(title, title_width), "grey" if row.reason and not row.is_live else ""),
             ("  hidden · " if row.hidden else "  ", "dim"),
             (row_details(row, survey.everywhere and not narrow), "dim"),
         ]
@@ -9652,7 +10276,7 @@ def event_markdown(event: Json, speaker: str = "Claude") -> str:
 
 class Choice(NamedTuple):
     row: Session
-    fork: bool = False
+    way: str = ""  # for a live one: jump, fork or takeover
 
 
 def key_names() -> dict[Any, str]:
@@ -9912,7 +10536,7 @@ class Selection:
                 folder = new_place(row, self.survey) if effect == "here" else state.folder
                 mended = apply_remedy(row, effect, folder, self.notices.append)
                 if mended:
-                    return Choice(mended, fork=effect == "fork")
+                    return Choice(mended, effect if row.is_live else "")
                 others = [each for each in state.rows if each is not row]
                 self.set_rows(others, f"Removed {row.name}")
         except (OSError, OrcError) as error:
@@ -10079,7 +10703,7 @@ main { max-width: 1400px; margin: auto; padding: 24px; }
 button, input, select, textarea { color: inherit; font: inherit; }
 button {
   padding: 5px 11px; background: var(--card); border: 1px solid var(--line); border-radius: 6px;
-  font-size: 13px; font-weight: 500; cursor: pointer;
+  max-width: 100%; font-size: 13px; font-weight: 500; overflow-wrap: anywhere; cursor: pointer;
 }
 button:hover { background: var(--well); }
 button[aria-busy] { opacity: .55; cursor: progress; }
@@ -10094,7 +10718,7 @@ textarea { display: block; resize: vertical; }
 .field { display: grid; flex: 1 1 170px; gap: 3px; }
 .field > span { color: var(--faint); font-size: 12px; font-weight: 500; }
 .fields { display: flex; flex-wrap: wrap; align-items: end; gap: 12px; }
-.fields > button, .fields .switch { height: 35px; }
+.fields > button, .fields .switch { min-height: 35px; }
 .fields select, .fields input:not([role]) { height: 35px; }
 .switch { display: inline-flex; align-items: center; gap: 8px; cursor: pointer; }
 .switch input {
@@ -10106,10 +10730,10 @@ textarea { display: block; resize: vertical; }
 summary { cursor: pointer; }
 form details[open] > summary { margin-bottom: 8px; }
 
-.running { --tone: var(--accent); }
-.completed, .complete { --tone: var(--ok); }
-.paused, .blocked, .interrupted, .denied, .retry { --tone: var(--warn); }
-.failed, .error { --tone: var(--bad); }
+.running, .working, .renamed { --tone: var(--accent); }
+.completed, .complete, .review, .new { --tone: var(--ok); }
+.waiting, .paused, .blocked, .interrupted, .denied, .retry { --tone: var(--warn); }
+.failed, .error, .deleted { --tone: var(--bad); }
 .created, .queued, .notice, .continue { --tone: var(--faint); }
 .badge {
   padding: 1px 9px; border-radius: 20px; color: var(--tone, var(--faint)); font-size: 12px;
@@ -10187,6 +10811,19 @@ form details[open] > summary { margin-bottom: 8px; }
 .session .row { flex-wrap: nowrap; white-space: nowrap; }
 .session.invalid b { color: var(--faint); font-weight: 400; }
 .reason { color: var(--warn); }
+.filters { flex-wrap: wrap; }
+.filters select { flex: 1; width: auto; }
+.back { display: none; color: var(--accent); }
+.reader .scroller { height: max(300px, 100vh - 340px); }
+.abandoned { opacity: .6; }
+.syntax { color: var(--faint); font-weight: 400; }
+mark { background: #f5c54277; color: inherit; border-radius: 2px; }
+.current mark { background: #f5c542; color: #1b1e27; }
+.standing { display: grid; grid-template-columns: 96px minmax(0, 1fr) auto; gap: 2px 12px; }
+.standing { align-items: start; }
+.standing .badge { justify-self: start; }
+.standing > .small { grid-column: 2 / -1; overflow-wrap: anywhere; }
+.standing a:hover { color: var(--accent); }
 
 dialog {
   width: min(520px, 100vw - 24px); padding: 20px; background: var(--card); color: inherit;
@@ -10194,7 +10831,7 @@ dialog {
 }
 dialog::backdrop { background: #0b0d1288; }
 dialog h2 { font-size: 17px; }
-dialog p { white-space: pre-wrap; }
+dialog p, dialog pre { white-space: pre-wrap; }
 .option { display: grid; gap: 2px; padding: 10px 14px; font-size: 14px; text-align: left; }
 .option span { font-size: 12.5px; font-weight: 400; opacity: .85; overflow-wrap: anywhere; }
 .toast {
@@ -10202,6 +10839,7 @@ dialog p { white-space: pre-wrap; }
   background: var(--text); color: var(--page); border-radius: 8px; transform: translateX(-50%);
 }
 .toast:empty { padding: 0; }
+.toast button { margin-left: 12px; color: var(--text); }
 
 @media (max-width: 1100px) { .board { grid-template-columns: repeat(2, minmax(0, 1fr)); } }
 @media (max-width: 760px) {
@@ -10209,6 +10847,7 @@ dialog p { white-space: pre-wrap; }
   .top { gap: 10px; padding: 0 12px; }
   .project, .board .vacant, .sessions.reading > :first-child { display: none; }
   .sessions:not(.reading) > :last-child { display: none; }
+  .back { display: block; }
   .board, .split { grid-template-columns: minmax(0, 1fr); }
   button { padding: 8px 12px; }
   input, select, textarea { font-size: 16px; }
@@ -10255,14 +10894,15 @@ async function attempt(control, action) {
   try {
     await action();
   } catch (error) {
-    showDialog("That did not work", [h("p", error.message)], "Close");
+    showError(error);
   } finally {
     control.removeAttribute("aria-busy");
   }
 }
 
+// The second click of a double click may land on whatever has taken the first one's place.
 function button(label, action, kind = "") {
-  const onclick = () => attempt(node, action);
+  const onclick = (event) => event.detail < 2 && attempt(node, action);
   const node = h(`button${kind}`, { type: "button", onclick }, label);
   return node;
 }
@@ -10279,11 +10919,54 @@ function showDialog(title, body, leave = "Cancel") {
   $("dialog").showModal();
 }
 
+// An option of the API is named as the form labels it.
+function errorNote({ message, field: name }) {
+  const label = name && document.querySelector(`[name="${CSS.escape(name)}"]`)?.closest("label");
+  const text = label ? label.firstChild.textContent + message.slice(name.length) : message;
+  return h(".note.error", { role: "alert" }, text);
+}
+
+// In a dialog that is open, so that what was typed there stays; else in one of its own.
+function showError(error) {
+  if (!$("dialog").open) return showDialog("That did not work", errorNote(error), "Close");
+  $("dialog").querySelector("[role=alert]")?.remove();
+  $("dialog-title").after(errorNote(error));
+}
+
 let toastTimer;
-function toast(text) {
-  $("toast").textContent = text;
+function toast(text, action) {
+  fill($("toast"), text, action);
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => { $("toast").textContent = ""; }, 3000);
+  toastTimer = setTimeout(() => fill($("toast")), action ? 30000 : 4000);
+}
+
+// Gives a function for requests whose answer counts only if no later one has been made.
+function latestOnly() {
+  let last = 0;
+  return async (request, use, fail) => {
+    const mine = ++last;
+    const [act, value] = await request.then((answer) => [use, answer], (error) => [fail, error]);
+    if (mine === last) act(value);
+  };
+}
+
+// A control whose value outlasts navigation and a reload, until its draft is dropped.
+function drafted(key, control) {
+  const name = `${project.root} ${key}`;
+  const property = control.type === "checkbox" ? "checked" : "value";
+  control[property] = JSON.parse(sessionStorage.getItem(name)) ?? control[property];
+  control.dataset.draft = name;
+  control.addEventListener("input", () =>
+    sessionStorage.setItem(name, JSON.stringify(control[property])));
+  return control;
+}
+
+function dropDraft(key) {
+  const name = `${project.root} ${key}`;
+  sessionStorage.removeItem(name);
+  for (const box of document.querySelectorAll("textarea")) {
+    if (box.dataset.draft === name) box.value = "";
+  }
 }
 
 async function copy(text, what) {
@@ -10321,25 +11004,38 @@ function submitOnControlEnter(event) {
 // The server -------------------------------------------------------------------------------------
 
 const tasks = new Map();
+const unreadable = new Map();  // each such task's error
+let overview = { rows: [], problems: [] };  // what `orc status` shows
 let project = null;
 let view = {};  // of the current address: `refresh` and `events`, and `feed` for the socket's query
 let socket = null;
 let reconnection;
 
-function takeToken() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (!token) return;
-  localStorage.setItem("orc-token", token);
-  history.replaceState(null, "", location.pathname);
-}
-
-async function api(path, body, method = body ? "POST" : "GET") {
-  const headers = { Authorization: `Bearer ${localStorage.getItem("orc-token")}` };
-  const response = await fetch(`/api${path}`, { method, headers, body: JSON.stringify(body) })
+// The one way to ask the server. Each request names the project that this page was opened for.
+async function api(path, { query, body, method = body ? "POST" : "GET", token } = {}) {
+  const headers = { Authorization: `Bearer ${token ?? localStorage.getItem("orc-token")}` };
+  const address = `/api${path}?${queryText({ project: project?.root, ...query })}`;
+  const response = await fetch(address, { method, headers, body: JSON.stringify(body) })
     .catch(() => { throw new Error("The server does not answer. Start it with: orc serve"); });
   const value = await response.json();
   if (response.ok) return value;
-  throw Object.assign(new Error(value.error), { status: response.status, kind: value.kind });
+  throw Object.assign(new Error(value.error), value, { status: response.status });
+}
+
+const queryText = (values) =>
+  new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0));
+
+// A link's token replaces the stored one only if it works.
+async function takeToken() {
+  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!token) return;
+  try {
+    await api("/project", { token: token.replace(/[^!-~]/g, "?") });
+    localStorage.setItem("orc-token", token);
+  } catch (error) {
+    if (error.status !== 401) throw error;
+  }
+  history.replaceState(null, "", location.pathname + location.search);
 }
 
 function showConnection(text) {
@@ -10353,21 +11049,29 @@ function disconnect() {
   socket?.close();
 }
 
+function forget(id) {
+  tasks.delete(id);
+  unreadable.delete(id);
+}
+
 // Each connection starts with every task, then the lines after the last one that the view has.
 function connect() {
   disconnect();
-  const query = { token: localStorage.getItem("orc-token"), ...(view.feed?.() || { quiet: true }) };
+  const access = { token: localStorage.getItem("orc-token"), project: project.root };
+  const query = queryText({ ...access, ...(view.feed?.() || { quiet: true }) });
   const seen = new Set();
   let ready = false;
-  socket = new WebSocket(`ws://${location.host}/api/events?${new URLSearchParams(query)}`);
+  socket = new WebSocket(`ws://${location.host}/api/events?${query}`);
   socket.onmessage = ({ data }) => {
     const message = JSON.parse(data);
     if (message.type === "event") return view.events?.([message.event]);
-    if (message.type === "removed") tasks.delete(message.task_id);
-    if (message.type === "task") tasks.set(message.task_id, message.task);
-    seen.add(message.task_id);
-    if (message.type === "ready") {
-      for (const id of tasks.keys()) if (!seen.has(id)) tasks.delete(id);
+    const { type, task_id: id, task, pausing } = message;
+    forget(id);
+    if (type === "task") tasks.set(id, { ...task, pausing });
+    if (type === "unreadable") unreadable.set(id, message.error);
+    seen.add(id);
+    if (type === "ready") {
+      [...tasks.keys(), ...unreadable.keys()].filter((each) => !seen.has(each)).forEach(forget);
       ready = true;
       showConnection("Live");
     }
@@ -10392,24 +11096,40 @@ async function reconnect() {
   }
 }
 
-const NEEDS_YOU = ["blocked", "failed", "interrupted"];
-
 function refresh() {
-  const waiting = [...tasks.values()].filter((task) => NEEDS_YOU.includes(task.status)).length;
+  const waiting = overview.rows.filter((row) => row.state === "waiting").length;
   const alert = waiting ? `(${waiting}) Needs you · ` : "";
   document.title = `${alert}${view.task ? `${view.task} · ` : ""}orc`;
   view.refresh?.();
 }
 
+// Clients that were started by hand send us nothing, so the status has to be asked for.
+async function followStatus() {
+  if (socket?.readyState === WebSocket.OPEN) {
+    const answer = await api("/status", { query: { seen: overview.stamp } })
+      .catch((error) => ({ rows: [], problems: [`The status is unknown: ${error.message}`] }));
+    if (answer.rows) {
+      overview = answer;
+      refresh();
+    }
+  }
+  setTimeout(followStatus, overview.stamp ? 1500 : 300);
+}
+
 // What can be done to a task ---------------------------------------------------------------------
 
-const act = (task, verb, body = {}) => api(`/tasks/${task.task_id}/${verb}`, body);
+const act = (task, verb, body = {}) => api(`/tasks/${task.task_id}/${verb}`, { body });
 const taskName = (task) => h("p.clamp", h("b", task.task_id), ` - ${task.title}`);
 
+const messageKey = (task) => `message ${task.task_id}`;
+
+// A message that is typed in the task's box goes along, whichever button resumes it.
 async function resume(task, body = {}) {
+  const typed = JSON.parse(sessionStorage.getItem(`${project.root} ${messageKey(task)}`));
   try {
-    await act(task, "resume", { if_lost: "ask", ...body });
-    if (body.message) view.sent?.();
+    await act(task, "resume", { if_lost: "ask", message: typed?.trim() || null, ...body });
+    dropDraft(messageKey(task));
+    $("dialog").close();
     if (body.force) toast("Taking over…");
   } catch (error) {
     if (error.kind === "lost") return lostDialog(task, body, error.message);
@@ -10434,8 +11154,9 @@ function lostDialog(task, body, message) {
     option("Start fresh from current phase", "The files stay as they are",
       () => resume(task, { ...body, if_lost: "fresh" }), ".primary"),
     task.checkpoints.length > 0 &&
-      option("Rewind to previous checkpoint", "Starts the phase again; the present is saved first",
-        () => resume(task, { ...body, if_lost: "rewind" })),
+      option("Rewind to previous checkpoint", "You see first what that changes", () =>
+        rewindDialog(task, task.checkpoints.findLast((each) => !each.label.startsWith("before ")),
+          () => resume(task, { ...body, if_lost: "fresh" }))),
   ]);
 }
 
@@ -10457,49 +11178,79 @@ function resumeDialog(task) {
   ]);
 }
 
-function messageForm(current, label, verb) {
-  const box = h("textarea", { rows: 2, required: true, onkeydown: submitOnControlEnter });
-  const send = button(verb, async () => {
-    if (!box.reportValidity()) return;
-    $("dialog").close();
-    await resume(current(), { message: box.value });
-  }, ".primary");
-  return h("form.fields", field(label, box), send);
+function messageForm(task, label) {
+  const box = h("textarea", {
+    rows: 2, name: "message", dir: "auto", required: true, onkeydown: submitOnControlEnter });
+  const send = () => box.reportValidity() && resume(task, { message: box.value });
+  return h("form.fields",
+    field(label, drafted(messageKey(task), box)), button("Send", send, ".primary"));
 }
 
 function continueDialog(task) {
-  showDialog("Continue Task", [
-    taskName(task),
-    messageForm(() => task, "Follow up, in the task's own conversation", "Send"),
-  ]);
+  showDialog("Continue Task",
+    [taskName(task), messageForm(task, "Follow up, in the task's own conversation")]);
 }
 
-async function rewindDialog(task, { number }) {
-  const plan = await act(task, "rewind", { checkpoint: number, dry_run: true });
-  showDialog("Rewind", [
-    h("pre", plan.message),
-    option("Rewind", "The present is saved as a checkpoint first, so this can be undone",
-      () => act(task, "rewind", { checkpoint: number }).then(() => toast("Rewound")), ".primary"),
+function offerUndo(text, undo) {
+  toast(text, button("Undo", () => undo().then(() => toast("Undone"))));
+}
+
+async function rewindDialog(task, { number: checkpoint }, then) {
+  const { message, expect } = await act(task, "rewind", { checkpoint, dry_run: true });
+  async function rewind() {
+    await act(task, "rewind", { checkpoint, expect });
+    offerUndo("Rewound", () => act(task, "undo"));
+    await then?.();
+  }
+  showDialog("Rewind",
+    [h("pre", message), option("Rewind", "The present is saved first", rewind, ".primary")]);
+}
+
+async function merge(task) {
+  const { message } = await act(task, "merge");
+  if (message.startsWith("Merged")) offerUndo(message, () => act(task, "undo"));
+  else toast(message);
+}
+
+function mergeDialog(task) {
+  showDialog("Merge an unfinished task?", [
+    taskName(task),
+    option("Merge what it has so far", `It is ${task.status}, not completed`, () => merge(task)),
   ]);
 }
 
 function removeDialog(task, refusal) {
   async function remove() {
+    const request = { method: "DELETE", body: { force: Boolean(refusal) } };
     try {
-      const done = await api(`/tasks/${task.task_id}`, { force: Boolean(refusal) }, "DELETE");
+      const { message } = await api(`/tasks/${task.task_id}`, request);
       await go("/");
-      if (refusal) showDialog("Removed", [h("pre", done.message)], "Close");
+      offerUndo(`Removed ${task.task_id}`, () => act(task, "undo"));
+      if (refusal) showDialog("Removed", h("pre", message), "Close");
     } catch (error) {
-      if (error.kind !== "busy" || refusal) throw error;
+      if (refusal || !error.message.includes("--force") || error.kind === "running") throw error;
       removeDialog(task, error.message);
     }
   }
-  const effect = refusal ? "Its work is kept under a git ref" : "Claude keeps its conversations";
+  const effect = refusal ? "Despite what is said above" : "This can be undone for 30 days";
   showDialog("Remove Task", [
     taskName(task),
     refusal && h("pre", refusal),
     option(refusal ? "Remove anyway" : "Remove", effect, remove, ".danger"),
   ]);
+}
+
+// The narrowest permission comes first, and the widest says what it is.
+function allowButtons(task) {
+  const offer = (label, allow) => button(`Allow ${label}`, () => resume(task, { allow }));
+  if (!task.needs.includes("Bash")) {
+    return task.needs.length > 0 && offer(task.needs.join(", "), task.needs);
+  }
+  const narrow = [...task.needs_exactly, ...task.needs.filter((rule) => rule !== "Bash")];
+  return [
+    task.needs_exactly.length > 0 && offer(narrow.join(", "), narrow),
+    offer("every command", task.needs),
+  ];
 }
 
 async function queue(task) {
@@ -10509,11 +11260,11 @@ async function queue(task) {
 
 function taskActions(task, everything) {
   const { status, session_id: id } = task;
-  const pause = (body) => { toast("Pausing…"); return act(task, "pause", body); };
+  const pause = (body) => act(task, "pause", body);
   if (status === "running") {
     return [
-      button("Pause", () => pause({}), ".primary"),
-      everything && button("Stop now", () => pause({ force: true })),
+      !task.pausing && button("Pause", () => pause({}), ".primary"),
+      (everything || task.pausing) && button("Stop now", () => pause({ force: true })),
       everything && button("Resume", () => resume(task)),
     ];
   }
@@ -10523,21 +11274,23 @@ function taskActions(task, everything) {
     completed: () => button("Continue", () => continueDialog(task), ".primary"),
   }[status] || (() => button("Resume", () => resumeDialog(task), ".primary"));
   const stopped = !["created", "queued", "completed"].includes(status);
-  const merge = async () => toast((await act(task, "merge")).message);
-  const allow = () => resume(task, { allow: task.needs });
+  const done = status === "completed";
   return [
     start(),
-    stopped && task.needs.length > 0 && button(`Allow ${task.needs.join(", ")}`, allow),
+    (stopped || done) && allowButtons(task),
     status === "failed" && task.worktree && !task.branch &&
       button("Run without worktree", () => resume(task, { no_worktree: true })),
     status === "queued" && button("Unqueue", () => act(task, "pause")),
     (status === "created" || (everything && stopped)) && button("Queue", () => queue(task)),
-    task.branch && !task.merged && (everything || status === "completed") && button("Merge", merge),
+    task.branch && !task.merged && (everything || done) &&
+      button("Merge", () => (done ? merge : mergeDialog)(task)),
     id && (stopped || everything) && [
       button("Copy Session ID", () => copyForClaude(task, id, "Session ID")),
       task.commands.claude &&
         button("Open in Claude", () => copyForClaude(task, task.commands.claude, "Command")),
     ],
+    everything && id && h("a.tag", { href: sessionAddress(task.task_id, project.root) },
+      "Check, export or hand over"),
     everything && button("Remove", () => removeDialog(task), ".danger"),
   ];
 }
@@ -10547,11 +11300,12 @@ function taskActions(task, everything) {
 const COLUMNS = [
   ["To do", ["created", "queued"]],
   ["Running", ["running"]],
-  ["Waiting for you", ["paused", ...NEEDS_YOU]],
+  ["Waiting for you", ["paused", "blocked", "failed", "interrupted"]],
   ["Done", ["completed"]],
 ];
 
-const badge = (task) => h(`span.badge.${task.status}`, capital(task.status));
+const badge = ({ status, pausing }) =>
+  h(`span.badge.${status}`, pausing ? "Pausing" : capital(status));
 
 function phaseTrack(task) {
   return h("ol.track", { "aria-label": "Phases" }, task.phases.map((phase) => {
@@ -10563,8 +11317,16 @@ function phaseTrack(task) {
 
 function taskNotes(task) {
   const problem = task.problem && task.problem + (task.branch ? ". Resuming rebuilds it." : "");
-  return present([problem, task.reason]).map(
-    (text) => h(".note.small", h(".clamp", { title: text }, text)));
+  const denied = task.status === "completed" && task.needs.length > 0;
+  return [
+    present([problem, task.reason]).map((text) => h(".note.small", { dir: "auto" }, text)),
+    denied && h(".note.small.denied", "Permissions were denied, so work may be undone."),
+  ];
+}
+
+function checkText({ verified, status }) {
+  if (verified === null) return status === "completed" && "No check was run";
+  return verified ? "✓ Check passed" : status !== "created" && "Check has not passed";
 }
 
 function card(task) {
@@ -10575,86 +11337,177 @@ function card(task) {
   const waiting = COLUMNS[2][1].includes(status);
   return h(`article.panel.stack.card.${status}`, { "data-task": id, "aria-label": id },
     h(".row", h("code.faint", id), badge(task), h("span.tag.faint.push", task.weight)),
-    h("h3.clamp", h("a", { href: `/tasks/${id}` }, task.title)),
+    h("h3.clamp", { dir: "auto" }, h("a", { href: `/tasks/${id}` }, task.title)),
     phaseTrack(task),
     taskNotes(task),
+    status === "blocked" && messageForm(task, "Your answer"),
+    status === "completed" && task.summary && h(".small.clamp", { dir: "auto" }, task.summary),
+    checkText(task) && h(".small.faint", checkText(task)),
     waiting && task.session_id && h(".small.faint.cut", "Session ", h("code", task.session_id)),
     task.worktree && h(".small.faint.cut", `Worktree ${task.worktree}`, task.merged && " · merged"),
     h(".row.small.faint", h("span", when), h("span.push", money(task.cost_usd))),
     h(".row", taskActions(task, false)));
 }
 
+function unreadableCard([id, error]) {
+  const remove = () => removeDialog({ task_id: id, title: "its state cannot be read" });
+  return h("article.panel.stack.card.failed", { "data-task": id, "aria-label": id },
+    h(".row", h("code.faint", id), h("span.badge", "Unreadable")),
+    h(".note.small", error), h(".row", button("Remove", remove, ".danger")));
+}
+
 function creationForm() {
-  const input = (name, placeholder, more) => h("input", { name, placeholder, ...more });
+  const { defaults } = project;
+  const input = (name, placeholder, more) =>
+    h("input", { name, placeholder, value: [defaults[name]].flat().join(","), ...more });
   const weights = Object.entries(project.weights).map(([name, phases]) =>
     h("option", { value: name, selected: name === "small" }, `${name}: ${phases.join(", ")}`));
+
   async function create(start) {
     if (!form.reportValidity()) return;
     const values = Object.fromEntries(new FormData(form));
     const spec = present(values.spec.split(",").map((name) => name.trim()));
-    const task = await api("/tasks", { ...values, spec, worktree: form.elements.worktree.checked });
-    form.elements.title.value = "";
-    form.elements.worktree.checked = false;
-    await start(task);
+    const body = { ...values, spec, worktree: form.elements.worktree.checked };
+    // A task in another repository is filed there, where only this request can start it.
+    const atOnce = values.directory && { [start === queue ? "queue" : "run"]: true };
+    const task = await api("/tasks", { body: { ...body, ...atOnce } });
+    for (const { name } of controls) dropDraft(`new ${name}`);
+    form.reset();
+    if (task.project) toast(`${task.task_id} is filed in ${task.project}`);
+    if (!atOnce) await start(task);
   }
+
+  // Enter runs it. In the title, Shift+Enter begins a new line.
+  function onkeydown(event) {
+    const typing = event.target.matches("textarea, input:not([role])") && !event.isComposing;
+    if (event.key !== "Enter" || event.shiftKey || !typing) return;
+    event.preventDefault();
+    run.click();
+  }
+
   const run = button("Run now", () => create(resume), ".primary");
-  const onkeydown = (event) => {
-    const typing = event.target.matches("input:not([role])") && !event.isComposing;
-    if (event.key === "Enter" && typing) run.click();
-  };
+  const placeholder = "What should Claude do? Shift+Enter begins a new line.";
   const form = h("form.panel.stack", { "aria-label": "New task", autocomplete: "off", onkeydown },
-    field("Title", input("title", "What should Claude do?", { required: true })),
+    field("Title",
+      h("textarea", { name: "title", rows: 2, dir: "auto", required: true, placeholder })),
     h(".fields",
-      field("Working directory", input("directory", project.root)),
+      field("Check command", input("verify", "make test")),
       field("Weight", h("select", { name: "weight" }, weights)),
-      toggle("Worktree", { name: "worktree" }),
+      toggle("Worktree", { name: "worktree", checked: /^(true|yes|on)$/i.test(defaults.worktree) }),
       button("Queue", () => create(queue)), run),
     h("details", h("summary.small.faint", "More options"), h(".fields",
+      field("Working directory", input("directory", project.root)),
+      field("Set-up command", input("setup", "npm ci")),
       field("Spec files", input("spec", "docs/plan.md, …")),
       field("Allowed tools", input("allow", "Bash(npm test:*)")),
       field("Model", input("model", "Claude's default")),
       field("Budget in USD", input("budget", "none", { inputmode: "decimal" })))));
+  const controls = [...form.querySelectorAll("[name]")];
+  for (const control of controls) drafted(`new ${control.name}`, control);
+  const options = form.querySelector("details");  // nothing that is set stays folded away
+  options.open = [...options.querySelectorAll("input")].some((each) => each.value);
   return form;
 }
 
+const folderName = (path) => (path || "").split("/").pop();
+
+function standingNode(row) {
+  const command = button(h("code", row.command),
+    () => copy(`${project.cd} && ${row.command}`, "Command"), ".quiet");
+  return h(".standing",
+    h(`span.badge.${row.state}`, capital(row.state)),
+    h("a.cut", { href: rowAddress(row) }, h("b", { dir: "auto" }, row.name)),
+    h("span.faint", `${folderName(row.project)} · `, ago(row.since)),
+    row.detail && h(".small.clamp", { dir: "auto" }, row.detail),
+    h(".small", command));
+}
+
+function statusPanel({ rows, problems }) {
+  const cost = rows.reduce((sum, row) => sum + row.cost_usd, 0);
+  return rows.length + problems.length > 0 && h("section.panel.stack", { "aria-label": "Status" },
+    h(".row", h("h2", "Now, in all projects"),
+      cost > 0 && h("span.small.faint.push", `These tasks cost ${money(cost)} so far`)),
+    rows.map(standingNode), problems.map((text) => h(".note.error.small", text)));
+}
+
+// The queue in the order in which it will run; all else with the newest first.
+function boardOrder(a, b) {
+  const place = (task) => task.status === "queued" ? task.queue_order || 0 : Number.MAX_VALUE;
+  return place(a) - place(b) || b.task_id.localeCompare(a.task_id, "en", { numeric: true });
+}
+
 function boardView() {
-  const board = h("div");
+  const [now, board] = [h("div"), h("div")];
   const cards = new WeakMap();  // a task's object is replaced whenever the task changes
   const cardOf = (task) => cards.get(task) || cards.set(task, card(task)).get(task);
+  let drawn;
+
+  function column([title, statuses]) {
+    const own = [...tasks.values()].filter((task) => statuses.includes(task.status));
+    const broken = statuses.includes("failed") ? [...unreadable].map(unreadableCard) : [];
+    const nodes = [...own.sort(boardOrder).map(cardOf), ...broken];
+    return h(nodes.length ? "section.stack" : "section.stack.vacant", { "aria-label": title },
+      h("h2", `${title} `, h("span.faint", nodes.length)),
+      nodes.length ? nodes : h(".none.small.faint", "Nothing here"));
+  }
+
+  const welcome = () => emptyState("No tasks yet",
+    h("p.faint", "Describe one above and run it. You can pause it at any time, and pick the ",
+      "same conversation up here, in a terminal, or in Claude itself."),
+    h("pre", `${project.orc} new "Fix the login timeout" --run`));
+
   return {
-    node: h(".stack", creationForm(), board),
+    node: h(".stack", now, creationForm(), board),
     refresh() {
-      const all = [...tasks.values()].sort((a, b) =>
-        b.task_id.localeCompare(a.task_id, "en", { numeric: true }));
-      const columns = COLUMNS.map(([title, statuses]) => {
-        const own = all.filter((task) => statuses.includes(task.status));
-        return h(own.length ? "section.stack" : "section.stack.vacant", { "aria-label": title },
-          h("h2", `${title} `, h("span.faint", own.length)),
-          own.length ? own.map(cardOf) : h(".none.small.faint", "Nothing here"));
-      });
-      fill(board, all.length ? h(".board", columns) : emptyState("No tasks yet",
-        h("p.faint", "Describe one above and run it. You can pause it at any time, and pick the ",
-          "same conversation up here, in a terminal, or in Claude itself."),
-        h("pre", `${project.orc} new "Fix the login timeout" --run`)));
+      if (drawn !== overview) fill(now, statusPanel(drawn = overview));
+      now.hidden = !now.firstChild;
+      const focused = document.activeElement;  // a card that is moved loses the focus
+      fill(board, tasks.size + unreadable.size ? h(".board", COLUMNS.map(column)) : welcome());
+      if (board.contains(focused)) focused.focus({ preventScroll: true });
     },
   };
 }
 
 // Transcripts ------------------------------------------------------------------------------------
 
-// Fenced code, `code`, **bold** and headings. Everything else stays as it was written.
+// Fenced code, `code`, **bold** and headings are styled. Every character stays, marks too.
 function prose(text) {
-  const inline = (words) => words.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,4} .+)/m).map(
-    (piece, index) => index % 2 === 0 ? piece
-      : piece[0] === "`" ? h("code", piece.slice(1, -1))
-      : h("b", piece.replace(/^#+ |^\*\*|\*\*$/g, "")));
-  return h(".stack.prose", text.split(/^ *```.*\n?/m).map((piece, index) =>
-    index % 2 ? h("pre", piece.trimEnd()) : piece.trim() && h("p", inline(piece.trim()))));
+  const paragraphs = text.split(/(^ *```[^`\n]*\n[^]*?\n *``` *$)/m).map((piece, index) => {
+    if (index % 2 === 0) return piece.trim() && h("p", { dir: "auto" }, inline(piece.trim()));
+    const [, opening, code, closing] = piece.match(/^(.*\n)([^]*)(\n.*)$/);
+    return h("pre", h("span.syntax", opening), code, h("span.syntax", closing));
+  });
+  return h(".stack.prose", paragraphs);
 }
 
-function promptNode({ text, said }) {
+function inline(text) {
+  return text.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,4} .+)/m).map((piece, index) => {
+    if (index % 2 === 0) return piece;
+    return h(piece[0] === "`" ? "code" : "b", piece);
+  });
+}
+
+function speaker(name, { time, abandoned }) {
+  const when = Date.parse(time) && new Date(time).toLocaleString();
+  return h(".who", present([name, when, abandoned && "abandoned by a rewind"]).join(" · "));
+}
+
+function promptNode(event) {
+  const { text, said } = event;
   const details = said && h("details.small", h("summary.faint", "The whole prompt"), prose(text));
-  return h(".prompt.stack.prose", h(".who", "Prompt"), prose(said || text), details);
+  return h(".prompt.stack.prose", speaker("Prompt", event), prose(said || text), details);
+}
+
+function markTerms(node, terms) {
+  const literal = (term) => term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
+  const pattern = new RegExp(`(${terms.map(literal).join("|")})`, "iu");
+  const walker = document.createTreeWalker(node, NodeFilter.SHOW_TEXT);
+  const texts = [];
+  while (walker.nextNode()) texts.push(walker.currentNode);
+  for (const text of texts.filter((each) => !each.parentNode.matches(".who"))) {
+    const pieces = text.data.split(pattern);
+    text.replaceWith(...pieces.map((piece, index) => index % 2 ? h("mark", piece) : piece));
+  }
 }
 
 function toolNode({ tool, text, input }) {
@@ -10668,8 +11521,8 @@ const marked = (kind, title, ...body) => h(`.note.${kind}`, title && h("b", `${t
 const EVENT_NODES = {
   phase: (event) => h(".row.phase", `${event.phase} · iteration ${event.iteration}/${event.limit}`),
   prompt: promptNode,
-  command: (event) => h(".prompt", h("code", event.text)),
-  reply: (event) => prose(event.text),
+  command: (event) => h(".prompt", speaker("Command", event), h("code", event.text)),
+  reply: (event) => h(".stack.prose", speaker("Reply", event), prose(event.text)),
   tool: toolNode,
   result: (event) => toolNode({ tool: "Result", text: "", input: { output: event.text } }),
   report: (event) => marked(event.status, `${capital(event.status)}.`, event.text),
@@ -10684,19 +11537,25 @@ const EVENT_NODES = {
     h(".row.small.faint", badge(event), event.text),
 };
 
-// Shows the end of a log. `load(before)` fetches a page; `add` takes live events.
+// Shows a page of a log. `load(query)` fetches another; `add` takes live events.
 function transcript(first, load) {
   const list = h(".stack.log", { role: "log", "aria-live": "off" });
   const earlier = button("Show earlier", async () => {
-    const page = await load(start);
+    const page = await load({ before: start });
     const height = node.scrollHeight;
     list.prepend(...nodesOf(page.events, []));
     setStart(page.start);
     node.scrollTop += node.scrollHeight - height;
   }, ".quiet");
-  const node = h(".scroller", { tabindex: "0", "aria-label": "Transcript" }, earlier, list);
+  const later = button("Show later", async () => {
+    const page = await load({ from: next });
+    list.append(...nodesOf(page.events, unanswered));
+    setNext(page.next);
+  }, ".quiet");
+  const node = h(".scroller", { tabindex: "0", "aria-label": "Transcript" }, earlier, list, later);
   const unanswered = [];
-  let start, following = true, scrolling = false;
+  let start, next, following = !first.matches?.length, scrolling = false;
+  const setNext = (offset) => { next = offset; later.hidden = !offset; };
   const setStart = (offset) => { start = offset; earlier.hidden = !offset; };
   node.addEventListener("scroll", () => {
     if (!scrolling) following = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
@@ -10715,7 +11574,9 @@ function transcript(first, load) {
         return null;
       }
       const made = EVENT_NODES[event.type]?.(event);
-      if (made) made.dataset.offset = event.offset || "";
+      if (made) made.dataset.offset = event.offset ?? "";
+      if (event.abandoned) made?.classList.add("abandoned");
+      if (made && first.matches?.includes(event.offset)) markTerms(made, first.terms);
       if (event.type === "tool") {
         made.dataset.call = event.call || "";
         calls.push(made);
@@ -10735,27 +11596,46 @@ function transcript(first, load) {
     requestAnimationFrame(() => { node.scrollTop = node.scrollHeight; scrolling = false; });
   }
 
+  // Whether the turn at that offset is on this page; then it is brought into sight.
+  function reveal(offset) {
+    const turn = list.querySelector(`[data-offset="${offset}"]`);
+    list.querySelector(".current")?.classList.remove("current");
+    turn?.classList.add("current");
+    (turn?.querySelector("mark") || turn)?.scrollIntoView({ block: "center" });
+    return Boolean(turn);
+  }
+
   setStart(first.start);
+  setNext(first.next);
   add(first.events);
-  return { node, add };
+  return { node, add, reveal, reachesEnd: () => !next };
 }
 
 // One task ---------------------------------------------------------------------------------------
 
-function diffNodes({ diff, truncated }) {
-  const files = diff.split(/^diff --git /m).slice(1).map((text) => {
-    const [head, ...lines] = text.trimEnd().split("\n");
-    const changes = lines.slice(Math.max(lines.findIndex((line) => line.startsWith("@@")), 0));
-    const tally = (sign) => changes.filter((line) => line[0] === sign).length;
-    const kinds = { "+": ".added", "-": ".removed", "@": ".hunk" };
-    const body = h("pre");
-    for (const line of changes) body.append(h(`span${kinds[line[0]] || ""}`, line || " "));
-    const name = head.replace(/^.* "?b\//, "");
-    const title = [h("b", name), h("code", `+${tally("+")} −${tally("-")}`)];
-    return h("details.tool.diff", { open: changes.length < 500 }, h("summary.cut", title), body);
-  });
-  const rest = truncated && marked("notice", "", "Cut at 2 MB. See the rest with: orc diff");
-  return [files.length ? files : h("p.faint", "No changes yet."), rest];
+function diffFile({ name, old_name: old, change, patch }, wasOpen) {
+  const lines = patch.trimEnd().split("\n");
+  const changes = lines.slice(Math.max(lines.findIndex((line) => line.startsWith("@@")), 0));
+  const tally = (sign) => changes.filter((line) => line[0] === sign).length;
+  const kinds = { "+": ".added", "-": ".removed", "@": ".hunk" };
+  const body = h("pre");
+  for (const line of changes) body.append(h(`span${kinds[line[0]] || ""}`, line || " "));
+  const title = [h("b", old ? `${old} → ${name}` : name), " ",
+    change !== "changed" && h(`span.badge.${change}`, change),
+    patch && h("code", `+${tally("+")} −${tally("-")}`)];
+  const facts = { open: wasOpen ?? changes.length < 500, "data-name": name };
+  return h("details.tool.diff", facts, h("summary.cut", title), body);
+}
+
+function showDiff(panel, { files, truncated, merged }) {
+  const open = new Map([...panel.children].map((each) => [each.dataset.name, each.open]));
+  const top = panel.scrollTop;
+  fill(panel,
+    merged && marked("notice", "", "It is merged, and has nothing new. This is what it brought."),
+    files.map((file) => diffFile(file, open.get(file.name))),
+    !files.length && h("p.faint", "No changes."),
+    truncated && marked("notice", "", "Cut at 2 MB. See the rest with: orc diff"));
+  panel.scrollTop = top;
 }
 
 function sidebar(task) {
@@ -10769,6 +11649,8 @@ function sidebar(task) {
     ["Branch", task.branch && h("code", task.branch, task.merged && " (merged)")],
     ["Specs", task.spec_files.join(", ")],
     ["Allowed", task.allow.join(", ")],
+    ["Set-up", task.setup && h("code", task.setup)],
+    ["Check", task.verify && [h("code", task.verify), h("br"), checkText(task)]],
   ].filter(([, value]) => value);
   const checkpoints = task.checkpoints.map((each) => h(".row",
     h("span", `${each.number}. ${each.label}`), h("span.small.faint.push", ago(each.time)),
@@ -10777,6 +11659,7 @@ function sidebar(task) {
   return [
     h(`.panel.stack.${task.status}`, phaseTrack(task),
       h("dl.facts", facts.map(([name, value]) => [h("dt", name), h("dd", value)]))),
+    task.summary && h(".panel.stack", h("h2", "Claude's summary"), prose(task.summary)),
     checkpoints.length > 0 && h(".panel.stack", h("h2", "Checkpoints"), checkpoints.reverse()),
   ];
 }
@@ -10784,21 +11667,28 @@ function sidebar(task) {
 async function taskView(name) {
   const [loaded, page] = await Promise.all([api(`/tasks/${name}`), api(`/tasks/${name}/events`)]);
   const id = loaded.task_id;
-  const current = () => tasks.get(id) || loaded;
-  const log = transcript(page, (before) => api(`/tasks/${id}/events?before=${before}`));
+  const log = transcript(page, (query) => api(`/tasks/${id}/events`, { query }));
   const changes = h(".scroller.stack", { hidden: true, tabindex: "0", "aria-label": "Changes" });
-  const loadChanges = () => api(`/tasks/${id}/diff`)
-    .then(diffNodes, (error) => h("p.faint", error.message))
-    .then((nodes) => fill(changes, nodes));
+  const latest = latestOnly();
+  let changesDue;
+
+  function loadChanges() {
+    changesDue = null;
+    if (changes.hidden) return;
+    latest(api(`/tasks/${id}/diff`), (diff) => showDiff(changes, diff),
+      (error) => fill(changes, errorNote(error)));
+  }
+
+  const changesMayDiffer = () => { changesDue ||= setTimeout(loadChanges, 500); };
   const tabs = [["Transcript", log.node], ["Changes", changes]].map(([label, panel], index) =>
     h("button", { role: "tab", "aria-selected": String(!index), onclick() {
       tabs.forEach((tab, at) => tab.setAttribute("aria-selected", at === index));
       log.node.hidden = changes.hidden = true;
       panel.hidden = false;
-      if (panel === changes) loadChanges();
+      loadChanges();
     } }, label));
   const [head, side] = [h(".stack"), h("aside.stack")];
-  const form = messageForm(current, "Message", "Send");
+  const form = messageForm(loaded, "Message");
   const main = h(".panel.stack", h(".tabs", { role: "tablist" }, tabs), log.node, changes, form);
   let offset = page.end, drawn;
   tasks.set(id, loaded);
@@ -10806,20 +11696,22 @@ async function taskView(name) {
     task: id,
     node: h(".stack", head, h(".split", main, side)),
     feed: () => ({ task: id, after: offset }),
-    sent: () => form.reset(),
     events(events) {
       log.add(events.filter((event) => event.offset > offset));
       offset = Math.max(offset, events.at(-1).offset);
+      changesMayDiffer();
     },
     refresh() {
       const task = tasks.get(id);
-      if (!task) return fill($("view"), emptyState(`${id} was removed`));
+      const title = unreadable.has(id) ? `${id} cannot be read` : `${id} was removed`;
+      if (!task) return fill($("view"), emptyState(title, h("p", unreadable.get(id))));
+      if (!this.node.isConnected) fill($("view"), this.node);
       if (task === drawn) return;
-      if (!changes.hidden && task.checkpoints.length !== drawn.checkpoints.length) loadChanges();
+      changesMayDiffer();
       drawn = task;
       fill(head,
         h(".row", h("code.faint", id), badge(task), h(".row.push", taskActions(task, true))),
-        h("h1.clamp", task.title), h(`.stack.${task.status}`, taskNotes(task)));
+        h("h1.clamp", { dir: "auto" }, task.title), h(`.stack.${task.status}`, taskNotes(task)));
       head.lastChild.hidden = !head.lastChild.firstChild;
       fill(side, sidebar(task));
       form.hidden = task.status === "running";
@@ -10831,85 +11723,254 @@ async function taskView(name) {
 
 // Every session ----------------------------------------------------------------------------------
 
-function sessionLink(row, open) {
+const parameters = () => Object.fromEntries(new URLSearchParams(location.search));
+const homeOf = (row) => row.kind === "conversation" ? row.directory : row.project;
+
+// An id may be in two folders, and every project has a TASK-001, so an address names the place.
+const sessionAddress = (id, home, more) => `/sessions/${id}?${queryText({ ...more, in: home })}`;
+
+function rowAddress(row, more = {}) {
   const own = row.kind === "task" && row.project === project.root;
-  const name = row.kind === "task" && !own ? row.session_id || row.id : row.id;
-  const where = present([row.kind !== "conversation" && row.kind, row.worktree, row.branch,
-    row.directory !== project.root && !row.worktree && row.directory, row.kept && !own && "kept"]);
-  const href = `/${own ? "tasks" : "sessions"}/${name}`;
-  return h(row.valid ? "a.session" : "a.session.invalid", { href, "aria-current": name === open },
-    h(".row", h("b.cut", row.name), h("span.small.faint.push", ago(row.updated_at))),
-    h(".small.faint.cut", where.join(" · ")),
-    row.snippet && row.snippet !== row.name && h(".small", `“${row.snippet}”`),
-    present([row.reason, row.warning]).map((text) => h(".small.reason", `⚠ ${text}`)));
+  return own && !more.q ? `/tasks/${row.id}` : sessionAddress(row.id, homeOf(row), more);
 }
 
-async function conversationNodes(name) {
-  const page = await api(`/sessions/${name}`);
-  const row = page.session;
-  const log = transcript(page, (before) => api(`/sessions/${name}?before=${before}`));
-  return [
-    h(".row", h("h1.clamp", row.name),
-      button("Copy resume command", () => copy(page.command, "Command"), ".primary.push")),
-    h("code.faint.cut", { title: page.command }, page.command),
-    row.reason && marked("blocked", "Cannot be resumed as it is.", row.reason),
-    page.events.length ? log.node : h("p.faint", "Nothing was said here."),
+function sessionLink(row) {
+  const here = parameters();
+  const isOpen = location.pathname === `/sessions/${row.id}` &&
+    [undefined, homeOf(row)].includes(here.in);
+  const where = present([project.agents[row.agent], row.kind === "task" && row.id, row.worktree,
+    row.branch, row.directory !== project.root && !row.worktree && row.directory,
+    row.kept && row.kind !== "task" && "kept"]);
+  const live = row.reason?.startsWith("Session is currently running");
+  const facts = { href: rowAddress(row, here), "aria-current": isOpen, tabindex: "-1" };
+  return h(row.valid || live ? "a.session" : "a.session.invalid", facts,
+    h(".row", h("b.cut", { dir: "auto" }, row.name),
+      h("span.small.faint.push", ago(row.updated_at))),
+    h(".small.faint.cut", live && "● Live · ", where.join(" · ")),
+    row.snippet && row.snippet !== row.name && h(".small", { dir: "auto" }, `“${row.snippet}”`),
+    present([!live && row.reason, row.warning]).map((text) => h(".small.reason", `⚠ ${text}`)));
+}
+
+async function download({ name, base64, message }) {
+  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+  const href = URL.createObjectURL(new Blob([bytes], { type: "application/gzip" }));
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
+  if (message) showDialog("Exported", h("pre", message), "Close");
+}
+
+function handOverDialog(commands) {
+  showDialog("Continue with another agent", Object.entries(commands).map(([name, command]) =>
+    option(`Copy the command for ${project.agents[name]}`, h("code", command),
+      () => copy(command, "Command"))));
+}
+
+// What a check found, with the repair. `ask(route, options)` asks about this conversation.
+function healthNodes({ health, findings, can_undo: canUndo }, ask, reload) {
+  const mendable = findings.filter((each) => each.remedy && each.effect !== "note");
+  const force = mendable.some((each) => each.needs_force);
+  const change = (route, body) => async () => {
+    toast((await ask(route, { body })).message.split("\n")[0]);
+    await reload();
+  };
+  const tone = { healthy: "complete", damaged: "error" }[health] || "notice";
+  return marked(tone, `${capital(health)}.`, findings.map((each) => `${each.text} `),
+    mendable.length > 0 &&
+      button(force ? "Repair: I did not rewind it" : "Repair", change("/repair", { force })),
+    canUndo && button("Undo the repair", change("/undo", {})));
+}
+
+function matchStepper(matches, show) {
+  const position = h("span.small.faint");
+  let at = 0;
+  function step(by) {
+    at = (at + by + matches.length) % matches.length;
+    fill(position, `Match ${at + 1} of ${matches.length}`);
+    return show(matches[at]);
+  }
+  const stepper = (label, by) =>  // unlike other buttons, these take quick clicks
+    h("button", { type: "button", onclick: () => step(by).catch(showError) }, label);
+  return { node: h(".row", position, stepper("Previous", -1), stepper("Next", 1)), step };
+}
+
+// One conversation. Its buttons exist only once its own page has come.
+function conversationView(page, ask, reload) {
+  const { session: row, command, matches, hand_over: others } = page;
+  const [health, turns] = [h("div", { hidden: true }), h("div")];
+  const load = (query) => ask("", { query });
+  let log, last = page.events.at(-1)?.offset ?? -1;
+  const showPage = (shown) => fill(turns, (log = transcript(shown, load)).node);
+
+  async function showMatch(offset) {
+    if (log.reveal(offset)) return;
+    showPage(await load({ from: offset }));
+    log.reveal(offset);
+  }
+
+  async function check(asked) {
+    const report = await ask("/check");
+    health.hidden = !asked && report.health !== "damaged" && !report.can_undo;
+    fill(health, healthNodes(report, ask, () => reload(true)));
+  }
+
+  async function catchUp() {
+    if (matches.length || !log.reachesEnd()) return;
+    const events = (await load({ from: last + 1 })).events.filter((each) => each.offset > last);
+    last = Math.max(last, ...events.map((each) => each.offset));
+    log.add(events);
+  }
+
+  showPage(page);
+  const stepper = matches.length > 0 && matchStepper(matches, showMatch);
+  const own = row.kind === "task" && row.project === project.root;
+  const nodes = [
+    h("h1.clamp", { dir: "auto" }, row.name),
+    h("code.faint.cut", { title: command }, command),
+    h(".row",
+      button("Copy resume command", () => copy(command, "Command"), ".primary"),
+      page.events.length > 0 && [
+        button("Check", () => check(true)),
+        button("Export", () => ask("/export").then(download)),
+        button("Continue with…", () => handOverDialog(others)),
+      ],
+      own && h("a.tag", { href: `/tasks/${row.id}` }, "Open the task")),
+    row.reason && marked("blocked", "", row.reason),
+    health,
+    stepper?.node,
+    page.events.length ? turns : h("p.faint", "Nothing was said here."),
   ];
+  return { nodes, check, catchUp, shown: () => stepper && stepper.step(0) };
+}
+
+// The list is one stop for Tab; the arrows move within it.
+function moveInList(event, list, search) {
+  const links = [...list.querySelectorAll("a.session")];
+  const at = links.indexOf(document.activeElement);
+  const to = { ArrowDown: at + 1, ArrowUp: at - 1 }[event.key];
+  if (to === undefined || event.target.matches("select")) return;
+  event.preventDefault();
+  (to < 0 ? search : links[to])?.focus();
 }
 
 function sessionsView() {
-  const search = h("input", { type: "search", "aria-label": "Search",
-    placeholder: "Search titles and what was said", oninput: find });
-  const scope = toggle("All projects", { onchange: load });
-  const [list, reader] = [h(".scroller", "Loading…"), h(".panel.stack")];
-  const node = h(".split.sessions", h(".panel.stack", search, scope, list), reader);
-  const ask = (more) =>
-    api(`/sessions?${new URLSearchParams({ all: scope.firstChild.checked, ...more })}`);
-  const key = (row) => `${row.project} ${row.id}`;
-  let rows = [], hits = [], limit = 200, open, timer;
+  const choice = (name, label, options) =>
+    h("select", { name, "aria-label": label, onchange: changed },
+      Object.entries(options).map(([value, text]) => h("option", { value }, text)));
+  const search = h("input", { type: "search", name: "q", "aria-label": "Search", dir: "auto",
+    placeholder: "Search titles and what was said  ( / )", oninput: changed });
+  const periods = { "": "Any time", today: "Today", "7d": "Last 7 days", "30d": "Last 30 days" };
+  const filters = [
+    choice("agent", "Agent", { "": "All agents", ...project.agents }),
+    choice("since", "Last used", periods),
+  ];
+  const scope = toggle("All projects", { name: "all", onchange: changed });
+  const list = h(".scroller", { tabindex: "-1" }, "Loading…");
+  const reader = h(".panel.stack.reader", { tabindex: "-1" });
+  const onkeydown = (event) => moveInList(event, list, search);
+  const side = h(".panel.stack", { onkeydown }, search, h(".row.filters", filters, scope), list);
+  const node = h(".split.sessions", side, reader);
+  const [latestRows, latestPage] = [latestOnly(), latestOnly()];
+  let rows = null, asked, limit = 200, timer, reading;
 
   function draw() {
-    const words = search.value.toLowerCase().split(/\s+/);
-    const text = (row) => [row.name, row.directory, row.branch, row.id].join(" ").toLowerCase();
-    const named = rows.filter((row) => words.every((word) => text(row).includes(word)));
-    const known = new Set(named.map(key));
-    const shown = named.concat(hits.filter((row) => !known.has(key(row))));
-    fill(list, shown.slice(0, limit).map((row) => sessionLink(row, open)),
-      shown.length > limit && button("Show more", () => { limit += 500; draw(); }),
-      !shown.length && h("p.faint", timer ? "Searching…" : "No sessions found."));
+    if (!rows) return;
+    const links = rows.slice(0, limit).map(sessionLink);
+    const focused = list.contains(document.activeElement) && document.activeElement.pathname;
+    (links.find((link) => link.hasAttribute("aria-current")) || links[0])
+      ?.setAttribute("tabindex", "0");
+    fill(list,
+      rows.some((row) => row.approximate) && marked("notice", "", "No exact match. The closest:"),
+      links,
+      rows.length > limit && button("Show more", () => { limit += 500; draw(); }),
+      rows.filter((row) => row.snippet).length >= project.most_hits &&
+        marked("notice", "", `Only the first ${project.most_hits} matches are here. Add a word.`),
+      !rows.length && h("p.faint", "No sessions found."));
+    if (focused && !list.contains(document.activeElement)) {
+      links.find((link) => link.pathname === focused)?.focus({ preventScroll: true });
+    }
   }
 
-  // Titles match at once. What was said joins them when the server has looked.
-  function find() {
-    const q = search.value;
-    clearTimeout(timer);
-    hits = [];
-    const mine = timer = q.trim() && setTimeout(async () => {
-      const found = await ask({ q, content: true }).catch(() => []);
-      if (timer !== mine) return;
-      [hits, timer] = [found, null];
-      draw();
-    }, 200);
-    draw();
+  // What was said comes first, with its snippets; then rows that match by branch or folder.
+  async function find({ q, agent, since, all }) {
+    const ask = (more) => api("/sessions", { query: { q, agent, since, all, ...more } });
+    const [named, hits] = await Promise.all([ask(), q ? ask({ content: true, fuzzy: true }) : []]);
+    const sure = hits.filter((row) => !row.approximate || !named.length);
+    const known = new Set(sure.map((row) => rowAddress(row)));
+    return [...sure, ...named.filter((row) => !known.has(rowAddress(row)))];
   }
 
   function load() {
-    ask().then((found) => { rows = found; find(); }, (error) => fill(list, error.message));
+    const show = (found) => {
+      if (JSON.stringify(found) === JSON.stringify(rows)) return;
+      rows = found;
+      draw();
+    };
+    const fail = (error) => { rows = null; fill(list, errorNote(error)); };
+    return latestRows(find(parameters()), show, fail);
   }
 
-  load();
-  return {
-    node,
-    async open(name) {
-      open = name;
-      node.classList.toggle("reading", Boolean(name));
-      if (rows.length) draw();
-      const nodes = !name ? h("p.faint.empty", "Choose a session to read it.")
-        : await conversationNodes(name).catch((error) => h("p.faint", error.message));
-      if (open === name) fill(reader, nodes);
-    },
-  };
+  function changed() {
+    const values = Object.fromEntries([search, ...filters].map((each) => [each.name, each.value]));
+    const query = queryText({ ...parameters(), ...values, all: scope.firstChild.checked });
+    history.replaceState(null, "", `${location.pathname}?${query}`);
+    asked = listQuery();
+    clearTimeout(timer);
+    timer = setTimeout(load, 200);
+  }
+
+  function read(name, checked) {
+    const { q, in: home } = parameters();
+    const ask = (route, { query, body } = {}) =>
+      api(`/sessions/${name}${route}`, { query: { q, in: home, ...query }, body });
+    const back = h("a.back", { href: `/sessions?${listQuery()}` }, "← All sessions");
+    const reload = (again) => Promise.all([load(), read(name, again)]);
+    reading = null;
+    fill(reader, name && back, h("p.faint.empty", name ? "Loading…" : "Choose a session."));
+    return latestPage(name ? ask("") : Promise.resolve(), (page) => {
+      if (!page) return;
+      reading = conversationView(page, ask, reload);
+      fill(reader, back, reading.nodes);
+      reading.shown();
+      if (page.events.length) reading.check(checked).catch(showError);
+    }, (error) => fill(reader, back, errorNote(error)));
+  }
+
+  function open(name) {
+    const here = parameters();
+    for (const control of [search, ...filters]) control.value = here[control.name] || "";
+    scope.firstChild.checked = Boolean(here.all);
+    node.classList.toggle("reading", Boolean(name));
+    if (asked !== listQuery()) load();
+    asked = listQuery();
+    draw();
+    read(name);
+    if (name) reader.focus({ preventScroll: true });
+  }
+
+  // Escape goes back a step: from the conversation to the list, then it empties the search.
+  function onkey(event) {
+    if (event.key === "/" && !event.target.matches("input, textarea")) {
+      event.preventDefault();
+      if (!search.offsetParent) go(`/sessions?${listQuery()}`);
+      search.focus();
+    } else if (event.key === "Escape" && !side.contains(event.target)) {
+      const address = list.querySelector("[aria-current]")?.getAttribute("href");
+      go(`/sessions?${listQuery()}`);
+      [...list.querySelectorAll("a")].find((a) => a.getAttribute("href") === address)?.focus();
+    }
+  }
+
+  async function keepFresh() {
+    if (view.node !== node) return;
+    if (!document.hidden) await Promise.all([load(), reading?.catchUp().catch(() => {})]);
+    setTimeout(keepFresh, parameters().q ? 15000 : 3000);
+  }
+
+  setTimeout(keepFresh, 3000);
+  return { node, open, onkey };
 }
+
+const listQuery = () => String(queryText({ ...parameters(), in: null }));
 
 // Addresses --------------------------------------------------------------------------------------
 
@@ -10922,15 +11983,18 @@ async function route() {
     const here = (link.pathname === "/sessions") === (section === "sessions");
     here ? link.setAttribute("aria-current", "page") : link.removeAttribute("aria-current");
   }
-  if (section === "sessions" && view.open) return view.open(name);
+  if (section === "sessions" && view.open && !location.hash) return view.open(name);
   disconnect();
   view = {};
   try {
-    takeToken();
+    await takeToken();
     project = await api("/project");
-    $("project").textContent = project.root.split("/").pop();
-    const views = { tasks: taskView, sessions: sessionsView };
-    const made = await (views[section] || boardView)(name);
+    $("project").textContent = folderName(project.root);
+    const views = { "": boardView, tasks: name ? taskView : boardView, sessions: sessionsView };
+    if (!Object.hasOwn(views, section)) {
+      throw Object.assign(new Error("There is no such page."), { status: 404 });
+    }
+    const made = await views[section](name);
     if (visit !== visits) return;
     view = made;
     fill($("view"), view.node);
@@ -10941,7 +12005,10 @@ async function route() {
     if (visit !== visits) return;
     showConnection("Not connected");
     const title = { 401: "This browser needs the link", 404: "Not found" }[error.status];
-    fill($("view"), emptyState(title || "Something is wrong", h("p.faint", error.message)));
+    const other = error.kind === "project" && button("Open that project", () => {
+      location.href = "/";
+    });
+    fill($("view"), emptyState(title || "Something is wrong", errorNote(error), other));
     if (!error.status) reconnection = setTimeout(route, 2000);
   }
 }
@@ -10955,13 +12022,22 @@ document.addEventListener("click", (event) => {
   const link = event.target.closest("a");
   if (!link || event.metaKey || event.ctrlKey || event.shiftKey) return;
   event.preventDefault();
-  go(link.pathname);
+  go(link.pathname + link.search);
+});
+document.addEventListener("keydown", (event) => {
+  if ($("dialog").open || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (view.onkey) return view.onkey(event);
+  if (event.key === "/" && !event.target.matches("input, textarea, select")) {
+    event.preventDefault();
+    go("/sessions").then(() => document.querySelector("[type=search]")?.focus());
+  }
 });
 addEventListener("popstate", route);
 setInterval(() => {
   for (const time of document.querySelectorAll("time")) time.textContent = ageText(time.dateTime);
 }, 30000);
 route();
+followStatus();
 """
 
 
@@ -10991,6 +12067,11 @@ class Request(NamedTuple):
 
     def notify(self, text: str) -> None:
         self.store.log(self.task, "notice", text)
+
+    def find_row(self) -> tuple[Survey, Session]:
+        """`in` is its folder or its project, since an id may be in two."""
+        survey, home = Survey(self.store.root, True), self.query.get("in")
+        return survey, survey.find(f"{home}:{self.name}" if home else self.name)
 
     def described(self) -> Json:
         return describe_task(self.store.load(self.task))
@@ -11030,7 +12111,7 @@ def route_resume(request: Request) -> Json:
     if_lost = checked_option("if_lost", as_answer, body.get("if_lost") or "fresh")
 
     def start(grace: Optional[float]) -> None:
-        with take_lease(store, name, request.notify, grace) as lease:
+        with take_lease(store, name, request.notify, grace, TAKEN_OVER) as lease:
             begin(lease, options, lambda text: None, lambda task: if_lost)
             detach(lease)
 
@@ -11085,8 +12166,13 @@ def route_events(request: Request) -> Json:
 
 def route_diff(request: Request) -> Json:
     task = request.store.load(request.task)
-    diff = diff_text(task, task_changes(task), "--patch")
-    return {"diff": diff[:DIFF_LIMIT], "truncated": len(diff) > DIFF_LIMIT}
+    changes = task_changes(task)
+    diff = diff_text(task, changes, "--patch")
+    facts = {
+        "files": diff_files(task, changes, diff[:DIFF_LIMIT]),
+        "merged": bool(changes and changes.merged),
+    }
+    return {"diff": diff[:DIFF_LIMIT], "truncated": len(diff) > DIFF_LIMIT, **facts}
 
 
 def route_rewind(request: Request) -> Json:
@@ -11133,29 +12219,108 @@ def route_sessions(request: Request) -> list[Json]:
     return [row.to_json() for row in rows]
 
 
+def turns_to_show(row: Session, query: str) -> tuple[list[Json], list[int], list[str]]:
+    """With the matches and their terms. Of a task's conversations, the first that has a match."""
+    names = [row.session_id]
+    if row.kind == "task" and query:
+        names = [*Store(row.project or "").load(row.id).conversations]
+    found: list[tuple[list[Json], list[int], list[str]]] = []
+    for ref in filter(None, (conversation_ref(row._replace(session_id=name)) for name in names)):
+        events = list(conversation_events(ref))
+        found.append((events, *matching_places(events, query)))
+    return next((each for each in found if each[1]), found[0] if found else ([], [], []))
+
+
 def route_conversation(request: Request) -> Json:
-    """A row, its resume command, and the last turns, or those just before an offset."""
-    row, before = (
-        Survey(request.store.root, True).find(request.name),
-        request.number("before", 2**50),
-    )
-    events, start = [], 0
-    if row.ref:
-        events = [event for event in conversation_events(row.ref) if event["offset"] < before]
-    if len(events) > PAGE_EVENTS:
-        start = min(event["offset"] for event in events[-PAGE_EVENTS:])
-        events = [event for event in events if event["offset"] >= start]
-    command = shell_line([*own_name(), "continue", "--session", row.id], request.store.root)
+    """A row, its commands, and a page of turns: the last, or before an offset, or from one on."""
+    row, root = request.find_row()[1], request.store.root
+    every, matches, terms = turns_to_show(row, request.query.get("q", ""))
+    offsets, before = sorted({event["offset"] for event in every}), request.number("before", 2**50)
+    shown = [at for at in offsets if at < before][-PAGE_EVENTS:]
+    if "from" in request.query:
+        shown = [at for at in offsets if at >= request.number("from", 0)][:PAGE_EVENTS]
+    elif matches and "before" not in request.query:
+        shown = offsets[max(offsets.index(matches[0]) - 10, 0) :][:PAGE_EVENTS]
+    events = [event for event in every if shown and shown[0] <= event["offset"] <= shown[-1]]
+    words = [
+        *own_name(),
+        "continue",
+        "--session",
+        f"{row.directory}:{row.id}" if row.is_conversation else row.id,
+    ]
+    home = root if row.is_conversation else row.project
+    command = shell_line([*own_name(), "continue", "--session", row.id], home)
     if not row.reason and row.is_conversation and not is_last_copy(row):
         command = conversation_launch(row).line
-    return {"session": row.to_json(), "command": command, "events": events, "start": start}
+    others = {
+        n: shell_line([*words, "--with", n], home) for n in AGENTS if n != row.agent and every
+    }
+    return {
+        "session": row.to_json(),
+        "command": command,
+        "events": events,
+        "start": shown[0] if shown and shown[0] != offsets[0] else 0,
+        "next": next((at for at in offsets if shown and at > shown[-1]), None),
+        "matches": matches,
+        "terms": terms,
+        "hand_over": others,
+    }
+
+
+def route_check(request: Request) -> Json:
+    survey, row = request.find_row()
+    undoable = bool(row.session_id and repairs_of(row.session_id))
+    return {**check_rows(survey, [row])[0].to_json(), "can_undo": undoable}
+
+
+def route_repair(request: Request) -> Json:
+    message = mend_row(request.find_row()[1], request.flag("force"))
+    return {**route_check(request), "message": message}
+
+
+def route_undo_repair(request: Request) -> Json:
+    row, said = request.find_row()[1], list[str]()
+    for saved in repairs_of(row.session_id or "")[:1]:
+        undo_repair(row, saved, said.append, False)
+    if not said:
+        raise OrcError(f"there is nothing to undo for {row.id}.", "missing")
+    return {"message": said[0]}
+
+
+def route_export(request: Request) -> Json:
+    import base64
+    import io
+
+    row, archive, said = request.find_row()[1], io.BytesIO(), list[str]()
+    export_row(row, archive, said.append)
+    if archive.tell() > 200 * MB:
+        raise OrcError(f"it is too large for a browser. Run: {orc_line('export', row.id)}")
+    data = base64.b64encode(archive.getvalue()).decode()
+    return {"name": f"{row.id}.orc.tar.gz", "base64": data, "message": "\n".join(said)}
+
+
+def route_status(request: Request) -> Json:
+    """`rows` is null if nothing has changed since the answer whose `stamp` is given as `seen`."""
+    activity = Activity.now(request.store.root)
+    stamp, rows = f"{zlib.crc32(ascii(activity).encode()):08x}", None
+    if stamp != request.query.get("seen"):
+        rows = [each.to_json() for each in current_standings(activity, request.store.root)]
+    return {"stamp": stamp, "rows": rows, "problems": activity.problems}
 
 
 def route_project(request: Request) -> Json:
     root = request.store.root
     dispatching = bool(running_server(request.store).get("dispatch"))
     commands = {"orc": orc_line(), "cd": shell_line(["cd", root])}
-    return {"root": root, **commands, "dispatching": dispatching, "weights": PHASES}
+    defaults: Json = {}
+    with contextlib.suppress(OrcError):  # creating a task says what is wrong
+        defaults = configured(root)
+    facts = {
+        "agents": {name: agent.label for name, agent in AGENTS.items()},
+        "most_hits": LIVE_HITS,
+    }
+    facts_of_form = {"weights": PHASES, "defaults": defaults}
+    return {"root": root, **commands, "dispatching": dispatching, **facts, **facts_of_form}
 
 
 ROUTES: dict[str, Callable[[Request], Any]] = {
@@ -11176,6 +12341,11 @@ ROUTES: dict[str, Callable[[Request], Any]] = {
     "POST /api/tasks/:id/undo": route_undo,
     "GET /api/sessions": route_sessions,
     "GET /api/sessions/:id": route_conversation,
+    "GET /api/sessions/:id/check": route_check,
+    "POST /api/sessions/:id/repair": route_repair,
+    "POST /api/sessions/:id/undo": route_undo_repair,
+    "GET /api/sessions/:id/export": route_export,
+    "GET /api/status": route_status,
 }
 
 
@@ -11198,7 +12368,12 @@ def answer(
     try:
         return 201 if route is route_create else 200, route(Request(store, name, query, body))
     except OrcError as error:
-        return ERROR_STATUSES.get(error.kind, 400), {"error": str(error), "kind": error.kind}
+        field = {"field": error.field} if error.field else {}
+        return ERROR_STATUSES.get(error.kind, 400), {
+            "error": str(error),
+            "kind": error.kind,
+            **field,
+        }
     except OSError as error:
         return 500, {"error": explain(error)}
 
@@ -11263,18 +12438,45 @@ class Hub:
         self.messages: dict[str, bytes] = {}
         self.sizes: dict[str, int] = {}
         self.warm: dict[str, float] = {}  # whose logs may be growing, and until when
+        self.surroundings: dict[str, tuple[bool, bool, bool]] = {}
         self.last_use = time.monotonic()
+
+    def changed_outside(self, everything: bool) -> set[str]:
+        """Those whose folder has come or gone, or that were asked to stop. No state tells that."""
+        changed = set()
+        for name, task in self.watcher.tasks.items():
+            if everything or task.status == "running":
+                pausing = task.status == "running" and os.path.exists(self.store.path(name, "stop"))
+                facts = (
+                    pausing,
+                    os.path.exists(f"{task.directory}/.git"),
+                    os.path.isdir(task.directory),
+                )
+                if self.surroundings.get(name) != facts:
+                    self.surroundings[name] = facts
+                    changed.add(name)
+        return changed
 
     def poll(self, *, thorough: bool = False) -> None:
         with self.lock:
             now, scan = time.monotonic(), self.watcher.next_scan
             changed, tasks = self.watcher.poll(thorough=thorough), self.watcher.tasks
+            changed |= self.changed_outside(bool(changed) or scan != self.watcher.next_scan)
             if changed:
                 messages = {n: m for n, m in self.messages.items() if n not in changed}
+                for name in changed & set(self.watcher.errors):
+                    error = {
+                        "type": "unreadable",
+                        "task_id": name,
+                        "error": self.watcher.errors[name],
+                    }
+                    messages[name] = json.dumps(error).encode()
                 for name in changed & set(tasks):
                     task = describe_task(tasks[name])
                     news = {"type": "task", "task_id": name, "status": task["status"], "task": task}
-                    messages[name] = json.dumps(news).encode()
+                    messages[name] = json.dumps(
+                        {**news, "pausing": self.surroundings[name][0]}
+                    ).encode()
                     self.warm[name] = now + (float("inf") if task["status"] == "running" else 1)
                 self.messages = messages
             self.warm = {n: until for n, until in self.warm.items() if until > now and n in tasks}
@@ -11414,10 +12616,10 @@ class Exchange:
         self.handler.end_headers()
         self.handler.close_connection = True
 
-    def refuse(self, status: int, text: str) -> None:
+    def refuse(self, status: int, text: str, **facts: str) -> None:
         import socket
 
-        self.send(status, "application/json", json.dumps({"error": text}))
+        self.send(status, "application/json", json.dumps({"error": text, **facts}))
         # Closing over unread bytes resets the connection, and the client would lose the answer.
         connection, deadline = self.handler.connection, time.monotonic() + 2
         connection.shutdown(socket.SHUT_WR)
@@ -11439,8 +12641,10 @@ class Exchange:
             return self.refuse(403, "only a page of this server, on localhost, may use it")
         self.hub.last_use = time.monotonic()
         if not is_within(self.path, "/api"):
-            page = re.fullmatch(r"/|/sessions|/(?:tasks|sessions)/[\w-]+", self.path)
+            page = re.fullmatch(r"/|/(?:tasks|sessions)(?:/[\w-]+)?/?", self.path)
             asset = ("text/html", HTML) if page else ASSETS.get(self.path)
+            if not asset and method == "GET" and "text/html" in (self.header("Accept") or ""):
+                return self.send(404, "text/html", HTML)  # which says so in words
             if not asset or method not in ("GET", "HEAD"):
                 return self.refuse(404, "no such page")
             return self.send(200, *asset)
@@ -11450,6 +12654,9 @@ class Exchange:
             return self.refuse(400, "a body needs a Content-Length")
         if int(length) > BODY_LIMIT:
             return self.refuse(413, "the body is over the limit of 1 MB")
+        meant, root = self.query.get("project"), self.hub.store.root
+        if meant is not None and meant != os.fsencode(root).decode(errors="replace"):
+            return self.refuse(409, f"this server is for {root}, not for {meant}.", kind="project")
         if self.path == SOCKET_ROUTE:
             return self.upgrade()
         data = self.handler.rfile.read(int(length))
@@ -11723,7 +12930,9 @@ def run_task(store: Store, name: str, options: Json, asking: bool = True) -> int
             confirm("Rewind?")
         return True
 
-    with Notification(store) as notification, take_lease(store, name, notice, grace) as lease:
+    with Notification(store) as notification, take_lease(
+        store, name, notice, grace, TAKEN_OVER
+    ) as lease:
         before = store.load(name)
         if is_held_back(store, name):
             notice(f"{name} was paused before it could begin, and is still {before.status}.")
@@ -11743,18 +12952,6 @@ def run_task(store: Store, name: str, options: Json, asking: bool = True) -> int
             show("Press Ctrl+C to pause (session preserved)", "dim")
             notification.plan(runner.run())
     return report_stop(task)
-
-
-def resume_words(task: Task) -> list[str]:
-    words = ["resume", task.id]
-    if task.needs:
-        words += ["--allow", ",".join(task.needs)]
-    in_claudes_words = task.reason and task.reason[:1000] in (task.last_summary or "")
-    if task.status == "blocked" and in_claudes_words:
-        words += ["--message", "ANSWER"]
-    elif task.status == "completed" and not task.needs:
-        words += ["--message", "TEXT"]
-    return words
 
 
 def next_steps(task: Task) -> list[tuple[str, str]]:
@@ -11785,6 +12982,12 @@ def say_steps(steps: list[tuple[str, str]]) -> None:
 
 def report_stop(task: Task) -> int:
     ring_bell()
+    if task.reason == TAKEN_OVER:
+        say(
+            f"\n{task.id} was taken over from elsewhere. Follow it:"
+            f" {orc_line('log', task.id, '-f')}"
+        )
+        return STOPPED_SHORT
     reason = f": {task.reason}" if task.reason else "."
     if task.status == "failed":
         notice(f"\norc: {task.id} failed{reason}", "bad")
@@ -12440,10 +13643,45 @@ def command_continue(
     return start_client(conversation_launch(row, extra), printing)
 
 
+def jump_to(pid: Optional[int], row: Session) -> int:
+    if not pid or not process_start(pid):
+        raise OrcError(
+            f"no client has {row.id} open. Resume it: {orc_line('continue', '--session', row.id)}"
+        )
+    pane, title = pane_of(pid), clip(one_line(row.name), 60)
+    if not pane:
+        say(f'"{title}" is not in tmux.')
+        say_facts(("Terminal", terminal_of(pid) or "none"), ("Pid", pid), ("Folder", row.directory))
+    elif show_pane(pane):
+        say(f'Switched to "{title}".')
+    elif (
+        sys.stdin.isatty()
+        and sys.stdout.isatty()
+        and os.path.realpath(own_tmux_socket() or "/") != os.path.realpath(pane.socket)
+    ):
+        attach_tmux(pane.tmux("attach-session"))
+    else:
+        say(
+            f'"{title}" is selected in tmux. See it with: {shell_line(pane.tmux("attach-session"))}'
+        )
+    return DONE
+
+
+def attach_tmux(command: list[str]) -> None:
+    """In this process's place; also from inside another tmux server."""
+    os.execvpe(
+        "tmux", command, {name: value for name, value in os.environ.items() if name != "TMUX"}
+    )
+
+
 def go_on(
     choice: Choice, interactive: bool, printing: bool = False, extra: Sequence[str] = ()
 ) -> int:
-    row = choice.row
+    row, forcing = choice.row, choice.way == "takeover"
+    if choice.way == "jump":
+        return jump_to(CLAUDE.open_in(row.session_id), row)
+    if forcing and row.status != "running":
+        end_client(AGENTS[row.agent], row.session_id or "")
     if row.is_conversation or row.status == "completed":
         return open_conversation(choice, interactive, printing, extra)
     if extra:
@@ -12453,14 +13691,14 @@ def go_on(
         print(shell_line([*own_name(), *words], row.project, CLAUDE.environment()))
         return DONE
     if row.kind == "task":
-        return run_task(Store(row.project or ""), row.id, {}, asking=interactive)
+        return run_task(Store(row.project or ""), row.id, {"force": forcing}, asking=interactive)
     store, name = import_orbital(row)
     notice(f"Resuming {one_line(row.name)} as {name}.")
     return run_task(store, name, {}, asking=interactive)
 
 
 def open_conversation(choice: Choice, asking: bool, printing: bool, extra: Sequence[str]) -> int:
-    row, fork = choice
+    row, fork = choice.row, choice.way == "fork"
     agent = AGENTS[row.agent]
     pid = None if fork else agent.live().get(row.session_id or "")
     if pid:  # since the selector opened
@@ -12650,6 +13888,220 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
         if text:
             say(text, style)
     return DONE
+
+
+# Status commands ##################################################################################
+
+STATE_STYLES = {
+    "waiting": "warn",
+    "failed": "bad",
+    "interrupted": "warn",
+    "review": "ok",
+    "working": "accent",
+}
+
+
+def standing_lines(standing: Standing, columns: int) -> list[Line]:
+    row, state = standing.row, standing.state
+    waited = re.sub(r" (mo|\w)\w* ago", r"\1", age(standing.since, time.time())).replace(
+        "just ", ""
+    )
+    project = pad(one_line(os.path.basename(row.project or "")), 12)
+    head = [(f"{state:11} ", STATE_STYLES.get(state, "dim")), (f"{waited:>3}  {project}  ", "dim")]
+    lines = [
+        fitted(
+            [*head, (row_title(row._replace(worktree=None)), "bold" if state == "waiting" else "")],
+            columns,
+        )
+    ]
+    details = wrap(clip(one_line(standing.detail[:2000]), 3 * (columns - 8)), max(columns - 4, 1))
+    lines += [[(f"    {text}", "")] for text in details]
+    return [*lines, [(f"    {one_line(standing.command)}", "dim")]]
+
+
+def status_ending(found: list[Standing]) -> str:
+    tasks = [each for each in found if each.row.kind == "task"]
+    if not tasks:
+        return "" if found else "Nothing is running, and nothing needs you."
+    return (
+        f"The {count(len(tasks), 'task')} shown cost"
+        f" ${sum(each.cost for each in tasks):.2f} so far."
+    )
+
+
+def watch_view(found: list[Standing], cursor: int, note: str, size: Size) -> list[Line]:
+    blocks = [
+        [
+            [("❯ " if at == cursor and not n else "  ", "accent"), *line]
+            for n, line in enumerate(standing_lines(each, size[1] - 2))
+        ]
+        for at, each in enumerate(found)
+    ]
+    room, first = max(size[0] - 4, 1), 0
+    while first < cursor and sum(map(len, blocks[first : cursor + 1])) > room:
+        first += 1
+    body = [line for block in blocks[first:] for line in block] + [[]] * room
+    rule, keys = [("━" * size[1], "dim")], f" ↑/↓ move  ⏎ jump  q quit   {status_ending(found)}"
+    footer = [(f" {one_line(note)}", "warn")] if note else [(keys, "dim")]
+    return [
+        fitted(line, size[1])
+        for line in ([(" orc status", "bold")], rule, *body[:room], rule, footer)
+    ]
+
+
+def watch_status() -> int:
+    import curses
+
+    found: list[Standing] = []
+    waiting: Optional[set[tuple[str, str]]] = None
+    cursor, note, seen = 0, "", None
+    with full_screen(sys.stderr) as window:
+        screen = Screen(window)
+        while True:
+            activity = Activity.now(working_folder())
+            if activity != seen:
+                chosen = found[cursor].row.key if found else None
+                seen, found = activity, current_standings(activity, working_folder())
+                cursor = next((at for at, each in enumerate(found) if each.row.key == chosen), 0)
+                before, waiting = (
+                    waiting,
+                    {(e.row.key, e.since) for e in found if e.state == "waiting"},
+                )
+                if before is not None and waiting - before:
+                    curses.beep()
+            screen.draw(
+                watch_view(
+                    found, cursor, note or next(iter(activity.problems), ""), window.getmaxyx()
+                )
+            )
+            key = screen.key(500)
+            note = "" if key else note
+            step = {"down": 1, "j": 1, "up": -1, "k": -1}.get(key or "", 0)
+            cursor = max(min(cursor + step, len(found) - 1), 0)
+            if key in ("q", "esc", "ctrl-c"):
+                return DONE
+            if key == "enter" and found:
+                target = found[cursor]
+                pane = pane_of(target.pid) if target.pid else None
+                if not target.pid:
+                    note = f"It has no terminal. Run: {target.command}"
+                elif not pane or not show_pane(pane):
+                    break
+    return jump_to(target.pid, target.row)
+
+
+def command_status(as_json: bool = False, short: bool = False, watch: bool = False) -> int:
+    if watch and (as_json or short or not can_ask() or not supports_curses()):
+        raise OrcError("--watch needs a terminal, and goes with no other flag.", "usage")
+    if watch:
+        return watch_status()
+    activity = Activity.now(working_folder())
+    if short:
+        if activity.short():
+            write_line(activity.short())
+        return DONE
+    found = current_standings(activity, working_folder())
+    for problem in activity.problems:
+        notice(f"orc: warning: {problem}", "warn")
+    if as_json:
+        print_json([each.to_json() for each in found])
+        return DONE
+    for line in (line for each in found for line in standing_lines(each, terminal_size()[1])):
+        write_line("".join(paint(text, style) for text, style in line).rstrip())
+    if status_ending(found) and (found or not activity.problems):
+        say(status_ending(found), "dim")
+    return DONE
+
+
+def command_jump(name: Optional[str]) -> int:
+    found = current_standings(Activity.now(working_folder()), working_folder())
+    if name:
+        named = [each for each in found if each.pid and each.row.id.startswith(name)]
+        row = named[0].row if len(named) == 1 else Survey(working_folder(), True).find(name)
+        found = [each for each in found if each.row.key == row.key]
+        if not found:
+            return jump_to(None, row)
+    else:
+        found = sorted((e for e in found if e.state == "waiting"), key=lambda each: not each.pid)
+        if not found:
+            raise OrcError(
+                f"nothing is waiting for you. See what is going on: {orc_line('status')}"
+            )
+    if found[0].pid:
+        return jump_to(found[0].pid, found[0].row)
+    say(
+        f"{found[0].row.id} is a task, which has no terminal. {found[0].detail}\n "
+        f" {found[0].command}"
+    )
+    return DONE
+
+
+def pick_several(found: list[Reopenable]) -> list[Reopenable]:
+    for number, (row, how) in enumerate(found, 1):
+        where = one_line(row.directory or "")
+        notice(
+            f"  {number}. {clip(row_title(row), 60)}  ({how},"
+            f" {age(row.updated_at, time.time())})\n     {where}"
+        )
+    numbers = [str(number) for number in range(1, len(found) + 1)]
+    while True:
+        words = ask("Reopen which? Numbers, or none [all]: ").lower().replace(",", " ").split()
+        if words in (["none"], ["n"], ["q"]):
+            raise OrcError("cancelled", "cancelled")
+        if words in ([], ["all"], ["a"], ["y"]):
+            return found
+        if set(words) <= set(numbers):
+            return [each for number, each in zip(numbers, found) if number in words]
+        notice(f"Type numbers from 1 to {len(found)}.")
+
+
+def reopen_one(each: Reopenable, session: Optional[str]) -> Optional[str]:
+    """Gives the tmux session that the next window goes in."""
+    row = each.row
+    if each.how == "interrupted":
+        enqueue(Store(row.project or ""), row.id, notice)
+        start = shell_line([*own_name(), "queue", "run", "--detach"], row.project)
+        say(f"Queued {row.id}. Start it with: {start}")
+    elif row.reason:
+        raise OrcError(f"{row.reason}. For the ways back: {each.line}")
+    elif find_program("tmux"):
+        offer_repair(row._replace(ref=restored(row)), True)
+        session = open_window(row.name, conversation_launch(row), session)
+        say(f'Opened "{clip(one_line(row.name), 60)}" in {row.directory}')
+    else:
+        print(each.line)
+    return session
+
+
+def command_reopen(printing: bool, as_json: bool) -> int:
+    survey = look_around(True)
+    found, status = reopenable(survey), DONE
+    report_notes(survey)
+    if as_json:
+        print_json(
+            [{**each.row.to_json(), "ended": each.how, "command": each.line} for each in found]
+        )
+    elif not found:
+        notice(
+            "orc finds nothing that was cut off. For any other session:"
+            f" {orc_line('continue', '--all')}"
+        )
+    elif printing:
+        print("\n".join(each.line for each in found))
+    else:
+        session = "" if own_tmux_socket() else None
+        for each in pick_several(found) if can_ask() else found:
+            try:
+                session = reopen_one(each, session)
+            except (OSError, OrcError) as error:
+                notice(f"orc: {each.row.id} was not reopened: {explain(error)}")
+                status = FAILED
+        if session and not own_tmux_socket():
+            command = ["tmux", "attach-session", "-t", session]
+            say(f"They are in tmux: {shell_line(command)}")
+            if can_ask() and not status and all(each.how != "interrupted" for each in found):
+                attach_tmux(command)
+    return status
 
 
 # Carry commands ###################################################################################
@@ -13085,6 +14537,27 @@ ALLOW = option("--allow", "tools to permit, such as 'Bash(npm test:*)'", "TOOLS"
 BUDGET = option("--budget", "stop once this much is spent", "USD", type=checked(as_positive_amount))
 
 COMMANDS = {
+    "status": Command(
+        command_status,
+        "show who needs you, in all projects",
+        [
+            AS_JSON,
+            option("--short", "one line, for a prompt or a status bar"),
+            option("--watch", "redraw in place; Enter jumps"),
+        ],
+        exclusive=("--json", "--short"),
+    ),
+    "jump": Command(
+        command_jump,
+        "go to the terminal of the conversation that has waited longest",
+        [option("name", "this one instead", "ID", nargs="?")],
+    ),
+    "reopen": Command(
+        command_reopen,
+        "bring back what was open before a reboot or a crash",
+        [option("--print", "only print the commands", dest="printing"), AS_JSON],
+        exclusive=("--print", "--json"),
+    ),
     "continue": Command(
         command_continue,
         "pick a session and resume it; arguments after -- go to its client",
@@ -13410,7 +14883,7 @@ def completions(words: list[str]) -> list[str]:
         found = ["--help", *(each for names, _ in arguments for each in names)]
     elif flag != "--session" and any(flag in names and "metavar" in d for names, d in arguments):
         found = ()
-    elif name in ("continue", "log", "keep", "check", "repair", "export"):
+    elif name in ("continue", "log", "keep", "check", "repair", "export", "jump"):
         rows = look_around(False).rows()
         found = [row.id for row in rows if name != "keep" or row.kind == "conversation"]
     elif TASK in arguments or TASKS in arguments:
@@ -13441,6 +14914,12 @@ def dispatch(words: list[str]) -> int:
     if name in ("-V", "--version"):
         print(f"orc {__version__}")
         return DONE
+    if words == ["status", "--short"]:  # a prompt runs this, and argparse would be much of its time
+        return command_status(short=True)
+    if not words and sys.stdout.isatty():
+        status = command_status()
+        say(f"For every command: {orc_line('--help')}", "dim")
+        return status
     # These are how orc calls itself, and are no part of its interface.
     if name == "_complete":
         sys.stdout.writelines(f"{word}\n" for word in completions(rest))

@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [scale] [selector] [keys] [tasks] [web] [repair]
+    run.py [list] [search] [status] [check] [scale] [selector] [keys] [tasks] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -216,6 +216,34 @@ def bench_search(home):
     typo, theirs = pair("zqpromtp", "--fuzzy")
     assert {r["id"] for r in json.loads(typo.output)} == {r["id"] for r in json.loads(later.output)}
     faster("a search with a typo", typo.time, theirs.time, 0.5)
+
+
+def bench_status(home):
+    use_store(home)
+    ours = installed(home)
+    for number in range(8):
+        home.pretend_open(orc.new_conversation_id(), home.spawn("sleep", 600).pid)
+    for path in home.config.glob("sessions/*.json"):
+        path.write_text(json.dumps({**json.loads(path.read_text()), "status": "busy"}))
+    home.new("Waits", "--queue", "--dir", home.root / "project")
+    try:
+        short, bare = race(
+            Run(home, *ours, "status", "--short"), Run(home, *ours, "--version"), rounds=41
+        )
+    finally:
+        shutil.rmtree(home.config / "sessions")
+    assert short.output == "8 working · 1 queued\n"
+    faster("`status --short`, beside `orc --version`", short.time, bare.time, 1 / 1.5)
+
+
+def bench_check(home):
+    huge = use_store(home)["cases"]["huge_3"]
+    ours = installed(home)
+    home.orc("list", "--all")
+    (run,) = race(Run(home, *ours, "check", huge["id"], "--json"), rounds=3)
+    assert json.loads(run.output)[0]["health"] == "healthy"
+    at_most("checking a transcript of 90 MB", run.time, 2, "s")
+    at_most("its memory", run.megabytes, 100, "MB")
 
 
 def bench_scale(home):

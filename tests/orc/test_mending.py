@@ -199,7 +199,9 @@ def test_after_a_forced_repair_of_any_tree_nothing_is_left_to_mend(home):
     rng = random.Random(1)
     for _ in range(150):
         ups = [
-            rng.choice([None, 99, rng.randrange(12), n - 1, n - 1, n - 1]) if n % 2 == 0 else n - 1
+            rng.choice([None, 99, rng.randrange(n or 1), 11, n - 1, n - 1, n - 1])
+            if n % 2 == 0
+            else n - 1
             for n in range(12)
         ]
         name, path = chained(home, None, *ups[1:])

@@ -10,7 +10,7 @@ from support.web import Server
 import orc
 
 WAIT = {"until": "go"}
-TITLE = "//input[@name='title']"
+TITLE = "//textarea[@name='title']"
 
 
 @pytest.fixture
@@ -92,16 +92,15 @@ def test_a_blocked_task_text_stays_text_diff_and_rewind(home, browser, server):
     browser.wait("Your answer", "Denied.")
     assert browser.script(
         "return [...document.querySelectorAll('.log .prose pre, .log details.tool[open]')].map(n => n.innerText)"
-    ) == ["code"]
+    ) == ["```\ncode\n```"]
     browser.click("Changes")
     browser.wait(f"+{evil}")
     assert browser.script("return document.querySelectorAll('main img, main script').length") == 0
     browser.type("//textarea", "The first")
     browser.click("Send")
     browser.wait("Follow up")
-    assert "The first" in home.calls()[1]["prompt"] and "Needs you" not in browser.script(
-        "return document.title"
-    )
+    assert "The first" in home.calls()[1]["prompt"]
+    wait_for(lambda: "Needs you" not in browser.script("return document.title"))
     browser.on("//*[span = '1. start']/button", "click")
     browser.wait("delete")
     browser.click("Rewind")

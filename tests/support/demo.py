@@ -1,23 +1,26 @@
 """`make demo`: both scripts in a throw-away home, with a stand-in for Claude.
 
-With `--picture`, prints the selector's screen for the README instead (needs tmux).
+With `--pictures`, prints the README's screen and redraws the manual's pictures of the page instead
+(needs tmux and Chromium).
 """
 
 import contextlib
+import json
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from support.captures import Capture
-from support.home import ROOT, Home
+from support.home import ROOT, Home, record
 from support.tmux import Tmux
-from support.web import Server
+from support.web import Browser, Server
 
 FIX = "def login(user):\n    return post(URL, user, timeout=30)\n"
 STEPS = (
@@ -45,6 +48,47 @@ def add_sessions(home):
         home.conversation(title, path, branch=f"worktree-{name}", ago=ago)
     shutil.rmtree(path)
     home.conversation("Why does the nightly import skip rows?", ago=300_000)
+
+
+def add_activity(home):
+    """Clients and tasks in several states."""
+    asked = {"type": "tool_use", "id": "a", "name": "Bash", "input": {"command": "npm run migrate"}}
+    for title, status, ago, more in (
+        ("Move orders to the new schema", "waiting", 420, [record("assistant", [asked])]),
+        ("Profile the search endpoint", "busy", 95, []),
+    ):
+        name = home.conversation(title, more=more, ago=ago)
+        path = home.pretend_open(name, home.spawn("sleep", 600).pid)
+        facts = {"status": status, "statusUpdatedAt": int((time.time() - ago) * 1000)}
+        facts["waitingFor"] = "permission prompt"
+        path.write_text(json.dumps({**json.loads(path.read_text()), **facts}))
+    home.steps(
+        {"write": {"auth.py": FIX}, "summary": "`login` now passes a timeout of 30 s to `post`."},
+        {"report": "blocked", "summary": "Should refunds be in the export too?"},
+    )
+    home.new("Give logins a timeout", "--worktree", "--verify", "test -e auth.py", "--run")
+    home.new("Export invoices as CSV", "--worktree", "--run", code=3)
+
+
+def pictures(home):
+    add_activity(home)
+    home.orc("install", "--to", home.root / "installed")
+    home.env["PATH"] = f"{home.root / 'installed'}:{home.env['PATH']}"
+    home.command = ["orc"]
+    with contextlib.closing(Tmux("tmux", home, size=(84, 19))) as screen:
+        screen.run("orc status")
+        print(screen.wait_exit(0).partition("exit=")[0], end="")
+    server, browser = Server(home), Browser(home)
+    browser.emulate(1280, 1040, "light")
+    browser.open(server.link)
+    browser.wait("Now, in all projects", "Your answer")
+    browser.screenshot(ROOT / "docs/page.png")
+    browser.emulate(1280, 560, "light")
+    browser.open(f"{server.url}/sessions?q=timeout")
+    browser.click("Fix the login timeout")
+    browser.wait("Match 1")
+    browser.screenshot(ROOT / "docs/sessions.png")
+    browser.close()
 
 
 def step(text):
@@ -80,10 +124,8 @@ if __name__ == "__main__":
         contextlib.closing(Home(root)) as box,
     ):
         add_sessions(box)
-        if "--picture" in sys.argv:
-            with contextlib.closing(Tmux("tmux", box, size=(84, 19))) as screen:
-                screen.run("orc continue")
-                print(screen.wait("Claude: ", "q quit"), end="")
+        if "--pictures" in sys.argv:
+            pictures(box)
         else:
             with contextlib.suppress(KeyboardInterrupt, EOFError):
                 tour(box)
