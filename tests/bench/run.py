@@ -221,7 +221,7 @@ def bench_search(home):
 def bench_status(home):
     use_store(home)
     ours = installed(home)
-    for number in range(8):
+    for _ in range(8):
         home.pretend_open(orc.new_conversation_id(), home.spawn("sleep", 600).pid)
     for path in home.config.glob("sessions/*.json"):
         path.write_text(json.dumps({**json.loads(path.read_text()), "status": "busy"}))
