@@ -21,7 +21,7 @@ coverage: $(VENV)/ready
 	$(BIN)/python tests/support/check_coverage.py
 
 stress: $(VENV)/ready
-	STRESS=1 $(BIN)/python -m pytest -q -n 3 -rP tests/stress $(ARGS)
+	STRESS=1 $(BIN)/python -m pytest -q -n 3 -rP tests/stress tests/orc/test_undo.py $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/python -m pip install -q $(LINTERS)
@@ -29,7 +29,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict orc.py opencode_repair.py
 
-bench: $(VENV)/ready  ## ARGS may name some of: list search scale selector tasks web repair
+bench: $(VENV)/ready  ## ARGS may name some of: list search status check scale selector keys tasks web repair
 	$(BIN)/python tests/bench/run.py $(ARGS)
 
 demo:

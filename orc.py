@@ -1751,6 +1751,12 @@ def borrowed_links(checkout: str, env: Optional[dict[str, str]] = None) -> list[
     return [n for n in links if real_path(f"{checkout}/{n}") == real_path(f"{place.root}/{n}")]
 
 
+def ignored_names(checkout: str) -> list[str]:
+    """A folder that is ignored whole is named once, with a slash at its end."""
+    flags = ("--others", "--ignored", "--exclude-standard", "--directory")
+    return git_names(checkout, "ls-files", *flags)
+
+
 @contextlib.contextmanager
 def staged_files(checkout: str, target: Optional[str] = None) -> Iterator[dict[str, str]]:
     """The environment of a throw-away index that holds every file that git does not ignore.
@@ -2787,19 +2793,27 @@ class Agent:
         """The pid of the process that has each conversation open, as far as that can be told."""
         return {}
 
+    def is_client(self, pid: int, words: list[str]) -> bool:
+        """Not a service of the same program, nor a client with another home."""
+        names = [os.path.basename(word).partition(".")[0] for word in words[:4] if word[:1] != "-"]
+        if names[:1] in (["node"], ["bun"]):
+            del names[0]
+        if names[:1] != [self.name] or {"serve", "service", "app-server", "mcp-server"} & {
+            *names[1:2]
+        }:
+            return False
+        settings = proc_file(pid, "environ")
+        return not settings or f"HOME={os.path.expanduser('~')}" in settings
+
     def presences(self) -> list[Presence]:
         """Its running clients, as far as their processes tell."""
+        if not os.path.isdir(self.root()):
+            return []
         found = []
-        for pid, words in (
-            process_table(int(time.time() * 4)).items() if os.path.isdir(self.root()) else ()
-        ):
-            names = (
-                os.path.basename(word).partition(".")[0] for word in words[:3] if word[:1] != "-"
-            )
-            script = next(names, "")
-            if (next(names, "") if script in ("node", "bun") else script) == self.name:
-                paths = open_paths(pid)
-                found += [self.presence(pid, words, paths)] if paths else []
+        for pid, words in process_table(int(time.time() * 4)).items():
+            paths = open_paths(pid) if self.is_client(pid, words) else []
+            if paths:
+                found.append(self.presence(pid, words, paths))
         launchers = {parent for each in found for parent in ancestry(each.pid)[1:2]}
         return [each for each in found if each.pid not in launchers]
 
@@ -3542,10 +3556,8 @@ class Claude(Agent):
             )
             entry = next(entries, None)
             title = member(side, "customTitle", str) or member(side, "title", str)
-            title, generated = (
-                title or member(entry, "customTitle", str),
-                member(entry, "summary", str),
-            )
+            title = title or member(entry, "customTitle", str)
+            generated = member(entry, "summary", str)
         if blocks[-1]:  # up to 2.0 a summary came first, and could be of another conversation
             note = last_note(blocks[-1:], "summary")
             leaf = f'"uuid":{json.dumps(note.get("leafUuid"))}'.encode()
@@ -4730,71 +4742,61 @@ class OpenCode(Agent):
         )
         return {"providerID": provider, "modelID": model}
 
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        times = [int(moment * 1000) for moment in moments(len(messages))]
+    def first_messages(
+        self, name: str, directory: str, heads: list[tuple[Message, Json]]
+    ) -> list[Json]:
+        """As OpenCode 1 exports them."""
+        model, stored, prompt = self.default_model(directory), [], ""
+        for (role, text), head in heads:
+            info = {**head, "role": role, "sessionID": name, "agent": "build"}
+            if role == "user":
+                prompt, info["model"] = head["id"], model
+            else:
+                info.update(
+                    model, parentID=prompt, mode="build", path={"cwd": directory, "root": directory}
+                )
+            owners = {"id": f"prt{head['id'][3:]}", "sessionID": name, "messageID": head["id"]}
+            stored.append({"info": info, "parts": [{**owners, "type": "text", "text": text}]})
+        return stored
 
+    def second_message(self, message: Message, head: Json) -> Json:
+        """As OpenCode 2 exports it."""
+        if message.role == "user":
+            return {**head, "type": "user", "text": message.text, "files": []}
+        model, content = (
+            {"id": "retold", "providerID": "orc"},
+            {"type": "text", "text": message.text},
+        )
+        return {**head, "type": "assistant", "model": model, "content": [content]}
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
         def new_id(prefix: str, clock: int) -> str:
             return f"{prefix}_{clock % 2**48:012x}{os.urandom(7).hex()}"
 
-        name, is_second = new_id("ses", ~(times[0] << 12)), self.is_second()
-        spent = {
-            "cost": 0,
-            "tokens": {"input": 0, "output": 0, "reasoning": 0, "cache": {"read": 0, "write": 0}},
-        }
-        info = {
+        times = [int(moment * 1000) for moment in moments(len(messages))]
+        tokens = {"input": 0, "output": 0, "reasoning": 0, "cache": {"read": 0, "write": 0}}
+        name, heads = new_id("ses", ~(times[0] << 12)), []
+        for number, (message, moment) in enumerate(zip(messages, times)):
+            head: Json = {"id": new_id("msg", (moment << 12) + number % 4096)}
+            head["time"] = {"created": moment}
+            if message.role == "assistant":
+                head.update(cost=0, tokens=tokens, agent="build", finish="stop")
+                head["time"]["completed"] = moment
+            heads.append((message, head))
+        info: Json = {
             "id": name,
             "projectID": "global",
             "title": title,
-            "time": {"created": times[0], "updated": times[-1]},
-            **spent,
+            "cost": 0,
+            "tokens": tokens,
         }
-        model, stored, parent = {} if is_second else self.default_model(directory), [], ""
-        for number, ((role, text), moment) in enumerate(zip(messages, times)):
-            own: Json = {
-                "id": new_id("msg", (moment << 12) + number % 4096),
-                "time": {"created": moment},
-            }
-            content = {"type": "text", "text": text}
-            if role == "assistant":
-                own.update(
-                    spent,
-                    agent="build",
-                    finish="stop",
-                    time={"created": moment, "completed": moment},
-                )
-            if is_second and role == "user":
-                stored.append({**own, "type": role, "text": text, "files": []})
-            elif is_second:
-                stored.append(
-                    {
-                        **own,
-                        "type": role,
-                        "model": {"id": "retold", "providerID": "orc"},
-                        "content": [content],
-                    }
-                )
-            else:
-                own.update(role=role, sessionID=name, agent="build")
-                if role == "user":
-                    parent, own["model"] = own["id"], model
-                else:
-                    own.update(
-                        model,
-                        parentID=parent,
-                        mode="build",
-                        path={"cwd": directory, "root": directory},
-                    )
-                part = {
-                    **content,
-                    "id": new_id("prt", moment << 12),
-                    "sessionID": name,
-                    "messageID": own["id"],
-                }
-                stored.append({"info": own, "parts": [part]})
-        if is_second:
+        info["time"] = {"created": times[0], "updated": times[-1]}
+        if self.is_second():
             info["location"] = {"directory": directory}
+            stored = [self.second_message(*each) for each in heads]
         else:
             info.update(slug=name[-8:], directory=directory, version="1")
+            stored = self.first_messages(name, directory, heads)
         self.load({"info": info, "messages": stored}, directory)
         return name
 
@@ -6510,10 +6512,8 @@ def plan_worktree(task: Task, notify: Notify) -> None:
         names = ", ".join(left[:5]) + (", …" if left[5:] else "")
         notify(f"Its worktree starts from the last commit, without your uncommitted files: {names}")
     if task.base_commit and (task.setup or task.subfolder):
-        path, branch = (
-            f"{place.root}{CLAUDE_WORKTREES}/{task.worktree}",
-            f"worktree-{task.worktree}",
-        )
+        path = f"{place.root}{CLAUDE_WORKTREES}/{task.worktree}"
+        branch = f"worktree-{task.worktree}"
         with locked(f"{git_folder(place.root)}/orc.lock", 600):
             git(place.root, "worktree", "add", "--lock", "-b", branch, path, task.base_commit)
         furnish_worktree(place.root, path)
@@ -6723,28 +6723,24 @@ def merge_worktree(task: Task, saved: Saved, message: Optional[str], hooks: bool
 
 
 def bulky_ignored(task: Task) -> dict[str, int]:
-    """The largest ignored files and folders, until the rest is small enough to save."""
-    if not task_checkout(task):
-        return {}
-    path, sizes = task.directory, dict[str, int]()
-    for name in git_names(
-        path, "ls-files", "--others", "--ignored", "--exclude-standard", "--directory"
-    ):
-        if not any(is_within(name, each) for each in sizes):
-            inside = (
-                list(os.walk(f"{path}/{name}"))
-                if is_real_folder(f"{path}/{name.rstrip('/')}")
-                else []
-            )
-            if not any(".git" in folders or ".git" in files for _, folders, files in inside):
-                size = (
-                    folder_size(f"{path}/{name}") if inside else os.lstat(f"{path}/{name}").st_size
-                )
-                sizes[name.rstrip("/")] = size
-    bulky = {}
+    """The largest ignored files and folders, until the rest is small enough to save.
+
+    One with a repository in it is always saved.
+    """
+    sizes, bulky = dict[str, int](), {}
+    for entry in ignored_names(task.directory) if task_checkout(task) else ():
+        name, path = entry.rstrip("/"), f"{task.directory}/{entry.rstrip('/')}"
+        if any(folder in sizes for folder in folders_above(name)):
+            continue
+        if not is_real_folder(path):
+            sizes[name] = os.lstat(path).st_size
+        elif not any(".git" in folders + files for _, folders, files in os.walk(path)):
+            sizes[name] = folder_size(path)
+    total = sum(sizes.values())
     for name in sorted(sizes, key=lambda name: -sizes[name]):
-        if sum(sizes.values()) > IGNORED_LIMIT:
-            bulky[name] = sizes.pop(name)
+        if total > IGNORED_LIMIT:
+            bulky[name] = sizes[name]
+            total -= sizes[name]
     return bulky
 
 
@@ -8642,8 +8638,7 @@ def bundle_work(row: Session, task: Optional[Task], path: str, notify: Notify) -
     if place.checkout and not place.problem:
         root, tree = place.checkout, present_tree(place.checkout)
         snapshot = commit_tree(root, tree, "Uncommitted work", ORC_IDENTITY)
-        flags = ("--others", "--ignored", "--exclude-standard", "--directory")
-        left = [*git_names(root, "ls-files", *flags), *nested_work(root)]
+        left = [*ignored_names(root), *nested_work(root)]
         left = [
             name
             for name in left
@@ -8895,11 +8890,9 @@ class Import:
 
     def fetch_work(self) -> str:
         """Gives what tells this work from other work."""
-        archive, root, bundle = (
-            self.archive,
-            locate(self.here).root,
-            f"{self.archive.folder}/work.bundle",
-        )
+        archive = self.archive
+        root = locate(self.here).root
+        bundle = f"{self.archive.folder}/work.bundle"
         if not archive.snapshot:
             return ""
         if not root:
@@ -9380,12 +9373,12 @@ def review_detail(task: Task) -> tuple[str, bool]:
         size = diff_text(task, task_changes(task), "--shortstat").strip()
     except (OSError, OrcError) as error:
         return f"Its changes cannot be read: {explain(error)}", True
-    numbers = {word[0]: number for number, word in re.findall(r"(\d+) (\w+)", size)}
-    size = (
-        size
-        and f"{count(int(numbers['f']), 'file')}, +{numbers.get('i', 0)} -{numbers.get('d', 0)}"
-    )
-    check = "no check" if not task.verify else f"check {['not passed', 'passed'][task.passed]}"
+    numbers = {word[0]: int(number) for number, word in re.findall(r"(\d+) (\w+)", size)}
+    if size:
+        size = f"{count(numbers['f'], 'file')}, +{numbers.get('i', 0)} -{numbers.get('d', 0)}"
+    check = "no check"
+    if task.verify:
+        check = "check passed" if task.passed else "check not passed"
     denied = " · permissions were denied" if task.needs else ""
     return f"{size or 'nothing to merge'} · {check}{denied}", bool(size)
 
@@ -9436,10 +9429,8 @@ def client_standing(client: Presence, rows: list[Session]) -> Standing:
     row = next((row for row in own if row.session_id == client.session_id), None)
     if not row:  # it has had no prompt yet, or its process does not tell which conversation it has
         agent, place = AGENTS[client.agent], locate(client.directory or "/")
-        now, name = (
-            client.since or timestamp(precise=True),
-            client.session_id or f"pid-{client.pid}",
-        )
+        now = client.since or timestamp(precise=True)
+        name = client.session_id or f"pid-{client.pid}"
         title = "New conversation" if client.session_id else f"A client (pid {client.pid})"
         row = Session(
             name,
@@ -13963,10 +13954,8 @@ def watch_status() -> int:
                 chosen = found[cursor].row.key if found else None
                 seen, found = activity, current_standings(activity, working_folder())
                 cursor = next((at for at, each in enumerate(found) if each.row.key == chosen), 0)
-                before, waiting = (
-                    waiting,
-                    {(e.row.key, e.since) for e in found if e.state == "waiting"},
-                )
+                before = waiting
+                waiting = {(e.row.key, e.since) for e in found if e.state == "waiting"}
                 if before is not None and waiting - before:
                     curses.beep()
             screen.draw(
@@ -14207,10 +14196,8 @@ def command_undo(name: Optional[str], listing: bool, dry_run: bool) -> int:
     if name and not row and not task_name(name):
         store, name = named_task(name)
     name, problems = name and task_name(name), list[str]()
-    entries, lost = (
-        undoable(store, name, problems),
-        [n for n in store.lost_names() if name in (None, n)],
-    )
+    entries = undoable(store, name, problems)
+    lost = [n for n in store.lost_names() if name in (None, n)]
     repairs = [
         e for e in repairs_of(None) if not name or e.facts.get("task") == f"{store.root}:{name}"
     ]
