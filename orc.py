@@ -355,7 +355,8 @@ def typed_time(text: str, end: bool) -> str:
         return timestamp(seconds, precise=True)
     else:
         fields = list(time.gmtime(seconds + DAY * (end and ":" not in words))[:6])
-    return timestamp(time.mktime((*fields, 0, 0, -1)), precise=True)  # type: ignore[arg-type]
+    local = time.mktime((*fields, 0, 0, -1))  # type: ignore[arg-type]
+    return timestamp(min(local, 250e9), precise=True)  # a year of five digits would sort first
 
 
 def age(text: str, now: float) -> str:
@@ -1757,6 +1758,13 @@ def ignored_names(checkout: str) -> list[str]:
     return git_names(checkout, "ls-files", *flags)
 
 
+def filtered(checkout: str, names: list[str]) -> list[str]:
+    """Those that pass a filter on their way into git, which may strip some of their content."""
+    words = ("check-attr", "-z", "--stdin", "filter")
+    fields = git(checkout, *words, stdin="".join(f"{name}\0" for name in names)).split("\0")
+    return [name for name, value in zip(fields[::3], fields[2::3]) if value != "unspecified"]
+
+
 @contextlib.contextmanager
 def staged_files(checkout: str, target: Optional[str] = None) -> Iterator[dict[str, str]]:
     """The environment of a throw-away index that holds every file that git does not ignore.
@@ -1784,8 +1792,8 @@ def staged_files(checkout: str, target: Optional[str] = None) -> Iterator[dict[s
         # The copy keeps git's record of unchanged files, and with the time, its trust in it.
         with contextlib.suppress(FileNotFoundError):
             shutil.copy2(f"{private}/index", env["GIT_INDEX_FILE"])
-        if target:
-            entries = git_names(checkout, "ls-files", "-v", env=env)
+        if target or locate(checkout).worktree:  # where a hidden edit is the task's work
+            entries = git(checkout, *NOT_SPARSE, "ls-files", "-z", "-v", env=env).split("\0")[:-1]
             unseen = [each[2:] for each in entries if each[0] in "hsS" and is_file(each[2:])]
             update("--no-assume-unchanged", unseen)
             update("--no-skip-worktree", unseen)
@@ -1928,6 +1936,14 @@ class Reset(NamedTuple):
     def changes(self) -> list[tuple[str, str]]:
         return changed_files(self.checkout, self.present, self.goal)
 
+    def copy_filtered(self, folder: str) -> None:
+        """The files that it changes and that no commit holds byte for byte."""
+        import shutil
+
+        for name in filtered(self.checkout, [n for letter, n in self.changes() if letter != "A"]):
+            os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
+            shutil.copy2(f"{self.checkout}/{name}", f"{folder}/{name}", follow_symlinks=False)
+
     def apply(self) -> None:
         """The index and the branch stay."""
         with staged_files(self.checkout, self.commit) as env:
@@ -2018,14 +2034,12 @@ def merged_commit(
     """The commit that merges `work` into `base`, made where no one's files are touched."""
     import tempfile
 
-    if is_ancestor(root, base, work):
-        return work
     with tempfile.TemporaryDirectory(prefix="orc-merge-") as scratch:
         path = os.path.join(os.path.realpath(scratch), "orc-merge")
         git(root, *NO_HOOKS, "worktree", "add", "--detach", path, base)
         try:
-            words = (*hook_flags(root, hooks), "merge", "--ff", "-m", message, work)
-            done = run_git(path, *words, env=env)
+            words = (*hook_flags(root, hooks), "merge", "--no-ff", "--no-squash", "--commit")
+            done = run_git(path, *words, "-m", message, work, env=env)
             if done.returncode:
                 names = git(path, "diff", "--name-only", "--diff-filter=U").replace("\n", ", ")
                 said = os.fsdecode(done.stderr).strip()
@@ -2045,7 +2059,7 @@ def move_branch(root: str, branch: str, old: str, new: str) -> None:
     if not checkout:
         git(root, "branch", "--force", branch, new)  # unlike update-ref, it refuses in a rebase
         return
-    words = ["merge", "--ff-only", "--no-autostash"]
+    words = ["merge", "--ff-only", "--no-squash", "--no-autostash"]
     if not is_ancestor(root, old, new):
         words = [*NO_HOOKS, "checkout", "-B", branch]
     done = run_git(checkout, *words, "--no-overwrite-ignore", new)
@@ -3201,7 +3215,9 @@ def message_parts_of(holder: Any, path: Path) -> Iterator[tuple[Path, str, Any]]
         elif kind == "tool_use":
             yield (*place, "id"), "id", member(block, "id", str)
             yield (*place, "name"), "name", member(block, "name", str)
-            yield from ((place, "input", text) for text in strings_in(block.get("input")))
+            for key, value in member(block, "input", dict).items():
+                own = "input" if isinstance(value, str) else "nested"
+                yield from (((*place, "input", key), own, text) for text in strings_in(value))
         elif kind == "tool_result":
             yield (*place, "tool_use_id"), "id", member(block, "tool_use_id", str)
             yield from message_parts_of(block, place)
@@ -3215,9 +3231,9 @@ def step_of(link: Link, record: Json, glued: bool) -> Step:
             if value and not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", value):
                 refused.append((path, value))
             continue
-        characters += len(value) if kind in ("text", "input") else 0
+        characters += len(value) if kind not in ("image", "document") else 0
         said = said or (link.kind == "assistant" and kind == "text" and bool(value))
-        if kind in ("image", "document") or (kind == "text" and len(value) > LARGE_TEXT):
+        if kind in ("image", "document") or (kind != "nested" and len(value) > LARGE_TEXT):
             large.append((path, kind, len(value)))
     usage = member(message, "usage", dict)
     tokens = sum(member(usage, name, int) for name in usage if name.endswith("input_tokens"))
@@ -3287,10 +3303,15 @@ class Transcript:
                 )
                 fork = max(earlier, default=None)
             answers = itertools.dropwhile(lambda step: step.link.kind != "prompt", group)
-            if fork is not None and any(
-                s.link.kind == "assistant" and not s.failed for s in answers
-            ):
-                yield self.chain[fork + 1], group
+            if fork is None:
+                continue
+            successor = self.chain[fork + 1]
+            # One that opens while another is answering goes on from that other's prompt.
+            overtaken = (s for s in group if s.said and s.link.at > successor.link.at)
+            if successor.link.kind == "prompt" and any(overtaken):
+                yield successor, group
+            elif any(step.link.kind == "assistant" and not step.failed for step in answers):
+                yield successor, group
 
 
 def joining(child: Step, parent: Optional[str]) -> Edit:
@@ -3327,6 +3348,9 @@ def broken_chain(transcript: Transcript) -> Iterator[Finding]:
         rule, cause = "second-root", "the conversation starts anew in the middle"
         if transcript.was_rewound_to(transcript.next_prompt(root)):
             return
+    for step in transcript.apart[len(earlier) :]:  # the first part may have gone on meanwhile
+        if transcript.parents[step.link.uuid] == earlier[-1].link.uuid:
+            earlier.append(step)
     turns, effect = leaves_out(earlier)
     edits = [joining(root, earlier[-1].link.uuid)]
     yield Finding(rule, "left_out", f"{effect}: {cause}.", turns, "Join the two parts.", edits)
@@ -3335,7 +3359,7 @@ def broken_chain(transcript: Transcript) -> Iterator[Finding]:
 def two_writers(transcript: Transcript) -> Iterator[Finding]:
     for successor, group in transcript.branches():
         prompt = transcript.next_prompt(successor)
-        if transcript.was_rewound_to(prompt):
+        if group[0].link.at < prompt.link.at and transcript.was_rewound_to(prompt):
             continue
         turns, effect = leaves_out(group)
         edits = [joining(prompt, group[-1].link.uuid)]
@@ -3380,16 +3404,22 @@ def oversized(transcript: Transcript) -> Iterator[Finding]:
     chain = transcript.chain
     parts = [(size, s.link.at, path, kind) for s in chain for path, kind, size in s.large]
     parts.sort(key=lambda part: -part[0])
-    characters, files = sum(step.characters for step in chain), [p for p in parts if p[3] != "text"]
+    characters, files = (
+        sum(step.characters for step in chain),
+        [p for p in parts if p[3] in ("image", "document")],
+    )
     # After one failure the client drops such an image by itself.
     last_failure = max((step.link.at for step in chain if step.failed), default=-1)
     cut = [p for p in files if p[3] == "image" and p[0] > IMAGE_LIMIT and p[1] > last_failure]
     said, effect = "The next prompt fails: an image is over 5 MB.", "refused"
     turns = sum(step.said for step in chain)
     only_way = f"Claude Code can go on only by a compaction that drops {count(turns, 'turn')}"
-    for part in (each for each in files if each not in cut):
-        if characters + sum(each[0] for each in files if each not in cut) > REQUEST_LIMIT:
+    kept = sorted(set(files).difference(cut), key=lambda part: (-part[0], part[1]))
+    total = characters + sum(part[0] for part in kept)
+    for part in kept:
+        if total > REQUEST_LIMIT:
             said, effect = f"{only_way}: its images make a request of over 32 MB.", "left_out"
+            total -= part[0]
             cut.append(part)
     if cut:
         note = {
@@ -3403,7 +3433,9 @@ def oversized(transcript: Transcript) -> Iterator[Finding]:
     room = (WIDE_CONTEXT_TOKENS if is_wide else CONTEXT_TOKENS) * CHARACTERS_A_TOKEN
     edits, rest = [], characters
     for size, at, path, kind in parts if characters > room else ():
-        if kind == "text" and rest > room * 3 // 4:  # above that the client would compact
+        if (
+            kind in ("text", "input") and rest > room * 3 // 4
+        ):  # above that the client would compact
             edits.append(Edit(at, path, cut_text))
             rest -= size
     if edits and rest <= room:
@@ -3650,9 +3682,10 @@ class Claude(Agent):
                     yield Turn(*turn[:6], member(record, "timestamp", str), at, at in abandoned)
 
     def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
-        steps, torn, rewinds = [], [], []
+        steps, torn, rewinds, size = [], [], [], 0
         with Lines(ref.location) as lines:
             for at, line in lines.forward():
+                size += len(line) + 1
                 record = record_at(line.decode("utf-8-sig", "replace").lstrip("\0 "), 0)
                 is_torn = not record and bool(line.strip())
                 if is_torn:
@@ -3663,6 +3696,9 @@ class Claude(Agent):
                     steps.append(step_of(link, record, is_torn))
                 elif record.get("type") == "last-prompt" and record.get("explicit"):
                     rewinds.append(at)
+        if size < lines.size:
+            said = f"It has a line of over {LINE_LIMIT // MB} MB, which orc does not read."
+            return [Finding("long-line", "unknown", said)]
         return damage_of(Transcript(steps, torn, rewinds), force)
 
     def relocated(self, record: Json, directory: str) -> Optional[Json]:
@@ -6407,6 +6443,12 @@ def rescue_commit(task: Task, root: str, commit: str) -> str:
     return ref
 
 
+def has_passed_on(task: Task, checkout: str, commit: str) -> bool:
+    passed = (each["commit"] for each in task.rewindable if each.get("passed"))
+    known = filter(functools.partial(resolve_commit, checkout), passed)
+    return any(not changed_files(checkout, each, commit) for each in known)
+
+
 def add_checkpoint(task: Task, checkout: str, commit: str, label: str) -> Json:
     number = max((each["number"] for each in task.checkpoints), default=0) + 1
     git(checkout, "update-ref", checkpoint_ref(task, number, commit), commit)
@@ -6419,8 +6461,10 @@ def add_checkpoint(task: Task, checkout: str, commit: str, label: str) -> Json:
         "finished": list(task.finished),
         "iteration": task.iteration,
         "session": task.session_id if task.briefed else None,
-        **({"passed": True} if task.passed else {}),
     }
+    # The check passed on the files that Claude left, and says nothing of later edits.
+    if task.passed and (label == f"after {task.phase}" or has_passed_on(task, checkout, commit)):
+        checkpoint["passed"] = True
     task.checkpoints.append(checkpoint)
     task.snapshot = commit
     return checkpoint
@@ -6453,6 +6497,7 @@ def choose_checkpoint(task: Task, checkout: str, wanted: Optional[str]) -> Json:
 def rewind_position(task: Task, checkpoint: Json) -> None:
     task.snapshot, task.merged = checkpoint["commit"], None
     task.passed = checkpoint.get("passed") is True
+    task.is_set_up = task.is_set_up and checkpoint["label"] != "start"
     task.phase, task.finished = checkpoint["phase"], list(checkpoint["finished"])
     task.iteration, task.session_id = checkpoint["iteration"], checkpoint["session"]
     task.briefed, task.adopt_latest, task.last_summary = bool(task.session_id), False, None
@@ -6705,7 +6750,9 @@ def merge_worktree(task: Task, saved: Saved, message: Optional[str], hooks: bool
     try:
         commit_files(task, message or subject, env, hooks)
         work = git(path, "rev-parse", "HEAD")
-        merged = merged_commit(root, base, work, message or f"Merge {subject}", env, hooks)
+        merged = work
+        if not is_ancestor(root, base, work) or (message and work == head):
+            merged = merged_commit(root, base, work, message or f"Merge {subject}", env, hooks)
         saved.hold(root, merged, base, saved.commit("index"))
         saved.note(work=work, merged=merged)
         advice = "Commit, stash or finish what you were doing, then merge again."
@@ -6717,7 +6764,7 @@ def merge_worktree(task: Task, saved: Saved, message: Optional[str], hooks: bool
             advice = "Resolve it in the worktree, commit, and merge again:"
             advice += f"\n  cd {shell_word(path)} && {steps}"
         raise OrcError(
-            f"{task.id} was not merged: {error}. Nothing changed. {advice}", "busy"
+            f"{task.id} was not merged: {error}. No branch changed. {advice}", "busy"
         ) from None
     git(path, "reset", "--quiet", work)
 
@@ -6772,6 +6819,7 @@ def stow_worktree(task: Task, saved: Saved, dropped: Iterable[str]) -> None:
         saved.hold(root, tree_of(path, staged), resolve_commit(path, "HEAD"))
         edited = set(git_names(path, "diff", "--name-only", "--no-renames"))
         plain = (n for row, n in zip(rows, names) if row[0] == "H" and row[1].startswith("100"))
+        edited.update(filtered(path, names))
         clean = [name for name in plain if name not in edited]
         write_atomic(f"{saved.folder}/from-index", os.fsencode("\0".join(clean)))
     record = worktree_records(root).get(path)
@@ -6833,9 +6881,9 @@ def configured(directory: str) -> Json:
         path = real_path(os.path.join(checkout or directory, origin.partition(":")[2]))
         if key not in CONFIGURABLE:
             continue
-        if checkout and origin.startswith("file:") and is_within(path, checkout):
-            is_own = path == real_path(os.path.expanduser("~/.gitconfig"))
-            if not is_own and ask_git(checkout, "ls-files", "--", f":(literal){path}"):
+        if origin.startswith("file:") and path != real_path(os.path.expanduser("~/.gitconfig")):
+            tops = (top for top in locate(directory)[:2] if top and is_within(path, top))
+            if any(ask_git(top, "ls-files", "--", f":(literal){path}") for top in tops):
                 advice = f"Remove it there, and set it with: git config orc.{key} VALUE"
                 raise OrcError(f"orc.{key} is set in the tracked file {path}. {advice}")
         if key == "worktree":
@@ -7416,6 +7464,14 @@ def editing(store: Store, name: str, notify: Notify) -> Iterator[Task]:
         store.save(task)
 
 
+def mend_and_save(store: Store, task: Task, notify: Notify) -> None:
+    """Saved at once, since a rebuilt worktree needs its set-up again whatever happens next."""
+    was_set_up = task.is_set_up
+    mend_worktree(task, notify)
+    if was_set_up != task.is_set_up:
+        store.save(task)
+
+
 def logging_to(store: Store, name: str, notify: Notify) -> Notify:
     def notice(text: str) -> None:
         store.log(name, "notice", text)
@@ -7452,7 +7508,7 @@ def undo_line(name: str) -> str:
 def rewindable_checkout(store: Store, task: Task, notify: Notify) -> str:
     refuse_if_open(task)
     task_repository(task)  # which refuses outside git
-    mend_worktree(task, notify)
+    mend_and_save(store, task, notify)
     checkout = task_checkout(task)
     if not checkout or not task.rewindable:
         merged = "is merged and its worktree is gone. Undo it with git revert."
@@ -7503,6 +7559,7 @@ def rewind_task(
     store.save(task)
     saved = save_task(store, task.id, "rewind")
     saved.note(files=present["commit"])
+    reset.copy_filtered(f"{saved.folder}/filtered")
     reset.apply()
     rewind_position(task, checkpoint)
     stopped = "paused" if task.session_id else "created"
@@ -7534,7 +7591,7 @@ def merge_task(
             why = "is already merged" if task.merged else "has no worktree, so nothing to merge"
             raise OrcError(f"{name} {why}. See its changes with: {orc_line('diff', name)}")
         refuse_if_open(task)
-        mend_worktree(task, notify)
+        mend_and_save(store, task, notify)
         root, branch, changes = task_repository(task), task.base_branch, task_changes(task)
         if not changes or not resolve_commit(root, f"refs/heads/{branch}"):
             lost = f"{branch}, where it began, is gone" if branch else "it began on no branch"
@@ -7544,6 +7601,9 @@ def merge_task(
         refuse_unmergeable(task, changes)
         outcome = f"{name} has nothing that is not already in {branch}."
         if not changes.merged and changed_files(root, *changes[:2]):
+            if changed_files(root, task.snapshot or changes.start, changes.end):
+                take_checkpoint(task, "before merge", changes.end)  # a hook may rewrite files
+                store.save(task)
             saved = save_task(store, name, "merge", batch)
             try:
                 merge_worktree(task, saved, message, hooks)
@@ -7716,6 +7776,7 @@ class Undoing(NamedTuple):
     saved: Saved
     notify: Notify
     proceed: Callable[[bool], bool]  # hears if changes that came later are affected
+    tips: dict[str, str]  # where branches are once the entries before it are undone
 
     def earlier(self) -> Task:
         return self.store.read(self.saved.subject, f"{self.saved.folder}/state.yaml")
@@ -7734,7 +7795,9 @@ class Undoing(NamedTuple):
         if self.saved.operation == "clean":  # they are of another folder
             later = [{**each, "cleaned": True} for each in later]
         task.checkpoints += later
-        task.costs = {**task.costs, **present.costs}
+        task.costs, task.allow = {**task.costs, **present.costs}, present.allow
+        if present.last_activity != task.last_activity and self.saved.operation == "rewind":
+            task.undone = "The user took back the rewind, and all since is undone. Check the files."
         self.store.save(task)
         self.store.log(task.id, "notice", f"The {self.saved.operation} was undone.")
 
@@ -7778,7 +7841,10 @@ def undo_rewind(undoing: Undoing, task: Task) -> bool:
         return False
     (take_checkpoint(task, "before undo", reset.present) or {}).update(foreign=foreign)
     undoing.store.save(task)
+    reset.copy_filtered(f"{undoing.saved.folder}/filtered-since")
     reset.apply()
+    if os.path.isdir(f"{undoing.saved.folder}/filtered"):
+        move_over(f"{undoing.saved.folder}/filtered", checkout)
     undoing.restore_state(task)
     return True
 
@@ -7786,12 +7852,15 @@ def undo_rewind(undoing: Undoing, task: Task) -> bool:
 def undo_merge(undoing: Undoing, task: Task) -> bool:
     saved, root, branch = undoing.saved, task_repository(task), task.base_branch or ""
     base, merged, work, head = map(saved.commit, ("base", "merged", "work", "head"))
-    tip = resolve_commit(root, f"refs/heads/{branch}")
+    tip = undoing.tips.get(branch) or resolve_commit(root, f"refs/heads/{branch}")
     is_in = bool(merged and tip and is_ancestor(root, merged, tip))
     if is_in and (tip != merged or git(root, "branch", "--remotes", "--contains", merged)):
         why = "has later commits on top of" if tip != merged else "was pushed with"
         words = ["-m", "1", merged] if merged != work else [f"{base}..{merged}"]
         way = shell_line(["git", "revert", *words], checkout_of(root, branch) or root)
+        if merged == work and git(root, "rev-list", "--merges", f"{base}..{merged}"):
+            words = ["git", "diff-tree", "-p", "--binary", merged, base]  # no revert can do it
+            way = f"{shell_line(words, checkout_of(root, branch) or root)} | git apply --3way"
         raise OrcError(
             f"{branch} {why} {task.id}'s merge, so it is not rewritten. To take the changes out,"
             f" run on {branch}:\n  {way}",
@@ -7802,6 +7871,8 @@ def undo_merge(undoing: Undoing, task: Task) -> bool:
         if is_in
         else []
     )
+    if is_in:
+        undoing.tips[branch] = base
     effect = f"moves {branch} back to {base[:8]}:{indented(lines)}"
     if not undoing.announce(effect if is_in else f"marks it as not merged; {branch} stays."):
         return False
@@ -7874,8 +7945,9 @@ def undo(
     if not entries:
         raise OrcError(f"there is nothing to undo{f' for {name}' if name else ''}.", "missing")
     batch = [each for each in entries if each.facts.get("batch") == entries[0].facts.get("batch")]
+    tips: dict[str, str] = {}
     for saved in batch:
-        if REVERSALS[saved.operation](Undoing(store, saved, notify, proceed)):
+        if REVERSALS[saved.operation](Undoing(store, saved, notify, proceed, tips)):
             saved.note(undone=timestamp())  # its refs stay until it expires
 
 
@@ -8143,7 +8215,7 @@ def begin(
     if task.merged and task.branch and not task.origin:
         notify(f"Its worktree was removed after the merge, so it goes on in {task.directory}.")
         task.branch = None
-    mend_worktree(task, notify)
+    mend_and_save(store, task, notify)
     if not task.isolated:
         point_out_rivals(store, task, notify)
     settle_conversation(store, task, notify, if_lost, proceed)
@@ -8201,7 +8273,7 @@ def attach_task(store: Store, name: str, notify: Notify, grace: Optional[float])
     with take_lease(store, name, notify, grace) as lease:
         task, starts = store.load(name), store.path(name, "starts.jsonl")
         refuse_if_open(task)
-        mend_worktree(task, notify)
+        mend_and_save(store, task, notify)
         if not task.session_id or not bring_back(store, task, notify):
             advice = f"Start one: {orc_line('run', name)}"
             raise OrcError(f"{name} has no conversation to open. {advice}")
@@ -8576,11 +8648,14 @@ def retold(turn: Turn) -> Optional[Message]:
 def retelling(turns: Iterable[Turn], room: int = RETOLD_CHARACTERS) -> tuple[list[Message], str]:
     """Messages that take turns, from the user's to the assistant's; and what was left out."""
     messages, summary, note = list[Message](), "", ""
+    prompts = []  # their places among the messages
     for turn in turns:
+        if turn.kind == "prompt" and retold(turn):
+            prompts.append(len(messages))
         summary = turn.text if turn.kind == "summary" else summary
         messages += filter(None, [retold(turn)])
     if sum(len(each.text) for each in messages) > room:
-        opening = next((at for at, each in enumerate(messages) if each.role == "user"), 0)
+        opening = next(iter(prompts), 0)
         head = [Message("user", shortened(messages[opening].text, room // 4))]
         if summary:
             head.append(
@@ -8627,6 +8702,7 @@ def hand_over(row: Session, agent: Agent, notify: Notify) -> Session:
 # Archives #########################################################################################
 
 ARCHIVE_VERSION = 1
+ARCHIVE_ENDING = ".orc.tar.gz"
 ARCHIVE_BYTES, ARCHIVE_FILES = 2048 * MB, 50_000  # unpacked
 ARCHIVE_NAMES = r"manifest\.json|work\.bundle|task/(?:state\.yaml|events\.jsonl)|conversations/.+"
 
@@ -8637,6 +8713,12 @@ def bundle_work(row: Session, task: Optional[Task], path: str, notify: Notify) -
     root, snapshot = place.root, task and task.snapshot
     if place.checkout and not place.problem:
         root, tree = place.checkout, present_tree(place.checkout)
+        entries = tree_entries(root, tree)
+        archives = set(git_names(root, "ls-files", "--others", "--", f"*{ARCHIVE_ENDING}"))
+        if archives:  # of other conversations, which are not to travel with this one
+            tree = tree_of(
+                root, {name: each for name, each in entries.items() if name not in archives}
+            )
         snapshot = commit_tree(root, tree, "Uncommitted work", ORC_IDENTITY)
         left = [*ignored_names(root), *nested_work(root)]
         left = [
@@ -8752,6 +8834,7 @@ def unpack_archive(source: IO[bytes], folder: str) -> None:
             for number, entry in enumerate(archive):
                 name, total = entry.name, total + entry.size
                 leaves = {"", ".", ".."} & set(name.split("/")) or not is_os_text(name)
+                leaves = leaves or name.count("/") > 16
                 if leaves or not entry.isreg() or not re.fullmatch(ARCHIVE_NAMES, name):
                     if entry.isdir() and not leaves:
                         continue
@@ -8769,8 +8852,10 @@ def unpack_archive(source: IO[bytes], folder: str) -> None:
                 )
         while stream.read(64 * KB):  # gzip's checksum is at the very end
             pass
-    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, FileExistsError) as error:
+    except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise bad_archive(f"it is cut short, damaged or not orc's ({error})") from None
+    except (FileExistsError, NotADirectoryError, IsADirectoryError):
+        raise bad_archive("it has a file and a folder of one name") from None
 
 
 class Archive:
@@ -8807,6 +8892,15 @@ class Archive:
                 self.task = load_task(read_text(f"{folder}/task/state.yaml", STATE_LIMIT), "", "")
             except OrcError as error:
                 raise bad_archive(f"its task cannot be read ({error})") from None
+        if self.task:  # it may not lay claim to conversations that are here already
+            task = self.task
+            task.costs = {name: cost for name, cost in task.costs.items() if name in self.ids}
+            task.phase_sessions = {p: n for p, n in task.phase_sessions.items() if n in self.ids}
+            task.adopt_latest = False
+            for holder in task.checkpoints:
+                holder["session"] = holder["session"] if holder["session"] in self.ids else None
+            if task.session_id not in self.ids:
+                task.use_conversation(new_conversation_id(), briefed=False)
         self.turns = {name: history(self.turns_of(name)) for name in self.ids}
 
     def ref(self, session_id: str) -> Ref:
@@ -8888,6 +8982,25 @@ class Import:
             (t for t in self.store.tasks() if set(t.conversations) & {*self.names.values()}), None
         )
 
+    def try_bundle(self, root: str, bundle: str) -> None:
+        """In a scratch store of objects, so that a bad one leaves nothing in the repository."""
+        archive, scratch = self.archive, f"{self.archive.folder}/objects"
+        objects = os.path.join(root, git(root, "rev-parse", "--git-path", "objects"))
+        make_private_folder(f"{scratch}/info")
+        write_atomic(f"{scratch}/info/alternates", os.fsencode(objects), durable=False)
+
+        def ask(*words: str) -> str:
+            done = run_git(root, *words, env={"GIT_OBJECT_DIRECTORY": scratch})
+            return "" if done.returncode else os.fsdecode(done.stdout).strip()
+
+        ask("bundle", "unbundle", bundle)
+        if ask("rev-parse", "--verify", f"{archive.snapshot}^") != archive.head:
+            raise bad_archive("its bundle is damaged, or lacks the commits that its manifest names")
+        for name in folders_above(f"{archive.subfolder}/x") if archive.subfolder else ():
+            is_file = ask("cat-file", "-t", f"{archive.snapshot}:{name}") == "blob"
+            if is_file or os.path.basename(name).lower() == ".git":
+                raise bad_archive(f"its conversation's folder, {one_line(name)}, is no folder")
+
     def fetch_work(self) -> str:
         """Gives what tells this work from other work."""
         archive = self.archive
@@ -8907,9 +9020,8 @@ class Import:
                 f"this repository cannot take its commits ({said}). Run `git fetch`, or"
                 " import it in a clone of the same project."
             )
+        self.try_bundle(root, bundle)
         git(root, "bundle", "unbundle", bundle)
-        if resolve_commit(root, f"{archive.snapshot}^") != archive.head:
-            raise bad_archive("its bundle lacks the commits that its manifest names")
         return f"{archive.head} {git(root, 'rev-parse', archive.snapshot + '^{tree}')}"
 
     def is_there(self, work: str, row: Session) -> bool:
@@ -8960,6 +9072,14 @@ class Import:
             )
         return path
 
+    def place_work_alone(self, name: str, work: str) -> bool:
+        if member(read_marks().get("imported"), name, str) == work:
+            return False
+        top = self.make_worktree()
+        set_mark("imported", name, work)
+        self.notify(f"The conversation here has more turns, and stays. The archive's files: {top}")
+        return True
+
     def relocated_lines(self, path: str, directory: str) -> Iterator[bytes]:
         with open(path, "rb") as file:
             for line in [file.read()] if path.endswith(".json") else file:
@@ -8994,7 +9114,9 @@ class Import:
                     ):
                         grow_copy(path, place)
             make_private_folder(os.path.dirname(target))
-            write_atomic(target, self.relocated_lines(ref.location, directory))
+            # With the same turns, the file here may have a newer title or a repair.
+            source = earlier if earlier and self.relation(name) == "same" else ref.location
+            write_atomic(target, self.relocated_lines(source, directory))
             if earlier and earlier != target:
                 os.unlink(earlier)
 
@@ -9064,12 +9186,12 @@ class Import:
             OPENCODE.refuse_other_generation(archive.document(archive.ids[0]))
         name, owner, work = self.names[archive.ids[0]], self.owner(), self.fetch_work()
         row = self.rows.get(name)
-        if (
-            row
-            and relations <= {"same", "ahead"}
-            and ("ahead" in relations or self.is_there(work, row))
-        ):
-            return {"id": owner.id if owner else name, "directory": row.directory, "changed": False}
+        if row and relations <= {"same", "ahead"}:
+            result = {"id": owner.id if owner else name, "directory": row.directory}
+            if self.is_there(work, row) or ("ahead" in relations and not work):
+                return {**result, "changed": False}
+            if "ahead" in relations:
+                return {**result, "changed": self.place_work_alone(name, work)}
         for each in self.names.values():
             refuse_if_live(self.agent, each)
         with take_lease(self.store, owner.id, self.notify) if owner else contextlib.nullcontext():
@@ -9084,6 +9206,8 @@ class Import:
             task = archive.task or owner
             task = task and self.place_task(task, top, owner)
         set_mark("imported", name, work)
+        if row and row.directory != directory and not owner:
+            self.notify(f"It has moved there from {row.directory}, which is left as it is.")
         for outgrown in self.outgrown:
             set_hidden(outgrown, True)
         if name != archive.ids[0] and not self.outgrown:
@@ -10652,6 +10776,7 @@ CSS = """
   }
 }
 * { box-sizing: border-box; }
+html { scroll-padding-top: 60px; }
 [hidden] { display: none !important; }
 body {
   margin: 0; background: var(--page); color: var(--text);
@@ -10700,6 +10825,7 @@ button:hover { background: var(--well); }
 button[aria-busy] { opacity: .55; cursor: progress; }
 button.primary { background: var(--accent); border-color: var(--accent); color: var(--on-accent); }
 button.danger { color: var(--bad); }
+button.quiet { text-align: left; }
 button.quiet { padding: 0; background: none; border: 0; color: var(--accent); font-size: 12px; }
 input, select, textarea {
   width: 100%; padding: 6px 10px; background: var(--page); border: 1px solid var(--line);
@@ -10829,8 +10955,9 @@ dialog p, dialog pre { white-space: pre-wrap; }
   position: fixed; bottom: 20px; left: 50%; z-index: 3; max-width: 90vw; padding: 8px 16px;
   background: var(--text); color: var(--page); border-radius: 8px; transform: translateX(-50%);
 }
+.toast { width: max-content; pointer-events: none; }
 .toast:empty { padding: 0; }
-.toast button { margin-left: 12px; color: var(--text); }
+.toast button { margin-left: 12px; color: var(--text); pointer-events: auto; }
 
 @media (max-width: 1100px) { .board { grid-template-columns: repeat(2, minmax(0, 1fr)); } }
 @media (max-width: 760px) {
@@ -10839,6 +10966,9 @@ dialog p, dialog pre { white-space: pre-wrap; }
   .project, .board .vacant, .sessions.reading > :first-child { display: none; }
   .sessions:not(.reading) > :last-child { display: none; }
   .back { display: block; }
+  .standing { grid-template-columns: auto minmax(0, 1fr); }
+  .standing > .small, .standing > .faint { grid-column: 1 / -1; }
+  .connection { min-width: 0; overflow: hidden; text-overflow: ellipsis; }
   .board, .split { grid-template-columns: minmax(0, 1fr); }
   button { padding: 8px 12px; }
   input, select, textarea { font-size: 16px; }
@@ -10924,11 +11054,13 @@ function showError(error) {
   $("dialog-title").after(errorNote(error));
 }
 
-let toastTimer;
-function toast(text, action) {
-  fill($("toast"), text, action);
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => fill($("toast")), action ? 30000 : 4000);
+// An offer stays beside later messages, until it is used, replaced or half a minute old.
+function toast(text, offer) {
+  const line = h("div", text, offer);
+  if (offer) $("toast").querySelector("button")?.parentNode.remove();
+  $("toast").append(line);
+  setTimeout(() => line.remove(), offer ? 30000 : 4000);
+  return line;
 }
 
 // Gives a function for requests whose answer counts only if no later one has been made.
@@ -10947,18 +11079,21 @@ function drafted(key, control) {
   const property = control.type === "checkbox" ? "checked" : "value";
   control[property] = JSON.parse(sessionStorage.getItem(name)) ?? control[property];
   control.dataset.draft = name;
-  control.addEventListener("input", () =>
-    sessionStorage.setItem(name, JSON.stringify(control[property])));
+  control.addEventListener("input", () => {
+    sessionStorage.setItem(name, JSON.stringify(control[property]));
+    for (const twin of boxesOf(name)) if (twin !== control) twin.value = control.value;
+  });
   return control;
 }
 
 function dropDraft(key) {
   const name = `${project.root} ${key}`;
   sessionStorage.removeItem(name);
-  for (const box of document.querySelectorAll("textarea")) {
-    if (box.dataset.draft === name) box.value = "";
-  }
+  for (const box of boxesOf(name)) box.value = "";
 }
+
+const boxesOf = (draft) =>
+  [...document.querySelectorAll("textarea")].filter((box) => box.dataset.draft === draft);
 
 async function copy(text, what) {
   try {
@@ -11183,7 +11318,11 @@ function continueDialog(task) {
 }
 
 function offerUndo(text, undo) {
-  toast(text, button("Undo", () => undo().then(() => toast("Undone"))));
+  const line = toast(text, button("Undo", async () => {
+    await undo();
+    line.remove();
+    toast("Undone");
+  }));
 }
 
 async function rewindDialog(task, { number: checkpoint }, then) {
@@ -11362,8 +11501,12 @@ function creationForm() {
     // A task in another repository is filed there, where only this request can start it.
     const atOnce = values.directory && { [start === queue ? "queue" : "run"]: true };
     const task = await api("/tasks", { body: { ...body, ...atOnce } });
+    const { title } = form.elements;
+    const typedSince = title.value.replace(values.title, "");
     for (const { name } of controls) dropDraft(`new ${name}`);
     form.reset();
+    title.value = typedSince;
+    title.dispatchEvent(new Event("input"));
     if (task.project) toast(`${task.task_id} is filed in ${task.project}`);
     if (!atOnce) await start(task);
   }
@@ -11465,7 +11608,7 @@ function boardView() {
 function prose(text) {
   const paragraphs = text.split(/(^ *```[^`\n]*\n[^]*?\n *``` *$)/m).map((piece, index) => {
     if (index % 2 === 0) return piece.trim() && h("p", { dir: "auto" }, inline(piece.trim()));
-    const [, opening, code, closing] = piece.match(/^(.*\n)([^]*)(\n.*)$/);
+    const [, opening, code, closing] = piece.match(/^([^\n]*\n)([^]*)(\n[^\n]*)$/);
     return h("pre", h("span.syntax", opening), code, h("span.syntax", closing));
   });
   return h(".stack.prose", paragraphs);
@@ -11545,7 +11688,7 @@ function transcript(first, load) {
   }, ".quiet");
   const node = h(".scroller", { tabindex: "0", "aria-label": "Transcript" }, earlier, list, later);
   const unanswered = [];
-  let start, next, following = !first.matches?.length, scrolling = false;
+  let start, next, last = -1, following = !first.matches?.length, scrolling = false;
   const setNext = (offset) => { next = offset; later.hidden = !offset; };
   const setStart = (offset) => { start = offset; earlier.hidden = !offset; };
   node.addEventListener("scroll", () => {
@@ -11554,6 +11697,7 @@ function transcript(first, load) {
 
   // A result goes into the fold of its call; in an old log without ids, of the oldest open one.
   function nodesOf(events, calls) {
+    for (const { offset } of events) last = Math.max(last, offset);
     return present(events.map((event) => {
       if (["phase", "prompt", "status"].includes(event.type)) calls.length = 0;
       const own = Math.max(calls.findIndex((each) => each.dataset.call === event.call), 0);
@@ -11599,7 +11743,7 @@ function transcript(first, load) {
   setStart(first.start);
   setNext(first.next);
   add(first.events);
-  return { node, add, reveal, reachesEnd: () => !next };
+  return { node, add, reveal, reachesEnd: () => !next, last: () => last };
 }
 
 // One task ---------------------------------------------------------------------------------------
@@ -11661,16 +11805,23 @@ async function taskView(name) {
   const log = transcript(page, (query) => api(`/tasks/${id}/events`, { query }));
   const changes = h(".scroller.stack", { hidden: true, tabindex: "0", "aria-label": "Changes" });
   const latest = latestOnly();
-  let changesDue;
+  let changesDue, shownDiff;
 
-  function loadChanges() {
-    changesDue = null;
-    if (changes.hidden) return;
-    latest(api(`/tasks/${id}/diff`), (diff) => showDiff(changes, diff),
-      (error) => fill(changes, errorNote(error)));
+  // Files change without any event, by a running tool or by hand, so an open tab keeps asking.
+  async function loadChanges() {
+    clearTimeout(changesDue);
+    if (changes.hidden || !changes.isConnected) return;
+    await latest(api(`/tasks/${id}/diff`), (diff) => {
+      if (JSON.stringify(diff) !== shownDiff) showDiff(changes, diff);
+      shownDiff = JSON.stringify(diff);
+    }, (error) => {
+      shownDiff = null;
+      fill(changes, errorNote(error));
+    });
+    clearTimeout(changesDue);
+    changesDue = setTimeout(loadChanges, 1500);
   }
 
-  const changesMayDiffer = () => { changesDue ||= setTimeout(loadChanges, 500); };
   const tabs = [["Transcript", log.node], ["Changes", changes]].map(([label, panel], index) =>
     h("button", { role: "tab", "aria-selected": String(!index), onclick() {
       tabs.forEach((tab, at) => tab.setAttribute("aria-selected", at === index));
@@ -11690,7 +11841,6 @@ async function taskView(name) {
     events(events) {
       log.add(events.filter((event) => event.offset > offset));
       offset = Math.max(offset, events.at(-1).offset);
-      changesMayDiffer();
     },
     refresh() {
       const task = tasks.get(id);
@@ -11698,7 +11848,6 @@ async function taskView(name) {
       if (!task) return fill($("view"), emptyState(title, h("p", unreadable.get(id))));
       if (!this.node.isConnected) fill($("view"), this.node);
       if (task === drawn) return;
-      changesMayDiffer();
       drawn = task;
       fill(head,
         h(".row", h("code.faint", id), badge(task), h(".row.push", taskActions(task, true))),
@@ -11789,7 +11938,7 @@ function conversationView(page, ask, reload) {
   const { session: row, command, matches, hand_over: others } = page;
   const [health, turns] = [h("div", { hidden: true }), h("div")];
   const load = (query) => ask("", { query });
-  let log, last = page.events.at(-1)?.offset ?? -1;
+  let log;
   const showPage = (shown) => fill(turns, (log = transcript(shown, load)).node);
 
   async function showMatch(offset) {
@@ -11805,10 +11954,11 @@ function conversationView(page, ask, reload) {
   }
 
   async function catchUp() {
-    if (matches.length || !log.reachesEnd()) return;
-    const events = (await load({ from: last + 1 })).events.filter((each) => each.offset > last);
-    last = Math.max(last, ...events.map((each) => each.offset));
-    log.add(events);
+    if (!log.reachesEnd()) return;
+    const shown = log;
+    const { events } = await load({ from: shown.last() + 1 });
+    if (!page.events.length && events.length) return reload();
+    shown.add(events.filter((each) => each.offset > shown.last()));
   }
 
   showPage(page);
@@ -11850,6 +12000,7 @@ function sessionsView() {
   const search = h("input", { type: "search", name: "q", "aria-label": "Search", dir: "auto",
     placeholder: "Search titles and what was said  ( / )", oninput: changed });
   const periods = { "": "Any time", today: "Today", "7d": "Last 7 days", "30d": "Last 30 days" };
+  if (parameters().since) periods[parameters().since] ??= `Since ${parameters().since}`;
   const filters = [
     choice("agent", "Agent", { "": "All agents", ...project.agents }),
     choice("since", "Last used", periods),
@@ -11906,7 +12057,8 @@ function sessionsView() {
     history.replaceState(null, "", `${location.pathname}?${query}`);
     asked = listQuery();
     clearTimeout(timer);
-    timer = setTimeout(load, 200);
+    const name = location.pathname.split("/")[2];
+    timer = setTimeout(() => Promise.all([load(), name && read(name)]), 200);
   }
 
   function read(name, checked) {
@@ -11929,7 +12081,7 @@ function sessionsView() {
   function open(name) {
     const here = parameters();
     for (const control of [search, ...filters]) control.value = here[control.name] || "";
-    scope.firstChild.checked = Boolean(here.all);
+    scope.firstChild.checked = /^(true|yes|on)$/i.test(here.all);
     node.classList.toggle("reading", Boolean(name));
     if (asked !== listQuery()) load();
     asked = listQuery();
@@ -12023,7 +12175,10 @@ document.addEventListener("keydown", (event) => {
     go("/sessions").then(() => document.querySelector("[type=search]")?.focus());
   }
 });
-addEventListener("popstate", route);
+addEventListener("popstate", () => {
+  $("dialog").close();
+  route();
+});
 setInterval(() => {
   for (const time of document.querySelectorAll("time")) time.textContent = ageText(time.dateTime);
 }, 30000);
@@ -12287,7 +12442,7 @@ def route_export(request: Request) -> Json:
     if archive.tell() > 200 * MB:
         raise OrcError(f"it is too large for a browser. Run: {orc_line('export', row.id)}")
     data = base64.b64encode(archive.getvalue()).decode()
-    return {"name": f"{row.id}.orc.tar.gz", "base64": data, "message": "\n".join(said)}
+    return {"name": row.id + ARCHIVE_ENDING, "base64": data, "message": "\n".join(said)}
 
 
 def route_status(request: Request) -> Json:
@@ -12874,9 +13029,10 @@ def offer_repair(row: Session, asking: bool) -> None:
     ref = conversation_ref(row)
     if not ref or not AGENTS[ref.agent].has_files:
         return
-    found = [each for each in file_findings(ref) if each.effect in ("left_out", "refused")]
+    found = [each for each in file_findings(ref) if each.effect != "note"]
     for finding in found:
-        notice(f"⚠ This conversation is damaged. {finding.text}", "warn")
+        verdict = "could not be checked" if finding.effect == "unknown" else "is damaged"
+        notice(f"⚠ This conversation {verdict}. {finding.text}", "warn")
     mendable = [each for each in found if each.edits]
     doubtful = any(each.needs_force for each in mendable)
     if mendable and asking and can_ask() and not AGENTS[ref.agent].live().get(row.session_id or ""):
@@ -12938,29 +13094,39 @@ def run_task(store: Store, name: str, options: Json, asking: bool = True) -> int
             for line in opening_lines(store, task, bool(before.session_id or before.adopt_latest)):
                 show(*line)
             if options.get("detach"):
-                show(f"Running in the background. Follow it with: {orc_line('log', name, '-f')}")
+                show(
+                    "Running in the background. Follow it with:"
+                    f" {orc_line('log', handle_of(store, name), '-f')}"
+                )
                 return DONE
             show("Press Ctrl+C to pause (session preserved)", "dim")
             notification.plan(runner.run())
-    return report_stop(task)
+    return report_stop(task, handle_of(store, name))
 
 
-def next_steps(task: Task) -> list[tuple[str, str]]:
+def handle_of(store: Store, name: str) -> str:
+    """What names the task from here."""
+    return name if store.root == Store.around(working_folder()).root else f"{store.root}:{name}"
+
+
+def next_steps(task: Task, name: str) -> list[tuple[str, str]]:
     """Commands that make sense now, each with what it is for."""
     if task.status == "running":
-        follow, pause = orc_line("log", task.id, "-f"), orc_line("pause", task.id)
-        return [(follow, "Follow"), (pause, "Pause"), (orc_line("attach", task.id), "Step in")]
+        follow, pause = orc_line("log", name, "-f"), orc_line("pause", name)
+        return [(follow, "Follow"), (pause, "Pause"), (orc_line("attach", name), "Step in")]
     done, steps = task.status == "completed", []
     if task.status == "queued":
         steps.append((orc_line("queue", "run"), "Work through the queue"))
     if task.status in ("created", "queued"):
-        return [*steps, (orc_line("run", task.id), "Start it now")]
+        return [*steps, (orc_line("run", name), "Start it now")]
     if done and task.checkpoints:
-        steps.append((orc_line("diff", task.id), "See what changed"))
+        steps.append((orc_line("diff", name), "See what changed"))
     if done and task.origin and not task.merged:
-        steps.append((orc_line("merge", task.id), "Merge it"))
+        steps.append((orc_line("merge", name), "Merge it"))
     purpose = "Follow up" if done else "Continue in orc"
-    steps.append((orc_line(*resume_words(task)), purpose + wide_warning(task.needs)))
+    steps.append(
+        (orc_line("resume", name, *resume_words(task)[2:]), purpose + wide_warning(task.needs))
+    )
     line = claude_line(task) if task.briefed or CLAUDE.find(task.session_id or "") else None
     return [*steps, (line, "Direct Claude session")] if line else steps
 
@@ -12971,13 +13137,10 @@ def say_steps(steps: list[tuple[str, str]]) -> None:
         write_line(f"  {printable(command):{column}}  {paint(f'# {purpose}', 'dim')}")
 
 
-def report_stop(task: Task) -> int:
+def report_stop(task: Task, name: str) -> int:
     ring_bell()
     if task.reason == TAKEN_OVER:
-        say(
-            f"\n{task.id} was taken over from elsewhere. Follow it:"
-            f" {orc_line('log', task.id, '-f')}"
-        )
+        say(f"\n{task.id} was taken over from elsewhere. Follow it: {orc_line('log', name, '-f')}")
         return STOPPED_SHORT
     reason = f": {task.reason}" if task.reason else "."
     if task.status == "failed":
@@ -12989,9 +13152,9 @@ def report_stop(task: Task) -> int:
     else:
         say(f"\n⏸ {task.id} is {task.status}{reason}", "warn")
     say(f"Cost: ${task.cost:.4f}")
-    say_steps(next_steps(task))
+    say_steps(next_steps(task, name))
     if task.needs:
-        say(f"⚠ {denial_warning(task, task.id)}", "warn")
+        say(f"⚠ {denial_warning(task, name)}", "warn")
     return {"completed": DONE, "failed": FAILED}.get(task.status, STOPPED_SHORT)
 
 
@@ -13020,7 +13183,7 @@ def command_pause(name: str, timeout: float) -> int:
         task = pause_task(store, name, notice, 0)
     session = f" Session: {task.session_id}" if task.session_id else ""
     say(f"{name} is {task.status}.{session}")
-    say_steps(next_steps(task))
+    say_steps(next_steps(task, handle_of(store, name)))
     return DONE
 
 
@@ -13083,7 +13246,7 @@ def command_show(name: str, as_json: bool) -> int:
         ("Branch", task.branch),
         ("Specs", ", ".join(task.specs)),
         ("Allowed", ",".join(task.allow)),
-        ("Denied", denial_warning(task, name)),
+        ("Denied", denial_warning(task, handle_of(store, name))),
         ("Set-up", task.setup),
         (
             "Check",
@@ -13104,7 +13267,7 @@ def command_show(name: str, as_json: bool) -> int:
     link = monitor_link(store, name, start=sys.stdout.isatty())
     idle = f"http://localhost:{default_port()}/tasks/{name}"
     web = (link, "Resume in UI") if link else (idle, f"Resume in UI, after: {orc_line('serve')}")
-    say_steps([*next_steps(task), web])
+    say_steps([*next_steps(task, handle_of(store, name)), web])
     return DONE
 
 
@@ -13144,7 +13307,7 @@ def step_in(store: Store, name: str, grace: Optional[float]) -> int:
             if ask(f"Resume managed execution of {name}? [Y/n] ").lower() in ("", "y", "yes"):
                 return run_task(store, name, {})
     say(f"{name} is {task.status}.")
-    say_steps(next_steps(task))
+    say_steps(next_steps(task, handle_of(store, name)))
     return DONE
 
 
@@ -13398,7 +13561,7 @@ def command_queue_run(parallel: int, minutes: Optional[float], detach: bool) -> 
     for task in board.tasks.values():
         if task.status in ("failed", "blocked") or task.needs:
             say(f"\n{task.id} is {task.status}: {task.reason or 'but calls were denied.'}")
-            say_steps([step for step in next_steps(task) if " resume " in step[0]][:1])
+            say_steps([step for step in next_steps(task, task.id) if " resume " in step[0]][:1])
     statuses = {task.status for task in board.tasks.values()}
     if "failed" in statuses:
         return FAILED
@@ -14228,18 +14391,31 @@ def command_undo(name: Optional[str], listing: bool, dry_run: bool) -> int:
 
 
 def command_export(name: str, output: Optional[str]) -> int:
+    import shutil
+    import tempfile
+
     row = Survey(working_folder(), True).find(name)
     if output == "-":
         if sys.stdout.isatty():
             raise OrcError("an archive is not for a terminal. Pipe it, or give -o FILE.", "usage")
         export_row(row, sys.stdout.buffer, notice)
         return DONE
-    names = (f"{row.id}{f'-{number}' * (number > 1)}.orc.tar.gz" for number in itertools.count(1))
+    names = (
+        f"{row.id}{f'-{number}' * (number > 1)}{ARCHIVE_ENDING}" for number in itertools.count(1)
+    )
     path = output or next(each for each in names if not os.path.lexists(each))
-    with replacing(path) as temporary, open(
-        os.open(temporary, os.O_WRONLY | os.O_CREAT, 0o600), "wb"
-    ) as file:
-        export_row(row, file, notice)
+    if os.path.isfile(path):
+        with Lines(path) as lines:
+            if lines.read(0, 2) not in (b"", b"\x1f\x8b"):
+                raise OrcError(f"{path} is there, and is no archive. Name another file.")
+    with tempfile.TemporaryFile() as archive:  # or it would be among the uncommitted work
+        export_row(row, archive, notice)
+        archive.seek(0)
+        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
+            with open(path, "wb") as file:
+                shutil.copyfileobj(archive, file)
+        else:
+            write_atomic(path, iter(functools.partial(archive.read, MB), b""))
     say(path)
     return DONE
 

@@ -171,6 +171,9 @@ def oversized(data):
         (replacing(b'"subfolder":""', b'"subfolder":"../x"'), "inside the worktree"),
         (replacing(b'"conversations":["', b'"conversations":["../'), "conversation id"),
         (lambda data: data[: len(data) // 2], "cut short"),
+        (with_entry(name="conversations/" + "a/" * 1500 + "b"), "no place"),
+        (replacing(b'"subfolder":""', b'"subfolder":"README"'), "is no folder"),
+        (lambda data: repacked(data, lambda e, c: c[:-30] if "bundle" in e.name else c), "damaged"),
         (lambda data: data[:-4], "cut short"),
         (lambda data: b"hello", "not orc's"),
         (oversized, "past the limit"),
@@ -181,6 +184,24 @@ def test_a_bad_archive_is_refused_with_nothing_written(home, away, spoil, cause)
     path.write_bytes(spoil(path.read_bytes()))
     before = everything(away)
     assert cause in away.orc("import", path, code=1).stderr and everything(away) == before
+
+
+def test_work_arrives_though_the_conversation_here_is_ahead(home, away):
+    name = home.conversation("Hi")
+    (Path(carry(home, name, away)["directory"]) / "by-hand").write_text("x")
+    append(home, name, "Later")
+    assert carry(away, name, home)["changed"] and not carry(away, name, home)["changed"]
+    assert len(list(home.project.rglob("by-hand"))) == 1 and "Later" in home.orc("log", name).stdout
+
+
+def test_export_overwrites_no_other_file_and_packs_no_archive(home, away):
+    name = home.conversation("Hi")
+    assert "no archive" in home.orc("export", name, "-o", "README", code=1).stderr
+    home.orc("export", name)
+    folder = away.json("import", home.project / home.orc("export", name).stdout.strip())[
+        "directory"
+    ]
+    assert away.git("status", "--short", cwd=folder) == ""
 
 
 def test_a_stored_archive_of_version_1_opens(home):

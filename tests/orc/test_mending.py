@@ -155,6 +155,19 @@ def test_writers_that_took_turns_need_no_force(home):
     assert "abandoned" not in home.orc("log", name).stdout
 
 
+@pytest.mark.parametrize("parents", [(None, 0, 1, 2, 3, 3, 4), (None, 0, 1, 2, 99, 3, 4)])
+def test_a_reply_that_another_writer_overtook_is_not_left_out(home, parents):
+    name, _ = chained(home, *parents)
+    home.orc("check", name, code=3), home.orc("repair", name)
+    assert home.json("check", name)[0]["findings"] == []
+
+
+def test_a_line_too_long_to_read_is_not_called_healthy(home, monkeypatch):
+    name = home.conversation("Hi", more=[record("user", "x" * 500_000)])
+    monkeypatch.setattr(orc, "LINE_LIMIT", 400_000)
+    assert orc.Report(name, orc.file_findings(orc.CLAUDE.find(name))).health == "unknown"
+
+
 def test_a_record_glued_to_a_torn_one_gets_its_own_line(home):
     name, path = chained(home, None, 0, 1, 2)
     lines = path.read_bytes().splitlines(True)
@@ -199,7 +212,7 @@ def test_after_a_forced_repair_of_any_tree_nothing_is_left_to_mend(home):
     rng = random.Random(1)
     for _ in range(150):
         ups = [
-            rng.choice([None, 99, rng.randrange(n or 1), 11, n - 1, n - 1, n - 1])
+            rng.choice([None, 99, rng.randrange(1, max(n, 2), 2), 11, n - 1, n - 1, n - 1])
             if n % 2 == 0
             else n - 1
             for n in range(12)

@@ -213,6 +213,7 @@ def test_a_search_opens_at_the_match_and_by_keyboard(home, page):
         record("user", "The Red Fox again"),
         *filler,
     ]
+    more.append(record("user", "see\r\n```js\r\nlet a\r\n```\r\nok"))
     home.conversation("Long one", reply=said, more=more)
     home.conversation("Apart", reply="A fox that is red")
     press(page, "/")

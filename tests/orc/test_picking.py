@@ -35,6 +35,7 @@ def test_every_printed_id_is_accepted(home, command):
     for name in names:
         home.orc(*command.split(), name)
     assert home.json("show", "other:TASK-001")["directory"] == str(other)
+    assert "resume TASK-001" not in home.orc("show", "other:TASK-001").stdout
 
 
 def test_a_number_never_picks_another_projects_conversation(home):

@@ -46,6 +46,8 @@ def test_a_removed_worktree_comes_back_whole(home, command):
         echo staged > README; git add README; echo changed > README
         git init -q vendor/lib; echo inner > vendor/lib/file"""
     home.run("sh", "-ec", script, cwd=path)
+    home.orc("rm", 1, code=1)  # for the edit that git does not see
+    (path / "quiet").write_text("a")
     before, task, log = files(path), home.task(), home.orc("log", 1).stdout
     home.orc(command, *[1] * (command == "rm"))
     assert not path.exists() and len(home.git("branch").splitlines()) == 1
@@ -210,6 +212,61 @@ def test_every_kept_turn_outlasts_two_losses(home, how):
         (hit,) = home.json("search", word)
         home.orc("continue", "--session", hit["id"])
         assert word in home.transcript(home.calls()[-1]["args"][1]).read_text()
+
+
+@pytest.mark.parametrize("commands", [[["merge", 1], ["clean"]], [["rewind", 1, 1]]])
+def test_what_a_filter_strips_comes_back_too(home, commands):
+    home.git("config", "filter.strip.clean", "sed /^OUT/d")
+    (home.project / ".git/info/attributes").write_text("*.nb filter=strip\n")
+    path = worked(home, {"write": {"a/b.nb": "code\nOUT 42\n"}}, "--worktree")
+    for words in (*commands, ["undo"]):
+        home.orc(*words)
+    assert (path / "a/b.nb").read_text() == "code\nOUT 42\n"
+
+
+def test_a_hidden_edit_is_merged_whatever_the_merge_options(home):
+    home.git("config", "branch.main.mergeOptions", "--squash")
+    worked(
+        home,
+        {"bash": ["git update-index --assume-unchanged README; echo new > README"]},
+        "--worktree",
+    )
+    home.orc("merge", 1)
+    assert home.git("show", "main:README") == "new"
+
+
+def test_a_hook_that_rewrites_and_refuses_loses_no_edit(home):
+    path = worked(home, WORK, "--worktree")
+    (path / "new").write_text("by hand")
+    (home.project / ".git/hooks/pre-commit").write_text("#!/bin/sh\necho tidy > new; exit 1\n")
+    (home.project / ".git/hooks/pre-commit").chmod(0o755)
+    home.orc("merge", 1, code=1), home.orc("rewind", 1)
+    assert (path / "new").read_text() == "by hand"
+
+
+def test_two_merges_with_a_message_are_previewed_and_undone_together(home):
+    for name in "ab":
+        worked(
+            home, {"bash": [f"echo > {name} && git add . && git commit -qm {name}"]}, "--worktree"
+        )
+    home.orc("merge", 1, 2, "-m", "Mine")
+    assert home.git("log", "--first-parent", "--format=%s").split() == ["Mine", "Mine", "Start"]
+    assert (
+        home.orc("undo", "--dry-run").stdout.splitlines()[:-1]
+        == home.orc("undo").stdout.splitlines()[:-1]
+    )
+    assert home.git("log", "--format=%s") == "Start"
+
+
+def test_a_rewind_claims_no_check_and_no_set_up_that_its_files_lack(home):
+    worked(home, WORK, "--verify", "test -e new", "--setup", "touch made")
+    (home.project / "new").unlink()
+    home.orc("rewind", 1, 1), home.orc("rewind", 1, 3)
+    assert (home.task()["status"], home.task()["verified"]) == ("paused", False)
+    home.orc("rewind", 1, 2)
+    assert home.task()["verified"]
+    home.orc("rewind", 1, 1), home.steps(WORK), home.orc("run", 1)
+    assert (home.project / "made").exists()
 
 
 def test_a_released_task_is_removed_and_comes_back(home):

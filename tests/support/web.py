@@ -137,7 +137,9 @@ class Browser:
 
         def attempt():
             try:
-                (name,) = self.post("/element", using="xpath", value=xpath).values()
+                element = self.post("/element", using="xpath", value=xpath)
+                (name,) = element.values()
+                self.script("arguments[0].scrollIntoView({block: 'center'})", element)
                 return self.post(f"/element/{name}/{action}", **body) or True
             except LookupError:
                 return False
