@@ -202,6 +202,7 @@ def test_denials_the_queue_and_a_rewind_are_told_truly(home, page):
         home.new(title, "--queue")
     page.visit("/")
     wait_for(lambda: page.texts("[aria-label='To do'] h3") == ["Next", "Last"])
+    home.release()
 
 
 def test_a_search_opens_at_the_match_and_by_keyboard(home, page):
