@@ -368,6 +368,11 @@ def age(text: str, now: float) -> str:
     return "just now"
 
 
+def short_age(text: str, now: float) -> str:
+    """Such as `5m` or `2mo`."""
+    return re.sub(r" (mo|\w)\w* ago", r"\1", age(text, now)).replace("just ", "")
+
+
 # Files ############################################################################################
 
 Stamp = tuple[int, int, int, int]  # a plain tuple, since the cache holds thousands
@@ -2668,6 +2673,10 @@ class Lines:
                 return start + at + 1
         return 0
 
+    def tail_start(self, reach: int) -> int:
+        """Where the lines that cover its last `reach` bytes begin."""
+        return self.line_start(max(self.size - reach, 0))
+
     def backward(self, end: Optional[int] = None) -> Iterator[bytes]:
         """Runs of whole lines from the end towards the start."""
         end = self.size if end is None else end
@@ -2911,7 +2920,7 @@ class Agent:
             start = 0
             if self.appends:
                 with Lines(ref.location) as lines:
-                    start = lines.line_start(max(lines.size - reach, 0))
+                    start = lines.tail_start(reach)
             found = [turn for turn in self.turns(ref, start, "speech") if turn.is_speech]
             if len(found) >= wanted or not start:
                 break
@@ -3771,7 +3780,7 @@ class Claude(Agent):
         """When each conversation was last left with a command."""
         exits: dict[str, float] = {}
         with contextlib.suppress(OSError), Lines(f"{self.home()}/history.jsonl") as lines:
-            for _, record in lines.records(lines.line_start(max(lines.size - 4 * MB, 0))):
+            for _, record in lines.records(lines.tail_start(4 * MB)):
                 if member(record, "display", str).strip() in ("/exit", "/quit", "exit", "quit"):
                     exits[member(record, "sessionId", str)] = (
                         member(record, "timestamp", int) / 1000
@@ -5965,10 +5974,14 @@ def conversation_rows(survey: Survey, *, of_tasks: bool = False) -> list[Session
     return rows_of(survey, (each for each in own if (each.summary.id in survey.owners) == of_tasks))
 
 
+def database_rows(survey: Survey) -> list[Session]:
+    """Those in a client's database, before anything has checked them."""
+    return rows_of(survey, (c for c in survey.conversations if not AGENTS[c.ref.agent].has_files))
+
+
 def examined_rows(survey: Survey) -> list[Session]:
     """Those in a client's database. Another program has to say whether they can go on."""
-    own = [each for each in survey.conversations if not AGENTS[each.ref.agent].has_files]
-    rows = list(filter(survey.only.admits, rows_of(survey, own)))
+    rows = list(filter(survey.only.admits, database_rows(survey)))
     verdicts = {name: survey.health(AGENTS[name]) or {} for name in {row.agent for row in rows}}
     for at, row in enumerate(rows):
         health, problem = verdicts[row.agent].get(row.id, ("not_examined", "its store was refused"))
@@ -6021,11 +6034,15 @@ def cached_tasks(store: Store, index: Index) -> Iterator[tuple[str, Union[Task, 
         index.remember(memo, new)
 
 
+def wide_warning(rules: Sequence[Any]) -> str:
+    return " (Bash permits every command)" if "Bash" in rules else ""
+
+
 def denial_warning(task: Task, name: str) -> Optional[str]:
     if not task.needs or task.status in ("running", "queued"):
         return None
     line = orc_line("resume", name, "--allow", ",".join(task.needs))
-    wide = " (Bash permits every command)" if "Bash" in task.needs else ""
+    wide = wide_warning(task.needs)
     return f"Permissions were denied, so work may be undone. Allow them{wide} and go on: {line}"
 
 
@@ -6403,6 +6420,11 @@ SPEC_LIMIT = 256 * KB
 IGNORED_LIMIT = 100 * MB  # of ignored files that are saved with a removed worktree
 
 
+def one_at_a_time(store: Store) -> ContextManager[None]:
+    """Git's own locks fail at once, so changes to branches and worktrees take turns."""
+    return locked(f"{git_folder(store.root) or store.folder}/orc.lock", 600)
+
+
 def keep_conversation(store: Store, session_id: str) -> bool:
     kept = Shelf(store.shelf).keep(session_id)
     store.mirror(*(f"{store.shelf}/{session_id}.jsonl{ending}" for ending in ("", LINK) if kept))
@@ -6559,7 +6581,7 @@ def plan_worktree(task: Task, notify: Notify) -> None:
     if task.base_commit and (task.setup or task.subfolder):
         path = f"{place.root}{CLAUDE_WORKTREES}/{task.worktree}"
         branch = f"worktree-{task.worktree}"
-        with locked(f"{git_folder(place.root)}/orc.lock", 600):
+        with one_at_a_time(Store(place.root)):
             git(place.root, "worktree", "add", "--lock", "-b", branch, path, task.base_commit)
         furnish_worktree(place.root, path)
         enter_worktree(task, path, notify)
@@ -7494,11 +7516,6 @@ def save_task(store: Store, name: str, operation: str, batch: str = "") -> Saved
         with contextlib.suppress(FileNotFoundError):
             copy_file(store.path(name, file), f"{saved.folder}/{file}")
     return saved
-
-
-def one_at_a_time(store: Store) -> ContextManager[None]:
-    """Git's own locks fail at once, so changes to branches and worktrees take turns."""
-    return locked(f"{git_folder(store.root) or store.folder}/orc.lock", 600)
 
 
 def undo_line(name: str) -> str:
@@ -8650,10 +8667,11 @@ def retelling(turns: Iterable[Turn], room: int = RETOLD_CHARACTERS) -> tuple[lis
     messages, summary, note = list[Message](), "", ""
     prompts = []  # their places among the messages
     for turn in turns:
-        if turn.kind == "prompt" and retold(turn):
+        message = retold(turn)
+        if message and turn.kind == "prompt":
             prompts.append(len(messages))
         summary = turn.text if turn.kind == "summary" else summary
-        messages += filter(None, [retold(turn)])
+        messages += filter(None, [message])
     if sum(len(each.text) for each in messages) > room:
         opening = next(iter(prompts), 0)
         head = [Message("user", shortened(messages[opening].text, room // 4))]
@@ -8940,9 +8958,7 @@ class Import:
             *self.survey.rows(hidden=True, slow=False),
             *conversation_rows(self.survey, of_tasks=True),
         ]
-        rows += rows_of(
-            self.survey, (c for c in self.survey.conversations if not AGENTS[c.ref.agent].has_files)
-        )
+        rows += database_rows(self.survey)
         self.rows = {
             row.id: row for row in reversed(rows) if row.ref and row.agent == self.agent.name
         }
@@ -9537,7 +9553,7 @@ def open_question(row: Session) -> str:
     with contextlib.suppress(OSError):
         if ref and AGENTS[ref.agent].appends:
             with Lines(ref.location) as lines:
-                start = lines.line_start(max(lines.size - MB, 0))
+                start = lines.tail_start(MB)
             for turn in AGENTS[ref.agent].turns(ref, start, "deep"):
                 if turn.kind == "tool":
                     calls[turn.call] = f"{turn.tool} {turn.text[:500]}"
@@ -9585,17 +9601,12 @@ def standings(survey: Survey, activity: Activity) -> list[Standing]:
     """Those who need the person most come first, and of those, who has waited longest."""
     rows, found = survey.rows(hidden=True, slow=False), []
     if any(not AGENTS[each.agent].has_files for each in activity.clients):
-        rows += rows_of(
-            survey, (c for c in survey.conversations if not AGENTS[c.ref.agent].has_files)
-        )
+        rows += database_rows(survey)
     for row in rows:
         facts = activity.tasks.get((row.project or "", row.id))
-        with contextlib.suppress(OSError, OrcError):  # it was removed just now
-            found += (
-                [task_standing(row, Store(row.project or "").load(row.id), facts[0])]
-                if facts
-                else []
-            )
+        if facts:
+            with contextlib.suppress(OSError, OrcError):  # it was removed just now
+                found.append(task_standing(row, Store(row.project or "").load(row.id), facts[0]))
     rows += conversation_rows(survey, of_tasks=True)
     found += [client_standing(client, rows) for client in activity.clients]
     found.sort(key=lambda each: (STATES.index(each.state), each.since))
@@ -9617,17 +9628,21 @@ def current_standings(activity: Activity, here: str) -> list[Standing]:
 # Panes ############################################################################################
 
 
+def own_tmux_socket() -> str:
+    """Empty outside tmux."""
+    return os.environ.get("TMUX", "").rsplit(",", 2)[0]
+
+
 class Pane(NamedTuple):
     socket: str
     id: str
 
+    @property
+    def is_on_own_server(self) -> bool:
+        return os.path.realpath(own_tmux_socket() or "/") == os.path.realpath(self.socket)
+
     def tmux(self, *words: str) -> list[str]:
         return ["tmux", "-S", self.socket, *words, "-t", self.id]
-
-
-def own_tmux_socket() -> str:
-    """Empty outside tmux."""
-    return os.environ.get("TMUX", "").rsplit(",", 2)[0]
 
 
 def pane_of(pid: int) -> Optional[Pane]:
@@ -9652,8 +9667,7 @@ def show_pane(pane: Pane) -> bool:
     """Make it its session's current one. True if the person's own tmux client now shows it."""
     for verb in ("select-window", "select-pane"):
         program_answer(*pane.tmux(verb))
-    same_server = os.path.realpath(own_tmux_socket() or "/") == os.path.realpath(pane.socket)
-    return same_server and not program_answer(*pane.tmux("switch-client"))[0]
+    return pane.is_on_own_server and not program_answer(*pane.tmux("switch-client"))[0]
 
 
 def open_window(title: str, launch: Launch, session: Optional[str]) -> str:
@@ -10277,9 +10291,8 @@ def table_rows(rows: Sequence[Session], survey: Survey, plain: bool = False) -> 
     """Each row's lines. On a terminal each is cut to its width, the title last of all."""
     now, columns = time.time(), 1000 if plain else terminal_size()[1]
     names, narrow = [one_line(name) for name in survey.handles(rows)], columns < 120
-    ages = [age(row.updated_at, now) for row in rows]
-    if narrow:
-        ages = [re.sub(r" (mo|\w)\w* ago", r"\1", text).replace("just ", "") for text in ages]
+    age_of = short_age if narrow else age
+    ages = [age_of(row.updated_at, now) for row in rows]
     # One long id, such as OpenCode's, moves only its own row.
     id_width = max((len(name) for name in names if len(name) <= 20 or not narrow), default=0)
     age_width, project_width = max(map(len, ages), default=0), 14 * (narrow and survey.everywhere)
@@ -10304,10 +10317,6 @@ def table_rows(rows: Sequence[Session], survey: Survey, plain: bool = False) -> 
             for piece in wrap(one_line(text), columns - 4):
                 lines.append(paint(f"    {piece}", "" if plain else style))
         yield lines
-
-
-def wide_warning(rules: Sequence[Any]) -> str:
-    return " (Bash permits every command)" if "Bash" in rules else ""
 
 
 def event_line(event: Json, brief: bool, speaker: str = "Claude") -> tuple[str, str]:
@@ -13808,11 +13817,7 @@ def jump_to(pid: Optional[int], row: Session) -> int:
         say_facts(("Terminal", terminal_of(pid) or "none"), ("Pid", pid), ("Folder", row.directory))
     elif show_pane(pane):
         say(f'Switched to "{title}".')
-    elif (
-        sys.stdin.isatty()
-        and sys.stdout.isatty()
-        and os.path.realpath(own_tmux_socket() or "/") != os.path.realpath(pane.socket)
-    ):
+    elif sys.stdin.isatty() and sys.stdout.isatty() and not pane.is_on_own_server:
         attach_tmux(pane.tmux("attach-session"))
     else:
         say(
@@ -14057,9 +14062,7 @@ STATE_STYLES = {
 
 def standing_lines(standing: Standing, columns: int) -> list[Line]:
     row, state = standing.row, standing.state
-    waited = re.sub(r" (mo|\w)\w* ago", r"\1", age(standing.since, time.time())).replace(
-        "just ", ""
-    )
+    waited = short_age(standing.since, time.time())
     project = pad(one_line(os.path.basename(row.project or "")), 12)
     head = [(f"{state:11} ", STATE_STYLES.get(state, "dim")), (f"{waited:>3}  {project}  ", "dim")]
     lines = [
