@@ -21,7 +21,7 @@ coverage: $(VENV)/ready
 	$(BIN)/python tests/support/check_coverage.py
 
 stress: $(VENV)/ready
-	STRESS=1 $(BIN)/python -m pytest -q -n 3 -rP tests/stress tests/orc/test_undo.py $(ARGS)
+	STRESS=1 $(BIN)/python -m pytest -q -n 3 -rP tests/stress tests/orc/test_store_undo.py $(ARGS)
 
 lint: $(VENV)/ready
 	$(BIN)/python -m pip install -q $(LINTERS)

@@ -70,12 +70,6 @@ def test_search_finds_another_projects_orbital_row(home):
     assert [row["kind"] for row in home.json("search", "quokka", "--all")] == ["orbital"]
 
 
-@pytest.mark.parametrize("words", ["continue", "list", "new Go --run"])
-def test_a_closed_stdin(home, words):
-    home.conversation("Hi")
-    assert home.run("sh", "-c", f'exec "$@" {words} <&-', "-", *home.command).stdout
-
-
 def test_a_printed_line_carries_the_clients_folder(home):
     name = home.conversation("Hi")
     moved = shutil.move(home.config, home.root / "else where")

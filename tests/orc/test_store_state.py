@@ -1,4 +1,4 @@
-"""A task's model, its state file, its log and its lease."""
+"""A task's state file, its log and its lease."""
 
 import os
 import random
@@ -220,3 +220,11 @@ def test_format_1_opens_whole(home):
     home.orc("resume", 1, "--message", "SQLite")
     assert home.calls()[0]["args"][4:6] == ["--resume", task["session_id"]]
     assert os.path.exists(home.transcript(task["session_id"]))
+
+
+def test_a_task_removed_while_its_lease_is_awaited_is_missing(home):
+    store = orc.Store(str(home.project))
+    name = store.resolve(home.new())
+    home.orc("rm", 1)
+    with pytest.raises(orc.OrcError, match="no task TASK-001"):
+        orc.take_lease(store, name, print)

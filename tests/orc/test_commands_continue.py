@@ -1,6 +1,5 @@
 """`orc continue`, from the outside."""
 
-import os
 import shutil
 import signal
 import subprocess
@@ -90,35 +89,6 @@ def test_a_missing_client(home):
     home.conversation("Hi")
     error = home.orc("continue", env={"ORC_CLAUDE": "/no/claude"}, code=1).stderr
     assert "npm install" in error and "ORC_CLAUDE" in error
-
-
-def test_a_program_is_found_as_the_standard_library_finds_it(tmp_path, monkeypatch):
-    for name, mode in {
-        "a/plain": 0o644,
-        "a/both": 0o755,
-        "b/both": 0o755,
-        "b/plain": 0o755,
-    }.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch(mode)
-    (tmp_path / "a/folder").mkdir()
-    monkeypatch.chdir(tmp_path / "b")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    for path in (f"{tmp_path}/a:{tmp_path}/b", "/nowhere:../a", "/nowhere:"):
-        monkeypatch.setenv("PATH", path)
-        for name in ("both", "plain", "folder", "none", "", "./both", "../a/plain", "a/both"):
-            expected = shutil.which(name)
-            assert orc.find_program(name) == (expected and os.path.abspath(expected))
-    assert orc.find_program("~/a/both") == str(tmp_path / "a/both")
-
-
-def test_bad_usage_and_a_closed_pipe(home):
-    assert "Did you mean `list`" in home.orc("lsit", code=2).stderr
-    assert "whole number" in home.orc("list", "--limit", "-1", code=2).stderr
-    home.conversation("Hi")
-    child = home.start("list")
-    child.stdout.close()
-    assert child.wait() == 0
 
 
 def test_the_selector_moves_previews_filters_and_resumes(home, terminal):

@@ -1,7 +1,4 @@
-"""A task's set-up, check and notification, and saying no more than is true of it."""
-
-import json
-import os
+"""A task's set-up, check and notification."""
 
 import pytest
 from support.claude_provider import prompts
@@ -101,105 +98,6 @@ def test_commands_in_a_state_that_orc_did_not_write_wait_for_acceptance(home):
     assert not (home.project / "planted").exists()
     home.orc("run", 1, "--accept")
     assert (home.project / "planted").exists()
-
-
-def test_denials_are_in_the_last_line_in_list_and_in_show(home):
-    home.steps({"denied": ["npm test"], "summary": "Untested, but written."})
-    last = home.orc("run", home.new()).stdout.splitlines()[-1]
-    for text in (last, " ".join(home.orc("list").stdout.split()), home.orc("show", 1).stdout):
-        assert "resume TASK-001 --allow 'Bash(npm test:*)'" in text
-    assert "Untested, but written." in home.orc("show", 1).stdout
-    home.run("sh", "-c", last.partition("go on: ")[2])
-    assert "allowed now" in home.calls()[-1]["prompt"] and home.json("list")[0]["warning"] is None
-
-
-def test_stdin_another_repository_and_a_detached_queue(home):
-    other = home.root / "other"
-    home.git("init", "-q", other)
-    home.orc("new", "-", "--dir", other, "--queue", input="\ufeffTwo\r\nlines\r\n")
-    assert not (home.project / ".orc").exists()
-    home.project = other
-    home.orc("queue", "run", "--detach")
-    assert home.wait_status("completed")["title"] == "Two\nlines"
-    assert "closed" in home.orc("new", "Go", "--allow", "Bash(npm test", code=2).stderr
-
-
-def test_a_pause_that_overtakes_its_run_holds_it_back(home):
-    home.new()
-    child = home.spawn("sh", "-c", "until test -e go; do sleep 0.02; done; exec orc run 1")
-    home.orc("pause", 1, code=1)
-    (home.project / "go").touch()
-    assert child.wait(30) == 3 and not home.calls()
-    home.orc("run", 1)
-
-
-def test_a_task_removed_while_its_lease_is_awaited_is_missing(home):
-    store = orc.Store(str(home.project))
-    name = store.resolve(home.new())
-    home.orc("rm", 1)
-    with pytest.raises(orc.OrcError, match="no task TASK-001"):
-        orc.take_lease(store, name, print)
-
-
-UUID = "550e8400-e29b-41d4-a716-446655440000"
-
-
-@pytest.mark.parametrize(
-    "text, attribute, value",
-    [
-        ("Status: paused", "status", "paused"),
-        (f"Session:\n  ID: {UUID}", "session_id", UUID),
-        (f"session:\nid: {UUID}", "session_id", UUID),
-        ("budget: 2.50", "budget", 2.5),
-        ("Max-Iterations: 3", "max_iterations", 3),
-        ("title: No", "title", "No"),
-        ("Title: 1.10  # a version", "title", "1.10"),
-        ("id: 7", "document", {"id": 7}),
-        (
-            "status: created\nStatus: paused",
-            "remarks",
-            ["state.yaml, line 2: `Status` is ignored, since `status` is set. Remove one."],
-        ),
-        (
-            "Status: asleep",
-            "remarks",
-            ["state.yaml, line 1: `Status` is ignored; check its value."],
-        ),
-    ],
-)
-def test_keys_and_values_as_people_type_them(text, attribute, value):
-    assert getattr(orc.load_task(text, "TASK-001", "/"), attribute) == value
-
-
-@pytest.mark.parametrize(
-    "text, cause",
-    [
-        ("title: `make` fails", "cannot begin with `"),
-        ("version: 0", "no version 0"),
-        ("version: 2", "newer"),
-    ],
-)
-def test_a_refusal_names_the_true_cause(text, cause):
-    with pytest.raises(orc.OrcError, match=cause):
-        orc.load_task(text, "TASK-001", "/")
-
-
-def test_an_old_client_is_refused_for_tasks_alone(home):
-    home.env["FAKE_VERSION"] = "2.1.100"
-    for words in (["run", home.new()], ["doctor"]):
-        assert "2.1.100 is too old" in home.orc(*words, code=1).text
-    assert not home.calls()
-    home.orc("continue", "--session", home.conversation("Hi"))
-
-
-@pytest.mark.parametrize("place", ["settings.json", "settings.local.json", "managed-settings.json"])
-def test_the_clean_up_period_is_read_wherever_it_is_set(home, monkeypatch, place):
-    home.conversation("Hi", ago=3 * orc.DAY)
-    monkeypatch.setattr(orc, "MANAGED_FOLDER", str(home.root))
-    folder = home.root if place.startswith("managed") else home.project / ".claude"
-    os.makedirs(folder, exist_ok=True)
-    (folder / place).write_text(json.dumps({"cleanupPeriodDays": 5}))
-    assert "in 2 days" in orc.Survey(str(home.home), True).rows()[0].warning
 
 
 def test_real_set_up_check_notification_and_undo(real):

@@ -564,3 +564,22 @@ def test_a_takeover_with_a_bad_option_leaves_the_runner_at_work(home):
     assert "allow should be" in home.orc("resume", 1, "--force", "--allow", "ls", code=2).stderr
     home.release()
     assert child.wait() == 0
+
+
+def test_denials_are_in_the_last_line_in_list_and_in_show(home):
+    home.steps({"denied": ["npm test"], "summary": "Untested, but written."})
+    last = home.orc("run", home.new()).stdout.splitlines()[-1]
+    for text in (last, " ".join(home.orc("list").stdout.split()), home.orc("show", 1).stdout):
+        assert "resume TASK-001 --allow 'Bash(npm test:*)'" in text
+    assert "Untested, but written." in home.orc("show", 1).stdout
+    home.run("sh", "-c", last.partition("go on: ")[2])
+    assert "allowed now" in home.calls()[-1]["prompt"] and home.json("list")[0]["warning"] is None
+
+
+def test_a_pause_that_overtakes_its_run_holds_it_back(home):
+    home.new()
+    child = home.spawn("sh", "-c", "until test -e go; do sleep 0.02; done; exec orc run 1")
+    home.orc("pause", 1, code=1)
+    (home.project / "go").touch()
+    assert child.wait(30) == 3 and not home.calls()
+    home.orc("run", 1)

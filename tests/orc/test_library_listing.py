@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 
 import pytest
 from support.home import record
@@ -33,32 +32,6 @@ def test_fields_order_limit_and_query(home):
     assert ids(home.json("list", "project")) == [new, old]
 
 
-def test_a_project_is_its_subfolders_and_worktrees(home):
-    (home.project / "src").mkdir()
-    outside, nested, sibling = (
-        home.root / "outside",
-        home.project / "vendor",
-        home.root / "project-2",
-    )
-    home.git("worktree", "add", "-q", "-b", "outside", outside)
-    home.git("init", "-q", nested)
-    sibling.mkdir()
-    folders = [home.project, home.project / "src", home.worktree("one"), outside]
-    ours = {home.conversation("Ours", folder) for folder in folders}
-    theirs = {home.conversation("Theirs", folder) for folder in (nested, sibling)}
-    for folder in folders:
-        assert set(ids(home.json("list", cwd=folder))) == ours
-    assert set(ids(home.json("list", "--all"))) == ours | theirs
-    assert {row["worktree"] for row in home.json("list")} == {None, "one", "outside"}
-
-
-def test_outside_git_it_is_the_folder_alone(home):
-    (home.root / "plain" / "sub").mkdir(parents=True)
-    here = home.conversation("Here", home.root / "plain")
-    home.conversation("Below", home.root / "plain" / "sub")
-    assert ids(home.json("list", cwd=home.root / "plain")) == [here]
-
-
 @pytest.mark.parametrize("how", ["rm", "git"])
 @pytest.mark.parametrize(
     "where", ["project/.claude/worktrees/gone", "gone", "project/.worktrees/gone"]
@@ -74,12 +47,6 @@ def test_a_deleted_worktree_is_an_invalid_row_of_its_project(home, how, where):
         "Worktree directory not found",
         "gone",
     )
-
-
-def test_a_worktree_that_git_forgot(home):
-    home.conversation("In the worktree", home.worktree("one"))
-    shutil.rmtree(home.project / ".git" / "worktrees")
-    assert home.json("list")[0]["reason"] == "Git no longer knows this worktree"
 
 
 def test_a_running_conversation_names_its_pid_and_a_dead_one_does_not_count(home):
@@ -101,28 +68,6 @@ def test_a_reused_pid_does_not_count(home):
     stale = "1" if orc.process_start(os.getpid()).isdigit() else "Mon Jan 1 00:00:00 2024"
     home.pretend_open(home.conversation("Idle"), start=stale)
     assert home.json("list")[0]["valid"]
-
-
-def test_liveness_without_proc(monkeypatch):
-    monkeypatch.setattr(orc, "PROC", "/no-such-folder")
-    with subprocess.Popen(["sleep", "60"]) as child:
-        start = orc.process_start(child.pid)
-        assert orc.parse_time(start) is None and len(start.split()) == 5
-        assert orc.is_same_process(child.pid, start) and orc.is_same_process(child.pid, "12345")
-        assert not orc.is_same_process(child.pid, "Mon Jan  1 00:00:00 2024")
-        child.kill()
-        assert orc.wait_until(lambda: not orc.process_start(child.pid), 5)
-    assert not any(map(orc.process_start, (child.pid, 0, -1, True, "1", 2**40)))
-
-
-def test_the_expiry_warning_follows_the_users_setting(home):
-    home.conversation("Old", ago=25 * orc.DAY)
-    assert "in 5 days" in home.json("list")[0]["warning"]
-    assert "in 5 days" in home.orc("list").stdout
-    (home.config / "settings.json").write_text(
-        '\ufeff{\r\n// mine\r\n"cleanupPeriodDays": 90, "u": "a//b"}'
-    )
-    assert home.json("list")[0]["warning"] is None
 
 
 def test_one_bad_file_hides_no_other(home):

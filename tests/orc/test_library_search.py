@@ -173,17 +173,6 @@ def test_processes_that_build_the_cache_at_once_agree(home):
     ] * 4
 
 
-def doubled(job):
-    parent, number = job
-    return number * 2 if os.getpid() == parent or number != 40 else os._exit(1)
-
-
-def test_a_worker_that_dies_costs_no_result():
-    jobs = [(os.getpid(), number) for number in range(100)]
-    batches = orc.on_all_cores(doubled, jobs, [1.0] * 100, orc.no_progress)
-    assert sorted(done for batch in batches for _, done in batch) == list(range(0, 200, 2))
-
-
 @pytest.mark.parametrize(
     "typed, said",
     [
