@@ -58,6 +58,7 @@ import functools
 import gc
 import itertools
 import json
+import operator
 import os
 import re
 import select
@@ -136,11 +137,29 @@ def omitting(record: Json, *names: str) -> Json:
     return {name: value for name, value in record.items() if name not in names}
 
 
+scan_json: Callable[[str, int], tuple[Any, int]] = vars(json.JSONDecoder())["scan_once"]
+
+
+def parse_exactly(text: str) -> Any:
+    """One JSON value with nothing around it. A scan would feel what `json.loads` adds to this."""
+    try:
+        value, end = scan_json(text, 0)
+    except StopIteration:
+        raise ValueError("it is not JSON") from None
+    if end != len(text):
+        raise ValueError("it has a leftover tail")
+    return value
+
+
 def parse_object(data: Any) -> Optional[Json]:
     """A JSON object, or None for anything else."""
+    if isinstance(data, bytes):
+        data = data.decode(errors="replace").removeprefix("\ufeff")
+    if not isinstance(data, str):
+        return None
     try:
-        value = json.loads(data.decode("utf-8-sig", "replace") if isinstance(data, bytes) else data)
-    except (ValueError, RecursionError, TypeError):
+        value = parse_exactly(data.strip(" \t\r\n"))
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
 
@@ -529,6 +548,7 @@ MessageOutline = tuple[str, Sequence[Any]]
 # (type, callID, tool, text, state, metadata), where the state is True if it is known to be sound:
 PartOutline = tuple[str, Any, Sequence[Any]]
 Outline = tuple[list[MessageOutline], list[PartOutline]]
+Vet = Callable[[list[MessageOutline]], None]  # raises if the parts are not worth outlining
 
 
 class Finding(NamedTuple):
@@ -567,8 +587,9 @@ class Session(NamedTuple):
     def to_json(self) -> Json:
         fields = self._asdict()
         del fields["client"]
-        times = {f"{name}_at": timestamp(fields.pop(name)) for name in ("created", "updated")}
-        return {**fields, **times}
+        fields["created_at"] = timestamp(fields.pop("created"))
+        fields["updated_at"] = timestamp(fields.pop("updated"))
+        return fields
 
 
 def stuck_first(sessions: Iterable[Session]) -> list[Session]:
@@ -630,7 +651,7 @@ class Storage:
     def read(self, session_id: str) -> Snapshot:
         raise NotImplementedError
 
-    def outline(self, session_id: str) -> Outline:
+    def outline(self, session_id: str, vet: Vet) -> Outline:
         """It raises at anything unusual; `read` copes with that."""
         raise NotImplementedError
 
@@ -681,10 +702,9 @@ class Storage:
         return None
 
 
-def paired(*columns: list[Any]) -> list[Any]:
-    if len(set(map(len, columns))) > 1:
-        raise ValueError("a record is not one whole value")
-    return list(zip(*columns))
+def outlined(part: Json) -> Sequence[Any]:
+    get = part.get
+    return part["type"], get("callID"), get("tool"), get("text"), get("state"), get("metadata")
 
 
 def changed_meanwhile() -> RepairError:
@@ -696,10 +716,9 @@ def changed_meanwhile() -> RepairError:
 # In a file as OpenCode indents it, a cut, a run of NUL or a leftover tail shows without a parse.
 # So these parse little more than the fields of an outline.
 MESSAGE_START = re.compile(rb'\n  "role": "(\w+)",\n  "time": \{\n    "created": (\d+)[,\n]')
-ESCAPED_HALF = re.compile(rb"\\ud")  # OpenCode escapes nothing else so, and always in lower case
+ESCAPED_HALF = re.compile(rb"\\u[dD]")  # OpenCode escapes nothing else so
 COMPLETED_CALL = b',\n  "state": {\n    "status": "completed",\n    "input": {'
 CALL_TIMES = re.compile(rb'\n    "time": \{\n      "start": \d+,\n      "end": \d+\n    }\n  }\n}')
-scan_json = json.JSONDecoder().raw_decode
 
 
 def is_whole(raw: bytes) -> bool:
@@ -727,9 +746,7 @@ def part_fields(raw: bytes) -> Optional[Sequence[Any]]:
     # Attachments would come after a call's times.
     if state > 0 and CALL_TIMES.search(raw, len(raw) - 96) and b'\n    "output": "' in raw:
         raw = raw[:state] + b',"state":true}'
-    data = scan_json(raw.decode())[0]
-    get = data.get
-    return data["type"], get("callID"), get("tool"), get("text"), get("state"), get("metadata")
+    return outlined(parse_exactly(raw.decode()))
 
 
 def is_record_key(fields: Any) -> bool:
@@ -795,12 +812,13 @@ class JsonFiles(Storage):
                 sizes.append(os.path.getsize(self.file(key)))
         return max(sizes)
 
-    def outline(self, session_id: str) -> Outline:
+    def outline(self, session_id: str, vet: Vet) -> Outline:
         with opened(f"{self.path}/message/{session_id}") as folder:
             messages = [
                 (name[:-5], message_fields(read_bytes(name, folder, SCAN_LIMIT)))
                 for name in os.listdir(folder)
             ]
+        vet(messages)
         parts = []
         with opened(f"{self.path}/part") as folder:
             for message, _ in messages:
@@ -999,11 +1017,10 @@ class Database:
                 raise self.unknown_schema(f"migration {name} is newer than OpenCode {CLIENTS['E']}")
 
     def connect(self, options: str) -> sqlite3.Connection:
-        import urllib.parse
-
-        uri = f"file:{urllib.parse.quote(os.fsencode(self.path))}?{options}"
+        escaped = "".join(f"%{byte:02x}" for byte in os.fsencode(self.path))
+        uri = f"file:{escaped}?{options}"
         connection = sqlite3.connect(uri, timeout=10, uri=True, isolation_level=None)
-        connection.text_factory = lambda data: data.decode(errors="surrogateescape")
+        connection.text_factory = operator.methodcaller("decode", "utf-8", "surrogateescape")
         return connection
 
     def stamps(self) -> Any:
@@ -1232,26 +1249,37 @@ SESSION_NEEDS = "directory title version time_created time_updated"
 # anything more a query fails, by json(''), before it makes copies of a huge row.
 SIZE_CLASS_SQL = f"(length(CAST(data AS BLOB)) + {SCAN_LIMIT - 400}) / {SCAN_LIMIT}"
 NOT_HUGE_SQL = f"CASE WHEN {SIZE_CLASS_SQL} < 2 THEN 1 ELSE json('') END"
-# Each gives one row for a session: far cheaper than a Python row for each record.
+# One row for a session: far cheaper than a Python row for each message.
 MESSAGE_OUTLINE_SQL = f"""
     SELECT group_concat(id), max(time_created), group_concat(json_extract(
         data, '$.role', '$.time.created', '$.error', '$.providerID', '$.modelID'))
     FROM message WHERE session_id = ? AND {NOT_HUGE_SQL}"""
+# Blobs, since each text would cost a call of the text factory.
+PART_OUTLINE_SQL = f"""
+    SELECT CAST(message_id AS BLOB), CAST(id AS BLOB), CAST(data AS BLOB) FROM part
+    WHERE session_id = ? AND CASE {SIZE_CLASS_SQL} WHEN 1 THEN 1
+        WHEN 0 THEN CASE WHEN data GLOB '{{"type":"step-*' THEN NOT json_valid(data)
+            ELSE ifnull(json_extract(data, '$.type'), '') NOT GLOB 'step-*' END
+        ELSE json('') END"""
 # Tools' output is most of the bytes. A call that ends with its times is not cut short and has no
-# attachments, so its output is not parsed. printf stops at a NUL, and a blob's end is found without
-# counting characters.
-PART_OUTLINE_SQL = """
-    SELECT group_concat(message_id), group_concat(id), group_concat(json_extract(
-        CASE WHEN data GLOB '{"type":"tool",*,"state":{"status":"completed","input":{*,"output":"*'
-            AND CAST(substr(CAST(printf('%s', data) AS BLOB), -52) AS TEXT)
-                GLOB '"time":{"start":*,"end":*[0-9]}}}'
-            AND instr(substr(data, 1, instr(data, ',"output":"')), '\\ud') = 0
-        THEN substr(data, 1, instr(data, ',"state":{') - 1) || ',"state":true}'
-        ELSE data END, '$.type', '$.callID', '$.tool', '$.text', '$.state', '$.metadata'))
-    FROM part WHERE session_id = ? AND CASE SIZE_CLASS WHEN 1 THEN 1
-        WHEN 0 THEN ifnull(json_extract(data, '$.type'), '') NOT GLOB 'step-*'
-        ELSE json('') END""".replace("SIZE_CLASS", SIZE_CLASS_SQL)
-HALF_PAIR_SQL = r"SELECT 1 FROM part WHERE session_id = ? AND data LIKE '%\ud%' LIMIT 1"
+# attachments, so its output is not parsed. Its id and its tool come in either order.
+CALL_START = re.compile(
+    rb'\{"type":"tool",(?:"tool":"([\w-]+)",)?"callID":"([\w-]+)",(?(1)|"tool":"([\w-]+)",)'
+    rb'"state":\{"status":"completed","input":\{'
+)
+CALL_END = re.compile(rb'"time":\{"start":\d+,"end":\d+}}}\Z')
+
+
+def part_row_fields(raw: bytes) -> Sequence[Any]:
+    start = CALL_START.match(raw)
+    if start and CALL_END.search(raw, len(raw) - 52) and 0 not in raw:
+        output = raw.find(b',"output":"', start.end())
+        if output > 0 and not ESCAPED_HALF.search(raw, 0, output):
+            return "tool", start[2].decode(), (start[1] or start[3]).decode(), None, True, None
+    fields = outlined(parse_exactly(raw.decode()))
+    if fields[0] == "tool" and ESCAPED_HALF.search(raw):
+        raise ValueError("it may hold half an emoji")
+    return fields
 
 
 class Table(NamedTuple):
@@ -1315,18 +1343,27 @@ class Tables(Storage):
         named = (row for row in rows if RECORD_ID.match(str(row["id"])))
         return [self.row(row["id"], self.decode_session(row)) for row in named]
 
-    def outline(self, session_id: str) -> Outline:
-        query = self.database.query
-        ids, latest, fields = query(MESSAGE_OUTLINE_SQL, session_id)[0]
+    def outline(self, session_id: str, vet: Vet) -> Outline:
+        return self.database.steadily(lambda reader: self.read_outline(reader, session_id, vet))
+
+    def read_outline(self, reader: sqlite3.Connection, session_id: str, vet: Vet) -> Outline:
+        ((names, latest, text),) = reader.execute(MESSAGE_OUTLINE_SQL, [session_id])
         if latest > now_ms():
             raise ValueError("a message is dated in the future")
-        messages = paired(ids.split(","), json.loads(f"[{fields}]"))
-        owners, ids, fields = query(PART_OUTLINE_SQL, session_id)[0]
-        # 1.19 mends half an emoji in a tool's output by itself, which spares a search there.
-        in_output = self.client({}) != "D" and query(HALF_PAIR_SQL, session_id)
-        if in_output or fields.rfind(r"\ud") >= 0:
-            raise ValueError("it may hold half an emoji")
-        return messages, paired(owners.split(","), ids.split(","), json.loads(f"[{fields}]"))
+        ids = names.split(",")
+        fields = json.loads(f"[{text}]")
+        if len(ids) != len(fields):
+            raise ValueError("a message is not one whole value")
+        messages = list(zip(ids, fields))
+        vet(messages)
+        # 1.19 mends half an emoji by itself, except in a call's input.
+        mends_halves = self.client({}) == "D"
+        parts = []
+        for message, name, raw in reader.execute(PART_OUTLINE_SQL, [session_id]):
+            if not mends_halves and ESCAPED_HALF.search(raw):
+                raise ValueError("it may hold half an emoji")
+            parts.append((message.decode(), name, part_row_fields(raw)))
+        return messages, parts
 
     def largest_record(self, session_id: str) -> int:
         sizes = [0]
@@ -1790,7 +1827,7 @@ def imported_rows(history: History) -> Iterator[tuple[str, str, Json]]:
 
 # A part in a table of its own leaves no rows here.
 ROWS_SQL = f"""
-    SELECT group_concat(id), group_concat(type), CAST(group_concat(data) AS BLOB)
+    SELECT id, type, CAST(data AS BLOB)
     FROM session_message WHERE session_id = ?1 AND {NOT_HUGE_SQL}
         AND NOT EXISTS (SELECT 1 FROM session_part WHERE session_id = ?1)"""
 OWN_BLOBS_SQL = "hash IN (SELECT hash FROM blob_ref WHERE session_id = ?)"
@@ -1852,22 +1889,27 @@ class NewTables(Tables):
         marks = self.database.rows("kv", "key = 'migration.v1-v2'")
         return any(member(parse_object(m.get("value")), "phase", str) == "completed" for m in marks)
 
-    def outline(self, session_id: str) -> Outline:
-        names, kinds, text = self.database.query(ROWS_SQL, session_id)[0]
-        if not text or ESCAPED_HALF.search(text):
-            raise ValueError("it may hold half an emoji")
+    def read_outline(self, reader: sqlite3.Connection, session_id: str, vet: Vet) -> Outline:
         messages: list[MessageOutline] = []
         parts: list[PartOutline] = []
-        rows = paired(names.split(","), kinds.split(","), json.loads(f"[{text.decode()}]"))
-        for name, kind, data in rows:
+        inputs = []
+        # Row by row, so that each is parsed into the memory that the last one has just left.
+        for name, kind, raw in reader.execute(ROWS_SQL, [session_id]):
+            data = parse_exactly(raw.decode())
             if not is_usual_row(kind, data):
                 raise ValueError("it needs a closer look")
             if kind == "assistant":
                 model, error = data["model"], error_record(data.get("error"))
                 messages.append((name, (kind, 0, error, model["providerID"], model["id"])))
-                parts += [(name, n, item_fields(item)) for n, item in enumerate(data["content"])]
+                for number, item in enumerate(data["content"]):
+                    parts.append((name, number, item_fields(item)))
+                    if item["type"] == "tool":
+                        inputs.append(item["state"]["input"])
             elif kind == "user":
                 messages.append((name, (kind, 0, None, None, None)))
+        vet(messages)
+        # This raises at half an emoji, which the client mends everywhere but in a call's input.
+        json.dumps(inputs, ensure_ascii=False, check_circular=False).encode()
         return messages, parts
 
     def of_kind(self, kind: str, snapshot: Snapshot, order: str) -> list[Json]:
@@ -2167,6 +2209,7 @@ NOT_ABOUT_THE_SESSION = (
 ACCOUNT_OR_MOMENT = (401, 402, 403, 407, 408, 409, 423, 425, 429, 499)
 
 
+@functools.lru_cache(maxsize=256)  # one cause leaves the same words in many sessions
 def says(pattern: str, words: str) -> bool:
     return bool(words and re.search(pattern, words, re.IGNORECASE))
 
@@ -2205,7 +2248,7 @@ def is_refusal(error: Json) -> bool:
 
 # Request ##########################################################################################
 
-BASE64_SIGNS = bytes.maketrans(b"+/_-", b"aaaa")
+BASE64_LETTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/_-"
 HEX_OR_UUID = re.compile(r"[-0-9a-fA-F]+")
 # The fields that hold a signature, under whichever provider's name.
 CLAUDE_SEALS = ("signature", "redactedData", "redactedContent")
@@ -2226,9 +2269,10 @@ def seal(part: Part) -> Optional[str]:
 
 def has_foreign_seal(metadata: Json) -> bool:
     """Only Claude's own have a known form. Gemini's can be short."""
-    claude, other = seal_in(metadata, CLAUDE_SEALS), seal_in(metadata)
+    claude = seal_in(metadata, CLAUDE_SEALS)
     if claude is not None:
         return is_foreign(claude)
+    other = seal_in(metadata)
     return other is not None and bool(HEX_OR_UUID.fullmatch(other))
 
 
@@ -2240,8 +2284,9 @@ def is_foreign(signature: str) -> bool:
     """Claude's are long and in base64. Other vendors put hex digits or a UUID there."""
     if len(signature) < 80 or HEX_OR_UUID.fullmatch(signature):
         return True
-    unpadded = signature.encode(errors="replace").removesuffix(b"=").removesuffix(b"=")
-    return not unpadded.translate(BASE64_SIGNS).isalnum()
+    raw = signature.encode("ascii", "replace")
+    rest = raw.translate(None, BASE64_LETTERS)
+    return rest not in (b"", b"=", b"==") or not raw.endswith(rest)
 
 
 def before_revert(history: History) -> list[Message]:
@@ -2350,15 +2395,16 @@ class Request:
     def of_type(self, *types: str) -> list[tuple[Message, Part]]:
         return [pair for kind in types for pair in self.parts.get(kind, ())]
 
+    @functools.cached_property
     def attachments(self) -> list[Attachment]:
         """Oldest first."""
         found = []
         for message in self.sent:
             for part in message.parts:
-                files = member(part.state, "attachments", list)
+                files = member(part.data.get("state"), "attachments", list)
                 if part.type == "file":
                     files = [part.data]
-                elif member(part.state, "time", dict).get("compacted"):
+                elif files and member(part.state, "time", dict).get("compacted"):
                     files = []
                 for file in files:
                     is_text = member(file, "mime", str) in ("text/plain", "application/x-directory")
@@ -2559,7 +2605,10 @@ def is_provider_metadata(metadata: Any) -> bool:
     """Each provider's fields are under its name."""
     if not isinstance(metadata, dict):
         return metadata is None
-    return all(isinstance(v, dict) or k == "providerExecuted" for k, v in metadata.items())
+    for name, fields in metadata.items():
+        if not isinstance(fields, dict) and name != "providerExecuted":
+            return False
+    return True
 
 
 def incomplete_records(request: Request) -> Findings:
@@ -2574,7 +2623,10 @@ def incomplete_records(request: Request) -> Findings:
         if part.type == "tool":
             data["state"] = convertible_state(part.state, message.created)
         elif part.type != "file":
-            data = filled(data, text="" if data.get("text") is None else whole_json(data["text"]))
+            if data.get("text") is None:
+                data["text"] = ""
+            elif not isinstance(data["text"], str):
+                data["text"] = whole_json(data["text"])
             if data != part.data and not part.text:
                 data = without(data, *SEALS)  # it was made for the text that is lost
         elif not (member(data, "url", str) and member(data, "mime", str)):
@@ -2858,7 +2910,7 @@ def refused_images(request: Request) -> Findings:
     most_bytes = named_bytes(words) or (IMAGE_BYTES_DIRECT if is_direct(request) else IMAGE_BYTES)
     most_pixels = number_in("allowed size: # pixels", words) or IMAGE_SIDE
     states: dict[Key, Json] = {}  # a call can have several images, and each edit holds those before
-    for _, part, file in (each for each in request.attachments() if each.is_image):
+    for _, part, file in (each for each in request.attachments if each.is_image):
         fault, mended = judged_image(file, most_bytes, most_pixels)
         if not fault:
             continue
@@ -2894,7 +2946,7 @@ def as_notes(attachments: Iterable[Attachment], reason: str) -> Findings:
 
 def many_images(request: Request) -> Findings:
     """Either the large ones go, or the oldest until few are left: whichever takes fewer."""
-    counted = [each for each in request.attachments() if each.is_image or not is_direct(request)]
+    counted = [each for each in request.attachments if each.is_image or not is_direct(request)]
     if len(counted) > FEW_IMAGES:
         side = number_in("many-image requests: # pixels", request.words) or SIDE_AMONG_MANY
         large = [each for each in counted if each.is_image and image_facts(each.file)[1] > side]
@@ -2907,7 +2959,7 @@ def image_count(request: Request) -> Findings:
     limit = r"(?:max(?:imum)?|limit)(?: allowed| number of images)?(?: of| is)?:? \(?"
     most = number_in(rf"(?:> ?|{limit}|at most |up to |than |exceeds? )#", request.refusal)
     documents = says("images and documents", request.refusal)
-    counted = [each for each in request.attachments() if each.is_image or documents]
+    counted = [each for each in request.attachments if each.is_image or documents]
     if most is not None:
         excess = counted[: max(len(counted) - int(most), 0)]
         yield from as_notes(excess, f"the provider takes at most {count(int(most), 'image')}")
@@ -2915,7 +2967,7 @@ def image_count(request: Request) -> Findings:
 
 def refused_attachments(request: Request) -> Findings:
     """The refusal does not say which. Suspect the broken ones, then those not yet accepted."""
-    files = request.attachments()
+    files = request.attachments
     if says(NO_IMAGES, request.refusal):
         yield from as_notes((each for each in files if each.is_image), "the model takes no images")
         return
@@ -2966,7 +3018,7 @@ def room_for_text(words: str, text: int) -> float:
 def too_large(request: Request) -> Findings:
     parts = [part for _, part in request.of_type(*CONTENT)]
     text = sum(weight(sent_words(part)) for part in parts)
-    files = request.attachments()
+    files = request.attachments
     by_bytes = says(TOO_MANY_BYTES, request.words) and not says("tokens per", request.words)
     if by_bytes and sum(each.size for each in files) > text:
         yield from lightened(request, files, text)
@@ -3542,8 +3594,13 @@ def routine_row(folder: DataFolder, session: Session) -> Optional[Session]:
         return None
     if storage is folder.files and folder.refused:
         return None
-    messages, parts = storage.outline(session.id)
-    if not are_routine_messages(messages, setting) or not are_routine_parts(parts, setting):
+
+    def vet(messages: list[MessageOutline]) -> None:
+        if not are_routine_messages(messages, setting):
+            raise ValueError("it needs a closer look")
+
+    messages, parts = storage.outline(session.id, vet)
+    if not are_routine_parts(parts, setting):
         return None
     reasoning = [(message, fields[5]) for message, _, fields in parts if fields[0] == "reasoning"]
     row = session._replace(messages=len(messages), reasoning_parts=len(reasoning), health="healthy")
@@ -3551,7 +3608,7 @@ def routine_row(folder: DataFolder, session: Session) -> Optional[Session]:
     if not foreign:
         return row
     if setting.client >= "C":  # these send no signature under another model's name
-        models = (f"{by}/{model}" for name, (_, _, _, by, model) in messages if name in foreign)
+        models = {f"{by}/{model}" for name, (_, _, _, by, model) in messages if name in foreign}
         return None if any(map(is_claude, models)) else row
     all_sent = not any(error for _, (_, _, error, _, _) in messages)
     return row._replace(health="at_risk", problem=FOREIGN_SIGNATURE) if all_sent else None
@@ -3594,7 +3651,6 @@ def examine_tickets(
                 rows = [examine(folder, session) for session in batches[ticket[0]]]
                 answer.write(encode_json(rows) + b"\n")
                 answer.flush()
-                folder.close()  # so that the next batch sees the store as it is then
     finally:
         os._exit(0)
 
@@ -3606,10 +3662,11 @@ class Scan:
         self.folder, self.pending = folder, {session.id: session for session in sessions}
         self.pids: list[int] = []
         self.pipes: dict[int, bytes] = {}  # from each worker: the start of its next line
-        size = max(len(sessions) // 256 + 1, 24)  # a batch's number is one byte
+        # Small batches let the workers end together. A batch's number is one byte.
+        size = max(len(sessions) // 256 + 1, 12)
         batches = [list(sessions[at : at + size]) for at in range(0, len(sessions), size)]
         forkable = not (IS_MACOS and folder.databases)  # Apple's SQLite can crash after a fork
-        if len(batches) > 1 and forkable:
+        if len(batches) > 2 and forkable:
             with contextlib.suppress(OSError):  # `take` does what no worker does
                 self.start_workers(batches)
 

@@ -104,6 +104,28 @@ def test_a_part_that_a_crash_has_damaged_is_not_routine(home, version):
     assert next(both_ways(capture.data))[0]
 
 
+@pytest.mark.parametrize("version", ["1.2.27", "1.19.5", "2.2.5"])
+@pytest.mark.parametrize("field", ["command", "text"])
+def test_half_an_emoji_is_judged_alike(home, version, field):
+    capture = Capture(home, f"{version}-valid-thinking")
+    table = "part"
+    if version == "2.2.5":
+        table = "session_message"
+    start = f'"{field}":"'
+    capture.sql(f"UPDATE {table} SET data = replace(data, ?, ?)", start, start + "\\ud83c")
+    ((quick, full),) = both_ways(capture.data)
+    if field == "command" or version == "1.2.27":
+        assert quick is None and full.health == "at_risk"
+    else:
+        assert quick == full
+
+
+def test_a_data_folder_whose_name_means_something_in_a_uri(home):
+    capture = Capture(home, "1.19.5-valid-thinking")
+    odd = capture.data.rename(home.root / "a?b#c%41 é")
+    assert capture.json("--list", "--data-dir", odd)[0]["health"] == "healthy"
+
+
 def test_a_provider_named_after_claude(home):
     capture = Capture(home, "1.19.5-valid-thinking")
     for own, parent, data in capture.records("message"):
