@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 TOOLS = "pytest>=8,<10" "pytest-xdist==3.*" "coverage>=7.10,<8"
 LINTERS = ruff==0.17.8 mypy==2.5.0
 
-.PHONY: test test-fast coverage stress lint bench demo
+.PHONY: test test-fast smoke coverage stress lint bench demo
 
 test: $(VENV)/ready  ## everything; fetches the real clients once
 	$(BIN)/python -m pytest -q -n 3 $(ARGS)
@@ -12,13 +12,14 @@ test: $(VENV)/ready  ## everything; fetches the real clients once
 test-fast: $(VENV)/ready  ## without real clients and the browser
 	$(BIN)/python -m pytest -q -n 3 -m "not real" $(ARGS)
 
-coverage: $(VENV)/ready
-	rm -f .coverage.*
-	COVERAGE_SOURCE=$(CURDIR) COVERAGE_FILE=$(CURDIR)/.coverage \
-		COVERAGE_PROCESS_START=$(CURDIR)/pyproject.toml \
-		$(BIN)/python -m pytest -q -n 3 -m "not real" tests/orc tests/repair
-	$(BIN)/python -m coverage combine -q
-	$(BIN)/python tests/support/check_coverage.py
+smoke: .venv-3.9/ready  ## a little of every room and both scripts, on the oldest Python
+	.venv-3.9/bin/python -m pytest -q -n 3 -m smoke $(ARGS)
+
+coverage: .venv-3.13/ready  ## the fast tests; counting their lines takes sys.monitoring
+	rm -f .coverage-lines
+	COVERAGE_LINES="$(CURDIR)/.coverage-lines" PYTHONPATH="$(CURDIR)/tests/support/startup" \
+		.venv-3.13/bin/python -m pytest -q -n 3 -m "not real" $(ARGS)
+	.venv-3.13/bin/python tests/support/check_coverage.py .coverage-lines
 
 stress: $(VENV)/ready
 	STRESS=1 $(BIN)/python -m pytest -q -n 3 -rP tests/stress tests/orc/test_store_undo.py $(ARGS)
@@ -38,4 +39,9 @@ demo:
 $(VENV)/ready: Makefile
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install -q $(TOOLS)
+	touch $@
+
+.venv-%/ready: Makefile
+	python=$$($(PYTHON) -m tests.support.programs $*) && "$$python" -m venv $(@D)
+	$(@D)/bin/python -m pip install -q $(TOOLS)
 	touch $@

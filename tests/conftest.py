@@ -7,11 +7,61 @@ from support.home import Home
 from support.tmux import Tmux
 from support.web import Browser
 
+# The smoke set: the fast tests whose node ids begin so.
+SMOKE = tuple(
+    """
+    tests/test_docs.py
+    tests/test_sections.py
+    tests/test_install.py::test_install_upgrade_and_remove
+    tests/test_install.py::test_without_git_or_curses
+    tests/orc/test_plumbing_
+    tests/orc/test_model.py
+    tests/orc/test_repo_places.py
+    tests/orc/test_repo_worktrees.py::test_merge_then_clean
+    tests/orc/test_store_state.py
+    tests/orc/test_store_undo.py::test_rewind_then_rm_loses_nothing
+    tests/orc/test_agents_claude_stream.py
+    tests/orc/test_agents_claude_transcripts.py::test_real_transcripts
+    tests/orc/test_agents_others.py
+    tests/orc/test_library_orbital.py::test_only_worktree_sessions
+    tests/orc/test_library_search.py::test_a_typo_finds
+    tests/orc/test_library_search.py::test_keep_follows
+    tests/orc/test_library_search.py::test_since_and_until
+    tests/orc/test_carry_archives.py::test_markdown_shows
+    tests/orc/test_carry_archives.py::test_what_goes_over
+    tests/orc/test_carry_archives.py::test_work_goes_through_a_pipe
+    tests/orc/test_carry_mending.py::test_repair_changes_one_value
+    tests/orc/test_project_checks.py::test_a_failed_check
+    tests/orc/test_project_queue.py::test_first_in_first_out
+    tests/orc/test_project_runner.py::test_graceful_pause
+    tests/orc/test_project_runner.py::test_phases_iterations
+    tests/orc/test_status.py::test_every_state
+    tests/orc/test_status.py::test_what_counts_as_cut_off
+    tests/orc/test_terminal_picker.py
+    tests/orc/test_web_server.py::test_guards
+    tests/orc/test_web_server.py::test_websocket_session_events
+    tests/orc/test_commands_continue.py::test_the_selector_moves
+    tests/orc/test_commands_usage.py
+    tests/repair/test_captures.py::test_one_repair_mends_it_and_restore_undoes_that[1.1.65-id-wrap
+    tests/repair/test_captures.py::test_one_repair_mends_it_and_restore_undoes_that[2.2.5-other-acc
+    tests/repair/test_rules.py::test_one_repair_mends_many_causes
+    tests/repair/test_scan.py::test_a_generated_store
+    tests/repair/test_screens.py::test_list_detail_confirm_progress
+    tests/repair/test_shrink.py::test_a_dry_run
+    """.split()
+)
 
-def pytest_collection_modifyitems(items):
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"real", "browser"} & set(item.fixturenames):
             item.add_marker("real")
+        if item.nodeid.startswith(SMOKE) and not item.get_closest_marker("real"):
+            item.add_marker("smoke")
+    if config.option.markexpr == "smoke" and not config.option.file_or_dir:
+        for start in SMOKE:
+            if not any(item.nodeid.startswith(start) for item in items):
+                raise pytest.UsageError(f"SMOKE in conftest.py names no test: {start}")
 
 
 def pytest_sessionfinish(session):

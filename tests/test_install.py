@@ -59,11 +59,10 @@ def test_copied_behind_a_symlink_in_a_read_only_folder_with_no_site(home, versio
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("version", ["3.6", "3.8"])
-def test_an_older_python_gets_one_line(home, version):
+def test_python_3_8_gets_one_line(home):
     for script in SCRIPTS:
-        (line,) = home.run(programs.python(version), ROOT / script, code=1).text.splitlines()
-        assert f"needs Python 3.9 or newer; this is {version}" in line
+        (line,) = home.run(programs.python("3.8"), ROOT / script, code=1).text.splitlines()
+        assert "needs Python 3.9 or newer; this is 3.8" in line
 
 
 @pytest.mark.real

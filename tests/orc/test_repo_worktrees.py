@@ -17,8 +17,7 @@ WORK = {
 
 def worked(home, step=WORK, code=0, weight="trivial"):
     home.steps(step)
-    name = home.new("Fix the login", "--worktree", weight=weight)
-    home.orc("run", name, code=code)
+    name = home.new("Fix the login", "--worktree", "--run", weight=weight, code=code)
     return Path(home.task(name)["directory"])
 
 

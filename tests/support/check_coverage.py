@@ -1,16 +1,31 @@
-"""After `coverage combine`: 80% of each script, and all of id capture and state persistence."""
+"""80% of each script's lines, and all of id capture and state persistence.
+
+Reads what startup/sitecustomize.py noted, and leaves .coverage for `coverage report -m`.
+"""
 
 import json
+import os
 import subprocess
 import sys
+
+import coverage
 
 WHOLE = """started_conversation new_conversation_id cleared_into Call.confirm Task.use_conversation
 Task.move_to load_task dump_task Store.read Store.load Store.save Store.relative write_atomic
 replacing yaml_scalar yaml_lines""".split()
 
+lines = {"orc.py": set(), "opencode_repair.py": set()}
+with open(sys.argv[1]) as noted:
+    for script, *numbers in map(str.split, noted):
+        lines[script].update(map(int, numbers))
+data = coverage.CoverageData()
+data.erase()
+data.add_lines({os.path.realpath(script): numbers for script, numbers in lines.items()})
+data.write()
+
 report = subprocess.check_output([sys.executable, "-m", "coverage", "json", "-q", "-o", "-"])
 files = json.loads(report)["files"]
-wanted = {name: (files[name]["summary"], 80) for name in ("orc.py", "opencode_repair.py")}
+wanted = {name: (files[name]["summary"], 80) for name in lines}
 wanted.update({name: (files["orc.py"]["functions"][name]["summary"], 100) for name in WHOLE})
 for name, (summary, least) in wanted.items():
     print(f"{summary['percent_covered']:5.1f}% (at least {least}%)  {name}")

@@ -1,6 +1,7 @@
 """A throw-away home with a git project, in which the scripts and the clients are run."""
 
 import contextlib
+import fcntl
 import json
 import os
 import re
@@ -18,11 +19,11 @@ API_KEY = "made-up-key-for-the-loopback-provider"
 GITCONFIG = "[user]\nname = Demo\nemail = demo@example.invalid\n[init]\ndefaultBranch = main\n"
 
 
-def wait_for(condition, seconds=40):
+def wait_for(condition, seconds=40, pause=0.03):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {condition}"
-        time.sleep(0.03)
+        time.sleep(pause)
     return value
 
 
@@ -55,8 +56,27 @@ def read_jsonl(path):
     return [json.loads(line) for line in lines]
 
 
+def process_start(pid):
+    """As Claude Code writes it in `procStart`."""
+    if os.path.exists("/proc/self/stat"):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    env = {**os.environ, "LC_ALL": "C", "TZ": "UTC"}
+    words = subprocess.check_output(["ps", "-o", "lstart=", "-p", str(pid)], env=env, text=True)
+    return " ".join(words.split())
+
+
+def holder(lease):
+    """The pid in a lease that is held, else None."""
+    with contextlib.suppress(OSError, ValueError), open(lease) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return json.load(file).get("pid")
+    return None
+
+
 class Home:
-    """Nothing of the caller's environment gets in but PATH and coverage's switches."""
+    """Nothing of the caller's environment gets in but PATH and coverage's switch."""
 
     def __init__(self, root):
         self.root = Path(root).resolve()
@@ -74,8 +94,10 @@ class Home:
             "PYTHONPATH": str(ROOT),
             "ORC_WEB": "0",
             "FAKE_CLAUDE": str(self.fake),
-            **{name: value for name, value in os.environ.items() if name.startswith("COVERAGE_")},
         }
+        if "COVERAGE_LINES" in os.environ:
+            self.env["COVERAGE_LINES"] = os.environ["COVERAGE_LINES"]
+            self.env["PYTHONPATH"] += f":{ROOT}/tests/support/startup"
         self.command = [sys.executable, "-m", "orc"]
         self.children = []
         self.program(
@@ -136,6 +158,19 @@ class Home:
     def orc(self, *words, **more):
         return self.run(*self.command, *words, **more)
 
+    def on_connecting(self, statement):
+        """From now on orc runs this before it opens an SQLite database, whose name is `path`."""
+        hook = (
+            "import os, runpy, sys\n"
+            "def hook(event, values):\n"
+            "    if event == 'sqlite3.connect':\n"
+            "        path = os.fsdecode(values[0])\n"
+            f"        {statement}\n"
+            "sys.addaudithook(hook)\n"
+            "runpy.run_module('orc', run_name='__main__', alter_sys=True)"
+        )
+        self.command = [sys.executable, "-c", hook]
+
     def json(self, *words, **more):
         return json.loads(self.orc(*words, "--json", **more).stdout)
 
@@ -168,7 +203,8 @@ class Home:
         return read_jsonl(self.state_file(name).with_name("events.jsonl"))
 
     def wait_status(self, status, name="1"):
-        return wait_for(lambda: (task := self.task(name))["status"] == status and task)
+        # Each look starts a process, which takes the processor from what is awaited.
+        return wait_for(lambda: (task := self.task(name))["status"] == status and task, pause=0.15)
 
     def wait_tool(self, name="TASK-001", after=0):
         """Until the task's client is inside a tool call."""
@@ -211,23 +247,19 @@ class Home:
 
     def pretend_open(self, session_id, pid=None, start=None):
         """The record of a live Claude process; by default this very process."""
-        import orc
-
         pid = pid or os.getpid()
-        entry = {"pid": pid, "sessionId": session_id, "procStart": start or orc.process_start(pid)}
+        entry = {"pid": pid, "sessionId": session_id, "procStart": start or process_start(pid)}
         (self.config / "sessions").mkdir(exist_ok=True)
         (self.config / "sessions" / f"{pid}.json").write_text(json.dumps(entry))
         return self.config / "sessions" / f"{pid}.json"
 
     def close(self):
         """End what a test left running: its own children, and the holders of orc's leases."""
-        import orc
-
         for child in self.children:
             if child.poll() is None:
                 child.terminate()
         for lease in self.root.glob("*/.orc/**/*lease"):
-            pid = orc.peek_json(str(lease)).get("pid") if orc.is_locked(str(lease)) else None
+            pid = holder(lease)
             if pid and pid != os.getpid():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGTERM if "server" in lease.name else signal.SIGKILL)

@@ -86,7 +86,7 @@ def gemini(version):
     return found if isinstance(found, Path) else unavailable(found)
 
 
-def python(version):
+def find_python(version):
     """An interpreter of that minor version: on PATH, from pyenv, or where .ci/run puts one."""
     paths = [
         *PYENV.glob(f"versions/{version}.*/bin/python"),
@@ -96,4 +96,12 @@ def python(version):
         if path and os.path.exists(path):
             if subprocess.run([path, "-c", ""], capture_output=True).returncode == 0:
                 return str(path)
-    return unavailable(f"needs Python {version}")
+    return None
+
+
+def python(version):
+    return find_python(version) or unavailable(f"needs Python {version}")
+
+
+if __name__ == "__main__":  # for the Makefile and .ci/run
+    print(find_python(sys.argv[1]) or sys.exit(f"This needs Python {sys.argv[1]}."))

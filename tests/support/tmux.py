@@ -55,7 +55,7 @@ class Tmux:
             if all((text in screen) == present for text in texts):
                 return screen
             assert time.monotonic() < deadline, f"waiting for {texts!r}:\n{screen}"
-            time.sleep(0.02)
+            time.sleep(0.05)
 
     def wait_exit(self, status):
         return self.wait(f"exit={status}.")
