@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support.home import DATA, ROOT, Home, jsonl, record
+from support.web import Server
 
 import orc
 
@@ -289,3 +290,50 @@ def test_an_old_clients_subagents_are_no_conversations(home):
     path = home.transcript(home.conversation("Hi"))
     path.with_name("agent-a1b2c3d.jsonl").write_bytes(path.read_bytes())
     assert only_row(home)["id"] == path.stem
+
+
+def chain(home, *texts):
+    """Prompts and replies in turn, whose uuids are u0, u1 and so on."""
+    return [
+        record(
+            "assistant" if n % 2 else "user",
+            [text(words)],
+            home.project,
+            uuid=f"u{n}",
+            parentUuid=f"u{n - 1}" if n else None,
+        )
+        for n, words in enumerate(texts)
+    ]
+
+
+@pytest.mark.parametrize("order", ["each", "whole"])
+def test_records_that_were_written_twice_are_shown_once(home, order):
+    records = chain(home, "Again", "First reply", "Again", "Second reply")
+    twice = records * 2 if order == "whole" else [each for one in records for each in (one, one)]
+    name = home.conversation("Hi")
+    home.transcript(name).write_bytes(jsonl(*twice))
+    turns = re.findall(r"(?m)^.*(?:You|Claude): .*", home.orc("log", name).stdout)
+    assert turns == ["You: Again", "Claude: First reply", "You: Again", "Claude: Second reply"]
+    events = Server(home).call("GET", f"/api/sessions/{name}")["events"]
+    assert [each["text"] for each in events] == [turn.partition(": ")[2] for turn in turns]
+
+
+@pytest.mark.parametrize("size", [1, 3_000_000], ids=["short", "long"])
+@pytest.mark.parametrize(
+    "leaves, better, title",
+    [
+        (["u3"], None, "Up to u3"),
+        (["u3", "foreign"], None, "Up to u3"),
+        (["foreign"], None, "Hi"),
+        (["u3"], {"type": "custom-title", "customTitle": "Mine"}, "Mine"),
+        (["u3"], {"type": "ai-title", "aiTitle": "Newer"}, "Newer"),
+    ],
+    ids=["own", "among others", "foreign", "named", "titled"],
+)
+def test_an_older_clients_summary_is_the_title_of_its_own_conversation(
+    home, size, leaves, better, title
+):
+    notes = [{"type": "summary", "summary": f"Up to {leaf}", "leafUuid": leaf} for leaf in leaves]
+    records = [*notes, *chain(home, "Hi", "y" * size, "More", "Done."), *filter(None, [better])]
+    home.transcript(home.conversation("Hi")).write_bytes(jsonl(*records))
+    assert only_row(home)["name"] == title

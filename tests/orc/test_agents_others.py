@@ -149,3 +149,15 @@ def test_a_new_agent_is_one_class_and_one_row(home, monkeypatch, capsys):
         assert orc.main(words) == 0
     output = capsys.readouterr().out
     assert "[Indeed]" in output and "You: A quokka" in output and "&& notes --open a1" in output
+
+
+def test_a_database_that_never_stops_changing_is_given_up_on(home):
+    database, tries = Capture(home, "1.19.5-valid-thinking").data / "opencode.db", home.root / "n"
+    name = home.conversation("Hi")
+    home.on_connecting(
+        f"if 'opencode' in path: "
+        f"open('{tries}', 'ab', 0).write(b'.'); "
+        f"os.utime('{database}', (0, os.path.getsize('{tries}')))"
+    )
+    assert name in [row["id"] for row in home.json("list", "--all")]
+    assert 1 < tries.stat().st_size < 100

@@ -1,5 +1,7 @@
 """What all commands share: help, bad usage, and the standard streams."""
 
+import re
+
 import pytest
 
 
@@ -27,3 +29,29 @@ def test_stdin_another_repository_and_a_detached_queue(home):
     home.orc("queue", "run", "--detach")
     assert home.wait_status("completed")["title"] == "Two\nlines"
     assert "closed" in home.orc("new", "Go", "--allow", "Bash(npm test", code=2).stderr
+
+
+def test_a_task_that_the_system_refuses_does_not_stop_the_others(home):
+    home.new(), home.new()
+    lease = home.state_file().with_name("lease")
+    lease.unlink(missing_ok=True)
+    lease.mkdir()
+    done = home.orc("rm", 1, 2, code=1)
+    assert "TASK-001" in done.stderr and "Removed TASK-002" in done.stdout
+    assert home.state_file().exists() and not home.state_file("TASK-002").exists()
+
+
+def test_help_is_grouped_by_job_with_the_daily_commands_first(home):
+    groups = re.findall(r"(?m)^\S.*\n((?:  +\S.*\n)+)", home.orc("--help").stdout)
+    groups = [re.findall(r"(?m)^  +([a-z]+(?: [a-z]+)?)  ", group) for group in groups]
+    groups = [group for group in groups if group]
+    assert len(groups) >= 3 and {"status", "continue"} <= set(groups[0])
+    names = [name for group in groups for name in group]
+    assert len(names) == len(set(names)) and {"new", "merge", "export", "doctor"} < set(names)
+
+
+@pytest.mark.parametrize("slip, meant", [("stauts", "status"), ("contine", "continue")])
+def test_a_mistyped_command_gets_a_suggestion_and_no_more(home, slip, meant):
+    done = home.orc(slip, code=2)
+    assert f"Did you mean `{meant}`" in done.stderr and not done.stdout
+    assert len(done.stderr.splitlines()) <= 3

@@ -85,3 +85,93 @@ def test_all_projects_fit_80_columns(home, terminal):
     assert len(line) <= 80 and "other" in line and "Why does the nightly import" in line
     assert home.orc("_complete", "continue", "").stdout == ""
     assert home.orc("_complete", "continue", "", cwd=home.root / "other").stdout == f"{name}\n"
+
+
+def with_prefix(home, prefix, prompt, folder=None):
+    """A conversation whose id begins so."""
+    path = home.transcript(home.conversation(prompt, folder))
+    return path.rename(path.with_name(prefix + path.name[len(prefix) :])).stem
+
+
+def continued(home, *words):
+    """The title of the conversation that `continue` goes on with, by whichever agent."""
+    line = home.orc("continue", *words, "--print").stdout
+    (row,) = (row for row in home.json("list", "--all") if row["id"] in line)
+    return row["name"].removesuffix(" (from Claude Code)")
+
+
+WHATEVER_THE_FLAGS = pytest.mark.parametrize(
+    "flags", [(), ("--with", "codex")], ids=["own", "with"]
+)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "continue",
+        "continue --session",
+        "attach",
+        "show",
+        "log",
+        "keep",
+        "check",
+        "export",
+        "repair",
+    ],
+)
+def test_a_prefix_works_in_every_command(home, command):
+    name = with_prefix(home, "fcdc", "Wanted")
+    other = with_prefix(home, "fcd0", "Other")
+    done = home.orc(*command.split(), "fcdc", code=3 if command == "repair" else 0)
+    assert (name[:8] in done.text or "Wanted" in done.text) and other[:8] not in done.text
+
+
+@WHATEVER_THE_FLAGS
+def test_continue_takes_a_prefix_that_no_title_has(home, flags):
+    with_prefix(home, "add", "Mend the parser")
+    with_prefix(home, "000", "Other")
+    assert continued(home, "add", *flags) == "Mend the parser"
+
+
+@WHATEVER_THE_FLAGS
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_a_title_comes_before_a_short_prefix(home, flags, elsewhere):
+    with_prefix(home, "000", "Add a timeout")
+    with_prefix(home, "add", "Mend the parser", second_project(home) if elsewhere else None)
+    assert continued(home, "add", *flags) == "Add a timeout"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "continue",
+        "continue --print --with codex",
+        "continue --session",
+        "show",
+        "log",
+        "keep",
+        "export",
+    ],
+)
+def test_a_short_prefix_only_says_where_it_would_lead(home, command):
+    other = second_project(home)
+    with_prefix(home, "000", "Ours")
+    with_prefix(home, "add", "Theirs", other)
+    before = home.json("list", "--all")
+    assert str(other) in home.orc(*command.split(), "add", code=1).stderr
+    assert home.json("list", "--all") == before and not home.calls()
+
+
+@WHATEVER_THE_FLAGS
+@pytest.mark.parametrize("words", ["add --all", "{other}:add", "add01234"])
+def test_another_project_is_reached_when_asked_for(home, flags, words):
+    other = second_project(home)
+    with_prefix(home, "000", "Ours")
+    with_prefix(home, "add01234", "Theirs", other)
+    assert continued(home, *words.format(other=other).split(), *flags) == "Theirs"
+
+
+def test_a_short_prefix_in_two_projects_means_this_one(home):
+    ours = with_prefix(home, "add0", "Ours")
+    with_prefix(home, "add1", "Theirs", second_project(home))
+    assert home.json("show", "add")["id"] == ours

@@ -304,3 +304,13 @@ def test_an_unreadable_subagent_hides_no_other(home):
     (folder / "b.jsonl").write_bytes(jsonl(record("user", "A quokka")))
     done = home.orc("search", "quokka", "--deep")
     assert name[:8] in done.stdout and "a.jsonl" in done.stderr
+
+
+def test_a_fault_in_the_program_is_not_taken_for_a_damaged_cache(home):
+    home.conversation("A quokka")
+    assert home.json("search", "quokka")
+    caches = {path: path.read_bytes() for path in cache_files(home)}
+    home.on_connecting("if path != ':memory:': raise TypeError('planted')")
+    child = home.start("search", "quokka")
+    assert "planted" in child.communicate(timeout=60)[0] and child.returncode == 1
+    assert caches and {path: path.read_bytes() for path in cache_files(home)} == caches

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 
 def ids(rows):
     return [row["id"] for row in rows]
@@ -37,3 +39,27 @@ def test_a_worktree_that_git_forgot(home):
     home.conversation("In the worktree", home.worktree("one"))
     shutil.rmtree(home.project / ".git" / "worktrees")
     assert home.json("list")[0]["reason"] == "Git no longer knows this worktree"
+
+
+@pytest.mark.parametrize("inside", [(), ("HEAD",), ("objects/", "refs/")], ids=repr)
+def test_only_what_git_takes_for_a_repository_is_one(home, inside):
+    """Codex's sandbox leaves an empty .git."""
+    above = home.root / "above"
+    for folder in (".git", "one", "two"):
+        (above / folder).mkdir(parents=True)
+    for name in inside:
+        path = above / ".git" / name
+        path.mkdir() if name.endswith("/") else path.write_text("ref: refs/heads/main\n")
+    home.run("git", "rev-parse", "--git-dir", cwd=above / "one", code=128)
+    here = home.conversation("Here", above / "one")
+    home.conversation("Beside", above / "two")
+    assert ids(home.json("list", cwd=above / "one")) == [here]
+    home.new(cwd=above / "one")
+    assert (above / "one/.orc").is_dir() and not (above / ".orc").exists()
+
+
+def test_an_empty_git_folder_does_not_split_a_repository(home):
+    (home.project / "src/.git").mkdir(parents=True)
+    both = {home.conversation("Ours", folder) for folder in (home.project, home.project / "src")}
+    for folder in (home.project, home.project / "src"):
+        assert set(ids(home.json("list", cwd=folder))) == both

@@ -260,3 +260,10 @@ def test_real_codex_tells_that_it_works(home):
                 state == "working" and name.startswith("Busy") for state, name in states(home)
             )
         )
+
+
+def test_queued_rows_stand_in_the_order_in_which_they_will_run(home):
+    for number in range(1, 5):
+        home.new(f"Job {number}")
+    home.orc("queue", "add", 3, 1, 4, 2)
+    assert states(home) == [("queued", f"Job {number}") for number in (3, 1, 4, 2)]

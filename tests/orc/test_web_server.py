@@ -1,7 +1,11 @@
 """The server's routes, guards and WebSocket."""
 
+import concurrent.futures
+import contextlib
 import json
 import re
+import resource
+import selectors
 import socket
 import threading
 
@@ -250,3 +254,43 @@ def test_a_server_that_nobody_asked_for_leaves_when_idle(home, monkeypatch):
     orc.serve(store, 0, lambda link, ours: links.append(link), dispatch=False)
     assert links and not orc.running_server(store)
     wait_for(lambda: threading.active_count() <= before)
+
+
+def test_half_open_connections_meet_a_bound_and_the_server_recovers(home, server):
+    def status():
+        headers = {"Authorization": f"Bearer {server.token}"}
+        return exchange(server.port, "GET", "/api/tasks", None, headers).status
+
+    with contextlib.ExitStack() as stack:
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, (soft, hard))
+        waiting = stack.enter_context(selectors.DefaultSelector())
+        for _ in range(1100):
+            each = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 40))
+            each.sendall(b"GET /api/tasks HTTP/1.1\r\n")
+            waiting.register(each, selectors.EVENT_READ)
+        answers = [key.fileobj.recv(12) for key, _ in waiting.select(10)[:1]]
+        assert [answer[-3:] for answer in answers] == [b"503"]
+    wait_for(lambda: status() == 200)
+    server.stop()
+    assert "Traceback" not in server.child.stdout.read()
+
+
+def test_many_searches_at_once_do_not_each_get_a_process(home, server):
+    def search():
+        headers = {"Authorization": f"Bearer {server.token}"}
+        return exchange(server.port, "GET", "/api/sessions?content=true&q=quokka", None, headers)
+
+    name, most = home.conversation("Hi", reply="A quokka"), 0
+    with concurrent.futures.ThreadPoolExecutor(20) as pool:
+        searches = [pool.submit(search) for _ in range(20)]
+        while concurrent.futures.wait(searches, 0.02).not_done:
+            children = home.run("pgrep", "-P", server.child.pid, code=None).stdout.split()
+            most = max(most, len(children))
+    answers = [each.result() for each in searches]
+    assert most <= 8 and {each.status for each in answers} in ({200}, {200, 503})
+    for answer in answers:
+        body = json.loads(answer.body)
+        assert body["error"] if answer.status == 503 else [row["id"] for row in body] == [name]
+    assert search().status == 200

@@ -1,0 +1,62 @@
+"""A task has one next step, wherever it is shown."""
+
+import re
+
+import pytest
+from support.web import Server
+
+WORK = {"write": {"README": "changed\n"}}
+
+
+def next_step(home):
+    """The command, once `status`, `show` and the page are seen to agree on it."""
+    step, server = home.task()["next"], Server(home)
+    command = step["command"]
+    assert set(step) == {"command", "purpose"} and step["purpose"]
+    assert server.call("GET", "/api/tasks/1")["next"] == step
+    for rows in (home.json("status"), server.call("GET", "/api/status")["rows"]):
+        assert [row["command"] for row in rows] == [command]
+    assert command in home.orc("status").stdout
+    steps = re.findall(r"(?m)^ +(\S.*?) +# ", home.orc("show", 1).stdout)
+    assert steps[0] == command
+    return command
+
+
+@pytest.mark.parametrize(
+    "step, words",
+    [
+        (WORK, "merge TASK-001"),
+        ({"report": "blocked"}, "resume TASK-001 --message"),
+        ({"crash": 7}, "resume TASK-001"),
+        ({"denied": ["npm test"]}, "resume TASK-001 --allow 'Bash(npm test:*)'"),
+    ],
+    ids=["review", "blocked", "failed", "denied"],
+)
+def test_the_queue_ends_on_the_step_that_all_others_show(home, step, words):
+    home.steps(step)
+    home.new("Go", "--worktree", "--queue")
+    said = home.orc("queue", "run", code=None).text
+    command = next_step(home)
+    assert words in command and command in said
+
+
+def test_a_queued_task(home):
+    home.new("Go", "--queue")
+    (queued,) = home.json("queue")
+    assert queued["next"] == home.task()["next"]
+    assert queued["next"]["command"] == next_step(home)
+
+
+def test_after_a_conflict_merging_is_not_next_until_it_is_resolved(home):
+    home.steps(WORK)
+    home.new("Go", "--worktree", "--run")
+    (home.project / "README").write_text("mine\n")
+    home.commit("Mine")
+    advice = home.orc("merge", 1, code=1).stderr.splitlines()[-1]
+    assert "merge TASK-001" not in next_step(home)
+    home.run("sh", "-c", advice, code=None)
+    folder = home.task()["directory"]
+    home.run("sh", "-c", "echo both > README", cwd=folder)
+    home.commit("Resolve", cwd=folder)
+    home.run("sh", "-c", home.task()["next"]["command"])
+    assert (home.project / "README").read_text() == "both\n"
