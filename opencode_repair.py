@@ -369,13 +369,15 @@ def open_files(pid: str) -> Iterator[str]:
                 yield os.readlink(f"{PROC}/{pid}/fd/{name}")
 
 
-def users_of(files: list[str], folder: str = "") -> dict[int, str]:
+def users_of(files: list[str], folder: str = "", lost_name: str = "") -> dict[int, str]:
     """The command of each process that has one of the files open, or one in the folder.
 
-    This program is never among them.
+    `lost_name` is one that they had until now. This program is never among the processes.
     """
     commands = {}
     if os.path.isdir(f"{PROC}/self/fd"):
+        if lost_name:  # lsof goes by the file itself, but /proc by the name that was opened
+            files = [*files, f"{lost_name} (deleted)"]
         for pid in filter(str.isdigit, os.listdir(PROC)):
             with contextlib.suppress(OSError):
                 if any(p in files or (folder and is_within(p, folder)) for p in open_files(pid)):
@@ -922,6 +924,8 @@ class JsonFiles(Storage):
 NEWEST_MIGRATION = "20261030054400_job"  # of OpenCode 2.2.5
 CHECKED_WHOLE = 16 * MB  # a larger file is only probed: a check reads all of it
 DAMAGED = "The database file is damaged"
+LOCK_START = 0x40000000  # SQLite locks a file by locking these bytes of it
+LOCK_LENGTH = 512
 
 
 def quoted_name(name: str) -> str:
@@ -951,6 +955,27 @@ def remove_database(path: str) -> None:
     for suffix in ("", "-wal", "-shm"):  # Apple's SQLite leaves the last two
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path + suffix)
+
+
+def opened_meanwhile() -> RepairError:
+    problem = "another program opened the database meanwhile, so it was not replaced"
+    return RepairError(f"{problem}. Close OpenCode; then try again.")
+
+
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[None]:
+    """SQLite's exclusive lock without a connection. Closing the file anywhere else would end it."""
+    with open(path, "r+b", 0) as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, LOCK_LENGTH, LOCK_START)
+        except (BlockingIOError, PermissionError):
+            raise opened_meanwhile() from None
+        try:
+            yield
+        finally:
+            # Whoever waits for a file that has no name left must fail, not write into the void.
+            if os.fstat(file.fileno()).st_nlink == 0:
+                file.write(b"Not in use any more")
 
 
 def quietly(doing: str, done: int, total: int) -> None:
@@ -989,6 +1014,8 @@ class Database:
         self.name, self.path = name, os.path.realpath(os.path.join(folder, name))
         self.connection: Optional[sqlite3.Connection] = None
         self.unlocked: Any = None  # the files' stamps, while they are read without a lock
+        self.held: Any = None  # the file's stamp when `alone` took it
+        self.replaced = f"{self.path}.replaced"  # for an old file that is needed only during a swap
         self.damage: Optional[str] = None
         self.lost_tables: Optional[list[str]] = None
         self.columns: dict[str, list[str]] = {}
@@ -1196,7 +1223,9 @@ class Database:
                 " BEGIN EXCLUSIVE; COMMIT"
             )
             self.query("PRAGMA wal_checkpoint(TRUNCATE)")  # or it would be replayed on the new file
+            self.held = file_stamp(self.path)
             remove_database(fresh)  # what a killed run left
+            remove_database(self.replaced)
             yield fresh
         except sqlite3.DatabaseError as error:
             if is_damage(error):
@@ -1206,20 +1235,40 @@ class Database:
         finally:
             self.close()
             remove_database(fresh)
+            remove_database(self.replaced)
 
-    def swap(self, fresh: str, keep: Callable[[], object]) -> None:
-        """Inside `alone`. `keep` gives the old file a second name before it loses this one."""
+    def link(self, name: str) -> str:
+        os.link(self.path, name)
+        return name
+
+    def swap(self, fresh: str, keep: Callable[[], str]) -> None:
+        """Inside `alone`. `keep` gives the old file a second name, and returns that.
+
+        If a client has come meanwhile, this raises, and the old file has only its first name.
+        """
         status = os.stat(self.path)
         os.chmod(fresh, status.st_mode & 0o777)
         if os.geteuid() == 0:
             os.chown(fresh, status.st_uid, status.st_gid)
-        # A client that is waiting for the lock would go on to write to the old file.
         refuse_if_running(users_of([self.path]))
         self.close()  # Apple's SQLite objects to a new link to an open file
-        keep()
-        os.replace(fresh, self.path)
-        with opened(os.path.dirname(self.path)) as folder:
-            os.fsync(folder)
+        with locked(self.path), locked(fresh):
+            # The lock was let go for a moment, in which a client may have come and gone.
+            stamp, wal = self.stamps()
+            if stamp != self.held or (wal and wal[1]):
+                raise opened_meanwhile()
+            kept = keep()
+            os.replace(fresh, self.path)
+            try:
+                # No lock stops a client from opening the old file, to write once it is unlocked.
+                # Only now can no more of those come.
+                refuse_if_running(users_of([kept], lost_name=self.path))
+            except BaseException:
+                os.replace(kept, self.path)
+                raise
+            finally:
+                with opened(os.path.dirname(self.path)) as folder:
+                    os.fsync(folder)
         self.damage = self.lost_tables = None
 
     def rebuild(self) -> str:
@@ -1228,7 +1277,7 @@ class Database:
         with self.alone() as fresh:
             self.copy_tables(fresh, lambda table: "1")
             self.check_copy(fresh, lambda table: "1", quietly)
-            self.swap(fresh, lambda: os.link(self.path, kept))
+            self.swap(fresh, lambda: self.link(kept))
         return kept
 
 
@@ -4254,11 +4303,16 @@ def swap_with_backup(folder: DataFolder, database: Database, fresh: str, reason:
         facts.update(store=database.name, format="database")
         facts["files"] = [{"path": DATABASE_FILE, "bytes": os.path.getsize(database.path)}]
 
-        def keep() -> None:
-            os.link(database.path, f"{partial}/{DATABASE_FILE}")
+        def keep() -> str:
+            database.link(f"{partial}/{DATABASE_FILE}")
             made.append(finish_backup(folder, partial, "database", facts))
+            return f"{folder.backups}/{made[0].id}/{DATABASE_FILE}"
 
-        database.swap(fresh, keep)
+        try:
+            database.swap(fresh, keep)
+        finally:
+            if made and not os.path.exists(f"{folder.backups}/{made[0].id}/{DATABASE_FILE}"):
+                delete_backups(folder, made)  # its file has gone back to its place
     return made[0]
 
 
@@ -4280,7 +4334,7 @@ def shrink(folder: DataFolder, keep: bool, progress: Progress) -> tuple[Usage, O
         if keep:
             backup = swap_with_backup(folder, database, fresh, "before a shrink")
         else:
-            database.swap(fresh, lambda: None)
+            database.swap(fresh, lambda: database.link(database.replaced))
         facts.update(backup_id=backup and backup.id, bytes_before=usage.size)
     return usage, backup
 
