@@ -30,7 +30,7 @@ def test_every_command_has_its_flags_beside_it():
 
 
 def test_every_route():
-    for route in [*orc.ROUTES, orc.SOCKET_ROUTE]:
+    for route in [*orc.ROUTES, orc.Exchange.SOCKET_ROUTE]:
         assert f"`{route}`" in page("api")
 
 
@@ -44,10 +44,10 @@ def test_every_repair_flag_and_rule():
 
 
 def test_every_stored_field_and_the_sample():
-    for path, _ in orc.TASK_FIELDS.values():
-        assert has(page("formats"), path[-1]), path
+    for field in orc.Task.fields().values():
+        assert has(page("formats"), field.path[-1]), field.path
     assert (
-        orc.load_task(
+        orc.Task.parse(
             page("formats").split("```")[1].removeprefix("yaml"), "TASK-001", "/"
         ).iteration
         == 3

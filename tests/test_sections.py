@@ -1,4 +1,4 @@
-"""Each script is a row of sections, and each section uses only those above it."""
+"""Each script is a row of sections that use only those above them. orc.py's are in rooms."""
 
 import ast
 import re
@@ -10,13 +10,45 @@ from support.home import ROOT
 
 SCRIPTS = sorted(ROOT.glob("*.py"))
 IMPURE = {"os", "subprocess", "curses", "sqlite3", "fcntl", "shutil", "open", "print"}
+ROOMS = """Plumbing Model Repo Store Agents Library Carry Project Status Terminal Web
+Commands""".split()
+CLIENTS = ("claude", "codex", "gemini", "opencode")
 
 
-def sections(script):
-    """Each banner's name, with the source of the statements under it."""
-    source = script.read_text()
-    _, *parts = re.split(r"(?m)^# ([A-Z][\w ]+) #{20,}\n", source)
-    return dict(zip(parts[::2], parts[1::2]))
+def parts_under(heading, text):
+    """Each heading's name, with the text up to the next."""
+    _, *parts = re.split(f"(?m)^{heading}\n", text)
+    found = dict(zip(parts[::2], parts[1::2]))
+    assert len(found) == len(parts) // 2, "a heading is there twice"
+    return found
+
+
+def sections(source):
+    return parts_under(r"# ([A-Z][\w ]+) #{20,}", source)
+
+
+def rooms(source):
+    return parts_under(r"# ==== The (\w+) room =+", source)
+
+
+def mapped_sections(overview):
+    """Each section that a map lists, with what it says of it."""
+    return dict(re.findall(r"(?m)^    ([A-Z]\w+(?: [a-z]+)?) {2,}(.+)", overview))
+
+
+def lines_naming_a_client(source):
+    """In any identifier, or as a whole string. Text for people may speak of one."""
+    lines = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Constant):
+            named = isinstance(node.value, str) and node.value in CLIENTS
+        else:  # every other string in the tree is an identifier
+            values = (value for _, value in ast.iter_fields(node))
+            words = " ".join(value for value in values if isinstance(value, str)).lower()
+            named = any(client in words for client in CLIENTS)
+        if named:
+            lines.add(source.split("\n")[node.lineno - 1].strip())
+    return lines
 
 
 def global_names(source):
@@ -40,8 +72,8 @@ def global_names(source):
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
 def test_sections(script):
     overview = ast.get_docstring(ast.parse(script.read_text()))
-    listed = dict(re.findall(r"(?m)^    ([A-Z]\w+(?: [a-z]+)?) {2,}(.+)", overview))
-    names = {name: global_names(source) for name, source in sections(script).items()}
+    listed = mapped_sections(overview)
+    names = {name: global_names(source) for name, source in sections(script.read_text()).items()}
     assert list(listed) == list(names), "the docstring is the map"
     below = set()
     for name, (defined, used) in reversed(names.items()):
@@ -49,6 +81,25 @@ def test_sections(script):
         if "(pure" in listed[name]:
             assert not used & IMPURE, f"{name} is meant to be pure"
         below |= defined
+
+
+def test_the_twelve_rooms_hold_the_sections_that_the_map_lists():
+    source = (ROOT / "orc.py").read_text()
+    mapped = parts_under(r"([A-Z]\w+): .+(?=\n    \w)", ast.get_docstring(ast.parse(source)))
+    built = rooms(source)
+    assert sorted(built) == sorted(ROOMS)
+    assert list(mapped) == list(built)
+    for name, text in built.items():
+        assert list(sections(text)) == list(mapped_sections(mapped[name])) != [], name
+        assert text.split()[:2] == ["#", next(iter(sections(text))).split()[0]], name
+    assert [name for text in built.values() for name in sections(text)] == list(sections(source))
+
+
+def test_only_the_agents_room_names_a_client():
+    source = (ROOT / "orc.py").read_text()
+    room = rooms(source)["Agents"]
+    assert lines_naming_a_client(room)
+    assert lines_naming_a_client(source.replace(room, "")) == set()
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
@@ -71,7 +122,10 @@ def test_the_helpers_that_both_scripts_carry_are_identical():
         found = {n.name: n for n in ast.parse(script.read_text()).body if hasattr(n, "name")}
         for name in SHARED:  # orc.py imports where it uses
             found[name].body = [n for n in found[name].body if not isinstance(n, ast.Import)]
-        return {name: ast.unparse(found[name]) for name in SHARED}
+        return {
+            name: ast.unparse(found[name]).replace("'curses.window'", "curses.window")
+            for name in SHARED
+        }
 
     assert helpers(SCRIPTS[0]) == helpers(SCRIPTS[1])
 

@@ -393,8 +393,9 @@ def race_task(home, kind, title, rounds):
     """A three-phase task beside a shell that makes the same three client calls."""
     task = orc.Task("TASK-001", str(home.project))
     task.title, task.phase, task.session_id, task.allow = title, "spec", "ID", ["Bash"]
-    flags = orc.shell_line(orc.headless_flags(task, "/nowhere", False)).replace(" ID ", " $id ")
-    (home.root / "prompt").write_text(orc.phase_prompt(task, {}))
+    words = orc.ClaudeDriver("claude").headless_flags(orc.Call(task, "/nowhere"))
+    flags = orc.shell_line(words).replace(" ID ", " $id ")
+    (home.root / "prompt").write_text(orc.Prompts(task).opening({}))
     direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"
 
     def ids():

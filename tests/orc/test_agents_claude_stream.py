@@ -1,13 +1,19 @@
-"""The real client's captured streams, as the Client section reads them."""
+"""The real client's captured streams, as the Claude driver section reads them."""
 
 import pytest
 from support.home import DATA, read_jsonl
 
 import orc
 
+DRIVER = orc.ClaudeDriver("claude")
+
 
 def stream(name):
     return read_jsonl(DATA / "claude" / "stream" / f"{name}.jsonl")
+
+
+def events(kind, messages):
+    return [event for each in messages for event in DRIVER.events(each) if event.kind == kind]
 
 
 @pytest.mark.parametrize(
@@ -27,29 +33,30 @@ def stream(name):
 )
 def test_how_a_call_ended(name, kind, words):
     results = [message for message in stream(name) if message["type"] == "result"]
-    outcome = orc.judge(results[-1] if results else {}, 143, "")
-    assert outcome.kind == kind and words in outcome.text
-    assert outcome.report == ("complete" if name == "structured-output" else None)
+    ending = DRIVER.judge(results[-1] if results else {}, 143, "")
+    assert ending.outcome == kind and words in ending.text
+    assert ending.report == ("complete" if name == "structured-output" else None)
 
 
 def test_session_id_capture():
     messages = stream("worktree")
-    (started,) = filter(None, map(orc.started_conversation, messages))
-    assert started == (messages[-1]["session_id"], "/tmp/demo-project/.claude/worktrees/task-1")
+    (started,) = events("started", messages)
+    assert (started.text, started.directory) == (
+        messages[-1]["session_id"],
+        "/tmp/demo-project/.claude/worktrees/task-1",
+    )
     with pytest.raises(orc.OrcError):
-        orc.started_conversation({"type": "system", "subtype": "init", "session_id": "--flag"})
-    assert orc.UUID.match(orc.new_conversation_id())
+        events("started", [{"type": "system", "subtype": "init", "session_id": "--flag"}])
+    assert orc.is_uuid(orc.new_conversation_id())
 
 
 def test_limits_retries_and_denials():
-    assert list(filter(None, map(orc.limit_reset, stream("usage-limit-wait")))) == [1798200181]
-    assert orc.limit_reset({"rate_limit_info": {"status": "rejected", "resetsAt": 5}}) == 5
-    assert orc.limit_reset({"rate_limit_info": {"status": "allowed", "resetsAt": 5}}) is None
-    assert [attempt for attempt, _ in filter(None, map(orc.retry_notice, stream("api-retry")))] == [
-        1,
-        2,
-    ]
-    assert orc.denied_calls(stream("permission-denied")[-1]) == [
+    assert [each.number for each in events("limit", stream("usage-limit-wait"))] == [1798200181]
+    assert DRIVER.limit_reset({"rate_limit_info": {"status": "rejected", "resetsAt": 5}}) == 5
+    assert DRIVER.limit_reset({"rate_limit_info": {"status": "allowed", "resetsAt": 5}}) is None
+    assert [each.number for each in events("retry", stream("api-retry"))] == [1, 2]
+    denied = events("denied", stream("permission-denied")[-1:])
+    assert [(each.text, each.rules) for each in denied] == [
         ("Write /tmp/demo-project/denied.txt", ["Edit(//tmp/demo-project/denied.txt)"])
     ]
 
@@ -68,7 +75,7 @@ def test_limits_retries_and_denials():
     ],
 )
 def test_the_rule_that_would_permit_a_command(command, rules):
-    assert orc.permitting_rules("Bash", {"command": command}) == rules
+    assert DRIVER.permitting_rules("Bash", {"command": command}) == rules
 
 
 def test_continuation_prompt_construction():
@@ -79,7 +86,7 @@ def test_continuation_prompt_construction():
         "Use SQLite",
         {"spec": "The plan"},
     )
-    prompt = orc.continuation_prompt(task, resumed=True)
+    prompt = orc.Prompts(task).continuation(resumed=True)
     assert all(
         part in prompt
         for part in (
@@ -89,7 +96,7 @@ def test_continuation_prompt_construction():
             "check their state",
         )
     )
-    prompt = orc.phase_prompt(task, {"a.md": "The spec"})
+    prompt = orc.Prompts(task).opening({"a.md": "The spec"})
     assert (
         all(part in prompt for part in (task.title, "The plan", "a.md", "The spec"))
         and prompt[0] != "/"

@@ -102,7 +102,7 @@ def test_a_buried_title_is_found_without_a_cache(planted, tmp_path):
 
 
 def summary_of(path):
-    return orc.CLAUDE.summary(orc.CLAUDE.ref(str(path), "any"))
+    return orc.AGENTS["claude"].summary(orc.AGENTS["claude"].ref(str(path), "any"))
 
 
 def test_real_transcripts():
@@ -141,7 +141,7 @@ def test_other_ways_of_saving_give_the_same(tmp_path, save):
 
 
 def speech(path):
-    turns = orc.CLAUDE.turns(orc.CLAUDE.ref(str(path), "any"), 0, "speech")
+    turns = orc.AGENTS["claude"].turns(orc.AGENTS["claude"].ref(str(path), "any"), 0, "speech")
     return [turn.text for turn in turns if turn.is_speech]
 
 

@@ -139,7 +139,7 @@ def test_an_agent_that_is_not_installed_says_nothing(home):
 
 def test_a_new_agent_is_one_class_and_one_row(home, monkeypatch, capsys):
     source = (ROOT / "docs/architecture.md").read_text().split("```python")[1].split("```")[0]
-    monkeypatch.setattr(orc, "AGENTS", dict(orc.AGENTS))
+    monkeypatch.setattr(orc.AGENTS, "by_name", dict(orc.AGENTS.by_name))
     scope = dict(vars(orc))
     exec(source, scope)
     (home.home / ".notes").mkdir()

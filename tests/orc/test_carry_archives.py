@@ -295,7 +295,8 @@ def test_what_goes_over_and_what_stays(home, agent):
 def test_a_history_too_long_keeps_its_ends_and_its_summary():
     turns = [orc.Turn(("prompt", "reply")[n % 2], f"turn{n} " + "x" * 90) for n in range(100)]
     turns[40:40] = [orc.Turn("summary", "old"), orc.Turn("summary", "The gist")]
-    messages, note = orc.retelling(turns, 1000)
+    retelling = orc.Retelling(turns, 1000)
+    messages, note = retelling.messages, retelling.note
     text = " ".join(each.text for each in messages)
     assert (
         text.startswith("turn0 ")

@@ -165,7 +165,8 @@ def test_a_reply_that_another_writer_overtook_is_not_left_out(home, parents):
 def test_a_line_too_long_to_read_is_not_called_healthy(home, monkeypatch):
     name = home.conversation("Hi", more=[record("user", "x" * 500_000)])
     monkeypatch.setattr(orc, "LINE_LIMIT", 400_000)
-    assert orc.Report(name, orc.file_findings(orc.CLAUDE.find(name))).health == "unknown"
+    ref = orc.AGENTS["claude"].find(name)
+    assert orc.Report(name, orc.AGENTS["claude"].check([ref])[ref]).health == "unknown"
 
 
 def test_a_record_glued_to_a_torn_one_gets_its_own_line(home):
@@ -195,7 +196,7 @@ def test_opening_warns_or_offers_the_repair(home, terminal):
 
 def test_what_real_clients_wrote_is_healthy():
     for path in DATA.glob("claude/transcripts/*.jsonl"):
-        assert orc.CLAUDE.findings(orc.CLAUDE.ref(str(path), "any")) == []
+        assert orc.AGENTS["claude"].findings(orc.AGENTS["claude"].ref(str(path), "any")) == []
 
 
 def test_opencode_is_handed_to_its_script(home):
@@ -218,10 +219,10 @@ def test_after_a_forced_repair_of_any_tree_nothing_is_left_to_mend(home):
             for n in range(12)
         ]
         name, path = chained(home, None, *ups[1:])
-        ref = orc.CLAUDE.ref(str(path), name)
-        edits = [edit for each in orc.CLAUDE.findings(ref, True) for edit in each.edits]
-        path.write_bytes(b"".join(list(orc.edited_lines(str(path), edits))))
-        assert orc.CLAUDE.findings(ref, True) == [], ups
+        ref = orc.AGENTS["claude"].ref(str(path), name)
+        edits = [edit for each in orc.AGENTS["claude"].findings(ref, True) for edit in each.edits]
+        path.write_bytes(b"".join(list(orc.AGENTS["claude"].edited_lines(str(path), edits))))
+        assert orc.AGENTS["claude"].findings(ref, True) == [], ups
         with orc.Lines(str(path)) as lines:
-            steps = [orc.step_of(orc.link_of(at, r), r, False) for at, r in lines.records()]
+            steps = [orc.Node.of(orc.Link.of(at, r), r, False) for at, r in lines.records()]
         assert len(orc.Transcript(steps, [], []).chain) == 12, ups

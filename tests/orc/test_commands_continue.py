@@ -206,8 +206,8 @@ def test_rebuilding_a_hollow_worktree_keeps_its_files(home):
     home.conversation("Hollow", path, branch="worktree-one")
     (path / "notes").write_text("mine")
     (path / ".git").unlink()
-    (row,) = orc.Survey(str(home.project), False).rows()
-    orc.apply_remedy(row, "rebuild", "", print)
+    (row,) = orc.Library(str(home.project), False).rows()
+    orc.Carry(row, print).apply_remedy("rebuild")
     assert (
         home.git("status", "--porcelain", cwd=path) == "?? notes" and home.json("list")[0]["valid"]
     )

@@ -138,14 +138,15 @@ def test_the_cleanup_flow_removes_just_that_entry(home, terminal):
 
 def test_orbitals_lock_is_honoured(home, monkeypatch):
     path = worktrees(home, entry(home, "gone", gone=True))
-    (row,) = orc.orbital_sessions(str(home.project))
+    orbital = orc.Orbital(str(home.project))
+    (row,) = orbital.sessions()
     lock = write(home, "worktree-state.json.lock", str(os.getpid()))
     waiting = orc.wait_until
     monkeypatch.setattr(orc, "wait_until", lambda condition, seconds: waiting(condition, 0.2))
     with pytest.raises(orc.OrcError, match="orbital is writing"):
-        orc.remove_orbital_entry(row)
+        orbital.remove(row)
     os.utime(lock, (time.time() - 31,) * 2)
-    orc.remove_orbital_entry(row)
+    orbital.remove(row)
     assert json.loads(path.read_text()) == {"worktrees": []}
 
 

@@ -31,7 +31,7 @@ UUID = "550e8400-e29b-41d4-a716-446655440000"
     ],
 )
 def test_keys_and_values_as_people_type_them(text, attribute, value):
-    assert getattr(orc.load_task(text, "TASK-001", "/"), attribute) == value
+    assert getattr(orc.Task.parse(text, "TASK-001", "/"), attribute) == value
 
 
 @pytest.mark.parametrize(
@@ -44,4 +44,4 @@ def test_keys_and_values_as_people_type_them(text, attribute, value):
 )
 def test_a_refusal_names_the_true_cause(text, cause):
     with pytest.raises(orc.OrcError, match=cause):
-        orc.load_task(text, "TASK-001", "/")
+        orc.Task.parse(text, "TASK-001", "/")

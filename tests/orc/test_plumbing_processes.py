@@ -8,15 +8,17 @@ import orc
 
 
 def test_liveness_without_proc(monkeypatch):
-    monkeypatch.setattr(orc, "PROC", "/no-such-folder")
+    monkeypatch.setattr(orc.ProcessTable, "FOLDER", "/no-such-folder")
     with subprocess.Popen(["sleep", "60"]) as child:
-        start = orc.process_start(child.pid)
+        start = orc.processes().start(child.pid)
         assert orc.parse_time(start) is None and len(start.split()) == 5
-        assert orc.is_same_process(child.pid, start) and orc.is_same_process(child.pid, "12345")
-        assert not orc.is_same_process(child.pid, "Mon Jan  1 00:00:00 2024")
+        assert orc.processes().is_same(child.pid, start) and orc.processes().is_same(
+            child.pid, "12345"
+        )
+        assert not orc.processes().is_same(child.pid, "Mon Jan  1 00:00:00 2024")
         child.kill()
-        assert orc.wait_until(lambda: not orc.process_start(child.pid), 5)
-    assert not any(map(orc.process_start, (child.pid, 0, -1, True, "1", 2**40)))
+        assert orc.wait_until(lambda: not orc.processes().start(child.pid), 5)
+    assert not any(map(orc.processes().start, (child.pid, 0, -1, True, "1", 2**40)))
 
 
 def test_a_program_is_found_as_the_standard_library_finds_it(tmp_path, monkeypatch):
@@ -46,5 +48,5 @@ def doubled(job):
 
 def test_a_worker_that_dies_costs_no_result():
     jobs = [(os.getpid(), number) for number in range(100)]
-    batches = orc.on_all_cores(doubled, jobs, [1.0] * 100, orc.no_progress)
+    batches = orc.Workers(doubled, jobs, [1.0] * 100).results()
     assert sorted(done for batch in batches for _, done in batch) == list(range(0, 200, 2))

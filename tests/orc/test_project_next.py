@@ -44,7 +44,8 @@ def test_a_queued_task(home):
     home.new("Go", "--queue")
     (queued,) = home.json("queue")
     assert queued["next"] == home.task()["next"]
-    assert queued["next"]["command"] == next_step(home)
+    assert [row["command"] for row in home.json("status")] == [queued["next"]["command"]]
+    assert queued["next"]["command"].endswith(" queue run")
 
 
 def test_after_a_conflict_merging_is_not_next_until_it_is_resolved(home):

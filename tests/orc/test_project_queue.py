@@ -74,7 +74,7 @@ def test_a_usage_limit_suspends_and_everything_waits(home):
     assert any("Waiting for the usage limit to reset at" in line for line in child.stdout)
     orc.Dispatcher(store, 2).step()
     assert statuses(home) == ["queued", "queued"] and order(home) == [1]
-    with orc.editing(store, "TASK-001", print) as task:  # the hour is over
+    with orc.Project(store, print).editing("TASK-001") as task:  # the hour is over
         task.not_before = orc.timestamp(time.time() - 1)
     assert child.wait(60) == 0
     assert order(home) == [1, 1, 2] and "--resume" in home.calls()[1]["args"]
@@ -110,7 +110,7 @@ def test_ctrl_c_pauses_all_and_a_kill_loses_nothing(home):
     child = home.start("queue", "run")
     wait_for(lambda: len(home.calls()) == 4)
     child.kill()
-    orc.signal_process(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    orc.send_signal(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
     home.wait_status("interrupted")
     home.release()
     home.orc("queue", "run")
@@ -137,7 +137,7 @@ def test_listing_many_tasks_starts_no_git(home):
     store = orc.Store(str(home.project))
     task = store.load("TASK-001")
     for _ in range(30):
-        orc.register(store, task)
+        orc.Project(store).register(task)
     home.program("git", f"touch {home.fake}/git-ran")
     assert len(home.json("list")) == 31 and not (home.fake / "git-ran").exists()
 
@@ -160,7 +160,7 @@ def test_a_stray_client_is_stopped_before_the_next_task_gets_its_folder(home):
     home.wait_tool()
     child.kill()
     home.pretend_open(home.task()["session_id"], home.calls()[0]["pid"])
-    orc.signal_process(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    orc.send_signal(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
     home.orc("queue", "run")
     assert order(home) == [1, 1, 2]
 

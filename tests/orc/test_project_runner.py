@@ -289,9 +289,9 @@ def test_a_killed_runner_and_its_stray_client(home):
     running(home).kill()
     home.wait_status("interrupted")
     stray = home.calls()[0]["pid"]
-    assert orc.process_start(stray) and home.json("list")[0]["valid"]
+    assert orc.processes().start(stray) and home.json("list")[0]["valid"]
     assert "outlived its runner" in home.orc("resume", 1).stderr
-    assert not orc.process_start(stray) and not (home.fake / "overlaps.jsonl").exists()
+    assert not orc.processes().start(stray) and not (home.fake / "overlaps.jsonl").exists()
 
 
 def test_detach_and_follow(home):
@@ -323,14 +323,16 @@ def test_across_file_systems_the_copy_is_kept_fresh(home, monkeypatch):
 
     monkeypatch.setattr(os, "link", refuse)
     name, shelf = home.conversation("Hi"), orc.Shelf(str(home.root / "shelf"))
-    assert shelf.keep(name)
+    agent = orc.AGENTS["claude"]
+    shelf.put(agent.find(name))
+    assert shelf.find(agent, name)
     with open(home.transcript(name), "a") as file:
         file.write("{}\n")
     data = home.transcript(name).read_bytes()
-    shelf.keep(name)
+    shelf.put(agent.find(name))
     home.transcript(name).write_bytes(b"")  # a stub must not replace the copy
-    shelf.keep(name)
-    orc.put_back(orc.CLAUDE, name, [shelf])
+    shelf.put(agent.ref(str(home.transcript(name)), name))
+    shelf.put_back(agent, name, agent.find(name))
     assert home.transcript(name).read_bytes() == data
 
 
@@ -545,7 +547,7 @@ def test_a_phase_ends_at_its_report_but_the_next_waits_for_the_clients_exit(home
         assert child.wait() == 0 and len(home.calls()) == 3
     else:
         home.orc("pause", 1, "--timeout", 0)
-        assert child.wait() == 3 and not orc.process_start(home.calls()[0]["pid"])
+        assert child.wait() == 3 and not orc.processes().start(home.calls()[0]["pid"])
         assert home.task()["cost_usd"] == 0.01
 
 

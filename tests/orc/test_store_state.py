@@ -121,7 +121,7 @@ def test_an_unreadable_task_can_be_removed_by_force(home):
 def test_too_large_a_state_is_not_written(home):
     store = plant(home, SAMPLE)
     task = store.load("TASK-001")
-    task.pending = "x" * orc.STATE_LIMIT
+    task.pending = "x" * orc.Store.STATE_LIMIT
     with pytest.raises(orc.OrcError, match="Send less"):
         store.save(task)
     assert home.state_file().read_text() == SAMPLE
@@ -224,7 +224,7 @@ def test_format_1_opens_whole(home):
 
 def test_a_task_removed_while_its_lease_is_awaited_is_missing(home):
     store = orc.Store(str(home.project))
-    name = store.resolve(home.new())
+    name = store.load(home.new()).id
     home.orc("rm", 1)
     with pytest.raises(orc.OrcError, match="no task TASK-001"):
-        orc.take_lease(store, name, print)
+        orc.Project(store, print).lease(name)

@@ -1,10 +1,12 @@
 """Nothing that orc does loses work."""
 
 import contextlib
+import functools
 import os
 import random
 import re
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -190,10 +192,10 @@ def test_git_clean_forgets_no_task(home):
 def test_what_is_saved_lasts_30_days(home, monkeypatch):
     worked(home, WORK, "--worktree")
     home.orc("rewind", 1, 1), home.orc("rm", 1)
-    journal, now = orc.journal_of(orc.Store(str(home.project))), orc.time.time()
+    journal, now = orc.Journal(str(home.project), orc.AGENTS), orc.time.time()
     for days, left in ((29, 2), (31, 0)):
         monkeypatch.setattr(orc.time, "time", lambda days=days: now + days * orc.DAY)
-        journal.begin("none", "").delete(str(home.project))
+        journal.expire()
         assert len(journal.entries([])) == left
         assert bool(home.git("for-each-ref", "refs/orc")) == bool(left)
 
@@ -284,13 +286,57 @@ def test_a_stored_entry_of_version_1_is_undone(home):
     assert home.task()["title"] == "Fix the login"
 
 
-@pytest.mark.parametrize("seed", range(20 if os.environ.get("STRESS") else 2))
-def test_whatever_is_done_nothing_is_lost_and_previews_are_true(home, seed):
-    rng, store, name = random.Random(seed), orc.Store(str(home.project)), "TASK-001"
-    path, ever = worked(home, WORK, "--worktree"), set()
+def archives(home):
+    """Of a conversation with uncommitted work, at two times. Neither is left on this machine."""
+    path = home.worktree("guest")
+    name, made = home.conversation("Visit", path, branch="worktree-guest"), []
+    for word in ("early", "late"):
+        (path / "gift").write_text(word)
+        with open(home.transcript(name), "ab") as file:
+            file.write(jsonl(record("user", word, path, branch="worktree-guest")))
+        made.append(home.root / f"{word}.tar.gz")
+        home.orc("export", name, "-o", made[-1])
+    home.transcript(name).unlink()
+    home.git("worktree", "remove", "--force", "--force", path)
+    return name, made
 
-    def edit():
-        target = path / rng.choice(["a", "b/c", "b", "README", ".env", ".gitignore"])
+
+class Walk:
+    """Steps that may come in any order. Each holds its own preview to its effect."""
+
+    TASK = "TASK-001"
+    REFUSALS = "Move away|nothing to undo|in the way|conflict in|later commits|gone on since"
+
+    def __init__(self, home, seed):
+        self.home, self.rng = home, random.Random(seed)
+        self.path = worked(home, WORK, "--worktree")
+        self.store = orc.Store(str(home.project))
+        self.project, self.repo = orc.Project(self.store, print), orc.Repo(str(self.path))
+        self.guest, self.archives = archives(home)
+        self.talk, self.turns = home.conversation("Hi"), 0
+        home.transcript(self.talk).write_bytes(b"")
+        self.speak(), self.speak(broken=True)
+        self.blobs = set()  # that refs must still reach at the end
+        self.contents = set()  # that refs or a file must
+        self.repairs, self.imports = [], []  # how things were before each that can be undone
+        self.edit_main()
+
+    def transcripts(self):
+        return {path: path.read_bytes() for path in self.home.config.glob("projects/*/*.jsonl")}
+
+    def imported(self):
+        return {top: files(top) for top in sorted(self.path.parent.glob("import-*"))}
+
+    def everything(self):
+        tip = self.home.git("rev-parse", "main")
+        return files(self.path), files(self.home.project), self.transcripts(), self.imported(), tip
+
+    def blob(self, data):
+        return self.home.run("git", "hash-object", "--stdin", input=data.decode()).stdout.strip()
+
+    def edit(self):
+        rng = self.rng
+        target = self.path / rng.choice(["a", "b/c", "b", "README", ".env", ".gitignore"])
         with contextlib.suppress(OSError):
             if rng.random() < 0.3:
                 shutil.rmtree(target) if target.is_dir() else target.unlink()
@@ -299,54 +345,138 @@ def test_whatever_is_done_nothing_is_lost_and_previews_are_true(home, seed):
                 ignored = rng.choice([".env", "b", ""]) if target.name == ".gitignore" else ""
                 target.write_text(f"{ignored}\n# {rng.random()}\n")
 
-    def checkpoint():
-        with orc.editing(store, name, print) as task:
-            commit = orc.take_checkpoint(task, "edited")["commit"]
-        ever.update(entry.split()[2] for entry in orc.tree_entries(str(path), commit).values())
+    def edit_main(self):
+        self.mine = str(self.rng.random())
+        (self.home.project / "mine").write_text(self.mine)
+        if self.rng.random() < 0.2:
+            self.home.git("add", "mine"), self.home.git("commit", "-qm", "Mine", "mine")
 
-    def previewed(act):
-        said, before = [], files(path)
-        act(said.append)
-        after = files(path)
-        shown = set(re.findall(r"(?m)^  (?:bring back|delete    |revert    ) (\S+)", said[0]))
+    def edit_imported(self):
+        for top in self.imported():
+            (top / self.rng.choice(["gift", "note"])).write_text(str(self.rng.random()))
+
+    def speak(self, broken=False):
+        """A prompt and its reply. A broken prompt names a parent that is not there."""
+        with open(self.home.transcript(self.talk), "ab") as file:
+            for role in ("user", "assistant"):
+                number = self.turns
+                parent = f"u{number - 1}" if number else None
+                if broken and role == "user":
+                    parent = f"lost{number}"
+                at = time.time() - 99_999 + 60 * number
+                turn = record(role, f"turn{number}", self.home.project, at, uuid=f"u{number}")
+                file.write(jsonl({**turn, "parentUuid": parent}))
+                self.turns += 1
+
+    def checkpoint(self):
+        with self.project.editing(self.TASK) as task:
+            commit = orc.Workspace(task).checkpoint("edited")["commit"]
+        self.blobs.update(entry.split()[2] for entry in self.repo.entries(commit).values())
+
+    def check_listed_files(self, preview, before):
+        after = files(self.path)
+        shown = set(re.findall(r"(?m)^  (?:bring back|delete    |revert    ) (\S+)", preview))
         assert shown == {n for n in {*before, *after} if before.get(n) != after.get(n)}
-        gone = (data for n, data in before.items() if after.get(n) != data)
-        ever.update(
-            home.run("git", "hash-object", "--stdin", input=d.decode()).stdout.strip() for d in gone
-        )
+        self.blobs.update(self.blob(data) for n, data in before.items() if after.get(n) != data)
 
-    def rewind():
-        task = store.load(name)
-        wanted = str(rng.choice(task.rewindable)["number"])
-        previewed(lambda say: orc.rewind_task(store, task, wanted, say, lambda *_: True))
+    def rewind(self):
+        said, before = [], files(self.path)
+        with self.project.lease(self.TASK):
+            task = self.store.load(self.TASK)
+            wanted = str(self.rng.choice(task.rewindable)["number"])
+            orc.FileActions(self.store, said.append).rewind(task, wanted, lambda *_: True)
+        self.check_listed_files(said[0], before)
 
-    def merge():
-        task, before = store.load(name), home.git("rev-parse", "main")
-        changes = orc.task_changes(task)
-        shown = [] if changes.merged else orc.changed_files(str(path), *changes[:2])
-        orc.merge_task(store, name, print)
-        assert orc.changed_files(str(path), before, "main") == shown
+    def merge(self):
+        before = self.home.git("rev-parse", "main")
+        changes = orc.Workspace(self.store.load(self.TASK)).changes()
+        shown = [] if changes.merged else self.repo.changes(changes.start, changes.end)
+        self.project.files.merge(self.TASK)
+        assert self.repo.changes(before, "main") == shown
 
-    def undo():
-        latest = orc.undoable(store, name, [])[:1]
-        if latest and latest[0].operation == "rewind":
-            previewed(lambda say: orc.undo(store, name, say, lambda foreign: True))
-        else:
-            orc.undo(store, name, print, lambda foreign: True)
+    def remove(self):
+        before = files(self.path)
+        self.project.files.remove(self.TASK, True, lambda problem: False)
+        collect_garbage(self.home)
+        self.undo(self.TASK)
+        assert files(self.path) == before
 
-    def remove():
-        before = files(path)
-        orc.remove_task(store, name, True, print, lambda problem: False)
-        collect_garbage(home)
-        undo()
-        assert files(path) == before
+    def repair(self):
+        def carry():
+            return orc.Carry(orc.Library(self.store.root).find(self.talk), print)
 
-    for _ in range(40):
-        try:
-            rng.choice([edit] * 5 + [checkpoint, checkpoint, rewind, rewind, merge, undo, remove])()
-        except orc.OrcError as error:
-            assert re.search("Move away|nothing to undo|in the way|conflict in", str(error)), error
+        if self.rng.random() < 0.7:
+            self.speak(broken=True)
+        path, before = self.home.transcript(self.talk), self.transcripts()
+        preview, _ = carry().repair(False, dry_run=True)
+        assert self.transcripts() == before
+        report, entry = carry().repair(False)
+        assert report == preview and bool(entry) == (b"lost" in before[path])
+        assert self.transcripts() == {**before, path: path.read_bytes()}
+        assert carry().repair(False, dry_run=True)[0].findings == []
+        if entry:
+            self.repairs.append(before[path])
+            self.contents.add(before[path])
+
+    def take_in(self):
+        archive = self.rng.choice(self.archives)
+        transcripts, tops = self.transcripts(), self.imported()
+        result, after = self.home.json("import", archive), self.imported()
+        assert {top: after[top] for top in tops} == tops
+        if not result["changed"]:
+            assert (self.transcripts(), after) == (transcripts, tops)
+            return
+        (top,) = after.keys() - tops.keys()
+        assert after[top]["gift"].decode() == archive.name.partition(".")[0]
+        guests = {path: data for path, data in transcripts.items() if path.stem == self.guest}
+        self.imports.append((top, after[top], guests))
+        self.contents.update(guests.values())
+
+    def undo(self, subject):
+        preview, said, before = [], [], self.everything()
+        worktree, _, _, tops, tip = before
+        latest = self.project.history.chosen(subject, None)[0]
+        orc.Undo(self.store, preview.append).undo(subject, None, lambda foreign: False)
+        assert self.everything() == before
+        orc.Undo(self.store, said.append).undo(subject, None, lambda foreign: True)
+        assert said[0] == preview[0]
+        listed = [line.strip() for line in said[0].splitlines()[1:]]
+        if latest.operation == "rewind":
+            self.check_listed_files(said[0], worktree)
+        elif latest.operation == "merge":
+            assert listed == list(map(" ".join, self.repo.changes(tip, "main")))
+        elif latest.operation == "repair":
+            assert self.home.transcript(self.talk).read_bytes() == self.repairs.pop()
+        elif latest.operation == "import":
+            top, brought, guests = self.imports.pop()
+            edited = {n: data for n, data in tops.pop(top).items() if brought.get(n) != data}
+            assert listed == [str(top / name) for name in sorted(edited)]
+            assert self.imported() == tops
+            assert {p: d for p, d in self.transcripts().items() if p.stem == self.guest} == guests
+            self.contents.update(edited.values())
+
+    def run(self):
+        steps = [self.edit] * 8 + [self.checkpoint, self.rewind] * 3 + [self.merge, self.remove]
+        steps += [self.edit_main, self.speak] + [self.edit_imported, self.repair, self.take_in] * 2
+        for subject in (self.TASK, self.TASK, self.talk, self.guest, None):
+            steps.append(functools.partial(self.undo, subject))
+        for step in self.rng.sample(steps * 2, len(steps) * 2):
+            before = self.everything()
+            try:
+                step()
+            except orc.OrcError as error:
+                assert re.search(self.REFUSALS, str(error)), error
+                assert self.everything() == before, error
+            assert (self.home.project / "mine").read_text() == self.mine
+
+
+@pytest.mark.parametrize("seed", range(20 if os.environ.get("STRESS") else 2))
+def test_whatever_is_done_nothing_is_lost_and_previews_are_true(home, seed):
+    walk = Walk(home, seed)
+    walk.run()
     reachable = {
         line.split()[0] for line in home.git("rev-list", "--objects", "--all").splitlines()
     }
-    assert ever and ever <= reachable
+    assert walk.blobs and walk.blobs <= reachable
+    on_disk = {path.read_bytes() for path in home.root.rglob("*") if path.is_file()}
+    assert walk.contents and set(map(walk.blob, walk.contents - on_disk)) <= reachable

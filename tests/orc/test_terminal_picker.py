@@ -9,8 +9,8 @@ NOW = orc.parse_time("2026-01-25T12:00:00Z")
 def row(name, **fields):
     moment = "2026-01-25T10:00:00.000Z"
     return orc.Session(
-        name, "conversation", name, name, "/p", None, None, moment, moment, project="/p"
-    )._replace(**fields)
+        name, "conversation", name, "claude", moment, moment, name, "/p", project="/p"
+    ).but(**fields)
 
 
 STALE = row(
@@ -25,17 +25,17 @@ STALE = row(
 
 
 def picker(*rows):
-    return orc.with_rows(orc.Picker([], [], {}, [], now=NOW), list(rows))
+    return orc.Picker([], [], {}, [], now=NOW).with_rows(list(rows))
 
 
 def press(state, *keys):
     for key in keys:
-        state = orc.scrolled(orc.update(state, key), SIZE)
+        state = state.update(key).scrolled(SIZE)
     return state
 
 
 def text(state, size=SIZE):
-    return "\n".join("".join(piece for piece, _ in line) for line in orc.view(state, size))
+    return "\n".join("".join(piece for piece, _ in line) for line in state.view(size))
 
 
 def test_it_shows_what_the_picture_shows():
@@ -52,7 +52,7 @@ def test_it_shows_what_the_picture_shows():
     ):
         assert part in text(state)
     assert {
-        style for line in orc.row_lines(state, 0, 80) for piece, style in line[1:] if piece.strip()
+        style for line in state.row_lines(0, 80) for piece, style in line[1:] if piece.strip()
     } == {"grey"}
 
 
@@ -85,7 +85,7 @@ def test_cancelling():
 def test_the_filter_takes_letters_as_text_and_content_matches_come_after():
     state = press(picker(row("one"), row("jq quirk"), row("three")), *"/jq q")
     assert [each.id for each in state.shown] == ["jq quirk"] and state.effect is None
-    state = orc.refiltered(state._replace(passages={"one": "said jq q"}), state.row)
+    state = state.but(passages={"one": "said jq q"}).refiltered(state.row)
     assert [each.id for each in state.shown] == ["jq quirk", "one"]
     assert len(press(state, "esc").shown) == 3
 
@@ -99,11 +99,11 @@ def test_a_filter_typed_key_by_key_shows_what_the_whole_query_would():
     state, counts = press(picker(*some_rows()), "/"), set()
     for _ in range(2000):
         if rng.random() < 0.05:
-            state = orc.with_rows(state, some_rows())
+            state = state.with_rows(some_rows())
         elif rng.random() < 0.1:
-            orc.refiltered(state._replace(passages={"7": "said"}))  # must leave no trace
+            state.but(passages={"7": "said"}).refiltered()  # must leave no trace
         state = press(state, rng.choice([*letters, *["backspace"] * 5, "ctrl-w", "ctrl-u"]))
-        assert state.shown == orc.matching(state.rows, state.query)
+        assert state.shown == orc.Session.matching(state.rows, state.query)
         counts.add(len(state.shown))
     assert {0, 40} < counts
 
@@ -141,8 +141,8 @@ def test_any_keys_at_any_size_give_a_screen_that_fits():
     state, turns = picker(*rows), [orc.Turn("prompt", name * 9) for name in names]
     for _ in range(3000):
         size = rng.randrange(1, 50), rng.randrange(1, 200)
-        state = orc.scrolled(orc.update(state, rng.choice(keys)), size)
-        lines = ["".join(piece for piece, _ in line) for line in orc.view(state, size, turns)]
+        state = state.update(rng.choice(keys)).scrolled(size)
+        lines = ["".join(piece for piece, _ in line) for line in state.view(size, turns)]
         assert len(lines) == size[0]
         assert all(orc.width(line) <= size[1] and orc.printable(line) == line for line in lines)
         if state.row and state.mode == "list" and size[0] >= 10 and size[1] >= 40:

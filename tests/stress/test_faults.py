@@ -57,7 +57,7 @@ def finish_tasks(home, before):
         ("task", "completed", True)
     }
     for task in store.tasks():  # one conversation for each phase: none was abandoned for a new one
-        assert len(list(filter(orc.CLAUDE.find, task.conversations))) == len(task.phases)
+        assert len(list(filter(orc.AGENTS["claude"].find, task.conversations))) == len(task.phases)
     assert not (home.fake / "overlaps.jsonl").exists()
 
 

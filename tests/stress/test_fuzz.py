@@ -82,8 +82,13 @@ def either(rng, value):
     )
 
 
-def test_state_yaml():
-    rng = random.Random(1)
+def table_text(rows, library):
+    table = orc.RowText.table(rows, library, 1000)
+    return ["".join(piece for piece, _ in line) for lines in table for line in lines]
+
+
+def test_state_yaml(home):
+    rng, project = random.Random(1), orc.Project(orc.Store(str(home.project)))
     text = (
         DATA / "formats/orc-1/project/tasks/TASK-001/state.yaml"
     ).read_bytes() + b"x: [a, {b: 'c'}]\ny: |\n  text\n"
@@ -95,13 +100,11 @@ def test_state_yaml():
             else "\n".join(orc.yaml_lines(twisted(rng, document)))
         )
         with contextlib.suppress(orc.OrcError):
-            task = orc.load_task(case, "TASK-001", "/")
+            task = orc.Task.parse(case, "TASK-001", "/")
             loaded += 1
-            json.dumps(orc.describe_task(task))
+            json.dumps(project.describe(task))
         if loaded and rng.random() < 0.3:
-            assert orc.dump_task(
-                orc.load_task(orc.dump_task(task), "TASK-001", "/")
-            ) == orc.dump_task(task)
+            assert orc.Task.parse(task.dump(), "TASK-001", "/").dump() == task.dump()
     assert loaded > CASES / 10
 
 
@@ -115,12 +118,13 @@ def test_transcripts(home):
         path.write_bytes(
             b"\n".join([first, *(either(rng, r) for r in rng.sample(records, 4)), last])
         )
-        survey = orc.Survey(str(home.project), True)
-        (row,) = orc.Search(survey, deep=True).exactly(["quokka"])
+        library = orc.Library(str(home.project), True)
+        (row,) = orc.Search(library, deep=True).exactly(["quokka"])
         assert (row.id, row.name, row.snippet) == (name, "Hi", "A quokka")
-        assert all(orc.printable(line) == line for line in orc.table_lines([row], survey, True))
-        assert orc.CLAUDE.recent(row.ref)[-1].text == "A quokka"
-        shown = list(map(orc.event_markdown, orc.conversation_events(row.ref)))
+        assert all(orc.printable(line) == line for line in table_text([row], library))
+        assert orc.AGENTS["claude"].recent(row.ref)[-1].text == "A quokka"
+        events = orc.AGENTS["claude"].events(row.ref)
+        shown = [orc.EventText(event, "Claude").markdown() for event in events]
         assert (shown[0], shown[-1]) == ("## You\n\nHi\n", "## Claude\n\nA quokka\n")
 
 
@@ -128,15 +132,17 @@ def test_the_clients_stream(home):
     rng, store = random.Random(1), orc.Store(str(home.project))
     messages = [each for path in sorted(DATA.glob("claude/stream/*")) for each in read_jsonl(path)]
     task, shown = store.load(home.new()), []
-    store.save = lambda task: orc.load_task(orc.dump_task(task), task.id, "/")
-    call = orc.Call(
-        orc.Runner(store, task, lambda event: shown.append(orc.event_line(event, True)))
-    )
+    store.save = lambda task: orc.Task.parse(task.dump(), task.id, "/")
+    runner = orc.Runner(store, task, lambda event: shown.append(orc.EventText(event).line(True)))
+    iteration = orc.Iteration(runner, orc.Call(task, str(home.state_file().parent)))
+    driver = orc.ClaudeDriver("claude")
     for _ in range(CASES * 2):
         message = orc.parse_record(either(rng, rng.choice(messages)))
         with contextlib.suppress(orc.OrcError):
-            call.handle(message)
-        orc.judge(message, 0, ""), orc.denied_calls(message), orc.total_cost(message)
+            for event in driver.events(message):
+                iteration.handle(event)
+        assert driver.judge(message, 0, "").kind == "ended"
+        list(driver.events({**message, "type": "result"}))  # for its cost and its denials
     assert shown
 
 
@@ -147,7 +153,7 @@ def test_websocket_frames():
         with contextlib.suppress(ValueError):
             for at in range(0, len(data), 7):
                 buffer += data[at : at + 7]
-                while orc.take_frame(buffer):
+                while orc.Frames.take(buffer):
                     frames += 1
     assert frames
 
@@ -155,7 +161,7 @@ def test_websocket_frames():
 def test_orbitals_files(home):
     rng, moment = random.Random(1), "2026-01-25T09:00:00Z"
     files = {
-        orc.ORBITAL_WORKTREES: {
+        orc.Orbital.WORKTREES: {
             "worktrees": [
                 {
                     "name": "a",
@@ -167,21 +173,24 @@ def test_orbitals_files(home):
                 }
             ]
         },
-        orc.ORBITAL_MAIN: {
+        orc.Orbital.MAIN: {
             "session_id": "2",
             "pid": 1,
             "working_dir": ".",
             "active_files": ["s"],
             "started_at": moment,
         },
-        orc.ORBITAL_QUEUE: {"queued_files": ["s"], "added_at": {"s": moment}},
+        orc.Orbital.QUEUE: {"queued_files": ["s"], "added_at": {"s": moment}},
     }
     (home.project / ".orbital/state").mkdir(parents=True)
     for _ in range(CASES):
         for name, value in files.items():
             (home.project / name).write_bytes(either(rng, value))
-        rows, survey = orc.orbital_sessions(str(home.project)), orc.Survey(str(home.project), True)
-        assert all(orc.printable(line) == line for line in orc.table_lines(rows, survey, True))
+        rows, library = (
+            orc.Orbital(str(home.project)).sessions(),
+            orc.Library(str(home.project), True),
+        )
+        assert all(orc.printable(line) == line for line in table_text(rows, library))
 
 
 @pytest.mark.parametrize("name", ["1.1.65-image-too-tall", "1.19.5-foreign-in-compaction-tail"])

@@ -10,9 +10,9 @@ import sys
 
 import coverage
 
-WHOLE = """started_conversation new_conversation_id cleared_into Call.confirm Task.use_conversation
-Task.move_to load_task dump_task Store.read Store.load Store.save Store.relative write_atomic
-replacing yaml_scalar yaml_lines""".split()
+WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_conversation_id Iteration.confirm
+Task.use_conversation Task.move_to Task.parse Task.dump Store.read Store.load Store.save
+Store.relative write_atomic replacing yaml_scalar yaml_lines""".split()
 
 lines = {"orc.py": set(), "opencode_repair.py": set()}
 with open(sys.argv[1]) as noted:
