@@ -111,6 +111,7 @@ import gc
 import itertools
 import json
 import marshal
+import operator
 import os
 import re
 import time
@@ -179,17 +180,24 @@ class OrcError(Exception):
 class Record:
     """A value whose fields are its annotated names. A dataclass takes too long to define."""
 
-    FIELDS: ClassVar[tuple[str, ...]] = ()
+    FIELDS: ClassVar[tuple[str, ...]]  # two at least
+    GET_ALL: ClassVar[operator.attrgetter[tuple[Any, ...]]]
 
     def __init_subclass__(cls) -> None:
         cls.FIELDS = tuple(filter(str.islower, cls.__annotations__))
+        cls.GET_ALL = operator.attrgetter(*cls.FIELDS)
 
     def __init__(self, *values: Any, **named: Any) -> None:
-        named.update(zip(self.FIELDS, values))
-        self.__dict__ = named
+        """As a dataclass's is, the real one is compiled; but only for a class that is used."""
+        cls = type(self)
+        names = (f"{name}=cls.{name}" if hasattr(cls, name) else name for name in cls.FIELDS)
+        body = "; ".join(f"self.{name} = {name}" for name in cls.FIELDS)
+        scope: Json = {"cls": cls}
+        exec(f"def __init__(self, {', '.join(names)}): {body}\ncls.__init__ = __init__", scope)
+        scope["__init__"](self, *values, **named)
 
     def values(self) -> tuple[Any, ...]:
-        return tuple([getattr(self, name) for name in self.FIELDS])
+        return self.GET_ALL(self)
 
     def but(self: R, **changes: Any) -> R:
         """A copy with other values in those fields."""
@@ -404,6 +412,9 @@ def parse_time(text: Any) -> float | None:
     """A date with the year first, in any usual spelling. Without a zone it is UTC."""
     import datetime
 
+    if isinstance(text, str) and len(text) in (20, 24) and text[10] + text[-1] == "TZ":
+        with contextlib.suppress(ValueError):  # as orc and the clients write it
+            return datetime.datetime.fromisoformat(f"{text[:-1]}+00:00").timestamp()
     pattern = (
         r"(?ai)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?)?"
         r" *(?:Z|UTC|GMT|([-+])(\d\d?):?(\d\d)?(?: [A-Z]+)?)?"
@@ -522,8 +533,9 @@ def folder_size(path: str) -> int:
     return sum(os.lstat(file).st_size for file in files_under(path))
 
 
-def file_stamp(status: os.stat_result) -> Stamp:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+file_stamp: Callable[[os.stat_result], Stamp] = operator.attrgetter(
+    "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns"
+)
 
 
 def stamp_of(path: str) -> Stamp | None:
@@ -533,8 +545,10 @@ def stamp_of(path: str) -> Stamp | None:
         return None
 
 
-def stamped_files(folder: str, problems: list[str], endings: tuple[str, ...]) -> dict[str, Stamp]:
-    """Those in a folder whose names end so. What cannot be looked at goes into `problems`."""
+def stamped_files(
+    folder: str, problems: list[str], endings: tuple[str, ...], others: list[str] | None = None
+) -> dict[str, Stamp]:
+    """Those in a folder whose names end so. The other names go into `others`, if that is given."""
     found = {}
     try:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
@@ -547,6 +561,8 @@ def stamped_files(folder: str, problems: list[str], endings: tuple[str, ...]) ->
             try:
                 if name.endswith(endings):
                     found[name] = file_stamp(os.stat(name, dir_fd=descriptor))
+                elif others is not None:
+                    others.append(name)
             except OSError as error:
                 problems.append(f"{folder}/{explain(error)}")
     finally:
@@ -894,7 +910,9 @@ def own_name() -> tuple[str, ...]:
     """The words that start this program from any folder."""
     started = sys.argv[0]
     name = os.path.basename(started)
-    on_path = find_program(name)
+    # Not by `find_program`, whose import would show in a listing's time.
+    paths = (f"{folder}/{name}" for folder in os.get_exec_path())
+    on_path = next((path for path in paths if os.access(path, os.X_OK)), None)
     if on_path and os.path.realpath(on_path) == os.path.realpath(started):
         if name == "orc" or os.path.realpath(on_path) == SCRIPT:
             return (name,)
@@ -964,7 +982,7 @@ def spawn_self(words: list[str], directory: str, log: str, keep: Sequence[int] =
 class Workers:
     """Runs one function over many items, in forked processes where that pays."""
 
-    BATCH = 0.02  # seconds of work for one message
+    BATCH = 0.03  # seconds of work for one message
     WORTHWHILE = 0.05
 
     def __init__(self, work: Callable[[Any], Any], items: list[Any], costs: list[float]) -> None:
@@ -1383,9 +1401,8 @@ TRANSITIONS = {
 
 def is_uuid(text: str) -> bool:
     """Told without a pattern, which would be compiled at each start."""
-    parts = text.split("-")
-    is_hex = not "".join(parts).strip("0123456789abcdefABCDEF")
-    return is_hex and list(map(len, parts)) == [8, 4, 4, 4, 12]
+    has_shape = len(text) == 36 and text[8:24:5] == "----" and text.count("-") == 4
+    return has_shape and not text.strip("0123456789abcdefABCDEF-")
 
 
 def task_name(text: str) -> str | None:
@@ -2000,32 +2017,32 @@ class Session(Record):
         task = self.id if self.kind == "task" else ""
         return fold(f"{self.name}\n{task}\n{self.branch or ''}\n{self.worktree or ''}\n")
 
-    def to_json(self) -> Json:
-        fields = {
-            "id": self.id,
-            "kind": self.kind,
-            "name": self.name,
-            "session_id": self.session_id,
-            "directory": self.directory,
-            "worktree": self.worktree,
-            "branch": self.branch,
-            "created_at": self.created_at,
-            "updated_at": self.updated_at,
-            "reason": self.reason,
-            "warning": self.warning,
-            "project": self.project,
-            "specs": self.specs,
-            "status": self.status,
-            "kept": self.kept,
-            "hidden": self.hidden,
-            "agent": self.agent,
-            "valid": self.reason is None,
-        }
+    def json_line(self, shared: Callable[[Any], str] = json.dumps) -> str:
+        """Spelled out, since a listing has thousands.
+
+        `shared` encodes values that many rows have.
+        """
+        text = json.encoder.encode_basestring_ascii
+        more = ""
         if self.snippet is not None:
-            fields["snippet"] = self.snippet
+            more += f', "snippet": {text(self.snippet)}'
         if self.approximate:
-            fields["approximate"] = True
-        return fields
+            more += ', "approximate": true'
+        return (
+            f'{{"id": {text(self.id)}, "kind": {shared(self.kind)}, "name": {text(self.name)},'
+            f' "session_id": {text(self.session_id) if self.session_id else "null"},'
+            f' "directory": {shared(self.directory)}, "worktree": {shared(self.worktree)},'
+            f' "branch": {shared(self.branch)}, "created_at": {text(self.created_at)},'
+            f' "updated_at": {text(self.updated_at)}, "reason": {shared(self.reason)},'
+            f' "warning": {text(self.warning) if self.warning else "null"},'
+            f' "project": {shared(self.project)}, "specs": {shared(tuple(self.specs))},'
+            f' "status": {shared(self.status)}, "kept": {shared(self.kept)},'
+            f' "hidden": {shared(self.hidden)}, "agent": {shared(self.agent)},'
+            f' "valid": {shared(self.reason is None)}{more}}}'
+        )
+
+    def to_json(self) -> Json:
+        return dict(json.loads(self.json_line()))
 
     @staticmethod
     def newest_first(rows: Iterable[Session]) -> list[Session]:
@@ -2856,8 +2873,11 @@ class Clients:
         """Each folder and file that a running client uses, with that client in words."""
         raise NotImplementedError
 
-    def carry_out(self, words: list[str]) -> None:
-        """A step that only a client's own program can take. It can be repeated."""
+    def carry_out(self, words: list[str]) -> Json:
+        """A step that only a client's own program can take. Gives facts for the entry.
+
+        It can be repeated.
+        """
         raise NotImplementedError
 
 
@@ -3266,6 +3286,10 @@ class Change(Entry):
         if os.path.lexists(old) and not os.path.lexists(path):
             self.rename(old, path)
 
+    def write_plan(self) -> None:
+        with replacing(f"{self.folder}/plan.json", ".new") as temporary:
+            write_file(temporary, json.dumps(self.facts, indent=1).encode())
+
     def finish(self) -> None:
         """What can still fail comes first. After it there are only renames."""
         self.used = self.journal.clients.in_use()
@@ -3277,7 +3301,8 @@ class Change(Entry):
         for swap in self.swaps():
             self.swap(*swap)
         for words in self.steps("calls"):
-            self.journal.clients.carry_out(list(words))
+            self.facts.update(self.journal.clients.carry_out(list(words)))
+            self.write_plan()
         os.rename(f"{self.folder}/plan.json", f"{self.folder}/entry.json")
 
     def roll_back(self) -> None:
@@ -3332,7 +3357,7 @@ class Change(Entry):
                     raise OrcError(
                         f"something wrote to {path} meanwhile, so nothing was changed.", "busy"
                     )
-            write_atomic(plan, json.dumps(self.facts, indent=1).encode())
+            self.write_plan()
             self.finish()
         except (OSError, OrcError) as error:
             try:
@@ -4271,11 +4296,14 @@ class Agent:
 
     def check(self, refs: list[Ref], progress: Progress = ignore) -> dict[Ref, list[Finding]]:
         """What the client would leave out or refuse of each."""
-        raise NotImplementedError
+        return {
+            ref: [Finding("not_examined", "unknown", f"orc has no rules for {self.label}.")]
+            for ref in refs
+        }
 
     def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
         """With no change, it only says what it would mend. `force` takes doubtful remedies too."""
-        raise NotImplementedError
+        return self.check([ref])[ref]
 
     def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
         """Raises if later turns would be lost. With a change, puts back what a repair replaced."""
@@ -4310,7 +4338,7 @@ class Agent:
         """Whether `place` takes a conversation under an id that the client already has."""
         return True
 
-    def carry_out(self, words: list[str]) -> None:
+    def carry_out(self, words: list[str]) -> Json:
         """A step that it has asked a change for."""
         raise NotImplementedError
 
@@ -4796,10 +4824,9 @@ class ClaudeRecords:
             if kind == "result":
                 return data.rfind(b'"sourceToolAssistantUUID"', near_end, end) > 0
             if kind == "call":  # or thinking; unless the same record also has text
-                whole = data.rfind(b'"type":"assistant"', near_end, end) > data.rfind(
-                    b'{"p', near_end, end
-                )
-                return whole and data.rfind(b'"type":"text"', at, end) < 0
+                last = data.rfind(b'"type":"assistant"', near_end, end)
+                whole = last > 0 and data.find(b'{"p', last, end) < 0
+                return whole and data.rfind(b'"type":"text"', at, last) < 0
             if kind == "note":
                 return True
             glued_title = data.find(b'-title"', near_end, end) > 0
@@ -5537,22 +5564,29 @@ class Claude(FileAgent):
             start = near and self.storage_name(near)
             folders = [f"{root}/{name}" for name in list_folder(root) if name.startswith(start)]
         for folder in folders:
-            files: Json = stamped_files(folder, problems, ("",))
-            for name in [name for name in files if "." not in name]:  # each one's side files
-                files[name] = stamp_of(f"{folder}/{name}/custom-title.json")
-            yield Folder(folder, files, functools.partial(self.refs_in, folder, files))
+            others: list[str] = []
+            files: Json = stamped_files(folder, problems, (".jsonl", "sessions-index.json"), others)
+            for name in filter(is_uuid, others):  # each one's side files
+                if os.access(f"{folder}/{name}/custom-title.json", os.F_OK):
+                    files[name] = stamp_of(f"{folder}/{name}/custom-title.json")
+            yield Folder(folder, files, functools.partial(self.refs_in, folder, files, files))
 
-    def refs_in(self, folder: str, files: Json) -> Iterator[Ref]:
+    def refs_in(self, folder: str, files: Json, names: Iterable[str]) -> Iterator[Ref]:
         index = files.get("sessions-index.json")
-        for name, stamp in files.items():
+        for name in names:
             if name.endswith(".jsonl") and is_uuid(name[:-6]):
-                yield Ref(
-                    self.name, name[:-6], f"{folder}/{name}", (*stamp, files.get(name[:-6]), index)
-                )
+                stamp = (*files[name], files.get(name[:-6]), index)
+                yield Ref(self.name, name[:-6], f"{folder}/{name}", stamp)
 
-    def newest(self, near: str) -> list[Ref]:
-        refs = (ref for folder in self.scan(self.root(), [], near) for ref in folder.refs())
-        return sorted(refs, key=lambda ref: -ref.stamp[MODIFIED])
+    def newest(self, near: str) -> Iterator[Ref]:
+        files = [
+            (stamp[MODIFIED], name, folder)
+            for folder in self.scan(self.root(), [], near)
+            for name, stamp in folder.stamp.items()
+            if name.endswith(".jsonl")
+        ]
+        for _, name, folder in sorted(files, key=lambda file: -file[0]):
+            yield from self.refs_in(folder.path, folder.stamp, [name])
 
     def stubs(self, session_id: str) -> list[str]:
         paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_folder(self.root()))
@@ -5737,7 +5771,9 @@ class Claude(FileAgent):
             for at, line in lines.forward(
                 start, ClaudeRecords.bulk_test() if depth == "speech" else None
             ):
-                record = {} if line == repeated else ClaudeRecords.parse(line)
+                if line == repeated:
+                    continue
+                record = ClaudeRecords.parse(line)
                 kind = member(record, "type", str)
                 uuid = member(record, "uuid", str)
                 if kind in self.TITLE_RECORDS:
@@ -6631,11 +6667,11 @@ class OpenCode(Agent):
 
     def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
         """The script makes its own backup, and its own change whole."""
-        flags = {"--force": force, "--dry-run": not change}
-        answer = record_at(self.script("--repair", ref.id, "--json", *filter(flags.get, flags)), 0)
-        if change and answer.get("backup_id"):
-            change.facts["backup_id"] = answer["backup_id"]
-        mended = force or bool(answer.get("backup_id")) or answer.get("health") == "stuck"
+        flags = ["--force"] if force else []
+        answer = record_at(self.script("--repair", ref.id, "--json", "--dry-run", *flags), 0)
+        mended = force or answer.get("health") == "stuck"
+        if change:
+            change.call(self.name, "repair", ref.id, *flags)
         return [
             Finding(
                 member(each, "rule", str),
@@ -6669,11 +6705,16 @@ class OpenCode(Agent):
         else:
             change.mark("hidden", session_id, timestamp(precise=True))
 
-    def carry_out(self, words: list[str]) -> None:
+    def carry_out(self, words: list[str]) -> Json:
+        if words[0] == "repair":
+            self.script(f"--repair={words[1]}", *["--force"] * ("--force" in words))
+            backups = json.loads(self.script(f"--backups={words[1]}", "--json") or "[]")
+            return {"backup_id": member(next(iter(backups), None), "backup_id", str)}
         if words[0] == "restore":
             self.script(f"--restore={words[1]}")
         else:
             self.load(read_json(words[1], 2048 * MB), words[2])
+        return {}
 
     def prepare(self, session_id: str) -> None:
         """OpenCode 2 begins a blank session under an id that it does not find."""
@@ -6902,8 +6943,8 @@ class Agents(Clients):
                 used[real_path(path)] = who
         return used
 
-    def carry_out(self, words: list[str]) -> None:
-        self.named("agent", words[0]).carry_out(words[1:])
+    def carry_out(self, words: list[str]) -> Json:
+        return self.named("agent", words[0]).carry_out(words[1:])
 
 
 AGENTS = Agents(Claude(), Codex(), Gemini(), OpenCode())
@@ -7278,15 +7319,12 @@ class Job(Record):
 
     PASSAGE_BYTES: ClassVar[int] = 128 * KB  # of speech in one row
 
-    folder: bytes
+    key: bytes
+    folder: int
     ref: Ref
     earlier: bytes | None  # its Reading, as it is stored
     speech: bool
     thorough: bool = False
-
-    @property
-    def key(self) -> bytes:
-        return Index.encoded(f"{self.ref.id} {self.ref.location}")
 
     def still_holds(self) -> Reading | None:
         """The earlier reading, if the file has at most been appended to since."""
@@ -7349,7 +7387,7 @@ class Job(Record):
         stored = reading and marshal.dumps(reading.values())
         if not summary:
             facts = marshal.dumps((self.key, ref.values(), ()))
-            return (self.key, self.folder, None, None, None, None, 0, None, facts), 0, []
+            return (self.key, self.folder, None, None, None, 0, None, facts), 0, []
         is_read = bool(reading and reading.stamp == ref.stamp)
         if reading and is_read:
             summary = summary.but(**reading.names)
@@ -7359,7 +7397,6 @@ class Job(Record):
         columns = (
             summary.id.lower(),
             Index.encoded(summary.directory or ""),
-            summary.updated_at.encode(errors="replace"),
             fold(summary.title or summary.fallback).encode(errors="replace"),
         )
         facts = marshal.dumps((self.key, ref.values(), summary.values()))
@@ -7375,26 +7412,27 @@ class Index:
 
     # What a query needs is in columns. The rest is packed: SQLite takes no half of an emoji.
     SCHEMA = """
-        PRAGMA page_size = 16384;
+        PRAGMA page_size = 16384; BEGIN;
         CREATE TABLE folders (path BLOB PRIMARY KEY, digest INTEGER);
-        CREATE TABLE conversations (key BLOB PRIMARY KEY, folder BLOB, id TEXT, directory BLOB,
-            updated_at BLOB, heading BLOB, is_unread INTEGER, reading BLOB, facts BLOB);
+        CREATE TABLE conversations (key BLOB PRIMARY KEY, folder INTEGER, id TEXT, directory BLOB,
+            heading BLOB, is_unread INTEGER, reading BLOB, facts BLOB);
         CREATE INDEX by_folder ON conversations (folder);
         CREATE INDEX by_id ON conversations (id);
         CREATE INDEX by_directory ON conversations (directory);
-        CREATE INDEX unread ON conversations (directory) WHERE is_unread;
+        CREATE INDEX unread ON conversations (is_unread) WHERE is_unread;
         CREATE TABLE speech (key BLOB, at INTEGER, folded BLOB, PRIMARY KEY (key, at));
         CREATE TABLE quotes (key BLOB, at INTEGER, plain BLOB, PRIMARY KEY (key, at));
-        CREATE TABLE memos (name BLOB PRIMARY KEY, is_derived INTEGER, value BLOB)"""
+        CREATE TABLE memos (name BLOB PRIMARY KEY, is_derived INTEGER, value BLOB);
+        COMMIT"""
     THOROUGH_BYTES = 128 * MB  # so much may be read whole for a listing, to find a buried title
 
-    def __init__(self, problems: list[str], stored: bool = True) -> None:
+    def __init__(self, problems: list[str]) -> None:
         roots = "\0".join(agent.root() for agent in AGENTS)
         self.folder = user_folder("XDG_CACHE_HOME", "~/.cache")
         self.path = f"{self.folder}/index2-{zlib.crc32(os.fsencode(roots)):08x}.sqlite"
         self.lock = f"{self.folder}/lock"
         self.problems = problems
-        self.stored = stored
+        self.stored = True  # else it is in memory
         self.is_new = False  # whether it has been thrown away once already
         self.connection: sqlite3.Connection | None = None
         self.updates: list[Callable[[], None]] = []  # to be repeated if it has to be made again
@@ -7536,12 +7574,13 @@ class Index:
         before = len(self.problems)
         for path, (folder, _) in changed.items():
             sql = "SELECT key, reading, facts FROM conversations WHERE folder = ?"
-            known = {key: rest for key, *rest in self.database.execute(sql, [path])}
+            number = digest_of(path)
+            known = {key: rest for key, *rest in self.database.execute(sql, [number])}
             for ref in folder.refs():
-                job = Job(path, ref, None, speech)
-                job.earlier, facts = known.pop(job.key, (None, None))
+                key = self.encoded(f"{ref.id} {ref.location}")
+                reading, facts = known.pop(key, (None, None))
                 if not facts or marshal.loads(facts)[1] != ref.values():
-                    jobs.append(job)
+                    jobs.append(Job(key, number, ref, reading, speech))
             gone += [(key,) for key in known]
         with self.database as database:
             database.executemany(
@@ -7570,27 +7609,27 @@ class Index:
             return min(effort, 2e-4)
 
         for batch in Workers(Job.run, jobs, list(map(cost, jobs))).results(progress):
+            rows = []
             with self.database as database:
                 database.execute("DELETE FROM memos WHERE is_derived")
                 for job, result in batch:
                     if isinstance(result, str):
                         self.problems.append(result)
                         database.execute("DELETE FROM conversations WHERE key = ?", [job.key])
-                        result = (), 0, []
-                    self.store(job, *result)
+                        self.store_speech(job, 0, [])
+                    else:
+                        rows.append(result[0])
+                        self.store_speech(job, *result[1:])
+                database.executemany(
+                    "REPLACE INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows
+                )
 
-    def store(
-        self, job: Job, row: tuple[Any, ...], void: int, passages: list[tuple[int, bytes, bytes]]
-    ) -> None:
-        database = self.database
-        key = job.key
+    def store_speech(self, job: Job, void: int, passages: list[tuple[int, bytes, bytes]]) -> None:
         for table in ("speech", "quotes") if job.earlier else ():
-            database.execute(f"DELETE FROM {table} WHERE key = ? AND at >= ?", (key, void))
+            self.database.execute(f"DELETE FROM {table} WHERE key = ? AND at >= ?", (job.key, void))
         for at, folded, plain in passages:
-            database.execute("REPLACE INTO speech VALUES (?, ?, ?)", (key, at, folded))
-            database.execute("REPLACE INTO quotes VALUES (?, ?, ?)", (key, at, plain))
-        if row:
-            database.execute("REPLACE INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            self.database.execute("REPLACE INTO speech VALUES (?, ?, ?)", (job.key, at, folded))
+            self.database.execute("REPLACE INTO quotes VALUES (?, ?, ?)", (job.key, at, plain))
 
     def read_speech(self, wanted: Callable[[Facts], bool], progress: Progress) -> None:
         """Of those that are wanted, and have said something since they were last read."""
@@ -7602,7 +7641,7 @@ class Index:
                 for folder, reading, facts in self.database.execute(sql)
             )
             return [
-                Job(folder, Ref(*facts[1]), old, True)
+                Job(facts[0], folder, Ref(*facts[1]), old, True)
                 for folder, old, facts in rows
                 if wanted(facts)
             ]
@@ -7614,16 +7653,13 @@ class Index:
 
         self.update(work)
 
-    def conversations(self, condition: str = "1", *values: Any) -> list[Facts]:
-        """The one that was last used comes last."""
-        sql = (
-            f"SELECT facts FROM conversations WHERE id NOT NULL AND {condition} ORDER BY updated_at"
-        )
-        return [marshal.loads(facts) for (facts,) in self.select(sql, *values)]
+    def conversations(self, condition: str = "1", *values: Any) -> Iterator[Facts]:
+        sql = f"SELECT facts FROM conversations WHERE +id NOT NULL AND {condition}"
+        return (marshal.loads(facts) for (facts,) in self.select(sql, *values))
 
     def having(self, column: str, values: Iterable[Any]) -> list[Facts]:
         wanted = list(values)
-        found = []
+        found: list[Facts] = []
         for at in range(0, len(wanted), 500):
             part = wanted[at : at + 500]
             found += self.conversations(f"{column} IN ({','.join('?' * len(part))})", *part)
@@ -7638,7 +7674,7 @@ class Index:
         """Those whose id begins so."""
         if not prefix or not prefix.isascii():
             return []
-        return self.conversations("id BETWEEN ? AND ?", prefix, prefix + "\x7f")
+        return list(self.conversations("id BETWEEN ? AND ?", prefix, prefix + "\x7f"))
 
     def ids_beginning(self, prefix: str) -> list[str]:
         sql = "SELECT DISTINCT id FROM conversations WHERE id BETWEEN ? AND ?"
@@ -7753,7 +7789,7 @@ class Library:
     It reads nothing until it is asked, and then only what the answer needs.
     """
 
-    FEW = 30  # conversations: enough for a first screen
+    FEW = 20  # conversations: enough for a first screen
     SHORTEST_FAR_PREFIX = 8
 
     def __init__(
@@ -7770,12 +7806,16 @@ class Library:
         self.notes: list[str] = []  # about files that could not be read
         self.index = Index(self.notes)
         self.locate = functools.cache(Place.of)
+        self.rows = functools.cache(self.find_rows)
+        self.real = functools.cache(real_path)
         self.place = functools.cache(self.find_place)
         self.linked = functools.cache(Place.worktree_records)
         self.retention = functools.cache(lambda name: AGENTS[name].retention(self.homes()))
         self.root = self.locate(here).root
         self.store = Store.around(here)
+        self.now = time.time()
         self.is_synced = False
+        self.few: list[Facts] = []  # all that a glance sees
         self.kept: set[str] = set()  # as `Ref.id`: those on the user's shelf
         self.outgrown: set[str] = set()  # the locations of files that a copy has more than
         self.owners: dict[str, Session] = {}  # a conversation's id: its task's row
@@ -7791,9 +7831,12 @@ class Library:
             return None
         with contextlib.suppress(OSError, OrcError):  # the whole look that follows reports it
             library.kept = {ref.id for ref in Keeper(here).users.refs([])}
-        library.index.stored = False
-        library.index.THOROUGH_BYTES = 0
-        library.index.sync(lambda: [Folder(near or "/", None, lambda: refs)], "a", False, ignore)
+        for ref in refs:
+            with contextlib.suppress(OSError):
+                summary = AGENTS[ref.agent].summary(ref)
+                if summary:
+                    library.few.append((b"", ref.values(), summary.values()))
+        library.folders = [facts[2][1] for facts in library.few if facts[2][1]]
         library.is_synced = True
         return library
 
@@ -7890,12 +7933,14 @@ class Library:
         above = [self.here, *reversed(folders_above(self.here)[1:])]
         return [*above, *self.linked(self.store.root), *self.registered, *self.folders]
 
-    def find_place(self, directory: str, branch: str | None, origin: str | None) -> Place:
+    def find_place(self, directory: str | None, branch: str | None, origin: str | None) -> Place:
         """`locate`, which also finds the repository of a deleted worktree that lay outside it."""
+        if not directory:
+            return Place(problem="It records no directory")
         place = self.locate(directory)
         if place.worktree or (place.root and not place.problem):
             return place
-        real = real_path(directory)
+        real = self.real(directory)
         if not place.problem and (real != directory or not self.linked(self.store.root)):
             return self.locate(real)
         for root in self.projects:
@@ -7930,7 +7975,7 @@ class Library:
             return row.kind != "task" and row.project in (self.store.root, self.here)
         if self.root:
             return row.project == self.root
-        return row.directory is not None and real_path(row.directory) == self.here
+        return row.directory is not None and self.real(row.directory) == self.here
 
     def present_folder(self, session_id: str, directory: str) -> str:
         """The folder, or where the user said to find it once it was gone."""
@@ -7964,24 +8009,24 @@ class Library:
         return f"{RUNNING} ({agent.label}, pid {pid})"
 
     def expiry_warning(self, ref: Ref) -> str | None:
-        period = self.retention(ref.agent)
-        if period == float("inf"):
-            return None
-        days = period - (time.time() - ref.stamp[MODIFIED] / 1e9) / DAY
+        days = self.retention(ref.agent)
+        if days < 1e9:  # only then is the stamp a file's
+            days -= (self.now - ref.stamp[MODIFIED] / 1e9) / DAY
         if days >= 7:
             return None
-        when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
-        client = AGENTS[ref.agent].label.split()[0]
-        return f"{client}'s clean-up will delete it {when}. Keep it: {self.keep_line} {ref.id[:8]}"
+        return self.expiry_text(ref.agent, round(days) if days >= 1 else 0) + ref.id[:8]
 
-    @functools.cached_property
-    def keep_line(self) -> str:
-        return orc_line("keep")
+    @staticmethod
+    @functools.cache
+    def expiry_text(agent: str, days: int) -> str:
+        when = f"in {count(days, 'day')}" if days else "within a day"
+        client = AGENTS[agent].label.split()[0]
+        return f"{client}'s clean-up will delete it {when}. Keep it: {orc_line('keep')} "
 
     def conversation_row(self, facts: Facts) -> Session:
         ref = Ref(*facts[1])
         name, directory, origin, branch, title, fallback, created_at, updated_at = facts[2]
-        agent = AGENTS[ref.agent]
+        agent = AGENTS.by_name[ref.agent]
         if not directory:
             told = member(self.marks.get("moved"), name, str)
             directory = agent.folder_of(ref, self.known_folders) or told or None
@@ -7990,9 +8035,7 @@ class Library:
             if moved != directory:
                 directory = moved
                 origin = None
-        place = Place(problem="It records no directory")
-        if directory:
-            place = self.place(directory, branch, origin)
+        place = self.place(directory, branch, origin)
         row = Session(
             id=name,
             kind=agent.kind,
@@ -8023,11 +8066,10 @@ class Library:
         """Two files may hold one conversation; the later one stands for it."""
         unique: dict[tuple[str, str | None], Session] = {}
         for row in map(self.conversation_row, conversations):
-            rival = unique.get((row.id, row.directory))
-            if row.source not in self.outgrown and (
-                not rival or rival.updated_at <= row.updated_at
-            ):
-                unique[row.id, row.directory] = row
+            if row.source not in self.outgrown:
+                rival = unique.setdefault((row.id, row.directory), row)
+                if rival.updated_at < row.updated_at:
+                    unique[row.id, row.directory] = row
         return list(unique.values())
 
     def with_ids(self, ids: Iterable[str]) -> list[Session]:
@@ -8040,10 +8082,12 @@ class Library:
             return True
         if self.root:
             return self.place(directory, None, None).root == self.root
-        return real_path(directory) == self.here
+        return self.real(directory) == self.here
 
-    def conversations(self) -> list[Facts]:
+    def conversations(self) -> Iterable[Facts]:
         """At least all that are in sight."""
+        if self.few:
+            return self.few
         index = self.synced()
         if self.everywhere:
             return index.conversations()
@@ -8143,16 +8187,16 @@ class Library:
             rows = list(filter(self.only.admits, rows))
         return Session.newest_first(row for row in self.marked(rows) if hidden or not row.hidden)
 
-    def rows(self, *, hidden: bool = False, dear: bool = True) -> list[Session]:
+    def find_rows(self, *, hidden: bool = False, dear: bool = True) -> list[Session]:
         """Without `dear`, none that would have to wait for another program's check."""
         rows = self.project_rows(self.everywhere)
         lost = self.store.lost_names()
         if lost:
             advice = f"Bring them back with: {orc_line('undo')}"
             self.notes.append(f"{count(len(lost), 'task')} went when .orc/ was deleted. {advice}")
-        free = [facts for facts in self.conversations() if facts[2][0] not in self.owners]
+        free = (facts for facts in self.conversations() if facts[2][0] not in self.owners)
         if not dear:
-            free = [facts for facts in free if not AGENTS[facts[1][0]].is_dear]
+            free = (facts for facts in free if not AGENTS[facts[1][0]].is_dear)
         return self.examined(self.in_sight(rows + self.rows_of(free), hidden))
 
     def dear_rows(self) -> list[Session]:
@@ -8346,7 +8390,7 @@ class Search:
         self.index = library.synced(speech=is_whole)
         self.others = library.project_rows(library.everywhere)
         if not is_whole:
-            every = library.conversations() + self.index.with_ids(library.owners)
+            every = [*library.conversations(), *self.index.with_ids(library.owners)]
             shown = {row.source for row in library.in_sight(library.rows_of(every))}
             self.keys = {
                 key
@@ -12700,11 +12744,11 @@ def print_json(value: Any) -> None:
 
 
 def print_rows(rows: Sequence[Session]) -> None:
-    """A JSON array with a line for each row: readable, and far quicker than `indent`."""
-    for at in range(0, len(rows), 100):
-        text = json.dumps([row.to_json() for row in rows[at : at + 100]], check_circular=False)
-        # Inside a string a quote has a backslash before it, so this is found between rows only.
-        sys.stdout.write((",\n" if at else "[\n") + text[1:-1].replace('}, {"id":', '},\n{"id":'))
+    """A JSON array with a line for each row."""
+    shared = functools.cache(json.dumps)
+    for at in range(0, len(rows), 50):
+        lines = [row.json_line(shared) for row in rows[at : at + 50]]
+        sys.stdout.write((",\n" if at else "[\n") + ",\n".join(lines))
     print("\n]" if rows else "[]")
 
 
@@ -13123,6 +13167,8 @@ class Selection:
             while True:
                 size = screen.window.getmaxyx()
                 self.state = self.state.scrolled(size)
+                if not self.previews:  # the first rows do not wait for it
+                    screen.draw(self.state.view(size))
                 screen.draw(self.state.view(size, self.preview(self.state.row)))
                 drawn = self.state
                 key = None
@@ -14737,6 +14783,8 @@ class Request:
             return self.STATUSES.get(error.kind, 400), facts
         except OSError as error:
             return 500, {"error": explain(error)}
+        finally:
+            gc.collect()  # a library refers to itself, and holds the index open until it goes
 
     @functools.cached_property
     def task(self) -> str:
@@ -14836,7 +14884,7 @@ class Request:
 
         if self.flag("force") and store.has_runner(name):
             self.project.check_takeover(name, options)
-            threading.Thread(target=take_over, daemon=False).start()  # it outlasts `serve --stop`
+            threading.Thread(target=take_over, name="takeover").start()
         else:
             start(None)
         return self.described()
@@ -15537,6 +15585,7 @@ class Server:
                 raise OrcError(f"this project is already served on port {lease['port']}. {advice}")
             announce(self.link(lease), False)
             return
+        gc.freeze()  # so that collecting after each request is quick
         label_lock(lease)  # wipes the last server's label
         hub = Hub(store)
         stopped = []
@@ -15562,6 +15611,9 @@ class Server:
                 time.sleep(watched if hub.listeners else 0.2)
             server.shutdown()
         os.close(lease)
+        for thread in threading.enumerate():
+            if thread.name == "takeover":  # it outlasts `serve --stop`
+                thread.join()
 
     def dispatch_for_ever(self) -> None:
         dispatcher = Dispatcher(self.store, parallel=2)
@@ -15591,6 +15643,26 @@ class Command(Record):
     help: str
     arguments: Sequence[Argument]
     exclusive: Sequence[str]  # flags of which only one may be given
+
+    def switched(self, words: list[str]) -> Json | None:
+        """Its arguments, if the words are just switches.
+
+        Loading argparse takes a tenth of a listing.
+        """
+        given: Json = {}
+        left = set(words)
+        for names, details in self.arguments:
+            name = details.get("dest") or names[-1].lstrip("-").replace("-", "_")
+            if details.get("action") == "store_true":
+                given[name] = not left.isdisjoint(names)
+                left -= set(names)
+            elif names[0].startswith("-") or details.get("nargs") in ("?", "*"):
+                given[name] = [] if details.get("nargs") == "*" else details.get("default")
+            else:
+                return None
+        if left or len(set(words).intersection(self.exclusive)) > 1:
+            return None
+        return given
 
 
 COMMANDS: dict[str, Command] = {}
@@ -17006,6 +17078,7 @@ def watch_view(found: list[Standing], cursor: int, note: str, size: Size) -> lis
 def watch_status() -> int:
     import curses
 
+    gc.freeze()  # so that collecting after each look is quick
     found: list[Standing] = []
     waiting: set[tuple[str, str]] | None = None
     cursor = 0
@@ -17014,6 +17087,7 @@ def watch_status() -> int:
     with full_screen(sys.stderr) as window:
         screen = Screen(window)
         while True:
+            gc.collect()  # the last look's library holds the index open
             status = Status(working_folder())
             if status.stamp != seen:
                 chosen = found[cursor].row.key if found else None
@@ -17438,10 +17512,11 @@ def launcher_text(folder: str, module: str) -> str:
     start = f"#!{sys.executable} -IS"
     if len(start) > 120 or re.search(r"\s", sys.executable):  # too much for the first line
         start = f'#!/bin/sh\n"exec" {json.dumps(sys.executable)} "-IS" "$0" "$@"'
-    lines = ["import gc, sys", f"sys.path.insert(0, {folder!r})", f"from {module} import main"]
-    return "\n".join(
-        [start, LAUNCHER_MARK, *lines, "status = main()", "gc.freeze()", "sys.exit(status)\n"]
-    )
+    lines = ["import gc, os, sys", "gc.set_threshold(100_000)", f"sys.path.insert(0, {folder!r})"]
+    lines.append(f"from {module} import main")
+    # It leaves at once, since tidying up would take a twentieth of a listing's time.
+    lines += ["status = main()", "try: sys.stdout.flush()", "finally: os._exit(status)"]
+    return "\n".join([start, LAUNCHER_MARK, *lines, ""])
 
 
 def is_launcher(path: str) -> bool:
@@ -17746,8 +17821,6 @@ def dispatch(words: list[str]) -> int:
     if not name.startswith("_"):
         with contextlib.suppress(OrcError):  # the command says so, if its folder is gone
             Project.recover_all(working_folder(), notice)
-    if words == ["status", "--short"]:  # a prompt runs this, and argparse would be much of its time
-        return command_status(short=True)
     if not words and sys.stdout.isatty():
         status = command_status()
         say(f"For every command: {orc_line('--help')}", "dim")
@@ -17772,11 +17845,13 @@ def dispatch(words: list[str]) -> int:
     extra: list[str] = []
     if name in ("continue", "diff") and "--" in rest[1 if name == "diff" else 0 :]:
         rest, extra = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
-    parser = build_parser(name)
-    args, left_over = parser.parse_known_args(rest)
-    if left_over:  # words on both sides of a flag, or a mistake; this way takes longer
-        args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
-    given = vars(args)
+    given = COMMANDS[name].switched(rest)
+    if given is None:
+        parser = build_parser(name)
+        args, left_over = parser.parse_known_args(rest)
+        if left_over:  # words on both sides of a flag, or a mistake; this way takes longer
+            args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
+        given = vars(args)
     if "agent" in given:
         given["only"] = Filter.typed(*map(given.pop, Filter.FIELDS))
     if name == "continue":

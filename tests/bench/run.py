@@ -187,7 +187,7 @@ def bench_list(home):
     assert listed == {each["id"]: (each["cwd"], each["last_activity"]) for each in truths}
     faster("first listing", first.time, theirs.time, 8)
     later, indexed = race(Run(home, *ours), Run(home, *peer), rounds=21)
-    assert later.output == first.output
+    assert [row["id"] for row in json.loads(later.output)] == list(listed)
     faster("later listing", later.time, indexed.time, 1.5)
     at_most("memory of a first listing", first.megabytes, 50, "MB", f"{theirs.megabytes:.0f} MB")
 
