@@ -44,7 +44,9 @@ Agents: Agent, Driver. No other room names a client
     Agents            all of them (table: AGENTS)
 
 Library: Library, Keeper
-    Keeper            kept copies of conversations
+    Shelves           copies of conversations that only grow
+    Reserve           conversations that are kept without being asked
+    Keeper            all of those as one
     Orbital           orbital's state files
     Index             every conversation's summary and speech, cached in SQLite
     Library           rows, and the one resolver of ids
@@ -298,6 +300,19 @@ def byte_size(size: float) -> str:
 
 # Control characters, line separators, overrides of the text's direction, and halves of a pair.
 UNSAFE = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+# What looks like a key or a token. No list of them is complete.
+SECRETS = (
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
+    r"|\b(?:sk|pk|rk)[-_][\w-]{16,}|\b(?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|npm_"
+    r"|hf_|AIza)[\w-]{16,}"
+    r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+"
+    r"|(?P<before>(?i:\bbearer +|(?:key|token|secret|passw(?:or)?d)"
+    r"[\"']? {0,3}[=:] {0,3}[\"']?))"
+    r"(?=[^\s\"']{0,200}\d)[\w.+/=~!@#$%^&*-]{8,}"
+    r"|(?P<user>://[^\s/:@]{1,100}:)[^\s/@]{1,200}(?=@)"
+)
 
 
 def printable(text: str) -> str:
@@ -3894,6 +3909,7 @@ class Lease:
 # Lines ############################################################################################
 
 LINE_LIMIT = 64 * MB  # a longer record is passed over
+DOCUMENT_LIMIT = 256 * MB  # of a conversation that is one record
 NEAR_END = 64 * KB  # how far from a file's end a client repeats what it wants found
 if TYPE_CHECKING:
     Skip = Callable[
@@ -4269,6 +4285,8 @@ class Agent:
     appends = False  # whether a conversation is a file that only grows, and can be read from `at`
     movable = True  # whether a conversation can go on in another folder
     forks = False  # whether it can resume a copy of a conversation
+    usual_retention = float("inf")  # the days after which it deletes a conversation by default
+    retention_setting = ""  # with which a person changes that
     is_dear = False  # whether a row has to wait for another program's `check`
 
     def root(self) -> str:
@@ -4438,9 +4456,22 @@ class Agent:
         """For a conversation that does not name its folder: which of these it is."""
         return None
 
+    def chosen_retention(self, folders: Iterable[str]) -> float | None:
+        """The days after which it deletes a conversation, if someone has set them.
+
+        `folders` are those in which it may be started.
+        """
+        return None
+
     def retention(self, folders: Iterable[str]) -> float:
-        """After how many days it deletes a conversation, if it is ever started in those folders."""
-        return float("inf")
+        chosen = self.chosen_retention(folders)
+        if chosen is None:
+            return self.usual_retention
+        return chosen
+
+    def last_use(self, ref: Ref, updated_at: str) -> float:
+        """The time from which its clean-up counts."""
+        return parse_time(updated_at) or 0
 
     def furnishing(self, root: str) -> tuple[list[str], list[str]]:
         """By its settings, a new worktree's sparse paths, and the folders that it gets as links."""
@@ -4463,6 +4494,13 @@ class Agent:
 
     def subagents(self, ref: Ref) -> list[Ref]:
         return []
+
+    def long_outputs(self, ref: Ref) -> list[str]:
+        """Files of plain text with what its tools printed, where that is not in its turns."""
+        return []
+
+    def renew(self, ref: Ref) -> None:
+        """Before it is resumed: see that the client's next clean-up does not take it."""
 
     def refs(self, root: str, problems: list[str]) -> Iterator[Ref]:
         return (ref for folder in self.scan(root, problems) for ref in folder.refs())
@@ -5512,6 +5550,8 @@ class Claude(FileAgent):
     label = "Claude Code"
     variables = ("CLAUDE_CONFIG_DIR",)
     settings = (".claude", ".mcp.json")
+    usual_retention = 30
+    retention_setting = "cleanupPeriodDays"
     appends = True
     forks = True
 
@@ -5559,6 +5599,7 @@ class Claude(FileAgent):
 
     def scan(self, root: str, problems: list[str], near: str = "") -> Iterator[Folder]:
         """With `near`, only where it keeps the conversations of that folder and those below."""
+        recent = time.time_ns() - DAY * 10**9
         folders = [root]  # a shelf has no folders for projects
         if root == self.root():
             start = near and self.storage_name(near)
@@ -5566,9 +5607,14 @@ class Claude(FileAgent):
         for folder in folders:
             others: list[str] = []
             files: Json = stamped_files(folder, problems, (".jsonl", "sessions-index.json"), others)
-            for name in filter(is_uuid, others):  # each one's side files
+            for name in others:  # each one's side files
                 if os.access(f"{folder}/{name}/custom-title.json", os.F_OK):
                     files[name] = stamp_of(f"{folder}/{name}/custom-title.json")
+                if (
+                    files.get(f"{name}.jsonl", (0, 0, 0))[MODIFIED] > recent
+                ):  # it may still get more
+                    sides = ("subagents", "tool-results")
+                    files[f"{name}/"] = [stamp_of(f"{folder}/{name}/{each}") for each in sides]
             yield Folder(folder, files, functools.partial(self.refs_in, folder, files, files))
 
     def refs_in(self, folder: str, files: Json, names: Iterable[str]) -> Iterator[Ref]:
@@ -5869,7 +5915,15 @@ class Claude(FileAgent):
 
     def side_files(self, path: str) -> list[str]:
         """Its subagents, its long tool outputs and its name."""
-        return files_under(path.rpartition(".jsonl")[0])
+        folder = path.rpartition(".jsonl")[0]
+        if not os.access(folder, os.F_OK):
+            return []
+        return files_under(folder)
+
+    def renew(self, ref: Ref) -> None:
+        if self.last_use(ref, "") < time.time() - DAY:
+            for path in [ref.location, *self.side_files(ref.location)]:
+                os.utime(path)
 
     def shelf_root(self, shelf: str) -> str:
         return shelf
@@ -5990,16 +6044,27 @@ class Claude(FileAgent):
             dict.fromkeys(p for p in inside if not p.startswith(("/", "..", "-")) and p != ".")
         )
 
-    def retention(self, folders: Iterable[str]) -> float:
+    def chosen_retention(self, folders: Iterable[str]) -> float | None:
         """A client sweeps every project by its own project's settings, so the shortest counts."""
 
         def periods(settings: Iterable[Json]) -> list[float]:
             values = (each.get("cleanupPeriodDays") for each in settings)
-            return [days for days in values if isinstance(days, (int, float)) and 0 < days < 1e6]
+            return [days for days in values if isinstance(days, (int, float)) and days > 0]
 
-        own = periods([peek_json(f"{self.home()}/settings.json")]) or [30]
+        managed = periods(self.managed_settings())
+        if managed:
+            return managed[0]
+        own = periods([peek_json(f"{self.home()}/settings.json")])
         others = [days for f in folders for days in periods(self.project_settings(f))[:1]]
-        return next(iter(periods(self.managed_settings())), min(own + others))
+        if not own and not others:
+            return None
+        return min((own or [self.usual_retention]) + others)
+
+    def last_use(self, ref: Ref, updated_at: str) -> float:
+        return float(ref.stamp[MODIFIED] / 1e9)
+
+    def long_outputs(self, ref: Ref) -> list[str]:
+        return [path for path in self.side_files(ref.location) if "/tool-results/" in path]
 
     def furnishing(self, root: str) -> tuple[list[str], list[str]]:
         return self.worktree_setting(root, "sparsePaths"), self.worktree_setting(
@@ -6212,6 +6277,8 @@ class Gemini(FileAgent):
     label = "Gemini"
     variables = ("GEMINI_CLI_HOME",)
     settings = (".gemini",)
+    usual_retention = 30
+    retention_setting = "general.sessionRetention"
     movable = False
     depth = 3
 
@@ -6337,6 +6404,40 @@ class Gemini(FileAgent):
             sortable_time(facts.get("startTime"), modified),
             sortable_time(facts.get("lastUpdated"), modified),
         )
+
+    def chosen_retention(self, folders: Iterable[str]) -> float | None:
+        system = "/Library/Application Support/GeminiCli" if IS_MACOS else "/etc/gemini-cli"
+        paths = [
+            os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or f"{system}/settings.json",
+            f"{os.path.dirname(self.root())}/settings.json",
+            os.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or f"{system}/system-defaults.json",
+            *(f"{folder}/.gemini/settings.json" for folder in sorted(folders)),
+        ]
+        units = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
+        for path in filter(os.path.isfile, paths):
+            chosen = member(peek_json(path).get("general"), "sessionRetention", dict)
+            period = re.fullmatch(r"(\d{1,6})([hdwm])", member(chosen, "maxAge", str))
+            if chosen.get("enabled") is False:
+                return float("inf")
+            if period:
+                return int(period[1]) * units[period[2]]
+            if "maxCount" in chosen:
+                return self.usual_retention
+        return None
+
+    def renew(self, ref: Ref) -> None:
+        """It goes by the date inside, and deletes a file's older twin together with the file."""
+        now = timestamp(precise=True)
+        for path in filter(os.path.isfile, {ref.location, ref.location.removesuffix("l")}):
+            last = self.replayed(ref.but(location=path))[0].get("lastUpdated")
+            if (parse_time(last) or 0) > time.time() - DAY:
+                continue
+            if path.endswith(".json"):
+                write_records(path, [{**read_json(path, LINE_LIMIT), "lastUpdated": now}])
+                continue
+            with Lines(path) as lines, open(path, "ab") as file:
+                torn = lines.line_start(lines.size) < lines.size
+                file.write(b"\n" * torn + as_line({"$set": {"lastUpdated": now}}) + b"\n")
 
     def project_hash(self, directory: str) -> str:
         import hashlib
@@ -6713,7 +6814,7 @@ class OpenCode(Agent):
         if words[0] == "restore":
             self.script(f"--restore={words[1]}")
         else:
-            self.load(read_json(words[1], 2048 * MB), words[2])
+            self.load(read_json(words[1], DOCUMENT_LIMIT), words[2])
         return {}
 
     def prepare(self, session_id: str) -> None:
@@ -6763,18 +6864,51 @@ class OpenCode(Agent):
             )
         return answer
 
+    def has(self, session_id: str) -> bool:
+        """Also a subagent's session."""
+        for path in self.databases():
+            tables = self.query(path, ["SELECT name FROM sqlite_master"])[0]
+            table = next((name for name in self.CHANGES if (name,) in tables), None)
+            if table and self.query(path, [f"SELECT 1 FROM {table} WHERE id = ?", session_id])[0]:
+                return True
+        return any(name == session_id for name, _, _ in self.session_files())
+
+    def family(self, ref: Ref) -> list[str]:
+        """Its id, then those of its subagents and of theirs."""
+        path, _, table = ref.location.rpartition("#")
+        if ref.location.endswith(".json"):
+            parents = {
+                name: peek_json(file).get("parentID") for name, file, _ in self.session_files()
+            }
+        else:
+            parents = dict(
+                self.query(path, [f"SELECT id, parent_id FROM {table} WHERE parent_id NOT NULL"])[0]
+            )
+        names = [ref.id]
+        for name in names:
+            names += [
+                n
+                for n, parent in parents.items()
+                if parent == name and n not in names and self.is_id(n)
+            ]
+        return names
+
     def export(self, ref: Ref, folder: str) -> None:
         summary = self.summary(ref)
         directory = (summary and summary.directory) or "/"
         words = ["session", "export", "--standalone"] if self.is_second() else ["export"]
-        answer = self.ask(directory if os.path.isdir(directory) else "/", *words, ref.id).strip()
-        document = record_at(answer, max(answer.find("{"), 0))
-        if member(document.get("info"), "id", str) != ref.id:
-            raise OrcError(f"OpenCode did not export {ref.id}. Try `opencode {words[0]}` itself.")
-        write_records(f"{folder}/{ref.id}.json", [document])
+        for number, name in enumerate(self.family(ref)):
+            answer = self.ask(directory if os.path.isdir(directory) else "/", *words, name).strip()
+            document = record_at(answer, max(answer.find("{"), 0))
+            if member(document.get("info"), "id", str) != name:
+                raise OrcError(f"OpenCode did not export {name}. Try `opencode {words[0]}` itself.")
+            write_records(
+                f"{folder}/{ref.id}/{number:05}.json" if number else f"{folder}/{name}.json",
+                [document],
+            )
 
     def document(self, ref: Ref) -> Json:
-        return peek_json(ref.location.removesuffix(self.EXPORTED), 2048 * MB)
+        return peek_json(ref.location.removesuffix(self.EXPORTED), DOCUMENT_LIMIT)
 
     def exported(self, folder: str, session_id: str) -> Ref | None:
         ref = Ref(self.name, session_id, f"{folder}/{session_id}.json{self.EXPORTED}", ())
@@ -6798,23 +6932,33 @@ class OpenCode(Agent):
             raise OrcError(
                 f"OpenCode {1 + is_second} made this, and the other one is here. {advice}"
             )
-        text = json.dumps(document)
-        if new != source.id:  # its messages and parts need new ids too, in the same order
-            text = re.sub(r'"((?:msg|prt)_\w{12})(\w{7})\w{7}"', rf'"\1\g<2>{new[-7:]}"', text)
+        documents = {source.id: document}
+        for path in files_under(source.location.removesuffix(f".json{self.EXPORTED}")):
+            child = peek_json(path, DOCUMENT_LIMIT)
+            name = member(child.get("info"), "id", str)
+            is_child = self.is_id(name) and member(child["info"], "parentID", str) in documents
+            if is_child and not self.find(name):  # it may not pass for a session that is here
+                documents.setdefault(name, child)
+        member(document, "info", dict).pop("parentID", None)
         if earlier:
-            change.facts["backup_id"] = record_at(self.script("--backup", new, "--json"), 0).get(
-                "backup_id"
-            )
-        path = change.spare(change.note)
-        write_file(path, text.replace(source.id, new).encode())
-        change.call(self.name, "load", path, directory)
+            answer = record_at(self.script("--backup", new, "--json"), 0)
+            change.facts["backup_id"] = answer.get("backup_id")
+        for each in documents.values():
+            text = json.dumps(each)
+            if new != source.id:  # its subagents, messages and parts need new ids too, in order
+                text = re.sub(r'"((?:msg|prt)_\w{12})(\w{7})\w{7}"', rf'"\1\g<2>{new[-7:]}"', text)
+                for name in documents:
+                    text = text.replace(name, new if name == source.id else name[:-7] + new[-7:])
+            path = change.spare(change.note)
+            write_file(path, text.encode())
+            change.call(self.name, "load", path, directory)
         return ""
 
     def load(self, document: Json, directory: str) -> None:
         """Through the client's own import. Permissions that it came with are left out."""
         import tempfile
 
-        dropped = ("permission", "permissions", "share", "parentID", "workspaceID")
+        dropped = ("permission", "permissions", "share", "workspaceID")
         info = {k: v for k, v in member(document, "info", dict).items() if k not in dropped}
         info.update({"directory": directory} if "directory" in info else {})
         words = ["session", "import", "--standalone"] if "location" in info else ["import"]
@@ -6822,13 +6966,13 @@ class OpenCode(Agent):
             file.write(as_line({**document, "info": info}))
             file.flush()
             answer = ""
-            if "location" not in info or not self.find(info["id"]):  # OpenCode 2 takes it once
+            if "location" not in info or not self.has(info["id"]):  # OpenCode 2 takes it once
                 answer = self.ask(directory, *words, file.name)
+        if not self.has(info["id"]):
+            raise OrcError(f"OpenCode did not take the session in: {one_line(answer)[:300]}")
         ref = self.find(info["id"])
         summary = ref and self.summary(ref)
-        if not summary:
-            raise OrcError(f"OpenCode did not take the session in: {one_line(answer)[:300]}")
-        if summary.directory != directory:
+        if summary and summary.directory != directory:
             self.move(info["id"], directory)
 
     def default_model(self, directory: str) -> Json:
@@ -6951,7 +7095,7 @@ AGENTS = Agents(Claude(), Codex(), Gemini(), OpenCode())
 
 # ==== The Library room ============================================================================
 
-# Keeper ###########################################################################################
+# Shelves ##########################################################################################
 
 
 class Shelf:
@@ -7059,11 +7203,245 @@ class Shelf:
             for stub in owner.stubs(session_id):
                 os.replace(stub, f"{stub}.stub")
             path = owner.copy(owner.ref(copy, kept.id), target)
-            for file in [path, *owner.side_files(path)]:
-                os.utime(file)  # or the next clean-up would take it at once
+            owner.renew(owner.ref(path, kept.id))
             present = owner.ref(path, kept.id)
-        self.put(present)
         return present
+
+    def link_sides(self, ref: Ref, copy: bool = False) -> None:
+        """Give a conversation's side files second names here; with `copy`, copy those it cannot."""
+        home = os.path.dirname(self.copy_path(ref))
+        for path in self.agents[ref.agent].side_files(ref.location):
+            place = os.path.normpath(
+                f"{home}/{os.path.relpath(path, os.path.dirname(ref.location))}"
+            )
+            have = stamp_of(place)
+            now = stamp_of(path)
+            if now and (not have or have[SIZE] < now[SIZE]):
+                if not self.link(path, place) and copy:
+                    Lines.grow_copy(path, place)
+
+    @staticmethod
+    def link(path: str, place: str) -> bool:
+        """False where the disk allows no second name there."""
+        try:
+            try:
+                os.link(path, place)
+            except (FileNotFoundError, FileExistsError):
+                make_private_folder(os.path.dirname(place))
+                with replacing(place, ".tmp") as temporary:
+                    remove_file(temporary)
+                    os.link(path, temporary)
+        except OSError as error:
+            if error.errno not in (
+                errno.EXDEV,
+                errno.EPERM,
+                errno.ENOTSUP,
+                errno.EMLINK,
+                errno.ENOENT,
+            ):
+                raise
+            return False
+        return True
+
+    def drop(self, agent: Agent, session_id: str) -> None:
+        for path in self.files(agent, session_id):
+            remove_tree(path)
+
+
+# Reserve ##########################################################################################
+
+
+class Reserve:
+    """Keeps every conversation of a client that deletes, without being asked.
+
+    Under `linked/` each of the client's folders has a shelf of hard links. When a conversation's
+    own file is gone, its link moves to `swept/` if the clean-up was due, and else to `vanished/`.
+    """
+
+    COPY_DAYS = 14  # where no link can be made, so long before it is due
+    VANISHED_DAYS = 30
+    COPIED = ".copied"  # after the name of one that is no link
+
+    def __init__(self) -> None:
+        self.folder = f"{data_folder()}/reserve-1"  # the number is the layout's version
+        self.swept = Shelf(f"{self.folder}/swept")
+        self.vanished = Shelf(f"{self.folder}/vanished")
+        self.covered: set[str] = set()  # the agents whose conversations are all safe
+        self.has_changed = False  # whether this look has moved or linked files
+
+    @functools.cached_property
+    def seen(self) -> Json:
+        """What it last found of git's settings, and of each folder. It only saves work."""
+        return peek_json(f"{self.folder}/seen.json", 64 * MB)
+
+    def linked(self, folder: str) -> Shelf:
+        return Shelf(f"{self.folder}/linked/{digest_of(folder):x}")
+
+    def is_wanted(self) -> bool:
+        """Git is asked only when its files have changed, or a day has passed."""
+        paths = [
+            os.path.expanduser("~/.gitconfig"),
+            user_folder("XDG_CONFIG_HOME", "~/.config", "git/config"),
+        ]
+        paths += [os.environ.get("GIT_CONFIG_GLOBAL", ""), "/etc/gitconfig"]
+        stamp = digest_of(
+            [*map(stamp_of, paths), os.environ.get("GIT_CONFIG_COUNT"), time.time() // DAY]
+        )
+        if self.seen.get("settings") != stamp:
+            answer = run("git", "-C", "/", "config", "--type=bool", "--get", "orc.keep").text
+            self.seen.update(settings=stamp, wanted=answer != "false")
+        return self.seen.get("wanted") is not False
+
+    def tend(self, scanned: dict[str, list[Folder]], homes: Callable[[], Iterable[str]]) -> None:
+        """Catch up with each agent's folders. `homes` are where a client may be started."""
+        if not any(scanned.values()) and not self.seen:
+            return
+        before = json.dumps(self.seen)
+        with contextlib.ExitStack() as held:
+
+            @functools.cache
+            def begin() -> None:
+                make_private_folder(os.path.dirname(self.folder))
+                make_private_folder(self.folder)
+                held.enter_context(locked(f"{self.folder}/lock"))
+
+            for name, folders in scanned.items():
+                agent = self.swept.agents[name]
+                known = self.seen.setdefault("folders", {})
+                own = {path for path in known if is_within(path, agent.root())}
+                if not own and not folders:
+                    continue
+                if not self.is_wanted() or agent.chosen_retention(homes()) is not None:
+                    for path in own:
+                        begin()
+                        remove_tree(self.linked(path).folder)
+                        del known[path]
+                    continue
+                gone = (
+                    path
+                    for path in own - {each.path for each in folders}
+                    if not os.path.exists(path) or not list_folder(path)
+                )
+                for folder in [*folders, *(Folder(path, None, list) for path in gone)]:
+                    digest, last, until = known.get(folder.path, (None, 0, 0))
+                    if digest != digest_of(folder.stamp) or time.time() > until:
+                        begin()
+                        known[folder.path] = self.tend_folder(agent, folder, last)
+                    if folder.stamp is None:
+                        del known[folder.path]
+                self.covered.add(name)
+            if self.seen.get("expires", float("inf")) < time.time():
+                begin()
+                self.expire()
+            if json.dumps(self.seen) != before:
+                begin()
+                with replacing(f"{self.folder}/seen.json", ".new") as temporary:
+                    write_file(temporary, json.dumps(self.seen).encode(), durable=False)
+
+    def due(self, agent: FileAgent, ref: Ref) -> float:
+        """When the client's clean-up may take it."""
+        updated_at = timestamp(ref.stamp[MODIFIED] / 1e9)
+        with contextlib.suppress(OSError, OrcError):
+            summary = agent.summary(ref)
+            if summary:
+                updated_at = summary.updated_at
+        return agent.last_use(ref, updated_at) + agent.usual_retention * DAY
+
+    def tend_folder(
+        self, agent: FileAgent, folder: Folder, last: float
+    ) -> tuple[int, float, float]:
+        """Gives its digest, the time of this look, and the time until which that stands."""
+        shelf = self.linked(folder.path)
+        now = time.time()
+        until = now + 3650 * DAY
+        links = {ref.location: ref for ref in agent.refs(agent.shelf_root(shelf.folder), [])}
+        forgotten = {name[:length] for name in Marks.table("forgotten") for length in (8, 36)}
+        for ref in folder.refs():
+            place = shelf.copy_path(ref)
+            link = links.pop(place, None)
+            if ref.id in forgotten:
+                continue
+            if link and link.stamp[INODE] == ref.stamp[INODE]:
+                if ref.stamp[MODIFIED] / 1e9 > last - DAY:
+                    shelf.link_sides(ref)
+            elif shelf.link(ref.location, place):
+                self.has_changed = True
+                shelf.link_sides(ref)
+                if link:
+                    remove_file(place + self.COPIED)
+            else:
+                until = now + DAY / 4
+                if (
+                    os.path.exists(ref.location)
+                    and self.due(agent, ref) < now + self.COPY_DAYS * DAY
+                ):
+                    shelf.link_sides(ref, copy=True)
+                    Lines.grow_copy(ref.location, place)
+                    os.utime(place, ns=(ref.stamp[MODIFIED],) * 2)
+                    write_file(place + self.COPIED, b"", durable=False)
+        for link in links.values():
+            self.retire(agent, link)
+        if folder.stamp is None:
+            remove_tree(shelf.folder)
+        return digest_of(folder.stamp), now, until
+
+    def retire(self, agent: FileAgent, link: Ref) -> None:
+        """A link whose conversation is no longer in its folder."""
+        deleted = link.stamp[CHANGED] / 1e9  # a file changes when it loses a name
+        if os.path.exists(link.location + self.COPIED):
+            deleted = time.time()
+        summary = None
+        with contextlib.suppress(OrcError):
+            summary = agent.summary(link)
+        moved = summary and agent.find(summary.id)
+        if summary and not (moved and agent.comparison(link, moved) == "behind"):
+            target = self.swept
+            if deleted < self.due(agent, link) - 3600:
+                target = self.vanished
+                self.seen.setdefault("expires", time.time() + self.VANISHED_DAYS * DAY)
+            target.link_sides(link, copy=True)
+            Change.rename(link.location, target.copy_path(link))
+        for path in (
+            link.location.removesuffix(".jsonl"),
+            link.location + self.COPIED,
+            link.location,
+        ):
+            remove_tree(path)
+        self.has_changed = True
+
+    def goes_at(self, ref: Ref) -> float:
+        """Of a vanished one. Its file last changed when it was moved there."""
+        return float(ref.stamp[CHANGED] / 1e9 + self.VANISHED_DAYS * DAY)
+
+    def expire(self) -> None:
+        del self.seen["expires"]
+        for ref in list(self.vanished.refs([])):
+            if self.goes_at(ref) > time.time():
+                self.seen["expires"] = min(
+                    self.seen.get("expires", float("inf")), self.goes_at(ref)
+                )
+            else:
+                remove_tree(ref.location.removesuffix(".jsonl"))
+                remove_file(ref.location)
+
+    def shelves(self) -> list[Shelf]:
+        linked = (f"{self.folder}/linked/{name}" for name in list_folder(f"{self.folder}/linked"))
+        return [self.swept, self.vanished, *map(Shelf, linked)]
+
+    def news(self) -> str | None:
+        """What the person is told the first time that something is kept."""
+        if not self.covered or os.path.exists(f"{self.folder}/told"):
+            return None
+        with contextlib.suppress(OSError):
+            write_file(f"{self.folder}/told", b"", durable=False)
+        return (
+            "orc keeps your conversations from their clients' clean-up,"
+            f" as hard links in {self.folder}."
+            " To turn that off: git config --global orc.keep false"
+        )
+
+
+# Keeper ###########################################################################################
 
 
 class Keeper:
@@ -7073,6 +7451,7 @@ class Keeper:
         self.store = Store(root)
         self.users = Shelf(f"{data_folder()}/kept-1")  # the number is the layout's version
         self.tasks = Shelf(self.store.shelf)
+        self.reserve = Reserve()
 
     @classmethod
     def of(cls, row: Session) -> Keeper:
@@ -7080,24 +7459,83 @@ class Keeper:
         return cls(root if is_kept else row.project or row.directory or "/")
 
     @property
-    def spares(self) -> Shelf:
+    def twins(self) -> Shelf:
         """Second names for the tasks' copies, which outlast `git clean`."""
         return Shelf(self.store.twin(self.store.shelf))
 
     def find(self, agent: Agent, session_id: str) -> Ref | None:
         """The client's own, else a copy. It puts nothing back."""
-        copies = (shelf.find(agent, session_id) for shelf in (self.tasks, self.users))
+        copies = (
+            shelf.find(agent, session_id) for shelf in (self.tasks, self.users, self.reserve.swept)
+        )
         return agent.find(session_id) or next(filter(None, copies), None)
 
     def restore(self, agent: Agent, session_id: str, notify: Notify = ignore) -> Ref | None:
         """The conversation where its client looks, brought back from a copy that has more of it."""
         present = agent.find(session_id)
         was_there = bool(present)
-        for shelf in (self.tasks, self.users):
+        for shelf in (self.tasks, self.users, self.reserve.swept, self.reserve.vanished):
             present = shelf.put_back(agent, session_id, present)
+        for shelf in (self.tasks, self.users):
+            if present and shelf.find(agent, session_id):
+                shelf.put(present)
+        for shelf in (self.reserve.swept, self.reserve.vanished):
+            spare = shelf.find(agent, session_id)
+            if (
+                present
+                and spare
+                and shelf.agents[agent.name].comparison(spare, present) == "behind"
+            ):
+                shelf.drop(agent, session_id)
         if present and not was_there:
             notify(f"{agent.label} had deleted this conversation; restored it from orc's copy.")
         return present
+
+    def forget(self, agent: Agent, session_id: str, roots: Iterable[str]) -> None:
+        """Every copy, also those of these projects and in the journals. It is not kept again."""
+        Marks.set("forgotten", session_id, timestamp())
+        keepers = [Keeper(root) for root in {self.store.root, *roots}]
+        for journal in (Journal(root, AGENTS) for root in (None, *(k.store.root for k in keepers))):
+            if os.path.isdir(f"{journal.folder}/undo"):
+                with journal.turn():
+                    for entry in journal.entries([]):
+                        self.purge(entry, agent, session_id)
+        for shelf in (
+            self.users,
+            *self.reserve.shelves(),
+            *(s for k in keepers for s in (k.tasks, k.twins)),
+        ):
+            while shelf.find(agent, session_id):
+                shelf.drop(agent, session_id)
+
+    @staticmethod
+    def purge(entry: Entry, agent: Agent, session_id: str) -> None:
+        """An entry whose point was that conversation can then no longer be undone."""
+        saved = [
+            f"{entry.folder}/{swap['name']}"
+            for swap in entry.steps("swaps")
+            if session_id in swap["path"]
+            or re.search(rf"-{session_id[:8]}\.jsonl?(\.link)?$", swap["path"])
+        ]
+        saved += Shelf(f"{entry.folder}/conversations").files(agent, session_id)
+        if entry.subject == session_id:
+            saved.append(f"{entry.folder}/before")
+        found = list(filter(os.path.lexists, saved))
+        if found and entry.operation in ("repair", "import"):
+            facts = {**entry.facts, "forgotten": timestamp()}
+            write_atomic(f"{entry.folder}/entry.json", json.dumps(facts, indent=1).encode())
+        for path in found:
+            remove_tree(path)
+
+    def own_size(self) -> int:
+        """The bytes that only orc's copies hold."""
+        files = [
+            os.lstat(path)
+            for top in (self.users.folder, self.reserve.folder)
+            for path in files_under(top)
+        ]
+        names = collections.Counter(each.st_ino for each in files)
+        return sum({e.st_ino: e.st_size for e in files if e.st_nlink <= names[e.st_ino]}.values())
 
     def hold(self, agent: Agent, session_id: str) -> bool:
         """Keep one of a task's conversations. False if the client has not written it yet."""
@@ -7112,11 +7550,11 @@ class Keeper:
         self.restore(agent, session_id)
         for path in self.tasks.files(agent, session_id):
             change.remove(path, os.path.relpath(path, self.store.folder))
-        for path in self.spares.files(agent, session_id):
+        for path in self.twins.files(agent, session_id):
             change.remove(path)
 
     def take_back(self, shelf: Shelf, agent: Agent, session_id: str, change: Change) -> None:
-        """A task's copy, from the journal or from the spares."""
+        """A task's copy, from the journal or from the twins."""
         for source in shelf.files(agent, session_id):
             path = f"{self.tasks.folder}/{os.path.relpath(source, shelf.folder)}"
             waiting = change.bring(path, source)
@@ -7814,6 +8252,8 @@ class Library:
         self.root = self.locate(here).root
         self.store = Store.around(here)
         self.now = time.time()
+        self.reserve = Reserve()
+        self.trouble = ""  # why it cannot keep conversations
         self.is_synced = False
         self.few: list[Facts] = []  # all that a glance sees
         self.kept: set[str] = set()  # as `Ref.id`: those on the user's shelf
@@ -7858,18 +8298,64 @@ class Library:
     def live(self) -> dict[str, int]:
         return {each.session_id: each.pid for each in AGENTS.presences() if each.session_id}
 
+    def scan(self, agent: Agent) -> list[Folder]:
+        try:
+            return list(agent.scan(agent.root(), self.notes))
+        except OSError as error:
+            self.notes.append(explain(error))
+            return []
+
+    def tend_reserve(self) -> dict[str, list[Folder]]:
+        """Keep what is new or has changed. Gives the folders of the agents that it looked at."""
+
+        def homes() -> set[str]:
+            folders = list(filter(None, self.index.directories()))
+            return {
+                self.here,
+                *self.registered,
+                *folders,
+                *(self.locate(f).root or f for f in folders),
+            }
+
+        deleting = [
+            agent for agent in AGENTS.with_files().values() if agent.usual_retention < float("inf")
+        ]
+        scanned = {agent.name: self.scan(agent) for agent in deleting}
+        try:
+            self.reserve.tend(scanned, functools.cache(homes))
+        except (OSError, OrcError) as error:
+            self.reserve.covered.clear()
+            self.trouble = (
+                f"conversations cannot be kept from their clients' clean-up. {explain(error)}"
+            )
+        if self.reserve.has_changed:  # a file's stamp changes with the number of its names
+            return {}
+        return scanned
+
+    def news(self) -> list[str]:
+        """What is said once and for all, of keeping."""
+        if self.trouble and not self.index.recall("told of trouble"):
+            self.index.remember("told of trouble", True)
+            return [f"orc: warning: {self.trouble}"]
+        return list(filter(None, [self.reserve.news()]))
+
     def synced(self, speech: bool = False) -> Index:
         """The index, once it has caught up with the clients' folders and with the copies."""
 
+        def as_swept(folder: Folder) -> Iterator[Ref]:
+            return (ref.but(shelved=True) for ref in folder.refs())
+
         def folders() -> Iterator[Folder]:
             for agent in AGENTS:
-                try:
-                    yield from agent.scan(agent.root(), self.notes)
-                except OSError as error:
-                    self.notes.append(explain(error))
+                yield from scanned.pop(agent.name) if agent.name in scanned else self.scan(agent)
+            swept = self.reserve.swept
+            for owner in swept.agents.values() if os.path.isdir(swept.folder) else ():
+                for folder in owner.scan(owner.shelf_root(swept.folder), self.notes):
+                    yield folder.but(refs=functools.partial(as_swept, folder))
 
         if not self.is_synced:
             self.is_synced = True
+            scanned = self.tend_reserve()
             self.index.sync(folders, "a", speech, self.progress)
             copies = self.telling_copies()
             shelf = Folder("copies", [ref.values() for ref in copies], lambda: copies)
@@ -7879,25 +8365,29 @@ class Library:
     def telling_copies(self) -> list[Ref]:
         """The kept copies that have something which the client's own file lacks."""
         users = Keeper(self.here).users
-        copies = []
+        copies: dict[Ref, Shelf] = {}
         for shelf in (users, *(Keeper(root).tasks for root in self.registered)):
             try:
                 own = list(shelf.refs(self.notes))
             except (OSError, OrcError) as error:
                 self.notes.append(explain(error))
                 continue
-            copies += own
+            copies.update(dict.fromkeys(own, shelf))
             if shelf is users:
                 self.kept = {ref.id for ref in own}
         known = self.index.with_ids(ref.id for ref in copies)
         for start in {ref.id for ref in copies if not is_uuid(ref.id)}:
             known += self.index.beginning(start)
         refs = sorted((Ref(*facts[1]) for facts in known), key=lambda ref: ref.stamp[SIZE])
-        largest = {ref.id: ref for ref in refs if not ref.shelved}
+        swept = self.reserve.swept.folder
+        largest = {r.id: r for r in refs if not r.shelved or is_within(r.location, swept)}
         telling = []
-        for copy in copies:
+        for copy, shelf in copies.items():
             rival = largest.get(copy.id)
             relation = "ahead"
+            if rival and not rival.shelved and copy.location.endswith(LINK):  # it has gone on
+                with contextlib.suppress(OSError):
+                    shelf.link_sides(rival)
             if rival and rival.stamp[SIZE] == copy.stamp[SIZE]:
                 continue
             try:
@@ -8008,13 +8498,28 @@ class Library:
     def open_elsewhere(agent: Agent, pid: int) -> str:
         return f"{RUNNING} ({agent.label}, pid {pid})"
 
-    def expiry_warning(self, ref: Ref) -> str | None:
-        days = self.retention(ref.agent)
-        if days < 1e9:  # only then is the stamp a file's
-            days -= (self.now - ref.stamp[MODIFIED] / 1e9) / DAY
+    @functools.cached_property
+    def forgotten(self) -> Json:
+        return member(self.marks, "forgotten", dict)
+
+    @functools.cached_property
+    def is_safe(self) -> dict[str, bool]:
+        """For each agent, whether its conversations outlast its clean-up. A glance cannot tell."""
+        safe = {
+            agent.name: bool(self.few) or agent.usual_retention == float("inf") for agent in AGENTS
+        }
+        for name in self.reserve.covered:
+            safe[name] = AGENTS[name].chosen_retention(self.homes()) is None
+        return safe
+
+    def expiry_warning(self, ref: Ref, row: Session) -> str | None:
+        days = (
+            self.retention(ref.agent)
+            - (self.now - AGENTS[ref.agent].last_use(ref, row.updated_at)) / DAY
+        )
         if days >= 7:
             return None
-        return self.expiry_text(ref.agent, round(days) if days >= 1 else 0) + ref.id[:8]
+        return self.expiry_text(ref.agent, round(days) if days >= 1 else 0) + row.id[:8]
 
     @staticmethod
     @functools.cache
@@ -8058,8 +8563,12 @@ class Library:
             row.remedies = ("jump", "fork", "takeover") if agent.forks else ("jump", "takeover")
         elif row.reason:
             row.remedies = self.remedies(place, branch, agent.movable or not directory)
-        if not row.kept and not ref.shelved:
-            row.warning = self.expiry_warning(ref)
+        if (
+            not row.kept
+            and not ref.shelved
+            and (not self.is_safe[ref.agent] or name in self.forgotten)
+        ):
+            row.warning = self.expiry_warning(ref, row)
         return row
 
     def rows_of(self, conversations: Iterable[Facts]) -> list[Session]:
@@ -8071,6 +8580,23 @@ class Library:
                 if rival.updated_at < row.updated_at:
                     unique[row.id, row.directory] = row
         return list(unique.values())
+
+    def vanished_rows(self) -> list[Session]:
+        """Those that were deleted before they were due. They are hidden, and not in the index."""
+        rows = []
+        for ref in self.reserve.vanished.refs(self.notes):
+            with contextlib.suppress(OSError, OrcError):
+                summary = AGENTS[ref.agent].summary(ref)
+                if summary and not self.synced().with_ids([summary.id]):
+                    row = self.conversation_row(
+                        (b"", ref.but(shelved=True).values(), summary.values())
+                    )
+                    days = count(max(round((self.reserve.goes_at(ref) - self.now) / DAY), 1), "day")
+                    line = orc_line("continue", "--session", row.id[:8])
+                    row.warning = f"It was deleted. For {days} more it can be brought back: {line}"
+                    row.hidden = True
+                    rows.append(row)
+        return rows
 
     def with_ids(self, ids: Iterable[str]) -> list[Session]:
         """The rows of those conversations, wherever they are and whoever has them."""
@@ -8176,7 +8702,7 @@ class Library:
         """A row stays hidden until something new happens in it."""
         marks = member(self.marks, "hidden", dict)
         for row in rows if marks else ():
-            row.hidden = row.updated_at <= member(marks, row.key, str)
+            row.hidden = row.hidden or row.updated_at <= member(marks, row.key, str)
         return rows
 
     def in_sight(self, rows: list[Session], hidden: bool = False) -> list[Session]:
@@ -8197,7 +8723,10 @@ class Library:
         free = (facts for facts in self.conversations() if facts[2][0] not in self.owners)
         if not dear:
             free = (facts for facts in free if not AGENTS[facts[1][0]].is_dear)
-        return self.examined(self.in_sight(rows + self.rows_of(free), hidden))
+        rows += self.rows_of(free)
+        if hidden:
+            rows += self.vanished_rows()
+        return self.examined(self.in_sight(rows, hidden))
 
     def dear_rows(self) -> list[Session]:
         """Those that `rows` leaves out without `dear`."""
@@ -8319,6 +8848,8 @@ class Library:
             or (prefix and row.kind != "task" and row.id.lower().startswith(prefix))
         ]
         rows = self.marked(rows + self.rows_of(self.synced().beginning(prefix)))
+        if prefix and not rows:
+            rows = [row for row in self.vanished_rows() if row.id.startswith(prefix)]
         if home:
             ending = "/" + home.strip("/")
             homes = [
@@ -8555,15 +9086,23 @@ class Search:
         return [word for distance, _, word in ranked[:8] if distance == ranked[0][0] <= slips]
 
     @staticmethod
+    def plain_turns(path: str) -> Iterator[Turn]:
+        with Lines(path) as lines:
+            yield from (
+                Turn("result", block.decode(errors="replace")) for block in lines.backward()
+            )
+
+    @staticmethod
     def deep_passages(job: tuple[bytes, Ref, list[list[str]]]) -> tuple[dict[int, str], list[str]]:
         """For each term that occurs anywhere in a conversation or its subagents, a passage."""
         _, ref, terms = job
         agent = AGENTS[ref.agent]
         found = dict[int, str]()
         problems = list[str]()
-        for each in [ref, *agent.subagents(ref)]:
+        sources = [agent.turns(each, 0, "deep") for each in [ref, *agent.subagents(ref)]]
+        for turns in [*sources, *map(Search.plain_turns, agent.long_outputs(ref))]:
             try:
-                for turn in agent.turns(each, 0, "deep"):
+                for turn in turns:
                     texts = strings_in(turn.arguments) if turn.kind == "tool" else [turn.text]
                     for text in texts if turn.is_shown or turn.kind == "thinking" else ():
                         folded = fold(text)
@@ -10104,7 +10643,7 @@ class Undo(Writer):
         return list(strings_in(entry.facts["projects"]))
 
     def can_undo(self, entry: Entry) -> bool:
-        if entry.facts.get("undone"):
+        if entry.facts.get("undone") or entry.facts.get("forgotten"):
             return False
         if entry.operation == "repair":
             return "size" in entry.facts or "backup_id" in entry.facts
@@ -10256,7 +10795,7 @@ class Undo(Writer):
         if self.proceed(False):
             with self.changing("undo", name) as change:
                 task = self.revive(
-                    name, f"{self.store.vault}/tasks/{name}", self.keeper.spares, change
+                    name, f"{self.store.vault}/tasks/{name}", self.keeper.twins, change
                 )
                 if is_within(task.directory, self.store.root + WORKTREES):
                     Repo(self.store.root).hide_worktrees()
@@ -11082,6 +11621,43 @@ class Archive:
                     archive.addfile(entry, file)
 
     @staticmethod
+    def within_limits(name: str, file: IO[bytes]) -> Iterator[bytes]:
+        """A record has to be held whole to be read: a line, or all of a JSON document."""
+        length = 0
+        for chunk in iter(functools.partial(file.read, MB), b""):
+            if name.endswith(".jsonl") and length + len(chunk.partition(b"\n")[0]) > LINE_LIMIT:
+                raise Archive.bad(
+                    f"{one_line(name)} has a line past the limit of {LINE_LIMIT // MB} MB"
+                )
+            if name.endswith(".json") and length > DOCUMENT_LIMIT:
+                raise Archive.bad(
+                    f"{one_line(name)} is past the limit of {DOCUMENT_LIMIT // MB} MB"
+                )
+            if name.endswith(".jsonl") and b"\n" in chunk:
+                length = len(chunk.rpartition(b"\n")[2])
+            else:
+                length += len(chunk)
+            yield chunk
+
+    @staticmethod
+    def conversations_in(path: str) -> list[str]:
+        """By its manifest alone. Nothing if the file is no archive."""
+        import tarfile
+
+        with contextlib.suppress(tarfile.TarError, EOFError, zlib.error, OSError), tarfile.open(
+            path, "r|gz"
+        ) as archive:
+            for entry in itertools.islice(archive, 3):
+                file = (
+                    archive.extractfile(entry)
+                    if entry.name == "manifest.json" and entry.isreg()
+                    else None
+                )
+                if file:
+                    return list(strings_in(parse_record(file.read(MB)).get("conversations")))
+        return []
+
+    @staticmethod
     def unpack(source: IO[bytes], folder: str) -> None:
         """Into a scratch folder. Only plain files with expected names get there."""
         import gzip
@@ -11113,9 +11689,7 @@ class Archive:
                     assert file
                     make_private_folder(os.path.dirname(f"{folder}/{name}"))
                     write_atomic(
-                        f"{folder}/{name}",
-                        iter(functools.partial(file.read, MB), b""),
-                        durable=False,
+                        f"{folder}/{name}", Archive.within_limits(name, file), durable=False
                     )
             while stream.read(64 * KB):  # gzip's checksum is at the very end
                 pass
@@ -11143,8 +11717,10 @@ class Archive:
             )
             self.subfolder = As.subfolder(work["subfolder"]) if work.get("subfolder") else ""
             self.branch = As.branch(work["branch"]) if work.get("branch") else None
+            self.roots = As.several(As.commit)(work.get("roots") or [])
         except ValueError as error:
             raise self.bad(f"its manifest lacks {error}") from None
+        self.repository = clip(one_line(member(work, "repository", str)), 100)
         self.task = None
         if os.path.exists(f"{folder}/task/state.yaml") and self.agent is AGENTS.default:
             self.task = self.read_task()
@@ -11173,6 +11749,143 @@ class Archive:
         if not ref:
             raise self.bad(f"it lacks the conversation {session_id}")
         return ref
+
+
+class Parcel:
+    """The work that travels with a conversation: commits that no remote has, and what is
+    uncommitted.
+    """
+
+    PRIVATE_NAMES = (
+        r"(?i)\.env.*|.*\.(env|pem|key|p12|pfx|jks|keystore|ppk|kdbx|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub).*"
+        r"|\.(netrc|npmrc|pypirc|pgpass|htpasswd|git-credentials)"
+        r"|\.?(credentials?|creds|secrets?|service.?account.*)(\.(json|ya?ml|toml|ini|txt))?"
+    )
+
+    def __init__(self, directory: str, notify: Notify) -> None:
+        self.directory = directory
+        self.notify = notify
+        self.place = Place.of(directory)
+        self.is_there = bool(self.place.checkout and not self.place.problem)
+        self.repo = Repo((self.place.checkout if self.is_there else self.place.root) or "")
+
+    def tell(self, heading: str, names: Iterable[str]) -> None:
+        lines = [one_line(name) for name in sorted(names)]
+        if len(lines) > 200:
+            lines[200:] = [f"and {len(lines) - 200:,} more"]
+        if lines:
+            self.notify(f"{heading}:{indented(lines)}")
+
+    def looks_private(self, name: str, entry: str) -> bool:
+        if re.fullmatch(self.PRIVATE_NAMES, os.path.basename(name)):
+            return True
+        start = b""
+        if (
+            self.is_there
+            and self.repo.has_file(name)
+            and os.path.isfile(f"{self.repo.folder}/{name}")
+        ):
+            start = next(chunks_of(f"{self.repo.folder}/{name}"), b"")
+        elif not self.repo.is_gitlink(entry):
+            start = self.repo.run("cat-file", "blob", entry.split()[2]).output
+        return bool(re.search(rb"-----BEGIN [A-Z ]*PRIVATE KEY", start))
+
+    def included(self, wanted: Sequence[str], files: Iterable[str]) -> set[str]:
+        """A path is taken from where the person is, or else from the top of the checkout."""
+        found: set[str] = set()
+        for path in wanted:
+            names = {
+                os.path.relpath(os.path.abspath(path), self.repo.folder),
+                os.path.normpath(path),
+            }
+            own = {name for name in files if names & {name, *folders_above(name)}}
+            if not own:
+                advice = "Check its path. An ignored file never travels."
+                raise OrcError(
+                    f"--include {one_line(path)} is not among its files. {advice}", "usage"
+                )
+            found |= own
+        return found
+
+    def travelling(self, tree: str, head: str, include: Sequence[str]) -> dict[str, str]:
+        """The entries of that tree which go."""
+        repo = self.repo
+        files = repo.entries(tree)
+        committed = repo.entries(head)
+        new = [name for name in files if name not in committed]
+        # Archives are of other conversations, which are not to travel with this one.
+        staying = {name for name in new if name.endswith(Archive.ENDING)} | repo.ignored_under(
+            files, new
+        )
+        asked = self.included(include, files.keys() - staying)
+        private = {
+            n
+            for n in new
+            if n not in staying and n not in asked and self.looks_private(n, files[n])
+        }
+        if self.is_there:
+            ours = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{os.path.dirname(WORKTREES[1:])}/$"
+            left = (*repo.ignored(), *repo.once_ignored(), *repo.nested_work())
+            self.tell(
+                "Ignored files and nested repositories stay here",
+                (n for n in left if not re.search(ours, n)),
+            )
+        self.tell("These look like secrets, and stay here unless --include names them", private)
+        self.tell("These untracked files travel", set(new) - staying - private)
+        return {name: entry for name, entry in files.items() if name not in staying | private}
+
+    def cleansed(self, commit: str, head: str, files: dict[str, str]) -> str:
+        """A checkpoint that adds no file to the history but those that travel anyway."""
+        repo = self.repo
+        parent = repo.commit_of(f"{commit}^")
+        if not parent or not repo.is_ancestor(parent, head):  # it was amended, or reset away
+            parent = head
+        committed = repo.entries(parent)
+        entries = {
+            name: entry if name in files else committed[name]
+            for name, entry in repo.entries(commit).items()
+            if name in files or name in committed
+        }
+        return repo.commit_tree(repo.tree_of(entries), "Checkpoint", parent)
+
+    def bundle(self, task: Task | None, include: Sequence[str], path: str | None) -> Json:
+        """Gives the manifest's `work`. The task's checkpoints become those in the bundle."""
+        repo = self.repo
+        tree = task.snapshot if task else None
+        head = repo.folder and tree and repo.commit_of(f"{tree}^")
+        if self.is_there:
+            tree = repo.present_tree()
+            head = repo.commit_of("HEAD")
+        if not tree or not head:
+            self.notify(
+                "No files go with it: its folder is gone, or is in no git repository with a commit."
+            )
+            return {}
+        files = self.travelling(tree, head, include)
+        if not path:
+            return {}
+        commits = [repo.commit_tree(repo.tree_of(files), "Uncommitted work", head)]
+        if task:
+            known = (each for each in task.rewindable if repo.commit_of(each["commit"]))
+            task.checkpoints = [
+                {**each, "commit": self.cleansed(each["commit"], head, files)} for each in known
+            ]
+            commits += [each["commit"] for each in task.checkpoints]
+        start = f"refs/orc/export/{os.urandom(4).hex()}"
+        refs = {f"{start}/{each}": each for each in commits}
+        repo.set_refs(refs)
+        try:
+            repo.git("bundle", "create", path, *refs, "--not", "--remotes")
+        finally:
+            repo.set_refs(dict.fromkeys(refs))
+        return {
+            "head": head,
+            "snapshot": commits[0],
+            "subfolder": self.directory[len(self.place.checkout or self.directory) + 1 :],
+            "branch": repo.branch(),
+            "repository": os.path.basename(self.place.root or ""),
+            "roots": repo.git("rev-list", "--max-parents=0", head).split()[:20],
+        }
 
 
 # Carry ############################################################################################
@@ -11278,6 +11991,18 @@ class Carry:
             raise OrcError(f"the conversation of {row.id} is gone. {advice}")
         return ref
 
+    def ready(self) -> Ref:
+        """The same, for its client to open: safe from the next clean-up, and from later ones."""
+        ref = self.restored()
+        if self.agent.usual_retention < float("inf"):
+            if not self.agent.open_in(self.row.session_id):
+                self.agent.renew(ref)
+            library = Library(self.row.project or "/")
+            library.tend_reserve()
+            for text in library.news():
+                self.notify(text)
+        return self.agent.refreshed(ref, self.row.session_id or "") or ref
+
     def launch(self, extra: Sequence[str] = (), *, fork: bool = False) -> Launch:
         directory = self.row.directory or ""
         words = self.agent.resume_words(self.row.session_id or "", directory, fork)
@@ -11361,9 +12086,9 @@ class Carry:
             ref = self.restored()
         if kept:
             self.keeper.users.put(ref)
+            Marks.set("forgotten", self.row.id, None)
         else:
-            for path in self.keeper.users.files(self.agent, self.row.id):
-                remove_tree(path)
+            self.keeper.users.drop(self.agent, self.row.id)
 
     def repair(
         self, force: bool, dry_run: bool = False, here: str = ""
@@ -11400,89 +12125,99 @@ class Carry:
             f"Repaired:{indented(each.remedy for each in report.findings if each.mended)}", entry.id
         )
 
+    def refs(self, task: Task | None) -> list[Ref]:
+        """Its conversation; or all of its task's, the current one first."""
+        names = task.conversations if task else [self.row.session_id]
+        return list(filter(None, (Library.ref_of(self.row.but(session_id=name)) for name in names)))
+
+    @property
+    def task(self) -> Task | None:
+        if self.row.kind != "task":
+            return None
+        return self.project.store.load(self.row.id)
+
     def hand_over(self, agent: Agent) -> Session:
-        """A new conversation for that agent, in the same folder. The original is only read."""
+        """A conversation for that agent, in the same folder. The original is only read.
+
+        If it was handed to that agent before, and has not changed since, it is that one.
+        """
         row = self.row
-        ref = Library.ref_of(self.row)
         if not os.path.isdir(row.directory or ""):
             advice = f"Recover it first: {orc_line('continue', '--session', row.id)}"
             raise OrcError(f"{FOLDER_GONE}: {row.directory}. {advice}")
-        retelling = Retelling(self.agent.turns(ref) if ref else ())
+        refs = self.refs(self.task)
+        retelling = Retelling(turn for ref in refs[1:] + refs[:1] for turn in self.agent.turns(ref))
         if not retelling.messages:
             raise OrcError(f"{row.id} has no conversation to hand over.")
         title = f"{clip(one_line(row.name), 80)} (from {self.agent.label})"
-        name = agent.write(title, row.directory or "", retelling.messages)
-        if retelling.note:
-            self.notify(retelling.note)
+        key = f"{agent.name} {row.key}"
+        digest = f"{digest_of([row.directory, *map(Message.values, retelling.messages)]):x}"
+        known, _, name = member(Marks.table("handed"), key, str).partition(" ")
+        if known == digest and agent.is_id(name) and self.keeper.restore(agent, name):
+            self.notify(f'{agent.label} already has it, as "{title}" ({name}).')
+        else:
+            name = agent.write(title, row.directory or "", retelling.messages)
+            Marks.set("handed", key, f"{digest} {name}")
+            self.notify(f'Wrote "{title}" ({name}) for {agent.label}. {retelling.note}'.strip())
         return row.but(
             id=name, session_id=name, agent=agent.name, kind=agent.kind, name=title, ref=None
         )
 
-    def bundle_work(self, task: Task | None, path: str) -> Json:
-        """The commits that no remote has, and on top of them one with the uncommitted work."""
-        directory = self.row.directory or "/"
-        place = Place.of(directory)
-        repo = Repo(place.root or "")
-        snapshot = task and task.snapshot
-        if place.checkout and not place.problem:
-            repo = Repo(place.checkout)
-            tree = repo.present_tree()
-            archives = set(repo.names("ls-files", "--others", "--", f"*{Archive.ENDING}"))
-            if archives:  # of other conversations, which are not to travel with this one
-                tree = repo.tree_of(
-                    {n: each for n, each in repo.entries(tree).items() if n not in archives}
-                )
-            snapshot = repo.commit_tree(tree, "Uncommitted work")
-            ours = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{os.path.dirname(WORKTREES[1:])}/$"
-            left = [
-                name for name in (*repo.ignored(), *repo.nested_work()) if not re.search(ours, name)
-            ]
-            if left:
-                self.notify(
-                    "Ignored files and nested repositories stay here:"
-                    f"{indented(map(one_line, left[:30]))}"
-                )
-        head = repo.folder and snapshot and repo.commit_of(f"{snapshot}^")
-        if not snapshot or not head:
-            self.notify(
-                "No files go with it: its folder is gone, or is in no git repository with a commit."
-            )
-            return {}
-        start = f"refs/orc/export/{os.urandom(4).hex()}"
-        commits = [snapshot, *(each["commit"] for each in (task.rewindable if task else ()))]
-        refs = {f"{start}/{each}": each for each in commits if repo.commit_of(each)}
-        repo.set_refs(refs)
-        try:
-            repo.git("bundle", "create", path, *refs, "--not", "--remotes")
-        finally:
-            repo.set_refs(dict.fromkeys(refs))
-        subfolder = directory[len(place.checkout or directory) + 1 :]
-        return {"head": head, "snapshot": snapshot, "subfolder": subfolder, "branch": repo.branch()}
-
-    def export(self, output: IO[bytes]) -> None:
+    def export(self, output: IO[bytes] | None, include: Sequence[str] = ()) -> None:
+        """It says what goes and what stays. With no output, that is all that it does."""
         row = self.row
-        agent = self.agent
-        store = self.project.store
-        task = store.load(row.id) if row.kind == "task" else None
-        names = task.conversations if task else [row.session_id]
-        refs = list(filter(None, (Library.ref_of(row.but(session_id=name)) for name in names)))
+        task = self.task
+        refs = self.refs(task)
         if not refs:
             raise OrcError(f"{row.id} has no conversation to export. Run it first.")
         with Scratch(data_folder()) as folder:
+            work = Parcel(row.directory or "/", self.notify).bundle(
+                task, include, f"{folder}/work.bundle" if output else None
+            )
             for ref in refs:
-                agent.export(ref, f"{folder}/conversations")
-            for file in Store.FILES if task else ():
-                if os.path.exists(store.path(row.id, file)):
-                    Lines.grow_copy(store.path(row.id, file), f"{folder}/task/{file}")
+                self.agent.export(ref, f"{folder}/conversations")
+            if task:
+                log = self.project.store.path(row.id, "events.jsonl")
+                make_private_folder(f"{folder}/task")
+                write_file(
+                    f"{folder}/task/state.yaml", task.dump(directory=".", origin=None).encode()
+                )
+                if os.path.exists(log):
+                    Lines.grow_copy(log, f"{folder}/task/events.jsonl")
+            keys = self.count_keys(
+                path for path in files_under(folder) if not path.endswith(".bundle")
+            )
+            self.notify(
+                "The conversation goes whole, with whatever its tools printed. It has"
+                f" {count(keys, 'thing')} that "
+                f"{'looks like a key' if keys == 1 else 'look like keys'}."
+            )
             manifest = {
                 "version": Archive.VERSION,
                 "agent": row.agent,
                 "title": row.name,
-                "work": self.bundle_work(task, f"{folder}/work.bundle"),
-                "conversations": [(agent.summary(ref) or ref).id for ref in refs],
+                "work": work,
+                "conversations": [(self.agent.summary(ref) or ref).id for ref in refs],
             }
             write_records(f"{folder}/manifest.json", [manifest])
-            Archive.pack(folder, output)
+            if output:
+                Archive.pack(folder, output)
+
+    @staticmethod
+    def count_keys(paths: Iterable[str]) -> int:
+        """Each counts once, however often it is there."""
+        found = set()
+        for path in paths:
+            with Lines(path) as lines:
+                for _, line in lines.forward():
+                    for text in strings_in(parse_record(line) or line.decode(errors="replace")):
+                        for match in re.finditer(SECRETS, text):
+                            found.add(
+                                match[0]
+                                .removeprefix(match["before"] or match["user"] or "")
+                                .strip()
+                            )
+        return len(found)
 
 
 # Import ###########################################################################################
@@ -11491,7 +12226,9 @@ class Carry:
 class Import:
     """Puts an archive's work in a new worktree, and its conversations and its task with that."""
 
-    def __init__(self, archive: Archive, here: str, notify: Notify) -> None:
+    def __init__(self, archive: Archive, here: str, notify: Notify, force: bool = False) -> None:
+        """With `force`, an archive whose work does not fit here still gives its conversations."""
+        self.force = force
         self.archive = archive
         self.agent = archive.agent
         self.here = here
@@ -11545,6 +12282,11 @@ class Import:
             (t for t in self.store.tasks() if set(t.conversations) & {*self.names.values()}), None
         )
 
+    def unrelated(self) -> OrcError:
+        theirs = f"{self.archive.repository or 'a repository'} (at {self.archive.head[:8]})"
+        problem = f"the archive is of {theirs}, and {self.repo.folder} shares no commit with that."
+        return OrcError(f"{problem} Import it in a clone of that project.", "unfit")
+
     def try_bundle(self, bundle: str) -> None:
         """In a scratch store of objects, so that a bad one leaves nothing in the repository."""
         archive = self.archive
@@ -11559,6 +12301,9 @@ class Import:
         ask("bundle", "unbundle", bundle)
         if ask("rev-parse", "--verify", f"{archive.snapshot}^") != archive.head:
             raise archive.bad("its bundle is damaged, or lacks the commits that its manifest names")
+        history = ("rev-list", "--count", archive.head)
+        if ask(*history) == ask(*history, "--not", "--all"):
+            raise self.unrelated()
         for name in folders_above(f"{archive.subfolder}/x") if archive.subfolder else ():
             is_file = ask("cat-file", "-t", f"{archive.snapshot}:{name}") == "blob"
             if is_file or os.path.basename(name).lower() == ".git":
@@ -11573,14 +12318,23 @@ class Import:
         if not self.library.root:
             raise OrcError(
                 f"{self.here} is in no git repository. Import it in a clone, or"
-                " name one with --dir."
+                " name one with --dir.",
+                "unfit",
             )
         done = self.repo.run("bundle", "verify", bundle)
         if done.status:
+            is_shallow = os.path.exists(f"{self.repo.common}/shallow")
+            if (
+                archive.roots
+                and not is_shallow
+                and not any(self.repo.objects(archive.roots).values())
+            ):
+                raise self.unrelated()
             said = one_line(done.errors)[:300]
             raise OrcError(
                 f"this repository cannot take its commits ({said}). Run `git fetch`, or"
-                " import it in a clone of the same project."
+                " import it in a clone of the same project.",
+                "unfit",
             )
         self.try_bundle(bundle)
         self.repo.git("bundle", "unbundle", bundle)
@@ -11723,7 +12477,19 @@ class Import:
     def run(self) -> Json:
         """Gives `id`, `directory` and whether anything `changed`."""
         archive = self.archive
-        work = self.fetch_work()
+        try:
+            work = self.fetch_work()
+        except OrcError as error:
+            if error.kind != "unfit":
+                raise
+            if not self.force:
+                raise OrcError(
+                    f"{error} To take the conversation without its work, add --force."
+                ) from None
+            self.notify("Its work does not fit this folder, and is left out.")
+            work = ""
+            archive.snapshot = ""
+            archive.subfolder = ""
         with self.project.journal.turn(conversations=True):
             relations = self.choose_names()
             name = self.names[archive.ids[0]]
@@ -11869,6 +12635,17 @@ class Status:
         """The same for as long as nothing changes."""
         tasks = [(key, t.status, t.updated_at, t.conflict) for key, t in self.tasks.items()]
         return f"{digest_of((tasks, [each.values() for each in self.clients], self.problems)):x}"
+
+    def keep_up(self, seconds: float = 0) -> None:
+        """Keep new conversations, unless this look has or another has within that time."""
+        path = f"{self.library.reserve.folder}/lock"
+        last = (stamp_of(path) or (0, 0, 0))[MODIFIED] / 1e9
+        if not self.library.is_synced and abs(time.time() - last) >= seconds:
+            problems = list(self.problems)
+            self.library.tend_reserve()
+            self.problems = problems
+            with contextlib.suppress(OSError):
+                os.utime(path)
 
     def short(self) -> str:
         states = [*map(self.state_of, self.tasks.values()), *(each.state for each in self.clients)]
@@ -12211,17 +12988,6 @@ class RowText:
 class EventText:
     """How an event of a log reads."""
 
-    SECRETS = (
-        r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
-        r"|\b(?:sk|pk|rk)[-_][\w-]{16,}|\b(?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|npm_"
-        r"|hf_|AIza)[\w-]{16,}"
-        r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+"
-        r"|(?P<before>(?i:\bbearer +|(?:key|token|secret|passw(?:or)?d)"
-        r"[\"']? {0,3}[=:] {0,3}[\"']?))"
-        r"(?=[^\s\"']{0,200}\d)[\w.+/=~!@#$%^&*-]{8,}"
-        r"|(?P<user>://[^\s/:@]{1,100}:)[^\s/@]{1,200}(?=@)"
-    )
-
     def __init__(self, event: Json, speaker: str = "") -> None:
         self.event = event
         self.speaker = speaker
@@ -12267,7 +13033,7 @@ class EventText:
     def masked(text: str) -> str:
         """Without what looks like a key or a token. It cannot know every kind."""
         return re.sub(
-            EventText.SECRETS,
+            SECRETS,
             lambda match: f"{match['before'] or match['user'] or ''}[masked]",
             text,
         )
@@ -12851,6 +13617,12 @@ def say_steps(steps: list[Step]) -> None:
     column = min(max(len(step.command) for step in steps), 50)
     for step in steps:
         write_line(f"  {printable(step.command):{column}}  {paint(f'# {step.purpose}', 'dim')}")
+
+
+def tell_news(library: Library) -> None:
+    for text in library.news():
+        notice(text, "dim")
+    warn_of(library.notes)
 
 
 def warn_of(problems: list[str]) -> None:
@@ -14404,12 +15176,22 @@ function sessionLink(row) {
     present([!live && row.reason, row.warning]).map((text) => h(".small.reason", `⚠ ${text}`)));
 }
 
-async function download({ name, base64, message }) {
+function download({ name, base64 }) {
   const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
   const href = URL.createObjectURL(new Blob([bytes], { type: "application/gzip" }));
   h("a", { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
-  if (message) showDialog("Exported", h("pre", message), "Close");
+}
+
+// What would leave the machine is shown first.
+async function exportDialog(ask) {
+  const { message, command } = await ask("/export", { query: { dry_run: true } });
+  showDialog("Export", [
+    h("pre", message),
+    h("p", "To take it in, run this in a clone of the project: ", h("code", command)),
+    option("Download", "The archive, with all that is named above",
+      () => ask("/export").then(download), ".primary"),
+  ]);
 }
 
 function handOverDialog(commands) {
@@ -14484,7 +15266,7 @@ function conversationView(page, ask, reload) {
       button("Copy resume command", () => copy(command, "Command"), ".primary"),
       page.events.length > 0 && [
         button("Check", () => check(true)),
-        button("Export", () => ask("/export").then(download)),
+        button("Export", () => exportDialog(ask)),
         button("Continue with…", () => handOverDialog(others)),
       ],
       own && h("a.tag", { href: `/tasks/${row.id}` }, "Open the task")),
@@ -15087,11 +15869,17 @@ class Request:
 
         row = self.find_row()[1]
         archive = io.BytesIO()
-        Carry(row, self.said.append).export(archive)
+        Carry(row, self.said.append).export(None if self.flag("dry_run") else archive)
         if archive.tell() > 200 * MB:
             raise OrcError(f"it is too large for a browser. Run: {orc_line('export', row.id)}")
         data = base64.b64encode(archive.getvalue()).decode()
-        return {"name": row.id + Archive.ENDING, "base64": data, "message": "\n".join(self.said)}
+        name = row.id + Archive.ENDING
+        return {
+            "name": name,
+            "base64": data,
+            "message": "\n".join(self.said),
+            "command": f"orc import {name}",
+        }
 
     @route("GET /api/status")
     def status(self) -> Json:
@@ -15101,6 +15889,7 @@ class Request:
         rows = None
         if stamp != self.query.get("seen"):
             rows = [each.to_json() for each in status.standings()]
+        status.keep_up(60)
         return {"stamp": stamp, "rows": rows, "problems": status.problems}
 
 
@@ -16490,7 +17279,7 @@ def command_list(
 ) -> int:
     library = look_around(everywhere, only)
     rows = Session.named_by(library.rows(hidden=hidden), " ".join(query))[:limit]
-    warn_of(library.notes)
+    tell_news(library)
     if as_json:
         print_rows(rows)
     elif rows:
@@ -16575,10 +17364,10 @@ class Picking(Record):
         rows = library.rows(dear=False)
         found = Session.matching(rows, self.query)
         if self.interactive and ((self.select and found) or len(self.valid(found)) > 1):
-            warn_of(library.notes)
+            tell_news(library)
             return Selection(library, rows, self.query, missing=["dear"]).run()
         rows = Session.newest_first(rows + library.dear_rows())
-        warn_of(library.notes)
+        tell_news(library)
         if named and not Session.matching(rows, self.query):
             if isinstance(named, Session):
                 return self.by_row(named)
@@ -16719,7 +17508,7 @@ def command_continue(
     if not printing:
         agent.executable()
     row = Carry(choice.row, notice).hand_over(agent)
-    notice(f'Wrote "{row.name}" ({row.id}) for {agent.label}.', "dim")
+    agent.refuse_if_open(row.id)
     return start_client(Carry(row).launch(extra), printing)
 
 
@@ -16789,7 +17578,7 @@ def open_conversation(choice: Choice, asking: bool, printing: bool, extra: Seque
         raise OrcError(
             f'session "{row.id}" is invalid: {Library.open_elsewhere(agent, pid)}', "busy"
         )
-    offer_repair(row.but(ref=Carry(row).restored()), asking)
+    offer_repair(row.but(ref=Carry(row, notice).ready()), asking)
     launch = Carry(row).launch(extra, fork=fork)
     if not printing:
         agent.executable()  # which says how to get it
@@ -16894,7 +17683,7 @@ def command_search(
         rows = search.exactly(phrases)
         if not rows and (fuzzy or not as_json):
             rows = search.nearly(phrases)
-    warn_of(library.notes)
+    tell_news(library)
     if as_json:
         print_rows(rows)
     elif rows:
@@ -16931,9 +17720,10 @@ def say_kept(rows: list[Session]) -> None:
     "protect conversations from their client's clean-up, or list the kept ones",
     option("names", "conversations, by id or unique prefix", "ID", nargs="*"),
     option("--all", "every conversation of every project", dest="everything"),
-    option("--forget", "stop keeping them"),
+    option("--forget", "delete every copy that orc has of them, and keep them no more"),
+    option("--force", "with --forget: even a last copy, unasked"),
 )
-def command_keep(names: list[str], everything: bool, forget: bool) -> int:
+def command_keep(names: list[str], everything: bool, forget: bool, force: bool) -> int:
     if forget and not names and not everything:
         raise OrcError("--forget needs the ids to forget, or --all.", "usage")
     library = look_around(everything)
@@ -16951,17 +17741,32 @@ def command_keep(names: list[str], everything: bool, forget: bool) -> int:
     if not names and not everything:
         say_kept([row for row in every if row.kept])
         return DONE
-    for row in rows or [row for row in every if row.kept == forget]:
-        carry = Carry(row)
-        verb = "Forgot" if forget else "Kept"
-        if forget and carry.is_last_copy:
+    if forget:
+        copies = [row for row in every if row.kept or Carry(row).is_last_copy]
+        return forget_rows(library, rows or copies + library.vanished_rows(), force)
+    for row in rows or [row for row in every if not row.kept]:
+        if not Carry(row).why_not_kept():
+            Carry(row).keep()
+        say(Carry(row).why_not_kept() or f'Kept "{row.caption}" ({row.id})')
+    return DONE
+
+
+def forget_rows(library: Library, rows: list[Session], force: bool) -> int:
+    for row in rows:
+        if Carry(row).why_not_kept():
+            raise OrcError(Carry(row).why_not_kept() or "")
+        if Carry(row).is_last_copy and not force:
+            if not can_ask():
+                problem = f'orc has the last copy of "{row.caption}", so nothing was deleted.'
+                raise OrcError(f"{problem} To delete it for good, add --force.", "busy")
             confirm(f'Its client has deleted "{row.caption}". Delete the last copy too?')
-            verb = "Deleted the last copy of"
-        if carry.why_not_kept() and not forget:
-            say(carry.why_not_kept() or "")
-        else:
-            carry.keep(not forget)
-            say(f'{verb} "{row.caption}" ({row.id})')
+    for row in rows:
+        verb = "Deleted the last copy of" if Carry(row).is_last_copy else "Forgot"
+        if row.ref and row.ref.alias:  # it has to get its own id first
+            Carry(row).keeper.restore(AGENTS[row.agent], row.ref.id)
+        Keeper.of(row).forget(AGENTS[row.agent], row.id, library.registered)
+        say(f'{verb} "{row.caption}" ({row.id})')
+    Library(library.here).synced()  # so that their text leaves the index
     return DONE
 
 
@@ -17137,8 +17942,12 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
     if short:
         if status.short():
             write_line(status.short())
+        status.keep_up(60)  # a prompt runs this every few seconds
         return DONE
     found = status.standings()
+    status.keep_up()
+    for text in status.library.news():
+        notice(text, "dim")
     is_whole = not status.problems
     warn_of(status.problems)
     if as_json:
@@ -17220,7 +18029,7 @@ def reopen_one(each: Reopenable, session: str | None) -> str | None:
     elif row.reason:
         raise OrcError(f"{row.reason}. For the ways back: {each.line}")
     elif find_program("tmux"):
-        offer_repair(row.but(ref=Carry(row).restored()), True)
+        offer_repair(row.but(ref=Carry(row, notice).ready()), True)
         session = Pane.open_window(row.name, Carry(row).launch(), session)
         say(f'Opened "{row.caption}" in {row.directory}')
     else:
@@ -17240,7 +18049,7 @@ def command_reopen(printing: bool, as_json: bool) -> int:
     library = look_around(True)
     found = Status.reopenable(library)
     status = DONE
-    warn_of(library.notes)
+    tell_news(library)
     if as_json:
         print_json(
             [{**each.row.to_json(), "ended": each.how, "command": each.line} for each in found]
@@ -17291,7 +18100,7 @@ def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
         rows = list(map(library.find, names)) or [row for row in library.rows() if row.session_id]
         reports = library.check(rows, insist=bool(names))
     unread = bool(library.notes) and not names
-    warn_of(library.notes)
+    tell_news(library)
     unwell = [report for report in reports if report.health != "healthy"]
     status = STOPPED_SHORT if unwell or unread else DONE
     if as_json:
@@ -17439,8 +18248,14 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
     "put a conversation, its task and its work in one archive",
     SESSION,
     option("-o --output", "the archive; - is stdout", "FILE"),
+    option(
+        "--include",
+        "an untracked file that is to go, though it looks like a secret",
+        "PATH",
+        action="append",
+    ),
 )
-def command_export(name: str, output: str | None) -> int:
+def command_export(name: str, output: str | None, include: list[str] | None) -> int:
     import shutil
     import tempfile
 
@@ -17448,18 +18263,18 @@ def command_export(name: str, output: str | None) -> int:
     if output == "-":
         if sys.stdout.isatty():
             raise OrcError("an archive is not for a terminal. Pipe it, or give -o FILE.", "usage")
-        Carry(row, notice).export(sys.stdout.buffer)
+        Carry(row, notice).export(sys.stdout.buffer, include or ())
         return DONE
     names = (
         f"{row.id}{f'-{number}' * (number > 1)}{Archive.ENDING}" for number in itertools.count(1)
     )
     path = output or next(each for each in names if not os.path.lexists(each))
-    if os.path.isfile(path):
-        with Lines(path) as lines:
-            if lines.read(0, 2) not in (b"", b"\x1f\x8b"):
-                raise OrcError(f"{path} is there, and is no archive. Name another file.")
+    if os.path.isfile(path) and os.path.getsize(path):
+        task = Carry(row).task
+        if not set(task.conversations if task else [row.id]) & set(Archive.conversations_in(path)):
+            raise OrcError(f"{path} is there, and is no archive of {row.id}. Name another file.")
     with tempfile.TemporaryFile() as archive:  # or it would be among the uncommitted work
-        Carry(row, notice).export(archive)
+        Carry(row, notice).export(archive, include or ())
         archive.seek(0)
         if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
             with open(path, "wb") as file:
@@ -17476,9 +18291,10 @@ def command_export(name: str, output: str | None) -> int:
     "take an archive in, with its work in a new worktree",
     option("file", "the archive; - is stdin", "FILE"),
     option("--dir", "a clone of the project (default: here)", "DIR", dest="directory"),
+    option("--force", "in another repository: take the conversation without its work"),
     AS_JSON,
 )
-def command_import(file: str, directory: str | None, as_json: bool) -> int:
+def command_import(file: str, directory: str | None, force: bool, as_json: bool) -> int:
     here = real_path(os.path.expanduser(directory or working_folder()))
     if not os.path.isdir(here):
         raise OrcError(f"{here} is not a directory. Name a clone of the project.")
@@ -17487,7 +18303,10 @@ def command_import(file: str, directory: str | None, as_json: bool) -> int:
             contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb")
         ) as source:
             Archive.unpack(source, folder)
-        result = Import(Archive(folder), here, notice).run()
+        importing = Import(Archive(folder), here, notice, force)
+        result = importing.run()
+    for row in Library(here).with_ids(importing.names.values() if result["changed"] else ()):
+        offer_repair(row, asking=not as_json and file != "-")
     if as_json:
         print_json(result)
         return DONE
@@ -17617,7 +18436,7 @@ def check_other_agents(rows: list[Session]) -> Iterator[tuple[str, str, str]]:
     for agent in (each for each in AGENTS if each is not AGENTS.default):
         own = [row for row in rows if row.agent == agent.name]
         stuck = sum("repair" in row.remedies for row in own)
-        unchecked = [row.warning for row in own if row.warning]
+        unchecked = [row.warning for row in own if row.warning and agent.is_dear]
         found = f"{count(len(own), 'session')} in {agent.root()}"
         if stuck:
             yield "warn", agent.label, f"{found}, {stuck} stuck. Run opencode_repair.py."
@@ -17629,6 +18448,26 @@ def check_other_agents(rows: list[Session]) -> Iterator[tuple[str, str, str]]:
             yield "ok", agent.label, found
 
 
+def check_clean_ups(library: Library, rows: list[Session]) -> Iterator[tuple[str, str, str]]:
+    for agent in (each for each in AGENTS if each.retention_setting):
+        own = [row for row in rows if row.agent == agent.name and row.is_conversation]
+        if not own and agent is not AGENTS.default:
+            continue
+        days = library.retention(agent.name)
+        when = f"after {days:g} days" if days < float("inf") else "never"
+        period = f"{agent.label} deletes them {when} ({agent.retention_setting})"
+        expiring = sum(bool(row.warning) for row in own)
+        if expiring:
+            advice = f"Run `{orc_line('keep', '--all')}`, or lengthen that period."
+            yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
+        elif library.is_safe[agent.name]:
+            yield "ok", "Clean-up", f"{period}, and orc keeps them"
+        else:
+            yield "ok", "Clean-up", period
+    if library.trouble:
+        yield "warn", "Keeping", library.trouble
+
+
 def check_stores() -> Iterator[tuple[str, str, str]]:
     library = look_around(True)
     rows = library.rows()
@@ -17638,17 +18477,16 @@ def check_stores() -> Iterator[tuple[str, str, str]]:
     )
     advice = "" if rows else f". If they are elsewhere, set {agent.variables[0]}."
     yield "ok", "Conversations", f"{found} in {agent.root()}{advice}"
-    period = f"{agent.label} deletes them after {library.retention(agent.name):g} days"
-    expiring = sum(bool(row.warning) for row in rows if row.kind == "conversation")
-    if expiring:
-        advice = f"Run `{orc_line('keep', '--all')}`, or raise cleanupPeriodDays in settings.json."
-        yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
-    else:
-        yield "ok", "Clean-up", f"{period} (cleanupPeriodDays)"
+    yield from check_clean_ups(library, rows)
     yield from check_other_agents(rows)
+    room = byte_size(Keeper(library.here).own_size())
     for label, folder, what in (
         ("Tasks", library.store.folder, count(len(library.store.names()), "task")),
-        ("Kept", data_folder(), count(len(library.kept), "conversation")),
+        (
+            "Kept",
+            data_folder(),
+            f"{count(len(library.kept), 'conversation')} by name; {room} that only orc has",
+        ),
         ("Cache", library.index.folder, byte_size(folder_size(library.index.folder))),
     ):
         existing = folder
