@@ -1579,6 +1579,7 @@ ERROR_NAMES = {
     "provider.error": CARRIED_OVER,
 }
 SUMMARY = "+"  # after a compaction's id: the id of the reply that its summary is read as
+RECENT = "recent"  # a kept tail that an upgrade or an early release has stored as one text
 NO_RESULT = "[The call gave no result.]"
 
 
@@ -1755,10 +1756,20 @@ def part_records(kind: str, data: Json, blobs: dict[str, bytes]) -> list[Optiona
     if kind == "assistant":
         return [item_record(item, data["time"]["created"], blobs) for item in data["content"]]
     if kind == "compaction":
-        return [{"type": "compaction"}]
+        return [
+            {"type": "compaction", "tail_start_id": member(data.get("metadata"), "keepID", str)}
+        ]
     text = member(data.get("output"), "output", str) if kind == "shell" else data["text"]
     files = [prompt_file_record(file, blobs) for file in member(data, "files", list)]
     return [{"type": "text", "text": text}, *files]
+
+
+def summary_records(data: Json) -> list[Optional[Json]]:
+    records: list[Optional[Json]] = [{"type": "text", "text": member(data, "summary", str)}]
+    recent = member(data.get("metadata"), RECENT, str) or member(data, RECENT, str)
+    if recent:
+        records.append({"type": "text", "text": recent, RECENT: True})
+    return records
 
 
 def message_record(kind: str, data: Json, model: Json, moment: int) -> Json:
@@ -1808,17 +1819,36 @@ def message_records(
             finish = "stop" if data.get("status") == "completed" else None
             summary = message_record("assistant", {**data, "finish": finish}, model, moment)
             summary["time"]["completed"] = moment
-            text = {"type": "text", "text": member(data, "summary", str)}
             add(
                 name + SUMMARY,
                 {**summary, "summary": True, "parentID": name},
-                [text] if finish else [],
+                summary_records(data) if finish else [],
             )
     return records
 
 
+def stored_compaction(old: Json, parts: list[Part]) -> Json:
+    data = omitting(old, "finish")
+    metadata = dict(member(old, "metadata", dict))
+    texts = []
+    for part in parts:
+        if part.type == "compaction" and part.data.get("tail_start_id"):
+            metadata["keepID"] = part.data["tail_start_id"]
+        elif part.data.get(RECENT) and RECENT in metadata:
+            metadata[RECENT] = part.text
+        elif part.data.get(RECENT):
+            data[RECENT] = part.text
+        elif part.type == "text":
+            texts.append(part.text)
+    if texts:
+        data["summary"] = "\n\n".join(texts)
+    if metadata:
+        data["metadata"] = metadata
+    return data
+
+
 def stored_message(kind: str, message: Message) -> Json:
-    """A row's data. For a compaction, the message is its summary."""
+    """A row's data. For a compaction, the message is its summary, with the parts of both."""
     source = message.data
     data = dict(member(source, "stored", dict))
     texts = [part for part in message.parts if part.type == "text"]
@@ -1831,8 +1861,7 @@ def stored_message(kind: str, message: Message) -> Json:
             data["time"] = dict.fromkeys(("created", "completed"), message.created)
             data["error"] = message.error and stored_error(message.error)
     elif kind == "compaction":
-        data = omitting(data, "finish")
-        data.update({"summary": "\n\n".join(part.text for part in texts)} if texts else {})
+        data = stored_compaction(data, message.parts)
     elif kind == "shell":
         if "output" in data:
             data["output"] = {**member(data, "output", dict), "output": texts[0].text}
@@ -1867,9 +1896,8 @@ def imported_rows(history: History) -> Iterator[tuple[str, str, Json]]:
         compaction = compactions.get(member(message.data, "parentID", str))
         if compaction and message.is_finished_summary:
             data = {"status": "completed", "reason": "auto", "summary": ""}
-            data.update(stored_message("compaction", message))
-            tail = member(compaction.data, "tail_start_id", str)
-            yield f"{name}c", "compaction", {**data, "metadata": {"keepID": tail} if tail else {}}
+            both = message._replace(parts=[compaction, *message.parts])
+            yield f"{name}c", "compaction", {**data, **stored_message("compaction", both)}
 
 
 # New tables #######################################################################################
@@ -1994,7 +2022,10 @@ class NewTables(Tables):
         messages = {message.key.id: message for message in history.messages}
         for row in self.of_kind("message", old, "seq"):
             if row["id"] in touched:
-                message = messages.get(row["id"] + SUMMARY) or messages.get(row["id"])
+                message = messages.get(row["id"])
+                summary = messages.get(row["id"] + SUMMARY)
+                if message and summary:
+                    message = summary._replace(parts=message.parts + summary.parts)
                 self.rewrite(new, row, message and stored_message(row["type"], message))
         return new
 
@@ -2233,7 +2264,7 @@ TOO_MANY_BYTES = (
 TOO_MANY_TOKENS = (
     r"ContextOverflowError|(prompt|input) is too long|prompt too long|too large to compact"
     r"|context.(length|window|size|limit)|maximum prompt length|token count.*exceeds"
-    r"|model token limit|reduce the length of the messages"
+    r"|model token limit|reduce the length of the messages|compaction request cannot be reduced"
 )
 UNCONVERTIBLE = (
     r"is not an object|not a function|cannot read propert|invalid.?prompt|tool_use\.input"
@@ -2361,6 +2392,24 @@ def after_compaction(messages: list[Message], client: str) -> list[Message]:
                 kept_from = ids.index(tail) if tail in ids else 0
                 return messages[kept_from if tail else index :]
     return messages
+
+
+class Tail(NamedTuple):
+    """The messages from before a compaction that OpenCode 2 quotes as text beside the summary."""
+
+    compaction: Part
+    messages: list[Message]
+
+
+def kept_tail(messages: list[Message], client: str) -> Optional[Tail]:
+    if client != "E" or not messages:
+        return None
+    start = len(messages) - len(after_compaction(messages, client))
+    ids = [message.key.id for message in messages[:start]]
+    for part in messages[start].parts:
+        if part.type == "compaction" and part.data.get("tail_start_id") in ids:
+            return Tail(part, messages[ids.index(part.data["tail_start_id"]) : start])
+    return None
 
 
 def is_sent(message: Message, client: str) -> bool:
@@ -3037,6 +3086,17 @@ def sent_words(part: Part) -> Json:
     return {name: part.state[name] for name in names if name in part.state}
 
 
+def quoted_words(message: Message, part: Part) -> Json:
+    """The same in a kept tail. It has no reasoning, summaries or files, and clips all output."""
+    if part.type == "tool":
+        return omitting(sent_words(part), "output")
+    is_shell = "command" in member(message.data, "stored", dict)
+    is_file = message.role == "user" and "stored" in part.data
+    if part.type != "text" or is_shell or is_file or message.data.get("summary") is True:
+        return {}
+    return sent_words(part)
+
+
 def weight(value: Any) -> int:
     return sum(len(text.encode(errors="replace")) for text in texts_in(value))
 
@@ -3065,8 +3125,12 @@ def room_for_text(words: str, text: int) -> float:
 
 
 def too_large(request: Request) -> Findings:
-    parts = [part for _, part in request.of_type(*CONTENT)]
-    text = sum(weight(sent_words(part)) for part in parts)
+    sent = [(part, sent_words(part)) for _, part in request.of_type(*CONTENT)]
+    tail = kept_tail(before_revert(request.history), request.client)
+    if tail:
+        sent += [(part, quoted_words(m, part)) for m in tail.messages for part in m.parts]
+    sizes = {part.key: weight(words) for part, words in sent}
+    text = sum(sizes.values())
     files = request.attachments
     by_bytes = says(TOO_MANY_BYTES, request.words) and not says("tokens per", request.words)
     if by_bytes and sum(each.size for each in files) > text:
@@ -3074,19 +3138,41 @@ def too_large(request: Request) -> Findings:
         return
     room = (by_bytes and named_bytes(request.words)) or room_for_text(request.words, text)
     found, left = [], text
-    # Tokens are only estimated here, so aim well under the limit.
-    for part in sorted(parts, key=lambda part: -weight(sent_words(part))):
-        words = sent_words(part)
+    aim = min(room * 0.6, text * 0.75)  # tokens are only estimated here, so well under the limit
+    enough = min(room, text * 0.9)
+    for part, words in sorted(sent, key=lambda pair: -sizes[pair[0].key]):
         cut = abridged(words)
-        if left > min(room * 0.6, text * 0.75) and cut != words:
+        if left > aim and cut != words:
+            sizes[part.key] = weight(cut)
             left -= weight(words) - weight(cut)
             data = {"state": {**part.state, **cut}} if part.type == "tool" else cut
             edit = unsigned(part._replace(data={**part.data, **data}))
             said = f"A {part.type} part of {size_text(weight(words))} makes the request too large."
             plan = "Cut out its middle; its start and end stay, and the backup has all of it."
             found.append(at_part(part, said, plan, edit)._replace(rewords=[part.key]))
-    if left <= min(room, text * 0.9):  # else no single bulk is the cause
+    if left <= enough:  # else no single bulk is the cause
         yield from found
+    elif tail:
+        yield from shortened_tail(tail, sizes, found, left - aim, left - enough)
+
+
+def shortened_tail(
+    tail: Tail, sizes: dict[Key, int], cuts: list[Finding], wanted: float, needed: float
+) -> Findings:
+    """The tail starts later by the bytes that are wanted. Its last message always stays in it."""
+    weights = {m.key.id: sum(sizes[part.key] for part in m.parts) for m in tail.messages}
+    ids = [name for name, size in weights.items() if size]
+    start = 0
+    freed = 0
+    while freed < wanted and start < len(ids) - 1:
+        freed += weights[ids[start]]
+        start += 1
+    if freed < max(needed, BULK):
+        return
+    yield from (cut for cut in cuts if cut.message not in ids[:start])
+    said = "The messages that a compaction has kept make the request too large."
+    plan = f"Leave the oldest {count(start, 'message')} out of what is sent; the session keeps all."
+    yield at_part(tail.compaction, said, plan, tail.compaction.changed(tail_start_id=ids[start]))
 
 
 def lightened(request: Request, files: list[Attachment], text: int) -> Findings:
@@ -4548,7 +4634,7 @@ def session_line(session: Session, columns: int) -> Line:
 
 
 PAST = {"Copy": "Copied", "Cut": "Cut", "Drop": "Dropped", "Give": "Gave", "Make": "Made"}
-PAST.update(Put="Put", Rebuild="Rebuilt", Take="Took")
+PAST.update(Leave="Left", Put="Put", Rebuild="Rebuilt", Take="Took")
 
 
 def in_the_past(plan: str) -> str:

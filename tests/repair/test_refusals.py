@@ -314,6 +314,38 @@ def test_the_real_client_is_refused_and_then_goes_on(home, version, name):
     assert capture.go_on(model=case.model, limit=case.limit).startswith("ok:")
 
 
+@pytest.mark.real
+@GENERATIONS
+def test_reasoning_that_was_encrypted_for_another_account(home, version):
+    capture = Capture(home, f"{version}-valid-thinking")
+    log = home.root / "requests.jsonl"
+    (capture.folder / "fruit.txt").write_text("kiwi")
+
+    def send(key, words="", code=0):
+        capture.go_on("--key", key, "--say", words, "--log", log, code=code, model="openai/gpt-5")
+        return json.loads(log.read_text().splitlines()[-1])
+
+    # The call's result goes back with the reasoning before it, so its own account takes that.
+    accepted = send("first", "@think @read=fruit.txt")
+    assert "encrypted_content" in json.dumps(accepted["body"]["input"])
+    refused = send("second", code=1)
+    assert "could not be verified" in refused["refusal"]
+    report = capture.json("--check", capture.id)
+    assert report["health"] == "stuck"
+    assert {each["rule"] for each in report["findings"]} == {"encrypted-reasoning"}
+    content = capture.content()
+    assert capture.json("--repair", capture.id)["repaired"]
+    assert capture.content() == content and "Thinking about" in str(content)
+
+    def turns(exchange):
+        items = exchange["body"]["input"]
+        spoken = [item for item in items if item.get("role") not in ("system", "developer")]
+        return [tool.omitting(item, "id") for item in spoken if item.get("type") != "reasoning"]
+
+    before = turns(refused)
+    assert "kiwi" in str(before) and turns(send("second"))[: len(before)] == before
+
+
 def lacking(name):
     return lambda data: data["state"].pop(name)
 
