@@ -28,6 +28,8 @@ def test_the_clean_up_period_is_read_wherever_it_is_set(home, monkeypatch, place
 
 def test_the_expiry_warning_follows_the_users_setting(home):
     home.conversation("Old", ago=25 * orc.DAY)
+    assert home.json("list")[0]["warning"] is None
+    (home.config / "settings.json").write_text('{"cleanupPeriodDays": 30}')
     assert "in 5 days" in home.json("list")[0]["warning"]
     assert "in 5 days" in home.orc("list").stdout
     (home.config / "settings.json").write_text(

@@ -60,9 +60,15 @@ def test_exactly_the_stale_cases_are_invalid(planted):
     }
     assert planted.case("live_worktree")["worktree"] == "live_worktree"
     assert planted.case("relocated")["worktree"] is None
-    warned = [row for row in planted.rows.values() if row["warning"]]
-    assert planted.case("near_expiry") in warned and planted.case("touched") not in warned
-    assert " keep " in planted.case("near_expiry")["warning"]
+    assert not any(row["warning"] for row in planted.rows.values())
+
+
+def test_with_keeping_off_those_near_the_clean_up_are_warned_of(planted):
+    (planted.root / "off").write_text("[orc]\nkeep = false\n")
+    env = {"GIT_CONFIG_GLOBAL": str(planted.root / "off")}
+    warnings = {row["id"]: row["warning"] for row in planted.json("list", "--all", env=env)}
+    assert " keep " in warnings[planted.case("near_expiry")["id"]]
+    assert warnings[planted.case("touched")["id"]] is None
 
 
 def test_look_alike_folders_stay_apart(planted):

@@ -132,6 +132,8 @@ def test_an_agent_that_is_not_installed_says_nothing(home):
     for folder in (".local/share/opencode", ".codex", ".gemini"):
         (home.home / folder).mkdir(parents=True)
     home.conversation("Hi")
+    (notice,) = home.orc("list", "--all").stderr.splitlines()
+    assert notice.startswith("orc keeps your conversations")
     assert home.orc("list", "--all").stderr == "" and "OpenCode" not in home.orc("doctor").stdout
     assert "one of claude, codex" in home.orc("list", "--agent", "vim", code=2).stderr
     assert [row["agent"] for row in home.json("list", "--agent", "Claude")] == ["claude"]

@@ -1,9 +1,13 @@
 """Export, import, and handing a conversation to another agent."""
 
+import gzip
 import io
 import json
+import re
+import shutil
 import subprocess
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -11,6 +15,7 @@ from support import programs
 from support.agents import Client
 from support.claude_provider import prompts
 from support.home import DATA, Home, jsonl, record
+from support.opencode_client import query
 
 import orc
 
@@ -39,7 +44,7 @@ def append(home, name, words):
 
 def everything(home):
     paths = (p for p in home.root.rglob("*") if p.is_file() and ".cache" not in p.parts)
-    return {path: path.read_bytes() for path in paths}
+    return {path: path.read_bytes() for path in paths if path.name != "seen.json"}
 
 
 def test_work_goes_through_a_pipe_into_a_new_worktree(home, away):
@@ -154,8 +159,6 @@ def replacing(old, new):
 
 
 def oversized(data):
-    import gzip
-
     entry = tarfile.TarInfo("work.bundle")
     entry.size = 3 * 2**30
     return gzip.compress(entry.tobuf())
@@ -205,7 +208,14 @@ def test_export_overwrites_no_other_file_and_packs_no_archive(home, away):
 
 
 def test_a_stored_archive_of_version_1_opens(home):
-    result = home.json("import", DATA / "formats/archive-1.tar.gz")
+    path = DATA / "formats/archive-1.tar.gz"
+    assert "shares no commit" in home.orc("import", path, code=1).stderr
+    with tarfile.open(path) as archive:
+        (home.root / "bundle").write_bytes(archive.extractfile("work.bundle").read())
+        head = json.load(archive.extractfile("manifest.json"))["work"]["head"]
+    home.git("bundle", "unbundle", home.root / "bundle")
+    home.git("reset", "--hard", head)
+    result = home.json("import", path)
     assert (Path(result["directory"]) / "new").exists() and home.task()["title"] == "Fix the login"
 
 
@@ -325,3 +335,247 @@ def test_markdown_shows_edits_and_masks_secrets(home, secret, around):
     text = home.orc("log", name, "--markdown").stdout
     assert secret not in text and f"-key = load(token)\n+{around.format('[masked]')}" in text
     assert home.orc("log", name, "--markdown", "--raw").stdout.count(secret) == 3
+
+
+# What leaves the machine ##########################################################################
+
+PRIVATE_KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nmadeup\n"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def exported(home, name, *flags, **more):
+    """What export says, and the text of every git object in its archive."""
+    path, store = home.root / "out.tar.gz", tempfile.mkdtemp(dir=home.root)
+    said = home.orc("export", name, "-o", path, *flags, **more).stderr
+    with tarfile.open(path) as archive:
+        Path(store, "bundle").write_bytes(archive.extractfile("work.bundle").read())
+    home.git("init", "-q", cwd=store)
+    home.git("bundle", "unbundle", "bundle", cwd=store)
+    objects = ("git", "cat-file", "--batch", "--batch-all-objects")
+    return said, home.run(*objects, cwd=store, errors="replace").stdout
+
+
+def named(said, heading):
+    block = re.search(rf"{heading}.*:\n((?: +.*\n)+)", said)
+    return {line.strip() for line in block[1].splitlines()} if block else set()
+
+
+@pytest.mark.parametrize("flags", [(), ("--worktree",)], ids=["checkout", "worktree"])
+def test_no_checkpoint_carries_what_is_now_ignored_deleted_or_secret(home, away, flags):
+    files = {"local.yml": "IGNORED", "notes": "DELETED", ".env": "SECRET", "app": "EARLY"}
+    home.steps({"write": files}, {"write": {".gitignore": "local.yml\n", "app": "LATE"}})
+    home.new("Go", *flags, "--run")
+    home.orc("resume", 1, "--message", "More")
+    Path(home.task()["directory"], "notes").unlink()
+    said, objects = exported(home, 1)
+    assert "EARLY" in objects and not re.search("IGNORED|DELETED|SECRET", objects)
+    assert named(said, "Ignored") == {"local.yml"} and named(said, "secrets") == {".env"}
+    folder = Path(away.json("import", home.root / "out.tar.gz")["directory"])
+    away.orc("rewind", 1)
+    assert (folder / "app").read_text() == "EARLY"
+
+
+def test_no_checkpoint_carries_a_key_that_has_since_left_its_file(home):
+    home.steps({"write": {"deploy": PRIVATE_KEY}})
+    home.new("Go", "--run")
+    write(home.project, {"deploy": "Ask the vault\n"})
+    assert "PRIVATE KEY" not in exported(home, 1)[1]
+
+
+def test_a_cleaned_tasks_snapshot_carries_no_secret(home):
+    home.steps({"write": {"app": "WORK"}})
+    home.new("Go", "--worktree", "--run")
+    write(Path(home.task()["directory"]), {".env": "SECRET"})
+    home.orc("resume", 1, "--message", "More")
+    home.git("worktree", "remove", "-ff", home.task()["directory"])
+    assert "SECRET" not in exported(home, 1)[1]
+
+
+def test_untracked_files_are_named_and_secrets_stay(home):
+    secrets = dict.fromkeys([".env", "web/.env.local", "id_rsa", "tls/site.pem"], "SECRET")
+    secrets["deploy"] = PRIVATE_KEY + "SECRET"
+    plain = dict.fromkeys(["notes.txt", "web/my draft é.md", "id_rsa.pub"], "PLAIN")
+    write(home.project, {**secrets, **plain, "README": "EDITED"})
+    home.git("add", ".env")
+    said, objects = exported(home, home.conversation("Hi"))
+    assert named(said, "secrets") == set(secrets) and named(said, "files travel") == set(plain)
+    assert "PLAIN" in objects and "EDITED" in objects and "SECRET" not in objects
+
+
+@pytest.mark.parametrize(
+    "cwd, path", [(".", "web/.env"), ("web", ".env"), (".", "web/"), (".", "{project}/web/.env")]
+)
+def test_include_takes_the_secret_that_it_names_and_no_other(home, cwd, path):
+    write(home.project, {"web/.env": "WANTED", ".env": "SECRET"})
+    flags = "--include", path.format(project=home.project)
+    said, objects = exported(home, home.conversation("Hi"), *flags, cwd=home.project / cwd)
+    assert "WANTED" in objects and "SECRET" not in objects
+    assert named(said, "files travel") == {"web/.env"} and named(said, "secrets") == {".env"}
+
+
+@pytest.mark.parametrize("path", [".env", "missing", "../home/.gitconfig"])
+def test_include_refuses_what_cannot_travel(home, path):
+    write(home.project, {".gitignore": ".env\n", ".env": "SECRET"})
+    done = home.orc("export", home.conversation("Hi"), "--include", path, code=2)
+    assert path in done.stderr and not list(home.project.glob("*.tar.gz"))
+
+
+def test_export_counts_what_looks_like_keys_in_the_conversation(home):
+    first, second = "sk-ant-" + "a1" * 20, "ghp_" + "B" * 36
+    name = home.conversation(f"Use {first}", reply=f"I used\n{first}")
+    said = exported(home, name)[0]
+    assert "goes whole" in said and "1 thing that looks like a key" in said
+    write(home.transcript(name).with_suffix(""), {"tool-results/a.txt": f"{second}\n"})
+    said = exported(home, name)[0]
+    assert "2 things that look like keys" in said and first not in said
+
+
+def test_output_replaces_only_an_archive_of_the_same_conversation(home):
+    name, path = home.conversation("Hi"), home.root / "out.tar.gz"
+    home.orc("export", home.conversation("Another"), "-o", path)
+    for data in (path.read_bytes(), gzip.compress(b"precious"), b"\x1f\x8b"):
+        path.write_bytes(data)
+        assert "no archive of" in home.orc("export", name, "-o", path, code=1).stderr
+        assert path.read_bytes() == data
+    path.unlink()
+    home.orc("export", name[:8], "-o", path)
+    append(home, name, "Later")
+    home.orc("export", name[:8], "-o", path)
+    assert b"Later" in gzip.decompress(path.read_bytes())
+
+
+# What arrives #####################################################################################
+
+
+@pytest.fixture
+def stranger(away):
+    """Another home, in a repository that has nothing to do with the project."""
+    away.project = away.root / "blog"
+    away.git("init", "-q", away.project, cwd=away.root)
+    away.commit("Another beginning")
+    return away
+
+
+@pytest.mark.parametrize("pushed", [False, True])
+@pytest.mark.parametrize("is_task", [False, True])
+def test_an_unrelated_repository_takes_only_the_conversation_and_by_force(
+    home, stranger, pushed, is_task
+):
+    if pushed:
+        home.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    name = home.new("Hi", "--worktree", "--run") if is_task else home.conversation("Hi")
+    path = home.root / "out.tar.gz"
+    home.orc("export", name, "-o", path)
+    before = everything(stranger)
+    said = stranger.orc("import", path, code=1).stderr
+    assert "of project" in said and str(stranger.project) in said and "--force" in said
+    assert everything(stranger) == before
+    assert stranger.json("import", path, "--force")["directory"] == str(stranger.project)
+    assert [(row["id"], row["valid"]) for row in stranger.json("list")] == [(name, True)]
+    assert stranger.git("rev-list", "--all", "--count") == "1"
+    assert len(stranger.git("worktree", "list").splitlines()) == 1
+
+
+def test_force_still_brings_work_that_fits(home, away):
+    write(home.project, {"draft": "x"})
+    home.orc("export", home.conversation("Hi"), "-o", home.root / "out")
+    assert Path(away.json("import", home.root / "out", "--force")["directory"], "draft").exists()
+
+
+def test_damage_that_replaces_a_repair_is_reported(home, away):
+    name = home.conversation("Hi")
+    turns = [
+        record(("user", "assistant")[n % 2], f"turn{n}", home.project, 1.7e9 + 60 * n)
+        | {"uuid": f"u{n}", "parentUuid": up}
+        for n, up in enumerate((None, "u0", "lost", "u2", "u3"))
+    ]
+    home.transcript(name).write_bytes(jsonl(*turns[:4]))
+    there = carry(home, name, away)["directory"]
+    with open(away.transcript(name), "ab") as file:
+        file.write(jsonl({**turns[4], "cwd": there}))
+    away.orc("export", name, "-o", away.root / "out")
+    home.orc("repair", name)
+    said = home.orc("import", away.root / "out").stderr
+    assert "is damaged" in said
+    home.orc(*re.search("To repair it: .* (repair .*)", said)[1].split())
+    assert {each["health"] for each in home.json("check")} == {"healthy"}
+
+
+def test_a_line_past_the_limit_is_refused_with_nothing_written(home, away):
+    path = home.project / home.orc("export", home.conversation("Hi")).stdout.strip()
+    line = b'{"type":"note","text":"' + b"a" * orc.LINE_LIMIT + b'"}\n'
+    path.write_bytes(repacked(path.read_bytes(), lambda e, c: c + line * (".jsonl" in e.name)))
+    before = everything(away)
+    assert "line past the limit" in away.orc("import", path, code=1).stderr
+    assert everything(away) == before
+
+
+def test_an_import_over_an_open_conversation_leaves_no_worktree(home, away):
+    name = home.conversation("Hi")
+    carry(home, name, away)
+    append(home, name, "Later")
+    write(home.project, {"draft": "x"})
+    home.orc("export", name, "-o", home.root / "out")
+    away.pretend_open(name)
+    before = away.git("worktree", "list"), away.git("branch")
+    away.orc("import", home.root / "out", code=1)
+    assert (away.git("worktree", "list"), away.git("branch")) == before
+    assert len(list(away.project.glob(".claude/worktrees/*/README"))) == 1
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("version", ["1.19.5", "2.2.5"])
+def test_real_an_opencode_sessions_subagents_travel(home, away, version):
+    def family(where):
+        table = "session_v2" if version.startswith("2.") else "session"
+        return dict(
+            query(where.home / ".local/share/opencode", f"SELECT id, parent_id FROM {table}")
+        )
+
+    with Client(home, "opencode", version) as here, Client(away, "opencode", version) as there:
+        here.say("About apples @delegate")
+        (name,) = (row["id"] for row in home.json("list"))
+        assert sorted(family(home).values(), key=bool) == [None, name]
+        assert carry(home, name, away)["id"] == name and family(away) == family(home)
+        assert [row["id"] for row in away.json("list")] == [name]
+        assert "About apples" in there.follow(away.orc("continue", "--print").stdout, "And pears")
+        back = carry(away, name, home)["id"]
+        (child,) = (each for each, parent in family(home).items() if parent == back)
+        words = ["session", "export", "--standalone"] if version.startswith("2.") else ["export"]
+        assert "Survey the project" in home.run("opencode", *words, child).stdout
+
+
+def test_a_task_is_handed_over_with_its_earlier_phases(home):
+    home.steps({"say": "PHASE1"}, {"say": "PHASE2"}, {"say": "PHASE3"})
+    home.new("Go", "--run", weight="medium")
+    home.orc("continue", "--session", "TASK-001", "--with", "codex", "--print")
+    (row,) = home.json("list", "--agent", "codex")
+    replies = [turn["text"] for turn in home.json("log", row["id"]) if turn["type"] == "reply"]
+    assert re.findall(r"PHASE(\d)", " ".join(replies)) == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("agent", ["codex", "gemini"])
+def test_handing_over_again_opens_the_same_copy_until_the_original_changes(home, agent):
+    name = home.conversation("Hi")
+    words = "continue", "--session", name, "--with", agent, "--print"
+    first, second = home.orc(*words), home.orc(*words)
+    assert first.stdout == second.stdout and "already has it" in second.stderr
+    assert len(home.json("list")) == 2
+    append(home, name, "Later")
+    assert home.orc(*words).stdout != first.stdout and len(home.json("list")) == 3
+
+
+@pytest.mark.parametrize("agent", ["codex", "gemini"])
+def test_a_handed_copy_that_was_deleted_is_there_again(home, agent):
+    words = "continue", "--session", home.conversation("Hi"), "--with", agent, "--print"
+    home.orc(*words)
+    home.orc("list")
+    shutil.rmtree(home.home / f".{agent}")
+    line = home.orc(*words).stdout
+    (row,) = home.json("list", "--agent", agent)
+    assert row["id"] in line

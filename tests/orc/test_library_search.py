@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import time
 
@@ -168,9 +169,10 @@ def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monk
 def test_processes_that_build_the_cache_at_once_agree(home):
     names = {home.conversation("Hi", reply=f"A quokka {n}") for n in range(300)}
     children = [home.start("search", "quokka", "--json") for _ in range(4)]
-    assert [{hit["id"] for hit in json.loads(child.communicate()[0])} for child in children] == [
-        names
-    ] * 4
+    outputs = [child.communicate()[0] for child in children]
+    assert any("orc keeps your" in text for text in outputs)
+    hits = [json.loads(re.sub("orc keeps your.*", "", text)) for text in outputs]
+    assert [{hit["id"] for hit in each} for each in hits] == [names] * 4
 
 
 @pytest.mark.parametrize(
@@ -218,7 +220,7 @@ def test_a_folders_name_is_no_hit(home):
     assert found(home, "billing") == [row["id"] for row in home.json("list", "billing")] == [name]
 
 
-def test_listing_writes_nothing_but_the_cache(home):
+def test_listing_writes_nothing_but_the_cache_and_the_reserve(home):
     name = home.conversation("Hi")
     home.orc("keep", name), home.new("Go", "--run")
     with open(home.transcript(name), "ab") as file:
@@ -226,7 +228,7 @@ def test_listing_writes_nothing_but_the_cache(home):
 
     def files():
         paths = (p for p in home.root.rglob("*") if p.is_file() and ".cache" not in p.parts)
-        return {path: path.stat().st_mtime_ns for path in paths}
+        return {p: p.stat().st_mtime_ns for p in paths if "reserve-1" not in p.parts}
 
     before = files()
     home.orc("list", "--all"), home.orc("search", "later")
@@ -272,7 +274,9 @@ def test_keep_all_and_forgetting_a_last_copy(home):
     assert "2 conversations kept" in home.orc("keep").stdout
     home.transcript(names[0]).unlink()
     home.orc("keep", "--forget", code=2)
-    assert "Deleted the last copy" in home.orc("keep", "--forget", "--all").stdout
+    home.orc("keep", "--forget", "--all", code=1)
+    assert "2 conversations kept" in home.orc("keep").stdout
+    assert "Deleted the last copy" in home.orc("keep", "--forget", "--all", "--force").stdout
     assert [row["id"] for row in home.json("list", "--all")] == names[1:]
 
 
@@ -288,6 +292,7 @@ def test_real_a_kept_conversation_resumes_with_its_history(real):
 
 
 def test_the_expiry_warning_returns_when_a_row_is_no_longer_kept(home, terminal):
+    (home.config / "settings.json").write_text('{"cleanupPeriodDays": 30}')
     home.conversation("Old", ago=27 * orc.DAY)
     screen = terminal()
     screen.run("orc continue --select")
@@ -314,3 +319,14 @@ def test_a_fault_in_the_program_is_not_taken_for_a_damaged_cache(home):
     child = home.start("search", "quokka")
     assert "planted" in child.communicate(timeout=60)[0] and child.returncode == 1
     assert caches and {path: path.read_bytes() for path in cache_files(home)} == caches
+
+
+def test_deep_finds_long_output_that_is_stored_beside_the_transcript(home):
+    name = home.conversation("Hi")
+    folder = home.transcript(name).with_suffix("") / "tool-results"
+    folder.mkdir(parents=True)
+    (folder / "b7w7xkway.txt").write_text("".join(f"line {n}.\n" for n in range(200_000)))
+    for number in (0, 123_456, 199_999):
+        (row,) = home.json("search", f"line {number}.", "--deep")
+        assert row["id"] == name and str(number) in row["snippet"]
+    home.orc("search", "line 123456.", code=1)

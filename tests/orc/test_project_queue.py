@@ -1,3 +1,4 @@
+import shutil
 import signal
 import time
 
@@ -138,6 +139,8 @@ def test_listing_many_tasks_starts_no_git(home):
     task = store.load("TASK-001")
     for _ in range(30):
         orc.Project(store).register(task)
+    home.orc("list")  # the day's first asks git for orc.keep
+    shutil.rmtree(home.home / ".cache")
     home.program("git", f"touch {home.fake}/git-ran")
     assert len(home.json("list")) == 31 and not (home.fake / "git-ran").exists()
 

@@ -282,11 +282,36 @@ def test_check_repair_export_and_hand_over(home, page):
     page.click("Undo the repair")
     page.wait("Damaged.")
     page.click("Export")
+    page.wait("goes whole")
+    page.click("Download")
     wait_for((home.root / f"{name}.orc.tar.gz").exists)
     assert home.json("import", home.root / f"{name}.orc.tar.gz")["id"] == name
     page.click("Continue with…"), page.click("Copy the command for Codex")
     home.run("sh", "-c", wait_for(page.clipboard) + " --print")
     assert home.json("list")[0]["agent"] == "codex"
+
+
+def test_export_shows_what_would_leave_before_the_download(home, page):
+    name = home.conversation("Use ghp_" + "B" * 36)
+    for file in (".env", "draft.txt", "build.log"):
+        (home.project / file).write_text("x")
+    (home.project / ".git/info/exclude").write_text("*.log\n")
+    page.devtools("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(home.root))
+    page.visit(f"/sessions/{name}")
+    page.click("Export")
+    archive = home.root / f"{name}.orc.tar.gz"
+    page.wait(f"orc import {archive.name}")
+    said = " ".join(page.texts("dialog pre")[0].split())
+    for words in ("here: build.log", "names them: .env", "travel: draft.txt", "1 thing that"):
+        assert words in said
+    assert page.script(
+        "let d = document.querySelector('dialog'); return d.scrollWidth <= d.clientWidth"
+    )
+    assert not archive.exists()
+    page.click("Download")
+    wait_for(archive.exists)
+    folder = home.json("import", archive)["directory"]
+    assert home.git("status", "--short", cwd=folder) == "?? draft.txt"
 
 
 def test_real_a_stuck_session_is_repaired_from_the_page_and_goes_on(home, browser):

@@ -112,9 +112,11 @@ ROWS = [*CHANGES, *(f"undo-{name}" for name in CHANGES)]
 # What is compared #################################################################################
 
 ORCS_OWN = r"(project/\.orc|project/\.git/orc|home/\.local/share/orc)/"
-# Not looked at: a cache, objects that nothing needs to name, and orc's own locks.
+# Not looked at: a cache, the links that any listing makes, objects that nothing needs to name, and
+# orc's own locks. The reserve's swept and vanished conversations do count.
 NO_STATE = re.compile(
     r"home/\.cache|fake|bin|project/\.git/(objects|hooks|orc[^/]*\.lock)"
+    r"|home/\.local/share/orc/reserve-1/(linked|seen\.json|told)"
     rf"|{ORCS_OWN}(.*[./])?(lease|lock)"
 )
 JOURNAL = re.compile(r"(project/\.git/orc|home/\.local/share/orc)/undo/")

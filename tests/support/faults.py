@@ -206,8 +206,12 @@ class Popen(subprocess.Popen):
 
 
 class Connection(sqlite3.Connection):
+    def __init__(self, path, *args, **named):
+        super().__init__(path, *args, **named)
+        self.is_on_disk = path != ":memory:"
+
     def execute(self, sql, *values):
-        if sql.startswith(("INSERT", "UPDATE", "DELETE", "COMMIT")):
+        if self.is_on_disk and sql.startswith(("INSERT", "UPDATE", "DELETE", "COMMIT")):
             try:
                 point("sync", f"sqlite {sql[:40]}")
             except OSError:
