@@ -695,6 +695,14 @@ def chunks_of(path: str) -> Iterator[bytes]:
         yield from iter(functools.partial(file.read, MB), b"")
 
 
+def copy_file(source: str, target: str) -> None:
+    """With its mode and times. A named pipe or a socket holds nothing, and is left out."""
+    import shutil
+
+    if os.path.isfile(source) or os.path.islink(source):
+        shutil.copy2(source, target, follow_symlinks=False)
+
+
 def move_over(source: str, target: str) -> None:
     """Move a folder's files into another, replacing those of the same name."""
     import shutil
@@ -706,7 +714,7 @@ def move_over(source: str, target: str) -> None:
             move_over(old, new)
         else:
             remove_tree(new)
-            shutil.move(old, new)
+            shutil.move(old, new, copy_file)
 
 
 def try_lock(path: str) -> int | None:
@@ -858,6 +866,13 @@ class ProcessTable:
             line.append(pid)
             pid = int("".join(self.facts(pid)[1:2]) or 0)
         return line
+
+    def started_at(self, pid: int) -> float:
+        start = self.start(pid) or "0"
+        if not start.isdigit():
+            return time.mktime(time.strptime(start))
+        booted = time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", 0))
+        return booted + int(start) / os.sysconf("SC_CLK_TCK")
 
     def birth_order(self) -> list[float]:
         """Sorts this process among others by when each was started."""
@@ -1960,6 +1975,7 @@ def new_conversation_id(seed: bytes = b"") -> str:
 # Conversations ####################################################################################
 
 RUNNING = "Session is currently running"
+PERHAPS_OPEN = "Session is perhaps open in a client that does not tell which one it has"
 if TYPE_CHECKING:
     Depth = Literal[
         "speech", "log", "deep"
@@ -2004,6 +2020,7 @@ class Session(Record):
     merged: bool = False
     approximate: bool = False  # found by a word near to the one that was asked for
     ref: Ref | None = None
+    is_damaged: bool = False  # as far as is known; its `warning` then has the cause
 
     @property
     def is_conversation(self) -> bool:
@@ -2017,7 +2034,7 @@ class Session(Record):
     @property
     def is_live(self) -> bool:
         """Then it has a `reason` not to be resumed a second time, but nothing is wrong with it."""
-        return (self.reason or "").startswith(RUNNING)
+        return (self.reason or "").startswith((RUNNING, PERHAPS_OPEN))
 
     @property
     def key(self) -> str:
@@ -2089,6 +2106,8 @@ class Summary(Record):
     fallback: str  # the generated title, else the first prompt
     created_at: str
     updated_at: str
+    damage: str = ""  # as far as what it was made from shows any
+    is_archived: bool = False
 
 
 class Turn(Record):
@@ -2177,11 +2196,21 @@ class Turn(Record):
 
 
 class Edit(Record):
-    """A new value in the record on one line. With no path, that record just gets its own line."""
+    """A new value in the record on one line. With no path, that record just gets its own line.
+
+    A value of bytes takes the place of the whole line. An `at` below zero is in no line.
+    """
 
     at: int
     path: Path
     value: Any
+
+    @staticmethod
+    def by_line(edits: Iterable[Edit]) -> dict[int, list[Edit]]:
+        found: dict[int, list[Edit]] = {}
+        for edit in edits:
+            found.setdefault(edit.at, []).append(edit)
+        return found
 
 
 class Finding(Record):
@@ -3001,7 +3030,26 @@ class Change(Entry):
         paths = {"path": path, "old": old, "new": new, "top": top}
         swap = {key: self.relative(value) for key, value in paths.items()}
         made = os.path.isfile(new) and (stamp_of(new) or ())[SIZE:CHANGED]
-        self.facts["swaps"].append({**swap, "name": name, "made": made})
+        was = self.sign_of(path)
+        self.facts["swaps"].append({**swap, "name": name, "made": made, "was": was})
+
+    @staticmethod
+    def sign_of(path: str) -> list[int]:
+        """What tells whether a file was edited. Empty for a folder, and for nothing."""
+        with contextlib.suppress(OSError):
+            if not is_real_folder(path):
+                return list(file_stamp(os.lstat(path))[:CHANGED])
+        return []
+
+    def edited_since(self) -> list[str]:
+        """The files that it has yet to replace, and that are no longer those that it meant."""
+        return [
+            path
+            for step, (path, old, new, top) in zip(self.steps("swaps"), self.swaps())
+            if (top or path.endswith("/index"))
+            and (os.path.lexists(new) if new else not os.path.lexists(old))
+            and self.sign_of(path) not in ([], step.get("was"))
+        ]
 
     def remove(self, path: str, saved_as: str = "") -> None:
         self.put(path, "", saved_as)
@@ -3034,7 +3082,7 @@ class Change(Entry):
             original = source
             source = self.spare(path)
             if is_real_folder(original):
-                shutil.copytree(original, source, symlinks=True)
+                shutil.copytree(original, source, symlinks=True, copy_function=copy_file)
             else:
                 shutil.copy2(original, source, follow_symlinks=False)
         self.put(path, source)
@@ -3084,6 +3132,7 @@ class Change(Entry):
         builder = Repo(folder, **repo.env, GIT_DIR=repo.private, GIT_WORK_TREE=folder)
         builder.git("read-tree", "--no-recurse-submodules", "-m", "-u", old, new)
         changes = sorted(repo.changes(old, new), key=lambda change: change[0] != "D")
+        copied = []
         for letter, name in changes:
             path = f"{top}/{name}"
             built = f"{folder}/{name}"
@@ -3092,16 +3141,20 @@ class Change(Entry):
                 built = ""
                 if is_real_folder(path):  # a submodule, which git leaves too
                     continue
-            elif not os.path.lexists(built) or (is_real_folder(built) and os.path.isdir(path)):
-                continue  # outside a sparse checkout, or a submodule
-            elif saved and not is_real_folder(saved):
-                os.unlink(built)
+            elif saved and not is_real_folder(saved) and not is_real_folder(built):
+                os.makedirs(os.path.dirname(built), exist_ok=True)
+                remove_file(built)
                 shutil.copy2(saved, built, follow_symlinks=False)
                 os.utime(built, follow_symlinks=False)  # or `make` would miss it
+                copied.append(name)
+            elif not os.path.lexists(built) or (is_real_folder(built) and os.path.isdir(path)):
+                continue  # outside a sparse checkout, or a submodule
             elif letter == "M" and not os.path.islink(built) and os.path.isfile(path):
                 mode = os.stat(path).st_mode & 0o666
                 os.chmod(built, mode | (mode >> 2 & os.stat(built).st_mode & 0o111))
             self.put(path, built, f"files/{name}", top)
+        if copied:  # with other line ends it has another size, which git would take for an edit
+            builder.run("update-index", "-z", "--stdin", stdin="\0".join(copied))
         if any(os.path.basename(name) == ".gitignore" for _, name in changes):
             self.remember_ignored(repo, new)
 
@@ -3394,6 +3447,9 @@ class Change(Entry):
         if os.path.exists(f"{self.folder}/plan.json"):
             try:
                 self.clear_git_locks()
+                edited = self.edited_since()
+                if edited:
+                    raise OrcError(f"{one_line(', '.join(edited[:5]))} changed meanwhile.")
                 self.finish()
             except (OSError, OrcError) as error:
                 cause = f" {explain(error)}"
@@ -4264,6 +4320,11 @@ class Presence(Record):
     state: str = "open"  # waiting, working or idle, where the client tells
     waiting_for: str | None = None
     since: str | None = None
+    perhaps: tuple[str, ...] = ()  # the conversations that it may have, the latest first
+    asks: str = ""  # what it wants to be allowed, if its conversation does not show that
+
+    def waiting(self, asks: str = "") -> Presence:
+        return self.but(state="waiting", waiting_for="permission", asks=asks)
 
 
 class Folder(Record):
@@ -4283,10 +4344,11 @@ class Agent:
     variables: tuple[str, ...] = ()  # in the environment: they say where its conversations are
     settings: tuple[str, ...] = ()  # the files and folders of a project that configure it
     appends = False  # whether a conversation is a file that only grows, and can be read from `at`
-    movable = True  # whether a conversation can go on in another folder
+    tested = ""  # its newest version that the tests run
     forks = False  # whether it can resume a copy of a conversation
     usual_retention = float("inf")  # the days after which it deletes a conversation by default
     retention_setting = ""  # with which a person changes that
+    notes_its_end = False  # whether `cut_off` can tell what was open before a crash
     is_dear = False  # whether a row has to wait for another program's `check`
 
     def root(self) -> str:
@@ -4410,15 +4472,43 @@ class Agent:
             if paths:
                 found.append(self.presence(pid, words, paths))
         launchers = {parent for each in found for parent in processes().ancestry(each.pid)[1:2]}
-        return [each for each in found if each.pid not in launchers]
+        found = [each for each in found if each.pid not in launchers]
+        named = {each.session_id for each in found}
+        for each in found:
+            with contextlib.suppress(OSError, OrcError):
+                own = self.candidates(each.directory or "", processes().started_at(each.pid))
+                each.perhaps = tuple(name for name in dict.fromkeys(own) if name not in named)
+        for each in found:
+            is_alone = [other.directory for other in found].count(each.directory) == 1
+            if is_alone and not each.session_id and len(each.perhaps) == 1:
+                each.session_id = each.perhaps[0]
+                each.perhaps = ()
+        return found
 
     def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
-        named = filter(self.is_id, words)
-        return Presence(self.name, pid, next(named, None), composed(paths[0]))
+        named = (word.rpartition("=")[2] for word in words)
+        return Presence(self.name, pid, next(filter(self.is_id, named), None), composed(paths[0]))
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        """The conversations that a client started there and then may have, the latest first."""
+        return []
+
+    def is_titled(self, session_id: str, title: str) -> bool:
+        """Whether a terminal with that title shows that conversation."""
+        ref = self.find(session_id)
+        summary = ref and self.summary(ref)
+        name = one_line(summary.title or summary.fallback)[:30] if summary else ""
+        return bool(name) and any(part.strip().startswith(name) for part in title.split("|"))
+
+    def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
+        """With what it is doing. The title and the screen are its terminal's, in tmux."""
+        return client
 
     def live(self) -> dict[str, int]:
-        """The pid of the process that has each conversation open, as far as that can be told."""
-        return {each.session_id: each.pid for each in self.presences() if each.session_id}
+        """The pid of the process that has each conversation open, or may have."""
+        found = self.presences()
+        live = {name: each.pid for each in found for name in each.perhaps}
+        return {**live, **{each.session_id: each.pid for each in found if each.session_id}}
 
     def open_in(self, session_id: str | None) -> int | None:
         if session_id:
@@ -4499,6 +4589,21 @@ class Agent:
         """Files of plain text with what its tools printed, where that is not in its turns."""
         return []
 
+    def settle(self, ref: Ref, directory: str) -> Ref:
+        """Before it is resumed in that folder: see that the client finds it from there."""
+        return ref
+
+    def endangered(self, directory: str) -> list[str]:
+        """The damaged conversations that the client would delete if it were started there."""
+        return []
+
+    def version(self) -> tuple[int, ...]:
+        """Of the installed client; empty if it does not tell."""
+        told = re.search(r"\d+\.\d+\.\d+", run(self.executable(), "--version").text)
+        if told:
+            return tuple(map(int, told[0].split(".")))
+        return ()
+
     def renew(self, ref: Ref) -> None:
         """Before it is resumed: see that the client's next clean-up does not take it."""
 
@@ -4564,6 +4669,44 @@ class Agent:
         return [zlib.crc32(turn.text.encode(errors="replace")) for turn in own]
 
     @staticmethod
+    def query(path: str, *questions: Sequence[Any]) -> list[list[Any]]:
+        """Ask its database, each question with its values, and make no file beside it."""
+        import sqlite3
+
+        real = os.path.realpath(path)
+        name = "".join(
+            chr(b) if chr(b).isalnum() and b < 128 else f"%{b:02x}" for b in os.fsencode(real)
+        )
+        for _ in range(5):
+            before = stamp_of(real), stamp_of(f"{real}-wal")
+            locks = before[1] and os.path.exists(f"{real}-shm")
+            if locks:
+                options = "mode=ro&readonly_shm=1"
+            else:
+                options = "mode=ro&vfs=unix-none" if before[1] else "immutable=1"
+            problem = None
+            try:
+                with contextlib.closing(
+                    sqlite3.connect(f"file:{name}?{options}", timeout=10, uri=True)
+                ) as database:
+                    database.text_factory = lambda data: data.decode(errors="replace")
+                    if not locks:  # the WAL's index is then in memory
+                        database.execute("PRAGMA locking_mode = EXCLUSIVE")
+                    answers = [
+                        database.execute(sql, values).fetchall() for sql, *values in questions
+                    ]
+            except sqlite3.Error as error:
+                problem = OrcError(
+                    f"{path} cannot be read: {error}. Check it with opencode_repair.py."
+                )
+            # With no lock, a client that started meanwhile may have torn what was read.
+            if locks or before == (stamp_of(real), stamp_of(f"{real}-wal")):
+                if problem:
+                    raise problem
+                return answers
+        raise OrcError(f"{path} keeps changing while it is read. Try again in a moment.", "busy")
+
+    @staticmethod
     def moments(number: int) -> list[float]:
         """Distinct times that end now, for the messages of a retold conversation."""
         now = time.time()
@@ -4595,6 +4738,7 @@ class Launch(Record):
 class FileAgent(Agent):
     """An agent that keeps each conversation in files of its own, which can be copied."""
 
+    RECORD_START = ""  # a pattern
     depth = 1  # how many names of a file's path matter to the client
 
     def side_files(self, path: str) -> list[str]:
@@ -4638,14 +4782,37 @@ class FileAgent(Agent):
 
     def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
         """What the client would leave out or refuse. With `force`, doubtful remedies count too."""
-        if ref.location.endswith(".json"):
-            return []  # one document, which its summary has read whole
-        with Lines(ref.location) as lines:
-            torn = [at for at, line in lines.forward() if line.strip() and not parse_record(line)]
-        said = f"{count(len(torn), 'line')} cannot be read, so whatever was there is left out."
-        if torn:
-            return [Finding("torn-line", "left_out", said)]
-        return []
+        raise NotImplementedError
+
+    def salvaged(self, line: bytes) -> list[Json]:
+        """The whole records in a damaged line."""
+        text = line.decode(errors="replace")
+        found = []
+        end = 0
+        for start in re.finditer(self.RECORD_START, text):
+            with contextlib.suppress(ValueError, RecursionError):
+                if start.start() >= end:
+                    record, end = decode_json(text, start.start())
+                    found.append(record)
+        return found
+
+    def examined_lines(
+        self, lines: Iterable[tuple[int, bytes]], found: list[Finding]
+    ) -> Iterator[tuple[int, Json]]:
+        """Every record that still exists. What is wrong with the lines is added to `found`."""
+        edits = []
+        for at, line in lines:
+            record = record_at(line.decode(errors="replace").lstrip(" \t"), 0)
+            if record:
+                yield at, record
+            elif line.strip():
+                records = self.salvaged(line)
+                edits.append(Edit(at, (), b"".join(as_line(each) + b"\n" for each in records)))
+                yield from ((at, each) for each in records)
+        if edits:
+            said = f"{count(len(edits), 'line')} cannot be read, so whatever was there is left out."
+            remedy = "Keep each whole record that is there, and take out the rest."
+            found.insert(0, Finding("torn-line", "left_out", said, 0, remedy, edits))
 
     def check(self, refs: list[Ref], progress: Progress = ignore) -> dict[Ref, list[Finding]]:
         def checked(ref: Ref) -> list[Finding]:
@@ -4658,7 +4825,13 @@ class FileAgent(Agent):
         return dict(itertools.chain.from_iterable(workers.results(progress)))
 
     def edited(self, line: bytes, edits: list[Edit]) -> bytes:
-        return self.rewritten(parse_record(line), edits) + line[len(line.rstrip(b"\r\n")) :]
+        for edit in edits:
+            if isinstance(edit.value, bytes):
+                line = edit.value
+        if not any(edit.path for edit in edits):
+            return line
+        *others, last = line.rstrip(b"\r\n").split(b"\n")
+        return b"\n".join([*others, self.rewritten(parse_record(last), edits), b""])
 
     @staticmethod
     def rewritten(record: Json, edits: list[Edit]) -> bytes:
@@ -4674,9 +4847,7 @@ class FileAgent(Agent):
 
     def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
         """The file with those edits, and every other line byte for byte."""
-        by_line: dict[int, list[Edit]] = {}
-        for edit in edits:
-            by_line.setdefault(edit.at, []).append(edit)
+        by_line = Edit.by_line(edits)
         at = 0
         with open(path, "rb") as file:
             for line in file:
@@ -5003,7 +5174,7 @@ class Node(Record):
     link: Link
     said: bool  # whether it is a prompt or a reply
     characters: int
-    large: list[tuple[Path, str, int]]  # each image and each large text, with its size
+    large: list[tuple[Path, str, int]]  # each image, large text and foreign call, with its size
     refused: list[tuple[Path, str]]  # each call id and tool name that the API does not take
     tokens: int  # of the request that it answers
     failed: bool  # whether it is the client's note of an API error
@@ -5028,6 +5199,10 @@ class Node(Record):
                 for key, value in member(block, "input", dict).items():
                     own = "input" if isinstance(value, str) else "nested"
                     yield from (((*place, "input", key), own, text) for text in strings_in(value))
+            elif kind == "server_tool_use" or kind.endswith("_tool_result"):
+                name = member(block, "id", str) or member(block, "tool_use_id", str)
+                if not kind.startswith("mcp_") and not name.startswith("srvtoolu_"):
+                    yield place, "foreign", name
             elif kind == "tool_result":
                 yield (*place, "tool_use_id"), "id", member(block, "tool_use_id", str)
                 yield from Node.parts(block, place)
@@ -5040,6 +5215,9 @@ class Node(Record):
         refused = []
         said = link.kind == "prompt"
         for path, kind, value in Node.parts(message, ("message",)):
+            if kind == "foreign":
+                large.append((path, kind, 0))
+                continue
             if kind in ("id", "name"):
                 if value and not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", value):
                     refused.append((path, value))
@@ -5233,6 +5411,18 @@ class Transcript:
                 edits = [Edit(at, path, self.accepted_name(name)) for at, path, name in own]
                 yield Finding(rule, "refused", said, 0, "Rename it.", edits)
 
+    def foreign_calls(self) -> Iterator[Finding]:
+        note = {"type": "text", "text": "[orc removed a call that another provider made here.]"}
+        edits = [
+            Edit(step.link.at, path, note)
+            for step in self.chain
+            for path, kind, _ in step.large
+            if kind == "foreign"
+        ]
+        if edits:
+            said = "Every prompt fails: the API refuses a call that another provider made."
+            yield Finding("foreign-call", "refused", said, 0, "Put a note in its place.", edits)
+
     @staticmethod
     def cut_text(text: str) -> str:
         note = f"[orc cut {len(text) - 6000:,} characters here, since they filled the context.]"
@@ -5294,6 +5484,7 @@ class Transcript:
             self.broken_chain,
             self.two_writers,
             self.refused_names,
+            self.foreign_calls,
             self.oversized,
         )
         found: list[Finding] = []
@@ -5547,6 +5738,8 @@ class ClaudeDriver(Driver):
 
 class Claude(FileAgent):
     name = "claude"
+    tested = "2.1.358"
+    notes_its_end = True
     label = "Claude Code"
     variables = ("CLAUDE_CONFIG_DIR",)
     settings = (".claude", ".mcp.json")
@@ -5938,7 +6131,7 @@ class Claude(FileAgent):
         return ((r, processes().is_same(r.get("pid"), r.get("procStart"))) for r in records)
 
     def presences(self) -> list[Presence]:
-        states = {"waiting": "waiting", "busy": "working", "idle": "idle"}
+        states = {"waiting": "waiting", "busy": "working", "idle": "idle", "shell": "idle"}
         found = []
         for record in (each for each, lives in self.process_records() if lives):
             directory = absolute_path(member(record, "cwd", str))
@@ -6076,14 +6269,19 @@ class Claude(FileAgent):
 
 
 class Codex(FileAgent):
+    """A fork, and what follows a rewind, is a file that begins at a byte offset of another."""
+
     name = "codex"
     label = "Codex"
     variables = ("CODEX_HOME",)
     settings = (".codex",)
     appends = True
     forks = True
-    depth = 4
-
+    tested = "0.177.3"
+    NAME = r"rollout-(\d{4})-(\d\d)-(\d\d)T.*-([0-9a-f-]{36})(_[0-9a-f-]{36})?\.jsonl"
+    RECORD_START = r'\{\s*"timestamp":'
+    ARGUMENTS_LIMIT = 1_048_576
+    MENDED = "Mended by orc."
     STATES: ClassVar[Json] = {
         "task_started": "working",
         "task_complete": "idle",
@@ -6120,29 +6318,148 @@ class Codex(FileAgent):
 
         def refs(folder: str, files: dict[str, Stamp]) -> Iterator[Ref]:
             for name, stamp in files.items():
-                session_id = name[-42:-6]
-                if name.startswith("rollout-") and is_uuid(session_id):
-                    yield Ref(
-                        self.name, session_id, f"{folder}/{name}", (*stamp, names().get(session_id))
-                    )
+                match = re.fullmatch(self.NAME, name)
+                if match and is_uuid(match[4]):
+                    title = names().get(match[4])
+                    yield Ref(self.name, match[4], f"{folder}/{name}", (*stamp, title))
 
         named = stamp_of(index)
-        for folder, _, _ in os.walk(root):
-            files = stamped_files(folder, problems, (".jsonl",))
-            yield Folder(folder, (files, named), functools.partial(refs, folder, files))
+        for top in (root, self.archive()) if root == self.root() else (root,):
+            for folder, _, _ in os.walk(top):
+                files = stamped_files(folder, problems, (".jsonl",))
+                yield Folder(folder, (files, named), functools.partial(refs, folder, files))
+
+    def archive(self) -> str:
+        return f"{self.home()}/archived_sessions"
+
+    def relative_path(self, path: str) -> str:
+        name = os.path.basename(path)
+        return f"{name[8:18].replace('-', '/')}/{name}"
+
+    def settle(self, ref: Ref, directory: str) -> Ref:
+        if not is_within(ref.location, self.archive()):
+            return ref
+        answer = run(self.executable(), "unarchive", ref.id)
+        if answer.status:
+            raise OrcError(f"`codex unarchive {ref.id}` failed: {one_line(answer.errors)}")
+        return self.find(ref.id) or ref
+
+    def header(self, path: str) -> Json:
+        """Empty if it is lost."""
+        with Lines(path) as lines:
+            for _, line in lines.forward():
+                for record in filter(None, [parse_record(line)] if line.strip() else []):
+                    if record.get("type") != "session_meta":
+                        return {}
+                    return member(record, "payload", dict)
+        return {}
+
+    def bases(self, path: str) -> list[tuple[str, int]]:
+        """The files that it continues, the oldest first, each with the offset at which it does.
+
+        One that is missing has an empty path.
+        """
+        found: list[tuple[str, int]] = []
+        while path:
+            base = member(self.header(path), "history_base", dict)
+            name = member(base, "thread_id", str)
+            if not is_uuid(name) or any(each.endswith(f"{name}.jsonl") for each, _ in found):
+                break
+            tops = (os.path.dirname(path), self.root(), self.archive())
+            paths = (f"{f}/{n}" for top in tops for f, _, names in os.walk(top) for n in names)
+            path = next((each for each in paths if each.endswith(f"{name}.jsonl")), "")
+            found.insert(0, (path, member(base, "end_byte_offset", int)))
+        return found
+
+    def chained_lines(self, path: str) -> Iterator[tuple[int, bytes]]:
+        """All that the client loads. The places of inherited lines are below -1."""
+        places = itertools.count(-2, -1)
+        for base, end in self.bases(path):
+            if base:
+                with Lines(base, min(end, os.path.getsize(base))) as lines:
+                    yield from ((next(places), line) for _, line in lines.forward())
+        with Lines(path) as lines:
+            yield from lines.forward()
+
+    def standing_alone(self, path: str, edits: Iterable[Edit] = ()) -> Iterator[bytes]:
+        """The file with what it inherits, and with those edits. Every line keeps its ordinal."""
+        by_line = Edit.by_line(edits)
+        own = self.header(path)
+        own.pop("history_base", None)
+        for at, line in self.chained_lines(path):
+            record = parse_record(line) if b'"session_meta"' in line[:200] else {}
+            if record.get("type") == "session_meta":
+                line = as_line({**record, "payload": own})
+            yield super().edited(line + b"\n", by_line.get(at, []))
+
+    def free_heirs(self, path: str, change: Change) -> None:
+        """Before bytes of a file move: those that continue it get its turns as their own."""
+        for ref in list(self.refs(self.root(), [])):
+            if any(base == path for base, _ in self.bases(ref.location)):
+                self.refuse_if_open(ref.id)
+                change.expect(ref.location, ref.stamp[:4])
+                change.write(ref.location, self.standing_alone(ref.location))
+
+    def copy(self, ref: Ref, target: str, old: str = "", new: str = "") -> str:
+        bases = self.bases(ref.location)
+        if old or not bases or not bases[0][0]:
+            return super().copy(ref, target, old, new)
+        make_private_folder(os.path.dirname(target))
+        write_atomic(target, self.standing_alone(ref.location))
+        return target
+
+    def export(self, ref: Ref, folder: str) -> None:
+        name = self.relative_path(ref.location.removesuffix(LINK))
+        self.copy(ref, f"{folder}/{re.sub(r'_[0-9a-f-]{36}', '', name)}")
+
+    def place(
+        self,
+        source: Ref,
+        names: dict[str, str],
+        directory: str,
+        earlier: Ref | None,
+        change: Change,
+    ) -> str:
+        """The client's database names the file that it has, so that one is replaced."""
+        if not earlier or earlier.shelved:
+            return super().place(source, names, directory, None, change)
+        change.expect(earlier.location, earlier.stamp[:4])
+        if self.history(earlier) == self.history(source):
+            source = earlier
+        new = change.write(
+            earlier.location, self.relocated_lines(source.location, names, directory)
+        )
+        with Lines(earlier.location) as before, Lines(new) as after:
+            if not before.begins(after):
+                self.free_heirs(earlier.location, change)
+        return earlier.location
+
+    def refusal(self, record: Json) -> str:
+        """What ended a turn, if trying again cannot cure it."""
+        error = member(record.get("payload"), "error", dict)
+        said = " ".join(strings_in(error))
+        lasting = r"(?i)invalid_|above_max|bad.?request|context.(window|length)|\b(400|413)\b"
+        passing = r"(?i)api.key|unauthorized|usage.limit|rate.limit|quota"
+        if not re.search(lasting, said) or re.search(passing, said):
+            return ""
+        message = member(error, "message", str)
+        message = member(record_at(message, 0).get("error"), "message", str) or message
+        return f"Its last prompt was refused: {clip(one_line(message), 300)}"
 
     def summary(self, ref: Ref, thorough: bool = False) -> Summary | None:
+        meta = self.header(ref.location)
         with Lines(ref.location, ref.stamp[SIZE]) as lines:
-            head = next((record for _, record in lines.records() if record), {})
             blocks = list(itertools.islice(lines.backward(), 4))
-        meta = member(head, "payload", dict)
         prompt = Turn.opening_words(self.turns(ref, 0, "speech"))
+        if not prompt and member(meta, "history_base", dict):
+            prompt = "A fork without its beginning"
         if not prompt or "subagent" in member(meta, "source", dict):
             return None
         context = member(Lines.last_note(blocks, "turn_context"), "payload", dict)
         records = (
             parse_record(line) for block in blocks for line in Lines.holding(b'"timestamp"', block)
         )
+        ends = (parse_record(e) for b in blocks for e in Lines.holding(b'"task_complete"', b))
         modified = ref.stamp[MODIFIED] / 1e9
         branch = member(meta.get("git"), "branch", str)
         return Summary(
@@ -6154,24 +6471,334 @@ class Codex(FileAgent):
             prompt,
             sortable_time(meta.get("timestamp"), modified),
             sortable_time(next(filter(None, records), {}).get("timestamp"), modified),
+            self.refusal(next(ends, {})),
+            "/archived_sessions/" in ref.location,
         )
 
+    def settings_text(self) -> str:
+        folders = (self.home(), "/etc/codex")
+        paths = (f"{f}/{name}" for f in folders for name in sorted(list_folder(f)))
+        own = sorted(paths, key=lambda path: not path.endswith("/config.toml"))
+        return "\n".join(read_text(path, MB) for path in own if path.endswith(".toml"))
+
+    def usable_provider(self, name: str) -> str:
+        """That one if the client still has it, else the one that it uses now."""
+        text = self.settings_text()
+        is_built_in = name in ("openai", "ollama", "lmstudio", "amazon-bedrock")
+        if is_built_in or (name and re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text)):
+            return name
+        top = re.split(r"(?m)^\s*\[", text)[0]
+        chosen = re.search(r"""(?m)^\s*model_provider\s*=\s*["'](.+?)["']""", top)
+        if chosen:
+            return chosen[1]
+        return "openai"
+
+    def database(self) -> str:
+        return f"{self.home()}/state_5.sqlite"
+
+    def thread(self, session_id: str) -> dict[str, str]:
+        """What the client's database says of it, which outweighs its file."""
+        columns = ("model_provider", "rollout_path")
+        if os.path.exists(self.database()):
+            sql = f"SELECT {', '.join(columns)} FROM threads WHERE id = ?"
+            for row in self.query(self.database(), [sql, session_id])[0]:
+                return dict(zip(columns, row))
+        return {}
+
+    def carry_out(self, words: list[str]) -> Json:
+        import sqlite3
+
+        column, session_id, value = words
+        try:
+            with contextlib.closing(sqlite3.connect(self.database(), timeout=10)) as database:
+                if column in self.thread(session_id):
+                    sql = f"UPDATE threads SET {column} = ? WHERE id = ?"
+                    database.execute(sql, (value, session_id))
+                    database.commit()
+        except sqlite3.Error as error:
+            raise OrcError(f"{self.database()}: {error}. Leave Codex, and try again.") from None
+        return {}
+
+    def new_header(self, name: str, directory: str, moment: str) -> Json:
+        meta = {"id": name, "timestamp": moment, "cwd": directory, "originator": "orc"}
+        meta.update(cli_version="0.0.0", source="cli", model_provider=self.usable_provider(""))
+        return {"timestamp": moment, "type": "session_meta", "payload": meta}
+
+    def item_findings(self, ref: Ref, found: list[Finding]) -> None:
+        edits = collections.defaultdict[str, list[Edit]](list)
+        ordinal = None
+        end: tuple[int, Json] = 0, {}
+        seen = set()
+        for at, record in self.examined_lines(self.chained_lines(ref.location), found):
+            item = member(record, "payload", dict)
+            if type(record.get("ordinal")) is int:
+                ordinal = record["ordinal"]
+            elif ordinal is not None:
+                ordinal += 1
+                edits["no-ordinal"].append(Edit(at, ("ordinal",), ordinal))
+            if item.get("type") == "task_complete":
+                end = at, record
+            if record.get("type") == "response_item" and "ordinal" in record:
+                if (ordinal, record.get("timestamp")) in seen:
+                    edits["doubled-line"].append(Edit(at, (), b""))
+                    continue
+                seen.add((ordinal, record.get("timestamp")))
+            if len(member(item, "arguments", str)) > self.ARGUMENTS_LIMIT:
+                cut = json.dumps({"cut": Transcript.cut_text(item["arguments"])})
+                edits["long-call"].append(Edit(at, ("payload", "arguments"), cut))
+            if item.get("type") == "reasoning":
+                bare = {k: v for k, v in item.items() if k not in ("id", "content")}
+                edit = Edit(at, ("payload",), {**bare, "encrypted_content": None})
+                if item.get("content"):
+                    edits["plain-reasoning"].append(edit)
+                elif item.get("encrypted_content"):
+                    edits["encrypted-reasoning"].append(edit)
+        refusal = self.refusal(end[1])
+        # Whose key it was encrypted with shows only in the refusal.
+        if not refusal or "encrypted" not in " ".join(strings_in(end[1])):
+            edits.pop("encrypted-reasoning", None)
+        rules = {
+            "no-ordinal": ("some of its lines have no number", "Number them.", "ordinal"),
+            "long-call": ("a tool call is too long", "Keep both ends of it.", "arguments"),
+            "plain-reasoning": ("it has another provider's reasoning", "Drop that.", "content"),
+            "encrypted-reasoning": ("it has another account's reasoning", "Drop that.", "encrypt"),
+        }
+        if "doubled-line" in edits:
+            said = "A line is there twice, and the model is sent both."
+            own = edits.pop("doubled-line")
+            found.append(Finding("doubled-line", "left_out", said, 0, "Take one out.", own))
+        for rule, own in edits.items():
+            cause, remedy, sign = rules[rule]
+            if sign in refusal:
+                own.append(Edit(end[0], ("payload", "error", "message"), self.MENDED))
+                own.append(Edit(end[0], ("payload", "error", "codex_error_info"), "other"))
+                refusal = ""
+            found.append(
+                Finding(rule, "refused", f"OpenAI or Codex refuses it: {cause}.", 0, remedy, own)
+            )
+        if refusal:
+            advice = "orc has no cure. Take that turn back in Codex, or hand it to another agent."
+            found.append(Finding("refusal", "refused", f"{refusal} {advice}"))
+
+    def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
+        found: list[Finding] = []
+        self.item_findings(ref, found)
+        if found and found[0].rule == "torn-line":
+            self.rebuild_messages(ref, found[0].edits)
+        meta = self.header(ref.location)
+        thread = {} if ref.shelved else self.thread(ref.id)
+        if any(not base or os.path.getsize(base) < end for base, end in self.bases(ref.location)):
+            name = one_line(member(meta.get("history_base"), "thread_id", str))
+            said = f"It continues {name}, whose file is missing or cut short. Put that back."
+            found.append(Finding("missing-base", "refused", said))
+        if not meta:
+            found.append(self.lost_header(ref))
+        provider = thread.get("model_provider") or member(meta, "model_provider", str)
+        usable = self.usable_provider(provider)
+        if meta and (provider != usable or not meta.get("model_provider")):
+            with Lines(ref.location) as lines:
+                at = next(at for at, record in lines.records() if record)
+            edits = [Edit(at, ("payload", "model_provider"), usable)]
+            edits.append(Edit(-1, ("model_provider",), usable))
+            said = "Codex cannot go on with it: it names no provider that is configured."
+            found.append(Finding("provider", "refused", said, 0, f"Name {usable}.", edits))
+        if not os.path.exists(thread.get("rollout_path") or ref.location):
+            said = "Codex does not find it: its database names another place for the file."
+            edits = [Edit(-1, ("rollout_path",), ref.location)]
+            found.append(Finding("stale-path", "refused", said, 0, "Name this one.", edits))
+        return found
+
+    def rebuild_messages(self, ref: Ref, edits: Sequence[Edit]) -> None:
+        """What was said is stored twice, so a message in a torn line may be in an event near it."""
+        torn = Edit.by_line(edits)
+        stored: list[tuple[Edit | None, Json]] = []
+        for at, line in self.chained_lines(ref.location):
+            edit = torn.get(at, [None])[0]
+            if (
+                b'_message"' in line[:300]
+                or b'Message"' in line[:400]
+                or b'"message"' in line[:300]
+            ):
+                stored += [(None, record) for record in self.salvaged(line)]
+            elif line.strip() and not edit:
+                stored.append((None, {"ordinal": parse_record(line).get("ordinal")}))
+            if edit and not edit.value:
+                stored.append((edit, {}))
+        sent = {
+            text for _, r in stored if r.get("type") == "response_item" for text in strings_in(r)
+        }
+        for number, (_, record) in enumerate(stored):
+            event = member(record, "payload", dict)
+            item = member(event, "item", dict) or event
+            kind = member(item, "type", str).lower().replace("_", "")
+            parts = (member(part, "text", str) for part in member(item, "content", list))
+            text = member(item, "message", str) or "".join(parts)
+            near = (n for n in (number - 1, number + 1, number + 2) if 0 < n < len(stored))
+            gaps = [(n, gap) for n in near for gap in [stored[n][0]] if gap and not gap.value]
+            if kind in ("usermessage", "agentmessage") and text and text not in sent and gaps:
+                place, gap = gaps[0]
+                message = self.message_item(
+                    Message("user" if kind[0] == "u" else "assistant", text)
+                )
+                new = {**record, "type": "response_item", "payload": message}
+                if type(stored[place - 1][1].get("ordinal")) is int:
+                    new["ordinal"] = stored[place - 1][1]["ordinal"] + 1
+                gap.value = as_line(new)
+
+    @staticmethod
+    def message_item(message: Message) -> Json:
+        part = "input_text" if message.role == "user" else "output_text"
+        content = [{"type": part, "text": message.text}]
+        return {"type": "message", "role": message.role, "content": content}
+
+    def lost_header(self, ref: Ref) -> Finding:
+        summary = self.summary(ref)
+        header = self.new_header(ref.id, (summary and summary.directory) or "/", timestamp())
+        with Lines(ref.location) as lines:
+            first = self.salvaged(next(lines.forward(), (0, b""))[1])
+            ordinal = next((r for _, r in lines.records() if r), {}).get("ordinal")
+        if ordinal is not None:
+            header["ordinal"] = 0
+            header["payload"]["history_mode"] = "paginated"
+        if not any(each.get("type") == "session_meta" for each in first):
+            first.insert(0, header)
+        edits = [Edit(0, (), b"".join(as_line(each) + b"\n" for each in first))]
+        said = "Codex does not open it: its first line, which says what it is, is lost."
+        return Finding("no-header", "refused", said, 0, "Write that line anew.", edits)
+
+    def edited(self, line: bytes, edits: list[Edit]) -> bytes:
+        """Never shorter, since other files and the client's databases hold offsets."""
+        return super().edited(line, edits).rstrip(b"\n").ljust(len(line) - 1) + b"\n"
+
+    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
+        if any(edit.at < -1 for edit in edits):
+            return self.standing_alone(path, edits)
+        return super().edited_lines(path, edits)
+
+    def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
+        found = super().repair(ref, force, change)
+        if change and change.waiting(ref.location):
+            thread = self.thread(ref.id)
+            for edit in (edit for each in found for edit in each.edits if edit.at == -1):
+                column = str(edit.path[0])
+                if column in thread:
+                    change.facts.setdefault("thread", {})[column] = thread[column]
+                    change.call(self.name, column, ref.id, edit.value)
+            if change.facts["size"] != os.path.getsize(ref.location):
+                self.free_heirs(ref.location, change)
+        return found
+
+    def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
+        super().unrepair(ref, entry, change)
+        if change:
+            for column, value in member(entry.facts, "thread", dict).items():
+                change.call(self.name, column, ref.id, value)
+            if os.path.getsize(f"{entry.folder}/before") != entry.facts["size"]:
+                self.free_heirs(ref.location, change)
+
     def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
-        """It keeps its conversation's file open, and notes there when a turn begins and ends."""
+        """Without its daemon, it keeps its conversation's file open."""
         found = super().presence(pid, words, paths)
+        if "fork" in words:
+            found.session_id = None
+        for ref in self.among(paths)[:1]:
+            found.session_id = ref.id
+        return found
+
+    def among(self, paths: list[str]) -> list[Ref]:
+        """The conversations among a process's open files, the latest first."""
         root = os.path.realpath(self.root())
-        for path in (p for p in paths if is_within(p, root) and is_uuid(p[-42:-6])):
-            with contextlib.suppress(OSError), Lines(path) as lines:
+        refs = []
+        for path in (each for each in paths if is_within(each, root)):
+            match = re.fullmatch(self.NAME, os.path.basename(path))
+            stamp = stamp_of(path)
+            if match and stamp:
+                refs.append(Ref(self.name, match[4], path, stamp))
+        return sorted(refs, key=lambda ref: -ref.stamp[MODIFIED])
+
+    def daemon(self) -> int | None:
+        """It does the work of all terminals, and goes on with a turn when one is gone."""
+        pid = member(peek_json(f"{self.home()}/app-server-daemon/daemon.pid"), "pid", int)
+        if processes().start(pid):
+            return pid
+        return None
+
+    def loaded(self) -> list[Ref]:
+        pid = self.daemon()
+        if pid:
+            return self.among(processes().paths(pid))
+        return []
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        summaries = filter(None, map(self.summary, self.loaded()))
+        return [each.id for each in summaries if each.directory == directory]
+
+    def refuse_if_open(self, session_id: str | None) -> None:
+        super().refuse_if_open(session_id)
+        lock = f"{self.home()}/thread-writer-locks/{session_id}.lock"
+        if is_uuid(session_id or "") and os.path.exists(lock) and is_locked(lock):
+            advice = "Wait a while, or end it with: codex app-server daemon stop"
+            raise OrcError(f"Codex's daemon still has {session_id} open. {advice}", "busy")
+
+    def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
+        """Its file notes when a turn begins and ends, but not that it asks."""
+        refs = self.among(processes().paths(client.pid)) + self.loaded()
+        for ref in [each for each in refs if each.id == client.session_id][:1]:
+            with Lines(ref.location) as lines:
                 blocks = itertools.islice(lines.backward(), 32)
-                for line in (
-                    each for block in blocks for each in Lines.holding(b'"event_msg"', block)
-                ):
+                for line in (e for block in blocks for e in Lines.holding(b'"event_msg"', block)):
                     record = parse_record(line)
                     state = self.STATES.get(member(record.get("payload"), "type", str))
                     if state:
                         since = sortable_time(record.get("timestamp"))
-                        return found.but(session_id=path[-42:-6], state=state, since=since)
-        return found
+                        client = client.but(state=state, since=since)
+                        break
+        if re.match(r"\[ [!.] \] Action Required", title):
+            return client.waiting()
+        if client.state == "working" and self.daemon():
+            thread = member(self.ask_daemon(client.session_id or ""), "thread", dict)
+            if any(flag.startswith("waitingOn") for flag in strings_in(thread.get("status"))):
+                return client.waiting()
+        return client
+
+    def ask_daemon(self, session_id: str) -> Json:
+        """It speaks JSON-RPC in WebSocket frames, whose mask may be all zeros."""
+        import socket
+
+        def send(**call: Any) -> None:
+            data = as_line(call)
+            size = bytes([128 + len(data)])
+            if len(data) > 125:
+                size = b"\xfe" + len(data).to_bytes(2, "big")
+            line.sendall(b"\x81" + size + bytes(4) + data)
+
+        def answer(name: int) -> Json:
+            for head in iter(lambda: reader.read(2), b""):
+                size = head[-1]
+                if size > 125:
+                    size = int.from_bytes(reader.read(2 if size == 126 else 8), "big")
+                reply = parse_record(reader.read(min(size, LINE_LIMIT)))
+                if reply.get("id") == name:
+                    return member(reply, "result", dict)
+            return {}
+
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as line:
+            line.settimeout(0.5)
+            line.connect(real_path(f"{self.home()}/app-server-control/app-server-control.sock"))
+            line.sendall(
+                b"GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+                b"Sec-WebSocket-Key: b3JjIGFza3MgYSBjb2RleA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
+            )
+            with line.makefile("rb") as reader:
+                while reader.readline().strip():
+                    pass
+                about = {"name": "orc", "version": __version__}
+                send(id=1, method="initialize", params={"clientInfo": about})
+                answer(1)
+                send(method="initialized")
+                send(id=2, method="thread/read", params={"threadId": session_id})
+                return answer(2)
+        return {}
 
     def turn_of(self, record: Json) -> Turn | None:
         """A prompt is read from its event, since the model's copy has the client's own text too."""
@@ -6221,6 +6848,18 @@ class Codex(FileAgent):
                     yield turn.but(time=member(record, "timestamp", str), at=at)
 
     def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        """Those that it inherits all have the place 0."""
+        for base, end in [] if start else self.bases(ref.location):
+            if not base:
+                continue
+            for turn in self.own_turns(self.ref(base, ref.id), 0, depth):
+                if turn.at < end:
+                    yield turn.but(at=0)
+                elif depth == "log" and ref.id in os.path.basename(base):
+                    yield turn.but(at=0, abandoned=True)
+        yield from self.own_turns(ref, start, depth)
+
+    def own_turns(self, ref: Ref, start: int, depth: Depth) -> Iterator[Turn]:
         prompts: list[int] = []
         rewound = []
         for turn in self.read(ref, 0, "speech") if depth == "log" and not start else ():
@@ -6242,24 +6881,22 @@ class Codex(FileAgent):
             }
             return {**holder, **inner, **({"cwd": directory} if "cwd" in holder else {})}
 
-        return moved(record)
+        record = moved(record)
+        meta = member(record, "payload", dict)
+        if record.get("type") == "session_meta":
+            meta["model_provider"] = self.usable_provider(member(meta, "model_provider", str))
+        return record
 
     def write(self, title: str, directory: str, messages: list[Message]) -> str:
         digits = f"{time.time_ns() // 10**6:012x}"
         name = f"{digits[:8]}-{digits[8:]}-7{new_conversation_id()[15:]}"
         now = timestamp(precise=True)
-        meta = {"id": name, "timestamp": now, "cwd": directory, "originator": "orc"}
-        payloads: list[tuple[str, Json]] = [
-            ("session_meta", {**meta, "cli_version": "0.0.0", "source": "cli"})
-        ]
-        for role, text in map(Message.values, messages):
-            part, event = (
-                ("input_text", "user_message")
-                if role == "user"
-                else ("output_text", "agent_message")
-            )
-            item = {"type": "message", "role": role, "content": [{"type": part, "text": text}]}
-            payloads += [("response_item", item), ("event_msg", {"type": event, "message": text})]
+        meta = self.new_header(name, directory, now)["payload"]
+        payloads: list[tuple[str, Json]] = [("session_meta", meta)]
+        for message in messages:
+            kind = "user_message" if message.role == "user" else "agent_message"
+            payloads.append(("response_item", self.message_item(message)))
+            payloads.append(("event_msg", {"type": kind, "message": message.text}))
         path = f"{self.root()}/{time.strftime('%Y/%m/%d/rollout-%Y-%m-%dT%H-%M-%S')}-{name}.jsonl"
         times = (timestamp(moment, precise=True) for moment in self.moments(len(payloads)))
         records = zip(times, payloads)
@@ -6279,8 +6916,13 @@ class Gemini(FileAgent):
     settings = (".gemini",)
     usual_retention = 30
     retention_setting = "general.sessionRetention"
-    movable = False
     depth = 3
+    tested = "0.72.0"
+    RECORD_START = (
+        r'\{\s*"(\$set|\$patch|\$rewindTo|sessionId|id":\s*"[^"]*",\s*"(timestamp|type))"'
+    )
+    WRITES_LINES = (0, 39)  # the first version that does; older ones write one document
+    THANKS = "Got it. Thanks for the additional context!"  # follows a compression's summary
 
     def root(self) -> str:
         return f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.gemini/tmp"
@@ -6295,30 +6937,213 @@ class Gemini(FileAgent):
     def side_files(self, path: str) -> list[str]:
         return list(filter(os.path.isfile, [self.marker(path)]))
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
-        def refs(folder: str, files: dict[str, Stamp], marker: Stamp | None) -> Iterator[Ref]:
+    def folder(self, root: str, project: str, problems: list[str]) -> Folder:
+        def refs() -> Iterator[Ref]:
             for name, stamp in files.items():
                 match = re.fullmatch(r"session-.*-(\w{8})\.jsonl?", name)
                 if match and f"{name}l" not in files:  # a newer client goes on in a file of its own
-                    yield Ref(self.name, match[1], f"{folder}/{name}", (*stamp, marker))
+                    yield Ref(self.name, match[1], f"{path}/{name}", (*stamp, marker))
 
-        for project in list_folder(root):
-            folder = f"{root}/{project}/chats"
-            files = stamped_files(folder, problems, (".json", ".jsonl"))
-            if files:
-                marker = stamp_of(f"{root}/{project}/.project_root")
-                yield Folder(
-                    folder, (files, marker), functools.partial(refs, folder, files, marker)
-                )
+        path = f"{root}/{project}/chats"
+        files = stamped_files(path, problems, (".json", ".jsonl"))
+        marker = stamp_of(f"{root}/{project}/.project_root")
+        return Folder(path, (files, marker), refs)
 
-    def replayed(self, ref: Ref) -> tuple[Json, list[Json]]:
+    def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
+        folders = (self.folder(root, project, problems) for project in list_folder(root))
+        return (folder for folder in folders if folder.stamp[0])
+
+    @staticmethod
+    def is_document(ref: Ref) -> bool:
+        return ref.location.endswith((".json", f".json{LINK}"))
+
+    def document(self, ref: Ref, found: list[Finding]) -> Json:
+        """Of one that is damaged, its head and each message that is whole."""
+        text = read_text(ref.location, LINE_LIMIT)
+        whole = record_at(text.strip(), 0)
+        if whole:
+            return whole
+        head = text.partition('"messages"')[0]
+        document: Json = dict(re.findall(r'"(\w+)":\s*"([^"\\]*)"', head[:2000]))
+        document = {**self.new_header(ref, text), **document}
+        document["messages"] = [r for r in self.salvaged(text.encode()) if "type" in r]
+        said = "Gemini cannot read it, and deletes it at its next start in that folder."
+        edits = [Edit(0, (), as_line(document))]
+        found.append(Finding("cut-document", "refused", said, 0, "Keep each whole message.", edits))
+        return document
+
+    def new_header(self, ref: Ref, text: str) -> Json:
+        """Where its id is lost too, the file's name has only the start of it."""
+        known = re.search(rf'"sessionId":\s*"({ref.id[:8]}[0-9a-f-]{{28}})', text)
+        name = known[1] if known else f"{ref.id[:8]}-0000-4000-8000-000000000000"
+        moment = timestamp(ref.stamp[MODIFIED] / 1e9, precise=True)
+        project = self.project_hash(self.marked_folder(ref))
+        return {
+            "sessionId": name,
+            "projectHash": project,
+            "startTime": moment,
+            "lastUpdated": moment,
+        }
+
+    def records(self, ref: Ref, found: list[Finding]) -> Iterator[Json]:
+        """As they would be once the file is mended. What is wrong is added to `found`."""
+        if self.is_document(ref):
+            yield self.document(ref, found)
+            return
+        has_head = False
+        has_speech = False
+        burying = []
+        names = set[str]()
+        with Lines(ref.location) as lines:
+            torn: list[Finding] = []
+            for at, record in self.examined_lines(lines.forward(), torn):
+                listed = member(record, "$set", dict).get("messages")
+                if "sessionId" in record and has_head and "messages" not in record:
+                    burying.append(Edit(at, (), b""))
+                elif has_speech and isinstance(listed, list) and not self.says_something(listed):
+                    burying.append(Edit(at, (), b""))
+                elif "$rewindTo" in record and member(record, "$rewindTo", str) not in names:
+                    burying.append(Edit(at, (), b""))  # the client would drop every message
+                else:
+                    own = listed if isinstance(listed, list) else [record]
+                    names.update(member(each, "id", str) for each in own)
+                    has_head = has_head or {"sessionId", "projectHash"} <= record.keys()
+                    has_speech = has_speech or self.says_something(own)
+                    yield record
+            found += torn
+            first = next(lines.forward(), (0, b""))[1]
+            if not has_head:
+                head = self.new_header(ref, lines.read(0, MB).decode(errors="replace"))
+                yield {key: head[key] for key in ("sessionId", "projectHash")}
+                first = b"".join(as_line(each) + b"\n" for each in [head, *self.salvaged(first)])
+        doom = "Gemini deletes it at its next start in that folder"
+        if not has_head or (torn and torn[0].edits[0].at == 0):
+            edits = [] if has_head else [Edit(0, (), first)]
+            said = f"{doom}: its first line, which says what it is, cannot be read."
+            remedy = "Write that line anew."
+            found.append(Finding("no-header", "refused", said, 0, remedy, edits or torn[0].edits))
+        if burying:
+            said = f"{doom}: a later line takes all of its turns away."
+            found.append(Finding("buried", "refused", said, 0, "Take that out.", burying))
+
+    def says_something(self, messages: Any) -> bool:
+        own = (each for each in messages if isinstance(each, dict))
+        return any(turn.is_speech for each in own for turn in self.message_turns(each))
+
+    def empty_twins(self, ref: Ref) -> list[str]:
+        """Files of its id with no turn. The client deletes those, and this one with them."""
+        folder = os.path.dirname(ref.location)
+        names = (n for n in list_folder(folder) if re.search(rf"-{ref.id[:8]}\.jsonl?$", n))
+        paths = {f"{folder}/{name}" for name in names} - {ref.location}
+        replays = ((path, self.replayed(self.ref(path, ref.id))) for path in sorted(paths))
+        return [path for path, (_, messages) in replays if not self.says_something(messages)]
+
+    def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
+        found: list[Finding] = []
+        self.replayed(ref, found)
+        if self.empty_twins(ref):
+            said = "Gemini deletes it at its next start in that folder: an empty file has its id."
+            edits = [Edit(-1, (), None)]
+            found.append(Finding("empty-twin", "refused", said, 0, "Remove that file.", edits))
+        return found
+
+    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
+        whole = [edit.value for edit in edits if edit.at == 0]
+        if whole and path.endswith(".json"):
+            return iter(whole)
+        return super().edited_lines(path, edits)
+
+    def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
+        found = super().repair(ref, force, change)
+        if change:
+            for path in self.empty_twins(ref):
+                change.remove(path, f"twins/{os.path.basename(path)}")
+        return found
+
+    def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
+        super().unrepair(ref, entry, change)
+        if change:
+            for name in list_folder(f"{entry.folder}/twins"):
+                path = f"{os.path.dirname(ref.location)}/{name}"
+                change.bring(path, f"{entry.folder}/twins/{name}")
+
+    def refs_in(self, directory: str) -> Iterator[Ref]:
+        """The conversations of one project."""
+        for project in list_folder(self.root()):
+            ref = Ref(self.name, "", f"{self.root()}/{project}/chats/any", ())
+            if self.marked_folder(ref) == directory or project == self.project_hash(directory):
+                yield from self.folder(self.root(), project, []).refs()
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        """It keeps no file open, but writes to the one that it begins or resumes."""
+        refs = [ref for ref in self.refs_in(directory) if ref.stamp[MODIFIED] / 1e9 > since]
+        refs.sort(key=lambda ref: -ref.stamp[MODIFIED])
+        return [summary.id for summary in map(self.summary, refs) if summary]
+
+    def is_titled(self, session_id: str, title: str) -> bool:
+        return False
+
+    def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
+        if title.startswith("✋"):
+            return client.waiting()
+        return client.but(
+            state={"◇": "idle", "✦": "working", "⏲": "working"}.get(title[:1], "open")
+        )
+
+    def endangered(self, directory: str) -> list[str]:
+        found = []
+        for ref in self.refs_in(directory):
+            with contextlib.suppress(OSError, OrcError):
+                summary = self.summary(ref)
+                if summary and (summary.damage or self.empty_twins(ref)):
+                    found += [summary.id for e in self.findings(ref) if e.effect == "refused"]
+        return list(dict.fromkeys(found))
+
+    def settle(self, ref: Ref, directory: str) -> Ref:
+        """It looks only among one project's, so one from a folder that has moved is copied."""
+        if self.marked_folder(ref) == directory and not self.registered(directory):
+            return ref
+        target = self.home_path(ref.location, directory)
+        if target == ref.location:
+            return ref
+        if os.path.exists(target) and self.comparison(self.ref(target, ref.id), ref) != "behind":
+            return self.ref(target, ref.id)
+        write_atomic(target, self.relocated_lines(ref.location, {}, directory))
+        self.renew(self.ref(target, ref.id), 0)  # which makes it the later of the two
+        return self.ref(target, ref.id)
+
+    def marked_folder(self, ref: Ref) -> str:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return read_text(self.marker(ref.location), 8 * KB).strip()
+        return ""
+
+    def remove_messages(self, messages: dict[str, Json], names: Iterable[str]) -> None:
+        """What a compression removes was said, and the copies that it makes were not."""
+
+        def speech(message: Json) -> str:
+            return "".join(turn.text for turn in self.message_turns(message))
+
+        gone = set(names) & messages.keys()
+        texts = {speech(messages[name]) for name in gone}
+        rest = [m for name, m in messages.items() if name not in gone and "gone" not in m]
+        thanks = [at for at, message in enumerate(rest) if speech(message) == self.THANKS]
+        is_compression = thanks or any(speech(m).startswith("<state_snapshot>") for m in rest)
+        is_compression = is_compression and not any("copied" in message for message in rest)
+        for name in gone:
+            messages[name]["gone"] = True
+            if not is_compression:
+                messages[name]["abandoned"] = True
+        for at, message in enumerate(rest) if is_compression else ():
+            if at + 1 in thanks:
+                message["is_summary"] = True
+            elif at in thanks or speech(message) in texts:
+                message["copied"] = True
+
+    def replayed(self, ref: Ref, found: list[Finding] | None = None) -> tuple[Json, list[Json]]:
         """What it says of itself, and its messages as they last were. Lines edit earlier ones."""
-        records: Iterable[Json] = Lines.of(ref.location)
-        if ref.location.endswith((".json", f".json{LINK}")):
-            records = [read_json(ref.location, LINE_LIMIT)]
         facts: Json = {}
         messages: dict[str, Json] = {}
-        for record in records:
+        for record in self.records(ref, [] if found is None else found):
             patch = member(record, "$patch", dict)
             changes = member(record, "$set", dict)
             if member(record, "$rewindTo", str) in messages:
@@ -6332,11 +7157,12 @@ class Gemini(FileAgent):
                 facts.update(changes or record)
             if "messages" in facts:
                 listed = [m for m in member(facts, "messages", list) if isinstance(m, dict)]
-                for message in messages.values():
-                    message["abandoned"] = True
-                messages.update({member(m, "id", str) or str(n): m for n, m in enumerate(listed)})
+                fresh = {member(m, "id", str) or str(n): m for n, m in enumerate(listed)}
+                gone = [n for n, m in messages.items() if n not in fresh and "gone" not in m]
+                messages.update(fresh)
+                self.remove_messages(messages, gone)
                 del facts["messages"]
-        return facts, list(messages.values())
+        return facts, [message for message in messages.values() if "copied" not in message]
 
     def apply_patch(self, messages: dict[str, Json], patch: Json) -> None:
         for update in (patch, *member(patch, "updates", list)):
@@ -6347,8 +7173,8 @@ class Gemini(FileAgent):
             for call in member(update, "toolCalls", list):
                 if member(call, "id", str) and call["id"] in calls:
                     calls[call["id"]].update(call)
-        for name in strings_in(patch.get("removeIds")):
-            messages.get(name, {})["abandoned"] = True
+        if patch.get("removeIds"):
+            self.remove_messages(messages, strings_in(patch["removeIds"]))
 
     def message_turns(self, message: Json) -> Iterator[Turn]:
         shown = "displayContent" if message.get("displayContent") else "content"  # without @files
@@ -6362,7 +7188,7 @@ class Gemini(FileAgent):
             yield Turn(
                 "thinking", "\n".join(member(thought, k, str) for k in ("subject", "description"))
             )
-        if text.startswith("<state_snapshot>"):
+        if text.startswith("<state_snapshot>") or "is_summary" in message:
             yield Turn("summary", text)
         elif text.strip() and member(message, "type", str) in kinds:
             yield Turn(kinds[message["type"]], text.strip())
@@ -6373,7 +7199,9 @@ class Gemini(FileAgent):
                 member(part, "functionResponse", dict) for part in member(call, "result", list)
             )
             output = "\n".join(strings_in([answer.get("response") for answer in answers]))
-            yield Turn("result", output, failed=member(call, "status", str) == "error", call=name)
+            status = member(call, "status", str)
+            if status not in ("scheduled", "awaiting_approval", "executing"):
+                yield Turn("result", output, failed=status == "error", call=name)
 
     def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
         pairs = ((m, turn) for m in self.replayed(ref)[1] for turn in self.message_turns(m))
@@ -6383,7 +7211,8 @@ class Gemini(FileAgent):
             yield turn.but(time=moment, at=at, abandoned=abandoned)
 
     def summary(self, ref: Ref, thorough: bool = False) -> Summary | None:
-        facts, messages = self.replayed(ref)
+        found: list[Finding] = []
+        facts, messages = self.replayed(ref, found)
         prompt = Turn.opening_words(
             turn for message in messages for turn in self.message_turns(message)
         )
@@ -6391,18 +7220,16 @@ class Gemini(FileAgent):
         modified = ref.stamp[MODIFIED] / 1e9
         if not prompt or not is_uuid(session_id) or facts.get("kind") == "subagent":
             return None
-        directory = ""
-        with contextlib.suppress(FileNotFoundError):
-            directory = read_text(self.marker(ref.location), 8 * KB).strip()
         return Summary(
             session_id,
-            absolute_path(directory),
+            absolute_path(self.marked_folder(ref)),
             None,
             None,
             None,
             member(facts, "summary", str)[:1000] or prompt,
             sortable_time(facts.get("startTime"), modified),
             sortable_time(facts.get("lastUpdated"), modified),
+            found[-1].text if found else "",
         )
 
     def chosen_retention(self, folders: Iterable[str]) -> float | None:
@@ -6425,12 +7252,13 @@ class Gemini(FileAgent):
                 return self.usual_retention
         return None
 
-    def renew(self, ref: Ref) -> None:
+    def renew(self, ref: Ref, fresh: float = DAY) -> None:
         """It goes by the date inside, and deletes a file's older twin together with the file."""
         now = timestamp(precise=True)
         for path in filter(os.path.isfile, {ref.location, ref.location.removesuffix("l")}):
-            last = self.replayed(ref.but(location=path))[0].get("lastUpdated")
-            if (parse_time(last) or 0) > time.time() - DAY:
+            found: list[Finding] = []
+            last = self.replayed(ref.but(location=path), found)[0].get("lastUpdated")
+            if (parse_time(last) or 0) > time.time() - fresh or (found and path.endswith(".json")):
                 continue
             if path.endswith(".json"):
                 write_records(path, [{**read_json(path, LINE_LIMIT), "lastUpdated": now}])
@@ -6444,13 +7272,18 @@ class Gemini(FileAgent):
 
         return hashlib.sha256(os.fsencode(directory)).hexdigest()
 
+    def registered(self, directory: str) -> str:
+        """The name of the client's folder for that project, if it has given it one."""
+        own = member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
+        if re.fullmatch(r"[\w-]+", member(own, directory, str)):
+            return str(own[directory])
+        return ""
+
     def home_path(self, name: str, directory: str | None) -> str:
         """In the client's folder for that project. It adopts one that names the project."""
         if not directory:
             return super().home_path(name, directory)
-        own = member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
-        project = member(own, directory, str)
-        project = project if re.fullmatch(r"[\w-]+", project) else self.project_hash(directory)
+        project = self.registered(directory) or self.project_hash(directory)
         path = f"{self.root()}/{project}/chats/{os.path.basename(name)}"
         make_private_folder(os.path.dirname(path))
         if not os.path.exists(self.marker(path)):
@@ -6463,7 +7296,7 @@ class Gemini(FileAgent):
         return record
 
     def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        """In the older format, which every version reads."""
+        """A newer client would copy a document, and 30 days later delete both."""
         name = new_conversation_id()
         now = timestamp(precise=True)
         stored = []
@@ -6475,8 +7308,12 @@ class Gemini(FileAgent):
                 {"id": new_conversation_id(), "timestamp": now, "type": kind, "content": text}
             )
         head = {"sessionId": name, "projectHash": self.project_hash(directory), "summary": title}
+        head.update(startTime=now, lastUpdated=now)
         path = self.home_path(f"session-{now[:16].replace(':', '-')}-{name[:8]}.json", directory)
-        write_records(path, [{**head, "startTime": now, "lastUpdated": now, "messages": stored}])
+        if find_program(self.name) and () < self.version() < self.WRITES_LINES:
+            write_records(path, [{**head, "messages": stored}])
+        else:
+            write_records(f"{path}l", [{**head, "kind": "main"}, *stored])
         return name
 
     def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> str | None:
@@ -6499,6 +7336,7 @@ class OpenCode(Agent):
     variables = ("OPENCODE_DB",)
     settings = (".opencode", "opencode.json", "opencode.jsonc")
     is_dear = True
+    tested = "2.2.5"
 
     EXPORTED = "#exported"  # in the location of what `export` wrote
     # For each table of sessions: what tells that one has changed, without reading its parts.
@@ -6547,44 +7385,6 @@ class OpenCode(Agent):
         if answer.status not in (0, 3):
             raise OrcError(answer.errors or "opencode_repair.py failed")
         return answer.text.strip()
-
-    @staticmethod
-    def query(path: str, *questions: Sequence[Any]) -> list[list[Any]]:
-        """Ask its database, each question with its values, and make no file beside it."""
-        import sqlite3
-
-        real = os.path.realpath(path)
-        name = "".join(
-            chr(b) if chr(b).isalnum() and b < 128 else f"%{b:02x}" for b in os.fsencode(real)
-        )
-        for _ in range(5):
-            before = stamp_of(real), stamp_of(f"{real}-wal")
-            locks = before[1] and os.path.exists(f"{real}-shm")
-            if locks:
-                options = "mode=ro&readonly_shm=1"
-            else:
-                options = "mode=ro&vfs=unix-none" if before[1] else "immutable=1"
-            problem = None
-            try:
-                with contextlib.closing(
-                    sqlite3.connect(f"file:{name}?{options}", timeout=10, uri=True)
-                ) as database:
-                    database.text_factory = lambda data: data.decode(errors="replace")
-                    if not locks:  # the WAL's index is then in memory
-                        database.execute("PRAGMA locking_mode = EXCLUSIVE")
-                    answers = [
-                        database.execute(sql, values).fetchall() for sql, *values in questions
-                    ]
-            except sqlite3.Error as error:
-                problem = OrcError(
-                    f"{path} cannot be read: {error}. Check it with opencode_repair.py."
-                )
-            # With no lock, a client that started meanwhile may have torn what was read.
-            if locks or before == (stamp_of(real), stamp_of(f"{real}-wal")):
-                if problem:
-                    raise problem
-                return answers
-        raise OrcError(f"{path} keeps changing while it is read. Try again in a moment.", "busy")
 
     def databases(self) -> list[str]:
         """The one that the client reads comes first."""
@@ -6832,6 +7632,73 @@ class OpenCode(Agent):
         if self.is_second():
             advice = "Start OpenCode once if it is new here, then import it with opencode_repair.py"
             raise OrcError(f"OpenCode 2 does not have {session_id}. {advice} --repair {session_id}")
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        found = []
+        for path in self.databases()[:1]:
+            tables = self.query(path, ["SELECT name FROM sqlite_master"])[0]
+            for table in (name for name in self.CHANGES if (name,) in tables):
+                own = "parent_id IS NULL AND directory = ? AND time_updated > ?"
+                sql = f"SELECT id FROM {table} WHERE {own} ORDER BY time_updated DESC"
+                found += [name for (name,) in self.query(path, [sql, directory, since * 1000])[0]]
+        return found
+
+    def ask_service(self, path: str, directory: str) -> Any:
+        """None unless OpenCode 2's service runs. `http.client` would take 20 ms to import."""
+        import binascii
+        import socket
+
+        state = user_folder("XDG_STATE_HOME", "~/.local/state", "opencode")
+        service = peek_json(f"{state}/service.json")
+        port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", member(service, "url", str))
+        if not port or not processes().start(service.get("pid")):
+            return None
+        key = binascii.b2a_base64(f"opencode:{service.get('password')}".encode(), newline=False)
+        folder = "".join(f"%{byte:02x}" for byte in os.fsencode(directory))
+        request = (
+            f"GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port[1]}\r\nConnection: close\r\n"
+            f"Authorization: Basic {key.decode()}\r\nx-opencode-directory: {folder}\r\n\r\n"
+        )
+        with contextlib.suppress(OSError, OverflowError), socket.socket() as line:
+            line.settimeout(0.5)
+            line.connect(("127.0.0.1", int(port[1])))
+            line.sendall(request.encode())
+            with line.makefile("rb") as reader:
+                return parse_record(reader.read(MB).partition(b"\r\n\r\n")[2]).get("data")
+        return None
+
+    def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
+        name = client.session_id
+        directory = client.directory or "/"
+        if not name:
+            return client
+        active = self.ask_service("/api/session/active", directory)
+        if isinstance(active, dict):
+            if name not in active:
+                return client.but(state="idle")
+            for request in self.ask_service("/api/permission/request", directory) or ():
+                if member(request, "sessionID", str) == name:
+                    asks = [member(request, "action", str), *strings_in(request.get("resources"))]
+                    return client.waiting(" ".join(asks))
+            return client.but(state="working")
+        for path in self.databases()[:1]:
+            last = "FROM message WHERE session_id = ? ORDER BY time_created DESC, id DESC LIMIT 1"
+            parts = f"SELECT data FROM part WHERE message_id = (SELECT id {last})"
+            heads, rows = self.query(path, [f"SELECT data {last}", name], [parts, name])
+            for (head,) in heads:
+                if member(record_at(str(head), 0).get("time"), "completed", int):
+                    return client.but(state="idle")
+                for part in (record_at(str(data), 0) for (data,) in rows):
+                    state = member(part, "state", dict)
+                    tool = member(part, "tool", str)
+                    # A command has its metadata from the moment at which it really runs.
+                    is_held = tool == "question" or (tool == "bash" and "metadata" not in state)
+                    if state.get("status") == "running":
+                        if is_held or "Permission required" in screen():
+                            call = Turn.of_tool(tool, state.get("input"))
+                            return client.waiting(f"{tool} {call.text[:500]}")
+                return client.but(state="working")
+        return client
 
     def move(self, session_id: str, directory: str) -> None:
         self.script("--repair", session_id, "--directory", directory)
@@ -7294,7 +8161,7 @@ class Reserve:
 
     def tend(self, scanned: dict[str, list[Folder]], homes: Callable[[], Iterable[str]]) -> None:
         """Catch up with each agent's folders. `homes` are where a client may be started."""
-        if not any(scanned.values()) and not self.seen:
+        if not any(scanned.values()) and not os.path.isdir(self.folder):
             return
         before = json.dumps(self.seen)
         with contextlib.ExitStack() as held:
@@ -7309,12 +8176,20 @@ class Reserve:
                 agent = self.swept.agents[name]
                 known = self.seen.setdefault("folders", {})
                 own = {path for path in known if is_within(path, agent.root())}
+                if not own:  # what it had seen may be lost, and the links not
+                    present = {self.linked(each.path).folder for each in folders}
+                    for shelf in self.shelves()[2:]:
+                        if shelf.folder not in present and os.path.isdir(
+                            agent.shelf_root(shelf.folder)
+                        ):
+                            begin()
+                            self.release(agent, shelf)
                 if not own and not folders:
                     continue
                 if not self.is_wanted() or agent.chosen_retention(homes()) is not None:
                     for path in own:
                         begin()
-                        remove_tree(self.linked(path).folder)
+                        self.release(agent, self.linked(path))
                         del known[path]
                     continue
                 gone = (
@@ -7385,6 +8260,14 @@ class Reserve:
             remove_tree(shelf.folder)
         return digest_of(folder.stamp), now, until
 
+    def release(self, agent: FileAgent, shelf: Shelf) -> None:
+        """A folder's links go, but for those that are all that is left of a conversation."""
+        present = {(ref.id, ref.stamp[INODE]) for ref in agent.refs(agent.root(), [])}
+        for link in list(agent.refs(agent.shelf_root(shelf.folder), [])):
+            if (link.id, link.stamp[INODE]) not in present:
+                self.retire(agent, link)
+        remove_tree(shelf.folder)
+
     def retire(self, agent: FileAgent, link: Ref) -> None:
         """A link whose conversation is no longer in its folder."""
         deleted = link.stamp[CHANGED] / 1e9  # a file changes when it loses a name
@@ -7396,7 +8279,7 @@ class Reserve:
         moved = summary and agent.find(summary.id)
         if summary and not (moved and agent.comparison(link, moved) == "behind"):
             target = self.swept
-            if deleted < self.due(agent, link) - 3600:
+            if deleted < self.due(agent, link) - 3600 and not summary.damage:
                 target = self.vanished
                 self.seen.setdefault("expires", time.time() + self.VANISHED_DAYS * DAY)
             target.link_sides(link, copy=True)
@@ -7436,7 +8319,8 @@ class Reserve:
             write_file(f"{self.folder}/told", b"", durable=False)
         return (
             "orc keeps your conversations from their clients' clean-up,"
-            f" as hard links in {self.folder}."
+            f" as hard links in {self.folder}; from another disk, as copies made"
+            f" {self.COPY_DAYS} days before they are due."
             " To turn that off: git config --global orc.keep false"
         )
 
@@ -7887,7 +8771,7 @@ class Index:
         import sqlite3
 
         self.connection = sqlite3.connect(
-            self.path if self.stored else ":memory:", 5, check_same_thread=False
+            self.path if self.stored else ":memory:", timeout=5, check_same_thread=False
         )
         self.connection.executescript(
             "PRAGMA secure_delete = ON; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY"
@@ -8221,6 +9105,40 @@ class Filter(Record):
         return in_time and self.agent in (None, "", row.agent)
 
 
+class Sightings:
+    """The conversations that orc last saw open, of clients that leave no sign of a crash."""
+
+    DAYS = 14
+
+    def __init__(self) -> None:
+        self.path = f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/open-1.json"
+        self.seen = peek_json(self.path)
+
+    def note(self, clients: list[Presence]) -> None:
+        """One that is gone while the shell that started it lives on was left on purpose."""
+        table = processes()
+        now = {}
+        for name, facts in self.seen.items():
+            is_recent = member(facts, "day", int) > time.time() // DAY - self.DAYS
+            if is_recent and not table.is_same(facts.get("shell"), facts.get("start")):
+                now[name] = facts
+        for each in (client for client in clients if not AGENTS[client.agent].notes_its_end):
+            line = table.ancestry(each.pid)
+            commands = Agent.commands(int(time.time() * 4))
+            agent = AGENTS[each.agent]
+            shell = next((p for p in line if not agent.is_client(p, commands.get(p, []))), 1)
+            facts = {"shell": shell, "start": table.start(shell), "day": int(time.time() // DAY)}
+            for name in filter(None, [each.session_id or next(iter(each.perhaps), None)]):
+                if table.terminal(each.pid):
+                    now[name] = facts
+        if now != self.seen:
+            self.seen = now
+            with contextlib.suppress(OSError):  # it only helps
+                make_private_folder(os.path.dirname(self.path))
+                with replacing(self.path) as temporary:
+                    write_file(temporary, json.dumps(now).encode())
+
+
 class Library:
     """One look at the sessions of the current project, or of every project.
 
@@ -8295,8 +9213,18 @@ class Library:
         return list(dict.fromkeys([self.store.root, *others]))
 
     @functools.cached_property
+    def clients(self) -> list[Presence]:
+        found = AGENTS.presences()
+        Sightings().note(found)
+        return found
+
+    @functools.cached_property
     def live(self) -> dict[str, int]:
-        return {each.session_id: each.pid for each in AGENTS.presences() if each.session_id}
+        return {each.session_id: each.pid for each in self.clients if each.session_id}
+
+    @functools.cached_property
+    def perhaps_live(self) -> dict[str, int]:
+        return {name: each.pid for each in self.clients for name in each.perhaps}
 
     def scan(self, agent: Agent) -> list[Folder]:
         try:
@@ -8480,12 +9408,11 @@ class Library:
                 directory = member(moves, old, str) + directory[len(old) :]
         return directory
 
-    def remedies(self, place: Place, branch: str | None, movable: bool) -> tuple[str, ...]:
+    def remedies(self, place: Place, branch: str | None) -> tuple[str, ...]:
         """The ways back for a conversation whose folder has a problem."""
-        ways = ["move", "remove"] if movable else ["remove"]
+        ways = ["move", "remove"]
         if place.root and os.path.isdir(place.root):
-            if movable:
-                ways.insert(0, "main")
+            ways.insert(0, "main")
             if (
                 place.problem != FOLDER_GONE
                 and branch
@@ -8528,14 +9455,33 @@ class Library:
         client = AGENTS[agent].label.split()[0]
         return f"{client}'s clean-up will delete it {when}. Keep it: {orc_line('keep')} "
 
+    @functools.cached_property
+    def verdicts(self) -> dict[str, tuple[Any, str]]:
+        """For each file that a check has found damaged: its stamp then, and the cause."""
+        if self.few:
+            return {}
+        return self.index.recall("verdicts") or {}
+
+    def note_verdicts(self, found: dict[Ref, list[Finding]]) -> None:
+        verdicts = dict(self.verdicts)
+        for ref, findings in found.items():
+            verdicts.pop(ref.location, None)
+            for each in reversed(findings):
+                if each.effect in ("left_out", "refused"):
+                    verdicts[ref.location] = ref.stamp[:CHANGED], each.text
+        if verdicts != self.verdicts:
+            self.verdicts = verdicts
+            self.index.remember("verdicts", verdicts)
+
     def conversation_row(self, facts: Facts) -> Session:
         ref = Ref(*facts[1])
-        name, directory, origin, branch, title, fallback, created_at, updated_at = facts[2]
+        name, directory, origin, branch, title, fallback, created_at, updated_at = facts[2][:8]
+        damage, is_archived = facts[2][8:]
         agent = AGENTS.by_name[ref.agent]
         if not directory:
             told = member(self.marks.get("moved"), name, str)
             directory = agent.folder_of(ref, self.known_folders) or told or None
-        if directory and "moved" in self.marks and agent.movable:
+        if directory and "moved" in self.marks:
             moved = self.present_folder(name, directory)
             if moved != directory:
                 directory = moved
@@ -8556,19 +9502,28 @@ class Library:
             reason=place.problem,
             source=ref.location,
             kept=ref.id in self.kept,
+            hidden=is_archived,
             ref=ref,
         )
         if name in self.live:
             row.reason = self.open_elsewhere(agent, self.live[name])
             row.remedies = ("jump", "fork", "takeover") if agent.forks else ("jump", "takeover")
+        elif name in self.perhaps_live:
+            row.reason = f"{PERHAPS_OPEN} ({agent.label}, pid {self.perhaps_live[name]})"
+            row.remedies = ("jump", "anyway")
         elif row.reason:
-            row.remedies = self.remedies(place, branch, agent.movable or not directory)
+            row.remedies = self.remedies(place, branch)
         if (
             not row.kept
             and not ref.shelved
             and (not self.is_safe[ref.agent] or name in self.forgotten)
         ):
             row.warning = self.expiry_warning(ref, row)
+        if ref.location in self.verdicts and self.verdicts[ref.location][0] == ref.stamp[:CHANGED]:
+            damage = self.verdicts[ref.location][1]
+        if damage and name not in self.live:  # else its last line may be half written
+            row.is_damaged = True
+            row.warning = f"Damaged: {damage} See: {orc_line('check', name)}"
         return row
 
     def rows_of(self, conversations: Iterable[Facts]) -> list[Session]:
@@ -8757,7 +9712,9 @@ class Library:
                 if own and agent.is_dear:
                     found.update(self.dear_findings(agent, own))
                 elif own:
-                    found.update(agent.check(own, self.progress))
+                    checked = agent.check(own, self.progress)
+                    self.note_verdicts(checked)
+                    found.update(checked)
             except (OSError, OrcError) as error:
                 if insist:
                     raise
@@ -9188,13 +10145,28 @@ class Workspace:
         self.task = task
 
     @property
+    def place(self) -> Place:
+        """A worktree that has moved with its project is tied to git's record of it again."""
+        path = self.task.directory
+        place = Place.of(path)
+        if place.problem and place.root and os.path.isfile(f"{path}/.git"):
+            lost = Place.read_pointer(f"{path}/.git")
+            record = f"{Repo(place.root).private}/worktrees/{os.path.basename(lost)}"
+            partner = Place.read_pointer(f"{record}/gitdir")
+            if lost != record and partner and not os.path.exists(partner):
+                write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"))
+                write_atomic(f"{path}/.git", os.fsencode(f"gitdir: {record}\n"))
+                return Place.of(path)
+        return place
+
+    @property
     def problem(self) -> str | None:
-        return Place.of(self.task.directory).problem_for(self.task)
+        return self.place.problem_for(self.task)
 
     @property
     def checkout(self) -> Repo | None:
         """The working tree that it changes. In a hollow worktree git would find the wrong one."""
-        place = Place.of(self.task.directory)
+        place = self.place
         if self.task.awaits_worktree or place.problem_for(self.task) or not find_program("git"):
             return None
         if place.checkout:
@@ -9435,9 +10407,9 @@ class Workspace:
         checkout = self.checkout
         if not task.conflict or not checkout or checkout.is_ancestor(task.conflict, "HEAD"):
             return None
-        steps = (
-            f"git add -A && git commit -m {task.id}; git merge {shell_word(task.base_branch or '')}"
-        )
+        private = (f":(exclude,literal){name}" for name in checkout.once_ignored())
+        add = shell_line(["git", "add", "-A", *private])
+        steps = f"{add} && git commit -m {task.id}; git merge {shell_word(task.base_branch or '')}"
         if checkout.unfinished_operation():
             steps = "git status"
         return f"cd {shell_word(task.directory)} && {steps}"
@@ -10306,6 +11278,14 @@ class FileActions(Writer):
             f"{self.undo_line(task.id)}\nThose files stay a checkpoint too: {forward}", change.id
         )
 
+    @staticmethod
+    def has_work_of(repo: Repo, merge: Entry, base: str) -> bool:
+        """Its commit; or, after a rebase, one with the same changes."""
+        work = merge.commit("work")
+        if repo.is_ancestor(work, "HEAD"):
+            return True
+        return bool(re.search(r"(?m)^- ", repo.ask("cherry", work, "HEAD", base) or ""))
+
     def refuse_undone_work(self, task: Task, base: str) -> None:
         """A task that began on a merge which was undone since would bring that back."""
         repo = Repo(task.directory)
@@ -10317,7 +11297,11 @@ class FileActions(Writer):
                 and entry.facts.get("undone")
                 and entry.subject != task.id
             ):
-                if work and repo.is_ancestor(work, "HEAD") and not repo.is_ancestor(work, base):
+                if (
+                    work
+                    and not repo.is_ancestor(work, base)
+                    and self.has_work_of(repo, entry, base)
+                ):
                     files = sorted(repo.changed(entry.commit("base"), entry.commit("merged")))
                     names.append(f"{entry.subject}: {clip(one_line(', '.join(files)), 300)}")
         if names:
@@ -11756,6 +12740,7 @@ class Parcel:
     uncommitted.
     """
 
+    KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY"
     PRIVATE_NAMES = (
         r"(?i)\.env.*|.*\.(env|pem|key|p12|pfx|jks|keystore|ppk|kdbx|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub).*"
         r"|\.(netrc|npmrc|pypirc|pgpass|htpasswd|git-credentials)"
@@ -11779,26 +12764,23 @@ class Parcel:
     def looks_private(self, name: str, entry: str) -> bool:
         if re.fullmatch(self.PRIVATE_NAMES, os.path.basename(name)):
             return True
-        start = b""
-        if (
-            self.is_there
-            and self.repo.has_file(name)
-            and os.path.isfile(f"{self.repo.folder}/{name}")
-        ):
-            start = next(chunks_of(f"{self.repo.folder}/{name}"), b"")
-        elif not self.repo.is_gitlink(entry):
-            start = self.repo.run("cat-file", "blob", entry.split()[2]).output
-        return bool(re.search(rb"-----BEGIN [A-Z ]*PRIVATE KEY", start))
+        if self.is_there and os.path.isfile(f"{self.repo.folder}/{name}"):
+            with contextlib.suppress(OSError):  # reading it is quicker than asking git
+                return bool(re.search(self.KEY, next(chunks_of(f"{self.repo.folder}/{name}"), b"")))
+        return self.holds_key(entry)
+
+    def holds_key(self, entry: str) -> bool:
+        if self.repo.is_gitlink(entry):
+            return False
+        return bool(re.search(self.KEY, self.repo.run("cat-file", "blob", entry.split()[2]).output))
 
     def included(self, wanted: Sequence[str], files: Iterable[str]) -> set[str]:
         """A path is taken from where the person is, or else from the top of the checkout."""
         found: set[str] = set()
         for path in wanted:
-            names = {
-                os.path.relpath(os.path.abspath(path), self.repo.folder),
-                os.path.normpath(path),
-            }
-            own = {name for name in files if names & {name, *folders_above(name)}}
+            own: set[str] = set()
+            for meant in (os.path.relpath(path, self.repo.folder), os.path.normpath(path)):
+                own = own or {name for name in files if meant in (name, *folders_above(name))}
             if not own:
                 advice = "Check its path. An ignored file never travels."
                 raise OrcError(
@@ -11841,11 +12823,13 @@ class Parcel:
         if not parent or not repo.is_ancestor(parent, head):  # it was amended, or reset away
             parent = head
         committed = repo.entries(parent)
-        entries = {
-            name: entry if name in files else committed[name]
-            for name, entry in repo.entries(commit).items()
-            if name in files or name in committed
-        }
+        entries = {}
+        for name, entry in repo.entries(commit).items():
+            is_known = entry in (files.get(name), committed.get(name))
+            if name in files and (is_known or not self.holds_key(entry)):
+                entries[name] = entry
+            elif name in committed:
+                entries[name] = committed[name]
         return repo.commit_tree(repo.tree_of(entries), "Checkpoint", parent)
 
     def bundle(self, task: Task | None, include: Sequence[str], path: str | None) -> Json:
@@ -11983,7 +12967,7 @@ class Carry:
         agent.prepare(row.session_id or "")
         if ref and ref.alias:  # a kept copy that goes on under a new id
             self.keeper.restore(agent, (agent.summary(ref) or row).id)
-        ref = self.keeper.restore(agent, row.session_id) if row.session_id else None
+        ref = self.keeper.restore(agent, row.session_id, self.notify) if row.session_id else None
         if not ref:
             advice = "Pick another session."
             if row.kind == "task":
@@ -11993,7 +12977,8 @@ class Carry:
 
     def ready(self) -> Ref:
         """The same, for its client to open: safe from the next clean-up, and from later ones."""
-        ref = self.restored()
+        ref = self.agent.settle(self.restored(), self.row.directory or "")
+        self.mend_endangered()
         if self.agent.usual_retention < float("inf"):
             if not self.agent.open_in(self.row.session_id):
                 self.agent.renew(ref)
@@ -12002,6 +12987,16 @@ class Carry:
             for text in library.news():
                 self.notify(text)
         return self.agent.refreshed(ref, self.row.session_id or "") or ref
+
+    def mend_endangered(self) -> None:
+        """Those that its client would delete as it starts in that folder."""
+        names = self.agent.endangered(self.row.directory or "")
+        for row in Library(self.row.project or "/").with_ids(names) if names else ():
+            if not row.is_live and Carry(row).repair(False)[1]:
+                self.notify(
+                    f'Repaired "{row.caption}", which {self.agent.label} would have deleted.'
+                    f" To undo it: {orc_line('undo', row.id)}"
+                )
 
     def launch(self, extra: Sequence[str] = (), *, fork: bool = False) -> Launch:
         directory = self.row.directory or ""
@@ -12578,7 +13573,7 @@ class Standing(Record):
 
 class Reopenable(Record):
     row: Session
-    how: str  # killed, shut down, or for a task, interrupted
+    how: str  # killed, shut down, last seen open, or for a task, interrupted
 
     @property
     def line(self) -> str:
@@ -12610,13 +13605,30 @@ class Status:
                 self.problems.append(explain(error))
         # A task's own client tells no more than its lease does.
         own = {t.session_id for t in self.tasks.values() if t.status in ("running", "interrupted")}
-        self.clients = [
-            c for c in AGENTS.presences() if not c.session_id or c.session_id not in own
-        ]
+        self.clients = [self.observed(c) for c in AGENTS.presences()]
+        Sightings().note(self.clients)
+        self.clients = [c for c in self.clients if not c.session_id or c.session_id not in own]
         attached = {each.session_id for each in self.clients if each.session_id}
         self.tasks = {
             key: task for key, task in self.tasks.items() if task.session_id not in attached
         }
+
+    @staticmethod
+    def observed(client: Presence) -> Presence:
+        """A terminal's title may tell what its client is doing, and in which conversation."""
+        agent = AGENTS[client.agent]
+        if client.state != "open":
+            return client
+        pane = None
+        if "TMUX" in processes().environment(client.pid) or IS_MACOS:
+            pane = Pane.of(client.pid)
+        title = pane.title if pane else ""
+        with contextlib.suppress(OSError, OrcError):  # it stays `open`
+            shown = [name for name in client.perhaps if title and agent.is_titled(name, title)]
+            if len(shown) == 1:
+                client = client.but(session_id=shown[0], perhaps=())
+            return agent.observed(client, title, pane.screen if pane else str)
+        return client
 
     @classmethod
     def state_of(cls, task: Task) -> str | None:
@@ -12718,9 +13730,10 @@ class Status:
             standing.detail = "Its client does not tell what it is doing."
         elif client.state == "waiting":
             ref = Library.ref_of(row)
-            asked = ""
+            asked = client.asks
             with contextlib.suppress(OSError):
-                asked = AGENTS[row.agent].open_call(ref) if ref else ""
+                if ref and not asked:
+                    asked = AGENTS[row.agent].open_call(ref)
             standing.detail = ": ".join(filter(None, [client.waiting_for, asked]))
         return standing
 
@@ -12750,9 +13763,13 @@ class Status:
 
     @staticmethod
     def reopenable(library: Library) -> list[Reopenable]:
-        """Worked out from what the clients left behind, so nothing has to run before a crash."""
+        """From what the clients left behind; for those that leave nothing, from what orc saw."""
         rows = library.rows(dear=False)
-        ended = {}
+        sightings = Sightings()
+        sightings.note(library.clients)
+        ended = dict.fromkeys(sightings.seen, "last seen open")
+        dear = (row for row in library.with_ids(ended) if AGENTS[row.agent].is_dear)
+        rows = Session.newest_first([*rows, *dear])
         refs = [Ref(*facts[1]) for facts in library.conversations()]
         for agent in AGENTS:
             ended.update(
@@ -12773,6 +13790,7 @@ class Status:
 class Pane(Record):
     socket: str
     id: str
+    title: str = ""
 
     @staticmethod
     def own_socket() -> str:
@@ -12791,16 +13809,25 @@ class Pane(Record):
         """The pane that really holds the process. A pane's name alone could be another server's."""
         inherited = processes().environment(pid).get("TMUX", "").rsplit(",", 2)[0]
         line = processes().ancestry(pid)
-        form = "#{pane_pid} #{pane_id} #{socket_path}"
         for address in dict.fromkeys([inherited, cls.own_socket(), ""]):
-            server = ["-S", address] if address else ["-L", "default"]
-            for entry in run(
-                "tmux", *server, "list-panes", "-a", "-F", form, seconds=5
-            ).text.splitlines():
-                shell, name, path = entry.split(" ", 2)
-                if int(shell) in line:
-                    return cls(path, name)
+            for entry in cls.listing(address, int(time.time() * 4)):
+                shell, name, path, title = f"{entry}\t\t\t".split("\t")[:4]
+                if shell in map(str, line):
+                    return cls(path, name, title)
         return None
+
+    @staticmethod
+    @functools.lru_cache(maxsize=8)
+    def listing(address: str, moment: int) -> list[str]:
+        """Of one server's panes. Those who ask at the same `moment` share it."""
+        server = ["-S", address] if address else ["-L", "default"]
+        form = "#{pane_pid}\t#{pane_id}\t#{socket_path}\t#{pane_title}"
+        return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text.split(
+            "\n"
+        )
+
+    def screen(self) -> str:
+        return run(*self.tmux("capture-pane", "-p"), seconds=5).text
 
     def show(self) -> bool:
         """Make it its session's current one. True if the person's own tmux client now shows it."""
@@ -12879,7 +13906,7 @@ class RowText:
             return "● ", "accent"
         if self.row.reason:
             return "⚠ ", "warn"
-        if self.row.status == "failed":
+        if self.row.status == "failed" or self.row.is_damaged:
             return "✗ ", "bad"
         if self.row.status in ("blocked", "interrupted") or (self.row.status and self.row.warning):
             return "! ", "warn"
@@ -13090,6 +14117,7 @@ class Picker(Record):
         "jump": ("g", "Jump to its terminal"),
         "fork": ("f", "Fork it: resume a copy"),
         "takeover": ("o", "Take it over: stop it there, and resume here"),
+        "anyway": ("a", "It is not open there: resume it here"),
         "repair": ("r", "Repair it (a backup is made first), and resume"),
         "remove": ("y", "Yes, remove"),
         "back": ("n", "No, go back"),
@@ -13371,7 +14399,8 @@ class Picker(Record):
         if row.reason in (WORKTREE_GONE, WORKTREE_HOLLOW, FOLDER_GONE) and row.directory:
             said.append(one_line(row.directory))
         if row.is_live:
-            return "Session Is Live", [f'"{row.caption}" is in use.', *said[1:]]
+            verb = "may be" if "anyway" in row.remedies else "is"
+            return "Session Is Live", [f'"{row.caption}" {verb} in use.', *said[1:]]
         if "remove" not in row.remedies:
             return "Session Not Available", said
         if row.source.endswith(Orbital.WORKTREES):
@@ -13637,7 +14666,7 @@ def warn_of(problems: list[str]) -> None:
 
 class Choice(Record):
     row: Session
-    way: str = ""  # for a live one: jump, fork or takeover
+    way: str = ""  # for a live one: jump, fork, takeover or anyway
 
 
 @contextlib.contextmanager
@@ -17508,7 +18537,9 @@ def command_continue(
     if not printing:
         agent.executable()
     row = Carry(choice.row, notice).hand_over(agent)
-    agent.refuse_if_open(row.id)
+    if agent.open_in(row.id):
+        agent.refuse_if_open(row.id)
+    Carry(row, notice).mend_endangered()
     return start_client(Carry(row).launch(extra), printing)
 
 
@@ -17573,7 +18604,7 @@ def open_conversation(choice: Choice, asking: bool, printing: bool, extra: Seque
     row = choice.row
     fork = choice.way == "fork"
     agent = AGENTS[row.agent]
-    pid = None if fork else agent.open_in(row.session_id)
+    pid = None if fork or choice.way == "anyway" else agent.open_in(row.session_id)
     if pid:  # since the selector opened
         raise OrcError(
             f'session "{row.id}" is invalid: {Library.open_elsewhere(agent, pid)}', "busy"
@@ -17742,7 +18773,12 @@ def command_keep(names: list[str], everything: bool, forget: bool, force: bool) 
         say_kept([row for row in every if row.kept])
         return DONE
     if forget:
-        copies = [row for row in every if row.kept or Carry(row).is_last_copy]
+        linked = {ref.id for shelf in library.reserve.shelves()[2:] for ref in shelf.refs([])}
+        copies = [
+            row
+            for row in every
+            if row.kept or Carry(row).is_last_copy or (row.ref and row.ref.id in linked)
+        ]
         return forget_rows(library, rows or copies + library.vanished_rows(), force)
     for row in rows or [row for row in every if not row.kept]:
         if not Carry(row).why_not_kept():
@@ -18050,6 +19086,13 @@ def command_reopen(printing: bool, as_json: bool) -> int:
     found = Status.reopenable(library)
     status = DONE
     tell_news(library)
+    unsure = [a.label for a in AGENTS if not a.notes_its_end and os.path.isdir(a.root())]
+    if unsure and not as_json:
+        notice(
+            f"Of {', '.join(unsure)}, orc knows only what a listing or"
+            f" `{orc_line('status')}` last saw open.",
+            "dim",
+        )
     if as_json:
         print_json(
             [{**each.row.to_json(), "ended": each.how, "command": each.line} for each in found]
@@ -18416,6 +19459,16 @@ def check_client() -> Iterator[tuple[str, str, str]]:
         yield "bad", label, str(error)
 
 
+def check_versions() -> Iterator[tuple[str, str, str]]:
+    for agent in (each for each in AGENTS if find_program(each.program())):
+        version = agent.version()
+        text = f"{'.'.join(map(str, version)) or 'An unknown version'} at {agent.executable()}"
+        if version > tuple(map(int, agent.tested.split("."))):
+            yield "warn", agent.label, f"{text} is newer than any tested ({agent.tested})."
+        elif agent is not AGENTS.default:
+            yield "ok" if version else "warn", agent.label, text
+
+
 def check_machine() -> Iterator[tuple[str, str, str]]:
     import importlib.util
 
@@ -18506,7 +19559,7 @@ def check_stores() -> Iterator[tuple[str, str, str]]:
 @command("doctor", "set-up", "check the client, git and the stores")
 def command_doctor() -> int:
     styles = []
-    for check in (check_machine, check_client, check_stores):
+    for check in (check_machine, check_client, check_versions, check_stores):
         for style, label, text in check():
             styles.append(style)
             mark = paint({"ok": "✓", "warn": "⚠", "bad": "✗"}[style], style)

@@ -61,7 +61,7 @@ def test_attach_clear_and_resume(real, terminal):
     screen.wait("accept edits on")
     assert (
         child.wait() == 3
-        and "interactive Claude" in real.orc("resume", 1, "--force", code=1).stderr
+        and "interactive client" in real.orc("resume", 1, "--force", code=1).stderr
     )
     screen.tell_claude("/clear")
     screen.wait("Keep going [[loop stop]]\n", present=False)
