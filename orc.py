@@ -2049,6 +2049,11 @@ class Session(Record):
         task = self.id if self.kind == "task" else ""
         return fold(f"{self.name}\n{task}\n{self.branch or ''}\n{self.worktree or ''}\n")
 
+    def mark_damage(self, cause: str) -> None:
+        if cause:
+            self.is_damaged = True
+            self.warning = f"Damaged: {cause} See: {orc_line('check', self.id)}"
+
     def json_line(self, shared: Callable[[Any], str] = json.dumps) -> str:
         """Spelled out, since a listing has thousands.
 
@@ -2236,11 +2241,16 @@ class Report(Record):
     findings: list[Finding]
 
     @property
+    def damage(self) -> str:
+        """Its first cause, if there is any."""
+        own = (each.text for each in self.findings if each.effect in ("left_out", "refused"))
+        return next((text or "Its next prompt would fail." for text in own), "")
+
+    @property
     def health(self) -> str:
-        effects = {finding.effect for finding in self.findings}
-        if effects & {"left_out", "refused"}:
+        if self.damage:
             return "damaged"
-        if "unknown" in effects:
+        if any(finding.effect == "unknown" for finding in self.findings):
             return "unknown"
         return "healthy"
 
@@ -6386,11 +6396,16 @@ class Codex(FileAgent):
         by_line = Edit.by_line(edits)
         own = self.header(path)
         own.pop("history_base", None)
-        for at, line in self.chained_lines(path):
-            record = parse_record(line) if b'"session_meta"' in line[:200] else {}
-            if record.get("type") == "session_meta":
-                line = as_line({**record, "payload": own})
-            yield super().edited(line + b"\n", by_line.get(at, []))
+        head = {"timestamp": own.get("timestamp"), "ordinal": 0, "type": "session_meta"}
+        yield as_line({**head, "payload": own}) + b"\n"
+        for at, stored in self.chained_lines(path):
+            for line in super().edited(stored + b"\n", by_line.get(at, [])).splitlines():
+                record = parse_record(line) if b'"session_meta"' in line[:200] else {}
+                if record.get("type") != "session_meta":
+                    yield line + b"\n"
+                elif record.get("ordinal"):  # the client reads backwards, and would stop here
+                    filler = {"type": "event_msg", "payload": {"type": "token_count"}}
+                    yield as_line({**record, **filler}) + b"\n"
 
     def free_heirs(self, path: str, change: Change) -> None:
         """Before bytes of a file move: those that continue it get its turns as their own."""
@@ -6730,7 +6745,8 @@ class Codex(FileAgent):
         return []
 
     def candidates(self, directory: str, since: float) -> list[str]:
-        summaries = filter(None, map(self.summary, self.loaded()))
+        recent = (ref for ref in self.loaded() if ref.stamp[MODIFIED] / 1e9 > since)
+        summaries = filter(None, map(self.summary, recent))
         return [each.id for each in summaries if each.directory == directory]
 
     def refuse_if_open(self, session_id: str | None) -> None:
@@ -6755,6 +6771,9 @@ class Codex(FileAgent):
                         break
         if re.match(r"\[ [!.] \] Action Required", title):
             return client.waiting()
+        began = processes().started_at(self.daemon() or client.pid)
+        if client.state == "working" and (parse_time(client.since) or 0) < began - 1:
+            return client.but(state="idle")  # a crash cut that turn short
         if client.state == "working" and self.daemon():
             thread = member(self.ask_daemon(client.session_id or ""), "thread", dict)
             if any(flag.startswith("waitingOn") for flag in strings_in(thread.get("status"))):
@@ -6786,7 +6805,8 @@ class Codex(FileAgent):
             line.settimeout(0.5)
             line.connect(real_path(f"{self.home()}/app-server-control/app-server-control.sock"))
             line.sendall(
-                b"GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+                b"GET / HTTP/1.1\r\nHost: localhost\r\n"
+                b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
                 b"Sec-WebSocket-Key: b3JjIGFza3MgYSBjb2RleA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
             )
             with line.makefile("rb") as reader:
@@ -7686,7 +7706,9 @@ class OpenCode(Agent):
             parts = f"SELECT data FROM part WHERE message_id = (SELECT id {last})"
             heads, rows = self.query(path, [f"SELECT data {last}", name], [parts, name])
             for (head,) in heads:
-                if member(record_at(str(head), 0).get("time"), "completed", int):
+                times = record_at(str(head), 0).get("time")
+                was_cut = member(times, "created", int) / 1000 < processes().started_at(client.pid)
+                if was_cut or member(times, "completed", int):
                     return client.but(state="idle")
                 for part in (record_at(str(data), 0) for (data,) in rows):
                     state = member(part, "state", dict)
@@ -9466,9 +9488,9 @@ class Library:
         verdicts = dict(self.verdicts)
         for ref, findings in found.items():
             verdicts.pop(ref.location, None)
-            for each in reversed(findings):
-                if each.effect in ("left_out", "refused"):
-                    verdicts[ref.location] = ref.stamp[:CHANGED], each.text
+            damage = Report(ref.id, findings).damage
+            if damage:
+                verdicts[ref.location] = ref.stamp[:CHANGED], damage
         if verdicts != self.verdicts:
             self.verdicts = verdicts
             self.index.remember("verdicts", verdicts)
@@ -9522,8 +9544,7 @@ class Library:
         if ref.location in self.verdicts and self.verdicts[ref.location][0] == ref.stamp[:CHANGED]:
             damage = self.verdicts[ref.location][1]
         if damage and name not in self.live:  # else its last line may be half written
-            row.is_damaged = True
-            row.warning = f"Damaged: {damage} See: {orc_line('check', name)}"
+            row.mark_damage(damage)
         return row
 
     def rows_of(self, conversations: Iterable[Facts]) -> list[Session]:
@@ -13901,7 +13922,7 @@ class RowText:
 
     @property
     def mark(self) -> tuple[str, str]:
-        """A glyph and its style. ✓ is for what is in order, and ⚠ for what cannot be resumed."""
+        """A glyph and its style. ✓ is for what can be resumed and has no known damage."""
         if self.row.is_live:
             return "● ", "accent"
         if self.row.reason:
@@ -14829,6 +14850,7 @@ class Selection:
         self.jobs: dict[str, list[Any]] = {}  # the name of each: its result, once it is there
         self.searching: tuple[str, bool] = ("", False)
         self.previews: dict[str, list[Turn]] = {}
+        self.checked: set[Ref] = set()
 
     def start(self, name: str, work: Callable[[], Any]) -> None:
         import threading
@@ -14862,6 +14884,29 @@ class Selection:
             return Picker.indexed(Session.newest_first(known + rows))
         return {}
 
+    def checked_rows(self, rows: list[Session]) -> bool:
+        """Whether any is newly marked as damaged."""
+        library = self.fresh_library()
+        for row in rows:
+            for report in library.check([row]):
+                row.mark_damage(report.damage)
+        return any(row.is_damaged for row in rows)
+
+    def check_rows_in_sight(self) -> None:
+        if self.jobs.get("check") and self.jobs.pop("check")[0]:
+            self.state = self.state.but()
+        if "check" in self.jobs or self.missing:
+            return
+        rows = []
+        for row in self.state.shown[self.state.top : self.state.top + 30]:
+            ref = row.ref
+            if ref and ref not in self.checked and not row.reason and not row.is_damaged:
+                self.checked.add(ref)
+                if not AGENTS[ref.agent].is_dear and ref.stamp[SIZE] < 20 * MB:
+                    rows.append(row)
+        if rows:
+            self.start("check", functools.partial(self.checked_rows, rows))
+
     def tend_jobs(self) -> None:
         """Called whenever no key is waiting."""
         state = self.state
@@ -14883,6 +14928,8 @@ class Selection:
             self.searching = wanted
             self.start("search", lambda: self.spoken_matches(wanted[0]))
         self.state = state
+        if "search" not in jobs:
+            self.check_rows_in_sight()
 
     def set_rows(self, rows: list[Session], notice: str = "") -> None:
         self.jobs.pop("rows", None)  # it began before this change, so it is started again
