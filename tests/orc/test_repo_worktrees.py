@@ -153,6 +153,24 @@ def test_a_merge_that_cannot_be_made_changes_nothing(home, obstacle, words):
         assert (home.project / "README").read_text() == "both\n"
 
 
+def test_the_commands_for_a_conflict_leave_out_what_was_ignored_until_a_rewind(home):
+    path = worked(home, {"write": {".gitignore": ".env\n", ".env": "KEY\n"}})
+    home.orc("rewind", 1, 1)
+    (path / "README").write_text("task\n"), (home.project / "README").write_text("mine\n")
+    home.commit("Mine")
+    home.run("sh", "-c", home.orc("merge", 1, code=1).stderr.splitlines()[-1], code=1)
+    assert home.git("show", "HEAD:README", cwd=path) == "task"
+    assert home.git("ls-files", ".env", cwd=path) == "" and (path / ".env").exists()
+
+
+def test_diff_shows_the_real_files_after_the_project_has_moved(home):
+    inside = worked(home).relative_to(home.project)
+    home.project = home.project.rename(home.root / "moved")
+    (home.project / inside / "new").write_text("by hand\n")
+    diff = home.orc("diff", 1).stdout
+    assert "+by hand" in diff and "+changed" in diff and "+untracked" not in diff
+
+
 def test_rm_refuses_to_lose_work_and_force_leaves_a_way_back(home):
     path = worked(home)
     error = home.orc("rm", 1, code=1).stderr

@@ -1,16 +1,19 @@
 """One protocol, one list of what can be undone, and nothing changed under a running client."""
 
 import json
+import os
 import re
 import stat
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support import programs
 from support.home import DATA, ROOT, Home, jsonl, record, wait_for
 from support.web import Server, exchange
 
@@ -173,6 +176,47 @@ def test_modes_and_line_ends_come_back_after_rm(home):
     assert files(path) == before
 
 
+@pytest.mark.parametrize("since", ["edited", "staged"])
+def test_a_killed_merge_is_rolled_back_sooner_than_overwrite_later_work(home, since):
+    path, before = worked(home, "echo task > README; echo A > a"), home.git("rev-parse", "main")
+    first = f"before:^(rename|replace|link) {re.escape(str(home.project))}/README "
+    with_fault(home, "kill", first, "merge", 1, code=-9)
+    name = "README" if since == "edited" else "mine"
+    (home.project / name).write_text("by hand\n")
+    if since == "staged":
+        home.git("add", name)
+    assert "Rolled back the interrupted merge" in home.orc("list").stderr
+    assert (home.project / name).read_text() == "by hand\n"
+    assert home.git("status", "--short") == ("M README" if since == "edited" else "A  mine")
+    assert home.git("rev-parse", "main") == before and not home.task()["merged"]
+    assert (path / "README").read_text() == "task\n"
+
+
+def test_a_named_pipe_on_another_file_system_holds_up_neither_clean_nor_undo(home):
+    if not os.access("/dev/shm", os.W_OK) or os.stat("/dev/shm").st_dev == home.root.stat().st_dev:
+        programs.unavailable("needs a second file system at /dev/shm")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        (home.project / ".git/orc").symlink_to(folder)  # the journal
+        path = worked(home, "echo A > a; mkdir run; mkfifo pipe run/pipe")
+        home.orc("merge", 1)
+        before = files(path)
+        assert "Freed" in home.orc("clean").stdout and not path.exists()
+        assert not RECOVERED.search(home.orc("list").stderr)
+        home.orc("undo")
+        assert files(path) == before and [row["valid"] for row in home.json("list")] == [True]
+
+
+def test_undoing_a_merge_leaves_no_file_modified_by_its_line_ends(home):
+    home.git("config", "core.autocrlf", "input")
+    (home.project / "crlf").write_bytes(b"one\r\ntwo\r\n")
+    home.commit("Add crlf")
+    worked(home, "echo three >> crlf")
+    home.orc("merge", 1), home.orc("undo")
+    assert (home.project / "crlf").read_bytes() == b"one\r\ntwo\r\n"
+    assert home.git("status", "--short") == ""
+    home.orc("merge", 1)
+
+
 def test_repairs_at_once_take_turns(home):
     name = damaged(home)
     before = home.transcript(name).read_bytes()
@@ -333,6 +377,16 @@ def test_undone_work_does_not_come_back_unsaid(home):
     assert home.git("rev-parse", "main") == before and not (home.project / "bad").exists()
     home.orc("merge", 2, "--force")
     assert (home.project / "b").exists()
+
+
+def test_undone_work_does_not_come_back_unsaid_after_a_rebase(home):
+    worked(home, "echo BAD > bad"), home.orc("merge", 1)
+    path = worked(home, "echo B > b && git add b && git commit -qm B")
+    home.orc("undo")
+    committed(home, "later", "x")
+    home.git("rebase", "main", cwd=path)
+    assert "TASK-001: bad" in home.orc("merge", 2, code=1).stderr
+    assert not (home.project / "bad").exists()
 
 
 def test_an_undone_merge_is_no_obstacle_to_itself_or_to_other_work(home):
