@@ -4683,17 +4683,22 @@ class Agent:
         """Ask its database, each question with its values, and make no file beside it."""
         import sqlite3
 
+        def stamps() -> list[Stamp]:
+            """Without the change time: run by root, SQLite sets the WAL's owner at each opening."""
+            return [(stamp_of(each) or ())[:CHANGED] for each in (real, f"{real}-wal")]
+
         real = os.path.realpath(path)
         name = "".join(
             chr(b) if chr(b).isalnum() and b < 128 else f"%{b:02x}" for b in os.fsencode(real)
         )
         for _ in range(5):
-            before = stamp_of(real), stamp_of(f"{real}-wal")
+            before = stamps()
+            has_wal = before[1] and before[1][SIZE]  # SQLite would delete an empty one
             locks = before[1] and os.path.exists(f"{real}-shm")
             if locks:
                 options = "mode=ro&readonly_shm=1"
             else:
-                options = "mode=ro&vfs=unix-none" if before[1] else "immutable=1"
+                options = "mode=ro&vfs=unix-none" if has_wal else "immutable=1"
             problem = None
             try:
                 with contextlib.closing(
@@ -4710,7 +4715,7 @@ class Agent:
                     f"{path} cannot be read: {error}. Check it with opencode_repair.py."
                 )
             # With no lock, a client that started meanwhile may have torn what was read.
-            if locks or before == (stamp_of(real), stamp_of(f"{real}-wal")):
+            if locks or before == stamps():
                 if problem:
                     raise problem
                 return answers
@@ -6378,8 +6383,24 @@ class Codex(FileAgent):
             tops = (os.path.dirname(path), self.root(), self.archive())
             paths = (f"{f}/{n}" for top in tops for f, _, names in os.walk(top) for n in names)
             path = next((each for each in paths if each.endswith(f"{name}.jsonl")), "")
-            found.insert(0, (path, member(base, "end_byte_offset", int)))
+            found.insert(0, (path, self.base_end(path, base) if path else 0))
         return found
+
+    def base_end(self, path: str, base: Json) -> int:
+        """Where a file's inherited part ends. If damage has moved its bytes, the ordinals tell."""
+        end, first = (
+            member(base, "end_byte_offset", int),
+            member(base, "end_ordinal_exclusive", int),
+        )
+        with Lines(path) as lines:
+            if 0 < end <= lines.size and lines.line_start(end) == end:
+                return end
+            ordinal = -1
+            for at, record in lines.records():
+                ordinal = member(record, "ordinal", int) or ordinal
+                if ordinal >= first:
+                    return at
+            return lines.size if ordinal >= first - 2 else end
 
     def chained_lines(self, path: str) -> Iterator[tuple[int, bytes]]:
         """All that the client loads. The places of inherited lines are below -1."""
@@ -6407,13 +6428,17 @@ class Codex(FileAgent):
                     filler = {"type": "event_msg", "payload": {"type": "token_count"}}
                     yield as_line({**record, **filler}) + b"\n"
 
-    def free_heirs(self, path: str, change: Change) -> None:
-        """Before bytes of a file move: those that continue it get its turns as their own."""
+    def free_heirs(self, path: str, change: Change, moves: bool = True) -> None:
+        """If bytes of a file move, or have moved, those that continue it get its turns, mended."""
         for ref in list(self.refs(self.root(), [])):
-            if any(base == path for base, _ in self.bases(ref.location)):
+            if not any(base == path for base, _ in self.bases(ref.location)):
+                continue
+            found = self.findings(ref)
+            if moves or any(each.rule == "shifted-base" for each in found):
+                edits = [edit for each in found for edit in each.edits if edit.at < -1]
                 self.refuse_if_open(ref.id)
                 change.expect(ref.location, ref.stamp[:4])
-                change.write(ref.location, self.standing_alone(ref.location))
+                change.write(ref.location, self.standing_alone(ref.location, edits))
 
     def copy(self, ref: Ref, target: str, old: str = "", new: str = "") -> str:
         bases = self.bases(ref.location)
@@ -6598,14 +6623,29 @@ class Codex(FileAgent):
     def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
         found: list[Finding] = []
         self.item_findings(ref, found)
-        if found and found[0].rule == "torn-line":
-            self.rebuild_messages(ref, found[0].edits)
+        torn = found[0].edits if found and found[0].rule == "torn-line" else ()
+        blanks = [
+            Edit(at, (), b"") for at, line in self.chained_lines(ref.location) if not line.strip()
+        ]
+        if torn or blanks:
+            self.rebuild_messages(ref, [*torn, *blanks])
+        if any(edit.value for edit in blanks):
+            said = "A message's line is blank, so it is left out."
+            edits = [edit for edit in blanks if edit.value]
+            remedy = "Write it anew from its other copy."
+            found.append(Finding("blank-line", "left_out", said, 0, remedy, edits))
         meta = self.header(ref.location)
         thread = {} if ref.shelved else self.thread(ref.id)
-        if any(not base or os.path.getsize(base) < end for base, end in self.bases(ref.location)):
+        bases = self.bases(ref.location)
+        if any(not base or os.path.getsize(base) < end for base, end in bases):
             name = one_line(member(meta.get("history_base"), "thread_id", str))
             said = f"It continues {name}, whose file is missing or cut short. Put that back."
             found.append(Finding("missing-base", "refused", said))
+        elif bases and bases[-1][1] != meta["history_base"].get("end_byte_offset"):
+            said = "Codex does not open it: the file that it continues has been changed."
+            edits = [Edit(-sys.maxsize, (), b"")]
+            remedy = "Give it those turns as its own."
+            found.append(Finding("shifted-base", "refused", said, 0, remedy, edits))
         if not meta:
             found.append(self.lost_header(ref))
         provider = thread.get("model_provider") or member(meta, "model_provider", str)
@@ -6642,6 +6682,7 @@ class Codex(FileAgent):
         sent = {
             text for _, r in stored if r.get("type") == "response_item" for text in strings_in(r)
         }
+        noted = {text for _, r in stored if r.get("type") == "event_msg" for text in strings_in(r)}
         for number, (_, record) in enumerate(stored):
             event = member(record, "payload", dict)
             item = member(event, "item", dict) or event
@@ -6659,6 +6700,14 @@ class Codex(FileAgent):
                 if type(stored[place - 1][1].get("ordinal")) is int:
                     new["ordinal"] = stored[place - 1][1]["ordinal"] + 1
                 gap.value = as_line(new)
+            after = stored[number + 1][0] if number + 1 < len(stored) else None
+            is_typed = item.get("role") == "user" and not text.startswith(("<", "# AGENTS.md"))
+            if is_typed and after and not after.value and text not in noted:
+                note = {"type": "user_message", "message": text}
+                new = {**record, "type": "event_msg", "payload": note}
+                if type(new.get("ordinal")) is int:
+                    new["ordinal"] += 1
+                after.value = as_line(new)
 
     @staticmethod
     def message_item(message: Message) -> Json:
@@ -6699,8 +6748,8 @@ class Codex(FileAgent):
                 if column in thread:
                     change.facts.setdefault("thread", {})[column] = thread[column]
                     change.call(self.name, column, ref.id, edit.value)
-            if change.facts["size"] != os.path.getsize(ref.location):
-                self.free_heirs(ref.location, change)
+            moves = change.facts["size"] != os.path.getsize(ref.location)
+            self.free_heirs(ref.location, change, moves)
         return found
 
     def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
