@@ -1448,6 +1448,7 @@ def task_name(text: str) -> str | None:
 class As:
     """Each gives a value in its proper form, or raises ValueError with what it expected."""
 
+    NAMED_ID = r"(?a)[a-z]+_\w{8,80}"  # of a conversation, where that is no UUID
     MESSAGE_LIMIT = 64 * KB
 
     @staticmethod
@@ -1537,9 +1538,13 @@ class As:
 
     @staticmethod
     def conversation(value: Any) -> str:
-        if not is_uuid(str(value)):
-            raise ValueError("a conversation id (a UUID)")
-        return str(value).lower()
+        if is_uuid(str(value)):
+            return str(value).lower()
+        return As.matching(value, As.NAMED_ID, "a conversation id, such as a UUID")
+
+    @staticmethod
+    def agent(value: Any) -> str:
+        return As.matching(str(value).strip().lower(), "[a-z]+", "an agent's name")
 
     @staticmethod
     def several(check: Callable[[Any], T]) -> Callable[[Any], list[T]]:
@@ -1656,6 +1661,11 @@ class Task:
     updated_at: str | None = field("updated_at", As.time, "shown")
     directory: str = field("directory", As.path, "", "")
     specs: list[str] = field("spec_files", As.several(As.path), "", [])
+    # With none it is the default agent's. `agents` are those that may take over, in order.
+    agent: str | None = field("agent", As.agent)
+    agents: list[str] = field("agents", As.several(As.agent), "shown", [])
+    speakers: dict[str, str] = field("conversation_agents", As.mapping(As.agent), "", {})
+    limits: dict[str, str] = field("usage_limits", As.mapping(As.time), "", {})  # each one's end
     model: str | None = field("model", As.model, "option config shown")
     permission_mode: str = field(
         "permission_mode", As.choice(PERMISSION_MODES), "option offered shown", "acceptEdits"
@@ -1684,6 +1694,7 @@ class Task:
     merged: str | None = field("git.merged", As.commit)
     merged_from: str | None = field("git.merged_from", As.commit)  # the merge base of that merge
     conflict: str | None = field("git.conflict", As.commit)  # what it could not be merged into
+    resolving: bool = field("git.resolving", As.flag, "", False)  # a merge that orc has begun
     snapshot: str | None = field("git.snapshot", As.commit)  # the files as orc last saw them
     queue_order: int | None = field("queue.order", As.count, "shown")  # also while it runs
     not_before: str | None = field("queue.not_before", As.time, "shown")
@@ -1777,7 +1788,19 @@ class Task:
     def conversations(self) -> list[str]:
         """Every conversation that it has had, the current one first."""
         ids = dict.fromkeys([self.session_id or "", *self.costs, *self.phase_sessions.values()])
-        return [name for name in ids if is_uuid(name)]
+        return [name for name in ids if is_uuid(name) or re.fullmatch(As.NAMED_ID, name)]
+
+    @property
+    def present_model(self) -> str | None:
+        """`model` is one of the first agent's."""
+        if self.agents and self.agent != self.agents[0]:
+            return None
+        return self.model
+
+    @property
+    def outlasts_limits(self) -> bool:
+        """Whether at a usage limit it waits or changes its agent, and does not fail."""
+        return self.queue_order is not None or len(self.agents) > 1
 
     @property
     def rewindable(self) -> list[Json]:
@@ -1815,12 +1838,20 @@ class Task:
     def use_conversation(self, session_id: str, *, briefed: bool) -> None:
         self.session_id = self.phase_sessions[self.phase] = session_id
         self.costs.setdefault(session_id, 0.0)
+        if self.agent:
+            self.speakers[session_id] = self.agent
         self.started_at = timestamp()
         self.briefed = briefed
         self.adopt_latest = False
 
     def start_afresh(self) -> None:
         self.use_conversation(new_conversation_id(), briefed=False)
+
+    def drop_unused_conversation(self) -> None:
+        """The id that it had ready, where the client has chosen another."""
+        if not self.briefed:
+            self.costs.pop(self.session_id or "", None)
+            self.speakers.pop(self.session_id or "", None)
 
     def enter_next_phase(self) -> None:
         self.phase = self.phases[self.phases.index(self.phase) + 1]
@@ -1845,7 +1876,7 @@ class Task:
         self.phase_sessions.pop(self.phase, None)
         if self.session_id:
             self.phase_sessions[self.phase] = self.session_id
-
+            self.agent = self.speakers.get(self.session_id)
         self.undone = None
         self.conflict = None
         stopped = "paused" if self.session_id else "created"
@@ -2562,7 +2593,7 @@ class Repo:
         for origin, setting in zip(fields[::2], fields[1::2]):
             key, has_value, value = setting.removeprefix("orc.").partition("\n")
             path = real_path(os.path.join(place.checkout or self.folder, origin.partition(":")[2]))
-            if key not in (*Task.fields("config"), "worktree", "timeout"):
+            if key not in (*Task.fields("config"), "agent", "worktree", "timeout"):
                 continue
             if origin.startswith("file:") and path != real_path(os.path.expanduser("~/.gitconfig")):
                 tops = (top for top in (place.root, place.checkout) if top and is_within(path, top))
@@ -4204,11 +4235,27 @@ class Driver:
     """One headless turn. Its process holds the task's `client.lease` for as long as it lives."""
 
     REPORTS = ("complete", "continue", "blocked")
-    can: frozenset[str] = frozenset()  # of: preset_id, report, cost, gentle_stop, rules, worktree
+    SCHEMA: ClassVar[Json] = {
+        "type": "object",
+        "properties": {
+            "status": {"type": "string", "enum": REPORTS},
+            "summary": {"type": "string"},
+        },
+        "required": ["status", "summary"],
+    }
+    REPORT_FORM = (
+        "\n\nThe report is the last thing in your reply, a block of JSON:"
+        ' {"status": "complete" or "continue" or "blocked", "summary": "..."}'
+    )
 
-    def __init__(self, program: str) -> None:
-        self.program = program
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self.program = agent.executable()
         self.stopped_at: float | None = None
+        self.unsent = b""
+        self.converses = False  # whether its input stays open
+        self.running: set[str] = set()  # the tool calls that a gentle stop waits for
+        self.offspring: dict[int, str | None] = {}  # at a hard stop: each pid with its start
 
     def refuse_if_unfit(self) -> None:
         """Raises if this client cannot run tasks."""
@@ -4223,7 +4270,87 @@ class Driver:
 
     def attach(self, call: Call) -> list[str]:
         """Open the conversation for the person. Gives those that they went on to, in order."""
-        raise NotImplementedError
+        import subprocess
+
+        task = call.task
+        words = []
+        if call.resuming:
+            words = self.agent.resume_words(task.session_id or "", task.folder, False)
+        before = {ref.id for ref in self.agent.refs(self.agent.root(), [])}
+        subprocess.call(
+            [self.program, *words], cwd=task.folder, env={**os.environ, "PWD": task.folder}
+        )
+        refs = (ref for ref in self.agent.refs(self.agent.root(), []) if ref.id not in before)
+        begun = sorted(
+            filter(None, map(self.agent.summary, refs)), key=lambda each: each.updated_at
+        )
+        return [each.id for each in begun if each.directory == task.folder]
+
+    @staticmethod
+    def permitting_rules(tool: str, arguments: Any) -> list[str]:
+        """The narrowest `--allow` rules that would permit a call."""
+        path = member(arguments, "file_path", str)
+        if tool in ("Read", "Write", "Edit") and re.fullmatch(r"/[\w./@+-]+", path):
+            return [f"{'Read' if tool == 'Read' else 'Edit'}(/{path})"]
+        command = member(arguments, "command", str)
+        # With these, the client judges more than each command's first words.
+        if tool != "Bash" or re.search(r"[$`<>\n]", command.replace("2>&1", "")):
+            if re.fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool):
+                return [tool]
+            return []
+        rules = []
+        unquoted = re.sub(r""""[^"]*"|'[^']*'""", "_", command.replace("2>&1", ""))
+        for words in filter(None, map(str.split, re.split(r"[;|&]+", unquoted))):
+            if not re.fullmatch(r"[\w./+-]+", words[0]) or words[0] in ("for", "if", "while"):
+                return ["Bash"]
+            has_verb = words[0] in ("git", "npm", "cargo", "go", "docker") and len(words) > 1
+            start = " ".join(words[:2]) if has_verb and words[1].isalpha() else words[0]
+            rules.append(f"Bash({start}:*)")
+        # After a `cd`, the client takes no narrow rule for git or for a command that writes files.
+        guarded = r"Bash\((git|tee|touch|mkdir|rmdir|rm|mv|cp|sed)\b"
+        if "Bash(cd:*)" in rules and any(re.match(guarded, rule) for rule in rules):
+            return ["Bash"]
+        return list(dict.fromkeys(rules)) or ["Bash"]
+
+    def denial(self, tool: str, given: Json) -> Event:
+        gist = Turn.of_tool(tool, given).text[:300]
+        rules = self.permitting_rules(tool, given)
+        event = Event("denied", f"{tool} {gist}", rules=rules)
+        if rules == ["Bash"] and re.fullmatch(r"[^()*\n]{1,290}", gist) and is_os_text(gist):
+            event.exact = [f"Bash({gist})"]
+        return event
+
+    def answered(self, reply: str) -> Event:
+        """With the report, if the reply's last block of JSON is one."""
+        for start in list(re.finditer(r'\{\s*"(status|summary)"', reply))[-1:]:
+            with contextlib.suppress(ValueError, RecursionError):
+                report, end = decode_json(reply, start.start())
+                status = member(report, "status", str).lower()
+                if status in self.REPORTS and not reply[end:].strip("`. \n"):
+                    summary = member(report, "summary", str)
+                    return Event("ended", summary, outcome="answered", report=status)
+        return Event("ended", reply, outcome="answered")
+
+    def failure(self, said: str) -> Iterator[Event]:
+        """A usage limit that names no end is tried again after an hour."""
+        if re.search(r"(?i)usage limit|quota|\b429\b|rate.limit", said):
+            reset = time.time() + 3600
+            told = re.search(
+                r"(?i)try again at (?:(\w{3} \d+)\w*, (\d{4}) )?(\d+:\d\d [AP]M)", said
+            )
+            with contextlib.suppress(ValueError):
+                if told:
+                    day = f"{told[1]} {told[2]}" if told[1] else time.strftime("%b %d %Y")
+                    reset = time.mktime(time.strptime(f"{day} {told[3]}", "%b %d %Y %I:%M %p")) + 60
+            yield Event("limit", number=reset)
+        yield Event("ended", f"{self.agent.label}: {said}", outcome="failed")
+
+    def noted(self, turn: Turn) -> Event:
+        if turn.kind == "tool":
+            self.running.add(turn.call)
+        elif turn.kind == "result":
+            self.running.discard(turn.call)
+        return Event("turn", turn=turn)
 
     def start(self, call: Call, words: list[str], env: dict[str, str]) -> None:
         import subprocess
@@ -4262,19 +4389,19 @@ class Driver:
         stdout = self.process.stdout
         assert stdin and stdout
         os.set_blocking(stdin.fileno(), False)
-        unsent = prompt.encode(errors="replace")
+        self.unsent += prompt.encode(errors="replace")
         line = bytearray()
         while True:
             ended = self.process.poll() is not None  # a tool it left may keep the pipe open
-            ready = select.select([stdout], [stdin] if unsent else [], [], 0 if ended else 0.1)
+            ready = select.select([stdout], [stdin] if self.unsent else [], [], 0 if ended else 0.1)
             if ready[1]:
                 try:
-                    unsent = unsent[os.write(stdin.fileno(), unsent) :]
+                    self.unsent = self.unsent[os.write(stdin.fileno(), self.unsent) :]
                 except BlockingIOError:  # macOS can call a full pipe writable
                     time.sleep(0.002)
                 except BrokenPipeError:
-                    unsent = b""
-                if not unsent:
+                    self.unsent = b""
+                if not self.unsent and not self.converses:
                     stdin.close()
             data = os.read(stdout.fileno(), 64 * KB) if ready[0] else b""
             *whole, rest = data.split(b"\n")
@@ -4291,23 +4418,42 @@ class Driver:
             yield {}
 
     def stop(self, gently: bool = False) -> None:
-        """A hard stop kills the running tool, and leaves the conversation resumable.
-
-        For a gentle one, a client that `can` take it watches the task's `stop` file by itself.
-        """
-        if self.process.poll() is not None or (gently and "gentle_stop" in self.can):
+        """A hard stop kills the running tool, and leaves the conversation resumable."""
+        if self.process.poll() is not None or (gently and self.is_busy()):
             return
         if self.stopped_at is None:
             self.stopped_at = time.monotonic()
-            send_signal(self.process.pid, "SIGTERM", group=True)
+            self.note_offspring()
+            self.interrupt()
         elif time.monotonic() > self.stopped_at + 5:
             send_signal(self.process.pid, "SIGKILL", group=True)
+
+    def is_busy(self) -> bool:
+        """Whether a gentle stop has to wait."""
+        return bool(self.running)
+
+    def interrupt(self) -> None:
+        send_signal(self.process.pid, "SIGTERM", group=True)
+
+    def note_offspring(self) -> None:
+        """Some clients leave their tool running. A service that others share is no tool."""
+        table = processes()
+        commands = table.commands() if self.running else {}
+        for pid in commands:
+            line = table.ancestry(pid)
+            if self.process.pid in line[1:]:
+                below = line[: line.index(self.process.pid)]
+                if not any("--service" in commands.get(each, ()) for each in below):
+                    self.offspring[pid] = table.start(pid)
 
     def close(self) -> tuple[int, str]:
         """Its exit status and the end of its error output."""
         while self.process.poll() is None:
             self.stop()
             time.sleep(0.02)
+        for pid, start in self.offspring.items():
+            if processes().is_same(pid, start):
+                send_signal(pid, "SIGKILL")
         for pipe in filter(None, (self.process.stdin, self.process.stdout)):
             pipe.close()
         with open(self.errors_path, "rb") as file:
@@ -4355,6 +4501,8 @@ class Agent:
     settings: tuple[str, ...] = ()  # the files and folders of a project that configure it
     appends = False  # whether a conversation is a file that only grows, and can be read from `at`
     tested = ""  # its newest version that the tests run
+    can: frozenset[str] = frozenset()  # in a task: preset_id, report, cost, mode, worktree
+    confinement = ""  # what a person has to know of what its tasks may do
     forks = False  # whether it can resume a copy of a conversation
     usual_retention = float("inf")  # the days after which it deletes a conversation by default
     retention_setting = ""  # with which a person changes that
@@ -4433,6 +4581,10 @@ class Agent:
         raise NotImplementedError
 
     def driver(self) -> Driver:
+        return AcpDriver(self)
+
+    def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
+        """The words and the environment with which it speaks ACP, and asks before every call."""
         raise OrcError(f"{self.label} cannot run tasks.")
 
     def program(self) -> str:
@@ -4683,7 +4835,7 @@ class Agent:
         """Ask its database, each question with its values, and make no file beside it."""
         import sqlite3
 
-        def stamps() -> list[Stamp]:
+        def stamps() -> list[tuple[int, ...]]:
             """Without the change time: run by root, SQLite sets the WAL's owner at each opening."""
             return [(stamp_of(each) or ())[:CHANGED] for each in (real, f"{real}-wal")]
 
@@ -5524,15 +5676,6 @@ class Transcript:
 
 class ClaudeDriver(Driver):
     OLDEST = (2, 1, 277)  # older ones count cost in another way, or ignore a pause
-    SCHEMA: ClassVar[Json] = {
-        "type": "object",
-        "properties": {
-            "status": {"type": "string", "enum": Driver.REPORTS},
-            "summary": {"type": "string"},
-        },
-        "required": ["status", "summary"],
-    }
-    can = frozenset(("preset_id", "report", "cost", "gentle_stop", "rules", "worktree"))
 
     def refuse_if_unfit(self) -> None:
         match = re.match(r"(\d+)\.(\d+)\.(\d+)", run(self.program, "--version").text.strip())
@@ -5542,6 +5685,10 @@ class ClaudeDriver(Driver):
                 f"Claude Code {match[0]} is too old to run tasks, which need {needed} or newer. Run"
                 " `claude update`. Listing and resuming conversations work as it is."
             )
+
+    def is_busy(self) -> bool:
+        """Its hook watches the task's `stop` file, so it stops by itself."""
+        return True
 
     def sign_in(self) -> str:
         answer = run(self.program, "auth", "status")
@@ -5566,7 +5713,7 @@ class ClaudeDriver(Driver):
         """
         flags = ["--name", f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"]
         flags += ["--permission-mode", task.permission_mode]
-        flags += ["--model", task.model] if task.model else []
+        flags += ["--model", task.present_model] if task.present_model else []
         return flags + (["--allowedTools", ",".join(task.allow)] if task.allow else [])
 
     def headless_flags(self, call: Call) -> list[str]:
@@ -5597,7 +5744,11 @@ class ClaudeDriver(Driver):
 
         task = call.task
         starts = f"{call.folder}/starts.jsonl"
-        words = [self.program, "--resume", task.session_id or ""]
+        words = [
+            self.program,
+            "--resume" if call.resuming else "--session-id",
+            task.session_id or "",
+        ]
         words += self.hook_settings(
             "SessionStart", f"(cat; echo) >> {self.quoted(call, 'starts.jsonl')}"
         )
@@ -5633,40 +5784,6 @@ class ClaudeDriver(Driver):
         if isinstance(moment, (int, float)) and 0 < moment < 1e11:
             return moment
         return None
-
-    @staticmethod
-    def permitting_rules(tool: str, arguments: Any) -> list[str]:
-        """The narrowest `--allow` rules that would permit a call."""
-        path = member(arguments, "file_path", str)
-        if tool in ("Read", "Write", "Edit") and re.fullmatch(r"/[\w./@+-]+", path):
-            return [f"{'Read' if tool == 'Read' else 'Edit'}(/{path})"]
-        command = member(arguments, "command", str)
-        # With these, the client judges more than each command's first words.
-        if tool != "Bash" or re.search(r"[$`<>\n]", command.replace("2>&1", "")):
-            if re.fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool):
-                return [tool]
-            return []
-        rules = []
-        unquoted = re.sub(r""""[^"]*"|'[^']*'""", "_", command.replace("2>&1", ""))
-        for words in filter(None, map(str.split, re.split(r"[;|&]+", unquoted))):
-            if not re.fullmatch(r"[\w./+-]+", words[0]) or words[0] in ("for", "if", "while"):
-                return ["Bash"]
-            has_verb = words[0] in ("git", "npm", "cargo", "go", "docker") and len(words) > 1
-            start = " ".join(words[:2]) if has_verb and words[1].isalpha() else words[0]
-            rules.append(f"Bash({start}:*)")
-        # After a `cd`, the client takes no narrow rule for git or for a command that writes files.
-        guarded = r"Bash\((git|tee|touch|mkdir|rmdir|rm|mv|cp|sed)\b"
-        if "Bash(cd:*)" in rules and any(re.match(guarded, rule) for rule in rules):
-            return ["Bash"]
-        return list(dict.fromkeys(rules)) or ["Bash"]
-
-    def denial(self, tool: str, given: Json) -> Event:
-        gist = Turn.of_tool(tool, given).text[:300]
-        rules = self.permitting_rules(tool, given)
-        event = Event("denied", f"{tool} {gist}", rules=rules)
-        if rules == ["Bash"] and re.fullmatch(r"[^()*\n]{1,290}", gist) and is_os_text(gist):
-            event.exact = [f"Bash({gist})"]
-        return event
 
     def events(self, message: Json) -> Iterator[Event]:
         """What a message of the stream tells."""
@@ -5729,7 +5846,7 @@ class ClaudeDriver(Driver):
     def turn(self, call: Call) -> Generator[Event, None, None]:
         # In the background a subagent or a command would outlive a pause.
         env = {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
-        if call.task.queue_order is not None:  # only then does it say when a usage limit resets
+        if call.task.outlasts_limits:  # only then does it say when a usage limit resets
             env["CLAUDE_CODE_RETRY_WATCHDOG"] = "1"
         self.start(call, self.headless_flags(call), env)
         result: Json = {}
@@ -5755,6 +5872,7 @@ class Claude(FileAgent):
     name = "claude"
     tested = "2.1.358"
     notes_its_end = True
+    can = frozenset(("preset_id", "report", "cost", "mode", "worktree"))
     label = "Claude Code"
     variables = ("CLAUDE_CONFIG_DIR",)
     settings = (".claude", ".mcp.json")
@@ -5798,7 +5916,7 @@ class Claude(FileAgent):
         return ["--resume", session_id, *(["--fork-session"] if fork else [])]
 
     def driver(self) -> Driver:
-        return ClaudeDriver(self.executable())
+        return ClaudeDriver(self)
 
     @staticmethod
     def storage_name(directory: str) -> str:
@@ -6280,6 +6398,269 @@ class Claude(FileAgent):
         )
 
 
+# Codex driver #####################################################################################
+
+
+class CodexDriver(Driver):
+    def words(self, call: Call) -> list[str]:
+        task = call.task
+        schema = f"{call.folder}/report.json"
+        write_records(schema, [{**self.SCHEMA, "additionalProperties": False}])
+        words = ["exec", "--json", "--skip-git-repo-check", "--output-schema", schema]
+        words += ["-s", "workspace-write", "-c", 'approval_policy="never"', "-C", task.folder]
+        if task.present_model:
+            words.append(f"--model={task.present_model}")
+        if call.resuming:
+            words += ["resume", task.session_id or ""]
+        return [*words, "-"]
+
+    def item_turns(self, item: Json, is_done: bool) -> Iterator[Turn]:
+        name = member(item, "id", str)
+        kind = member(item, "type", str)
+        if kind == "agent_message":
+            said = self.answered(member(item, "text", str))
+            yield Turn("thinking" if said.report else "reply", said.text)
+        elif kind == "reasoning":
+            yield Turn("thinking", member(item, "text", str))
+        elif kind not in ("error", "todo_list"):
+            if name not in self.running:
+                path = member(next(iter(member(item, "changes", list)), None), "path", str)
+                given = {"command": item.get("command"), "path": path, "query": item.get("query")}
+                tool = {"command_execution": "Bash", "file_change": "Edit"}.get(kind, kind)
+                yield Turn.of_tool(
+                    tool, {key: value for key, value in given.items() if value}, name
+                )
+            if is_done:
+                failed = item.get("status") in ("failed", "declined")
+                yield Turn(
+                    "result", member(item, "aggregated_output", str), failed=failed, call=name
+                )
+
+    def turn(self, call: Call) -> Generator[Event, None, None]:
+        self.start(call, self.words(call), {})
+        reply = ""
+        end: Json = {}
+        retries = itertools.count(1)
+        try:
+            for message in self.messages(call.prompt + self.REPORT_FORM):
+                kind = message.get("type")
+                item = member(message, "item", dict)
+                if kind == "thread.started" and is_uuid(member(message, "thread_id", str)):
+                    yield Event("started", message["thread_id"])
+                elif kind in ("item.started", "item.completed"):
+                    if item.get("type") == "agent_message":
+                        reply = member(item, "text", str)
+                    yield from map(self.noted, self.item_turns(item, kind == "item.completed"))
+                elif kind == "error" and member(message, "message", str).startswith("Reconnecting"):
+                    yield Event("retry", message["message"], next(retries))
+                elif kind in ("turn.completed", "turn.failed"):
+                    end = message
+                elif not message and not end:
+                    yield Event("tick")
+        finally:
+            status, errors = self.close()
+        if end.get("type") == "turn.completed":
+            yield self.answered(reply)
+        elif end:
+            yield from self.failure(member(end.get("error"), "message", str))
+        elif self.stopped_at:
+            yield Event("ended", outcome="stopped")
+        else:
+            yield Event(
+                "ended", f"Codex ended with exit status {status}: {errors}", outcome="failed"
+            )
+
+
+# ACP driver #######################################################################################
+
+
+class AcpDriver(Driver):
+    """Speaks the Agent Client Protocol. The client asks before each call, and orc decides."""
+
+    TOOLS: ClassVar[dict[str, str]] = {
+        "execute": "Bash",
+        "edit": "Edit",
+        "delete": "Edit",
+        "move": "Edit",
+        "read": "Read",
+        "search": "Read",
+        "fetch": "WebFetch",
+    }
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__(agent)
+        self.converses = True
+        self.session_id = ""
+        self.is_prompted = False
+        self.reply = ""  # since the last tool call
+        self.calls: dict[str, Json] = {}
+
+    def send(self, **message: Any) -> None:
+        self.unsent += as_line({"jsonrpc": "2.0", **message}) + b"\n"
+
+    def ask(self, method: str, **params: Any) -> None:
+        self.send(id=method, method=method, params=params)
+
+    def interrupt(self) -> None:
+        if self.is_prompted:
+            self.send(method="session/cancel", params={"sessionId": self.session_id})
+        else:
+            super().interrupt()
+
+    def tool_call(self, told: Json) -> tuple[str, Json]:
+        """The tool under the name that `--allow` has for it, and what it is given."""
+        known = self.calls.setdefault(member(told, "toolCallId", str), {})
+        known.update({key: value for key, value in told.items() if value})
+        given = dict(member(known, "rawInput", dict))
+        tool = self.TOOLS.get(member(known, "kind", str), "Other")
+        holders = [given, *member(known, "locations", list), *member(known, "content", list)]
+        keys = ("path", "filePath", "filepath", "file_path")
+        paths = [
+            path for each in holders for key in keys for path in [member(each, key, str)] if path
+        ]
+        if tool == "Bash":
+            given = {"command": member(given, "command", str) or member(known, "title", str)}
+        elif paths:
+            given.update(file_path=paths[0], paths=list(dict.fromkeys(paths)))
+        return tool, given or {"description": member(known, "title", str)}
+
+    @staticmethod
+    def covers(pattern: str, text: str) -> bool:
+        if pattern.endswith((":*", " *")):
+            return f"{text} ".startswith(f"{pattern[:-2]} ")
+        return text == pattern
+
+    def permits(self, task: Task, tool: str, given: Json) -> bool:
+        rules = re.findall(r"(\w+)(?:\(((?:[^()]|\([^()]*\))*)\))?", ",".join(task.allow))
+        patterns = [pattern for name, pattern in rules if name == tool]
+        command = member(given, "command", str)
+        if "" in patterns or (tool == "Bash" and command in patterns):
+            return True
+        if tool == "Bash":
+            command = command.replace("2>&1", "")
+            parts = [
+                " ".join(part.split()) for part in re.split(r"[;|&\n]+", command) if part.strip()
+            ]
+            is_plain = bool(parts) and not re.search(r"[$`<>(]", command)
+            return is_plain and all(any(self.covers(p, part) for p in patterns) for part in parts)
+        # With its own settings, or git's, an agent could give itself more.
+        guarded = {".git", ".orc", *(name for agent in AGENTS for name in agent.settings)}
+        top = real_path(task.folder)
+        paths = [real_path(os.path.join(top, path)) for path in member(given, "paths", list)]
+        for path in paths:
+            names = set(os.path.relpath(path, top).lower().split("/"))
+            is_own = is_within(path, top) and (tool == "Read" or not names & guarded)
+            if not is_own and f"/{path}" not in patterns:
+                return False
+        return tool in ("Edit", "Read") and bool(paths)
+
+    def decide(self, task: Task, request: Json) -> Iterator[Event]:
+        params = member(request, "params", dict)
+        told = member(params, "toolCall", dict)
+        tool, given = self.tool_call(told)
+        is_allowed = self.permits(task, tool, given) and not self.stopped_at
+        wanted = "allow_once" if is_allowed else "reject_once"
+        outcome = {"outcome": "cancelled"}
+        for each in member(params, "options", list):
+            if member(each, "kind", str) == wanted:
+                outcome = {"outcome": "selected", "optionId": each.get("optionId")}
+        self.send(id=request["id"], result={"outcome": outcome})
+        name = member(told, "toolCallId", str)
+        yield from self.shown(name)
+        if not is_allowed:
+            self.running.discard(name)
+            yield self.denial(tool, given)
+
+    def shown(self, name: str) -> Iterator[Event]:
+        """A call goes into the log once, after what was said before it."""
+        known = self.calls[name]
+        if "is_shown" not in known:
+            known["is_shown"] = True
+            if self.reply.strip():
+                yield self.noted(Turn("reply", self.reply.strip()))
+            self.reply = ""
+            yield self.noted(Turn.of_tool(*self.tool_call(known), name))
+
+    def updates(self, update: Json) -> Iterator[Event]:
+        kind = update.get("sessionUpdate")
+        name = member(update, "toolCallId", str)
+        if kind == "agent_message_chunk":
+            self.reply += member(update.get("content"), "text", str)
+        elif kind == "agent_thought_chunk":
+            yield self.noted(Turn("thinking", ""))
+        elif kind == "usage_update" and member(update.get("cost"), "amount", float):
+            yield Event("cost", number=update["cost"]["amount"])
+        elif kind in ("tool_call", "tool_call_update"):
+            self.tool_call(update)
+            status = update.get("status")
+            if status != "pending":
+                yield from self.shown(name)
+            if status in ("completed", "failed"):
+                parts = (member(each, "content", dict) for each in member(update, "content", list))
+                text = "\n".join(member(part, "text", str) for part in parts)
+                yield self.noted(Turn("result", text, failed=status == "failed", call=name))
+
+    def converse(self, call: Call) -> Generator[Event, None, Json]:
+        """Gives the answer to the prompt, or to the request that failed."""
+        task = call.task
+        self.ask("initialize", protocolVersion=1, clientCapabilities={})
+        for message in self.messages(""):
+            method = message.get("method")
+            if method == "session/request_permission" and "id" in message:
+                yield from self.decide(task, message)
+            elif method and "id" in message:
+                self.send(id=message["id"], error={"code": -32601, "message": "Method not found"})
+            elif method == "session/update" and self.is_prompted:
+                yield from self.updates(member(message.get("params"), "update", dict))
+            elif "error" in message or message.get("id") == "session/prompt":
+                return message
+            elif message.get("id") == "initialize" and call.resuming:
+                self.ask("session/load", sessionId=task.session_id, cwd=task.folder, mcpServers=[])
+            elif message.get("id") == "initialize":
+                self.ask("session/new", cwd=task.folder, mcpServers=[])
+            elif message.get("id") in ("session/new", "session/load"):
+                name = member(message.get("result"), "sessionId", str) or task.session_id or ""
+                if not self.agent.is_id(name):
+                    raise OrcError(f"{self.agent.label} reported no usable conversation id.")
+                self.session_id = name
+                yield Event("started", name)
+                self.is_prompted = True  # until now it has only replayed the conversation
+                prompt = [{"type": "text", "text": call.prompt + self.REPORT_FORM}]
+                self.ask("session/prompt", sessionId=name, prompt=prompt)
+            elif not message:
+                yield Event("tick")
+        return {}
+
+    def turn(self, call: Call) -> Generator[Event, None, None]:
+        words, env = self.agent.acp_launch(call.task.present_model)
+        self.start(call, words, env)
+        try:
+            answer = yield from self.converse(call)
+        finally:
+            self.is_prompted = False
+            assert self.process.stdin
+            self.process.stdin.close()  # on which it saves, and leaves
+            if self.running:
+                self.note_offspring()
+            wait_until(lambda: self.process.poll() is not None, 5)
+            was_stopped = self.stopped_at is not None
+            self.stopped_at = None
+            status, errors = self.close()
+        ending = self.answered(self.reply.strip())
+        if ending.text or ending.report:
+            yield self.noted(Turn("thinking" if ending.report else "reply", ending.text))
+        if was_stopped and not ending.report:
+            yield Event("ended", outcome="stopped")
+        elif "error" in answer:
+            error = member(answer, "error", dict)
+            yield from self.failure(f"{' '.join(strings_in(error))} ({error.get('code')})")
+        elif not answer:
+            said = f"{self.agent.label} ended with exit status {status}: {errors}"
+            yield Event("ended", said, outcome="failed")
+        else:
+            yield ending
+
+
 # Codex ############################################################################################
 
 
@@ -6293,6 +6674,7 @@ class Codex(FileAgent):
     appends = True
     forks = True
     tested = "0.177.3"
+    confinement = "Codex runs any command, inside its own workspace-write sandbox."
     NAME = r"rollout-(\d{4})-(\d\d)-(\d\d)T.*-([0-9a-f-]{36})(_[0-9a-f-]{36})?\.jsonl"
     RECORD_START = r'\{\s*"timestamp":'
     ARGUMENTS_LIMIT = 1_048_576
@@ -6343,6 +6725,9 @@ class Codex(FileAgent):
             for folder, _, _ in os.walk(top):
                 files = stamped_files(folder, problems, (".jsonl",))
                 yield Folder(folder, (files, named), functools.partial(refs, folder, files))
+
+    def driver(self) -> Driver:
+        return CodexDriver(self)
 
     def archive(self) -> str:
         return f"{self.home()}/archived_sessions"
@@ -6998,6 +7383,12 @@ class Gemini(FileAgent):
 
     def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
         return ["--resume", session_id]
+
+    def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
+        words = ["--acp", "--skip-trust", "--approval-mode", "default"]
+        if model:
+            words.append(f"--model={model}")
+        return words, {}
 
     def marker(self, path: str) -> str:
         """The file that names the folder of a conversation's project. Old versions have none."""
@@ -7712,6 +8103,15 @@ class OpenCode(Agent):
                 found += [name for (name,) in self.query(path, [sql, directory, since * 1000])[0]]
         return found
 
+    def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
+        """Left to itself it runs anything. Both versions take this form."""
+        config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip(), 0)
+        asked = ("bash", "edit", "webfetch", "websearch", "external_directory")
+        config["permission"] = {**dict.fromkeys(asked, "ask"), "task": "deny", "question": "deny"}
+        if model:
+            config["model"] = model
+        return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config), "OPENCODE_PERMISSION": ""}
+
     def ask_service(self, path: str, directory: str) -> Any:
         """None unless OpenCode 2's service runs. `http.client` would take 20 ms to import."""
         import binascii
@@ -7995,7 +8395,7 @@ class OpenCode(Agent):
 
 
 class Agents(Clients):
-    """All of them. The first runs tasks."""
+    """All of them. A task that names none is the first one's."""
 
     def __init__(self, *agents: Agent) -> None:
         self.by_name = {agent.name: agent for agent in agents}
@@ -8006,6 +8406,32 @@ class Agents(Clients):
 
     def __iter__(self) -> Iterator[Agent]:
         return iter(self.by_name.values())
+
+    def of(self, task: Task, session_id: str | None = None) -> Agent:
+        """Its present one; or the one that had that conversation of it."""
+        name = task.agent
+        if session_id not in (None, task.session_id):
+            name = task.speakers.get(session_id or "")
+        return self.named(f"the agent of {task.id}", name or self.default.name)
+
+    def order(self, task: Task) -> list[Agent]:
+        """Those that the task may use, the present one first."""
+        named = (self.named(f"the agents of {task.id}", name) for name in task.agents)
+        return list(dict.fromkeys([self.of(task), *named]))
+
+    def usual(self) -> Agent:
+        """For a new task: the default one, unless another is the only one installed."""
+        installed = [agent for agent in self if find_program(agent.program())]
+        if len(installed) == 1:
+            return installed[0]
+        return self.default
+
+    def cost_of(self, task: Task) -> float | None:
+        """None if an agent that tells no cost has had a part in it."""
+        agents = {self.of(task, name) for name in (None, *task.conversations)}
+        if all("cost" in agent.can for agent in agents):
+            return task.cost
+        return None
 
     def named(self, option: str, value: Any) -> Agent:
         """As a person typed it."""
@@ -8399,6 +8825,77 @@ class Reserve:
 # Keeper ###########################################################################################
 
 
+class Retelling:
+    """A conversation as messages that take turns, from the user's to the assistant's."""
+
+    ROOM = 300_000  # characters: well inside the smallest context of the four clients' models
+
+    @staticmethod
+    def retold(turn: Turn) -> Message | None:
+        """Thinking and signatures stay behind. A tool call becomes a line of text."""
+        if turn.abandoned or (not turn.text.strip() and turn.kind != "tool"):
+            return None
+        if turn.kind in ("prompt", "command"):
+            return Message("user", turn.text)
+        if turn.kind == "reply":
+            return Message("assistant", turn.text)
+        if turn.kind == "tool" and not turn.is_report:
+            paths = turn.changed_paths()
+            what = f"changed {', '.join(paths)}" if paths else clip(one_line(turn.text[:1000]), 200)
+            return Message("assistant", f"[Used {turn.tool}: {what}]")
+        if turn.kind == "tool":
+            return Message("assistant", member(turn.arguments, "summary", str) or "[Reported]")
+        if turn.kind == "result" and turn.failed:
+            return Message("assistant", f"[A call failed: {clip(one_line(turn.text[:1000]), 200)}]")
+        return None
+
+    def __init__(self, turns: Iterable[Turn], room: int = ROOM) -> None:
+        self.note = ""  # what was left out
+        messages: list[Message] = []
+        summary = ""
+        prompts = []  # their places among the messages
+        for turn in turns:
+            message = self.retold(turn)
+            if message and turn.kind == "prompt":
+                prompts.append(len(messages))
+            if turn.kind == "summary":
+                summary = turn.text
+            messages += filter(None, [message])
+        if sum(len(each.text) for each in messages) > room:
+            messages = self.cut(messages, next(iter(prompts), 0), summary, room)
+        runs = itertools.groupby(messages, key=lambda message: message.role)
+        self.messages = [
+            Message(role, "\n\n".join(each.text for each in run)) for role, run in runs
+        ]
+        if messages and messages[0].role != "user":
+            self.messages.insert(0, Message("user", "[The first prompt is not known.]"))
+        if messages and messages[-1].role == "user":
+            self.messages.append(Message("assistant", "[This was not answered yet.]"))
+
+    def cut(self, messages: list[Message], opening: int, summary: str, room: int) -> list[Message]:
+        """The first prompt, the client's own summary, and as much of the end as fits."""
+        most = room // 4
+        head = [Message("user", shortened(messages[opening].text, most))]
+        if summary:
+            head.append(
+                Message("user", f"[Summary of the earlier part:]\n{shortened(summary, most)}")
+            )
+        left = room - sum(len(each.text) for each in head)
+        tail = list[Message]()
+        for message in reversed(messages[opening + 1 :]):
+            text = shortened(message.text, most)
+            left -= len(text)
+            if left < 0:
+                break
+            tail.append(Message(message.role, text))
+        missing = count(len(messages) - len(tail) - 1, "turn")
+        self.note = (
+            f"It is too long to go whole: {missing} after the first prompt were left out, and any"
+            f" of over {most:,} characters cut."
+        )
+        return [*head, Message("user", f"[{self.note}]"), *reversed(tail)]
+
+
 class Keeper:
     """Every copy that orc has of conversations: the user's own, and those of a project's tasks."""
 
@@ -8495,10 +8992,23 @@ class Keeper:
     def hold(self, agent: Agent, session_id: str) -> bool:
         """Keep one of a task's conversations. False if the client has not written it yet."""
         ref = agent.find(session_id)
-        if ref:
+        if ref and agent.name in self.tasks.agents:
             self.tasks.put(ref)
             self.store.mirror(*filter(os.path.isfile, self.tasks.files(agent, session_id)))
         return ref is not None
+
+    def hand_over(self, task: Task, agent: Agent) -> None:
+        """The task goes on with that agent, who is told its conversation so far."""
+        earlier = AGENTS.of(task)
+        ref = self.restore(earlier, task.session_id) if task.session_id else None
+        messages = Retelling(earlier.turns(ref)).messages if ref and task.briefed else []
+        name = ""
+        if messages:
+            title = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"
+            name = agent.write(f"{title} (from {earlier.label})", task.folder, messages)
+        task.agents = list(dict.fromkeys([*(task.agents or [earlier.name]), agent.name]))
+        task.agent = agent.name
+        task.use_conversation(name or new_conversation_id(), briefed=bool(name))
 
     def release(self, agent: Agent, session_id: str, change: Change) -> None:
         """A removed task's copy goes into the journal. The client gets it too, if it has none."""
@@ -9659,6 +10169,11 @@ class Library:
     def task_row(self, store: Store, name: str, task: Task | Exception) -> Session:
         agent = AGENTS.default
         source = store.path(name)
+        if isinstance(task, Task):
+            try:
+                agent = AGENTS.of(task)
+            except OrcError as error:
+                task = error
         if not isinstance(task, Task):
             moment = timestamp(os.path.getmtime(store.path(name, "")), precise=True)
             row = Session(name, "task", name, agent.name, moment, moment, directory=store.root)
@@ -9709,7 +10224,7 @@ class Library:
                 rows += [self.task_row(store, *each) for each in self.index.tasks(store)]
             except OSError as error:
                 self.notes.append(explain(error))
-        current = {row.session_id: row for row in rows if row.session_id}
+        current = {row.session_id.lower(): row for row in rows if row.session_id}
         for _, _, values in self.synced().with_ids(current):
             summary = Summary(*values)
             row = current[summary.id.lower()]
@@ -10267,6 +10782,23 @@ class Workspace:
         passed = (each["commit"] for each in self.task.rewindable if each.get("passed"))
         return any(not repo.changes(each, commit) for each in filter(repo.commit_of, passed))
 
+    @functools.cached_property
+    def is_verified(self) -> bool:
+        """Whether its check has passed on the very files that it has now."""
+        task = self.task
+        checkout = self.checkout if task.passed else None
+        if not checkout or not task.rewindable or (task.merged and not task.origin):
+            return task.passed
+        return self.has_passed_on(checkout, checkout.present_tree())
+
+    @property
+    def verdict(self) -> str:
+        if self.is_verified:
+            return "passed"
+        if self.task.passed:
+            return "changed since the check"
+        return "has not passed"
+
     def add_checkpoint(
         self, repo: Repo, commit: str, label: str, change: Change | None = None
     ) -> Json:
@@ -10816,6 +11348,19 @@ class Prompts:
         parts += [task.undone] if task.undone else []
         return "\n\n".join([*parts, *self.message(), self.HOW_TO_REPORT])
 
+    def resolution(self, conflicts: list[str], failure: str) -> str:
+        told = (
+            f"orc has merged {self.task.base_branch} into your folder. Run no git command for it."
+        )
+        if conflicts:
+            what = "Resolve them so that the work of both sides is kept, and leave no marker"
+            return f"{told} These files are in conflict. {what}:{indented(conflicts[:200])}"
+        cause = failure.partition("\nNo branch changed.")[0]
+        return (
+            f"{told} Mend the cause of this, and leave the check as"
+            f" it is:\n<output>\n{cause}\n</output>"
+        )
+
     def continuation(self, resumed: bool) -> str:
         task = self.task
         parts = [f"Continue {task.id} with iteration {task.iteration} of the {task.phase} phase."]
@@ -10850,7 +11395,6 @@ class Runner:
         self.store = store
         self.task = task
         self.show = show
-        self.agent = AGENTS.default
         self.workspace = Workspace(task)
         self.keeper = Keeper(store.root)
         self.stop_file = store.path(task.id, "stop")
@@ -10858,8 +11402,14 @@ class Runner:
         self.interrupts = 0
         self.resumed = True
         self.refused = False  # whether the last iteration had a call denied
+        self.unreported = 0  # turns in a row that ended with no report
+        self.failed_on: str | None = None  # the files on which the check last failed
         self.announced: str | None = None
         self.limit = task.max_iterations  # of this run's iterations in the phase
+
+    @property
+    def agent(self) -> Agent:
+        return AGENTS.of(self.task)
 
     def emit(self, kind: str, text: str = "", **facts: Any) -> None:
         self.show(self.store.log(self.task.id, kind, text, **facts))
@@ -10938,7 +11488,35 @@ class Runner:
             task.enter_next_phase()
             self.limit = task.max_iterations
             task.start_afresh()
+        if task.limits.get(self.agent.name, "") > timestamp():
+            return self.outlast_limit()
         return self.iterate()
+
+    def outlast_limit(self) -> Stop | None:
+        """With the next agent that has none; if all have one, until the first of them ends."""
+        task = self.task
+        now = timestamp()
+        agent = min(AGENTS.order(task), key=lambda each: max(task.limits.get(each.name, ""), now))
+        until = task.limits.get(agent.name, "")
+        if until > now:
+            reason = f"Usage limit reached. It resets at {local_time(until)}."
+            if task.queue_order:
+                self.request = {"not_before": until}
+                return Stop("queued", reason)
+            task.reason = reason
+            self.store.save(task)
+            self.emit("notice", f"{reason} Waiting.")
+            while timestamp() < until and not self.stop_requested():
+                time.sleep(0.1)
+            task.reason = None
+            return None
+        task.reason = f"{self.agent.label} reached its usage limit, so {agent.label} took over."
+        self.checkpoint("usage limit")
+        self.keeper.hand_over(task, agent)
+        self.resumed = True
+        self.store.save(task)
+        self.emit("notice", task.reason)
+        return None
 
     def run_command(self, kind: str) -> Ran:
         commands = UserCommands(self.store, self.task)
@@ -10948,13 +11526,15 @@ class Runner:
         self.show(commands.log(kind, ran))
         return ran
 
-    def prepare_folder(self) -> Stop | None:
+    def prepare_folder(self, by_client: bool = True) -> Stop | None:
         task = self.task
         notify = functools.partial(self.emit, "notice")
         self.workspace.mend(notify)
         if task.awaits_worktree:
             journal = Journal(self.store.root, AGENTS, notify)
-            self.workspace.plan_worktree(journal, "worktree" in self.agent.driver().can, notify)
+            self.workspace.plan_worktree(
+                journal, by_client and "worktree" in self.agent.can, notify
+            )
         if not task.setup or task.is_set_up or task.awaits_worktree:
             return None
         ran = self.run_command("setup")
@@ -10974,6 +11554,13 @@ class Runner:
         task.passed = not ran.failure
         if ran.stopped or task.passed:
             return None
+        checkout = self.workspace.checkout
+        files = checkout.present_tree() if checkout else None
+        if files and files == self.failed_on:
+            said = f"Its check {ran.failure} twice on the same files: {task.verify}"
+            advice = f"To change it: {orc_line('resume', task.id, '--verify', 'CMD')}"
+            return Stop("blocked", f"{said}{indented(ran.output[-2000:].splitlines())}\n{advice}")
+        self.failed_on = files
         task.finished.remove(task.phase)
         task.tell(
             f"The task is not done: its check `{task.verify}` {ran.failure}. Mend the cause, and"
@@ -11013,6 +11600,8 @@ class Runner:
         if pid:
             return Stop("paused", f"Its conversation was opened in {agent.label} (pid {pid}).")
         resuming = bool(task.session_id and self.keeper.restore(agent, task.session_id))
+        if resuming:
+            self.ready(agent)
         if task.session_id and not resuming and agent.is_taken(task.session_id):
             task.start_afresh()
         task.iteration = task.iteration + 1
@@ -11022,13 +11611,19 @@ class Runner:
         task.last_activity = timestamp()
         self.resumed = False
         self.store.save(task)  # with the id, before the client can write anything under it
-        self.announce()
+        if resuming or "preset_id" in agent.can:
+            self.announce()
         self.emit("phase", phase=task.phase, iteration=task.iteration, limit=self.limit)
         said = task.pending or ("Continue." if task.briefed and resuming else task.title)
         self.emit("prompt", clip(prompt, 20_000), said=said)
         return Iteration(
             self, Call(task, f"{self.store.tasks_folder}/{task.id}", prompt, resuming)
         ).follow()
+
+    def ready(self, agent: Agent) -> None:
+        ref = agent.find(self.task.session_id or "")
+        if ref:
+            agent.renew(agent.settle(ref, self.task.folder))
 
     def announce(self) -> None:
         if self.task.session_id and self.task.session_id != self.announced:
@@ -11037,9 +11632,20 @@ class Runner:
 
     def conclude(self, ending: Event, iteration: Iteration) -> Stop | None:
         task = self.task
+        if iteration.is_limited and not ending.report:
+            task.iteration -= 1  # it does not count against the task
+            return None
+        is_silent = ending.outcome == "answered" and not ending.report and not iteration.denied
+        self.unreported = (self.unreported + 1) * (is_silent and "report" not in self.agent.can)
+        if self.unreported == 1:
+            task.tell("Your turn ended without the report. Give it now.")
+        elif self.unreported:
+            ending = ending.but(text=ending.text or "It ended without a word.")
+            ending.report = "complete" if task.verify else "blocked"  # the check decides
         if ending.outcome == "answered" and ending.text:
             task.last_summary = clip(ending.text, 2000)
         if ending.report:
+            self.unreported = 0
             self.emit("report", ending.text, status=ending.report, cost=task.cost)
         if ending.report == "complete":
             task.summaries[task.phase] = clip(ending.text, self.SUMMARY_LIMIT)
@@ -11094,6 +11700,7 @@ class Iteration:
         self.answered = False
         self.shelved = False
         self.waiting = False  # between retries there is no tool to wait for
+        self.is_limited = False  # whether the agent has met its usage limit
         self.reporting = False  # whether the running tool is the report
 
     def follow(self) -> Stop | None:
@@ -11108,6 +11715,8 @@ class Iteration:
                         stop = runner.conclude(event, self)
                     elif event.kind != "tick":
                         self.handle(event)
+                    elif self.is_limited:
+                        driver.stop()
                     elif runner.stop_requested():
                         driver.stop(gently=not self.waiting and not runner.is_overdue())
         finally:
@@ -11137,18 +11746,16 @@ class Iteration:
                 task.needs = list(dict.fromkeys(task.needs + As.tools(list(event.rules))))
             task.needs_exactly = list(dict.fromkeys([*task.needs_exactly, *event.exact]))
             runner.emit("denied", event.text, allow=",".join(event.rules))
-        elif event.kind == "limit" and task.queue_order:
-            # A reset that is already past, by a wrong clock, must not make the queue spin.
-            self.waiting = True
-            until = timestamp(
-                event.number + 0.5 if event.number > time.time() else time.time() + 60
-            )
-            reason = f"Usage limit reached. It resets at {local_time(until)}."
-            runner.ask_to_stop("queued", 0, not_before=until, reason=reason)
-        elif event.kind == "retry" and not runner.request.get("not_before"):
+        elif event.kind == "limit" and task.outlasts_limits:
+            self.is_limited = True
+            reset = event.number + 0.5
+            if event.number < time.time():  # by a wrong clock; it must not make the task spin
+                reset = time.time() + 60
+            task.limits[runner.agent.name] = timestamp(reset)
+        elif event.kind == "retry" and not self.is_limited:
             self.waiting = True
             runner.emit("retry", event.text)
-            if task.queue_order and event.number > runner.QUEUE_RETRIES:
+            if task.outlasts_limits and event.number > runner.QUEUE_RETRIES:
                 runner.ask_to_stop("failed", 0, reason=event.text.partition(";")[0])
         elif event.kind == "notice" and event.text:
             runner.emit("notice", event.text)
@@ -11169,6 +11776,8 @@ class Iteration:
         elif session_id == task.session_id:
             return
         if session_id != task.session_id:
+            if "preset_id" not in self.runner.agent.can and not self.call.resuming:
+                task.drop_unused_conversation()
             task.use_conversation(session_id, briefed=task.briefed and self.call.resuming)
         self.store.save(task)
         self.runner.announce()
@@ -11207,7 +11816,6 @@ class Writer:
         self.store = store
         self.notify = notify
         self.prefix = prefix
-        self.agent = AGENTS.default
         self.keeper = Keeper(store.root)
         self.journal = Journal(store.root, AGENTS, notify)
 
@@ -11240,11 +11848,11 @@ class Writer:
             self.store.log(name, "notice", text)
 
     def refuse_if_open(self, task: Task) -> None:
-        pid = self.agent.open_in(task.session_id)
+        pid = AGENTS.of(task).open_in(task.session_id)
         if pid:
             raise OrcError(
                 f"Task {task.id} is currently running: its conversation"
-                f" is open in {self.agent.label}"
+                f" is open in {AGENTS.of(task).label}"
                 f" (pid {pid}). Leave that session first; --force stops only orc's own runner.",
                 "busy",
             )
@@ -11379,6 +11987,91 @@ class FileActions(Writer):
             problem = f"{task.id} began on work whose merge was undone, and would bring it back"
             raise OrcError(f"{problem}:{indented(dict.fromkeys(names))}\n{advice}", "busy")
 
+    def check_result(self, task: Task, change: Change, merged: str) -> None:
+        """Run the task's check on what its base branch would become, unless that has passed."""
+        workspace = Workspace(task)
+        root = workspace.repo
+        if workspace.has_passed_on(root, merged):
+            return
+        skip = f"To merge it unchecked: {self.line('merge', task.id, '--no-verify')}"
+        if not UserCommands(self.store, task).are_accepted():
+            accept = self.line("resume", task.id, "--accept")
+            raise OrcError(f"its check is not one that you gave orc. Accept it: {accept}\n{skip}")
+        trial = Task.parse(task.dump(), task.id, task.directory)
+        is_own = (task.is_set_up or not task.setup) and not root.changes(
+            workspace.latest_files() or merged, merged
+        )
+        if not is_own:  # not under .git, which many a tool passes over
+            root.hide_worktrees()
+            trial.directory = f"{root.folder}{WORKTREES}/check-{change.name}"
+            change.write_note(trial.directory, f"{root.private}/worktrees/check-{change.name}")
+            root.git(*Repo.NO_HOOKS, "worktree", "add", "--detach", trial.directory, merged)
+            root.furnish(trial.directory, *AGENTS.default.furnishing(root.folder))
+            os.makedirs(trial.folder, exist_ok=True)
+        commands = UserCommands(self.store, trial)
+        interrupts: list[bool] = []
+        for kind in ("setup", "verify") if task.setup and not is_own else ("verify",):
+            name = commands.NAMES[kind]
+            self.notify(f"Running the {name} on what {task.base_branch} would become...")
+            with handling_signals(lambda: interrupts.append(True)):
+                ran = commands.run(kind, lambda: bool(interrupts))
+            commands.log(kind, ran)
+            if ran.failure:
+                said = f"its {name} {ran.failure} on what {task.base_branch} would become"
+                told = f"{said}: {getattr(task, kind)}{indented(ran.output.splitlines())}"
+                advice = f"To have its agent mend that: {self.line('merge', task.id, '--resolve')}"
+                kind = "busy" if ran.stopped else "unchecked"
+                raise OrcError(f"{told}\nNo branch changed. {advice}\n{skip}", kind)
+        if is_own:
+            task.passed = True
+            workspace.checkpoint("checked", change)["passed"] = True
+
+    def commit_worktree(self, task: Task, message: str) -> None:
+        """All that a checkpoint would hold. It also concludes a merge that is under way."""
+        repo = Repo(task.directory)
+        identity = {} if repo.ask("var", "GIT_COMMITTER_IDENT") else Repo.IDENTITY
+        with repo.staged() as staged:
+            is_changed = staged.run("diff-index", "--cached", "--quiet", "HEAD").status
+            if is_changed or repo.commit_of("MERGE_HEAD"):
+                words = (*Repo.NO_HOOKS, "commit", "--no-gpg-sign", "-F", "-")
+                staged.using(**identity).git(*words, stdin=f"{message} ({task.id})")
+                write_atomic(f"{repo.private}/index", chunks_of(staged.env["GIT_INDEX_FILE"]))
+
+    def bring_base(self, name: str) -> list[str]:
+        """Begin to merge the base branch into the worktree. Gives the files in conflict."""
+        with self.editing(name) as task, self.journal.turn():
+            repo = Repo(task.directory)
+            Workspace(task).checkpoint("before resolve")
+            task.resolving = True
+            self.store.save(task)
+            if not repo.commit_of("MERGE_HEAD"):
+                self.commit_worktree(task, clip(one_line(task.title), 72))
+                words = ("merge", "--no-ff", "--no-commit", f"refs/heads/{task.base_branch}")
+                done = repo.using(**Repo.IDENTITY).run(*Repo.NO_HOOKS, *words)
+                if done.status and not repo.commit_of("MERGE_HEAD"):
+                    raise OrcError(f"git merge failed in {task.directory}: {done.errors}")
+            return repo.names("diff", "--name-only", "--diff-filter=U")
+
+    def refuse_markers(self, task: Task, base: str) -> None:
+        """Lines that git leaves in a conflict, which the base branch does not have."""
+        repo = Repo(task.directory)
+        words = ("diff-tree", "-r", "--name-only", "--diff-filter=AM", "-G^(<{7}|>{7}) ", base)
+        tree = repo.present_tree()
+        names = [
+            name
+            for name in repo.names(*words, tree)
+            if re.search(
+                rb"(?m)^(<{7}|>{7}) ", repo.run("cat-file", "blob", f"{tree}:{name}").output
+            )
+        ]
+        if names:
+            advice = (
+                "Take them out, or have its agent do it: "
+                f"{self.line('merge', task.id, '--resolve')}"
+            )
+            problem = f"there are conflict markers in {one_line(', '.join(names))}"
+            raise OrcError(f"{task.id} was not merged: {problem}. {advice}", "conflict")
+
     def build_merge(self, task: Task, change: Change, message: str | None, hooks: bool) -> None:
         """Its commits are made in a scratch worktree, where no branch moves."""
         workspace = Workspace(task)
@@ -11420,7 +12113,8 @@ class FileActions(Writer):
             if names:
                 task.conflict = base
                 advice = (
-                    "Resolve it in the worktree, commit, and merge again:"
+                    f"To have its agent resolve it: {self.line('merge', task.id, '--resolve')}"
+                    "\nOr resolve it in the worktree, commit, and merge again:"
                     f"\n  {workspace.conflict_line()}"
                 )
                 raise OrcError(
@@ -11432,6 +12126,8 @@ class FileActions(Writer):
             )
             raise OrcError(f"{error}. No branch changed. {advice}") from None
         merged = scratch.git("rev-parse", "HEAD")
+        if task.verify and hooks:
+            self.check_result(task, change, merged)
         change.facts.update(base=base, head=head, index=index, work=work, merged=merged)
         change.hold(root.folder, merged, base, index)
         change.ref(repo.folder, repo.head(), head, work)
@@ -11443,6 +12139,7 @@ class FileActions(Writer):
         workspace.checkpoint("merged", change, parent=work)
         task.merged = work
         task.conflict = None
+        task.resolving = False
 
     def merge(
         self,
@@ -11469,6 +12166,9 @@ class FileActions(Writer):
                 raise OrcError(
                     f"{lost}. Commit in {task.directory}, then merge {task.branch} yourself."
                 )
+            if task.resolving:
+                self.refuse_markers(task, base)
+                self.commit_worktree(task, f"Merge {branch}")
             workspace.refuse_unmergeable(changes)
             if changes.merged or not root.changes(changes.start, changes.end):
                 task.merged = workspace.tip()
@@ -11477,6 +12177,7 @@ class FileActions(Writer):
             else:
                 if not force:
                     self.refuse_undone_work(task, base)
+                    self.refuse_markers(task, changes.start)
                 done = self.merge_changes(task, changes, message, hooks, batch)
         if task.status != "completed":
             done.message += f" It is still {task.status}."
@@ -11501,7 +12202,8 @@ class FileActions(Writer):
         except OrcError as error:
             if error.kind == "conflict":
                 self.store.save(task)
-            raise OrcError(f"{task.id} was not merged: {error}", "busy") from None
+            kind = "conflict" if error.kind in ("conflict", "unchecked") else "busy"
+            raise OrcError(f"{task.id} was not merged: {error}", kind) from None
         with contextlib.suppress(OSError, OrcError):
             top = root.checkout_of(task.base_branch or "")
             hook = f"{root.path_of('hooks')}/post-merge"
@@ -11559,7 +12261,7 @@ class FileActions(Writer):
                 if task.origin:
                     workspace.stow(change, dropped)
                 for session_id in task.conversations:
-                    self.keeper.release(self.agent, session_id, change)
+                    self.keeper.release(AGENTS.of(task, session_id), session_id, change)
                     change.mark("hidden", session_id, timestamp(precise=True))
                 store.discard(name, change)
         return Done(
@@ -11829,6 +12531,7 @@ class Undo(Writer):
                 )
         task.checkpoints += later
         task.costs = {**task.costs, **present.costs}
+        task.speakers = {**task.speakers, **present.speakers}
         task.allow = present.allow
         self.store.save(task, change)
 
@@ -11839,7 +12542,7 @@ class Undo(Writer):
         if self.store.is_vacant(name):
             self.store.revive(name, source, change)
         for session_id in task.conversations:
-            self.keeper.take_back(shelf, self.agent, session_id, change)
+            self.keeper.take_back(shelf, AGENTS.of(task, session_id), session_id, change)
         return task
 
     def undo_lost(self, entry: Entry) -> None:
@@ -11859,8 +12562,8 @@ class Undo(Writer):
         """Resuming does this too, so nothing is lost if it fails."""
         for session_id in task.conversations:
             with contextlib.suppress(OSError, OrcError):
-                if not self.agent.find(session_id):
-                    self.keeper.restore(self.agent, session_id)
+                if not AGENTS.of(task, session_id).find(session_id):
+                    self.keeper.restore(AGENTS.of(task, session_id), session_id)
 
     def undo_rm(self, entry: Entry) -> None:
         worktree = ", with its worktree and branch" if "tip" in entry.facts else ""
@@ -12080,6 +12783,17 @@ class Project(Writer):
                 setattr(
                     task, "isolated" if name == "worktree" else name, As.option(label, check, value)
                 )
+        label = "agent" if options.get("agent") else "git config orc.agent"
+        names = str(options.get("agent") or defaults.get("agent") or AGENTS.usual().name)
+        agents = list(dict.fromkeys(AGENTS.named(label, name) for name in names.split(",")))
+        if agents != [AGENTS.default]:
+            task.agents = [agent.name for agent in agents]
+            task.agent = task.agents[0]
+            self.refuse_unhonoured(task, agents)
+            for agent in agents:
+                agent.executable()
+                if agent.confinement:
+                    self.notify(agent.confinement)
         if task.isolated and not root:
             advice = "Run `git init` and commit there, or leave out --worktree."
             raise OrcError(
@@ -12124,13 +12838,13 @@ class Project(Writer):
         """The task's conversation, put back if its client has deleted it."""
         if not task.session_id:
             return None
-        return self.keeper.restore(self.agent, task.session_id, notify or self.notify)
+        return self.keeper.restore(AGENTS.of(task), task.session_id, notify or self.notify)
 
     def plan_adoption(self, task: Task, notify: Notify) -> None:
         """With no stored id, take the folder's latest conversation, unless it is someone else's."""
-        latest = self.agent.latest_in(task.folder)
+        latest = AGENTS.of(task).latest_in(task.folder)
         owner = next((t.id for t in self.store.tasks() if latest in t.conversations), task.id)
-        pid = self.agent.open_in(latest)
+        pid = AGENTS.of(task).open_in(latest)
         task.briefed = False
         if pid or owner != task.id:
             why = f"belongs to {owner}" if owner != task.id else f"is running (pid {pid})"
@@ -12144,7 +12858,7 @@ class Project(Writer):
     ) -> None:
         """Make sure that the task has a conversation to go on in, or an id for a new one."""
         ref = self.bring_back(task, notify)
-        summary = ref and self.agent.summary(ref)
+        summary = ref and AGENTS.of(task).summary(ref)
         spoken_since = summary and summary.updated_at[:19] > (task.last_activity or "9")[:19]
         if task.phase in task.finished and (task.pending or spoken_since):
             task.finished.remove(task.phase)  # the phase has something new to take in
@@ -12180,7 +12894,9 @@ class Project(Writer):
     def apply_options(self, task: Task, options: Json, notify: Notify) -> None:
         if options.get("message") is not None:
             task.tell(As.message("message", options["message"]))
-        elif task.status == "completed" and not (options.get("allow") or options.get("accept")):
+        elif task.status == "completed" and not any(
+            map(options.get, ("allow", "accept", "verify"))
+        ):
             follow_up = self.line("resume", task.id, "--message", "TEXT")
             raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
         granted = As.option("allow", As.new_tools, options.get("allow") or [])
@@ -12195,6 +12911,13 @@ class Project(Writer):
         elif task.budget_left <= 0 and not options.get("queued"):
             task.budget_from = task.cost
             notify(f"The budget was spent; granting another ${task.budget:g}.")
+        self.refuse_unhonoured(task, [*AGENTS.order(task), self.chosen_agent(task, options)])
+        if options.get("verify") is not None:
+            task.verify = As.option("verify", As.command, options["verify"]) or None
+            task.passed = False
+            for checkpoint in task.checkpoints:
+                checkpoint.pop("passed", None)
+            UserCommands(self.store, task).accept()
         if options.get("no_worktree"):
             if task.origin:
                 raise OrcError(f"{task.id} already has its worktree. Run it without --no-worktree.")
@@ -12217,16 +12940,39 @@ class Project(Writer):
         task.offered = {}
         UserCommands(self.store, task).accept()
 
+    @staticmethod
+    def chosen_agent(task: Task, options: Json) -> Agent:
+        if options.get("agent"):
+            return AGENTS.named("agent", options["agent"])
+        return AGENTS.of(task)
+
+    @staticmethod
+    def refuse_unhonoured(task: Task, agents: Iterable[Agent]) -> None:
+        """An option that one of them would pass over."""
+        asked = {}
+        if task.budget:
+            asked["cost"] = "budget"
+        if task.permission_mode != Task.fields()["permission_mode"].default:
+            asked["mode"] = "permission-mode"
+        for agent in agents:
+            for option in (name for need, name in asked.items() if need not in agent.can):
+                advice = "Leave it out, or choose another agent."
+                raise OrcError(f"{agent.label} cannot honour --{option}. {advice}", "usage")
+
     def check_takeover(self, name: str, options: Json) -> None:
         """Refuse now, while the runner works on, what `begin` would refuse once it is stopped."""
-        self.agent.driver().refuse_if_unfit()
-        self.apply_options(self.store.load(name), options, ignore)
+        task = self.store.load(name)
+        self.chosen_agent(task, options).driver().refuse_if_unfit()
+        self.apply_options(task, options, ignore)
 
     def point_out_rivals(self, task: Task, notify: Notify) -> None:
         for name in filter(self.store.has_runner, self.store.names()):
             with contextlib.suppress(OSError, OrcError):
                 if Workspace(self.store.read(name)).shared_folder == Workspace(task).shared_folder:
-                    notify(f"{name} is running in the same folder, so their changes will mix.")
+                    notify(
+                        f"{name} is running in the same folder, so their changes will mix."
+                        " A task made with --worktree has a folder of its own."
+                    )
 
     def logging(self, name: str) -> Notify:
         """Its notices go into the task's log too."""
@@ -12246,13 +12992,14 @@ class Project(Writer):
     ) -> Task:
         """Check everything, then mark the task as running. The caller then runs or detaches it.
 
-        `options` may have `message`, `allow`, `budget`, `no_worktree`, `accept` and `queued`.
+        `options` may have `queued`, and the options of `orc run` and `orc resume`.
         `if_lost` answers fresh, rewind, cancel or ask when the conversation is gone.
         """
         store = self.store
         task = self.store.load(lease.name)
         notify = self.logging(lease.name)
-        self.agent.driver().refuse_if_unfit()
+        agent = self.chosen_agent(task, options)
+        agent.driver().refuse_if_unfit()
         self.refuse_if_open(task)
         if options.get("accept"):
             self.accept_offer(task)
@@ -12275,8 +13022,12 @@ class Project(Writer):
         if not task.isolated:
             self.point_out_rivals(task, notify)
         self.settle_conversation(task, notify, if_lost, proceed)
+        if agent is not AGENTS.of(task):
+            self.keeper.hand_over(task, agent)
+            notify(f"{agent.label} takes over. {agent.confinement}".strip())
         if not options.get("queued"):
             task.queue_order = None
+            task.limits = {}  # the person may know better
         task.merged = None
         task.conflict = None
         task.move_to("running")
@@ -12332,29 +13083,57 @@ class Project(Writer):
                 raise OrcError(f"{name} is not in the queue; it is {task.status}.")
             self.set_aside(task)
 
-    def attach(self, name: str, grace: float | None) -> Task:
+    def prepare_for_person(self, task: Task) -> None:
+        """Its worktree and set-up, as before a first turn."""
+
+        def show(event: Json) -> None:
+            self.notify(event["text"])
+
+        runner = Runner(self.store, task, show)
+        try:
+            stop = runner.prepare_folder(by_client=False)
+        finally:
+            self.store.save(task)
+        if stop:
+            raise OrcError(stop.reason or "its set-up was stopped.")
+        if not task.rewindable:
+            runner.checkpoint("start")
+        task.start_afresh()
+        task.last_activity = timestamp()
+        self.set_aside(task)
+
+    def attach(self, name: str, grace: float | None, begins: bool = False) -> Task:
         """Open the task's conversation in its interactive client, as its only writer."""
         store = self.store
-        driver = self.agent.driver()
+        AGENTS.of(store.load(name)).driver()  # which says if the client is missing
         with self.lease(name, grace) as lease:
             task = store.load(name)
+            driver = AGENTS.of(task).driver()
             self.refuse_if_open(task)
             self.mend(task)
-            if not self.bring_back(task):
+            resuming = bool(self.bring_back(task))
+            if begins:
+                self.prepare_for_person(task)
+            elif not resuming:
                 raise OrcError(
                     f"{name} has no conversation to open. Start one: {self.line('run', name)}"
                 )
             if task.status in ("queued", "interrupted"):
                 self.set_aside(task)
             lease.label("attach")
-            store.log(name, "notice", f"Opened in interactive {self.agent.label}.")
+            store.log(name, "notice", f"Opened in interactive {AGENTS.of(task).label}.")
             with handling_signals(ignore):  # they are the client's to handle; we have yet to save
-                for session_id in driver.attach(Call(task, f"{store.tasks_folder}/{name}")):
-                    self.keeper.hold(self.agent, task.session_id or "")
+                for session_id in driver.attach(
+                    Call(task, f"{store.tasks_folder}/{name}", "", resuming)
+                ):
+                    if begins and "preset_id" not in AGENTS.of(task).can:
+                        task.drop_unused_conversation()
+                        begins = False
+                    self.keeper.hold(AGENTS.of(task), task.session_id or "")
                     task.use_conversation(session_id, briefed=False)
-                    self.logging(name)(f"After /clear, its conversation is {session_id}.")
+                    self.logging(name)(f"Its conversation is now {session_id}.")
                 store.save(task)
-                self.keeper.hold(self.agent, task.session_id or "")
+                self.keeper.hold(AGENTS.of(task), task.session_id or "")
                 Workspace(task).checkpoint("attached")
                 store.save(task)
         return task
@@ -12363,7 +13142,9 @@ class Project(Writer):
         if not task.session_id or Workspace(task).problem:
             return None
         return Launch(
-            self.agent, task.folder, self.agent.resume_words(task.session_id, task.folder, False)
+            AGENTS.of(task),
+            task.folder,
+            AGENTS.of(task).resume_words(task.session_id, task.folder, False),
         ).line
 
     def next_steps(self, workspace: Workspace) -> list[Step]:
@@ -12385,7 +13166,8 @@ class Project(Writer):
         if is_done and task.origin and not task.merged:
             conflict = workspace.conflict_line()
             if conflict:
-                steps.append(Step(conflict, "Resolve its conflict, then merge it"))
+                steps.append(step("Have its agent resolve the conflict", "merge", "--resolve"))
+                steps.append(Step(conflict, "Or resolve it yourself, then merge it"))
             elif workspace.size:
                 steps.append(step("Merge it", "merge"))
             else:
@@ -12397,8 +13179,8 @@ class Project(Writer):
             resume.purpose += " (Bash permits every command)"
         steps.insert(0 if task.needs else len(steps), resume)
         line = self.client_line(task)
-        if line and (task.briefed or self.agent.find(task.session_id or "")):
-            steps.append(Step(line, f"Direct {self.agent.label.split()[0]} session"))
+        if line and (task.briefed or AGENTS.of(task).find(task.session_id or "")):
+            steps.append(Step(line, f"Direct {AGENTS.of(task).label.split()[0]} session"))
         return steps
 
     def describe(self, task: Task) -> Json:
@@ -12408,9 +13190,11 @@ class Project(Writer):
             "task_id": task.id,
             **{name: getattr(task, name) for name in Task.fields("shown")},
             "directory": task.folder,
-            "verified": task.passed if task.verify else None,
+            "agent": AGENTS.of(task).name,
+            "verified": workspace.is_verified if task.verify else None,
+            "changed_since_check": task.passed and not workspace.is_verified,
             "summary": task.closing_summary,
-            "cost_usd": task.cost,
+            "cost_usd": AGENTS.cost_of(task),
             "budget_usd": task.budget,
             "spec_files": task.specs,
             "phases": task.phases,
@@ -12420,13 +13204,13 @@ class Project(Writer):
             "next": vars(self.next_steps(workspace)[0]),
             "commands": {
                 "orc": self.line("resume", task.id),
-                self.agent.name: self.client_line(task),
+                AGENTS.of(task).name: self.client_line(task),
             },
         }
 
     def describe_session(self, task: Task) -> Json:
         """The object of `orc session --json`. Its commands work, since it puts the file back."""
-        agent = self.agent
+        agent = AGENTS.of(task)
         line = None
         if task.session_id:
             line = shell_line(
@@ -12511,31 +13295,48 @@ class Dispatcher:
     def queue(self) -> list[Task]:
         return self.ordered(self.watcher.tasks.values())
 
+    def held_until(self, task: Task) -> str:
+        """A usage limit is an account's, so it holds every task that has no other agent."""
+        ends = dict.fromkeys(AGENTS.by_name, "")
+        for each in self.queue():
+            own = {each.agent or AGENTS.default.name: each.not_before or "", **each.limits}
+            for name in own.keys() & ends.keys():
+                ends[name] = max(ends[name], own[name])
+        return min(
+            ends.get(name, "") for name in task.agents or [task.agent or AGENTS.default.name]
+        )
+
+    def startable(self) -> list[Task]:
+        now = timestamp()
+        waiting = [task for task in self.queue() if task.status != "running"]
+        if not any(task.not_before or task.limits for task in self.queue()):
+            return waiting
+        return [task for task in waiting if self.held_until(task) <= now]
+
     def resumes_at(self) -> str | None:
-        """When the usage limit resets. It is the account's, so every task waits for it."""
-        latest = max((task.not_before or "" for task in self.queue()), default="")
-        if latest > timestamp():
-            return latest
-        return None
+        """When the first task can go on, if all that wait are held by usage limits."""
+        if self.startable():
+            return None
+        return min(
+            (self.held_until(t) for t in self.queue() if t.status != "running"), default=None
+        )
 
     def step(self) -> None:
         self.watcher.poll()
-        waiting = [task for task in self.queue() if task.status != "running"]
-        if not waiting or self.resumes_at():
+        if not self.startable():
             return
         turn = try_lock(f"{self.store.folder}/queue.lock")  # the choice and the claim are one step
         if turn is None:
             return
         try:
             self.watcher.poll(thorough=True)
-            if not self.resumes_at():  # a task may have met the limit since the first look
-                self.fill_slots()
+            self.fill_slots()
         finally:
             os.close(turn)
 
     def fill_slots(self) -> None:
         running = [task for task in self.watcher.tasks.values() if task.status == "running"]
-        for task in [task for task in self.queue() if task.status != "running"]:
+        for task in self.startable():
             folder = Workspace(task).shared_folder
             rivals = [
                 other for other in running if folder and Workspace(other).shared_folder == folder
@@ -12545,7 +13346,7 @@ class Dispatcher:
                 ended = self.end_slice([other for other in rivals or ours if other.queue_order])
                 if ended or not rivals:
                     return
-            elif AGENTS.default.open_in(task.session_id) in (
+            elif AGENTS.by_name.get(task.agent or "", AGENTS.default).open_in(task.session_id) in (
                 None,
                 self.store.stray_client(task.id),
             ):
@@ -12776,7 +13577,7 @@ class Archive:
             raise self.bad(f"its manifest lacks {error}") from None
         self.repository = clip(one_line(member(work, "repository", str)), 100)
         self.task = None
-        if os.path.exists(f"{folder}/task/state.yaml") and self.agent is AGENTS.default:
+        if os.path.exists(f"{folder}/task/state.yaml"):
             self.task = self.read_task()
         self.turns = {name: self.agent.history(self.ref(name)) for name in self.ids}
 
@@ -12943,77 +13744,6 @@ class Parcel:
 
 
 # Carry ############################################################################################
-
-
-class Retelling:
-    """A conversation as messages that take turns, from the user's to the assistant's."""
-
-    ROOM = 300_000  # characters: well inside the smallest context of the four clients' models
-
-    @staticmethod
-    def retold(turn: Turn) -> Message | None:
-        """Thinking and signatures stay behind. A tool call becomes a line of text."""
-        if turn.abandoned or (not turn.text.strip() and turn.kind != "tool"):
-            return None
-        if turn.kind in ("prompt", "command"):
-            return Message("user", turn.text)
-        if turn.kind == "reply":
-            return Message("assistant", turn.text)
-        if turn.kind == "tool" and not turn.is_report:
-            paths = turn.changed_paths()
-            what = f"changed {', '.join(paths)}" if paths else clip(one_line(turn.text[:1000]), 200)
-            return Message("assistant", f"[Used {turn.tool}: {what}]")
-        if turn.kind == "tool":
-            return Message("assistant", member(turn.arguments, "summary", str) or "[Reported]")
-        if turn.kind == "result" and turn.failed:
-            return Message("assistant", f"[A call failed: {clip(one_line(turn.text[:1000]), 200)}]")
-        return None
-
-    def __init__(self, turns: Iterable[Turn], room: int = ROOM) -> None:
-        self.note = ""  # what was left out
-        messages: list[Message] = []
-        summary = ""
-        prompts = []  # their places among the messages
-        for turn in turns:
-            message = self.retold(turn)
-            if message and turn.kind == "prompt":
-                prompts.append(len(messages))
-            if turn.kind == "summary":
-                summary = turn.text
-            messages += filter(None, [message])
-        if sum(len(each.text) for each in messages) > room:
-            messages = self.cut(messages, next(iter(prompts), 0), summary, room)
-        runs = itertools.groupby(messages, key=lambda message: message.role)
-        self.messages = [
-            Message(role, "\n\n".join(each.text for each in run)) for role, run in runs
-        ]
-        if messages and messages[0].role != "user":
-            self.messages.insert(0, Message("user", "[The first prompt is not known.]"))
-        if messages and messages[-1].role == "user":
-            self.messages.append(Message("assistant", "[This was not answered yet.]"))
-
-    def cut(self, messages: list[Message], opening: int, summary: str, room: int) -> list[Message]:
-        """The first prompt, the client's own summary, and as much of the end as fits."""
-        most = room // 4
-        head = [Message("user", shortened(messages[opening].text, most))]
-        if summary:
-            head.append(
-                Message("user", f"[Summary of the earlier part:]\n{shortened(summary, most)}")
-            )
-        left = room - sum(len(each.text) for each in head)
-        tail = list[Message]()
-        for message in reversed(messages[opening + 1 :]):
-            text = shortened(message.text, most)
-            left -= len(text)
-            if left < 0:
-                break
-            tail.append(Message(message.role, text))
-        missing = count(len(messages) - len(tail) - 1, "turn")
-        self.note = (
-            f"It is too long to go whole: {missing} after the first prompt were left out, and any"
-            f" of over {most:,} characters cut."
-        )
-        return [*head, Message("user", f"[{self.note}]"), *reversed(tail)]
 
 
 class Carry:
@@ -13486,6 +14216,15 @@ class Import:
         task.queue_order = None
         task.not_before = None
         task.is_set_up = False
+        task.resolving = False
+        task.limits = {}
+        task.agents = []  # only the person here may name others
+        task.agent = None
+        task.speakers = {}
+        if self.agent is not AGENTS.default:
+            task.agent = self.agent.name
+            task.agents = [task.agent]
+            task.speakers = dict.fromkeys(task.conversations, task.agent)
         task.isolated = False
         if task.status in ("running", "queued", "interrupted"):
             task.status = "paused"
@@ -13509,7 +14248,7 @@ class Import:
     def place_task(self, archived: Task, top: str, present: Task | None, change: Change) -> Task:
         store = self.store
         root = self.repo
-        text = archived.dump()
+        text = archived.dump(model=archived.present_model)
         for old, new in self.names.items():
             text = text.replace(old, new)
         task = self.adapted(Task.parse(text, "", ""), top, change.waiting(top) or top, present)
@@ -13629,7 +14368,7 @@ class Standing(Record):
     detail: str = ""
     command: str = ""  # that deals with it
     pid: int | None = None
-    cost: float = 0.0
+    cost: float | None = 0.0
     order: int = 0  # in the queue
 
     def to_json(self) -> Json:
@@ -13750,17 +14489,22 @@ class Status:
         if state == "review":
             facts = [workspace.size or "nothing to merge", "no check"]
             if task.verify:
-                facts[1] = "check passed" if task.passed else "check not passed"
+                words = {"passed": "check passed", "has not passed": "check not passed"}
+                facts[1] = words.get(workspace.verdict, workspace.verdict)
             if task.needs:
                 facts.append("permissions were denied")
             if workspace.conflict_line():
                 facts.append(f"in conflict with {task.base_branch}")
             detail = " · ".join(facts)
         elif state == "working":
-            detail = f"{task.phase}, iteration {task.iteration}"
+            detail = " · ".join(filter(None, [f"{task.phase}, iteration {task.iteration}", detail]))
             since = project.store.holder(task.id).get("since")
         standing = Standing(
-            row, state, sortable_time(since or row.updated_at), detail=detail, cost=task.cost
+            row,
+            state,
+            sortable_time(since or row.updated_at),
+            detail=detail,
+            cost=AGENTS.cost_of(task),
         )
         standing.command = project.next_steps(workspace)[0].command
         if state == "waiting":
@@ -13995,7 +14739,7 @@ class RowText:
         title = one_line(row.name[:400])
         if row.agent != AGENTS.default.name:
             title = f"{AGENTS[row.agent].label}: {title}"
-        elif row.kind == "task" and with_id and title != row.id:
+        if row.kind == "task" and with_id and title != row.id:
             title = f"{row.id} {title}"
         if not row.worktree or not with_worktree:
             return title
@@ -15861,7 +16605,8 @@ function taskNotes(task) {
   ];
 }
 
-function checkText({ verified, status }) {
+function checkText({ verified, status, changed_since_check }) {
+  if (changed_since_check) return "Changed since the check";
   if (verified === null) return status === "completed" && "No check was run";
   return verified ? "✓ Check passed" : status !== "created" && "Check has not passed";
 }
@@ -16649,6 +17394,7 @@ class Request:
         "missing": 404,
         "far": 404,
         "busy": 409,
+        "conflict": 409,
         "running": 409,
         "lost": 409,
         "overloaded": 503,
@@ -17673,7 +18419,8 @@ def own_project() -> Project:
     option("--spec", "files that describe it; after TITLE", "FILE", nargs="+", action="extend"),
     option("--weight", "trivial, small (default), medium or large", "W"),
     option("--dir", "the folder to work in (default: this one)", "DIR", dest="directory"),
-    option("--model", "the agent's model", "M"),
+    option("--agent", "who does it; with A,B the next takes over at a usage limit", "NAMES"),
+    option("--model", "the first agent's model", "M"),
     option("--permission-mode", "Claude's mode (default: acceptEdits)", "M"),
     ALLOW,
     option("--max-iterations", "for each phase (default: 30)", "N"),
@@ -17685,9 +18432,12 @@ def own_project() -> Project:
     option("--notify", "a command to run when it completes, blocks or fails", "CMD"),
     option("--run", "start it now", dest="starting"),
     option("--queue", "add it to the queue"),
-    exclusive=("--run", "--queue"),
+    option("--attach", "open its agent now, and begin at the keyboard"),
+    exclusive=("--run", "--queue", "--attach"),
 )
-def command_new(starting: bool, queue: bool, no_worktree: bool, **options: Any) -> int:
+def command_new(
+    starting: bool, queue: bool, attach: bool, no_worktree: bool, **options: Any
+) -> int:
     if options["title"] == "-":
         text = sys.stdin.buffer.read(4 * As.MESSAGE_LIMIT + 4).decode("utf-8-sig", "replace")
         options["title"] = text.replace("\r\n", "\n")
@@ -17698,6 +18448,8 @@ def command_new(starting: bool, queue: bool, no_worktree: bool, **options: Any) 
         notice(f"It is filed in {project.store.root}, the repository that it works in.")
     if starting:
         return run_task(project, task.id, {})
+    if attach:
+        return step_in(project, task.id, None, begins=True)
     if queue:
         task = project.enqueue(task.id)
     if sys.stderr.isatty():
@@ -17780,7 +18532,7 @@ def run_task(project: Project, name: str, options: Json, asking: bool = True) ->
                 show(f"Resuming {name} from {task.phase} phase...", "bold")
             else:
                 show(f"Starting task {name}...", "bold")
-            if task.session_id:
+            if task.session_id and (task.briefed or "preset_id" in AGENTS.of(task).can):
                 show(f"Session ID: {task.session_id}")
             link = Server(store).monitor_link(name, start=sys.stdout.isatty())
             if link:
@@ -17793,6 +18545,14 @@ def run_task(project: Project, name: str, options: Json, asking: bool = True) ->
             show("Press Ctrl+C to pause (session preserved)", "dim")
             notification.plan(runner.run())
     return report_stop(project, task)
+
+
+def cost_text(task: Task) -> str:
+    if AGENTS.cost_of(task) is not None:
+        return f"${task.cost:.4f}"
+    if task.cost:
+        return f"at least ${task.cost:.4f}"
+    return "not reported"
 
 
 def report_stop(project: Project, task: Task) -> int:
@@ -17812,7 +18572,7 @@ def report_stop(project: Project, task: Task) -> int:
         say(f"\n{mark} {task.id} completed.{checked}", style)
     else:
         say(f"\n⏸ {task.id} is {task.status}{reason}", "warn")
-    say(f"Cost: ${task.cost:.4f}")
+    say(f"Cost: {cost_text(task)}")
     say_steps(project.next_steps(Workspace(task)))
     if task.needs:
         say(f"⚠ {Library.denial_warning(task, project.prefix + task.id)}", "warn")
@@ -17916,7 +18676,7 @@ def command_show(name: str, as_json: bool) -> int:
         (
             "Note",
             stray
-            and f"{project.agent.label} (pid {stray}) works on alone; resuming stops it first.",
+            and f"{AGENTS.of(task).label} (pid {stray}) works on alone; resuming stops it first.",
         ),
         ("Problem", Workspace(task).problem),
         ("Phase", f"{task.phase} (iteration {task.iteration})"),
@@ -17935,11 +18695,15 @@ def command_show(name: str, as_json: bool) -> int:
         ("Set-up", task.setup),
         (
             "Check",
-            task.verify and f"{task.verify} ({'passed' if task.passed else 'has not passed'})",
+            task.verify and f"{task.verify} ({Workspace(task).verdict})",
         ),
         ("Notify", task.notify),
         ("Offered", task.offered and project.offer_text(task)),
-        ("Cost", f"${task.cost:.4f}{budget}"),
+        (
+            "Agent",
+            ", then ".join(agent.label for agent in AGENTS.order(task)) if task.agents else None,
+        ),
+        ("Cost", f"{cost_text(task)}{budget}"),
         ("Summary", task.closing_summary),
         *(("Warning", remark) for remark in task.remarks),
     )
@@ -17973,7 +18737,7 @@ def command_session(name: str, opening: bool, as_json: bool, copy: bool) -> int:
     if opening:
         if task.status == "running":
             raise OrcError(f"{name} is currently running. Step in with: {orc_line('attach', name)}")
-        say(f"Opening {project.agent.label} with session...")
+        say(f"Opening {AGENTS.of(task).label} with session...")
         return step_in(project, name, None)
     described = project.describe_session(task)
     if as_json:
@@ -17991,16 +18755,17 @@ def command_session(name: str, opening: bool, as_json: bool, copy: bool) -> int:
     return DONE
 
 
-def step_in(project: Project, name: str, grace: float | None) -> int:
+def step_in(project: Project, name: str, grace: float | None, begins: bool = False) -> int:
     if not sys.stdin.isatty():
         instead = orc_line("resume", name, "--message", "TEXT")
         notice(
-            f"Interactive {project.agent.label} needs a terminal. Without one, use: {instead}",
+            f"Interactive {AGENTS.of(project.store.load(name)).label} needs"
+            f" a terminal. Without one, use: {instead}",
             "warn",
         )
     offer_task_repair(project, name, True)
-    task = project.attach(name, grace)
-    if task.status != "completed" and can_ask():
+    task = project.attach(name, grace, begins)
+    if task.status != "completed" and not begins and can_ask():
         with contextlib.suppress(KeyboardInterrupt):
             if ask(f"Resume managed execution of {name}? [Y/n] ").lower() in ("", "y", "yes"):
                 return run_task(project, name, {})
@@ -18063,14 +18828,27 @@ def for_each_task(names: list[str], act: Callable[[Project, str, str], str]) -> 
     "merge tasks' worktrees into the branches that they began on",
     TASKS,
     option("-m --message", "the commit's message", "MESSAGE"),
-    option("--no-verify", "skip the repository's commit hooks"),
-    option("--force", "even if that brings back work whose merge was undone"),
+    option("--no-verify", "skip the task's check and the repository's commit hooks"),
+    option("--resolve", "have the task's agent mend a conflict or a failed check first"),
+    option("--force", "even with conflict markers, or with work whose merge was undone"),
 )
-def command_merge(names: list[str], message: str | None, no_verify: bool, force: bool) -> int:
+def command_merge(
+    names: list[str], message: str | None, no_verify: bool, resolve: bool, force: bool
+) -> int:
     def merge(project: Project, name: str, batch: str) -> str:
         task = project.store.load(name)
         if task.origin and task.status not in ("completed", "running"):
             confirm(f"{name} is {task.status}, not completed. Merge what it has so far?")
+        try:
+            return project.files.merge(name, message, not no_verify, force, batch).message
+        except OrcError as error:
+            if not resolve or error.kind != "conflict":
+                raise
+            told = Prompts(task).resolution(project.files.bring_base(name), str(error))
+        run_task(project, name, {"message": told})
+        if project.store.load(name).status != "completed":
+            again = project.line("merge", name)
+            raise OrcError(f"{name} was not merged. Once it is completed: {again}", "busy")
         return project.files.merge(name, message, not no_verify, force, batch).message
 
     if message is not None:
@@ -18302,7 +19080,10 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
     if not dispatcher.queue():
         note_empty_queue()
         return DONE
-    AGENTS.default.driver().refuse_if_unfit()
+    for agent in {AGENTS.of(task) for task in Dispatcher.ordered(own_project().store.tasks())} or [
+        AGENTS.usual()
+    ]:
+        agent.driver().refuse_if_unfit()
     if detach:
         words = [
             "queue",
@@ -18745,6 +19526,8 @@ def go_on_in(row: Session) -> int:
     TASK,
     option("--force", "take it over from a running orc"),
     option("--message", "an answer, or a follow-up", "TEXT"),
+    option("--agent", "hand it to another agent", "NAME"),
+    option("--verify", "another check", "CMD"),
     ALLOW,
     BUDGET,
     DETACH,
@@ -18986,7 +19769,7 @@ def status_ending(found: list[Standing]) -> str:
         return "Nothing is running, and nothing needs you."
     return (
         f"The {count(len(tasks), 'task')} shown cost"
-        f" ${sum(each.cost for each in tasks):.2f} so far."
+        f" ${sum(each.cost or 0 for each in tasks):.2f} so far."
     )
 
 
