@@ -4683,7 +4683,7 @@ class Agent:
         """Ask its database, each question with its values, and make no file beside it."""
         import sqlite3
 
-        def stamps() -> list[Stamp]:
+        def stamps() -> list[tuple[int, ...]]:
             """Without the change time: run by root, SQLite sets the WAL's owner at each opening."""
             return [(stamp_of(each) or ())[:CHANGED] for each in (real, f"{real}-wal")]
 

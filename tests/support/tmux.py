@@ -10,11 +10,11 @@ class Tmux:
         self.scratch = tempfile.TemporaryDirectory(prefix="tmux")  # a socket's path must be short
         self.base = [executable, "-u", "-f", "/dev/null", "-S", f"{self.scratch.name}/socket"]
         self.env = home.env
-        shell = (
+        self.shell = (
             f"env TERM=xterm-256color PS1='$ ' PATH='{home.env['PATH']}' bash --norc --noprofile"
         )
-        where = ("-c", cwd or home.project, "-x", size[0], "-y", size[1])
-        self.tmux("new-session", "-d", *where, shell)
+        self.folder = cwd or home.project
+        self.tmux("new-session", "-d", "-c", self.folder, "-x", size[0], "-y", size[1], self.shell)
         self.wait("$")
 
     def tmux(self, *words):
@@ -22,6 +22,15 @@ class Tmux:
         return subprocess.run(
             command, env=self.env, capture_output=True, text=True, check=True
         ).stdout
+
+    def add_window(self):
+        """Another such shell, to which keys go from now on."""
+        self.tmux("new-window", "-c", self.folder, self.shell)
+        self.wait("$")
+
+    def pane(self):
+        """The id of the pane that is selected."""
+        return self.tmux("display", "-p", "#{pane_id}").strip()
 
     def keys(self, *keys):
         for key in keys:
