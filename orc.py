@@ -16397,7 +16397,7 @@ async function followStatus() {
 const act = (task, verb, body = {}) => api(`/tasks/${task.task_id}/${verb}`, { body });
 const taskName = (task) => h("p.clamp", h("b", task.task_id), ` - ${task.title}`);
 
-const clientLine = (task) => task.commands[project.task_agent];
+const clientLine = (task) => task.commands[task.agent];
 const messageKey = (task) => `message ${task.task_id}`;
 
 // A message that is typed in the task's box goes along, whichever button resumes it.
@@ -17475,7 +17475,6 @@ class Request:
             "cd": shell_line(["cd", root]),
             "dispatching": bool(self.store.server().get("dispatch")),
             "agents": {agent.name: agent.label for agent in AGENTS},
-            "task_agent": AGENTS.default.name,
             "most_hits": Search.LIVE_HITS,
             "weights": PHASES,
             "defaults": defaults,
@@ -20622,7 +20621,7 @@ def dispatch(words: list[str]) -> int:
         if left_over:  # words on both sides of a flag, or a mistake; this way takes longer
             args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
         given = vars(args)
-    if "agent" in given:
+    if "since" in given:
         given["only"] = Filter.typed(*map(given.pop, Filter.FIELDS))
     if name == "continue":
         given["extra"] = extra
