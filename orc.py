@@ -4754,6 +4754,7 @@ class FileAgent(Agent):
     """An agent that keeps each conversation in files of its own, which can be copied."""
 
     RECORD_START = ""  # a pattern
+    is_strict = False  # whether its client drops a line for a byte that is not UTF-8
     depth = 1  # how many names of a file's path matter to the client
 
     def side_files(self, path: str) -> list[str]:
@@ -4817,8 +4818,9 @@ class FileAgent(Agent):
         """Every record that still exists. What is wrong with the lines is added to `found`."""
         edits = []
         for at, line in lines:
-            record = record_at(line.decode(errors="replace").lstrip(" \t"), 0)
-            if record:
+            text = line.decode(errors="replace")
+            record = record_at(text.lstrip(" \t"), 0)
+            if record and not (self.is_strict and "\ufffd" in text and text.encode() != line):
                 yield at, record
             elif line.strip():
                 records = self.salvaged(line)
@@ -6297,6 +6299,8 @@ class Codex(FileAgent):
     RECORD_START = r'\{\s*"timestamp":'
     ARGUMENTS_LIMIT = 1_048_576
     MENDED = "Mended by orc."
+    SHOWN = "thread_history_1.sqlite"
+    is_strict = True
     STATES: ClassVar[Json] = {
         "task_started": "working",
         "task_complete": "idle",
@@ -6439,6 +6443,12 @@ class Codex(FileAgent):
                 self.refuse_if_open(ref.id)
                 change.expect(ref.location, ref.stamp[:4])
                 change.write(ref.location, self.standing_alone(ref.location, edits))
+                self.show_anew(ref.location, change)
+
+    def show_anew(self, path: str, change: Change) -> None:
+        """Its screen shows an index of the file, made by byte offset. Without one it makes one."""
+        if os.path.exists(f"{self.home()}/{self.SHOWN}"):
+            change.call(self.name, "shown", path[-42:-6], "")
 
     def copy(self, ref: Ref, target: str, old: str = "", new: str = "") -> str:
         bases = self.bases(ref.location)
@@ -6472,6 +6482,7 @@ class Codex(FileAgent):
         with Lines(earlier.location) as before, Lines(new) as after:
             if not before.begins(after):
                 self.free_heirs(earlier.location, change)
+                self.show_anew(earlier.location, change)
         return earlier.location
 
     def refusal(self, record: Json) -> str:
@@ -6549,14 +6560,18 @@ class Codex(FileAgent):
         import sqlite3
 
         column, session_id, value = words
+        path = f"{self.home()}/{self.SHOWN}" if column == "shown" else self.database()
         try:
-            with contextlib.closing(sqlite3.connect(self.database(), timeout=10)) as database:
-                if column in self.thread(session_id):
+            with contextlib.closing(sqlite3.connect(path, timeout=10)) as database, database:
+                if column == "shown":
+                    for table in ("items", "turns", "history_projection_state"):
+                        sql = f"DELETE FROM thread_{table} WHERE thread_id = ?"
+                        database.execute(sql, (session_id,))
+                elif column in self.thread(session_id):
                     sql = f"UPDATE threads SET {column} = ? WHERE id = ?"
                     database.execute(sql, (value, session_id))
-                    database.commit()
         except sqlite3.Error as error:
-            raise OrcError(f"{self.database()}: {error}. Leave Codex, and try again.") from None
+            raise OrcError(f"{path}: {error}. Leave Codex, and try again.") from None
         return {}
 
     def new_header(self, name: str, directory: str, moment: str) -> Json:
@@ -6750,6 +6765,7 @@ class Codex(FileAgent):
                     change.call(self.name, column, ref.id, edit.value)
             moves = change.facts["size"] != os.path.getsize(ref.location)
             self.free_heirs(ref.location, change, moves)
+            self.show_anew(ref.location, change)
         return found
 
     def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
@@ -6757,6 +6773,7 @@ class Codex(FileAgent):
         if change:
             for column, value in member(entry.facts, "thread", dict).items():
                 change.call(self.name, column, ref.id, value)
+            self.show_anew(ref.location, change)
             if os.path.getsize(f"{entry.folder}/before") != entry.facts["size"]:
                 self.free_heirs(ref.location, change)
 
@@ -9193,15 +9210,20 @@ class Sightings:
             is_recent = member(facts, "day", int) > time.time() // DAY - self.DAYS
             if is_recent and not table.is_same(facts.get("shell"), facts.get("start")):
                 now[name] = facts
-        for each in (client for client in clients if not AGENTS[client.agent].notes_its_end):
-            line = table.ancestry(each.pid)
-            commands = Agent.commands(int(time.time() * 4))
+        taken = {each.session_id for each in clients}
+        for each in sorted(clients, key=lambda client: len(client.perhaps)):
             agent = AGENTS[each.agent]
-            shell = next((p for p in line if not agent.is_client(p, commands.get(p, []))), 1)
-            facts = {"shell": shell, "start": table.start(shell), "day": int(time.time() // DAY)}
-            for name in filter(None, [each.session_id or next(iter(each.perhaps), None)]):
-                if table.terminal(each.pid):
-                    now[name] = facts
+            name = each.session_id or next((n for n in each.perhaps if n not in taken), None)
+            taken.add(name)
+            if name and not agent.notes_its_end and table.terminal(each.pid):
+                commands = agent.commands(int(time.time() * 4))
+                line = table.ancestry(each.pid)
+                shell = next((p for p in line if not agent.is_client(p, commands.get(p, []))), 1)
+                now[name] = {
+                    "shell": shell,
+                    "start": table.start(shell),
+                    "day": int(time.time() // DAY),
+                }
         if now != self.seen:
             self.seen = now
             with contextlib.suppress(OSError):  # it only helps
