@@ -9213,13 +9213,13 @@ class Sightings:
         taken = {each.session_id for each in clients}
         for each in sorted(clients, key=lambda client: len(client.perhaps)):
             agent = AGENTS[each.agent]
-            name = each.session_id or next((n for n in each.perhaps if n not in taken), None)
-            taken.add(name)
-            if name and not agent.notes_its_end and table.terminal(each.pid):
+            own = each.session_id or next((n for n in each.perhaps if n not in taken), None)
+            taken.add(own)
+            if own and not agent.notes_its_end and table.terminal(each.pid):
                 commands = agent.commands(int(time.time() * 4))
                 line = table.ancestry(each.pid)
                 shell = next((p for p in line if not agent.is_client(p, commands.get(p, []))), 1)
-                now[name] = {
+                now[own] = {
                     "shell": shell,
                     "start": table.start(shell),
                     "day": int(time.time() // DAY),
