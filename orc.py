@@ -975,7 +975,11 @@ def send_signal(pid: int, name: str, *, group: bool = False) -> None:
 @contextlib.contextmanager
 def handling_signals(handler: Callable[[], None], *names: str) -> Iterator[None]:
     import signal
+    import threading
 
+    if threading.current_thread() is not threading.main_thread():  # a request of the page
+        yield
+        return
     numbers = [getattr(signal, name) for name in names or ("SIGINT", "SIGTERM", "SIGHUP")]
     # Under nohup a hang-up is meant to change nothing.
     numbers = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
@@ -1694,6 +1698,7 @@ class Task:
     merged: str | None = field("git.merged", As.commit)
     merged_from: str | None = field("git.merged_from", As.commit)  # the merge base of that merge
     conflict: str | None = field("git.conflict", As.commit)  # what it could not be merged into
+    breaks_base: bool = field("git.breaks_base", As.flag, "", False)  # its merge failed the check
     resolving: bool = field("git.resolving", As.flag, "", False)  # a merge that orc has begun
     snapshot: str | None = field("git.snapshot", As.commit)  # the files as orc last saw them
     queue_order: int | None = field("queue.order", As.count, "shown")  # also while it runs
@@ -1879,6 +1884,7 @@ class Task:
             self.agent = self.speakers.get(self.session_id)
         self.undone = None
         self.conflict = None
+        self.breaks_base = False
         stopped = "paused" if self.session_id else "created"
         self.move_to("completed" if self.is_done else stopped)
         if checkpoint.get("status") in ("blocked", "failed"):  # as it was before an earlier rewind
@@ -6479,6 +6485,7 @@ class CodexDriver(Driver):
 class AcpDriver(Driver):
     """Speaks the Agent Client Protocol. The client asks before each call, and orc decides."""
 
+    DENIED = "That call is not allowed. Go on without it; if you cannot, report `blocked`."
     TOOLS: ClassVar[dict[str, str]] = {
         "execute": "Bash",
         "edit": "Edit",
@@ -6496,12 +6503,21 @@ class AcpDriver(Driver):
         self.is_prompted = False
         self.reply = ""  # since the last tool call
         self.calls: dict[str, Json] = {}
+        self.asked: dict[str, Json] = {}  # the last request of each method
+        self.was_denied = False  # since the last prompt
 
     def send(self, **message: Any) -> None:
         self.unsent += as_line({"jsonrpc": "2.0", **message}) + b"\n"
 
     def ask(self, method: str, **params: Any) -> None:
+        self.asked[method] = params
         self.send(id=method, method=method, params=params)
+
+    def prompt(self, text: str) -> None:
+        self.is_prompted = True  # until now it has only replayed the conversation
+        self.was_denied = False
+        prompt = [{"type": "text", "text": text + self.REPORT_FORM}]
+        self.ask("session/prompt", sessionId=self.session_id, prompt=prompt)
 
     def interrupt(self) -> None:
         if self.is_prompted:
@@ -6512,7 +6528,7 @@ class AcpDriver(Driver):
     def tool_call(self, told: Json) -> tuple[str, Json]:
         """The tool under the name that `--allow` has for it, and what it is given."""
         known = self.calls.setdefault(member(told, "toolCallId", str), {})
-        known.update({key: value for key, value in told.items() if value})
+        known.update({key: value for key, value in told.items() if value and value != "other"})
         given = dict(member(known, "rawInput", dict))
         tool = self.TOOLS.get(member(known, "kind", str), "Other")
         holders = [given, *member(known, "locations", list), *member(known, "content", list)]
@@ -6520,6 +6536,7 @@ class AcpDriver(Driver):
         paths = [
             path for each in holders for key in keys for path in [member(each, key, str)] if path
         ]
+        paths = [path for path in paths if path != given.get("parentDir")] or paths
         if tool == "Bash":
             given = {"command": member(given, "command", str) or member(known, "title", str)}
         elif paths:
@@ -6571,6 +6588,7 @@ class AcpDriver(Driver):
         yield from self.shown(name)
         if not is_allowed:
             self.running.discard(name)
+            self.was_denied = True
             yield self.denial(tool, given)
 
     def shown(self, name: str) -> Iterator[Event]:
@@ -6605,6 +6623,8 @@ class AcpDriver(Driver):
     def converse(self, call: Call) -> Generator[Event, None, Json]:
         """Gives the answer to the prompt, or to the request that failed."""
         task = call.task
+        retries = 0
+        denials = 0
         self.ask("initialize", protocolVersion=1, clientCapabilities={})
         for message in self.messages(""):
             method = message.get("method")
@@ -6614,8 +6634,19 @@ class AcpDriver(Driver):
                 self.send(id=message["id"], error={"code": -32601, "message": "Method not found"})
             elif method == "session/update" and self.is_prompted:
                 yield from self.updates(member(message.get("params"), "update", dict))
-            elif "error" in message or message.get("id") == "session/prompt":
-                return message
+            elif "error" in message:
+                # On a busy machine OpenCode 2 gives up waiting for its own start.
+                is_early = not self.is_prompted and message.get("id") in self.asked
+                retries += 1
+                if not is_early or retries > 5 or "ServiceUnavailable" not in str(message):
+                    return message
+                self.ask(message["id"], **self.asked[message["id"]])
+            elif message.get("id") == "session/prompt":
+                # OpenCode ends its turn at a denial, where the others let the model go on.
+                denials += 1
+                if not self.was_denied or self.reply.strip() or self.stopped_at or denials > 5:
+                    return message
+                self.prompt(self.DENIED)
             elif message.get("id") == "initialize" and call.resuming:
                 self.ask("session/load", sessionId=task.session_id, cwd=task.folder, mcpServers=[])
             elif message.get("id") == "initialize":
@@ -6626,9 +6657,7 @@ class AcpDriver(Driver):
                     raise OrcError(f"{self.agent.label} reported no usable conversation id.")
                 self.session_id = name
                 yield Event("started", name)
-                self.is_prompted = True  # until now it has only replayed the conversation
-                prompt = [{"type": "text", "text": call.prompt + self.REPORT_FORM}]
-                self.ask("session/prompt", sessionId=name, prompt=prompt)
+                self.prompt(call.prompt)
             elif not message:
                 yield Event("tick")
         return {}
@@ -7810,6 +7839,7 @@ class OpenCode(Agent):
     name = "opencode"
     kind = "opencode"
     label = "OpenCode"
+    can = frozenset(("cost",))
     variables = ("OPENCODE_DB",)
     settings = (".opencode", "opencode.json", "opencode.jsonc")
     is_dear = True
@@ -11947,6 +11977,10 @@ class FileActions(Writer):
         """The caller holds the lease."""
         workspace = Workspace(task)
         checkout = self.rewindable_checkout(task)
+        if task.resolving and checkout.commit_of("MERGE_HEAD"):  # or it would undo the base's work
+            problem = f"a merge of {task.base_branch} is under way in its worktree"
+            way = shell_line(["git", "reset", "-q"], checkout.folder)
+            raise OrcError(f"{problem}. Give that up, then rewind again:\n  {way}", "busy")
         checkpoint = workspace.choose_checkpoint(checkout, wanted)
         target = f"checkpoint {checkpoint['number']} ({checkpoint['label']})"
         reset = Reset.plan(checkout, checkpoint["commit"])
@@ -12065,6 +12099,7 @@ class FileActions(Writer):
             repo = Repo(task.directory)
             Workspace(task).checkpoint("before resolve")
             task.resolving = True
+            task.is_set_up = False  # the base may need other dependencies
             self.store.save(task)
             if not repo.commit_of("MERGE_HEAD"):
                 self.commit_worktree(task, clip(one_line(task.title), 72))
@@ -12161,6 +12196,7 @@ class FileActions(Writer):
         workspace.checkpoint("merged", change, parent=work)
         task.merged = work
         task.conflict = None
+        task.breaks_base = False
         task.resolving = False
 
     def merge(
@@ -12190,6 +12226,9 @@ class FileActions(Writer):
                 )
             if task.resolving:
                 self.refuse_markers(task, base)
+                if task.status != "completed" and Repo(task.directory).git("ls-files", "-u"):
+                    advice = f"Let it finish: {self.line('resume', name)}"
+                    raise OrcError(f"{name}'s agent has conflicts left. {advice}", "conflict")
                 self.commit_worktree(task, f"Merge {branch}")
             workspace.refuse_unmergeable(changes)
             if changes.merged or not root.changes(changes.start, changes.end):
@@ -12222,7 +12261,8 @@ class FileActions(Writer):
                 task.merged_from = changes.start
                 self.store.save(task, change)
         except OrcError as error:
-            if error.kind == "conflict":
+            if error.kind in ("conflict", "unchecked"):
+                task.breaks_base = error.kind == "unchecked"
                 self.store.save(task)
             kind = "conflict" if error.kind in ("conflict", "unchecked") else "busy"
             raise OrcError(f"{task.id} was not merged: {error}", kind) from None
@@ -12916,8 +12956,8 @@ class Project(Writer):
     def apply_options(self, task: Task, options: Json, notify: Notify) -> None:
         if options.get("message") is not None:
             task.tell(As.message("message", options["message"]))
-        elif task.status == "completed" and not any(
-            map(options.get, ("allow", "accept", "verify"))
+        elif task.status == "completed" and not (
+            options.get("allow") or options.get("accept") or options.get("verify") is not None
         ):
             follow_up = self.line("resume", task.id, "--message", "TEXT")
             raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
@@ -12935,11 +12975,13 @@ class Project(Writer):
             notify(f"The budget was spent; granting another ${task.budget:g}.")
         self.refuse_unhonoured(task, [*AGENTS.order(task), self.chosen_agent(task, options)])
         if options.get("verify") is not None:
+            were_accepted = UserCommands(self.store, task).are_accepted()
             task.verify = As.option("verify", As.command, options["verify"]) or None
             task.passed = False
             for checkpoint in task.checkpoints:
                 checkpoint.pop("passed", None)
-            UserCommands(self.store, task).accept()
+            if were_accepted:  # a takeover comes here before its commands are looked at
+                UserCommands(self.store, task).accept()
         if options.get("no_worktree"):
             if task.origin:
                 raise OrcError(f"{task.id} already has its worktree. Run it without --no-worktree.")
@@ -13052,6 +13094,7 @@ class Project(Writer):
             task.limits = {}  # the person may know better
         task.merged = None
         task.conflict = None
+        task.breaks_base = False
         task.move_to("running")
         lease.label("runner")
         store.save(task)
@@ -13190,6 +13233,8 @@ class Project(Writer):
             if conflict:
                 steps.append(step("Have its agent resolve the conflict", "merge", "--resolve"))
                 steps.append(Step(conflict, "Or resolve it yourself, then merge it"))
+            elif task.breaks_base:
+                steps.append(step("Have its agent mend the failed check", "merge", "--resolve"))
             elif workspace.size:
                 steps.append(step("Merge it", "merge"))
             else:
@@ -14255,6 +14300,7 @@ class Import:
         task.branch = None
         task.snapshot = None
         task.conflict = None
+        task.breaks_base = False
         if archive.snapshot:
             wanted = (task.base_branch, archive.branch, root.branch())
             branches = root.branches()
@@ -14476,7 +14522,10 @@ class Status:
     @property
     def stamp(self) -> str:
         """The same for as long as nothing changes."""
-        tasks = [(key, t.status, t.updated_at, t.conflict) for key, t in self.tasks.items()]
+        tasks = [
+            (key, t.status, t.updated_at, t.conflict, t.breaks_base)
+            for key, t in self.tasks.items()
+        ]
         return f"{digest_of((tasks, [each.values() for each in self.clients], self.problems)):x}"
 
     def keep_up(self, seconds: float = 0) -> None:
@@ -14513,6 +14562,8 @@ class Status:
             if task.verify:
                 words = {"passed": "check passed", "has not passed": "check not passed"}
                 facts[1] = words.get(workspace.verdict, workspace.verdict)
+            if task.breaks_base:
+                facts[1] = f"check failed on what {task.base_branch} would become"
             if task.needs:
                 facts.append("permissions were denied")
             if workspace.conflict_line():
