@@ -6965,7 +6965,9 @@ class Codex(FileAgent):
                 for key in ("payload", "thread_settings")
                 if member(holder, key, dict)
             }
-            return {**holder, **inner, **({"cwd": directory} if "cwd" in holder else {})}
+            # On a resume its sandbox lets it write in these roots, whatever its folder is.
+            places = {"cwd": directory, "runtime_workspace_roots": [directory]}
+            return {**holder, **inner, **{key: places[key] for key in places if key in holder}}
 
         record = moved(record)
         meta = member(record, "payload", dict)
@@ -8267,8 +8269,8 @@ class Reserve:
                 if not own:  # what it had seen may be lost, and the links not
                     present = {self.linked(each.path).folder for each in folders}
                     for shelf in self.shelves()[2:]:
-                        if shelf.folder not in present and os.path.isdir(
-                            agent.shelf_root(shelf.folder)
+                        if shelf.folder not in present and any(
+                            agent.refs(agent.shelf_root(shelf.folder), [])
                         ):
                             begin()
                             self.release(agent, shelf)
