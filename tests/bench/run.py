@@ -18,6 +18,7 @@ import threading
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
@@ -393,7 +394,8 @@ def race_task(home, kind, title, rounds):
     """A three-phase task beside a shell that makes the same three client calls."""
     task = orc.Task("TASK-001", str(home.project))
     task.title, task.phase, task.session_id, task.allow = title, "spec", "ID", ["Bash"]
-    words = orc.ClaudeDriver("claude").headless_flags(orc.Call(task, "/nowhere"))
+    with mock.patch.dict(os.environ, PATH=home.env["PATH"]):
+        words = orc.AGENTS["claude"].driver().headless_flags(orc.Call(task, "/nowhere"))
     flags = orc.shell_line(words).replace(" ID ", " $id ")
     (home.root / "prompt").write_text(orc.Prompts(task).opening({}))
     direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"

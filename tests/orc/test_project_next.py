@@ -54,7 +54,7 @@ def test_after_a_conflict_merging_is_not_next_until_it_is_resolved(home):
     (home.project / "README").write_text("mine\n")
     home.commit("Mine")
     advice = home.orc("merge", 1, code=1).stderr.splitlines()[-1]
-    assert "merge TASK-001" not in next_step(home)
+    assert next_step(home).endswith("merge TASK-001 --resolve")
     home.run("sh", "-c", advice, code=None)
     folder = home.task()["directory"]
     home.run("sh", "-c", "echo both > README", cwd=folder)

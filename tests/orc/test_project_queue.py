@@ -76,7 +76,7 @@ def test_a_usage_limit_suspends_and_everything_waits(home):
     orc.Dispatcher(store, 2).step()
     assert statuses(home) == ["queued", "queued"] and order(home) == [1]
     with orc.Project(store, print).editing("TASK-001") as task:  # the hour is over
-        task.not_before = orc.timestamp(time.time() - 1)
+        task.not_before = task.limits["claude"] = orc.timestamp(time.time() - 1)
     assert child.wait(60) == 0
     assert order(home) == [1, 1, 2] and "--resume" in home.calls()[1]["args"]
 
@@ -128,7 +128,7 @@ def test_live_lines_and_the_bell(home, terminal):
     screen.run("orc queue run")
     screen.wait("> Bash wait")
     home.release()
-    text = screen.wait_exit(0)
+    text = screen.wait_exit(0).partition("The queue is empty.")[0]
     assert text.count("TASK-001") == 1 and text.count("completed") == 2
     assert screen.tmux("display", "-p", "#{window_bell_flag}").strip() == "1"
 

@@ -135,7 +135,7 @@ def test_the_clients_stream(home):
     store.save = lambda task: orc.Task.parse(task.dump(), task.id, "/")
     runner = orc.Runner(store, task, lambda event: shown.append(orc.EventText(event).line(True)))
     iteration = orc.Iteration(runner, orc.Call(task, str(home.state_file().parent)))
-    driver = orc.ClaudeDriver("claude")
+    driver = orc.AGENTS["claude"].driver()
     for _ in range(CASES * 2):
         message = orc.parse_record(either(rng, rng.choice(messages)))
         with contextlib.suppress(orc.OrcError):
