@@ -1,4 +1,4 @@
-"""`make demo`: both scripts in a throw-away home, with a stand-in for Claude.
+"""`make demo`: both scripts in a throw-away home, with stand-ins for Claude and Codex.
 
 With `--pictures`, prints the README's screen and redraws the manual's pictures of the page instead
 (needs tmux and Chromium).
@@ -26,8 +26,10 @@ FIX = "def login(user):\n    return post(URL, user, timeout=30)\n"
 STEPS = (
     {"think": 2, "say": "`login` never passes a timeout on.", "summary": "Pass 30 s to `post`."},
     {"think": 2, "say": f"The fix:\n```\n{FIX}```", "write": {"auth.py": FIX}, "bash": ["sleep 3"]},
+    {"limit": 3600, "think": 60},
     {
         "think": 2,
+        "say": "The timeout is in `auth.py` already. What is left is its test.",
         "write": {"test_auth.py": "import auth\n"},
         "bash": ["sleep 2"],
         "summary": "Tested.",
@@ -108,9 +110,14 @@ def tour(home):
     step("1. The selector, over sample sessions. One has lost its worktree: pick it, or any other.")
     show(home, "orc.py", "continue")
     server = Server(home)
-    step(f"2. A task. Watch it, pause it and resume it at {server.link}")
+    step(
+        "2. A task. Claude meets its usage limit half-way, and Codex finishes it.\n"
+        f"   Watch it, pause it and resume it at {server.link}"
+    )
+    home.program("codex", f'exec "{sys.executable}" -S "{ROOT}/tests/support/fake_codex.py" "$@"')
     home.steps(*STEPS)
-    show(home, "orc.py", "new", "Fix the login timeout", "--worktree", "--run")
+    flags = ("--agent", "claude,codex", "--worktree", "--run")
+    show(home, "orc.py", "new", "Fix the login timeout", *flags)
     step("3. An OpenCode session that a model switch left failing at every prompt.")
     capture = Capture(home, "1.0.185-model-switch")
     for words in (["--list"], ["--repair", capture.id], ["--list"]):
