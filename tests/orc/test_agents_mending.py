@@ -1,0 +1,527 @@
+"""Damaged, rewound and forked conversations of every agent. The real clients are the judges."""
+
+import contextlib
+import json
+import random
+import shutil
+import sqlite3
+import uuid
+
+import pytest
+from support import agents_damage as damage
+from support import agents_provider, programs
+from support.agents import Client
+from support.damage import lost
+from support.home import Home, jsonl, read_jsonl
+from support.tmux import Tmux
+
+import orc
+
+TURNS = ("apple [[say pear]]", "banana [[bash echo kiwi]] [[say plum]]", "cherry [[say lime]]")
+WORDS = ("apple", "pear", "banana", "plum", "cherry", "lime")
+HARMS = {
+    "cut": lambda line: line[: len(line) // 2] + b"\n",
+    "cut and repeated": lambda line: line[: len(line) // 2] + line,
+    "glued": lambda line: line[:-1],
+    "doubled": lambda line: line * 2,
+    "blank": lambda line: b"\n",
+    "BOM": lambda line: b"\xef\xbb\xbf" + line,
+    "NULs": lambda line: b"\0" * 50 + line,
+    "bad byte": lambda line: line[:-2] + b',"note":"\xff"}\n',
+    "CRLF": lambda line: line[:-1] + b"\r\n",
+}
+DESTROYING = ("cut", "blank")
+
+
+def harm(path, kind, holding=b""):
+    """To the first line that holds those bytes."""
+    lines = path.read_bytes().splitlines(True)
+    at = next(n for n, line in enumerate(lines) if holding in line)
+    lines[at] = HARMS[kind](lines[at])
+    path.write_bytes(b"".join(lines))
+
+
+def stored(home):
+    """All that a repair may change."""
+    places = (".claude/projects/*/*.jsonl", ".codex/**/rollout-*", ".gemini/tmp/*/chats/*")
+    found = {path: path.read_bytes() for place in places for path in home.home.glob(place)}
+    for path in home.home.glob(".codex/state_5.sqlite"):
+        with contextlib.closing(sqlite3.connect(path)) as db:
+            found[path] = db.execute("SELECT id, rollout_path, model_provider FROM threads")
+            found[path] = sorted(found[path])
+    return found
+
+
+def row_of(home, name, *flags):
+    (row,) = (each for each in home.json("list", "--all", *flags) if each["id"] == name)
+    return row
+
+
+def mend(home, name, rule):
+    """Check, repair, undo and repair again."""
+    before = stored(home)
+    (report,) = home.json("check", name, code=3)
+    assert report["health"] == "damaged" and rule in [f["rule"] for f in report["findings"]]
+    assert any(each["text"] in row_of(home, name)["warning"] for each in report["findings"])
+    assert home.json("repair", name)["health"] == "healthy" and stored(home) != before
+    assert row_of(home, name)["warning"] is None
+    home.orc("undo")
+    assert stored(home) == before
+    home.orc("repair", name)
+
+
+def unheard(client, name, words=WORDS):
+    """The words that the model is not sent, after the resume that orc prints."""
+    line = client.home.orc("continue", "--session", name, "--print").stdout
+    request = json.loads(client.follow(line, uuid.uuid4().hex))
+    return lost(json.dumps(request.get("input") or request["contents"]), words)
+
+
+def spoken(home, name):
+    turns = home.json("log", name)
+    said = [t for t in turns if t["type"] in ("prompt", "reply") and not t.get("abandoned")]
+    return [turn["text"].split()[0] for turn in said]
+
+
+@contextlib.contextmanager
+def three_turns(root, agent, version, resume):
+    home = Home(root)
+    with Client(home, agent, version) as client:
+        client.say(TURNS[0])
+        (client.path,) = (path for path in stored(home) if path.suffix == ".jsonl")
+        head = read_jsonl(client.path)[0]
+        client.id = head.get("sessionId") or head["payload"]["id"]
+        for prompt in TURNS[1:]:
+            client.say(prompt, [resume, client.id])
+        shutil.copytree(home.root, root.with_suffix(".sound"), symlinks=True)
+        yield client
+    home.close()
+
+
+def afresh(client):
+    root = client.home.root
+    shutil.rmtree(root)
+    shutil.copytree(root.with_suffix(".sound"), root, symlinks=True)
+    return client
+
+
+@pytest.fixture(scope="module")
+def sound_codex(tmp_path_factory):
+    with three_turns(tmp_path_factory.mktemp("codex"), "codex", "0.177.3", "resume") as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def sound_gemini(tmp_path_factory):
+    with three_turns(tmp_path_factory.mktemp("gemini"), "gemini", "0.72.0", "--resume") as client:
+        yield client
+
+
+@pytest.fixture
+def codex(sound_codex):
+    return afresh(sound_codex)
+
+
+@pytest.fixture
+def gemini(sound_gemini):
+    return afresh(sound_gemini)
+
+
+# Codex ############################################################################################
+
+PLUM = b'"output_text","text":"plum"'
+
+
+def goes_on_whole(client, name):
+    """Without orc: whether one more prompt is answered, with every earlier turn sent once."""
+    prompt = uuid.uuid4().hex
+    if client.home.run(*client.headless(["resume", name], prompt), code=None).returncode:
+        return False
+    heard = json.dumps(json.loads(client.heard(prompt))["input"])
+    return not lost(heard, WORDS) and heard.count('"plum"') == 1
+
+
+def unseen(client, name, words):
+    """The words that Codex's own screens would not show."""
+    with damage.app_server(client.home.env) as call:
+        call("thread/resume", threadId=name)
+        return lost(json.dumps(call("thread/turns/list", threadId=name, itemsView="full")), words)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "spoil, rule",
+    [
+        (damage.codex_foreign_reasoning, "encrypted-reasoning"),
+        (damage.codex_plain_reasoning, "plain-reasoning"),
+        (damage.codex_provider_renamed, "provider"),
+        (damage.codex_stale_path, "stale-path"),
+        (damage.codex_no_ordinals, "no-ordinal"),
+        (damage.codex_glued_line, "torn-line"),
+    ],
+)
+def test_codex_goes_on_whole_after_a_repair(codex, spoil, rule):
+    spoil(codex.path)
+    assert not goes_on_whole(codex, codex.id)
+    mend(codex.home, codex.id, rule)
+    assert goes_on_whole(codex, codex.id)
+    codex.home.orc("check")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("line", [b"session_meta", PLUM], ids=["first", "reply"])
+@pytest.mark.parametrize("kind", HARMS)
+def test_check_agrees_with_codex_about_a_harmed_line(codex, kind, line):
+    harm(codex.path, kind, line)
+    is_whole = goes_on_whole(codex, codex.id)
+    harm(afresh(codex).path, kind, line)
+    (report,) = codex.home.json("check", code=None)
+    assert (report["health"] == "healthy") == is_whole
+    if not is_whole:
+        codex.home.orc("repair", codex.id)
+        assert goes_on_whole(codex, codex.id)
+
+
+@pytest.mark.real
+def test_a_codex_rewind_is_one_row_that_resumes(codex):
+    damage.codex_revert(codex.path, codex.home.env)
+    assert [row["id"] for row in codex.home.json("list")] == [codex.id]
+    assert unheard(codex, codex.id) == ["cherry", "lime"]
+    codex.say("guava [[say melon]]", ["resume", codex.id])
+    said = spoken(codex.home, codex.id)
+    assert said[:4] + said[6:] == [*WORDS[:4], "guava", "melon"]
+    assert [row["id"] for row in codex.home.json("search", "apple", "melon")] == [codex.id]
+    codex.home.orc("check")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "spoil", [damage.codex_foreign_reasoning, damage.codex_plain_reasoning, damage.codex_glued_line]
+)
+def test_a_codex_fork_has_its_inherited_turns_and_outlives_its_parents_repair(codex, spoil):
+    spoil(codex.path)
+    fork = damage.codex_fork(codex.path, codex.home.env).stem[-36:]
+    assert {row["id"] for row in codex.home.json("list")} == {codex.id, fork}
+    assert not goes_on_whole(codex, codex.id)
+    codex.home.orc("repair", codex.id)
+    assert spoken(codex.home, fork) == list(WORDS)
+    assert goes_on_whole(codex, fork) and goes_on_whole(codex, codex.id)
+    codex.home.orc("check")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("kind, line", [("cut", b"session_meta"), ("cut and repeated", PLUM)])
+def test_a_codex_fork_outlives_damage_that_moved_its_parents_bytes(codex, kind, line):
+    fork = damage.codex_fork(codex.path, codex.home.env).stem[-36:]
+    codex.say("guava", ["resume", codex.id]), codex.say("quince", ["resume", fork])
+    harm(codex.path, kind, line)
+    codex.home.orc("check", fork, code=3)
+    codex.home.orc("repair", codex.id)
+    assert goes_on_whole(codex, codex.id) and goes_on_whole(codex, fork)
+    assert "guava" not in spoken(codex.home, fork)
+    codex.say("melon", ["resume", codex.id])
+    assert unseen(codex, codex.id, (*WORDS, "melon")) == unseen(codex, fork, WORDS) == []
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("shape", [damage.codex_fork, damage.codex_revert])
+def test_a_codex_fork_or_rewind_goes_on_in_another_home(codex, home, shape):
+    name = read_jsonl(shape(codex.path, codex.home.env))[0]["payload"]["id"]
+    codex.say("guava [[say melon]]", ["resume", name])
+    home.git("clone", "-q", codex.home.project, home.root / "clone")
+    home.project, archive = home.root / "clone", home.root / "carried.tar.gz"
+    codex.home.orc("export", name, "-o", archive)
+    with Client(home, "codex", "0.177.3") as there:
+        assert home.json("import", archive)["id"] == name
+        assert spoken(home, name) == spoken(codex.home, name)
+        gone = ["cherry", "lime"] if shape is damage.codex_revert else []
+        assert unheard(there, name, (*WORDS, "guava", "melon")) == gone
+
+
+@pytest.mark.real
+def test_a_codex_fork_without_its_parent_is_not_healthy(codex):
+    fork = damage.codex_fork(codex.path, codex.home.env).stem[-36:]
+    codex.say("guava", ["resume", fork])
+    codex.path.unlink()
+    (finding,) = codex.home.json("check", fork, code=3)[0]["findings"]
+    assert finding["rule"] == "missing-base" and codex.id in finding["text"], finding
+    assert not goes_on_whole(codex, fork)
+
+
+@pytest.mark.real
+def test_an_archived_codex_conversation_is_hidden_and_comes_back(codex):
+    codex.home.orc("list")
+    damage.codex_archived(codex.path, codex.home.env)
+    assert codex.home.json("list") == [] and row_of(codex.home, codex.id, "--hidden")["hidden"]
+    assert spoken(codex.home, codex.id) == list(WORDS)
+    assert unheard(codex, codex.id) == [] and not row_of(codex.home, codex.id)["hidden"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("failure, is_lasting", [("400", True), ("limit", False)])
+def test_a_stored_refusal_shows_at_once_until_a_turn_succeeds(codex, failure, is_lasting):
+    home = codex.home
+    home.run(*codex.headless(["resume", codex.id], f"[[fail {failure}]]"), code=1)
+    assert ("scripted" in (row_of(home, codex.id)["warning"] or "")) == is_lasting
+    assert ("✓" not in home.orc("list").stdout) == is_lasting
+    assert (home.json("check", code=None)[0]["health"] != "healthy") == is_lasting
+    home.orc("repair", codex.id, code=3)
+    codex.say("guava", ["resume", codex.id])
+    assert row_of(home, codex.id)["warning"] is None
+    home.orc("check")
+
+
+# Gemini ###########################################################################################
+
+
+def copy_of(client):
+    name = str(uuid.uuid4())
+    path = client.path.with_name(client.path.name.replace(client.id[:8], name[:8]))
+    path.write_text(client.path.read_text().replace(client.id, name))
+    return name, path
+
+
+def cut_header(path):
+    harm(path, "cut")
+
+
+GEMINI_DAMAGE = [
+    (damage.gemini_buried, "buried"),
+    (damage.gemini_empty_twin, "empty-twin"),
+    (damage.gemini_cut_document, "cut-document"),
+    (cut_header, "no-header"),
+]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("spoil, rule", GEMINI_DAMAGE)
+def test_gemini_goes_on_whole_after_a_repair(gemini, spoil, rule):
+    spoil(gemini.path)
+    mend(gemini.home, gemini.id, rule)
+    assert unheard(gemini, gemini.id) == ["lime"] * (spoil is damage.gemini_cut_document)
+    assert [report["health"] for report in gemini.home.json("check")] == ["healthy"]
+
+
+@pytest.mark.real
+def test_what_gemini_would_delete_is_mended_before_orc_starts_it(gemini):
+    home, names = gemini.home, {gemini.id}
+    for spoil, _ in GEMINI_DAMAGE:
+        name, path = copy_of(gemini)
+        spoil(path), names.add(name)
+    assert sorted(row["id"] for row in home.json("list")) == sorted(names)
+    home.orc("continue", "--session", gemini.id, "--", "-p", "guava")
+    assert {path.stem[-8:] for path in stored(home)} == {name[:8] for name in names}
+    assert [report["health"] for report in home.json("check")] == ["healthy"] * len(names)
+
+
+@pytest.mark.real
+def test_what_gemini_has_deleted_was_kept(gemini):
+    home, copies = gemini.home, [copy_of(gemini) for _ in range(2)]
+    damage.gemini_aged(copies[0][1]), damage.gemini_buried(copies[1][1])
+    home.orc("list")
+    gemini.say("guava", ["--resume", gemini.id])
+    assert list(stored(home)) == [gemini.path]
+    for name, _ in copies:
+        assert unheard(gemini, name) == []
+    assert len(stored(home)) == 3
+
+
+@pytest.mark.real
+def test_a_gemini_conversation_follows_a_renamed_folder(gemini, monkeypatch):
+    home = gemini.home
+    monkeypatch.setattr(home, "project", damage.gemini_moved_folder(gemini.path))
+    assert not row_of(home, gemini.id)["valid"]
+    with contextlib.closing(Tmux(programs.program("tmux"), home)) as screen:
+        screen.run("orc continue --all -- -p quokka")
+        screen.wait("Directory not found")
+        screen.keys("Enter")
+        screen.wait("n back")
+        screen.keys("p", "C-u")
+        screen.enter(str(home.project))
+        screen.wait_exit(0)
+    assert lost(json.dumps(json.loads(gemini.heard("quokka"))["contents"]), WORDS) == []
+    assert [(row["id"], row["directory"]) for row in home.json("list", "--all")] == [
+        (gemini.id, str(home.project))
+    ]
+
+
+@pytest.mark.real
+def test_what_gemini_compressed_is_handed_over(gemini, monkeypatch):
+    home, settings = gemini.home, gemini.home.home / ".gemini/settings.json"
+    gemini.path.write_text(gemini.path.read_text().replace("apple", "apple" + " filler" * 3000))
+    eager = {"model": {"name": "gemini-2.5-flash", "compressionThreshold": 1e-6}}
+    settings.write_text(json.dumps({**json.loads(settings.read_text()), **eager}))
+    obey, summary = agents_provider.directive, "[[say <state_snapshot>Fruit</state_snapshot>]]"
+    monkeypatch.setattr(
+        agents_provider,
+        "directive",
+        lambda name, prompts: obey(name, [summary] if "state_snapshot" in prompts[-1] else prompts),
+    )
+    gemini.say("guava [[say melon]]", ["--resume", gemini.id])
+    assert b"removeIds" in gemini.path.read_bytes()
+    assert spoken(home, gemini.id) == [*WORDS, "guava", "melon"]
+    home.orc("check")
+    with Client(home, "codex", "0.177.3") as codex:
+        line = home.orc("continue", gemini.id, "--with", "codex", "--print").stdout
+        heard = json.dumps(json.loads(codex.follow(line, "quokka"))["input"])
+    assert lost(heard.replace("\\n", " "), (*WORDS, "guava", "melon")) == []
+
+
+# Claude Code, and all of them #####################################################################
+
+
+def test_real_claude_goes_on_after_another_providers_search_is_taken_out(real):
+    name = str(uuid.uuid4())
+    for number, prompt in enumerate(TURNS):
+        real.run("claude", "-p", "--resume" if number else "--session-id", name, input=prompt)
+    real.provider.refusal, real.provider.override = damage.claude_refusal, ""
+    damage.claude_foreign_server_call(real.transcript(name))
+    real.run("claude", "-p", "--resume", name, input="guava", code=1)
+    mend(real, name, "foreign-call")
+    real.run("claude", "-p", "--resume", name, input="melon")
+    assert lost(json.dumps(real.provider.requests()[-1]["messages"]), WORDS) == []
+
+
+def test_real_doctor_names_each_client_with_its_version(real):
+    versions = {"Codex": "0.177.3", "Gemini": "0.72.0", "OpenCode": "2.2.5"}
+    with contextlib.ExitStack() as stack:
+        for label, version in versions.items():
+            stack.enter_context(Client(real, label.lower(), version))
+        lines = real.orc("doctor").stdout.splitlines()
+    for label, version in {**versions, "Claude Code": programs.CLAUDE_VERSION}.items():
+        (line,) = (each for each in lines if label in each and version in each)
+        assert "newer" not in line
+
+
+def test_doctor_says_when_a_client_is_newer_than_any_tested(home):
+    home.program("codex", "echo codex-cli 0.1000.0")
+    (line,) = (each for each in home.orc("doctor").stdout.splitlines() if "0.1000.0" in each)
+    assert "Codex" in line and "newer" in line
+
+
+# Made-up files ####################################################################################
+
+
+def made_up_codex(home, name, words):
+    now, cwd = damage.moment(), str(home.project)
+    meta = {"id": name, "timestamp": now, "cwd": cwd, "source": "cli", "model_provider": "openai"}
+    records = [("session_meta", {**meta, "originator": "test", "cli_version": "0.177.3"})]
+    for prompt, reply in zip(words[::2], words[1::2]):
+        asked = {"type": "UserMessage", "content": [{"type": "text", "text": prompt}]}
+        told = {"type": "AgentMessage", "content": [{"type": "Text", "text": reply}]}
+        user = {"role": "user", "content": [{"type": "input_text", "text": prompt}]}
+        model = {"role": "assistant", "content": [{"type": "output_text", "text": reply}]}
+        records += [
+            ("event_msg", {"type": "task_started", "turn_id": prompt}),
+            ("turn_context", {"turn_id": prompt, "cwd": cwd}),
+            ("response_item", {"type": "message", **user}),
+            ("event_msg", {"type": "item_completed", "item": asked}),
+            ("event_msg", {"type": "item_completed", "item": told}),
+            ("response_item", {"type": "message", **model}),
+            ("event_msg", {"type": "task_complete", "turn_id": prompt}),
+        ]
+    path = home.home / f".codex/sessions/2026/01/10/rollout-2026-01-10T10-00-00-{name}.jsonl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = [
+        {"timestamp": now, "ordinal": number, "type": kind, "payload": payload}
+        for number, (kind, payload) in enumerate(records)
+    ]
+    path.write_bytes(jsonl(*lines))
+    return path
+
+
+def made_up_gemini(home, name, words):
+    now, folder = damage.moment(), home.home / ".gemini/tmp/project"
+    (folder / "chats").mkdir(parents=True, exist_ok=True)
+    (folder / ".project_root").write_text(str(home.project))
+    records = [{"sessionId": name, "projectHash": "0" * 64, "startTime": now, "lastUpdated": now}]
+    for number, word in enumerate(("<session_context>", *words)):
+        kind = "gemini" if number and number % 2 == 0 else "user"
+        message = {"id": f"m{number}", "timestamp": now, "type": kind, "content": [{"text": word}]}
+        records += [message, {"$set": {"sessionId": name} if number == 2 else {"lastUpdated": now}}]
+    path = folder / f"chats/session-2026-01-10T10-00-{name[:8]}.jsonl"
+    path.write_bytes(jsonl(*records))
+    return path
+
+
+MADE_UP = {"codex": made_up_codex, "gemini": made_up_gemini}
+
+
+@pytest.fixture
+def call(home, monkeypatch, capsys):
+    """orc inside this process, which is quicker. Gives the JSON that it printed."""
+    monkeypatch.chdir(home.project)
+
+    def run(*words):
+        orc.main([*words, "--json"])
+        printed = capsys.readouterr()
+        assert printed.out, printed.err
+        return json.loads(printed.out)
+
+    return run
+
+
+def readable(path, errors):
+    """The lines that a client can read: each is parsed alone."""
+    found = []
+    for line in path.read_bytes().splitlines():
+        with contextlib.suppress(ValueError):
+            found.append(json.loads(line.decode(errors=errors)))
+    return found
+
+
+@pytest.mark.parametrize("agent", MADE_UP)
+def test_after_any_harm_to_any_lines_a_repair_leaves_every_surviving_turn(home, call, agent):
+    rng = random.Random(1)
+    cases = [{0: kind} for kind in HARMS]
+    for _ in range(60):
+        cases.append({n: rng.choice(list(HARMS)) for n in rng.sample(range(15), rng.randint(1, 3))})
+    for harms in cases:
+        name = str(uuid.UUID(int=rng.getrandbits(128), version=4))
+        path = MADE_UP[agent](home, name, WORDS)
+        lines = path.read_bytes().splitlines(True)
+        left = b"".join(line for n, line in enumerate(lines) if harms.get(n) not in DESTROYING)
+        surviving = [word for word in WORDS if f'"text":"{word}"'.encode() in left]
+        for at, kind in harms.items():
+            lines[at] = HARMS[kind](lines[at])
+        path.write_bytes(b"".join(lines))
+        (row,) = call("list")
+        call("repair", row["id"])
+        (report,) = call("check")
+        assert not [f for f in report["findings"] if f["remedy"] and f["effect"] != "note"], harms
+        records = readable(path, "strict" if agent == "codex" else "replace")
+        assert records[0].get("projectHash") or records[0]["type"] == "session_meta", harms
+        sent = json.dumps([each for each in records if each.get("type") != "event_msg"])
+        assert [word for word in WORDS if f'"text": "{word}"' in sent] == surviving, harms
+        assert not lost(json.dumps(call("log", report["id"])), surviving), harms
+        path.unlink()
+
+
+@pytest.mark.parametrize("agent", MADE_UP)
+def test_a_verdict_lasts_as_long_as_the_file_is_unchanged(home, call, agent):
+    name = str(uuid.uuid4())
+    path = MADE_UP[agent](home, name, WORDS)
+    harm(path, "cut and repeated", b'"text":"plum"}]}\n' if agent == "gemini" else PLUM)
+    before = path.read_bytes()
+    (finding,) = call("check")[0]["findings"]
+    assert finding["text"] in call("list")[0]["warning"] and "✓" not in home.orc("list").stdout
+    assert not call("repair", name, "--dry-run")["repaired"] and path.read_bytes() == before
+    MADE_UP[agent](home, name, WORDS)
+    assert call("list")[0]["warning"] is None
+
+
+@pytest.mark.parametrize("agent", MADE_UP)
+@pytest.mark.parametrize("data", [b"", b"\0" * 99, b"[1]\nnull\n", b'{"payload":7,"$set":[]}\n'])
+def test_a_file_with_nothing_to_save_does_not_disturb_the_rest(home, call, agent, data):
+    name = str(uuid.uuid4())
+    MADE_UP[agent](home, name, WORDS)
+    MADE_UP[agent](home, str(uuid.uuid4()), WORDS).write_bytes(data)
+    assert {"id": name, "health": "healthy", "findings": []} in call("check")
+
+
+@pytest.mark.parametrize("spoil", [damage.gemini_aged, damage.gemini_buried])
+def test_gemini_is_kept_in_a_home_without_claudes_conversations(home, call, spoil):
+    name = str(uuid.uuid4())
+    path = made_up_gemini(home, name, WORDS)
+    spoil(path), call("list"), path.unlink()
+    assert [row["id"] for row in call("list")] == [name]
