@@ -1,0 +1,210 @@
+"""Each real client in its terminal interface in tmux: what a person types there, and sees."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+from support import claude_provider, programs
+from support.agents import Client
+from support.home import wait_for
+from support.tmux import Tmux
+
+
+def living():
+    """Each process's parent and command line, by its pid."""
+    listed = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,stat=,args="], text=True)
+    rows = (line.split(None, 3) for line in listed.splitlines())
+    return {int(row[0]): (int(row[1]), row[-1]) for row in rows if row[2][0] != "Z"}
+
+
+def kill_trees(roots, spared=()):
+    """SIGKILL for these and all below them. They are stopped first, so that none sees another go."""
+    doomed, found = [], list(roots)
+    while found:
+        for pid in found:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGSTOP)
+        doomed += found
+        below = {pid for pid, (parent, _) in living().items() if parent in doomed}
+        found = below - {*doomed, *spared}
+    for pid in doomed:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: not living().keys() & set(doomed))
+
+
+class Terminal:
+    """A client with its provider, and a tmux server in which it is started."""
+
+    name = ""
+    flags = ""  # of a start by hand
+    ready = ""  # on the screen once it takes a prompt
+    asks = ""  # on the screen at a permission prompt, where Enter allows the command
+    bullet = ""  # before a reply on the screen
+    command = "sh hold"  # runs for long
+    pid_files = ()  # of its daemons, in the home
+
+    def __init__(self, home, version):
+        self.home, self.version, self.screen = home, version, None
+        self.stack, self.ended = contextlib.ExitStack(), set()
+        (home.project / "hold").write_text("sleep 600\n")
+        self.install()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        with self.stack:
+            self.crash()
+
+    def install(self):
+        self.client = self.stack.enter_context(Client(self.home, self.name, self.version))
+
+    def heard(self, prompt):
+        """The last request of a turn that had this prompt, as text."""
+        return self.client.heard(prompt)
+
+    def scripted(self, words):
+        """A prompt that begins with these words, and the reply that it will get."""
+        reply = f"Answer{len(words)}"
+        return f"{words} [[say {reply}]]", reply
+
+    def calling(self):
+        """A prompt at which the model wants to run `command`."""
+        return f"Run it [[bash {self.command}]]"
+
+    def start(self, line, *shown):
+        """Type a line into a new window, and wait for the client with these on its screen."""
+        if not self.screen:
+            self.screen = Tmux(programs.program("tmux"), self.home, size=(120, 40))
+            self.server = int(self.screen.tmux("display", "-p", "#{pid}"))
+        self.screen.add_window()
+        self.pane = self.screen.pane()
+        self.screen.enter(line)
+        self.screen.wait(self.ready, *shown, seconds=90)
+
+    def send(self, prompt):
+        """A client takes a quick Enter for part of a paste, and drops one while it still starts."""
+        self.screen.type(prompt)
+        self.screen.wait(prompt[:20])
+        for looks in range(180):
+            time.sleep(0.5)
+            with contextlib.suppress(IndexError):
+                self.heard(prompt[:20])
+                return
+            if looks % 10 == 0:
+                self.screen.keys("Enter")
+        raise AssertionError(f"the provider never got {prompt!r}:\n{self.screen.screen()}")
+
+    def say(self, words):
+        """One whole turn. Gives its prompt and its reply."""
+        prompt, reply = self.scripted(words)
+        self.send(prompt)
+        self.screen.wait(f"{self.bullet}{reply}", seconds=90)
+        return prompt, reply
+
+    def daemons(self):
+        """Those that still run. A killed one leaves its file, and its pid may pass to another."""
+        table, noted = living(), []
+        for name in self.pid_files:
+            with contextlib.suppress(OSError, ValueError):
+                noted.append(json.loads((self.home.home / name).read_text())["pid"])
+        return {pid for pid in noted if pid in table and self.name in table[pid][1]} - self.ended
+
+    def crash(self, daemons_too=True):
+        """End tmux, the client, its tools and its daemons at once, as a power cut does."""
+        daemons, server = self.daemons(), [self.server] if self.screen else []
+        if daemons_too:
+            kill_trees([*daemons, *server])
+            self.ended |= daemons
+        else:
+            kill_trees(server, spared=daemons)
+        if self.screen:
+            self.screen.close()
+        self.screen = None
+
+
+class Claude(Terminal):
+    name, ready, asks, bullet = "claude", "❯", "Do you want", "● "
+    flags = "--permission-mode default"
+
+    def install(self):
+        provider = claude_provider.Provider(self.home.root / "requests.jsonl")
+        self.home.use_real_claude(programs.claude(), self.stack.enter_context(provider))
+
+    def heard(self, prompt):
+        bodies = (json.dumps(each) for each in self.home.provider.requests())
+        return [text for text in bodies if prompt in text and '"name": "Bash"' in text][-1]
+
+
+class Codex(Terminal):
+    name, ready, asks, bullet = "codex", "stand-in default", "Would you like to run", "• "
+    pid_files = tuple(f".codex/app-server-daemon/daemon{each}.pid" for each in ("", "-updater"))
+
+    def install(self):
+        """The terminal interface needs the whole package, which it copies for its daemon."""
+        super().install()
+        inner = programs.codex(self.version).parts[-4:]
+        whole = programs.fetch(
+            f"codex-{self.version}-whole",
+            f"@openai/codex@{self.version}-{programs.PLATFORM}",
+            "/".join(("node_modules/@openai/codex", *inner)),
+            whole=True,
+        )
+        if not isinstance(whole, Path):
+            programs.unavailable(whole)
+        (self.home.bin / "codex").unlink()
+        (self.home.bin / "codex").symlink_to(whole)
+        root = self.home.home / ".codex"
+        with open(root / "config.toml", "a") as config:
+            config.write(f'[projects."{self.home.project}"]\ntrust_level = "trusted"\n')
+        (root / "app-server-daemon").mkdir(mode=0o700)
+        settings = {"updater": {"autoUpdateEnabled": False}}
+        (root / "app-server-daemon/settings.json").write_text(json.dumps(settings))
+        self.stack.callback(self.tidy, root)
+
+    def tidy(self, root):
+        """The copy takes 400 MB, and the daemon's socket lies outside the home."""
+        shutil.rmtree(root / "packages", ignore_errors=True)
+        address = (root / "app-server-control/app-server-control.sock").resolve()
+        for path in (address, Path(f"{address}.lock")):
+            path.unlink(missing_ok=True)
+
+    def calling(self):
+        """It asks only about a command that is to leave its sandbox."""
+        call = {"cmd": self.command, "sandbox_permissions": "require_escalated"}
+        return f"Run it [[tool exec_command {json.dumps({**call, 'justification': 'May I?'})}]]"
+
+
+class Gemini(Terminal):
+    name, ready, asks, bullet = "gemini", "Type your message", "Allow execution", "✦ "
+
+
+class OpenCode(Terminal):
+    name, ready, asks = "opencode", "ctrl+p commands", "Permission required"
+    command = "sleep 20"
+    pid_files = (".local/state/opencode/service.json",)
+
+    def install(self):
+        """By default it asks about nothing, and every service of OpenCode 2 wants the same port."""
+        super().install()
+        config = json.loads(self.home.env["OPENCODE_CONFIG_CONTENT"])
+        config["permission"] = {"bash": "ask"}
+        self.home.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        (self.home.home / ".config/opencode").mkdir(parents=True)
+        (self.home.home / ".config/opencode/service.json").write_text(json.dumps({"port": port}))
+
+    def scripted(self, words):
+        return words, f"Done: {words}"
+
+    def calling(self):
+        return "Run it @sleep now"
