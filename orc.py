@@ -68,8 +68,8 @@ Carry: Carry, Import
     Import            an archive's conversations, work and task, put in place
 
 Status: Status, Pane
-    Status            who needs the person, and what was open before a crash
     Panes             finding a process in tmux, and opening windows
+    Status            who needs the person, and what was open before a crash
 
 Terminal: Selection, RowText, and the functions of Console
     Rows              how a row and an event read (pure)
@@ -13640,6 +13640,96 @@ class Import:
 
 # ==== The Status room =============================================================================
 
+# Panes ############################################################################################
+
+
+class Pane(Record):
+    socket: str
+    id: str
+    title: str = ""
+
+    @staticmethod
+    def own_socket() -> str:
+        """Empty outside tmux."""
+        return os.environ.get("TMUX", "").rsplit(",", 2)[0]
+
+    @property
+    def is_on_own_server(self) -> bool:
+        return os.path.realpath(self.own_socket() or "/") == os.path.realpath(self.socket)
+
+    def tmux(self, *words: str) -> list[str]:
+        return ["tmux", "-S", self.socket, *words, "-t", self.id]
+
+    @classmethod
+    def of(cls, pid: int) -> Pane | None:
+        """The pane that really holds the process. A pane's name alone could be another server's."""
+        inherited = processes().environment(pid).get("TMUX", "").rsplit(",", 2)[0]
+        line = processes().ancestry(pid)
+        for address in dict.fromkeys([inherited, cls.own_socket(), ""]):
+            for entry in cls.listing(address, int(time.time() * 4)):
+                shell, name, path, title = f"{entry}\t\t\t".split("\t")[:4]
+                if shell in map(str, line):
+                    return cls(path, name, title)
+        return None
+
+    @staticmethod
+    @functools.lru_cache(maxsize=8)
+    def listing(address: str, moment: int) -> list[str]:
+        """Of one server's panes. Those who ask at the same `moment` share it."""
+        server = ["-S", address] if address else ["-L", "default"]
+        form = "#{pane_pid}\t#{pane_id}\t#{socket_path}\t#{pane_title}"
+        return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text.split(
+            "\n"
+        )
+
+    def screen(self) -> str:
+        return run(*self.tmux("capture-pane", "-p"), seconds=5).text
+
+    def show(self) -> bool:
+        """Make it its session's current one. True if the person's own tmux client now shows it."""
+        for verb in ("select-window", "select-pane"):
+            run(*self.tmux(verb))
+        return self.is_on_own_server and not run(*self.tmux("switch-client")).status
+
+    @staticmethod
+    def open_window(title: str, launch: Launch, session: str | None) -> str:
+        """In that tmux session, or a new one, whose id it gives. A shell outlasts the client."""
+        settings = (f"{name}={value}" for name, value in launch.agent.environment().items())
+        command = ["env", *settings, launch.agent.executable(), *launch.words]
+        script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
+        name = re.sub(
+            r"[#;\\]", " ", clip(one_line(title), 24)
+        ).strip()  # tmux gives these a meaning
+        words = ["new-session" if session is None else "new-window"]
+        if session:
+            words += ["-t", f"{session}:"]
+        words += [
+            "-d",
+            "-P",
+            "-F",
+            "#{session_id}",
+            "-n",
+            name,
+            "sh",
+            "-c",
+            script,
+            f"{launch.directory}/.",
+        ]
+        done = run("tmux", *words, *(re.sub(r";$", r"\\;", word) for word in command))
+        if done.status:
+            raise OrcError(
+                f"tmux could not open a window: {done.errors}. Use --print, and open them yourself."
+            )
+        return done.text
+
+    @staticmethod
+    def attach(command: list[str]) -> None:
+        """In this process's place; also from inside another tmux server."""
+        os.execvpe(
+            "tmux", command, {name: value for name, value in os.environ.items() if name != "TMUX"}
+        )
+
+
 # Status ###########################################################################################
 
 
@@ -13876,96 +13966,6 @@ class Status:
         return found + [
             Reopenable(row, "interrupted") for row in rows if row.status == "interrupted"
         ]
-
-
-# Panes ############################################################################################
-
-
-class Pane(Record):
-    socket: str
-    id: str
-    title: str = ""
-
-    @staticmethod
-    def own_socket() -> str:
-        """Empty outside tmux."""
-        return os.environ.get("TMUX", "").rsplit(",", 2)[0]
-
-    @property
-    def is_on_own_server(self) -> bool:
-        return os.path.realpath(self.own_socket() or "/") == os.path.realpath(self.socket)
-
-    def tmux(self, *words: str) -> list[str]:
-        return ["tmux", "-S", self.socket, *words, "-t", self.id]
-
-    @classmethod
-    def of(cls, pid: int) -> Pane | None:
-        """The pane that really holds the process. A pane's name alone could be another server's."""
-        inherited = processes().environment(pid).get("TMUX", "").rsplit(",", 2)[0]
-        line = processes().ancestry(pid)
-        for address in dict.fromkeys([inherited, cls.own_socket(), ""]):
-            for entry in cls.listing(address, int(time.time() * 4)):
-                shell, name, path, title = f"{entry}\t\t\t".split("\t")[:4]
-                if shell in map(str, line):
-                    return cls(path, name, title)
-        return None
-
-    @staticmethod
-    @functools.lru_cache(maxsize=8)
-    def listing(address: str, moment: int) -> list[str]:
-        """Of one server's panes. Those who ask at the same `moment` share it."""
-        server = ["-S", address] if address else ["-L", "default"]
-        form = "#{pane_pid}\t#{pane_id}\t#{socket_path}\t#{pane_title}"
-        return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text.split(
-            "\n"
-        )
-
-    def screen(self) -> str:
-        return run(*self.tmux("capture-pane", "-p"), seconds=5).text
-
-    def show(self) -> bool:
-        """Make it its session's current one. True if the person's own tmux client now shows it."""
-        for verb in ("select-window", "select-pane"):
-            run(*self.tmux(verb))
-        return self.is_on_own_server and not run(*self.tmux("switch-client")).status
-
-    @staticmethod
-    def open_window(title: str, launch: Launch, session: str | None) -> str:
-        """In that tmux session, or a new one, whose id it gives. A shell outlasts the client."""
-        settings = (f"{name}={value}" for name, value in launch.agent.environment().items())
-        command = ["env", *settings, launch.agent.executable(), *launch.words]
-        script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
-        name = re.sub(
-            r"[#;\\]", " ", clip(one_line(title), 24)
-        ).strip()  # tmux gives these a meaning
-        words = ["new-session" if session is None else "new-window"]
-        if session:
-            words += ["-t", f"{session}:"]
-        words += [
-            "-d",
-            "-P",
-            "-F",
-            "#{session_id}",
-            "-n",
-            name,
-            "sh",
-            "-c",
-            script,
-            f"{launch.directory}/.",
-        ]
-        done = run("tmux", *words, *(re.sub(r";$", r"\\;", word) for word in command))
-        if done.status:
-            raise OrcError(
-                f"tmux could not open a window: {done.errors}. Use --print, and open them yourself."
-            )
-        return done.text
-
-    @staticmethod
-    def attach(command: list[str]) -> None:
-        """In this process's place; also from inside another tmux server."""
-        os.execvpe(
-            "tmux", command, {name: value for name, value in os.environ.items() if name != "TMUX"}
-        )
 
 
 # ==== The Terminal room ===========================================================================

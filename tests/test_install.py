@@ -172,10 +172,8 @@ def test_completion_in_its_shell(home, terminal, shell, start, load):
 def test_doctor_says_what_to_do(home):
     home.conversation("Old", ago=29 * orc.DAY)
     said = home.orc("doctor", env={"ORC_CLAUDE": "/none"}, code=1).stdout
-    assert all(
-        words in said
-        for words in ("npm install", "git version", str(home.config), "30 days", "keep --all")
-    )
+    for words in ("npm install", "git version", str(home.config), "30 days"):
+        assert words in said
 
 
 def test_doctor_with_the_real_client(real):

@@ -129,7 +129,7 @@ def test_live_lines_and_the_bell(home, terminal):
     screen.wait("> Bash wait")
     home.release()
     text = screen.wait_exit(0)
-    assert text.count("TASK-001") == 1 and text.count("completed") == 2
+    assert text.count("TASK-001  completed") == 1 == text.count("TASK-002  completed")
     assert screen.tmux("display", "-p", "#{window_bell_flag}").strip() == "1"
 
 

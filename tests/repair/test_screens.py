@@ -92,7 +92,7 @@ def test_orc_says_when_it_cannot_check_opencodes_sessions(home):
     )
     assert home.json("list", cwd=home.home) == []
     home.command = ["python3", "-I", shutil.copy(ROOT / "orc.py", home.root)]
-    assert home.json("list")[0]["warning"].startswith("Not checked: opencode_repair.py is neither")
+    assert home.json("list")[0]["warning"].startswith("Not checked: this needs opencode_repair.py")
     shutil.copy(ROOT / "opencode_repair.py", home.bin)
     assert home.json("list")[0]["warning"] is None
 

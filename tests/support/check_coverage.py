@@ -5,6 +5,7 @@ Reads what startup/sitecustomize.py noted, and leaves .coverage for `coverage re
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -16,8 +17,9 @@ Store.relative write_atomic replacing yaml_scalar yaml_lines""".split()
 
 lines = {"orc.py": set(), "opencode_repair.py": set()}
 with open(sys.argv[1]) as noted:
-    for script, *numbers in map(str.split, noted):
-        lines[script].update(map(int, numbers))
+    # A process that was killed as it wrote leaves a part of a line, which the next one goes on in.
+    for script, numbers in re.findall(r"(orc\.py|opencode_repair\.py)([ \d]*)\n", noted.read()):
+        lines[script].update(map(int, numbers.split()))
 data = coverage.CoverageData()
 data.erase()
 data.add_lines({os.path.realpath(script): numbers for script, numbers in lines.items()})
