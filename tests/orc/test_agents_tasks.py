@@ -57,6 +57,11 @@ def pause_in_a_long_command(home, model, name):
 def test_a_task_is_paused_kept_to_what_was_allowed_completed_and_merged(home, model, name, version):
     """One journey, since Gemini and OpenCode take many seconds for each start."""
     with working_client(home, name, version):
+        if name == "opencode":  # an agent's own rules come after the general ones, and win
+            lax = {"mode": "primary", "permission": {"bash": "allow", "edit": "allow"}}
+            config = {"default_agent": "lax", "agent": {"build": lax, "lax": lax}}
+            (home.home / ".config/opencode").mkdir(parents=True)
+            (home.home / ".config/opencode/opencode.json").write_text(json.dumps(config))
         flags = ["--agent", name, "--worktree", "--verify", "test -e first.txt -a -e second.txt"]
         flags += ["--model", MODELS[name], "--allow", "Bash(sh:*)"]
         made = home.orc("new", "Apples", "--weight", "trivial", *flags)
