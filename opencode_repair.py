@@ -4981,6 +4981,12 @@ class Window:
 
 @contextlib.contextmanager
 def handling_signals(handler: Callable[[], None], *names: str) -> Iterator[None]:
+    import signal
+    import threading
+
+    if threading.current_thread() is not threading.main_thread():  # a request of the page
+        yield
+        return
     numbers = [getattr(signal, name) for name in names or ("SIGINT", "SIGTERM", "SIGHUP")]
     # Under nohup a hang-up is meant to change nothing.
     numbers = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""orc: find, check and resume coding agents' conversations, and run tasks through Claude Code.
+"""orc: find, check and resume coding agents' conversations, and run tasks through them.
 
 Start with `orc.py continue` or `orc.py --help`. One file, standard library only.
 
@@ -31,13 +31,14 @@ Store: Store, Journal
 
 Agents: Agent, Driver. No other room names a client
     Lines             large files with a record on each line
-    Driver            one headless turn, as events
-    Agent             what every agent offers
+    Agent             what every agent offers, down to a headless turn as events
     Agent files       what agents share whose conversations are files
     Claude records    what a line of a transcript or of Claude's stream says
     Claude damage     what keeps a transcript from loading whole (pure)
     Claude driver     Claude Code's flags and its stream
     Claude            Claude Code's folder
+    Codex driver      the flags and the stream of `codex exec`
+    ACP driver        the protocol of Gemini and OpenCode, and what their calls may do
     Codex             Codex's folder
     Gemini            Gemini's folder
     OpenCode          OpenCode's three stores, and opencode_repair.py
@@ -4198,7 +4199,7 @@ class Lines:
 
 LINK = ".link"  # on a shelf, after the name of a conversation's file
 
-# Driver ###########################################################################################
+# Agent ############################################################################################
 
 
 class Call(Record):
@@ -4256,15 +4257,19 @@ class Driver:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self.program = agent.executable()
         self.stopped_at: float | None = None
         self.unsent = b""
         self.converses = False  # whether its input stays open
         self.running: set[str] = set()  # the tool calls that a gentle stop waits for
         self.offspring: dict[int, str | None] = {}  # at a hard stop: each pid with its start
 
+    @functools.cached_property
+    def program(self) -> str:
+        return self.agent.executable()
+
     def refuse_if_unfit(self) -> None:
         """Raises if this client cannot run tasks."""
+        self.agent.executable()
 
     def sign_in(self) -> str:
         """How it is signed in, in words. Raises if it is not."""
@@ -4587,11 +4592,11 @@ class Agent:
         raise NotImplementedError
 
     def driver(self) -> Driver:
-        return AcpDriver(self)
+        raise NotImplementedError
 
     def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
         """The words and the environment with which it speaks ACP, and asks before every call."""
-        raise OrcError(f"{self.label} cannot run tasks.")
+        raise NotImplementedError
 
     def program(self) -> str:
         """As a printed command names it."""
@@ -6563,7 +6568,7 @@ class AcpDriver(Driver):
             is_plain = bool(parts) and not re.search(r"[$`<>(]", command)
             return is_plain and all(any(self.covers(p, part) for p in patterns) for part in parts)
         # With its own settings, or git's, an agent could give itself more.
-        guarded = {".git", ".orc", *(name for agent in AGENTS for name in agent.settings)}
+        guarded = {".git", ".orc", *self.agent.settings}
         top = real_path(task.folder)
         paths = [real_path(os.path.join(top, path)) for path in member(given, "paths", list)]
         for path in paths:
@@ -7432,6 +7437,9 @@ class Gemini(FileAgent):
     def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
         return ["--resume", session_id]
 
+    def driver(self) -> Driver:
+        return AcpDriver(self)
+
     def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
         words = ["--acp", "--skip-trust", "--approval-mode", "default"]
         if model:
@@ -8152,11 +8160,18 @@ class OpenCode(Agent):
                 found += [name for (name,) in self.query(path, [sql, directory, since * 1000])[0]]
         return found
 
+    def driver(self) -> Driver:
+        return AcpDriver(self)
+
     def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
         """Left to itself it runs anything. Both versions take this form."""
         config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip(), 0)
         asked = ("bash", "edit", "webfetch", "websearch", "external_directory")
         config["permission"] = {**dict.fromkeys(asked, "ask"), "task": "deny", "question": "deny"}
+        # The rules of one of its agents come after the general ones, and win.
+        config["default_agent"] = "build"
+        build = {"permission": config["permission"]}
+        config["agent"] = {**member(config, "agent", dict), "build": build}
         if model:
             config["model"] = model
         return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config), "OPENCODE_PERMISSION": ""}
@@ -13172,7 +13187,7 @@ class Project(Writer):
     def attach(self, name: str, grace: float | None, begins: bool = False) -> Task:
         """Open the task's conversation in its interactive client, as its only writer."""
         store = self.store
-        AGENTS.of(store.load(name)).driver()  # which says if the client is missing
+        AGENTS.of(store.load(name)).executable()  # which says if the client is missing
         with self.lease(name, grace) as lease:
             task = store.load(name)
             driver = AGENTS.of(task).driver()

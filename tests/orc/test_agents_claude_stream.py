@@ -5,7 +5,7 @@ from support.home import DATA, read_jsonl
 
 import orc
 
-DRIVER = orc.ClaudeDriver("claude")
+DRIVER = orc.ClaudeDriver(orc.AGENTS["claude"])
 
 
 def stream(name):

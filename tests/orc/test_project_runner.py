@@ -413,6 +413,23 @@ def test_attach_pauses_and_follows_clear(home):
     assert (home.task()["status"], home.task()["session_id"]) == ("paused", cleared)
 
 
+def test_attach_tells_the_agent_of_a_rewind(home):
+    home.new("Go", "--run")
+    store = orc.Store(str(home.project))
+    task = store.load("TASK-001")
+    task.undone = "Its files were rewound."
+    store.save(task)
+    home.orc("attach", 1)
+    assert flag(home.calls()[-1], "--append-system-prompt") == task.undone
+
+
+def test_a_spec_outside_the_project_keeps_its_whole_path(home):
+    spec = home.root / "spec.md"
+    spec.write_text("Do it")
+    home.new("Go", "--spec", spec)
+    assert home.task()["spec_files"] == [str(spec)]
+
+
 def test_copying_the_session_id(home, terminal):
     home.new("Go", "--run")
     session = home.task()["session_id"]
