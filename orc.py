@@ -4472,8 +4472,6 @@ class Driver:
             return self.process.returncode, file.read().decode(errors="replace").strip()
 
 
-# Agent ############################################################################################
-
 UNTITLED = "Untitled conversation"
 
 
@@ -11471,6 +11469,7 @@ class Runner:
         self.interrupts = 0
         self.resumed = True
         self.refused = False  # whether the last iteration had a call denied
+        self.changes = 0  # iterations in which a tool call succeeded
         self.unreported = 0  # turns in a row that ended with no report
         self.failed_on: str | None = None  # the files on which the check last failed
         self.announced: str | None = None
@@ -11624,8 +11623,10 @@ class Runner:
         if ran.stopped or task.passed:
             return None
         checkout = self.workspace.checkout
-        files = checkout.present_tree() if checkout else None
-        if files and files == self.failed_on:
+        files = f"after {self.changes} changes"  # outside git nothing else tells
+        if checkout:
+            files = checkout.present_tree()
+        if files == self.failed_on:
             said = f"Its check {ran.failure} twice on the same files: {task.verify}"
             advice = f"To change it: {orc_line('resume', task.id, '--verify', 'CMD')}"
             return Stop("blocked", f"{said}{indented(ran.output[-2000:].splitlines())}\n{advice}")
@@ -11704,6 +11705,7 @@ class Runner:
         if iteration.is_limited and not ending.report:
             task.iteration -= 1  # it does not count against the task
             return None
+        self.changes += iteration.worked
         is_silent = ending.outcome == "answered" and not ending.report and not iteration.denied
         self.unreported = (self.unreported + 1) * (is_silent and "report" not in self.agent.can)
         if self.unreported == 1:
@@ -17605,9 +17607,8 @@ class Request:
         store = self.store
         name = self.task
         body = self.body
-        options = {
-            key: body.get(key) for key in ("message", "allow", "budget") if body.get(key) != ""
-        }
+        keys = ("message", "allow", "budget", "agent", "verify")
+        options = {key: body.get(key) for key in keys if body.get(key) != ""}
         options["no_worktree"] = self.flag("no_worktree")
         as_answer = As.choice(("fresh", "rewind", "ask"))
         if_lost = As.option("if_lost", as_answer, body.get("if_lost") or "fresh")

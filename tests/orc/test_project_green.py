@@ -313,6 +313,13 @@ def test_a_check_that_fails_twice_on_the_same_files_blocks_and_can_be_changed(ho
     assert (task["status"], task["verify"]) == ("completed", "test -e README") and task["verified"]
 
 
+def test_outside_git_a_check_that_fails_with_no_work_between_blocks(home):
+    plain = home.root / "plain"
+    plain.mkdir()
+    home.orc("new", "Go", "--weight=trivial", "--verify", "mkae test", "--run", cwd=plain, code=3)
+    assert len(home.calls()) == 2
+
+
 def test_a_check_that_fails_on_other_files_each_time_goes_on(home):
     home.steps(*({"write": {"count": str(number)}} for number in range(4)))
     home.new("Go", "--verify", "grep -q 3 count", "--run")
