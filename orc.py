@@ -6809,10 +6809,8 @@ class Codex(FileAgent):
 
     def base_end(self, path: str, base: Json) -> int:
         """Where a file's inherited part ends. If damage has moved its bytes, the ordinals tell."""
-        end, first = (
-            member(base, "end_byte_offset", int),
-            member(base, "end_ordinal_exclusive", int),
-        )
+        end = member(base, "end_byte_offset", int)
+        first = member(base, "end_ordinal_exclusive", int)
         with Lines(path) as lines:
             if 0 < end <= lines.size and lines.line_start(end) == end:
                 return end
@@ -6821,7 +6819,9 @@ class Codex(FileAgent):
                 ordinal = member(record, "ordinal", int) or ordinal
                 if ordinal >= first:
                     return at
-            return lines.size if ordinal >= first - 2 else end
+            if ordinal >= first - 2:
+                return lines.size
+            return end
 
     def chained_lines(self, path: str) -> Iterator[tuple[int, bytes]]:
         """All that the client loads. The places of inherited lines are below -1."""
