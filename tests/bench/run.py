@@ -462,7 +462,7 @@ def bench_web(home):
     browser = Browser(home)
     browser.open(server.link.replace("/#", "/tasks/1#"))
     browser.wait("Live")
-    watch = "window.delays = []; new MutationObserver(changes => changes.forEach(c => c.addedNodes.forEach(n => Number(n.textContent) && delays.push(Date.now() / 1000 - n.textContent)))).observe(document.querySelector('.log'), {childList: true})"
+    watch = "window.delays = []; new MutationObserver(changes => changes.forEach(c => c.addedNodes.forEach(n => n.textContent.match(/[0-9]{10}[.][0-9]+$/)?.forEach(sent => delays.push(Date.now() / 1000 - sent))))).observe(document.querySelector('.log'), {childList: true})"
     browser.script(watch)
 
     def read(feed):
