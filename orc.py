@@ -7786,9 +7786,13 @@ class Gemini(FileAgent):
 
         return hashlib.sha256(os.fsencode(directory)).hexdigest()
 
+    def projects(self) -> Json:
+        """The client's own table: for each project, the name of its folder."""
+        return member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
+
     def registered(self, directory: str) -> str:
         """The name of the client's folder for that project, if it has given it one."""
-        own = member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
+        own = self.projects()
         if re.fullmatch(r"[\w-]+", member(own, directory, str)):
             return str(own[directory])
         return ""
@@ -7833,7 +7837,7 @@ class Gemini(FileAgent):
     def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> str | None:
         """Up to 0.25 a project is known only by the hash of its folder's path."""
         wanted = os.path.basename(os.path.dirname(self.marker(ref.location)))
-        own = member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
+        own = self.projects()
         known = filter(absolute_path, itertools.chain(folders(), own))
         return next((folder for folder in known if self.project_hash(folder) == wanted), None)
 
@@ -11669,9 +11673,10 @@ class Runner:
         pid = agent.open_in(task.session_id)
         if pid:
             return Stop("paused", f"Its conversation was opened in {agent.label} (pid {pid}).")
-        resuming = bool(task.session_id and self.keeper.restore(agent, task.session_id))
-        if resuming:
-            self.ready(agent)
+        ref = task.session_id and self.keeper.restore(agent, task.session_id)
+        resuming = bool(ref)
+        if ref:
+            agent.renew(agent.settle(ref, task.folder))
         if task.session_id and not resuming and agent.is_taken(task.session_id):
             task.start_afresh()
         task.iteration = task.iteration + 1
@@ -11689,11 +11694,6 @@ class Runner:
         return Iteration(
             self, Call(task, f"{self.store.tasks_folder}/{task.id}", prompt, resuming)
         ).follow()
-
-    def ready(self, agent: Agent) -> None:
-        ref = agent.find(self.task.session_id or "")
-        if ref:
-            agent.renew(agent.settle(ref, self.task.folder))
 
     def announce(self) -> None:
         if self.task.session_id and self.task.session_id != self.announced:
