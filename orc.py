@@ -72,11 +72,13 @@ Status: Status, Pane
     Panes             finding a process in tmux, and opening windows
     Status            who needs the person, and what was open before a crash
 
-Terminal: Selection, RowText, and the functions of Console
+Terminal: Selection, Desk, RowText, and the functions of Console
     Rows              how a row and an event read (pure)
     Picker            the selector's state, `update` and `view` (pure)
     Console           lines of output, questions, the clipboard
     Screen            the picker in curses, and its plain fallback
+    Board             the picker as the screen of bare `orc`: who needs you, and dialogs (pure)
+    Desk              the board's actions, and keeping it fresh
 
 Web: Server
     Page              HTML, CSS and JavaScript
@@ -183,12 +185,13 @@ class OrcError(Exception):
 class Record:
     """A value whose fields are its annotated names. A dataclass takes too long to define."""
 
-    FIELDS: ClassVar[tuple[str, ...]]  # two at least
+    FIELDS: ClassVar[tuple[str, ...]] = ()  # two at least
     GET_ALL: ClassVar[operator.attrgetter[tuple[Any, ...]]]
 
     def __init_subclass__(cls) -> None:
-        cls.FIELDS = tuple(filter(str.islower, cls.__annotations__))
+        cls.FIELDS = (*cls.FIELDS, *filter(str.islower, cls.__annotations__))
         cls.GET_ALL = operator.attrgetter(*cls.FIELDS)
+        cls.__init__ = Record.__init__  # type: ignore[method-assign]  # not its parent's
 
     def __init__(self, *values: Any, **named: Any) -> None:
         """As a dataclass's is, the real one is compiled; but only for a class that is used."""
@@ -1817,14 +1820,45 @@ class Task:
         # The hash in the name: refs outlive a deleted .orc/, whose task numbers then start again.
         return f"refs/orc/{self.id}/{checkpoint['number']}-{checkpoint['commit'][:8]}"
 
+    @staticmethod
+    def checkpoint_name(checkpoint: Json) -> str:
+        """A task with follow-ups has many of one label."""
+        if checkpoint["iteration"] > 1:
+            return f"{checkpoint['label']}, iteration {checkpoint['iteration']}"
+        return str(checkpoint["label"])
+
+    @property
+    def is_merged(self) -> bool:
+        """While it runs, that is open: a checkpoint with other files ends it."""
+        return bool(self.merged) and self.status not in ("running", "interrupted")
+
+    @property
+    def is_asking(self) -> bool:
+        """Whether it is blocked by its agent's question."""
+        is_quoted = bool(self.reason) and (self.reason or "")[:1000] in (self.last_summary or "")
+        return self.status == "blocked" and is_quoted
+
+    @property
+    def grants(self) -> dict[str, list[str]]:
+        """Ways to allow what was denied, by their names. The narrowest comes first."""
+        narrow = self.needs
+        ways = {}
+        if "Bash" in self.needs:
+            others = [rule for rule in self.needs if rule != "Bash"]
+            narrow = self.needs_exactly and [*self.needs_exactly, *others]
+        if narrow:
+            ways[f"Allow {', '.join(narrow)}"] = narrow
+        if "Bash" in self.needs:
+            ways["Allow every command"] = self.needs
+        return ways
+
     @property
     def resume_flags(self) -> list[str]:
         """What `orc resume` needs to get it going."""
         flags = []
         if self.needs:
             flags += ["--allow", ",".join(self.needs)]
-        asked_by_agent = self.reason and self.reason[:1000] in (self.last_summary or "")
-        if self.status == "blocked" and asked_by_agent:
+        if self.is_asking:
             flags += ["--message", "ANSWER"]
         elif self.status == "completed" and not self.needs:
             flags += ["--message", "TEXT"]
@@ -2058,7 +2092,7 @@ class Session(Record):
     merged: bool = False
     approximate: bool = False  # found by a word near to the one that was asked for
     ref: Ref | None = None
-    is_damaged: bool = False  # as far as is known; its `warning` then has the cause
+    health: str | None = None  # healthy or damaged, if that is known of it as it is now
 
     @property
     def is_conversation(self) -> bool:
@@ -2082,6 +2116,14 @@ class Session(Record):
         return f"{self.project}:{self.id}"
 
     @property
+    def address(self) -> str:
+        """Its id with its place, which names it from anywhere."""
+        home = self.project
+        if self.is_conversation:
+            home = self.directory
+        return f"{home or ''}:{self.id}"
+
+    @property
     def words(self) -> str:
         """What a QUERY is matched against."""
         task = self.id if self.kind == "task" else ""
@@ -2089,7 +2131,7 @@ class Session(Record):
 
     def mark_damage(self, cause: str) -> None:
         if cause:
-            self.is_damaged = True
+            self.health = "damaged"
             self.warning = f"Damaged: {cause} See: {orc_line('check', self.id)}"
 
     def json_line(self, shared: Callable[[Any], str] = json.dumps) -> str:
@@ -2113,7 +2155,7 @@ class Session(Record):
             f' "project": {shared(self.project)}, "specs": {shared(tuple(self.specs))},'
             f' "status": {shared(self.status)}, "kept": {shared(self.kept)},'
             f' "hidden": {shared(self.hidden)}, "agent": {shared(self.agent)},'
-            f' "valid": {shared(self.reason is None)}{more}}}'
+            f' "health": {shared(self.health)}, "valid": {shared(self.reason is None)}{more}}}'
         )
 
     def to_json(self) -> Json:
@@ -2742,6 +2784,12 @@ class Repo:
                     [n for n in absent if self.has_file(n) and not self.repository_above(n)],
                 )
             yield spare
+
+    def files_stamp(self) -> int:
+        """It changes with `present_tree` and with HEAD, and costs much less."""
+        lines = self.names("status", "--porcelain=v2", "--branch", "--no-renames", "-uall")
+        names = (line.split(" ", {"1": 8, "u": 10}.get(line[:1], 1))[-1] for line in lines)
+        return digest_of((lines, [stamp_of(f"{self.folder}/{name}") for name in names]))
 
     def present_tree(self, target: str | None = None) -> str:
         with self.staged(target) as spare:
@@ -3574,6 +3622,19 @@ class Journal:
                 held.enter_context(Journal(None, self.clients, self.notify).turn())
             yield
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether another process has the turn."""
+        descriptor = try_lock(self.lock)
+        if descriptor is not None:
+            os.close(descriptor)
+        return descriptor is None
+
+    @property
+    def stamp(self) -> tuple[Any, ...]:
+        """It changes as a change begins, and again as it ends."""
+        return stamp_of(f"{self.folder}/undo"), list_folder(f"{self.folder}/changing")
+
     def read(self, path: str) -> Json:
         facts = read_json(path, 256 * MB)
         if facts.get("version") not in (1, self.VERSION):
@@ -3999,11 +4060,14 @@ class Lease:
                 return
         raise OrcError(f"its client (pid {pid}) does not stop. End it, then try again.", "busy")
 
-    def detach(self) -> None:
-        """Hand a begun task and this lease to a process of its own."""
+    def detach(self, merge: Json | None = None) -> None:
+        """Hand a begun task and this lease to a process of its own.
+
+        `merge` has the options with which that merges it, once it is completed.
+        """
         store = self.store
         name = self.name
-        words = ["_runner", store.root, name, str(self.descriptor)]
+        words = ["_runner", store.root, name, str(self.descriptor), json.dumps(merge)]
         pid = spawn_self(words, "/", store.path(name, "runner.log"), [self.descriptor])
         self.label("runner", pid)
 
@@ -9666,6 +9730,15 @@ class Index:
             for (key,) in self.select("SELECT key FROM conversations WHERE instr(heading, ?)", word)
         }
 
+    def turns_with(self, key: bytes, words: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        """Each turn of a conversation that has all those folded words: folded, and as it was."""
+        sql = "SELECT folded, plain FROM speech JOIN quotes USING (key, at) WHERE key = ?"
+        sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at"
+        for folded, plain in self.select(sql, key, *words):
+            for turn in zip(folded.split(b"\0"), plain.split(b"\0")):
+                if all(word in turn[0] for word in words):
+                    yield turn
+
     def turn_with(self, key: bytes, at: int, word: bytes) -> str:
         """The turn that has a folded word, in the passage at that place."""
         sql = (
@@ -10109,7 +10182,7 @@ class Library:
 
     @functools.cached_property
     def verdicts(self) -> dict[str, tuple[Any, str]]:
-        """For each file that a check has found damaged: its stamp then, and the cause."""
+        """For each file that was checked: its stamp then, and the cause of any damage."""
         if self.few:
             return {}
         return self.index.recall("verdicts") or {}
@@ -10117,13 +10190,23 @@ class Library:
     def note_verdicts(self, found: dict[Ref, list[Finding]]) -> None:
         verdicts = dict(self.verdicts)
         for ref, findings in found.items():
+            report = Report(ref.id, findings)
             verdicts.pop(ref.location, None)
-            damage = Report(ref.id, findings).damage
-            if damage:
-                verdicts[ref.location] = ref.stamp[:CHANGED], damage
+            if report.health != "unknown":
+                verdicts[ref.location] = ref.stamp[:CHANGED], report.damage
         if verdicts != self.verdicts:
-            self.verdicts = verdicts
-            self.index.remember("verdicts", verdicts)
+            self.verdicts = {path: each for path, each in verdicts.items() if os.path.exists(path)}
+            self.index.remember("verdicts", self.verdicts)
+
+    def judge(self, row: Session, ref: Ref, damage: str) -> None:
+        """By a check of its file as it is now; else by the `damage` that its summary shows."""
+        verdict = self.verdicts.get(ref.location)
+        if verdict and verdict[0] == ref.stamp[:CHANGED]:
+            damage = verdict[1]
+            if not damage:
+                row.health = "healthy"
+        if damage and row.session_id not in self.live:  # else its last line may be half written
+            row.mark_damage(damage)
 
     def conversation_row(self, facts: Facts) -> Session:
         ref = Ref(*facts[1])
@@ -10171,10 +10254,7 @@ class Library:
             and (not self.is_safe[ref.agent] or name in self.forgotten)
         ):
             row.warning = self.expiry_warning(ref, row)
-        if ref.location in self.verdicts and self.verdicts[ref.location][0] == ref.stamp[:CHANGED]:
-            damage = self.verdicts[ref.location][1]
-        if damage and name not in self.live:  # else its last line may be half written
-            row.mark_damage(damage)
+        self.judge(row, ref, damage)
         return row
 
     def rows_of(self, conversations: Iterable[Facts]) -> list[Session]:
@@ -10268,7 +10348,7 @@ class Library:
             source=source,
             specs=tuple(task.specs),
             status=task.status,
-            merged=bool(task.merged),
+            merged=task.is_merged,
             kept=True,
         )
         handle = name if store.root == self.store.root else f"{store.root}:{name}"
@@ -10296,9 +10376,11 @@ class Library:
             except OSError as error:
                 self.notes.append(explain(error))
         current = {row.session_id.lower(): row for row in rows if row.session_id}
-        for _, _, values in self.synced().with_ids(current):
+        for _, ref, values in self.synced().with_ids(current):
             summary = Summary(*values)
             row = current[summary.id.lower()]
+            if row.status != "running":
+                self.judge(row, Ref(*ref), summary.damage)
             row.branch = row.branch or summary.branch
             row.updated_at = max(row.updated_at, summary.updated_at)  # typed turns count too
         for root in dict.fromkeys([self.here, *roots]):
@@ -10380,11 +10462,23 @@ class Library:
         missing = Finding("missing", "unknown", "It has no conversation to check.")
         return [Report(row.id, found[ref] if ref else [missing]) for row, ref in zip(rows, refs)]
 
+    def check_in_passing(self, rows: Iterable[Session]) -> None:
+        """Give their `health` to rows on a screen, where that is quickly had."""
+        for row in rows:
+            ref = None
+            if not row.health and not row.reason and not AGENTS[row.agent].is_dear:
+                ref = self.ref_of(row)
+            if ref and ref.stamp[SIZE] < 20 * MB:
+                self.check([row])
+                self.judge(row, ref, "")
+
     def examined(self, rows: list[Session]) -> list[Session]:
         """With the verdict of the other program, where a row needs that."""
         agents = {agent.name for agent in AGENTS if agent.is_dear}
         own = [row for row in rows if row.agent in agents and row.ref]
         for row, report in zip(own, self.check(own)):
+            if report.health != "unknown":
+                row.health = report.health
             if report.health == "damaged" and not row.reason:
                 row.reason = f"Stuck: {report.findings[0].text}"
                 row.remedies = ("repair", "remove")
@@ -10518,6 +10612,15 @@ class Library:
 # Search ###########################################################################################
 
 
+class Matches(Record):
+    """Of a query, in one conversation."""
+
+    offsets: list[int]
+    terms: list[str]
+    best: int | None = None  # the turn of its snippet
+    rank: int = 9  # of that turn; 0 if it has the whole phrase
+
+
 class Search:
     """Looks through a library's titles and what was said. A term is a list of its spellings."""
 
@@ -10570,6 +10673,16 @@ class Search:
             self.passage(self.index.turn_with(key, at, word.encode(errors="replace")), word) or ""
         )
 
+    def best_quote(self, keys: list[bytes], words: list[str], other: Callable[[], str]) -> str:
+        """Of the first turn with the words as a phrase, else with all of them; else the `other`."""
+        phrase = " ".join(words)
+        wanted = [word.encode(errors="replace") for word in words[:20]]
+        for term, needles in ((phrase, [phrase.encode(errors="replace")]), (words[0], wanted)):
+            for key in keys if len(words) > 1 else ():
+                for _, plain in self.index.turns_with(key, needles):
+                    return self.passage(plain.decode(), term) or ""
+        return other()
+
     def holdings(self, terms: list[list[str]]) -> dict[bytes, dict[int, Callable[[], str]]]:
         """For each conversation and each term that it holds, a way to get the passage."""
         found: dict[bytes, dict[int, Callable[[], str]]] = {}
@@ -10608,15 +10721,20 @@ class Search:
             )
         }
         holders: dict[str, dict[int, Callable[[], str]]] = collections.defaultdict(dict)
+        parts: dict[str, list[bytes]] = collections.defaultdict(list)  # each row's conversations
         for key, _, summary in self.index.with_ids(library.owners):
-            holders[library.owners[summary[0].lower()].key].update(held.get(key, {}))
+            owner = library.owners[summary[0].lower()].key
+            holders[owner].update(held.get(key, {}))
+            parts[owner].append(key)
         hits = [
             facts for facts in self.index.having("key", keys) if facts[2][0] not in library.owners
         ]
         for key, _, summary in hits:
             holders[summary[0]].update(held.get(key, {}))
+            parts[summary[0]].append(key)
+        words = [term[0] for term in terms]
         titled: list[tuple[Session, Callable[[], str | None]]] = []
-        spoken = []
+        spoken: list[tuple[Session, Callable[[], str | None]]] = []
         for row in library.in_sight(self.others + library.rows_of(hits)):
             title = fold(row.name)
             present = [next((word for word in term if word in title), None) for term in terms]
@@ -10624,7 +10742,10 @@ class Search:
             if not missing:
                 titled.append((row, functools.partial(self.passage, row.name, present[0] or "")))
             elif all(number in holders[row.key] for number in missing):
-                spoken.append((row, holders[row.key][missing[0]]))
+                other = holders[row.key][missing[0]]
+                spoken.append(
+                    (row, functools.partial(self.best_quote, parts[row.key], words, other))
+                )
         shown = [*titled, *spoken][: self.limit]
         return library.examined([row.but(snippet=cut()) for row, cut in shown])
 
@@ -10736,22 +10857,28 @@ class Search:
         return [quoted or word for quoted, word in re.findall(r'["“]([^"”]+)["”]|(\S+)', query)]
 
     @staticmethod
-    def places(events: list[Json], query: str) -> tuple[list[int], list[str]]:
-        """The offsets of the turns that hold any of a query's phrases, or the closest words."""
+    def places(events: list[Json], query: str, title: str) -> Matches:
+        """The turns that hold any of a query's phrases, or the closest words."""
         said = [
             (e["offset"], fold(e["text"]))
             for e in events
             if e["type"] in ("prompt", "command", "reply")
         ]
-        terms = [fold(phrase) for phrase in Search.phrases(query) if phrase.strip()]
-        if terms and not any(term in text for _, text in said for term in terms):
-            words = "\n".join({word for _, text in said for word in re.findall(r"\w+", text)})
-            terms = [
-                near
-                for word in re.findall(r"\w+", fold(query))
-                for near in Search.closest_words(word, words)
-            ]
-        return sorted({at for at, text in said if any(term in text for term in terms)}), terms
+        terms = [[fold(phrase)] for phrase in Search.phrases(query) if phrase.strip()]
+        if terms and not any(term[0] in text for _, text in said for term in terms):
+            known = "\n".join({word for _, text in said for word in re.findall(r"\w+", text)})
+            near = (Search.closest_words(word, known) for word in re.findall(r"\w+", fold(query)))
+            terms = list(filter(None, near))
+        spellings = [word for term in terms for word in term]
+        hits = [(at, text) for at, text in said if any(word in text for word in spellings)]
+        words = [term[0] for term in terms]
+        unnamed = [word for word in words if word not in fold(title)]
+        # In the order in which a snippet is chosen.
+        for rank, wanted in enumerate(([" ".join(words)], words, unnamed[:1], [])):
+            for at, text in hits:
+                if all(word in text for word in wanted):
+                    return Matches(sorted(dict(hits)), spellings, at, rank)
+        return Matches([], spellings)
 
     @staticmethod
     def apart(library: Library, query: str, nearly: bool = True) -> list[Session]:
@@ -10858,7 +10985,7 @@ class Workspace:
         """Whether its check has passed on the very files that it has now."""
         task = self.task
         checkout = self.checkout if task.passed else None
-        if not checkout or not task.rewindable or (task.merged and not task.origin):
+        if not checkout or not task.rewindable or (task.is_merged and not task.origin):
             return task.passed
         return self.has_passed_on(checkout, checkout.present_tree())
 
@@ -10869,6 +10996,14 @@ class Workspace:
         if self.task.passed:
             return "changed since the check"
         return "has not passed"
+
+    def outgrows_merge(self, repo: Repo, files: str) -> bool:
+        """Whether a merged task has new work. Without its worktree, that is since it went on."""
+        task = self.task
+        if not task.merged or not (task.origin or task.rewindable):
+            return False
+        merged = task.merged if task.origin else task.rewindable[0]["commit"]
+        return not repo.commit_of(merged) or bool(repo.changes(merged, files))
 
     def add_checkpoint(
         self, repo: Repo, commit: str, label: str, change: Change | None = None
@@ -10887,6 +11022,10 @@ class Workspace:
         # The check passed on the files that the agent left, and says nothing of later edits.
         if task.passed and (label == f"after {task.phase}" or self.has_passed_on(repo, commit)):
             checkpoint["passed"] = True
+        if label == f"after {task.phase}" and task.summaries.get(task.phase):
+            checkpoint["note"] = clip(one_line(task.summaries[task.phase][:400]), 80)
+        if self.outgrows_merge(repo, commit):
+            task.merged = None
         if change:
             change.ref(self.repo.folder, task.checkpoint_ref(checkpoint), None, commit)
         else:
@@ -11033,7 +11172,7 @@ class Workspace:
             start = start or task.base_commit or "HEAD"
             if not task.merged or root.changes(start, end):
                 return Changes(start, end)
-        if task.merged:
+        if task.merged and (task.origin or not self.outgrows_merge(root, end)):
             return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
         return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
 
@@ -11065,6 +11204,8 @@ class Workspace:
     @functools.cached_property
     def size(self) -> str:
         """Of its work, in words. Empty if there is none."""
+        if not self.task.origin and not self.task.checkpoints:
+            return ""
         try:
             stat = self.diff(self.changes(), "--shortstat")
         except (OSError, OrcError) as error:
@@ -11073,6 +11214,24 @@ class Workspace:
         if not numbers:
             return ""
         return f"{count(numbers['f'], 'file')}, +{numbers.get('i', 0)} -{numbers.get('d', 0)}"
+
+    @property
+    def standing(self) -> str:
+        """Of work that is to be reviewed: its size, its check, and what is in its way."""
+        task = self.task
+        facts = [self.size or "nothing to merge", "no check"]
+        if not self.size and not task.origin:
+            facts[0] = "no change"
+        if task.verify:
+            words = {"passed": "check passed", "has not passed": "check not passed"}
+            facts[1] = words.get(self.verdict, self.verdict)
+        if task.breaks_base:
+            facts[1] = f"check failed on what {task.base_branch} would become"
+        if task.needs:
+            facts.append("permissions were denied")
+        if self.conflict_line():
+            facts.append(f"in conflict with {task.base_branch}")
+        return " · ".join(facts)
 
     def conflict_line(self) -> str | None:
         """The commands that resolve what kept it from being merged, while they are still needed."""
@@ -11604,6 +11763,10 @@ class Runner:
         self.workspace.mend(notify)
         if task.awaits_worktree:
             journal = Journal(self.store.root, AGENTS, notify)
+            while os.path.exists(journal.lock) and journal.is_busy:  # as long as a merge's check
+                if self.stop_requested():
+                    return self.requested_stop()
+                time.sleep(0.05)
             self.workspace.plan_worktree(
                 journal, by_client and "worktree" in self.agent.can, notify
             )
@@ -12001,7 +12164,7 @@ class FileActions(Writer):
             way = shell_line(["git", "reset", "-q"], checkout.folder)
             raise OrcError(f"{problem}. Give that up, then rewind again:\n  {way}", "busy")
         checkpoint = workspace.choose_checkpoint(checkout, wanted)
-        target = f"checkpoint {checkpoint['number']} ({checkpoint['label']})"
+        target = f"checkpoint {checkpoint['number']} ({task.checkpoint_name(checkpoint)})"
         reset = Reset.plan(checkout, checkpoint["commit"])
         stopped = None if task.status == "interrupted" else task.snapshot
         effect, foreign = self.effect_of(reset, stopped, "the task stopped")
@@ -12218,6 +12381,28 @@ class FileActions(Writer):
         task.breaks_base = False
         task.resolving = False
 
+    def mergeable(self, name: str) -> Task:
+        task = self.store.load(name)
+        if not task.origin:
+            why = "is already merged" if task.merged else "has no worktree, so nothing to merge"
+            raise OrcError(f"{name} {why}. See its changes with: {self.line('diff', name)}")
+        return task
+
+    def merge_preview(self, name: str) -> tuple[str, str | None]:
+        """What a merge would bring, in words; and those files, for `merge` to `expect`."""
+        task = self.mergeable(name)
+        workspace = Workspace(task)
+        changes = workspace.changes()
+        if not changes or changes.merged:
+            return f"{name} has nothing that is not already in {task.base_branch}.", None
+        lines = [f"Merging {name} into {task.base_branch}: {workspace.standing}"]
+        if task.status != "completed":
+            lines.append(f"It is {task.status}, not completed.")
+        if task.verify:
+            lines.append(f"{task.base_branch} changes only if the result passes: {task.verify}")
+        lines += workspace.diff(changes, "--stat=72").splitlines()[:-1]
+        return "\n".join(lines), changes.end
+
     def merge(
         self,
         name: str,
@@ -12225,14 +12410,12 @@ class FileActions(Writer):
         hooks: bool = True,
         force: bool = False,
         batch: str = "",
+        expect: str | None = None,
     ) -> Done:
         with self.lease(name), self.journal.turn():
-            task = self.store.load(name)
+            task = self.mergeable(name)
             workspace = Workspace(task)
             branch = task.base_branch
-            if not task.origin:
-                why = "is already merged" if task.merged else "has no worktree, so nothing to merge"
-                raise OrcError(f"{name} {why}. See its changes with: {self.line('diff', name)}")
             self.refuse_if_open(task)
             self.mend(task)
             root = workspace.repo
@@ -12242,6 +12425,10 @@ class FileActions(Writer):
                 lost = f"{branch}, where it began, is gone" if branch else "it began on no branch"
                 raise OrcError(
                     f"{lost}. Commit in {task.directory}, then merge {task.branch} yourself."
+                )
+            if expect and root.changes(expect, changes.end):
+                raise OrcError(
+                    "its files have changed since the preview. Look at it again.", "busy"
                 )
             if task.resolving:
                 self.refuse_markers(task, base)
@@ -12518,6 +12705,29 @@ class Undo(Writer):
             "project": next(iter(self.projects_of(entry)), None),
         }
 
+    def title_of(self, entry: Entry) -> str:
+        """Of the task or the conversation that it changed, if that can still be told."""
+        with contextlib.suppress(OSError, OrcError):
+            if entry.operation == "rm":
+                return self.earlier(entry).title
+            if task_name(entry.subject) == entry.subject:
+                return self.store.load(entry.subject).title
+            for row in self.library.with_ids([entry.subject]):
+                return row.name
+        return ""
+
+    def preview(self, entry_id: str) -> tuple[str, bool]:
+        """What undoing would do, in words, and whether some of that has changed since."""
+        said: list[str] = []
+        foreign: list[bool] = []
+
+        def proceed(is_foreign: bool) -> bool:
+            foreign.append(is_foreign)
+            return False
+
+        Undo(self.store, said.append).undo(None, entry_id, proceed)
+        return "\n".join(said), any(foreign)
+
     def chosen(self, subject: str | None, entry_id: str | None) -> list[Entry]:
         entries = self.entries(subject)
         if entry_id is not None:
@@ -12786,10 +12996,33 @@ class Undo(Writer):
 
 
 class Step(Record):
-    """Something to do next."""
+    """Something to do next. A screen offers its `action` where a listing prints its command."""
+
+    LABELS: ClassVar[dict[str, str]] = {
+        "allow": "Allow",
+        "answer": "Answer",
+        "diff": "Review",
+        "dispatch": "Start the queue",
+        "follow": "Follow",
+        "follow-up": "Follow up",
+        "jump": "Jump",
+        "merge": "Review",
+        "resolve": "Resolve",
+        "resume": "Resume",
+        "rm": "Remove",
+        "run": "Run",
+    }
 
     command: str
     purpose: str
+    action: str = ""
+
+    @property
+    def label(self) -> str:
+        return self.LABELS[self.action]
+
+    def to_json(self) -> Json:
+        return {**vars(self), "label": self.label}
 
 
 class Project(Writer):
@@ -12833,6 +13066,14 @@ class Project(Writer):
             Marks.set("projects", self.store.root, "tasks")
         return task
 
+    @staticmethod
+    def defaults(directory: str) -> Json:
+        """For a new task there."""
+        defaults = Repo(directory).settings()
+        if not Place.of(directory).root:
+            defaults.pop("worktree", None)
+        return defaults
+
     def create(self, here: str, options: Json) -> tuple[Project, Task]:
         """`options` has `title`, `directory`, `spec`, `worktree` and the fields that are options.
 
@@ -12847,17 +13088,15 @@ class Project(Writer):
         if not os.path.isdir(task.directory):
             raise OrcError(f"{task.directory} is not a directory. Create it, or name another.")
         root = Place.of(task.directory).root
-        defaults = Repo(task.directory).settings()
+        defaults = self.defaults(task.directory)
         project = self
-        if not root:
-            defaults.pop("worktree", None)
-        elif root != self.store.root:
+        if root and root != self.store.root:
             project = Project(Store(root), self.notify, f"{root}:")
         checks = {name: each.check for name, each in Task.fields("option").items()}
         for name, check in {**checks, "allow": As.new_tools, "worktree": As.flag}.items():
             label = name
             value = options.get(name)
-            if value is None or (value == "" and name not in UserCommands.NAMES):
+            if value is None:
                 label = f"git config orc.{name}"
                 value = defaults.get(name)
             if value not in (None, ""):
@@ -12876,10 +13115,13 @@ class Project(Writer):
                 if agent.confinement:
                     self.notify(agent.confinement)
         if task.isolated and not root:
-            advice = "Run `git init` and commit there, or leave out --worktree."
+            advice = "Run `git init` and commit there, or do without a worktree."
             raise OrcError(
                 f"a worktree needs a git repository, and {task.directory} is in none. {advice}"
             )
+        if task.isolated and find_program("git") and not Repo(task.directory).commit_of("HEAD"):
+            advice = "Commit there first, or do without a worktree."
+            raise OrcError(f"a worktree starts from a commit, and {root} has none. {advice}")
         for path in map(path_of, As.option("spec", As.several(As.path), options.get("spec") or [])):
             if not os.path.isfile(path):
                 raise OrcError(f"the spec file {path} was not found. Check its path.")
@@ -13111,7 +13353,6 @@ class Project(Writer):
         if not options.get("queued"):
             task.queue_order = None
             task.limits = {}  # the person may know better
-        task.merged = None
         task.conflict = None
         task.breaks_base = False
         task.move_to("running")
@@ -13119,6 +13360,49 @@ class Project(Writer):
         store.save(task)
         store.log(task.id, "status", status="running")
         return task
+
+    def start(
+        self,
+        name: str,
+        options: Json,
+        if_lost: str = "ask",
+        grace: float | None = None,
+        merge: Json | None = None,
+    ) -> None:
+        """In the background. With `grace` it is taken over; with `merge`, merged at its end."""
+        with Project(self.store, self.logging(name)).lease(name, grace, Lease.TAKEN_OVER) as lease:
+            self.begin(lease, options, lambda task: if_lost)
+            lease.detach(merge)
+
+    def resolve(self, name: str, merge: Json, run: Callable[[Json], Any] | None = None) -> Done:
+        """Merge it with those options, once its agent has mended what is in the way.
+
+        `run` runs the task with some options. Without it, all that goes on in the background.
+        """
+        try:
+            return self.files.merge(name, **merge)
+        except OrcError as error:
+            if error.kind != "conflict":
+                raise
+            conflicts = self.files.bring_base(name)
+            options = {"message": Prompts(self.store.load(name)).resolution(conflicts, str(error))}
+        merge = {**merge, "expect": None}
+        if not run:
+            Project(self.store).start(name, options, "fresh", merge=merge)
+            return Done(f"{name}'s agent is mending it. It is merged once it is completed.")
+        run(options)
+        return self.merge_resolved(name, merge)
+
+    def merge_resolved(self, name: str, merge: Json) -> Done:
+        if self.store.load(name).status != "completed":
+            again = self.line("merge", name)
+            raise OrcError(f"{name} was not merged. Once it is completed: {again}", "busy")
+        return self.files.merge(name, **merge)
+
+    def dispatch(self, *flags: str) -> int:
+        """Work through the queue in the background. Gives that process's pid."""
+        store = self.store
+        return spawn_self(["queue", "run", *flags], store.root, f"{store.folder}/queue.log")
 
     def pause(self, name: str, seconds: float = Lease.PAUSE_SECONDS) -> Task:
         """Returns once the task is saved. One that finishes first stays finished."""
@@ -13149,8 +13433,10 @@ class Project(Writer):
         self.store.save(task)
         self.store.log(task.id, "status", status=task.status, cost=task.cost)
 
-    def enqueue(self, name: str) -> Task:
+    def enqueue(self, name: str, message: Any = None) -> Task:
         with self.editing(name) as task:
+            if message is not None:
+                task.tell(As.message("message", message))
             if task.status == "completed":
                 raise OrcError(f"{name} is completed, so there is nothing to queue.")
             if task.status != "queued":
@@ -13235,25 +13521,29 @@ class Project(Writer):
         """What makes sense now. The first is the task's next step, wherever that is shown."""
         task = workspace.task
 
-        def step(purpose: str, verb: str, *words: str) -> Step:
-            return Step(self.line(verb, task.id, *words), purpose)
+        def step(purpose: str, verb: str, *words: str, action: str = "") -> Step:
+            return Step(self.line(verb, task.id, *words), purpose, action or verb)
+
+        def resolve(purpose: str) -> Step:
+            return step(purpose, "merge", "--resolve", action="resolve")
 
         if task.status == "running":
-            return [step("Follow", "log", "-f"), step("Pause", "pause"), step("Step in", "attach")]
+            follow = step("Follow", "log", "-f", action="follow")
+            return [follow, step("Pause", "pause"), step("Step in", "attach")]
         if task.status == "created":
             return [step("Start it now", "run")]
         if task.status == "queued":
             start = orc_line("queue", "run", directory=self.store.root if self.prefix else None)
-            return [Step(start, "Work through the queue"), step("Start it now", "run")]
+            return [Step(start, "Work through the queue", "dispatch"), step("Start it now", "run")]
         is_done = task.status == "completed"
         steps = []
         if is_done and task.origin and not task.merged:
             conflict = workspace.conflict_line()
             if conflict:
-                steps.append(step("Have its agent resolve the conflict", "merge", "--resolve"))
+                steps.append(resolve("Have its agent resolve the conflict"))
                 steps.append(Step(conflict, "Or resolve it yourself, then merge it"))
             elif task.breaks_base:
-                steps.append(step("Have its agent mend the failed check", "merge", "--resolve"))
+                steps.append(resolve("Have its agent mend the failed check"))
             elif workspace.size:
                 steps.append(step("Merge it", "merge"))
             else:
@@ -13261,6 +13551,12 @@ class Project(Writer):
         if is_done and task.checkpoints:
             steps.append(step("See what changed", "diff"))
         resume = step("Follow up" if is_done else "Continue in orc", "resume", *task.resume_flags)
+        if task.needs:
+            resume.action = "allow"
+        elif task.is_asking:
+            resume.action = "answer"
+        elif is_done:
+            resume.action = "follow-up"
         if "Bash" in task.needs:
             resume.purpose += " (Bash permits every command)"
         steps.insert(0 if task.needs else len(steps), resume)
@@ -13285,9 +13581,14 @@ class Project(Writer):
             "spec_files": task.specs,
             "phases": task.phases,
             "finished_phases": task.phases if task.status == "completed" else task.finished,
-            "merged": bool(task.merged),
+            "checkpoints": [
+                {**each, "name": task.checkpoint_name(each)} for each in task.checkpoints
+            ],
+            "merged": task.is_merged,
             "problem": workspace.problem,
-            "next": vars(self.next_steps(workspace)[0]),
+            "is_asking": task.is_asking,
+            "grants": task.grants,
+            "next": self.next_steps(workspace)[0].to_json(),
             "commands": {
                 "orc": self.line("resume", task.id),
                 AGENTS.of(task).name: self.client_line(task),
@@ -13890,7 +14191,9 @@ class Carry:
         return Launch(self.agent, directory, [*words, *extra])
 
     def hide(self, hidden: bool = True) -> None:
-        Marks.set("hidden", self.row.key, self.row.updated_at if hidden else None)
+        """Until something new happens in it."""
+        until = max(self.row.updated_at, timestamp(precise=True))
+        Marks.set("hidden", self.row.key, until if hidden else None)
 
     def rebuild(self) -> None:
         row = self.row
@@ -13997,14 +14300,15 @@ class Carry:
                 self.keeper.follow(agent, session_id, ref.location, change)
         return report, change
 
-    def mend(self, force: bool, here: str = "") -> Done:
+    def mend(self, force: bool, here: str = "", dry_run: bool = False) -> Done:
         """A repair, told in words."""
-        report, entry = self.repair(force, here=here)
-        if not entry:
-            return Done("Nothing was changed.")
-        return Done(
-            f"Repaired:{indented(each.remedy for each in report.findings if each.mended)}", entry.id
-        )
+        report, entry = self.repair(force, dry_run, here)
+        mended = [f"{each.text} {each.remedy}" for each in report.findings if each.mended]
+        if not mended:
+            return Done("There is nothing that orc can mend. Nothing was changed.")
+        if entry:
+            return Done(f"Repaired, after a backup:{indented(mended)}", entry.id)
+        return Done(f"After a backup, this will be mended:{indented(mended)}")
 
     def refs(self, task: Task | None) -> list[Ref]:
         """Its conversation; or all of its task's, the current one first."""
@@ -14445,10 +14749,17 @@ class Import:
 # Panes ############################################################################################
 
 
+class Jump(Record):
+    message: str
+    attach: list[str] | None = None  # what shows the pane in this terminal, if none does
+    is_shown: bool = False
+
+
 class Pane(Record):
     socket: str
     id: str
     title: str = ""
+    session: str = ""
 
     @staticmethod
     def own_socket() -> str:
@@ -14487,49 +14798,57 @@ class Pane(Record):
     def screen(self) -> str:
         return run(*self.tmux("capture-pane", "-p"), seconds=5).text
 
-    def show(self) -> bool:
-        """Make it its session's current one. True if the person's own tmux client now shows it."""
+    @classmethod
+    def reach(cls, pid: int | None, row: Session, from_afar: bool = False) -> Jump:
+        """Select the pane of a row's client. `from_afar`, any terminal of its server shows it."""
+        if not pid or not processes().start(pid):
+            line = orc_line("continue", "--session", row.id)
+            raise OrcError(f"no client has {row.id} open. Resume it: {line}", "missing")
+        pane = cls.of(pid)
+        if not pane:
+            where = f"pid {pid}, on {processes().terminal(pid) or 'no terminal'}"
+            return Jump(f'"{row.caption}" is not in tmux. It is {where}, in {row.directory}.')
         for verb in ("select-window", "select-pane"):
-            run(*self.tmux(verb))
-        return self.is_on_own_server and not run(*self.tmux("switch-client")).status
+            run(*pane.tmux(verb))
+        if (from_afar or pane.is_on_own_server) and not run(*pane.tmux("switch-client")).status:
+            return Jump(f'Switched to "{row.caption}".', is_shown=True)
+        attach = pane.tmux("attach-session")
+        said = f'"{row.caption}" is selected in tmux. See it with: {shell_line(attach)}'
+        if pane.is_on_own_server:
+            return Jump(said)
+        return Jump(said, attach)
 
     @staticmethod
-    def open_window(title: str, launch: Launch, session: str | None) -> str:
-        """In that tmux session, or a new one, whose id it gives. A shell outlasts the client."""
-        settings = (f"{name}={value}" for name, value in launch.agent.environment().items())
-        command = ["env", *settings, launch.agent.executable(), *launch.words]
+    def open_window(title: str, directory: str, command: list[str], session: str | None) -> Pane:
+        """In that tmux session, or a new one. A shell outlasts the command.
+
+        A window has its server's environment, so it is told where ours has things.
+        """
+        names = ["PATH", "ORC_CLAUDE", "XDG_DATA_HOME", "XDG_CACHE_HOME"]
+        names += [name for agent in AGENTS for name in agent.variables]
+        settings = (f"{name}={os.environ[name]}" for name in names if os.environ.get(name))
         script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
-        name = re.sub(
-            r"[#;\\]", " ", clip(one_line(title), 24)
-        ).strip()  # tmux gives these a meaning
+        name = re.sub(r"[#;\\]", " ", clip(one_line(title), 24))  # tmux gives these a meaning
         words = ["new-session" if session is None else "new-window"]
         if session:
             words += ["-t", f"{session}:"]
-        words += [
-            "-d",
-            "-P",
-            "-F",
-            "#{session_id}",
-            "-n",
-            name,
-            "sh",
-            "-c",
-            script,
-            f"{launch.directory}/.",
-        ]
+        words += ["-d", "-P", "-F", "#{pane_id} #{session_id} #{socket_path}", "-n", name.strip()]
+        command = ["sh", "-c", script, f"{directory}/.", "env", *settings, *command]
         done = run("tmux", *words, *(re.sub(r";$", r"\\;", word) for word in command))
         if done.status:
-            raise OrcError(
-                f"tmux could not open a window: {done.errors}. Use --print, and open them yourself."
-            )
-        return done.text
+            raise OrcError(f"tmux could not open a window: {done.errors}. Open it yourself.")
+        pane, session, socket = done.text.split(" ", 2)
+        return Pane(socket, pane, session=session)
 
     @staticmethod
-    def attach(command: list[str]) -> None:
-        """In this process's place; also from inside another tmux server."""
-        os.execvpe(
-            "tmux", command, {name: value for name, value in os.environ.items() if name != "TMUX"}
-        )
+    def outside() -> dict[str, str]:
+        """The environment in which tmux attaches, also from inside another of its servers."""
+        return {name: value for name, value in os.environ.items() if name != "TMUX"}
+
+    @classmethod
+    def attach(cls, command: list[str]) -> None:
+        """In this process's place."""
+        os.execvpe("tmux", command, cls.outside())
 
 
 # Status ###########################################################################################
@@ -14541,18 +14860,31 @@ class Standing(Record):
     row: Session
     state: str
     since: str
+    step: Step  # that deals with it
     waiting_for: str | None = None
     detail: str = ""
-    command: str = ""  # that deals with it
+    said: str = ""  # the last words of a task's agent
+    denied: Sequence[str] = ()  # the narrowest rules that would allow what it was denied
     pid: int | None = None
     cost: float | None = 0.0
     order: int = 0  # in the queue
 
+    @property
+    def about(self) -> str:
+        """What a screen shows of it. A listing has the denied rules in its command."""
+        if self.denied:
+            return f"needs {', '.join(self.denied)} · {self.detail}"
+        return self.detail
+
     def to_json(self) -> Json:
-        names = ("state", "waiting_for", "since", "detail", "command", "pid")
+        names = ("state", "waiting_for", "since", "detail", "about", "pid")
         return {
             **self.row.to_json(),
             **{name: getattr(self, name) for name in names},
+            "command": self.step.command,
+            "next": self.step.to_json(),
+            "needs_you": self.state in Status.NEEDY,
+            "is_stored": bool(self.row.source),
             "cost_usd": self.cost,
         }
 
@@ -14574,9 +14906,13 @@ class Reopenable(Record):
 class Status:
     """All that is going on, in all projects. It is quick to get; its rows take longer."""
 
-    STATES = ("waiting", "failed", "interrupted", "review", "idle", "open", "working", "queued")
+    NEEDY = ("waiting", "failed", "interrupted", "review", "done", "paused")
+    STATES = (*NEEDY, "idle", "open", "working", "queued")
+    DONE_DAYS = 7
+    FILES_SECONDS = 5  # between two looks at a worktree that awaits its review
 
-    def __init__(self, here: str) -> None:
+    def __init__(self, here: str, for_screen: bool = False) -> None:
+        """A screen, where a row can be hidden, also has the tasks that are `done` or `paused`."""
         self.library = Library(here, everywhere=True)
         self.problems = self.library.notes
         self.tasks: dict[tuple[str, str], Task] = {}  # by project and id
@@ -14585,7 +14921,7 @@ class Status:
                 for name, task in self.library.index.tasks(store):
                     if not isinstance(task, Task):
                         self.problems.append(explain(task))
-                    elif self.state_of(task):
+                    elif self.state_of(task, for_screen):
                         self.tasks[store.root, name] = task
             except OSError as error:
                 self.problems.append(explain(error))
@@ -14617,25 +14953,45 @@ class Status:
         return client
 
     @classmethod
-    def state_of(cls, task: Task) -> str | None:
+    def state_of(cls, task: Task, for_screen: bool = False) -> str | None:
         """None for a task that is settled."""
-        if task.status == "completed":
-            if task.origin and not task.merged:
+        if task.status == "completed" and not task.merged:
+            if task.origin:
                 return "review"
-            return None
+            if for_screen and (task.updated_at or "") > timestamp(
+                time.time() - cls.DONE_DAYS * DAY
+            ):
+                return "done"
         state = {"blocked": "waiting", "running": "working"}.get(task.status, task.status)
-        if state in cls.STATES:
+        if state in cls.STATES and (for_screen or state != "paused"):
             return state
+        return None
+
+    @classmethod
+    def files_stamp(cls, directory: str) -> int | None:
+        return cls.files_at(directory, int(time.time() / cls.FILES_SECONDS))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def files_at(directory: str, moment: int) -> int | None:
+        """Those who ask at the same `moment` share one look."""
+        with contextlib.suppress(OSError, OrcError):
+            return Repo(directory).files_stamp()
         return None
 
     @property
     def stamp(self) -> str:
         """The same for as long as nothing changes."""
-        tasks = [
-            (key, t.status, t.updated_at, t.conflict, t.breaks_base)
-            for key, t in self.tasks.items()
-        ]
-        return f"{digest_of((tasks, [each.values() for each in self.clients], self.problems)):x}"
+        facts: list[Any] = [self.problems, [each.values() for each in self.clients]]
+        facts.append(self.library.marks.get("hidden"))
+        for root in (None, *self.library.registered):
+            facts.append(Journal(root, AGENTS).stamp)
+        for key, task in self.tasks.items():
+            facts.append((key, task.status, stamp_of(Store(key[0]).path(key[1]))))
+            if self.state_of(task) == "review":  # a person may edit it, or commit to its base
+                base = f"{Place.git_folder(key[0])}/refs/heads/{task.base_branch}"
+                facts.append((self.files_stamp(task.directory), stamp_of(base)))
+        return f"{digest_of(facts):x}"
 
     def keep_up(self, seconds: float = 0) -> None:
         """Keep new conversations, unless this look has or another has within that time."""
@@ -14648,58 +15004,47 @@ class Status:
             with contextlib.suppress(OSError):
                 os.utime(path)
 
+    @classmethod
+    def tally(cls, states: Sequence[str | None]) -> str:
+        present = (state for state in (*cls.STATES, "unreadable") if state in states)
+        return " · ".join(f"{states.count(state)} {state}" for state in present if state != "open")
+
     def short(self) -> str:
         states = [*map(self.state_of, self.tasks.values()), *(each.state for each in self.clients)]
-        parts = [
-            f"{states.count(state)} {state}"
-            for state in self.STATES
-            if state in states and state != "open"
-        ]
-        if self.problems:
-            parts.append(f"{len(self.problems)} unreadable")
-        return " · ".join(parts)
+        return self.tally(states + ["unreadable"] * len(self.problems))
 
-    def task_standing(self, row: Session) -> Standing:
-        project = Project.of(self.library, row)
+    @classmethod
+    def task_standing(cls, project: Project, row: Session) -> Standing:
         task = project.store.load(row.id)
         workspace = Workspace(task)
-        state = self.state_of(task) or "idle"
+        state = cls.state_of(task, for_screen=True) or task.status
         since = task.updated_at
         detail = task.reason or ""
-        if state == "review":
-            facts = [workspace.size or "nothing to merge", "no check"]
-            if task.verify:
-                words = {"passed": "check passed", "has not passed": "check not passed"}
-                facts[1] = words.get(workspace.verdict, workspace.verdict)
-            if task.breaks_base:
-                facts[1] = f"check failed on what {task.base_branch} would become"
-            if task.needs:
-                facts.append("permissions were denied")
-            if workspace.conflict_line():
-                facts.append(f"in conflict with {task.base_branch}")
-            detail = " · ".join(facts)
+        if task.status == "completed":
+            detail = workspace.standing
         elif state == "working":
             detail = " · ".join(filter(None, [f"{task.phase}, iteration {task.iteration}", detail]))
             since = project.store.holder(task.id).get("since")
-        standing = Standing(
-            row,
-            state,
-            sortable_time(since or row.updated_at),
-            detail=detail,
-            cost=AGENTS.cost_of(task),
-        )
-        standing.command = project.next_steps(workspace)[0].command
+        elif state == "paused":
+            detail = detail or f"at {task.phase}, iteration {task.iteration}"
+        since = sortable_time(since or row.updated_at)
+        standing = Standing(row, state, since, project.next_steps(workspace)[0], detail=detail)
+        standing.cost = AGENTS.cost_of(task)
+        if standing.step.action == "allow":
+            standing.denied = next(iter(task.grants.values()))
         if state == "waiting":
             standing.waiting_for = task.reason or "an answer"
         elif state == "queued":
             standing.order = task.queue_order or 0
+        elif state != "working":
+            standing.said = task.closing_summary or ""
         return standing
 
     def unknown_row(self, client: Presence) -> Session:
         """It has had no prompt yet, or its process does not tell which conversation it has."""
         agent = AGENTS[client.agent]
         place = Place.of(client.directory or "/")
-        now = client.since or timestamp(precise=True)
+        now = client.since or sortable_time(timestamp(processes().started_at(client.pid)))
         return Session(
             id=client.session_id or f"pid-{client.pid}",
             kind=agent.kind,
@@ -14719,9 +15064,9 @@ class Status:
         row = next(
             (row for row in own if row.session_id == client.session_id), None
         ) or self.unknown_row(client)
-        standing = Standing(
-            row, client.state, client.since or row.updated_at, client.waiting_for, pid=client.pid
-        )
+        step = Step("", "Go to its terminal", "jump")
+        since = client.since or row.updated_at
+        standing = Standing(row, client.state, since, step, client.waiting_for, pid=client.pid)
         if client.state == "open":
             standing.detail = "Its client does not tell what it is doing."
         elif client.state == "waiting":
@@ -14744,18 +15089,36 @@ class Status:
         for row in rows:
             if (row.project, row.id) in self.tasks:
                 with contextlib.suppress(OSError, OrcError):  # it was removed just now
-                    found.append(self.task_standing(row))
+                    found.append(self.task_standing(Project.of(library, row), row))
+        found = [each for each in found if each.state in self.STATES]  # or settled just now
         rows += Session.newest_first(
             library.with_ids(each.session_id or "" for each in self.clients)
         )
         clients = [self.client_standing(client, rows) for client in self.clients]
         for standing, handle in zip(clients, library.handles([each.row for each in clients])):
-            standing.command = orc_line("jump", handle)
+            standing.step.command = orc_line("jump", handle)
         self.problems = problems  # those of conversations are for a listing to tell
+        hidden = member(library.marks, "hidden", dict)
+        for each in found + clients:
+            latest = max(each.since, each.row.updated_at)
+            each.row.hidden = latest <= member(hidden, each.row.key, str)
         return sorted(
             found + clients,
             key=lambda each: (self.STATES.index(each.state), each.order, each.since),
         )
+
+    def undoable(self) -> list[Json]:
+        """Of all projects, the newest first. `of` is a project in which it can be undone."""
+        found = {}
+        self.problems = list(self.problems)  # those of conversations are for a listing to tell
+        for root in self.library.registered:
+            history = Undo(Store(root))
+            history.library = self.library
+            for entry in (each for each in history.entries() if each.folder not in found):
+                facts = {"title": history.title_of(entry), "names": history.names_in(entry)}
+                found[entry.folder] = {**history.describe(entry), **facts, "of": root}
+        newest = sorted(found, key=os.path.basename, reverse=True)
+        return [found[folder] for folder in newest]
 
     @staticmethod
     def reopenable(library: Library) -> list[Reopenable]:
@@ -14787,6 +15150,7 @@ class Status:
 if TYPE_CHECKING:
     Line = list[tuple[str, str]]  # pieces of text, each with the name of its style
     Size = tuple[int, int]  # lines, columns
+    P = TypeVar("P", bound="Picker")
     Trail = Sequence[tuple[str, list[int]]]  # ever longer starts of a query, each with its rows
 
 
@@ -14799,24 +15163,41 @@ def fitted(line: Line, cells: int, fill: bool = False) -> Line:
     return [*result, (" " * cells, "")] if fill else result
 
 
+def diff_lines(diff: str) -> Iterator[tuple[str, str]]:
+    styles = {"+": "ok", "-": "bad", "@": "accent", "d": "bold"}
+    return ((line.rstrip("\r"), styles.get(line[:1], "")) for line in diff.split("\n"))
+
+
 class RowText:
     """How one row reads, in every list and on every screen."""
+
+    STYLES: ClassVar[dict[str, str]] = {  # of states
+        "waiting": "warn",
+        "failed": "bad",
+        "interrupted": "warn",
+        "review": "ok",
+        "done": "ok",
+        "paused": "warn",
+        "working": "accent",
+    }
 
     def __init__(self, row: Session) -> None:
         self.row = row
 
     @property
     def mark(self) -> tuple[str, str]:
-        """A glyph and its style. ✓ is for what can be resumed and has no known damage."""
+        """A glyph and its style. ✓ is only for what was checked as it is now."""
         if self.row.is_live:
             return "● ", "accent"
         if self.row.reason:
             return "⚠ ", "warn"
-        if self.row.status == "failed" or self.row.is_damaged:
+        if self.row.status == "failed" or self.row.health == "damaged":
             return "✗ ", "bad"
         if self.row.status in ("blocked", "interrupted") or (self.row.status and self.row.warning):
             return "! ", "warn"
-        return "✓ ", "ok"
+        if self.row.health or self.row.kind in ("orbital", "queue"):  # those have but a folder
+            return "✓ ", "ok"
+        return "· ", "dim"
 
     @property
     def is_greyed(self) -> bool:
@@ -14837,7 +15218,7 @@ class RowText:
             return title
         if row.kind == "orbital":
             return f"⎇ {title} (worktree)"
-        return f"⎇ {one_line(row.worktree)} (worktree)  {title}"
+        return f"{title}  ⎇ {one_line(row.worktree)} (worktree)"
 
     @property
     def project(self) -> str:
@@ -14899,15 +15280,8 @@ class RowText:
     def standing(cls, standing: Standing, columns: int) -> list[Line]:
         text = cls(standing.row)
         state = standing.state
-        styles = {
-            "waiting": "warn",
-            "failed": "bad",
-            "interrupted": "warn",
-            "review": "ok",
-            "working": "accent",
-        }
         head = [
-            (f"{state:11} ", styles.get(state, "dim")),
+            (f"{state:11} ", cls.STYLES.get(state, "dim")),
             (f"{short_age(standing.since, time.time()):>3}  {text.project}", "dim"),
             (text.title(with_worktree=False), "bold" if state == "waiting" else ""),
         ]
@@ -14915,7 +15289,7 @@ class RowText:
             clip(one_line(standing.detail[:2000]), 3 * (columns - 8)), max(columns - 4, 1)
         )
         lines = [fitted(head, columns), *([(f"    {each}", "")] for each in details)]
-        return [*lines, [(f"    {one_line(standing.command)}", "dim")]]
+        return [*lines, [(f"    {one_line(standing.step.command)}", "dim")]]
 
 
 class EventText:
@@ -15010,6 +15384,16 @@ class EventText:
 # Picker ###########################################################################################
 
 SMALLEST = (10, 40)
+PASTED = "pasted:"  # begins a key that is a whole pasted text
+
+
+class Frame(Record):
+    """What a screen shows."""
+
+    title: str
+    body: list[Line]
+    keys: str
+    scope: str = ""
 
 
 class Picker(Record):
@@ -15028,7 +15412,7 @@ class Picker(Record):
         "remove": ("y", "Yes, remove"),
         "back": ("n", "No, go back"),
     }
-    KEY_HELP = (
+    KEY_HELP: ClassVar[tuple[tuple[str, str], ...]] = (
         ("↑ ↓  j k", "move"),
         ("PgUp PgDn", "move by a page"),
         ("Home End  g G", "first, last"),
@@ -15071,7 +15455,7 @@ class Picker(Record):
         places = {row.key: index for index, row in enumerate(rows)}
         return {"rows": rows, "words": [row.words for row in rows], "places": places, "trail": ()}
 
-    def with_rows(self, rows: list[Session]) -> Picker:
+    def with_rows(self: P, rows: list[Session]) -> P:
         """New rows under the same filter. The highlight stays on its row."""
         return self.but(**self.indexed(rows)).refiltered(self.row)
 
@@ -15092,7 +15476,7 @@ class Picker(Record):
             return trail
         return [*trail, (query, hits)]
 
-    def refiltered(self, follow: Session | None = None) -> Picker:
+    def refiltered(self: P, follow: Session | None = None) -> P:
         trail = self.narrowed(self.trail, self.query, self.words)
         hits = trail[-1][1]
         spoken = {self.places[key] for key in self.passages or () if key in self.places}
@@ -15114,14 +15498,16 @@ class Picker(Record):
         return [*row.remedies, "back"]
 
     @staticmethod
-    def edited(text: str, key: str) -> str:
+    def edited(text: str, key: str, limit: int = 1000) -> str:
+        if key.startswith(PASTED):
+            return (text + printable(key.removeprefix(PASTED)))[:limit]
         if key == "backspace":
             return text[:-1]
         if key == "ctrl-u":
             return ""
         if key == "ctrl-w":
             return re.sub(r"[^ /]*[ /]*$", "", text, count=1)
-        if len(key) == 1 and printable(key) == key and len(text) < 1000:
+        if len(key) == 1 and printable(key) == key and len(text) < limit:
             return text + key
         return text
 
@@ -15238,7 +15624,7 @@ class Picker(Record):
         title = pad(text.title(), cells - 2 - len(number) - len(when))
         details = text.details(self.everywhere) or (row.id[:8] if row.reason else "")
         mark, style = text.mark
-        verdict = {"✓ ": "✓ Valid  ", "● ": "● Live  ", "⚠ ": ""}.get(mark, mark)
+        verdict = {"✓ ": "✓ Valid  ", "● ": "● Live  ", "⚠ ": "", "· ": ""}.get(mark, mark)
         lines = [
             [("❯ " if chosen else "  ", "accent"), (number, faint), (title, plain), (when, faint)],
             [bar, (indent, ""), (verdict, style), (details, faint)],
@@ -15248,9 +15634,9 @@ class Picker(Record):
             return [*lines, [bar, (indent, ""), note]]
         return lines
 
-    @staticmethod
-    def preview_lines(row: Session | None, turns: Sequence[Turn], size: Size) -> list[Line]:
+    def preview_lines(self, turns: Sequence[Turn], size: Size) -> list[Line]:
         """The end of the conversation. Each turn gets a share, so that a long reply hides none."""
+        row = self.row
         lines: list[Line] = []
         most = max(size[0] // 3, 1)
         name = f"{row and RowText(row).speaker}: "
@@ -15269,6 +15655,13 @@ class Picker(Record):
             lines = [[(f" {one_line(text)}", "dim")] for text in (row.id, row.directory or "")]
         return lines[-size[0] :]
 
+    def why_empty(self) -> str:
+        if self.query and self.passages is None:
+            return "Searching…"
+        if self.everywhere:
+            return "No sessions match."
+        return "No sessions match. Tab looks in every project."
+
     def list_body(self, size: Size, turns: Sequence[Turn]) -> list[Line]:
         height, cells, below = self.layout(size)
         lines: list[Line] = []
@@ -15278,20 +15671,13 @@ class Picker(Record):
                 break
             lines += more
         if not self.shown:
-            searching = self.query and self.passages is None
-            hint = "" if self.everywhere else " Tab looks in every project."
-            lines = [
-                [],
-                [("   Searching…" if searching else f"   No sessions match.{hint}", "dim")],
-            ]
+            lines = [[], [(f"   {self.why_empty()}", "dim")]]
         lines += [[]] * (height - len(lines))
         if below:
-            preview = self.preview_lines(self.row, turns, (below - 1, cells))
+            preview = self.preview_lines(turns, (below - 1, cells))
             return [*lines, [("─" * cells, "dim")], *preview]
         if cells < size[1]:
-            preview = (
-                self.preview_lines(self.row, turns, (height, size[1] - cells - 1)) + [[]] * height
-            )
+            preview = self.preview_lines(turns, (height, size[1] - cells - 1)) + [[]] * height
             return [[*fitted(a, cells, True), ("│", "dim"), *b] for a, b in zip(lines, preview)]
         return lines
 
@@ -15331,7 +15717,7 @@ class Picker(Record):
         buttons = [[*button(way), (f" {self.REMEDIES[way][0]}", "dim")] for way in ways]
         buttons.append([piece for choice in choices[len(ways) :] for piece in button(choice)])
         if self.mode == "folder":
-            typed = self.folder[-(size[1] - 16) :]
+            typed = one_line(self.folder + ".")[-(size[1] - 15) : -1]
             buttons = [[("  New place: ", "accent"), (typed, ""), (" ", "chosen")]]
         texts = [
             line for text in self.dialog_text(row)[1] for line in wrap(text, size[1] - 4) or [""]
@@ -15340,43 +15726,50 @@ class Picker(Record):
         room = size[0] - 4 - len(buttons)
         return (lines if len(lines) <= room else lines[1 : room + 1]) + buttons
 
+    def list_frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
+        where = "all projects" if self.everywhere else "this project"
+        keys = "↑/↓ navigate  ⏎ select  / filter  Tab scope  ? keys  q quit"
+        scope = f"{where} · {len(self.shown):,}/{len(self.rows):,} "
+        return Frame("orc continue - Select Session", self.list_body(size, turns), keys, scope)
+
+    def frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
+        if self.mode == "help":
+            body = [[(f"  {key:15}", "accent"), (what, "")] for key, what in self.KEY_HELP]
+            return Frame("Keys", body, "Any key goes back")
+        if self.mode not in ("dialog", "folder") or not self.row:
+            return self.list_frame(size, turns)
+        keys = "←/→ choose  ⏎ confirm  n back"
+        if self.mode == "folder":
+            keys = "Tab complete  ⏎ confirm  Esc back"
+        elif "remove" in self.row.remedies:
+            keys = "←/→ choose  ⏎ confirm  y remove  n back"
+        return Frame(self.dialog_text(self.row)[0], self.dialog_body(self.row, size), keys)
+
+    def query_line(self) -> Line:
+        busy = "  searching content…" if self.query.strip() and self.passages is None else ""
+        caret = (" ", "chosen" if self.mode == "filter" else "")
+        typed = one_line(self.query + ".")[:-1]  # with a space at its end, if it has one
+        return [(" / ", "accent"), (typed, "bold"), caret, (busy, "dim")]
+
+    def bottom(self, keys: Line, rule: Line) -> list[Line]:
+        """The last two lines."""
+        if self.notice:
+            return [rule, [(f" {one_line(self.notice)}", "warn")]]
+        if self.mode == "filter" or (self.query and self.mode == "list"):
+            return [rule, self.query_line()]
+        return [rule, keys]
+
     def view(self, size: Size, turns: Sequence[Turn] = ()) -> list[Line]:
         """Exactly `size[0]` lines, none wider than `size[1]`. `turns` ends the highlighted row."""
         if size[0] < SMALLEST[0] or size[1] < SMALLEST[1]:
             return ([fitted([("Window too small", "")], size[1])] + [[]] * size[0])[: size[0]]
-        title = "orc continue - Select Session"
-        tally = f"{len(self.shown):,}/{len(self.rows):,}"
-        scope = f"{'all projects' if self.everywhere else 'this project'} · {tally} "
-        keys = "↑/↓ navigate  ⏎ select  / filter  Tab scope  ? keys  q quit"
-        if self.mode == "help":
-            body: list[Line] = [
-                [(f"  {key:15}", "accent"), (what, "")] for key, what in self.KEY_HELP
-            ]
-            title = "Keys"
-            scope = ""
-            keys = "Any key goes back"
-        elif self.mode in ("dialog", "folder") and self.row:
-            body = self.dialog_body(self.row, size)
-            title = self.dialog_text(self.row)[0]
-            scope = ""
-            keys = "←/→ choose  ⏎ confirm  y remove  n back"
-            if "remove" not in self.row.remedies:
-                keys = keys.replace("  y remove", "")
-            keys = "Tab complete  ⏎ confirm  Esc back" if self.mode == "folder" else keys
-        else:
-            body = self.list_body(size, turns)
-        footer = [(f" {keys}", "dim")]
-        if self.notice:
-            footer = [(f" {one_line(self.notice)}", "warn")]
-        elif self.mode == "filter" or (self.query and self.mode == "list"):
-            busy = "  searching content…" if self.query.strip() and self.passages is None else ""
-            caret = (" ", "chosen" if self.mode == "filter" else "")
-            typed = one_line(self.query + ".")[:-1]  # with a space at its end, if it has one
-            footer = [(" / ", "accent"), (typed, "bold"), caret, (busy, "dim")]
-        head = [(pad(f" {title}", max(size[1] - len(scope), 31)), "bold"), (scope, "dim")]
+        frame = self.frame(size, turns)
+        title = pad(f" {one_line(frame.title)}", max(size[1] - len(frame.scope), 31))
         rule = [("━" * size[1], "dim")]
-        body = (body + [[]] * size[0])[: size[0] - 4]
-        return [fitted(line, size[1]) for line in (head, rule, *body, rule, footer)]
+        body = (frame.body + [[]] * size[0])[: size[0] - 4]
+        bottom = self.bottom([(f" {frame.keys}", "dim")], rule)
+        head = [(title, "bold"), (frame.scope, "dim")]
+        return [fitted(line, size[1]) for line in (head, rule, *body, *bottom)]
 
 
 # Console ##########################################################################################
@@ -15575,6 +15968,12 @@ class Choice(Record):
     way: str = ""  # for a live one: jump, fork, takeover or anyway
 
 
+def mark_pastes(wanted: bool) -> None:
+    """So that a pasted line's end is no Enter, and its letters are no commands."""
+    with contextlib.suppress(OSError):
+        tell_terminal("\x1b[?2004h" if wanted else "\x1b[?2004l")
+
+
 @contextlib.contextmanager
 def full_screen(stream: TextIO) -> Iterator[curses.window]:
     """Curses on that stream's terminal, which is restored on every way out."""
@@ -15603,8 +16002,10 @@ def full_screen(stream: TextIO) -> Iterator[curses.window]:
             curses.noecho()
             curses.cbreak()
             window.keypad(True)
+            mark_pastes(True)
             yield window
         finally:
+            mark_pastes(False)
             with contextlib.suppress(curses.error):
                 window.keypad(False)
                 curses.endwin()
@@ -15705,6 +16106,40 @@ class Screen:
             raise KeyboardInterrupt  # the terminal is gone
         return None
 
+    def lend(self, command: list[str], env: dict[str, str], text: str | None = None) -> None:
+        """The terminal, to another program.
+
+        What one says that fails or ends at once stays a while.
+        """
+        import curses
+        import subprocess
+
+        mark_pastes(False)
+        curses.endwin()
+        began = time.monotonic()
+        try:
+            with handling_signals(ignore, "SIGINT", "SIGQUIT"):
+                done = subprocess.run(
+                    command, env=env, input=text, text=True, errors="replace", check=False
+                )
+            if done.returncode not in (0, 130) or time.monotonic() < began + 0.3:
+                with contextlib.suppress(OrcError):
+                    ask("Press Enter to go back. ")
+        finally:
+            self.window.refresh()
+            mark_pastes(True)
+
+    def pasted(self) -> str:
+        end = [*"\x1b[201~"]
+        characters: list[str] = []
+        for each in iter(functools.partial(self.read, 500), None):
+            if isinstance(each, str):
+                characters.append(each)
+            if characters[-len(end) :] == end:
+                del characters[-len(end) :]
+                break
+        return PASTED + "".join(characters).replace("\r", "\n")
+
     def key(self, milliseconds: int) -> str | None:
         key = self.ahead or self.read(milliseconds)
         self.ahead = self.read(0) if key == "\x1b" else None
@@ -15713,6 +16148,8 @@ class Screen:
             rest = ""
             while len(rest) < 16 and (not rest or rest[-1] in "0123456789;"):
                 rest += str(self.read(0) or "?")
+            if rest == "200~":
+                return self.pasted()
             return self.ESCAPED.get(rest, "unknown")
         return key and self.keys.get(key, key if isinstance(key, str) else "unknown")
 
@@ -15735,7 +16172,7 @@ class Selection:
         self.jobs: dict[str, list[Any]] = {}  # the name of each: its result, once it is there
         self.searching: tuple[str, bool] = ("", False)
         self.previews: dict[str, list[Turn]] = {}
-        self.checked: set[Ref] = set()
+        self.checked: dict[str, Session] = {}  # by key
 
     def start(self, name: str, work: Callable[[], Any]) -> None:
         import threading
@@ -15769,28 +16206,18 @@ class Selection:
             return Picker.indexed(Session.newest_first(known + rows))
         return {}
 
-    def checked_rows(self, rows: list[Session]) -> bool:
-        """Whether any is newly marked as damaged."""
-        library = self.fresh_library()
-        for row in rows:
-            for report in library.check([row]):
-                row.mark_damage(report.damage)
-        return any(row.is_damaged for row in rows)
-
     def check_rows_in_sight(self) -> None:
-        if self.jobs.get("check") and self.jobs.pop("check")[0]:
-            self.state = self.state.but()
+        state = self.state
+        if self.jobs.get("check"):
+            del self.jobs["check"]
+            self.state = state.but()  # its rows have changed
         if "check" in self.jobs or self.missing:
             return
-        rows = []
-        for row in self.state.shown[self.state.top : self.state.top + 30]:
-            ref = row.ref
-            if ref and ref not in self.checked and not row.reason and not row.is_damaged:
-                self.checked.add(ref)
-                if not AGENTS[ref.agent].is_dear and ref.stamp[SIZE] < 20 * MB:
-                    rows.append(row)
+        rows = state.shown[state.top : state.top + state.page + 2]
+        rows = [row for row in rows if not row.health and self.checked.get(row.key) is not row]
+        self.checked.update({row.key: row for row in rows})
         if rows:
-            self.start("check", functools.partial(self.checked_rows, rows))
+            self.start("check", lambda: self.fresh_library().check_in_passing(rows))
 
     def tend_jobs(self) -> None:
         """Called whenever no key is waiting."""
@@ -15894,29 +16321,39 @@ class Selection:
             self.notices.append(explain(error))
         return None
 
+    def patience(self) -> int:
+        """The milliseconds for which it waits for a key, before it tends its jobs."""
+        if self.state.query and self.state.passages is None:
+            return 150
+        if self.missing or self.jobs:
+            return 10
+        return 250
+
+    def draw(self) -> None:
+        size = self.screen.window.getmaxyx()
+        self.state = self.state.scrolled(size)
+        if not self.previews:  # the first rows do not wait for it
+            self.screen.draw(self.state.view(size))
+        self.screen.draw(self.state.view(size, self.preview(self.state.row)))
+
     def run_in_curses(self) -> Choice:
         with full_screen(sys.stderr) as window:  # so that `$(orc continue --print)` works
-            screen = Screen(window)
+            self.screen = Screen(window)
             while True:
-                size = screen.window.getmaxyx()
-                self.state = self.state.scrolled(size)
-                if not self.previews:  # the first rows do not wait for it
-                    screen.draw(self.state.view(size))
-                screen.draw(self.state.view(size, self.preview(self.state.row)))
+                self.draw()
                 drawn = self.state
                 key = None
                 while not key and self.state is drawn:
-                    typing = self.state.query and self.state.passages is None
-                    patience = 10 if self.missing else 1000
-                    key = screen.key(150 if typing else patience)
+                    key = self.screen.key(self.patience())
                     if not key:
                         self.tend_jobs()
                 while key:  # all that was typed ahead, before the next redraw
-                    self.state = self.state if key == "resize" else self.state.update(key)
-                    choice = self.perform() if key != "resize" else None
-                    if choice:
-                        return choice
-                    key = screen.key(0)
+                    if key != "resize":
+                        self.state = self.state.update(key)
+                        choice = self.perform()
+                        if choice:
+                            return choice
+                    key = self.screen.key(0)
 
     def run_plainly(self) -> Choice:
         """A numbered list and typed answers, for a terminal that can do no more."""
@@ -15965,6 +16402,706 @@ class Selection:
         finally:
             for text in self.notices:
                 notice(text)
+
+
+# Board ############################################################################################
+
+
+class Offer(Record):
+    label: str
+    act: Callable[[], None] = ignore
+
+
+class Dialog(Record):
+    """A text with offers to choose from, or with fields to fill in."""
+
+    title: str
+    text: str
+    offers: Sequence[Offer] = ()
+    fields: Json = {}  # noqa: RUF012  # each label with its text, or with whether it is on
+    send: Callable[[Json], None] = ignore  # takes the fields
+    at: int = 0  # the offer or the field
+    offset: int = 0  # of the text's first line in sight
+
+    def edited(self, key: str) -> Dialog:
+        if key in ("tab", "down", "up"):
+            return self.but(at=(self.at + (-1 if key == "up" else 1)) % len(self.fields))
+        label, value = list(self.fields.items())[self.at]
+        if isinstance(value, str):
+            value = Picker.edited(value, key, As.MESSAGE_LIMIT)
+        elif key in (" ", "left", "right"):
+            value = not value
+        return self.but(fields={**self.fields, label: value})
+
+    def take(self, key: str) -> Dialog:
+        scrolls = {"page-up": -10, "page-down": 10}
+        if key in scrolls:
+            return self.but(offset=max(self.offset + scrolls[key], 0))
+        if self.fields:
+            return self.edited(key)
+        step = (key in ("down", "j", "right", "tab")) - (key in ("up", "k", "left"))
+        return self.but(at=(self.at + step) % len(self.offers))
+
+    @staticmethod
+    def wrapped(text: str, cells: int) -> list[str]:
+        lines = printable(text[:20_000]).expandtabs(4).split("\n")
+        return [piece for line in lines for piece in wrap(line, cells) or [""]]
+
+    def controls(self, size: Size) -> list[Line]:
+        lines: list[Line] = []
+        for at, offer in enumerate(self.offers):
+            label = f"[{one_line(offer.label)}]"
+            if at == self.at:
+                lines.append([(" ❯", "accent"), (label, "chosen")])
+            else:
+                lines.append([(f"  {label}", "")])
+        column = max(map(len, self.fields), default=0) + 4
+        for at, (label, value) in enumerate(self.fields.items()):
+            if isinstance(value, bool):
+                value = "[x]" if value else "[ ]"
+            pieces = self.wrapped(value[-4000:] + ".", size[1] - column - 1)
+            pieces[-1] = pieces[-1][:-1]  # so that a space at its end shows
+            most = max((size[0] - 4) // 3, 1) if at == self.at else 1
+            for number, piece in enumerate(pieces[-most:]):
+                lines.append([(f"  {'' if number else label:{column - 2}}", "accent"), (piece, "")])
+            if at == self.at:
+                lines[-1].append((" ", "chosen"))
+        return lines
+
+    def overflow(self, size: Size) -> int:
+        """The lines of its text for which there is no room."""
+        room = max(size[0] - 5 - len(self.controls(size)), 0)
+        return max(len(self.wrapped(self.text, size[1] - 4)) - room, 0)
+
+    def frame(self, size: Size) -> Frame:
+        texts = self.wrapped(self.text, size[1] - 4)
+        overflow = self.overflow(size)
+        texts = texts[self.offset : self.offset + len(texts) - overflow]
+        keys = "↑/↓ choose  ⏎ confirm  Esc back"
+        if len(self.fields) > 1:
+            keys = "⏎ send  Tab next field  Space switch  Esc back"
+        elif self.fields:
+            keys = "⏎ send  Esc back"
+        scope = f"PgDn: {overflow - self.offset} more lines " if overflow > self.offset else ""
+        body: list[Line] = [[(f"  {text}", "")] for text in texts]
+        return Frame(self.title, [*body, [], *self.controls(size)], keys, scope)
+
+
+class Board(Picker):
+    """Its rows are those of the status, then all others. `effect` may also be one of `ACTIONS`."""
+
+    ACTIONS: ClassVar[dict[str, str]] = {
+        "r": "reply",
+        "d": "diff",
+        "m": "merge",
+        "p": "pause",
+        "o": "open",
+        "u": "undo",
+        "x": "hide",
+        "n": "new",
+    }
+    KEY_HELP = (
+        ("↑ ↓  j k", "move; also PgUp, PgDn, Home and End"),
+        ("Enter", "do the row's next step"),
+        ("r", "reply to a task"),
+        ("d", "show a task's diff in the pager"),
+        ("m", "merge a task, after a preview"),
+        ("p", "pause a task"),
+        ("o", "open a task's conversation; fork or take over a client's"),
+        ("u", "undo, after a preview"),
+        ("x", "hide a row until something new happens in it"),
+        ("n", "make a task, and run it"),
+        ("/", "search titles and what was said"),
+        ("s", "keep a conversation from its client's clean-up"),
+        ("q  Esc", "quit (Esc first clears a search)"),
+    )
+
+    standings: dict[str, Standing] = {}  # noqa: RUF012  # by row key
+    recent: Sequence[Session] | None = None  # None until they have been read
+    focus: Standing | None = None  # of the highlighted row, also if it is a settled task
+    can_undo: bool = False
+    dialog: Dialog | None = None
+    busy: Sequence[str] = ()  # what goes on behind
+    problem: str = ""
+
+    def refreshed(self, **changes: Any) -> Board:
+        """With other `standings` or `recent` rows. The highlight stays on its row."""
+        state = self.but(**changes)
+        rows = [each.row for each in state.standings.values()]
+        rows += [row for row in state.recent or () if row.key not in state.standings]
+        return state.with_rows([row for row in rows if not row.hidden])
+
+    @property
+    def actions(self) -> list[str]:
+        """Those that apply to the highlighted row."""
+        row = self.row
+        if not row:
+            return ["undo"] * self.can_undo + ["new"]
+        is_task = row.kind == "task" and bool(self.focus) and not (self.focus and self.focus.pid)
+        is_running = row.status == "running"
+        has_begun = is_task and bool(row.session_id)
+        applies = {
+            "reply": is_task and not is_running,
+            "diff": row.kind == "task" and bool(row.session_id),
+            "merge": has_begun and bool(row.worktree) and not row.merged and not is_running,
+            "pause": is_task and row.status in ("running", "queued"),
+            "open": has_begun or (row.is_live and bool(row.remedies)),
+            "undo": self.can_undo,
+        }
+        return [name for name in self.ACTIONS.values() if applies.get(name, True)]
+
+    @property
+    def has_step(self) -> bool:
+        """Else Enter does what it does in the selector."""
+        row = self.row
+        if not row or not self.focus:
+            return False
+        return bool(self.focus.pid) or row.is_live or "move" not in row.remedies
+
+    def take(self, key: str) -> Picker:
+        dialog = self.dialog
+        if dialog and key != "ctrl-c":
+            if key == "enter" or (key == "y" and len(dialog.offers) == 2 and not dialog.at):
+                return self.but(effect="accept")
+            if key == "esc" or (key in ("n", "q") and dialog.offers):
+                return self.but(dialog=None)
+            return self.but(dialog=dialog.take(key))
+        if self.mode == "filter" and key in ("enter", "tab"):
+            state = self.but(mode="list")
+            if key == "tab":
+                return state
+            return state.take(key)
+        if self.mode == "list":
+            if key == "enter" and self.row:
+                return self.but(effect="step")
+            if key in self.ACTIONS:
+                return self.but(effect=self.ACTIONS[key])
+            if key in ("tab", "a"):
+                return self
+        return super().take(key)
+
+    def scrolled(self, size: Size) -> Picker:
+        dialog = self.dialog
+        if dialog and dialog.offset and min(size) > 9:
+            return self.but(dialog=dialog.but(offset=min(dialog.offset, dialog.overflow(size))))
+        return super().scrolled(size)
+
+    def note(self, row: Session) -> tuple[str, str] | None:
+        """What its state tells is not told twice."""
+        standing = self.standings.get(row.key)
+        if standing and row.is_live:
+            row = row.but(reason=None)
+        if standing and standing.denied:
+            row = row.but(warning=None)
+        return super().note(row)
+
+    def row_lines(self, index: int, cells: int) -> list[Line]:
+        row = self.shown[index]
+        text = RowText(row)
+        standing = self.standings.get(row.key)
+        is_chosen = index == self.cursor
+        style = "bold" if is_chosen else ""
+        if text.is_greyed:
+            style = "grey"
+        facts = [row.id if row.kind == "task" else "", text.speaker]
+        if standing:
+            mark = f"{standing.state}  ", RowText.STYLES.get(standing.state, "dim")
+            facts.append(one_line(standing.about[:400]))
+        else:
+            mark = text.mark
+            facts.append(text.details(False))
+        when = short_age(standing.since if standing else row.updated_at, self.now)
+        where = f"  {clip(text.project.strip(), cells // 5)} {when:>3} "
+        title = pad(one_line(row.name[:400]), cells - 2 - width(where))
+        bar = ("▌ " if is_chosen else "  ", "accent")
+        lines = [
+            [("❯ " if is_chosen else "  ", "accent"), (title, style), (where, "dim")],
+            [bar, ("  ", ""), mark, (" · ".join(filter(None, facts)), "dim")],
+        ]
+        note = self.note(row)
+        if note:
+            lines.append([bar, ("  ", ""), note])
+        return lines
+
+    def preview_lines(self, turns: Sequence[Turn], size: Size) -> list[Line]:
+        """What the row is about comes first; then as much as fits of its conversation."""
+        focus = self.focus
+        if not focus:
+            return super().preview_lines(turns, size)
+        style = RowText.STYLES.get(focus.state, "")
+        texts = {focus.about: style}
+        if focus.said[:1000] not in focus.detail:
+            texts[f"{RowText(focus.row).speaker}: {focus.said}"] = ""
+        lines: list[Line] = []
+        for text, style in texts.items():
+            pieces = Dialog.wrapped(text[: size[0] * size[1]], size[1] - 2) if text else []
+            lines += [[(f" {piece}", style)] for piece in pieces]
+        room = size[0] - len(lines)
+        if focus.row.kind == "task" and not focus.pid:  # its prompts are orc's own
+            turns = [turn for turn in turns if turn.kind == "reply" and not focus.said]
+        if room > 0 and turns:
+            lines += super().preview_lines(turns, (room, size[1]))
+        return lines[: size[0]]
+
+    def why_empty(self) -> str:
+        if self.recent is None:
+            return "Looking…"
+        if self.rows:
+            return super().why_empty()
+        return "Nothing is running, and there are no conversations yet. n makes a task."
+
+    def list_frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
+        states = [each.state for each in self.standings.values() if not each.row.hidden]
+        keys = [f"{key} {name}" for key, name in self.ACTIONS.items() if name in self.actions]
+        if self.focus and self.has_step:
+            keys.insert(0, f"⏎ {self.focus.step.label.lower()}")
+        elif self.row:
+            keys.insert(0, "⏎ ways back" if self.row.reason else "⏎ resume")
+        if self.mode == "filter":
+            keys = [*keys[:1], "Tab back to the rows", "Esc clear"]
+        else:
+            keys += ["/ search", "? keys", "q quit"]
+        while len(keys) > 2 and len("  ".join(keys)) >= size[1] and self.mode != "filter":
+            keys.remove(next((k for k in ("q quit", "/ search") if k in keys), keys[-2]))
+        title = f"orc  {Status.tally(states)}"
+        scope = f"{len(self.shown):,}/{len(self.rows):,} " if self.query else "all projects "
+        return Frame(title, self.list_body(size, turns), "  ".join(keys), scope)
+
+    def frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
+        if self.dialog:
+            return self.dialog.frame(size)
+        return super().frame(size, turns)
+
+    def bottom(self, keys: Line, rule: Line) -> list[Line]:
+        """The keys stay in sight."""
+        if self.mode == "filter" or (self.query and not self.notice and not self.dialog):
+            return [self.query_line(), keys]
+        said = self.notice or " ".join(self.busy) or self.problem
+        if said:
+            said = f" {one_line(said)} "
+            return [[("━", "dim"), (said, "warn"), (rule[0][0][width(said) + 1 :], "dim")], keys]
+        return [rule, keys]
+
+
+# Desk #############################################################################################
+
+
+class Desk(Selection):
+    """Runs a Board. It acts through what the commands and the page act through."""
+
+    IDLE_SHARE = 0.005  # of a processor, that looking may take while nothing changes
+    PAUSES = (1.0, 5.0)  # the shortest and the longest between two looks, in seconds
+
+    def __init__(self, here: str) -> None:
+        super().__init__(Library(here, everywhere=True), [])
+        self.state = Board(**vars(self.state))
+        self.stamp = ""  # of the status on the screen
+        self.told_at = 0.0
+        self.dues = {"look": 0.0, "recent": 0.0}
+        self.focuses: dict[str, tuple[Standing | None, Offer | None]] = {}
+        self.gone: list[Offer] = []  # each brings back a row that was hidden or removed here
+
+    @property
+    def board(self) -> Board:
+        assert isinstance(self.state, Board)
+        return self.state
+
+    def show(self, **changes: Any) -> None:
+        self.state = self.state.but(**changes)
+
+    def project_of(self, root: str | None, notify: Notify = ignore) -> Project:
+        store = Store(root or "/")
+        if store.root == self.library.store.root:
+            return Project(store, notify)
+        return Project(store, notify, f"{store.root}:")
+
+    def look(self) -> Json:
+        """The board's new fields, if anything has changed. A dear look is made less often."""
+        began = sum(os.times()[:4])
+        gc.collect()  # the last look's library holds the index open
+        try:
+            status = Status(self.library.here, for_screen=True)
+            stamp = status.stamp
+            pause = (sum(os.times()[:4]) - began) / self.IDLE_SHARE
+            if stamp == self.stamp:
+                self.dues["look"] += min(pause, self.PAUSES[1]) - min(pause, self.PAUSES[0])
+                return {}
+            standings: dict[str, Standing] = {}
+            for each in status.standings():
+                standings.setdefault(each.row.key, each)
+        except (OSError, OrcError) as error:
+            self.stamp = ""
+            return {"problem": f"The status is unknown: {explain(error)}"}
+        self.stamp = stamp
+        problem = next(iter(status.problems), "")
+        return {"standings": standings, "problem": problem}
+
+    def read_recent(self) -> Json:
+        """At first without those that take long, so that the screen fills."""
+        is_first = self.board.recent is None
+        if is_first:
+            self.dues["recent"] = 0
+        return {"recent": self.fresh_library().rows(dear=not is_first)}
+
+    def take_in(self, changes: Json) -> None:
+        before = self.board
+        self.state = before.refreshed(**changes, now=time.time())
+        self.previews.clear()
+        self.focuses.clear()
+        if "standings" in changes and time.monotonic() > self.told_at + 3:
+            self.show(notice="")  # it may be untrue by now
+        if "standings" in changes and before.recent is not None:
+            self.dues["recent"] = 0
+            waiting = [
+                {(key, each.since) for key, each in standings.items() if each.state == "waiting"}
+                for standings in (before.standings, changes["standings"])
+            ]
+            if waiting[1] - waiting[0]:
+                ring_bell()
+
+    def tend_jobs(self) -> None:
+        jobs = self.jobs
+        if self.board.dialog or self.state.mode not in ("list", "filter"):
+            return  # nothing may move under it
+        for label in (each for each in self.board.busy if jobs.get(each)):
+            self.show(busy=[each for each in self.board.busy if each != label])
+            self.dues["look"] = 0
+            jobs.pop(label)[0]()
+            return
+        for name, work, pause in (
+            ("look", self.look, self.PAUSES[0]),
+            ("recent", self.read_recent, 60),
+        ):
+            if jobs.get(name):
+                changes = jobs.pop(name)[0]
+                if changes:
+                    self.take_in(changes)
+                elif self.board.focus and self.board.focus.state == "working":
+                    self.previews.clear()  # it says more, though its state stays
+                    self.show()
+            if name not in jobs and time.monotonic() >= self.dues[name]:
+                self.dues[name] = time.monotonic() + pause
+                self.start(name, work)
+            if not self.stamp and "look" in jobs:
+                break  # or the highlight would begin on a recent row
+        super().tend_jobs()
+
+    def patience(self) -> int:
+        if self.board.dialog:
+            return 1000
+        if self.jobs or self.state.query:
+            return 40
+        return max(int(1000 * (min(self.dues.values()) - time.monotonic())), 10)
+
+    def set_rows(self, rows: list[Session], notice: str = "") -> None:
+        self.missing = []
+        self.dues["recent"] = 0
+        self.jobs.pop("recent", None)  # it began before this change
+        self.state = self.board.refreshed(recent=rows)
+        self.show(notice=notice)
+        self.told_at = time.monotonic()
+
+    def find_focus(self, row: Session) -> tuple[Standing | None, Offer | None]:
+        """With the undoing of its latest change."""
+        standing = self.board.standings.get(row.key)
+        project = self.project_of(Store.around(row.project or "/").root)
+        with contextlib.suppress(OSError, OrcError):
+            if not standing and row.kind == "task":
+                standing = Status.task_standing(project, row)
+            for entry in project.history.entries(row.id):
+                undo = functools.partial(self.offer_undo, project, entry.id)
+                return standing, Offer(entry.id, undo)
+        return standing, None
+
+    def refocus(self) -> Offer | None:
+        """Gives what `u` would do: bring a row back, else undo this one's latest change."""
+        row = self.state.row
+        focus = None
+        undo = None
+        if row:
+            if row.key not in self.focuses:
+                self.focuses[row.key] = self.find_focus(row)
+            focus, undo = self.focuses[row.key]
+        if self.gone:
+            undo = self.gone[-1]
+        self.show(focus=focus, can_undo=bool(undo))
+        return undo
+
+    def draw(self) -> None:
+        self.refocus()
+        size = self.screen.window.getmaxyx()
+        self.state = self.state.scrolled(size)
+        self.screen.draw(self.state.view(size, self.preview(self.state.row)))
+
+    def ask(self, title: str, text: str, *offers: Offer, at: int = 0) -> None:
+        import curses
+
+        curses.flushinp()  # it is answered only once it has been seen
+        self.show(dialog=Dialog(title, text, [*offers, Offer("Back")], at=at))
+
+    def tell(self, text: str, title: str = "Done") -> None:
+        """On the bottom line, if it fits."""
+        if "\n" in text or width(text) > self.screen.window.getmaxyx()[1] - 4:
+            self.ask(title, text)
+        else:
+            self.show(notice=text)
+            self.told_at = time.monotonic()
+
+    def behind(self, label: str, work: Callable[[], Callable[[], None]]) -> None:
+        """For what may take long. It gives what is to be shown of it."""
+
+        def attempt() -> Callable[[], None]:
+            try:
+                return work()
+            except (OSError, OrcError) as error:
+                return functools.partial(self.tell, explain(error), "That did not work")
+
+        if label not in self.board.busy:
+            self.show(busy=[*self.board.busy, label])
+            self.start(label, attempt)
+
+    def open_apart(self, row: Session, *words: str) -> None:
+        """A command of orc's: in a window of its own, or outside tmux until it ends."""
+        command = [*self_command(), *words]
+        if not Pane.own_socket():
+            self.screen.lend(command, dict(os.environ))
+            return
+        folder = next(filter(os.path.isdir, (row.directory or "", self.library.here)), "/")
+        run(*Pane.open_window(row.name, folder, command, "").tmux("select-window"))
+
+    def jump(self, row: Session, pid: int | None) -> None:
+        jump = Pane.reach(pid, row)
+        if jump.attach:
+            self.screen.lend(jump.attach, Pane.outside())
+        else:
+            self.tell(jump.message, row.caption)
+
+    def start_task(self, row: Session, options: Json, if_lost: str = "ask") -> None:
+        said: list[str] = []
+        try:
+            self.project_of(row.project, said.append).start(row.id, options, if_lost)
+        except OrcError as error:
+            if error.kind != "lost":
+                raise
+            again = functools.partial(self.start_task, row, options, "fresh")
+            self.ask(
+                "Conversation not found", str(error), Offer("Start fresh from its phase", again)
+            )
+        else:
+            self.tell("\n".join([f"Started {row.id}.", *said]))
+
+    def reply(self, row: Session) -> None:
+        def send(fields: Json) -> None:
+            self.start_task(row, {"message": fields[label]})
+
+        focus = self.board.focus
+        label = "Message"
+        text = ""
+        if focus:
+            text = focus.waiting_for or focus.said
+            if focus.step.action == "answer":
+                label = "Answer"
+        self.show(dialog=Dialog(f"{row.id} {row.caption}", text, fields={label: ""}, send=send))
+
+    def allow(self, row: Session) -> None:
+        task = self.project_of(row.project).store.load(row.id)
+        offers = [
+            Offer(label, functools.partial(self.start_task, row, {"allow": rules}))
+            for label, rules in task.grants.items()
+        ]
+        text = f"{task.reason or task.closing_summary or ''}\n\nIts agent was denied a permission."
+        self.ask(f"{row.id} {row.caption}", text.strip(), *offers)
+
+    def diff(self, row: Session) -> None:
+        workspace = Workspace(self.project_of(row.project).store.load(row.id))
+        diff = workspace.diff(workspace.changes(), "--stat", "--patch")
+        if not diff:
+            self.tell(f"{row.id} has changed nothing.")
+            return
+        pager = workspace.repo.ask("var", "GIT_PAGER") or "cat"
+        env = {**os.environ, "LESS": f"{os.environ.get('LESS', '')} -R -+F"}
+        text = "".join(f"{paint(*line)}\n" for line in diff_lines(diff))
+        self.screen.lend(["sh", "-c", pager], env, text)
+
+    def merge(self, row: Session) -> None:
+        project = self.project_of(row.project)
+        text, expect = project.files.merge_preview(row.id)
+        mend = Offer("Have its agent mend that, then merge", lambda: self.resolve(row))
+
+        def work() -> Callable[[], None]:
+            try:
+                return functools.partial(
+                    self.tell, project.files.merge(row.id, expect=expect).message
+                )
+            except OrcError as error:
+                if error.kind != "conflict":
+                    raise
+                return functools.partial(self.ask, "Not merged", str(error), mend, at=1)
+
+        merge = Offer("Merge", lambda: self.behind(f"Merging {row.id}…", work))
+        self.ask(f"{row.id} {row.caption}", text, merge)
+
+    def resolve(self, row: Session) -> None:
+        def work() -> Callable[[], None]:
+            done = self.project_of(row.project).resolve(row.id, {})
+            return functools.partial(self.tell, done.message)
+
+        self.behind(f"Resolving {row.id}…", work)
+
+    def pause(self, row: Session) -> None:
+        def work() -> Callable[[], None]:
+            task = self.project_of(row.project).pause(row.id)
+            return functools.partial(self.tell, f"{row.id} is {task.status}.")
+
+        self.behind(f"Pausing {row.id} once its running tool is done…", work)
+
+    def remove(self, row: Session) -> None:
+        project = self.project_of(row.project)
+
+        def work() -> Callable[[], None]:
+            entry = project.files.remove(row.id, False, lambda problem: False).undo or ""
+            self.gone.append(Offer(entry, lambda: self.offer_undo(project, entry)))
+            return functools.partial(self.tell, f"Removed {row.id}. u brings it back.")
+
+        self.behind(f"Removing {row.id}…", work)
+
+    def offer_undo(self, project: Project, entry: str) -> None:
+        def work() -> Callable[[], None]:
+            if project.history.preview(entry) != (text, is_foreign):
+                raise OrcError("something has changed since the preview. Look at it again.")
+            project.history.undo(None, entry, lambda foreign: True)
+            return functools.partial(self.tell, "Undone.")
+
+        if self.board.busy:
+            raise OrcError("Wait until what is going on has ended.")
+        self.gone = [each for each in self.gone if each.label != entry]
+        text, is_foreign = project.history.preview(entry)
+        label = "Undo; what changed since is saved first" if is_foreign else "Undo"
+        undo = Offer(label, lambda: self.behind("Undoing…", work))
+        self.ask("Undo", text, undo, at=int(is_foreign))
+
+    def hide(self, row: Session) -> None:
+        def show_again() -> None:
+            Carry(row).hide(False)
+            self.gone.pop()
+            self.tell(f'"{row.caption}" is back.')
+
+        Carry(row).hide()
+        self.gone.append(Offer(row.key, show_again))
+        row.hidden = True
+        others = [each for each in self.state.rows if each.key not in self.board.standings]
+        self.set_rows(others, "Hidden until it has news. u undoes.")
+
+    def new(self, row: Session | None) -> None:
+        """Here; or outside a repository, in the row's project."""
+
+        def send(fields: Json) -> None:
+            options = {label.lower(): value for label, value in fields.items() if value != ""}
+            options.update(verify=options.get("check"), directory=options.get("folder"))
+            said: list[str] = []
+            project = Project(self.library.store, said.append)
+            project, task = project.create(self.library.here, options)
+            self.show(dialog=None)  # it is made, whatever becomes of its start
+            project.start(task.id, {})
+            self.tell("\n".join([f"Started {task.id}.", *said]))
+
+        folder = self.library.here
+        if not self.library.root and row and os.path.isdir(row.project or ""):
+            folder = row.project or ""
+        fields: Json = {"Title": "", "Folder": folder, "Agent": "", "Check": ""}
+        default = Project.defaults(folder).get("worktree", False)
+        fields["Worktree"] = As.option("git config orc.worktree", As.flag, default)
+        text = "It runs at once. What you leave empty comes from the repository's git config."
+        self.show(dialog=Dialog("New task", text, fields=fields, send=send))
+
+    def open(self, row: Session) -> None:
+        if self.board.focus and self.board.focus.pid:
+            self.show(mode="dialog", choice=len(row.remedies))
+        else:
+            self.open_apart(row, "attach", row.address)
+
+    def step(self, row: Session, focus: Standing) -> None:
+        action = focus.step.action
+        title = f"{row.id} {row.caption}"
+        if action == "jump":
+            self.jump(row, focus.pid)
+        elif action in ("run", "resume"):
+            self.start_task(row, {})
+        elif action in ("answer", "follow-up"):
+            self.reply(row)
+        elif action == "follow":
+            self.open_apart(row, "log", row.address, "-f")
+        elif action == "dispatch":
+            self.project_of(row.project).dispatch()
+            self.tell("The queue runs in the background.")
+        elif action == "resolve":
+            self.ask(title, focus.detail, Offer(focus.step.purpose, lambda: self.resolve(row)))
+        elif action == "rm":
+            self.ask(title, focus.said, Offer(focus.step.purpose, lambda: self.remove(row)))
+        else:
+            getattr(self, action)(row)
+
+    def accept(self, dialog: Dialog) -> None:
+        if dialog.offers:
+            self.show(dialog=None)
+            dialog.offers[dialog.at].act()
+            return
+        self.show(notice="Starting…")
+        self.draw()
+        dialog.send(dialog.fields)
+        if self.board.dialog is dialog:  # after an error it stays, with what was typed
+            self.show(dialog=None)
+
+    def act(self, effect: str) -> None:
+        undo = self.refocus()
+        board = self.board
+        row = board.row
+        if effect == "accept" and board.dialog:
+            self.accept(board.dialog)
+        elif effect == "step" and row and board.focus and board.has_step:
+            self.step(row, board.focus)
+        elif effect == "undo":
+            (undo or Offer("", lambda: self.tell("This row has nothing to undo."))).act()
+        elif effect in board.actions:
+            getattr(self, effect)(row)
+        elif effect in board.ACTIONS.values():
+            self.tell(f"There is nothing to {effect} here.")
+        else:
+            if effect == "step":
+                self.state = Picker.take(board.but(effect=None), "enter")
+            choice = super().perform()
+            if choice and choice.way == "jump":
+                self.jump(choice.row, AGENTS[choice.row.agent].open_in(choice.row.session_id))
+            elif choice:
+                self.open_apart(choice.row, "_open", choice.row.address, choice.way)
+
+    def perform(self) -> Choice | None:
+        effect = self.state.effect
+        if effect == "quit":
+            return super().perform()
+        if not effect:
+            return None
+        try:
+            self.act(effect)
+        except (OSError, OrcError) as error:
+            dialog = self.board.dialog
+            if dialog:
+                self.show(dialog=dialog.but(text=explain(error), offset=0), notice="Not sent.")
+            else:
+                self.show(notice="")
+                self.tell(explain(error), "That did not work")
+        self.notices.clear()
+        self.dues["look"] = 0
+        return None
+
+    def stay(self) -> None:
+        """Until the person leaves, and what goes on behind has ended."""
+        gc.freeze()  # so that collecting before each look is quick
+        with contextlib.suppress(OrcError, KeyboardInterrupt):
+            self.run_in_curses()
+        for label in self.board.busy:
+            notice(label, "dim")
+            wait_until(functools.partial(self.jobs.get, label), float("inf"))
 
 
 # ==== The Web room ================================================================================
@@ -16037,6 +17174,7 @@ main { max-width: 1400px; margin: auto; padding: 24px; }
 .row { display: flex; flex-wrap: wrap; align-items: center; gap: 8px; }
 .stack { display: grid; grid-template-columns: minmax(0, 1fr); align-content: start; gap: 12px; }
 .push { margin-left: auto; }
+.whole { flex-basis: 100%; margin-top: -8px; overflow-wrap: anywhere; }
 .cut { min-width: 0; overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
 .panel {
   padding: 16px; background: var(--card); border: 1px solid var(--line); border-radius: 10px;
@@ -16074,6 +17212,7 @@ input, select, textarea {
   border-radius: 6px;
 }
 textarea { display: block; resize: vertical; }
+textarea[name=title] { max-height: 30vh; field-sizing: content; }
 .field { display: grid; flex: 1 1 170px; gap: 3px; }
 .field > span { color: var(--faint); font-size: 12px; font-weight: 500; }
 .fields { display: flex; flex-wrap: wrap; align-items: end; gap: 12px; }
@@ -16090,7 +17229,7 @@ summary { cursor: pointer; }
 form details[open] > summary { margin-bottom: 8px; }
 
 .running, .working, .renamed { --tone: var(--accent); }
-.completed, .complete, .review, .new { --tone: var(--ok); }
+.completed, .complete, .review, .badge.done, .new { --tone: var(--ok); }
 .waiting, .paused, .blocked, .interrupted, .denied, .retry { --tone: var(--warn); }
 .failed, .error, .deleted { --tone: var(--bad); }
 .created, .queued, .notice, .continue { --tone: var(--faint); }
@@ -16178,16 +17317,26 @@ form details[open] > summary { margin-bottom: 8px; }
 .syntax { color: var(--faint); font-weight: 400; }
 mark { background: #f5c54277; color: inherit; border-radius: 2px; }
 .current mark { background: #f5c542; color: #1b1e27; }
-.standing { display: grid; grid-template-columns: 96px minmax(0, 1fr) auto; gap: 2px 12px; }
-.standing { align-items: start; }
+.path { direction: rtl; text-align: left; }
+.now { gap: 4px; padding: 10px 16px; }
+.standings { max-height: max(240px, 32vh); margin: 0 -4px; padding: 0 4px; overflow: auto; }
+.standing { display: grid; align-items: center; gap: 2px 12px; padding: 3px 0; }
+.standing { grid-template-columns: 92px minmax(0, 2fr) minmax(0, 3fr) 170px 150px; }
 .standing .badge { justify-self: start; }
-.standing > .small { grid-column: 2 / -1; overflow-wrap: anywhere; }
+.standing > :last-child { flex-wrap: nowrap; justify-content: end; }
 .standing a:hover { color: var(--accent); }
+.standing .title { padding: 0; background: none; border: 0; font: inherit; text-align: left; }
+.undoable { flex-wrap: nowrap; padding: 3px 0; }
+.undoable button { flex: none; }
+.asking .note { max-height: 24vh; overflow: auto; }
+.answer { position: sticky; bottom: 0; padding: 4px 0 8px; background: var(--card); }
 
 dialog {
   width: min(520px, 100vw - 24px); padding: 20px; background: var(--card); color: inherit;
   border: 1px solid var(--line); border-radius: 12px; box-shadow: 0 16px 48px #0005;
 }
+dialog:has(.diff) { width: min(960px, 100vw - 24px); }
+dialog .diffs { max-height: 50vh; overflow: auto; }
 dialog::backdrop { background: #0b0d1288; }
 dialog h2 { font-size: 17px; }
 dialog p, dialog pre { white-space: pre-wrap; }
@@ -16201,15 +17350,20 @@ dialog p, dialog pre { white-space: pre-wrap; }
 .toast:empty { padding: 0; }
 .toast button { margin-left: 12px; color: var(--text); pointer-events: auto; }
 
-@media (max-width: 1100px) { .board { grid-template-columns: repeat(2, minmax(0, 1fr)); } }
+@media (max-width: 1100px) {
+  .board { grid-template-columns: repeat(2, minmax(0, 1fr)); }
+  .standing { grid-template-columns: auto minmax(0, 1fr) auto; padding: 6px 0; }
+  .standing > :nth-child(2), .standing > .detail { grid-column: 2 / -1; }
+  .standing > .detail { grid-column: 1 / -1; white-space: normal; max-height: 4.5em; }
+  .standing > .faint { grid-column: 1 / 3; }
+}
 @media (max-width: 760px) {
   main { padding: 12px; }
   .top { gap: 10px; padding: 0 12px; }
   .project, .board .vacant, .sessions.reading > :first-child { display: none; }
   .sessions:not(.reading) > :last-child { display: none; }
   .back { display: block; }
-  .standing { grid-template-columns: auto minmax(0, 1fr); }
-  .standing > .small, .standing > .faint { grid-column: 1 / -1; }
+  .standings { max-height: none; }
   .connection { min-width: 0; overflow: hidden; text-overflow: ellipsis; }
   .board, .split { grid-template-columns: minmax(0, 1fr); }
   button { padding: 8px 12px; }
@@ -16231,23 +17385,91 @@ function h(selector, ...rest) {
   const node = document.createElement(tag || "div");
   if (classes.length) node.className = classes.join(" ");
   for (const [name, value] of Object.entries(rest[0]?.constructor === Object ? rest.shift() : {})) {
-    if (name.startsWith("on")) node.addEventListener(name.slice(2), value);
+    if (name.startsWith("on")) node[name] = value;
     else if (value || value === "") node.setAttribute(name, value);
   }
   node.append(...present(rest));
   return node;
 }
 
-// Replace what a node holds. The keyboard's focus stays on the same control, or in the same card.
-function fill(node, ...children) {
-  const focused = node.contains(document.activeElement) && document.activeElement;
-  const card = focused && focused.closest("[data-task]")?.dataset.task;
-  node.replaceChildren(...present(children));
-  if (!focused) return;
-  const scope = (card && node.querySelector(`[data-task="${card}"]`)) || node;
-  const controls = [...scope.querySelectorAll("a, button")];
-  const twin = controls.find((each) => each.textContent === focused.textContent) || controls[0];
-  (focused.isConnected ? focused : twin)?.focus({ preventScroll: true });
+const fill = (node, ...children) => node.replaceChildren(...present(children));
+
+// A row is known by its key, and a button by its words, so that neither turns into another.
+function keyOf(node) {
+  if (node.nodeName === "BUTTON") return `button ${node.textContent}`;
+  return node.dataset?.key ?? `${node.nodeName} ${node.classList?.[0]}`;
+}
+
+// Like `fill`, but what is there stays, and changes only where it differs. Gives the children.
+function patch(parent, ...children) {
+  const spare = new Map();
+  for (const old of [...parent.childNodes].reverse()) {
+    if (!spare.has(keyOf(old))) spare.set(keyOf(old), []);
+    spare.get(keyOf(old)).push(old);
+  }
+  const nodes = present(children).map((child) => {
+    const fresh = child instanceof Node ? child : new Text(child);
+    const old = spare.get(keyOf(fresh))?.pop();
+    if (old && old !== fresh) update(old, fresh);
+    return old || fresh;
+  });
+  for (const old of [...spare.values()].flat()) old.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+  return nodes;
+}
+
+// The person opens and closes folds, and `attempt` marks a busy button.
+function update(old, fresh) {
+  if (old instanceof Text) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (["open", "aria-busy"].includes(name) || value === old.getAttribute(name)) continue;
+    value === null ? old.removeAttribute(name) : old.setAttribute(name, value);
+  }
+  old.onclick = fresh.onclick;
+  patch(old, [...fresh.childNodes]);
+}
+
+let postponed = null;  // redraws that wait while a button of the mouse is down
+let pressLimit;
+
+// Nothing moves in the middle of a click, and the keyboard's focus stays in its row.
+function steadily(draw) {
+  if (postponed) return postponed.add(draw);
+  const focused = document.activeElement;
+  const key = focused.closest("[data-key]")?.dataset.key;
+  draw();
+  if (document.activeElement === focused) return;
+  const row = key && document.querySelector(`[data-key="${CSS.escape(key)}"]`);
+  const controls = row ? [...row.querySelectorAll("a, button, textarea")] : [];
+  const twin = controls.find((each) => keyOf(each) === keyOf(focused));
+  const heir = focused.isConnected ? focused : twin || row?.querySelector("a") || row;
+  heir?.focus({ preventScroll: true });
+}
+
+function release() {
+  const draws = postponed || [];
+  postponed = null;
+  for (const draw of draws) steadily(draw);
+}
+
+addEventListener("pointerdown", () => {
+  postponed ??= new Set();
+  clearTimeout(pressLimit);
+  pressLimit = setTimeout(release, 5000);  // a menu may swallow the end of the press
+});
+for (const name of ["pointerup", "pointercancel"]) {
+  addEventListener(name, () => {
+    clearTimeout(pressLimit);
+    pressLimit = setTimeout(release, 50);  // after the click
+  });
 }
 
 // Runs an action once at a time, and shows its error.
@@ -16255,7 +17477,7 @@ async function attempt(control, action) {
   if (control.hasAttribute("aria-busy")) return;
   control.setAttribute("aria-busy", "true");
   try {
-    await action();
+    await action(control);
   } catch (error) {
     showError(error);
   } finally {
@@ -16265,9 +17487,10 @@ async function attempt(control, action) {
 
 // The second click of a double click may land on whatever has taken the first one's place.
 function button(label, action, kind = "") {
-  const onclick = (event) => event.detail < 2 && attempt(node, action);
-  const node = h(`button${kind}`, { type: "button", onclick }, label);
-  return node;
+  function onclick(event) {
+    if (event.detail < 2) attempt(event.currentTarget, action);
+  }
+  return h(`button${kind}`, { type: "button", onclick }, label);
 }
 
 function option(label, detail, action, kind = "") {
@@ -16282,10 +17505,12 @@ function showDialog(title, body, leave = "Cancel") {
   $("dialog").showModal();
 }
 
-// An option of the API is named as the form labels it.
-function errorNote({ message, field: name }) {
-  const label = name && document.querySelector(`[name="${CSS.escape(name)}"]`)?.closest("label");
-  const text = label ? label.firstChild.textContent + message.slice(name.length) : message;
+// An option of the API, or a flag, is named as the form labels it.
+function errorNote({ message, field: name, ofForm }) {
+  const labelOf = (option) => document.querySelector(`[name="${CSS.escape(option)}"]`)
+    ?.closest("label")?.firstChild.textContent;
+  let text = name && labelOf(name) ? labelOf(name) + message.slice(name.length) : message;
+  if (ofForm) text = text.replace(/(?<= )--([a-z]+)/g, (flag, option) => labelOf(option) || flag);
   return h(".note.error", { role: "alert" }, text);
 }
 
@@ -16297,11 +17522,11 @@ function showError(error) {
 }
 
 // An offer stays beside later messages, until it is used, replaced or half a minute old.
-function toast(text, offer) {
+function toast(text, offer, seconds = offer ? 30 : 4) {
   const line = h("div", text, offer);
   if (offer) $("toast").querySelector("button")?.parentNode.remove();
   $("toast").append(line);
-  setTimeout(() => line.remove(), offer ? 30000 : 4000);
+  setTimeout(() => line.remove(), seconds * 1000);
   return line;
 }
 
@@ -16315,23 +17540,28 @@ function latestOnly() {
   };
 }
 
+const draftName = (key) => `${served} ${key}`;
+const draftOf = (key) => JSON.parse(sessionStorage.getItem(draftName(key)));
+const valueName = (control) => control.type === "checkbox" ? "checked" : "value";
+
 // A control whose value outlasts navigation and a reload, until its draft is dropped.
 function drafted(key, control) {
-  const name = `${project.root} ${key}`;
-  const property = control.type === "checkbox" ? "checked" : "value";
-  control[property] = JSON.parse(sessionStorage.getItem(name)) ?? control[property];
+  const name = draftName(key);
+  const property = valueName(control);
+  control[property] = draftOf(key) ?? control[property];
   control.dataset.draft = name;
-  control.addEventListener("input", () => {
-    sessionStorage.setItem(name, JSON.stringify(control[property]));
-    for (const twin of boxesOf(name)) if (twin !== control) twin.value = control.value;
-  });
+  for (const kind of ["input", "change"]) {
+    control.addEventListener(kind, () => {
+      sessionStorage.setItem(name, JSON.stringify(control[property]));
+      for (const twin of boxesOf(name)) if (twin !== control) twin.value = control.value;
+    });
+  }
   return control;
 }
 
 function dropDraft(key) {
-  const name = `${project.root} ${key}`;
-  sessionStorage.removeItem(name);
-  for (const box of boxesOf(name)) box.value = "";
+  sessionStorage.removeItem(draftName(key));
+  for (const box of boxesOf(draftName(key))) box.value = "";
 }
 
 const boxesOf = (draft) =>
@@ -16356,7 +17586,8 @@ function ageText(time) {
 
 const ago = (time) =>
   time && h("time", { datetime: time, title: new Date(time).toLocaleString() }, ageText(time));
-const money = (amount) => `$${amount.toFixed(amount && amount < 0.1 ? 4 : 2)}`;
+const money = (amount) =>
+  amount === null ? "not reported" : `$${amount.toFixed(amount && amount < 0.1 ? 4 : 2)}`;
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
 const field = (label, control) => h("label.field", h("span", label), control);
 const toggle = (label, attributes) =>
@@ -16373,22 +17604,25 @@ function submitOnControlEnter(event) {
 
 const tasks = new Map();
 const unreadable = new Map();  // each such task's error
-let overview = { rows: [], problems: [] };  // what `orc status` shows
-let project = null;
+let overview = { rows: [], problems: [], undoable: [] };  // what bare `orc` shows
+let served;  // the root of the project that this page was opened for
+let project = null;  // the one whose tasks are in view
 let view = {};  // of the current address: `refresh` and `events`, and `feed` for the socket's query
 let socket = null;
 let reconnection;
 
-// The one way to ask the server. Each request names the project that this page was opened for.
-async function api(path, { query, body, method = body ? "POST" : "GET", token } = {}) {
+// The one way to ask the server. `of` is the project that the request is about.
+async function api(path, { query, body, method = body ? "POST" : "GET", token, of } = {}) {
   const headers = { Authorization: `Bearer ${token ?? localStorage.getItem("orc-token")}` };
-  const address = `/api${path}?${queryText({ project: project?.root, ...query })}`;
+  const address = `/api${path}?${queryText({ ...scope(of), ...query })}`;
   const response = await fetch(address, { method, headers, body: JSON.stringify(body) })
     .catch(() => { throw new Error("The server does not answer. Start it with: orc serve"); });
   const value = await response.json();
   if (response.ok) return value;
   throw Object.assign(new Error(value.error), value, { status: response.status });
 }
+
+const scope = (root = project?.root) => ({ project: served, of: root !== served && root });
 
 const queryText = (values) =>
   new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0));
@@ -16425,7 +17659,7 @@ function forget(id) {
 // Each connection starts with every task, then the lines after the last one that the view has.
 function connect() {
   disconnect();
-  const access = { token: localStorage.getItem("orc-token"), project: project.root };
+  const access = { token: localStorage.getItem("orc-token"), ...scope() };
   const query = queryText({ ...access, ...(view.feed?.() || { quiet: true }) });
   const seen = new Set();
   let ready = false;
@@ -16435,7 +17669,7 @@ function connect() {
     if (message.type === "event") return view.events?.([message.event]);
     const { type, task_id: id, task, pausing } = message;
     forget(id);
-    if (type === "task") tasks.set(id, { ...task, pausing });
+    if (type === "task") tasks.set(id, { ...task, pausing, home: project.root });
     if (type === "unreadable") unreadable.set(id, message.error);
     seen.add(id);
     if (type === "ready") {
@@ -16454,7 +17688,8 @@ function connect() {
 async function reconnect() {
   const current = view;
   try {
-    project = await api("/project");
+    const about = await api("/project");
+    if (view === current) project = about;
     if (view.task) await api(`/tasks/${view.task}`);
     if (view === current) connect();
   } catch (error) {
@@ -16464,39 +17699,89 @@ async function reconnect() {
   }
 }
 
+const redraw = () => view.refresh?.();
+
 function refresh() {
-  const waiting = overview.rows.filter((row) => row.state === "waiting").length;
+  const waiting = overview.rows.filter((row) => row.state === "waiting" && !row.hidden).length;
   const alert = waiting ? `(${waiting}) Needs you · ` : "";
   document.title = `${alert}${view.task ? `${view.task} · ` : ""}orc`;
-  view.refresh?.();
+  steadily(redraw);
+}
+
+const latestStatus = latestOnly();
+
+function loadStatus() {
+  const show = (answer) => {
+    if (!answer.rows) return;
+    overview = answer;
+    refresh();
+  };
+  const fail = ({ message }) =>
+    show({ rows: [], undoable: [], problems: [`The status is unknown: ${message}`] });
+  return latestStatus(api("/status", { query: { seen: overview.stamp, all: true } }), show, fail);
 }
 
 // Clients that were started by hand send us nothing, so the status has to be asked for.
 async function followStatus() {
-  if (socket?.readyState === WebSocket.OPEN) {
-    const answer = await api("/status", { query: { seen: overview.stamp } })
-      .catch((error) => ({ rows: [], problems: [`The status is unknown: ${error.message}`] }));
-    if (answer.rows) {
-      overview = answer;
-      refresh();
-    }
-  }
+  if (socket?.readyState === WebSocket.OPEN) await loadStatus();
   setTimeout(followStatus, overview.stamp ? 1500 : 300);
+}
+
+// What can be undone -----------------------------------------------------------------------------
+
+// It takes back that very entry of the journal, whatever has happened since.
+async function undo({ id, of }, force) {
+  await api(`/undo/${id}`, { body: { force }, of });
+  $("toast").querySelector("button")?.parentNode.remove();
+  toast("Undone");
+  await loadStatus();
+}
+
+const offerUndo = (text, id, of) => toast(text, button("Undo", () => undo({ id, of })));
+
+async function undoDialog(entry) {
+  const { message, needs_force: force } =
+    await api(`/undo/${entry.id}`, { body: { dry_run: true }, of: entry.of });
+  const detail = force ? "What has changed since is saved first" : "As it says above";
+  showDialog("Undo",
+    [h("pre", message), option("Undo it", detail, () => undo(entry, force), ".primary")]);
+}
+
+function undoableNode(entry) {
+  const verbs = { rm: "Removed", clean: "Cleaned", rewind: "Rewound", merge: "Merged",
+    repair: "Repaired", import: "Imported", lost: "Deleted with .orc/" };
+  const name =
+    present([(!entry.title || entry.subject.startsWith("TASK-")) && entry.subject, entry.title]);
+  const where =
+    entry.project && entry.project !== project.root && `${folderName(entry.project)} · `;
+  return h(".row.undoable", { "data-key": `undo ${entry.of} ${entry.id}` },
+    h("span.cut", { title: name.join(" ") }, h("b", `${verbs[entry.operation]} `), name.join(" ")),
+    h("span.small.faint.push.cut", where, ago(entry.time)),
+    button("Undo…", () => undoDialog(entry)));
 }
 
 // What can be done to a task ---------------------------------------------------------------------
 
-const act = (task, verb, body = {}) => api(`/tasks/${task.task_id}/${verb}`, { body });
+const askTask = (task, route, options) =>
+  api(`/tasks/${task.task_id}${route}`, { ...options, of: task.home });
 const taskName = (task) => h("p.clamp", h("b", task.task_id), ` - ${task.title}`);
-
+const agentName = (task) => project.agents[task.agent].split(" ")[0];
 const clientLine = (task) => task.commands[task.agent];
-const messageKey = (task) => `message ${task.task_id}`;
+const messageKey = (task) => `message ${task.home} ${task.task_id}`;
+const typedFor = (task) => draftOf(messageKey(task))?.trim() || null;
+const taskAddress = (id, home) =>
+  home === served ? `/tasks/${id}` : `/tasks/${id}?${queryText({ in: home })}`;
 
-// A message that is typed in the task's box goes along, whichever button resumes it.
+async function act(task, verb, body = {}) {
+  const answer = await askTask(task, `/${verb}`, { body });
+  if (!body.dry_run) loadStatus();
+  return answer;
+}
+
+// A message that is typed in the task's box goes along, whichever button starts it.
 async function resume(task, body = {}) {
-  const typed = JSON.parse(sessionStorage.getItem(`${project.root} ${messageKey(task)}`));
   try {
-    await act(task, "resume", { if_lost: "ask", message: typed?.trim() || null, ...body });
+    await act(task, "resume", { if_lost: "ask", message: typedFor(task), ...body });
     dropDraft(messageKey(task));
     $("dialog").close();
     if (body.force) toast("Taking over…");
@@ -16529,60 +17814,105 @@ function lostDialog(task, body, message) {
   ]);
 }
 
-// Asking for the session also puts back a transcript that Claude has cleaned up.
-const copyForClaude = (task, text, what) =>
-  Promise.all([copy(text, what), api(`/tasks/${task.task_id}/session`)]);
+// Asking for the session also puts back a transcript that its client has cleaned up.
+const copyForClient = (task, text, what) =>
+  Promise.all([copy(text, what), askTask(task, "/session")]);
 
-function resumeDialog(task) {
+async function resumeDialog(task) {
   const id = task.session_id;
+  const { cd } = await api("/project", { of: task.home });
   showDialog("Resume Task", [
     taskName(task),
     h("p.faint", `${capital(task.status)} at: ${task.phase} phase, iteration ${task.iteration}`),
+    h(`.stack.asking.${task.status}`, taskNotes(task)),
     option("Resume in UI", "Continue managed execution with live monitoring",
       () => resume(task), ".primary"),
     option("Copy CLI Command", h("code", task.commands.orc),
-      () => copy(`${project.cd} && ${task.commands.orc}`, "Command")),
-    id && option("Copy Claude Session ID", [h("code", id), h("br"), "For: claude --resume <id>"],
-      () => copyForClaude(task, id, "Session ID")),
+      () => copy(`${cd} && ${task.commands.orc}`, "Command")),
+    id && option(`Copy ${agentName(task)} Session ID`, h("code", id),
+      () => copyForClient(task, id, "Session ID")),
   ]);
 }
 
-function messageForm(task, label) {
+function messageForm(task) {
   const box = h("textarea", {
     rows: 2, name: "message", dir: "auto", required: true, onkeydown: submitOnControlEnter });
-  const send = () => box.reportValidity() && resume(task, { message: box.value });
-  return h("form.fields",
-    field(label, drafted(messageKey(task), box)), button("Send", send, ".primary"));
+  const send = ({ form }) => form.reportValidity() && resume(task, { message: form[0].value });
+  return h("form.fields", field(messageLabel(task), drafted(messageKey(task), box)),
+    button("Send", send, ".primary"));
+}
+
+function messageLabel(task) {
+  if (task.is_asking) return "Your answer";
+  return task.status === "completed" ? "Follow up" : "Resume with a message";
 }
 
 function continueDialog(task) {
-  showDialog("Continue Task",
-    [taskName(task), messageForm(task, "Follow up, in the task's own conversation")]);
+  showDialog("Continue Task", [
+    taskName(task),
+    h(`.stack.asking.${task.status}`, taskNotes(task)),
+    task.needs.length > 0 && h(".row", allowButtons(task)),
+    messageForm(task),
+  ]);
 }
 
-// It takes back that very entry of the journal, whatever has happened since.
-function offerUndo(text, entry) {
-  const line = toast(text, button("Undo", async () => {
-    await api(`/undo/${entry}`, { body: {} });
-    line.remove();
-    toast("Undone");
-  }));
+function checkDialog(task) {
+  const box = h("input", { name: "check", value: task.verify, placeholder: "none" });
+  const change =
+    button("Change it and go on", () => resume(task, { verify: box.value }), ".primary");
+  box.onkeydown = (event) => { if (event.key === "Enter") change.click(); };
+  showDialog("Change the check",
+    [taskName(task), h(".fields", field("Check command", box), change)]);
 }
 
 async function rewindDialog(task, { number: checkpoint }, then) {
   const { message, expect } = await act(task, "rewind", { checkpoint, dry_run: true });
   async function rewind() {
-    offerUndo("Rewound", (await act(task, "rewind", { checkpoint, expect })).undo);
+    offerUndo("Rewound", (await act(task, "rewind", { checkpoint, expect })).undo, task.home);
     await then?.();
   }
   showDialog("Rewind",
     [h("pre", message), option("Rewind", "The present is saved first", rewind, ".primary")]);
 }
 
-async function merge(task) {
-  const { message, undo } = await act(task, "merge");
-  if (undo) offerUndo(message, undo);
-  else toast(message);
+async function merge(task, body) {
+  const going = toast(task.verify ? "Checking, then merging…" : "Merging…", null, 3600);
+  try {
+    const { message, undo: entry } = await act(task, "merge", body);
+    if (entry) offerUndo(message, entry, task.home);
+    else toast(message);
+  } catch (error) {
+    if (error.kind !== "conflict" || body?.resolve) throw error;
+    resolveDialog(task, error.message);
+  } finally {
+    going.remove();
+  }
+}
+
+function resolveDialog(task, refusal) {
+  showDialog(refusal ? "Not merged" : "Resolve the merge", [
+    taskName(task),
+    refusal && h("pre.diffs", refusal),
+    option(refusal ? "Have its agent mend that" : task.next.purpose,
+      `It gets ${task.base_branch}, and is merged once it is completed`,
+      () => merge(task, { resolve: true }), ".primary"),
+  ]);
+}
+
+// What is merged from here is exactly what was shown.
+async function reviewDialog(task) {
+  const canMerge = task.next.action === "merge";
+  const preview = canMerge && await act(task, "merge", { dry_run: true });
+  const panel = h(".stack.diffs", { tabindex: "0", "aria-label": "Changes" });
+  showDiff(panel, await askTask(task, "/diff"));
+  showDialog("Review", [
+    taskName(task),
+    task.summary && h(".small.clamp", { dir: "auto" }, task.summary),
+    panel,
+    canMerge && option("Merge", preview.message.split("\n")[0],
+      () => merge(task, { expect: preview.expect }), ".primary"),
+    option("Follow up", "In the task's own conversation", () => continueDialog(task)),
+  ], "Close");
 }
 
 function mergeDialog(task) {
@@ -16596,9 +17926,9 @@ function removeDialog(task, refusal) {
   async function remove() {
     const request = { method: "DELETE", body: { force: Boolean(refusal) } };
     try {
-      const { message, undo } = await api(`/tasks/${task.task_id}`, request);
+      const { message, undo: entry } = await askTask(task, "", request);
       await go("/");
-      offerUndo(`Removed ${task.task_id}`, undo);
+      offerUndo(`Removed ${task.task_id}`, entry, task.home);
       if (refusal) showDialog("Removed", h("pre", message), "Close");
     } catch (error) {
       if (refusal || !error.message.includes("--force") || error.kind === "running") throw error;
@@ -16613,22 +17943,48 @@ function removeDialog(task, refusal) {
   ]);
 }
 
-// The narrowest permission comes first, and the widest says what it is.
-function allowButtons(task) {
-  const offer = (label, allow) => button(`Allow ${label}`, () => resume(task, { allow }));
-  if (!task.needs.includes("Bash")) {
-    return task.needs.length > 0 && offer(task.needs.join(", "), task.needs);
-  }
-  const narrow = [...task.needs_exactly, ...task.needs.filter((rule) => rule !== "Bash")];
-  return [
-    task.needs_exactly.length > 0 && offer(narrow.join(", "), narrow),
-    offer("every command", task.needs),
-  ];
+const allowButtons = (task) => Object.entries(task.grants).map(([label, allow]) =>
+  button(label, () => resume(task, { allow })));
+
+async function startQueue(home) {
+  await api("/queue", { body: {}, of: home });
+  toast("The queue runs in the background");
 }
 
 async function queue(task) {
-  await act(task, "queue");
-  toast(project.dispatching ? "Queued" : "Queued. Start the queue with: orc queue run");
+  await act(task, "queue", { message: typedFor(task) });
+  dropDraft(messageKey(task));
+  const isDispatched = project.dispatching && task.home === project.root;
+  toast("Queued", !isDispatched && button("Start the queue", () => startQueue(task.home)));
+}
+
+async function jump(pid) {
+  const { message, is_shown: isShown } = await api("/jump", { body: { pid } });
+  if (isShown) toast(message);
+  else showDialog("Its terminal", h("p", message), "Close");
+}
+
+// What each `action` of a next step is on this page.
+const STEPS = {
+  allow: continueDialog,
+  answer: continueDialog,
+  diff: reviewDialog,
+  dispatch: (task) => startQueue(task.home),
+  follow: (task) => go(taskAddress(task.task_id, task.home)),
+  "follow-up": continueDialog,
+  merge: reviewDialog,
+  resolve: resolveDialog,
+  resume: resumeDialog,
+  rm: removeDialog,
+  run: resume,
+};
+
+async function takeStep(row) {
+  if (row.pid) return jump(row.pid);
+  const task = { ...await api(`/tasks/${row.id}`, { of: row.project }), home: row.project };
+  if (task.next.action === row.next.action) return STEPS[row.next.action](task);
+  toast(`${row.id} is ${task.status} by now`);
+  return loadStatus();
 }
 
 function taskActions(task, everything) {
@@ -16655,12 +18011,13 @@ function taskActions(task, everything) {
       button("Run without worktree", () => resume(task, { no_worktree: true })),
     status === "queued" && button("Unqueue", () => act(task, "pause")),
     (status === "created" || (everything && stopped)) && button("Queue", () => queue(task)),
-    task.branch && !task.merged && (everything || task.next.purpose === "Merge it") &&
+    task.next.action === "resolve" && button("Resolve", () => resolveDialog(task)),
+    task.branch && !task.merged && (everything || task.next.action === "merge") &&
       button("Merge", () => (done ? merge : mergeDialog)(task)),
     id && (stopped || everything) && [
-      button("Copy Session ID", () => copyForClaude(task, id, "Session ID")),
-      clientLine(task) &&
-        button("Open in Claude", () => copyForClaude(task, clientLine(task), "Command")),
+      button("Copy Session ID", () => copyForClient(task, id, "Session ID")),
+      clientLine(task) && button(`Open in ${agentName(task)}`,
+        () => copyForClient(task, clientLine(task), "Command")),
     ],
     everything && id && h("a.tag", { href: sessionAddress(task.task_id, project.root) },
       "Check, export or hand over"),
@@ -16709,105 +18066,177 @@ function card(task) {
     ? [`Iteration ${task.iteration} · created `, ago(task.created_at)]
     : [`${capital(status)} `, ago(task.paused_at || task.updated_at)];
   const waiting = COLUMNS[2][1].includes(status);
-  return h(`article.panel.stack.card.${status}`, { "data-task": id, "aria-label": id },
+  return h(`article.panel.stack.card.${status}`, { "data-key": id, "aria-label": id },
     h(".row", h("code.faint", id), badge(task), h("span.tag.faint.push", task.weight)),
     h("h3.clamp", { dir: "auto" }, h("a", { href: `/tasks/${id}` }, task.title)),
     phaseTrack(task),
     taskNotes(task),
-    status === "blocked" && messageForm(task, "Your answer"),
+    status === "blocked" && messageForm(task),
     status === "completed" && task.summary && h(".small.clamp", { dir: "auto" }, task.summary),
     checkText(task) && h(".small.faint", checkText(task)),
     status === "completed" && task.branch && !task.merged &&
       h(".small.faint", `Next: ${task.next.purpose}`),
     waiting && task.session_id && h(".small.faint.cut", "Session ", h("code", task.session_id)),
     task.worktree && h(".small.faint.cut", `Worktree ${task.worktree}`, task.merged && " · merged"),
-    h(".row.small.faint", h("span", when), h("span.push", money(task.cost_usd))),
+    h(".row.small.faint", h("span", when),
+      h("span.push", agentName(task), task.cost_usd !== null && ` · ${money(task.cost_usd)}`)),
     h(".row", taskActions(task, false)));
 }
 
 function unreadableCard([id, error]) {
-  const remove = () => removeDialog({ task_id: id, title: "its state cannot be read" });
-  return h("article.panel.stack.card.failed", { "data-task": id, "aria-label": id },
+  const remove = () =>
+    removeDialog({ task_id: id, title: "its state cannot be read", home: project.root });
+  return h("article.panel.stack.card.failed", { "data-key": id, "aria-label": id },
     h(".row", h("code.faint", id), h("span.badge", "Unreadable")),
     h(".note.small", error), h(".row", button("Remove", remove, ".danger")));
 }
 
+// Each further choice appears once the one before it is made.
+function agentFields() {
+  const options = () => Object.entries(project.agents).map(([value, label]) =>
+    h("option", { value }, label, !project.installed.includes(value) && " (not installed)"));
+  return Object.keys(project.agents).map((_, at) =>
+    field(["Agent", "At its usage limit"][at] || "After that",
+      h("select", { name: `agent${at || ""}` },
+        at > 0 && h("option", { value: "" }, "No other"), options())));
+}
+
+// What it shows is what runs: every option is sent, also an empty one.
 function creationForm() {
-  const { defaults } = project;
-  const input = (name, placeholder, more) =>
-    h("input", { name, placeholder, value: [defaults[name]].flat().join(","), ...more });
+  const input = (name, placeholder, more) => h("input", { name, placeholder, ...more });
   const weights = Object.entries(project.weights).map(([name, phases]) =>
-    h("option", { value: name, selected: name === "small" }, `${name}: ${phases.join(", ")}`));
+    h("option", { value: name }, `${name}: ${phases.join(", ")}`));
+  const agents = agentFields();
+  const isLasting = ({ name }) => name === "worktree" || name.startsWith("agent");
+  let shownFor = "", typing;
+
+  function chosenAgents() {
+    const names = agents.map((each) => each.lastChild.value);
+    const chosen = names.slice(0, [...names, ""].indexOf(""));
+    const most = Math.max(project.installed.length, chosen.length);
+    agents.forEach((each, at) => { each.hidden = at > chosen.length || at >= most; });
+    return chosen.join(",");
+  }
+
+  // In each control that the person has not set. Gives whether any has changed.
+  function showDefaults({ defaults, usual_agent: usual }) {
+    const before = JSON.stringify([...new FormData(form)]);
+    const names = (defaults.agent || usual).toLowerCase().split(",").map((name) => name.trim());
+    const values = { ...defaults, weight: "small", allow: defaults.allow?.join(","),
+      worktree: /^(true|yes|on)$/i.test(defaults.worktree) };
+    agents.forEach((each, at) => { values[each.lastChild.name] = names[at]; });
+    for (const control of controls.filter(({ name }) => draftOf(`new ${name}`) === null)) {
+      control[valueName(control)] = values[control.name] ?? "";
+    }
+    chosenAgents();
+    const options = form.querySelector("details");  // nothing that is set stays folded away
+    options.open ||= [...options.querySelectorAll("input")].some((each) => each.value);
+    return before !== JSON.stringify([...new FormData(form)]);
+  }
+
+  // Another repository has its own permissions and its own check.
+  async function followFolder() {
+    const directory = form.elements.directory.value;
+    if (directory === shownFor) return false;
+    const about = await api("/project", { query: { directory } });
+    if (directory !== form.elements.directory.value) return true;
+    shownFor = directory;
+    return showDefaults(about);
+  }
 
   async function create(start) {
     if (!form.reportValidity()) return;
+    if (await followFolder()) return toast("These are that folder's defaults. Send it again.");
     const values = Object.fromEntries(new FormData(form));
     const spec = present(values.spec.split(",").map((name) => name.trim()));
-    const body = { ...values, spec, worktree: form.elements.worktree.checked };
-    // A task in another repository is filed there, where only this request can start it.
-    const atOnce = values.directory && { [start === queue ? "queue" : "run"]: true };
-    const task = await api("/tasks", { body: { ...body, ...atOnce } });
+    const body = { ...values, spec, agent: chosenAgents(), worktree: "worktree" in values };
+    const task = await api("/tasks", { body })
+      .catch((error) => { throw Object.assign(error, { ofForm: true }); });
     const { title } = form.elements;
     const typedSince = title.value.replace(values.title, "");
-    for (const { name } of controls) dropDraft(`new ${name}`);
-    form.reset();
+    for (const { name } of controls.filter((each) => !isLasting(each))) dropDraft(`new ${name}`);
+    shownFor = "";
+    showDefaults(project);
     title.value = typedSince;
     title.dispatchEvent(new Event("input"));
     if (task.project) toast(`${task.task_id} is filed in ${task.project}`);
-    if (!atOnce) await start(task);
+    await start({ ...task, home: task.project || project.root });
   }
 
   // Enter runs it. In the title, Shift+Enter begins a new line.
   function onkeydown(event) {
-    const typing = event.target.matches("textarea, input:not([role])") && !event.isComposing;
-    if (event.key !== "Enter" || event.shiftKey || !typing) return;
+    const isText = event.target.matches("textarea, input:not([role])") && !event.isComposing;
+    if (event.key !== "Enter" || event.shiftKey || !isText) return;
     event.preventDefault();
     run.click();
   }
 
+  function oninput() {
+    clearTimeout(typing);
+    typing = setTimeout(() => followFolder().catch(() => {}), 200);  // `create` tells what fails
+  }
+
   const run = button("Run now", () => create(resume), ".primary");
-  const placeholder = "What should Claude do? Shift+Enter begins a new line.";
-  const form = h("form.panel.stack", { "aria-label": "New task", autocomplete: "off", onkeydown },
+  const placeholder = "What is to be done? Shift+Enter begins a new line.";
+  const form = h("form.panel.stack",
+    { "aria-label": "New task", autocomplete: "off", onkeydown, onchange: chosenAgents },
     field("Title",
-      h("textarea", { name: "title", rows: 2, dir: "auto", required: true, placeholder })),
-    h(".fields",
-      field("Check command", input("verify", "make test")),
+      h("textarea", { name: "title", rows: 1, dir: "auto", required: true, placeholder })),
+    h(".fields", agents,
+      field("Check command", input("verify", "none")),
       field("Weight", h("select", { name: "weight" }, weights)),
-      toggle("Worktree", { name: "worktree", checked: /^(true|yes|on)$/i.test(defaults.worktree) }),
+      toggle("Worktree", { name: "worktree" }),
       button("Queue", () => create(queue)), run),
     h("details", h("summary.small.faint", "More options"), h(".fields",
-      field("Working directory", input("directory", project.root)),
-      field("Set-up command", input("setup", "npm ci")),
+      field("Working directory", input("directory", project.root, { oninput })),
+      field("Set-up command", input("setup", "none")),
+      field("Notify command", input("notify", "none")),
       field("Spec files", input("spec", "docs/plan.md, …")),
-      field("Allowed tools", input("allow", "Bash(npm test:*)")),
-      field("Model", input("model", "Claude's default")),
+      field("Allowed tools", input("allow", "none, or such as Bash(npm test:*)")),
+      field("Model", input("model", "the agent's default")),
       field("Budget in USD", input("budget", "none", { inputmode: "decimal" })))));
   const controls = [...form.querySelectorAll("[name]")];
   for (const control of controls) drafted(`new ${control.name}`, control);
-  const options = form.querySelector("details");  // nothing that is set stays folded away
-  options.open = [...options.querySelectorAll("input")].some((each) => each.value);
+  showDefaults(project);
+  oninput();
   return form;
 }
 
 const folderName = (path) => (path || "").split("/").pop();
 
 function standingNode(row) {
-  const command = button(h("code", row.command),
-    () => copy(`${project.cd} && ${row.command}`, "Command"), ".quiet");
-  return h(".standing",
+  const title = h("b", { dir: "auto" }, row.name);
+  const hide = () => act({ task_id: row.id, home: row.project }, "hide");
+  const step = button(row.next.label, () => takeStep(row), row.needs_you ? ".primary" : "");
+  step.title = `${row.next.purpose}: ${row.command}`;
+  return h(".standing", { "data-key": `${row.project} ${row.id} ${row.pid}` },
     h(`span.badge.${row.state}`, capital(row.state)),
-    h("a.cut", { href: rowAddress(row) }, h("b", { dir: "auto" }, row.name)),
-    h("span.faint", `${folderName(row.project)} · `, ago(row.since)),
-    row.detail && h(".small.clamp", { dir: "auto" }, row.detail),
-    h(".small", command));
+    row.is_stored ? h("a.cut", { href: rowAddress(row) }, title)
+      : button(title, () => takeStep(row), ".title.cut"),
+    h(".detail.small.cut", { dir: "auto", title: row.about }, row.about),
+    h("span.faint.cut", `${folderName(row.project)} · `, ago(row.since)),
+    h(".row", row.needs_you && !row.hidden && !row.pid && button("Hide", hide, ".quiet"), step));
 }
 
-function statusPanel({ rows, problems }) {
+// Those who do not need the person are folded.
+function statusPanel({ rows, problems, undoable }) {
   const cost = rows.reduce((sum, row) => sum + row.cost_usd, 0);
-  return rows.length + problems.length > 0 && h("section.panel.stack", { "aria-label": "Status" },
-    h(".row", h("h2", "Now, in all projects"),
+  const needy = rows.filter((row) => row.needs_you && !row.hidden);
+  const others = rows.filter((row) => !needy.includes(row));
+  const states = others.map((row) => row.needs_you ? "hidden" : row.state);
+  const tally = [...new Set(states)].map((state) =>
+    `${states.filter((each) => each === state).length} ${state}`);
+  const fold = (key, summary, nodes) => nodes.length > 0 &&
+    h("details", { "data-key": key }, h("summary.small.faint", summary), h(".standings", nodes));
+  return [
+    h(".row",
+      h("h2", needy.length + problems.length ? "Needs you, in all projects" : "Nothing needs you"),
       cost > 0 && h("span.small.faint.push", `These tasks cost ${money(cost)} so far`)),
-    rows.map(standingNode), problems.map((text) => h(".note.error.small", text)));
+    h(".standings", needy.map(standingNode)),
+    problems.map((text) => h(".note.error.small", text)),
+    fold("others", tally.join(" · "), others.map(standingNode)),
+    fold("undoable", `Can be undone: ${undoable.length}`, undoable.map(undoableNode)),
+  ];
 }
 
 // The queue in the order in which it will run; all else with the newest first.
@@ -16817,33 +18246,37 @@ function boardOrder(a, b) {
 }
 
 function boardView() {
-  const [now, board] = [h("div"), h("div")];
+  const now = h("section.panel.stack.now", { "aria-label": "Status", hidden: true });
+  const columns = COLUMNS.map(([title]) => h("section.stack", { "aria-label": title }));
+  const board = h(".board", { hidden: true }, columns);
   const cards = new WeakMap();  // a task's object is replaced whenever the task changes
-  const cardOf = (task) => cards.get(task) || cards.set(task, card(task)).get(task);
   let drawn;
 
-  function column([title, statuses]) {
+  function drawColumn([title, statuses], at) {
     const own = [...tasks.values()].filter((task) => statuses.includes(task.status));
     const broken = statuses.includes("failed") ? [...unreadable].map(unreadableCard) : [];
-    const nodes = [...own.sort(boardOrder).map(cardOf), ...broken];
-    return h(nodes.length ? "section.stack" : "section.stack.vacant", { "aria-label": title },
-      h("h2", `${title} `, h("span.faint", nodes.length)),
+    const nodes = [...own.sort(boardOrder).map((task) => cards.get(task) || card(task)), ...broken];
+    columns[at].classList.toggle("vacant", !nodes.length);
+    const [, ...kept] = patch(columns[at], h("h2", `${title} `, h("span.faint", nodes.length)),
       nodes.length ? nodes : h(".none.small.faint", "Nothing here"));
+    own.forEach((task, index) => cards.set(task, kept[index]));
   }
 
-  const welcome = () => emptyState("No tasks yet",
+  const welcome = emptyState("No tasks yet",
     h("p.faint", "Describe one above and run it. You can pause it at any time, and pick the ",
-      "same conversation up here, in a terminal, or in Claude itself."),
+      "same conversation up here, in a terminal, or in its agent's own client."),
     h("pre", `${project.orc} new "Fix the login timeout" --run`));
+  welcome.hidden = true;
 
   return {
-    node: h(".stack", now, creationForm(), board),
+    node: h(".stack", now, creationForm(), board, welcome),
     refresh() {
-      if (drawn !== overview) fill(now, statusPanel(drawn = overview));
-      now.hidden = !now.firstChild;
-      const focused = document.activeElement;  // a card that is moved loses the focus
-      fill(board, tasks.size + unreadable.size ? h(".board", COLUMNS.map(column)) : welcome());
-      if (board.contains(focused)) focused.focus({ preventScroll: true });
+      const { rows, problems, undoable } = overview;
+      if (drawn !== overview) patch(now, statusPanel(drawn = overview));
+      now.hidden = !(rows.length + problems.length + undoable.length);
+      board.hidden = !(tasks.size + unreadable.size);
+      welcome.hidden = !board.hidden;
+      COLUMNS.forEach(drawColumn);
     },
   };
 }
@@ -16869,7 +18302,7 @@ function inline(text) {
 
 function speaker(name, { time, abandoned }) {
   const when = Date.parse(time) && new Date(time).toLocaleString();
-  return h(".who", present([name, when, abandoned && "abandoned by a rewind"]).join(" · "));
+  return h(".who", present([name, when, abandoned && "left out when it is resumed"]).join(" · "));
 }
 
 function promptNode(event) {
@@ -16906,8 +18339,8 @@ const EVENT_NODES = {
   tool: toolNode,
   result: (event) => toolNode({ tool: "Result", text: "", input: { output: event.text } }),
   report: (event) => marked(event.status, `${capital(event.status)}.`, event.text),
-  denied: (event) => marked("denied", "Denied.", h("code", event.text), "\nTo permit it: ",
-    h("code", `--allow '${event.allow}'`)),
+  denied: (event) => marked("denied", "Denied.", h("code", event.text), "\nIt needs: ",
+    h("code", event.allow)),
   error: (event) => marked("error", "Error.", event.text),
   retry: (event) => marked("retry", "Retrying.", event.text),
   notice: (event) => marked("notice", "", event.text),
@@ -16986,16 +18419,34 @@ function transcript(first, load) {
     return Boolean(turn);
   }
 
+  // Its file was rewritten. What is shown is read again, and only what differs changes.
+  async function reread() {
+    let page = await load({ from: start, count: list.childElementCount * 2 + 100 });
+    const hasLostEnd = following && !next && page.next;
+    if (!page.events.length || hasLostEnd) page = await load({ before: 2 ** 50 });
+    const calls = [];
+    [first, last] = [page, -1];
+    const made = nodesOf(page.events, calls);
+    const current = list.querySelector(".current")?.dataset.offset;
+    made.find((each) => each.dataset.offset === current)?.classList.add("current");
+    const kept = patch(list, made);
+    unanswered.splice(0, Infinity, ...calls.map((call) => kept[made.indexOf(call)]));
+    setStart(page.start);
+    setNext(page.next);
+    add([]);
+    return page;
+  }
+
   setStart(first.start);
   setNext(first.next);
   add(first.events);
-  return { node, add, reveal, reachesEnd: () => !next, last: () => last };
+  return { node, add, reveal, reread, reachesEnd: () => !next, last: () => last };
 }
 
 // One task ---------------------------------------------------------------------------------------
 
-function diffFile({ name, old_name: old, change, patch }, wasOpen) {
-  const lines = patch.trimEnd().split("\n");
+function diffFile({ name, old_name: old, change, patch: text }) {
+  const lines = text.trimEnd().split("\n");
   const changes = lines.slice(Math.max(lines.findIndex((line) => line.startsWith("@@")), 0));
   const tally = (sign) => changes.filter((line) => line[0] === sign).length;
   const kinds = { "+": ".added", "-": ".removed", "@": ".hunk" };
@@ -17003,25 +18454,32 @@ function diffFile({ name, old_name: old, change, patch }, wasOpen) {
   for (const line of changes) body.append(h(`span${kinds[line[0]] || ""}`, line || " "));
   const title = [h("b", old ? `${old} → ${name}` : name), " ",
     change !== "changed" && h(`span.badge.${change}`, change),
-    patch && h("code", `+${tally("+")} −${tally("-")}`)];
-  const facts = { open: wasOpen ?? changes.length < 500, "data-name": name };
+    text && h("code", `+${tally("+")} −${tally("-")}`)];
+  const facts = { open: changes.length < 500, "data-key": `file ${name}` };
   return h("details.tool.diff", facts, h("summary.cut", title), body);
 }
 
 function showDiff(panel, { files, truncated, merged }) {
-  const open = new Map([...panel.children].map((each) => [each.dataset.name, each.open]));
-  const top = panel.scrollTop;
-  fill(panel,
+  patch(panel,
     merged && marked("notice", "", "It is merged, and has nothing new. This is what it brought."),
-    files.map((file) => diffFile(file, open.get(file.name))),
+    files.map(diffFile),
     !files.length && h("p.faint", "No changes."),
     truncated && marked("notice", "", "Cut at 2 MB. See the rest with: orc diff"));
-  panel.scrollTop = top;
+}
+
+function undoPanel(id) {
+  const own = overview.undoable
+    .filter((each) => each.project === project.root && each.names.includes(id));
+  return own.length > 0 &&
+    h(".panel.stack", { "data-key": "undoable" }, h("h2", "Can be undone"), own.map(undoableNode));
 }
 
 function sidebar(task) {
   const facts = [
-    ["Next", [task.next.purpose, h("br"), h("code", task.next.command)]],
+    ["Next", [task.next.purpose, h("br"),
+      h("code", task.home !== served && `${project.cd} && `, task.next.command)]],
+    ["Agent",
+      [...new Set([task.agent, ...task.agents])].map((name) => project.agents[name]).join(", ")],
     ["Weight", task.weight],
     ["Iteration", task.iteration > 0 && `${task.iteration} of ${task.phase}`],
     ["Cost", money(task.cost_usd) + (task.budget_usd ? ` (budget $${task.budget_usd})` : "")],
@@ -17032,23 +18490,30 @@ function sidebar(task) {
     ["Specs", task.spec_files.join(", ")],
     ["Allowed", task.allow.join(", ")],
     ["Set-up", task.setup && h("code", task.setup)],
-    ["Check", task.verify && [h("code", task.verify), h("br"), checkText(task)]],
+    ["Check", [task.verify ? h("code", task.verify) : "none", " ",
+      task.status !== "running" && button("Change", () => checkDialog(task), ".quiet"),
+      task.verify && h("div", checkText(task))]],
   ].filter(([, value]) => value);
   const checkpoints = task.checkpoints.map((each) => h(".row",
-    h("span", `${each.number}. ${each.label}`), h("span.small.faint.push", ago(each.time)),
+    { "data-key": `checkpoint ${each.number}` },
+    h("span", `${each.number}. ${each.name}`), h("span.small.faint.push", ago(each.time)),
     task.status !== "running" && !each.cleaned &&
-      button("Rewind", () => rewindDialog(task, each), ".quiet")));
+      button("Rewind", () => rewindDialog(task, each), ".quiet"),
+    each.note && h(".small.faint.whole", { dir: "auto" }, each.note)));
   return [
     h(`.panel.stack.${task.status}`, phaseTrack(task),
       h("dl.facts", facts.map(([name, value]) => [h("dt", name), h("dd", value)]))),
-    task.summary && h(".panel.stack", h("h2", "Claude's summary"), prose(task.summary)),
-    checkpoints.length > 0 && h(".panel.stack", h("h2", "Checkpoints"), checkpoints.reverse()),
+    undoPanel(task.task_id),
+    task.summary && h(".panel.stack", h("h2", `${agentName(task)}'s summary`), prose(task.summary)),
+    checkpoints.length > 0 && h(".panel.stack", { "data-key": "checkpoints" },
+      h("h2", "Checkpoints"), checkpoints.reverse()),
   ];
 }
 
 async function taskView(name) {
   const [loaded, page] = await Promise.all([api(`/tasks/${name}`), api(`/tasks/${name}/events`)]);
   const id = loaded.task_id;
+  loaded.home = project.root;
   const log = transcript(page, (query) => api(`/tasks/${id}/events`, { query }));
   const changes = h(".scroller.stack", { hidden: true, tabindex: "0", "aria-label": "Changes" });
   const latest = latestOnly();
@@ -17076,10 +18541,13 @@ async function taskView(name) {
       panel.hidden = false;
       loadChanges();
     } }, label));
-  const [head, side] = [h(".stack"), h("aside.stack")];
-  const form = messageForm(loaded, "Message");
+  const head = h(".stack", { "data-key": "head", tabindex: "-1" });
+  const side = h("aside.stack");
+  const gone = h(".stack");
+  const form = messageForm(loaded);
+  form.classList.add("answer");
   const main = h(".panel.stack", h(".tabs", { role: "tablist" }, tabs), log.node, changes, form);
-  let offset = page.end, drawn;
+  let offset = page.end;
   tasks.set(id, loaded);
   return {
     task: id,
@@ -17092,18 +18560,16 @@ async function taskView(name) {
     refresh() {
       const task = tasks.get(id);
       const title = unreadable.has(id) ? `${id} cannot be read` : `${id} was removed`;
-      if (!task) return fill($("view"), emptyState(title, h("p", unreadable.get(id))));
-      if (!this.node.isConnected) fill($("view"), this.node);
-      if (task === drawn) return;
-      drawn = task;
-      fill(head,
+      const shown = task ? this.node : gone;
+      if (!shown.isConnected) fill($("view"), shown);
+      if (!task) return patch(gone, emptyState(title, h("p", unreadable.get(id))), undoPanel(id));
+      patch(head,
         h(".row", h("code.faint", id), badge(task), h(".row.push", taskActions(task, true))),
-        h("h1.clamp", { dir: "auto" }, task.title), h(`.stack.${task.status}`, taskNotes(task)));
-      head.lastChild.hidden = !head.lastChild.firstChild;
-      fill(side, sidebar(task));
+        h("h1.clamp", { dir: "auto" }, task.title),
+        present(taskNotes(task)).length > 0 && h(`.stack.asking.${task.status}`, taskNotes(task)));
+      patch(side, sidebar(task));
       form.hidden = task.status === "running";
-      form.querySelector("span").textContent =
-        { blocked: "Your answer", completed: "Follow up" }[task.status] || "Resume with a message";
+      patch(form.querySelector("span"), messageLabel(task));
     },
   };
 }
@@ -17111,14 +18577,17 @@ async function taskView(name) {
 // Every session ----------------------------------------------------------------------------------
 
 const parameters = () => Object.fromEntries(new URLSearchParams(location.search));
-const homeOf = (row) => row.kind === "conversation" ? row.directory : row.project;
+const homeOf = (row) =>
+  ["task", "orbital", "queue"].includes(row.kind) ? row.project : row.directory;
+
+const addressOf = (row) => `${homeOf(row) || ""}:${row.id}`;
 
 // An id may be in two folders, and every project has a TASK-001, so an address names the place.
 const sessionAddress = (id, home, more) => `/sessions/${id}?${queryText({ ...more, in: home })}`;
 
 function rowAddress(row, more = {}) {
-  const own = row.kind === "task" && row.project === project.root;
-  return own && !more.q ? `/tasks/${row.id}` : sessionAddress(row.id, homeOf(row), more);
+  if (row.kind === "task" && !more.q) return taskAddress(row.id, row.project);
+  return sessionAddress(row.id, homeOf(row), more);
 }
 
 function sessionLink(row) {
@@ -17126,14 +18595,16 @@ function sessionLink(row) {
   const isOpen = location.pathname === `/sessions/${row.id}` &&
     [undefined, homeOf(row)].includes(here.in);
   const where = present([project.agents[row.agent], row.kind === "task" && row.id, row.worktree,
-    row.branch, row.directory !== project.root && !row.worktree && row.directory,
-    row.kept && row.kind !== "task" && "kept"]);
+    row.branch, row.kept && row.kind !== "task" && "kept"]);
+  const folder = row.worktree ? row.project : row.directory;
   const live = row.reason?.startsWith("Session is currently running");
-  const facts = { href: rowAddress(row, here), "aria-current": isOpen, tabindex: "-1" };
+  const facts = { href: rowAddress(row, here), "aria-current": isOpen, tabindex: "-1",
+    "data-key": addressOf(row) };
   return h(row.valid || live ? "a.session" : "a.session.invalid", facts,
     h(".row", h("b.cut", { dir: "auto" }, row.name),
       h("span.small.faint.push", ago(row.updated_at))),
     h(".small.faint.cut", live && "● Live · ", where.join(" · ")),
+    folder && folder !== project.root && h(".small.faint.cut.path", h("bdi", folder)),
     row.snippet && row.snippet !== row.name && h(".small", { dir: "auto" }, `“${row.snippet}”`),
     present([!live && row.reason, row.warning]).map((text) => h(".small.reason", `⚠ ${text}`)));
 }
@@ -17163,40 +18634,71 @@ function handOverDialog(commands) {
 }
 
 // What a check found, with the repair. `ask(route, options)` asks about this conversation.
-function healthNodes({ health, findings, can_undo: canUndo }, ask, reload) {
+function healthNodes({ health, findings, undo: entry }, ask, changed) {
   const mendable = findings.filter((each) => each.remedy && each.effect !== "note");
   const force = mendable.some((each) => each.needs_force);
-  const change = (route, body) => async () => {
-    toast((await ask(route, { body })).message.split("\n")[0]);
-    await reload();
+  const change = async (route, body) => changed((await ask(route, { body })).message);
+
+  // Each says beforehand what it will do, and afterwards what it did.
+  const previewed = (title, route, body, label, detail) => async () => {
+    const { message } = await ask(route, { body: { ...body, dry_run: true } });
+    showDialog(title,
+      [h("pre", message), option(label, detail, () => change(route, body), ".primary")]);
   };
   const tone = { healthy: "complete", damaged: "error" }[health] || "notice";
   return marked(tone, `${capital(health)}.`, findings.map((each) => `${each.text} `),
-    mendable.length > 0 &&
-      button(force ? "Repair: I did not rewind it" : "Repair", change("/repair", { force })),
-    canUndo && button("Undo the repair", change("/undo", {})));
+    mendable.length > 0 && button(force ? "Repair: I did not rewind it" : "Repair",
+      previewed("Repair", "/repair", { force }, "Repair it", "This can be undone for 30 days")),
+    entry && button("Undo the repair",
+      previewed("Undo", "/undo", { entry }, "Undo it", "As it says above")));
 }
 
-function matchStepper(matches, show) {
+// It begins at the best match. `page()` gives the latest page, since a rewritten file moves them.
+function matchStepper(page, show) {
   const position = h("span.small.faint");
-  let at = 0;
-  function step(by) {
+  let at = page().matches.indexOf(page().best);
+  async function step(by) {
+    const { matches } = page();
+    if (!matches.length) return fill(position, "No match is left");
     at = (at + by + matches.length) % matches.length;
     fill(position, `Match ${at + 1} of ${matches.length}`);
     return show(matches[at]);
   }
   const stepper = (label, by) =>  // unlike other buttons, these take quick clicks
-    h("button", { type: "button", onclick: () => step(by).catch(showError) }, label);
+    h("button", { type: "button", onclick: () => { step(by).catch(showError); } }, label);
   return { node: h(".row", position, stepper("Previous", -1), stepper("Next", 1)), step };
 }
 
 // One conversation. Its buttons exist only once its own page has come.
-function conversationView(page, ask, reload) {
-  const { session: row, command, matches, hand_over: others } = page;
-  const [health, turns] = [h("div", { hidden: true }), h("div")];
+function conversationView(page, ask, listChanged) {
+  const head = h(".stack", { "data-key": "reader", tabindex: "-1" });
+  const [health, turns] = [h(".stack", { hidden: true }), h("div")];
+  const silence = h("p.faint", "Nothing was said here.");
   const load = (query) => ask("", { query });
-  let log;
+  let log, catching = Promise.resolve();
   const showPage = (shown) => fill(turns, (log = transcript(shown, load)).node);
+
+  function draw() {
+    const { session: row, command, pid, hand_over: others } = page;
+    const standing = overview.rows.find((each) => pid && each.pid === pid);
+    turns.hidden = log.last() < 0;
+    silence.hidden = !turns.hidden;
+    patch(head,
+      h("h1.clamp", { dir: "auto" }, row.name),
+      h("code.faint", command),
+      h(".row",
+        pid && button("Jump to its terminal", () => jump(pid), ".primary"),
+        button("Copy resume command", () => copy(command, "Command"), pid ? "" : ".primary"),
+        (!turns.hidden || row.health === "damaged") && button("Check", () => check(true)),
+        !turns.hidden && [
+          button("Export", () => exportDialog(ask)),
+          button("Continue with…", () => handOverDialog(others)),
+        ],
+        row.kind === "task" &&
+          h("a.tag", { href: taskAddress(row.id, row.project) }, "Open the task")),
+      row.reason && marked("blocked", standing && `${capital(standing.state)}.`,
+        present([standing?.detail, row.reason]).join("\n")));
+  }
 
   async function showMatch(offset) {
     if (log.reveal(offset)) return;
@@ -17204,40 +18706,39 @@ function conversationView(page, ask, reload) {
     log.reveal(offset);
   }
 
-  async function check(asked) {
+  async function check(asked, done) {
     const report = await ask("/check");
+    const changed = (message) => Promise.all([check(true, message), catchUp(), listChanged()]);
     health.hidden = !asked && report.health !== "damaged" && !report.can_undo;
-    fill(health, healthNodes(report, ask, () => reload(true)));
+    patch(health, done && marked("notice", "", done), healthNodes(report, ask, changed));
   }
 
-  async function catchUp() {
-    if (!log.reachesEnd()) return;
+  // The server reads nothing while nothing has changed, and of a file that grew only its end.
+  async function takeNews() {
     const shown = log;
-    const { events } = await load({ from: shown.last() + 1 });
-    if (!page.events.length && events.length) return reload();
-    shown.add(events.filter((each) => each.offset > shown.last()));
+    const { added, ...news } = await load({ seen: page.stamp, after: Math.max(log.last(), 0) });
+    if (shown !== log) return;
+    if (!added) Object.assign(news, await log.reread());
+    else if (log.reachesEnd()) log.add(added.filter((each) => each.offset > log.last()));
+    page = { ...page, ...news };
+    steadily(draw);
+    if (!added && !health.hidden && !health.querySelector(".notice")) await check(true);
+  }
+
+  function catchUp() {
+    catching = catching.then(takeNews).catch(({ status, message }) => {
+      if (status !== 404) return;
+      page = { ...page, pid: null, session: { ...page.session, reason: message } };
+      steadily(draw);
+    });
+    return catching;
   }
 
   showPage(page);
-  const stepper = matches.length > 0 && matchStepper(matches, showMatch);
-  const own = row.kind === "task" && row.project === project.root;
-  const nodes = [
-    h("h1.clamp", { dir: "auto" }, row.name),
-    h("code.faint.cut", { title: command }, command),
-    h(".row",
-      button("Copy resume command", () => copy(command, "Command"), ".primary"),
-      page.events.length > 0 && [
-        button("Check", () => check(true)),
-        button("Export", () => exportDialog(ask)),
-        button("Continue with…", () => handOverDialog(others)),
-      ],
-      own && h("a.tag", { href: `/tasks/${row.id}` }, "Open the task")),
-    row.reason && marked("blocked", "", row.reason),
-    health,
-    stepper?.node,
-    page.events.length ? turns : h("p.faint", "Nothing was said here."),
-  ];
-  return { nodes, check, catchUp, shown: () => stepper && stepper.step(0) };
+  draw();
+  const stepper = page.matches.length > 0 && matchStepper(() => page, showMatch);
+  const nodes = [head, health, stepper && stepper.node, turns, silence];
+  return { nodes, draw, check, catchUp, shown: () => stepper && stepper.step(0) };
 }
 
 // The list is one stop for Tab; the arrows move within it.
@@ -17262,31 +18763,50 @@ function sessionsView() {
     choice("agent", "Agent", { "": "All agents", ...project.agents }),
     choice("since", "Last used", periods),
   ];
-  const scope = toggle("All projects", { name: "all", onchange: changed });
-  const list = h(".scroller", { tabindex: "-1" }, "Loading…");
+  const everywhere = toggle("All projects", { name: "all", onchange: changed });
+  const list = h(".scroller", { tabindex: "-1", onscrollend: checkInSight }, "Loading…");
   const reader = h(".panel.stack.reader", { tabindex: "-1" });
   const onkeydown = (event) => moveInList(event, list, search);
-  const side = h(".panel.stack", { onkeydown }, search, h(".row.filters", filters, scope), list);
+  const progress = h("span.small.faint.push", { role: "status" });
+  const side = h(".panel.stack", { onkeydown }, search,
+    h(".row.filters", filters, everywhere, progress), list);
+  const checked = new Set();
   const node = h(".split.sessions", side, reader);
   const [latestRows, latestPage] = [latestOnly(), latestOnly()];
-  let rows = null, asked, limit = 200, timer, reading;
+  let rows = null, asked, limit = 200, timer, reading, readFor;
 
   function draw() {
     if (!rows) return;
     const links = rows.slice(0, limit).map(sessionLink);
-    const focused = list.contains(document.activeElement) && document.activeElement.pathname;
     (links.find((link) => link.hasAttribute("aria-current")) || links[0])
       ?.setAttribute("tabindex", "0");
-    fill(list,
+    patch(list,
       rows.some((row) => row.approximate) && marked("notice", "", "No exact match. The closest:"),
       links,
       rows.length > limit && button("Show more", () => { limit += 500; draw(); }),
       rows.filter((row) => row.snippet).length >= project.most_hits &&
         marked("notice", "", `Only the first ${project.most_hits} matches are here. Add a word.`),
       !rows.length && h("p.faint", "No sessions found."));
-    if (focused && !list.contains(document.activeElement)) {
-      links.find((link) => link.pathname === focused)?.focus({ preventScroll: true });
-    }
+    checkInSight();
+  }
+
+  // A listing knows only of damage that was found before. The rows on the screen are looked at.
+  async function checkInSight() {
+    const { top, bottom } = list.getBoundingClientRect();
+    const links = list.querySelectorAll("a.session");
+    const due = (rows || []).slice(0, links.length).filter((row, at) => {
+      if (row.health || !row.valid || checked.has(addressOf(row) + row.updated_at)) return false;
+      const box = links[at].getBoundingClientRect();
+      return box.bottom > top && box.top < bottom;
+    });
+    for (const row of due) checked.add(addressOf(row) + row.updated_at);
+    if (!due.length) return;
+    const found = await api("/check", { body: { ids: due.map(addressOf) } }).catch(() => []);
+    const damaged = new Map(found.filter((row) => row.health === "damaged")
+      .map(({ health, warning, ...row }) => [addressOf(row), { health, warning }]));
+    if (!damaged.size || !rows) return;
+    rows = rows.map((row) => ({ ...row, ...damaged.get(addressOf(row)) }));
+    steadily(draw);
   }
 
   // What was said comes first, with its snippets; then rows that match by branch or folder.
@@ -17300,47 +18820,62 @@ function sessionsView() {
 
   function load() {
     const show = (found) => {
+      if (!timer) fill(progress);
       if (JSON.stringify(found) === JSON.stringify(rows)) return;
       rows = found;
-      draw();
+      steadily(draw);
     };
-    const fail = (error) => { rows = null; fill(list, errorNote(error)); };
+    const fail = (error) => {
+      rows = null;
+      fill(progress);
+      fill(list, errorNote(error));
+    };
     return latestRows(find(parameters()), show, fail);
   }
 
+  const showProgress = () => fill(progress, parameters().q ? "Searching…" : "Loading…");
+
   function changed() {
     const values = Object.fromEntries([search, ...filters].map((each) => [each.name, each.value]));
-    const query = queryText({ ...parameters(), ...values, all: scope.firstChild.checked });
+    const query = queryText({ ...parameters(), ...values, all: everywhere.firstChild.checked });
     history.replaceState(null, "", `${location.pathname}?${query}`);
     asked = listQuery();
     clearTimeout(timer);
+    showProgress();
     const name = location.pathname.split("/")[2];
-    timer = setTimeout(() => Promise.all([load(), name && read(name)]), 200);
+    timer = setTimeout(() => {
+      timer = null;
+      load();
+      if (name && (parameters().q || "") !== readFor) read(name);
+    }, 200);
   }
 
-  function read(name, checked) {
+  function read(name) {
     const { q, in: home } = parameters();
+    readFor = q || "";
     const ask = (route, { query, body } = {}) =>
       api(`/sessions/${name}${route}`, { query: { q, in: home, ...query }, body });
     const back = h("a.back", { href: `/sessions?${listQuery()}` }, "← All sessions");
-    const reload = (again) => Promise.all([load(), read(name, again)]);
     reading = null;
     fill(reader, name && back, h("p.faint.empty", name ? "Loading…" : "Choose a session."));
     return latestPage(name ? ask("") : Promise.resolve(), (page) => {
       if (!page) return;
-      reading = conversationView(page, ask, reload);
+      reading = conversationView(page, ask, load);
       fill(reader, back, reading.nodes);
       reading.shown();
-      if (page.events.length) reading.check(checked).catch(showError);
+      if (page.events.length || page.session.health === "damaged") reading.check().catch(showError);
     }, (error) => fill(reader, back, errorNote(error)));
   }
 
   function open(name) {
     const here = parameters();
     for (const control of [search, ...filters]) control.value = here[control.name] || "";
-    scope.firstChild.checked = /^(true|yes|on)$/i.test(here.all);
+    everywhere.firstChild.checked = /^(true|yes|on)$/i.test(here.all);
     node.classList.toggle("reading", Boolean(name));
-    if (asked !== listQuery()) load();
+    if (asked !== listQuery()) {
+      showProgress();
+      load();
+    }
     asked = listQuery();
     draw();
     read(name);
@@ -17360,14 +18895,17 @@ function sessionsView() {
     }
   }
 
-  async function keepFresh() {
+  // Each waits for its answer, and then for that many seconds.
+  async function keepFresh(seconds, look) {
+    await new Promise((done) => setTimeout(done, seconds() * 1000));
     if (view.node !== node) return;
-    if (!document.hidden) await Promise.all([load(), reading?.catchUp().catch(() => {})]);
-    setTimeout(keepFresh, parameters().q ? 15000 : 3000);
+    if (!document.hidden) await look();
+    keepFresh(seconds, look);
   }
 
-  setTimeout(keepFresh, 3000);
-  return { node, open, onkey };
+  keepFresh(() => parameters().q ? 15 : 3, load);
+  keepFresh(() => 2, () => reading?.catchUp());
+  return { node, open, onkey, refresh: () => reading?.draw() };
 }
 
 const listQuery = () => String(queryText({ ...parameters(), in: null }));
@@ -17388,7 +18926,12 @@ async function route() {
   view = {};
   try {
     await takeToken();
-    project = await api("/project");
+    const home = section === "tasks" && name && parameters().in;
+    served ??= (await api("/project")).root;
+    const about = await api("/project", { of: home || served });
+    if (visit !== visits) return;
+    if (about.root !== project?.root) [...tasks.keys(), ...unreadable.keys()].forEach(forget);
+    project = about;
     $("project").textContent = folderName(project.root);
     const views = { "": boardView, tasks: name ? taskView : boardView, sessions: sessionsView };
     if (!Object.hasOwn(views, section)) {
@@ -17437,7 +18980,7 @@ addEventListener("popstate", () => {
   route();
 });
 setInterval(() => {
-  for (const time of document.querySelectorAll("time")) time.textContent = ageText(time.dateTime);
+  for (const time of document.querySelectorAll("time")) patch(time, ageText(time.dateTime));
 }, 30000);
 route();
 followStatus();
@@ -17474,6 +19017,85 @@ class Gate:
                 yield
         finally:
             self.admitted.release()
+
+
+class Reader:
+    """One conversation, as the page reads it."""
+
+    def __init__(self, row: Session, query: str) -> None:
+        self.row = row
+        self.query = query
+        self.agent = AGENTS[row.agent]
+        self.ref = Library.ref_of(row)
+
+    def commands(self, root: str) -> Json:
+        row = self.row
+        home = root if row.is_conversation else row.project
+        words = [*own_name(), "continue", "--session"]
+        command = shell_line([*words, row.id], home)
+        if not row.reason and row.is_conversation and not Carry(row).is_last_copy:
+            command = Carry(row).launch().line
+        words.append(row.address if row.is_conversation else row.id)
+        others = (name for name in AGENTS.by_name if name != row.agent and self.ref)
+        lines = {name: shell_line([*words, "--with", name], home) for name in others}
+        return {"command": command, "hand_over": lines}
+
+    def ending(self, ref: Ref, size: int) -> str:
+        """What tells whether a file of that size has only grown since."""
+        with open(ref.location, "rb") as file:
+            data = os.pread(file.fileno(), min(size, 64 * KB), max(size - 64 * KB, 0))
+        return f"{digest_of((ref.location, ref.stamp[0], data)):x}"
+
+    @functools.cached_property
+    def stamp(self) -> str:
+        ref = self.ref
+        if not ref:
+            return "none"
+        if self.agent.appends:
+            return f"{ref.stamp[MODIFIED]}-{ref.stamp[SIZE]}-{self.ending(ref, ref.stamp[SIZE])}"
+        return f"{digest_of((ref.location, ref.stamp)):x}"
+
+    def added(self, seen: str, after: int) -> list[Json] | None:
+        """The events past that one since that stamp. None if earlier ones may have changed too."""
+        ref = self.ref
+        if seen == self.stamp:
+            return []
+        known = re.fullmatch(r"\w+-(\d{1,15})-(\w+)", seen)
+        if not ref or not known or not self.agent.appends or not after:
+            return None
+        if int(known[1]) >= ref.stamp[SIZE] or known[2] != self.ending(ref, int(known[1])):
+            return None
+        return [event for event in self.agent.events(ref, after) if event["offset"] > after]
+
+    def turns(self) -> tuple[list[Json], Matches]:
+        """Of a task's conversations, the one that fits the query best."""
+        row = self.row
+        refs = [self.ref]
+        if row.kind == "task" and self.query:
+            refs = [*Carry(row).refs(Carry(row).task)]
+        found = []
+        for ref in filter(None, refs):
+            events = list(AGENTS[ref.agent].events(ref))
+            found.append((events, Search.places(events, self.query, row.name)))
+        return min(found, key=lambda each: each[1].rank, default=([], Matches([], [])))
+
+    def page(self, first: int | None, before: int | None, most: int) -> Json:
+        """From an offset on, or before one; else around the best match, or the last turns."""
+        every, matches = self.turns()
+        offsets = sorted({event["offset"] for event in every})
+        shown = [at for at in offsets if before is None or at < before][-most:]
+        if first is not None:
+            shown = [at for at in offsets if at >= first][:most]
+        elif matches.best is not None and before is None:
+            shown = offsets[max(offsets.index(matches.best) - 10, 0) :][:most]
+        return {
+            "events": [each for each in every if shown and shown[0] <= each["offset"] <= shown[-1]],
+            "start": shown[0] if shown and shown[0] != offsets[0] else 0,
+            "next": next((at for at in offsets if shown and at > shown[-1]), None),
+            "matches": matches.offsets,
+            "best": matches.best,
+            "terms": matches.terms,
+        }
 
 
 class Request:
@@ -17560,13 +19182,16 @@ class Request:
         root = self.store.root
         defaults = {}
         with contextlib.suppress(OrcError):  # creating a task says what is wrong
-            defaults = Repo(root).settings()
+            typed = As.option("directory", As.path, self.query.get("directory", "."))
+            defaults = Project.defaults(real_path(os.path.join(root, os.path.expanduser(typed))))
         return {
             "root": root,
             "orc": orc_line(),
             "cd": shell_line(["cd", root]),
             "dispatching": bool(self.store.server().get("dispatch")),
             "agents": {agent.name: agent.label for agent in AGENTS},
+            "installed": [agent.name for agent in AGENTS if find_program(agent.program())],
+            "usual_agent": AGENTS.usual().name,
             "most_hits": Search.LIVE_HITS,
             "weights": PHASES,
             "defaults": defaults,
@@ -17607,20 +19232,16 @@ class Request:
         store = self.store
         name = self.task
         body = self.body
-        keys = ("message", "allow", "budget", "agent", "verify")
+        keys = ("message", "allow", "budget", "agent")
         options = {key: body.get(key) for key in keys if body.get(key) != ""}
+        options["verify"] = body.get("verify")
         options["no_worktree"] = self.flag("no_worktree")
         as_answer = As.choice(("fresh", "rewind", "ask"))
         if_lost = As.option("if_lost", as_answer, body.get("if_lost") or "fresh")
 
-        def start(grace: float | None) -> None:
-            with self.project.lease(name, grace, Lease.TAKEN_OVER) as lease:
-                Project(store).begin(lease, options, lambda task: if_lost)
-                lease.detach()
-
         def take_over() -> None:
             try:
-                start(Lease.TAKEOVER_SECONDS)
+                Project(store).start(name, options, if_lost, Lease.TAKEOVER_SECONDS)
             except (OSError, OrcError) as error:
                 with contextlib.suppress(OSError):
                     store.log(name, "error", f"The takeover failed: {explain(error)}")
@@ -17629,12 +19250,23 @@ class Request:
             self.project.check_takeover(name, options)
             threading.Thread(target=take_over, name="takeover").start()
         else:
-            start(None)
+            Project(store).start(name, options, if_lost)
         return self.described()
 
     @route("POST /api/tasks/:id/queue")
     def queue(self) -> Json:
-        return self.project.describe(self.project.enqueue(self.task))
+        task = self.project.enqueue(self.task, self.body.get("message") or None)
+        return self.project.describe(task)
+
+    @route("POST /api/queue")
+    def dispatch(self) -> Json:
+        self.store.create()
+        return {"pid": self.project.dispatch()}
+
+    @route("POST /api/tasks/:id/hide")
+    def hide(self) -> Json:
+        Carry(Library(self.store.root).find_task(self.task)).hide()
+        return {"hidden": True}
 
     @route("POST /api/tasks/:id/pause")
     def pause(self) -> Json:
@@ -17701,11 +19333,18 @@ class Request:
 
     @route("POST /api/tasks/:id/merge")
     def merge(self) -> Json:
-        message = self.body.get("message") or None
-        message = message and As.message("message", message)
-        done = self.project.files.merge(
-            self.task, message, not self.flag("no_verify"), self.flag("force")
-        )
+        if self.flag("dry_run"):
+            text, expect = self.project.files.merge_preview(self.task)
+            return {"message": text, "expect": expect, "undo": None}
+        options: Json = {"hooks": not self.flag("no_verify"), "force": self.flag("force")}
+        if self.body.get("message"):
+            options["message"] = As.message("message", self.body["message"])
+        if self.body.get("expect"):
+            options["expect"] = As.option("expect", As.commit, self.body["expect"])
+        if self.flag("resolve"):
+            done = self.project.resolve(self.task, options)
+        else:
+            done = self.project.files.merge(self.task, **options)
         return {"message": done.message, "undo": done.undo}
 
     @route("DELETE /api/tasks/:id")
@@ -17714,7 +19353,10 @@ class Request:
         return {"message": done.message, "undo": done.undo}
 
     def undo(self, subject: str | None, entry: Any) -> Json:
+        changed = []
+
         def proceed(foreign: bool) -> bool:
+            changed.append(foreign)
             if foreign and not self.flag("dry_run") and not self.flag("force"):
                 raise OrcError(
                     "\n".join([*self.said, "Some of that changed since, so it needs `force`."]),
@@ -17725,7 +19367,7 @@ class Request:
         if entry is not None:
             entry = As.option("entry", As.text, entry)
         Undo(self.store, self.said.append).undo(subject, entry, proceed)
-        return {"message": "\n".join(self.said)}
+        return {"message": "\n".join(self.said), "needs_force": any(changed)}
 
     @route("GET /api/undo")
     def undoable(self) -> list[Json]:
@@ -17756,60 +19398,37 @@ class Request:
             rows = Search.apart(library, query, self.flag("fuzzy"))
         return [row.to_json() for row in rows]
 
-    def turns_to_show(self, row: Session) -> tuple[list[Json], list[int], list[str]]:
-        """With the matches and their terms. Of a task's conversations, the first with a match."""
-        query = self.query.get("q", "")
-        names = [row.session_id]
-        if row.kind == "task" and query:
-            names = [*Store(row.project or "").load(row.id).conversations]
-        first = None
-        for ref in filter(None, (Library.ref_of(row.but(session_id=name)) for name in names)):
-            events = list(AGENTS[ref.agent].events(ref))
-            found = events, *Search.places(events, query)
-            if found[1]:
-                return found
-            first = first or found
-        return first or ([], [], [])
+    @route("POST /api/check")
+    def check_in_passing(self) -> list[Json]:
+        library = Library(self.store.root)
+        rows = []
+        for name in As.option("ids", As.several(As.text), self.body.get("ids") or [])[:50]:
+            with contextlib.suppress(OrcError):  # it has gone since
+                rows.append(library.find(name, far_tasks=True))
+        library.check_in_passing(rows)
+        return [row.to_json() for row in rows]
 
     @route("GET /api/sessions/:id")
     def conversation(self) -> Json:
-        """A row, its commands, and a page of turns: the last, before an offset, or from one on."""
-        row = self.find_row()[1]
-        root = self.store.root
-        every, matches, terms = self.turns_to_show(row)
-        offsets = sorted({event["offset"] for event in every})
-        before = self.number("before", 2**50)
-        shown = [at for at in offsets if at < before][-self.PAGE_EVENTS :]
-        if "from" in self.query:
-            shown = [at for at in offsets if at >= self.number("from", 0)][: self.PAGE_EVENTS]
-        elif matches and "before" not in self.query:
-            shown = offsets[max(offsets.index(matches[0]) - 10, 0) :][: self.PAGE_EVENTS]
-        events = [event for event in every if shown and shown[0] <= event["offset"] <= shown[-1]]
-        words = [
-            *own_name(),
-            "continue",
-            "--session",
-            f"{row.directory}:{row.id}" if row.is_conversation else row.id,
-        ]
-        home = root if row.is_conversation else row.project
-        command = shell_line([*own_name(), "continue", "--session", row.id], home)
-        if not row.reason and row.is_conversation and not Carry(row).is_last_copy:
-            command = Carry(row).launch().line
-        others = {
-            n: shell_line([*words, "--with", n], home)
-            for n in AGENTS.by_name
-            if n != row.agent and every
-        }
-        return {
+        """A row, its commands, and a page of turns; or with `seen`, what is new since that."""
+        library, row = self.find_row()
+        reader = Reader(row, self.query.get("q", ""))
+        facts = {
             "session": row.to_json(),
-            "command": command,
-            "events": events,
-            "start": shown[0] if shown and shown[0] != offsets[0] else 0,
-            "next": next((at for at in offsets if shown and at > shown[-1]), None),
-            "matches": matches,
-            "terms": terms,
-            "hand_over": others,
+            "pid": {**library.perhaps_live, **library.live}.get(row.session_id or ""),
+            "stamp": reader.stamp,
+            **reader.commands(self.store.root),
         }
+        if "seen" in self.query:
+            return {**facts, "added": reader.added(self.query["seen"], self.number("after", 0))}
+        first = None
+        if "from" in self.query:
+            first = self.number("from", 0)
+        before = None
+        if "before" in self.query:
+            before = self.number("before", 0)
+        most = min(max(self.number("count", 0), self.PAGE_EVENTS), 25 * self.PAGE_EVENTS)
+        return {**facts, **reader.page(first, before, most)}
 
     @route("GET /api/sessions/:id/check")
     def check(self) -> Json:
@@ -17820,7 +19439,8 @@ class Request:
 
     @route("POST /api/sessions/:id/repair")
     def repair(self) -> Json:
-        done = Carry(self.find_row()[1]).mend(self.flag("force"), self.store.root)
+        carry = Carry(self.find_row()[1])
+        done = carry.mend(self.flag("force"), self.store.root, self.flag("dry_run"))
         return {**self.check(), "message": done.message, "undo": done.undo}
 
     @route("GET /api/sessions/:id/export")
@@ -17845,13 +19465,23 @@ class Request:
     @route("GET /api/status")
     def status(self) -> Json:
         """`rows` is null if nothing has changed since the answer whose `stamp` is `seen`."""
-        status = Status(self.store.root)
-        stamp = status.stamp
-        rows = None
-        if stamp != self.query.get("seen"):
-            rows = [each.to_json() for each in status.standings()]
+        status = Status(self.store.root, for_screen=self.flag("all"))
+        answer: Json = {"stamp": status.stamp, "rows": None}
+        if answer["stamp"] != self.query.get("seen"):
+            answer["rows"] = [each.to_json() for each in status.standings()]
+            if self.flag("all"):
+                answer["undoable"] = status.undoable()
         status.keep_up(60)
-        return {"stamp": stamp, "rows": rows, "problems": status.problems}
+        return {**answer, "problems": status.problems}
+
+    @route("POST /api/jump")
+    def jump(self) -> Json:
+        pid = As.option("pid", As.positive, self.body.get("pid"))
+        for each in Status(self.store.root).standings():
+            if each.pid == pid:
+                jump = Pane.reach(pid, each.row, from_afar=True)
+                return {"message": jump.message, "is_shown": jump.is_shown}
+        raise OrcError(f"the client with pid {pid} has ended.", "missing")
 
 
 # Sockets ##########################################################################################
@@ -17932,20 +19562,20 @@ class Hub:
         self.messages: dict[str, bytes] = {}
         self.sizes: dict[str, int] = {}
         self.warm: dict[str, float] = {}  # whose logs may be growing, and until when
-        self.surroundings: dict[str, tuple[bool, bool, bool]] = {}
+        self.surroundings: dict[str, tuple[bool, bool, bool, int | None]] = {}
         self.last_use = time.monotonic()
 
-    def changed_outside(self, everything: bool) -> set[str]:
-        """Those whose folder has come or gone, or that were asked to stop. No state tells that."""
+    def changed_outside(self, everything: bool, is_watched: bool) -> set[str]:
+        """Those whose folder or files have changed, or that were asked to stop. No state tells."""
         changed = set()
         for name, task in self.watcher.tasks.items():
             if everything or task.status == "running":
                 pausing = task.status == "running" and os.path.exists(self.store.path(name, "stop"))
-                facts = (
-                    pausing,
-                    os.path.exists(f"{task.directory}/.git"),
-                    os.path.isdir(task.directory),
-                )
+                files = None
+                if is_watched and Status.state_of(task) == "review":
+                    files = Status.files_stamp(task.directory)
+                has_git = os.path.exists(f"{task.directory}/.git")
+                facts = pausing, has_git, os.path.isdir(task.directory), files
                 if self.surroundings.get(name) != facts:
                     self.surroundings[name] = facts
                     changed.add(name)
@@ -17957,7 +19587,8 @@ class Hub:
             scan = self.watcher.next_scan
             changed = self.watcher.poll(thorough=thorough)
             tasks = self.watcher.tasks
-            changed |= self.changed_outside(bool(changed) or scan != self.watcher.next_scan)
+            everything = bool(changed) or scan != self.watcher.next_scan
+            changed |= self.changed_outside(everything, thorough or bool(self.listeners))
             if changed:
                 messages = {n: m for n, m in self.messages.items() if n not in changed}
                 for name in changed & set(self.watcher.errors):
@@ -18078,6 +19709,7 @@ class Exchange:
         import urllib.parse
 
         self.handler = handler
+        self.server = server
         self.hub = server.hub
         self.token = server.token
         self.gates = server.gates
@@ -18150,6 +19782,10 @@ class Exchange:
         root = self.hub.store.root
         if meant is not None and meant != os.fsencode(root).decode(errors="replace"):
             return self.refuse(409, f"this server is for {root}, not for {meant}.", kind="project")
+        try:
+            self.hub = self.server.hub_of(self.query.get("of", root))
+        except (OSError, OrcError) as error:
+            return self.refuse(404, explain(error))
         if self.path == self.SOCKET_ROUTE:
             return self.upgrade()
         data = self.handler.rfile.read(int(length))
@@ -18237,6 +19873,14 @@ class Server:
         if server:
             return self.link(server, f"/tasks/{name}")
         return None
+
+    def hub_of(self, root: str) -> Hub:
+        """The first screen has the tasks of all projects, so it serves those too."""
+        if root not in self.hubs and (
+            root not in Marks.table("projects") or not os.path.isdir(root)
+        ):
+            raise OrcError(f"orc knows of no tasks in {one_line(root)}.", "missing")
+        return self.hubs.get(root) or self.hubs.setdefault(root, Hub(Store(root)))
 
     def listen(self, port: int | None) -> Any:
         """On loopback. Only a port given by flag is insisted on."""
@@ -18340,9 +19984,11 @@ class Server:
         hub = Hub(store)
         stopped = []
         self.hub = hub
+        self.hubs = {store.root: hub}
         self.turned_away: list[socket.socket] = []
         # A search is a process of its own, and a look at the sessions may be a large one.
         self.gates = {"search": Gate(2, 8), "sessions": Gate(4, 32), "status": Gate(2, 32)}
+        self.gates["check"] = self.gates["sessions"]
         with self.listen(port) as server, handling_signals(lambda: stopped.append(True)):
             label = {"port": server.server_address[1], "token": self.token, "dispatch": dispatch}
             threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -18351,14 +19997,16 @@ class Server:
             label_lock(lease, pid=os.getpid(), **label)
             announce(self.link(label), True)
             while not stopped and os.path.isdir(store.folder):
-                with contextlib.suppress(OSError):
-                    hub.poll()
-                if hub.listeners or hub.warm:
+                heard = [each for each in list(self.hubs.values()) if each.listeners]
+                for each in {hub, *heard}:
+                    with contextlib.suppress(OSError):
+                        each.poll()
+                if heard or hub.warm:
                     hub.last_use = time.monotonic()
                 elif not dispatch and time.monotonic() > hub.last_use + self.IDLE_SECONDS:
                     break
-                watched = 0.02 if hub.warm else 0.05
-                time.sleep(watched if hub.listeners else 0.2)
+                watched = 0.02 if any(each.warm for each in heard) else 0.05
+                time.sleep(watched if heard else 0.2)
             server.shutdown()
         os.close(lease)
         for thread in threading.enumerate():
@@ -18682,11 +20330,17 @@ def command_run(name: str, **options: Any) -> int:
     return run_task(*named_task(name), options)
 
 
-def run_detached(root: str, name: str, descriptor: str) -> int:
+def run_detached(root: str, name: str, descriptor: str, merge: str) -> int:
     """What `detach` starts. It inherits the lease."""
     store = Store(root)
     with Notification(store) as notification, Lease(store, name, int(descriptor), "runner"):
         notification.plan(Runner(store, store.read(name), lambda event: None).run())
+    if json.loads(merge) is not None:
+        note = functools.partial(Project(store).note, name)
+        try:
+            Project(store, note).merge_resolved(name, json.loads(merge))
+        except (OSError, OrcError) as error:
+            note(explain(error))
     return DONE
 
 
@@ -18776,7 +20430,7 @@ def command_show(name: str, as_json: bool) -> int:
         ("Directory", task.folder),
         (
             "Worktree",
-            f"{task.worktree} (merged)" if task.worktree and task.merged else task.worktree,
+            f"{task.worktree} (merged)" if task.worktree and task.is_merged else task.worktree,
         ),
         ("Branch", task.branch),
         ("Specs", ", ".join(task.specs)),
@@ -18801,7 +20455,8 @@ def command_show(name: str, as_json: bool) -> int:
         say("\nCheckpoints:")
     for each in task.checkpoints:
         when = local_time(each["time"])
-        say(f"  {each['number']:>2}  {when}  {each['commit'][:8]}  {each['label']}")
+        label = ": ".join(filter(None, [task.checkpoint_name(each), member(each, "note", str)]))
+        say(f"  {each['number']:>2}  {when}  {each['commit'][:8]}  {label}")
     say("\nNext:" if task.status in ("running", "created") else "\nResume options:")
     link = Server(store).monitor_link(name, start=sys.stdout.isatty())
     web = Step(link or f"http://localhost:{Server.default_port()}/tasks/{name}", "Resume in UI")
@@ -18888,9 +20543,8 @@ def command_diff(name: str, stat: bool, paths: list[str]) -> int:
     elif not sys.stdout.isatty():  # byte for byte, for `git apply`
         sys.stdout.buffer.write(os.fsencode(diff) + b"\n")
     else:
-        styles = {"+": "ok", "-": "bad", "@": "accent", "d": "bold"}
-        for line in diff.split("\n"):
-            say(line.rstrip("\r"), styles.get(line[:1], ""))
+        for line, style in diff_lines(diff):
+            say(line, style)
     return DONE
 
 
@@ -18929,17 +20583,11 @@ def command_merge(
         task = project.store.load(name)
         if task.origin and task.status not in ("completed", "running"):
             confirm(f"{name} is {task.status}, not completed. Merge what it has so far?")
-        try:
-            return project.files.merge(name, message, not no_verify, force, batch).message
-        except OrcError as error:
-            if not resolve or error.kind != "conflict":
-                raise
-            told = Prompts(task).resolution(project.files.bring_base(name), str(error))
-        run_task(project, name, {"message": told})
-        if project.store.load(name).status != "completed":
-            again = project.line("merge", name)
-            raise OrcError(f"{name} was not merged. Once it is completed: {again}", "busy")
-        return project.files.merge(name, message, not no_verify, force, batch).message
+        options: Json = {"message": message, "hooks": not no_verify, "force": force, "batch": batch}
+        if resolve:
+            run = functools.partial(run_task, project, name)
+            return project.resolve(name, options, run).message
+        return project.files.merge(name, **options).message
 
     if message is not None:
         message = As.message("message", message)
@@ -19175,13 +20823,10 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
     ]:
         agent.driver().refuse_if_unfit()
     if detach:
-        words = [
-            "queue",
-            "run",
-            f"--parallel={parallel}",
-            *([f"--slice={minutes}"] if minutes else []),
-        ]
-        pid = spawn_self(words, store.root, f"{store.folder}/queue.log")
+        flags = [f"--parallel={parallel}"]
+        if minutes:
+            flags.append(f"--slice={minutes}")
+        pid = Project(store).dispatch(*flags)
         say(f"The queue runs in the background. Watch it with: {orc_line('queue')}")
         say(f"Pause it with: kill {pid}")
         return DONE
@@ -19329,7 +20974,8 @@ class Picking(Record):
             advice = (
                 f"For the ways back, run in a terminal: {orc_line('continue', '--session', row.id)}"
             )
-            raise OrcError(f'session "{row.id}" is invalid: {row.reason}\n{advice}')
+            verdict = "may be in use" if "anyway" in row.remedies else "is invalid"
+            raise OrcError(f'session "{row.id}" {verdict}: {row.reason}\n{advice}')
         selection = Selection(Library(working_folder()), [row])
         selection.state = selection.state.update("enter")
         return selection.run()
@@ -19511,27 +21157,10 @@ def command_continue(
 
 
 def jump_to(pid: int | None, row: Session) -> int:
-    if not pid or not processes().start(pid):
-        raise OrcError(
-            f"no client has {row.id} open. Resume it: {orc_line('continue', '--session', row.id)}"
-        )
-    pane = Pane.of(pid)
-    title = row.caption
-    if not pane:
-        say(f'"{title}" is not in tmux.')
-        say_facts(
-            ("Terminal", processes().terminal(pid) or "none"),
-            ("Pid", pid),
-            ("Folder", row.directory),
-        )
-    elif pane.show():
-        say(f'Switched to "{title}".')
-    elif sys.stdin.isatty() and sys.stdout.isatty() and not pane.is_on_own_server:
-        Pane.attach(pane.tmux("attach-session"))
-    else:
-        say(
-            f'"{title}" is selected in tmux. See it with: {shell_line(pane.tmux("attach-session"))}'
-        )
+    jump = Pane.reach(pid, row)
+    if jump.attach and sys.stdin.isatty() and sys.stdout.isatty():
+        Pane.attach(jump.attach)
+    say(jump.message)
     return DONE
 
 
@@ -19863,70 +21492,8 @@ def status_ending(found: list[Standing]) -> str:
     )
 
 
-def watch_view(found: list[Standing], cursor: int, note: str, size: Size) -> list[Line]:
-    blocks = [
-        [
-            [("❯ " if at == cursor and not n else "  ", "accent"), *line]
-            for n, line in enumerate(RowText.standing(each, size[1] - 2))
-        ]
-        for at, each in enumerate(found)
-    ]
-    room = max(size[0] - 4, 1)
-    first = 0
-    while first < cursor and sum(map(len, blocks[first : cursor + 1])) > room:
-        first += 1
-    body = [line for block in blocks[first:] for line in block] + [[]] * room
-    rule = [("━" * size[1], "dim")]
-    keys = f" ↑/↓ move  ⏎ jump  q quit   {status_ending(found)}"
-    footer = [(f" {one_line(note)}", "warn")] if note else [(keys, "dim")]
-    return [
-        fitted(line, size[1])
-        for line in ([(" orc status", "bold")], rule, *body[:room], rule, footer)
-    ]
-
-
-def watch_status() -> int:
-    import curses
-
-    gc.freeze()  # so that collecting after each look is quick
-    found: list[Standing] = []
-    waiting: set[tuple[str, str]] | None = None
-    cursor = 0
-    note = ""
-    seen = None
-    with full_screen(sys.stderr) as window:
-        screen = Screen(window)
-        while True:
-            gc.collect()  # the last look's library holds the index open
-            status = Status(working_folder())
-            if status.stamp != seen:
-                chosen = found[cursor].row.key if found else None
-                seen = status.stamp
-                found = status.standings()
-                cursor = next((at for at, each in enumerate(found) if each.row.key == chosen), 0)
-                before = waiting
-                waiting = {(e.row.key, e.since) for e in found if e.state == "waiting"}
-                if before is not None and waiting - before:
-                    curses.beep()
-            screen.draw(
-                watch_view(
-                    found, cursor, note or next(iter(status.problems), ""), window.getmaxyx()
-                )
-            )
-            key = screen.key(500)
-            note = "" if key else note
-            step = {"down": 1, "j": 1, "up": -1, "k": -1}.get(key or "", 0)
-            cursor = max(min(cursor + step, len(found) - 1), 0)
-            if key in ("q", "esc", "ctrl-c"):
-                return DONE
-            if key == "enter" and found:
-                target = found[cursor]
-                pane = Pane.of(target.pid) if target.pid else None
-                if not target.pid:
-                    note = f"It has no terminal. Run: {target.command}"
-                elif not pane or not pane.show():
-                    break
-    return jump_to(target.pid, target.row)
+def has_full_screen() -> bool:
+    return can_ask() and sys.stdout.isatty() and Screen.is_possible()
 
 
 @command(
@@ -19935,14 +21502,15 @@ def watch_status() -> int:
     "show who needs you, in all projects",
     AS_JSON,
     option("--short", "one line, for a prompt or a status bar"),
-    option("--watch", "redraw in place; Enter jumps"),
+    option("--watch", "the screen of bare `orc`, where you act on the rows"),
     exclusive=("--json", "--short"),
 )
 def command_status(as_json: bool = False, short: bool = False, watch: bool = False) -> int:
-    if watch and (as_json or short or not can_ask() or not Screen.is_possible()):
+    if watch and (as_json or short or not has_full_screen()):
         raise OrcError("--watch needs a terminal, and goes with no other flag.", "usage")
     if watch:
-        return watch_status()
+        Desk(working_folder()).stay()
+        return DONE
     status = Status(working_folder())
     if short:
         if status.short():
@@ -19999,7 +21567,7 @@ def command_jump(name: str | None) -> int:
     first = found[0]
     if first.pid:
         return jump_to(first.pid, first.row)
-    say(f"{first.row.id} is a task, which has no terminal. {first.detail}\n  {first.command}")
+    say(f"{first.row.id} is a task, which has no terminal. {first.detail}\n  {first.step.command}")
     return DONE
 
 
@@ -20035,7 +21603,9 @@ def reopen_one(each: Reopenable, session: str | None) -> str | None:
         raise OrcError(f"{row.reason}. For the ways back: {each.line}")
     elif find_program("tmux"):
         offer_repair(row.but(ref=Carry(row, notice).ready()), True)
-        session = Pane.open_window(row.name, Carry(row).launch(), session)
+        launch = Carry(row).launch()
+        words = [launch.agent.executable(), *launch.words]
+        session = Pane.open_window(row.name, launch.directory, words, session).session
         say(f'Opened "{row.caption}" in {row.directory}')
     else:
         print(each.line)
@@ -20590,6 +22160,7 @@ def overview() -> str:
         "usage: orc COMMAND [OPTIONS]",
         "",
         "Find, check and resume coding agents' conversations.",
+        "With no command, on a terminal: one screen of who needs you, where you act on them.",
     ]
     for group, heading in GROUPS.items():
         own = [name for name, each in COMMANDS.items() if each.group == group]
@@ -20681,6 +22252,8 @@ def dispatch(words: list[str]) -> int:
     if not name.startswith("_"):
         with contextlib.suppress(OrcError):  # the command says so, if its folder is gone
             Project.recover_all(working_folder(), notice)
+    if not words and has_full_screen():
+        return command_status(watch=True)
     if not words and sys.stdout.isatty():
         status = command_status()
         say(f"For every command: {orc_line('--help')}", "dim")
@@ -20692,8 +22265,13 @@ def dispatch(words: list[str]) -> int:
     if name == "_search":
         print(Search.answer(sys.stdin.read()))
         return DONE
-    if name == "_runner" and len(rest) == 3:
+    if name == "_runner" and len(rest) == 4:
         return run_detached(*rest)
+    if name == "_open" and len(rest) == 2:
+        row = named_row(rest[0])[1]
+        if rest[1]:
+            return go_on(Choice(row, rest[1]), True)
+        return go_on_in(row)
     if name == "_notify" and len(rest) == 2:
         UserCommands(Store(rest[0]), Store(rest[0]).load(rest[1])).send_notification()
         return DONE

@@ -69,7 +69,7 @@ def test_each_command_stops_on_a_pause_and_at_its_limit(home, kind):
     pid = int(
         wait_for(lambda: (home.project / "pid").exists() and (home.project / "pid").read_text())
     )
-    assert home.orc("list").stdout[0] == ("✓" if kind == "notify" else "●")
+    assert home.orc("list").stdout[0] == ("·" if kind == "notify" else "●")
     home.orc("pause", 1)
     assert child.wait(30) == (0 if kind == "notify" else 3)
     wait_for(lambda: not orc.processes().start(pid))

@@ -12,10 +12,10 @@ def next_step(home):
     """The command, once `status`, `show` and the page are seen to agree on it."""
     step, server = home.task()["next"], Server(home)
     command = step["command"]
-    assert set(step) == {"command", "purpose"} and step["purpose"]
+    assert set(step) == {"command", "purpose", "action", "label"} and all(step.values())
     assert server.call("GET", "/api/tasks/1")["next"] == step
     for rows in (home.json("status"), server.call("GET", "/api/status")["rows"]):
-        assert [row["command"] for row in rows] == [command]
+        assert [(row["command"], row["next"]) for row in rows] == [(command, step)]
     assert command in home.orc("status").stdout
     steps = re.findall(r"(?m)^ +(\S.*?) +# ", home.orc("show", 1).stdout)
     assert steps[0] == command

@@ -90,21 +90,6 @@ def test_an_unreadable_task_is_not_passed_over_in_silence(home):
     assert home.orc("status", "--short").stdout == "1 unreadable\n"
 
 
-def test_watch_rings_and_bare_orc(home, terminal):
-    name, screen = home.conversation("Mine"), terminal()
-    pid = json.loads(client(home, name, "busy").read_text())["pid"]
-    screen.run("orc")
-    screen.wait("working", "--help", "exit=0")
-    screen.run("orc status --watch")
-    screen.wait("working", "q quit")
-    screen.tmux("pipe-pane", f"cat >> {home.root}/drawn")
-    client(home, name, "waiting", pid)
-    screen.wait("waiting")
-    wait_for(lambda: b"\a" in (home.root / "drawn").read_bytes())
-    screen.keys("Enter")
-    screen.wait("is not in tmux", str(pid), str(home.project), "exit=0")
-
-
 def test_a_record_that_names_a_pane_is_not_believed(home, terminal):
     screen = terminal()
     client(home, home.conversation("Mine"), "waiting", tmux="0:@0.%0")

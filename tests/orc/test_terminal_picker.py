@@ -39,7 +39,7 @@ def text(state, size=SIZE):
 
 
 def test_it_shows_what_the_picture_shows():
-    state = picker(STALE, row("Main session"))
+    state = picker(STALE, row("Main session", health="healthy"))
     for part in (
         "[1] ⎇ deft-lemur (worktree)",
         "Branch: feature/new-thing",
