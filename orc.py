@@ -16765,7 +16765,7 @@ class Desk(Selection):
             return  # nothing may move under it
         for label in (each for each in self.board.busy if jobs.get(each)):
             self.show(busy=[each for each in self.board.busy if each != label])
-            self.dues["look"] = 0
+            self.dues = dict.fromkeys(self.dues, 0.0)
             jobs.pop(label)[0]()
             return
         for name, work, pause in (
@@ -17091,7 +17091,7 @@ class Desk(Selection):
                 self.show(notice="")
                 self.tell(explain(error), "That did not work")
         self.notices.clear()
-        self.dues["look"] = 0
+        self.dues = dict.fromkeys(self.dues, 0.0)
         return None
 
     def stay(self) -> None:

@@ -1,0 +1,108 @@
+"""The screen of bare `orc`, as a state with no terminal."""
+
+import random
+
+import orc
+
+SIZE = (24, 80)
+MOMENT = "2026-01-25T10:00:00.000Z"
+
+
+def row(name, kind="conversation", **fields):
+    made = orc.Session(name, kind, name, "claude", MOMENT, MOMENT, name, "/p", project="/p")
+    return made.but(**fields)
+
+
+def standing(own, state, action, **fields):
+    return orc.Standing(own, state, MOMENT, orc.Step("", "", action), **fields)
+
+
+def board(*standings, recent=()):
+    state = orc.Board([], [], {}, [], now=orc.parse_time(MOMENT))
+    return refreshed(state, *standings).refreshed(recent=recent)
+
+
+def refreshed(state, *standings):
+    return state.refreshed(standings={each.row.key: each for each in standings})
+
+
+def lines(state, size=SIZE):
+    focus = state.standings.get(state.row.key) if state.row else None
+    view = state.but(focus=focus).scrolled(size).view(size)
+    return ["".join(text for text, _ in line).rstrip() for line in view]
+
+
+def press(state, *keys):
+    for key in keys:
+        state = state.update(key).scrolled(SIZE)
+    return state
+
+
+TASK = row("TASK-001", "task", status="completed", worktree="task-001-ffdc1a")
+REVIEW = standing(TASK.but(name="Give logins a timeout"), "review", "merge", detail="1 file")
+ASKING = standing(row("Asks"), "waiting", "jump", pid=7, detail="permission: Bash make")
+
+
+def test_who_needs_you_is_on_top_once_and_the_title_comes_first():
+    state = board(ASKING, REVIEW, recent=[row("Newest"), TASK, ASKING.row])
+    assert [each.id for each in state.shown] == ["Asks", "TASK-001", "Newest"]
+    assert lines(state, (24, 40))[4].startswith("  Give logins a timeout")
+    assert "1 waiting · 1 review" in lines(state)[0]
+    assert orc.RowText(REVIEW.row.but(kind="conversation")).title().startswith("Give logins")
+
+
+def test_a_refresh_leaves_the_highlight_on_its_row():
+    state = press(board(REVIEW, recent=[row("Other"), TASK]), "j")
+    assert refreshed(state, ASKING, REVIEW).row.id == "Other"
+    settled = refreshed(press(state, "k"))
+    assert (settled.row.id, settled.cursor) == ("TASK-001", 1)
+
+
+def test_the_footer_has_the_keys_of_this_row():
+    running = standing(TASK.but(id="TASK-002", status="running"), "working", "follow")
+    state = board(ASKING, REVIEW, running, recent=[row("Old")])
+    footers = [lines(state.but(cursor=at), (24, 120))[-1] for at in range(4)]
+    assert [each.partition("  x hide")[0].strip() for each in footers] == [
+        "⏎ jump",
+        "⏎ review  r reply  d diff  m merge  o open",
+        "⏎ follow  d diff  p pause  o open",
+        "⏎ resume",
+    ]
+    narrow = lines(state.but(cursor=1), (24, 40))[-1]
+    assert narrow.startswith(" ⏎ review") and narrow.endswith("? keys")
+
+
+def test_a_paste_is_text_in_a_field_and_nothing_in_the_list():
+    pasted = orc.PASTED + "x\nm\ny\x1b[31m"
+    assert press(board(REVIEW), pasted).effect is None
+    state = press(board(REVIEW).but(dialog=orc.Dialog("", "", fields={"A": ""})), "q", pasted)
+    assert (state.effect, state.dialog.fields) == (None, {"A": "qx\nm\ny\ufffd[31m"})
+
+
+def test_any_keys_at_any_size_give_a_screen_that_fits():
+    rng = random.Random(1)
+    texts = ["認証" * 90, "a\x1b[31m\0\n\tb\r\n" * 30, "👩‍👩‍👧 e\u0301", "\ud83d", "", "plain"]
+    rows = [row(str(n), "task", status="blocked").but(name=rng.choice(texts)) for n in range(30)]
+    keys = [*"jk/?nyrx 認", "enter", "esc", "tab", "up", "down", "end", "page-down", "backspace"]
+    keys += [orc.PASTED + text for text in texts]
+    state = board(recent=rows)
+    for _ in range(3000):
+        if rng.random() < 0.1 and not state.dialog:
+            words = {"detail": rng.choice(texts), "said": rng.choice(texts)}
+            own = (standing(each, "waiting", "answer", **words) for each in rng.sample(rows, 3))
+            state = refreshed(state, *own).but(problem=rng.choice(texts))
+        if rng.random() < 0.05:
+            parts = rng.choice(
+                [
+                    {"offers": [orc.Offer(text) for text in rng.sample(texts, 2)]},
+                    {"fields": {"Title": rng.choice(texts), "Worktree": False}},
+                ]
+            )
+            state = state.but(dialog=orc.Dialog(rng.choice(texts), rng.choice(texts), **parts))
+        size = rng.randrange(1, 50), rng.randrange(1, 200)
+        state = state.update(rng.choice(keys)).scrolled(size)
+        shown = lines(state, size)
+        assert len(shown) == size[0]
+        for line in shown:
+            assert orc.width(line) <= size[1] and orc.printable(line) == line
+            assert "\n" not in line and "\t" not in line

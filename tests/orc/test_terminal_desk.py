@@ -1,0 +1,279 @@
+"""The screen of bare `orc`, used in tmux."""
+
+import json
+import shutil
+
+import pytest
+from support import terminals
+from support.home import jsonl, record, wait_for
+from support.planned import Model, report
+
+WORK = {"write": {"README": "changed\n"}, "summary": "It says changed now."}
+
+
+class Desk:
+    def __init__(self, screen, line="orc"):
+        self.screen, self.keys, self.wait = screen, screen.keys, screen.wait
+        self.pane = screen.pane()
+        screen.run(line)
+        screen.wait("? keys")
+
+    def go(self, title, *shown):
+        """To the row with that title, by searching for it."""
+        self.keys("/", "C-u")
+        self.screen.type(title)
+        self.keys("Tab")
+        return self.wait(f"❯ {title}", "x hide", *shown)
+
+    def choose(self, label):
+        self.wait(f"[{label}")
+        while f"❯[{label}" not in (before := self.screen.screen()):
+            self.keys("Down")
+            wait_for(lambda before=before: self.screen.screen() != before)
+        self.keys("Enter")
+
+    def come_back(self):
+        self.screen.tmux("select-window", "-t", self.pane)
+
+
+@pytest.fixture
+def desk(home, terminal):
+    home.env["PAGER"] = "cat; exit 1"  # however slow the machine, what it printed then stays
+    return lambda *line, **options: Desk(terminal(size=(110, 30), **options), *line)
+
+
+def set_status(path, status):
+    path.write_text(json.dumps({**json.loads(path.read_text()), "status": status}))
+
+
+def test_it_refreshes_in_place_rings_and_is_plain_without_a_screen(home, desk):
+    name = home.conversation("Mine")
+    home.conversation("Older", ago=9000)
+    path = home.pretend_open(name, home.spawn("sleep", 600).pid)
+    set_status(path, "busy")
+    screen = desk("orc status --watch")
+    screen.wait("❯ Mine", "working", "Older")
+    screen.keys("j")
+    screen.screen.tmux("pipe-pane", f"cat >> {home.root}/drawn")
+    home.steps({"report": "blocked", "summary": "Which port?"})
+    home.new("Asks", "--run", code=3)
+    screen.wait("Which port?", "❯ Older")
+    wait_for(lambda: b"\a" in (home.root / "drawn").read_bytes())
+    screen.go("Mine", "⏎ jump")
+    screen.keys("Enter")
+    screen.wait("is not in tmux")
+    screen.keys("C-c")
+    screen.screen.wait_exit(0)
+    screen.screen.run("TERM=dumb orc")
+    screen.wait("--message ANSWER", "--help", "exit=0")
+    assert "give a command" in home.orc(code=2).stderr
+
+
+def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, desk):
+    home.steps({"report": "blocked", "summary": "Which port?"}, WORK)
+    home.new("Serve it", "--worktree", "--verify", "true", "--run", code=3)
+    screen = desk(cwd=home.root)
+    screen.wait("Which port?", "⏎ answer")
+    screen.keys("Enter")
+    screen.wait("Answer")
+    screen.keys("Enter")
+    screen.wait("should be text", "Not sent.")
+    screen.screen.tmux("set-buffer", "8080\nx or q")
+    screen.screen.tmux("paste-buffer", "-p")
+    screen.wait("x or q")
+    screen.keys("Enter")
+    screen.wait("1 file, +1 -1 · check passed", "It says changed now.", "⏎ review")
+    assert "8080\nx or q" in home.calls()[1]["prompt"]
+    screen.keys("d")
+    screen.wait("+changed", "Press Enter")
+    screen.keys("Enter")
+    screen.wait("m merge")
+    screen.keys("m")
+    screen.wait("README | 2", "[Merge]")
+    home.run("sh", "-c", "echo more > extra", cwd=home.task()["directory"])
+    screen.choose("Merge")
+    screen.wait("changed since the preview")
+    screen.wait("2 files, +2 -1 · changed since the check")
+    screen.keys("Enter")
+    screen.choose("Merge")
+    screen.wait("Merged TASK-001 into main.", "u undo")
+    assert (home.project / "extra").exists()
+    screen.keys("u")
+    screen.wait("moves main back")
+    screen.choose("Undo")
+    screen.wait("⏎ review", "m merge")
+    assert not (home.project / "extra").exists()
+
+
+def test_a_conflict_is_resolved_and_merged_behind(home, desk):
+    home.steps(WORK, {"write": {"README": "both\n"}})
+    home.new("Go", "--worktree", "--verify", "grep -q . README", "--run")
+    (home.project / "README").write_text("mine\n")
+    home.commit("Mine")
+    screen = desk()
+    screen.wait("⏎ review")
+    screen.keys("m")
+    screen.choose("Merge")
+    screen.wait("conflict in README", "❯[Back]")
+    screen.choose("Have its agent mend")
+    screen.wait("completed · merged")
+    assert (home.project / "README").read_text() == "both\n"
+
+
+def test_a_task_is_made_allowed_paused_resumed_and_removed(home, desk):
+    home.git("config", "orc.verify", "test -e README")
+    home.steps({"denied": ["make > log"], "report": "blocked"}, {"until": "go"})
+    screen = desk()
+    screen.wait("n makes a task")
+    screen.keys("n")
+    screen.wait("Worktree  [ ]")
+    screen.screen.type("Quit x now")
+    screen.keys("Tab", "Tab", "z", "Enter")
+    screen.wait("agent should be", "Quit x now")
+    screen.keys("BSpace", "Tab", "Tab", "Space", "Enter")
+    screen.wait("needs Bash(make > log)", "⏎ allow")
+    assert home.task()["verify"] == "test -e README" and home.task()["worktree"]
+    screen.keys("Enter")
+    screen.wait("[Allow every command]")
+    screen.choose("Allow Bash(make > log)")
+    screen.wait("p pause")
+    wait_for(lambda: any(event.get("text") == "wait" for event in home.events()))
+    screen.keys("p")
+    screen.wait("1 paused", "⏎ resume")
+    assert home.task()["allow"] == ["Bash(make > log)"] and home.json("status") == []
+    screen.keys("Enter")
+    screen.wait("nothing to merge", "⏎ remove")
+    screen.keys("Enter")
+    screen.choose("Remove it")
+    screen.wait("n makes a task", "u undo")
+    screen.keys("u")
+    screen.choose("Undo")
+    screen.wait("❯ Quit x now")
+
+
+def test_any_row_is_hidden_until_it_has_news(home, desk):
+    home.steps({"crash": 1}, {"report": "blocked", "summary": "Which port?"})
+    home.new("Crashes", "--run", code=1)
+    home.conversation("Old talk")
+    screen = desk()
+    screen.wait("❯ Crashes", "Old talk")
+    screen.keys("x")
+    assert "Crashes" not in screen.wait("❯ Old talk", "u undo")
+    screen.keys("x")
+    screen.wait("Old talk", present=False)
+    screen.keys("u")
+    screen.wait("❯ Old talk")
+    assert [row["state"] for row in home.json("status")] == ["failed"]
+    home.orc("resume", 1, code=3)
+    screen.wait("Crashes", "Which port?")
+
+
+def test_a_conversation_opens_in_a_window_or_outside_tmux_in_place(home, desk):
+    path = home.worktree("lemur")
+    name = home.conversation("Lost its folder", path, branch="worktree-lemur", reply="A quokka")
+    shutil.rmtree(path)
+    screen = desk()
+    screen.keys("/")
+    screen.screen.type("quokka")
+    screen.wait("❯ Lost its folder", "/ quokka", "1/1")
+    screen.keys("Enter")
+    screen.wait("Rebuild the worktree")
+    screen.keys("r")
+    screen.wait(f"fake claude --resume {name}")
+    assert screen.screen.pane() != screen.pane and home.calls()[0]["cwd"] == str(path)
+    screen.come_back()
+    screen.wait("❯ Lost its folder", "⏎ resume")
+
+    home.program("claude", 'echo "In place: $1"; read -r line; sleep 0.4')
+    screen = desk("TMUX= orc")
+    screen.wait("⏎ resume")
+    screen.keys("Enter")
+    screen.wait("In place: --resume")
+    screen.keys("Enter")
+    screen.wait("❯ Lost its folder", "⏎ resume")
+
+
+def test_no_tick_claims_more_than_was_checked(home, desk):
+    home.conversation("Sound")
+    name = home.conversation("Broken")
+    turns = [("user", None), ("assistant", "u0"), ("user", "lost"), ("assistant", "u2")]
+    records = (
+        record(role, f"Broken {n}", home.project, 1e9 + 60 * n, uuid=f"u{n}", parentUuid=up)
+        for n, (role, up) in enumerate(turns)
+    )
+    home.transcript(name).write_bytes(jsonl(*records))
+
+    def marks():
+        return [line[0] for line in home.orc("list").stdout.splitlines() if line[0] != " "]
+
+    assert marks() == ["·", "·"] and {row["health"] for row in home.json("list")} == {None}
+    desk("orc continue").wait("✓ Valid", "Damaged: Claude Code leaves out 2 turns")
+    assert marks() == ["✓", "✗"]
+    home.orc("repair", name)
+    with open(home.transcript(home.json("list")[0]["id"]), "ab") as file:
+        file.write(jsonl(record("user", "More", home.project)))
+    assert marks() == ["·", "✓"]
+
+
+@pytest.mark.real
+def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatch):
+    model = Model(monkeypatch)
+    with terminals.Claude(home, "") as claude, terminals.Codex(home, "0.177.3") as codex:
+        provider = home.provider
+        model.plan(report("blocked", "Green or red?"))
+        home.new("Pick apples", "--agent", "codex", "--worktree", "--run", code=3)
+        provider.override = "[[write pears.txt ripe]]"
+        home.new("Pick pears", "--worktree", "--verify", "test -e pears.txt", "--run")
+        provider.override = None
+        model.plan("[[say Counted]]")
+        home.run(*codex.client.headless([], "Count the quokkas"))
+        claude.start(f"claude {claude.flags}")
+        claude.send(claude.calling())
+        claude.screen.wait(claude.asks)
+        claude.screen.add_window()
+        home.program("less", "cat; read -r line < /dev/tty; sleep 0.4")
+        screen = Desk(claude.screen, "PAGER=less orc")
+        screen.wait("2 waiting · 1 review", "Bash sh hold", "Green or red?", "Count the quokkas")
+
+        # Answer one agent's task, and make a third for the other.
+        model.plan("[[write apples.txt green]]", report())
+        screen.go("Pick apples", "⏎ answer")
+        screen.keys("Enter")
+        screen.wait("Answer")
+        screen.screen.enter("Green ones")
+        screen.wait("1 file, +1 -0 · no check", "Codex: All done.", "⏎ review", seconds=90)
+        assert "Green ones" in model.asked[0]
+        provider.override = "[[write plums.txt blue]]"
+        screen.keys("n")
+        screen.wait("New task")
+        screen.screen.type("Pick plums")
+        screen.keys("Up", "Space", "Enter")
+        screen.wait("3 review", seconds=120)
+
+        # Review and merge them all, and take the last back.
+        for fruit, line in (("apples", "+green"), ("pears", "+ripe"), ("plums", "+blue")):
+            screen.go(f"Pick {fruit}", "⏎ review")
+            screen.keys("d")
+            screen.wait(line)
+            screen.keys("Enter")
+            screen.wait("m merge")
+            screen.keys("m")
+            screen.choose("Merge")
+            screen.wait("completed · merged", "u undo")
+        screen.keys("u")
+        screen.choose("Undo")
+        screen.wait("m merge")
+        assert home.git("ls-files").split() == ["README", "apples.txt", "pears.txt"]
+
+        # Go to the client that asks, and open a closed conversation beside the screen.
+        screen.keys("Escape", "g")
+        screen.wait("⏎ jump", "permission prompt: Bash sh hold")
+        screen.keys("Enter")
+        screen.wait(claude.asks)
+        assert claude.screen.pane() == claude.pane
+        screen.come_back()
+        screen.go("Count the quokkas", "⏎ resume")
+        screen.keys("Enter")
+        screen.wait(codex.ready, "• Counted", seconds=90)
+        screen.come_back()
+        screen.wait("❯ Count the quokkas", "idle  Codex", "⏎ jump")
