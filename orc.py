@@ -3239,6 +3239,8 @@ class Change(Entry):
                     continue
             elif saved and not is_real_folder(saved) and not is_real_folder(built):
                 os.makedirs(os.path.dirname(built), exist_ok=True)
+                for each in folders_above(name):
+                    shutil.copymode(saved.removesuffix(name) + each, f"{folder}/{each}")
                 remove_file(built)
                 shutil.copy2(saved, built, follow_symlinks=False)
                 os.utime(built, follow_symlinks=False)  # or `make` would miss it
@@ -3417,9 +3419,21 @@ class Change(Entry):
                 os.rmdir(folder)
                 folder = os.path.dirname(folder)
 
-    @staticmethod
-    def rename(source: str, target: str) -> None:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+    @classmethod
+    def make_way(cls, source: str, target: str) -> None:
+        """The folders above the target. One that the source has too is no more open than there."""
+        model = os.path.dirname(source)
+        folder = os.path.dirname(target)
+        if not os.path.isdir(folder):
+            cls.make_way(model, folder)
+            mode = 0o777
+            if os.path.basename(model) == os.path.basename(folder):
+                mode = os.stat(model).st_mode | 0o700
+            os.makedirs(folder, mode & 0o777, exist_ok=True)
+
+    @classmethod
+    def rename(cls, source: str, target: str) -> None:
+        cls.make_way(source, target)
         os.replace(source, target)
 
     def swap(self, path: str, old: str, new: str, top: str) -> None:
@@ -3434,7 +3448,7 @@ class Change(Entry):
             for folder, _, _ in os.walk(path, topdown=False):
                 os.rmdir(folder)
         if os.path.isfile(path) and os.path.isfile(new):  # a reader must never find it absent
-            os.makedirs(os.path.dirname(old), exist_ok=True)
+            self.make_way(path, old)
             remove_file(old)
             with contextlib.suppress(OSError):
                 os.link(path, old, follow_symlinks=False)
@@ -22280,6 +22294,8 @@ def dispatch(words: list[str]) -> int:
         return DONE
     if name not in COMMANDS:
         raise unknown_command(name)
+    if name == "queue" and rest and not rest[0].startswith("-"):
+        raise unknown_command(f"queue {rest[0]}")
     extra: list[str] = []
     if name in ("continue", "diff") and "--" in rest[1 if name == "diff" else 0 :]:
         rest, extra = rest[: rest.index("--")], rest[rest.index("--") + 1 :]

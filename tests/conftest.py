@@ -90,6 +90,16 @@ def home(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def away(home, tmp_path_factory):
+    """Another home, with a clone at another path."""
+    other = Home(tmp_path_factory.mktemp("away"))
+    other.git("clone", "-q", home.project, other.root / "clone")
+    other.project = other.root / "clone"
+    yield other
+    other.close()
+
+
+@pytest.fixture
 def real(home):
     """With the real Claude Code and a loopback provider."""
     with Provider(home.root / "requests.jsonl") as provider:

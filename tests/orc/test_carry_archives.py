@@ -14,20 +14,10 @@ import pytest
 from support import programs
 from support.agents import Client
 from support.claude_provider import prompts
-from support.home import DATA, Home, jsonl, record
+from support.home import DATA, jsonl, record
 from support.opencode_client import query
 
 import orc
-
-
-@pytest.fixture
-def away(home, tmp_path_factory):
-    """Another home, with a clone at another path."""
-    other = Home(tmp_path_factory.mktemp("away"))
-    other.git("clone", "-q", home.project, other.root / "clone")
-    other.project = other.root / "clone"
-    yield other
-    other.close()
 
 
 def carry(source, name, target, **more):

@@ -50,8 +50,8 @@ def test_help_is_grouped_by_job_with_the_daily_commands_first(home):
     assert len(names) == len(set(names)) and {"new", "merge", "export", "doctor"} < set(names)
 
 
-@pytest.mark.parametrize("slip, meant", [("stauts", "status"), ("contine", "continue")])
+@pytest.mark.parametrize("slip, meant", [("stauts", "status"), ("queue rnu", "queue run")])
 def test_a_mistyped_command_gets_a_suggestion_and_no_more(home, slip, meant):
-    done = home.orc(slip, code=2)
+    done = home.orc(*slip.split(), code=2)
     assert f"Did you mean `{meant}`" in done.stderr and not done.stdout
     assert len(done.stderr.splitlines()) <= 3

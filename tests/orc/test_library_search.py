@@ -330,3 +330,19 @@ def test_deep_finds_long_output_that_is_stored_beside_the_transcript(home):
         (row,) = home.json("search", f"line {number}.", "--deep")
         assert row["id"] == name and str(number) in row["snippet"]
     home.orc("search", "line 123456.", code=1)
+
+
+@pytest.mark.parametrize(
+    "words, snippet",
+    [
+        ("red fox", "A Red Fox at last"),
+        ("fox red", "The fox is red"),
+        ("fox only", "A fox"),
+    ],
+)
+def test_the_snippet_is_the_turn_with_the_phrase_or_else_with_all_the_words(home, words, snippet):
+    said = ("Only red", "A fox", "The fox is red", "A Red Fox at last")
+    home.conversation("Hi", more=[record("user", text) for text in said])
+    assert [row["snippet"] for row in home.json("search", *words.split())] == [snippet]
+    events = [{"type": "prompt", "offset": at, "text": text} for at, text in enumerate(said)]
+    assert said[orc.Search.places(events, words, "Hi").best] == snippet

@@ -539,3 +539,41 @@ def test_the_only_client_installed_is_the_default(home, codex):
 def test_an_order_that_cannot_be_followed_is_refused(home, codex, flags, named):
     done = home.orc("new", "Go", "--agent", *flags, code=None)
     assert done.returncode in (1, 2) and named in done.stderr and home.json("list") == []
+
+
+@pytest.mark.parametrize("is_cleaned", [False, True])
+def test_a_merged_task_stays_merged_until_a_follow_up_changes_something(home, is_cleaned):
+    worked(home, {"first": "x"})
+    home.orc("merge", 1)
+    committed(home, "later", "x")
+    if is_cleaned:
+        home.orc("clean")
+    home.steps({"summary": "It is as it should be."}, {"write": {"second": "x"}})
+    home.orc("resume", 1, "--message", "Is it right?")
+    assert home.task()["merged"] and home.json("status") == []
+    assert "+++ b/first" in home.orc("diff", 1).stdout
+    home.orc("resume", 1, "--message", "One more")
+    diff = home.orc("diff", 1).stdout
+    assert not home.task()["merged"] and "b/second" in diff and "b/first" not in diff
+    names = [each["name"] for each in home.task()["checkpoints"] if "after" in each["label"]]
+    assert len(set(names)) == 3 and "It is as it should be." in home.orc("show", 1).stdout
+
+
+def test_a_task_waits_for_its_worktree_as_long_as_a_merge_is_checked(home):
+    hold = f"touch {home.fake}/held; until test -e {home.fake}/go; do sleep 0.05; done"
+    worked(home, {"first": "x"}, "--verify", f"test ! -e later || {{ {hold}; }}")
+    committed(home, "later", "x")
+    merging = home.start("merge", 1)
+    wait_for((home.fake / "held").exists)
+    home.orc("run", home.new("Next", "--worktree", "--setup", "true"), "--detach")
+    assert "is paused" in home.orc("pause", 2, "--timeout", 0).stdout
+    home.orc("resume", 2, "--detach")
+    home.release()
+    assert merging.wait(40) == 0
+    assert (Path(home.wait_status("completed", 2)["directory"]) / "first").exists()
+
+
+def test_a_worktree_is_refused_where_nothing_is_committed(home):
+    home.git("init", "-q", home.root / "empty")
+    said = home.orc("new", "Go", "--worktree", cwd=home.root / "empty", code=1).stderr
+    assert "Commit there first" in said and home.json("list", "--all") == []

@@ -480,3 +480,12 @@ def test_whatever_is_done_nothing_is_lost_and_previews_are_true(home, seed):
     assert walk.blobs and walk.blobs <= reachable
     on_disk = {path.read_bytes() for path in home.root.rglob("*") if path.is_file()}
     assert walk.contents and set(map(walk.blob, walk.contents - on_disk)) <= reachable
+
+
+def test_a_private_folder_comes_back_private(home):
+    worked(home, {"bash": ["mkdir -p keys/old; chmod 700 keys; echo x > keys/old/key"]})
+    home.orc("rewind", 1)
+    assert not (home.project / "keys").exists()
+    home.orc("undo")
+    assert (home.project / "keys/old/key").exists()
+    assert (home.project / "keys").stat().st_mode & 0o777 == 0o700

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 from support import programs
-from support.home import DATA, ROOT, Home, jsonl, record, wait_for
+from support.home import DATA, ROOT, jsonl, record, wait_for
 from support.web import Server, exchange
 
 RECOVERED = re.compile(r"(Finished|Rolled back) the interrupted")
@@ -75,16 +75,6 @@ def nearly_full(home, *words):
     done = with_fault(home, "nearly-full", 1, *words, code=None)
     assert done.returncode == 0 or FULL.search(done.stderr), done.text
     return done
-
-
-@pytest.fixture
-def away(home, tmp_path_factory):
-    """Another home, with a clone."""
-    other = Home(tmp_path_factory.mktemp("away"))
-    other.git("clone", "-q", home.project, other.root / "clone")
-    other.project = other.root / "clone"
-    yield other
-    other.close()
 
 
 def exported(source, name=1):
