@@ -7,38 +7,16 @@ import pytest
 from support.captures import Capture
 from support.claude_provider import call
 from support.home import jsonl, record, wait_for
-from support.web import Server
+from support.web import DOWN, ENTER, ESCAPE, SHIFT, Server, other_project
 
-ENTER, ESCAPE, DOWN, SHIFT = "\ue007", "\ue00c", "\ue015", "\ue008"
 SEARCH = "//input[@type='search']"
 
 
 @pytest.fixture(params=[1360, 360])
 def page(request, home, browser):
-    browser.emulate(request.param, 900, "light")
-    browser.server = Server(home)
-    browser.open(browser.server.link)
-    browser.wait("No tasks yet")
-    browser.visit = lambda path: browser.open(browser.server.url + path)
-    browser.value = lambda selector: browser.script(
-        "return document.querySelector(arguments[0]).value", selector
-    )
-    browser.texts = lambda selector: browser.script(
-        "return [...document.querySelectorAll(arguments[0])].map(n => n.textContent)", selector
-    )
+    browser.log_in(Server(home), request.param, 900).wait("No tasks yet")
     yield browser
     assert browser.script("return document.documentElement.scrollWidth") <= request.param
-
-
-def press(page, *keys):
-    actions = [{"type": kind, "value": key} for key in keys for kind in ("keyDown", "keyUp")]
-    page.post("/actions", actions=[{"type": "key", "id": "keys", "actions": actions}])
-
-
-def other_project(home):
-    other = home.root / "other"
-    home.git("init", "-q", other)
-    return other
 
 
 def test_the_first_screen_shows_who_waits_and_takes_the_answer(home, page):
@@ -217,17 +195,17 @@ def test_a_search_opens_at_the_match_and_by_keyboard(home, page):
     more.append(record("user", "see\r\n```js\r\nlet a\r\n```\r\nok"))
     home.conversation("Long one", reply=said, more=more)
     home.conversation("Apart", reply="A fox that is red")
-    press(page, "/")
+    page.press("/")
     page.type(SEARCH, '"red fox"')
     wait_for(lambda: page.texts(".session b") == ["Long one"])
-    press(page, DOWN, ENTER)
+    page.press(DOWN, ENTER)
     page.wait("Match 1 of 2")
     assert page.texts(".current mark") == ["red fox"]
     page.click("Next")
     wait_for(lambda: page.texts(".current mark") == ["Red Fox"])
     page.post("/refresh")
     page.wait("Match 1 of 2")
-    press(page, ESCAPE)
+    page.press(ESCAPE)
     wait_for(lambda: page.script("return location.pathname") == "/sessions")
     assert page.value("[type=search]") == '"red fox"'
     page.visit("/sessions")
@@ -276,10 +254,10 @@ def test_check_repair_export_and_hand_over(home, page):
     home.transcript(name).write_bytes(jsonl(*records))
     page.devtools("Browser.setDownloadBehavior", behavior="allow", downloadPath=str(home.root))
     page.visit(f"/sessions/{name}")
-    page.wait("Damaged.", "leaves out 2 turns", "abandoned by a rewind")
-    page.click("Repair")
+    page.wait("Damaged.", "leaves out 2 turns", "left out when it is resumed")
+    page.click("Repair"), page.choose("Repair it")
     page.wait("Healthy.")
-    page.click("Undo the repair")
+    page.click("Undo the repair"), page.choose("Undo it")
     page.wait("Damaged.")
     page.click("Export")
     page.wait("goes whole")
@@ -320,7 +298,7 @@ def test_real_a_stuck_session_is_repaired_from_the_page_and_goes_on(home, browse
     server = Server(home)
     browser.open(server.link.replace("/#", f"/sessions/{capture.id}#"))
     browser.wait("Damaged.")
-    browser.click("Repair")
+    browser.click("Repair"), browser.choose("Repair it")
     browser.wait("Healthy.")
     assert capture.go_on().startswith("ok")
 

@@ -11,6 +11,32 @@ from pathlib import Path
 from support import programs
 from support.home import wait_for
 
+ENTER, ESCAPE, DOWN, SHIFT = "\ue007", "\ue00c", "\ue015", "\ue008"
+
+
+def row(title):
+    """The XPath of a row of the first screen."""
+    return f"//*[@class='standing'][.//b = '{title}']"
+
+
+def card(name):
+    return f"//article[@aria-label='{name}']"
+
+
+def other_project(home):
+    other = home.root / "other"
+    home.git("init", "-q", other)
+    home.commit("Start", other)
+    return other
+
+
+def pretend_client(home, name, status, pid=None, **facts):
+    """Gives the record of a Claude Code that has that conversation open."""
+    path = home.pretend_open(name, pid or home.spawn("sleep", 600).pid)
+    facts = {**json.loads(path.read_text()), "status": status, "cwd": str(home.project), **facts}
+    path.write_text(json.dumps(facts))
+    return path
+
 
 def exchange(port, method, path, body=None, headers=None):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=90)
@@ -114,11 +140,36 @@ class Browser:
     def open(self, url):
         self.post("/url", url=url)
 
+    def log_in(self, server, width=1280, height=800):
+        """Open the server's link; `visit` then opens its other pages."""
+        self.server = server
+        self.emulate(width, height, "light")
+        self.open(server.link)
+        self.wait("Live")
+        return self
+
+    def visit(self, path):
+        self.open(self.server.url + path)
+
     def script(self, source, *arguments):
         return self.post("/execute/sync", script=source, args=arguments)
 
     def text(self):
         return self.script("return document.body.innerText")
+
+    def texts(self, selector):
+        return self.script(
+            "return [...document.querySelectorAll(arguments[0])].map(n => n.textContent)", selector
+        )
+
+    def value(self, selector):
+        return self.script("return document.querySelector(arguments[0])?.value", selector)
+
+    def until(self, condition):
+        try:
+            return wait_for(condition, pause=0.1)
+        except AssertionError as error:
+            raise AssertionError(f"{error} in:\n{self.text()}") from None
 
     def wait(self, *texts):
         """The page's text once it has all `texts`: its parts are filled in one by one."""
@@ -144,18 +195,32 @@ class Browser:
             except LookupError:
                 return False
 
-        wait_for(attempt)
+        try:
+            wait_for(attempt)
+        except AssertionError:
+            raise AssertionError(f"cannot {action} {xpath} in:\n{self.text()}") from None
 
-    def click(self, label):
+    def click(self, label, inside="(//dialog[@open] | //body[not(dialog[@open])])"):
         """The button or link with these words; in an open dialog, that dialog's."""
-        inside = "//dialog" if self.script("return document.querySelector('dialog').open") else ""
         self.on(
             f"{inside}//*[self::button or self::a or self::label or self::summary][.//text()[normalize-space() = '{label}']]",
             "click",
         )
 
+    def choose(self, label):
+        """In a dialog that may have yet to open."""
+        self.click(label, "//dialog[@open]")
+
     def type(self, xpath, text):
         self.on(xpath, "value", text=text)
+
+    def retype(self, name, text):
+        """Over what the control of that name holds."""
+        self.type(f"//*[@name='{name}']", f"\ue009a\ue000\ue003{text}")  # Ctrl+A, Backspace
+
+    def press(self, *keys):
+        actions = [{"type": kind, "value": key} for key in keys for kind in ("keyDown", "keyUp")]
+        self.post("/actions", actions=[{"type": "key", "id": "keys", "actions": actions}])
 
     def clipboard(self):
         return self.script("return navigator.clipboard.readText()")
