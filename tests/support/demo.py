@@ -22,6 +22,7 @@ from support.home import ROOT, Home, record
 from support.tmux import Tmux
 from support.web import Browser, Server
 
+FAKE_CODEX = ROOT / "tests/support/fake_codex.py"
 FIX = "def login(user):\n    return post(URL, user, timeout=30)\n"
 STEPS = (
     {"think": 2, "say": "`login` never passes a timeout on.", "summary": "Pass 30 s to `post`."},
@@ -69,7 +70,7 @@ def add_activity(home):
         {"report": "blocked", "summary": "Should refunds be in the export too?"},
     )
     home.new("Give logins a timeout", "--worktree", "--verify", "test -e auth.py", "--run")
-    home.new("Export invoices as CSV", "--worktree", "--run", code=3)
+    home.new("Export invoices as CSV", "--agent", "codex", "--worktree", "--run", code=3)
 
 
 def pictures(home):
@@ -77,15 +78,17 @@ def pictures(home):
     home.orc("install", "--to", home.root / "installed")
     home.env["PATH"] = f"{home.root / 'installed'}:{home.env['PATH']}"
     home.command = ["orc"]
-    with contextlib.closing(Tmux("tmux", home, size=(84, 19))) as screen:
-        screen.run("orc status")
-        print(screen.wait_exit(0).partition("exit=")[0], end="")
+    with contextlib.closing(Tmux("tmux", home, size=(88, 19))) as screen:
+        screen.run("orc")
+        screen.wait("2 waiting · 1 review", "Fix the login timeout", "? keys")
+        screen.keys("j", "j")
+        print(screen.wait("❯ Give logins a timeout", "now passes a timeout", "m merge"), end="")
     server, browser = Server(home), Browser(home)
-    browser.emulate(1280, 1040, "light")
+    browser.emulate(1280, 960, "light")
     browser.open(server.link)
-    browser.wait("Now, in all projects", "Your answer")
+    browser.wait("Needs you, in all projects", "Your answer")
     browser.screenshot(ROOT / "docs/page.png")
-    browser.emulate(1280, 560, "light")
+    browser.emulate(1280, 640, "light")
     browser.open(f"{server.url}/sessions?q=timeout")
     browser.click("Fix the login timeout")
     browser.wait("Match 1")
@@ -109,16 +112,25 @@ def show(home, script, *words):
 def tour(home):
     step("1. The selector, over sample sessions. One has lost its worktree: pick it, or any other.")
     show(home, "orc.py", "continue")
+    step(
+        "2. The screen of bare `orc`. Enter does a row's next step: answer one task, and review\n"
+        "   and merge the other. u undoes, and q goes on with the tour."
+    )
+    add_activity(home)
+    home.steps({"write": {"invoices.py": "REFUNDS = True\n"}, "summary": "Exported, as you said."})
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        show(home, "orc.py")
+    else:
+        show(home, "orc.py", "status")
     server = Server(home)
     step(
-        "2. A task. Claude meets its usage limit half-way, and Codex finishes it.\n"
+        "3. A task. Claude meets its usage limit half-way, and Codex finishes it.\n"
         f"   Watch it, pause it and resume it at {server.link}"
     )
-    home.program("codex", f'exec "{sys.executable}" -S "{ROOT}/tests/support/fake_codex.py" "$@"')
     home.steps(*STEPS)
     flags = ("--agent", "claude,codex", "--worktree", "--run")
     show(home, "orc.py", "new", "Fix the login timeout", *flags)
-    step("3. An OpenCode session that a model switch left failing at every prompt.")
+    step("4. An OpenCode session that a model switch left failing at every prompt.")
     capture = Capture(home, "1.0.185-model-switch")
     for words in (["--list"], ["--repair", capture.id], ["--list"]):
         show(home, "opencode_repair.py", *words)
@@ -130,6 +142,8 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory(prefix="orc-demo-") as root,
         contextlib.closing(Home(root)) as box,
     ):
+        box.env["TMUX_TMPDIR"] = root  # or a jump would find the tmux pane of the demo itself
+        box.program("codex", f'exec "{sys.executable}" -S "{FAKE_CODEX}" "$@"')
         add_sessions(box)
         if "--pictures" in sys.argv:
             pictures(box)
