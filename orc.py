@@ -15982,12 +15982,6 @@ class Choice(Record):
     way: str = ""  # for a live one: jump, fork, takeover or anyway
 
 
-def mark_pastes(wanted: bool) -> None:
-    """So that a pasted line's end is no Enter, and its letters are no commands."""
-    with contextlib.suppress(OSError):
-        tell_terminal("\x1b[?2004h" if wanted else "\x1b[?2004l")
-
-
 @contextlib.contextmanager
 def full_screen(stream: TextIO) -> Iterator[curses.window]:
     """Curses on that stream's terminal, which is restored on every way out."""
@@ -16016,10 +16010,8 @@ def full_screen(stream: TextIO) -> Iterator[curses.window]:
             curses.noecho()
             curses.cbreak()
             window.keypad(True)
-            mark_pastes(True)
             yield window
         finally:
-            mark_pastes(False)
             with contextlib.suppress(curses.error):
                 window.keypad(False)
                 curses.endwin()
@@ -16059,6 +16051,22 @@ class Screen:
         except curses.error:
             return False
         return bool(curses.tigetstr("cup"))
+
+    @classmethod
+    @contextlib.contextmanager
+    def opened(cls) -> Iterator[Screen]:
+        with full_screen(sys.stderr) as window:  # so that `$(orc continue --print)` works
+            cls.mark_pastes(True)
+            try:
+                yield cls(window)
+            finally:
+                cls.mark_pastes(False)
+
+    @staticmethod
+    def mark_pastes(wanted: bool) -> None:
+        """So that a pasted line's end is no Enter, and its letters are no commands."""
+        with contextlib.suppress(OSError):
+            tell_terminal("\x1b[?2004h" if wanted else "\x1b[?2004l")
 
     @staticmethod
     def key_names() -> dict[Any, str]:
@@ -16128,7 +16136,7 @@ class Screen:
         import curses
         import subprocess
 
-        mark_pastes(False)
+        self.mark_pastes(False)
         curses.endwin()
         began = time.monotonic()
         try:
@@ -16141,7 +16149,7 @@ class Screen:
                     ask("Press Enter to go back. ")
         finally:
             self.window.refresh()
-            mark_pastes(True)
+            self.mark_pastes(True)
 
     def pasted(self) -> str:
         end = [*"\x1b[201~"]
@@ -16351,8 +16359,7 @@ class Selection:
         self.screen.draw(self.state.view(size, self.preview(self.state.row)))
 
     def run_in_curses(self) -> Choice:
-        with full_screen(sys.stderr) as window:  # so that `$(orc continue --print)` works
-            self.screen = Screen(window)
+        with Screen.opened() as self.screen:
             while True:
                 self.draw()
                 drawn = self.state
@@ -16867,7 +16874,7 @@ class Desk(Selection):
         def attempt() -> Callable[[], None]:
             try:
                 return work()
-            except (OSError, OrcError) as error:
+            except (OSError, OrcError, ValueError) as error:
                 return functools.partial(self.tell, explain(error), "That did not work")
 
         if label not in self.board.busy:

@@ -111,7 +111,7 @@ def test_merge_then_clean(home):
     assert "worktree is gone" in home.orc("rewind", 1, code=1).stderr
     assert "goes on in" in home.orc("resume", 1, "--message", "More").stderr
     home.orc("rewind", 1, 1, code=1)  # that one is of the worktree, not of this checkout
-    assert home.orc("diff", 1).stdout == "" and (home.project / "meanwhile").exists()
+    assert "has nothing new" in home.orc("diff", 1).stderr and (home.project / "meanwhile").exists()
 
 
 def test_merging_into_a_branch_that_is_not_checked_out(home):
