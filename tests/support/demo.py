@@ -53,8 +53,8 @@ def add_sessions(home):
     home.conversation("Why does the nightly import skip rows?", ago=300_000)
 
 
-def add_activity(home):
-    """Clients and tasks in several states."""
+def add_activity(home, asker="claude"):
+    """Clients and tasks in several states. Only Claude's stand-in can be answered."""
     asked = {"type": "tool_use", "id": "a", "name": "Bash", "input": {"command": "npm run migrate"}}
     for title, status, ago, more in (
         ("Move orders to the new schema", "waiting", 420, [record("assistant", [asked])]),
@@ -70,11 +70,11 @@ def add_activity(home):
         {"report": "blocked", "summary": "Should refunds be in the export too?"},
     )
     home.new("Give logins a timeout", "--worktree", "--verify", "test -e auth.py", "--run")
-    home.new("Export invoices as CSV", "--agent", "codex", "--worktree", "--run", code=3)
+    home.new("Export invoices as CSV", "--agent", asker, "--worktree", "--run", code=3)
 
 
 def pictures(home):
-    add_activity(home)
+    add_activity(home, "codex")
     home.orc("install", "--to", home.root / "installed")
     home.env["PATH"] = f"{home.root / 'installed'}:{home.env['PATH']}"
     home.command = ["orc"]
