@@ -13113,7 +13113,7 @@ class Project(Writer):
             if value is None:
                 label = f"git config orc.{name}"
                 value = defaults.get(name)
-            if value not in (None, ""):
+            if value not in (None, "", [""]):
                 setattr(
                     task, "isolated" if name == "worktree" else name, As.option(label, check, value)
                 )
@@ -16883,10 +16883,10 @@ class Desk(Selection):
 
     def open_apart(self, row: Session, *words: str) -> None:
         """A command of orc's: in a window of its own, or outside tmux until it ends."""
-        command = [*self_command(), *words]
         if not Pane.own_socket():
-            self.screen.lend(command, dict(os.environ))
+            self.screen.lend([*self_command(), *words], dict(os.environ))
             return
+        command = [*self_command(), "_beside", str(os.getpid()), *words]
         folder = next(filter(os.path.isdir, (row.directory or "", self.library.here)), "/")
         run(*Pane.open_window(row.name, folder, command, "").tmux("select-window"))
 
@@ -17069,6 +17069,7 @@ class Desk(Selection):
             return
         self.show(notice="Starting…")
         self.draw()
+        self.show(notice="")
         dialog.send(dialog.fields)
         if self.board.dialog is dialog:  # after an error it stays, with what was typed
             self.show(dialog=None)
@@ -22288,6 +22289,11 @@ def dispatch(words: list[str]) -> int:
         return DONE
     if name == "_runner" and len(rest) == 4:
         return run_detached(*rest)
+    if name == "_beside" and rest[1:]:  # a command line would show that process's keys to all
+        theirs = processes().environment(int(rest[0]))
+        own = ("TMUX", "TMUX_PANE", "TERM", "PWD", "LINES", "COLUMNS")
+        os.environ.update({key: value for key, value in theirs.items() if key not in own})
+        return dispatch(rest[1:])
     if name == "_open" and len(rest) == 2:
         row = named_row(rest[0])[1]
         if rest[1]:

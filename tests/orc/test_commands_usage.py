@@ -55,3 +55,10 @@ def test_a_mistyped_command_gets_a_suggestion_and_no_more(home, slip, meant):
     done = home.orc(*slip.split(), code=2)
     assert f"Did you mean `{meant}`" in done.stderr and not done.stdout
     assert len(done.stderr.splitlines()) <= 3
+
+
+def test_an_empty_option_turns_the_repositorys_default_off(home):
+    for name, value in (("allow", "Bash"), ("model", "opus"), ("verify", "true")):
+        home.git("config", f"orc.{name}", value)
+    task = home.task(home.new("Go", "--allow", "", "--model", "", "--verify", ""))
+    assert (task["allow"], task["model"], task["verify"]) == ([], None, None)
