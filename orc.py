@@ -4726,6 +4726,7 @@ class Agent:
         for each in found:
             with contextlib.suppress(OSError, OrcError):
                 own = self.candidates(each.directory or "", processes().started_at(each.pid))
+                own += each.perhaps
                 each.perhaps = tuple(name for name in dict.fromkeys(own) if name not in named)
         for each in found:
             is_alone = [other.directory for other in found].count(each.directory) == 1
@@ -4742,12 +4743,9 @@ class Agent:
         """The conversations that a client started there and then may have, the latest first."""
         return []
 
-    def is_titled(self, session_id: str, title: str) -> bool:
-        """Whether a terminal with that title shows that conversation."""
-        ref = self.find(session_id)
-        summary = ref and self.summary(ref)
-        name = one_line(summary.title or summary.fallback)[:30] if summary else ""
-        return bool(name) and any(part.strip().startswith(name) for part in title.split("|"))
+    def on_show(self, client: Presence, title: str, screen: Callable[[], str]) -> list[str]:
+        """The conversations that fit the title and the screen of its terminal."""
+        return []
 
     def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
         """With what it is doing. The title and the screen are its terminal's, in tmux."""
@@ -4914,7 +4912,11 @@ class Agent:
 
     def history(self, ref: Ref) -> list[int]:
         """What tells whether one copy of a conversation is the beginning of another."""
-        own = (turn for turn in self.turns(ref) if turn.is_speech or turn.kind == "tool")
+        return self.digests(self.turns(ref))
+
+    @staticmethod
+    def digests(turns: Iterable[Turn]) -> list[int]:
+        own = (turn for turn in turns if turn.is_speech or turn.kind == "tool")
         return [zlib.crc32(turn.text.encode(errors="replace")) for turn in own]
 
     @staticmethod
@@ -6788,9 +6790,12 @@ class Codex(FileAgent):
     tested = "0.177.3"
     confinement = "Codex runs any command, inside its own workspace-write sandbox."
     NAME = r"rollout-(\d{4})-(\d\d)-(\d\d)T.*-([0-9a-f-]{36})(_[0-9a-f-]{36})?\.jsonl"
+    OWNER = slice(28, 64)  # in a file's name, the id of its conversation
+    PAGE = slice(-42, -6)  # and its own id, which sorts by time
     RECORD_START = r'\{\s*"timestamp":'
     ARGUMENTS_LIMIT = 1_048_576
     MENDED = "Mended by orc."
+    SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"  # in its terminal's title while it works
     SHOWN = "thread_history_1.sqlite"
     is_strict = True
     STATES: ClassVar[Json] = {
@@ -6817,15 +6822,8 @@ class Codex(FileAgent):
         return ["fork" if fork else "resume", session_id, *moved]
 
     def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
-        index = f"{self.home()}/session_index.jsonl"
-
-        @functools.cache
-        def names() -> dict[str, str]:
-            with contextlib.suppress(OSError):
-                return {
-                    member(r, "id", str): member(r, "thread_name", str) for r in Lines.of(index)
-                }
-            return {}
+        """The latest file of a rewound conversation stands for it, wherever the others were."""
+        names = functools.cache(self.titles)
 
         def refs(folder: str, files: dict[str, Stamp]) -> Iterator[Ref]:
             for name, stamp in files.items():
@@ -6834,14 +6832,31 @@ class Codex(FileAgent):
                     title = names().get(match[4])
                     yield Ref(self.name, match[4], f"{folder}/{name}", (*stamp, title))
 
-        named = stamp_of(index)
+        named = stamp_of(self.title_index())
+        listed = dict(self.files(root, problems))
+        pages = (name for files in listed.values() for name in files if "_" in name)
+        latest = {name[self.OWNER]: name for name in sorted(pages, key=lambda n: n[self.PAGE])}
+        for folder, files in listed.items():
+            if latest:
+                files = {n: s for n, s in files.items() if latest.get(n[self.OWNER], n) == n}
+            yield Folder(folder, (files, named), functools.partial(refs, folder, files))
+
+    def files(self, root: str, problems: list[str]) -> Iterator[tuple[str, dict[str, Stamp]]]:
         for top in (root, self.archive()) if root == self.root() else (root,):
             for folder, _, _ in os.walk(top):
-                files = stamped_files(folder, problems, (".jsonl",))
-                yield Folder(folder, (files, named), functools.partial(refs, folder, files))
+                yield folder, stamped_files(folder, problems, (".jsonl",))
 
     def driver(self) -> Driver:
         return CodexDriver(self)
+
+    def title_index(self) -> str:
+        return f"{self.home()}/session_index.jsonl"
+
+    def titles(self) -> dict[str, str]:
+        with contextlib.suppress(OSError):
+            records = Lines.of(self.title_index())
+            return {member(r, "id", str): member(r, "thread_name", str) for r in records}
+        return {}
 
     def archive(self) -> str:
         return f"{self.home()}/archived_sessions"
@@ -6849,6 +6864,13 @@ class Codex(FileAgent):
     def relative_path(self, path: str) -> str:
         name = os.path.basename(path)
         return f"{name[8:18].replace('-', '/')}/{name}"
+
+    def home_path(self, name: str, directory: str | None) -> str:
+        """One that its database has as archived can be unarchived only from the archive."""
+        match = re.fullmatch(self.NAME, os.path.basename(name))
+        if match and is_within(self.thread(match[4]).get("rollout_path") or "/", self.archive()):
+            return f"{self.archive()}/{match[0]}"
+        return super().home_path(name, directory)
 
     def settle(self, ref: Ref, directory: str) -> Ref:
         if not is_within(ref.location, self.archive()):
@@ -6943,9 +6965,12 @@ class Codex(FileAgent):
     def show_anew(self, path: str, change: Change) -> None:
         """Its screen shows an index of the file, made by byte offset. Without one it makes one."""
         if os.path.exists(f"{self.home()}/{self.SHOWN}"):
-            change.call(self.name, "shown", path[-42:-6], "")
+            change.call(self.name, "shown", path[self.PAGE], "")
 
     def copy(self, ref: Ref, target: str, old: str = "", new: str = "") -> str:
+        is_put_back = is_within(target, self.root()) or is_within(target, self.archive())
+        if is_put_back and os.path.exists(f"{self.home()}/{self.SHOWN}"):
+            self.carry_out(["shown", target[self.PAGE], ""])  # a copy's offsets may be others
         bases = self.bases(ref.location)
         if old or not bases or not bases[0][0]:
             return super().copy(ref, target, old, new)
@@ -6997,7 +7022,8 @@ class Codex(FileAgent):
         with Lines(ref.location, ref.stamp[SIZE]) as lines:
             blocks = list(itertools.islice(lines.backward(), 4))
         prompt = Turn.opening_words(self.turns(ref, 0, "speech"))
-        if not prompt and member(meta, "history_base", dict):
+        is_torn_page = not meta and "_" in os.path.basename(ref.location)
+        if not prompt and (is_torn_page or member(meta, "history_base", dict)):
             prompt = "A fork without its beginning"
         if not prompt or "subagent" in member(meta, "source", dict):
             return None
@@ -7225,15 +7251,41 @@ class Codex(FileAgent):
         content = [{"type": part, "text": message.text}]
         return {"type": "message", "role": message.role, "content": content}
 
+    def lost_base(self, ref: Ref, stub: bytes, ordinal: int) -> Json:
+        """What a fork or a rewind continues, by the rest of its first line and by the files' names.
+
+        `ordinal` is that line's, unless the line still has it.
+        """
+        own = re.search(rb'"ordinal":(\d{1,15}),', stub[:100])
+        if own:
+            ordinal = int(own[1])
+        owners = {ref.id, *map(bytes.decode, re.findall(rb'"forked_from_id":"([\w-]+)"', stub))}
+        paths = {
+            name[self.PAGE]: f"{folder}/{name}"
+            for folder, files in self.files(self.root(), [])
+            for name in files
+            if name[self.OWNER] in owners and name[self.PAGE] < ref.location[self.PAGE]
+        }
+        for page in sorted(paths, reverse=True):
+            if member(next(iter(Lines.of(paths[page])), {}), "ordinal", int) < ordinal:
+                base = {"thread_id": page, "end_ordinal_exclusive": ordinal}
+                return {**base, "end_byte_offset": self.base_end(paths[page], base)}
+        return {}
+
     def lost_header(self, ref: Ref) -> Finding:
         summary = self.summary(ref)
         header = self.new_header(ref.id, (summary and summary.directory) or "/", timestamp())
         with Lines(ref.location) as lines:
-            first = self.salvaged(next(lines.forward(), (0, b""))[1])
-            ordinal = next((r for _, r in lines.records() if r), {}).get("ordinal")
-        if ordinal is not None:
+            stub = next(lines.forward(), (0, b""))[1]
+            following = next((r for _, r in lines.records() if r), {})
+        first = self.salvaged(stub)
+        if "ordinal" in following:
             header["ordinal"] = 0
             header["payload"]["history_mode"] = "paginated"
+            base = self.lost_base(ref, stub, member(following, "ordinal", int) - 1)
+            if base:
+                header["ordinal"] = base["end_ordinal_exclusive"]
+                header["payload"]["history_base"] = base
         if not any(each.get("type") == "session_meta" for each in first):
             first.insert(0, header)
         edits = [Edit(0, (), b"".join(as_line(each) + b"\n" for each in first))]
@@ -7317,6 +7369,19 @@ class Codex(FileAgent):
             advice = "Wait a while, or end it with: codex app-server daemon stop"
             raise OrcError(f"Codex's daemon still has {session_id} open. {advice}", "busy")
 
+    def on_show(self, client: Presence, title: str, screen: Callable[[], str]) -> list[str]:
+        """The title has the start of a conversation's name, and then its project."""
+        parts = tuple(part.lstrip(f" {self.SPINNER}") for part in title.split("|")[:-1])
+        titles = self.titles()
+        found = []
+        for summary in filter(None, map(self.summary, self.loaded())):
+            name = one_line(titles.get(summary.id) or summary.fallback)[:30]
+            if summary.directory == client.directory and any(
+                part.startswith(name) for part in parts
+            ):
+                found.append(summary.id)
+        return list(dict.fromkeys(found))
+
     def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
         """Its file notes when a turn begins and ends, but not that it asks."""
         refs = self.among(processes().paths(client.pid)) + self.loaded()
@@ -7332,6 +7397,11 @@ class Codex(FileAgent):
                         break
         if re.match(r"\[ [!.] \] Action Required", title):
             return client.waiting()
+        if client.state == "open" and title.startswith(tuple(self.SPINNER)):
+            return client.but(state="working")
+        is_new = title and title in (client.directory or "").split("/")  # it has only the project
+        if is_new and not client.session_id and "terminal_title" not in self.settings_text():
+            return client.but(state="idle", perhaps=())
         began = processes().started_at(self.daemon() or client.pid)
         if client.state == "working" and (parse_time(client.since) or 0) < began - 1:
             return client.but(state="idle")  # a crash cut that turn short
@@ -7440,6 +7510,10 @@ class Codex(FileAgent):
                     yield turn.but(at=0, abandoned=True)
         yield from self.own_turns(ref, start, depth)
 
+    def history(self, ref: Ref) -> list[int]:
+        """Without what a rewind has left behind in an earlier file, which no copy has."""
+        return self.digests(turn for turn in self.turns(ref) if turn.at or not turn.abandoned)
+
     def own_turns(self, ref: Ref, start: int, depth: Depth) -> Iterator[Turn]:
         prompts: list[int] = []
         rewound = []
@@ -7484,7 +7558,7 @@ class Codex(FileAgent):
         times = (timestamp(moment, precise=True) for moment in self.moments(len(payloads)))
         records = zip(times, payloads)
         write_records(path, ({"timestamp": at, "type": t, "payload": p} for at, (t, p) in records))
-        with open(f"{self.home()}/session_index.jsonl", "ab") as index:
+        with open(self.title_index(), "ab") as index:
             index.write(as_line({"id": name, "thread_name": title, "updated_at": now}) + b"\n")
         return name
 
@@ -7669,11 +7743,58 @@ class Gemini(FileAgent):
     def candidates(self, directory: str, since: float) -> list[str]:
         """It keeps no file open, but writes to the one that it begins or resumes."""
         refs = [ref for ref in self.refs_in(directory) if ref.stamp[MODIFIED] / 1e9 > since]
-        refs.sort(key=lambda ref: -ref.stamp[MODIFIED])
-        return [summary.id for summary in map(self.summary, refs) if summary]
+        times = {ref: self.last_written(ref) for ref in refs}
+        refs = sorted((ref for ref in refs if times[ref] > since), key=lambda ref: -times[ref])
+        return list(filter(None, map(self.whole_id, refs)))
 
-    def is_titled(self, session_id: str, title: str) -> bool:
-        return False
+    def last_written(self, ref: Ref) -> float:
+        """By a client that had it open. Any that starts adds a summary to the latest other one."""
+        with Lines(ref.location) as lines:
+            tail = next(lines.backward(), b"").splitlines()[-2:]
+        changes = [member(parse_record(line), "$set", dict) for line in tail]
+        modified: float = ref.stamp[MODIFIED] / 1e9
+        if changes and changes[-1].keys() & {"summary", "memoryScratchpad"}:
+            return parse_time(changes[0].get("lastUpdated")) or modified
+        return modified
+
+    def whole_id(self, ref: Ref) -> str | None:
+        """That of its summary. This reads a sound file only as far as the first prompt."""
+        records = self.records(ref, [])
+        head = next(records, {})
+        is_own = is_uuid(member(head, "sessionId", str)) and head.get("kind") != "subagent"
+        if is_own and self.says_something(records):
+            return member(head, "sessionId", str)
+        summary = self.summary(ref)
+        if summary:
+            return summary.id
+        return None
+
+    def last_speech(self, ref: Ref) -> list[str]:
+        """The last few things that were said, from the end of its file alone."""
+        with Lines(ref.location) as lines:
+            blocks = itertools.islice(lines.backward(), 4)
+            stored = (line for block in blocks for line in Lines.holding(b'"content"', block))
+            turns = (turn for line in stored for turn in self.message_turns(parse_record(line)))
+            return list(itertools.islice((turn.text for turn in turns if turn.is_speech), 6))
+
+    def on_show(self, client: Presence, title: str, screen: Callable[[], str]) -> list[str]:
+        """Its title names none. Its screen wraps and formats text, so only the letters count."""
+
+        def letters(text: str) -> str:
+            return re.sub(r"[\W_]+", "", text)
+
+        if not client.perhaps:
+            return []
+        names = {name[:8]: name for name in (client.session_id, *client.perhaps) if name}
+        seen = letters(screen())
+        found = []
+        for ref in self.refs_in(client.directory or ""):
+            if ref.id in names:
+                texts = map(letters, self.last_speech(ref))
+                ends = (end for text in texts for end in (text[:40], text[-40:]))
+                if any(len(end) >= 16 and end in seen for end in ends):
+                    found.append(names[ref.id])
+        return found
 
     def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
         if title.startswith("✋"):
@@ -8230,15 +8351,35 @@ class OpenCode(Agent):
             advice = "Start OpenCode once if it is new here, then import it with opencode_repair.py"
             raise OrcError(f"OpenCode 2 does not have {session_id}. {advice} --repair {session_id}")
 
-    def candidates(self, directory: str, since: float) -> list[str]:
+    def latest(self, directory: str, condition: str, *values: Any) -> list[str]:
+        """The sessions of a folder that meet a condition in SQL, the latest first."""
         found = []
         for path in self.databases()[:1]:
             tables = self.query(path, ["SELECT name FROM sqlite_master"])[0]
             for table in (name for name in self.CHANGES if (name,) in tables):
-                own = "parent_id IS NULL AND directory = ? AND time_updated > ?"
+                own = f"parent_id IS NULL AND directory = ? AND {condition}"
                 sql = f"SELECT id FROM {table} WHERE {own} ORDER BY time_updated DESC"
-                found += [name for (name,) in self.query(path, [sql, directory, since * 1000])[0]]
+                found += [name for (name,) in self.query(path, [sql, directory, *values])[0]]
+        return list(dict.fromkeys(found))
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        return self.latest(directory, "time_updated > ?", since * 1000)
+
+    def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
+        """Told to go on with the latest session, it writes nothing until the next prompt."""
+        found = super().presence(pid, words, paths)
+        if {"-c", "--continue"} & set(words) and "--fork" not in words:
+            with contextlib.suppress(OSError, OrcError):
+                began = processes().started_at(pid) * 1000
+                earlier = self.latest(found.directory or "", "time_created < ?", began)
+                found.perhaps = tuple(earlier[:1])
         return found
+
+    def on_show(self, client: Presence, title: str, screen: Callable[[], str]) -> list[str]:
+        name = title.partition("OC | ")[2][:30]
+        if not name:
+            return []
+        return self.latest(client.directory or "", "rtrim(substr(title, 1, 30)) = rtrim(?)", name)
 
     def driver(self) -> Driver:
         return AcpDriver(self)
@@ -8283,6 +8424,8 @@ class OpenCode(Agent):
     def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
         name = client.session_id
         directory = client.directory or "/"
+        if not name and not client.perhaps and title == self.label:  # it has had no prompt yet
+            return client.but(state="idle")
         if not name:
             return client
         active = self.ask_service("/api/session/active", directory)
@@ -14960,9 +15103,11 @@ class Status:
             pane = Pane.of(client.pid)
         title = pane.title if pane else ""
         with contextlib.suppress(OSError, OrcError):  # it stays `open`
-            shown = [name for name in client.perhaps if title and agent.is_titled(name, title)]
-            if len(shown) == 1:
-                client = client.but(session_id=shown[0], perhaps=())
+            if pane and (client.perhaps or not client.session_id):
+                shown = agent.on_show(client, title, pane.screen)
+                shown = [n for n in shown if n in (client.session_id, *client.perhaps)] or shown
+                if len(shown) == 1:
+                    client = client.but(session_id=shown[0], perhaps=())
             return agent.observed(client, title, pane.screen if pane else str)
         return client
 
@@ -17234,7 +17379,7 @@ input, select, textarea {
   border-radius: 6px;
 }
 textarea { display: block; resize: vertical; }
-textarea[name=title] { max-height: 30vh; field-sizing: content; }
+textarea[rows="1"] { min-height: 35px; max-height: 30vh; field-sizing: content; }
 .field { display: grid; flex: 1 1 170px; gap: 3px; }
 .field > span { color: var(--faint); font-size: 12px; font-weight: 500; }
 .fields { display: flex; flex-wrap: wrap; align-items: end; gap: 12px; }
@@ -17612,6 +17757,9 @@ const money = (amount) =>
   amount === null ? "not reported" : `$${amount.toFixed(amount && amount < 0.1 ? 4 : 2)}`;
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
 const field = (label, control) => h("label.field", h("span", label), control);
+// A command may have several lines, which an `input` would run together.
+const commandBox = (name, text) =>
+  h("textarea", { name, rows: 1, placeholder: "none", spellcheck: "false" }, text);
 const toggle = (label, attributes) =>
   h("label.switch", h("input", { type: "checkbox", role: "switch", ...attributes }), label);
 const emptyState = (title, ...body) => h(".panel.stack.empty", h("h1", title), body);
@@ -17759,7 +17907,11 @@ async function undo({ id, of }, force) {
   await loadStatus();
 }
 
-const offerUndo = (text, id, of) => toast(text, button("Undo", () => undo({ id, of })));
+// If something has changed since, the person sees that first.
+function offerUndo(text, id, of) {
+  const refused = (error) => error.kind === "busy" ? undoDialog({ id, of }) : showError(error);
+  toast(text, button("Undo", () => undo({ id, of }).catch(refused)));
+}
 
 async function undoDialog(entry) {
   const { message, needs_force: force } =
@@ -17876,13 +18028,18 @@ function continueDialog(task) {
     task.needs.length > 0 && h(".row", allowButtons(task)),
     messageForm(task),
   ]);
+  $("dialog").querySelector("textarea").focus();  // on a button, a typed space would allow
 }
 
 function checkDialog(task) {
-  const box = h("input", { name: "check", value: task.verify, placeholder: "none" });
+  const box = commandBox("verify", task.verify);
   const change =
     button("Change it and go on", () => resume(task, { verify: box.value }), ".primary");
-  box.onkeydown = (event) => { if (event.key === "Enter") change.click(); };
+  box.onkeydown = (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    change.click();
+  };
   showDialog("Change the check",
     [taskName(task), h(".fields", field("Check command", box), change)]);
 }
@@ -18129,6 +18286,7 @@ function creationForm() {
   const weights = Object.entries(project.weights).map(([name, phases]) =>
     h("option", { value: name }, `${name}: ${phases.join(", ")}`));
   const agents = agentFields();
+  const caveats = h("p.small.faint");
   const isLasting = ({ name }) => name === "worktree" || name.startsWith("agent");
   let shownFor = "", typing;
 
@@ -18137,6 +18295,8 @@ function creationForm() {
     const chosen = names.slice(0, [...names, ""].indexOf(""));
     const most = Math.max(project.installed.length, chosen.length);
     agents.forEach((each, at) => { each.hidden = at > chosen.length || at >= most; });
+    caveats.textContent = present(chosen.map((name) => project.confinements[name])).join(" ");
+    caveats.hidden = !caveats.textContent;
     return chosen.join(",");
   }
 
@@ -18152,7 +18312,7 @@ function creationForm() {
     }
     chosenAgents();
     const options = form.querySelector("details");  // nothing that is set stays folded away
-    options.open ||= [...options.querySelectorAll("input")].some((each) => each.value);
+    options.open ||= [...options.querySelectorAll("[name]")].some((each) => each.value);
     return before !== JSON.stringify([...new FormData(form)]);
   }
 
@@ -18205,14 +18365,15 @@ function creationForm() {
     field("Title",
       h("textarea", { name: "title", rows: 1, dir: "auto", required: true, placeholder })),
     h(".fields", agents,
-      field("Check command", input("verify", "none")),
+      field("Check command", commandBox("verify")),
       field("Weight", h("select", { name: "weight" }, weights)),
       toggle("Worktree", { name: "worktree" }),
       button("Queue", () => create(queue)), run),
+    caveats,
     h("details", h("summary.small.faint", "More options"), h(".fields",
       field("Working directory", input("directory", project.root, { oninput })),
-      field("Set-up command", input("setup", "none")),
-      field("Notify command", input("notify", "none")),
+      field("Set-up command", commandBox("setup")),
+      field("Notify command", commandBox("notify")),
       field("Spec files", input("spec", "docs/plan.md, …")),
       field("Allowed tools", input("allow", "none, or such as Bash(npm test:*)")),
       field("Model", input("model", "the agent's default")),
@@ -18697,7 +18858,8 @@ function conversationView(page, ask, listChanged) {
   const [health, turns] = [h(".stack", { hidden: true }), h("div")];
   const silence = h("p.faint", "Nothing was said here.");
   const load = (query) => ask("", { query });
-  let log, catching = Promise.resolve();
+  const latestCheck = latestOnly();
+  let log, outcome, catching = Promise.resolve();
   const showPage = (shown) => fill(turns, (log = transcript(shown, load)).node);
 
   function draw() {
@@ -18728,11 +18890,16 @@ function conversationView(page, ask, listChanged) {
     log.reveal(offset);
   }
 
-  async function check(asked, done) {
-    const report = await ask("/check");
-    const changed = (message) => Promise.all([check(true, message), catchUp(), listChanged()]);
-    health.hidden = !asked && report.health !== "damaged" && !report.can_undo;
-    patch(health, done && marked("notice", "", done), healthNodes(report, ask, changed));
+  function changed(message) {
+    outcome = message;
+    return Promise.all([check(true), catchUp(), listChanged()]);
+  }
+
+  function check(asked) {
+    return latestCheck(ask("/check"), (report) => {
+      health.hidden = !asked && report.health !== "damaged" && !report.can_undo;
+      patch(health, outcome && marked("notice", "", outcome), healthNodes(report, ask, changed));
+    }, (error) => { throw error; });
   }
 
   // The server reads nothing while nothing has changed, and of a file that grew only its end.
@@ -18744,7 +18911,7 @@ function conversationView(page, ask, listChanged) {
     else if (log.reachesEnd()) log.add(added.filter((each) => each.offset > log.last()));
     page = { ...page, ...news };
     steadily(draw);
-    if (!added && !health.hidden && !health.querySelector(".notice")) await check(true);
+    if (!added && !health.hidden) await check(true);
   }
 
   function catchUp() {
@@ -19213,6 +19380,7 @@ class Request:
             "dispatching": bool(self.store.server().get("dispatch")),
             "agents": {agent.name: agent.label for agent in AGENTS},
             "installed": [agent.name for agent in AGENTS if find_program(agent.program())],
+            "confinements": {agent.name: agent.confinement for agent in AGENTS},
             "usual_agent": AGENTS.usual().name,
             "most_hits": Search.LIVE_HITS,
             "weights": PHASES,
@@ -19233,9 +19401,11 @@ class Request:
         should_queue = self.flag("queue")
         spec = self.body.get("spec") or self.body.get("spec_files")
         directory = self.body.get("directory") or self.body.get("dir")
-        project, task = self.project.create(
+        project, task = Project(self.store, self.said.append).create(
             self.store.root, {**self.body, "spec": spec, "directory": directory}
         )
+        for text in self.said:
+            project.note(task.id, text)
         request = Request(project.store, self.query)
         request.name = task.id
         if should_queue:
