@@ -23,7 +23,7 @@ from unittest import mock
 ROOT = Path(__file__).resolve().parents[2]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]
 
-from support import captures, programs  # noqa: E402
+from support import captures, programs, terminals  # noqa: E402
 from support.claude_provider import Provider  # noqa: E402
 from support.home import Home, jsonl, record, wait_for  # noqa: E402
 from support.opencode_client import environment  # noqa: E402
@@ -38,7 +38,8 @@ MODULE = [sys.executable, "-m", "orc"]
 MEASURE = """import os, sys, time
 start = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(time.perf_counter() - start, usage.ru_maxrss, status, file=sys.stderr)"""
+seconds, used = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+print(seconds, used, usage.ru_maxrss, status, file=sys.stderr)"""
 # The least that it takes to know that no transcript has changed.
 STAT_ALL = """import os, sys
 count = 0
@@ -74,7 +75,7 @@ class Run:
 
     def __init__(self, home, *command, before=None, cwd=None, env=None):
         self.home, self.command, self.before, self.cwd, self.env = home, command, before, cwd, env
-        self.times, self.peaks = [], []
+        self.times, self.used, self.peaks = [], [], []
 
     def once(self):
         if self.before:
@@ -92,14 +93,20 @@ class Run:
                 text=True,
             )
             self.output = Path(output.name).read_text()
-        seconds, peak, status = map(float, done.stderr.split()[-3:])
+        seconds, used, peak, status = map(float, done.stderr.split()[-4:])
         assert status == 0, done.stderr
         self.times.append(seconds)
+        self.used.append(used)
         self.peaks.append(peak / (2**20 if sys.platform == "darwin" else 2**10))
 
     @property
     def time(self):
         return statistics.median(self.times[1:])  # the first round only warms up
+
+    @property
+    def processor_time(self):
+        """Its own and its children's. Other work on the machine changes this much less."""
+        return statistics.median(self.used[1:])
 
     @property
     def megabytes(self):
@@ -244,6 +251,41 @@ def busy_clients(home, names):
 
 
 def bench_status(home):
+    with_made_up_clients(home)
+    for version in ("1.19.5", "2.2.5"):
+        with contextlib.closing(Home(home.root / version)) as own:
+            with_real_clients(own, version)
+
+
+def with_real_clients(home, opencode_version):
+    """All four in one tmux server, each at a permission prompt."""
+    cases = [
+        (terminals.Claude, programs.CLAUDE_VERSION),
+        (terminals.Codex, "0.177.3"),
+        (terminals.Gemini, "0.72.0"),
+        (terminals.OpenCode, opencode_version),
+    ]
+    ours = installed(home)
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(kind(home, version)) for kind, version in cases]
+        for client in reversed(clients):  # the server's owner is the first to be ended
+            client.start(f"{client.name} {client.flags}", beside=clients[-1])
+            client.say("Find the slow pgbouncer")
+            client.send(client.calling())
+            client.screen.wait(client.asks)
+        short, bare = race(
+            Run(home, *ours, "status", "--short"), Run(home, *ours, "--version"), rounds=41
+        )
+    assert short.output == "4 waiting\n", short.output
+    work = f"`status --short` over `orc --version`, four real clients, OpenCode {opencode_version}"
+    for name, more, peer in (
+        (work, short.time, bare.time),
+        ("the same in processor time", short.processor_time, bare.processor_time),
+    ):
+        at_most(name, (more - peer) * 1000, 60, "ms", f"{peer * 1000:.0f} ms")
+
+
+def with_made_up_clients(home):
     use_store(home)
     ours = installed(home)
     home.new("Waits", "--queue", "--dir", home.root / "project")

@@ -9,7 +9,7 @@ import uuid
 
 import pytest
 from support import agents_damage as damage
-from support import agents_provider, programs
+from support import agents_provider, programs, terminals
 from support.agents import Client
 from support.damage import lost
 from support.home import Home, jsonl, read_jsonl
@@ -55,6 +55,12 @@ def stored(home):
 def row_of(home, name, *flags):
     (row,) = (each for each in home.json("list", "--all", *flags) if each["id"] == name)
     return row
+
+
+def is_marked(home):
+    """Whether the listing shows its only row as damaged."""
+    listed = home.orc("list").stdout
+    return "✗" in listed or "Damaged" in listed
 
 
 def mend(home, name, rule):
@@ -158,6 +164,7 @@ def unseen(client, name, words):
         (damage.codex_stale_path, "stale-path"),
         (damage.codex_no_ordinals, "no-ordinal"),
         (damage.codex_glued_line, "torn-line"),
+        (damage.codex_long_call, "long-call"),
     ],
 )
 def test_codex_goes_on_whole_after_a_repair(codex, spoil, rule):
@@ -196,6 +203,29 @@ def test_a_codex_rewind_is_one_row_that_resumes(codex):
 
 @pytest.mark.real
 @pytest.mark.parametrize(
+    "spoil", [damage.codex_foreign_reasoning, damage.codex_glued_line, damage.codex_stale_path]
+)
+@pytest.mark.parametrize("part", ["inherited", "own"])
+def test_a_codex_rewind_goes_on_whole_after_a_repair(codex, part, spoil):
+    home, words = codex.home, (*WORDS[:4], "guava")
+    is_early = part == "inherited" and spoil is damage.codex_foreign_reasoning
+    if is_early:  # it adds a line, which Codex does only before the rewind
+        spoil(codex.path)
+    page = damage.codex_revert(codex.path, home.env)
+    home.run(*codex.headless(["resume", codex.id], "guava [[bash ls]] [[say plum]]"), code=None)
+    if not is_early:
+        spoil(page if part == "own" else codex.path)
+    home.run(*codex.headless(["resume", codex.id], "quince"), code=None)
+    home.orc("check", codex.id, code=3)
+    home.orc("repair", codex.id)
+    assert unheard(codex, codex.id, (*words, "cherry")) == ["cherry"]
+    assert unseen(codex, codex.id, (*words, "cherry")) == ["cherry"]
+    assert [row["id"] for row in home.json("list")] == [codex.id]
+    home.orc("check")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
     "spoil", [damage.codex_foreign_reasoning, damage.codex_plain_reasoning, damage.codex_glued_line]
 )
 def test_a_codex_fork_has_its_inherited_turns_and_outlives_its_parents_repair(codex, spoil):
@@ -223,19 +253,79 @@ def test_a_codex_fork_outlives_damage_that_moved_its_parents_bytes(codex, kind, 
     assert unseen(codex, codex.id, (*WORDS, "melon")) == unseen(codex, fork, WORDS) == []
 
 
-@pytest.mark.real
-@pytest.mark.parametrize("shape", [damage.codex_fork, damage.codex_revert])
-def test_a_codex_fork_or_rewind_goes_on_in_another_home(codex, home, shape):
+SHAPES = pytest.mark.parametrize(
+    "shape", [damage.codex_fork, damage.codex_revert, damage.codex_archived]
+)
+
+
+def reshaped(codex, shape):
+    """Its id then, and the words that it no longer has."""
     name = read_jsonl(shape(codex.path, codex.home.env))[0]["payload"]["id"]
-    codex.say("guava [[say melon]]", ["resume", name])
-    home.git("clone", "-q", codex.home.project, home.root / "clone")
-    home.project, archive = home.root / "clone", home.root / "carried.tar.gz"
+    return name, ["cherry", "lime"] * (shape is damage.codex_revert)
+
+
+def with_a_clone(home, source):
+    home.git("clone", "-q", source.project, home.root / "clone")
+    home.project = home.root / "clone"
+    return home.root / "carried.tar.gz"
+
+
+@pytest.mark.real
+@SHAPES
+def test_codex_goes_on_in_another_homes_terminal_and_comes_back(codex, home, shape):
+    name, gone = reshaped(codex, shape)
+    assert unheard(codex, name) == gone
+    if shape is damage.codex_archived:  # the resume has unarchived it
+        shape(codex.path, codex.home.env)
+    archive = with_a_clone(home, codex.home)
     codex.home.orc("export", name, "-o", archive)
-    with Client(home, "codex", "0.177.3") as there:
+    with terminals.Codex(home, "0.177.3") as there:
         assert home.json("import", archive)["id"] == name
         assert spoken(home, name) == spoken(codex.home, name)
-        gone = ["cherry", "lime"] if shape is damage.codex_revert else []
-        assert unheard(there, name, (*WORDS, "guava", "melon")) == gone
+        there.start(f"orc continue --session {name}", "plum")
+        heard = json.loads(there.heard(there.say("guava")[0]))
+        assert lost(json.dumps(heard["input"]), WORDS) == gone
+    home.orc("export", name, "-o", archive)
+    assert codex.home.json("import", archive)["id"] == row_of(codex.home, name, "--hidden")["id"]
+    assert unheard(codex, name, (*WORDS, "guava")) == gone
+    assert unseen(codex, name, (*WORDS, "guava")) == gone
+    codex.home.orc("check")
+
+
+@pytest.mark.real
+@SHAPES
+def test_a_kept_codex_conversation_outlives_all_of_codexs_files(codex, shape):
+    name, gone = reshaped(codex, shape)
+    codex.home.orc("keep", name)
+    for folder in codex.home.home.glob(".codex/*sessions"):
+        shutil.rmtree(folder)
+    assert unheard(codex, name) == unseen(codex, name, WORDS) == gone
+    codex.home.orc("check")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "shape, kind",
+    [(damage.codex_fork, "cut"), (damage.codex_revert, "cut"), (damage.codex_revert, "blank")],
+)
+def test_a_codex_fork_or_rewind_inherits_again_after_losing_its_first_line(codex, shape, kind):
+    name, gone = reshaped(codex, shape)
+    codex.say("guava", ["resume", name])
+    harm(max(codex.home.home.glob(".codex/**/rollout-*"), key=lambda path: path.stem[-36:]), kind)
+    mend(codex.home, name, "no-header")
+    assert unheard(codex, name, (*WORDS, "guava")) == gone
+    assert unseen(codex, name, (*WORDS, "guava")) == gone
+
+
+@pytest.mark.real
+def test_an_archived_codex_conversation_is_repaired_and_still_gives_a_fork_its_turns(codex):
+    damage.codex_glued_line(codex.path)
+    fork = damage.codex_fork(codex.path, codex.home.env).stem[-36:]
+    damage.codex_archived(codex.path, codex.home.env)
+    codex.home.orc("check", codex.id, code=3)
+    codex.home.orc("repair", codex.id)
+    assert spoken(codex.home, fork) == list(WORDS)
+    assert unheard(codex, fork) == unheard(codex, codex.id) == []
 
 
 @pytest.mark.real
@@ -263,7 +353,7 @@ def test_a_stored_refusal_shows_at_once_until_a_turn_succeeds(codex, failure, is
     home = codex.home
     home.run(*codex.headless(["resume", codex.id], f"[[fail {failure}]]"), code=1)
     assert ("scripted" in (row_of(home, codex.id)["warning"] or "")) == is_lasting
-    assert ("✓" not in home.orc("list").stdout) == is_lasting
+    assert is_marked(home) == is_lasting
     assert (home.json("check", code=None)[0]["health"] != "healthy") == is_lasting
     home.orc("repair", codex.id, code=3)
     codex.say("guava", ["resume", codex.id])
@@ -324,6 +414,16 @@ def test_what_gemini_has_deleted_was_kept(gemini):
     for name, _ in copies:
         assert unheard(gemini, name) == []
     assert len(stored(home)) == 3
+
+
+@pytest.mark.real
+def test_an_old_gemini_conversation_outlives_a_start_in_the_home_that_imported_it(gemini, home):
+    damage.gemini_aged(gemini.path)
+    archive = with_a_clone(home, gemini.home)
+    gemini.home.orc("export", gemini.id, "-o", archive)
+    with Client(home, "gemini", "0.72.0") as there:
+        there.say("guava", cwd=home.json("import", archive)["directory"])
+        assert unheard(there, gemini.id) == []
 
 
 @pytest.mark.real
@@ -504,7 +604,7 @@ def test_a_verdict_lasts_as_long_as_the_file_is_unchanged(home, call, agent):
     harm(path, "cut and repeated", b'"text":"plum"}]}\n' if agent == "gemini" else PLUM)
     before = path.read_bytes()
     (finding,) = call("check")[0]["findings"]
-    assert finding["text"] in call("list")[0]["warning"] and "✓" not in home.orc("list").stdout
+    assert finding["text"] in call("list")[0]["warning"] and is_marked(home)
     assert not call("repair", name, "--dry-run")["repaired"] and path.read_bytes() == before
     MADE_UP[agent](home, name, WORDS)
     assert call("list")[0]["warning"] is None

@@ -56,9 +56,9 @@ def places(records: list[Json], kind: str) -> list[int]:
 def insert_item(path: Path, item: Json) -> None:
     """Before the tool call, with the ordinals kept in order."""
     records = load(path)
-    at = places(records, "function_call")[0]
+    at, first = places(records, "function_call")[0], records[0]["ordinal"]
     records.insert(at, {**records[at], "payload": item})
-    save(path, [{**record, "ordinal": number} for number, record in enumerate(records)])
+    save(path, [{**record, "ordinal": number} for number, record in enumerate(records, first)])
 
 
 @contextmanager
@@ -163,6 +163,17 @@ def codex_plain_reasoning(path: Path) -> None:
     )
 
 
+def codex_long_call(path: Path) -> None:
+    """A tool call whose arguments are over a megabyte.
+
+    Every prompt is refused (`string_above_max_length`). Cure: shorten them.
+    """
+    records = load(path)
+    call = records[places(records, "function_call")[0]]["payload"]
+    call["arguments"] = json.dumps({"cmd": "x" * 1_100_000})
+    save(path, records)
+
+
 def codex_provider_renamed(path: Path) -> None:
     """`config.toml` no longer has the provider that the conversation names.
 
@@ -184,7 +195,8 @@ def codex_stale_path(path: Path) -> None:
     root = path.parents[4]
     with closing(sqlite3.connect(root / "state_5.sqlite")) as db, db:
         gone = root.with_name("earlier-home") / path.relative_to(root)
-        db.execute("UPDATE threads SET rollout_path = ? WHERE id = ?", [str(gone), path.stem[-36:]])
+        name = load(path)[0]["payload"]["id"]
+        db.execute("UPDATE threads SET rollout_path = ? WHERE id = ?", [str(gone), name])
 
 
 def codex_no_ordinals(path: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from support import claude_provider, programs
 from support.agents import Client
-from support.home import wait_for
+from support.home import read_jsonl, wait_for
 from support.tmux import Tmux
 
 
@@ -51,7 +51,7 @@ class Terminal:
     pid_files = ()  # of its daemons, in the home
 
     def __init__(self, home, version):
-        self.home, self.version, self.screen = home, version, None
+        self.home, self.version, self.screen, self.server = home, version, None, None
         self.stack, self.ended = contextlib.ExitStack(), set()
         (home.project / "hold").write_text("sleep 600\n")
         self.install()
@@ -79,13 +79,19 @@ class Terminal:
         """A prompt at which the model wants to run `command`."""
         return f"Run it [[bash {self.command}]]"
 
-    def start(self, line, *shown):
-        """Type a line into a new window, and wait for the client with these on its screen."""
+    def open_window(self, beside=None):
+        """In its own tmux server, or in that of the client that it is `beside`."""
+        if beside and beside.screen:
+            self.screen = beside.screen
         if not self.screen:
             self.screen = Tmux(programs.program("tmux"), self.home, size=(120, 40))
             self.server = int(self.screen.tmux("display", "-p", "#{pid}"))
         self.screen.add_window()
         self.pane = self.screen.pane()
+
+    def start(self, line, *shown, beside=None):
+        """Type a line into a new window, and wait for the client with these on its screen."""
+        self.open_window(beside)
         self.screen.enter(line)
         self.screen.wait(self.ready, *shown, seconds=90)
 
@@ -119,15 +125,15 @@ class Terminal:
 
     def crash(self, daemons_too=True):
         """End tmux, the client, its tools and its daemons at once, as a power cut does."""
-        daemons, server = self.daemons(), [self.server] if self.screen else []
+        daemons, server = self.daemons(), [self.server] if self.server else []
         if daemons_too:
             kill_trees([*daemons, *server])
             self.ended |= daemons
         else:
             kill_trees(server, spared=daemons)
-        if self.screen:
+        if self.server:
             self.screen.close()
-        self.screen = None
+        self.screen, self.server = None, None
 
 
 class Claude(Terminal):
@@ -168,6 +174,12 @@ class Codex(Terminal):
         settings = {"updater": {"autoUpdateEnabled": False}}
         (root / "app-server-daemon/settings.json").write_text(json.dumps(settings))
         self.stack.callback(self.tidy, root)
+
+    def heard(self, prompt):
+        """It sends a first prompt once more, to get a title."""
+        bodies = (each["body"] for each in read_jsonl(self.home.root / "codex/requests.jsonl"))
+        turns = (text for text in map(json.dumps, bodies) if "single-line task title" not in text)
+        return [text for text in turns if prompt in text][-1]
 
     def tidy(self, root):
         """The copy takes 400 MB, and the daemon's socket lies outside the home."""
