@@ -171,8 +171,8 @@ class OrcError(Exception):
     """A failure told in words: the cause, then the next step.
 
     `kind` lets an interface choose its code: invalid, usage, missing, busy, running (a runner
-    has the task), lost (its conversation is gone), far (it is in another project), overloaded or
-    cancelled.
+    has the task), lost (its conversation is gone), far (it is in another project), changed (since
+    the person looked), conflict (a merge needs mending), overloaded or cancelled.
     """
 
     def __init__(self, message: str, kind: str = "invalid", field: str = "") -> None:
@@ -12209,6 +12209,7 @@ class Writer:
         self.prefix = prefix
         self.keeper = Keeper(store.root)
         self.journal = Journal(store.root, AGENTS, notify)
+        self.interrupts: list[bool] = []  # any stops a merge's check
 
     def line(self, verb: str, name: str, *words: str) -> str:
         """A command about one task, to be run where the person is."""
@@ -12404,12 +12405,11 @@ class FileActions(Writer):
             root.furnish(trial.directory, *AGENTS.default.furnishing(root.folder))
             os.makedirs(trial.folder, exist_ok=True)
         commands = UserCommands(self.store, trial)
-        interrupts: list[bool] = []
         for kind in ("setup", "verify") if task.setup and not is_own else ("verify",):
             name = commands.NAMES[kind]
             self.notify(f"Running the {name} on what {task.base_branch} would become...")
-            with handling_signals(lambda: interrupts.append(True)):
-                ran = commands.run(kind, lambda: bool(interrupts))
+            with handling_signals(lambda: self.interrupts.append(True)):
+                ran = commands.run(kind, lambda: bool(self.interrupts))
             commands.log(kind, ran)
             if ran.failure:
                 said = f"its {name} {ran.failure} on what {task.base_branch} would become"
@@ -12550,7 +12550,7 @@ class FileActions(Writer):
         task = self.mergeable(name)
         workspace = Workspace(task)
         changes = workspace.changes()
-        if not changes or changes.merged:
+        if not changes or changes.merged or not workspace.size:
             return f"{name} has nothing that is not already in {task.base_branch}.", None
         lines = [f"Merging {name} into {task.base_branch}: {workspace.standing}"]
         if task.status != "completed":
@@ -13193,7 +13193,9 @@ class Project(Writer):
 
     @property
     def files(self) -> FileActions:
-        return FileActions(self.store, self.notify, self.prefix)
+        files = FileActions(self.store, self.notify, self.prefix)
+        files.interrupts = self.interrupts
+        return files
 
     @property
     def history(self) -> Undo:
@@ -13372,6 +13374,9 @@ class Project(Writer):
             task.finished.remove(task.phase)
 
     def apply_options(self, task: Task, options: Json, notify: Notify) -> None:
+        if options.get("asked") not in (None, task.reason):  # what the message is the answer to
+            now = f"It is {task.status} now. {task.reason or ''}".strip()
+            raise OrcError(f"{task.id} no longer asks that, so nothing was sent. {now}", "changed")
         if options.get("message") is not None:
             task.tell(As.message("message", options["message"]))
         elif task.status == "completed" and not (
@@ -14998,14 +15003,9 @@ class Pane(Record):
         return Pane(socket, pane, session=session)
 
     @staticmethod
-    def outside() -> dict[str, str]:
-        """The environment in which tmux attaches, also from inside another of its servers."""
-        return {name: value for name, value in os.environ.items() if name != "TMUX"}
-
-    @classmethod
-    def attach(cls, command: list[str]) -> None:
-        """In this process's place."""
-        os.execvpe("tmux", command, cls.outside())
+    def attach(command: list[str]) -> None:
+        """In this process's place; also from inside another tmux server."""
+        os.execvp("env", ["env", "-u", "TMUX", *command])
 
 
 # Status ###########################################################################################
@@ -16200,7 +16200,14 @@ class Screen:
     @classmethod
     @contextlib.contextmanager
     def opened(cls) -> Iterator[Screen]:
+        import curses
+        import termios
+
         with full_screen(sys.stderr) as window:  # so that `$(orc continue --print)` works
+            settings = termios.tcgetattr(0)  # Ctrl+Z is a key, so that we can stop in good order
+            settings[6][termios.VSUSP] = bytes([os.fpathconf(0, "PC_VDISABLE") & 0xFF])
+            termios.tcsetattr(0, termios.TCSANOW, settings)
+            curses.def_prog_mode()
             cls.mark_pastes(True)
             try:
                 yield cls(window)
@@ -16220,6 +16227,7 @@ class Screen:
         names: dict[Any, str] = {"\n": "enter", "\r": "enter", "\t": "tab", "\x1b": "esc"}
         names.update({"\x7f": "backspace", "\b": "backspace", "\x03": "ctrl-c", "\x04": "ctrl-c"})
         names.update({"\x0e": "down", "\x10": "up", "\x15": "ctrl-u", "\x17": "ctrl-w"})
+        names["\x1a"] = "ctrl-z"
         for name in ("up", "down", "left", "right", "home", "end", "enter", "backspace", "resize"):
             names[getattr(curses, f"KEY_{name.upper()}")] = name
         return {**names, curses.KEY_NPAGE: "page-down", curses.KEY_PPAGE: "page-up"}
@@ -16273,18 +16281,25 @@ class Screen:
             raise KeyboardInterrupt  # the terminal is gone
         return None
 
-    def lend(self, command: list[str], env: dict[str, str], text: str | None = None) -> None:
-        """The terminal, to another program.
-
-        What one says that fails or ends at once stays a while.
-        """
+    @contextlib.contextmanager
+    def away(self) -> Iterator[None]:
+        """Meanwhile the terminal is as it was before."""
         import curses
-        import subprocess
 
         self.mark_pastes(False)
         curses.endwin()
-        began = time.monotonic()
         try:
+            yield
+        finally:
+            self.window.refresh()
+            self.mark_pastes(True)
+
+    def lend(self, command: list[str], env: dict[str, str], text: str | None = None) -> None:
+        """To another program. What one says that fails, or ends at once, stays until Enter."""
+        import subprocess
+
+        began = time.monotonic()
+        with self.away():
             with handling_signals(ignore, "SIGINT", "SIGQUIT"):
                 done = subprocess.run(
                     command, env=env, input=text, text=True, errors="replace", check=False
@@ -16292,9 +16307,6 @@ class Screen:
             if done.returncode not in (0, 130) or time.monotonic() < began + 0.3:
                 with contextlib.suppress(OrcError):
                     ask("Press Enter to go back. ")
-        finally:
-            self.window.refresh()
-            self.mark_pastes(True)
 
     def pasted(self) -> str:
         end = [*"\x1b[201~"]
@@ -16503,6 +16515,14 @@ class Selection:
             self.screen.draw(self.state.view(size))
         self.screen.draw(self.state.view(size, self.preview(self.state.row)))
 
+    def suspend(self) -> None:
+        """A program that is stopped just as a job starts it would keep the shell waiting."""
+        import signal
+
+        wait_until(lambda: all(self.jobs.values()), 2)
+        with self.screen.away():
+            os.kill(0, signal.SIGSTOP)
+
     def run_in_curses(self) -> Choice:
         with Screen.opened() as self.screen:
             while True:
@@ -16514,7 +16534,9 @@ class Selection:
                     if not key:
                         self.tend_jobs()
                 while key:  # all that was typed ahead, before the next redraw
-                    if key != "resize":
+                    if key == "ctrl-z":
+                        self.suspend()
+                    elif key != "resize":
                         self.state = self.state.update(key)
                         choice = self.perform()
                         if choice:
@@ -16585,9 +16607,15 @@ class Dialog(Record):
     text: str
     offers: Sequence[Offer] = ()
     fields: Json = {}  # noqa: RUF012  # each label with its text, or with whether it is on
-    send: Callable[[Json], None] = ignore  # takes the fields
+    send: Callable[[Dialog], None] = ignore  # takes it, once it is filled in
+    error: str = ""  # why it was not sent
     at: int = 0  # the offer or the field
     offset: int = 0  # of the text's first line in sight
+
+    @classmethod
+    def asking(cls, title: str, text: str, *offers: Offer) -> Dialog:
+        """It begins on Back, so that an Enter too many agrees to nothing."""
+        return cls(title, text, [*offers, Offer("Back")], at=len(offers))
 
     def edited(self, key: str) -> Dialog:
         if key in ("tab", "down", "up"):
@@ -16615,6 +16643,7 @@ class Dialog(Record):
 
     def controls(self, size: Size) -> list[Line]:
         lines: list[Line] = []
+        end = len(self.offers) and self.at + 1  # of the chosen one's lines
         for at, offer in enumerate(self.offers):
             label = f"[{one_line(offer.label)}]"
             if at == self.at:
@@ -16632,25 +16661,38 @@ class Dialog(Record):
                 lines.append([(f"  {'' if number else label:{column - 2}}", "accent"), (piece, "")])
             if at == self.at:
                 lines[-1].append((" ", "chosen"))
-        return lines
+                end = len(lines)
+        room = max((size[0] - 5) * 2 // 3, 1)
+        return lines[max(end - room, 0) :][:room]
+
+    def texts(self, size: Size) -> list[Line]:
+        pairs = ((self.error, "bad"), (self.text, ""))
+        pieces = (
+            (piece, style)
+            for text, style in pairs
+            if text
+            for piece in self.wrapped(text, size[1] - 4)
+        )
+        return [[(f"  {piece}", style)] for piece, style in pieces]
 
     def overflow(self, size: Size) -> int:
         """The lines of its text for which there is no room."""
         room = max(size[0] - 5 - len(self.controls(size)), 0)
-        return max(len(self.wrapped(self.text, size[1] - 4)) - room, 0)
+        return max(len(self.texts(size)) - room, 0)
 
     def frame(self, size: Size) -> Frame:
-        texts = self.wrapped(self.text, size[1] - 4)
+        texts = self.texts(size)
         overflow = self.overflow(size)
         texts = texts[self.offset : self.offset + len(texts) - overflow]
-        keys = "↑/↓ choose  ⏎ confirm  Esc back"
-        if len(self.fields) > 1:
+        keys = "⏎ back"
+        if self.offers[1:]:
+            keys = "y the first  ↑/↓ choose  ⏎ confirm  Esc back"
+        elif len(self.fields) > 1:
             keys = "⏎ send  Tab next field  Space switch  Esc back"
         elif self.fields:
             keys = "⏎ send  Esc back"
         scope = f"PgDn: {overflow - self.offset} more lines " if overflow > self.offset else ""
-        body: list[Line] = [[(f"  {text}", "")] for text in texts]
-        return Frame(self.title, [*body, [], *self.controls(size)], keys, scope)
+        return Frame(self.title, [*texts, [], *self.controls(size)], keys, scope)
 
 
 class Board(Picker):
@@ -16687,7 +16729,7 @@ class Board(Picker):
     focus: Standing | None = None  # of the highlighted row, also if it is a settled task
     can_undo: bool = False
     dialog: Dialog | None = None
-    busy: Sequence[str] = ()  # what goes on behind
+    busy: dict[str, str] = {}  # noqa: RUF012  # what goes on behind, by the key of its row
     problem: str = ""
 
     def refreshed(self, **changes: Any) -> Board:
@@ -16703,11 +16745,13 @@ class Board(Picker):
         row = self.row
         if not row:
             return ["undo"] * self.can_undo + ["new"]
+        if row.key in self.busy:
+            return ["new"]
         is_task = row.kind == "task" and bool(self.focus) and not (self.focus and self.focus.pid)
         is_running = row.status == "running"
         has_begun = is_task and bool(row.session_id)
         applies = {
-            "reply": is_task and not is_running,
+            "reply": is_task,
             "diff": row.kind == "task" and bool(row.session_id),
             "merge": has_begun and bool(row.worktree) and not row.merged and not is_running,
             "pause": is_task and row.status in ("running", "queued"),
@@ -16727,9 +16771,11 @@ class Board(Picker):
     def take(self, key: str) -> Picker:
         dialog = self.dialog
         if dialog and key != "ctrl-c":
-            if key == "enter" or (key == "y" and len(dialog.offers) == 2 and not dialog.at):
+            if key == "y" and dialog.offers[1:]:
+                return self.but(effect="accept", dialog=dialog.but(at=0))
+            if key == "enter":
                 return self.but(effect="accept")
-            if key == "esc" or (key in ("n", "q") and dialog.offers):
+            if key == "esc" or (key in ("n", "q") and dialog.offers[1:]):
                 return self.but(dialog=None)
             return self.but(dialog=dialog.take(key))
         if self.mode == "filter" and key in ("enter", "tab"):
@@ -16770,7 +16816,9 @@ class Board(Picker):
         if text.is_greyed:
             style = "grey"
         facts = [row.id if row.kind == "task" else "", text.speaker]
-        if standing:
+        if row.key in self.busy:
+            mark = f"{self.busy[row.key]}  ", "accent"
+        elif standing:
             mark = f"{standing.state}  ", RowText.STYLES.get(standing.state, "dim")
             facts.append(one_line(standing.about[:400]))
         else:
@@ -16802,6 +16850,8 @@ class Board(Picker):
         for text, style in texts.items():
             pieces = Dialog.wrapped(text[: size[0] * size[1]], size[1] - 2) if text else []
             lines += [[(f" {piece}", style)] for piece in pieces]
+        if not lines and not turns:
+            lines = [[(f" {piece}", "")] for piece in Dialog.wrapped(focus.row.name, size[1] - 2)]
         room = size[0] - len(lines)
         if focus.row.kind == "task" and not focus.pid:  # its prompts are orc's own
             turns = [turn for turn in turns if turn.kind == "reply" and not focus.said]
@@ -16819,9 +16869,10 @@ class Board(Picker):
     def list_frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
         states = [each.state for each in self.standings.values() if not each.row.hidden]
         keys = [f"{key} {name}" for key, name in self.ACTIONS.items() if name in self.actions]
-        if self.focus and self.has_step:
+        is_free = not self.row or self.row.key not in self.busy
+        if self.focus and self.has_step and is_free:
             keys.insert(0, f"⏎ {self.focus.step.label.lower()}")
-        elif self.row:
+        elif self.row and is_free:
             keys.insert(0, "⏎ ways back" if self.row.reason else "⏎ resume")
         if self.mode == "filter":
             keys = [*keys[:1], "Tab back to the rows", "Esc clear"]
@@ -16840,9 +16891,10 @@ class Board(Picker):
 
     def bottom(self, keys: Line, rule: Line) -> list[Line]:
         """The keys stay in sight."""
-        if self.mode == "filter" or (self.query and not self.notice and not self.dialog):
+        said = self.notice or " ".join(self.busy.values())
+        if self.mode == "filter" or (self.query and not said and not self.dialog):
             return [self.query_line(), keys]
-        said = self.notice or " ".join(self.busy) or self.problem
+        said = said or self.problem
         if said:
             said = f" {one_line(said)} "
             return [[("━", "dim"), (said, "warn"), (rule[0][0][width(said) + 1 :], "dim")], keys]
@@ -16866,6 +16918,8 @@ class Desk(Selection):
         self.dues = {"look": 0.0, "recent": 0.0}
         self.focuses: dict[str, tuple[Standing | None, Offer | None]] = {}
         self.gone: list[Offer] = []  # each brings back a row that was hidden or removed here
+        self.interrupts: list[bool] = []
+        self.opened: tuple[str, float] = ("", 0)  # the last row that got a window, and when
 
     @property
     def board(self) -> Board:
@@ -16877,9 +16931,11 @@ class Desk(Selection):
 
     def project_of(self, root: str | None, notify: Notify = ignore) -> Project:
         store = Store(root or "/")
-        if store.root == self.library.store.root:
-            return Project(store, notify)
-        return Project(store, notify, f"{store.root}:")
+        project = Project(store, notify)
+        project.interrupts = self.interrupts
+        if store.root != self.library.store.root:
+            project.prefix = f"{store.root}:"
+        return project
 
     def look(self) -> Json:
         """The board's new fields, if anything has changed. A dear look is made less often."""
@@ -16929,11 +16985,14 @@ class Desk(Selection):
         jobs = self.jobs
         if self.board.dialog or self.state.mode not in ("list", "filter"):
             return  # nothing may move under it
-        for label in (each for each in self.board.busy if jobs.get(each)):
-            self.show(busy=[each for each in self.board.busy if each != label])
-            self.dues = dict.fromkeys(self.dues, 0.0)
-            jobs.pop(label)[0]()
-            return
+        for key in (each for each in self.board.busy if jobs.get(each)):
+            if self.state.mode == "list":  # or it would take the keys of a search
+                self.show(
+                    busy={each: text for each, text in self.board.busy.items() if each != key}
+                )
+                self.dues = dict.fromkeys(self.dues, 0.0)
+                self.present(jobs.pop(key)[0])
+                return
         for name, work, pause in (
             ("look", self.look, self.PAUSES[0]),
             ("recent", self.read_recent, 60),
@@ -16975,7 +17034,7 @@ class Desk(Selection):
             if not standing and row.kind == "task":
                 standing = Status.task_standing(project, row)
             for entry in project.history.entries(row.id):
-                undo = functools.partial(self.offer_undo, project, entry.id)
+                undo = functools.partial(self.offer_undo, row, project, entry.id)
                 return standing, Offer(entry.id, undo)
         return standing, None
 
@@ -16999,75 +17058,113 @@ class Desk(Selection):
         self.state = self.state.scrolled(size)
         self.screen.draw(self.state.view(size, self.preview(self.state.row)))
 
-    def ask(self, title: str, text: str, *offers: Offer, at: int = 0) -> None:
-        import curses
-
-        curses.flushinp()  # it is answered only once it has been seen
-        self.show(dialog=Dialog(title, text, [*offers, Offer("Back")], at=at))
-
-    def tell(self, text: str, title: str = "Done") -> None:
-        """On the bottom line, if it fits."""
-        if "\n" in text or width(text) > self.screen.window.getmaxyx()[1] - 4:
-            self.ask(title, text)
+    def present(self, dialog: Dialog) -> None:
+        """A mere text goes on the bottom line, if it fits."""
+        if dialog.offers or dialog.fields:
+            self.show(dialog=dialog, notice="")
+        elif "\n" in dialog.text or width(dialog.text) > self.screen.window.getmaxyx()[1] - 4:
+            self.present(Dialog.asking(dialog.title, dialog.text))
         else:
-            self.show(notice=text)
+            self.show(notice=dialog.text)
             self.told_at = time.monotonic()
 
-    def behind(self, label: str, work: Callable[[], Callable[[], None]]) -> None:
-        """For what may take long. It gives what is to be shown of it."""
+    def tell(self, text: str) -> None:
+        self.present(Dialog("orc", text))
 
-        def attempt() -> Callable[[], None]:
+    def ask(self, row: Session, text: str, *offers: Offer) -> None:
+        title = row.caption
+        if row.kind == "task":
+            title = f"{row.id} {title}"
+        self.present(Dialog.asking(title, text, *offers))
+
+    def behind(
+        self, key: str, label: str, work: Callable[[], Dialog | str], form: Dialog | None = None
+    ) -> None:
+        """For what may take long. If it fails, its `form` comes back as it was filled in."""
+
+        def attempt() -> Dialog:
             try:
-                return work()
+                result = work()
             except (OSError, OrcError, ValueError) as error:
-                return functools.partial(self.tell, explain(error), "That did not work")
+                if form:
+                    return form.but(error=explain(error), offset=0)
+                return Dialog("That did not work", explain(error))
+            if isinstance(result, str):
+                return Dialog("Done", result)
+            return result
 
-        if label not in self.board.busy:
-            self.show(busy=[*self.board.busy, label])
-            self.start(label, attempt)
+        self.show(busy={**self.board.busy, key: label})
+        self.start(key, attempt)
 
-    def open_apart(self, row: Session, *words: str) -> None:
-        """A command of orc's: in a window of its own, or outside tmux until it ends."""
+    def open_apart(self, row: Session, command: list[str]) -> None:
+        """In a window of its own; outside tmux, in this one until it ends."""
         if not Pane.own_socket():
-            self.screen.lend([*self_command(), *words], dict(os.environ))
-            return
-        command = [*self_command(), "_beside", str(os.getpid()), *words]
-        folder = next(filter(os.path.isdir, (row.directory or "", self.library.here)), "/")
-        run(*Pane.open_window(row.name, folder, command, "").tmux("select-window"))
+            self.screen.lend(command, dict(os.environ))
+        elif self.opened[0] != row.key or time.monotonic() > self.opened[1] + 2:  # not by a stutter
+            self.opened = row.key, time.monotonic()
+            folder = next(filter(os.path.isdir, (row.directory or "", self.library.here)), "/")
+            run(*Pane.open_window(row.name, folder, command, "").tmux("select-window"))
+
+    def run_apart(self, row: Session, *words: str) -> None:
+        """A command of orc's."""
+        if Pane.own_socket():
+            words = ("_beside", str(os.getpid()), *words)
+        self.open_apart(row, [*self_command(), *words])
 
     def jump(self, row: Session, pid: int | None) -> None:
         jump = Pane.reach(pid, row)
         if jump.attach:
-            self.screen.lend(jump.attach, Pane.outside())
+            self.open_apart(row, ["env", "-u", "TMUX", *jump.attach])
         else:
-            self.tell(jump.message, row.caption)
+            self.tell(jump.message)
 
-    def start_task(self, row: Session, options: Json, if_lost: str = "ask") -> None:
+    def started(self, row: Session, options: Json, if_lost: str = "ask") -> Dialog | str:
         said: list[str] = []
+        grace = None
+        project = self.project_of(row.project, said.append)
+        if row.status == "running":
+            grace = Lease.PAUSE_SECONDS
+            project.check_takeover(row.id, options)
         try:
-            self.project_of(row.project, said.append).start(row.id, options, if_lost)
+            project.start(row.id, options, if_lost, grace)
         except OrcError as error:
             if error.kind != "lost":
                 raise
-            again = functools.partial(self.start_task, row, options, "fresh")
-            self.ask(
-                "Conversation not found", str(error), Offer("Start fresh from its phase", again)
+            again = Offer(
+                "Start fresh from its phase", lambda: self.start_task(row, options, "fresh")
             )
-        else:
-            self.tell("\n".join([f"Started {row.id}.", *said]))
+            return Dialog.asking("Conversation not found", str(error), again)
+        return "\n".join([f"Started {row.id}.", *said])
+
+    def start_task(self, row: Session, options: Json, if_lost: str = "ask") -> None:
+        self.behind(row.key, f"Starting {row.id}…", lambda: self.started(row, options, if_lost))
 
     def reply(self, row: Session) -> None:
-        def send(fields: Json) -> None:
-            self.start_task(row, {"message": fields[label]})
+        asked: str | None = None
+
+        def work(message: str) -> Dialog | str:
+            nonlocal asked
+            try:
+                return self.started(row, {"message": message, "asked": asked})
+            except OrcError as error:
+                if error.kind == "changed":  # the error tells what it asks now
+                    asked = None
+                raise
+
+        def send(form: Dialog) -> None:
+            self.behind(row.key, f"Telling {row.id}…", lambda: work(form.fields[label]), form)
 
         focus = self.board.focus
         label = "Message"
         text = ""
-        if focus:
+        if row.status == "running":
+            text = "It stops once its running tool is done, and goes on with your message."
+        elif focus:
             text = focus.waiting_for or focus.said
             if focus.step.action == "answer":
                 label = "Answer"
-        self.show(dialog=Dialog(f"{row.id} {row.caption}", text, fields={label: ""}, send=send))
+                asked = focus.waiting_for
+        self.present(Dialog(f"{row.id} {row.caption}", text, fields={label: ""}, send=send))
 
     def allow(self, row: Session) -> None:
         task = self.project_of(row.project).store.load(row.id)
@@ -17076,7 +17173,7 @@ class Desk(Selection):
             for label, rules in task.grants.items()
         ]
         text = f"{task.reason or task.closing_summary or ''}\n\nIts agent was denied a permission."
-        self.ask(f"{row.id} {row.caption}", text.strip(), *offers)
+        self.ask(row, text.strip(), *offers)
 
     def diff(self, row: Session) -> None:
         workspace = Workspace(self.project_of(row.project).store.load(row.id))
@@ -17094,57 +17191,63 @@ class Desk(Selection):
         text, expect = project.files.merge_preview(row.id)
         mend = Offer("Have its agent mend that, then merge", lambda: self.resolve(row))
 
-        def work() -> Callable[[], None]:
+        def work() -> Dialog | str:
+            self.gone = []  # `u` is for the merge now
             try:
-                return functools.partial(
-                    self.tell, project.files.merge(row.id, expect=expect).message
-                )
+                return project.files.merge(row.id, expect=expect).message
             except OrcError as error:
                 if error.kind != "conflict":
                     raise
-                return functools.partial(self.ask, "Not merged", str(error), mend, at=1)
+                return Dialog.asking("Not merged", str(error), mend)
 
-        merge = Offer("Merge", lambda: self.behind(f"Merging {row.id}…", work))
-        self.ask(f"{row.id} {row.caption}", text, merge)
+        if expect:
+            self.ask(
+                row, text, Offer("Merge", lambda: self.behind(row.key, f"Merging {row.id}…", work))
+            )
+        else:
+            self.tell(text)
 
     def resolve(self, row: Session) -> None:
-        def work() -> Callable[[], None]:
-            done = self.project_of(row.project).resolve(row.id, {})
-            return functools.partial(self.tell, done.message)
-
-        self.behind(f"Resolving {row.id}…", work)
+        project = self.project_of(row.project)
+        self.gone = []
+        self.behind(row.key, f"Resolving {row.id}…", lambda: project.resolve(row.id, {}).message)
 
     def pause(self, row: Session) -> None:
-        def work() -> Callable[[], None]:
+        def work() -> str:
             task = self.project_of(row.project).pause(row.id)
-            return functools.partial(self.tell, f"{row.id} is {task.status}.")
+            if row.status == "queued":
+                return f"{row.id} is out of the queue."
+            return f"{row.id} is {task.status}."
 
-        self.behind(f"Pausing {row.id} once its running tool is done…", work)
+        self.behind(row.key, f"Pausing {row.id} once its running tool is done…", work)
 
     def remove(self, row: Session) -> None:
         project = self.project_of(row.project)
 
-        def work() -> Callable[[], None]:
+        def work() -> str:
             entry = project.files.remove(row.id, False, lambda problem: False).undo or ""
-            self.gone.append(Offer(entry, lambda: self.offer_undo(project, entry)))
-            return functools.partial(self.tell, f"Removed {row.id}. u brings it back.")
+            self.gone.append(Offer(entry, lambda: self.offer_undo(row, project, entry)))
+            return f"Removed {row.id}. u brings it back."
 
-        self.behind(f"Removing {row.id}…", work)
+        self.behind(row.key, f"Removing {row.id}…", work)
 
-    def offer_undo(self, project: Project, entry: str) -> None:
-        def work() -> Callable[[], None]:
-            if project.history.preview(entry) != (text, is_foreign):
+    def offer_undo(self, row: Session, project: Project, entry: str) -> None:
+        """Even its preview waits for its turn, which a merge's check may have."""
+
+        def undo(seen: tuple[str, bool]) -> str:
+            if project.history.preview(entry) != seen:
                 raise OrcError("something has changed since the preview. Look at it again.")
             project.history.undo(None, entry, lambda foreign: True)
-            return functools.partial(self.tell, "Undone.")
+            self.gone = [each for each in self.gone if each.label != entry]
+            return "Undone."
 
-        if self.board.busy:
-            raise OrcError("Wait until what is going on has ended.")
-        self.gone = [each for each in self.gone if each.label != entry]
-        text, is_foreign = project.history.preview(entry)
-        label = "Undo; what changed since is saved first" if is_foreign else "Undo"
-        undo = Offer(label, lambda: self.behind("Undoing…", work))
-        self.ask("Undo", text, undo, at=int(is_foreign))
+        def preview() -> Dialog:
+            seen = project.history.preview(entry)
+            label = "Undo; what changed since is saved first" if seen[1] else "Undo"
+            offer = Offer(label, lambda: self.behind(row.key, "Undoing…", lambda: undo(seen)))
+            return Dialog.asking("Undo", seen[0], offer)
+
+        self.behind(row.key, "Looking at what undoing changes…", preview)
 
     def hide(self, row: Session) -> None:
         def show_again() -> None:
@@ -17161,15 +17264,20 @@ class Desk(Selection):
     def new(self, row: Session | None) -> None:
         """Here; or outside a repository, in the row's project."""
 
-        def send(fields: Json) -> None:
+        def work(fields: Json) -> str:
             options = {label.lower(): value for label, value in fields.items() if value != ""}
             options.update(verify=options.get("check"), directory=options.get("folder"))
             said: list[str] = []
             project = Project(self.library.store, said.append)
             project, task = project.create(self.library.here, options)
-            self.show(dialog=None)  # it is made, whatever becomes of its start
-            project.start(task.id, {})
-            self.tell("\n".join([f"Started {task.id}.", *said]))
+            try:
+                project.start(task.id, {})
+            except (OSError, OrcError) as error:  # it is made, so the form is not to come back
+                return f"{task.id} was made, but did not start: {explain(error)}"
+            return "\n".join([f"Started {task.id}.", *said])
+
+        def send(form: Dialog) -> None:
+            self.behind(f"new {time.time()}", "Making a task…", lambda: work(form.fields), form)
 
         folder = self.library.here
         if not self.library.root and row and os.path.isdir(row.project or ""):
@@ -17178,17 +17286,16 @@ class Desk(Selection):
         default = Project.defaults(folder).get("worktree", False)
         fields["Worktree"] = As.option("git config orc.worktree", As.flag, default)
         text = "It runs at once. What you leave empty comes from the repository's git config."
-        self.show(dialog=Dialog("New task", text, fields=fields, send=send))
+        self.present(Dialog("New task", text, fields=fields, send=send))
 
     def open(self, row: Session) -> None:
         if self.board.focus and self.board.focus.pid:
             self.show(mode="dialog", choice=len(row.remedies))
         else:
-            self.open_apart(row, "attach", row.address)
+            self.run_apart(row, "attach", row.address)
 
     def step(self, row: Session, focus: Standing) -> None:
         action = focus.step.action
-        title = f"{row.id} {row.caption}"
         if action == "jump":
             self.jump(row, focus.pid)
         elif action in ("run", "resume"):
@@ -17196,28 +17303,35 @@ class Desk(Selection):
         elif action in ("answer", "follow-up"):
             self.reply(row)
         elif action == "follow":
-            self.open_apart(row, "log", row.address, "-f")
+            self.run_apart(row, "log", row.address, "-f")
         elif action == "dispatch":
             self.project_of(row.project).dispatch()
             self.tell("The queue runs in the background.")
         elif action == "resolve":
-            self.ask(title, focus.detail, Offer(focus.step.purpose, lambda: self.resolve(row)))
+            self.ask(row, focus.detail, Offer(focus.step.purpose, lambda: self.resolve(row)))
         elif action == "rm":
-            self.ask(title, focus.said, Offer(focus.step.purpose, lambda: self.remove(row)))
+            self.ask(row, focus.said, Offer(focus.step.purpose, lambda: self.remove(row)))
         else:
             getattr(self, action)(row)
 
     def accept(self, dialog: Dialog) -> None:
+        self.show(dialog=None)
         if dialog.offers:
-            self.show(dialog=None)
             dialog.offers[dialog.at].act()
-            return
-        self.show(notice="Starting…")
-        self.draw()
-        self.show(notice="")
-        dialog.send(dialog.fields)
-        if self.board.dialog is dialog:  # after an error it stays, with what was typed
-            self.show(dialog=None)
+        else:
+            dialog.send(dialog.but(error=""))
+
+    def go_on(self, choice: Choice) -> None:
+        """With what the selector's part of the board has come to."""
+        row = choice.row
+        resume = functools.partial(self.run_apart, row, "_open", row.address, choice.way)
+        if choice.way == "jump":
+            self.jump(row, AGENTS[row.agent].open_in(row.session_id))
+        elif choice.way == "takeover":
+            self.ask(row, "That stops it where it runs now.", Offer("Take it over", resume))
+        else:
+            self.tell("\n".join(self.notices))
+            resume()
 
     def act(self, effect: str) -> None:
         undo = self.refocus()
@@ -17225,40 +17339,38 @@ class Desk(Selection):
         row = board.row
         if effect == "accept" and board.dialog:
             self.accept(board.dialog)
+        elif row and row.key in board.busy and effect != "new":
+            self.ask(row, f"Wait for this to end: {board.busy[row.key]}")
         elif effect == "step" and row and board.focus and board.has_step:
             self.step(row, board.focus)
-        elif effect == "undo":
-            (undo or Offer("", lambda: self.tell("This row has nothing to undo."))).act()
+        elif effect == "undo" and undo:
+            undo.act()
         elif effect in board.actions:
             getattr(self, effect)(row)
+        elif effect == "reply":  # a dialog, or the reply that follows would be taken for keys
+            self.present(Dialog.asking("Reply", "Only a task takes a reply. Enter opens a row."))
         elif effect in board.ACTIONS.values():
             self.tell(f"There is nothing to {effect} here.")
+        elif effect == "remove" and row and not row.source.endswith(Orbital.WORKTREES):
+            self.hide(row)
         else:
             if effect == "step":
                 self.state = Picker.take(board.but(effect=None), "enter")
             choice = super().perform()
-            if choice and choice.way == "jump":
-                self.jump(choice.row, AGENTS[choice.row.agent].open_in(choice.row.session_id))
-            elif choice:
-                self.open_apart(choice.row, "_open", choice.row.address, choice.way)
+            if choice:
+                self.go_on(choice)
 
     def perform(self) -> Choice | None:
         effect = self.state.effect
         if effect == "quit":
             return super().perform()
-        if not effect:
-            return None
-        try:
-            self.act(effect)
-        except (OSError, OrcError) as error:
-            dialog = self.board.dialog
-            if dialog:
-                self.show(dialog=dialog.but(text=explain(error), offset=0), notice="Not sent.")
-            else:
-                self.show(notice="")
-                self.tell(explain(error), "That did not work")
-        self.notices.clear()
-        self.dues = dict.fromkeys(self.dues, 0.0)
+        if effect:
+            try:
+                self.act(effect)
+            except (OSError, OrcError) as error:
+                self.present(Dialog("That did not work", explain(error)))
+            self.notices.clear()
+            self.dues = dict.fromkeys(self.dues, 0.0)
         return None
 
     def stay(self) -> None:
@@ -17266,9 +17378,12 @@ class Desk(Selection):
         gc.freeze()  # so that collecting before each look is quick
         with contextlib.suppress(OrcError, KeyboardInterrupt):
             self.run_in_curses()
-        for label in self.board.busy:
-            notice(label, "dim")
-            wait_until(functools.partial(self.jobs.get, label), float("inf"))
+        with handling_signals(lambda: self.interrupts.append(True)):
+            for key, label in self.board.busy.items():
+                with contextlib.suppress(OSError):  # the terminal may be gone
+                    notice(label, "dim")
+                wait_until(functools.partial(self.jobs.get, key), float("inf"))
+                notice(self.jobs[key][0].error or self.jobs[key][0].text)
 
 
 # ==== The Web room ================================================================================
@@ -18011,7 +18126,11 @@ async function resumeDialog(task) {
 function messageForm(task) {
   const box = h("textarea", {
     rows: 2, name: "message", dir: "auto", required: true, onkeydown: submitOnControlEnter });
-  const send = ({ form }) => form.reportValidity() && resume(task, { message: form[0].value });
+  function send({ form }) {
+    const shown = form.closest("dialog") ? task : tasks.get(task.task_id);  // the page is live
+    const asked = shown.is_asking ? shown.reason : null;
+    return form.reportValidity() && resume(task, { message: form[0].value, asked });
+  }
   return h("form.fields", field(messageLabel(task), drafted(messageKey(task), box)),
     button("Send", send, ".primary"));
 }
@@ -19297,6 +19416,7 @@ class Request:
         "missing": 404,
         "far": 404,
         "busy": 409,
+        "changed": 409,
         "conflict": 409,
         "running": 409,
         "lost": 409,
@@ -19424,7 +19544,7 @@ class Request:
         store = self.store
         name = self.task
         body = self.body
-        keys = ("message", "allow", "budget", "agent")
+        keys = ("message", "asked", "allow", "budget", "agent")
         options = {key: body.get(key) for key in keys if body.get(key) != ""}
         options["verify"] = body.get("verify")
         options["no_worktree"] = self.flag("no_worktree")

@@ -65,7 +65,7 @@ def test_the_footer_has_the_keys_of_this_row():
     assert [each.partition("  x hide")[0].strip() for each in footers] == [
         "⏎ jump",
         "⏎ review  r reply  d diff  m merge  o open",
-        "⏎ follow  d diff  p pause  o open",
+        "⏎ follow  r reply  d diff  p pause  o open",
         "⏎ resume",
     ]
     narrow = lines(state.but(cursor=1), (24, 40))[-1]

@@ -77,7 +77,7 @@ def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, des
     screen.keys("Enter")
     screen.wait("Answer")
     screen.keys("Enter")
-    screen.wait("should be text", "Not sent.")
+    screen.wait("should be text", "Which port?")
     screen.screen.tmux("set-buffer", "8080\nx or q")
     screen.screen.tmux("paste-buffer", "-p")
     screen.wait("x or q")
@@ -92,8 +92,7 @@ def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, des
     screen.wait("README | 2", "[Merge]")
     home.run("sh", "-c", "echo more > extra", cwd=home.task()["directory"])
     screen.choose("Merge")
-    screen.wait("changed since the preview")
-    screen.wait("2 files, +2 -1 · changed since the check")
+    screen.wait("2 files, +2 -1 · changed since the check", "⏎ review")
     screen.keys("Enter")
     screen.choose("Merge")
     screen.wait("Merged TASK-001 into main.", "u undo")
@@ -183,6 +182,8 @@ def test_a_conversation_opens_in_a_window_or_outside_tmux_in_place(home, desk):
     screen.wait(f"In {path} with mine: --resume {name}")
     assert screen.screen.pane() != screen.pane
     screen.come_back()
+    screen.wait("Rebuilt", "❯[Back]")
+    screen.keys("Enter")
     screen.wait("❯ Lost its folder", "⏎ resume")
 
     screen = desk("TMUX= orc")
@@ -215,6 +216,64 @@ def test_no_tick_claims_more_than_was_checked(home, desk):
     assert marks() == ["·", "✓"]
 
 
+def test_a_key_too_many_agrees_to_nothing_and_an_answer_reaches_only_its_question(home, desk):
+    home.steps(
+        {"denied": ["rm x"], "report": "blocked"},
+        {"report": "blocked", "summary": "Which port?"},
+        {"report": "blocked", "summary": "Delete all?"},
+    )
+    home.new("Denied", "--run", code=3)
+    home.conversation("Closed")
+    screen = desk()
+    screen.wait("⏎ allow")
+    screen.keys("Enter", "Enter", "Enter")
+    screen.wait("❯[Back]")
+    assert len(home.calls()) == 1
+    screen.keys("y")
+    screen.wait("⏎ answer")
+    screen.keys("Enter")
+    screen.wait("⏎ send")
+    home.orc("resume", 1, "--message", "8080", code=3)
+    screen.screen.enter("yes")
+    screen.wait("no longer asks that", "Delete all?", "Answer  yes")
+    assert len(home.calls()) == 3
+    screen.keys("Escape")
+    screen.go("Closed")
+    screen.screen.enter("r now, x and then q")
+    screen.wait("❯ Closed", "⏎ resume")
+    screen.keys("Enter", "Enter", "Enter")
+    screen.wait("fake claude --resume")
+    assert len(screen.screen.tmux("list-windows").splitlines()) == 2
+
+
+def test_it_stays_usable_during_a_slow_merge_and_tells_its_end_after_quitting(home, desk):
+    hold = f"touch {home.fake}/held; until test -e {home.fake}/go; do sleep 0.05; done"
+    home.steps(WORK, {"until": "go"})
+    home.new("Slow", "--worktree", "--verify", f"test ! -e later || {{ {hold}; }}", "--run")
+    (home.project / "later").write_text("x")
+    home.commit("Later")
+    home.orc("run", home.new("Runs"), "--detach")
+    home.wait_tool("TASK-002")
+    screen = desk()
+    screen.go("Slow", "m merge")
+    screen.keys("m", "y")
+    wait_for((home.fake / "held").exists)
+    screen.keys("r")
+    screen.wait("Wait for this to end: Merging TASK-001")
+    screen.keys("Enter", "C-z")
+    screen.wait("Stopped")
+    screen.screen.enter("fg")
+    screen.go("Runs", "r reply", "Merging TASK-001")
+    screen.keys("r")
+    screen.screen.enter("Use tabs")
+    screen.wait("no check", "Runs")
+    assert "Use tabs" in home.calls()[-1]["prompt"]
+    screen.keys("C-c")
+    screen.wait("⏎", present=False)
+    home.release()
+    screen.wait("Merged TASK-001 into main.")
+
+
 @pytest.mark.real
 def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatch):
     model = Model(monkeypatch)
@@ -239,7 +298,7 @@ def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatc
         model.plan("[[write apples.txt green]]", report())
         screen.go("Pick apples", "⏎ answer")
         screen.keys("Enter")
-        screen.wait("Answer")
+        screen.wait("⏎ send")
         screen.screen.enter("Green ones")
         screen.wait("1 file, +1 -0 · no check", "Codex: All done.", "⏎ review", seconds=90)
         assert "Green ones" in model.asked[0]
