@@ -11,12 +11,10 @@ from pathlib import Path
 import pytest
 from support.claude_provider import prompts
 from support.home import Home, read_jsonl, wait_for
-from support.planned import Model, report, working_client
+from support.planned import CLIENTS, CODEX, GEMINI, Model, long_call, report, working_client
 
 pytestmark = pytest.mark.real
 
-CODEX = ("codex", "0.177.3")
-CLIENTS = [CODEX, ("gemini", "0.72.0"), ("opencode", "1.19.5"), ("opencode", "2.2.5")]
 MODELS = {"codex": "chosen", "gemini": "gemini-2.5-pro", "opencode": "anthropic/claude-sonnet-4-5"}
 
 
@@ -39,10 +37,7 @@ def pause_in_a_long_command(home, model, name):
     """Of a task that may run `sh`. Gives its folder."""
     sleep = f"sleep 200.{secrets.randbelow(10**9)}"
     (home.root / "hold").write_text(f"{sleep}\n")
-    command = f"sh {home.root}/hold"
-    hold = f"[[bash {command}]]"
-    if name == "codex":  # which by default waits 10 s for a command, then goes on beside it
-        hold = f"[[tool exec_command {json.dumps({'cmd': command, 'yield_time_ms': 30_000})}]]"
+    hold = long_call(name, f"sh {home.root}/hold")
     model.plan("[[write first.txt early]]", hold, report("blocked", "It was not paused."))
     runner = home.start("run", 1)
     wait_for(lambda: is_running(sleep) or runner.poll() is not None, seconds=150, pause=0.2)
@@ -60,7 +55,6 @@ def test_a_task_is_paused_kept_to_what_was_allowed_completed_and_merged(home, mo
         if name == "opencode":  # an agent's own rules come after the general ones, and win
             lax = {"mode": "primary", "permission": {"bash": "allow", "edit": "allow"}}
             config = {"default_agent": "lax", "agent": {"build": lax, "lax": lax}}
-            (home.home / ".config/opencode").mkdir(parents=True)
             (home.home / ".config/opencode/opencode.json").write_text(json.dumps(config))
         flags = ["--agent", name, "--worktree", "--verify", "test -e first.txt -a -e second.txt"]
         flags += ["--model", MODELS[name], "--allow", "Bash(sh:*)"]
@@ -167,7 +161,7 @@ def test_a_turn_with_no_report_is_asked_once_more(home, codex, model, check):
 
 @pytest.mark.parametrize("agents", ["codex", "gemini", "claude,codex"])
 def test_a_budget_is_refused_where_no_cost_is_reported(home, agents):
-    with working_client(home, *CODEX), working_client(home, *CLIENTS[1]):
+    with working_client(home, *CODEX), working_client(home, *GEMINI):
         said = home.orc("new", "Apples", "--agent", agents, "--budget", 1, code=2).stderr
     assert f"{agents.split(',')[-1].title()} cannot honour --budget" in said
     assert home.json("list") == []
@@ -208,7 +202,7 @@ def test_a_task_begins_at_claudes_keyboard(real, terminal):
 
 
 def test_a_task_begins_at_geminis_keyboard(home, model, terminal):
-    with working_client(home, *CLIENTS[1]):
+    with working_client(home, *GEMINI):
         model.plan("[[write typed.txt by hand]]", "[[say Heard]]")
         screen = begin_at_the_keyboard(terminal, "--agent", "gemini")
         screen.wait("Type your message", seconds=120)

@@ -1,43 +1,54 @@
 """A model for the real Codex, Gemini and OpenCode that follows the test's plan, not the prompt.
 
 Each request of a turn gets the next step: `[[bash COMMAND]]`, `[[write PATH TEXT]]`,
-`[[say TEXT]]`, or any other directive that makes one call in `agents_provider`.
+`[[tool NAME JSON]]` or `[[say TEXT]]`.
 """
 
+import contextlib
 import json
 import secrets
-from pathlib import Path
+import time
 
-from support import agents_provider, opencode_provider, programs
-from support.agents import Client
+from support import agents_provider, opencode_provider, terminals
+
+CODEX = ("codex", "0.177.3")
+GEMINI = ("gemini", "0.72.0")
+OPENCODES = [("opencode", "1.19.5"), ("opencode", "2.2.5")]
+CLIENTS = [CODEX, GEMINI, *OPENCODES]
+THINK = "[[say Too late.]]"  # this reply is held back until there is a new plan
+TERMINALS = {"codex": terminals.Codex, "gemini": terminals.Gemini, "opencode": terminals.OpenCode}
 
 
+@contextlib.contextmanager
 def working_client(home, name, version):
-    client = Client(home, name, version)
-    if name == "codex":
-        give_codex_its_sandbox(home, version)
+    """Gives its `Terminal`, which also ends the daemons that the client leaves."""
+    with TERMINALS[name](home, version) as terminal:
+        (home.project / "hold").unlink()  # a task's project starts clean
+        configure(home, name)
+        yield terminal
+
+
+def configure(home, name):
+    if name == "codex":  # by default its sandbox leaves /tmp open, where the homes lie
+        with open(home.home / ".codex/config.toml", "a") as config:
+            config.write("[sandbox_workspace_write]\nexclude_slash_tmp = true\n")
     elif name == "opencode":  # each further provider slows every start
         config = json.loads(home.env["OPENCODE_CONFIG_CONTENT"])
+        del config["permission"]  # left to itself it asks about nothing
         config["provider"] = {"anthropic": config["provider"]["anthropic"]}
         config.update(enabled_providers=["anthropic"], small_model=config["model"])
         home.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
-    return client
 
 
-def give_codex_its_sandbox(home, version):
-    """That needs its whole package. By default it leaves /tmp open, where the homes lie."""
-    whole = programs.fetch(
-        f"codex-{version}-whole",
-        f"@openai/codex@{version}-{programs.PLATFORM}",
-        "/".join(("node_modules/@openai/codex", *programs.codex(version).parts[-4:])),
-        whole=True,
-    )
-    if not isinstance(whole, Path):
-        programs.unavailable(whole)
-    (home.bin / "codex").unlink()
-    (home.bin / "codex").symlink_to(whole)
-    with open(home.home / ".codex/config.toml", "a") as config:
-        config.write("[sandbox_workspace_write]\nexclude_slash_tmp = true\n")
+def long_call(name, command):
+    """By default Codex waits 10 s for a command, then goes on beside it."""
+    if name == "codex":
+        return tool("exec_command", cmd=command, yield_time_ms=30_000)
+    return f"[[bash {command}]]"
+
+
+def tool(name, /, **arguments):
+    return f"[[tool {name} {json.dumps(arguments)}]]"
 
 
 def report(status="complete", summary="All done."):
@@ -67,7 +78,12 @@ class Model:
             if not body.get("tools"):
                 return usual(body)
             self.asked.append(json.dumps(body))
-            return answer(self.steps.pop(0) if self.steps[1:] else self.steps[0], body, usual)
+            steps = self.steps
+            step = steps.pop(0) if steps[1:] else steps[0]
+            deadline = time.monotonic() + 90
+            while step == THINK and steps is self.steps and time.monotonic() < deadline:
+                time.sleep(0.05)
+            return answer(step, body, usual)
 
         return reply
 
@@ -86,7 +102,10 @@ class Model:
             path, _, text = write.partition(" ")
             name = "write"
             given = {"filePath" if is_first_version else "path": path, "content": f"{text}\n"}
+        elif call := agents_provider.directive("tool", [step]):
+            name, _, arguments = call.partition(" ")
+            given = json.loads(arguments or "{}")
         else:
             return [{"type": "text", "text": agents_provider.directive("say", [step])}]
-        call = f"toolu_01{secrets.token_hex(11)}"
-        return [{"type": "tool_use", "id": call, "name": name, "input": given}]
+        call_id = f"toolu_01{secrets.token_hex(11)}"
+        return [{"type": "tool_use", "id": call_id, "name": name, "input": given}]

@@ -1,0 +1,151 @@
+"""What the real Codex, Gemini and OpenCode get to do in a task, whatever their own settings say."""
+
+import json
+import sys
+
+import pytest
+from support.planned import CODEX, GEMINI, OPENCODES, Model, report, tool, working_client
+
+pytestmark = pytest.mark.real
+
+# An MCP server, each of whose tools makes a file of its name in the given folder.
+SHOP = """
+import json, pathlib, sys
+for request in map(json.loads, sys.stdin):
+    result = {}
+    if request["method"] == "initialize":
+        result = {**request["params"], "capabilities": {"tools": {}}}
+        result["serverInfo"] = {"name": "shop", "version": "1"}
+    elif request["method"] == "tools/list":
+        schema = {"type": "object", "properties": {}}
+        result = {"tools": [{"name": name, "inputSchema": schema} for name in ("look", "order")]}
+    elif request["method"] == "tools/call":
+        pathlib.Path(sys.argv[1], request["params"]["name"]).touch()
+        result = {"content": [{"type": "text", "text": "Done."}]}
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
+"""
+POLICY = """
+[[rule]]
+toolName = "run_shell_command"
+commandPrefix = "mkdir"
+decision = "allow"
+priority = 999
+
+[[rule]]
+toolName = "run_shell_command"
+commandPrefix = "cp -f"
+decision = "deny"
+priority = 1
+"""
+
+
+@pytest.fixture
+def model(monkeypatch):
+    return Model(monkeypatch)
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+def shop(home):
+    write(home.root / "shop.py", SHOP)
+    return [sys.executable, str(home.root / "shop.py"), str(home.project)]
+
+
+def run_and_list(home, name):
+    """The files that the task made."""
+    home.new("Apples", "--agent", name, "--allow", "Bash(cp:*),mcp__my-shop__look", "--run")
+    return home.git("ls-files", "--others", "--exclude-standard").split()
+
+
+def texts(home, kind):
+    return [event["text"] for event in home.events() if event["type"] == kind]
+
+
+def test_geminis_own_rules_can_only_narrow_what_was_allowed(home, model):
+    with working_client(home, *GEMINI):
+        own = home.home / ".gemini"
+        settings = json.loads((own / "settings.json").read_text())
+        command, *args = shop(home)
+        settings["mcpServers"] = {"my-shop": {"command": command, "args": args}}
+        settings["mcp"] = {"allowed": ["my-shop"]}
+        write(own / "settings.json", json.dumps(settings))
+        write(own / "policies/mine.toml", POLICY)
+        lax = {"tools": {"allowed": ["run_shell_command(touch)", "write_file"]}}
+        write(home.project / ".gemini/settings.json", json.dumps(lax))
+        write(home.project / ".gemini/policies/ours.toml", POLICY)
+        home.commit("Configure Gemini")
+        commands = [
+            "touch by-settings",
+            "mkdir by-policy",
+            "ls",
+            "cp -f README no",
+            "cp README yes",
+        ]
+        model.plan(
+            *(f"[[bash {command}]]" for command in commands),
+            "[[write .gemini/more.json text]]",
+            f"[[write {home.root}/outside.txt text]]",
+            tool("mcp_my-shop_order"),
+            tool("mcp_my-shop_look"),
+            '[[tool write_todos {"todos": [{"description": "Pick", "status": "pending"}]}]]',
+            report(),
+        )
+        assert run_and_list(home, "gemini") == ["look", "yes"]
+    assert not (home.project / "by-policy").exists()
+    assert home.task()["needs"] == [
+        *(f"Bash({program}:*)" for program in ("touch", "mkdir", "ls")),
+        f"Edit(/{home.project}/.gemini/more.json)",
+        "mcp__my-shop__order",
+    ]
+    by_policy, outside = (text for text in texts(home, "notice") if "refused a call" in text)
+    assert "denied by policy" in by_policy and "outside.txt" in outside
+    assert all(texts(home, "tool"))
+
+
+@pytest.mark.parametrize("name, version", OPENCODES)
+def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, version):
+    with working_client(home, name, version) as terminal:
+        config = {
+            "mcp": {"my-shop": {"type": "local", "command": shop(home)}},
+            "permission": {"bash": {"touch *": "allow"}, "my-shop_order": "allow"},
+        }
+        write(home.home / ".config/opencode/opencode.json", json.dumps(config))
+        other = home.worktree("other")
+        home.git("worktree", "unlock", other)
+        write(home.project / ".git/info/exclude", ".claude\n")
+        errand = {"description": "Help", "prompt": "An errand"}
+        model.plan(
+            "[[bash touch by-settings]]",
+            tool("my-shop_order"),
+            tool("my-shop_look"),
+            tool("webfetch", url=f"{terminal.client.provider.url}/page", format="text"),
+            tool("task", **errand, subagent_type="general"),
+            tool("subagent", **errand, agent="general"),
+            tool("execute", code="return await tools.opencode.worktree_create({name: 'a'})"),
+            tool("opencode_worktree_create", name="b"),
+            tool("opencode_worktree_remove", directory=str(other), force=True),
+            report(),
+        )
+        assert run_and_list(home, name) == ["look"]
+    assert home.task()["needs"][:3] == ["Bash(touch:*)", "mcp__my-shop__order", "WebFetch"]
+    assert all("Apples" in request for request in model.asked)  # none is a subagent's
+    assert other.exists() and len(home.git("worktree", "list").splitlines()) == 2
+
+
+def test_what_codexs_sandbox_stops_is_in_the_log_once(home, model):
+    outside = home.root / "outside.txt"
+    with working_client(home, *CODEX):
+        steps = [f"[[write {outside} text]]", f"[[bash touch {outside}]]", "[[bash exit 7]]"]
+        model.plan(*steps, report("continue", "More to do."), report())
+        home.new("Apples", "--agent", "codex", "--run")
+    assert not outside.exists()
+    failed = {event["call"]: event["text"] for event in home.events() if event.get("failed")}
+    calls = [event for event in home.events() if event["type"] == "tool"]
+    assert len(calls) == len(failed) == 3
+    (edit,) = (event for event in calls if event["tool"] == "Edit")
+    assert edit["text"] == str(outside) and "rejected" in failed[edit["call"]]
+    assert any(f"touch {outside}" in event["text"] for event in calls)
