@@ -4711,9 +4711,12 @@ class Agent:
         settings = processes().environment(pid)
         return not settings or settings.get("HOME") == os.path.expanduser("~")
 
+    def has_run(self) -> bool:
+        return os.path.isdir(self.root())
+
     def presences(self) -> list[Presence]:
         """Its running clients, as far as their processes tell."""
-        if not os.path.isdir(self.root()):
+        if not self.has_run():
             return []
         found = []
         for pid, words in self.commands(int(time.time() * 4)).items():
@@ -6814,6 +6817,9 @@ class Codex(FileAgent):
     def root(self) -> str:
         return f"{self.home()}/sessions"
 
+    def has_run(self) -> bool:
+        return os.path.isdir(self.home())  # the root comes only with the first prompt
+
     def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
         """Without -C it works in the folder that it has stored, whoever calls it."""
         ref = self.find(session_id)
@@ -7279,6 +7285,7 @@ class Codex(FileAgent):
             stub = next(lines.forward(), (0, b""))[1]
             following = next((r for _, r in lines.records() if r), {})
         first = self.salvaged(stub)
+        remedy = "Write that line anew."
         if "ordinal" in following:
             header["ordinal"] = 0
             header["payload"]["history_mode"] = "paginated"
@@ -7286,11 +7293,13 @@ class Codex(FileAgent):
             if base:
                 header["ordinal"] = base["end_ordinal_exclusive"]
                 header["payload"]["history_base"] = base
+            elif member(following, "ordinal", int) > 2:
+                remedy += " If it is a fork, what it inherits then stays only in its original."
         if not any(each.get("type") == "session_meta" for each in first):
             first.insert(0, header)
         edits = [Edit(0, (), b"".join(as_line(each) + b"\n" for each in first))]
         said = "Codex does not open it: its first line, which says what it is, is lost."
-        return Finding("no-header", "refused", said, 0, "Write that line anew.", edits)
+        return Finding("no-header", "refused", said, 0, remedy, edits)
 
     def edited(self, line: bytes, edits: list[Edit]) -> bytes:
         """Never shorter, since other files and the client's databases hold offsets."""
@@ -10548,11 +10557,17 @@ class Library:
                 ]
         return rows
 
-    def marked(self, rows: list[Session]) -> list[Session]:
+    @functools.cached_property
+    def hidden(self) -> Json:
+        return member(self.marks, "hidden", dict)
+
+    def is_marked(self, row: Session, latest: str = "") -> bool:
         """A row stays hidden until something new happens in it."""
-        marks = member(self.marks, "hidden", dict)
-        for row in rows if marks else ():
-            row.hidden = row.hidden or row.updated_at <= member(marks, row.key, str)
+        return bool(self.hidden) and (latest or row.updated_at) <= member(self.hidden, row.key, str)
+
+    def marked(self, rows: list[Session]) -> list[Session]:
+        for row in rows if self.hidden else ():
+            row.hidden = row.hidden or self.is_marked(row)
         return rows
 
     def in_sight(self, rows: list[Session], hidden: bool = False) -> list[Session]:
@@ -10795,13 +10810,18 @@ class Search:
         self.others = library.project_rows(library.everywhere)
         if not is_whole:
             every = [*library.conversations(), *self.index.with_ids(library.owners)]
-            shown = {row.source for row in library.in_sight(library.rows_of(every))}
+            shown = {row.source for row in self.in_sight(library.rows_of(every))}
             self.keys = {
                 key
                 for key, ref, summary in every
                 if ref[2] in shown or summary[0] in library.owners
             }
         self.index.read_speech(self.is_in_sight, library.progress)
+
+    def in_sight(self, rows: list[Session]) -> list[Session]:
+        """What its client has archived is searched too; what the person has hidden is not."""
+        library = self.library
+        return [row for row in library.in_sight(rows, hidden=True) if not library.is_marked(row)]
 
     def is_in_sight(self, facts: Facts) -> bool:
         return self.keys is None or facts[0] in self.keys
@@ -10892,7 +10912,7 @@ class Search:
         words = [term[0] for term in terms]
         titled: list[tuple[Session, Callable[[], str | None]]] = []
         spoken: list[tuple[Session, Callable[[], str | None]]] = []
-        for row in library.in_sight(self.others + library.rows_of(hits)):
+        for row in self.in_sight(self.others + library.rows_of(hits)):
             title = fold(row.name)
             present = [next((word for word in term if word in title), None) for term in terms]
             missing = [number for number, word in enumerate(present) if not word]
@@ -14465,7 +14485,10 @@ class Carry:
     def mend(self, force: bool, here: str = "", dry_run: bool = False) -> Done:
         """A repair, told in words."""
         report, entry = self.repair(force, dry_run, here)
-        mended = [f"{each.text} {each.remedy}" for each in report.findings if each.mended]
+        kinds = collections.Counter(
+            f"{each.text} {each.remedy}" for each in report.findings if each.mended
+        )
+        mended = [text if count == 1 else f"{count} times: {text}" for text, count in kinds.items()]
         if not mended:
             return Done("There is nothing that orc can mend. Nothing was changed.")
         if entry:
@@ -15142,7 +15165,7 @@ class Status:
     def stamp(self) -> str:
         """The same for as long as nothing changes."""
         facts: list[Any] = [self.problems, [each.values() for each in self.clients]]
-        facts.append(self.library.marks.get("hidden"))
+        facts.append(self.library.hidden)
         for root in (None, *self.library.registered):
             facts.append(Journal(root, AGENTS).stamp)
         for key, task in self.tasks.items():
@@ -15257,10 +15280,11 @@ class Status:
         for standing, handle in zip(clients, library.handles([each.row for each in clients])):
             standing.step.command = orc_line("jump", handle)
         self.problems = problems  # those of conversations are for a listing to tell
-        hidden = member(library.marks, "hidden", dict)
         for each in found + clients:
-            latest = max(each.since, each.row.updated_at)
-            each.row.hidden = latest <= member(hidden, each.row.key, str)
+            latest = each.since
+            if each.state != "working":  # then each new turn would bring it back
+                latest = max(latest, each.row.updated_at)
+            each.row.hidden = library.is_marked(each.row, latest)
         return sorted(
             found + clients,
             key=lambda each: (self.STATES.index(each.state), each.order, each.since),
@@ -16201,6 +16225,7 @@ class Screen:
     @contextlib.contextmanager
     def opened(cls) -> Iterator[Screen]:
         import curses
+        import signal
         import termios
 
         with full_screen(sys.stderr) as window:  # so that `$(orc continue --print)` works
@@ -16208,6 +16233,7 @@ class Screen:
             settings[6][termios.VSUSP] = bytes([os.fpathconf(0, "PC_VDISABLE") & 0xFF])
             termios.tcsetattr(0, termios.TCSANOW, settings)
             curses.def_prog_mode()
+            signal.signal(signal.SIGTSTP, signal.SIG_DFL)  # or curses would draw over a pager
             cls.mark_pastes(True)
             try:
                 yield cls(window)
@@ -16729,6 +16755,7 @@ class Board(Picker):
     focus: Standing | None = None  # of the highlighted row, also if it is a settled task
     can_undo: bool = False
     dialog: Dialog | None = None
+    drafts: Json = {}  # noqa: RUF012  # the fields of dialogs that were left, by their titles
     busy: dict[str, str] = {}  # noqa: RUF012  # what goes on behind, by the key of its row
     problem: str = ""
 
@@ -16770,13 +16797,16 @@ class Board(Picker):
 
     def take(self, key: str) -> Picker:
         dialog = self.dialog
-        if dialog and key != "ctrl-c":
+        if dialog:
             if key == "y" and dialog.offers[1:]:
                 return self.but(effect="accept", dialog=dialog.but(at=0))
             if key == "enter":
                 return self.but(effect="accept")
-            if key == "esc" or (key in ("n", "q") and dialog.offers[1:]):
-                return self.but(dialog=None)
+            if key in ("esc", "ctrl-c") or (key in ("n", "q") and dialog.offers[1:]):
+                drafts = dict(self.drafts)
+                if dialog.fields:
+                    drafts[dialog.title] = dialog.fields
+                return self.but(dialog=None, drafts=drafts)
             return self.but(dialog=dialog.take(key))
         if self.mode == "filter" and key in ("enter", "tab"):
             state = self.but(mode="list")
@@ -16864,7 +16894,7 @@ class Board(Picker):
             return "Looking…"
         if self.rows:
             return super().why_empty()
-        return "Nothing is running, and there are no conversations yet. n makes a task."
+        return "There is nothing to show. n makes a task."
 
     def list_frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
         states = [each.state for each in self.standings.values() if not each.row.hidden]
@@ -17061,7 +17091,11 @@ class Desk(Selection):
     def present(self, dialog: Dialog) -> None:
         """A mere text goes on the bottom line, if it fits."""
         if dialog.offers or dialog.fields:
-            self.show(dialog=dialog, notice="")
+            drafts = dict(self.board.drafts)
+            draft = drafts.pop(dialog.title, {}) if dialog.fields else {}
+            if draft.keys() == dialog.fields.keys() and not dialog.error:
+                dialog = dialog.but(fields=draft)
+            self.show(dialog=dialog, drafts=drafts, notice="")
         elif "\n" in dialog.text or width(dialog.text) > self.screen.window.getmaxyx()[1] - 4:
             self.present(Dialog.asking(dialog.title, dialog.text))
         else:
@@ -18660,6 +18694,7 @@ function transcript(first, load) {
     const height = node.scrollHeight;
     list.prepend(...nodesOf(page.events, []));
     setStart(page.start);
+    skipped = page.skipped;
     node.scrollTop += node.scrollHeight - height;
   }, ".quiet");
   const later = button("Show later", async () => {
@@ -18670,6 +18705,7 @@ function transcript(first, load) {
   const node = h(".scroller", { tabindex: "0", "aria-label": "Transcript" }, earlier, list, later);
   const unanswered = [];
   let start, next, last = -1, following = !first.matches?.length, scrolling = false;
+  let { skipped } = first;
   const setNext = (offset) => { next = offset; later.hidden = !offset; };
   const setStart = (offset) => { start = offset; earlier.hidden = !offset; };
   node.addEventListener("scroll", () => {
@@ -18723,14 +18759,14 @@ function transcript(first, load) {
 
   // Its file was rewritten. What is shown is read again, and only what differs changes.
   async function reread() {
-    let page = await load({ from: start, count: list.childElementCount * 2 + 100 });
+    let page = await load({ skip: skipped, count: list.childElementCount * 2 + 100 });
     const hasLostEnd = following && !next && page.next;
     if (!page.events.length || hasLostEnd) page = await load({ before: 2 ** 50 });
     const calls = [];
-    [first, last] = [page, -1];
+    [first, last, skipped] = [page, -1, page.skipped];
     const made = nodesOf(page.events, calls);
-    const current = list.querySelector(".current")?.dataset.offset;
-    made.find((each) => each.dataset.offset === current)?.classList.add("current");
+    const current = [...list.children].findIndex((each) => each.matches(".current"));
+    made[current]?.classList.add("current");
     const kept = patch(list, made);
     unanswered.splice(0, Infinity, ...calls.map((call) => kept[made.indexOf(call)]));
     setStart(page.start);
@@ -18948,7 +18984,8 @@ function healthNodes({ health, findings, undo: entry }, ask, changed) {
       [h("pre", message), option(label, detail, () => change(route, body), ".primary")]);
   };
   const tone = { healthy: "complete", damaged: "error" }[health] || "notice";
-  return marked(tone, `${capital(health)}.`, findings.map((each) => `${each.text} `),
+  const texts = new Set(findings.map((each) => `${each.text} `));
+  return marked(tone, `${capital(health)}.`, [...texts],
     mendable.length > 0 && button(force ? "Repair: I did not rewind it" : "Repair",
       previewed("Repair", "/repair", { force }, "Repair it", "This can be undone for 30 days")),
     entry && button("Undo the repair",
@@ -19027,7 +19064,8 @@ function conversationView(page, ask, listChanged) {
     const { added, ...news } = await load({ seen: page.stamp, after: Math.max(log.last(), 0) });
     if (shown !== log) return;
     if (!added) Object.assign(news, await log.reread());
-    else if (log.reachesEnd()) log.add(added.filter((each) => each.offset > log.last()));
+    const fresh = added?.filter((each) => each.offset > log.last());
+    if (fresh?.length && log.reachesEnd()) log.add(fresh);
     page = { ...page, ...news };
     steadily(draw);
     if (!added && !health.hidden) await check(true);
@@ -19387,18 +19425,24 @@ class Reader:
             found.append((events, Search.places(events, self.query, row.name)))
         return min(found, key=lambda each: each[1].rank, default=([], Matches([], [])))
 
-    def page(self, first: int | None, before: int | None, most: int) -> Json:
-        """From an offset on, or before one; else around the best match, or the last turns."""
+    def page(self, first: int | None, before: int | None, skip: int | None, most: int) -> Json:
+        """From an offset on, or before one, or past `skip` turns, which outlasts a rewrite.
+
+        Else around the best match, or the last turns.
+        """
         every, matches = self.turns()
         offsets = sorted({event["offset"] for event in every})
         shown = [at for at in offsets if before is None or at < before][-most:]
         if first is not None:
             shown = [at for at in offsets if at >= first][:most]
+        elif skip is not None:
+            shown = offsets[skip:][:most]
         elif matches.best is not None and before is None:
             shown = offsets[max(offsets.index(matches.best) - 10, 0) :][:most]
         return {
             "events": [each for each in every if shown and shown[0] <= each["offset"] <= shown[-1]],
             "start": shown[0] if shown and shown[0] != offsets[0] else 0,
+            "skipped": offsets.index(shown[0]) if shown else 0,
             "next": next((at for at in offsets if shown and at > shown[-1]), None),
             "matches": matches.offsets,
             "best": matches.best,
@@ -19733,14 +19777,11 @@ class Request:
         }
         if "seen" in self.query:
             return {**facts, "added": reader.added(self.query["seen"], self.number("after", 0))}
-        first = None
-        if "from" in self.query:
-            first = self.number("from", 0)
-        before = None
-        if "before" in self.query:
-            before = self.number("before", 0)
+        first, before, skip = (
+            self.number(key, 0) if key in self.query else None for key in ("from", "before", "skip")
+        )
         most = min(max(self.number("count", 0), self.PAGE_EVENTS), 25 * self.PAGE_EVENTS)
-        return {**facts, **reader.page(first, before, most)}
+        return {**facts, **reader.page(first, before, skip, most)}
 
     @route("GET /api/sessions/:id/check")
     def check(self) -> Json:

@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [status] [check] [scale] [selector] [keys] [tasks] [web] [repair]
+    run.py [list] [search] [status] [check] [scale] [selector] [screen] [keys] [tasks] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -367,8 +367,8 @@ def beside_a_smaller_store(home):
 def bench_selector(home):
     use_store(home)
     commands = {
-        "copied script": (" ".join(map(str, copied(home))) + " continue", b"Valid"),
-        "installed": (f"{installed(home)[0]} continue", b"Valid"),
+        "copied script": (" ".join(map(str, copied(home))) + " continue", b"ago"),
+        "installed": (f"{installed(home)[0]} continue", b"ago"),
         "claude": ("claude --resume", b"ago"),
     }
     times, drawn = {name: [] for name in commands}, home.root / "drawn"
@@ -391,6 +391,25 @@ def bench_selector(home):
         faster(
             f"the selector's first rows, {name}", statistics.median(times[name][1:]), peer, target
         )
+
+
+def bench_screen(home):
+    """Bare `orc` while nothing changes. Its children's time counts too."""
+    for _ in range(3):
+        home.steps({"write": {"new": "x"}})
+        home.new("Done", "--worktree", "--run")
+    names = [each["id"] for each in use_store(home)["sessions"] if each["has_conversation"]]
+    (ours,) = installed(home)
+    with busy_clients(home, names[-4:]), contextlib.closing(Tmux("tmux", home)) as screen:
+        screen.enter(f"exec {ours}")
+        screen.wait("3 review · 4 working", "✓")
+        stat = Path(f"/proc/{screen.tmux('display', '-p', '#{pane_pid}').strip()}/stat")
+        ticks = []
+        for seconds in (5, 120):
+            time.sleep(seconds)
+            ticks.append(sum(map(int, stat.read_text().rpartition(")")[2].split()[11:15])))
+    share = (ticks[1] - ticks[0]) / os.sysconf("SC_CLK_TCK") / 120
+    at_most("the idle screen, with 4 clients and 3 tasks to review", share * 100, 1, "% of a core")
 
 
 def bench_keys(home):

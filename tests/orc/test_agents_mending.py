@@ -344,6 +344,7 @@ def test_an_archived_codex_conversation_is_hidden_and_comes_back(codex):
     damage.codex_archived(codex.path, codex.home.env)
     assert codex.home.json("list") == [] and row_of(codex.home, codex.id, "--hidden")["hidden"]
     assert spoken(codex.home, codex.id) == list(WORDS)
+    assert [row["id"] for row in codex.home.json("search", WORDS[0])] == [codex.id]
     assert unheard(codex, codex.id) == [] and not row_of(codex.home, codex.id)["hidden"]
 
 

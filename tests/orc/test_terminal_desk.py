@@ -237,6 +237,8 @@ def test_a_key_too_many_agrees_to_nothing_and_an_answer_reaches_only_its_questio
     screen.screen.enter("yes")
     screen.wait("no longer asks that", "Delete all?", "Answer  yes")
     assert len(home.calls()) == 3
+    screen.keys("Escape", "r")
+    screen.wait("Answer  yes")
     screen.keys("Escape")
     screen.go("Closed")
     screen.screen.enter("r now, x and then q")
