@@ -17228,7 +17228,8 @@ class Desk(Selection):
         def work() -> Dialog | str:
             self.gone = []  # `u` is for the merge now
             try:
-                return project.files.merge(row.id, expect=expect).message
+                done = project.files.merge(row.id, expect=expect)
+                return f"{os.path.basename(project.store.root)}: {done.message}"
             except OrcError as error:
                 if error.kind != "conflict":
                     raise
@@ -17301,6 +17302,8 @@ class Desk(Selection):
         def work(fields: Json) -> str:
             options = {label.lower(): value for label, value in fields.items() if value != ""}
             options.update(verify=options.get("check"), directory=options.get("folder"))
+            if fields["Folder"] != folder and not fields["Worktree"]:
+                del options["worktree"]  # that repository may want one
             said: list[str] = []
             project = Project(self.library.store, said.append)
             project, task = project.create(self.library.here, options)
@@ -17384,7 +17387,7 @@ class Desk(Selection):
         elif effect == "reply":  # a dialog, or the reply that follows would be taken for keys
             self.present(Dialog.asking("Reply", "Only a task takes a reply. Enter opens a row."))
         elif effect in board.ACTIONS.values():
-            self.tell(f"There is nothing to {effect} here.")
+            self.tell(f"{effect.capitalize()} does not apply to this row.")
         elif effect == "remove" and row and not row.source.endswith(Orbital.WORKTREES):
             self.hide(row)
         else:
