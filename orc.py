@@ -4339,6 +4339,7 @@ class Driver:
         self.unsent = b""
         self.converses = False  # whether its input stays open
         self.running: set[str] = set()  # the tool calls that a gentle stop waits for
+        self.busy_until = 0.0  # a client tells of a tool's result before it has stored it
         self.offspring: dict[int, str | None] = {}  # at a hard stop: each pid with its start
 
     @functools.cached_property
@@ -4365,6 +4366,7 @@ class Driver:
         words = []
         if call.resuming:
             words = self.agent.resume_words(task.session_id or "", task.folder, False)
+        words += self.agent.attach_flags(task.session_id)
         before = {ref.id for ref in self.agent.refs(self.agent.root(), [])}
         subprocess.call(
             [self.program, *words], cwd=task.folder, env={**os.environ, "PWD": task.folder}
@@ -4439,6 +4441,7 @@ class Driver:
             self.running.add(turn.call)
         elif turn.kind == "result":
             self.running.discard(turn.call)
+            self.busy_until = time.monotonic() + 0.5
         return Event("turn", turn=turn)
 
     def start(self, call: Call, words: list[str], env: dict[str, str]) -> None:
@@ -4519,7 +4522,7 @@ class Driver:
 
     def is_busy(self) -> bool:
         """Whether a gentle stop has to wait."""
-        return bool(self.running)
+        return bool(self.running) or time.monotonic() < self.busy_until
 
     def interrupt(self) -> None:
         send_signal(self.process.pid, "SIGTERM", group=True)
@@ -4594,6 +4597,7 @@ class Agent:
     usual_retention = float("inf")  # the days after which it deletes a conversation by default
     retention_setting = ""  # with which a person changes that
     notes_its_end = False  # whether `cut_off` can tell what was open before a crash
+    forgets_on_cancel = False  # whether a cancel between tool calls erases the whole turn
     is_dear = False  # whether a row has to wait for another program's `check`
 
     def root(self) -> str:
@@ -4670,9 +4674,21 @@ class Agent:
     def driver(self) -> Driver:
         raise NotImplementedError
 
-    def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
+    def attach_flags(self, session_id: str | None) -> list[str]:
+        """With which it opens a task's conversation for the person."""
+        return []
+
+    def refused_turns(self, session_id: str, since: str) -> Iterator[Turn]:
+        """The calls since that time that failed, and that its headless stream leaves out."""
+        return iter(())
+
+    def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
         """The words and the environment with which it speaks ACP, and asks before every call."""
         raise NotImplementedError
+
+    def mcp_name(self, title: str) -> str | None:
+        """What `--allow` calls the MCP tool that has this title over ACP. None for another tool."""
+        return None
 
     def program(self) -> str:
         """As a printed command names it."""
@@ -6531,7 +6547,9 @@ class CodexDriver(Driver):
                 )
 
     def turn(self, call: Call) -> Generator[Event, None, None]:
+        began = timestamp(precise=True)
         self.start(call, self.words(call), {})
+        session_id = ""
         reply = ""
         end: Json = {}
         retries = itertools.count(1)
@@ -6540,7 +6558,8 @@ class CodexDriver(Driver):
                 kind = message.get("type")
                 item = member(message, "item", dict)
                 if kind == "thread.started" and is_uuid(member(message, "thread_id", str)):
-                    yield Event("started", message["thread_id"])
+                    session_id = message["thread_id"]
+                    yield Event("started", session_id)
                 elif kind in ("item.started", "item.completed"):
                     if item.get("type") == "agent_message":
                         reply = member(item, "text", str)
@@ -6553,6 +6572,7 @@ class CodexDriver(Driver):
                     yield Event("tick")
         finally:
             status, errors = self.close()
+        yield from map(self.noted, self.agent.refused_turns(session_id, began))
         if end.get("type") == "turn.completed":
             yield self.answered(reply)
         elif end:
@@ -6560,6 +6580,8 @@ class CodexDriver(Driver):
         elif self.stopped_at:
             yield Event("ended", outcome="stopped")
         else:
+            if "active writer" in errors:
+                self.agent.refuse_if_open(call.task.session_id)  # which says what to do
             yield Event(
                 "ended", f"Codex ended with exit status {status}: {errors}", outcome="failed"
             )
@@ -6606,7 +6628,7 @@ class AcpDriver(Driver):
         self.ask("session/prompt", sessionId=self.session_id, prompt=prompt)
 
     def interrupt(self) -> None:
-        if self.is_prompted:
+        if self.is_prompted and (self.running or not self.agent.forgets_on_cancel):
             self.send(method="session/cancel", params={"sessionId": self.session_id})
         else:
             super().interrupt()
@@ -6616,7 +6638,8 @@ class AcpDriver(Driver):
         known = self.calls.setdefault(member(told, "toolCallId", str), {})
         known.update({key: value for key, value in told.items() if value and value != "other"})
         given = dict(member(known, "rawInput", dict))
-        tool = self.TOOLS.get(member(known, "kind", str), "Other")
+        title = member(known, "title", str)
+        tool = self.TOOLS.get(member(known, "kind", str)) or self.agent.mcp_name(title) or "Other"
         holders = [given, *member(known, "locations", list), *member(known, "content", list)]
         keys = ("path", "filePath", "filepath", "file_path")
         paths = [
@@ -6624,10 +6647,10 @@ class AcpDriver(Driver):
         ]
         paths = [path for path in paths if path != given.get("parentDir")] or paths
         if tool == "Bash":
-            given = {"command": member(given, "command", str) or member(known, "title", str)}
+            given = {"command": member(given, "command", str) or title}
         elif paths:
             given.update(file_path=paths[0], paths=list(dict.fromkeys(paths)))
-        return tool, given or {"description": member(known, "title", str)}
+        return tool, given or {"description": title}
 
     @staticmethod
     def covers(pattern: str, text: str) -> bool:
@@ -6636,7 +6659,7 @@ class AcpDriver(Driver):
         return text == pattern
 
     def permits(self, task: Task, tool: str, given: Json) -> bool:
-        rules = re.findall(r"(\w+)(?:\(((?:[^()]|\([^()]*\))*)\))?", ",".join(task.allow))
+        rules = re.findall(r"([\w-]+)(?:\(((?:[^()]|\([^()]*\))*)\))?", ",".join(task.allow))
         patterns = [pattern for name, pattern in rules if name == tool]
         command = member(given, "command", str)
         if "" in patterns or (tool == "Bash" and command in patterns):
@@ -6687,6 +6710,11 @@ class AcpDriver(Driver):
             self.reply = ""
             yield self.noted(Turn.of_tool(*self.tool_call(known), name))
 
+    @staticmethod
+    def output(update: Json) -> str:
+        parts = (member(each, "content", dict) for each in member(update, "content", list))
+        return "\n".join(member(part, "text", str) for part in parts)
+
     def updates(self, update: Json) -> Iterator[Event]:
         kind = update.get("sessionUpdate")
         name = member(update, "toolCallId", str)
@@ -6696,14 +6724,16 @@ class AcpDriver(Driver):
             yield self.noted(Turn("thinking", ""))
         elif kind == "usage_update" and member(update.get("cost"), "amount", float):
             yield Event("cost", number=update["cost"]["amount"])
+        elif kind == "tool_call_update" and name not in self.calls and "title" not in update:
+            # Of a call that Gemini refuses by itself, it tells only why.
+            yield Event("notice", f"{self.agent.label} refused a call: {self.output(update)}")
         elif kind in ("tool_call", "tool_call_update"):
             self.tool_call(update)
             status = update.get("status")
             if status != "pending":
                 yield from self.shown(name)
             if status in ("completed", "failed"):
-                parts = (member(each, "content", dict) for each in member(update, "content", list))
-                text = "\n".join(member(part, "text", str) for part in parts)
+                text = self.output(update)
                 yield self.noted(Turn("result", text, failed=status == "failed", call=name))
 
     def converse(self, call: Call) -> Generator[Event, None, Json]:
@@ -6749,7 +6779,7 @@ class AcpDriver(Driver):
         return {}
 
     def turn(self, call: Call) -> Generator[Event, None, None]:
-        words, env = self.agent.acp_launch(call.task.present_model)
+        words, env = self.agent.acp_launch(call)
         self.start(call, words, env)
         try:
             answer = yield from self.converse(call)
@@ -6863,6 +6893,39 @@ class Codex(FileAgent):
             records = Lines.of(self.title_index())
             return {member(r, "id", str): member(r, "thread_name", str) for r in records}
         return {}
+
+    def attach_flags(self, session_id: str | None) -> list[str]:
+        """Its daemon would stay the conversation's writer after the person has left."""
+        is_loaded = any(ref.id == session_id for ref in self.loaded())
+        if not is_loaded and "--no-daemon" in run(self.executable(), "--help").text:
+            return ["--no-daemon"]
+        return []
+
+    def refused_turns(self, session_id: str, since: str) -> Iterator[Turn]:
+        """A call that its sandbox stops at once makes no event, and is only in the conversation."""
+        records: list[Json] = []
+        with contextlib.suppress(OSError, OrcError):
+            ref = session_id and self.find(session_id)
+            if ref:
+                with Lines(ref.location) as lines:
+                    for piece in lines.backward():
+                        read = list(map(parse_record, piece.splitlines()))
+                        records[:0] = [r for r in read if member(r, "timestamp", str) >= since]
+                        if any("" < member(r, "timestamp", str) < since for r in read):
+                            break
+        items = (member(record.get("payload"), "item", dict) for record in records)
+        shown = {member(item, "id", str) for item in items}
+        calls = {}
+        for turn in filter(None, map(self.turn_of, records)):
+            if turn.kind == "tool" and turn.call not in shown and turn.tool != "write_stdin":
+                calls[turn.call] = turn.text
+            elif turn.call in calls and (turn.failed or turn.text.startswith("patch rejected")):
+                edited = re.search(r"(?m)^\*\*\* \w+ File: (.+)", calls[turn.call])
+                if edited:
+                    yield Turn.of_tool("Edit", {"path": edited[1]}, turn.call)
+                else:
+                    yield Turn.of_tool("Bash", {"command": calls[turn.call]}, turn.call)
+                yield turn.but(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
 
     def archive(self) -> str:
         return f"{self.home()}/archived_sessions"
@@ -7580,6 +7643,7 @@ class Gemini(FileAgent):
     label = "Gemini"
     variables = ("GEMINI_CLI_HOME",)
     settings = (".gemini",)
+    forgets_on_cancel = True
     usual_retention = 30
     retention_setting = "general.sessionRetention"
     depth = 3
@@ -7589,6 +7653,30 @@ class Gemini(FileAgent):
     )
     WRITES_LINES = (0, 39)  # the first version that does; older ones write one document
     THANKS = "Got it. Thanks for the additional context!"  # follows a compression's summary
+    # 390 outranks what any settings.json allows. Only a rule with a pattern keeps it from running
+    # unasked what it counts as read-only. With no rule, it asks even about its own to-do list.
+    POLICY = """
+[[rule]]
+toolName = ["write_file", "replace", "web_fetch", "activate_skill", "discovered_tool_*", "mcp_*"]
+decision = "ask_user"
+priority = 390
+
+[[rule]]
+toolName = "run_shell_command"
+argsPattern = "."
+decision = "ask_user"
+priority = 390
+
+[[rule]]
+toolName = ["write_todos", "list_background_processes", "read_background_output"]
+decision = "allow"
+priority = 0
+
+[[rule]]
+toolName = "enter_plan_mode"
+decision = "deny"
+priority = 0
+"""
 
     def root(self) -> str:
         return f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.gemini/tmp"
@@ -7599,11 +7687,39 @@ class Gemini(FileAgent):
     def driver(self) -> Driver:
         return AcpDriver(self)
 
-    def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
+    def narrowed_policies(self) -> Iterator[str]:
+        """The user's own, which `--policy` displaces. What they deny stays denied; the rest asks.
+
+        Their rules keep their order, all above those of POLICY.
+        """
+        home = os.path.dirname(self.root())
+        places = list(strings_in(peek_json(f"{home}/settings.json").get("policyPaths")))
+        paths = []
+        for place in map(os.path.expanduser, places or [f"{home}/policies"]):
+            paths += [place, *(f"{place}/{name}" for name in sorted(list_folder(place)))]
+        files = (path for path in paths if path.endswith(".toml") and os.path.isfile(path))
+        texts = [read_text(path, MB) for path in files]
+        priority = re.compile(r"(?m)^[ \t]*priority\s*=\s*(\d+)")
+        ranks = sorted({int(number) for number in priority.findall("\n".join(texts))})
+        for text in texts:
+            asking = re.sub(r"""(decision\s*=\s*["'])allow""", r"\1ask_user", text)
+            yield priority.sub(lambda own: f"priority = {400 + ranks.index(int(own[1]))}", asking)
+
+    def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
         words = ["--acp", "--skip-trust", "--approval-mode", "default"]
-        if model:
-            words.append(f"--model={model}")
+        for number, text in enumerate([*self.narrowed_policies(), self.POLICY]):
+            path = f"{call.folder}/policy-{number}.toml"
+            write_file(path, text.encode(), durable=False)
+            words.append(f"--policy={path}")
+        if call.task.present_model:
+            words.append(f"--model={call.task.present_model}")
         return words, {}
+
+    def mcp_name(self, title: str) -> str | None:
+        found = re.fullmatch(r"(.+) \((.+) MCP Server\)", title)
+        if not found:
+            return None
+        return re.sub(r"[^\w-]", "_", f"mcp__{found[2]}__{found[1]}")
 
     def marker(self, path: str) -> str:
         """The file that names the folder of a conversation's project. Old versions have none."""
@@ -8393,18 +8509,26 @@ class OpenCode(Agent):
     def driver(self) -> Driver:
         return AcpDriver(self)
 
-    def acp_launch(self, model: str | None) -> tuple[list[str], dict[str, str]]:
+    def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
         """Left to itself it runs anything. Both versions take this form."""
         config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip(), 0)
-        asked = ("bash", "edit", "webfetch", "websearch", "external_directory")
-        config["permission"] = {**dict.fromkeys(asked, "ask"), "task": "deny", "question": "deny"}
+        # An MCP tool is named SERVER_TOOL. Version 2's own tools for sessions and worktrees never
+        # ask, whether they are called by name or from a script that `execute` runs.
+        asked = ("*_*", "bash", "edit", "webfetch", "websearch", "external_directory")
+        denied = ("task", "question", "execute", "opencode_*")
+        config["permission"] = {**dict.fromkeys(asked, "ask"), **dict.fromkeys(denied, "deny")}
         # The rules of one of its agents come after the general ones, and win.
         config["default_agent"] = "build"
         build = {"permission": config["permission"]}
         config["agent"] = {**member(config, "agent", dict), "build": build}
-        if model:
-            config["model"] = model
+        if call.task.present_model:
+            config["model"] = call.task.present_model
         return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config), "OPENCODE_PERMISSION": ""}
+
+    def mcp_name(self, title: str) -> str | None:
+        if not re.fullmatch(r"[\w-]+_[\w-]+", title):
+            return None
+        return "mcp__" + title.replace("_", "__", 1)
 
     def ask_service(self, path: str, directory: str) -> Any:
         """None unless OpenCode 2's service runs. `http.client` would take 20 ms to import."""
