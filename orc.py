@@ -78,7 +78,8 @@ Terminal: Selection, Desk, RowText, and the functions of Console
     Console           lines of output, questions, the clipboard
     Screen            the picker in curses, and its plain fallback
     Board             the picker as the screen of bare `orc`: who needs you, and dialogs (pure)
-    Desk              the board's actions, and keeping it fresh
+    Watch             keeping the board fresh, and work that goes on behind it
+    Desk              what the board's keys do
 
 Web: Server
     Page              HTML, CSS and JavaScript
@@ -17055,11 +17056,11 @@ class Board(Picker):
         return [rule, keys]
 
 
-# Desk #############################################################################################
+# Watch ############################################################################################
 
 
-class Desk(Selection):
-    """Runs a Board. It acts through what the commands and the page act through."""
+class Watch(Selection):
+    """Keeps a Board fresh, and shows what comes of work that goes on behind it."""
 
     IDLE_SHARE = 0.005  # of a processor, that looking may take while nothing changes
     PAUSES = (1.0, 5.0)  # the shortest and the longest between two looks, in seconds
@@ -17070,10 +17071,6 @@ class Desk(Selection):
         self.stamp = ""  # of the status on the screen
         self.told_at = 0.0
         self.dues = {"look": 0.0, "recent": 0.0}
-        self.focuses: dict[str, tuple[Standing | None, Offer | None]] = {}
-        self.gone: list[Offer] = []  # each brings back a row that was hidden or removed here
-        self.interrupts: list[bool] = []
-        self.opened: tuple[str, float] = ("", 0)  # the last row that got a window, and when
 
     @property
     def board(self) -> Board:
@@ -17082,14 +17079,6 @@ class Desk(Selection):
 
     def show(self, **changes: Any) -> None:
         self.state = self.state.but(**changes)
-
-    def project_of(self, root: str | None, notify: Notify = ignore) -> Project:
-        store = Store(root or "/")
-        project = Project(store, notify)
-        project.interrupts = self.interrupts
-        if store.root != self.library.store.root:
-            project.prefix = f"{store.root}:"
-        return project
 
     def look(self) -> Json:
         """The board's new fields, if anything has changed. A dear look is made less often."""
@@ -17123,7 +17112,6 @@ class Desk(Selection):
         before = self.board
         self.state = before.refreshed(**changes, now=time.time())
         self.previews.clear()
-        self.focuses.clear()
         if "standings" in changes and time.monotonic() > self.told_at + 3:
             self.show(notice="")  # it may be untrue by now
         if "standings" in changes and before.recent is not None:
@@ -17168,7 +17156,7 @@ class Desk(Selection):
     def patience(self) -> int:
         if self.board.dialog:
             return 1000
-        if self.jobs or self.state.query:
+        if self.jobs or (self.state.query.strip() and self.state.passages is None):
             return 40
         return max(int(1000 * (min(self.dues.values()) - time.monotonic())), 10)
 
@@ -17179,38 +17167,6 @@ class Desk(Selection):
         self.state = self.board.refreshed(recent=rows)
         self.show(notice=notice)
         self.told_at = time.monotonic()
-
-    def find_focus(self, row: Session) -> tuple[Standing | None, Offer | None]:
-        """With the undoing of its latest change."""
-        standing = self.board.standings.get(row.key)
-        project = self.project_of(Store.around(row.project or "/").root)
-        with contextlib.suppress(OSError, OrcError):
-            if not standing and row.kind == "task":
-                standing = Status.task_standing(project, row)
-            for entry in project.history.entries(row.id):
-                undo = functools.partial(self.offer_undo, row, project, entry.id)
-                return standing, Offer(entry.id, undo)
-        return standing, None
-
-    def refocus(self) -> Offer | None:
-        """Gives what `u` would do: bring a row back, else undo this one's latest change."""
-        row = self.state.row
-        focus = None
-        undo = None
-        if row:
-            if row.key not in self.focuses:
-                self.focuses[row.key] = self.find_focus(row)
-            focus, undo = self.focuses[row.key]
-        if self.gone:
-            undo = self.gone[-1]
-        self.show(focus=focus, can_undo=bool(undo))
-        return undo
-
-    def draw(self) -> None:
-        self.refocus()
-        size = self.screen.window.getmaxyx()
-        self.state = self.state.scrolled(size)
-        self.screen.draw(self.state.view(size, self.preview(self.state.row)))
 
     def present(self, dialog: Dialog) -> None:
         """A mere text goes on the bottom line, if it fits."""
@@ -17253,6 +17209,64 @@ class Desk(Selection):
 
         self.show(busy={**self.board.busy, key: label})
         self.start(key, attempt)
+
+
+# Desk #############################################################################################
+
+
+class Desk(Watch):
+    """Carries out a Board's effects, through what the commands and the page act through."""
+
+    def __init__(self, here: str) -> None:
+        super().__init__(here)
+        self.focuses: dict[str, tuple[Standing | None, Offer | None]] = {}
+        self.gone: list[Offer] = []  # each brings back a row that was hidden or removed here
+        self.interrupts: list[bool] = []
+        self.opened: tuple[str, float] = ("", 0)  # the last row that got a window, and when
+
+    def project_of(self, root: str | None, notify: Notify = ignore) -> Project:
+        store = Store(root or "/")
+        project = Project(store, notify)
+        project.interrupts = self.interrupts
+        if store.root != self.library.store.root:
+            project.prefix = f"{store.root}:"
+        return project
+
+    def take_in(self, changes: Json) -> None:
+        super().take_in(changes)
+        self.focuses.clear()
+
+    def find_focus(self, row: Session) -> tuple[Standing | None, Offer | None]:
+        """With the undoing of its latest change."""
+        standing = self.board.standings.get(row.key)
+        project = self.project_of(Store.around(row.project or "/").root)
+        with contextlib.suppress(OSError, OrcError):
+            if not standing and row.kind == "task":
+                standing = Status.task_standing(project, row)
+            for entry in project.history.entries(row.id):
+                undo = functools.partial(self.offer_undo, row, project, entry.id)
+                return standing, Offer(entry.id, undo)
+        return standing, None
+
+    def refocus(self) -> Offer | None:
+        """Gives what `u` would do: bring a row back, else undo this one's latest change."""
+        row = self.state.row
+        focus = None
+        undo = None
+        if row:
+            if row.key not in self.focuses:
+                self.focuses[row.key] = self.find_focus(row)
+            focus, undo = self.focuses[row.key]
+        if self.gone:
+            undo = self.gone[-1]
+        self.show(focus=focus, can_undo=bool(undo))
+        return undo
+
+    def draw(self) -> None:
+        self.refocus()
+        size = self.screen.window.getmaxyx()
+        self.state = self.state.scrolled(size)
+        self.screen.draw(self.state.view(size, self.preview(self.state.row)))
 
     def open_apart(self, row: Session, command: list[str]) -> None:
         """In a window of its own; outside tmux, in this one until it ends."""
@@ -17360,9 +17374,8 @@ class Desk(Selection):
                 return Dialog.asking("Not merged", str(error), mend)
 
         if expect:
-            self.ask(
-                row, text, Offer("Merge", lambda: self.behind(row.key, f"Merging {row.id}…", work))
-            )
+            start = functools.partial(self.behind, row.key, f"Merging {row.id}…", work)
+            self.ask(row, text, Offer("Merge", start))
         else:
             self.tell(text)
 
@@ -17544,7 +17557,8 @@ class Desk(Selection):
                 with contextlib.suppress(OSError):  # the terminal may be gone
                     notice(label, "dim")
                 wait_until(functools.partial(self.jobs.get, key), float("inf"))
-                notice(self.jobs[key][0].error or self.jobs[key][0].text)
+                with contextlib.suppress(OSError):
+                    notice(self.jobs[key][0].error or self.jobs[key][0].text)
 
 
 # ==== The Web room ================================================================================
