@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import os
 import re
 import resource
 import selectors
@@ -10,8 +11,8 @@ import socket
 import threading
 
 import pytest
-from support.home import wait_for
-from support.web import Server, WebSocket, exchange
+from support.home import jsonl, record, wait_for
+from support.web import Server, WebSocket, exchange, other_project, pretend_client, settle
 
 import orc
 
@@ -294,3 +295,120 @@ def test_many_searches_at_once_do_not_each_get_a_process(home, server):
         body = json.loads(answer.body)
         assert body["error"] if answer.status == 503 else [row["id"] for row in body] == [name]
     assert search().status == 200
+
+
+def test_what_is_said_while_a_task_is_made_goes_into_its_log(home, server):
+    home.program("codex", "true")
+    server.call("POST", "/api/tasks", {"title": "Go", "agent": "claude,codex"}, 201)
+    assert [event["text"] for event in home.events()] == [orc.AGENTS["codex"].confinement]
+
+
+def test_of_reaches_the_projects_that_orc_knows_and_no_other_folder(home, server):
+    other = other_project(home)
+    home.new("Ours")
+    for folder in (other, home.home, home.root / "missing", "../other", "a%00b"):
+        server.call("GET", f"/api/tasks?of={folder}", status=404)
+        server.call("POST", f"/api/tasks?of={folder}", {"title": "Go"}, 404)
+        assert " 404 " in server.socket(f"of={folder}").head
+    assert not (other / ".orc").exists() and not (home.home / ".orc").exists()
+    home.new("Theirs", cwd=other)
+    assert server.call("GET", f"{TASK}?of={other}")["title"] == "Theirs"
+    assert server.call("GET", f"{TASK}?of={home.project}")["title"] == "Ours"
+    feed = server.socket(f"of={other}")
+    server.call("POST", f"{TASK}/run?of={other}")
+    assert feed.until_status("completed")[-1]["task"]["title"] == "Theirs"
+    assert home.task()["status"] == "created" and home.calls()[0]["cwd"] == str(other)
+    feed.close()
+
+
+def test_a_merge_takes_only_what_its_dry_run_showed_and_can_be_resolved(home, server):
+    home.steps({"write": {"README": "task\n"}}, {"write": {"README": "both\n"}})
+    home.new("Go", "--worktree", "--run")
+    readme = home.project / "README"
+    first = server.call("POST", f"{TASK}/merge", {"dry_run": True})
+    assert "1 file, +1 -1" in first["message"] and "README" in first["message"]
+    home.run("touch", "more", cwd=home.task()["directory"])
+    assert server.call("POST", f"{TASK}/merge", {"expect": first["expect"]}, 409)["kind"] == "busy"
+    server.call("POST", f"{TASK}/merge", {"expect": "--all"}, 400)
+    assert readme.read_text() == "hello\n"
+
+    readme.write_text("mine\n"), home.commit("Mine")
+    expect = server.call("POST", f"{TASK}/merge", {"dry_run": True})["expect"]
+    assert server.call("POST", f"{TASK}/merge", {"expect": expect}, 409)["kind"] == "conflict"
+    assert server.call("POST", f"{TASK}/merge", {"resolve": True})["undo"] is None
+    wait_for(lambda: server.call("GET", TASK)["merged"], pause=0.15), settle(home)
+    assert readme.read_text() == "both\n" and (home.project / "more").exists()
+    assert server.call("POST", f"{TASK}/merge", {"dry_run": True})["expect"] is None
+
+
+def test_the_queue_takes_a_message(home, server):
+    home.steps({"report": "blocked"})
+    home.new("Go", "--run", code=3)
+    server.call("POST", f"{TASK}/queue", {"message": ["Take 8080"]}, 400)
+    assert home.task()["status"] == "blocked"
+    server.call("POST", f"{TASK}/queue", {"message": "Take 8080"})
+    home.wait_status("completed")
+    assert "Take 8080" in home.calls()[1]["prompt"]
+
+
+def test_the_status_of_all_has_finished_tasks_and_what_can_be_undone(home, server):
+    other = other_project(home)
+    home.new("Finished", "--run"), home.orc("rm", home.new("Dropped", cwd=other), cwd=other)
+    plain, whole = server.call("GET", "/api/status"), server.call("GET", "/api/status?all=true")
+    assert plain["rows"] == [] and "undoable" not in plain
+    ((row,), (entry,)) = whole["rows"], whole["undoable"]
+    assert (row["state"], row["needs_you"], row["next"]["label"]) == ("done", True, "Review")
+    assert (entry["operation"], entry["title"], entry["of"]) == ("rm", "Dropped", str(other))
+    since = f"/api/status?all=true&seen={whole['stamp']}"
+    assert server.call("GET", since)["rows"] is None
+    server.call("POST", f"{TASK}/hide")
+    assert server.call("GET", since)["rows"][0]["hidden"]
+    server.call("POST", f"/api/undo/{entry['id']}?of={entry['of']}")
+    assert server.call("GET", since)["undoable"] == []
+    assert home.json("show", 1, cwd=other)["title"] == "Dropped"
+
+
+def test_jump_goes_only_to_a_client(home, server):
+    pid = home.spawn("sleep", 600).pid
+    for body in ({}, {"pid": "one"}, {"pid": -1}):
+        server.call("POST", "/api/jump", body, 400)
+    server.call("POST", "/api/jump", {"pid": pid}, 404)
+    pretend_client(home, home.conversation("Mine"), "waiting", pid)
+    answer = server.call("POST", "/api/jump", {"pid": pid})
+    assert not answer["is_shown"] and f'"Mine" is not in tmux. It is pid {pid}' in answer["message"]
+
+
+def test_a_session_tells_what_was_added_since_it_was_seen(home, server):
+    def news(stamp):
+        return server.call("GET", f"/api/sessions/{name}?seen={stamp}&after={last}")
+
+    name = home.conversation("Hi")
+    path, page = home.transcript(name), server.call("GET", f"/api/sessions/{name}")
+    last, line = page["events"][-1]["offset"], jsonl(record("user", "More", home.project))
+    assert news(page["stamp"])["added"] == [] and "events" not in news(page["stamp"])
+    for piece, texts in ((line[:40], []), (line[40:], ["More"])):
+        with open(path, "ab") as file:
+            file.write(piece)
+        page = news(page["stamp"])
+        assert [event["text"] for event in page["added"]] == texts
+    path.write_bytes(path.read_bytes().replace(b'"Hi"', b'"Hello"'))
+    assert news(page["stamp"])["added"] is None and news("nonsense")["added"] is None
+    assert page["pid"] is None
+    home.pretend_open(name)
+    assert news(page["stamp"])["pid"] == os.getpid()
+
+
+def test_a_page_of_turns_can_be_asked_for_by_their_count(home, server):
+    name = home.conversation("0", more=[record("user", str(n)) for n in range(1, 300)])
+    last = server.call("GET", f"/api/sessions/{name}")
+    assert last["events"][0]["text"] == str(last["skipped"]) != "0"
+    assert server.call("GET", f"/api/sessions/{name}?skip=7")["events"][0]["text"] == "7"
+    assert server.call("GET", f"/api/sessions/{name}?skip=999")["events"] == []
+
+
+def test_check_judges_the_sessions_that_are_named_and_passes_over_the_gone(home, server):
+    name, unasked = home.conversation("Hi"), home.conversation("Unasked")
+    found = server.call("POST", "/api/check", {"ids": [f"{home.project}:{name}", "gone"]})
+    assert [(row["id"], row["health"]) for row in found] == [(name, "healthy")]
+    assert not server.call("GET", f"/api/sessions/{unasked}")["session"]["health"]
+    server.call("POST", "/api/check", {"ids": [{}]}, 400)

@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 
 from support import programs
-from support.home import wait_for
+from support.home import holder, wait_for
 
 ENTER, ESCAPE, DOWN, SHIFT = "\ue007", "\ue00c", "\ue015", "\ue008"
 
@@ -28,6 +28,11 @@ def other_project(home):
     home.git("init", "-q", other)
     home.commit("Start", other)
     return other
+
+
+def settle(home):
+    """The page shows a task's new state a moment before its runner or its merge has let go."""
+    wait_for(lambda: not any(map(holder, home.root.glob("*/.orc/tasks/*/lease"))))
 
 
 def pretend_client(home, name, status, pid=None, **facts):
@@ -164,6 +169,16 @@ class Browser:
 
     def value(self, selector):
         return self.script("return document.querySelector(arguments[0])?.value", selector)
+
+    def in_sight(self, selector):
+        """Whether all of it is in the window, with nothing over its middle."""
+        return self.script(
+            """const node = document.querySelector(arguments[0]);
+            const { top, bottom, left, right } = node.getBoundingClientRect();
+            return top >= 0 && bottom <= innerHeight && right <= innerWidth &&
+              node.contains(document.elementFromPoint((left + right) / 2, (top + bottom) / 2));""",
+            selector,
+        )
 
     def until(self, condition):
         try:
