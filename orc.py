@@ -2311,6 +2311,16 @@ class Finding(Record):
     needs_force: bool = False
     mended: bool = False  # by the repair that gave it, or it would be
 
+    @staticmethod
+    def told(findings: Iterable[Finding], remedies: bool) -> dict[str, Finding]:
+        """Each by its words. Those that read alike are told once, with their number."""
+        alike: dict[str, list[Finding]] = {}
+        for each in findings:
+            alike.setdefault(each.text + f" {each.remedy}" * remedies, []).append(each)
+        return {
+            text + f" ({len(own)} times)" * (len(own) > 1): own[0] for text, own in alike.items()
+        }
+
     def to_json(self) -> Json:
         return {
             name: getattr(self, name) for name in self.FIELDS if name not in ("edits", "mended")
@@ -14610,10 +14620,7 @@ class Carry:
     def mend(self, force: bool, here: str = "", dry_run: bool = False) -> Done:
         """A repair, told in words."""
         report, entry = self.repair(force, dry_run, here)
-        kinds = collections.Counter(
-            f"{each.text} {each.remedy}" for each in report.findings if each.mended
-        )
-        mended = [text if count == 1 else f"{count} times: {text}" for text, count in kinds.items()]
+        mended = Finding.told((each for each in report.findings if each.mended), remedies=True)
         if not mended:
             return Done("There is nothing that orc can mend. Nothing was changed.")
         if entry:
@@ -15275,8 +15282,13 @@ class Status:
         return None
 
     @classmethod
-    def files_stamp(cls, directory: str) -> int | None:
-        return cls.files_at(directory, int(time.time() / cls.FILES_SECONDS))
+    def files_stamp(cls, task: Task) -> int | None:
+        """Of a finished task whose size or check goes stale when a person edits its files."""
+        state = cls.state_of(task, for_screen=True)
+        if state != "review" and not (state == "done" and task.passed):
+            return None
+        checkout = Place.of(task.directory).checkout or task.directory
+        return cls.files_at(checkout, int(time.time() / cls.FILES_SECONDS))
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -15295,9 +15307,9 @@ class Status:
             facts.append(Journal(root, AGENTS).stamp)
         for key, task in self.tasks.items():
             facts.append((key, task.status, stamp_of(Store(key[0]).path(key[1]))))
-            if self.state_of(task) == "review":  # a person may edit it, or commit to its base
+            if task.status == "completed":
                 base = f"{Place.git_folder(key[0])}/refs/heads/{task.base_branch}"
-                facts.append((self.files_stamp(task.directory), stamp_of(base)))
+                facts.append((self.files_stamp(task), stamp_of(base)))
         return f"{digest_of(facts):x}"
 
     def keep_up(self, seconds: float = 0) -> None:
@@ -20066,8 +20078,8 @@ class Hub:
             if everything or task.status == "running":
                 pausing = task.status == "running" and os.path.exists(self.store.path(name, "stop"))
                 files = None
-                if is_watched and Status.state_of(task) == "review":
-                    files = Status.files_stamp(task.directory)
+                if is_watched:
+                    files = Status.files_stamp(task)
                 has_git = os.path.exists(f"{task.directory}/.git")
                 facts = pausing, has_git, os.path.isdir(task.directory), files
                 if self.surroundings.get(name) != facts:
@@ -22157,9 +22169,8 @@ def command_reopen(printing: bool, as_json: bool) -> int:
 
 
 def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
-    for finding in findings:
-        remedy = f" {finding.remedy}" if remedies else ""
-        say(f"    {one_line(finding.text)}{remedy}", "dim" if finding.effect == "note" else "warn")
+    for text, finding in Finding.told(findings, remedies).items():
+        say(f"    {one_line(text)}", "dim" if finding.effect == "note" else "warn")
 
 
 @command(

@@ -38,6 +38,13 @@ def test_a_stale_check_is_told_and_a_failing_one_is_mended_by_the_agent(home, pa
     assert "bad by hand" in home.calls()[-1]["prompt"]
 
 
+def test_a_check_goes_stale_without_a_worktree_too(home, page):
+    home.new("Go", "--verify", "true", "--run")
+    page.wait("✓ Check passed", "no change · check passed")
+    (home.project / "README").write_text("by hand\n")
+    page.wait("Changed since the check", "· changed since the check")
+
+
 def test_a_conflict_is_resolved_from_its_row(home, page):
     worked(home, {"README": "task\n"})
     page.wait("1 file, +1 -1")
