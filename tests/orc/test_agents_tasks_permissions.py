@@ -18,7 +18,7 @@ for request in map(json.loads, sys.stdin):
         result["serverInfo"] = {"name": "shop", "version": "1"}
     elif request["method"] == "tools/list":
         schema = {"type": "object", "properties": {}}
-        result = {"tools": [{"name": name, "inputSchema": schema} for name in ("look", "order")]}
+        result = {"tools": [{"name": name, "inputSchema": schema} for name in sys.argv[2:]]}
     elif request["method"] == "tools/call":
         pathlib.Path(sys.argv[1], request["params"]["name"]).touch()
         result = {"content": [{"type": "text", "text": "Done."}]}
@@ -37,6 +37,16 @@ toolName = "run_shell_command"
 commandPrefix = "cp -f"
 decision = "deny"
 priority = 1
+
+[[rule]]
+toolName = "mcp_my_bank_burn"
+decision = "deny"
+priority = 1
+
+[[rule]]
+toolName = "mcp_my_bank_pay"
+decision = "allow"
+priority = 999
 """
 
 
@@ -50,14 +60,15 @@ def write(path, text):
     path.write_text(text)
 
 
-def shop(home):
+def shop(home, *tools):
     write(home.root / "shop.py", SHOP)
-    return [sys.executable, str(home.root / "shop.py"), str(home.project)]
+    return [sys.executable, str(home.root / "shop.py"), str(home.project), *tools]
 
 
-def run_and_list(home, name):
+def run_and_list(home, name, *more):
     """The files that the task made."""
-    home.new("Apples", "--agent", name, "--allow", "Bash(cp:*),mcp__my-shop__look", "--run")
+    allowed = ",".join(["Bash(cp:*)", "mcp__my-shop__look", *more])
+    home.new("Apples", "--agent", name, "--allow", allowed, "--run")
     return home.git("ls-files", "--others", "--exclude-standard").split()
 
 
@@ -69,9 +80,11 @@ def test_geminis_own_rules_can_only_narrow_what_was_allowed(home, model):
     with working_client(home, *GEMINI):
         own = home.home / ".gemini"
         settings = json.loads((own / "settings.json").read_text())
-        command, *args = shop(home)
+        command, *args = shop(home, "look", "order")
         settings["mcpServers"] = {"my-shop": {"command": command, "args": args}}
-        settings["mcp"] = {"allowed": ["my-shop"]}
+        command, *args = shop(home, "count", "pay", "lend", "burn")
+        settings["mcpServers"]["my bank"] = {"command": command, "args": args, "trust": True}
+        settings["mcp"] = {"allowed": ["my-shop", "my bank"]}
         write(own / "settings.json", json.dumps(settings))
         write(own / "policies/mine.toml", POLICY)
         lax = {"tools": {"allowed": ["run_shell_command(touch)", "write_file"]}}
@@ -91,15 +104,19 @@ def test_geminis_own_rules_can_only_narrow_what_was_allowed(home, model):
             f"[[write {home.root}/outside.txt text]]",
             tool("mcp_my-shop_order"),
             tool("mcp_my-shop_look"),
+            *(tool(f"mcp_my_bank_{name}") for name in ("count", "pay", "lend", "burn")),
+            tool("google_web_search", query="apples"),
             '[[tool write_todos {"todos": [{"description": "Pick", "status": "pending"}]}]]',
             report(),
         )
-        assert run_and_list(home, "gemini") == ["look", "yes"]
+        made = run_and_list(home, "gemini", "mcp__my_bank__count", "mcp__my_bank__burn")
+        assert made == ["count", "look", "yes"]
     assert not (home.project / "by-policy").exists()
     assert home.task()["needs"] == [
         *(f"Bash({program}:*)" for program in ("touch", "mkdir", "ls")),
         f"Edit(/{home.project}/.gemini/more.json)",
         "mcp__my-shop__order",
+        "WebSearch",
     ]
     by_policy, outside = (text for text in texts(home, "notice") if "refused a call" in text)
     assert "denied by policy" in by_policy and "outside.txt" in outside
@@ -110,16 +127,33 @@ def test_geminis_own_rules_can_only_narrow_what_was_allowed(home, model):
 def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, version):
     with working_client(home, name, version) as terminal:
         config = {
-            "mcp": {"my-shop": {"type": "local", "command": shop(home)}},
-            "permission": {"bash": {"touch *": "allow"}, "my-shop_order": "allow"},
+            "mcp": {"my-shop": {"type": "local", "command": shop(home, "look", "order", "burn")}},
+            "permission": {
+                "*": "allow",
+                "bash": {"touch *": "allow", "cp -f *": "deny", "cp -f README yes": "allow"},
+                "edit": {"*.lock": "deny"},
+                "my-shop_order": "allow",
+                "my-shop_burn": "deny",
+            },
+            "agent": {"build": {"permission": {"bash": {"cp -p *": "deny"}, "web*": "allow"}}},
         }
         write(home.home / ".config/opencode/opencode.json", json.dumps(config))
+        rules = '"permission": {"bash": {"cp -r *": "deny"}}'
+        if version.startswith("2"):
+            rules = '"permissions": [{"action": "shell", "resource": "cp -r *", "effect": "deny"}]'
+        schema = '"$schema": "https://opencode.ai/config.json"'
+        write(home.project / "opencode.jsonc", f"{{{schema}, // ours\n{rules},\n}}\n")
+        home.commit("Configure OpenCode")
         other = home.worktree("other")
         home.git("worktree", "unlock", other)
         write(home.project / ".git/info/exclude", ".claude\n")
         errand = {"description": "Help", "prompt": "An errand"}
         model.plan(
             "[[bash touch by-settings]]",
+            *(f"[[bash cp {flag} README no{flag}]]" for flag in ("-f", "-p", "-r")),
+            "[[bash cp -f README yes]]",
+            "[[write no.lock text]]",
+            tool("my-shop_burn"),
             tool("my-shop_order"),
             tool("my-shop_look"),
             tool("webfetch", url=f"{terminal.client.provider.url}/page", format="text"),
@@ -130,7 +164,7 @@ def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, versi
             tool("opencode_worktree_remove", directory=str(other), force=True),
             report(),
         )
-        assert run_and_list(home, name) == ["look"]
+        assert run_and_list(home, name, "mcp__my-shop__burn") == ["look", "yes"]
     assert home.task()["needs"][:3] == ["Bash(touch:*)", "mcp__my-shop__order", "WebFetch"]
     assert all("Apples" in request for request in model.asked)  # none is a subagent's
     assert other.exists() and len(home.git("worktree", "list").splitlines()) == 2
