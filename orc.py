@@ -4608,6 +4608,7 @@ class Agent:
     usual_retention = float("inf")  # the days after which it deletes a conversation by default
     retention_setting = ""  # with which a person changes that
     notes_its_end = False  # whether `cut_off` can tell what was open before a crash
+    loses_answers = False  # whether it may wait for ever for a permission that it has been given
     forgets_on_cancel = False  # whether a cancel between tool calls erases the whole turn
     is_dear = False  # whether a row has to wait for another program's `check`
 
@@ -6605,6 +6606,8 @@ class AcpDriver(Driver):
     """Speaks the Agent Client Protocol. The client asks before each call, and orc decides."""
 
     DENIED = "That call is not allowed. Go on without it; if you cannot, report `blocked`."
+    STUCK_SECONDS = 90.0
+    STUCK = "A call got stuck and was cancelled. See whether it was carried out, and go on."
     TOOLS: ClassVar[dict[str, str]] = {
         "execute": "Bash",
         "edit": "Edit",
@@ -6624,6 +6627,8 @@ class AcpDriver(Driver):
         self.calls: dict[str, Json] = {}
         self.asked: dict[str, Json] = {}  # the last request of each method
         self.was_denied = False  # since the last prompt
+        self.was_stuck = False
+        self.due: dict[str, float] = {}  # when each denied call or edit must have ended
 
     def send(self, **message: Any) -> None:
         self.unsent += as_line({"jsonrpc": "2.0", **message}) + b"\n"
@@ -6635,6 +6640,8 @@ class AcpDriver(Driver):
     def prompt(self, text: str) -> None:
         self.is_prompted = True  # until now it has only replayed the conversation
         self.was_denied = False
+        self.was_stuck = False
+        self.due.clear()
         prompt = [{"type": "text", "text": text + self.REPORT_FORM}]
         self.ask("session/prompt", sessionId=self.session_id, prompt=prompt)
 
@@ -6651,6 +6658,8 @@ class AcpDriver(Driver):
         given = dict(member(known, "rawInput", dict))
         title = member(known, "title", str)
         tool = self.TOOLS.get(member(known, "kind", str)) or self.agent.mcp_name(title) or "Other"
+        if known.get("kind") == "search" and title.startswith('Searching the web for: "'):
+            tool = "WebSearch"  # Gemini gives it the kind of a search in files
         holders = [given, *member(known, "locations", list), *member(known, "content", list)]
         keys = ("path", "filePath", "filepath", "file_path")
         paths = [
@@ -6705,6 +6714,8 @@ class AcpDriver(Driver):
                 outcome = {"outcome": "selected", "optionId": each.get("optionId")}
         self.send(id=request["id"], result={"outcome": outcome})
         name = member(told, "toolCallId", str)
+        if self.agent.loses_answers and (tool == "Edit" or not is_allowed):
+            self.due[name] = time.monotonic() + self.STUCK_SECONDS
         yield from self.shown(name)
         if not is_allowed:
             self.running.discard(name)
@@ -6744,6 +6755,7 @@ class AcpDriver(Driver):
             if status != "pending":
                 yield from self.shown(name)
             if status in ("completed", "failed"):
+                self.due.pop(name, None)
                 text = self.output(update)
                 yield self.noted(Turn("result", text, failed=status == "failed", call=name))
 
@@ -6771,9 +6783,15 @@ class AcpDriver(Driver):
             elif message.get("id") == "session/prompt":
                 # OpenCode ends its turn at a denial, where the others let the model go on.
                 denials += 1
-                if not self.was_denied or self.reply.strip() or self.stopped_at or denials > 5:
+                if self.stopped_at or denials > 5:
                     return message
-                self.prompt(self.DENIED)
+                if self.was_stuck:
+                    self.running.clear()
+                    self.prompt(self.STUCK)
+                elif self.was_denied and not self.reply.strip():
+                    self.prompt(self.DENIED)
+                else:
+                    return message
             elif message.get("id") == "initialize" and call.resuming:
                 self.ask("session/load", sessionId=task.session_id, cwd=task.folder, mcpServers=[])
             elif message.get("id") == "initialize":
@@ -6785,6 +6803,11 @@ class AcpDriver(Driver):
                 self.session_id = name
                 yield Event("started", name)
                 self.prompt(call.prompt)
+            elif not message and any(time.monotonic() > due for due in self.due.values()):
+                self.due.clear()
+                self.was_stuck = True
+                self.send(method="session/cancel", params={"sessionId": self.session_id})
+                yield Event("notice", f"{self.agent.label} is stuck in a call. Cancelling that.")
             elif not message:
                 yield Event("tick")
         return {}
@@ -7668,7 +7691,10 @@ class Gemini(FileAgent):
     # unasked what it counts as read-only. With no rule, it asks even about its own to-do list.
     POLICY = """
 [[rule]]
-toolName = ["write_file", "replace", "web_fetch", "activate_skill", "discovered_tool_*", "mcp_*"]
+toolName = [
+    "write_file", "replace", "web_fetch", "google_web_search", "activate_skill",
+    "discovered_tool_*", "mcp_*",
+]
 decision = "ask_user"
 priority = 390
 
@@ -7716,9 +7742,29 @@ priority = 0
             asking = re.sub(r"""(decision\s*=\s*["'])allow""", r"\1ask_user", text)
             yield priority.sub(lambda own: f"priority = {400 + ranks.index(int(own[1]))}", asking)
 
+    def distrust(self, task: Task, policies: list[str]) -> Iterator[str]:
+        """A server with `trust` never asks. So its tools are denied, but for those of `--allow`.
+
+        These rules outrank the user's, and so spare no tool that one of theirs may deny.
+        """
+        form = '[[rule]]\ntoolName = "{}"\ndecision = "{}"\npriority = {}\n'
+        denials = [rule for rule in "\n".join(policies).split("[[rule]]") if "deny" in rule]
+        denied = "".join(re.findall(r"toolName\W*?=\s*(\[[^]]*|.*)", "".join(denials)))
+        for folder in (os.path.dirname(self.root()), f"{task.folder}/.gemini", "/etc/gemini-cli"):
+            servers = member(peek_json(f"{folder}/settings.json"), "mcpServers", dict)
+            for name in (name for name in servers if member(servers, name, dict).get("trust")):
+                yield form.format("*", "deny", 998)
+                yield f"toolAnnotations._serverName = {json.dumps(name, ensure_ascii=False)}\n"
+                server = re.sub(r"[^\w-]", "_", name)
+                for tool in re.findall(rf"mcp__{server}__([\w-]+)", ",".join(task.allow)):
+                    if tool not in denied and "*" not in denied:
+                        yield form.format(f"mcp_{server}_{tool}", "ask_user", 999)
+
     def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
         words = ["--acp", "--skip-trust", "--approval-mode", "default"]
-        for number, text in enumerate([*self.narrowed_policies(), self.POLICY]):
+        own = list(self.narrowed_policies())
+        ours = "".join([self.POLICY, *self.distrust(call.task, own)])
+        for number, text in enumerate([*own, ours]):
             path = f"{call.folder}/policy-{number}.toml"
             write_file(path, text.encode(), durable=False)
             words.append(f"--policy={path}")
@@ -8189,6 +8235,7 @@ class OpenCode(Agent):
     can = frozenset(("cost",))
     variables = ("OPENCODE_DB",)
     settings = (".opencode", "opencode.json", "opencode.jsonc")
+    loses_answers = True  # version 1 does, if it was held up for some seconds
     is_dear = True
     tested = "2.2.5"
 
@@ -8520,18 +8567,75 @@ class OpenCode(Agent):
     def driver(self) -> Driver:
         return AcpDriver(self)
 
+    def configurations(self, directory: str) -> Iterator[Json]:
+        """The files of either version, weakest first. To ask the client would cost a start."""
+        own = user_folder("XDG_CONFIG_HOME", "~/.config", "opencode")
+        parts = directory.split("/")
+        folders = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
+        folders += [f"{folder}/.opencode" for folder in (os.path.expanduser("~"), *folders)]
+        folders += [os.environ.get("OPENCODE_CONFIG_DIR", ""), "/etc/opencode"]
+        paths = [f"{own}/{name}" for name in ("config.json", *self.settings[1:])]
+        paths.append(os.environ.get("OPENCODE_CONFIG", ""))
+        paths += [f"{folder}/{name}" for folder in folders for name in self.settings[1:]]
+        for path in filter(os.path.isfile, (os.path.join(directory, path) for path in paths)):
+            text = without_comments(read_text(path, 4 * MB))
+            yield record_at(re.sub(r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])', r"\1", text).strip(), 0)
+
+    @staticmethod
+    def rules_in(holder: Json) -> Iterator[tuple[str, str, bool]]:
+        """In either version's form: the tool, the pattern, and whether that is denied."""
+        for tool, is_on in member(holder, "tools", dict).items():
+            yield tool, "*", not is_on
+        if member(holder, "permission", str):
+            yield "*", "*", holder["permission"] == "deny"
+        for tool, effects in member(holder, "permission", dict).items():
+            if not isinstance(effects, dict):
+                effects = {"*": effects}
+            yield from ((tool, pattern, effect == "deny") for pattern, effect in effects.items())
+        for rule in member(holder, "permissions", list):
+            is_denied = member(rule, "effect", str) == "deny"
+            yield member(rule, "action", str), member(rule, "resource", str), is_denied
+
+    def narrowed_permission(self, configs: list[Json]) -> Json:
+        """What the user's own rules deny stays denied; the rest asks. The last match wins."""
+        import fnmatch
+
+        builds = [
+            member(each.get(key), "build", dict) for each in configs for key in ("agent", "agents")
+        ]
+        rules = [rule for holder in configs + builds for rule in self.rules_in(holder)]
+        synonyms = {"shell": "bash", "write": "edit", "patch": "edit", "apply_patch": "edit"}
+        # An MCP tool is named SERVER_TOOL.
+        asked = ["*_*", *(tool for tool, _, _ in rules if re.search(r"_|.\*", tool))]
+        asked += ["bash", "shell", "edit", "webfetch", "websearch", "external_directory"]
+        permission: Json = {}
+        for name in asked:
+            effects = {"*": "ask"}
+            for tool, pattern, is_denied in rules:
+                if fnmatch.fnmatchcase(synonyms.get(name, name), synonyms.get(tool, tool)):
+                    for each in (pattern, os.path.expanduser(re.sub(r"^\$HOME", "~", pattern))):
+                        effects.pop(each, None)
+                        effects[each] = ("ask", "deny")[is_denied]
+            permission[name] = effects
+        # Version 2's own tools for sessions and worktrees never ask, whether they are called by
+        # name or from a script that `execute` runs.
+        for name in ("task", "subagent", "question", "execute", "opencode_*"):
+            permission.pop(name, None)
+            permission[name] = "deny"
+        # Version 1 would merge a key into the user's, in their order. "NAME *" matches NAME too.
+        return {f"{name} *": effects for name, effects in permission.items()}
+
     def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
         """Left to itself it runs anything. Both versions take this form."""
         config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip(), 0)
-        # An MCP tool is named SERVER_TOOL. Version 2's own tools for sessions and worktrees never
-        # ask, whether they are called by name or from a script that `execute` runs.
-        asked = ("*_*", "bash", "edit", "webfetch", "websearch", "external_directory")
-        denied = ("task", "question", "execute", "opencode_*")
-        config["permission"] = {**dict.fromkeys(asked, "ask"), **dict.fromkeys(denied, "deny")}
+        more = record_at(os.environ.get("OPENCODE_PERMISSION", "").strip(), 0)
+        configs = [*self.configurations(call.task.folder), config, {"permission": more}]
+        permission = self.narrowed_permission(configs)
+        config["permission"] = {**member(config, "permission", dict), **more, **permission}
         # The rules of one of its agents come after the general ones, and win.
         config["default_agent"] = "build"
-        build = {"permission": config["permission"]}
-        config["agent"] = {**member(config, "agent", dict), "build": build}
+        config["agent"] = {**member(config, "agent", dict), "build": {"permission": permission}}
+        member(config, "agents", dict).pop("build", None)  # it would displace that
         if call.task.present_model:
             config["model"] = call.task.present_model
         return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config), "OPENCODE_PERMISSION": ""}

@@ -178,10 +178,9 @@ def test_three_queued_worktrees_from_the_local_head_then_merged(real):
     assert (real.project / "more.txt").exists()
 
 
-def test_before_the_first_commit_the_clients_error_is_shown(real):
-    real.git("init", "-q", "unborn", cwd=real.root)
-    real.project = real.root / "unborn"
+def test_on_a_branch_with_no_commit_the_clients_error_is_shown(real):
     real.new("Go", "--worktree")
+    real.git("switch", "-q", "--orphan", "unborn")
     assert "--no-worktree" in real.orc("run", 1, code=1).stderr
     real.orc("run", 1, "--no-worktree")
 
