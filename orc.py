@@ -19142,7 +19142,7 @@ async function taskView(name) {
   const form = messageForm(loaded);
   form.classList.add("answer");
   const main = h(".panel.stack", h(".tabs", { role: "tablist" }, tabs), log.node, changes, form);
-  let offset = page.end;
+  let offset = page.end, drawn = [];
   tasks.set(id, loaded);
   return {
     task: id,
@@ -19158,6 +19158,8 @@ async function taskView(name) {
       const shown = task ? this.node : gone;
       if (!shown.isConnected) fill($("view"), shown);
       if (!task) return patch(gone, emptyState(title, h("p", unreadable.get(id))), undoPanel(id));
+      if (task === drawn[0] && overview === drawn[1]) return;
+      drawn = [task, overview];
       patch(head,
         h(".row", h("code.faint", id), badge(task), h(".row.push", taskActions(task, true))),
         h("h1.clamp", { dir: "auto" }, task.title),
