@@ -189,12 +189,16 @@ def test_the_demo(home, terminal):
     screen.keys("Enter")
     screen.wait("Worktree directory not found")
     screen.keys("Enter")
-    for step, sign in (
-        ("2. A task", "localhost"),
-        ("3. An OpenCode", "TASK-001 completed"),
+    screen.wait("2. The screen", "q goes on")
+    screen.keys("Enter")
+    screen.wait("2 waiting · 1 review", "q quit")
+    screen.keys("q")
+    for step, *signs in (
+        ("3. A task", "localhost"),
+        ("4. An OpenCode", "so Codex took over", "TASK-003 completed"),
         ("That is all", "✓ Repaired"),
     ):
-        screen.wait(step, sign)
+        screen.wait(step, *signs)
         screen.keys("Enter")
     assert "1 session, 0 stuck" in screen.wait_exit(0)
     assert not list((home.root / "tmp").glob("orc-demo-*"))
