@@ -299,7 +299,7 @@ def test_real_a_stuck_session_is_repaired_from_the_page_and_goes_on(home, browse
     browser.open(server.link.replace("/#", f"/sessions/{capture.id}#"))
     browser.wait("Damaged.")
     browser.click("Repair")
-    browser.wait("3 times: ")
+    browser.wait("(3 times)")
     notes = browser.texts(".note:has(button), dialog pre")
     assert [text.count("another vendor's signature") for text in notes] == [1, 1]
     browser.choose("Repair it")
