@@ -18814,6 +18814,7 @@ function standingNode(row) {
 // Those who do not need the person are folded.
 function statusPanel({ rows, problems, undoable }) {
   const cost = rows.reduce((sum, row) => sum + row.cost_usd, 0);
+  const bound = rows.some((row) => row.cost_usd === null) ? "at least " : "";
   const needy = rows.filter((row) => row.needs_you && !row.hidden);
   const others = rows.filter((row) => !needy.includes(row));
   const states = others.map((row) => row.needs_you ? "hidden" : row.state);
@@ -18824,7 +18825,7 @@ function statusPanel({ rows, problems, undoable }) {
   return [
     h(".row",
       h("h2", needy.length + problems.length ? "Needs you, in all projects" : "Nothing needs you"),
-      cost > 0 && h("span.small.faint.push", `These tasks cost ${money(cost)} so far`)),
+      cost > 0 && h("span.small.faint.push", `These tasks cost ${bound}${money(cost)} so far`)),
     h(".standings", needy.map(standingNode)),
     problems.map((text) => h(".note.error.small", text)),
     fold("others", tally.join(" · "), others.map(standingNode)),
@@ -22098,10 +22099,10 @@ def status_ending(found: list[Standing]) -> str:
         if found:
             return ""
         return "Nothing is running, and nothing needs you."
-    return (
-        f"The {count(len(tasks), 'task')} shown cost"
-        f" ${sum(each.cost or 0 for each in tasks):.2f} so far."
-    )
+    cost = f"${sum(each.cost or 0 for each in tasks):.2f}"
+    if any(each.cost is None for each in tasks):
+        cost = f"at least {cost}"
+    return f"The {count(len(tasks), 'task')} shown cost {cost} so far."
 
 
 def has_full_screen() -> bool:

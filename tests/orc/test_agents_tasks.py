@@ -157,6 +157,7 @@ def test_a_turn_with_no_report_is_asked_once_more(home, codex, model, check):
     assert len(model.asked) == 2 and "without the report" in model.asked[1]
     task = home.task()
     assert task["verified"] if check else "My last words" in task["reason"]
+    assert check or "cost at least $0.00" in home.orc("status").stdout
 
 
 @pytest.mark.parametrize("agents", ["codex", "gemini", "claude,codex"])
