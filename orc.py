@@ -3471,6 +3471,7 @@ class Change(Entry):
     def unswap(self, path: str, old: str, new: str, top: str) -> None:
         if new and not os.path.lexists(new) and os.path.lexists(path):
             self.rename(path, new)
+        if new:  # its folder may have been made, though it had not moved in yet
             self.prune(path, top)
         if os.path.lexists(old) and not os.path.lexists(path):
             self.rename(old, path)
@@ -9051,9 +9052,10 @@ class Shelf:
                 if relation == "apart":
                     self.set_apart(agent.ref(target, ref.id))
             agent.copy(ref, target)
-            with contextlib.suppress(OSError):  # on another disk
-                with replacing(target + LINK) as temporary:
-                    os.link(ref.location, temporary)
+            link = target + LINK
+            with contextlib.suppress(OSError):  # the copy is whole without it
+                if not os.path.exists(link) or not os.path.samefile(link, ref.location):
+                    self.link(ref.location, link)
 
     def set_apart(self, copy: Ref) -> str:
         """Give a kept conversation the id under which it has been listed since it was left."""
