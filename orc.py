@@ -10137,14 +10137,14 @@ class Index:
             for (key,) in self.select("SELECT key FROM conversations WHERE instr(heading, ?)", word)
         }
 
-    def turns_with(self, key: bytes, words: list[bytes]) -> Iterator[tuple[bytes, bytes]]:
-        """Each turn of a conversation that has all those folded words: folded, and as it was."""
+    def turns_with(self, key: bytes, words: list[bytes]) -> Iterator[str]:
+        """Each turn of a conversation that has all those folded words."""
         sql = "SELECT folded, plain FROM speech JOIN quotes USING (key, at) WHERE key = ?"
         sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at"
         for folded, plain in self.select(sql, key, *words):
-            for turn in zip(folded.split(b"\0"), plain.split(b"\0")):
-                if all(word in turn[0] for word in words):
-                    yield turn
+            for searched, turn in zip(folded.split(b"\0"), plain.split(b"\0")):
+                if all(word in searched for word in words):
+                    yield turn.decode()
 
     def turn_with(self, key: bytes, at: int, word: bytes) -> str:
         """The turn that has a folded word, in the passage at that place."""
@@ -10877,13 +10877,17 @@ class Library:
 
     def check_in_passing(self, rows: Iterable[Session]) -> None:
         """Give their `health` to rows on a screen, where that is quickly had."""
+        due = []
         for row in rows:
             ref = None
             if not row.health and not row.reason and not AGENTS[row.agent].is_dear:
                 ref = self.ref_of(row)
             if ref and ref.stamp[SIZE] < 20 * MB:
-                self.check([row])
-                self.judge(row, ref, "")
+                due.append((row, ref))
+        # One by one, so that no workers are forked beside a screen's threads.
+        self.note_verdicts({ref: AGENTS[ref.agent].check([ref])[ref] for _, ref in due})
+        for row, ref in due:
+            self.judge(row, ref, "")
 
     def examined(self, rows: list[Session]) -> list[Session]:
         """With the verdict of the other program, where a row needs that."""
@@ -11097,8 +11101,8 @@ class Search:
         wanted = [word.encode(errors="replace") for word in words[:20]]
         for term, needles in ((phrase, [phrase.encode(errors="replace")]), (words[0], wanted)):
             for key in keys if len(words) > 1 else ():
-                for _, plain in self.index.turns_with(key, needles):
-                    return self.passage(plain.decode(), term) or ""
+                for turn in self.index.turns_with(key, needles):
+                    return self.passage(turn, term) or ""
         return other()
 
     def holdings(self, terms: list[list[str]]) -> dict[bytes, dict[int, Callable[[], str]]]:
