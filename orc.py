@@ -4691,10 +4691,6 @@ class Agent:
         """With which it opens a task's conversation for the person."""
         return []
 
-    def refused_turns(self, session_id: str, since: str) -> Iterator[Turn]:
-        """The calls since that time that failed, and that its headless stream leaves out."""
-        return iter(())
-
     def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
         """The words and the environment with which it speaks ACP, and asks before every call."""
         raise NotImplementedError
@@ -6525,6 +6521,38 @@ class Claude(FileAgent):
 
 
 class CodexDriver(Driver):
+    """Its stream tells of a call late or not at all, so the conversation's file is read too."""
+
+    def __init__(
+        self, agent: Agent, turns_since: Callable[[str, str], tuple[list[Turn], set[str]]]
+    ) -> None:
+        super().__init__(agent)
+        self.turns_since = turns_since
+        self.session_id = ""
+        self.began = timestamp(precise=True)
+
+    def is_busy(self) -> bool:
+        """A call is stored before its command starts, and is in the stream only afterwards."""
+        if super().is_busy():
+            return True
+        turns, _ = self.turns_since(self.session_id, self.began)
+        return "tool" in {turn.call: turn.kind for turn in turns if turn.call}.values()
+
+    def refused_turns(self) -> Iterator[Turn]:
+        """A call that its sandbox stops at once makes no event."""
+        turns, shown = self.turns_since(self.session_id, self.began)
+        calls = {}
+        for turn in turns:
+            if turn.kind == "tool" and turn.call not in shown and turn.tool != "write_stdin":
+                calls[turn.call] = turn
+            elif turn.call in calls and (turn.failed or turn.text.startswith("patch rejected")):
+                edited = calls[turn.call].changed_paths()
+                if edited:
+                    yield Turn.of_tool("Edit", {"path": edited[0]}, turn.call)
+                else:
+                    yield Turn.of_tool("Bash", {"command": calls[turn.call].text}, turn.call)
+                yield turn.but(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
+
     def words(self, call: Call) -> list[str]:
         task = call.task
         schema = f"{call.folder}/report.json"
@@ -6560,9 +6588,7 @@ class CodexDriver(Driver):
                 )
 
     def turn(self, call: Call) -> Generator[Event, None, None]:
-        began = timestamp(precise=True)
         self.start(call, self.words(call), {})
-        session_id = ""
         reply = ""
         end: Json = {}
         retries = itertools.count(1)
@@ -6571,8 +6597,8 @@ class CodexDriver(Driver):
                 kind = message.get("type")
                 item = member(message, "item", dict)
                 if kind == "thread.started" and is_uuid(member(message, "thread_id", str)):
-                    session_id = message["thread_id"]
-                    yield Event("started", session_id)
+                    self.session_id = message["thread_id"]
+                    yield Event("started", self.session_id)
                 elif kind in ("item.started", "item.completed"):
                     if item.get("type") == "agent_message":
                         reply = member(item, "text", str)
@@ -6585,7 +6611,7 @@ class CodexDriver(Driver):
                     yield Event("tick")
         finally:
             status, errors = self.close()
-        yield from map(self.noted, self.agent.refused_turns(session_id, began))
+        yield from map(self.noted, self.refused_turns())
         if end.get("type") == "turn.completed":
             yield self.answered(reply)
         elif end:
@@ -6918,7 +6944,7 @@ class Codex(FileAgent):
                 yield folder, stamped_files(folder, problems, (".jsonl",))
 
     def driver(self) -> Driver:
-        return CodexDriver(self)
+        return CodexDriver(self, self.turns_since)
 
     def title_index(self) -> str:
         return f"{self.home()}/session_index.jsonl"
@@ -6936,8 +6962,8 @@ class Codex(FileAgent):
             return ["--no-daemon"]
         return []
 
-    def refused_turns(self, session_id: str, since: str) -> Iterator[Turn]:
-        """A call that its sandbox stops at once makes no event, and is only in the conversation."""
+    def turns_since(self, session_id: str, since: str) -> tuple[list[Turn], set[str]]:
+        """Those stored since that time, and the ids of the calls that its stream tells of."""
         records: list[Json] = []
         with contextlib.suppress(OSError, OrcError):
             ref = session_id and self.find(session_id)
@@ -6950,17 +6976,7 @@ class Codex(FileAgent):
                             break
         items = (member(record.get("payload"), "item", dict) for record in records)
         shown = {member(item, "id", str) for item in items}
-        calls = {}
-        for turn in filter(None, map(self.turn_of, records)):
-            if turn.kind == "tool" and turn.call not in shown and turn.tool != "write_stdin":
-                calls[turn.call] = turn.text
-            elif turn.call in calls and (turn.failed or turn.text.startswith("patch rejected")):
-                edited = re.search(r"(?m)^\*\*\* \w+ File: (.+)", calls[turn.call])
-                if edited:
-                    yield Turn.of_tool("Edit", {"path": edited[1]}, turn.call)
-                else:
-                    yield Turn.of_tool("Bash", {"command": calls[turn.call]}, turn.call)
-                yield turn.but(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
+        return list(filter(None, map(self.turn_of, records))), shown
 
     def archive(self) -> str:
         return f"{self.home()}/archived_sessions"

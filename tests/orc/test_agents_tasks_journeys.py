@@ -33,6 +33,13 @@ touch "$1.began"
 until test -e "$1.go" -o ! -e "$0"; do sleep 0.1; done
 echo "the $(basename "$1") one ended" | tee "$1.txt"
 """
+LATE = """\
+#!/bin/sh
+{real} "$@" | while read -r line; do
+    case $line in *item.started*) until test -e {go}; do sleep 0.1; done; esac
+    printf '%s\\n' "$line"
+done
+"""
 
 
 @pytest.fixture
@@ -114,6 +121,18 @@ def test_phases_a_gentle_pause_stepping_in_a_takeover_and_a_rewind(
         assert "Built well." in model.asked[1] and "Green ones" not in model.asked[1]
         assert (home.task()["status"], home.task()["summary"]) == ("completed", "Tested well.")
         assert [(row["id"], row["agent"]) for row in home.json("list")] == [("TASK-001", name)]
+
+
+def test_a_gentle_pause_spares_a_command_that_codex_has_not_told_of_yet(home, model, slow):
+    with working_client(home, *CODEX):
+        codex = home.bin / "codex"
+        real = codex.resolve()
+        codex.unlink()
+        codex.write_text(LATE.format(real=real, go=home.project / "first.go"))
+        codex.chmod(0o755)
+        home.new("Apples", "--agent", "codex")
+        model.plan(long_call("codex", f"sh {slow} first"), THINK)
+        pause_gently(home, home.start("run", 1))
 
 
 def test_a_conversation_that_codexs_daemon_still_holds_is_explained(home, model):
