@@ -113,9 +113,7 @@ class WebSocket:
 class Browser:
     def __init__(self, home):
         chromium = programs.program("chromium", "chromium-browser", "google-chrome")
-        driver = home.spawn(programs.program("chromedriver"), "--port=0")
-        started = (re.search(r"successfully on port (\d+)", line) for line in driver.stdout)
-        self.port, self.path = int(next(filter(None, started))[1]), "/session"
+        self.port, self.path = self.start_driver(home), "/session"
         flags = (
             "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
         )
@@ -131,6 +129,18 @@ class Browser:
             "Browser.grantPermissions",
             permissions=["clipboardReadWrite", "clipboardSanitizedWrite"],
         )
+
+    @staticmethod
+    def start_driver(home):
+        """Gives its port. It picks one that is free for IPv6, and quits if IPv4's is taken."""
+        for _ in range(20):
+            said = ""
+            for line in home.spawn(programs.program("chromedriver"), "--port=0").stdout:
+                said += line
+                if started := re.search(r"successfully on port (\d+)", line):
+                    return int(started[1])
+            assert "port not available" in said, said
+        raise AssertionError(said)
 
     def post(self, path, **body):
         response = exchange(self.port, "POST", self.path + path, body)
