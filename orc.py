@@ -1840,15 +1840,18 @@ class Task:
         return self.status == "blocked" and is_quoted
 
     @property
+    def least_grant(self) -> list[str]:
+        """The narrowest rules that allow what was denied."""
+        if "Bash" in self.needs and self.needs_exactly:
+            return [*self.needs_exactly, *(rule for rule in self.needs if rule != "Bash")]
+        return self.needs
+
+    @property
     def grants(self) -> dict[str, list[str]]:
         """Ways to allow what was denied, by their names. The narrowest comes first."""
-        narrow = self.needs
         ways = {}
-        if "Bash" in self.needs:
-            others = [rule for rule in self.needs if rule != "Bash"]
-            narrow = self.needs_exactly and [*self.needs_exactly, *others]
-        if narrow:
-            ways[f"Allow {', '.join(narrow)}"] = narrow
+        if self.needs and "Bash" not in self.least_grant:
+            ways[f"Allow {', '.join(self.least_grant)}"] = self.least_grant
         if "Bash" in self.needs:
             ways["Allow every command"] = self.needs
         return ways
@@ -1858,7 +1861,7 @@ class Task:
         """What `orc resume` needs to get it going."""
         flags = []
         if self.needs:
-            flags += ["--allow", ",".join(self.needs)]
+            flags += ["--allow", ",".join(self.least_grant)]
         if self.is_asking:
             flags += ["--message", "ANSWER"]
         elif self.status == "completed" and not self.needs:
@@ -4695,8 +4698,8 @@ class Agent:
         """The words and the environment with which it speaks ACP, and asks before every call."""
         raise NotImplementedError
 
-    def mcp_name(self, title: str) -> str | None:
-        """What `--allow` calls the MCP tool that has this title over ACP. None for another tool."""
+    def tool_name(self, kind: str, title: str) -> str | None:
+        """What `--allow` calls a tool, if its kind in ACP does not tell."""
         return None
 
     def program(self) -> str:
@@ -6655,7 +6658,7 @@ class AcpDriver(Driver):
         self.asked: dict[str, Json] = {}  # the last request of each method
         self.was_denied = False  # since the last prompt
         self.was_stuck = False
-        self.due: dict[str, float] = {}  # when each denied call or edit must have ended
+        self.due: dict[str, float] = {}  # when each call must have ended; a command, begun
 
     def send(self, **message: Any) -> None:
         self.unsent += as_line({"jsonrpc": "2.0", **message}) + b"\n"
@@ -6684,9 +6687,9 @@ class AcpDriver(Driver):
         known.update({key: value for key, value in told.items() if value and value != "other"})
         given = dict(member(known, "rawInput", dict))
         title = member(known, "title", str)
-        tool = self.TOOLS.get(member(known, "kind", str)) or self.agent.mcp_name(title) or "Other"
-        if known.get("kind") == "search" and title.startswith('Searching the web for: "'):
-            tool = "WebSearch"  # Gemini gives it the kind of a search in files
+        kind = member(known, "kind", str)
+        first = known.setdefault("first_title", title)  # a later one may be the model's own words
+        tool = self.agent.tool_name(kind, first) or self.TOOLS.get(kind, "Other")
         holders = [given, *member(known, "locations", list), *member(known, "content", list)]
         keys = ("path", "filePath", "filepath", "file_path")
         paths = [
@@ -6741,7 +6744,7 @@ class AcpDriver(Driver):
                 outcome = {"outcome": "selected", "optionId": each.get("optionId")}
         self.send(id=request["id"], result={"outcome": outcome})
         name = member(told, "toolCallId", str)
-        if self.agent.loses_answers and (tool == "Edit" or not is_allowed):
+        if self.agent.loses_answers and (tool in ("Edit", "Bash") or not is_allowed):
             self.due[name] = time.monotonic() + self.STUCK_SECONDS
         yield from self.shown(name)
         if not is_allowed:
@@ -6777,8 +6780,10 @@ class AcpDriver(Driver):
             # Of a call that Gemini refuses by itself, it tells only why.
             yield Event("notice", f"{self.agent.label} refused a call: {self.output(update)}")
         elif kind in ("tool_call", "tool_call_update"):
-            self.tool_call(update)
+            tool, _ = self.tool_call(update)
             status = update.get("status")
+            if tool == "Bash" and name in self.running:  # it tells when a command really starts
+                self.due.pop(name, None)
             if status != "pending":
                 yield from self.shown(name)
             if status in ("completed", "failed"):
@@ -7789,9 +7794,11 @@ priority = 0
             words.append(f"--model={call.task.present_model}")
         return words, {}
 
-    def mcp_name(self, title: str) -> str | None:
+    def tool_name(self, kind: str, title: str) -> str | None:
+        if kind == "search" and title.startswith('Searching the web for: "'):
+            return "WebSearch"
         found = re.fullmatch(r"(.+) \((.+) MCP Server\)", title)
-        if not found:
+        if not found or kind in AcpDriver.TOOLS:
             return None
         return re.sub(r"[^\w-]", "_", f"mcp__{found[2]}__{found[1]}")
 
@@ -8589,14 +8596,30 @@ class OpenCode(Agent):
         own = user_folder("XDG_CONFIG_HOME", "~/.config", "opencode")
         parts = directory.split("/")
         folders = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
-        folders += [f"{folder}/.opencode" for folder in (os.path.expanduser("~"), *folders)]
-        folders += [os.environ.get("OPENCODE_CONFIG_DIR", ""), "/etc/opencode"]
+        hidden = [f"{folder}/.opencode" for folder in (os.path.expanduser("~"), *folders)]
+        hidden.append(os.environ.get("OPENCODE_CONFIG_DIR", ""))
+        folders += [*hidden, "/etc/opencode"]
         paths = [f"{own}/{name}" for name in ("config.json", *self.settings[1:])]
         paths.append(os.environ.get("OPENCODE_CONFIG", ""))
         paths += [f"{folder}/{name}" for folder in folders for name in self.settings[1:]]
         for path in filter(os.path.isfile, (os.path.join(directory, path) for path in paths)):
             text = without_comments(read_text(path, 4 * MB))
             yield record_at(re.sub(r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])', r"\1", text).strip(), 0)
+        for folder in filter(None, (own, *hidden)):
+            for kind in ("agent", "agents", "mode", "modes"):
+                path = os.path.join(directory, folder, kind, "build.md")
+                if os.path.isfile(path):
+                    yield {"agent": {"build": self.front_rules(path)}}
+
+    @staticmethod
+    def front_rules(path: str) -> Any:
+        """Of an agent in Markdown. The rest of its front matter need not be YAML."""
+        front = re.match(r"(?s)\s*---(.*?)\n---", read_text(path, MB))
+        rules = r"(?m)^(?:permissions?|tools):.*(?:\n(?:[ \t#-].*)?$)*"
+        try:
+            return front and YamlReader("\n".join(re.findall(rules, front[1]))).document()
+        except YamlError:
+            raise OrcError(f"the permissions in {path} are not plain YAML. Mend them.") from None
 
     @staticmethod
     def rules_in(holder: Json) -> Iterator[tuple[str, str, bool]]:
@@ -8657,10 +8680,12 @@ class OpenCode(Agent):
             config["model"] = call.task.present_model
         return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config), "OPENCODE_PERMISSION": ""}
 
-    def mcp_name(self, title: str) -> str | None:
-        if not re.fullmatch(r"[\w-]+_[\w-]+", title):
+    def tool_name(self, kind: str, title: str) -> str | None:
+        if kind in AcpDriver.TOOLS:
             return None
-        return "mcp__" + title.replace("_", "__", 1)
+        if re.fullmatch(r"[\w-]+_[\w-]+", title):
+            return "mcp__" + title.replace("_", "__", 1)
+        return {"websearch": "WebSearch"}.get(title)
 
     def ask_service(self, path: str, directory: str) -> Any:
         """None unless OpenCode 2's service runs. `http.client` would take 20 ms to import."""
@@ -10734,8 +10759,8 @@ class Library:
     def denial_warning(task: Task, name: str) -> str | None:
         if not task.needs or task.status in ("running", "queued"):
             return None
-        line = orc_line("resume", name, "--allow", ",".join(task.needs))
-        wide = " (Bash permits every command)" if "Bash" in task.needs else ""
+        line = orc_line("resume", name, "--allow", ",".join(task.least_grant))
+        wide = " (Bash permits every command)" if "Bash" in task.least_grant else ""
         return (
             f"Permissions were denied, so work may not be done. Allow them{wide} and go on: {line}"
         )
@@ -14000,7 +14025,7 @@ class Project(Writer):
             resume.action = "answer"
         elif is_done:
             resume.action = "follow-up"
-        if "Bash" in task.needs:
+        if "Bash" in task.least_grant:
             resume.purpose += " (Bash permits every command)"
         steps.insert(0 if task.needs else len(steps), resume)
         line = self.client_line(task)

@@ -1,10 +1,15 @@
-"""The ACP driver, against a stand-in that misbehaves as a real client rarely does."""
+"""The ACP driver, with a client that loses an answer. A stand-in does so at will."""
 
+import json
+import os
 import sys
+
+import pytest
+from support.planned import OPENCODES, Model, report, working_client
 
 import orc
 
-# It asks about an edit, and takes no notice of the answer.
+# It asks about a call, and takes no notice of the answer.
 DEAF = """
 import json, sys
 def send(**message):
@@ -20,7 +25,7 @@ for message in map(json.loads, sys.stdin):
         send(method="session/update", params={"update": update})
         send(id=method, result={"stopReason": "end_turn"})
     elif method == "session/prompt":
-        call = {"toolCallId": "1", "kind": "edit", "rawInput": {"filePath": "new"}}
+        call = json.loads(sys.argv[1])
         options = [{"kind": "allow_once", "optionId": "once"}]
         send(id=0, method="session/request_permission", params={"toolCall": call, "options": options})
     elif method:
@@ -28,11 +33,39 @@ for message in map(json.loads, sys.stdin):
 """
 
 
-def test_an_edit_that_never_ends_is_cancelled_and_the_turn_goes_on(home, monkeypatch):
+def turn_events(home):
+    task = orc.Task("TASK-001", str(home.project))
+    task.allow = ["Bash(sleep:*)"]
+    return list(orc.AGENTS["opencode"].driver().turn(orc.Call(task, str(home.root), "Go", False)))
+
+
+@pytest.mark.parametrize(
+    "kind, given",
+    [
+        ("edit", {"filePath": "new"}),
+        ("execute", {"command": "sleep 1"}),
+        ("execute", {"command": "denied"}),
+    ],
+)
+def test_a_call_that_hangs_is_cancelled_and_the_turn_goes_on(home, monkeypatch, kind, given):
     (home.root / "deaf.py").write_text(DEAF)
-    home.program("opencode", f'exec "{sys.executable}" "{home.root}/deaf.py"')
+    call = json.dumps({"toolCallId": "1", "kind": kind, "rawInput": given})
+    home.program("opencode", f"""exec "{sys.executable}" "{home.root}/deaf.py" '{call}'""")
     monkeypatch.setattr(orc.AcpDriver, "STUCK_SECONDS", 0.1)
-    call = orc.Call(orc.Task("TASK-001", str(home.project)), str(home.root), "Go", False)
-    events = list(orc.AGENTS["opencode"].driver().turn(call))
+    events = turn_events(home)
     assert ["stuck" in event.text for event in events if event.kind == "notice"] == [True]
     assert (events[-1].report, events[-1].text) == ("complete", "Went on.")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name, version", OPENCODES)
+def test_a_long_and_silent_command_is_not_taken_for_stuck(home, monkeypatch, name, version):
+    model = Model(monkeypatch)
+    with working_client(home, name, version):
+        model.plan("[[bash sleep 25]]", report())
+        monkeypatch.setattr(os, "environ", home.env)
+        monkeypatch.setattr(orc.AcpDriver, "STUCK_SECONDS", 20)
+        events = turn_events(home)
+    assert [event.text for event in events if event.kind == "notice"] == []
+    results = [event.turn for event in events if event.turn and event.turn.kind == "result"]
+    assert [turn.failed for turn in results] == [False] and events[-1].report == "complete"

@@ -143,20 +143,27 @@ def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, versi
             rules = '"permissions": [{"action": "shell", "resource": "cp -r *", "effect": "deny"}]'
         schema = '"$schema": "https://opencode.ai/config.json"'
         write(home.project / "opencode.jsonc", f"{{{schema}, // ours\n{rules},\n}}\n")
+        agent = (
+            '---\r\ndescription: Mine\r\npermission:\r\n  bash:\r\n    "cp -a *": deny\r\n---\r\n'
+        )
+        write(home.home / ".config/opencode/agents/build.md", agent)
+        write(home.project / ".opencode/agent/build.md", agent.replace("-a", "-v"))
         home.commit("Configure OpenCode")
+        home.env["OPENCODE_ENABLE_EXA"] = "1"  # else version 1 has no search
         other = home.worktree("other")
         home.git("worktree", "unlock", other)
         write(home.project / ".git/info/exclude", ".claude\n")
         errand = {"description": "Help", "prompt": "An errand"}
         model.plan(
             "[[bash touch by-settings]]",
-            *(f"[[bash cp {flag} README no{flag}]]" for flag in ("-f", "-p", "-r")),
+            *(f"[[bash cp {flag} README no{flag}]]" for flag in ("-f", "-p", "-r", "-a", "-v")),
             "[[bash cp -f README yes]]",
             "[[write no.lock text]]",
             tool("my-shop_burn"),
             tool("my-shop_order"),
             tool("my-shop_look"),
             tool("webfetch", url=f"{terminal.client.provider.url}/page", format="text"),
+            tool("websearch", query="my-shop_look"),  # it asks with the query for a title
             tool("task", **errand, subagent_type="general"),
             tool("subagent", **errand, agent="general"),
             tool("execute", code="return await tools.opencode.worktree_create({name: 'a'})"),
@@ -165,7 +172,8 @@ def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, versi
             report(),
         )
         assert run_and_list(home, name, "mcp__my-shop__burn") == ["look", "yes"]
-    assert home.task()["needs"][:3] == ["Bash(touch:*)", "mcp__my-shop__order", "WebFetch"]
+    needs = ["Bash(touch:*)", "mcp__my-shop__order", "WebFetch", "WebSearch"]
+    assert home.task()["needs"][:4] == needs
     assert all("Apples" in request for request in model.asked)  # none is a subagent's
     assert other.exists() and len(home.git("worktree", "list").splitlines()) == 2
 

@@ -518,7 +518,10 @@ def test_denials_are_told_at_the_end_and_a_bare_command_is_no_rule(home):
     home.steps(default={"denied": ["make > log"]})
     assert "Permissions were denied" in home.orc("new", "Go", "--run").stdout
     home.new("Go", "--queue")
-    assert "Bash permits every command" in home.orc("queue", "run").stdout
+    told = home.orc("queue", "run").stdout
+    assert "--allow 'Bash(make > log)'" in told and "every command" not in told
+    home.steps(default={"denied": ["make $(cat goal)"]})  # no rule can name just that
+    assert "Bash permits every command" in home.orc("new", "Go", "--run").stdout
     assert "Bash(npm test:*)" in home.orc("new", "Go", "--allow", "npm test", code=2).stderr
     home.new("Go", "--allow", "mcp__notes__*", "--allow", "Bash(git *) Edit,Write")
 
