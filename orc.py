@@ -1868,6 +1868,10 @@ class Task:
             flags += ["--message", "TEXT"]
         return flags
 
+    def forget_failed_merge(self) -> None:
+        self.conflict = None
+        self.breaks_base = False
+
     def move_to(self, status: str, reason: str | None = None) -> None:
         if status != self.status and status not in TRANSITIONS[self.status]:
             raise OrcError(f"{self.id} is {self.status}, so it cannot become {status}.", "busy")
@@ -1922,8 +1926,7 @@ class Task:
             self.phase_sessions[self.phase] = self.session_id
             self.agent = self.speakers.get(self.session_id)
         self.undone = None
-        self.conflict = None
-        self.breaks_base = False
+        self.forget_failed_merge()
         stopped = "paused" if self.session_id else "created"
         self.move_to("completed" if self.is_done else stopped)
         if checkpoint.get("status") in ("blocked", "failed"):  # as it was before an earlier rewind
@@ -10283,7 +10286,10 @@ class Sightings:
         self.seen = peek_json(self.path)
 
     def note(self, clients: list[Presence]) -> None:
-        """One that is gone while the shell that started it lives on was left on purpose."""
+        """One that is gone while the shell that started it lives on was left on purpose.
+
+        A client that was started with one conversation may have gone on to another, so both count.
+        """
         table = processes()
         now = {}
         for name, facts in self.seen.items():
@@ -10291,19 +10297,18 @@ class Sightings:
             if is_recent and not table.is_same(facts.get("shell"), facts.get("start")):
                 now[name] = facts
         taken = {each.session_id for each in clients}
-        for each in sorted(clients, key=lambda client: len(client.perhaps)):
+        for each in sorted(clients, key=lambda c: (bool(c.session_id), len(c.perhaps))):
             agent = AGENTS[each.agent]
-            own = each.session_id or next((n for n in each.perhaps if n not in taken), None)
-            taken.add(own)
-            if own and not agent.notes_its_end and table.terminal(each.pid):
+            guess = next((name for name in each.perhaps if name not in taken), None)
+            taken.add(guess)
+            names = list(filter(None, (each.session_id, guess)))
+            if names and not agent.notes_its_end and table.terminal(each.pid):
                 commands = agent.commands(int(time.time() * 4))
                 line = table.ancestry(each.pid)
                 shell = next((p for p in line if not agent.is_client(p, commands.get(p, []))), 1)
-                now[own] = {
-                    "shell": shell,
-                    "start": table.start(shell),
-                    "day": int(time.time() // DAY),
-                }
+                day = int(time.time() // DAY)
+                facts = {"shell": shell, "start": table.start(shell), "day": day}
+                now.update({name: {**facts, "is_guess": name == guess} for name in names})
         if now != self.seen:
             self.seen = now
             with contextlib.suppress(OSError):  # it only helps
@@ -12840,8 +12845,7 @@ class FileActions(Writer):
             raise OrcError(f"{error}. No branch changed. {advice}") from None
         workspace.checkpoint("merged", change, parent=work)
         task.merged = work
-        task.conflict = None
-        task.breaks_base = False
+        task.forget_failed_merge()
         task.resolving = False
 
     def mergeable(self, name: str) -> Task:
@@ -13821,8 +13825,7 @@ class Project(Writer):
         if not options.get("queued"):
             task.queue_order = None
             task.limits = {}  # the person may know better
-        task.conflict = None
-        task.breaks_base = False
+        task.forget_failed_merge()
         task.move_to("running")
         lease.label("runner")
         store.save(task)
@@ -15090,8 +15093,7 @@ class Import:
         task.worktree = None
         task.branch = None
         task.snapshot = None
-        task.conflict = None
-        task.breaks_base = False
+        task.forget_failed_merge()
         if archive.snapshot:
             wanted = (task.base_branch, archive.branch, root.branch())
             branches = root.branches()
@@ -15597,7 +15599,13 @@ class Status:
         rows = library.rows(dear=False)
         sightings = Sightings()
         sightings.note(library.clients)
-        ended = dict.fromkeys(sightings.seen, "last seen open")
+        # A task's conversation is written to with no terminal on it.
+        tasks = {row.session_id for row in rows if row.kind == "task"}
+        ended = {
+            name: "last seen open"
+            for name, facts in sightings.seen.items()
+            if name not in tasks or not facts.get("is_guess")
+        }
         dear = (row for row in library.with_ids(ended) if AGENTS[row.agent].is_dear)
         rows = Session.newest_first([*rows, *dear])
         refs = [Ref(*facts[1]) for facts in library.conversations()]
@@ -15908,7 +15916,7 @@ class Picker(Record):
     passages: dict[str, str] | None = None  # content matches by row key; None while searching
     near: bool = False  # whether the passages are only the closest matches
     mode: str = "list"  # or filter, help, dialog, folder
-    choice: int = 0
+    choice: int = 0  # in a dialog; of the help, its first line in sight
     folder: str = ""
     notice: str = ""
     effect: str | None = None  # quit, resume, scope, keep, complete, or a remedy
@@ -15989,6 +15997,8 @@ class Picker(Record):
         if key == "ctrl-c":
             return self.but(effect="quit")
         if self.mode == "help":
+            if key in ("down", "up"):
+                return self.but(choice=max(self.choice + (key == "down") - (key == "up"), 0))
             return self.but(mode="list")
         if self.mode in ("dialog", "folder"):
             if self.row:
@@ -16020,7 +16030,7 @@ class Picker(Record):
             return self.but(effect="keep")
         if key in list("123456789") and int(key) <= last:
             return self.but(cursor=int(key) - 1)
-        return self.but(mode={"/": "filter", "?": "help"}.get(key, "list"))
+        return self.but(mode={"/": "filter", "?": "help"}.get(key, "list"), choice=0)
 
     def update_dialog(self, key: str) -> Picker:
         if self.mode == "folder":
@@ -16070,6 +16080,9 @@ class Picker(Record):
 
     def scrolled(self, size: Size) -> Picker:
         """The state with the highlighted row in sight."""
+        if self.mode == "help":
+            last = max(len(self.help_lines(size[1])) - size[0] + 4, 0)
+            return self.but(choice=min(self.choice, last))
         height = self.layout(size)[0]
         top = self.cursor + 1
         room = height
@@ -16203,9 +16216,18 @@ class Picker(Record):
         scope = f"{where} · {len(self.shown):,}/{len(self.rows):,} "
         return Frame("orc continue - Select Session", self.list_body(size, turns), keys, scope)
 
+    def help_lines(self, cells: int) -> list[Line]:
+        return [
+            [(f"  {'' if number else key:15}", "accent"), (piece, "")]
+            for key, what in self.KEY_HELP
+            for number, piece in enumerate(wrap(what, cells - 17))
+        ]
+
     def frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
         if self.mode == "help":
-            body = [[(f"  {key:15}", "accent"), (what, "")] for key, what in self.KEY_HELP]
+            body = self.help_lines(size[1])
+            if len(body) > size[0] - 4:
+                return Frame("Keys", body[self.choice :], "↑/↓ more  Any other key goes back")
             return Frame("Keys", body, "Any key goes back")
         if self.mode not in ("dialog", "folder") or not self.row:
             return self.list_frame(size, turns)
@@ -16487,6 +16509,7 @@ class Screen:
         "F": "end",
         "1~": "home",
         "7~": "home",
+        "3~": "delete",
         "4~": "end",
         "8~": "end",
         "5~": "page-up",
@@ -16541,7 +16564,7 @@ class Screen:
         names: dict[Any, str] = {"\n": "enter", "\r": "enter", "\t": "tab", "\x1b": "esc"}
         names.update({"\x7f": "backspace", "\b": "backspace", "\x03": "ctrl-c", "\x04": "ctrl-c"})
         names.update({"\x0e": "down", "\x10": "up", "\x15": "ctrl-u", "\x17": "ctrl-w"})
-        names["\x1a"] = "ctrl-z"
+        names.update({"\x1a": "ctrl-z", "\x01": "home", "\x05": "end", curses.KEY_DC: "delete"})
         for name in ("up", "down", "left", "right", "home", "end", "enter", "backspace", "resize"):
             names[getattr(curses, f"KEY_{name.upper()}")] = name
         return {**names, curses.KEY_NPAGE: "page-down", curses.KEY_PPAGE: "page-up"}
@@ -16925,6 +16948,7 @@ class Dialog(Record):
     error: str = ""  # why it was not sent
     at: int = 0  # the offer or the field
     offset: int = 0  # of the text's first line in sight
+    back: int = 0  # the characters of the field that come after the caret
 
     @classmethod
     def asking(cls, title: str, text: str, *offers: Offer) -> Dialog:
@@ -16933,13 +16957,22 @@ class Dialog(Record):
 
     def edited(self, key: str) -> Dialog:
         if key in ("tab", "down", "up"):
-            return self.but(at=(self.at + (-1 if key == "up" else 1)) % len(self.fields))
+            return self.but(at=(self.at + (-1 if key == "up" else 1)) % len(self.fields), back=0)
         label, value = list(self.fields.items())[self.at]
-        if isinstance(value, str):
-            value = Picker.edited(value, key, As.MESSAGE_LIMIT)
-        elif key in (" ", "left", "right"):
-            value = not value
-        return self.but(fields={**self.fields, label: value})
+        if isinstance(value, bool):
+            return self.but(fields={**self.fields, label: value != (key in (" ", "left", "right"))})
+        moves = {"left": self.back + 1, "right": self.back - 1, "home": len(value), "end": 0}
+        if key in moves:
+            return self.but(back=min(max(moves[key], 0), len(value)))
+        before, after = self.around_caret(value)
+        before = Picker.edited(before, key, As.MESSAGE_LIMIT - len(after))
+        if key == "delete":
+            after = after[1:]
+        return self.but(fields={**self.fields, label: before + after}, back=len(after))
+
+    def around_caret(self, value: str) -> tuple[str, str]:
+        at = len(value) - self.back
+        return value[:at], value[at:]
 
     def take(self, key: str) -> Dialog:
         scrolls = {"page-up": -10, "page-down": 10}
@@ -16955,6 +16988,23 @@ class Dialog(Record):
         lines = printable(text[:20_000]).expandtabs(4).split("\n")
         return [piece for line in lines for piece in wrap(line, cells) or [""]]
 
+    def with_caret(self, value: str, cells: int, most: int) -> list[Line]:
+        """A field's lines around the caret. While they are wrapped, a dot holds its place."""
+        before, after = self.around_caret(value)
+        dots = before[-4000:].count(".")
+        lines: list[Line] = []
+        for piece in self.wrapped(f"{before[-4000:]}.{after[:4000]}", cells):
+            parts = piece.split(".")
+            if 0 <= dots < len(parts) - 1:
+                left = ".".join(parts[: dots + 1])
+                right = ".".join(parts[dots + 1 :]) or " "
+                lines.append([(left, ""), (right[0], "chosen"), (right[1:], "")])
+                lines = lines[-most:]
+            else:
+                lines.append([(piece, "")])
+            dots -= len(parts) - 1
+        return lines[:most]
+
     def controls(self, size: Size) -> list[Line]:
         lines: list[Line] = []
         end = len(self.offers) and self.at + 1  # of the chosen one's lines
@@ -16968,14 +17018,13 @@ class Dialog(Record):
         for at, (label, value) in enumerate(self.fields.items()):
             if isinstance(value, bool):
                 value = "[x]" if value else "[ ]"
-            pieces = self.wrapped(value[-4000:] + ".", size[1] - column - 1)
-            pieces[-1] = pieces[-1][:-1]  # so that a space at its end shows
-            most = max((size[0] - 4) // 3, 1) if at == self.at else 1
-            for number, piece in enumerate(pieces[-most:]):
-                lines.append([(f"  {'' if number else label:{column - 2}}", "accent"), (piece, "")])
+            cells = size[1] - column - 1
+            shown: list[Line] = [[(self.wrapped(value[-4000:], cells)[-1], "")]]
             if at == self.at:
-                lines[-1].append((" ", "chosen"))
-                end = len(lines)
+                shown = self.with_caret(value, cells, max((size[0] - 4) // 3, 1))
+                end = len(lines) + len(shown)
+            for number, line in enumerate(shown):
+                lines.append([(f"  {'' if number else label:{column - 2}}", "accent"), *line])
         room = max((size[0] - 5) * 2 // 3, 1)
         return lines[max(end - room, 0) :][:room]
 

@@ -24,6 +24,13 @@ def rollout(home):
     return path
 
 
+def begin_anew(client, gone):
+    client.screen.type("/clear")
+    time.sleep(0.5)
+    client.screen.keys("Enter")
+    client.screen.wait(gone, present=False)
+
+
 def shows(client, expected):
     """Until `status` has just these rows. Each is a pane, a state and its first word, if any."""
     deadline = time.monotonic() + 15
@@ -67,10 +74,7 @@ def test_clients_in_one_folder_are_told_apart(home, kind, version):
 
         # It begins another conversation.
         client.screen.tmux("select-window", "-t", second)
-        client.screen.type("/clear")
-        time.sleep(0.5)
-        client.screen.keys("Enter")
-        client.screen.wait("quokkas", present=False)
+        begin_anew(client, "quokkas")
         client.say("Weigh the wombats of Tasmania")
         shows(client, {(first, "working", "Find"), (second, "idle", "Weigh")})
 
@@ -96,6 +100,22 @@ def test_a_client_is_known_before_its_first_prompt(home, kind, version, line):
         shows(client, {(client.pane, "idle", "Find")})
         if client.name == "opencode":  # Codex's daemon is the one writer for all its terminals
             assert orc.RUNNING in home.orc("continue", "--session", row["id"], code=1).stderr
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "kind, version", [(terminals.Codex, "0.177.3"), (terminals.Gemini, "0.72.0")]
+)
+def test_a_conversation_begun_in_a_resumed_client_is_reopened(home, kind, version):
+    with kind(home, version) as client:
+        client.client.say("Count the quokkas [[say Nine]]")
+        client.start(home.orc("continue", "--print").stdout.strip(), "Nine")
+        begin_anew(client, "quokkas")
+        client.say("Weigh the wombats of Tasmania")
+        newest = home.json("list")[0]  # a listing, which does not look at the terminal's title
+        client.crash()
+        assert "wombats" in home.orc("log", newest["id"]).stdout
+        assert home.json("reopen")[0]["id"] == newest["id"]
 
 
 @pytest.mark.real

@@ -79,12 +79,45 @@ def test_a_paste_is_text_in_a_field_and_nothing_in_the_list():
     assert (state.effect, state.dialog.fields) == (None, {"A": "qx\nm\ny\ufffd[31m"})
 
 
+def test_a_field_is_edited_where_its_caret_is():
+    rng = random.Random(2)
+    state = board(REVIEW).but(dialog=orc.Dialog("", "", fields={"A": ""}))
+    before, after = "", ""
+    moves = ["left", "right", "home", "end", "delete", "backspace"]
+    for key in rng.choices([*moves, *"ab. " * 5], k=1500):
+        state = state.update(key)
+        before, after = {
+            "left": (before[:-1], before[-1:] + after),
+            "right": (before + after[:1], after[1:]),
+            "home": ("", before + after),
+            "end": (before + after, ""),
+            "delete": (before, after[1:]),
+            "backspace": (before[:-1], after),
+        }.get(key, (before + key, after))
+        assert state.dialog.fields == {"A": before + after}
+        shown = [piece for line in state.view((12, 40)) for piece in line]
+        (caret,) = (text for text, style in shown if style == "chosen")
+        assert caret == after[:1] or (caret == " " and (not after or len(before + after) > 30))
+
+
+def test_all_of_the_help_can_be_read_in_the_smallest_window():
+    state, seen = press(board(REVIEW), "?"), []
+    for _ in range(40):
+        seen += lines(state, orc.SMALLEST)
+        state = state.update("down").scrolled(orc.SMALLEST)
+    assert {word for pair in state.KEY_HELP for word in " ".join(pair).split()} <= set(
+        " ".join(seen).split()
+    )
+    assert lines(state.update("up"), orc.SMALLEST) != lines(state, orc.SMALLEST)
+    assert state.update("x").mode == "list"
+
+
 def test_any_keys_at_any_size_give_a_screen_that_fits():
     rng = random.Random(1)
     texts = ["認証" * 90, "a\x1b[31m\0\n\tb\r\n" * 30, "👩‍👩‍👧 e\u0301", "\ud83d", "", "plain"]
     rows = [row(str(n), "task", status="blocked").but(name=rng.choice(texts)) for n in range(30)]
     keys = [*"jk/?nyrx 認", "enter", "esc", "tab", "up", "down", "end", "page-down", "backspace"]
-    keys += [orc.PASTED + text for text in texts]
+    keys += ["left", "home", "delete", *(orc.PASTED + text for text in texts)]
     state = board(recent=rows)
     for _ in range(3000):
         if rng.random() < 0.1 and not state.dialog:
