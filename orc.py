@@ -13159,9 +13159,11 @@ class Undo(Writer):
     def names_in(self, entry: Entry) -> list[str]:
         """Of the task and the conversations that it changed."""
         task = member(entry.facts, "task", str).removeprefix(f"{self.store.root}:")
-        return list(
-            filter(None, [entry.subject, task, *strings_in(entry.facts.get("conversations"))])
-        )
+        names = [entry.subject, task, *strings_in(entry.facts.get("conversations"))]
+        for mark in entry.steps("marks"):
+            if entry.operation == "rm" and isinstance(mark, list) and mark[:1] == ["hidden"]:
+                names += strings_in(mark[1:2])
+        return list(filter(None, names))
 
     def describe(self, entry: Entry) -> Json:
         return {

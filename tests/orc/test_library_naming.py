@@ -175,3 +175,12 @@ def test_a_short_prefix_in_two_projects_means_this_one(home):
     ours = with_prefix(home, "add0", "Ours")
     with_prefix(home, "add1", "Theirs", second_project(home))
     assert home.json("show", "add")["id"] == ours
+
+
+def test_a_task_removed_by_its_conversations_prefix_comes_back_by_it(home):
+    home.new("Go", "--run")
+    prefix = home.task()["session_id"][:8]
+    home.orc("rm", prefix)
+    assert home.json("list") == []
+    home.orc("undo", prefix)
+    assert [row["id"] for row in home.json("list")] == ["TASK-001"]
