@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -21,6 +22,14 @@ def living():
     listed = subprocess.check_output(["ps", "-Aww", "-o", "pid=,ppid=,stat=,args="], text=True)
     rows = (line.split(None, 3) for line in listed.splitlines())
     return {int(row[0]): (int(row[1]), row[-1]) for row in rows if row[2][0] != "Z"}
+
+
+def quiet_port():
+    """A free one, below those that the system hands out by itself, so that it stays free."""
+    while True:
+        port = 10_000 + secrets.randbelow(20_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def kill_trees(roots, spared=()):
@@ -209,9 +218,7 @@ class OpenCode(Terminal):
         config = json.loads(self.home.env["OPENCODE_CONFIG_CONTENT"])
         config["permission"] = {"bash": "ask"}
         self.home.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
+        port = quiet_port()
         (self.home.home / ".config/opencode").mkdir(parents=True)
         (self.home.home / ".config/opencode/service.json").write_text(json.dumps({"port": port}))
 
