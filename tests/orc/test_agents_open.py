@@ -90,8 +90,7 @@ def test_clients_in_one_folder_are_told_apart(home, kind, version):
 )
 def test_a_client_is_known_before_its_first_prompt(home, kind, version, line):
     with kind(home, version) as client:
-        (home.home / ".codex/sessions").mkdir(parents=True, exist_ok=True)
-        client.start(client.name)
+        client.start(client.name)  # the first in this home
         shows(client, {(client.pane, "idle", "")})
         _, reply = client.say("Find the slow pgbouncer")
         (row,) = wait_for(lambda: home.json("list"), pause=0.3)

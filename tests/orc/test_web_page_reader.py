@@ -103,6 +103,22 @@ def test_a_reader_follows_a_file_that_grows_or_is_rewritten_and_stays_where_it_i
     assert "currently running" not in page.text()
 
 
+def test_a_reader_near_its_end_is_not_moved_while_there_is_no_news(home, page):
+    name = home.conversation("Hi", more=turns(home, [f"Turn {number}" for number in range(60)]))
+    place = "document.querySelector('.reader .scroller').scrollTop"
+    page.visit(f"/sessions/{name}")
+    page.until(lambda: "Done." in page.texts(SAID) and page.script(f"return {place}") > 1000)
+    moved_to = page.script(
+        f"""const real = fetch;
+        window.looks = 0;
+        window.fetch = (url, more) => (looks += url.includes("seen=") && url.includes("after="), real(url, more));
+        {place} -= 20;
+        return {place};"""
+    )
+    page.until(lambda: page.script("return looks") > 1)
+    assert page.script(f"return {place}") == moved_to
+
+
 def test_the_list_marks_damage_that_nobody_looked_for_and_repair_says_what_it_does(home, page):
     home.conversation("Sound")
     name = home.conversation("Broken")
