@@ -15979,6 +15979,10 @@ class Picker(Record):
         return [*row.remedies, "back"]
 
     @staticmethod
+    def without_last_word(text: str) -> str:
+        return re.sub(r"^[\s/]*[^\s/]*", "", text[::-1], count=1)[::-1]
+
+    @staticmethod
     def edited(text: str, key: str, limit: int = 1000) -> str:
         if key.startswith(PASTED):
             return (text + printable(key.removeprefix(PASTED)))[:limit]
@@ -15987,10 +15991,14 @@ class Picker(Record):
         if key == "ctrl-u":
             return ""
         if key == "ctrl-w":
-            return re.sub(r"[^ /]*[ /]*$", "", text, count=1)
+            return Picker.without_last_word(text)
         if len(key) == 1 and printable(key) == key and len(text) < limit:
             return text + key
         return text
+
+    @property
+    def is_typing(self) -> bool:
+        return self.mode == "filter"
 
     def update(self, key: str) -> Picker:
         return self.but(effect=None, notice="").take(key)
@@ -16516,6 +16524,16 @@ class Screen:
         "8~": "end",
         "5~": "page-up",
         "6~": "page-down",
+        "Z": "up",
+        # With Alt or Ctrl, and as curses calls them if their TERM has them.
+        **dict.fromkeys(("1;3D", "1;5D", "kLFT3", "kLFT5"), "word-left"),
+        **dict.fromkeys(("1;3C", "1;5C", "kRIT3", "kRIT5"), "word-right"),
+    }
+    WITH_ALT: ClassVar[dict[str, str]] = {
+        "b": "word-left",
+        "f": "word-right",
+        "backspace": "ctrl-w",
+        "esc": "esc",
     }
 
     @staticmethod
@@ -16569,7 +16587,8 @@ class Screen:
         names.update({"\x1a": "ctrl-z", "\x01": "home", "\x05": "end", curses.KEY_DC: "delete"})
         for name in ("up", "down", "left", "right", "home", "end", "enter", "backspace", "resize"):
             names[getattr(curses, f"KEY_{name.upper()}")] = name
-        return {**names, curses.KEY_NPAGE: "page-down", curses.KEY_PPAGE: "page-up"}
+        names.update({curses.KEY_NPAGE: "page-down", curses.KEY_PPAGE: "page-up"})
+        return {**names, curses.KEY_BTAB: "up"}
 
     def __init__(self, window: curses.window) -> None:
         import codecs
@@ -16658,7 +16677,10 @@ class Screen:
                 break
         return PASTED + "".join(characters).replace("\r", "\n")
 
-    def key(self, milliseconds: int) -> str | None:
+    def key(self, milliseconds: int, is_typing: bool) -> str | None:
+        """Alt is an Esc before its key. If that ended the typing, the rest would be commands."""
+        import curses
+
         key = self.ahead or self.read(milliseconds)
         self.ahead = self.read(0) if key == "\x1b" else None
         if self.ahead in ("[", "O"):
@@ -16669,7 +16691,15 @@ class Screen:
             if rest == "200~":
                 return self.pasted()
             return self.ESCAPED.get(rest, "unknown")
-        return key and self.keys.get(key, key if isinstance(key, str) else "unknown")
+        if is_typing and self.ahead:
+            name = self.WITH_ALT.get(self.keys.get(self.ahead, self.ahead), "unknown")
+            self.ahead = None
+            return name
+        if is_typing and key == "\x04":
+            return "delete"
+        if isinstance(key, int) and key not in self.keys:
+            return self.ESCAPED.get(curses.keyname(key).decode(), "unknown")
+        return self.keys.get(key, key)
 
 
 class Selection:
@@ -16869,7 +16899,7 @@ class Selection:
                 drawn = self.state
                 key = None
                 while not key and self.state is drawn:
-                    key = self.screen.key(self.patience())
+                    key = self.screen.key(self.patience(), self.state.is_typing)
                     if not key:
                         self.tend_jobs()
                 while key:  # all that was typed ahead, before the next redraw
@@ -16880,7 +16910,7 @@ class Selection:
                         choice = self.perform()
                         if choice:
                             return choice
-                    key = self.screen.key(0)
+                    key = self.screen.key(0, self.state.is_typing)
 
     def run_plainly(self) -> Choice:
         """A numbered list and typed answers, for a terminal that can do no more."""
@@ -16963,10 +16993,12 @@ class Dialog(Record):
         label, value = list(self.fields.items())[self.at]
         if isinstance(value, bool):
             return self.but(fields={**self.fields, label: value != (key in (" ", "left", "right"))})
+        before, after = self.around_caret(value)
         moves = {"left": self.back + 1, "right": self.back - 1, "home": len(value), "end": 0}
+        moves["word-left"] = len(value) - len(Picker.without_last_word(before))
+        moves["word-right"] = len(Picker.without_last_word(after[::-1]))
         if key in moves:
             return self.but(back=min(max(moves[key], 0), len(value)))
-        before, after = self.around_caret(value)
         before = Picker.edited(before, key, As.MESSAGE_LIMIT - len(after))
         if key == "delete":
             after = after[1:]
@@ -17125,6 +17157,12 @@ class Board(Picker):
             "undo": self.can_undo,
         }
         return [name for name in self.ACTIONS.values() if applies.get(name, True)]
+
+    @property
+    def is_typing(self) -> bool:
+        if self.dialog:
+            return bool(self.dialog.fields)
+        return super().is_typing
 
     @property
     def has_step(self) -> bool:

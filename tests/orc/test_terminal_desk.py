@@ -248,6 +248,20 @@ def test_a_key_too_many_agrees_to_nothing_and_an_answer_reaches_only_its_questio
     assert len(screen.screen.tmux("list-windows").splitlines()) == 2
 
 
+@pytest.mark.parametrize("term", ["tmux-256color", "screen"])
+def test_the_editing_keys_of_a_shell_do_not_end_an_answer(home, desk, term):
+    home.steps(default={"report": "blocked", "summary": "Which port?"})
+    home.new("Serve", "--run", code=3)
+    screen = desk(f"TERM={term} orc")
+    screen.wait("⏎ answer")
+    screen.keys("Enter")
+    screen.wait("⏎ send")
+    screen.screen.type("use port 80")
+    screen.keys("M-BSpace", "M-x", "M-Enter", "8", "1", "C-Left", "M-b", "C-d", "P")
+    screen.keys("Home", "M-f", "d", "C-Right", ":")
+    screen.wait("Answer  used Port: 81")
+
+
 def test_it_stays_usable_during_a_slow_merge_and_tells_its_end_after_quitting(home, desk):
     hold = f"touch {home.fake}/held; until test -e {home.fake}/go; do sleep 0.05; done"
     home.steps(WORK, {"until": "go"})
