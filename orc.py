@@ -6713,7 +6713,9 @@ class AcpDriver(Driver):
 
     def permits(self, task: Task, tool: str, given: Json) -> bool:
         rules = re.findall(r"([\w-]+)(?:\(((?:[^()]|\([^()]*\))*)\))?", ",".join(task.allow))
-        patterns = [pattern for name, pattern in rules if name == tool]
+        # Of SERVER_TOOL, a client does not tell at which underscore the server's name ends.
+        joined = tool.replace("__", "_")
+        patterns = [pattern for name, pattern in rules if name.replace("__", "_") == joined]
         command = member(given, "command", str)
         if "" in patterns or (tool == "Bash" and command in patterns):
             return True
@@ -8617,10 +8619,14 @@ class OpenCode(Agent):
     @staticmethod
     def front_rules(path: str) -> Any:
         """Of an agent in Markdown. The rest of its front matter need not be YAML."""
+        import textwrap
+
         front = re.match(r"(?s)\s*---(.*?)\n---", read_text(path, MB))
-        rules = r"(?m)^(?:permissions?|tools):.*(?:\n(?:[ \t#-].*)?$)*"
+        if not front:
+            return None
+        rules = r"""(?m)^["']?(?:permissions?|tools)["']? *:.*(?:\n(?:[ \t#-].*)?$)*"""
         try:
-            return front and YamlReader("\n".join(re.findall(rules, front[1]))).document()
+            return YamlReader("\n".join(re.findall(rules, textwrap.dedent(front[1])))).document()
         except YamlError:
             raise OrcError(f"the permissions in {path} are not plain YAML. Mend them.") from None
 

@@ -127,7 +127,10 @@ def test_geminis_own_rules_can_only_narrow_what_was_allowed(home, model):
 def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, version):
     with working_client(home, name, version) as terminal:
         config = {
-            "mcp": {"my-shop": {"type": "local", "command": shop(home, "look", "order", "burn")}},
+            "mcp": {
+                "my-shop": {"type": "local", "command": shop(home, "look", "order", "burn")},
+                "my_bank": {"type": "local", "command": shop(home, "count")},
+            },
             "permission": {
                 "*": "allow",
                 "bash": {"touch *": "allow", "cp -f *": "deny", "cp -f README yes": "allow"},
@@ -147,7 +150,8 @@ def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, versi
             '---\r\ndescription: Mine\r\npermission:\r\n  bash:\r\n    "cp -a *": deny\r\n---\r\n'
         )
         write(home.home / ".config/opencode/agents/build.md", agent)
-        write(home.project / ".opencode/agent/build.md", agent.replace("-a", "-v"))
+        agent = '---\n  "permission":\n    bash:\n      "cp -v *": deny\n---\n'
+        write(home.project / ".opencode/agent/build.md", agent)
         home.commit("Configure OpenCode")
         home.env["OPENCODE_ENABLE_EXA"] = "1"  # else version 1 has no search
         other = home.worktree("other")
@@ -162,6 +166,7 @@ def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, versi
             tool("my-shop_burn"),
             tool("my-shop_order"),
             tool("my-shop_look"),
+            tool("my_bank_count"),
             tool("webfetch", url=f"{terminal.client.provider.url}/page", format="text"),
             tool("websearch", query="my-shop_look"),  # it asks with the query for a title
             tool("task", **errand, subagent_type="general"),
@@ -171,7 +176,8 @@ def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, versi
             tool("opencode_worktree_remove", directory=str(other), force=True),
             report(),
         )
-        assert run_and_list(home, name, "mcp__my-shop__burn") == ["look", "yes"]
+        made = run_and_list(home, name, "mcp__my-shop__burn", "mcp__my_bank__count")
+        assert made == ["count", "look", "yes"]
     needs = ["Bash(touch:*)", "mcp__my-shop__order", "WebFetch", "WebSearch"]
     assert home.task()["needs"][:4] == needs
     assert all("Apples" in request for request in model.asked)  # none is a subagent's
