@@ -4353,6 +4353,7 @@ class Driver:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
+        self.is_stopping = False  # also while a gentle stop still waits
         self.stopped_at: float | None = None
         self.unsent = b""
         self.converses = False  # whether its input stays open
@@ -4529,6 +4530,7 @@ class Driver:
 
     def stop(self, gently: bool = False) -> None:
         """A hard stop kills the running tool, and leaves the conversation resumable."""
+        self.is_stopping = True
         if self.process.poll() is not None or (gently and self.is_busy()):
             return
         if self.stopped_at is None:
@@ -6539,7 +6541,7 @@ class CodexDriver(Driver):
 
     def is_busy(self) -> bool:
         """A call is stored before its command starts, and is in the stream only afterwards."""
-        if super().is_busy():
+        if self.running:
             return True
         turns, _ = self.turns_since(self.session_id, self.began)
         return "tool" in {turn.call: turn.kind for turn in turns if turn.call}.values()
@@ -6741,14 +6743,18 @@ class AcpDriver(Driver):
         params = member(request, "params", dict)
         told = member(params, "toolCall", dict)
         tool, given = self.tool_call(told)
-        is_allowed = self.permits(task, tool, given) and not self.stopped_at
+        name = member(told, "toolCallId", str)
+        if self.is_stopping:  # or a quick model would always have a next call running
+            self.calls[name]["is_shown"] = True
+            self.running.discard(name)
+            return
+        is_allowed = self.permits(task, tool, given)
         wanted = "allow_once" if is_allowed else "reject_once"
         outcome = {"outcome": "cancelled"}
         for each in member(params, "options", list):
             if member(each, "kind", str) == wanted:
                 outcome = {"outcome": "selected", "optionId": each.get("optionId")}
         self.send(id=request["id"], result={"outcome": outcome})
-        name = member(told, "toolCallId", str)
         if self.agent.loses_answers and (tool in ("Edit", "Bash") or not is_allowed):
             self.due[name] = time.monotonic() + self.STUCK_SECONDS
         yield from self.shown(name)

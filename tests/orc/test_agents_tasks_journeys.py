@@ -91,8 +91,12 @@ def test_phases_a_gentle_pause_stepping_in_a_takeover_and_a_rewind(
     with working_client(home, name, version) as client:
         home.new("Apples", "--agent", name, "--allow", "Bash(sh:*)", weight="small")
         spec = ["[[write plan.txt quinces]]", report(summary="Planned well.")]
-        model.plan(*spec, long_call(name, f"sh {slow} first"), THINK)
+        calls = [long_call(name, f"sh {slow} first")]
+        if name != "codex":  # which does not ask, and so cannot be held back
+            calls.append(long_call(name, f"sh {slow} next"))
+        model.plan(*spec, *calls, THINK)
         pause_gently(home, home.start("run", 1))
+        assert not (home.project / "next.began").exists() and not home.task().get("needs")
         session = home.task()["session_id"]
         assert home.task()["phase"] == "implement"
         assert "Planned well." in model.asked[2] and "quinces" not in model.asked[2]
@@ -133,6 +137,19 @@ def test_a_gentle_pause_spares_a_command_that_codex_has_not_told_of_yet(home, mo
         home.new("Apples", "--agent", "codex")
         model.plan(long_call("codex", f"sh {slow} first"), THINK)
         pause_gently(home, home.start("run", 1))
+
+
+def test_a_pause_stops_a_quick_codex_between_two_commands(home, model):
+    with working_client(home, *CODEX):
+        home.new("Apples", "--agent", "codex")
+        model.seconds = 0.3
+        model.plan(long_call("codex", "echo >> began; sleep 1; echo >> ended"))
+        runner = home.start("run", 1)
+        wait_for((home.project / "began").exists, seconds=150)
+        home.orc("pause", 1)
+        assert runner.wait(60) == 3
+        began, ended = (len((home.project / name).read_text()) for name in ("began", "ended"))
+        assert began == ended < 10
 
 
 def test_a_conversation_that_codexs_daemon_still_holds_is_explained(home, model):

@@ -58,6 +58,8 @@ def report(status="complete", summary="All done."):
 class Model:
     """`asked` has the requests since the plan was made, as text."""
 
+    seconds = 0  # that it takes over each reply
+
     def __init__(self, monkeypatch):
         self.plan()
         for module, name, answer in (
@@ -83,6 +85,7 @@ class Model:
             deadline = time.monotonic() + 90
             while step == THINK and steps is self.steps and time.monotonic() < deadline:
                 time.sleep(0.05)
+            time.sleep(self.seconds)
             return answer(step, body, usual)
 
         return reply
