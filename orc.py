@@ -12,6 +12,7 @@ Plumbing: functions
     Time              reading and writing dates
     Files             careful reads and writes, real paths, locks
     Processes         the process table; starting and signalling programs
+    Panes             finding a process in tmux
     Workers           work spread over the cores
     YAML              the subset that state.yaml needs (pure)
 
@@ -69,7 +70,7 @@ Carry: Carry, Import
     Import            an archive's conversations, work and task, put in place
 
 Status: Status, Pane
-    Panes             finding a process in tmux, and opening windows
+    Jumps             going to a pane, and opening windows
     Status            who needs the person, and what was open before a crash
 
 Terminal: Selection, Desk, RowText, and the functions of Console
@@ -1013,6 +1014,65 @@ def spawn_self(words: list[str], directory: str, log: str, keep: Sequence[int] =
         )
     threading.Thread(target=child.wait, daemon=True).start()  # or it would stay as a zombie
     return child.pid
+
+
+# Panes ############################################################################################
+
+
+class Pane(Record):
+    socket: str
+    id: str
+    title: str = ""
+    session: str = ""
+
+    @staticmethod
+    def own_socket() -> str:
+        """Empty outside tmux."""
+        return os.environ.get("TMUX", "").rsplit(",", 2)[0]
+
+    @property
+    def is_on_own_server(self) -> bool:
+        return os.path.realpath(self.own_socket() or "/") == os.path.realpath(self.socket)
+
+    def tmux(self, *words: str) -> list[str]:
+        return ["tmux", "-S", self.socket, *words, "-t", self.id]
+
+    @classmethod
+    def inherited(cls, pid: int) -> Pane | None:
+        """As `of`, but quick: tmux is asked only where the process may have started in it."""
+        if IS_MACOS or "TMUX" in processes().environment(pid):
+            return cls.of(pid)
+        return None
+
+    @classmethod
+    def of(cls, pid: int) -> Pane | None:
+        """The pane that really holds the process. A pane's name alone could be another server's."""
+        inherited = processes().environment(pid).get("TMUX", "").rsplit(",", 2)[0]
+        line = processes().ancestry(pid)
+        for address in dict.fromkeys([inherited, cls.own_socket(), ""]):
+            for entry in cls.listing(address, int(time.time() * 4)):
+                shell, name, path, title = f"{entry}\t\t\t".split("\t")[:4]
+                if shell in map(str, line):
+                    return cls(path, name, title)
+        return None
+
+    @staticmethod
+    @functools.lru_cache(maxsize=8)
+    def listing(address: str, moment: int) -> list[str]:
+        """Of one server's panes. Those who ask at the same `moment` share it."""
+        server = ["-S", address] if address else ["-L", "default"]
+        form = "#{pane_pid}\t#{pane_id}\t#{socket_path}\t#{pane_title}"
+        return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text.split(
+            "\n"
+        )
+
+    def screen(self) -> str:
+        return run(*self.tmux("capture-pane", "-p"), seconds=5).text
+
+    @staticmethod
+    def attach(command: list[str]) -> None:
+        """In this process's place; also from inside another tmux server."""
+        os.execvp("env", ["env", "-u", "TMUX", *command])
 
 
 # Workers ##########################################################################################
@@ -8584,10 +8644,13 @@ class OpenCode(Agent):
         return self.latest(directory, "time_updated > ?", since * 1000)
 
     def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
-        """Told to go on with the latest session, it writes nothing until the next prompt."""
+        """Of a session that it goes on with, it writes nothing until the next prompt."""
         found = super().presence(pid, words, paths)
-        if {"-c", "--continue"} & set(words) and "--fork" not in words:
-            with contextlib.suppress(OSError, OrcError):
+        pane = Pane.inherited(pid)
+        with contextlib.suppress(OSError, OrcError):
+            if pane:
+                found.perhaps = tuple(self.on_show(found, pane.title, pane.screen))
+            if not found.perhaps and {"-c", "--continue"} & set(words) and "--fork" not in words:
                 began = processes().started_at(pid) * 1000
                 earlier = self.latest(found.directory or "", "time_created < ?", began)
                 found.perhaps = tuple(earlier[:1])
@@ -15230,7 +15293,7 @@ class Import:
 
 # ==== The Status room =============================================================================
 
-# Panes ############################################################################################
+# Jumps ############################################################################################
 
 
 class Jump(Record):
@@ -15238,69 +15301,25 @@ class Jump(Record):
     attach: list[str] | None = None  # what shows the pane in this terminal, if none does
     is_shown: bool = False
 
-
-class Pane(Record):
-    socket: str
-    id: str
-    title: str = ""
-    session: str = ""
-
-    @staticmethod
-    def own_socket() -> str:
-        """Empty outside tmux."""
-        return os.environ.get("TMUX", "").rsplit(",", 2)[0]
-
-    @property
-    def is_on_own_server(self) -> bool:
-        return os.path.realpath(self.own_socket() or "/") == os.path.realpath(self.socket)
-
-    def tmux(self, *words: str) -> list[str]:
-        return ["tmux", "-S", self.socket, *words, "-t", self.id]
-
     @classmethod
-    def of(cls, pid: int) -> Pane | None:
-        """The pane that really holds the process. A pane's name alone could be another server's."""
-        inherited = processes().environment(pid).get("TMUX", "").rsplit(",", 2)[0]
-        line = processes().ancestry(pid)
-        for address in dict.fromkeys([inherited, cls.own_socket(), ""]):
-            for entry in cls.listing(address, int(time.time() * 4)):
-                shell, name, path, title = f"{entry}\t\t\t".split("\t")[:4]
-                if shell in map(str, line):
-                    return cls(path, name, title)
-        return None
-
-    @staticmethod
-    @functools.lru_cache(maxsize=8)
-    def listing(address: str, moment: int) -> list[str]:
-        """Of one server's panes. Those who ask at the same `moment` share it."""
-        server = ["-S", address] if address else ["-L", "default"]
-        form = "#{pane_pid}\t#{pane_id}\t#{socket_path}\t#{pane_title}"
-        return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text.split(
-            "\n"
-        )
-
-    def screen(self) -> str:
-        return run(*self.tmux("capture-pane", "-p"), seconds=5).text
-
-    @classmethod
-    def reach(cls, pid: int | None, row: Session, from_afar: bool = False) -> Jump:
+    def to(cls, pid: int | None, row: Session, from_afar: bool = False) -> Jump:
         """Select the pane of a row's client. `from_afar`, any terminal of its server shows it."""
         if not pid or not processes().start(pid):
             line = orc_line("continue", "--session", row.id)
             raise OrcError(f"no client has {row.id} open. Resume it: {line}", "missing")
-        pane = cls.of(pid)
+        pane = Pane.of(pid)
         if not pane:
             where = f"pid {pid}, on {processes().terminal(pid) or 'no terminal'}"
-            return Jump(f'"{row.caption}" is not in tmux. It is {where}, in {row.directory}.')
+            return cls(f'"{row.caption}" is not in tmux. It is {where}, in {row.directory}.')
         for verb in ("select-window", "select-pane"):
             run(*pane.tmux(verb))
         if (from_afar or pane.is_on_own_server) and not run(*pane.tmux("switch-client")).status:
-            return Jump(f'Switched to "{row.caption}".', is_shown=True)
+            return cls(f'Switched to "{row.caption}".', is_shown=True)
         attach = pane.tmux("attach-session")
         said = f'"{row.caption}" is selected in tmux. See it with: {shell_line(attach)}'
         if pane.is_on_own_server:
-            return Jump(said)
-        return Jump(said, attach)
+            return cls(said)
+        return cls(said, attach)
 
     @staticmethod
     def open_window(title: str, directory: str, command: list[str], session: str | None) -> Pane:
@@ -15323,11 +15342,6 @@ class Pane(Record):
             raise OrcError(f"tmux could not open a window: {done.errors}. Open it yourself.")
         pane, session, socket = done.text.split(" ", 2)
         return Pane(socket, pane, session=session)
-
-    @staticmethod
-    def attach(command: list[str]) -> None:
-        """In this process's place; also from inside another tmux server."""
-        os.execvp("env", ["env", "-u", "TMUX", *command])
 
 
 # Status ###########################################################################################
@@ -15420,9 +15434,7 @@ class Status:
         agent = AGENTS[client.agent]
         if client.state != "open":
             return client
-        pane = None
-        if "TMUX" in processes().environment(client.pid) or IS_MACOS:
-            pane = Pane.of(client.pid)
+        pane = Pane.inherited(client.pid)
         title = pane.title if pane else ""
         with contextlib.suppress(OSError, OrcError):  # it stays `open`
             if pane and (client.perhaps or not client.session_id):
@@ -17539,7 +17551,7 @@ class Desk(Watch):
         elif self.opened[0] != row.key or time.monotonic() > self.opened[1] + 2:  # not by a stutter
             self.opened = row.key, time.monotonic()
             folder = next(filter(os.path.isdir, (row.directory or "", self.library.here)), "/")
-            run(*Pane.open_window(row.name, folder, command, "").tmux("select-window"))
+            run(*Jump.open_window(row.name, folder, command, "").tmux("select-window"))
 
     def run_apart(self, row: Session, *words: str) -> None:
         """A command of orc's."""
@@ -17548,7 +17560,7 @@ class Desk(Watch):
         self.open_apart(row, [*self_command(), *words])
 
     def jump(self, row: Session, pid: int | None) -> None:
-        jump = Pane.reach(pid, row)
+        jump = Jump.to(pid, row)
         if jump.attach:
             self.open_apart(row, ["env", "-u", "TMUX", *jump.attach])
         else:
@@ -20240,7 +20252,7 @@ class Request:
         pid = As.option("pid", As.positive, self.body.get("pid"))
         for each in Status(self.store.root).standings():
             if each.pid == pid:
-                jump = Pane.reach(pid, each.row, from_afar=True)
+                jump = Jump.to(pid, each.row, from_afar=True)
                 return {"message": jump.message, "is_shown": jump.is_shown}
         raise OrcError(f"the client with pid {pid} has ended.", "missing")
 
@@ -21918,7 +21930,7 @@ def command_continue(
 
 
 def jump_to(pid: int | None, row: Session) -> int:
-    jump = Pane.reach(pid, row)
+    jump = Jump.to(pid, row)
     if jump.attach and sys.stdin.isatty() and sys.stdout.isatty():
         Pane.attach(jump.attach)
     say(jump.message)
@@ -22366,7 +22378,7 @@ def reopen_one(each: Reopenable, session: str | None) -> str | None:
         offer_repair(row.but(ref=Carry(row, notice).ready()), True)
         launch = Carry(row).launch()
         words = [launch.agent.executable(), *launch.words]
-        session = Pane.open_window(row.name, launch.directory, words, session).session
+        session = Jump.open_window(row.name, launch.directory, words, session).session
         say(f'Opened "{row.caption}" in {row.directory}')
     else:
         print(each.line)

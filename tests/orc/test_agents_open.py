@@ -132,9 +132,10 @@ def test_a_new_gemini_does_not_hold_the_conversation_that_it_sums_up(home):
 
 
 @pytest.mark.real
-def test_opencode_is_known_in_a_session_that_it_has_picked(home):
+@pytest.mark.parametrize("version", ["1.19.5", "2.2.5"])
+def test_opencode_is_known_in_a_session_that_it_has_picked(home, version):
     """Only its terminal's title tells which."""
-    with terminals.OpenCode(home, "2.2.5") as client:
+    with terminals.OpenCode(home, version) as client:
         client.client.say("Find the slow pgbouncer")
         (row,) = home.json("list")
         client.start("opencode")
@@ -142,6 +143,7 @@ def test_opencode_is_known_in_a_session_that_it_has_picked(home):
         client.screen.wait(row["name"])
         client.screen.keys("Enter")
         shows(client, {(client.pane, "idle", "Find")})
+        assert orc.RUNNING in home.orc("continue", "--session", row["id"], code=1).stderr
 
 
 @pytest.mark.real
