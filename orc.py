@@ -4763,6 +4763,9 @@ class Agent:
         """The words and the environment with which it speaks ACP, and asks before every call."""
         raise NotImplementedError
 
+    def disarm(self, session_id: str) -> None:
+        """See to it that the client never goes on with this turn by itself."""
+
     def tool_name(self, kind: str, title: str) -> str | None:
         """What `--allow` calls a tool, if its kind in ACP does not tell."""
         return None
@@ -6720,9 +6723,11 @@ class AcpDriver(Driver):
         self.is_prompted = False
         self.reply = ""  # since the last tool call
         self.calls: dict[str, Json] = {}
+        self.allowed: set[str] = set()  # of those calls
         self.asked: dict[str, Json] = {}  # the last request of each method
         self.was_denied = False  # since the last prompt
         self.was_stuck = False
+        self.is_armed = False  # from a prompt until the model is heard
         self.due: dict[str, float] = {}  # when each call must have ended; a command, begun
 
     def send(self, **message: Any) -> None:
@@ -6736,6 +6741,7 @@ class AcpDriver(Driver):
         self.is_prompted = True  # until now it has only replayed the conversation
         self.was_denied = False
         self.was_stuck = False
+        self.is_armed = True
         self.due.clear()
         prompt = [{"type": "text", "text": text + self.REPORT_FORM}]
         self.ask("session/prompt", sessionId=self.session_id, prompt=prompt)
@@ -6805,8 +6811,7 @@ class AcpDriver(Driver):
         tool, given = self.tool_call(told)
         name = member(told, "toolCallId", str)
         if self.is_stopping:  # or a quick model would always have a next call running
-            self.calls[name]["is_shown"] = True
-            self.running.discard(name)
+            self.running &= self.allowed  # the others wait behind this question
             return
         is_allowed = self.permits(task, tool, given)
         wanted = "allow_once" if is_allowed else "reject_once"
@@ -6818,7 +6823,9 @@ class AcpDriver(Driver):
         if self.agent.loses_answers and (tool in ("Edit", "Bash") or not is_allowed):
             self.due[name] = time.monotonic() + self.STUCK_SECONDS
         yield from self.shown(name)
-        if not is_allowed:
+        if is_allowed:
+            self.allowed.add(name)
+        else:
             self.running.discard(name)
             self.was_denied = True
             yield self.denial(tool, given)
@@ -6838,9 +6845,19 @@ class AcpDriver(Driver):
         parts = (member(each, "content", dict) for each in member(update, "content", list))
         return "\n".join(member(part, "text", str) for part in parts)
 
+    def disarm(self) -> Iterator[Event]:
+        self.is_armed = False
+        try:
+            self.agent.disarm(self.session_id)
+        except OrcError as error:
+            risk = f"If this turn is cut short, {self.agent.label} may go on with it by itself"
+            yield Event("notice", f"{risk}: {error}")
+
     def updates(self, update: Json) -> Iterator[Event]:
-        kind = update.get("sessionUpdate")
+        kind = member(update, "sessionUpdate", str)
         name = member(update, "toolCallId", str)
+        if self.is_armed and kind.startswith(("agent_", "tool_call")):
+            yield from self.disarm()
         if kind == "agent_message_chunk":
             self.reply += member(update.get("content"), "text", str)
         elif kind == "agent_thought_chunk":
@@ -6853,6 +6870,8 @@ class AcpDriver(Driver):
         elif kind in ("tool_call", "tool_call_update"):
             tool, _ = self.tool_call(update)
             status = update.get("status")
+            if self.is_stopping and name not in self.running and status != "completed":
+                return  # it is held back, and nothing has failed
             if tool == "Bash" and name in self.running:  # it tells when a command really starts
                 self.due.pop(name, None)
             if status != "pending":
@@ -6930,6 +6949,8 @@ class AcpDriver(Driver):
             was_stopped = self.stopped_at is not None
             self.stopped_at = None
             status, errors = self.close()
+        if self.is_armed:
+            yield from self.disarm()
         ending = self.answered(self.reply.strip())
         if ending.text or ending.report:
             yield self.noted(Turn("thinking" if ending.report else "reply", ending.text))
@@ -8757,6 +8778,23 @@ class OpenCode(Agent):
         if call.task.present_model:
             config["model"] = call.task.present_model
         return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config), "OPENCODE_PERMISSION": ""}
+
+    def disarm(self, session_id: str) -> None:
+        """Version 2 marks each turn, and a denial or a crash leaves the mark.
+
+        At its next start its service goes on with what is marked, and by default runs anything.
+        """
+        import sqlite3
+
+        marks = "SELECT 1 FROM pragma_table_info('session_v2') WHERE name = 'time_suspended'"
+        sql = "UPDATE session_v2 SET time_suspended = NULL WHERE id = ?"
+        for path in self.databases()[:1]:
+            try:
+                with contextlib.closing(sqlite3.connect(path, timeout=10)) as database, database:
+                    if database.execute(marks).fetchall():
+                        database.execute(sql, (session_id,))
+            except sqlite3.Error as error:
+                raise OrcError(f"{path}: {error}") from None
 
     def tool_name(self, kind: str, title: str) -> str | None:
         if kind in AcpDriver.TOOLS:
@@ -12143,8 +12181,8 @@ class Prompts:
                 parts.append(f"Where you left off:\n{task.last_summary}")
             parts.append(
                 "Take in anything that the user has said here since."
-                " A command may have been cut off"
-                " and files may have changed, so check their state before you rely on it."
+                " A call that the stop declined or cut off may be made again."
+                " Files may have changed, so check their state before you rely on it."
             )
         if task.undone:
             parts.append(task.undone)
@@ -15901,6 +15939,68 @@ class Frame(Record):
     scope: str = ""
 
 
+class Typed(Record):
+    """The text of a field, on both sides of its caret."""
+
+    MARKS = "[\u0300-\u036f\ufe0f]*"  # they belong to the character before them
+    WORD = r"[\s/]*[^\s/]*"
+    # What each key passes over, read away from the caret.
+    LEFT: ClassVar[Json] = {"left": f"(?s){MARKS}.", "word-left": WORD, "home": "(?s).*"}
+    RIGHT: ClassVar[Json] = {"right": f"(?s).{MARKS}", "word-right": WORD, "end": "(?s).*"}
+    ERASES: ClassVar[dict[str, str]] = {
+        "backspace": "left",
+        "delete": "right",
+        "ctrl-w": "word-left",
+        "alt-d": "word-right",
+        "ctrl-u": "home",
+        "ctrl-k": "end",
+    }
+
+    before: str
+    after: str
+
+    @classmethod
+    def of(cls, text: str, back: int) -> Typed:
+        """`back` characters come after the caret."""
+        at = max(len(text) - back, 0)
+        return cls(text[:at], text[at:])
+
+    @property
+    def text(self) -> str:
+        return self.before + self.after
+
+    def moved(self, key: str) -> Typed:
+        above, has_above, start = self.before.rpartition("\n")
+        rest, has_below, below = self.after.partition("\n")
+        behind = self.before[::-1]
+        back = len(self.after)
+        if key == "up" and has_above:
+            back += len(start) + 1 + max(len(above.rpartition("\n")[2]) - len(start), 0)
+        elif key == "down" and has_below:
+            back -= len(rest) + 1 + min(len(below.partition("\n")[0]), len(start))
+        elif key in self.LEFT:
+            back += len(behind) - len(re.sub(self.LEFT[key], "", behind, count=1))
+        elif key in self.RIGHT:
+            back = len(re.sub(self.RIGHT[key], "", self.after, count=1))
+        return self.of(self.text, back)
+
+    def take(self, key: str, limit: int = 1000) -> Typed:
+        if key in self.ERASES:
+            other = self.moved(self.ERASES[key])
+            return Typed(min(self.before, other.before), min(self.after, other.after, key=len))
+        if key.startswith(PASTED) or (len(key) == 1 and printable(key) == key):
+            room = max(limit - len(self.text), 0)
+            return self.but(before=self.before + printable(key.removeprefix(PASTED))[:room])
+        return self.moved(key)
+
+    def line(self, cells: int, style: str, caret: str = "chosen") -> Line:
+        """On one line, with the caret in sight. The dots keep a space at either end."""
+        before = one_line(self.before + ".")[:-1]
+        before = prefix_within(before[::-1], cells - 2)[::-1]
+        after = one_line(f".{self.after}")[1:] or " "
+        return [(before, style), (after[0], caret), (after[1:], style)]
+
+
 class Picker(Record):
     """The selector's whole state. `effect` asks the terminal's loop for something impure."""
 
@@ -15944,6 +16044,7 @@ class Picker(Record):
     mode: str = "list"  # or filter, help, dialog, folder
     choice: int = 0  # in a dialog; of the help, its first line in sight
     folder: str = ""
+    back: int = 0  # the characters after the caret, of the query or the folder
     notice: str = ""
     effect: str | None = None  # quit, resume, scope, keep, complete, or a remedy
     trail: Trail = ()
@@ -16002,24 +16103,6 @@ class Picker(Record):
     def choices(row: Session) -> list[str]:
         return [*row.remedies, "back"]
 
-    @staticmethod
-    def without_last_word(text: str) -> str:
-        return re.sub(r"^[\s/]*[^\s/]*", "", text[::-1], count=1)[::-1]
-
-    @staticmethod
-    def edited(text: str, key: str, limit: int = 1000) -> str:
-        if key.startswith(PASTED):
-            return (text + printable(key.removeprefix(PASTED)))[:limit]
-        if key == "backspace":
-            return text[:-1]
-        if key == "ctrl-u":
-            return ""
-        if key == "ctrl-w":
-            return Picker.without_last_word(text)
-        if len(key) == 1 and printable(key) == key and len(text) < limit:
-            return text + key
-        return text
-
     @property
     def is_typing(self) -> bool:
         return self.mode == "filter"
@@ -16030,21 +16113,21 @@ class Picker(Record):
     def take(self, key: str) -> Picker:
         if key == "ctrl-c":
             return self.but(effect="quit")
+        steps = {"down": 1, "up": -1, "page-down": self.page, "page-up": -self.page}
         if self.mode == "help":
-            if key in ("down", "up"):
-                return self.but(choice=max(self.choice + (key == "down") - (key == "up"), 0))
+            if key in steps:
+                return self.but(choice=max(self.choice + steps[key], 0))
             return self.but(mode="list")
         if self.mode in ("dialog", "folder"):
             if self.row:
                 return self.update_dialog(key)
             return self.but(mode="list")
+        last = len(self.shown)
         if self.mode == "list":
             key = {"j": "down", "k": "up", "g": "home", "G": "end", "a": "tab"}.get(key, key)
-        last = len(self.shown)
-        steps = {"down": 1, "up": -1, "page-down": self.page, "page-up": -self.page}
-        step = {**steps, "home": -last, "end": last}.get(key)
-        if step is not None:
-            return self.but(cursor=max(min(self.cursor + step, last - 1), 0))
+            steps.update(home=-last, end=last)
+        if key in steps:
+            return self.but(cursor=max(min(self.cursor + steps[key], last - 1), 0))
         if key == "enter" and self.row:
             if self.row.reason:
                 return self.but(mode="dialog", choice=len(self.row.remedies))
@@ -16054,17 +16137,18 @@ class Picker(Record):
         if key == "esc" and (self.query or self.mode == "filter"):
             return self.but(mode="list", query="", passages=None).refiltered(self.row)
         if self.mode == "filter":
-            query = self.edited(self.query, key)
-            if query == self.query:
-                return self
-            return self.but(query=query, passages=None, cursor=0).refiltered()
+            typed = Typed.of(self.query, self.back).take(key)
+            state = self.but(back=len(typed.after))
+            if typed.text == self.query:
+                return state
+            return state.but(query=typed.text, passages=None, cursor=0).refiltered()
         if key in ("q", "esc"):
             return self.but(effect="quit")
         if key == "s" and self.row:
             return self.but(effect="keep")
         if key in list("123456789") and int(key) <= last:
             return self.but(cursor=int(key) - 1)
-        return self.but(mode={"/": "filter", "?": "help"}.get(key, "list"), choice=0)
+        return self.but(mode={"/": "filter", "?": "help"}.get(key, "list"), choice=0, back=0)
 
     def update_dialog(self, key: str) -> Picker:
         if self.mode == "folder":
@@ -16072,7 +16156,8 @@ class Picker(Record):
                 return self.but(effect="move" if key == "enter" else "complete")
             if key == "esc":
                 return self.but(mode="dialog")
-            return self.but(folder=self.edited(self.folder, key))
+            typed = Typed.of(self.folder, self.back).take(key)
+            return self.but(folder=typed.text, back=len(typed.after))
         choices = self.choices(self.shown[self.cursor])
         if key in ("left", "up", "h", "k", "right", "down", "l", "j", "tab"):
             step = -1 if key in ("left", "up", "h", "k") else 1
@@ -16085,7 +16170,7 @@ class Picker(Record):
         current = choices[min(self.choice, len(choices) - 1)]
         chosen = {**shortcuts, "enter": current, "esc": "back", "q": "back"}.get(key.lower())
         if chosen == "move":
-            return self.but(mode="folder", folder="")
+            return self.but(mode="folder", folder="", back=0)
         if chosen:
             return self.leave_dialog(chosen)
         return self
@@ -16235,8 +16320,8 @@ class Picker(Record):
         buttons = [[*button(way), (f" {self.REMEDIES[way][0]}", "dim")] for way in ways]
         buttons.append([piece for choice in choices[len(ways) :] for piece in button(choice)])
         if self.mode == "folder":
-            typed = one_line(self.folder + ".")[-(size[1] - 15) : -1]
-            buttons = [[("  New place: ", "accent"), (typed, ""), (" ", "chosen")]]
+            typed = Typed.of(self.folder, self.back).line(size[1] - 13, "")
+            buttons = [[("  New place: ", "accent"), *typed]]
         texts = [
             line for text in self.dialog_text(row)[1] for line in wrap(text, size[1] - 4) or [""]
         ]
@@ -16272,18 +16357,18 @@ class Picker(Record):
             keys = "←/→ choose  ⏎ confirm  y remove  n back"
         return Frame(self.dialog_text(self.row)[0], self.dialog_body(self.row, size), keys)
 
-    def query_line(self) -> Line:
+    def query_line(self, cells: int) -> Line:
         busy = "  searching content…" if self.query.strip() and self.passages is None else ""
-        caret = (" ", "chosen" if self.mode == "filter" else "")
-        typed = one_line(self.query + ".")[:-1]  # with a space at its end, if it has one
-        return [(" / ", "accent"), (typed, "bold"), caret, (busy, "dim")]
+        caret = "chosen" if self.mode == "filter" else "bold"
+        typed = Typed.of(self.query, self.back).line(cells - 4, "bold", caret)
+        return [(" / ", "accent"), *typed, (busy, "dim")]
 
     def bottom(self, keys: Line, rule: Line) -> list[Line]:
         """The last two lines."""
         if self.notice:
             return [rule, [(f" {one_line(self.notice)}", "warn")]]
         if self.mode == "filter" or (self.query and self.mode == "list"):
-            return [rule, self.query_line()]
+            return [rule, self.query_line(len(rule[0][0]))]
         return [rule, keys]
 
     def view(self, size: Size, turns: Sequence[Turn] = ()) -> list[Line]:
@@ -16556,6 +16641,7 @@ class Screen:
     WITH_ALT: ClassVar[dict[str, str]] = {
         "b": "word-left",
         "f": "word-right",
+        "d": "alt-d",
         "backspace": "ctrl-w",
         "esc": "esc",
     }
@@ -16608,6 +16694,7 @@ class Screen:
         names: dict[Any, str] = {"\n": "enter", "\r": "enter", "\t": "tab", "\x1b": "esc"}
         names.update({"\x7f": "backspace", "\b": "backspace", "\x03": "ctrl-c", "\x04": "ctrl-c"})
         names.update({"\x0e": "down", "\x10": "up", "\x15": "ctrl-u", "\x17": "ctrl-w"})
+        names.update({"\x02": "left", "\x06": "right", "\x0b": "ctrl-k"})
         names.update({"\x1a": "ctrl-z", "\x01": "home", "\x05": "end", curses.KEY_DC: "delete"})
         for name in ("up", "down", "left", "right", "home", "end", "enter", "backspace", "resize"):
             names[getattr(curses, f"KEY_{name.upper()}")] = name
@@ -16876,7 +16963,7 @@ class Selection:
                 self.missing = ["dear"]
                 self.set_rows(self.fresh_library().rows(dear=False))
             elif effect == "complete":
-                self.state = state.but(folder=self.completed_folder(state.folder))
+                self.state = state.but(folder=self.completed_folder(state.folder), back=0)
             elif effect == "keep" and row:
                 self.toggle_kept(row)
             elif effect == "resume" and row:
@@ -17012,25 +17099,14 @@ class Dialog(Record):
         return cls(title, text, [*offers, Offer("Back")], at=len(offers))
 
     def edited(self, key: str) -> Dialog:
-        if key in ("tab", "down", "up"):
-            return self.but(at=(self.at + (-1 if key == "up" else 1)) % len(self.fields), back=0)
         label, value = list(self.fields.items())[self.at]
+        typed = Typed.of(str(value), self.back)
+        if key in ("tab", "down", "up") and typed.moved(key) == typed:
+            return self.but(at=(self.at + (-1 if key == "up" else 1)) % len(self.fields), back=0)
         if isinstance(value, bool):
             return self.but(fields={**self.fields, label: value != (key in (" ", "left", "right"))})
-        before, after = self.around_caret(value)
-        moves = {"left": self.back + 1, "right": self.back - 1, "home": len(value), "end": 0}
-        moves["word-left"] = len(value) - len(Picker.without_last_word(before))
-        moves["word-right"] = len(Picker.without_last_word(after[::-1]))
-        if key in moves:
-            return self.but(back=min(max(moves[key], 0), len(value)))
-        before = Picker.edited(before, key, As.MESSAGE_LIMIT - len(after))
-        if key == "delete":
-            after = after[1:]
-        return self.but(fields={**self.fields, label: before + after}, back=len(after))
-
-    def around_caret(self, value: str) -> tuple[str, str]:
-        at = len(value) - self.back
-        return value[:at], value[at:]
+        typed = typed.take(key, As.MESSAGE_LIMIT)
+        return self.but(fields={**self.fields, label: typed.text}, back=len(typed.after))
 
     def take(self, key: str) -> Dialog:
         scrolls = {"page-up": -10, "page-down": 10}
@@ -17048,10 +17124,10 @@ class Dialog(Record):
 
     def with_caret(self, value: str, cells: int, most: int) -> list[Line]:
         """A field's lines around the caret. While they are wrapped, a dot holds its place."""
-        before, after = self.around_caret(value)
-        dots = before[-4000:].count(".")
+        typed = Typed.of(value, self.back)
+        dots = typed.before[-4000:].count(".")
         lines: list[Line] = []
-        for piece in self.wrapped(f"{before[-4000:]}.{after[:4000]}", cells):
+        for piece in self.wrapped(f"{typed.before[-4000:]}.{typed.after[:4000]}", cells):
             parts = piece.split(".")
             if 0 <= dots < len(parts) - 1:
                 left = ".".join(parts[: dots + 1])
@@ -17324,7 +17400,7 @@ class Board(Picker):
         """The keys stay in sight."""
         said = self.notice or " ".join(self.busy.values())
         if self.mode == "filter" or (self.query and not said and not self.dialog):
-            return [self.query_line(), keys]
+            return [self.query_line(len(rule[0][0])), keys]
         said = said or self.problem
         if said:
             said = f" {one_line(said)} "

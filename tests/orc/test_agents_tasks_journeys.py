@@ -21,7 +21,7 @@ from support.planned import (
     report,
     working_client,
 )
-from support.terminals import living
+from support.terminals import kill_trees, living
 from support.web import Server
 
 pytestmark = pytest.mark.real
@@ -64,7 +64,7 @@ def wait_until_begun(home, runner, label):
 
 def pause_gently(home, runner):
     wait_until_begun(home, runner, "first")
-    pauser = home.start("pause", 1)
+    pauser = home.start("pause", 1, "--timeout", 600)
     wait_for(home.state_file().with_name("stop").exists)
     with pytest.raises(subprocess.TimeoutExpired):
         runner.wait(2)
@@ -92,11 +92,13 @@ def test_phases_a_gentle_pause_stepping_in_a_takeover_and_a_rewind(
         home.new("Apples", "--agent", name, "--allow", "Bash(sh:*)", weight="small")
         spec = ["[[write plan.txt quinces]]", report(summary="Planned well.")]
         calls = [long_call(name, f"sh {slow} first")]
-        if name != "codex":  # which does not ask, and so cannot be held back
-            calls.append(long_call(name, f"sh {slow} next"))
+        held = long_call(name, f"sh {slow} next")  # Codex does not ask, so it cannot be held back
+        calls += {"codex": [], "gemini": [held], "opencode": [(held, held, held)]}[name]
         model.plan(*spec, *calls, THINK)
         pause_gently(home, home.start("run", 1))
         assert not (home.project / "next.began").exists() and not home.task().get("needs")
+        log = home.orc("log", 1).stdout
+        assert "slow next" not in log and "✗" not in log
         session = home.task()["session_id"]
         assert home.task()["phase"] == "implement"
         assert "Planned well." in model.asked[2] and "quinces" not in model.asked[2]
@@ -150,6 +152,24 @@ def test_a_pause_stops_a_quick_codex_between_two_commands(home, model):
         assert runner.wait(60) == 3
         began, ended = (len((home.project / name).read_text()) for name in ("began", "ended"))
         assert began == ended < 10
+
+
+def test_opencode_2_does_not_go_on_by_itself_after_denials_or_a_crash(home, model, slow):
+    with working_client(home, *OPENCODES[1]) as client:
+        for _ in range(2):
+            home.new("Apples", "--agent", "opencode", "--allow", "Bash(sh:*)")
+        model.plan("[[bash touch forbidden]]")
+        home.orc("run", 1, code=3)
+        model.plan(f"[[bash sh {slow} first]]")
+        runner = home.start("run", 2)
+        wait_until_begun(home, runner, "first")
+        kill_trees([runner.pid])
+
+        model.plan("[[say Heard]]")
+        client.start("opencode")
+        client.send("Typed by hand")
+        client.screen.wait("Heard", seconds=90)
+        assert not any("Apples" in request for request in model.asked)
 
 
 def test_a_conversation_that_codexs_daemon_still_holds_is_explained(home, model):

@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 import orc
 
 SIZE = (24, 80)
@@ -79,12 +81,15 @@ def test_a_paste_is_text_in_a_field_and_nothing_in_the_list():
     assert (state.effect, state.dialog.fields) == (None, {"A": "qx\nm\ny\ufffd[31m"})
 
 
-def test_a_field_is_edited_where_its_caret_is():
+@pytest.mark.parametrize("is_search", [False, True])
+def test_a_field_is_edited_where_its_caret_is(is_search):
     rng = random.Random(2)
     state = board(REVIEW).but(dialog=orc.Dialog("", "", fields={"A": ""}))
+    if is_search:
+        state = press(board(), "/")
     before, after = "", ""
     moves = ["left", "right", "home", "end", "delete", "backspace"]
-    for key in rng.choices([*moves, *"ab. " * 5], k=1500):
+    for key in rng.choices([*moves, *"ab. " * 5], k=1000):
         state = state.update(key)
         before, after = {
             "left": (before[:-1], before[-1:] + after),
@@ -94,10 +99,30 @@ def test_a_field_is_edited_where_its_caret_is():
             "delete": (before, after[1:]),
             "backspace": (before[:-1], after),
         }.get(key, (before + key, after))
-        assert state.dialog.fields == {"A": before + after}
+        assert (state.query if is_search else state.dialog.fields["A"]) == before + after
         shown = [piece for line in state.view((12, 40)) for piece in line]
         (caret,) = (text for text, style in shown if style == "chosen")
         assert caret == after[:1] or (caret == " " and (not after or len(before + after) > 30))
+
+
+@pytest.mark.parametrize(
+    "text, key, expected",
+    [
+        ("one t|wo three", "ctrl-k", "one t|"),
+        ("one| two three", "alt-d", "one| three"),
+        ("one/two |three", "ctrl-w", "one/|three"),
+        ("one t|wo", "ctrl-u", "|wo"),
+        ("cafe\u0301|s", "left", "caf|e\u0301s"),
+        ("caf|e\u0301s", "delete", "caf|s"),
+        ("a\nlong one\nsh|ort", "up", "a\nlo|ng one\nshort"),
+        ("a\nlong |one\nb", "up", "a|\nlong one\nb"),
+        ("a\nlong |one\nb\nc", "down", "a\nlong one\nb|\nc"),
+        ("a|b\nlong", "down", "ab\nl|ong"),
+        ("a|b", "up", "a|b"),
+    ],
+)
+def test_editing_keys(text, key, expected):
+    assert orc.Typed(*text.split("|")).take(key) == orc.Typed(*expected.split("|"))
 
 
 def test_all_of_the_help_can_be_read_in_the_smallest_window():
@@ -109,7 +134,7 @@ def test_all_of_the_help_can_be_read_in_the_smallest_window():
         " ".join(seen).split()
     )
     assert lines(state.update("up"), orc.SMALLEST) != lines(state, orc.SMALLEST)
-    assert state.update("x").mode == "list"
+    assert (state.update("page-up").mode, state.update("x").mode) == ("help", "list")
 
 
 def test_any_keys_at_any_size_give_a_screen_that_fits():

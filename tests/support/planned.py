@@ -1,7 +1,7 @@
 """A model for the real Codex, Gemini and OpenCode that follows the test's plan, not the prompt.
 
 Each request of a turn gets the next step: `[[bash COMMAND]]`, `[[write PATH TEXT]]`,
-`[[tool NAME JSON]]` or `[[say TEXT]]`.
+`[[tool NAME JSON]]` or `[[say TEXT]]`. For OpenCode, a tuple of steps is one reply.
 """
 
 import contextlib
@@ -97,6 +97,8 @@ class Model:
         return usual({"contents": [{"role": "user", "parts": [{"text": step}]}]})
 
     def opencode(self, step, body, usual):
+        if isinstance(step, tuple):
+            return [block for each in step for block in self.opencode(each, body, usual)]
         is_first_version = any(tool["name"] == "bash" for tool in body["tools"])
         if command := agents_provider.directive("bash", [step]):
             name = "bash" if is_first_version else "shell"
