@@ -6845,19 +6845,22 @@ class AcpDriver(Driver):
         parts = (member(each, "content", dict) for each in member(update, "content", list))
         return "\n".join(member(part, "text", str) for part in parts)
 
-    def disarm(self) -> Iterator[Event]:
-        self.is_armed = False
+    def disarm(self, is_final: bool) -> Iterator[Event]:
+        """The client does not tell when it has begun the turn, so this is repeated until then."""
         try:
-            self.agent.disarm(self.session_id)
+            if self.is_armed:
+                self.is_armed = not is_final
+                self.agent.disarm(self.session_id)
         except OrcError as error:
+            self.is_armed = False
             risk = f"If this turn is cut short, {self.agent.label} may go on with it by itself"
             yield Event("notice", f"{risk}: {error}")
 
     def updates(self, update: Json) -> Iterator[Event]:
         kind = member(update, "sessionUpdate", str)
         name = member(update, "toolCallId", str)
-        if self.is_armed and kind.startswith(("agent_", "tool_call")):
-            yield from self.disarm()
+        if kind.startswith(("agent_", "tool_call")):
+            yield from self.disarm(is_final=True)
         if kind == "agent_message_chunk":
             self.reply += member(update.get("content"), "text", str)
         elif kind == "agent_thought_chunk":
@@ -6870,7 +6873,7 @@ class AcpDriver(Driver):
         elif kind in ("tool_call", "tool_call_update"):
             tool, _ = self.tool_call(update)
             status = update.get("status")
-            if self.is_stopping and name not in self.running and status != "completed":
+            if self.is_stopping and "is_shown" not in self.calls[name] and status != "completed":
                 return  # it is held back, and nothing has failed
             if tool == "Bash" and name in self.running:  # it tells when a command really starts
                 self.due.pop(name, None)
@@ -6931,6 +6934,7 @@ class AcpDriver(Driver):
                 self.send(method="session/cancel", params={"sessionId": self.session_id})
                 yield Event("notice", f"{self.agent.label} is stuck in a call. Cancelling that.")
             elif not message:
+                yield from self.disarm(is_final=False)
                 yield Event("tick")
         return {}
 
@@ -6949,8 +6953,7 @@ class AcpDriver(Driver):
             was_stopped = self.stopped_at is not None
             self.stopped_at = None
             status, errors = self.close()
-        if self.is_armed:
-            yield from self.disarm()
+        yield from self.disarm(is_final=True)
         ending = self.answered(self.reply.strip())
         if ending.text or ending.report:
             yield self.noted(Turn("thinking" if ending.report else "reply", ending.text))
@@ -8650,30 +8653,37 @@ class OpenCode(Agent):
             advice = "Start OpenCode once if it is new here, then import it with opencode_repair.py"
             raise OrcError(f"OpenCode 2 does not have {session_id}. {advice} --repair {session_id}")
 
-    def latest(self, directory: str, condition: str, *values: Any) -> list[str]:
-        """The sessions of a folder that meet a condition in SQL, the latest first."""
+    def latest(self, condition: str, *values: Any) -> list[str]:
+        """The sessions that meet a condition in SQL, the latest first."""
         found = []
         for path in self.databases()[:1]:
             tables = self.query(path, ["SELECT name FROM sqlite_master"])[0]
             for table in (name for name in self.CHANGES if (name,) in tables):
-                own = f"parent_id IS NULL AND directory = ? AND {condition}"
+                own = f"parent_id IS NULL AND {condition}"
                 sql = f"SELECT id FROM {table} WHERE {own} ORDER BY time_updated DESC"
-                found += [name for (name,) in self.query(path, [sql, directory, *values])[0]]
+                found += [name for (name,) in self.query(path, [sql, *values])[0]]
         return list(dict.fromkeys(found))
 
     def candidates(self, directory: str, since: float) -> list[str]:
-        return self.latest(directory, "time_updated > ?", since * 1000)
+        return self.latest("directory = ? AND time_updated > ?", directory, since * 1000)
 
     def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
         """Of a session that it goes on with, it writes nothing until the next prompt."""
         found = super().presence(pid, words, paths)
-        pane = Pane.inherited(pid)
+        pane = None
+        if not {"acp", "run"} & set(words[1:3]):  # their pane's title is not theirs
+            pane = Pane.inherited(pid)
         with contextlib.suppress(OSError, OrcError):
+            shown = []
             if pane:
-                found.perhaps = tuple(self.on_show(found, pane.title, pane.screen))
-            if not found.perhaps and {"-c", "--continue"} & set(words) and "--fork" not in words:
+                shown = self.on_show(found, pane.title, pane.screen)
+            if len(shown) == 1:
+                found.session_id = shown[0]
+            elif shown:
+                found.perhaps = tuple(shown)
+            elif {"-c", "--continue"} & set(words) and "--fork" not in words:
                 began = processes().started_at(pid) * 1000
-                earlier = self.latest(found.directory or "", "time_created < ?", began)
+                earlier = self.latest("directory = ? AND time_created < ?", found.directory, began)
                 found.perhaps = tuple(earlier[:1])
         return found
 
@@ -8681,7 +8691,10 @@ class OpenCode(Agent):
         name = title.partition("OC | ")[2][:30]
         if not name:
             return []
-        return self.latest(client.directory or "", "rtrim(substr(title, 1, 30)) = rtrim(?)", name)
+        fits = "rtrim(substr(title, 1, 30)) = rtrim(?)"
+        # Its list also has the sessions of its project's other folders.
+        own = self.latest(f"{fits} AND directory = ?", name, client.directory)
+        return own or self.latest(fits, name)
 
     def driver(self) -> Driver:
         return AcpDriver(self)
@@ -8787,7 +8800,7 @@ class OpenCode(Agent):
         import sqlite3
 
         marks = "SELECT 1 FROM pragma_table_info('session_v2') WHERE name = 'time_suspended'"
-        sql = "UPDATE session_v2 SET time_suspended = NULL WHERE id = ?"
+        sql = "UPDATE session_v2 SET time_suspended = NULL WHERE id = ? AND time_suspended"
         for path in self.databases()[:1]:
             try:
                 with contextlib.closing(sqlite3.connect(path, timeout=10)) as database, database:
@@ -15942,11 +15955,11 @@ class Frame(Record):
 class Typed(Record):
     """The text of a field, on both sides of its caret."""
 
-    MARKS = "[\u0300-\u036f\ufe0f]*"  # they belong to the character before them
+    MARKS = "[\u0300-\u036f\ufe0f\U0001f3fb-\U0001f3ff]*"  # part of the character before them
     WORD = r"[\s/]*[^\s/]*"
     # What each key passes over, read away from the caret.
-    LEFT: ClassVar[Json] = {"left": f"(?s){MARKS}.", "word-left": WORD, "home": "(?s).*"}
-    RIGHT: ClassVar[Json] = {"right": f"(?s).{MARKS}", "word-right": WORD, "end": "(?s).*"}
+    LEFT: ClassVar[Json] = {"left": f"(?s){MARKS}.", "word-left": WORD, "home": ".*"}
+    RIGHT: ClassVar[Json] = {"right": f"(?s).{MARKS}", "word-right": WORD, "end": ".*"}
     ERASES: ClassVar[dict[str, str]] = {
         "backspace": "left",
         "delete": "right",
@@ -16105,7 +16118,7 @@ class Picker(Record):
 
     @property
     def is_typing(self) -> bool:
-        return self.mode == "filter"
+        return self.mode in ("filter", "folder")
 
     def update(self, key: str) -> Picker:
         return self.but(effect=None, notice="").take(key)
@@ -16201,7 +16214,7 @@ class Picker(Record):
         """The state with the highlighted row in sight."""
         if self.mode == "help":
             last = max(len(self.help_lines(size[1])) - size[0] + 4, 0)
-            return self.but(choice=min(self.choice, last))
+            return self.but(choice=min(self.choice, last), page=size[0] - 5)
         height = self.layout(size)[0]
         top = self.cursor + 1
         room = height
@@ -17153,7 +17166,7 @@ class Dialog(Record):
             if isinstance(value, bool):
                 value = "[x]" if value else "[ ]"
             cells = size[1] - column - 1
-            shown: list[Line] = [[(self.wrapped(value[-4000:], cells)[-1], "")]]
+            shown: list[Line] = [[(clip(one_line(value[:4000]), cells), "")]]
             if at == self.at:
                 shown = self.with_caret(value, cells, max((size[0] - 4) // 3, 1))
                 end = len(lines) + len(shown)
@@ -22406,7 +22419,7 @@ def command_jump(name: str | None) -> int:
             if row.key == each.row.key or (each.pid and row.id == each.row.session_id)
         ]
         if not found:
-            return jump_to(None, row)
+            return jump_to(AGENTS[row.agent].open_in(row.session_id), row)
     else:
         found = sorted((e for e in found if e.state == "waiting"), key=lambda each: not each.pid)
         if not found:

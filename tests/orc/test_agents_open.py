@@ -139,10 +139,12 @@ def test_opencode_is_known_in_a_session_that_it_has_picked(home, version):
         client.client.say("Find the slow pgbouncer")
         (row,) = home.json("list")
         client.start("opencode")
+        first = client.pane
+        client.start("opencode")
         client.screen.keys("C-x", "l")
         client.screen.wait(row["name"])
         client.screen.keys("Enter")
-        shows(client, {(client.pane, "idle", "Find")})
+        shows(client, {(first, "idle", ""), (client.pane, "idle", "Find")})
         assert orc.RUNNING in home.orc("continue", "--session", row["id"], code=1).stderr
 
 

@@ -156,13 +156,18 @@ def test_a_pause_stops_a_quick_codex_between_two_commands(home, model):
 
 def test_opencode_2_does_not_go_on_by_itself_after_denials_or_a_crash(home, model, slow):
     with working_client(home, *OPENCODES[1]) as client:
-        for _ in range(2):
+        for _ in range(3):
             home.new("Apples", "--agent", "opencode", "--allow", "Bash(sh:*)")
         model.plan("[[bash touch forbidden]]")
         home.orc("run", 1, code=3)
         model.plan(f"[[bash sh {slow} first]]")
         runner = home.start("run", 2)
         wait_until_begun(home, runner, "first")
+        kill_trees([runner.pid])
+        model.plan(THINK)
+        runner = home.start("run", 3)
+        wait_for(lambda: model.asked, seconds=150)
+        time.sleep(2)  # orc looks for the mark every tenth of a second
         kill_trees([runner.pid])
 
         model.plan("[[say Heard]]")

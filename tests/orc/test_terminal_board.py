@@ -109,6 +109,7 @@ def test_a_field_is_edited_where_its_caret_is(is_search):
     "text, key, expected",
     [
         ("one t|wo three", "ctrl-k", "one t|"),
+        ("a\n|b\nc", "ctrl-k", "a\n|\nc"),
         ("one| two three", "alt-d", "one| three"),
         ("one/two |three", "ctrl-w", "one/|three"),
         ("one t|wo", "ctrl-u", "|wo"),
@@ -123,6 +124,13 @@ def test_a_field_is_edited_where_its_caret_is(is_search):
 )
 def test_editing_keys(text, key, expected):
     assert orc.Typed(*text.split("|")).take(key) == orc.Typed(*expected.split("|"))
+
+
+def test_alt_is_no_esc_in_any_field():
+    gone = row("a").but(reason=orc.FOLDER_GONE, remedies=("move", "remove"))
+    state = board(recent=[gone]).but(mode="dialog")
+    assert not state.is_typing and state.update("p").is_typing
+    assert press(board(), "/").is_typing
 
 
 def test_all_of_the_help_can_be_read_in_the_smallest_window():
