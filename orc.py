@@ -4678,6 +4678,7 @@ class Agent:
     retention_setting = ""  # with which a person changes that
     notes_its_end = False  # whether `cut_off` can tell what was open before a crash
     loses_answers = False  # whether it may wait for ever for a permission that it has been given
+    announces_early = False  # whether it calls a call in progress before it has asked about it
     forgets_on_cancel = False  # whether a cancel between tool calls erases the whole turn
     is_dear = False  # whether a row has to wait for another program's `check`
 
@@ -6873,7 +6874,9 @@ class AcpDriver(Driver):
         elif kind in ("tool_call", "tool_call_update"):
             tool, _ = self.tool_call(update)
             status = update.get("status")
-            if self.is_stopping and "is_shown" not in self.calls[name] and status != "completed":
+            is_running = status == "in_progress" and not self.agent.announces_early
+            has_begun = is_running or status == "completed" or "is_shown" in self.calls[name]
+            if self.is_stopping and not has_begun:
                 return  # it is held back, and nothing has failed
             if tool == "Bash" and name in self.running:  # it tells when a command really starts
                 self.due.pop(name, None)
@@ -8354,6 +8357,7 @@ class OpenCode(Agent):
     can = frozenset(("cost",))
     variables = ("OPENCODE_DB",)
     settings = (".opencode", "opencode.json", "opencode.jsonc")
+    announces_early = True
     loses_answers = True  # version 1 does, if it was held up for some seconds
     is_dear = True
     tested = "2.2.5"

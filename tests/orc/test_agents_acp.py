@@ -57,6 +57,15 @@ def test_a_call_that_hangs_is_cancelled_and_the_turn_goes_on(home, monkeypatch, 
     assert (events[-1].report, events[-1].text) == ("complete", "Went on.")
 
 
+@pytest.mark.parametrize("name, is_busy", [("gemini", True), ("opencode", False)])
+def test_a_pause_waits_for_a_call_that_began_unasked_but_not_for_one_yet_to_ask(name, is_busy):
+    driver = orc.AGENTS[name].driver()
+    driver.is_stopping = True
+    update = {"sessionUpdate": "tool_call", "toolCallId": "1", "status": "in_progress"}
+    events = list(driver.updates(update))
+    assert (bool(events), driver.is_busy()) == (is_busy, is_busy)
+
+
 @pytest.mark.real
 @pytest.mark.parametrize("name, version", OPENCODES)
 def test_a_long_and_silent_command_is_not_taken_for_stuck(home, monkeypatch, name, version):
