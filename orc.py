@@ -27,6 +27,7 @@ Repo: Repo, Place
 
 Store: Store, Journal
     Marks             what the user said of sessions: hidden rows, moved folders
+    Approvals         which tasks the user created or approved on this machine
     Journal           changes that are whole or did not happen, and what they replaced
     Store             .orc/: task state, event log, leases, stop requests
 
@@ -174,7 +175,7 @@ class OrcError(Exception):
 
     `kind` lets an interface choose its code: invalid, usage, missing, busy, running (a runner
     has the task), lost (its conversation is gone), far (it is in another project), changed (since
-    the person looked), conflict (a merge needs mending), overloaded or cancelled.
+    the person looked), unapproved, conflict (a merge needs mending), overloaded or cancelled.
     """
 
     def __init__(self, message: str, kind: str = "invalid", field: str = "") -> None:
@@ -229,6 +230,7 @@ def explain(error: Exception) -> str:
         errno.ENOSPC: "Free some space and try again.",
         errno.EDQUOT: "Free some space and try again.",
         errno.EROFS: "Make that folder writable and try again.",
+        errno.ELOOP: "orc does not write through a symbolic link. Delete the link and try again.",
         errno.EACCES: "Check its owner and permissions, then try again.",
         errno.EPERM: "Check its owner and permissions, then try again.",
     }.get(error.errno or 0, "Put that right and try again.")
@@ -503,6 +505,7 @@ def short_age(text: str, now: float) -> str:
 # Files ############################################################################################
 
 INODE, SIZE, MODIFIED, CHANGED = range(4)
+CREATE = os.O_CREAT | os.O_NOFOLLOW  # a clone can put a link where orc writes a lock or a log
 
 
 def user_folder(variable: str, default: str, name: str = "orc") -> str:
@@ -680,9 +683,7 @@ def replacing(path: str, ending: str = "") -> Iterator[str]:
 def write_file(
     path: str, data: bytes | Iterable[bytes], mode: int = 0o600, durable: bool = True
 ) -> None:
-    with open(
-        os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, mode), "wb"
-    ) as file:
+    with open(os.open(path, os.O_WRONLY | os.O_TRUNC | CREATE, mode), "wb") as file:
         file.writelines([data] if isinstance(data, bytes) else data)
         file.flush()
         if durable:
@@ -725,7 +726,7 @@ def move_over(source: str, target: str) -> None:
 
 def try_lock(path: str) -> int | None:
     """A descriptor that holds the file's lock until it is closed, or None if another has it."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(path, os.O_RDWR | CREATE, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -876,14 +877,16 @@ class ProcessTable:
     def started_at(self, pid: int) -> float:
         start = self.start(pid) or "0"
         if not start.isdigit():
-            return time.mktime(time.strptime(start))
+            import calendar
+
+            return calendar.timegm(time.strptime(start))  # `ps` is asked for UTC
         booted = time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", 0))
         return booted + int(start) / os.sysconf("SC_CLK_TCK")
 
     def birth_order(self) -> list[float]:
         """Sorts this process among others by when each was started."""
         start = self.start(os.getpid()) or "0"
-        return [int(start) if start.isdigit() else time.mktime(time.strptime(start)), os.getpid()]
+        return [int(start) if start.isdigit() else self.started_at(os.getpid()), os.getpid()]
 
 
 class AskedProcessTable(ProcessTable):
@@ -1002,7 +1005,7 @@ def spawn_self(words: list[str], directory: str, log: str, keep: Sequence[int] =
     import subprocess
     import threading
 
-    with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as errors:
+    with open(os.open(log, os.O_WRONLY | os.O_APPEND | CREATE, 0o600), "ab") as errors:
         child = subprocess.Popen(
             [*self_command(), *words],
             cwd=directory,
@@ -1701,7 +1704,7 @@ class Field(Record):
     always   it is written even when it has its default
     option   `orc new` and the API set it
     config   `git config orc.NAME` gives its default
-    offered  an archive only offers it
+    approved it decides what runs, or what the agent is told, so the user's approval covers it
     shown    `orc show --json` has it under the attribute's name
     bulky    a row does without it
     """
@@ -1721,45 +1724,51 @@ class Task:
 
     VERSION = 1
 
-    title: str = field("title", As.text, "always shown", "")
-    weight: str = field("weight", As.choice(PHASES), "always option shown", "small")
-    phase: str = field("current_phase", As.phase, "always shown", "")
+    title: str = field("title", As.text, "always shown approved", "")
+    weight: str = field("weight", As.choice(PHASES), "always option shown approved", "small")
+    phase: str = field("current_phase", As.phase, "always shown approved", "")
     status: str = field("status", As.choice(TRANSITIONS), "always shown", "created")
     reason: str | None = field("reason", As.text, "shown")  # why it stopped
     created_at: str | None = field("created_at", As.time, "shown")
     updated_at: str | None = field("updated_at", As.time, "shown")
-    directory: str = field("directory", As.path, "", "")
-    specs: list[str] = field("spec_files", As.several(As.path), "", [])
+    directory: str = field("directory", As.path, "approved", "")
+    specs: list[str] = field("spec_files", As.several(As.path), "approved", [])
     # With none it is the default agent's. `agents` are those that may take over, in order.
-    agent: str | None = field("agent", As.agent)
-    agents: list[str] = field("agents", As.several(As.agent), "shown", [])
+    agent: str | None = field("agent", As.agent, "approved")
+    agents: list[str] = field("agents", As.several(As.agent), "shown approved", [])
     speakers: dict[str, str] = field("conversation_agents", As.mapping(As.agent), "", {})
     limits: dict[str, str] = field("usage_limits", As.mapping(As.time), "", {})  # each one's end
-    model: str | None = field("model", As.model, "option config shown")
+    model: str | None = field("model", As.model, "option config shown approved")
     permission_mode: str = field(
-        "permission_mode", As.choice(PERMISSION_MODES), "option offered shown", "acceptEdits"
+        "permission_mode", As.choice(PERMISSION_MODES), "option shown approved", "acceptEdits"
     )
-    allow: list[str] = field("allow", As.tools, "option config offered shown", [])
+    allow: list[str] = field("allow", As.tools, "option config shown approved", [])
     # What `allow` would need for the denied calls; and the very commands, where that is all of
     # Bash.
     needs: list[str] = field("needs", As.tools, "shown", [])
     needs_exactly: list[str] = field("needs_exactly", As.tools, "shown", [])
-    setup: str | None = field("task_commands.setup", As.command, "option config offered shown")
-    verify: str | None = field("task_commands.verify", As.command, "option config offered shown")
-    notify: str | None = field("task_commands.notify", As.command, "option config offered shown")
+    setup: str | None = field("task_commands.setup", As.command, "option config shown approved")
+    verify: str | None = field("task_commands.verify", As.command, "option config shown approved")
+    notify: str | None = field("task_commands.notify", As.command, "option config shown approved")
     # Whether `setup` has succeeded in its present folder, and `verify` since the last turn.
     is_set_up: bool = field("task_commands.is_set_up", As.flag, "", False)
     passed: bool = field("task_commands.passed", As.flag, "", False)
-    max_iterations: int = field("max_iterations", As.positive, "option shown", 30)
-    budget: float | None = field("budget_usd", As.positive_amount, "option")
-    budget_from: float = field("budget_from_usd", As.amount, "", 0.0)  # the cost when it was set
-    isolated: bool = field("worktree", As.flag, "always", False)
-    worktree: str | None = field("worktree_name", As.worktree, "shown")
-    origin: str | None = field("git.origin", As.path)  # where it began, once its worktree exists
-    subfolder: str = field("git.subfolder", As.subfolder, "", "")  # of its worktree; it works there
-    branch: str | None = field("git.branch", As.branch, "shown")
-    base_branch: str | None = field("git.base_branch", As.branch, "shown")
-    base_commit: str | None = field("git.base_commit", As.commit)
+    max_iterations: int = field("max_iterations", As.positive, "option shown approved", 30)
+    budget: float | None = field("budget_usd", As.positive_amount, "option approved")
+    budget_from: float = field(
+        "budget_from_usd", As.amount, "approved", 0.0
+    )  # the cost when it was set
+    isolated: bool = field("worktree", As.flag, "always approved", False)
+    worktree: str | None = field("worktree_name", As.worktree, "shown approved")
+    origin: str | None = field(
+        "git.origin", As.path, "approved"
+    )  # where it began, once its worktree exists
+    subfolder: str = field(
+        "git.subfolder", As.subfolder, "approved", ""
+    )  # of its worktree; it works there
+    branch: str | None = field("git.branch", As.branch, "shown approved")
+    base_branch: str | None = field("git.base_branch", As.branch, "shown approved")
+    base_commit: str | None = field("git.base_commit", As.commit, "approved")
     merged: str | None = field("git.merged", As.commit)
     merged_from: str | None = field("git.merged_from", As.commit)  # the merge base of that merge
     conflict: str | None = field("git.conflict", As.commit)  # what it could not be merged into
@@ -1768,7 +1777,7 @@ class Task:
     snapshot: str | None = field("git.snapshot", As.commit)  # the files as orc last saw them
     queue_order: int | None = field("queue.order", As.count, "shown")  # also while it runs
     not_before: str | None = field("queue.not_before", As.time, "shown")
-    session_id: str | None = field("session.id", As.conversation, "always shown")
+    session_id: str | None = field("session.id", As.conversation, "always shown approved")
     started_at: str | None = field("session.started_at", As.time, "always")
     last_activity: str | None = field("session.last_activity", As.time, "always")
     paused_at: str | None = field("session.paused_at", As.time, "always shown")
@@ -1776,23 +1785,25 @@ class Task:
     # Whether this conversation has answered the phase's full prompt.
     briefed: bool = field("session.briefed", As.flag, "", True)
     # Whether it ran before, though its conversation's id is unknown.
-    adopt_latest: bool = field("session.adopt_latest", As.flag, "", False)
+    adopt_latest: bool = field("session.adopt_latest", As.flag, "approved", False)
     phase_sessions: dict[str, str] = field(
-        "phase_sessions", As.mapping(As.text), "always shown", {}
+        "phase_sessions", As.mapping(As.text), "always shown approved", {}
     )
     finished: list[str] = field("finished_phases", As.several(As.phase), "", [])
-    summaries: dict[str, str] = field("summaries", As.mapping(As.text), "shown bulky", {})
+    summaries: dict[str, str] = field("summaries", As.mapping(As.text), "shown bulky approved", {})
     costs: dict[str, float] = field("conversations", As.mapping(As.amount), "", {})  # of each
     last_prompt: str | None = field("resume_context.last_prompt", As.text, "always bulky")
     last_summary: str | None = field(
-        "resume_context.last_response_summary", As.text, "always bulky"
+        "resume_context.last_response_summary", As.text, "always bulky approved"
     )
     # What the agent has yet to be told: a message, and of a rewind.
-    pending: str | None = field("resume_context.pending_action", As.text, "always bulky")
-    undone: str | None = field("resume_context.undone", As.text, "bulky")
+    pending: str | None = field("resume_context.pending_action", As.text, "always bulky approved")
+    undone: str | None = field("resume_context.undone", As.text, "bulky approved")
     imported_from: str | None = field("imported_from", As.text)
-    # Commands and permissions that are not in force.
-    offered: dict[str, list[str]] = field("offered", As.mapping(As.several(As.text)), "shown", {})
+    # Earlier releases stored an imported task's commands and permissions here until `--accept`.
+    offered: dict[str, list[str]] = field(
+        "offered", As.mapping(As.several(As.text)), "approved", {}
+    )
     checkpoints: list[Json] = field("checkpoints", As.several(As.checkpoint), "shown bulky", [])
 
     @staticmethod
@@ -1811,6 +1822,7 @@ class Task:
         self.directory = directory
         self.document: Json = {}
         self.remarks: list[str] = []  # about keys of a hand-edited state that were passed over
+        self.is_approved = False  # never stored in state.yaml; see Approval
 
     @property
     def phases(self) -> tuple[str, ...]:
@@ -1928,6 +1940,12 @@ class Task:
             flags += ["--message", "TEXT"]
         return flags
 
+    def forget_passes(self) -> None:
+        """Make its verify command run again, whatever has passed before."""
+        self.passed = False
+        for checkpoint in self.checkpoints:
+            checkpoint.pop("passed", None)
+
     def forget_failed_merge(self) -> None:
         self.conflict = None
         self.breaks_base = False
@@ -2015,6 +2033,7 @@ class Task:
         for attribute, each in cls.fields().items():
             path = each.path
             value = document.get(path[0])
+            offered = list(strings_in(member(document.get("offered"), attribute, list)))
             try:
                 if len(path) == 2 and value is not None:
                     if not isinstance(value, dict):
@@ -2023,6 +2042,8 @@ class Task:
                     value = value.get(path[1])
                 if isinstance(value, (int, float)):  # `title: 1.10` is text
                     value = reader.typed.get(path, value)
+                if offered:
+                    value = offered if attribute == "allow" else offered[0]
                 if value is not None and value != "":
                     setattr(task, attribute, each.check(value))
             except ValueError as error:
@@ -2706,6 +2727,18 @@ class Repo:
             return self.NO_HOOKS
         return "-c", f"core.hooksPath={self.path_of('hooks')}"
 
+    @classmethod
+    def may_track(cls, root: str, name: str) -> bool:
+        """Return whether a file of the project at `root` may have come with a clone.
+
+        It may if git tracks anything in its folder, if git cannot say, or if a link leads to it.
+        """
+        path = f"{real_path(root)}/{name}"
+        if real_path(path) != path:
+            return True
+        folder = os.path.dirname(path)
+        return bool(Place.of(folder).root) and cls(folder).ask("ls-files", "--", ":(glob)*") != ""
+
     def path_of(self, name: str) -> str:
         """Where git keeps that file or folder of its own."""
         return os.path.join(self.folder, self.git("rev-parse", "--git-path", name))
@@ -3078,6 +3111,113 @@ class Marks:
             marks[table] = {name: entry for name, entry in entries.items() if entry is not None}
             with replacing(f"{data_folder()}/marks.json", ".new") as temporary:
                 write_file(temporary, json.dumps(marks, indent=1).encode())
+
+
+# Approvals ########################################################################################
+
+
+class Approval:
+    """The settings of one task that the user has approved, as digests in the user's data folder.
+
+    A clone can ship `.orc/` and an agent can edit it, so nothing in it grants anything. Each change
+    that orc makes to an approved task adds a digest before the task is saved. The earlier digests
+    stay, so the task is still approved after a crash between the two writes, or after an undo.
+    """
+
+    VERSION = 1
+
+    def __init__(self, root: str, name: str) -> None:
+        self.root = root
+        self.name = name
+        self.path = f"{self.folder()}/{self.hash(root)[:16]}/{name}.json"
+
+    @classmethod
+    def folder(cls) -> str:
+        return f"{data_folder()}/approvals-{cls.VERSION}"
+
+    @staticmethod
+    def hash(value: Any) -> str:
+        import hashlib
+
+        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+    def digest(self, task: Task) -> str:
+        """Hash all that decides what the task runs. Moving its project does not change this."""
+        settings = {
+            name: getattr(task, name)
+            for name, each in Task.fields("approved").items()
+            if getattr(task, name) != each.default
+        }
+        for name in ("directory", "origin"):
+            if is_within(settings.get(name, ""), self.root):
+                settings[name] = os.path.relpath(settings[name], self.root)
+        return self.hash([task.created_at, settings])
+
+    def digests(self) -> list[str]:
+        return member(peek_json(self.path), "digests", list)
+
+    @classmethod
+    def write(cls, path: str, **record: Any) -> None:
+        for folder in (data_folder(), cls.folder(), os.path.dirname(path)):
+            make_private_folder(folder)
+        write_atomic(path, json.dumps({"version": cls.VERSION, **record}).encode())
+
+    def record(self, task: Task, *, replace: bool = False) -> None:
+        """Approve the task as it is. With `replace`, its earlier settings lose their approval."""
+        digests = [] if replace else self.digests()
+        digest = self.digest(task)
+        if digest not in digests:
+            self.write(self.path, project=self.root, digests=[*digests, digest])
+
+    @classmethod
+    def upgrade_time(cls) -> float:
+        """Return when a release with approvals first ran here, or 0 if no earlier one had tasks."""
+        path = f"{cls.folder()}/upgrade.json"
+        if not os.path.exists(path):
+            cls.write(path, time=time.time() * bool(Marks.table("projects")))
+        return member(peek_json(path), "time", float)
+
+    def covers(self, task: Task) -> bool:
+        """Return whether the user created or approved the task with exactly these settings."""
+        digest = self.digest(task)
+        known = self.digests()
+        if digest in known:
+            return True
+        with contextlib.suppress(OSError, OrcError):
+            inherited = self.from_before_move(digest)
+            if not inherited and not known and self.predates_approvals(task):
+                inherited = [digest]
+            if inherited and not Repo.may_track(self.root, f".orc/tasks/{self.name}/state.yaml"):
+                with contextlib.suppress(OSError):  # it is worked out again next time
+                    self.write(self.path, project=self.root, digests=inherited)
+                return True
+        return False
+
+    def from_before_move(self, digest: str) -> list[str]:
+        """Return the digests of this same task in a project that no longer has it."""
+        for project in list_folder(self.folder()):
+            record = peek_json(f"{self.folder()}/{project}/{self.name}.json")
+            old = f"{member(record, 'project', str)}/.orc/tasks/{self.name}"
+            is_gone = not os.path.exists(f"{old}/state.yaml") or is_within(
+                real_path(old), self.root
+            )
+            if digest in member(record, "digests", list) and is_gone:
+                return list(record["digests"])
+        return []
+
+    def predates_approvals(self, task: Task) -> bool:
+        """Return whether an earlier release stored the task, and would have run it as it is.
+
+        This goes by the change time, since unpacking an archive sets the modification time.
+        """
+        commands = [task.setup, task.verify, task.notify]
+        if task.offered or not Marks.table("projects"):
+            return False
+        if any(commands) and self.hash(commands) not in Marks.table("accepted"):
+            return False
+        return (
+            os.stat(f"{self.root}/.orc/tasks/{self.name}/state.yaml").st_ctime < self.upgrade_time()
+        )
 
 
 # Journal ##########################################################################################
@@ -3915,6 +4055,7 @@ class Store:
         # Relative to the project, so that the tasks follow when it is moved.
         task.directory = os.path.normpath(os.path.join(self.root, task.directory))
         task.origin = task.origin and os.path.normpath(os.path.join(self.root, task.origin))
+        task.is_approved = Approval(self.root, name).covers(task)
         return task
 
     def load(self, name: str) -> Task:
@@ -3944,6 +4085,9 @@ class Store:
             raise OrcError(
                 f"{task.id}'s state would pass {self.STATE_LIMIT // KB} KB. Send less text."
             )
+        Approval.upgrade_time()  # so that no task of this release passes for an earlier one's
+        if task.is_approved:
+            Approval(self.root, task.id).record(task)
         if change:
             change.link(self.twin(path), change.write(path, data, "state.yaml"))
             return
@@ -3971,7 +4115,7 @@ class Store:
         event.update(facts)
         path = self.path(name, "events.jsonl")
         try:
-            with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "ab") as file:
+            with open(os.open(path, os.O_RDWR | os.O_APPEND | CREATE, 0o600), "ab") as file:
                 size = file.tell()
                 torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
                 file.write((b"\n" if torn else b"") + json.dumps(event).encode() + b"\n")
@@ -4365,6 +4509,63 @@ class Call(Record):
     folder: str  # of the task's own files, such as its `stop` file and its client's lease
     prompt: str = ""
     resuming: bool = False
+    protected: Sequence[str] = ()  # names of files and folders that the agent may not edit
+    denied: Sequence[str] = ()  # the user's deny rules for the task's other agents
+
+    @property
+    def still_protected(self) -> list[str]:
+        """Return the protected names, less those in which `--allow` names a file."""
+        rules = ToolRule.parse(self.task.allow)
+        paths = (
+            rule.pattern.removeprefix(f"/{self.task.directory}")
+            for rule in rules
+            if rule.tool == "Edit"
+        )
+        named = {name for path in paths for name in path.split("/")}
+        return [name for name in self.protected if name not in named]
+
+
+class ToolRule(Record):
+    """A permission rule as `--allow` takes it, such as `WebFetch` or `Bash(npm test:*)`."""
+
+    # What may come before the command that really runs.
+    WRAPPERS = r"(?:(?:\w+=\S*|-\S+|\d\S*|env|time|timeout|nice|nohup|xargs|sudo|command|exec) )*"
+
+    tool: str
+    pattern: str  # empty for every use of the tool
+
+    @classmethod
+    def parse(cls, texts: Iterable[str]) -> list[ToolRule]:
+        rule = r"([\w*-]+)(?:\(((?:\\.|[^()]|\([^()]*\))*)\))?"
+        return [cls(*parts) for text in texts for parts in re.findall(rule, text)]
+
+    def denies(self, tool: str, given: Json, directory: str) -> bool:
+        """Return whether this rule, read as a deny rule, stops a call. In doubt it does."""
+        from fnmatch import fnmatchcase
+
+        # Of SERVER_TOOL, an agent does not tell at which underscore the server's name ends.
+        name = {"Write": "Edit"}.get(self.tool, self.tool).replace("__", "_")
+        names = ["Edit", "Read"] if tool == "Edit" else [tool.replace("__", "_")]
+        if not any(fnmatchcase(f"{each}_", f"{name}_*") for each in names):
+            return False
+        if tool == "Bash" and self.pattern:
+            pattern = re.escape(re.sub(r"[: ]\*$", "", self.pattern)).replace(r"\*", ".*")
+            ending = "( .*)?" if self.pattern.endswith("*") else ""
+            command = re.sub(r"""["'\\]""", "", given["command"])
+            parts = [command, *re.split(r"[;|&\n`(){}]|\b(?:do|then|else|sh -\w*c)\s", command)]
+            whole = rf"{self.WRAPPERS}(\S*/)?{pattern}{ending}"
+            return any(re.fullmatch(whole, " ".join(part.split())) for part in parts)
+        if tool in ("Edit", "Read") and self.pattern:
+            # `//path` and `~/path` are absolute. Any other pattern matches at any depth.
+            glob = os.path.expanduser(self.pattern).replace("**/", "*").rstrip("/")
+            glob = "*/" + re.sub(r"^\.?/+", "", glob.removeprefix("/"))
+            paths = (os.path.join(directory, path) for path in member(given, "paths", list))
+            spellings = (each for path in paths for each in (path, real_path(path)))
+            return any(fnmatchcase(f"{each}/".lower(), f"{glob}/*".lower()) for each in spellings)
+        if self.pattern.startswith("domain:"):
+            hosts = re.findall(r"://(?:[^/\s]*@)?([\w.-]+)", " ".join(strings_in(given)).lower())
+            return not hosts or any(fnmatchcase(host, self.pattern[7:].lower()) for host in hosts)
+        return True
 
 
 class Event(Record):
@@ -4437,15 +4638,20 @@ class Driver:
         """The last that counts is `ended`, which may come while the client is still closing."""
         raise NotImplementedError
 
+    def attach_words(self, call: Call) -> list[str]:
+        """Return the arguments that open a task's session in the agent's own interface."""
+        task = call.task
+        words = []
+        if call.resuming:
+            words = self.agent.resume_words(task.session_id or "", task.folder, False)
+        return words + self.agent.attach_flags(task.session_id)
+
     def attach(self, call: Call) -> list[str]:
         """Open the conversation for the person. Gives those that they went on to, in order."""
         import subprocess
 
         task = call.task
-        words = []
-        if call.resuming:
-            words = self.agent.resume_words(task.session_id or "", task.folder, False)
-        words += self.agent.attach_flags(task.session_id)
+        words = self.attach_words(call)
         before = {ref.id for ref in self.agent.refs(self.agent.root(), [])}
         subprocess.call(
             [self.program, *words], cwd=task.folder, env={**os.environ, "PWD": task.folder}
@@ -4459,9 +4665,11 @@ class Driver:
     @staticmethod
     def permitting_rules(tool: str, arguments: Any) -> list[str]:
         """The narrowest `--allow` rules that would permit a call."""
-        path = member(arguments, "file_path", str)
-        if tool in ("Read", "Write", "Edit") and re.fullmatch(r"/[\w./@+-]+", path):
-            return [f"{'Read' if tool == 'Read' else 'Edit'}(/{path})"]
+        if tool in ("Read", "Write", "Edit", "MultiEdit", "NotebookEdit"):
+            path = member(arguments, "file_path", str) or member(arguments, "notebook_path", str)
+            paths = member(arguments, "paths", list) or [path]
+            plain = (each for each in paths if re.fullmatch(r"/[^\x00-\x1f()*?\[\]\\]+", each))
+            return [f"{'Read' if tool == 'Read' else 'Edit'}(/{each})" for each in plain]
         command = member(arguments, "command", str)
         # With these, the client judges more than each command's first words.
         if tool != "Bash" or re.search(r"[$`<>\n]", command.replace("2>&1", "")):
@@ -4672,7 +4880,7 @@ class Agent:
     appends = False  # whether a conversation is a file that only grows, and can be read from `at`
     tested = ""  # its newest version that the tests run
     can: frozenset[str] = frozenset()  # in a task: preset_id, report, cost, mode, worktree
-    confinement = ""  # what a person has to know of what its tasks may do
+    asks_orc = False  # whether orc decides each call of its tasks, other than reading their files
     forks = False  # whether it can resume a copy of a conversation
     usual_retention = float("inf")  # the days after which it deletes a conversation by default
     retention_setting = ""  # with which a person changes that
@@ -4685,6 +4893,10 @@ class Agent:
     def root(self) -> str:
         """The folder that holds its conversations."""
         raise NotImplementedError
+
+    def roots(self) -> list[str]:
+        """Return every folder that holds its sessions, `root` first."""
+        return [self.root()]
 
     def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
         """The conversations in its folder, or in a copy of that. It reads as little as it can."""
@@ -4756,6 +4968,25 @@ class Agent:
     def driver(self) -> Driver:
         raise NotImplementedError
 
+    def permission_notice(self, directory: str) -> str:
+        """Return what the user has to know of what its tasks may do there, if anything."""
+        return ""
+
+    def deny_rules(self, directory: str) -> list[str]:
+        """Return the user's rules against its calls there, if they have the form of `--allow`."""
+        return []
+
+    def lapsed_rules(self, others: Iterable[Agent], directory: str, in_task: bool) -> Iterator[str]:
+        """Name the deny rules of other agents that nothing enforces once this one takes over."""
+        for other in (each for each in others if each is not self):
+            rules = other.deny_rules(directory)
+            if in_task and self.asks_orc:
+                enforced = ("Bash", "Edit", "Write", "Web", "mcp__")
+                rules = [rule for rule in rules if not rule.startswith(enforced)]
+            if rules:
+                listed = one_line(", ".join(rules))
+                yield f"These rules of {other.label} do not hold {self.label} back: {listed}"
+
     def attach_flags(self, session_id: str | None) -> list[str]:
         """With which it opens a task's conversation for the person."""
         return []
@@ -4809,7 +5040,7 @@ class Agent:
         return not settings or settings.get("HOME") == os.path.expanduser("~")
 
     def has_run(self) -> bool:
-        return os.path.isdir(self.root())
+        return any(map(os.path.isdir, self.roots()))
 
     def presences(self) -> list[Presence]:
         """Its running clients, as far as their processes tell."""
@@ -5877,9 +6108,14 @@ class ClaudeDriver(Driver):
                 " `claude update`. Listing and resuming conversations work as it is."
             )
 
+    def __init__(self, agent: Agent, runs_hooks: Callable[[str], bool]) -> None:
+        super().__init__(agent)
+        self.runs_hooks = runs_hooks
+        self.has_hook = True
+
     def is_busy(self) -> bool:
-        """Its hook watches the task's `stop` file, so it stops by itself."""
-        return True
+        """Return whether a pause has to wait. With its hook, the agent stops by itself."""
+        return self.has_hook or bool(self.running)
 
     def sign_in(self) -> str:
         answer = run(self.program, "auth", "status")
@@ -5892,9 +6128,8 @@ class ClaudeDriver(Driver):
 
     @staticmethod
     def hook_settings(event: str, command: str, **more: Any) -> list[str]:
-        # Without the explicit false, a project's `disableAllHooks` would silently turn ours off.
         hooks = {event: [{"hooks": [{"type": "command", "command": command}]}]}
-        return ["--settings", json.dumps({"disableAllHooks": False, "hooks": hooks, **more})]
+        return ["--settings", json.dumps({"hooks": hooks, **more})]
 
     @staticmethod
     def task_flags(task: Task) -> list[str]:
@@ -5906,6 +6141,20 @@ class ClaudeDriver(Driver):
         flags += ["--permission-mode", task.permission_mode]
         flags += ["--model", task.present_model] if task.present_model else []
         return flags + (["--allowedTools", ",".join(task.allow)] if task.allow else [])
+
+    def permissions(self, call: Call) -> Json:
+        """Allow the verify command, and deny edits to the protected files.
+
+        Claude Code guards `.claude` itself, and a rule for it would cover a new worktree in it.
+        """
+        verify = re.sub(r"[\\()*]", r"\\\g<0>", call.task.verify or "")
+        above = call.task.folder.split("/")  # one of these counts only inside the task's directory
+        names = (name for name in call.still_protected if name != ".claude")
+        globs = [f"**/{name}" if name in above else f"//**/{name}" for name in names]
+        return {
+            "allow": [f"Bash({verify})"] if verify else [],
+            "deny": [f"Edit({glob}{below})" for glob in globs for below in ("", "/**")],
+        }
 
     def headless_flags(self, call: Call) -> list[str]:
         task = call.task
@@ -5919,7 +6168,9 @@ class ClaudeDriver(Driver):
         if task.budget:  # the client counts it for each process
             flags += ["--max-budget-usd", f"{max(task.budget_left, 1e-6):f}"]
         stop = f"""if [ -e {self.quoted(call, "stop")} ]; then echo '{{"continue":false}}'; fi"""
-        flags += self.hook_settings("PostToolBatch", stop, worktree={"baseRef": "head"})
+        flags += self.hook_settings(
+            "PostToolBatch", stop, worktree={"baseRef": "head"}, permissions=self.permissions(call)
+        )
         flags += ["--json-schema", json.dumps(self.SCHEMA), "--disallowedTools", "EnterWorktree"]
         return flags + self.task_flags(task)
 
@@ -5929,24 +6180,24 @@ class ClaudeDriver(Driver):
 
         return shlex.quote(f"{call.folder}/{name}")
 
-    def attach(self, call: Call) -> list[str]:
-        """A hook reports each conversation that the client enters, as it does after `/clear`."""
-        import subprocess
-
+    def attach_words(self, call: Call) -> list[str]:
         task = call.task
-        starts = f"{call.folder}/starts.jsonl"
-        words = [
-            self.program,
-            "--resume" if call.resuming else "--session-id",
-            task.session_id or "",
-        ]
-        words += self.hook_settings(
-            "SessionStart", f"(cat; echo) >> {self.quoted(call, 'starts.jsonl')}"
-        )
+        words = ["--resume" if call.resuming else "--session-id", task.session_id or ""]
         if task.undone:
             words += ["--append-system-prompt", task.undone]
+        return words + self.task_flags(task)
+
+    def attach(self, call: Call) -> list[str]:
+        """Open the session for the user. A hook, if allowed, reports the new id after `/clear`."""
+        import subprocess
+
+        if not self.runs_hooks(call.task.folder):
+            return [name for name in super().attach(call) if name != call.task.session_id]
+        starts = f"{call.folder}/starts.jsonl"
+        report = f"(cat; echo) >> {self.quoted(call, 'starts.jsonl')}"
+        words = [*self.attach_words(call), *self.hook_settings("SessionStart", report)]
         write_file(starts, b"", durable=False)
-        subprocess.call(words + self.task_flags(task), cwd=task.folder)
+        subprocess.call([self.program, *words], cwd=call.task.folder)
         cleared = [record for record in Lines.of(starts) if record.get("source") == "clear"]
         remove_file(starts)
         return list(filter(is_uuid, (member(record, "session_id", str) for record in cleared)))
@@ -6006,7 +6257,7 @@ class ClaudeDriver(Driver):
             for each in member(message, "permission_denials", list):
                 yield self.denial(member(each, "tool_name", str), member(each, "tool_input", dict))
         for turn in ClaudeRecords.turns(message):
-            yield Event("turn", turn=turn, nested=bool(message.get("parent_tool_use_id")))
+            yield self.noted(turn).but(nested=bool(message.get("parent_tool_use_id")))
 
     @classmethod
     def judge(cls, result: Json, exit_status: int, errors: str) -> Event:
@@ -6039,6 +6290,7 @@ class ClaudeDriver(Driver):
         env = {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
         if call.task.outlasts_limits:  # only then does it say when a usage limit resets
             env["CLAUDE_CODE_RETRY_WATCHDOG"] = "1"
+        self.has_hook = self.runs_hooks(call.task.folder)
         self.start(call, self.headless_flags(call), env)
         result: Json = {}
         reported = False
@@ -6107,7 +6359,7 @@ class Claude(FileAgent):
         return ["--resume", session_id, *(["--fork-session"] if fork else [])]
 
     def driver(self) -> Driver:
-        return ClaudeDriver(self)
+        return ClaudeDriver(self, self.runs_hooks)
 
     @staticmethod
     def storage_name(directory: str) -> str:
@@ -6551,10 +6803,26 @@ class Claude(FileAgent):
             return []
         return [peek_json(f"{folder}/.claude/settings{kind}.json") for kind in (".local", "")]
 
+    def all_settings(self, directory: str) -> list[Json]:
+        """Return the settings that may apply there. A worktree lacks the checkout's local ones."""
+        place = Place.of(directory)
+        folders = dict.fromkeys(filter(None, (directory, place.checkout, place.root)))
+        projects = [each for folder in folders for each in self.project_settings(folder)]
+        return [*self.managed_settings(), *projects, peek_json(f"{self.home()}/settings.json")]
+
+    def runs_hooks(self, directory: str) -> bool:
+        switches = ("disableAllHooks", "allowManagedHooksOnly")
+        return not any(each.get(key) for each in self.all_settings(directory) for key in switches)
+
+    def deny_rules(self, directory: str) -> list[str]:
+        """Return its `deny` rules, and its `ask` rules, since nobody answers during a task."""
+        tables = [each.get("permissions") for each in self.all_settings(directory)]
+        rules = [member(table, kind, list) for table in tables for kind in ("deny", "ask")]
+        return list(dict.fromkeys(strings_in(rules)))
+
     def worktree_setting(self, root: str, name: str) -> list[str]:
         """Paths inside the repository, from `symlinkDirectories` or `sparsePaths`."""
-        own = peek_json(f"{self.home()}/settings.json")
-        every = [*self.managed_settings(), *self.project_settings(root), own]
+        every = self.all_settings(root)
         paths = strings_in([member(each.get("worktree"), name, list) for each in every])
         inside = (os.path.normpath(path) for path in paths if is_os_text(path))
         return list(
@@ -6780,13 +7048,38 @@ class AcpDriver(Driver):
             return f"{text} ".startswith(f"{pattern[:-2]} ")
         return text == pattern
 
-    def permits(self, task: Task, tool: str, given: Json) -> bool:
-        rules = re.findall(r"([\w-]+)(?:\(((?:[^()]|\([^()]*\))*)\))?", ",".join(task.allow))
+    @staticmethod
+    def allowed_patterns(task: Task, tool: str) -> list[str]:
         # Of SERVER_TOOL, a client does not tell at which underscore the server's name ends.
         joined = tool.replace("__", "_")
-        patterns = [pattern for name, pattern in rules if name.replace("__", "_") == joined]
+        rules = ToolRule.parse(task.allow)
+        return [rule.pattern for rule in rules if rule.tool.replace("__", "_") == joined]
+
+    def refused_paths(self, call: Call, tool: str, given: Json) -> list[str]:
+        """Return the files of a call that the task may not read or edit.
+
+        Only a rule that names a protected file allows it, since with git's or an agent's settings
+        the agent could give itself more.
+        """
+        patterns = self.allowed_patterns(call.task, tool)
+        top = real_path(call.task.folder)
+        refused = []
+        for name in member(given, "paths", list):
+            path = real_path(os.path.join(top, name))
+            spellings = (os.path.relpath(each, top) for each in (path, os.path.join(top, name)))
+            names = set("/".join(spellings).lower().split("/"))
+            is_protected = tool == "Edit" and names.intersection(call.protected)
+            is_open = not is_protected and ("" in patterns or is_within(path, top))
+            if not is_open and f"/{path}" not in patterns:
+                refused.append(path)
+        return refused
+
+    def permits(self, call: Call, tool: str, given: Json) -> bool:
+        if tool in ("Edit", "Read"):
+            return "paths" in given and not self.refused_paths(call, tool, given)
+        patterns = self.allowed_patterns(call.task, tool)
         command = member(given, "command", str)
-        if "" in patterns or (tool == "Bash" and command in patterns):
+        if "" in patterns or (tool == "Bash" and command in (*patterns, call.task.verify)):
             return True
         if tool == "Bash":
             command = command.replace("2>&1", "")
@@ -6795,18 +7088,9 @@ class AcpDriver(Driver):
             ]
             is_plain = bool(parts) and not re.search(r"[$`<>(]", command)
             return is_plain and all(any(self.covers(p, part) for p in patterns) for part in parts)
-        # With its own settings, or git's, an agent could give itself more.
-        guarded = {".git", ".orc", *self.agent.settings}
-        top = real_path(task.folder)
-        paths = [real_path(os.path.join(top, path)) for path in member(given, "paths", list)]
-        for path in paths:
-            names = set(os.path.relpath(path, top).lower().split("/"))
-            is_own = is_within(path, top) and (tool == "Read" or not names & guarded)
-            if not is_own and f"/{path}" not in patterns:
-                return False
-        return tool in ("Edit", "Read") and bool(paths)
+        return False
 
-    def decide(self, task: Task, request: Json) -> Iterator[Event]:
+    def decide(self, call: Call, request: Json) -> Iterator[Event]:
         params = member(request, "params", dict)
         told = member(params, "toolCall", dict)
         tool, given = self.tool_call(told)
@@ -6814,7 +7098,9 @@ class AcpDriver(Driver):
         if self.is_stopping:  # or a quick model would always have a next call running
             self.running &= self.allowed  # the others wait behind this question
             return
-        is_allowed = self.permits(task, tool, given)
+        rules = ToolRule.parse(call.denied)
+        is_forbidden = any(rule.denies(tool, given, call.task.folder) for rule in rules)
+        is_allowed = not is_forbidden and self.permits(call, tool, given)
         wanted = "allow_once" if is_allowed else "reject_once"
         outcome = {"outcome": "cancelled"}
         for each in member(params, "options", list):
@@ -6829,7 +7115,10 @@ class AcpDriver(Driver):
         else:
             self.running.discard(name)
             self.was_denied = True
-            yield self.denial(tool, given)
+            denial = self.denial(tool, {**given, "paths": self.refused_paths(call, tool, given)})
+            if is_forbidden:  # no `--allow` would help
+                denial = Event("denied", f"{denial.text} (by a deny rule in your settings)")
+            yield denial
 
     def shown(self, name: str) -> Iterator[Event]:
         """A call goes into the log once, after what was said before it."""
@@ -6896,7 +7185,7 @@ class AcpDriver(Driver):
         for message in self.messages(""):
             method = message.get("method")
             if method == "session/request_permission" and "id" in message:
-                yield from self.decide(task, message)
+                yield from self.decide(call, message)
             elif method and "id" in message:
                 self.send(id=message["id"], error={"code": -32601, "message": "Method not found"})
             elif method == "session/update" and self.is_prompted:
@@ -6985,7 +7274,6 @@ class Codex(FileAgent):
     appends = True
     forks = True
     tested = "0.177.3"
-    confinement = "Codex runs any command, inside its own workspace-write sandbox."
     NAME = r"rollout-(\d{4})-(\d\d)-(\d\d)T.*-([0-9a-f-]{36})(_[0-9a-f-]{36})?\.jsonl"
     OWNER = slice(28, 64)  # in a file's name, the id of its conversation
     PAGE = slice(-42, -6)  # and its own id, which sorts by time
@@ -7797,6 +8085,7 @@ class Gemini(FileAgent):
     label = "Gemini"
     variables = ("GEMINI_CLI_HOME",)
     settings = (".gemini",)
+    asks_orc = True
     forgets_on_cancel = True
     usual_retention = 30
     retention_setting = "general.sessionRetention"
@@ -7837,6 +8126,10 @@ priority = 0
 
     def root(self) -> str:
         return f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.gemini/tmp"
+
+    def roots(self) -> list[str]:
+        """Return its usual folder, and the one that it uses under the macOS Seatbelt sandbox."""
+        return [self.root(), f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.cache/.gemini/tmp"]
 
     def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
         return ["--resume", session_id]
@@ -7920,7 +8213,8 @@ priority = 0
         return Folder(path, (files, marker), refs)
 
     def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
-        folders = (self.folder(root, project, problems) for project in list_folder(root))
+        tops = self.roots() if root == self.root() else [root]
+        folders = (self.folder(top, name, problems) for top in tops for name in list_folder(top))
         return (folder for folder in folders if folder.stamp[0])
 
     @staticmethod
@@ -8039,10 +8333,11 @@ priority = 0
 
     def refs_in(self, directory: str) -> Iterator[Ref]:
         """The conversations of one project."""
-        for project in list_folder(self.root()):
-            ref = Ref(self.name, "", f"{self.root()}/{project}/chats/any", ())
-            if self.marked_folder(ref) == directory or project == self.project_hash(directory):
-                yield from self.folder(self.root(), project, []).refs()
+        for root in self.roots():
+            for project in list_folder(root):
+                ref = Ref(self.name, "", f"{root}/{project}/chats/any", ())
+                if self.marked_folder(ref) == directory or project == self.project_hash(directory):
+                    yield from self.folder(root, project, []).refs()
 
     def candidates(self, directory: str, since: float) -> list[str]:
         """It keeps no file open, but writes to the one that it begins or resumes."""
@@ -8117,10 +8412,21 @@ priority = 0
         return list(dict.fromkeys(found))
 
     def settle(self, ref: Ref, directory: str) -> Ref:
-        """It looks only among one project's, so one from a folder that has moved is copied."""
-        if self.marked_folder(ref) == directory and not self.registered(directory):
+        """Copy a session to where Gemini looks for it when it starts in that directory.
+
+        That depends on whether its sandbox is on, so the session goes to both places if Gemini has
+        ever run there in its sandbox.
+        """
+        usual, sandboxed = self.roots()
+        if self.registered(directory, sandboxed):
+            self.copy_into(sandboxed, ref, directory)
+        return self.copy_into(usual, ref, directory)
+
+    def copy_into(self, root: str, ref: Ref, directory: str) -> Ref:
+        is_there = is_within(ref.location, root) and self.marked_folder(ref) == directory
+        if is_there and not self.registered(directory, root):
             return ref
-        target = self.home_path(ref.location, directory)
+        target = self.home_path(ref.location, directory, root)
         if target == ref.location:
             return ref
         if os.path.exists(target) and self.comparison(self.ref(target, ref.id), ref) != "behind":
@@ -8289,23 +8595,25 @@ priority = 0
 
         return hashlib.sha256(os.fsencode(directory)).hexdigest()
 
-    def projects(self) -> Json:
+    @staticmethod
+    def projects(root: str) -> Json:
         """The client's own table: for each project, the name of its folder."""
-        return member(peek_json(f"{os.path.dirname(self.root())}/projects.json"), "projects", dict)
+        return member(peek_json(f"{os.path.dirname(root)}/projects.json"), "projects", dict)
 
-    def registered(self, directory: str) -> str:
+    def registered(self, directory: str, root: str) -> str:
         """The name of the client's folder for that project, if it has given it one."""
-        own = self.projects()
+        own = self.projects(root)
         if re.fullmatch(r"[\w-]+", member(own, directory, str)):
             return str(own[directory])
         return ""
 
-    def home_path(self, name: str, directory: str | None) -> str:
+    def home_path(self, name: str, directory: str | None, root: str = "") -> str:
         """In the client's folder for that project. It adopts one that names the project."""
         if not directory:
             return super().home_path(name, directory)
-        project = self.registered(directory) or self.project_hash(directory)
-        path = f"{self.root()}/{project}/chats/{os.path.basename(name)}"
+        root = root or self.root()
+        project = self.registered(directory, root) or self.project_hash(directory)
+        path = f"{root}/{project}/chats/{os.path.basename(name)}"
         make_private_folder(os.path.dirname(path))
         if not os.path.exists(self.marker(path)):
             write_atomic(self.marker(path), os.fsencode(directory))
@@ -8335,12 +8643,13 @@ priority = 0
             write_records(path, [{**head, "messages": stored}])
         else:
             write_records(f"{path}l", [{**head, "kind": "main"}, *stored])
+            self.settle(self.ref(f"{path}l", name[:8]), directory)
         return name
 
     def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> str | None:
         """Up to 0.25 a project is known only by the hash of its folder's path."""
         wanted = os.path.basename(os.path.dirname(self.marker(ref.location)))
-        own = self.projects()
+        own = self.projects(self.root())
         known = filter(absolute_path, itertools.chain(folders(), own))
         return next((folder for folder in known if self.project_hash(folder) == wanted), None)
 
@@ -8357,6 +8666,7 @@ class OpenCode(Agent):
     can = frozenset(("cost",))
     variables = ("OPENCODE_DB",)
     settings = (".opencode", "opencode.json", "opencode.jsonc")
+    asks_orc = True
     announces_early = True
     loses_answers = True  # version 1 does, if it was held up for some seconds
     is_dear = True
@@ -9129,6 +9439,18 @@ class Agents(Clients):
         named = (self.named(f"the agents of {task.id}", name) for name in task.agents)
         return list(dict.fromkeys([self.of(task), *named]))
 
+    def call(self, task: Task, folder: str, prompt: str, resuming: bool) -> Call:
+        """Describe one turn of a task, with the limits that come from agents other than its own."""
+        protected = [".git", ".orc", *(name for agent in self for name in agent.settings)]
+        denied = [rule for agent in self.order(task)[1:] for rule in agent.deny_rules(task.folder)]
+        return Call(task, folder, prompt, resuming, protected, denied)
+
+    @staticmethod
+    def permission_notices(agent: Agent, others: Iterable[Agent], directory: str) -> list[str]:
+        """Return what the user is told on choosing an agent for a task that has those others."""
+        lapsed = agent.lapsed_rules(others, directory, in_task=True)
+        return list(filter(None, [agent.permission_notice(directory), *lapsed]))
+
     def usual(self) -> Agent:
         """For a new task: the default one, unless another is the only one installed."""
         installed = [agent for agent in self if find_program(agent.program())]
@@ -9383,7 +9705,7 @@ class Reserve:
             for name, folders in scanned.items():
                 agent = self.swept.agents[name]
                 known = self.seen.setdefault("folders", {})
-                own = {path for path in known if is_within(path, agent.root())}
+                own = {path for path in known for top in agent.roots() if is_within(path, top)}
                 if not own:  # what it had seen may be lost, and the links not
                     present = {self.linked(each.path).folder for each in folders}
                     for shelf in self.shelves()[2:]:
@@ -10355,7 +10677,7 @@ class Index:
         Parsing 500 states takes half a second.
         """
         names = store.names()
-        memo = f"tasks {store.root} {' '.join(Task.fields())}"
+        memo = f"tasks {store.root} {' '.join(vars(Task('', '')))}"
         old = (names and self.recall(memo)) or {}
         new = {}
         for name in names:
@@ -10892,7 +11214,7 @@ class Library:
 
     @staticmethod
     def denial_warning(task: Task, name: str) -> str | None:
-        if not task.needs or task.status in ("running", "queued"):
+        if not task.needs or task.status in ("running", "queued") or not task.is_approved:
             return None
         line = orc_line("resume", name, "--allow", ",".join(task.least_grant))
         wide = " (Bash permits every command)" if "Bash" in task.least_grant else ""
@@ -10936,6 +11258,8 @@ class Library:
         )
         handle = name if store.root == self.store.root else f"{store.root}:{name}"
         row.warning = self.denial_warning(task, handle) or next(iter(task.remarks), None)
+        if not task.is_approved and task.status != "running":
+            row.warning = f"It needs your approval to run. See: {orc_line('show', handle)}"
         pid = self.live.get(task.session_id or "")
         if task.status == "running":
             row.reason = RUNNING
@@ -12023,25 +12347,6 @@ class UserCommands:
         self.store = store
         self.task = task
 
-    def lines(self) -> list[str]:
-        return [
-            f"{name}: {getattr(self.task, name)}" for name in self.NAMES if getattr(self.task, name)
-        ]
-
-    def digest(self) -> str:
-        import hashlib
-
-        commands = [getattr(self.task, name) for name in self.NAMES]
-        return hashlib.sha256(json.dumps(commands).encode()).hexdigest()
-
-    def accept(self) -> None:
-        """Noted outside the project, since a clone or an agent could write a task's state too."""
-        if self.lines():
-            Marks.set("accepted", self.digest(), "commands")
-
-    def are_accepted(self) -> bool:
-        return not self.lines() or self.digest() in Marks.table("accepted")
-
     def run(self, kind: str, must_stop: Callable[[], bool]) -> Ran:
         import subprocess
         import tempfile
@@ -12094,7 +12399,7 @@ class UserCommands:
         with contextlib.suppress(OSError, OrcError), handling_signals(
             lambda: interrupts.append(True)
         ):
-            if self.are_accepted():
+            if self.task.is_approved:
                 self.log("notify", self.run("notify", must_stop))
 
 
@@ -12413,9 +12718,13 @@ class Runner:
     def read_spec(self, name: str) -> str:
         """From the task's worktree if it has the file, else from the project."""
         folders = [self.task.directory, self.store.root] if self.task.origin else [self.store.root]
-        paths = [os.path.join(folder, name) for folder in folders]
+        paths = [os.path.normpath(os.path.join(folder, name)) for folder in folders]
+        path = next(filter(os.path.exists, paths), paths[-1])
+        is_inside = any(is_within(real_path(path), real_path(folder)) for folder in folders)
+        if is_within(path, self.store.root) and not is_inside:  # a pull or an agent can do that
+            raise OrcError(f"The spec file {path} is a link out of the project. Put a copy there.")
         try:
-            return read_text(next(filter(os.path.exists, paths), paths[-1]), Prompts.SPEC_LIMIT)
+            return read_text(path, Prompts.SPEC_LIMIT)
         except FileNotFoundError:
             self.emit("notice", f"The spec file {name} was not found.")
             return "(This file was not found.)"
@@ -12452,9 +12761,8 @@ class Runner:
         self.emit("phase", phase=task.phase, iteration=task.iteration, limit=self.limit)
         said = task.pending or ("Continue." if task.briefed and resuming else task.title)
         self.emit("prompt", clip(prompt, 20_000), said=said)
-        return Iteration(
-            self, Call(task, f"{self.store.tasks_folder}/{task.id}", prompt, resuming)
-        ).follow()
+        call = AGENTS.call(task, f"{self.store.tasks_folder}/{task.id}", prompt, resuming)
+        return Iteration(self, call).follow()
 
     def announce(self) -> None:
         if self.task.session_id and self.task.session_id != self.announced:
@@ -12680,6 +12988,65 @@ class Writer:
         with contextlib.suppress(OSError):
             self.store.log(name, "notice", text)
 
+    def settings_text(self, task: Task) -> str:
+        """Describe in full what a task would run, and with which permissions."""
+        agents = AGENTS.order(task)
+        specs = (real_path(os.path.join(self.store.root, name)) for name in task.specs)
+        context = [*task.summaries.values(), task.last_summary, task.undone]
+        worktree = (
+            task.isolated and f"{task.branch or 'a new one'}, for {task.base_branch or 'HEAD'}"
+        )
+        settings = {
+            "Prompt": task.title,
+            "Message": task.pending,
+            "Earlier notes": "\n".join(dict.fromkeys(filter(None, context))),
+            "Spec files": "\n".join(specs),
+            "Session": task.session_id or (task.adopt_latest and "the latest in its directory"),
+            "Directory": real_path(task.folder),
+            "Worktree": worktree,
+            "Agents": ", then ".join(agent.label for agent in agents),
+            "Model": task.model,
+            "Permission mode": task.permission_mode,
+            "Allowed tools": "\n".join(task.allow) or "none beyond the defaults",
+            "Set-up command": task.setup,
+            "Verify command": task.verify,
+            "Notify command": task.notify,
+            "Phases": f"{', '.join(task.phases)}; {count(task.max_iterations, 'iteration')} each",
+            "Budget": task.budget and f"${task.budget_left:g} left",
+        }
+        # A value's later lines are marked, so that it cannot pass for another setting.
+        return indented(
+            f"{label}: " + printable(str(value)).replace("\n", "\n    | ")
+            for label, value in settings.items()
+            if value
+        )
+
+    def approval_request(self, task: Task) -> str:
+        return (
+            f"{task.id} needs your approval, because it was imported, cloned or edited outside orc."
+            f" It would run with:{self.settings_text(task)}"
+        )
+
+    def require_approval(self, task: Task) -> None:
+        """Refuse a task that the user has not created or approved. Every start comes here."""
+        if not task.is_approved:
+            advice = f"To approve that and run it: {self.line('resume', task.id, '--accept')}"
+            raise OrcError(f"{self.approval_request(task)}\n{advice}", "unapproved")
+
+    def approve(self, task: Task, shown: Any) -> None:
+        """Approve a task's settings. `shown` is True, or the digest of those that the user saw."""
+        approval = Approval(self.store.root, task.id)
+        if shown not in (True, approval.digest(task)):
+            raise OrcError(f"{task.id} has changed since it was shown. Review it again.", "changed")
+        if not task.is_approved:
+            self.notify(f"Approved {task.id} with:{self.settings_text(task)}")
+            task.is_approved = True
+            task.offered = {}
+            task.is_set_up = False  # whoever wrote its state could have claimed these two
+            task.forget_passes()
+            approval.record(task, replace=True)
+            self.store.save(task)
+
     def refuse_if_open(self, task: Task) -> None:
         pid = AGENTS.of(task).open_in(task.session_id)
         if pid:
@@ -12831,9 +13198,7 @@ class FileActions(Writer):
         if workspace.has_passed_on(root, merged):
             return
         skip = f"To merge it unchecked: {self.line('merge', task.id, '--no-verify')}"
-        if not UserCommands(self.store, task).are_accepted():
-            accept = self.line("resume", task.id, "--accept")
-            raise OrcError(f"its check is not one that you gave orc. Accept it: {accept}\n{skip}")
+        self.require_approval(task)
         trial = Task.parse(task.dump(), task.id, task.directory)
         is_own = (task.is_set_up or not task.setup) and not root.changes(
             workspace.latest_files() or merged, merged
@@ -13423,6 +13788,7 @@ class Undo(Writer):
         task.costs = {**task.costs, **present.costs}
         task.speakers = {**task.speakers, **present.speakers}
         task.allow = present.allow
+        task.is_approved = task.is_approved and present.is_approved
         self.store.save(task, change)
 
     def revive(self, name: str, source: str, shelf: Shelf, change: Change) -> Task:
@@ -13600,6 +13966,7 @@ class Step(Record):
     LABELS: ClassVar[dict[str, str]] = {
         "allow": "Allow",
         "answer": "Answer",
+        "approve": "Approve",
         "diff": "Review",
         "dispatch": "Start the queue",
         "follow": "Follow",
@@ -13649,6 +14016,8 @@ class Project(Writer):
         roots: list[str | None] = [None, Place.of(here).root]
         with contextlib.suppress(OSError, OrcError):
             roots += Marks.table("projects")
+            if roots[2:]:
+                Approval.upgrade_time()
         for root in dict.fromkeys(roots):
             try:
                 Journal(root, AGENTS, notify).recover()
@@ -13713,8 +14082,8 @@ class Project(Writer):
             self.refuse_unhonoured(task, agents)
             for agent in agents:
                 agent.executable()
-                if agent.confinement:
-                    self.notify(agent.confinement)
+                for text in AGENTS.permission_notices(agent, agents, task.directory):
+                    self.notify(text)
         if task.isolated and not root:
             advice = "Run `git init` and commit there, or do without a worktree."
             raise OrcError(
@@ -13728,7 +14097,7 @@ class Project(Writer):
                 raise OrcError(f"the spec file {path} was not found. Check its path.")
             read_text(path, Prompts.SPEC_LIMIT)
             task.specs.append(project.store.relative(path))
-        UserCommands(project.store, task).accept()
+        task.is_approved = True
         return project, project.register(task)
 
     def adopt_orbital(self, row: Session) -> str:
@@ -13756,6 +14125,11 @@ class Project(Writer):
                     task.branch = task.branch or As.branch(row.branch or "")
                     task.base_branch = As.branch(Orbital(home).base_branch(row))
                     task.base_commit = repo.ask("merge-base", task.base_branch, "HEAD")
+            paths = [task.directory, *(os.path.join(home, name) for name in row.specs)]
+            task.is_approved = not Repo.may_track(home, os.path.relpath(row.source, home)) and all(
+                is_within(path, store.root) or Place.of(path).root == store.root
+                for path in map(real_path, paths)
+            )
             return self.register(task).id
 
     def bring_back(self, task: Task, notify: Notify | None = None) -> Ref | None:
@@ -13840,34 +14214,14 @@ class Project(Writer):
             notify(f"The budget was spent; granting another ${task.budget:g}.")
         self.refuse_unhonoured(task, [*AGENTS.order(task), self.chosen_agent(task, options)])
         if options.get("verify") is not None:
-            were_accepted = UserCommands(self.store, task).are_accepted()
             task.verify = As.option("verify", As.command, options["verify"]) or None
-            task.passed = False
-            for checkpoint in task.checkpoints:
-                checkpoint.pop("passed", None)
-            if were_accepted:  # a takeover comes here before its commands are looked at
-                UserCommands(self.store, task).accept()
+            task.forget_passes()
         if options.get("no_worktree"):
             if task.origin:
                 raise OrcError(f"{task.id} already has its worktree. Run it without --no-worktree.")
             task.isolated = False
             task.worktree = None
             task.base_commit = None
-
-    def offer_text(self, task: Task) -> str:
-        listed = indented(
-            f"{name}: {one_line(', '.join(each))}" for name, each in task.offered.items()
-        )
-        line = self.line("resume", task.id, "--accept")
-        return f"{task.id} came with these, which are not in force:{listed}\nTo accept them: {line}"
-
-    def accept_offer(self, task: Task) -> None:
-        for name, each in Task.fields("offered").items():
-            if task.offered.get(name):
-                value = task.offered[name] if name == "allow" else task.offered[name][0]
-                setattr(task, name, As.option(name, each.check, value))
-        task.offered = {}
-        UserCommands(self.store, task).accept()
 
     @staticmethod
     def chosen_agent(task: Task, options: Json) -> Agent:
@@ -13927,20 +14281,12 @@ class Project(Writer):
         store = self.store
         task = self.store.load(lease.name)
         notify = self.logging(lease.name)
+        if options.get("accept"):
+            self.approve(task, options["accept"])
+        self.require_approval(task)
         agent = self.chosen_agent(task, options)
         agent.driver().refuse_if_unfit()
         self.refuse_if_open(task)
-        if options.get("accept"):
-            self.accept_offer(task)
-        if task.offered:
-            notify(self.offer_text(task))
-        commands = UserCommands(store, task)
-        if not commands.are_accepted():
-            listed = indented(commands.lines())
-            line = self.line("resume", task.id, "--accept")
-            raise OrcError(
-                f"{task.id} has commands that you did not give orc:{listed}\nTo run them: {line}"
-            )
         for remark in task.remarks:
             notify(remark)
         self.apply_options(task, options, notify)
@@ -13953,7 +14299,8 @@ class Project(Writer):
         self.settle_conversation(task, notify, if_lost, proceed)
         if agent is not AGENTS.of(task):
             self.keeper.hand_over(task, agent)
-            notify(f"{agent.label} takes over. {agent.confinement}".strip())
+            notices = AGENTS.permission_notices(agent, AGENTS.order(task), task.folder)
+            notify(" ".join([f"{agent.label} takes over.", *notices]))
         if not options.get("queued"):
             task.queue_order = None
             task.limits = {}  # the person may know better
@@ -14038,6 +14385,7 @@ class Project(Writer):
 
     def enqueue(self, name: str, message: Any = None) -> Task:
         with self.editing(name) as task:
+            self.require_approval(task)
             if message is not None:
                 task.tell(As.message("message", message))
             if task.status == "completed":
@@ -14081,6 +14429,7 @@ class Project(Writer):
         AGENTS.of(store.load(name)).executable()  # which says if the client is missing
         with self.lease(name, grace) as lease:
             task = store.load(name)
+            self.require_approval(task)
             driver = AGENTS.of(task).driver()
             self.refuse_if_open(task)
             self.mend(task)
@@ -14133,6 +14482,8 @@ class Project(Writer):
         if task.status == "running":
             follow = step("Follow", "log", "-f", action="follow")
             return [follow, step("Pause", "pause"), step("Step in", "attach")]
+        if not task.is_approved:
+            return [step("See what it would run, then approve it", "show", action="approve")]
         if task.status == "created":
             return [step("Start it now", "run")]
         if task.status == "queued":
@@ -14190,6 +14541,7 @@ class Project(Writer):
             "merged": task.is_merged,
             "problem": workspace.problem,
             "is_asking": task.is_asking,
+            "approval": None if task.is_approved else self.describe_approval(task),
             "grants": task.grants,
             "next": self.next_steps(workspace)[0].to_json(),
             "commands": {
@@ -14197,6 +14549,11 @@ class Project(Writer):
                 AGENTS.of(task).name: self.client_line(task),
             },
         }
+
+    def describe_approval(self, task: Task) -> Json:
+        """Return the text to show before approving, and the digest to send back as `accept`."""
+        digest = Approval(self.store.root, task.id).digest(task)
+        return {"text": self.approval_request(task), "digest": digest}
 
     def describe_session(self, task: Task) -> Json:
         """The object of `orc session --json`. Its commands work, since it puts the file back."""
@@ -14206,7 +14563,7 @@ class Project(Writer):
             line = shell_line(
                 [agent.name, *agent.resume_words(task.session_id, task.folder, False)]
             )
-            if task.status != "running":
+            if task.status != "running" and task.is_approved:
                 self.bring_back(task)
         return {
             "task_id": task.id,
@@ -14277,8 +14634,9 @@ class Dispatcher:
 
     @staticmethod
     def ordered(tasks: Iterable[Task]) -> list[Task]:
-        """The tasks that wait or that a dispatcher started, first in first."""
-        members = [task for task in tasks if task.status == "queued" or task.queue_order]
+        """Return the approved tasks that wait or that a dispatcher started, oldest first."""
+        approved = (task for task in tasks if task.is_approved)
+        members = [task for task in approved if task.status == "queued" or task.queue_order]
         live = [task for task in members if task.status in ("queued", "running", "interrupted")]
         return sorted(live, key=lambda task: task.queue_order or 0)
 
@@ -14767,6 +15125,7 @@ class Carry:
 
     def ready(self) -> Ref:
         """The same, for its client to open: safe from the next clean-up, and from later ones."""
+        self.require_approval()
         ref = self.agent.settle(self.restored(), self.row.directory or "")
         self.mend_endangered()
         if self.agent.usual_retention < float("inf"):
@@ -14777,6 +15136,12 @@ class Carry:
             for text in library.news():
                 self.notify(text)
         return self.agent.refreshed(ref, self.row.session_id or "") or ref
+
+    def require_approval(self) -> None:
+        """Refuse to open an unapproved task, which chooses the directory and the transcript."""
+        task = self.task
+        if task:
+            self.project.require_approval(task)
 
     def mend_endangered(self) -> None:
         """Those that its client would delete as it starts in that folder."""
@@ -14933,6 +15298,7 @@ class Carry:
         if not os.path.isdir(row.directory or ""):
             advice = f"Recover it first: {orc_line('continue', '--session', row.id)}"
             raise OrcError(f"{FOLDER_GONE}: {row.directory}. {advice}")
+        self.require_approval()
         refs = self.refs(self.task)
         retelling = Retelling(turn for ref in refs[1:] + refs[:1] for turn in self.agent.turns(ref))
         if not retelling.messages:
@@ -14947,6 +15313,8 @@ class Carry:
             name = agent.write(title, row.directory or "", retelling.messages)
             Marks.set("handed", key, f"{digest} {name}")
             self.notify(f'Wrote "{title}" ({name}) for {agent.label}. {retelling.note}'.strip())
+        for text in agent.lapsed_rules([self.agent], row.directory or "", in_task=False):
+            self.notify(text)
         return row.but(
             id=name, session_id=name, agent=agent.name, kind=agent.kind, name=title, ref=None
         )
@@ -15182,20 +15550,10 @@ class Import:
         keeper.follow(self.agent, new, location, change, hold=is_tasks)
         change.mark("hidden", new, None)
 
-    def adapted(self, task: Task, top: str, files: str, present: Task | None) -> Task:
-        """The archive's task as it is to be at `top`, whose `files` wait elsewhere so far.
-
-        Its commands and permissions are only offered.
-        """
-        blank = present or Task("", "")
+    def adapted(self, task: Task, top: str, files: str) -> Task:
+        """Return the archive's task as it is to be at `top`, whose `files` wait elsewhere."""
         root = self.repo
         archive = self.archive
-        task.offered = {}
-        for name in Task.fields("offered"):
-            value = getattr(task, name)
-            if value and value != getattr(blank, name):
-                task.offered[name] = value if isinstance(value, list) else [value]
-            setattr(task, name, getattr(blank, name))
         folders = (real_path(files), root.folder)
         task.specs = [
             n
@@ -15244,7 +15602,8 @@ class Import:
         text = archived.dump(model=archived.present_model)
         for old, new in self.names.items():
             text = text.replace(old, new)
-        task = self.adapted(Task.parse(text, "", ""), top, change.waiting(top) or top, present)
+        task = self.adapted(Task.parse(text, "", ""), top, change.waiting(top) or top)
+        task.is_approved = archived.is_approved  # only if it is the task that was already here
         task.document.pop("task_id", None)
         task.id = present.id if present else store.take_name(change)
         if present and present.origin:
@@ -15341,8 +15700,11 @@ class Import:
             self.notify(
                 f"It has gone on both here and there, so both are kept. This one is {name}."
             )
-        if task and task.offered:
-            self.notify(self.project.offer_text(task))
+        if task and not task.is_approved:
+            line = self.project.line("resume", task.id, "--accept")
+            self.notify(
+                f"{self.project.approval_request(task)}\nTo approve that and run it: {line}"
+            )
         return {"id": task.id if task else name, "directory": directory, "changed": True}
 
 
@@ -15510,6 +15872,8 @@ class Status:
                 time.time() - cls.DONE_DAYS * DAY
             ):
                 return "done"
+        if task.status == "queued" and not task.is_approved:
+            return "waiting"
         state = {"blocked": "waiting", "running": "working"}.get(task.status, task.status)
         if state in cls.STATES and (for_screen or state != "paused"):
             return state
@@ -15585,7 +15949,10 @@ class Status:
         standing.cost = AGENTS.cost_of(task)
         if standing.step.action == "allow":
             standing.denied = next(iter(task.grants.values()))
-        if state == "waiting":
+        if standing.step.action == "approve":
+            standing.detail = "It needs your approval to run."
+            standing.waiting_for = "approval"
+        elif state == "waiting":
             standing.waiting_for = task.reason or "an answer"
         elif state == "queued":
             standing.order = task.queue_order or 0
@@ -17100,6 +17467,8 @@ class Offer(Record):
 class Dialog(Record):
     """A text with offers to choose from, or with fields to fill in."""
 
+    TEXT_LIMIT = 20_000  # characters; the rest is not shown
+
     title: str
     text: str
     offers: Sequence[Offer] = ()
@@ -17136,7 +17505,7 @@ class Dialog(Record):
 
     @staticmethod
     def wrapped(text: str, cells: int) -> list[str]:
-        lines = printable(text[:20_000]).expandtabs(4).split("\n")
+        lines = printable(text[: Dialog.TEXT_LIMIT]).expandtabs(4).split("\n")
         return [piece for line in lines for piece in wrap(line, cells) or [""]]
 
     def with_caret(self, value: str, cells: int, most: int) -> list[Line]:
@@ -17715,6 +18084,14 @@ class Desk(Watch):
         ]
         text = f"{task.reason or task.closing_summary or ''}\n\nIts agent was denied a permission."
         self.ask(row, text.strip(), *offers)
+
+    def approve(self, row: Session) -> None:
+        project = self.project_of(row.project)
+        request = project.describe_approval(project.store.load(row.id))
+        if len(request["text"]) > Dialog.TEXT_LIMIT:
+            raise OrcError(f"It is too long to show here. See: {project.line('show', row.id)}")
+        start = functools.partial(self.start_task, row, {"accept": request["digest"]})
+        self.ask(row, request["text"], Offer("Approve and run", start))
 
     def diff(self, row: Session) -> None:
         workspace = Workspace(self.project_of(row.project).store.load(row.id))
@@ -18625,6 +19002,15 @@ async function resume(task, body = {}) {
   }
 }
 
+// The digest makes sure that what is approved is what was shown.
+function approveDialog(task) {
+  showDialog("Approve this task?", [
+    h("pre.diffs", { tabindex: "0" }, task.approval.text),
+    option("Approve and run", "With exactly these settings",
+      () => resume(task, { accept: task.approval.digest, message: null }), ".danger"),
+  ]);
+}
+
 function takeoverDialog(task, body) {
   showDialog("Task is currently running", [
     taskName(task),
@@ -18810,6 +19196,7 @@ async function jump(pid) {
 const STEPS = {
   allow: continueDialog,
   answer: continueDialog,
+  approve: approveDialog,
   diff: reviewDialog,
   dispatch: (task) => startQueue(task.home),
   follow: (task) => go(taskAddress(task.task_id, task.home)),
@@ -18837,6 +19224,12 @@ function taskActions(task, everything) {
       !task.pausing && button("Pause", () => pause({}), ".primary"),
       (everything || task.pausing) && button("Stop now", () => pause({ force: true })),
       everything && button("Resume", () => resume(task)),
+    ];
+  }
+  if (task.approval) {
+    return [
+      button("Approve…", () => approveDialog(task), ".primary"),
+      everything && button("Remove", () => removeDialog(task), ".danger"),
     ];
   }
   const start = {
@@ -18891,6 +19284,7 @@ function taskNotes(task) {
   const problem = task.problem && task.problem + (task.branch ? ". Resuming rebuilds it." : "");
   const denied = task.status === "completed" && task.needs.length > 0;
   return [
+    task.approval && h(".note.small.denied", "It needs your approval to run."),
     present([problem, task.reason]).map((text) => h(".note.small", { dir: "auto" }, text)),
     denied && h(".note.small.denied", "Permissions were denied, so work may not be done."),
   ];
@@ -19419,7 +19813,7 @@ async function taskView(name) {
         h("h1.clamp", { dir: "auto" }, task.title),
         present(taskNotes(task)).length > 0 && h(`.stack.asking.${task.status}`, taskNotes(task)));
       patch(side, sidebar(task));
-      form.hidden = task.status === "running";
+      form.hidden = task.status === "running" || Boolean(task.approval);
       patch(form.querySelector("span"), messageLabel(task));
     },
   };
@@ -19976,6 +20370,7 @@ class Request:
         "changed": 409,
         "conflict": 409,
         "running": 409,
+        "unapproved": 409,
         "lost": 409,
         "overloaded": 503,
     }
@@ -20046,10 +20441,12 @@ class Request:
     @route("GET /api/project")
     def about(self) -> Json:
         root = self.store.root
+        directory = root
         defaults = {}
         with contextlib.suppress(OrcError):  # creating a task says what is wrong
             typed = As.option("directory", As.path, self.query.get("directory", "."))
-            defaults = Project.defaults(real_path(os.path.join(root, os.path.expanduser(typed))))
+            directory = real_path(os.path.join(root, os.path.expanduser(typed)))
+            defaults = Project.defaults(directory)
         return {
             "root": root,
             "orc": orc_line(),
@@ -20057,7 +20454,10 @@ class Request:
             "dispatching": bool(self.store.server().get("dispatch")),
             "agents": {agent.name: agent.label for agent in AGENTS},
             "installed": [agent.name for agent in AGENTS if find_program(agent.program())],
-            "confinements": {agent.name: agent.confinement for agent in AGENTS},
+            "confinements": {
+                agent.name: " ".join(AGENTS.permission_notices(agent, AGENTS, directory))
+                for agent in AGENTS
+            },
             "usual_agent": AGENTS.usual().name,
             "most_hits": Search.LIVE_HITS,
             "weights": PHASES,
@@ -20101,7 +20501,7 @@ class Request:
         store = self.store
         name = self.task
         body = self.body
-        keys = ("message", "asked", "allow", "budget", "agent")
+        keys = ("message", "asked", "allow", "budget", "agent", "accept")
         options = {key: body.get(key) for key in keys if body.get(key) != ""}
         options["verify"] = body.get("verify")
         options["no_worktree"] = self.flag("no_worktree")
@@ -20981,7 +21381,7 @@ FILTER = (
 )
 LIMIT = option("--limit", "at most this many rows", "N", type=checked(As.count))
 DETACH = option("--detach", "run in the background")
-ACCEPT = option("--accept", "accept commands that reached the task from elsewhere")
+ACCEPT = option("--accept", "approve a task that was imported, cloned or edited by hand")
 DRY_RUN = option("--dry-run", "say what would change, and change nothing")
 ALLOW = option("--allow", "tools to permit, such as 'Bash(npm test:*)'", "TOOLS", action="append")
 BUDGET = option("--budget", "stop once this much is spent", "USD", type=checked(As.positive_amount))
@@ -21200,7 +21600,9 @@ def run_detached(root: str, name: str, descriptor: str, merge: str) -> int:
     """What `detach` starts. It inherits the lease."""
     store = Store(root)
     with Notification(store) as notification, Lease(store, name, int(descriptor), "runner"):
-        notification.plan(Runner(store, store.read(name), lambda event: None).run())
+        task = store.read(name)
+        Project(store).require_approval(task)  # its file may have been edited since `begin`
+        notification.plan(Runner(store, task, lambda event: None).run())
     if json.loads(merge) is not None:
         note = functools.partial(Project(store).note, name)
         try:
@@ -21308,7 +21710,6 @@ def command_show(name: str, as_json: bool) -> int:
             task.verify and f"{task.verify} ({Workspace(task).verdict})",
         ),
         ("Notify", task.notify),
-        ("Offered", task.offered and project.offer_text(task)),
         (
             "Agent",
             ", then ".join(agent.label for agent in AGENTS.order(task)) if task.agents else None,
@@ -21323,6 +21724,10 @@ def command_show(name: str, as_json: bool) -> int:
         when = local_time(each["time"])
         label = ": ".join(filter(None, [task.checkpoint_name(each), member(each, "note", str)]))
         say(f"  {each['number']:>2}  {when}  {each['commit'][:8]}  {label}")
+    if not task.is_approved and task.status != "running":
+        say(f"\n{project.approval_request(task)}\n\nNext:")
+        say_steps([Step(project.line("resume", name, "--accept"), "Approve that, and run it")])
+        return DONE
     say("\nNext:" if task.status in ("running", "created") else "\nResume options:")
     link = Server(store).monitor_link(name, start=sys.stdout.isatty())
     web = Step(link or f"http://localhost:{Server.default_port()}/tasks/{name}", "Resume in UI")
@@ -21681,6 +22086,11 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
     board = QueueBoard(dispatcher)
     interrupts: list[None] = []
     dispatcher.watcher.poll()
+    for task in dispatcher.watcher.tasks.values():
+        if task.status == "queued" and not task.is_approved:
+            notice(
+                f"{task.id} needs your approval to run. See: {orc_line('show', task.id)}", "warn"
+            )
     if not dispatcher.queue():
         note_empty_queue()
         return DONE

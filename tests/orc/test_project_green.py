@@ -428,7 +428,7 @@ class Codex:
         (self.folder / "codex-steps.json").write_text(json.dumps(steps))
 
     def limited(self, seconds):
-        clock = time.strftime("%I:%M %p", time.localtime(time.time() + seconds)).lstrip("0")
+        clock = time.strftime("%b %dth, %Y %I:%M %p", time.localtime(time.time() + seconds))
         self.steps({"limit": f"You've hit your usage limit. Try again at {clock}."})
 
     def calls(self):

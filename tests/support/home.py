@@ -76,7 +76,7 @@ def holder(lease):
 
 
 class Home:
-    """Nothing of the caller's environment gets in but PATH and coverage's switch."""
+    """Nothing of the caller's environment gets in but PATH, TZ and coverage's switch."""
 
     def __init__(self, root):
         self.root = Path(root).resolve()
@@ -95,6 +95,8 @@ class Home:
             "ORC_WEB": "0",
             "FAKE_CLAUDE": str(self.fake),
         }
+        if "TZ" in os.environ:
+            self.env["TZ"] = os.environ["TZ"]
         if "COVERAGE_LINES" in os.environ:
             self.env["COVERAGE_LINES"] = os.environ["COVERAGE_LINES"]
             self.env["PYTHONPATH"] += f":{ROOT}/tests/support/startup"
