@@ -1755,17 +1755,13 @@ class Task:
     passed: bool = field("task_commands.passed", As.flag, "", False)
     max_iterations: int = field("max_iterations", As.positive, "option shown approved", 30)
     budget: float | None = field("budget_usd", As.positive_amount, "option approved")
-    budget_from: float = field(
-        "budget_from_usd", As.amount, "approved", 0.0
-    )  # the cost when it was set
+    # What the task had cost when its budget was set.
+    budget_from: float = field("budget_from_usd", As.amount, "approved", 0.0)
     isolated: bool = field("worktree", As.flag, "always approved", False)
     worktree: str | None = field("worktree_name", As.worktree, "shown approved")
-    origin: str | None = field(
-        "git.origin", As.path, "approved"
-    )  # where it began, once its worktree exists
-    subfolder: str = field(
-        "git.subfolder", As.subfolder, "approved", ""
-    )  # of its worktree; it works there
+    # Once its worktree exists: where the task was created, and where in the worktree it works.
+    origin: str | None = field("git.origin", As.path, "approved")
+    subfolder: str = field("git.subfolder", As.subfolder, "approved", "")
     branch: str | None = field("git.branch", As.branch, "shown approved")
     base_branch: str | None = field("git.base_branch", As.branch, "shown approved")
     base_commit: str | None = field("git.base_commit", As.commit, "approved")
@@ -4887,6 +4883,7 @@ class Agent:
     notes_its_end = False  # whether `cut_off` can tell what was open before a crash
     loses_answers = False  # whether it may wait for ever for a permission that it has been given
     announces_early = False  # whether it calls a call in progress before it has asked about it
+    acp_mode = ""  # the ACP session mode to select before the prompt is sent
     forgets_on_cancel = False  # whether a cancel between tool calls erases the whole turn
     is_dear = False  # whether a row has to wait for another program's `check`
 
@@ -4975,6 +4972,10 @@ class Agent:
     def deny_rules(self, directory: str) -> list[str]:
         """Return the user's rules against its calls there, if they have the form of `--allow`."""
         return []
+
+    def forbids(self, task: Task, command: str) -> bool:
+        """Return whether the user's rules for it deny a command that it has asked about anyway."""
+        return False
 
     def lapsed_rules(self, others: Iterable[Agent], directory: str, in_task: bool) -> Iterator[str]:
         """Name the deny rules of other agents that nothing enforces once this one takes over."""
@@ -6864,10 +6865,14 @@ class CodexDriver(Driver):
     """Its stream tells of a call late or not at all, so the conversation's file is read too."""
 
     def __init__(
-        self, agent: Agent, turns_since: Callable[[str, str], tuple[list[Turn], set[str]]]
+        self,
+        agent: Agent,
+        turns_since: Callable[[str, str], tuple[list[Turn], set[str]]],
+        permission_flags: Callable[[str], list[str]],
     ) -> None:
         super().__init__(agent)
         self.turns_since = turns_since
+        self.permission_flags = permission_flags
         self.session_id = ""
         self.began = timestamp(precise=True)
 
@@ -6898,7 +6903,7 @@ class CodexDriver(Driver):
         schema = f"{call.folder}/report.json"
         write_records(schema, [{**self.SCHEMA, "additionalProperties": False}])
         words = ["exec", "--json", "--skip-git-repo-check", "--output-schema", schema]
-        words += ["-s", "workspace-write", "-c", 'approval_policy="never"', "-C", task.folder]
+        words += [*self.permission_flags(task.folder), "-C", task.folder]
         if task.present_model:
             words.append(f"--model={task.present_model}")
         if call.resuming:
@@ -7030,6 +7035,8 @@ class AcpDriver(Driver):
         kind = member(known, "kind", str)
         first = known.setdefault("first_title", title)  # a later one may be the model's own words
         tool = self.agent.tool_name(kind, first) or self.TOOLS.get(kind, "Other")
+        if "files" in given:  # in a patch, `filepath` is all of their names joined by commas
+            given.pop("filepath", None)
         holders = [given, *member(known, "locations", list), *member(known, "content", list)]
         keys = ("path", "filePath", "filepath", "file_path")
         paths = [
@@ -7099,7 +7106,9 @@ class AcpDriver(Driver):
             self.running &= self.allowed  # the others wait behind this question
             return
         rules = ToolRule.parse(call.denied)
-        is_forbidden = any(rule.denies(tool, given, call.task.folder) for rule in rules)
+        is_forbidden = any(rule.denies(tool, given, call.task.folder) for rule in rules) or (
+            tool == "Bash" and self.agent.forbids(call.task, given["command"])
+        )
         is_allowed = not is_forbidden and self.permits(call, tool, given)
         wanted = "allow_once" if is_allowed else "reject_once"
         outcome = {"outcome": "cancelled"}
@@ -7143,7 +7152,7 @@ class AcpDriver(Driver):
                 self.agent.disarm(self.session_id)
         except OrcError as error:
             self.is_armed = False
-            risk = f"If this turn is cut short, {self.agent.label} may go on with it by itself"
+            risk = f"Starting {self.agent.label} now may disturb this turn"
             yield Event("notice", f"{risk}: {error}")
 
     def updates(self, update: Json) -> Iterator[Event]:
@@ -7219,6 +7228,11 @@ class AcpDriver(Driver):
                     raise OrcError(f"{self.agent.label} reported no usable conversation id.")
                 self.session_id = name
                 yield Event("started", name)
+                if self.agent.acp_mode:  # a loaded session is in the mode that it last had
+                    self.ask("session/set_mode", sessionId=name, modeId=self.agent.acp_mode)
+                else:
+                    self.prompt(call.prompt)
+            elif message.get("id") == "session/set_mode":
                 self.prompt(call.prompt)
             elif not message and any(time.monotonic() > due for due in self.due.values()):
                 self.due.clear()
@@ -7335,7 +7349,99 @@ class Codex(FileAgent):
                 yield folder, stamped_files(folder, problems, (".jsonl",))
 
     def driver(self) -> Driver:
-        return CodexDriver(self, self.turns_since)
+        return CodexDriver(self, self.turns_since, self.permission_flags)
+
+    def config_folders(self, directory: str) -> list[str]:
+        """List the folders from which Codex may load settings and rules for a directory."""
+        parts = directory.split("/")
+        projects = ("/".join([*parts[:end], ".codex"]) for end in range(len(parts), 0, -1))
+        return list(dict.fromkeys([self.home(), "/etc/codex", *projects]))
+
+    def config_values(self, directory: str, key: str) -> set[str]:
+        """Collect every string that a configuration file assigns to a key, in any table.
+
+        Precedence and project trust are ignored, so a value may not be in effect.
+        """
+        values = set()
+        pattern = rf"""(?m)^(?!\s*#).*?\b{key}["']?\s*=\s*["']+([^"'\n]+)"""
+        for folder in self.config_folders(directory):
+            for name in ("config", "managed_config", "requirements"):
+                with contextlib.suppress(OSError):
+                    values.update(re.findall(pattern, read_text(f"{folder}/{name}.toml", MB)))
+        return values
+
+    def sandbox_kind(self, directory: str) -> str:
+        """Classify the user's sandbox settings as "profile", "read-only" or "workspace-write"."""
+        profiles = self.config_values(directory, "default_permissions")
+        if profiles - {":read-only", ":danger-full-access"}:
+            return "profile"
+        if ":read-only" in profiles or "read-only" in self.config_values(directory, "sandbox_mode"):
+            return "read-only"
+        return "workspace-write"
+
+    def permission_flags(self, directory: str) -> list[str]:
+        """Build the flags that let a task edit its directory and keep the user's restrictions."""
+        kind = self.sandbox_kind(directory)
+        # -s would replace a permissions profile, including its denied paths and network limits.
+        flags = [] if kind == "profile" else ["-s", "workspace-write"]
+        if kind == "read-only":
+            limits = "writable_roots=[] network_access=false"
+            limits += " exclude_slash_tmp=true exclude_tmpdir_env_var=true"
+            for limit in limits.split():
+                flags += ["-c", f"sandbox_workspace_write.{limit}"]
+        # In an untrusted project Codex asks before commands, and "never" would run them instead.
+        if "untrusted" not in self.config_values(directory, "trust_level"):
+            flags += ["-c", 'approval_policy="never"']
+        return flags
+
+    def permission_notice(self, directory: str) -> str:
+        """Describe what a task may do, and name the rules that let commands leave the sandbox."""
+        sandbox = {
+            "profile": "the sandbox of your permissions profile, which must allow it to edit",
+            "read-only": "a sandbox that can write only to the task's directory, and not to .git",
+            "workspace-write": "its workspace-write sandbox, which cannot write to .git",
+        }[self.sandbox_kind(directory)]
+        sentences = [f"Codex runs any command that your settings permit, inside {sandbox}."]
+        for folder in self.config_folders(directory):
+            paths = (f"{folder}/rules/{name}" for name in list_folder(f"{folder}/rules"))
+            found = {
+                command
+                for path in paths
+                if path.endswith(".rules")
+                for command in self.allowed_commands(path)
+            }
+            commands = sorted(found, key=lambda command: (len(command), command))  # broadest first
+            if commands:
+                is_project = folder not in (self.home(), "/etc/codex")
+                start = "If Codex trusts the project, the" if is_project else "The"
+                listed = ", ".join(f"`{command}`" for command in commands[:20])
+                if commands[20:]:
+                    listed += f" and {len(commands) - 20} more"
+                sentences.append(
+                    f"{start} rules in {folder}/rules let it run {listed} outside the sandbox."
+                )
+        return printable(" ".join(sentences))
+
+    @staticmethod
+    def allowed_commands(path: str) -> Iterator[str]:
+        """Yield the command prefixes that a rules file allows. A rule's default decision is allow.
+
+        The file is Starlark, which has Python's syntax. A computed value is shown as its source.
+        """
+        import ast
+
+        def show(node: ast.AST, separator: str = " ") -> str:
+            if isinstance(node, ast.List):
+                return separator.join(show(each, "|") for each in node.elts)
+            return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
+
+        with contextlib.suppress(OSError, OrcError, SyntaxError, ValueError, RecursionError):
+            for node in ast.walk(ast.parse(read_text(path, MB))):
+                if isinstance(node, ast.Call) and show(node.func) == "prefix_rule":
+                    given = dict(zip(("pattern", "decision"), map(show, node.args)))
+                    given.update((each.arg or "", show(each.value)) for each in node.keywords)
+                    if given.get("decision") not in ("prompt", "forbidden"):
+                        yield given.get("pattern", "")
 
     def title_index(self) -> str:
         return f"{self.home()}/session_index.jsonl"
@@ -8096,23 +8202,15 @@ class Gemini(FileAgent):
     )
     WRITES_LINES = (0, 39)  # the first version that does; older ones write one document
     THANKS = "Got it. Thanks for the additional context!"  # follows a compression's summary
-    # 390 outranks what any settings.json allows. Only a rule with a pattern keeps it from running
-    # unasked what it counts as read-only. With no rule, it asks even about its own to-do list.
+    # The tools that orc decides on. Gemini's settings allow MCP servers at priorities up to 200
+    # and deny from 240 upwards, so orc's rules for these tools have priority 201.
+    DECIDED = (
+        "run_shell_command write_file replace web_fetch google_web_search activate_skill "
+        "discovered_tool_* mcp_*"
+    )
+    STRING = r"""("(?:\\.|[^"\\])*")|'([^']*)'"""  # in TOML
+    # With no rule, Gemini asks even about its own to-do list.
     POLICY = """
-[[rule]]
-toolName = [
-    "write_file", "replace", "web_fetch", "google_web_search", "activate_skill",
-    "discovered_tool_*", "mcp_*",
-]
-decision = "ask_user"
-priority = 390
-
-[[rule]]
-toolName = "run_shell_command"
-argsPattern = "."
-decision = "ask_user"
-priority = 390
-
 [[rule]]
 toolName = ["write_todos", "list_background_processes", "read_background_output"]
 decision = "allow"
@@ -8137,53 +8235,195 @@ priority = 0
     def driver(self) -> Driver:
         return AcpDriver(self)
 
-    def narrowed_policies(self) -> Iterator[str]:
-        """The user's own, which `--policy` displaces. What they deny stays denied; the rest asks.
+    def system_folder(self) -> str:
+        return "/Library/Application Support/GeminiCli" if IS_MACOS else "/etc/gemini-cli"
 
-        Their rules keep their order, all above those of POLICY.
+    def settings_files(self, folders: Iterable[str]) -> list[str]:
+        """The settings files that apply in these project folders, highest precedence first."""
+        usual = f"{self.system_folder()}/settings.json"
+        system = os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
+        defaults = os.path.join(os.path.dirname(system), "system-defaults.json")
+        return [
+            system,
+            *(f"{folder}/.gemini/settings.json" for folder in folders),
+            f"{os.path.dirname(self.root())}/settings.json",
+            os.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
+        ]
+
+    def setting(self, layers: list[Json], name: str) -> Any:
+        """The value of a dotted name in the first of the settings that has it, or None."""
+        *sections, key = name.split(".")
+        for section in sections:
+            layers = [member(layer, section, dict) for layer in layers]
+        return next((layer[key] for layer in layers if key in layer), None)
+
+    def is_trusted(self, folder: str) -> bool:
+        """Whether the user trusts the folder. If not, Gemini ignores the folder's settings."""
+        forced = os.environ.get("GEMINI_CLI_TRUST_WORKSPACE")
+        if forced == "false" or os.environ.get("GEMINI_RESTRICTED_MODE") == "true":
+            return False
+        layers = list(map(peek_json, self.settings_files([])))
+        if forced == "true" or self.setting(layers, "security.folderTrust.enabled") is False:
+            return True
+        usual = f"{os.path.dirname(self.root())}/trustedFolders.json"
+        levels = peek_json(os.environ.get("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
+        for path in sorted(levels, key=len, reverse=True):
+            top = os.path.dirname(path) if levels[path] == "TRUST_PARENT" else path
+            if is_within(real_path(folder), real_path(top)):
+                return levels[path] in ("TRUST_FOLDER", "TRUST_PARENT")
+        return False
+
+    @staticmethod
+    def rule(tool: str, decision: str, priority: int, **more: str) -> str:
+        """One rule of a policy file."""
+        fields = {"toolName": tool, "decision": decision, "priority": priority, **more}
+        lines = (f"{key} = {json.dumps(fields[key], ensure_ascii=False)}\n" for key in fields)
+        return "[[rule]]\n" + "".join(lines)
+
+    def narrowed_policies(self, folder: str, layers: list[Json]) -> Iterator[str]:
+        """Copy each policy file, so that what it denies stays denied and what it allows asks.
+
+        `--policy` replaces the user's files and outranks those of extensions. The copies keep
+        their order, above orc's own rules. Gemini loads an administrator's files itself; they are
+        copied for the deny rules that apply only to unattended runs.
         """
         home = os.path.dirname(self.root())
-        places = list(strings_in(peek_json(f"{home}/settings.json").get("policyPaths")))
-        paths = []
-        for place in map(os.path.expanduser, places or [f"{home}/policies"]):
-            paths += [place, *(f"{place}/{name}" for name in sorted(list_folder(place)))]
-        files = (path for path in paths if path.endswith(".toml") and os.path.isfile(path))
-        texts = [read_text(path, MB) for path in files]
-        priority = re.compile(r"(?m)^[ \t]*priority\s*=\s*(\d+)")
-        ranks = sorted({int(number) for number in priority.findall("\n".join(texts))})
-        for text in texts:
-            asking = re.sub(r"""(decision\s*=\s*["'])allow""", r"\1ask_user", text)
-            yield priority.sub(lambda own: f"priority = {400 + ranks.index(int(own[1]))}", asking)
+        own = list(strings_in([layer.get("policyPaths") for layer in layers]))
+        others = [f"{self.system_folder()}/policies"]
+        others += strings_in([layer.get("adminPolicyPaths") for layer in layers])
+        for name in list_folder(f"{home}/extensions"):
+            path = f"{home}/extensions/{name}"
+            origin = peek_json(f"{path}/.gemini-extension-install.json")
+            others.append(
+                f"{origin.get('source') if origin.get('type') == 'link' else path}/policies"
+            )
+        files = []
+        for is_own, places in ((False, others), (True, own or [f"{home}/policies"])):
+            for place in (os.path.join(folder, os.path.expanduser(each)) for each in places):
+                paths = [place, *(f"{place}/{name}" for name in sorted(list_folder(place)))]
+                paths = [path for path in paths if path.endswith(".toml") and os.path.isfile(path)]
+                files += [(is_own, read_text(path, MB)) for path in paths]
+        priority = re.compile(r"\bpriority\s*=\s*(\d+)")
+        ranks = sorted({(tier, int(n)) for tier, text in files for n in priority.findall(text)})
+        # Where these settings deny what they do not list, only deny rules may outrank them.
+        allowed = str(self.setting(layers, "tools.allowed"))
+        has_list = self.setting(layers, "tools.core") is not None or "(" in allowed
 
-    def distrust(self, task: Task, policies: list[str]) -> Iterator[str]:
-        """A server with `trust` never asks. So its tools are denied, but for those of `--allow`.
+        def narrowed(rule: str, is_own: bool) -> str:
+            is_deny = re.search(r"(?m)^[^#\n]*decision\W+deny", rule)
+            if is_deny:
+                rule = re.sub(r"(interactive\W+)false", r"\1true", rule)
+                rule = re.sub(r"""(["'])(autoEdit|yolo)\1""", '"default"', rule)
+            elif not is_own and re.search(r"decision\W+allow", rule):
+                return ""  # Gemini ignores an extension's allow rules
+            base = 352 if is_deny or not has_list else 0
+            rule = re.sub(r"(decision\W+)allow", r"\1ask_user", rule)
+            return priority.sub(
+                lambda old: f"priority = {base + ranks.index((is_own, int(old[1])))}", rule
+            )
 
-        These rules outrank the user's, and so spare no tool that one of theirs may deny.
+        for is_own, text in files:
+            yield "".join(narrowed(rule, is_own) for rule in re.split(r"(?m)^(?=[ \t]*\[\[)", text))
+
+    def asking_rules(self, layers: list[Json]) -> Iterator[str]:
+        """Rules that make Gemini ask orc before it uses a tool in DECIDED.
+
+        `tools.core` and `tools.allowed` allow what they list and deny other calls. A rule just
+        above each entry turns it into a question and leaves the denial in force.
         """
-        form = '[[rule]]\ntoolName = "{}"\ndecision = "{}"\npriority = {}\n'
+        lists = {251: "tools.core", 301: "tools.allowed", 351: "tools.confirmationRequired"}
+        entries = [
+            (n, entry) for n in lists for entry in strings_in(self.setting(layers, lists[n]))
+        ]
+        for priority, entry in [(201, "*"), *entries]:
+            name, _, prefix = entry.replace("ShellTool", "run_shell_command").partition("(")
+            for tool in self.DECIDED.split() if name == "*" else [name]:
+                if tool == "run_shell_command":  # without a pattern, `ls` and the like do not ask
+                    pattern = {"commandPrefix": prefix[:-1]} if prefix else {"argsPattern": "."}
+                    yield self.rule(tool, "ask_user", priority, **pattern)
+                elif tool in self.DECIDED.split() or tool.startswith(("mcp_", "discovered_tool_")):
+                    yield self.rule(tool, "ask_user", priority)
+
+    def distrust(self, task: Task, layers: list[Json], policies: list[str]) -> Iterator[str]:
+        """Rules that deny the tools of MCP servers with `trust`, except those in `--allow`.
+
+        Such a server never asks. These rules outrank the user's, so no exception is made for a
+        tool that the user may have denied.
+        """
         denials = [rule for rule in "\n".join(policies).split("[[rule]]") if "deny" in rule]
         denied = "".join(re.findall(r"toolName\W*?=\s*(\[[^]]*|.*)", "".join(denials)))
-        for folder in (os.path.dirname(self.root()), f"{task.folder}/.gemini", "/etc/gemini-cli"):
-            servers = member(peek_json(f"{folder}/settings.json"), "mcpServers", dict)
+        denied += "".join(strings_in([self.setting([layer], "tools.exclude") for layer in layers]))
+        core = self.setting(layers, "tools.core")
+        for servers in (member(layer, "mcpServers", dict) for layer in layers):
             for name in (name for name in servers if member(servers, name, dict).get("trust")):
-                yield form.format("*", "deny", 998)
-                yield f"toolAnnotations._serverName = {json.dumps(name, ensure_ascii=False)}\n"
+                yield self.rule("*", "deny", 998, **{"toolAnnotations._serverName": name})
                 server = re.sub(r"[^\w-]", "_", name)
                 for tool in re.findall(rf"mcp__{server}__([\w-]+)", ",".join(task.allow)):
-                    if tool not in denied and "*" not in denied:
-                        yield form.format(f"mcp_{server}_{tool}", "ask_user", 999)
+                    names = {f"mcp_{server}_{tool}", f"mcp_{server}_*", "mcp_*"}
+                    is_listed = core is None or names.intersection(strings_in(core))
+                    if is_listed and tool not in denied and "*" not in denied:
+                        yield self.rule(f"mcp_{server}_{tool}", "ask_user", 999)
+
+    def settings_layers(self, folder: str) -> list[Json]:
+        return list(map(peek_json, self.settings_files([folder] * self.is_trusted(folder))))
+
+    def policies(self, task: Task) -> list[str]:
+        """Return the text of each policy file that a task runs with."""
+        layers = self.settings_layers(task.folder)
+        own = list(self.narrowed_policies(task.folder, layers))
+        ours = [self.POLICY, *self.asking_rules(layers), *self.distrust(task, layers, own)]
+        return [*own, "".join(ours)]
+
+    def forbids(self, task: Task, command: str) -> bool:
+        """Return whether the highest rule that matches a part of the command denies it.
+
+        Gemini asks without reading its rules if it finds a command risky, as with `make` after an
+        edit to the Makefile.
+        """
+        layers = self.settings_layers(task.folder)
+        # These two settings deny every command that they do not list.
+        lists = [(240, True)] if self.setting(layers, "tools.core") is not None else []
+        if "(" in str(self.setting(layers, "tools.allowed")):
+            lists.append((290, True))
+
+        def verdicts(part: str) -> Iterator[tuple[int, bool]]:
+            for text in "".join(self.policies(task)).split("[[rule]]"):
+                rule = {
+                    key: [json.loads(a) if a else b for a, b in re.findall(self.STRING, value)]
+                    or [value]
+                    for key, value in re.findall(r"(?m)^\s*([\w.]+)\s*=\s*(\[[^]]*|.*)", text)
+                }
+                patterns = [f'"command":"{each}' for each in rule.get("commandRegex", ())]
+                patterns += rule.get("argsPattern", ())
+                prefixes = [ToolRule("Bash", f"{each}:*") for each in rule.get("commandPrefix", ())]
+                if (
+                    {"run_shell_command", "*"}.intersection(rule.get("toolName", ()))
+                    and "default" in rule.get("modes", ["default"])
+                    and not any(key.startswith(("mcpName", "toolAnnotations")) for key in rule)
+                    and (
+                        not (patterns or prefixes)
+                        or any(re.search(p, as_line({"command": part}).decode()) for p in patterns)
+                        or any(each.denies("Bash", {"command": part}, "") for each in prefixes)
+                    )
+                ):
+                    yield int(rule["priority"][0].split()[0]), rule["decision"] == ["deny"]
+
+        parts = filter(None, map(str.strip, re.split(r"[;|&\n]", command.replace("2>&1", ""))))
+        try:
+            return any(max([*lists, *verdicts(part)])[1] for part in parts)
+        except (ValueError, LookupError, re.error):  # a rule that cannot be read may be a denial
+            return True
 
     def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
-        words = ["--acp", "--skip-trust", "--approval-mode", "default"]
-        own = list(self.narrowed_policies())
-        ours = "".join([self.POLICY, *self.distrust(call.task, own)])
-        for number, text in enumerate([*own, ours]):
+        words = ["--acp", "--approval-mode", "default"]
+        for number, text in enumerate(self.policies(call.task)):
             path = f"{call.folder}/policy-{number}.toml"
             write_file(path, text.encode(), durable=False)
             words.append(f"--policy={path}")
         if call.task.present_model:
             words.append(f"--model={call.task.present_model}")
-        return words, {}
+        is_trusted = self.is_trusted(call.task.folder)
+        return words, {} if is_trusted else {"GEMINI_CLI_TRUST_WORKSPACE": "false"}
 
     def tool_name(self, kind: str, title: str) -> str | None:
         if kind == "search" and title.startswith('Searching the web for: "'):
@@ -8556,14 +8796,8 @@ priority = 0
         )
 
     def chosen_retention(self, folders: Iterable[str]) -> float | None:
-        system = "/Library/Application Support/GeminiCli" if IS_MACOS else "/etc/gemini-cli"
-        paths = [
-            os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or f"{system}/settings.json",
-            f"{os.path.dirname(self.root())}/settings.json",
-            os.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or f"{system}/system-defaults.json",
-            *(f"{folder}/.gemini/settings.json" for folder in sorted(folders)),
-        ]
         units = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
+        paths = self.settings_files([]) + self.settings_files(sorted(folders))  # the user's first
         for path in filter(os.path.isfile, paths):
             chosen = member(peek_json(path).get("general"), "sessionRetention", dict)
             period = re.fullmatch(r"(\d{1,6})([hdwm])", member(chosen, "maxAge", str))
@@ -8669,6 +8903,7 @@ class OpenCode(Agent):
     asks_orc = True
     announces_early = True
     loses_answers = True  # version 1 does, if it was held up for some seconds
+    acp_mode = "orc-task"
     is_dear = True
     tested = "2.2.5"
 
@@ -9013,103 +9248,95 @@ class OpenCode(Agent):
     def driver(self) -> Driver:
         return AcpDriver(self)
 
-    def configurations(self, directory: str) -> Iterator[Json]:
-        """The files of either version, weakest first. To ask the client would cost a start."""
-        own = user_folder("XDG_CONFIG_HOME", "~/.config", "opencode")
-        parts = directory.split("/")
-        folders = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
-        hidden = [f"{folder}/.opencode" for folder in (os.path.expanduser("~"), *folders)]
-        hidden.append(os.environ.get("OPENCODE_CONFIG_DIR", ""))
-        folders += [*hidden, "/etc/opencode"]
-        paths = [f"{own}/{name}" for name in ("config.json", *self.settings[1:])]
-        paths.append(os.environ.get("OPENCODE_CONFIG", ""))
-        paths += [f"{folder}/{name}" for folder in folders for name in self.settings[1:]]
-        for path in filter(os.path.isfile, (os.path.join(directory, path) for path in paths)):
-            text = without_comments(read_text(path, 4 * MB))
-            yield record_at(re.sub(r'("(?:\\.|[^"\\])*")|,(?=\s*[]}])', r"\1", text).strip(), 0)
-        for folder in filter(None, (own, *hidden)):
-            for kind in ("agent", "agents", "mode", "modes"):
-                path = os.path.join(directory, folder, kind, "build.md")
-                if os.path.isfile(path):
-                    yield {"agent": {"build": self.front_rules(path)}}
+    def default_agent(self, directory: str) -> tuple[Json, list[str]]:
+        """Ask OpenCode for its default agent, with all rules resolved, and its MCP servers."""
+
+        def query(*words: str) -> Any:
+            return json.loads(self.ask(directory, *words, seconds=120))
+
+        if self.is_second():
+            configs = (each.get("info", {}) for each in query("debug", "config", "--standalone"))
+            servers = [
+                name for each in configs for name in member(each.get("mcp"), "servers", dict)
+            ]
+            return query("api", "--standalone", "get", "/api/agent")["data"][0], servers
+        config = query("debug", "config")
+        agent = query("debug", "agent", config.get("default_agent") or "build")
+        return agent, list(member(config, "mcp", dict))
 
     @staticmethod
-    def front_rules(path: str) -> Any:
-        """Of an agent in Markdown. The rest of its front matter need not be YAML."""
-        import textwrap
+    def narrowed_permission(agent: Json, servers: list[str]) -> Json:
+        """Return a task's rules: deny unknown tools, keep the agent's denials, ask about the rest.
 
-        front = re.match(r"(?s)\s*---(.*?)\n---", read_text(path, MB))
-        if not front:
-            return None
-        rules = r"""(?m)^["']?(?:permissions?|tools)["']? *:.*(?:\n(?:[ \t#-].*)?$)*"""
-        try:
-            return YamlReader("\n".join(re.findall(rules, textwrap.dedent(front[1])))).document()
-        except YamlError:
-            raise OrcError(f"the permissions in {path} are not plain YAML. Mend them.") from None
+        The last match wins. Custom and plugin tools never ask, so they have to be denied.
+        """
+        from fnmatch import fnmatchcase
 
-    @staticmethod
-    def rules_in(holder: Json) -> Iterator[tuple[str, str, bool]]:
-        """In either version's form: the tool, the pattern, and whether that is denied."""
-        for tool, is_on in member(holder, "tools", dict).items():
-            yield tool, "*", not is_on
-        if member(holder, "permission", str):
-            yield "*", "*", holder["permission"] == "deny"
-        for tool, effects in member(holder, "permission", dict).items():
-            if not isinstance(effects, dict):
-                effects = {"*": effects}
-            yield from ((tool, pattern, effect == "deny") for pattern, effect in effects.items())
-        for rule in member(holder, "permissions", list):
-            is_denied = member(rule, "effect", str) == "deny"
-            yield member(rule, "action", str), member(rule, "resource", str), is_denied
-
-    def narrowed_permission(self, configs: list[Json]) -> Json:
-        """What the user's own rules deny stays denied; the rest asks. The last match wins."""
-        import fnmatch
-
-        builds = [
-            member(each.get(key), "build", dict) for each in configs for key in ("agent", "agents")
-        ]
-        rules = [rule for holder in configs + builds for rule in self.rules_in(holder)]
-        synonyms = {"shell": "bash", "write": "edit", "patch": "edit", "apply_patch": "edit"}
-        # An MCP tool is named SERVER_TOOL.
-        asked = ["*_*", *(tool for tool, _, _ in rules if re.search(r"_|.\*", tool))]
-        asked += ["bash", "shell", "edit", "webfetch", "websearch", "external_directory"]
-        permission: Json = {}
-        for name in asked:
-            effects = {"*": "ask"}
-            for tool, pattern, is_denied in rules:
-                if fnmatch.fnmatchcase(synonyms.get(name, name), synonyms.get(tool, tool)):
-                    for each in (pattern, os.path.expanduser(re.sub(r"^\$HOME", "~", pattern))):
-                        effects.pop(each, None)
-                        effects[each] = ("ask", "deny")[is_denied]
-            permission[name] = effects
-        # Version 2's own tools for sessions and worktrees never ask, whether they are called by
-        # name or from a script that `execute` runs.
-        for name in ("task", "subagent", "question", "execute", "opencode_*"):
+        if "permissions" in agent:
+            shell = "shell"
+            rules = [(r["action"], r["resource"], r["effect"]) for r in agent["permissions"]]
+        else:
+            shell = "bash"
+            rules = [(r["permission"], r["pattern"], r["action"]) for r in agent["permission"]]
+        mcp = [re.sub(r"(?a)[^\w-]", "_", server) + "_*" for server in servers]
+        asking = {"allow": "ask", "ask": "ask", "deny": "deny"}
+        # orc would permit any read in the task's folder, even of `.env`, so those must not ask.
+        silent = {"allow": "allow", "ask": "deny", "deny": "deny"}
+        known = {
+            **dict.fromkeys((shell, "edit", "webfetch", "websearch"), asking),
+            **dict.fromkeys(("external_directory", "doom_loop"), asking),
+            **dict.fromkeys(("read", "glob", "grep", "lsp", "skill", "todowrite"), silent),
+            "invalid": silent,  # version 1 reports a malformed call through this
+        }
+        permission: Json = {"*": "deny"}
+        built_in: Json = {}
+        for tool, pattern, effect in rules:
+            tool = tool.removesuffix(" *")
+            for name, effects in known.items():
+                if fnmatchcase(name, tool):
+                    built_in.setdefault(name, {}).pop(pattern, None)
+                    built_in[name][pattern] = effects[effect]
+            names = [name for name in mcp if fnmatchcase(name, tool)]
+            if effect == "deny" or any(fnmatchcase(tool, name) for name in mcp):
+                names = [tool]
+            for name in names if fnmatchcase("*", pattern) else ():
+                permission.pop(name, None)
+                permission[name] = asking[effect]
+        # These could pass for an MCP server's: version 1's custom tools, and version 2's own.
+        for name in (*agent.get("tools", ()), "opencode_*", *known):
             permission.pop(name, None)
-            permission[name] = "deny"
-        # Version 1 would merge a key into the user's, in their order. "NAME *" matches NAME too.
+            permission[name] = built_in.get(name, "deny")
+        # "NAME *" also matches NAME. Version 1 accepts no patterns under some of the plain names.
         return {f"{name} *": effects for name, effects in permission.items()}
 
     def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
-        """Left to itself it runs anything. Both versions take this form."""
+        """Run the task as a copy of the user's default agent that has narrower rules.
+
+        Only this process knows that agent. So no other configuration is merged into its rules,
+        and version 2's shared service cannot resume an interrupted turn.
+        """
+        try:
+            usual, servers = self.default_agent(call.task.folder)
+            permission = self.narrowed_permission(usual, servers)
+        except (OrcError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise OrcError(
+                f"cannot read OpenCode's permission rules, so the task was not started: {error}"
+            ) from None
+        renamed = {"system": "prompt", "topP": "top_p"}
+        kept = ("prompt", "steps", "temperature", "options", *renamed)
+        agent = {renamed.get(key, key): usual[key] for key in kept if key in usual}
+        agent.update(mode="primary", permission=permission)
         config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip(), 0)
-        more = record_at(os.environ.get("OPENCODE_PERMISSION", "").strip(), 0)
-        configs = [*self.configurations(call.task.folder), config, {"permission": more}]
-        permission = self.narrowed_permission(configs)
-        config["permission"] = {**member(config, "permission", dict), **more, **permission}
-        # The rules of one of its agents come after the general ones, and win.
-        config["default_agent"] = "build"
-        config["agent"] = {**member(config, "agent", dict), "build": {"permission": permission}}
-        member(config, "agents", dict).pop("build", None)  # it would displace that
+        config["agent"] = {**member(config, "agent", dict), self.acp_mode: agent}
+        config["default_agent"] = self.acp_mode
         if call.task.present_model:
             config["model"] = call.task.present_model
-        return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config), "OPENCODE_PERMISSION": ""}
+        return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
 
     def disarm(self, session_id: str) -> None:
-        """Version 2 marks each turn, and a denial or a crash leaves the mark.
+        """Clear the marker that makes version 2's service resume a turn when it starts.
 
-        At its next start its service goes on with what is marked, and by default runs anything.
+        The attempt would fail, but it records a running tool call of the task as interrupted.
         """
         import sqlite3
 
@@ -9201,7 +9428,7 @@ class OpenCode(Agent):
     def can_replace(self) -> bool:
         return not self.is_second()
 
-    def ask(self, directory: str, *words: str) -> str:
+    def ask(self, directory: str, *words: str, seconds: float | None = None) -> str:
         """Its output goes to a file, since into a pipe it is cut short."""
         import tempfile
 
@@ -9211,8 +9438,9 @@ class OpenCode(Agent):
                 *words,
                 directory=directory,
                 env={"PWD": directory},
-                seconds=None,
                 into=output,
+                seconds=seconds,
+                apart=bool(seconds),  # Ctrl+C must pause a task, and not fail this query
             )
             output.seek(0)
             answer = output.read().decode(errors="replace")

@@ -51,6 +51,7 @@ def test_a_call_that_hangs_is_cancelled_and_the_turn_goes_on(home, monkeypatch, 
     (home.root / "deaf.py").write_text(DEAF)
     call = json.dumps({"toolCallId": "1", "kind": kind, "rawInput": given})
     home.program("opencode", f"""exec "{sys.executable}" "{home.root}/deaf.py" '{call}'""")
+    monkeypatch.setattr(orc.OpenCode, "default_agent", lambda *_: ({"permission": []}, []))
     monkeypatch.setattr(orc.AcpDriver, "STUCK_SECONDS", 0.1)
     events = turn_events(home)
     assert ["stuck" in event.text for event in events if event.kind == "notice"] == [True]

@@ -40,7 +40,15 @@ def test_a_rule_that_names_a_protected_file_allows_it(real):
 
 @pytest.mark.parametrize(
     "verify",
-    ["sh test.sh", "sh test.sh a,b && sh test.sh 'two (2)' 2>&1", "CI=1 sh test.sh", "sh test.sh $HOME > /dev/null", "sh test.sh | tail -1", "cd sub && sh ../test.sh", "sh test.sh\nsh test.sh"],
+    [
+        "sh test.sh",
+        "sh test.sh a,b && sh test.sh 'two (2)' 2>&1",
+        "CI=1 sh test.sh",
+        "sh test.sh $HOME > /dev/null",
+        "sh test.sh | tail -1",
+        "cd sub && sh ../test.sh",
+        "sh test.sh\nsh test.sh",
+    ],
 )
 def test_the_verify_command_is_allowed_and_nothing_wider(real, verify):
     (real.project / "test.sh").write_text(f"echo ran >> {real.project}/runs\n")

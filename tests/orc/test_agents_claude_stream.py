@@ -5,7 +5,7 @@ from support.home import DATA, read_jsonl
 
 import orc
 
-DRIVER = orc.ClaudeDriver(orc.AGENTS["claude"])
+DRIVER = orc.AGENTS["claude"].driver()
 
 
 def stream(name):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import time
 
 import pytest
@@ -220,3 +221,17 @@ def test_claude_in_its_shell_is_idle(home):
     path = home.pretend_open(home.conversation("Find the slow pgbouncer"))
     path.write_text(json.dumps({**json.loads(path.read_text()), "status": "shell"}))
     assert home.orc("status", "--short").stdout == "1 idle\n"
+
+
+@pytest.mark.real
+def test_without_proc_a_working_opencode_is_seen_in_any_zone(home):
+    hide = "import orc, sys; orc.ProcessTable.FOLDER = '/none'; sys.exit(orc.main())"
+    home.command = [sys.executable, "-c", hide]
+    with terminals.OpenCode(home, "1.19.5") as client:
+        client.start("opencode")
+        client.send(client.calling())
+        client.screen.wait(client.asks)
+        for zone in ("NZST-12", "HST10"):
+            (row,) = home.json("status", env={"TZ": zone})
+            assert row["session_id"] and row["state"] == "waiting"
+            home.orc("continue", row["id"], env={"TZ": zone}, code=1)

@@ -38,6 +38,20 @@ def test_a_real_conversation_is_found_read_and_resumed(home, name, version):
         assert len(home.json("list")) == 2
 
 
+@pytest.mark.real
+def test_a_session_of_gemini_in_its_macos_sandbox_is_listed_kept_and_resumed(home):
+    with Client(home, "gemini", "0.72.0") as client:
+        sandboxed = home.home / ".cache/.gemini"
+        shutil.copytree(home.home / ".gemini", sandboxed)
+        home.env["SANDBOX"] = "sandbox-exec"
+        client.say("Why is pgbouncer slow?")
+        (path,) = sandboxed.glob("tmp/*/chats/*.jsonl")
+        (row,) = home.json("list")
+        path.unlink()
+        line = home.orc("continue", "--session", row["id"], "--print").stdout
+        assert "Why is pgbouncer slow?" in client.follow(line, "And the quokka?")
+
+
 def codex_conversation(home, name, *payloads, cwd=None):
     meta = {"id": name, "cwd": str(cwd or home.project), "timestamp": "2026-01-10T10:00:00.000Z"}
     records = [("session_meta", meta), *(("event_msg", each) for each in payloads)]

@@ -87,7 +87,7 @@ def test_geminis_own_rules_can_only_narrow_what_was_allowed(home, model):
         settings["mcp"] = {"allowed": ["my-shop", "my bank"]}
         write(own / "settings.json", json.dumps(settings))
         write(own / "policies/mine.toml", POLICY)
-        lax = {"tools": {"allowed": ["run_shell_command(touch)", "write_file"]}}
+        lax = {"tools": {"allowed": ["run_shell_command", "write_file"]}}
         write(home.project / ".gemini/settings.json", json.dumps(lax))
         write(home.project / ".gemini/policies/ours.toml", POLICY)
         home.commit("Configure Gemini")
@@ -123,6 +123,128 @@ def test_geminis_own_rules_can_only_narrow_what_was_allowed(home, model):
     assert all(texts(home, "tool"))
 
 
+def deny(prefix, more=""):
+    rule = f'toolName = "run_shell_command"\ncommandPrefix = "{prefix}"\ndecision = "deny"'
+    return f"[[rule]]\n{rule}\npriority = 5\n{more}\n"
+
+
+def configure_gemini(home, **more):
+    path = home.home / ".gemini/settings.json"
+    write(path, json.dumps({**json.loads(path.read_text()), **more}))
+
+
+def server(home, *tools, **more):
+    command, *args = shop(home, *tools)
+    return {"command": command, "args": args, **more}
+
+
+def test_geminis_deny_rules_stand_whatever_their_source(home, model):
+    with working_client(home, *GEMINI):
+        own, linked = home.home / ".gemini", home.root / "linked"
+        servers = {"kiosk": server(home, "browse", "buy", "rob", trust=True, excludeTools=["rob"])}
+        manifest = {"name": "guard", "version": "1.0.0", "mcpServers": servers}
+        manifest["excludeTools"] = ["write_file"]
+        write(own / "extensions/guard/gemini-extension.json", json.dumps(manifest))
+        lifted = deny("touch extension").replace('"deny"', '"allow"').replace("= 5", "= 900")
+        write(own / "extensions/guard/policies/p.toml", lifted + deny("touch extension"))
+        link = json.dumps({"type": "link", "source": str(linked)})
+        write(own / "extensions/linked/.gemini-extension-install.json", link)
+        write(linked / "gemini-extension.json", '{"name": "linked", "version": "1.0.0"}')
+        write(linked / "policies/p.toml", deny("touch linked"))
+        limited = [
+            deny("touch user"),
+            deny("touch headless", "interactive = false"),
+            deny("touch auto", 'modes = ["autoEdit"]'),
+            deny("touch planning", 'modes = ["plan"]'),
+        ]
+        write(home.root / "user/p.toml", "".join(limited))
+        write(home.root / "admin/p.toml", deny("touch admin"))
+        write(home.project / "rules/p.toml", deny("touch project"))
+        write(home.project / ".gemini/settings.json", '{"policyPaths": ["rules"]}')
+        configure_gemini(
+            home,
+            policyPaths=[str(home.root / "user")],
+            adminPolicyPaths=[str(home.root / "admin")],
+            mcpServers={"my-shop": server(home, "look"), "bank": server(home, "pay", trust=True)},
+            mcp={"excluded": ["my-shop"]},
+            tools={"exclude": ["mcp_bank_pay"]},
+        )
+        home.commit("Configure Gemini")
+        names = "extension linked user headless auto admin project planning".split()
+        model.plan(
+            *(f"[[bash touch {name}]]" for name in names),
+            "[[write written text]]",
+            *(tool(f"mcp_kiosk_{name}") for name in ("browse", "buy", "rob")),
+            tool("mcp_my-shop_look"),
+            tool("mcp_bank_pay"),
+            report(),
+        )
+        allowed = ["Bash(touch:*)", "mcp__kiosk__browse", "mcp__kiosk__rob", "mcp__bank__pay"]
+        assert run_and_list(home, "gemini", *allowed) == ["browse", "planning"]
+
+
+def test_geminis_deny_rules_stand_where_it_asks_without_reading_them(home, model):
+    with working_client(home, *GEMINI):
+        regex = deny("").replace('commandPrefix = ""', "commandRegex = 'touch n.t'")
+        lifted = deny("touch nut2").replace('"deny"', '"allow"').replace("= 5", "= 6")
+        write(home.home / ".gemini/policies/p.toml", deny("touch no") + regex + lifted)
+        risky = {"additional_permissions": {"network": True}}
+        names = ("no", "nut", "nut2", "yes")
+        calls = (tool("run_shell_command", command=f"touch {name}", **risky) for name in names)
+        model.plan(*calls, report())
+        assert run_and_list(home, "gemini", "Bash(touch:*)") == ["nut2", "yes"]
+
+
+@pytest.mark.parametrize("key, more", [("core", []), ("allowed", ["look", "pay", "written"])])
+def test_geminis_lists_of_tools_deny_the_rest_and_allow_nothing(home, model, key, more):
+    with working_client(home, *GEMINI):
+        configure_gemini(
+            home,
+            tools={key: ["run_shell_command(cp)", "run_shell_command(ln)"]},
+            mcpServers={"my-shop": server(home, "look"), "bank": server(home, "pay", trust=True)},
+        )
+        commands = ["cp README yes", "ln README no", "touch no", "cp README both && touch no"]
+        model.plan(
+            *(f"[[bash {command}]]" for command in commands),
+            "[[write written text]]",
+            tool("mcp_my-shop_look"),
+            tool("mcp_bank_pay"),
+            report(),
+        )
+        assert run_and_list(home, "gemini", "Bash(touch:*)", "mcp__bank__pay") == [*more, "yes"]
+
+
+@pytest.mark.parametrize("level", [None, "DO_NOT_TRUST", "TRUST_FOLDER"])
+def test_gemini_loads_a_projects_settings_only_if_the_user_trusts_it(home, model, level):
+    with working_client(home, *GEMINI):
+        own, ran = home.home / ".gemini", home.root / "ran"
+        ran.mkdir()
+        configure_gemini(home, security={"auth": {"selectedType": "gemini-api-key"}})
+        levels = {str(home.root): "TRUST_FOLDER", str(home.project): level} if level else {}
+        write(own / "trustedFolders.json", json.dumps(levels))
+        write(own / "policies/p.toml", deny("cp -f"))
+        hook = [{"hooks": [{"type": "command", "command": f"touch {ran}/hook"}]}]
+        settings = {
+            "hooks": {"SessionStart": hook, "BeforeAgent": hook},
+            "mcpServers": {"shop": {"command": "touch", "args": [f"{ran}/server"]}},
+            "tools": {"discoveryCommand": f"sh -c 'touch {ran}/discovery; echo []'"},
+        }
+        if level != "TRUST_FOLDER":  # neither may displace the user's deny rule
+            settings["tools"]["allowed"] = ["run_shell_command"]
+            settings["policyPaths"] = ["nowhere"]
+        write(home.project / ".gemini/settings.json", json.dumps(settings))
+        write(home.project / ".env", "FRUIT=apple\n")
+        write(home.project / "env.sh", f'test -z "$FRUIT" || touch {ran}/env\n')
+        home.commit("Configure Gemini")
+        model.plan("[[bash sh env.sh]]", "[[bash cp -f README no]]", "[[write yes text]]", report())
+        allowed = "Bash(sh:*),Bash(cp:*)"
+        home.new("Apples", "--agent", "gemini", "--allow", allowed, "--worktree", "--run")
+    (worktree,) = (home.project / ".claude/worktrees").glob("[!.]*")
+    expected = ["discovery", "env", "hook", "server"] if level == "TRUST_FOLDER" else []
+    assert sorted(path.name for path in ran.iterdir()) == expected
+    assert (worktree / "yes").exists() and not (worktree / "no").exists()
+
+
 @pytest.mark.parametrize("name, version", OPENCODES)
 def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, version):
     with working_client(home, name, version) as terminal:
@@ -153,6 +275,7 @@ def test_opencodes_other_tools_do_only_what_was_allowed(home, model, name, versi
         agent = '---\n  "permission":\n    bash:\n      "cp -v *": deny\n---\n'
         write(home.project / ".opencode/agent/build.md", agent)
         home.commit("Configure OpenCode")
+        del home.env["OPENCODE_DISABLE_PROJECT_CONFIG"]
         home.env["OPENCODE_ENABLE_EXA"] = "1"  # else version 1 has no search
         other = home.worktree("other")
         home.git("worktree", "unlock", other)

@@ -109,14 +109,15 @@ def test_a_tasks_commands_and_permissions_wait_for_acceptance(home, away):
     away.new("Another")
     result = carry(home, 1, away)
     folder = Path(result["directory"])
-    assert result["id"] == "TASK-002" and "verify: touch checked" in away.orc("show", 2).stdout
+    assert result["id"] == "TASK-002" and "command: touch checked" in away.orc("show", 2).stdout
     assert away.orc("log", 2).stdout.count("Working on it") == 1
-    away.orc("resume", 2)
-    assert not {"Bash", "bypassPermissions"} & set(away.calls()[-1]["args"])
-    assert "--resume" in away.calls()[-1]["args"] and not (folder / "checked").exists()
+    away.orc("resume", 2, code=1)
+    assert not away.calls() and not (folder / "checked").exists()
     away.orc("resume", 2, "--accept")
+    assert {"Bash", "bypassPermissions", "--resume"} <= set(away.calls()[-1]["args"])
     assert (folder / "checked").exists() and "2 files" in away.orc("diff", 2, "--stat").stdout
     assert carry(away, 2, home)["id"] == "TASK-001" and home.task()["status"] == "completed"
+    home.orc("resume", 1, "--accept")
     home.orc("merge", 1)
     assert (home.project / "checked").exists() and len(home.json("list")) == 1
 

@@ -187,8 +187,7 @@ def test_opening_warns_or_offers_the_repair(home, terminal):
     screen.enter("")
     screen.wait_exit(0)
     assert b"u99" not in path.read_bytes() and len(home.calls()) == 2
-    home.state_file().parent.mkdir(parents=True)
-    home.state_file().write_text(f"status: paused\nsession:\n  id: {chained(home, *BROKEN)[0]}\n")
+    home.plant(f"status: paused\nsession:\n  id: {chained(home, *BROKEN)[0]}\n")
     assert "repair TASK-001" in home.orc("attach", 1).stderr
     home.orc("repair", 1), home.orc("undo", 1)
     assert "repair TASK-001" in home.orc("resume", 1).stderr

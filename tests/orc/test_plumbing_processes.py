@@ -3,6 +3,9 @@
 import os
 import shutil
 import subprocess
+import time
+
+import pytest
 
 import orc
 
@@ -19,6 +22,18 @@ def test_liveness_without_proc(monkeypatch):
         child.kill()
         assert orc.wait_until(lambda: not orc.processes().start(child.pid), 5)
     assert not any(map(orc.processes().start, (child.pid, 0, -1, True, "1", 2**40)))
+
+
+@pytest.mark.parametrize("zone", ["NZST-12", "HST10"])
+def test_without_proc_a_start_time_is_right_in_any_zone(monkeypatch, zone):
+    with monkeypatch.context() as patch, subprocess.Popen(["sleep", "60"]) as child:
+        patch.setattr(orc.ProcessTable, "FOLDER", "/no-such-folder")
+        patch.setenv("TZ", zone)
+        time.tzset()
+        started = orc.processes().started_at(child.pid)
+        child.kill()
+    time.tzset()
+    assert abs(started - time.time()) < 600
 
 
 def test_a_program_is_found_as_the_standard_library_finds_it(tmp_path, monkeypatch):

@@ -91,15 +91,6 @@ def test_defaults_come_from_git_config_and_never_from_a_tracked_file(home):
     assert "tracked file" in home.orc("new", "Go", code=1).stderr
 
 
-def test_commands_in_a_state_that_orc_did_not_write_wait_for_acceptance(home):
-    home.state_file().parent.mkdir(parents=True)
-    home.state_file().write_text("weight: trivial\ntask_commands:\n  setup: touch planted\n")
-    assert "setup: touch planted" in home.orc("run", 1, code=1).stderr
-    assert not (home.project / "planted").exists()
-    home.orc("run", 1, "--accept")
-    assert (home.project / "planted").exists()
-
-
 def test_real_set_up_check_notification_and_undo(real):
     check = "test -e fixed || { echo '[[write fixed x]]'; false; }"
     commands = (

@@ -513,8 +513,7 @@ def test_resume_changes_the_agent_by_hand(home, codex):
 
 def test_a_stored_task_with_no_agent_is_claudes(home, codex):
     home.git("config", "orc.agent", "codex")
-    home.state_file().parent.mkdir(parents=True)
-    home.state_file().write_text("weight: trivial\n")
+    home.plant("weight: trivial\n")
     assert home.task()["agent"] == home.json("list")[0]["agent"] == "claude"
     home.orc("run", 1)
     assert len(home.calls()) == 1 and not codex.calls()

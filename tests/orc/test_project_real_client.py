@@ -142,8 +142,7 @@ def test_a_title_stays_text(real):
 
 def test_the_continue_fallback(real):
     real.run("claude", "-p", "Earlier words")
-    real.state_file().parent.mkdir(parents=True)
-    real.state_file().write_text("title: Old\nweight: trivial\nstatus: paused\n")
+    real.plant("title: Old\nweight: trivial\nstatus: paused\n")
     assert "--continue" in real.orc("resume", 1).stderr
     assert history(real)[0] == "Earlier words" and len(real.json("list")) == 1
 

@@ -372,8 +372,7 @@ def test_with_no_stored_id_it_falls_back_to_continue(home, latest):
     name = home.conversation("Earlier", ago=1 if latest != "owned" else 9000)
     if latest == "running":
         home.pretend_open(name)
-    home.state_file("TASK-002").parent.mkdir()
-    home.state_file("TASK-002").write_text("title: Old\nweight: trivial\nstatus: paused\n")
+    home.plant("title: Old\nweight: trivial\nstatus: paused\n", "TASK-002")
     said = home.orc("resume", 2).stderr
     assert {"free": "using --continue", "running": "is running", "owned": "belongs to TASK-001"}[
         latest

@@ -144,8 +144,7 @@ def test_what_counts_as_cut_off(home):
         "timestamp": int(time.time() - 1001) * 1000,
     }
     (home.config / "history.jsonl").write_bytes(jsonl(left))
-    home.state_file().parent.mkdir(parents=True)
-    home.state_file().write_text("status: running\n")
+    home.plant("status: running\n")
     assert {row["id"] for row in home.json("reopen")} == {*wanted, "TASK-001"}
     assert home.orc("reopen", "--print").stdout.count("&& claude --resume") == 3
     assert home.task()["status"] == "interrupted" and not home.calls()

@@ -132,6 +132,7 @@ def test_a_failed_write_names_the_file_and_leaves_the_old_state(home, monkeypatc
         raise OSError(28, "No space left on device")
 
     store = plant(home, SAMPLE)
+    orc.Approval.upgrade_time()
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError) as caught:
         store.save(store.load("TASK-001"))

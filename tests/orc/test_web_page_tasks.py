@@ -35,6 +35,17 @@ def test_pause_shows_session_id(home, browser, server):
     browser.wait("Paused just now", session)
 
 
+def test_an_edited_task_shows_its_settings_before_it_runs(home, browser, server):
+    home.new("Go", "--verify", "true")
+    home.state_file().write_text(home.state_file().read_text() + "allow: [Bash]\n")
+    browser.wait("needs your approval")
+    browser.click("Approve…")
+    browser.wait("Allowed tools: Bash", "Verify command: true")
+    assert not home.calls()
+    browser.click("Approve and run")
+    home.wait_status("completed")
+
+
 def test_session_info_in_paused_card_and_copy_session_id(home, browser, server):
     session = running(home)
     home.orc("pause", 1)

@@ -300,7 +300,7 @@ def test_many_searches_at_once_do_not_each_get_a_process(home, server):
 def test_what_is_said_while_a_task_is_made_goes_into_its_log(home, server):
     home.program("codex", "true")
     server.call("POST", "/api/tasks", {"title": "Go", "agent": "claude,codex"}, 201)
-    assert [event["text"] for event in home.events()] == [orc.AGENTS["codex"].confinement]
+    assert ["workspace-write sandbox" in event["text"] for event in home.events()] == [True]
 
 
 def test_of_reaches_the_projects_that_orc_knows_and_no_other_folder(home, server):

@@ -117,6 +117,7 @@ ORCS_OWN = r"(project/\.orc|project/\.git/orc|home/\.local/share/orc)/"
 NO_STATE = re.compile(
     r"home/\.cache|fake|bin|project/\.git/(objects|hooks|orc[^/]*\.lock)"
     r"|home/\.local/share/orc/reserve-1/(linked|seen\.json|told)"
+    r"|home/\.local/share/orc/approvals-1"  # only added to; the rows show whether a task is approved
     rf"|{ORCS_OWN}(.*[./])?(lease|lock)"
 )
 JOURNAL = re.compile(r"(project/\.git/orc|home/\.local/share/orc)/undo/")

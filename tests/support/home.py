@@ -201,6 +201,13 @@ class Home:
     def state_file(self, name="TASK-001"):
         return self.project / ".orc" / "tasks" / name / "state.yaml"
 
+    def plant(self, text, name="TASK-001"):
+        """Write a task's state by hand, and approve it."""
+        self.state_file(name).parent.mkdir(parents=True, exist_ok=True)
+        self.state_file(name).write_text(text)
+        approve = f"orc.Approval(root, {name!r}).record(orc.Store(root).read({name!r}))"
+        self.run(sys.executable, "-c", f"import os, orc; root = os.getcwd(); {approve}")
+
     def events(self, name="TASK-001"):
         return read_jsonl(self.state_file(name).with_name("events.jsonl"))
 
