@@ -1745,8 +1745,8 @@ class Task:
     allow: list[str] = field("allow", As.tools, "option config shown approved", [])
     # What `allow` would need for the denied calls; and the very commands, where that is all of
     # Bash.
-    needs: list[str] = field("needs", As.tools, "shown", [])
-    needs_exactly: list[str] = field("needs_exactly", As.tools, "shown", [])
+    needs: list[str] = field("needs", As.tools, "shown approved", [])
+    needs_exactly: list[str] = field("needs_exactly", As.tools, "shown approved", [])
     setup: str | None = field("task_commands.setup", As.command, "option config shown approved")
     verify: str | None = field("task_commands.verify", As.command, "option config shown approved")
     notify: str | None = field("task_commands.notify", As.command, "option config shown approved")
@@ -3165,6 +3165,13 @@ class Approval:
         if digest not in digests:
             self.write(self.path, project=self.root, digests=[*digests, digest])
 
+    def note_shown(self, task: Task) -> None:
+        """Remember which settings the command line has shown, so `--accept` approves only those."""
+        with contextlib.suppress(OSError):
+            self.write(
+                self.path, project=self.root, digests=self.digests(), shown=self.digest(task)
+            )
+
     @classmethod
     def upgrade_time(cls) -> float:
         """Return when a release with approvals first ran here, or 0 if no earlier one had tasks."""
@@ -4506,7 +4513,7 @@ class Call(Record):
     prompt: str = ""
     resuming: bool = False
     protected: Sequence[str] = ()  # names of files and folders that the agent may not edit
-    denied: Sequence[str] = ()  # the user's deny rules for the task's other agents
+    denied: Sequence[str] = ()  # the user's deny rules for any of the task's agents
 
     @property
     def still_protected(self) -> list[str]:
@@ -4594,6 +4601,7 @@ class Event(Record):
 class Driver:
     """One headless turn. Its process holds the task's `client.lease` for as long as it lives."""
 
+    ALWAYS_PROTECTED: Sequence[str] = ()  # names that the agent itself never lets a task edit
     REPORTS = ("complete", "continue", "blocked")
     SCHEMA: ClassVar[Json] = {
         "type": "object",
@@ -4610,6 +4618,7 @@ class Driver:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
+        self.call = Call(Task("", "/"), "")  # until a turn starts
         self.is_stopping = False  # also while a gentle stop still waits
         self.stopped_at: float | None = None
         self.unsent = b""
@@ -4686,8 +4695,27 @@ class Driver:
             return ["Bash"]
         return list(dict.fromkeys(rules)) or ["Bash"]
 
-    def denial(self, tool: str, given: Json) -> Event:
+    def obstacle(self, tool: str, given: Json) -> str:
+        """Return why no `--allow` rule would permit a call, or nothing if one would."""
+        tool = {"Write": "Edit"}.get(tool, tool)
+        given = {"paths": [member(given, "file_path", str)], "command": "", **given}
+        rules = ToolRule.parse(self.call.denied)
+        if any(rule.denies(tool, given, self.call.task.folder) for rule in rules) or (
+            tool == "Bash" and self.agent.forbids(self.call.task, given["command"])
+        ):
+            return "a rule in your settings denies it"
+        names = os.path.relpath("".join(given["paths"][:1]) or ".", self.call.task.folder).split(
+            "/"
+        )
+        if tool == "Edit" and set(names).intersection(self.ALWAYS_PROTECTED):
+            return f"{self.agent.label} always protects that file"
+        return ""
+
+    def denial(self, tool: str, given: Json, obstacle: str) -> Event:
+        """Describe a denied call, with the rules that would permit it."""
         gist = Turn.of_tool(tool, given).text[:300]
+        if obstacle:
+            return Event("denied", f"{tool} {gist} ({obstacle})")
         rules = self.permitting_rules(tool, given)
         event = Event("denied", f"{tool} {gist}", rules=rules)
         if rules == ["Bash"] and re.fullmatch(r"[^()*\n]{1,290}", gist) and is_os_text(gist):
@@ -6109,6 +6137,8 @@ class ClaudeDriver(Driver):
                 " `claude update`. Listing and resuming conversations work as it is."
             )
 
+    ALWAYS_PROTECTED = (".git", ".claude", ".mcp.json")
+
     def __init__(self, agent: Agent, runs_hooks: Callable[[str], bool]) -> None:
         super().__init__(agent)
         self.runs_hooks = runs_hooks
@@ -6149,11 +6179,13 @@ class ClaudeDriver(Driver):
         Claude Code guards `.claude` itself, and a rule for it would cover a new worktree in it.
         """
         verify = re.sub(r"[\\()*]", r"\\\g<0>", call.task.verify or "")
+        # Claude Code judges each command of a pipeline by itself.
+        parts = [] if re.search("[\"'`]", verify) else verify.split(" | ")
         above = call.task.folder.split("/")  # one of these counts only inside the task's directory
         names = (name for name in call.still_protected if name != ".claude")
         globs = [f"**/{name}" if name in above else f"//**/{name}" for name in names]
         return {
-            "allow": [f"Bash({verify})"] if verify else [],
+            "allow": [f"Bash({each})" for each in dict.fromkeys([verify, *parts]) if each],
             "deny": [f"Edit({glob}{below})" for glob in globs for below in ("", "/**")],
         }
 
@@ -6256,7 +6288,8 @@ class ClaudeDriver(Driver):
             if isinstance(cost, (int, float)) and 0 < cost < 1e9:
                 yield Event("cost", number=float(cost))
             for each in member(message, "permission_denials", list):
-                yield self.denial(member(each, "tool_name", str), member(each, "tool_input", dict))
+                tool, given = member(each, "tool_name", str), member(each, "tool_input", dict)
+                yield self.denial(tool, given, self.obstacle(tool, given))
         for turn in ClaudeRecords.turns(message):
             yield self.noted(turn).but(nested=bool(message.get("parent_tool_use_id")))
 
@@ -6292,6 +6325,7 @@ class ClaudeDriver(Driver):
         if call.task.outlasts_limits:  # only then does it say when a usage limit resets
             env["CLAUDE_CODE_RETRY_WATCHDOG"] = "1"
         self.has_hook = self.runs_hooks(call.task.folder)
+        self.call = call
         self.start(call, self.headless_flags(call), env)
         result: Json = {}
         reported = False
@@ -7105,11 +7139,9 @@ class AcpDriver(Driver):
         if self.is_stopping:  # or a quick model would always have a next call running
             self.running &= self.allowed  # the others wait behind this question
             return
-        rules = ToolRule.parse(call.denied)
-        is_forbidden = any(rule.denies(tool, given, call.task.folder) for rule in rules) or (
-            tool == "Bash" and self.agent.forbids(call.task, given["command"])
-        )
-        is_allowed = not is_forbidden and self.permits(call, tool, given)
+        self.call = call
+        obstacle = self.obstacle(tool, given)
+        is_allowed = not obstacle and self.permits(call, tool, given)
         wanted = "allow_once" if is_allowed else "reject_once"
         outcome = {"outcome": "cancelled"}
         for each in member(params, "options", list):
@@ -7124,10 +7156,8 @@ class AcpDriver(Driver):
         else:
             self.running.discard(name)
             self.was_denied = True
-            denial = self.denial(tool, {**given, "paths": self.refused_paths(call, tool, given)})
-            if is_forbidden:  # no `--allow` would help
-                denial = Event("denied", f"{denial.text} (by a deny rule in your settings)")
-            yield denial
+            refused = self.refused_paths(call, tool, given)
+            yield self.denial(tool, {**given, "paths": refused}, obstacle)
 
     def shown(self, name: str) -> Iterator[Event]:
         """A call goes into the log once, after what was said before it."""
@@ -7432,7 +7462,7 @@ class Codex(FileAgent):
 
         def show(node: ast.AST, separator: str = " ") -> str:
             if isinstance(node, ast.List):
-                return separator.join(show(each, "|") for each in node.elts)
+                return separator.join(show(each, "/") for each in node.elts)
             return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
 
         with contextlib.suppress(OSError, OrcError, SyntaxError, ValueError, RecursionError):
@@ -9670,7 +9700,7 @@ class Agents(Clients):
     def call(self, task: Task, folder: str, prompt: str, resuming: bool) -> Call:
         """Describe one turn of a task, with the limits that come from agents other than its own."""
         protected = [".git", ".orc", *(name for agent in self for name in agent.settings)]
-        denied = [rule for agent in self.order(task)[1:] for rule in agent.deny_rules(task.folder)]
+        denied = [rule for agent in self.order(task) for rule in agent.deny_rules(task.folder)]
         return Call(task, folder, prompt, resuming, protected, denied)
 
     @staticmethod
@@ -13225,22 +13255,23 @@ class Writer:
             task.isolated and f"{task.branch or 'a new one'}, for {task.base_branch or 'HEAD'}"
         )
         settings = {
-            "Prompt": task.title,
-            "Message": task.pending,
-            "Earlier notes": "\n".join(dict.fromkeys(filter(None, context))),
-            "Spec files": "\n".join(specs),
-            "Session": task.session_id or (task.adopt_latest and "the latest in its directory"),
-            "Directory": real_path(task.folder),
-            "Worktree": worktree,
             "Agents": ", then ".join(agent.label for agent in agents),
-            "Model": task.model,
+            "Sandbox": " ".join(agent.permission_notice(task.folder) for agent in agents).strip(),
             "Permission mode": task.permission_mode,
             "Allowed tools": "\n".join(task.allow) or "none beyond the defaults",
             "Set-up command": task.setup,
             "Verify command": task.verify,
             "Notify command": task.notify,
+            "Directory": real_path(task.folder),
+            "Worktree": worktree,
+            "Spec files": "\n".join(specs),
+            "Session": task.session_id or (task.adopt_latest and "the latest in its directory"),
+            "Model": task.model,
             "Phases": f"{', '.join(task.phases)}; {count(task.max_iterations, 'iteration')} each",
             "Budget": task.budget and f"${task.budget_left:g} left",
+            "Prompt": task.title,  # last, so that a long one cannot push the rest off the screen
+            "Message": task.pending,
+            "Earlier notes": "\n".join(dict.fromkeys(filter(None, context))),
         }
         # A value's later lines are marked, so that it cannot pass for another setting.
         return indented(
@@ -13258,12 +13289,18 @@ class Writer:
     def require_approval(self, task: Task) -> None:
         """Refuse a task that the user has not created or approved. Every start comes here."""
         if not task.is_approved:
+            Approval(self.store.root, task.id).note_shown(task)
             advice = f"To approve that and run it: {self.line('resume', task.id, '--accept')}"
             raise OrcError(f"{self.approval_request(task)}\n{advice}", "unapproved")
 
     def approve(self, task: Task, shown: Any) -> None:
         """Approve a task's settings. `shown` is True, or the digest of those that the user saw."""
         approval = Approval(self.store.root, task.id)
+        if shown is True and peek_json(approval.path).get("shown") not in (
+            None,
+            approval.digest(task),
+        ):
+            self.require_approval(task)  # which shows the new settings
         if shown not in (True, approval.digest(task)):
             raise OrcError(f"{task.id} has changed since it was shown. Review it again.", "changed")
         if not task.is_approved:
@@ -13294,6 +13331,7 @@ class Writer:
 
     def rewindable_checkout(self, task: Task) -> Repo:
         workspace = Workspace(task)
+        self.require_approval(task)
         self.refuse_if_open(task)
         root = workspace.repo.folder
         self.mend(task)
@@ -16470,7 +16508,7 @@ class EventText:
             advice = f"To permit it: --allow {shell_word(rules)}"
             if rules == "Bash":
                 advice += " (Bash permits every command)"
-            return f"⚠ Denied: {shown}\n  {advice}", "warn"
+            return f"⚠ Denied: {shown}" + f"\n  {advice}" * bool(rules), "warn"
         if kind == "ran":
             output = member(event, "output", str).splitlines()
             if brief:
@@ -17860,6 +17898,7 @@ class Board(Picker):
         if row.key in self.busy:
             return ["new"]
         is_task = row.kind == "task" and bool(self.focus) and not (self.focus and self.focus.pid)
+        is_task = is_task and not (self.focus and self.focus.step.action == "approve")
         is_running = row.status == "running"
         has_begun = is_task and bool(row.session_id)
         applies = {
@@ -17924,7 +17963,7 @@ class Board(Picker):
         standing = self.standings.get(row.key)
         if standing and row.is_live:
             row = row.but(reason=None)
-        if standing and standing.denied:
+        if standing and (standing.denied or standing.step.action == "approve"):
             row = row.but(warning=None)
         return super().note(row)
 
@@ -19808,8 +19847,8 @@ const EVENT_NODES = {
   tool: toolNode,
   result: (event) => toolNode({ tool: "Result", text: "", input: { output: event.text } }),
   report: (event) => marked(event.status, `${capital(event.status)}.`, event.text),
-  denied: (event) => marked("denied", "Denied.", h("code", event.text), "\nIt needs: ",
-    h("code", event.allow)),
+  denied: (event) => marked("denied", "Denied.", h("code", event.text),
+    event.allow && ["\nIt needs: ", h("code", event.allow)]),
   error: (event) => marked("error", "Error.", event.text),
   retry: (event) => marked("retry", "Retrying.", event.text),
   notice: (event) => marked("notice", "", event.text),
@@ -21953,6 +21992,7 @@ def command_show(name: str, as_json: bool) -> int:
         label = ": ".join(filter(None, [task.checkpoint_name(each), member(each, "note", str)]))
         say(f"  {each['number']:>2}  {when}  {each['commit'][:8]}  {label}")
     if not task.is_approved and task.status != "running":
+        Approval(store.root, name).note_shown(task)
         say(f"\n{project.approval_request(task)}\n\nNext:")
         say_steps([Step(project.line("resume", name, "--accept"), "Approve that, and run it")])
         return DONE
@@ -22263,6 +22303,11 @@ class QueueBoard:
         dispatcher.watcher.poll(thorough=True)
 
 
+def warn_of_unapproved(tasks: Iterable[Task]) -> None:
+    for name in (task.id for task in tasks if task.status == "queued" and not task.is_approved):
+        notice(f"{name} needs your approval to run. See: {orc_line('show', name)}", "warn")
+
+
 def note_empty_queue() -> None:
     notice(f"The queue is empty. Add to it with: {orc_line('queue', 'add', 'ID')}")
 
@@ -22270,7 +22315,9 @@ def note_empty_queue() -> None:
 @command("queue", "queue", "show the queue", AS_JSON)
 def command_queue(as_json: bool) -> int:
     project = own_project()
-    tasks = Dispatcher.ordered(project.store.tasks())
+    tasks = project.store.tasks()
+    warn_of_unapproved(tasks)
+    tasks = Dispatcher.ordered(tasks)
     if as_json:
         print_json([{"id": task.id, **project.describe(task)} for task in tasks])
     elif tasks:
@@ -22314,11 +22361,7 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
     board = QueueBoard(dispatcher)
     interrupts: list[None] = []
     dispatcher.watcher.poll()
-    for task in dispatcher.watcher.tasks.values():
-        if task.status == "queued" and not task.is_approved:
-            notice(
-                f"{task.id} needs your approval to run. See: {orc_line('show', task.id)}", "warn"
-            )
+    warn_of_unapproved(dispatcher.watcher.tasks.values())
     if not dispatcher.queue():
         note_empty_queue()
         return DONE

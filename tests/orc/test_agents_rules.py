@@ -58,7 +58,7 @@ def test_claudes_deny_rules_hold_for_an_agent_that_takes_over(home, rule, kind, 
     key = {"execute": "command", "edit": "filePath", "fetch": "url"}[kind]
     call = call_for(home, "Bash", "WebFetch")
     denial = decide(call, kind, **{key: denied})
-    assert "deny rule" in denial.text and not denial.rules
+    assert "your settings" in denial.text and not denial.rules
     assert not decide(call, kind, **{key: allowed})
 
 
@@ -80,7 +80,7 @@ def test_codex_rules_that_leave_its_sandbox_are_named(home):
         'prefix_rule(pattern=["rm"], decision="forbidden")\n'
     )
     said = home.orc("new", "Go", "--agent", "codex").stderr
-    assert "`git commit|push` outside the sandbox" in said and "`rm`" not in said
+    assert "`git commit/push` outside the sandbox" in said and "`rm`" not in said
 
 
 def test_any_list_of_rules_is_split_into_the_rules_that_it_was_made_of():
@@ -100,3 +100,15 @@ def test_with_hooks_off_an_attach_adds_none(home):
     home.new("Go", "--run")
     home.orc("attach", 1)
     assert "--resume" in home.calls()[-1]["args"] and "--settings" not in home.calls()[-1]["args"]
+
+
+def test_no_rule_is_suggested_where_none_would_help(home):
+    claude_denies(home, "Bash(git push:*)")
+    edit = {"tool_name": "Write", "tool_input": {"file_path": f"{home.project}/.mcp.json"}}
+    push = {"tool_name": "Bash", "tool_input": {"command": "git push"}}
+    result = {"type": "result", "permission_denials": [edit, push]}
+    driver = orc.AGENTS["claude"].driver()
+    driver.call = call_for(home, agents=["claude"])
+    denials = [event for event in driver.events(result) if event.kind == "denied"]
+    assert [list(event.rules) for event in denials] == [[], []]
+    assert "always protects" in denials[0].text and "your settings" in denials[1].text

@@ -34,6 +34,8 @@ EDITS = {
     "model": "opus",
     "permission_mode": "bypassPermissions",
     "allow": ["Bash"],
+    "needs": ["Bash"],  # it decides what orc suggests
+    "needs_exactly": ["Bash(touch ran)"],
     "setup": "touch ran",
     "verify": "touch ran",
     "notify": "touch ran",
@@ -57,7 +59,7 @@ EDITS = {
     "offered": {"allow": ["Bash"]},
     "created_at": "2020-01-01T00:00:00Z",  # it tells this task from another with its number
     **dict.fromkeys(
-        """status reason updated_at speakers limits needs needs_exactly is_set_up passed merged
+        """status reason updated_at speakers limits is_set_up passed merged
         merged_from conflict breaks_base resolving snapshot queue_order not_before started_at
         last_activity paused_at iteration briefed finished costs last_prompt imported_from
         checkpoints""".split()
@@ -187,6 +189,15 @@ def test_the_dashboard_shows_the_settings_before_it_approves(home, terminal):
     screen.keys("y")
     wait_for(home.calls)
     assert home.wait_status("completed")["approval"] is None
+
+
+def test_accept_approves_only_what_was_last_shown(home):
+    home.new("Go")
+    for line in ("allow: [WebFetch]", "model: opus"):
+        home.orc("show", 1)
+        home.state_file().write_text(f"{home.state_file().read_text()}{line}\n")
+    assert "Model: opus" in home.orc("run", 1, "--accept", code=1).stderr and not home.calls()
+    home.orc("run", 1, "--accept")
 
 
 def test_approval_belongs_to_one_task(home, away):
