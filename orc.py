@@ -47,6 +47,7 @@ Agents: Agent, Driver. No other room names a client
     Agents            all of them (table: AGENTS)
 
 Library: Library, Keeper
+    Workspace         a task's files: checkpoints, its worktree, its diff
     Shelves           copies of conversations that only grow
     Reserve           conversations that are kept without being asked
     Keeper            all of those as one
@@ -56,11 +57,11 @@ Library: Library, Keeper
     Search            queries over what was said
 
 Project: Project, Dispatcher
-    Workspace         a task's files: checkpoints, its worktree, its diff
     User commands     a task's set-up, check and notification
     Runner            one task's prompts, phases and iterations
     Writer            becoming a task's only writer
-    File actions      rewind, merge, remove, clean
+    File actions      rewind, remove, clean
+    Delivery          merging or pushing a task's work with ordinary git commands
     Undo              the one list, and taking an entry back
     Project           creating, starting, pausing and describing tasks; what to do next
     Queue             watching the tasks, and the dispatcher
@@ -175,7 +176,8 @@ class OrcError(Exception):
 
     `kind` lets an interface choose its code: invalid, usage, missing, busy, running (a runner
     has the task), lost (its conversation is gone), far (it is in another project), changed (since
-    the person looked), unapproved, conflict (a merge needs mending), overloaded or cancelled.
+    the person looked), unapproved, unconfirmed, conflict (the agent can fix a merge or a push),
+    overloaded or cancelled.
     """
 
     def __init__(self, message: str, kind: str = "invalid", field: str = "") -> None:
@@ -1767,9 +1769,18 @@ class Task:
     base_commit: str | None = field("git.base_commit", As.commit, "approved")
     merged: str | None = field("git.merged", As.commit)
     merged_from: str | None = field("git.merged_from", As.commit)  # the merge base of that merge
-    conflict: str | None = field("git.conflict", As.commit)  # what it could not be merged into
-    breaks_base: bool = field("git.breaks_base", As.flag, "", False)  # its merge failed the check
-    resolving: bool = field("git.resolving", As.flag, "", False)  # a merge that orc has begun
+    # Why its last merge or push failed, and the tree of its files at that time.
+    failure: str | None = field("git.failure", As.text)
+    failed_tree: str | None = field("git.failed_tree", As.commit)
+    failed_verb: str = field("git.failed_verb", As.choice(("merge", "push")), "", "merge")
+    # During `--resolve`: a commit of the files that the agent received, conflicts included.
+    unresolved: str | None = field("git.unresolved", As.commit)
+    start_ref: str | None = field("git.from", As.branch, "approved")  # of `orc new --from`
+    remote: str | None = field("git.remote", As.branch, "shown approved")
+    remote_branch: str | None = field("git.remote_branch", As.branch, "shown approved")
+    pushed: str | None = field("git.pushed", As.commit)
+    # The files that the agent has written since the task was last merged or pushed.
+    written: list[str] = field("git.written", As.several(As.path), "bulky", [])
     snapshot: str | None = field("git.snapshot", As.commit)  # the files as orc last saw them
     queue_order: int | None = field("queue.order", As.count, "shown")  # also while it runs
     not_before: str | None = field("queue.not_before", As.time, "shown")
@@ -1819,6 +1830,7 @@ class Task:
         self.document: Json = {}
         self.remarks: list[str] = []  # about keys of a hand-edited state that were passed over
         self.is_approved = False  # never stored in state.yaml; see Approval
+        self.is_delivered = False  # merged or pushed; `Status` sets it, from what git says
 
     @property
     def phases(self) -> tuple[str, ...]:
@@ -1943,8 +1955,8 @@ class Task:
             checkpoint.pop("passed", None)
 
     def forget_failed_merge(self) -> None:
-        self.conflict = None
-        self.breaks_base = False
+        self.failure = None
+        self.failed_tree = None
 
     def move_to(self, status: str, reason: str | None = None) -> None:
         if status != self.status and status not in TRANSITIONS[self.status]:
@@ -2000,6 +2012,7 @@ class Task:
             self.phase_sessions[self.phase] = self.session_id
             self.agent = self.speakers.get(self.session_id)
         self.undone = None
+        self.unresolved = None
         self.forget_failed_merge()
         stopped = "paused" if self.session_id else "created"
         self.move_to("completed" if self.is_done else stopped)
@@ -2333,6 +2346,12 @@ class Turn(Record):
             paths += [member(self.arguments, key, str) for key in keys]
         return list(filter(None, paths))
 
+    def written_paths(self) -> list[str]:
+        """Return the files that a tool call edits, or that its shell command redirects to."""
+        command = member(self.arguments, "command", str) or member(self.arguments, "cmd", str)
+        targets = re.findall(r"""(?:>|\btee (?:-a)?) *["']?([\w./@+-]+)""", command)
+        return [*self.changed_paths(), *targets]
+
     @staticmethod
     def opening_words(turns: Iterable[Turn]) -> str:
         """The first thing that was typed. A command without arguments counts only if it is all."""
@@ -2481,6 +2500,8 @@ class Place(Record):
             if linked and os.path.isdir(private):
                 return cls(cls.main_checkout(real_path(private + "/../..")), top, name, problem)
             if private and not linked:
+                if private != f"{top}/.git" and cls.is_bare(private):  # its worktrees are below
+                    return cls(real_path(private), None, None, problem)
                 return cls(real_path(top), top, None, problem)
             if linked or parent.endswith(WORKTREES):
                 home = parent.removesuffix(WORKTREES)
@@ -2521,6 +2542,12 @@ class Place(Record):
     def is_repository(folder: str) -> bool:
         """By git's own test. An empty `.git`, which a sandbox may leave, is none."""
         return all(os.access(f"{folder}/{name}", os.F_OK) for name in ("HEAD", "objects", "refs"))
+
+    @staticmethod
+    def is_bare(folder: str) -> bool:
+        with contextlib.suppress(OSError, OrcError):
+            return bool(re.search(r"(?m)^\s*bare = true", read_text(f"{folder}/config", MB)))
+        return False
 
     @classmethod
     def git_folder(cls, checkout: str, bare: bool = True) -> str:
@@ -2593,6 +2620,7 @@ class Repo:
     def __init__(self, folder: str, **env: str) -> None:
         self.folder = folder
         self.env = env
+        self.is_complete = False  # whether its index is known to leave no file untracked
 
     def using(self, **env: str) -> Repo:
         return Repo(self.folder, **{**self.env, **env})
@@ -2614,8 +2642,10 @@ class Repo:
         env: Json = dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"))
         env.update(self.env, GIT_OPTIONAL_LOCKS="0")
         command = ("git", "-C", self.folder, "-c", "core.quotePath=false", *words)
-        # Apart, since Ctrl+C asks for a pause; it must not cut a checkpoint short.
-        done = run(*command, env=env, stdin=stdin, seconds=None, apart=True)
+        # Git gets the terminal only to ask for a passphrase. Otherwise Ctrl+C, which asks for a
+        # pause, would cut a checkpoint short.
+        may_ask = self.env.get("GIT_TERMINAL_PROMPT") == "1"
+        done = run(*command, env=env, stdin=stdin, seconds=None, apart=not may_ask)
         if done.status == 127 and not find_program("git"):
             raise OrcError("this needs git, which is not on PATH. Install git.")
         if done.status < 0:  # then it has not said no
@@ -2717,11 +2747,39 @@ class Repo:
                     ):
                         raise OrcError(f"a rebase or a bisect of {branch} is under way")
 
-    def hook_flags(self, hooks: bool) -> tuple[str, str]:
-        """Of the main checkout: a worktree lacks the hooks that are in an ignored folder."""
-        if not hooks:
-            return self.NO_HOOKS
-        return "-c", f"core.hooksPath={self.path_of('hooks')}"
+    def config(self, key: str) -> str:
+        return self.ask("config", key) or ""
+
+    def upstream(self, branch: str | None) -> str | None:
+        """Return the commit of the remote branch that a branch tracks, as last fetched."""
+        return self.commit_of(branch and f"{branch}@{{upstream}}")
+
+    def current_name(self, branch: str | None) -> str | None:
+        """Return a branch's name, following any renames. Return None if it was deleted."""
+        if not branch or self.tip(branch):
+            return branch
+        renamed = f"Branch: renamed refs/heads/{branch} to "
+        words = ("log", "-g", "--branches", "-1", "-F", f"--grep-reflog={renamed}", "--format=%gD")
+        name = (self.ask(*words) or "").rpartition("@{")[0].removeprefix("refs/heads/")
+        return name or None
+
+    def patch_ids(self, *words: str, stdin: str = "") -> set[str]:
+        """Return an id for each patch that a git command prints. A rebase does not change it."""
+        patches = self.git(
+            words[0], "-p", "-U0", "--binary", "--no-renames", *words[1:], stdin=stdin
+        )
+        lines = self.git("patch-id", "--stable", stdin=patches + "\n").splitlines()
+        return {line.split()[0] for line in lines}
+
+    def add_worktree(self, path: str, *words: str, hooks: bool = False) -> None:
+        """Run `git worktree add`, giving git-crypt its keys before the files are checked out."""
+        has_keys = os.path.isdir(f"{self.common}/git-crypt")
+        flags = ["--no-checkout"] if has_keys else []
+        self.git(*(() if hooks else self.NO_HOOKS), "worktree", "add", *flags, path, *words)
+        if has_keys:
+            os.symlink("../../git-crypt", f"{Repo(path).private}/git-crypt")
+            if "--no-checkout" not in words:
+                Repo(path).git("reset", "--quiet", "--hard")
 
     @classmethod
     def may_track(cls, root: str, name: str) -> bool:
@@ -2748,7 +2806,7 @@ class Repo:
         for origin, setting in zip(fields[::2], fields[1::2]):
             key, has_value, value = setting.removeprefix("orc.").partition("\n")
             path = real_path(os.path.join(place.checkout or self.folder, origin.partition(":")[2]))
-            if key not in (*Task.fields("config"), "agent", "worktree", "timeout"):
+            if key not in (*Task.fields("config"), "agent", "worktree", "timeout", "finish"):
                 continue
             if origin.startswith("file:") and path != real_path(os.path.expanduser("~/.gitconfig")):
                 tops = (top for top in (place.root, place.checkout) if top and is_within(path, top))
@@ -2797,12 +2855,13 @@ class Repo:
     def changed(self, old: str, new: str) -> set[str]:
         return {name for _, name in self.changes(old, new)}
 
-    def commit_tree(self, tree: str, message: str, parent: str = "HEAD") -> str:
+    def commit_tree(self, tree: str, message: str, parent: str = "HEAD", *more: str) -> str:
         """A commit of orc's own that no branch points to."""
         repo = self.using(**self.IDENTITY)
         words = ("commit-tree", "--no-gpg-sign", tree)
         try:
-            return repo.git(*words, "-p", parent, stdin=message)
+            flags = (word for each in (parent, *more) for word in ("-p", each))
+            return repo.git(*words, *flags, stdin=message)
         except OrcError:
             if self.commit_of(parent):
                 raise
@@ -2824,11 +2883,12 @@ class Repo:
         return [name for name in self.untracked() if left & {name, *folders_above(name)}]
 
     def borrowed_links(self) -> list[str]:
-        """The links to the main checkout's folders that a worktree gets, if it is set to."""
+        """Return the newly staged links to the main checkout, which a worktree can be given."""
         place = Place.of(self.folder)
         if not place.worktree:
             return []
-        links = (name for name in self.untracked() if os.path.islink(f"{self.folder}/{name}"))
+        added = self.ask("diff-index", "-z", "--cached", "--name-only", "--diff-filter=A", "HEAD")
+        links = (n for n in (added or "").split("\0") if os.path.islink(f"{self.folder}/{n}"))
         return [
             n for n in links if real_path(f"{self.folder}/{n}") == real_path(f"{place.root}/{n}")
         ]
@@ -2859,16 +2919,12 @@ class Repo:
         """
         with self.spare_index() as spare:
             if target or Place.of(self.folder).worktree:  # where a hidden edit is the task's work
-                entries = spare.git(*self.NOT_SPARSE, "ls-files", "-z", "-v").split("\0")[:-1]
-                unseen = [
-                    each[2:] for each in entries if each[0] in "hsS" and self.has_file(each[2:])
-                ]
+                listed = spare.git(*self.NOT_SPARSE, "ls-files", "-z", "-v")
+                unseen = list(filter(self.has_file, re.findall("\0[hsS] ([^\0]*)", f"\0{listed}")))
                 spare.update_index("--no-assume-unchanged", unseen)
                 spare.update_index("--no-skip-worktree", unseen)
             apart = [f":(exclude,glob)[.]{WORKTREES[2:]}/**", ":(exclude,glob)**/[.]orc/**"]
-            apart += [
-                f":(exclude,literal){n}" for n in spare.borrowed_links() + spare.once_ignored()
-            ]
+            apart += [f":(exclude,literal){name}" for name in spare.once_ignored()]
             words = (
                 "add",
                 "--all",
@@ -2881,6 +2937,8 @@ class Repo:
             # A repository inside it that has no commit yet cannot be added, and need not be.
             if done.status and not (errors and all("/'" in error for error in errors)):
                 raise OrcError(f"git add failed: {done.errors}")
+            spare.is_complete = not done.status
+            spare.update_index("--force-remove", spare.borrowed_links())
             if target:
                 absent = spare.names(
                     "diff-index", "--cached", "--name-only", "--diff-filter=D", target
@@ -2903,17 +2961,14 @@ class Repo:
 
     def nested_repositories(self) -> list[str]:
         """Submodules and other repositories inside it. No snapshot holds their files."""
-        with self.staged() as spare:
-            entries = spare.names("ls-files", "--stage")
-            unadded = spare.untracked()
-        names = [entry.partition("\t")[2] for entry in entries if self.is_gitlink(entry)]
-        names += [name[:-1] for name in unadded if name.endswith("/")]
+        names = re.findall("\x00160000 [^\t]*\t([^\0]*)", "\0" + self.git("ls-files", "-z", "-s"))
+        if not self.is_complete:
+            names += [name[:-1] for name in self.untracked() if name.endswith("/")]
         return [name for name in names if os.path.exists(f"{self.folder}/{name}/.git")]
 
-    def nested_work(self) -> list[str]:
-        """Those with work of their own."""
+    def nested_work(self, names: Iterable[str]) -> list[str]:
+        """Return those of the nested repositories that have uncommitted or unpushed work."""
         questions = (("status", "--short"), ("log", "-1", "--all", "--not", "--remotes"))
-        names = self.nested_repositories()
         return [
             n for n in names if any(Repo(f"{self.folder}/{n}").git(*words) for words in questions)
         ]
@@ -3001,7 +3056,7 @@ class Repo:
             os.makedirs(remains, exist_ok=True)
             write_atomic(f"{remains}/.git", b"")
             # Twice, because a task's worktree is locked, and git keeps a deleted one's record.
-            self.git(*self.NO_HOOKS, "worktree", "add", "--force", "--force", path, branch)
+            self.add_worktree(path, "--force", "--force", branch)
             if snapshot:
                 skipped = Repo(path).restore_uncommitted(snapshot)
             remove_file(f"{remains}/.git")
@@ -3432,7 +3487,7 @@ class Change(Entry):
         name = f"orc-{self.name}-{next(self.numbers)}"
         self.write_note(f"{repo.private}/worktrees/{name}")
         path = f"{self.spare(near or self.note)}/{name}"
-        repo.git(*repo.NO_HOOKS, "worktree", "add", "--no-checkout", "--detach", path, commit)
+        repo.add_worktree(path, "--no-checkout", "--detach", commit)
         return Repo(path)
 
     def check_out(self, repo: Repo, old: str, new: str, exact: Sequence[str] = ()) -> None:
@@ -3528,6 +3583,20 @@ class Change(Entry):
             raise OrcError(f"git is at work there, or has left {path}.lock behind")
         self.bring(path, repo.env["GIT_INDEX_FILE"])
 
+    def move_head(self, repo: Repo, checkpoint: str) -> None:
+        """Put a checkout's branch, index and unfinished merge back to those of a checkpoint."""
+        _, head, *merging = repo.git("rev-list", "--parents", "-1", checkpoint).split()
+        self.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
+        with repo.spare_index() as spare:
+            spare.git("reset", "--quiet", checkpoint if merging else head, "--", ":/")
+            self.adopt_index(spare)
+        for name in ("MERGE_MSG", "MERGE_MODE", "AUTO_MERGE"):
+            self.remove(f"{repo.private}/{name}")
+        if merging:
+            self.write(f"{repo.private}/MERGE_HEAD", f"{merging[0]}\n".encode())
+        else:
+            self.remove(f"{repo.private}/MERGE_HEAD")
+
     def move_branch(
         self, root: Repo, branch: str, old: str, new: str, exact: Sequence[str] = ()
     ) -> None:
@@ -3542,22 +3611,21 @@ class Change(Entry):
             raise OrcError(f"a {repo.unfinished_operation()} is under way in {top}")
         self.expect(f"{repo.private}/index", stamp_of(f"{repo.private}/index"))
         changes = repo.changes(old, new)
-        held = repo.entries(old)
+        # A file that the move deletes is not in the way of a new one.
+        held = {name: "" for letter, name in changes if letter == "D"}
+        names = [name for _, name in changes]
         with repo.spare_index() as spare:
-            spare.run("update-index", "-q", "--refresh")
-            edited = {
-                line[3:] for line in spare.names("status", "--porcelain", "--no-renames", "-uno")
-            }
-            obstacles = {name for _, name in changes if name in edited and repo.has_file(name)}
+            only = [f":(literal){name}" for name in names] if len(names) < 200 else []
+            status = spare.names("status", "--porcelain", "--no-renames", "-uno", "--", *only)
+            edited = {line[3:] for line in status}
+            obstacles = {name for name in names if name in edited and repo.has_file(name)}
             obstacles |= {
                 repo.in_the_way(name, held) or "" for letter, name in changes if letter == "A"
             }
             refusal = ", ".join(sorted(obstacles - {""}))
-            if not refusal:
-                trial = spare.run(
-                    "read-tree", "--no-recurse-submodules", "-n", "-m", "-u", old, new
-                )
-                refusal = trial.errors if trial.status else ""
+            refusal = refusal or ", ".join(
+                line[3:] for line in status if line[0] != " " and line[3:] in names
+            )
             if refusal:
                 raise OrcError(f"your own changes in {top} are in the way ({refusal})")
             self.check_out(spare, old, new, exact)
@@ -3856,14 +3924,6 @@ class Journal:
             if conversations and self.folder != data_folder():
                 held.enter_context(Journal(None, self.clients, self.notify).turn())
             yield
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether another process has the turn."""
-        descriptor = try_lock(self.lock)
-        if descriptor is not None:
-            os.close(descriptor)
-        return descriptor is None
 
     @property
     def stamp(self) -> tuple[Any, ...]:
@@ -4299,14 +4359,14 @@ class Lease:
                 return
         raise OrcError(f"its client (pid {pid}) does not stop. End it, then try again.", "busy")
 
-    def detach(self, merge: Json | None = None) -> None:
+    def detach(self, delivery: Json | None = None) -> None:
         """Hand a begun task and this lease to a process of its own.
 
-        `merge` has the options with which that merges it, once it is completed.
+        `delivery` has the options with which that process merges or pushes it at the end.
         """
         store = self.store
         name = self.name
-        words = ["_runner", store.root, name, str(self.descriptor), json.dumps(merge)]
+        words = ["_runner", store.root, name, str(self.descriptor), json.dumps(delivery)]
         pid = spawn_self(words, "/", store.path(name, "runner.log"), [self.descriptor])
         self.label("runner", pid)
 
@@ -9749,6 +9809,597 @@ AGENTS = Agents(Claude(), Codex(), Gemini(), OpenCode())
 
 # ==== The Library room ============================================================================
 
+# Workspace ########################################################################################
+
+
+class Changes(Record):
+    """A task's own work, between two trees. `diff` shows it, and `merge` brings exactly it."""
+
+    start: str
+    end: str
+    merged: bool = False  # there is nothing new, and this is what its last merge brought
+
+
+class Review(Record):
+    """What git says about a finished task's work."""
+
+    is_merged: bool  # into its base branch or that branch's upstream, in any way
+    is_pushed: bool
+    size: str  # in words; empty if it changed nothing
+    verdict: str  # of its verify command
+    failure: str  # of its last merge or push, if its files are still the same
+
+    def apply_to(self, task: Task) -> None:
+        """Correct a loaded task, whose stored state knows nothing of what happened outside orc."""
+        task.is_delivered = self.is_merged or self.is_pushed
+        task.failure = self.failure
+
+
+class Workspace:
+    """One task's files."""
+
+    IGNORED_LIMIT = 100 * MB  # of ignored files that are saved with a removed worktree
+    FILES_SECONDS = 5  # between two looks at the files of a finished task
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.passed_tree: str | None = None  # the files on which the verify command just passed
+
+    @functools.cached_property
+    def base(self) -> str | None:
+        """The present name of its base branch, or None if it has none."""
+        return self.repo.current_name(self.task.base_branch)
+
+    @property
+    def base_tips(self) -> list[str]:
+        """The commits of its base branch and of that branch's upstream."""
+        return list(filter(None, (self.repo.tip(self.base), self.repo.upstream(self.base))))
+
+    @property
+    def place(self) -> Place:
+        """A worktree that has moved with its project is tied to git's record of it again."""
+        path = self.task.directory
+        place = Place.of(path)
+        if place.problem and place.root and os.path.isfile(f"{path}/.git"):
+            lost = Place.read_pointer(f"{path}/.git")
+            record = f"{Repo(place.root).private}/worktrees/{os.path.basename(lost)}"
+            partner = Place.read_pointer(f"{record}/gitdir")
+            if lost != record and partner and not os.path.exists(partner):
+                write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"))
+                write_atomic(f"{path}/.git", os.fsencode(f"gitdir: {record}\n"))
+                return Place.of(path)
+        return place
+
+    @property
+    def problem(self) -> str | None:
+        return self.place.problem_for(self.task)
+
+    @property
+    def checkout(self) -> Repo | None:
+        """The working tree that it changes. In a hollow worktree git would find the wrong one."""
+        place = self.place
+        if self.task.awaits_worktree or place.problem_for(self.task) or not find_program("git"):
+            return None
+        if place.checkout:
+            return Repo(place.checkout)
+        return None
+
+    @property
+    def root(self) -> str | None:
+        return Place.of(self.task.origin or self.task.directory).root
+
+    @property
+    def repo(self) -> Repo:
+        root = self.root
+        if not root:
+            raise OrcError(
+                f"{self.task.id} is not in a git repository, so it has no record of its files."
+            )
+        return Repo(root)
+
+    @property
+    def shared_folder(self) -> str | None:
+        """What it would fight over with another task; None while it awaits a worktree."""
+        if self.task.awaits_worktree:
+            return None
+        return Place.of(self.task.directory).checkout or self.task.directory
+
+    def has_passed_on(self, repo: Repo, commit: str) -> bool:
+        passed = (each["commit"] for each in self.task.rewindable if each.get("passed"))
+        return any(not repo.changes(each, commit) for each in filter(repo.commit_of, passed))
+
+    @functools.cached_property
+    def is_verified(self) -> bool:
+        """Whether its check has passed on the very files that it has now."""
+        task = self.task
+        checkout = self.checkout if task.passed else None
+        if not checkout or not task.rewindable or (task.is_merged and not task.origin):
+            return task.passed
+        return self.has_passed_on(checkout, checkout.present_tree())
+
+    @property
+    def verdict(self) -> str:
+        if self.is_verified:
+            return "passed"
+        if self.task.passed:
+            return "changed since the check"
+        return "has not passed"
+
+    def outgrows_merge(self, repo: Repo, files: str) -> bool:
+        """Whether a merged task has new work. Without its worktree, that is since it went on."""
+        task = self.task
+        if not task.merged or not (task.origin or task.rewindable):
+            return False
+        merged = task.merged if task.origin else task.rewindable[0]["commit"]
+        return not repo.commit_of(merged) or bool(repo.changes(merged, files))
+
+    def add_checkpoint(
+        self, repo: Repo, commit: str, label: str, change: Change | None = None
+    ) -> Json:
+        task = self.task
+        checkpoint = {
+            "number": max((each["number"] for each in task.checkpoints), default=0) + 1,
+            "label": label,
+            "commit": commit,
+            "time": timestamp(),
+            "phase": task.phase,
+            "finished": list(task.finished),
+            "iteration": task.iteration,
+            "session": task.session_id if task.briefed else None,
+        }
+        # The check passed on the files that the agent left, and says nothing of later edits.
+        is_same = self.passed_tree and not repo.changes(self.passed_tree, commit)
+        if task.passed and (is_same or self.has_passed_on(repo, commit)):
+            checkpoint["passed"] = True
+        if label == f"after {task.phase}" and task.summaries.get(task.phase):
+            checkpoint["note"] = clip(one_line(task.summaries[task.phase][:400]), 80)
+        if self.outgrows_merge(repo, commit):
+            task.merged = None
+        if change:
+            change.ref(self.repo.folder, task.checkpoint_ref(checkpoint), None, commit)
+        else:
+            repo.git("update-ref", task.checkpoint_ref(checkpoint), commit)
+        task.checkpoints.append(checkpoint)
+        task.snapshot = commit
+        return checkpoint
+
+    def checkpoint(
+        self, label: str, change: Change | None = None, tree: str = "", parent: str = "HEAD"
+    ) -> Json:
+        """Save its files, uncommitted and untracked ones too. Empty outside git."""
+        repo = self.checkout
+        if not repo:
+            return {}
+        commit = repo.commit_tree(tree or repo.present_tree(), f"{self.task.id}: {label}", parent)
+        return self.add_checkpoint(repo, commit, label, change)
+
+    def choose_checkpoint(self, repo: Repo, wanted: str | None) -> Json:
+        """By number, label or hash; without one, the latest that differs from the files now."""
+        tree = None if wanted else repo.present_tree()
+        for each in reversed(self.task.rewindable):
+            if tree and repo.changes(tree, each["commit"]):
+                return each
+            by_hash = wanted and len(wanted) >= 7 and each["commit"].startswith(wanted)
+            if by_hash or (wanted or "").lower() in (str(each["number"]), each["label"]):
+                return each
+        what = f"no checkpoint {one_line(wanted)}" if wanted else "no checkpoint with other files"
+        advice = f"They are listed by: {orc_line('show', self.task.id)}"
+        raise OrcError(f"{self.task.id} has {what}. {advice}", "missing")
+
+    def plan_worktree(self, journal: Journal, by_client: bool, notify: Notify) -> None:
+        """Get ready for the one launch that has the client make the task's worktree.
+
+        The client's first turn follows at once, at the worktree's top. So for a task that has a
+        set-up, or that began in a subfolder, orc makes it.
+        """
+        task = self.task
+        place = Place.of(self.task.directory)
+        if not place.root:
+            return  # the client's own error says what is wrong
+        root = Repo(place.root)
+        here = Repo(task.directory)
+        path = f"{place.root}{WORKTREES}/{task.worktree}"
+        task.subfolder = task.directory[len(place.checkout or task.directory) + 1 :]
+        if task.base_commit and os.path.isfile(f"{path}/.git") and not Place.of(path).problem:
+            self.enter_worktree(
+                path, notify
+            )  # an earlier launch made it, and died before saying so
+            return
+        if task.base_commit or not task.worktree:
+            task.name_worktree()
+        task.base_commit = here.commit_of(task.start_ref or "HEAD")
+        if task.start_ref and not task.base_commit:
+            raise OrcError(f"{task.start_ref}, where it was to start, is gone. Fetch it again.")
+        if not task.start_ref or not task.base_branch:
+            task.base_branch = self.nearest_branch(here)
+        root.hide_worktrees()
+        is_here = place.checkout and not task.start_ref
+        status = here.names("status", "--porcelain", "--no-renames") if is_here else []
+        if status:
+            names = ", ".join(line[3:] for line in status[:5]) + (", …" if status[5:] else "")
+            notify(
+                f"Its worktree starts from the last commit, without your uncommitted files: {names}"
+            )
+        # The agent's own worktree would start at HEAD, and without git's filters.
+        is_plain = by_client and is_here and not root.ask("config", "--get-regexp", r"^filter\.")
+        if task.base_commit and (task.setup or task.subfolder or not is_plain):
+            path = f"{place.root}{WORKTREES}/{task.worktree}"
+            with journal.turn():
+                words = ("--lock", "-b", f"worktree-{task.worktree}", task.base_commit)
+                root.add_worktree(path, *words, hooks=True)
+            root.furnish(path, *AGENTS.default.furnishing(root.folder))
+            self.enter_worktree(path, notify)
+
+    @staticmethod
+    def nearest_branch(repo: Repo) -> str | None:
+        """Return the branch that is checked out, or being rebased, or else one that has HEAD."""
+        with contextlib.suppress(OSError):
+            rebased = read_text(f"{repo.path_of('rebase-merge')}/head-name", 8 * KB)
+            if rebased.startswith("refs/heads/"):
+                return rebased.strip().removeprefix("refs/heads/")
+        words = ("for-each-ref", "--contains=HEAD", "--format=%(refname:lstrip=2)", "refs/heads")
+        names = repo.branch() or repo.ask(*words) or ""
+        return (
+            next((name for name in names.split() if not name.startswith("worktree-task-")), None)
+            or repo.branch()
+        )
+
+    def enter_worktree(self, path: str, notify: Notify) -> None:
+        task = self.task
+        place = Place.of(path)
+        repo = Repo(path)
+        if not place.worktree or place.checkout == Place.of(task.directory).checkout:
+            raise OrcError(
+                f"its client started in {path}, not in a new worktree. Check its version."
+            )
+        task.origin = task.directory
+        task.directory = path
+        task.branch = repo.branch()
+        if task.base_commit:
+            start = repo.commit_tree(f"{task.base_commit}^{{tree}}", "", task.base_commit)
+            self.add_checkpoint(repo, start, "start").update(iteration=0, session=None)
+        os.makedirs(task.folder, exist_ok=True)
+        notify(f"Working in {task.folder}, on the branch {task.branch}.")
+
+    def mend(self, notify: Notify) -> None:
+        """Rebuild the task's worktree if it is gone. Any other missing folder is an error."""
+        task = self.task
+        problem = self.problem
+        if task.origin and self.root:
+            task.base_branch = self.base or task.base_branch
+            task.branch = self.repo.current_name(task.branch) or task.branch
+        if not problem:
+            os.makedirs(task.folder, exist_ok=True)  # git keeps no empty subfolder
+            return
+        if not task.origin or not self.root or not task.branch:
+            advice = f"Put it back, or name its new place: {orc_line('continue', '--select')}"
+            raise OrcError(f"{task.id} cannot run. {problem}: {task.directory}. {advice}")
+        root = self.repo
+        skipped = root.rebuild_worktree(task.directory, task.branch, task.snapshot)
+        root.furnish(task.directory, *AGENTS.default.furnishing(root.folder))
+        os.makedirs(task.folder, exist_ok=True)
+        task.is_set_up = False
+        source = f"{task.branch} and its last checkpoint" if task.snapshot else task.branch
+        notify(f"{problem}: rebuilt {task.directory} from {source}.")
+        if skipped:
+            versions = f"The checkpoint's versions are in the commit {task.snapshot}."
+            notify(f"The branch has other versions of {', '.join(skipped)}, which stay. {versions}")
+
+    def latest_files(self) -> str | None:
+        """A tree or commit of its files: as they are, or for a lost worktree as last saved."""
+        task = self.task
+        checkout = self.checkout
+        # In a shared folder, what changed after the task stopped is not its work.
+        if checkout and (task.origin or task.status in ("running", "interrupted")):
+            return checkout.present_tree()
+        return task.snapshot
+
+    def tip(self) -> str | None:
+        checkout = self.checkout
+        if checkout:
+            return checkout.commit_of("HEAD")
+        return self.repo.commit_of(self.task.branch) or (
+            self.task.snapshot and f"{self.task.snapshot}^"
+        )
+
+    def changes(self, end: str | None = None) -> Changes | None:
+        """Return its own work. `end` is the tree of its files, if the caller already has it."""
+        task = self.task
+        root = self.repo
+        end = end or self.latest_files()
+        if (not task.checkpoints and not task.origin) or not end:
+            return None
+        if task.origin:
+            # Once the base branch has been merged into it, that branch's changes are not its own.
+            checkout = self.checkout
+            merging = checkout.commit_of("MERGE_HEAD") if checkout else None
+            tips = filter(None, (self.tip(), merging))
+            start = root.ask("merge-base", f"refs/heads/{self.base}", *tips)
+            start = start or task.base_commit or "HEAD"
+            if not task.merged or root.changes(start, end):
+                return Changes(start, end)
+        if task.merged and (task.origin or not self.outgrows_merge(root, end)):
+            return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
+        return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
+
+    def diff(self, changes: Changes | None, *words: str) -> str:
+        if not changes:
+            return ""
+        return self.repo.git("diff-tree", "-r", "-M", changes.start, changes.end, *words)
+
+    def diff_files(self, changes: Changes | None, patch: str) -> list[Json]:
+        """Each file of a patch, with its true name and what became of it."""
+        fields = iter(self.diff(changes, "-z", "--name-status").split("\0")[:-1])
+        files = []
+        sections = iter(re.split(r"(?m)^diff --git .*\n", patch)[1:])
+        kinds = {"A": "new", "D": "deleted", "R": "renamed"}
+        for status in fields:
+            old = next(fields) if status[0] == "R" else None
+            # A file that became a link, or the reverse, has two sections.
+            text = "".join(itertools.islice(sections, 2 if status == "T" else 1))
+            files.append(
+                {
+                    "name": next(fields),
+                    "old_name": old,
+                    "change": kinds.get(status[0], "changed"),
+                    "patch": text,
+                }
+            )
+        return files
+
+    def is_in(self, target: str, changes: Changes) -> bool:
+        """Return whether a branch's commit has the task's work, by a merge, rebase or squash."""
+        root = self.repo
+        tip = self.tip() or changes.start
+        names = root.changed(changes.start, changes.end)
+        is_committed = not root.changes(tip, changes.end)
+        if is_committed and root.is_ancestor(tip, target):
+            return True
+        if names.isdisjoint(root.changed(changes.end, target)):
+            return True
+        paths = "".join(f":(literal){name}\n" for name in names if "\n" not in name)
+        log = ("log", "--no-merges", "--no-ext-diff", "--no-textconv", "--format=commit %H")
+        theirs = root.patch_ids(*log, "--stdin", stdin=f"{changes.start}..{target}\n--\n{paths}")
+        if not theirs:
+            return False
+        if theirs & root.patch_ids("diff-tree", "-r", changes.start, changes.end):
+            return True
+        ours = root.patch_ids(*log, f"{changes.start}..{tip}")
+        return is_committed and bool(ours) and ours <= theirs
+
+    @functools.cached_property
+    def review(self) -> Review:
+        task = self.task
+        review = Review(task.is_merged, False, "", "has not passed", "")
+        try:
+            changes = self.changes() if task.origin or task.checkpoints else None
+            review.verdict = self.verdict
+            stat = self.diff(changes, "--shortstat")
+            if changes and task.origin and task.status not in ("running", "interrupted"):
+                if changes.merged or not stat:
+                    review.is_merged = (
+                        changes.merged or task.base_commit != self.tip() == changes.start
+                    )
+                else:
+                    review.is_merged = any(self.is_in(tip, changes) for tip in self.base_tips)
+                    review.failure = (task.failure or "") * (task.failed_tree == changes.end)
+                    pushed = self.repo.commit_of(task.pushed)
+                    review.is_pushed = pushed is not None and not self.repo.changes(
+                        pushed, changes.end
+                    )
+        except (OSError, OrcError) as error:
+            return review.but(size=f"Its changes cannot be read: {explain(error)}")
+        numbers = {word[0]: int(number) for number, word in re.findall(r"(\d+) (\w+)", stat)}
+        if numbers:
+            lines = f"+{numbers.get('i', 0)} -{numbers.get('d', 0)}"
+            review.size = f"{count(numbers['f'], 'file')}, {lines}"
+        return review
+
+    @classmethod
+    def cached_review(cls, store: Store, task: Task, max_age: float = 0) -> Review:
+        """Return a task's review, which is worked out again only if something has changed.
+
+        Looking at the files takes a `git status`, which is skipped for `max_age` seconds.
+        """
+        common = Repo(store.root).private
+        own = Place.git_folder(task.directory)
+        paths = [store.path(task.id), f"{own}/HEAD", f"{own}/index", f"{own}/logs/HEAD"]
+        names = ["config", "packed-refs", "reftable/tables.list", "FETCH_HEAD"]
+        names += [f"refs/heads/{task.base_branch}"]
+        names += [f"refs/remotes/{each}" for each in list_folder(f"{common}/refs/remotes")]
+        paths += [f"{common}/{name}" for name in names]
+        refs = digest_of(list(map(stamp_of, paths)))
+        folder = f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/reviews"
+        path = f"{folder}/{digest_of(paths[0]):x}.json"
+        cached = peek_json(path)
+        is_known = cached.get("refs") == refs and set(member(cached, "review", dict)) == set(
+            Review.FIELDS
+        )
+        if is_known and abs(time.time() - member(cached, "time", float)) < max_age:
+            return Review(**cached["review"])
+        files = cls.files_at(task.directory, int(time.time() / cls.FILES_SECONDS))
+        if not is_known or files is None or files != cached.get("files"):
+            cached["review"] = vars(cls(store.load(task.id)).review)
+        with contextlib.suppress(OSError):
+            make_private_folder(folder)
+            cached.update(refs=refs, files=files, time=time.time())
+            write_atomic(path, json.dumps(cached).encode(), durable=False)
+        return Review(**cached["review"])
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def files_at(directory: str, moment: int) -> int | None:
+        """Return a stamp of a checkout's files. Callers with the same `moment` share one look."""
+        with contextlib.suppress(OSError, OrcError):
+            return Repo(directory).files_stamp()
+        return None
+
+    @property
+    def standing(self) -> str:
+        """Describe finished work in one line: its size, its verdict, and what is in its way."""
+        task = self.task
+        review = self.review
+        facts = [review.size or ("nothing to merge" if task.origin else "no change"), "no check"]
+        if task.verify:
+            words = {"passed": "check passed", "has not passed": "check not passed"}
+            facts[1] = words.get(review.verdict, review.verdict)
+        if review.failure:
+            facts[1] = "resolution failed: " * bool(task.unresolved) + review.failure
+        if task.needs:
+            facts.append("permissions were denied")
+        return " · ".join(facts)
+
+    @property
+    def finish(self) -> str:
+        """How the task is meant to be delivered: merge or push."""
+        if self.task.failure:
+            return self.task.failed_verb
+        with contextlib.suppress(OrcError):
+            if self.task.remote_branch or self.finish_setting(self.repo.folder, int(time.time())):
+                return "push"
+        return "merge"
+
+    @staticmethod
+    @functools.lru_cache(maxsize=16)
+    def finish_setting(root: str, moment: int) -> bool:
+        return member(Repo(root).settings(), "finish", str).lower() == "push"
+
+    def realign(self, change: Change, repo: Repo, checkpoint: str) -> None:
+        """Move the branch back with the files, if it has taken in the base branch's work since.
+
+        Otherwise the old files would look like a change that reverts that work.
+        """
+        tips = self.base_tips if self.task.origin else []
+        bases = {repo.ask("merge-base", each, *tips) for each in ("HEAD", checkpoint) if tips}
+        if len(bases) > 1 or (tips and repo.commit_of("MERGE_HEAD")):
+            change.move_head(repo, checkpoint)
+
+    def unsaved_work(self) -> list[str]:
+        """The changes and commits that exist only in the task's worktree or on its branch."""
+        task = self.task
+        root = self.repo
+        tip = self.tip()
+        checkout = self.checkout
+        if not tip:
+            return []
+        files = self.latest_files()
+        tips = filter(None, (tip, root.commit_of(task.branch)))
+        elsewhere = ("--not", f"--exclude={task.branch}", "--branches", "--tags", "--remotes")
+        lines = [f"{letter} {name}" for letter, name in root.changes(tip, files or tip)]
+        lines += root.git("log", "--format=commit %h %s", *tips, *elsewhere).splitlines()
+        if lines and self.review.is_merged:  # by a squash or a rebase
+            lines = root.git(
+                "log", "--format=commit %h %s", root.tip(task.branch) or tip, f"^{tip}", *elsewhere
+            ).splitlines()
+        if checkout:
+            nested = checkout.nested_work(checkout.nested_repositories())
+            lines += [f"work in the repository {name}" for name in nested]
+        elif list_folder(task.directory):
+            lines.append(f"the files left in {task.directory}")
+        return lines
+
+    def bulky_ignored(self) -> dict[str, int]:
+        """The largest ignored files and folders, until the rest is small enough to save.
+
+        One with a repository in it is always saved.
+        """
+        task = self.task
+        checkout = self.checkout
+        sizes = dict[str, int]()
+        bulky = {}
+        for entry in checkout.ignored() if checkout else ():
+            name = entry.rstrip("/")
+            path = f"{task.directory}/{entry.rstrip('/')}"
+            if any(folder in sizes for folder in folders_above(name)):
+                continue
+            if not is_real_folder(path):
+                sizes[name] = os.lstat(path).st_size
+            elif not any(".git" in folders + files for _, folders, files in os.walk(path)):
+                sizes[name] = folder_size(path)
+        total = sum(sizes.values())
+        for name in sorted(sizes, key=lambda name: -sizes[name]):
+            if total > self.IGNORED_LIMIT:
+                bulky[name] = sizes[name]
+                total -= sizes[name]
+        return bulky
+
+    @staticmethod
+    def is_copy_of(path: str, original: str) -> bool:
+        import filecmp
+
+        if os.path.islink(path):
+            return os.path.islink(original) and os.readlink(path) == os.readlink(original)
+        if os.path.isdir(path):
+            return all(
+                Workspace.is_copy_of(f"{path}/{n}", f"{original}/{n}") for n in os.listdir(path)
+            )
+        return os.path.isfile(original) and filecmp.cmp(path, original, shallow=False)
+
+    def stow(self, change: Change, dropped: Iterable[str]) -> None:
+        """Move the worktree and git's record of it into the entry, whole, and delete its branch.
+
+        Only the `dropped` files are deleted, and only once that is done.
+        """
+        task = self.task
+        root = self.repo
+        checkout = self.checkout
+        tip = root.tip(task.branch)
+        record = Place.worktree_records(root.folder).get(task.directory)
+        change.hold(root.folder, tip)
+        if checkout:
+            change.hold(root.folder, checkout.commit_of("HEAD"))
+            with contextlib.suppress(OrcError):  # its index is damaged, and is saved as it is
+                lines = (line.partition("\t") for line in checkout.names("ls-files", "--stage"))
+                staged = {f"{entry[-1]}/{name}": entry[:-2] for entry, _, name in lines}
+                change.hold(root.folder, checkout.tree_of(staged))
+        change.facts.update(tip=tip, record=record and os.path.basename(record))
+        change.facts["dropped"] = [f"worktree/{name}" for name in dropped]
+        change.remove(task.directory, "worktree")
+        if record:
+            change.remove(record, "record")
+        if task.branch not in (None, task.base_branch):
+            if root.checkout_of(task.branch or "") in (None, task.directory):
+                change.ref(root.folder, f"refs/heads/{task.branch}", tip, None)
+
+    def unstow(self, entry: Entry, change: Change) -> None:
+        task = self.task
+        root = self.repo
+        tip = entry.commit("tip")
+        path = task.directory
+        record = f"{root.private}/worktrees/{os.path.basename(member(entry.facts, 'record', str))}"
+        moves = {f"{entry.folder}/record": record, f"{entry.folder}/worktree": path}
+        moves = {source: target for source, target in moves.items() if os.path.lexists(source)}
+        for target in filter(os.path.lexists, moves.values()):
+            raise OrcError(f"{target} is in the way. Move it, then undo again.", "busy")
+        if tip and task.branch:
+            if root.tip(task.branch) not in (None, tip):
+                raise OrcError(
+                    f"the branch {task.branch} is in the way. Rename it, then undo again.", "busy"
+                )
+            change.ref(root.folder, f"refs/heads/{task.branch}", root.tip(task.branch), tip)
+        if is_within(path, root.folder + WORKTREES):
+            root.hide_worktrees()
+        if len(moves) == 2 and os.path.exists(f"{entry.folder}/from-index"):
+            self.complete_from_index(entry, change)
+        for source, target in moves.items():
+            change.bring(target, source)
+        if len(moves) == 2 and os.path.isfile(f"{entry.folder}/worktree/.git"):
+            change.tie(path, record, Place.read_pointer(f"{entry.folder}/record/gitdir"))
+
+    def complete_from_index(self, entry: Entry, change: Change) -> None:
+        """An entry of version 1 lacks the files that git's index had as they were."""
+        saved = f"{entry.folder}/worktree"
+        built = change.spare(entry.folder)
+        names = os.fsdecode(b"".join(chunks_of(f"{entry.folder}/from-index"))).split("\0")
+        absent = [name for name in names if name and not os.path.lexists(f"{saved}/{name}")]
+        os.mkdir(built)
+        index = f"{entry.folder}/record/index"
+        repo = Repo(built, GIT_DIR=self.repo.private, GIT_WORK_TREE=built, GIT_INDEX_FILE=index)
+        repo.git("checkout-index", "-z", "--stdin", stdin="\0".join(absent))
+        for name in absent:
+            change.put(f"{saved}/{name}", f"{built}/{name}")
+
+
 # Shelves ##########################################################################################
 
 
@@ -11531,6 +12182,16 @@ class Library:
         self.imported.add(f"{store.root}:{task.imported_from}")
         return row
 
+    def with_merges(self, rows: list[Session]) -> list[Session]:
+        """Correct `merged` in the rows of finished tasks, by what git says now."""
+        for row in (row for row in rows if row.worktree and row.status == "completed"):
+            store = Store(row.project or "")
+            with contextlib.suppress(OSError, OrcError):
+                task = store.read(row.id)
+                if task.origin:
+                    row.merged = Workspace.cached_review(store, task, float("inf")).is_merged
+        return rows
+
     def project_rows(self, everywhere: bool) -> list[Session]:
         """The tasks, which claim their conversations, and what orbital has that is no task yet."""
         roots = self.projects if everywhere else [self.store.root]
@@ -12088,499 +12749,6 @@ class Search:
 
 # ==== The Project room ============================================================================
 
-# Workspace ########################################################################################
-
-
-class Changes(Record):
-    """A task's own work, between two trees. `diff` shows it, and `merge` brings exactly it."""
-
-    start: str
-    end: str
-    merged: bool = False  # there is nothing new, and this is what its last merge brought
-
-
-class Workspace:
-    """One task's files."""
-
-    IGNORED_LIMIT = 100 * MB  # of ignored files that are saved with a removed worktree
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-
-    @property
-    def place(self) -> Place:
-        """A worktree that has moved with its project is tied to git's record of it again."""
-        path = self.task.directory
-        place = Place.of(path)
-        if place.problem and place.root and os.path.isfile(f"{path}/.git"):
-            lost = Place.read_pointer(f"{path}/.git")
-            record = f"{Repo(place.root).private}/worktrees/{os.path.basename(lost)}"
-            partner = Place.read_pointer(f"{record}/gitdir")
-            if lost != record and partner and not os.path.exists(partner):
-                write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"))
-                write_atomic(f"{path}/.git", os.fsencode(f"gitdir: {record}\n"))
-                return Place.of(path)
-        return place
-
-    @property
-    def problem(self) -> str | None:
-        return self.place.problem_for(self.task)
-
-    @property
-    def checkout(self) -> Repo | None:
-        """The working tree that it changes. In a hollow worktree git would find the wrong one."""
-        place = self.place
-        if self.task.awaits_worktree or place.problem_for(self.task) or not find_program("git"):
-            return None
-        if place.checkout:
-            return Repo(place.checkout)
-        return None
-
-    @property
-    def root(self) -> str | None:
-        return Place.of(self.task.origin or self.task.directory).root
-
-    @property
-    def repo(self) -> Repo:
-        root = self.root
-        if not root:
-            raise OrcError(
-                f"{self.task.id} is not in a git repository, so it has no record of its files."
-            )
-        return Repo(root)
-
-    @property
-    def shared_folder(self) -> str | None:
-        """What it would fight over with another task; None while it awaits a worktree."""
-        if self.task.awaits_worktree:
-            return None
-        return Place.of(self.task.directory).checkout or self.task.directory
-
-    def has_passed_on(self, repo: Repo, commit: str) -> bool:
-        passed = (each["commit"] for each in self.task.rewindable if each.get("passed"))
-        return any(not repo.changes(each, commit) for each in filter(repo.commit_of, passed))
-
-    @functools.cached_property
-    def is_verified(self) -> bool:
-        """Whether its check has passed on the very files that it has now."""
-        task = self.task
-        checkout = self.checkout if task.passed else None
-        if not checkout or not task.rewindable or (task.is_merged and not task.origin):
-            return task.passed
-        return self.has_passed_on(checkout, checkout.present_tree())
-
-    @property
-    def verdict(self) -> str:
-        if self.is_verified:
-            return "passed"
-        if self.task.passed:
-            return "changed since the check"
-        return "has not passed"
-
-    def outgrows_merge(self, repo: Repo, files: str) -> bool:
-        """Whether a merged task has new work. Without its worktree, that is since it went on."""
-        task = self.task
-        if not task.merged or not (task.origin or task.rewindable):
-            return False
-        merged = task.merged if task.origin else task.rewindable[0]["commit"]
-        return not repo.commit_of(merged) or bool(repo.changes(merged, files))
-
-    def add_checkpoint(
-        self, repo: Repo, commit: str, label: str, change: Change | None = None
-    ) -> Json:
-        task = self.task
-        checkpoint = {
-            "number": max((each["number"] for each in task.checkpoints), default=0) + 1,
-            "label": label,
-            "commit": commit,
-            "time": timestamp(),
-            "phase": task.phase,
-            "finished": list(task.finished),
-            "iteration": task.iteration,
-            "session": task.session_id if task.briefed else None,
-        }
-        # The check passed on the files that the agent left, and says nothing of later edits.
-        if task.passed and (label == f"after {task.phase}" or self.has_passed_on(repo, commit)):
-            checkpoint["passed"] = True
-        if label == f"after {task.phase}" and task.summaries.get(task.phase):
-            checkpoint["note"] = clip(one_line(task.summaries[task.phase][:400]), 80)
-        if self.outgrows_merge(repo, commit):
-            task.merged = None
-        if change:
-            change.ref(self.repo.folder, task.checkpoint_ref(checkpoint), None, commit)
-        else:
-            repo.git("update-ref", task.checkpoint_ref(checkpoint), commit)
-        task.checkpoints.append(checkpoint)
-        task.snapshot = commit
-        return checkpoint
-
-    def checkpoint(
-        self, label: str, change: Change | None = None, tree: str = "", parent: str = "HEAD"
-    ) -> Json:
-        """Save its files, uncommitted and untracked ones too. Empty outside git."""
-        repo = self.checkout
-        if not repo:
-            return {}
-        commit = repo.commit_tree(tree or repo.present_tree(), f"{self.task.id}: {label}", parent)
-        return self.add_checkpoint(repo, commit, label, change)
-
-    def choose_checkpoint(self, repo: Repo, wanted: str | None) -> Json:
-        """By number, label or hash; without one, the latest that differs from the files now."""
-        tree = None if wanted else repo.present_tree()
-        for each in reversed(self.task.rewindable):
-            if tree and repo.changes(tree, each["commit"]):
-                return each
-            by_hash = wanted and len(wanted) >= 7 and each["commit"].startswith(wanted)
-            if by_hash or (wanted or "").lower() in (str(each["number"]), each["label"]):
-                return each
-        what = f"no checkpoint {one_line(wanted)}" if wanted else "no checkpoint with other files"
-        advice = f"They are listed by: {orc_line('show', self.task.id)}"
-        raise OrcError(f"{self.task.id} has {what}. {advice}", "missing")
-
-    def plan_worktree(self, journal: Journal, by_client: bool, notify: Notify) -> None:
-        """Get ready for the one launch that has the client make the task's worktree.
-
-        The client's first turn follows at once, at the worktree's top. So for a task that has a
-        set-up, or that began in a subfolder, orc makes it.
-        """
-        task = self.task
-        place = Place.of(self.task.directory)
-        if not place.root or not place.checkout:
-            return  # the client's own error says what is wrong
-        root = Repo(place.root)
-        here = Repo(task.directory)
-        path = f"{place.root}{WORKTREES}/{task.worktree}"
-        task.subfolder = task.directory[len(place.checkout) + 1 :]
-        if task.base_commit and os.path.isfile(f"{path}/.git") and not Place.of(path).problem:
-            self.enter_worktree(
-                path, notify
-            )  # an earlier launch made it, and died before saying so
-            return
-        if task.base_commit or not task.worktree:
-            task.name_worktree()
-        task.base_commit = here.commit_of("HEAD")
-        task.base_branch = here.branch()
-        root.hide_worktrees()
-        left = [line[3:] for line in here.names("status", "--porcelain", "--no-renames")]
-        if left:
-            names = ", ".join(left[:5]) + (", …" if left[5:] else "")
-            notify(
-                f"Its worktree starts from the last commit, without your uncommitted files: {names}"
-            )
-        if task.base_commit and (task.setup or task.subfolder or not by_client):
-            path = f"{place.root}{WORKTREES}/{task.worktree}"
-            with journal.turn():
-                root.git(
-                    "worktree",
-                    "add",
-                    "--lock",
-                    "-b",
-                    f"worktree-{task.worktree}",
-                    path,
-                    task.base_commit,
-                )
-            root.furnish(path, *AGENTS.default.furnishing(root.folder))
-            self.enter_worktree(path, notify)
-
-    def enter_worktree(self, path: str, notify: Notify) -> None:
-        task = self.task
-        place = Place.of(path)
-        repo = Repo(path)
-        if not place.worktree or place.checkout == Place.of(task.directory).checkout:
-            raise OrcError(
-                f"its client started in {path}, not in a new worktree. Check its version."
-            )
-        task.origin = task.directory
-        task.directory = path
-        task.branch = repo.branch()
-        if task.base_commit:
-            start = repo.commit_tree(f"{task.base_commit}^{{tree}}", "", task.base_commit)
-            self.add_checkpoint(repo, start, "start").update(iteration=0, session=None)
-        os.makedirs(task.folder, exist_ok=True)
-        notify(f"Working in {task.folder}, on the branch {task.branch}.")
-
-    def mend(self, notify: Notify) -> None:
-        """Rebuild the task's worktree if it is gone. Any other missing folder is an error."""
-        task = self.task
-        problem = self.problem
-        if not problem:
-            os.makedirs(task.folder, exist_ok=True)  # git keeps no empty subfolder
-            return
-        if not task.origin or not self.root or not task.branch:
-            advice = f"Put it back, or name its new place: {orc_line('continue', '--select')}"
-            raise OrcError(f"{task.id} cannot run. {problem}: {task.directory}. {advice}")
-        root = self.repo
-        skipped = root.rebuild_worktree(task.directory, task.branch, task.snapshot)
-        root.furnish(task.directory, *AGENTS.default.furnishing(root.folder))
-        os.makedirs(task.folder, exist_ok=True)
-        task.is_set_up = False
-        source = f"{task.branch} and its last checkpoint" if task.snapshot else task.branch
-        notify(f"{problem}: rebuilt {task.directory} from {source}.")
-        if skipped:
-            versions = f"The checkpoint's versions are in the commit {task.snapshot}."
-            notify(f"The branch has other versions of {', '.join(skipped)}, which stay. {versions}")
-
-    def latest_files(self) -> str | None:
-        """A tree or commit of its files: as they are, or for a lost worktree as last saved."""
-        task = self.task
-        checkout = self.checkout
-        # In a shared folder, what changed after the task stopped is not its work.
-        if checkout and (task.origin or task.status in ("running", "interrupted")):
-            return checkout.present_tree()
-        return task.snapshot
-
-    def tip(self) -> str | None:
-        checkout = self.checkout
-        if checkout:
-            return checkout.commit_of("HEAD")
-        return self.repo.commit_of(self.task.branch) or (
-            self.task.snapshot and f"{self.task.snapshot}^"
-        )
-
-    def changes(self) -> Changes | None:
-        task = self.task
-        root = self.repo
-        end = self.latest_files()
-        if (not task.checkpoints and not task.origin) or not end:
-            return None
-        if task.origin:
-            # Once the base branch has been merged into it, that branch's changes are not its own.
-            checkout = self.checkout
-            merging = checkout.commit_of("MERGE_HEAD") if checkout else None
-            tips = filter(None, (self.tip(), merging))
-            start = root.ask("merge-base", f"refs/heads/{task.base_branch}", *tips)
-            start = start or task.base_commit or "HEAD"
-            if not task.merged or root.changes(start, end):
-                return Changes(start, end)
-        if task.merged and (task.origin or not self.outgrows_merge(root, end)):
-            return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
-        return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
-
-    def diff(self, changes: Changes | None, *words: str) -> str:
-        if not changes:
-            return ""
-        return self.repo.git("diff-tree", "-r", "-M", changes.start, changes.end, *words)
-
-    def diff_files(self, changes: Changes | None, patch: str) -> list[Json]:
-        """Each file of a patch, with its true name and what became of it."""
-        fields = iter(self.diff(changes, "-z", "--name-status").split("\0")[:-1])
-        files = []
-        sections = iter(re.split(r"(?m)^diff --git .*\n", patch)[1:])
-        kinds = {"A": "new", "D": "deleted", "R": "renamed"}
-        for status in fields:
-            old = next(fields) if status[0] == "R" else None
-            # A file that became a link, or the reverse, has two sections.
-            text = "".join(itertools.islice(sections, 2 if status == "T" else 1))
-            files.append(
-                {
-                    "name": next(fields),
-                    "old_name": old,
-                    "change": kinds.get(status[0], "changed"),
-                    "patch": text,
-                }
-            )
-        return files
-
-    @functools.cached_property
-    def size(self) -> str:
-        """Of its work, in words. Empty if there is none."""
-        if not self.task.origin and not self.task.checkpoints:
-            return ""
-        try:
-            stat = self.diff(self.changes(), "--shortstat")
-        except (OSError, OrcError) as error:
-            return f"Its changes cannot be read: {explain(error)}"
-        numbers = {word[0]: int(number) for number, word in re.findall(r"(\d+) (\w+)", stat)}
-        if not numbers:
-            return ""
-        return f"{count(numbers['f'], 'file')}, +{numbers.get('i', 0)} -{numbers.get('d', 0)}"
-
-    @property
-    def standing(self) -> str:
-        """Of work that is to be reviewed: its size, its check, and what is in its way."""
-        task = self.task
-        facts = [self.size or "nothing to merge", "no check"]
-        if not self.size and not task.origin:
-            facts[0] = "no change"
-        if task.verify:
-            words = {"passed": "check passed", "has not passed": "check not passed"}
-            facts[1] = words.get(self.verdict, self.verdict)
-        if task.breaks_base:
-            facts[1] = f"check failed on what {task.base_branch} would become"
-        if task.needs:
-            facts.append("permissions were denied")
-        if self.conflict_line():
-            facts.append(f"in conflict with {task.base_branch}")
-        return " · ".join(facts)
-
-    def conflict_line(self) -> str | None:
-        """The commands that resolve what kept it from being merged, while they are still needed."""
-        task = self.task
-        checkout = self.checkout
-        if not task.conflict or not checkout or checkout.is_ancestor(task.conflict, "HEAD"):
-            return None
-        private = (f":(exclude,literal){name}" for name in checkout.once_ignored())
-        add = shell_line(["git", "add", "-A", *private])
-        steps = f"{add} && git commit -m {task.id}; git merge {shell_word(task.base_branch or '')}"
-        if checkout.unfinished_operation():
-            steps = "git status"
-        return f"cd {shell_word(task.directory)} && {steps}"
-
-    def unsaved_work(self) -> list[str]:
-        """The changes and commits that exist only in the task's worktree or on its branch."""
-        task = self.task
-        root = self.repo
-        tip = self.tip()
-        checkout = self.checkout
-        if not tip:
-            return []
-        files = self.latest_files()
-        tips = filter(None, (tip, root.commit_of(task.branch)))
-        elsewhere = ("--not", f"--exclude={task.branch}", "--branches", "--tags", "--remotes")
-        lines = [f"{letter} {name}" for letter, name in root.changes(tip, files or tip)]
-        lines += root.git("log", "--format=commit %h %s", *tips, *elsewhere).splitlines()
-        if checkout:
-            lines += [f"work in the repository {name}" for name in checkout.nested_work()]
-        elif list_folder(task.directory):
-            lines.append(f"the files left in {task.directory}")
-        return lines
-
-    def refuse_unmergeable(self, changes: Changes) -> None:
-        """Where a merge would succeed and yet bring only a part of the work."""
-        task = self.task
-        repo = Repo(self.task.directory)
-        go = f"cd {shell_word(repo.folder)} &&"
-        operation = repo.unfinished_operation() or (repo.git("ls-files", "--unmerged") and "merge")
-        if operation:
-            way = "git bisect reset" if operation == "bisect" else f"git {operation} --continue"
-            advice = f"Finish or abort it, then merge again:\n  {go} {way}"
-            raise OrcError(f"a {operation} is under way in {task.id}'s worktree. {advice}", "busy")
-        if (
-            task.branch
-            and repo.commit_of(task.branch)
-            and not repo.is_ancestor(task.branch, "HEAD")
-        ):
-            advice = (
-                f"Go back to it, or merge it there:\n  {go} git merge {shell_word(task.branch)}"
-            )
-            raise OrcError(f"the worktree lacks commits of its branch. {advice}", "busy")
-        before = repo.entries(changes.start)
-        modules = repo.ask("config", "-f", ".gitmodules", "--get-regexp", r"\.path$") or ""
-        for name in repo.nested_repositories():
-            if not repo.is_gitlink(before.get(name)) and f".path {name}\n" not in f"{modules}\n":
-                away = shell_line(
-                    ["mv", f"{name}/.git", f"{repo.private}/{os.path.basename(name)}.git"]
-                )
-                advice = f"Make it a submodule, or plain files, then merge again:\n  {go} {away}"
-                raise OrcError(
-                    f"{name} is a repository of its own, and would arrive empty. {advice}", "busy"
-                )
-        for name in repo.nested_work():
-            advice = f"Commit and push it in {repo.folder}/{name}, then merge again."
-            raise OrcError(
-                f"the submodule {name} has work that a merge would leave. {advice}", "busy"
-            )
-
-    def bulky_ignored(self) -> dict[str, int]:
-        """The largest ignored files and folders, until the rest is small enough to save.
-
-        One with a repository in it is always saved.
-        """
-        task = self.task
-        checkout = self.checkout
-        sizes = dict[str, int]()
-        bulky = {}
-        for entry in checkout.ignored() if checkout else ():
-            name = entry.rstrip("/")
-            path = f"{task.directory}/{entry.rstrip('/')}"
-            if any(folder in sizes for folder in folders_above(name)):
-                continue
-            if not is_real_folder(path):
-                sizes[name] = os.lstat(path).st_size
-            elif not any(".git" in folders + files for _, folders, files in os.walk(path)):
-                sizes[name] = folder_size(path)
-        total = sum(sizes.values())
-        for name in sorted(sizes, key=lambda name: -sizes[name]):
-            if total > self.IGNORED_LIMIT:
-                bulky[name] = sizes[name]
-                total -= sizes[name]
-        return bulky
-
-    @staticmethod
-    def is_copy_of(path: str, original: str) -> bool:
-        import filecmp
-
-        if os.path.islink(path):
-            return os.path.islink(original) and os.readlink(path) == os.readlink(original)
-        if os.path.isdir(path):
-            return all(
-                Workspace.is_copy_of(f"{path}/{n}", f"{original}/{n}") for n in os.listdir(path)
-            )
-        return os.path.isfile(original) and filecmp.cmp(path, original, shallow=False)
-
-    def stow(self, change: Change, dropped: Iterable[str]) -> None:
-        """Move the worktree and git's record of it into the entry, whole, and delete its branch.
-
-        Only the `dropped` files are deleted, and only once that is done.
-        """
-        task = self.task
-        root = self.repo
-        checkout = self.checkout
-        tip = root.tip(task.branch)
-        record = Place.worktree_records(root.folder).get(task.directory)
-        change.hold(root.folder, tip)
-        if checkout:
-            lines = (line.partition("\t") for line in checkout.names("ls-files", "--stage"))
-            staged = {f"{entry[-1]}/{name}": entry[:-2] for entry, _, name in lines}
-            change.hold(root.folder, checkout.tree_of(staged), checkout.commit_of("HEAD"))
-        change.facts.update(tip=tip, record=record and os.path.basename(record))
-        change.facts["dropped"] = [f"worktree/{name}" for name in dropped]
-        change.remove(task.directory, "worktree")
-        if record:
-            change.remove(record, "record")
-        if task.branch not in (None, task.base_branch):
-            if root.checkout_of(task.branch or "") in (None, task.directory):
-                change.ref(root.folder, f"refs/heads/{task.branch}", tip, None)
-
-    def unstow(self, entry: Entry, change: Change) -> None:
-        task = self.task
-        root = self.repo
-        tip = entry.commit("tip")
-        path = task.directory
-        record = f"{root.private}/worktrees/{os.path.basename(member(entry.facts, 'record', str))}"
-        moves = {f"{entry.folder}/record": record, f"{entry.folder}/worktree": path}
-        moves = {source: target for source, target in moves.items() if os.path.lexists(source)}
-        for target in filter(os.path.lexists, moves.values()):
-            raise OrcError(f"{target} is in the way. Move it, then undo again.", "busy")
-        if tip and task.branch:
-            if root.tip(task.branch) not in (None, tip):
-                raise OrcError(
-                    f"the branch {task.branch} is in the way. Rename it, then undo again.", "busy"
-                )
-            change.ref(root.folder, f"refs/heads/{task.branch}", root.tip(task.branch), tip)
-        if is_within(path, root.folder + WORKTREES):
-            root.hide_worktrees()
-        if len(moves) == 2 and os.path.exists(f"{entry.folder}/from-index"):
-            self.complete_from_index(entry, change)
-        for source, target in moves.items():
-            change.bring(target, source)
-        if len(moves) == 2 and os.path.isfile(f"{entry.folder}/worktree/.git"):
-            change.tie(path, record, Place.read_pointer(f"{entry.folder}/record/gitdir"))
-
-    def complete_from_index(self, entry: Entry, change: Change) -> None:
-        """An entry of version 1 lacks the files that git's index had as they were."""
-        saved = f"{entry.folder}/worktree"
-        built = change.spare(entry.folder)
-        names = os.fsdecode(b"".join(chunks_of(f"{entry.folder}/from-index"))).split("\0")
-        absent = [name for name in names if name and not os.path.lexists(f"{saved}/{name}")]
-        os.mkdir(built)
-        index = f"{entry.folder}/record/index"
-        repo = Repo(built, GIT_DIR=self.repo.private, GIT_WORK_TREE=built, GIT_INDEX_FILE=index)
-        repo.git("checkout-index", "-z", "--stdin", stdin="\0".join(absent))
-        for name in absent:
-            change.put(f"{saved}/{name}", f"{built}/{name}")
-
-
 # User commands ####################################################################################
 
 
@@ -12588,6 +12756,7 @@ class Ran(Record):
     failure: str | None  # in words; None if it succeeded
     output: str  # its end
     stopped: bool = False  # by us, for a pause
+    is_missing: bool = False  # whether the shell did not find a program
 
 
 class UserCommands:
@@ -12640,7 +12809,10 @@ class UserCommands:
                 failure = f"failed with exit status {process.returncode}"
             output.seek(max(os.fstat(output.fileno()).st_size - self.OUTPUT_TAIL, 0))
             text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output.read().decode(errors="replace"))
-        return Ran(failure, text.strip(), stopped)
+        is_missing = process.returncode == 127 or bool(
+            failure and text.strip().endswith("Error 127")
+        )
+        return Ran(failure, text.strip(), stopped, is_missing)
 
     def log(self, kind: str, ran: Ran) -> Json:
         text = f"The {self.NAMES[kind]} {ran.failure or 'succeeded'}: {getattr(self.task, kind)}"
@@ -12739,17 +12911,15 @@ class Prompts:
         parts += [task.undone] if task.undone else []
         return "\n\n".join([*parts, *self.message(), self.HOW_TO_REPORT])
 
-    def resolution(self, conflicts: list[str], failure: str) -> str:
-        told = (
-            f"orc has merged {self.task.base_branch} into your folder. Run no git command for it."
-        )
-        if conflicts:
-            what = "Resolve them so that the work of both sides is kept, and leave no marker"
-            return f"{told} These files are in conflict. {what}:{indented(conflicts[:200])}"
-        cause = failure.partition("\nNo branch changed.")[0]
+    def resolution(self, problem: str, output: str) -> str:
+        """Return the message that asks the agent to fix what stopped a merge or a push."""
         return (
-            f"{told} Mend the cause of this, and leave the check as"
-            f" it is:\n<output>\n{cause}\n</output>"
+            f"orc could not deliver your work: {problem}. Fix the cause by editing files. Run no"
+            " git"
+            " command that changes anything, and leave the verify command and the hooks as they"
+            " are."
+            " In a conflict, keep the work of both sides and leave no marker."
+            f"\n<output>\n{output[-8000:]}\n</output>"
         )
 
     def continuation(self, resumed: bool) -> str:
@@ -12924,10 +13094,6 @@ class Runner:
         self.workspace.mend(notify)
         if task.awaits_worktree:
             journal = Journal(self.store.root, AGENTS, notify)
-            while os.path.exists(journal.lock) and journal.is_busy:  # as long as a merge's check
-                if self.stop_requested():
-                    return self.requested_stop()
-                time.sleep(0.05)
             self.workspace.plan_worktree(
                 journal, by_client and "worktree" in self.agent.can, notify
             )
@@ -12946,14 +13112,29 @@ class Runner:
     def check(self) -> Stop | None:
         """The agent says that it is done. If the check does not agree, it hears why."""
         task = self.task
-        ran = self.run_command("verify")
+        checkout = self.workspace.checkout
+        # Outside git, only the agent's successful tool calls tell that files may have changed.
+        files = checkout.present_tree() if checkout else f"after {self.changes} changes"
+        for _ in range(2):  # a pass counts only if the files stayed the same while it ran
+            before = files
+            ran = self.run_command("verify")
+            files = checkout.present_tree() if checkout else files
+            if ran.failure or files == before:
+                break
         task.passed = not ran.failure
+        self.workspace.passed_tree = files if checkout and files == before else None
         if ran.stopped or task.passed:
             return None
-        checkout = self.workspace.checkout
-        files = f"after {self.changes} changes"  # outside git nothing else tells
-        if checkout:
-            files = checkout.present_tree()
+        if task.origin and (ran.is_missing or self.lacks_ignored_file()):
+            setup = orc_line("resume", task.id, "--setup", "CMD")
+            return Stop(
+                "blocked",
+                "Its verify command was not found:"
+                f" {task.verify}{indented(ran.output[-500:].splitlines())}"
+                "\nA new worktree lacks the files that git ignores, such as .venv and node_modules."
+                f"\nTo create them: {setup}"
+                f"\nTo change the command: {orc_line('resume', task.id, '--verify', 'CMD')}",
+            )
         if files == self.failed_on:
             said = f"Its check {ran.failure} twice on the same files: {task.verify}"
             advice = f"To change it: {orc_line('resume', task.id, '--verify', 'CMD')}"
@@ -12968,6 +13149,17 @@ class Runner:
             return None
         spent = f"After {count(task.iteration, 'iteration')} its check still {ran.failure}."
         return Stop("blocked", f"{spent} Resuming grants {task.max_iterations} more.")
+
+    def lacks_ignored_file(self) -> bool:
+        """Return whether the verify command names an ignored file that the worktree lacks."""
+        task = self.task
+        origin = task.origin or ""
+        names = [
+            name
+            for name in re.findall(r"(?<![\w./~$-])[\w.][\w./-]*", task.verify or "")
+            if os.path.isfile(f"{origin}/{name}") and not os.path.exists(f"{task.folder}/{name}")
+        ]
+        return bool(names and Repo(origin).would_ignore(names))
 
     def out_of_budget(self) -> Stop:
         spent = f"The budget of ${self.task.budget:g} is spent (${self.task.cost:.4f} so far)."
@@ -13196,6 +13388,10 @@ class Iteration:
             task.last_summary = clip(turn.text, 2000)
         if turn.kind == "tool":
             self.reporting = turn.is_report
+            paths = (os.path.join(task.folder, path) for path in turn.written_paths())
+            own = (path for path in paths if task.origin and is_within(path, task.directory))
+            names = (os.path.relpath(path, task.directory) for path in own if is_os_text(path))
+            task.written = list(dict.fromkeys([*task.written, *names]))[-2000:]
         is_work = turn.kind in ("tool", "result") and not self.reporting
         if is_work or turn.kind in ("reply", "error"):
             self.worked = self.worked or (turn.kind == "result" and not turn.failed)
@@ -13216,7 +13412,7 @@ class Writer:
         self.prefix = prefix
         self.keeper = Keeper(store.root)
         self.journal = Journal(store.root, AGENTS, notify)
-        self.interrupts: list[bool] = []  # any stops a merge's check
+        self.interrupts: list[bool] = []  # any stops the verify command of a merge or a push
 
     def line(self, verb: str, name: str, *words: str) -> str:
         """A command about one task, to be run where the person is."""
@@ -13324,10 +13520,40 @@ class Writer:
 
     def mend(self, task: Task, notify: Notify | None = None) -> None:
         """Saved at once, since a rebuilt worktree needs its set-up again whatever happens next."""
-        was_set_up = task.is_set_up
+        before = task.is_set_up, task.branch, task.base_branch
         Workspace(task).mend(notify or self.notify)
-        if was_set_up != task.is_set_up:
+        if before != (task.is_set_up, task.branch, task.base_branch):
             self.store.save(task)
+        self.restore_interrupted(task)
+
+    def delivery_note(self, name: str) -> str:
+        """Return the path of the file that exists while git commits or merges in a worktree."""
+        return f"{self.store.vault}/delivering/{name}"
+
+    def restore_interrupted(self, task: Task) -> None:
+        """Put a worktree back to its checkpoint if git was cut short there during a delivery.
+
+        A killed git or a full disk can leave truncated files, so nothing that git left is trusted.
+        """
+        note = self.delivery_note(task.id)
+        workspace = Workspace(task)
+        repo = workspace.checkout if task.origin and os.path.exists(note) else None
+        if repo:
+            commit = As.option(note, As.commit, self.journal.read(note).get("checkpoint"))
+            locks = [f"{repo.private}/{name}" for name in list_folder(repo.private)]
+            for path in (*locks, f"{repo.common}/refs/heads/{task.branch}.lock"):
+                if path.endswith(".lock"):
+                    remove_file(path)
+            reset = Reset.plan(repo, commit)
+            with self.changing("restore", task.id) as change:
+                if reset.changes():  # the user may have edited some of them since
+                    workspace.checkpoint("interrupted", change, reset.present)["cleaned"] = True
+                change.reset(reset)
+                change.move_head(repo, commit)
+                task.snapshot = commit
+                self.store.save(task, change)
+            self.notify(f"Rolled back the interrupted commit or merge in {task.id}'s worktree.")
+        remove_file(note)
 
     def rewindable_checkout(self, task: Task) -> Repo:
         workspace = Workspace(task)
@@ -13391,10 +13617,6 @@ class FileActions(Writer):
         """The caller holds the lease."""
         workspace = Workspace(task)
         checkout = self.rewindable_checkout(task)
-        if task.resolving and checkout.commit_of("MERGE_HEAD"):  # or it would undo the base's work
-            problem = f"a merge of {task.base_branch} is under way in its worktree"
-            way = shell_line(["git", "reset", "-q"], checkout.folder)
-            raise OrcError(f"{problem}. Give that up, then rewind again:\n  {way}", "busy")
         checkpoint = workspace.choose_checkpoint(checkout, wanted)
         target = f"checkpoint {checkpoint['number']} ({task.checkpoint_name(checkpoint)})"
         reset = Reset.plan(checkout, checkpoint["commit"])
@@ -13412,6 +13634,7 @@ class FileActions(Writer):
             change.facts["files"] = present["commit"]
             change.hold(workspace.repo.folder, reset.goal)
             change.reset(reset)
+            workspace.realign(change, checkout, reset.commit)
             task.rewind_to(checkpoint)
             if task.session_id:
                 task.undone = (
@@ -13425,293 +13648,6 @@ class FileActions(Writer):
         return Done(
             f"{self.undo_line(task.id)}\nThose files stay a checkpoint too: {forward}", change.id
         )
-
-    @staticmethod
-    def has_work_of(repo: Repo, merge: Entry, base: str) -> bool:
-        """Its commit; or, after a rebase, one with the same changes."""
-        work = merge.commit("work")
-        if repo.is_ancestor(work, "HEAD"):
-            return True
-        return bool(re.search(r"(?m)^- ", repo.ask("cherry", work, "HEAD", base) or ""))
-
-    def refuse_undone_work(self, task: Task, base: str) -> None:
-        """A task that began on a merge which was undone since would bring that back."""
-        repo = Repo(task.directory)
-        names = []
-        for entry in self.journal.entries([]):
-            work = entry.commit("work")
-            if (
-                entry.operation == "merge"
-                and entry.facts.get("undone")
-                and entry.subject != task.id
-            ):
-                if (
-                    work
-                    and not repo.is_ancestor(work, base)
-                    and self.has_work_of(repo, entry, base)
-                ):
-                    files = sorted(repo.changed(entry.commit("base"), entry.commit("merged")))
-                    names.append(f"{entry.subject}: {clip(one_line(', '.join(files)), 300)}")
-        if names:
-            advice = f"To merge it with that: {self.line('merge', task.id, '--force')}"
-            problem = f"{task.id} began on work whose merge was undone, and would bring it back"
-            raise OrcError(f"{problem}:{indented(dict.fromkeys(names))}\n{advice}", "busy")
-
-    def check_result(self, task: Task, change: Change, merged: str) -> None:
-        """Run the task's check on what its base branch would become, unless that has passed."""
-        workspace = Workspace(task)
-        root = workspace.repo
-        if workspace.has_passed_on(root, merged):
-            return
-        skip = f"To merge it unchecked: {self.line('merge', task.id, '--no-verify')}"
-        self.require_approval(task)
-        trial = Task.parse(task.dump(), task.id, task.directory)
-        is_own = (task.is_set_up or not task.setup) and not root.changes(
-            workspace.latest_files() or merged, merged
-        )
-        if not is_own:  # not under .git, which many a tool passes over
-            root.hide_worktrees()
-            trial.directory = f"{root.folder}{WORKTREES}/check-{change.name}"
-            change.write_note(trial.directory, f"{root.private}/worktrees/check-{change.name}")
-            root.git(*Repo.NO_HOOKS, "worktree", "add", "--detach", trial.directory, merged)
-            root.furnish(trial.directory, *AGENTS.default.furnishing(root.folder))
-            os.makedirs(trial.folder, exist_ok=True)
-        commands = UserCommands(self.store, trial)
-        for kind in ("setup", "verify") if task.setup and not is_own else ("verify",):
-            name = commands.NAMES[kind]
-            self.notify(f"Running the {name} on what {task.base_branch} would become...")
-            with handling_signals(lambda: self.interrupts.append(True)):
-                ran = commands.run(kind, lambda: bool(self.interrupts))
-            commands.log(kind, ran)
-            if ran.failure:
-                said = f"its {name} {ran.failure} on what {task.base_branch} would become"
-                told = f"{said}: {getattr(task, kind)}{indented(ran.output.splitlines())}"
-                advice = f"To have its agent mend that: {self.line('merge', task.id, '--resolve')}"
-                kind = "busy" if ran.stopped else "unchecked"
-                raise OrcError(f"{told}\nNo branch changed. {advice}\n{skip}", kind)
-        if is_own:
-            task.passed = True
-            workspace.checkpoint("checked", change)["passed"] = True
-
-    def commit_worktree(self, task: Task, message: str) -> None:
-        """All that a checkpoint would hold. It also concludes a merge that is under way."""
-        repo = Repo(task.directory)
-        identity = {} if repo.ask("var", "GIT_COMMITTER_IDENT") else Repo.IDENTITY
-        with repo.staged() as staged:
-            is_changed = staged.run("diff-index", "--cached", "--quiet", "HEAD").status
-            if is_changed or repo.commit_of("MERGE_HEAD"):
-                words = (*Repo.NO_HOOKS, "commit", "--no-gpg-sign", "-F", "-")
-                staged.using(**identity).git(*words, stdin=f"{message} ({task.id})")
-                write_atomic(f"{repo.private}/index", chunks_of(staged.env["GIT_INDEX_FILE"]))
-
-    def bring_base(self, name: str) -> list[str]:
-        """Begin to merge the base branch into the worktree. Gives the files in conflict."""
-        with self.editing(name) as task, self.journal.turn():
-            repo = Repo(task.directory)
-            Workspace(task).checkpoint("before resolve")
-            task.resolving = True
-            task.is_set_up = False  # the base may need other dependencies
-            self.store.save(task)
-            if not repo.commit_of("MERGE_HEAD"):
-                self.commit_worktree(task, clip(one_line(task.title), 72))
-                words = ("merge", "--no-ff", "--no-commit", f"refs/heads/{task.base_branch}")
-                done = repo.using(**Repo.IDENTITY).run(*Repo.NO_HOOKS, *words)
-                if done.status and not repo.commit_of("MERGE_HEAD"):
-                    raise OrcError(f"git merge failed in {task.directory}: {done.errors}")
-            return repo.names("diff", "--name-only", "--diff-filter=U")
-
-    def refuse_markers(self, task: Task, base: str) -> None:
-        """Lines that git leaves in a conflict, which the base branch does not have."""
-        repo = Repo(task.directory)
-        words = ("diff-tree", "-r", "--name-only", "--diff-filter=AM", "-G^(<{7}|>{7}) ", base)
-        tree = repo.present_tree()
-        names = [
-            name
-            for name in repo.names(*words, tree)
-            if re.search(
-                rb"(?m)^(<{7}|>{7}) ", repo.run("cat-file", "blob", f"{tree}:{name}").output
-            )
-        ]
-        if names:
-            advice = (
-                "Take them out, or have its agent do it: "
-                f"{self.line('merge', task.id, '--resolve')}"
-            )
-            problem = f"there are conflict markers in {one_line(', '.join(names))}"
-            raise OrcError(f"{task.id} was not merged: {problem}. {advice}", "conflict")
-
-    def build_merge(self, task: Task, change: Change, message: str | None, hooks: bool) -> None:
-        """Its commits are made in a scratch worktree, where no branch moves."""
-        workspace = Workspace(task)
-        repo = Repo(task.directory)
-        root = workspace.repo
-        branch = task.base_branch or ""
-        identity = {} if repo.ask("var", "GIT_COMMITTER_IDENT") else Repo.IDENTITY
-        subject = f"{clip(one_line(task.title), 72)} ({task.id})"
-        flags = root.hook_flags(hooks)
-        base = root.git("rev-parse", f"refs/heads/{branch}")
-        head = repo.git("rev-parse", "HEAD")
-        with repo.spare_index() as spare:
-            index = spare.git("write-tree")
-        scratch = change.scratch_worktree(root, head).using(**identity)
-        try:
-            with repo.staged() as staged:
-                if staged.run("diff-index", "--cached", "--quiet", "HEAD").status:
-                    writer = staged.using(
-                        **identity, GIT_DIR=scratch.private, GIT_WORK_TREE=repo.folder
-                    )
-                    writer.git(
-                        *flags, "commit", "--no-gpg-sign", "-F", "-", stdin=message or subject
-                    )
-                change.adopt_index(staged)
-            work = scratch.git("rev-parse", "HEAD")
-            if not root.is_ancestor(base, work) or (message and work == head):
-                scratch.git(*Repo.NO_HOOKS, "reset", "--quiet", "--hard", base)
-                words = (
-                    "merge",
-                    "--no-ff",
-                    "--no-squash",
-                    "--commit",
-                    "-m",
-                    message or f"Merge {subject}",
-                )
-                scratch.git(*flags, *words, work)
-        except OrcError as error:
-            names = scratch.names("diff", "--name-only", "--diff-filter=U")
-            if names:
-                task.conflict = base
-                advice = (
-                    f"To have its agent resolve it: {self.line('merge', task.id, '--resolve')}"
-                    "\nOr resolve it in the worktree, commit, and merge again:"
-                    f"\n  {workspace.conflict_line()}"
-                )
-                raise OrcError(
-                    f"conflict in {', '.join(names)}. No branch changed. {advice}", "conflict"
-                ) from None
-            advice = (
-                "If a hook refused it, mend that or skip it: "
-                f"{self.line('merge', task.id, '--no-verify')}"
-            )
-            raise OrcError(f"{error}. No branch changed. {advice}") from None
-        merged = scratch.git("rev-parse", "HEAD")
-        if task.verify and hooks:
-            self.check_result(task, change, merged)
-        change.facts.update(base=base, head=head, index=index, work=work, merged=merged)
-        change.hold(root.folder, merged, base, index)
-        change.ref(repo.folder, repo.head(), head, work)
-        try:
-            change.move_branch(root, branch, base, merged)
-        except OrcError as error:
-            advice = "Commit, stash or finish what you were doing, then merge again."
-            raise OrcError(f"{error}. No branch changed. {advice}") from None
-        workspace.checkpoint("merged", change, parent=work)
-        task.merged = work
-        task.forget_failed_merge()
-        task.resolving = False
-
-    def mergeable(self, name: str) -> Task:
-        task = self.store.load(name)
-        if not task.origin:
-            why = "is already merged" if task.merged else "has no worktree, so nothing to merge"
-            raise OrcError(f"{name} {why}. See its changes with: {self.line('diff', name)}")
-        return task
-
-    def merge_preview(self, name: str) -> tuple[str, str | None]:
-        """What a merge would bring, in words; and those files, for `merge` to `expect`."""
-        task = self.mergeable(name)
-        workspace = Workspace(task)
-        changes = workspace.changes()
-        if not changes or changes.merged or not workspace.size:
-            return f"{name} has nothing that is not already in {task.base_branch}.", None
-        lines = [f"Merging {name} into {task.base_branch}: {workspace.standing}"]
-        if task.status != "completed":
-            lines.append(f"It is {task.status}, not completed.")
-        if task.verify:
-            lines.append(f"{task.base_branch} changes only if the result passes: {task.verify}")
-        lines += workspace.diff(changes, "--stat=72").splitlines()[:-1]
-        return "\n".join(lines), changes.end
-
-    def merge(
-        self,
-        name: str,
-        message: str | None = None,
-        hooks: bool = True,
-        force: bool = False,
-        batch: str = "",
-        expect: str | None = None,
-    ) -> Done:
-        with self.lease(name), self.journal.turn():
-            task = self.mergeable(name)
-            workspace = Workspace(task)
-            branch = task.base_branch
-            self.refuse_if_open(task)
-            self.mend(task)
-            root = workspace.repo
-            changes = workspace.changes()
-            base = root.tip(branch)
-            if not changes or not base:
-                lost = f"{branch}, where it began, is gone" if branch else "it began on no branch"
-                raise OrcError(
-                    f"{lost}. Commit in {task.directory}, then merge {task.branch} yourself."
-                )
-            if expect and root.changes(expect, changes.end):
-                raise OrcError(
-                    "its files have changed since the preview. Look at it again.", "busy"
-                )
-            if task.resolving:
-                self.refuse_markers(task, base)
-                if task.status != "completed" and Repo(task.directory).git("ls-files", "-u"):
-                    advice = f"Let it finish: {self.line('resume', name)}"
-                    raise OrcError(f"{name}'s agent has conflicts left. {advice}", "conflict")
-                self.commit_worktree(task, f"Merge {branch}")
-            workspace.refuse_unmergeable(changes)
-            if changes.merged or not root.changes(changes.start, changes.end):
-                task.merged = workspace.tip()
-                self.store.save(task)
-                done = Done(f"{name} has nothing that is not already in {branch}.")
-            else:
-                if not force:
-                    self.refuse_undone_work(task, base)
-                    self.refuse_markers(task, changes.start)
-                done = self.merge_changes(task, changes, message, hooks, batch)
-        if task.status != "completed":
-            done.message += f" It is still {task.status}."
-        self.note(name, done.message)
-        return done
-
-    def merge_changes(
-        self, task: Task, changes: Changes, message: str | None, hooks: bool, batch: str
-    ) -> Done:
-        workspace = Workspace(task)
-        root = workspace.repo
-        left = Repo(task.directory).once_ignored()
-        if root.changes(task.snapshot or changes.start, changes.end):
-            with self.changing("checkpoint", task.id) as change:  # a hook may rewrite files
-                workspace.checkpoint("before merge", change, changes.end)
-                self.store.save(task, change)
-        try:
-            with self.changing("merge", task.id, batch=batch) as change:
-                self.build_merge(task, change, message, hooks)
-                task.merged_from = changes.start
-                self.store.save(task, change)
-        except OrcError as error:
-            if error.kind in ("conflict", "unchecked"):
-                task.breaks_base = error.kind == "unchecked"
-                self.store.save(task)
-            kind = "conflict" if error.kind in ("conflict", "unchecked") else "busy"
-            raise OrcError(f"{task.id} was not merged: {error}", kind) from None
-        with contextlib.suppress(OSError, OrcError):
-            top = root.checkout_of(task.base_branch or "")
-            hook = f"{root.path_of('hooks')}/post-merge"
-            if top and os.access(hook, os.X_OK):
-                run(hook, "0", directory=top, seconds=None)
-        if left:
-            names = indented(map(one_line, left[:20]))
-            self.notify(
-                "These were ignored until a rewind, and are left out;"
-                f" `git add` takes one in:{names}"
-            )
-        return Done(f"Merged {task.id} into {task.base_branch}.", change.id)
 
     def remove(self, name: str, force: bool, consent: Consent, batch: str = "") -> Done:
         """Its conversations stay with the client, hidden. In a shared folder its files stay too."""
@@ -13737,23 +13673,27 @@ class FileActions(Writer):
             work = list[str]()
             dropped = dict[str, int]()
             if task.origin:
-                self.refuse_if_shared(task)
-                work = workspace.unsaved_work()
-                if work and not force:
-                    raise OrcError(
-                        f"{name}'s worktree has work that exists nowhere else:"
-                        f"{indented(map(one_line, work[:50]))}\nMerge"
-                        f" it: {self.line('merge', name)}"
-                        f"\nOr remove it anyway: {self.line('rm', name, '--force')}",
-                        "busy",
-                    )
-                dropped = self.unsaveable(task, force, consent)
-                if work:
-                    self.mend(task)
+                self.refuse_if_shared(task, force)
+                task.branch = workspace.repo.current_name(task.branch) or task.branch
+                # If git cannot read the worktree, it still goes into the journal whole.
+                with contextlib.suppress(*[OrcError] * force):
+                    work = workspace.unsaved_work()
+                    if work and not force:
+                        raise OrcError(
+                            f"{name}'s worktree has work that exists nowhere else:"
+                            f"{indented(map(one_line, work[:50]))}\nMerge"
+                            f" it: {self.line('merge', name)}"
+                            f"\nOr remove it anyway: {self.line('rm', name, '--force')}",
+                            "busy",
+                        )
+                    dropped = self.unsaveable(task, force, consent)
+                    if work:
+                        self.mend(task)
             with self.changing("rm", name, batch=batch) as change:
                 rescue = self.discard_checkpoints(task, change)
-                if work:
-                    rescue += self.rescue_work(task, change)
+                if work and workspace.checkout:
+                    with contextlib.suppress(OrcError):
+                        rescue += self.rescue_work(task, change)
                 if task.origin:
                     workspace.stow(change, dropped)
                 for session_id in task.conversations:
@@ -13794,10 +13734,10 @@ class FileActions(Writer):
         back = shell_line(["git", "branch", f"recovered-{task.id.lower()}", ref], root.folder)
         return f"\nIts work is also kept at {ref}. To get it back as a branch:\n  {back}"
 
-    def refuse_if_shared(self, task: Task) -> None:
+    def refuse_if_shared(self, task: Task, force: bool = False) -> None:
         for other in self.store.tasks():
             inside = other.id != task.id and is_within(other.directory, task.directory)
-            if inside and other.status != "completed":
+            if inside and (other.status == "running" if force else other.status != "completed"):
                 advice = "Finish or remove that first."
                 raise OrcError(f"{other.id} works in its worktree. {advice}", "busy")
 
@@ -13825,14 +13765,11 @@ class FileActions(Writer):
         return ""
 
     def is_merged(self, task: Task) -> bool:
-        if not task.origin or task.status in ("running", "queued") or not task.base_branch:
+        """Return whether a task has a worktree, and all of its work is in its base branch."""
+        if not task.origin or task.status in ("running", "queued"):
             return False
         workspace = Workspace(task)
-        tip = workspace.tip()
-        by_hand = task.status == "completed" and tip != task.base_commit
-        if not tip or not (task.merged or by_hand):
-            return False
-        return workspace.repo.is_ancestor(tip, task.base_branch) and not workspace.unsaved_work()
+        return workspace.review.is_merged and not workspace.unsaved_work()
 
     def clean(
         self, name: str, dry_run: bool, force: bool, consent: Consent, batch: str
@@ -13844,14 +13781,22 @@ class FileActions(Writer):
                 return None
             self.refuse_if_open(task)
             self.refuse_if_shared(task)
+            workspace = Workspace(task)
+            task.branch = workspace.repo.current_name(task.branch) or task.branch
             Change.refuse_if_used([task.directory], AGENTS.in_use())
             size = folder_size(task.directory)
             dropped = self.unsaveable(task, force, consent)
             if dry_run:
                 return size, dropped
             with self.changing("clean", name, batch=batch) as change:
-                task.merged = Workspace(task).tip()
-                Workspace(task).stow(change, dropped)
+                changes = workspace.changes()
+                if changes and not changes.merged:  # it was merged outside orc
+                    is_empty = not workspace.repo.changes(changes.start, changes.end)
+                    task.merged_from = task.base_commit if is_empty else changes.start
+                    task.merged = workspace.checkpoint("merged", change).get(
+                        "commit", task.snapshot
+                    )
+                workspace.stow(change, dropped)
                 task.directory = task.origin or self.store.root
                 task.origin = None
                 task.isolated = False
@@ -13860,6 +13805,531 @@ class FileActions(Writer):
                 task.checkpoints = [{**each, "cleaned": True} for each in task.checkpoints]
                 self.store.save(task, change)
         return size, dropped
+
+
+# Delivery #########################################################################################
+
+
+class DeliveryFailure(OrcError):
+    """A failure of a hook, a merge or the verify command, which the task's agent can fix."""
+
+    def __init__(self, problem: str, output: str = "", advice: str = "") -> None:
+        super().__init__(problem, "conflict")
+        self.output = output
+        self.advice = advice
+
+
+class DeliveryOptions(Record):
+    """What the user asked of `orc merge` or `orc push`."""
+
+    verb: str = "merge"  # or push
+    message: str | None = None
+    branch: str | None = None  # to push to
+    no_verify: bool = False
+    force: bool = False
+    accept: bool = False
+    resolve: bool = False
+    expect: str | None = None  # the files of a preview that the user has confirmed
+    batch: str = ""
+
+
+class Delivery(Writer):
+    """Merges or pushes one task, with ordinary git commands in the task's own worktree.
+
+    The steps are: checkpoint, commit, combine with the base branch (for a merge), verify, publish.
+    A step that fails leaves the earlier ones done. Only the last one touches another branch.
+    """
+
+    def __init__(
+        self, project: Writer, name: str, options: DeliveryOptions, consent: Consent | None = None
+    ) -> None:
+        """`consent` asks the user a question. With it, git may use the terminal too."""
+        super().__init__(project.store, project.notify, project.prefix)
+        self.interrupts = project.interrupts
+        self.name = name
+        self.options = options
+        self.consent = consent
+        self.load()
+
+    def load(self) -> None:
+        task = self.task = self.store.load(self.name)
+        if not task.origin:
+            why = (
+                "is already merged"
+                if task.merged
+                else f"has no worktree, so nothing to {self.options.verb}"
+            )
+            raise OrcError(f"{task.id} {why}. See its changes with: {self.line('diff', task.id)}")
+        self.workspace = Workspace(task)
+        self.root = self.workspace.repo
+        self.repo = Repo(task.directory)
+        self.branch = self.workspace.base or Repo(task.origin).branch() or ""
+
+    def run(self) -> Done:
+        options = self.options
+        with self.lease(self.name), contextlib.ExitStack() as locks:
+            self.load()
+            if options.accept:
+                self.approve(self.task, True)
+            self.require_approval(self.task)
+            self.refuse_if_open(self.task)
+            self.mend(self.task)
+            if options.verb == "merge":
+                lock = f"{self.store.vault}/merge-{digest_of(self.branch):x}.lock"
+                if is_locked(lock):
+                    self.notify(f"Waiting for another merge into {self.branch}...")
+                make_private_folder(self.store.vault)
+                locks.enter_context(locked(lock, float("inf")))
+            try:
+                done = self.deliver()
+            except DeliveryFailure as failure:
+                raise self.record_failure(failure) from None
+        self.note(self.name, done.message)
+        return done
+
+    def deliver(self) -> Done:
+        task = self.task
+        options = self.options
+        base = self.root.tip(self.branch)
+        if not base:
+            advice = f"Check out the branch that it belongs in, in {task.origin}, and try again."
+            raise OrcError(f"{task.id} has no base branch. {advice}")
+        target = self.push_target() if options.verb == "push" else None
+        self.refuse_unfinished_operation()
+        if task.setup and not task.is_set_up and not options.no_verify:
+            self.run_command("setup")  # the hooks may need it
+        with self.repo.staged() as staged:
+            tree = staged.git("write-tree")
+            changes = self.workspace.changes(tree)
+            if (
+                not changes
+                or changes.merged
+                or not self.root.changes(changes.start, tree)
+                or self.workspace.is_in(base, changes)
+            ):
+                return Done(f"{task.id} has nothing that is not already in {self.branch}.")
+            self.refuse_open_conflicts(tree)
+            self.refuse_nested_work(staged, changes)
+            self.confirm(changes, base)
+            with self.guarded(tree):
+                with replacing(f"{self.repo.private}/index", ".orc") as index:
+                    copy_file(staged.env["GIT_INDEX_FILE"], index)
+                has_committed = self.commit(tree)
+                work = self.repo.git("rev-parse", "HEAD")
+                if not target:
+                    self.combine(base, work, bool(options.message) and not has_committed)
+        result = self.repo.git("rev-parse", "HEAD")
+        if task.verify and not options.no_verify:
+            self.verify(result)
+        task.forget_failed_merge()
+        task.unresolved = None
+        if target:
+            return self.push(result, *target)
+        task.merged_from = base
+        return self.fast_forward(base, work, result)
+
+    def preview(self) -> tuple[str, str | None]:
+        """Describe what would be delivered. Return that text, and the tree to pass as `expect`."""
+        task = self.task
+        workspace = self.workspace
+        changes = workspace.changes()
+        if not changes or workspace.review.is_merged or not workspace.review.size:
+            return f"{task.id} has nothing that is not already in {self.branch}.", None
+        lines = [f"Merging {task.id} into {self.branch}: {workspace.standing}"]
+        if self.options.verb == "push":
+            lines = [f"Pushing {task.id} to {'/'.join(self.push_target())}: {workspace.standing}"]
+        lines += self.doubts(changes, self.root.tip(self.branch) or changes.start)
+        if task.verify:
+            lines.append(f"It is delivered only if the result passes: {task.verify}")
+        lines += workspace.diff(changes, "--stat=72").splitlines()[:-1]
+        return "\n".join(lines), changes.end
+
+    def refuse_unfinished_operation(self) -> None:
+        """Refuse a worktree in the middle of a rebase or the like. A merge is simply concluded."""
+        repo = self.repo
+        branch = self.task.branch or ""
+        operation = repo.unfinished_operation()
+        if operation and operation != "merge":
+            words = ["bisect", "reset"] if operation == "bisect" else [operation, "--continue"]
+            advice = (
+                f"Finish or abort it, then try again:\n  {shell_line(['git', *words], repo.folder)}"
+            )
+            raise OrcError(
+                f"a {operation} is under way in {self.name}'s worktree. {advice}", "busy"
+            )
+        if repo.branch() != branch:
+            if repo.tip(branch) and not repo.is_ancestor(branch, "HEAD"):
+                advice = (
+                    "Go back to it, or merge it there:\n "
+                    f" {shell_line(['git', 'merge', branch], repo.folder)}"
+                )
+                raise OrcError(f"the worktree lacks commits of its branch. {advice}", "busy")
+            repo.git(*Repo.NO_HOOKS, "checkout", "--quiet", "-B", branch)
+        if os.path.exists(f"{repo.private}/index.lock"):
+            raise OrcError(f"git is at work there, or has left {repo.private}/index.lock", "busy")
+
+    def unmerged(self) -> list[str]:
+        lines = self.repo.names("ls-files", "--unmerged")
+        return list(dict.fromkeys(line.partition("\t")[2] for line in lines))
+
+    def conflict(self, names: list[str]) -> DeliveryFailure:
+        """Describe a conflict, with the commands that resolve it by hand."""
+        words = ["status"] if self.repo.commit_of("MERGE_HEAD") else ["merge", self.branch]
+        advice = "Or resolve it in the worktree, `git add` each file, and try again:"
+        advice += f"\n  {shell_line(['git', *words], self.repo.folder)}"
+        listed = clip(one_line(", ".join(names)), 2000)
+        return DeliveryFailure(f"conflict in {listed}", advice=advice)
+
+    def is_agents_merge(self) -> bool:
+        """Return whether a merge is under way that `--resolve` has given to the agent."""
+        given = self.repo.commit_of(self.task.unresolved and f"{self.task.unresolved}^2")
+        return bool(given) and given == self.repo.commit_of("MERGE_HEAD")
+
+    def snapshot(self, tree: str, label: str) -> str:
+        """Return a commit of the files, whose parents are HEAD and any commit being merged."""
+        merging = filter(None, [self.repo.commit_of("MERGE_HEAD")])
+        return self.repo.commit_tree(tree, f"{self.name}: {label}", "HEAD", *merging)
+
+    def refuse_open_conflicts(self, tree: str) -> None:
+        """Refuse an unmerged file, unless it was changed after `--resolve` gave it to the agent.
+
+        An agent cannot run `git add`, so for an agent that change is the sign of a decision.
+        """
+        names = self.unmerged()
+        if names and self.is_agents_merge():
+            names = sorted(set(names) - self.repo.changed(self.task.unresolved or "", tree))
+        if names:
+            raise self.conflict(names)
+
+    def refuse_nested_work(self, staged: Repo, changes: Changes) -> None:
+        """Refuse work in a nested repository, which a commit would leave behind."""
+        repo = self.repo
+        names = staged.nested_repositories()
+        modules = names and repo.ask("config", "-f", ".gitmodules", "--get-regexp", r"\.path$")
+        for name in names:
+            was_there = repo.is_gitlink(repo.git("ls-tree", changes.start, "--", name))
+            if not was_there and f".path {name}\n" not in f"{modules}\n":
+                away = ["mv", f"{name}/.git", f"{repo.private}/{os.path.basename(name)}.git"]
+                advice = (
+                    "Make it a submodule, or plain files, then try again:\n "
+                    f" {shell_line(away, repo.folder)}"
+                )
+                raise OrcError(
+                    f"{name} is a repository of its own, and would arrive empty. {advice}", "busy"
+                )
+        for name in repo.nested_work(names):
+            advice = f"Commit and push it in {repo.folder}/{name}, then try again."
+            raise OrcError(
+                f"the submodule {name} has work that would stay behind. {advice}", "busy"
+            )
+
+    def doubts(self, changes: Changes, base: str) -> Iterator[str]:
+        """Yield each reason why the user may not want this work delivered as it is."""
+        task = self.task
+        repo = self.repo
+        if task.status != "completed":
+            yield f"{task.id} is {task.status}, not completed."
+        if not self.workspace.base:
+            yield f"Its base branch is gone, so {self.branch} takes its place."
+        written = list(filter(repo.has_file, task.written))
+        ignored = repo.would_ignore(written) if written else set()
+        ignored = {name for name in ignored if not repo.git("ls-tree", changes.end, "--", name)}
+        if ignored:
+            names = indented(map(one_line, sorted(ignored)[:20]))
+            yield f"Its agent wrote files that git ignores, and they would stay behind:{names}"
+        own = repo.changed(changes.start, changes.end) & repo.changed(base, changes.end)
+        for entry in self.journal.entries([]):
+            work = entry.commit("work")
+            if (
+                entry.operation == "merge"
+                and entry.facts.get("undone")
+                and entry.subject != task.id
+                and repo.commit_of(work)
+            ):
+                # After a rebase, the task has a commit with the same changes instead.
+                same = re.search(r"(?m)^- ", repo.ask("cherry", work, "HEAD", base) or "")
+                if not repo.is_ancestor(work, base) and (same or repo.is_ancestor(work, "HEAD")):
+                    files = own & repo.changed(entry.commit("base"), entry.commit("merged"))
+                    if files:
+                        listed = clip(one_line(", ".join(sorted(files))), 300)
+                        yield (
+                            f"It would bring back work whose merge was undone. {entry.subject}:"
+                            f" {listed}"
+                        )
+
+    def confirm(self, changes: Changes, base: str) -> None:
+        """Stop unless the user, having seen the doubts, still wants the work delivered."""
+        options = self.options
+        repo = self.repo
+        if options.expect and self.root.changes(options.expect, changes.end):
+            raise OrcError("its files have changed since the preview. Look at it again.", "busy")
+        force = f"To {options.verb} it anyway: {self.line(options.verb, self.name, '--force')}"
+        if not options.force and not options.expect:
+            doubts = "\n".join(self.doubts(changes, base))
+            if doubts and not (self.consent and self.consent(doubts)):
+                raise OrcError(f"{doubts}\n{force}", "unconfirmed")
+        self.task.written = []
+        marker = "^(<{7}|>{7}) "
+        words = ("-r", "--name-only", "--diff-filter=AM", f"-G{marker}", changes.start, changes.end)
+        marked = [
+            name
+            for name in repo.names("diff-tree", *words)
+            if re.search(f"(?m){marker}", repo.git("cat-file", "blob", f"{changes.end}:{name}"))
+        ]
+        if marked and not options.force:
+            listed = one_line(", ".join(marked))
+            raise DeliveryFailure(f"there are conflict markers in {listed}", advice=force)
+        left = indented(map(one_line, repo.once_ignored()[:20]))
+        if left:
+            self.notify(
+                "These were ignored until a rewind, and are left out; `git add` takes one"
+                f" in:{left}"
+            )
+
+    @contextlib.contextmanager
+    def guarded(self, tree: str) -> Iterator[None]:
+        """Take a checkpoint, which is restored if git is cut short inside the block."""
+        task = self.task
+        repo = self.repo
+        label = f"before {self.options.verb}"
+        commit = self.snapshot(tree, label)
+        if not repo.commit_of(task.snapshot) or repo.changes(task.snapshot or "", tree):
+            self.workspace.add_checkpoint(repo, commit, label)
+        self.store.save(task)
+        note = self.delivery_note(task.id)
+        make_private_folder(os.path.dirname(note))
+        with replacing(note, ".new") as temporary:
+            write_file(temporary, json.dumps({"version": 1, "checkpoint": commit}).encode())
+        try:
+            yield
+        except DeliveryFailure:
+            remove_file(note)
+            raise
+        except BaseException:
+            with contextlib.suppress(OSError, OrcError):  # then the next command does it
+                self.restore_interrupted(self.store.load(task.id))
+            raise
+        remove_file(note)
+
+    def git_as_user(self, *words: str, stdin: str = "") -> Answer:
+        """Run git in the worktree with the user's hooks, signing and credentials.
+
+        The hooks are those of the checkout that the task came from, since a worktree lacks those
+        in an ignored folder, such as husky's.
+        """
+        task = self.task
+        hooks = self.hooks_folder
+        flags = ("-c", f"core.hooksPath={hooks}") if os.path.isdir(hooks) or not task.setup else ()
+        env = {"GIT_TERMINAL_PROMPT": "1"}
+        if not self.consent:
+            env = {
+                "GIT_TERMINAL_PROMPT": "0",
+                "GCM_INTERACTIVE": "never",
+                "SSH_ASKPASS_REQUIRE": "never",
+            }
+        if not self.repo.ask("var", "GIT_COMMITTER_IDENT"):
+            env.update(Repo.IDENTITY)
+        flags = Repo.NO_HOOKS if self.options.no_verify else flags
+        return self.repo.using(**env).run(*flags, *words, stdin=stdin)
+
+    @functools.cached_property
+    def hooks_folder(self) -> str:
+        place = Place.of(self.task.origin or "")
+        return Repo((not place.problem and place.checkout) or self.root.folder).path_of("hooks")
+
+    def refusal(self, verb: str, done: Answer) -> DeliveryFailure:
+        """Describe a failed `git commit` or `git merge`."""
+        skip = self.line(self.options.verb, self.name, "--no-verify")
+        output = f"{done.text}\n{done.errors}".strip()
+        return DeliveryFailure(f"git {verb} failed", output, f"To skip the hooks: {skip}")
+
+    @property
+    def subject(self) -> str:
+        return f"{clip(one_line(self.task.title), 72)} ({self.name})"
+
+    def commit(self, tree: str) -> bool:
+        """Commit the worktree's files, concluding any merge. Return whether there were any."""
+        is_merging = self.repo.commit_of("MERGE_HEAD")
+        if not is_merging and not self.repo.changes("HEAD", tree):
+            return False
+        message = self.options.message or self.subject
+        if is_merging:
+            message = f"Merge {self.branch} into {self.subject}"
+        done = self.git_as_user("commit", "--quiet", "-F", "-", stdin=message)
+        if done.status:
+            raise self.refusal("commit", done)
+        return not is_merging
+
+    def combine(self, base: str, work: str, needs_commit: bool) -> None:
+        """Make the task's branch what the base branch is to become.
+
+        The base branch is the merge's first parent, so its first-parent history stays whole.
+        """
+        repo = self.repo
+        branch = self.task.branch or ""
+        merges = repo.git("rev-list", "--merges", f"{base}..{work}")
+        is_ready = not merges or repo.commit_of(f"{work}^") == base
+        if is_ready and repo.is_ancestor(base, work) and not needs_commit:
+            return
+        switch = (*Repo.NO_HOOKS, "checkout", "--quiet", "--no-overwrite-ignore", "-B", branch)
+        repo.git(*switch, base)
+        message = self.options.message or f"Merge {self.subject}"
+        words = ("merge", "--quiet", "--no-stat", "--no-ff", "--no-squash", "--no-autostash")
+        done = self.git_as_user(*words, "--commit", "-m", message, work)
+        if done.status:
+            names = self.unmerged()
+            repo.git("reset", "--quiet", "--merge")
+            repo.git(*switch, work)
+            raise self.conflict(names) if names else self.refusal("merge", done)
+        if repo.changes(work, "HEAD"):
+            self.task.is_set_up = False  # the base branch may need other dependencies
+            self.store.save(self.task)
+
+    def run_command(self, kind: str) -> None:
+        task = self.task
+        commands = UserCommands(self.store, task)
+        self.notify(f"Running the {commands.NAMES[kind]}: {getattr(task, kind)}")
+        with handling_signals(lambda: self.interrupts.append(True)):
+            ran = commands.run(kind, lambda: bool(self.interrupts))
+        commands.log(kind, ran)
+        problem = f"its {commands.NAMES[kind]} {ran.failure}: {one_line(getattr(task, kind))}"
+        if ran.stopped:
+            raise OrcError(problem, "busy")
+        if ran.failure:
+            skip = self.line(self.options.verb, task.id, "--no-verify")
+            raise DeliveryFailure(problem, ran.output, f"To skip it: {skip}")
+        if kind == "setup":
+            task.is_set_up = True
+
+    def verify(self, commit: str) -> None:
+        """Run the verify command on exactly that commit's files, unless they have passed before."""
+        task = self.task
+        repo = self.repo
+        if self.workspace.has_passed_on(repo, commit):
+            return
+        if task.setup and not task.is_set_up:
+            self.run_command("setup")
+        task.passed = False
+        names = repo.changed(commit, repo.present_tree())
+        if not names:
+            self.run_command("verify")
+            names = repo.changed(commit, repo.present_tree())
+        if names:
+            raise DeliveryFailure(
+                "files changed after the commit, so it was not verified",
+                "\n".join(sorted(names)[:50]),
+                "If a hook or a command generates them, have git ignore them. Otherwise try again.",
+            )
+        task.passed = True
+        self.workspace.passed_tree = commit
+        self.workspace.checkpoint("checked", tree=f"{commit}^{{tree}}")
+        self.store.save(task)
+
+    def fast_forward(self, base: str, work: str, result: str) -> Done:
+        """Move the base branch and its checkout to the result, in one transaction."""
+        task = self.task
+        root = self.root
+        try:
+            with self.changing("merge", task.id, batch=self.options.batch) as change:
+                change.facts.update(base=base, work=work, merged=result)
+                change.hold(root.folder, result, base)
+                if root.tip(self.branch) != base:
+                    raise OrcError(f"{self.branch} has moved meanwhile")
+                change.move_branch(root, self.branch, base, result)
+                self.workspace.checkpoint("merged", change, f"{result}^{{tree}}", result)
+                task.merged = result
+                task.base_branch = self.branch
+                self.store.save(task, change)
+        except OrcError as error:
+            advice = "Commit, stash or finish what you were doing, then merge again."
+            raise OrcError(f"{task.id} was not merged: {error}. {advice}", "busy") from None
+        with contextlib.suppress(OSError, OrcError):
+            top = root.checkout_of(self.branch)
+            if top and os.access(f"{self.hooks_folder}/post-merge", os.X_OK):
+                run(f"{self.hooks_folder}/post-merge", "0", directory=top, seconds=None)
+        still = "" if task.status == "completed" else f" It is still {task.status}."
+        return Done(f"Merged {task.id} into {self.branch}.{still}", change.id)
+
+    def push_target(self) -> tuple[str, str]:
+        """Return the remote and the branch to push to. That is never the base branch."""
+        task = self.task
+        root = self.root
+        remotes = root.git("remote").split()
+        wanted = (task.remote, root.config(f"branch.{self.branch}.remote"), "origin", *remotes)
+        remote = next((each for each in wanted if each in remotes), None)
+        if not remote:
+            raise OrcError("there is no remote to push to. Add one: git remote add origin URL")
+        default = root.ask("symbolic-ref", f"refs/remotes/{remote}/HEAD") or ""
+        tracked = root.config(f"branch.{self.branch}.merge").removeprefix("refs/heads/")
+        bases = (self.branch, tracked, default.removeprefix(f"refs/remotes/{remote}/"))
+        name = self.options.branch or task.remote_branch
+        if not name:
+            words = re.findall(r"[^\W_]+", task.title.partition("\n")[0].lower().replace("'", ""))
+            name = re.sub(r"^(.{1,50})-.*", r"\1", "-".join(words) + "-")[:50].strip("-")
+            if not (task.branch or "").startswith("worktree-"):  # the user has named it
+                name = task.branch or ""
+            if not name or name in bases or root.commit_of(f"refs/remotes/{remote}/{name}"):
+                name = f"{name}-{task.id.lower()}".lstrip("-")
+        if name.startswith("-") or root.ask("check-ref-format", f"refs/heads/{name}") is None:
+            raise OrcError(f"{one_line(name)} is not a valid branch name. Choose another.", "usage")
+        if name.lower() in map(str.lower, bases):
+            advice = f"Name another: {self.line('push', task.id, '--branch', 'NAME')}"
+            raise OrcError(f"orc never pushes to the base branch, {name}. {advice}", "usage")
+        return remote, name
+
+    def push(self, commit: str, remote: str, branch: str) -> Done:
+        task = self.task
+        self.store.save(task)
+        done = self.git_as_user("push", "--", remote, f"{commit}:refs/heads/{branch}")
+        output = printable(f"{done.text}\n{done.errors}".strip())
+        if done.status:
+            again = self.line("push", task.id, "--branch", branch)
+            advice = f"Fix that, checking your access to {remote} first, then run: {again}"
+            if re.search(r"(?m)^ ! \[rejected\]", output):
+                pull = ["git", "pull", "--no-rebase", "--no-edit", remote, branch]
+                advice = (
+                    "That branch has other commits. Take them in, then push again:\n "
+                    f" {shell_line(pull, task.directory)} && {again}"
+                )
+            raise OrcError(
+                f"{task.id} was not pushed:{indented(output.splitlines())}\n{advice}", "busy"
+            )
+        task.remote, task.remote_branch, task.pushed = remote, branch, commit
+        self.workspace.checkpoint("pushed", None, f"{commit}^{{tree}}", commit)
+        self.store.save(task)
+        return Done(f"{output}\nPushed {task.id} to {remote}/{branch}.".strip())
+
+    def record_failure(self, failure: DeliveryFailure) -> OrcError:
+        """Store the failure in the task, and with `--resolve`, prepare it for the agent."""
+        task = self.task
+        repo = self.repo
+        verb = self.options.verb
+        tree = repo.present_tree()
+        if self.options.resolve:
+            if str(failure).startswith("conflict") and not self.unmerged():
+                with self.guarded(tree):
+                    words = ("merge", "--no-ff", "--no-squash", "--no-commit", "--no-autostash")
+                    done = self.git_as_user(*words, f"refs/heads/{self.branch}")
+                    if not repo.commit_of("MERGE_HEAD"):
+                        raise OrcError(f"git merge failed in {repo.folder}: {done.errors}", "busy")
+                failure.output = done.text
+                tree = repo.present_tree()
+                task.unresolved = None
+                task.is_set_up = False  # the base branch may need other dependencies
+            if not self.is_agents_merge():
+                task.unresolved = self.snapshot(tree, "unresolved")
+            task.tell(Prompts(task).resolution(str(failure), failure.output))
+        task.failure = clip(str(failure), 300)
+        task.failed_verb = verb
+        task.failed_tree = tree
+        self.store.save(task)
+        lines = [
+            f"{task.id} was not {'pushed' if verb == 'push' else 'merged'}: {failure}."
+            + indented(printable(failure.output).splitlines()[-200:]),
+            f"To have its agent fix that: {self.line(verb, task.id, '--resolve')}",
+            failure.advice,
+        ]
+        return OrcError("\n".join(lines).strip(), "conflict")
 
 
 # Undo #############################################################################################
@@ -13874,6 +14344,7 @@ class Undo(Writer):
         super().__init__(store, notify, prefix)
         self.problems: list[str] = []
         self.proceed: Callable[[bool], bool] = lambda foreign: True  # hears if later changes go
+        self.confirm: Notify = ignore  # raises if the user does not want a branch moved
         self.tips: dict[str, str] = {}  # where branches are once the entries before are undone
         self.library = Library(store.root, everywhere=True)
 
@@ -14121,6 +14592,7 @@ class Undo(Writer):
                     foreign=foreign
                 )
                 change.reset(reset, [f"{entry.folder}/files", f"{entry.folder}/filtered"])
+                Workspace(task).realign(change, reset.repo, reset.commit)
                 self.restore_state(entry, task, change)
 
     def refuse_if_built_on(self, entry: Entry, root: Repo, branch: str, tip: str | None) -> None:
@@ -14143,10 +14615,10 @@ class Undo(Writer):
     def undo_merge(self, entry: Entry) -> None:
         task = self.stopped_task(entry)
         workspace = Workspace(task)
-        branch = task.base_branch or ""
+        branch = workspace.base or ""
         root = workspace.repo
         repo = workspace.checkout if task.origin else None
-        base, merged, work, head = map(entry.commit, ("base", "merged", "work", "head"))
+        base, merged, work = map(entry.commit, ("base", "merged", "work"))
         tip = self.tips.get(branch) or root.tip(branch)
         is_in = bool(merged and tip and root.is_ancestor(merged, tip))
         effect = f"marks it as not merged; {branch} stays."
@@ -14157,21 +14629,23 @@ class Undo(Writer):
             effect = f"moves {branch} back to {base[:8]}:{indented(lines)}"
         if not self.agreed(entry, effect):
             return
+        if is_in:
+            self.confirm(f"Move {branch} back?")
         with self.undoing(entry) as change:
             if is_in:
                 change.move_branch(root, branch, merged, base, [f"{entry.folder}/files"])
-            parent = "HEAD"
-            if repo and repo.commit_of("HEAD") == work:
-                with repo.spare_index() as spare:
-                    if not spare.run("diff-index", "--cached", "--quiet", work).status:
-                        spare.git("reset", "--quiet", entry.commit("index"), "--", ".")
-                        change.adopt_index(spare)
-                        change.ref(repo.folder, repo.head(), work, head)
-                        parent = head
+            # The task gives up the base branch's work too, since that may be undone next.
+            if (
+                repo
+                and repo.commit_of("HEAD") == merged != work
+                and not repo.changes(merged, repo.present_tree())
+            ):
+                change.move_branch(root, repo.branch() or "", merged, work)
+                workspace.checkpoint("merge undone", change, f"{work}^{{tree}}", work)
+                task.is_set_up = False
             earlier = self.earlier(entry)
             task.merged = earlier.merged
             task.merged_from = earlier.merged_from
-            workspace.checkpoint("merge undone", change, parent=parent)
             self.store.save(task, change)
 
     def undo_repair(self, entry: Entry) -> None:
@@ -14239,6 +14713,7 @@ class Step(Record):
         "follow-up": "Follow up",
         "jump": "Jump",
         "merge": "Review",
+        "push": "Review",
         "resolve": "Resolve",
         "resume": "Resume",
         "rm": "Remove",
@@ -14286,7 +14761,13 @@ class Project(Writer):
                 Approval.upgrade_time()
         for root in dict.fromkeys(roots):
             try:
-                Journal(root, AGENTS, notify).recover()
+                journal = Journal(root, AGENTS, notify)
+                journal.recover()
+                for name in filter(task_name, list_folder(f"{journal.folder}/delivering")):
+                    writer = Writer(Store(root or ""), notify)
+                    if not writer.store.holder(name) and not writer.store.is_vacant(name):
+                        with writer.lease(name):
+                            writer.restore_interrupted(writer.store.load(name))
             except (OSError, OrcError) as error:
                 notify(f"A change was interrupted, and cannot be finished yet. {explain(error)}")
 
@@ -14321,6 +14802,7 @@ class Project(Writer):
 
         task = Task("", path_of(As.option("directory", As.path, options.get("directory") or "")))
         task.title = As.message("title", options.get("title"))
+        task.weight = "trivial"
         if not os.path.isdir(task.directory):
             raise OrcError(f"{task.directory} is not a directory. Create it, or name another.")
         root = Place.of(task.directory).root
@@ -14350,6 +14832,8 @@ class Project(Writer):
                 agent.executable()
                 for text in AGENTS.permission_notices(agent, agents, task.directory):
                     self.notify(text)
+        if options.get("from"):
+            self.start_from(task, As.option("from", As.branch, options["from"]))
         if task.isolated and not root:
             advice = "Run `git init` and commit there, or do without a worktree."
             raise OrcError(
@@ -14365,6 +14849,31 @@ class Project(Writer):
             task.specs.append(project.store.relative(path))
         task.is_approved = True
         return project, project.register(task)
+
+    @staticmethod
+    def start_from(task: Task, name: str) -> None:
+        """Make a new task start its worktree at a branch, a tag or a commit.
+
+        A local branch becomes its base branch. A remote branch is where it is pushed to.
+        """
+        repo = Repo(task.directory)
+        commit = repo.commit_of(name)
+        if not commit:
+            advice = "Check its spelling, or run `git fetch` first."
+            raise OrcError(f"there is no branch, tag or commit {name}. {advice}", "usage")
+        ref = repo.git("rev-parse", "--symbolic-full-name", name)
+        task.isolated = True
+        task.start_ref = ref or commit
+        if ref.startswith("refs/heads/"):
+            task.base_branch = ref.removeprefix("refs/heads/")
+        for remote in repo.git("remote").split():
+            prefix = f"refs/remotes/{remote}/"
+            if ref.startswith(prefix):
+                default = (repo.ask("symbolic-ref", f"{prefix}HEAD") or "").removeprefix(prefix)
+                task.base_branch = default if repo.tip(default) else repo.branch()
+                task.remote = remote
+                if ref.removeprefix(prefix) not in (default, task.base_branch):
+                    task.remote_branch = ref.removeprefix(prefix)
 
     def adopt_orbital(self, row: Session) -> str:
         """The task for one of orbital's sessions, made on first use."""
@@ -14462,7 +14971,9 @@ class Project(Writer):
         if options.get("message") is not None:
             task.tell(As.message("message", options["message"]))
         elif task.status == "completed" and not (
-            options.get("allow") or options.get("accept") or options.get("verify") is not None
+            any(map(options.get, ("allow", "accept", "setup")))
+            or task.pending
+            or options.get("verify") is not None
         ):
             follow_up = self.line("resume", task.id, "--message", "TEXT")
             raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
@@ -14481,6 +14992,10 @@ class Project(Writer):
         self.refuse_unhonoured(task, [*AGENTS.order(task), self.chosen_agent(task, options)])
         if options.get("verify") is not None:
             task.verify = As.option("verify", As.command, options["verify"]) or None
+            task.forget_passes()
+        if options.get("setup") is not None:
+            task.setup = As.option("setup", As.command, options["setup"]) or None
+            task.is_set_up = False
             task.forget_passes()
         if options.get("no_worktree"):
             if task.origin:
@@ -14583,37 +15098,55 @@ class Project(Writer):
         options: Json,
         if_lost: str = "ask",
         grace: float | None = None,
-        merge: Json | None = None,
+        delivery: DeliveryOptions | None = None,
     ) -> None:
-        """In the background. With `grace` it is taken over; with `merge`, merged at its end."""
+        """Run a task in the background. `grace` takes it over, and `delivery` then delivers it."""
         with Project(self.store, self.logging(name)).lease(name, grace, Lease.TAKEN_OVER) as lease:
             self.begin(lease, options, lambda task: if_lost)
-            lease.detach(merge)
+            lease.detach(vars(delivery) if delivery else None)
 
-    def resolve(self, name: str, merge: Json, run: Callable[[Json], Any] | None = None) -> Done:
-        """Merge it with those options, once its agent has mended what is in the way.
+    def deliver(
+        self,
+        name: str,
+        options: DeliveryOptions,
+        consent: Consent | None = None,
+        run_task: Callable[[Json], Any] | None = None,
+    ) -> Done:
+        """Merge or push a task. With `resolve`, its agent first fixes what is in the way.
 
-        `run` runs the task with some options. Without it, all that goes on in the background.
+        `run_task` runs the task in the foreground. Without it, that and the second attempt go on
+        in the background.
         """
         try:
-            return self.files.merge(name, **merge)
+            return Delivery(self, name, options, consent).run()
         except OrcError as error:
-            if error.kind != "conflict":
+            if error.kind != "conflict" or not options.resolve:
                 raise
-            conflicts = self.files.bring_base(name)
-            options = {"message": Prompts(self.store.load(name)).resolution(conflicts, str(error))}
-        merge = {**merge, "expect": None}
-        if not run:
-            Project(self.store).start(name, options, "fresh", merge=merge)
-            return Done(f"{name}'s agent is mending it. It is merged once it is completed.")
-        run(options)
-        return self.merge_resolved(name, merge)
+        options = options.but(expect=None, resolve=False)
+        if not run_task:
+            Project(self.store).start(name, {}, "fresh", delivery=options)
+            return Done(
+                f"{name}'s agent is fixing it. orc tries to {options.verb} it again afterwards."
+            )
+        run_task({})
+        return self.deliver_resolved(name, options, consent)
 
-    def merge_resolved(self, name: str, merge: Json) -> Done:
+    def deliver_resolved(
+        self, name: str, options: DeliveryOptions, consent: Consent | None = None
+    ) -> Done:
+        """Try again after the agent's turn. Any failure is stored, since nobody may be watching."""
         if self.store.load(name).status != "completed":
-            again = self.line("merge", name)
-            raise OrcError(f"{name} was not merged. Once it is completed: {again}", "busy")
-        return self.files.merge(name, **merge)
+            again = self.line(options.verb, name)
+            raise OrcError(f"{name} was not delivered. Once it is completed: {again}", "busy")
+        try:
+            return Delivery(self, name, options, consent).run()
+        except OrcError as error:
+            if error.kind in ("busy", "unconfirmed"):
+                with self.editing(name) as task:
+                    task.failure = clip(one_line(str(error)), 300)
+                    task.failed_verb = options.verb
+                    task.failed_tree = Workspace(task).latest_files()
+            raise
 
     def dispatch(self, *flags: str) -> int:
         """Work through the queue in the background. Gives that process's pid."""
@@ -14649,8 +15182,10 @@ class Project(Writer):
         self.store.save(task)
         self.store.log(task.id, "status", status=task.status, cost=task.cost)
 
-    def enqueue(self, name: str, message: Any = None) -> Task:
+    def enqueue(self, name: str, message: Any = None, accept: bool = False) -> Task:
         with self.editing(name) as task:
+            if accept:
+                self.approve(task, True)
             self.require_approval(task)
             if message is not None:
                 task.tell(As.message("message", message))
@@ -14742,9 +15277,6 @@ class Project(Writer):
         def step(purpose: str, verb: str, *words: str, action: str = "") -> Step:
             return Step(self.line(verb, task.id, *words), purpose, action or verb)
 
-        def resolve(purpose: str) -> Step:
-            return step(purpose, "merge", "--resolve", action="resolve")
-
         if task.status == "running":
             follow = step("Follow", "log", "-f", action="follow")
             return [follow, step("Pause", "pause"), step("Step in", "attach")]
@@ -14757,15 +15289,13 @@ class Project(Writer):
             return [Step(start, "Work through the queue", "dispatch"), step("Start it now", "run")]
         is_done = task.status == "completed"
         steps = []
-        if is_done and task.origin and not task.merged:
-            conflict = workspace.conflict_line()
-            if conflict:
-                steps.append(resolve("Have its agent resolve the conflict"))
-                steps.append(Step(conflict, "Or resolve it yourself, then merge it"))
-            elif task.breaks_base:
-                steps.append(resolve("Have its agent mend the failed check"))
-            elif workspace.size:
-                steps.append(step("Merge it", "merge"))
+        review = workspace.review if is_done and task.origin else None
+        if review and not review.is_merged and not review.is_pushed:
+            verb = workspace.finish
+            if review.failure:
+                steps.append(step("Have its agent resolve it", verb, "--resolve", action="resolve"))
+            elif review.size:
+                steps.append(step(f"{verb.capitalize()} it", verb))
             else:
                 steps.append(step("Remove it: it has nothing to merge", "rm"))
         if is_done and task.checkpoints:
@@ -14788,6 +15318,7 @@ class Project(Writer):
     def describe(self, task: Task) -> Json:
         """The object of `orc show --json` and of the HTTP API."""
         workspace = Workspace(task)
+        review = workspace.review if task.origin and task.status == "completed" else None
         return {
             "task_id": task.id,
             **{name: getattr(task, name) for name in Task.fields("shown")},
@@ -14804,7 +15335,10 @@ class Project(Writer):
             "checkpoints": [
                 {**each, "name": task.checkpoint_name(each)} for each in task.checkpoints
             ],
-            "merged": task.is_merged,
+            "merged": review.is_merged if review else task.is_merged,
+            "pushed": bool(review and review.is_pushed),
+            "failure": (review and review.failure) or None,
+            "finish": task.origin and workspace.finish,
             "problem": workspace.problem,
             "is_asking": task.is_asking,
             "approval": None if task.is_approved else self.describe_approval(task),
@@ -15292,7 +15826,11 @@ class Parcel:
         }
         if self.is_there:
             ours = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{os.path.dirname(WORKTREES[1:])}/$"
-            left = (*repo.ignored(), *repo.once_ignored(), *repo.nested_work())
+            left = (
+                *repo.ignored(),
+                *repo.once_ignored(),
+                *repo.nested_work(repo.nested_repositories()),
+            )
             self.tell(
                 "Ignored files and nested repositories stay here",
                 (n for n in left if not re.search(ours, n)),
@@ -15833,7 +16371,8 @@ class Import:
         task.queue_order = None
         task.not_before = None
         task.is_set_up = False
-        task.resolving = False
+        task.unresolved = None
+        task.start_ref = None
         task.limits = {}
         task.agents = []  # only the person here may name others
         task.agent = None
@@ -16085,10 +16624,13 @@ class Status:
     NEEDY = ("waiting", "failed", "interrupted", "review", "done", "paused")
     STATES = (*NEEDY, "idle", "open", "working", "queued")
     DONE_DAYS = 7
-    FILES_SECONDS = 5  # between two looks at a worktree that awaits its review
 
-    def __init__(self, here: str, for_screen: bool = False) -> None:
-        """A screen, where a row can be hidden, also has the tasks that are `done` or `paused`."""
+    def __init__(self, here: str, for_screen: bool = False, max_age: float = 0) -> None:
+        """A screen, where a row can be hidden, also has the tasks that are `done` or `paused`.
+
+        An edit by hand in a finished task's worktree may go unnoticed for `max_age` seconds.
+        """
+        self.reviews: dict[tuple[str, str], Review] = {}
         self.library = Library(here, everywhere=True)
         self.problems = self.library.notes
         self.tasks: dict[tuple[str, str], Task] = {}  # by project and id
@@ -16097,7 +16639,13 @@ class Status:
                 for name, task in self.library.index.tasks(store):
                     if not isinstance(task, Task):
                         self.problems.append(explain(task))
-                    elif self.state_of(task, for_screen):
+                        continue
+                    if task.origin and task.status == "completed":
+                        with contextlib.suppress(OSError, OrcError):  # it was removed just now
+                            review = Workspace.cached_review(store, task, max_age)
+                            self.reviews[store.root, name] = review
+                            review.apply_to(task)
+                    if self.state_of(task, for_screen):
                         self.tasks[store.root, name] = task
             except OSError as error:
                 self.problems.append(explain(error))
@@ -16131,12 +16679,11 @@ class Status:
     @classmethod
     def state_of(cls, task: Task, for_screen: bool = False) -> str | None:
         """None for a task that is settled."""
-        if task.status == "completed" and not task.merged:
-            if task.origin:
-                return "review"
-            if for_screen and (task.updated_at or "") > timestamp(
-                time.time() - cls.DONE_DAYS * DAY
-            ):
+        if task.status == "completed":
+            if task.origin and not task.is_delivered:
+                return "failed" if task.failure and task.unresolved else "review"
+            is_recent = (task.updated_at or "") > timestamp(time.time() - cls.DONE_DAYS * DAY)
+            if for_screen and is_recent and not task.origin and not task.merged:
                 return "done"
         if task.status == "queued" and not task.is_approved:
             return "waiting"
@@ -16145,21 +16692,15 @@ class Status:
             return state
         return None
 
-    @classmethod
-    def files_stamp(cls, task: Task) -> int | None:
-        """Of a finished task whose size or check goes stale when a person edits its files."""
-        state = cls.state_of(task, for_screen=True)
-        if state != "review" and not (state == "done" and task.passed):
-            return None
-        checkout = Place.of(task.directory).checkout or task.directory
-        return cls.files_at(checkout, int(time.time() / cls.FILES_SECONDS))
-
     @staticmethod
-    @functools.lru_cache(maxsize=256)
-    def files_at(directory: str, moment: int) -> int | None:
-        """Those who ask at the same `moment` share one look."""
+    def files_stamp(store: Store, task: Task) -> int | None:
+        """Return a number that changes when an edit or a fetch changes a finished task's review."""
         with contextlib.suppress(OSError, OrcError):
-            return Repo(directory).files_stamp()
+            if task.status == "completed" and task.origin:
+                return digest_of(Workspace.cached_review(store, task).values())
+            if task.status == "completed" and task.passed:
+                checkout = Place.of(task.directory).checkout or task.directory
+                return Workspace.files_at(checkout, int(time.time() / Workspace.FILES_SECONDS))
         return None
 
     @property
@@ -16171,9 +16712,9 @@ class Status:
             facts.append(Journal(root, AGENTS).stamp)
         for key, task in self.tasks.items():
             facts.append((key, task.status, stamp_of(Store(key[0]).path(key[1]))))
-            if task.status == "completed":
-                base = f"{Place.git_folder(key[0])}/refs/heads/{task.base_branch}"
-                facts.append((self.files_stamp(task), stamp_of(base)))
+            if not task.origin:
+                facts.append(self.files_stamp(Store(key[0]), task))
+        facts += [review.values() for review in self.reviews.values()]
         return f"{digest_of(facts):x}"
 
     def keep_up(self, seconds: float = 0) -> None:
@@ -16200,6 +16741,9 @@ class Status:
     def task_standing(cls, project: Project, row: Session) -> Standing:
         task = project.store.load(row.id)
         workspace = Workspace(task)
+        if task.origin and task.status == "completed":
+            workspace.review = Workspace.cached_review(project.store, task, Workspace.FILES_SECONDS)
+            workspace.review.apply_to(task)
         state = cls.state_of(task, for_screen=True) or task.status
         since = task.updated_at
         detail = task.reason or ""
@@ -17851,6 +18395,7 @@ class Board(Picker):
         "r": "reply",
         "d": "diff",
         "m": "merge",
+        "P": "push",
         "p": "pause",
         "o": "open",
         "u": "undo",
@@ -17862,7 +18407,7 @@ class Board(Picker):
         ("Enter", "do the row's next step"),
         ("r", "reply to a task"),
         ("d", "show a task's diff in the pager"),
-        ("m", "merge a task, after a preview"),
+        ("m  P", "merge or push a task, after a preview"),
         ("p", "pause a task"),
         ("o", "open a task's conversation; fork or take over a client's"),
         ("u", "undo, after a preview"),
@@ -17909,6 +18454,7 @@ class Board(Picker):
             "open": has_begun or (row.is_live and bool(row.remedies)),
             "undo": self.can_undo,
         }
+        applies["push"] = applies["merge"]
         return [name for name in self.ACTIONS.values() if applies.get(name, True)]
 
     @property
@@ -18111,7 +18657,8 @@ class Watch(Selection):
         is_first = self.board.recent is None
         if is_first:
             self.dues["recent"] = 0
-        return {"recent": self.fresh_library().rows(dear=not is_first)}
+        library = self.fresh_library()
+        return {"recent": library.with_merges(library.rows(dear=not is_first))}
 
     def take_in(self, changes: Json) -> None:
         before = self.board
@@ -18371,31 +18918,47 @@ class Desk(Watch):
         text = "".join(f"{paint(*line)}\n" for line in diff_lines(diff))
         self.screen.lend(["sh", "-c", pager], env, text)
 
-    def merge(self, row: Session) -> None:
+    def deliver(self, row: Session, options: DeliveryOptions) -> None:
+        """Merge or push in the background. If that fails, offer to have the agent resolve it."""
         project = self.project_of(row.project)
-        text, expect = project.files.merge_preview(row.id)
-        mend = Offer("Have its agent mend that, then merge", lambda: self.resolve(row))
 
         def work() -> Dialog | str:
             self.gone = []  # `u` is for the merge now
             try:
-                done = project.files.merge(row.id, expect=expect)
-                return f"{os.path.basename(project.store.root)}: {done.message}"
+                message = project.deliver(row.id, options).message
             except OrcError as error:
                 if error.kind != "conflict":
                     raise
-                return Dialog.asking("Not merged", str(error), mend)
+                again = functools.partial(self.deliver, row, options.but(resolve=True, expect=None))
+                return Dialog.asking(
+                    "Not delivered", str(error), Offer("Have its agent resolve it", again)
+                )
+            return f"{os.path.basename(project.store.root)}: {message}"
 
+        doing = {"merge": "Merging", "push": "Pushing"}[options.verb]
+        self.behind(row.key, f"{'Resolving' if options.resolve else doing} {row.id}…", work)
+
+    def offer_delivery(self, row: Session, verbs: Sequence[str], *others: Offer) -> None:
+        """Show a preview for the first verb, and offer each of them."""
+        project = self.project_of(row.project)
+        text, expect = Delivery(project, row.id, DeliveryOptions(verbs[0])).preview()
+        offers = [
+            Offer(
+                verb.capitalize(),
+                functools.partial(self.deliver, row, DeliveryOptions(verb, expect=expect)),
+            )
+            for verb in verbs
+        ]
         if expect:
-            start = functools.partial(self.behind, row.key, f"Merging {row.id}…", work)
-            self.ask(row, text, Offer("Merge", start))
+            self.ask(row, text, *offers, *others)
         else:
             self.tell(text)
 
-    def resolve(self, row: Session) -> None:
-        project = self.project_of(row.project)
-        self.gone = []
-        self.behind(row.key, f"Resolving {row.id}…", lambda: project.resolve(row.id, {}).message)
+    def merge(self, row: Session) -> None:
+        self.offer_delivery(row, ["merge"])
+
+    def push(self, row: Session) -> None:
+        self.offer_delivery(row, ["push"])
 
     def pause(self, row: Session) -> None:
         def work() -> str:
@@ -18494,8 +19057,14 @@ class Desk(Watch):
         elif action == "dispatch":
             self.project_of(row.project).dispatch()
             self.tell("The queue runs in the background.")
+        elif action in ("merge", "push"):
+            self.diff(row)
+            verbs = list(dict.fromkeys([action, "merge", "push"]))
+            self.offer_delivery(row, verbs, Offer("Reply", lambda: self.reply(row)))
         elif action == "resolve":
-            self.ask(row, focus.detail, Offer(focus.step.purpose, lambda: self.resolve(row)))
+            verb = Workspace(self.project_of(row.project).store.load(row.id)).finish
+            resolve = functools.partial(self.deliver, row, DeliveryOptions(verb, resolve=True))
+            self.ask(row, focus.detail, Offer(focus.step.purpose, resolve))
         elif action == "rm":
             self.ask(row, focus.said, Offer(focus.step.purpose, lambda: self.remove(row)))
         else:
@@ -19370,50 +19939,60 @@ async function rewindDialog(task, { number: checkpoint }, then) {
     [h("pre", message), option("Rewind", "The present is saved first", rewind, ".primary")]);
 }
 
-async function merge(task, body) {
-  const going = toast(task.verify ? "Checking, then merging…" : "Merging…", null, 3600);
+// `verb` is merge or push. A push shows the remote's output, which has the pull request's link.
+async function deliver(task, verb, body) {
+  const going = toast(verb === "push" ? "Pushing…" : "Merging…", null, 3600);
   try {
-    const { message, undo: entry } = await act(task, "merge", body);
+    const { message, undo: entry } = await act(task, verb, body);
     if (entry) offerUndo(message, entry, task.home);
+    else if (message.includes("\n")) showDialog("Pushed", h("pre", linked(message)), "Close");
     else toast(message);
   } catch (error) {
+    if (error.kind === "unconfirmed") return confirmDialog(task, verb);
     if (error.kind !== "conflict" || body?.resolve) throw error;
-    resolveDialog(task, error.message);
+    resolveDialog(task, verb, error.message);
   } finally {
     going.remove();
   }
 }
 
-function resolveDialog(task, refusal) {
-  showDialog(refusal ? "Not merged" : "Resolve the merge", [
+const linked = (text) => text.split(/(https?:\/\/\S+)/).map((piece, index) =>
+  index % 2 ? h("a", { href: piece, target: "_blank", rel: "noreferrer" }, piece) : piece);
+
+function resolveDialog(task, verb, refusal) {
+  showDialog(refusal ? `Not ${verb === "push" ? "pushed" : "merged"}` : "Resolve the failure", [
     taskName(task),
-    refusal && h("pre.diffs", refusal),
-    option(refusal ? "Have its agent mend that" : task.next.purpose,
-      `It gets ${task.base_branch}, and is merged once it is completed`,
-      () => merge(task, { resolve: true }), ".primary"),
+    h("pre.diffs", refusal || task.failure),
+    option("Have its agent resolve it", `orc tries to ${verb} it again afterwards`,
+      () => deliver(task, verb, { resolve: true }), ".primary"),
   ]);
 }
 
-// What is merged from here is exactly what was shown.
+// What is delivered from here is exactly what was shown.
 async function reviewDialog(task) {
-  const canMerge = task.next.action === "merge";
-  const preview = canMerge && await act(task, "merge", { dry_run: true });
+  const verbs = ["merge", "push"].includes(task.next.action)
+    ? [...new Set([task.next.action, "merge", "push"])] : [];
+  const preview = verbs.length > 0 && await act(task, verbs[0], { dry_run: true });
   const panel = h(".stack.diffs", { tabindex: "0", "aria-label": "Changes" });
   showDiff(panel, await askTask(task, "/diff"));
   showDialog("Review", [
     taskName(task),
     task.summary && h(".small.clamp", { dir: "auto" }, task.summary),
     panel,
-    canMerge && option("Merge", preview.message.split("\n")[0],
-      () => merge(task, { expect: preview.expect }), ".primary"),
+    preview && h("pre", preview.message),
+    verbs.map((verb, at) => option(capital(verb),
+      verb === "push" ? "For a pull request" : `Into ${task.base_branch}`,
+      () => deliver(task, verb, { expect: preview.expect }), at ? "" : ".primary")),
     option("Follow up", "In the task's own conversation", () => continueDialog(task)),
   ], "Close");
 }
 
-function mergeDialog(task) {
-  showDialog("Merge an unfinished task?", [
+async function confirmDialog(task, verb) {
+  const { message, expect } = await act(task, verb, { dry_run: true });
+  showDialog(`${capital(verb)} it anyway?`, [
     taskName(task),
-    option("Merge what it has so far", `It is ${task.status}, not completed`, () => merge(task)),
+    h("pre.diffs", message),
+    option(`${capital(verb)} what it has`, "As shown above", () => deliver(task, verb, { expect })),
   ]);
 }
 
@@ -19469,7 +20048,8 @@ const STEPS = {
   follow: (task) => go(taskAddress(task.task_id, task.home)),
   "follow-up": continueDialog,
   merge: reviewDialog,
-  resolve: resolveDialog,
+  push: reviewDialog,
+  resolve: (task) => resolveDialog(task, task.finish),
   resume: resumeDialog,
   rm: removeDialog,
   run: resume,
@@ -19513,9 +20093,10 @@ function taskActions(task, everything) {
       button("Run without worktree", () => resume(task, { no_worktree: true })),
     status === "queued" && button("Unqueue", () => act(task, "pause")),
     (status === "created" || (everything && stopped)) && button("Queue", () => queue(task)),
-    task.next.action === "resolve" && button("Resolve", () => resolveDialog(task)),
-    task.branch && !task.merged && (everything || task.next.action === "merge") &&
-      button("Merge", () => (done ? merge : mergeDialog)(task)),
+    task.next.action === "resolve" && button("Resolve", () => STEPS.resolve(task)),
+    task.finish && !task.merged && ["merge", "push"].map((verb) =>
+      (everything || task.next.action === verb) &&
+        button(capital(verb), () => deliver(task, verb))),
     id && (stopped || everything) && [
       button("Copy Session ID", () => copyForClient(task, id, "Session ID")),
       clientLine(task) && button(`Open in ${agentName(task)}`,
@@ -19628,7 +20209,7 @@ function creationForm() {
   function showDefaults({ defaults, usual_agent: usual }) {
     const before = JSON.stringify([...new FormData(form)]);
     const names = (defaults.agent || usual).toLowerCase().split(",").map((name) => name.trim());
-    const values = { ...defaults, weight: "small", allow: defaults.allow?.join(","),
+    const values = { ...defaults, weight: "trivial", allow: defaults.allow?.join(","),
       worktree: /^(true|yes|on)$/i.test(defaults.worktree) };
     agents.forEach((each, at) => { values[each.lastChild.name] = names[at]; });
     for (const control of controls.filter(({ name }) => draftOf(`new ${name}`) === null)) {
@@ -20483,7 +21064,7 @@ function go(path) {
 
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a");
-  if (!link || event.metaKey || event.ctrlKey || event.shiftKey) return;
+  if (!link || link.target || event.metaKey || event.ctrlKey || event.shiftKey) return;
   event.preventDefault();
   go(link.pathname + link.search);
 });
@@ -20638,6 +21219,7 @@ class Request:
         "conflict": 409,
         "running": 409,
         "unapproved": 409,
+        "unconfirmed": 409,
         "lost": 409,
         "overloaded": 503,
     }
@@ -20770,7 +21352,7 @@ class Request:
         body = self.body
         keys = ("message", "asked", "allow", "budget", "agent", "accept")
         options = {key: body.get(key) for key in keys if body.get(key) != ""}
-        options["verify"] = body.get("verify")
+        options.update(verify=body.get("verify"), setup=body.get("setup"))
         options["no_worktree"] = self.flag("no_worktree")
         as_answer = As.choice(("fresh", "rewind", "ask"))
         if_lost = As.option("if_lost", as_answer, body.get("if_lost") or "fresh")
@@ -20869,19 +21451,26 @@ class Request:
 
     @route("POST /api/tasks/:id/merge")
     def merge(self) -> Json:
-        if self.flag("dry_run"):
-            text, expect = self.project.files.merge_preview(self.task)
-            return {"message": text, "expect": expect, "undo": None}
-        options: Json = {"hooks": not self.flag("no_verify"), "force": self.flag("force")}
+        return self.deliver("merge")
+
+    def deliver(self, verb: str) -> Json:
+        flags: Json = {key: self.flag(key) for key in ("no_verify", "force", "resolve")}
+        options = DeliveryOptions(verb, **flags)
         if self.body.get("message"):
-            options["message"] = As.message("message", self.body["message"])
+            options.message = As.message("message", self.body["message"])
         if self.body.get("expect"):
-            options["expect"] = As.option("expect", As.commit, self.body["expect"])
-        if self.flag("resolve"):
-            done = self.project.resolve(self.task, options)
-        else:
-            done = self.project.files.merge(self.task, **options)
+            options.expect = As.option("expect", As.commit, self.body["expect"])
+        if self.body.get("branch"):
+            options.branch = As.option("branch", As.branch, self.body["branch"])
+        if self.flag("dry_run"):
+            text, expect = Delivery(self.project, self.task, options).preview()
+            return {"message": text, "expect": expect, "undo": None}
+        done = self.project.deliver(self.task, options)
         return {"message": done.message, "undo": done.undo}
+
+    @route("POST /api/tasks/:id/push")
+    def push(self) -> Json:
+        return self.deliver("push")
 
     @route("DELETE /api/tasks/:id")
     def remove(self) -> Json:
@@ -21106,7 +21695,7 @@ class Hub:
                 pausing = task.status == "running" and os.path.exists(self.store.path(name, "stop"))
                 files = None
                 if is_watched:
-                    files = Status.files_stamp(task)
+                    files = Status.files_stamp(self.store, task)
                 has_git = os.path.exists(f"{task.directory}/.git")
                 facts = pausing, has_git, os.path.isdir(task.directory), files
                 if self.surroundings.get(name) != facts:
@@ -21688,7 +22277,7 @@ def own_project() -> Project:
     "create a task and print its id",
     option("title", "what the agent is to do; - reads it from stdin", "TITLE"),
     option("--spec", "files that describe it; after TITLE", "FILE", nargs="+", action="extend"),
-    option("--weight", "trivial, small (default), medium or large", "W"),
+    option("--weight", "its phases: trivial (one, the default), small, medium or large", "W"),
     option("--dir", "the folder to work in (default: this one)", "DIR", dest="directory"),
     option("--agent", "who does it; with A,B the next takes over at a usage limit", "NAMES"),
     option("--model", "the first agent's model", "M"),
@@ -21697,18 +22286,24 @@ def own_project() -> Project:
     option("--max-iterations", "for each phase (default: 30)", "N"),
     BUDGET,
     option("--worktree", "work in a git worktree of its own"),
-    option("--no-worktree", "not, though `git config orc.worktree` says so"),
+    option("--no-worktree", "work in the current checkout, overriding `git config orc.worktree`"),
+    option("--from", "start its worktree at this branch, tag or commit", "REF"),
     option("--setup", "a command to run in its folder before the first turn", "CMD"),
     option("--verify", "a command that has to pass before it is completed", "CMD"),
     option("--notify", "a command to run when it completes, blocks or fails", "CMD"),
     option("--run", "start it now", dest="starting"),
+    option("--detach", "start it now, in the background"),
     option("--queue", "add it to the queue"),
     option("--attach", "open its agent now, and begin at the keyboard"),
     exclusive=("--run", "--queue", "--attach"),
 )
 def command_new(
-    starting: bool, queue: bool, attach: bool, no_worktree: bool, **options: Any
+    starting: bool, detach: bool, queue: bool, attach: bool, no_worktree: bool, **options: Any
 ) -> int:
+    if (detach and (queue or attach)) or (no_worktree and options["from"]):
+        raise OrcError(
+            "--detach excludes --queue and --attach, and --from needs a worktree.", "usage"
+        )
     if options["title"] == "-":
         text = sys.stdin.buffer.read(4 * As.MESSAGE_LIMIT + 4).decode("utf-8-sig", "replace")
         options["title"] = text.replace("\r\n", "\n")
@@ -21717,8 +22312,8 @@ def command_new(
     print(task.id, flush=True)
     if project.prefix:
         notice(f"It is filed in {project.store.root}, the repository that it works in.")
-    if starting:
-        return run_task(project, task.id, {})
+    if starting or detach:
+        return run_task(project, task.id, {"detach": detach})
     if attach:
         return step_in(project, task.id, None, begins=True)
     if queue:
@@ -21850,30 +22445,17 @@ def report_stop(project: Project, task: Task) -> int:
     return {"completed": DONE, "failed": FAILED}.get(task.status, STOPPED_SHORT)
 
 
-@command(
-    "run",
-    "tasks",
-    "run a task",
-    TASK,
-    DETACH,
-    ACCEPT,
-    option("--no-worktree", "run in its folder, though it asked for a worktree"),
-)
-def command_run(name: str, **options: Any) -> int:
-    return run_task(*named_task(name), options)
-
-
-def run_detached(root: str, name: str, descriptor: str, merge: str) -> int:
+def run_detached(root: str, name: str, descriptor: str, delivery: str) -> int:
     """What `detach` starts. It inherits the lease."""
     store = Store(root)
     with Notification(store) as notification, Lease(store, name, int(descriptor), "runner"):
         task = store.read(name)
         Project(store).require_approval(task)  # its file may have been edited since `begin`
         notification.plan(Runner(store, task, lambda event: None).run())
-    if json.loads(merge) is not None:
+    if json.loads(delivery) is not None:
         note = functools.partial(Project(store).note, name)
         try:
-            Project(store, note).merge_resolved(name, json.loads(merge))
+            Project(store, note).deliver_resolved(name, DeliveryOptions(**json.loads(delivery)))
         except (OSError, OrcError) as error:
             note(explain(error))
     return DONE
@@ -21965,9 +22547,11 @@ def command_show(name: str, as_json: bool) -> int:
         ("Directory", task.folder),
         (
             "Worktree",
-            f"{task.worktree} (merged)" if task.worktree and task.is_merged else task.worktree,
+            task.worktree and task.worktree + " (merged)" * Workspace(task).review.is_merged,
         ),
         ("Branch", task.branch),
+        ("Pushed to", task.pushed and f"{task.remote}/{task.remote_branch}"),
+        ("Failure", task.failure and Workspace(task).review.failure),
         ("Specs", ", ".join(task.specs)),
         ("Allowed", ",".join(task.allow)),
         ("Denied", Library.denial_warning(task, project.prefix + name)),
@@ -22105,32 +22689,46 @@ def for_each_task(names: list[str], act: Callable[[Project, str, str], str]) -> 
     return status
 
 
-@command(
-    "merge",
-    "daily",
-    "merge tasks' worktrees into the branches that they began on",
+DELIVERY_FLAGS = (
     TASKS,
     option("-m --message", "the commit's message", "MESSAGE"),
-    option("--no-verify", "skip the task's check and the repository's commit hooks"),
-    option("--resolve", "have the task's agent mend a conflict or a failed check first"),
-    option("--force", "even with conflict markers, or with work whose merge was undone"),
+    option("--no-verify", "skip the task's verify command and the repository's hooks"),
+    option(
+        "--resolve", "if a hook, a conflict or the verify command stops it, have the agent fix that"
+    ),
+    option("--force", "do not ask about unfinished work, ignored files or conflict markers"),
+    ACCEPT,
 )
-def command_merge(
-    names: list[str], message: str | None, no_verify: bool, resolve: bool, force: bool
-) -> int:
-    def merge(project: Project, name: str, batch: str) -> str:
-        task = project.store.load(name)
-        if task.origin and task.status not in ("completed", "running"):
-            confirm(f"{name} is {task.status}, not completed. Merge what it has so far?")
-        options: Json = {"message": message, "hooks": not no_verify, "force": force, "batch": batch}
-        if resolve:
-            run = functools.partial(run_task, project, name)
-            return project.resolve(name, options, run).message
-        return project.files.merge(name, **options).message
 
-    if message is not None:
-        message = As.message("message", message)
-    return for_each_task(names, merge)
+
+@command(
+    "merge", "daily", "commit, verify and merge tasks into their base branches", *DELIVERY_FLAGS
+)
+def command_merge(names: list[str], verb: str = "merge", **flags: Any) -> int:
+    def consent(doubts: str) -> bool:
+        notice(doubts, "warn")
+        confirm(f"{verb.capitalize()} it anyway?")
+        return True
+
+    def deliver(project: Project, name: str, batch: str) -> str:
+        options = DeliveryOptions(verb, batch=batch, **flags)
+        resume = functools.partial(run_task, project, name)
+        return project.deliver(name, options, consent if can_ask() else None, resume).message
+
+    if flags["message"] is not None:
+        flags["message"] = As.message("message", flags["message"])
+    return for_each_task(names, deliver)
+
+
+@command(
+    "push",
+    "daily",
+    "commit, verify and push tasks, for pull requests",
+    *DELIVERY_FLAGS,
+    option("--branch", "the remote branch (default: a name made from the title)", "NAME"),
+)
+def command_push(names: list[str], **flags: Any) -> int:
+    return command_merge(names, "push", **flags)
 
 
 @command(
@@ -22406,6 +23004,29 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
 
 
 @command(
+    "run",
+    "tasks",
+    "run a task; several tasks go through the queue",
+    TASKS,
+    DETACH,
+    ACCEPT,
+    option("--no-worktree", "run in its folder, though it asked for a worktree"),
+)
+def command_run(names: list[str], **options: Any) -> int:
+    if len(names) == 1:
+        return run_task(*named_task(names[0]), options)
+    if options["no_worktree"] or any(project.prefix for project, _ in map(named_task, names)):
+        advice = "They must be in this project, and cannot take --no-worktree."
+        raise OrcError(f"several tasks run through the queue. {advice}", "usage")
+
+    def add(project: Project, name: str, batch: str) -> str:
+        return f"Queued {project.enqueue(name, accept=options['accept']).id}."
+
+    status = for_each_task(names, add)
+    return command_queue_run(2, None, options["detach"]) or status
+
+
+@command(
     "serve",
     "queue",
     "serve the web page, and dispatch the queue",
@@ -22471,7 +23092,8 @@ def command_list(
     if as_json:
         print_rows(rows)
     elif rows:
-        write_lines(itertools.chain.from_iterable(RowText.table(rows, library, terminal_size()[1])))
+        table = RowText.table(library.with_merges(rows), library, terminal_size()[1])
+        write_lines(itertools.chain.from_iterable(table))
     else:
         hint = "" if everywhere else f" For every project: {orc_line('list', '--all')}"
         notice(f"No sessions match.{hint}" if query or only else f"No sessions.{hint}")
@@ -22794,6 +23416,7 @@ def go_on_in(row: Session) -> int:
     option("--message", "an answer, or a follow-up", "TEXT"),
     option("--agent", "hand it to another agent", "NAME"),
     option("--verify", "another check", "CMD"),
+    option("--setup", "a command to run in its folder first", "CMD"),
     ALLOW,
     BUDGET,
     DETACH,
@@ -23058,7 +23681,7 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
     if watch:
         Desk(working_folder()).stay()
         return DONE
-    status = Status(working_folder())
+    status = Status(working_folder(), max_age=60 if short else 0)
     if short:
         if status.short():
             write_line(status.short())
@@ -23365,7 +23988,9 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
             subject = row.id
     if listing:
         return list_undoable(Undo(store), subject, as_json)
-    Undo(store, say).undo(subject, entry, proceed)
+    history = Undo(store, say)
+    history.confirm = ignore if force else confirm
+    history.undo(subject, entry, proceed)
     say("Nothing was changed." if dry_run else "Done.")
     return DONE
 

@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [status] [check] [scale] [selector] [screen] [keys] [tasks] [web] [repair]
+    run.py [list] [search] [status] [check] [scale] [selector] [screen] [keys] [tasks] [merge] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -464,7 +464,7 @@ def race_task(home, kind, title, rounds):
     def ids():
         (home.root / "ids").write_text(" ".join(str(uuid.uuid4()) for _ in range(3)))
 
-    words = ("new", title, "--allow", "Bash", "--run")
+    words = ("new", title, "--weight", "small", "--allow", "Bash", "--run")
     module, script, peer = race(
         Run(home, *MODULE, *words),
         Run(home, *copied(home), *words),
@@ -514,6 +514,37 @@ def bench_tasks(home):
             )
             assert len(json.loads(full.output)) == 500
             faster(f"`list` with 500 tasks, beside none, {name}", full.time, empty.time, 0.5)
+
+
+def bench_merge(home):
+    """Each round edits one file in the task, and commits another to main."""
+    blob = home.run("git", "hash-object", "-w", "--stdin", input="text\n").stdout.strip()
+    listed = "".join(f"100644 {blob}\td{n // 100}/f{n % 100}\n" for n in range(100_000))
+    home.run("git", "update-index", "--index-info", input=listed)
+    (
+        home.git("config", "gc.auto", "0"),
+        home.git("commit", "-qm", "Files"),
+        home.git("reset", "--hard"),
+    )
+    home.new("Go", "--worktree", "--run")
+    folder, branch = Path(home.task()["directory"]), home.task()["branch"]
+
+    def edit():
+        (folder / "d1/f1").write_text(str(time.time()))
+        (home.project / "d2/f2").write_text(str(time.time()))
+        home.git("commit", "-qam", "Theirs")
+
+    by_hand = (
+        f"git add -A; git commit -qm Work; work=$(git rev-parse HEAD); git reset -q --hard main;"
+        f" git merge -q --no-ff -m Merge $work; git -C {home.project} merge -q --ff-only {branch}"
+    )
+    ours, peer = race(
+        Run(home, *installed(home), "merge", 1, before=edit),
+        Run(home, "/bin/sh", "-ec", by_hand, before=edit, cwd=folder),
+        rounds=3,
+    )
+    assert "Merged" in ours.output
+    faster("a merge in 100,000 files, beside git by hand", ours.time, peer.time, 0.5)
 
 
 def bench_web(home):

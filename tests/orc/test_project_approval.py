@@ -247,8 +247,8 @@ def test_undo_keeps_a_task_approved_and_approves_no_edit(home):
     for change in ("rewind", "rm"):
         home.orc(change, 1, *["--force"] * (change == "rm")), home.orc("undo")
         assert is_approved(home)
-    edit(home, allow=["Bash"])
-    home.orc("rewind", 1), home.orc("undo")
+    home.orc("rewind", 1), edit(home, allow=["Bash"])
+    home.orc("undo", code=1), home.orc("rm", 1, "--force"), home.orc("undo")
     assert not is_approved(home)
 
 

@@ -116,13 +116,11 @@ def test_files_that_changed_since_the_check_are_checked_before_they_merge(home):
 
 def test_two_that_pass_alone_do_not_break_main_together(home):
     path = rename_and_use(home)
-    status = home.git("status", "--short", cwd=path)
     error = home.orc("merge", 1, 2, code=1).stderr
     assert all(words in error for words in ("no function add", "--resolve", "--no-verify"))
     assert [home.task(n)["merged"] for n in (1, 2)] == [True, False]
     assert not (home.project / "uses-add").exists() and home.git("status", "--short") == ""
-    assert (path / "lib").read_text() == "add\n"
-    assert home.git("status", "--short", cwd=path) == status
+    assert (path / "lib").read_text() == "plus\n"  # so that the failure can be reproduced there
     assert len(home.git("worktree", "list").splitlines()) == 3
     assert [each["subject"] for each in home.json("undo", "--list")] == ["TASK-001"]
 
@@ -167,8 +165,8 @@ def test_the_check_sees_what_main_would_become_where_the_set_up_has_run(home, fo
 def test_what_the_check_of_a_merge_writes_does_not_reach_main(home):
     worked(home, {"new": "x"}, "--verify", "[ ! -e later ] || { echo > junk; echo > README; }")
     committed(home, "later", "x")
-    home.orc("merge", 1)
-    assert home.git("ls-files").split() == ["README", "later", "new"]
+    assert "junk" in home.orc("merge", 1, code=1).stderr
+    assert home.git("ls-files").split() == ["README", "later"]
     assert (home.project / "README").read_text() == "hello\n" and main_of(home)[1] == ""
 
 
@@ -234,8 +232,7 @@ def test_a_rewind_out_of_a_resolution_does_not_drop_mains_work(home):
     before, last = main_of(home), home.task()["checkpoints"][-1]["number"]
     home.steps({"report": "blocked"})
     home.orc("merge", 1, "--resolve", code=1)
-    advice = home.orc("rewind", 1, last, code=1).stderr.splitlines()[-1]
-    home.run("sh", "-c", advice), home.orc("rewind", 1, last)
+    home.orc("rewind", 1, last)
     assert "conflict in README" in home.orc("merge", 1, code=1).stderr and main_of(home) == before
 
 

@@ -1,7 +1,6 @@
 """Tasks in worktrees."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -138,6 +137,7 @@ def test_a_merge_that_cannot_be_made_changes_nothing(home, obstacle, words):
         ]
 
     path = worked(home)
+    home.commit("Work", path)
     (home.project / ("new" if obstacle == "untracked" else "README")).write_text("mine\n")
     if obstacle == "conflict":
         home.commit("Mine")
@@ -146,19 +146,19 @@ def test_a_merge_that_cannot_be_made_changes_nothing(home, obstacle, words):
     assert words in error and both_sides() == before
     if obstacle == "conflict":  # follow the advice
         home.run("sh", "-c", error.splitlines()[-1], code=1)
-        assert "under way" in home.orc("merge", 1, code=1).stderr
+        assert "conflict in README" in home.orc("merge", 1, code=1).stderr
         (path / "README").write_text("both\n")
         home.commit("Resolve", cwd=path)
         home.orc("merge", 1)
         assert (home.project / "README").read_text() == "both\n"
 
 
-def test_the_commands_for_a_conflict_leave_out_what_was_ignored_until_a_rewind(home):
+def test_a_commit_leaves_out_what_was_ignored_until_a_rewind(home):
     path = worked(home, {"write": {".gitignore": ".env\n", ".env": "KEY\n"}})
     home.orc("rewind", 1, 1)
     (path / "README").write_text("task\n"), (home.project / "README").write_text("mine\n")
     home.commit("Mine")
-    home.run("sh", "-c", home.orc("merge", 1, code=1).stderr.splitlines()[-1], code=1)
+    assert "conflict in README" in home.orc("merge", 1, "--force", code=1).stderr
     assert home.git("show", "HEAD:README", cwd=path) == "task"
     assert home.git("ls-files", ".env", cwd=path) == "" and (path / ".env").exists()
 
@@ -237,15 +237,11 @@ def test_no_merge_into_a_rebase_and_no_removal_from_under_another_task(home):
     )
 
 
-def test_diff_and_merge_agree_after_a_rewind(home):
-    worked(home)
+def test_a_rewind_after_a_merge_takes_nothing_out_of_main(home):
+    path = worked(home)
     home.orc("merge", 1), home.orc("rewind", 1, 1)
-    shown, before = home.orc("diff", 1).stdout, home.git("rev-parse", "main")
-    home.orc("merge", 1)
-    assert "deleted file" in shown
-    assert re.findall(r"(?m)^diff .*", shown) == re.findall(
-        r"(?m)^diff .*", home.git("diff", before, "main")
-    )
+    assert not (path / "new").exists() and home.orc("diff", 1).stdout == ""
+    assert "nothing" in home.orc("merge", 1).stdout and (home.project / "new").exists()
 
 
 @pytest.mark.parametrize("settled", [False, True])
@@ -311,13 +307,9 @@ def test_merge_runs_the_hooks_and_takes_a_message_and_several_ids(home):
     (home.project / ".hooks/pre-commit").write_text("#!/bin/sh\necho Not tidy >&2; exit 1\n")
     (home.project / ".hooks/pre-commit").chmod(0o755)
     home.git("config", "core.hooksPath", ".hooks")
-    status = home.git("status", "--short", cwd=path)
     error = home.orc("merge", 1, code=1).stderr
     assert "Not tidy" in error and "--no-verify" in error
-    assert (
-        home.git("status", "--short", cwd=path) == status
-        and home.orc("undo", "--list").stdout == ""
-    )
+    assert (path / "new").exists() and home.orc("undo", "--list").stdout == ""
     home.orc("merge", 1, 2, "--no-verify", "-m", "My words")
     assert home.git("log", "-1", "--format=%s") == "My words" and (home.project / "other").exists()
 

@@ -95,10 +95,10 @@ def test_ignored_files_too_large_to_save(home, terminal):
 def test_a_merge_is_taken_back_unless_there_are_later_commits(home, diverged):
     path = worked(home, WORK, "--worktree")
     if diverged:
-        home.commit("Meanwhile")
-    before = home.git("rev-parse", "main"), home.git("status", "--short", cwd=path)
+        (home.project / "theirs").write_text("x"), home.commit("Meanwhile")
+    before = home.git("rev-parse", "main"), files(path)
     home.orc("merge", 1), home.orc("undo")
-    assert (home.git("rev-parse", "main"), home.git("status", "--short", cwd=path)) == before
+    assert (home.git("rev-parse", "main"), files(path)) == before
     assert not (home.project / "new").exists() and not home.task()["merged"]
     home.orc("merge", 1)
     (home.project / "new").write_text("mine")
@@ -305,7 +305,7 @@ class Walk:
     """Steps that may come in any order. Each holds its own preview to its effect."""
 
     TASK = "TASK-001"
-    REFUSALS = "Move away|nothing to undo|in the way|conflict in|later commits|gone on since"
+    REFUSALS = "Move away|nothing to undo|in the way|conflict |later commits|gone on since|rejected|was pushed"
 
     def __init__(self, home, seed):
         self.home, self.rng = home, random.Random(seed)
@@ -319,6 +319,9 @@ class Walk:
         self.blobs = set()  # that refs must still reach at the end
         self.contents = set()  # that refs or a file must
         self.repairs, self.imports = [], []  # how things were before each that can be undone
+        self.theirs = {}  # the files that a colleague has committed to main
+        home.git("init", "-q", "--bare", home.root / "remote")
+        home.git("remote", "add", "origin", home.root / "remote")
         self.edit_main()
 
     def transcripts(self):
@@ -387,12 +390,32 @@ class Walk:
             orc.FileActions(self.store, said.append).rewind(task, wanted, lambda *_: True)
         self.check_listed_files(said[0], before)
 
-    def merge(self):
+    def colleague(self):
+        """Commit a file of their own, and sometimes one that the task edits too."""
+        name = f"theirs{self.rng.randrange(3)}"
+        self.theirs[name] = str(self.rng.random())
+        names = [name, *["README"] * (self.rng.random() < 0.6)]
+        for each in names:
+            (self.home.project / each).write_text(self.theirs[name])
+        self.home.git("add", *names), self.home.git("commit", "-qm", "Theirs", *names)
+
+    def merge(self, resolve=False):
         before = self.home.git("rev-parse", "main")
+        options = orc.DeliveryOptions(resolve=resolve)
+        options.expect = orc.Delivery(self.project, self.TASK, options).preview()[1]
         changes = orc.Workspace(self.store.load(self.TASK)).changes()
-        shown = [] if changes.merged else self.repo.changes(changes.start, changes.end)
-        self.project.files.merge(self.TASK)
-        assert self.repo.changes(before, "main") == shown
+        shown = set() if changes.merged else self.repo.changed(changes.start, changes.end)
+        self.home.steps({"write": {"README": f"both {self.rng.random()}\n"}})
+        self.is_partial = resolve
+        self.project.deliver(
+            self.TASK, options, lambda doubts: True, lambda _: self.home.orc("resume", 1)
+        )
+        assert self.repo.changed(before, "main") <= shown | ({"README"} if resolve else set())
+
+    def push(self):
+        before = self.home.git("rev-parse", "main")
+        self.project.deliver(self.TASK, orc.DeliveryOptions("push"), lambda doubts: True)
+        assert self.home.git("rev-parse", "main") == before
 
     def remove(self):
         before = files(self.path)
@@ -458,15 +481,20 @@ class Walk:
     def run(self):
         steps = [self.edit] * 8 + [self.checkpoint, self.rewind] * 3 + [self.merge, self.remove]
         steps += [self.edit_main, self.speak] + [self.edit_imported, self.repair, self.take_in] * 2
+        steps += [self.colleague, functools.partial(self.merge, True)] * 2 + [self.push]
         for subject in (self.TASK, self.TASK, self.talk, self.guest, None):
             steps.append(functools.partial(self.undo, subject))
         for step in self.rng.sample(steps * 2, len(steps) * 2):
-            before = self.everything()
+            before, self.is_partial = self.everything(), False
             try:
                 step()
             except orc.OrcError as error:
                 assert re.search(self.REFUSALS, str(error)), error
-                assert self.everything() == before, error
+                after = self.everything()
+                # A resolution that fails has still changed the worktree and the transcript.
+                assert after == before or (self.is_partial and after[-1] == before[-1]), error
+            for name, text in self.theirs.items():
+                assert self.home.git("show", f"main:{name}") == text
             assert (self.home.project / "mine").read_text() == self.mine
 
 

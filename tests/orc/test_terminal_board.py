@@ -66,7 +66,7 @@ def test_the_footer_has_the_keys_of_this_row():
     footers = [lines(state.but(cursor=at), (24, 120))[-1] for at in range(4)]
     assert [each.partition("  x hide")[0].strip() for each in footers] == [
         "⏎ jump",
-        "⏎ review  r reply  d diff  m merge  o open",
+        "⏎ review  r reply  d diff  m merge  P push  o open",
         "⏎ follow  r reply  d diff  p pause  o open",
         "⏎ resume",
     ]

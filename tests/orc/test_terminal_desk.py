@@ -93,7 +93,7 @@ def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, des
     home.run("sh", "-c", "echo more > extra", cwd=home.task()["directory"])
     screen.choose("Merge")
     screen.wait("2 files, +2 -1 · changed since the check", "⏎ review")
-    screen.keys("Enter")
+    screen.keys("m")
     screen.choose("Merge")
     screen.wait("Merged TASK-001 into main.", "u undo")
     assert (home.project / "extra").exists()
@@ -114,7 +114,7 @@ def test_a_conflict_is_resolved_and_merged_behind(home, desk):
     screen.keys("m")
     screen.choose("Merge")
     screen.wait("conflict in README", "❯[Back]")
-    screen.choose("Have its agent mend")
+    screen.choose("Have its agent resolve")
     screen.wait("completed · merged")
     assert (home.project / "README").read_text() == "both\n"
 

@@ -32,7 +32,7 @@ def test_a_stale_check_is_told_and_a_failing_one_is_mended_by_the_agent(home, pa
     page.wait("Not merged", "bad by hand")
     assert not (home.project / "new").exists()
     home.steps({"write": {"new": "mended\n"}})
-    page.choose("Have its agent mend that")
+    page.choose("Have its agent resolve it")
     page.wait("· merged"), settle(home)
     assert (home.project / "new").read_text() == "mended\n"
     assert "bad by hand" in home.calls()[-1]["prompt"]
@@ -52,9 +52,9 @@ def test_a_conflict_is_resolved_from_its_row(home, page):
     page.click("Review", row("Go")), page.choose("Merge")
     page.wait("Not merged", "README")
     page.choose("Cancel")
-    page.wait("in conflict with main")
+    page.wait("conflict in README")
     home.steps({"write": {"README": "both\n"}})
-    page.click("Resolve", row("Go")), page.choose("Have its agent resolve the conflict")
+    page.click("Resolve", row("Go")), page.choose("Have its agent resolve it")
     page.wait("· merged", "Nothing needs you"), settle(home)
     assert (home.project / "README").read_text() == "both\n"
 

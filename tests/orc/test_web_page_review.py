@@ -140,7 +140,7 @@ def test_changes_are_true_and_everything_can_be_undone(home, page):
     page.wait("Pausing")
     home.release()
     page.click("Merge")
-    page.click("Merge what it has so far")
+    page.click("Merge what it has")
     wait_for((home.project / "READ").exists)
     page.click("Undo")
     wait_for((home.project / "README").exists)

@@ -71,14 +71,16 @@ def as_it_is(*words):
 
 
 def cleaning(world):
-    world.home.orc("merge", 1)
+    world.home.orc("merge", 1, "--force")
     script = "echo other > README; git add README; echo changed > README"
     world.home.run("sh", "-ec", script, cwd=world.home.task()["directory"])
     return ("clean",)
 
 
-def merging_two_lines(world):
-    world.home.run("sh", "-ec", "echo > later; git add later; git commit -qm Later later")
+def merging(world):
+    """Only the last step of a merge is a transaction. test_project_delivery.py has the others."""
+    world.home.orc("merge", 1, "--force"), world.home.orc("undo")
+    world.home.run("rm", "-rf", ".git/orc/undo")
     return "merge", 1
 
 
@@ -100,8 +102,7 @@ CHANGES = {
     "rm": as_it_is("rm", 1, "--force"),
     "clean": cleaning,
     "rewind": as_it_is("rewind", 1, 1),
-    "merge-forward": as_it_is("merge", 1),
-    "merge-true": merging_two_lines,
+    "merge": merging,
     "repair": as_it_is("repair", TALK),
     "repair-kept": repairing_a_kept_one,
     "import-new": importing,

@@ -112,7 +112,7 @@ def test_a_merge_on_a_nearly_full_disk_cuts_no_file_and_blames_no_one(home):
 def test_a_killed_clean_and_another_leave_a_state_that_can_be_read(home):
     committed(home, ".gitignore", ".env\n")
     path = worked(home, "echo A > a; echo KEY > .env")
-    home.orc("merge", 1)
+    home.orc("merge", 1, "--force")
     before = files(path)
     with_fault(home, "kill", f"after:^(rename|replace) {re.escape(str(path))} ", "clean", code=-9)
     assert RECOVERED.search(home.orc("clean").stderr) and not path.exists()
