@@ -15,7 +15,7 @@ OpenCode's data:
     Model         records, a session's history, findings and edits (pure)
     Storage       what every kind of store offers
     JSON files    the store of OpenCode up to 1.1
-    Database      a SQLite file: reading beside a client, damage, and putting a copy in its place
+    Database      a SQLite file: reading beside a client, damage, and replacing its content
     Tables        the store of OpenCode 1.2 to 1.19
     Translation   OpenCode 2's rows as records, and back (pure)
     New tables    the store of OpenCode 2
@@ -369,15 +369,13 @@ def open_files(pid: str) -> Iterator[str]:
                 yield os.readlink(f"{PROC}/{pid}/fd/{name}")
 
 
-def users_of(files: list[str], folder: str = "", lost_name: str = "") -> dict[int, str]:
+def users_of(files: list[str], folder: str = "") -> dict[int, str]:
     """The command of each process that has one of the files open, or one in the folder.
 
-    `lost_name` is one that they had until now. This program is never among the processes.
+    This program is never among the processes.
     """
     commands = {}
     if os.path.isdir(f"{PROC}/self/fd"):
-        if lost_name:  # lsof goes by the file itself, but /proc by the name that was opened
-            files = [*files, f"{lost_name} (deleted)"]
         for pid in filter(str.isdigit, os.listdir(PROC)):
             with contextlib.suppress(OSError):
                 if any(p in files or (folder and is_within(p, folder)) for p in open_files(pid)):
@@ -924,8 +922,6 @@ class JsonFiles(Storage):
 NEWEST_MIGRATION = "20261030054400_job"  # of OpenCode 2.2.5
 CHECKED_WHOLE = 16 * MB  # a larger file is only probed: a check reads all of it
 DAMAGED = "The database file is damaged"
-LOCK_START = 0x40000000  # SQLite locks a file by locking these bytes of it
-LOCK_LENGTH = 512
 
 
 def quoted_name(name: str) -> str:
@@ -957,36 +953,23 @@ def remove_database(path: str) -> None:
             os.unlink(path + suffix)
 
 
-def opened_meanwhile() -> RepairError:
-    problem = "another program opened the database meanwhile, so it was not replaced"
-    return RepairError(f"{problem}. Close OpenCode; then try again.")
-
-
-@contextlib.contextmanager
-def locked(path: str) -> Iterator[None]:
-    """SQLite's exclusive lock without a connection. Closing the file anywhere else would end it."""
-    with open(path, "r+b", 0) as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, LOCK_LENGTH, LOCK_START)
-        except (BlockingIOError, PermissionError):
-            raise opened_meanwhile() from None
-        try:
-            yield
-        finally:
-            # Whoever waits for a file that has no name left must fail, not write into the void.
-            if os.fstat(file.fileno()).st_nlink == 0:
-                file.write(b"Not in use any more")
-
-
 def quietly(doing: str, done: int, total: int) -> None:
     """Progress that nobody watches."""
 
 
+def connect(path: str, options: str) -> sqlite3.Connection:
+    """Open a database with these URI options, in autocommit mode."""
+    escaped = "".join(f"%{byte:02x}" for byte in os.fsencode(path))
+    uri = f"file:{escaped}?{options}"
+    connection = sqlite3.connect(uri, timeout=10, uri=True, isolation_level=None)
+    connection.text_factory = operator.methodcaller("decode", "utf-8", "surrogateescape")
+    return connection
+
+
 def is_sound(path: str, progress: Progress) -> bool:
     """For a file that nobody else has open."""
-    with contextlib.closing(sqlite3.connect(path)) as connection, watched(
-        connection, progress, "Checking"
-    ):
+    connection = connect(path, "immutable=1")
+    with contextlib.closing(connection), watched(connection, progress, "Checking"):
         try:
             return connection.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
         except sqlite3.OperationalError:
@@ -1014,8 +997,7 @@ class Database:
         self.name, self.path = name, os.path.realpath(os.path.join(folder, name))
         self.connection: Optional[sqlite3.Connection] = None
         self.unlocked: Any = None  # the files' stamps, while they are read without a lock
-        self.held: Any = None  # the file's stamp when `alone` took it
-        self.replaced = f"{self.path}.replaced"  # for an old file that is needed only during a swap
+        self.file: BinaryIO  # open only inside `alone`
         self.damage: Optional[str] = None
         self.lost_tables: Optional[list[str]] = None
         self.columns: dict[str, list[str]] = {}
@@ -1043,13 +1025,6 @@ class Database:
             for (name,) in self.query("SELECT id FROM migration WHERE id > ?", NEWEST_MIGRATION):
                 raise self.unknown_schema(f"migration {name} is newer than OpenCode {CLIENTS['E']}")
 
-    def connect(self, options: str) -> sqlite3.Connection:
-        escaped = "".join(f"%{byte:02x}" for byte in os.fsencode(self.path))
-        uri = f"file:{escaped}?{options}"
-        connection = sqlite3.connect(uri, timeout=10, uri=True, isolation_level=None)
-        connection.text_factory = operator.methodcaller("decode", "utf-8", "surrogateescape")
-        return connection
-
     def stamps(self) -> Any:
         return file_stamp(self.path), file_stamp(f"{self.path}-wal")
 
@@ -1058,11 +1033,11 @@ class Database:
         if not self.connection:
             self.unlocked = _, wal = self.stamps()
             if not wal:
-                self.connection = self.connect("immutable=1")
+                self.connection = connect(self.path, "immutable=1")
             elif os.path.exists(f"{self.path}-shm"):
-                self.connection, self.unlocked = self.connect("mode=ro&readonly_shm=1"), None
+                self.connection, self.unlocked = connect(self.path, "mode=ro&readonly_shm=1"), None
             else:  # nobody has it open, so it needs no locks, and the WAL's index can be in memory
-                self.connection = self.connect("mode=ro&vfs=unix-none")
+                self.connection = connect(self.path, "mode=ro&vfs=unix-none")
                 self.connection.execute("PRAGMA locking_mode = EXCLUSIVE")
             self.connection.execute("PRAGMA cache_size = 100")  # a scan reads each page once
         return self.connection
@@ -1211,73 +1186,71 @@ class Database:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[str]:
-        """Keeps every client out. Gives the path for a file that is to take this one's place."""
+        """Lock every other process out. Yield a scratch path for building the new content."""
         fresh = f"{self.path}.rebuilding"
         refuse_if_running(users_of([self.path]))
         self.close()
-        self.connection = self.connect("mode=rw")
-        try:
-            # Unlike BEGIN IMMEDIATE, this fails beside an idle client; and it keeps one out.
-            self.connection.executescript(
-                "PRAGMA busy_timeout = 1000; PRAGMA locking_mode = EXCLUSIVE;"
-                " BEGIN EXCLUSIVE; COMMIT"
-            )
-            self.query("PRAGMA wal_checkpoint(TRUNCATE)")  # or it would be replayed on the new file
-            self.held = file_stamp(self.path)
-            remove_database(fresh)  # what a killed run left
-            remove_database(self.replaced)
-            yield fresh
-        except sqlite3.DatabaseError as error:
-            if is_damage(error):
-                self.damage = str(error)
-                self.refuse_if_ruined()
-            raise
-        finally:
-            self.close()
-            remove_database(fresh)
-            remove_database(self.replaced)
-
-    def link(self, name: str) -> str:
-        os.link(self.path, name)
-        return name
-
-    def swap(self, fresh: str, keep: Callable[[], str]) -> None:
-        """Inside `alone`. `keep` gives the old file a second name, and returns that.
-
-        If a client has come meanwhile, this raises, and the old file has only its first name.
-        """
-        status = os.stat(self.path)
-        os.chmod(fresh, status.st_mode & 0o777)
-        if os.geteuid() == 0:
-            os.chown(fresh, status.st_uid, status.st_gid)
-        refuse_if_running(users_of([self.path]))
-        self.close()  # Apple's SQLite objects to a new link to an open file
-        with locked(self.path), locked(fresh):
-            # The lock was let go for a moment, in which a client may have come and gone.
-            stamp, wal = self.stamps()
-            if stamp != self.held or (wal and wal[1]):
-                raise opened_meanwhile()
-            kept = keep()
-            os.replace(fresh, self.path)
+        with contextlib.ExitStack() as stack:
+            # Closing any descriptor of a file drops the process's locks on it, so this one, which
+            # `copy_file` reads, is closed after the connection.
+            self.file = stack.enter_context(open(self.path, "rb"))
+            stack.callback(self.close)
+            self.connection = connect(self.path, "mode=rw")
             try:
-                # No lock stops a client from opening the old file, to write once it is unlocked.
-                # Only now can no more of those come.
-                refuse_if_running(users_of([kept], lost_name=self.path))
-            except BaseException:
-                os.replace(kept, self.path)
+                # Unlike BEGIN IMMEDIATE, this fails beside an idle OpenCode, and keeps one out.
+                self.connection.executescript(
+                    "PRAGMA busy_timeout = 1000; PRAGMA locking_mode = EXCLUSIVE;"
+                    " PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; BEGIN EXCLUSIVE; COMMIT"
+                )
+                self.query("PRAGMA wal_checkpoint(TRUNCATE)")  # `copy_file` ignores the WAL
+                for scratch in (fresh, f"{fresh}-old"):
+                    remove_database(scratch)  # left by a killed run
+                    stack.callback(remove_database, scratch)
+                yield fresh
+            except sqlite3.DatabaseError as error:
+                if is_damage(error):
+                    self.damage = str(error)
+                    self.refuse_if_ruined()
                 raise
-            finally:
-                with opened(os.path.dirname(self.path)) as folder:
-                    os.fsync(folder)
+
+    def copy_file(self, target: str, progress: Progress) -> None:
+        """Copy the database file byte for byte, and sync the copy. Call it inside `alone`."""
+        size = os.path.getsize(self.path)
+        write_new(target, b"")
+        with open(target, "wb") as copy:
+            for chunk in iter(lambda: self.file.read(MB), b""):
+                copy.write(chunk)
+                progress("Backing up", copy.tell(), size)
+            copy.flush()
+            os.fsync(copy.fileno())
+
+    def overwrite(self, source: str, progress: Progress) -> None:
+        """Replace all content with that of `source`, in one transaction. Call it inside `alone`.
+
+        Never rename another file over a database. A process that has opened the old file and is
+        waiting for its lock would then write a WAL, under the shared name, that corrupts the new
+        one. Here the file stays the same, so SQLite's own locking and crash recovery apply.
+        """
+        with contextlib.closing(connect(source, "immutable=1")) as new:
+            new.backup(
+                self.reader(),
+                pages=1024,
+                progress=lambda _, left, total: progress("Writing", total - left, total),
+            )
+        # This truncates the file. If it fails, the WAL has the content until a later checkpoint.
+        with contextlib.suppress(sqlite3.OperationalError):
+            self.query("PRAGMA wal_checkpoint(TRUNCATE)")
         self.damage = self.lost_tables = None
 
     def rebuild(self) -> str:
-        """Copy every table into a new file, which takes this one's place. Gives the old one's."""
+        """Rebuild the database from its tables. Return the path of a copy of the damaged file."""
         kept = f"{self.path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"
         with self.alone() as fresh:
             self.copy_tables(fresh, lambda table: "1")
             self.check_copy(fresh, lambda table: "1", quietly)
-            self.swap(fresh, lambda: self.link(kept))
+            self.copy_file(f"{fresh}-old", quietly)
+            os.rename(f"{fresh}-old", kept)  # so that a partial copy never has that name
+            self.overwrite(fresh, quietly)
         return kept
 
 
@@ -1521,7 +1494,7 @@ class Tables(Storage):
     def write(self, session_id: str, old: Snapshot, new: Snapshot, check: Check) -> None:
         database = self.database
         database.close()
-        database.connection = database.connect("mode=rw")
+        database.connection = connect(database.path, "mode=rw")
         try:
             database.query("BEGIN IMMEDIATE")
             if self.read(session_id) != old:
@@ -2592,7 +2565,7 @@ def half_written(request: Request) -> Findings:
 
 def damaged_database(request: Request) -> Findings:
     if request.setting.damage:
-        plan = "Copy every table into a new file; the old one stays."
+        plan = "Rebuild it from its tables; a copy of the old file is kept."
         yield at_session(f"{DAMAGED}, though every table can still be read.", plan)
 
 
@@ -3980,7 +3953,6 @@ def read_backup(folder: DataFolder, backup: Backup) -> Snapshot:
 @contextlib.contextmanager
 def new_backup_folder(folder: DataFolder) -> Iterator[str]:
     partial = f"{folder.backups}/.partial"
-    shutil.rmtree(partial, ignore_errors=True)
     try:
         os.mkdir(partial, 0o700)
         yield partial
@@ -4076,7 +4048,6 @@ def expired_backups(folder: DataFolder, days: float, databases: bool = False) ->
 
 def delete_backups(folder: DataFolder, backups: list[Backup]) -> None:
     for backup in backups:  # renamed first, so that half of one is never listed
-        shutil.rmtree(f"{folder.backups}/.partial", ignore_errors=True)
         os.rename(f"{folder.backups}/{backup.id}", f"{folder.backups}/.partial")
         shutil.rmtree(f"{folder.backups}/.partial")
     if backups:
@@ -4123,6 +4094,7 @@ def operation(folder: DataFolder, name: str, session_id: Optional[str]) -> Itera
     with open(os.open(f"{folder.backups}/.lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         folder.close()  # what was read before the lock may be out of date
+        shutil.rmtree(f"{folder.backups}/.partial", ignore_errors=True)  # left by a killed run
         facts: Json = {"session": session_id}
         write_log(folder, name, result="begun", **facts)
         try:
@@ -4371,56 +4343,53 @@ def measure(database: Database, tables: Sequence[str], progress: Progress) -> Us
         raise
 
 
-def refuse_if_short(database: Database, needed: int) -> None:
-    place = os.path.dirname(database.path)
-    wanted, free = int(needed * 1.2) + 8 * MB, shutil.disk_usage(place).free
+def refuse_if_short(place: str, needed: int, advice: str = "Free some, then try again.") -> None:
+    """Raise unless the disk of `place` has that many bytes free, with a margin."""
+    wanted, free = int(needed * 1.1) + 8 * MB, shutil.disk_usage(place).free
     if free < wanted:
-        problem = f"the new file needs about {size_text(wanted)} of space in {place}"
-        raise RepairError(
-            f"{problem}, which has {size_text(free)} free. Free some, then try again."
-        )
+        problem = f"this needs about {size_text(wanted)} of space in {os.path.dirname(place)}"
+        raise RepairError(f"{problem}, which has {size_text(free)} free. {advice}")
 
 
-def swap_with_backup(folder: DataFolder, database: Database, fresh: str, reason: str) -> Backup:
-    """The old file becomes the backup by a hard link, which takes neither time nor room."""
-    made = []
+def overwrite_with_backup(
+    folder: DataFolder, database: Database, source: str, reason: str, progress: Progress
+) -> Backup:
+    """Back up the whole database, then replace its content with that of `source`."""
     with new_backup_folder(folder) as partial:
         facts = {"version": BACKUP_VERSION, "title": "The whole database", "reason": reason}
         facts.update(store=database.name, format="database")
         facts["files"] = [{"path": DATABASE_FILE, "bytes": os.path.getsize(database.path)}]
-
-        def keep() -> str:
-            database.link(f"{partial}/{DATABASE_FILE}")
-            made.append(finish_backup(folder, partial, "database", facts))
-            return f"{folder.backups}/{made[0].id}/{DATABASE_FILE}"
-
-        try:
-            database.swap(fresh, keep)
-        finally:
-            if made and not os.path.exists(f"{folder.backups}/{made[0].id}/{DATABASE_FILE}"):
-                delete_backups(folder, made)  # its file has gone back to its place
-    return made[0]
+        database.copy_file(f"{partial}/{DATABASE_FILE}", progress)
+        backup = finish_backup(folder, partial, "database", facts)
+    try:
+        database.overwrite(source, progress)
+    except sqlite3.Error:  # it was rolled back, probably on a full disk
+        delete_backups(folder, [backup])
+        raise
+    return backup
 
 
-def refuse_if_apart(folder: DataFolder, database: Database) -> None:
-    if os.stat(folder.backups).st_dev != os.stat(database.path).st_dev:
-        problem = f"{database.path} is not on the disk of {folder.backups}"
-        raise RepairError(f"{problem}, so it cannot stay there. Copy it, and give --no-backup.")
+def space_for_backup(folder: DataFolder, database: Database) -> int:
+    """Return the bytes that a backup of the database takes on the database's own disk."""
+    same_disk = os.stat(folder.backups).st_dev == os.stat(database.path).st_dev
+    return os.path.getsize(database.path) if same_disk else 0
 
 
 def shrink(folder: DataFolder, keep: bool, progress: Progress) -> tuple[Usage, Optional[Backup]]:
     database, backup = first_database(folder), None
     with operation(folder, "shrink", None) as facts, database.alone() as fresh:
-        if keep:
-            refuse_if_apart(folder, database)
         usage = measure(database, [t for t in database.columns if t != SPARE_TABLE], progress)
-        refuse_if_short(database, usage.needed)
+        needed = 2 * usage.needed  # once in the scratch file, and once in the WAL
+        refuse_if_short(database.path, needed)
+        if keep:
+            advice = "Free some, or give --no-backup to skip the copy of the old file."
+            refuse_if_short(database.path, needed + space_for_backup(folder, database), advice)
         database.copy_tables(fresh, kept_rows, progress)
         database.check_copy(fresh, kept_rows, progress)
         if keep:
-            backup = swap_with_backup(folder, database, fresh, "before a shrink")
+            backup = overwrite_with_backup(folder, database, fresh, "before a shrink", progress)
         else:
-            database.swap(fresh, lambda: database.link(database.replaced))
+            database.overwrite(fresh, progress)
         facts.update(backup_id=backup and backup.id, bytes_before=usage.size)
     return usage, backup
 
@@ -4440,21 +4409,14 @@ def restore_database(
         raise RepairError(f"the backup {backup.id} is damaged: its size is wrong. Choose another.")
     if dry_run:
         return None
-    with operation(folder, "restore", None) as facts, database.alone() as fresh:
-        refuse_if_apart(folder, database)
-        refuse_if_short(database, sizes[0])
-        write_new(fresh, b"")
-        with open(saved, "rb") as source, open(fresh, "wb") as copy:
-            for chunk in iter(lambda: source.read(MB), b""):
-                copy.write(chunk)
-                progress("Copying", copy.tell(), sizes[0])
-            copy.flush()
-            os.fsync(copy.fileno())
-        if not is_sound(fresh, progress):
+    with operation(folder, "restore", None) as facts, database.alone():
+        growth = max(sizes[0] - os.path.getsize(database.path), 0)
+        refuse_if_short(database.path, sizes[0] + growth + space_for_backup(folder, database))
+        if not is_sound(saved, progress):
             raise RepairError(
                 f"the backup {backup.id} is damaged. Nothing changed. Choose another."
             )
-        safety = swap_with_backup(folder, database, fresh, "before a restore")
+        safety = overwrite_with_backup(folder, database, saved, "before a restore", progress)
         facts.update(restored=backup.id, backup_id=safety.id)
     return safety
 

@@ -2,6 +2,7 @@ import collections
 import contextlib
 import shutil
 import sqlite3
+import sys
 
 import pytest
 from support.captures import Capture
@@ -60,10 +61,23 @@ def test_it_refuses_when_space_is_short_or_the_copy_differs(home, monkeypatch, c
     with monkeypatch.context() as patch:
         patch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("D", "free")(1000))
         assert tool.main(["--shrink"]) == 1 and "1.0 kB free" in capsys.readouterr().err
+        free = 10 * tool.MB  # enough for the new content, but not for a copy of the old file too
+        patch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("D", "free")(free))
+        assert tool.main(["--shrink"]) == 1 and "--no-backup" in capsys.readouterr().err
     bound = tool.bound
     monkeypatch.setattr(tool, "bound", lambda row: bound(v or "?" for v in row))
     assert tool.main(["--shrink"]) == 1 and "Nothing changed" in capsys.readouterr().err
     assert capture.db.read_bytes() == before and not list(capture.data.glob("*.rebuilding*"))
+
+
+def test_a_disk_that_fills_during_the_transaction_changes_nothing(home):
+    capture = bloated(home, "1.19.5-valid-thinking")
+    backup = capture.json("--shrink")["backup_id"]
+    before = capture.state()
+    limited = ["bash", "-c", 'ulimit -f 2000; exec "$@"', "-", sys.executable]
+    done = home.run(*limited, "-m", "opencode_repair", "--restore", backup, code=1)
+    assert "Check its space" in done.stderr and capture.state() == before
+    assert [each["backup_id"] for each in capture.json("--backups")] == [backup]
 
 
 def test_a_damaged_backup_of_the_database_is_refused(home):

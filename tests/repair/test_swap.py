@@ -1,150 +1,159 @@
-"""A client that starts just as a whole database is replaced loses nothing."""
+"""A process that opens the database while its content is replaced loses no write."""
 
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
-from support import programs
 from support.captures import Capture
 
-import opencode_repair as tool
-
-# It opens the file at once, and tries to write at each line of its input.
+# Opens the file at once, and tries to write at each line of its input.
 WRITER = """
 import sqlite3, sys
 db = sqlite3.connect(sys.argv[1], timeout=0, isolation_level=None)
 print("open", flush=True)
 for line in sys.stdin:
     try:
-        db.execute("UPDATE project SET name = 'Late'")
+        db.execute("UPDATE project SET name = ifnull(name, '') || '+'")
         print("written", flush=True)
     except sqlite3.Error as error:
         print(error, flush=True)
 db.close()
 """
 
+# Runs the script, and waits for a line of input at one stage of the replacement.
+PAUSED_SCRIPT = """
+import sys
+import opencode_repair as tool
 
-class Writer:
-    def __init__(self, path):
-        command = [sys.executable, "-c", WRITER, path]
-        self.child = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+stage, *argv = sys.argv[1:]
+overwrite, copy_file = tool.Database.overwrite, tool.Database.copy_file
+
+def reach(name):
+    global stage
+    if name == stage:
+        stage = None
+        print("paused", flush=True)
+        input()
+
+def pausing_copy(database, target, progress):
+    copy_file(database, target, lambda *_: reach("backing up"))
+
+def pausing_overwrite(database, source, progress):
+    reach("before")
+    overwrite(database, source, lambda _, done, total: reach("writing" if done < total else "committed"))
+    reach("after")
+
+tool.Database.overwrite, tool.Database.copy_file = pausing_overwrite, pausing_copy
+sys.exit(tool.main(argv))
+"""
+KINDS = ["shrink", "no backup", "restore", "rebuild"]
+STAGES = ["backing up", "before", "writing", "committed", "after"]
+
+
+class Child:
+    """A Python program that is driven line by line."""
+
+    def __init__(self, home, code, *argv):
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", code, *argv],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=home.env,
         )
-        assert self.child.stdout.readline() == "open\n"
+        assert self.process.stdout.readline() in ("open\n", "paused\n")
 
-    def write(self):
-        print(file=self.child.stdin, flush=True)
-        return self.child.stdout.readline().strip()
+    def step(self):
+        print(file=self.process.stdin, flush=True)
+        return self.process.stdout.readline().strip()
 
-    def leave(self):
-        if not self.child.stdin.closed:
-            self.child.communicate()
-
-
-class Swap:
-    """A command that replaces the database, and the writers that arrive while it runs."""
-
-    def __init__(self, home, monkeypatch, kind):
-        self.monkeypatch = monkeypatch
-        self.writers = []
-        if kind == "rebuild":
-            self.capture = Capture(home, "1.19.5-malformed-index")
-            self.words = ["--repair", self.capture.id]
-        else:
-            self.capture = Capture(home, "1.19.5-valid-thinking")
-            self.words = ["--shrink"]
-        if kind == "no backup":
-            self.words.append("--no-backup")
-        if kind == "restore":
-            self.words = ["--restore", self.capture.json("--shrink")["backup_id"]]
-        self.before = self.files()
-
-    def files(self):
-        """Which file is the database, and what else there is of its kind."""
-        others = ("opencode.db.*", "repair-backups/*_database", "repair-backups/.partial")
-        paths = [path for pattern in others for path in self.capture.data.glob(pattern)]
-        status = self.capture.db.stat()
-        return status.st_ino, status.st_nlink, sorted(paths)
-
-    def arrive(self):
-        self.writers.append(Writer(self.capture.db))
-        return self.writers[-1]
-
-    def run_with_writers_at_the_rename(self, before, after):
-        replace = os.replace
-
-        def renaming(source, target):
-            is_swap = str(source).endswith(".rebuilding")
-            if is_swap and before:
-                assert self.arrive().write() == "database is locked"
-            replace(source, target)
-            if is_swap and after:
-                assert self.arrive().write() == "database is locked"
-
-        self.monkeypatch.setattr(os, "replace", renaming)
-        return tool.main(self.words)
-
-    def has_the_write(self):
-        for writer in self.writers:
-            writer.leave()
-        return set(self.capture.sql("SELECT name FROM project")) == {("Late",)}
+    def finish(self):
+        if not self.process.stdin.closed:
+            self.process.communicate()
+        return self.process.returncode
 
 
-@pytest.fixture(params=["shrink", "no backup", "restore", "rebuild"])
-def swap(request, home, monkeypatch):
-    swap = Swap(home, monkeypatch, request.param)
-    yield swap
-    for writer in swap.writers:
-        writer.leave()
+@pytest.fixture
+def start(home):
+    children = []
+
+    def start_child(code, *argv):
+        children.append(Child(home, code, *argv))
+        return children[-1]
+
+    yield start_child
+    for child in children:
+        child.process.kill()
+        child.finish()
 
 
-@pytest.mark.parametrize("then", ["stays", "leaves", "is killed"])
-def test_a_write_between_the_two_locks_stops_the_swap(swap, monkeypatch, capsys, then):
-    locked = tool.locked
-
-    def locking(path):
-        if not swap.writers:
-            writer = swap.arrive()
-            assert writer.write() == "written"
-            if then == "is killed":
-                writer.child.kill()
-            if then != "stays":
-                writer.leave()
-        return locked(path)
-
-    monkeypatch.setattr(tool, "locked", locking)
-    assert tool.main(swap.words) == 1
-    assert "opened the database meanwhile" in capsys.readouterr().err
-    assert swap.has_the_write()
-    assert swap.files() == swap.before
+def prepare(home, kind):
+    """Return a capture and the arguments that replace its database in this way."""
+    capture = Capture(
+        home, f"1.19.5-{'malformed-index' if kind == 'rebuild' else 'valid-thinking'}"
+    )
+    capture.sql("CREATE TABLE padding AS SELECT zeroblob(5000000)")  # for more than one write step
+    if kind == "restore":
+        return capture, ["--restore", capture.json("--shrink")["backup_id"]]
+    if kind == "rebuild":
+        return capture, ["--repair", capture.id]
+    return capture, ["--shrink", *(["--no-backup"] if kind == "no backup" else [])]
 
 
-@pytest.mark.parametrize("proc", ["/proc", "/no-proc"])
-def test_a_writer_just_before_the_rename_gets_the_old_file_back(swap, monkeypatch, capsys, proc):
-    programs.program("lsof")
-    monkeypatch.setattr(tool, "PROC", proc)
-    assert swap.run_with_writers_at_the_rename(before=True, after=False) == 1
-    assert f"pid {swap.writers[0].child.pid}" in capsys.readouterr().err
-    assert swap.writers[0].write() == "written"
-    assert swap.has_the_write()
-    assert swap.files() == swap.before
-    monkeypatch.undo()
-    swap.capture.run(*swap.words)
+def assert_intact(capture, messages, writes):
+    assert set(capture.sql("SELECT name FROM project")) == {("+" * writes,)}
+    assert capture.records("message") == messages
 
 
-def test_a_writer_just_after_the_rename_gets_the_new_file(swap):
-    assert swap.run_with_writers_at_the_rename(before=False, after=True) == 0
-    assert swap.writers[0].write() == "written"
-    assert swap.has_the_write()
-    assert swap.files()[0] != swap.before[0]
-    assert not list(swap.capture.data.glob("opencode.db.re*"))
+@pytest.mark.parametrize(
+    "kind, stage",
+    [(k, s) for k in KINDS for s in STAGES if (k, s) != ("no backup", "backing up")],
+)
+def test_kill_9_loses_no_write_of_a_waiting_or_a_later_process(home, start, kind, stage):
+    capture, argv = prepare(home, kind)
+    messages, events = capture.records("message"), capture.state()["event"]
+    script = start(PAUSED_SCRIPT, stage, *argv)
+    waiting = start(WRITER, capture.db)
+    assert waiting.step() == "database is locked"
+    os.kill(script.process.pid, signal.SIGKILL)
+    assert script.finish() == -signal.SIGKILL
+    later = start(WRITER, capture.db)
+    assert [waiting.step(), later.step(), waiting.step()] == ["written"] * 3
+    waiting.finish(), later.finish()
+
+    assert_intact(capture, messages, writes=3)
+    committed = stage in ("committed", "after")
+    if kind != "rebuild":
+        assert (capture.state()["event"] != events) == committed
+    if kind != "rebuild" or committed:
+        assert capture.sql("PRAGMA integrity_check") == [("ok",)]
+    capture.run("--shrink", "--no-backup")
+    assert_intact(capture, messages, writes=3)
+    assert not [*capture.data.glob("*.rebuilding*"), *capture.data.glob("*/.partial")]
 
 
-def test_with_a_writer_on_each_side_the_second_is_told_that_it_cannot_write(swap):
-    assert swap.run_with_writers_at_the_rename(before=True, after=True) == 1
-    first, second = swap.writers
-    assert second.write() == "file is not a database"
-    assert first.write() == "written"
-    assert swap.has_the_write()
-    assert swap.files() == swap.before
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_waiting_process_writes_to_the_new_content(home, start, kind):
+    capture, argv = prepare(home, kind)
+    messages, inode = capture.records("message"), capture.db.stat().st_ino
+    script = start(PAUSED_SCRIPT, "before", *argv)
+    waiting = start(WRITER, capture.db)
+    assert waiting.step() == "database is locked"
+    script.step()
+    assert script.finish() == 0
+    assert waiting.step() == "written"
+    waiting.finish()
+    assert_intact(capture, messages, writes=1)
+    assert capture.sql("PRAGMA integrity_check") == [("ok",)]
+    assert capture.db.stat().st_ino == inode
+
+
+def test_ctrl_c_during_the_transaction_rolls_it_back(home, start):
+    capture, argv = prepare(home, "no backup")
+    before = capture.state()
+    script = start(PAUSED_SCRIPT, "writing", *argv)
+    script.process.send_signal(signal.SIGINT)
+    assert script.process.wait() == 2
+    assert capture.state() == before
