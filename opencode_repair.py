@@ -1,45 +1,65 @@
 #!/usr/bin/env python3
-"""opencode_repair: find OpenCode sessions that fail at every prompt, back them up, and mend them.
+"""opencode_repair: find OpenCode sessions that fail at every prompt, back them up and repair them.
 
-Start it with no arguments, or with --help. One file, standard library only.
+Run it with no arguments, or with --help. It is one file and uses only the standard library.
+
+Terms:
+    data folder   OpenCode's directory, usually ~/.local/share/opencode
+    store         one place in it that holds sessions: JSON files, or a set of SQLite tables
+    session       one conversation, made of messages: the user's prompts and the model's replies
+    part          a piece of a message, such as text, reasoning, a file or a tool call
+    step          the parts of a reply that came from one request to the model
+    record        a session, message or part as parsed JSON, in OpenCode 1's format
+    snapshot      a session's files or rows, exactly as stored
+    history       a session's records in order; the rules read and edit this
+    outline       the few fields of a session that the quick scan reads
+    version       a letter from A to E for a range of OpenCode releases (see VERSIONS)
+    provider      the model's API, such as Anthropic's
+    refusal       a stored error in which the provider rejects the request's content, so that a
+                  retry fails too
+    signature     a provider's token on a reasoning part; a foreign one is another vendor's
+    compaction    OpenCode's replacement of earlier messages with a summary
+    rule          a function that looks for one kind of problem
+    finding       one problem that a rule found, with the edits that repair it
+    health        stuck (fails now), at_risk (may fail), healthy, or not_examined
 
 Each section has one job and uses only the sections above it.
 
-Plumbing:
-    Basics        the error type, foreign JSON, time
-    Text          widths, wrapping, and text made safe for a terminal or a shell (pure)
-    Files         quick reads, safe writes
-    Processes     who has a file open
+Utilities:
+    Basics         the error type, untrusted JSON, time
+    Text           widths, wrapping, and escaping for a terminal or a shell (pure)
+    Files          fast reads, durable writes
+    Processes      which processes have a file open
 
 OpenCode's data:
-    Model         records, a session's history, findings and edits (pure)
-    Storage       what every kind of store offers
-    JSON files    the store of OpenCode up to 1.1
-    Database      a SQLite file: reading beside a client, damage, and replacing its content
-    Tables        the store of OpenCode 1.2 to 1.19
-    Translation   OpenCode 2's rows as records, and back (pure)
-    New tables    the store of OpenCode 2
-    Data folder   which store holds a session
+    Model          records, histories, findings and edits (pure)
+    Storage        the interface of a store
+    JSON files     the store of OpenCode up to 1.1
+    Database       a SQLite file: concurrent reads, corruption, and replacing its content
+    V1 tables      the store of OpenCode 1.2 to 1.19
+    V2 conversion  OpenCode 2's rows to records, and back (pure)
+    V2 tables      the store of OpenCode 2
+    Data folder    which store holds a session
 
-Finding what is wrong:
-    Refusals      which errors are refusals, in each provider's words (pure)
-    Request       what a client would send of a history, and what was last refused (pure)
-    Rules         one function for each cause (pure; table: RULES)
-    Diagnosis     a session's health, and the edits that mend it (pure)
-    Scan          the health of every session, on every core
+Finding problems:
+    Refusals       which errors are refusals, in each provider's wording (pure)
+    Request        what OpenCode would send next, and the latest refusals (pure)
+    Rules          one function for each kind of problem (pure; table: RULES)
+    Diagnosis      a session's health, and the plan for its repair (pure)
+    Scan           the health of all sessions, in parallel
 
-Mending it:
-    Backups       snapshot, verify, list, prune
-    Repair        back up, apply, check, roll back, restore, log
-    Shrink        what takes a database's room, a smaller copy, and the way back
-    Loading       having the installed OpenCode load a session
+Changing data:
+    Backups        create, verify, list, prune
+    Repair         back up, apply, check, roll back, restore, log
+    Shrink         measure a database, make it smaller, restore it
+    Verification   have the installed OpenCode load a session
 
 Interfaces:
-    Screens       the four screens' `update` and `view` (pure)
-    Console       lines of output, and commands to paste
-    Terminal      the screens in curses
-    Commands      one short function for each flag
-    Command line  the flags (table: COMMANDS), `main`
+    Screens        the terminal UI's state, `update` and `view` (pure)
+    Console        printed output, and commands to paste
+    Terminal       the terminal UI's curses loop
+    Commands       one function for each command flag
+    Command line   argument parsing (table: COMMANDS), `main`
 """
 
 import sys
@@ -94,7 +114,7 @@ __version__: str = "0.1.0"  # needs Python 3.9 or newer (Python 2 stops here and
 
 Json = dict[str, Any]
 T = TypeVar("T")
-Progress = Callable[[str, int, int], None]  # what is being done, how much of it, and of how much
+Progress = Callable[[str, int, int], None]  # activity, amount done, total (0 if unknown)
 
 DAY = 86_400
 MB = 1024 * 1024
@@ -102,13 +122,14 @@ IS_MACOS = sys.platform == "darwin"
 
 
 class RepairError(Exception):
-    """A failure told in words: the cause, then the next step."""
+    """An error for the user. Its message gives the cause, then the next step."""
 
 
-EXPECTED = (RepairError, OSError, sqlite3.Error)
+EXPECTED_ERRORS = (RepairError, OSError, sqlite3.Error)
 
 
 def explain(error: BaseException) -> str:
+    """Describe an expected error for the user, with the next step."""
     if isinstance(error, sqlite3.Error):
         advice = "Close OpenCode" if "locked" in str(error) else "Check its space and permissions"
         return f"the database answered: {error}. {advice}, then try again."
@@ -125,15 +146,16 @@ def member(record: Any, key: str, kind: type[T]) -> T:
     return value if isinstance(value, kind) else kind()
 
 
-def filled(record: Json, **defaults: Any) -> Json:
-    """The record, with a default for each field that is missing or of another type."""
+def with_defaults(record: Json, **defaults: Any) -> Json:
+    """Return the record with a default for each field that is missing or has another type."""
     for name, default in defaults.items():
         if not isinstance(record.get(name), type(default)):
             record = {**record, name: default}
     return record
 
 
-def omitting(record: Json, *names: str) -> Json:
+def omit(record: Json, *names: str) -> Json:
+    """Return a copy of the record without these fields."""
     return {name: value for name, value in record.items() if name not in names}
 
 
@@ -141,18 +163,18 @@ scan_json: Callable[[str, int], tuple[Any, int]] = vars(json.JSONDecoder())["sca
 
 
 def parse_exactly(text: str) -> Any:
-    """One JSON value with nothing around it. A scan would feel what `json.loads` adds to this."""
+    """Parse one JSON value with no surrounding whitespace. Faster than `json.loads`."""
     try:
         value, end = scan_json(text, 0)
     except StopIteration:
         raise ValueError("it is not JSON") from None
     if end != len(text):
-        raise ValueError("it has a leftover tail")
+        raise ValueError("it has trailing data")
     return value
 
 
 def parse_object(data: Any) -> Optional[Json]:
-    """A JSON object, or None for anything else."""
+    """Parse bytes or text as a JSON object. Return None for anything else."""
     if isinstance(data, bytes):
         data = data.decode(errors="replace").removeprefix("\ufeff")
     if not isinstance(data, str):
@@ -165,7 +187,7 @@ def parse_object(data: Any) -> Optional[Json]:
 
 
 def encode_json(value: Any, indent: Optional[int] = None) -> bytes:
-    """As OpenCode writes it: raw UTF-8, with half of a surrogate pair escaped."""
+    """Encode JSON as OpenCode does: raw UTF-8, with lone surrogates escaped."""
     separators = (",", ": " if indent else ":")
     text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators)
     return text.encode(errors="backslashreplace")
@@ -176,6 +198,7 @@ def now_ms() -> int:
 
 
 def timestamp(milliseconds: int) -> str:
+    """Format a time as ISO 8601 in UTC, clamped to the years 1970 to 9999."""
     whole, part = divmod(min(max(milliseconds, 0), 253_402_300_799_000), 1000)
     return time.strftime(f"%Y-%m-%dT%H:%M:%S.{part:03}Z", time.gmtime(whole))
 
@@ -200,7 +223,7 @@ def size_text(size: float) -> str:
     return f"{size:.0f} {unit}" if unit == "bytes" else f"{size:.1f} {unit}"
 
 
-# Control characters, line separators, overrides of the text's direction, and halves of a pair.
+# Control characters, line separators, bidirectional overrides, and lone surrogates.
 UNSAFE = "[\0-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
@@ -209,8 +232,8 @@ def printable(text: str) -> str:
     return text if text.isprintable() else re.sub(UNSAFE, "\ufffd", text.replace("\r\n", "\n"))
 
 
-def composed(text: str) -> str:
-    """One spelling for accents. On macOS both name the same folder."""
+def normalize_accents(text: str) -> str:
+    """Normalize to NFC, since macOS treats both spellings of an accent as the same path."""
     return unicodedata.normalize("NFC", text)
 
 
@@ -263,24 +286,29 @@ def wrap(text: str, cells: int) -> list[str]:
     return lines
 
 
-def shell_line(*words: str) -> str:
+def shell_line(*argv: str) -> str:
+    """Quote arguments as a shell command, escaping unprintable characters."""
+
     def quoted(word: str) -> str:
         if word.isprintable():
             return shlex.quote(word)
         return "$'" + "".join(f"\\{b:03o}" for b in word.encode(errors="backslashreplace")) + "'"
 
-    return " ".join(map(quoted, words))
+    return " ".join(map(quoted, argv))
 
 
 # Files ############################################################################################
 
 RECORD_LIMIT = 2048 * MB
-SCAN_LIMIT = 48 * MB  # judging a record takes several times its size in memory
+SCAN_LIMIT = 48 * MB  # diagnosing a record takes several times its size in memory
 READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK  # a named pipe in a file's place must not hang us
 
 
 def read_bytes(path: str, folder: Optional[int] = None, limit: int = RECORD_LIMIT) -> bytes:
-    """In three system calls for a small file: a scan reads a hundred thousand of them."""
+    """Read a file of at most `limit` bytes, optionally relative to a directory descriptor.
+
+    A small file takes three system calls, because a scan reads a hundred thousand of them.
+    """
     descriptor = os.open(path, READ_FLAGS, dir_fd=folder)
     try:
         data = os.read(descriptor, 65536)
@@ -297,8 +325,8 @@ def read_bytes(path: str, folder: Optional[int] = None, limit: int = RECORD_LIMI
 
 
 @contextlib.contextmanager
-def opened(folder: str) -> Iterator[int]:
-    """A folder's descriptor. Opening names from it spares the walk along their whole paths."""
+def open_directory(folder: str) -> Iterator[int]:
+    """Yield a directory's descriptor. Opening files relative to it avoids long path lookups."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield descriptor
@@ -308,12 +336,14 @@ def opened(folder: str) -> Iterator[int]:
 
 @contextlib.contextmanager
 def pipe() -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    """Yield the unbuffered read and write ends of a new pipe."""
     reading, writing = os.pipe()
     with open(reading, "rb", 0) as source, open(writing, "wb", 0) as sink:
         yield source, sink
 
 
 def list_folder(path: str) -> list[str]:
+    """Return the sorted names in a folder, or an empty list if it does not exist."""
     try:
         return sorted(os.listdir(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -321,7 +351,7 @@ def list_folder(path: str) -> list[str]:
 
 
 def write_new(path: str, data: bytes, mode: int = 0o600, *, barrier: bool = False) -> None:
-    """A synced file. On macOS only a `barrier` takes that, and all before it, to the disk."""
+    """Write and sync a file. On macOS, only `barrier` flushes it and earlier writes to disk."""
     try:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             file.write(data)
@@ -335,12 +365,13 @@ def write_new(path: str, data: bytes, mode: int = 0o600, *, barrier: bool = Fals
 
 
 def write_atomic(path: str, data: bytes) -> None:
-    """Only for callers that hold the data folder's lock: the temporary name is fixed."""
+    """Replace a file atomically. Hold the data folder's lock: the temporary name is fixed."""
     write_new(f"{path}.tmp", data, barrier=True)
     os.replace(f"{path}.tmp", path)
 
 
 def digest(data: bytes) -> str:
+    """Return the SHA-256 of the data, in hex."""
     import hashlib  # slow to load, and a listing does not need it
 
     return hashlib.sha256(data).hexdigest()
@@ -356,10 +387,10 @@ PROC = "/proc"
 OWN_COMMAND = r"[^\0]*[Pp]ython[^\0]*\0(-\w+\0)*([^\0]*/)?opencode[-_]repair(\.py)?\0"
 
 
-def program_output(*words: str) -> str:
+def program_output(*argv: str) -> str:
     import subprocess
 
-    return os.fsdecode(subprocess.run(words, capture_output=True, check=False).stdout)
+    return os.fsdecode(subprocess.run(argv, capture_output=True, check=False).stdout)
 
 
 def open_files(pid: str) -> Iterator[str]:
@@ -369,10 +400,10 @@ def open_files(pid: str) -> Iterator[str]:
                 yield os.readlink(f"{PROC}/{pid}/fd/{name}")
 
 
-def users_of(files: list[str], folder: str = "") -> dict[int, str]:
-    """The command of each process that has one of the files open, or one in the folder.
+def processes_using(files: list[str], folder: str = "") -> dict[int, str]:
+    """Find the processes that have one of `files`, or any file in `folder`, open.
 
-    This program is never among the processes.
+    Return each one's pid and NUL-separated command line. Runs of this script are excluded.
     """
     commands = {}
     if os.path.isdir(f"{PROC}/self/fd"):
@@ -383,8 +414,8 @@ def users_of(files: list[str], folder: str = "") -> dict[int, str]:
     elif files or list_folder(folder):  # without lsof either, any process named opencode counts
         files = files + [f"{folder}/{name}" for name in list_folder(folder)]
         lsof = shutil.which("lsof")
-        words = [lsof, "-t", "--", *files] if lsof else ["pgrep", "-x", "opencode"]
-        for pid in program_output(*words).split():
+        argv = [lsof, "-t", "--", *files] if lsof else ["pgrep", "-x", "opencode"]
+        for pid in program_output(*argv).split():
             line = program_output("ps", "-ww", "-o", "command=", "-p", pid)
             commands[pid] = "".join(f"{word}\0" for word in line.split())
     own = {p for p, line in commands.items() if re.match(OWN_COMMAND, line)}
@@ -393,10 +424,12 @@ def users_of(files: list[str], folder: str = "") -> dict[int, str]:
 
 
 def is_service(command: str) -> bool:
+    """Return whether a NUL-separated command line is OpenCode 2's background service."""
     return "\0serve\0" in command and "\0--service\0" in command
 
 
 def refuse_if_running(users: dict[int, str]) -> None:
+    """Raise if there is any such process, saying how to stop it."""
     for pid, command in users.items():
         if is_service(command):
             problem = f"OpenCode is running as a background service (pid {pid})"
@@ -409,36 +442,44 @@ def refuse_if_running(users: dict[int, str]) -> None:
 
 # Model ############################################################################################
 
-# The client's behaviour changed four times. Each letter stands for the versions from that one on.
-CLIENTS = {"A": "1.0.185", "B": "1.1.65", "C": "1.2.27", "D": "1.19.5", "E": "2.2.5"}
-ANY_CLIENT = "".join(CLIENTS)
+# OpenCode's behaviour changed four times. Each letter stands for the releases from that one up to
+# the next, so letters can be compared, and a string of letters is a set of versions.
+VERSIONS = {"A": "1.0.185", "B": "1.1.65", "C": "1.2.27", "D": "1.19.5", "E": "2.2.5"}
+ALL_VERSIONS = "".join(VERSIONS)
 NOT_JSON = object()  # stands for a session's JSON column that cannot be parsed
 CONTENT = ("reasoning", "text", "tool")  # the types of part that a reply is made of
-# In a part's metadata: the refusals that a repair has answered. A refusal stays in storage, and
-# this tells it from a later one with the same words.
+# In a part's metadata: the refusals that a repair has handled. A refusal stays in storage, and
+# this distinguishes it from a later one with the same text.
 REPAIR_NOTE = "opencodeRepair"
-MISSHAPEN = "misshapen"  # marks a record whose stored form lacks what OpenCode 2 insists on
-CARRIED_OVER = "CarriedOverError"  # met by OpenCode 1; an upgrade kept nothing of it but its words
+MALFORMED = "malformed"  # marks, in memory, a record that lacks a field that OpenCode 2 requires
+MIGRATED_ERROR = "CarriedOverError"  # an OpenCode 1 error of which the upgrade kept only the text
 RECORD_ID = re.compile(r"\w[\w.-]{0,199}\Z", re.ASCII)  # safe as a file's name
 
 
 class Key(NamedTuple):
-    """A record's place. Parents: a session's project, a message's session, a part's message."""
+    """A record's address.
+
+    The parent is a session's project, a message's session, or a part's message.
+    """
 
     kind: str  # session, message or part; among OpenCode 2's rows also blob and blob_ref
     parent: str
     id: str
 
 
-Records = dict[Key, Optional[Json]]  # None: it cannot be read. Each is without its ids.
+Records = dict[Key, Optional[Json]]  # None for an unreadable record
 
 
 class Edit(NamedTuple):
+    """A change that sets or deletes one record."""
+
     key: Key
     value: Optional[Json]  # None deletes the record
 
 
 class Part(NamedTuple):
+    """One piece of a message: text, reasoning, a tool call, a file or a marker."""
+
     key: Key
     type: str  # empty if it cannot be read
     data: Json
@@ -456,10 +497,13 @@ class Part(NamedTuple):
         return member(self.data, "metadata", dict)
 
     def changed(self, **fields: Any) -> Edit:
+        """Return the edit that sets these fields."""
         return Edit(self.key, {**self.data, **fields})
 
 
 class Message(NamedTuple):
+    """A prompt or a reply, with its parts in order."""
+
     key: Key
     role: str  # empty if it cannot be read
     created: int
@@ -468,6 +512,7 @@ class Message(NamedTuple):
 
     @property
     def model(self) -> str:
+        """The model, as `provider/model`."""
         source = member(self.data, "model", dict) if self.role == "user" else self.data
         return f"{source.get('providerID')}/{source.get('modelID')}"
 
@@ -476,12 +521,21 @@ class Message(NamedTuple):
         return member(self.data, "error", dict)
 
     @property
+    def is_summary(self) -> bool:
+        """Whether this is a compaction's summary. A prompt's `summary` field is an object."""
+        return self.data.get("summary") is True
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether this reply ended without an error."""
+        return bool(self.data.get("finish")) and not self.data.get("error")
+
+    @property
     def is_finished_summary(self) -> bool:
-        data = self.data
-        return data.get("summary") is True and bool(data.get("finish")) and not data.get("error")
+        return self.is_summary and self.is_finished
 
     def steps(self) -> list[list[Part]]:
-        """The client sends each step of a reply as a message of its own."""
+        """Group the content parts by step. OpenCode sends each step as a separate message."""
         steps: list[list[Part]] = [[]]
         for part in self.parts:
             if part.type == "step-start":
@@ -492,20 +546,20 @@ class Message(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """What a diagnosis needs to know besides the records."""
+    """The facts about a session's environment that a diagnosis needs besides the records."""
 
-    client: str  # the oldest of CLIENTS that can be the one in use
+    version: str  # the oldest of VERSIONS that may be in use
     now: int
     directory_exists: bool = True
     new_directory: Optional[str] = None
     left_behind: bool = False  # in an older store, beside a newer one that lacks it
     damage: Optional[str] = None  # what SQLite says of a damaged database
     half_written: bool = False  # by a repair or restore that was killed
-    broken_diff: Optional[str] = None  # its session_diff file, if a crash has spoilt that
+    broken_diff: Optional[str] = None  # its session_diff file, if that is corrupt
 
 
 class History:
-    """A session's records, in the client's order."""
+    """A session's records, with the messages and parts in the order that OpenCode uses."""
 
     def __init__(self, records: Records, setting: Setting) -> None:
         self.records, self.setting = records, setting
@@ -525,13 +579,14 @@ class History:
         for own in parts.values():
             own.sort()
         self.messages.sort(key=lambda message: message.key.id)
-        if setting.client >= "C":
+        if setting.version >= "C":
             self.messages.sort(key=lambda message: message.created)
 
     def parts(self) -> list[Part]:
         return [part for message in self.messages for part in message.parts]
 
     def edited(self, edits: Iterable[Edit]) -> "History":
+        """Return a new history with the edits applied."""
         records = dict(self.records)
         for key, value in edits:
             if value is None:
@@ -541,34 +596,41 @@ class History:
         return History(records, self.setting)
 
 
-# The few fields that tell whether a session needs a closer look. Plain tuples, for speed.
-# Its id, and (role, time.created, error, providerID, modelID); files need not tell the last two:
+# Outlines are plain tuples, because a scan builds hundreds of thousands of them.
+# (id, (role, time.created, error, providerID, modelID)). JSON files omit the last two.
 MessageOutline = tuple[str, Sequence[Any]]
-# Of each part but the steps' marks: its message's id, its own id or place, and
-# (type, callID, tool, text, state, metadata), where the state is True if it is known to be sound:
+# (message id, part id or index, (type, callID, tool, text, state, metadata)), for each part except
+# step markers. The state is True if it is known to be valid.
 PartOutline = tuple[str, Any, Sequence[Any]]
 Outline = tuple[list[MessageOutline], list[PartOutline]]
-Vet = Callable[[list[MessageOutline]], None]  # raises if the parts are not worth outlining
+MessageCheck = Callable[[list[MessageOutline]], None]  # raises to skip reading the parts
 
 
 class Finding(NamedTuple):
+    """One problem in a session, and the edits that repair it."""
+
     rule: str
     message: Optional[str]
     part: Optional[str]
     explanation: str
-    plan: str  # the edits in words, beginning with the only verb that `in_the_past` changes
+    fix: str  # describes the edits; starts with an imperative, which `past_tense` converts
     edits: Sequence[Edit] = ()
-    clients: str = ANY_CLIENT  # those that meet it
-    manual: bool = False  # it takes a flag that was not given; `plan` names it
-    rewords: Sequence[Key] = ()  # the parts whose words it may cut or add to
+    versions: str = ALL_VERSIONS  # the versions that are affected
+    manual: bool = False  # needs a flag that was not given; `fix` names it
+    changes_text: Sequence[Key] = ()  # the parts whose text the edits may cut or extend
 
     def to_json(self) -> Json:
-        said = {"explanation": self.explanation, "edit": self.plan}
-        return {"rule": self.rule, "message": self.message, "part": self.part, **said}
+        return {
+            "rule": self.rule,
+            "message": self.message,
+            "part": self.part,
+            "explanation": self.explanation,
+            "edit": self.fix,
+        }
 
 
 class Session(NamedTuple):
-    """One row of the list."""
+    """A session's summary, as shown in the list."""
 
     id: str
     title: str
@@ -577,7 +639,7 @@ class Session(NamedTuple):
     created: int
     updated: int
     store: str
-    client: str = ""  # as its store and its own record tell; empty if that record needs a look
+    version: str = ""  # empty if the session's record is unusual, which rules out a quick scan
     messages: int = 0
     reasoning_parts: int = 0
     health: str = ""  # stuck, at_risk, healthy or not_examined; empty until it is scanned
@@ -586,23 +648,25 @@ class Session(NamedTuple):
 
     def to_json(self) -> Json:
         fields = self._asdict()
-        del fields["client"]
+        del fields["version"]
         fields["created_at"] = timestamp(fields.pop("created"))
         fields["updated_at"] = timestamp(fields.pop("updated"))
         return fields
 
 
 def stuck_first(sessions: Iterable[Session]) -> list[Session]:
+    """Sort sessions for display: stuck ones first, then the most recently updated."""
     return sorted(sessions, key=lambda each: (each.health != "stuck", -each.updated, each.id))
 
 
-def has_words(text: str, query: str) -> bool:
-    folded = composed(text.casefold())
-    return all(word in folded for word in composed(query.casefold()).split())
+def matches_query(text: str, query: str) -> bool:
+    """Return whether the text contains every word of the query, ignoring case."""
+    folded = normalize_accents(text.casefold())
+    return all(word in folded for word in normalize_accents(query.casefold()).split())
 
 
 def readable(key: Key, data: Optional[Json]) -> Optional[Json]:
-    """The record if it has the one field that the client switches on."""
+    """Return the record, or None if it lacks the `type` or `role` that identifies it."""
     if key.kind == "part":
         return data if data and isinstance(data.get("type"), str) and data["type"] else None
     if key.kind == "message":
@@ -615,16 +679,17 @@ def readable(key: Key, data: Optional[Json]) -> Optional[Json]:
 Raw = Union[bytes, Json]  # a file's bytes, or a row's columns
 Snapshot = dict[Key, Raw]
 Changes = dict[Key, Optional[Raw]]
-Check = Callable[[Snapshot], None]  # raises if what was written is not what was meant
+WriteCheck = Callable[[Snapshot], None]  # raises if what was written is not what was meant
 BACKUP_FIELD = "repairBackup"
 
 
 def changes_between(old: Snapshot, new: Snapshot) -> Changes:
+    """Return the new value of each record that differs, with None for a deleted one."""
     return {key: new.get(key) for key in {**old, **new} if old.get(key) != new.get(key)}
 
 
 class Storage:
-    """One place where OpenCode keeps sessions. `name` is its path from the data folder."""
+    """The interface of a store. `name` is its path relative to the data folder."""
 
     generation = 1  # OpenCode's major version
 
@@ -632,9 +697,11 @@ class Storage:
         self.name, self.path = name, path
 
     def sessions(self, only: Optional[str] = None) -> list[Session]:
+        """List all sessions, or the one with the id `only`, without examining them."""
         raise NotImplementedError
 
     def row(self, session_id: str, data: Optional[Json]) -> Session:
+        """Build the list entry for a session's record."""
         times = member(data, "time", dict)
         usual = data and NOT_JSON not in data.values() and not data.get("revert")
         return Session(
@@ -645,30 +712,34 @@ class Storage:
             created=member(times, "created", int),
             updated=member(times, "updated", int),
             store=self.name,
-            client=self.client(data) if data and usual else "",
+            version=self.version(data) if data and usual else "",
         )
 
     def read(self, session_id: str) -> Snapshot:
+        """Read all of a session's files or rows."""
         raise NotImplementedError
 
-    def outline(self, session_id: str, vet: Vet) -> Outline:
-        """It raises at anything unusual; `read` copes with that."""
+    def outline(self, session_id: str, check_messages: MessageCheck) -> Outline:
+        """Read a session's outline for the quick scan. Raise at anything unusual."""
         raise NotImplementedError
 
     def largest_record(self, session_id: str) -> int:
+        """Return the size in bytes of the session's largest record."""
         raise NotImplementedError
 
     def decode(self, key: Key, raw: Raw) -> Optional[Json]:
+        """Parse a file or row into a record. Return None if it is unreadable."""
         raise NotImplementedError
 
     def encode(self, session_id: str, key: Key, value: Json, old: Optional[Raw]) -> Raw:
+        """Convert a record to a file or row, keeping what else the `old` row has."""
         raise NotImplementedError
 
     def records(self, snapshot: Snapshot) -> Records:
         return {key: self.decode(key, raw) for key, raw in snapshot.items()}
 
     def stored(self, history: History, old: Snapshot, before: Records) -> Snapshot:
-        """The history in this store's form. What is still as in `before` keeps its bytes."""
+        """Convert a history to a snapshot. Records unchanged since `before` keep their bytes."""
         new: Snapshot = {}
         for key, value in history.records.items():
             if key in before and value is before[key]:
@@ -677,80 +748,93 @@ class Storage:
                 new[key] = self.encode(history.key.id, key, value or {}, old.get(key))
         return new
 
-    def write(self, session_id: str, old: Snapshot, new: Snapshot, check: Check) -> None:
-        """All of it or none, provided that the session still is `old`."""
+    def write(self, session_id: str, old: Snapshot, new: Snapshot, check: WriteCheck) -> None:
+        """Change a session from `old` to `new` atomically.
+
+        Raise if it no longer equals `old`. Roll back if `check` raises on what was written.
+        """
         raise NotImplementedError
 
-    def client(self, session: Json) -> str:
+    def version(self, session: Json) -> str:
+        """Return the oldest of VERSIONS that can be using this session."""
         raise NotImplementedError
 
     def with_backup_id(self, session: Json, backup_id: str) -> Json:
+        """Return the session's record with the backup's id, if the store has a place for it."""
         raise NotImplementedError
 
     def copy_session(self, session_id: str, folder: str) -> None:
-        """Make a data folder that holds this session alone."""
+        """Create a data folder that holds only this session."""
         raise NotImplementedError
 
     def is_half_written(self, session_id: str) -> bool:
+        """Return whether a write to this session was interrupted."""
         return False
 
     def is_unexaminable(self, session_id: str) -> bool:
+        """Return whether the session has messages in a table that this store does not read."""
         return False
 
     def damage(self) -> Optional[str]:
-        """Damage that a repair can mend. It raises at any other."""
+        """Describe the store's repairable corruption, if any. Raise if it is not repairable."""
         return None
 
 
-def outlined(part: Json) -> Sequence[Any]:
+def outline_fields(part: Json) -> Sequence[Any]:
+    """Extract the fields of a `PartOutline` from a part's record."""
     get = part.get
     return part["type"], get("callID"), get("tool"), get("text"), get("state"), get("metadata")
 
 
-def changed_meanwhile() -> RepairError:
-    return RepairError("the session changed meanwhile, so nothing was written. Try again.")
+def concurrent_change_error() -> RepairError:
+    return RepairError("the session changed after it was read, so nothing was written. Try again.")
 
 
 # JSON files #######################################################################################
 
-# In a file as OpenCode indents it, a cut, a run of NUL or a leftover tail shows without a parse.
-# So these parse little more than the fields of an outline.
+# OpenCode indents its files predictably, so truncation, NUL bytes and trailing garbage can be
+# detected without parsing. The quick scan parses little more than the fields of an outline.
 MESSAGE_START = re.compile(rb'\n  "role": "(\w+)",\n  "time": \{\n    "created": (\d+)[,\n]')
-ESCAPED_HALF = re.compile(rb"\\u[dD]")  # OpenCode escapes nothing else so
+ESCAPED_SURROGATE = re.compile(rb"\\u[dD]")  # OpenCode writes this escape only for a lone surrogate
 COMPLETED_CALL = b',\n  "state": {\n    "status": "completed",\n    "input": {'
 CALL_TIMES = re.compile(rb'\n    "time": \{\n      "start": \d+,\n      "end": \d+\n    }\n  }\n}')
 
 
-def is_whole(raw: bytes) -> bool:
+def is_complete_file(raw: bytes) -> bool:
+    """Return whether an indented JSON file ends at its closing brace and has no NUL bytes."""
     return raw.find(b"\n}") == len(raw) - 2 and 0 not in raw
 
 
 def message_fields(raw: bytes) -> Sequence[Any]:
+    """Extract the fields of a `MessageOutline` from a message file."""
     start = MESSAGE_START.search(raw)
-    if not start or not is_whole(raw):
+    if not start or not is_complete_file(raw):
         raise ValueError("it is not as OpenCode writes it")
     error = json.loads(raw)["error"] if b'\n  "error"' in raw else None
     return start[1].decode(), int(start[2]), error, None, None
 
 
 def part_fields(raw: bytes) -> Optional[Sequence[Any]]:
-    """None for a step's mark. Those are half of the files, and tools' output most of the bytes."""
+    """Extract the fields of a `PartOutline` from a part file, or None for a step marker.
+
+    Markers are half of the files and tool output is most of the bytes, so neither is parsed.
+    """
     kind = raw.find(b'\n  "type": "', 0, 256)
-    if kind < 0 or not is_whole(raw):
+    if kind < 0 or not is_complete_file(raw):
         raise ValueError("it is not as OpenCode writes it")
     if raw[kind + 12 : kind + 17] == b"step-":
         return None
-    if ESCAPED_HALF.search(raw):
-        raise ValueError("it may hold half an emoji")
+    if ESCAPED_SURROGATE.search(raw):
+        raise ValueError("it may contain a lone surrogate")
     state = raw.find(COMPLETED_CALL, 0, 512)
     # Attachments would come after a call's times.
     if state > 0 and CALL_TIMES.search(raw, len(raw) - 96) and b'\n    "output": "' in raw:
         raw = raw[:state] + b',"state":true}'
-    return outlined(parse_exactly(raw.decode()))
+    return outline_fields(parse_exactly(raw.decode()))
 
 
 def is_record_key(fields: Any) -> bool:
-    """Whether three values from a file are safe to make a path of."""
+    """Return whether an untrusted value is a `Key` that is safe to use in a path."""
     if not isinstance(fields, list) or len(fields) != 3:
         return False
     is_name = re.compile(r"[^./\0][^/\0]{0,249}").fullmatch
@@ -759,7 +843,7 @@ def is_record_key(fields: Any) -> bool:
 
 
 class JsonFiles(Storage):
-    """OpenCode up to 1.1: a file for each record."""
+    """The store of OpenCode up to 1.1, with one file for each record."""
 
     def file(self, key: Key) -> str:
         return f"{self.path}/{key.kind}/{key.parent}/{key.id}.json"
@@ -769,6 +853,7 @@ class JsonFiles(Storage):
         return [Key(kind, parent, n[:-5]) for n in names if n.endswith(".json") and n[0] != "."]
 
     def session_keys(self, only: Optional[str]) -> list[Key]:
+        """Return the keys of all sessions, or of the one with the id `only`."""
         projects = list_folder(f"{self.path}/session")
         if only is None:
             keys = [key for project in projects for key in self.keys("session", project)]
@@ -787,7 +872,7 @@ class JsonFiles(Storage):
         rows = []
         for key in self.session_keys(only):
             data = None
-            with contextlib.suppress(OSError, RepairError):  # the scan says why
+            with contextlib.suppress(OSError, RepairError):  # the scan reports the error
                 data = parse_object(read_bytes(self.file(key)))
             rows.append(self.row(key.id, data))
         return rows
@@ -801,7 +886,7 @@ class JsonFiles(Storage):
     def read(self, session_id: str) -> Snapshot:
         snapshot: Snapshot = {}
         for key in self.record_keys(session_id):
-            with contextlib.suppress(FileNotFoundError):  # a running client has removed it
+            with contextlib.suppress(FileNotFoundError):  # a running OpenCode has removed it
                 snapshot[key] = read_bytes(self.file(key))
         return snapshot
 
@@ -812,15 +897,15 @@ class JsonFiles(Storage):
                 sizes.append(os.path.getsize(self.file(key)))
         return max(sizes)
 
-    def outline(self, session_id: str, vet: Vet) -> Outline:
-        with opened(f"{self.path}/message/{session_id}") as folder:
+    def outline(self, session_id: str, check_messages: MessageCheck) -> Outline:
+        with open_directory(f"{self.path}/message/{session_id}") as folder:
             messages = [
                 (name[:-5], message_fields(read_bytes(name, folder, SCAN_LIMIT)))
                 for name in os.listdir(folder)
             ]
-        vet(messages)
+        check_messages(messages)
         parts = []
-        with opened(f"{self.path}/part") as folder:
+        with open_directory(f"{self.path}/part") as folder:
             for message, _ in messages:
                 for name in os.listdir(f"{self.path}/part/{message}"):
                     fields = part_fields(read_bytes(f"{message}/{name}", folder, SCAN_LIMIT))
@@ -837,27 +922,28 @@ class JsonFiles(Storage):
             ids.update(sessionID=session_id, messageID=key.parent)
         return encode_json({**value, **ids} if "id" in value else {**ids, **value}, indent=2)
 
-    def client(self, session: Json) -> str:
-        version = [int(n) for n in re.findall(r"\d{1,9}", member(session, "version", str))[:3]]
-        return "B" if version >= [1, 1, 65] else "A"
+    def version(self, session: Json) -> str:
+        numbers = [int(n) for n in re.findall(r"\d{1,9}", member(session, "version", str))[:3]]
+        return "B" if numbers >= [1, 1, 65] else "A"
 
     def with_backup_id(self, session: Json, backup_id: str) -> Json:
         return {**session, BACKUP_FIELD: backup_id}
 
     def journal(self, session_id: str) -> str:
+        """Return the folder in which a write to this session is staged."""
         return f"{self.path}/.repair-{session_id}"
 
     def is_half_written(self, session_id: str) -> bool:
         return os.path.exists(f"{self.journal(session_id)}/plan.json")
 
-    def write(self, session_id: str, old: Snapshot, new: Snapshot, check: Check) -> None:
+    def write(self, session_id: str, old: Snapshot, new: Snapshot, check: WriteCheck) -> None:
         if self.read(session_id) != old:
-            raise changed_meanwhile()
+            raise concurrent_change_error()
         self.stage(session_id, old, new)
         try:
             self.finish(session_id)
             check(self.read(session_id))
-        except EXPECTED:
+        except EXPECTED_ERRORS:
             touched = changes_between(old, new)
             paths = {key: self.file(key) for key in touched}
             now: Snapshot = {key: read_bytes(p) for key, p in paths.items() if os.path.exists(p)}
@@ -866,7 +952,10 @@ class JsonFiles(Storage):
             raise
 
     def stage(self, session_id: str, old: Snapshot, new: Snapshot) -> None:
-        """Write the new files aside, and then the plan. From there on only renames are left."""
+        """Write the new files to the journal, then the plan. Only renames remain after that.
+
+        Each step is [kind, parent, id, the old file's hash or None, the staged name or False].
+        """
         folder, batch, steps = self.journal(session_id), os.urandom(4).hex(), []
         os.makedirs(folder, 0o700, exist_ok=True)
         try:
@@ -884,7 +973,10 @@ class JsonFiles(Storage):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def finish(self, session_id: str) -> bool:
-        """Carry out a staged plan. Safe to repeat; a file that has changed since is left alone."""
+        """Apply a staged plan, and return whether there was one.
+
+        This is safe to repeat. A file that has changed since it was staged is left alone.
+        """
         folder, pending = self.journal(session_id), self.is_half_written(session_id)
         plan = parse_object(read_bytes(f"{folder}/plan.json")) if pending else None
         for step in member(plan, "steps", list):
@@ -920,7 +1012,7 @@ class JsonFiles(Storage):
 # Database #########################################################################################
 
 NEWEST_MIGRATION = "20261030054400_job"  # of OpenCode 2.2.5
-CHECKED_WHOLE = 16 * MB  # a larger file is only probed: a check reads all of it
+FULL_CHECK_LIMIT = 16 * MB  # a larger file is only probed: a check reads all of it
 DAMAGED = "The database file is damaged"
 
 
@@ -928,33 +1020,42 @@ def quoted_name(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def is_damage(error: sqlite3.Error) -> bool:
+def is_corruption(error: sqlite3.Error) -> bool:
     return "malformed" in str(error) and "JSON" not in str(error)
 
 
-def bound(values: Iterable[Any]) -> tuple[list[str], list[Any]]:
-    """Placeholders and values. Text goes as bytes, so that what is not UTF-8 stays as it was."""
+def bind_values(values: Iterable[Any]) -> tuple[list[str], list[Any]]:
+    """Return SQL placeholders and values. Text is bound as bytes, to preserve invalid UTF-8."""
     values = list(values)
     marks = ["CAST(? AS TEXT)" if isinstance(value, str) else "?" for value in values]
     return marks, [v.encode(errors="surrogateescape") if isinstance(v, str) else v for v in values]
 
 
-def file_stamp(path: str) -> Optional[tuple[int, int, int]]:
+class FileStamp(NamedTuple):
+    """The attributes that show whether a file has changed."""
+
+    inode: int
+    size: int
+    modified: int
+
+
+def file_stamp(path: str) -> Optional[FileStamp]:
     try:
         status = os.stat(path)
     except FileNotFoundError:
         return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return FileStamp(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def remove_database(path: str) -> None:
+    """Delete a database file with its WAL and shared-memory files."""
     for suffix in ("", "-wal", "-shm"):  # Apple's SQLite leaves the last two
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path + suffix)
 
 
-def quietly(doing: str, done: int, total: int) -> None:
-    """Progress that nobody watches."""
+def no_progress(doing: str, done: int, total: int) -> None:
+    """Ignore a progress report."""
 
 
 def connect(path: str, options: str) -> sqlite3.Connection:
@@ -966,10 +1067,10 @@ def connect(path: str, options: str) -> sqlite3.Connection:
     return connection
 
 
-def is_sound(path: str, progress: Progress) -> bool:
-    """For a file that nobody else has open."""
+def passes_integrity_check(path: str, progress: Progress) -> bool:
+    """Run SQLite's integrity check on a file that no other process has open."""
     connection = connect(path, "immutable=1")
-    with contextlib.closing(connection), watched(connection, progress, "Checking"):
+    with contextlib.closing(connection), reporting_progress(connection, progress, "Checking"):
         try:
             return connection.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
         except sqlite3.OperationalError:
@@ -979,8 +1080,10 @@ def is_sound(path: str, progress: Progress) -> bool:
 
 
 @contextlib.contextmanager
-def watched(connection: sqlite3.Connection, progress: Progress, doing: str) -> Iterator[None]:
-    """Progress through one long statement. SQLite reports a Ctrl+C there as an error of its own."""
+def reporting_progress(
+    connection: sqlite3.Connection, progress: Progress, doing: str
+) -> Iterator[None]:
+    """Report progress during a long statement, and turn its interruption into Ctrl+C."""
     connection.set_progress_handler(lambda: progress(doing, 0, 0), 100_000)
     try:
         yield
@@ -991,15 +1094,15 @@ def watched(connection: sqlite3.Connection, progress: Progress, doing: str) -> I
 
 
 class Database:
-    """One SQLite file. `name` is its path from the data folder."""
+    """One SQLite file. `name` is its path relative to the data folder."""
 
     def __init__(self, folder: str, name: str) -> None:
         self.name, self.path = name, os.path.realpath(os.path.join(folder, name))
         self.connection: Optional[sqlite3.Connection] = None
-        self.unlocked: Any = None  # the files' stamps, while they are read without a lock
-        self.file: BinaryIO  # open only inside `alone`
+        self.unlocked_stamps: Any = None  # the files' stamps, while they are read without a lock
+        self.file: BinaryIO  # open only inside `exclusive`
         self.damage: Optional[str] = None
-        self.lost_tables: Optional[list[str]] = None
+        self.damaged_tables: Optional[list[str]] = None
         self.columns: dict[str, list[str]] = {}
         try:
             for (table,) in self.query("SELECT name FROM sqlite_master WHERE type = 'table'"):
@@ -1009,33 +1112,43 @@ class Database:
         except sqlite3.Error as error:
             if "locked" in str(error):
                 raise RepairError(f"{self.path}: {explain(error)}") from None
-            advice = f"If it is damaged: {self.salvage()}"
+            advice = f"If it is damaged: {self.salvage_advice()}"
             raise RepairError(f"{self.path} cannot be read: {error}. {advice}") from None
         self.probe()
 
     def unknown_schema(self, sign: str) -> RepairError:
-        advice = "It was left alone. A newer opencode_repair.py may know it."
+        advice = "It was not changed. A newer opencode_repair.py may support it."
         return RepairError(f"{self.path} has an unknown schema ({one_line(sign)}). {advice}")
 
     def refuse_if_newer(self) -> None:
+        """Raise if the schema comes from a newer OpenCode than this script supports."""
         for table in self.columns:
             if re.fullmatch(r"session_v\d+", table) and table != "session_v2":
-                raise self.unknown_schema(f"table {table} is newer than OpenCode {CLIENTS['E']}")
+                raise self.unknown_schema(f"table {table} is newer than OpenCode {VERSIONS['E']}")
         if "id" in self.columns.get("migration", ()):
             for (name,) in self.query("SELECT id FROM migration WHERE id > ?", NEWEST_MIGRATION):
-                raise self.unknown_schema(f"migration {name} is newer than OpenCode {CLIENTS['E']}")
+                raise self.unknown_schema(
+                    f"migration {name} is newer than OpenCode {VERSIONS['E']}"
+                )
 
     def stamps(self) -> Any:
+        """Return the stamps of the database file and of its WAL."""
         return file_stamp(self.path), file_stamp(f"{self.path}-wal")
 
     def reader(self) -> sqlite3.Connection:
-        """Sees the WAL, and neither makes nor changes a file, as a plain `mode=ro` would."""
+        """Return the current connection, opening a read-only one if there is none.
+
+        It sees the WAL without creating or changing any file, which a plain `mode=ro` would do.
+        """
         if not self.connection:
-            self.unlocked = _, wal = self.stamps()
+            self.unlocked_stamps = _, wal = self.stamps()
             if not wal:
                 self.connection = connect(self.path, "immutable=1")
             elif os.path.exists(f"{self.path}-shm"):
-                self.connection, self.unlocked = connect(self.path, "mode=ro&readonly_shm=1"), None
+                self.connection, self.unlocked_stamps = (
+                    connect(self.path, "mode=ro&readonly_shm=1"),
+                    None,
+                )
             else:  # nobody has it open, so it needs no locks, and the WAL's index can be in memory
                 self.connection = connect(self.path, "mode=ro&vfs=unix-none")
                 self.connection.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -1043,49 +1156,49 @@ class Database:
         return self.connection
 
     def close(self) -> None:
-        """It opens again when it is next used."""
+        """Close the connection. The next query reopens it."""
         if self.connection:
             self.connection.close()
-        self.connection = self.unlocked = None
+        self.connection = self.unlocked_stamps = None
 
-    def steadily(self, read: Callable[[sqlite3.Connection], T]) -> T:
-        """No lock keeps a starting client from writing under a reader, so such a read is redone."""
+    def read_consistently(self, read: Callable[[sqlite3.Connection], T]) -> T:
+        """Call `read`, and retry if OpenCode changed the files during a read without locks."""
         for _ in range(20):
             try:
                 result = read(self.reader())
-                if not self.is_overtaken():
+                if not self.changed_during_read():
                     return result
             except sqlite3.DatabaseError:
-                if not self.is_overtaken():
+                if not self.changed_during_read():
                     raise
             self.close()
         raise RepairError(f"{self.path} keeps changing while it is read. Try again.")
 
-    def is_overtaken(self) -> bool:
-        return self.unlocked is not None and bool(self.unlocked != self.stamps())
+    def changed_during_read(self) -> bool:
+        return self.unlocked_stamps is not None and bool(self.unlocked_stamps != self.stamps())
 
     def query(self, sql: str, *values: Any) -> list[Any]:
-        return self.steadily(lambda connection: connection.execute(sql, values).fetchall())
+        return self.read_consistently(lambda connection: connection.execute(sql, values).fetchall())
 
     def rows(self, table: str, where: str = "1", *values: str) -> list[Json]:
+        """Select rows as dictionaries, bypassing the indexes if they are corrupt."""
         try:
             found = self.query(f"SELECT * FROM {table} WHERE {where}", *values)
         except sqlite3.DatabaseError as error:
-            if not is_damage(error):
+            if not self.record_damage(error):
                 raise
-            self.damage = str(error)
-            self.refuse_if_ruined()
             found = self.query(f"SELECT * FROM {table} NOT INDEXED WHERE {where}", *values)
         return [dict(zip(self.columns[table], row)) for row in found]
 
     def insert(self, table: str, row: Json, verb: str = "INSERT") -> None:
+        """Insert a row, ignoring fields for which the table has no column."""
         names = [name for name in self.columns[table] if name in row]
-        marks, values = bound(row[name] for name in names)
+        marks, values = bind_values(row[name] for name in names)
         columns = ", ".join(map(quoted_name, names))
         self.query(f"{verb} INTO {table} ({columns}) VALUES ({', '.join(marks)})", *values)
 
     def sizes(self, table: str) -> Iterator[tuple[Any, int]]:
-        """Each row's session, if it has one, and the bytes in its columns."""
+        """Yield each row's session id, if it has one, and its size in bytes."""
         columns = self.columns[table]
         owner = next((name for name in ("session_id", "aggregate_id") if name in columns), "NULL")
         size = " + ".join(f"ifnull(length(CAST({quoted_name(c)} AS BLOB)), 0)" for c in columns)
@@ -1094,66 +1207,82 @@ class Database:
         )
 
     def probe(self) -> None:
-        """Touch the first page of every table and index; check a small file whole."""
+        """Check the first page of each table and index for corruption, or all of a small file."""
         sources = [f"{quoted_name(table)} NOT INDEXED" for table in self.columns]
         indexes = self.query("SELECT name, tbl_name FROM sqlite_master WHERE type = 'index'")
         for index, table in indexes:
             column = quoted_name(self.query(f"PRAGMA index_info({quoted_name(index)})")[0][2] or "")
             sources += [f"{quoted_name(table)} INDEXED BY {quoted_name(index)} ORDER BY {column}"]
         questions = [f"SELECT 'ok' FROM {source} LIMIT 1" for source in sources]
-        if os.path.getsize(self.path) <= CHECKED_WHOLE:
+        if os.path.getsize(self.path) <= FULL_CHECK_LIMIT:
             questions.append("PRAGMA quick_check(1)")
         for question in questions:
             try:
                 if self.query(question) not in ([], [("ok",)]):
                     self.damage = "database disk image is malformed"
             except sqlite3.Error as error:
-                if is_damage(error):
+                if is_corruption(error):
                     self.damage = str(error)
 
-    def salvage(self) -> str:
+    def salvage_advice(self) -> str:
+        """Describe how to recover the data with SQLite's own tool."""
         saved = f"{self.path}.salvaged"
         line = f"{shell_line('sqlite3', self.path, '.recover')} | {shell_line('sqlite3', saved)}"
         return (
             f"close OpenCode, keep a copy of the file, and salvage it into a new one with: {line}"
         )
 
-    def refuse_if_ruined(self) -> None:
-        """Indexes can be made again from the tables. A table cannot."""
-        if self.damage and self.lost_tables is None:
-            self.lost_tables = [table for table in self.columns if not self.is_readable(table)]
-        if self.lost_tables:
-            problem = f"{DAMAGED} in table {one_line(self.lost_tables[0])}, which no repair mends"
-            raise RepairError(f"{problem}. Nothing was changed. To go on, {self.salvage()}")
+    def refuse_if_tables_damaged(self) -> None:
+        """Raise if a table is corrupt. Indexes can be rebuilt, but tables cannot."""
+        if self.damage and self.damaged_tables is None:
+            self.damaged_tables = [table for table in self.columns if not self.is_readable(table)]
+        if self.damaged_tables:
+            problem = (
+                f"{DAMAGED} in table {one_line(self.damaged_tables[0])}, which this script cannot"
+                " repair"
+            )
+            raise RepairError(
+                f"{problem}. Nothing was changed. To continue, {self.salvage_advice()}"
+            )
+
+    def record_damage(self, error: sqlite3.Error) -> bool:
+        """Record the error if it means corruption, and return whether it does.
+
+        Raise if a table is affected.
+        """
+        if is_corruption(error):
+            self.damage = str(error)
+            self.refuse_if_tables_damaged()
+        return is_corruption(error)
 
     def is_readable(self, table: str) -> bool:
         try:
-            self.steadily(lambda _: sum(size for _, size in self.sizes(table)))
+            self.read_consistently(lambda _: sum(size for _, size in self.sizes(table)))
         except sqlite3.DatabaseError as error:
-            if not is_damage(error):
+            if not is_corruption(error):
                 raise
             return False
         return True
 
     def copy_tables(
-        self, target: str, where: Callable[[str], str], progress: Progress = quietly
+        self, target: str, where: Callable[[str], str], progress: Progress = no_progress
     ) -> None:
-        """A new database with this schema, and of each table the rows that `where` selects."""
+        """Create a database with the same schema and the rows that `where(table)` selects."""
         schema = self.query("SELECT type, name, sql FROM sqlite_master WHERE sql IS NOT NULL")
         write_new(target, b"", os.stat(self.path).st_mode & 0o777)
         with contextlib.closing(sqlite3.connect(target, isolation_level=None)) as copy:
             for pragma in ("page_size", "auto_vacuum", "user_version", "application_id"):
                 copy.execute(f"PRAGMA {pragma} = {int(self.query(f'PRAGMA {pragma}')[0][0])}")
             copy.executescript("PRAGMA journal_mode = OFF; PRAGMA fullfsync = ON; BEGIN")
-            for _, table, sql in sorted(s for s in schema if s[0] == "table"):
-                if not table.startswith("sqlite_"):
+            for kind, table, sql in sorted(schema):
+                if kind == "table" and not table.startswith("sqlite_"):
                     copy.execute(sql)
                     self.copy_rows(copy, table, where(table), progress)
             if "sqlite_sequence" in self.columns:
                 copy.execute("DELETE FROM sqlite_sequence")
                 self.copy_rows(copy, "sqlite_sequence", "1", progress)
-            with watched(copy, progress, "Indexing"):
-                for _, _, sql in (s for s in schema if s[0] != "table"):
+            with reporting_progress(copy, progress, "Indexing"):
+                for sql in (sql for kind, _, sql in schema if kind != "table"):
                     copy.execute(sql)
             copy.execute("COMMIT")
             copy.execute("PRAGMA journal_mode = WAL")
@@ -1166,29 +1295,31 @@ class Database:
     ) -> None:
         name, doing = quoted_name(table), f"Copying {table}"
         for number, row in enumerate(self.reader().execute(self.select(table, where))):
-            marks, fields = bound(row)
+            marks, fields = bind_values(row)
             copy.execute(f"INSERT INTO {name} VALUES ({', '.join(marks)})", fields)
             progress(doing, number, 0)
 
     def check_copy(self, path: str, where: Callable[[str], str], progress: Progress) -> None:
-        """The copy is sound, and has every row that it was meant to have."""
-        if not is_sound(path, progress):
-            raise RepairError("the new database is not sound. Nothing changed. Check the disk.")
+        """Raise unless the copy passes the integrity check and has exactly the selected rows."""
+        if not passes_integrity_check(path, progress):
+            raise RepairError(
+                "the new database failed its integrity check. Nothing changed. Check the disk."
+            )
         with contextlib.closing(sqlite3.connect(path)) as copy:
             copy.text_factory = self.reader().text_factory
             for table in (name for name in self.columns if not name.startswith("sqlite_")):
                 old = self.reader().execute(self.select(table, where(table)))
                 pairs = itertools.zip_longest(old, copy.execute(self.select(table, "1")))
-                for number, (row, twin) in enumerate(pairs):
-                    if row != twin:
+                for number, (row, duplicate) in enumerate(pairs):
+                    if row != duplicate:
                         raise RepairError(f"the copy of table {table} differs. Nothing changed.")
                     progress(f"Comparing {table}", number, 0)
 
     @contextlib.contextmanager
-    def alone(self) -> Iterator[str]:
+    def exclusive(self) -> Iterator[str]:
         """Lock every other process out. Yield a scratch path for building the new content."""
-        fresh = f"{self.path}.rebuilding"
-        refuse_if_running(users_of([self.path]))
+        scratch_file = f"{self.path}.rebuilding"
+        refuse_if_running(processes_using([self.path]))
         self.close()
         with contextlib.ExitStack() as stack:
             # Closing any descriptor of a file drops the process's locks on it, so this one, which
@@ -1203,18 +1334,16 @@ class Database:
                     " PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; BEGIN EXCLUSIVE; COMMIT"
                 )
                 self.query("PRAGMA wal_checkpoint(TRUNCATE)")  # `copy_file` ignores the WAL
-                for scratch in (fresh, f"{fresh}-old"):
+                for scratch in (scratch_file, f"{scratch_file}-old"):
                     remove_database(scratch)  # left by a killed run
                     stack.callback(remove_database, scratch)
-                yield fresh
+                yield scratch_file
             except sqlite3.DatabaseError as error:
-                if is_damage(error):
-                    self.damage = str(error)
-                    self.refuse_if_ruined()
+                self.record_damage(error)
                 raise
 
     def copy_file(self, target: str, progress: Progress) -> None:
-        """Copy the database file byte for byte, and sync the copy. Call it inside `alone`."""
+        """Copy the database file byte for byte, and sync the copy. Call it inside `exclusive`."""
         size = os.path.getsize(self.path)
         write_new(target, b"")
         with open(target, "wb") as copy:
@@ -1225,7 +1354,7 @@ class Database:
             os.fsync(copy.fileno())
 
     def overwrite(self, source: str, progress: Progress) -> None:
-        """Replace all content with that of `source`, in one transaction. Call it inside `alone`.
+        """Replace all content with that of `source`, in one transaction, inside `exclusive`.
 
         Never rename another file over a database. A process that has opened the old file and is
         waiting for its lock would then write a WAL, under the shared name, that corrupts the new
@@ -1240,23 +1369,23 @@ class Database:
         # This truncates the file. If it fails, the WAL has the content until a later checkpoint.
         with contextlib.suppress(sqlite3.OperationalError):
             self.query("PRAGMA wal_checkpoint(TRUNCATE)")
-        self.damage = self.lost_tables = None
+        self.damage = self.damaged_tables = None
 
     def rebuild(self) -> str:
         """Rebuild the database from its tables. Return the path of a copy of the damaged file."""
         kept = f"{self.path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}-{os.getpid()}"
-        with self.alone() as fresh:
-            self.copy_tables(fresh, lambda table: "1")
-            self.check_copy(fresh, lambda table: "1", quietly)
-            self.copy_file(f"{fresh}-old", quietly)
-            os.rename(f"{fresh}-old", kept)  # so that a partial copy never has that name
-            self.overwrite(fresh, quietly)
+        with self.exclusive() as scratch_file:
+            self.copy_tables(scratch_file, lambda table: "1")
+            self.check_copy(scratch_file, lambda table: "1", no_progress)
+            self.copy_file(f"{scratch_file}-old", no_progress)
+            os.rename(f"{scratch_file}-old", kept)  # so that a partial copy never has that name
+            self.overwrite(scratch_file, no_progress)
         return kept
 
 
-# Tables ###########################################################################################
+# V1 tables ########################################################################################
 
-# A session's column: where the JSON form has it.
+# Each session column, and its path in the JSON record.
 SESSION_COLUMNS = {
     **{name: (name,) for name in ("slug", "directory", "title", "version")},
     "parent_id": ("parentID",),
@@ -1265,10 +1394,10 @@ SESSION_COLUMNS = {
     **{f"time_{name}": ("time", name) for name in ("created", "updated", "archived")},
 }
 SESSION_JSON_COLUMNS = ("revert", "permission", "metadata")
-SESSION_NEEDS = "directory title version time_created time_updated"
+REQUIRED_SESSION_COLUMNS = "directory title version time_created time_updated"
 
-# Each use of `data` loads it again, so one use has to tell all: 0 is short, 1 is usual, and at
-# anything more a query fails, by json(''), before it makes copies of a huge row.
+# Each use of `data` loads it again, so one expression classifies the size: 0 is short, 1 is normal.
+# For anything larger, json('') makes the query fail before it copies a huge row.
 SIZE_CLASS_SQL = f"(length(CAST(data AS BLOB)) + {SCAN_LIMIT - 400}) / {SCAN_LIMIT}"
 NOT_HUGE_SQL = f"CASE WHEN {SIZE_CLASS_SQL} < 2 THEN 1 ELSE json('') END"
 # One row for a session: far cheaper than a Python row for each message.
@@ -1293,38 +1422,40 @@ CALL_END = re.compile(rb'"time":\{"start":\d+,"end":\d+}}}\Z')
 
 
 def part_row_fields(raw: bytes) -> Sequence[Any]:
+    """Extract the fields of a `PartOutline` from a part row, skipping a tool's output."""
     start = CALL_START.match(raw)
     if start and CALL_END.search(raw, len(raw) - 52) and 0 not in raw:
         output = raw.find(b',"output":"', start.end())
-        if output > 0 and not ESCAPED_HALF.search(raw, 0, output):
+        if output > 0 and not ESCAPED_SURROGATE.search(raw, 0, output):
             return "tool", start[2].decode(), (start[1] or start[3]).decode(), None, True, None
-    fields = outlined(parse_exactly(raw.decode()))
-    if fields[0] == "tool" and ESCAPED_HALF.search(raw):
-        raise ValueError("it may hold half an emoji")
+    fields = outline_fields(parse_exactly(raw.decode()))
+    if fields[0] == "tool" and ESCAPED_SURROGATE.search(raw):
+        raise ValueError("it may contain a lone surrogate")
     return fields
 
 
 class Table(NamedTuple):
-    """Where one kind of record is."""
+    """The table that holds one kind of record."""
 
     name: str
     parent: str  # the columns that make a row's key
     id: str
-    needs: str  # the other columns that it must have
+    required: str  # the other columns that it must have
     where: str = "session_id = ?"  # a session's rows
 
 
 def parse_column(text: Any) -> Optional[Json]:
+    """Parse a `data` column as a JSON object. Return None if it is not one."""
     if isinstance(text, str) and not text.isascii():  # bad bytes become U+FFFD, as in OpenCode
         text = text.encode(errors="surrogateescape")
     return parse_object(text)
 
 
-class Tables(Storage):
-    """OpenCode 1.2 to 1.19: a row for each record, with its JSON in a `data` column."""
+class V1Tables(Storage):
+    """The store of OpenCode 1.2 to 1.19: one row for each record, with JSON in `data`."""
 
     tables: ClassVar[dict[str, Table]] = {
-        "session": Table("session", "project_id", "id", SESSION_NEEDS, "id = ?"),
+        "session": Table("session", "project_id", "id", REQUIRED_SESSION_COLUMNS, "id = ?"),
         "message": Table("message", "session_id", "id", "time_created data"),
         "part": Table("part", "message_id", "id", "session_id data"),
     }
@@ -1333,11 +1464,13 @@ class Tables(Storage):
         super().__init__(name, database.path)
         self.database = database
         self.new_project: Optional[Json] = None  # for a session whose project has no row yet
-        self.spare_project = False  # whether a deleted session takes its empty project with it
+        self.delete_empty_project = (
+            False  # whether a deleted session takes its empty project with it
+        )
         for table in self.tables.values():
             if table.name not in database.columns:
                 raise database.unknown_schema(f"no table {table.name}")
-            for column in (table.parent, table.id, *table.needs.split()):
+            for column in (table.parent, table.id, *table.required.split()):
                 if column not in database.columns[table.name]:
                     raise database.unknown_schema(f"no {table.name}.{column}")
 
@@ -1349,6 +1482,7 @@ class Tables(Storage):
         return Key(kind, str(row.get(table.parent)), str(row.get(table.id)))
 
     def project(self, project_id: str) -> list[Json]:
+        """Return the project's row in a list, which is empty if there is none."""
         return self.database.rows("project", "id = ?", project_id)
 
     def has_sessions_in(self, project_id: str) -> bool:
@@ -1356,7 +1490,7 @@ class Tables(Storage):
         return any(self.database.rows(table, "project_id = ?", project_id) for table in tables)
 
     def damage(self) -> Optional[str]:
-        self.database.refuse_if_ruined()
+        self.database.refuse_if_tables_damaged()
         return self.database.damage
 
     def sessions(self, only: Optional[str] = None) -> list[Session]:
@@ -1365,10 +1499,15 @@ class Tables(Storage):
         named = (row for row in rows if RECORD_ID.match(str(row["id"])))
         return [self.row(row["id"], self.decode_session(row)) for row in named]
 
-    def outline(self, session_id: str, vet: Vet) -> Outline:
-        return self.database.steadily(lambda reader: self.read_outline(reader, session_id, vet))
+    def outline(self, session_id: str, check_messages: MessageCheck) -> Outline:
+        return self.database.read_consistently(
+            lambda reader: self.read_outline(reader, session_id, check_messages)
+        )
 
-    def read_outline(self, reader: sqlite3.Connection, session_id: str, vet: Vet) -> Outline:
+    def read_outline(
+        self, reader: sqlite3.Connection, session_id: str, check_messages: MessageCheck
+    ) -> Outline:
+        """Make one attempt to read a session's outline."""
         ((names, latest, text),) = reader.execute(MESSAGE_OUTLINE_SQL, [session_id])
         if latest > now_ms():
             raise ValueError("a message is dated in the future")
@@ -1377,13 +1516,13 @@ class Tables(Storage):
         if len(ids) != len(fields):
             raise ValueError("a message is not one whole value")
         messages = list(zip(ids, fields))
-        vet(messages)
-        # 1.19 mends half an emoji by itself, except in a call's input.
-        mends_halves = self.client({}) == "D"
+        check_messages(messages)
+        # 1.19 replaces lone surrogates by itself, except in a call's input.
+        fixes_surrogates = self.version({}) == "D"
         parts = []
         for message, name, raw in reader.execute(PART_OUTLINE_SQL, [session_id]):
-            if not mends_halves and ESCAPED_HALF.search(raw):
-                raise ValueError("it may hold half an emoji")
+            if not fixes_surrogates and ESCAPED_SURROGATE.search(raw):
+                raise ValueError("it may contain a lone surrogate")
             parts.append((message.decode(), name, part_row_fields(raw)))
         return messages, parts
 
@@ -1438,7 +1577,7 @@ class Tables(Storage):
         if key.kind == "session":
             row = self.encode_session(key, value, row)
         else:
-            body = {k: v for k, v in value.items() if k not in ("id", "sessionID", "messageID")}
+            body = omit(value, "id", "sessionID", "messageID")
             created = member(member(value, "time", dict), "created", int)
             row = {"time_created": created or now_ms(), "time_updated": created or now_ms(), **row}
             row.update(id=key.id, session_id=session_id, data=encode_json(body).decode())
@@ -1449,6 +1588,7 @@ class Tables(Storage):
         return {column: row[column] for column in self.columns(key.kind) if column in row}
 
     def encode_session(self, key: Key, value: Json, row: Json) -> Json:
+        """Return the session's row, updated from its record."""
         before = self.decode_session(row)
         texts = {"slug": key.id, "directory": "", "title": "", "version": ""}
         blank = {**texts, "time_created": 0, "time_updated": 0}
@@ -1468,52 +1608,52 @@ class Tables(Storage):
             row["path"] = row["directory"][len(root) :].lstrip("/") if inside else ""
         return row
 
-    def client(self, session: Json) -> str:
+    def version(self, session: Json) -> str:
         return "D" if "metadata" in self.columns("session") else "C"
 
     def with_backup_id(self, session: Json, backup_id: str) -> Json:
-        if self.client(session) == "C" or not isinstance(session.get("metadata") or {}, dict):
+        if self.version(session) == "C" or not isinstance(session.get("metadata") or {}, dict):
             return session
         metadata = {**member(session, "metadata", dict), BACKUP_FIELD: backup_id}
         return {**session, "metadata": metadata}
 
     def change(self, key: Key, row: Optional[Raw], exists: bool) -> None:
-        """Never REPLACE: that deletes the row first, and with it all that cascades."""
+        """Insert, update or delete one row. REPLACE is avoided, since its delete cascades."""
         table, query = self.tables[key.kind], self.database.query
         where = f"WHERE {table.parent} = ? AND {table.id} = ?"
         if not isinstance(row, dict):
             query(f"DELETE FROM {table.name} {where}", key.parent, key.id)
         elif exists:
             names = [name for name in self.columns(key.kind) if name in row]
-            marks, values = bound(row[name] for name in names)
+            marks, values = bind_values(row[name] for name in names)
             pairs = ", ".join(f"{quoted_name(name)} = {mark}" for name, mark in zip(names, marks))
             query(f"UPDATE {table.name} SET {pairs} {where}", *values, key.parent, key.id)
         else:
             self.database.insert(table.name, row)
 
-    def write(self, session_id: str, old: Snapshot, new: Snapshot, check: Check) -> None:
+    def write(self, session_id: str, old: Snapshot, new: Snapshot, check: WriteCheck) -> None:
         database = self.database
         database.close()
         database.connection = connect(database.path, "mode=rw")
         try:
             database.query("BEGIN IMMEDIATE")
             if self.read(session_id) != old:
-                raise changed_meanwhile()
+                raise concurrent_change_error()
             changes = changes_between(old, new)
             for key in sorted(changes, key=lambda key: key in new):  # deletions first
                 self.change(key, changes[key], key in old)
             for key, raw in changes.items():
                 if key.kind == "session" and "project" in database.columns:
-                    self.tend_project(key.parent, raw)
+                    self.sync_project_row(key.parent, raw)
             check(self.read(session_id))
             database.query("COMMIT")
         finally:
             database.close()  # which rolls back what was not committed
 
-    def tend_project(self, project_id: str, session: Optional[Raw]) -> None:
-        """A session needs its project's row."""
+    def sync_project_row(self, project_id: str, session: Optional[Raw]) -> None:
+        """Create the project row that a session needs, or delete one that an import created."""
         if session is None:
-            if self.spare_project and not self.has_sessions_in(project_id):
+            if self.delete_empty_project and not self.has_sessions_in(project_id):
                 self.database.query("DELETE FROM project WHERE id = ?", project_id)
         elif not self.project(project_id):
             root = "/" if project_id == "global" else member(session, "directory", str)
@@ -1532,79 +1672,91 @@ class Tables(Storage):
         def where(table: str) -> str:
             return "1" if "migration" in table else own.get(table, "0").replace("?", literal)
 
-        self.database.steadily(lambda _: self.database.copy_tables(f"{folder}/opencode.db", where))
+        self.database.read_consistently(
+            lambda _: self.database.copy_tables(f"{folder}/opencode.db", where)
+        )
 
 
-# Translation ######################################################################################
+# V2 conversion ####################################################################################
 
 # OpenCode 2 keeps a whole message in one row. The rules know one shape, that of OpenCode 1, so a
 # row is read as a message with parts. Each keeps its stored form under "stored", and an edit is
 # laid over that, so that no field is lost.
 
-SPOKEN_ROWS = ("user", "assistant", "synthetic", "skill", "shell", "compaction")
-SILENT_ROWS = ("system", "idle", "agent-switched", "model-switched", "location-switched")
+CONVERSATION_ROWS = ("user", "assistant", "synthetic", "skill", "shell", "compaction")
+EVENT_ROWS = ("system", "idle", "agent-switched", "model-switched", "location-switched")
 FINISHES = ("stop", "length", "tool-calls", "content-filter", "error", "unknown")
 ERROR_NAMES = {
     "aborted": "MessageAbortedError",
     "provider.auth": "ProviderAuthError",
     "provider.quota": "ProviderAuthError",
     "provider.content-filter": "ContentFilterError",
-    "provider.error": CARRIED_OVER,
+    "provider.error": MIGRATED_ERROR,
 }
-SUMMARY = "+"  # after a compaction's id: the id of the reply that its summary is read as
+SUMMARY_SUFFIX = "+"  # appended to a compaction's id, to give its summary a message id
 RECENT = "recent"  # a kept tail that an upgrade or an early release has stored as one text
 NO_RESULT = "[The call gave no result.]"
 
 
 def is_content(entry: Any) -> bool:
+    """Return whether a value is a valid text or file entry of a tool's result."""
     names = ("text",) if member(entry, "type", str) == "text" else ("type", "uri", "mime")
     return isinstance(entry, dict) and all(isinstance(entry.get(name), str) for name in names)
 
 
 def conforming_state(state: Json) -> Json:
+    """Return a tool call's state with every field that OpenCode 2 requires."""
     status = state.get("status")
     if status == "streaming":
-        return filled(state, input="")
+        return with_defaults(state, input="")
     if status == "running":
-        return filled(state, input={}, metadata={})
+        return with_defaults(state, input={}, metadata={})
     content = list(filter(is_content, member(state, "content", list)))
     if status == "completed" or (content and status != "error"):
         content = content or [{"type": "text", "text": member(state, "output", str) or NO_RESULT}]
-        return filled({**state, "status": "completed", "content": content}, input={})
-    words = member(state, "error", str) or NO_RESULT
-    error = filled(member(state, "error", dict), type="tool.execution", message=words)
-    state = {**omitting(state, "content"), "status": "error", "error": error}
-    return filled({**state, "content": content} if content else state, input={})
+        return with_defaults({**state, "status": "completed", "content": content}, input={})
+    message = member(state, "error", str) or NO_RESULT
+    error = with_defaults(member(state, "error", dict), type="tool.execution", message=message)
+    state = {**omit(state, "content"), "status": "error", "error": error}
+    return with_defaults({**state, "content": content} if content else state, input={})
 
 
-def conforming_item(item: Json, moment: int) -> Json:
-    """A piece of a reply, with all that the client needs. Without, it loads none of the session."""
+def conforming_item(item: Json, time_ms: int) -> Json:
+    """Return an item of a reply's content with every field that OpenCode 2 requires.
+
+    One missing field stops the whole session from loading.
+    """
     if not isinstance(item.get("native", {}), dict):
-        item = omitting(item, "native")
+        item = omit(item, "native")
     if item["type"] == "tool" or "time" in item:
-        item = {**item, "time": filled(member(item, "time", dict), created=moment)}
+        item = {**item, "time": with_defaults(member(item, "time", dict), created=time_ms)}
     if item["type"] != "tool":
-        return filled(item, text="")
-    return {**filled(item, id="", name=""), "state": conforming_state(member(item, "state", dict))}
+        return with_defaults(item, text="")
+    return {
+        **with_defaults(item, id="", name=""),
+        "state": conforming_state(member(item, "state", dict)),
+    }
 
 
-def conforming_row(kind: str, data: Json, moment: int) -> Json:
-    data = {**data, "time": filled(member(data, "time", dict), created=moment)}
+def conforming_row(kind: str, data: Json, time_ms: int) -> Json:
+    """Return a message row's data with every field that OpenCode 2 requires."""
+    data = {**data, "time": with_defaults(member(data, "time", dict), created=time_ms)}
     if kind == "assistant":
-        model = filled(member(data, "model", dict), id="unknown", providerID="unknown")
-        data = filled({**data, "model": model}, agent="build", content=[])
+        model = with_defaults(member(data, "model", dict), id="unknown", providerID="unknown")
+        data = with_defaults({**data, "model": model}, agent="build", content=[])
         if data.get("finish", "stop") not in FINISHES:
             data["finish"] = "unknown"
     elif kind in ("user", "synthetic", "skill", "system"):
-        data = filled(data, text="")
+        data = with_defaults(data, text="")
     if "error" in data and not data["error"]:
         del data["error"]
     elif "error" in data:
-        data["error"] = filled(member(data, "error", dict), type="unknown", message="")
+        data["error"] = with_defaults(member(data, "error", dict), type="unknown", message="")
     return data
 
 
 def error_record(error: Json) -> Optional[Json]:
+    """Convert an OpenCode 2 error to OpenCode 1's format."""
     if not error:
         return None
     kind, status = member(error, "type", str), error.get("status")
@@ -1616,19 +1768,20 @@ def error_record(error: Json) -> Optional[Json]:
 
 
 def stored_error(error: Json) -> Json:
-    """As an upgrade carries one over."""
+    """Convert an OpenCode 1 error to OpenCode 2's format, as the upgrade does."""
     kind = "aborted" if error.get("name") == "MessageAbortedError" else "provider.error"
     return {"type": kind, "message": member(error.get("data"), "message", str)}
 
 
 def native_fields(item: Json) -> Json:
-    """What the provider attached. Early releases kept it under other names."""
+    """Return an item's provider metadata. Early releases stored it under other names."""
     older = item.get("providerState" if item["type"] == "tool" else "state")
     native = item.get("native", older)
     return native if isinstance(native, dict) else {}
 
 
 def file_record(file: Any, blobs: dict[str, bytes]) -> Optional[Json]:
+    """Convert an OpenCode 2 file to a part, inlining its blob. Return None if it is invalid."""
     mime, url = member(file, "mime", str), member(file, "uri", str)
     if not mime or not (url or isinstance(file.get("data"), str)):
         return None
@@ -1639,7 +1792,7 @@ def file_record(file: Any, blobs: dict[str, bytes]) -> Optional[Json]:
 
 
 def prompt_file_record(file: Any, blobs: dict[str, bytes]) -> Optional[Json]:
-    """The client sends a text file as text."""
+    """Convert a prompt's file to a part. A text file becomes text, as OpenCode sends it."""
     record = file_record(file, blobs)
     if record and record["mime"] == "text/plain" and record["url"].startswith("data:"):
         try:
@@ -1648,27 +1801,29 @@ def prompt_file_record(file: Any, blobs: dict[str, bytes]) -> Optional[Json]:
             return None
         record = {"type": "text", "text": text, "stored": file}
     if record and not member(file, "source", dict):
-        record[MISSHAPEN] = True
+        record[MALFORMED] = True
     return record
 
 
 def text_of(content: list[Json]) -> str:
+    """Join the text entries of a tool's result."""
     return "\n".join(entry["text"] for entry in content if entry["type"] == "text")
 
 
-def item_record(item: Any, moment: int, blobs: dict[str, bytes]) -> Optional[Json]:
+def item_record(item: Any, time_ms: int, blobs: dict[str, bytes]) -> Optional[Json]:
+    """Convert an item of a reply's content to a part. Return None if its type is unknown."""
     if member(item, "type", str) not in CONTENT:
         return None
-    whole, native = conforming_item(item, moment), native_fields(item)
-    record = {"type": item["type"], "metadata": {"native": native}, "stored": whole}
-    if whole != item:
-        record[MISSHAPEN] = True
+    valid, native = conforming_item(item, time_ms), native_fields(item)
+    record = {"type": item["type"], "metadata": {"native": native}, "stored": valid}
+    if valid != item:
+        record[MALFORMED] = True
     if item["type"] != "tool":
-        return {**record, "text": whole["text"]}
+        return {**record, "text": valid["text"]}
     if item.get("executed"):
         record["metadata"]["providerExecuted"] = True
-    stored = whole["state"]
-    state = {"status": stored["status"], "input": stored["input"], "time": whole["time"]}
+    stored = valid["state"]
+    state = {"status": stored["status"], "input": stored["input"], "time": valid["time"]}
     if stored["status"] == "completed":
         files = [file_record(each, blobs) for each in stored["content"] if each["type"] != "text"]
         state.update(output=text_of(stored["content"]), attachments=list(filter(None, files)))
@@ -1676,25 +1831,28 @@ def item_record(item: Any, moment: int, blobs: dict[str, bytes]) -> Optional[Jso
         state["error"] = stored["error"]["message"]
     elif stored["status"] == "streaming":
         state.update(status="pending", input={})
-    return {**record, "callID": whole["id"], "tool": whole["name"], "state": state}
+    return {**record, "callID": valid["id"], "tool": valid["name"], "state": state}
 
 
 def text_file(text: str, old: Json) -> Json:
+    """Build an OpenCode 2 text attachment, keeping the other fields of `old`."""
     data = base64.b64encode(text.encode(errors="replace")).decode()
-    file = {**omitting(old, "uri"), "mime": "text/plain", "data": data}
-    return filled(file, source={"type": "inline"}, name="note.txt")
+    file = {**omit(old, "uri"), "mime": "text/plain", "data": data}
+    return with_defaults(file, source={"type": "inline"}, name="note.txt")
 
 
 def stored_file(record: Json, in_prompt: bool) -> Json:
+    """Convert a file part to OpenCode 2's format, for a prompt or a tool's result."""
     file, url = {**member(record, "stored", dict), "mime": record["mime"]}, record["url"]
     if record.get("filename"):
         file["name"] = record["filename"]
     if not member(file, "uri", str).startswith("media:"):  # that names a blob, which stays
         file.update({"data": url.partition(",")[2]} if in_prompt else {"type": "file", "uri": url})
-    return filled(file, source={"type": "inline"}) if in_prompt else file
+    return with_defaults(file, source={"type": "inline"}) if in_prompt else file
 
 
 def stored_state(state: Json, old: Json) -> Json:
+    """Convert a tool call's state to OpenCode 2's format, keeping the other fields of `old`."""
     status = state.get("status")
     if old and status in ("pending", "running"):
         return {**old, "input": state["input"]} if status == "running" else old
@@ -1707,14 +1865,15 @@ def stored_state(state: Json, old: Json) -> Json:
     if text_of(texts) != output or not content:
         texts = [{"type": "text", "text": output}]
     files = [stored_file(file, False) for file in member(state, "attachments", list)]
-    return {**omitting(new, "error"), "content": texts + files}
+    return {**omit(new, "error"), "content": texts + files}
 
 
-def stored_item(part: Part, moment: int) -> Json:
+def stored_item(part: Part, time_ms: int) -> Json:
+    """Convert a part to an item of an OpenCode 2 reply."""
     old = member(part.data, "stored", dict)
-    item = {**omitting(old, "native", "providerState", "state"), "type": part.type}
+    item = {**omit(old, "native", "providerState", "state"), "type": part.type}
     # OpenCode 1's metadata goes one level down, where an upgrade puts it and nothing sends it.
-    native = part.metadata.get("native") if old else omitting(part.metadata, REPAIR_NOTE)
+    native = part.metadata.get("native") if old else omit(part.metadata, REPAIR_NOTE)
     if native:
         item["native"] = native
     if part.type == "tool":
@@ -1722,10 +1881,11 @@ def stored_item(part: Part, moment: int) -> Json:
         item.update(id=part.data.get("callID"), name=part.data.get("tool"), state=state)
     else:
         item["text"] = part.text
-    return conforming_item(item, moment)
+    return conforming_item(item, time_ms)
 
 
 def part_records(kind: str, data: Json, blobs: dict[str, bytes]) -> list[Optional[Json]]:
+    """Convert the content of a message row to parts."""
     if kind == "assistant":
         return [item_record(item, data["time"]["created"], blobs) for item in data["content"]]
     if kind == "compaction":
@@ -1738,6 +1898,7 @@ def part_records(kind: str, data: Json, blobs: dict[str, bytes]) -> list[Optiona
 
 
 def summary_records(data: Json) -> list[Optional[Json]]:
+    """Convert a compaction's summary, and any tail stored as text, to parts."""
     records: list[Optional[Json]] = [{"type": "text", "text": member(data, "summary", str)}]
     recent = member(data.get("metadata"), RECENT, str) or member(data, RECENT, str)
     if recent:
@@ -1745,9 +1906,10 @@ def summary_records(data: Json) -> list[Optional[Json]]:
     return records
 
 
-def message_record(kind: str, data: Json, model: Json, moment: int) -> Json:
+def message_record(kind: str, data: Json, model: Json, time_ms: int) -> Json:
+    """Convert a message row to a message record, without its parts."""
     ids = {"providerID": model.get("providerID"), "modelID": model.get("id")}
-    record = {"time": {**data["time"], "created": moment}, "metadata": data.get("metadata")}
+    record = {"time": {**data["time"], "created": time_ms}, "metadata": data.get("metadata")}
     if kind not in ("assistant", "idle"):
         return {**record, "role": "user", "model": ids, "stored": data}
     outcome = {"finish": data.get("finish"), "error": error_record(member(data, "error", dict))}
@@ -1757,10 +1919,14 @@ def message_record(kind: str, data: Json, model: Json, moment: int) -> Json:
 def message_records(
     session_id: str, rows: list[tuple[Json, Optional[Json]]], items: Json, blobs: dict[str, bytes]
 ) -> Records:
-    """`rows` come in the client's order, each with its data. `items` override their content."""
+    """Convert a session's message rows to message and part records.
+
+    `rows` are in order, each with its parsed data. `items` maps a message's id to the content from
+    `session_part`, which overrides the row's own.
+    """
     records: Records = {}
     model: Json = {}
-    moment, failed = 0, False
+    time_ms, failed = 0, False
 
     def add(name: str, message: Optional[Json], parts: list[Optional[Json]]) -> None:
         records[Key("message", session_id, name)] = message
@@ -1768,32 +1934,32 @@ def message_records(
 
     for row, found in rows:
         name, kind = str(row["id"]), row["type"]
-        if kind not in SPOKEN_ROWS + SILENT_ROWS:
+        if kind not in CONVERSATION_ROWS + EVENT_ROWS:
             problem = f"It has a message of type {one_line(str(kind))}, so it was not examined"
-            raise RepairError(f"{problem}. A newer opencode_repair.py may know that type.")
+            raise RepairError(f"{problem}. A newer opencode_repair.py may support that type.")
         # The records are ordered by time, so times are made to follow the rows' order.
-        moment = max(member(row, "time_created", int), moment + 1)
-        data = conforming_row(kind, found or {}, moment)
-        if found is None or (kind in SILENT_ROWS and data != found):
-            add(name, None, [item_record(item, moment, blobs) for item in items.get(name, ())])
+        time_ms = max(member(row, "time_created", int), time_ms + 1)
+        data = conforming_row(kind, found or {}, time_ms)
+        if found is None or (kind in EVENT_ROWS and data != found):
+            add(name, None, [item_record(item, time_ms, blobs) for item in items.get(name, ())])
             continue
         model = member(data, "model", dict) if kind in ("assistant", "model-switched") else model
-        message = message_record(kind, data, model, moment)
+        message = message_record(kind, data, model, time_ms)
         if data != found:
-            message[MISSHAPEN] = True
-        if kind in SPOKEN_ROWS:
+            message[MALFORMED] = True
+        if kind in CONVERSATION_ROWS:
             content = {"content": items[name]} if name in items else {}
             add(name, message, part_records(kind, {**data, **content}, blobs))
             failed = "error" in data
         elif "error" in data and not failed:  # a turn can fail before it has a reply
             add(name, message, [])
         if kind == "compaction":
-            moment += 1
+            time_ms += 1
             finish = "stop" if data.get("status") == "completed" else None
-            summary = message_record("assistant", {**data, "finish": finish}, model, moment)
-            summary["time"]["completed"] = moment
+            summary = message_record("assistant", {**data, "finish": finish}, model, time_ms)
+            summary["time"]["completed"] = time_ms
             add(
-                name + SUMMARY,
+                name + SUMMARY_SUFFIX,
                 {**summary, "summary": True, "parentID": name},
                 summary_records(data) if finish else [],
             )
@@ -1801,7 +1967,8 @@ def message_records(
 
 
 def stored_compaction(old: Json, parts: list[Part]) -> Json:
-    data = omitting(old, "finish")
+    """Return a compaction row's data, updated from its parts."""
+    data = omit(old, "finish")
     metadata = dict(member(old, "metadata", dict))
     texts = []
     for part in parts:
@@ -1821,7 +1988,10 @@ def stored_compaction(old: Json, parts: list[Part]) -> Json:
 
 
 def stored_message(kind: str, message: Message) -> Json:
-    """A row's data. For a compaction, the message is its summary, with the parts of both."""
+    """Convert a message to the data of an OpenCode 2 row of this type.
+
+    For a compaction, pass its summary, with the parts of both the prompt and the summary.
+    """
     source = message.data
     data = dict(member(source, "stored", dict))
     texts = [part for part in message.parts if part.type == "text"]
@@ -1855,7 +2025,7 @@ def stored_message(kind: str, message: Message) -> Json:
 
 
 def imported_rows(history: History) -> Iterator[tuple[str, str, Json]]:
-    """The id, type and data of each row for a session of OpenCode 1."""
+    """Yield the id, type and data of each OpenCode 2 row for an OpenCode 1 session."""
     compactions = {p.key.parent: p for p in history.parts() if p.type == "compaction"}
     for message in history.messages:
         name = message.key.id
@@ -1873,7 +2043,7 @@ def imported_rows(history: History) -> Iterator[tuple[str, str, Json]]:
             yield f"{name}c", "compaction", {**data, **stored_message("compaction", both)}
 
 
-# New tables #######################################################################################
+# V2 tables ########################################################################################
 
 # A part in a table of its own leaves no rows here.
 ROWS_SQL = f"""
@@ -1883,8 +2053,8 @@ ROWS_SQL = f"""
 OWN_BLOBS_SQL = "hash IN (SELECT hash FROM blob_ref WHERE session_id = ?)"
 
 
-def is_usual_row(kind: str, data: Json) -> bool:
-    """A quick way to know that `conforming_row` would change nothing."""
+def is_valid_row(kind: str, data: Json) -> bool:
+    """Check quickly that `conforming_row` would change nothing."""
     if type(data["time"]["created"]) is not int or "error" in data:
         return kind == "assistant" and data == conforming_row(kind, data, 0)
     if kind == "assistant":
@@ -1893,15 +2063,15 @@ def is_usual_row(kind: str, data: Json) -> bool:
         return named and type(data["content"]) is list and data.get("finish", "stop") in FINISHES
     if kind in ("user", "system"):
         return type(data["text"]) is str and not data.get("files")
-    return kind in SILENT_ROWS
+    return kind in EVENT_ROWS
 
 
 def item_fields(item: Json) -> Sequence[Any]:
-    """For an outline. It raises unless `conforming_item` would change nothing."""
+    """Extract the fields of a `PartOutline`. Raise if `conforming_item` might change the item."""
     kind, native = item["type"], item.get("native", {})
     timed = kind == "tool" or "time" in item
     if type(native) is not dict or (timed and type(item["time"]["created"]) is not int):
-        raise ValueError("the client cannot load it")
+        raise ValueError("OpenCode cannot load it")
     if kind != "tool":
         if type(item["text"]) is not str or "state" in item or kind not in CONTENT:
             raise ValueError("it is not as OpenCode writes it")
@@ -1913,41 +2083,48 @@ def item_fields(item: Json) -> Sequence[Any]:
     else:
         usual = state["status"] == "error" and state == conforming_state(state)
     if not usual:
-        raise ValueError("it needs a closer look")
+        raise ValueError("it needs a full diagnosis")
     return kind, item["id"], item["name"], None, True, None
 
 
-class NewTables(Tables):
-    """OpenCode 2: a row for each message. A reply's `session_part` rows override its content."""
+class V2Tables(V1Tables):
+    """The store of OpenCode 2: one row for each message.
+
+    A reply's `session_part` rows, if it has any, override its content.
+    """
 
     generation = 2
     tables: ClassVar[dict[str, Table]] = {
-        "session": Table("session_v2", "project_id", "id", f"{SESSION_NEEDS} metadata", "id = ?"),
+        "session": Table(
+            "session_v2", "project_id", "id", f"{REQUIRED_SESSION_COLUMNS} metadata", "id = ?"
+        ),
         "message": Table("session_message", "session_id", "id", "type seq time_created data"),
         "part": Table("session_part", "message_id", "ordinal", "session_id type call_id data"),
         "blob": Table("blob", "hash", "hash", "data", OWN_BLOBS_SQL),
         "blob_ref": Table("blob_ref", "message_id", "hash", "session_id"),
     }
 
-    def client(self, session: Json) -> str:
+    def version(self, session: Json) -> str:
         return "E"
 
     def has_upgraded(self) -> bool:
-        """Whether the client has carried over all that it ever will from OpenCode 1's tables."""
+        """Return whether OpenCode 2 has finished migrating OpenCode 1's tables."""
         if "kv" not in self.database.columns:
             return False
         marks = self.database.rows("kv", "key = 'migration.v1-v2'")
         return any(member(parse_object(m.get("value")), "phase", str) == "completed" for m in marks)
 
-    def read_outline(self, reader: sqlite3.Connection, session_id: str, vet: Vet) -> Outline:
+    def read_outline(
+        self, reader: sqlite3.Connection, session_id: str, check_messages: MessageCheck
+    ) -> Outline:
         messages: list[MessageOutline] = []
         parts: list[PartOutline] = []
         inputs = []
         # Row by row, so that each is parsed into the memory that the last one has just left.
         for name, kind, raw in reader.execute(ROWS_SQL, [session_id]):
             data = parse_exactly(raw.decode())
-            if not is_usual_row(kind, data):
-                raise ValueError("it needs a closer look")
+            if not is_valid_row(kind, data):
+                raise ValueError("it needs a full diagnosis")
             if kind == "assistant":
                 model, error = data["model"], error_record(data.get("error"))
                 messages.append((name, (kind, 0, error, model["providerID"], model["id"])))
@@ -1957,12 +2134,13 @@ class NewTables(Tables):
                         inputs.append(item["state"]["input"])
             elif kind == "user":
                 messages.append((name, (kind, 0, None, None, None)))
-        vet(messages)
-        # This raises at half an emoji, which the client mends everywhere but in a call's input.
+        check_messages(messages)
+        # This raises at a lone surrogate, which OpenCode replaces everywhere but in a call's input.
         json.dumps(inputs, ensure_ascii=False, check_circular=False).encode()
         return messages, parts
 
     def of_kind(self, kind: str, snapshot: Snapshot, order: str) -> list[Json]:
+        """Return the snapshot's rows of one kind, sorted by the column `order`."""
         rows = (row for key, row in snapshot.items() if key.kind == kind and isinstance(row, dict))
         return sorted(rows, key=lambda row: member(row, order, int))
 
@@ -1991,19 +2169,22 @@ class NewTables(Tables):
                 new[self.key("message", row)] = {**row, "data": encode_json(data).decode()}
             return new
         changed = [k for k in {**before, **now} if before.get(k, ()) is not now.get(k, ())]
-        touched = {(k.parent if k.kind == "part" else k.id).rstrip(SUMMARY) for k in changed}
+        touched = {(k.parent if k.kind == "part" else k.id).rstrip(SUMMARY_SUFFIX) for k in changed}
         messages = {message.key.id: message for message in history.messages}
         for row in self.of_kind("message", old, "seq"):
             if row["id"] in touched:
                 message = messages.get(row["id"])
-                summary = messages.get(row["id"] + SUMMARY)
+                summary = messages.get(row["id"] + SUMMARY_SUFFIX)
                 if message and summary:
                     message = summary._replace(parts=message.parts + summary.parts)
                 self.rewrite(new, row, message and stored_message(row["type"], message))
         return new
 
     def rewrite(self, snapshot: Snapshot, row: Json, data: Optional[Json]) -> None:
-        """Give a message this data, or delete it. Content that had rows of its own keeps them."""
+        """Set a message's data in the snapshot, or delete it.
+
+        Content in `session_part` stays there.
+        """
         own = [p for p in self.of_kind("part", snapshot, "ordinal") if p["message_id"] == row["id"]]
         for part, item in itertools.zip_longest(own, member(data, "content", list)[: len(own)]):
             if not item:
@@ -2026,7 +2207,7 @@ class NewTables(Tables):
         super().change(key, row, exists)
         query = self.database.query
         if key.kind == "message" and isinstance(row, dict) and not exists:
-            # The client numbers its next message from this counter.
+            # OpenCode numbers its next message from this counter.
             counter = {"aggregate_id": key.parent, "seq": row["seq"]}
             self.database.insert("event_sequence", counter, "INSERT OR IGNORE")
             sql = "UPDATE event_sequence SET seq = max(seq, ?) WHERE aggregate_id = ?"
@@ -2039,7 +2220,7 @@ class NewTables(Tables):
 
 # Data folder ######################################################################################
 
-OLD_TABLES = ":v1"  # after a database's name: OpenCode 1's tables, in a file of OpenCode 2
+V1_SUFFIX = ":v1"  # after a database's name: OpenCode 1's tables, in a file of OpenCode 2
 
 
 def default_folder() -> str:
@@ -2049,7 +2230,7 @@ def default_folder() -> str:
 
 
 def database_paths(folder: str) -> list[str]:
-    """OPENCODE_DB's, the usual one, then the other channels', the last used first."""
+    """List the databases by precedence: OPENCODE_DB, the default, then channels by last use."""
     names = [name for name in list_folder(folder) if re.fullmatch(r"opencode-.+\.db", name)]
     channels = filter(os.path.isfile, (os.path.join(folder, name) for name in names))
     names = [os.environ.get("OPENCODE_DB", ""), "opencode.db"]
@@ -2058,8 +2239,11 @@ def database_paths(folder: str) -> list[str]:
     return list(dict.fromkeys(filter(os.path.isfile, paths)))
 
 
-def is_whole_list(path: str) -> bool:
-    """Whether a file, if it is there, begins and ends as a JSON list. It may be very large."""
+def looks_like_json_list(path: str) -> bool:
+    """Return whether a file is absent, or starts and ends like a JSON list.
+
+    Only the ends are read, because the file may be very large.
+    """
     try:
         descriptor = os.open(path, READ_FLAGS)
     except OSError:
@@ -2073,8 +2257,8 @@ def is_whole_list(path: str) -> bool:
     return ends == b"[]" and 0 not in start + end
 
 
-class Located(NamedTuple):
-    """A session as it was read."""
+class LoadedSession(NamedTuple):
+    """A session as it was read: its store, its raw data and its parsed history."""
 
     storage: Storage
     snapshot: Snapshot
@@ -2082,7 +2266,7 @@ class Located(NamedTuple):
 
 
 class DataFolder:
-    """OpenCode's stores, the one that it reads first coming first."""
+    """OpenCode's data folder and its stores, in order of precedence."""
 
     def __init__(self, path: str) -> None:
         self.path = os.path.realpath(os.path.expanduser(path))
@@ -2090,13 +2274,13 @@ class DataFolder:
         self.problems: list[str] = []
         self.databases: list[Database] = []
         self.stores: dict[str, Storage] = {}
-        self.successors: dict[str, Tables] = {}  # of each store that OpenCode no longer reads
+        self.successors: dict[str, V1Tables] = {}  # obsolete store's name: its replacement
         self.refused = ""  # why the database that comes first could not be opened
         for path in database_paths(self.path):
             try:
                 name = os.path.relpath(path, self.path) if is_within(path, self.path) else path
                 self.add(Database(self.path, name))
-            except EXPECTED as error:
+            except EXPECTED_ERRORS as error:
                 self.problems.append(explain(error))
                 self.refused = self.refused or ("" if self.databases else explain(error))
         self.files = self.stores["storage"] = JsonFiles("storage", f"{self.path}/storage")
@@ -2105,16 +2289,17 @@ class DataFolder:
             raise RepairError("\n".join(self.problems) or absent)
 
     def add(self, database: Database) -> None:
+        """Register the stores in a database, and note which older stores they replace."""
         name = database.name
         if "session_v2" in database.columns:
-            new = NewTables(database, name)
-            stores: list[Tables] = [new]
+            new = V2Tables(database, name)
+            stores: list[V1Tables] = [new]
             if "session" in database.columns:
-                stores.append(Tables(database, name + OLD_TABLES))
+                stores.append(V1Tables(database, name + V1_SUFFIX))
                 if new.has_upgraded():
-                    self.successors[name + OLD_TABLES] = new
+                    self.successors[name + V1_SUFFIX] = new
         else:
-            stores = [Tables(database, name)]
+            stores = [V1Tables(database, name)]
         self.stores.update({store.name: store for store in stores})
         self.successors.setdefault("storage", stores[0])
         self.databases.append(database)
@@ -2124,24 +2309,24 @@ class DataFolder:
             database.close()
 
     def sessions(self, only: Optional[str] = None) -> list[Session]:
-        """Each session once, from the store in which OpenCode would look for it."""
+        """List each session once, from the store in which OpenCode would look for it."""
         found: dict[str, Session] = {}
         for storage in self.stores.values():
             try:
                 found = {**{each.id: each for each in storage.sessions(only)}, **found}
-            except EXPECTED as error:
+            except EXPECTED_ERRORS as error:
                 self.problems.append(f"{storage.path}: {explain(error)}")
         return list(found.values())
 
     def find(self, text: str) -> Session:
-        """By id, unique prefix, or words that match one title."""
+        """Find one session by id, unique id prefix, or words in its title."""
         text = text.strip()
         found = self.sessions(text) if RECORD_ID.match(text) else []
         if not found and text:
             every = self.sessions()
             prefix = text if text.startswith("ses_") else f"ses_{text}"
             found = [each for each in every if each.id.startswith(prefix)]
-            found = found or [each for each in every if has_words(each.title, text)]
+            found = found or [each for each in every if matches_query(each.title, text)]
         if len(found) == 1:
             return found[0]
         if not found:
@@ -2150,55 +2335,55 @@ class DataFolder:
         lines = "".join(f"\n  {s.id}  {one_line(s.title)}" for s in stuck_first(found)[:10])
         raise RepairError(f'"{text}" matches {len(found)} sessions. Give one of their ids:{lines}')
 
-    def load(self, session: Session, new_directory: Optional[str] = None) -> Located:
+    def load(self, session: Session, new_directory: Optional[str] = None) -> LoadedSession:
+        """Read and parse a session. `new_directory` is the value of --directory."""
         storage = self.stores[session.store]
         if storage is self.files and self.refused:
             raise RepairError(self.refused)  # that database may be the one that OpenCode reads
         snapshot = storage.read(session.id)
-        return Located(storage, snapshot, self.history(storage, snapshot, new_directory))
+        return LoadedSession(storage, snapshot, self.history(storage, snapshot, new_directory))
 
     def history(
         self, storage: Storage, snapshot: Snapshot, new_directory: Optional[str] = None
     ) -> History:
+        """Parse a snapshot from this store."""
         records = storage.records(snapshot)
         key = next((key for key in records if key.kind == "session"), None)
         if not key:
             raise RepairError("the session has just been deleted. See what is left with --list.")
         data = records[key] or {}
-        session = storage.row(key.id, data)._replace(client=storage.client(data))
+        session = storage.row(key.id, data)._replace(version=storage.version(data))
         return History(records, self.setting(session, new_directory))
 
     def diff_file(self, session_id: str) -> str:
-        """Where OpenCode 1 keeps the list of a session's changes, whichever its store."""
+        """Return the path of OpenCode 1's list of the files that a session changed."""
         return f"{self.files.path}/session_diff/{session_id}.json"
 
     def setting(self, session: Session, new_directory: Optional[str] = None) -> Setting:
+        """Collect the facts about a session that are not in its records."""
         storage, successor = self.stores[session.store], self.successors.get(session.store)
-        client = successor.client({}) if successor else session.client
+        version = successor.version({}) if successor else session.version
         diff = self.diff_file(session.id)
         return Setting(
-            client=client,
+            version=version,
             now=now_ms(),
             directory_exists=not session.directory or os.path.isdir(session.directory),
             new_directory=new_directory,
             left_behind=bool(successor),
             damage=storage.damage(),
             half_written=storage.is_half_written(session.id),
-            broken_diff=None if client == "E" or is_whole_list(diff) else diff,
+            broken_diff=None if version == "E" or looks_like_json_list(diff) else diff,
         )
 
-    def clients(self) -> list[int]:
-        return list(self.users())
-
     def users(self) -> dict[int, str]:
-        """The processes that have a log or a database of this folder open, as OpenCode does."""
+        """Find the processes that have a log or database of this folder open, as OpenCode does."""
         files = [database.path for database in self.databases]
-        return users_of(files, os.path.realpath(f"{self.path}/log"))
+        return processes_using(files, os.path.realpath(f"{self.path}/log"))
 
 
 # Refusals #########################################################################################
 
-# What providers say, by cause. All are searched without regard to case.
+# Patterns for providers' error messages, by cause. All are matched case-insensitively.
 BAD_SIGNATURE = (
     r"invalid .?(signature|data).? in .?(redacted_)?thinking|thinking\.signature"
     r"|(corrupt|invalid).{0,60}(thought.?signature|reasoning.?opaque)|invalid (\w+ )?signature"
@@ -2243,7 +2428,7 @@ UNCONVERTIBLE = (
     r"is not an object|not a function|cannot read propert|invalid.?prompt|tool_use\.input"
     r"|failed to decode|decode.?error"
 )
-# An error without a status of its own, or with a gateway's, is known only by its words.
+# An error without a status of its own, or with a gateway's, is recognised only by its text.
 INVALID_REQUEST = "|".join(
     (
         r"invalid.request|messages\.\d|ValidationException|INVALID_ARGUMENT|bad request",
@@ -2252,51 +2437,56 @@ INVALID_REQUEST = "|".join(
         r"encrypted.content|no tool output found",
     )
 )
-# Whatever the status and the other words: one request can be larger than a minute's allowance.
+# These override the status and other text: a single request can exceed a per-minute token limit.
 ABOUT_THE_REQUEST = r"request too large|messages\.\d"
 NOT_ABOUT_THE_SESSION = (
     r"credit balance|billing|quota|usage limit|rate.?limit|per min|overloaded|throttl"
     r"|insufficient.(balance|credit|funds)|(invalid|incorrect|missing).{0,12}api.?key"
     r"|api.?key.{0,20}(invalid|not valid|expired|missing)"
 )
-ACCOUNT_OR_MOMENT = (401, 402, 403, 407, 408, 409, 423, 425, 429, 499)
+ACCOUNT_OR_TRANSIENT = (401, 402, 403, 407, 408, 409, 423, 425, 429, 499)
 
 
-@functools.lru_cache(maxsize=256)  # one cause leaves the same words in many sessions
-def says(pattern: str, words: str) -> bool:
-    return bool(words and re.search(pattern, words, re.IGNORECASE))
+@functools.lru_cache(maxsize=256)  # one cause leaves the same text in many sessions
+def mentions(pattern: str, text: str) -> bool:
+    """Return whether an error's text matches a pattern, ignoring case."""
+    return bool(text and re.search(pattern, text, re.IGNORECASE))
 
 
-def number_in(pattern: str, words: str) -> Optional[float]:
-    """The first number that stands where the pattern has `#`."""
-    found = re.search(pattern.replace("#", r"(\d[\d,]{0,14}(?:\.\d+)?)"), words, re.IGNORECASE)
+def number_in(pattern: str, text: str) -> Optional[float]:
+    """Return the first number that appears where the pattern has `#`."""
+    found = re.search(pattern.replace("#", r"(\d[\d,]{0,14}(?:\.\d+)?)"), text, re.IGNORECASE)
     return float(next(filter(None, found.groups())).replace(",", "")) if found else None
 
 
-def error_words(error: Json) -> str:
+def error_text(error: Json) -> str:
+    """Return an error's message and response body as one text, for pattern matching."""
     data = member(error, "data", dict)
-    words = f"{member(data, 'message', str)}\n{member(data, 'responseBody', str)}"[:20_000]
+    text = f"{member(data, 'message', str)}\n{member(data, 'responseBody', str)}"[:20_000]
     if data.get("statusCode") == 413:
-        return f"{words}\nHTTP 413"
+        return f"{text}\nHTTP 413"
     if error.get("name") == "ContextOverflowError":
-        return f"{words}\nContextOverflowError"
-    return words
+        return f"{text}\nContextOverflowError"
+    return text
 
 
 def is_refusal(error: Json) -> bool:
-    """Whether what was in the request was turned down, not the account or the moment."""
+    """Return whether an error rejects the request's content.
+
+    Account problems and transient failures are not refusals.
+    """
     if not error or error.get("name") in ("MessageAbortedError", "ProviderAuthError"):
         return False
     if error.get("name") in ("ContextOverflowError", "ContentFilterError"):
         return True
-    status, words = member(error.get("data"), "statusCode", int), error_words(error)
-    if says(ABOUT_THE_REQUEST, words):
+    status, text = member(error.get("data"), "statusCode", int), error_text(error)
+    if mentions(ABOUT_THE_REQUEST, text):
         return True
-    if status in ACCOUNT_OR_MOMENT:
-        return status == 403 and says(r"moderation|flagged|content.(policy|filter)", words)
-    if says(NOT_ABOUT_THE_SESSION, words):
+    if status in ACCOUNT_OR_TRANSIENT:
+        return status == 403 and mentions(r"moderation|flagged|content.(policy|filter)", text)
+    if mentions(NOT_ABOUT_THE_SESSION, text):
         return False
-    return 400 <= status < 500 or says(INVALID_REQUEST, words)
+    return 400 <= status < 500 or mentions(INVALID_REQUEST, text)
 
 
 # Request ##########################################################################################
@@ -2304,11 +2494,12 @@ def is_refusal(error: Json) -> bool:
 BASE64_LETTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/_-"
 HEX_OR_UUID = re.compile(r"[-0-9a-fA-F]+")
 # The fields that hold a signature, under whichever provider's name.
-CLAUDE_SEALS = ("signature", "redactedData", "redactedContent")
-SEALS = (*CLAUDE_SEALS, "reasoningOpaque", "thoughtSignature")
+CLAUDE_SIGNATURE_FIELDS = ("signature", "redactedData", "redactedContent")
+SIGNATURE_FIELDS = (*CLAUDE_SIGNATURE_FIELDS, "reasoningOpaque", "thoughtSignature")
 
 
-def seal_in(metadata: Json, names: Sequence[str] = SEALS) -> Optional[str]:
+def signature_in(metadata: Json, names: Sequence[str] = SIGNATURE_FIELDS) -> Optional[str]:
+    """Return the first of these signature fields in any provider's metadata."""
     for fields in metadata.values():
         for name in names if isinstance(fields, dict) else ():
             if fields.get(name) is not None:
@@ -2316,16 +2507,19 @@ def seal_in(metadata: Json, names: Sequence[str] = SEALS) -> Optional[str]:
     return None
 
 
-def seal(part: Part) -> Optional[str]:
-    return seal_in(part.metadata)
+def signature_of(part: Part) -> Optional[str]:
+    return signature_in(part.metadata)
 
 
-def has_foreign_seal(metadata: Json) -> bool:
-    """Only Claude's own have a known form. Gemini's can be short."""
-    claude = seal_in(metadata, CLAUDE_SEALS)
+def has_foreign_signature(metadata: Json) -> bool:
+    """Return whether the metadata has a signature that looks like another vendor's.
+
+    Only Claude's have a known format. Gemini's can be short.
+    """
+    claude = signature_in(metadata, CLAUDE_SIGNATURE_FIELDS)
     if claude is not None:
         return is_foreign(claude)
-    other = seal_in(metadata)
+    other = signature_in(metadata)
     return other is not None and bool(HEX_OR_UUID.fullmatch(other))
 
 
@@ -2334,7 +2528,10 @@ def is_claude(model: str) -> bool:
 
 
 def is_foreign(signature: str) -> bool:
-    """Claude's are long and in base64. Other vendors put hex digits or a UUID there."""
+    """Return whether a signature cannot be Claude's, which are long and in base64.
+
+    Other vendors use hex digits or a UUID.
+    """
     if len(signature) < 80 or HEX_OR_UUID.fullmatch(signature):
         return True
     raw = signature.encode("ascii", "replace")
@@ -2343,7 +2540,7 @@ def is_foreign(signature: str) -> bool:
 
 
 def before_revert(history: History) -> list[Message]:
-    """The next prompt deletes the messages that an undo has hidden."""
+    """Return the messages that are not hidden by an undo. The next prompt deletes the rest."""
     revert = member(history.session, "revert", dict)
     for index, message in enumerate(history.messages):
         if message.key.id == revert.get("messageID"):
@@ -2351,8 +2548,8 @@ def before_revert(history: History) -> list[Message]:
     return history.messages
 
 
-def after_compaction(messages: list[Message], client: str) -> list[Message]:
-    """The messages that the last finished compaction does not replace."""
+def after_compaction(messages: list[Message], version: str) -> list[Message]:
+    """Return the messages that the last finished compaction does not replace."""
     answered = set()
     for index in reversed(range(len(messages))):
         message = messages[index]
@@ -2360,47 +2557,50 @@ def after_compaction(messages: list[Message], client: str) -> list[Message]:
             answered.add(member(message.data, "parentID", str))
         elif message.key.id in answered:
             for part in (part for part in message.parts if part.type == "compaction"):
-                tail = part.data.get("tail_start_id") if client == "D" else None
+                tail = part.data.get("tail_start_id") if version == "D" else None
                 ids = [each.key.id for each in messages]
                 kept_from = ids.index(tail) if tail in ids else 0
                 return messages[kept_from if tail else index :]
     return messages
 
 
-class Tail(NamedTuple):
+class KeptTail(NamedTuple):
     """The messages from before a compaction that OpenCode 2 quotes as text beside the summary."""
 
     compaction: Part
     messages: list[Message]
 
 
-def kept_tail(messages: list[Message], client: str) -> Optional[Tail]:
-    if client != "E" or not messages:
+def kept_tail(messages: list[Message], version: str) -> Optional[KeptTail]:
+    """Return the tail that the last compaction keeps, if this is OpenCode 2 and there is one."""
+    if version != "E" or not messages:
         return None
-    start = len(messages) - len(after_compaction(messages, client))
+    start = len(messages) - len(after_compaction(messages, version))
     ids = [message.key.id for message in messages[:start]]
     for part in messages[start].parts:
         if part.type == "compaction" and part.data.get("tail_start_id") in ids:
-            return Tail(part, messages[ids.index(part.data["tail_start_id"]) : start])
+            return KeptTail(part, messages[ids.index(part.data["tail_start_id"]) : start])
     return None
 
 
-def is_sent(message: Message, client: str) -> bool:
+def is_sent(message: Message, version: str) -> bool:
+    """Return whether this version of OpenCode includes the message in a request."""
     error = message.data.get("error")
-    if not error or message.role == "user" or client == "E":
+    if not error or message.role == "user" or version == "E":
         return bool(message.parts)
     aborted = member(error, "name", str) == "MessageAbortedError"
     return aborted and any(part.type not in ("step-start", "reasoning") for part in message.parts)
 
 
 def repair_notes(history: History) -> list[Json]:
+    """Return the notes that earlier repairs left in the session (see REPAIR_NOTE)."""
     holders = [part.metadata for part in history.parts()]
     holders += [member(message.data, "metadata", dict) for message in history.messages]
     return [member(holder, REPAIR_NOTE, dict) for holder in holders if REPAIR_NOTE in holder]
 
 
 class Attachment(NamedTuple):
-    """A file that goes out in a prompt, or in a tool's result."""
+    """A file that is sent in a prompt or in a tool's result."""
 
     message: Message
     part: Part
@@ -2412,7 +2612,7 @@ class Attachment(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In base64, as it is sent."""
+        """The length of its base64, which is what is sent."""
         url = member(self.file, "url", str)
         return len(url) - url.find(",") - 1
 
@@ -2422,13 +2622,16 @@ class Attachment(NamedTuple):
 
 
 class Request:
-    """What the next prompt would send, and to whom."""
+    """What the next prompt would send, to which model, and how recent requests were refused.
+
+    `refusal` overrides the text of the last stored refusal.
+    """
 
     def __init__(self, history: History, refusal: Optional[str] = None) -> None:
         self.history, self.setting = history, history.setting
-        self.client = client = history.setting.client
+        self.version = version = history.setting.version
         messages = before_revert(history)
-        self.sent = [m for m in after_compaction(messages, client) if is_sent(m, client)]
+        self.sent = [m for m in after_compaction(messages, version) if is_sent(m, version)]
         self.replies = [message for message in self.sent if message.role == "assistant"]
         self.parts: dict[str, list[tuple[Message, Part]]] = {}
         for message in self.sent:
@@ -2436,39 +2639,42 @@ class Request:
                 self.parts.setdefault(part.type, []).append((message, part))
         by_time = sorted(messages, key=lambda message: message.created)
         self.model = next((m.model for m in reversed(by_time) if m.role), "")
-        # The refusals since the last real answer. An abort or a rate limit since settles nothing.
+        # The refusals since the last real answer. A later abort or rate limit does not clear them.
         self.refusals: list[Message] = []
-        self.accepted_until = 0  # this model has taken the messages from before that time
+        self.accepted_until = 0  # the current model has accepted the messages before this time
         for message in (m for m in reversed(by_time) if m.role == "assistant"):
-            if is_refusal(message.error) and (self.refusals or self.is_present_model(message)):
+            if is_refusal(message.error) and (self.refusals or self.is_current_model(message)):
                 self.refusals.append(message)
             elif message.steps() or (message.data.get("finish") and not message.error):
                 self.accepted_until = message.created if message.model == self.model else 0
                 break
-        self.words = "\n".join(error_words(message.error) for message in self.refusals[:8])
-        self.note: Json = {}  # of the repair that has answered the last refusal
+        self.recent_refusals = "\n".join(error_text(message.error) for message in self.refusals[:8])
+        self.note: Json = {}  # left by the repair that handled the last refusal
         for note in repair_notes(history) if self.refusals else ():
             if self.refusals[0].key.id in member(note, "answers", str).split():
                 self.note = note
-        self.refusal = refusal or ""  # the last one's words, unless a repair has answered it
+        self.refusal = refusal or ""  # the last refusal's text, unless a repair has handled it
         if refusal is None and self.refusals and not self.note:
-            self.refusal = error_words(self.refusals[0].error)
+            self.refusal = error_text(self.refusals[0].error)
 
-    def is_present_model(self, message: Message) -> bool:
-        """A compaction may have a model of its own."""
-        return message.model == self.model or message.data.get("summary") is True
+    def is_current_model(self, message: Message) -> bool:
+        """Return whether a reply is from the current model. A summary's model does not matter."""
+        return message.model == self.model or message.is_summary
 
     @property
     def goes_to_claude(self) -> bool:
-        """By the model's name, or by the way in which Anthropic's API points at a fault."""
-        return is_claude(self.model) or says(r"messages(\.\d+)?(\.content[\w.]*)?: ", self.words)
+        """Whether the model's name, or the format of a recent refusal, indicates Claude."""
+        return is_claude(self.model) or mentions(
+            r"messages(\.\d+)?(\.content[\w.]*)?: ", self.recent_refusals
+        )
 
     def of_type(self, *types: str) -> list[tuple[Message, Part]]:
+        """Return the sent parts of these types, each with its message."""
         return [pair for kind in types for pair in self.parts.get(kind, ())]
 
     @functools.cached_property
     def attachments(self) -> list[Attachment]:
-        """Oldest first."""
+        """The attachments that are sent, oldest first."""
         found = []
         for message in self.sent:
             for part in message.parts:
@@ -2483,21 +2689,21 @@ class Request:
                         found.append(Attachment(message, part, file))
         return found
 
-    def sends_seals(self, message: Message) -> bool:
-        """Since 1.1, a model's signatures go to that same model only."""
-        if self.client == "E" and message.error:
+    def sends_signatures(self, message: Message) -> bool:
+        """Return whether a reply's signatures are sent. Since 1.1, only its model gets them."""
+        if self.version == "E" and message.error:
             return False
-        return self.client == "A" or message.model == self.model
+        return self.version == "A" or message.model == self.model
 
     def reaches_model(self, message: Message, part: Part) -> bool:
-        """Whether a part becomes a block of the request to an Anthropic endpoint."""
+        """Return whether a part becomes a block of the request to an Anthropic endpoint."""
         if part.type != "reasoning":
             return part.type == "tool" or bool(
-                part.text.strip() if self.client == "E" else part.text
+                part.text.strip() if self.version == "E" else part.text
             )
-        if not self.sends_seals(message):
-            return self.client == "D" and bool(part.text.strip())  # as plain text
-        return seal(part) is not None and (bool(part.text) or self.client not in "BC")
+        if not self.sends_signatures(message):
+            return self.version == "D" and bool(part.text.strip())  # as plain text
+        return signature_of(part) is not None and (bool(part.text) or self.version not in "BC")
 
 
 # Rules ############################################################################################
@@ -2508,8 +2714,8 @@ IMAGE_SIDE = 8000
 FEW_IMAGES, SIDE_AMONG_MANY = 20, 2000
 REQUEST_BYTES, REQUEST_BYTES_DIRECT = 20 * MB, 32 * MB
 GATEWAY_BYTES = 4 * MB  # a cautious guess, for a 413 that names no limit
-USUAL_WINDOW, BYTES_A_TOKEN = 128_000, 4
-BULK, KEPT_END = 32_000, 4000  # what is worth cutting, and the characters that stay at each end
+DEFAULT_CONTEXT_TOKENS, BYTES_PER_TOKEN = 128_000, 4
+LARGE_TEXT, KEPT_END = 32_000, 4000  # characters: the least worth cutting, and kept at each end
 IMAGE_MAGIC = {
     "image/png": b"\x89PNG",
     "image/jpeg": b"\xff\xd8",
@@ -2519,77 +2725,87 @@ IMAGE_MAGIC = {
 CLOCK_SLACK = 60_000
 FOREIGN_SIGNATURE = "Reasoning carries another vendor's signature, which Claude refuses."
 MADE_ELSEWHERE = "another account or endpoint made it"
-TAKE_OUT = "Take it out; the backup has it."
-NOTE_INSTEAD = "Put a note in its place; the backup has it."
-UNSIGN = "Remove the signature; the text stays."
+REMOVE_FIX = "Remove it; the backup has it."
+PLACEHOLDER_FIX = "Replace it with a note; the backup has it."
+UNSIGN_FIX = "Remove the signature; the text stays."
 # An item's id is refused without the reasoning that came with it, so the two go together.
 OPENAI_ITEM = ("itemId", "reasoningEncryptedContent")
 OPENROUTER_DETAILS = ("reasoning_details", "reasoningDetails")
-HALF_PAIR = "[\ud800-\udfff]"
+LONE_SURROGATE = "[\ud800-\udfff]"
 
 Findings = Iterator[Finding]
 
 
-def at_part(
-    part: Part, explanation: str, plan: str, *edits: Edit, clients: str = ANY_CLIENT
+def part_finding(
+    part: Part, explanation: str, fix: str, *edits: Edit, versions: str = ALL_VERSIONS
 ) -> Finding:
-    """The rule's name is filled in from the table."""
-    return Finding("", part.key.parent, part.key.id, explanation, plan, edits, clients)
+    """Build a finding about one part. `findings_of` fills in the rule's name."""
+    return Finding("", part.key.parent, part.key.id, explanation, fix, edits, versions)
 
 
-def at_session(explanation: str, plan: str, *edits: Edit, clients: str = ANY_CLIENT) -> Finding:
-    return Finding("", None, None, explanation, plan, edits, clients)
+def session_finding(
+    explanation: str, fix: str, *edits: Edit, versions: str = ALL_VERSIONS
+) -> Finding:
+    """Build a finding about the whole session. `findings_of` fills in the rule's name."""
+    return Finding("", None, None, explanation, fix, edits, versions)
 
 
-def without(data: Json, *names: str) -> Json:
-    """A part's data without those fields in any provider's metadata; itself if it has none."""
+def without_metadata(data: Json, *names: str) -> Json:
+    """Remove these fields from every provider's metadata. Return `data` itself if it has none."""
     for provider, fields in member(data, "metadata", dict).items():
         if isinstance(fields, dict) and fields.keys() & set(names):
-            data = {**data, "metadata": {**data["metadata"], provider: omitting(fields, *names)}}
+            data = {**data, "metadata": {**data["metadata"], provider: omit(fields, *names)}}
     return data
 
 
 def unsigned(part: Part) -> Edit:
-    return Edit(part.key, without(part.data, *SEALS))
+    """Return the edit that removes a part's signatures."""
+    return Edit(part.key, without_metadata(part.data, *SIGNATURE_FIELDS))
 
 
 def as_text(part: Part, text: str) -> Edit:
+    """Return the edit that replaces a part with plain text."""
     kept = {k: v for k, v in part.data.items() if k in ("id", "sessionID", "messageID", "time")}
     return Edit(part.key, {**kept, "type": "text", "text": text})
 
 
 def half_written(request: Request) -> Findings:
+    """Report an interrupted write to the JSON files."""
     if request.setting.half_written:
-        yield at_session("An earlier repair or restore was cut short.", "Finish it.")
+        yield session_finding("An earlier repair or restore was interrupted.", "Finish it.")
 
 
 def damaged_database(request: Request) -> Findings:
+    """Report corruption that rebuilding the database repairs."""
     if request.setting.damage:
-        plan = "Rebuild it from its tables; a copy of the old file is kept."
-        yield at_session(f"{DAMAGED}, though every table can still be read.", plan)
+        fix = "Rebuild it from its tables; a copy of the old file is kept."
+        yield session_finding(f"{DAMAGED}, though every table can still be read.", fix)
 
 
 def broken_diff(request: Request) -> Findings:
+    """Report a corrupt session_diff file."""
     if request.setting.broken_diff:
-        said = f"Its list of changed files, {request.setting.broken_diff}, is not JSON."
-        yield at_session(said, "Move that file into the backup.")
+        explanation = f"Its list of changed files, {request.setting.broken_diff}, is not JSON."
+        yield session_finding(explanation, "Move that file into the backup.")
 
 
 def left_behind(request: Request) -> Findings:
+    """Report a session that exists only in a store that OpenCode no longer reads."""
     if request.setting.left_behind:
-        said = "It is only in the old JSON files, which OpenCode no longer reads."
-        if request.client == "E":
-            said = "It is only where OpenCode 1 kept it, which OpenCode 2 does not read."
-        yield at_session(said, "Copy it to where OpenCode reads; the original stays.")
+        explanation = "It is only in the old JSON files, which OpenCode no longer reads."
+        if request.version == "E":
+            explanation = "It is only where OpenCode 1 kept it, which OpenCode 2 does not read."
+        yield session_finding(explanation, "Copy it to where OpenCode reads; the original stays.")
 
 
 def unreadable_session(request: Request) -> Findings:
+    """Find a session record, or a column of it, that is not JSON."""
     history = request.history
     broken = [name for name, value in history.session.items() if value is NOT_JSON]
     if broken:
-        data = {name: value for name, value in history.session.items() if name not in broken}
-        said = f"The session's {broken[0]} is not JSON."
-        yield at_session(said, "Clear it.", Edit(history.key, data))
+        data = omit(history.session, *broken)
+        explanation = f"The session's {broken[0]} is not JSON."
+        yield session_finding(explanation, "Clear it.", Edit(history.key, data))
     if history.session:
         return
     folders = (member(m.data.get("path"), "cwd", str) for m in reversed(history.messages))
@@ -2603,12 +2819,12 @@ def unreadable_session(request: Request) -> Findings:
         "title": clip(one_line(next(texts, "")[:200]), 60) or "Recovered session",
         "time": {"created": min(times), "updated": max(times)},
     }
-    said = "The session's own file is not JSON."
-    yield at_session(said, "Rebuild it from the messages.", Edit(history.key, data))
+    explanation = "The session's own file is not JSON."
+    yield session_finding(explanation, "Rebuild it from the messages.", Edit(history.key, data))
 
 
 def rebuilt_message(history: History, index: int) -> Json:
-    """Its parts tell its role; the nearest message with that role gives the rest."""
+    """Reconstruct an unreadable message: its role from its parts, the rest from its neighbours."""
     message, earlier = history.messages[index], history.messages[:index][::-1]
     types = {part.type for part in message.parts}
     reply = bool(types & {"step-start", "step-finish", "reasoning", "tool"})
@@ -2638,42 +2854,46 @@ def rebuilt_message(history: History, index: int) -> Json:
 
 
 def unreadable_message(request: Request) -> Findings:
+    """Find messages that are not JSON. Rebuild those that still have parts."""
     for index, message in enumerate(request.history.messages):
         if not message.role:
-            edit, plan = Edit(message.key, None), TAKE_OUT
+            edit, fix = Edit(message.key, None), REMOVE_FIX
             if any(part.type for part in message.parts):
                 edit = Edit(message.key, rebuilt_message(request.history, index))
-                plan = "Rebuild it around its parts."
-            yield Finding("", message.key.id, None, "A message is not JSON.", plan, [edit])
+                fix = "Rebuild it around its parts."
+            yield Finding("", message.key.id, None, "A message is not JSON.", fix, [edit])
 
 
 def unreadable_part(request: Request) -> Findings:
+    """Find parts that are not JSON."""
     for part in request.history.parts():
         if not part.type:
-            yield at_part(part, "A part is not JSON.", TAKE_OUT, Edit(part.key, None))
+            yield part_finding(part, "A part is not JSON.", REMOVE_FIX, Edit(part.key, None))
 
 
-def convertible_state(state: Json, moment: int) -> Json:
-    """A tool call's state with all that the client reads from it."""
+def convertible_state(state: Json, time_ms: int) -> Json:
+    """Return a tool call's state with every field that OpenCode needs to build a request."""
     status = state.get("status")
     if status not in ("pending", "running", "completed", "error"):
         state, status = {**state, "status": "completed"}, "completed"
-    state, times = filled(state, input={}), {"start": moment, "end": moment}
+    state, times = with_defaults(state, input={}), {"start": time_ms, "end": time_ms}
     if status != "completed":
         return state
     output, files = state.get("output"), state.get("attachments")
     if isinstance(output, str) and isinstance(state.get("time"), dict) and not files:
         return state
-    whole = filled(state, output=NO_RESULT if output is None else whole_json(output), time=times)
+    valid = with_defaults(
+        state, output=NO_RESULT if output is None else valid_json(output), time=times
+    )
     if files:
         listed = member(state, "attachments", list)
         usable = [file for file in listed if member(file, "url", str) and member(file, "mime", str)]
-        whole = {**whole, "attachments": usable}
-    return state if whole == state else filled(whole, title="", metadata={})
+        valid = {**valid, "attachments": usable}
+    return state if valid == state else with_defaults(valid, title="", metadata={})
 
 
 def is_provider_metadata(metadata: Any) -> bool:
-    """Each provider's fields are under its name."""
+    """Return whether metadata has the valid shape: an object for each provider."""
     if not isinstance(metadata, dict):
         return metadata is None
     for name, fields in metadata.items():
@@ -2683,53 +2903,58 @@ def is_provider_metadata(metadata: Any) -> bool:
 
 
 def incomplete_records(request: Request) -> Findings:
-    plan = "Fill in what is missing."
-    for message in after_compaction(request.history.messages, request.client):
-        if MISSHAPEN in message.data:
-            edit = Edit(message.key, omitting(message.data, MISSHAPEN))
-            said = "A message lacks a field that the client needs."
-            yield Finding("", message.key.id, None, said, plan, [edit])
+    """Find records that lack a field that OpenCode needs to build a request."""
+    fix = "Fill in what is missing."
+    for message in after_compaction(request.history.messages, request.version):
+        if MALFORMED in message.data:
+            edit = Edit(message.key, omit(message.data, MALFORMED))
+            explanation = "A message lacks a field that OpenCode needs."
+            yield Finding("", message.key.id, None, explanation, fix, [edit])
     for message, part in request.of_type(*CONTENT, "file"):
-        data = omitting(part.data, MISSHAPEN)
+        data = omit(part.data, MALFORMED)
         if part.type == "tool":
             data["state"] = convertible_state(part.state, message.created)
         elif part.type != "file":
             if data.get("text") is None:
                 data["text"] = ""
             elif not isinstance(data["text"], str):
-                data["text"] = whole_json(data["text"])
+                data["text"] = valid_json(data["text"])
             if data != part.data and not part.text:
-                data = without(data, *SEALS)  # it was made for the text that is lost
+                data = without_metadata(
+                    data, *SIGNATURE_FIELDS
+                )  # it was made for the text that is lost
         elif not (member(data, "url", str) and member(data, "mime", str)):
-            yield at_part(part, "A file has no address or type.", TAKE_OUT, Edit(part.key, None))
-        passed_on = message.role == "assistant" and request.sends_seals(message)
+            yield part_finding(part, "A file has no URL or type.", REMOVE_FIX, Edit(part.key, None))
+        passed_on = message.role == "assistant" and request.sends_signatures(message)
         if passed_on and not is_provider_metadata(data.get("metadata")):
             data["metadata"] = {
                 k: v for k, v in part.metadata.items() if is_provider_metadata({k: v})
             }
         if data != part.data:
-            said = (
-                f"A {part.type} part lacks a field that the client needs, or has a misshapen one."
+            explanation = (
+                f"A {part.type} part lacks a field that OpenCode needs, or has a malformed one."
             )
-            finding = at_part(part, said, plan, Edit(part.key, data))
-            yield finding._replace(rewords=[part.key])
+            finding = part_finding(part, explanation, fix, Edit(part.key, data))
+            yield finding._replace(changes_text=[part.key])
 
 
 def moved_directory(request: Request) -> Findings:
+    """Report a session whose project folder no longer exists."""
     history, new = request.history, request.setting.new_directory
     old = member(history.session, "directory", str)
     if request.setting.directory_exists or old == new:
         return
-    said = f"Its folder, {old}, is gone."
+    explanation = f"Its folder, {old}, is gone."
     if new:
         edit = Edit(history.key, {**history.session, "directory": new})
-        yield at_session(said, f"Point it at {new}.", edit, clients="CDE")
+        yield session_finding(explanation, f"Point it at {new}.", edit, versions="CDE")
     else:
-        plan = "Name the new place with --directory NEW."
-        yield at_session(said, plan, clients="CDE")._replace(manual=True)
+        fix = "Name the new place with --directory NEW."
+        yield session_finding(explanation, fix, versions="CDE")._replace(manual=True)
 
 
 def future_timestamps(request: Request) -> Findings:
+    """Find messages dated in the future, which make new prompts look answered."""
     messages, now = request.history.messages, request.setting.now
     future = [message for message in messages if message.created > now + CLOCK_SLACK]
     if not future:
@@ -2740,31 +2965,33 @@ def future_timestamps(request: Request) -> Findings:
     times = [m.created for m in sane if m.role == "assistant" or m.key.id in parents]
     before_all = min([now, *(m.created for m in sane)]) - len(future) - 1
     start = min(max(times, default=before_all), now - len(future))
-    for moment, message in enumerate(sorted(future, key=lambda each: each.created), start + 1):
-        moved = {**dict.fromkeys(member(message.data, "time", dict), moment), "created": moment}
+    for time_ms, message in enumerate(sorted(future, key=lambda each: each.created), start + 1):
+        moved = {**dict.fromkeys(member(message.data, "time", dict), time_ms), "created": time_ms}
         edit = Edit(message.key, {**message.data, "time": moved})
         date = timestamp(message.created)[:10]
-        said = f"A message is dated {date}, so new prompts count as answered."
-        yield Finding("", message.key.id, None, said, "Move its time back.", [edit], "CD")
+        explanation = f"A message is dated {date}, so new prompts count as answered."
+        yield Finding("", message.key.id, None, explanation, "Move its time back.", [edit], "CD")
 
 
 def id_clock(message_id: str) -> int:
-    """The 48 bits of time in an id. They wrapped on 2026-08-14, and will every 795 days."""
+    """Return the 48-bit time in a message id. It wraps every 795 days, last on 2026-08-14."""
     try:
         return int(message_id[4:16], 16)
     except ValueError:
         return 0
 
 
-def present_clock(now: int) -> int:
+def current_id_clock(now: int) -> int:
+    """Return the highest `id_clock` that a message created now could have."""
     return (now + CLOCK_SLACK) * 4096 % 2**48
 
 
 def wrapped_ids(request: Request) -> Findings:
+    """Find message ids from before the id clock wrapped, which make new prompts look answered."""
     history = request.history
-    present = present_clock(request.setting.now)
+    present = current_id_clock(request.setting.now)
     last = next((m for m in reversed(history.messages) if m.role == "assistant"), None)
-    if request.client >= "D" or not last or id_clock(last.key.id) <= present:
+    if request.version >= "D" or not last or id_clock(last.key.id) <= present:
         return
     names, clock = {}, 0
     for message in sorted(history.messages, key=lambda each: each.created):
@@ -2776,45 +3003,51 @@ def wrapped_ids(request: Request) -> Findings:
     edits = []
     for key, data in history.records.items():
         new_key = Key(key.kind, names.get(key.parent, key.parent), names.get(key.id, key.id))
-        value = renamed(data, names)
+        value = with_message_ids(data, names)
         if value and new_key != key:
             edits += [Edit(key, None), Edit(new_key, value)]
         elif value and value != data:
             edits.append(Edit(key, value))
-    said = "Its message ids are higher than a new prompt's, so the prompt counts as answered."
-    plan = f"Give {count(len(names), 'message')} low ids, in order."
-    yield at_session(said, plan, *edits, clients="ABC")
+    explanation = (
+        "Its message ids are higher than a new prompt's, so the prompt counts as answered."
+    )
+    fix = f"Give {count(len(names), 'message')} low ids, in order."
+    yield session_finding(explanation, fix, *edits, versions="ABC")
 
 
-def renamed(data: Optional[Json], names: dict[str, str]) -> Optional[Json]:
-    """A record with each of its references to a message brought up to date."""
+def with_message_ids(data: Optional[Json], names: dict[str, str]) -> Optional[Json]:
+    """Return a record with its references to messages mapped through `names`."""
     if not data:
         return data
     fields = ("parentID", "messageID", "tail_start_id")
     result = {**data, **{f: names[data[f]] for f in fields if member(data, f, str) in names}}
     if member(data, "revert", dict):
-        result["revert"] = renamed(data["revert"], names)
+        result["revert"] = with_message_ids(data["revert"], names)
     attachments = member(data.get("state"), "attachments", list)
     if attachments:
-        files = [renamed(each, names) if isinstance(each, dict) else each for each in attachments]
+        files = [
+            with_message_ids(each, names) if isinstance(each, dict) else each
+            for each in attachments
+        ]
         result["state"] = {**data["state"], "attachments": files}
     return result
 
 
 def refused_signatures(request: Request) -> Findings:
-    refused = says(BAD_SIGNATURE, request.refusal)
+    """Find foreign signatures, or well-formed ones if nothing else explains the refusal."""
+    refused = mentions(BAD_SIGNATURE, request.refusal)
     # Copilot and Gemini also sign text and calls.
     pairs = request.of_type(*CONTENT) if refused else request.of_type("reasoning")
-    sealed = [(message, part) for message, part in pairs if seal(part) is not None]
-    foreign = [(message, part) for message, part in sealed if has_foreign_seal(part.metadata)]
-    culprits = [part for message, part in foreign if request.sends_seals(message)]
+    signed = [(message, part) for message, part in pairs if signature_of(part) is not None]
+    foreign = [(message, part) for message, part in signed if has_foreign_signature(part.metadata)]
+    culprits = [part for message, part in foreign if request.sends_signatures(message)]
     if refused and not culprits:
-        # The refusal may come from the older client that began the session, which sent them all.
+        # The refusal may come from the older OpenCode that began the session, which sent them all.
         began_old = member(request.history.session, "version", str).startswith("1.0.")
-        own = [part for message, part in sealed if request.sends_seals(message)]
+        own = [part for message, part in signed if request.sends_signatures(message)]
         if own and not (foreign and began_old):
-            said = f"The provider refused a well-formed signature: {MADE_ELSEWHERE}."
-            yield from (at_part(part, said, UNSIGN, unsigned(part)) for part in own)
+            explanation = f"The provider refused a well-formed signature: {MADE_ELSEWHERE}."
+            yield from (part_finding(part, explanation, UNSIGN_FIX, unsigned(part)) for part in own)
             return
         culprits = [part for _, part in foreign]
     sent = {part.key for part in culprits}
@@ -2822,29 +3055,34 @@ def refused_signatures(request: Request) -> Findings:
     for message, part in foreign:
         # Under another model's name, only 1.0 would send it on to Claude.
         direct = part.key in sent and (strict or is_claude(message.model))
-        clients = ANY_CLIENT if direct else "A"
-        yield at_part(part, FOREIGN_SIGNATURE, UNSIGN, unsigned(part), clients=clients)
+        versions = ALL_VERSIONS if direct else "A"
+        yield part_finding(part, FOREIGN_SIGNATURE, UNSIGN_FIX, unsigned(part), versions=versions)
 
 
-def half_surrogates(request: Request) -> Findings:
+def lone_surrogates(request: Request) -> Findings:
+    """Find lone UTF-16 surrogates, which make the request invalid JSON."""
     for _, part in request.of_type(*CONTENT):
         state = part.state
         texts = (state.get("output"), state.get("error")) if state else (part.data.get("text"),)
-        in_input = state and has_half_pair(state.get("input"))
-        if in_input or has_half_pair(texts):
-            whole = part._replace(data=json.loads(whole_json(part.data)))
+        in_input = state and has_lone_surrogate(state.get("input"))
+        if in_input or has_lone_surrogate(texts):
+            valid = part._replace(data=json.loads(valid_json(part.data)))
             # A signature would no longer fit the text.
-            edit = unsigned(whole) if seal(part) else whole.changed()
-            said = "Text holds half of an emoji, which is not valid JSON."
-            plan = "Replace it with U+FFFD."
-            yield at_part(part, said, plan, edit, clients=ANY_CLIENT if in_input else "ABC")
+            edit = unsigned(valid) if signature_of(part) else valid.changed()
+            explanation = "Text contains a lone surrogate (half an emoji), which is not valid JSON."
+            fix = "Replace it with U+FFFD."
+            yield part_finding(
+                part, explanation, fix, edit, versions=ALL_VERSIONS if in_input else "ABC"
+            )
 
 
-def whole_json(value: Any) -> str:
-    return re.sub(HALF_PAIR, "\ufffd", json.dumps(value, ensure_ascii=False))
+def valid_json(value: Any) -> str:
+    """Serialize a value, replacing lone surrogates with U+FFFD."""
+    return re.sub(LONE_SURROGATE, "\ufffd", json.dumps(value, ensure_ascii=False))
 
 
 def texts_in(value: Any) -> Iterator[str]:
+    """Yield every string value nested in a JSON value."""
     pending = [value]
     while pending:
         value = pending.pop()
@@ -2854,21 +3092,27 @@ def texts_in(value: Any) -> Iterator[str]:
             pending.extend(value.values() if isinstance(value, dict) else value)
 
 
-def has_half_pair(value: Any) -> bool:
-    return any(not text.isascii() and re.search(HALF_PAIR, text) for text in texts_in(value))
+def has_lone_surrogate(value: Any) -> bool:
+    return any(not text.isascii() and re.search(LONE_SURROGATE, text) for text in texts_in(value))
 
 
 def legal_name(name: str) -> str:
+    """Replace the characters that the API forbids in a tool name or call id."""
     return re.sub(r"[^a-zA-Z0-9_-]", "_", name)
 
 
 def bad_call_ids(request: Request) -> Findings:
+    """Find empty and duplicate tool call ids."""
     seen = set()
     for _, part in request.of_type("tool"):
-        call = legal_name(member(part.data, "callID", str))  # as the client sends it
+        call = legal_name(member(part.data, "callID", str))  # as OpenCode sends it
         if not call or call in seen:
-            said = f"Two tool calls share the id {call}." if call else "A tool call has no id."
-            yield at_part(part, said, "Give it a new id.", part.changed(callID=new_call_id(part)))
+            explanation = (
+                f"Two tool calls share the id {call}." if call else "A tool call has no id."
+            )
+            yield part_finding(
+                part, explanation, "Give it a new id.", part.changed(callID=new_call_id(part))
+            )
         seen.add(call)
 
 
@@ -2878,31 +3122,40 @@ def new_call_id(part: Part) -> str:
 
 
 def aborted_calls(request: Request) -> Findings:
-    """Only one that the refusal names: a client usually answers an aborted call by itself."""
+    """Find aborted tool calls that the refusal names. OpenCode handles the others by itself."""
     named = set(re.findall(r"[\w-]+(?:[.:][\w-]+)*", request.refusal))
     for message, part in request.of_type("tool"):
         call, state = member(part.data, "callID", str), part.state
         if state.get("status") != "completed" and named & {call, legal_name(call)}:
             output = member(state, "error", str) or NO_RESULT
-            closed = {**omitting(state, "error", "raw"), "status": "completed", "output": output}
-            times = filled(member(state, "time", dict), start=message.created, end=message.created)
-            closed = filled({**closed, "time": times}, title="", metadata={})
-            data = {**without(part.data, "itemId"), "callID": new_call_id(part), "state": closed}
-            said = f"The provider refuses the tool call {call}, which was aborted."
-            plan = "Give it a result that says so, and a new id."
-            yield at_part(part, said, plan, Edit(part.key, data))
+            closed = {**omit(state, "error", "raw"), "status": "completed", "output": output}
+            times = with_defaults(
+                member(state, "time", dict), start=message.created, end=message.created
+            )
+            closed = with_defaults({**closed, "time": times}, title="", metadata={})
+            data = {
+                **without_metadata(part.data, "itemId"),
+                "callID": new_call_id(part),
+                "state": closed,
+            }
+            explanation = f"The provider refuses the tool call {call}, which was aborted."
+            fix = "Give it a result that says so, and a new id."
+            yield part_finding(part, explanation, fix, Edit(part.key, data))
 
 
 def illegal_tool_names(request: Request) -> Findings:
+    """Find tool names that the API does not allow."""
     for _, part in request.of_type("tool"):
         name = member(part.data, "tool", str)
         clean = legal_name(name)[:64] or "invalid"
         if clean != name:
-            said = f'The tool name "{name[:80]}" is not one that the API allows.'
-            yield at_part(part, said, f"Rename it {clean}.", part.changed(tool=clean))
+            explanation = f'The tool name "{name[:80]}" is not one that the API allows.'
+            yield part_finding(part, explanation, f"Rename it {clean}.", part.changed(tool=clean))
 
 
 def longest_side(mime: str, data: bytes) -> int:
+    """Read an image's longest side, in pixels, from its header."""
+
     def number(start: int, size: int, order: Any = "big") -> int:
         return int.from_bytes(data[start : start + size], order)
 
@@ -2925,6 +3178,7 @@ def longest_side(mime: str, data: bytes) -> int:
 
 
 def file_start(file: Any) -> bytes:
+    """Decode the first 300 kB of a file's data URL."""
     url = member(file, "url", str)
     start = url.find(",") + 1
     try:
@@ -2933,77 +3187,92 @@ def file_start(file: Any) -> bytes:
         return b""
 
 
-def image_facts(file: Any) -> tuple[Optional[str], int]:
-    """The type that its bytes have, and its longest side."""
+class ImageInfo(NamedTuple):
+    """An image's real type and size, from its bytes."""
+
+    mime: Optional[str]  # None if it is not a supported image
+    longest_side: int
+
+
+def image_info(file: Any) -> ImageInfo:
+    """Inspect the header of an attached image."""
     data = file_start(file)
     actual = next((kind for kind, magic in IMAGE_MAGIC.items() if data.startswith(magic)), None)
-    return actual, longest_side(actual, data) if actual else 0
+    return ImageInfo(actual, longest_side(actual, data) if actual else 0)
 
 
-def judged_image(
-    file: Json, most_bytes: float = IMAGE_BYTES, most_pixels: float = IMAGE_SIDE
+def check_image(
+    file: Json, max_bytes: float = IMAGE_BYTES, max_pixels: float = IMAGE_SIDE
 ) -> tuple[Optional[str], Optional[Json]]:
-    """What is wrong with an image, and the file set right if that can be done."""
+    """Return an image's problem, if any, and the corrected file, or None if it must be removed."""
     mime, url = file["mime"], file["url"]
     start = url.find(",") + 1
-    if len(url) - start > most_bytes:
-        return f"is over {most_bytes / MB:.3g} MB", None
-    actual, side = image_facts(file)
+    if len(url) - start > max_bytes:
+        return f"is over {max_bytes / MB:.3g} MB", None
+    actual, side = image_info(file)
     if not actual:
         return "is not a PNG, JPEG, GIF or WebP", None
-    if side > most_pixels:
-        return f"has a side over {most_pixels:.0f} pixels", None
+    if side > max_pixels:
+        return f"has a side over {max_pixels:.0f} pixels", None
     if actual != mime or not url.startswith(f"data:{mime};"):
-        mended = {**file, "mime": actual, "url": f"data:{actual};base64,{url[start:]}"}
-        return f"is {actual} but labelled {mime}", mended
+        corrected = {**file, "mime": actual, "url": f"data:{actual};base64,{url[start:]}"}
+        return f"is {actual} but labelled {mime}", corrected
     return None, file
 
 
-def named_bytes(words: str) -> Optional[float]:
-    in_bytes = number_in("> # bytes", words) or number_in(r"(?:limit|max)\D{0,20}# bytes", words)
+def byte_limit_in(text: str) -> Optional[float]:
+    """Return the size limit that a refusal states, in bytes."""
+    in_bytes = number_in("> # bytes", text) or number_in(r"(?:limit|max)\D{0,20}# bytes", text)
     megabytes = number_in(
-        r"# ?Mi?B (?:max|limit)|(?:limit|maximum|max|exceeds)\D{0,20}# ?Mi?B", words
+        r"# ?Mi?B (?:max|limit)|(?:limit|maximum|max|exceeds)\D{0,20}# ?Mi?B", text
     )
     return in_bytes or (megabytes and megabytes * MB)
 
 
-def is_direct(request: Request) -> bool:
+def is_anthropic_api(request: Request) -> bool:
+    """Return whether the request goes directly to Anthropic, whose size limits are higher."""
     return request.model.startswith("anthropic/")
 
 
-def removal_note(file: Json, reason: str) -> str:
+def placeholder_text(file: Json, reason: str) -> str:
     name = member(file, "filename", str) or member(file, "mime", str)
     return f"[The attachment {name} was taken out: {reason}.]"
 
 
 def refused_images(request: Request) -> Findings:
-    words = request.words if says(BAD_IMAGE, request.words) else ""
-    most_bytes = named_bytes(words) or (IMAGE_BYTES_DIRECT if is_direct(request) else IMAGE_BYTES)
-    most_pixels = number_in("allowed size: # pixels", words) or IMAGE_SIDE
+    """Find images that are too large, mislabelled, or in an unsupported format."""
+    text = request.recent_refusals if mentions(BAD_IMAGE, request.recent_refusals) else ""
+    max_bytes = byte_limit_in(text) or (
+        IMAGE_BYTES_DIRECT if is_anthropic_api(request) else IMAGE_BYTES
+    )
+    max_pixels = number_in("allowed size: # pixels", text) or IMAGE_SIDE
     states: dict[Key, Json] = {}  # a call can have several images, and each edit holds those before
     for _, part, file in (each for each in request.attachments if each.is_image):
-        fault, mended = judged_image(file, most_bytes, most_pixels)
+        fault, corrected = check_image(file, max_bytes, max_pixels)
         if not fault:
             continue
         if part.type == "tool":
             state = states.get(part.key, part.state)
-            files = [mended if each is file else each for each in state["attachments"]]
+            files = [corrected if each is file else each for each in state["attachments"]]
             states[part.key] = {**state, "attachments": list(filter(None, files))}
-            plan = "Correct its label." if mended else "Drop the attachment; the backup has it."
-            yield at_part(
-                part, f"A tool's image {fault}.", plan, part.changed(state=states[part.key])
+            fix = "Correct its label." if corrected else "Drop the attachment; the backup has it."
+            yield part_finding(
+                part, f"A tool's image {fault}.", fix, part.changed(state=states[part.key])
             )
-        elif mended:
-            yield at_part(part, f"An image {fault}.", "Correct its label.", Edit(part.key, mended))
+        elif corrected:
+            yield part_finding(
+                part, f"An image {fault}.", "Correct its label.", Edit(part.key, corrected)
+            )
         else:
-            note = as_text(part, removal_note(file, f"it {fault}"))
-            yield at_part(part, f"An image {fault}.", NOTE_INSTEAD, note)
+            note = as_text(part, placeholder_text(file, f"it {fault}"))
+            yield part_finding(part, f"An image {fault}.", PLACEHOLDER_FIX, note)
 
 
-def as_notes(attachments: Iterable[Attachment], reason: str) -> Findings:
+def replace_with_placeholders(attachments: Iterable[Attachment], reason: str) -> Findings:
+    """Yield findings that replace these attachments with a note giving the reason."""
     states: dict[Key, Json] = {}
     for _, part, file in attachments:
-        note = removal_note(file, reason)
+        note = placeholder_text(file, reason)
         edit = as_text(part, note)
         if part.type == "tool":
             state = states.get(part.key, part.state)
@@ -3011,47 +3280,66 @@ def as_notes(attachments: Iterable[Attachment], reason: str) -> Findings:
             output = f"{member(state, 'output', str)}\n{note}"
             states[part.key] = {**state, "attachments": files, "output": output}
             edit = part.changed(state=states[part.key])
-        said = f"An attachment cannot be sent: {reason}."
-        yield at_part(part, said, NOTE_INSTEAD, edit)._replace(rewords=[part.key])
+        explanation = f"An attachment cannot be sent: {reason}."
+        yield part_finding(part, explanation, PLACEHOLDER_FIX, edit)._replace(
+            changes_text=[part.key]
+        )
 
 
 def many_images(request: Request) -> Findings:
-    """Either the large ones go, or the oldest until few are left: whichever takes fewer."""
-    counted = [each for each in request.attachments if each.is_image or not is_direct(request)]
+    """Find images that exceed the lower size limit for requests with many images.
+
+    Remove either the large ones or the oldest ones, whichever is fewer.
+    """
+    counted = [
+        each for each in request.attachments if each.is_image or not is_anthropic_api(request)
+    ]
     if len(counted) > FEW_IMAGES:
-        side = number_in("many-image requests: # pixels", request.words) or SIDE_AMONG_MANY
-        large = [each for each in counted if each.is_image and image_facts(each.file)[1] > side]
+        side = (
+            number_in("many-image requests: # pixels", request.recent_refusals) or SIDE_AMONG_MANY
+        )
+        large = [
+            each for each in counted if each.is_image and image_info(each.file).longest_side > side
+        ]
         reason = f"among more than {FEW_IMAGES} images, none may be over {side:.0f} pixels"
         oldest = counted[:-FEW_IMAGES]
-        yield from as_notes(large if len(large) < len(oldest) else oldest, reason)
+        yield from replace_with_placeholders(large if len(large) < len(oldest) else oldest, reason)
 
 
 def image_count(request: Request) -> Findings:
-    limit = r"(?:max(?:imum)?|limit)(?: allowed| number of images)?(?: of| is)?:? \(?"
-    most = number_in(rf"(?:> ?|{limit}|at most |up to |than |exceeds? )#", request.refusal)
-    documents = says("images and documents", request.refusal)
+    """Find the oldest images beyond the count that the refusal allows."""
+    label = r"(?:max(?:imum)?|limit)(?: allowed| number of images)?(?: of| is)?:? \(?"
+    limit = number_in(rf"(?:> ?|{label}|at most |up to |than |exceeds? )#", request.refusal)
+    documents = mentions("images and documents", request.refusal)
     counted = [each for each in request.attachments if each.is_image or documents]
-    if most is not None:
-        excess = counted[: max(len(counted) - int(most), 0)]
-        yield from as_notes(excess, f"the provider takes at most {count(int(most), 'image')}")
+    if limit is not None:
+        excess = counted[: max(len(counted) - int(limit), 0)]
+        yield from replace_with_placeholders(
+            excess, f"the provider takes at most {count(int(limit), 'image')}"
+        )
 
 
 def refused_attachments(request: Request) -> Findings:
-    """The refusal does not say which. Suspect the broken ones, then those not yet accepted."""
+    """Find the attachments most likely to be refused: broken ones, else new ones, else all.
+
+    The refusal does not say which one it means.
+    """
     files = request.attachments
-    if says(NO_IMAGES, request.refusal):
-        yield from as_notes((each for each in files if each.is_image), "the model takes no images")
+    if mentions(NO_IMAGES, request.refusal):
+        yield from replace_with_placeholders(
+            (each for each in files if each.is_image), "the model takes no images"
+        )
         return
     files = [each for each in files if not each.is_image]
-    if says(r"tool.?result|tool message|function.call.output", request.refusal):
+    if mentions(r"tool.?result|tool message|function.call.output", request.refusal):
         files = [each for each in files if each.part.type == "tool"] or files
     broken = [f for f in files if f.mime == "application/pdf" and b"%PDF" not in file_start(f.file)]
     recent = [each for each in files if each.message.created >= request.accepted_until]
-    yield from as_notes(broken or recent or files, "the provider refuses it")
+    yield from replace_with_placeholders(broken or recent or files, "the provider refuses it")
 
 
-def sent_words(part: Part) -> Json:
-    """The fields whose words the model is sent."""
+def sent_fields(part: Part) -> Json:
+    """Return the fields of a part whose text is sent to the model."""
     if part.type != "tool":
         return {} if part.data.get("ignored") else {"text": part.text}
     cleared = member(part.state, "time", dict).get("compacted")
@@ -3059,80 +3347,97 @@ def sent_words(part: Part) -> Json:
     return {name: part.state[name] for name in names if name in part.state}
 
 
-def quoted_words(message: Message, part: Part) -> Json:
-    """The same in a kept tail. It has no reasoning, summaries or files, and clips all output."""
+def kept_tail_fields(message: Message, part: Part) -> Json:
+    """Return the fields of a part whose text is sent in full in a kept tail.
+
+    The tail omits reasoning, summaries and files, and clips tool output.
+    """
     if part.type == "tool":
-        return omitting(sent_words(part), "output")
+        return omit(sent_fields(part), "output")
     is_shell = "command" in member(message.data, "stored", dict)
     is_file = message.role == "user" and "stored" in part.data
-    if part.type != "text" or is_shell or is_file or message.data.get("summary") is True:
+    if part.type != "text" or is_shell or is_file or message.is_summary:
         return {}
-    return sent_words(part)
+    return sent_fields(part)
 
 
-def weight(value: Any) -> int:
+def byte_size(value: Any) -> int:
+    """Return the total UTF-8 size of the strings in a JSON value."""
     return sum(len(text.encode(errors="replace")) for text in texts_in(value))
 
 
-def abridged(value: Any) -> Any:
+def cut_middle(value: Any) -> Any:
+    """Replace the middle of each large string in a JSON value with a note."""
     if isinstance(value, dict):
-        return {name: abridged(each) for name, each in value.items()}
+        return {name: cut_middle(each) for name, each in value.items()}
     if isinstance(value, list):
-        return [abridged(each) for each in value]
-    if not isinstance(value, str) or len(value) < BULK:
+        return [cut_middle(each) for each in value]
+    if not isinstance(value, str) or len(value) < LARGE_TEXT:
         return value
     note = f"[{len(value) - 2 * KEPT_END:,} characters were cut here: too long for the model.]"
     return f"{value[:KEPT_END]}\n{note}\n{value[-KEPT_END:]}"
 
 
-def room_for_text(words: str, text: int) -> float:
-    """The bytes that fit, by the tokens that a refusal allows and those that it has counted."""
-    most = number_in(
-        r"> # max|(?:length is|length of|limit of|limit:|allowed \(|\): limit) ?#", words
+def text_budget(refusal: str, text: int) -> float:
+    """Estimate how many of the `text` bytes fit, from the token counts in a refusal."""
+    limit = number_in(
+        r"> # max|(?:length is|length of|limit of|limit:|allowed \(|\): limit) ?#", refusal
     )
-    used = number_in(r"# tokens >|(?:resulted in|requested:?|token count \() ?#", words)
-    room = (most or USUAL_WINDOW) * BYTES_A_TOKEN
-    if most and used and used > most:  # a token takes a byte at least
-        return min(room, text - (used - most) * max(text / used, 1))
-    return room
+    used = number_in(r"# tokens >|(?:resulted in|requested:?|token count \() ?#", refusal)
+    budget = (limit or DEFAULT_CONTEXT_TOKENS) * BYTES_PER_TOKEN
+    if limit and used and used > limit:  # a token takes a byte at least
+        return min(budget, text - (used - limit) * max(text / used, 1))
+    return budget
 
 
 def too_large(request: Request) -> Findings:
-    sent = [(part, sent_words(part)) for _, part in request.of_type(*CONTENT)]
-    tail = kept_tail(before_revert(request.history), request.client)
+    """Find what to cut from a request that exceeds a size or context limit."""
+    sent = [(part, sent_fields(part)) for _, part in request.of_type(*CONTENT)]
+    tail = kept_tail(before_revert(request.history), request.version)
     if tail:
-        sent += [(part, quoted_words(m, part)) for m in tail.messages for part in m.parts]
-    sizes = {part.key: weight(words) for part, words in sent}
+        sent += [(part, kept_tail_fields(m, part)) for m in tail.messages for part in m.parts]
+    sizes = {part.key: byte_size(fields) for part, fields in sent}
     text = sum(sizes.values())
     files = request.attachments
-    by_bytes = says(TOO_MANY_BYTES, request.words) and not says("tokens per", request.words)
+    by_bytes = mentions(TOO_MANY_BYTES, request.recent_refusals) and not mentions(
+        "tokens per", request.recent_refusals
+    )
     if by_bytes and sum(each.size for each in files) > text:
-        yield from lightened(request, files, text)
+        yield from drop_attachments(request, files, text)
         return
-    room = (by_bytes and named_bytes(request.words)) or room_for_text(request.words, text)
+    budget = (by_bytes and byte_limit_in(request.recent_refusals)) or text_budget(
+        request.recent_refusals, text
+    )
     found, left = [], text
-    aim = min(room * 0.6, text * 0.75)  # tokens are only estimated here, so well under the limit
-    enough = min(room, text * 0.9)
-    for part, words in sorted(sent, key=lambda pair: -sizes[pair[0].key]):
-        cut = abridged(words)
-        if left > aim and cut != words:
-            sizes[part.key] = weight(cut)
-            left -= weight(words) - weight(cut)
+    aim = min(budget * 0.6, text * 0.75)  # tokens are only estimated here, so well under the limit
+    enough = min(budget, text * 0.9)
+    for part, fields in sorted(sent, key=lambda pair: -sizes[pair[0].key]):
+        cut = cut_middle(fields)
+        if left > aim and cut != fields:
+            sizes[part.key] = byte_size(cut)
+            left -= byte_size(fields) - byte_size(cut)
             data = {"state": {**part.state, **cut}} if part.type == "tool" else cut
             edit = unsigned(part._replace(data={**part.data, **data}))
-            said = f"A {part.type} part of {size_text(weight(words))} makes the request too large."
-            plan = "Cut out its middle; its start and end stay, and the backup has all of it."
-            found.append(at_part(part, said, plan, edit)._replace(rewords=[part.key]))
-    if left <= enough:  # else no single bulk is the cause
+            explanation = (
+                f"A {part.type} part of {size_text(byte_size(fields))} makes the request too large."
+            )
+            fix = "Cut out its middle; its start and end stay, and the backup has all of it."
+            found.append(
+                part_finding(part, explanation, fix, edit)._replace(changes_text=[part.key])
+            )
+    if left <= enough:  # otherwise cutting large texts is not enough
         yield from found
     elif tail:
-        yield from shortened_tail(tail, sizes, found, left - aim, left - enough)
+        yield from shorten_tail(tail, sizes, found, left - aim, left - enough)
 
 
-def shortened_tail(
-    tail: Tail, sizes: dict[Key, int], cuts: list[Finding], wanted: float, needed: float
+def shorten_tail(
+    tail: KeptTail, sizes: dict[Key, int], cuts: list[Finding], wanted: float, needed: float
 ) -> Findings:
-    """The tail starts later by the bytes that are wanted. Its last message always stays in it."""
+    """Start the kept tail later, to free `wanted` bytes. Yield nothing if `needed` is not met.
+
+    The last message always stays in the tail.
+    """
     weights = {m.key.id: sum(sizes[part.key] for part in m.parts) for m in tail.messages}
     ids = [name for name, size in weights.items() if size]
     start = 0
@@ -3140,24 +3445,26 @@ def shortened_tail(
     while freed < wanted and start < len(ids) - 1:
         freed += weights[ids[start]]
         start += 1
-    if freed < max(needed, BULK):
+    if freed < max(needed, LARGE_TEXT):
         return
     yield from (cut for cut in cuts if cut.message not in ids[:start])
-    said = "The messages that a compaction has kept make the request too large."
-    plan = f"Leave the oldest {count(start, 'message')} out of what is sent; the session keeps all."
-    yield at_part(tail.compaction, said, plan, tail.compaction.changed(tail_start_id=ids[start]))
+    explanation = "The messages that a compaction has kept make the request too large."
+    fix = f"Leave the oldest {count(start, 'message')} out of what is sent; the session keeps all."
+    yield part_finding(
+        tail.compaction, explanation, fix, tail.compaction.changed(tail_start_id=ids[start])
+    )
 
 
-def lightened(request: Request, files: list[Attachment], text: int) -> Findings:
-    """As few files go as bring the request under its limit, and the oldest such."""
+def drop_attachments(request: Request, files: list[Attachment], text: int) -> Findings:
+    """Remove the fewest attachments that bring the request under its limit, preferring old ones."""
     total = sum(each.size for each in files)
-    documented = REQUEST_BYTES_DIRECT if is_direct(request) else REQUEST_BYTES
-    limit = named_bytes(request.words) or documented
-    room = limit * 0.95 - text
-    if total <= room:  # something on the way takes less: go by what has passed it before
+    documented = REQUEST_BYTES_DIRECT if is_anthropic_api(request) else REQUEST_BYTES
+    limit = byte_limit_in(request.recent_refusals) or documented
+    budget = limit * 0.95 - text
+    if total <= budget:  # a gateway has a lower limit: use what it accepted before
         passed = sum(each.size for each in files if each.message.created < request.accepted_until)
-        room = max(passed if passed < total else 0, min(total / 2, GATEWAY_BYTES))
-    excess, needed = total - room, 0
+        budget = max(passed if passed < total else 0, min(total / 2, GATEWAY_BYTES))
+    excess, needed = total - budget, 0
     sizes = sorted((each.size for each in files), reverse=True)
     while needed < len(files) and sum(sizes[:needed]) < excess:
         needed += 1
@@ -3167,23 +3474,27 @@ def lightened(request: Request, files: list[Attachment], text: int) -> Findings:
         if needed and each.size + sum(later[: needed - 1]) >= excess:
             chosen.append(each)
             excess, needed = excess - each.size, needed - 1
-    yield from as_notes(chosen, "together they make the request too large")
+    yield from replace_with_placeholders(chosen, "together they make the request too large")
 
 
-def calls_last(message: Message, said: str) -> Findings:
-    """OpenCode 2 has no steps within a message."""
+def move_calls_last(message: Message, explanation: str) -> Findings:
+    """Move content ahead of a reply's tool calls, since OpenCode 2 has no step markers."""
     for step in message.steps():
         first = next((at for at, part in enumerate(step) if part.type == "tool"), len(step))
         late = [part for part in step[first:] if part.type != "tool"]
         for number, part in enumerate(late):
             before = step[first - 1].key.id if first else step[0].key.id[:-1]
             moved = part.key._replace(id=f"{before}-{number:04}")
-            edits = Edit(part.key, None), Edit(moved, without(part.data, *SEALS))
-            yield at_part(part, said, "Move what follows the call ahead of it.", *edits)
+            edits = (
+                Edit(part.key, None),
+                Edit(moved, without_metadata(part.data, *SIGNATURE_FIELDS)),
+            )
+            yield part_finding(part, explanation, "Move what follows the call ahead of it.", *edits)
 
 
 def missing_step_boundaries(request: Request) -> Findings:
-    said = "A tool call is not the last thing in its step, so it seems unanswered."
+    """Find text or reasoning that follows a tool call within one step."""
+    explanation = "A tool call is not the last thing in its step, so it seems unanswered."
     for message in request.replies:
         open_call = False  # whether nothing has followed a tool call yet
         for index, part in enumerate(message.parts):
@@ -3191,68 +3502,84 @@ def missing_step_boundaries(request: Request) -> Findings:
                 open_call = part.type == "tool" and not part.metadata.get("providerExecuted")
             elif open_call and part.type in CONTENT and request.reaches_model(message, part):
                 open_call = False
-                if request.client == "E":
-                    yield from calls_last(message, said)
+                if request.version == "E":
+                    yield from move_calls_last(message, explanation)
                     break
                 rest = message._replace(parts=message.parts[index:]).steps()[0]
-                thinks = request.sends_seals(message) and any(seal(each) for each in rest)
+                thinks = request.sends_signatures(message) and any(
+                    signature_of(each) for each in rest
+                )
                 between = part.key._replace(id=message.parts[index - 1].key.id + "0")
                 edit = Edit(between, {"type": "step-start"})
-                clients = ANY_CLIENT if thinks else "ABC"
-                yield at_part(part, said, "Start a new step before it.", edit, clients=clients)
+                versions = ALL_VERSIONS if thinks else "ABC"
+                yield part_finding(
+                    part, explanation, "Start a new step before it.", edit, versions=versions
+                )
 
 
 def empty_steps(request: Request, any_step: bool) -> Findings:
+    """Find steps that are empty when sent: any step, or only the last of each reply."""
     for message in request.replies:
         for step in message.steps() if any_step else message.steps()[-1:]:
             sent = [part for part in step if request.reaches_model(message, part)]
-            if any(is_substance(p) or (p.type == "reasoning" and not any_step) for p in sent):
+            if any(has_content(p) or (p.type == "reasoning" and not any_step) for p in sent):
                 continue
             thoughts = [part for part in step if part.type == "reasoning" and part.text.strip()]
             for part in thoughts:
-                said = "A reply has only reasoning that cannot be sent, which leaves it empty."
+                explanation = (
+                    "A reply has only reasoning that cannot be sent, which leaves it empty."
+                )
                 edit = as_text(part, part.text)
-                yield at_part(part, said, "Make the reasoning plain text.", edit, clients="ABCD")
-            clients = "ABCD" if any(each.text for each in step) else "A"  # later ones drop ""
+                yield part_finding(
+                    part, explanation, "Make the reasoning plain text.", edit, versions="ABCD"
+                )
+            versions = "ABCD" if any(each.text for each in step) else "A"  # later ones drop ""
             for part in () if thoughts else step:
-                plan, edit = "Delete the empty part.", Edit(part.key, None)
-                yield at_part(part, "A reply is empty.", plan, edit, clients=clients)
+                fix, edit = "Delete the empty part.", Edit(part.key, None)
+                yield part_finding(part, "A reply is empty.", fix, edit, versions=versions)
 
 
-def bare_steps(request: Request) -> Findings:
+def marker_only_replies(request: Request) -> Findings:
+    """Find replies that contain only step markers."""
     for message in (reply for reply in request.replies if not reply.steps()):
         for part in (part for part in message.parts if part.type.startswith("step-")):
-            said = "A reply has nothing but the marks of a step."
-            yield at_part(part, said, "Delete them.", Edit(part.key, None))
+            explanation = "A reply contains only step markers."
+            yield part_finding(part, explanation, "Delete them.", Edit(part.key, None))
 
 
 def empty_replies(request: Request) -> Findings:
-    """A reply's step can come to nothing on its way out.
+    """Find replies that are empty once OpenCode has dropped what it cannot send.
 
-    For Anthropic that matters only in the last step, since earlier ones join the next. Other
-    providers take each step as a message, and may not count reasoning as content.
+    For Anthropic only the last step matters, since earlier ones join the next. Other providers take
+    each step as a message, and may not count reasoning as content.
     """
-    named = says(EMPTY_MESSAGE, request.refusal)
+    named = mentions(EMPTY_MESSAGE, request.refusal)
     found = list(empty_steps(request, any_step=named and not is_claude(request.model)))
     if named:
-        found = found or list(empty_steps(request, any_step=True)) or list(bare_steps(request))
+        found = (
+            found or list(empty_steps(request, any_step=True)) or list(marker_only_replies(request))
+        )
     yield from found
 
 
-def is_substance(part: Part) -> bool:
+def has_content(part: Part) -> bool:
+    """Return whether a part is a tool call or non-blank text."""
     return part.type == "tool" or (part.type == "text" and bool(part.text.strip()))
 
 
 def altered_thinking(request: Request) -> Findings:
-    """The API wants the last reply's thinking back as it was, and clients drop its empty blocks."""
+    """Find empty blocks that OpenCode drops from the last reply's thinking.
 
-    def says_anything(reply: Message) -> bool:
+    The API requires that thinking to be sent back unchanged.
+    """
+
+    def sends_content(reply: Message) -> bool:
         return any(request.reaches_model(reply, p) for p in reply.parts if p.type in CONTENT)
 
-    message = next(filter(says_anything, reversed(request.replies)), None)
-    if not message or not request.sends_seals(message):
+    message = next(filter(sends_content, reversed(request.replies)), None)
+    if not message or not request.sends_signatures(message):
         return
-    parts = [part for part in message.steps()[-1] if part.type != "reasoning" or seal(part)]
+    parts = [part for part in message.steps()[-1] if part.type != "reasoning" or signature_of(part)]
     thinking = [part for part in parts if part.type == "reasoning"]
     found, lost = [], False
     for index, part in enumerate(parts):
@@ -3263,69 +3590,88 @@ def altered_thinking(request: Request) -> Findings:
         beside = [each in thinking for each in (before, after)]
         space = part.changed(text=" ")
         if part.type == "text" and all(beside):
-            said = "The client drops an empty text between two thinking blocks, which joins them."
-            found.append(at_part(part, said, "Make it one space.", space, clients="ABC"))
+            explanation = (
+                "OpenCode drops an empty text between two thinking blocks, which joins them."
+            )
+            found.append(
+                part_finding(part, explanation, "Make it one space.", space, versions="ABC")
+            )
         elif part.type == "reasoning" and any(beside):
-            said = "The client drops a thinking block that has no text."
-            found.append(at_part(part, said, "Give it one space as text.", space, clients="BC"))
+            explanation = "OpenCode drops a thinking block that has no text."
+            found.append(
+                part_finding(part, explanation, "Give it one space as text.", space, versions="BC")
+            )
             # A signature covers the text, so only a redacted block can take the space.
-            lost = lost or (request.client in "BC" and bool(seal_in(part.metadata, ["signature"])))
-    explained = any(request.client in each.clients for each in found)
-    if says(MODIFIED_THINKING, request.refusal) and not explained:
+            lost = lost or (
+                request.version in "BC" and bool(signature_in(part.metadata, ["signature"]))
+            )
+    explained = any(request.version in each.versions for each in found)
+    if mentions(MODIFIED_THINKING, request.refusal) and not explained:
         untried = any(part.text == " " for part in parts) and not repair_notes(request.history)
         lost = lost or not untried
     if not lost:
         yield from found
         return
     for part in thinking:
-        said = "The last reply's thinking cannot be sent back as the provider made it."
-        yield at_part(part, said, UNSIGN, unsigned(part))
+        explanation = "The last reply's thinking cannot be sent back as the provider made it."
+        yield part_finding(part, explanation, UNSIGN_FIX, unsigned(part))
 
 
-def dropped(request: Request, names: Sequence[str], said: str, plan: str) -> Findings:
+def drop_metadata(request: Request, names: Sequence[str], explanation: str, fix: str) -> Findings:
+    """Yield findings that remove these provider metadata fields from every sent part."""
     for _, part in request.of_type(*CONTENT):
-        data = without(part.data, *names)
+        data = without_metadata(part.data, *names)
         if data is not part.data:
-            yield at_part(part, said, plan, Edit(part.key, data))
+            yield part_finding(part, explanation, fix, Edit(part.key, data))
 
 
 def encrypted_reasoning(request: Request) -> Findings:
-    said = f"OpenAI cannot decrypt the stored reasoning; {MADE_ELSEWHERE}."
-    plan = "Drop the encrypted copy and its item id; the text stays."
-    return dropped(request, OPENAI_ITEM, said, plan)
+    """Find reasoning that OpenAI encrypted for another account."""
+    explanation = f"OpenAI cannot decrypt the stored reasoning; {MADE_ELSEWHERE}."
+    fix = "Drop the encrypted copy and its item id; the text stays."
+    return drop_metadata(request, OPENAI_ITEM, explanation, fix)
 
 
 def lost_items(request: Request) -> Findings:
-    """All of them: they expire together, and a refusal names only the first."""
-    said = "It refers to items that OpenAI no longer has."
-    return dropped(request, OPENAI_ITEM, said, "Drop the reference; the text stays.")
+    """Find all references to OpenAI items. They expire together, and a refusal names only one."""
+    explanation = "It refers to items that OpenAI no longer has."
+    return drop_metadata(request, OPENAI_ITEM, explanation, "Drop the reference; the text stays.")
 
 
 def reasoning_details(request: Request) -> Findings:
-    said, names = "OpenRouter refuses the stored reasoning details.", OPENROUTER_DETAILS
-    return dropped(request, names, said, "Drop them; the text stays.")
+    """Find OpenRouter's stored reasoning details."""
+    explanation, names = "OpenRouter refuses the stored reasoning details.", OPENROUTER_DETAILS
+    return drop_metadata(request, names, explanation, "Drop them; the text stays.")
+
+
+def with_replies(prompt: Message, messages: list[Message]) -> list[Message]:
+    return [prompt, *(m for m in messages if m.data.get("parentID") == prompt.key.id)]
+
+
+def record_keys(messages: list[Message]) -> list[Key]:
+    """Return the keys of these messages and of their parts."""
+    return [m.key for m in messages] + [part.key for m in messages for part in m.parts]
 
 
 def failed_compaction(request: Request) -> Findings:
-    """Left in place, it would run in the next prompt's stead."""
+    """Find an unfinished compaction, which would run instead of the next prompt."""
     messages = request.history.messages
-    done = [at for at, m in enumerate(messages) if m.data.get("finish") and not m.data.get("error")]
+    done = [at for at, m in enumerate(messages) if m.is_finished]
     pending = messages[done[-1] + 1 if done else 0 :]
     for message, part in ((m, p) for m in pending for p in m.parts if p.type == "compaction"):
-        pair = [message, *(m for m in pending if m.data.get("parentID") == message.key.id)]
-        said_nothing = not any(p.text or p.type in ("tool", "file") for m in pair for p in m.parts)
-        keys = [m.key for m in pair] + [p.key for m in pair for p in m.parts]
-        edits = (Edit(key, None) for key in (keys if said_nothing else [part.key]))
-        said = "A compaction failed, and would run again."
-        yield at_part(part, said, "Delete the attempt.", *edits, clients="ABCD")
+        pair = with_replies(message, pending)
+        is_empty = not any(p.text or p.type in ("tool", "file") for m in pair for p in m.parts)
+        edits = (Edit(key, None) for key in (record_keys(pair) if is_empty else [part.key]))
+        explanation = "A compaction failed, and would run again."
+        yield part_finding(part, explanation, "Delete the attempt.", *edits, versions="ABCD")
 
 
 def compaction_loop(request: Request) -> Findings:
-    """Each summary after the first is a summary of a summary."""
+    """Find consecutive compactions at the end. Each repeat only summarizes a summary."""
     tail: list[Message] = []
     for message in reversed(request.history.messages):
         own = [part for part in message.parts if not part.data.get("synthetic")]
-        if message.data.get("summary") is not True and any(map(is_substance, own)):
+        if not message.is_summary and any(map(has_content, own)):
             break
         tail.insert(0, message)
     starts = [(m, part) for m in tail for part in m.parts if part.type == "compaction"]
@@ -3334,44 +3680,53 @@ def compaction_loop(request: Request) -> Findings:
     finished = [message.data.get("parentID") for message in tail if message.is_finished_summary]
     for message, part in starts:
         if message.key.id not in finished[:1]:
-            pair = [message, *(m for m in tail if m.data.get("parentID") == message.key.id)]
-            keys = [m.key for m in pair] + [p.key for m in pair for p in m.parts]
-            said = f"It ends with {len(starts)} compactions in a row, and may go on compacting."
-            plan = "Delete the repeats; the first summary stays, and the backup has the others."
-            finding = at_part(part, said, plan, *(Edit(key, None) for key in keys))
-            yield finding._replace(rewords=keys)
+            keys = record_keys(with_replies(message, tail))
+            explanation = (
+                f"It ends with {len(starts)} compactions in a row, and may go on compacting."
+            )
+            fix = "Delete the repeats; the first summary stays, and the backup has the others."
+            finding = part_finding(part, explanation, fix, *(Edit(key, None) for key in keys))
+            yield finding._replace(changes_text=keys)
 
 
 def pending_revert(request: Request) -> Findings:
+    """Report an undo that is still set, so that the next prompt would delete messages."""
     history = request.history
     if history.session.get("revert") not in (None, NOT_JSON):
-        said = "An undo (revert) is left set: the next prompt deletes the messages that it hides."
-        plan = "Clear the revert; the messages stay, and no file of the project changes."
-        yield at_session(said, plan, Edit(history.key, omitting(history.session, "revert")))
+        explanation = (
+            "An undo (revert) is left set: the next prompt deletes the messages that it hides."
+        )
+        fix = "Clear the revert; the messages stay, and no file of the project changes."
+        yield session_finding(explanation, fix, Edit(history.key, omit(history.session, "revert")))
 
 
-def provider_material(request: Request) -> Findings:
-    """What --force does about a refusal that no rule explains."""
+def provider_metadata(request: Request) -> Findings:
+    """Find all provider metadata. --force removes it when no rule explains a refusal."""
     for _, part in request.of_type(*CONTENT):
         metadata = part.metadata
         kept = {k: v for k, v in metadata.items() if k == "providerExecuted"}
         if any(value for name, value in metadata.items() if name not in (*kept, REPAIR_NOTE)):
-            said = "It carries a provider's own material."
-            yield at_part(part, said, "Remove that; the text stays.", part.changed(metadata=kept))
+            explanation = "It carries provider-specific metadata."
+            yield part_finding(
+                part, explanation, "Remove that; the text stays.", part.changed(metadata=kept)
+            )
 
 
 class Rule(NamedTuple):
-    """`scope` says who meets the rule's findings.
+    """One kind of problem, and when it counts. `scope` is one of:
 
-    load: the client itself, whatever the model. claude: Claude's API. refused: whoever answered
-    with `refusal`, so it is looked for only then. stuck: matters only beside another cause.
-    risk: nobody yet, so only --force mends it. harmless: a risk that any repair mends.
+    load      OpenCode itself fails, whatever the model
+    claude    Claude's API refuses it
+    refused   looked for only after a refusal that matches `refusal`
+    stuck     repaired only together with another cause
+    risk      nothing fails yet, so only --force repairs it
+    harmless  a risk that any repair fixes, without --force
     """
 
     name: str
     find: Callable[[Request], Findings]
     scope: str
-    refusal: str = "(?!)"  # a pattern for the provider's words
+    refusal: str = "(?!)"  # a pattern for the provider's error message
 
 
 # In the order of repair: each rule sees the history as those before it have left it.
@@ -3396,7 +3751,7 @@ RULES = (
         rf"reasoning.details|thought.signature|{BAD_SIGNATURE}|{MODIFIED_THINKING}",
     ),
     Rule("signature", refused_signatures, "claude", BAD_SIGNATURE),
-    Rule("half-surrogate", half_surrogates, "claude", r"(no low|no high|lone \w*) ?surrogate"),
+    Rule("half-surrogate", lone_surrogates, "claude", r"(no low|no high|lone \w*) ?surrogate"),
     Rule("aborted-call", aborted_calls, "refused", r"tool|call|function"),
     Rule("call-id", bad_call_ids, "claude", BAD_CALL_ID),
     Rule("tool-name", illegal_tool_names, "claude", BAD_TOOL_NAME),
@@ -3412,57 +3767,66 @@ RULES = (
     Rule("compaction-loop", compaction_loop, "risk"),
     Rule("id-wrap", wrapped_ids, "load"),  # last, so that the others name the ids as stored
 )
-LAST_RESORT = Rule("provider-material", provider_material, "stuck")
+LAST_RESORT = Rule("provider-material", provider_metadata, "stuck")
 
 
 # Diagnosis ########################################################################################
 
 
-WAYS_OUT = "Fork the session before that turn (/fork in OpenCode), or go on with another model."
+WORKAROUNDS = (
+    "Fork the session before that turn (/fork in OpenCode), or continue with another model."
+)
 UNPROVEN = "unproven-repair"
 
 
 class Diagnosis(NamedTuple):
+    """A session's health, and the findings behind it."""
+
     health: str
     findings: list[Finding]  # the causes first
     unexplained: bool = False  # whether no rule finds the cause of its refusal
 
 
 def findings_of(rule: Rule, request: Request) -> list[Finding]:
-    """Those that this client meets, or one that could open the same store."""
-    if rule.scope == "refused" and not says(rule.refusal, request.refusal):
+    """Run a rule. Keep the findings that affect any version that could open this store."""
+    if rule.scope == "refused" and not mentions(rule.refusal, request.refusal):
         return []
-    possible = {"C": "CD", "D": "D", "E": "E"}.get(request.client, "ABCD")
+    possible = {"C": "CD", "D": "D", "E": "E"}.get(request.version, "ABCD")
     found = [each._replace(rule=rule.name) for each in rule.find(request)]
-    return [each for each in found if is_named(rule, request) or set(each.clients) & set(possible)]
+    return [
+        each
+        for each in found
+        if refusal_matches(rule, request) or set(each.versions) & set(possible)
+    ]
 
 
-def is_named(rule: Rule, request: Request) -> bool:
-    """Whether the stored refusal speaks of this rule. That outweighs our guess at the client."""
-    return rule.name != "signature" and says(rule.refusal, request.refusal)
+def refusal_matches(rule: Rule, request: Request) -> bool:
+    """Return whether the stored refusal matches this rule, which overrides the guessed version."""
+    return rule.name != "signature" and mentions(rule.refusal, request.refusal)
 
 
-def is_met(rule: Rule, finding: Finding, request: Request) -> bool:
-    """Whether the session's present model and client would run into it."""
-    # A client at least as new as the one that began the session may be in use, so from a session
-    # of 1.0 we must expect the faults of 1.1 too.
-    clients = "AB" if request.client == "A" else request.client
-    if not set(clients) & set(finding.clients) and not is_named(rule, request):
+def applies(rule: Rule, finding: Finding, request: Request) -> bool:
+    """Return whether a finding affects the session's current model and OpenCode version."""
+    # OpenCode may have been upgraded since the session began, so a session of 1.0 can also have
+    # the problems of 1.1.
+    versions = "AB" if request.version == "A" else request.version
+    if not set(versions) & set(finding.versions) and not refusal_matches(rule, request):
         return False
     if rule.scope != "claude":
         return rule.scope not in ("risk", "harmless")
-    return request.goes_to_claude or says(rule.refusal, request.words)
+    return request.goes_to_claude or mentions(rule.refusal, request.recent_refusals)
 
 
-def is_settled(request: Request) -> bool:
-    """Whether something has come since a refusal whose cause is no longer found.
+def is_refusal_obsolete(request: Request) -> bool:
+    """Return whether a refusal with no remaining cause has probably been resolved.
 
-    That is an upgrade to OpenCode 2, or a repair by a version of this script that left no note.
+    An upgrade to OpenCode 2 does that, and so did repairs by versions of this script that left no
+    note.
     """
     refused, session = request.refusals[0], request.history.session
-    if not any(says(rule.refusal, request.refusal) for rule in RULES if rule.scope == "claude"):
+    if not any(mentions(rule.refusal, request.refusal) for rule in RULES if rule.scope == "claude"):
         return False
-    if refused.error.get("name") == CARRIED_OVER or request.setting.left_behind:
+    if refused.error.get("name") == MIGRATED_ERROR or request.setting.left_behind:
         return True
     backup = member(session, BACKUP_FIELD, str) or member(
         session.get("metadata"), BACKUP_FIELD, str
@@ -3472,63 +3836,71 @@ def is_settled(request: Request) -> bool:
 
 
 def quoted_refusal(request: Request) -> str:
-    words = error_words(request.refusals[0].error).split("\n")
-    return one_line(next(filter(None, words), "no reason given"))[:600]
+    """Return the first line of the last refusal, for display."""
+    lines = error_text(request.refusals[0].error).split("\n")
+    return one_line(next(filter(None, lines), "no reason given"))[:600]
 
 
 def unexplained_refusal(request: Request) -> Finding:
-    said = f"The provider refuses it, and no rule finds the cause: {quoted_refusal(request)}"
-    plan = WAYS_OUT
-    if may_guess(request):
-        plan += " Or --force takes all provider-specific material out of what is sent."
-    return Finding("unexplained-refusal", request.refusals[0].key.id, None, said, plan, manual=True)
+    """Build the finding for a refusal that no rule explains."""
+    explanation = f"The provider refuses it, and no rule finds the cause: {quoted_refusal(request)}"
+    fix = WORKAROUNDS
+    if can_guess(request):
+        fix += " Or use --force to remove all provider-specific metadata from what is sent."
+    return Finding(
+        "unexplained-refusal", request.refusals[0].key.id, None, explanation, fix, manual=True
+    )
 
 
-def may_guess(request: Request) -> bool:
-    """Whether --force has anything to try."""
-    if says(f"{TOO_MANY_BYTES}|{TOO_MANY_TOKENS}|image|\\bpdf", request.refusal):
+def can_guess(request: Request) -> bool:
+    """Return whether --force has anything to try for an unexplained refusal."""
+    if mentions(f"{TOO_MANY_BYTES}|{TOO_MANY_TOKENS}|image|\\bpdf", request.refusal):
         return False
     rules = [LAST_RESORT, *(rule for rule in RULES if rule.scope == "claude")]
     return any(findings_of(rule, request) for rule in rules)
 
 
 def diagnose(history: History) -> Diagnosis:
+    """Run every rule, and sort the findings into causes of failure and risks."""
     request = Request(history)
     earlier = filter(is_refusal, (message.error for message in history.messages))
-    overcome = "" if request.refusals else "\n".join(map(error_words, earlier))
+    past_refusals = "" if request.refusals else "\n".join(map(error_text, earlier))
     causes, risks, explained = [], [], False
     for rule in (rule for rule in RULES if rule.scope != "stuck"):
-        named = says(rule.refusal, request.refusal)
+        named = mentions(rule.refusal, request.refusal)
         for finding in findings_of(rule, request):
-            if (named or rule.scope == "load") and is_met(rule, finding, request):
+            if (named or rule.scope == "load") and applies(rule, finding, request):
                 causes.append(finding)
                 explained = explained or named
-            elif not says(rule.refusal, overcome):  # else it has recovered
+            elif not mentions(rule.refusal, past_refusals):  # else it has recovered
                 risks.append(finding)
-    if request.refusal and not explained and not is_settled(request):
+    if request.refusal and not explained and not is_refusal_obsolete(request):
         return Diagnosis("stuck", [*causes, unexplained_refusal(request), *risks], unexplained=True)
     if causes:
         return Diagnosis("stuck", causes + risks)
     if request.note.get("guess"):
-        said = f"It was changed on a guess, after this refusal: {quoted_refusal(request)}"
-        plan = f"Only the next prompt can tell. If that is refused too: {WAYS_OUT}"
-        risks.insert(0, Finding(UNPROVEN, None, None, said, plan))
+        explanation = f"It was changed on a guess, after this refusal: {quoted_refusal(request)}"
+        fix = f"Only the next prompt can tell. If that is refused too: {WORKAROUNDS}"
+        risks.insert(0, Finding(UNPROVEN, None, None, explanation, fix))
     return Diagnosis("at_risk" if risks else "healthy", risks)
 
 
 class Plan(NamedTuple):
+    """A planned repair: the diagnosis, the findings to act on, and the resulting history."""
+
     diagnosis: Diagnosis
-    findings: list[Finding]  # what the repair mends, and what it needs a flag for
+    findings: list[Finding]  # those that it repairs, and those that need a flag
     result: History
-    is_guess: bool = False  # nothing tells that it removes the refusal's cause
+    is_guess: bool = False  # the refusal's cause is unknown, so the repair may not help
 
     @property
-    def obstacle(self) -> Optional[Finding]:
+    def blocker(self) -> Optional[Finding]:
+        """The first finding that needs a flag that was not given."""
         return next((finding for finding in self.findings if finding.manual), None)
 
 
 def plan_repair(history: History, force: bool) -> Plan:
-    """Every cause that the session would meet; with `force`, every risk too."""
+    """Plan the repair of every problem that affects the session; with `force`, of risks too."""
     diagnosis, request = diagnose(history), Request(history)
     if force and any(finding.rule == "revert" for finding in diagnosis.findings):
         # The messages that come back may hold faults of their own.
@@ -3537,7 +3909,7 @@ def plan_repair(history: History, force: bool) -> Plan:
         return rest._replace(diagnosis=diagnosis, findings=first + rest.findings)
     stuck = diagnosis.health == "stuck"
     needs_flag = [each for each in diagnosis.findings if each.manual]
-    if diagnosis.unexplained and not (force and may_guess(request)):
+    if diagnosis.unexplained and not (force and can_guess(request)):
         return Plan(diagnosis, needs_flag, history)
     if stuck or (force and diagnosis.health == "at_risk"):
         rules = [rule for rule in RULES if stuck or rule.scope != "stuck"]
@@ -3553,24 +3925,25 @@ def plan_repair(history: History, force: bool) -> Plan:
     planned, result = apply_rules(rules, history, request.refusal, force)
     if not planned:
         return Plan(diagnosis, needs_flag if stuck or force else [], history)
-    # One edit can lay another fault bare: a reply may be empty once its part is unsigned.
+    # One edit can expose another problem: a reply may be empty once its part is unsigned.
     more = planned
     while more:
         more, result = apply_rules([r for r in rules if r.scope == "claude"], result, "", force)
         planned = planned + more
-    result = with_refusals_answered(result, planned, diagnosis.unexplained)
+    result = mark_refusals_handled(result, planned, diagnosis.unexplained)
     return Plan(diagnosis, planned, result, diagnosis.unexplained)
 
 
 def apply_rules(
     rules: list[Rule], history: History, refusal: str, force: bool
 ) -> tuple[list[Finding], History]:
+    """Apply each rule's edits in turn. Return the findings and the edited history."""
     request, planned = Request(history, refusal), []
     for rule in rules:
         # Naming the new folder is consent enough.
         anyway = force or rule.scope == "harmless" or rule.find is moved_directory
         found = findings_of(rule, request)
-        found = [f for f in found if is_met(rule, f, request) or (anyway and not f.manual)]
+        found = [f for f in found if applies(rule, f, request) or (anyway and not f.manual)]
         if found:
             planned += found
             history = history.edited(edit for finding in found for edit in finding.edits)
@@ -3578,7 +3951,8 @@ def apply_rules(
     return planned, history
 
 
-def with_refusals_answered(history: History, planned: list[Finding], guess: bool) -> History:
+def mark_refusals_handled(history: History, planned: list[Finding], guess: bool) -> History:
+    """Add a note that marks the current refusals as handled (see REPAIR_NOTE)."""
     request = Request(history)
     if not request.refusal:
         return history
@@ -3593,102 +3967,106 @@ def with_refusals_answered(history: History, planned: list[Finding], guess: bool
     )
 
 
-def spoken_content(history: History, but: Iterable[Key] = ()) -> set[tuple[str, int]]:
-    """All that a repair must keep: prompts, answers, reasoning, tool calls and their output.
+def protected_content(history: History, excluding: Iterable[Key] = ()) -> set[tuple[str, int]]:
+    """Return all that a repair must keep: prompts, answers, reasoning, tool input and output.
 
-    Parts may get new ids, so words that stand twice are told apart by a number.
+    Parts may get new ids, so each item is a text and its occurrence number.
     """
     seen: dict[str, int] = {}
-    skipped = set(but)
+    skipped = set(excluding)
     for part in (part for part in history.parts() if part.key not in skipped):
         fields = (part.text.strip(), *map(part.state.get, ("input", "output", "error")))
-        for words in map(whole_json, filter(None, fields)):
-            seen[words] = seen.get(words, 0) + 1
-    return {(words, number) for words, times in seen.items() for number in range(times)}
+        for text in map(valid_json, filter(None, fields)):
+            seen[text] = seen.get(text, 0) + 1
+    return {(text, number) for text, times in seen.items() for number in range(times)}
 
 
 def remaining_fault(before: History, plan: Plan, after: History) -> Optional[str]:
-    """Why what was written is not the repair that was planned."""
-    reworded = [key for finding in plan.findings for key in finding.rewords]
-    if not spoken_content(before, reworded) <= spoken_content(after):
+    """Check a written repair. Return the reason if it lost content or left a problem."""
+    text_changed = [key for finding in plan.findings for key in finding.changes_text]
+    if not protected_content(before, text_changed) <= protected_content(after):
         return "Some of its content would be lost."
     diagnosis, request = diagnose(after), Request(after)
     if diagnosis.health == "stuck":
         return diagnosis.findings[0].explanation
-    mended = {finding.rule for finding in plan.findings}
-    for rule in (rule for rule in RULES if rule.name in mended):
+    repaired = {finding.rule for finding in plan.findings}
+    for rule in (rule for rule in RULES if rule.name in repaired):
         for finding in findings_of(rule, request):
-            if is_met(rule, finding, request):
+            if applies(rule, finding, request):
                 return finding.explanation
     return None
 
 
 def described(session: Session, history: History, diagnosis: Diagnosis) -> Session:
+    """Return the list entry with its health and counts filled in from a diagnosis."""
     reasoning = sum(part.type == "reasoning" for part in history.parts())
     problem = diagnosis.findings[0].explanation if diagnosis.findings else None
     harmless = any(finding.rule == "session-diff" for finding in diagnosis.findings)
-    mendable = not any(finding.manual for finding in diagnosis.findings)
+    repairable = not any(finding.manual for finding in diagnosis.findings)
     return session._replace(
         messages=len(history.messages),
         reasoning_parts=reasoning,
         health=diagnosis.health,
         problem=problem,
-        repairable=(diagnosis.health == "stuck" or harmless) and mendable,
+        repairable=(diagnosis.health == "stuck" or harmless) and repairable,
     )
 
 
 # Scan #############################################################################################
 
-NEWER_TABLE = "It is kept only in the newer session_message table, so it was not examined."
+UNSUPPORTED_TABLE = "It is kept only in the newer session_message table, so it was not examined."
 
 
 def refuse_unexaminable(storage: Storage, snapshot: Snapshot, session_id: str) -> None:
+    """Raise if the session's messages are only in a table that its store does not read."""
     if all(key.kind != "message" for key in snapshot) and storage.is_unexaminable(session_id):
-        raise RepairError(NEWER_TABLE)
+        raise RepairError(UNSUPPORTED_TABLE)
 
 
 PART_LETTERS = {"text": "T", "reasoning": "R", "tool": "t"}
 PART_LETTERS.update(dict.fromkeys(("patch", "snapshot", "agent", "retry"), ""))
-# A part that needs a look, text or reasoning after a call, or reasoning at a message's end.
+# A session's shape has a letter for each part and a space between messages. This matches an
+# unusual part, text or reasoning after a tool call, or reasoning at the end of a message.
 UNUSUAL_SHAPE = re.compile(r"!|t[TR]|R(?: |$)")
 LEGAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
-# Most sessions are routine: no rule could find anything in them, foreign signatures aside. These
-# two spare such a session the rules. When in doubt they say no.
+# Most sessions are routine: no rule could find anything in them, except foreign signatures.
+# These checks let the scan skip the rules for such a session. When in doubt they return False.
 
 
 def are_routine_messages(messages: list[MessageOutline], setting: Setting) -> bool:
+    """Return whether no rule could find a problem in these messages."""
     ids, fields = zip(*messages)
     roles, times, errors, _, _ = zip(*fields)
     if any(map(is_refusal, filter(None, errors))) or set(roles) - {"user", "assistant"}:
         return False
     if max(times) > setting.now + CLOCK_SLACK:
         return False
-    return setting.client >= "D" or max(map(id_clock, ids)) <= present_clock(setting.now)
+    return setting.version >= "D" or max(map(id_clock, ids)) <= current_id_clock(setting.now)
 
 
-def is_usual_state(state: Json) -> bool:
+def is_routine_state(state: Json) -> bool:
     return not state.get("attachments") and convertible_state(state, 0) is state
 
 
 def are_routine_parts(parts: list[PartOutline], setting: Setting) -> bool:
+    """Return whether no rule could find a problem in these parts, except foreign signatures."""
     shape, calls, tools, current = "", [], set(), None
-    for message, _, fields in sorted(parts):
+    for message, _, (kind, call, tool, text, state, metadata) in sorted(parts):
         if message != current:
             shape += " "
             current = message
-        letter = PART_LETTERS.get(fields[0], "!")
+        letter = PART_LETTERS.get(kind, "!")
         if letter == "t":
-            _, call, tool, _, state, _ = fields
             calls.append(call)
             tools.add(tool)
-            if state is not True and not is_usual_state(state):
+            if state is not True and not is_routine_state(state):
                 return False
-        elif letter in ("T", "R") and (not fields[3] or fields[3].isspace()):
-            sent_as_it_is = letter == "R" and setting.client >= "D" and fields[3] is not None
-            letter = letter if sent_as_it_is else "!"
-        if fields[5] is not None and not is_provider_metadata(fields[5]):
+        elif letter in ("T", "R") and (not text or text.isspace()):
+            sent_unchanged = letter == "R" and setting.version >= "D" and text is not None
+            letter = letter if sent_unchanged else "!"
+        if metadata is not None and not is_provider_metadata(metadata):
             return False
         shape += letter
     if len(set(calls)) < len(calls) or not all(map(LEGAL_NAME.fullmatch, [*calls, *tools])):
@@ -3696,61 +4074,70 @@ def are_routine_parts(parts: list[PartOutline], setting: Setting) -> bool:
     return not UNUSUAL_SHAPE.search(shape)
 
 
-def routine_row(folder: DataFolder, session: Session) -> Optional[Session]:
+def routine_result(folder: DataFolder, session: Session) -> Optional[Session]:
+    """Diagnose a session from its outline. Return None, or raise, if it is not routine."""
     storage, setting = folder.stores[session.store], folder.setting(session)
-    if not session.client or setting != Setting(session.client, setting.now):
+    if not session.version or setting != Setting(session.version, setting.now):
         return None
     if storage is folder.files and folder.refused:
         return None
 
-    def vet(messages: list[MessageOutline]) -> None:
+    def check_messages(messages: list[MessageOutline]) -> None:
         if not are_routine_messages(messages, setting):
-            raise ValueError("it needs a closer look")
+            raise ValueError("it needs a full diagnosis")
 
-    messages, parts = storage.outline(session.id, vet)
+    messages, parts = storage.outline(session.id, check_messages)
     if not are_routine_parts(parts, setting):
         return None
-    reasoning = [(message, fields[5]) for message, _, fields in parts if fields[0] == "reasoning"]
+    reasoning = [
+        (message, metadata)
+        for message, _, (kind, _, _, _, _, metadata) in parts
+        if kind == "reasoning"
+    ]
     row = session._replace(messages=len(messages), reasoning_parts=len(reasoning), health="healthy")
-    foreign = {message for message, fields in reasoning if fields and has_foreign_seal(fields)}
+    foreign = {message for message, fields in reasoning if fields and has_foreign_signature(fields)}
     if not foreign:
         return row
-    if setting.client >= "C":  # these send no signature under another model's name
-        models = {f"{by}/{model}" for name, (_, _, _, by, model) in messages if name in foreign}
+    if setting.version >= "C":  # these send no signature under another model's name
+        models = {
+            f"{provider}/{model}"
+            for name, (_, _, _, provider, model) in messages
+            if name in foreign
+        }
         return None if any(map(is_claude, models)) else row
     all_sent = not any(error for _, (_, _, error, _, _) in messages)
     return row._replace(health="at_risk", problem=FOREIGN_SIGNATURE) if all_sent else None
 
 
-def glance(folder: DataFolder, session: Session) -> Optional[Session]:
-    """What `diagnose` would say of a routine session; None for any other."""
+def quick_scan(folder: DataFolder, session: Session) -> Optional[Session]:
+    """Return what a full diagnosis would for a routine session, or None for any other."""
     try:
-        return routine_row(folder, session)
-    except (*EXPECTED, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return routine_result(folder, session)
+    except (*EXPECTED_ERRORS, ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None  # a record is not as OpenCode writes it
 
 
 def examine(folder: DataFolder, session: Session) -> Session:
-    """The row with its health. One that cannot be read says why, and hides no other."""
+    """Return the list entry with its health. An error makes only this session `not_examined`."""
     try:
-        routine = glance(folder, session)
+        routine = quick_scan(folder, session)
         if routine:
             return routine
         size = folder.stores[session.store].largest_record(session.id)
         if size > SCAN_LIMIT:
-            problem = f"A record of {size_text(size)} is too large to judge in a list"
-            raise RepairError(f"{problem}. --check judges it, with several times that in memory.")
+            problem = f"A record of {size_text(size)} is too large to examine in a list"
+            raise RepairError(f"{problem}. Use --check, which needs several times that in memory.")
         storage, snapshot, history = folder.load(session)
         refuse_unexaminable(storage, snapshot, session.id)
         return described(session, history, diagnose(history))
-    except EXPECTED as error:
+    except EXPECTED_ERRORS as error:
         return session._replace(health="not_examined", problem=explain(error))
 
 
-def examine_tickets(
+def run_worker(
     folder: DataFolder, batches: list[list[Session]], tickets: int, answers: int
 ) -> NoReturn:
-    """A worker's life: it takes a batch's number, and writes a line of JSON with its rows."""
+    """Run a worker process: read batch numbers from `tickets`, and write a JSON line for each."""
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         gc.disable()  # records hold no cycles, and looking for them takes a fifth of the time
@@ -3764,7 +4151,7 @@ def examine_tickets(
 
 
 class Scan:
-    """Examines sessions on every core. `multiprocessing` would add a tenth to a list's time."""
+    """A running scan in forked workers. `multiprocessing` would make --list a tenth slower."""
 
     def __init__(self, folder: DataFolder, sessions: Sequence[Session]) -> None:
         self.folder, self.pending = folder, {session.id: session for session in sessions}
@@ -3775,26 +4162,27 @@ class Scan:
         batches = [list(sessions[at : at + size]) for at in range(0, len(sessions), size)]
         forkable = not (IS_MACOS and folder.databases)  # Apple's SQLite can crash after a fork
         if len(batches) > 2 and forkable:
-            with contextlib.suppress(OSError):  # `take` does what no worker does
+            with contextlib.suppress(OSError):  # `take` examines whatever the workers do not
                 self.start_workers(batches)
 
     def start_workers(self, batches: list[list[Session]]) -> None:
+        """Fork a worker for each core. They take batch numbers from a shared pipe."""
         self.folder.close()  # a connection must not cross a fork
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        with pipe() as (tickets, dealer):
-            dealer.write(bytes(range(len(batches))))
-            dealer.close()
+        with pipe() as (tickets, ticket_writer):
+            ticket_writer.write(bytes(range(len(batches))))
+            ticket_writer.close()
             for _ in range(min(cores or 1, len(batches))):
                 with pipe() as (reading, writing):
                     pid = os.fork()
                     if pid == 0:
                         reading.close()
-                        examine_tickets(self.folder, batches, tickets.fileno(), writing.fileno())
+                        run_worker(self.folder, batches, tickets.fileno(), writing.fileno())
                     self.pids.append(pid)
                     self.pipes[os.dup(reading.fileno())] = b""
 
     def take(self, timeout: Optional[float]) -> list[Session]:
-        """Those that are examined within the timeout. They leave `pending`."""
+        """Return the sessions examined within the timeout, and remove them from `pending`."""
         if not self.pipes:  # there are no workers, or one has died
             rows = [examine(self.folder, each) for each in list(self.pending.values())[:16]]
         else:
@@ -3809,8 +4197,8 @@ class Scan:
         for row in rows:
             del self.pending[row.id]
             storage = self.folder.stores[row.store]
-            if isinstance(storage, Tables) and (row.problem or "").startswith(DAMAGED):
-                storage.database.damage = row.problem  # a worker's copy of it has found that
+            if isinstance(storage, V1Tables) and (row.problem or "").startswith(DAMAGED):
+                storage.database.damage = row.problem  # a worker process found it
         return rows
 
     def close(self) -> None:
@@ -3822,6 +4210,7 @@ class Scan:
 
 
 def scan(folder: DataFolder, sessions: list[Session], progress: Progress) -> list[Session]:
+    """Examine all these sessions, and return them in display order."""
     found: list[Session] = []
     with contextlib.closing(Scan(folder, sessions)) as running:
         while running.pending:
@@ -3849,7 +4238,7 @@ class Backup(NamedTuple):
 
     @property
     def session_id(self) -> str:
-        """Empty for a whole database."""
+        """The session's id, or an empty string for a backup of a whole database."""
         return self.id.partition("_session_")[2]
 
     @property
@@ -3864,6 +4253,7 @@ class Backup(NamedTuple):
 
 
 def raw_to_bytes(raw: Raw) -> bytes:
+    """Serialize a file or row for a backup. Binary columns become base64."""
     if isinstance(raw, bytes):
         return raw
     row = {
@@ -3874,9 +4264,10 @@ def raw_to_bytes(raw: Raw) -> bytes:
 
 
 def bytes_to_row(data: bytes, key: Key, session_id: str) -> Json:
+    """Parse a backed-up row. Raise ValueError if it does not match this key and session."""
     row = parse_object(data) or {}
     belongs = key.kind == "blob" or row.get("session_id", row.get("id")) == session_id
-    tables = [store.tables[key.kind] for store in (Tables, NewTables) if key.kind in store.tables]
+    tables = [store.tables[key.kind] for store in (V1Tables, V2Tables) if key.kind in store.tables]
     if not belongs or key[1:] not in [(str(row.get(t.parent)), str(row.get(t.id))) for t in tables]:
         raise ValueError("a row of another session")
     return {
@@ -3891,6 +4282,7 @@ def backup_names(folder: DataFolder, session_id: Optional[str] = None) -> list[s
 
 
 def open_backup(folder: DataFolder, name: str) -> Backup:
+    """Read a backup's manifest. Raise if it is unreadable or has a newer format."""
     path = f"{folder.backups}/{name}/manifest.json"
     manifest = parse_object(read_bytes(path)) if os.path.isfile(path) else None
     if not manifest or manifest.get("version") not in (1, BACKUP_VERSION):
@@ -3902,18 +4294,18 @@ def open_backup(folder: DataFolder, name: str) -> Backup:
 
 
 def list_backups(folder: DataFolder, session_id: Optional[str] = None) -> list[Backup]:
-    """Oldest first. One that cannot be read is noted among the folder's problems."""
+    """List backups, oldest first. Unreadable ones are added to `folder.problems`."""
     found = []
     for name in backup_names(folder, session_id):
         try:
             found.append(open_backup(folder, name))
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             folder.problems.append(explain(error))
     return sorted(found, key=lambda backup: (backup.created, len(backup.id), backup.id))
 
 
 def read_backup(folder: DataFolder, backup: Backup) -> Snapshot:
-    """Its records, each checked against its hash. Nothing in it can name a path outside."""
+    """Read a backup's records, checking each one's hash, path and session."""
     snapshot: Snapshot = {}
     base = os.path.realpath(f"{folder.backups}/{backup.id}")
 
@@ -3936,10 +4328,8 @@ def read_backup(folder: DataFolder, backup: Backup) -> Snapshot:
             refuse(f"{name} is not a row of this session")
     messages = {key.id for key in snapshot if key.kind == "message"}
     for key, raw in snapshot.items():
-        if key.kind not in (
-            "session",
-            "message",
-        ):  # a row names its session itself, and may have lost its message
+        if key.kind not in ("session", "message"):
+            # A row names its session itself, and may have lost its message.
             own = key.parent in messages or isinstance(raw, dict)
         else:
             own = backup.session_id == (key.id if key.kind == "session" else key.parent)
@@ -3952,6 +4342,7 @@ def read_backup(folder: DataFolder, backup: Backup) -> Snapshot:
 
 @contextlib.contextmanager
 def new_backup_folder(folder: DataFolder) -> Iterator[str]:
+    """Yield a temporary folder for a backup, which is deleted unless `finish_backup` renames it."""
     partial = f"{folder.backups}/.partial"
     try:
         os.mkdir(partial, 0o700)
@@ -3961,6 +4352,7 @@ def new_backup_folder(folder: DataFolder) -> Iterator[str]:
 
 
 def finish_backup(folder: DataFolder, partial: str, subject: str, facts: Json) -> Backup:
+    """Write the manifest, and rename the temporary folder to the backup's id."""
     manifest = {"version": 1, "created": now_ms(), **facts}
     write_new(f"{partial}/manifest.json", encode_json(manifest, indent=1))
     stamp = timestamp(now_ms())[:19].replace(":", "-") + "Z"
@@ -3979,7 +4371,11 @@ def create_backup(
     diff: Optional[bytes] = None,
     **facts: Any,
 ) -> Backup:
-    """A file that the session's last backup has too is a hard link, so each stands alone."""
+    """Back up a snapshot, and verify it by reading it back.
+
+    A file that is unchanged since the session's last backup is a hard link, so each backup is
+    complete by itself.
+    """
     earlier = list_backups(folder, session.id)[-1:]
     known = {
         member(entry, "sha256", str): f"{folder.backups}/{backup.id}/{member(entry, 'path', str)}"
@@ -4011,16 +4407,17 @@ def create_backup(
     return backup
 
 
-def link_or_write(twin: Optional[str], path: str, data: bytes) -> None:
+def link_or_write(duplicate: Optional[str], path: str, data: bytes) -> None:
+    """Hard-link `duplicate` to `path` if it has this content. Otherwise write the content."""
     with contextlib.suppress(OSError, ValueError):
-        if twin and read_bytes(twin) == data:
-            os.link(twin, path)
+        if duplicate and read_bytes(duplicate) == data:
+            os.link(duplicate, path)
             return
     write_new(path, data)
 
 
 def write_index(folder: DataFolder) -> list[Json]:
-    """backup-manifest.json: an entry for each backup. The backups' own manifests are the truth."""
+    """Update backup-manifest.json, an index derived from the backups' own manifests."""
     path = f"{folder.backups}/backup-manifest.json"
     old = parse_object(read_bytes(path)) if os.path.isfile(path) else None
     known = {member(entry, "backup_id", str): entry for entry in member(old, "backups", list)}
@@ -4033,7 +4430,10 @@ def write_index(folder: DataFolder) -> list[Json]:
 
 
 def expired_backups(folder: DataFolder, days: float, databases: bool = False) -> list[Backup]:
-    """Older than that, and not their session's newest. Whole databases only if asked for."""
+    """List backups older than `days`, except each session's newest.
+
+    Backups of whole databases are included only if `databases` is true.
+    """
     cutoff = now_ms() - int(days * DAY * 1000)
     old = [name for name in backup_names(folder) if name[:10] <= timestamp(cutoff)[:10]]
     every = list_backups(folder) if databases else []
@@ -4054,7 +4454,7 @@ def delete_backups(folder: DataFolder, backups: list[Backup]) -> None:
         write_index(folder)
 
 
-def as_days(text: str) -> float:
+def parse_days(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= float(text) < 1e9:
             return float(text)
@@ -4063,10 +4463,12 @@ def as_days(text: str) -> float:
 
 # Repair ###########################################################################################
 
-Stage = Callable[[str], None]  # told as each of backup, repair and verify begins
+StageCallback = Callable[[str], None]  # called as backup, repair and verify begin
 
 
 class Outcome(NamedTuple):
+    """The result of examining or repairing a session."""
+
     session: Session  # as it is afterwards
     plan: Plan
     changed: bool = False
@@ -4088,8 +4490,11 @@ def write_log(folder: DataFolder, operation: str, **facts: Any) -> None:
 
 @contextlib.contextmanager
 def operation(folder: DataFolder, name: str, session_id: Optional[str]) -> Iterator[Json]:
-    """One change at a time in a data folder, logged with the facts that the block adds."""
-    days = as_days(os.environ.get(KEEP_DAYS_VARIABLE) or "30")
+    """Lock the data folder for one change, log it, and then prune old backups.
+
+    The block can add facts for the log to the yielded dictionary.
+    """
+    days = parse_days(os.environ.get(KEEP_DAYS_VARIABLE) or "30")
     os.makedirs(folder.backups, 0o700, exist_ok=True)
     with open(os.open(f"{folder.backups}/.lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -4099,7 +4504,7 @@ def operation(folder: DataFolder, name: str, session_id: Optional[str]) -> Itera
         write_log(folder, name, result="begun", **facts)
         try:
             yield facts
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             with contextlib.suppress(OSError):
                 write_log(folder, name, result="failed", error=explain(error), **facts)
             raise
@@ -4111,9 +4516,12 @@ def operation(folder: DataFolder, name: str, session_id: Optional[str]) -> Itera
                 write_log(folder, "prune", result="done", backups=[each.id for each in expired])
 
 
-def refuse_if_answering(folder: DataFolder, history: History) -> None:
-    """A client writes a reply back from memory. A killed one leaves the same marks, though."""
-    if history.setting.client == "E":  # its service outlives its windows, with state of its own
+def refuse_if_replying(folder: DataFolder, history: History) -> None:
+    """Raise if a running OpenCode is replying in this session, since it would overwrite edits.
+
+    A killed OpenCode also leaves an unfinished reply, so this looks for a process too.
+    """
+    if history.setting.version == "E":  # its service outlives its windows, with state of its own
         refuse_if_running({pid: line for pid, line in folder.users().items() if is_service(line)})
     replies = [message for message in history.messages if message.role == "assistant"]
     last = max(replies, key=lambda message: message.created, default=None)
@@ -4122,9 +4530,9 @@ def refuse_if_answering(folder: DataFolder, history: History) -> None:
     completed = member(last.data.get("time"), "completed", int)
     unfinished = not completed and not last.data.get("error")
     between_steps = last.data.get("finish") == "tool-calls" and abs(now_ms() - completed) < 5000
-    pids = folder.clients() if unfinished or between_steps else []
+    pids = list(folder.users()) if unfinished or between_steps else []
     if pids:
-        problem = f"a running OpenCode (pid {pids[0]}) is answering in this session"
+        problem = f"a running OpenCode (pid {pids[0]}) is replying in this session"
         raise RepairError(f"{problem}. Wait for the reply, or close OpenCode; then try again.")
 
 
@@ -4141,39 +4549,47 @@ def back_up(folder: DataFolder, session: Session) -> Backup:
 
 def examine_for_repair(
     folder: DataFolder, session: Session, force: bool, directory: Optional[str]
-) -> tuple[Located, Outcome]:
-    located = folder.load(session, directory)
-    refuse_unexaminable(located.storage, located.snapshot, session.id)
-    plan = plan_repair(located.history, force)
-    return located, Outcome(described(session, located.history, plan.diagnosis), plan)
+) -> tuple[LoadedSession, Outcome]:
+    """Load a session and plan its repair, without changing anything."""
+    loaded = folder.load(session, directory)
+    refuse_unexaminable(loaded.storage, loaded.snapshot, session.id)
+    plan = plan_repair(loaded.history, force)
+    return loaded, Outcome(described(session, loaded.history, plan.diagnosis), plan)
 
 
 def repair(
-    folder: DataFolder, session: Session, force: bool, directory: Optional[str], stage: Stage
+    folder: DataFolder,
+    session: Session,
+    force: bool,
+    directory: Optional[str],
+    stage: StageCallback,
 ) -> Outcome:
-    """Changes nothing unless the outcome says so."""
-    outcome = examine_for_repair(folder, session, force, directory)[1]
+    """Back up and repair a session. `Outcome.changed` says whether anything was written."""
+    _, outcome = examine_for_repair(folder, session, force, directory)
     half_done = outcome.plan.result.setting.half_written
-    if not half_done and (outcome.plan.obstacle or not outcome.plan.findings):
+    if not half_done and (outcome.plan.blocker or not outcome.plan.findings):
         return outcome
     with operation(folder, "repair", session.id) as facts:
         finished = folder.files.finish(session.id)
-        located, outcome = examine_for_repair(folder, session, force, directory)
-        if outcome.plan.findings and not outcome.plan.obstacle:
-            outcome = apply_plan(folder, located, outcome, stage)
+        loaded, outcome = examine_for_repair(folder, session, force, directory)
+        if outcome.plan.findings and not outcome.plan.blocker:
+            outcome = apply_plan(folder, loaded, outcome, stage)
         elif finished:
             last = [backup.id for backup in list_backups(folder, session.id)[-1:]]
-            note = "Finished the repair or restore that was cut short."
+            note = "Finished the repair or restore that was interrupted."
             outcome = outcome._replace(changed=True, backup_id=next(iter(last), None), notes=[note])
         findings = [finding.to_json() for finding in outcome.plan.findings]
         facts.update(backup_id=outcome.backup_id, findings=findings)
     return outcome
 
 
-def apply_plan(folder: DataFolder, located: Located, outcome: Outcome, stage: Stage) -> Outcome:
-    source, old, history = located
+def apply_plan(
+    folder: DataFolder, loaded: LoadedSession, outcome: Outcome, stage: StageCallback
+) -> Outcome:
+    """Back up the session, write the planned repair, and roll it back if its check fails."""
+    source, old, history = loaded
     session, plan, setting = outcome.session, outcome.plan, history.setting
-    refuse_if_answering(folder, history)
+    refuse_if_replying(folder, history)
     successor = folder.successors.get(source.name)
     target, notes = successor or source, []
     facts: Json = {}
@@ -4188,7 +4604,7 @@ def apply_plan(folder: DataFolder, located: Located, outcome: Outcome, stage: St
     diff = read_bytes(setting.broken_diff) if setting.broken_diff else None
     backup = create_backup(folder, session, old, "before a repair", diff, **facts)
     stage("repair")
-    if isinstance(target, Tables) and target.damage():
+    if isinstance(target, V1Tables) and target.damage():
         notes.append(
             f"The database was rebuilt. The old file is kept as {target.database.rebuild()}"
         )
@@ -4202,7 +4618,7 @@ def apply_plan(folder: DataFolder, located: Located, outcome: Outcome, stage: St
         nonlocal session
         stage("verify")
         after = folder.history(target, written)
-        after.setting = after.setting._replace(broken_diff=None)  # it goes once all else has held
+        after.setting = after.setting._replace(broken_diff=None)  # deleted after the write succeeds
         problem = remaining_fault(history, plan, after)
         if problem:
             raise RepairError(f"the repair did not pass its check, and was rolled back. {problem}")
@@ -4216,14 +4632,14 @@ def apply_plan(folder: DataFolder, located: Located, outcome: Outcome, stage: St
 
 
 def store_of(folder: DataFolder, backup: Backup) -> Storage:
-    """After an upgrade, a backup of OpenCode 1's rows belongs in the tables that it left behind."""
-    name = member(backup.manifest, "store", str).removesuffix(OLD_TABLES)
+    """Return the store to restore into. OpenCode 1's rows go to its own tables after an upgrade."""
+    name = member(backup.manifest, "store", str).removesuffix(V1_SUFFIX)
     generation, rows = backup.manifest.get("generation", 1), backup.manifest.get("format") == "rows"
-    for storage in filter(None, map(folder.stores.get, (name, name + OLD_TABLES))):
-        fits = backup.manifest.get("absent") or isinstance(storage, Tables) == rows
+    for storage in filter(None, map(folder.stores.get, (name, name + V1_SUFFIX))):
+        fits = backup.manifest.get("absent") or isinstance(storage, V1Tables) == rows
         if storage.generation == generation and fits:
             return storage
-    if name in folder.stores and isinstance(folder.stores[name], Tables) and rows:
+    if name in folder.stores and isinstance(folder.stores[name], V1Tables) and rows:
         problem = f"this backup is of OpenCode {generation}'s tables, which {name} does not have"
         raise RepairError(f"{problem}. Restoring it would change nothing that OpenCode reads.")
     advice = folder.refused or "Set OPENCODE_DB to it."
@@ -4231,7 +4647,7 @@ def store_of(folder: DataFolder, backup: Backup) -> Storage:
 
 
 def restore_diff(folder: DataFolder, backup: Backup) -> None:
-    """The file that a repair moved out, unless OpenCode has written a new one."""
+    """Restore the session_diff file that a repair removed, unless there is a new one."""
     target = folder.diff_file(backup.session_id)
     if backup.manifest.get("session_diff") and not os.path.exists(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -4239,17 +4655,17 @@ def restore_diff(folder: DataFolder, backup: Backup) -> None:
 
 
 def restore(folder: DataFolder, backup: Backup, dry_run: bool) -> tuple[int, Optional[Backup]]:
-    """How many records change, and the backup of what was there."""
+    """Restore a session. Return the number of changed records and the previous state's backup."""
     saved, session_id = read_backup(folder, backup), backup.session_id
     storage = store_of(folder, backup)
     absent = bool(backup.manifest.get("absent"))  # before an import, the database had nothing
-    if isinstance(storage, Tables):
-        storage.database.refuse_if_ruined()
+    if isinstance(storage, V1Tables):
+        storage.database.refuse_if_tables_damaged()
         if not absent and not {key.kind for key in saved} <= set(storage.tables):
             raise RepairError(
                 f"the backup {backup.id} is damaged: it mixes stores. Choose another."
             )
-        storage.spare_project = bool(backup.manifest.get("new_project"))
+        storage.delete_empty_project = bool(backup.manifest.get("new_project"))
     wanted = {} if absent else saved
     if dry_run:
         return len(changes_between(storage.read(session_id), wanted)), None
@@ -4258,7 +4674,7 @@ def restore(folder: DataFolder, backup: Backup, dry_run: bool) -> tuple[int, Opt
         old = storage.read(session_id)
         present = any(key.kind == "session" for key in old)
         if present:
-            refuse_if_answering(folder, folder.history(storage, old))
+            refuse_if_replying(folder, folder.history(storage, old))
         title = member(backup.manifest, "title", str)
         session = Session(session_id, title, "", None, 0, 0, storage.name)
         marks = {} if old else {"absent": True}
@@ -4276,14 +4692,17 @@ def restore(folder: DataFolder, backup: Backup, dry_run: bool) -> tuple[int, Opt
 
 
 def same_record(written: Raw, wanted: Raw) -> bool:
-    """A later OpenCode may have added or dropped a column since the backup."""
+    """Compare two records, ignoring columns that OpenCode has added or dropped since a backup."""
     if isinstance(written, dict) and isinstance(wanted, dict):
         return all(written[name] == wanted[name] for name in written.keys() & wanted.keys())
     return written == wanted
 
 
 def repairable_in_bulk(folder: DataFolder, session: Session, force: bool) -> bool:
-    """A session that only an older store has may have been deleted on purpose."""
+    """Return whether --repair-all includes this session.
+
+    One that exists only in an older store is skipped: it may have been deleted on purpose.
+    """
     forced = force and session.health == "at_risk"
     wanted = session.health == "stuck" or session.repairable or forced
     return wanted and session.store not in folder.successors
@@ -4291,59 +4710,67 @@ def repairable_in_bulk(folder: DataFolder, session: Session, force: bool) -> boo
 
 # Shrink ###########################################################################################
 
-SPARE_TABLE = "event"  # a log of changes that the other tables already hold
+EVENT_TABLE = "event"  # a log of changes that the other tables already hold
 ROW_OVERHEAD = 120  # bytes, about: its header, and its entries in indexes
 
 
+class TableSize(NamedTuple):
+    """A table's number of rows, and their size in bytes."""
+
+    rows: int
+    size: int
+
+
 class Usage(NamedTuple):
-    """What takes a database's room."""
+    """A database's size, broken down by table and by session."""
 
     size: int
-    tables: dict[str, tuple[int, int]]  # rows and bytes
+    tables: dict[str, TableSize]
     sessions: dict[str, int]  # bytes
     needed: int  # an estimate of the shrunk file's size
 
 
 def first_database(folder: DataFolder) -> Database:
+    """Return the database that OpenCode reads. Raise if it is missing or unusable."""
     if folder.refused or not folder.databases:
         raise RepairError(folder.refused or f"{folder.path} has no database to shrink.")
-    folder.databases[0].refuse_if_ruined()
+    folder.databases[0].refuse_if_tables_damaged()
     return folder.databases[0]
 
 
 def kept_rows(table: str) -> str:
-    return "0" if table == SPARE_TABLE else "1"
+    """Return the SQL condition for the rows of a table that --shrink keeps."""
+    return "0" if table == EVENT_TABLE else "1"
 
 
 def measure(database: Database, tables: Sequence[str], progress: Progress) -> Usage:
-    size = sum(stamp[1] for stamp in database.stamps() if stamp)
+    """Measure these tables, and estimate the database's size after a shrink."""
+    size = sum(stamp.size for stamp in database.stamps() if stamp)
 
     def read(_: sqlite3.Connection) -> Usage:
-        totals: dict[str, tuple[int, int]] = {}
+        totals: dict[str, TableSize] = {}
         sessions: dict[str, int] = {}
         done = 0
         for table in tables:
             rows, start = 0, done
-            for owner, weight in database.sizes(table):
-                rows, done = rows + 1, done + weight
-                sessions[owner] = sessions.get(owner, 0) + weight
+            for owner, row_size in database.sizes(table):
+                rows, done = rows + 1, done + row_size
+                sessions[owner] = sessions.get(owner, 0) + row_size
                 progress("Measuring", done, size)
-            totals[table] = rows, done - start
-        kept = [totals[table] for table in totals if table != SPARE_TABLE]
-        needed = sum(weight * 1.15 + rows * ROW_OVERHEAD for rows, weight in kept)
+            totals[table] = TableSize(rows, done - start)
+        kept = [totals[table] for table in totals if table != EVENT_TABLE]
+        needed = sum(row_size * 1.15 + rows * ROW_OVERHEAD for rows, row_size in kept)
         roots = database.query("SELECT count(*) * page_size FROM sqlite_master, pragma_page_size")
         return Usage(size, totals, sessions, min(int(needed) + roots[0][0], size))
 
     try:
-        return database.steadily(read)
+        return database.read_consistently(read)
     except sqlite3.DatabaseError as error:
-        if is_damage(error):
-            database.damage = str(error)
-            database.refuse_if_ruined()
+        database.record_damage(error)
         raise
 
 
-def refuse_if_short(place: str, needed: int, advice: str = "Free some, then try again.") -> None:
+def require_free_space(place: str, needed: int, advice: str = "Free some, then try again.") -> None:
     """Raise unless the disk of `place` has that many bytes free, with a margin."""
     wanted, free = int(needed * 1.1) + 8 * MB, shutil.disk_usage(place).free
     if free < wanted:
@@ -4376,20 +4803,23 @@ def space_for_backup(folder: DataFolder, database: Database) -> int:
 
 
 def shrink(folder: DataFolder, keep: bool, progress: Progress) -> tuple[Usage, Optional[Backup]]:
+    """Rewrite the database without its event log, after a backup if `keep` is true."""
     database, backup = first_database(folder), None
-    with operation(folder, "shrink", None) as facts, database.alone() as fresh:
-        usage = measure(database, [t for t in database.columns if t != SPARE_TABLE], progress)
+    with operation(folder, "shrink", None) as facts, database.exclusive() as scratch_file:
+        usage = measure(database, [t for t in database.columns if t != EVENT_TABLE], progress)
         needed = 2 * usage.needed  # once in the scratch file, and once in the WAL
-        refuse_if_short(database.path, needed)
+        require_free_space(database.path, needed)
         if keep:
             advice = "Free some, or give --no-backup to skip the copy of the old file."
-            refuse_if_short(database.path, needed + space_for_backup(folder, database), advice)
-        database.copy_tables(fresh, kept_rows, progress)
-        database.check_copy(fresh, kept_rows, progress)
+            require_free_space(database.path, needed + space_for_backup(folder, database), advice)
+        database.copy_tables(scratch_file, kept_rows, progress)
+        database.check_copy(scratch_file, kept_rows, progress)
         if keep:
-            backup = overwrite_with_backup(folder, database, fresh, "before a shrink", progress)
+            backup = overwrite_with_backup(
+                folder, database, scratch_file, "before a shrink", progress
+            )
         else:
-            database.overwrite(fresh, progress)
+            database.overwrite(scratch_file, progress)
         facts.update(backup_id=backup and backup.id, bytes_before=usage.size)
     return usage, backup
 
@@ -4397,7 +4827,7 @@ def shrink(folder: DataFolder, keep: bool, progress: Progress) -> tuple[Usage, O
 def restore_database(
     folder: DataFolder, backup: Backup, dry_run: bool, progress: Progress
 ) -> Optional[Backup]:
-    """Gives the backup of the file that was there."""
+    """Restore a whole database. Return the previous state's backup, or None in a dry run."""
     name = member(backup.manifest, "store", str)
     database = next((each for each in folder.databases if each.name == name), None)
     saved = f"{folder.backups}/{backup.id}/{DATABASE_FILE}"
@@ -4409,10 +4839,10 @@ def restore_database(
         raise RepairError(f"the backup {backup.id} is damaged: its size is wrong. Choose another.")
     if dry_run:
         return None
-    with operation(folder, "restore", None) as facts, database.alone():
+    with operation(folder, "restore", None) as facts, database.exclusive():
         growth = max(sizes[0] - os.path.getsize(database.path), 0)
-        refuse_if_short(database.path, sizes[0] + growth + space_for_backup(folder, database))
-        if not is_sound(saved, progress):
+        require_free_space(database.path, sizes[0] + growth + space_for_backup(folder, database))
+        if not passes_integrity_check(saved, progress):
             raise RepairError(
                 f"the backup {backup.id} is damaged. Nothing changed. Choose another."
             )
@@ -4421,7 +4851,7 @@ def restore_database(
     return safety
 
 
-# Loading ##########################################################################################
+# Verification #####################################################################################
 
 
 def opencode_program() -> str:
@@ -4432,7 +4862,10 @@ def opencode_program() -> str:
 
 
 def verify_loading(folder: DataFolder, session: Session) -> str:
-    """On a copy of the session: any OpenCode command may create or migrate a database."""
+    """Have the installed OpenCode export a copy of the session, and describe the result.
+
+    It gets a copy because any OpenCode command may create or migrate a database.
+    """
     import subprocess
     import tempfile
 
@@ -4443,9 +4876,9 @@ def verify_loading(folder: DataFolder, session: Session) -> str:
         env["PWD"] = session.directory if os.path.isdir(session.directory) else scratch
         env.pop("OPENCODE_DB", None)
 
-        def opencode(*words: str) -> "subprocess.CompletedProcess[bytes]":
+        def opencode(*argv: str) -> "subprocess.CompletedProcess[bytes]":
             return subprocess.run(
-                [opencode_program(), *words],
+                [opencode_program(), *argv],
                 cwd=env["PWD"],
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -4462,15 +4895,17 @@ def verify_loading(folder: DataFolder, session: Session) -> str:
         except subprocess.TimeoutExpired:
             raise RepairError("OpenCode took over two minutes to load it. Try by hand.") from None
     if done.returncode:
-        said = re.sub(r"\x1b\[[0-9;]*m", "", (done.stderr or done.stdout).decode(errors="replace"))
-        raise RepairError(f"the installed OpenCode could not load it: {one_line(said)[-300:]}")
-    caveat = "That proves loading only, not that the provider takes the next prompt."
+        output = re.sub(
+            r"\x1b\[[0-9;]*m", "", (done.stderr or done.stdout).decode(errors="replace")
+        )
+        raise RepairError(f"the installed OpenCode could not load it: {one_line(output)[-300:]}")
+    caveat = "That proves loading only, not that the provider accepts the next prompt."
     return f"OpenCode loads it. {caveat}"
 
 
 # Screens ##########################################################################################
 
-Line = list[tuple[str, str]]  # pieces of text, each with the name of its style
+Line = list[tuple[str, str]]  # (text, style name) pieces
 Size = tuple[int, int]  # lines, columns
 
 SMALLEST = (10, 40)
@@ -4493,14 +4928,14 @@ KEY_HELP = (
     ("↑ ↓  j k", "move; also PgUp, PgDn, Home, End"),
     ("Enter  d", "details"),
     ("r", "repair, after a confirmation"),
-    ("f", "force: also mend risks, and refusals that no rule explains"),
+    ("f", "force: also repair risks, and refusals that no rule explains"),
     ("/", "filter by title and folder"),
     ("q  Esc", "back, or quit"),
 )
 
 
 class State(NamedTuple):
-    """All that the screens show. `effect` asks the terminal's loop for something impure."""
+    """The terminal UI's state. `effect` asks the main loop to perform an action."""
 
     sessions: Sequence[Session] = ()
     shown: Sequence[Session] = ()
@@ -4522,23 +4957,28 @@ class State(NamedTuple):
         return self.shown[self.cursor] if self.shown else None
 
 
-def with_sessions(state: State, news: Iterable[Session]) -> State:
-    sessions = stuck_first({each.id: each for each in (*state.sessions, *news)}.values())
+def with_sessions(state: State, updates: Iterable[Session]) -> State:
+    """Merge updated sessions into the state, then sort, filter and keep the selection."""
+    sessions = stuck_first({each.id: each for each in (*state.sessions, *updates)}.values())
     shown = sessions
     if state.query:
-        shown = [s for s in sessions if has_words(f"{s.title} {s.directory} {s.id}", state.query)]
+        shown = [
+            s for s in sessions if matches_query(f"{s.title} {s.directory} {s.id}", state.query)
+        ]
     held = state.session.id if state.session and state.moved else None
     cursor = next((at for at, each in enumerate(shown) if each.id == held), 0)
     return state._replace(sessions=sessions, shown=shown, cursor=cursor)
 
 
-def moved_by(key: str, position: int, page: int, last: int) -> Optional[int]:
+def position_after(key: str, position: int, page: int, last: int) -> Optional[int]:
+    """Return the position after a navigation key, or None for any other key."""
     steps = {"down": 1, "up": -1, "page-down": page, "page-up": -page}
     steps.update(home=-position, end=last)
     return max(min(position + steps[key], last), 0) if key in steps else None
 
 
 def update(state: State, key: str) -> State:
+    """Return the state after a key press."""
     state = state._replace(effect=None, notice="")
     if key == "ctrl-c":
         return state._replace(effect="cancel")
@@ -4548,7 +4988,7 @@ def update(state: State, key: str) -> State:
         key = {"j": "down", "k": "up", "g": "home", "G": "end"}.get(key, key.lower())
     if state.screen in ("list", "filter"):
         return update_list(state, key)
-    scroll = moved_by(key, state.scroll, state.page, len(state.text) * 4)
+    scroll = position_after(key, state.scroll, state.page, len(state.text) * 4)
     if scroll is not None:
         return state._replace(scroll=scroll)
     if state.screen == "confirm":
@@ -4565,7 +5005,8 @@ def update(state: State, key: str) -> State:
 
 
 def update_list(state: State, key: str) -> State:
-    cursor = moved_by(key, state.cursor, state.page, len(state.shown) - 1)
+    """Handle a key press on the list screen or in its filter."""
+    cursor = position_after(key, state.cursor, state.page, len(state.shown) - 1)
     if cursor is not None:
         return state._replace(cursor=cursor, moved=True)
     if key == "esc" and (state.query or state.screen == "filter"):
@@ -4585,6 +5026,7 @@ def update_list(state: State, key: str) -> State:
 
 
 def session_line(session: Session, columns: int) -> Line:
+    """Format a session as a row of the list."""
     mark, style = HEALTH_MARKS[session.health]
     project = min(max((columns - 44) // 3, 0), 40)
     folder = one_line(session.directory)
@@ -4596,35 +5038,37 @@ def session_line(session: Session, columns: int) -> Line:
 
 
 PAST = {"Copy": "Copied", "Cut": "Cut", "Drop": "Dropped", "Give": "Gave", "Make": "Made"}
-PAST.update(Leave="Left", Put="Put", Rebuild="Rebuilt", Take="Took")
+PAST.update(Leave="Left", Rebuild="Rebuilt")
 
 
-def in_the_past(plan: str) -> str:
-    verb, _, rest = plan.partition(" ")
+def past_tense(fix: str) -> str:
+    """Convert the imperative that starts a fix's description to the past tense."""
+    verb, _, rest = fix.partition(" ")
     return f"{PAST.get(verb) or verb.removesuffix('e') + 'ed'} {rest}"
 
 
 def finding_lines(findings: Sequence[Finding], done: bool = False) -> list[Line]:
-    """What is wrong and what will change, or what was done and why. Alike ones are told once."""
+    """Format findings as planned changes, or as completed ones if `done`. Group duplicates."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
-        groups.setdefault((one_line(finding.explanation), one_line(finding.plan)), []).append(
+        groups.setdefault((one_line(finding.explanation), one_line(finding.fix)), []).append(
             finding
         )
     lines: list[Line] = []
-    for (explanation, plan), alike in groups.items():
-        times = f" ({count(len(alike), 'place')})" if len(alike) > 1 else ""
+    for (explanation, fix), similar in groups.items():
+        times = f" ({count(len(similar), 'place')})" if len(similar) > 1 else ""
         if done:
             lines += [
-                [(f"✓ {in_the_past(plan)}{times}", "ok")],
+                [(f"✓ {past_tense(fix)}{times}", "ok")],
                 [(f"  Found: {explanation}", "dim")],
             ]
         else:
-            lines += [[(f"• {explanation}{times}", "bad")], [(f"  → {plan}", "")]]
+            lines += [[(f"• {explanation}{times}", "bad")], [(f"  → {fix}", "")]]
     return lines
 
 
-def verdict(outcome: Outcome) -> list[Line]:
+def summary_lines(outcome: Outcome) -> list[Line]:
+    """Format a session's title, health and findings."""
     session, plan = outcome.session, outcome.plan
     facts = [count(session.messages, "message"), count(session.reasoning_parts, "reasoning part")]
     facts.append(f"updated {local_date(session.updated)}")
@@ -4636,7 +5080,7 @@ def verdict(outcome: Outcome) -> list[Line]:
     if outcome.changed:
         return lines + finding_lines(plan.findings, done=True)
     if not plan.findings and any(each.rule != UNPROVEN for each in plan.diagnosis.findings):
-        lines.append([("It has not failed, but it may. --force mends it.", "")])
+        lines.append([("It has not failed, but it may. --force repairs it.", "")])
     return lines + finding_lines(plan.findings or plan.diagnosis.findings)
 
 
@@ -4648,9 +5092,10 @@ def success_line(outcome: Outcome, title: str = "") -> Line:
 
 
 def detail_text(outcome: Outcome, history: History) -> list[Line]:
+    """Format the detail screen: the findings, then every message, with faulty parts marked."""
     findings = [*outcome.plan.findings, *outcome.plan.diagnosis.findings]
     faulty = {finding.part or finding.message for finding in findings}
-    lines = [*verdict(outcome), []]
+    lines = [*summary_lines(outcome), []]
     for message in history.messages:
         style = "bad" if message.key.id in faulty else "accent"
         model = "" if message.model == "None/None" else one_line(message.model)
@@ -4658,16 +5103,19 @@ def detail_text(outcome: Outcome, history: History) -> list[Line]:
         for part in message.parts:
             bad = part.key.id in faulty
             if bad or not part.type.startswith("step-"):
-                gist = part.text or member(part.data, "tool", str) or member(part.data, "mime", str)
-                text = f"{one_line(part.type) or 'unreadable'}: {clip(one_line(gist[:200]), 60)}"
+                excerpt = (
+                    part.text or member(part.data, "tool", str) or member(part.data, "mime", str)
+                )
+                text = f"{one_line(part.type) or 'unreadable'}: {clip(one_line(excerpt[:200]), 60)}"
                 lines.append([(f"  ✗ {text}", "bad") if bad else (f"    {text}", "")])
         if message.error:
-            words = one_line(error_words(message.error).partition("\n")[0])
-            lines.append([(f"    error: {clip(words, 200)}", "warn")])
+            error = one_line(error_text(message.error).partition("\n")[0])
+            lines.append([(f"    error: {clip(error, 200)}", "warn")])
     return lines
 
 
 def confirm_text(outcome: Outcome, stuck: int) -> list[Line]:
+    """Format the confirmation screen. `stuck` is the number of sessions that `a` repairs."""
     findings = outcome.plan.findings
     affected = count(len({edit.key for finding in findings for edit in finding.edits}), "part")
     return [
@@ -4681,7 +5129,7 @@ def confirm_text(outcome: Outcome, stuck: int) -> list[Line]:
 
 
 def progress_text(title: str, stage: int, share: float, results: Sequence[Line]) -> list[Line]:
-    """`stage` counts the stages that are done."""
+    """Format the progress screen. `stage` is the number of completed stages."""
     track: Line = []
     for number, name in enumerate(STAGES):
         waiting = (name, "bold" if number == stage else "dim")
@@ -4701,7 +5149,7 @@ def fitted(line: Line, cells: int, fill: bool = False) -> Line:
 
 
 def wrapped(lines: Sequence[Line], cells: int) -> list[Line]:
-    """Lines of one piece are prose, and are wrapped."""
+    """Wrap the lines that have a single piece, which are prose."""
     result: list[Line] = []
     for line in lines:
         if len(line) == 1:
@@ -4712,6 +5160,7 @@ def wrapped(lines: Sequence[Line], cells: int) -> list[Line]:
 
 
 def scrolled(state: State, size: Size) -> State:
+    """Adjust the scroll positions to the window's size and the cursor."""
     page = max(size[0] - 5, 1)
     top = max(min(state.top, state.cursor), state.cursor - page + 1)
     most = max(len(wrapped(state.text, max(size[1] - 2, 1))) - page - 1, 0) if state.scroll else 0
@@ -4741,22 +5190,22 @@ def footer(state: State) -> Line:
 
 
 def view(state: State, size: Size) -> list[Line]:
-    """Exactly `size[0]` lines, none wider than `size[1]`."""
+    """Render the screen as exactly `size[0]` lines, none wider than `size[1]`."""
     height, columns = size
     if height < SMALLEST[0] or columns < SMALLEST[1]:
         return ([fitted([("Window too small", "")], columns)] + [[]] * height)[:height]
     healths = [session.health for session in state.sessions]
-    tally = f"{healths.count('stuck')} stuck of {len(healths):,} "
+    totals = f"{healths.count('stuck')} stuck of {len(healths):,} "
     if "" in healths:
-        tally = f"scanning {1 - healths.count('') / len(healths):.0%} · {tally}"
+        totals = f"scanning {1 - healths.count('') / len(healths):.0%} · {totals}"
     if state.screen in ("list", "filter"):
         body = list_body(state, size)
     elif state.screen == "help":
         body = [[(f"  {key:12}", "accent"), (what, "")] for key, what in KEY_HELP]
     else:
         body = [[(" ", ""), *line] for line in wrapped(state.text, columns - 2)[state.scroll :]]
-    title = pad(" OpenCode session repair", max(columns - len(tally), 25))
-    head = [(title, "bold"), (tally, "dim")]
+    title = pad(" OpenCode session repair", max(columns - len(totals), 25))
+    head = [(title, "bold"), (totals, "dim")]
     rule = [("━" * columns, "dim")]
     body = (body + [[]] * height)[: height - 4]
     return [fitted(line, columns) for line in (head, rule, *body, rule, footer(state))]
@@ -4786,6 +5235,7 @@ def for_locale(text: str) -> str:
 
 
 def show(lines: Iterable[Union[Line, str]]) -> None:
+    """Print lines to stdout, in colour on a terminal."""
     terminal = sys.stdout.isatty()
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
     colour = terminal and not plain
@@ -4797,13 +5247,14 @@ def show(lines: Iterable[Union[Line, str]]) -> None:
 
 
 def notice(text: str) -> None:
+    """Print a message to stderr, after any pending output."""
     sys.stdout.flush()
     print(printable(text), file=sys.stderr)
 
 
 @contextlib.contextmanager
 def progress_line() -> Iterator[Progress]:
-    """For work that lasts: a line that is redrawn, or without a terminal one now and then."""
+    """Yield a progress callback that redraws one line, or without a terminal prints every 5 s."""
     terminal, began = sys.stderr.isatty(), time.monotonic()
     due, drawn = began + (0.4 if terminal else 5), False
 
@@ -4829,8 +5280,8 @@ def scan_with_progress(folder: DataFolder, sessions: list[Session]) -> list[Sess
         return scan(folder, sessions, progress)
 
 
-def own_line(folder: DataFolder, *words: str) -> str:
-    """A command of this program that can be pasted into a shell."""
+def own_command(folder: DataFolder, *argv: str) -> str:
+    """Return a shell command that runs this script on this data folder with these arguments."""
     name, script = os.path.basename(sys.argv[0]), os.path.realpath(__file__)
     found = os.path.realpath(shutil.which(name) or "/") if name else ""
     start = ["python3" if shutil.which("python3") else sys.executable, script]
@@ -4838,16 +5289,16 @@ def own_line(folder: DataFolder, *words: str) -> str:
         start = [name]
     if folder.path != os.path.realpath(default_folder()):
         start += ["--data-dir", folder.path]
-    return shell_line(*start, *words)
+    return shell_line(*start, *argv)
 
 
-def aftermath(folder: DataFolder, outcome: Outcome) -> list[str]:
-    """What to know once a session is repaired."""
+def next_steps(folder: DataFolder, outcome: Outcome) -> list[str]:
+    """Return the lines shown after a repair: its notes, how to undo it, and how to continue."""
     session, lines = outcome.session, list(outcome.notes)
     if outcome.backup_id:
         lines += [
             f"Backup: {outcome.backup_id}",
-            f"To undo: {own_line(folder, '--restore', outcome.backup_id)}",
+            f"To undo: {own_command(folder, '--restore', outcome.backup_id)}",
         ]
     place = f"{shell_line('cd', session.directory)} && " if session.directory else ""
     return [*lines, f"To continue: {place}{shell_line('opencode', '--session', session.id)}"]
@@ -4861,6 +5312,7 @@ ESCAPED_KEYS.update({"7~": "home", "8~": "end", "5~": "page-up", "6~": "page-dow
 
 
 def supports_curses() -> bool:
+    """Return whether stdin and stdout are a terminal that can show the UI."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         return False
     columns, lines = os.get_terminal_size()
@@ -4878,7 +5330,7 @@ def supports_curses() -> bool:
 
 
 class Window:
-    """A curses window that draws `Line`s and names keys."""
+    """A curses window that draws a `State` and reads keys by name."""
 
     def __init__(self, window: "curses.window") -> None:
         import curses
@@ -4904,6 +5356,7 @@ class Window:
                     self.styles[style] = curses.color_pair(pair)
 
     def draw(self, state: State) -> State:
+        """Draw the state, and return it with its scroll positions adjusted."""
         import curses
 
         size = self.window.getmaxyx()
@@ -4920,7 +5373,7 @@ class Window:
         return state
 
     def read(self, milliseconds: int) -> Any:
-        """A character or a key's number. Not by `get_wch`, which some Pythons for macOS lack."""
+        """Read a character or a key code. This avoids `get_wch`, which some macOS builds lack."""
         self.window.timeout(milliseconds)
         for code in iter(self.window.getch, -1):
             text = self.decoder.decode(bytes([code])) if code < 256 else None
@@ -4931,6 +5384,7 @@ class Window:
         return None
 
     def key(self, milliseconds: int) -> Optional[str]:
+        """Wait for a key and return its name or character, or None on a timeout."""
         key = self.ahead or self.read(milliseconds)
         self.ahead = self.read(0) if key == "\x1b" else None
         if self.ahead in ("[", "O"):
@@ -4996,7 +5450,7 @@ def full_screen(stream: TextIO) -> Iterator["curses.window"]:
 
 
 class Browser:
-    """Runs the screens: carries out their effects, and feeds them the scan."""
+    """The terminal UI's main loop, which performs effects and collects the scan's results."""
 
     def __init__(self, folder: DataFolder, directory: Optional[str], verify: bool) -> None:
         self.folder, self.directory, self.verify = folder, directory, verify
@@ -5018,21 +5472,22 @@ class Browser:
                     self.collect(0.05)
 
     def collect(self, seconds: float) -> None:
-        """Take in what the scan finds within that time."""
-        news: list[Session] = []
+        """Add the results that the scan produces within that time to the state."""
+        updates: list[Session] = []
         deadline = time.monotonic() + seconds
         while self.scan.pending and time.monotonic() < deadline:
-            news += [each for each in self.scan.take(0.01) if each.id not in self.repaired]
-        self.state = with_sessions(self.state, news) if news else self.state
+            updates += [each for each in self.scan.take(0.01) if each.id not in self.repaired]
+        self.state = with_sessions(self.state, updates) if updates else self.state
 
     def perform(self) -> None:
+        """Perform the effect that the last key requested."""
         state, session = self.state, self.state.session
         if state.effect == "cancel":
             raise KeyboardInterrupt
         if session and state.effect in ("detail", "confirm"):
             try:
-                self.state = self.looked_at(session)
-            except EXPECTED as error:
+                self.state = self.session_screen(session)
+            except EXPECTED_ERRORS as error:
                 self.state = state._replace(notice=explain(error))
         elif session and state.effect == "repair":
             self.repair([session])
@@ -5041,48 +5496,48 @@ class Browser:
             self.repair([session, *(each for each in self.stuck() if each.id != session.id)])
 
     def stuck(self) -> list[Session]:
+        """Return the sessions that "repair all" includes."""
         return [
             each for each in self.state.sessions if repairable_in_bulk(self.folder, each, False)
         ]
 
-    def looked_at(self, session: Session) -> State:
-        """The detail or the confirmation screen, from the session as it is now."""
+    def session_screen(self, session: Session) -> State:
+        """Examine the session again, and return the state for its detail or confirmation screen."""
         self.folder.close()
-        located, outcome = examine_for_repair(
-            self.folder, session, self.state.force, self.directory
-        )
+        loaded, outcome = examine_for_repair(self.folder, session, self.state.force, self.directory)
         state = self.state = with_sessions(self.state, [outcome.session])._replace(scroll=0)
         if state.effect == "detail":
-            return state._replace(screen="detail", text=detail_text(outcome, located.history))
-        if outcome.plan.diagnosis.unexplained and outcome.plan.obstacle:  # too much for one line
-            text = detail_text(outcome, located.history)
-            return state._replace(screen="detail", text=text, notice="No rule mends this.")
-        if outcome.plan.obstacle:
-            return state._replace(notice=outcome.plan.obstacle.plan)
+            return state._replace(screen="detail", text=detail_text(outcome, loaded.history))
+        if outcome.plan.diagnosis.unexplained and outcome.plan.blocker:  # too much for one line
+            text = detail_text(outcome, loaded.history)
+            return state._replace(screen="detail", text=text, notice="No rule can repair this.")
+        if outcome.plan.blocker:
+            return state._replace(notice=outcome.plan.blocker.fix)
         if outcome.plan.findings:
             return state._replace(screen="confirm", text=confirm_text(outcome, len(self.stuck())))
         if outcome.session.health == "at_risk" and not state.force:
-            return state._replace(notice="It has not failed. Press f to mend it anyway.")
+            return state._replace(notice="It has not failed. Press f to repair it anyway.")
         return state._replace(notice="Nothing to repair.")
 
-    def repair_one(self, session: Session, confirmed: bool, stage: Stage) -> None:
-        """Force and the new folder are only for the session that was confirmed."""
+    def repair_one(self, session: Session, confirmed: bool, stage: StageCallback) -> None:
+        """Repair one session. Force and --directory apply only to the one that was confirmed."""
         force, directory = (self.state.force, self.directory) if confirmed else (False, None)
         outcome = repair(self.folder, session, force, directory, stage)
         self.repaired.add(session.id)
         self.state = with_sessions(self.state, [outcome.session])
-        if outcome.plan.obstacle:
-            raise RepairError(outcome.plan.obstacle.plan)
+        if outcome.plan.blocker:
+            raise RepairError(outcome.plan.blocker.fix)
         if not outcome.changed:
             self.results.append([(f"Nothing to repair: {one_line(session.title)}", "")])
             return
         self.results.append(success_line(outcome, one_line(session.title)))
         self.results += finding_lines(outcome.plan.findings, done=True)
-        self.results += [[(line, "")] for line in aftermath(self.folder, outcome)]
+        self.results += [[(line, "")] for line in next_steps(self.folder, outcome)]
         if self.verify:
             self.results.append([(verify_loading(self.folder, outcome.session), "")])
 
     def repair(self, sessions: list[Session]) -> None:
+        """Repair these sessions in turn, showing progress. The first is the confirmed one."""
         earlier, number = len(self.results), 0
 
         def draw(done: int) -> None:
@@ -5096,7 +5551,7 @@ class Browser:
             try:
                 self.repair_one(session, number == 0, lambda name: draw(STAGES.index(name)))
                 draw(len(STAGES))
-            except EXPECTED as error:
+            except EXPECTED_ERRORS as error:
                 self.results.append([(one_line(f"✗ {session.title}: {explain(error)}"), "bad")])
                 draw(0)
 
@@ -5116,6 +5571,7 @@ def outcome_json(outcome: Outcome) -> Json:
 
 
 def command_screens(folder: DataFolder, args: Any) -> int:
+    """Run the terminal UI, or list the sessions if it cannot be used."""
     if args.json or args.dry_run or not supports_curses():
         return command_list(folder, args)
     browser = Browser(folder, args.directory, args.verify)
@@ -5127,12 +5583,15 @@ def command_screens(folder: DataFolder, args: Any) -> int:
 
 
 def command_list(folder: DataFolder, args: Any) -> int:
+    """Run --list."""
     sessions = folder.sessions()
     if not sessions and folder.problems:
         raise RepairError(folder.problems.pop())
     if args.under:
-        tops = [composed(os.path.realpath(top)) for top in args.under]
-        sessions = [s for s in sessions if any(is_within(composed(s.directory), t) for t in tops)]
+        tops = [normalize_accents(os.path.realpath(top)) for top in args.under]
+        sessions = [
+            s for s in sessions if any(is_within(normalize_accents(s.directory), t) for t in tops)
+        ]
     sessions = scan_with_progress(folder, sessions)
     if args.json:
         # A line for each: `indent` would take longer than many a scan.
@@ -5142,23 +5601,25 @@ def command_list(folder: DataFolder, args: Any) -> int:
     for session in sessions:
         show([[(f"{session.id}  ", "dim"), *session_line(session, max(columns, 64))]])
     stuck = [session for session in sessions if session.health == "stuck"]
-    mendable = [s for s in stuck if s.repairable and repairable_in_bulk(folder, s, False)]
-    tally = f"{count(len(sessions), 'session')}, {len(stuck)} stuck."
-    if mendable and not is_damaged(sessions):
-        which = "them" if mendable == stuck else f"{len(mendable)} of them"
-        tally += f" Mend {which} with: {own_line(folder, '--repair-all')}"
+    repairable = [s for s in stuck if s.repairable and repairable_in_bulk(folder, s, False)]
+    totals = f"{count(len(sessions), 'session')}, {len(stuck)} stuck."
+    if repairable and not is_damaged(sessions):
+        which = "them" if repairable == stuck else f"{len(repairable)} of them"
+        totals += f" Repair {which} with: {own_command(folder, '--repair-all')}"
     elif stuck:
-        tally += f" See why with: {own_line(folder, '--check', stuck[0].id)}"
-    notice(tally)
-    tell_unexamined(sessions)
+        totals += f" See why with: {own_command(folder, '--check', stuck[0].id)}"
+    notice(totals)
+    report_unexamined(sessions)
     return DONE
 
 
 def is_damaged(sessions: list[Session]) -> bool:
+    """Return whether any of these sessions is in a corrupt database."""
     return any((session.problem or "").startswith(DAMAGED) for session in sessions)
 
 
-def tell_unexamined(sessions: list[Session]) -> None:
+def report_unexamined(sessions: list[Session]) -> None:
+    """Print why sessions could not be examined, grouped by reason."""
     reasons: dict[Optional[str], list[str]] = {}
     for session in sessions:
         if session.health == "not_examined" or is_damaged([session]):
@@ -5168,9 +5629,10 @@ def tell_unexamined(sessions: list[Session]) -> None:
 
 
 def command_check(folder: DataFolder, args: Any) -> int:
+    """Run --check."""
     session = folder.find(args.check)
     try:
-        outcome = examine_for_repair(folder, session, args.force, args.directory)[1]
+        _, outcome = examine_for_repair(folder, session, args.force, args.directory)
     except RepairError:
         if args.json:
             print_json({**examine(folder, session).to_json(), "findings": []})
@@ -5178,44 +5640,46 @@ def command_check(folder: DataFolder, args: Any) -> int:
     if args.json:
         print_json(outcome_json(outcome))
     else:
-        show(verdict(outcome))
-        if outcome.plan.findings and not outcome.plan.obstacle:
-            show([f"To repair: {own_line(folder, '--repair', session.id, *repair_flags(args))}"])
+        show(summary_lines(outcome))
+        if outcome.plan.findings and not outcome.plan.blocker:
+            show([f"To repair: {own_command(folder, '--repair', session.id, *repair_flags(args))}"])
     if args.verify:
         notice(verify_loading(folder, session))
     return DONE if outcome.plan.findings else NOTHING_FOUND
 
 
 def repair_flags(args: Any) -> list[str]:
+    """Return the given flags that a suggested --repair command must repeat."""
     force = ["--force"] if args.force else []
     return [*force, "--directory", args.directory] if args.directory else force
 
 
 def repair_and_report(folder: DataFolder, session: Session, args: Any) -> tuple[int, Json]:
+    """Repair one session and print the result. Return the exit status and the JSON report."""
     if args.dry_run:
-        outcome = examine_for_repair(folder, session, args.force, args.directory)[1]
+        _, outcome = examine_for_repair(folder, session, args.force, args.directory)
     else:
         outcome = repair(folder, session, args.force, args.directory, lambda stage: None)
     report = {**outcome_json(outcome), "backup_id": outcome.backup_id}
     report.update(repaired=outcome.is_repaired, changed=outcome.changed)
-    obstacle, pending = outcome.plan.obstacle, bool(outcome.plan.findings)
+    blocker, pending = outcome.plan.blocker, bool(outcome.plan.findings)
     if not args.json:
-        show(verdict(outcome))
+        show(summary_lines(outcome))
         if outcome.changed:
-            show([success_line(outcome), *aftermath(folder, outcome)])
-        elif not obstacle:
+            show([success_line(outcome), *next_steps(folder, outcome)])
+        elif not blocker:
             show(["Dry run: nothing was changed." if pending else "Nothing to repair."])
-    if obstacle:
-        flags = ["--directory", "NEW"] if obstacle.rule == "moved-directory" else ["--force"]
-        advice = f"Try: {own_line(folder, '--repair', session.id, *repair_flags(args), *flags)}"
-        if obstacle.rule != "moved-directory":
-            advice = f"{obstacle.plan}\n{advice}" if "--force" in obstacle.plan else obstacle.plan
-        notice(f"opencode_repair: not repaired. {obstacle.explanation}\n{advice}")
+    if blocker:
+        flags = ["--directory", "NEW"] if blocker.rule == "moved-directory" else ["--force"]
+        advice = f"Try: {own_command(folder, '--repair', session.id, *repair_flags(args), *flags)}"
+        if blocker.rule != "moved-directory":
+            advice = f"{blocker.fix}\n{advice}" if "--force" in blocker.fix else blocker.fix
+        notice(f"opencode_repair: not repaired. {blocker.explanation}\n{advice}")
         return FAILED, report
     if args.verify and not args.dry_run:
         try:
             notice(verify_loading(folder, outcome.session))
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             notice(f"opencode_repair: {explain(error)}")
             return FAILED, {**report, "verified": False}
         report["verified"] = True
@@ -5230,6 +5694,7 @@ def command_repair(folder: DataFolder, args: Any) -> int:
 
 
 def command_repair_all(folder: DataFolder, args: Any) -> int:
+    """Run --repair-all. One session's failure does not stop the others."""
     if args.directory:
         raise RepairError("--directory is for one session. Use it with --repair ID.")
     statuses, reports = [], []
@@ -5238,7 +5703,7 @@ def command_repair_all(folder: DataFolder, args: Any) -> int:
         if repairable_in_bulk(folder, session, args.force):
             try:
                 status, report = repair_and_report(folder, session, args)
-            except EXPECTED as error:  # one failure does not stop the rest
+            except EXPECTED_ERRORS as error:  # one failure does not stop the rest
                 notice(f"opencode_repair: {session.id}: {explain(error)}")
                 status, report = FAILED, {**session.to_json(), "backup_id": None}
                 report.update(repaired=False, changed=False)
@@ -5247,10 +5712,10 @@ def command_repair_all(folder: DataFolder, args: Any) -> int:
             if not args.json:
                 print()
         elif session.health == "stuck":
-            advice = f"To import it: {own_line(folder, '--repair', session.id)}"
+            advice = f"To import it: {own_command(folder, '--repair', session.id)}"
             notice(f"Skipped {session.id}: it may have been deleted on purpose. {advice}")
-    tell_unexamined(sessions)
-    unjudged = folder.problems or any(session.health == "not_examined" for session in sessions)
+    report_unexamined(sessions)
+    incomplete = folder.problems or any(session.health == "not_examined" for session in sessions)
     if args.json:
         print_json(reports)
     elif statuses:
@@ -5258,7 +5723,7 @@ def command_repair_all(folder: DataFolder, args: Any) -> int:
         verb = "Would repair" if args.dry_run else "Repaired"
         show([f"{verb} {done} of {count(len(statuses), 'session')}."])
     else:
-        show(["Nothing to repair among those examined." if unjudged else "Nothing to repair."])
+        show(["Nothing to repair among those examined." if incomplete else "Nothing to repair."])
     if FAILED in statuses or any(DAMAGED in problem for problem in folder.problems):
         return FAILED
     if DONE in statuses:
@@ -5291,22 +5756,28 @@ def command_backups(folder: DataFolder, args: Any) -> int:
 
 
 def command_restore(folder: DataFolder, args: Any) -> int:
+    """Run --restore, and warn if OpenCode no longer reads the restored store."""
     wanted = args.restore.strip().rstrip("/")
     found = [name for name in backup_names(folder) if wanted and name.startswith(wanted)]
     if wanted not in found and len(found) != 1:
-        problem = f"fits {len(found)} backups" if found else "is not a backup's id"
-        advice = f"See them with: {own_line(folder, '--backups')}"
+        problem = f"matches {len(found)} backups" if found else "is not a backup's id"
+        advice = f"See them with: {own_command(folder, '--backups')}"
         raise RepairError(f'"{args.restore}" {problem}. {advice}')
     backup = open_backup(folder, wanted if wanted in found else found[0])
     if not backup.session_id:
-        return restore_whole(folder, backup, args)
+        return command_restore_database(folder, backup, args)
     changes, safety = restore(folder, backup, args.dry_run)
     if args.json:
         facts = {"restored": backup.id, "session_id": backup.session_id, "changes": changes}
         print_json({**facts, "backup_id": safety and safety.id})
     elif safety:
         show([f"Restored {backup.id} ({count(changes, 'record')} changed)."])
-        show([f"What was there is backed up. To undo: {own_line(folder, '--restore', safety.id)}"])
+        show(
+            [
+                "The previous state is backed up. To undo:"
+                f" {own_command(folder, '--restore', safety.id)}"
+            ]
+        )
     else:
         show([f"Would change {count(changes, 'record')} of {backup.session_id}."])
     storage = store_of(folder, backup)
@@ -5323,7 +5794,8 @@ def command_restore(folder: DataFolder, args: Any) -> int:
     return DONE
 
 
-def restore_whole(folder: DataFolder, backup: Backup, args: Any) -> int:
+def command_restore_database(folder: DataFolder, backup: Backup, args: Any) -> int:
+    """Run --restore for a backup of a whole database."""
     with progress_line() as progress:
         safety = restore_database(folder, backup, args.dry_run, progress)
     if args.json:
@@ -5331,13 +5803,19 @@ def restore_whole(folder: DataFolder, backup: Backup, args: Any) -> int:
         print_json({**facts, "backup_id": safety and safety.id})
     elif safety:
         show([f"Restored {backup.id}: every session is as it was on {local_date(backup.created)}."])
-        show([f"What was there is backed up. To undo: {own_line(folder, '--restore', safety.id)}"])
+        show(
+            [
+                "The previous state is backed up. To undo:"
+                f" {own_command(folder, '--restore', safety.id)}"
+            ]
+        )
     else:
         show([f"Would put every session back as it was on {local_date(backup.created)}."])
     return DONE
 
 
 def report_usage(folder: DataFolder, args: Any) -> int:
+    """Run --shrink --dry-run: show what uses the database's space."""
     database = first_database(folder)
     with progress_line() as progress:
         usage = measure(database, list(database.columns), progress)
@@ -5346,7 +5824,7 @@ def report_usage(folder: DataFolder, args: Any) -> int:
     sessions = [{"id": s, "title": titles[s], "bytes": usage.sessions[s]} for s in largest]
     tables: list[Json] = [
         {"name": name, "rows": rows, "bytes": size}
-        for name, (rows, size) in sorted(usage.tables.items(), key=lambda pair: -pair[1][1])
+        for name, (rows, size) in sorted(usage.tables.items(), key=lambda pair: -pair[1].size)
     ]
     freed = usage.size - usage.needed
     if args.json:
@@ -5361,12 +5839,13 @@ def report_usage(folder: DataFolder, args: Any) -> int:
     show(["", "Largest sessions, with their events:"])
     for name in largest:
         show([f"{size_text(usage.sessions[name]):>12}  {name}  {clip(one_line(titles[name]), 50)}"])
-    what = f"the {SPARE_TABLE} table's rows and unused pages"
+    what = f"the {EVENT_TABLE} table's rows and unused pages"
     show(["", f"--shrink would free about {size_text(freed)}: {what}. Nothing was changed."])
     return DONE
 
 
 def command_shrink(folder: DataFolder, args: Any) -> int:
+    """Run --shrink."""
     if args.dry_run:
         return report_usage(folder, args)
     with progress_line() as progress:
@@ -5378,25 +5857,16 @@ def command_shrink(folder: DataFolder, args: Any) -> int:
         print_json({"database": path, "shrunk": True, "backup_id": backup and backup.id, **sizes})
         return DONE
     sizes_text = f"from {size_text(usage.size)} to {size_text(size)}"
-    show(
-        [
-            [
-                (
-                    f"✓ Rewrote {path} {sizes_text}. Every session's rows are equal.",
-                    "ok",
-                )
-            ]
-        ]
-    )
+    show([[(f"✓ Rewrote {path} {sizes_text}. All sessions are unchanged.", "ok")]])
     if backup:
-        show([f"The old file is the backup {backup.id}, and still takes its room."])
-        show([f"To undo: {own_line(folder, '--restore', backup.id)}"])
-        show([f"To free the room: {shell_line('rm', '-r', f'{folder.backups}/{backup.id}')}"])
+        show([f"The old file is the backup {backup.id}, and still uses disk space."])
+        show([f"To undo: {own_command(folder, '--restore', backup.id)}"])
+        show([f"To free the space: {shell_line('rm', '-r', f'{folder.backups}/{backup.id}')}"])
     return DONE
 
 
 def command_prune(folder: DataFolder, args: Any) -> int:
-    days = as_days(args.prune)
+    days = parse_days(args.prune)
     expired = expired_backups(folder, days, databases=True)
     if not args.dry_run:
         with operation(folder, "prune", None) as facts:
@@ -5413,29 +5883,44 @@ def command_prune(folder: DataFolder, args: Any) -> int:
 
 # Command line #####################################################################################
 
-# A flag: its function, the name of its value, and its help.
-COMMANDS: dict[str, tuple[Callable[[DataFolder, Any], int], str, str]] = {
-    "--list": (command_list, "", "list every session with its health, stuck ones first"),
-    "--check": (command_check, "ID", "say what is wrong with a session, and what would change"),
-    "--repair": (command_repair, "ID", "back a session up and mend it; asks nothing"),
-    "--repair-all": (command_repair_all, "", "do that for every stuck session"),
-    "--backup": (command_backup, "ID", "back a session up"),
-    "--backups": (command_backups, "[ID]", "list the backups, or one session's"),
-    "--restore": (command_restore, "BACKUP_ID", "put a backup back, after backing up the present"),
-    "--prune": (command_prune, "DAYS", "delete older backups, but never a session's newest"),
-    "--shrink": (command_shrink, "", "rewrite the database without its log of events"),
+
+class Command(NamedTuple):
+    """A flag that selects what the script does."""
+
+    run: Callable[[DataFolder, Any], int]
+    metavar: str  # empty if the flag takes no value; in brackets if the value is optional
+    help: str
+
+
+COMMANDS = {
+    "--list": Command(command_list, "", "list all sessions with their health, stuck ones first"),
+    "--check": Command(command_check, "ID", "show a session's problems and the planned repair"),
+    "--repair": Command(command_repair, "ID", "back up and repair a session, without asking"),
+    "--repair-all": Command(command_repair_all, "", "back up and repair every stuck session"),
+    "--backup": Command(command_backup, "ID", "back up a session"),
+    "--backups": Command(command_backups, "[ID]", "list all backups, or those of one session"),
+    "--restore": Command(
+        command_restore, "BACKUP_ID", "back up the current state, then restore this backup"
+    ),
+    "--prune": Command(
+        command_prune, "DAYS", "delete backups older than DAYS, except each session's newest"
+    ),
+    "--shrink": Command(command_shrink, "", "make the database smaller by dropping its event log"),
 }
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose usage errors exit with status 1."""
+
     def error(self, message: str) -> NoReturn:  # argparse's own status, 2, means "cancelled" here
         raise RepairError(f"{message}. See --help.")
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Build the parser for COMMANDS and the options that modify them."""
     parser = Parser(
-        description="Find OpenCode sessions that fail at every prompt, back them up and mend them."
-        " With no flag: the screens, or the list when there is no terminal.",
+        description="Find OpenCode sessions that fail at every prompt and repair them."
+        " With no command, open the terminal UI, or list the sessions if there is no terminal.",
         epilog="ID is a session's id, a unique prefix, or words that match one title."
         " Exit status: 0 done, 1 error, 2 cancelled, 3 nothing to repair.",
         allow_abbrev=False,
@@ -5448,21 +5933,35 @@ def build_parser() -> argparse.ArgumentParser:
         else:
             group.add_argument(flag, action="store_const", const="", help=text)
     for flag, text in (
-        ("--dry-run", "say what would change, and change nothing"),
-        ("--force", "also mend risks, and refusals that no rule explains"),
-        ("--verify", "have the installed OpenCode load the session"),
-        ("--no-backup", "with --shrink: do not keep the old file"),
-        ("--json", "print JSON"),
+        ("--dry-run", "show what would change, without changing anything"),
+        ("--force", "also repair sessions at risk, and try a repair for unexplained refusals"),
+        ("--verify", "check that the installed OpenCode can load the session"),
+        ("--no-backup", "with --shrink: do not back up the database first"),
+        ("--json", "print the result as JSON"),
     ):
         parser.add_argument(flag, action="store_true", help=text)
-    parser.add_argument("--directory", metavar="NEW", help="where its folder has moved to")
-    parser.add_argument("--under", metavar="DIR", action="append", help="list only what is in DIR")
-    parser.add_argument("--data-dir", metavar="DIR", help="default: $XDG_DATA_HOME/opencode")
+    parser.add_argument(
+        "--directory",
+        metavar="NEW",
+        help="the new path of a session's project folder, if that has moved",
+    )
+    parser.add_argument(
+        "--under",
+        metavar="DIR",
+        action="append",
+        help="list only sessions whose project folder is in DIR; can be repeated",
+    )
+    parser.add_argument(
+        "--data-dir",
+        metavar="DIR",
+        help="OpenCode's data folder (default: $XDG_DATA_HOME/opencode)",
+    )
     parser.add_argument("--version", action="version", version=f"opencode-repair {__version__}")
     return parser
 
 
 def dispatch(argv: Optional[Sequence[str]]) -> int:
+    """Validate the arguments, open the data folder and run the command."""
     args = build_parser().parse_args(argv)
     if args.directory is not None:
         args.directory = os.path.realpath(os.path.expanduser(args.directory))
@@ -5476,7 +5975,7 @@ def dispatch(argv: Optional[Sequence[str]]) -> int:
             raise RepairError("--verify goes with --check ID, --repair ID or --repair-all.")
         opencode_program()
     given = [flag for flag in COMMANDS if vars(args)[flag[2:].replace("-", "_")] is not None]
-    run = COMMANDS[given[0]][0] if given else command_screens
+    run = COMMANDS[given[0]].run if given else command_screens
     with contextlib.closing(DataFolder(args.data_dir or default_folder())) as folder:
         status = run(folder, args)
         for problem in dict.fromkeys(folder.problems):
@@ -5485,7 +5984,7 @@ def dispatch(argv: Optional[Sequence[str]]) -> int:
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
-    """Run with these arguments, without the program's name. Returns the exit status."""
+    """Run with these arguments, excluding the program's name. Return the exit status."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
@@ -5500,7 +5999,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or the flush at exit would complain
         return DONE
-    except EXPECTED as error:
+    except EXPECTED_ERRORS as error:
         print(printable(f"opencode_repair: {explain(error)}"), file=sys.stderr)
         return FAILED
 

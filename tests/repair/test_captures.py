@@ -55,7 +55,7 @@ def test_a_healthy_one_is_left_alone(home, name):
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", STUCK)
-def test_the_real_client_continues_it(home, name):
+def test_real_opencode_continues_it(home, name):
     capture = Capture(home, name)
     content = capture.content()
     if "unmigrated" in name:

@@ -44,7 +44,7 @@ def long_turn(capture):
         capture.add_row("assistant", {**reply, "content": [{"type": "text", "text": text}]})
 
 
-def mend(capture):
+def repair(capture):
     (row,) = capture.json("--list")
     assert (row["health"], row["repairable"]) == ("stuck", True)
     report = capture.json("--repair", capture.id)
@@ -56,7 +56,7 @@ def mend(capture):
 def last_request(capture):
     log = capture.home.root / "requests.jsonl"
     capture.go_on("--log", log)
-    (line,) = log.read_text().splitlines()  # so the client has not compacted its way out
+    (line,) = log.read_text().splitlines()  # so OpenCode has not compacted its way out
     return line
 
 
@@ -66,32 +66,32 @@ def capture(home):
 
 
 @pytest.mark.real
-def test_the_client_keeps_a_large_prompt_is_refused_and_then_goes_on(capture):
+def test_opencode_keeps_a_large_prompt_is_refused_and_then_continues(capture):
     big_prompt(capture)
     assert "prompt is too long" in capture.go_on(code=1)
     assert capture.rows("compaction")[0][1]["metadata"]["keepID"] == capture.rows("user")[-2][0]
     capture.go_on(code=1)
     assert capture.rows("compaction")[-1][1]["error"]["message"] == IRREDUCIBLE
-    mend(capture)
+    repair(capture)
     sent = last_request(capture)
     assert all(each in sent for each in ("## Objective", "THE-START", "THE-END", "Done: Sum up"))
 
 
-@pytest.mark.parametrize("client", [False, pytest.param(True, marks=pytest.mark.real)])
-def test_a_tail_of_many_small_messages_starts_later(capture, client):
+@pytest.mark.parametrize("with_opencode", [False, pytest.param(True, marks=pytest.mark.real)])
+def test_a_tail_of_many_small_messages_starts_later(capture, with_opencode):
     long_turn(capture)
-    if client:
+    if with_opencode:
         assert "prompt is too long" in capture.go_on(code=1)
     else:
         keep_all(capture)
         capture.refuse(OVERFLOW)
     before = capture.state()
     content = capture.content()
-    backup = mend(capture)
+    backup = repair(capture)
     assert capture.content() == content
     start = dict(capture.rows())[capture.rows("compaction")[0][1]["metadata"]["keepID"]]
     assert start["content"][0]["text"].startswith("STEP-2")
-    if client:
+    if with_opencode:
         sent = last_request(capture)
         assert "STEP-39 " in sent and "STEP-0 " not in sent
     else:
@@ -118,12 +118,12 @@ def early_release(capture):
 
 
 @pytest.mark.parametrize("plant", [kept_prompt, kept_call, upgraded, early_release])
-def test_the_bulk_is_cut_and_the_backup_has_it(capture, plant):
+def test_large_text_is_cut_and_the_backup_has_it(capture, plant):
     plant(capture)
     assert capture.health() == "healthy"
     capture.refuse(OVERFLOW)
     before = capture.state()
-    backup = mend(capture)
+    backup = repair(capture)
     stored = json.dumps(capture.rows())
     assert "THE-START" in stored and "THE-END" in stored and "word " * 2000 not in stored
     assert capture.rows("compaction")[0][1]["summary"] == "The summary"
@@ -132,10 +132,10 @@ def test_the_bulk_is_cut_and_the_backup_has_it(capture, plant):
 
 
 @pytest.mark.real
-def test_the_client_goes_on_from_a_tail_that_is_stored_as_text(capture):
+def test_opencode_continues_from_a_tail_that_is_stored_as_text(capture):
     upgraded(capture)
     capture.go_on(code=1)
-    mend(capture)
+    repair(capture)
     sent = last_request(capture)
     assert all(each in sent for each in ("The summary", "THE-START", "THE-END"))
 
@@ -145,7 +145,7 @@ def test_a_compaction_that_cannot_be_reduced_is_an_overflow(capture):
     capture.add_row("user", {"text": "Go on"})
     error = {"type": "compaction.failed", "message": IRREDUCIBLE}
     capture.add_row("compaction", {"status": "failed", "reason": "auto", "error": error})
-    mend(capture)
+    repair(capture)
 
 
 def test_an_imported_compaction_keeps_its_tail(home):
@@ -158,7 +158,7 @@ def test_an_imported_compaction_keeps_its_tail(home):
     assert row["metadata"] == {"keepID": part["tail_start_id"]} and row["summary"]
 
 
-def test_bulk_that_is_not_sent_is_not_cut(capture):
+def test_large_text_that_is_not_sent_is_not_cut(capture):
     big_prompt(capture, 0)
     output = [{"type": "text", "text": BIG}]
     change_item(capture, "tool", lambda item: item["state"].update(content=output))

@@ -14,8 +14,8 @@ from support.opencode_client import environment
 
 import opencode_repair as tool
 
-WITH_AND_WITHOUT_CLIENT = pytest.mark.parametrize(
-    "client", [False, pytest.param(True, marks=pytest.mark.real)]
+WITH_AND_WITHOUT_OPENCODE = pytest.mark.parametrize(
+    "with_opencode", [False, pytest.param(True, marks=pytest.mark.real)]
 )
 GIF = b"GIF89a\1\0\1\0" + bytes(20)
 
@@ -28,7 +28,7 @@ def test_an_upgraded_session_is_listed_once_and_its_old_rows_are_left_alone(home
     assert (capture.records("part"), capture.sql("SELECT * FROM session")) == old
 
 
-def test_a_refusal_that_the_upgrade_has_cured_is_over(home):
+def test_a_refusal_that_the_upgrade_has_resolved_is_ignored(home):
     capture = Capture(home, "2.2.5-upgraded-base-url-swap")
     sql = "SELECT max(seq) FROM session_message WHERE data LIKE '%provider.error%'"
     capture.sql(f"DELETE FROM session_message WHERE seq > ({sql})")
@@ -52,8 +52,8 @@ def add_blob(capture):
     capture.put_row(own, {**data, "files": [file]})
 
 
-@WITH_AND_WITHOUT_CLIENT
-def test_parts_and_blobs_in_their_own_tables_are_what_counts(home, client):
+@WITH_AND_WITHOUT_OPENCODE
+def test_parts_and_blobs_in_their_own_tables_are_what_counts(home, with_opencode):
     capture = Capture(home, "2.2.5-base-url-swap")
     move_content_to_parts(capture), add_blob(capture)
     before = capture.state()
@@ -61,7 +61,7 @@ def test_parts_and_blobs_in_their_own_tables_are_what_counts(home, client):
     assert {each["rule"] for each in report["findings"]} == {"signature", "image"}
     assert len(capture.state()["session_part"]) == len(before["session_part"])
     assert capture.rows("user")[0][1]["files"][0]["mime"] == "image/gif"
-    assert not client or capture.go_on().startswith("ok:")
+    assert not with_opencode or capture.go_on().startswith("ok:")
     for table in ("session_part", "session_message", "blob_ref", "blob", "session_v2"):
         capture.sql(f"DELETE FROM {table}")
     capture.run("--restore", report["backup_id"])
@@ -69,31 +69,31 @@ def test_parts_and_blobs_in_their_own_tables_are_what_counts(home, client):
         assert capture.state()[table] == before[table]
 
 
-@WITH_AND_WITHOUT_CLIENT
-def test_a_row_that_is_not_json_and_a_moved_folder(home, client):
+@WITH_AND_WITHOUT_OPENCODE
+def test_a_row_that_is_not_json_and_a_moved_folder(home, with_opencode):
     capture = Capture(home, "2.2.5-valid-thinking")
     capture.put_row(capture.rows("assistant")[1][0], '{"time": {"crea')
     capture.sql("UPDATE session_v2 SET directory = '/gone'")
     assert "--directory NEW" in capture.run("--repair", capture.id, code=1).stderr
     capture.run("--repair", capture.id, "--directory", capture.folder)
     assert capture.health() == "healthy"
-    assert not client or capture.go_on().startswith("ok:")
+    assert not with_opencode or capture.go_on().startswith("ok:")
 
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", ["image-wrong-type", "missing-step-boundary", "empty-call-id"])
-def test_what_an_upgrade_leaves_stuck_is_mended(home, name):
+def test_what_an_upgrade_leaves_stuck_is_repaired(home, name):
     capture = Capture(home, f"1.19.5-{name}")
     capture.go_on(code=1, version="2.2.5")
     capture.run("--repair", capture.id)
     assert capture.go_on(version="2.2.5").startswith("ok:")
 
 
-@WITH_AND_WITHOUT_CLIENT
+@WITH_AND_WITHOUT_OPENCODE
 @pytest.mark.parametrize(
     "name", ["1.1.65-base-url-swap", "1.1.65-missing-step-boundary", "1.1.65-image-wrong-type"]
 )
-def test_a_session_in_json_files_is_imported_by_name(home, name, client):
+def test_a_session_in_json_files_is_imported_by_name(home, name, with_opencode):
     capture = Capture(home, name)
     texts = {data["text"].strip() for _, _, data in capture.parts("text")}
     unpack("2.2.5-valid-thinking", capture.data)
@@ -101,7 +101,7 @@ def test_a_session_in_json_files_is_imported_by_name(home, name, client):
     assert "on purpose" in capture.run("--repair-all", code=None).stderr
     backup = capture.json("--repair", capture.id)["backup_id"]
     assert all(json.dumps(text)[1:-1] in json.dumps(capture.rows()) for text in texts)
-    if client:
+    if with_opencode:
         assert capture.go_on(version="2.2.5").startswith("ok:")
     else:
         capture.run("--restore", backup)
@@ -138,14 +138,14 @@ def test_what_is_newer_than_we_know_is_refused_by_name(home, change, named):
 def test_the_background_service_counts_as_running(home):
     capture = Capture(home, "2.2.5-base-url-swap")
     env = environment(home.root / "client", capture.data, "http://127.0.0.1:9")
-    client = programs.opencode("2.2.5")
-    home.run(client, "service", "start", env=env)
+    program = programs.opencode("2.2.5")
+    home.run(program, "service", "start", env=env)
     try:
-        for words in (("--repair", capture.id), ("--shrink",)):
-            assert "opencode service stop" in capture.run(*words, code=1).stderr
+        for argv in (("--repair", capture.id), ("--shrink",)):
+            assert "opencode service stop" in capture.run(*argv, code=1).stderr
         assert capture.health() == "stuck"
     finally:
-        home.run(client, "service", "stop", env=env)
+        home.run(program, "service", "stop", env=env)
     capture.run("--repair", capture.id)
 
 
@@ -164,16 +164,16 @@ def test_a_backup_of_format_2_restores(home):
         assert capture.rows() == rows
 
 
-def test_any_change_to_a_row_is_judged_alike_by_list_and_check_and_can_be_repaired(home):
+def test_any_change_to_a_row_is_diagnosed_alike_by_list_and_check_and_can_be_repaired(home):
     rng, capture = random.Random(1), Capture(home, "2.2.5-valid-thinking")
     rows, repaired = capture.rows(), 0
     values = [None, "", " ", 5, [], {}, "a.b", "\ud83c", base64.b64encode(GIF).decode()]
 
-    def spoil(value):
+    def damage(value):
         keys = list(value) if isinstance(value, dict) else range(len(value))
         key = rng.choice([*keys, *(["content"] * 6 if "content" in keys else [])])
         if isinstance(value[key], (dict, list)) and value[key] and rng.random() < 0.9:
-            spoil(value[key])
+            damage(value[key])
         elif rng.random() < 0.3:
             del value[key]
         else:
@@ -181,13 +181,13 @@ def test_any_change_to_a_row_is_judged_alike_by_list_and_check_and_can_be_repair
 
     for _ in range(400):
         own, data = rng.choice(rows)
-        spoil(changed := json.loads(json.dumps(data)))
+        damage(changed := json.loads(json.dumps(data)))
         capture.put_row(own, changed)
         folder = tool.DataFolder(str(capture.data))
         (session,) = folder.sessions()
         storage, snapshot, history = folder.load(session)
         plan = tool.plan_repair(history, force=True)
-        assert tool.glance(folder, session) in (
+        assert tool.quick_scan(folder, session) in (
             None,
             tool.described(session, history, plan.diagnosis),
         )

@@ -1,4 +1,4 @@
-"""Refusals in each provider's words, on both generations. The real client meets each, too."""
+"""Refusals in each provider's wording, on OpenCode 1 and 2. Each is also run on real OpenCode."""
 
 import base64
 import json
@@ -103,15 +103,15 @@ def big_prompt(capture):
 
 
 def aborted(capture):
-    words, state = "Tool execution aborted", {"status": "error", "input": {"command": "make"}}
+    message, state = "Tool execution aborted", {"status": "error", "input": {"command": "make"}}
     edit_first(
         capture,
         "tool",
         lambda data: data.update(
-            callID="toolu_cut", state={**state, "error": words, "time": {"start": 1, "end": 2}}
+            callID="toolu_cut", state={**state, "error": message, "time": {"start": 1, "end": 2}}
         ),
         lambda item: item.update(
-            id="toolu_cut", state={**state, "error": {"type": "aborted", "message": words}}
+            id="toolu_cut", state={**state, "error": {"type": "aborted", "message": message}}
         ),
     )
 
@@ -147,8 +147,8 @@ class Case(NamedTuple):
     check: object
 
 
-def refusing(words, pattern, status=400, **more):
-    return {"status": status, "words": words, "pattern": pattern, **more}
+def refusing(message, pattern, status=400, **more):
+    return {"status": status, "words": message, "pattern": pattern, **more}
 
 
 UNSIGNED = holds("The user asks", gone=[FOREIGN])
@@ -277,7 +277,7 @@ def planted(home, version, case):
     return capture
 
 
-def mend(capture, case):
+def repair(capture, case):
     (row,) = capture.json("--list")
     assert (row["health"], row["repairable"]) == ("stuck", True)
     report = capture.json("--repair", capture.id)
@@ -289,19 +289,19 @@ def mend(capture, case):
 
 @GENERATIONS
 @pytest.mark.parametrize("name", CASES)
-def test_it_is_stuck_then_mended_and_the_backup_has_what_was_cut(home, version, name):
+def test_it_is_stuck_then_repaired_and_the_backup_has_what_was_cut(home, version, name):
     case = CASES[name]
     capture = planted(home, version, case)
     capture.refuse(case.limit["words"], case.limit["status"])
     before = capture.state()
-    capture.run("--restore", mend(capture, case))
+    capture.run("--restore", repair(capture, case))
     assert capture.state() == before
 
 
 @pytest.mark.real
 @GENERATIONS
 @pytest.mark.parametrize("name", CASES)
-def test_the_real_client_is_refused_and_then_goes_on(home, version, name):
+def test_real_opencode_is_refused_and_then_continues(home, version, name):
     case = CASES[name]
     # Later clients never send an empty reply, and 1.19 compacts its way past a 413.
     if case.rule == "empty-reply" and name.endswith("bedrock"):
@@ -310,7 +310,7 @@ def test_the_real_client_is_refused_and_then_goes_on(home, version, name):
         version = version.replace("1.19.5", "1.1.65")
     capture = planted(home, version, case)
     capture.go_on(code=1, model=case.model, limit=case.limit)
-    mend(capture, case)
+    repair(capture, case)
     assert capture.go_on(model=case.model, limit=case.limit).startswith("ok:")
 
 
@@ -321,8 +321,8 @@ def test_reasoning_that_was_encrypted_for_another_account(home, version):
     log = home.root / "requests.jsonl"
     (capture.folder / "fruit.txt").write_text("kiwi")
 
-    def send(key, words="", code=0):
-        capture.go_on("--key", key, "--say", words, "--log", log, code=code, model="openai/gpt-5")
+    def send(key, message="", code=0):
+        capture.go_on("--key", key, "--say", message, "--log", log, code=code, model="openai/gpt-5")
         return json.loads(log.read_text().splitlines()[-1])
 
     # The call's result goes back with the reasoning before it, so its own account takes that.
@@ -340,7 +340,7 @@ def test_reasoning_that_was_encrypted_for_another_account(home, version):
     def turns(exchange):
         items = exchange["body"]["input"]
         spoken = [item for item in items if item.get("role") not in ("system", "developer")]
-        return [tool.omitting(item, "id") for item in spoken if item.get("type") != "reasoning"]
+        return [tool.omit(item, "id") for item in spoken if item.get("type") != "reasoning"]
 
     before = turns(refused)
     assert "kiwi" in str(before) and turns(send("second"))[: len(before)] == before
@@ -366,16 +366,16 @@ INCOMPLETE = {
 
 @GENERATIONS
 @pytest.mark.parametrize("fault", INCOMPLETE)
-@pytest.mark.parametrize("client", [False, pytest.param(True, marks=pytest.mark.real)])
-def test_a_part_that_the_client_cannot_convert_is_filled_in(home, version, fault, client):
+@pytest.mark.parametrize("with_opencode", [False, pytest.param(True, marks=pytest.mark.real)])
+def test_a_part_that_opencode_cannot_convert_is_filled_in(home, version, fault, with_opencode):
     capture = Capture(home, f"{version}-valid-thinking")
     edit_first(capture, *INCOMPLETE[fault])
-    if client:
+    if with_opencode:
         capture.go_on(code=1)
     assert capture.json("--list")[0]["health"] == "stuck"
     assert "Filled in" in capture.run("--repair", capture.id).stdout
     assert capture.health() == "healthy"
-    assert not client or capture.go_on().startswith("ok:")
+    assert not with_opencode or capture.go_on().startswith("ok:")
 
 
 @GENERATIONS
@@ -388,7 +388,7 @@ def test_an_aborted_call_alone_is_no_damage(home, version):
 
 @GENERATIONS
 @pytest.mark.parametrize(
-    "status, words",
+    "status, message",
     [
         (400, "messages.3.content.1: `tool_use` ids must be unique"),
         (400, "prompt is too long: 201000 tokens > 200000 maximum"),
@@ -400,24 +400,24 @@ def test_an_aborted_call_alone_is_no_damage(home, version):
     ],
 )
 def test_a_refusal_whose_cause_is_not_found_is_quoted_and_never_repaired(
-    home, version, status, words
+    home, version, status, message
 ):
     capture = Capture(home, f"{version}-valid-thinking")
-    capture.refuse(words, status)
+    capture.refuse(message, status)
     before, listing = capture.state(), capture.run("--list")
     assert "1 stuck" in listing.stderr and "--repair-all" not in listing.stderr
     done = capture.run("--repair", capture.id, code=1)
-    assert all(each in done.stderr for each in (words, "/fork", "another model"))
+    assert all(each in done.stderr for each in (message, "/fork", "another model"))
     assert capture.state() == before
     forced = capture.run("--repair", capture.id, "--force", code=None)
     assert "Repaired" not in forced.text and capture.health() != "healthy"
 
 
-def test_a_repair_is_told_in_the_past_tense(home):
+def test_a_repair_is_reported_in_the_past_tense(home):
     capture = Capture(home, "2.2.5-base-url-swap")
     assert "→ Remove the signature" in capture.run("--check", capture.id).stdout
-    said = capture.run("--repair", capture.id).stdout
-    assert "✓ Removed the signature" in said and "→" not in said
+    output = capture.run("--repair", capture.id).stdout
+    assert "✓ Removed the signature" in output and "→" not in output
 
 
 def test_the_size_of_an_image_depends_on_the_host(home):
@@ -444,8 +444,10 @@ def compact(capture, number):
 
 
 @GENERATIONS
-@pytest.mark.parametrize("client", [False, pytest.param(True, marks=pytest.mark.real)])
-def test_compactions_in_a_row_and_a_revert_are_risks_that_force_clears(home, version, client):
+@pytest.mark.parametrize("with_opencode", [False, pytest.param(True, marks=pytest.mark.real)])
+def test_compactions_in_a_row_and_a_revert_are_risks_that_force_clears(
+    home, version, with_opencode
+):
     capture = Capture(home, f"{version}-valid-thinking")
     compact(capture, 1)
     assert capture.health() == "healthy"
@@ -461,7 +463,7 @@ def test_compactions_in_a_row_and_a_revert_are_risks_that_force_clears(home, ver
     capture.run("--repair", capture.id, "--force")
     holds("Summary 1", gone=["Summary 2", "Summary 3"])(capture)
     assert capture.sql(f"SELECT revert FROM {table}") == [(None,)] and capture.health() == "healthy"
-    assert not client or capture.go_on().startswith("ok:")
+    assert not with_opencode or capture.go_on().startswith("ok:")
 
 
 @pytest.mark.parametrize("version", ["1.1.65", "1.19.5"])
@@ -481,7 +483,7 @@ def test_a_diff_file_of_nuls_is_named_and_moved_into_the_backup(home, version):
     assert diff.read_bytes() == bytes(300)
 
 
-def test_as_few_files_go_as_can_and_the_oldest_such():
+def test_the_fewest_and_oldest_attachments_are_removed():
     rng, session = random.Random(1), tool.Key("session", "global", "ses_1")
     for _ in range(200):
         sizes = [rng.randrange(1, 4000) for _ in range(rng.randrange(1, 8))]
@@ -507,7 +509,7 @@ def test_as_few_files_go_as_can_and_the_oldest_such():
 
 @GENERATIONS
 @pytest.mark.parametrize(
-    "status, words, health",
+    "status, message, health",
     [
         (429, "Request too large for gpt-4o on tokens per min (TPM): Limit 30000", "stuck"),
         (413, "Request too large for model `llama`. Upgrade at /settings/billing", "stuck"),
@@ -519,14 +521,14 @@ def test_as_few_files_go_as_can_and_the_oldest_such():
         (400, "Your credit balance is too low. Go to Plans & Billing.", "healthy"),
     ],
 )
-def test_words_about_the_request_outweigh_the_status(home, version, status, words, health):
+def test_a_message_about_the_request_outweighs_the_status(home, version, status, message, health):
     capture = Capture(home, f"{version}-valid-thinking")
-    capture.refuse(words, status)
+    capture.refuse(message, status)
     assert capture.json("--list")[0]["health"] == health
 
 
 @pytest.mark.parametrize(
-    "words, sizes, cuts",
+    "message, sizes, cuts",
     [
         ("prompt is too long: 900000 tokens > 200000 maximum", [95_000], 0),
         ("prompt is too long: 500000 tokens > 200000 maximum", [100_000] * 10, 9),
@@ -534,8 +536,8 @@ def test_words_about_the_request_outweigh_the_status(home, version, status, word
         ("Request too large on tokens per min (TPM): Limit 30000, Requested 50000", [200_000], 1),
     ],
 )
-def test_a_cut_must_cover_the_tokens_that_the_refusal_counts(words, sizes, cuts):
-    refusal = {"data": {"statusCode": 400, "message": words}}
+def test_a_cut_must_cover_the_tokens_that_the_refusal_counts(message, sizes, cuts):
+    refusal = {"data": {"statusCode": 400, "message": message}}
     records = {
         tool.Key("session", "global", "ses_1"): {"version": "1.19.5"},
         tool.Key("message", "ses_1", "a"): {"role": "user"},
@@ -549,7 +551,7 @@ def test_a_cut_must_cover_the_tokens_that_the_refusal_counts(words, sizes, cuts)
 
 
 @pytest.mark.parametrize(
-    "words",
+    "message",
     [
         "Too many images in request: 52, maximum allowed: 50.",
         "Exceeded maximum number of images (50) allowed in the request.",
@@ -557,7 +559,7 @@ def test_a_cut_must_cover_the_tokens_that_the_refusal_counts(words, sizes, cuts)
         "The number of images cannot exceed 50.",
     ],
 )
-def test_a_count_of_images_in_other_words(home, words):
+def test_a_count_of_images_in_other_phrasings(home, message):
     capture = planted(home, "1.19.5", CASES["52 images"])
-    capture.refuse(words)
-    mend(capture, CASES["52 images"])
+    capture.refuse(message)
+    repair(capture, CASES["52 images"])

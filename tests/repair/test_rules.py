@@ -43,7 +43,7 @@ def image(mime, data):
     }
 
 
-def spoil(capture):
+def damage(capture):
     """Seven causes at once."""
     name, parent, data = capture.parts("reasoning")[1]
     capture.put("part", name, parent, {**data, "metadata": {"anthropic": {"signature": "ab" * 12}}})
@@ -66,7 +66,7 @@ def spoil(capture):
 def test_one_repair_mends_many_causes_and_keeps_valid_signatures(home, name):
     capture = Capture(home, name)
     valid = signatures(capture)
-    spoil(capture)
+    damage(capture)
     assert rules(capture) >= {"signature", "call-id", "tool-name", "image", "unreadable-part"}
     capture.run("--repair", capture.id)
     assert signatures(capture) == [valid[0], None, *valid[2:]]
@@ -75,9 +75,9 @@ def test_one_repair_mends_many_causes_and_keeps_valid_signatures(home, name):
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", VALID)
-def test_the_real_client_continues_after_many_causes(home, name):
+def test_real_opencode_continues_after_many_causes(home, name):
     capture = Capture(home, name)
-    spoil(capture)
+    damage(capture)
     capture.go_on(code=1)
     capture.run("--repair", capture.id)
     assert capture.go_on().startswith("ok:")
@@ -93,7 +93,7 @@ def test_the_real_client_continues_after_many_causes(home, name):
         "1.1.65-other-account",
     ],
 )
-def test_the_real_client_continues_a_stuck_session_that_was_also_left_behind(home, name):
+def test_real_opencode_continues_a_stuck_session_that_was_also_left_behind(home, name):
     capture = Capture(home, name)
     capture.go_on(code=1, version="1.19.5")
     capture.run("--repair", capture.id)
@@ -109,7 +109,7 @@ def test_a_later_refusal_of_well_formed_signatures_is_a_new_cause(home):
     assert not any(signatures(capture))
 
 
-def test_signatures_that_the_client_does_not_send_are_not_blamed(home):
+def test_signatures_that_opencode_does_not_send_are_not_blamed(home):
     capture = Capture(home, "1.19.5-model-switch")
     foreign = signatures(capture)[:-1]
     capture.refuse(SIGNATURE)
@@ -118,7 +118,7 @@ def test_signatures_that_the_client_does_not_send_are_not_blamed(home):
 
 
 @pytest.mark.parametrize(
-    "status, words",
+    "status, message",
     [
         (429, "Too many requests"),
         (529, "Overloaded"),
@@ -126,12 +126,12 @@ def test_signatures_that_the_client_does_not_send_are_not_blamed(home):
         (400, "Your credit balance is too low"),
     ],
 )
-def test_errors_that_are_not_about_the_session(home, status, words):
+def test_errors_that_are_not_about_the_session(home, status, message):
     capture = Capture(home, "1.19.5-valid-thinking")
-    capture.refuse(words, status)
+    capture.refuse(message, status)
     assert capture.health() == "healthy"
     capture = Capture(home, "1.19.5-base-url-swap")
-    capture.refuse(words, status)
+    capture.refuse(message, status)
     assert capture.health() == "stuck"
 
 
@@ -143,7 +143,7 @@ def test_at_risk_explains_and_takes_force(home):
 
 
 @pytest.mark.parametrize(
-    "words, metadata, left",
+    "message, metadata, left",
     [
         (
             '{"code": "invalid_encrypted_content"}',
@@ -157,13 +157,13 @@ def test_at_risk_explains_and_takes_force(home):
         ),
     ],
 )
-def test_openai_and_openrouter(home, words, metadata, left):
+def test_openai_and_openrouter(home, message, metadata, left):
     capture = Capture(home, "1.19.5-valid-thinking")
     for name, parent, data in capture.parts("reasoning") + capture.parts("tool"):
         capture.put("part", name, parent, {**data, "metadata": metadata})
     assert capture.health() == "healthy"
     content = capture.content()
-    capture.refuse(words)
+    capture.refuse(message)
     capture.run("--repair", capture.id)
     for _, _, data in capture.parts("reasoning") + capture.parts("tool"):
         assert data["metadata"][next(iter(metadata))] == left
@@ -247,12 +247,12 @@ def test_a_mislabelled_image_is_kept(home):
     ],
 )
 def test_image_sides(mime, header):
-    assert tool.judged_image(image(mime, header(8000)))[0] is None
-    assert "8000 pixels" in tool.judged_image(image(mime, header(8001)))[0]
+    assert tool.check_image(image(mime, header(8000)))[0] is None
+    assert "8000 pixels" in tool.check_image(image(mime, header(8001)))[0]
 
 
 def random_part(rng):
-    seal = rng.choice(
+    signature = rng.choice(
         [
             {},
             {"signature": "ab" * 12},
@@ -263,8 +263,8 @@ def random_part(rng):
     text = rng.choice(["", " ", "words", "half \ud83c", f"unique {rng.random()}"])
     state = {"status": "completed", "input": {"a": text}, "output": text}
     return rng.choice([
-        {"type": "reasoning", "text": text, "metadata": {"anthropic": seal}},
-        {"type": "reasoning", "text": text, "metadata": {"anthropic": seal}},
+        {"type": "reasoning", "text": text, "metadata": {"anthropic": signature}},
+        {"type": "reasoning", "text": text, "metadata": {"anthropic": signature}},
         {"type": "text", "text": text},
         {"type": "tool", "callID": rng.choice(["", "a.1", "a_1", str(rng.random())]), "tool": rng.choice(["bash", "a.b"]), "state": state},
         {"type": "step-start"},
@@ -294,7 +294,7 @@ def random_history(rng):
         )
         data["time"] = {"created": now - 9999 + number + rng.choice([0] * 30 + [10**9])}
         if number == length - 1:
-            words = rng.choice(
+            message = rng.choice(
                 [
                     SIGNATURE,
                     "`tool_use` ids must be unique",
@@ -307,7 +307,7 @@ def random_history(rng):
                 "role": "assistant",
                 **models[0],
                 "time": data["time"],
-                "error": {"data": {"statusCode": 400, "message": words}},
+                "error": {"data": {"statusCode": 400, "message": message}},
             }
         records[tool.Key("message", "ses_1", name)] = data
         for at in range(0 if "error" in data else rng.randrange(6) if number % 2 else 1):
@@ -317,17 +317,17 @@ def random_history(rng):
 
 
 def test_any_repair_leaves_it_unstuck_whole_and_with_nothing_more_to_do():
-    mended = 0
+    repaired = 0
     for seed in range(3000):
         rng = random.Random(seed)
         history, force = random_history(rng), rng.random() < 0.5
         plan = tool.plan_repair(history, force)
-        if plan.findings and not plan.obstacle:
-            mended += 1
+        if plan.findings and not plan.blocker:
+            repaired += 1
             assert tool.diagnose(plan.result).health != "stuck", seed
-            assert tool.spoken_content(history) <= tool.spoken_content(plan.result), seed
+            assert tool.protected_content(history) <= tool.protected_content(plan.result), seed
             assert not tool.plan_repair(plan.result, force).findings, seed
-    assert mended > 1000
+    assert repaired > 1000
 
 
 def test_base64_has_at_most_two_signs_of_padding():

@@ -152,16 +152,16 @@ def test_a_session_that_is_being_answered_is_not_edited(home, name, proc, monkey
         parent,
         {**data, "error": None, "time": {"created": data["time"]["created"] + 1}},
     )
-    client = hold_open(capture, name)
+    opencode = hold_open(capture, name)
     assert tool.main(["--repair", capture.id]) == 1
-    assert f"pid {client.pid}" in capsys.readouterr().err
-    client.kill()
-    client.wait()
+    assert f"pid {opencode.pid}" in capsys.readouterr().err
+    opencode.kill()
+    opencode.wait()
     assert tool.main(["--repair", capture.id]) == 0
 
 
 @pytest.mark.parametrize("proc", ["/proc", "/no-proc"])
-def test_another_run_of_the_script_is_no_client(home, proc, monkeypatch):
+def test_another_run_of_the_script_is_not_taken_for_opencode(home, proc, monkeypatch):
     programs.program("lsof")
     monkeypatch.setattr(tool, "PROC", proc)
     capture, twin = Capture(home, "1.19.5-base-url-swap"), home.root / "dotfiles/opencode-repair"
@@ -170,26 +170,26 @@ def test_another_run_of_the_script_is_no_client(home, proc, monkeypatch):
         f"import time; f = open({str(capture.db)!r}); print(flush=True); time.sleep(60)"
     )
     home.spawn(sys.executable, twin, "--list").stdout.readline()
-    client = hold_open(capture, "")
-    assert tool.DataFolder(str(capture.data)).clients() == [client.pid]
+    opencode = hold_open(capture, "")
+    assert tool.DataFolder(str(capture.data)).users().keys() == {opencode.pid}
 
 
-def test_an_idle_client_allows_an_edit_but_not_a_rebuild(home):
+def test_an_idle_opencode_allows_an_edit_but_not_a_rebuild(home):
     capture = Capture(home, "1.19.5-base-url-swap")
-    client = hold_open(capture, "")
+    opencode = hold_open(capture, "")
     capture.run("--repair", capture.id)
-    client.kill()
+    opencode.kill()
     capture = Capture(home, "1.19.5-malformed-index")
-    client = hold_open(capture, "")
+    opencode = hold_open(capture, "")
     assert "Close OpenCode" in capture.run("--repair", capture.id, code=1).stderr
-    client.kill()
-    client.wait()
+    opencode.kill()
+    opencode.wait()
     capture.run("--repair", capture.id)
     assert capture.sql("PRAGMA integrity_check") == [("ok",)]
     assert len(list(capture.data.glob("opencode.db.damaged-*"))) == 1
 
 
-def test_which_database_counts(home):
+def test_database_precedence(home):
     capture = Capture(home, "1.19.5-base-url-swap")
     for name in ("opencode-dev.db", "other.db"):
         shutil.copy(capture.db, capture.data / name)
@@ -202,7 +202,7 @@ def test_which_database_counts(home):
     assert [row["store"] for row in capture.json("--list")] == ["opencode-dev.db"]
 
 
-def test_what_cannot_be_examined_is_said(home):
+def test_what_cannot_be_examined_is_reported(home):
     capture = Capture(home, "1.19.5-valid-thinking")
     capture.sql("DELETE FROM message")
     capture.sql("INSERT INTO session_message VALUES ('m', ?, 'user', 1, 0, 0, '{}')", capture.id)
@@ -234,7 +234,7 @@ def test_naming_a_session(home):
         "2.2.5-base-url-swap",
     ],
 )
-def test_verify_has_the_real_client_load_it(home, name):
+def test_verify_has_real_opencode_load_it(home, name):
     from support.opencode_client import environment
 
     capture = Capture(home, name)
@@ -262,9 +262,9 @@ def test_a_backup_of_format_1_restores(home, name):
     parts = capture.records("part")
     capture.run("--repair", capture.id, env={"OPENCODE_REPAIR_KEEP_DAYS": "99999"}, code=None)
     rows = capture.rows()
-    said = capture.run("--restore", sample["backup_id"]).stderr
+    output = capture.run("--restore", sample["backup_id"]).stderr
     assert capture.records("part") == parts and capture.rows() == rows
-    assert ("no effect on what OpenCode 2" in said) == bool(rows)
+    assert ("no effect on what OpenCode 2" in output) == bool(rows)
 
 
 def test_restoring_a_deleted_session_does_not_prune_its_only_backup(home):
@@ -284,26 +284,26 @@ def test_nothing_is_imported_while_the_first_database_cannot_be_read(home):
 
 
 @pytest.mark.parametrize("name", ["1.19.5-base-url-swap", "2.2.5-base-url-swap"])
-def test_any_overwritten_page_is_told_and_no_bulk_repair_is_offered(home, name, capsys):
-    capture, told = Capture(home, name), 0
+def test_any_overwritten_page_is_reported_and_no_bulk_repair_is_offered(home, name, capsys):
+    capture, reported = Capture(home, name), 0
     whole = capture.db.read_bytes()
     for page in range(len(whole) // 4096):
         damaged = whole[: page * 4096] + b"\xaa" * 4096 + whole[(page + 1) * 4096 :]
         capture.db.write_bytes(damaged)
         tool.main(["--list"])
-        said = capsys.readouterr()
-        assert "healthy" not in said.out
-        if "damaged" in said.err:
-            assert "--repair-all" not in said.err
-        if ".recover" in said.err:
-            told += 1
+        output = capsys.readouterr()
+        assert "healthy" not in output.out
+        if "damaged" in output.err:
+            assert "--repair-all" not in output.err
+        if ".recover" in output.err:
+            reported += 1
             assert tool.main(["--repair-all"]) == tool.main(["--shrink"]) == 1
             assert capture.db.read_bytes() == damaged
             capsys.readouterr()
-    assert told > 20
+    assert reported > 20
 
 
-def test_a_client_that_starts_in_mid_scan_does_not_tear_the_reading(home):
+def test_an_opencode_that_starts_in_mid_scan_does_not_make_the_read_inconsistent(home):
     capture = Capture(home, "1.19.5-valid-thinking")
     folder = tool.DataFolder(str(capture.data))
     (session,) = folder.sessions()
@@ -323,7 +323,7 @@ def test_a_huge_record_is_too_large_for_the_list_but_not_for_a_check(home, name)
     for own, parent, data in capture.parts("text")[:1]:
         capture.put("part", own, parent, {**data, "text": text})
     (row,) = capture.json("--list")
-    assert row["health"] == "not_examined" and "too large to judge" in row["problem"]
+    assert row["health"] == "not_examined" and "too large to examine" in row["problem"]
     assert capture.health() == "healthy"
 
 

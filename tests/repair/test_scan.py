@@ -1,4 +1,4 @@
-"""The list's shortcut for routine sessions must say just what the rules would."""
+"""The quick scan of routine sessions must give the same result as the rules."""
 
 import json
 import random
@@ -15,17 +15,20 @@ def both_ways(path):
     folder = tool.DataFolder(str(path))
     for session in folder.sessions():
         history = folder.load(session).history
-        yield tool.glance(folder, session), tool.described(session, history, tool.diagnose(history))
+        yield (
+            tool.quick_scan(folder, session),
+            tool.described(session, history, tool.diagnose(history)),
+        )
     folder.close()
 
 
-def test_on_every_capture(home):
-    glanced = 0
+def test_the_quick_scan_agrees_on_every_capture(home):
+    quick_results = 0
     for name in index():
         for quick, full in both_ways(Capture(home, name).data):
             assert quick in (None, full), name
-            glanced += bool(quick)
-    assert glanced > 10
+            quick_results += bool(quick)
+    assert quick_results > 10
 
 
 @pytest.mark.parametrize(
@@ -38,9 +41,9 @@ def test_on_every_capture(home):
         "1.19.5-model-switch",
     ],
 )
-def test_on_random_changes(home, name):
+def test_the_quick_scan_agrees_on_random_changes(home, name):
     rng, capture = random.Random(1), Capture(home, name)
-    parts, glanced = capture.records("part"), 0
+    parts, quick_results = capture.records("part"), 0
     for _ in range(150):
         (own, parent, data), other = rng.choice(parts), rng.choice(parts)[2]
         value = rng.choice(["", " ", "a.b", "\ud83c", None, 5, other.get("callID")])
@@ -54,15 +57,15 @@ def test_on_random_changes(home, name):
         capture.put("part", own, parent, text[: rng.choice([None] * 6 + [-1, -20])])
         ((quick, full),) = both_ways(capture.data)
         assert quick in (None, full), changed
-        glanced += bool(quick)
+        quick_results += bool(quick)
         capture.put("part", own, parent, data)
-    assert glanced > 10
+    assert quick_results > 10
 
 
 @pytest.mark.parametrize(
     "name", ["1.0.185-glm-only", "1.1.65-valid-thinking", "1.19.5-valid-thinking"]
 )
-def test_on_random_errors_and_damage_to_messages(home, name):
+def test_the_quick_scan_agrees_on_random_errors_and_damage_to_messages(home, name):
     rng, capture = random.Random(2), Capture(home, name)
     errors = [
         {"name": "MessageAbortedError", "data": {}},
@@ -71,7 +74,7 @@ def test_on_random_errors_and_damage_to_messages(home, name):
         {"name": "UnknownError", "data": {"message": "messages.1: no"}},
         "text",
     ]
-    messages, glanced = capture.records("message"), 0
+    messages, quick_results = capture.records("message"), 0
     for _ in range(100):
         chosen = rng.sample(messages, rng.randint(1, len(messages)))
         for own, parent, data in chosen:
@@ -81,10 +84,10 @@ def test_on_random_errors_and_damage_to_messages(home, name):
             capture.put("message", own, parent, rng.choice([text] * 20 + damaged))
         ((quick, full),) = both_ways(capture.data)
         assert quick in (None, full)
-        glanced += bool(quick)
+        quick_results += bool(quick)
         for record in chosen:
             capture.put("message", *record)
-    assert glanced > 10 or "glm" in name
+    assert quick_results > 10 or "glm" in name
 
 
 @pytest.mark.parametrize("version", ["1.1.65", "1.19.5"])
@@ -106,7 +109,7 @@ def test_a_part_that_a_crash_has_damaged_is_not_routine(home, version):
 
 @pytest.mark.parametrize("version", ["1.2.27", "1.19.5", "2.2.5"])
 @pytest.mark.parametrize("field", ["command", "text"])
-def test_half_an_emoji_is_judged_alike(home, version, field):
+def test_a_lone_surrogate_is_diagnosed_alike(home, version, field):
     capture = Capture(home, f"{version}-valid-thinking")
     table = "part"
     if version == "2.2.5":

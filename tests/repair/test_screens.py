@@ -113,7 +113,7 @@ def test_the_selector_does_not_wait_for_opencode(home, terminal):
 
 
 @pytest.mark.real
-def test_orc_offers_the_repair_and_opens_the_real_client(home, terminal):
+def test_orc_offers_the_repair_and_opens_real_opencode(home, terminal):
     from support.opencode_client import environment
 
     capture = in_project(home, "1.19.5-base-url-swap")

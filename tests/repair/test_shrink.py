@@ -23,7 +23,7 @@ def bloated(home, name):
 
 
 @BOTH
-def test_a_dry_run_says_what_takes_the_room_and_a_real_one_frees_that(home, name):
+def test_a_dry_run_says_what_uses_the_space_and_a_real_one_frees_that(home, name):
     capture = bloated(home, name)
     files, before = capture.bytes(), capture.state()
     plan = capture.json("--shrink", "--dry-run")
@@ -64,8 +64,8 @@ def test_it_refuses_when_space_is_short_or_the_copy_differs(home, monkeypatch, c
         free = 10 * tool.MB  # enough for the new content, but not for a copy of the old file too
         patch.setattr(shutil, "disk_usage", lambda _: collections.namedtuple("D", "free")(free))
         assert tool.main(["--shrink"]) == 1 and "--no-backup" in capsys.readouterr().err
-    bound = tool.bound
-    monkeypatch.setattr(tool, "bound", lambda row: bound(v or "?" for v in row))
+    bound = tool.bind_values
+    monkeypatch.setattr(tool, "bind_values", lambda row: bound(v or "?" for v in row))
     assert tool.main(["--shrink"]) == 1 and "Nothing changed" in capsys.readouterr().err
     assert capture.db.read_bytes() == before and not list(capture.data.glob("*.rebuilding*"))
 
@@ -92,7 +92,7 @@ def test_a_damaged_backup_of_the_database_is_refused(home):
 
 @pytest.mark.real
 @BOTH
-def test_the_real_client_continues_and_forks_a_session_afterwards(home, name):
+def test_real_opencode_continues_and_forks_a_session_afterwards(home, name):
     capture = bloated(home, name)
     capture.run("--shrink")
     accepted = [int(capture.go_on(*flags).split()[4]) for flags in ((), ("--fork",))]
