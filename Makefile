@@ -30,7 +30,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict orc.py opencode_repair.py
 
-bench: $(VENV)/ready  ## ARGS may name some of: list search status check scale selector screen keys tasks merge web repair
+bench: $(VENV)/ready  ## ARGS may name some of: list search status check scale backups export selector screen keys tasks merge web repair
 	$(BIN)/python tests/bench/run.py $(ARGS)
 
 demo:

@@ -46,11 +46,11 @@ Agents: Agent, Driver. No other room names a client
     OpenCode          OpenCode's three stores, and opencode_repair.py
     Agents            all of them (table: AGENTS)
 
-Library: Library, Keeper
+Library: Library, BackupStore
     Workspace         a task's files: checkpoints, its worktree, its diff
-    Shelves           copies of conversations that only grow
-    Reserve           conversations that are kept without being asked
-    Keeper            all of those as one
+    Backups           hard links and copies of transcripts, which outlast an agent's clean-up
+    Migration         moving the backups of earlier releases into that store
+    Handover          a session's turns, rewritten for another agent
     Orbital           orbital's state files
     Index             every conversation's summary and speech, cached in SQLite
     Library           rows, and the one resolver of ids
@@ -69,6 +69,7 @@ Project: Project, Dispatcher
 Carry: Carry, Import
     Archives          writing one, and reading one without trusting it
     Carry             a row's ways back, its repair, its export and its hand-over
+    Forgetting        removing a session's text from all that orc keeps
     Import            an archive's conversations, work and task, put in place
 
 Status: Status, Pane
@@ -323,6 +324,11 @@ SECRETS = (
     r"(?=[^\s\"']{0,200}\d)[\w.+/=~!@#$%^&*-]{8,}"
     r"|(?P<user>://[^\s/:@]{1,100}:)[^\s/@]{1,200}(?=@)"
 )
+# Each match of SECRETS has one of these at its start, in any case. `k-` and `k_` come second.
+SECRET_BEGINNINGS = (
+    "-----b k- k_ gh github_ glpat xox npm_ hf_ aiza akia asia eyj bearer key token secret passw"
+    " ://"
+).split()
 
 
 def printable(text: str) -> str:
@@ -710,6 +716,23 @@ def copy_file(source: str, target: str) -> None:
 
     if os.path.isfile(source) or os.path.islink(source):
         shutil.copy2(source, target, follow_symlinks=False)
+
+
+def hard_link(path: str, place: str) -> bool:
+    """Give a file a second name, replacing any. Return False if the file system refuses."""
+    try:
+        try:
+            os.link(path, place)
+        except (FileNotFoundError, FileExistsError):
+            make_private_folder(os.path.dirname(place))
+            with replacing(place, ".tmp") as temporary:
+                remove_file(temporary)
+                os.link(path, temporary)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM, errno.ENOTSUP, errno.EMLINK, errno.ENOENT):
+            raise
+        return False
+    return True
 
 
 def move_over(source: str, target: str) -> None:
@@ -2160,7 +2183,6 @@ class Ref(Record):
     location: str
     stamp: tuple[Any, ...]  # changes whenever the conversation does; a file's begins with its own
     shelved: bool = False  # whether only orc's copy has all of it
-    alias: str = ""  # the id of a copy that its conversation has left behind
 
 
 class Session(Record):
@@ -2763,13 +2785,15 @@ class Repo:
         name = (self.ask(*words) or "").rpartition("@{")[0].removeprefix("refs/heads/")
         return name or None
 
-    def patch_ids(self, *words: str, stdin: str = "") -> set[str]:
-        """Return an id for each patch that a git command prints. A rebase does not change it."""
-        patches = self.git(
-            words[0], "-p", "-U0", "--binary", "--no-renames", *words[1:], stdin=stdin
-        )
-        lines = self.git("patch-id", "--stable", stdin=patches + "\n").splitlines()
-        return {line.split()[0] for line in lines}
+    def patch_digests(self, *words: str, stdin: str = "") -> set[int]:
+        """Return a digest of each patch that a git command prints, less its line numbers.
+
+        `git patch-id` would ignore changes to white space.
+        """
+        flags = ("-p", "-U0", "--binary", "--no-renames", "--no-color", "--no-prefix")
+        text = self.git(words[0], *flags, *words[1:], stdin=stdin)
+        patches = re.sub(r"(?m)^(@@|index) .*", "", text).split("\0\0")
+        return {digest_of(patch.strip("\n")) for patch in patches if patch.strip()}
 
     def add_worktree(self, path: str, *words: str, hooks: bool = False) -> None:
         """Run `git worktree add`, giving git-crypt its keys before the files are checked out."""
@@ -3152,13 +3176,22 @@ class Marks:
         return member(cls.read(), name, dict)
 
     @classmethod
+    def forgotten_ids(cls) -> set[str]:
+        """Return the forgotten sessions' ids, also shortened as in some agents' file names."""
+        return {name[:length] for name in cls.table("forgotten") for length in (8, None)}
+
+    @classmethod
     def set(cls, table: str, key: str, value: str | None) -> None:
-        if cls.table(table).get(key) == value:
-            return
+        if cls.table(table).get(key) != value:
+            cls.update(table, {key: value})
+
+    @classmethod
+    def update(cls, table: str, values: Json) -> None:
+        """Set several keys of a table. A value of None removes its key."""
         make_private_folder(data_folder())
         with locked(f"{data_folder()}/marks.lock"):
             marks = {"version": cls.VERSION, **cls.read()}
-            entries = {**member(marks, table, dict), key: value}
+            entries = {**member(marks, table, dict), **values}
             marks[table] = {name: entry for name, entry in entries.items() if entry is not None}
             with replacing(f"{data_folder()}/marks.json", ".new") as temporary:
                 write_file(temporary, json.dumps(marks, indent=1).encode())
@@ -3999,7 +4032,6 @@ class Store:
         self.root = root
         self.folder = os.path.join(root, ".orc")
         self.tasks_folder = f"{self.folder}/tasks"
-        self.shelf = f"{self.folder}/conversations"
 
     @functools.cached_property
     def vault(self) -> str:
@@ -4020,9 +4052,7 @@ class Store:
             with contextlib.suppress(OSError):  # a spare is no reason to fail
                 if not os.path.exists(twin) or not os.path.samefile(path, twin):
                     make_private_folder(self.vault)
-                    make_private_folder(os.path.dirname(twin))
-                    with replacing(twin) as temporary:
-                        os.link(path, temporary)
+                    hard_link(path, twin)
 
     def lost_names(self) -> list[str]:
         """The tasks that only the vault still has."""
@@ -4138,12 +4168,16 @@ class Store:
                 found.append(self.load(name))
         return found
 
+    def encode(self, task: Task) -> bytes:
+        """Return a task's `state.yaml`. Paths in the project are relative, so that it can move."""
+        origin = task.origin and self.relative(task.origin)
+        return task.dump(directory=self.relative(task.directory), origin=origin).encode()
+
     def save(self, task: Task, change: Change | None = None) -> None:
         """At once, or as a part of that change."""
         task.updated_at = timestamp()
         path = self.path(task.id)
-        origin = task.origin and self.relative(task.origin)
-        data = task.dump(directory=self.relative(task.directory), origin=origin).encode()
+        data = self.encode(task)
         if len(data) > self.STATE_LIMIT:
             raise OrcError(
                 f"{task.id}'s state would pass {self.STATE_LIMIT // KB} KB. Send less text."
@@ -4505,9 +4539,8 @@ class Lines:
 
     def begins(self, other: Lines) -> bool:
         """Whether the other file is this one, with perhaps more at its end."""
-        return self.size <= other.size and self.fingerprint(self.size) == other.fingerprint(
-            self.size
-        )
+        spans = ((at, min(at + MB, self.size)) for at in range(0, self.size, MB))
+        return self.size <= other.size and all(self.read(*s) == other.read(*s) for s in spans)
 
     @staticmethod
     def of(path: str) -> Iterator[Json]:
@@ -4542,10 +4575,7 @@ class Lines:
         import shutil
 
         make_private_folder(os.path.dirname(target))
-        # An older orc's copy, which has no link beside it, may be the client's own file.
-        if os.path.exists(target) and (
-            os.stat(target).st_nlink == 1 or os.path.exists(target + LINK)
-        ):
+        if os.path.exists(target) and os.stat(target).st_nlink == 1:
             with Lines(source) as lines, Lines(target) as copy:
                 if copy.begins(lines):
                     if copy.size < lines.size:
@@ -4559,8 +4589,6 @@ class Lines:
         write_atomic(target, chunks_of(source))
         shutil.copystat(source, target)
 
-
-LINK = ".link"  # on a shelf, after the name of a conversation's file
 
 # Agent ############################################################################################
 
@@ -5220,11 +5248,11 @@ class Agent:
         """
         return None
 
-    def retention(self, folders: Iterable[str]) -> float:
-        chosen = self.chosen_retention(folders)
-        if chosen is None:
-            return self.usual_retention
-        return chosen
+    def shortest_retention(self, folders: Iterable[str]) -> float:
+        """Return the days after which it may delete a session, if it runs in those folders."""
+        own = (folder for folder in folders if os.path.isdir(f"{folder}/{self.settings[0]}"))
+        periods = map(self.chosen_retention, [(), *([folder] for folder in own)])
+        return min(days or self.usual_retention for days in periods)
 
     def last_use(self, ref: Ref, updated_at: str) -> float:
         """The time from which its clean-up counts."""
@@ -5426,8 +5454,9 @@ class FileAgent(Agent):
         """A record of its file as it has to be in another folder; None to drop it."""
         return record
 
-    def shelf_root(self, shelf: str) -> str:
-        return f"{shelf}/{self.name}"
+    def stands_alone(self, ref: Ref) -> bool:
+        """Return whether a transcript can be read without the file of another session."""
+        return True
 
     def relative_path(self, path: str) -> str:
         """Where a conversation's file goes in a copy of the client's folder."""
@@ -5607,7 +5636,7 @@ class FileAgent(Agent):
         return target
 
     def export(self, ref: Ref, folder: str) -> None:
-        self.copy(ref, f"{folder}/{self.relative_path(ref.location.removesuffix(LINK))}")
+        self.copy(ref, f"{folder}/{self.relative_path(ref.location)}")
 
     def exported(self, folder: str, session_id: str) -> Ref | None:
         return self.find(session_id, folder)
@@ -6789,9 +6818,6 @@ class Claude(FileAgent):
             for path in [ref.location, *self.side_files(ref.location)]:
                 os.utime(path)
 
-    def shelf_root(self, shelf: str) -> str:
-        return shelf
-
     def home_path(self, name: str, directory: str | None) -> str:
         return f"{self.root()}/{self.storage_name(directory or '/')}/{name}"
 
@@ -7614,6 +7640,9 @@ class Codex(FileAgent):
             found.insert(0, (path, self.base_end(path, base) if path else 0))
         return found
 
+    def stands_alone(self, ref: Ref) -> bool:
+        return not member(self.header(ref.location), "history_base", dict)
+
     def base_end(self, path: str, base: Json) -> int:
         """Where a file's inherited part ends. If damage has moved its bytes, the ordinals tell."""
         end = member(base, "end_byte_offset", int)
@@ -7686,7 +7715,7 @@ class Codex(FileAgent):
         return target
 
     def export(self, ref: Ref, folder: str) -> None:
-        name = self.relative_path(ref.location.removesuffix(LINK))
+        name = self.relative_path(ref.location)
         self.copy(ref, f"{folder}/{re.sub(r'_[0-9a-f-]{36}', '', name)}")
 
     def place(
@@ -8549,7 +8578,7 @@ priority = 0
 
     @staticmethod
     def is_document(ref: Ref) -> bool:
-        return ref.location.endswith((".json", f".json{LINK}"))
+        return ref.location.endswith(".json")
 
     def document(self, ref: Ref, found: list[Finding]) -> Json:
         """Of one that is damaged, its head and each message that is whole."""
@@ -9342,7 +9371,13 @@ class OpenCode(Agent):
         """Ask OpenCode for its default agent, with all rules resolved, and its MCP servers."""
 
         def query(*words: str) -> Any:
-            return json.loads(self.ask(directory, *words, seconds=120))
+            for _ in range(5):  # on a busy machine version 2 gives up waiting for its own start
+                try:
+                    return json.loads(self.ask(directory, *words, seconds=120))
+                except OrcError as error:
+                    if "503" not in str(error):
+                        raise
+            raise OrcError("it keeps answering 503. Try again when the machine is less busy.")
 
         if self.is_second():
             configs = (each.get("info", {}) for each in query("debug", "config", "--standalone"))
@@ -9905,7 +9940,7 @@ class Workspace:
         return Place.of(self.task.directory).checkout or self.task.directory
 
     def has_passed_on(self, repo: Repo, commit: str) -> bool:
-        passed = (each["commit"] for each in self.task.rewindable if each.get("passed"))
+        passed = (each["commit"] for each in self.task.checkpoints if each.get("passed"))
         return any(not repo.changes(each, commit) for each in filter(repo.commit_of, passed))
 
     @functools.cached_property
@@ -9953,6 +9988,8 @@ class Workspace:
             checkpoint["passed"] = True
         if label == f"after {task.phase}" and task.summaries.get(task.phase):
             checkpoint["note"] = clip(one_line(task.summaries[task.phase][:400]), 80)
+        if task.origin and os.path.exists(f"{Repo(task.directory).private}/MERGE_HEAD"):
+            checkpoint["cleaned"] = True  # no rewind can bring back an unfinished merge
         if self.outgrows_merge(repo, commit):
             task.merged = None
         if change:
@@ -10116,8 +10153,11 @@ class Workspace:
             tips = filter(None, (self.tip(), merging))
             start = root.ask("merge-base", f"refs/heads/{self.base}", *tips)
             start = start or task.base_commit or "HEAD"
+            squashed = not merging and self.squashed_commit(start, self.base_tips)
+            if squashed and not root.changes(squashed, end):
+                return Changes(start, end, merged=True)
             if not task.merged or root.changes(start, end):
-                return Changes(start, end)
+                return Changes(squashed or start, end)
         if task.merged and (task.origin or not self.outgrows_merge(root, end)):
             return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
         return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
@@ -10147,25 +10187,46 @@ class Workspace:
             )
         return files
 
-    def is_in(self, target: str, changes: Changes) -> bool:
-        """Return whether a branch's commit has the task's work, by a merge, rebase or squash."""
+    def is_in(self, target: str, start: str, end: str) -> bool:
+        """Return whether a branch's commit has some work, by a merge, a rebase or a squash.
+
+        The work goes from the commit `start` to `end`, which is a commit or a tree.
+        """
         root = self.repo
-        tip = self.tip() or changes.start
-        names = root.changed(changes.start, changes.end)
-        is_committed = not root.changes(tip, changes.end)
-        if is_committed and root.is_ancestor(tip, target):
+        commit = root.commit_of(end)
+        if commit and root.is_ancestor(commit, target):
             return True
-        if names.isdisjoint(root.changed(changes.end, target)):
+        span = f"{start}..{commit or self.tip()}"
+        names = root.changed(start, end)
+        names.update(
+            filter(
+                None,
+                root.names("log", "--no-merges", "--no-renames", "--name-only", "--format=", span),
+            )
+        )
+        if names.isdisjoint(root.changed(end, target)):
             return True
         paths = "".join(f":(literal){name}\n" for name in names if "\n" not in name)
-        log = ("log", "--no-merges", "--no-ext-diff", "--no-textconv", "--format=commit %H")
-        theirs = root.patch_ids(*log, "--stdin", stdin=f"{changes.start}..{target}\n--\n{paths}")
-        if not theirs:
-            return False
-        if theirs & root.patch_ids("diff-tree", "-r", changes.start, changes.end):
-            return True
-        ours = root.patch_ids(*log, f"{changes.start}..{tip}")
-        return is_committed and bool(ours) and ours <= theirs
+        log = ("log", "--no-merges", "--no-ext-diff", "--no-textconv", "--format=%x00%x00")
+        theirs = root.patch_digests(*log, "--stdin", stdin=f"{start}..{target}\n--\n{paths}")
+        if not theirs or theirs & root.patch_digests("diff-tree", "-r", start, end):
+            return bool(theirs)
+        ours = root.patch_digests(*log, span) if commit else set()
+        return bool(ours) and ours <= theirs
+
+    def squashed_commit(self, start: str, targets: Iterable[str]) -> str | None:
+        """Return its latest commit whose work reached one of the targets without that commit."""
+        root = self.repo
+        tip = self.tip() or start
+        for commit in dict.fromkeys(filter(None, (tip, root.commit_of(self.task.pushed)))):
+            if (
+                not root.is_ancestor(commit, start)
+                and root.is_ancestor(commit, tip)
+                and root.changes(start, commit)
+            ):
+                if any(each != start and self.is_in(each, start, commit) for each in targets):
+                    return commit
+        return None
 
     @functools.cached_property
     def review(self) -> Review:
@@ -10181,7 +10242,9 @@ class Workspace:
                         changes.merged or task.base_commit != self.tip() == changes.start
                     )
                 else:
-                    review.is_merged = any(self.is_in(tip, changes) for tip in self.base_tips)
+                    review.is_merged = any(
+                        self.is_in(tip, changes.start, changes.end) for tip in self.base_tips
+                    )
                     review.failure = (task.failure or "") * (task.failed_tree == changes.end)
                     pushed = self.repo.commit_of(task.pushed)
                     review.is_pushed = pushed is not None and not self.repo.changes(
@@ -10265,13 +10328,15 @@ class Workspace:
         return member(Repo(root).settings(), "finish", str).lower() == "push"
 
     def realign(self, change: Change, repo: Repo, checkpoint: str) -> None:
-        """Move the branch back with the files, if it has taken in the base branch's work since.
+        """Move the branch along with the files, if it would cross commits of another branch.
 
-        Otherwise the old files would look like a change that reverts that work.
+        Otherwise the old files would look like a change that reverts those commits.
         """
-        tips = self.base_tips if self.task.origin else []
-        bases = {repo.ask("merge-base", each, *tips) for each in ("HEAD", checkpoint) if tips}
-        if len(bases) > 1 or (tips and repo.commit_of("MERGE_HEAD")):
+        span = ("rev-list", "--count", f"HEAD...{checkpoint}^")
+        others = ("--not", f"--exclude={repo.branch()}", "--branches", "--remotes")
+        if self.task.origin and (
+            repo.ask(*span) != repo.ask(*span, *others) or repo.commit_of("MERGE_HEAD")
+        ):
             change.move_head(repo, checkpoint)
 
     def unsaved_work(self) -> list[str]:
@@ -10400,371 +10465,593 @@ class Workspace:
             change.put(f"{saved}/{name}", f"{built}/{name}")
 
 
-# Shelves ##########################################################################################
+# Backups ##########################################################################################
 
 
-class Shelf:
-    """Copies of conversations that outlast a client's clean-up, and whatever cuts a file short.
+class Backup(Record):
+    """A real copy of one session's transcript, and what orc knows about it.
 
-    A copy only grows. Beside it is a hard link, which follows the turns that come before the
-    next copying. A copy that its conversation has left behind becomes a conversation of its own.
+    Its state is `live` while the agent has the session, `expired` once the agent's clean-up has
+    deleted it, and `deleted` if it was deleted or cut short before it was due.
     """
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self.agents = AGENTS.with_files()
+    DELETED_DAYS = 30
 
-    def refs(self, problems: list[str]) -> Iterator[Ref]:
-        """For each kept conversation, the fuller of its copy and its link."""
-        for agent in self.agents.values() if os.path.isdir(self.folder) else ():
-            yield from map(self.fullest, agent.refs(agent.shelf_root(self.folder), problems))
+    ref: Ref
+    state: str = "expired"  # the safe guess for a copy whose record is lost
+    since: float = 0.0  # when it entered that state
+    pinned: bool = False  # by `orc keep`
+    task_until: float = 0.0  # a task holds it until then
+    origin: str = ""  # the id that it had before its session went on without it
+    source: Sequence[int] = ()  # the stamp of the agent's file when the two last matched
 
-    def copy_path(self, ref: Ref) -> str:
-        """Where the copy of a conversation belongs, wherever the ref is."""
-        if is_within(ref.location, self.folder):
-            return ref.location.removesuffix(LINK)
-        agent = self.agents[ref.agent]
-        name = agent.relative_path(ref.location.removesuffix(LINK))
-        return f"{agent.shelf_root(self.folder)}/{name}"
+    @property
+    def is_held(self) -> bool:
+        return self.pinned or self.task_until > time.time()
 
-    def fullest(self, copy: Ref) -> Ref:
-        stamp = stamp_of(copy.location + LINK)
-        if stamp and stamp[SIZE] > copy.stamp[SIZE]:
-            link = copy.but(location=copy.location + LINK, stamp=stamp + copy.stamp[4:])
-            if self.agents[copy.agent].comparison(copy, link) == "behind":
-                return link
-        return copy
+    @property
+    def removal_time(self) -> float:
+        if self.state == "deleted" and not self.is_held:
+            return self.since + self.DELETED_DAYS * DAY
+        return float("inf")
 
-    def find(self, agent: Agent, session_id: str) -> Ref | None:
-        if agent.name not in self.agents:
-            return None
-        copy = agent.find(session_id, self.agents[agent.name].shelf_root(self.folder))
-        return copy and self.fullest(copy)
 
-    def put(self, ref: Ref) -> None:
-        """Keep a conversation with its side files, or bring its copy up to date."""
-        agent = self.agents[ref.agent]
-        target = self.copy_path(ref)
-        make_private_folder(os.path.dirname(self.folder))
-        make_private_folder(self.folder)
-        with locked(f"{self.folder}/.lock"):
-            if os.path.exists(target):
-                kept = self.fullest(agent.ref(target, ref.id))
-                Lines.grow_copy(kept.location, target)
-                relation = agent.comparison(agent.ref(target, ref.id), ref)
-                if relation == "ahead":
-                    return
-                if relation == "apart":
-                    self.set_apart(agent.ref(target, ref.id))
-            agent.copy(ref, target)
-            link = target + LINK
-            with contextlib.suppress(OSError):  # the copy is whole without it
-                if not os.path.exists(link) or not os.path.samefile(link, ref.location):
-                    self.link(ref.location, link)
+class HomeBackups:
+    """The backups of one agent's home directory.
 
-    def set_apart(self, copy: Ref) -> str:
-        """Give a kept conversation the id under which it has been listed since it was left."""
-        agent = self.agents[copy.agent]
-        path = self.copy_path(copy)
-        Lines.grow_copy(copy.location, path)
-        summary = agent.summary(copy)
-        new = self.id_apart(copy)
-        agent.copy(agent.ref(path, copy.id), path, (summary or copy).id, new)
-        remove_file(path + LINK)
-        os.unlink(path)
-        return new
+    `links/` has a hard link to each live transcript, which takes no space and follows later turns.
+    `copies/` has the real copies, and `entries.json` their states. A copy is only ever replaced by
+    content that has all of its turns. Otherwise it becomes an entry of its own, under a new id.
+    """
 
-    @staticmethod
-    def id_apart(copy: Ref) -> str:
-        import hashlib
+    VERSION = 1
+    COPY_DAYS = 14  # where no link can be made, a transcript is copied this long before it is due
 
-        with Lines(copy.location, copy.stamp[SIZE]) as lines:
-            seed = f"{copy.id} {lines.size} {lines.fingerprint(lines.size)}"
-        return new_conversation_id(hashlib.sha256(seed.encode()).digest())
+    def __init__(self, agent: FileAgent, name: str) -> None:
+        self.agent = agent
+        self.folder = f"{data_folder()}/backups-{self.VERSION}/{agent.name}-{name}"
+        self.copies = f"{self.folder}/copies"
+        self.table = f"{self.folder}/entries.json"
+        self.entries: dict[str, Backup] = {}  # by `Ref.id`, while `editing`
+        self.retention: Callable[[], float] = lambda: agent.usual_retention
+        # What the last sync saw. It only saves work, apart from the `news` not yet reported.
+        self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
 
-    def files(self, agent: Agent, session_id: str) -> list[str]:
-        """All that it has of a conversation, the copy last."""
-        ref = self.find(agent, session_id)
-        if not ref:
-            return []
-        path = self.copy_path(ref)
-        paths = dict.fromkeys((path.removesuffix(".jsonl"), path + LINK, f"{path}.older", path))
-        return list(filter(os.path.lexists, paths))
+    def load(self) -> dict[str, Backup]:
+        records = member(peek_json(self.table, 256 * MB), "entries", dict)
+        refs = sorted(self.agent.refs(self.copies, []), key=lambda ref: ref.stamp[SIZE])
+        entries = {ref.id: Backup(ref) for ref in refs if os.path.isdir(self.copies)}
+        for name, entry in entries.items():
+            for key, value in member(records, name, dict).items():
+                if key in Backup.FIELDS[1:]:
+                    setattr(entry, key, value)
+        return entries
 
-    def put_back(self, agent: Agent, session_id: str, present: Ref | None) -> Ref | None:
-        """Give the client its copy if that has more than the `present` file.
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Lock the home's backups and load `entries`. Save them afterwards, if they changed."""
 
-        Gives the file then.
-        """
-        kept = self.find(agent, session_id)
-        summary = kept and agent.summary(kept)
-        if not kept or not summary:
-            return present
-        owner = self.agents[agent.name]
-        if not present or owner.comparison(kept, present) == "ahead":
-            copy = self.copy_path(kept)
-            Lines.grow_copy(kept.location, copy)
-            name = os.path.relpath(copy, owner.shelf_root(self.folder))
-            target = present.location if present else owner.home_path(name, summary.directory)
-            for stub in owner.stubs(session_id):
-                os.replace(stub, f"{stub}.stub")
-            path = owner.copy(owner.ref(copy, kept.id), target)
-            owner.renew(owner.ref(path, kept.id))
-            present = owner.ref(path, kept.id)
-        return present
+        def records() -> Json:
+            fields = Backup.FIELDS[1:]
+            return {name: dict(zip(fields, e.values()[1:])) for name, e in self.entries.items()}
 
-    def link_sides(self, ref: Ref, copy: bool = False) -> None:
-        """Give a conversation's side files second names here; with `copy`, copy those it cannot."""
-        home = os.path.dirname(self.copy_path(ref))
-        for path in self.agents[ref.agent].side_files(ref.location):
-            place = os.path.normpath(
-                f"{home}/{os.path.relpath(path, os.path.dirname(ref.location))}"
-            )
-            have = stamp_of(place)
-            now = stamp_of(path)
-            if now and (not have or have[SIZE] < now[SIZE]):
-                if not self.link(path, place) and copy:
-                    Lines.grow_copy(path, place)
+        for folder in (data_folder(), os.path.dirname(self.folder), self.folder):
+            make_private_folder(folder)
+        with locked(f"{self.folder}/lock"):
+            self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
+            self.entries = self.load()
+            yield
+            entries = self.entries.items()
+            self.seen["pinned"] = [name for name, entry in entries if entry.pinned]
+            self.seen["removal"] = min([1e18, *(entry.removal_time for _, entry in entries)])
+            table = {"version": self.VERSION, "entries": records()}
+            if self.entries or os.path.exists(self.table):
+                if peek_json(self.table, 256 * MB) != json.loads(json.dumps(table)):
+                    with replacing(self.table, ".new") as temporary:
+                        write_file(temporary, json.dumps(table).encode())
+            with replacing(f"{self.folder}/seen.json", ".new") as temporary:
+                write_file(temporary, json.dumps(self.seen).encode(), durable=False)
 
-    @staticmethod
-    def link(path: str, place: str) -> bool:
-        """False where the disk allows no second name there."""
-        try:
-            try:
-                os.link(path, place)
-            except (FileNotFoundError, FileExistsError):
-                make_private_folder(os.path.dirname(place))
-                with replacing(place, ".tmp") as temporary:
-                    remove_file(temporary)
-                    os.link(path, temporary)
-        except OSError as error:
-            if error.errno not in (
-                errno.EXDEV,
-                errno.EPERM,
-                errno.ENOTSUP,
-                errno.EMLINK,
-                errno.ENOENT,
-            ):
-                raise
+    def links_folder(self, folder: str) -> str:
+        """Return where the links to one of the agent's folders are."""
+        return f"{self.folder}/links/{digest_of(folder):x}"
+
+    def link_path(self, location: str) -> str:
+        links = self.links_folder(os.path.dirname(location))
+        return f"{links}/{self.agent.relative_path(location)}"
+
+    def side_pairs(self, source: str, target: str) -> Iterator[tuple[str, str]]:
+        """Yield each side file of a transcript that `target` lacks, with its place there."""
+        for path in self.agent.side_files(source):
+            inner = os.path.relpath(path, os.path.dirname(source))
+            place = os.path.normpath(f"{os.path.dirname(target)}/{inner}")
+            if (stamp_of(place) or (0, -1))[SIZE] < (stamp_of(path) or (0, -1))[SIZE]:
+                yield path, place
+
+    def link(self, ref: Ref, is_linked: bool = False) -> bool:
+        """Link a transcript and its side files. Return False if the file system allows no link."""
+        target = self.link_path(ref.location)
+        if not is_linked and not (self.agent.stands_alone(ref) and hard_link(ref.location, target)):
             return False
+        for path, place in self.side_pairs(ref.location, target):
+            hard_link(path, place)
         return True
 
-    def drop(self, agent: Agent, session_id: str) -> None:
-        for path in self.files(agent, session_id):
-            remove_tree(path)
+    def put(self, ref: Ref, is_ours: bool = False) -> Backup:
+        """Copy a transcript into `copies/`, losing no turn. One that `is_ours` may be moved."""
+        agent = self.agent
+        old = self.entries.get(ref.id)
+        relation = old and agent.comparison(old.ref, ref)
+        if old and relation == "ahead":
+            return old
+        if old and relation == "apart":
+            self.set_apart(old)
+            old = old.but(state="live")
+        target = f"{self.copies}/{agent.relative_path(ref.location)}"
+        if is_ours and os.stat(ref.location).st_nlink == 1:
+            for path, place in self.side_pairs(ref.location, target):
+                if not hard_link(path, place):
+                    Lines.grow_copy(path, place)
+            with contextlib.suppress(OSError):  # it is on another file system
+                Change.rename(ref.location, target)
+        if os.path.exists(ref.location):
+            agent.copy(ref, target)
+        if old and old.ref.location != target:
+            remove_file(old.ref.location)
+        entry = old or Backup(ref, "live")
+        entry = self.entries[ref.id] = entry.but(ref=agent.ref(target, ref.id), since=time.time())
+        return entry
+
+    def set_apart(self, entry: Backup) -> None:
+        """Give a copy an id of its own, because its session has gone on without its turns."""
+        import hashlib
+
+        ref = entry.ref
+        summary = self.agent.summary(ref)
+        if summary:
+            with Lines(ref.location) as lines:  # the same id again, if this is cut short
+                seed = f"{ref.id} {lines.size} {lines.fingerprint(lines.size)}"
+            name = new_conversation_id(hashlib.sha256(seed.encode()).digest())
+            path = self.agent.copy(ref, ref.location, summary.id, name)
+            new = self.agent.ref(path, name[: len(ref.id)])
+            state = "expired" if entry.state == "expired" else "deleted"
+            origin = entry.origin or summary.id
+            self.entries[new.id] = Backup(new, state, time.time(), entry.pinned, origin=origin)
+            if state == "deleted":
+                title = clip(one_line(summary.title or summary.fallback), 60)
+                self.seen.setdefault("news", {})[name] = title
+        self.drop(ref)
+
+    def drop(self, ref: Ref) -> None:
+        """Delete a copy or a link, with its side files."""
+        if is_within(ref.location, self.copies):
+            self.entries.pop(ref.id, None)
+        remove_tree(ref.location.rpartition(".json")[0])
+        remove_file(ref.location)
+
+    def due_time(self, ref: Ref, summary: Summary) -> float:
+        """Return when the agent's clean-up may delete a transcript."""
+        days = min(self.retention(), self.agent.usual_retention)  # it may have been raised since
+        return self.agent.last_use(ref, summary.updated_at) + days * DAY
+
+    def retire(self, link: Ref, live: list[Ref]) -> None:
+        """Turn a link whose file was deleted or replaced into a copy, unless no turn was lost."""
+        agent = self.agent
+        summary = agent.summary(link)
+        if summary and not any(agent.comparison(link, ref) == "behind" for ref in live):
+            # A file's change time is when it lost its other name.
+            is_due = link.stamp[CHANGED] / 1e9 > self.due_time(link, summary) - 3600
+            successors = list(filter(None, map(agent.summary, live)))
+            is_edited = any(each.created_at == summary.created_at for each in successors)
+            entry = self.put(link, is_ours=True)
+            if entry.state == "live" and not is_edited:
+                is_expired = is_due or summary.damage or (entry.is_held and not successors)
+                entry.state = "expired" if is_expired else "deleted"
+        self.drop(link)
+
+    def reconcile(self, entry: Backup, live: list[Ref], needs_copy: bool = False) -> None:
+        """Bring a copy in line with the agent's files that have the same id."""
+        agent = self.agent
+        if entry.is_held and any(list(ref.stamp[:CHANGED]) == entry.source for ref in live):
+            return
+        relations = {agent.comparison(entry.ref, ref): ref for ref in live if agent.summary(ref)}
+        if not relations:
+            if entry.state == "live":
+                summary = agent.summary(entry.ref)
+                is_due = summary and time.time() > self.due_time(entry.ref, summary)
+                entry.state = "expired" if is_due or entry.is_held else "deleted"
+                entry.since, entry.source = time.time(), ()
+            return
+        ref = relations.get("behind") or next(iter(relations.values()))
+        if "behind" not in relations:
+            if "ahead" in relations and entry.task_until > time.time():
+                return  # its task puts the missing turns back when it resumes
+            self.set_apart(entry)
+        if entry.is_held or needs_copy:
+            self.copy_live(ref, pinned=entry.pinned, task_until=entry.task_until)
+        elif "behind" in relations:
+            self.drop(entry.ref)
+
+    def copy_live(self, ref: Ref, **holds: Any) -> None:
+        """Make or update the copy of a live transcript."""
+        entry = self.put(ref)
+        vars(entry).update(holds, state="live", source=list(ref.stamp[:CHANGED]))
+
+    def sync(self, folders: list[Folder], is_automatic: bool, is_doubtful: bool) -> bool:
+        """Catch up with the agent's folders. Return whether anything had changed.
+
+        Unless `is_automatic`, only held sessions get links. If the scan `is_doubtful`, a file that
+        was not seen counts as deleted only if its link is its last name.
+        """
+        now = time.time()
+        digests = {f"{digest_of(each.path):x}": digest_of(each.stamp) for each in folders}
+        is_overdue = now > member(self.seen, "recheck", float)
+        is_current = self.seen.get("automatic") == is_automatic and not is_overdue
+        known = member(self.seen, "folders", dict) if is_current else {}
+        if (is_current and known == digests and now < member(self.seen, "removal", float)) or not (
+            (is_automatic and folders) or os.path.isdir(self.folder)
+        ):
+            return False
+        with self.editing():
+            if not is_current:
+                self.seen["recheck"] = 1e18
+            self.update(folders, known, is_automatic, is_doubtful)
+            self.seen.update(folders={} if is_doubtful else digests, automatic=is_automatic)
+            for entry in list(self.entries.values()):
+                if entry.removal_time < now:
+                    self.drop(entry.ref)
+        return True
+
+    def update(
+        self, folders: list[Folder], known: Json, is_automatic: bool, is_doubtful: bool
+    ) -> None:
+        agent = self.agent
+        forgotten = Marks.forgotten_ids()
+        present = {self.links_folder(each.path): each for each in folders}
+        stored = [f"{self.folder}/links/{name}" for name in list_folder(f"{self.folder}/links")]
+        changed = {
+            path: list(folder.refs())
+            for path, folder in present.items()
+            if known.get(os.path.basename(path)) != digest_of(folder.stamp)
+        }
+        changed.update({path: [] for path in stored if path not in present})
+
+        @functools.cache
+        def live() -> dict[str, list[Ref]]:
+            by_id = collections.defaultdict(list)
+            for ref in (ref for folder in folders for ref in folder.refs()):
+                by_id[ref.id].append(ref)
+            return by_id
+
+        unlinked = {}
+        for path, refs in changed.items():
+            links = {ref.location: ref for ref in agent.refs(path, [])}
+            for ref in refs:
+                link = links.pop(f"{path}/{agent.relative_path(ref.location)}", None)
+                if link and link.stamp[INODE] != ref.stamp[INODE]:
+                    self.retire(link, live()[ref.id])
+                    link = None
+                entry = self.entries.get(ref.id)
+                if ref.id in forgotten or not (is_automatic or (entry and entry.is_held)):
+                    if link:
+                        self.drop(link)
+                elif link and ref.stamp[MODIFIED] / 1e9 < member(self.seen, "time", float) - DAY:
+                    continue  # it has no new side files
+                elif not self.link(ref, bool(link)) and is_automatic:
+                    unlinked[ref.id] = ref
+            for link in links.values():
+                if not is_doubtful or os.stat(link.location).st_nlink == 1:
+                    self.retire(link, live()[link.id])
+            if path not in present and not is_doubtful:
+                remove_tree(path)
+        self.seen["time"] = time.time()
+        for name, ref in list(unlinked.items()):
+            self.seen["recheck"] = time.time() + DAY / 4
+            summary = os.path.exists(ref.location) and agent.summary(ref)
+            if not summary or self.due_time(ref, summary) > time.time() + self.COPY_DAYS * DAY:
+                del unlinked[name]
+            elif name not in self.entries:
+                self.copy_live(ref)
+        touched = {ref.id for refs in changed.values() for ref in refs}
+        for name, entry in list(self.entries.items()):
+            if name in touched or (entry.state == "live" and not is_doubtful and not live()[name]):
+                self.reconcile(entry, live()[name], name in unlinked)
+
+    def find(self, session_id: str) -> Backup | None:
+        """Return a session's entry. Some agents' file names have only the start of an id."""
+        for entry in filter(None, map(self.entries.get, (session_id, session_id[:8]))):
+            summary = self.agent.summary(entry.ref)
+            if summary and summary.id == session_id:
+                return entry
+        return None
 
 
-# Reserve ##########################################################################################
+class BackupStore:
+    """Every backup of a session: those of each agent's present home, and those of no known home.
 
-
-class Reserve:
-    """Keeps every conversation of a client that deletes, without being asked.
-
-    Under `linked/` each of the client's folders has a shelf of hard links. When a conversation's
-    own file is gone, its link moves to `swept/` if the clean-up was due, and else to `vanished/`.
+    Earlier releases did not record the home, so their copies are listed under every home.
     """
 
-    COPY_DAYS = 14  # where no link can be made, so long before it is due
-    VANISHED_DAYS = 30
-    COPIED = ".copied"  # after the name of one that is no link
-
     def __init__(self) -> None:
-        self.folder = f"{data_folder()}/reserve-1"  # the number is the layout's version
-        self.swept = Shelf(f"{self.folder}/swept")
-        self.vanished = Shelf(f"{self.folder}/vanished")
-        self.covered: set[str] = set()  # the agents whose conversations are all safe
-        self.has_changed = False  # whether this look has moved or linked files
+        self.folder = f"{data_folder()}/backups-{HomeBackups.VERSION}"
+        self.automatic: set[str] = set()  # the agents whose sessions are all backed up
+
+    @staticmethod
+    def homes(agent: Agent) -> list[HomeBackups]:
+        """Return the backups of an agent's present home, then those of no known home."""
+        if not isinstance(agent, FileAgent):
+            return []
+        root = real_path(agent.root()).removeprefix(real_path(os.path.expanduser("~")))
+        return [HomeBackups(agent, name) for name in (f"{digest_of(root):x}", "unknown")]
+
+    @property
+    def existing(self) -> list[HomeBackups]:
+        return [
+            home for agent in AGENTS for home in self.homes(agent) if os.path.isdir(home.folder)
+        ]
 
     @functools.cached_property
-    def seen(self) -> Json:
-        """What it last found of git's settings, and of each folder. It only saves work."""
-        return peek_json(f"{self.folder}/seen.json", 64 * MB)
-
-    def linked(self, folder: str) -> Shelf:
-        return Shelf(f"{self.folder}/linked/{digest_of(folder):x}")
-
-    def is_wanted(self) -> bool:
-        """Git is asked only when its files have changed, or a day has passed."""
-        paths = [
-            os.path.expanduser("~/.gitconfig"),
-            user_folder("XDG_CONFIG_HOME", "~/.config", "git/config"),
-        ]
-        paths += [os.environ.get("GIT_CONFIG_GLOBAL", ""), "/etc/gitconfig"]
-        stamp = digest_of(
-            [*map(stamp_of, paths), os.environ.get("GIT_CONFIG_COUNT"), time.time() // DAY]
-        )
-        if self.seen.get("settings") != stamp:
+    def is_enabled(self) -> bool:
+        """Whether `orc.keep` is not false. Git is asked only if its files have changed."""
+        paths = [os.path.expanduser("~/.gitconfig"), "/etc/gitconfig"]
+        paths += [user_folder("XDG_CONFIG_HOME", "~/.config", "git/config")]
+        paths += [os.environ.get("GIT_CONFIG_GLOBAL", "")]
+        facts = [*map(stamp_of, paths), os.environ.get("GIT_CONFIG_COUNT"), time.time() // DAY]
+        memo = peek_json(f"{self.folder}/setting.json")
+        if memo.get("stamp") != digest_of(facts):
             answer = run("git", "-C", "/", "config", "--type=bool", "--get", "orc.keep").text
-            self.seen.update(settings=stamp, wanted=answer != "false")
-        return self.seen.get("wanted") is not False
-
-    def tend(self, scanned: dict[str, list[Folder]], homes: Callable[[], Iterable[str]]) -> None:
-        """Catch up with each agent's folders. `homes` are where a client may be started."""
-        if not any(scanned.values()) and not os.path.isdir(self.folder):
-            return
-        before = json.dumps(self.seen)
-        with contextlib.ExitStack() as held:
-
-            @functools.cache
-            def begin() -> None:
-                make_private_folder(os.path.dirname(self.folder))
+            memo = {"stamp": digest_of(facts), "enabled": answer != "false"}
+            with contextlib.suppress(OSError):
+                make_private_folder(data_folder())
                 make_private_folder(self.folder)
-                held.enter_context(locked(f"{self.folder}/lock"))
+                with replacing(f"{self.folder}/setting.json", ".new") as temporary:
+                    write_file(temporary, json.dumps(memo).encode(), durable=False)
+        return memo.get("enabled") is not False
 
-            for name, folders in scanned.items():
-                agent = self.swept.agents[name]
-                known = self.seen.setdefault("folders", {})
-                own = {path for path in known for top in agent.roots() if is_within(path, top)}
-                if not own:  # what it had seen may be lost, and the links not
-                    present = {self.linked(each.path).folder for each in folders}
-                    for shelf in self.shelves()[2:]:
-                        if shelf.folder not in present and any(
-                            agent.refs(agent.shelf_root(shelf.folder), [])
-                        ):
-                            begin()
-                            self.release(agent, shelf)
-                if not own and not folders:
-                    continue
-                if not self.is_wanted() or agent.chosen_retention(homes()) is not None:
-                    for path in own:
-                        begin()
-                        self.release(agent, self.linked(path))
-                        del known[path]
-                    continue
-                gone = (
-                    path
-                    for path in own - {each.path for each in folders}
-                    if not os.path.exists(path) or not list_folder(path)
-                )
-                for folder in [*folders, *(Folder(path, None, list) for path in gone)]:
-                    digest, last, until = known.get(folder.path, (None, 0, 0))
-                    if digest != digest_of(folder.stamp) or time.time() > until:
-                        begin()
-                        known[folder.path] = self.tend_folder(agent, folder, last)
-                    if folder.stamp is None:
-                        del known[folder.path]
-                self.covered.add(name)
-            if self.seen.get("expires", float("inf")) < time.time():
-                begin()
-                self.expire()
-            if json.dumps(self.seen) != before:
-                begin()
-                with replacing(f"{self.folder}/seen.json", ".new") as temporary:
-                    write_file(temporary, json.dumps(self.seen).encode(), durable=False)
+    def sync(
+        self, agent: Agent, problems: list[str], directories: Callable[[], Iterable[str]] = list
+    ) -> list[Folder] | None:
+        """Back up what has changed in an agent's home. Return its folders, if they are still valid.
 
-    def due(self, agent: FileAgent, ref: Ref) -> float:
-        """When the client's clean-up may take it."""
-        updated_at = timestamp(ref.stamp[MODIFIED] / 1e9)
+        `directories` are those where the agent may run, whose settings can shorten its retention.
+        """
+        deletes = agent.usual_retention < float("inf")
+        for home in self.homes(agent)[:1]:
+            if not (deletes and agent.has_run()) and not os.path.isdir(home.folder):
+                break
+            before = len(problems)
+            folders = list(agent.scan(agent.root(), problems))
+            is_automatic = deletes and agent.chosen_retention(()) is None and self.is_enabled
+            home.retention = functools.cache(lambda: agent.shortest_retention(directories()))
+            has_changed = home.sync(
+                folders, is_automatic, len(problems) > before or not agent.has_run()
+            )
+            if is_automatic:
+                self.automatic.add(agent.name)
+            return None if has_changed else folders  # a new link changes a file's stamp
+        return None
+
+    def folders(self) -> Iterator[Folder]:
+        """Yield the expired sessions, for the index. They change only with `entries.json`."""
+
+        def expired(home: HomeBackups) -> Iterator[Ref]:
+            entries = (each for each in home.load().values() if each.state == "expired")
+            return (entry.ref.but(shelved=True) for entry in entries)
+
+        for home in self.existing:
+            yield Folder(home.copies, stamp_of(home.table), functools.partial(expired, home))
+
+    def entries(self) -> list[Backup]:
+        return [entry for home in self.existing for entry in home.load().values()]
+
+    @property
+    def pinned(self) -> set[str]:
+        return {
+            name
+            for home in self.existing
+            for name in (
+                home.seen["pinned"]
+                if "pinned" in home.seen
+                else [n for n, e in home.load().items() if e.pinned]
+            )
+        }
+
+    def news(self) -> Iterator[str]:
+        """Yield what the user is told once: that backups are made, and of each cut transcript."""
         with contextlib.suppress(OSError, OrcError):
-            summary = agent.summary(ref)
-            if summary:
-                updated_at = summary.updated_at
-        return agent.last_use(ref, updated_at) + agent.usual_retention * DAY
-
-    def tend_folder(
-        self, agent: FileAgent, folder: Folder, last: float
-    ) -> tuple[int, float, float]:
-        """Gives its digest, the time of this look, and the time until which that stands."""
-        shelf = self.linked(folder.path)
-        now = time.time()
-        until = now + 3650 * DAY
-        links = {ref.location: ref for ref in agent.refs(agent.shelf_root(shelf.folder), [])}
-        forgotten = {name[:length] for name in Marks.table("forgotten") for length in (8, 36)}
-        for ref in folder.refs():
-            place = shelf.copy_path(ref)
-            link = links.pop(place, None)
-            if ref.id in forgotten:
-                continue
-            if link and link.stamp[INODE] == ref.stamp[INODE]:
-                if ref.stamp[MODIFIED] / 1e9 > last - DAY:
-                    shelf.link_sides(ref)
-            elif shelf.link(ref.location, place):
-                self.has_changed = True
-                shelf.link_sides(ref)
-                if link:
-                    remove_file(place + self.COPIED)
-            else:
-                until = now + DAY / 4
-                if (
-                    os.path.exists(ref.location)
-                    and self.due(agent, ref) < now + self.COPY_DAYS * DAY
-                ):
-                    shelf.link_sides(ref, copy=True)
-                    Lines.grow_copy(ref.location, place)
-                    os.utime(place, ns=(ref.stamp[MODIFIED],) * 2)
-                    write_file(place + self.COPIED, b"", durable=False)
-        for link in links.values():
-            self.retire(agent, link)
-        if folder.stamp is None:
-            remove_tree(shelf.folder)
-        return digest_of(folder.stamp), now, until
-
-    def release(self, agent: FileAgent, shelf: Shelf) -> None:
-        """A folder's links go, but for those that are all that is left of a conversation."""
-        present = {(ref.id, ref.stamp[INODE]) for ref in agent.refs(agent.root(), [])}
-        for link in list(agent.refs(agent.shelf_root(shelf.folder), [])):
-            if (link.id, link.stamp[INODE]) not in present:
-                self.retire(agent, link)
-        remove_tree(shelf.folder)
-
-    def retire(self, agent: FileAgent, link: Ref) -> None:
-        """A link whose conversation is no longer in its folder."""
-        deleted = link.stamp[CHANGED] / 1e9  # a file changes when it loses a name
-        if os.path.exists(link.location + self.COPIED):
-            deleted = time.time()
-        summary = None
-        with contextlib.suppress(OrcError):
-            summary = agent.summary(link)
-        moved = summary and agent.find(summary.id)
-        if summary and not (moved and agent.comparison(link, moved) == "behind"):
-            target = self.swept
-            if deleted < self.due(agent, link) - 3600 and not summary.damage:
-                target = self.vanished
-                self.seen.setdefault("expires", time.time() + self.VANISHED_DAYS * DAY)
-            target.link_sides(link, copy=True)
-            Change.rename(link.location, target.copy_path(link))
-        for path in (
-            link.location.removesuffix(".jsonl"),
-            link.location + self.COPIED,
-            link.location,
-        ):
-            remove_tree(path)
-        self.has_changed = True
-
-    def goes_at(self, ref: Ref) -> float:
-        """Of a vanished one. Its file last changed when it was moved there."""
-        return float(ref.stamp[CHANGED] / 1e9 + self.VANISHED_DAYS * DAY)
-
-    def expire(self) -> None:
-        del self.seen["expires"]
-        for ref in list(self.vanished.refs([])):
-            if self.goes_at(ref) > time.time():
-                self.seen["expires"] = min(
-                    self.seen.get("expires", float("inf")), self.goes_at(ref)
+            if self.automatic and self.existing and not os.path.exists(f"{self.folder}/told"):
+                write_file(f"{self.folder}/told", b"", durable=False)
+                yield (
+                    "orc keeps your conversations from their clients' clean-up, as hard links in"
+                    f" {self.folder}; from another disk, as copies made {HomeBackups.COPY_DAYS}"
+                    " days before they are due. To turn that off: git config --global orc.keep"
+                    " false"
                 )
-            else:
-                remove_tree(ref.location.removesuffix(".jsonl"))
-                remove_file(ref.location)
+            for home in (each for each in self.existing if each.seen.get("news")):
+                with home.editing():
+                    news = home.seen.pop("news", {})
+                for name, title in news.items():
+                    line = orc_line("continue", "--session", name[:8])
+                    cause = f'"{title}" was cut short or replaced.'
+                    yield f"{cause} Its earlier turns are a hidden session now: {line}"
 
-    def shelves(self) -> list[Shelf]:
-        linked = (f"{self.folder}/linked/{name}" for name in list_folder(f"{self.folder}/linked"))
-        return [self.swept, self.vanished, *map(Shelf, linked)]
+    def find(self, agent: Agent, session_id: str) -> Ref | None:
+        """Return the agent's own transcript, or else a copy. Nothing is restored."""
+        copies = (agent.find(session_id, home.copies) for home in self.homes(agent))
+        return agent.find(session_id) or next(filter(None, copies), None)
 
-    def news(self) -> str | None:
-        """What the person is told the first time that something is kept."""
-        if not self.covered or os.path.exists(f"{self.folder}/told"):
-            return None
-        with contextlib.suppress(OSError):
-            write_file(f"{self.folder}/told", b"", durable=False)
-        return (
-            "orc keeps your conversations from their clients' clean-up,"
-            f" as hard links in {self.folder}; from another disk, as copies made"
-            f" {self.COPY_DAYS} days before they are due."
-            " To turn that off: git config --global orc.keep false"
-        )
+    def restore(self, agent: Agent, session_id: str, notify: Notify = ignore) -> Ref | None:
+        """Return a session's transcript where its agent looks for it, restoring it if need be."""
+        present = agent.find(session_id)
+        if not present:
+            self.sync(agent, [])
+        for home in (each for each in self.homes(agent) if agent.find(session_id, each.copies)):
+            owner = home.agent
+            with home.editing():
+                entry = home.find(session_id)
+                if not entry or (
+                    present
+                    and not (entry.task_until and owner.comparison(entry.ref, present) == "ahead")
+                ):
+                    continue
+                summary = owner.summary(entry.ref)
+                name = os.path.relpath(entry.ref.location, home.copies)
+                target = owner.home_path(name, summary.directory if summary else None)
+                for stub in owner.stubs(session_id):
+                    os.replace(stub, f"{stub}.stub")
+                path = owner.copy(entry.ref, present.location if present else target)
+                owner.renew(owner.ref(path, entry.ref.id))
+                present = owner.ref(path, entry.ref.id)
+            self.hold(agent, present, pinned=entry.pinned, task_until=entry.task_until)
+            if home.folder.endswith("unknown"):
+                with home.editing():
+                    home.drop(entry.ref)
+            notify(f"{agent.label} had deleted this conversation; restored it from orc's copy.")
+        return present
+
+    def hold(self, agent: Agent, ref: Ref, **holds: Any) -> None:
+        """Set a session's `pinned` or `task_until`, and bring its copy up to date."""
+        for home in self.homes(agent):
+            is_copy = is_within(ref.location, home.copies)
+            if is_copy or not (ref.shelved or home.folder.endswith("unknown")):
+                with home.editing():
+                    entry = home.entries.get(ref.id) or home.put(ref)
+                    vars(entry).update(holds)
+                    if not is_copy:
+                        home.reconcile(entry, [ref])
+                        if not os.path.exists(home.link_path(ref.location)):
+                            home.link(ref)
+                        if not entry.is_held:  # the next sync decides whether it keeps its link
+                            home.seen.pop("folders", None)
+
+    def hold_for_task(self, agent: Agent, session_id: str, until: float = 1e18) -> bool:
+        """Keep a copy of a task's session. Return False if the agent has not written it yet."""
+        ref = self.find(agent, session_id)
+        if ref and session_id not in Marks.table("forgotten"):
+            self.hold(
+                agent, ref.but(shelved=is_within(ref.location, self.folder)), task_until=until
+            )
+        return ref is not None
+
+    def follow(self, agent: Agent, session_id: str, location: str, change: Change) -> None:
+        """Rewrite a session's backup along with it, where a repair or an import rewrites it."""
+        new = change.waiting(location)
+        for home in self.homes(agent)[:1] if new else ():
+            copy = agent.find(session_id, home.copies)
+            if copy:
+                change.write(copy.location, chunks_of(new))
+            if os.path.exists(home.link_path(location)):
+                change.link(home.link_path(location), new)
+
+    def forget(self, agent: Agent, ids: set[str]) -> None:
+        """Delete the copies and links of these sessions, and of any earlier content of theirs."""
+        starts = {name[:length] for name in ids for length in (8, None)}
+        for home in (each for each in self.homes(agent) if os.path.isdir(each.folder)):
+            with home.editing():
+                starts |= {name for name, entry in home.entries.items() if entry.origin in ids}
+                links = (f"{home.folder}/links/{n}" for n in list_folder(f"{home.folder}/links"))
+                for ref in [ref for top in (home.copies, *links) for ref in agent.refs(top, [])]:
+                    if ref.id in starts:
+                        home.drop(ref)
+                news = member(home.seen, "news", dict)
+                home.seen["news"] = {k: v for k, v in news.items() if not {k, k[:8]} & starts}
+
+    def linked_ids(self) -> set[str]:
+        return {
+            ref.id
+            for home in self.existing
+            for name in list_folder(f"{home.folder}/links")
+            for ref in home.agent.refs(f"{home.folder}/links/{name}", [])
+        }
+
+    def own_size(self) -> int:
+        """Return the bytes that only the backups hold."""
+        files = map(os.lstat, files_under(self.folder))
+        return sum(each.st_size for each in files if each.st_nlink == 1)
 
 
-# Keeper ###########################################################################################
+# Migration ########################################################################################
+
+
+class Migration:
+    """Moves the backups of earlier releases into the backup store.
+
+    A file is deleted only once the store has its turns, so a migration that is killed starts again.
+    """
+
+    @classmethod
+    def run(cls, roots: Iterable[str]) -> None:
+        """Migrate the user's own backups, and those of these projects' tasks."""
+        reserve = f"{data_folder()}/reserve-1"
+        if os.path.isdir(reserve):
+            cls.move_links(reserve)
+            cls.adopt(f"{reserve}/swept")
+            cls.adopt(f"{reserve}/vanished", state="deleted")
+            if not list_folder(f"{reserve}/linked"):
+                remove_tree(reserve)
+        cls.adopt(f"{data_folder()}/kept-1", pinned=True)
+        for store in map(Store, roots):
+            own = f"{store.folder}/conversations"
+            if os.path.isdir(own) and not Repo.may_track(store.root, ".orc/conversations/any"):
+                cls.adopt(own, task_until=1e18)
+            if not store.vault.startswith(store.folder):  # there a clone could have put it
+                cls.adopt(f"{store.vault}/conversations", task_until=1e18)
+
+    @staticmethod
+    def agents_folder(agent: Agent, folder: str) -> str:
+        return folder if agent is AGENTS.default else f"{folder}/{agent.name}"
+
+    @classmethod
+    def adopt(cls, folder: str, state: str = "expired", **holds: Any) -> None:
+        """Move a folder's transcripts into the store, each to its home if that can be told."""
+        if not is_real_folder(folder):
+            return
+        for agent in AGENTS.with_files().values():
+            top = cls.agents_folder(agent, folder)
+            live = {ref.id for ref in agent.refs(agent.root(), [])}
+            own, unknown = BackupStore.homes(agent)
+            for _ in range(2):  # beside a copy there may be a `.link` with later turns
+                for path in files_under(top):
+                    if path.endswith(".link") and not os.path.exists(path[:-5]):
+                        os.rename(path, path[:-5])
+                refs = list(agent.refs(top, []))
+                for home in (own, unknown):
+                    mine = [ref for ref in refs if (ref.id in live) == (home is own)]
+                    with home.editing() if mine else contextlib.nullcontext():
+                        home.seen.pop("folders", None)
+                        for ref in mine:
+                            entry = home.put(ref, is_ours=not holds)
+                            vars(entry).update(holds, state=state, since=ref.stamp[CHANGED] / 1e9)
+                    for ref in mine:
+                        remove_file(ref.location)
+        remove_tree(folder)
+
+    @classmethod
+    def move_links(cls, reserve: str) -> None:
+        """Move the links of the present homes. Those of another wait until it is used."""
+        known = member(peek_json(f"{reserve}/seen.json", 64 * MB), "folders", dict)
+        sources = {f"{digest_of(path):x}": path for path in known}
+        for name in list_folder(f"{reserve}/linked"):
+            folder = f"{reserve}/linked/{name}"
+            source = sources.get(name, "")
+            for agent in AGENTS.with_files().values():
+                top = cls.agents_folder(agent, folder)
+                home = BackupStore.homes(agent)[0]
+                target = f"{home.folder}/links/{name}"
+                is_ours = any(is_within(source, root) for root in agent.roots())
+                if is_ours and os.path.isdir(top) and not os.path.exists(target):
+                    with home.editing():
+                        home.seen.pop("folders", None)
+                        Change.rename(top, target)
+            paths = (path for path in files_under(folder) if path.endswith((".json", ".jsonl")))
+            is_last = all(os.stat(path).st_nlink == 1 for path in paths)
+            if is_last and not os.path.isdir(os.path.dirname(source)):
+                cls.adopt(folder)
+            elif not files_under(folder):
+                remove_tree(folder)
+
+
+# Handover #########################################################################################
 
 
 class Retelling:
@@ -10837,113 +11124,12 @@ class Retelling:
         )
         return [*head, Message("user", f"[{self.note}]"), *reversed(tail)]
 
-
-class Keeper:
-    """Every copy that orc has of conversations: the user's own, and those of a project's tasks."""
-
-    def __init__(self, root: str) -> None:
-        self.store = Store(root)
-        self.users = Shelf(f"{data_folder()}/kept-1")  # the number is the layout's version
-        self.tasks = Shelf(self.store.shelf)
-        self.reserve = Reserve()
-
     @classmethod
-    def of(cls, row: Session) -> Keeper:
-        root, is_kept, _ = row.source.rpartition("/.orc/conversations/")
-        return cls(root if is_kept else row.project or row.directory or "/")
-
-    @property
-    def twins(self) -> Shelf:
-        """Second names for the tasks' copies, which outlast `git clean`."""
-        return Shelf(self.store.twin(self.store.shelf))
-
-    def find(self, agent: Agent, session_id: str) -> Ref | None:
-        """The client's own, else a copy. It puts nothing back."""
-        copies = (
-            shelf.find(agent, session_id) for shelf in (self.tasks, self.users, self.reserve.swept)
-        )
-        return agent.find(session_id) or next(filter(None, copies), None)
-
-    def restore(self, agent: Agent, session_id: str, notify: Notify = ignore) -> Ref | None:
-        """The conversation where its client looks, brought back from a copy that has more of it."""
-        present = agent.find(session_id)
-        was_there = bool(present)
-        for shelf in (self.tasks, self.users, self.reserve.swept, self.reserve.vanished):
-            present = shelf.put_back(agent, session_id, present)
-        for shelf in (self.tasks, self.users):
-            if present and shelf.find(agent, session_id):
-                shelf.put(present)
-        for shelf in (self.reserve.swept, self.reserve.vanished):
-            spare = shelf.find(agent, session_id)
-            if (
-                present
-                and spare
-                and shelf.agents[agent.name].comparison(spare, present) == "behind"
-            ):
-                shelf.drop(agent, session_id)
-        if present and not was_there:
-            notify(f"{agent.label} had deleted this conversation; restored it from orc's copy.")
-        return present
-
-    def forget(self, agent: Agent, session_id: str, roots: Iterable[str]) -> None:
-        """Every copy, also those of these projects and in the journals. It is not kept again."""
-        Marks.set("forgotten", session_id, timestamp())
-        keepers = [Keeper(root) for root in {self.store.root, *roots}]
-        for journal in (Journal(root, AGENTS) for root in (None, *(k.store.root for k in keepers))):
-            if os.path.isdir(f"{journal.folder}/undo"):
-                with journal.turn():
-                    for entry in journal.entries([]):
-                        self.purge(entry, agent, session_id)
-        for shelf in (
-            self.users,
-            *self.reserve.shelves(),
-            *(s for k in keepers for s in (k.tasks, k.twins)),
-        ):
-            while shelf.find(agent, session_id):
-                shelf.drop(agent, session_id)
-
-    @staticmethod
-    def purge(entry: Entry, agent: Agent, session_id: str) -> None:
-        """An entry whose point was that conversation can then no longer be undone."""
-        saved = [
-            f"{entry.folder}/{swap['name']}"
-            for swap in entry.steps("swaps")
-            if session_id in swap["path"]
-            or re.search(rf"-{session_id[:8]}\.jsonl?(\.link)?$", swap["path"])
-        ]
-        saved += Shelf(f"{entry.folder}/conversations").files(agent, session_id)
-        if entry.subject == session_id:
-            saved.append(f"{entry.folder}/before")
-        found = list(filter(os.path.lexists, saved))
-        if found and entry.operation in ("repair", "import"):
-            facts = {**entry.facts, "forgotten": timestamp()}
-            write_atomic(f"{entry.folder}/entry.json", json.dumps(facts, indent=1).encode())
-        for path in found:
-            remove_tree(path)
-
-    def own_size(self) -> int:
-        """The bytes that only orc's copies hold."""
-        files = [
-            os.lstat(path)
-            for top in (self.users.folder, self.reserve.folder)
-            for path in files_under(top)
-        ]
-        names = collections.Counter(each.st_ino for each in files)
-        return sum({e.st_ino: e.st_size for e in files if e.st_nlink <= names[e.st_ino]}.values())
-
-    def hold(self, agent: Agent, session_id: str) -> bool:
-        """Keep one of a task's conversations. False if the client has not written it yet."""
-        ref = agent.find(session_id)
-        if ref and agent.name in self.tasks.agents:
-            self.tasks.put(ref)
-            self.store.mirror(*filter(os.path.isfile, self.tasks.files(agent, session_id)))
-        return ref is not None
-
-    def hand_over(self, task: Task, agent: Agent) -> None:
+    def hand_over(cls, task: Task, agent: Agent) -> None:
         """The task goes on with that agent, who is told its conversation so far."""
         earlier = AGENTS.of(task)
-        ref = self.restore(earlier, task.session_id) if task.session_id else None
-        messages = Retelling(earlier.turns(ref)).messages if ref and task.briefed else []
+        ref = BackupStore().restore(earlier, task.session_id) if task.session_id else None
+        messages = cls(earlier.turns(ref)).messages if ref and task.briefed else []
         name = ""
         if messages:
             title = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"
@@ -10951,42 +11137,6 @@ class Keeper:
         task.agents = list(dict.fromkeys([*(task.agents or [earlier.name]), agent.name]))
         task.agent = agent.name
         task.use_conversation(name or new_conversation_id(), briefed=bool(name))
-
-    def release(self, agent: Agent, session_id: str, change: Change) -> None:
-        """A removed task's copy goes into the journal. The client gets it too, if it has none."""
-        self.restore(agent, session_id)
-        for path in self.tasks.files(agent, session_id):
-            change.remove(path, os.path.relpath(path, self.store.folder))
-        for path in self.twins.files(agent, session_id):
-            change.remove(path)
-
-    def take_back(self, shelf: Shelf, agent: Agent, session_id: str, change: Change) -> None:
-        """A task's copy, from the journal or from the twins."""
-        for source in shelf.files(agent, session_id):
-            path = f"{self.tasks.folder}/{os.path.relpath(source, shelf.folder)}"
-            waiting = change.bring(path, source)
-            if os.path.isfile(waiting):
-                change.link(self.store.twin(path), waiting)
-
-    def follow(
-        self, agent: Agent, session_id: str, location: str, change: Change, hold: bool = False
-    ) -> None:
-        """Where a change rewrites a conversation on purpose, its copies change with it.
-
-        With `hold` it is a task's, and gets a copy if it has none.
-        """
-        new = change.waiting(location)
-        for shelf in (self.tasks, self.users) if new else ():
-            kept = shelf.find(agent, session_id)
-            if hold and not kept and shelf is self.tasks:
-                kept = Ref(agent.name, session_id, location, ())
-            if kept:
-                path = shelf.copy_path(kept)
-                copy = change.write(path, chunks_of(new))
-                change.link(path + LINK, new)
-                if shelf is self.tasks:
-                    change.link(self.store.twin(path), copy)
-                    change.link(self.store.twin(path + LINK), new)
 
 
 # Orbital ##########################################################################################
@@ -11157,6 +11307,7 @@ class Reading(Record):
     end: int  # of its last whole line; what follows is read again next time
     fingerprint: int
     names: Json  # the titles that it met, which a summary from the file's ends may miss
+    is_extended: bool = False  # whether the last reading took the earlier part for unchanged
 
 
 class Job(Record):
@@ -11170,6 +11321,7 @@ class Job(Record):
     earlier: bytes | None  # its Reading, as it is stored
     speech: bool
     thorough: bool = False
+    is_forgotten: bool = False  # then the index stores none of its text
 
     def still_holds(self) -> Reading | None:
         """The earlier reading, if the file has at most been appended to since."""
@@ -11189,7 +11341,7 @@ class Job(Record):
         ref = self.ref
         agent = AGENTS[self.ref.agent]
         start = known.end if known else 0
-        reading = Reading(ref.stamp, 0, 0, dict(known.names if known else {}))
+        reading = Reading(ref.stamp, 0, 0, dict(known.names if known else {}), bool(known))
         if agent.appends:
             with Lines(ref.location, ref.stamp[SIZE]) as lines:
                 reading.end = max(lines.line_start(lines.size), start)
@@ -11224,7 +11376,7 @@ class Job(Record):
             reading = self.still_holds()
             void = 2**62 if reading else 0
             summary = AGENTS[ref.agent].summary(ref, self.thorough and not reading)
-            if self.speech and summary:
+            if self.speech and summary and not self.is_forgotten:
                 void = reading.end if reading else 0
                 reading, passages = self.read_speech(reading)
         except (OSError, OrcError) as error:
@@ -11233,12 +11385,13 @@ class Job(Record):
         if not summary:
             facts = marshal.dumps((self.key, ref.values(), ()))
             return (self.key, self.folder, None, None, None, 0, None, facts), 0, []
-        is_read = bool(reading and reading.stamp == ref.stamp)
+        is_read = self.is_forgotten or bool(reading and reading.stamp == ref.stamp)
         if reading and is_read:
             summary = summary.but(**reading.names)
         elif reading:
             summary.title = summary.title or reading.names.get("title")
-        summary.id = ref.alias or summary.id
+        if self.is_forgotten:
+            summary = summary.but(title=None, fallback="", damage="")
         columns = (
             summary.id.lower(),
             Index.encoded(summary.directory or ""),
@@ -11274,7 +11427,7 @@ class Index:
     def __init__(self, problems: list[str]) -> None:
         roots = "\0".join(agent.root() for agent in AGENTS)
         self.folder = user_folder("XDG_CACHE_HOME", "~/.cache")
-        self.path = f"{self.folder}/index2-{zlib.crc32(os.fsencode(roots)):08x}.sqlite"
+        self.path = f"{self.folder}/index3-{zlib.crc32(os.fsencode(roots)):08x}.sqlite"
         self.lock = f"{self.folder}/lock"
         self.problems = problems
         self.stored = True  # else it is in memory
@@ -11331,7 +11484,7 @@ class Index:
                 if self.connection:
                     raise OSError(errno.EIO, "changed by another", self.path)
                 for name in list_folder(self.folder):  # an older orc's has the same text
-                    if name.startswith(("index-", "1-", os.path.basename(self.path))):
+                    if name.startswith(("index-", "index2-", "1-", os.path.basename(self.path))):
                         remove_tree(f"{self.folder}/{name}")
                 write_file(self.path, b"", durable=False)
                 self.connect().executescript(self.SCHEMA)
@@ -11390,16 +11543,15 @@ class Index:
         self.attempt(write)
 
     def sync(
-        self, folders: Callable[[], Iterable[Folder]], group: str, speech: bool, progress: Progress
+        self, folders: Callable[[], Iterable[Folder]], speech: bool, progress: Progress
     ) -> None:
-        """Take these for all the folders of that group, and read what has changed in them."""
+        """Take these for all the folders that there are, and read what has changed in them."""
 
         def work() -> None:
-            sql = "SELECT path, digest FROM folders WHERE substr(path, 1, 1) = ?"
-            known = dict(self.database.execute(sql, [group.encode()]))
+            known = dict(self.database.execute("SELECT path, digest FROM folders"))
             changed = {}
             for folder in folders():
-                path = self.encoded(group + folder.path)
+                path = self.encoded(folder.path)
                 digest = digest_of(folder.stamp)
                 if known.pop(path, None) != digest:
                     changed[path] = folder, digest
@@ -11447,6 +11599,10 @@ class Index:
                     database.execute("REPLACE INTO folders VALUES (?, ?)", (path, digest))
 
     def run(self, jobs: list[Job], progress: Progress) -> None:
+        forgotten = self.forgotten_ids() if jobs else set()
+        for job in jobs:
+            job.is_forgotten = job.ref.id in forgotten
+
         def cost(job: Job) -> float:
             effort = AGENTS[job.ref.agent].effort(job.ref)
             if job.speech and not job.earlier:
@@ -11468,6 +11624,41 @@ class Index:
                 database.executemany(
                     "REPLACE INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows
                 )
+
+    @staticmethod
+    def forgotten_ids() -> set[str]:
+        with contextlib.suppress(OSError, OrcError):  # a listing reports that
+            return Marks.forgotten_ids()
+        return set()
+
+    @staticmethod
+    def delete_all() -> None:
+        """Delete the index of every agent home. The next listing builds it again."""
+        folder = user_folder("XDG_CACHE_HOME", "~/.cache")
+        for name in (name for name in list_folder(folder) if name.startswith("index")):
+            remove_tree(f"{folder}/{name}")
+
+    def verify(self, keys: Iterable[bytes], progress: Progress) -> bool:
+        """Read again, whole, those transcripts of which only the end was read. Return if any was.
+
+        The user may have removed text from the earlier part, and a search must not show it.
+        """
+        jobs = []
+        for key in keys:
+            sql = "SELECT folder, reading, facts FROM conversations WHERE key = ?"
+            for folder, reading, facts in self.select(sql, key):
+                if reading and Reading(*marshal.loads(reading)).is_extended:
+                    whole = Reading((0, 0, 0, 0), 0, 0, {})
+                    ref = Ref(*marshal.loads(facts)[1])
+                    jobs.append(Job(key, folder, ref, marshal.dumps(whole.values()), True))
+
+        def work() -> None:
+            with self.writing():
+                self.run(jobs, progress)
+
+        if jobs:
+            self.update(work)
+        return bool(jobs)
 
     def store_speech(self, job: Job, void: int, passages: list[tuple[int, bytes, bytes]]) -> None:
         for table in ("speech", "quotes") if job.earlier else ():
@@ -11705,16 +11896,14 @@ class Library:
         self.real = functools.cache(real_path)
         self.place = functools.cache(self.find_place)
         self.linked = functools.cache(Place.worktree_records)
-        self.retention = functools.cache(lambda name: AGENTS[name].retention(self.homes()))
+        self.retention = functools.cache(lambda name: AGENTS[name].shortest_retention(self.homes()))
         self.root = self.locate(here).root
         self.store = Store.around(here)
         self.now = time.time()
-        self.reserve = Reserve()
+        self.backups = BackupStore()
         self.trouble = ""  # why it cannot keep conversations
         self.is_synced = False
         self.few: list[Facts] = []  # all that a glance sees
-        self.kept: set[str] = set()  # as `Ref.id`: those on the user's shelf
-        self.outgrown: set[str] = set()  # the locations of files that a copy has more than
         self.owners: dict[str, Session] = {}  # a conversation's id: its task's row
         self.imported: set[str] = set()  # keys of orbital's rows that are tasks now
 
@@ -11726,8 +11915,6 @@ class Library:
         refs = [ref for agent in AGENTS for ref in itertools.islice(agent.newest(near), cls.FEW)]
         if len(refs) < cls.FEW:
             return None
-        with contextlib.suppress(OSError, OrcError):  # the whole look that follows reports it
-            library.kept = {ref.id for ref in Keeper(here).users.refs([])}
         for ref in refs:
             with contextlib.suppress(OSError):
                 summary = AGENTS[ref.agent].summary(ref)
@@ -11772,8 +11959,13 @@ class Library:
             self.notes.append(explain(error))
             return []
 
-    def tend_reserve(self) -> dict[str, list[Folder]]:
-        """Keep what is new or has changed. Gives the folders of the agents that it looked at."""
+    @functools.cached_property
+    def kept(self) -> set[str]:
+        """The pinned sessions, by `Ref.id`."""
+        return self.backups.pinned
+
+    def back_up(self) -> dict[str, list[Folder] | None]:
+        """Back up what has changed. Return the agents' folders, if they need no second scan."""
 
         def homes() -> set[str]:
             folders = list(filter(None, self.index.directories()))
@@ -11784,19 +11976,14 @@ class Library:
                 *(self.locate(f).root or f for f in folders),
             }
 
-        deleting = [
-            agent for agent in AGENTS.with_files().values() if agent.usual_retention < float("inf")
-        ]
-        scanned = {agent.name: self.scan(agent) for agent in deleting}
-        try:
-            self.reserve.tend(scanned, functools.cache(homes))
-        except (OSError, OrcError) as error:
-            self.reserve.covered.clear()
-            self.trouble = (
-                f"conversations cannot be kept from their clients' clean-up. {explain(error)}"
-            )
-        if self.reserve.has_changed:  # a file's stamp changes with the number of its names
-            return {}
+        scanned = {}
+        for agent in AGENTS:
+            try:
+                scanned[agent.name] = self.backups.sync(agent, self.notes, functools.cache(homes))
+            except (OSError, OrcError) as error:
+                self.trouble = (
+                    f"conversations cannot be kept from their clients' clean-up. {explain(error)}"
+                )
         return scanned
 
     def news(self) -> list[str]:
@@ -11804,73 +11991,21 @@ class Library:
         if self.trouble and not self.index.recall("told of trouble"):
             self.index.remember("told of trouble", True)
             return [f"orc: warning: {self.trouble}"]
-        return list(filter(None, [self.reserve.news()]))
+        return list(self.backups.news())
 
     def synced(self, speech: bool = False) -> Index:
         """The index, once it has caught up with the clients' folders and with the copies."""
 
-        def as_swept(folder: Folder) -> Iterator[Ref]:
-            return (ref.but(shelved=True) for ref in folder.refs())
-
         def folders() -> Iterator[Folder]:
             for agent in AGENTS:
-                yield from scanned.pop(agent.name) if agent.name in scanned else self.scan(agent)
-            swept = self.reserve.swept
-            for owner in swept.agents.values() if os.path.isdir(swept.folder) else ():
-                for folder in owner.scan(owner.shelf_root(swept.folder), self.notes):
-                    yield folder.but(refs=functools.partial(as_swept, folder))
+                yield from scanned.pop(agent.name, None) or self.scan(agent)
+            yield from self.backups.folders()
 
         if not self.is_synced:
             self.is_synced = True
-            scanned = self.tend_reserve()
-            self.index.sync(folders, "a", speech, self.progress)
-            copies = self.telling_copies()
-            shelf = Folder("copies", [ref.values() for ref in copies], lambda: copies)
-            self.index.sync(lambda: [shelf] if copies else [], "k", speech, self.progress)
+            scanned = self.back_up()
+            self.index.sync(folders, speech, self.progress)
         return self.index
-
-    def telling_copies(self) -> list[Ref]:
-        """The kept copies that have something which the client's own file lacks."""
-        users = Keeper(self.here).users
-        copies: dict[Ref, Shelf] = {}
-        for shelf in (users, *(Keeper(root).tasks for root in self.registered)):
-            try:
-                own = list(shelf.refs(self.notes))
-            except (OSError, OrcError) as error:
-                self.notes.append(explain(error))
-                continue
-            copies.update(dict.fromkeys(own, shelf))
-            if shelf is users:
-                self.kept = {ref.id for ref in own}
-        known = self.index.with_ids(ref.id for ref in copies)
-        for start in {ref.id for ref in copies if not is_uuid(ref.id)}:
-            known += self.index.beginning(start)
-        refs = sorted((Ref(*facts[1]) for facts in known), key=lambda ref: ref.stamp[SIZE])
-        swept = self.reserve.swept.folder
-        largest = {r.id: r for r in refs if not r.shelved or is_within(r.location, swept)}
-        telling = []
-        for copy, shelf in copies.items():
-            rival = largest.get(copy.id)
-            relation = "ahead"
-            if rival and not rival.shelved and copy.location.endswith(LINK):  # it has gone on
-                with contextlib.suppress(OSError):
-                    shelf.link_sides(rival)
-            if rival and rival.stamp[SIZE] == copy.stamp[SIZE]:
-                continue
-            try:
-                if rival:
-                    relation = users.agents[copy.agent].comparison(copy, rival)
-                if relation == "apart":
-                    telling.append(copy.but(shelved=True, alias=Shelf.id_apart(copy)))
-            except (OSError, OrcError) as error:
-                self.notes.append(explain(error))
-                continue
-            if relation == "ahead":
-                largest[copy.id] = copy
-                telling.append(copy.but(shelved=True))
-                if rival:
-                    self.outgrown.add(rival.location)
-        return telling
 
     @functools.cached_property
     def folders(self) -> list[str]:
@@ -11974,9 +12109,7 @@ class Library:
         safe = {
             agent.name: bool(self.few) or agent.usual_retention == float("inf") for agent in AGENTS
         }
-        for name in self.reserve.covered:
-            safe[name] = AGENTS[name].chosen_retention(self.homes()) is None
-        return safe
+        return {**safe, **dict.fromkeys(self.backups.automatic, True)}
 
     def expiry_warning(self, ref: Ref, row: Session) -> str | None:
         days = (
@@ -12027,6 +12160,10 @@ class Library:
         name, directory, origin, branch, title, fallback, created_at, updated_at = facts[2][:8]
         damage, is_archived = facts[2][8:]
         agent = AGENTS.by_name[ref.agent]
+        if not fallback:  # the index holds no text of a forgotten session
+            with contextlib.suppress(OSError, OrcError):
+                summary = agent.summary(ref)
+                fallback = summary and (summary.title or summary.fallback)
         if not directory:
             told = member(self.marks.get("moved"), name, str)
             directory = agent.folder_of(ref, self.known_folders) or told or None
@@ -12039,7 +12176,7 @@ class Library:
         row = Session(
             id=name,
             kind=agent.kind,
-            name=title or fallback,
+            name=title or fallback or UNTITLED,
             agent=ref.agent,
             created_at=created_at,
             updated_at=updated_at,
@@ -12075,28 +12212,37 @@ class Library:
         """Two files may hold one conversation; the later one stands for it."""
         unique: dict[tuple[str, str | None], Session] = {}
         for row in map(self.conversation_row, conversations):
-            if row.source not in self.outgrown:
-                rival = unique.setdefault((row.id, row.directory), row)
-                if rival.updated_at < row.updated_at:
-                    unique[row.id, row.directory] = row
+            rival = unique.setdefault((row.id, row.directory), row)
+            if rival.updated_at < row.updated_at:
+                unique[row.id, row.directory] = row
         return list(unique.values())
 
     def vanished_rows(self) -> list[Session]:
         """Those that were deleted before they were due. They are hidden, and not in the index."""
         rows = []
-        for ref in self.reserve.vanished.refs(self.notes):
+        index = self.synced()
+        for entry in (each for each in self.backups.entries() if each.state == "deleted"):
+            ref = entry.ref
             with contextlib.suppress(OSError, OrcError):
                 summary = AGENTS[ref.agent].summary(ref)
-                if summary and not self.synced().with_ids([summary.id]):
+                if summary and not index.with_ids([summary.id]):
                     row = self.conversation_row(
                         (b"", ref.but(shelved=True).values(), summary.values())
                     )
-                    days = count(max(round((self.reserve.goes_at(ref) - self.now) / DAY), 1), "day")
+                    days = max((entry.removal_time - self.now) / DAY, 1)
+                    period = "It" if entry.is_held else f"For {count(round(days), 'day')} more it"
                     line = orc_line("continue", "--session", row.id[:8])
-                    row.warning = f"It was deleted. For {days} more it can be brought back: {line}"
+                    row.warning = f"It was deleted. {period} can be brought back: {line}"
                     row.hidden = True
                     rows.append(row)
         return rows
+
+    def backed_up_rows(self) -> list[Session]:
+        """Return the sessions of which orc has a link or a copy, in any state."""
+        index = self.synced()
+        ids = self.backups.linked_ids() | {entry.ref.id for entry in self.backups.entries()}
+        rows = [row for row in self.rows_of(index.conversations()) if row.ref and row.ref.id in ids]
+        return Session.newest_first(rows + self.vanished_rows())
 
     def with_ids(self, ids: Iterable[str]) -> list[Session]:
         """The rows of those conversations, wherever they are and whoever has them."""
@@ -12327,7 +12473,7 @@ class Library:
         """Where a row's conversation can be read, also a task's."""
         if row.ref or not row.session_id:
             return row.ref
-        return Keeper.of(row).find(AGENTS[row.agent], row.session_id)
+        return BackupStore().find(AGENTS[row.agent], row.session_id)
 
     def short_id(self, name: str) -> str:
         """Long enough to fit no other: the ids of some clients begin alike for a minute."""
@@ -12533,13 +12679,18 @@ class Search:
                     found.setdefault(key, {}).setdefault(
                         number, functools.partial(self.quote, key, at, word)
                     )
-        every = filter(self.is_in_sight, self.index.conversations() if self.deep else ())
+        # The index has no text of forgotten sessions, so those are read each time.
+        unindexed = (
+            self.index.conversations() if self.deep else self.index.with_ids(self.library.forgotten)
+        )
         jobs = [
-            (key, Ref(*ref), terms) for key, ref, _ in every if len(found.get(key, ())) < len(terms)
+            (key, Ref(*ref), terms, self.deep)
+            for key, ref, _ in filter(self.is_in_sight, unindexed)
+            if len(found.get(key, ())) < len(terms)
         ]
-        costs = [AGENTS[ref.agent].effort(ref) * 4 for _, ref, _ in jobs]
+        costs = [AGENTS[ref.agent].effort(ref) * 4 for _, ref, *_ in jobs]
         for batch in Workers(self.deep_passages, jobs, costs).results(self.library.progress):
-            for (key, _, _), (passages, problems) in batch:
+            for (key, *_), (passages, problems) in batch:
                 self.library.notes += problems
                 for number, text in passages.items():
                     found.setdefault(key, {}).setdefault(number, functools.partial(str, text))
@@ -12549,6 +12700,8 @@ class Search:
         """Those in which every term occurs: title matches first, then the most recent."""
         library = self.library
         held = self.holdings(terms)
+        if self.index.verify(held, library.progress):
+            held = self.holdings(terms)
         self.spellings = [word for term in terms for word in term]
         titles = [
             {key for word in term for key in self.index.titled(word.encode(errors="replace"))}
@@ -12668,14 +12821,19 @@ class Search:
             )
 
     @staticmethod
-    def deep_passages(job: tuple[bytes, Ref, list[list[str]]]) -> tuple[dict[int, str], list[str]]:
+    def deep_passages(
+        job: tuple[bytes, Ref, list[list[str]], bool],
+    ) -> tuple[dict[int, str], list[str]]:
         """For each term that occurs anywhere in a conversation or its subagents, a passage."""
-        _, ref, terms = job
+        _, ref, terms, is_deep = job
         agent = AGENTS[ref.agent]
         found = dict[int, str]()
         problems = list[str]()
         sources = [agent.turns(each, 0, "deep") for each in [ref, *agent.subagents(ref)]]
-        for turns in [*sources, *map(Search.plain_turns, agent.long_outputs(ref))]:
+        sources += map(Search.plain_turns, agent.long_outputs(ref))
+        if not is_deep:
+            sources = [(turn for turn in agent.turns(ref, 0, "speech") if turn.is_speech)]
+        for turns in sources:
             try:
                 for turn in turns:
                     texts = strings_in(turn.arguments) if turn.kind == "tool" else [turn.text]
@@ -12957,7 +13115,7 @@ class Runner:
         self.task = task
         self.show = show
         self.workspace = Workspace(task)
-        self.keeper = Keeper(store.root)
+        self.backups = BackupStore()
         self.stop_file = store.path(task.id, "stop")
         self.request: Json = {}  # how to stop, once that has been asked for
         self.interrupts = 0
@@ -13074,7 +13232,7 @@ class Runner:
             return None
         task.reason = f"{self.agent.label} reached its usage limit, so {agent.label} took over."
         self.checkpoint("usage limit")
-        self.keeper.hand_over(task, agent)
+        Retelling.hand_over(task, agent)
         self.resumed = True
         self.store.save(task)
         self.emit("notice", task.reason)
@@ -13193,7 +13351,7 @@ class Runner:
         pid = agent.open_in(task.session_id)
         if pid:
             return Stop("paused", f"Its conversation was opened in {agent.label} (pid {pid}).")
-        ref = task.session_id and self.keeper.restore(agent, task.session_id)
+        ref = task.session_id and self.backups.restore(agent, task.session_id)
         resuming = bool(ref)
         if ref:
             agent.renew(agent.settle(ref, task.folder))
@@ -13316,7 +13474,9 @@ class Iteration:
 
     def shelve(self) -> None:
         try:
-            self.shelved = self.runner.keeper.hold(self.runner.agent, self.task.session_id or "")
+            self.shelved = self.runner.backups.hold_for_task(
+                self.runner.agent, self.task.session_id or ""
+            )
         except (OSError, OrcError) as error:
             self.shelved = True
             self.runner.emit("notice", f"No copy of the conversation was kept: {explain(error)}")
@@ -13410,7 +13570,7 @@ class Writer:
         self.store = store
         self.notify = notify
         self.prefix = prefix
-        self.keeper = Keeper(store.root)
+        self.backups = BackupStore()
         self.journal = Journal(store.root, AGENTS, notify)
         self.interrupts: list[bool] = []  # any stops the verify command of a merge or a push
 
@@ -13508,6 +13668,12 @@ class Writer:
             approval.record(task, replace=True)
             self.store.save(task)
 
+    def hold_sessions(self, task: Task, until: float = 1e18) -> None:
+        """Keep real copies of a task's sessions until that time. A failure changes nothing."""
+        for session_id in task.conversations:
+            with contextlib.suppress(OSError, OrcError):
+                self.backups.hold_for_task(AGENTS.of(task, session_id), session_id, until)
+
     def refuse_if_open(self, task: Task) -> None:
         pid = AGENTS.of(task).open_in(task.session_id)
         if pid:
@@ -13557,7 +13723,8 @@ class Writer:
 
     def rewindable_checkout(self, task: Task) -> Repo:
         workspace = Workspace(task)
-        self.require_approval(task)
+        if not task.origin or workspace.problem:  # it would change the user's own files
+            self.require_approval(task)
         self.refuse_if_open(task)
         root = workspace.repo.folder
         self.mend(task)
@@ -13697,9 +13864,9 @@ class FileActions(Writer):
                 if task.origin:
                     workspace.stow(change, dropped)
                 for session_id in task.conversations:
-                    self.keeper.release(AGENTS.of(task, session_id), session_id, change)
                     change.mark("hidden", session_id, timestamp(precise=True))
                 store.discard(name, change)
+            self.hold_sessions(task, time.time() + Journal.DAYS * DAY)  # as long as undo lasts
         return Done(
             f"Removed {name}.{self.deleted_note(dropped)} {self.undo_line(name)}{rescue}", change.id
         )
@@ -13790,7 +13957,7 @@ class FileActions(Writer):
                 return size, dropped
             with self.changing("clean", name, batch=batch) as change:
                 changes = workspace.changes()
-                if changes and not changes.merged:  # it was merged outside orc
+                if changes and changes.end != task.merged:  # it was merged outside orc
                     is_empty = not workspace.repo.changes(changes.start, changes.end)
                     task.merged_from = task.base_commit if is_empty else changes.start
                     task.merged = workspace.checkpoint("merged", change).get(
@@ -13849,6 +14016,7 @@ class Delivery(Writer):
         self.name = name
         self.options = options
         self.consent = consent
+        self.theirs = ""  # what the task conflicts with, if that is not just the base branch
         self.load()
 
     def load(self) -> None:
@@ -13905,7 +14073,7 @@ class Delivery(Writer):
                 not changes
                 or changes.merged
                 or not self.root.changes(changes.start, tree)
-                or self.workspace.is_in(base, changes)
+                or self.workspace.is_in(base, changes.start, tree)
             ):
                 return Done(f"{task.id} has nothing that is not already in {self.branch}.")
             self.refuse_open_conflicts(tree)
@@ -14038,6 +14206,16 @@ class Delivery(Writer):
             names = indented(map(one_line, sorted(ignored)[:20]))
             yield f"Its agent wrote files that git ignores, and they would stay behind:{names}"
         own = repo.changed(changes.start, changes.end) & repo.changed(base, changes.end)
+        # The commits that it started from or took in, which the base branch may have dropped.
+        listed = repo.ask("cherry", "-v", base, task.base_commit or base) or ""
+        foreign = re.findall(r"(?m)^\+ (\w+) (.*)", listed) if self.options.verb == "merge" else []
+        if (
+            foreign
+            and repo.is_ancestor(foreign[0][0], "HEAD")
+            and not repo.is_ancestor(foreign[0][0], changes.start)
+        ):
+            names = indented(one_line(f"{commit[:8]} {title}") for commit, title in foreign[:20])
+            yield f"It would also bring commits that are not its own into {self.branch}:{names}"
         for entry in self.journal.entries([]):
             work = entry.commit("work")
             if (
@@ -14152,10 +14330,10 @@ class Delivery(Writer):
         is_merging = self.repo.commit_of("MERGE_HEAD")
         if not is_merging and not self.repo.changes("HEAD", tree):
             return False
-        message = self.options.message or self.subject
-        if is_merging:
-            message = f"Merge {self.branch} into {self.subject}"
-        done = self.git_as_user("commit", "--quiet", "-F", "-", stdin=message)
+        words = ("-m", self.options.message or self.subject)
+        if is_merging and os.path.exists(f"{self.repo.private}/MERGE_MSG"):
+            words = ("--no-edit", "--cleanup=strip")
+        done = self.git_as_user("commit", "--quiet", *words)
         if done.status:
             raise self.refusal("commit", done)
         return not is_merging
@@ -14171,10 +14349,16 @@ class Delivery(Writer):
         is_ready = not merges or repo.commit_of(f"{work}^") == base
         if is_ready and repo.is_ancestor(base, work) and not needs_commit:
             return
+        start = repo.ask("merge-base", base, work) or base
+        squashed = self.workspace.squashed_commit(start, [base])
         switch = (*Repo.NO_HOOKS, "checkout", "--quiet", "--no-overwrite-ignore", "-B", branch)
         repo.git(*switch, base)
         message = self.options.message or f"Merge {self.subject}"
         words = ("merge", "--quiet", "--no-stat", "--no-ff", "--no-squash", "--no-autostash")
+        if squashed:  # tell git that the base branch has that part, so only the rest is merged
+            earlier = f"Record the earlier work of {self.subject} as merged"
+            self.git_as_user(*words, "--commit", "-s", "ours", "-m", earlier, squashed)
+            self.theirs = repo.git("rev-parse", "HEAD")
         done = self.git_as_user(*words, "--commit", "-m", message, work)
         if done.status:
             names = self.unmerged()
@@ -14182,6 +14366,7 @@ class Delivery(Writer):
             repo.git(*switch, work)
             raise self.conflict(names) if names else self.refusal("merge", done)
         if repo.changes(work, "HEAD"):
+            self.task.base_commit = base
             self.task.is_set_up = False  # the base branch may need other dependencies
             self.store.save(self.task)
 
@@ -14280,6 +14465,11 @@ class Delivery(Writer):
     def push(self, commit: str, remote: str, branch: str) -> Done:
         task = self.task
         self.store.save(task)
+        local = self.repo.ask("rev-list", "--count", task.base_commit or "", "--not", "--remotes")
+        if local not in (None, "0"):
+            self.notify(
+                f"This also pushes {count(int(local or 0), 'commit')} that {task.id} started from."
+            )
         done = self.git_as_user("push", "--", remote, f"{commit}:refs/heads/{branch}")
         output = printable(f"{done.text}\n{done.errors}".strip())
         if done.status:
@@ -14288,7 +14478,7 @@ class Delivery(Writer):
             if re.search(r"(?m)^ ! \[rejected\]", output):
                 pull = ["git", "pull", "--no-rebase", "--no-edit", remote, branch]
                 advice = (
-                    "That branch has other commits. Take them in, then push again:\n "
+                    "That branch has other commits. Pull them, then push again:\n "
                     f" {shell_line(pull, task.directory)} && {again}"
                 )
             raise OrcError(
@@ -14309,7 +14499,8 @@ class Delivery(Writer):
             if str(failure).startswith("conflict") and not self.unmerged():
                 with self.guarded(tree):
                     words = ("merge", "--no-ff", "--no-squash", "--no-commit", "--no-autostash")
-                    done = self.git_as_user(*words, f"refs/heads/{self.branch}")
+                    done = self.git_as_user(*words, self.theirs or f"refs/heads/{self.branch}")
+                    task.base_commit = self.root.tip(self.branch)
                     if not repo.commit_of("MERGE_HEAD"):
                         raise OrcError(f"git merge failed in {repo.folder}: {done.errors}", "busy")
                 failure.output = done.text
@@ -14324,6 +14515,7 @@ class Delivery(Writer):
         task.failed_tree = tree
         self.store.save(task)
         lines = [
+            "Its agent has not resolved it." * bool(task.unresolved and not self.options.resolve),
             f"{task.id} was not {'pushed' if verb == 'push' else 'merged'}: {failure}."
             + indented(printable(failure.output).splitlines()[-200:]),
             f"To have its agent fix that: {self.line(verb, task.id, '--resolve')}",
@@ -14528,14 +14720,12 @@ class Undo(Writer):
         task.is_approved = task.is_approved and present.is_approved
         self.store.save(task, change)
 
-    def revive(self, name: str, source: str, shelf: Shelf, change: Change) -> Task:
+    def revive(self, name: str, source: str, change: Change) -> Task:
         task = Task(name, self.store.root)
         with contextlib.suppress(OrcError):  # it was removed unread
             task = self.store.read(name, f"{source}/state.yaml")
         if self.store.is_vacant(name):
             self.store.revive(name, source, change)
-        for session_id in task.conversations:
-            self.keeper.take_back(shelf, AGENTS.of(task, session_id), session_id, change)
         return task
 
     def undo_lost(self, entry: Entry) -> None:
@@ -14544,9 +14734,7 @@ class Undo(Writer):
         self.notify(f"Undoing the deletion of .orc/ brings back {name}.")
         if self.proceed(False):
             with self.changing("undo", name) as change:
-                task = self.revive(
-                    name, f"{self.store.vault}/tasks/{name}", self.keeper.twins, change
-                )
+                task = self.revive(name, f"{self.store.vault}/tasks/{name}", change)
                 if is_within(task.directory, self.store.root + WORKTREES):
                     Repo(self.store.root).hide_worktrees()
             self.restore_conversations(task)
@@ -14555,17 +14743,16 @@ class Undo(Writer):
         """Resuming does this too, so nothing is lost if it fails."""
         for session_id in task.conversations:
             with contextlib.suppress(OSError, OrcError):
-                if not AGENTS.of(task, session_id).find(session_id):
-                    self.keeper.restore(AGENTS.of(task, session_id), session_id)
+                self.backups.restore(AGENTS.of(task, session_id), session_id)
+        self.hold_sessions(task)
 
     def undo_rm(self, entry: Entry) -> None:
         worktree = ", with its worktree and branch" if "tip" in entry.facts else ""
         if not self.agreed(entry, f"brings back the task and its log{worktree}."):
             return
+        Migration.adopt(f"{entry.folder}/conversations", task_until=1e18)
         with self.undoing(entry) as change:
-            task = self.revive(
-                entry.subject, entry.folder, Shelf(f"{entry.folder}/conversations"), change
-            )
+            task = self.revive(entry.subject, entry.folder, change)
             root = Workspace(task).root
             if worktree:
                 Workspace(task).unstow(entry, change)
@@ -14592,7 +14779,19 @@ class Undo(Writer):
                     foreign=foreign
                 )
                 change.reset(reset, [f"{entry.folder}/files", f"{entry.folder}/filtered"])
-                Workspace(task).realign(change, reset.repo, reset.commit)
+                saved = {
+                    entry.absolute(swap["path"]): f"{entry.folder}/{swap['name']}"
+                    for swap in entry.steps("swaps")
+                }
+                repo = reset.repo
+                if f"{repo.private}/MERGE_HEAD" in saved:  # the rewind gave up a merge
+                    head = repo.commit_of(f"{reset.commit}^")
+                    change.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
+                    for path in (path for path in saved if is_within(path, repo.private)):
+                        if os.path.lexists(saved[path]):
+                            change.bring(path, saved[path])
+                else:
+                    Workspace(task).realign(change, repo, reset.commit)
                 self.restore_state(entry, task, change)
 
     def refuse_if_built_on(self, entry: Entry, root: Repo, branch: str, tip: str | None) -> None:
@@ -14646,21 +14845,21 @@ class Undo(Writer):
             earlier = self.earlier(entry)
             task.merged = earlier.merged
             task.merged_from = earlier.merged_from
+            task.base_commit = root.ask("merge-base", base, work) or task.base_commit
             self.store.save(task, change)
 
     def undo_repair(self, entry: Entry) -> None:
         row = self.library.find(entry.subject)
         agent = AGENTS[row.agent]
-        keeper = Keeper.of(row)
         agent.refuse_if_open(row.id)
-        ref = keeper.restore(agent, row.id)
+        ref = self.backups.restore(agent, row.id)
         if not ref:
             raise OrcError(f"the conversation {row.id} is gone.", "missing")
         agent.unrepair(ref, entry, None)
         if self.agreed(entry, "puts back what it replaced."):
             with self.undoing(entry) as change:
                 agent.unrepair(ref, entry, change)
-                keeper.follow(agent, row.id, ref.location, change)
+                self.backups.follow(agent, row.id, ref.location, change)
 
     def changed_since(self, entry: Entry) -> list[str]:
         """What an import put there, and has changed."""
@@ -14770,6 +14969,10 @@ class Project(Writer):
                             writer.restore_interrupted(writer.store.load(name))
             except (OSError, OrcError) as error:
                 notify(f"A change was interrupted, and cannot be finished yet. {explain(error)}")
+        try:
+            Migration.run(dict.fromkeys(filter(None, roots)))
+        except (OSError, OrcError) as error:
+            notify(f"Older backups cannot be moved into the backup store yet. {explain(error)}")
 
     def register(self, task: Task) -> Task:
         """Give a task its number and its first state."""
@@ -14911,7 +15114,7 @@ class Project(Writer):
         """The task's conversation, put back if its client has deleted it."""
         if not task.session_id:
             return None
-        return self.keeper.restore(AGENTS.of(task), task.session_id, notify or self.notify)
+        return self.backups.restore(AGENTS.of(task), task.session_id, notify or self.notify)
 
     def plan_adoption(self, task: Task, notify: Notify) -> None:
         """With no stored id, take the folder's latest conversation, unless it is someone else's."""
@@ -15079,7 +15282,7 @@ class Project(Writer):
             self.point_out_rivals(task, notify)
         self.settle_conversation(task, notify, if_lost, proceed)
         if agent is not AGENTS.of(task):
-            self.keeper.hand_over(task, agent)
+            Retelling.hand_over(task, agent)
             notices = AGENTS.permission_notices(agent, AGENTS.order(task), task.folder)
             notify(" ".join([f"{agent.label} takes over.", *notices]))
         if not options.get("queued"):
@@ -15252,11 +15455,11 @@ class Project(Writer):
                     if begins and "preset_id" not in AGENTS.of(task).can:
                         task.drop_unused_conversation()
                         begins = False
-                    self.keeper.hold(AGENTS.of(task), task.session_id or "")
+                    self.backups.hold_for_task(AGENTS.of(task), task.session_id or "")
                     task.use_conversation(session_id, briefed=False)
                     self.logging(name)(f"Its conversation is now {session_id}.")
                 store.save(task)
-                self.keeper.hold(AGENTS.of(task), task.session_id or "")
+                self.backups.hold_for_task(AGENTS.of(task), task.session_id or "")
                 Workspace(task).checkpoint("attached")
                 store.save(task)
         return task
@@ -15591,11 +15794,13 @@ class Bounded:
 class Archive:
     """What an unpacked archive holds, with every value checked."""
 
-    VERSION = 1
+    VERSION = 2  # an archive with no `lfs/` files is written as version 1
     ENDING = ".orc.tar.gz"
     MOST_BYTES = 2048 * MB  # unpacked
     MOST_FILES = 50_000
-    NAMES = r"manifest\.json|work\.bundle|task/(?:state\.yaml|events\.jsonl)|conversations/.+"
+    NAMES = (
+        r"manifest\.json|work\.bundle|lfs/\d+|task/(?:state\.yaml|events\.jsonl)|conversations/.+"
+    )
 
     @staticmethod
     def bad(cause: str) -> OrcError:
@@ -15612,7 +15817,7 @@ class Archive:
         if folder_size(folder) > cls.MOST_BYTES:
             advice = "Push the repository's commits, or move large files away."
             raise OrcError(f"it is over the limit of {cls.MOST_BYTES // MB:,} MB. {advice}")
-        with gzip.GzipFile("", "wb", 6, output) as packed, tarfile.open(
+        with gzip.GzipFile("", "wb", 1, output) as packed, tarfile.open(
             None, "w|", packed
         ) as archive:
             for path in files_under(folder):
@@ -15657,7 +15862,7 @@ class Archive:
                     else None
                 )
                 if file:
-                    return list(strings_in(parse_record(file.read(MB)).get("conversations")))
+                    return list(strings_in(parse_record(file.read(64 * MB)).get("conversations")))
         return []
 
     @staticmethod
@@ -15703,10 +15908,10 @@ class Archive:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        manifest = peek_json(f"{folder}/manifest.json")
+        manifest = peek_json(f"{folder}/manifest.json", 64 * MB)
         if not manifest:
             raise self.bad("it has no manifest")
-        if manifest.get("version") != self.VERSION:
+        if manifest.get("version") not in (1, self.VERSION):
             version = one_line(str(manifest.get("version")))[:20]
             raise self.bad(f"its version, {version}, is not one that this orc knows; upgrade orc")
         work = member(manifest, "work", dict)
@@ -15754,10 +15959,61 @@ class Archive:
         return ref
 
 
-class Parcel:
-    """The work that travels with a conversation: commits that no remote has, and what is
-    uncommitted.
+class Manifest(Record):
+    """Lists what an export contains, and what stays behind.
+
+    The archive, the terminal's summary and the web page's dialog are all made from it.
     """
+
+    HEADINGS: ClassVar[dict[str, str]] = {
+        "ignored": "Ignored files and nested repositories stay here",
+        "secrets": "These look like secrets, and stay here unless --include names them",
+        "commits": "These commits are on no remote, and travel",
+        "changed": "These changed or deleted files travel",
+        "new": "These untracked files travel",
+        "lfs": "These LFS files travel with their present content; earlier versions stay here",
+        "filtered": "These travel as git stores them; what their filter keeps elsewhere stays here",
+    }
+
+    ignored: Sequence[str] = ()
+    secrets: Sequence[str] = ()
+    commits: Sequence[str] = ()
+    changed: Sequence[str] = ()
+    new: Sequence[str] = ()
+    lfs: Sequence[str] = ()
+    filtered: Sequence[str] = ()
+    has_work: bool = False
+    likely_keys: int = 0
+
+    def summary(self) -> str:
+        parts = [
+            f"{heading}:{indented(map(one_line, getattr(self, name)))}"
+            for name, heading in self.HEADINGS.items()
+            if getattr(self, name)
+        ]
+        if not self.has_work:
+            parts = [
+                "No files go with it: its folder is gone, or is in no git repository with a commit."
+            ]
+        keys = (
+            f"{count(self.likely_keys, 'thing')} that"
+            f" {'looks like a key' if self.likely_keys == 1 else 'look like keys'}"
+        )
+        parts.append(
+            "The conversation goes whole, with whatever its tools printed. It and the work have"
+            f" {keys}."
+        )
+        return "\n".join(parts)
+
+    def to_json(self) -> Json:
+        """Return what travels. The names of what stays are not for the recipient."""
+        return {
+            name: value for name, value in vars(self).items() if name not in ("ignored", "secrets")
+        }
+
+
+class Parcel:
+    """The work that travels with a session: commits that no remote has, and uncommitted changes."""
 
     KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY"
     PRIVATE_NAMES = (
@@ -15766,19 +16022,13 @@ class Parcel:
         r"|\.?(credentials?|creds|secrets?|service.?account.*)(\.(json|ya?ml|toml|ini|txt))?"
     )
 
-    def __init__(self, directory: str, notify: Notify) -> None:
+    def __init__(self, directory: str) -> None:
         self.directory = directory
-        self.notify = notify
+        self.manifest = Manifest()
+        self.asked: set[str] = set()  # the files that `--include` names
         self.place = Place.of(directory)
         self.is_there = bool(self.place.checkout and not self.place.problem)
         self.repo = Repo((self.place.checkout if self.is_there else self.place.root) or "")
-
-    def tell(self, heading: str, names: Iterable[str]) -> None:
-        lines = [one_line(name) for name in sorted(names)]
-        if len(lines) > 200:
-            lines[200:] = [f"and {len(lines) - 200:,} more"]
-        if lines:
-            self.notify(f"{heading}:{indented(lines)}")
 
     def looks_private(self, name: str, entry: str) -> bool:
         if re.fullmatch(self.PRIVATE_NAMES, os.path.basename(name)):
@@ -15808,39 +16058,66 @@ class Parcel:
             found |= own
         return found
 
-    def travelling(self, tree: str, head: str, include: Sequence[str]) -> dict[str, str]:
-        """The entries of that tree which go."""
+    def choose_files(self, tree: str, head: str, include: Sequence[str]) -> dict[str, str]:
+        """Fill in the manifest, and return the entries of the tree that travels."""
         repo = self.repo
+        manifest = self.manifest
         files = repo.entries(tree)
         committed = repo.entries(head)
         new = [name for name in files if name not in committed]
-        # Archives are of other conversations, which are not to travel with this one.
-        staying = {name for name in new if name.endswith(Archive.ENDING)} | repo.ignored_under(
-            files, new
+        # An archive among the files is of another session, which is not to travel with this one.
+        staying = {name for name in new if name.endswith(Archive.ENDING)}
+        staying |= repo.ignored_under(files, new)
+        self.asked = self.included(include, files.keys() - staying)
+        manifest.secrets = sorted(
+            name
+            for name, entry in files.items()
+            if entry != committed.get(name)
+            and name not in staying
+            and name not in self.asked
+            and self.looks_private(name, entry)
         )
-        asked = self.included(include, files.keys() - staying)
-        private = {
-            n
-            for n in new
-            if n not in staying and n not in asked and self.looks_private(n, files[n])
-        }
+        for name in (*staying, *manifest.secrets):
+            del files[name]
+            if name in committed:
+                files[name] = committed[name]
         if self.is_there:
             ours = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{os.path.dirname(WORKTREES[1:])}/$"
-            left = (
+            left = [
                 *repo.ignored(),
                 *repo.once_ignored(),
                 *repo.nested_work(repo.nested_repositories()),
-            )
-            self.tell(
-                "Ignored files and nested repositories stay here",
-                (n for n in left if not re.search(ours, n)),
-            )
-        self.tell("These look like secrets, and stay here unless --include names them", private)
-        self.tell("These untracked files travel", set(new) - staying - private)
-        return {name: entry for name, entry in files.items() if name not in staying | private}
+            ]
+            manifest.ignored = sorted(name for name in left if not re.search(ours, name))
+        unpushed = (head, "--not", "--remotes")
+        manifest.has_work = True
+        manifest.commits = repo.git("log", "--format=%h %s", *unpushed).splitlines()
+        manifest.changed = sorted(name for name in committed if files.get(name) != committed[name])
+        manifest.new = sorted(files.keys() - committed.keys())
+        touched = repo.names("log", "--name-only", "--format=", *unpushed)
+        names = sorted({*manifest.changed, *manifest.new, *touched} & files.keys())
+        fields = repo.git("check-attr", "-z", "--stdin", "filter", stdin="\0".join(names)).split(
+            "\0"
+        )
+        filters = {
+            n: value
+            for n, value in zip(fields[::3], fields[2::3])
+            if value not in ("unspecified", "unset")
+        }
+        manifest.lfs = [
+            name
+            for name in filters
+            if filters[name] == "lfs"
+            and self.is_there
+            and repo.has_file(name)
+            and name not in manifest.secrets
+            and not os.path.islink(f"{repo.folder}/{name}")
+        ]
+        manifest.filtered = [name for name in filters if name not in manifest.lfs]
+        return files
 
     def cleansed(self, commit: str, head: str, files: dict[str, str]) -> str:
-        """A checkpoint that adds no file to the history but those that travel anyway."""
+        """Return a copy of a checkpoint that holds no file or secret which is to stay here."""
         repo = self.repo
         parent = repo.commit_of(f"{commit}^")
         if not parent or not repo.is_ancestor(parent, head):  # it was amended, or reset away
@@ -15848,15 +16125,25 @@ class Parcel:
         committed = repo.entries(parent)
         entries = {}
         for name, entry in repo.entries(commit).items():
-            is_known = entry in (files.get(name), committed.get(name))
-            if name in files and (is_known or not self.holds_key(entry)):
+            is_safe = entry in (files.get(name), committed.get(name)) or not (
+                name in self.manifest.lfs
+                or (
+                    name not in self.asked
+                    and re.fullmatch(self.PRIVATE_NAMES, os.path.basename(name))
+                )
+                or self.holds_key(entry)
+            )
+            if name in files and is_safe:
                 entries[name] = entry
             elif name in committed:
                 entries[name] = committed[name]
         return repo.commit_tree(repo.tree_of(entries), "Checkpoint", parent)
 
-    def bundle(self, task: Task | None, include: Sequence[str], path: str | None) -> Json:
-        """Gives the manifest's `work`. The task's checkpoints become those in the bundle."""
+    def bundle(self, task: Task | None, include: Sequence[str], folder: str, dry_run: bool) -> Json:
+        """Write the work into the archive's folder, and return the manifest's `work`.
+
+        The task's checkpoints become those in the bundle. `work.patch` is for counting keys.
+        """
         repo = self.repo
         tree = task.snapshot if task else None
         head = repo.folder and tree and repo.commit_of(f"{tree}^")
@@ -15864,14 +16151,15 @@ class Parcel:
             tree = repo.present_tree()
             head = repo.commit_of("HEAD")
         if not tree or not head:
-            self.notify(
-                "No files go with it: its folder is gone, or is in no git repository with a commit."
-            )
             return {}
-        files = self.travelling(tree, head, include)
-        if not path:
-            return {}
+        files = self.choose_files(tree, head, include)
         commits = [repo.commit_tree(repo.tree_of(files), "Uncommitted work", head)]
+        patch = ("-p", "-U0", "--no-ext-diff", "--no-textconv", f"--output={folder}/work.patch")
+        repo.git("log", *patch, commits[0], "--not", "--remotes")
+        for number, name in enumerate(self.manifest.lfs):
+            Lines.grow_copy(f"{repo.folder}/{name}", f"{folder}/lfs/{number}")
+        if dry_run:
+            return {}
         if task:
             known = (each for each in task.rewindable if repo.commit_of(each["commit"]))
             task.checkpoints = [
@@ -15882,7 +16170,7 @@ class Parcel:
         refs = {f"{start}/{each}": each for each in commits}
         repo.set_refs(refs)
         try:
-            repo.git("bundle", "create", path, *refs, "--not", "--remotes")
+            repo.git("bundle", "create", f"{folder}/work.bundle", *refs, "--not", "--remotes")
         finally:
             repo.set_refs(dict.fromkeys(refs))
         return {
@@ -15905,7 +16193,7 @@ class Carry:
         self.row = row
         self.notify = notify
         self.agent = AGENTS[row.agent]
-        self.keeper = Keeper.of(row)
+        self.backups = BackupStore()
 
     @property
     def project(self) -> Project:
@@ -15915,11 +16203,8 @@ class Carry:
         """Its conversation where its client looks. A kept one is put back first."""
         row = self.row
         agent = self.agent
-        ref = self.row.ref
         agent.prepare(row.session_id or "")
-        if ref and ref.alias:  # a kept copy that goes on under a new id
-            self.keeper.restore(agent, (agent.summary(ref) or row).id)
-        ref = self.keeper.restore(agent, row.session_id, self.notify) if row.session_id else None
+        ref = self.backups.restore(agent, row.session_id, self.notify) if row.session_id else None
         if not ref:
             advice = "Pick another session."
             if row.kind == "task":
@@ -15936,7 +16221,7 @@ class Carry:
             if not self.agent.open_in(self.row.session_id):
                 self.agent.renew(ref)
             library = Library(self.row.project or "/")
-            library.tend_reserve()
+            library.back_up()
             for text in library.news():
                 self.notify(text)
         return self.agent.refreshed(ref, self.row.session_id or "") or ref
@@ -16030,7 +16315,7 @@ class Carry:
             return (
                 f"{self.row.id}'s conversations are already kept, for as long as the task exists."
             )
-        if not self.row.ref or self.row.agent not in self.keeper.users.agents:
+        if not self.row.ref or not self.backups.homes(self.agent):
             return f"{self.row.id} needs no keeping: nothing deletes it unasked."
         return None
 
@@ -16038,13 +16323,10 @@ class Carry:
         ref = self.row.ref
         if not ref or self.why_not_kept():
             raise OrcError(self.why_not_kept() or "")
-        if ref.alias:
-            ref = self.restored()
-        if kept:
-            self.keeper.users.put(ref)
+        self.backups.hold(self.agent, ref, pinned=kept)
+        if kept and self.row.id in Marks.table("forgotten"):
             Marks.set("forgotten", self.row.id, None)
-        else:
-            self.keeper.users.drop(self.agent, self.row.id)
+            Index.delete_all()
 
     def repair(
         self, force: bool, dry_run: bool = False, here: str = ""
@@ -16069,7 +16351,7 @@ class Carry:
             projects = [Store.around(folder).root for folder in (row.project, here) if folder]
             with journal.change("repair", session_id, task=row.key, projects=projects) as change:
                 report.findings = agent.repair(ref, force, change)
-                self.keeper.follow(agent, session_id, ref.location, change)
+                self.backups.follow(agent, session_id, ref.location, change)
         return report, change
 
     def mend(self, force: bool, here: str = "", dry_run: bool = False) -> Done:
@@ -16111,7 +16393,7 @@ class Carry:
         key = f"{agent.name} {row.key}"
         digest = f"{digest_of([row.directory, *map(Message.values, retelling.messages)]):x}"
         known, _, name = member(Marks.table("handed"), key, str).partition(" ")
-        if known == digest and agent.is_id(name) and self.keeper.restore(agent, name):
+        if known == digest and agent.is_id(name) and self.backups.restore(agent, name):
             self.notify(f'{agent.label} already has it, as "{title}" ({name}).')
         else:
             name = agent.write(title, row.directory or "", retelling.messages)
@@ -16131,9 +16413,9 @@ class Carry:
         if not refs:
             raise OrcError(f"{row.id} has no conversation to export. Run it first.")
         with Scratch(data_folder()) as folder:
-            work = Parcel(row.directory or "/", self.notify).bundle(
-                task, include, f"{folder}/work.bundle" if output else None
-            )
+            parcel = Parcel(row.directory or "/")
+            contents = parcel.manifest
+            work = parcel.bundle(task, include, folder, not output)
             for ref in refs:
                 self.agent.export(ref, f"{folder}/conversations")
             if task:
@@ -16144,40 +16426,154 @@ class Carry:
                 )
                 if os.path.exists(log):
                     Lines.grow_copy(log, f"{folder}/task/events.jsonl")
-            keys = self.count_keys(
-                path for path in files_under(folder) if not path.endswith(".bundle")
-            )
-            self.notify(
-                "The conversation goes whole, with whatever its tools printed. It has"
-                f" {count(keys, 'thing')} that "
-                f"{'looks like a key' if keys == 1 else 'look like keys'}."
-            )
+            texts = (path for path in files_under(folder) if not path.endswith(".bundle"))
+            contents.likely_keys = self.count_keys(texts)
+            remove_file(f"{folder}/work.patch")
+            self.notify(contents.summary())
             manifest = {
-                "version": Archive.VERSION,
+                "version": Archive.VERSION if contents.lfs else 1,
+                "contents": contents.to_json(),
                 "agent": row.agent,
                 "title": row.name,
                 "work": work,
-                "conversations": [(self.agent.summary(ref) or ref).id for ref in refs],
+                "conversations": [
+                    (self.agent.summary(ref) or ref).id if task else row.id for ref in refs
+                ],
             }
             write_records(f"{folder}/manifest.json", [manifest])
             if output:
                 Archive.pack(folder, output)
 
     @staticmethod
-    def count_keys(paths: Iterable[str]) -> int:
-        """Each counts once, however often it is there."""
+    def keys_in(piece: tuple[str, int, int]) -> set[str]:
+        """Return the likely keys in the lines that start between two offsets of a file.
+
+        The pattern is slow, so it is tried only where one of its literal beginnings occurs.
+        """
+        path, start, end = piece
+        with Lines(path) as lines:
+            data = lines.read(lines.line_start(start), lines.find(b"\n", end))
+        text = data.decode("latin-1").replace("\\n", "\n").replace('\\"', '"')
+        lowered = text.lower()
+        match_at = re.compile(SECRETS).match
         found = set()
+        for beginning in SECRET_BEGINNINGS:
+            at = lowered.find(beginning)
+            while at >= 0:
+                match = match_at(text, at - (beginning in ("k-", "k_")))
+                if match:
+                    found.add(match[0].removeprefix(match["before"] or match["user"] or "").strip())
+                at = lowered.find(beginning, match.end() if match else at + 1)
+        return found
+
+    @classmethod
+    def count_keys(cls, paths: Iterable[str]) -> int:
+        """Count the distinct things in some files that look like keys."""
+        step = 4 * MB
+        pieces = [
+            (path, at, at + step) for path in paths for at in range(0, os.path.getsize(path), step)
+        ]
+        costs = [min(os.path.getsize(path), step) * 2e-8 for path, _, _ in pieces]
+        batches = Workers(cls.keys_in, pieces, costs).results()
+        return len({key for batch in batches for _, keys in batch for key in keys})
+
+
+# Forgetting #######################################################################################
+
+
+class Forgetting:
+    """Removes the text of some sessions from every file that orc keeps.
+
+    The agent's own transcripts stay, and so do the titles of tasks, which the user wrote.
+    """
+
+    LOG_TYPES = ("phase", "session", "notice", "ran")  # the events with no text from a session
+
+    def __init__(self, library: Library, rows: list[Session]) -> None:
+        self.rows = rows
+        self.stores = list(map(Store, library.registered))
+        self.ids = {row.id for row in rows}
+        tasks = ((store, task) for store in self.stores for task in store.tasks())
+        self.tasks = [(store, task) for store, task in tasks if self.ids & {*task.conversations}]
+
+    @property
+    def last_copies(self) -> list[Session]:
+        return [row for row in self.rows if Carry(row).is_last_copy]
+
+    def preview(self) -> str:
+        last = {row.id for row in self.last_copies}
+        lines = [
+            f"{row.id}  {row.caption}{' (the last copy)' * (row.id in last)}" for row in self.rows
+        ]
+        lines += [
+            f"the log and summaries of {task.id} in {store.root}" for store, task in self.tasks
+        ]
+        return f"This deletes orc's copies of:{indented(lines)}"
+
+    def run(self) -> None:
+        with contextlib.ExitStack() as leases:  # a running task is refused before anything goes
+            for store, task in self.tasks:
+                leases.enter_context(Writer(store).lease(task.id))
+            Marks.update("forgotten", dict.fromkeys(self.ids, timestamp()))
+            for store, task in self.tasks:
+                self.clear_task(store, task.id, store.path(task.id, ""))
+        for agent in AGENTS:
+            BackupStore().forget(agent, {row.id for row in self.rows if row.agent == agent.name})
+        for owner in (None, *self.stores):
+            journal = Journal(owner.root if owner else None, AGENTS)
+            if os.path.isdir(f"{journal.folder}/undo"):
+                with journal.turn():
+                    for entry in journal.entries([]):
+                        self.purge(owner, entry)
+        Index.delete_all()
+
+    def clear_task(self, store: Store, name: str, folder: str) -> None:
+        """Take the agent's words out of a task's state and log, in `.orc/` or in the journal."""
+        state, log = (os.path.join(folder, file) for file in Store.FILES)
+        task = store.read(name, state)
+        task.summaries = {}
+        task.reason = task.last_summary = task.last_prompt = None
+        task.needs, task.needs_exactly = [], []
+        for checkpoint in task.checkpoints:
+            checkpoint.pop("note", None)
+            checkpoint.pop("reason", None)
+        if task.is_approved:
+            Approval(store.root, name).record(task)
+        write_atomic(state, store.encode(task))
+        if os.path.exists(log):
+            write_records(
+                log, [each for each in Lines.of(log) if each.get("type") in self.LOG_TYPES]
+            )
+        remove_file(os.path.join(folder, "client.log"))
+        if is_within(folder, store.tasks_folder):
+            store.mirror(state, log)
+
+    def purge(self, store: Store | None, entry: Entry) -> None:
+        """Delete what a journal entry saved of the sessions, which can prevent its undo."""
+        starts = {name[:8] for name in self.ids}
+        state = f"{entry.folder}/state.yaml"
+        is_tasks = False
+        if store and os.path.exists(state):
+            with contextlib.suppress(OrcError):  # it was removed unread
+                is_tasks = bool(self.ids & {*store.read(entry.subject, state).conversations})
+        saved = {swap["name"]: swap["path"] for swap in entry.steps("swaps")}
+        # Version 1 lists no steps.
+        saved.update({path: path for path in files_under(f"{entry.folder}/conversations")})
+        found = [
+            name
+            for name, path in saved.items()
+            if starts.intersection(re.findall(r"\b[0-9a-f]{8}\b", "/".join(path.split("/")[-3:])))
+            or (is_tasks and f"/tasks/{entry.subject}" in path and name not in Store.FILES)
+        ]
+        found += ["before"] * (entry.subject in self.ids)
+        paths = list(filter(os.path.lexists, (os.path.join(entry.folder, name) for name in found)))
+        if paths and entry.operation in ("repair", "import"):
+            facts = {**entry.facts, "forgotten": timestamp()}
+            write_atomic(f"{entry.folder}/entry.json", json.dumps(facts, indent=1).encode())
         for path in paths:
-            with Lines(path) as lines:
-                for _, line in lines.forward():
-                    for text in strings_in(parse_record(line) or line.decode(errors="replace")):
-                        for match in re.finditer(SECRETS, text):
-                            found.add(
-                                match[0]
-                                .removeprefix(match["before"] or match["user"] or "")
-                                .strip()
-                            )
-        return len(found)
+            remove_tree(path)
+        if store and is_tasks:
+            self.clear_task(store, entry.subject, entry.folder)
 
 
 # Import ###########################################################################################
@@ -16312,6 +16708,19 @@ class Import:
             top is not None and work == f"{Repo(top).commit_of('HEAD')} {Repo(top).present_tree()}"
         )
 
+    def store_lfs_files(self) -> None:
+        """Pass the archive's large files through the LFS filter, which stores their content."""
+        folder = self.archive.folder
+        paths = files_under(f"{folder}/lfs")
+        if paths and not self.repo.config("filter.lfs.clean") + self.repo.config(
+            "filter.lfs.process"
+        ):
+            raise OrcError("its work has LFS files. Install Git LFS, then import it again.")
+        write_file(f"{folder}/attributes", b"* filter=lfs\n", durable=False)
+        for path in paths:
+            setting = f"core.attributesFile={folder}/attributes"
+            self.repo.git("-c", setting, "hash-object", "--path=lfs-content", path)
+
     def build_worktree(self, change: Change) -> str:
         """With the archive's last commit checked out, and its uncommitted work on top."""
         archive = self.archive
@@ -16320,6 +16729,7 @@ class Import:
         path = f"{root.folder}{WORKTREES}/{name}"
         branch = f"refs/heads/worktree-{name}"
         root.hide_worktrees()
+        self.store_lfs_files()
         scratch = change.scratch_worktree(root, archive.head, path)
         scratch.git("read-tree", "--no-recurse-submodules", "--reset", "-u", archive.snapshot)
         scratch.git(*Repo.NO_HOOKS, "reset", "--quiet", archive.head)
@@ -16342,16 +16752,17 @@ class Import:
             )
         return path
 
-    def place_conversation(self, name: str, directory: str, change: Change, is_tasks: bool) -> None:
+    def place_conversation(self, name: str, directory: str, change: Change) -> None:
         new = self.names[name]
         old = self.row_of(self.names[name])
-        keeper = self.project.keeper
         earlier = None
         if old:
             earlier = Carry(old).restored() if not self.agent.is_dear else old.ref
-            keeper = keeper if is_tasks else Keeper.of(old)
         location = self.agent.place(self.archive.ref(name), self.names, directory, earlier, change)
-        keeper.follow(self.agent, new, location, change, hold=is_tasks)
+        self.project.backups.follow(self.agent, new, location, change)
+        if earlier and earlier.location != location:
+            for home in BackupStore.homes(self.agent)[:1]:
+                change.remove(home.link_path(earlier.location))
         change.mark("hidden", new, None)
 
     def adapted(self, task: Task, top: str, files: str) -> Task:
@@ -16492,12 +16903,13 @@ class Import:
                 if work:
                     os.makedirs(f"{change.waiting(top)}/{archive.subfolder}", exist_ok=True)
                 for old in placed:
-                    self.place_conversation(old, directory, change, bool(task))
+                    self.place_conversation(old, directory, change)
                 task = task and self.place_task(task, top, owner, change)
                 change.mark("imported", name, work)
                 for outgrown in self.outgrown:
                     change.mark("hidden", outgrown.key, outgrown.updated_at)
         if task:
+            self.project.hold_sessions(task)
             self.project.note(task.id, "Imported.")
         if row and row.directory != directory and not owner:
             self.notify(f"It has moved there from {row.directory}, which is left as it is.")
@@ -16719,11 +17131,11 @@ class Status:
 
     def keep_up(self, seconds: float = 0) -> None:
         """Keep new conversations, unless this look has or another has within that time."""
-        path = f"{self.library.reserve.folder}/lock"
+        path = f"{self.library.backups.folder}/setting.json"
         last = (stamp_of(path) or (0, 0, 0))[MODIFIED] / 1e9
         if not self.library.is_synced and abs(time.time() - last) >= seconds:
             problems = list(self.problems)
-            self.library.tend_reserve()
+            self.library.back_up()
             self.problems = problems
             with contextlib.suppress(OSError):
                 os.utime(path)
@@ -18933,7 +19345,8 @@ class Desk(Watch):
                 return Dialog.asking(
                     "Not delivered", str(error), Offer("Have its agent resolve it", again)
                 )
-            return f"{os.path.basename(project.store.root)}: {message}"
+            where = f"{os.path.basename(project.store.root)}: " * (options.verb == "merge")
+            return where + message
 
         doing = {"merge": "Merging", "push": "Pushing"}[options.verb]
         self.behind(row.key, f"{'Resolving' if options.resolve else doing} {row.id}…", work)
@@ -23188,7 +23601,7 @@ class Picking(Record):
         valid = self.valid(found)
         if (
             len(valid) == 1
-            and not self.is_unbegun(valid[0])
+            and not self.must_be_named(valid[0])
             and not (self.select and self.interactive)
         ):
             if len(found) > 1:
@@ -23211,6 +23624,10 @@ class Picking(Record):
     @staticmethod
     def is_unbegun(row: Session) -> bool:
         return row.status in ("created", "queued") and not row.session_id
+
+    def must_be_named(self, row: Session) -> bool:
+        """Return whether a row is a task that never ran, or a backup of perhaps another account."""
+        return self.is_unbegun(row) or "-unknown/copies/" in row.source
 
     def matches(self, library: Library, rows: list[Session]) -> tuple[list[Session], list[Session]]:
         """The rows that the query names; else those in which it, or a word like it, was said."""
@@ -23236,7 +23653,8 @@ class Picking(Record):
         elif spoken:
             problem = f"{problem if len(spoken) > 1 else 'one session found'}, by what was said"
         elif len(valid) == 1:
-            problem = "no session to continue, only a task that was never started"
+            what = "a task that was never started" if valid[0].status else "an older backup"
+            problem = f"no session to continue, only {what}"
             advice = f"To start it: {orc_line('continue', '--session', library.handles(valid)[0])}"
         elif not valid:
             problem = "no valid sessions to resume"
@@ -23502,75 +23920,65 @@ def command_search(
     return FAILED
 
 
-def say_kept(rows: list[Session]) -> None:
-    shelf = Keeper(working_folder()).users
-    for row in rows:
-        paths = (each for each in shelf.files(AGENTS[row.agent], row.id) if not each.endswith(LINK))
-        size = sum(
-            folder_size(each) if os.path.isdir(each) else os.path.getsize(each) for each in paths
-        )
-        say(f"{row.id}  {byte_size(size):>9}  {row.caption}")
-    say(f"{count(len(rows), 'conversation')} kept in {shelf.folder}")
-
-
 @command(
     "keep",
     "conversations",
-    "protect conversations from their client's clean-up, or list the kept ones",
-    option("names", "conversations, by id or unique prefix", "ID", nargs="*"),
-    option("--all", "every conversation of every project", dest="everything"),
-    option("--forget", "delete every copy that orc has of them, and keep them no more"),
-    option("--force", "with --forget: even a last copy, unasked"),
+    "pin real copies of sessions, list the pinned ones, or delete backups",
+    option("names", "sessions, by id or unique prefix", "ID", nargs="*"),
+    option("--all", "every session of every project", dest="everything"),
+    option("--forget", "delete all that orc has of them, and back them up no more"),
+    option("--force", "with --forget: do not ask, even about a last copy"),
+    *FILTER,
 )
-def command_keep(names: list[str], everything: bool, forget: bool, force: bool) -> int:
-    if forget and not names and not everything:
-        raise OrcError("--forget needs the ids to forget, or --all.", "usage")
-    library = look_around(everything)
+def command_keep(
+    names: list[str], everything: bool, forget: bool, force: bool, only: Filter
+) -> int:
+    if forget and not (names or everything or only):
+        raise OrcError("--forget needs the ids to forget, --all, --agent or --until.", "usage")
+    library = look_around(everything or not names)
     rows = list(map(library.find, names))
-    library.project_rows(True)
-    every = Session.newest_first(library.rows_of(library.index.conversations()))
-    every = [
-        row
-        for row in every
-        if row.kept or not (row.id in library.owners or Carry(row).why_not_kept())
-    ]
-    for row in every:  # the copies catch up
-        if row.kept and not forget and not Carry(row).is_last_copy:
-            Carry(row).keep()
-    if not names and not everything:
-        say_kept([row for row in every if row.kept])
-        return DONE
     if forget:
-        linked = {ref.id for shelf in library.reserve.shelves()[2:] for ref in shelf.refs([])}
-        copies = [
-            row
-            for row in every
-            if row.kept or Carry(row).is_last_copy or (row.ref and row.ref.id in linked)
+        return forget_rows(library, rows or library.backed_up_rows(), only, force)
+    library.project_rows(True)
+    every = [] if names else Session.newest_first(library.rows_of(library.index.conversations()))
+    every = list(filter(only.admits, every))
+    if not names and not everything:
+        pinned = [row for row in every if row.kept]
+        for row in pinned:
+            size = os.path.getsize(row.source) + folder_size(row.source.rpartition(".json")[0])
+            say(f"{row.id}  {byte_size(size):>9}  {row.caption}")
+        say(f"{count(len(pinned), 'conversation')} kept in {library.backups.folder}")
+    elif everything:
+        rows += [
+            r for r in every if not (r.kept or r.id in library.owners or Carry(r).why_not_kept())
         ]
-        return forget_rows(library, rows or copies + library.vanished_rows(), force)
-    for row in rows or [row for row in every if not row.kept]:
+    for row in rows:
         if not Carry(row).why_not_kept():
             Carry(row).keep()
         say(Carry(row).why_not_kept() or f'Kept "{row.caption}" ({row.id})')
     return DONE
 
 
-def forget_rows(library: Library, rows: list[Session], force: bool) -> int:
-    for row in rows:
-        if Carry(row).why_not_kept():
-            raise OrcError(Carry(row).why_not_kept() or "")
-        if Carry(row).is_last_copy and not force:
-            if not can_ask():
-                problem = f'orc has the last copy of "{row.caption}", so nothing was deleted.'
-                raise OrcError(f"{problem} To delete it for good, add --force.", "busy")
-            confirm(f'Its client has deleted "{row.caption}". Delete the last copy too?')
-    for row in rows:
+def forget_rows(library: Library, rows: list[Session], only: Filter, force: bool) -> int:
+    tasks = [task for row in rows for task in [Carry(row).task] if task]
+    rows = [row for row in rows if row.is_conversation]
+    rows += library.with_ids(name for task in tasks for name in task.conversations)
+    forgetting = Forgetting(library, list(filter(only.admits, rows)))
+    if not forgetting.rows:
+        say("There is nothing to forget.")
+        return DONE
+    notice(forgetting.preview())
+    if forgetting.last_copies and not force and not can_ask():
+        problem = "some of those are last copies, so nothing was deleted."
+        raise OrcError(f"{problem} To delete them for good, add --force.", "busy")
+    if not force:
+        confirm("Delete the last copy too?" if forgetting.last_copies else "Delete them?")
+    forgetting.run()
+    for row in forgetting.rows:
         verb = "Deleted the last copy of" if Carry(row).is_last_copy else "Forgot"
-        if row.ref and row.ref.alias:  # it has to get its own id first
-            Carry(row).keeper.restore(AGENTS[row.agent], row.ref.id)
-        Keeper.of(row).forget(AGENTS[row.agent], row.id, library.registered)
         say(f'{verb} "{row.caption}" ({row.id})')
-    Library(library.here).synced()  # so that their text leaves the index
+    for _, task in forgetting.tasks:
+        say(f"Cleared the log and summaries of {task.id}.")
     return DONE
 
 
@@ -24003,7 +24411,7 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
     option("-o --output", "the archive; - is stdout", "FILE"),
     option(
         "--include",
-        "an untracked file that is to go, though it looks like a secret",
+        "a new or changed file that is to go, although it looks like a secret",
         "PATH",
         action="append",
     ),
@@ -24107,6 +24515,22 @@ def uninstall(folder: str) -> None:
     shutil.rmtree(f"{folder}/{INSTALLED}", ignore_errors=True)
     if not ours:
         say(f"Nothing of orc's is installed in {folder}.")
+    own = {"Backups, approvals and undo": data_folder(), "Cached titles and text": Index([]).folder}
+    commands = {}
+    for store in map(Store, Marks.table("projects")):
+        own[f"Tasks of {store.root}"] = store.folder
+        own[f"Checkpoints and undo of {store.root}"] = store.vault
+        for task in (task for task in store.tasks() if task.origin):
+            own[f"The files in {task.id}'s worktree"] = task.directory
+            remove = ["git", "worktree", "remove", "--force", "--force", task.directory]
+            commands[task.directory] = f" && {shell_line(remove, store.root)}"
+        refs = "git for-each-ref --format='delete %(refname)' refs/orc | git update-ref --stdin"
+        commands[store.vault] = f" && cd {shell_word(store.root)} && {refs}"
+    own.update({f"Repair backups of {a.label}": f"{a.root()}/repair-backups" for a in AGENTS})
+    for label, path in own.items():
+        if os.path.isdir(path):
+            line = shell_line(["rm", "-rf", path]) + commands.get(path, "")
+            say(f"\n{label} ({byte_size(folder_size(path))}) stay. To delete them:\n  {line}")
 
 
 @command(
@@ -24223,10 +24647,12 @@ def check_clean_ups(library: Library, rows: list[Session]) -> Iterator[tuple[str
         if expiring:
             advice = f"Run `{orc_line('keep', '--all')}`, or lengthen that period."
             yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
-        elif library.is_safe[agent.name]:
+        elif library.is_safe[agent.name] or (
+            not own and agent.chosen_retention(()) is None and library.backups.is_enabled
+        ):
             yield "ok", "Clean-up", f"{period}, and orc keeps them"
         else:
-            yield "ok", "Clean-up", period
+            yield "ok", "Clean-up", f"{period}, and orc's automatic backups are off"
     if library.trouble:
         yield "warn", "Keeping", library.trouble
 
@@ -24242,7 +24668,7 @@ def check_stores() -> Iterator[tuple[str, str, str]]:
     yield "ok", "Conversations", f"{found} in {agent.root()}{advice}"
     yield from check_clean_ups(library, rows)
     yield from check_other_agents(rows)
-    room = byte_size(Keeper(library.here).own_size())
+    room = byte_size(library.backups.own_size())
     for label, folder, what in (
         ("Tasks", library.store.folder, count(len(library.store.names()), "task")),
         (

@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [status] [check] [scale] [selector] [screen] [keys] [tasks] [merge] [web] [repair]
+    run.py [list] [search] [status] [check] [scale] [backups] [export] [selector] [screen] [keys] [tasks] [merge] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -362,6 +362,54 @@ def beside_a_smaller_store(home):
         at_most(
             "its memory, times that of the small store", large.megabytes / small.megabytes, 10, "×"
         )
+
+
+def bench_backups(home):
+    """The store is a copy, since the clean-up takes half of it."""
+    use_store(home, 20_000, 1000)
+    original, listing = home.config.resolve(), (*installed(home), "list", "--all", "--json")
+    home.config.unlink(), shutil.copytree(original, home.config)
+    (home.config / "settings.json").unlink()
+    first, after = Run(home, *listing), Run(home, *listing)
+    first.once()
+    for path in sorted(home.config.glob("projects/*/*.jsonl"))[::2]:
+        os.utime(path, (0, 0)), path.unlink()
+    after.once()
+    assert len(json.loads(after.output)) == len(json.loads(first.output))
+    work = "a listing after half of 20,000 sessions expired, beside the first"
+    faster(work, after.times[0], first.times[0], 1 / 1.5)
+
+
+def large_sessions(home):
+    """Yield each agent with the id of a session of 300 MB, whose turns are pieces of orc.py."""
+    source, name = (ROOT / "orc.py").read_text(), home.conversation("hello")
+    for agent in ("gemini", "codex"):
+        home.orc("continue", name, "--with", agent, "--print")
+    for row in home.json("list"):
+        pattern = {"claude": ".claude/**/", "codex": ".codex/**/rollout-", "gemini": ".gemini/**/"}
+        (path,) = home.home.glob(f"{pattern[row['agent']]}*.jsonl")
+        lines = [json.loads(line) for line in path.read_text().splitlines() if "hello" in line]
+        turns = [each for each in lines if not {"$set", "projectHash"} & set(each)]
+        with open(path, "a") as file:
+            while file.tell() < 300e6:
+                at = file.tell() % (len(source) - 5000)
+                text = json.dumps(f"turn{file.tell()} {source[at : at + 4500]}")[1:-1]
+                for each in turns:
+                    each.update({"id": str(uuid.uuid4())} if "id" in each else {})
+                    print(json.dumps(each, separators=(",", ":")).replace("hello", text), file=file)
+        yield row["agent"], row["id"]
+        path.unlink()
+
+
+def bench_export(home):
+    ours = installed(home)
+    home.git("config", "--global", "orc.keep", "false")
+    for agent, name in large_sessions(home):
+        search = Run(home, *ours, "search", "--agent", agent, "hello")
+        export = Run(home, *ours, "export", name, "-o", os.devnull)
+        search.once(), export.once()
+        at_most(f"a first search of a session of 300 MB, {agent}", search.peaks[0], 200, "MB")
+        at_most("exporting it", export.times[0], 7, "s")
 
 
 def bench_selector(home):

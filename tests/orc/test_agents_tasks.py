@@ -144,7 +144,7 @@ def test_a_codex_task_goes_on_in_another_home(home, codex, model, tmp_path_facto
         away.project = away.root / "clone"
         away.orc("import", home.root / "task.tar.gz")
         model.plan("[[write second.txt late]]", report())
-        away.orc("resume", 1, "--message", "Green ones")
+        away.orc("resume", 1, "--accept", "--message", "Green ones")
         assert "Which apples?" in model.asked[0] and away.task()["agent"] == "codex"
         away.orc("merge", 1)
         assert away.git("ls-files").split() == ["README", "first.txt", "second.txt"]

@@ -235,7 +235,7 @@ def test_a_task_of_the_page_is_finished_in_another_home(
         away.orc("import", archive)
         server = Server(away)
         model.plan("[[write second.txt late]]", report())
-        _, moved = until_it_stops(server, "resume", {"message": "Green ones"})
+        _, moved = until_it_stops(server, "resume", {"message": "Green ones", "accept": True})
         assert (moved["status"], moved["agent"]) == ("completed", name)
         assert moved["session_id"] == task["session_id"]
         assert "Which apples?" in model.asked[0] and "Green ones" in model.asked[0]

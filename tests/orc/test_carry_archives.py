@@ -122,6 +122,68 @@ def test_a_tasks_commands_and_permissions_wait_for_acceptance(home, away):
     assert (home.project / "checked").exists() and len(home.json("list")) == 1
 
 
+def test_the_summary_names_everything_and_a_tracked_secret_stays(home, away):
+    (home.project / ".env").write_text("KEY=changeme\n"), home.commit("Add the sample")
+    (home.project / "notes").write_text("token = abcd12345678\n"), home.commit("Take notes")
+    home.steps({"write": {".env": "KEY=live-1234-value\n", "README": "sk-" + "a" * 20, "new": "x"}})
+    home.new("Go", "--worktree", "--run")
+    home.transcript(home.task()["session_id"]).write_bytes(jsonl(record("user", "Hi")))
+    home.orc("keep", "--forget", 1)
+    said = home.orc("export", 1, "-o", home.root / "out").stderr
+    assert all(text in said for text in ("Take notes", "README", "new", "2 things"))
+    assert ".env" in said.partition("stay here unless")[2].partition("These")[0]
+    folder = Path(away.json("import", home.root / "out")["directory"])
+    assert (folder / ".env").read_text() == "KEY=changeme\n"
+    assert "live-1234" not in away.git("log", "--all", "-p")
+    assert "3 things" in home.orc("export", 1, "--include", ".env", "-o", home.root / "out").stderr
+
+
+def test_a_stored_archive_of_version_2_opens(home):
+    home.git("config", "filter.lfs.clean", f"cat > {home.root}/stored")
+    home.git("fetch", "-q", DATA / "formats/archive-2.bundle", "main")
+    home.git("reset", "-q", "--hard", "FETCH_HEAD")
+    home.orc("import", DATA / "formats/archive-2.tar.gz")
+    assert home.json("list")[0]["name"] == "Large" and (home.root / "stored").exists()
+
+
+def test_an_lfs_file_arrives_with_its_content(home, away):
+    store = "$(git rev-parse --git-common-dir)/lfs"
+    clean = f"mkdir -p {store}; cat > {store}/t; h=$(git hash-object --no-filters {store}/t)"
+    for each in (home, away):
+        each.git("config", "filter.lfs.clean", f"{clean}; mv {store}/t {store}/$h; echo $h")
+        each.git("config", "filter.lfs.smudge", f"cat {store}/$(cat)")
+    (home.project / ".gitattributes").write_text("*.bin filter=lfs\n")
+    (home.project / "old.bin").write_text("Committed"), home.commit("Large files")
+    home.steps({"write": {"new.bin": "Uncommitted"}})
+    home.new("Go", "--worktree", "--run")
+    folder = Path(carry(home, 1, away)["directory"])
+    assert [(folder / name).read_text() for name in ("old.bin", "new.bin")] == [
+        "Committed",
+        "Uncommitted",
+    ]
+
+
+def test_counting_keys_finds_what_the_pattern_finds(tmp_path):
+    samples = [
+        f"{start}{'A1' * 8}" for start in "sk- rk_ ghp_ github_pat_ glpat- xoxb- npm_ hf_".split()
+    ]
+    samples += [f"{start}{'B2' * 8}" for start in "AIza AKIA ASIA".split()]
+    samples += [
+        f"{word}=value{n}1234" for n, word in enumerate("API_KEY token Secret passwd".split())
+    ]
+    samples += [
+        "Bearer abcd12345678",
+        "x://me:pw@host",
+        "eyJaaaaaaaa.bbbbbbbb.c",
+        "task-" + "a" * 20,
+    ]
+    samples += ["-----BEGIN PRIVATE KEY-----\nabc\n-----END PRIVATE KEY-----"]
+    (tmp_path / "file").write_bytes(
+        jsonl(*(record("user", f"Say\n{each} now") for each in samples * 2))
+    )
+    assert orc.Carry.count_keys([str(tmp_path / "file")]) == len(samples) - 1
+
+
 def repacked(data, change):
     output = io.BytesIO()
     with (
@@ -161,7 +223,7 @@ def oversized(data):
         (with_entry(name="conversations/../../x"), "no place"),
         (with_entry(name="/x"), "no place"),
         (with_entry(type=tarfile.SYMTYPE, linkname="/"), "is a link"),
-        (replacing(b'"version":1', b'"version":2'), "its version, 2"),
+        (replacing(b'"version":1', b'"version":3'), "its version, 3"),
         (replacing(b'"subfolder":""', b'"subfolder":"../x"'), "inside the worktree"),
         (replacing(b'"conversations":["', b'"conversations":["../'), "conversation id"),
         (lambda data: data[: len(data) // 2], "cut short"),
@@ -394,7 +456,9 @@ def test_untracked_files_are_named_and_secrets_stay(home):
     write(home.project, {**secrets, **plain, "README": "EDITED"})
     home.git("add", ".env")
     said, objects = exported(home, home.conversation("Hi"))
-    assert named(said, "secrets") == set(secrets) and named(said, "files travel") == set(plain)
+    assert named(said, "secrets") == set(secrets) and named(said, "untracked files travel") == set(
+        plain
+    )
     assert "PLAIN" in objects and "EDITED" in objects and "SECRET" not in objects
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import sys
@@ -192,16 +193,67 @@ def test_only_a_copy_by_name_survives_a_file_that_is_cut_short(home):
     assert ids(home, "search", "quokka") == [name] and ids(home, "search", "bilby") == []
 
 
-def test_a_file_that_is_replaced_is_kept_as_it_last_was(home):
+@KINDS
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("edit", ["shorter", "scrubbed"])
+def test_what_a_replaced_file_lost_is_hidden_restorable_and_reported_once(home, kind, pinned, edit):
+    name, path = talk(home, kind, days=1)
+    home.orc("search", "Done"), home.orc("keep", *[name] * pinned)
+    new = path.with_suffix(".new")
+    new.write_bytes(path.read_bytes().replace(b"Done.", b"" if edit == "shorter" else b"Gone."))
+    new.replace(path)
+    assert [home.orc("list").stderr.count("cut short") for _ in range(2)] == [1, 0]
+    assert ids(home) == [name] and ids(home, "search", "Done") == []
+    (old,) = set(ids(home, "list", "--hidden")) - {name}
+    assert "Done." in home.orc("log", old).stdout
+    days_later(home, 31)
+    assert (old in ids(home, "list", "--hidden")) == pinned
+
+
+@pytest.mark.parametrize("looks", [False, True])
+def test_an_expired_session_whose_id_is_used_again_stays_listed(home, looks):
+    name, path = talk(home)
+    home.orc("list"), delete(path)
+    if looks:
+        home.orc("list")
+    path.write_bytes(jsonl(record("user", "A bilby", home.project)))
+    os.utime(path, (time.time() - 31 * DAY,) * 2)
+    for _ in range(2):
+        assert ids(home, "search", "bilby") == [name] and len(ids(home, "search", "quokka")) == 1
+        path.unlink(missing_ok=True)
+
+
+def test_text_that_was_overwritten_in_place_is_not_found(home):
+    filler = [record("user", "x" * 20_000, home.project)]
+    name = home.conversation(
+        "Hi", more=[*filler, record("user", "A quokka", home.project), *filler]
+    )
+    assert ids(home, "search", "quokka") == [name]
+    path = home.transcript(name)
+    path.write_bytes(
+        path.read_bytes().replace(b"quokka", b"XXXXXX") + jsonl(record("user", "More"))
+    )
+    assert ids(home, "search", "quokka") == [] and not holding(home.home / ".cache", "quokka")
+
+
+def test_each_home_has_backups_of_its_own(home):
     name, path = talk(home)
     home.orc("list")
-    new = path.with_suffix(".new")
-    new.write_bytes(path.read_bytes().replace(b"quokka", b"bilby"))
-    shutil.copystat(path, new)
-    new.replace(path)
+    other = {"CLAUDE_CONFIG_DIR": str(home.root / "other")}
+    for _ in range(2):
+        assert home.json("list", "--hidden", env=other) == []
+        home.orc("continue", "--session", name, env=other, code=1)
+        path.unlink(missing_ok=True)
+        assert ids(home) == [name]
+
+
+def test_a_home_that_is_away_is_left_alone(home):
+    name, _ = talk(home, days=1)
     home.orc("list")
-    delete(path)
-    assert ids(home, "search", "bilby") == [name] and not holding(data(home), "quokka")
+    away = home.config.rename(home.root / "away")
+    assert ids(home, "list", "--hidden") == []
+    away.rename(home.config)
+    assert ids(home, "list", "--hidden") == [name]
 
 
 @pytest.mark.parametrize("days", [1, 31])
@@ -246,7 +298,7 @@ def test_links_are_found_though_the_notes_and_the_clients_folder_are_gone(home):
     """The notes are not synced to the disk, so a power cut can empty them."""
     name, path = talk(home)
     home.orc("list")
-    (data(home) / "reserve-1/seen.json").write_bytes(b"")
+    next(data(home).rglob("seen.json")).write_bytes(b"")
     shutil.rmtree(path.parent)
     assert ids(home) == [name]
 
@@ -261,6 +313,51 @@ def test_a_stored_reserve_of_version_1_opens(home):
     assert len(ids(home, "search", "--all", "--deep", "wombat", "numbat")) == 2
     hidden = [row for row in home.json("list", "--all", "--hidden") if row["hidden"]]
     assert [row["name"] for row in hidden] == ["Vanished"]
+
+
+def test_an_old_backup_of_no_known_home_is_restored_only_by_name(home):
+    name, path = talk(home)
+    (data(home) / "kept-1").mkdir(parents=True)
+    path.rename(data(home) / "kept-1" / path.name)
+    assert ids(home) == [name] and "older backup" in home.orc("continue", code=1).stderr
+    home.orc("continue", "--session", name, "--print")
+    assert path.exists() and home.json("list")[0]["kept"]
+    assert home.json("list", env={"CLAUDE_CONFIG_DIR": str(home.root / "other")}) == []
+
+
+def test_a_migration_that_is_killed_at_any_point_loses_nothing(home, tmp_path):
+    """It has every earlier layout, and a pinned copy whose link has a later turn."""
+    shutil.copytree(DATA / "formats/reserve-1", data(home) / "reserve-1")
+    shutil.copytree(DATA / "formats/orc-1/data/kept-1", data(home) / "kept-1")
+    shutil.copytree(DATA / "formats/orc-1/project", home.project / ".orc")
+    (copy,) = (data(home) / "kept-1").iterdir()
+    Path(f"{copy}.link").write_bytes(copy.read_bytes() + jsonl(record("user", "A bilby")))
+    home.env["CLAUDE_CONFIG_DIR"] = "/nonexistent/.claude"
+    home.run("cp", "-a", home.home, home.project, tmp_path)
+
+    def killed_at(point):
+        home.run("sh", "-ec", f"rm -rf home project; cp -a {tmp_path}/* .", cwd=home.root)
+        words = sys.executable, DATA.parent / "support/faults.py", "kill", point, "orc", "list"
+        done = home.run(*words, code=None)
+        rows = {(row["name"], row["kept"]) for row in home.json("list", "--all", "--hidden")}
+        sides = {
+            path.name for path in (data(home) / "backups-1").rglob("*") if path.suffix == ".txt"
+        }
+        return done, (rows, len(ids(home, "search", "--all", "bilby")), sides)
+
+    done, wanted = killed_at(0)
+    assert len(wanted[0]) == 6 and wanted[1] == 1
+    points = range(1, int(done.stderr.split()[-1]) + 1)
+    for point in points if os.environ.get("STRESS") else random.Random(31).sample(points, 6):
+        assert killed_at(point)[1] == wanted, point
+
+
+def test_a_stored_backup_store_of_version_1_opens(home):
+    shutil.copytree(DATA / "formats/backups-1", data(home) / "backups-1")
+    rows = {
+        row["name"]: (row["hidden"], row["kept"]) for row in home.json("list", "--all", "--hidden")
+    }
+    assert rows == {"Swept": (False, False), "Vanished": (True, True)}
 
 
 # Where no link can be made ########################################################################
@@ -329,10 +426,8 @@ def test_a_read_only_data_folder_is_told_once_and_the_warning_is_back(home):
     "kind, place, settings",
     [
         ("claude", "home/.claude/settings.json", {"cleanupPeriodDays": 7}),
-        ("claude", "project/.claude/settings.json", {"cleanupPeriodDays": 7}),
-        ("claude", "project/.claude/settings.local.json", {"cleanupPeriodDays": 7}),
         ("gemini.jsonl", "home/.gemini/settings.json", retention(enabled=True, maxAge="7d")),
-        ("gemini.json", "project/.gemini/settings.json", retention(enabled=True, maxAge="1w")),
+        ("gemini.json", "home/.gemini/settings.json", retention(enabled=True, maxAge="1w")),
         ("gemini.jsonl", "system.json", retention(enabled=True, maxAge="168h")),
     ],
 )
@@ -346,6 +441,17 @@ def test_a_period_that_was_set_is_honoured_for_that_client_alone(home, kind, pla
     assert "after 7 days" in home.orc("doctor").stdout
     delete(path)
     assert ids(home, "list", "quokka", "--hidden") == []
+
+
+@KINDS
+@pytest.mark.parametrize("days", [2, 3650])
+def test_a_projects_period_turns_no_backups_off(home, kind, days):
+    settle(home.project / ".claude/settings.json", {"cleanupPeriodDays": days})
+    settle(home.project / ".gemini/settings.json", retention(enabled=True, maxAge=f"{days}d"))
+    name, path = talk(home, kind, days=min(days, 30) + 1)
+    assert "orc keeps them" in home.orc("doctor").stdout
+    delete(path)
+    assert ids(home) == [name]
 
 
 def test_geminis_settings_may_have_comments(home):
@@ -518,6 +624,54 @@ def test_forgetting_all_leaves_no_link_either(home):
     home.orc("list")
     home.orc("keep", "--forget", "--all", "--force")
     assert not holding(data(home), "quokka")
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_forgetting_reaches_a_tasks_log_and_summaries(home, is_removed):
+    home.steps({"say": "A quokka", "summary": "The quokka"})
+    (
+        home.new("Go", "--run"),
+        home.orc("search", "quokka"),
+        home.orc("rewind", 1, 1),
+        home.orc("undo"),
+    )
+    name = home.task()["session_id"]
+    if is_removed:
+        home.orc("rm", 1)
+    home.orc("keep", "--forget", name), home.orc("list", "--hidden")
+    assert holding(home.root, "quokka") == [home.transcript(name)]
+    if is_removed:
+        home.orc("undo")
+    assert ids(home, "search", "quokka") == ["TASK-001"] and home.task()["approval"] is None
+    assert holding(home.root, "quokka") == [home.transcript(name)]
+
+
+def test_forgetting_takes_filters_and_previews(home):
+    talk(home, words="Old", days=20), talk(home, words="New", days=1)
+    talk(home, "gemini.jsonl", "Other", days=20)
+    said = home.orc("keep", "--forget", "--agent", "claude", "--until", "10d").stderr
+    assert "Old" in said and "New" not in said and "Other" not in said
+    assert [bool(holding(data(home), word)) for word in ("Old", "New", "Other")] == [
+        False,
+        True,
+        True,
+    ]
+    assert sorted(row["name"] for row in home.json("list")) == ["New", "Old", "Other"]
+
+
+def test_uninstalling_lists_what_stays_with_commands_that_delete_it(home):
+    home.new("Go", "--worktree", "--run"), home.orc("list")
+    said = home.orc("install", "--remove").stdout
+    assert re.search(r"Backups.*\d.*B\) stay", said)
+    for line in re.findall(r"(?m)^  (rm .*)", said):
+        home.run("sh", "-ec", line)
+    assert not [
+        path
+        for path in home.root.rglob("*orc*")
+        if path.parent != home.bin and "refs" not in path.parts
+    ]
+    assert home.git("for-each-ref", "refs/orc") == ""
+    assert len(home.git("worktree", "list").splitlines()) == 1
 
 
 # What is said #####################################################################################

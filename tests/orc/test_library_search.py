@@ -121,13 +121,13 @@ def test_the_cache_is_private_and_drops_what_is_gone(home):
     )
 
 
-def test_only_what_was_appended_is_read(home):
+def test_only_what_was_appended_is_read_until_it_is_a_hit(home):
     filler = [record("assistant", "y" * 1000)] * 100
     name = home.conversation("Hi", more=[*filler, record("user", "A wombat"), *filler])
     assert found(home, "wombat") == [name]
     data = home.transcript(name).read_bytes().replace(b"wombat", b"numbat")
     home.transcript(name).write_bytes(data + jsonl(record("user", "A quokka", home.project)))
-    assert found(home, "quokka", "wombat") == [name] and found(home, "numbat") == []
+    assert found(home, "numbat") == [] and found(home, "quokka", "numbat") == [name]
 
 
 def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monkeypatch):
@@ -220,7 +220,7 @@ def test_a_folders_name_is_no_hit(home):
     assert found(home, "billing") == [row["id"] for row in home.json("list", "billing")] == [name]
 
 
-def test_listing_writes_nothing_but_the_cache_and_the_reserve(home):
+def test_listing_writes_nothing_but_the_cache_and_the_backups(home):
     name = home.conversation("Hi")
     home.orc("keep", name), home.new("Go", "--run")
     with open(home.transcript(name), "ab") as file:
@@ -228,7 +228,7 @@ def test_listing_writes_nothing_but_the_cache_and_the_reserve(home):
 
     def files():
         paths = (p for p in home.root.rglob("*") if p.is_file() and ".cache" not in p.parts)
-        return {p: p.stat().st_mtime_ns for p in paths if "reserve-1" not in p.parts}
+        return {p: p.stat().st_mtime_ns for p in paths if "backups-1" not in p.parts}
 
     before = files()
     home.orc("list", "--all"), home.orc("search", "later")

@@ -262,6 +262,59 @@ def test_work_that_reached_main_in_any_way_counts_as_merged(home, way):
     assert not path.exists() and "+x2" in home.orc("diff", 1).stdout
 
 
+def squashed(home, colleague, files):
+    """Return the worktree of a task that was pushed, squash-merged and pulled."""
+    path = worked(home, files)
+    home.orc("push", 1), home.git("pull", "-q", cwd=colleague)
+    home.git("merge", "-q", "--squash", "origin/fix-the-login", cwd=colleague)
+    home.commit("PR", colleague), home.git("push", "-q", cwd=colleague), home.git("pull", "-q")
+    assert states(home) == []
+    return path
+
+
+@pytest.mark.parametrize("commit", ["", "; git commit -qam More"])
+@pytest.mark.parametrize("edit", ["rm debug", "echo 'b()' > code", "echo three > README"])
+def test_only_the_follow_up_of_a_squashed_task_is_merged(home, colleague, edit, commit):
+    path = squashed(
+        home, colleague, {"README": "two\n", "debug": "x", "code": "  b()\n", "old": "x"}
+    )
+    (home.project / "old").unlink(), home.commit("Revert a part")
+    before = home.git("rev-parse", "main")
+    home.run("sh", "-c", edit + commit, cwd=path)
+    assert states(home) == ["review"] and "No merged task" in home.orc("clean").stdout
+    home.orc("merge", 1)
+    assert home.git("diff", "--name-only", before, "main") == edit.split()[-1]
+
+
+def test_a_rewind_never_makes_a_push_delete_a_colleagues_work(home, colleague):
+    path = worked(home, {"a": "A"})
+    home.orc("push", 1), home.git("fetch", "-q", cwd=colleague)
+    home.git("checkout", "-q", "fix-the-login", cwd=colleague), committed(home, "c", "x", colleague)
+    (
+        home.git("push", "-q", cwd=colleague),
+        home.git("pull", "-q", "origin", "fix-the-login", cwd=path),
+    )
+    home.orc("rewind", 1, 2), home.orc("push", 1, code=1)
+    assert home.git("show", "origin/fix-the-login:c") == "x"
+
+
+def test_undoing_a_rewind_brings_back_an_open_merge(home):
+    path = worked(home, {"README": "task\n"})
+    committed(home, "README", "mine\n"), committed(home, "theirs", "x")
+    home.orc("merge", 1, "--resolve", code=1)
+    before = home.git("status", "--short", cwd=path)
+    home.orc("rewind", 1), home.orc("undo")
+    assert home.git("status", "--short", cwd=path) == before and "UU README" in before
+    assert "theirs" not in home.orc("diff", 1).stdout
+
+
+def test_a_commit_that_main_dropped_does_not_come_back_silently(home):
+    worked(home, {"a": "A"}, "--verify", "test ! -e secret")
+    committed(home, "secret", "x"), home.orc("merge", 1, code=1)
+    home.git("reset", "-q", "--hard", "HEAD^")
+    assert "Write secret" in home.orc("merge", 1, "--resolve", code=1).stderr
+
+
 # No dead ends #####################################################################################
 
 

@@ -322,18 +322,17 @@ def test_across_file_systems_the_copy_is_kept_fresh(home, monkeypatch):
         raise OSError(18, "Invalid cross-device link")
 
     monkeypatch.setattr(os, "link", refuse)
-    name, shelf = home.conversation("Hi"), orc.Shelf(str(home.root / "shelf"))
-    agent = orc.AGENTS["claude"]
-    shelf.put(agent.find(name))
-    assert shelf.find(agent, name)
+    name, backups, agent = home.conversation("Hi"), orc.BackupStore(), orc.AGENTS["claude"]
+    backups.hold_for_task(agent, name)
     with open(home.transcript(name), "a") as file:
         file.write("{}\n")
     data = home.transcript(name).read_bytes()
-    shelf.put(agent.find(name))
-    home.transcript(name).write_bytes(b"")  # a stub must not replace the copy
-    shelf.put(agent.ref(str(home.transcript(name)), name))
-    shelf.put_back(agent, name, agent.find(name))
-    assert home.transcript(name).read_bytes() == data
+    for left in (b"", data.splitlines(keepends=True)[0]):  # neither may replace the copy
+        backups.hold_for_task(agent, name)
+        home.transcript(name).write_bytes(left)
+        backups.hold_for_task(agent, name), backups.sync(agent, [])
+        backups.restore(agent, name)
+        assert home.transcript(name).read_bytes() == data
 
 
 def test_session_expiry_without_a_terminal(home):

@@ -158,7 +158,7 @@ def test_claude_is_told_what_a_rewind_undid(home):
 
 def test_a_lost_conversation_rewinds_to_the_latest_checkpoint_after_a_preview(home, terminal):
     worked(home, {**WORK, "report": "blocked"}, code=3)
-    for folder in (home.config / "projects", home.project / ".orc/conversations"):
+    for folder in (home.config / "projects", home.home / ".local/share/orc/backups-1"):
         shutil.rmtree(folder)
     (home.project / "mine").write_text("x")
     screen = terminal()
@@ -210,10 +210,11 @@ def test_every_kept_turn_outlasts_two_losses(home, how):
             path.unlink()
         path.write_bytes(jsonl(record("user", f"A {word}", home.project)))
         home.orc("keep")
-    for word in ("quokka", "wombat", "numbat"):
-        (hit,) = home.json("search", word)
-        home.orc("continue", "--session", hit["id"])
-        assert word in home.transcript(home.calls()[-1]["args"][1]).read_text()
+    rows = home.json("list", "--hidden")
+    assert sorted(row["name"] for row in rows) == ["A numbat", "A quokka", "A wombat"]
+    for row in rows:
+        home.orc("continue", "--session", row["id"])
+        assert row["name"] in home.transcript(home.calls()[-1]["args"][1]).read_text()
 
 
 @pytest.mark.parametrize("commands", [[["merge", 1], ["clean"]], [["rewind", 1, 1]]])

@@ -113,11 +113,11 @@ ROWS = [*CHANGES, *(f"undo-{name}" for name in CHANGES)]
 # What is compared #################################################################################
 
 ORCS_OWN = r"(project/\.orc|project/\.git/orc|home/\.local/share/orc)/"
-# Not looked at: a cache, the links that any listing makes, objects that nothing needs to name, and
-# orc's own locks. The reserve's swept and vanished conversations do count.
+# Not looked at: a cache, the backups that any listing updates, objects that nothing needs to name, and
+# orc's own locks. The rows show an expired session.
 NO_STATE = re.compile(
     r"home/\.cache|fake|bin|project/\.git/(objects|hooks|orc[^/]*\.lock)"
-    r"|home/\.local/share/orc/reserve-1/(linked|seen\.json|told)"
+    r"|home/\.local/share/orc/backups-1"
     r"|home/\.local/share/orc/approvals-1"  # only added to; the rows show whether a task is approved
     rf"|{ORCS_OWN}(.*[./])?(lease|lock)"
 )
