@@ -33,6 +33,7 @@ Utilities:
 
 OpenCode's data:
     Model          records, histories, findings and edits (pure)
+    Schema         the records that OpenCode's API accepts, and how to make one valid (pure)
     Storage        the interface of a store
     JSON files     the store of OpenCode up to 1.1
     Database       a SQLite file: concurrent reads, corruption, and replacing its content
@@ -451,8 +452,9 @@ CONTENT = ("reasoning", "text", "tool")  # the types of part that a reply is mad
 # In a part's metadata: the refusals that a repair has handled. A refusal stays in storage, and
 # this distinguishes it from a later one with the same text.
 REPAIR_NOTE = "opencodeRepair"
-MALFORMED = "malformed"  # marks, in memory, a record that lacks a field that OpenCode 2 requires
+MALFORMED = "malformed"  # marks, in memory, a record whose stored form is invalid
 MIGRATED_ERROR = "CarriedOverError"  # an OpenCode 1 error of which the upgrade kept only the text
+NO_MODEL = "None/None"  # `Message.model` of a message that names none
 RECORD_ID = re.compile(r"\w[\w.-]{0,199}\Z", re.ASCII)  # safe as a file's name
 
 
@@ -501,6 +503,21 @@ class Part(NamedTuple):
         return Edit(self.key, {**self.data, **fields})
 
 
+def message_error(data: Json) -> Json:
+    """Return a reply's error in the usual shape, or an empty dictionary if it has none.
+
+    Before 1.19, a provider's content filter leaves only a finish reason.
+    """
+    error = data.get("error")
+    if error:
+        plain = {"name": "UnknownError", "data": {"message": str(error)}}
+        return error if isinstance(error, dict) else plain
+    if data.get("finish") == "content-filter":
+        text = "The provider's content filter stopped the reply."
+        return {"name": "ContentFilterError", "data": {"message": text}}
+    return {}
+
+
 class Message(NamedTuple):
     """A prompt or a reply, with its parts in order."""
 
@@ -518,7 +535,7 @@ class Message(NamedTuple):
 
     @property
     def error(self) -> Json:
-        return member(self.data, "error", dict)
+        return message_error(self.data)
 
     @property
     def is_summary(self) -> bool:
@@ -674,6 +691,397 @@ def readable(key: Key, data: Optional[Json]) -> Optional[Json]:
     return data or None
 
 
+# Schema ###########################################################################################
+
+# OpenCode 1.19 and 2 validate every stored message before their API returns a session, so one bad
+# field stops their interfaces from showing any of it. The schemas below follow the OpenAPI
+# documents of 1.19.5 and 2.2.5. Unknown fields are allowed, but null never counts as absent.
+
+MISSING = object()
+MAX_SAFE_INTEGER = 2**53 - 1
+
+
+class Schema:
+    """The valid values of a field: any value of one of these types.
+
+    `blank` replaces a required value that is invalid and cannot be inferred.
+    """
+
+    def __init__(self, blank: Any, *types: type) -> None:
+        self.blank, self.types = blank, types
+
+    def accepts(self, value: Any) -> bool:
+        return type(value) in self.types
+
+    def convert(self, value: Any, hint: Any) -> Any:
+        """Convert an invalid value to a valid one, or return MISSING if nothing can be kept."""
+        return MISSING
+
+    def coerce(self, value: Any, hint: Any = None) -> Any:
+        """Return the value itself if it is valid; else its conversion, the hint, or the blank."""
+        if self.accepts(value):
+            return value
+        for source in (value, hint, self.blank):
+            result = source if self.accepts(source) else self.convert(source, hint)
+            if result is not MISSING:
+                return result
+        return MISSING
+
+
+class Matching(Schema):
+    """A string that matches a pattern."""
+
+    def __init__(self, blank: str, pattern: str) -> None:
+        super().__init__(blank)
+        self.pattern = pattern
+
+    def accepts(self, value: Any) -> bool:
+        return type(value) is str and bool(re.fullmatch(self.pattern, value))
+
+
+class Integer(Schema):
+    """A whole number in a range."""
+
+    def __init__(self, least: int = 0, most: int = MAX_SAFE_INTEGER) -> None:
+        super().__init__(least)
+        self.least, self.most = least, most
+
+    def accepts(self, value: Any) -> bool:
+        whole = type(value) is int or (type(value) is float and value.is_integer())
+        return whole and self.least <= value <= self.most
+
+    def convert(self, value: Any, hint: Any) -> Any:
+        return int(value) if type(value) is float and self.least <= value <= self.most else MISSING
+
+
+class ListOf(Schema):
+    """A list whose items share a schema."""
+
+    def __init__(self, item: Schema) -> None:
+        super().__init__([])
+        self.item = item
+
+    def accepts(self, value: Any) -> bool:
+        return type(value) is list and all(map(self.item.accepts, value))
+
+    def convert(self, value: Any, hint: Any) -> Any:
+        if type(value) is not list:
+            return MISSING
+        items = (v if self.item.accepts(v) else self.item.convert(v, hint) for v in value)
+        return [item for item in items if item is not MISSING]
+
+
+class MapOf(Schema):
+    """An object with any keys, whose values share a schema."""
+
+    def __init__(self, item: Schema) -> None:
+        super().__init__({})
+        self.item = item
+
+    def accepts(self, value: Any) -> bool:
+        return type(value) is dict and all(map(self.item.accepts, value.values()))
+
+
+class Fields(Schema):
+    """An object with named fields. Those in `optional` may be absent."""
+
+    def __init__(self, optional: Optional[dict[str, Schema]] = None, **required: Schema) -> None:
+        super().__init__({})
+        self.required, self.optional = required, optional or {}
+
+    def accepts(self, value: Any) -> bool:
+        # The scan calls this for every record. Testing `types` first saves most of the calls.
+        if type(value) is not dict:
+            return False
+        for name, schema in self.required.items():
+            field = value.get(name)
+            if type(field) not in schema.types and not schema.accepts(field):
+                return False
+        for name, schema in self.optional.items():
+            if name in value and not schema.accepts(value[name]):
+                return False
+        return True
+
+    def convert(self, value: Any, hint: Any) -> Any:
+        if type(value) is not dict:
+            return MISSING
+        result, hints = dict(value), hint if isinstance(hint, dict) else {}
+        for name, schema in self.required.items():
+            result[name] = schema.coerce(value.get(name), hints.get(name))
+        for name, schema in self.optional.items():
+            if name in value and not schema.accepts(value[name]):
+                result[name] = schema.convert(value[name], hints.get(name))
+        return {name: field for name, field in result.items() if field is not MISSING}
+
+
+class Tagged(Schema):
+    """One of several objects, chosen by the field `tag`. An unknown tag becomes `fallback`."""
+
+    def __init__(self, tag: str, variants: dict[str, Fields], fallback: str = "") -> None:
+        super().__init__({})
+        self.tag, self.variants, self.fallback = tag, variants, fallback
+
+    def accepts(self, value: Any) -> bool:
+        try:
+            return self.variants[value[self.tag]].accepts(value)
+        except (KeyError, TypeError):
+            return False
+
+    def convert(self, value: Any, hint: Any) -> Any:
+        tag = member(value, self.tag, str)
+        tag = tag if tag in self.variants else self.fallback
+        if not tag or type(value) is not dict:
+            return MISSING
+        return self.variants[tag].convert({**value, self.tag: tag}, hint)
+
+
+STRING, BOOLEAN, OBJECT = Schema("", str), Schema(False, bool), Schema({}, dict)
+NUMBER, INTEGER = Schema(0, int, float), Integer()
+NEVER = Schema(MISSING)
+MESSAGE_ID = Matching("msg_unknown", "msg.*")
+TOKENS = Fields(
+    {"total": NUMBER},
+    input=NUMBER,
+    output=NUMBER,
+    reasoning=NUMBER,
+    cache=Fields(read=NUMBER, write=NUMBER),
+)
+
+# OpenCode 1.19
+API_ERROR = Fields(
+    data=Fields(
+        {
+            "statusCode": INTEGER,
+            "responseHeaders": MapOf(STRING),
+            "responseBody": STRING,
+            "metadata": MapOf(STRING),
+        },
+        message=STRING,
+        isRetryable=BOOLEAN,
+    )
+)
+V1_ERROR = Tagged(
+    "name",
+    {
+        "APIError": API_ERROR,
+        "ContentFilterError": Fields(data=Fields(message=STRING)),
+        "ContextOverflowError": Fields(data=Fields({"responseBody": STRING}, message=STRING)),
+        "MessageAbortedError": Fields(data=Fields(message=STRING)),
+        "MessageOutputLengthError": Fields(data=OBJECT),
+        "ProviderAuthError": Fields(data=Fields(providerID=STRING, message=STRING)),
+        "StructuredOutputError": Fields(data=Fields(message=STRING, retries=INTEGER)),
+        "UnknownError": Fields(data=Fields({"ref": STRING}, message=STRING)),
+    },
+    fallback="UnknownError",
+)
+FILE_DIFF = Fields(
+    {"file": STRING, "patch": STRING, "status": Matching("modified", "added|deleted|modified")},
+    additions=NUMBER,
+    deletions=NUMBER,
+)
+V1_MESSAGE = Tagged(
+    "role",
+    {
+        "user": Fields(
+            {
+                "format": NEVER,  # documented, but 1.19.5 rejects every stored value
+                "summary": Fields({"title": STRING, "body": STRING}, diffs=ListOf(FILE_DIFF)),
+                "system": STRING,
+                "tools": MapOf(BOOLEAN),
+            },
+            time=Fields(created=NUMBER),
+            agent=STRING,
+            model=Fields({"variant": STRING}, providerID=STRING, modelID=STRING),
+        ),
+        "assistant": Fields(
+            {"error": V1_ERROR, "summary": BOOLEAN, "variant": STRING, "finish": STRING},
+            time=Fields({"completed": INTEGER}, created=INTEGER),
+            parentID=MESSAGE_ID,
+            modelID=STRING,
+            providerID=STRING,
+            mode=STRING,
+            agent=STRING,
+            path=Fields(cwd=STRING, root=STRING),
+            cost=NUMBER,
+            tokens=TOKENS,
+        ),
+    },
+)
+SOURCE_TEXT = Fields(value=STRING, start=NUMBER, end=NUMBER)
+POSITION = Fields(line=INTEGER, character=INTEGER)
+FILE_SOURCE = Tagged(
+    "type",
+    {
+        "file": Fields(text=SOURCE_TEXT, path=STRING),
+        "resource": Fields(text=SOURCE_TEXT, clientName=STRING, uri=STRING),
+        "symbol": Fields(
+            text=SOURCE_TEXT,
+            path=STRING,
+            range=Fields(start=POSITION, end=POSITION),
+            name=STRING,
+            kind=INTEGER,
+        ),
+    },
+)
+FILE_PART = Fields({"filename": STRING, "source": FILE_SOURCE}, mime=STRING, url=STRING)
+TOOL_ATTACHMENT = Fields(
+    FILE_PART.optional,
+    id=Matching("prt_unknown", "prt.*"),
+    sessionID=Matching("ses_unknown", "ses.*"),
+    messageID=MESSAGE_ID,
+    type=Matching("file", "file"),
+    **FILE_PART.required,
+)
+TOOL_STATE = Tagged(
+    "status",
+    {
+        "pending": Fields(input=OBJECT, raw=STRING),
+        "running": Fields(
+            {"title": STRING, "metadata": OBJECT}, input=OBJECT, time=Fields(start=INTEGER)
+        ),
+        "completed": Fields(
+            {"attachments": ListOf(TOOL_ATTACHMENT)},
+            input=OBJECT,
+            output=STRING,
+            title=STRING,
+            metadata=OBJECT,
+            time=Fields({"compacted": INTEGER}, start=INTEGER, end=INTEGER),
+        ),
+        "error": Fields(
+            {"metadata": OBJECT},
+            input=OBJECT,
+            error=STRING,
+            time=Fields(start=INTEGER, end=INTEGER),
+        ),
+    },
+    fallback="completed",
+)
+TIME_SPAN = Fields({"end": INTEGER}, start=INTEGER)
+V1_PART = Tagged(
+    "type",
+    {
+        "text": Fields(
+            {"synthetic": BOOLEAN, "ignored": BOOLEAN, "time": TIME_SPAN, "metadata": OBJECT},
+            text=STRING,
+        ),
+        "reasoning": Fields({"metadata": OBJECT}, text=STRING, time=TIME_SPAN),
+        "tool": Fields({"metadata": OBJECT}, callID=STRING, tool=STRING, state=TOOL_STATE),
+        "file": FILE_PART,
+        "step-start": Fields({"snapshot": STRING}),
+        "step-finish": Fields({"snapshot": STRING}, reason=STRING, cost=NUMBER, tokens=TOKENS),
+        "snapshot": Fields(snapshot=STRING),
+        "patch": Fields(hash=STRING, files=ListOf(STRING)),
+        "agent": Fields({"source": Fields(value=STRING, start=INTEGER, end=INTEGER)}, name=STRING),
+        "subtask": Fields(
+            {"model": Fields(providerID=STRING, modelID=STRING), "command": STRING},
+            prompt=STRING,
+            description=STRING,
+            agent=STRING,
+        ),
+        "retry": Fields(
+            attempt=INTEGER,
+            error=Tagged("name", {"APIError": API_ERROR}, fallback="APIError"),
+            time=Fields(created=INTEGER),
+        ),
+        "compaction": Fields({"overflow": BOOLEAN, "tail_start_id": MESSAGE_ID}, auto=BOOLEAN),
+    },
+)
+
+# OpenCode 2. A reply's items and a prompt's files are checked one by one, as parts.
+V2_ERROR = Fields(
+    {"status": Integer(100, 599), "response": Fields(body=STRING), "retryAfterMs": INTEGER},
+    type=STRING,
+    message=STRING,
+)
+V2_MODEL = Fields({"variant": STRING}, id=STRING, providerID=STRING)
+MENTION = Fields(start=NUMBER, end=NUMBER, text=STRING)
+COMPACTION_REASON = Matching("auto", "auto|manual")
+USAGE_FIELDS = {"cost": NUMBER, "tokens": TOKENS, "native": OBJECT}
+
+
+def v2_time(*optional: str) -> Fields:
+    """Build the schema of an OpenCode 2 `time` field that may have these further times."""
+    return Fields(dict.fromkeys(optional, NUMBER), created=Schema(0, int))
+
+
+def v2_row(optional: Optional[dict[str, Schema]] = None, **required: Schema) -> Fields:
+    """Build the schema of an OpenCode 2 row, adding the fields that all rows have."""
+    return Fields({"metadata": OBJECT, **(optional or {})}, **{"time": v2_time(), **required})
+
+
+V2_ROWS: dict[str, Schema] = {
+    "user": v2_row(
+        {
+            "files": Schema([], list),
+            "agents": ListOf(Fields({"mention": MENTION}, name=STRING)),
+            "skills": ListOf(Fields({"text": STRING, "mention": MENTION}, id=STRING, name=STRING)),
+        },
+        text=STRING,
+    ),
+    "assistant": v2_row(
+        {
+            **USAGE_FIELDS,
+            "snapshot": Fields({"start": STRING, "end": STRING, "files": ListOf(STRING)}),
+            "rawFinish": STRING,
+            "error": V2_ERROR,
+            "retry": Fields(attempt=Integer(1), at=NUMBER, error=V2_ERROR),
+        },
+        agent=STRING,
+        model=V2_MODEL,
+        content=Schema([], list),
+        time=v2_time("streamed", "completed"),
+    ),
+    "synthetic": v2_row({"description": STRING}, text=STRING),
+    "system": v2_row({"description": STRING}, text=STRING),
+    "skill": v2_row(skill=STRING, name=STRING, text=STRING),
+    "shell": v2_row(
+        {"output": Fields(output=STRING, cursor=INTEGER, size=INTEGER, truncated=BOOLEAN)},
+        shellID=Matching("sh_unknown", "sh_.*"),
+        command=STRING,
+        time=v2_time("completed"),
+        status=Matching("exited", "running|exited|timeout|killed"),
+    ),
+    "compaction": Tagged(
+        "status",
+        {
+            "running": v2_row(reason=COMPACTION_REASON, summary=STRING),
+            "completed": v2_row(
+                {**USAGE_FIELDS, "model": V2_MODEL}, reason=COMPACTION_REASON, summary=STRING
+            ),
+            "failed": v2_row(USAGE_FIELDS, reason=COMPACTION_REASON, error=V2_ERROR),
+        },
+        fallback="failed",
+    ),
+    "idle": v2_row({"error": V2_ERROR}, outcome=Matching("failed", "succeeded|failed|interrupted")),
+    "agent-switched": v2_row({"previous": STRING}, agent=STRING),
+    "model-switched": v2_row({"previous": V2_MODEL}, model=V2_MODEL),
+    "location-switched": v2_row(location=Fields(directory=STRING)),
+}
+V2_TOOL_STATE = Tagged(
+    "status",
+    {
+        "streaming": Fields(input=STRING),
+        "running": Fields(input=OBJECT, metadata=OBJECT),
+        "completed": Fields({"metadata": OBJECT}, input=OBJECT),
+        "error": Fields({"metadata": OBJECT}, input=OBJECT, error=V2_ERROR),
+    },
+)
+V2_ITEM = Tagged(
+    "type",
+    {
+        "text": Fields({"native": OBJECT, "time": v2_time()}, text=STRING),
+        "reasoning": Fields({"native": OBJECT, "time": v2_time("completed")}, text=STRING),
+        "tool": Fields(
+            {"native": OBJECT, "executed": BOOLEAN},
+            id=STRING,
+            name=STRING,
+            state=V2_TOOL_STATE,
+            time=v2_time("ran", "completed"),
+        ),
+    },
+)
+
+
 # Storage ##########################################################################################
 
 Raw = Union[bytes, Json]  # a file's bytes, or a row's columns
@@ -786,6 +1194,11 @@ def outline_fields(part: Json) -> Sequence[Any]:
     return part["type"], get("callID"), get("tool"), get("text"), get("state"), get("metadata")
 
 
+def reject_lone_surrogates(value: Any) -> None:
+    """Raise ValueError if a JSON value has a lone surrogate. This is faster than a search."""
+    json.dumps(value, ensure_ascii=False, check_circular=False).encode()
+
+
 def concurrent_change_error() -> RepairError:
     return RepairError("the session changed after it was read, so nothing was written. Try again.")
 
@@ -810,7 +1223,8 @@ def message_fields(raw: bytes) -> Sequence[Any]:
     start = MESSAGE_START.search(raw)
     if not start or not is_complete_file(raw):
         raise ValueError("it is not as OpenCode writes it")
-    error = json.loads(raw)["error"] if b'\n  "error"' in raw else None
+    failed = b'\n  "error"' in raw or b'"content-filter"' in raw
+    error = message_error(json.loads(raw)) if failed else None
     return start[1].decode(), int(start[2]), error, None, None
 
 
@@ -1396,42 +1810,16 @@ SESSION_COLUMNS = {
 SESSION_JSON_COLUMNS = ("revert", "permission", "metadata")
 REQUIRED_SESSION_COLUMNS = "directory title version time_created time_updated"
 
-# Each use of `data` loads it again, so one expression classifies the size: 0 is short, 1 is normal.
-# For anything larger, json('') makes the query fail before it copies a huge row.
-SIZE_CLASS_SQL = f"(length(CAST(data AS BLOB)) + {SCAN_LIMIT - 400}) / {SCAN_LIMIT}"
-NOT_HUGE_SQL = f"CASE WHEN {SIZE_CLASS_SQL} < 2 THEN 1 ELSE json('') END"
-# One row for a session: far cheaper than a Python row for each message.
+# For a huge row, json('') makes the query fail before it copies the row.
+NOT_HUGE_SQL = f"CASE WHEN length(CAST(data AS BLOB)) <= {SCAN_LIMIT} THEN 1 ELSE json('') END"
+# These select blobs, since each text would cost a call of the text factory.
 MESSAGE_OUTLINE_SQL = f"""
-    SELECT group_concat(id), max(time_created), group_concat(json_extract(
-        data, '$.role', '$.time.created', '$.error', '$.providerID', '$.modelID'))
+    SELECT CAST(id AS BLOB), time_created, CAST(data AS BLOB)
     FROM message WHERE session_id = ? AND {NOT_HUGE_SQL}"""
-# Blobs, since each text would cost a call of the text factory.
 PART_OUTLINE_SQL = f"""
-    SELECT CAST(message_id AS BLOB), CAST(id AS BLOB), CAST(data AS BLOB) FROM part
-    WHERE session_id = ? AND CASE {SIZE_CLASS_SQL} WHEN 1 THEN 1
-        WHEN 0 THEN CASE WHEN data GLOB '{{"type":"step-*' THEN NOT json_valid(data)
-            ELSE ifnull(json_extract(data, '$.type'), '') NOT GLOB 'step-*' END
-        ELSE json('') END"""
-# Tools' output is most of the bytes. A call that ends with its times is not cut short and has no
-# attachments, so its output is not parsed. Its id and its tool come in either order.
-CALL_START = re.compile(
-    rb'\{"type":"tool",(?:"tool":"([\w-]+)",)?"callID":"([\w-]+)",(?(1)|"tool":"([\w-]+)",)'
-    rb'"state":\{"status":"completed","input":\{'
-)
-CALL_END = re.compile(rb'"time":\{"start":\d+,"end":\d+}}}\Z')
-
-
-def part_row_fields(raw: bytes) -> Sequence[Any]:
-    """Extract the fields of a `PartOutline` from a part row, skipping a tool's output."""
-    start = CALL_START.match(raw)
-    if start and CALL_END.search(raw, len(raw) - 52) and 0 not in raw:
-        output = raw.find(b',"output":"', start.end())
-        if output > 0 and not ESCAPED_SURROGATE.search(raw, 0, output):
-            return "tool", start[2].decode(), (start[1] or start[3]).decode(), None, True, None
-    fields = outline_fields(parse_exactly(raw.decode()))
-    if fields[0] == "tool" and ESCAPED_SURROGATE.search(raw):
-        raise ValueError("it may contain a lone surrogate")
-    return fields
+    SELECT CAST(message_id AS BLOB), CAST(id AS BLOB), CAST(data AS BLOB)
+    FROM part WHERE session_id = ? AND {NOT_HUGE_SQL}"""
+PLAIN_STEP_START = b'{"type":"step-start"}'  # up to a quarter of all parts
 
 
 class Table(NamedTuple):
@@ -1508,22 +1896,32 @@ class V1Tables(Storage):
         self, reader: sqlite3.Connection, session_id: str, check_messages: MessageCheck
     ) -> Outline:
         """Make one attempt to read a session's outline."""
-        ((names, latest, text),) = reader.execute(MESSAGE_OUTLINE_SQL, [session_id])
-        if latest > now_ms():
-            raise ValueError("a message is dated in the future")
-        ids = names.split(",")
-        fields = json.loads(f"[{text}]")
-        if len(ids) != len(fields):
-            raise ValueError("a message is not one whole value")
-        messages = list(zip(ids, fields))
+        validates, now = self.version({}) == "D", now_ms()
+        messages: list[MessageOutline] = []
+        for name, created, raw in reader.execute(MESSAGE_OUTLINE_SQL, [session_id]):
+            data = parse_exactly(raw.decode())
+            if created > now or (validates and not V1_MESSAGE.accepts(data)):
+                raise ValueError("it needs a full diagnosis")
+            model = data.get("providerID"), data.get("modelID")
+            fields = data["role"], data["time"]["created"], message_error(data), *model
+            messages.append((name.decode(), fields))
         check_messages(messages)
-        # 1.19 replaces lone surrogates by itself, except in a call's input.
-        fixes_surrogates = self.version({}) == "D"
-        parts = []
+        parts, inputs = [], []
         for message, name, raw in reader.execute(PART_OUTLINE_SQL, [session_id]):
-            if not fixes_surrogates and ESCAPED_SURROGATE.search(raw):
-                raise ValueError("it may contain a lone surrogate")
-            parts.append((message.decode(), name, part_row_fields(raw)))
+            if raw == PLAIN_STEP_START:
+                continue
+            data = parse_exactly(raw.decode())
+            # 1.19 validates records, and replaces lone surrogates except in a call's input.
+            if not V1_PART.accepts(data) if validates else ESCAPED_SURROGATE.search(raw):
+                raise ValueError("it needs a full diagnosis")
+            if data["type"] == "tool":
+                state = data["state"]
+                inputs.append(state["input"])
+                if validates and not state.get("attachments"):
+                    data["state"] = True
+            if not data["type"].startswith("step-"):
+                parts.append((message.decode(), name, outline_fields(data)))
+        reject_lone_surrogates(inputs)
         return messages, parts
 
     def largest_record(self, session_id: str) -> int:
@@ -1569,7 +1967,10 @@ class V1Tables(Storage):
         if data and key.kind == "message":  # the order goes by the column, and "latest" by the JSON
             times = member(data, "time", dict)
             if member(raw, "time_created", int) > member(times, "created", int):
-                data["time"] = {**times, "created": raw["time_created"]}
+                stored, data = data, {**data, "time": {**times, "created": raw["time_created"]}}
+                hides_fault = V1_MESSAGE.accepts(data) and not V1_MESSAGE.accepts(stored)
+                if hides_fault and self.version({}) == "D":
+                    data[MALFORMED] = True
         return data
 
     def encode(self, session_id: str, key: Key, value: Json, old: Optional[Raw]) -> Raw:
@@ -1726,16 +2127,12 @@ def conforming_item(item: Json, time_ms: int) -> Json:
 
     One missing field stops the whole session from loading.
     """
-    if not isinstance(item.get("native", {}), dict):
-        item = omit(item, "native")
     if item["type"] == "tool" or "time" in item:
         item = {**item, "time": with_defaults(member(item, "time", dict), created=time_ms)}
-    if item["type"] != "tool":
-        return with_defaults(item, text="")
-    return {
-        **with_defaults(item, id="", name=""),
-        "state": conforming_state(member(item, "state", dict)),
-    }
+    if item["type"] == "tool":
+        item = {**item, "state": conforming_state(member(item, "state", dict))}
+    valid: Json = V2_ITEM.coerce(item)
+    return valid
 
 
 def conforming_row(kind: str, data: Json, time_ms: int) -> Json:
@@ -1746,13 +2143,12 @@ def conforming_row(kind: str, data: Json, time_ms: int) -> Json:
         data = with_defaults({**data, "model": model}, agent="build", content=[])
         if data.get("finish", "stop") not in FINISHES:
             data["finish"] = "unknown"
-    elif kind in ("user", "synthetic", "skill", "system"):
-        data = with_defaults(data, text="")
     if "error" in data and not data["error"]:
         del data["error"]
     elif "error" in data:
         data["error"] = with_defaults(member(data, "error", dict), type="unknown", message="")
-    return data
+    valid: Json = V2_ROWS[kind].coerce(data)
+    return valid
 
 
 def error_record(error: Json) -> Optional[Json]:
@@ -1926,7 +2322,8 @@ def message_records(
     """
     records: Records = {}
     model: Json = {}
-    time_ms, failed = 0, False
+    time_ms = 0
+    errors: list[str] = []  # of the rows that have just failed
 
     def add(name: str, message: Optional[Json], parts: list[Optional[Json]]) -> None:
         records[Key("message", session_id, name)] = message
@@ -1950,8 +2347,9 @@ def message_records(
         if kind in CONVERSATION_ROWS:
             content = {"content": items[name]} if name in items else {}
             add(name, message, part_records(kind, {**data, **content}, blobs))
-            failed = "error" in data
-        elif "error" in data and not failed:  # a turn can fail before it has a reply
+            errors = [*errors, data["error"]["message"]] if "error" in data else []
+        elif "error" in data and data["error"]["message"] not in errors:
+            # A turn can fail before it has a reply, or for another reason than its reply did.
             add(name, message, [])
         if kind == "compaction":
             time_ms += 1
@@ -2002,7 +2400,7 @@ def stored_message(kind: str, message: Message) -> Json:
             data["model"] = {"providerID": source.get("providerID"), "id": source.get("modelID")}
             data.update({name: source[name] for name in ("agent", "finish") if source.get(name)})
             data["time"] = dict.fromkeys(("created", "completed"), message.created)
-            data["error"] = message.error and stored_error(message.error)
+            data["error"] = source.get("error") and stored_error(message.error)
     elif kind == "compaction":
         data = stored_compaction(data, message.parts)
     elif kind == "shell":
@@ -2039,8 +2437,8 @@ def imported_rows(history: History) -> Iterator[tuple[str, str, Json]]:
         compaction = compactions.get(member(message.data, "parentID", str))
         if compaction and message.is_finished_summary:
             data = {"status": "completed", "reason": "auto", "summary": ""}
-            both = message._replace(parts=[compaction, *message.parts])
-            yield f"{name}c", "compaction", {**data, **stored_message("compaction", both)}
+            both = message._replace(data={"stored": data}, parts=[compaction, *message.parts])
+            yield f"{name}c", "compaction", stored_message("compaction", both)
 
 
 # V2 tables ########################################################################################
@@ -2055,29 +2453,24 @@ OWN_BLOBS_SQL = "hash IN (SELECT hash FROM blob_ref WHERE session_id = ?)"
 
 def is_valid_row(kind: str, data: Json) -> bool:
     """Check quickly that `conforming_row` would change nothing."""
-    if type(data["time"]["created"]) is not int or "error" in data:
-        return kind == "assistant" and data == conforming_row(kind, data, 0)
+    if not V2_ROWS[kind].accepts(data):
+        return False
     if kind == "assistant":
-        model = data["model"]
-        named = type(data["agent"]) is type(model["id"]) is type(model["providerID"]) is str
-        return named and type(data["content"]) is list and data.get("finish", "stop") in FINISHES
-    if kind in ("user", "system"):
-        return type(data["text"]) is str and not data.get("files")
-    return kind in EVENT_ROWS
+        return data.get("finish", "stop") in FINISHES
+    return "error" not in data and not data.get("files") and (kind == "user" or kind in EVENT_ROWS)
 
 
 def item_fields(item: Json) -> Sequence[Any]:
     """Extract the fields of a `PartOutline`. Raise if `conforming_item` might change the item."""
-    kind, native = item["type"], item.get("native", {})
-    timed = kind == "tool" or "time" in item
-    if type(native) is not dict or (timed and type(item["time"]["created"]) is not int):
+    if not V2_ITEM.accepts(item):
         raise ValueError("OpenCode cannot load it")
+    kind, native = item["type"], item.get("native")
     if kind != "tool":
-        if type(item["text"]) is not str or "state" in item or kind not in CONTENT:
+        if "state" in item:
             raise ValueError("it is not as OpenCode writes it")
         return kind, None, None, item["text"], None, {"native": native} if native else None
     state = item["state"]
-    if state["status"] == "completed" and type(state["input"]) is dict:
+    if state["status"] == "completed":
         (entry,) = state["content"]
         usual = entry["type"] == "text" and type(entry["text"]) is str
     else:
@@ -2126,7 +2519,8 @@ class V2Tables(V1Tables):
             if not is_valid_row(kind, data):
                 raise ValueError("it needs a full diagnosis")
             if kind == "assistant":
-                model, error = data["model"], error_record(data.get("error"))
+                model = data["model"]
+                error = error_record(data.get("error")) or message_error(data)
                 messages.append((name, (kind, 0, error, model["providerID"], model["id"])))
                 for number, item in enumerate(data["content"]):
                     parts.append((name, number, item_fields(item)))
@@ -2135,8 +2529,7 @@ class V2Tables(V1Tables):
             elif kind == "user":
                 messages.append((name, (kind, 0, None, None, None)))
         check_messages(messages)
-        # This raises at a lone surrogate, which OpenCode replaces everywhere but in a call's input.
-        json.dumps(inputs, ensure_ascii=False, check_circular=False).encode()
+        reject_lone_surrogates(inputs)  # OpenCode replaces them everywhere else
         return messages, parts
 
     def of_kind(self, kind: str, snapshot: Snapshot, order: str) -> list[Json]:
@@ -2428,21 +2821,23 @@ UNCONVERTIBLE = (
     r"is not an object|not a function|cannot read propert|invalid.?prompt|tool_use\.input"
     r"|failed to decode|decode.?error"
 )
-# An error without a status of its own, or with a gateway's, is recognised only by its text.
-INVALID_REQUEST = "|".join(
+CONTENT_PROBLEM = "|".join(
     (
-        r"invalid.request|messages\.\d|ValidationException|INVALID_ARGUMENT|bad request",
         *(BAD_SIGNATURE, EMPTY_MESSAGE, LOST_ITEM, TOO_MANY_BYTES, TOO_MANY_TOKENS, UNCONVERTIBLE),
         *(MODIFIED_THINKING, BAD_CALL_ID, BAD_TOOL_NAME, BAD_IMAGE, MANY_IMAGES, IMAGE_COUNT),
-        r"encrypted.content|no tool output found",
+        r"encrypted.content|no tool output found|content.(policy|filter)",
     )
+)
+# An error without a status of its own, or with a gateway's, is recognised only by its text.
+INVALID_REQUEST = (
+    rf"invalid.request|ValidationException|INVALID_ARGUMENT|bad request|{CONTENT_PROBLEM}"
 )
 # These override the status and other text: a single request can exceed a per-minute token limit.
 ABOUT_THE_REQUEST = r"request too large|messages\.\d"
 NOT_ABOUT_THE_SESSION = (
     r"credit balance|billing|quota|usage limit|rate.?limit|per min|overloaded|throttl"
     r"|insufficient.(balance|credit|funds)|(invalid|incorrect|missing).{0,12}api.?key"
-    r"|api.?key.{0,20}(invalid|not valid|expired|missing)"
+    r"|api.?key.{0,20}(invalid|not valid|expired|missing)|usage.not.included"
 )
 ACCOUNT_OR_TRANSIENT = (401, 402, 403, 407, 408, 409, 423, 425, 429, 499)
 
@@ -2485,8 +2880,10 @@ def is_refusal(error: Json) -> bool:
     if status in ACCOUNT_OR_TRANSIENT:
         return status == 403 and mentions(r"moderation|flagged|content.(policy|filter)", text)
     if mentions(NOT_ABOUT_THE_SESSION, text):
-        return False
-    return 400 <= status < 500 or mentions(INVALID_REQUEST, text)
+        # A refusal may mention an account too, as in "prompt is too long; see your quota".
+        return status in (400, 413, 422) and mentions(CONTENT_PROBLEM, text)
+    permanent = status >= 400 or member(error, "data", dict).get("isRetryable") is False
+    return (permanent and status < 500) or mentions(INVALID_REQUEST, text)
 
 
 # Request ##########################################################################################
@@ -2638,7 +3035,9 @@ class Request:
             for part in message.parts:
                 self.parts.setdefault(part.type, []).append((message, part))
         by_time = sorted(messages, key=lambda message: message.created)
-        self.model = next((m.model for m in reversed(by_time) if m.role), "")
+        self.model = next(
+            (m.model for m in reversed(by_time) if m.role and m.model != NO_MODEL), ""
+        )
         # The refusals since the last real answer. A later abort or rate limit does not clear them.
         self.refusals: list[Message] = []
         self.accepted_until = 0  # the current model has accepted the messages before this time
@@ -2659,7 +3058,7 @@ class Request:
 
     def is_current_model(self, message: Message) -> bool:
         """Return whether a reply is from the current model. A summary's model does not matter."""
-        return message.model == self.model or message.is_summary
+        return message.model in (self.model, NO_MODEL) or message.is_summary
 
     @property
     def goes_to_claude(self) -> bool:
@@ -2691,7 +3090,7 @@ class Request:
 
     def sends_signatures(self, message: Message) -> bool:
         """Return whether a reply's signatures are sent. Since 1.1, only its model gets them."""
-        if self.version == "E" and message.error:
+        if self.version == "E" and message.data.get("error"):
             return False
         return self.version == "A" or message.model == self.model
 
@@ -2903,14 +3302,21 @@ def is_provider_metadata(metadata: Any) -> bool:
 
 
 def incomplete_records(request: Request) -> Findings:
-    """Find records that lack a field that OpenCode needs to build a request."""
+    """Find records that lack a field that OpenCode needs to load them or to build a request."""
     fix = "Fill in what is missing."
-    for message in after_compaction(request.history.messages, request.version):
+    sent = request.of_type(*CONTENT, "file")
+    sent_keys = {part.key for _, part in sent}
+    for message in request.history.messages:
         if MALFORMED in message.data:
             edit = Edit(message.key, omit(message.data, MALFORMED))
-            explanation = "A message lacks a field that OpenCode needs."
+            explanation = "A message lacks a field that OpenCode needs, or has a malformed one."
             yield Finding("", message.key.id, None, explanation, fix, [edit])
-    for message, part in request.of_type(*CONTENT, "file"):
+        for part in message.parts:
+            if MALFORMED in part.data and part.key not in sent_keys:
+                explanation = f"A {part.type} part is malformed, so OpenCode cannot show it."
+                edit = Edit(part.key, omit(part.data, MALFORMED))
+                yield part_finding(part, explanation, fix, edit)
+    for message, part in sent:
         data = omit(part.data, MALFORMED)
         if part.type == "tool":
             data["state"] = convertible_state(part.state, message.created)
@@ -2920,9 +3326,8 @@ def incomplete_records(request: Request) -> Findings:
             elif not isinstance(data["text"], str):
                 data["text"] = valid_json(data["text"])
             if data != part.data and not part.text:
-                data = without_metadata(
-                    data, *SIGNATURE_FIELDS
-                )  # it was made for the text that is lost
+                # The signature was made for the text that is lost.
+                data = without_metadata(data, *SIGNATURE_FIELDS)
         elif not (member(data, "url", str) and member(data, "mime", str)):
             yield part_finding(part, "A file has no URL or type.", REMOVE_FIX, Edit(part.key, None))
         passed_on = message.role == "assistant" and request.sends_signatures(message)
@@ -2936,6 +3341,93 @@ def incomplete_records(request: Request) -> Findings:
             )
             finding = part_finding(part, explanation, fix, Edit(part.key, data))
             yield finding._replace(changes_text=[part.key])
+
+
+def message_hints(history: History) -> Iterator[tuple[Message, Json]]:
+    """Yield each readable message with likely values for its required fields.
+
+    A prompt takes its agent and model from its reply. A reply takes them from earlier messages.
+    """
+    messages = [message for message in history.messages if message.role]
+    known = {"providerID": "unknown", "modelID": "unknown", "agent": "build"}
+    folder, prompt = member(history.session, "directory", str), None
+    for message, following in zip(messages, [*messages[1:], None]):
+        sources = [message.data]
+        if message.role == "user":
+            prompt = message.key.id
+            if following and following.role == "assistant":
+                sources.insert(0, following.data)
+        for data in sources:
+            fields = {"agent": data.get("mode"), **data, **member(data, "model", dict)}
+            known = {name: member(fields, name, str) or known[name] for name in known}
+        hints = {
+            "model": omit(known, "agent"),
+            "mode": known["agent"],
+            "parentID": prompt or message.key.id,
+        }
+        path, times = {"cwd": folder, "root": folder}, {"created": message.created}
+        yield message, {**known, **hints, "path": path, "time": times}
+
+
+def valid_message(message: Message, hints: Json) -> Json:
+    """Return a message's record, changed as little as OpenCode 1.19's schema allows."""
+    data = {**message.data, "error": message.error} if message.data.get("error") else message.data
+    valid: Json = V1_MESSAGE.coerce(data, hints)
+    return valid
+
+
+def valid_part(session_id: str, message: Message, part: Part) -> Optional[Json]:
+    """Return a part's record, changed to fit OpenCode 1.19's schema, or None to remove it."""
+    if part.type not in V1_PART.variants:
+        return {"type": "text", "text": part.text} if part.text.strip() else None
+
+    def text_hints(record: Json, *names: str) -> Json:
+        return {name: valid_json(record[name]) for name in names if record.get(name) is not None}
+
+    times = dict.fromkeys(("start", "end"), message.created)
+    ids = {"id": part.key.id, "sessionID": session_id, "messageID": message.key.id}
+    state = {"output": NO_RESULT, **text_hints(part.state, "output", "error")}
+    hints = {
+        **text_hints(part.data, "text"),
+        "time": {"created": message.created} if part.type == "retry" else times,
+        "state": {**state, "time": times, "attachments": ids},
+        "reason": member(message.data, "finish", str) or "unknown",
+    }
+    data = with_defaults(part.data, state={}) if part.type == "tool" else part.data
+    valid: Json = V1_PART.coerce(data, hints)
+    return valid
+
+
+def schema_violations(request: Request) -> Findings:
+    """Find messages and parts that OpenCode 1.19's API rejects, whether or not they are sent.
+
+    `opencode run` still works with most of these, but no interface can show the session.
+    """
+    if request.version != "D":
+        return
+    fix = "Correct those fields; the backup has the original."
+
+    def describe(name: str, old: Json, new: Json) -> str:
+        fields = ", ".join(
+            n for n in sorted({**old, **new}) if old.get(n, MISSING) is not new.get(n, MISSING)
+        )
+        return f"A {name} does not fit OpenCode's schema ({fields}), so it cannot show the session."
+
+    for message, hints in message_hints(request.history):
+        if not V1_MESSAGE.accepts(message.data):
+            valid = valid_message(message, hints)
+            explanation = describe("message", message.data, valid)
+            yield Finding("", message.key.id, None, explanation, fix, [Edit(message.key, valid)])
+        for part in (p for p in message.parts if p.type and not V1_PART.accepts(p.data)):
+            data = valid_part(request.history.key.id, message, part)
+            if part.type in V1_PART.variants:
+                explanation, part_fix = describe(f"{part.type} part", part.data, data or {}), fix
+            else:
+                explanation = f'OpenCode cannot show a part of the type "{part.type[:80]}".'
+                part_fix = "Make it plain text." if data else REMOVE_FIX
+            finding = part_finding(part, explanation, part_fix, Edit(part.key, data))
+            same_text = data and all(data.get(n) == part.data.get(n) for n in ("text", "state"))
+            yield finding._replace(changes_text=[] if same_text else [part.key])
 
 
 def moved_directory(request: Request) -> Findings:
@@ -3740,6 +4232,7 @@ RULES = (
     Rule("unreadable-session", unreadable_session, "load"),
     Rule("revert", pending_revert, "risk"),
     Rule("incomplete-part", incomplete_records, "load", UNCONVERTIBLE),
+    Rule("schema", schema_violations, "load"),
     Rule("moved-directory", moved_directory, "load"),
     Rule("future-timestamps", future_timestamps, "load"),
     Rule("encrypted-reasoning", encrypted_reasoning, "refused", r"encrypted.content"),
@@ -3785,6 +4278,7 @@ class Diagnosis(NamedTuple):
     health: str
     findings: list[Finding]  # the causes first
     unexplained: bool = False  # whether no rule finds the cause of its refusal
+    unproven: bool = False  # the same, but an upgrade or an earlier repair may have removed it
 
 
 def findings_of(rule: Rule, request: Request) -> list[Finding]:
@@ -3835,6 +4329,13 @@ def is_refusal_obsolete(request: Request) -> bool:
     return backup[:19] >= refused_at and not repair_notes(request.history)
 
 
+def is_resolved_by_upgrade(request: Request) -> bool:
+    """Return whether the refusal was about OpenCode 1's reasoning, which OpenCode 2 never sends."""
+    inherited = request.refusals[0].error.get("name") == MIGRATED_ERROR
+    about_reasoning = mentions(f"{BAD_SIGNATURE}|{MODIFIED_THINKING}", request.refusal)
+    return request.version == "E" and (inherited or request.setting.left_behind) and about_reasoning
+
+
 def quoted_refusal(request: Request) -> str:
     """Return the first line of the last refusal, for display."""
     lines = error_text(request.refusals[0].error).split("\n")
@@ -3876,13 +4377,15 @@ def diagnose(history: History) -> Diagnosis:
                 risks.append(finding)
     if request.refusal and not explained and not is_refusal_obsolete(request):
         return Diagnosis("stuck", [*causes, unexplained_refusal(request), *risks], unexplained=True)
+    unproven = bool(request.refusal) and not explained and not is_resolved_by_upgrade(request)
     if causes:
-        return Diagnosis("stuck", causes + risks)
-    if request.note.get("guess"):
-        explanation = f"It was changed on a guess, after this refusal: {quoted_refusal(request)}"
+        return Diagnosis("stuck", causes + risks, unproven=unproven)
+    if unproven or request.note.get("guess"):
+        change = "upgraded or repaired" if unproven else "changed on a guess,"
+        explanation = f"It was {change} after this refusal: {quoted_refusal(request)}"
         fix = f"Only the next prompt can tell. If that is refused too: {WORKAROUNDS}"
         risks.insert(0, Finding(UNPROVEN, None, None, explanation, fix))
-    return Diagnosis("at_risk" if risks else "healthy", risks)
+    return Diagnosis("at_risk" if risks else "healthy", risks, unproven=unproven)
 
 
 class Plan(NamedTuple):
@@ -3930,7 +4433,7 @@ def plan_repair(history: History, force: bool) -> Plan:
     while more:
         more, result = apply_rules([r for r in rules if r.scope == "claude"], result, "", force)
         planned = planned + more
-    result = mark_refusals_handled(result, planned, diagnosis.unexplained)
+    result = mark_refusals_handled(result, planned, diagnosis.unexplained or diagnosis.unproven)
     return Plan(diagnosis, planned, result, diagnosis.unexplained)
 
 
@@ -5098,7 +5601,7 @@ def detail_text(outcome: Outcome, history: History) -> list[Line]:
     lines = [*summary_lines(outcome), []]
     for message in history.messages:
         style = "bad" if message.key.id in faulty else "accent"
-        model = "" if message.model == "None/None" else one_line(message.model)
+        model = "" if message.model == NO_MODEL else one_line(message.model)
         lines.append([(f"{message.role or 'unreadable message'}  ", style), (model, "dim")])
         for part in message.parts:
             bad = part.key.id in faulty

@@ -563,3 +563,63 @@ def test_a_count_of_images_in_other_phrasings(home, message):
     capture = planted(home, "1.19.5", CASES["52 images"])
     capture.refuse(message)
     repair(capture, CASES["52 images"])
+
+
+def api_error(message, **fields):
+    return {"error": {"name": "APIError", "data": {"message": message, **fields}}}
+
+
+FINAL_REFUSALS = {
+    "a content filter without an error": {"finish": "content-filter"},
+    "not retryable, without a status": api_error("Unheard of", isRetryable=False),
+    "also mentions a quota": api_error(
+        "prompt is too long. See your quota.", statusCode=400, isRetryable=False
+    ),
+    "an error that is plain text": {"error": "messages.1: no"},
+}
+
+
+def assert_health(capture, health):
+    assert capture.json("--list")[0]["health"] == capture.health() == health
+
+
+@pytest.mark.parametrize("version", ["1.1.65", "1.19.5"])
+@pytest.mark.parametrize("name", FINAL_REFUSALS)
+def test_a_last_turn_that_was_refused_is_never_healthy(home, version, name):
+    capture = Capture(home, f"{version}-valid-thinking")
+    own, parent, data = capture.records("message")[-1]
+    capture.put("message", own, parent, {**data, **FINAL_REFUSALS[name]})
+    assert_health(capture, "stuck")
+
+
+def test_a_later_prompt_without_a_model_does_not_hide_a_refusal(home):
+    capture = Capture(home, "1.2.27-valid-thinking")
+    capture.refuse("Unheard of")
+    own, parent, data = capture.records("message")[-1]
+    prompt = {"role": "user", "time": {"created": data["time"]["created"] + 1}}
+    capture.put("message", own + "z", parent, prompt)
+    assert_health(capture, "stuck")
+
+
+@pytest.mark.parametrize("where", ["finish", "idle"])
+def test_opencode_2_can_store_a_refusal_outside_the_replys_error(home, where):
+    capture = Capture(home, "2.2.5-valid-thinking")
+    own, data = capture.rows("assistant")[-1]
+    if where == "finish":
+        capture.put_row(own, {**data, "finish": "content-filter"})
+    else:
+        capture.put_row(own, {**data, "error": {"type": "unknown", "message": "Disconnected"}})
+        error = {"type": "provider.invalid-request", "message": "Unheard of", "status": 400}
+        capture.add_row("idle", {"outcome": "failed", "error": error})
+    assert_health(capture, "stuck")
+
+
+def test_an_upgrade_does_not_prove_that_any_refusal_is_resolved(home):
+    capture = Capture(home, "2.2.5-valid-thinking")
+    own, data = capture.rows("assistant")[-1]
+    error = {"type": "provider.error", "message": "messages.1: `tool_use` ids must be unique"}
+    capture.put_row(own, {**data, "error": error})
+    assert_health(capture, "at_risk")
+    capture.put_row(own, {**data, "error": error, "cost": None})
+    capture.run("--repair", capture.id)
+    assert_health(capture, "at_risk")

@@ -68,8 +68,11 @@ def test_the_quick_scan_agrees_on_random_changes(home, name):
 def test_the_quick_scan_agrees_on_random_errors_and_damage_to_messages(home, name):
     rng, capture = random.Random(2), Capture(home, name)
     errors = [
-        {"name": "MessageAbortedError", "data": {}},
-        {"name": "APIError", "data": {"statusCode": 429, "message": "Too many requests"}},
+        {"name": "MessageAbortedError", "data": {"message": "Aborted"}},
+        {
+            "name": "APIError",
+            "data": {"statusCode": 429, "message": "Too many", "isRetryable": True},
+        },
         {"name": "APIError", "data": {"statusCode": 400, "message": "Unheard of"}},
         {"name": "UnknownError", "data": {"message": "messages.1: no"}},
         "text",
