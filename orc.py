@@ -126,6 +126,21 @@ import os
 import re
 import time
 import zlib
+from contextlib import suppress
+from functools import cached_property, partial
+from os.path import (
+    basename,
+    dirname,
+    exists,
+    expanduser,
+    getsize,
+    isdir,
+    isfile,
+    islink,
+    lexists,
+    normpath,
+    relpath,
+)
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to every start
 if TYPE_CHECKING:
@@ -225,6 +240,9 @@ class Record:
         return f"{type(self).__name__}{self.values()}"
 
 
+EXPECTED = (OSError, OrcError)  # the errors that are told in words; any other is a bug
+
+
 def explain(error: Exception) -> str:
     """An expected error as a sentence for the user."""
     if not isinstance(error, OSError):
@@ -238,6 +256,11 @@ def explain(error: Exception) -> str:
         errno.EPERM: "Check its owner and permissions, then try again.",
     }.get(error.errno or 0, "Put that right and try again.")
     return f"{error.filename or 'system error'}: {error.strerror or error}. {advice}"
+
+
+def ignoring_errors() -> suppress:
+    """Return a context that ignores an expected error, for work that may be left undone."""
+    return suppress(*EXPECTED)
 
 
 def member(record: Any, key: str, kind: type[T]) -> T:
@@ -444,7 +467,7 @@ def parse_time(text: Any) -> float | None:
     import datetime
 
     if isinstance(text, str) and len(text) in (20, 24) and text[10] + text[-1] == "TZ":
-        with contextlib.suppress(ValueError):  # as orc and the clients write it
+        with suppress(ValueError):  # as orc and the clients write it
             return datetime.datetime.fromisoformat(f"{text[:-1]}+00:00").timestamp()
     pattern = (
         r"(?ai)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?)?"
@@ -519,7 +542,7 @@ CREATE = os.O_CREAT | os.O_NOFOLLOW  # a clone can put a link where orc writes a
 def user_folder(variable: str, default: str, name: str = "orc") -> str:
     """A program's folder under one of the XDG base folders."""
     base = os.environ.get(variable, "")
-    return os.path.join(base if os.path.isabs(base) else os.path.expanduser(default), name)
+    return os.path.join(base if os.path.isabs(base) else expanduser(default), name)
 
 
 def make_private_folder(path: str) -> None:
@@ -534,7 +557,7 @@ def list_folder(path: str) -> list[str]:
 
 
 def remove_file(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
+    with suppress(FileNotFoundError):
         os.unlink(path)
 
 
@@ -549,7 +572,7 @@ def remove_tree(path: str) -> None:
 
 
 def is_real_folder(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
+    return isdir(path) and not islink(path)
 
 
 def folders_above(name: str) -> list[str]:
@@ -667,7 +690,7 @@ def peek_json(path: str, limit: int = 4 * MB) -> Json:
     """A JSON object from a file that may be absent or half written; then it is empty."""
     try:
         return read_json(path, limit)
-    except (OSError, OrcError):
+    except EXPECTED:
         return {}
 
 
@@ -684,7 +707,7 @@ def replacing(path: str, ending: str = "") -> Iterator[str]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
     finally:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.unlink(temporary)
 
 
@@ -707,14 +730,14 @@ def write_atomic(
 
 def chunks_of(path: str) -> Iterator[bytes]:
     with open(path, "rb") as file:
-        yield from iter(functools.partial(file.read, MB), b"")
+        yield from iter(partial(file.read, MB), b"")
 
 
 def copy_file(source: str, target: str) -> None:
     """With its mode and times. A named pipe or a socket holds nothing, and is left out."""
     import shutil
 
-    if os.path.isfile(source) or os.path.islink(source):
+    if isfile(source) or islink(source):
         shutil.copy2(source, target, follow_symlinks=False)
 
 
@@ -724,7 +747,7 @@ def hard_link(path: str, place: str) -> bool:
         try:
             os.link(path, place)
         except (FileNotFoundError, FileExistsError):
-            make_private_folder(os.path.dirname(place))
+            make_private_folder(dirname(place))
             with replacing(place, ".tmp") as temporary:
                 remove_file(temporary)
                 os.link(path, temporary)
@@ -861,9 +884,9 @@ class ProcessTable:
     def paths(self, pid: int) -> list[str]:
         """Its working folder, then the files that it has open. Nothing of another user's."""
         paths = []
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             for link in ["cwd", *(f"fd/{name}" for name in os.listdir(f"{self.FOLDER}/{pid}/fd"))]:
-                with contextlib.suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):
                     paths.append(os.readlink(f"{self.FOLDER}/{pid}/{link}"))
         return paths
 
@@ -931,7 +954,7 @@ class AskedProcessTable(ProcessTable):
 
 
 def processes() -> ProcessTable:
-    if os.path.exists(f"{ProcessTable.FOLDER}/self/stat"):
+    if exists(f"{ProcessTable.FOLDER}/self/stat"):
         return ProcessTable()
     return AskedProcessTable()
 
@@ -943,12 +966,12 @@ class Scratch:
         self.path = f"{parent}/scratch/{os.getpid()}-{os.urandom(4).hex()}"
 
     def __enter__(self) -> str:
-        make_private_folder(os.path.dirname(os.path.dirname(self.path)))
+        make_private_folder(dirname(dirname(self.path)))
         make_private_folder(self.path)
         return self.path
 
     def __exit__(self, *details: object) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             remove_tree(self.path)
 
     @staticmethod
@@ -956,14 +979,14 @@ class Scratch:
         for name in list_folder(f"{parent}/scratch"):
             pid = name.partition("-")[0]
             if pid.isdecimal() and not processes().start(int(pid)):
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     remove_tree(f"{parent}/scratch/{name}")
 
 
 def find_program(name: str) -> str | None:
     import shutil
 
-    path = shutil.which(os.path.expanduser(name))
+    path = shutil.which(expanduser(name))
     if path:
         return os.path.abspath(path)
     return None
@@ -973,7 +996,7 @@ def find_program(name: str) -> str | None:
 def own_name() -> tuple[str, ...]:
     """The words that start this program from any folder."""
     started = sys.argv[0]
-    name = os.path.basename(started)
+    name = basename(started)
     # Not by `find_program`, whose import would show in a listing's time.
     paths = (f"{folder}/{name}" for folder in os.get_exec_path())
     on_path = next((path for path in paths if os.access(path, os.X_OK)), None)
@@ -991,9 +1014,9 @@ def orc_line(*words: str, directory: str | None = None) -> str:
 
 def self_command() -> list[str]:
     """This very program for a child to run: installed, with its bytecode."""
-    folder = os.path.dirname(SCRIPT)
-    launcher = f"{os.path.dirname(folder)}/orc"
-    if os.path.basename(folder) == INSTALLED and os.path.isfile(launcher):
+    folder = dirname(SCRIPT)
+    launcher = f"{dirname(folder)}/orc"
+    if basename(folder) == INSTALLED and isfile(launcher):
         return [launcher]
     return [sys.executable, SCRIPT]
 
@@ -1002,7 +1025,7 @@ def send_signal(pid: int, name: str, *, group: bool = False) -> None:
     import signal
 
     # macOS answers EPERM for a group that holds only zombies.
-    with contextlib.suppress(ProcessLookupError, PermissionError):
+    with suppress(ProcessLookupError, PermissionError):
         os.kill(-pid if group else pid, getattr(signal, name))
 
 
@@ -1151,7 +1174,7 @@ class Workers:
             os.closerange(min(queue, results) + 1, max(queue, results))
             os.closerange(max(queue, results) + 1, 1024)
             with open(results, "wb") as file:
-                for token in iter(functools.partial(os.read, queue, 2), b""):
+                for token in iter(partial(os.read, queue, 2), b""):
                     number = int.from_bytes(token, "big")
                     data = pickle.dumps((number, list(map(self.work, self.batches[number]))))
                     file.write(len(data).to_bytes(8, "big") + data)
@@ -1172,7 +1195,7 @@ class Workers:
             for _ in range(cores):
                 reading, writing = os.pipe()
                 pids[reading] = 0
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     pids[reading] = os.fork() or self.serve(queue, writing)
                 os.close(writing)
             unread = {pipe: bytearray() for pipe in pids}
@@ -1590,7 +1613,7 @@ class As:
     def number(
         value: Any, kind: Callable[[str], Any], least: float, most: float, expected: str
     ) -> Any:
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             if least <= kind(str(value)) <= most:
                 return kind(str(value))
         raise ValueError(expected)
@@ -2083,7 +2106,7 @@ class Task:
                 raise YamlError(line, f"`{'.'.join(path)}` should be {error}") from None
         task.phase = task.phase or task.phases[-1 if task.status == "completed" else 0]
         if not task.session_id and task.status not in ("created", "queued"):
-            with contextlib.suppress(ValueError):
+            with suppress(ValueError):
                 task.session_id = As.conversation(task.phase_sessions.get(task.phase))
             task.adopt_latest = not task.session_id
         return task
@@ -2122,7 +2145,7 @@ class Task:
 
         for key in [key for key in document if key not in tops]:
             new = tops.get(spelling(key)) or aliases.get(spelling(key))
-            with contextlib.suppress(ValueError):  # then it is another program's key
+            with suppress(ValueError):  # then it is another program's key
                 if new and new in checks:
                     checks[new](document[key])
                 if new and (new in checks or isinstance(document[key], dict)):
@@ -2513,13 +2536,13 @@ class Place(Record):
 
     @classmethod
     def of(cls, directory: str) -> Place:
-        problem = None if os.path.isdir(directory) else FOLDER_GONE
+        problem = None if isdir(directory) else FOLDER_GONE
         top = directory
         while True:
             parent, _, name = top.rpartition("/")
             private = cls.git_folder(top, bare=False)
             linked = private.rpartition("/")[0].endswith("/worktrees")
-            if linked and os.path.isdir(private):
+            if linked and isdir(private):
                 return cls(cls.main_checkout(real_path(private + "/../..")), top, name, problem)
             if private and not linked:
                 if private != f"{top}/.git" and cls.is_bare(private):  # its worktrees are below
@@ -2528,7 +2551,7 @@ class Place(Record):
             if linked or parent.endswith(WORKTREES):
                 home = parent.removesuffix(WORKTREES)
                 if home == parent:
-                    home = os.path.dirname(os.path.dirname(private)).removesuffix("/.git")
+                    home = dirname(dirname(private)).removesuffix("/.git")
                 if len(home) < len(top) and is_within(top, home):
                     home = cls.of(home).root or home
                 return cls.lost(home, top)
@@ -2539,12 +2562,12 @@ class Place(Record):
     @classmethod
     def lost(cls, root: str, top: str) -> Place:
         """Of a worktree that cannot be used."""
-        problem = WORKTREE_HOLLOW if os.path.isdir(top) else WORKTREE_GONE
-        return cls(root, top, os.path.basename(top), problem)
+        problem = WORKTREE_HOLLOW if isdir(top) else WORKTREE_GONE
+        return cls(root, top, basename(top), problem)
 
     def problem_for(self, task: Task) -> str | None:
         """What is wrong with this place, which is that of the task's directory."""
-        half_rebuilt = task.origin and os.path.isdir(task.directory + REMAINS)
+        half_rebuilt = task.origin and isdir(task.directory + REMAINS)
         if half_rebuilt or (task.origin and self.checkout != task.directory):
             return Place.lost("", task.directory).problem
         return self.problem
@@ -2554,11 +2577,9 @@ class Place(Record):
         """The absolute path that a `.git` or `gitdir` file points to."""
         try:
             target = read_text(path, 8 * KB).strip().removeprefix("gitdir:").strip()
-        except (OSError, OrcError):
+        except EXPECTED:
             return ""
-        return composed(
-            os.path.normpath(os.path.join(os.path.dirname(path), target.replace("\0", "")))
-        )
+        return composed(normpath(os.path.join(dirname(path), target.replace("\0", ""))))
 
     @staticmethod
     def is_repository(folder: str) -> bool:
@@ -2567,7 +2588,7 @@ class Place(Record):
 
     @staticmethod
     def is_bare(folder: str) -> bool:
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             return bool(re.search(r"(?m)^\s*bare = true", read_text(f"{folder}/config", MB)))
         return False
 
@@ -2579,7 +2600,7 @@ class Place(Record):
             if cls.is_repository(marker):
                 return marker
             target = cls.read_pointer(marker)
-            if os.path.dirname(target).endswith("/worktrees") or cls.is_repository(target):
+            if dirname(target).endswith("/worktrees") or cls.is_repository(target):
                 return target
         if bare and cls.is_repository(checkout):
             return checkout
@@ -2592,7 +2613,7 @@ class Place(Record):
         A submodule's is named in its configuration.
         """
         if not common.endswith("/.git"):
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 match = re.search(
                     r'(?m)^\s*worktree = "?(.*?)"?$', read_text(f"{common}/config", MB)
                 )
@@ -2608,20 +2629,18 @@ class Place(Record):
         pointers = {
             Place.read_pointer(f"{folder}/{name}/gitdir"): name for name in list_folder(folder)
         }
-        return {
-            os.path.dirname(path): f"{folder}/{name}" for path, name in pointers.items() if path
-        }
+        return {dirname(path): f"{folder}/{name}" for path, name in pointers.items() if path}
 
     @staticmethod
     def may_have_branch(root: str, branch: str) -> bool:
         """False when git's files show, with no need to ask git, that it is gone."""
-        if os.path.exists(f"{root}/.git/refs/heads/{branch}"):
+        if exists(f"{root}/.git/refs/heads/{branch}"):
             return True
-        if os.path.isdir(f"{root}/.git/reftable") or not os.path.isdir(f"{root}/.git"):
+        if isdir(f"{root}/.git/reftable") or not isdir(f"{root}/.git"):
             return True
         try:
             return f" refs/heads/{branch}\n" in read_text(f"{root}/.git/packed-refs", 1 * MB)
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             return not isinstance(error, FileNotFoundError)
 
 
@@ -2744,7 +2763,7 @@ class Repo:
             path = lines[0].removeprefix("worktree ")
             if real_path(path) == real_path(self.private):  # a submodule's
                 path = self.folder
-            if f"branch refs/heads/{branch}" in lines and os.path.exists(f"{path}/.git"):
+            if f"branch refs/heads/{branch}" in lines and exists(f"{path}/.git"):
                 return path
         return None
 
@@ -2754,15 +2773,13 @@ class Repo:
         signs.update(MERGE_HEAD="merge", CHERRY_PICK_HEAD="cherry-pick", REVERT_HEAD="revert")
         signs.update(sequencer="cherry-pick", BISECT_LOG="bisect")
         folder = self.private
-        return next(
-            (name for sign, name in signs.items() if os.path.exists(f"{folder}/{sign}")), None
-        )
+        return next((name for sign, name in signs.items() if exists(f"{folder}/{sign}")), None)
 
     def refuse_if_rewriting(self, branch: str) -> None:
         """A rebase or a bisect goes back to its branch, though no checkout has that meanwhile."""
         for folder in (self.private, *Place.worktree_records(self.folder).values()):
             for name in ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START"):
-                with contextlib.suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):
                     if (
                         read_text(f"{folder}/{name}", 8 * KB).strip().removeprefix("refs/heads/")
                         == branch
@@ -2797,7 +2814,7 @@ class Repo:
 
     def add_worktree(self, path: str, *words: str, hooks: bool = False) -> None:
         """Run `git worktree add`, giving git-crypt its keys before the files are checked out."""
-        has_keys = os.path.isdir(f"{self.common}/git-crypt")
+        has_keys = isdir(f"{self.common}/git-crypt")
         flags = ["--no-checkout"] if has_keys else []
         self.git(*(() if hooks else self.NO_HOOKS), "worktree", "add", *flags, path, *words)
         if has_keys:
@@ -2814,7 +2831,9 @@ class Repo:
         path = f"{real_path(root)}/{name}"
         if real_path(path) != path:
             return True
-        folder = os.path.dirname(path)
+        folder = dirname(path)
+        if not isdir(folder):
+            return False
         return bool(Place.of(folder).root) and cls(folder).ask("ls-files", "--", ":(glob)*") != ""
 
     def path_of(self, name: str) -> str:
@@ -2832,7 +2851,7 @@ class Repo:
             path = real_path(os.path.join(place.checkout or self.folder, origin.partition(":")[2]))
             if key not in (*Task.fields("config"), "agent", "worktree", "timeout", "finish"):
                 continue
-            if origin.startswith("file:") and path != real_path(os.path.expanduser("~/.gitconfig")):
+            if origin.startswith("file:") and path != real_path(expanduser("~/.gitconfig")):
                 tops = (top for top in (place.root, place.checkout) if top and is_within(path, top))
                 if any(Repo(top).ask("ls-files", "--", f":(literal){path}") for top in tops):
                     advice = f"Remove it there, and set it with: git config orc.{key} VALUE"
@@ -2861,7 +2880,7 @@ class Repo:
 
         with self.scratch() as folder:
             # The copy keeps git's record of unchanged files, and with the time, its trust in it.
-            if copied and os.path.exists(f"{self.private}/index"):
+            if copied and exists(f"{self.private}/index"):
                 shutil.copy2(f"{self.private}/index", f"{folder}/index")
             yield self.using(GIT_INDEX_FILE=f"{folder}/index", LC_ALL="C")
 
@@ -2912,7 +2931,7 @@ class Repo:
         if not place.worktree:
             return []
         added = self.ask("diff-index", "-z", "--cached", "--name-only", "--diff-filter=A", "HEAD")
-        links = (n for n in (added or "").split("\0") if os.path.islink(f"{self.folder}/{n}"))
+        links = (n for n in (added or "").split("\0") if islink(f"{self.folder}/{n}"))
         return [
             n for n in links if real_path(f"{self.folder}/{n}") == real_path(f"{place.root}/{n}")
         ]
@@ -2920,14 +2939,12 @@ class Repo:
     def has_file(self, name: str) -> bool:
         """Not one that is reached through a link."""
         path = f"{self.folder}/{name}"
-        expected = os.path.normpath(f"{os.path.realpath(self.folder)}/{name}/..")
-        reachable = os.path.realpath(os.path.dirname(path)) == expected
-        return reachable and os.path.lexists(path) and not is_real_folder(path)
+        expected = normpath(f"{os.path.realpath(self.folder)}/{name}/..")
+        reachable = os.path.realpath(dirname(path)) == expected
+        return reachable and lexists(path) and not is_real_folder(path)
 
     def repository_above(self, name: str) -> str | None:
-        return next(
-            (f for f in folders_above(name) if os.path.lexists(f"{self.folder}/{f}/.git")), None
-        )
+        return next((f for f in folders_above(name) if lexists(f"{self.folder}/{f}/.git")), None)
 
     def update_index(self, flag: str, names: list[str]) -> None:
         if names:
@@ -2988,7 +3005,7 @@ class Repo:
         names = re.findall("\x00160000 [^\t]*\t([^\0]*)", "\0" + self.git("ls-files", "-z", "-s"))
         if not self.is_complete:
             names += [name[:-1] for name in self.untracked() if name.endswith("/")]
-        return [name for name in names if os.path.exists(f"{self.folder}/{name}/.git")]
+        return [name for name in names if exists(f"{self.folder}/{name}/.git")]
 
     def nested_work(self, names: Iterable[str]) -> list[str]:
         """Return those of the nested repositories that have uncommitted or unpushed work."""
@@ -3003,8 +3020,8 @@ class Repo:
             return set()
         with self.scratch() as scratch:
             for name, entry in entries.items():
-                if os.path.basename(name) == ".gitignore" and not self.is_gitlink(entry):
-                    os.makedirs(os.path.dirname(f"{scratch}/{name}"), exist_ok=True)
+                if basename(name) == ".gitignore" and not self.is_gitlink(entry):
+                    os.makedirs(dirname(f"{scratch}/{name}"), exist_ok=True)
                     with open(f"{scratch}/{name}", "wb") as file:
                         file.write(self.run("cat-file", "blob", entry.split()[2]).output)
             return Repo(scratch, GIT_DIR=self.private, GIT_WORK_TREE=scratch).would_ignore(names)
@@ -3021,27 +3038,23 @@ class Repo:
             return path in held and not self.is_gitlink(held[path])
 
         for above in folders_above(name):
-            if os.path.lexists(f"{self.folder}/{above}") and not is_real_folder(
-                f"{self.folder}/{above}"
-            ):
+            if lexists(f"{self.folder}/{above}") and not is_real_folder(f"{self.folder}/{above}"):
                 if is_held(above):
                     return None
                 return above
         if is_real_folder(f"{self.folder}/{name}"):
             for top, folders, files in os.walk(f"{self.folder}/{name}"):
-                leaves = files + [each for each in folders if os.path.islink(f"{top}/{each}")]
-                if not all(
-                    is_held(os.path.relpath(f"{top}/{each}", self.folder)) for each in leaves
-                ):
+                leaves = files + [each for each in folders if islink(f"{top}/{each}")]
+                if not all(is_held(relpath(f"{top}/{each}", self.folder)) for each in leaves):
                     return name
-        elif os.path.lexists(f"{self.folder}/{name}") and not is_held(name):
+        elif lexists(f"{self.folder}/{name}") and not is_held(name):
             return self.repository_above(name) or name
         return self.repository_above(name)
 
     def hide_worktrees(self) -> None:
         """Keep the tasks' worktrees out of the main checkout's `git status`."""
         os.makedirs(self.folder + WORKTREES, exist_ok=True)
-        if not os.path.exists(f"{self.folder}{WORKTREES}/.gitignore"):
+        if not exists(f"{self.folder}{WORKTREES}/.gitignore"):
             with open(f"{self.folder}{WORKTREES}/.gitignore", "wb") as file:
                 file.write(b"*\n")
 
@@ -3068,15 +3081,9 @@ class Repo:
             self.hide_worktrees()
         remains = path + REMAINS
         skipped = []
-        if (
-            not os.path.isdir(remains)
-            or os.path.lexists(f"{remains}/.git")
-            or not os.path.isdir(path)
-        ):
-            if os.path.lexists(path):
-                os.rename(
-                    path, f"{remains}-{time.time_ns()}" if os.path.isdir(remains) else remains
-                )
+        if not isdir(remains) or lexists(f"{remains}/.git") or not isdir(path):
+            if lexists(path):
+                os.rename(path, f"{remains}-{time.time_ns()}" if isdir(remains) else remains)
             os.makedirs(remains, exist_ok=True)
             write_atomic(f"{remains}/.git", b"")
             # Twice, because a task's worktree is locked, and git keeps a deleted one's record.
@@ -3105,15 +3112,15 @@ class Repo:
         if sparse and Repo(path).ask("sparse-checkout", "init", "--cone") is not None:
             Repo(path).git("sparse-checkout", "set", *sparse)
         for name in linked:
-            if os.path.isdir(f"{root}/{name}") and not os.path.lexists(f"{path}/{name}"):
-                os.makedirs(os.path.dirname(f"{path}/{name}"), exist_ok=True)
+            if isdir(f"{root}/{name}") and not lexists(f"{path}/{name}"):
+                os.makedirs(dirname(f"{path}/{name}"), exist_ok=True)
                 os.symlink(f"{root}/{name}", f"{path}/{name}")
-        if not os.path.isfile(f"{root}/.worktreeinclude"):
+        if not isfile(f"{root}/.worktreeinclude"):
             return
         named = self.names("ls-files", "--others", "--ignored", "--exclude-from=.worktreeinclude")
         for name in self.would_ignore([name for name in named if not name.endswith("/")]):
-            if not os.path.lexists(f"{path}/{name}") and not os.path.islink(f"{root}/{name}"):
-                os.makedirs(os.path.dirname(f"{path}/{name}"), exist_ok=True)
+            if not lexists(f"{path}/{name}") and not islink(f"{root}/{name}"):
+                os.makedirs(dirname(f"{path}/{name}"), exist_ok=True)
                 shutil.copy2(f"{root}/{name}", f"{path}/{name}")
 
 
@@ -3166,7 +3173,7 @@ class Marks:
     @classmethod
     def read(cls) -> Json:
         path = f"{data_folder()}/marks.json"
-        marks = read_json(path) if os.path.exists(path) else {}
+        marks = read_json(path) if exists(path) else {}
         if marks.get("version", cls.VERSION) != cls.VERSION:
             raise OrcError(f"{path} has a newer format than this orc. Upgrade orc.")
         return marks
@@ -3234,7 +3241,7 @@ class Approval:
         }
         for name in ("directory", "origin"):
             if is_within(settings.get(name, ""), self.root):
-                settings[name] = os.path.relpath(settings[name], self.root)
+                settings[name] = relpath(settings[name], self.root)
         return self.hash([task.created_at, settings])
 
     def digests(self) -> list[str]:
@@ -3242,7 +3249,7 @@ class Approval:
 
     @classmethod
     def write(cls, path: str, **record: Any) -> None:
-        for folder in (data_folder(), cls.folder(), os.path.dirname(path)):
+        for folder in (data_folder(), cls.folder(), dirname(path)):
             make_private_folder(folder)
         write_atomic(path, json.dumps({"version": cls.VERSION, **record}).encode())
 
@@ -3255,7 +3262,7 @@ class Approval:
 
     def note_shown(self, task: Task) -> None:
         """Remember which settings the command line has shown, so `--accept` approves only those."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self.write(
                 self.path, project=self.root, digests=self.digests(), shown=self.digest(task)
             )
@@ -3264,22 +3271,22 @@ class Approval:
     def upgrade_time(cls) -> float:
         """Return when a release with approvals first ran here, or 0 if no earlier one had tasks."""
         path = f"{cls.folder()}/upgrade.json"
-        if not os.path.exists(path):
+        if not exists(path):
             cls.write(path, time=time.time() * bool(Marks.table("projects")))
         return member(peek_json(path), "time", float)
 
-    def covers(self, task: Task) -> bool:
+    def covers(self, task: Task, path: str) -> bool:
         """Return whether the user created or approved the task with exactly these settings."""
         digest = self.digest(task)
         known = self.digests()
         if digest in known:
             return True
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             inherited = self.from_before_move(digest)
-            if not inherited and not known and self.predates_approvals(task):
+            if not inherited and not known and self.predates_approvals(task, path):
                 inherited = [digest]
             if inherited and not Repo.may_track(self.root, f".orc/tasks/{self.name}/state.yaml"):
-                with contextlib.suppress(OSError):  # it is worked out again next time
+                with suppress(OSError):  # it is worked out again next time
                     self.write(self.path, project=self.root, digests=inherited)
                 return True
         return False
@@ -3289,14 +3296,12 @@ class Approval:
         for project in list_folder(self.folder()):
             record = peek_json(f"{self.folder()}/{project}/{self.name}.json")
             old = f"{member(record, 'project', str)}/.orc/tasks/{self.name}"
-            is_gone = not os.path.exists(f"{old}/state.yaml") or is_within(
-                real_path(old), self.root
-            )
+            is_gone = not exists(f"{old}/state.yaml") or is_within(real_path(old), self.root)
             if digest in member(record, "digests", list) and is_gone:
                 return list(record["digests"])
         return []
 
-    def predates_approvals(self, task: Task) -> bool:
+    def predates_approvals(self, task: Task, path: str) -> bool:
         """Return whether an earlier release stored the task, and would have run it as it is.
 
         This goes by the change time, since unpacking an archive sets the modification time.
@@ -3306,9 +3311,7 @@ class Approval:
             return False
         if any(commands) and self.hash(commands) not in Marks.table("accepted"):
             return False
-        return (
-            os.stat(f"{self.root}/.orc/tasks/{self.name}/state.yaml").st_ctime < self.upgrade_time()
-        )
+        return os.stat(path).st_ctime < self.upgrade_time()
 
 
 # Journal ##########################################################################################
@@ -3351,7 +3354,7 @@ class Entry:
         return member(self.facts, "id", str)
 
     def commit(self, key: str) -> str:
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             return As.commit(self.facts.get(key))
         return ""
 
@@ -3360,7 +3363,7 @@ class Entry:
 
     def absolute(self, path: str) -> str:
         """Paths inside the project are stored relative to it, since it may be moved."""
-        return path and os.path.normpath(os.path.join(self.journal.root, path))
+        return path and normpath(os.path.join(self.journal.root, path))
 
 
 class Change(Entry):
@@ -3382,14 +3385,14 @@ class Change(Entry):
 
     def relative(self, path: str) -> str:
         if path and is_within(path, self.journal.root):
-            return os.path.relpath(path, self.journal.root)
+            return relpath(path, self.journal.root)
         return path
 
     def write_note(self, *scraps: str) -> None:
         """Before anything is made outside its folder: its path, so that it can be cleared away."""
         self.scraps += scraps
         facts = {"operation": self.operation, "id": self.subject, "scraps": self.scraps}
-        make_private_folder(os.path.dirname(self.note))
+        make_private_folder(dirname(self.note))
         with replacing(self.note, ".new") as temporary:
             write_file(temporary, json.dumps(facts).encode())
 
@@ -3405,9 +3408,9 @@ class Change(Entry):
 
     def room_for(self, path: str) -> str:
         """A folder of its own from which a rename reaches that path."""
-        near = os.path.dirname(path)
-        while not os.path.isdir(near):
-            near = os.path.dirname(near)
+        near = dirname(path)
+        while not isdir(near):
+            near = dirname(near)
         if self.can_rename(self.folder, near):
             return self.folder
         room = f"{near}/.orc-{self.name}"
@@ -3427,20 +3430,20 @@ class Change(Entry):
 
         What is replaced is saved in the entry. Folders that this empties go too, up to a `top`.
         """
-        if not new and not os.path.lexists(path):
+        if not new and not lexists(path):
             return
         name = saved_as or f"old/{next(self.numbers)}"
         old = f"{self.room_for(f'{top}/.' if top else path)}/{name}"
         paths = {"path": path, "old": old, "new": new, "top": top}
         swap = {key: self.relative(value) for key, value in paths.items()}
-        made = os.path.isfile(new) and (stamp_of(new) or ())[SIZE:CHANGED]
+        made = isfile(new) and (stamp_of(new) or ())[SIZE:CHANGED]
         was = self.sign_of(path)
         self.facts["swaps"].append({**swap, "name": name, "made": made, "was": was})
 
     @staticmethod
     def sign_of(path: str) -> list[int]:
         """What tells whether a file was edited. Empty for a folder, and for nothing."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if not is_real_folder(path):
                 return list(file_stamp(os.lstat(path))[:CHANGED])
         return []
@@ -3451,7 +3454,7 @@ class Change(Entry):
             path
             for step, (path, old, new, top) in zip(self.steps("swaps"), self.swaps())
             if (top or path.endswith("/index"))
-            and (os.path.lexists(new) if new else not os.path.lexists(old))
+            and (lexists(new) if new else not lexists(old))
             and self.sign_of(path) not in ([], step.get("was"))
         ]
 
@@ -3462,7 +3465,7 @@ class Change(Entry):
         """A file that is replaced hands on its mode. Gives the place where the new one waits."""
         new = self.spare(path)
         write_file(new, data)
-        if os.path.isfile(path):
+        if isfile(path):
             os.chmod(new, os.stat(path).st_mode & 0o777)
         self.put(path, new, saved_as)
         return new
@@ -3540,28 +3543,28 @@ class Change(Entry):
         for letter, name in changes:
             path = f"{top}/{name}"
             built = f"{folder}/{name}"
-            saved = next(filter(os.path.lexists, (f"{each}/{name}" for each in exact)), None)
+            saved = next(filter(lexists, (f"{each}/{name}" for each in exact)), None)
             if letter == "D":
                 built = ""
                 if is_real_folder(path):  # a submodule, which git leaves too
                     continue
             elif saved and not is_real_folder(saved) and not is_real_folder(built):
-                os.makedirs(os.path.dirname(built), exist_ok=True)
+                os.makedirs(dirname(built), exist_ok=True)
                 for each in folders_above(name):
                     shutil.copymode(saved.removesuffix(name) + each, f"{folder}/{each}")
                 remove_file(built)
                 shutil.copy2(saved, built, follow_symlinks=False)
                 os.utime(built, follow_symlinks=False)  # or `make` would miss it
                 copied.append(name)
-            elif not os.path.lexists(built) or (is_real_folder(built) and os.path.isdir(path)):
+            elif not lexists(built) or (is_real_folder(built) and isdir(path)):
                 continue  # outside a sparse checkout, or a submodule
-            elif letter == "M" and not os.path.islink(built) and os.path.isfile(path):
+            elif letter == "M" and not islink(built) and isfile(path):
                 mode = os.stat(path).st_mode & 0o666
                 os.chmod(built, mode | (mode >> 2 & os.stat(built).st_mode & 0o111))
             self.put(path, built, f"files/{name}", top)
         if copied:  # with other line ends it has another size, which git would take for an edit
             builder.run("update-index", "-z", "--stdin", stdin="\0".join(copied))
-        if any(os.path.basename(name) == ".gitignore" for _, name in changes):
+        if any(basename(name) == ".gitignore" for _, name in changes):
             self.remember_ignored(repo, new)
 
     def reset(self, reset: Reset, exact: Sequence[str] = ()) -> None:
@@ -3586,7 +3589,7 @@ class Change(Entry):
         for path, saved in reversed(swaps.items()):
             if swaps.keys() & folders_above(path):
                 continue  # it goes with its folder
-            if os.path.lexists(saved):
+            if lexists(saved):
                 self.bring(path, saved)
             else:
                 self.remove(path)
@@ -3612,7 +3615,7 @@ class Change(Entry):
     def adopt_index(self, repo: Repo) -> None:
         """Its throw-away index is to become the checkout's own."""
         path = f"{repo.private}/index"
-        if os.path.exists(f"{path}.lock"):
+        if exists(f"{path}.lock"):
             raise OrcError(f"git is at work there, or has left {path}.lock behind")
         self.bring(path, repo.env["GIT_INDEX_FILE"])
 
@@ -3677,14 +3680,11 @@ class Change(Entry):
         ]
 
     def has_swapped(self) -> bool:
-        return any(
-            not os.path.lexists(new) if new else os.path.lexists(old)
-            for _, old, new, _ in self.swaps()
-        )
+        return any(not lexists(new) if new else lexists(old) for _, old, new, _ in self.swaps())
 
     @staticmethod
     def refuse_if_used(paths: Iterable[str], used: dict[str, str]) -> None:
-        real = {os.path.join(real_path(os.path.dirname(p)), os.path.basename(p)) for p in paths}
+        real = {os.path.join(real_path(dirname(p)), basename(p)) for p in paths}
         for each, who in used.items():
             for path in real.intersection([each, *folders_above(each)]):
                 raise OrcError(
@@ -3734,21 +3734,21 @@ class Change(Entry):
 
     def prune(self, path: str, top: str) -> None:
         """The folders above a path that are empty now, up to the top."""
-        folder = os.path.dirname(path)
-        with contextlib.suppress(OSError):
+        folder = dirname(path)
+        with suppress(OSError):
             while top and len(folder) > len(top) and folder not in self.used:
                 os.rmdir(folder)
-                folder = os.path.dirname(folder)
+                folder = dirname(folder)
 
     @classmethod
     def make_way(cls, source: str, target: str) -> None:
         """The folders above the target. One that the source has too is no more open than there."""
-        model = os.path.dirname(source)
-        folder = os.path.dirname(target)
-        if not os.path.isdir(folder):
+        model = dirname(source)
+        folder = dirname(target)
+        if not isdir(folder):
             cls.make_way(model, folder)
             mode = 0o777
-            if os.path.basename(model) == os.path.basename(folder):
+            if basename(model) == basename(folder):
                 mode = os.stat(model).st_mode | 0o700
             os.makedirs(folder, mode & 0o777, exist_ok=True)
 
@@ -3759,31 +3759,31 @@ class Change(Entry):
 
     def swap(self, path: str, old: str, new: str, top: str) -> None:
         if not new:
-            if os.path.lexists(path) and not os.path.lexists(old):
+            if lexists(path) and not lexists(old):
                 self.rename(path, old)
             self.prune(path, top)
             return
-        if not os.path.lexists(new):
+        if not lexists(new):
             return
         if top and is_real_folder(path):  # only empty folders are left of it
             for folder, _, _ in os.walk(path, topdown=False):
                 os.rmdir(folder)
-        if os.path.isfile(path) and os.path.isfile(new):  # a reader must never find it absent
+        if isfile(path) and isfile(new):  # a reader must never find it absent
             self.make_way(path, old)
             remove_file(old)
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.link(path, old, follow_symlinks=False)
-        if os.path.lexists(path) and not os.path.lexists(old):
+        if lexists(path) and not lexists(old):
             self.rename(path, old)
         self.rename(new, path)
         remove_file(new)  # a rename does nothing between two names of one file
 
     def unswap(self, path: str, old: str, new: str, top: str) -> None:
-        if new and not os.path.lexists(new) and os.path.lexists(path):
+        if new and not lexists(new) and lexists(path):
             self.rename(path, new)
         if new:  # its folder may have been made, though it had not moved in yet
             self.prune(path, top)
-        if os.path.lexists(old) and not os.path.lexists(path):
+        if lexists(old) and not lexists(path):
             self.rename(old, path)
 
     def write_plan(self) -> None:
@@ -3817,15 +3817,15 @@ class Change(Entry):
     def clear_away(self, keep: bool) -> None:
         """What is left once it is done or called off. With `keep`, its folder stays."""
         for scrap in self.scraps:
-            if self.name not in os.path.basename(scrap):  # a number that it had taken
-                with contextlib.suppress(OSError):
+            if self.name not in basename(scrap):  # a number that it had taken
+                with suppress(OSError):
                     os.rmdir(scrap)
                 continue
-            if keep and os.path.basename(scrap).startswith(".orc-") and os.path.isdir(scrap):
+            if keep and basename(scrap).startswith(".orc-") and isdir(scrap):
                 remove_tree(f"{scrap}/new")
                 move_over(scrap, self.folder)
             remove_tree(scrap)
-        if os.path.exists(f"{self.folder}/entry.json"):
+        if exists(f"{self.folder}/entry.json"):
             for name in ("new", *self.steps("dropped")):
                 remove_tree(f"{self.folder}/{name}")
         elif not keep:
@@ -3843,7 +3843,7 @@ class Change(Entry):
         return self
 
     def call_off(self) -> None:
-        with contextlib.suppress(OSError):  # else the next command does
+        with suppress(OSError):  # else the next command does
             self.clear_away(keep=False)
 
     def __exit__(self, kind: object, failure: BaseException | None, trace: object) -> None:
@@ -3859,16 +3859,16 @@ class Change(Entry):
                     )
             self.write_plan()
             self.finish()
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             try:
-                if os.path.exists(plan):
+                if exists(plan):
                     self.roll_back()
-            except (OSError, OrcError):
+            except EXPECTED:
                 later = "orc's next command finishes the change or rolls it back."
                 raise OrcError(f"{explain(error)} Then {later}") from None
             self.call_off()
             raise
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self.clear_away(keep=True)
 
     def recover(self) -> str:
@@ -3876,17 +3876,17 @@ class Change(Entry):
         what = one_line(f"the interrupted {self.operation} of {self.subject}")
         begun = self.has_swapped()
         cause = ""
-        if os.path.exists(f"{self.folder}/plan.json"):
+        if exists(f"{self.folder}/plan.json"):
             try:
                 self.clear_git_locks()
                 edited = self.edited_since()
                 if edited:
                     raise OrcError(f"{one_line(', '.join(edited[:5]))} changed meanwhile.")
                 self.finish()
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 cause = f" {explain(error)}"
                 self.roll_back()
-        done = os.path.exists(f"{self.folder}/entry.json")
+        done = exists(f"{self.folder}/entry.json")
         self.clear_away(keep=done or begun)  # what it took back may have been edited meanwhile
         if done:
             return f"Finished {what}."
@@ -3925,7 +3925,7 @@ class Journal:
                 continue
             folder = f"{self.folder}/undo/{name}"
             facts = peek_json(f"{self.folder}/changing/{name}")
-            for path in filter(os.path.exists, (f"{folder}/plan.json", f"{folder}/entry.json")):
+            for path in filter(exists, (f"{folder}/plan.json", f"{folder}/entry.json")):
                 facts = self.read(path)
             self.notify(Change(self, name, facts).recover())
 
@@ -3979,7 +3979,7 @@ class Journal:
         for name in self.names():
             try:
                 found.append(Entry(self, name, self.read(f"{self.folder}/undo/{name}/entry.json")))
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 if not isinstance(error, FileNotFoundError):
                     problems.append(explain(error))
         return found
@@ -4033,7 +4033,7 @@ class Store:
         self.folder = os.path.join(root, ".orc")
         self.tasks_folder = f"{self.folder}/tasks"
 
-    @functools.cached_property
+    @cached_property
     def vault(self) -> str:
         """For what has to outlast `git clean`, which deletes `.orc/`."""
         private = Place.git_folder(self.root)
@@ -4043,14 +4043,14 @@ class Store:
 
     def twin(self, path: str) -> str:
         """The second name, in the vault, of a file of `.orc/`."""
-        return f"{self.vault}/{os.path.relpath(path, self.folder)}"
+        return f"{self.vault}/{relpath(path, self.folder)}"
 
     def mirror(self, *paths: str) -> None:
         """Give files of `.orc/` a second name in the vault."""
         for path in paths:
             twin = self.twin(path)
-            with contextlib.suppress(OSError):  # a spare is no reason to fail
-                if not os.path.exists(twin) or not os.path.samefile(path, twin):
+            with suppress(OSError):  # a spare is no reason to fail
+                if not exists(twin) or not os.path.samefile(path, twin):
                     make_private_folder(self.vault)
                     hard_link(path, twin)
 
@@ -4058,7 +4058,7 @@ class Store:
         """The tasks that only the vault still has."""
         names = (n for n in list_folder(f"{self.vault}/tasks") if task_name(n) == n)
         lost = (name for name in names if self.is_vacant(name))
-        return sorted(n for n in lost if os.path.exists(f"{self.vault}/tasks/{n}/state.yaml"))
+        return sorted(n for n in lost if exists(f"{self.vault}/tasks/{n}/state.yaml"))
 
     @classmethod
     def around(cls, directory: str) -> Store:
@@ -4066,9 +4066,9 @@ class Store:
         root = Place.of(directory).root
         top = directory
         while not root and top != "/":
-            if os.path.isdir(f"{top}/.orc/tasks") and os.stat(f"{top}/.orc").st_uid == os.getuid():
+            if isdir(f"{top}/.orc/tasks") and os.stat(f"{top}/.orc").st_uid == os.getuid():
                 root = top
-            top = os.path.dirname(top)
+            top = dirname(top)
         return cls(root or directory)
 
     def create(self) -> None:
@@ -4077,7 +4077,7 @@ class Store:
             os.chmod(self.folder, 0o700)
             write_file(f"{self.folder}/.gitignore", b"*\n")
         make_private_folder(self.tasks_folder)
-        if not os.path.isdir(f"{self.vault}/tasks"):  # an older orc kept no spares
+        if not isdir(f"{self.vault}/tasks"):  # an older orc kept no spares
             for name in self.names():
                 self.mirror(self.path(name), self.path(name, "events.jsonl"))
 
@@ -4116,9 +4116,9 @@ class Store:
             name = f"TASK-{number:03}"
             if change:
                 change.write_note(self.path(name, ""))
-            with contextlib.suppress(FileExistsError):
+            with suppress(FileExistsError):
                 os.mkdir(self.path(name, ""), 0o700)
-                if not os.path.exists(f"{removed}/{name}"):
+                if not exists(f"{removed}/{name}"):
                     return name
                 os.rmdir(self.path(name, ""))
 
@@ -4135,7 +4135,7 @@ class Store:
         self.create()
         make_private_folder(self.path(name, ""))
         for file in reversed(self.FILES):
-            if os.path.exists(f"{source}/{file}"):
+            if exists(f"{source}/{file}"):
                 path = self.path(name, file)
                 change.link(self.twin(path), change.bring(path, f"{source}/{file}"))
 
@@ -4146,9 +4146,9 @@ class Store:
         except YamlError as error:
             raise OrcError(f"{path}, {error}") from None
         # Relative to the project, so that the tasks follow when it is moved.
-        task.directory = os.path.normpath(os.path.join(self.root, task.directory))
-        task.origin = task.origin and os.path.normpath(os.path.join(self.root, task.origin))
-        task.is_approved = Approval(self.root, name).covers(task)
+        task.directory = normpath(os.path.join(self.root, task.directory))
+        task.origin = task.origin and normpath(os.path.join(self.root, task.origin))
+        task.is_approved = Approval(self.root, name).covers(task, path)
         return task
 
     def load(self, name: str) -> Task:
@@ -4164,7 +4164,7 @@ class Store:
         """The readable ones."""
         found = []
         for name in self.names():
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 found.append(self.load(name))
         return found
 
@@ -4194,12 +4194,12 @@ class Store:
 
     def pulse(self) -> None:
         """One `stat` tells a watcher that some task has changed."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             os.utime(self.tasks_folder, ns=(time.time_ns(),) * 2)
 
     def relative(self, path: str) -> str:
         if is_within(path, self.root):
-            return os.path.relpath(path, self.root)
+            return relpath(path, self.root)
         return path
 
     def log(self, name: str, kind: str, text: str = "", **facts: Any) -> Json:
@@ -4234,14 +4234,14 @@ class Store:
         An event's `offset` is where its line ends, which makes it its sequence number.
         """
         found = []
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             with open(self.path(name, "events.jsonl"), "rb") as file:
                 file.seek(start)
                 for line in file.readlines(256 * KB if end is None else max(end - start, 1)):
                     if not line.endswith(b"\n") or (end is not None and start >= end):
                         break
                     start += len(line)
-                    with contextlib.suppress(ValueError, RecursionError):
+                    with suppress(ValueError, RecursionError):
                         event = json.loads(line)
                         if member(event, "type", str) and isinstance(event.get("text"), str):
                             found.append({**event, "offset": start})
@@ -4338,7 +4338,7 @@ class Lease:
         began = since = time.monotonic()
         asked = 0  # the runner that has been asked to stop
         while True:
-            with contextlib.suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):
                 descriptor = try_lock(store.path(name, "lease"))
                 if descriptor is not None:
                     return descriptor
@@ -4447,7 +4447,7 @@ def as_line(record: Json) -> bytes:
 
 
 def write_records(path: str, records: Iterable[Json]) -> None:
-    make_private_folder(os.path.dirname(path))
+    make_private_folder(dirname(path))
     write_atomic(path, (as_line(record) + b"\n" for record in records))
 
 
@@ -4574,8 +4574,8 @@ class Lines:
         """Make `target` a file of its own like `source`, by appending where that is enough."""
         import shutil
 
-        make_private_folder(os.path.dirname(target))
-        if os.path.exists(target) and os.stat(target).st_nlink == 1:
+        make_private_folder(dirname(target))
+        if exists(target) and os.stat(target).st_nlink == 1:
             with Lines(source) as lines, Lines(target) as copy:
                 if copy.begins(lines):
                     if copy.size < lines.size:
@@ -4648,7 +4648,7 @@ class ToolRule(Record):
             return any(re.fullmatch(whole, " ".join(part.split())) for part in parts)
         if tool in ("Edit", "Read") and self.pattern:
             # `//path` and `~/path` are absolute. Any other pattern matches at any depth.
-            glob = os.path.expanduser(self.pattern).replace("**/", "*").rstrip("/")
+            glob = expanduser(self.pattern).replace("**/", "*").rstrip("/")
             glob = "*/" + re.sub(r"^\.?/+", "", glob.removeprefix("/"))
             paths = (os.path.join(directory, path) for path in member(given, "paths", list))
             spellings = (each for path in paths for each in (path, real_path(path)))
@@ -4715,7 +4715,7 @@ class Driver:
         self.busy_until = 0.0  # a client tells of a tool's result before it has stored it
         self.offspring: dict[int, str | None] = {}  # at a hard stop: each pid with its start
 
-    @functools.cached_property
+    @cached_property
     def program(self) -> str:
         return self.agent.executable()
 
@@ -4792,9 +4792,7 @@ class Driver:
             tool == "Bash" and self.agent.forbids(self.call.task, given["command"])
         ):
             return "a rule in your settings denies it"
-        names = os.path.relpath("".join(given["paths"][:1]) or ".", self.call.task.folder).split(
-            "/"
-        )
+        names = relpath("".join(given["paths"][:1]) or ".", self.call.task.folder).split("/")
         if tool == "Edit" and set(names).intersection(self.ALWAYS_PROTECTED):
             return f"{self.agent.label} always protects that file"
         return ""
@@ -4813,7 +4811,7 @@ class Driver:
     def answered(self, reply: str) -> Event:
         """With the report, if the reply's last block of JSON is one."""
         for start in list(re.finditer(r'\{\s*"(status|summary)"', reply))[-1:]:
-            with contextlib.suppress(ValueError, RecursionError):
+            with suppress(ValueError, RecursionError):
                 report, end = decode_json(reply, start.start())
                 status = member(report, "status", str).lower()
                 if status in self.REPORTS and not reply[end:].strip("`. \n"):
@@ -4828,7 +4826,7 @@ class Driver:
             told = re.search(
                 r"(?i)try again at (?:(\w{3} \d+)\w*, (\d{4}) )?(\d+:\d\d [AP]M)", said
             )
-            with contextlib.suppress(ValueError):
+            with suppress(ValueError):
                 if told:
                     day = f"{told[1]} {told[2]}" if told[1] else time.strftime("%b %d %Y")
                     reset = time.mktime(time.strptime(f"{day} {told[3]}", "%b %d %Y %I:%M %p")) + 60
@@ -4949,7 +4947,7 @@ class Driver:
         for pipe in filter(None, (self.process.stdin, self.process.stdout)):
             pipe.close()
         with open(self.errors_path, "rb") as file:
-            file.seek(max(os.path.getsize(self.errors_path) - 2000, 0))
+            file.seek(max(getsize(self.errors_path) - 2000, 0))
             return self.process.returncode, file.read().decode(errors="replace").strip()
 
 
@@ -5147,17 +5145,17 @@ class Agent:
 
     def is_client(self, pid: int, words: list[str]) -> bool:
         """Not a service of the same program, nor a client with another home."""
-        names = [os.path.basename(word).partition(".")[0] for word in words[:4] if word[:1] != "-"]
+        names = [basename(word).partition(".")[0] for word in words[:4] if word[:1] != "-"]
         if names[:1] in (["node"], ["bun"]):
             del names[0]
         services = {"serve", "service", "app-server", "mcp-server"}
         if names[:1] != [self.name] or services.intersection(names[1:2]):
             return False
         settings = processes().environment(pid)
-        return not settings or settings.get("HOME") == os.path.expanduser("~")
+        return not settings or settings.get("HOME") == expanduser("~")
 
     def has_run(self) -> bool:
-        return any(map(os.path.isdir, self.roots()))
+        return any(map(isdir, self.roots()))
 
     def presences(self) -> list[Presence]:
         """Its running clients, as far as their processes tell."""
@@ -5172,7 +5170,7 @@ class Agent:
         found = [each for each in found if each.pid not in launchers]
         named = {each.session_id for each in found}
         for each in found:
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 own = self.candidates(each.directory or "", processes().started_at(each.pid))
                 own += each.perhaps
                 each.perhaps = tuple(name for name in dict.fromkeys(own) if name not in named)
@@ -5250,7 +5248,7 @@ class Agent:
 
     def shortest_retention(self, folders: Iterable[str]) -> float:
         """Return the days after which it may delete a session, if it runs in those folders."""
-        own = (folder for folder in folders if os.path.isdir(f"{folder}/{self.settings[0]}"))
+        own = (folder for folder in folders if isdir(f"{folder}/{self.settings[0]}"))
         periods = map(self.chosen_retention, [(), *([folder] for folder in own)])
         return min(days or self.usual_retention for days in periods)
 
@@ -5383,7 +5381,7 @@ class Agent:
         for _ in range(5):
             before = stamps()
             has_wal = before[1] and before[1][SIZE]  # SQLite would delete an empty one
-            locks = before[1] and os.path.exists(f"{real}-shm")
+            locks = before[1] and exists(f"{real}-shm")
             if locks:
                 options = "mode=ro&readonly_shm=1"
             else:
@@ -5418,7 +5416,7 @@ class Agent:
 
     @staticmethod
     def home_folder(variable: str, default: str) -> str:
-        return os.path.abspath(os.path.expanduser(os.environ.get(variable) or default))
+        return os.path.abspath(expanduser(os.environ.get(variable) or default))
 
 
 class Launch(Record):
@@ -5496,7 +5494,7 @@ class FileAgent(Agent):
         found = []
         end = 0
         for start in re.finditer(self.RECORD_START, text):
-            with contextlib.suppress(ValueError, RecursionError):
+            with suppress(ValueError, RecursionError):
                 if start.start() >= end:
                     record, end = decode_json(text, start.start())
                     found.append(record)
@@ -5525,7 +5523,7 @@ class FileAgent(Agent):
         def checked(ref: Ref) -> list[Finding]:
             try:
                 return self.findings(ref)
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 return [Finding("unreadable", "unknown", explain(error))]
 
         workers = Workers(checked, refs, [self.effort(ref) * 8 for ref in refs])
@@ -5601,9 +5599,17 @@ class FileAgent(Agent):
                 return "behind"
             if two.begins(one):
                 return "ahead"
-        kept, now = (
-            [t.text for t in self.turns(r, 0, "speech") if t.is_speech] for r in (copy, other)
-        )
+
+        def texts(ref: Ref) -> Iterator[int]:
+            """Tool output counts too, unless the agent rewrites that in the ordinary course."""
+            for turn in self.turns(ref):
+                counts = turn.is_shown if self.appends else turn.is_speech
+                if counts and (
+                    turn.at or not turn.abandoned or not self.appends
+                ):  # no copy has an inherited rewind
+                    yield hash(turn.text)
+
+        kept, now = list(texts(copy)), list(texts(other))
         if kept == now[: len(kept)]:
             return "behind"
         if now == kept[: len(now)]:
@@ -5621,10 +5627,10 @@ class FileAgent(Agent):
         """With its side files. Given its id and a `new` one, the copy has that."""
         folder, name = os.path.split(target)
         for path in self.side_files(ref.location):
-            relative = os.path.relpath(path, os.path.dirname(ref.location)).replace(old, new)
-            place = os.path.normpath(f"{folder}/{relative}")
+            relative = relpath(path, dirname(ref.location)).replace(old, new)
+            place = normpath(f"{folder}/{relative}")
             if place != path and not path.endswith((".older", ".tmp")):
-                if not os.path.exists(place) or os.path.getsize(place) <= os.path.getsize(path):
+                if not exists(place) or getsize(place) <= getsize(path):
                     Lines.grow_copy(path, place)
         if not old:
             Lines.grow_copy(ref.location, target)
@@ -5663,14 +5669,12 @@ class FileAgent(Agent):
         name = self.renamed(self.relative_path(source.location), old, names[old])
         target = self.home_path(name, directory)
         sides = {}
-        make_private_folder(os.path.dirname(target))
+        make_private_folder(dirname(target))
         for holder in filter(None, (earlier, source)):
             for path in self.side_files(holder.location):
-                inner = os.path.relpath(path, os.path.dirname(holder.location)).replace(
-                    old, names[old]
-                )
+                inner = relpath(path, dirname(holder.location)).replace(old, names[old])
                 if not inner.startswith(".."):
-                    sides[f"{os.path.dirname(target)}/{inner}"] = path
+                    sides[f"{dirname(target)}/{inner}"] = path
         for place, path in sides.items():
             if place != path:
                 change.write(place, chunks_of(path))
@@ -6329,9 +6333,9 @@ class ClaudeDriver(Driver):
         """The client attaches the file that an `@path` names, unasked. A backslash stops that."""
 
         def escape(match: re.Match[str]) -> str:
-            name = os.path.expanduser(match[1].replace("\0", "").strip('"').partition("#")[0])
+            name = expanduser(match[1].replace("\0", "").strip('"').partition("#")[0])
             names = filter(None, (name, re.sub(r"\W+$", "", name[:4096])))
-            exists = any(os.path.lexists(os.path.join(directory, each)) for each in names)
+            exists = any(lexists(os.path.join(directory, each)) for each in names)
             if exists:
                 return "\\" + match[0]
             return match[0]
@@ -6508,7 +6512,7 @@ class Claude(FileAgent):
                 ):  # it may still get more
                     sides = ("subagents", "tool-results")
                     files[f"{name}/"] = [stamp_of(f"{folder}/{name}/{each}") for each in sides]
-            yield Folder(folder, files, functools.partial(self.refs_in, folder, files, files))
+            yield Folder(folder, files, partial(self.refs_in, folder, files, files))
 
     def refs_in(self, folder: str, files: Json, names: Iterable[str]) -> Iterator[Ref]:
         index = files.get("sessions-index.json")
@@ -6529,23 +6533,19 @@ class Claude(FileAgent):
 
     def stubs(self, session_id: str) -> list[str]:
         paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_folder(self.root()))
-        return [path for path in paths if os.path.isfile(path)]
+        return [path for path in paths if isfile(path)]
 
     def find(self, session_id: str, root: str | None = None) -> Ref | None:
         """An empty stub, which cannot be resumed, is none."""
         paths = self.stubs(session_id)
         if root and root != self.root():
-            paths = list(filter(os.path.isfile, [f"{root}/{session_id}.jsonl"]))
+            paths = list(filter(isfile, [f"{root}/{session_id}.jsonl"]))
         refs = filter(self.summary, (self.ref(path, session_id) for path in paths))
         return max(refs, key=lambda ref: ref.stamp[MODIFIED], default=None)
 
     def latest_in(self, directory: str) -> str | None:
         name = self.storage_name(directory)
-        own = (
-            r
-            for r in self.newest(directory)
-            if os.path.basename(os.path.dirname(r.location))[:200] == name
-        )
+        own = (r for r in self.newest(directory) if basename(dirname(r.location))[:200] == name)
         return next((ref.id for ref in own if self.summary(ref)), None)
 
     def ending(self, lines: Lines) -> tuple[Json, list[bytes]]:
@@ -6606,7 +6606,7 @@ class Claude(FileAgent):
         if directory == began != ended and self.storage_name(began) != self.storage_name(ended):
             # Later records also name any subfolder that Claude went into. Only when the client has
             # filed the conversation under the later folder has it really moved there.
-            if os.path.basename(os.path.dirname(path)) == self.storage_name(ended):
+            if basename(dirname(path)) == self.storage_name(ended):
                 directory = ended
         if directory != ended and (worktree or relocated):
             branch = member(worktree, "worktreeBranch", str)
@@ -6616,8 +6616,8 @@ class Claude(FileAgent):
         """The user's title and a generated one, from the files that some clients keep them in."""
         if not any(ref.stamp[4:]):
             return "", ""
-        side = peek_json(f"{os.path.dirname(ref.location)}/{ref.id}/custom-title.json")
-        index = peek_json(f"{os.path.dirname(ref.location)}/sessions-index.json")
+        side = peek_json(f"{dirname(ref.location)}/{ref.id}/custom-title.json")
+        index = peek_json(f"{dirname(ref.location)}/sessions-index.json")
         entries = (
             e for e in member(index, "entries", list) if member(e, "sessionId", str) == ref.id
         )
@@ -6847,7 +6847,7 @@ class Claude(FileAgent):
     def typed_exits(self) -> dict[str, float]:
         """When each conversation was last left with a command."""
         exits: dict[str, float] = {}
-        with contextlib.suppress(OSError), Lines(f"{self.home()}/history.jsonl") as lines:
+        with suppress(OSError), Lines(f"{self.home()}/history.jsonl") as lines:
             for _, record in lines.records(lines.tail_start(4 * MB)):
                 if member(record, "display", str).strip() in ("/exit", "/quit", "exit", "quit"):
                     exits[member(record, "sessionId", str)] = (
@@ -6894,7 +6894,7 @@ class Claude(FileAgent):
             how = None
             if ref.id in live or max(moment, killed.get(ref.id, 0)) < oldest:
                 continue
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 how = self.closing(ref)
             if ref.id in killed and not (how == "closed" and moment > killed[ref.id]):
                 found[ref.id] = "killed"
@@ -6920,7 +6920,7 @@ class Claude(FileAgent):
         return list(map(peek_json, paths))
 
     def project_settings(self, folder: str) -> list[Json]:
-        if not os.path.isdir(f"{folder}/.claude"):
+        if not isdir(f"{folder}/.claude"):
             return []
         return [peek_json(f"{folder}/.claude/settings{kind}.json") for kind in (".local", "")]
 
@@ -6945,7 +6945,7 @@ class Claude(FileAgent):
         """Paths inside the repository, from `symlinkDirectories` or `sparsePaths`."""
         every = self.all_settings(root)
         paths = strings_in([member(each.get("worktree"), name, list) for each in every])
-        inside = (os.path.normpath(path) for path in paths if is_os_text(path))
+        inside = (normpath(path) for path in paths if is_os_text(path))
         return list(
             dict.fromkeys(p for p in inside if not p.startswith(("/", "..", "-")) and p != ".")
         )
@@ -7193,7 +7193,7 @@ class AcpDriver(Driver):
         refused = []
         for name in member(given, "paths", list):
             path = real_path(os.path.join(top, name))
-            spellings = (os.path.relpath(each, top) for each in (path, os.path.join(top, name)))
+            spellings = (relpath(each, top) for each in (path, os.path.join(top, name)))
             names = set("/".join(spellings).lower().split("/"))
             is_protected = tool == "Edit" and names.intersection(call.protected)
             is_open = not is_protected and ("" in patterns or is_within(path, top))
@@ -7430,7 +7430,7 @@ class Codex(FileAgent):
         return f"{self.home()}/sessions"
 
     def has_run(self) -> bool:
-        return os.path.isdir(self.home())  # the root comes only with the first prompt
+        return isdir(self.home())  # the root comes only with the first prompt
 
     def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
         """Without -C it works in the folder that it has stored, whoever calls it."""
@@ -7457,7 +7457,7 @@ class Codex(FileAgent):
         for folder, files in listed.items():
             if latest:
                 files = {n: s for n, s in files.items() if latest.get(n[self.OWNER], n) == n}
-            yield Folder(folder, (files, named), functools.partial(refs, folder, files))
+            yield Folder(folder, (files, named), partial(refs, folder, files))
 
     def files(self, root: str, problems: list[str]) -> Iterator[tuple[str, dict[str, Stamp]]]:
         for top in (root, self.archive()) if root == self.root() else (root,):
@@ -7482,7 +7482,7 @@ class Codex(FileAgent):
         pattern = rf"""(?m)^(?!\s*#).*?\b{key}["']?\s*=\s*["']+([^"'\n]+)"""
         for folder in self.config_folders(directory):
             for name in ("config", "managed_config", "requirements"):
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     values.update(re.findall(pattern, read_text(f"{folder}/{name}.toml", MB)))
         return values
 
@@ -7551,7 +7551,7 @@ class Codex(FileAgent):
                 return separator.join(show(each, "/") for each in node.elts)
             return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
 
-        with contextlib.suppress(OSError, OrcError, SyntaxError, ValueError, RecursionError):
+        with suppress(OSError, OrcError, SyntaxError, ValueError, RecursionError):
             for node in ast.walk(ast.parse(read_text(path, MB))):
                 if isinstance(node, ast.Call) and show(node.func) == "prefix_rule":
                     given = dict(zip(("pattern", "decision"), map(show, node.args)))
@@ -7563,7 +7563,7 @@ class Codex(FileAgent):
         return f"{self.home()}/session_index.jsonl"
 
     def titles(self) -> dict[str, str]:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             records = Lines.of(self.title_index())
             return {member(r, "id", str): member(r, "thread_name", str) for r in records}
         return {}
@@ -7578,7 +7578,7 @@ class Codex(FileAgent):
     def turns_since(self, session_id: str, since: str) -> tuple[list[Turn], set[str]]:
         """Those stored since that time, and the ids of the calls that its stream tells of."""
         records: list[Json] = []
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             ref = session_id and self.find(session_id)
             if ref:
                 with Lines(ref.location) as lines:
@@ -7595,12 +7595,12 @@ class Codex(FileAgent):
         return f"{self.home()}/archived_sessions"
 
     def relative_path(self, path: str) -> str:
-        name = os.path.basename(path)
+        name = basename(path)
         return f"{name[8:18].replace('-', '/')}/{name}"
 
     def home_path(self, name: str, directory: str | None) -> str:
         """One that its database has as archived can be unarchived only from the archive."""
-        match = re.fullmatch(self.NAME, os.path.basename(name))
+        match = re.fullmatch(self.NAME, basename(name))
         if match and is_within(self.thread(match[4]).get("rollout_path") or "/", self.archive()):
             return f"{self.archive()}/{match[0]}"
         return super().home_path(name, directory)
@@ -7634,7 +7634,7 @@ class Codex(FileAgent):
             name = member(base, "thread_id", str)
             if not is_uuid(name) or any(each.endswith(f"{name}.jsonl") for each, _ in found):
                 break
-            tops = (os.path.dirname(path), self.root(), self.archive())
+            tops = (dirname(path), self.root(), self.archive())
             paths = (f"{f}/{n}" for top in tops for f, _, names in os.walk(top) for n in names)
             path = next((each for each in paths if each.endswith(f"{name}.jsonl")), "")
             found.insert(0, (path, self.base_end(path, base) if path else 0))
@@ -7664,7 +7664,7 @@ class Codex(FileAgent):
         places = itertools.count(-2, -1)
         for base, end in self.bases(path):
             if base:
-                with Lines(base, min(end, os.path.getsize(base))) as lines:
+                with Lines(base, min(end, getsize(base))) as lines:
                     yield from ((next(places), line) for _, line in lines.forward())
         with Lines(path) as lines:
             yield from lines.forward()
@@ -7700,17 +7700,17 @@ class Codex(FileAgent):
 
     def show_anew(self, path: str, change: Change) -> None:
         """Its screen shows an index of the file, made by byte offset. Without one it makes one."""
-        if os.path.exists(f"{self.home()}/{self.SHOWN}"):
+        if exists(f"{self.home()}/{self.SHOWN}"):
             change.call(self.name, "shown", path[self.PAGE], "")
 
     def copy(self, ref: Ref, target: str, old: str = "", new: str = "") -> str:
         is_put_back = is_within(target, self.root()) or is_within(target, self.archive())
-        if is_put_back and os.path.exists(f"{self.home()}/{self.SHOWN}"):
+        if is_put_back and exists(f"{self.home()}/{self.SHOWN}"):
             self.carry_out(["shown", target[self.PAGE], ""])  # a copy's offsets may be others
         bases = self.bases(ref.location)
         if old or not bases or not bases[0][0]:
             return super().copy(ref, target, old, new)
-        make_private_folder(os.path.dirname(target))
+        make_private_folder(dirname(target))
         write_atomic(target, self.standing_alone(ref.location))
         return target
 
@@ -7758,7 +7758,7 @@ class Codex(FileAgent):
         with Lines(ref.location, ref.stamp[SIZE]) as lines:
             blocks = list(itertools.islice(lines.backward(), 4))
         prompt = Turn.opening_words(self.turns(ref, 0, "speech"))
-        is_torn_page = not meta and "_" in os.path.basename(ref.location)
+        is_torn_page = not meta and "_" in basename(ref.location)
         if not prompt and (is_torn_page or member(meta, "history_base", dict)):
             prompt = "A fork without its beginning"
         if not prompt or "subagent" in member(meta, "source", dict):
@@ -7807,7 +7807,7 @@ class Codex(FileAgent):
     def thread(self, session_id: str) -> dict[str, str]:
         """What the client's database says of it, which outweighs its file."""
         columns = ("model_provider", "rollout_path")
-        if os.path.exists(self.database()):
+        if exists(self.database()):
             sql = f"SELECT {', '.join(columns)} FROM threads WHERE id = ?"
             for row in self.query(self.database(), [sql, session_id])[0]:
                 return dict(zip(columns, row))
@@ -7909,7 +7909,7 @@ class Codex(FileAgent):
         meta = self.header(ref.location)
         thread = {} if ref.shelved else self.thread(ref.id)
         bases = self.bases(ref.location)
-        if any(not base or os.path.getsize(base) < end for base, end in bases):
+        if any(not base or getsize(base) < end for base, end in bases):
             name = one_line(member(meta.get("history_base"), "thread_id", str))
             said = f"It continues {name}, whose file is missing or cut short. Put that back."
             found.append(Finding("missing-base", "refused", said))
@@ -7929,7 +7929,7 @@ class Codex(FileAgent):
             edits.append(Edit(-1, ("model_provider",), usable))
             said = "Codex cannot go on with it: it names no provider that is configured."
             found.append(Finding("provider", "refused", said, 0, f"Name {usable}.", edits))
-        if not os.path.exists(thread.get("rollout_path") or ref.location):
+        if not exists(thread.get("rollout_path") or ref.location):
             said = "Codex does not find it: its database names another place for the file."
             edits = [Edit(-1, ("rollout_path",), ref.location)]
             found.append(Finding("stale-path", "refused", said, 0, "Name this one.", edits))
@@ -8049,7 +8049,7 @@ class Codex(FileAgent):
                 if column in thread:
                     change.facts.setdefault("thread", {})[column] = thread[column]
                     change.call(self.name, column, ref.id, edit.value)
-            moves = change.facts["size"] != os.path.getsize(ref.location)
+            moves = change.facts["size"] != getsize(ref.location)
             self.free_heirs(ref.location, change, moves)
             self.show_anew(ref.location, change)
         return found
@@ -8060,7 +8060,7 @@ class Codex(FileAgent):
             for column, value in member(entry.facts, "thread", dict).items():
                 change.call(self.name, column, ref.id, value)
             self.show_anew(ref.location, change)
-            if os.path.getsize(f"{entry.folder}/before") != entry.facts["size"]:
+            if getsize(f"{entry.folder}/before") != entry.facts["size"]:
                 self.free_heirs(ref.location, change)
 
     def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
@@ -8077,7 +8077,7 @@ class Codex(FileAgent):
         root = os.path.realpath(self.root())
         refs = []
         for path in (each for each in paths if is_within(each, root)):
-            match = re.fullmatch(self.NAME, os.path.basename(path))
+            match = re.fullmatch(self.NAME, basename(path))
             stamp = stamp_of(path)
             if match and stamp:
                 refs.append(Ref(self.name, match[4], path, stamp))
@@ -8104,7 +8104,7 @@ class Codex(FileAgent):
     def refuse_if_open(self, session_id: str | None) -> None:
         super().refuse_if_open(session_id)
         lock = f"{self.home()}/thread-writer-locks/{session_id}.lock"
-        if is_uuid(session_id or "") and os.path.exists(lock) and is_locked(lock):
+        if is_uuid(session_id or "") and exists(lock) and is_locked(lock):
             advice = "Wait a while, or end it with: codex app-server daemon stop"
             raise OrcError(f"Codex's daemon still has {session_id} open. {advice}", "busy")
 
@@ -8171,7 +8171,7 @@ class Codex(FileAgent):
                     return member(reply, "result", dict)
             return {}
 
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as line:
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
             line.settimeout(0.5)
             line.connect(real_path(f"{self.home()}/app-server-control/app-server-control.sock"))
             line.sendall(
@@ -8245,7 +8245,7 @@ class Codex(FileAgent):
             for turn in self.own_turns(self.ref(base, ref.id), 0, depth):
                 if turn.at < end:
                     yield turn.but(at=0)
-                elif depth == "log" and ref.id in os.path.basename(base):
+                elif depth == "log" and ref.id in basename(base):
                     yield turn.but(at=0, abandoned=True)
         yield from self.own_turns(ref, start, depth)
 
@@ -8361,11 +8361,11 @@ priority = 0
         """The settings files that apply in these project folders, highest precedence first."""
         usual = f"{self.system_folder()}/settings.json"
         system = os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
-        defaults = os.path.join(os.path.dirname(system), "system-defaults.json")
+        defaults = os.path.join(dirname(system), "system-defaults.json")
         return [
             system,
             *(f"{folder}/.gemini/settings.json" for folder in folders),
-            f"{os.path.dirname(self.root())}/settings.json",
+            f"{dirname(self.root())}/settings.json",
             os.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
         ]
 
@@ -8384,10 +8384,10 @@ priority = 0
         layers = list(map(peek_json, self.settings_files([])))
         if forced == "true" or self.setting(layers, "security.folderTrust.enabled") is False:
             return True
-        usual = f"{os.path.dirname(self.root())}/trustedFolders.json"
+        usual = f"{dirname(self.root())}/trustedFolders.json"
         levels = peek_json(os.environ.get("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
         for path in sorted(levels, key=len, reverse=True):
-            top = os.path.dirname(path) if levels[path] == "TRUST_PARENT" else path
+            top = dirname(path) if levels[path] == "TRUST_PARENT" else path
             if is_within(real_path(folder), real_path(top)):
                 return levels[path] in ("TRUST_FOLDER", "TRUST_PARENT")
         return False
@@ -8406,7 +8406,7 @@ priority = 0
         their order, above orc's own rules. Gemini loads an administrator's files itself; they are
         copied for the deny rules that apply only to unattended runs.
         """
-        home = os.path.dirname(self.root())
+        home = dirname(self.root())
         own = list(strings_in([layer.get("policyPaths") for layer in layers]))
         others = [f"{self.system_folder()}/policies"]
         others += strings_in([layer.get("adminPolicyPaths") for layer in layers])
@@ -8418,9 +8418,9 @@ priority = 0
             )
         files = []
         for is_own, places in ((False, others), (True, own or [f"{home}/policies"])):
-            for place in (os.path.join(folder, os.path.expanduser(each)) for each in places):
+            for place in (os.path.join(folder, expanduser(each)) for each in places):
                 paths = [place, *(f"{place}/{name}" for name in sorted(list_folder(place)))]
-                paths = [path for path in paths if path.endswith(".toml") and os.path.isfile(path)]
+                paths = [path for path in paths if path.endswith(".toml") and isfile(path)]
                 files += [(is_own, read_text(path, MB)) for path in paths]
         priority = re.compile(r"\bpriority\s*=\s*(\d+)")
         ranks = sorted({(tier, int(n)) for tier, text in files for n in priority.findall(text)})
@@ -8554,10 +8554,10 @@ priority = 0
 
     def marker(self, path: str) -> str:
         """The file that names the folder of a conversation's project. Old versions have none."""
-        return f"{os.path.dirname(os.path.dirname(path))}/.project_root"
+        return f"{dirname(dirname(path))}/.project_root"
 
     def side_files(self, path: str) -> list[str]:
-        return list(filter(os.path.isfile, [self.marker(path)]))
+        return list(filter(isfile, [self.marker(path)]))
 
     def folder(self, root: str, project: str, problems: list[str]) -> Folder:
         def refs() -> Iterator[Ref]:
@@ -8655,7 +8655,7 @@ priority = 0
 
     def empty_twins(self, ref: Ref) -> list[str]:
         """Files of its id with no turn. The client deletes those, and this one with them."""
-        folder = os.path.dirname(ref.location)
+        folder = dirname(ref.location)
         names = (n for n in list_folder(folder) if re.search(rf"-{ref.id[:8]}\.jsonl?$", n))
         paths = {f"{folder}/{name}" for name in names} - {ref.location}
         replays = ((path, self.replayed(self.ref(path, ref.id))) for path in sorted(paths))
@@ -8680,14 +8680,14 @@ priority = 0
         found = super().repair(ref, force, change)
         if change:
             for path in self.empty_twins(ref):
-                change.remove(path, f"twins/{os.path.basename(path)}")
+                change.remove(path, f"twins/{basename(path)}")
         return found
 
     def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
         super().unrepair(ref, entry, change)
         if change:
             for name in list_folder(f"{entry.folder}/twins"):
-                path = f"{os.path.dirname(ref.location)}/{name}"
+                path = f"{dirname(ref.location)}/{name}"
                 change.bring(path, f"{entry.folder}/twins/{name}")
 
     def refs_in(self, directory: str) -> Iterator[Ref]:
@@ -8764,7 +8764,7 @@ priority = 0
     def endangered(self, directory: str) -> list[str]:
         found = []
         for ref in self.refs_in(directory):
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 summary = self.summary(ref)
                 if summary and (summary.damage or self.empty_twins(ref)):
                     found += [summary.id for e in self.findings(ref) if e.effect == "refused"]
@@ -8788,14 +8788,14 @@ priority = 0
         target = self.home_path(ref.location, directory, root)
         if target == ref.location:
             return ref
-        if os.path.exists(target) and self.comparison(self.ref(target, ref.id), ref) != "behind":
+        if exists(target) and self.comparison(self.ref(target, ref.id), ref) != "behind":
             return self.ref(target, ref.id)
         write_atomic(target, self.relocated_lines(ref.location, {}, directory))
         self.renew(self.ref(target, ref.id), 0)  # which makes it the later of the two
         return self.ref(target, ref.id)
 
     def marked_folder(self, ref: Ref) -> str:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        with suppress(FileNotFoundError, NotADirectoryError):
             return read_text(self.marker(ref.location), 8 * KB).strip()
         return ""
 
@@ -8917,7 +8917,7 @@ priority = 0
     def chosen_retention(self, folders: Iterable[str]) -> float | None:
         units = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
         paths = self.settings_files([]) + self.settings_files(sorted(folders))  # the user's first
-        for path in filter(os.path.isfile, paths):
+        for path in filter(isfile, paths):
             chosen = member(peek_json(path).get("general"), "sessionRetention", dict)
             period = re.fullmatch(r"(\d{1,6})([hdwm])", member(chosen, "maxAge", str))
             if chosen.get("enabled") is False:
@@ -8931,7 +8931,7 @@ priority = 0
     def renew(self, ref: Ref, fresh: float = DAY) -> None:
         """It goes by the date inside, and deletes a file's older twin together with the file."""
         now = timestamp(precise=True)
-        for path in filter(os.path.isfile, {ref.location, ref.location.removesuffix("l")}):
+        for path in filter(isfile, {ref.location, ref.location.removesuffix("l")}):
             found: list[Finding] = []
             last = self.replayed(ref.but(location=path), found)[0].get("lastUpdated")
             if (parse_time(last) or 0) > time.time() - fresh or (found and path.endswith(".json")):
@@ -8951,7 +8951,7 @@ priority = 0
     @staticmethod
     def projects(root: str) -> Json:
         """The client's own table: for each project, the name of its folder."""
-        return member(peek_json(f"{os.path.dirname(root)}/projects.json"), "projects", dict)
+        return member(peek_json(f"{dirname(root)}/projects.json"), "projects", dict)
 
     def registered(self, directory: str, root: str) -> str:
         """The name of the client's folder for that project, if it has given it one."""
@@ -8966,9 +8966,9 @@ priority = 0
             return super().home_path(name, directory)
         root = root or self.root()
         project = self.registered(directory, root) or self.project_hash(directory)
-        path = f"{root}/{project}/chats/{os.path.basename(name)}"
-        make_private_folder(os.path.dirname(path))
-        if not os.path.exists(self.marker(path)):
+        path = f"{root}/{project}/chats/{basename(name)}"
+        make_private_folder(dirname(path))
+        if not exists(self.marker(path)):
             write_atomic(self.marker(path), os.fsencode(directory))
         return path
 
@@ -9001,7 +9001,7 @@ priority = 0
 
     def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> str | None:
         """Up to 0.25 a project is known only by the hash of its folder's path."""
-        wanted = os.path.basename(os.path.dirname(self.marker(ref.location)))
+        wanted = basename(dirname(self.marker(ref.location)))
         own = self.projects(self.root())
         known = filter(absolute_path, itertools.chain(folders(), own))
         return next((folder for folder in known if self.project_hash(folder) == wanted), None)
@@ -9049,12 +9049,12 @@ class OpenCode(Agent):
     @staticmethod
     def script_command() -> list[str] | None:
         """How to run opencode_repair.py, if it is here."""
-        beside = [os.path.dirname(SCRIPT), os.path.dirname(sys.argv[0]) or "/"]
-        launcher = f"{os.path.dirname(beside[0])}/opencode-repair"
-        if os.path.basename(beside[0]) == INSTALLED and os.path.isfile(launcher):
+        beside = [dirname(SCRIPT), dirname(sys.argv[0]) or "/"]
+        launcher = f"{dirname(beside[0])}/opencode-repair"
+        if basename(beside[0]) == INSTALLED and isfile(launcher):
             return [launcher]
         for folder in [*beside, *filter(os.path.isabs, os.get_exec_path())]:
-            if os.path.isfile(f"{folder}/opencode_repair.py"):
+            if isfile(f"{folder}/opencode_repair.py"):
                 return [sys.executable, f"{folder}/opencode_repair.py"]
         installed = find_program("opencode-repair")
         if installed:
@@ -9084,7 +9084,7 @@ class OpenCode(Agent):
         }
         names = [os.environ.get("OPENCODE_DB", ""), "opencode.db"]
         names += sorted(channels, key=lambda name: -channels[name][MODIFIED])
-        return list(dict.fromkeys(filter(os.path.isfile, (os.path.join(root, n) for n in names))))
+        return list(dict.fromkeys(filter(isfile, (os.path.join(root, n) for n in names))))
 
     def session_files(self) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
         storage = f"{self.root()}/storage"
@@ -9106,7 +9106,7 @@ class OpenCode(Agent):
         older = sorted(self.session_files())
         if files or older:
             stamp = files, older, stamp_of((self.script_command() or [""])[-1])
-            yield Folder(root, stamp, functools.partial(self.sessions, problems))
+            yield Folder(root, stamp, partial(self.sessions, problems))
 
     def sessions(self, problems: list[str]) -> Iterator[Ref]:
         found: dict[str, Ref] = {}
@@ -9341,7 +9341,7 @@ class OpenCode(Agent):
         pane = None
         if not {"acp", "run"} & set(words[1:3]):  # their pane's title is not theirs
             pane = Pane.inherited(pid)
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             shown = []
             if pane:
                 shown = self.on_show(found, pane.title, pane.screen)
@@ -9498,7 +9498,7 @@ class OpenCode(Agent):
             f"GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port[1]}\r\nConnection: close\r\n"
             f"Authorization: Basic {key.decode()}\r\nx-opencode-directory: {folder}\r\n\r\n"
         )
-        with contextlib.suppress(OSError, OverflowError), socket.socket() as line:
+        with suppress(OSError, OverflowError), socket.socket() as line:
             line.settimeout(0.5)
             line.connect(("127.0.0.1", int(port[1])))
             line.sendall(request.encode())
@@ -9609,7 +9609,7 @@ class OpenCode(Agent):
         directory = (summary and summary.directory) or "/"
         words = ["session", "export", "--standalone"] if self.is_second() else ["export"]
         for number, name in enumerate(self.family(ref)):
-            answer = self.ask(directory if os.path.isdir(directory) else "/", *words, name).strip()
+            answer = self.ask(directory if isdir(directory) else "/", *words, name).strip()
             document = record_at(answer, max(answer.find("{"), 0))
             if member(document.get("info"), "id", str) != name:
                 raise OrcError(f"OpenCode did not export {name}. Try `opencode {words[0]}` itself.")
@@ -9880,7 +9880,7 @@ class Workspace:
         self.task = task
         self.passed_tree: str | None = None  # the files on which the verify command just passed
 
-    @functools.cached_property
+    @cached_property
     def base(self) -> str | None:
         """The present name of its base branch, or None if it has none."""
         return self.repo.current_name(self.task.base_branch)
@@ -9895,11 +9895,11 @@ class Workspace:
         """A worktree that has moved with its project is tied to git's record of it again."""
         path = self.task.directory
         place = Place.of(path)
-        if place.problem and place.root and os.path.isfile(f"{path}/.git"):
+        if place.problem and place.root and isfile(f"{path}/.git"):
             lost = Place.read_pointer(f"{path}/.git")
-            record = f"{Repo(place.root).private}/worktrees/{os.path.basename(lost)}"
+            record = f"{Repo(place.root).private}/worktrees/{basename(lost)}"
             partner = Place.read_pointer(f"{record}/gitdir")
-            if lost != record and partner and not os.path.exists(partner):
+            if lost != record and partner and not exists(partner):
                 write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"))
                 write_atomic(f"{path}/.git", os.fsencode(f"gitdir: {record}\n"))
                 return Place.of(path)
@@ -9943,7 +9943,7 @@ class Workspace:
         passed = (each["commit"] for each in self.task.checkpoints if each.get("passed"))
         return any(not repo.changes(each, commit) for each in filter(repo.commit_of, passed))
 
-    @functools.cached_property
+    @cached_property
     def is_verified(self) -> bool:
         """Whether its check has passed on the very files that it has now."""
         task = self.task
@@ -9988,7 +9988,7 @@ class Workspace:
             checkpoint["passed"] = True
         if label == f"after {task.phase}" and task.summaries.get(task.phase):
             checkpoint["note"] = clip(one_line(task.summaries[task.phase][:400]), 80)
-        if task.origin and os.path.exists(f"{Repo(task.directory).private}/MERGE_HEAD"):
+        if task.origin and exists(f"{Repo(task.directory).private}/MERGE_HEAD"):
             checkpoint["cleaned"] = True  # no rewind can bring back an unfinished merge
         if self.outgrows_merge(repo, commit):
             task.merged = None
@@ -10037,7 +10037,7 @@ class Workspace:
         here = Repo(task.directory)
         path = f"{place.root}{WORKTREES}/{task.worktree}"
         task.subfolder = task.directory[len(place.checkout or task.directory) + 1 :]
-        if task.base_commit and os.path.isfile(f"{path}/.git") and not Place.of(path).problem:
+        if task.base_commit and isfile(f"{path}/.git") and not Place.of(path).problem:
             self.enter_worktree(
                 path, notify
             )  # an earlier launch made it, and died before saying so
@@ -10070,7 +10070,7 @@ class Workspace:
     @staticmethod
     def nearest_branch(repo: Repo) -> str | None:
         """Return the branch that is checked out, or being rebased, or else one that has HEAD."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             rebased = read_text(f"{repo.path_of('rebase-merge')}/head-name", 8 * KB)
             if rebased.startswith("refs/heads/"):
                 return rebased.strip().removeprefix("refs/heads/")
@@ -10228,7 +10228,7 @@ class Workspace:
                     return commit
         return None
 
-    @functools.cached_property
+    @cached_property
     def review(self) -> Review:
         task = self.task
         review = Review(task.is_merged, False, "", "has not passed", "")
@@ -10250,7 +10250,7 @@ class Workspace:
                     review.is_pushed = pushed is not None and not self.repo.changes(
                         pushed, changes.end
                     )
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             return review.but(size=f"Its changes cannot be read: {explain(error)}")
         numbers = {word[0]: int(number) for number, word in re.findall(r"(\d+) (\w+)", stat)}
         if numbers:
@@ -10283,7 +10283,7 @@ class Workspace:
         files = cls.files_at(task.directory, int(time.time() / cls.FILES_SECONDS))
         if not is_known or files is None or files != cached.get("files"):
             cached["review"] = vars(cls(store.load(task.id)).review)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             make_private_folder(folder)
             cached.update(refs=refs, files=files, time=time.time())
             write_atomic(path, json.dumps(cached).encode(), durable=False)
@@ -10293,7 +10293,7 @@ class Workspace:
     @functools.lru_cache(maxsize=256)
     def files_at(directory: str, moment: int) -> int | None:
         """Return a stamp of a checkout's files. Callers with the same `moment` share one look."""
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             return Repo(directory).files_stamp()
         return None
 
@@ -10317,7 +10317,7 @@ class Workspace:
         """How the task is meant to be delivered: merge or push."""
         if self.task.failure:
             return self.task.failed_verb
-        with contextlib.suppress(OrcError):
+        with suppress(OrcError):
             if self.task.remote_branch or self.finish_setting(self.repo.folder, int(time.time())):
                 return "push"
         return "merge"
@@ -10392,13 +10392,13 @@ class Workspace:
     def is_copy_of(path: str, original: str) -> bool:
         import filecmp
 
-        if os.path.islink(path):
-            return os.path.islink(original) and os.readlink(path) == os.readlink(original)
-        if os.path.isdir(path):
+        if islink(path):
+            return islink(original) and os.readlink(path) == os.readlink(original)
+        if isdir(path):
             return all(
                 Workspace.is_copy_of(f"{path}/{n}", f"{original}/{n}") for n in os.listdir(path)
             )
-        return os.path.isfile(original) and filecmp.cmp(path, original, shallow=False)
+        return isfile(original) and filecmp.cmp(path, original, shallow=False)
 
     def stow(self, change: Change, dropped: Iterable[str]) -> None:
         """Move the worktree and git's record of it into the entry, whole, and delete its branch.
@@ -10413,11 +10413,11 @@ class Workspace:
         change.hold(root.folder, tip)
         if checkout:
             change.hold(root.folder, checkout.commit_of("HEAD"))
-            with contextlib.suppress(OrcError):  # its index is damaged, and is saved as it is
+            with suppress(OrcError):  # its index is damaged, and is saved as it is
                 lines = (line.partition("\t") for line in checkout.names("ls-files", "--stage"))
                 staged = {f"{entry[-1]}/{name}": entry[:-2] for entry, _, name in lines}
                 change.hold(root.folder, checkout.tree_of(staged))
-        change.facts.update(tip=tip, record=record and os.path.basename(record))
+        change.facts.update(tip=tip, record=record and basename(record))
         change.facts["dropped"] = [f"worktree/{name}" for name in dropped]
         change.remove(task.directory, "worktree")
         if record:
@@ -10431,10 +10431,10 @@ class Workspace:
         root = self.repo
         tip = entry.commit("tip")
         path = task.directory
-        record = f"{root.private}/worktrees/{os.path.basename(member(entry.facts, 'record', str))}"
+        record = f"{root.private}/worktrees/{basename(member(entry.facts, 'record', str))}"
         moves = {f"{entry.folder}/record": record, f"{entry.folder}/worktree": path}
-        moves = {source: target for source, target in moves.items() if os.path.lexists(source)}
-        for target in filter(os.path.lexists, moves.values()):
+        moves = {source: target for source, target in moves.items() if lexists(source)}
+        for target in filter(lexists, moves.values()):
             raise OrcError(f"{target} is in the way. Move it, then undo again.", "busy")
         if tip and task.branch:
             if root.tip(task.branch) not in (None, tip):
@@ -10444,11 +10444,11 @@ class Workspace:
             change.ref(root.folder, f"refs/heads/{task.branch}", root.tip(task.branch), tip)
         if is_within(path, root.folder + WORKTREES):
             root.hide_worktrees()
-        if len(moves) == 2 and os.path.exists(f"{entry.folder}/from-index"):
+        if len(moves) == 2 and exists(f"{entry.folder}/from-index"):
             self.complete_from_index(entry, change)
         for source, target in moves.items():
             change.bring(target, source)
-        if len(moves) == 2 and os.path.isfile(f"{entry.folder}/worktree/.git"):
+        if len(moves) == 2 and isfile(f"{entry.folder}/worktree/.git"):
             change.tie(path, record, Place.read_pointer(f"{entry.folder}/record/gitdir"))
 
     def complete_from_index(self, entry: Entry, change: Change) -> None:
@@ -10456,7 +10456,7 @@ class Workspace:
         saved = f"{entry.folder}/worktree"
         built = change.spare(entry.folder)
         names = os.fsdecode(b"".join(chunks_of(f"{entry.folder}/from-index"))).split("\0")
-        absent = [name for name in names if name and not os.path.lexists(f"{saved}/{name}")]
+        absent = [name for name in names if name and not lexists(f"{saved}/{name}")]
         os.mkdir(built)
         index = f"{entry.folder}/record/index"
         repo = Repo(built, GIT_DIR=self.repo.private, GIT_WORK_TREE=built, GIT_INDEX_FILE=index)
@@ -10520,7 +10520,7 @@ class HomeBackups:
     def load(self) -> dict[str, Backup]:
         records = member(peek_json(self.table, 256 * MB), "entries", dict)
         refs = sorted(self.agent.refs(self.copies, []), key=lambda ref: ref.stamp[SIZE])
-        entries = {ref.id: Backup(ref) for ref in refs if os.path.isdir(self.copies)}
+        entries = {ref.id: Backup(ref) for ref in refs if isdir(self.copies)}
         for name, entry in entries.items():
             for key, value in member(records, name, dict).items():
                 if key in Backup.FIELDS[1:]:
@@ -10535,7 +10535,7 @@ class HomeBackups:
             fields = Backup.FIELDS[1:]
             return {name: dict(zip(fields, e.values()[1:])) for name, e in self.entries.items()}
 
-        for folder in (data_folder(), os.path.dirname(self.folder), self.folder):
+        for folder in (data_folder(), dirname(self.folder), self.folder):
             make_private_folder(folder)
         with locked(f"{self.folder}/lock"):
             self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
@@ -10545,7 +10545,7 @@ class HomeBackups:
             self.seen["pinned"] = [name for name, entry in entries if entry.pinned]
             self.seen["removal"] = min([1e18, *(entry.removal_time for _, entry in entries)])
             table = {"version": self.VERSION, "entries": records()}
-            if self.entries or os.path.exists(self.table):
+            if self.entries or exists(self.table):
                 if peek_json(self.table, 256 * MB) != json.loads(json.dumps(table)):
                     with replacing(self.table, ".new") as temporary:
                         write_file(temporary, json.dumps(table).encode())
@@ -10557,14 +10557,14 @@ class HomeBackups:
         return f"{self.folder}/links/{digest_of(folder):x}"
 
     def link_path(self, location: str) -> str:
-        links = self.links_folder(os.path.dirname(location))
+        links = self.links_folder(dirname(location))
         return f"{links}/{self.agent.relative_path(location)}"
 
     def side_pairs(self, source: str, target: str) -> Iterator[tuple[str, str]]:
         """Yield each side file of a transcript that `target` lacks, with its place there."""
         for path in self.agent.side_files(source):
-            inner = os.path.relpath(path, os.path.dirname(source))
-            place = os.path.normpath(f"{os.path.dirname(target)}/{inner}")
+            inner = relpath(path, dirname(source))
+            place = normpath(f"{dirname(target)}/{inner}")
             if (stamp_of(place) or (0, -1))[SIZE] < (stamp_of(path) or (0, -1))[SIZE]:
                 yield path, place
 
@@ -10592,9 +10592,9 @@ class HomeBackups:
             for path, place in self.side_pairs(ref.location, target):
                 if not hard_link(path, place):
                     Lines.grow_copy(path, place)
-            with contextlib.suppress(OSError):  # it is on another file system
+            with suppress(OSError):  # it is on another file system
                 Change.rename(ref.location, target)
-        if os.path.exists(ref.location):
+        if exists(ref.location):
             agent.copy(ref, target)
         if old and old.ref.location != target:
             remove_file(old.ref.location)
@@ -10689,7 +10689,7 @@ class HomeBackups:
         is_current = self.seen.get("automatic") == is_automatic and not is_overdue
         known = member(self.seen, "folders", dict) if is_current else {}
         if (is_current and known == digests and now < member(self.seen, "removal", float)) or not (
-            (is_automatic and folders) or os.path.isdir(self.folder)
+            (is_automatic and folders) or isdir(self.folder)
         ):
             return False
         with self.editing():
@@ -10712,7 +10712,7 @@ class HomeBackups:
         changed = {
             path: list(folder.refs())
             for path, folder in present.items()
-            if known.get(os.path.basename(path)) != digest_of(folder.stamp)
+            if known.get(basename(path)) != digest_of(folder.stamp)
         }
         changed.update({path: [] for path in stored if path not in present})
 
@@ -10747,7 +10747,7 @@ class HomeBackups:
         self.seen["time"] = time.time()
         for name, ref in list(unlinked.items()):
             self.seen["recheck"] = time.time() + DAY / 4
-            summary = os.path.exists(ref.location) and agent.summary(ref)
+            summary = exists(ref.location) and agent.summary(ref)
             if not summary or self.due_time(ref, summary) > time.time() + self.COPY_DAYS * DAY:
                 del unlinked[name]
             elif name not in self.entries:
@@ -10781,19 +10781,17 @@ class BackupStore:
         """Return the backups of an agent's present home, then those of no known home."""
         if not isinstance(agent, FileAgent):
             return []
-        root = real_path(agent.root()).removeprefix(real_path(os.path.expanduser("~")))
+        root = real_path(agent.root()).removeprefix(real_path(expanduser("~")))
         return [HomeBackups(agent, name) for name in (f"{digest_of(root):x}", "unknown")]
 
     @property
     def existing(self) -> list[HomeBackups]:
-        return [
-            home for agent in AGENTS for home in self.homes(agent) if os.path.isdir(home.folder)
-        ]
+        return [home for agent in AGENTS for home in self.homes(agent) if isdir(home.folder)]
 
-    @functools.cached_property
+    @cached_property
     def is_enabled(self) -> bool:
         """Whether `orc.keep` is not false. Git is asked only if its files have changed."""
-        paths = [os.path.expanduser("~/.gitconfig"), "/etc/gitconfig"]
+        paths = [expanduser("~/.gitconfig"), "/etc/gitconfig"]
         paths += [user_folder("XDG_CONFIG_HOME", "~/.config", "git/config")]
         paths += [os.environ.get("GIT_CONFIG_GLOBAL", "")]
         facts = [*map(stamp_of, paths), os.environ.get("GIT_CONFIG_COUNT"), time.time() // DAY]
@@ -10801,7 +10799,7 @@ class BackupStore:
         if memo.get("stamp") != digest_of(facts):
             answer = run("git", "-C", "/", "config", "--type=bool", "--get", "orc.keep").text
             memo = {"stamp": digest_of(facts), "enabled": answer != "false"}
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 make_private_folder(data_folder())
                 make_private_folder(self.folder)
                 with replacing(f"{self.folder}/setting.json", ".new") as temporary:
@@ -10817,7 +10815,7 @@ class BackupStore:
         """
         deletes = agent.usual_retention < float("inf")
         for home in self.homes(agent)[:1]:
-            if not (deletes and agent.has_run()) and not os.path.isdir(home.folder):
+            if not (deletes and agent.has_run()) and not isdir(home.folder):
                 break
             before = len(problems)
             folders = list(agent.scan(agent.root(), problems))
@@ -10826,10 +10824,29 @@ class BackupStore:
             has_changed = home.sync(
                 folders, is_automatic, len(problems) > before or not agent.has_run()
             )
+            if has_changed:
+                self.claim(agent, folders)
             if is_automatic:
                 self.automatic.add(agent.name)
             return None if has_changed else folders  # a new link changes a file's stamp
         return None
+
+    def claim(self, agent: Agent, folders: list[Folder]) -> None:
+        """Move backups of no known home into the present one, if it has their sessions."""
+        home, unknown = self.homes(agent)
+        names = unknown.load().keys()
+        live = [ref for each in folders for ref in each.refs() if ref.id in names] if names else []
+        for ref in live:
+            with unknown.editing():
+                old = unknown.entries.get(ref.id)
+                if old:
+                    with home.editing():
+                        entry = home.put(old.ref)
+                        vars(entry).update(
+                            pinned=old.pinned, task_until=old.task_until, state=old.state
+                        )
+                        home.reconcile(entry, [ref])
+                    unknown.drop(old.ref)
 
     def folders(self) -> Iterator[Folder]:
         """Yield the expired sessions, for the index. They change only with `entries.json`."""
@@ -10839,7 +10856,7 @@ class BackupStore:
             return (entry.ref.but(shelved=True) for entry in entries)
 
         for home in self.existing:
-            yield Folder(home.copies, stamp_of(home.table), functools.partial(expired, home))
+            yield Folder(home.copies, stamp_of(home.table), partial(expired, home))
 
     def entries(self) -> list[Backup]:
         return [entry for home in self.existing for entry in home.load().values()]
@@ -10858,14 +10875,13 @@ class BackupStore:
 
     def news(self) -> Iterator[str]:
         """Yield what the user is told once: that backups are made, and of each cut transcript."""
-        with contextlib.suppress(OSError, OrcError):
-            if self.automatic and self.existing and not os.path.exists(f"{self.folder}/told"):
+        with ignoring_errors():
+            if self.automatic and self.existing and not exists(f"{self.folder}/told"):
                 write_file(f"{self.folder}/told", b"", durable=False)
                 yield (
-                    "orc keeps your conversations from their clients' clean-up, as hard links in"
-                    f" {self.folder}; from another disk, as copies made {HomeBackups.COPY_DAYS}"
-                    " days before they are due. To turn that off: git config --global orc.keep"
-                    " false"
+                    "orc backs up your sessions before their agents delete them. The backups are"
+                    f" in {self.folder}, as hard links where possible and otherwise as copies."
+                    " To turn that off: git config --global orc.keep false"
                 )
             for home in (each for each in self.existing if each.seen.get("news")):
                 with home.editing():
@@ -10873,7 +10889,10 @@ class BackupStore:
                 for name, title in news.items():
                     line = orc_line("continue", "--session", name[:8])
                     cause = f'"{title}" was cut short or replaced.'
-                    yield f"{cause} Its earlier turns are a hidden session now: {line}"
+                    yield (
+                        f"{cause} Its earlier turns are a hidden session now.\n  Resume it: {line}"
+                        f"\n  Delete it: {orc_line('keep', '--forget', name[:8])}"
+                    )
 
     def find(self, agent: Agent, session_id: str) -> Ref | None:
         """Return the agent's own transcript, or else a copy. Nothing is restored."""
@@ -10895,7 +10914,7 @@ class BackupStore:
                 ):
                     continue
                 summary = owner.summary(entry.ref)
-                name = os.path.relpath(entry.ref.location, home.copies)
+                name = relpath(entry.ref.location, home.copies)
                 target = owner.home_path(name, summary.directory if summary else None)
                 for stub in owner.stubs(session_id):
                     os.replace(stub, f"{stub}.stub")
@@ -10919,10 +10938,10 @@ class BackupStore:
                     vars(entry).update(holds)
                     if not is_copy:
                         home.reconcile(entry, [ref])
-                        if not os.path.exists(home.link_path(ref.location)):
+                        if not exists(home.link_path(ref.location)):
                             home.link(ref)
-                        if not entry.is_held:  # the next sync decides whether it keeps its link
-                            home.seen.pop("folders", None)
+                        source = f"{digest_of(dirname(ref.location)):x}"
+                        member(home.seen, "folders", dict)[source] = None  # so that a sync looks
 
     def hold_for_task(self, agent: Agent, session_id: str, until: float = 1e18) -> bool:
         """Keep a copy of a task's session. Return False if the agent has not written it yet."""
@@ -10940,15 +10959,14 @@ class BackupStore:
             copy = agent.find(session_id, home.copies)
             if copy:
                 change.write(copy.location, chunks_of(new))
-            if os.path.exists(home.link_path(location)):
+            if exists(home.link_path(location)):
                 change.link(home.link_path(location), new)
 
     def forget(self, agent: Agent, ids: set[str]) -> None:
-        """Delete the copies and links of these sessions, and of any earlier content of theirs."""
+        """Delete the copies and links of these sessions."""
         starts = {name[:length] for name in ids for length in (8, None)}
-        for home in (each for each in self.homes(agent) if os.path.isdir(each.folder)):
+        for home in (each for each in self.homes(agent) if isdir(each.folder)):
             with home.editing():
-                starts |= {name for name, entry in home.entries.items() if entry.origin in ids}
                 links = (f"{home.folder}/links/{n}" for n in list_folder(f"{home.folder}/links"))
                 for ref in [ref for top in (home.copies, *links) for ref in agent.refs(top, [])]:
                     if ref.id in starts:
@@ -10983,7 +11001,7 @@ class Migration:
     def run(cls, roots: Iterable[str]) -> None:
         """Migrate the user's own backups, and those of these projects' tasks."""
         reserve = f"{data_folder()}/reserve-1"
-        if os.path.isdir(reserve):
+        if isdir(reserve):
             cls.move_links(reserve)
             cls.adopt(f"{reserve}/swept")
             cls.adopt(f"{reserve}/vanished", state="deleted")
@@ -10992,7 +11010,7 @@ class Migration:
         cls.adopt(f"{data_folder()}/kept-1", pinned=True)
         for store in map(Store, roots):
             own = f"{store.folder}/conversations"
-            if os.path.isdir(own) and not Repo.may_track(store.root, ".orc/conversations/any"):
+            if isdir(own) and not Repo.may_track(store.root, ".orc/conversations/any"):
                 cls.adopt(own, task_until=1e18)
             if not store.vault.startswith(store.folder):  # there a clone could have put it
                 cls.adopt(f"{store.vault}/conversations", task_until=1e18)
@@ -11012,7 +11030,7 @@ class Migration:
             own, unknown = BackupStore.homes(agent)
             for _ in range(2):  # beside a copy there may be a `.link` with later turns
                 for path in files_under(top):
-                    if path.endswith(".link") and not os.path.exists(path[:-5]):
+                    if path.endswith(".link") and not exists(path[:-5]):
                         os.rename(path, path[:-5])
                 refs = list(agent.refs(top, []))
                 for home in (own, unknown):
@@ -11039,13 +11057,13 @@ class Migration:
                 home = BackupStore.homes(agent)[0]
                 target = f"{home.folder}/links/{name}"
                 is_ours = any(is_within(source, root) for root in agent.roots())
-                if is_ours and os.path.isdir(top) and not os.path.exists(target):
+                if is_ours and isdir(top) and not exists(target):
                     with home.editing():
                         home.seen.pop("folders", None)
                         Change.rename(top, target)
             paths = (path for path in files_under(folder) if path.endswith((".json", ".jsonl")))
             is_last = all(os.stat(path).st_nlink == 1 for path in paths)
-            if is_last and not os.path.isdir(os.path.dirname(source)):
+            if is_last and not isdir(dirname(source)):
                 cls.adopt(folder)
             elif not files_under(folder):
                 remove_tree(folder)
@@ -11182,18 +11200,18 @@ class Orbital:
         row = self.row(self.WORKTREES, identity, member(entry, "specFiles", list), began)
         name = member(entry, "name", str)
         branch = member(entry, "branch", str)
-        if not path or not os.path.exists(path):
+        if not path or not exists(path):
             reason: str | None = WORKTREE_GONE
-        elif not os.path.isdir(path):
+        elif not isdir(path):
             reason = "Worktree path is not a directory"
         else:
-            reason = None if os.path.isfile(f"{path}/.git") else WORKTREE_HOLLOW
-        can_rebuild = path and branch and not os.path.exists(path)
+            reason = None if isfile(f"{path}/.git") else WORKTREE_HOLLOW
+        can_rebuild = path and branch and not exists(path)
         ways = ("rebuild", "remove") if can_rebuild else ("remove",)
         return row.but(
             name=name or "Unnamed worktree",
             directory=path,
-            worktree=name or os.path.basename(path or "") or None,
+            worktree=name or basename(path or "") or None,
             branch=branch or None,
             reason=reason,
             remedies=ways if reason else (),
@@ -11216,9 +11234,7 @@ class Orbital:
         alive = re.fullmatch(r"[0-9]{1,9}", pid) and processes().start(int(pid))
         row = row.but(name="Main session", reason=RUNNING if alive else None)
         # The file moves with its project; the path inside it does not.
-        return [
-            row.but(directory=directory if directory and os.path.isdir(directory) else self.root)
-        ]
+        return [row.but(directory=directory if directory and isdir(directory) else self.root)]
 
     def queue(self) -> list[Session]:
         if peek_json(f"{self.root}/{self.MAIN}"):
@@ -11239,10 +11255,10 @@ class Orbital:
             (self.MAIN, self.main),
             (self.QUEUE, self.queue),
         ):
-            if os.path.exists(f"{self.root}/{file}"):
+            if exists(f"{self.root}/{file}"):
                 try:
                     rows += read()
-                except (OSError, OrcError) as error:
+                except EXPECTED as error:
                     row = self.row(file, [file], None, None)
                     rows.append(row.but(name=f"Unreadable {file}", reason=explain(error)))
         return rows
@@ -11263,7 +11279,7 @@ class Orbital:
                     file.write(f"{os.getpid()}\n")
                 return True
             except FileExistsError:
-                with contextlib.suppress(FileNotFoundError):
+                with suppress(FileNotFoundError):
                     pid = read_text(path, KB).strip()
                     dead = pid.isdecimal() and not processes().start(int(pid))
                     if dead or time.time() - os.path.getmtime(path) > 30:
@@ -11379,7 +11395,7 @@ class Job(Record):
             if self.speech and summary and not self.is_forgotten:
                 void = reading.end if reading else 0
                 reading, passages = self.read_speech(reading)
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             return explain(error)
         stored = reading and marshal.dumps(reading.values())
         if not summary:
@@ -11459,7 +11475,7 @@ class Index:
     @property
     def database(self) -> sqlite3.Connection:
         if not self.connection and self.stored and not self.is_sealed():
-            if not os.path.exists(self.path) or not is_locked(self.lock):
+            if not exists(self.path) or not is_locked(self.lock):
                 with self.writing():
                     pass
         return self.connection or self.connect()
@@ -11477,14 +11493,14 @@ class Index:
         if not self.stored:
             yield
             return
-        make_private_folder(os.path.dirname(self.folder))
+        make_private_folder(dirname(self.folder))
         make_private_folder(self.folder)
         with locked(self.lock, 5):
             if not self.is_sealed():
                 if self.connection:
                     raise OSError(errno.EIO, "changed by another", self.path)
                 for name in list_folder(self.folder):  # an older orc's has the same text
-                    if name.startswith(("index-", "index2-", "1-", os.path.basename(self.path))):
+                    if name.startswith(("index-", "index2-", "1-", basename(self.path))):
                         remove_tree(f"{self.folder}/{name}")
                 write_file(self.path, b"", durable=False)
                 self.connect().executescript(self.SCHEMA)
@@ -11515,7 +11531,7 @@ class Index:
                     self.stored = False
                 else:
                     self.is_new = True
-                    with contextlib.suppress(OSError):
+                    with suppress(OSError):
                         os.unlink(self.path)
                 updates = self.updates
 
@@ -11627,7 +11643,7 @@ class Index:
 
     @staticmethod
     def forgotten_ids() -> set[str]:
-        with contextlib.suppress(OSError, OrcError):  # a listing reports that
+        with ignoring_errors():  # a listing reports that
             return Marks.forgotten_ids()
         return set()
 
@@ -11792,7 +11808,7 @@ class Index:
                     blank = vars(Task(name, store.root))
                     light = vars(task).keys() - {"document", *Task.fields("bulky")}
                     facts = {key: vars(task)[key] for key in light if vars(task)[key] != blank[key]}
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 yield name, error
                 continue
             if task.status not in ("running", "interrupted"):  # those depend on the lease too
@@ -11863,8 +11879,8 @@ class Sightings:
                 now.update({name: {**facts, "is_guess": name == guess} for name in names})
         if now != self.seen:
             self.seen = now
-            with contextlib.suppress(OSError):  # it only helps
-                make_private_folder(os.path.dirname(self.path))
+            with suppress(OSError):  # it only helps
+                make_private_folder(dirname(self.path))
                 with replacing(self.path) as temporary:
                     write_file(temporary, json.dumps(now).encode())
 
@@ -11916,7 +11932,7 @@ class Library:
         if len(refs) < cls.FEW:
             return None
         for ref in refs:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 summary = AGENTS[ref.agent].summary(ref)
                 if summary:
                     library.few.append((b"", ref.values(), summary.values()))
@@ -11924,31 +11940,31 @@ class Library:
         library.is_synced = True
         return library
 
-    @functools.cached_property
+    @cached_property
     def marks(self) -> Json:
         try:
             return Marks.read()
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             self.notes.append(explain(error))
             return {}
 
-    @functools.cached_property
+    @cached_property
     def registered(self) -> list[str]:
         """This project, and those that have tasks."""
-        others = filter(os.path.isdir, member(self.marks, "projects", dict))
+        others = filter(isdir, member(self.marks, "projects", dict))
         return list(dict.fromkeys([self.store.root, *others]))
 
-    @functools.cached_property
+    @cached_property
     def clients(self) -> list[Presence]:
         found = AGENTS.presences()
         Sightings().note(found)
         return found
 
-    @functools.cached_property
+    @cached_property
     def live(self) -> dict[str, int]:
         return {each.session_id: each.pid for each in self.clients if each.session_id}
 
-    @functools.cached_property
+    @cached_property
     def perhaps_live(self) -> dict[str, int]:
         return {name: each.pid for each in self.clients for name in each.perhaps}
 
@@ -11959,7 +11975,7 @@ class Library:
             self.notes.append(explain(error))
             return []
 
-    @functools.cached_property
+    @cached_property
     def kept(self) -> set[str]:
         """The pinned sessions, by `Ref.id`."""
         return self.backups.pinned
@@ -11980,7 +11996,7 @@ class Library:
         for agent in AGENTS:
             try:
                 scanned[agent.name] = self.backups.sync(agent, self.notes, functools.cache(homes))
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 self.trouble = (
                     f"conversations cannot be kept from their clients' clean-up. {explain(error)}"
                 )
@@ -12007,11 +12023,11 @@ class Library:
             self.index.sync(folders, speech, self.progress)
         return self.index
 
-    @functools.cached_property
+    @cached_property
     def folders(self) -> list[str]:
         return list(filter(None, self.synced().directories()))
 
-    @functools.cached_property
+    @cached_property
     def projects(self) -> list[str]:
         """All that orc knows of."""
         roots = filter(None, (self.locate(folder).root for folder in self.folders))
@@ -12046,14 +12062,14 @@ class Library:
             return Place.lost(root, directory)
         return place
 
-    @functools.cached_property
+    @cached_property
     def side_branches(self) -> set[str]:
         repo = Repo(self.store.root)
         return repo.branches() - {"main", "master", repo.branch()}
 
     def was_worktree(self, root: str, folder: str, place: Place, branch: str) -> bool:
         """After `git worktree remove` only its branch still ties a folder to its repository."""
-        beside = not place.root and is_within(folder, os.path.dirname(root))
+        beside = not place.root and is_within(folder, dirname(root))
         inside = place.root == root and is_within(folder, f"{root}/.worktrees")
         if not place.problem or not (beside or inside) or branch in ("main", "master"):
             return False
@@ -12085,7 +12101,7 @@ class Library:
     def remedies(self, place: Place, branch: str | None) -> tuple[str, ...]:
         """The ways back for a conversation whose folder has a problem."""
         ways = ["move", "remove"]
-        if place.root and os.path.isdir(place.root):
+        if place.root and isdir(place.root):
             ways.insert(0, "main")
             if (
                 place.problem != FOLDER_GONE
@@ -12099,11 +12115,11 @@ class Library:
     def open_elsewhere(agent: Agent, pid: int) -> str:
         return f"{RUNNING} ({agent.label}, pid {pid})"
 
-    @functools.cached_property
+    @cached_property
     def forgotten(self) -> Json:
         return member(self.marks, "forgotten", dict)
 
-    @functools.cached_property
+    @cached_property
     def is_safe(self) -> dict[str, bool]:
         """For each agent, whether its conversations outlast its clean-up. A glance cannot tell."""
         safe = {
@@ -12127,7 +12143,7 @@ class Library:
         client = AGENTS[agent].label.split()[0]
         return f"{client}'s clean-up will delete it {when}. Keep it: {orc_line('keep')} "
 
-    @functools.cached_property
+    @cached_property
     def verdicts(self) -> dict[str, tuple[Any, str]]:
         """For each file that was checked: its stamp then, and the cause of any damage."""
         if self.few:
@@ -12142,7 +12158,7 @@ class Library:
             if report.health != "unknown":
                 verdicts[ref.location] = ref.stamp[:CHANGED], report.damage
         if verdicts != self.verdicts:
-            self.verdicts = {path: each for path, each in verdicts.items() if os.path.exists(path)}
+            self.verdicts = {path: each for path, each in verdicts.items() if exists(path)}
             self.index.remember("verdicts", self.verdicts)
 
     def judge(self, row: Session, ref: Ref, damage: str) -> None:
@@ -12161,7 +12177,7 @@ class Library:
         damage, is_archived = facts[2][8:]
         agent = AGENTS.by_name[ref.agent]
         if not fallback:  # the index holds no text of a forgotten session
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 summary = agent.summary(ref)
                 fallback = summary and (summary.title or summary.fallback)
         if not directory:
@@ -12223,7 +12239,7 @@ class Library:
         index = self.synced()
         for entry in (each for each in self.backups.entries() if each.state == "deleted"):
             ref = entry.ref
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 summary = AGENTS[ref.agent].summary(ref)
                 if summary and not index.with_ids([summary.id]):
                     row = self.conversation_row(
@@ -12232,7 +12248,9 @@ class Library:
                     days = max((entry.removal_time - self.now) / DAY, 1)
                     period = "It" if entry.is_held else f"For {count(round(days), 'day')} more it"
                     line = orc_line("continue", "--session", row.id[:8])
-                    row.warning = f"It was deleted. {period} can be brought back: {line}"
+                    row.warning = (
+                        f"It was deleted or replaced. {period} can be brought back: {line}"
+                    )
                     row.hidden = True
                     rows.append(row)
         return rows
@@ -12332,7 +12350,7 @@ class Library:
         """Correct `merged` in the rows of finished tasks, by what git says now."""
         for row in (row for row in rows if row.worktree and row.status == "completed"):
             store = Store(row.project or "")
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 task = store.read(row.id)
                 if task.origin:
                     row.merged = Workspace.cached_review(store, task, float("inf")).is_merged
@@ -12363,7 +12381,7 @@ class Library:
                 ]
         return rows
 
-    @functools.cached_property
+    @cached_property
     def hidden(self) -> Json:
         return member(self.marks, "hidden", dict)
 
@@ -12431,7 +12449,7 @@ class Library:
                     checked = agent.check(own, self.progress)
                     self.note_verdicts(checked)
                     found.update(checked)
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 if insist:
                     raise
                 found.update(
@@ -12527,7 +12545,7 @@ class Library:
         if name and not home and not self.store.is_vacant(name):
             try:
                 return self.task_row(self.store, name, self.store.load(name))
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 return self.task_row(self.store, name, error)
         prefix = wanted if not wanted.isdecimal() or len(wanted) > 2 else ""  # `2` means a task
         rows = [
@@ -12676,9 +12694,7 @@ class Search:
         for number, term in enumerate(terms):
             for word in term:
                 for key, at in self.index.saying(word.encode(errors="replace")).items():
-                    found.setdefault(key, {}).setdefault(
-                        number, functools.partial(self.quote, key, at, word)
-                    )
+                    found.setdefault(key, {}).setdefault(number, partial(self.quote, key, at, word))
         # The index has no text of forgotten sessions, so those are read each time.
         unindexed = (
             self.index.conversations() if self.deep else self.index.with_ids(self.library.forgotten)
@@ -12693,7 +12709,7 @@ class Search:
             for (key, *_), (passages, problems) in batch:
                 self.library.notes += problems
                 for number, text in passages.items():
-                    found.setdefault(key, {}).setdefault(number, functools.partial(str, text))
+                    found.setdefault(key, {}).setdefault(number, partial(str, text))
         return found
 
     def rows(self, terms: list[list[str]]) -> list[Session]:
@@ -12734,12 +12750,10 @@ class Search:
             present = [next((word for word in term if word in title), None) for term in terms]
             missing = [number for number, word in enumerate(present) if not word]
             if not missing:
-                titled.append((row, functools.partial(self.passage, row.name, present[0] or "")))
+                titled.append((row, partial(self.passage, row.name, present[0] or "")))
             elif all(number in holders[row.key] for number in missing):
                 other = holders[row.key][missing[0]]
-                spoken.append(
-                    (row, functools.partial(self.best_quote, parts[row.key], words, other))
-                )
+                spoken.append((row, partial(self.best_quote, parts[row.key], words, other)))
         shown = [*titled, *spoken][: self.limit]
         return library.examined([row.but(snippet=cut()) for row, cut in shown])
 
@@ -12845,7 +12859,7 @@ class Search:
                                 found[number] = Search.passage(text, word) or ""
                     if len(found) == len(terms):
                         return found, problems
-            except (OSError, OrcError) as error:  # one file hides no other
+            except EXPECTED as error:  # one file hides no other
                 if not isinstance(error, FileNotFoundError):
                     problems.append(explain(error))
         return found, problems
@@ -12939,9 +12953,9 @@ class UserCommands:
         task = self.task
         facts = {"TASK": task.id, "STATUS": task.status, "TITLE": task.title, "REASON": task.reason}
         env = {f"ORC_{k}": printable(value or "")[:8000] for k, value in facts.items()}
-        folder = task.folder if os.path.isdir(task.folder) else self.store.root
+        folder = task.folder if isdir(task.folder) else self.store.root
         seconds = self.SECONDS[kind]
-        with contextlib.suppress(KeyError, ValueError, OrcError):
+        with suppress(KeyError, ValueError, OrcError):
             seconds = As.positive_amount(Repo(folder).settings()["timeout"])
         deadline = time.monotonic() + seconds
         failure = None
@@ -12982,11 +12996,9 @@ class UserCommands:
         interrupts: list[bool] = []
 
         def must_stop() -> bool:
-            return bool(interrupts) or os.path.exists(self.store.path(self.task.id, "stop"))
+            return bool(interrupts) or exists(self.store.path(self.task.id, "stop"))
 
-        with contextlib.suppress(OSError, OrcError), handling_signals(
-            lambda: interrupts.append(True)
-        ):
+        with ignoring_errors(), handling_signals(lambda: interrupts.append(True)):
             if self.task.is_approved:
                 self.log("notify", self.run("notify", must_stop))
 
@@ -13140,14 +13152,14 @@ class Runner:
 
     def ask_to_stop(self, status: str, seconds: float, **facts: Any) -> None:
         self.request = {"status": status, "deadline": time.time() + seconds, **facts}
-        with contextlib.suppress(OSError):  # then the deadline stops it
+        with suppress(OSError):  # then the deadline stops it
             self.store.request_stop(self.task.id, status, seconds, **facts)
 
     def stop_requested(self) -> bool:
         if self.interrupts and not self.request:
             self.ask_to_stop("paused", Lease.PAUSE_SECONDS)
             self.emit("notice", "Pausing once the running tool is done. Ctrl+C again stops it now.")
-        if os.path.exists(self.stop_file):
+        if exists(self.stop_file):
             self.request = {**self.request, **peek_json(self.stop_file), "asked": True}
         return bool(self.request)
 
@@ -13164,7 +13176,7 @@ class Runner:
         with handling_signals(self.interrupt):
             try:
                 stop = self.run_phases()
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 stop = Stop("failed", explain(error))
             self.checkpoint(f"after {task.phase}" if stop.status == "completed" else stop.status)
             task.move_to(stop.status, stop.reason)
@@ -13180,8 +13192,8 @@ class Runner:
     def checkpoint(self, label: str) -> None:
         try:
             self.workspace.checkpoint(label)
-        except (OSError, OrcError) as error:
-            with contextlib.suppress(OSError):
+        except EXPECTED as error:
+            with suppress(OSError):
                 self.emit("notice", f"No checkpoint was taken: {explain(error)}")
 
     def run_phases(self) -> Stop:
@@ -13248,7 +13260,7 @@ class Runner:
 
     def prepare_folder(self, by_client: bool = True) -> Stop | None:
         task = self.task
-        notify = functools.partial(self.emit, "notice")
+        notify = partial(self.emit, "notice")
         self.workspace.mend(notify)
         if task.awaits_worktree:
             journal = Journal(self.store.root, AGENTS, notify)
@@ -13315,7 +13327,7 @@ class Runner:
         names = [
             name
             for name in re.findall(r"(?<![\w./~$-])[\w.][\w./-]*", task.verify or "")
-            if os.path.isfile(f"{origin}/{name}") and not os.path.exists(f"{task.folder}/{name}")
+            if isfile(f"{origin}/{name}") and not exists(f"{task.folder}/{name}")
         ]
         return bool(names and Repo(origin).would_ignore(names))
 
@@ -13326,8 +13338,8 @@ class Runner:
     def read_spec(self, name: str) -> str:
         """From the task's worktree if it has the file, else from the project."""
         folders = [self.task.directory, self.store.root] if self.task.origin else [self.store.root]
-        paths = [os.path.normpath(os.path.join(folder, name)) for folder in folders]
-        path = next(filter(os.path.exists, paths), paths[-1])
+        paths = [normpath(os.path.join(folder, name)) for folder in folders]
+        path = next(filter(exists, paths), paths[-1])
         is_inside = any(is_within(real_path(path), real_path(folder)) for folder in folders)
         if is_within(path, self.store.root) and not is_inside:  # a pull or an agent can do that
             raise OrcError(f"The spec file {path} is a link out of the project. Put a copy there.")
@@ -13477,7 +13489,7 @@ class Iteration:
             self.shelved = self.runner.backups.hold_for_task(
                 self.runner.agent, self.task.session_id or ""
             )
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             self.shelved = True
             self.runner.emit("notice", f"No copy of the conversation was kept: {explain(error)}")
 
@@ -13492,7 +13504,7 @@ class Iteration:
             task.costs[task.session_id] = round(event.number, 6)
         elif event.kind == "denied" and event.text not in self.denied:
             self.denied.append(event.text)
-            with contextlib.suppress(ValueError):
+            with suppress(ValueError):
                 task.needs = list(dict.fromkeys(task.needs + As.tools(list(event.rules))))
             task.needs_exactly = list(dict.fromkeys([*task.needs_exactly, *event.exact]))
             runner.emit("denied", event.text, allow=",".join(event.rules))
@@ -13514,12 +13526,8 @@ class Iteration:
         """Take the conversation id and the folder from the client's own report."""
         task = self.task
         if task.awaits_worktree:
-            self.runner.workspace.enter_worktree(
-                directory, functools.partial(self.runner.emit, "notice")
-            )
-        elif directory and not (
-            os.path.isdir(directory) and os.path.samefile(directory, task.folder)
-        ):
+            self.runner.workspace.enter_worktree(directory, partial(self.runner.emit, "notice"))
+        elif directory and not (isdir(directory) and os.path.samefile(directory, task.folder)):
             raise OrcError(
                 f"{self.runner.agent.label} started in {directory}, not in {task.folder}."
             )
@@ -13550,7 +13558,7 @@ class Iteration:
             self.reporting = turn.is_report
             paths = (os.path.join(task.folder, path) for path in turn.written_paths())
             own = (path for path in paths if task.origin and is_within(path, task.directory))
-            names = (os.path.relpath(path, task.directory) for path in own if is_os_text(path))
+            names = (relpath(path, task.directory) for path in own if is_os_text(path))
             task.written = list(dict.fromkeys([*task.written, *names]))[-2000:]
         is_work = turn.kind in ("tool", "result") and not self.reporting
         if is_work or turn.kind in ("reply", "error"):
@@ -13599,7 +13607,7 @@ class Writer:
 
     def note(self, name: str, text: str) -> None:
         """In the task's log, of something that is done whether or not it can be noted."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self.store.log(name, "notice", text)
 
     def settings_text(self, task: Task) -> str:
@@ -13671,7 +13679,7 @@ class Writer:
     def hold_sessions(self, task: Task, until: float = 1e18) -> None:
         """Keep real copies of a task's sessions until that time. A failure changes nothing."""
         for session_id in task.conversations:
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 self.backups.hold_for_task(AGENTS.of(task, session_id), session_id, until)
 
     def refuse_if_open(self, task: Task) -> None:
@@ -13703,7 +13711,7 @@ class Writer:
         """
         note = self.delivery_note(task.id)
         workspace = Workspace(task)
-        repo = workspace.checkout if task.origin and os.path.exists(note) else None
+        repo = workspace.checkout if task.origin and exists(note) else None
         if repo:
             commit = As.option(note, As.commit, self.journal.read(note).get("checkpoint"))
             locks = [f"{repo.private}/{name}" for name in list_folder(repo.private)]
@@ -13843,7 +13851,7 @@ class FileActions(Writer):
                 self.refuse_if_shared(task, force)
                 task.branch = workspace.repo.current_name(task.branch) or task.branch
                 # If git cannot read the worktree, it still goes into the journal whole.
-                with contextlib.suppress(*[OrcError] * force):
+                with suppress(*[OrcError] * force):
                     work = workspace.unsaved_work()
                     if work and not force:
                         raise OrcError(
@@ -13859,7 +13867,7 @@ class FileActions(Writer):
             with self.changing("rm", name, batch=batch) as change:
                 rescue = self.discard_checkpoints(task, change)
                 if work and workspace.checkout:
-                    with contextlib.suppress(OrcError):
+                    with suppress(OrcError):
                         rescue += self.rescue_work(task, change)
                 if task.origin:
                     workspace.stow(change, dropped)
@@ -14133,7 +14141,7 @@ class Delivery(Writer):
                 )
                 raise OrcError(f"the worktree lacks commits of its branch. {advice}", "busy")
             repo.git(*Repo.NO_HOOKS, "checkout", "--quiet", "-B", branch)
-        if os.path.exists(f"{repo.private}/index.lock"):
+        if exists(f"{repo.private}/index.lock"):
             raise OrcError(f"git is at work there, or has left {repo.private}/index.lock", "busy")
 
     def unmerged(self) -> list[str]:
@@ -14177,7 +14185,7 @@ class Delivery(Writer):
         for name in names:
             was_there = repo.is_gitlink(repo.git("ls-tree", changes.start, "--", name))
             if not was_there and f".path {name}\n" not in f"{modules}\n":
-                away = ["mv", f"{name}/.git", f"{repo.private}/{os.path.basename(name)}.git"]
+                away = ["mv", f"{name}/.git", f"{repo.private}/{basename(name)}.git"]
                 advice = (
                     "Make it a submodule, or plain files, then try again:\n "
                     f" {shell_line(away, repo.folder)}"
@@ -14275,7 +14283,7 @@ class Delivery(Writer):
             self.workspace.add_checkpoint(repo, commit, label)
         self.store.save(task)
         note = self.delivery_note(task.id)
-        make_private_folder(os.path.dirname(note))
+        make_private_folder(dirname(note))
         with replacing(note, ".new") as temporary:
             write_file(temporary, json.dumps({"version": 1, "checkpoint": commit}).encode())
         try:
@@ -14284,7 +14292,7 @@ class Delivery(Writer):
             remove_file(note)
             raise
         except BaseException:
-            with contextlib.suppress(OSError, OrcError):  # then the next command does it
+            with ignoring_errors():  # then the next command does it
                 self.restore_interrupted(self.store.load(task.id))
             raise
         remove_file(note)
@@ -14297,7 +14305,7 @@ class Delivery(Writer):
         """
         task = self.task
         hooks = self.hooks_folder
-        flags = ("-c", f"core.hooksPath={hooks}") if os.path.isdir(hooks) or not task.setup else ()
+        flags = ("-c", f"core.hooksPath={hooks}") if isdir(hooks) or not task.setup else ()
         env = {"GIT_TERMINAL_PROMPT": "1"}
         if not self.consent:
             env = {
@@ -14310,7 +14318,7 @@ class Delivery(Writer):
         flags = Repo.NO_HOOKS if self.options.no_verify else flags
         return self.repo.using(**env).run(*flags, *words, stdin=stdin)
 
-    @functools.cached_property
+    @cached_property
     def hooks_folder(self) -> str:
         place = Place.of(self.task.origin or "")
         return Repo((not place.problem and place.checkout) or self.root.folder).path_of("hooks")
@@ -14331,7 +14339,7 @@ class Delivery(Writer):
         if not is_merging and not self.repo.changes("HEAD", tree):
             return False
         words = ("-m", self.options.message or self.subject)
-        if is_merging and os.path.exists(f"{self.repo.private}/MERGE_MSG"):
+        if is_merging and exists(f"{self.repo.private}/MERGE_MSG"):
             words = ("--no-edit", "--cleanup=strip")
         done = self.git_as_user("commit", "--quiet", *words)
         if done.status:
@@ -14428,7 +14436,7 @@ class Delivery(Writer):
         except OrcError as error:
             advice = "Commit, stash or finish what you were doing, then merge again."
             raise OrcError(f"{task.id} was not merged: {error}. {advice}", "busy") from None
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             top = root.checkout_of(self.branch)
             if top and os.access(f"{self.hooks_folder}/post-merge", os.X_OK):
                 run(f"{self.hooks_folder}/post-merge", "0", directory=top, seconds=None)
@@ -14600,7 +14608,7 @@ class Undo(Writer):
 
     def title_of(self, entry: Entry) -> str:
         """Of the task or the conversation that it changed, if that can still be told."""
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             if entry.operation == "rm":
                 return self.earlier(entry).title
             if task_name(entry.subject) == entry.subject:
@@ -14722,7 +14730,7 @@ class Undo(Writer):
 
     def revive(self, name: str, source: str, change: Change) -> Task:
         task = Task(name, self.store.root)
-        with contextlib.suppress(OrcError):  # it was removed unread
+        with suppress(OrcError):  # it was removed unread
             task = self.store.read(name, f"{source}/state.yaml")
         if self.store.is_vacant(name):
             self.store.revive(name, source, change)
@@ -14742,7 +14750,7 @@ class Undo(Writer):
     def restore_conversations(self, task: Task) -> None:
         """Resuming does this too, so nothing is lost if it fails."""
         for session_id in task.conversations:
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 self.backups.restore(AGENTS.of(task, session_id), session_id)
         self.hold_sessions(task)
 
@@ -14788,7 +14796,7 @@ class Undo(Writer):
                     head = repo.commit_of(f"{reset.commit}^")
                     change.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
                     for path in (path for path in saved if is_within(path, repo.private)):
-                        if os.path.lexists(saved[path]):
+                        if lexists(saved[path]):
                             change.bring(path, saved[path])
                 else:
                     Workspace(task).realign(change, repo, reset.commit)
@@ -14954,7 +14962,7 @@ class Project(Writer):
     def recover_all(here: str, notify: Notify) -> None:
         """Before any command: finish or roll back what was cut short, in any project."""
         roots: list[str | None] = [None, Place.of(here).root]
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             roots += Marks.table("projects")
             if roots[2:]:
                 Approval.upgrade_time()
@@ -14967,11 +14975,11 @@ class Project(Writer):
                     if not writer.store.holder(name) and not writer.store.is_vacant(name):
                         with writer.lease(name):
                             writer.restore_interrupted(writer.store.load(name))
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 notify(f"A change was interrupted, and cannot be finished yet. {explain(error)}")
         try:
             Migration.run(dict.fromkeys(filter(None, roots)))
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             notify(f"Older backups cannot be moved into the backup store yet. {explain(error)}")
 
     def register(self, task: Task) -> Task:
@@ -14982,7 +14990,7 @@ class Project(Writer):
         if task.isolated and not task.worktree:
             task.name_worktree()
         self.store.save(task)
-        with contextlib.suppress(OSError, OrcError):  # only other projects' commands need it
+        with ignoring_errors():  # only other projects' commands need it
             Marks.set("projects", self.store.root, "tasks")
         return task
 
@@ -15001,12 +15009,12 @@ class Project(Writer):
         """
 
         def path_of(text: str) -> str:
-            return real_path(os.path.join(here, os.path.expanduser(text)))
+            return real_path(os.path.join(here, expanduser(text)))
 
         task = Task("", path_of(As.option("directory", As.path, options.get("directory") or "")))
         task.title = As.message("title", options.get("title"))
         task.weight = "trivial"
-        if not os.path.isdir(task.directory):
+        if not isdir(task.directory):
             raise OrcError(f"{task.directory} is not a directory. Create it, or name another.")
         root = Place.of(task.directory).root
         defaults = self.defaults(task.directory)
@@ -15046,7 +15054,7 @@ class Project(Writer):
             advice = "Commit there first, or do without a worktree."
             raise OrcError(f"a worktree starts from a commit, and {root} has none. {advice}")
         for path in map(path_of, As.option("spec", As.several(As.path), options.get("spec") or [])):
-            if not os.path.isfile(path):
+            if not isfile(path):
                 raise OrcError(f"the spec file {path} was not found. Check its path.")
             read_text(path, Prompts.SPEC_LIMIT)
             task.specs.append(project.store.relative(path))
@@ -15099,12 +15107,12 @@ class Project(Writer):
                 task.origin = home
                 task.branch = repo.branch()
                 task.worktree = re.sub(r"^\W+|[/\0]", "", row.worktree or "") or None
-                with contextlib.suppress(ValueError):
+                with suppress(ValueError):
                     task.branch = task.branch or As.branch(row.branch or "")
                     task.base_branch = As.branch(Orbital(home).base_branch(row))
                     task.base_commit = repo.ask("merge-base", task.base_branch, "HEAD")
             paths = [task.directory, *(os.path.join(home, name) for name in row.specs)]
-            task.is_approved = not Repo.may_track(home, os.path.relpath(row.source, home)) and all(
+            task.is_approved = not Repo.may_track(home, relpath(row.source, home)) and all(
                 is_within(path, store.root) or Place.of(path).root == store.root
                 for path in map(real_path, paths)
             )
@@ -15234,7 +15242,7 @@ class Project(Writer):
 
     def point_out_rivals(self, task: Task, notify: Notify) -> None:
         for name in filter(self.store.has_runner, self.store.names()):
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 if Workspace(self.store.read(name)).shared_folder == Workspace(task).shared_folder:
                     notify(
                         f"{name} is running in the same folder, so their changes will mix."
@@ -15605,7 +15613,7 @@ class Watcher:
             self.next_scan = now + 3
             stamps = {}
             for name in list_folder(self.store.tasks_folder):
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     stamps[name] = file_stamp(os.stat(self.store.path(name)))
             changed = {n for n in {*stamps, *self.stamps} if stamps.get(n) != self.stamps.get(n)}
             self.stamps = stamps
@@ -15619,7 +15627,7 @@ class Watcher:
             try:
                 if task_name(name) == name:
                     self.tasks[name] = self.store.load(name)
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 if not isinstance(error, FileNotFoundError):
                     self.errors[name] = explain(error)
         return changed
@@ -15716,9 +15724,9 @@ class Dispatcher:
         if time.time() - began < self.slice_seconds:
             return False
         client = self.store.path(name, "client.lease")
-        if not os.path.exists(client) or os.path.getmtime(client) < began:
+        if not exists(client) or os.path.getmtime(client) < began:
             return False  # however short the slice, it gets to call the client once
-        if not os.path.exists(self.store.path(name, "stop")):
+        if not exists(self.store.path(name, "stop")):
             reason = "Its time slice ended while others waited."
             self.store.request_stop(
                 name, "queued", 10 * Lease.PAUSE_SECONDS, yields=True, reason=reason
@@ -15737,9 +15745,7 @@ class Dispatcher:
         if store.holder(name):
             return []
         project = Project(store)
-        with contextlib.suppress(OrcError), Project(store, project.logging(name)).lease(
-            name
-        ) as lease:
+        with suppress(OrcError), Project(store, project.logging(name)).lease(name) as lease:
             task = store.load(name)
             if not self.ordered([task]):
                 return []
@@ -15752,7 +15758,7 @@ class Dispatcher:
                 started = project.begin(lease, {"queued": True})
                 lease.detach()
                 return [started]
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 if not task.session_id and not task.adopt_latest:  # or it would seem to have run
                     task.start_afresh()
                 task.move_to("failed", explain(error))
@@ -15821,8 +15827,8 @@ class Archive:
             None, "w|", packed
         ) as archive:
             for path in files_under(folder):
-                entry = tarfile.TarInfo(os.path.relpath(path, folder))
-                entry.size = os.path.getsize(path)
+                entry = tarfile.TarInfo(relpath(path, folder))
+                entry.size = getsize(path)
                 entry.mode = 0o600
                 entry.mtime = int(time.time())
                 with open(path, "rb") as file:
@@ -15832,7 +15838,7 @@ class Archive:
     def within_limits(name: str, file: IO[bytes]) -> Iterator[bytes]:
         """A record has to be held whole to be read: a line, or all of a JSON document."""
         length = 0
-        for chunk in iter(functools.partial(file.read, MB), b""):
+        for chunk in iter(partial(file.read, MB), b""):
             if name.endswith(".jsonl") and length + len(chunk.partition(b"\n")[0]) > LINE_LIMIT:
                 raise Archive.bad(
                     f"{one_line(name)} has a line past the limit of {LINE_LIMIT // MB} MB"
@@ -15852,7 +15858,7 @@ class Archive:
         """By its manifest alone. Nothing if the file is no archive."""
         import tarfile
 
-        with contextlib.suppress(tarfile.TarError, EOFError, zlib.error, OSError), tarfile.open(
+        with suppress(tarfile.TarError, EOFError, zlib.error, OSError), tarfile.open(
             path, "r|gz"
         ) as archive:
             for entry in itertools.islice(archive, 3):
@@ -15895,7 +15901,7 @@ class Archive:
                     stream.left = entry.size + MB
                     file = archive.extractfile(entry)
                     assert file
-                    make_private_folder(os.path.dirname(f"{folder}/{name}"))
+                    make_private_folder(dirname(f"{folder}/{name}"))
                     write_atomic(
                         f"{folder}/{name}", Archive.within_limits(name, file), durable=False
                     )
@@ -15930,7 +15936,7 @@ class Archive:
             raise self.bad(f"its manifest lacks {error}") from None
         self.repository = clip(one_line(member(work, "repository", str)), 100)
         self.task = None
-        if os.path.exists(f"{folder}/task/state.yaml"):
+        if exists(f"{folder}/task/state.yaml"):
             self.task = self.read_task()
         self.turns = {name: self.agent.history(self.ref(name)) for name in self.ids}
 
@@ -15969,6 +15975,9 @@ class Manifest(Record):
         "ignored": "Ignored files and nested repositories stay here",
         "secrets": "These look like secrets, and stay here unless --include names them",
         "commits": "These commits are on no remote, and travel",
+        "committed": "These files are in those commits",
+        "exposed": "Some of those look like secrets, but a commit travels whole",
+        "checkpoints": "These checkpoints travel, with earlier versions of the files",
         "changed": "These changed or deleted files travel",
         "new": "These untracked files travel",
         "lfs": "These LFS files travel with their present content; earlier versions stay here",
@@ -15978,6 +15987,9 @@ class Manifest(Record):
     ignored: Sequence[str] = ()
     secrets: Sequence[str] = ()
     commits: Sequence[str] = ()
+    committed: Sequence[str] = ()
+    exposed: Sequence[str] = ()
+    checkpoints: Sequence[str] = ()
     changed: Sequence[str] = ()
     new: Sequence[str] = ()
     lfs: Sequence[str] = ()
@@ -16019,7 +16031,8 @@ class Parcel:
     PRIVATE_NAMES = (
         r"(?i)\.env.*|.*\.(env|pem|key|p12|pfx|jks|keystore|ppk|kdbx|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub).*"
         r"|\.(netrc|npmrc|pypirc|pgpass|htpasswd|git-credentials)"
-        r"|\.?(credentials?|creds|secrets?|service.?account.*)(\.(json|ya?ml|toml|ini|txt))?"
+        r"|\.?(credentials?|creds|secrets?(\.\w+(?=\.))?|client_secret.*|service.?account.*)"
+        r"(\.(json|ya?ml|toml|ini|txt))?"
     )
 
     def __init__(self, directory: str) -> None:
@@ -16030,11 +16043,17 @@ class Parcel:
         self.is_there = bool(self.place.checkout and not self.place.problem)
         self.repo = Repo((self.place.checkout if self.is_there else self.place.root) or "")
 
+    def has_secret_name(self, name: str) -> bool:
+        return bool(
+            re.fullmatch(self.PRIVATE_NAMES, basename(name))
+            or re.search(r"(^|/)(\.kube|\.aws|\.ssh|\.?secrets)/", name)
+        )
+
     def looks_private(self, name: str, entry: str) -> bool:
-        if re.fullmatch(self.PRIVATE_NAMES, os.path.basename(name)):
+        if self.has_secret_name(name):
             return True
-        if self.is_there and os.path.isfile(f"{self.repo.folder}/{name}"):
-            with contextlib.suppress(OSError):  # reading it is quicker than asking git
+        if self.is_there and isfile(f"{self.repo.folder}/{name}"):
+            with suppress(OSError):  # reading it is quicker than asking git
                 return bool(re.search(self.KEY, next(chunks_of(f"{self.repo.folder}/{name}"), b"")))
         return self.holds_key(entry)
 
@@ -16048,8 +16067,8 @@ class Parcel:
         found: set[str] = set()
         for path in wanted:
             own: set[str] = set()
-            for meant in (os.path.relpath(path, self.repo.folder), os.path.normpath(path)):
-                own = own or {name for name in files if meant in (name, *folders_above(name))}
+            for meant in (relpath(path, self.repo.folder), normpath(path)):
+                own = own or {name for name in files if meant in (".", name, *folders_above(name))}
             if not own:
                 advice = "Check its path. An ignored file never travels."
                 raise OrcError(
@@ -16082,7 +16101,7 @@ class Parcel:
             if name in committed:
                 files[name] = committed[name]
         if self.is_there:
-            ours = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{os.path.dirname(WORKTREES[1:])}/$"
+            ours = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{dirname(WORKTREES[1:])}/$"
             left = [
                 *repo.ignored(),
                 *repo.once_ignored(),
@@ -16094,7 +16113,9 @@ class Parcel:
         manifest.commits = repo.git("log", "--format=%h %s", *unpushed).splitlines()
         manifest.changed = sorted(name for name in committed if files.get(name) != committed[name])
         manifest.new = sorted(files.keys() - committed.keys())
-        touched = repo.names("log", "--name-only", "--format=", *unpushed)
+        touched = set(repo.names("log", "--name-only", "--cc", "--format=", *unpushed)) - {""}
+        manifest.committed = sorted(touched)
+        manifest.exposed = list(filter(self.has_secret_name, manifest.committed))
         names = sorted({*manifest.changed, *manifest.new, *touched} & files.keys())
         fields = repo.git("check-attr", "-z", "--stdin", "filter", stdin="\0".join(names)).split(
             "\0"
@@ -16111,7 +16132,7 @@ class Parcel:
             and self.is_there
             and repo.has_file(name)
             and name not in manifest.secrets
-            and not os.path.islink(f"{repo.folder}/{name}")
+            and not islink(f"{repo.folder}/{name}")
         ]
         manifest.filtered = [name for name in filters if name not in manifest.lfs]
         return files
@@ -16127,10 +16148,7 @@ class Parcel:
         for name, entry in repo.entries(commit).items():
             is_safe = entry in (files.get(name), committed.get(name)) or not (
                 name in self.manifest.lfs
-                or (
-                    name not in self.asked
-                    and re.fullmatch(self.PRIVATE_NAMES, os.path.basename(name))
-                )
+                or (name not in self.asked and self.has_secret_name(name))
                 or self.holds_key(entry)
             )
             if name in files and is_safe:
@@ -16154,18 +16172,19 @@ class Parcel:
             return {}
         files = self.choose_files(tree, head, include)
         commits = [repo.commit_tree(repo.tree_of(files), "Uncommitted work", head)]
-        patch = ("-p", "-U0", "--no-ext-diff", "--no-textconv", f"--output={folder}/work.patch")
-        repo.git("log", *patch, commits[0], "--not", "--remotes")
-        for number, name in enumerate(self.manifest.lfs):
-            Lines.grow_copy(f"{repo.folder}/{name}", f"{folder}/lfs/{number}")
-        if dry_run:
-            return {}
         if task:
             known = (each for each in task.rewindable if repo.commit_of(each["commit"]))
             task.checkpoints = [
                 {**each, "commit": self.cleansed(each["commit"], head, files)} for each in known
             ]
             commits += [each["commit"] for each in task.checkpoints]
+            self.manifest.checkpoints = list(map(task.checkpoint_name, task.checkpoints))
+        patch = ("-p", "--cc", "-U0", "--text", "--no-ext-diff", "--no-textconv")
+        repo.git("log", *patch, f"--output={folder}/work.patch", *commits, "--not", "--remotes")
+        for number, name in enumerate(self.manifest.lfs):
+            Lines.grow_copy(f"{repo.folder}/{name}", f"{folder}/lfs/{number}")
+        if dry_run:
+            return {}
         start = f"refs/orc/export/{os.urandom(4).hex()}"
         refs = {f"{start}/{each}": each for each in commits}
         repo.set_refs(refs)
@@ -16178,7 +16197,7 @@ class Parcel:
             "snapshot": commits[0],
             "subfolder": self.directory[len(self.place.checkout or self.directory) + 1 :],
             "branch": repo.branch(),
-            "repository": os.path.basename(self.place.root or ""),
+            "repository": basename(self.place.root or ""),
             "roots": repo.git("rev-list", "--max-parents=0", head).split()[:20],
         }
 
@@ -16273,8 +16292,8 @@ class Carry:
 
         `moved` is its id, or the old folder, which takes others along.
         """
-        new = real_path(os.path.expanduser(typed)) if typed else "That"
-        if not typed or not os.path.isdir(new):
+        new = real_path(expanduser(typed)) if typed else "That"
+        if not typed or not isdir(new):
             raise OrcError(f"{new} is not a directory. Name one that exists.")
         if self.row.kind == "task":
             with self.project.editing(self.row.id) as task:
@@ -16301,7 +16320,7 @@ class Carry:
             self.move(row.project or "", row.id)
         elif remedy in ("move", "here"):
             self.move(folder.strip(), row.directory or row.id)
-        if not os.path.isdir(self.row.directory or ""):
+        if not isdir(self.row.directory or ""):
             raise OrcError(f"{FOLDER_GONE}: {self.row.directory}. Put it back first.")
         return self.row.but(reason=None, remedies=())
 
@@ -16381,7 +16400,7 @@ class Carry:
         If it was handed to that agent before, and has not changed since, it is that one.
         """
         row = self.row
-        if not os.path.isdir(row.directory or ""):
+        if not isdir(row.directory or ""):
             advice = f"Recover it first: {orc_line('continue', '--session', row.id)}"
             raise OrcError(f"{FOLDER_GONE}: {row.directory}. {advice}")
         self.require_approval()
@@ -16424,7 +16443,7 @@ class Carry:
                 write_file(
                     f"{folder}/task/state.yaml", task.dump(directory=".", origin=None).encode()
                 )
-                if os.path.exists(log):
+                if exists(log):
                     Lines.grow_copy(log, f"{folder}/task/events.jsonl")
             texts = (path for path in files_under(folder) if not path.endswith(".bundle"))
             contents.likely_keys = self.count_keys(texts)
@@ -16470,10 +16489,8 @@ class Carry:
     def count_keys(cls, paths: Iterable[str]) -> int:
         """Count the distinct things in some files that look like keys."""
         step = 4 * MB
-        pieces = [
-            (path, at, at + step) for path in paths for at in range(0, os.path.getsize(path), step)
-        ]
-        costs = [min(os.path.getsize(path), step) * 2e-8 for path, _, _ in pieces]
+        pieces = [(path, at, at + step) for path in paths for at in range(0, getsize(path), step)]
+        costs = [min(getsize(path), step) * 2e-8 for path, _, _ in pieces]
         batches = Workers(cls.keys_in, pieces, costs).results()
         return len({key for batch in batches for _, keys in batch for key in keys})
 
@@ -16489,10 +16506,21 @@ class Forgetting:
 
     LOG_TYPES = ("phase", "session", "notice", "ran")  # the events with no text from a session
 
-    def __init__(self, library: Library, rows: list[Session]) -> None:
-        self.rows = rows
+    def __init__(self, library: Library, named: list[Session]) -> None:
+        """A task stands for all its sessions, and a session includes its earlier content."""
+        self.ids = {row.id for row in named if row.is_conversation}
+        for task in filter(None, (Carry(row).task for row in named)):
+            self.ids.update(task.conversations)
+        starts = {each.ref.id for each in library.backups.entries() if each.origin in self.ids}
+        self.rows = [
+            row
+            for row in {
+                r.id: r for r in (*library.backed_up_rows(), *library.with_ids(self.ids))
+            }.values()
+            if row.id in self.ids or (row.ref and row.ref.id in starts)
+        ]
+        self.ids.update(row.id for row in self.rows)
         self.stores = list(map(Store, library.registered))
-        self.ids = {row.id for row in rows}
         tasks = ((store, task) for store in self.stores for task in store.tasks())
         self.tasks = [(store, task) for store, task in tasks if self.ids & {*task.conversations}]
 
@@ -16518,10 +16546,10 @@ class Forgetting:
             for store, task in self.tasks:
                 self.clear_task(store, task.id, store.path(task.id, ""))
         for agent in AGENTS:
-            BackupStore().forget(agent, {row.id for row in self.rows if row.agent == agent.name})
+            BackupStore().forget(agent, self.ids)
         for owner in (None, *self.stores):
             journal = Journal(owner.root if owner else None, AGENTS)
-            if os.path.isdir(f"{journal.folder}/undo"):
+            if isdir(f"{journal.folder}/undo"):
                 with journal.turn():
                     for entry in journal.entries([]):
                         self.purge(owner, entry)
@@ -16540,7 +16568,7 @@ class Forgetting:
         if task.is_approved:
             Approval(store.root, name).record(task)
         write_atomic(state, store.encode(task))
-        if os.path.exists(log):
+        if exists(log):
             write_records(
                 log, [each for each in Lines.of(log) if each.get("type") in self.LOG_TYPES]
             )
@@ -16553,8 +16581,8 @@ class Forgetting:
         starts = {name[:8] for name in self.ids}
         state = f"{entry.folder}/state.yaml"
         is_tasks = False
-        if store and os.path.exists(state):
-            with contextlib.suppress(OrcError):  # it was removed unread
+        if store and exists(state):
+            with suppress(OrcError):  # it was removed unread
                 is_tasks = bool(self.ids & {*store.read(entry.subject, state).conversations})
         saved = {swap["name"]: swap["path"] for swap in entry.steps("swaps")}
         # Version 1 lists no steps.
@@ -16566,7 +16594,7 @@ class Forgetting:
             or (is_tasks and f"/tasks/{entry.subject}" in path and name not in Store.FILES)
         ]
         found += ["before"] * (entry.subject in self.ids)
-        paths = list(filter(os.path.lexists, (os.path.join(entry.folder, name) for name in found)))
+        paths = list(filter(lexists, (os.path.join(entry.folder, name) for name in found)))
         if paths and entry.operation in ("repair", "import"):
             facts = {**entry.facts, "forgotten": timestamp()}
             write_atomic(f"{entry.folder}/entry.json", json.dumps(facts, indent=1).encode())
@@ -16662,7 +16690,7 @@ class Import:
             raise self.unrelated()
         for name in folders_above(f"{archive.subfolder}/x") if archive.subfolder else ():
             is_file = ask("cat-file", "-t", f"{archive.snapshot}:{name}") == "blob"
-            if is_file or os.path.basename(name).lower() == ".git":
+            if is_file or basename(name).lower() == ".git":
                 raise archive.bad(f"its conversation's folder, {one_line(name)}, is no folder")
 
     def fetch_work(self) -> str:
@@ -16679,7 +16707,7 @@ class Import:
             )
         done = self.repo.run("bundle", "verify", bundle)
         if done.status:
-            is_shallow = os.path.exists(f"{self.repo.common}/shallow")
+            is_shallow = exists(f"{self.repo.common}/shallow")
             if (
                 archive.roots
                 and not is_shallow
@@ -16807,8 +16835,8 @@ class Import:
             task.isolated = True
             task.origin = root.folder
             task.subfolder = archive.subfolder
-            task.worktree = os.path.basename(top)
-            task.branch = f"worktree-{os.path.basename(top)}"
+            task.worktree = basename(top)
+            task.branch = f"worktree-{basename(top)}"
             task.base_commit = root.commit_of(task.base_commit) or archive.head
         return task
 
@@ -16839,7 +16867,7 @@ class Import:
             Workspace(task).add_checkpoint(root, commit, "imported", change)
         log = f"{self.archive.folder}/task/events.jsonl"
         path = store.path(task.id, "events.jsonl")
-        if os.path.exists(log):
+        if exists(log):
             change.link(store.twin(path), change.write(path, chunks_of(log), "events.jsonl"))
         store.save(task, change)
         change.mark("projects", store.root, "tasks")
@@ -16899,7 +16927,7 @@ class Import:
         with self.project.lease(owner.id) if owner else contextlib.nullcontext():
             with self.project.changing("import", name, **facts) as change:
                 top = self.build_worktree(change) if work else self.here
-                directory = os.path.normpath(f"{top}/{archive.subfolder}")
+                directory = normpath(f"{top}/{archive.subfolder}")
                 if work:
                     os.makedirs(f"{change.waiting(top)}/{archive.subfolder}", exist_ok=True)
                 for old in placed:
@@ -17053,7 +17081,7 @@ class Status:
                         self.problems.append(explain(task))
                         continue
                     if task.origin and task.status == "completed":
-                        with contextlib.suppress(OSError, OrcError):  # it was removed just now
+                        with ignoring_errors():  # it was removed just now
                             review = Workspace.cached_review(store, task, max_age)
                             self.reviews[store.root, name] = review
                             review.apply_to(task)
@@ -17079,7 +17107,7 @@ class Status:
             return client
         pane = Pane.inherited(client.pid)
         title = pane.title if pane else ""
-        with contextlib.suppress(OSError, OrcError):  # it stays `open`
+        with ignoring_errors():  # it stays `open`
             if pane and (client.perhaps or not client.session_id):
                 shown = agent.on_show(client, title, pane.screen)
                 shown = [n for n in shown if n in (client.session_id, *client.perhaps)] or shown
@@ -17107,7 +17135,7 @@ class Status:
     @staticmethod
     def files_stamp(store: Store, task: Task) -> int | None:
         """Return a number that changes when an edit or a fetch changes a finished task's review."""
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             if task.status == "completed" and task.origin:
                 return digest_of(Workspace.cached_review(store, task).values())
             if task.status == "completed" and task.passed:
@@ -17137,7 +17165,7 @@ class Status:
             problems = list(self.problems)
             self.library.back_up()
             self.problems = problems
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 os.utime(path)
 
     @classmethod
@@ -17214,7 +17242,7 @@ class Status:
         elif client.state == "waiting":
             ref = Library.ref_of(row)
             asked = client.asks
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 if ref and not asked:
                     asked = AGENTS[row.agent].open_call(ref)
             standing.detail = ": ".join(filter(None, [client.waiting_for, asked]))
@@ -17230,7 +17258,7 @@ class Status:
         rows = library.marked(library.project_rows(True))
         for row in rows:
             if (row.project, row.id) in self.tasks:
-                with contextlib.suppress(OSError, OrcError):  # it was removed just now
+                with ignoring_errors():  # it was removed just now
                     found.append(self.task_standing(Project.of(library, row), row))
         found = [each for each in found if each.state in self.STATES]  # or settled just now
         rows += Session.newest_first(
@@ -17260,7 +17288,7 @@ class Status:
             for entry in (each for each in history.entries() if each.folder not in found):
                 facts = {"title": history.title_of(entry), "names": history.names_in(entry)}
                 found[entry.folder] = {**history.describe(entry), **facts, "of": root}
-        newest = sorted(found, key=os.path.basename, reverse=True)
+        newest = sorted(found, key=basename, reverse=True)
         return [found[folder] for folder in newest]
 
     @staticmethod
@@ -18142,7 +18170,7 @@ def copy_to_clipboard(text: str) -> None:
     remote = os.environ.get("SSH_TTY") or os.environ.get("SSH_CONNECTION")
     programs = ("pbcopy", "wl-copy", "xclip -selection clipboard", "xsel -ib", "clip.exe")
     for command in () if remote else map(str.split, programs):
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
+        with suppress(OSError, subprocess.SubprocessError):
             quiet = subprocess.DEVNULL  # xclip stays behind, and would keep a pipe open
             data = text.encode()
             subprocess.run(command, input=data, stdout=quiet, stderr=quiet, timeout=5, check=True)
@@ -18290,7 +18318,7 @@ class Screen:
     @staticmethod
     def mark_pastes(wanted: bool) -> None:
         """So that a pasted line's end is no Enter, and its letters are no commands."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             tell_terminal("\x1b[?2004h" if wanted else "\x1b[?2004l")
 
     @staticmethod
@@ -18317,9 +18345,9 @@ class Screen:
         self.ahead: Any = None  # what followed an Esc, and was no part of a key's code
         self.styles = {"bold": curses.A_BOLD, "chosen": curses.A_REVERSE}
         self.styles.update(dim=curses.A_DIM, grey=curses.A_DIM)
-        with contextlib.suppress(curses.error):
+        with suppress(curses.error):
             curses.curs_set(0)
-        with contextlib.suppress(curses.error):
+        with suppress(curses.error):
             if not os.environ.get("NO_COLOR") and curses.has_colors():
                 curses.start_color()
                 curses.use_default_colors()
@@ -18338,7 +18366,7 @@ class Screen:
             x = 0
             for text, style in line:
                 text = prefix_within(for_locale(text), columns - x)
-                with contextlib.suppress(curses.error, UnicodeError):  # the last cell raises
+                with suppress(curses.error, UnicodeError):  # the last cell raises
                     self.window.addstr(y, x, text, self.styles.get(style, 0))
                 x += width(text)
         self.window.refresh()
@@ -18380,13 +18408,13 @@ class Screen:
                     command, env=env, input=text, text=True, errors="replace", check=False
                 )
             if done.returncode not in (0, 130) or time.monotonic() < began + 0.3:
-                with contextlib.suppress(OrcError):
+                with suppress(OrcError):
                     ask("Press Enter to go back. ")
 
     def pasted(self) -> str:
         end = [*"\x1b[201~"]
         characters: list[str] = []
-        for each in iter(functools.partial(self.read, 500), None):
+        for each in iter(partial(self.read, 500), None):
             if isinstance(each, str):
                 characters.append(each)
             if characters[-len(end) :] == end:
@@ -18498,9 +18526,7 @@ class Selection:
                 if self.searching == wanted:
                     state = state.but(**found).refiltered(state.row)
         if self.missing and "rows" not in jobs:
-            self.start(
-                "rows", functools.partial(self.more_rows, self.missing[0] == "dear", state.rows)
-            )
+            self.start("rows", partial(self.more_rows, self.missing[0] == "dear", state.rows))
         if state.query.strip() and state.passages is None and "search" not in jobs:
             self.searching = wanted
             self.start("search", lambda: self.spoken_matches(wanted[0]))
@@ -18519,7 +18545,7 @@ class Selection:
             if len(self.previews) > 100:
                 self.previews.clear()
             self.previews[row.key] = []
-            with contextlib.suppress(OSError, OrcError):
+            with ignoring_errors():
                 ref = Library.ref_of(row)
                 turns = AGENTS[row.agent].recent(ref) if ref else []
                 self.previews[row.key] = [turn.but(text=turn.text[:4000]) for turn in turns]
@@ -18538,9 +18564,9 @@ class Selection:
     @staticmethod
     def completed_folder(text: str) -> str:
         parent, start = os.path.split(text)
-        folder = os.path.expanduser(parent) or "."
-        with contextlib.suppress(OSError):
-            names = [n + "/" for n in os.listdir(folder) if os.path.isdir(os.path.join(folder, n))]
+        folder = expanduser(parent) or "."
+        with suppress(OSError):
+            names = [n + "/" for n in os.listdir(folder) if isdir(os.path.join(folder, n))]
             fitting = [name for name in names if name.startswith(start)]
             return os.path.join(parent, os.path.commonprefix(fitting) or start)  # noqa: RUF071
         return text
@@ -18549,11 +18575,9 @@ class Selection:
         """Where in this project a conversation of its old folder belongs."""
         parts = (row.directory or "").split("/")
         root = self.library.root or self.library.here
-        gone = next(
-            (n for n in range(2, len(parts) + 1) if not os.path.isdir("/".join(parts[:n]))), 0
-        )
+        gone = next((n for n in range(2, len(parts) + 1) if not isdir("/".join(parts[:n]))), 0)
         below = os.path.join(root, *parts[gone:])
-        if gone and os.path.isdir(below):
+        if gone and isdir(below):
             return below
         return self.library.here
 
@@ -18581,7 +18605,7 @@ class Selection:
                     return Choice(mended, effect if row.is_live else "")
                 others = [each for each in state.rows if each is not row]
                 self.set_rows(others, f"Removed {row.name}")
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             self.state = state.but(notice=explain(error))
             self.notices.append(explain(error))
         return None
@@ -19057,7 +19081,7 @@ class Watch(Selection):
             standings: dict[str, Standing] = {}
             for each in status.standings():
                 standings.setdefault(each.row.key, each)
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             self.stamp = ""
             return {"problem": f"The status is unknown: {explain(error)}"}
         self.stamp = stamp
@@ -19204,11 +19228,11 @@ class Desk(Watch):
         """With the undoing of its latest change."""
         standing = self.board.standings.get(row.key)
         project = self.project_of(Store.around(row.project or "/").root)
-        with contextlib.suppress(OSError, OrcError):
+        with ignoring_errors():
             if not standing and row.kind == "task":
                 standing = Status.task_standing(project, row)
             for entry in project.history.entries(row.id):
-                undo = functools.partial(self.offer_undo, row, project, entry.id)
+                undo = partial(self.offer_undo, row, project, entry.id)
                 return standing, Offer(entry.id, undo)
         return standing, None
 
@@ -19238,7 +19262,7 @@ class Desk(Watch):
             self.screen.lend(command, dict(os.environ))
         elif self.opened[0] != row.key or time.monotonic() > self.opened[1] + 2:  # not by a stutter
             self.opened = row.key, time.monotonic()
-            folder = next(filter(os.path.isdir, (row.directory or "", self.library.here)), "/")
+            folder = next(filter(isdir, (row.directory or "", self.library.here)), "/")
             run(*Jump.open_window(row.name, folder, command, "").tmux("select-window"))
 
     def run_apart(self, row: Session, *words: str) -> None:
@@ -19305,7 +19329,7 @@ class Desk(Watch):
     def allow(self, row: Session) -> None:
         task = self.project_of(row.project).store.load(row.id)
         offers = [
-            Offer(label, functools.partial(self.start_task, row, {"allow": rules}))
+            Offer(label, partial(self.start_task, row, {"allow": rules}))
             for label, rules in task.grants.items()
         ]
         text = f"{task.reason or task.closing_summary or ''}\n\nIts agent was denied a permission."
@@ -19316,7 +19340,7 @@ class Desk(Watch):
         request = project.describe_approval(project.store.load(row.id))
         if len(request["text"]) > Dialog.TEXT_LIMIT:
             raise OrcError(f"It is too long to show here. See: {project.line('show', row.id)}")
-        start = functools.partial(self.start_task, row, {"accept": request["digest"]})
+        start = partial(self.start_task, row, {"accept": request["digest"]})
         self.ask(row, request["text"], Offer("Approve and run", start))
 
     def diff(self, row: Session) -> None:
@@ -19341,11 +19365,11 @@ class Desk(Watch):
             except OrcError as error:
                 if error.kind != "conflict":
                     raise
-                again = functools.partial(self.deliver, row, options.but(resolve=True, expect=None))
+                again = partial(self.deliver, row, options.but(resolve=True, expect=None))
                 return Dialog.asking(
                     "Not delivered", str(error), Offer("Have its agent resolve it", again)
                 )
-            where = f"{os.path.basename(project.store.root)}: " * (options.verb == "merge")
+            where = f"{basename(project.store.root)}: " * (options.verb == "merge")
             return where + message
 
         doing = {"merge": "Merging", "push": "Pushing"}[options.verb]
@@ -19358,7 +19382,7 @@ class Desk(Watch):
         offers = [
             Offer(
                 verb.capitalize(),
-                functools.partial(self.deliver, row, DeliveryOptions(verb, expect=expect)),
+                partial(self.deliver, row, DeliveryOptions(verb, expect=expect)),
             )
             for verb in verbs
         ]
@@ -19435,7 +19459,7 @@ class Desk(Watch):
             project, task = project.create(self.library.here, options)
             try:
                 project.start(task.id, {})
-            except (OSError, OrcError) as error:  # it is made, so the form is not to come back
+            except EXPECTED as error:  # it is made, so the form is not to come back
                 return f"{task.id} was made, but did not start: {explain(error)}"
             return "\n".join([f"Started {task.id}.", *said])
 
@@ -19443,7 +19467,7 @@ class Desk(Watch):
             self.behind(f"new {time.time()}", "Making a task…", lambda: work(form.fields), form)
 
         folder = self.library.here
-        if not self.library.root and row and os.path.isdir(row.project or ""):
+        if not self.library.root and row and isdir(row.project or ""):
             folder = row.project or ""
         fields: Json = {"Title": "", "Folder": folder, "Agent": "", "Check": ""}
         default = Project.defaults(folder).get("worktree", False)
@@ -19476,7 +19500,7 @@ class Desk(Watch):
             self.offer_delivery(row, verbs, Offer("Reply", lambda: self.reply(row)))
         elif action == "resolve":
             verb = Workspace(self.project_of(row.project).store.load(row.id)).finish
-            resolve = functools.partial(self.deliver, row, DeliveryOptions(verb, resolve=True))
+            resolve = partial(self.deliver, row, DeliveryOptions(verb, resolve=True))
             self.ask(row, focus.detail, Offer(focus.step.purpose, resolve))
         elif action == "rm":
             self.ask(row, focus.said, Offer(focus.step.purpose, lambda: self.remove(row)))
@@ -19493,7 +19517,7 @@ class Desk(Watch):
     def go_on(self, choice: Choice) -> None:
         """With what the selector's part of the board has come to."""
         row = choice.row
-        resume = functools.partial(self.run_apart, row, "_open", row.address, choice.way)
+        resume = partial(self.run_apart, row, "_open", row.address, choice.way)
         if choice.way == "jump":
             self.jump(row, AGENTS[row.agent].open_in(row.session_id))
         elif choice.way == "takeover":
@@ -19536,7 +19560,7 @@ class Desk(Watch):
         if effect:
             try:
                 self.act(effect)
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 self.present(Dialog("That did not work", explain(error)))
             self.notices.clear()
             self.dues = dict.fromkeys(self.dues, 0.0)
@@ -19545,14 +19569,14 @@ class Desk(Watch):
     def stay(self) -> None:
         """Until the person leaves, and what goes on behind has ended."""
         gc.freeze()  # so that collecting before each look is quick
-        with contextlib.suppress(OrcError, KeyboardInterrupt):
+        with suppress(OrcError, KeyboardInterrupt):
             self.run_in_curses()
         with handling_signals(lambda: self.interrupts.append(True)):
             for key, label in self.board.busy.items():
-                with contextlib.suppress(OSError):  # the terminal may be gone
+                with suppress(OSError):  # the terminal may be gone
                     notice(label, "dim")
-                wait_until(functools.partial(self.jobs.get, key), float("inf"))
-                with contextlib.suppress(OSError):
+                wait_until(partial(self.jobs.get, key), float("inf"))
+                with suppress(OSError):
                     notice(self.jobs[key][0].error or self.jobs[key][0].text)
 
 
@@ -21560,7 +21584,7 @@ class Reader:
             data = os.pread(file.fileno(), min(size, 64 * KB), max(size - 64 * KB, 0))
         return f"{digest_of((ref.location, ref.stamp[0], data)):x}"
 
-    @functools.cached_property
+    @cached_property
     def stamp(self) -> str:
         ref = self.ref
         if not ref:
@@ -21676,7 +21700,7 @@ class Request:
         finally:
             gc.collect()  # a library refers to itself, and holds the index open until it goes
 
-    @functools.cached_property
+    @cached_property
     def task(self) -> str:
         row = Library(self.store.root).find_task(self.name)
         if row.project != self.store.root:
@@ -21705,9 +21729,9 @@ class Request:
         root = self.store.root
         directory = root
         defaults = {}
-        with contextlib.suppress(OrcError):  # creating a task says what is wrong
+        with suppress(OrcError):  # creating a task says what is wrong
             typed = As.option("directory", As.path, self.query.get("directory", "."))
-            directory = real_path(os.path.join(root, os.path.expanduser(typed)))
+            directory = real_path(os.path.join(root, expanduser(typed)))
             defaults = Project.defaults(directory)
         return {
             "root": root,
@@ -21773,8 +21797,8 @@ class Request:
         def take_over() -> None:
             try:
                 Project(store).start(name, options, if_lost, Lease.TAKEOVER_SECONDS)
-            except (OSError, OrcError) as error:
-                with contextlib.suppress(OSError):
+            except EXPECTED as error:
+                with suppress(OSError):
                     store.log(name, "error", f"The takeover failed: {explain(error)}")
 
         if self.flag("force") and store.has_runner(name):
@@ -21941,7 +21965,7 @@ class Request:
         library = Library(self.store.root)
         rows = []
         for name in As.option("ids", As.several(As.text), self.body.get("ids") or [])[:50]:
-            with contextlib.suppress(OrcError):  # it has gone since
+            with suppress(OrcError):  # it has gone since
                 rows.append(library.find(name, far_tasks=True))
         library.check_in_passing(rows)
         return [row.to_json() for row in rows]
@@ -22069,7 +22093,7 @@ class Frames:
         data = connection.recv(4 * KB)
         received += data
         try:
-            for opcode, payload in iter(functools.partial(Frames.take, received), None):
+            for opcode, payload in iter(partial(Frames.take, received), None):
                 if opcode in (Frames.CLOSE, Frames.PING):
                     connection.sendall(
                         Frames.packed(
@@ -22105,12 +22129,12 @@ class Hub:
         changed = set()
         for name, task in self.watcher.tasks.items():
             if everything or task.status == "running":
-                pausing = task.status == "running" and os.path.exists(self.store.path(name, "stop"))
+                pausing = task.status == "running" and exists(self.store.path(name, "stop"))
                 files = None
                 if is_watched:
                     files = Status.files_stamp(self.store, task)
-                has_git = os.path.exists(f"{task.directory}/.git")
-                facts = pausing, has_git, os.path.isdir(task.directory), files
+                has_git = exists(f"{task.directory}/.git")
+                facts = pausing, has_git, isdir(task.directory), files
                 if self.surroundings.get(name) != facts:
                     self.surroundings[name] = facts
                     changed.add(name)
@@ -22147,7 +22171,7 @@ class Hub:
             if changed or any(self.sizes.get(name) != size for name, size in sizes.items()):
                 self.sizes = {**self.sizes, **sizes}
                 for pipe in self.listeners:
-                    with contextlib.suppress(BlockingIOError):
+                    with suppress(BlockingIOError):
                         os.write(pipe, b"!")
 
     @contextlib.contextmanager
@@ -22319,7 +22343,7 @@ class Exchange:
             return self.refuse(409, f"this server is for {root}, not for {meant}.", kind="project")
         try:
             self.hub = self.server.hub_of(self.query.get("of", root))
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             return self.refuse(404, explain(error))
         if self.path == self.SOCKET_ROUTE:
             return self.upgrade()
@@ -22375,7 +22399,7 @@ class Server:
         path = f"{data_folder()}/token"
         make_private_folder(data_folder())
         with locked(f"{data_folder()}/marks.lock"):
-            if not os.path.exists(path) or not read_text(path, KB).strip():
+            if not exists(path) or not read_text(path, KB).strip():
                 write_atomic(path, os.urandom(16).hex().encode() + b"\n")
         return read_text(path, KB).strip()
 
@@ -22398,7 +22422,7 @@ class Server:
         """The task's page. With `start`, a server is started if the project has none."""
         server: Json | None = self.store.server()
         if not server and start and os.environ.get("ORC_WEB") != "0":
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self.store.create()
                 pid = spawn_self(
                     ["_server", self.store.root], "/", f"{self.store.folder}/server.log"
@@ -22411,9 +22435,7 @@ class Server:
 
     def hub_of(self, root: str) -> Hub:
         """The first screen has the tasks of all projects, so it serves those too."""
-        if root not in self.hubs and (
-            root not in Marks.table("projects") or not os.path.isdir(root)
-        ):
+        if root not in self.hubs and (root not in Marks.table("projects") or not isdir(root)):
             raise OrcError(f"orc knows of no tasks in {one_line(root)}.", "missing")
         return self.hubs.get(root) or self.hubs.setdefault(root, Hub(Store(root)))
 
@@ -22441,7 +22463,7 @@ class Server:
             do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = respond  # noqa: N815
 
             def handle(self) -> None:
-                with contextlib.suppress(OSError):  # the client went away
+                with suppress(OSError):  # the client went away
                     super().handle()
 
             def log_message(self, *details: Any, **named: Any) -> None:
@@ -22468,7 +22490,7 @@ class Server:
                 # addresses.
                 socket.create_connection(("localhost", number), 1).close()
             except OSError:
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     return Listener(("127.0.0.1", number), Handler)
         raise OrcError(
             f"cannot listen on port {first}: it is taken or reserved. Give another --port."
@@ -22483,12 +22505,12 @@ class Server:
             }
         )
         head = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close"
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             connection.setblocking(False)
             connection.send(f"HTTP/1.1 503 Service Unavailable\r\n{head}\r\n\r\n{body}".encode())
             self.turned_away.append(connection.dup())
         while len(self.turned_away) > 16:
-            with contextlib.suppress(OSError), self.turned_away.pop(0) as oldest:
+            with suppress(OSError), self.turned_away.pop(0) as oldest:
                 oldest.recv(256 * KB)
         return False
 
@@ -22531,10 +22553,10 @@ class Server:
                 threading.Thread(target=self.dispatch_for_ever, daemon=True).start()
             label_lock(lease, pid=os.getpid(), **label)
             announce(self.link(label), True)
-            while not stopped and os.path.isdir(store.folder):
+            while not stopped and isdir(store.folder):
                 heard = [each for each in list(self.hubs.values()) if each.listeners]
                 for each in {hub, *heard}:
-                    with contextlib.suppress(OSError):
+                    with suppress(OSError):
                         each.poll()
                 if heard or hub.warm:
                     hub.last_use = time.monotonic()
@@ -22551,7 +22573,7 @@ class Server:
     def dispatch_for_ever(self) -> None:
         dispatcher = Dispatcher(self.store, parallel=2)
         while True:
-            with contextlib.suppress(OSError, OrcError):  # a full disk may be put right meanwhile
+            with ignoring_errors():  # a full disk may be put right meanwhile
                 dispatcher.step()
             time.sleep(0.25)
 
@@ -22866,10 +22888,10 @@ def run_detached(root: str, name: str, descriptor: str, delivery: str) -> int:
         Project(store).require_approval(task)  # its file may have been edited since `begin`
         notification.plan(Runner(store, task, lambda event: None).run())
     if json.loads(delivery) is not None:
-        note = functools.partial(Project(store).note, name)
+        note = partial(Project(store).note, name)
         try:
             Project(store, note).deliver_resolved(name, DeliveryOptions(**json.loads(delivery)))
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             note(explain(error))
     return DONE
 
@@ -23047,7 +23069,7 @@ def step_in(project: Project, name: str, grace: float | None, begins: bool = Fal
     offer_task_repair(project, name, True)
     task = project.attach(name, grace, begins)
     if task.status != "completed" and not begins and can_ask():
-        with contextlib.suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt):
             if ask(f"Resume managed execution of {name}? [Y/n] ").lower() in ("", "y", "yes"):
                 return run_task(project, name, {})
     say(f"{name} is {task.status}.")
@@ -23070,7 +23092,7 @@ def command_diff(name: str, stat: bool, paths: list[str]) -> int:
     changes = workspace.changes()
     place = Place.of(here)
     top = (place.root == workspace.repo.folder and place.checkout) or here
-    paths = [p if p.startswith(":") else os.path.relpath(os.path.join(here, p), top) for p in paths]
+    paths = [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
     diff = workspace.diff(changes, "--stat" if stat else "--patch", "--", *paths)
     if diff and changes and changes.merged:
         notice(f"{name} is merged, and has nothing new. This is what it brought.", "dim")
@@ -23092,7 +23114,7 @@ def for_each_task(names: list[str], act: Callable[[Project, str, str], str]) -> 
     for (_, name), project in tasks.items():
         try:
             said = act(project, name, batch)
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             if getattr(error, "kind", "") == "cancelled":
                 raise
             notice(f"orc: {explain(error)}")
@@ -23125,7 +23147,7 @@ def command_merge(names: list[str], verb: str = "merge", **flags: Any) -> int:
 
     def deliver(project: Project, name: str, batch: str) -> str:
         options = DeliveryOptions(verb, batch=batch, **flags)
-        resume = functools.partial(run_task, project, name)
+        resume = partial(run_task, project, name)
         return project.deliver(name, options, consent if can_ask() else None, resume).message
 
     if flags["message"] is not None:
@@ -23206,7 +23228,7 @@ def command_clean(dry_run: bool, force: bool) -> int:
     for task in files.store.tasks():
         try:
             done = files.is_merged(task) and files.clean(task.id, dry_run, force, consent, batch)
-        except (OSError, OrcError) as error:
+        except EXPECTED as error:
             notice(f"{task.id} was left as it is: {explain(error)}")
             if getattr(error, "kind", "") not in ("busy", "running", "cancelled"):
                 status = FAILED
@@ -23302,13 +23324,11 @@ class QueueBoard:
         dispatcher = self.dispatcher
         store = self.store
         names = dispatcher.suspend_all(Lease.PAUSE_SECONDS)
-        while any(
-            store.holder(name) and os.path.exists(store.path(name, "stop")) for name in names
-        ):
+        while any(store.holder(name) and exists(store.path(name, "stop")) for name in names):
             if len(interrupts) > 1:
                 dispatcher.suspend_all(0)
                 del interrupts[1:]
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self.refresh("Pausing once the running tools are done. Ctrl+C stops them now.")
             time.sleep(0.1)
         dispatcher.watcher.poll(thorough=True)
@@ -23945,7 +23965,7 @@ def command_keep(
     if not names and not everything:
         pinned = [row for row in every if row.kept]
         for row in pinned:
-            size = os.path.getsize(row.source) + folder_size(row.source.rpartition(".json")[0])
+            size = getsize(row.source) + folder_size(row.source.rpartition(".json")[0])
             say(f"{row.id}  {byte_size(size):>9}  {row.caption}")
         say(f"{count(len(pinned), 'conversation')} kept in {library.backups.folder}")
     elif everything:
@@ -23960,12 +23980,9 @@ def command_keep(
 
 
 def forget_rows(library: Library, rows: list[Session], only: Filter, force: bool) -> int:
-    tasks = [task for row in rows for task in [Carry(row).task] if task]
-    rows = [row for row in rows if row.is_conversation]
-    rows += library.with_ids(name for task in tasks for name in task.conversations)
     forgetting = Forgetting(library, list(filter(only.admits, rows)))
-    if not forgetting.rows:
-        say("There is nothing to forget.")
+    if not forgetting.rows and not forgetting.tasks:
+        say("There is nothing to forget. The backups of another agent home are not looked at.")
         return DONE
     notice(forgetting.preview())
     if forgetting.last_copies and not force and not can_ask():
@@ -24203,7 +24220,7 @@ def command_reopen(printing: bool, as_json: bool) -> int:
     found = Status.reopenable(library)
     status = DONE
     tell_news(library)
-    unsure = [a.label for a in AGENTS if not a.notes_its_end and os.path.isdir(a.root())]
+    unsure = [a.label for a in AGENTS if not a.notes_its_end and isdir(a.root())]
     if unsure and not as_json:
         notice(
             f"Of {', '.join(unsure)}, orc knows only what a listing or"
@@ -24226,7 +24243,7 @@ def command_reopen(printing: bool, as_json: bool) -> int:
         for each in pick_several(found) if can_ask() else found:
             try:
                 session = reopen_one(each, session)
-            except (OSError, OrcError) as error:
+            except EXPECTED as error:
                 notice(f"orc: {each.row.id} was not reopened: {explain(error)}")
                 status = FAILED
         if session and not Pane.own_socket():
@@ -24429,19 +24446,19 @@ def command_export(name: str, output: str | None, include: list[str] | None) -> 
     names = (
         f"{row.id}{f'-{number}' * (number > 1)}{Archive.ENDING}" for number in itertools.count(1)
     )
-    path = output or next(each for each in names if not os.path.lexists(each))
-    if os.path.isfile(path) and os.path.getsize(path):
+    path = output or next(each for each in names if not lexists(each))
+    if isfile(path) and getsize(path):
         task = Carry(row).task
         if not set(task.conversations if task else [row.id]) & set(Archive.conversations_in(path)):
             raise OrcError(f"{path} is there, and is no archive of {row.id}. Name another file.")
     with tempfile.TemporaryFile() as archive:  # or it would be among the uncommitted work
         Carry(row, notice).export(archive, include or ())
         archive.seek(0)
-        if os.path.exists(path) and not os.path.isfile(path):  # a pipe or a device
+        if exists(path) and not isfile(path):  # a pipe or a device
             with open(path, "wb") as file:
                 shutil.copyfileobj(archive, file)
         else:
-            write_atomic(path, iter(functools.partial(archive.read, MB), b""))
+            write_atomic(path, iter(partial(archive.read, MB), b""))
     say(path)
     return DONE
 
@@ -24456,8 +24473,8 @@ def command_export(name: str, output: str | None, include: list[str] | None) -> 
     AS_JSON,
 )
 def command_import(file: str, directory: str | None, force: bool, as_json: bool) -> int:
-    here = real_path(os.path.expanduser(directory or working_folder()))
-    if not os.path.isdir(here):
+    here = real_path(expanduser(directory or working_folder()))
+    if not isdir(here):
         raise OrcError(f"{here} is not a directory. Name a clone of the project.")
     with Scratch(data_folder()) as folder:
         with (
@@ -24500,8 +24517,8 @@ def launcher_text(folder: str, module: str) -> str:
 
 
 def is_launcher(path: str) -> bool:
-    with contextlib.suppress(OSError, OrcError):
-        return not os.path.islink(path) and LAUNCHER_MARK in read_text(path, 16 * KB).split("\n")
+    with ignoring_errors():
+        return not islink(path) and LAUNCHER_MARK in read_text(path, 16 * KB).split("\n")
     return False
 
 
@@ -24528,7 +24545,7 @@ def uninstall(folder: str) -> None:
         commands[store.vault] = f" && cd {shell_word(store.root)} && {refs}"
     own.update({f"Repair backups of {a.label}": f"{a.root()}/repair-backups" for a in AGENTS})
     for label, path in own.items():
-        if os.path.isdir(path):
+        if isdir(path):
             line = shell_line(["rm", "-rf", path]) + commands.get(path, "")
             say(f"\n{label} ({byte_size(folder_size(path))}) stay. To delete them:\n  {line}")
 
@@ -24543,16 +24560,14 @@ def uninstall(folder: str) -> None:
 def command_install(to: str, remove: bool) -> int:
     import py_compile
 
-    folder = os.path.abspath(os.path.expanduser(to))
+    folder = os.path.abspath(expanduser(to))
     if remove:
         uninstall(folder)
         return DONE
-    sources = {name: f"{os.path.dirname(SCRIPT)}/{module}.py" for name, module in LAUNCHERS.items()}
-    sources = {
-        name: path for name, path in {**sources, "orc": SCRIPT}.items() if os.path.isfile(path)
-    }
+    sources = {name: f"{dirname(SCRIPT)}/{module}.py" for name, module in LAUNCHERS.items()}
+    sources = {name: path for name, path in {**sources, "orc": SCRIPT}.items() if isfile(path)}
     for path in (f"{folder}/{name}" for name in sources):
-        if os.path.lexists(path) and not is_launcher(path):
+        if lexists(path) and not is_launcher(path):
             advice = "Nothing was changed. Move it away, or give another --to."
             raise OrcError(f"{path} is there, and is not one of orc's launchers. {advice}")
     modules = f"{folder}/{INSTALLED}"
@@ -24679,8 +24694,8 @@ def check_stores() -> Iterator[tuple[str, str, str]]:
         ("Cache", library.index.folder, byte_size(folder_size(library.index.folder))),
     ):
         existing = folder
-        while not os.path.exists(existing):
-            existing = os.path.dirname(existing)
+        while not exists(existing):
+            existing = dirname(existing)
         if os.access(existing, os.W_OK):
             yield "ok", label, f"{what} in {folder}"
         else:
@@ -24775,7 +24790,7 @@ def build_parser(name: str) -> argparse.ArgumentParser:
     import argparse
 
     command = COMMANDS[name]
-    formatter = functools.partial(argparse.HelpFormatter, width=min(terminal_size()[1], 100) - 2)
+    formatter = partial(argparse.HelpFormatter, width=min(terminal_size()[1], 100) - 2)
     related = [other for other in COMMANDS if other.startswith(f"{name} ")]
     parser = argparse.ArgumentParser(
         f"orc {name}",
@@ -24847,7 +24862,7 @@ def dispatch(words: list[str]) -> int:
         print(f"orc {__version__}")
         return DONE
     if not name.startswith("_"):
-        with contextlib.suppress(OrcError):  # the command says so, if its folder is gone
+        with suppress(OrcError):  # the command says so, if its folder is gone
             Project.recover_all(working_folder(), notice)
     if not words and has_full_screen():
         return command_status(watch=True)
@@ -24926,8 +24941,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         for descriptor in (1, 2):  # or the flush at exit would complain
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         return DONE
-    except (OSError, OrcError) as error:
-        with contextlib.suppress(OSError):
+    except EXPECTED as error:
+        with suppress(OSError):
             notice(f"orc: {explain(error)}")
         return {"usage": BAD_USAGE, "cancelled": CANCELLED}.get(getattr(error, "kind", ""), FAILED)
 

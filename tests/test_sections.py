@@ -10,6 +10,7 @@ from support.home import ROOT
 
 SCRIPTS = sorted(ROOT.glob("*.py"))
 IMPURE = {"os", "subprocess", "curses", "sqlite3", "fcntl", "shutil", "open", "print"}
+IMPURE |= {"exists", "lexists", "isdir", "isfile", "islink", "getsize", "expanduser"}
 ROOMS = """Plumbing Model Repo Store Agents Library Carry Project Status Terminal Web
 Commands""".split()
 CLIENTS = ("claude", "codex", "gemini", "opencode")

@@ -147,7 +147,7 @@ def test_an_agent_that_is_not_installed_says_nothing(home):
         (home.home / folder).mkdir(parents=True)
     home.conversation("Hi")
     (notice,) = home.orc("list", "--all").stderr.splitlines()
-    assert notice.startswith("orc keeps your conversations")
+    assert notice.startswith("orc backs up your sessions")
     assert home.orc("list", "--all").stderr == "" and "OpenCode" not in home.orc("doctor").stdout
     assert "one of claude, codex" in home.orc("list", "--agent", "vim", code=2).stderr
     assert [row["agent"] for row in home.json("list", "--agent", "Claude")] == ["claude"]

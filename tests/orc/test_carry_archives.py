@@ -128,7 +128,7 @@ def test_the_summary_names_everything_and_a_tracked_secret_stays(home, away):
     home.steps({"write": {".env": "KEY=live-1234-value\n", "README": "sk-" + "a" * 20, "new": "x"}})
     home.new("Go", "--worktree", "--run")
     home.transcript(home.task()["session_id"]).write_bytes(jsonl(record("user", "Hi")))
-    home.orc("keep", "--forget", 1)
+    home.orc("keep", "--forget", "--force", 1)
     said = home.orc("export", 1, "-o", home.root / "out").stderr
     assert all(text in said for text in ("Take notes", "README", "new", "2 things"))
     assert ".env" in said.partition("stay here unless")[2].partition("These")[0]
@@ -136,6 +136,23 @@ def test_the_summary_names_everything_and_a_tracked_secret_stays(home, away):
     assert (folder / ".env").read_text() == "KEY=changeme\n"
     assert "live-1234" not in away.git("log", "--all", "-p")
     assert "3 things" in home.orc("export", 1, "--include", ".env", "-o", home.root / "out").stderr
+
+
+def test_keys_in_checkpoints_and_committed_secrets_are_told(home):
+    (home.project / ".gitattributes").write_text("README -diff\n")
+    (home.project / ".env").write_text("x"), home.commit("Oops")
+    (
+        home.new("Go", "--worktree", "--run"),
+        Path(home.task()["directory"]).joinpath("README").write_text("sk-" + "a" * 20),
+    )
+    (
+        home.orc("resume", 1, "--message", "More"),
+        Path(home.task()["directory"]).joinpath("README").write_text("clean"),
+    )
+    said = home.orc("export", 1, "-o", home.root / "out").stderr
+    assert (
+        "1 thing that" in said and "travels whole:\n  .env\n" in said and "after implement" in said
+    )
 
 
 def test_a_stored_archive_of_version_2_opens(home):

@@ -21,7 +21,7 @@ from support.web import Server
 
 from orc import DAY
 
-NOTICE = "orc keeps your conversations"
+NOTICE = "orc backs up your sessions"
 KINDS = pytest.mark.parametrize("kind", ["claude", "gemini.jsonl", "gemini.json"])
 
 
@@ -644,6 +644,35 @@ def test_forgetting_reaches_a_tasks_log_and_summaries(home, is_removed):
         home.orc("undo")
     assert ids(home, "search", "quokka") == ["TASK-001"] and home.task()["approval"] is None
     assert holding(home.root, "quokka") == [home.transcript(name)]
+
+
+def test_forgetting_names_a_sessions_earlier_content_before_it_deletes_that(home):
+    name, path = talk(home)
+    home.orc("list"), delete(path), home.orc("list")
+    path.write_bytes(jsonl(record("user", "A bilby", home.project)))
+    assert "A quokka (the last copy)" in home.orc("keep", "--forget", name, code=1).stderr
+
+
+def test_a_tasks_session_that_no_listing_saw_is_found_and_forgotten(home):
+    talk(home, words="A bilby"), home.orc("list")
+    home.steps(default={"say": "A quokka"})
+    home.new("Go", "--run")
+    for words in (["--all"], [1]):  # the second time, orc has no backup of it
+        home.transcript(home.task()["session_id"]).unlink()
+        home.orc("keep", "--forget", "--force", *words)
+        assert not holding(home.root, "quokka")
+        home.orc("resume", 1, "--message", "More")
+
+
+def test_an_old_backup_joins_the_home_that_turns_out_to_have_its_session(home):
+    name, path = talk(home, days=1)
+    (data(home) / "kept-1").mkdir(parents=True), shutil.copy(path, data(home) / "kept-1")
+    other = {"CLAUDE_CONFIG_DIR": str(home.root / "other")}
+    assert len(home.json("list", env=other)) == 1
+    with open(path, "ab") as file:
+        file.write(jsonl(record("user", "A bilby", home.project)))
+    home.orc("list"), path.write_bytes(b"")
+    assert ids(home, "search", "bilby") == [name] and home.json("list", env=other) == []
 
 
 def test_forgetting_takes_filters_and_previews(home):

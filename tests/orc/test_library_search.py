@@ -170,8 +170,8 @@ def test_processes_that_build_the_cache_at_once_agree(home):
     names = {home.conversation("Hi", reply=f"A quokka {n}") for n in range(300)}
     children = [home.start("search", "quokka", "--json") for _ in range(4)]
     outputs = [child.communicate()[0] for child in children]
-    assert any("orc keeps your" in text for text in outputs)
-    hits = [json.loads(re.sub("orc keeps your.*", "", text)) for text in outputs]
+    assert any("orc backs up your" in text for text in outputs)
+    hits = [json.loads(re.sub("orc backs up your.*", "", text)) for text in outputs]
     assert [{hit["id"] for hit in each} for each in hits] == [names] * 4
 
 

@@ -49,6 +49,9 @@ EDITS = {
     "branch": "other",
     "base_branch": "other",
     "base_commit": COMMIT,
+    "start_ref": "other",
+    "remote": "other",
+    "remote_branch": "other",
     "session_id": str(uuid.UUID(int=1)),
     "adopt_latest": True,
     "phase_sessions": {"implement": str(uuid.UUID(int=1))},
@@ -60,7 +63,8 @@ EDITS = {
     "created_at": "2020-01-01T00:00:00Z",  # it tells this task from another with its number
     **dict.fromkeys(
         """status reason updated_at speakers limits is_set_up passed merged
-        merged_from conflict breaks_base resolving snapshot queue_order not_before started_at
+        merged_from failure failed_tree failed_verb unresolved pushed written
+        snapshot queue_order not_before started_at
         last_activity paused_at iteration briefed finished costs last_prompt imported_from
         checkpoints""".split()
     ),
@@ -248,7 +252,9 @@ def test_undo_keeps_a_task_approved_and_approves_no_edit(home):
         home.orc(change, 1, *["--force"] * (change == "rm")), home.orc("undo")
         assert is_approved(home)
     home.orc("rewind", 1), edit(home, allow=["Bash"])
-    home.orc("undo", code=1), home.orc("rm", 1, "--force"), home.orc("undo")
+    home.orc("undo")
+    assert not is_approved(home)
+    home.orc("rm", 1, "--force"), home.orc("undo")
     assert not is_approved(home)
 
 
