@@ -6,10 +6,10 @@ LINTERS = ruff==0.17.8 mypy==2.5.0
 
 .PHONY: test test-fast smoke coverage stress lint bench demo
 
-test: $(VENV)/ready  ## everything; fetches the real clients once
+test: $(VENV)/ready  ## everything; fetches the real agents once
 	$(BIN)/python -m pytest -q -n 3 $(ARGS)
 
-test-fast: $(VENV)/ready  ## without real clients and the browser
+test-fast: $(VENV)/ready  ## without real agents and the browser
 	$(BIN)/python -m pytest -q -n 3 -m "not real" $(ARGS)
 
 smoke: .venv-3.9/ready  ## a little of every room and both scripts, on the oldest Python

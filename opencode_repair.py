@@ -141,7 +141,7 @@ def explain(error: BaseException) -> str:
     return f"{error.filename or 'system error'}: {error.strerror}. {advice}, then try again."
 
 
-def member(record: Any, key: str, kind: type[T]) -> T:
+def get_typed(record: Any, key: str, kind: type[T]) -> T:
     """`record[key]` of foreign JSON if it has that type, else the type's empty value."""
     value = record.get(key) if isinstance(record, dict) else None
     return value if isinstance(value, kind) else kind()
@@ -488,15 +488,15 @@ class Part(NamedTuple):
 
     @property
     def text(self) -> str:
-        return member(self.data, "text", str)
+        return get_typed(self.data, "text", str)
 
     @property
     def state(self) -> Json:
-        return member(self.data, "state", dict)
+        return get_typed(self.data, "state", dict)
 
     @property
     def metadata(self) -> Json:
-        return member(self.data, "metadata", dict)
+        return get_typed(self.data, "metadata", dict)
 
     def changed(self, **fields: Any) -> Edit:
         """Return the edit that sets these fields."""
@@ -530,7 +530,7 @@ class Message(NamedTuple):
     @property
     def model(self) -> str:
         """The model, as `provider/model`."""
-        source = member(self.data, "model", dict) if self.role == "user" else self.data
+        source = get_typed(self.data, "model", dict) if self.role == "user" else self.data
         return f"{source.get('providerID')}/{source.get('modelID')}"
 
     @property
@@ -588,7 +588,7 @@ class History:
                 part = Part(key, data["type"] if data else "", data or {})
                 parts.setdefault(key.parent, []).append(part)
             elif key.kind == "message":
-                created = member(member(data, "time", dict), "created", int) or created
+                created = get_typed(get_typed(data, "time", dict), "created", int) or created
                 role, own = data["role"] if data else "", parts.setdefault(key.id, [])
                 self.messages.append(Message(key, role, created, data or {}, own))
             else:
@@ -828,7 +828,7 @@ class Tagged(Schema):
             return False
 
     def convert(self, value: Any, hint: Any) -> Any:
-        tag = member(value, self.tag, str)
+        tag = get_typed(value, self.tag, str)
         tag = tag if tag in self.variants else self.fallback
         if not tag or type(value) is not dict:
             return MISSING
@@ -1110,15 +1110,15 @@ class Storage:
 
     def row(self, session_id: str, data: Optional[Json]) -> Session:
         """Build the list entry for a session's record."""
-        times = member(data, "time", dict)
+        times = get_typed(data, "time", dict)
         usual = data and NOT_JSON not in data.values() and not data.get("revert")
         return Session(
             id=session_id,
-            title=member(data, "title", str) if data else "(unreadable session file)",
-            directory=member(data, "directory", str),
-            parent_id=member(data, "parentID", str) or None,
-            created=member(times, "created", int),
-            updated=member(times, "updated", int),
+            title=get_typed(data, "title", str) if data else "(unreadable session file)",
+            directory=get_typed(data, "directory", str),
+            parent_id=get_typed(data, "parentID", str) or None,
+            created=get_typed(times, "created", int),
+            updated=get_typed(times, "updated", int),
             store=self.name,
             version=self.version(data) if data and usual else "",
         )
@@ -1337,7 +1337,7 @@ class JsonFiles(Storage):
         return encode_json({**value, **ids} if "id" in value else {**ids, **value}, indent=2)
 
     def version(self, session: Json) -> str:
-        numbers = [int(n) for n in re.findall(r"\d{1,9}", member(session, "version", str))[:3]]
+        numbers = [int(n) for n in re.findall(r"\d{1,9}", get_typed(session, "version", str))[:3]]
         return "B" if numbers >= [1, 1, 65] else "A"
 
     def with_backup_id(self, session: Json, backup_id: str) -> Json:
@@ -1393,7 +1393,7 @@ class JsonFiles(Storage):
         """
         folder, pending = self.journal(session_id), self.is_half_written(session_id)
         plan = parse_object(read_bytes(f"{folder}/plan.json")) if pending else None
-        for step in member(plan, "steps", list):
+        for step in get_typed(plan, "steps", list):
             if not is_record_key(step[:3] if isinstance(step, list) and len(step) == 5 else None):
                 raise RepairError(f"{folder}/plan.json is damaged. Delete its folder.")
             target, (was, staged) = self.file(Key(*step[:3])), step[3:]
@@ -1965,8 +1965,8 @@ class V1Tables(Storage):
             return self.decode_session(raw)
         data = readable(key, parse_column(raw["data"]))
         if data and key.kind == "message":  # the order goes by the column, and "latest" by the JSON
-            times = member(data, "time", dict)
-            if member(raw, "time_created", int) > member(times, "created", int):
+            times = get_typed(data, "time", dict)
+            if get_typed(raw, "time_created", int) > get_typed(times, "created", int):
                 stored, data = data, {**data, "time": {**times, "created": raw["time_created"]}}
                 hides_fault = V1_MESSAGE.accepts(data) and not V1_MESSAGE.accepts(stored)
                 if hides_fault and self.version({}) == "D":
@@ -1979,7 +1979,7 @@ class V1Tables(Storage):
             row = self.encode_session(key, value, row)
         else:
             body = omit(value, "id", "sessionID", "messageID")
-            created = member(member(value, "time", dict), "created", int)
+            created = get_typed(get_typed(value, "time", dict), "created", int)
             row = {"time_created": created or now_ms(), "time_updated": created or now_ms(), **row}
             row.update(id=key.id, session_id=session_id, data=encode_json(body).decode())
             if key.kind == "part":
@@ -1995,7 +1995,7 @@ class V1Tables(Storage):
         blank = {**texts, "time_created": 0, "time_updated": 0}
         row = {**blank, **row, "id": key.id, "project_id": key.parent}
         for column, path in SESSION_COLUMNS.items():
-            field = (member(value, path[0], dict) if len(path) == 2 else value).get(path[-1])
+            field = (get_typed(value, path[0], dict) if len(path) == 2 else value).get(path[-1])
             if isinstance(field, (str, int)):
                 text = isinstance(field, str) and field != row.get(column)
                 row[column] = str(field).encode(errors="replace").decode() if text else field
@@ -2004,7 +2004,7 @@ class V1Tables(Storage):
                 row[column] = encode_json(value[column]).decode() if column in value else None
         if row["directory"] != before.get("directory"):  # `path` is that, from the project's root
             project = [*self.project(key.parent), self.new_project][0]
-            root = member(project, "worktree", str) or "/"
+            root = get_typed(project, "worktree", str) or "/"
             inside = is_within(row["directory"], root)
             row["path"] = row["directory"][len(root) :].lstrip("/") if inside else ""
         return row
@@ -2015,7 +2015,7 @@ class V1Tables(Storage):
     def with_backup_id(self, session: Json, backup_id: str) -> Json:
         if self.version(session) == "C" or not isinstance(session.get("metadata") or {}, dict):
             return session
-        metadata = {**member(session, "metadata", dict), BACKUP_FIELD: backup_id}
+        metadata = {**get_typed(session, "metadata", dict), BACKUP_FIELD: backup_id}
         return {**session, "metadata": metadata}
 
     def change(self, key: Key, row: Optional[Raw], exists: bool) -> None:
@@ -2057,8 +2057,11 @@ class V1Tables(Storage):
             if self.delete_empty_project and not self.has_sessions_in(project_id):
                 self.database.query("DELETE FROM project WHERE id = ?", project_id)
         elif not self.project(project_id):
-            root = "/" if project_id == "global" else member(session, "directory", str)
-            row = {"id": project_id, "worktree": member(self.new_project, "worktree", str) or root}
+            root = "/" if project_id == "global" else get_typed(session, "directory", str)
+            row = {
+                "id": project_id,
+                "worktree": get_typed(self.new_project, "worktree", str) or root,
+            }
             times = dict.fromkeys(("time_created", "time_updated"), now_ms())
             vcs = None if project_id == "global" else "git"
             self.database.insert("project", {**row, **times, "vcs": vcs, "sandboxes": "[]"})
@@ -2101,7 +2104,7 @@ NO_RESULT = "[The call gave no result.]"
 
 def is_content(entry: Any) -> bool:
     """Return whether a value is a valid text or file entry of a tool's result."""
-    names = ("text",) if member(entry, "type", str) == "text" else ("type", "uri", "mime")
+    names = ("text",) if get_typed(entry, "type", str) == "text" else ("type", "uri", "mime")
     return isinstance(entry, dict) and all(isinstance(entry.get(name), str) for name in names)
 
 
@@ -2112,12 +2115,14 @@ def conforming_state(state: Json) -> Json:
         return with_defaults(state, input="")
     if status == "running":
         return with_defaults(state, input={}, metadata={})
-    content = list(filter(is_content, member(state, "content", list)))
+    content = list(filter(is_content, get_typed(state, "content", list)))
     if status == "completed" or (content and status != "error"):
-        content = content or [{"type": "text", "text": member(state, "output", str) or NO_RESULT}]
+        content = content or [
+            {"type": "text", "text": get_typed(state, "output", str) or NO_RESULT}
+        ]
         return with_defaults({**state, "status": "completed", "content": content}, input={})
-    message = member(state, "error", str) or NO_RESULT
-    error = with_defaults(member(state, "error", dict), type="tool.execution", message=message)
+    message = get_typed(state, "error", str) or NO_RESULT
+    error = with_defaults(get_typed(state, "error", dict), type="tool.execution", message=message)
     state = {**omit(state, "content"), "status": "error", "error": error}
     return with_defaults({**state, "content": content} if content else state, input={})
 
@@ -2128,25 +2133,25 @@ def conforming_item(item: Json, time_ms: int) -> Json:
     One missing field stops the whole session from loading.
     """
     if item["type"] == "tool" or "time" in item:
-        item = {**item, "time": with_defaults(member(item, "time", dict), created=time_ms)}
+        item = {**item, "time": with_defaults(get_typed(item, "time", dict), created=time_ms)}
     if item["type"] == "tool":
-        item = {**item, "state": conforming_state(member(item, "state", dict))}
+        item = {**item, "state": conforming_state(get_typed(item, "state", dict))}
     valid: Json = V2_ITEM.coerce(item)
     return valid
 
 
 def conforming_row(kind: str, data: Json, time_ms: int) -> Json:
     """Return a message row's data with every field that OpenCode 2 requires."""
-    data = {**data, "time": with_defaults(member(data, "time", dict), created=time_ms)}
+    data = {**data, "time": with_defaults(get_typed(data, "time", dict), created=time_ms)}
     if kind == "assistant":
-        model = with_defaults(member(data, "model", dict), id="unknown", providerID="unknown")
+        model = with_defaults(get_typed(data, "model", dict), id="unknown", providerID="unknown")
         data = with_defaults({**data, "model": model}, agent="build", content=[])
         if data.get("finish", "stop") not in FINISHES:
             data["finish"] = "unknown"
     if "error" in data and not data["error"]:
         del data["error"]
     elif "error" in data:
-        data["error"] = with_defaults(member(data, "error", dict), type="unknown", message="")
+        data["error"] = with_defaults(get_typed(data, "error", dict), type="unknown", message="")
     valid: Json = V2_ROWS[kind].coerce(data)
     return valid
 
@@ -2155,10 +2160,10 @@ def error_record(error: Json) -> Optional[Json]:
     """Convert an OpenCode 2 error to OpenCode 1's format."""
     if not error:
         return None
-    kind, status = member(error, "type", str), error.get("status")
+    kind, status = get_typed(error, "type", str), error.get("status")
     if not status and kind in ("provider.invalid-request", "provider.unsupported-operation"):
         status = 400
-    body = member(error.get("response"), "body", str)
+    body = get_typed(error.get("response"), "body", str)
     data = {"message": error.get("message"), "statusCode": status, "responseBody": body}
     return {"name": ERROR_NAMES.get(kind, "APIError"), "data": data}
 
@@ -2166,7 +2171,7 @@ def error_record(error: Json) -> Optional[Json]:
 def stored_error(error: Json) -> Json:
     """Convert an OpenCode 1 error to OpenCode 2's format, as the upgrade does."""
     kind = "aborted" if error.get("name") == "MessageAbortedError" else "provider.error"
-    return {"type": kind, "message": member(error.get("data"), "message", str)}
+    return {"type": kind, "message": get_typed(error.get("data"), "message", str)}
 
 
 def native_fields(item: Json) -> Json:
@@ -2178,7 +2183,7 @@ def native_fields(item: Json) -> Json:
 
 def file_record(file: Any, blobs: dict[str, bytes]) -> Optional[Json]:
     """Convert an OpenCode 2 file to a part, inlining its blob. Return None if it is invalid."""
-    mime, url = member(file, "mime", str), member(file, "uri", str)
+    mime, url = get_typed(file, "mime", str), get_typed(file, "uri", str)
     if not mime or not (url or isinstance(file.get("data"), str)):
         return None
     if url in blobs:
@@ -2196,7 +2201,7 @@ def prompt_file_record(file: Any, blobs: dict[str, bytes]) -> Optional[Json]:
         except ValueError:
             return None
         record = {"type": "text", "text": text, "stored": file}
-    if record and not member(file, "source", dict):
+    if record and not get_typed(file, "source", dict):
         record[MALFORMED] = True
     return record
 
@@ -2208,7 +2213,7 @@ def text_of(content: list[Json]) -> str:
 
 def item_record(item: Any, time_ms: int, blobs: dict[str, bytes]) -> Optional[Json]:
     """Convert an item of a reply's content to a part. Return None if its type is unknown."""
-    if member(item, "type", str) not in CONTENT:
+    if get_typed(item, "type", str) not in CONTENT:
         return None
     valid, native = conforming_item(item, time_ms), native_fields(item)
     record = {"type": item["type"], "metadata": {"native": native}, "stored": valid}
@@ -2239,10 +2244,10 @@ def text_file(text: str, old: Json) -> Json:
 
 def stored_file(record: Json, in_prompt: bool) -> Json:
     """Convert a file part to OpenCode 2's format, for a prompt or a tool's result."""
-    file, url = {**member(record, "stored", dict), "mime": record["mime"]}, record["url"]
+    file, url = {**get_typed(record, "stored", dict), "mime": record["mime"]}, record["url"]
     if record.get("filename"):
         file["name"] = record["filename"]
-    if not member(file, "uri", str).startswith("media:"):  # that names a blob, which stays
+    if not get_typed(file, "uri", str).startswith("media:"):  # that names a blob, which stays
         file.update({"data": url.partition(",")[2]} if in_prompt else {"type": "file", "uri": url})
     return with_defaults(file, source={"type": "inline"}) if in_prompt else file
 
@@ -2254,26 +2259,26 @@ def stored_state(state: Json, old: Json) -> Json:
         return {**old, "input": state["input"]} if status == "running" else old
     new = {**old, "status": status, "input": state.get("input")}
     if status != "completed":
-        error = {**member(old, "error", dict), "message": state.get("error")}
+        error = {**get_typed(old, "error", dict), "message": state.get("error")}
         return {**new, "status": "error", "error": error}
-    content, output = member(old, "content", list), member(state, "output", str)
+    content, output = get_typed(old, "content", list), get_typed(state, "output", str)
     texts = [entry for entry in content if entry["type"] == "text"]
     if text_of(texts) != output or not content:
         texts = [{"type": "text", "text": output}]
-    files = [stored_file(file, False) for file in member(state, "attachments", list)]
+    files = [stored_file(file, False) for file in get_typed(state, "attachments", list)]
     return {**omit(new, "error"), "content": texts + files}
 
 
 def stored_item(part: Part, time_ms: int) -> Json:
     """Convert a part to an item of an OpenCode 2 reply."""
-    old = member(part.data, "stored", dict)
+    old = get_typed(part.data, "stored", dict)
     item = {**omit(old, "native", "providerState", "state"), "type": part.type}
     # OpenCode 1's metadata goes one level down, where an upgrade puts it and nothing sends it.
     native = part.metadata.get("native") if old else omit(part.metadata, REPAIR_NOTE)
     if native:
         item["native"] = native
     if part.type == "tool":
-        state = stored_state(part.state, member(old, "state", dict))
+        state = stored_state(part.state, get_typed(old, "state", dict))
         item.update(id=part.data.get("callID"), name=part.data.get("tool"), state=state)
     else:
         item["text"] = part.text
@@ -2286,17 +2291,17 @@ def part_records(kind: str, data: Json, blobs: dict[str, bytes]) -> list[Optiona
         return [item_record(item, data["time"]["created"], blobs) for item in data["content"]]
     if kind == "compaction":
         return [
-            {"type": "compaction", "tail_start_id": member(data.get("metadata"), "keepID", str)}
+            {"type": "compaction", "tail_start_id": get_typed(data.get("metadata"), "keepID", str)}
         ]
-    text = member(data.get("output"), "output", str) if kind == "shell" else data["text"]
-    files = [prompt_file_record(file, blobs) for file in member(data, "files", list)]
+    text = get_typed(data.get("output"), "output", str) if kind == "shell" else data["text"]
+    files = [prompt_file_record(file, blobs) for file in get_typed(data, "files", list)]
     return [{"type": "text", "text": text}, *files]
 
 
 def summary_records(data: Json) -> list[Optional[Json]]:
     """Convert a compaction's summary, and any tail stored as text, to parts."""
-    records: list[Optional[Json]] = [{"type": "text", "text": member(data, "summary", str)}]
-    recent = member(data.get("metadata"), RECENT, str) or member(data, RECENT, str)
+    records: list[Optional[Json]] = [{"type": "text", "text": get_typed(data, "summary", str)}]
+    recent = get_typed(data.get("metadata"), RECENT, str) or get_typed(data, RECENT, str)
     if recent:
         records.append({"type": "text", "text": recent, RECENT: True})
     return records
@@ -2308,7 +2313,7 @@ def message_record(kind: str, data: Json, model: Json, time_ms: int) -> Json:
     record = {"time": {**data["time"], "created": time_ms}, "metadata": data.get("metadata")}
     if kind not in ("assistant", "idle"):
         return {**record, "role": "user", "model": ids, "stored": data}
-    outcome = {"finish": data.get("finish"), "error": error_record(member(data, "error", dict))}
+    outcome = {"finish": data.get("finish"), "error": error_record(get_typed(data, "error", dict))}
     return {**record, "role": "assistant", **ids, **outcome, "stored": data}
 
 
@@ -2335,12 +2340,12 @@ def message_records(
             problem = f"It has a message of type {one_line(str(kind))}, so it was not examined"
             raise RepairError(f"{problem}. A newer opencode_repair.py may support that type.")
         # The records are ordered by time, so times are made to follow the rows' order.
-        time_ms = max(member(row, "time_created", int), time_ms + 1)
+        time_ms = max(get_typed(row, "time_created", int), time_ms + 1)
         data = conforming_row(kind, found or {}, time_ms)
         if found is None or (kind in EVENT_ROWS and data != found):
             add(name, None, [item_record(item, time_ms, blobs) for item in items.get(name, ())])
             continue
-        model = member(data, "model", dict) if kind in ("assistant", "model-switched") else model
+        model = get_typed(data, "model", dict) if kind in ("assistant", "model-switched") else model
         message = message_record(kind, data, model, time_ms)
         if data != found:
             message[MALFORMED] = True
@@ -2367,7 +2372,7 @@ def message_records(
 def stored_compaction(old: Json, parts: list[Part]) -> Json:
     """Return a compaction row's data, updated from its parts."""
     data = omit(old, "finish")
-    metadata = dict(member(old, "metadata", dict))
+    metadata = dict(get_typed(old, "metadata", dict))
     texts = []
     for part in parts:
         if part.type == "compaction" and part.data.get("tail_start_id"):
@@ -2391,7 +2396,7 @@ def stored_message(kind: str, message: Message) -> Json:
     For a compaction, pass its summary, with the parts of both the prompt and the summary.
     """
     source = message.data
-    data = dict(member(source, "stored", dict))
+    data = dict(get_typed(source, "stored", dict))
     texts = [part for part in message.parts if part.type == "text"]
     if kind == "assistant":
         parts = (part for part in message.parts if part.type in CONTENT)
@@ -2405,20 +2410,20 @@ def stored_message(kind: str, message: Message) -> Json:
         data = stored_compaction(data, message.parts)
     elif kind == "shell":
         if "output" in data:
-            data["output"] = {**member(data, "output", dict), "output": texts[0].text}
+            data["output"] = {**get_typed(data, "output", dict), "output": texts[0].text}
     else:
         data["text"], files = texts[0].text if texts else "", []
         for part in message.parts:
             if part in texts[1:]:
-                files.append(text_file(part.text, member(part.data, "stored", dict)))
-            elif part.type == "file" and re.match("data:|media:", member(part.data, "url", str)):
+                files.append(text_file(part.text, get_typed(part.data, "stored", dict)))
+            elif part.type == "file" and re.match("data:|media:", get_typed(part.data, "url", str)):
                 files.append(stored_file(part.data, True))
         if files or "files" in data:
             data["files"] = files
     for part in message.parts:
         if REPAIR_NOTE in part.metadata:
             note = {REPAIR_NOTE: part.metadata[REPAIR_NOTE]}
-            data["metadata"] = {**member(data, "metadata", dict), **note}
+            data["metadata"] = {**get_typed(data, "metadata", dict), **note}
     return conforming_row(kind, data, message.created)
 
 
@@ -2434,7 +2439,7 @@ def imported_rows(history: History) -> Iterator[tuple[str, str, Json]]:
         for number, step in enumerate(message.steps() or [[]]):
             data = stored_message("assistant", message._replace(parts=step))
             yield f"{name}{number or ''}", "assistant", data
-        compaction = compactions.get(member(message.data, "parentID", str))
+        compaction = compactions.get(get_typed(message.data, "parentID", str))
         if compaction and message.is_finished_summary:
             data = {"status": "completed", "reason": "auto", "summary": ""}
             both = message._replace(data={"stored": data}, parts=[compaction, *message.parts])
@@ -2505,7 +2510,9 @@ class V2Tables(V1Tables):
         if "kv" not in self.database.columns:
             return False
         marks = self.database.rows("kv", "key = 'migration.v1-v2'")
-        return any(member(parse_object(m.get("value")), "phase", str) == "completed" for m in marks)
+        return any(
+            get_typed(parse_object(m.get("value")), "phase", str) == "completed" for m in marks
+        )
 
     def read_outline(
         self, reader: sqlite3.Connection, session_id: str, check_messages: MessageCheck
@@ -2535,7 +2542,7 @@ class V2Tables(V1Tables):
     def of_kind(self, kind: str, snapshot: Snapshot, order: str) -> list[Json]:
         """Return the snapshot's rows of one kind, sorted by the column `order`."""
         rows = (row for key, row in snapshot.items() if key.kind == kind and isinstance(row, dict))
-        return sorted(rows, key=lambda row: member(row, order, int))
+        return sorted(rows, key=lambda row: get_typed(row, order, int))
 
     def records(self, snapshot: Snapshot) -> Records:
         records = {k: self.decode(k, row) for k, row in snapshot.items() if k.kind == "session"}
@@ -2543,7 +2550,7 @@ class V2Tables(V1Tables):
         for row in self.of_kind("part", snapshot, "ordinal"):
             items.setdefault(row["message_id"], []).append(parse_column(row["data"]))
         blobs = self.of_kind("blob", snapshot, "bytes")
-        media = {f"media:{row['hash']}": member(row, "data", bytes) for row in blobs}
+        media = {f"media:{row['hash']}": get_typed(row, "data", bytes) for row in blobs}
         rows = [
             (row, parse_column(row["data"])) for row in self.of_kind("message", snapshot, "seq")
         ]
@@ -2579,7 +2586,7 @@ class V2Tables(V1Tables):
         Content in `session_part` stays there.
         """
         own = [p for p in self.of_kind("part", snapshot, "ordinal") if p["message_id"] == row["id"]]
-        for part, item in itertools.zip_longest(own, member(data, "content", list)[: len(own)]):
+        for part, item in itertools.zip_longest(own, get_typed(data, "content", list)[: len(own)]):
             if not item:
                 del snapshot[self.key("part", part)]
             elif item != parse_column(part["data"]):
@@ -2856,8 +2863,8 @@ def number_in(pattern: str, text: str) -> Optional[float]:
 
 def error_text(error: Json) -> str:
     """Return an error's message and response body as one text, for pattern matching."""
-    data = member(error, "data", dict)
-    text = f"{member(data, 'message', str)}\n{member(data, 'responseBody', str)}"[:20_000]
+    data = get_typed(error, "data", dict)
+    text = f"{get_typed(data, 'message', str)}\n{get_typed(data, 'responseBody', str)}"[:20_000]
     if data.get("statusCode") == 413:
         return f"{text}\nHTTP 413"
     if error.get("name") == "ContextOverflowError":
@@ -2874,7 +2881,7 @@ def is_refusal(error: Json) -> bool:
         return False
     if error.get("name") in ("ContextOverflowError", "ContentFilterError"):
         return True
-    status, text = member(error.get("data"), "statusCode", int), error_text(error)
+    status, text = get_typed(error.get("data"), "statusCode", int), error_text(error)
     if mentions(ABOUT_THE_REQUEST, text):
         return True
     if status in ACCOUNT_OR_TRANSIENT:
@@ -2882,7 +2889,7 @@ def is_refusal(error: Json) -> bool:
     if mentions(NOT_ABOUT_THE_SESSION, text):
         # A refusal may mention an account too, as in "prompt is too long; see your quota".
         return status in (400, 413, 422) and mentions(CONTENT_PROBLEM, text)
-    permanent = status >= 400 or member(error, "data", dict).get("isRetryable") is False
+    permanent = status >= 400 or get_typed(error, "data", dict).get("isRetryable") is False
     return (permanent and status < 500) or mentions(INVALID_REQUEST, text)
 
 
@@ -2938,7 +2945,7 @@ def is_foreign(signature: str) -> bool:
 
 def before_revert(history: History) -> list[Message]:
     """Return the messages that are not hidden by an undo. The next prompt deletes the rest."""
-    revert = member(history.session, "revert", dict)
+    revert = get_typed(history.session, "revert", dict)
     for index, message in enumerate(history.messages):
         if message.key.id == revert.get("messageID"):
             return history.messages[: index + bool(revert.get("partID"))]
@@ -2951,7 +2958,7 @@ def after_compaction(messages: list[Message], version: str) -> list[Message]:
     for index in reversed(range(len(messages))):
         message = messages[index]
         if message.role == "assistant" and message.is_finished_summary:
-            answered.add(member(message.data, "parentID", str))
+            answered.add(get_typed(message.data, "parentID", str))
         elif message.key.id in answered:
             for part in (part for part in message.parts if part.type == "compaction"):
                 tail = part.data.get("tail_start_id") if version == "D" else None
@@ -2985,15 +2992,15 @@ def is_sent(message: Message, version: str) -> bool:
     error = message.data.get("error")
     if not error or message.role == "user" or version == "E":
         return bool(message.parts)
-    aborted = member(error, "name", str) == "MessageAbortedError"
+    aborted = get_typed(error, "name", str) == "MessageAbortedError"
     return aborted and any(part.type not in ("step-start", "reasoning") for part in message.parts)
 
 
 def repair_notes(history: History) -> list[Json]:
     """Return the notes that earlier repairs left in the session (see REPAIR_NOTE)."""
     holders = [part.metadata for part in history.parts()]
-    holders += [member(message.data, "metadata", dict) for message in history.messages]
-    return [member(holder, REPAIR_NOTE, dict) for holder in holders if REPAIR_NOTE in holder]
+    holders += [get_typed(message.data, "metadata", dict) for message in history.messages]
+    return [get_typed(holder, REPAIR_NOTE, dict) for holder in holders if REPAIR_NOTE in holder]
 
 
 class Attachment(NamedTuple):
@@ -3005,12 +3012,12 @@ class Attachment(NamedTuple):
 
     @property
     def mime(self) -> str:
-        return member(self.file, "mime", str)
+        return get_typed(self.file, "mime", str)
 
     @property
     def size(self) -> int:
         """The length of its base64, which is what is sent."""
-        url = member(self.file, "url", str)
+        url = get_typed(self.file, "url", str)
         return len(url) - url.find(",") - 1
 
     @property
@@ -3050,7 +3057,7 @@ class Request:
         self.recent_refusals = "\n".join(error_text(message.error) for message in self.refusals[:8])
         self.note: Json = {}  # left by the repair that handled the last refusal
         for note in repair_notes(history) if self.refusals else ():
-            if self.refusals[0].key.id in member(note, "answers", str).split():
+            if self.refusals[0].key.id in get_typed(note, "answers", str).split():
                 self.note = note
         self.refusal = refusal or ""  # the last refusal's text, unless a repair has handled it
         if refusal is None and self.refusals and not self.note:
@@ -3077,14 +3084,17 @@ class Request:
         found = []
         for message in self.sent:
             for part in message.parts:
-                files = member(part.data.get("state"), "attachments", list)
+                files = get_typed(part.data.get("state"), "attachments", list)
                 if part.type == "file":
                     files = [part.data]
-                elif files and member(part.state, "time", dict).get("compacted"):
+                elif files and get_typed(part.state, "time", dict).get("compacted"):
                     files = []
                 for file in files:
-                    is_text = member(file, "mime", str) in ("text/plain", "application/x-directory")
-                    if member(file, "url", str).startswith("data:") and not is_text:
+                    is_text = get_typed(file, "mime", str) in (
+                        "text/plain",
+                        "application/x-directory",
+                    )
+                    if get_typed(file, "url", str).startswith("data:") and not is_text:
                         found.append(Attachment(message, part, file))
         return found
 
@@ -3151,7 +3161,7 @@ def session_finding(
 
 def without_metadata(data: Json, *names: str) -> Json:
     """Remove these fields from every provider's metadata. Return `data` itself if it has none."""
-    for provider, fields in member(data, "metadata", dict).items():
+    for provider, fields in get_typed(data, "metadata", dict).items():
         if isinstance(fields, dict) and fields.keys() & set(names):
             data = {**data, "metadata": {**data["metadata"], provider: omit(fields, *names)}}
     return data
@@ -3207,7 +3217,7 @@ def unreadable_session(request: Request) -> Findings:
         yield session_finding(explanation, "Clear it.", Edit(history.key, data))
     if history.session:
         return
-    folders = (member(m.data.get("path"), "cwd", str) for m in reversed(history.messages))
+    folders = (get_typed(m.data.get("path"), "cwd", str) for m in reversed(history.messages))
     prompts = (message for message in history.messages if message.role == "user")
     texts = (part.text for message in prompts for part in message.parts if part.type == "text")
     times = [message.created for message in history.messages] or [request.setting.now]
@@ -3237,7 +3247,7 @@ def rebuilt_message(history: History, index: int) -> Json:
     ids = {"providerID": provider, "modelID": model}
     if not reply:
         return {"role": "user", "time": {"created": created}, "agent": agent, "model": ids}
-    folder = member(history.session, "directory", str)
+    folder = get_typed(history.session, "directory", str)
     return {
         "role": "assistant",
         "time": {"created": created, "completed": created},
@@ -3285,8 +3295,10 @@ def convertible_state(state: Json, time_ms: int) -> Json:
         state, output=NO_RESULT if output is None else valid_json(output), time=times
     )
     if files:
-        listed = member(state, "attachments", list)
-        usable = [file for file in listed if member(file, "url", str) and member(file, "mime", str)]
+        listed = get_typed(state, "attachments", list)
+        usable = [
+            file for file in listed if get_typed(file, "url", str) and get_typed(file, "mime", str)
+        ]
         valid = {**valid, "attachments": usable}
     return state if valid == state else with_defaults(valid, title="", metadata={})
 
@@ -3328,7 +3340,7 @@ def incomplete_records(request: Request) -> Findings:
             if data != part.data and not part.text:
                 # The signature was made for the text that is lost.
                 data = without_metadata(data, *SIGNATURE_FIELDS)
-        elif not (member(data, "url", str) and member(data, "mime", str)):
+        elif not (get_typed(data, "url", str) and get_typed(data, "mime", str)):
             yield part_finding(part, "A file has no URL or type.", REMOVE_FIX, Edit(part.key, None))
         passed_on = message.role == "assistant" and request.sends_signatures(message)
         if passed_on and not is_provider_metadata(data.get("metadata")):
@@ -3350,7 +3362,7 @@ def message_hints(history: History) -> Iterator[tuple[Message, Json]]:
     """
     messages = [message for message in history.messages if message.role]
     known = {"providerID": "unknown", "modelID": "unknown", "agent": "build"}
-    folder, prompt = member(history.session, "directory", str), None
+    folder, prompt = get_typed(history.session, "directory", str), None
     for message, following in zip(messages, [*messages[1:], None]):
         sources = [message.data]
         if message.role == "user":
@@ -3358,8 +3370,8 @@ def message_hints(history: History) -> Iterator[tuple[Message, Json]]:
             if following and following.role == "assistant":
                 sources.insert(0, following.data)
         for data in sources:
-            fields = {"agent": data.get("mode"), **data, **member(data, "model", dict)}
-            known = {name: member(fields, name, str) or known[name] for name in known}
+            fields = {"agent": data.get("mode"), **data, **get_typed(data, "model", dict)}
+            known = {name: get_typed(fields, name, str) or known[name] for name in known}
         hints = {
             "model": omit(known, "agent"),
             "mode": known["agent"],
@@ -3391,7 +3403,7 @@ def valid_part(session_id: str, message: Message, part: Part) -> Optional[Json]:
         **text_hints(part.data, "text"),
         "time": {"created": message.created} if part.type == "retry" else times,
         "state": {**state, "time": times, "attachments": ids},
-        "reason": member(message.data, "finish", str) or "unknown",
+        "reason": get_typed(message.data, "finish", str) or "unknown",
     }
     data = with_defaults(part.data, state={}) if part.type == "tool" else part.data
     valid: Json = V1_PART.coerce(data, hints)
@@ -3433,7 +3445,7 @@ def schema_violations(request: Request) -> Findings:
 def moved_directory(request: Request) -> Findings:
     """Report a session whose project folder no longer exists."""
     history, new = request.history, request.setting.new_directory
-    old = member(history.session, "directory", str)
+    old = get_typed(history.session, "directory", str)
     if request.setting.directory_exists or old == new:
         return
     explanation = f"Its folder, {old}, is gone."
@@ -3452,13 +3464,16 @@ def future_timestamps(request: Request) -> Findings:
     if not future:
         return
     # Before the prompts that went unanswered since, but after the one that these answer.
-    parents = {member(message.data, "parentID", str) for message in future}
+    parents = {get_typed(message.data, "parentID", str) for message in future}
     sane = [m for m in messages if m.created <= now + CLOCK_SLACK]
     times = [m.created for m in sane if m.role == "assistant" or m.key.id in parents]
     before_all = min([now, *(m.created for m in sane)]) - len(future) - 1
     start = min(max(times, default=before_all), now - len(future))
     for time_ms, message in enumerate(sorted(future, key=lambda each: each.created), start + 1):
-        moved = {**dict.fromkeys(member(message.data, "time", dict), time_ms), "created": time_ms}
+        moved = {
+            **dict.fromkeys(get_typed(message.data, "time", dict), time_ms),
+            "created": time_ms,
+        }
         edit = Edit(message.key, {**message.data, "time": moved})
         date = timestamp(message.created)[:10]
         explanation = f"A message is dated {date}, so new prompts count as answered."
@@ -3512,10 +3527,10 @@ def with_message_ids(data: Optional[Json], names: dict[str, str]) -> Optional[Js
     if not data:
         return data
     fields = ("parentID", "messageID", "tail_start_id")
-    result = {**data, **{f: names[data[f]] for f in fields if member(data, f, str) in names}}
-    if member(data, "revert", dict):
+    result = {**data, **{f: names[data[f]] for f in fields if get_typed(data, f, str) in names}}
+    if get_typed(data, "revert", dict):
         result["revert"] = with_message_ids(data["revert"], names)
-    attachments = member(data.get("state"), "attachments", list)
+    attachments = get_typed(data.get("state"), "attachments", list)
     if attachments:
         files = [
             with_message_ids(each, names) if isinstance(each, dict) else each
@@ -3535,7 +3550,7 @@ def refused_signatures(request: Request) -> Findings:
     culprits = [part for message, part in foreign if request.sends_signatures(message)]
     if refused and not culprits:
         # The refusal may come from the older OpenCode that began the session, which sent them all.
-        began_old = member(request.history.session, "version", str).startswith("1.0.")
+        began_old = get_typed(request.history.session, "version", str).startswith("1.0.")
         own = [part for message, part in signed if request.sends_signatures(message)]
         if own and not (foreign and began_old):
             explanation = f"The provider refused a well-formed signature: {MADE_ELSEWHERE}."
@@ -3597,7 +3612,7 @@ def bad_call_ids(request: Request) -> Findings:
     """Find empty and duplicate tool call ids."""
     seen = set()
     for _, part in request.of_type("tool"):
-        call = legal_name(member(part.data, "callID", str))  # as OpenCode sends it
+        call = legal_name(get_typed(part.data, "callID", str))  # as OpenCode sends it
         if not call or call in seen:
             explanation = (
                 f"Two tool calls share the id {call}." if call else "A tool call has no id."
@@ -3609,7 +3624,7 @@ def bad_call_ids(request: Request) -> Findings:
 
 
 def new_call_id(part: Part) -> str:
-    old = member(part.data, "callID", str)
+    old = get_typed(part.data, "callID", str)
     return "call_" + digest(f"{part.key.id}{old}".encode(errors="replace"))[:24]
 
 
@@ -3617,12 +3632,12 @@ def aborted_calls(request: Request) -> Findings:
     """Find aborted tool calls that the refusal names. OpenCode handles the others by itself."""
     named = set(re.findall(r"[\w-]+(?:[.:][\w-]+)*", request.refusal))
     for message, part in request.of_type("tool"):
-        call, state = member(part.data, "callID", str), part.state
+        call, state = get_typed(part.data, "callID", str), part.state
         if state.get("status") != "completed" and named & {call, legal_name(call)}:
-            output = member(state, "error", str) or NO_RESULT
+            output = get_typed(state, "error", str) or NO_RESULT
             closed = {**omit(state, "error", "raw"), "status": "completed", "output": output}
             times = with_defaults(
-                member(state, "time", dict), start=message.created, end=message.created
+                get_typed(state, "time", dict), start=message.created, end=message.created
             )
             closed = with_defaults({**closed, "time": times}, title="", metadata={})
             data = {
@@ -3638,7 +3653,7 @@ def aborted_calls(request: Request) -> Findings:
 def illegal_tool_names(request: Request) -> Findings:
     """Find tool names that the API does not allow."""
     for _, part in request.of_type("tool"):
-        name = member(part.data, "tool", str)
+        name = get_typed(part.data, "tool", str)
         clean = legal_name(name)[:64] or "invalid"
         if clean != name:
             explanation = f'The tool name "{name[:80]}" is not one that the API allows.'
@@ -3671,7 +3686,7 @@ def longest_side(mime: str, data: bytes) -> int:
 
 def file_start(file: Any) -> bytes:
     """Decode the first 300 kB of a file's data URL."""
-    url = member(file, "url", str)
+    url = get_typed(file, "url", str)
     start = url.find(",") + 1
     try:
         return base64.b64decode(url[start : start + 400_000] + "==")
@@ -3727,7 +3742,7 @@ def is_anthropic_api(request: Request) -> bool:
 
 
 def placeholder_text(file: Json, reason: str) -> str:
-    name = member(file, "filename", str) or member(file, "mime", str)
+    name = get_typed(file, "filename", str) or get_typed(file, "mime", str)
     return f"[The attachment {name} was taken out: {reason}.]"
 
 
@@ -3769,7 +3784,7 @@ def replace_with_placeholders(attachments: Iterable[Attachment], reason: str) ->
         if part.type == "tool":
             state = states.get(part.key, part.state)
             files = [each for each in state["attachments"] if each is not file]
-            output = f"{member(state, 'output', str)}\n{note}"
+            output = f"{get_typed(state, 'output', str)}\n{note}"
             states[part.key] = {**state, "attachments": files, "output": output}
             edit = part.changed(state=states[part.key])
         explanation = f"An attachment cannot be sent: {reason}."
@@ -3834,7 +3849,7 @@ def sent_fields(part: Part) -> Json:
     """Return the fields of a part whose text is sent to the model."""
     if part.type != "tool":
         return {} if part.data.get("ignored") else {"text": part.text}
-    cleared = member(part.state, "time", dict).get("compacted")
+    cleared = get_typed(part.state, "time", dict).get("compacted")
     names = ("input",) if cleared else ("input", "output", "error")
     return {name: part.state[name] for name in names if name in part.state}
 
@@ -3846,7 +3861,7 @@ def kept_tail_fields(message: Message, part: Part) -> Json:
     """
     if part.type == "tool":
         return omit(sent_fields(part), "output")
-    is_shell = "command" in member(message.data, "stored", dict)
+    is_shell = "command" in get_typed(message.data, "stored", dict)
     is_file = message.role == "user" and "stored" in part.data
     if part.type != "text" or is_shell or is_file or message.is_summary:
         return {}
@@ -4322,7 +4337,7 @@ def is_refusal_obsolete(request: Request) -> bool:
         return False
     if refused.error.get("name") == MIGRATED_ERROR or request.setting.left_behind:
         return True
-    backup = member(session, BACKUP_FIELD, str) or member(
+    backup = get_typed(session, BACKUP_FIELD, str) or get_typed(
         session.get("metadata"), BACKUP_FIELD, str
     )
     refused_at = timestamp(refused.created)[:19].replace(":", "-")
@@ -4746,11 +4761,11 @@ class Backup(NamedTuple):
 
     @property
     def created(self) -> int:
-        return member(self.manifest, "created", int)
+        return get_typed(self.manifest, "created", int)
 
     def to_json(self) -> Json:
-        facts = {name: member(self.manifest, name, str) for name in ("title", "reason", "store")}
-        files = len(member(self.manifest, "files", list))
+        facts = {name: get_typed(self.manifest, name, str) for name in ("title", "reason", "store")}
+        files = len(get_typed(self.manifest, "files", list))
         head = {"backup_id": self.id, "session_id": self.session_id or None}
         return {**head, "created_at": timestamp(self.created), **facts, "files": files}
 
@@ -4774,7 +4789,7 @@ def bytes_to_row(data: bytes, key: Key, session_id: str) -> Json:
     if not belongs or key[1:] not in [(str(row.get(t.parent)), str(row.get(t.id))) for t in tables]:
         raise ValueError("a row of another session")
     return {
-        k: base64.b64decode(member(v, "base64", str)) if isinstance(v, dict) else v
+        k: base64.b64decode(get_typed(v, "base64", str)) if isinstance(v, dict) else v
         for k, v in row.items()
     }
 
@@ -4789,7 +4804,7 @@ def open_backup(folder: DataFolder, name: str) -> Backup:
     path = f"{folder.backups}/{name}/manifest.json"
     manifest = parse_object(read_bytes(path)) if os.path.isfile(path) else None
     if not manifest or manifest.get("version") not in (1, BACKUP_VERSION):
-        newer = member(manifest, "version", int) > BACKUP_VERSION
+        newer = get_typed(manifest, "version", int) > BACKUP_VERSION
         upgrade = "It is from a newer opencode_repair.py; upgrade."
         advice = upgrade if newer else "Choose another backup."
         raise RepairError(f"{path} cannot be read. {advice}")
@@ -4815,10 +4830,10 @@ def read_backup(folder: DataFolder, backup: Backup) -> Snapshot:
     def refuse(problem: str) -> NoReturn:
         raise RepairError(f"the backup {backup.id} is damaged: {problem}. Choose another.")
 
-    for entry in member(backup.manifest, "files", list):
-        name = member(entry, "path", str)
+    for entry in get_typed(backup.manifest, "files", list):
+        name = get_typed(entry, "path", str)
         path = os.path.realpath(os.path.join(base, name)) if name.isprintable() else ""
-        if not is_within(path, base) or not is_record_key(member(entry, "record", list)):
+        if not is_within(path, base) or not is_record_key(get_typed(entry, "record", list)):
             refuse(f"it names a path outside its folder ({one_line(name)})")
         data = read_bytes(path) if os.path.isfile(path) else None
         if data is None or digest(data) != entry.get("sha256"):
@@ -4881,9 +4896,11 @@ def create_backup(
     """
     earlier = list_backups(folder, session.id)[-1:]
     known = {
-        member(entry, "sha256", str): f"{folder.backups}/{backup.id}/{member(entry, 'path', str)}"
+        get_typed(
+            entry, "sha256", str
+        ): f"{folder.backups}/{backup.id}/{get_typed(entry, 'path', str)}"
         for backup in earlier
-        for entry in member(backup.manifest, "files", list)
+        for entry in get_typed(backup.manifest, "files", list)
     }
     files = []
     with new_backup_folder(folder) as partial:
@@ -4923,7 +4940,7 @@ def write_index(folder: DataFolder) -> list[Json]:
     """Update backup-manifest.json, an index derived from the backups' own manifests."""
     path = f"{folder.backups}/backup-manifest.json"
     old = parse_object(read_bytes(path)) if os.path.isfile(path) else None
-    known = {member(entry, "backup_id", str): entry for entry in member(old, "backups", list)}
+    known = {get_typed(entry, "backup_id", str): entry for entry in get_typed(old, "backups", list)}
     entries = []
     for name in backup_names(folder):
         with contextlib.suppress(RepairError):
@@ -5030,7 +5047,7 @@ def refuse_if_replying(folder: DataFolder, history: History) -> None:
     last = max(replies, key=lambda message: message.created, default=None)
     if not last:
         return
-    completed = member(last.data.get("time"), "completed", int)
+    completed = get_typed(last.data.get("time"), "completed", int)
     unfinished = not completed and not last.data.get("error")
     between_steps = last.data.get("finish") == "tool-calls" and abs(now_ms() - completed) < 5000
     pids = list(folder.users()) if unfinished or between_steps else []
@@ -5099,7 +5116,7 @@ def apply_plan(
     if successor:
         successor.new_project = folder.files.project(history.key.parent)
         facts = {"absent": True, "new_project": not successor.project(history.key.parent)}
-        children = {member(p.state.get("metadata"), "sessionId", str) for p in history.parts()}
+        children = {get_typed(p.state.get("metadata"), "sessionId", str) for p in history.parts()}
         for name in sorted(children - {""}):
             notes.append(f"Its subagent's session {name} can be imported too.")
     session = session._replace(store=target.name)
@@ -5125,7 +5142,7 @@ def apply_plan(
         problem = remaining_fault(history, plan, after)
         if problem:
             raise RepairError(f"the repair did not pass its check, and was rolled back. {problem}")
-        session = session._replace(directory=member(after.session, "directory", str))
+        session = session._replace(directory=get_typed(after.session, "directory", str))
         session = described(session, after, diagnose(after))
 
     target.write(session.id, old, new, check)
@@ -5136,7 +5153,7 @@ def apply_plan(
 
 def store_of(folder: DataFolder, backup: Backup) -> Storage:
     """Return the store to restore into. OpenCode 1's rows go to its own tables after an upgrade."""
-    name = member(backup.manifest, "store", str).removesuffix(V1_SUFFIX)
+    name = get_typed(backup.manifest, "store", str).removesuffix(V1_SUFFIX)
     generation, rows = backup.manifest.get("generation", 1), backup.manifest.get("format") == "rows"
     for storage in filter(None, map(folder.stores.get, (name, name + V1_SUFFIX))):
         fits = backup.manifest.get("absent") or isinstance(storage, V1Tables) == rows
@@ -5178,7 +5195,7 @@ def restore(folder: DataFolder, backup: Backup, dry_run: bool) -> tuple[int, Opt
         present = any(key.kind == "session" for key in old)
         if present:
             refuse_if_replying(folder, folder.history(storage, old))
-        title = member(backup.manifest, "title", str)
+        title = get_typed(backup.manifest, "title", str)
         session = Session(session_id, title, "", None, 0, 0, storage.name)
         marks = {} if old else {"absent": True}
         safety = create_backup(folder, session, old, "before a restore", None, **marks)
@@ -5331,13 +5348,13 @@ def restore_database(
     folder: DataFolder, backup: Backup, dry_run: bool, progress: Progress
 ) -> Optional[Backup]:
     """Restore a whole database. Return the previous state's backup, or None in a dry run."""
-    name = member(backup.manifest, "store", str)
+    name = get_typed(backup.manifest, "store", str)
     database = next((each for each in folder.databases if each.name == name), None)
     saved = f"{folder.backups}/{backup.id}/{DATABASE_FILE}"
     if not database:
         problem = f"this backup is of {one_line(name)}, which was not found or cannot be read"
         raise RepairError(f"{problem}. Close OpenCode, and copy {saved} to its place.")
-    sizes = [member(entry, "bytes", int) for entry in member(backup.manifest, "files", list)]
+    sizes = [get_typed(entry, "bytes", int) for entry in get_typed(backup.manifest, "files", list)]
     if not os.path.isfile(saved) or sizes != [os.path.getsize(saved)]:
         raise RepairError(f"the backup {backup.id} is damaged: its size is wrong. Choose another.")
     if dry_run:
@@ -5607,7 +5624,9 @@ def detail_text(outcome: Outcome, history: History) -> list[Line]:
             bad = part.key.id in faulty
             if bad or not part.type.startswith("step-"):
                 excerpt = (
-                    part.text or member(part.data, "tool", str) or member(part.data, "mime", str)
+                    part.text
+                    or get_typed(part.data, "tool", str)
+                    or get_typed(part.data, "mime", str)
                 )
                 text = f"{one_line(part.type) or 'unreadable'}: {clip(one_line(excerpt[:200]), 60)}"
                 lines.append([(f"  ✗ {text}", "bad") if bad else (f"    {text}", "")])

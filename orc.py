@@ -1,106 +1,89 @@
 #!/usr/bin/env python3
-"""orc: find, check and resume coding agents' conversations, and run tasks through them.
+"""orc finds, checks, repairs and resumes the sessions of coding agents, and runs tasks with them.
 
-Start with `orc.py continue` or `orc.py --help`. One file, standard library only.
+Start with `orc.py continue` or `orc.py --help`. It is one file, and uses only the standard library.
 
-It has twelve rooms. A room is a few sections behind the door that is named here. Each section has
-one job, and uses only the sections above it.
+The file has four layers. Each layer has sections, and a section uses only the sections above it.
 
-Plumbing: functions
-    Basics            the error type, records, foreign JSON, waiting
-    Text              widths, wrapping, and text made safe for a terminal or a shell (pure)
-    Time              reading and writing dates
-    Files             careful reads and writes, real paths, locks
-    Processes         the process table; starting and signalling programs
-    Panes             finding a process in tmux
-    Workers           work spread over the cores
-    YAML              the subset that state.yaml needs (pure)
+Core: general helpers and the data model. It uses only the standard library.
+    Basics               the error type, records, untrusted JSON, waiting
+    Text                 widths, wrapping, and text made safe for a terminal or a shell (pure)
+    Time                 parsing and formatting dates
+    Files                size-limited reads, atomic writes, real paths, locks
+    Processes            the process table; starting and signalling programs
+    Panes                finding a process in tmux
+    Workers              running a function on several cores
+    YAML                 the subset that state.yaml needs (pure)
+    Validators           checking values from a file, a flag or a request (pure)
+    Task model           a task's fields, statuses and file format
+    Session model        sessions, summaries, turns and findings of any agent (pure)
 
-Model: Task, Session, Turn
-    Checks            of values from a file, a flag or a request (pure)
-    Tasks             a task's fields, statuses and file
-    Conversations     rows, summaries, turns and findings, whichever client they are of (pure)
+Adapters: git, storage and the agents. Only the sections from Agent to Agents name an agent.
+    Repository location  a directory's repository and worktree, read from git's files
+    Git                  snapshots, refs and worktrees, by running git
+    User state           hidden sessions, moved directories and other choices of the user
+    Approvals            which tasks the user created or approved on this machine
+    Journal              transactions, and the records that undo needs
+    Task store           .orc/: task state, event logs, leases, stop requests
+    JSON lines           large files with one record on each line
+    Agent                the interface that every agent implements
+    Agent files          code shared by agents whose sessions are files
+    Claude records       parsing Claude Code's transcripts and its event stream
+    Claude damage        finding what stops a transcript from loading completely (pure)
+    Claude driver        running one turn of a task with Claude Code
+    Claude               Claude Code's sessions, settings and processes
+    Codex driver         running one turn of a task with `codex exec`
+    ACP driver           running one turn of a task with Gemini or OpenCode
+    Codex                Codex's sessions, settings and processes
+    Gemini               Gemini's sessions, settings and processes
+    OpenCode             OpenCode's three storage formats, and calls to opencode_repair.py
+    Agents               the registry of agents, AGENTS
+    Backups              hard links and copies of transcripts, which outlast an agent's clean-up
+    Migration            moving the backups of earlier releases into the backup store
+    Orbital              reading orbital's state files
+    Index                every session's summary and text, cached in SQLite
 
-Repo: Repo, Place
-    Places            the repository and worktree of a folder, read from git's files
-    Git               snapshots, refs and worktrees, by running git
+Services: every decision that orc makes.
+    Workspace            a task's files: checkpoints, its worktree, its diff
+    Handover             a session's turns, rewritten for another agent
+    Catalog              listing sessions, and finding one by its id
+    Search               full-text search of sessions
+    User commands        a task's set-up, verify and notify commands
+    Runner               one task's prompts, phases and iterations
+    Task access          taking a task's lease in order to change it
+    File actions         rewind, remove, clean
+    Delivery             merging or pushing a task's work with ordinary git commands
+    Undo                 listing and reversing journal entries
+    Project              creating, starting, pausing and describing tasks; their next steps
+    Queue                watching the tasks, and starting queued ones
+    Archives             writing an export archive, and reading one without trusting it
+    Carry                resuming, repairing, exporting and handing over one session
+    Forgetting           removing a session's text from everything that orc keeps
+    Import               installing an archive's sessions, work and task
+    Jumps                switching to a tmux pane, and opening windows
+    Status               who needs the user, and what was open before a crash
 
-Store: Store, Journal
-    Marks             what the user said of sessions: hidden rows, moved folders
-    Approvals         which tasks the user created or approved on this machine
-    Journal           changes that are whole or did not happen, and what they replaced
-    Store             .orc/: task state, event log, leases, stop requests
-
-Agents: Agent, Driver. No other room names a client
-    Lines             large files with a record on each line
-    Agent             what every agent offers, down to a headless turn as events
-    Agent files       what agents share whose conversations are files
-    Claude records    what a line of a transcript or of Claude's stream says
-    Claude damage     what keeps a transcript from loading whole (pure)
-    Claude driver     Claude Code's flags and its stream
-    Claude            Claude Code's folder
-    Codex driver      the flags and the stream of `codex exec`
-    ACP driver        the protocol of Gemini and OpenCode, and what their calls may do
-    Codex             Codex's folder
-    Gemini            Gemini's folder
-    OpenCode          OpenCode's three stores, and opencode_repair.py
-    Agents            all of them (table: AGENTS)
-
-Library: Library, BackupStore
-    Workspace         a task's files: checkpoints, its worktree, its diff
-    Backups           hard links and copies of transcripts, which outlast an agent's clean-up
-    Migration         moving the backups of earlier releases into that store
-    Handover          a session's turns, rewritten for another agent
-    Orbital           orbital's state files
-    Index             every conversation's summary and speech, cached in SQLite
-    Library           rows, and the one resolver of ids
-    Search            queries over what was said
-
-Project: Project, Dispatcher
-    User commands     a task's set-up, check and notification
-    Runner            one task's prompts, phases and iterations
-    Writer            becoming a task's only writer
-    File actions      rewind, remove, clean
-    Delivery          merging or pushing a task's work with ordinary git commands
-    Undo              the one list, and taking an entry back
-    Project           creating, starting, pausing and describing tasks; what to do next
-    Queue             watching the tasks, and the dispatcher
-
-Carry: Carry, Import
-    Archives          writing one, and reading one without trusting it
-    Carry             a row's ways back, its repair, its export and its hand-over
-    Forgetting        removing a session's text from all that orc keeps
-    Import            an archive's conversations, work and task, put in place
-
-Status: Status, Pane
-    Jumps             going to a pane, and opening windows
-    Status            who needs the person, and what was open before a crash
-
-Terminal: Selection, Desk, RowText, and the functions of Console
-    Rows              how a row and an event read (pure)
-    Picker            the selector's state, `update` and `view` (pure)
-    Console           lines of output, questions, the clipboard
-    Screen            the picker in curses, and its plain fallback
-    Board             the picker as the screen of bare `orc`: who needs you, and dialogs (pure)
-    Watch             keeping the board fresh, and work that goes on behind it
-    Desk              what the board's keys do
-
-Web: Server
-    Page              HTML, CSS and JavaScript
-    Routes            the HTTP API
-    Sockets           WebSockets that follow the tasks
-    Server            who may ask, listening, starting and stopping
-
-Commands: main
-    Flags             how a command declares itself
-    Task commands     new, run, pause, show, attach, rewind, merge and the like
-    Queue commands    queue and serve, which dispatch
-    Session commands  continue, list, search, keep, log
-    Status commands   status, jump, reopen
-    Carry commands    check, repair, undo, export, import
-    Install           launchers on the PATH
-    Doctor            checks of the machine, the clients and the stores
-    Command line      help, completion, `main`
+Interfaces: these parse input, call a service and show the result. They never use an adapter.
+    Formatting           how a session and an event are shown as text (pure)
+    Selector state       the selector's state, `update` and `view` (pure)
+    Console              printing, questions, the clipboard
+    Selector             the selector in curses, and its plain fallback
+    Dashboard state      the dashboard's state, view and dialogs (pure)
+    Dashboard refresher  keeping the dashboard current, and its background work
+    Dashboard            what the dashboard's keys do
+    Page                 the web page's HTML, CSS and JavaScript
+    Routes               the HTTP API
+    Sockets              WebSockets that follow the tasks
+    Server               authorising requests; starting and stopping the web server
+    Flags                how a command declares its arguments
+    Task commands        new, run, pause, show, attach, rewind, merge and similar
+    Queue commands       queue, serve
+    Session commands     continue, list, search, keep, log
+    Status commands      status, jump, reopen
+    Transfer commands    check, repair, undo, export, import
+    Install              launchers on the PATH
+    Doctor               checks of the machine, the agents and the stores
+    Command line         help, completion, `main`
 """
 
 from __future__ import annotations
@@ -176,7 +159,7 @@ __all__ = ["main"]
 __version__: str = "0.1.0"  # orc needs Python 3.9 or newer (Python 2 stops here and shows this)
 
 
-# ==== The Plumbing room ===========================================================================
+# ==== Core layer ==================================================================================
 
 # Basics ###########################################################################################
 
@@ -191,7 +174,7 @@ class OrcError(Exception):
     """A failure told in words: the cause, then the next step.
 
     `kind` lets an interface choose its code: invalid, usage, missing, busy, running (a runner
-    has the task), lost (its conversation is gone), far (it is in another project), changed (since
+    has the task), lost (its session is gone), far (it is in another project), changed (since
     the person looked), unapproved, unconfirmed, conflict (the agent can fix a merge or a push),
     overloaded or cancelled.
     """
@@ -226,7 +209,7 @@ class Record:
     def values(self) -> tuple[Any, ...]:
         return self.GET_ALL(self)
 
-    def but(self: R, **changes: Any) -> R:
+    def replace(self: R, **changes: Any) -> R:
         """A copy with other values in those fields."""
         return type(self)(**{**vars(self), **changes})
 
@@ -263,7 +246,7 @@ def ignoring_errors() -> suppress:
     return suppress(*EXPECTED)
 
 
-def member(record: Any, key: str, kind: type[T]) -> T:
+def get_typed(record: Any, key: str, kind: type[T]) -> T:
     """`record[key]` of foreign JSON if it has that type, else the type's empty value."""
     value = record.get(key) if isinstance(record, dict) else None
     return value if isinstance(value, kind) else kind()
@@ -467,7 +450,7 @@ def parse_time(text: Any) -> float | None:
     import datetime
 
     if isinstance(text, str) and len(text) in (20, 24) and text[10] + text[-1] == "TZ":
-        with suppress(ValueError):  # as orc and the clients write it
+        with suppress(ValueError):  # as orc and the agents write it
             return datetime.datetime.fromisoformat(f"{text[:-1]}+00:00").timestamp()
     pattern = (
         r"(?ai)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?)?"
@@ -817,7 +800,7 @@ def locked(path: str, seconds: float = 30) -> Iterator[None]:
 # Processes ########################################################################################
 
 
-class Answer(Record):
+class ProcessResult(Record):
     """How a program ended."""
 
     status: int
@@ -837,7 +820,7 @@ def run(
     seconds: float | None = 30,
     apart: bool = False,
     into: IO[bytes] | None = None,
-) -> Answer:
+) -> ProcessResult:
     """None in `env` unsets a variable. A program that runs `apart` does not hear Ctrl+C."""
     import subprocess
 
@@ -855,8 +838,8 @@ def run(
             check=False,
         )
     except (FileNotFoundError, PermissionError, subprocess.TimeoutExpired) as error:
-        return Answer(127, b"", explain(error))
-    return Answer(done.returncode, done.stdout or b"", os.fsdecode(done.stderr).strip())
+        return ProcessResult(127, b"", explain(error))
+    return ProcessResult(done.returncode, done.stdout or b"", os.fsdecode(done.stderr).strip())
 
 
 class ProcessTable:
@@ -937,7 +920,7 @@ class ProcessTable:
         return [int(start) if start.isdigit() else self.started_at(os.getpid()), os.getpid()]
 
 
-class AskedProcessTable(ProcessTable):
+class PsProcessTable(ProcessTable):
     """The same where there is no /proc, as on macOS."""
 
     def facts(self, pid: int) -> list[str]:
@@ -956,10 +939,10 @@ class AskedProcessTable(ProcessTable):
 def processes() -> ProcessTable:
     if exists(f"{ProcessTable.FOLDER}/self/stat"):
         return ProcessTable()
-    return AskedProcessTable()
+    return PsProcessTable()
 
 
-class Scratch:
+class TemporaryFolder:
     """A folder for a while. One that a killed process has left goes at the next `sweep`."""
 
     def __init__(self, parent: str) -> None:
@@ -1516,9 +1499,7 @@ def yaml_lines(value: Any) -> list[str]:
     return lines
 
 
-# ==== The Model room ==============================================================================
-
-# Checks ###########################################################################################
+# Validators #######################################################################################
 
 PHASES = {
     "trivial": ("implement",),
@@ -1565,10 +1546,10 @@ def task_name(text: str) -> str | None:
     return None
 
 
-class As:
+class Validators:
     """Each gives a value in its proper form, or raises ValueError with what it expected."""
 
-    NAMED_ID = r"(?a)[a-z]+_\w{8,80}"  # of a conversation, where that is no UUID
+    NAMED_ID = r"(?a)[a-z]+_\w{8,80}"  # of a session, where that is no UUID
     MESSAGE_LIMIT = 64 * KB
 
     @staticmethod
@@ -1582,8 +1563,8 @@ class As:
     @staticmethod
     def message(name: str, value: Any) -> str:
         """An option that is a title or a message."""
-        if not isinstance(value, str) or not 0 < len(value.strip()) <= As.MESSAGE_LIMIT:
-            wanted = f"{name} should be text of 1 to {As.MESSAGE_LIMIT:,} characters."
+        if not isinstance(value, str) or not 0 < len(value.strip()) <= Validators.MESSAGE_LIMIT:
+            wanted = f"{name} should be text of 1 to {Validators.MESSAGE_LIMIT:,} characters."
             raise OrcError(f"{wanted} Longer text goes in a spec file.", "usage", name)
         return value.strip()
 
@@ -1595,7 +1576,7 @@ class As:
 
     @staticmethod
     def matching(value: Any, pattern: str, expected: str) -> str:
-        if not re.fullmatch(pattern, As.text(value)) or not is_os_text(str(value)):
+        if not re.fullmatch(pattern, Validators.text(value)) or not is_os_text(str(value)):
             raise ValueError(expected)
         return str(value)
 
@@ -1620,27 +1601,27 @@ class As:
 
     @staticmethod
     def count(value: Any) -> int:
-        return int(As.number(value, int, 0, 1e19, "a whole number"))
+        return int(Validators.number(value, int, 0, 1e19, "a whole number"))
 
     @staticmethod
     def offset(value: Any) -> int:
-        return int(As.number(value, int, 0, 2**50, "a whole number"))
+        return int(Validators.number(value, int, 0, 2**50, "a whole number"))
 
     @staticmethod
     def port(value: Any) -> int:
-        return int(As.number(value, int, 0, 65535, "a port, from 0 to 65535"))
+        return int(Validators.number(value, int, 0, 65535, "a port, from 0 to 65535"))
 
     @staticmethod
     def positive(value: Any) -> int:
-        return int(As.number(value, int, 1, 1e19, "a whole number above 0"))
+        return int(Validators.number(value, int, 1, 1e19, "a whole number above 0"))
 
     @staticmethod
     def amount(value: Any) -> float:
-        return float(As.number(value, float, 0, 1e19, "a number, such as 2.50"))
+        return float(Validators.number(value, float, 0, 1e19, "a number, such as 2.50"))
 
     @staticmethod
     def positive_amount(value: Any) -> float:
-        return float(As.number(value, float, 1e-9, 1e19, "a number above 0, such as 2.50"))
+        return float(Validators.number(value, float, 1e-9, 1e19, "a number above 0, such as 2.50"))
 
     @staticmethod
     def flag(value: Any) -> bool:
@@ -1660,11 +1641,11 @@ class As:
     def conversation(value: Any) -> str:
         if is_uuid(str(value)):
             return str(value).lower()
-        return As.matching(value, As.NAMED_ID, "a conversation id, such as a UUID")
+        return Validators.matching(value, Validators.NAMED_ID, "a session id, such as a UUID")
 
     @staticmethod
     def agent(value: Any) -> str:
-        return As.matching(str(value).strip().lower(), "[a-z]+", "an agent's name")
+        return Validators.matching(str(value).strip().lower(), "[a-z]+", "an agent's name")
 
     @staticmethod
     def several(check: Callable[[Any], T]) -> Callable[[Any], list[T]]:
@@ -1681,69 +1662,73 @@ class As:
 
     @staticmethod
     def phase(value: Any) -> str:
-        return As.choice(PHASES["large"])(value)
+        return Validators.choice(PHASES["large"])(value)
 
     @staticmethod
     def commit(value: Any) -> str:
-        return As.matching(value, r"[0-9a-f]{40,64}", "a commit's full hash")
+        return Validators.matching(value, r"[0-9a-f]{40,64}", "a commit's full hash")
 
     @staticmethod
     def path(value: Any) -> str:
-        return As.matching(value, r"(?s).{0,4096}", "a path")
+        return Validators.matching(value, r"(?s).{0,4096}", "a path")
 
     @staticmethod
     def subfolder(value: Any) -> str:
         inside = r"(?s)(?!/|(?:.*/)?\.\.(?:/|$)).{1,4096}"
-        return As.matching(value, inside, "a path inside the worktree")
+        return Validators.matching(value, inside, "a path inside the worktree")
 
     @staticmethod
     def command(value: Any) -> str:
-        return As.matching(value, r"(?s).{0,8192}", "a shell command of up to 8,192 characters")
+        return Validators.matching(
+            value, r"(?s).{0,8192}", "a shell command of up to 8,192 characters"
+        )
 
     @staticmethod
     def branch(value: Any) -> str:
-        return As.matching(value, r"[^-\s][^\s]*", "a branch name")
+        return Validators.matching(value, r"[^-\s][^\s]*", "a branch name")
 
     @staticmethod
     def model(value: Any) -> str:
-        return As.matching(value, r"\w\S*", "a model's name")
+        return Validators.matching(value, r"\w\S*", "a model's name")
 
     @staticmethod
     def worktree(value: Any) -> str:
-        return As.matching(value, r"\w[^/\0]*", "a worktree's name")
+        return Validators.matching(value, r"\w[^/\0]*", "a worktree's name")
 
     @staticmethod
     def tools(value: Any) -> list[str]:
         pattern = r"[A-Za-z](?:\w*__[\w*-]*|(?<=[A-Z])\w*)(?:[(, ].*)?"
         expected = "tool names, such as WebFetch, or for a command 'Bash(npm test:*)'"
-        return As.several(lambda rules: As.matching(rules, pattern, expected))(value)
+        return Validators.several(lambda rules: Validators.matching(rules, pattern, expected))(
+            value
+        )
 
     @staticmethod
     def new_tools(value: Any) -> list[str]:
         """Stricter than what a stored task may have: an open bracket swallows the later rules."""
-        if any(rules.count("(") > rules.count(")") for rules in As.tools(value)):
+        if any(rules.count("(") > rules.count(")") for rules in Validators.tools(value)):
             raise ValueError("rules whose brackets are closed, such as 'Bash(npm test:*)'")
-        return As.tools(value)
+        return Validators.tools(value)
 
     @staticmethod
     def checkpoint(value: Any) -> Json:
         try:
             return {
                 **value,
-                "number": As.count(value["number"]),
-                "commit": As.commit(value["commit"]),
-                "label": As.text(value["label"]),
-                "time": As.time(value["time"]),
-                "phase": As.phase(value["phase"]),
-                "finished": As.several(As.phase)(value["finished"]),
-                "iteration": As.count(value["iteration"]),
-                "session": value["session"] and As.conversation(value["session"]),
+                "number": Validators.count(value["number"]),
+                "commit": Validators.commit(value["commit"]),
+                "label": Validators.text(value["label"]),
+                "time": Validators.time(value["time"]),
+                "phase": Validators.phase(value["phase"]),
+                "finished": Validators.several(Validators.phase)(value["finished"]),
+                "iteration": Validators.count(value["iteration"]),
+                "session": value["session"] and Validators.conversation(value["session"]),
             }
         except (KeyError, TypeError):
             raise ValueError("checkpoints as orc writes them") from None
 
 
-# Tasks ############################################################################################
+# Task model #######################################################################################
 
 
 class Field(Record):
@@ -1772,92 +1757,119 @@ class Task:
 
     VERSION = 1
 
-    title: str = field("title", As.text, "always shown approved", "")
-    weight: str = field("weight", As.choice(PHASES), "always option shown approved", "small")
-    phase: str = field("current_phase", As.phase, "always shown approved", "")
-    status: str = field("status", As.choice(TRANSITIONS), "always shown", "created")
-    reason: str | None = field("reason", As.text, "shown")  # why it stopped
-    created_at: str | None = field("created_at", As.time, "shown")
-    updated_at: str | None = field("updated_at", As.time, "shown")
-    directory: str = field("directory", As.path, "approved", "")
-    specs: list[str] = field("spec_files", As.several(As.path), "approved", [])
-    # With none it is the default agent's. `agents` are those that may take over, in order.
-    agent: str | None = field("agent", As.agent, "approved")
-    agents: list[str] = field("agents", As.several(As.agent), "shown approved", [])
-    speakers: dict[str, str] = field("conversation_agents", As.mapping(As.agent), "", {})
-    limits: dict[str, str] = field("usage_limits", As.mapping(As.time), "", {})  # each one's end
-    model: str | None = field("model", As.model, "option config shown approved")
-    permission_mode: str = field(
-        "permission_mode", As.choice(PERMISSION_MODES), "option shown approved", "acceptEdits"
+    title: str = field("title", Validators.text, "always shown approved", "")
+    weight: str = field(
+        "weight", Validators.choice(PHASES), "always option shown approved", "small"
     )
-    allow: list[str] = field("allow", As.tools, "option config shown approved", [])
+    phase: str = field("current_phase", Validators.phase, "always shown approved", "")
+    status: str = field("status", Validators.choice(TRANSITIONS), "always shown", "created")
+    reason: str | None = field("reason", Validators.text, "shown")  # why it stopped
+    created_at: str | None = field("created_at", Validators.time, "shown")
+    updated_at: str | None = field("updated_at", Validators.time, "shown")
+    directory: str = field("directory", Validators.path, "approved", "")
+    specs: list[str] = field("spec_files", Validators.several(Validators.path), "approved", [])
+    # With none it is the default agent's. `agents` are those that may take over, in order.
+    agent: str | None = field("agent", Validators.agent, "approved")
+    agents: list[str] = field("agents", Validators.several(Validators.agent), "shown approved", [])
+    speakers: dict[str, str] = field(
+        "conversation_agents", Validators.mapping(Validators.agent), "", {}
+    )
+    limits: dict[str, str] = field(
+        "usage_limits", Validators.mapping(Validators.time), "", {}
+    )  # each one's end
+    model: str | None = field("model", Validators.model, "option config shown approved")
+    permission_mode: str = field(
+        "permission_mode",
+        Validators.choice(PERMISSION_MODES),
+        "option shown approved",
+        "acceptEdits",
+    )
+    allow: list[str] = field("allow", Validators.tools, "option config shown approved", [])
     # What `allow` would need for the denied calls; and the very commands, where that is all of
     # Bash.
-    needs: list[str] = field("needs", As.tools, "shown approved", [])
-    needs_exactly: list[str] = field("needs_exactly", As.tools, "shown approved", [])
-    setup: str | None = field("task_commands.setup", As.command, "option config shown approved")
-    verify: str | None = field("task_commands.verify", As.command, "option config shown approved")
-    notify: str | None = field("task_commands.notify", As.command, "option config shown approved")
-    # Whether `setup` has succeeded in its present folder, and `verify` since the last turn.
-    is_set_up: bool = field("task_commands.is_set_up", As.flag, "", False)
-    passed: bool = field("task_commands.passed", As.flag, "", False)
-    max_iterations: int = field("max_iterations", As.positive, "option shown approved", 30)
-    budget: float | None = field("budget_usd", As.positive_amount, "option approved")
-    # What the task had cost when its budget was set.
-    budget_from: float = field("budget_from_usd", As.amount, "approved", 0.0)
-    isolated: bool = field("worktree", As.flag, "always approved", False)
-    worktree: str | None = field("worktree_name", As.worktree, "shown approved")
-    # Once its worktree exists: where the task was created, and where in the worktree it works.
-    origin: str | None = field("git.origin", As.path, "approved")
-    subfolder: str = field("git.subfolder", As.subfolder, "approved", "")
-    branch: str | None = field("git.branch", As.branch, "shown approved")
-    base_branch: str | None = field("git.base_branch", As.branch, "shown approved")
-    base_commit: str | None = field("git.base_commit", As.commit, "approved")
-    merged: str | None = field("git.merged", As.commit)
-    merged_from: str | None = field("git.merged_from", As.commit)  # the merge base of that merge
-    # Why its last merge or push failed, and the tree of its files at that time.
-    failure: str | None = field("git.failure", As.text)
-    failed_tree: str | None = field("git.failed_tree", As.commit)
-    failed_verb: str = field("git.failed_verb", As.choice(("merge", "push")), "", "merge")
-    # During `--resolve`: a commit of the files that the agent received, conflicts included.
-    unresolved: str | None = field("git.unresolved", As.commit)
-    start_ref: str | None = field("git.from", As.branch, "approved")  # of `orc new --from`
-    remote: str | None = field("git.remote", As.branch, "shown approved")
-    remote_branch: str | None = field("git.remote_branch", As.branch, "shown approved")
-    pushed: str | None = field("git.pushed", As.commit)
-    # The files that the agent has written since the task was last merged or pushed.
-    written: list[str] = field("git.written", As.several(As.path), "bulky", [])
-    snapshot: str | None = field("git.snapshot", As.commit)  # the files as orc last saw them
-    queue_order: int | None = field("queue.order", As.count, "shown")  # also while it runs
-    not_before: str | None = field("queue.not_before", As.time, "shown")
-    session_id: str | None = field("session.id", As.conversation, "always shown approved")
-    started_at: str | None = field("session.started_at", As.time, "always")
-    last_activity: str | None = field("session.last_activity", As.time, "always")
-    paused_at: str | None = field("session.paused_at", As.time, "always shown")
-    iteration: int = field("session.iterations", As.count, "always shown", 0)
-    # Whether this conversation has answered the phase's full prompt.
-    briefed: bool = field("session.briefed", As.flag, "", True)
-    # Whether it ran before, though its conversation's id is unknown.
-    adopt_latest: bool = field("session.adopt_latest", As.flag, "approved", False)
-    phase_sessions: dict[str, str] = field(
-        "phase_sessions", As.mapping(As.text), "always shown approved", {}
+    needs: list[str] = field("needs", Validators.tools, "shown approved", [])
+    needs_exactly: list[str] = field("needs_exactly", Validators.tools, "shown approved", [])
+    setup: str | None = field(
+        "task_commands.setup", Validators.command, "option config shown approved"
     )
-    finished: list[str] = field("finished_phases", As.several(As.phase), "", [])
-    summaries: dict[str, str] = field("summaries", As.mapping(As.text), "shown bulky approved", {})
-    costs: dict[str, float] = field("conversations", As.mapping(As.amount), "", {})  # of each
-    last_prompt: str | None = field("resume_context.last_prompt", As.text, "always bulky")
+    verify: str | None = field(
+        "task_commands.verify", Validators.command, "option config shown approved"
+    )
+    notify: str | None = field(
+        "task_commands.notify", Validators.command, "option config shown approved"
+    )
+    # Whether `setup` has succeeded in its present folder, and `verify` since the last turn.
+    is_set_up: bool = field("task_commands.is_set_up", Validators.flag, "", False)
+    passed: bool = field("task_commands.passed", Validators.flag, "", False)
+    max_iterations: int = field("max_iterations", Validators.positive, "option shown approved", 30)
+    budget: float | None = field("budget_usd", Validators.positive_amount, "option approved")
+    # What the task had cost when its budget was set.
+    budget_from: float = field("budget_from_usd", Validators.amount, "approved", 0.0)
+    isolated: bool = field("worktree", Validators.flag, "always approved", False)
+    worktree: str | None = field("worktree_name", Validators.worktree, "shown approved")
+    # Once its worktree exists: where the task was created, and where in the worktree it works.
+    origin: str | None = field("git.origin", Validators.path, "approved")
+    subfolder: str = field("git.subfolder", Validators.subfolder, "approved", "")
+    branch: str | None = field("git.branch", Validators.branch, "shown approved")
+    base_branch: str | None = field("git.base_branch", Validators.branch, "shown approved")
+    base_commit: str | None = field("git.base_commit", Validators.commit, "approved")
+    merged: str | None = field("git.merged", Validators.commit)
+    merged_from: str | None = field(
+        "git.merged_from", Validators.commit
+    )  # the merge base of that merge
+    # Why its last merge or push failed, and the tree of its files at that time.
+    failure: str | None = field("git.failure", Validators.text)
+    failed_tree: str | None = field("git.failed_tree", Validators.commit)
+    failed_verb: str = field("git.failed_verb", Validators.choice(("merge", "push")), "", "merge")
+    # During `--resolve`: a commit of the files that the agent received, conflicts included.
+    unresolved: str | None = field("git.unresolved", Validators.commit)
+    start_ref: str | None = field("git.from", Validators.branch, "approved")  # of `orc new --from`
+    remote: str | None = field("git.remote", Validators.branch, "shown approved")
+    remote_branch: str | None = field("git.remote_branch", Validators.branch, "shown approved")
+    pushed: str | None = field("git.pushed", Validators.commit)
+    # The files that the agent has written since the task was last merged or pushed.
+    written: list[str] = field("git.written", Validators.several(Validators.path), "bulky", [])
+    snapshot: str | None = field(
+        "git.snapshot", Validators.commit
+    )  # the files as orc last saw them
+    queue_order: int | None = field("queue.order", Validators.count, "shown")  # also while it runs
+    not_before: str | None = field("queue.not_before", Validators.time, "shown")
+    session_id: str | None = field("session.id", Validators.conversation, "always shown approved")
+    started_at: str | None = field("session.started_at", Validators.time, "always")
+    last_activity: str | None = field("session.last_activity", Validators.time, "always")
+    paused_at: str | None = field("session.paused_at", Validators.time, "always shown")
+    iteration: int = field("session.iterations", Validators.count, "always shown", 0)
+    # Whether this session has answered the phase's full prompt.
+    briefed: bool = field("session.briefed", Validators.flag, "", True)
+    # Whether it ran before, though its session's id is unknown.
+    adopt_latest: bool = field("session.adopt_latest", Validators.flag, "approved", False)
+    phase_sessions: dict[str, str] = field(
+        "phase_sessions", Validators.mapping(Validators.text), "always shown approved", {}
+    )
+    finished: list[str] = field("finished_phases", Validators.several(Validators.phase), "", [])
+    summaries: dict[str, str] = field(
+        "summaries", Validators.mapping(Validators.text), "shown bulky approved", {}
+    )
+    costs: dict[str, float] = field(
+        "conversations", Validators.mapping(Validators.amount), "", {}
+    )  # of each
+    last_prompt: str | None = field("resume_context.last_prompt", Validators.text, "always bulky")
     last_summary: str | None = field(
-        "resume_context.last_response_summary", As.text, "always bulky approved"
+        "resume_context.last_response_summary", Validators.text, "always bulky approved"
     )
     # What the agent has yet to be told: a message, and of a rewind.
-    pending: str | None = field("resume_context.pending_action", As.text, "always bulky approved")
-    undone: str | None = field("resume_context.undone", As.text, "bulky approved")
-    imported_from: str | None = field("imported_from", As.text)
+    pending: str | None = field(
+        "resume_context.pending_action", Validators.text, "always bulky approved"
+    )
+    undone: str | None = field("resume_context.undone", Validators.text, "bulky approved")
+    imported_from: str | None = field("imported_from", Validators.text)
     # Earlier releases stored an imported task's commands and permissions here until `--accept`.
     offered: dict[str, list[str]] = field(
-        "offered", As.mapping(As.several(As.text)), "approved", {}
+        "offered", Validators.mapping(Validators.several(Validators.text)), "approved", {}
     )
-    checkpoints: list[Json] = field("checkpoints", As.several(As.checkpoint), "shown bulky", [])
+    checkpoints: list[Json] = field(
+        "checkpoints", Validators.several(Validators.checkpoint), "shown bulky", []
+    )
 
     @staticmethod
     @functools.cache
@@ -1917,14 +1929,14 @@ class Task:
 
     @property
     def awaits_worktree(self) -> bool:
-        """Whether it is to have a worktree that the client has not made yet."""
+        """Whether it is to have a worktree that the agent has not made yet."""
         return self.isolated and not self.origin
 
     @property
     def conversations(self) -> list[str]:
-        """Every conversation that it has had, the current one first."""
+        """Every session that it has had, the current one first."""
         ids = dict.fromkeys([self.session_id or "", *self.costs, *self.phase_sessions.values()])
-        return [name for name in ids if is_uuid(name) or re.fullmatch(As.NAMED_ID, name)]
+        return [name for name in ids if is_uuid(name) or re.fullmatch(Validators.NAMED_ID, name)]
 
     @property
     def present_model(self) -> str | None:
@@ -2028,7 +2040,7 @@ class Task:
         self.use_conversation(new_conversation_id(), briefed=False)
 
     def drop_unused_conversation(self) -> None:
-        """The id that it had ready, where the client has chosen another."""
+        """The id that it had ready, where the agent has chosen another."""
         if not self.briefed:
             self.costs.pop(self.session_id or "", None)
             self.speakers.pop(self.session_id or "", None)
@@ -2064,10 +2076,10 @@ class Task:
         self.move_to("completed" if self.is_done else stopped)
         if checkpoint.get("status") in ("blocked", "failed"):  # as it was before an earlier rewind
             self.status = checkpoint["status"]
-            self.reason = member(checkpoint, "reason", str) or None
+            self.reason = get_typed(checkpoint, "reason", str) or None
 
     def name_worktree(self) -> None:
-        """Never a name used before: the client would reset its branch and drop the commits."""
+        """Never a name used before: the agent would reset its branch and drop the commits."""
         self.worktree = f"{self.id.lower()}-{os.urandom(3).hex()}"
 
     @classmethod
@@ -2088,7 +2100,7 @@ class Task:
         for attribute, each in cls.fields().items():
             path = each.path
             value = document.get(path[0])
-            offered = list(strings_in(member(document.get("offered"), attribute, list)))
+            offered = list(strings_in(get_typed(document.get("offered"), attribute, list)))
             try:
                 if len(path) == 2 and value is not None:
                     if not isinstance(value, dict):
@@ -2107,7 +2119,7 @@ class Task:
         task.phase = task.phase or task.phases[-1 if task.status == "completed" else 0]
         if not task.session_id and task.status not in ("created", "queued"):
             with suppress(ValueError):
-                task.session_id = As.conversation(task.phase_sessions.get(task.phase))
+                task.session_id = Validators.conversation(task.phase_sessions.get(task.phase))
             task.adopt_latest = not task.session_id
         return task
 
@@ -2151,7 +2163,7 @@ class Task:
                 if new and (new in checks or isinstance(document[key], dict)):
                     move(document, (key,), new)
         for top in (top for top in tops if (top,) not in checks):
-            for key in list(member(document, top, dict)):
+            for key in list(get_typed(document, top, dict)):
                 if (top, key) not in checks and (top, spelling(key)) in checks:
                     move(document[top], (top, key), (top, spelling(key)))
         known = (key for key in document if key not in tops and spelling(key) in {*tops, "budget"})
@@ -2187,10 +2199,10 @@ def new_conversation_id(seed: bytes = b"") -> str:
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
 
 
-# Conversations ####################################################################################
+# Session model ####################################################################################
 
 RUNNING = "Session is currently running"
-PERHAPS_OPEN = "Session is perhaps open in a client that does not tell which one it has"
+PERHAPS_OPEN = "Session is perhaps open in an agent that does not tell which one it has"
 if TYPE_CHECKING:
     Depth = Literal[
         "speech", "log", "deep"
@@ -2198,13 +2210,13 @@ if TYPE_CHECKING:
     Path = tuple[Union[str, int], ...]  # to a value inside a record
 
 
-class Ref(Record):
-    """Where one conversation is stored."""
+class TranscriptRef(Record):
+    """Where one session is stored."""
 
     agent: str
-    id: str  # or its start, where the client's file names have no more
+    id: str  # or its start, where the agent's file names have no more
     location: str
-    stamp: tuple[Any, ...]  # changes whenever the conversation does; a file's begins with its own
+    stamp: tuple[Any, ...]  # changes whenever the session does; a file's begins with its own
     shelved: bool = False  # whether only orc's copy has all of it
 
 
@@ -2212,7 +2224,7 @@ class Session(Record):
     """One row of `orc list`: something that can be resumed, or the reason why it cannot."""
 
     id: str
-    kind: str  # task, orbital or queue; for a conversation, its agent's `kind`
+    kind: str  # task, orbital or queue; for a session, its agent's `kind`
     name: str
     agent: str
     created_at: str
@@ -2233,7 +2245,7 @@ class Session(Record):
     snippet: str | None = None
     merged: bool = False
     approximate: bool = False  # found by a word near to the one that was asked for
-    ref: Ref | None = None
+    ref: TranscriptRef | None = None
     health: str | None = None  # healthy or damaged, if that is known of it as it is now
 
     @property
@@ -2323,7 +2335,7 @@ class Session(Record):
 
 
 class Summary(Record):
-    """What a listing needs of a conversation."""
+    """What a listing needs of a session."""
 
     id: str
     directory: str | None
@@ -2339,7 +2351,7 @@ class Summary(Record):
 
 class Turn(Record):
     # prompt, command, reply, thinking, tool, result, error or summary; or, for a name that the
-    # conversation was given, the field of Summary that it sets: title or fallback
+    # session was given, the field of Summary that it sets: title or fallback
     kind: str
     text: str
     tool: str = ""
@@ -2347,7 +2359,7 @@ class Turn(Record):
     failed: bool = False
     call: str = ""  # the id that a tool call and its result share
     time: str = ""
-    at: int = 0  # its place in the conversation: an offset in a file that only grows, or a count
+    at: int = 0  # its place in the session: an offset in a file that only grows, or a count
     abandoned: bool = False  # by a rewind
     is_report: bool = False  # whether the tool call is how an agent ends a task's turn
 
@@ -2355,7 +2367,7 @@ class Turn(Record):
     def of_tool(cls, name: str, arguments: Any, call: str = "") -> Turn:
         """Its text is the argument that best says what the call does."""
         names = "command cmd file_path filePath path pattern url query description summary".split()
-        texts = (member(arguments, name, str) for name in names)
+        texts = (get_typed(arguments, name, str) for name in names)
         gist = next(filter(None, texts), "") or next(strings_in(arguments), "")
         return cls("tool", gist, name, arguments, call=call)
 
@@ -2383,17 +2395,17 @@ class Turn(Record):
         return event
 
     def changed_paths(self) -> list[str]:
-        """The files that a tool call edits, by any client's tools."""
+        """The files that a tool call edits, by any agent's tools."""
         patch = "\n".join(strings_in(self.arguments))
         paths = re.findall(r"(?m)^\*\*\* (?:Add|Update|Delete) File: (.+)", patch)
         if re.search("(?i)edit|write|replace", self.tool):
             keys = ("file_path", "filePath", "path", "notebook_path")
-            paths += [member(self.arguments, key, str) for key in keys]
+            paths += [get_typed(self.arguments, key, str) for key in keys]
         return list(filter(None, paths))
 
     def written_paths(self) -> list[str]:
         """Return the files that a tool call edits, or that its shell command redirects to."""
-        command = member(self.arguments, "command", str) or member(self.arguments, "cmd", str)
+        command = get_typed(self.arguments, "command", str) or get_typed(self.arguments, "cmd", str)
         targets = re.findall(r"""(?:>|\btee (?:-a)?) *["']?([\w./@+-]+)""", command)
         return [*self.changed_paths(), *targets]
 
@@ -2414,7 +2426,7 @@ class Turn(Record):
         held: list[list[Json]] = []
         waiting: dict[str, list[Json]] = {}
         for event in events:
-            call = member(event, "call", str)
+            call = get_typed(event, "call", str)
             if event["type"] == "result" and call in waiting:
                 waiting.pop(call).append(event)
             else:
@@ -2447,7 +2459,7 @@ class Edit(Record):
 
 
 class Finding(Record):
-    """Why a client would not load a conversation whole."""
+    """Why an agent would not load a session whole."""
 
     rule: str
     effect: str  # left_out, refused, unknown, or note for what is most likely in order
@@ -2506,24 +2518,24 @@ class Report(Record):
 
 
 class Message(Record):
-    """Of a conversation that is retold for another client."""
+    """Of a session that is retold for another agent."""
 
     role: str  # user or assistant
     text: str
 
 
-# ==== The Repo room ===============================================================================
+# ==== Adapters layer ==============================================================================
 
-# Places ###########################################################################################
+# Repository location ##############################################################################
 
 WORKTREE_GONE = "Worktree directory not found"
 WORKTREE_HOLLOW = "Git no longer knows this worktree"
 FOLDER_GONE = "Directory not found"
-WORKTREES = "/.claude/worktrees"  # of all tasks, since one client makes its own there
+WORKTREES = "/.claude/worktrees"  # of all tasks, since one agent makes its own there
 REMAINS = ".orc-remains"  # beside a worktree, until it is rebuilt
 
 
-class Place(Record):
+class RepoLocation(Record):
     """Where a folder lies, as far as git is concerned.
 
     Read from git's files: a listing has many.
@@ -2535,7 +2547,7 @@ class Place(Record):
     problem: str | None = None
 
     @classmethod
-    def of(cls, directory: str) -> Place:
+    def of(cls, directory: str) -> RepoLocation:
         problem = None if isdir(directory) else FOLDER_GONE
         top = directory
         while True:
@@ -2560,7 +2572,7 @@ class Place(Record):
             top = parent or "/"
 
     @classmethod
-    def lost(cls, root: str, top: str) -> Place:
+    def lost(cls, root: str, top: str) -> RepoLocation:
         """Of a worktree that cannot be used."""
         problem = WORKTREE_HOLLOW if isdir(top) else WORKTREE_GONE
         return cls(root, top, basename(top), problem)
@@ -2569,7 +2581,7 @@ class Place(Record):
         """What is wrong with this place, which is that of the task's directory."""
         half_rebuilt = task.origin and isdir(task.directory + REMAINS)
         if half_rebuilt or (task.origin and self.checkout != task.directory):
-            return Place.lost("", task.directory).problem
+            return RepoLocation.lost("", task.directory).problem
         return self.problem
 
     @staticmethod
@@ -2625,9 +2637,10 @@ class Place(Record):
     @staticmethod
     def worktree_records(root: str) -> dict[str, str]:
         """The linked worktrees that git has on record, deleted ones too, each with its record."""
-        folder = f"{Place.git_folder(root) or root}/worktrees"
+        folder = f"{RepoLocation.git_folder(root) or root}/worktrees"
         pointers = {
-            Place.read_pointer(f"{folder}/{name}/gitdir"): name for name in list_folder(folder)
+            RepoLocation.read_pointer(f"{folder}/{name}/gitdir"): name
+            for name in list_folder(folder)
         }
         return {dirname(path): f"{folder}/{name}" for path, name in pointers.items() if path}
 
@@ -2668,17 +2681,17 @@ class Repo:
 
     @property
     def private(self) -> str:
-        return Place.git_folder(self.folder)
+        return RepoLocation.git_folder(self.folder)
 
     @property
     def common(self) -> str:
         """Git's files that all worktrees share."""
         return re.sub(r"/worktrees/[^/]+$", "", self.private)
 
-    def scratch(self) -> Scratch:
-        return Scratch(f"{self.common}/orc")
+    def scratch(self) -> TemporaryFolder:
+        return TemporaryFolder(f"{self.common}/orc")
 
-    def run(self, *words: str, stdin: str = "") -> Answer:
+    def run(self, *words: str, stdin: str = "") -> ProcessResult:
         # Inside a git hook these point at the hook's repository and index.
         env: Json = dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"))
         env.update(self.env, GIT_OPTIONAL_LOCKS="0")
@@ -2777,7 +2790,7 @@ class Repo:
 
     def refuse_if_rewriting(self, branch: str) -> None:
         """A rebase or a bisect goes back to its branch, though no checkout has that meanwhile."""
-        for folder in (self.private, *Place.worktree_records(self.folder).values()):
+        for folder in (self.private, *RepoLocation.worktree_records(self.folder).values()):
             for name in ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START"):
                 with suppress(FileNotFoundError):
                     if (
@@ -2834,7 +2847,10 @@ class Repo:
         folder = dirname(path)
         if not isdir(folder):
             return False
-        return bool(Place.of(folder).root) and cls(folder).ask("ls-files", "--", ":(glob)*") != ""
+        return (
+            bool(RepoLocation.of(folder).root)
+            and cls(folder).ask("ls-files", "--", ":(glob)*") != ""
+        )
 
     def path_of(self, name: str) -> str:
         """Where git keeps that file or folder of its own."""
@@ -2844,7 +2860,7 @@ class Repo:
         """The values of `git config orc.NAME`. A clone or an agent could plant a tracked one."""
         words = ("config", "-z", "--show-origin", "--get-regexp", r"^orc\.")
         fields = (self.ask(*words) or "").split("\0")
-        place = Place.of(self.folder)
+        place = RepoLocation.of(self.folder)
         values: Json = {}
         for origin, setting in zip(fields[::2], fields[1::2]):
             key, has_value, value = setting.removeprefix("orc.").partition("\n")
@@ -2919,7 +2935,7 @@ class Repo:
 
     def once_ignored(self) -> list[str]:
         """Untracked files that orc left in place as ignored, and then took their rule from."""
-        listed = member(peek_json(f"{self.private}/orc-left.json"), "names", list)
+        listed = get_typed(peek_json(f"{self.private}/orc-left.json"), "names", list)
         left = set(strings_in(listed))
         if not left:
             return []
@@ -2927,7 +2943,7 @@ class Repo:
 
     def borrowed_links(self) -> list[str]:
         """Return the newly staged links to the main checkout, which a worktree can be given."""
-        place = Place.of(self.folder)
+        place = RepoLocation.of(self.folder)
         if not place.worktree:
             return []
         added = self.ask("diff-index", "-z", "--cached", "--name-only", "--diff-filter=A", "HEAD")
@@ -2959,7 +2975,9 @@ class Repo:
         With the commit that a rewind is about to put there, also all that it would overwrite.
         """
         with self.spare_index() as spare:
-            if target or Place.of(self.folder).worktree:  # where a hidden edit is the task's work
+            if (
+                target or RepoLocation.of(self.folder).worktree
+            ):  # where a hidden edit is the task's work
                 listed = spare.git(*self.NOT_SPARSE, "ls-files", "-z", "-v")
                 unseen = list(filter(self.has_file, re.findall("\0[hsS] ([^\0]*)", f"\0{listed}")))
                 spare.update_index("--no-assume-unchanged", unseen)
@@ -3156,16 +3174,14 @@ class Reset(Record):
         return self.repo.changes(self.present, self.goal)
 
 
-# ==== The Store room ==============================================================================
-
-# Marks ############################################################################################
+# User state #######################################################################################
 
 
 def data_folder() -> str:
     return user_folder("XDG_DATA_HOME", "~/.local/share")
 
 
-class Marks:
+class UserState:
     """What the user told orc about sessions in any project: hidden rows, moved folders."""
 
     VERSION = 1
@@ -3180,7 +3196,7 @@ class Marks:
 
     @classmethod
     def table(cls, name: str) -> Json:
-        return member(cls.read(), name, dict)
+        return get_typed(cls.read(), name, dict)
 
     @classmethod
     def forgotten_ids(cls) -> set[str]:
@@ -3198,7 +3214,7 @@ class Marks:
         make_private_folder(data_folder())
         with locked(f"{data_folder()}/marks.lock"):
             marks = {"version": cls.VERSION, **cls.read()}
-            entries = {**member(marks, table, dict), **values}
+            entries = {**get_typed(marks, table, dict), **values}
             marks[table] = {name: entry for name, entry in entries.items() if entry is not None}
             with replacing(f"{data_folder()}/marks.json", ".new") as temporary:
                 write_file(temporary, json.dumps(marks, indent=1).encode())
@@ -3245,7 +3261,7 @@ class Approval:
         return self.hash([task.created_at, settings])
 
     def digests(self) -> list[str]:
-        return member(peek_json(self.path), "digests", list)
+        return get_typed(peek_json(self.path), "digests", list)
 
     @classmethod
     def write(cls, path: str, **record: Any) -> None:
@@ -3272,8 +3288,8 @@ class Approval:
         """Return when a release with approvals first ran here, or 0 if no earlier one had tasks."""
         path = f"{cls.folder()}/upgrade.json"
         if not exists(path):
-            cls.write(path, time=time.time() * bool(Marks.table("projects")))
-        return member(peek_json(path), "time", float)
+            cls.write(path, time=time.time() * bool(UserState.table("projects")))
+        return get_typed(peek_json(path), "time", float)
 
     def covers(self, task: Task, path: str) -> bool:
         """Return whether the user created or approved the task with exactly these settings."""
@@ -3295,9 +3311,9 @@ class Approval:
         """Return the digests of this same task in a project that no longer has it."""
         for project in list_folder(self.folder()):
             record = peek_json(f"{self.folder()}/{project}/{self.name}.json")
-            old = f"{member(record, 'project', str)}/.orc/tasks/{self.name}"
+            old = f"{get_typed(record, 'project', str)}/.orc/tasks/{self.name}"
             is_gone = not exists(f"{old}/state.yaml") or is_within(real_path(old), self.root)
-            if digest in member(record, "digests", list) and is_gone:
+            if digest in get_typed(record, "digests", list) and is_gone:
                 return list(record["digests"])
         return []
 
@@ -3307,9 +3323,9 @@ class Approval:
         This goes by the change time, since unpacking an archive sets the modification time.
         """
         commands = [task.setup, task.verify, task.notify]
-        if task.offered or not Marks.table("projects"):
+        if task.offered or not UserState.table("projects"):
             return False
-        if any(commands) and self.hash(commands) not in Marks.table("accepted"):
+        if any(commands) and self.hash(commands) not in UserState.table("accepted"):
             return False
         return os.stat(path).st_ctime < self.upgrade_time()
 
@@ -3317,22 +3333,22 @@ class Approval:
 # Journal ##########################################################################################
 
 
-class Clients:
+class TransactionHooks:
     """What a change has to know of the programs around it."""
 
     def in_use(self) -> dict[str, str]:
-        """Each folder and file that a running client uses, with that client in words."""
+        """Each folder and file that a running agent uses, with that agent in words."""
         raise NotImplementedError
 
     def carry_out(self, words: list[str]) -> Json:
-        """A step that only a client's own program can take. Gives facts for the entry.
+        """A step that only an agent's own program can take. Gives facts for the entry.
 
         It can be repeated.
         """
         raise NotImplementedError
 
 
-class Entry:
+class JournalEntry:
     """A folder of what one change replaced, and its facts."""
 
     def __init__(self, journal: Journal, name: str, facts: Json) -> None:
@@ -3347,31 +3363,31 @@ class Entry:
 
     @property
     def operation(self) -> str:
-        return member(self.facts, "operation", str)
+        return get_typed(self.facts, "operation", str)
 
     @property
     def subject(self) -> str:
-        return member(self.facts, "id", str)
+        return get_typed(self.facts, "id", str)
 
     def commit(self, key: str) -> str:
         with suppress(ValueError):
-            return As.commit(self.facts.get(key))
+            return Validators.commit(self.facts.get(key))
         return ""
 
     def steps(self, kind: str) -> list[Any]:
-        return member(self.facts, kind, list)
+        return get_typed(self.facts, kind, list)
 
     def absolute(self, path: str) -> str:
         """Paths inside the project are stored relative to it, since it may be moved."""
         return path and normpath(os.path.join(self.journal.root, path))
 
 
-class Change(Entry):
+class Transaction(JournalEntry):
     """A change that is whole, or did not happen.
 
     It is built beside what it replaces, while a note in `changing/` says that it has begun. Its
-    plan is then written, and from there on it has only steps that can be repeated: refs, marks, a
-    client's own program, and renames. The plan becomes the entry once they are done. Whoever finds
+    plan is then written, and from there on it has only steps that can be repeated: refs, marks, an
+    agent's own program, and renames. The plan becomes the entry once they are done. Whoever finds
     a note whose writer is gone carries out its plan, or with none, throws away what was built.
     """
 
@@ -3513,7 +3529,7 @@ class Change(Entry):
             self.ref(folder, f"refs/orc/undo/{self.name}/{each}", None, each)
 
     def mark(self, table: str, key: str, value: str | None) -> None:
-        self.facts["marks"].append([table, key, Marks.table(table).get(key), value])
+        self.facts["marks"].append([table, key, UserState.table(table).get(key), value])
 
     def call(self, *words: str) -> None:
         self.facts["calls"].append(words)
@@ -3580,7 +3596,7 @@ class Change(Entry):
             os.chmod(self.write(f"{worktree}/.git", os.fsencode(f"gitdir: {record}\n")), 0o644)
             os.chmod(self.write(f"{record}/gitdir", os.fsencode(f"{worktree}/.git\n")), 0o644)
 
-    def reverse(self, entry: Entry) -> None:
+    def reverse(self, entry: JournalEntry) -> None:
         """Take back another change's steps, whatever has become of what they made."""
         swaps = {
             entry.absolute(swap["path"]): f"{entry.folder}/{swap['name']}"
@@ -3797,7 +3813,7 @@ class Change(Entry):
             self.refuse_if_used((path for path, *_ in self.swaps()), self.used)
             self.move_refs(forward=True)
             for table, key, _, value in self.steps("marks"):
-                Marks.set(table, key, value)
+                UserState.set(table, key, value)
         for swap in self.swaps():
             self.swap(*swap)
         for words in self.steps("calls"):
@@ -3809,7 +3825,7 @@ class Change(Entry):
         for swap in reversed(self.swaps()):
             self.unswap(*swap)
         for table, key, value, _ in reversed(self.steps("marks")):
-            Marks.set(table, key, value)
+            UserState.set(table, key, value)
         self.clear_git_locks()
         self.move_refs(forward=False)
         os.unlink(f"{self.folder}/plan.json")
@@ -3833,7 +3849,7 @@ class Change(Entry):
         remove_file(f"{self.note}.new")
         remove_file(self.note)
 
-    def __enter__(self) -> Change:
+    def __enter__(self) -> Transaction:
         try:
             self.write_note()
             make_private_folder(self.folder)
@@ -3899,8 +3915,10 @@ class Journal:
     VERSION = 2
     DAYS = 30
 
-    def __init__(self, root: str | None, clients: Clients, notify: Notify = ignore) -> None:
-        private = root and Place.git_folder(root)
+    def __init__(
+        self, root: str | None, clients: TransactionHooks, notify: Notify = ignore
+    ) -> None:
+        private = root and RepoLocation.git_folder(root)
         self.root = root if root and private else "/"
         self.folder = f"{private}/orc" if private else data_folder()
         self.lock = f"{private}/orc.lock" if private else f"{self.folder}/undo.lock"
@@ -3910,7 +3928,7 @@ class Journal:
 
     def recover(self) -> None:
         """Finish or roll back what was cut short, unless its writer is still at work."""
-        Scratch.sweep(self.folder)
+        TemporaryFolder.sweep(self.folder)
         notes = list_folder(f"{self.folder}/changing")
         if notes and not self.has_turn:
             descriptor = try_lock(self.lock)
@@ -3927,7 +3945,7 @@ class Journal:
             facts = peek_json(f"{self.folder}/changing/{name}")
             for path in filter(exists, (f"{folder}/plan.json", f"{folder}/entry.json")):
                 facts = self.read(path)
-            self.notify(Change(self, name, facts).recover())
+            self.notify(Transaction(self, name, facts).recover())
 
     @contextlib.contextmanager
     def holding(self, descriptor: int) -> Iterator[None]:
@@ -3939,7 +3957,7 @@ class Journal:
             os.close(descriptor)
 
     @contextlib.contextmanager
-    def turn(self, conversations: bool = False) -> Iterator[None]:
+    def locked(self, conversations: bool = False) -> Iterator[None]:
         """Changes take turns; so does other work on branches, since git's own locks fail at once.
 
         One that also changes `conversations` needs the turn of the user's journal too.
@@ -3955,7 +3973,7 @@ class Journal:
                 held.enter_context(self.holding(descriptor))
                 self.recover()
             if conversations and self.folder != data_folder():
-                held.enter_context(Journal(None, self.clients, self.notify).turn())
+                held.enter_context(Journal(None, self.clients, self.notify).locked())
             yield
 
     @property
@@ -3973,12 +3991,14 @@ class Journal:
         names = list_folder(f"{self.folder}/undo")
         return sorted((name for name in names if len(name) == 19 and name.isdigit()), reverse=True)
 
-    def entries(self, problems: list[str]) -> list[Entry]:
+    def entries(self, problems: list[str]) -> list[JournalEntry]:
         """The newest first."""
         found = []
         for name in self.names():
             try:
-                found.append(Entry(self, name, self.read(f"{self.folder}/undo/{name}/entry.json")))
+                found.append(
+                    JournalEntry(self, name, self.read(f"{self.folder}/undo/{name}/entry.json"))
+                )
             except EXPECTED as error:
                 if not isinstance(error, FileNotFoundError):
                     problems.append(explain(error))
@@ -4007,21 +4027,21 @@ class Journal:
                 remove_tree(folder)
 
     @contextlib.contextmanager
-    def change(self, operation: str, subject: str, **facts: Any) -> Iterator[Change]:
+    def change(self, operation: str, subject: str, **facts: Any) -> Iterator[Transaction]:
         """It is carried out when the block ends. Those that share a `batch` are one command's."""
-        with self.turn():
+        with self.locked():
             self.expire()
             name = str(time.time_ns())
             facts.update(version=self.VERSION, operation=operation, id=subject, time=timestamp())
             facts.update(batch=facts.get("batch") or name, swaps=[], refs=[], marks=[], calls=[])
-            with Change(self, name, facts) as change:
+            with Transaction(self, name, facts) as change:
                 yield change
 
 
-# Store ############################################################################################
+# Task store #######################################################################################
 
 
-class Store:
+class TaskStore:
     """A project's `.orc/` folder."""
 
     STATE_LIMIT = 1 * MB
@@ -4036,7 +4056,7 @@ class Store:
     @cached_property
     def vault(self) -> str:
         """For what has to outlast `git clean`, which deletes `.orc/`."""
-        private = Place.git_folder(self.root)
+        private = RepoLocation.git_folder(self.root)
         if private:
             return f"{private}/orc"
         return f"{self.folder}/vault"
@@ -4061,9 +4081,9 @@ class Store:
         return sorted(n for n in lost if exists(f"{self.vault}/tasks/{n}/state.yaml"))
 
     @classmethod
-    def around(cls, directory: str) -> Store:
+    def around(cls, directory: str) -> TaskStore:
         """At the main checkout's root; outside git, the nearest one above, else right here."""
-        root = Place.of(directory).root
+        root = RepoLocation.of(directory).root
         top = directory
         while not root and top != "/":
             if isdir(f"{top}/.orc/tasks") and os.stat(f"{top}/.orc").st_uid == os.getuid():
@@ -4104,7 +4124,7 @@ class Store:
             advice = f"It was deleted with .orc/. Bring it back with: {orc_line('undo')}"
         return OrcError(f"no task {name or one_line(text)} in {self.root}. {advice}", "missing")
 
-    def take_name(self, change: Change | None = None) -> str:
+    def take_name(self, change: Transaction | None = None) -> str:
         """A number never used here before: a removed task leaves its folder under `removed`."""
         self.create()
         removed = f"{self.folder}/removed"
@@ -4122,7 +4142,7 @@ class Store:
                     return name
                 os.rmdir(self.path(name, ""))
 
-    def discard(self, name: str, change: Change) -> None:
+    def discard(self, name: str, change: Transaction) -> None:
         make_private_folder(f"{self.folder}/removed/{name}")
         make_private_folder(f"{self.vault}/tasks/{name}")
         for file in self.FILES:
@@ -4130,7 +4150,7 @@ class Store:
             change.remove(self.twin(self.path(name, file)))
         change.remove(f"{self.tasks_folder}/{name}")
 
-    def revive(self, name: str, source: str, change: Change) -> None:
+    def revive(self, name: str, source: str, change: Transaction) -> None:
         """Put a task's files back from a folder that has copies."""
         self.create()
         make_private_folder(self.path(name, ""))
@@ -4173,7 +4193,7 @@ class Store:
         origin = task.origin and self.relative(task.origin)
         return task.dump(directory=self.relative(task.directory), origin=origin).encode()
 
-    def save(self, task: Task, change: Change | None = None) -> None:
+    def save(self, task: Task, change: Transaction | None = None) -> None:
         """At once, or as a part of that change."""
         task.updated_at = timestamp()
         path = self.path(task.id)
@@ -4243,7 +4263,7 @@ class Store:
                     start += len(line)
                     with suppress(ValueError, RecursionError):
                         event = json.loads(line)
-                        if member(event, "type", str) and isinstance(event.get("text"), str):
+                        if get_typed(event, "type", str) and isinstance(event.get("text"), str):
                             found.append({**event, "offset": start})
         return found, start
 
@@ -4258,7 +4278,7 @@ class Store:
         return self.holder(name).get("role") == "runner"
 
     def stray_client(self, name: str) -> int | None:
-        """The pid of the client that holds the second lease. A tool it started does not count."""
+        """The pid of the agent that holds the second lease. A tool it started does not count."""
         path = self.path(name, "client.lease")
         label = peek_json(path) if is_locked(path) else {}
         if processes().is_same(label.get("pid"), label.get("start")):
@@ -4280,8 +4300,8 @@ class Store:
 
     def is_held_back(self, name: str) -> bool:
         hold = peek_json(self.path(name, "hold"))
-        recent = abs(time.time() - member(hold, "time", float)) < 60
-        return recent and processes().birth_order() < member(hold, "order", list)
+        recent = abs(time.time() - get_typed(hold, "time", float)) < 60
+        return recent and processes().birth_order() < get_typed(hold, "order", list)
 
     def server(self) -> Json:
         """The `pid`, `port`, `token` and `dispatch` of its server; empty if it has none."""
@@ -4299,7 +4319,7 @@ class Lease:
     TAKEOVER_SECONDS = 10.0
     TAKEN_OVER = "It was taken over from elsewhere."
 
-    def __init__(self, store: Store, name: str, descriptor: int, role: str) -> None:
+    def __init__(self, store: TaskStore, name: str, descriptor: int, role: str) -> None:
         self.store = store
         self.name = name
         self.descriptor = descriptor
@@ -4319,7 +4339,7 @@ class Lease:
     def refusal(name: str, holder: Json) -> OrcError:
         if holder.get("role") == "attach":
             return OrcError(
-                f"Task {name} is currently running in its interactive client (attached by pid"
+                f"Task {name} is currently running in its interactive agent (attached by pid"
                 f" {holder.get('pid')}). Leave that session first.",
                 "busy",
             )
@@ -4334,7 +4354,7 @@ class Lease:
         )
 
     @staticmethod
-    def wait(store: Store, name: str, grace: float | None, reason: str) -> int:
+    def wait(store: TaskStore, name: str, grace: float | None, reason: str) -> int:
         began = since = time.monotonic()
         asked = 0  # the runner that has been asked to stop
         while True:
@@ -4348,7 +4368,7 @@ class Lease:
             waited = time.monotonic() - began
             if holder.get("role") == "runner" and grace is not None and waited < grace + 30:
                 if holder.get("pid") != asked:
-                    asked = member(holder, "pid", int)
+                    asked = get_typed(holder, "pid", int)
                     since = time.monotonic()
                     store.request_stop(name, "paused", max(grace - waited, 0), reason=reason)
                 elif asked > 1 and time.monotonic() > since + grace + 20:
@@ -4359,7 +4379,7 @@ class Lease:
 
     @classmethod
     def take(
-        cls, store: Store, name: str, notify: Notify, grace: float | None, reason: str
+        cls, store: TaskStore, name: str, notify: Notify, grace: float | None, reason: str
     ) -> Lease:
         """With `grace`, a runner gets that many seconds to stop."""
         store.create()
@@ -4380,7 +4400,7 @@ class Lease:
         pid = store.stray_client(name)
         if not pid:
             return
-        notify(f"Stopping the client (pid {pid}) that outlived its runner.")
+        notify(f"Stopping the agent (pid {pid}) that outlived its runner.")
         store.request_stop(name, "paused", 0)  # its hook still watches this file
         for signal_name, seconds in (
             ("", self.TAKEOVER_SECONDS / 2),
@@ -4391,7 +4411,7 @@ class Lease:
                 send_signal(pid, signal_name, group=True)
             if wait_until(lambda: not store.stray_client(name), seconds):
                 return
-        raise OrcError(f"its client (pid {pid}) does not stop. End it, then try again.", "busy")
+        raise OrcError(f"its agent (pid {pid}) does not stop. End it, then try again.", "busy")
 
     def detach(self, delivery: Json | None = None) -> None:
         """Hand a begun task and this lease to a process of its own.
@@ -4405,13 +4425,11 @@ class Lease:
         self.label("runner", pid)
 
 
-# ==== The Agents room =============================================================================
-
-# Lines ############################################################################################
+# JSON lines #######################################################################################
 
 LINE_LIMIT = 64 * MB  # a longer record is passed over
-DOCUMENT_LIMIT = 256 * MB  # of a conversation that is one record
-NEAR_END = 64 * KB  # how far from a file's end a client repeats what it wants found
+DOCUMENT_LIMIT = 256 * MB  # of a session that is one record
+NEAR_END = 64 * KB  # how far from a file's end an agent repeats what it wants found
 if TYPE_CHECKING:
     Skip = Callable[
         [bytes, int, int], bool
@@ -4451,7 +4469,7 @@ def write_records(path: str, records: Iterable[Json]) -> None:
     write_atomic(path, (as_line(record) + b"\n" for record in records))
 
 
-class Lines:
+class JsonLines:
     """A file with a JSON record on each line. It may be very large, damaged or still growing."""
 
     def __init__(self, path: str, size: int | None = None) -> None:
@@ -4459,7 +4477,7 @@ class Lines:
         self.path = path
         self.size = os.fstat(self.descriptor).st_size if size is None else size
 
-    def __enter__(self) -> Lines:
+    def __enter__(self) -> JsonLines:
         return self
 
     def __exit__(self, *details: object) -> None:
@@ -4537,14 +4555,14 @@ class Lines:
             self.read(min(offset, self.size) - step, offset), zlib.crc32(self.read(0, step))
         )
 
-    def begins(self, other: Lines) -> bool:
+    def begins(self, other: JsonLines) -> bool:
         """Whether the other file is this one, with perhaps more at its end."""
         spans = ((at, min(at + MB, self.size)) for at in range(0, self.size, MB))
         return self.size <= other.size and all(self.read(*s) == other.read(*s) for s in spans)
 
     @staticmethod
     def of(path: str) -> Iterator[Json]:
-        with Lines(path) as lines:
+        with JsonLines(path) as lines:
             yield from (record for _, record in lines.records() if record)
 
     @staticmethod
@@ -4564,7 +4582,7 @@ class Lines:
         """The last record of that type in runs of lines. A tool's input may hold the same words."""
         word = f'"{kind}"'.encode()
         for block in blocks:
-            for record in map(parse, Lines.holding(word, block)):
+            for record in map(parse, JsonLines.holding(word, block)):
                 if record.get("type") == kind:
                     return record
         return {}
@@ -4576,7 +4594,7 @@ class Lines:
 
         make_private_folder(dirname(target))
         if exists(target) and os.stat(target).st_nlink == 1:
-            with Lines(source) as lines, Lines(target) as copy:
+            with JsonLines(source) as lines, JsonLines(target) as copy:
                 if copy.begins(lines):
                     if copy.size < lines.size:
                         with open(target, "ab") as file:
@@ -4593,11 +4611,11 @@ class Lines:
 # Agent ############################################################################################
 
 
-class Call(Record):
+class TurnRequest(Record):
     """What one turn of a task is to be."""
 
-    task: Task  # for its conversation, folder, model, permissions and budget
-    folder: str  # of the task's own files, such as its `stop` file and its client's lease
+    task: Task  # for its session, folder, model, permissions and budget
+    folder: str  # of the task's own files, such as its `stop` file and its agent's lease
     prompt: str = ""
     resuming: bool = False
     protected: Sequence[str] = ()  # names of files and folders that the agent may not edit
@@ -4650,7 +4668,7 @@ class ToolRule(Record):
             # `//path` and `~/path` are absolute. Any other pattern matches at any depth.
             glob = expanduser(self.pattern).replace("**/", "*").rstrip("/")
             glob = "*/" + re.sub(r"^\.?/+", "", glob.removeprefix("/"))
-            paths = (os.path.join(directory, path) for path in member(given, "paths", list))
+            paths = (os.path.join(directory, path) for path in get_typed(given, "paths", list))
             spellings = (each for path in paths for each in (path, real_path(path)))
             return any(fnmatchcase(f"{each}/".lower(), f"{glob}/*".lower()) for each in spellings)
         if self.pattern.startswith("domain:"):
@@ -4662,9 +4680,9 @@ class ToolRule(Record):
 class Event(Record):
     """Something that happened in a headless turn. By its `kind`:
 
-    started  `text` is the conversation's id, and `directory` where the client works
+    started  `text` is the session's id, and `directory` where the agent works
     turn     `turn`; it is `nested` if a subagent's
-    cost     `number` is what the conversation has cost so far
+    cost     `number` is what the session has cost so far
     denied   `text` is the call; `rules` would permit it, and `exact` only that very command
     retry    `text` says why, and `number` counts the attempts
     limit    a usage limit, which ends at the time `number`
@@ -4706,13 +4724,13 @@ class Driver:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self.call = Call(Task("", "/"), "")  # until a turn starts
+        self.call = TurnRequest(Task("", "/"), "")  # until a turn starts
         self.is_stopping = False  # also while a gentle stop still waits
         self.stopped_at: float | None = None
         self.unsent = b""
         self.converses = False  # whether its input stays open
         self.running: set[str] = set()  # the tool calls that a gentle stop waits for
-        self.busy_until = 0.0  # a client tells of a tool's result before it has stored it
+        self.busy_until = 0.0  # an agent tells of a tool's result before it has stored it
         self.offspring: dict[int, str | None] = {}  # at a hard stop: each pid with its start
 
     @cached_property
@@ -4720,18 +4738,18 @@ class Driver:
         return self.agent.executable()
 
     def refuse_if_unfit(self) -> None:
-        """Raises if this client cannot run tasks."""
+        """Raises if this agent cannot run tasks."""
         self.agent.executable()
 
     def sign_in(self) -> str:
         """How it is signed in, in words. Raises if it is not."""
         raise NotImplementedError
 
-    def turn(self, call: Call) -> Generator[Event, None, None]:
-        """The last that counts is `ended`, which may come while the client is still closing."""
+    def turn(self, call: TurnRequest) -> Generator[Event, None, None]:
+        """The last that counts is `ended`, which may come while the agent is still closing."""
         raise NotImplementedError
 
-    def attach_words(self, call: Call) -> list[str]:
+    def attach_words(self, call: TurnRequest) -> list[str]:
         """Return the arguments that open a task's session in the agent's own interface."""
         task = call.task
         words = []
@@ -4739,8 +4757,8 @@ class Driver:
             words = self.agent.resume_words(task.session_id or "", task.folder, False)
         return words + self.agent.attach_flags(task.session_id)
 
-    def attach(self, call: Call) -> list[str]:
-        """Open the conversation for the person. Gives those that they went on to, in order."""
+    def attach(self, call: TurnRequest) -> list[str]:
+        """Open the session for the person. Gives those that they went on to, in order."""
         import subprocess
 
         task = call.task
@@ -4759,12 +4777,14 @@ class Driver:
     def permitting_rules(tool: str, arguments: Any) -> list[str]:
         """The narrowest `--allow` rules that would permit a call."""
         if tool in ("Read", "Write", "Edit", "MultiEdit", "NotebookEdit"):
-            path = member(arguments, "file_path", str) or member(arguments, "notebook_path", str)
-            paths = member(arguments, "paths", list) or [path]
+            path = get_typed(arguments, "file_path", str) or get_typed(
+                arguments, "notebook_path", str
+            )
+            paths = get_typed(arguments, "paths", list) or [path]
             plain = (each for each in paths if re.fullmatch(r"/[^\x00-\x1f()*?\[\]\\]+", each))
             return [f"{'Read' if tool == 'Read' else 'Edit'}(/{each})" for each in plain]
-        command = member(arguments, "command", str)
-        # With these, the client judges more than each command's first words.
+        command = get_typed(arguments, "command", str)
+        # With these, the agent judges more than each command's first words.
         if tool != "Bash" or re.search(r"[$`<>\n]", command.replace("2>&1", "")):
             if re.fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool):
                 return [tool]
@@ -4777,7 +4797,7 @@ class Driver:
             has_verb = words[0] in ("git", "npm", "cargo", "go", "docker") and len(words) > 1
             start = " ".join(words[:2]) if has_verb and words[1].isalpha() else words[0]
             rules.append(f"Bash({start}:*)")
-        # After a `cd`, the client takes no narrow rule for git or for a command that writes files.
+        # After a `cd`, the agent takes no narrow rule for git or for a command that writes files.
         guarded = r"Bash\((git|tee|touch|mkdir|rmdir|rm|mv|cp|sed)\b"
         if "Bash(cd:*)" in rules and any(re.match(guarded, rule) for rule in rules):
             return ["Bash"]
@@ -4786,7 +4806,7 @@ class Driver:
     def obstacle(self, tool: str, given: Json) -> str:
         """Return why no `--allow` rule would permit a call, or nothing if one would."""
         tool = {"Write": "Edit"}.get(tool, tool)
-        given = {"paths": [member(given, "file_path", str)], "command": "", **given}
+        given = {"paths": [get_typed(given, "file_path", str)], "command": "", **given}
         rules = ToolRule.parse(self.call.denied)
         if any(rule.denies(tool, given, self.call.task.folder) for rule in rules) or (
             tool == "Bash" and self.agent.forbids(self.call.task, given["command"])
@@ -4813,9 +4833,9 @@ class Driver:
         for start in list(re.finditer(r'\{\s*"(status|summary)"', reply))[-1:]:
             with suppress(ValueError, RecursionError):
                 report, end = decode_json(reply, start.start())
-                status = member(report, "status", str).lower()
+                status = get_typed(report, "status", str).lower()
                 if status in self.REPORTS and not reply[end:].strip("`. \n"):
-                    summary = member(report, "summary", str)
+                    summary = get_typed(report, "summary", str)
                     return Event("ended", summary, outcome="answered", report=status)
         return Event("ended", reply, outcome="answered")
 
@@ -4841,7 +4861,7 @@ class Driver:
             self.busy_until = time.monotonic() + 0.5
         return Event("turn", turn=turn)
 
-    def start(self, call: Call, words: list[str], env: dict[str, str]) -> None:
+    def start(self, call: TurnRequest, words: list[str], env: dict[str, str]) -> None:
         import subprocess
 
         directory = call.task.folder
@@ -4865,7 +4885,7 @@ class Driver:
                     pass_fds=[lease],
                     start_new_session=True,  # Ctrl+C must reach us alone
                 )
-            # Before the prompt is sent: a client whose pid was never recorded has nothing to do.
+            # Before the prompt is sent: an agent whose pid was never recorded has nothing to do.
             label_lock(lease, pid=self.process.pid, start=processes().start(self.process.pid))
         finally:
             os.close(lease)
@@ -4907,7 +4927,7 @@ class Driver:
             yield {}
 
     def stop(self, gently: bool = False) -> None:
-        """A hard stop kills the running tool, and leaves the conversation resumable."""
+        """A hard stop kills the running tool, and leaves the session resumable."""
         self.is_stopping = True
         if self.process.poll() is not None or (gently and self.is_busy()):
             return
@@ -4926,7 +4946,7 @@ class Driver:
         send_signal(self.process.pid, "SIGTERM", group=True)
 
     def note_offspring(self) -> None:
-        """Some clients leave their tool running. A service that others share is no tool."""
+        """Some agents leave their tool running. A service that others share is no tool."""
         table = processes()
         commands = table.commands() if self.running else {}
         for pid in commands:
@@ -4951,48 +4971,48 @@ class Driver:
             return self.process.returncode, file.read().decode(errors="replace").strip()
 
 
-UNTITLED = "Untitled conversation"
+UNTITLED = "Untitled session"
 
 
-class Presence(Record):
-    """A client that is running now."""
+class RunningAgent(Record):
+    """An agent that is running now."""
 
     agent: str
     pid: int
     session_id: str | None
     directory: str | None
-    state: str = "open"  # waiting, working or idle, where the client tells
+    state: str = "open"  # waiting, working or idle, where the agent tells
     waiting_for: str | None = None
     since: str | None = None
-    perhaps: tuple[str, ...] = ()  # the conversations that it may have, the latest first
-    asks: str = ""  # what it wants to be allowed, if its conversation does not show that
+    perhaps: tuple[str, ...] = ()  # the sessions that it may have, the latest first
+    asks: str = ""  # what it wants to be allowed, if its session does not show that
 
-    def waiting(self, asks: str = "") -> Presence:
-        return self.but(state="waiting", waiting_for="permission", asks=asks)
+    def waiting(self, asks: str = "") -> RunningAgent:
+        return self.replace(state="waiting", waiting_for="permission", asks=asks)
 
 
-class Folder(Record):
-    """Some of an agent's conversations, which need no look while their stamp stays the same."""
+class TranscriptGroup(Record):
+    """Some of an agent's sessions, which need no look while their stamp stays the same."""
 
     path: str
     stamp: Any  # made of plain types
-    refs: Callable[[], Iterable[Ref]]
+    refs: Callable[[], Iterable[TranscriptRef]]
 
 
 class Agent:
-    """One client: how it keeps conversations, and how one is resumed. Nothing else knows that."""
+    """One agent: how it keeps sessions, and how one is resumed. Nothing else knows that."""
 
     name = ""  # as in --agent, and of its program
     label = ""  # as its makers write it
     kind = "conversation"  # of its rows
-    variables: tuple[str, ...] = ()  # in the environment: they say where its conversations are
+    variables: tuple[str, ...] = ()  # in the environment: they say where its sessions are
     settings: tuple[str, ...] = ()  # the files and folders of a project that configure it
-    appends = False  # whether a conversation is a file that only grows, and can be read from `at`
+    appends = False  # whether a session is a file that only grows, and can be read from `at`
     tested = ""  # its newest version that the tests run
     can: frozenset[str] = frozenset()  # in a task: preset_id, report, cost, mode, worktree
     asks_orc = False  # whether orc decides each call of its tasks, other than reading their files
-    forks = False  # whether it can resume a copy of a conversation
-    usual_retention = float("inf")  # the days after which it deletes a conversation by default
+    forks = False  # whether it can resume a copy of a session
+    usual_retention = float("inf")  # the days after which it deletes a session by default
     retention_setting = ""  # with which a person changes that
     notes_its_end = False  # whether `cut_off` can tell what was open before a crash
     loses_answers = False  # whether it may wait for ever for a permission that it has been given
@@ -5002,22 +5022,22 @@ class Agent:
     is_dear = False  # whether a row has to wait for another program's `check`
 
     def root(self) -> str:
-        """The folder that holds its conversations."""
+        """The folder that holds its sessions."""
         raise NotImplementedError
 
     def roots(self) -> list[str]:
         """Return every folder that holds its sessions, `root` first."""
         return [self.root()]
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
-        """The conversations in its folder, or in a copy of that. It reads as little as it can."""
+    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
+        """The sessions in its folder, or in a copy of that. It reads as little as it can."""
         raise NotImplementedError
 
-    def summary(self, ref: Ref, thorough: bool = False) -> Summary | None:
+    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         """None if there is nothing to resume. Only a `thorough` one may read a large file whole."""
         raise NotImplementedError
 
-    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
         """At least those of that depth, from the place `start` on. The one reader of all."""
         raise NotImplementedError
 
@@ -5025,39 +5045,41 @@ class Agent:
         raise NotImplementedError
 
     def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        """Store a new conversation in the client's own format. Gives its id."""
-        raise OrcError(f"orc cannot write a conversation for {self.label}. Choose another agent.")
+        """Store a new session in the agent's own format. Gives its id."""
+        raise OrcError(f"orc cannot write a session for {self.label}. Choose another agent.")
 
-    def check(self, refs: list[Ref], progress: Progress = ignore) -> dict[Ref, list[Finding]]:
-        """What the client would leave out or refuse of each."""
+    def check(
+        self, refs: list[TranscriptRef], progress: Progress = ignore
+    ) -> dict[TranscriptRef, list[Finding]]:
+        """What the agent would leave out or refuse of each."""
         return {
             ref: [Finding("not_examined", "unknown", f"orc has no rules for {self.label}.")]
             for ref in refs
         }
 
-    def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
         """With no change, it only says what it would mend. `force` takes doubtful remedies too."""
         return self.check([ref])[ref]
 
-    def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
+    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
         """Raises if later turns would be lost. With a change, puts back what a repair replaced."""
         raise NotImplementedError
 
-    def export(self, ref: Ref, folder: str) -> None:
-        """All that the conversation needs, into a folder."""
+    def export(self, ref: TranscriptRef, folder: str) -> None:
+        """All that the session needs, into a folder."""
         raise NotImplementedError
 
-    def exported(self, folder: str, session_id: str) -> Ref | None:
-        """A conversation in a folder that `export` has filled."""
+    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
+        """A session in a folder that `export` has filled."""
         raise NotImplementedError
 
     def place(
         self,
-        source: Ref,
+        source: TranscriptRef,
         names: dict[str, str],
         directory: str,
-        earlier: Ref | None,
-        change: Change,
+        earlier: TranscriptRef | None,
+        change: Transaction,
     ) -> str:
         """Take an exported one in, for that folder and in the place of an `earlier` one.
 
@@ -5065,11 +5087,11 @@ class Agent:
         """
         raise NotImplementedError
 
-    def unplace(self, entry: Entry, session_id: str, change: Change) -> None:
+    def unplace(self, entry: JournalEntry, session_id: str, change: Transaction) -> None:
         """Take back what `place` did other than through files."""
 
     def can_replace(self) -> bool:
-        """Whether `place` takes a conversation under an id that the client already has."""
+        """Whether `place` takes a session under an id that the agent already has."""
         return True
 
     def carry_out(self, words: list[str]) -> Json:
@@ -5103,15 +5125,15 @@ class Agent:
                 yield f"These rules of {other.label} do not hold {self.label} back: {listed}"
 
     def attach_flags(self, session_id: str | None) -> list[str]:
-        """With which it opens a task's conversation for the person."""
+        """With which it opens a task's session for the person."""
         return []
 
-    def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
+    def acp_launch(self, call: TurnRequest) -> tuple[list[str], dict[str, str]]:
         """The words and the environment with which it speaks ACP, and asks before every call."""
         raise NotImplementedError
 
     def disarm(self, session_id: str) -> None:
-        """See to it that the client never goes on with this turn by itself."""
+        """See to it that the agent never goes on with this turn by itself."""
 
     def tool_name(self, kind: str, title: str) -> str | None:
         """What `--allow` calls a tool, if its kind in ACP does not tell."""
@@ -5144,7 +5166,7 @@ class Agent:
         return processes().commands()
 
     def is_client(self, pid: int, words: list[str]) -> bool:
-        """Not a service of the same program, nor a client with another home."""
+        """Not a service of the same program, nor an agent with another home."""
         names = [basename(word).partition(".")[0] for word in words[:4] if word[:1] != "-"]
         if names[:1] in (["node"], ["bun"]):
             del names[0]
@@ -5157,8 +5179,8 @@ class Agent:
     def has_run(self) -> bool:
         return any(map(isdir, self.roots()))
 
-    def presences(self) -> list[Presence]:
-        """Its running clients, as far as their processes tell."""
+    def presences(self) -> list[RunningAgent]:
+        """Its running agents, as far as their processes tell."""
         if not self.has_run():
             return []
         found = []
@@ -5181,24 +5203,26 @@ class Agent:
                 each.perhaps = ()
         return found
 
-    def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
+    def presence(self, pid: int, words: list[str], paths: list[str]) -> RunningAgent:
         named = (word.rpartition("=")[2] for word in words)
-        return Presence(self.name, pid, next(filter(self.is_id, named), None), composed(paths[0]))
+        return RunningAgent(
+            self.name, pid, next(filter(self.is_id, named), None), composed(paths[0])
+        )
 
     def candidates(self, directory: str, since: float) -> list[str]:
-        """The conversations that a client started there and then may have, the latest first."""
+        """The sessions that an agent started there and then may have, the latest first."""
         return []
 
-    def on_show(self, client: Presence, title: str, screen: Callable[[], str]) -> list[str]:
-        """The conversations that fit the title and the screen of its terminal."""
+    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+        """The sessions that fit the title and the screen of its terminal."""
         return []
 
-    def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
+    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
         """With what it is doing. The title and the screen are its terminal's, in tmux."""
         return client
 
     def live(self) -> dict[str, int]:
-        """The pid of the process that has each conversation open, or may have."""
+        """The pid of the process that has each session open, or may have."""
         found = self.presences()
         live = {name: each.pid for each in found for name in each.perhaps}
         return {**live, **{each.session_id: each.pid for each in found if each.session_id}}
@@ -5216,7 +5240,7 @@ class Agent:
             )
 
     def end_client(self, session_id: str) -> None:
-        """On this signal it saves its conversation and leaves."""
+        """On this signal it saves its session and leaves."""
         pid = self.open_in(session_id)
         if pid:
             send_signal(pid, "SIGTERM")
@@ -5225,22 +5249,22 @@ class Agent:
             ):
                 raise OrcError(f"{self.label} (pid {pid}) does not stop. End it yourself.", "busy")
 
-    def cut_off(self, refs: list[Ref]) -> dict[str, str]:
-        """The conversations that were open in a terminal and were not left on purpose, and how."""
+    def cut_off(self, refs: list[TranscriptRef]) -> dict[str, str]:
+        """The sessions that were open in a terminal and were not left on purpose, and how."""
         return {}
 
     def prepare(self, session_id: str) -> None:
-        """Raises if the client would not open that very conversation."""
+        """Raises if the agent would not open that very session."""
 
     def move(self, session_id: str, directory: str) -> None:
-        """Tell the client of a conversation's new folder, if it has to know."""
+        """Tell the agent of a session's new folder, if it has to know."""
 
-    def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> str | None:
-        """For a conversation that does not name its folder: which of these it is."""
+    def folder_of(self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]) -> str | None:
+        """For a session that does not name its folder: which of these it is."""
         return None
 
     def chosen_retention(self, folders: Iterable[str]) -> float | None:
-        """The days after which it deletes a conversation, if someone has set them.
+        """The days after which it deletes a session, if someone has set them.
 
         `folders` are those in which it may be started.
         """
@@ -5252,7 +5276,7 @@ class Agent:
         periods = map(self.chosen_retention, [(), *([folder] for folder in own)])
         return min(days or self.usual_retention for days in periods)
 
-    def last_use(self, ref: Ref, updated_at: str) -> float:
+    def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
         """The time from which its clean-up counts."""
         return parse_time(updated_at) or 0
 
@@ -5260,51 +5284,51 @@ class Agent:
         """By its settings, a new worktree's sparse paths, and the folders that it gets as links."""
         return [], []
 
-    def newest(self, near: str) -> Iterable[Ref]:
+    def newest(self, near: str) -> Iterable[TranscriptRef]:
         """Those of a folder and of the folders below it, if they can be had at a glance."""
         return ()
 
     def latest_in(self, directory: str) -> str | None:
-        """The conversation that the client would go on with there, if given no id."""
+        """The session that the agent would go on with there, if given no id."""
         return None
 
-    def effort(self, ref: Ref) -> float:
+    def effort(self, ref: TranscriptRef) -> float:
         """The seconds that reading its speech takes.
 
         Zero where a fork is unsafe, as with SQLite.
         """
         return 0
 
-    def subagents(self, ref: Ref) -> list[Ref]:
+    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
         return []
 
-    def long_outputs(self, ref: Ref) -> list[str]:
+    def long_outputs(self, ref: TranscriptRef) -> list[str]:
         """Files of plain text with what its tools printed, where that is not in its turns."""
         return []
 
-    def settle(self, ref: Ref, directory: str) -> Ref:
-        """Before it is resumed in that folder: see that the client finds it from there."""
+    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
+        """Before it is resumed in that folder: see that the agent finds it from there."""
         return ref
 
     def endangered(self, directory: str) -> list[str]:
-        """The damaged conversations that the client would delete if it were started there."""
+        """The damaged sessions that the agent would delete if it were started there."""
         return []
 
     def version(self) -> tuple[int, ...]:
-        """Of the installed client; empty if it does not tell."""
+        """Of the installed agent; empty if it does not tell."""
         told = re.search(r"\d+\.\d+\.\d+", run(self.executable(), "--version").text)
         if told:
             return tuple(map(int, told[0].split(".")))
         return ()
 
-    def renew(self, ref: Ref) -> None:
-        """Before it is resumed: see that the client's next clean-up does not take it."""
+    def renew(self, ref: TranscriptRef) -> None:
+        """Before it is resumed: see that the agent's next clean-up does not take it."""
 
-    def refs(self, root: str, problems: list[str]) -> Iterator[Ref]:
+    def refs(self, root: str, problems: list[str]) -> Iterator[TranscriptRef]:
         return (ref for folder in self.scan(root, problems) for ref in folder.refs())
 
-    def find(self, session_id: str, root: str | None = None) -> Ref | None:
-        """The latest of the places that hold this conversation."""
+    def find(self, session_id: str, root: str | None = None) -> TranscriptRef | None:
+        """The latest of the places that hold this session."""
         found = {}
         for ref in self.refs(root or self.root(), []):
             summary = session_id.startswith(ref.id) and self.summary(ref)
@@ -5315,21 +5339,21 @@ class Agent:
         return None
 
     def is_taken(self, session_id: str) -> bool:
-        """Whether the client would refuse to begin a conversation under that id."""
+        """Whether the agent would refuse to begin a session under that id."""
         return False
 
-    def refreshed(self, ref: Ref, session_id: str) -> Ref | None:
+    def refreshed(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
         return self.find(session_id)
 
-    def tail(self, ref: Ref, reach: int, depth: Depth) -> tuple[Iterator[Turn], bool]:
+    def tail(self, ref: TranscriptRef, reach: int, depth: Depth) -> tuple[Iterator[Turn], bool]:
         """The turns of about its last `reach` bytes, and whether those are all."""
         start = 0
         if self.appends:
-            with Lines(ref.location) as lines:
+            with JsonLines(ref.location) as lines:
                 start = lines.tail_start(reach)
         return self.turns(ref, start, depth), not start
 
-    def recent(self, ref: Ref, wanted: int = 8) -> list[Turn]:
+    def recent(self, ref: TranscriptRef, wanted: int = 8) -> list[Turn]:
         """The last things that were said."""
         found: list[Turn] = []
         for reach in (256 * KB, 8 * MB):
@@ -5339,7 +5363,7 @@ class Agent:
                 break
         return found[-wanted:]
 
-    def open_call(self, ref: Ref) -> str:
+    def open_call(self, ref: TranscriptRef) -> str:
         """The tool call that has no result yet."""
         calls = {}
         for turn in self.tail(ref, MB, "deep")[0]:
@@ -5351,13 +5375,13 @@ class Agent:
                 calls.clear()
         return next(iter(calls.values()), "")
 
-    def events(self, ref: Ref, start: int = 0) -> Iterator[Json]:
+    def events(self, ref: TranscriptRef, start: int = 0) -> Iterator[Json]:
         """Its turns as the events of a log."""
         turns = self.turns(ref, start)
         return Turn.paired({"offset": turn.at, **turn.event()} for turn in turns if turn.is_shown)
 
-    def history(self, ref: Ref) -> list[int]:
-        """What tells whether one copy of a conversation is the beginning of another."""
+    def history(self, ref: TranscriptRef) -> list[int]:
+        """What tells whether one copy of a session is the beginning of another."""
         return self.digests(self.turns(ref))
 
     @staticmethod
@@ -5401,7 +5425,7 @@ class Agent:
                 problem = OrcError(
                     f"{path} cannot be read: {error}. Check it with opencode_repair.py."
                 )
-            # With no lock, a client that started meanwhile may have torn what was read.
+            # With no lock, an agent that started meanwhile may have torn what was read.
             if locks or before == stamps():
                 if problem:
                     raise problem
@@ -5410,7 +5434,7 @@ class Agent:
 
     @staticmethod
     def moments(number: int) -> list[float]:
-        """Distinct times that end now, for the messages of a retold conversation."""
+        """Distinct times that end now, for the messages of a retold session."""
         now = time.time()
         return [now - (number - at) / 1000 for at in range(number)]
 
@@ -5420,7 +5444,7 @@ class Agent:
 
 
 class Launch(Record):
-    """A client that takes this program's place."""
+    """An agent that takes this program's place."""
 
     agent: Agent
     directory: str
@@ -5428,7 +5452,7 @@ class Launch(Record):
 
     @property
     def line(self) -> str:
-        """To paste into any shell: from elsewhere a client would work in the wrong folder."""
+        """To paste into any shell: from elsewhere an agent would work in the wrong folder."""
         return shell_line(
             [self.agent.program(), *self.words], self.directory, self.agent.environment()
         )
@@ -5438,34 +5462,34 @@ class Launch(Record):
 
 
 class FileAgent(Agent):
-    """An agent that keeps each conversation in files of its own, which can be copied."""
+    """An agent that keeps each session in files of its own, which can be copied."""
 
     RECORD_START = ""  # a pattern
-    is_strict = False  # whether its client drops a line for a byte that is not UTF-8
-    depth = 1  # how many names of a file's path matter to the client
+    is_strict = False  # whether its agent drops a line for a byte that is not UTF-8
+    depth = 1  # how many names of a file's path matter to the agent
 
     def side_files(self, path: str) -> list[str]:
-        """The other files that a conversation needs."""
+        """The other files that a session needs."""
         return []
 
     def relocated(self, record: Json, directory: str) -> Json | None:
         """A record of its file as it has to be in another folder; None to drop it."""
         return record
 
-    def stands_alone(self, ref: Ref) -> bool:
+    def stands_alone(self, ref: TranscriptRef) -> bool:
         """Return whether a transcript can be read without the file of another session."""
         return True
 
     def relative_path(self, path: str) -> str:
-        """Where a conversation's file goes in a copy of the client's folder."""
+        """Where a session's file goes in a copy of the agent's folder."""
         return "/".join(path.split("/")[-self.depth :])
 
     def home_path(self, name: str, directory: str | None) -> str:
-        """Where the client looks for the file with that `relative_path`."""
+        """Where the agent looks for the file with that `relative_path`."""
         return f"{self.root()}/{name}"
 
-    def ref(self, path: str, session_id: str) -> Ref:
-        return Ref(self.name, session_id, path, file_stamp(os.stat(path)))
+    def ref(self, path: str, session_id: str) -> TranscriptRef:
+        return TranscriptRef(self.name, session_id, path, file_stamp(os.stat(path)))
 
     def stubs(self, session_id: str) -> list[str]:
         """The files under that id, where one with nothing in it would be taken for the real one."""
@@ -5474,18 +5498,20 @@ class FileAgent(Agent):
     def is_taken(self, session_id: str) -> bool:
         return bool(self.stubs(session_id))
 
-    def refreshed(self, ref: Ref, session_id: str) -> Ref | None:
+    def refreshed(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
         return self.ref(ref.location, ref.id)
 
-    def effort(self, ref: Ref) -> float:
+    def effort(self, ref: TranscriptRef) -> float:
         return float(3e-4 + ref.stamp[SIZE] * 1.5e-9)
 
-    def subagents(self, ref: Ref) -> list[Ref]:
+    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
         paths = (path for path in self.side_files(ref.location) if path.endswith(".jsonl"))
-        return [Ref(self.name, ref.id, path, stamp_of(path) or (0, 0, 0, 0)) for path in paths]
+        return [
+            TranscriptRef(self.name, ref.id, path, stamp_of(path) or (0, 0, 0, 0)) for path in paths
+        ]
 
-    def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
-        """What the client would leave out or refuse. With `force`, doubtful remedies count too."""
+    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+        """What the agent would leave out or refuse. With `force`, doubtful remedies count too."""
         raise NotImplementedError
 
     def salvaged(self, line: bytes) -> list[Json]:
@@ -5519,8 +5545,10 @@ class FileAgent(Agent):
             remedy = "Keep each whole record that is there, and take out the rest."
             found.insert(0, Finding("torn-line", "left_out", said, 0, remedy, edits))
 
-    def check(self, refs: list[Ref], progress: Progress = ignore) -> dict[Ref, list[Finding]]:
-        def checked(ref: Ref) -> list[Finding]:
+    def check(
+        self, refs: list[TranscriptRef], progress: Progress = ignore
+    ) -> dict[TranscriptRef, list[Finding]]:
+        def checked(ref: TranscriptRef) -> list[Finding]:
             try:
                 return self.findings(ref)
             except EXPECTED as error:
@@ -5559,7 +5587,7 @@ class FileAgent(Agent):
                 yield self.edited(line, by_line[at]) if at in by_line else line
                 at += len(line)
 
-    def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
         stamp = stamp_of(ref.location)
         found = self.findings(ref, force)
         for finding in found:
@@ -5567,17 +5595,17 @@ class FileAgent(Agent):
         edits = [edit for finding in found if finding.mended for edit in finding.edits]
         if edits and change:
             change.expect(ref.location, stamp)
-            with Lines(
+            with JsonLines(
                 change.write(ref.location, self.edited_lines(ref.location, edits), "before")
             ) as lines:
                 change.facts.update(size=lines.size, fingerprint=lines.fingerprint(lines.size))
         return found
 
-    def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
-        size = member(entry.facts, "size", int)
+    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
+        size = get_typed(entry.facts, "size", int)
         backup = f"{entry.folder}/before"
         stamp = stamp_of(ref.location)
-        with Lines(ref.location) as lines:
+        with JsonLines(ref.location) as lines:
             same = lines.size >= size and lines.fingerprint(size) == entry.facts.get("fingerprint")
             if not same or any(turn.is_shown for turn in self.turns(ref, size)):
                 where = f"The file as it was before the repair is {backup}"
@@ -5590,9 +5618,9 @@ class FileAgent(Agent):
             change.expect(ref.location, stamp)
             change.write(ref.location, itertools.chain(chunks_of(backup), [notes]))
 
-    def comparison(self, copy: Ref, other: Ref) -> str:
+    def comparison(self, copy: TranscriptRef, other: TranscriptRef) -> str:
         """Whether a copy is `behind` the other file or level with it, `ahead` of it, or `apart`."""
-        with Lines(copy.location, copy.stamp[SIZE]) as one, Lines(
+        with JsonLines(copy.location, copy.stamp[SIZE]) as one, JsonLines(
             other.location, other.stamp[SIZE]
         ) as two:
             if one.begins(two):
@@ -5600,7 +5628,7 @@ class FileAgent(Agent):
             if two.begins(one):
                 return "ahead"
 
-        def texts(ref: Ref) -> Iterator[int]:
+        def texts(ref: TranscriptRef) -> Iterator[int]:
             """Tool output counts too, unless the agent rewrites that in the ordinary course."""
             for turn in self.turns(ref):
                 counts = turn.is_shown if self.appends else turn.is_speech
@@ -5623,7 +5651,7 @@ class FileAgent(Agent):
             return name.replace(old, new)
         return name.replace(old[:8], new[:8])
 
-    def copy(self, ref: Ref, target: str, old: str = "", new: str = "") -> str:
+    def copy(self, ref: TranscriptRef, target: str, old: str = "", new: str = "") -> str:
         """With its side files. Given its id and a `new` one, the copy has that."""
         folder, name = os.path.split(target)
         for path in self.side_files(ref.location):
@@ -5631,9 +5659,9 @@ class FileAgent(Agent):
             place = normpath(f"{folder}/{relative}")
             if place != path and not path.endswith((".older", ".tmp")):
                 if not exists(place) or getsize(place) <= getsize(path):
-                    Lines.grow_copy(path, place)
+                    JsonLines.grow_copy(path, place)
         if not old:
-            Lines.grow_copy(ref.location, target)
+            JsonLines.grow_copy(ref.location, target)
             return target
         target = f"{folder}/{self.renamed(name, old, new)}"
         make_private_folder(folder)
@@ -5641,10 +5669,10 @@ class FileAgent(Agent):
             write_atomic(target, (line.replace(old.encode(), new.encode()) for line in file))
         return target
 
-    def export(self, ref: Ref, folder: str) -> None:
+    def export(self, ref: TranscriptRef, folder: str) -> None:
         self.copy(ref, f"{folder}/{self.relative_path(ref.location)}")
 
-    def exported(self, folder: str, session_id: str) -> Ref | None:
+    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
         return self.find(session_id, folder)
 
     def relocated_lines(self, path: str, names: dict[str, str], directory: str) -> Iterator[bytes]:
@@ -5659,11 +5687,11 @@ class FileAgent(Agent):
 
     def place(
         self,
-        source: Ref,
+        source: TranscriptRef,
         names: dict[str, str],
         directory: str,
-        earlier: Ref | None,
-        change: Change,
+        earlier: TranscriptRef | None,
+        change: Transaction,
     ) -> str:
         old = next(name for name in names if name.startswith(source.id))
         name = self.renamed(self.relative_path(source.location), old, names[old])
@@ -5693,14 +5721,14 @@ class FileAgent(Agent):
 
 
 class ClaudeRecords:
-    """Reads the records of a transcript, and the messages of the client's stream."""
+    """Reads the records of a transcript, and the messages of the agent's stream."""
 
     REPORT_TOOL = "StructuredOutput"
-    # What the client puts beside a person's words, or in their place.
+    # What the agent puts beside a person's words, or in their place.
     CLIENT_TAGS = r"system-reminder|local-command-\w+|bash-std\w+|task-notification|ide_\w+"
     CLIENT_TEXT = rf"(?s)<({CLIENT_TAGS})>.*?</\1>|\A\s*<(?:{CLIENT_TAGS})>.*"
     NOT_SPOKEN = ("[Request interrupted by user", "Caveat: The messages below were generated")
-    # How the client begins the records that make up nearly all of a transcript's bytes.
+    # How the agent begins the records that make up nearly all of a transcript's bytes.
     BULK_RECORD = (
         rb'\{"parentUuid":[^{]*\{(?:'
         rb'(?P<result>"role":"user","content":\[\{"tool_use_id":"[^"]*","type":"tool_result")'
@@ -5727,7 +5755,7 @@ class ClaudeRecords:
 
     @classmethod
     def last_note(cls, blocks: Iterable[bytes], kind: str) -> Json:
-        return Lines.last_note(blocks, kind, cls.parse)
+        return JsonLines.last_note(blocks, kind, cls.parse)
 
     @staticmethod
     def bulk_test() -> Skip:
@@ -5756,7 +5784,7 @@ class ClaudeRecords:
 
     @staticmethod
     def typed_turn(text: str) -> Turn | None:
-        """What the user typed, without what the client put beside it or in its place."""
+        """What the user typed, without what the agent put beside it or in its place."""
         text = (re.sub(ClaudeRecords.CLIENT_TEXT, "", text) if "<" in text else text).strip()
         if text.startswith(("<command-", "<bash-input>")):
             parts = re.findall(r"(?s)<(command-name|command-args|bash-input)>(.*)</\1>", text)
@@ -5767,19 +5795,19 @@ class ClaudeRecords:
 
     @staticmethod
     def blocks(holder: Any) -> list[Any]:
-        text = member(holder, "content", str)
+        text = get_typed(holder, "content", str)
         if text:
             return [{"type": "text", "text": text}]
-        return member(holder, "content", list)
+        return get_typed(holder, "content", list)
 
     @staticmethod
     def turns(record: Json) -> list[Turn]:
-        """What happened in a record of a transcript, or in a message of the client's stream."""
+        """What happened in a record of a transcript, or in a message of the agent's stream."""
         role = record.get("type")
         message = record.get("message")
         if (
             role == "attachment"
-            and member(record.get("attachment"), "type", str) == "queued_command"
+            and get_typed(record.get("attachment"), "type", str) == "queued_command"
         ):
             role = "user"  # typed mid-turn
             message = {"content": record["attachment"].get("prompt")}
@@ -5787,28 +5815,28 @@ class ClaudeRecords:
             return []
         turns: list[Turn | None] = []
         for block in ClaudeRecords.blocks(message):
-            kind = member(block, "type", str)
+            kind = get_typed(block, "type", str)
             if kind == "text" and record.get("isCompactSummary"):
-                turns.append(Turn("summary", member(block, "text", str)))
+                turns.append(Turn("summary", get_typed(block, "text", str)))
             elif kind == "text" and role == "user":
-                turns.append(ClaudeRecords.typed_turn(member(block, "text", str)))
+                turns.append(ClaudeRecords.typed_turn(get_typed(block, "text", str)))
             elif kind == "text":
-                made_up = member(message, "model", str) == "<synthetic>"
-                turns.append(Turn("error" if made_up else "reply", member(block, "text", str)))
+                made_up = get_typed(message, "model", str) == "<synthetic>"
+                turns.append(Turn("error" if made_up else "reply", get_typed(block, "text", str)))
             elif kind == "thinking":
-                turns.append(Turn("thinking", member(block, "thinking", str)))
+                turns.append(Turn("thinking", get_typed(block, "thinking", str)))
             elif kind == "tool_use":
-                name = member(block, "name", str)
-                call = member(block, "id", str)
+                name = get_typed(block, "name", str)
+                call = get_typed(block, "id", str)
                 turn = Turn.of_tool(name, block.get("input"), call)
                 turn.is_report = name == ClaudeRecords.REPORT_TOOL
                 turns.append(turn)
             elif kind == "tool_result":
                 text = "\n".join(
-                    member(inner, "text", str) for inner in ClaudeRecords.blocks(block)
+                    get_typed(inner, "text", str) for inner in ClaudeRecords.blocks(block)
                 )
                 failed = bool(block.get("is_error"))
-                call = member(block, "tool_use_id", str)
+                call = get_typed(block, "tool_use_id", str)
                 turns.append(Turn("result", text, failed=failed, call=call))
             elif kind in ("image", "document") and role == "user":
                 turns.append(Turn("command", f"[{kind}]"))
@@ -5816,17 +5844,17 @@ class ClaudeRecords:
 
     @staticmethod
     def version(record: Json) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d{1,6}", member(record, "version", str))[:3]))
+        return tuple(map(int, re.findall(r"\d{1,6}", get_typed(record, "version", str))[:3]))
 
     @staticmethod
     def is_message(record: Json) -> bool:
-        """Whether a record is more than a command, in the main conversation."""
+        """Whether a record is more than a command, in the main session."""
         turns = [] if record.get("isSidechain") else ClaudeRecords.turns(record)
         return any(turn.is_speech or turn.kind not in ("command", "summary") for turn in turns)
 
 
 class Link(Record):
-    """A record's place in the tree that the client follows back from the newest."""
+    """A record's place in the tree that the agent follows back from the newest."""
 
     uuid: str
     parent: str | None
@@ -5836,7 +5864,7 @@ class Link(Record):
 
     @staticmethod
     def of(at: int, record: Json) -> Link | None:
-        uuid = member(record, "uuid", str)
+        uuid = get_typed(record, "uuid", str)
         kind = record.get("type")
         if not uuid or record.get("isSidechain") or "parentUuid" not in record:
             return None
@@ -5848,8 +5876,8 @@ class Link(Record):
             kind = "prompt"
         elif kind not in ("user", "assistant"):
             kind = "other"
-        parent = member(record, "parentUuid", str) or None
-        return Link(uuid, parent, at, kind, member(record, "timestamp", str))
+        parent = get_typed(record, "parentUuid", str) or None
+        return Link(uuid, parent, at, kind, get_typed(record, "timestamp", str))
 
     @staticmethod
     def abandoned(links: list[Link]) -> list[Link]:
@@ -5876,7 +5904,7 @@ class Link(Record):
 
 # Claude damage ####################################################################################
 
-MARKS_REWINDS = (2, 1, 358)  # the oldest client that is known to note each rewind
+MARKS_REWINDS = (2, 1, 358)  # the oldest agent that is known to note each rewind
 
 
 class Node(Record):
@@ -5888,39 +5916,39 @@ class Node(Record):
     large: list[tuple[Path, str, int]]  # each image, large text and foreign call, with its size
     refused: list[tuple[Path, str]]  # each call id and tool name that the API does not take
     tokens: int  # of the request that it answers
-    failed: bool  # whether it is the client's note of an API error
+    failed: bool  # whether it is the agent's note of an API error
     notes_rewinds: bool  # whether its writer would have noted a rewind, or cannot make one
     glued: bool  # to a torn record before it
 
     @staticmethod
     def parts(holder: Any, path: Path) -> Iterator[tuple[Path, str, Any]]:
         """Each text, image, input, id and name in a message, with its path and its kind."""
-        if member(holder, "content", str):
+        if get_typed(holder, "content", str):
             yield (*path, "content"), "text", holder["content"]
-        for number, block in enumerate(member(holder, "content", list)):
-            kind = member(block, "type", str)
+        for number, block in enumerate(get_typed(holder, "content", list)):
+            kind = get_typed(block, "type", str)
             place = (*path, "content", number)
             if kind in ("image", "document"):
-                yield place, kind, member(block.get("source"), "data", str)
+                yield place, kind, get_typed(block.get("source"), "data", str)
             elif kind == "text":
-                yield (*place, "text"), "text", member(block, "text", str)
+                yield (*place, "text"), "text", get_typed(block, "text", str)
             elif kind == "tool_use":
-                yield (*place, "id"), "id", member(block, "id", str)
-                yield (*place, "name"), "name", member(block, "name", str)
-                for key, value in member(block, "input", dict).items():
+                yield (*place, "id"), "id", get_typed(block, "id", str)
+                yield (*place, "name"), "name", get_typed(block, "name", str)
+                for key, value in get_typed(block, "input", dict).items():
                     own = "input" if isinstance(value, str) else "nested"
                     yield from (((*place, "input", key), own, text) for text in strings_in(value))
             elif kind == "server_tool_use" or kind.endswith("_tool_result"):
-                name = member(block, "id", str) or member(block, "tool_use_id", str)
+                name = get_typed(block, "id", str) or get_typed(block, "tool_use_id", str)
                 if not kind.startswith("mcp_") and not name.startswith("srvtoolu_"):
                     yield place, "foreign", name
             elif kind == "tool_result":
-                yield (*place, "tool_use_id"), "id", member(block, "tool_use_id", str)
+                yield (*place, "tool_use_id"), "id", get_typed(block, "tool_use_id", str)
                 yield from Node.parts(block, place)
 
     @staticmethod
     def of(link: Link, record: Json, glued: bool) -> Node:
-        message = member(record, "message", dict)
+        message = get_typed(record, "message", dict)
         characters = 0
         large = []
         refused = []
@@ -5939,8 +5967,8 @@ class Node(Record):
                 kind != "nested" and len(value) > Transcript.LARGE_TEXT
             ):
                 large.append((path, kind, len(value)))
-        usage = member(message, "usage", dict)
-        tokens = sum(member(usage, name, int) for name in usage if name.endswith("input_tokens"))
+        usage = get_typed(message, "usage", dict)
+        tokens = sum(get_typed(usage, name, int) for name in usage if name.endswith("input_tokens"))
         notes = (
             ClaudeRecords.version(record) >= MARKS_REWINDS or record.get("entrypoint") == "sdk-cli"
         )
@@ -5954,11 +5982,11 @@ class Node(Record):
 
 
 class Transcript:
-    """The tree of records as the client follows it, with the repairs that are planned so far."""
+    """The tree of records as the agent follows it, with the repairs that are planned so far."""
 
-    BRIDGED_SECONDS = 5  # the client takes a record this much older for a missing parent
+    BRIDGED_SECONDS = 5  # the agent takes a record this much older for a missing parent
     IMAGE_LIMIT = 5 * MB  # of base64
-    REQUEST_LIMIT = 31_000_000  # the API's 32 MB less the client's own
+    REQUEST_LIMIT = 31_000_000  # the API's 32 MB less the agent's own
     CONTEXT_TOKENS = 200_000
     WIDE_CONTEXT_TOKENS = 1_000_000
     CHARACTERS_A_TOKEN = 4
@@ -5967,7 +5995,7 @@ class Transcript:
     def __init__(self, steps: list[Node], torn: list[int], rewinds: list[int]) -> None:
         self.steps = steps
         self.torn = torn  # the offsets of damaged lines
-        self.rewinds = rewinds  # and of the client's notes of a rewind
+        self.rewinds = rewinds  # and of the agent's notes of a rewind
         self.by_uuid = {step.link.uuid: step for step in steps}
         self.parents = {step.link.uuid: step.link.parent for step in steps}
         compactions = (step.link.at for step in reversed(steps) if step.link.kind == "compaction")
@@ -5975,7 +6003,7 @@ class Transcript:
         self.follow()
 
     def follow(self) -> None:
-        """Sets `chain`, oldest first, and `bridged`, whose parents the client has to guess."""
+        """Sets `chain`, oldest first, and `bridged`, whose parents the agent has to guess."""
         step = next((s for s in reversed(self.steps) if s.link.kind != "other"), None)
         seen: dict[str, Node] = {}
         self.bridged: list[tuple[Node, Node]] = []
@@ -5999,7 +6027,7 @@ class Transcript:
         return max(near, key=lambda each: (each.link.time, each.link.at), default=None)
 
     def was_rewound_to(self, prompt: Node) -> bool:
-        """The client's note of a rewind comes shortly before or after the next prompt."""
+        """The agent's note of a rewind comes shortly before or after the next prompt."""
         at = prompt.link.at
         before = max((s.link.at for s in self.steps if s.said and s.link.at < at), default=0)
         later = (s.link.at for s in self.steps if s.link.kind == "prompt" and s.link.at > at)
@@ -6069,7 +6097,7 @@ class Transcript:
         cause = "a record's parent is missing"
         if not self.parents[root.link.uuid]:
             rule = "second-root"
-            cause = "the conversation starts anew in the middle"
+            cause = "the session starts anew in the middle"
             if self.was_rewound_to(self.next_prompt(root)):
                 return
         for step in self.apart[len(earlier) :]:  # the first part may have gone on meanwhile
@@ -6093,15 +6121,13 @@ class Transcript:
             if any(
                 step.said and step.link.at > prompt.link.at for step in group
             ):  # they took turns
-                yield found.but(text=f"{effect}: two clients wrote to it at once.")
+                yield found.replace(text=f"{effect}: two agents wrote to it at once.")
             elif prompt.notes_rewinds:
-                said = (
-                    f"{effect}: two clients seem to have written to it, but a rewind looks alike."
-                )
-                yield found.but(text=said, needs_force=True)
+                said = f"{effect}: two agents seem to have written to it, but a rewind looks alike."
+                yield found.replace(text=said, needs_force=True)
             else:
                 said = f"{effect}, most likely after a rewind; two writers would look the same."
-                yield found.but(effect="note", text=said, needs_force=True)
+                yield found.replace(effect="note", text=said, needs_force=True)
 
     @staticmethod
     def accepted_name(name: str) -> str:
@@ -6145,7 +6171,7 @@ class Transcript:
         parts.sort(key=lambda part: -part[0])
         characters = sum(step.characters for step in chain)
         files = [p for p in parts if p[3] in ("image", "document")]
-        # After one failure the client drops such an image by itself.
+        # After one failure the agent drops such an image by itself.
         last_failure = max((step.link.at for step in chain if step.failed), default=-1)
         cut = [
             p for p in files if p[3] == "image" and p[0] > self.IMAGE_LIMIT and p[1] > last_failure
@@ -6179,7 +6205,7 @@ class Transcript:
         edits = []
         rest = characters
         for size, at, path, kind in parts if characters > room else ():
-            if kind in ("text", "input") and rest > room * 3 // 4:  # or the client would compact
+            if kind in ("text", "input") and rest > room * 3 // 4:  # or the agent would compact
                 edits.append(Edit(at, path, self.cut_text))
                 rest -= size
         if edits and rest <= room:
@@ -6227,7 +6253,7 @@ class ClaudeDriver(Driver):
             needed = ".".join(map(str, self.OLDEST))
             raise OrcError(
                 f"Claude Code {match[0]} is too old to run tasks, which need {needed} or newer. Run"
-                " `claude update`. Listing and resuming conversations work as it is."
+                " `claude update`. Listing and resuming sessions work as it is."
             )
 
     ALWAYS_PROTECTED = (".git", ".claude", ".mcp.json")
@@ -6245,7 +6271,7 @@ class ClaudeDriver(Driver):
         answer = run(self.program, "auth", "status")
         if answer.status:
             raise OrcError("not signed in. Run `claude auth login`, or set ANTHROPIC_API_KEY.")
-        method = member(parse_record(answer.output), "authMethod", str)
+        method = get_typed(parse_record(answer.output), "authMethod", str)
         if method:
             return f"signed in ({method})"
         return "signed in"
@@ -6259,14 +6285,14 @@ class ClaudeDriver(Driver):
     def task_flags(task: Task) -> list[str]:
         """A resume restores none of these.
 
-        Without a name, leaving the client deletes a worktree.
+        Without a name, leaving the agent deletes a worktree.
         """
         flags = ["--name", f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"]
         flags += ["--permission-mode", task.permission_mode]
         flags += ["--model", task.present_model] if task.present_model else []
         return flags + (["--allowedTools", ",".join(task.allow)] if task.allow else [])
 
-    def permissions(self, call: Call) -> Json:
+    def permissions(self, call: TurnRequest) -> Json:
         """Allow the verify command, and deny edits to the protected files.
 
         Claude Code guards `.claude` itself, and a rule for it would cover a new worktree in it.
@@ -6282,7 +6308,7 @@ class ClaudeDriver(Driver):
             "deny": [f"Edit({glob}{below})" for glob in globs for below in ("", "/**")],
         }
 
-    def headless_flags(self, call: Call) -> list[str]:
+    def headless_flags(self, call: TurnRequest) -> list[str]:
         task = call.task
         flags = ["-p", "--output-format", "stream-json", "--verbose"]
         if task.session_id:
@@ -6291,7 +6317,7 @@ class ClaudeDriver(Driver):
             flags.append("--continue")
         if task.awaits_worktree and task.worktree:
             flags += ["--worktree", task.worktree]
-        if task.budget:  # the client counts it for each process
+        if task.budget:  # the agent counts it for each process
             flags += ["--max-budget-usd", f"{max(task.budget_left, 1e-6):f}"]
         stop = f"""if [ -e {self.quoted(call, "stop")} ]; then echo '{{"continue":false}}'; fi"""
         flags += self.hook_settings(
@@ -6301,19 +6327,19 @@ class ClaudeDriver(Driver):
         return flags + self.task_flags(task)
 
     @staticmethod
-    def quoted(call: Call, name: str) -> str:
+    def quoted(call: TurnRequest, name: str) -> str:
         import shlex
 
         return shlex.quote(f"{call.folder}/{name}")
 
-    def attach_words(self, call: Call) -> list[str]:
+    def attach_words(self, call: TurnRequest) -> list[str]:
         task = call.task
         words = ["--resume" if call.resuming else "--session-id", task.session_id or ""]
         if task.undone:
             words += ["--append-system-prompt", task.undone]
         return words + self.task_flags(task)
 
-    def attach(self, call: Call) -> list[str]:
+    def attach(self, call: TurnRequest) -> list[str]:
         """Open the session for the user. A hook, if allowed, reports the new id after `/clear`."""
         import subprocess
 
@@ -6324,13 +6350,13 @@ class ClaudeDriver(Driver):
         words = [*self.attach_words(call), *self.hook_settings("SessionStart", report)]
         write_file(starts, b"", durable=False)
         subprocess.call([self.program, *words], cwd=call.task.folder)
-        cleared = [record for record in Lines.of(starts) if record.get("source") == "clear"]
+        cleared = [record for record in JsonLines.of(starts) if record.get("source") == "clear"]
         remove_file(starts)
-        return list(filter(is_uuid, (member(record, "session_id", str) for record in cleared)))
+        return list(filter(is_uuid, (get_typed(record, "session_id", str) for record in cleared)))
 
     @staticmethod
     def without_mentions(prompt: str, directory: str) -> str:
-        """The client attaches the file that an `@path` names, unasked. A backslash stops that."""
+        """The agent attaches the file that an `@path` names, unasked. A backslash stops that."""
 
         def escape(match: re.Match[str]) -> str:
             name = expanduser(match[1].replace("\0", "").strip('"').partition("#")[0])
@@ -6345,9 +6371,9 @@ class ClaudeDriver(Driver):
     @staticmethod
     def limit_reset(message: Json) -> float | None:
         """When the usage limit that this message announces ends."""
-        info = member(message, "rate_limit_info", dict)
+        info = get_typed(message, "rate_limit_info", dict)
         rejected = info.get("status") == "rejected" and not info.get("isUsingOverage")
-        moment = member(message, "usage_limit", dict).get("resets_at")
+        moment = get_typed(message, "usage_limit", dict).get("resets_at")
         moment = info.get("resetsAt") if rejected else moment
         if isinstance(moment, (int, float)) and 0 < moment < 1e11:
             return moment
@@ -6358,16 +6384,16 @@ class ClaudeDriver(Driver):
         kind = (message.get("type"), message.get("subtype"))
         reset = self.limit_reset(message)
         if kind == ("system", "init"):
-            session_id = member(message, "session_id", str)
+            session_id = get_typed(message, "session_id", str)
             if not is_uuid(session_id):
-                raise OrcError("Claude Code reported no usable conversation id. Check its version.")
+                raise OrcError("Claude Code reported no usable session id. Check its version.")
             yield Event(
-                "started", session_id, directory=absolute_path(member(message, "cwd", str)) or ""
+                "started", session_id, directory=absolute_path(get_typed(message, "cwd", str)) or ""
             )
         if reset:
             yield Event("limit", number=reset)
         if kind == ("system", "api_retry"):
-            attempt = member(message, "attempt", int)
+            attempt = get_typed(message, "attempt", int)
             delay = message.get("retry_delay_ms")
             cause = f"{message.get('error_status') or 'no connection'} {message.get('error') or ''}"
             text = f"API error ({cause.strip()}); retry {attempt}/{message.get('max_retries')}"
@@ -6375,22 +6401,24 @@ class ClaudeDriver(Driver):
                 text += f" in {delay / 1000:.0f} s"
             yield Event("retry", text, attempt)
         elif kind[1] == "model_fallback":
-            yield Event("notice", member(message, "content", str))
+            yield Event("notice", get_typed(message, "content", str))
         elif kind[0] == "result":
             cost = message.get("total_cost_usd")
             if isinstance(cost, (int, float)) and 0 < cost < 1e9:
                 yield Event("cost", number=float(cost))
-            for each in member(message, "permission_denials", list):
-                tool, given = member(each, "tool_name", str), member(each, "tool_input", dict)
+            for each in get_typed(message, "permission_denials", list):
+                tool, given = get_typed(each, "tool_name", str), get_typed(each, "tool_input", dict)
                 yield self.denial(tool, given, self.obstacle(tool, given))
         for turn in ClaudeRecords.turns(message):
-            yield self.noted(turn).but(nested=bool(message.get("parent_tool_use_id")))
+            yield self.noted(turn).replace(nested=bool(message.get("parent_tool_use_id")))
 
     @classmethod
     def judge(cls, result: Json, exit_status: int, errors: str) -> Event:
         """Neither the exit status nor `subtype` tells how a call ended; `terminal_reason` does."""
         reason = result.get("terminal_reason")
-        said = member(result, "result", str) or " ".join(strings_in(result.get("errors"))) or errors
+        said = (
+            get_typed(result, "result", str) or " ".join(strings_in(result.get("errors"))) or errors
+        )
         if not result:
             how = f"signal {-exit_status}" if exit_status < 0 else f"exit status {exit_status}"
             cause = f": {errors}" if errors else "."
@@ -6407,12 +6435,14 @@ class ClaudeDriver(Driver):
                 said += "\nSign in with `claude auth login`, or check the API key."
             return Event("ended", said, outcome="failed")
         report = result.get("structured_output")
-        status = member(report, "status", str)
+        status = get_typed(report, "status", str)
         if status in cls.REPORTS:
-            return Event("ended", member(report, "summary", str), outcome="answered", report=status)
-        return Event("ended", member(result, "result", str), outcome="answered")
+            return Event(
+                "ended", get_typed(report, "summary", str), outcome="answered", report=status
+            )
+        return Event("ended", get_typed(result, "result", str), outcome="answered")
 
-    def turn(self, call: Call) -> Generator[Event, None, None]:
+    def turn(self, call: TurnRequest) -> Generator[Event, None, None]:
         # In the background a subagent or a command would outlive a pause.
         env = {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
         if call.task.outlasts_limits:  # only then does it say when a usage limit resets
@@ -6454,9 +6484,9 @@ class Claude(FileAgent):
 
     REOPEN_DAYS = 14
     CLOSED_TOGETHER = 3  # seconds
-    NOTES_ITS_END = (2, 1, 358)  # the oldest client that is known to write a record as it closes
+    NOTES_ITS_END = (2, 1, 358)  # the oldest agent that is known to write a record as it closes
     MANAGED_FOLDER = "/Library/Application Support/ClaudeCode" if IS_MACOS else "/etc/claude-code"
-    # A record's type, its field with a name for the conversation, and what that sets in a Summary.
+    # A record's type, its field with a name for the session, and what that sets in a Summary.
     TITLE_RECORDS: ClassVar[Json] = {
         "custom-title": ("customTitle", "title"),
         "ai-title": ("aiTitle", "fallback"),
@@ -6491,11 +6521,11 @@ class Claude(FileAgent):
 
     @staticmethod
     def storage_name(directory: str) -> str:
-        """The client's name for a directory's folder. Past 200 characters it adds a hash."""
+        """The agent's name for a directory's folder. Past 200 characters it adds a hash."""
         return re.sub("[^A-Za-z0-9]", lambda m: "--" if m[0] > "\uffff" else "-", directory)[:200]
 
-    def scan(self, root: str, problems: list[str], near: str = "") -> Iterator[Folder]:
-        """With `near`, only where it keeps the conversations of that folder and those below."""
+    def scan(self, root: str, problems: list[str], near: str = "") -> Iterator[TranscriptGroup]:
+        """With `near`, only where it keeps the sessions of that folder and those below."""
         recent = time.time_ns() - DAY * 10**9
         folders = [root]  # a shelf has no folders for projects
         if root == self.root():
@@ -6512,16 +6542,16 @@ class Claude(FileAgent):
                 ):  # it may still get more
                     sides = ("subagents", "tool-results")
                     files[f"{name}/"] = [stamp_of(f"{folder}/{name}/{each}") for each in sides]
-            yield Folder(folder, files, partial(self.refs_in, folder, files, files))
+            yield TranscriptGroup(folder, files, partial(self.refs_in, folder, files, files))
 
-    def refs_in(self, folder: str, files: Json, names: Iterable[str]) -> Iterator[Ref]:
+    def refs_in(self, folder: str, files: Json, names: Iterable[str]) -> Iterator[TranscriptRef]:
         index = files.get("sessions-index.json")
         for name in names:
             if name.endswith(".jsonl") and is_uuid(name[:-6]):
                 stamp = (*files[name], files.get(name[:-6]), index)
-                yield Ref(self.name, name[:-6], f"{folder}/{name}", stamp)
+                yield TranscriptRef(self.name, name[:-6], f"{folder}/{name}", stamp)
 
-    def newest(self, near: str) -> Iterator[Ref]:
+    def newest(self, near: str) -> Iterator[TranscriptRef]:
         files = [
             (stamp[MODIFIED], name, folder)
             for folder in self.scan(self.root(), [], near)
@@ -6535,7 +6565,7 @@ class Claude(FileAgent):
         paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_folder(self.root()))
         return [path for path in paths if isfile(path)]
 
-    def find(self, session_id: str, root: str | None = None) -> Ref | None:
+    def find(self, session_id: str, root: str | None = None) -> TranscriptRef | None:
         """An empty stub, which cannot be resumed, is none."""
         paths = self.stubs(session_id)
         if root and root != self.root():
@@ -6548,7 +6578,7 @@ class Claude(FileAgent):
         own = (r for r in self.newest(directory) if basename(dirname(r.location))[:200] == name)
         return next((ref.id for ref in own if self.summary(ref)), None)
 
-    def ending(self, lines: Lines) -> tuple[Json, list[bytes]]:
+    def ending(self, lines: JsonLines) -> tuple[Json, list[bytes]]:
         """The last message, and the runs of lines around it, in which the notes are."""
         last: Json = {}
         blocks = []
@@ -6559,7 +6589,7 @@ class Claude(FileAgent):
                 blocks.append(block)
             if last or passed > LINE_LIMIT:
                 break
-            for line in Lines.holding(b'"message"', block):
+            for line in JsonLines.holding(b'"message"', block):
                 last = ClaudeRecords.parse(line)
                 if ClaudeRecords.is_message(last):
                     break
@@ -6569,7 +6599,7 @@ class Claude(FileAgent):
                 break
         return last, blocks
 
-    def beginning(self, lines: Lines, need_prompt: bool) -> tuple[Json, str, bytes]:
+    def beginning(self, lines: JsonLines, need_prompt: bool) -> tuple[Json, str, bytes]:
         """The first message, the opening words, and the notes that come before."""
         first: Json = {}
         notes: list[bytes] = []
@@ -6591,66 +6621,68 @@ class Claude(FileAgent):
     def whereabouts(
         self, path: str, first: Json, last: Json, blocks: list[bytes]
     ) -> tuple[str, str, str]:
-        """A conversation's folder, the checkout that its worktree was made from, and its branch."""
-        began = member(first, "cwd", str)
-        ended = member(last, "cwd", str)
-        branch = member(last, "gitBranch", str)
+        """A session's folder, the checkout that its worktree was made from, and its branch."""
+        began = get_typed(first, "cwd", str)
+        ended = get_typed(last, "cwd", str)
+        branch = get_typed(last, "gitBranch", str)
         # Looking for a note that is absent is the dearest part of a listing.
         if began == ended and b'"worktree-state"' not in blocks[-1]:
             tail = blocks[0][-4 * KB :]
             if b'"worktree-state"' not in tail and b'"relocated"' not in tail:
                 return began, "", branch
         worktree = ClaudeRecords.last_note(blocks, "worktree-state").get("worktreeSession")
-        relocated = member(ClaudeRecords.last_note(blocks, "relocated"), "relocatedCwd", str)
-        directory = member(worktree, "worktreePath", str) or relocated or began or ended
+        relocated = get_typed(ClaudeRecords.last_note(blocks, "relocated"), "relocatedCwd", str)
+        directory = get_typed(worktree, "worktreePath", str) or relocated or began or ended
         if directory == began != ended and self.storage_name(began) != self.storage_name(ended):
-            # Later records also name any subfolder that Claude went into. Only when the client has
-            # filed the conversation under the later folder has it really moved there.
+            # Later records also name any subfolder that Claude went into. Only when the agent has
+            # filed the session under the later folder has it really moved there.
             if basename(dirname(path)) == self.storage_name(ended):
                 directory = ended
         if directory != ended and (worktree or relocated):
-            branch = member(worktree, "worktreeBranch", str)
-        return directory, member(worktree, "originalCwd", str), branch
+            branch = get_typed(worktree, "worktreeBranch", str)
+        return directory, get_typed(worktree, "originalCwd", str), branch
 
-    def names(self, ref: Ref) -> tuple[str, str]:
-        """The user's title and a generated one, from the files that some clients keep them in."""
+    def names(self, ref: TranscriptRef) -> tuple[str, str]:
+        """The user's title and a generated one, from the files that some agents keep them in."""
         if not any(ref.stamp[4:]):
             return "", ""
         side = peek_json(f"{dirname(ref.location)}/{ref.id}/custom-title.json")
         index = peek_json(f"{dirname(ref.location)}/sessions-index.json")
         entries = (
-            e for e in member(index, "entries", list) if member(e, "sessionId", str) == ref.id
+            e for e in get_typed(index, "entries", list) if get_typed(e, "sessionId", str) == ref.id
         )
         entry = next(entries, None)
-        title = member(side, "customTitle", str) or member(side, "title", str)
-        return title or member(entry, "customTitle", str), member(entry, "summary", str)
+        title = get_typed(side, "customTitle", str) or get_typed(side, "title", str)
+        return title or get_typed(entry, "customTitle", str), get_typed(entry, "summary", str)
 
-    def older_title(self, lines: Lines, blocks: Iterable[bytes]) -> str:
-        """Up to 2.0 it wrote summaries, of this conversation and of others. The last of its own."""
+    def older_title(self, lines: JsonLines, blocks: Iterable[bytes]) -> str:
+        """Up to 2.0 it wrote summaries, of this session and of others. The last of its own."""
         titles: dict[str, str] = {}
         for block in blocks:
-            for note in map(ClaudeRecords.parse, Lines.holding(b'"leafUuid"', block)):
-                if note.get("type") == "summary" and member(note, "leafUuid", str).isascii():
-                    titles.setdefault(member(note, "leafUuid", str), member(note, "summary", str))
+            for note in map(ClaudeRecords.parse, JsonLines.holding(b'"leafUuid"', block)):
+                if note.get("type") == "summary" and get_typed(note, "leafUuid", str).isascii():
+                    titles.setdefault(
+                        get_typed(note, "leafUuid", str), get_typed(note, "summary", str)
+                    )
         for block in lines.backward() if titles else ():
             for uuid in re.findall(rb'"uuid": ?"([\w-]+)"', block)[::-1]:
                 if uuid.decode() in titles:
                     return titles[uuid.decode()]
         return ""
 
-    def summary(self, ref: Ref, thorough: bool = False) -> Summary | None:
+    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         last_note = ClaudeRecords.last_note
-        with Lines(ref.location, ref.stamp[SIZE]) as lines:
+        with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
             last, blocks = self.ending(lines)
-            generated = member(last_note(blocks, "ai-title"), "aiTitle", str)
+            generated = get_typed(last_note(blocks, "ai-title"), "aiTitle", str)
             first, prompt, early = self.beginning(lines, not generated)
             blocks.append(early)
             named = last_note(blocks, "custom-title")
-            # A client that repeats its last prompt near the end repeats the title there too.
+            # An agent that repeats its last prompt near the end repeats the title there too.
             is_old = not generated and b'"last-prompt"' not in blocks[0]
             if not named and last and (thorough or is_old):
                 named = last_note(lines.backward(), "custom-title")
-            generated = generated or member(last_note([early], "ai-title"), "aiTitle", str)
+            generated = generated or get_typed(last_note([early], "ai-title"), "aiTitle", str)
             if not named and not generated:
                 generated = self.older_title(
                     lines, lines.backward() if thorough or is_old else blocks
@@ -6660,7 +6692,7 @@ class Claude(FileAgent):
         last = last or first
         directory, origin, branch = self.whereabouts(ref.location, first, last, blocks)
         title, older = self.names(ref)
-        title = member(named, "customTitle", str) or title
+        title = get_typed(named, "customTitle", str) or title
         modified = ref.stamp[MODIFIED] / 1e9
         return Summary(
             ref.id,
@@ -6673,19 +6705,19 @@ class Claude(FileAgent):
             sortable_time(last.get("timestamp"), modified),
         )
 
-    def absorbed_text(self, lines: Lines, at: int, record: Json) -> str:
+    def absorbed_text(self, lines: JsonLines, at: int, record: Json) -> str:
         """What was typed. Where the record does not repeat it, it is the oldest in the queue."""
         if "content" in record:
-            return member(record, "content", str)
+            return get_typed(record, "content", str)
         earlier = itertools.islice(lines.backward(at), 128)
         records = [
             ClaudeRecords.parse(each)
             for b in earlier
-            for each in Lines.holding(b'"queue-operation"', b)
+            for each in JsonLines.holding(b'"queue-operation"', b)
         ]
         queue: list[str] = []
         for each in reversed(records):
-            text = member(each, "content", str)
+            text = get_typed(each, "content", str)
             if each.get("operation") == "enqueue":
                 queue.append(text)
             elif each.get("operation") == "popAll":
@@ -6696,16 +6728,16 @@ class Claude(FileAgent):
             return queue[0]
         return ""
 
-    def abandoned(self, lines: Lines) -> set[str]:
+    def abandoned(self, lines: JsonLines) -> set[str]:
         """The uuids of the records that a rewind left behind."""
         links = (Link.of(at, ClaudeRecords.parse(line)) for at, line in lines.forward())
         return {link.uuid for link in Link.abandoned(list(filter(None, links)))}
 
-    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
-        with Lines(ref.location, ref.stamp[SIZE]) as lines:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
             abandoned = self.abandoned(lines) if depth == "log" and not start else set()
             unmatched: list[tuple[str, str]] = []  # typed mid-turn, which two records may tell
-            repeated = b""  # the client writes the same title again after every turn
+            repeated = b""  # the agent writes the same title again after every turn
             seen: set[str | bytes] = set()  # it has been known to write every record twice
             for at, line in lines.forward(
                 start, ClaudeRecords.bulk_test() if depth == "speech" else None
@@ -6713,12 +6745,12 @@ class Claude(FileAgent):
                 if line == repeated:
                     continue
                 record = ClaudeRecords.parse(line)
-                kind = member(record, "type", str)
-                uuid = member(record, "uuid", str)
+                kind = get_typed(record, "type", str)
+                uuid = get_typed(record, "uuid", str)
                 if kind in self.TITLE_RECORDS:
                     field, name = self.TITLE_RECORDS[kind]
                     repeated = line
-                    yield Turn(name, member(record, field, str)[:1000], at=at)
+                    yield Turn(name, get_typed(record, field, str)[:1000], at=at)
                     continue
                 if kind == "queue-operation" and record.get("reason") == "absorbed_mid_turn":
                     typed = ClaudeRecords.typed_turn(self.absorbed_text(lines, at, record))
@@ -6737,17 +6769,17 @@ class Claude(FileAgent):
                             unmatched.remove((twin, turn.text))
                             continue
                         unmatched.append((kind, turn.text))
-                    turn.time = member(record, "timestamp", str)
+                    turn.time = get_typed(record, "timestamp", str)
                     turn.at = at
                     turn.abandoned = uuid in abandoned
                     yield turn
 
-    def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
+    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
         steps = []
         torn = []
         rewinds = []
         size = 0
-        with Lines(ref.location) as lines:
+        with JsonLines(ref.location) as lines:
             for at, line in lines.forward():
                 size += len(line) + 1
                 record = record_at(line.decode("utf-8-sig", "replace").lstrip("\0 "), 0)
@@ -6777,7 +6809,7 @@ class Claude(FileAgent):
         )
 
     def relocated(self, record: Json, directory: str) -> Json | None:
-        """With these notes the client would go back to the old worktree, or to its permissions."""
+        """With these notes the agent would go back to the old worktree, or to its permissions."""
         if record.get("type") in ("worktree-state", "relocated", "permission-mode"):
             return None
         if "cwd" in record:
@@ -6813,7 +6845,7 @@ class Claude(FileAgent):
             return []
         return files_under(folder)
 
-    def renew(self, ref: Ref) -> None:
+    def renew(self, ref: TranscriptRef) -> None:
         if self.last_use(ref, "") < time.time() - DAY:
             for path in [ref.location, *self.side_files(ref.location)]:
                 os.utime(path)
@@ -6822,42 +6854,44 @@ class Claude(FileAgent):
         return f"{self.root()}/{self.storage_name(directory or '/')}/{name}"
 
     def process_records(self) -> Iterator[tuple[Json, bool]]:
-        """What each client says of itself, and whether it lives. Only a kill leaves one behind."""
+        """What each agent says of itself, and whether it lives. Only a kill leaves one behind."""
         folder = f"{self.home()}/sessions"
         records = (peek_json(f"{folder}/{n}") for n in list_folder(folder) if n.endswith(".json"))
         return ((r, processes().is_same(r.get("pid"), r.get("procStart"))) for r in records)
 
-    def presences(self) -> list[Presence]:
+    def presences(self) -> list[RunningAgent]:
         states = {"waiting": "waiting", "busy": "working", "idle": "idle", "shell": "idle"}
         found = []
         for record in (each for each, lives in self.process_records() if lives):
-            directory = absolute_path(member(record, "cwd", str))
-            presence = Presence(
-                self.name, record["pid"], member(record, "sessionId", str), directory
+            directory = absolute_path(get_typed(record, "cwd", str))
+            presence = RunningAgent(
+                self.name, record["pid"], get_typed(record, "sessionId", str), directory
             )
-            presence.state = states.get(member(record, "status", str), "open")
+            presence.state = states.get(get_typed(record, "status", str), "open")
             if presence.state == "waiting":
-                presence.waiting_for = member(record, "waitingFor", str) or "an answer"
-            moment = member(record, "statusUpdatedAt", int) or member(record, "startedAt", int)
+                presence.waiting_for = get_typed(record, "waitingFor", str) or "an answer"
+            moment = get_typed(record, "statusUpdatedAt", int) or get_typed(
+                record, "startedAt", int
+            )
             if 0 < moment < 1e14:
                 presence.since = timestamp(moment / 1000, precise=True)
             found.append(presence)
         return found
 
     def typed_exits(self) -> dict[str, float]:
-        """When each conversation was last left with a command."""
+        """When each session was last left with a command."""
         exits: dict[str, float] = {}
-        with suppress(OSError), Lines(f"{self.home()}/history.jsonl") as lines:
+        with suppress(OSError), JsonLines(f"{self.home()}/history.jsonl") as lines:
             for _, record in lines.records(lines.tail_start(4 * MB)):
-                if member(record, "display", str).strip() in ("/exit", "/quit", "exit", "quit"):
-                    exits[member(record, "sessionId", str)] = (
-                        member(record, "timestamp", int) / 1000
+                if get_typed(record, "display", str).strip() in ("/exit", "/quit", "exit", "quit"):
+                    exits[get_typed(record, "sessionId", str)] = (
+                        get_typed(record, "timestamp", int) / 1000
                     )
         return exits
 
-    def closing(self, ref: Ref) -> str | None:
+    def closing(self, ref: TranscriptRef) -> str | None:
         """Of one that was last used in a terminal: `closed`, or `killed` before it could be."""
-        with Lines(ref.location) as lines:
+        with JsonLines(ref.location) as lines:
             last, blocks = self.ending(lines)
         if last.get("entrypoint") != "cli" or not blocks:
             return None
@@ -6876,8 +6910,8 @@ class Claude(FileAgent):
             getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
         )
 
-    def cut_off(self, refs: list[Ref]) -> dict[str, str]:
-        """A shutdown leaves no sign but that several conversations were closed at one time."""
+    def cut_off(self, refs: list[TranscriptRef]) -> dict[str, str]:
+        """A shutdown leaves no sign but that several sessions were closed at one time."""
         exits = self.typed_exits()
         live = self.live()
         oldest = time.time() - self.REOPEN_DAYS * DAY
@@ -6885,8 +6919,8 @@ class Claude(FileAgent):
         closed = []
         killed = dict[str, float]()
         for record, lives in self.process_records():
-            name = member(record, "sessionId", str)
-            moment = member(record, "updatedAt", int) / 1000
+            name = get_typed(record, "sessionId", str)
+            moment = get_typed(record, "updatedAt", int) / 1000
             if not lives and record.get("entrypoint") != "sdk-cli":
                 killed[name] = max(killed.get(name, 0), moment)
         for ref in refs:
@@ -6926,7 +6960,7 @@ class Claude(FileAgent):
 
     def all_settings(self, directory: str) -> list[Json]:
         """Return the settings that may apply there. A worktree lacks the checkout's local ones."""
-        place = Place.of(directory)
+        place = RepoLocation.of(directory)
         folders = dict.fromkeys(filter(None, (directory, place.checkout, place.root)))
         projects = [each for folder in folders for each in self.project_settings(folder)]
         return [*self.managed_settings(), *projects, peek_json(f"{self.home()}/settings.json")]
@@ -6938,20 +6972,20 @@ class Claude(FileAgent):
     def deny_rules(self, directory: str) -> list[str]:
         """Return its `deny` rules, and its `ask` rules, since nobody answers during a task."""
         tables = [each.get("permissions") for each in self.all_settings(directory)]
-        rules = [member(table, kind, list) for table in tables for kind in ("deny", "ask")]
+        rules = [get_typed(table, kind, list) for table in tables for kind in ("deny", "ask")]
         return list(dict.fromkeys(strings_in(rules)))
 
     def worktree_setting(self, root: str, name: str) -> list[str]:
         """Paths inside the repository, from `symlinkDirectories` or `sparsePaths`."""
         every = self.all_settings(root)
-        paths = strings_in([member(each.get("worktree"), name, list) for each in every])
+        paths = strings_in([get_typed(each.get("worktree"), name, list) for each in every])
         inside = (normpath(path) for path in paths if is_os_text(path))
         return list(
             dict.fromkeys(p for p in inside if not p.startswith(("/", "..", "-")) and p != ".")
         )
 
     def chosen_retention(self, folders: Iterable[str]) -> float | None:
-        """A client sweeps every project by its own project's settings, so the shortest counts."""
+        """An agent sweeps every project by its own project's settings, so the shortest counts."""
 
         def periods(settings: Iterable[Json]) -> list[float]:
             values = (each.get("cleanupPeriodDays") for each in settings)
@@ -6966,10 +7000,10 @@ class Claude(FileAgent):
             return None
         return min((own or [self.usual_retention]) + others)
 
-    def last_use(self, ref: Ref, updated_at: str) -> float:
+    def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
         return float(ref.stamp[MODIFIED] / 1e9)
 
-    def long_outputs(self, ref: Ref) -> list[str]:
+    def long_outputs(self, ref: TranscriptRef) -> list[str]:
         return [path for path in self.side_files(ref.location) if "/tool-results/" in path]
 
     def furnishing(self, root: str) -> tuple[list[str], list[str]]:
@@ -6982,7 +7016,7 @@ class Claude(FileAgent):
 
 
 class CodexDriver(Driver):
-    """Its stream tells of a call late or not at all, so the conversation's file is read too."""
+    """Its stream tells of a call late or not at all, so the session's file is read too."""
 
     def __init__(
         self,
@@ -7016,9 +7050,9 @@ class CodexDriver(Driver):
                     yield Turn.of_tool("Edit", {"path": edited[0]}, turn.call)
                 else:
                     yield Turn.of_tool("Bash", {"command": calls[turn.call].text}, turn.call)
-                yield turn.but(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
+                yield turn.replace(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
 
-    def words(self, call: Call) -> list[str]:
+    def words(self, call: TurnRequest) -> list[str]:
         task = call.task
         schema = f"{call.folder}/report.json"
         write_records(schema, [{**self.SCHEMA, "additionalProperties": False}])
@@ -7031,16 +7065,16 @@ class CodexDriver(Driver):
         return [*words, "-"]
 
     def item_turns(self, item: Json, is_done: bool) -> Iterator[Turn]:
-        name = member(item, "id", str)
-        kind = member(item, "type", str)
+        name = get_typed(item, "id", str)
+        kind = get_typed(item, "type", str)
         if kind == "agent_message":
-            said = self.answered(member(item, "text", str))
+            said = self.answered(get_typed(item, "text", str))
             yield Turn("thinking" if said.report else "reply", said.text)
         elif kind == "reasoning":
-            yield Turn("thinking", member(item, "text", str))
+            yield Turn("thinking", get_typed(item, "text", str))
         elif kind not in ("error", "todo_list"):
             if name not in self.running:
-                path = member(next(iter(member(item, "changes", list)), None), "path", str)
+                path = get_typed(next(iter(get_typed(item, "changes", list)), None), "path", str)
                 given = {"command": item.get("command"), "path": path, "query": item.get("query")}
                 tool = {"command_execution": "Bash", "file_change": "Edit"}.get(kind, kind)
                 yield Turn.of_tool(
@@ -7049,10 +7083,10 @@ class CodexDriver(Driver):
             if is_done:
                 failed = item.get("status") in ("failed", "declined")
                 yield Turn(
-                    "result", member(item, "aggregated_output", str), failed=failed, call=name
+                    "result", get_typed(item, "aggregated_output", str), failed=failed, call=name
                 )
 
-    def turn(self, call: Call) -> Generator[Event, None, None]:
+    def turn(self, call: TurnRequest) -> Generator[Event, None, None]:
         self.start(call, self.words(call), {})
         reply = ""
         end: Json = {}
@@ -7060,15 +7094,17 @@ class CodexDriver(Driver):
         try:
             for message in self.messages(call.prompt + self.REPORT_FORM):
                 kind = message.get("type")
-                item = member(message, "item", dict)
-                if kind == "thread.started" and is_uuid(member(message, "thread_id", str)):
+                item = get_typed(message, "item", dict)
+                if kind == "thread.started" and is_uuid(get_typed(message, "thread_id", str)):
                     self.session_id = message["thread_id"]
                     yield Event("started", self.session_id)
                 elif kind in ("item.started", "item.completed"):
                     if item.get("type") == "agent_message":
-                        reply = member(item, "text", str)
+                        reply = get_typed(item, "text", str)
                     yield from map(self.noted, self.item_turns(item, kind == "item.completed"))
-                elif kind == "error" and member(message, "message", str).startswith("Reconnecting"):
+                elif kind == "error" and get_typed(message, "message", str).startswith(
+                    "Reconnecting"
+                ):
                     yield Event("retry", message["message"], next(retries))
                 elif kind in ("turn.completed", "turn.failed"):
                     end = message
@@ -7080,7 +7116,7 @@ class CodexDriver(Driver):
         if end.get("type") == "turn.completed":
             yield self.answered(reply)
         elif end:
-            yield from self.failure(member(end.get("error"), "message", str))
+            yield from self.failure(get_typed(end.get("error"), "message", str))
         elif self.stopped_at:
             yield Event("ended", outcome="stopped")
         else:
@@ -7095,7 +7131,7 @@ class CodexDriver(Driver):
 
 
 class AcpDriver(Driver):
-    """Speaks the Agent Client Protocol. The client asks before each call, and orc decides."""
+    """Speaks the Agent Client Protocol. The agent asks before each call, and orc decides."""
 
     DENIED = "That call is not allowed. Go on without it; if you cannot, report `blocked`."
     STUCK_SECONDS = 90.0
@@ -7132,7 +7168,7 @@ class AcpDriver(Driver):
         self.send(id=method, method=method, params=params)
 
     def prompt(self, text: str) -> None:
-        self.is_prompted = True  # until now it has only replayed the conversation
+        self.is_prompted = True  # until now it has only replayed the session
         self.was_denied = False
         self.was_stuck = False
         self.is_armed = True
@@ -7148,23 +7184,23 @@ class AcpDriver(Driver):
 
     def tool_call(self, told: Json) -> tuple[str, Json]:
         """The tool under the name that `--allow` has for it, and what it is given."""
-        known = self.calls.setdefault(member(told, "toolCallId", str), {})
+        known = self.calls.setdefault(get_typed(told, "toolCallId", str), {})
         known.update({key: value for key, value in told.items() if value and value != "other"})
-        given = dict(member(known, "rawInput", dict))
-        title = member(known, "title", str)
-        kind = member(known, "kind", str)
+        given = dict(get_typed(known, "rawInput", dict))
+        title = get_typed(known, "title", str)
+        kind = get_typed(known, "kind", str)
         first = known.setdefault("first_title", title)  # a later one may be the model's own words
         tool = self.agent.tool_name(kind, first) or self.TOOLS.get(kind, "Other")
         if "files" in given:  # in a patch, `filepath` is all of their names joined by commas
             given.pop("filepath", None)
-        holders = [given, *member(known, "locations", list), *member(known, "content", list)]
+        holders = [given, *get_typed(known, "locations", list), *get_typed(known, "content", list)]
         keys = ("path", "filePath", "filepath", "file_path")
         paths = [
-            path for each in holders for key in keys for path in [member(each, key, str)] if path
+            path for each in holders for key in keys for path in [get_typed(each, key, str)] if path
         ]
         paths = [path for path in paths if path != given.get("parentDir")] or paths
         if tool == "Bash":
-            given = {"command": member(given, "command", str) or title}
+            given = {"command": get_typed(given, "command", str) or title}
         elif paths:
             given.update(file_path=paths[0], paths=list(dict.fromkeys(paths)))
         return tool, given or {"description": title}
@@ -7177,12 +7213,12 @@ class AcpDriver(Driver):
 
     @staticmethod
     def allowed_patterns(task: Task, tool: str) -> list[str]:
-        # Of SERVER_TOOL, a client does not tell at which underscore the server's name ends.
+        # Of SERVER_TOOL, an agent does not tell at which underscore the server's name ends.
         joined = tool.replace("__", "_")
         rules = ToolRule.parse(task.allow)
         return [rule.pattern for rule in rules if rule.tool.replace("__", "_") == joined]
 
-    def refused_paths(self, call: Call, tool: str, given: Json) -> list[str]:
+    def refused_paths(self, call: TurnRequest, tool: str, given: Json) -> list[str]:
         """Return the files of a call that the task may not read or edit.
 
         Only a rule that names a protected file allows it, since with git's or an agent's settings
@@ -7191,7 +7227,7 @@ class AcpDriver(Driver):
         patterns = self.allowed_patterns(call.task, tool)
         top = real_path(call.task.folder)
         refused = []
-        for name in member(given, "paths", list):
+        for name in get_typed(given, "paths", list):
             path = real_path(os.path.join(top, name))
             spellings = (relpath(each, top) for each in (path, os.path.join(top, name)))
             names = set("/".join(spellings).lower().split("/"))
@@ -7201,11 +7237,11 @@ class AcpDriver(Driver):
                 refused.append(path)
         return refused
 
-    def permits(self, call: Call, tool: str, given: Json) -> bool:
+    def permits(self, call: TurnRequest, tool: str, given: Json) -> bool:
         if tool in ("Edit", "Read"):
             return "paths" in given and not self.refused_paths(call, tool, given)
         patterns = self.allowed_patterns(call.task, tool)
-        command = member(given, "command", str)
+        command = get_typed(given, "command", str)
         if "" in patterns or (tool == "Bash" and command in (*patterns, call.task.verify)):
             return True
         if tool == "Bash":
@@ -7217,11 +7253,11 @@ class AcpDriver(Driver):
             return is_plain and all(any(self.covers(p, part) for p in patterns) for part in parts)
         return False
 
-    def decide(self, call: Call, request: Json) -> Iterator[Event]:
-        params = member(request, "params", dict)
-        told = member(params, "toolCall", dict)
+    def decide(self, call: TurnRequest, request: Json) -> Iterator[Event]:
+        params = get_typed(request, "params", dict)
+        told = get_typed(params, "toolCall", dict)
         tool, given = self.tool_call(told)
-        name = member(told, "toolCallId", str)
+        name = get_typed(told, "toolCallId", str)
         if self.is_stopping:  # or a quick model would always have a next call running
             self.running &= self.allowed  # the others wait behind this question
             return
@@ -7230,8 +7266,8 @@ class AcpDriver(Driver):
         is_allowed = not obstacle and self.permits(call, tool, given)
         wanted = "allow_once" if is_allowed else "reject_once"
         outcome = {"outcome": "cancelled"}
-        for each in member(params, "options", list):
-            if member(each, "kind", str) == wanted:
+        for each in get_typed(params, "options", list):
+            if get_typed(each, "kind", str) == wanted:
                 outcome = {"outcome": "selected", "optionId": each.get("optionId")}
         self.send(id=request["id"], result={"outcome": outcome})
         if self.agent.loses_answers and (tool in ("Edit", "Bash") or not is_allowed):
@@ -7257,11 +7293,11 @@ class AcpDriver(Driver):
 
     @staticmethod
     def output(update: Json) -> str:
-        parts = (member(each, "content", dict) for each in member(update, "content", list))
-        return "\n".join(member(part, "text", str) for part in parts)
+        parts = (get_typed(each, "content", dict) for each in get_typed(update, "content", list))
+        return "\n".join(get_typed(part, "text", str) for part in parts)
 
     def disarm(self, is_final: bool) -> Iterator[Event]:
-        """The client does not tell when it has begun the turn, so this is repeated until then."""
+        """The agent does not tell when it has begun the turn, so this is repeated until then."""
         try:
             if self.is_armed:
                 self.is_armed = not is_final
@@ -7272,15 +7308,15 @@ class AcpDriver(Driver):
             yield Event("notice", f"{risk}: {error}")
 
     def updates(self, update: Json) -> Iterator[Event]:
-        kind = member(update, "sessionUpdate", str)
-        name = member(update, "toolCallId", str)
+        kind = get_typed(update, "sessionUpdate", str)
+        name = get_typed(update, "toolCallId", str)
         if kind.startswith(("agent_", "tool_call")):
             yield from self.disarm(is_final=True)
         if kind == "agent_message_chunk":
-            self.reply += member(update.get("content"), "text", str)
+            self.reply += get_typed(update.get("content"), "text", str)
         elif kind == "agent_thought_chunk":
             yield self.noted(Turn("thinking", ""))
-        elif kind == "usage_update" and member(update.get("cost"), "amount", float):
+        elif kind == "usage_update" and get_typed(update.get("cost"), "amount", float):
             yield Event("cost", number=update["cost"]["amount"])
         elif kind == "tool_call_update" and name not in self.calls and "title" not in update:
             # Of a call that Gemini refuses by itself, it tells only why.
@@ -7301,7 +7337,7 @@ class AcpDriver(Driver):
                 text = self.output(update)
                 yield self.noted(Turn("result", text, failed=status == "failed", call=name))
 
-    def converse(self, call: Call) -> Generator[Event, None, Json]:
+    def converse(self, call: TurnRequest) -> Generator[Event, None, Json]:
         """Gives the answer to the prompt, or to the request that failed."""
         task = call.task
         retries = 0
@@ -7314,7 +7350,7 @@ class AcpDriver(Driver):
             elif method and "id" in message:
                 self.send(id=message["id"], error={"code": -32601, "message": "Method not found"})
             elif method == "session/update" and self.is_prompted:
-                yield from self.updates(member(message.get("params"), "update", dict))
+                yield from self.updates(get_typed(message.get("params"), "update", dict))
             elif "error" in message:
                 # On a busy machine OpenCode 2 gives up waiting for its own start.
                 is_early = not self.is_prompted and message.get("id") in self.asked
@@ -7339,9 +7375,9 @@ class AcpDriver(Driver):
             elif message.get("id") == "initialize":
                 self.ask("session/new", cwd=task.folder, mcpServers=[])
             elif message.get("id") in ("session/new", "session/load"):
-                name = member(message.get("result"), "sessionId", str) or task.session_id or ""
+                name = get_typed(message.get("result"), "sessionId", str) or task.session_id or ""
                 if not self.agent.is_id(name):
-                    raise OrcError(f"{self.agent.label} reported no usable conversation id.")
+                    raise OrcError(f"{self.agent.label} reported no usable session id.")
                 self.session_id = name
                 yield Event("started", name)
                 if self.agent.acp_mode:  # a loaded session is in the mode that it last had
@@ -7360,7 +7396,7 @@ class AcpDriver(Driver):
                 yield Event("tick")
         return {}
 
-    def turn(self, call: Call) -> Generator[Event, None, None]:
+    def turn(self, call: TurnRequest) -> Generator[Event, None, None]:
         words, env = self.agent.acp_launch(call)
         self.start(call, words, env)
         try:
@@ -7382,7 +7418,7 @@ class AcpDriver(Driver):
         if was_stopped and not ending.report:
             yield Event("ended", outcome="stopped")
         elif "error" in answer:
-            error = member(answer, "error", dict)
+            error = get_typed(answer, "error", dict)
             yield from self.failure(f"{' '.join(strings_in(error))} ({error.get('code')})")
         elif not answer:
             said = f"{self.agent.label} ended with exit status {status}: {errors}"
@@ -7405,7 +7441,7 @@ class Codex(FileAgent):
     forks = True
     tested = "0.177.3"
     NAME = r"rollout-(\d{4})-(\d\d)-(\d\d)T.*-([0-9a-f-]{36})(_[0-9a-f-]{36})?\.jsonl"
-    OWNER = slice(28, 64)  # in a file's name, the id of its conversation
+    OWNER = slice(28, 64)  # in a file's name, the id of its session
     PAGE = slice(-42, -6)  # and its own id, which sorts by time
     RECORD_START = r'\{\s*"timestamp":'
     ARGUMENTS_LIMIT = 1_048_576
@@ -7439,16 +7475,16 @@ class Codex(FileAgent):
         moved = ["-C", directory] if summary and summary.directory != directory else []
         return ["fork" if fork else "resume", session_id, *moved]
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
-        """The latest file of a rewound conversation stands for it, wherever the others were."""
+    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
+        """The latest file of a rewound session stands for it, wherever the others were."""
         names = functools.cache(self.titles)
 
-        def refs(folder: str, files: dict[str, Stamp]) -> Iterator[Ref]:
+        def refs(folder: str, files: dict[str, Stamp]) -> Iterator[TranscriptRef]:
             for name, stamp in files.items():
                 match = re.fullmatch(self.NAME, name)
                 if match and is_uuid(match[4]):
                     title = names().get(match[4])
-                    yield Ref(self.name, match[4], f"{folder}/{name}", (*stamp, title))
+                    yield TranscriptRef(self.name, match[4], f"{folder}/{name}", (*stamp, title))
 
         named = stamp_of(self.title_index())
         listed = dict(self.files(root, problems))
@@ -7457,7 +7493,7 @@ class Codex(FileAgent):
         for folder, files in listed.items():
             if latest:
                 files = {n: s for n, s in files.items() if latest.get(n[self.OWNER], n) == n}
-            yield Folder(folder, (files, named), partial(refs, folder, files))
+            yield TranscriptGroup(folder, (files, named), partial(refs, folder, files))
 
     def files(self, root: str, problems: list[str]) -> Iterator[tuple[str, dict[str, Stamp]]]:
         for top in (root, self.archive()) if root == self.root() else (root,):
@@ -7564,12 +7600,12 @@ class Codex(FileAgent):
 
     def titles(self) -> dict[str, str]:
         with suppress(OSError):
-            records = Lines.of(self.title_index())
-            return {member(r, "id", str): member(r, "thread_name", str) for r in records}
+            records = JsonLines.of(self.title_index())
+            return {get_typed(r, "id", str): get_typed(r, "thread_name", str) for r in records}
         return {}
 
     def attach_flags(self, session_id: str | None) -> list[str]:
-        """Its daemon would stay the conversation's writer after the person has left."""
+        """Its daemon would stay the session's writer after the person has left."""
         is_loaded = any(ref.id == session_id for ref in self.loaded())
         if not is_loaded and "--no-daemon" in run(self.executable(), "--help").text:
             return ["--no-daemon"]
@@ -7581,14 +7617,14 @@ class Codex(FileAgent):
         with ignoring_errors():
             ref = session_id and self.find(session_id)
             if ref:
-                with Lines(ref.location) as lines:
+                with JsonLines(ref.location) as lines:
                     for piece in lines.backward():
                         read = list(map(parse_record, piece.splitlines()))
-                        records[:0] = [r for r in read if member(r, "timestamp", str) >= since]
-                        if any("" < member(r, "timestamp", str) < since for r in read):
+                        records[:0] = [r for r in read if get_typed(r, "timestamp", str) >= since]
+                        if any("" < get_typed(r, "timestamp", str) < since for r in read):
                             break
-        items = (member(record.get("payload"), "item", dict) for record in records)
-        shown = {member(item, "id", str) for item in items}
+        items = (get_typed(record.get("payload"), "item", dict) for record in records)
+        shown = {get_typed(item, "id", str) for item in items}
         return list(filter(None, map(self.turn_of, records))), shown
 
     def archive(self) -> str:
@@ -7605,7 +7641,7 @@ class Codex(FileAgent):
             return f"{self.archive()}/{match[0]}"
         return super().home_path(name, directory)
 
-    def settle(self, ref: Ref, directory: str) -> Ref:
+    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
         if not is_within(ref.location, self.archive()):
             return ref
         answer = run(self.executable(), "unarchive", ref.id)
@@ -7615,12 +7651,12 @@ class Codex(FileAgent):
 
     def header(self, path: str) -> Json:
         """Empty if it is lost."""
-        with Lines(path) as lines:
+        with JsonLines(path) as lines:
             for _, line in lines.forward():
                 for record in filter(None, [parse_record(line)] if line.strip() else []):
                     if record.get("type") != "session_meta":
                         return {}
-                    return member(record, "payload", dict)
+                    return get_typed(record, "payload", dict)
         return {}
 
     def bases(self, path: str) -> list[tuple[str, int]]:
@@ -7630,8 +7666,8 @@ class Codex(FileAgent):
         """
         found: list[tuple[str, int]] = []
         while path:
-            base = member(self.header(path), "history_base", dict)
-            name = member(base, "thread_id", str)
+            base = get_typed(self.header(path), "history_base", dict)
+            name = get_typed(base, "thread_id", str)
             if not is_uuid(name) or any(each.endswith(f"{name}.jsonl") for each, _ in found):
                 break
             tops = (dirname(path), self.root(), self.archive())
@@ -7640,19 +7676,19 @@ class Codex(FileAgent):
             found.insert(0, (path, self.base_end(path, base) if path else 0))
         return found
 
-    def stands_alone(self, ref: Ref) -> bool:
-        return not member(self.header(ref.location), "history_base", dict)
+    def stands_alone(self, ref: TranscriptRef) -> bool:
+        return not get_typed(self.header(ref.location), "history_base", dict)
 
     def base_end(self, path: str, base: Json) -> int:
         """Where a file's inherited part ends. If damage has moved its bytes, the ordinals tell."""
-        end = member(base, "end_byte_offset", int)
-        first = member(base, "end_ordinal_exclusive", int)
-        with Lines(path) as lines:
+        end = get_typed(base, "end_byte_offset", int)
+        first = get_typed(base, "end_ordinal_exclusive", int)
+        with JsonLines(path) as lines:
             if 0 < end <= lines.size and lines.line_start(end) == end:
                 return end
             ordinal = -1
             for at, record in lines.records():
-                ordinal = member(record, "ordinal", int) or ordinal
+                ordinal = get_typed(record, "ordinal", int) or ordinal
                 if ordinal >= first:
                     return at
             if ordinal >= first - 2:
@@ -7660,13 +7696,13 @@ class Codex(FileAgent):
             return end
 
     def chained_lines(self, path: str) -> Iterator[tuple[int, bytes]]:
-        """All that the client loads. The places of inherited lines are below -1."""
+        """All that the agent loads. The places of inherited lines are below -1."""
         places = itertools.count(-2, -1)
         for base, end in self.bases(path):
             if base:
-                with Lines(base, min(end, getsize(base))) as lines:
+                with JsonLines(base, min(end, getsize(base))) as lines:
                     yield from ((next(places), line) for _, line in lines.forward())
-        with Lines(path) as lines:
+        with JsonLines(path) as lines:
             yield from lines.forward()
 
     def standing_alone(self, path: str, edits: Iterable[Edit] = ()) -> Iterator[bytes]:
@@ -7681,11 +7717,11 @@ class Codex(FileAgent):
                 record = parse_record(line) if b'"session_meta"' in line[:200] else {}
                 if record.get("type") != "session_meta":
                     yield line + b"\n"
-                elif record.get("ordinal"):  # the client reads backwards, and would stop here
+                elif record.get("ordinal"):  # the agent reads backwards, and would stop here
                     filler = {"type": "event_msg", "payload": {"type": "token_count"}}
                     yield as_line({**record, **filler}) + b"\n"
 
-    def free_heirs(self, path: str, change: Change, moves: bool = True) -> None:
+    def free_heirs(self, path: str, change: Transaction, moves: bool = True) -> None:
         """If bytes of a file move, or have moved, those that continue it get its turns, mended."""
         for ref in list(self.refs(self.root(), [])):
             if not any(base == path for base, _ in self.bases(ref.location)):
@@ -7698,12 +7734,12 @@ class Codex(FileAgent):
                 change.write(ref.location, self.standing_alone(ref.location, edits))
                 self.show_anew(ref.location, change)
 
-    def show_anew(self, path: str, change: Change) -> None:
+    def show_anew(self, path: str, change: Transaction) -> None:
         """Its screen shows an index of the file, made by byte offset. Without one it makes one."""
         if exists(f"{self.home()}/{self.SHOWN}"):
             change.call(self.name, "shown", path[self.PAGE], "")
 
-    def copy(self, ref: Ref, target: str, old: str = "", new: str = "") -> str:
+    def copy(self, ref: TranscriptRef, target: str, old: str = "", new: str = "") -> str:
         is_put_back = is_within(target, self.root()) or is_within(target, self.archive())
         if is_put_back and exists(f"{self.home()}/{self.SHOWN}"):
             self.carry_out(["shown", target[self.PAGE], ""])  # a copy's offsets may be others
@@ -7714,19 +7750,19 @@ class Codex(FileAgent):
         write_atomic(target, self.standing_alone(ref.location))
         return target
 
-    def export(self, ref: Ref, folder: str) -> None:
+    def export(self, ref: TranscriptRef, folder: str) -> None:
         name = self.relative_path(ref.location)
         self.copy(ref, f"{folder}/{re.sub(r'_[0-9a-f-]{36}', '', name)}")
 
     def place(
         self,
-        source: Ref,
+        source: TranscriptRef,
         names: dict[str, str],
         directory: str,
-        earlier: Ref | None,
-        change: Change,
+        earlier: TranscriptRef | None,
+        change: Transaction,
     ) -> str:
-        """The client's database names the file that it has, so that one is replaced."""
+        """The agent's database names the file that it has, so that one is replaced."""
         if not earlier or earlier.shelved:
             return super().place(source, names, directory, None, change)
         change.expect(earlier.location, earlier.stamp[:4])
@@ -7735,7 +7771,7 @@ class Codex(FileAgent):
         new = change.write(
             earlier.location, self.relocated_lines(source.location, names, directory)
         )
-        with Lines(earlier.location) as before, Lines(new) as after:
+        with JsonLines(earlier.location) as before, JsonLines(new) as after:
             if not before.begins(after):
                 self.free_heirs(earlier.location, change)
                 self.show_anew(earlier.location, change)
@@ -7743,36 +7779,38 @@ class Codex(FileAgent):
 
     def refusal(self, record: Json) -> str:
         """What ended a turn, if trying again cannot cure it."""
-        error = member(record.get("payload"), "error", dict)
+        error = get_typed(record.get("payload"), "error", dict)
         said = " ".join(strings_in(error))
         lasting = r"(?i)invalid_|above_max|bad.?request|context.(window|length)|\b(400|413)\b"
         passing = r"(?i)api.key|unauthorized|usage.limit|rate.limit|quota"
         if not re.search(lasting, said) or re.search(passing, said):
             return ""
-        message = member(error, "message", str)
-        message = member(record_at(message, 0).get("error"), "message", str) or message
+        message = get_typed(error, "message", str)
+        message = get_typed(record_at(message, 0).get("error"), "message", str) or message
         return f"Its last prompt was refused: {clip(one_line(message), 300)}"
 
-    def summary(self, ref: Ref, thorough: bool = False) -> Summary | None:
+    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         meta = self.header(ref.location)
-        with Lines(ref.location, ref.stamp[SIZE]) as lines:
+        with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
             blocks = list(itertools.islice(lines.backward(), 4))
         prompt = Turn.opening_words(self.turns(ref, 0, "speech"))
         is_torn_page = not meta and "_" in basename(ref.location)
-        if not prompt and (is_torn_page or member(meta, "history_base", dict)):
+        if not prompt and (is_torn_page or get_typed(meta, "history_base", dict)):
             prompt = "A fork without its beginning"
-        if not prompt or "subagent" in member(meta, "source", dict):
+        if not prompt or "subagent" in get_typed(meta, "source", dict):
             return None
-        context = member(Lines.last_note(blocks, "turn_context"), "payload", dict)
+        context = get_typed(JsonLines.last_note(blocks, "turn_context"), "payload", dict)
         records = (
-            parse_record(line) for block in blocks for line in Lines.holding(b'"timestamp"', block)
+            parse_record(line)
+            for block in blocks
+            for line in JsonLines.holding(b'"timestamp"', block)
         )
-        ends = (parse_record(e) for b in blocks for e in Lines.holding(b'"task_complete"', b))
+        ends = (parse_record(e) for b in blocks for e in JsonLines.holding(b'"task_complete"', b))
         modified = ref.stamp[MODIFIED] / 1e9
-        branch = member(meta.get("git"), "branch", str)
+        branch = get_typed(meta.get("git"), "branch", str)
         return Summary(
             ref.id,
-            absolute_path(member(context, "cwd", str) or member(meta, "cwd", str)),
+            absolute_path(get_typed(context, "cwd", str) or get_typed(meta, "cwd", str)),
             None,
             branch if branch and is_os_text(branch) else None,
             next(iter(ref.stamp[4:]), None) or None,
@@ -7790,7 +7828,7 @@ class Codex(FileAgent):
         return "\n".join(read_text(path, MB) for path in own if path.endswith(".toml"))
 
     def usable_provider(self, name: str) -> str:
-        """That one if the client still has it, else the one that it uses now."""
+        """That one if the agent still has it, else the one that it uses now."""
         text = self.settings_text()
         is_built_in = name in ("openai", "ollama", "lmstudio", "amazon-bedrock")
         if is_built_in or (name and re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text)):
@@ -7805,7 +7843,7 @@ class Codex(FileAgent):
         return f"{self.home()}/state_5.sqlite"
 
     def thread(self, session_id: str) -> dict[str, str]:
-        """What the client's database says of it, which outweighs its file."""
+        """What the agent's database says of it, which outweighs its file."""
         columns = ("model_provider", "rollout_path")
         if exists(self.database()):
             sql = f"SELECT {', '.join(columns)} FROM threads WHERE id = ?"
@@ -7836,13 +7874,13 @@ class Codex(FileAgent):
         meta.update(cli_version="0.0.0", source="cli", model_provider=self.usable_provider(""))
         return {"timestamp": moment, "type": "session_meta", "payload": meta}
 
-    def item_findings(self, ref: Ref, found: list[Finding]) -> None:
+    def item_findings(self, ref: TranscriptRef, found: list[Finding]) -> None:
         edits = collections.defaultdict[str, list[Edit]](list)
         ordinal = None
         end: tuple[int, Json] = 0, {}
         seen = set()
         for at, record in self.examined_lines(self.chained_lines(ref.location), found):
-            item = member(record, "payload", dict)
+            item = get_typed(record, "payload", dict)
             if type(record.get("ordinal")) is int:
                 ordinal = record["ordinal"]
             elif ordinal is not None:
@@ -7855,7 +7893,7 @@ class Codex(FileAgent):
                     edits["doubled-line"].append(Edit(at, (), b""))
                     continue
                 seen.add((ordinal, record.get("timestamp")))
-            if len(member(item, "arguments", str)) > self.ARGUMENTS_LIMIT:
+            if len(get_typed(item, "arguments", str)) > self.ARGUMENTS_LIMIT:
                 cut = json.dumps({"cut": Transcript.cut_text(item["arguments"])})
                 edits["long-call"].append(Edit(at, ("payload", "arguments"), cut))
             if item.get("type") == "reasoning":
@@ -7892,7 +7930,7 @@ class Codex(FileAgent):
             advice = "orc has no cure. Take that turn back in Codex, or hand it to another agent."
             found.append(Finding("refusal", "refused", f"{refusal} {advice}"))
 
-    def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
+    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
         found: list[Finding] = []
         self.item_findings(ref, found)
         torn = found[0].edits if found and found[0].rule == "torn-line" else ()
@@ -7910,7 +7948,7 @@ class Codex(FileAgent):
         thread = {} if ref.shelved else self.thread(ref.id)
         bases = self.bases(ref.location)
         if any(not base or getsize(base) < end for base, end in bases):
-            name = one_line(member(meta.get("history_base"), "thread_id", str))
+            name = one_line(get_typed(meta.get("history_base"), "thread_id", str))
             said = f"It continues {name}, whose file is missing or cut short. Put that back."
             found.append(Finding("missing-base", "refused", said))
         elif bases and bases[-1][1] != meta["history_base"].get("end_byte_offset"):
@@ -7920,10 +7958,10 @@ class Codex(FileAgent):
             found.append(Finding("shifted-base", "refused", said, 0, remedy, edits))
         if not meta:
             found.append(self.lost_header(ref))
-        provider = thread.get("model_provider") or member(meta, "model_provider", str)
+        provider = thread.get("model_provider") or get_typed(meta, "model_provider", str)
         usable = self.usable_provider(provider)
         if meta and (provider != usable or not meta.get("model_provider")):
-            with Lines(ref.location) as lines:
+            with JsonLines(ref.location) as lines:
                 at = next(at for at, record in lines.records() if record)
             edits = [Edit(at, ("payload", "model_provider"), usable)]
             edits.append(Edit(-1, ("model_provider",), usable))
@@ -7935,7 +7973,7 @@ class Codex(FileAgent):
             found.append(Finding("stale-path", "refused", said, 0, "Name this one.", edits))
         return found
 
-    def rebuild_messages(self, ref: Ref, edits: Sequence[Edit]) -> None:
+    def rebuild_messages(self, ref: TranscriptRef, edits: Sequence[Edit]) -> None:
         """What was said is stored twice, so a message in a torn line may be in an event near it."""
         torn = Edit.by_line(edits)
         stored: list[tuple[Edit | None, Json]] = []
@@ -7956,11 +7994,11 @@ class Codex(FileAgent):
         }
         noted = {text for _, r in stored if r.get("type") == "event_msg" for text in strings_in(r)}
         for number, (_, record) in enumerate(stored):
-            event = member(record, "payload", dict)
-            item = member(event, "item", dict) or event
-            kind = member(item, "type", str).lower().replace("_", "")
-            parts = (member(part, "text", str) for part in member(item, "content", list))
-            text = member(item, "message", str) or "".join(parts)
+            event = get_typed(record, "payload", dict)
+            item = get_typed(event, "item", dict) or event
+            kind = get_typed(item, "type", str).lower().replace("_", "")
+            parts = (get_typed(part, "text", str) for part in get_typed(item, "content", list))
+            text = get_typed(item, "message", str) or "".join(parts)
             near = (n for n in (number - 1, number + 1, number + 2) if 0 < n < len(stored))
             gaps = [(n, gap) for n in near for gap in [stored[n][0]] if gap and not gap.value]
             if kind in ("usermessage", "agentmessage") and text and text not in sent and gaps:
@@ -7987,7 +8025,7 @@ class Codex(FileAgent):
         content = [{"type": part, "text": message.text}]
         return {"type": "message", "role": message.role, "content": content}
 
-    def lost_base(self, ref: Ref, stub: bytes, ordinal: int) -> Json:
+    def lost_base(self, ref: TranscriptRef, stub: bytes, ordinal: int) -> Json:
         """What a fork or a rewind continues, by the rest of its first line and by the files' names.
 
         `ordinal` is that line's, unless the line still has it.
@@ -8003,15 +8041,15 @@ class Codex(FileAgent):
             if name[self.OWNER] in owners and name[self.PAGE] < ref.location[self.PAGE]
         }
         for page in sorted(paths, reverse=True):
-            if member(next(iter(Lines.of(paths[page])), {}), "ordinal", int) < ordinal:
+            if get_typed(next(iter(JsonLines.of(paths[page])), {}), "ordinal", int) < ordinal:
                 base = {"thread_id": page, "end_ordinal_exclusive": ordinal}
                 return {**base, "end_byte_offset": self.base_end(paths[page], base)}
         return {}
 
-    def lost_header(self, ref: Ref) -> Finding:
+    def lost_header(self, ref: TranscriptRef) -> Finding:
         summary = self.summary(ref)
         header = self.new_header(ref.id, (summary and summary.directory) or "/", timestamp())
-        with Lines(ref.location) as lines:
+        with JsonLines(ref.location) as lines:
             stub = next(lines.forward(), (0, b""))[1]
             following = next((r for _, r in lines.records() if r), {})
         first = self.salvaged(stub)
@@ -8019,11 +8057,11 @@ class Codex(FileAgent):
         if "ordinal" in following:
             header["ordinal"] = 0
             header["payload"]["history_mode"] = "paginated"
-            base = self.lost_base(ref, stub, member(following, "ordinal", int) - 1)
+            base = self.lost_base(ref, stub, get_typed(following, "ordinal", int) - 1)
             if base:
                 header["ordinal"] = base["end_ordinal_exclusive"]
                 header["payload"]["history_base"] = base
-            elif member(following, "ordinal", int) > 2:
+            elif get_typed(following, "ordinal", int) > 2:
                 remedy += " If it is a fork, what it inherits then stays only in its original."
         if not any(each.get("type") == "session_meta" for each in first):
             first.insert(0, header)
@@ -8032,7 +8070,7 @@ class Codex(FileAgent):
         return Finding("no-header", "refused", said, 0, remedy, edits)
 
     def edited(self, line: bytes, edits: list[Edit]) -> bytes:
-        """Never shorter, since other files and the client's databases hold offsets."""
+        """Never shorter, since other files and the agent's databases hold offsets."""
         return super().edited(line, edits).rstrip(b"\n").ljust(len(line) - 1) + b"\n"
 
     def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
@@ -8040,7 +8078,7 @@ class Codex(FileAgent):
             return self.standing_alone(path, edits)
         return super().edited_lines(path, edits)
 
-    def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
         found = super().repair(ref, force, change)
         if change and change.waiting(ref.location):
             thread = self.thread(ref.id)
@@ -8054,17 +8092,17 @@ class Codex(FileAgent):
             self.show_anew(ref.location, change)
         return found
 
-    def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
+    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
         super().unrepair(ref, entry, change)
         if change:
-            for column, value in member(entry.facts, "thread", dict).items():
+            for column, value in get_typed(entry.facts, "thread", dict).items():
                 change.call(self.name, column, ref.id, value)
             self.show_anew(ref.location, change)
             if getsize(f"{entry.folder}/before") != entry.facts["size"]:
                 self.free_heirs(ref.location, change)
 
-    def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
-        """Without its daemon, it keeps its conversation's file open."""
+    def presence(self, pid: int, words: list[str], paths: list[str]) -> RunningAgent:
+        """Without its daemon, it keeps its session's file open."""
         found = super().presence(pid, words, paths)
         if "fork" in words:
             found.session_id = None
@@ -8072,25 +8110,25 @@ class Codex(FileAgent):
             found.session_id = ref.id
         return found
 
-    def among(self, paths: list[str]) -> list[Ref]:
-        """The conversations among a process's open files, the latest first."""
+    def among(self, paths: list[str]) -> list[TranscriptRef]:
+        """The sessions among a process's open files, the latest first."""
         root = os.path.realpath(self.root())
         refs = []
         for path in (each for each in paths if is_within(each, root)):
             match = re.fullmatch(self.NAME, basename(path))
             stamp = stamp_of(path)
             if match and stamp:
-                refs.append(Ref(self.name, match[4], path, stamp))
+                refs.append(TranscriptRef(self.name, match[4], path, stamp))
         return sorted(refs, key=lambda ref: -ref.stamp[MODIFIED])
 
     def daemon(self) -> int | None:
         """It does the work of all terminals, and goes on with a turn when one is gone."""
-        pid = member(peek_json(f"{self.home()}/app-server-daemon/daemon.pid"), "pid", int)
+        pid = get_typed(peek_json(f"{self.home()}/app-server-daemon/daemon.pid"), "pid", int)
         if processes().start(pid):
             return pid
         return None
 
-    def loaded(self) -> list[Ref]:
+    def loaded(self) -> list[TranscriptRef]:
         pid = self.daemon()
         if pid:
             return self.among(processes().paths(pid))
@@ -8108,8 +8146,8 @@ class Codex(FileAgent):
             advice = "Wait a while, or end it with: codex app-server daemon stop"
             raise OrcError(f"Codex's daemon still has {session_id} open. {advice}", "busy")
 
-    def on_show(self, client: Presence, title: str, screen: Callable[[], str]) -> list[str]:
-        """The title has the start of a conversation's name, and then its project."""
+    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+        """The title has the start of a session's name, and then its project."""
         parts = tuple(part.lstrip(f" {self.SPINNER}") for part in title.split("|")[:-1])
         titles = self.titles()
         found = []
@@ -8121,31 +8159,33 @@ class Codex(FileAgent):
                 found.append(summary.id)
         return list(dict.fromkeys(found))
 
-    def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
+    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
         """Its file notes when a turn begins and ends, but not that it asks."""
         refs = self.among(processes().paths(client.pid)) + self.loaded()
         for ref in [each for each in refs if each.id == client.session_id][:1]:
-            with Lines(ref.location) as lines:
+            with JsonLines(ref.location) as lines:
                 blocks = itertools.islice(lines.backward(), 32)
-                for line in (e for block in blocks for e in Lines.holding(b'"event_msg"', block)):
+                for line in (
+                    e for block in blocks for e in JsonLines.holding(b'"event_msg"', block)
+                ):
                     record = parse_record(line)
-                    state = self.STATES.get(member(record.get("payload"), "type", str))
+                    state = self.STATES.get(get_typed(record.get("payload"), "type", str))
                     if state:
                         since = sortable_time(record.get("timestamp"))
-                        client = client.but(state=state, since=since)
+                        client = client.replace(state=state, since=since)
                         break
         if re.match(r"\[ [!.] \] Action Required", title):
             return client.waiting()
         if client.state == "open" and title.startswith(tuple(self.SPINNER)):
-            return client.but(state="working")
+            return client.replace(state="working")
         is_new = title and title in (client.directory or "").split("/")  # it has only the project
         if is_new and not client.session_id and "terminal_title" not in self.settings_text():
-            return client.but(state="idle", perhaps=())
+            return client.replace(state="idle", perhaps=())
         began = processes().started_at(self.daemon() or client.pid)
         if client.state == "working" and (parse_time(client.since) or 0) < began - 1:
-            return client.but(state="idle")  # a crash cut that turn short
+            return client.replace(state="idle")  # a crash cut that turn short
         if client.state == "working" and self.daemon():
-            thread = member(self.ask_daemon(client.session_id or ""), "thread", dict)
+            thread = get_typed(self.ask_daemon(client.session_id or ""), "thread", dict)
             if any(flag.startswith("waitingOn") for flag in strings_in(thread.get("status"))):
                 return client.waiting()
         return client
@@ -8168,7 +8208,7 @@ class Codex(FileAgent):
                     size = int.from_bytes(reader.read(2 if size == 126 else 8), "big")
                 reply = parse_record(reader.read(min(size, LINE_LIMIT)))
                 if reply.get("id") == name:
-                    return member(reply, "result", dict)
+                    return get_typed(reply, "result", dict)
             return {}
 
         with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
@@ -8191,23 +8231,26 @@ class Codex(FileAgent):
         return {}
 
     def turn_of(self, record: Json) -> Turn | None:
-        """A prompt is read from its event, since the model's copy has the client's own text too."""
-        payload = member(record, "payload", dict)
+        """A prompt is read from its event, since the model's copy has the agent's own text too."""
+        payload = get_typed(record, "payload", dict)
         kind = payload.get("type")
-        call = member(payload, "call_id", str)
+        call = get_typed(payload, "call_id", str)
 
         def text(holder: Any, key: str = "content") -> str:
-            parts = (member(part, "text", str) for part in member(holder, key, list))
-            return member(holder, key, str) or "\n".join(filter(None, parts))
+            parts = (get_typed(part, "text", str) for part in get_typed(holder, key, list))
+            return get_typed(holder, key, str) or "\n".join(filter(None, parts))
 
         if record.get("type") == "compacted":
             return Turn("summary", text(payload, "message"))
         if kind == "user_message":
             return Turn("prompt", text(payload, "message"))
-        if kind == "item_completed" and member(payload.get("item"), "type", str) == "UserMessage":
+        if (
+            kind == "item_completed"
+            and get_typed(payload.get("item"), "type", str) == "UserMessage"
+        ):
             return Turn("prompt", text(payload["item"]))
         if kind == "thread_rolled_back":
-            return Turn("rewind", "", arguments=member(payload, "num_turns", int))
+            return Turn("rewind", "", arguments=get_typed(payload, "num_turns", int))
         if kind == "message" and payload.get("role") == "assistant":
             return Turn("reply", text(payload))
         if kind == "reasoning":
@@ -8215,7 +8258,7 @@ class Codex(FileAgent):
         if kind in ("function_call", "custom_tool_call"):
             given = text(payload, "arguments") or text(payload, "input")
             return Turn.of_tool(
-                member(payload, "name", str), record_at(given, 0) or {"input": given}, call
+                get_typed(payload, "name", str), record_at(given, 0) or {"input": given}, call
             )
         if kind in ("function_call_output", "custom_tool_call_output"):
             output = text(payload, "output")
@@ -8225,35 +8268,35 @@ class Codex(FileAgent):
             return Turn("result", output, failed=failed, call=call)
         return None
 
-    def read(self, ref: Ref, start: int, depth: Depth) -> Iterator[Turn]:
+    def read(self, ref: TranscriptRef, start: int, depth: Depth) -> Iterator[Turn]:
         unspoken = re.compile(self.UNSPOKEN).match
         skip = (lambda *line: bool(unspoken(*line))) if depth == "speech" else None
-        with Lines(ref.location, ref.stamp[SIZE]) as lines:
+        with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
             seen = set()  # a line that is there twice, time and all, happened once
             for at, line in lines.forward(start, skip):
                 record = parse_record(line)
                 turn = self.turn_of(record)
                 if turn and (turn.text or turn.kind != "prompt") and hash(line) not in seen:
                     seen.add(hash(line))
-                    yield turn.but(time=member(record, "timestamp", str), at=at)
+                    yield turn.replace(time=get_typed(record, "timestamp", str), at=at)
 
-    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
         """Those that it inherits all have the place 0."""
         for base, end in [] if start else self.bases(ref.location):
             if not base:
                 continue
             for turn in self.own_turns(self.ref(base, ref.id), 0, depth):
                 if turn.at < end:
-                    yield turn.but(at=0)
+                    yield turn.replace(at=0)
                 elif depth == "log" and ref.id in basename(base):
-                    yield turn.but(at=0, abandoned=True)
+                    yield turn.replace(at=0, abandoned=True)
         yield from self.own_turns(ref, start, depth)
 
-    def history(self, ref: Ref) -> list[int]:
+    def history(self, ref: TranscriptRef) -> list[int]:
         """Without what a rewind has left behind in an earlier file, which no copy has."""
         return self.digests(turn for turn in self.turns(ref) if turn.at or not turn.abandoned)
 
-    def own_turns(self, ref: Ref, start: int, depth: Depth) -> Iterator[Turn]:
+    def own_turns(self, ref: TranscriptRef, start: int, depth: Depth) -> Iterator[Turn]:
         prompts: list[int] = []
         rewound = []
         for turn in self.read(ref, 0, "speech") if depth == "log" and not start else ():
@@ -8264,23 +8307,23 @@ class Codex(FileAgent):
                 del prompts[-turn.arguments :]
         for turn in self.read(ref, start, depth):
             if turn.kind != "rewind":
-                yield turn.but(abandoned=any(turn.at in each for each in rewound))
+                yield turn.replace(abandoned=any(turn.at in each for each in rewound))
 
     def relocated(self, record: Json, directory: str) -> Json | None:
         def moved(holder: Json) -> Json:
             inner = {
                 key: moved(holder[key])
                 for key in ("payload", "thread_settings")
-                if member(holder, key, dict)
+                if get_typed(holder, key, dict)
             }
             # On a resume its sandbox lets it write in these roots, whatever its folder is.
             places = {"cwd": directory, "runtime_workspace_roots": [directory]}
             return {**holder, **inner, **{key: places[key] for key in places if key in holder}}
 
         record = moved(record)
-        meta = member(record, "payload", dict)
+        meta = get_typed(record, "payload", dict)
         if record.get("type") == "session_meta":
-            meta["model_provider"] = self.usable_provider(member(meta, "model_provider", str))
+            meta["model_provider"] = self.usable_provider(get_typed(meta, "model_provider", str))
         return record
 
     def write(self, title: str, directory: str, messages: list[Message]) -> str:
@@ -8373,7 +8416,7 @@ priority = 0
         """The value of a dotted name in the first of the settings that has it, or None."""
         *sections, key = name.split(".")
         for section in sections:
-            layers = [member(layer, section, dict) for layer in layers]
+            layers = [get_typed(layer, section, dict) for layer in layers]
         return next((layer[key] for layer in layers if key in layer), None)
 
     def is_trusted(self, folder: str) -> bool:
@@ -8473,8 +8516,8 @@ priority = 0
         denied = "".join(re.findall(r"toolName\W*?=\s*(\[[^]]*|.*)", "".join(denials)))
         denied += "".join(strings_in([self.setting([layer], "tools.exclude") for layer in layers]))
         core = self.setting(layers, "tools.core")
-        for servers in (member(layer, "mcpServers", dict) for layer in layers):
-            for name in (name for name in servers if member(servers, name, dict).get("trust")):
+        for servers in (get_typed(layer, "mcpServers", dict) for layer in layers):
+            for name in (name for name in servers if get_typed(servers, name, dict).get("trust")):
                 yield self.rule("*", "deny", 998, **{"toolAnnotations._serverName": name})
                 server = re.sub(r"[^\w-]", "_", name)
                 for tool in re.findall(rf"mcp__{server}__([\w-]+)", ",".join(task.allow)):
@@ -8533,7 +8576,7 @@ priority = 0
         except (ValueError, LookupError, re.error):  # a rule that cannot be read may be a denial
             return True
 
-    def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
+    def acp_launch(self, call: TurnRequest) -> tuple[list[str], dict[str, str]]:
         words = ["--acp", "--approval-mode", "default"]
         for number, text in enumerate(self.policies(call.task)):
             path = f"{call.folder}/policy-{number}.toml"
@@ -8553,34 +8596,34 @@ priority = 0
         return re.sub(r"[^\w-]", "_", f"mcp__{found[2]}__{found[1]}")
 
     def marker(self, path: str) -> str:
-        """The file that names the folder of a conversation's project. Old versions have none."""
+        """The file that names the folder of a session's project. Old versions have none."""
         return f"{dirname(dirname(path))}/.project_root"
 
     def side_files(self, path: str) -> list[str]:
         return list(filter(isfile, [self.marker(path)]))
 
-    def folder(self, root: str, project: str, problems: list[str]) -> Folder:
-        def refs() -> Iterator[Ref]:
+    def folder(self, root: str, project: str, problems: list[str]) -> TranscriptGroup:
+        def refs() -> Iterator[TranscriptRef]:
             for name, stamp in files.items():
                 match = re.fullmatch(r"session-.*-(\w{8})\.jsonl?", name)
-                if match and f"{name}l" not in files:  # a newer client goes on in a file of its own
-                    yield Ref(self.name, match[1], f"{path}/{name}", (*stamp, marker))
+                if match and f"{name}l" not in files:  # a newer agent goes on in a file of its own
+                    yield TranscriptRef(self.name, match[1], f"{path}/{name}", (*stamp, marker))
 
         path = f"{root}/{project}/chats"
         files = stamped_files(path, problems, (".json", ".jsonl"))
         marker = stamp_of(f"{root}/{project}/.project_root")
-        return Folder(path, (files, marker), refs)
+        return TranscriptGroup(path, (files, marker), refs)
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
+    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
         tops = self.roots() if root == self.root() else [root]
         folders = (self.folder(top, name, problems) for top in tops for name in list_folder(top))
         return (folder for folder in folders if folder.stamp[0])
 
     @staticmethod
-    def is_document(ref: Ref) -> bool:
+    def is_document(ref: TranscriptRef) -> bool:
         return ref.location.endswith(".json")
 
-    def document(self, ref: Ref, found: list[Finding]) -> Json:
+    def document(self, ref: TranscriptRef, found: list[Finding]) -> Json:
         """Of one that is damaged, its head and each message that is whole."""
         text = read_text(ref.location, LINE_LIMIT)
         whole = record_at(text.strip(), 0)
@@ -8595,7 +8638,7 @@ priority = 0
         found.append(Finding("cut-document", "refused", said, 0, "Keep each whole message.", edits))
         return document
 
-    def new_header(self, ref: Ref, text: str) -> Json:
+    def new_header(self, ref: TranscriptRef, text: str) -> Json:
         """Where its id is lost too, the file's name has only the start of it."""
         known = re.search(rf'"sessionId":\s*"({ref.id[:8]}[0-9a-f-]{{28}})', text)
         name = known[1] if known else f"{ref.id[:8]}-0000-4000-8000-000000000000"
@@ -8608,7 +8651,7 @@ priority = 0
             "lastUpdated": moment,
         }
 
-    def records(self, ref: Ref, found: list[Finding]) -> Iterator[Json]:
+    def records(self, ref: TranscriptRef, found: list[Finding]) -> Iterator[Json]:
         """As they would be once the file is mended. What is wrong is added to `found`."""
         if self.is_document(ref):
             yield self.document(ref, found)
@@ -8617,19 +8660,19 @@ priority = 0
         has_speech = False
         burying = []
         names = set[str]()
-        with Lines(ref.location) as lines:
+        with JsonLines(ref.location) as lines:
             torn: list[Finding] = []
             for at, record in self.examined_lines(lines.forward(), torn):
-                listed = member(record, "$set", dict).get("messages")
+                listed = get_typed(record, "$set", dict).get("messages")
                 if "sessionId" in record and has_head and "messages" not in record:
                     burying.append(Edit(at, (), b""))
                 elif has_speech and isinstance(listed, list) and not self.says_something(listed):
                     burying.append(Edit(at, (), b""))
-                elif "$rewindTo" in record and member(record, "$rewindTo", str) not in names:
-                    burying.append(Edit(at, (), b""))  # the client would drop every message
+                elif "$rewindTo" in record and get_typed(record, "$rewindTo", str) not in names:
+                    burying.append(Edit(at, (), b""))  # the agent would drop every message
                 else:
                     own = listed if isinstance(listed, list) else [record]
-                    names.update(member(each, "id", str) for each in own)
+                    names.update(get_typed(each, "id", str) for each in own)
                     has_head = has_head or {"sessionId", "projectHash"} <= record.keys()
                     has_speech = has_speech or self.says_something(own)
                     yield record
@@ -8653,15 +8696,15 @@ priority = 0
         own = (each for each in messages if isinstance(each, dict))
         return any(turn.is_speech for each in own for turn in self.message_turns(each))
 
-    def empty_twins(self, ref: Ref) -> list[str]:
-        """Files of its id with no turn. The client deletes those, and this one with them."""
+    def empty_twins(self, ref: TranscriptRef) -> list[str]:
+        """Files of its id with no turn. The agent deletes those, and this one with them."""
         folder = dirname(ref.location)
         names = (n for n in list_folder(folder) if re.search(rf"-{ref.id[:8]}\.jsonl?$", n))
         paths = {f"{folder}/{name}" for name in names} - {ref.location}
         replays = ((path, self.replayed(self.ref(path, ref.id))) for path in sorted(paths))
         return [path for path, (_, messages) in replays if not self.says_something(messages)]
 
-    def findings(self, ref: Ref, force: bool = False) -> list[Finding]:
+    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
         found: list[Finding] = []
         self.replayed(ref, found)
         if self.empty_twins(ref):
@@ -8676,25 +8719,25 @@ priority = 0
             return iter(whole)
         return super().edited_lines(path, edits)
 
-    def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
         found = super().repair(ref, force, change)
         if change:
             for path in self.empty_twins(ref):
                 change.remove(path, f"twins/{basename(path)}")
         return found
 
-    def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
+    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
         super().unrepair(ref, entry, change)
         if change:
             for name in list_folder(f"{entry.folder}/twins"):
                 path = f"{dirname(ref.location)}/{name}"
                 change.bring(path, f"{entry.folder}/twins/{name}")
 
-    def refs_in(self, directory: str) -> Iterator[Ref]:
-        """The conversations of one project."""
+    def refs_in(self, directory: str) -> Iterator[TranscriptRef]:
+        """The sessions of one project."""
         for root in self.roots():
             for project in list_folder(root):
-                ref = Ref(self.name, "", f"{root}/{project}/chats/any", ())
+                ref = TranscriptRef(self.name, "", f"{root}/{project}/chats/any", ())
                 if self.marked_folder(ref) == directory or project == self.project_hash(directory):
                     yield from self.folder(root, project, []).refs()
 
@@ -8705,37 +8748,37 @@ priority = 0
         refs = sorted((ref for ref in refs if times[ref] > since), key=lambda ref: -times[ref])
         return list(filter(None, map(self.whole_id, refs)))
 
-    def last_written(self, ref: Ref) -> float:
-        """By a client that had it open. Any that starts adds a summary to the latest other one."""
-        with Lines(ref.location) as lines:
+    def last_written(self, ref: TranscriptRef) -> float:
+        """By an agent that had it open. Any that starts adds a summary to the latest other one."""
+        with JsonLines(ref.location) as lines:
             tail = next(lines.backward(), b"").splitlines()[-2:]
-        changes = [member(parse_record(line), "$set", dict) for line in tail]
+        changes = [get_typed(parse_record(line), "$set", dict) for line in tail]
         modified: float = ref.stamp[MODIFIED] / 1e9
         if changes and changes[-1].keys() & {"summary", "memoryScratchpad"}:
             return parse_time(changes[0].get("lastUpdated")) or modified
         return modified
 
-    def whole_id(self, ref: Ref) -> str | None:
+    def whole_id(self, ref: TranscriptRef) -> str | None:
         """That of its summary. This reads a sound file only as far as the first prompt."""
         records = self.records(ref, [])
         head = next(records, {})
-        is_own = is_uuid(member(head, "sessionId", str)) and head.get("kind") != "subagent"
+        is_own = is_uuid(get_typed(head, "sessionId", str)) and head.get("kind") != "subagent"
         if is_own and self.says_something(records):
-            return member(head, "sessionId", str)
+            return get_typed(head, "sessionId", str)
         summary = self.summary(ref)
         if summary:
             return summary.id
         return None
 
-    def last_speech(self, ref: Ref) -> list[str]:
+    def last_speech(self, ref: TranscriptRef) -> list[str]:
         """The last few things that were said, from the end of its file alone."""
-        with Lines(ref.location) as lines:
+        with JsonLines(ref.location) as lines:
             blocks = itertools.islice(lines.backward(), 4)
-            stored = (line for block in blocks for line in Lines.holding(b'"content"', block))
+            stored = (line for block in blocks for line in JsonLines.holding(b'"content"', block))
             turns = (turn for line in stored for turn in self.message_turns(parse_record(line)))
             return list(itertools.islice((turn.text for turn in turns if turn.is_speech), 6))
 
-    def on_show(self, client: Presence, title: str, screen: Callable[[], str]) -> list[str]:
+    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
         """Its title names none. Its screen wraps and formats text, so only the letters count."""
 
         def letters(text: str) -> str:
@@ -8754,10 +8797,10 @@ priority = 0
                     found.append(names[ref.id])
         return found
 
-    def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
+    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
         if title.startswith("✋"):
             return client.waiting()
-        return client.but(
+        return client.replace(
             state={"◇": "idle", "✦": "working", "⏲": "working"}.get(title[:1], "open")
         )
 
@@ -8770,7 +8813,7 @@ priority = 0
                     found += [summary.id for e in self.findings(ref) if e.effect == "refused"]
         return list(dict.fromkeys(found))
 
-    def settle(self, ref: Ref, directory: str) -> Ref:
+    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
         """Copy a session to where Gemini looks for it when it starts in that directory.
 
         That depends on whether its sandbox is on, so the session goes to both places if Gemini has
@@ -8781,7 +8824,7 @@ priority = 0
             self.copy_into(sandboxed, ref, directory)
         return self.copy_into(usual, ref, directory)
 
-    def copy_into(self, root: str, ref: Ref, directory: str) -> Ref:
+    def copy_into(self, root: str, ref: TranscriptRef, directory: str) -> TranscriptRef:
         is_there = is_within(ref.location, root) and self.marked_folder(ref) == directory
         if is_there and not self.registered(directory, root):
             return ref
@@ -8794,7 +8837,7 @@ priority = 0
         self.renew(self.ref(target, ref.id), 0)  # which makes it the later of the two
         return self.ref(target, ref.id)
 
-    def marked_folder(self, ref: Ref) -> str:
+    def marked_folder(self, ref: TranscriptRef) -> str:
         with suppress(FileNotFoundError, NotADirectoryError):
             return read_text(self.marker(ref.location), 8 * KB).strip()
         return ""
@@ -8821,25 +8864,27 @@ priority = 0
             elif at in thanks or speech(message) in texts:
                 message["copied"] = True
 
-    def replayed(self, ref: Ref, found: list[Finding] | None = None) -> tuple[Json, list[Json]]:
+    def replayed(
+        self, ref: TranscriptRef, found: list[Finding] | None = None
+    ) -> tuple[Json, list[Json]]:
         """What it says of itself, and its messages as they last were. Lines edit earlier ones."""
         facts: Json = {}
         messages: dict[str, Json] = {}
         for record in self.records(ref, [] if found is None else found):
-            patch = member(record, "$patch", dict)
-            changes = member(record, "$set", dict)
-            if member(record, "$rewindTo", str) in messages:
+            patch = get_typed(record, "$patch", dict)
+            changes = get_typed(record, "$set", dict)
+            if get_typed(record, "$rewindTo", str) in messages:
                 for name in list(messages)[list(messages).index(record["$rewindTo"]) :]:
                     messages[name]["abandoned"] = True
             elif patch:
                 self.apply_patch(messages, patch)
-            elif member(record, "id", str):
+            elif get_typed(record, "id", str):
                 messages[record["id"]] = record
             else:
                 facts.update(changes or record)
             if "messages" in facts:
-                listed = [m for m in member(facts, "messages", list) if isinstance(m, dict)]
-                fresh = {member(m, "id", str) or str(n): m for n, m in enumerate(listed)}
+                listed = [m for m in get_typed(facts, "messages", list) if isinstance(m, dict)]
+                fresh = {get_typed(m, "id", str) or str(n): m for n, m in enumerate(listed)}
                 gone = [n for n, m in messages.items() if n not in fresh and "gone" not in m]
                 messages.update(fresh)
                 self.remove_messages(messages, gone)
@@ -8847,58 +8892,60 @@ priority = 0
         return facts, [message for message in messages.values() if "copied" not in message]
 
     def apply_patch(self, messages: dict[str, Json], patch: Json) -> None:
-        for update in (patch, *member(patch, "updates", list)):
-            message = messages.get(member(update, "id", str), {})
+        for update in (patch, *get_typed(patch, "updates", list)):
+            message = messages.get(get_typed(update, "id", str), {})
             if message and "content" in update:
                 message["content"] = update["content"]
-            calls = {member(c, "id", str): c for c in member(message, "toolCalls", list)}
-            for call in member(update, "toolCalls", list):
-                if member(call, "id", str) and call["id"] in calls:
+            calls = {get_typed(c, "id", str): c for c in get_typed(message, "toolCalls", list)}
+            for call in get_typed(update, "toolCalls", list):
+                if get_typed(call, "id", str) and call["id"] in calls:
                     calls[call["id"]].update(call)
         if patch.get("removeIds"):
             self.remove_messages(messages, strings_in(patch["removeIds"]))
 
     def message_turns(self, message: Json) -> Iterator[Turn]:
         shown = "displayContent" if message.get("displayContent") else "content"  # without @files
-        parts = [p for p in member(message, shown, list) if not member(p, "thought", bool)]
-        texts = [member(message, shown, str), *(member(part, "text", str) for part in parts)]
+        parts = [p for p in get_typed(message, shown, list) if not get_typed(p, "thought", bool)]
+        texts = [get_typed(message, shown, str), *(get_typed(part, "text", str) for part in parts)]
         text = "\n".join(
             each for each in texts if each and not each.startswith("<session_context>")
         )
         kinds = {"user": "prompt", "gemini": "reply", "error": "error"}
-        for thought in member(message, "thoughts", list):
+        for thought in get_typed(message, "thoughts", list):
             yield Turn(
-                "thinking", "\n".join(member(thought, k, str) for k in ("subject", "description"))
+                "thinking",
+                "\n".join(get_typed(thought, k, str) for k in ("subject", "description")),
             )
         if text.startswith("<state_snapshot>") or "is_summary" in message:
             yield Turn("summary", text)
-        elif text.strip() and member(message, "type", str) in kinds:
+        elif text.strip() and get_typed(message, "type", str) in kinds:
             yield Turn(kinds[message["type"]], text.strip())
-        for call in member(message, "toolCalls", list):
-            name = member(call, "id", str)
-            yield Turn.of_tool(member(call, "name", str), member(call, "args", dict), name)
+        for call in get_typed(message, "toolCalls", list):
+            name = get_typed(call, "id", str)
+            yield Turn.of_tool(get_typed(call, "name", str), get_typed(call, "args", dict), name)
             answers = (
-                member(part, "functionResponse", dict) for part in member(call, "result", list)
+                get_typed(part, "functionResponse", dict)
+                for part in get_typed(call, "result", list)
             )
             output = "\n".join(strings_in([answer.get("response") for answer in answers]))
-            status = member(call, "status", str)
+            status = get_typed(call, "status", str)
             if status not in ("scheduled", "awaiting_approval", "executing"):
                 yield Turn("result", output, failed=status == "error", call=name)
 
-    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
         pairs = ((m, turn) for m in self.replayed(ref)[1] for turn in self.message_turns(m))
         for at, (message, turn) in itertools.islice(enumerate(pairs), start, None):
-            moment = member(message, "timestamp", str)
+            moment = get_typed(message, "timestamp", str)
             abandoned = "abandoned" in message
-            yield turn.but(time=moment, at=at, abandoned=abandoned)
+            yield turn.replace(time=moment, at=at, abandoned=abandoned)
 
-    def summary(self, ref: Ref, thorough: bool = False) -> Summary | None:
+    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         found: list[Finding] = []
         facts, messages = self.replayed(ref, found)
         prompt = Turn.opening_words(
             turn for message in messages for turn in self.message_turns(message)
         )
-        session_id = member(facts, "sessionId", str)
+        session_id = get_typed(facts, "sessionId", str)
         modified = ref.stamp[MODIFIED] / 1e9
         if not prompt or not is_uuid(session_id) or facts.get("kind") == "subagent":
             return None
@@ -8908,7 +8955,7 @@ priority = 0
             None,
             None,
             None,
-            member(facts, "summary", str)[:1000] or prompt,
+            get_typed(facts, "summary", str)[:1000] or prompt,
             sortable_time(facts.get("startTime"), modified),
             sortable_time(facts.get("lastUpdated"), modified),
             found[-1].text if found else "",
@@ -8918,8 +8965,8 @@ priority = 0
         units = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
         paths = self.settings_files([]) + self.settings_files(sorted(folders))  # the user's first
         for path in filter(isfile, paths):
-            chosen = member(peek_json(path).get("general"), "sessionRetention", dict)
-            period = re.fullmatch(r"(\d{1,6})([hdwm])", member(chosen, "maxAge", str))
+            chosen = get_typed(peek_json(path).get("general"), "sessionRetention", dict)
+            period = re.fullmatch(r"(\d{1,6})([hdwm])", get_typed(chosen, "maxAge", str))
             if chosen.get("enabled") is False:
                 return float("inf")
             if period:
@@ -8928,18 +8975,18 @@ priority = 0
                 return self.usual_retention
         return None
 
-    def renew(self, ref: Ref, fresh: float = DAY) -> None:
+    def renew(self, ref: TranscriptRef, fresh: float = DAY) -> None:
         """It goes by the date inside, and deletes a file's older twin together with the file."""
         now = timestamp(precise=True)
         for path in filter(isfile, {ref.location, ref.location.removesuffix("l")}):
             found: list[Finding] = []
-            last = self.replayed(ref.but(location=path), found)[0].get("lastUpdated")
+            last = self.replayed(ref.replace(location=path), found)[0].get("lastUpdated")
             if (parse_time(last) or 0) > time.time() - fresh or (found and path.endswith(".json")):
                 continue
             if path.endswith(".json"):
                 write_records(path, [{**read_json(path, LINE_LIMIT), "lastUpdated": now}])
                 continue
-            with Lines(path) as lines, open(path, "ab") as file:
+            with JsonLines(path) as lines, open(path, "ab") as file:
                 torn = lines.line_start(lines.size) < lines.size
                 file.write(b"\n" * torn + as_line({"$set": {"lastUpdated": now}}) + b"\n")
 
@@ -8950,18 +8997,18 @@ priority = 0
 
     @staticmethod
     def projects(root: str) -> Json:
-        """The client's own table: for each project, the name of its folder."""
-        return member(peek_json(f"{dirname(root)}/projects.json"), "projects", dict)
+        """The agent's own table: for each project, the name of its folder."""
+        return get_typed(peek_json(f"{dirname(root)}/projects.json"), "projects", dict)
 
     def registered(self, directory: str, root: str) -> str:
-        """The name of the client's folder for that project, if it has given it one."""
+        """The name of the agent's folder for that project, if it has given it one."""
         own = self.projects(root)
-        if re.fullmatch(r"[\w-]+", member(own, directory, str)):
+        if re.fullmatch(r"[\w-]+", get_typed(own, directory, str)):
             return str(own[directory])
         return ""
 
     def home_path(self, name: str, directory: str | None, root: str = "") -> str:
-        """In the client's folder for that project. It adopts one that names the project."""
+        """In the agent's folder for that project. It adopts one that names the project."""
         if not directory:
             return super().home_path(name, directory)
         root = root or self.root()
@@ -8978,7 +9025,7 @@ priority = 0
         return record
 
     def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        """A newer client would copy a document, and 30 days later delete both."""
+        """A newer agent would copy a document, and 30 days later delete both."""
         name = new_conversation_id()
         now = timestamp(precise=True)
         stored = []
@@ -8999,7 +9046,7 @@ priority = 0
             self.settle(self.ref(f"{path}l", name[:8]), directory)
         return name
 
-    def folder_of(self, ref: Ref, folders: Callable[[], Iterable[str]]) -> str | None:
+    def folder_of(self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]) -> str | None:
         """Up to 0.25 a project is known only by the hash of its folder's path."""
         wanted = basename(dirname(self.marker(ref.location)))
         own = self.projects(self.root())
@@ -9075,7 +9122,7 @@ class OpenCode(Agent):
         return answer.text.strip()
 
     def databases(self) -> list[str]:
-        """The one that the client reads comes first."""
+        """The one that the agent reads comes first."""
         root = self.root()
         channels = {
             n: stamp
@@ -9100,16 +9147,16 @@ class OpenCode(Agent):
                     (*stamp, stamp_of(messages), last),
                 )
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[Folder]:
+    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
         """Its stamp also has the script's, whose verdicts stand for as long as it does."""
         files = [(stamp_of(path), stamp_of(f"{path}-wal")) for path in self.databases()]
         older = sorted(self.session_files())
         if files or older:
             stamp = files, older, stamp_of((self.script_command() or [""])[-1])
-            yield Folder(root, stamp, partial(self.sessions, problems))
+            yield TranscriptGroup(root, stamp, partial(self.sessions, problems))
 
-    def sessions(self, problems: list[str]) -> Iterator[Ref]:
-        found: dict[str, Ref] = {}
+    def sessions(self, problems: list[str]) -> Iterator[TranscriptRef]:
+        found: dict[str, TranscriptRef] = {}
         for path in self.databases():
             try:
                 tables = self.query(path, ["SELECT name FROM sqlite_master"])[0]
@@ -9119,20 +9166,20 @@ class OpenCode(Agent):
                     sql = f"SELECT {columns}, ({changes}) FROM {table} s WHERE parent_id IS NULL"
                     for name, *stamp in self.query(path, [sql])[0]:
                         found.setdefault(
-                            name, Ref(self.name, name, f"{path}#{table}", tuple(stamp))
+                            name, TranscriptRef(self.name, name, f"{path}#{table}", tuple(stamp))
                         )
             except OrcError as error:
                 problems.append(str(error))
         for name, path, stamp in sorted(self.session_files(), key=lambda file: -file[2][MODIFIED]):
-            found.setdefault(name, Ref(self.name, name, path, stamp))
+            found.setdefault(name, TranscriptRef(self.name, name, path, stamp))
         return (ref for name, ref in found.items() if self.is_id(str(name)))
 
-    def summary(self, ref: Ref, thorough: bool = False) -> Summary | None:
+    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         if ref.location.endswith(".json"):
             data = peek_json(ref.location)
             if data.get("parentID"):
                 return None
-            times = member(data, "time", dict)
+            times = get_typed(data, "time", dict)
             facts = [
                 data.get("title"),
                 data.get("directory"),
@@ -9147,17 +9194,21 @@ class OpenCode(Agent):
         name = title[:1000] or Turn.opening_words(self.turns(ref)) or ref.id
         return Summary(ref.id, absolute_path(directory), None, None, None, name, created, updated)
 
-    def messages(self, ref: Ref) -> list[tuple[Json, list[Json]]]:
-        """Each message of a session in the client's order, with its id, its role and its parts."""
+    def messages(self, ref: TranscriptRef) -> list[tuple[Json, list[Json]]]:
+        """Each message of a session in the agent's order, with its id, its role and its parts."""
         if ref.location.endswith(self.EXPORTED):
             listed = [
-                m for m in member(self.document(ref), "messages", list) if isinstance(m, dict)
+                m for m in get_typed(self.document(ref), "messages", list) if isinstance(m, dict)
             ]
             infos = (
-                member(each, "info", dict) or {**each, "role": each.get("type")} for each in listed
+                get_typed(each, "info", dict) or {**each, "role": each.get("type")}
+                for each in listed
             )
             return list(
-                zip(infos, (member(m, "parts", list) or member(m, "content", list) for m in listed))
+                zip(
+                    infos,
+                    (get_typed(m, "parts", list) or get_typed(m, "content", list) for m in listed),
+                )
             )
         if ref.location.endswith(".json"):
             storage = ref.location.rsplit("/", 3)[0]
@@ -9170,7 +9221,7 @@ class OpenCode(Agent):
                 ]
 
             found = [(each, read(f"part/{each['id']}")) for each in read(f"message/{ref.id}")]
-            return sorted(found, key=lambda pair: member(pair[0].get("time"), "created", int))
+            return sorted(found, key=lambda pair: get_typed(pair[0].get("time"), "created", int))
         path, _, table = ref.location.rpartition("#")
         own = f"WHERE session_id = ? AND length(CAST(data AS BLOB)) < {LINE_LIMIT} ORDER BY"
         if table == "session":
@@ -9186,47 +9237,55 @@ class OpenCode(Agent):
         messages = [
             {"role": role, **record_at(str(data), 0), "id": name} for name, role, data in rows
         ]
-        return [(each, parts.get(each["id"]) or member(each, "content", list)) for each in messages]
+        return [
+            (each, parts.get(each["id"]) or get_typed(each, "content", list)) for each in messages
+        ]
 
     def message_turns(self, message: Json, parts: list[Json]) -> Iterator[Turn]:
         role = message.get("role")
         if role == "compaction":
-            yield Turn("summary", member(message, "summary", str))
+            yield Turn("summary", get_typed(message, "summary", str))
         elif role == "shell":
-            yield Turn("command", member(message, "command", str))
-        elif role == "user" and member(message, "text", str):
+            yield Turn("command", get_typed(message, "command", str))
+        elif role == "user" and get_typed(message, "text", str):
             yield Turn("prompt", message["text"])
         spoken = "prompt" if role == "user" else "reply"
         for part in parts:
-            kind = member(part, "type", str)
-            text = member(part, "text", str)
-            state = member(part, "state", dict)
+            kind = get_typed(part, "type", str)
+            text = get_typed(part, "text", str)
+            state = get_typed(part, "state", dict)
             if kind == "text" and text.strip() and not part.get("synthetic"):
                 yield Turn("summary" if message.get("summary") is True else spoken, text)
             elif kind == "reasoning":
                 yield Turn("thinking", text)
             elif kind == "tool":
-                call = member(part, "callID", str) or member(part, "id", str)
-                name = member(part, "tool", str) or member(part, "name", str)
-                texts = [member(entry, "text", str) for entry in member(state, "content", list)]
-                error = member(state, "error", str) or member(state.get("error"), "message", str)
-                output = "\n".join(filter(None, [error, member(state, "output", str), *texts]))
+                call = get_typed(part, "callID", str) or get_typed(part, "id", str)
+                name = get_typed(part, "tool", str) or get_typed(part, "name", str)
+                texts = [
+                    get_typed(entry, "text", str) for entry in get_typed(state, "content", list)
+                ]
+                error = get_typed(state, "error", str) or get_typed(
+                    state.get("error"), "message", str
+                )
+                output = "\n".join(filter(None, [error, get_typed(state, "output", str), *texts]))
                 yield Turn.of_tool(name, state.get("input"), call)
                 yield Turn("result", output, failed=state.get("status") == "error", call=call)
-        failure = member(message, "error", dict)
-        words = member(failure, "message", str) or member(failure.get("data"), "message", str)
+        failure = get_typed(message, "error", dict)
+        words = get_typed(failure, "message", str) or get_typed(failure.get("data"), "message", str)
         if words and role == "assistant":
             yield Turn("error", words)
 
-    def turns(self, ref: Ref, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
         pairs = (
             (m, turn) for m, parts in self.messages(ref) for turn in self.message_turns(m, parts)
         )
         for at, (message, turn) in itertools.islice(enumerate(pairs), start, None):
-            moment = min(max(member(message.get("time"), "created", int), 0), 10**14)
-            yield turn.but(time=timestamp(moment / 1000, precise=True), at=at)
+            moment = min(max(get_typed(message.get("time"), "created", int), 0), 10**14)
+            yield turn.replace(time=timestamp(moment / 1000, precise=True), at=at)
 
-    def check(self, refs: list[Ref], progress: Progress = ignore) -> dict[Ref, list[Finding]]:
+    def check(
+        self, refs: list[TranscriptRef], progress: Progress = ignore
+    ) -> dict[TranscriptRef, list[Finding]]:
         """By one run of opencode_repair.py."""
         folders = {summary.directory for summary in map(self.summary, refs) if summary}
         under = (
@@ -9234,13 +9293,13 @@ class OpenCode(Agent):
         )
         answer = self.script("--list", "--json", *under)
         rows = {
-            row["id"]: row for row in member(record_at(f'{{"rows": {answer}}}', 0), "rows", list)
+            row["id"]: row for row in get_typed(record_at(f'{{"rows": {answer}}}', 0), "rows", list)
         }
-        found: dict[Ref, list[Finding]] = {}
+        found: dict[TranscriptRef, list[Finding]] = {}
         for ref in refs:
             row = rows.get(ref.id, {"health": "not_examined", "problem": "Its store was refused."})
-            health = member(row, "health", str)
-            problem = member(row, "problem", str)
+            health = get_typed(row, "health", str)
+            problem = get_typed(row, "problem", str)
             if health == "stuck":
                 problem = problem or "its next prompt would fail"
                 found[ref] = [
@@ -9254,7 +9313,7 @@ class OpenCode(Agent):
                 ]
         return found
 
-    def repair(self, ref: Ref, force: bool, change: Change | None) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
         """The script makes its own backup, and its own change whole."""
         flags = ["--force"] if force else []
         answer = record_at(self.script("--repair", ref.id, "--json", "--dry-run", *flags), 0)
@@ -9263,19 +9322,19 @@ class OpenCode(Agent):
             change.call(self.name, "repair", ref.id, *flags)
         return [
             Finding(
-                member(each, "rule", str),
+                get_typed(each, "rule", str),
                 "refused" if mended else "note",
-                member(each, "explanation", str),
-                remedy=member(each, "edit", str),
+                get_typed(each, "explanation", str),
+                remedy=get_typed(each, "edit", str),
                 mended=mended,
             )
-            for each in member(answer, "findings", list)
+            for each in get_typed(answer, "findings", list)
         ]
 
-    def unrepair(self, ref: Ref, entry: Entry, change: Change | None) -> None:
-        backup = member(entry.facts, "backup_id", str)
+    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
+        backup = get_typed(entry.facts, "backup_id", str)
         summary = self.summary(ref)
-        if summary and summary.updated_at[:19] > member(entry.facts, "time", str)[:19]:
+        if summary and summary.updated_at[:19] > get_typed(entry.facts, "time", str)[:19]:
             line = shell_line(
                 [*(self.script_command() or ["opencode_repair.py"]), "--restore", backup]
             )
@@ -9287,7 +9346,7 @@ class OpenCode(Agent):
         if change:
             change.call(self.name, "restore", backup)
 
-    def unplace(self, entry: Entry, session_id: str, change: Change) -> None:
+    def unplace(self, entry: JournalEntry, session_id: str, change: Transaction) -> None:
         """A session that was new is only hidden, since not every version can delete one."""
         if entry.facts.get("backup_id"):
             change.call(self.name, "restore", entry.facts["backup_id"])
@@ -9298,7 +9357,7 @@ class OpenCode(Agent):
         if words[0] == "repair":
             self.script(f"--repair={words[1]}", *["--force"] * ("--force" in words))
             backups = json.loads(self.script(f"--backups={words[1]}", "--json") or "[]")
-            return {"backup_id": member(next(iter(backups), None), "backup_id", str)}
+            return {"backup_id": get_typed(next(iter(backups), None), "backup_id", str)}
         if words[0] == "restore":
             self.script(f"--restore={words[1]}")
         else:
@@ -9335,7 +9394,7 @@ class OpenCode(Agent):
     def candidates(self, directory: str, since: float) -> list[str]:
         return self.latest("directory = ? AND time_updated > ?", directory, since * 1000)
 
-    def presence(self, pid: int, words: list[str], paths: list[str]) -> Presence:
+    def presence(self, pid: int, words: list[str], paths: list[str]) -> RunningAgent:
         """Of a session that it goes on with, it writes nothing until the next prompt."""
         found = super().presence(pid, words, paths)
         pane = None
@@ -9355,7 +9414,7 @@ class OpenCode(Agent):
                 found.perhaps = tuple(earlier[:1])
         return found
 
-    def on_show(self, client: Presence, title: str, screen: Callable[[], str]) -> list[str]:
+    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
         name = title.partition("OC | ")[2][:30]
         if not name:
             return []
@@ -9382,12 +9441,12 @@ class OpenCode(Agent):
         if self.is_second():
             configs = (each.get("info", {}) for each in query("debug", "config", "--standalone"))
             servers = [
-                name for each in configs for name in member(each.get("mcp"), "servers", dict)
+                name for each in configs for name in get_typed(each.get("mcp"), "servers", dict)
             ]
             return query("api", "--standalone", "get", "/api/agent")["data"][0], servers
         config = query("debug", "config")
         agent = query("debug", "agent", config.get("default_agent") or "build")
-        return agent, list(member(config, "mcp", dict))
+        return agent, list(get_typed(config, "mcp", dict))
 
     @staticmethod
     def narrowed_permission(agent: Json, servers: list[str]) -> Json:
@@ -9434,7 +9493,7 @@ class OpenCode(Agent):
         # "NAME *" also matches NAME. Version 1 accepts no patterns under some of the plain names.
         return {f"{name} *": effects for name, effects in permission.items()}
 
-    def acp_launch(self, call: Call) -> tuple[list[str], dict[str, str]]:
+    def acp_launch(self, call: TurnRequest) -> tuple[list[str], dict[str, str]]:
         """Run the task as a copy of the user's default agent that has narrower rules.
 
         Only this process knows that agent. So no other configuration is merged into its rules,
@@ -9452,7 +9511,7 @@ class OpenCode(Agent):
         agent = {renamed.get(key, key): usual[key] for key in kept if key in usual}
         agent.update(mode="primary", permission=permission)
         config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip(), 0)
-        config["agent"] = {**member(config, "agent", dict), self.acp_mode: agent}
+        config["agent"] = {**get_typed(config, "agent", dict), self.acp_mode: agent}
         config["default_agent"] = self.acp_mode
         if call.task.present_model:
             config["model"] = call.task.present_model
@@ -9489,7 +9548,7 @@ class OpenCode(Agent):
 
         state = user_folder("XDG_STATE_HOME", "~/.local/state", "opencode")
         service = peek_json(f"{state}/service.json")
-        port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", member(service, "url", str))
+        port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", get_typed(service, "url", str))
         if not port or not processes().start(service.get("pid")):
             return None
         key = binascii.b2a_base64(f"opencode:{service.get('password')}".encode(), newline=False)
@@ -9506,48 +9565,53 @@ class OpenCode(Agent):
                 return parse_record(reader.read(MB).partition(b"\r\n\r\n")[2]).get("data")
         return None
 
-    def observed(self, client: Presence, title: str, screen: Callable[[], str]) -> Presence:
+    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
         name = client.session_id
         directory = client.directory or "/"
         if not name and not client.perhaps and title == self.label:  # it has had no prompt yet
-            return client.but(state="idle")
+            return client.replace(state="idle")
         if not name:
             return client
         active = self.ask_service("/api/session/active", directory)
         if isinstance(active, dict):
             if name not in active:
-                return client.but(state="idle")
+                return client.replace(state="idle")
             for request in self.ask_service("/api/permission/request", directory) or ():
-                if member(request, "sessionID", str) == name:
-                    asks = [member(request, "action", str), *strings_in(request.get("resources"))]
+                if get_typed(request, "sessionID", str) == name:
+                    asks = [
+                        get_typed(request, "action", str),
+                        *strings_in(request.get("resources")),
+                    ]
                     return client.waiting(" ".join(asks))
-            return client.but(state="working")
+            return client.replace(state="working")
         for path in self.databases()[:1]:
             last = "FROM message WHERE session_id = ? ORDER BY time_created DESC, id DESC LIMIT 1"
             parts = f"SELECT data FROM part WHERE message_id = (SELECT id {last})"
             heads, rows = self.query(path, [f"SELECT data {last}", name], [parts, name])
             for (head,) in heads:
                 times = record_at(str(head), 0).get("time")
-                was_cut = member(times, "created", int) / 1000 < processes().started_at(client.pid)
-                if was_cut or member(times, "completed", int):
-                    return client.but(state="idle")
+                was_cut = get_typed(times, "created", int) / 1000 < processes().started_at(
+                    client.pid
+                )
+                if was_cut or get_typed(times, "completed", int):
+                    return client.replace(state="idle")
                 for part in (record_at(str(data), 0) for (data,) in rows):
-                    state = member(part, "state", dict)
-                    tool = member(part, "tool", str)
+                    state = get_typed(part, "state", dict)
+                    tool = get_typed(part, "tool", str)
                     # A command has its metadata from the moment at which it really runs.
                     is_held = tool == "question" or (tool == "bash" and "metadata" not in state)
                     if state.get("status") == "running":
                         if is_held or "Permission required" in screen():
                             call = Turn.of_tool(tool, state.get("input"))
                             return client.waiting(f"{tool} {call.text[:500]}")
-                return client.but(state="working")
+                return client.replace(state="working")
         return client
 
     def move(self, session_id: str, directory: str) -> None:
         self.script("--repair", session_id, "--directory", directory)
 
     def is_second(self) -> bool:
-        """Whether the installed client is OpenCode 2."""
+        """Whether the installed agent is OpenCode 2."""
         return run(self.executable(), "--version").text.startswith("opencode v")
 
     def can_replace(self) -> bool:
@@ -9584,7 +9648,7 @@ class OpenCode(Agent):
                 return True
         return any(name == session_id for name, _, _ in self.session_files())
 
-    def family(self, ref: Ref) -> list[str]:
+    def family(self, ref: TranscriptRef) -> list[str]:
         """Its id, then those of its subagents and of theirs."""
         path, _, table = ref.location.rpartition("#")
         if ref.location.endswith(".json"):
@@ -9604,40 +9668,40 @@ class OpenCode(Agent):
             ]
         return names
 
-    def export(self, ref: Ref, folder: str) -> None:
+    def export(self, ref: TranscriptRef, folder: str) -> None:
         summary = self.summary(ref)
         directory = (summary and summary.directory) or "/"
         words = ["session", "export", "--standalone"] if self.is_second() else ["export"]
         for number, name in enumerate(self.family(ref)):
             answer = self.ask(directory if isdir(directory) else "/", *words, name).strip()
             document = record_at(answer, max(answer.find("{"), 0))
-            if member(document.get("info"), "id", str) != name:
+            if get_typed(document.get("info"), "id", str) != name:
                 raise OrcError(f"OpenCode did not export {name}. Try `opencode {words[0]}` itself.")
             write_records(
                 f"{folder}/{ref.id}/{number:05}.json" if number else f"{folder}/{name}.json",
                 [document],
             )
 
-    def document(self, ref: Ref) -> Json:
+    def document(self, ref: TranscriptRef) -> Json:
         return peek_json(ref.location.removesuffix(self.EXPORTED), DOCUMENT_LIMIT)
 
-    def exported(self, folder: str, session_id: str) -> Ref | None:
-        ref = Ref(self.name, session_id, f"{folder}/{session_id}.json{self.EXPORTED}", ())
-        if member(self.document(ref).get("info"), "id", str) == session_id:
+    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
+        ref = TranscriptRef(self.name, session_id, f"{folder}/{session_id}.json{self.EXPORTED}", ())
+        if get_typed(self.document(ref).get("info"), "id", str) == session_id:
             return ref
         return None
 
     def place(
         self,
-        source: Ref,
+        source: TranscriptRef,
         names: dict[str, str],
         directory: str,
-        earlier: Ref | None,
-        change: Change,
+        earlier: TranscriptRef | None,
+        change: Transaction,
     ) -> str:
         document = self.document(source)
         new = names[source.id]
-        is_second = "location" in member(document, "info", dict)
+        is_second = "location" in get_typed(document, "info", dict)
         if is_second != self.is_second():
             advice = "Install the same one here, or hand it to another agent there and export that."
             raise OrcError(
@@ -9646,11 +9710,11 @@ class OpenCode(Agent):
         documents = {source.id: document}
         for path in files_under(source.location.removesuffix(f".json{self.EXPORTED}")):
             child = peek_json(path, DOCUMENT_LIMIT)
-            name = member(child.get("info"), "id", str)
-            is_child = self.is_id(name) and member(child["info"], "parentID", str) in documents
+            name = get_typed(child.get("info"), "id", str)
+            is_child = self.is_id(name) and get_typed(child["info"], "parentID", str) in documents
             if is_child and not self.find(name):  # it may not pass for a session that is here
                 documents.setdefault(name, child)
-        member(document, "info", dict).pop("parentID", None)
+        get_typed(document, "info", dict).pop("parentID", None)
         if earlier:
             answer = record_at(self.script("--backup", new, "--json"), 0)
             change.facts["backup_id"] = answer.get("backup_id")
@@ -9666,11 +9730,11 @@ class OpenCode(Agent):
         return ""
 
     def load(self, document: Json, directory: str) -> None:
-        """Through the client's own import. Permissions that it came with are left out."""
+        """Through the agent's own import. Permissions that it came with are left out."""
         import tempfile
 
         dropped = ("permission", "permissions", "share", "workspaceID")
-        info = {k: v for k, v in member(document, "info", dict).items() if k not in dropped}
+        info = {k: v for k, v in get_typed(document, "info", dict).items() if k not in dropped}
         info.update({"directory": directory} if "directory" in info else {})
         words = ["session", "import", "--standalone"] if "location" in info else ["import"]
         with tempfile.NamedTemporaryFile(suffix=".json") as file:
@@ -9691,10 +9755,10 @@ class OpenCode(Agent):
         state = peek_json(
             f"{user_folder('XDG_STATE_HOME', '~/.local/state', 'opencode')}/model.json"
         )
-        recent = next(iter(member(state, "recent", list)), None)
-        name = member(record_at(self.ask(directory, "debug", "config").strip(), 0), "model", str)
-        if not name and member(recent, "modelID", str):
-            name = f"{member(recent, 'providerID', str)}/{member(recent, 'modelID', str)}"
+        recent = next(iter(get_typed(state, "recent", list)), None)
+        name = get_typed(record_at(self.ask(directory, "debug", "config").strip(), 0), "model", str)
+        if not name and get_typed(recent, "modelID", str):
+            name = f"{get_typed(recent, 'providerID', str)}/{get_typed(recent, 'modelID', str)}"
         provider, _, model = (name or self.ask(directory, "models").partition("\n")[0]).partition(
             "/"
         )
@@ -9767,7 +9831,7 @@ class OpenCode(Agent):
 # Agents ###########################################################################################
 
 
-class Agents(Clients):
+class Agents(TransactionHooks):
     """All of them. A task that names none is the first one's."""
 
     def __init__(self, *agents: Agent) -> None:
@@ -9781,7 +9845,7 @@ class Agents(Clients):
         return iter(self.by_name.values())
 
     def of(self, task: Task, session_id: str | None = None) -> Agent:
-        """Its present one; or the one that had that conversation of it."""
+        """Its present one; or the one that had that session of it."""
         name = task.agent
         if session_id not in (None, task.session_id):
             name = task.speakers.get(session_id or "")
@@ -9792,11 +9856,11 @@ class Agents(Clients):
         named = (self.named(f"the agents of {task.id}", name) for name in task.agents)
         return list(dict.fromkeys([self.of(task), *named]))
 
-    def call(self, task: Task, folder: str, prompt: str, resuming: bool) -> Call:
+    def call(self, task: Task, folder: str, prompt: str, resuming: bool) -> TurnRequest:
         """Describe one turn of a task, with the limits that come from agents other than its own."""
         protected = [".git", ".orc", *(name for agent in self for name in agent.settings)]
         denied = [rule for agent in self.order(task) for rule in agent.deny_rules(task.folder)]
-        return Call(task, folder, prompt, resuming, protected, denied)
+        return TurnRequest(task, folder, prompt, resuming, protected, denied)
 
     @staticmethod
     def permission_notices(agent: Agent, others: Iterable[Agent], directory: str) -> list[str]:
@@ -9820,12 +9884,12 @@ class Agents(Clients):
 
     def named(self, option: str, value: Any) -> Agent:
         """As a person typed it."""
-        return self[As.option(option, As.choice(self.by_name), value)]
+        return self[Validators.option(option, Validators.choice(self.by_name), value)]
 
     def with_files(self) -> dict[str, FileAgent]:
         return {agent.name: agent for agent in self if isinstance(agent, FileAgent)}
 
-    def presences(self) -> list[Presence]:
+    def presences(self) -> list[RunningAgent]:
         return [each for agent in self for each in agent.presences()]
 
     def in_use(self) -> dict[str, str]:
@@ -9842,7 +9906,1295 @@ class Agents(Clients):
 
 AGENTS = Agents(Claude(), Codex(), Gemini(), OpenCode())
 
-# ==== The Library room ============================================================================
+# Backups ##########################################################################################
+
+
+class Backup(Record):
+    """A real copy of one session's transcript, and what orc knows about it.
+
+    Its state is `live` while the agent has the session, `expired` once the agent's clean-up has
+    deleted it, and `deleted` if it was deleted or cut short before it was due.
+    """
+
+    DELETED_DAYS = 30
+
+    ref: TranscriptRef
+    state: str = "expired"  # the safe guess for a copy whose record is lost
+    since: float = 0.0  # when it entered that state
+    pinned: bool = False  # by `orc keep`
+    task_until: float = 0.0  # a task holds it until then
+    origin: str = ""  # the id that it had before its session went on without it
+    source: Sequence[int] = ()  # the stamp of the agent's file when the two last matched
+
+    @property
+    def is_held(self) -> bool:
+        return self.pinned or self.task_until > time.time()
+
+    @property
+    def removal_time(self) -> float:
+        if self.state == "deleted" and not self.is_held:
+            return self.since + self.DELETED_DAYS * DAY
+        return float("inf")
+
+
+class HomeBackups:
+    """The backups of one agent's home directory.
+
+    `links/` has a hard link to each live transcript, which takes no space and follows later turns.
+    `copies/` has the real copies, and `entries.json` their states. A copy is only ever replaced by
+    content that has all of its turns. Otherwise it becomes an entry of its own, under a new id.
+    """
+
+    VERSION = 1
+    COPY_DAYS = 14  # where no link can be made, a transcript is copied this long before it is due
+
+    def __init__(self, agent: FileAgent, name: str) -> None:
+        self.agent = agent
+        self.folder = f"{data_folder()}/backups-{self.VERSION}/{agent.name}-{name}"
+        self.copies = f"{self.folder}/copies"
+        self.table = f"{self.folder}/entries.json"
+        self.entries: dict[str, Backup] = {}  # by `TranscriptRef.id`, while `editing`
+        self.retention: Callable[[], float] = lambda: agent.usual_retention
+        # What the last sync saw. It only saves work, apart from the `news` not yet reported.
+        self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
+
+    def load(self) -> dict[str, Backup]:
+        records = get_typed(peek_json(self.table, 256 * MB), "entries", dict)
+        refs = sorted(self.agent.refs(self.copies, []), key=lambda ref: ref.stamp[SIZE])
+        entries = {ref.id: Backup(ref) for ref in refs if isdir(self.copies)}
+        for name, entry in entries.items():
+            for key, value in get_typed(records, name, dict).items():
+                if key in Backup.FIELDS[1:]:
+                    setattr(entry, key, value)
+        return entries
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Lock the home's backups and load `entries`. Save them afterwards, if they changed."""
+
+        def records() -> Json:
+            fields = Backup.FIELDS[1:]
+            return {name: dict(zip(fields, e.values()[1:])) for name, e in self.entries.items()}
+
+        for folder in (data_folder(), dirname(self.folder), self.folder):
+            make_private_folder(folder)
+        with locked(f"{self.folder}/lock"):
+            self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
+            self.entries = self.load()
+            yield
+            entries = self.entries.items()
+            self.seen["pinned"] = [name for name, entry in entries if entry.pinned]
+            self.seen["removal"] = min([1e18, *(entry.removal_time for _, entry in entries)])
+            table = {"version": self.VERSION, "entries": records()}
+            if self.entries or exists(self.table):
+                if peek_json(self.table, 256 * MB) != json.loads(json.dumps(table)):
+                    with replacing(self.table, ".new") as temporary:
+                        write_file(temporary, json.dumps(table).encode())
+            with replacing(f"{self.folder}/seen.json", ".new") as temporary:
+                write_file(temporary, json.dumps(self.seen).encode(), durable=False)
+
+    def links_folder(self, folder: str) -> str:
+        """Return where the links to one of the agent's folders are."""
+        return f"{self.folder}/links/{digest_of(folder):x}"
+
+    def link_path(self, location: str) -> str:
+        links = self.links_folder(dirname(location))
+        return f"{links}/{self.agent.relative_path(location)}"
+
+    def side_pairs(self, source: str, target: str) -> Iterator[tuple[str, str]]:
+        """Yield each side file of a transcript that `target` lacks, with its place there."""
+        for path in self.agent.side_files(source):
+            inner = relpath(path, dirname(source))
+            place = normpath(f"{dirname(target)}/{inner}")
+            if (stamp_of(place) or (0, -1))[SIZE] < (stamp_of(path) or (0, -1))[SIZE]:
+                yield path, place
+
+    def link(self, ref: TranscriptRef, is_linked: bool = False) -> bool:
+        """Link a transcript and its side files. Return False if the file system allows no link."""
+        target = self.link_path(ref.location)
+        if not is_linked and not (self.agent.stands_alone(ref) and hard_link(ref.location, target)):
+            return False
+        for path, place in self.side_pairs(ref.location, target):
+            hard_link(path, place)
+        return True
+
+    def put(self, ref: TranscriptRef, is_ours: bool = False) -> Backup:
+        """Copy a transcript into `copies/`, losing no turn. One that `is_ours` may be moved."""
+        agent = self.agent
+        old = self.entries.get(ref.id)
+        relation = old and agent.comparison(old.ref, ref)
+        if old and relation == "ahead":
+            return old
+        if old and relation == "apart":
+            self.set_apart(old)
+            old = old.replace(state="live")
+        target = f"{self.copies}/{agent.relative_path(ref.location)}"
+        if is_ours and os.stat(ref.location).st_nlink == 1:
+            for path, place in self.side_pairs(ref.location, target):
+                if not hard_link(path, place):
+                    JsonLines.grow_copy(path, place)
+            with suppress(OSError):  # it is on another file system
+                Transaction.rename(ref.location, target)
+        if exists(ref.location):
+            agent.copy(ref, target)
+        if old and old.ref.location != target:
+            remove_file(old.ref.location)
+        entry = old or Backup(ref, "live")
+        entry = self.entries[ref.id] = entry.replace(
+            ref=agent.ref(target, ref.id), since=time.time()
+        )
+        return entry
+
+    def set_apart(self, entry: Backup) -> None:
+        """Give a copy an id of its own, because its session has gone on without its turns."""
+        import hashlib
+
+        ref = entry.ref
+        summary = self.agent.summary(ref)
+        if summary:
+            with JsonLines(ref.location) as lines:  # the same id again, if this is cut short
+                seed = f"{ref.id} {lines.size} {lines.fingerprint(lines.size)}"
+            name = new_conversation_id(hashlib.sha256(seed.encode()).digest())
+            path = self.agent.copy(ref, ref.location, summary.id, name)
+            new = self.agent.ref(path, name[: len(ref.id)])
+            state = "expired" if entry.state == "expired" else "deleted"
+            origin = entry.origin or summary.id
+            self.entries[new.id] = Backup(new, state, time.time(), entry.pinned, origin=origin)
+            if state == "deleted":
+                title = clip(one_line(summary.title or summary.fallback), 60)
+                self.seen.setdefault("news", {})[name] = title
+        self.drop(ref)
+
+    def drop(self, ref: TranscriptRef) -> None:
+        """Delete a copy or a link, with its side files."""
+        if is_within(ref.location, self.copies):
+            self.entries.pop(ref.id, None)
+        remove_tree(ref.location.rpartition(".json")[0])
+        remove_file(ref.location)
+
+    def due_time(self, ref: TranscriptRef, summary: Summary) -> float:
+        """Return when the agent's clean-up may delete a transcript."""
+        days = min(self.retention(), self.agent.usual_retention)  # it may have been raised since
+        return self.agent.last_use(ref, summary.updated_at) + days * DAY
+
+    def retire(self, link: TranscriptRef, live: list[TranscriptRef]) -> None:
+        """Turn a link whose file was deleted or replaced into a copy, unless no turn was lost."""
+        agent = self.agent
+        summary = agent.summary(link)
+        if summary and not any(agent.comparison(link, ref) == "behind" for ref in live):
+            # A file's change time is when it lost its other name.
+            is_due = link.stamp[CHANGED] / 1e9 > self.due_time(link, summary) - 3600
+            successors = list(filter(None, map(agent.summary, live)))
+            is_edited = any(each.created_at == summary.created_at for each in successors)
+            entry = self.put(link, is_ours=True)
+            if entry.state == "live" and not is_edited:
+                is_expired = is_due or summary.damage or (entry.is_held and not successors)
+                entry.state = "expired" if is_expired else "deleted"
+        self.drop(link)
+
+    def reconcile(self, entry: Backup, live: list[TranscriptRef], needs_copy: bool = False) -> None:
+        """Bring a copy in line with the agent's files that have the same id."""
+        agent = self.agent
+        if entry.is_held and any(list(ref.stamp[:CHANGED]) == entry.source for ref in live):
+            return
+        relations = {agent.comparison(entry.ref, ref): ref for ref in live if agent.summary(ref)}
+        if not relations:
+            if entry.state == "live":
+                summary = agent.summary(entry.ref)
+                is_due = summary and time.time() > self.due_time(entry.ref, summary)
+                entry.state = "expired" if is_due or entry.is_held else "deleted"
+                entry.since, entry.source = time.time(), ()
+            return
+        ref = relations.get("behind") or next(iter(relations.values()))
+        if "behind" not in relations:
+            if "ahead" in relations and entry.task_until > time.time():
+                return  # its task puts the missing turns back when it resumes
+            self.set_apart(entry)
+        if entry.is_held or needs_copy:
+            self.copy_live(ref, pinned=entry.pinned, task_until=entry.task_until)
+        elif "behind" in relations:
+            self.drop(entry.ref)
+
+    def copy_live(self, ref: TranscriptRef, **holds: Any) -> None:
+        """Make or update the copy of a live transcript."""
+        entry = self.put(ref)
+        vars(entry).update(holds, state="live", source=list(ref.stamp[:CHANGED]))
+
+    def sync(self, folders: list[TranscriptGroup], is_automatic: bool, is_doubtful: bool) -> bool:
+        """Catch up with the agent's folders. Return whether anything had changed.
+
+        Unless `is_automatic`, only held sessions get links. If the scan `is_doubtful`, a file that
+        was not seen counts as deleted only if its link is its last name.
+        """
+        now = time.time()
+        digests = {f"{digest_of(each.path):x}": digest_of(each.stamp) for each in folders}
+        is_overdue = now > get_typed(self.seen, "recheck", float)
+        is_current = self.seen.get("automatic") == is_automatic and not is_overdue
+        known = get_typed(self.seen, "folders", dict) if is_current else {}
+        if (
+            is_current and known == digests and now < get_typed(self.seen, "removal", float)
+        ) or not ((is_automatic and folders) or isdir(self.folder)):
+            return False
+        with self.editing():
+            if not is_current:
+                self.seen["recheck"] = 1e18
+            self.update(folders, known, is_automatic, is_doubtful)
+            self.seen.update(folders={} if is_doubtful else digests, automatic=is_automatic)
+            for entry in list(self.entries.values()):
+                if entry.removal_time < now:
+                    self.drop(entry.ref)
+        return True
+
+    def update(
+        self, folders: list[TranscriptGroup], known: Json, is_automatic: bool, is_doubtful: bool
+    ) -> None:
+        agent = self.agent
+        forgotten = UserState.forgotten_ids()
+        present = {self.links_folder(each.path): each for each in folders}
+        stored = [f"{self.folder}/links/{name}" for name in list_folder(f"{self.folder}/links")]
+        changed = {
+            path: list(folder.refs())
+            for path, folder in present.items()
+            if known.get(basename(path)) != digest_of(folder.stamp)
+        }
+        changed.update({path: [] for path in stored if path not in present})
+
+        @functools.cache
+        def live() -> dict[str, list[TranscriptRef]]:
+            by_id = collections.defaultdict(list)
+            for ref in (ref for folder in folders for ref in folder.refs()):
+                by_id[ref.id].append(ref)
+            return by_id
+
+        unlinked = {}
+        for path, refs in changed.items():
+            links = {ref.location: ref for ref in agent.refs(path, [])}
+            for ref in refs:
+                link = links.pop(f"{path}/{agent.relative_path(ref.location)}", None)
+                if link and link.stamp[INODE] != ref.stamp[INODE]:
+                    self.retire(link, live()[ref.id])
+                    link = None
+                entry = self.entries.get(ref.id)
+                if ref.id in forgotten or not (is_automatic or (entry and entry.is_held)):
+                    if link:
+                        self.drop(link)
+                elif link and ref.stamp[MODIFIED] / 1e9 < get_typed(self.seen, "time", float) - DAY:
+                    continue  # it has no new side files
+                elif not self.link(ref, bool(link)) and is_automatic:
+                    unlinked[ref.id] = ref
+            for link in links.values():
+                if not is_doubtful or os.stat(link.location).st_nlink == 1:
+                    self.retire(link, live()[link.id])
+            if path not in present and not is_doubtful:
+                remove_tree(path)
+        self.seen["time"] = time.time()
+        for name, ref in list(unlinked.items()):
+            self.seen["recheck"] = time.time() + DAY / 4
+            summary = exists(ref.location) and agent.summary(ref)
+            if not summary or self.due_time(ref, summary) > time.time() + self.COPY_DAYS * DAY:
+                del unlinked[name]
+            elif name not in self.entries:
+                self.copy_live(ref)
+        touched = {ref.id for refs in changed.values() for ref in refs}
+        for name, entry in list(self.entries.items()):
+            if name in touched or (entry.state == "live" and not is_doubtful and not live()[name]):
+                self.reconcile(entry, live()[name], name in unlinked)
+
+    def find(self, session_id: str) -> Backup | None:
+        """Return a session's entry. Some agents' file names have only the start of an id."""
+        for entry in filter(None, map(self.entries.get, (session_id, session_id[:8]))):
+            summary = self.agent.summary(entry.ref)
+            if summary and summary.id == session_id:
+                return entry
+        return None
+
+
+class BackupStore:
+    """Every backup of a session: those of each agent's present home, and those of no known home.
+
+    Earlier releases did not record the home, so their copies are listed under every home.
+    """
+
+    def __init__(self) -> None:
+        self.folder = f"{data_folder()}/backups-{HomeBackups.VERSION}"
+        self.automatic: set[str] = set()  # the agents whose sessions are all backed up
+
+    @staticmethod
+    def homes(agent: Agent) -> list[HomeBackups]:
+        """Return the backups of an agent's present home, then those of no known home."""
+        if not isinstance(agent, FileAgent):
+            return []
+        root = real_path(agent.root()).removeprefix(real_path(expanduser("~")))
+        return [HomeBackups(agent, name) for name in (f"{digest_of(root):x}", "unknown")]
+
+    @property
+    def existing(self) -> list[HomeBackups]:
+        return [home for agent in AGENTS for home in self.homes(agent) if isdir(home.folder)]
+
+    @cached_property
+    def is_enabled(self) -> bool:
+        """Whether `orc.keep` is not false. Git is asked only if its files have changed."""
+        paths = [expanduser("~/.gitconfig"), "/etc/gitconfig"]
+        paths += [user_folder("XDG_CONFIG_HOME", "~/.config", "git/config")]
+        paths += [os.environ.get("GIT_CONFIG_GLOBAL", "")]
+        facts = [*map(stamp_of, paths), os.environ.get("GIT_CONFIG_COUNT"), time.time() // DAY]
+        memo = peek_json(f"{self.folder}/setting.json")
+        if memo.get("stamp") != digest_of(facts):
+            answer = run("git", "-C", "/", "config", "--type=bool", "--get", "orc.keep").text
+            memo = {"stamp": digest_of(facts), "enabled": answer != "false"}
+            with suppress(OSError):
+                make_private_folder(data_folder())
+                make_private_folder(self.folder)
+                with replacing(f"{self.folder}/setting.json", ".new") as temporary:
+                    write_file(temporary, json.dumps(memo).encode(), durable=False)
+        return memo.get("enabled") is not False
+
+    def sync(
+        self, agent: Agent, problems: list[str], directories: Callable[[], Iterable[str]] = list
+    ) -> list[TranscriptGroup] | None:
+        """Back up what has changed in an agent's home. Return its folders, if they are still valid.
+
+        `directories` are those where the agent may run, whose settings can shorten its retention.
+        """
+        deletes = agent.usual_retention < float("inf")
+        for home in self.homes(agent)[:1]:
+            if not (deletes and agent.has_run()) and not isdir(home.folder):
+                break
+            before = len(problems)
+            folders = list(agent.scan(agent.root(), problems))
+            is_automatic = deletes and agent.chosen_retention(()) is None and self.is_enabled
+            home.retention = functools.cache(lambda: agent.shortest_retention(directories()))
+            has_changed = home.sync(
+                folders, is_automatic, len(problems) > before or not agent.has_run()
+            )
+            if has_changed:
+                self.claim(agent, folders)
+            if is_automatic:
+                self.automatic.add(agent.name)
+            return None if has_changed else folders  # a new link changes a file's stamp
+        return None
+
+    def claim(self, agent: Agent, folders: list[TranscriptGroup]) -> None:
+        """Move backups of no known home into the present one, if it has their sessions."""
+        home, unknown = self.homes(agent)
+        names = unknown.load().keys()
+        live = [ref for each in folders for ref in each.refs() if ref.id in names] if names else []
+        for ref in live:
+            with unknown.editing():
+                old = unknown.entries.get(ref.id)
+                if old:
+                    with home.editing():
+                        entry = home.put(old.ref)
+                        vars(entry).update(
+                            pinned=old.pinned, task_until=old.task_until, state=old.state
+                        )
+                        home.reconcile(entry, [ref])
+                    unknown.drop(old.ref)
+
+    def folders(self) -> Iterator[TranscriptGroup]:
+        """Yield the expired sessions, for the index. They change only with `entries.json`."""
+
+        def expired(home: HomeBackups) -> Iterator[TranscriptRef]:
+            entries = (each for each in home.load().values() if each.state == "expired")
+            return (entry.ref.replace(shelved=True) for entry in entries)
+
+        for home in self.existing:
+            yield TranscriptGroup(home.copies, stamp_of(home.table), partial(expired, home))
+
+    def entries(self) -> list[Backup]:
+        return [entry for home in self.existing for entry in home.load().values()]
+
+    @property
+    def pinned(self) -> set[str]:
+        return {
+            name
+            for home in self.existing
+            for name in (
+                home.seen["pinned"]
+                if "pinned" in home.seen
+                else [n for n, e in home.load().items() if e.pinned]
+            )
+        }
+
+    def news(self) -> Iterator[str]:
+        """Yield what the user is told once: that backups are made, and of each cut transcript."""
+        with ignoring_errors():
+            if self.automatic and self.existing and not exists(f"{self.folder}/told"):
+                write_file(f"{self.folder}/told", b"", durable=False)
+                yield (
+                    "orc backs up your sessions before their agents delete them. The backups are"
+                    f" in {self.folder}, as hard links where possible and otherwise as copies."
+                    " To turn that off: git config --global orc.keep false"
+                )
+            for home in (each for each in self.existing if each.seen.get("news")):
+                with home.editing():
+                    news = home.seen.pop("news", {})
+                for name, title in news.items():
+                    line = orc_line("continue", "--session", name[:8])
+                    cause = f'"{title}" was cut short or replaced.'
+                    yield (
+                        f"{cause} Its earlier turns are a hidden session now.\n  Resume it: {line}"
+                        f"\n  Delete it: {orc_line('keep', '--forget', name[:8])}"
+                    )
+
+    def find(self, agent: Agent, session_id: str) -> TranscriptRef | None:
+        """Return the agent's own transcript, or else a copy. Nothing is restored."""
+        copies = (agent.find(session_id, home.copies) for home in self.homes(agent))
+        return agent.find(session_id) or next(filter(None, copies), None)
+
+    def restore(
+        self, agent: Agent, session_id: str, notify: Notify = ignore
+    ) -> TranscriptRef | None:
+        """Return a session's transcript where its agent looks for it, restoring it if need be."""
+        present = agent.find(session_id)
+        if not present:
+            self.sync(agent, [])
+        for home in (each for each in self.homes(agent) if agent.find(session_id, each.copies)):
+            owner = home.agent
+            with home.editing():
+                entry = home.find(session_id)
+                if not entry or (
+                    present
+                    and not (entry.task_until and owner.comparison(entry.ref, present) == "ahead")
+                ):
+                    continue
+                summary = owner.summary(entry.ref)
+                name = relpath(entry.ref.location, home.copies)
+                target = owner.home_path(name, summary.directory if summary else None)
+                for stub in owner.stubs(session_id):
+                    os.replace(stub, f"{stub}.stub")
+                path = owner.copy(entry.ref, present.location if present else target)
+                owner.renew(owner.ref(path, entry.ref.id))
+                present = owner.ref(path, entry.ref.id)
+            self.hold(agent, present, pinned=entry.pinned, task_until=entry.task_until)
+            if home.folder.endswith("unknown"):
+                with home.editing():
+                    home.drop(entry.ref)
+            notify(f"{agent.label} had deleted this session; restored it from orc's copy.")
+        return present
+
+    def hold(self, agent: Agent, ref: TranscriptRef, **holds: Any) -> None:
+        """Set a session's `pinned` or `task_until`, and bring its copy up to date."""
+        for home in self.homes(agent):
+            is_copy = is_within(ref.location, home.copies)
+            if is_copy or not (ref.shelved or home.folder.endswith("unknown")):
+                with home.editing():
+                    entry = home.entries.get(ref.id) or home.put(ref)
+                    vars(entry).update(holds)
+                    if not is_copy:
+                        home.reconcile(entry, [ref])
+                        if not exists(home.link_path(ref.location)):
+                            home.link(ref)
+                        source = f"{digest_of(dirname(ref.location)):x}"
+                        get_typed(home.seen, "folders", dict)[source] = None  # so that a sync looks
+
+    def hold_for_task(self, agent: Agent, session_id: str, until: float = 1e18) -> bool:
+        """Keep a copy of a task's session. Return False if the agent has not written it yet."""
+        ref = self.find(agent, session_id)
+        if ref and session_id not in UserState.table("forgotten"):
+            self.hold(
+                agent, ref.replace(shelved=is_within(ref.location, self.folder)), task_until=until
+            )
+        return ref is not None
+
+    def follow(self, agent: Agent, session_id: str, location: str, change: Transaction) -> None:
+        """Rewrite a session's backup along with it, where a repair or an import rewrites it."""
+        new = change.waiting(location)
+        for home in self.homes(agent)[:1] if new else ():
+            copy = agent.find(session_id, home.copies)
+            if copy:
+                change.write(copy.location, chunks_of(new))
+            if exists(home.link_path(location)):
+                change.link(home.link_path(location), new)
+
+    def drop_imported(
+        self, agent: Agent, session_id: str, imported: JournalEntry, change: Transaction
+    ) -> None:
+        """Remove the backups made of a session since its import, as a part of undoing that."""
+        written = {imported.absolute(swap["path"]) for swap in imported.steps("swaps")}
+        ref = agent.find(session_id)
+        if ref and any(is_within(ref.location, path) for path in written):
+            for home in self.homes(agent)[:1]:
+                copy = agent.find(session_id, home.copies)
+                for path in {home.link_path(ref.location), copy and copy.location} - written:
+                    if path and exists(path):
+                        change.remove(path)
+
+    def forget(self, agent: Agent, ids: set[str]) -> None:
+        """Delete the copies and links of these sessions."""
+        starts = {name[:length] for name in ids for length in (8, None)}
+        for home in (each for each in self.homes(agent) if isdir(each.folder)):
+            with home.editing():
+                links = (f"{home.folder}/links/{n}" for n in list_folder(f"{home.folder}/links"))
+                for ref in [ref for top in (home.copies, *links) for ref in agent.refs(top, [])]:
+                    if ref.id in starts:
+                        home.drop(ref)
+                news = get_typed(home.seen, "news", dict)
+                home.seen["news"] = {k: v for k, v in news.items() if not {k, k[:8]} & starts}
+
+    def linked_ids(self) -> set[str]:
+        return {
+            ref.id
+            for home in self.existing
+            for name in list_folder(f"{home.folder}/links")
+            for ref in home.agent.refs(f"{home.folder}/links/{name}", [])
+        }
+
+    def own_size(self) -> int:
+        """Return the bytes that only the backups hold."""
+        files = map(os.lstat, files_under(self.folder))
+        return sum(each.st_size for each in files if each.st_nlink == 1)
+
+
+# Migration ########################################################################################
+
+
+class Migration:
+    """Moves the backups of earlier releases into the backup store.
+
+    A file is deleted only once the store has its turns, so a migration that is killed starts again.
+    """
+
+    @classmethod
+    def run(cls, roots: Iterable[str]) -> None:
+        """Migrate the user's own backups, and those of these projects' tasks."""
+        reserve = f"{data_folder()}/reserve-1"
+        if isdir(reserve):
+            cls.move_links(reserve)
+            cls.adopt(f"{reserve}/swept")
+            cls.adopt(f"{reserve}/vanished", state="deleted")
+            if not list_folder(f"{reserve}/linked"):
+                remove_tree(reserve)
+        cls.adopt(f"{data_folder()}/kept-1", pinned=True)
+        for store in map(TaskStore, roots):
+            own = f"{store.folder}/conversations"
+            if isdir(own) and not Repo.may_track(store.root, ".orc/conversations/any"):
+                cls.adopt(own, task_until=1e18)
+            if not store.vault.startswith(store.folder):  # there a clone could have put it
+                cls.adopt(f"{store.vault}/conversations", task_until=1e18)
+
+    @staticmethod
+    def agents_folder(agent: Agent, folder: str) -> str:
+        return folder if agent is AGENTS.default else f"{folder}/{agent.name}"
+
+    @classmethod
+    def adopt(cls, folder: str, state: str = "expired", **holds: Any) -> None:
+        """Move a folder's transcripts into the store, each to its home if that can be told."""
+        if not is_real_folder(folder):
+            return
+        for agent in AGENTS.with_files().values():
+            top = cls.agents_folder(agent, folder)
+            live = {ref.id for ref in agent.refs(agent.root(), [])}
+            own, unknown = BackupStore.homes(agent)
+            for _ in range(2):  # beside a copy there may be a `.link` with later turns
+                for path in files_under(top):
+                    if path.endswith(".link") and not exists(path[:-5]):
+                        os.rename(path, path[:-5])
+                refs = list(agent.refs(top, []))
+                for home in (own, unknown):
+                    mine = [ref for ref in refs if (ref.id in live) == (home is own)]
+                    with home.editing() if mine else contextlib.nullcontext():
+                        home.seen.pop("folders", None)
+                        for ref in mine:
+                            entry = home.put(ref, is_ours=not holds)
+                            vars(entry).update(holds, state=state, since=ref.stamp[CHANGED] / 1e9)
+                    for ref in mine:
+                        remove_file(ref.location)
+        remove_tree(folder)
+
+    @classmethod
+    def move_links(cls, reserve: str) -> None:
+        """Move the links of the present homes. Those of another wait until it is used."""
+        known = get_typed(peek_json(f"{reserve}/seen.json", 64 * MB), "folders", dict)
+        sources = {f"{digest_of(path):x}": path for path in known}
+        for name in list_folder(f"{reserve}/linked"):
+            folder = f"{reserve}/linked/{name}"
+            source = sources.get(name, "")
+            for agent in AGENTS.with_files().values():
+                top = cls.agents_folder(agent, folder)
+                home = BackupStore.homes(agent)[0]
+                target = f"{home.folder}/links/{name}"
+                is_ours = any(is_within(source, root) for root in agent.roots())
+                if is_ours and isdir(top) and not exists(target):
+                    with home.editing():
+                        home.seen.pop("folders", None)
+                        Transaction.rename(top, target)
+            paths = (path for path in files_under(folder) if path.endswith((".json", ".jsonl")))
+            is_last = all(os.stat(path).st_nlink == 1 for path in paths)
+            if is_last and not isdir(dirname(source)):
+                cls.adopt(folder)
+            elif not files_under(folder):
+                remove_tree(folder)
+
+
+# Orbital ##########################################################################################
+
+
+class Orbital:
+    """The state files that orbital keeps in one folder."""
+
+    WORKTREES = ".orbital/worktree-state.json"
+    MAIN = ".orbital/state/state.json"
+    QUEUE = ".orbital/state/queue.json"
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+
+    def path(self, value: Any) -> str | None:
+        usable = isinstance(value, str) and value and printable(value) == value
+        if usable:
+            return real_path(os.path.join(self.root, value))
+        return None
+
+    def row(self, file: str, identity: Any, files: Any, began: Any) -> Session:
+        """`identity` makes the id.
+
+        orbital's own ids are no session ids, and may be missing.
+        """
+        source = f"{self.root}/{file}"
+        moment = sortable_time(began, os.path.getmtime(source))
+        name = (
+            identity if isinstance(identity, str) and re.fullmatch(r"\w{1,64}", identity) else None
+        )
+        name = name or f"orbital-{zlib.crc32(json.dumps(identity).encode()):08x}"
+        specs = tuple(filter(is_os_text, strings_in(files)))
+        row = Session(name, "orbital", "", AGENTS.default.name, moment, moment, directory=self.root)
+        if began is not None and parse_time(began) is None:
+            row = row.replace(
+                warning=f"Its date, {began}, is unclear; write it with the year first"
+            )
+        return row.replace(project=self.root, source=source, specs=specs)
+
+    def worktree(self, entry: Any) -> Session:
+        path = self.path(get_typed(entry, "path", str))
+        identity = get_typed(entry, "sessionId", str) or [get_typed(entry, "path", str) or entry]
+        began = entry.get("createdAt") if isinstance(entry, dict) else None
+        row = self.row(self.WORKTREES, identity, get_typed(entry, "specFiles", list), began)
+        name = get_typed(entry, "name", str)
+        branch = get_typed(entry, "branch", str)
+        if not path or not exists(path):
+            reason: str | None = WORKTREE_GONE
+        elif not isdir(path):
+            reason = "Worktree path is not a directory"
+        else:
+            reason = None if isfile(f"{path}/.git") else WORKTREE_HOLLOW
+        can_rebuild = path and branch and not exists(path)
+        ways = ("rebuild", "remove") if can_rebuild else ("remove",)
+        return row.replace(
+            name=name or "Unnamed worktree",
+            directory=path,
+            worktree=name or basename(path or "") or None,
+            branch=branch or None,
+            reason=reason,
+            remedies=ways if reason else (),
+        )
+
+    def worktrees(self) -> list[Session]:
+        path = f"{self.root}/{self.WORKTREES}"
+        entries = read_json(path).get("worktrees") or []
+        if not isinstance(entries, list):
+            raise OrcError(f"{path}: `worktrees` should be a list. Correct or delete it.")
+        return [self.worktree(entry) for entry in entries]
+
+    def main(self) -> list[Session]:
+        state = read_json(f"{self.root}/{self.MAIN}")
+        began = state.get("started_at")
+        identity = state.get("session_id") or [began]
+        row = self.row(self.MAIN, identity, state.get("active_files"), began)
+        directory = self.path(state.get("working_dir"))
+        pid = str(state.get("pid"))
+        alive = re.fullmatch(r"[0-9]{1,9}", pid) and processes().start(int(pid))
+        row = row.replace(name="Main session", reason=RUNNING if alive else None)
+        # The file moves with its project; the path inside it does not.
+        return [row.replace(directory=directory if directory and isdir(directory) else self.root)]
+
+    def queue(self) -> list[Session]:
+        if peek_json(f"{self.root}/{self.MAIN}"):
+            return []
+        queue = read_json(f"{self.root}/{self.QUEUE}")
+        files = get_typed(queue, "queued_files", list)
+        added = get_typed(queue, "added_at", dict)
+        began = max(added.values(), key=sortable_time, default=None)
+        row = self.row(self.QUEUE, [files, added], files, began)
+        if row.specs:
+            return [row.replace(kind="queue", name="Queued files")]
+        return []
+
+    def sessions(self) -> list[Session]:
+        rows: list[Session] = []
+        for file, read in (
+            (self.WORKTREES, self.worktrees),
+            (self.MAIN, self.main),
+            (self.QUEUE, self.queue),
+        ):
+            if exists(f"{self.root}/{file}"):
+                try:
+                    rows += read()
+                except EXPECTED as error:
+                    row = self.row(file, [file], None, None)
+                    rows.append(row.replace(name=f"Unreadable {file}", reason=explain(error)))
+        return rows
+
+    def base_branch(self, row: Session) -> str:
+        entries = get_typed(peek_json(row.source), "worktrees", list)
+        own = (e for e in entries if self.worktree(e).id == row.id)
+        return get_typed(next(own, None), "originalBranch", str)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def lock(path: str) -> Iterator[None]:
+        """orbital's own protocol: a file with the holder's pid, stale after 30 s or its death."""
+
+        def take() -> bool:
+            try:
+                with open(path, "x") as file:
+                    file.write(f"{os.getpid()}\n")
+                return True
+            except FileExistsError:
+                with suppress(FileNotFoundError):
+                    pid = read_text(path, KB).strip()
+                    dead = pid.isdecimal() and not processes().start(int(pid))
+                    if dead or time.time() - os.path.getmtime(path) > 30:
+                        os.unlink(path)
+                return False
+
+        if not wait_until(take, 5):
+            raise OrcError(f"orbital is writing its state ({path}). Try again in a moment.", "busy")
+        try:
+            yield
+        finally:
+            remove_file(path)
+
+    def remove(self, row: Session) -> None:
+        path = row.source
+        with self.lock(f"{path}.lock"):
+            state = read_json(path)
+            entries = get_typed(state, "worktrees", list)
+            rows = (self.worktree(entry) for entry in entries)
+            identities = [(each.id, each.directory, each.name) for each in rows]
+            if (row.id, row.directory, row.name) not in identities:
+                return
+            del entries[identities.index((row.id, row.directory, row.name))]
+            mode = os.stat(path).st_mode & 0o777
+            with open(path, "rb") as file:
+                write_atomic(f"{path}.bak", file.read(), mode=mode)
+            write_atomic(path, json.dumps(state, indent=2).encode() + b"\n", mode=mode)
+
+
+# Index ############################################################################################
+
+if TYPE_CHECKING:
+    # A session as the index has it: its key, the values of its Ref and those of its Summary.
+    IndexRecord = tuple[bytes, tuple[Any, ...], tuple[Any, ...]]
+
+
+class IndexPosition(Record):
+    """How much of a session's speech the index has."""
+
+    stamp: tuple[Any, ...]
+    end: int  # of its last whole line; what follows is read again next time
+    fingerprint: int
+    names: Json  # the titles that it met, which a summary from the file's ends may miss
+    is_extended: bool = False  # whether the last reading took the earlier part for unchanged
+
+
+class IndexJob(Record):
+    """A session that has changed, and what is wanted of it."""
+
+    PASSAGE_BYTES: ClassVar[int] = 128 * KB  # of speech in one row
+
+    key: bytes
+    folder: int
+    ref: TranscriptRef
+    earlier: bytes | None  # its Reading, as it is stored
+    speech: bool
+    thorough: bool = False
+    is_forgotten: bool = False  # then the index stores none of its text
+
+    def still_holds(self) -> IndexPosition | None:
+        """The earlier reading, if the file has at most been appended to since."""
+        if not self.earlier or not AGENTS[self.ref.agent].appends:
+            return None
+        reading = IndexPosition(*marshal.loads(self.earlier))
+        stamp = self.ref.stamp
+        grew = stamp[INODE] == reading.stamp[INODE] and stamp[SIZE] > reading.stamp[SIZE]
+        with JsonLines(self.ref.location, stamp[SIZE]) as lines:
+            same = grew and lines.fingerprint(reading.end) == reading.fingerprint
+        if same or stamp[:4] == reading.stamp[:4]:
+            return reading
+        return None
+
+    def read_speech(
+        self, known: IndexPosition | None
+    ) -> tuple[IndexPosition, list[tuple[int, bytes, bytes]]]:
+        """With its passages: from a place on, turns that each end with NUL, folded and plain."""
+        ref = self.ref
+        agent = AGENTS[self.ref.agent]
+        start = known.end if known else 0
+        reading = IndexPosition(ref.stamp, 0, 0, dict(known.names if known else {}), bool(known))
+        if agent.appends:
+            with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
+                reading.end = max(lines.line_start(lines.size), start)
+                reading.fingerprint = lines.fingerprint(reading.end)
+        groups: dict[int, list[str]] = {}
+        began = -1
+        size = 0
+        for turn in agent.turns(ref, start, "speech"):
+            if turn.is_speech:
+                is_full = size > self.PASSAGE_BYTES and turn.at > began
+                if began < 0 or is_full or turn.at >= reading.end > began:
+                    began = turn.at
+                    size = 0
+                groups.setdefault(began, []).append(turn.text.replace("\0", " ") + "\0")
+                size += len(turn.text)
+            elif turn.kind in ("title", "fallback") and turn.text:
+                reading.names[turn.kind] = turn.text
+        return reading, [
+            (
+                at,
+                "".join(map(fold, texts)).encode(errors="replace"),
+                "".join(texts).encode(errors="replace"),
+            )
+            for at, texts in groups.items()
+        ]
+
+    def run(self) -> str | tuple[tuple[Any, ...], int, list[tuple[int, bytes, bytes]]]:
+        """The problem; or its row, the place from which its old speech is void, and the new."""
+        ref = self.ref
+        passages: list[tuple[int, bytes, bytes]] = []
+        try:
+            reading = self.still_holds()
+            void = 2**62 if reading else 0
+            summary = AGENTS[ref.agent].summary(ref, self.thorough and not reading)
+            if self.speech and summary and not self.is_forgotten:
+                void = reading.end if reading else 0
+                reading, passages = self.read_speech(reading)
+        except EXPECTED as error:
+            return explain(error)
+        stored = reading and marshal.dumps(reading.values())
+        if not summary:
+            facts = marshal.dumps((self.key, ref.values(), ()))
+            return (self.key, self.folder, None, None, None, 0, None, facts), 0, []
+        is_read = self.is_forgotten or bool(reading and reading.stamp == ref.stamp)
+        if reading and is_read:
+            summary = summary.replace(**reading.names)
+        elif reading:
+            summary.title = summary.title or reading.names.get("title")
+        if self.is_forgotten:
+            summary = summary.replace(title=None, fallback="", damage="")
+        columns = (
+            summary.id.lower(),
+            Index.encoded(summary.directory or ""),
+            fold(summary.title or summary.fallback).encode(errors="replace"),
+        )
+        facts = marshal.dumps((self.key, ref.values(), summary.values()))
+        return (self.key, self.folder, *columns, not is_read, stored, facts), void, passages
+
+
+class Index:
+    """Every session's summary and speech, in one SQLite file that is safe to delete.
+
+    It only saves work. Writers take turns, and each seals the file when it is done, by giving it a
+    time of a whole second. A file that is not sealed was damaged or cut short, and is made again.
+    """
+
+    # What a query needs is in columns. The rest is packed: SQLite takes no half of an emoji.
+    SCHEMA = """
+        PRAGMA page_size = 16384; BEGIN;
+        CREATE TABLE folders (path BLOB PRIMARY KEY, digest INTEGER);
+        CREATE TABLE conversations (key BLOB PRIMARY KEY, folder INTEGER, id TEXT, directory BLOB,
+            heading BLOB, is_unread INTEGER, reading BLOB, facts BLOB);
+        CREATE INDEX by_folder ON conversations (folder);
+        CREATE INDEX by_id ON conversations (id);
+        CREATE INDEX by_directory ON conversations (directory);
+        CREATE INDEX unread ON conversations (is_unread) WHERE is_unread;
+        CREATE TABLE speech (key BLOB, at INTEGER, folded BLOB, PRIMARY KEY (key, at));
+        CREATE TABLE quotes (key BLOB, at INTEGER, plain BLOB, PRIMARY KEY (key, at));
+        CREATE TABLE memos (name BLOB PRIMARY KEY, is_derived INTEGER, value BLOB);
+        COMMIT"""
+    THOROUGH_BYTES = 128 * MB  # so much may be read whole for a listing, to find a buried title
+
+    def __init__(self, problems: list[str]) -> None:
+        roots = "\0".join(agent.root() for agent in AGENTS)
+        self.folder = user_folder("XDG_CACHE_HOME", "~/.cache")
+        self.path = f"{self.folder}/index3-{zlib.crc32(os.fsencode(roots)):08x}.sqlite"
+        self.lock = f"{self.folder}/lock"
+        self.problems = problems
+        self.stored = True  # else it is in memory
+        self.is_new = False  # whether it has been thrown away once already
+        self.connection: sqlite3.Connection | None = None
+        self.updates: list[Callable[[], None]] = []  # to be repeated if it has to be made again
+
+    @staticmethod
+    def encoded(text: str) -> bytes:
+        return text.encode(errors="surrogatepass")
+
+    def is_sealed(self) -> bool:
+        stamp = stamp_of(self.path)
+        return bool(stamp and stamp[SIZE] and stamp[MODIFIED] % 10**9 == 0)
+
+    def connect(self) -> sqlite3.Connection:
+        import sqlite3
+
+        self.connection = sqlite3.connect(
+            self.path if self.stored else ":memory:", timeout=5, check_same_thread=False
+        )
+        self.connection.executescript(
+            "PRAGMA secure_delete = ON; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY"
+        )
+        if not self.stored:
+            self.connection.executescript(self.SCHEMA)
+        return self.connection
+
+    @property
+    def database(self) -> sqlite3.Connection:
+        if not self.connection and self.stored and not self.is_sealed():
+            if not exists(self.path) or not is_locked(self.lock):
+                with self.writing():
+                    pass
+        return self.connection or self.connect()
+
+    def close(self) -> None:
+        if self.connection:
+            self.connection.close()
+            self.connection = None
+
+    def __del__(self) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        if not self.stored:
+            yield
+            return
+        make_private_folder(dirname(self.folder))
+        make_private_folder(self.folder)
+        with locked(self.lock, 5):
+            if not self.is_sealed():
+                if self.connection:
+                    raise OSError(errno.EIO, "changed by another", self.path)
+                for name in list_folder(self.folder):  # an older orc's has the same text
+                    if name.startswith(("index-", "index2-", "1-", basename(self.path))):
+                        remove_tree(f"{self.folder}/{name}")
+                write_file(self.path, b"", durable=False)
+                self.connect().executescript(self.SCHEMA)
+            if not self.connection:
+                self.connect()
+            try:
+                yield
+            except KeyboardInterrupt:  # each transaction is whole
+                os.utime(self.path, (int(time.time()),) * 2)
+                raise
+            os.utime(self.path, (int(time.time()),) * 2)
+
+    def attempt(self, work: Callable[[], T]) -> T:
+        """A damaged file is made again; one that cannot be had is done without."""
+        import sqlite3
+
+        updates: list[Callable[[], None]] = []
+        while True:
+            try:
+                for update in updates:
+                    update()
+                return work()
+            except (OSError, OrcError, sqlite3.OperationalError, sqlite3.DatabaseError) as error:
+                if not self.stored or isinstance(error, sqlite3.ProgrammingError):
+                    raise
+                self.close()
+                if self.is_new or "locked" in str(error):
+                    self.stored = False
+                else:
+                    self.is_new = True
+                    with suppress(OSError):
+                        os.unlink(self.path)
+                updates = self.updates
+
+    def select(self, sql: str, *values: Any) -> list[Any]:
+        return self.attempt(lambda: self.database.execute(sql, values).fetchall())
+
+    def update(self, work: Callable[[], None]) -> None:
+        self.attempt(work)
+        self.updates.append(work)
+
+    def recall(self, name: str) -> Any:
+        rows = self.select("SELECT value FROM memos WHERE name = ?", self.encoded(name))
+        if rows:
+            return marshal.loads(rows[0][0])
+        return None
+
+    def remember(self, name: str, value: Any, is_derived: bool = False) -> None:
+        """What `is_derived` from the sessions goes when any of them changes."""
+
+        def write() -> None:
+            row = self.encoded(name), is_derived, marshal.dumps(value)
+            with self.writing(), self.database as database:
+                database.execute("REPLACE INTO memos VALUES (?, ?, ?)", row)
+
+        self.attempt(write)
+
+    def sync(
+        self, folders: Callable[[], Iterable[TranscriptGroup]], speech: bool, progress: Progress
+    ) -> None:
+        """Take these for all the folders that there are, and read what has changed in them."""
+
+        def work() -> None:
+            known = dict(self.database.execute("SELECT path, digest FROM folders"))
+            changed = {}
+            for folder in folders():
+                path = self.encoded(folder.path)
+                digest = digest_of(folder.stamp)
+                if known.pop(path, None) != digest:
+                    changed[path] = folder, digest
+            for path in known:
+                changed[path] = TranscriptGroup("", None, list), 0
+            if changed:
+                with self.writing():
+                    self.take_in(changed, speech, progress)
+
+        self.update(work)
+
+    def take_in(
+        self, changed: dict[bytes, tuple[TranscriptGroup, int]], speech: bool, progress: Progress
+    ) -> None:
+        jobs = []
+        gone = []
+        before = len(self.problems)
+        for path, (folder, _) in changed.items():
+            sql = "SELECT key, reading, facts FROM conversations WHERE folder = ?"
+            number = digest_of(path)
+            known = {key: rest for key, *rest in self.database.execute(sql, [number])}
+            for ref in folder.refs():
+                key = self.encoded(f"{ref.id} {ref.location}")
+                reading, facts = known.pop(key, (None, None))
+                if not facts or marshal.loads(facts)[1] != ref.values():
+                    jobs.append(IndexJob(key, number, ref, reading, speech))
+            gone += [(key,) for key in known]
+        with self.database as database:
+            database.executemany(
+                "REPLACE INTO folders VALUES (?, NULL)", ([path] for path in changed)
+            )
+            for table in ("conversations", "speech", "quotes"):
+                database.executemany(f"DELETE FROM {table} WHERE key = ?", gone)
+            if gone:
+                database.execute("DELETE FROM memos WHERE is_derived")
+        size = sum(job.ref.stamp[SIZE] for job in jobs if AGENTS[job.ref.agent].appends)
+        for job in jobs:
+            job.thorough = not speech and size < self.THOROUGH_BYTES
+        self.run(jobs, progress)
+        with self.database as database:
+            for path, (folder, digest) in changed.items():
+                if not folder.path:
+                    database.execute("DELETE FROM folders WHERE path = ?", [path])
+                elif len(self.problems) == before:  # else they are met, and told, again next time
+                    database.execute("REPLACE INTO folders VALUES (?, ?)", (path, digest))
+
+    def run(self, jobs: list[IndexJob], progress: Progress) -> None:
+        forgotten = self.forgotten_ids() if jobs else set()
+        for job in jobs:
+            job.is_forgotten = job.ref.id in forgotten
+
+        def cost(job: IndexJob) -> float:
+            effort = AGENTS[job.ref.agent].effort(job.ref)
+            if job.speech and not job.earlier:
+                return effort
+            return min(effort, 2e-4)
+
+        for batch in Workers(IndexJob.run, jobs, list(map(cost, jobs))).results(progress):
+            rows = []
+            with self.database as database:
+                database.execute("DELETE FROM memos WHERE is_derived")
+                for job, result in batch:
+                    if isinstance(result, str):
+                        self.problems.append(result)
+                        database.execute("DELETE FROM conversations WHERE key = ?", [job.key])
+                        self.store_speech(job, 0, [])
+                    else:
+                        rows.append(result[0])
+                        self.store_speech(job, *result[1:])
+                database.executemany(
+                    "REPLACE INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows
+                )
+
+    @staticmethod
+    def forgotten_ids() -> set[str]:
+        with ignoring_errors():  # a listing reports that
+            return UserState.forgotten_ids()
+        return set()
+
+    @staticmethod
+    def delete_all() -> None:
+        """Delete the index of every agent home. The next listing builds it again."""
+        folder = user_folder("XDG_CACHE_HOME", "~/.cache")
+        for name in (name for name in list_folder(folder) if name.startswith("index")):
+            remove_tree(f"{folder}/{name}")
+
+    def verify(self, keys: Iterable[bytes], progress: Progress) -> bool:
+        """Read again, whole, those transcripts of which only the end was read. Return if any was.
+
+        The user may have removed text from the earlier part, and a search must not show it.
+        """
+        jobs = []
+        for key in keys:
+            sql = "SELECT folder, reading, facts FROM conversations WHERE key = ?"
+            for folder, reading, facts in self.select(sql, key):
+                if reading and IndexPosition(*marshal.loads(reading)).is_extended:
+                    whole = IndexPosition((0, 0, 0, 0), 0, 0, {})
+                    ref = TranscriptRef(*marshal.loads(facts)[1])
+                    jobs.append(IndexJob(key, folder, ref, marshal.dumps(whole.values()), True))
+
+        def work() -> None:
+            with self.writing():
+                self.run(jobs, progress)
+
+        if jobs:
+            self.update(work)
+        return bool(jobs)
+
+    def store_speech(
+        self, job: IndexJob, void: int, passages: list[tuple[int, bytes, bytes]]
+    ) -> None:
+        for table in ("speech", "quotes") if job.earlier else ():
+            self.database.execute(f"DELETE FROM {table} WHERE key = ? AND at >= ?", (job.key, void))
+        for at, folded, plain in passages:
+            self.database.execute("REPLACE INTO speech VALUES (?, ?, ?)", (job.key, at, folded))
+            self.database.execute("REPLACE INTO quotes VALUES (?, ?, ?)", (job.key, at, plain))
+
+    def read_speech(self, wanted: Callable[[IndexRecord], bool], progress: Progress) -> None:
+        """Of those that are wanted, and have said something since they were last read."""
+
+        def unread() -> list[IndexJob]:
+            sql = "SELECT folder, reading, facts FROM conversations WHERE is_unread"
+            rows = (
+                (folder, reading, marshal.loads(facts))
+                for folder, reading, facts in self.database.execute(sql)
+            )
+            return [
+                IndexJob(facts[0], folder, TranscriptRef(*facts[1]), old, True)
+                for folder, old, facts in rows
+                if wanted(facts)
+            ]
+
+        def work() -> None:
+            if unread():
+                with self.writing():
+                    self.run(unread(), progress)
+
+        self.update(work)
+
+    def conversations(self, condition: str = "1", *values: Any) -> Iterator[IndexRecord]:
+        sql = f"SELECT facts FROM conversations WHERE +id NOT NULL AND {condition}"
+        return (marshal.loads(facts) for (facts,) in self.select(sql, *values))
+
+    def having(self, column: str, values: Iterable[Any]) -> list[IndexRecord]:
+        wanted = list(values)
+        found: list[IndexRecord] = []
+        for at in range(0, len(wanted), 500):
+            part = wanted[at : at + 500]
+            found += self.conversations(f"{column} IN ({','.join('?' * len(part))})", *part)
+        return found
+
+    def with_ids(self, ids: Iterable[str]) -> list[IndexRecord]:
+        return self.having(
+            "id", {name.lower() for name in ids if is_os_text(name) and name.isprintable()}
+        )
+
+    def beginning(self, prefix: str) -> list[IndexRecord]:
+        """Those whose id begins so."""
+        if not prefix or not prefix.isascii():
+            return []
+        return list(self.conversations("id BETWEEN ? AND ?", prefix, prefix + "\x7f"))
+
+    def ids_beginning(self, prefix: str) -> list[str]:
+        sql = "SELECT DISTINCT id FROM conversations WHERE id BETWEEN ? AND ?"
+        return [name for (name,) in self.select(sql, prefix, prefix + "\x7f")]
+
+    def directories(self) -> list[str]:
+        """Empty for sessions that name none."""
+        rows = self.select("SELECT DISTINCT directory FROM conversations WHERE directory NOT NULL")
+        return [directory.decode(errors="surrogatepass") for (directory,) in rows]
+
+    def saying(self, word: bytes) -> dict[bytes, int]:
+        """The key of each session with that folded word, and the place of a passage."""
+        return dict(
+            reversed(self.select("SELECT key, at FROM speech WHERE instr(folded, ?)", word))
+        )
+
+    def titled(self, word: bytes) -> set[bytes]:
+        return {
+            key
+            for (key,) in self.select("SELECT key FROM conversations WHERE instr(heading, ?)", word)
+        }
+
+    def turns_with(self, key: bytes, words: list[bytes]) -> Iterator[str]:
+        """Each turn of a session that has all those folded words."""
+        sql = "SELECT folded, plain FROM speech JOIN quotes USING (key, at) WHERE key = ?"
+        sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at"
+        for folded, plain in self.select(sql, key, *words):
+            for searched, turn in zip(folded.split(b"\0"), plain.split(b"\0")):
+                if all(word in searched for word in words):
+                    yield turn.decode()
+
+    def turn_with(self, key: bytes, at: int, word: bytes) -> str:
+        """The turn that has a folded word, in the passage at that place."""
+        sql = (
+            "SELECT folded, plain FROM speech JOIN quotes USING (key, at) WHERE key = ? AND at = ?"
+        )
+        for folded, plain in self.select(sql, key, at):
+            number = folded.count(b"\0", 0, max(folded.find(word), 0))
+            return str(plain.split(b"\0", number + 1)[number].decode())
+        return ""
+
+    def words(self, keys: set[bytes] | None) -> str:
+        """Every distinct word of those sessions, or of all, folded, one on each line."""
+
+        def collect() -> str:
+            table = bytes(b if b > 127 or chr(b).isalnum() or b == 95 else 32 for b in range(256))
+            found: set[bytes] = set()
+            sql = "SELECT key, folded FROM speech UNION ALL SELECT key, heading FROM conversations"
+            for key, folded in self.database.execute(sql):
+                if folded and (keys is None or key in keys):
+                    found.update(folded.translate(table).split())
+            return b"\n".join(word for word in found if 3 <= len(word) <= 80).decode()
+
+        name = f"words {keys and digest_of(sorted(keys))}"
+        words: str | None = self.recall(name)
+        if words is None:
+            words = self.attempt(collect)
+            self.remember(name, words, is_derived=True)
+        return words
+
+    def tasks(self, store: TaskStore) -> Iterator[tuple[str, Task | Exception]]:
+        """Each id with its task less the bulky fields, or the error that reading it gave.
+
+        Parsing 500 states takes half a second.
+        """
+        names = store.names()
+        memo = f"tasks {store.root} {' '.join(vars(Task('', '')))}"
+        old = (names and self.recall(memo)) or {}
+        new = {}
+        for name in names:
+            known, facts = old.get(name, (None, {}))
+            try:
+                stamp = file_stamp(os.stat(store.path(name)))
+                if stamp == known:
+                    task = Task(name, store.root)
+                    vars(task).update(facts)
+                else:
+                    task = store.load(name)
+                    blank = vars(Task(name, store.root))
+                    light = vars(task).keys() - {"document", *Task.fields("bulky")}
+                    facts = {key: vars(task)[key] for key in light if vars(task)[key] != blank[key]}
+            except EXPECTED as error:
+                yield name, error
+                continue
+            if task.status not in ("running", "interrupted"):  # those depend on the lease too
+                new[name] = stamp, facts
+            yield name, task
+        if new != old:
+            self.remember(memo, new)
+
+
+# ==== Services layer ==============================================================================
 
 # Workspace ########################################################################################
 
@@ -9891,18 +11243,18 @@ class Workspace:
         return list(filter(None, (self.repo.tip(self.base), self.repo.upstream(self.base))))
 
     @property
-    def place(self) -> Place:
+    def place(self) -> RepoLocation:
         """A worktree that has moved with its project is tied to git's record of it again."""
         path = self.task.directory
-        place = Place.of(path)
+        place = RepoLocation.of(path)
         if place.problem and place.root and isfile(f"{path}/.git"):
-            lost = Place.read_pointer(f"{path}/.git")
+            lost = RepoLocation.read_pointer(f"{path}/.git")
             record = f"{Repo(place.root).private}/worktrees/{basename(lost)}"
-            partner = Place.read_pointer(f"{record}/gitdir")
+            partner = RepoLocation.read_pointer(f"{record}/gitdir")
             if lost != record and partner and not exists(partner):
                 write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"))
                 write_atomic(f"{path}/.git", os.fsencode(f"gitdir: {record}\n"))
-                return Place.of(path)
+                return RepoLocation.of(path)
         return place
 
     @property
@@ -9921,7 +11273,7 @@ class Workspace:
 
     @property
     def root(self) -> str | None:
-        return Place.of(self.task.origin or self.task.directory).root
+        return RepoLocation.of(self.task.origin or self.task.directory).root
 
     @property
     def repo(self) -> Repo:
@@ -9937,7 +11289,7 @@ class Workspace:
         """What it would fight over with another task; None while it awaits a worktree."""
         if self.task.awaits_worktree:
             return None
-        return Place.of(self.task.directory).checkout or self.task.directory
+        return RepoLocation.of(self.task.directory).checkout or self.task.directory
 
     def has_passed_on(self, repo: Repo, commit: str) -> bool:
         passed = (each["commit"] for each in self.task.checkpoints if each.get("passed"))
@@ -9969,7 +11321,7 @@ class Workspace:
         return not repo.commit_of(merged) or bool(repo.changes(merged, files))
 
     def add_checkpoint(
-        self, repo: Repo, commit: str, label: str, change: Change | None = None
+        self, repo: Repo, commit: str, label: str, change: Transaction | None = None
     ) -> Json:
         task = self.task
         checkpoint = {
@@ -10001,7 +11353,7 @@ class Workspace:
         return checkpoint
 
     def checkpoint(
-        self, label: str, change: Change | None = None, tree: str = "", parent: str = "HEAD"
+        self, label: str, change: Transaction | None = None, tree: str = "", parent: str = "HEAD"
     ) -> Json:
         """Save its files, uncommitted and untracked ones too. Empty outside git."""
         repo = self.checkout
@@ -10024,20 +11376,20 @@ class Workspace:
         raise OrcError(f"{self.task.id} has {what}. {advice}", "missing")
 
     def plan_worktree(self, journal: Journal, by_client: bool, notify: Notify) -> None:
-        """Get ready for the one launch that has the client make the task's worktree.
+        """Get ready for the one launch that has the agent make the task's worktree.
 
-        The client's first turn follows at once, at the worktree's top. So for a task that has a
+        The agent's first turn follows at once, at the worktree's top. So for a task that has a
         set-up, or that began in a subfolder, orc makes it.
         """
         task = self.task
-        place = Place.of(self.task.directory)
+        place = RepoLocation.of(self.task.directory)
         if not place.root:
-            return  # the client's own error says what is wrong
+            return  # the agent's own error says what is wrong
         root = Repo(place.root)
         here = Repo(task.directory)
         path = f"{place.root}{WORKTREES}/{task.worktree}"
         task.subfolder = task.directory[len(place.checkout or task.directory) + 1 :]
-        if task.base_commit and isfile(f"{path}/.git") and not Place.of(path).problem:
+        if task.base_commit and isfile(f"{path}/.git") and not RepoLocation.of(path).problem:
             self.enter_worktree(
                 path, notify
             )  # an earlier launch made it, and died before saying so
@@ -10061,7 +11413,7 @@ class Workspace:
         is_plain = by_client and is_here and not root.ask("config", "--get-regexp", r"^filter\.")
         if task.base_commit and (task.setup or task.subfolder or not is_plain):
             path = f"{place.root}{WORKTREES}/{task.worktree}"
-            with journal.turn():
+            with journal.locked():
                 words = ("--lock", "-b", f"worktree-{task.worktree}", task.base_commit)
                 root.add_worktree(path, *words, hooks=True)
             root.furnish(path, *AGENTS.default.furnishing(root.folder))
@@ -10083,11 +11435,11 @@ class Workspace:
 
     def enter_worktree(self, path: str, notify: Notify) -> None:
         task = self.task
-        place = Place.of(path)
+        place = RepoLocation.of(path)
         repo = Repo(path)
-        if not place.worktree or place.checkout == Place.of(task.directory).checkout:
+        if not place.worktree or place.checkout == RepoLocation.of(task.directory).checkout:
             raise OrcError(
-                f"its client started in {path}, not in a new worktree. Check its version."
+                f"its agent started in {path}, not in a new worktree. Check its version."
             )
         task.origin = task.directory
         task.directory = path
@@ -10251,7 +11603,7 @@ class Workspace:
                         pushed, changes.end
                     )
         except EXPECTED as error:
-            return review.but(size=f"Its changes cannot be read: {explain(error)}")
+            return review.replace(size=f"Its changes cannot be read: {explain(error)}")
         numbers = {word[0]: int(number) for number, word in re.findall(r"(\d+) (\w+)", stat)}
         if numbers:
             lines = f"+{numbers.get('i', 0)} -{numbers.get('d', 0)}"
@@ -10259,13 +11611,13 @@ class Workspace:
         return review
 
     @classmethod
-    def cached_review(cls, store: Store, task: Task, max_age: float = 0) -> Review:
+    def cached_review(cls, store: TaskStore, task: Task, max_age: float = 0) -> Review:
         """Return a task's review, which is worked out again only if something has changed.
 
         Looking at the files takes a `git status`, which is skipped for `max_age` seconds.
         """
         common = Repo(store.root).private
-        own = Place.git_folder(task.directory)
+        own = RepoLocation.git_folder(task.directory)
         paths = [store.path(task.id), f"{own}/HEAD", f"{own}/index", f"{own}/logs/HEAD"]
         names = ["config", "packed-refs", "reftable/tables.list", "FETCH_HEAD"]
         names += [f"refs/heads/{task.base_branch}"]
@@ -10275,10 +11627,10 @@ class Workspace:
         folder = f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/reviews"
         path = f"{folder}/{digest_of(paths[0]):x}.json"
         cached = peek_json(path)
-        is_known = cached.get("refs") == refs and set(member(cached, "review", dict)) == set(
+        is_known = cached.get("refs") == refs and set(get_typed(cached, "review", dict)) == set(
             Review.FIELDS
         )
-        if is_known and abs(time.time() - member(cached, "time", float)) < max_age:
+        if is_known and abs(time.time() - get_typed(cached, "time", float)) < max_age:
             return Review(**cached["review"])
         files = cls.files_at(task.directory, int(time.time() / cls.FILES_SECONDS))
         if not is_known or files is None or files != cached.get("files"):
@@ -10325,9 +11677,9 @@ class Workspace:
     @staticmethod
     @functools.lru_cache(maxsize=16)
     def finish_setting(root: str, moment: int) -> bool:
-        return member(Repo(root).settings(), "finish", str).lower() == "push"
+        return get_typed(Repo(root).settings(), "finish", str).lower() == "push"
 
-    def realign(self, change: Change, repo: Repo, checkpoint: str) -> None:
+    def realign(self, change: Transaction, repo: Repo, checkpoint: str) -> None:
         """Move the branch along with the files, if it would cross commits of another branch.
 
         Otherwise the old files would look like a change that reverts those commits.
@@ -10400,7 +11752,7 @@ class Workspace:
             )
         return isfile(original) and filecmp.cmp(path, original, shallow=False)
 
-    def stow(self, change: Change, dropped: Iterable[str]) -> None:
+    def stow(self, change: Transaction, dropped: Iterable[str]) -> None:
         """Move the worktree and git's record of it into the entry, whole, and delete its branch.
 
         Only the `dropped` files are deleted, and only once that is done.
@@ -10409,7 +11761,7 @@ class Workspace:
         root = self.repo
         checkout = self.checkout
         tip = root.tip(task.branch)
-        record = Place.worktree_records(root.folder).get(task.directory)
+        record = RepoLocation.worktree_records(root.folder).get(task.directory)
         change.hold(root.folder, tip)
         if checkout:
             change.hold(root.folder, checkout.commit_of("HEAD"))
@@ -10426,12 +11778,12 @@ class Workspace:
             if root.checkout_of(task.branch or "") in (None, task.directory):
                 change.ref(root.folder, f"refs/heads/{task.branch}", tip, None)
 
-    def unstow(self, entry: Entry, change: Change) -> None:
+    def unstow(self, entry: JournalEntry, change: Transaction) -> None:
         task = self.task
         root = self.repo
         tip = entry.commit("tip")
         path = task.directory
-        record = f"{root.private}/worktrees/{basename(member(entry.facts, 'record', str))}"
+        record = f"{root.private}/worktrees/{basename(get_typed(entry.facts, 'record', str))}"
         moves = {f"{entry.folder}/record": record, f"{entry.folder}/worktree": path}
         moves = {source: target for source, target in moves.items() if lexists(source)}
         for target in filter(lexists, moves.values()):
@@ -10449,9 +11801,9 @@ class Workspace:
         for source, target in moves.items():
             change.bring(target, source)
         if len(moves) == 2 and isfile(f"{entry.folder}/worktree/.git"):
-            change.tie(path, record, Place.read_pointer(f"{entry.folder}/record/gitdir"))
+            change.tie(path, record, RepoLocation.read_pointer(f"{entry.folder}/record/gitdir"))
 
-    def complete_from_index(self, entry: Entry, change: Change) -> None:
+    def complete_from_index(self, entry: JournalEntry, change: Transaction) -> None:
         """An entry of version 1 lacks the files that git's index had as they were."""
         saved = f"{entry.folder}/worktree"
         built = change.spare(entry.folder)
@@ -10465,617 +11817,13 @@ class Workspace:
             change.put(f"{saved}/{name}", f"{built}/{name}")
 
 
-# Backups ##########################################################################################
-
-
-class Backup(Record):
-    """A real copy of one session's transcript, and what orc knows about it.
-
-    Its state is `live` while the agent has the session, `expired` once the agent's clean-up has
-    deleted it, and `deleted` if it was deleted or cut short before it was due.
-    """
-
-    DELETED_DAYS = 30
-
-    ref: Ref
-    state: str = "expired"  # the safe guess for a copy whose record is lost
-    since: float = 0.0  # when it entered that state
-    pinned: bool = False  # by `orc keep`
-    task_until: float = 0.0  # a task holds it until then
-    origin: str = ""  # the id that it had before its session went on without it
-    source: Sequence[int] = ()  # the stamp of the agent's file when the two last matched
-
-    @property
-    def is_held(self) -> bool:
-        return self.pinned or self.task_until > time.time()
-
-    @property
-    def removal_time(self) -> float:
-        if self.state == "deleted" and not self.is_held:
-            return self.since + self.DELETED_DAYS * DAY
-        return float("inf")
-
-
-class HomeBackups:
-    """The backups of one agent's home directory.
-
-    `links/` has a hard link to each live transcript, which takes no space and follows later turns.
-    `copies/` has the real copies, and `entries.json` their states. A copy is only ever replaced by
-    content that has all of its turns. Otherwise it becomes an entry of its own, under a new id.
-    """
-
-    VERSION = 1
-    COPY_DAYS = 14  # where no link can be made, a transcript is copied this long before it is due
-
-    def __init__(self, agent: FileAgent, name: str) -> None:
-        self.agent = agent
-        self.folder = f"{data_folder()}/backups-{self.VERSION}/{agent.name}-{name}"
-        self.copies = f"{self.folder}/copies"
-        self.table = f"{self.folder}/entries.json"
-        self.entries: dict[str, Backup] = {}  # by `Ref.id`, while `editing`
-        self.retention: Callable[[], float] = lambda: agent.usual_retention
-        # What the last sync saw. It only saves work, apart from the `news` not yet reported.
-        self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
-
-    def load(self) -> dict[str, Backup]:
-        records = member(peek_json(self.table, 256 * MB), "entries", dict)
-        refs = sorted(self.agent.refs(self.copies, []), key=lambda ref: ref.stamp[SIZE])
-        entries = {ref.id: Backup(ref) for ref in refs if isdir(self.copies)}
-        for name, entry in entries.items():
-            for key, value in member(records, name, dict).items():
-                if key in Backup.FIELDS[1:]:
-                    setattr(entry, key, value)
-        return entries
-
-    @contextlib.contextmanager
-    def editing(self) -> Iterator[None]:
-        """Lock the home's backups and load `entries`. Save them afterwards, if they changed."""
-
-        def records() -> Json:
-            fields = Backup.FIELDS[1:]
-            return {name: dict(zip(fields, e.values()[1:])) for name, e in self.entries.items()}
-
-        for folder in (data_folder(), dirname(self.folder), self.folder):
-            make_private_folder(folder)
-        with locked(f"{self.folder}/lock"):
-            self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
-            self.entries = self.load()
-            yield
-            entries = self.entries.items()
-            self.seen["pinned"] = [name for name, entry in entries if entry.pinned]
-            self.seen["removal"] = min([1e18, *(entry.removal_time for _, entry in entries)])
-            table = {"version": self.VERSION, "entries": records()}
-            if self.entries or exists(self.table):
-                if peek_json(self.table, 256 * MB) != json.loads(json.dumps(table)):
-                    with replacing(self.table, ".new") as temporary:
-                        write_file(temporary, json.dumps(table).encode())
-            with replacing(f"{self.folder}/seen.json", ".new") as temporary:
-                write_file(temporary, json.dumps(self.seen).encode(), durable=False)
-
-    def links_folder(self, folder: str) -> str:
-        """Return where the links to one of the agent's folders are."""
-        return f"{self.folder}/links/{digest_of(folder):x}"
-
-    def link_path(self, location: str) -> str:
-        links = self.links_folder(dirname(location))
-        return f"{links}/{self.agent.relative_path(location)}"
-
-    def side_pairs(self, source: str, target: str) -> Iterator[tuple[str, str]]:
-        """Yield each side file of a transcript that `target` lacks, with its place there."""
-        for path in self.agent.side_files(source):
-            inner = relpath(path, dirname(source))
-            place = normpath(f"{dirname(target)}/{inner}")
-            if (stamp_of(place) or (0, -1))[SIZE] < (stamp_of(path) or (0, -1))[SIZE]:
-                yield path, place
-
-    def link(self, ref: Ref, is_linked: bool = False) -> bool:
-        """Link a transcript and its side files. Return False if the file system allows no link."""
-        target = self.link_path(ref.location)
-        if not is_linked and not (self.agent.stands_alone(ref) and hard_link(ref.location, target)):
-            return False
-        for path, place in self.side_pairs(ref.location, target):
-            hard_link(path, place)
-        return True
-
-    def put(self, ref: Ref, is_ours: bool = False) -> Backup:
-        """Copy a transcript into `copies/`, losing no turn. One that `is_ours` may be moved."""
-        agent = self.agent
-        old = self.entries.get(ref.id)
-        relation = old and agent.comparison(old.ref, ref)
-        if old and relation == "ahead":
-            return old
-        if old and relation == "apart":
-            self.set_apart(old)
-            old = old.but(state="live")
-        target = f"{self.copies}/{agent.relative_path(ref.location)}"
-        if is_ours and os.stat(ref.location).st_nlink == 1:
-            for path, place in self.side_pairs(ref.location, target):
-                if not hard_link(path, place):
-                    Lines.grow_copy(path, place)
-            with suppress(OSError):  # it is on another file system
-                Change.rename(ref.location, target)
-        if exists(ref.location):
-            agent.copy(ref, target)
-        if old and old.ref.location != target:
-            remove_file(old.ref.location)
-        entry = old or Backup(ref, "live")
-        entry = self.entries[ref.id] = entry.but(ref=agent.ref(target, ref.id), since=time.time())
-        return entry
-
-    def set_apart(self, entry: Backup) -> None:
-        """Give a copy an id of its own, because its session has gone on without its turns."""
-        import hashlib
-
-        ref = entry.ref
-        summary = self.agent.summary(ref)
-        if summary:
-            with Lines(ref.location) as lines:  # the same id again, if this is cut short
-                seed = f"{ref.id} {lines.size} {lines.fingerprint(lines.size)}"
-            name = new_conversation_id(hashlib.sha256(seed.encode()).digest())
-            path = self.agent.copy(ref, ref.location, summary.id, name)
-            new = self.agent.ref(path, name[: len(ref.id)])
-            state = "expired" if entry.state == "expired" else "deleted"
-            origin = entry.origin or summary.id
-            self.entries[new.id] = Backup(new, state, time.time(), entry.pinned, origin=origin)
-            if state == "deleted":
-                title = clip(one_line(summary.title or summary.fallback), 60)
-                self.seen.setdefault("news", {})[name] = title
-        self.drop(ref)
-
-    def drop(self, ref: Ref) -> None:
-        """Delete a copy or a link, with its side files."""
-        if is_within(ref.location, self.copies):
-            self.entries.pop(ref.id, None)
-        remove_tree(ref.location.rpartition(".json")[0])
-        remove_file(ref.location)
-
-    def due_time(self, ref: Ref, summary: Summary) -> float:
-        """Return when the agent's clean-up may delete a transcript."""
-        days = min(self.retention(), self.agent.usual_retention)  # it may have been raised since
-        return self.agent.last_use(ref, summary.updated_at) + days * DAY
-
-    def retire(self, link: Ref, live: list[Ref]) -> None:
-        """Turn a link whose file was deleted or replaced into a copy, unless no turn was lost."""
-        agent = self.agent
-        summary = agent.summary(link)
-        if summary and not any(agent.comparison(link, ref) == "behind" for ref in live):
-            # A file's change time is when it lost its other name.
-            is_due = link.stamp[CHANGED] / 1e9 > self.due_time(link, summary) - 3600
-            successors = list(filter(None, map(agent.summary, live)))
-            is_edited = any(each.created_at == summary.created_at for each in successors)
-            entry = self.put(link, is_ours=True)
-            if entry.state == "live" and not is_edited:
-                is_expired = is_due or summary.damage or (entry.is_held and not successors)
-                entry.state = "expired" if is_expired else "deleted"
-        self.drop(link)
-
-    def reconcile(self, entry: Backup, live: list[Ref], needs_copy: bool = False) -> None:
-        """Bring a copy in line with the agent's files that have the same id."""
-        agent = self.agent
-        if entry.is_held and any(list(ref.stamp[:CHANGED]) == entry.source for ref in live):
-            return
-        relations = {agent.comparison(entry.ref, ref): ref for ref in live if agent.summary(ref)}
-        if not relations:
-            if entry.state == "live":
-                summary = agent.summary(entry.ref)
-                is_due = summary and time.time() > self.due_time(entry.ref, summary)
-                entry.state = "expired" if is_due or entry.is_held else "deleted"
-                entry.since, entry.source = time.time(), ()
-            return
-        ref = relations.get("behind") or next(iter(relations.values()))
-        if "behind" not in relations:
-            if "ahead" in relations and entry.task_until > time.time():
-                return  # its task puts the missing turns back when it resumes
-            self.set_apart(entry)
-        if entry.is_held or needs_copy:
-            self.copy_live(ref, pinned=entry.pinned, task_until=entry.task_until)
-        elif "behind" in relations:
-            self.drop(entry.ref)
-
-    def copy_live(self, ref: Ref, **holds: Any) -> None:
-        """Make or update the copy of a live transcript."""
-        entry = self.put(ref)
-        vars(entry).update(holds, state="live", source=list(ref.stamp[:CHANGED]))
-
-    def sync(self, folders: list[Folder], is_automatic: bool, is_doubtful: bool) -> bool:
-        """Catch up with the agent's folders. Return whether anything had changed.
-
-        Unless `is_automatic`, only held sessions get links. If the scan `is_doubtful`, a file that
-        was not seen counts as deleted only if its link is its last name.
-        """
-        now = time.time()
-        digests = {f"{digest_of(each.path):x}": digest_of(each.stamp) for each in folders}
-        is_overdue = now > member(self.seen, "recheck", float)
-        is_current = self.seen.get("automatic") == is_automatic and not is_overdue
-        known = member(self.seen, "folders", dict) if is_current else {}
-        if (is_current and known == digests and now < member(self.seen, "removal", float)) or not (
-            (is_automatic and folders) or isdir(self.folder)
-        ):
-            return False
-        with self.editing():
-            if not is_current:
-                self.seen["recheck"] = 1e18
-            self.update(folders, known, is_automatic, is_doubtful)
-            self.seen.update(folders={} if is_doubtful else digests, automatic=is_automatic)
-            for entry in list(self.entries.values()):
-                if entry.removal_time < now:
-                    self.drop(entry.ref)
-        return True
-
-    def update(
-        self, folders: list[Folder], known: Json, is_automatic: bool, is_doubtful: bool
-    ) -> None:
-        agent = self.agent
-        forgotten = Marks.forgotten_ids()
-        present = {self.links_folder(each.path): each for each in folders}
-        stored = [f"{self.folder}/links/{name}" for name in list_folder(f"{self.folder}/links")]
-        changed = {
-            path: list(folder.refs())
-            for path, folder in present.items()
-            if known.get(basename(path)) != digest_of(folder.stamp)
-        }
-        changed.update({path: [] for path in stored if path not in present})
-
-        @functools.cache
-        def live() -> dict[str, list[Ref]]:
-            by_id = collections.defaultdict(list)
-            for ref in (ref for folder in folders for ref in folder.refs()):
-                by_id[ref.id].append(ref)
-            return by_id
-
-        unlinked = {}
-        for path, refs in changed.items():
-            links = {ref.location: ref for ref in agent.refs(path, [])}
-            for ref in refs:
-                link = links.pop(f"{path}/{agent.relative_path(ref.location)}", None)
-                if link and link.stamp[INODE] != ref.stamp[INODE]:
-                    self.retire(link, live()[ref.id])
-                    link = None
-                entry = self.entries.get(ref.id)
-                if ref.id in forgotten or not (is_automatic or (entry and entry.is_held)):
-                    if link:
-                        self.drop(link)
-                elif link and ref.stamp[MODIFIED] / 1e9 < member(self.seen, "time", float) - DAY:
-                    continue  # it has no new side files
-                elif not self.link(ref, bool(link)) and is_automatic:
-                    unlinked[ref.id] = ref
-            for link in links.values():
-                if not is_doubtful or os.stat(link.location).st_nlink == 1:
-                    self.retire(link, live()[link.id])
-            if path not in present and not is_doubtful:
-                remove_tree(path)
-        self.seen["time"] = time.time()
-        for name, ref in list(unlinked.items()):
-            self.seen["recheck"] = time.time() + DAY / 4
-            summary = exists(ref.location) and agent.summary(ref)
-            if not summary or self.due_time(ref, summary) > time.time() + self.COPY_DAYS * DAY:
-                del unlinked[name]
-            elif name not in self.entries:
-                self.copy_live(ref)
-        touched = {ref.id for refs in changed.values() for ref in refs}
-        for name, entry in list(self.entries.items()):
-            if name in touched or (entry.state == "live" and not is_doubtful and not live()[name]):
-                self.reconcile(entry, live()[name], name in unlinked)
-
-    def find(self, session_id: str) -> Backup | None:
-        """Return a session's entry. Some agents' file names have only the start of an id."""
-        for entry in filter(None, map(self.entries.get, (session_id, session_id[:8]))):
-            summary = self.agent.summary(entry.ref)
-            if summary and summary.id == session_id:
-                return entry
-        return None
-
-
-class BackupStore:
-    """Every backup of a session: those of each agent's present home, and those of no known home.
-
-    Earlier releases did not record the home, so their copies are listed under every home.
-    """
-
-    def __init__(self) -> None:
-        self.folder = f"{data_folder()}/backups-{HomeBackups.VERSION}"
-        self.automatic: set[str] = set()  # the agents whose sessions are all backed up
-
-    @staticmethod
-    def homes(agent: Agent) -> list[HomeBackups]:
-        """Return the backups of an agent's present home, then those of no known home."""
-        if not isinstance(agent, FileAgent):
-            return []
-        root = real_path(agent.root()).removeprefix(real_path(expanduser("~")))
-        return [HomeBackups(agent, name) for name in (f"{digest_of(root):x}", "unknown")]
-
-    @property
-    def existing(self) -> list[HomeBackups]:
-        return [home for agent in AGENTS for home in self.homes(agent) if isdir(home.folder)]
-
-    @cached_property
-    def is_enabled(self) -> bool:
-        """Whether `orc.keep` is not false. Git is asked only if its files have changed."""
-        paths = [expanduser("~/.gitconfig"), "/etc/gitconfig"]
-        paths += [user_folder("XDG_CONFIG_HOME", "~/.config", "git/config")]
-        paths += [os.environ.get("GIT_CONFIG_GLOBAL", "")]
-        facts = [*map(stamp_of, paths), os.environ.get("GIT_CONFIG_COUNT"), time.time() // DAY]
-        memo = peek_json(f"{self.folder}/setting.json")
-        if memo.get("stamp") != digest_of(facts):
-            answer = run("git", "-C", "/", "config", "--type=bool", "--get", "orc.keep").text
-            memo = {"stamp": digest_of(facts), "enabled": answer != "false"}
-            with suppress(OSError):
-                make_private_folder(data_folder())
-                make_private_folder(self.folder)
-                with replacing(f"{self.folder}/setting.json", ".new") as temporary:
-                    write_file(temporary, json.dumps(memo).encode(), durable=False)
-        return memo.get("enabled") is not False
-
-    def sync(
-        self, agent: Agent, problems: list[str], directories: Callable[[], Iterable[str]] = list
-    ) -> list[Folder] | None:
-        """Back up what has changed in an agent's home. Return its folders, if they are still valid.
-
-        `directories` are those where the agent may run, whose settings can shorten its retention.
-        """
-        deletes = agent.usual_retention < float("inf")
-        for home in self.homes(agent)[:1]:
-            if not (deletes and agent.has_run()) and not isdir(home.folder):
-                break
-            before = len(problems)
-            folders = list(agent.scan(agent.root(), problems))
-            is_automatic = deletes and agent.chosen_retention(()) is None and self.is_enabled
-            home.retention = functools.cache(lambda: agent.shortest_retention(directories()))
-            has_changed = home.sync(
-                folders, is_automatic, len(problems) > before or not agent.has_run()
-            )
-            if has_changed:
-                self.claim(agent, folders)
-            if is_automatic:
-                self.automatic.add(agent.name)
-            return None if has_changed else folders  # a new link changes a file's stamp
-        return None
-
-    def claim(self, agent: Agent, folders: list[Folder]) -> None:
-        """Move backups of no known home into the present one, if it has their sessions."""
-        home, unknown = self.homes(agent)
-        names = unknown.load().keys()
-        live = [ref for each in folders for ref in each.refs() if ref.id in names] if names else []
-        for ref in live:
-            with unknown.editing():
-                old = unknown.entries.get(ref.id)
-                if old:
-                    with home.editing():
-                        entry = home.put(old.ref)
-                        vars(entry).update(
-                            pinned=old.pinned, task_until=old.task_until, state=old.state
-                        )
-                        home.reconcile(entry, [ref])
-                    unknown.drop(old.ref)
-
-    def folders(self) -> Iterator[Folder]:
-        """Yield the expired sessions, for the index. They change only with `entries.json`."""
-
-        def expired(home: HomeBackups) -> Iterator[Ref]:
-            entries = (each for each in home.load().values() if each.state == "expired")
-            return (entry.ref.but(shelved=True) for entry in entries)
-
-        for home in self.existing:
-            yield Folder(home.copies, stamp_of(home.table), partial(expired, home))
-
-    def entries(self) -> list[Backup]:
-        return [entry for home in self.existing for entry in home.load().values()]
-
-    @property
-    def pinned(self) -> set[str]:
-        return {
-            name
-            for home in self.existing
-            for name in (
-                home.seen["pinned"]
-                if "pinned" in home.seen
-                else [n for n, e in home.load().items() if e.pinned]
-            )
-        }
-
-    def news(self) -> Iterator[str]:
-        """Yield what the user is told once: that backups are made, and of each cut transcript."""
-        with ignoring_errors():
-            if self.automatic and self.existing and not exists(f"{self.folder}/told"):
-                write_file(f"{self.folder}/told", b"", durable=False)
-                yield (
-                    "orc backs up your sessions before their agents delete them. The backups are"
-                    f" in {self.folder}, as hard links where possible and otherwise as copies."
-                    " To turn that off: git config --global orc.keep false"
-                )
-            for home in (each for each in self.existing if each.seen.get("news")):
-                with home.editing():
-                    news = home.seen.pop("news", {})
-                for name, title in news.items():
-                    line = orc_line("continue", "--session", name[:8])
-                    cause = f'"{title}" was cut short or replaced.'
-                    yield (
-                        f"{cause} Its earlier turns are a hidden session now.\n  Resume it: {line}"
-                        f"\n  Delete it: {orc_line('keep', '--forget', name[:8])}"
-                    )
-
-    def find(self, agent: Agent, session_id: str) -> Ref | None:
-        """Return the agent's own transcript, or else a copy. Nothing is restored."""
-        copies = (agent.find(session_id, home.copies) for home in self.homes(agent))
-        return agent.find(session_id) or next(filter(None, copies), None)
-
-    def restore(self, agent: Agent, session_id: str, notify: Notify = ignore) -> Ref | None:
-        """Return a session's transcript where its agent looks for it, restoring it if need be."""
-        present = agent.find(session_id)
-        if not present:
-            self.sync(agent, [])
-        for home in (each for each in self.homes(agent) if agent.find(session_id, each.copies)):
-            owner = home.agent
-            with home.editing():
-                entry = home.find(session_id)
-                if not entry or (
-                    present
-                    and not (entry.task_until and owner.comparison(entry.ref, present) == "ahead")
-                ):
-                    continue
-                summary = owner.summary(entry.ref)
-                name = relpath(entry.ref.location, home.copies)
-                target = owner.home_path(name, summary.directory if summary else None)
-                for stub in owner.stubs(session_id):
-                    os.replace(stub, f"{stub}.stub")
-                path = owner.copy(entry.ref, present.location if present else target)
-                owner.renew(owner.ref(path, entry.ref.id))
-                present = owner.ref(path, entry.ref.id)
-            self.hold(agent, present, pinned=entry.pinned, task_until=entry.task_until)
-            if home.folder.endswith("unknown"):
-                with home.editing():
-                    home.drop(entry.ref)
-            notify(f"{agent.label} had deleted this conversation; restored it from orc's copy.")
-        return present
-
-    def hold(self, agent: Agent, ref: Ref, **holds: Any) -> None:
-        """Set a session's `pinned` or `task_until`, and bring its copy up to date."""
-        for home in self.homes(agent):
-            is_copy = is_within(ref.location, home.copies)
-            if is_copy or not (ref.shelved or home.folder.endswith("unknown")):
-                with home.editing():
-                    entry = home.entries.get(ref.id) or home.put(ref)
-                    vars(entry).update(holds)
-                    if not is_copy:
-                        home.reconcile(entry, [ref])
-                        if not exists(home.link_path(ref.location)):
-                            home.link(ref)
-                        source = f"{digest_of(dirname(ref.location)):x}"
-                        member(home.seen, "folders", dict)[source] = None  # so that a sync looks
-
-    def hold_for_task(self, agent: Agent, session_id: str, until: float = 1e18) -> bool:
-        """Keep a copy of a task's session. Return False if the agent has not written it yet."""
-        ref = self.find(agent, session_id)
-        if ref and session_id not in Marks.table("forgotten"):
-            self.hold(
-                agent, ref.but(shelved=is_within(ref.location, self.folder)), task_until=until
-            )
-        return ref is not None
-
-    def follow(self, agent: Agent, session_id: str, location: str, change: Change) -> None:
-        """Rewrite a session's backup along with it, where a repair or an import rewrites it."""
-        new = change.waiting(location)
-        for home in self.homes(agent)[:1] if new else ():
-            copy = agent.find(session_id, home.copies)
-            if copy:
-                change.write(copy.location, chunks_of(new))
-            if exists(home.link_path(location)):
-                change.link(home.link_path(location), new)
-
-    def forget(self, agent: Agent, ids: set[str]) -> None:
-        """Delete the copies and links of these sessions."""
-        starts = {name[:length] for name in ids for length in (8, None)}
-        for home in (each for each in self.homes(agent) if isdir(each.folder)):
-            with home.editing():
-                links = (f"{home.folder}/links/{n}" for n in list_folder(f"{home.folder}/links"))
-                for ref in [ref for top in (home.copies, *links) for ref in agent.refs(top, [])]:
-                    if ref.id in starts:
-                        home.drop(ref)
-                news = member(home.seen, "news", dict)
-                home.seen["news"] = {k: v for k, v in news.items() if not {k, k[:8]} & starts}
-
-    def linked_ids(self) -> set[str]:
-        return {
-            ref.id
-            for home in self.existing
-            for name in list_folder(f"{home.folder}/links")
-            for ref in home.agent.refs(f"{home.folder}/links/{name}", [])
-        }
-
-    def own_size(self) -> int:
-        """Return the bytes that only the backups hold."""
-        files = map(os.lstat, files_under(self.folder))
-        return sum(each.st_size for each in files if each.st_nlink == 1)
-
-
-# Migration ########################################################################################
-
-
-class Migration:
-    """Moves the backups of earlier releases into the backup store.
-
-    A file is deleted only once the store has its turns, so a migration that is killed starts again.
-    """
-
-    @classmethod
-    def run(cls, roots: Iterable[str]) -> None:
-        """Migrate the user's own backups, and those of these projects' tasks."""
-        reserve = f"{data_folder()}/reserve-1"
-        if isdir(reserve):
-            cls.move_links(reserve)
-            cls.adopt(f"{reserve}/swept")
-            cls.adopt(f"{reserve}/vanished", state="deleted")
-            if not list_folder(f"{reserve}/linked"):
-                remove_tree(reserve)
-        cls.adopt(f"{data_folder()}/kept-1", pinned=True)
-        for store in map(Store, roots):
-            own = f"{store.folder}/conversations"
-            if isdir(own) and not Repo.may_track(store.root, ".orc/conversations/any"):
-                cls.adopt(own, task_until=1e18)
-            if not store.vault.startswith(store.folder):  # there a clone could have put it
-                cls.adopt(f"{store.vault}/conversations", task_until=1e18)
-
-    @staticmethod
-    def agents_folder(agent: Agent, folder: str) -> str:
-        return folder if agent is AGENTS.default else f"{folder}/{agent.name}"
-
-    @classmethod
-    def adopt(cls, folder: str, state: str = "expired", **holds: Any) -> None:
-        """Move a folder's transcripts into the store, each to its home if that can be told."""
-        if not is_real_folder(folder):
-            return
-        for agent in AGENTS.with_files().values():
-            top = cls.agents_folder(agent, folder)
-            live = {ref.id for ref in agent.refs(agent.root(), [])}
-            own, unknown = BackupStore.homes(agent)
-            for _ in range(2):  # beside a copy there may be a `.link` with later turns
-                for path in files_under(top):
-                    if path.endswith(".link") and not exists(path[:-5]):
-                        os.rename(path, path[:-5])
-                refs = list(agent.refs(top, []))
-                for home in (own, unknown):
-                    mine = [ref for ref in refs if (ref.id in live) == (home is own)]
-                    with home.editing() if mine else contextlib.nullcontext():
-                        home.seen.pop("folders", None)
-                        for ref in mine:
-                            entry = home.put(ref, is_ours=not holds)
-                            vars(entry).update(holds, state=state, since=ref.stamp[CHANGED] / 1e9)
-                    for ref in mine:
-                        remove_file(ref.location)
-        remove_tree(folder)
-
-    @classmethod
-    def move_links(cls, reserve: str) -> None:
-        """Move the links of the present homes. Those of another wait until it is used."""
-        known = member(peek_json(f"{reserve}/seen.json", 64 * MB), "folders", dict)
-        sources = {f"{digest_of(path):x}": path for path in known}
-        for name in list_folder(f"{reserve}/linked"):
-            folder = f"{reserve}/linked/{name}"
-            source = sources.get(name, "")
-            for agent in AGENTS.with_files().values():
-                top = cls.agents_folder(agent, folder)
-                home = BackupStore.homes(agent)[0]
-                target = f"{home.folder}/links/{name}"
-                is_ours = any(is_within(source, root) for root in agent.roots())
-                if is_ours and isdir(top) and not exists(target):
-                    with home.editing():
-                        home.seen.pop("folders", None)
-                        Change.rename(top, target)
-            paths = (path for path in files_under(folder) if path.endswith((".json", ".jsonl")))
-            is_last = all(os.stat(path).st_nlink == 1 for path in paths)
-            if is_last and not isdir(dirname(source)):
-                cls.adopt(folder)
-            elif not files_under(folder):
-                remove_tree(folder)
-
-
 # Handover #########################################################################################
 
 
-class Retelling:
-    """A conversation as messages that take turns, from the user's to the assistant's."""
+class HandoverTranscript:
+    """A session as messages that take turns, from the user's to the assistant's."""
 
-    ROOM = 300_000  # characters: well inside the smallest context of the four clients' models
+    ROOM = 300_000  # characters: well inside the smallest context of the four agents' models
 
     @staticmethod
     def retold(turn: Turn) -> Message | None:
@@ -11091,7 +11839,7 @@ class Retelling:
             what = f"changed {', '.join(paths)}" if paths else clip(one_line(turn.text[:1000]), 200)
             return Message("assistant", f"[Used {turn.tool}: {what}]")
         if turn.kind == "tool":
-            return Message("assistant", member(turn.arguments, "summary", str) or "[Reported]")
+            return Message("assistant", get_typed(turn.arguments, "summary", str) or "[Reported]")
         if turn.kind == "result" and turn.failed:
             return Message("assistant", f"[A call failed: {clip(one_line(turn.text[:1000]), 200)}]")
         return None
@@ -11120,7 +11868,7 @@ class Retelling:
             self.messages.append(Message("assistant", "[This was not answered yet.]"))
 
     def cut(self, messages: list[Message], opening: int, summary: str, room: int) -> list[Message]:
-        """The first prompt, the client's own summary, and as much of the end as fits."""
+        """The first prompt, the agent's own summary, and as much of the end as fits."""
         most = room // 4
         head = [Message("user", shortened(messages[opening].text, most))]
         if summary:
@@ -11144,7 +11892,7 @@ class Retelling:
 
     @classmethod
     def hand_over(cls, task: Task, agent: Agent) -> None:
-        """The task goes on with that agent, who is told its conversation so far."""
+        """The task goes on with that agent, who is told its session so far."""
         earlier = AGENTS.of(task)
         ref = BackupStore().restore(earlier, task.session_id) if task.session_id else None
         messages = cls(earlier.turns(ref)).messages if ref and task.briefed else []
@@ -11157,668 +11905,7 @@ class Retelling:
         task.use_conversation(name or new_conversation_id(), briefed=bool(name))
 
 
-# Orbital ##########################################################################################
-
-
-class Orbital:
-    """The state files that orbital keeps in one folder."""
-
-    WORKTREES = ".orbital/worktree-state.json"
-    MAIN = ".orbital/state/state.json"
-    QUEUE = ".orbital/state/queue.json"
-
-    def __init__(self, root: str) -> None:
-        self.root = root
-
-    def path(self, value: Any) -> str | None:
-        usable = isinstance(value, str) and value and printable(value) == value
-        if usable:
-            return real_path(os.path.join(self.root, value))
-        return None
-
-    def row(self, file: str, identity: Any, files: Any, began: Any) -> Session:
-        """`identity` makes the id.
-
-        orbital's own ids are no conversation ids, and may be missing.
-        """
-        source = f"{self.root}/{file}"
-        moment = sortable_time(began, os.path.getmtime(source))
-        name = (
-            identity if isinstance(identity, str) and re.fullmatch(r"\w{1,64}", identity) else None
-        )
-        name = name or f"orbital-{zlib.crc32(json.dumps(identity).encode()):08x}"
-        specs = tuple(filter(is_os_text, strings_in(files)))
-        row = Session(name, "orbital", "", AGENTS.default.name, moment, moment, directory=self.root)
-        if began is not None and parse_time(began) is None:
-            row = row.but(warning=f"Its date, {began}, is unclear; write it with the year first")
-        return row.but(project=self.root, source=source, specs=specs)
-
-    def worktree(self, entry: Any) -> Session:
-        path = self.path(member(entry, "path", str))
-        identity = member(entry, "sessionId", str) or [member(entry, "path", str) or entry]
-        began = entry.get("createdAt") if isinstance(entry, dict) else None
-        row = self.row(self.WORKTREES, identity, member(entry, "specFiles", list), began)
-        name = member(entry, "name", str)
-        branch = member(entry, "branch", str)
-        if not path or not exists(path):
-            reason: str | None = WORKTREE_GONE
-        elif not isdir(path):
-            reason = "Worktree path is not a directory"
-        else:
-            reason = None if isfile(f"{path}/.git") else WORKTREE_HOLLOW
-        can_rebuild = path and branch and not exists(path)
-        ways = ("rebuild", "remove") if can_rebuild else ("remove",)
-        return row.but(
-            name=name or "Unnamed worktree",
-            directory=path,
-            worktree=name or basename(path or "") or None,
-            branch=branch or None,
-            reason=reason,
-            remedies=ways if reason else (),
-        )
-
-    def worktrees(self) -> list[Session]:
-        path = f"{self.root}/{self.WORKTREES}"
-        entries = read_json(path).get("worktrees") or []
-        if not isinstance(entries, list):
-            raise OrcError(f"{path}: `worktrees` should be a list. Correct or delete it.")
-        return [self.worktree(entry) for entry in entries]
-
-    def main(self) -> list[Session]:
-        state = read_json(f"{self.root}/{self.MAIN}")
-        began = state.get("started_at")
-        identity = state.get("session_id") or [began]
-        row = self.row(self.MAIN, identity, state.get("active_files"), began)
-        directory = self.path(state.get("working_dir"))
-        pid = str(state.get("pid"))
-        alive = re.fullmatch(r"[0-9]{1,9}", pid) and processes().start(int(pid))
-        row = row.but(name="Main session", reason=RUNNING if alive else None)
-        # The file moves with its project; the path inside it does not.
-        return [row.but(directory=directory if directory and isdir(directory) else self.root)]
-
-    def queue(self) -> list[Session]:
-        if peek_json(f"{self.root}/{self.MAIN}"):
-            return []
-        queue = read_json(f"{self.root}/{self.QUEUE}")
-        files = member(queue, "queued_files", list)
-        added = member(queue, "added_at", dict)
-        began = max(added.values(), key=sortable_time, default=None)
-        row = self.row(self.QUEUE, [files, added], files, began)
-        if row.specs:
-            return [row.but(kind="queue", name="Queued files")]
-        return []
-
-    def sessions(self) -> list[Session]:
-        rows: list[Session] = []
-        for file, read in (
-            (self.WORKTREES, self.worktrees),
-            (self.MAIN, self.main),
-            (self.QUEUE, self.queue),
-        ):
-            if exists(f"{self.root}/{file}"):
-                try:
-                    rows += read()
-                except EXPECTED as error:
-                    row = self.row(file, [file], None, None)
-                    rows.append(row.but(name=f"Unreadable {file}", reason=explain(error)))
-        return rows
-
-    def base_branch(self, row: Session) -> str:
-        entries = member(peek_json(row.source), "worktrees", list)
-        own = (e for e in entries if self.worktree(e).id == row.id)
-        return member(next(own, None), "originalBranch", str)
-
-    @staticmethod
-    @contextlib.contextmanager
-    def lock(path: str) -> Iterator[None]:
-        """orbital's own protocol: a file with the holder's pid, stale after 30 s or its death."""
-
-        def take() -> bool:
-            try:
-                with open(path, "x") as file:
-                    file.write(f"{os.getpid()}\n")
-                return True
-            except FileExistsError:
-                with suppress(FileNotFoundError):
-                    pid = read_text(path, KB).strip()
-                    dead = pid.isdecimal() and not processes().start(int(pid))
-                    if dead or time.time() - os.path.getmtime(path) > 30:
-                        os.unlink(path)
-                return False
-
-        if not wait_until(take, 5):
-            raise OrcError(f"orbital is writing its state ({path}). Try again in a moment.", "busy")
-        try:
-            yield
-        finally:
-            remove_file(path)
-
-    def remove(self, row: Session) -> None:
-        path = row.source
-        with self.lock(f"{path}.lock"):
-            state = read_json(path)
-            entries = member(state, "worktrees", list)
-            rows = (self.worktree(entry) for entry in entries)
-            identities = [(each.id, each.directory, each.name) for each in rows]
-            if (row.id, row.directory, row.name) not in identities:
-                return
-            del entries[identities.index((row.id, row.directory, row.name))]
-            mode = os.stat(path).st_mode & 0o777
-            with open(path, "rb") as file:
-                write_atomic(f"{path}.bak", file.read(), mode=mode)
-            write_atomic(path, json.dumps(state, indent=2).encode() + b"\n", mode=mode)
-
-
-# Index ############################################################################################
-
-if TYPE_CHECKING:
-    # A conversation as the index has it: its key, the values of its Ref and those of its Summary.
-    Facts = tuple[bytes, tuple[Any, ...], tuple[Any, ...]]
-
-
-class Reading(Record):
-    """How much of a conversation's speech the index has."""
-
-    stamp: tuple[Any, ...]
-    end: int  # of its last whole line; what follows is read again next time
-    fingerprint: int
-    names: Json  # the titles that it met, which a summary from the file's ends may miss
-    is_extended: bool = False  # whether the last reading took the earlier part for unchanged
-
-
-class Job(Record):
-    """A conversation that has changed, and what is wanted of it."""
-
-    PASSAGE_BYTES: ClassVar[int] = 128 * KB  # of speech in one row
-
-    key: bytes
-    folder: int
-    ref: Ref
-    earlier: bytes | None  # its Reading, as it is stored
-    speech: bool
-    thorough: bool = False
-    is_forgotten: bool = False  # then the index stores none of its text
-
-    def still_holds(self) -> Reading | None:
-        """The earlier reading, if the file has at most been appended to since."""
-        if not self.earlier or not AGENTS[self.ref.agent].appends:
-            return None
-        reading = Reading(*marshal.loads(self.earlier))
-        stamp = self.ref.stamp
-        grew = stamp[INODE] == reading.stamp[INODE] and stamp[SIZE] > reading.stamp[SIZE]
-        with Lines(self.ref.location, stamp[SIZE]) as lines:
-            same = grew and lines.fingerprint(reading.end) == reading.fingerprint
-        if same or stamp[:4] == reading.stamp[:4]:
-            return reading
-        return None
-
-    def read_speech(self, known: Reading | None) -> tuple[Reading, list[tuple[int, bytes, bytes]]]:
-        """With its passages: from a place on, turns that each end with NUL, folded and plain."""
-        ref = self.ref
-        agent = AGENTS[self.ref.agent]
-        start = known.end if known else 0
-        reading = Reading(ref.stamp, 0, 0, dict(known.names if known else {}), bool(known))
-        if agent.appends:
-            with Lines(ref.location, ref.stamp[SIZE]) as lines:
-                reading.end = max(lines.line_start(lines.size), start)
-                reading.fingerprint = lines.fingerprint(reading.end)
-        groups: dict[int, list[str]] = {}
-        began = -1
-        size = 0
-        for turn in agent.turns(ref, start, "speech"):
-            if turn.is_speech:
-                is_full = size > self.PASSAGE_BYTES and turn.at > began
-                if began < 0 or is_full or turn.at >= reading.end > began:
-                    began = turn.at
-                    size = 0
-                groups.setdefault(began, []).append(turn.text.replace("\0", " ") + "\0")
-                size += len(turn.text)
-            elif turn.kind in ("title", "fallback") and turn.text:
-                reading.names[turn.kind] = turn.text
-        return reading, [
-            (
-                at,
-                "".join(map(fold, texts)).encode(errors="replace"),
-                "".join(texts).encode(errors="replace"),
-            )
-            for at, texts in groups.items()
-        ]
-
-    def run(self) -> str | tuple[tuple[Any, ...], int, list[tuple[int, bytes, bytes]]]:
-        """The problem; or its row, the place from which its old speech is void, and the new."""
-        ref = self.ref
-        passages: list[tuple[int, bytes, bytes]] = []
-        try:
-            reading = self.still_holds()
-            void = 2**62 if reading else 0
-            summary = AGENTS[ref.agent].summary(ref, self.thorough and not reading)
-            if self.speech and summary and not self.is_forgotten:
-                void = reading.end if reading else 0
-                reading, passages = self.read_speech(reading)
-        except EXPECTED as error:
-            return explain(error)
-        stored = reading and marshal.dumps(reading.values())
-        if not summary:
-            facts = marshal.dumps((self.key, ref.values(), ()))
-            return (self.key, self.folder, None, None, None, 0, None, facts), 0, []
-        is_read = self.is_forgotten or bool(reading and reading.stamp == ref.stamp)
-        if reading and is_read:
-            summary = summary.but(**reading.names)
-        elif reading:
-            summary.title = summary.title or reading.names.get("title")
-        if self.is_forgotten:
-            summary = summary.but(title=None, fallback="", damage="")
-        columns = (
-            summary.id.lower(),
-            Index.encoded(summary.directory or ""),
-            fold(summary.title or summary.fallback).encode(errors="replace"),
-        )
-        facts = marshal.dumps((self.key, ref.values(), summary.values()))
-        return (self.key, self.folder, *columns, not is_read, stored, facts), void, passages
-
-
-class Index:
-    """Every conversation's summary and speech, in one SQLite file that is safe to delete.
-
-    It only saves work. Writers take turns, and each seals the file when it is done, by giving it a
-    time of a whole second. A file that is not sealed was damaged or cut short, and is made again.
-    """
-
-    # What a query needs is in columns. The rest is packed: SQLite takes no half of an emoji.
-    SCHEMA = """
-        PRAGMA page_size = 16384; BEGIN;
-        CREATE TABLE folders (path BLOB PRIMARY KEY, digest INTEGER);
-        CREATE TABLE conversations (key BLOB PRIMARY KEY, folder INTEGER, id TEXT, directory BLOB,
-            heading BLOB, is_unread INTEGER, reading BLOB, facts BLOB);
-        CREATE INDEX by_folder ON conversations (folder);
-        CREATE INDEX by_id ON conversations (id);
-        CREATE INDEX by_directory ON conversations (directory);
-        CREATE INDEX unread ON conversations (is_unread) WHERE is_unread;
-        CREATE TABLE speech (key BLOB, at INTEGER, folded BLOB, PRIMARY KEY (key, at));
-        CREATE TABLE quotes (key BLOB, at INTEGER, plain BLOB, PRIMARY KEY (key, at));
-        CREATE TABLE memos (name BLOB PRIMARY KEY, is_derived INTEGER, value BLOB);
-        COMMIT"""
-    THOROUGH_BYTES = 128 * MB  # so much may be read whole for a listing, to find a buried title
-
-    def __init__(self, problems: list[str]) -> None:
-        roots = "\0".join(agent.root() for agent in AGENTS)
-        self.folder = user_folder("XDG_CACHE_HOME", "~/.cache")
-        self.path = f"{self.folder}/index3-{zlib.crc32(os.fsencode(roots)):08x}.sqlite"
-        self.lock = f"{self.folder}/lock"
-        self.problems = problems
-        self.stored = True  # else it is in memory
-        self.is_new = False  # whether it has been thrown away once already
-        self.connection: sqlite3.Connection | None = None
-        self.updates: list[Callable[[], None]] = []  # to be repeated if it has to be made again
-
-    @staticmethod
-    def encoded(text: str) -> bytes:
-        return text.encode(errors="surrogatepass")
-
-    def is_sealed(self) -> bool:
-        stamp = stamp_of(self.path)
-        return bool(stamp and stamp[SIZE] and stamp[MODIFIED] % 10**9 == 0)
-
-    def connect(self) -> sqlite3.Connection:
-        import sqlite3
-
-        self.connection = sqlite3.connect(
-            self.path if self.stored else ":memory:", timeout=5, check_same_thread=False
-        )
-        self.connection.executescript(
-            "PRAGMA secure_delete = ON; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY"
-        )
-        if not self.stored:
-            self.connection.executescript(self.SCHEMA)
-        return self.connection
-
-    @property
-    def database(self) -> sqlite3.Connection:
-        if not self.connection and self.stored and not self.is_sealed():
-            if not exists(self.path) or not is_locked(self.lock):
-                with self.writing():
-                    pass
-        return self.connection or self.connect()
-
-    def close(self) -> None:
-        if self.connection:
-            self.connection.close()
-            self.connection = None
-
-    def __del__(self) -> None:
-        self.close()
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        if not self.stored:
-            yield
-            return
-        make_private_folder(dirname(self.folder))
-        make_private_folder(self.folder)
-        with locked(self.lock, 5):
-            if not self.is_sealed():
-                if self.connection:
-                    raise OSError(errno.EIO, "changed by another", self.path)
-                for name in list_folder(self.folder):  # an older orc's has the same text
-                    if name.startswith(("index-", "index2-", "1-", basename(self.path))):
-                        remove_tree(f"{self.folder}/{name}")
-                write_file(self.path, b"", durable=False)
-                self.connect().executescript(self.SCHEMA)
-            if not self.connection:
-                self.connect()
-            try:
-                yield
-            except KeyboardInterrupt:  # each transaction is whole
-                os.utime(self.path, (int(time.time()),) * 2)
-                raise
-            os.utime(self.path, (int(time.time()),) * 2)
-
-    def attempt(self, work: Callable[[], T]) -> T:
-        """A damaged file is made again; one that cannot be had is done without."""
-        import sqlite3
-
-        updates: list[Callable[[], None]] = []
-        while True:
-            try:
-                for update in updates:
-                    update()
-                return work()
-            except (OSError, OrcError, sqlite3.OperationalError, sqlite3.DatabaseError) as error:
-                if not self.stored or isinstance(error, sqlite3.ProgrammingError):
-                    raise
-                self.close()
-                if self.is_new or "locked" in str(error):
-                    self.stored = False
-                else:
-                    self.is_new = True
-                    with suppress(OSError):
-                        os.unlink(self.path)
-                updates = self.updates
-
-    def select(self, sql: str, *values: Any) -> list[Any]:
-        return self.attempt(lambda: self.database.execute(sql, values).fetchall())
-
-    def update(self, work: Callable[[], None]) -> None:
-        self.attempt(work)
-        self.updates.append(work)
-
-    def recall(self, name: str) -> Any:
-        rows = self.select("SELECT value FROM memos WHERE name = ?", self.encoded(name))
-        if rows:
-            return marshal.loads(rows[0][0])
-        return None
-
-    def remember(self, name: str, value: Any, is_derived: bool = False) -> None:
-        """What `is_derived` from the conversations goes when any of them changes."""
-
-        def write() -> None:
-            row = self.encoded(name), is_derived, marshal.dumps(value)
-            with self.writing(), self.database as database:
-                database.execute("REPLACE INTO memos VALUES (?, ?, ?)", row)
-
-        self.attempt(write)
-
-    def sync(
-        self, folders: Callable[[], Iterable[Folder]], speech: bool, progress: Progress
-    ) -> None:
-        """Take these for all the folders that there are, and read what has changed in them."""
-
-        def work() -> None:
-            known = dict(self.database.execute("SELECT path, digest FROM folders"))
-            changed = {}
-            for folder in folders():
-                path = self.encoded(folder.path)
-                digest = digest_of(folder.stamp)
-                if known.pop(path, None) != digest:
-                    changed[path] = folder, digest
-            for path in known:
-                changed[path] = Folder("", None, list), 0
-            if changed:
-                with self.writing():
-                    self.take_in(changed, speech, progress)
-
-        self.update(work)
-
-    def take_in(
-        self, changed: dict[bytes, tuple[Folder, int]], speech: bool, progress: Progress
-    ) -> None:
-        jobs = []
-        gone = []
-        before = len(self.problems)
-        for path, (folder, _) in changed.items():
-            sql = "SELECT key, reading, facts FROM conversations WHERE folder = ?"
-            number = digest_of(path)
-            known = {key: rest for key, *rest in self.database.execute(sql, [number])}
-            for ref in folder.refs():
-                key = self.encoded(f"{ref.id} {ref.location}")
-                reading, facts = known.pop(key, (None, None))
-                if not facts or marshal.loads(facts)[1] != ref.values():
-                    jobs.append(Job(key, number, ref, reading, speech))
-            gone += [(key,) for key in known]
-        with self.database as database:
-            database.executemany(
-                "REPLACE INTO folders VALUES (?, NULL)", ([path] for path in changed)
-            )
-            for table in ("conversations", "speech", "quotes"):
-                database.executemany(f"DELETE FROM {table} WHERE key = ?", gone)
-            if gone:
-                database.execute("DELETE FROM memos WHERE is_derived")
-        size = sum(job.ref.stamp[SIZE] for job in jobs if AGENTS[job.ref.agent].appends)
-        for job in jobs:
-            job.thorough = not speech and size < self.THOROUGH_BYTES
-        self.run(jobs, progress)
-        with self.database as database:
-            for path, (folder, digest) in changed.items():
-                if not folder.path:
-                    database.execute("DELETE FROM folders WHERE path = ?", [path])
-                elif len(self.problems) == before:  # else they are met, and told, again next time
-                    database.execute("REPLACE INTO folders VALUES (?, ?)", (path, digest))
-
-    def run(self, jobs: list[Job], progress: Progress) -> None:
-        forgotten = self.forgotten_ids() if jobs else set()
-        for job in jobs:
-            job.is_forgotten = job.ref.id in forgotten
-
-        def cost(job: Job) -> float:
-            effort = AGENTS[job.ref.agent].effort(job.ref)
-            if job.speech and not job.earlier:
-                return effort
-            return min(effort, 2e-4)
-
-        for batch in Workers(Job.run, jobs, list(map(cost, jobs))).results(progress):
-            rows = []
-            with self.database as database:
-                database.execute("DELETE FROM memos WHERE is_derived")
-                for job, result in batch:
-                    if isinstance(result, str):
-                        self.problems.append(result)
-                        database.execute("DELETE FROM conversations WHERE key = ?", [job.key])
-                        self.store_speech(job, 0, [])
-                    else:
-                        rows.append(result[0])
-                        self.store_speech(job, *result[1:])
-                database.executemany(
-                    "REPLACE INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows
-                )
-
-    @staticmethod
-    def forgotten_ids() -> set[str]:
-        with ignoring_errors():  # a listing reports that
-            return Marks.forgotten_ids()
-        return set()
-
-    @staticmethod
-    def delete_all() -> None:
-        """Delete the index of every agent home. The next listing builds it again."""
-        folder = user_folder("XDG_CACHE_HOME", "~/.cache")
-        for name in (name for name in list_folder(folder) if name.startswith("index")):
-            remove_tree(f"{folder}/{name}")
-
-    def verify(self, keys: Iterable[bytes], progress: Progress) -> bool:
-        """Read again, whole, those transcripts of which only the end was read. Return if any was.
-
-        The user may have removed text from the earlier part, and a search must not show it.
-        """
-        jobs = []
-        for key in keys:
-            sql = "SELECT folder, reading, facts FROM conversations WHERE key = ?"
-            for folder, reading, facts in self.select(sql, key):
-                if reading and Reading(*marshal.loads(reading)).is_extended:
-                    whole = Reading((0, 0, 0, 0), 0, 0, {})
-                    ref = Ref(*marshal.loads(facts)[1])
-                    jobs.append(Job(key, folder, ref, marshal.dumps(whole.values()), True))
-
-        def work() -> None:
-            with self.writing():
-                self.run(jobs, progress)
-
-        if jobs:
-            self.update(work)
-        return bool(jobs)
-
-    def store_speech(self, job: Job, void: int, passages: list[tuple[int, bytes, bytes]]) -> None:
-        for table in ("speech", "quotes") if job.earlier else ():
-            self.database.execute(f"DELETE FROM {table} WHERE key = ? AND at >= ?", (job.key, void))
-        for at, folded, plain in passages:
-            self.database.execute("REPLACE INTO speech VALUES (?, ?, ?)", (job.key, at, folded))
-            self.database.execute("REPLACE INTO quotes VALUES (?, ?, ?)", (job.key, at, plain))
-
-    def read_speech(self, wanted: Callable[[Facts], bool], progress: Progress) -> None:
-        """Of those that are wanted, and have said something since they were last read."""
-
-        def unread() -> list[Job]:
-            sql = "SELECT folder, reading, facts FROM conversations WHERE is_unread"
-            rows = (
-                (folder, reading, marshal.loads(facts))
-                for folder, reading, facts in self.database.execute(sql)
-            )
-            return [
-                Job(facts[0], folder, Ref(*facts[1]), old, True)
-                for folder, old, facts in rows
-                if wanted(facts)
-            ]
-
-        def work() -> None:
-            if unread():
-                with self.writing():
-                    self.run(unread(), progress)
-
-        self.update(work)
-
-    def conversations(self, condition: str = "1", *values: Any) -> Iterator[Facts]:
-        sql = f"SELECT facts FROM conversations WHERE +id NOT NULL AND {condition}"
-        return (marshal.loads(facts) for (facts,) in self.select(sql, *values))
-
-    def having(self, column: str, values: Iterable[Any]) -> list[Facts]:
-        wanted = list(values)
-        found: list[Facts] = []
-        for at in range(0, len(wanted), 500):
-            part = wanted[at : at + 500]
-            found += self.conversations(f"{column} IN ({','.join('?' * len(part))})", *part)
-        return found
-
-    def with_ids(self, ids: Iterable[str]) -> list[Facts]:
-        return self.having(
-            "id", {name.lower() for name in ids if is_os_text(name) and name.isprintable()}
-        )
-
-    def beginning(self, prefix: str) -> list[Facts]:
-        """Those whose id begins so."""
-        if not prefix or not prefix.isascii():
-            return []
-        return list(self.conversations("id BETWEEN ? AND ?", prefix, prefix + "\x7f"))
-
-    def ids_beginning(self, prefix: str) -> list[str]:
-        sql = "SELECT DISTINCT id FROM conversations WHERE id BETWEEN ? AND ?"
-        return [name for (name,) in self.select(sql, prefix, prefix + "\x7f")]
-
-    def directories(self) -> list[str]:
-        """Empty for conversations that name none."""
-        rows = self.select("SELECT DISTINCT directory FROM conversations WHERE directory NOT NULL")
-        return [directory.decode(errors="surrogatepass") for (directory,) in rows]
-
-    def saying(self, word: bytes) -> dict[bytes, int]:
-        """The key of each conversation with that folded word, and the place of a passage."""
-        return dict(
-            reversed(self.select("SELECT key, at FROM speech WHERE instr(folded, ?)", word))
-        )
-
-    def titled(self, word: bytes) -> set[bytes]:
-        return {
-            key
-            for (key,) in self.select("SELECT key FROM conversations WHERE instr(heading, ?)", word)
-        }
-
-    def turns_with(self, key: bytes, words: list[bytes]) -> Iterator[str]:
-        """Each turn of a conversation that has all those folded words."""
-        sql = "SELECT folded, plain FROM speech JOIN quotes USING (key, at) WHERE key = ?"
-        sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at"
-        for folded, plain in self.select(sql, key, *words):
-            for searched, turn in zip(folded.split(b"\0"), plain.split(b"\0")):
-                if all(word in searched for word in words):
-                    yield turn.decode()
-
-    def turn_with(self, key: bytes, at: int, word: bytes) -> str:
-        """The turn that has a folded word, in the passage at that place."""
-        sql = (
-            "SELECT folded, plain FROM speech JOIN quotes USING (key, at) WHERE key = ? AND at = ?"
-        )
-        for folded, plain in self.select(sql, key, at):
-            number = folded.count(b"\0", 0, max(folded.find(word), 0))
-            return str(plain.split(b"\0", number + 1)[number].decode())
-        return ""
-
-    def words(self, keys: set[bytes] | None) -> str:
-        """Every distinct word of those conversations, or of all, folded, one on each line."""
-
-        def collect() -> str:
-            table = bytes(b if b > 127 or chr(b).isalnum() or b == 95 else 32 for b in range(256))
-            found: set[bytes] = set()
-            sql = "SELECT key, folded FROM speech UNION ALL SELECT key, heading FROM conversations"
-            for key, folded in self.database.execute(sql):
-                if folded and (keys is None or key in keys):
-                    found.update(folded.translate(table).split())
-            return b"\n".join(word for word in found if 3 <= len(word) <= 80).decode()
-
-        name = f"words {keys and digest_of(sorted(keys))}"
-        words: str | None = self.recall(name)
-        if words is None:
-            words = self.attempt(collect)
-            self.remember(name, words, is_derived=True)
-        return words
-
-    def tasks(self, store: Store) -> Iterator[tuple[str, Task | Exception]]:
-        """Each id with its task less the bulky fields, or the error that reading it gave.
-
-        Parsing 500 states takes half a second.
-        """
-        names = store.names()
-        memo = f"tasks {store.root} {' '.join(vars(Task('', '')))}"
-        old = (names and self.recall(memo)) or {}
-        new = {}
-        for name in names:
-            known, facts = old.get(name, (None, {}))
-            try:
-                stamp = file_stamp(os.stat(store.path(name)))
-                if stamp == known:
-                    task = Task(name, store.root)
-                    vars(task).update(facts)
-                else:
-                    task = store.load(name)
-                    blank = vars(Task(name, store.root))
-                    light = vars(task).keys() - {"document", *Task.fields("bulky")}
-                    facts = {key: vars(task)[key] for key in light if vars(task)[key] != blank[key]}
-            except EXPECTED as error:
-                yield name, error
-                continue
-            if task.status not in ("running", "interrupted"):  # those depend on the lease too
-                new[name] = stamp, facts
-            yield name, task
-        if new != old:
-            self.remember(memo, new)
-
-
-# Library ##########################################################################################
+# Catalog ##########################################################################################
 
 
 class Filter(Record):
@@ -11832,8 +11919,8 @@ class Filter(Record):
     def typed(cls, agent: str | None, since: str | None, until: str | None) -> Filter:
         return cls(
             agent and AGENTS.named("agent", agent).name,
-            since and As.option("since", lambda text: typed_time(text, False), since),
-            until and As.option("until", lambda text: typed_time(text, True), until),
+            since and Validators.option("since", lambda text: typed_time(text, False), since),
+            until and Validators.option("until", lambda text: typed_time(text, True), until),
         )
 
     def __bool__(self) -> bool:
@@ -11844,8 +11931,8 @@ class Filter(Record):
         return in_time and self.agent in (None, "", row.agent)
 
 
-class Sightings:
-    """The conversations that orc last saw open, of clients that leave no sign of a crash."""
+class RecentlyOpen:
+    """The sessions that orc last saw open, of agents that leave no sign of a crash."""
 
     DAYS = 14
 
@@ -11853,15 +11940,15 @@ class Sightings:
         self.path = f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/open-1.json"
         self.seen = peek_json(self.path)
 
-    def note(self, clients: list[Presence]) -> None:
+    def note(self, clients: list[RunningAgent]) -> None:
         """One that is gone while the shell that started it lives on was left on purpose.
 
-        A client that was started with one conversation may have gone on to another, so both count.
+        An agent that was started with one session may have gone on to another, so both count.
         """
         table = processes()
         now = {}
         for name, facts in self.seen.items():
-            is_recent = member(facts, "day", int) > time.time() // DAY - self.DAYS
+            is_recent = get_typed(facts, "day", int) > time.time() // DAY - self.DAYS
             if is_recent and not table.is_same(facts.get("shell"), facts.get("start")):
                 now[name] = facts
         taken = {each.session_id for each in clients}
@@ -11885,13 +11972,13 @@ class Sightings:
                     write_file(temporary, json.dumps(now).encode())
 
 
-class Library:
+class SessionCatalog:
     """One look at the sessions of the current project, or of every project.
 
     It reads nothing until it is asked, and then only what the answer needs.
     """
 
-    FEW = 20  # conversations: enough for a first screen
+    FEW = 20  # sessions: enough for a first screen
     SHORTEST_FAR_PREFIX = 8
 
     def __init__(
@@ -11907,25 +11994,25 @@ class Library:
         self.progress = progress
         self.notes: list[str] = []  # about files that could not be read
         self.index = Index(self.notes)
-        self.locate = functools.cache(Place.of)
+        self.locate = functools.cache(RepoLocation.of)
         self.rows = functools.cache(self.find_rows)
         self.real = functools.cache(real_path)
         self.place = functools.cache(self.find_place)
-        self.linked = functools.cache(Place.worktree_records)
+        self.linked = functools.cache(RepoLocation.worktree_records)
         self.retention = functools.cache(lambda name: AGENTS[name].shortest_retention(self.homes()))
         self.root = self.locate(here).root
-        self.store = Store.around(here)
+        self.store = TaskStore.around(here)
         self.now = time.time()
         self.backups = BackupStore()
-        self.trouble = ""  # why it cannot keep conversations
+        self.trouble = ""  # why it cannot keep sessions
         self.is_synced = False
-        self.few: list[Facts] = []  # all that a glance sees
-        self.owners: dict[str, Session] = {}  # a conversation's id: its task's row
+        self.few: list[IndexRecord] = []  # all that a glance sees
+        self.owners: dict[str, Session] = {}  # a session's id: its task's row
         self.imported: set[str] = set()  # keys of orbital's rows that are tasks now
 
     @classmethod
-    def glance(cls, here: str, everywhere: bool) -> Library | None:
-        """One that sees only the newest conversations. None if there are but few anyway."""
+    def glance(cls, here: str, everywhere: bool) -> SessionCatalog | None:
+        """One that sees only the newest sessions. None if there are but few anyway."""
         library = cls(here, everywhere)
         near = "" if everywhere else library.root or here
         refs = [ref for agent in AGENTS for ref in itertools.islice(agent.newest(near), cls.FEW)]
@@ -11943,7 +12030,7 @@ class Library:
     @cached_property
     def marks(self) -> Json:
         try:
-            return Marks.read()
+            return UserState.read()
         except EXPECTED as error:
             self.notes.append(explain(error))
             return {}
@@ -11951,13 +12038,13 @@ class Library:
     @cached_property
     def registered(self) -> list[str]:
         """This project, and those that have tasks."""
-        others = filter(isdir, member(self.marks, "projects", dict))
+        others = filter(isdir, get_typed(self.marks, "projects", dict))
         return list(dict.fromkeys([self.store.root, *others]))
 
     @cached_property
-    def clients(self) -> list[Presence]:
+    def clients(self) -> list[RunningAgent]:
         found = AGENTS.presences()
-        Sightings().note(found)
+        RecentlyOpen().note(found)
         return found
 
     @cached_property
@@ -11968,7 +12055,7 @@ class Library:
     def perhaps_live(self) -> dict[str, int]:
         return {name: each.pid for each in self.clients for name in each.perhaps}
 
-    def scan(self, agent: Agent) -> list[Folder]:
+    def scan(self, agent: Agent) -> list[TranscriptGroup]:
         try:
             return list(agent.scan(agent.root(), self.notes))
         except OSError as error:
@@ -11977,10 +12064,10 @@ class Library:
 
     @cached_property
     def kept(self) -> set[str]:
-        """The pinned sessions, by `Ref.id`."""
+        """The pinned sessions, by `TranscriptRef.id`."""
         return self.backups.pinned
 
-    def back_up(self) -> dict[str, list[Folder] | None]:
+    def back_up(self) -> dict[str, list[TranscriptGroup] | None]:
         """Back up what has changed. Return the agents' folders, if they need no second scan."""
 
         def homes() -> set[str]:
@@ -11998,7 +12085,7 @@ class Library:
                 scanned[agent.name] = self.backups.sync(agent, self.notes, functools.cache(homes))
             except EXPECTED as error:
                 self.trouble = (
-                    f"conversations cannot be kept from their clients' clean-up. {explain(error)}"
+                    f"sessions cannot be kept from their agents' clean-up. {explain(error)}"
                 )
         return scanned
 
@@ -12010,9 +12097,9 @@ class Library:
         return list(self.backups.news())
 
     def synced(self, speech: bool = False) -> Index:
-        """The index, once it has caught up with the clients' folders and with the copies."""
+        """The index, once it has caught up with the agents' folders and with the copies."""
 
-        def folders() -> Iterator[Folder]:
+        def folders() -> Iterator[TranscriptGroup]:
             for agent in AGENTS:
                 yield from scanned.pop(agent.name, None) or self.scan(agent)
             yield from self.backups.folders()
@@ -12034,17 +12121,19 @@ class Library:
         return list(dict.fromkeys([*self.registered, *roots]))
 
     def homes(self) -> set[str]:
-        """Where a client may be started."""
+        """Where an agent may be started."""
         return {self.here, *self.folders, *self.projects}
 
     def known_folders(self) -> list[str]:
         above = [self.here, *reversed(folders_above(self.here)[1:])]
         return [*above, *self.linked(self.store.root), *self.registered, *self.folders]
 
-    def find_place(self, directory: str | None, branch: str | None, origin: str | None) -> Place:
+    def find_place(
+        self, directory: str | None, branch: str | None, origin: str | None
+    ) -> RepoLocation:
         """`locate`, which also finds the repository of a deleted worktree that lay outside it."""
         if not directory:
-            return Place(problem="It records no directory")
+            return RepoLocation(problem="It records no directory")
         place = self.locate(directory)
         if place.worktree or (place.root and not place.problem):
             return place
@@ -12054,12 +12143,12 @@ class Library:
         for root in self.projects:
             for top in self.linked(root):
                 if is_within(real, top):
-                    return Place.lost(root, top)
+                    return RepoLocation.lost(root, top)
         root = (origin and self.locate(origin).root) or ""
         if not root and self.root and branch and self.was_worktree(self.root, real, place, branch):
             root = self.root
         if root:
-            return Place.lost(root, directory)
+            return RepoLocation.lost(root, directory)
         return place
 
     @cached_property
@@ -12067,7 +12156,7 @@ class Library:
         repo = Repo(self.store.root)
         return repo.branches() - {"main", "master", repo.branch()}
 
-    def was_worktree(self, root: str, folder: str, place: Place, branch: str) -> bool:
+    def was_worktree(self, root: str, folder: str, place: RepoLocation, branch: str) -> bool:
         """After `git worktree remove` only its branch still ties a folder to its repository."""
         beside = not place.root and is_within(folder, dirname(root))
         inside = place.root == root and is_within(folder, f"{root}/.worktrees")
@@ -12087,26 +12176,26 @@ class Library:
 
     def present_folder(self, session_id: str, directory: str) -> str:
         """The folder, or where the user said to find it once it was gone."""
-        moves = member(self.marks, "moved", dict)
+        moves = get_typed(self.marks, "moved", dict)
         for _ in moves:
             if not self.locate(directory).problem:
                 break
             old = max((f for f in moves if is_within(directory, f)), key=len, default=None)
-            if member(moves, session_id, str) not in ("", directory):
+            if get_typed(moves, session_id, str) not in ("", directory):
                 directory = moves[session_id]
             elif old:
-                directory = member(moves, old, str) + directory[len(old) :]
+                directory = get_typed(moves, old, str) + directory[len(old) :]
         return directory
 
-    def remedies(self, place: Place, branch: str | None) -> tuple[str, ...]:
-        """The ways back for a conversation whose folder has a problem."""
+    def remedies(self, place: RepoLocation, branch: str | None) -> tuple[str, ...]:
+        """The ways back for a session whose folder has a problem."""
         ways = ["move", "remove"]
         if place.root and isdir(place.root):
             ways.insert(0, "main")
             if (
                 place.problem != FOLDER_GONE
                 and branch
-                and Place.may_have_branch(place.root, branch)
+                and RepoLocation.may_have_branch(place.root, branch)
             ):
                 ways.insert(0, "rebuild")
         return tuple(ways)
@@ -12117,17 +12206,17 @@ class Library:
 
     @cached_property
     def forgotten(self) -> Json:
-        return member(self.marks, "forgotten", dict)
+        return get_typed(self.marks, "forgotten", dict)
 
     @cached_property
     def is_safe(self) -> dict[str, bool]:
-        """For each agent, whether its conversations outlast its clean-up. A glance cannot tell."""
+        """For each agent, whether its sessions outlast its clean-up. A glance cannot tell."""
         safe = {
             agent.name: bool(self.few) or agent.usual_retention == float("inf") for agent in AGENTS
         }
         return {**safe, **dict.fromkeys(self.backups.automatic, True)}
 
-    def expiry_warning(self, ref: Ref, row: Session) -> str | None:
+    def expiry_warning(self, ref: TranscriptRef, row: Session) -> str | None:
         days = (
             self.retention(ref.agent)
             - (self.now - AGENTS[ref.agent].last_use(ref, row.updated_at)) / DAY
@@ -12150,7 +12239,7 @@ class Library:
             return {}
         return self.index.recall("verdicts") or {}
 
-    def note_verdicts(self, found: dict[Ref, list[Finding]]) -> None:
+    def note_verdicts(self, found: dict[TranscriptRef, list[Finding]]) -> None:
         verdicts = dict(self.verdicts)
         for ref, findings in found.items():
             report = Report(ref.id, findings)
@@ -12161,7 +12250,7 @@ class Library:
             self.verdicts = {path: each for path, each in verdicts.items() if exists(path)}
             self.index.remember("verdicts", self.verdicts)
 
-    def judge(self, row: Session, ref: Ref, damage: str) -> None:
+    def judge(self, row: Session, ref: TranscriptRef, damage: str) -> None:
         """By a check of its file as it is now; else by the `damage` that its summary shows."""
         verdict = self.verdicts.get(ref.location)
         if verdict and verdict[0] == ref.stamp[:CHANGED]:
@@ -12171,8 +12260,8 @@ class Library:
         if damage and row.session_id not in self.live:  # else its last line may be half written
             row.mark_damage(damage)
 
-    def conversation_row(self, facts: Facts) -> Session:
-        ref = Ref(*facts[1])
+    def conversation_row(self, facts: IndexRecord) -> Session:
+        ref = TranscriptRef(*facts[1])
         name, directory, origin, branch, title, fallback, created_at, updated_at = facts[2][:8]
         damage, is_archived = facts[2][8:]
         agent = AGENTS.by_name[ref.agent]
@@ -12181,7 +12270,7 @@ class Library:
                 summary = agent.summary(ref)
                 fallback = summary and (summary.title or summary.fallback)
         if not directory:
-            told = member(self.marks.get("moved"), name, str)
+            told = get_typed(self.marks.get("moved"), name, str)
             directory = agent.folder_of(ref, self.known_folders) or told or None
         if directory and "moved" in self.marks:
             moved = self.present_folder(name, directory)
@@ -12224,8 +12313,8 @@ class Library:
         self.judge(row, ref, damage)
         return row
 
-    def rows_of(self, conversations: Iterable[Facts]) -> list[Session]:
-        """Two files may hold one conversation; the later one stands for it."""
+    def rows_of(self, conversations: Iterable[IndexRecord]) -> list[Session]:
+        """Two files may hold one session; the later one stands for it."""
         unique: dict[tuple[str, str | None], Session] = {}
         for row in map(self.conversation_row, conversations):
             rival = unique.setdefault((row.id, row.directory), row)
@@ -12243,7 +12332,7 @@ class Library:
                 summary = AGENTS[ref.agent].summary(ref)
                 if summary and not index.with_ids([summary.id]):
                     row = self.conversation_row(
-                        (b"", ref.but(shelved=True).values(), summary.values())
+                        (b"", ref.replace(shelved=True).values(), summary.values())
                     )
                     days = max((entry.removal_time - self.now) / DAY, 1)
                     period = "It" if entry.is_held else f"For {count(round(days), 'day')} more it"
@@ -12263,18 +12352,18 @@ class Library:
         return Session.newest_first(rows + self.vanished_rows())
 
     def with_ids(self, ids: Iterable[str]) -> list[Session]:
-        """The rows of those conversations, wherever they are and whoever has them."""
+        """The rows of those sessions, wherever they are and whoever has them."""
         return self.marked(self.rows_of(self.synced().with_ids(ids)))
 
     def may_be_near(self, directory: str) -> bool:
-        """Where a folder is gone or unknown, only the conversation's row can tell."""
+        """Where a folder is gone or unknown, only the session's row can tell."""
         if not directory or self.locate(directory).problem:
             return True
         if self.root:
             return self.place(directory, None, None).root == self.root
         return self.real(directory) == self.here
 
-    def conversations(self) -> Iterable[Facts]:
+    def conversations(self) -> Iterable[IndexRecord]:
         """At least all that are in sight."""
         if self.few:
             return self.few
@@ -12295,7 +12384,7 @@ class Library:
             f"Permissions were denied, so work may not be done. Allow them{wide} and go on: {line}"
         )
 
-    def task_row(self, store: Store, name: str, task: Task | Exception) -> Session:
+    def task_row(self, store: TaskStore, name: str, task: Task | Exception) -> Session:
         agent = AGENTS.default
         source = store.path(name)
         if isinstance(task, Task):
@@ -12307,7 +12396,9 @@ class Library:
             moment = timestamp(os.path.getmtime(store.path(name, "")), precise=True)
             row = Session(name, "task", name, agent.name, moment, moment, directory=store.root)
             reason = f"Unreadable state: {explain(task)}".replace(f"{store.root}/", "")
-            return row.but(reason=reason, remedies=("remove",), project=store.root, source=source)
+            return row.replace(
+                reason=reason, remedies=("remove",), project=store.root, source=source
+            )
         place = self.locate(task.directory)
         updated = task.updated_at or task.last_activity or timestamp(os.path.getmtime(source))
         row = Session(
@@ -12349,7 +12440,7 @@ class Library:
     def with_merges(self, rows: list[Session]) -> list[Session]:
         """Correct `merged` in the rows of finished tasks, by what git says now."""
         for row in (row for row in rows if row.worktree and row.status == "completed"):
-            store = Store(row.project or "")
+            store = TaskStore(row.project or "")
             with ignoring_errors():
                 task = store.read(row.id)
                 if task.origin:
@@ -12357,10 +12448,10 @@ class Library:
         return rows
 
     def project_rows(self, everywhere: bool) -> list[Session]:
-        """The tasks, which claim their conversations, and what orbital has that is no task yet."""
+        """The tasks, which claim their sessions, and what orbital has that is no task yet."""
         roots = self.projects if everywhere else [self.store.root]
         rows = []
-        for store in (Store(root) for root in roots if os.access(f"{root}/.orc", os.F_OK)):
+        for store in (TaskStore(root) for root in roots if os.access(f"{root}/.orc", os.F_OK)):
             try:
                 rows += [self.task_row(store, *each) for each in self.index.tasks(store)]
             except OSError as error:
@@ -12370,12 +12461,12 @@ class Library:
             summary = Summary(*values)
             row = current[summary.id.lower()]
             if row.status != "running":
-                self.judge(row, Ref(*ref), summary.damage)
+                self.judge(row, TranscriptRef(*ref), summary.damage)
             row.branch = row.branch or summary.branch
             row.updated_at = max(row.updated_at, summary.updated_at)  # typed turns count too
         for root in dict.fromkeys([self.here, *roots]):
             if os.access(f"{root}/.orbital", os.F_OK):
-                home = Store.around(root).root
+                home = TaskStore.around(root).root
                 rows += [
                     r for r in Orbital(root).sessions() if f"{home}:{r.id}" not in self.imported
                 ]
@@ -12383,11 +12474,13 @@ class Library:
 
     @cached_property
     def hidden(self) -> Json:
-        return member(self.marks, "hidden", dict)
+        return get_typed(self.marks, "hidden", dict)
 
     def is_marked(self, row: Session, latest: str = "") -> bool:
         """A row stays hidden until something new happens in it."""
-        return bool(self.hidden) and (latest or row.updated_at) <= member(self.hidden, row.key, str)
+        return bool(self.hidden) and (latest or row.updated_at) <= get_typed(
+            self.hidden, row.key, str
+        )
 
     def marked(self, rows: list[Session]) -> list[Session]:
         for row in rows if self.hidden else ():
@@ -12422,8 +12515,10 @@ class Library:
         own = [facts for facts in self.conversations() if AGENTS[facts[1][0]].is_dear]
         return self.examined(self.in_sight(self.rows_of(own)))
 
-    def dear_findings(self, agent: Agent, refs: list[Ref]) -> dict[Ref, list[Finding]]:
-        """They stand for as long as its store and the conversations' folders do."""
+    def dear_findings(
+        self, agent: Agent, refs: list[TranscriptRef]
+    ) -> dict[TranscriptRef, list[Finding]]:
+        """They stand for as long as its store and the sessions' folders do."""
         gone = [folder for folder in self.folders if self.locate(folder).problem]
         stamp = digest_of(([folder.stamp for folder in agent.scan(agent.root(), [])], gone))
         memo = f"findings {agent.name}"
@@ -12455,7 +12550,7 @@ class Library:
                 found.update(
                     {ref: [Finding("not_examined", "unknown", explain(error))] for ref in own}
                 )
-        missing = Finding("missing", "unknown", "It has no conversation to check.")
+        missing = Finding("missing", "unknown", "It has no session to check.")
         return [Report(row.id, found[ref] if ref else [missing]) for row, ref in zip(rows, refs)]
 
     def check_in_passing(self, rows: Iterable[Session]) -> None:
@@ -12487,14 +12582,14 @@ class Library:
         return rows
 
     @staticmethod
-    def ref_of(row: Session) -> Ref | None:
-        """Where a row's conversation can be read, also a task's."""
+    def ref_of(row: Session) -> TranscriptRef | None:
+        """Where a row's session can be read, also a task's."""
         if row.ref or not row.session_id:
             return row.ref
         return BackupStore().find(AGENTS[row.agent], row.session_id)
 
     def short_id(self, name: str) -> str:
-        """Long enough to fit no other: the ids of some clients begin alike for a minute."""
+        """Long enough to fit no other: the ids of some agents begin alike for a minute."""
         if not is_uuid(name):
             return name
         others = [each for each in self.index.ids_beginning(name[:8]) if each != name]
@@ -12593,7 +12688,7 @@ class Library:
         raise OrcError(problem, "far" if far else "missing")
 
     def find_task(self, text: str) -> Session:
-        """A task, by its name or by one of its conversations."""
+        """A task, by its name or by one of its sessions."""
         try:
             row = self.find(text)
         except OrcError as error:
@@ -12613,7 +12708,7 @@ class Library:
 
 
 class Matches(Record):
-    """Of a query, in one conversation."""
+    """Of a query, in one session."""
 
     offsets: list[int]
     terms: list[str]
@@ -12627,12 +12722,14 @@ class Search:
     MARGIN = 70  # of a snippet
     LIVE_HITS = 500  # the most that the selector or the page takes
 
-    def __init__(self, library: Library, deep: bool = False, limit: int | None = None) -> None:
+    def __init__(
+        self, library: SessionCatalog, deep: bool = False, limit: int | None = None
+    ) -> None:
         self.library = library
         self.deep = deep
         self.limit = limit
         self.spellings: list[str] = []  # those that the last rows were found by
-        self.keys: set[bytes] | None = None  # of the conversations in sight, unless all are
+        self.keys: set[bytes] | None = None  # of the sessions in sight, unless all are
         is_whole = library.everywhere and not library.only
         self.index = library.synced(speech=is_whole)
         self.others = library.project_rows(library.everywhere)
@@ -12647,11 +12744,11 @@ class Search:
         self.index.read_speech(self.is_in_sight, library.progress)
 
     def in_sight(self, rows: list[Session]) -> list[Session]:
-        """What its client has archived is searched too; what the person has hidden is not."""
+        """What its agent has archived is searched too; what the person has hidden is not."""
         library = self.library
         return [row for row in library.in_sight(rows, hidden=True) if not library.is_marked(row)]
 
-    def is_in_sight(self, facts: Facts) -> bool:
+    def is_in_sight(self, facts: IndexRecord) -> bool:
         return self.keys is None or facts[0] in self.keys
 
     def exactly(self, phrases: Sequence[str]) -> list[Session]:
@@ -12670,7 +12767,7 @@ class Search:
             choices = [self.closest_words(p, words) if n % 2 else [p] for n, p in enumerate(pieces)]
             terms.append(list(map("".join, itertools.islice(itertools.product(*choices), 16))))
         if all(terms):
-            return [row.but(approximate=True) for row in self.rows(terms)]
+            return [row.replace(approximate=True) for row in self.rows(terms)]
         return []
 
     def quote(self, key: bytes, at: int, word: str) -> str:
@@ -12689,7 +12786,7 @@ class Search:
         return other()
 
     def holdings(self, terms: list[list[str]]) -> dict[bytes, dict[int, Callable[[], str]]]:
-        """For each conversation and each term that it holds, a way to get the passage."""
+        """For each session and each term that it holds, a way to get the passage."""
         found: dict[bytes, dict[int, Callable[[], str]]] = {}
         for number, term in enumerate(terms):
             for word in term:
@@ -12700,7 +12797,7 @@ class Search:
             self.index.conversations() if self.deep else self.index.with_ids(self.library.forgotten)
         )
         jobs = [
-            (key, Ref(*ref), terms, self.deep)
+            (key, TranscriptRef(*ref), terms, self.deep)
             for key, ref, _ in filter(self.is_in_sight, unindexed)
             if len(found.get(key, ())) < len(terms)
         ]
@@ -12731,7 +12828,7 @@ class Search:
             )
         }
         holders: dict[str, dict[int, Callable[[], str]]] = collections.defaultdict(dict)
-        parts: dict[str, list[bytes]] = collections.defaultdict(list)  # each row's conversations
+        parts: dict[str, list[bytes]] = collections.defaultdict(list)  # each row's sessions
         for key, _, summary in self.index.with_ids(library.owners):
             owner = library.owners[summary[0].lower()].key
             holders[owner].update(held.get(key, {}))
@@ -12755,7 +12852,7 @@ class Search:
                 other = holders[row.key][missing[0]]
                 spoken.append((row, partial(self.best_quote, parts[row.key], words, other)))
         shown = [*titled, *spoken][: self.limit]
-        return library.examined([row.but(snippet=cut()) for row, cut in shown])
+        return library.examined([row.replace(snippet=cut()) for row, cut in shown])
 
     @staticmethod
     def folded_offset(text: str, position: int) -> int:
@@ -12829,16 +12926,16 @@ class Search:
 
     @staticmethod
     def plain_turns(path: str) -> Iterator[Turn]:
-        with Lines(path) as lines:
+        with JsonLines(path) as lines:
             yield from (
                 Turn("result", block.decode(errors="replace")) for block in lines.backward()
             )
 
     @staticmethod
     def deep_passages(
-        job: tuple[bytes, Ref, list[list[str]], bool],
+        job: tuple[bytes, TranscriptRef, list[list[str]], bool],
     ) -> tuple[dict[int, str], list[str]]:
-        """For each term that occurs anywhere in a conversation or its subagents, a passage."""
+        """For each term that occurs anywhere in a session or its subagents, a passage."""
         _, ref, terms, is_deep = job
         agent = AGENTS[ref.agent]
         found = dict[int, str]()
@@ -12894,7 +12991,7 @@ class Search:
         return Matches([], spellings)
 
     @staticmethod
-    def apart(library: Library, query: str, nearly: bool = True) -> list[Session]:
+    def apart(library: SessionCatalog, query: str, nearly: bool = True) -> list[Session]:
         """In a process of its own, so that a screen or a server stays quick."""
         request = [
             library.here,
@@ -12912,19 +13009,19 @@ class Search:
     def answer(request: str) -> str:
         """The other end of `apart`."""
         directory, everywhere, only, phrases, nearly = json.loads(request)
-        search = Search(Library(directory, everywhere, Filter(*only)), limit=Search.LIVE_HITS)
+        search = Search(
+            SessionCatalog(directory, everywhere, Filter(*only)), limit=Search.LIVE_HITS
+        )
         rows = search.exactly(phrases)
         if not rows and nearly:
             rows = search.nearly(phrases)
-        return json.dumps([row.but(ref=None).values() for row in rows])
+        return json.dumps([row.replace(ref=None).values() for row in rows])
 
-
-# ==== The Project room ============================================================================
 
 # User commands ####################################################################################
 
 
-class Ran(Record):
+class CommandResult(Record):
     failure: str | None  # in words; None if it succeeded
     output: str  # its end
     stopped: bool = False  # by us, for a pause
@@ -12942,11 +13039,11 @@ class UserCommands:
     }
     OUTPUT_TAIL = 8 * KB
 
-    def __init__(self, store: Store, task: Task) -> None:
+    def __init__(self, store: TaskStore, task: Task) -> None:
         self.store = store
         self.task = task
 
-    def run(self, kind: str, must_stop: Callable[[], bool]) -> Ran:
+    def run(self, kind: str, must_stop: Callable[[], bool]) -> CommandResult:
         import subprocess
         import tempfile
 
@@ -12956,7 +13053,7 @@ class UserCommands:
         folder = task.folder if isdir(task.folder) else self.store.root
         seconds = self.SECONDS[kind]
         with suppress(KeyError, ValueError, OrcError):
-            seconds = As.positive_amount(Repo(folder).settings()["timeout"])
+            seconds = Validators.positive_amount(Repo(folder).settings()["timeout"])
         deadline = time.monotonic() + seconds
         failure = None
         stopped = False
@@ -12984,9 +13081,9 @@ class UserCommands:
         is_missing = process.returncode == 127 or bool(
             failure and text.strip().endswith("Error 127")
         )
-        return Ran(failure, text.strip(), stopped, is_missing)
+        return CommandResult(failure, text.strip(), stopped, is_missing)
 
-    def log(self, kind: str, ran: Ran) -> Json:
+    def log(self, kind: str, ran: CommandResult) -> Json:
         text = f"The {self.NAMES[kind]} {ran.failure or 'succeeded'}: {getattr(self.task, kind)}"
         return self.store.log(
             self.task.id, "ran", text, command=kind, failed=bool(ran.failure), output=ran.output
@@ -13006,7 +13103,7 @@ class UserCommands:
 class Notification:
     """Around a run and its lease, so that the command runs once the task is free to act on."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TaskStore) -> None:
         self.store = store
         self.pending: list[tuple[Task, int | None]] = []
 
@@ -13052,7 +13149,7 @@ class Prompts:
         " `complete` when this phase is done, `continue` when work"
         " remains that you can do in another"
         " turn, or `blocked` when you cannot go on without an answer or a permission; then put the"
-        " question in the summary. Later phases see your summary and not this conversation."
+        " question in the summary. Later phases see your summary and not this session."
     )
 
     def __init__(self, task: Task) -> None:
@@ -13064,7 +13161,7 @@ class Prompts:
         return []
 
     def opening(self, specs: dict[str, str]) -> str:
-        """Never starts with the user's text: the client would run a leading `/clear`."""
+        """Never starts with the user's text: the agent would run a leading `/clear`."""
         task = self.task
         parts = [
             f"You are working on {task.id}, in its {task.phase} phase.",
@@ -13119,10 +13216,10 @@ class Stop(Record):
 class Runner:
     """Drives one task, whose lease its caller holds, until it is complete or has to stop."""
 
-    QUEUE_RETRIES = 10  # told to outwait usage limits, a client would try 300 times
+    QUEUE_RETRIES = 10  # told to outwait usage limits, an agent would try 300 times
     SUMMARY_LIMIT = 16_000
 
-    def __init__(self, store: Store, task: Task, show: Callable[[Json], None]) -> None:
+    def __init__(self, store: TaskStore, task: Task, show: Callable[[Json], None]) -> None:
         self.store = store
         self.task = task
         self.show = show
@@ -13164,11 +13261,11 @@ class Runner:
         return bool(self.request)
 
     def is_overdue(self) -> bool:
-        return self.interrupts > 1 or time.time() >= member(self.request, "deadline", float)
+        return self.interrupts > 1 or time.time() >= get_typed(self.request, "deadline", float)
 
     def requested_stop(self) -> Stop:
         status = self.request.get("status")
-        reason = member(self.request, "reason", str) or None
+        reason = get_typed(self.request, "reason", str) or None
         return Stop(status if status in ("queued", "failed") else "paused", reason)
 
     def run(self) -> Task:
@@ -13181,7 +13278,7 @@ class Runner:
             self.checkpoint(f"after {task.phase}" if stop.status == "completed" else stop.status)
             task.move_to(stop.status, stop.reason)
             if stop.status == "queued":
-                task.not_before = member(self.request, "not_before", str) or None
+                task.not_before = get_typed(self.request, "not_before", str) or None
                 if self.request.get("yields") or not task.queue_order:
                     task.queue_order = time.time_ns()
             self.store.save(task)
@@ -13244,13 +13341,13 @@ class Runner:
             return None
         task.reason = f"{self.agent.label} reached its usage limit, so {agent.label} took over."
         self.checkpoint("usage limit")
-        Retelling.hand_over(task, agent)
+        HandoverTranscript.hand_over(task, agent)
         self.resumed = True
         self.store.save(task)
         self.emit("notice", task.reason)
         return None
 
-    def run_command(self, kind: str) -> Ran:
+    def run_command(self, kind: str) -> CommandResult:
         commands = UserCommands(self.store, self.task)
         self.store.save(self.task)
         self.emit("notice", f"Running the {commands.NAMES[kind]}: {getattr(self.task, kind)}")
@@ -13357,12 +13454,12 @@ class Runner:
         return lead + prompts.opening({name: self.read_spec(name) for name in self.task.specs})
 
     def iterate(self) -> Stop | None:
-        """One call of the client. None means: go on."""
+        """One call of the agent. None means: go on."""
         task = self.task
         agent = self.agent
         pid = agent.open_in(task.session_id)
         if pid:
-            return Stop("paused", f"Its conversation was opened in {agent.label} (pid {pid}).")
+            return Stop("paused", f"Its session was opened in {agent.label} (pid {pid}).")
         ref = task.session_id and self.backups.restore(agent, task.session_id)
         resuming = bool(ref)
         if ref:
@@ -13375,7 +13472,7 @@ class Runner:
         task.last_prompt = clip(prompt, 2000)
         task.last_activity = timestamp()
         self.resumed = False
-        self.store.save(task)  # with the id, before the client can write anything under it
+        self.store.save(task)  # with the id, before the agent can write anything under it
         if resuming or "preset_id" in agent.can:
             self.announce()
         self.emit("phase", phase=task.phase, iteration=task.iteration, limit=self.limit)
@@ -13400,7 +13497,7 @@ class Runner:
         if self.unreported == 1:
             task.tell("Your turn ended without the report. Give it now.")
         elif self.unreported:
-            ending = ending.but(text=ending.text or "It ended without a word.")
+            ending = ending.replace(text=ending.text or "It ended without a word.")
             ending.report = "complete" if task.verify else "blocked"  # the check decides
         if ending.outcome == "answered" and ending.text:
             task.last_summary = clip(ending.text, 2000)
@@ -13411,7 +13508,7 @@ class Runner:
             task.summaries[task.phase] = clip(ending.text, self.SUMMARY_LIMIT)
             task.finished.append(task.phase)
             self.store.save(task)  # now, since a checkpoint can take a while
-            if task.phase != task.phases[-1]:  # the last one waits for the client's closing hooks
+            if task.phase != task.phases[-1]:  # the last one waits for the agent's closing hooks
                 self.checkpoint(f"after {task.phase}")
             return None
         if ending.report == "blocked":
@@ -13423,9 +13520,7 @@ class Runner:
             return self.out_of_budget()
         if ending.outcome == "missing":
             task.start_afresh()
-            self.emit(
-                "notice", f"{self.agent.label} cannot open that conversation. Starting fresh."
-            )
+            self.emit("notice", f"{self.agent.label} cannot open that session. Starting fresh.")
             if iteration.call.resuming:
                 return None
             return Stop("failed", ending.text)
@@ -13448,9 +13543,9 @@ class Runner:
 
 
 class Iteration:
-    """Follows one call of the client: records what it does, and stops it when it must."""
+    """Follows one call of the agent: records what it does, and stops it when it must."""
 
-    def __init__(self, runner: Runner, call: Call) -> None:
+    def __init__(self, runner: Runner, call: TurnRequest) -> None:
         self.runner = runner
         self.call = call
         self.store = runner.store
@@ -13491,7 +13586,7 @@ class Iteration:
             )
         except EXPECTED as error:
             self.shelved = True
-            self.runner.emit("notice", f"No copy of the conversation was kept: {explain(error)}")
+            self.runner.emit("notice", f"No copy of the session was kept: {explain(error)}")
 
     def handle(self, event: Event) -> None:
         runner = self.runner
@@ -13505,7 +13600,7 @@ class Iteration:
         elif event.kind == "denied" and event.text not in self.denied:
             self.denied.append(event.text)
             with suppress(ValueError):
-                task.needs = list(dict.fromkeys(task.needs + As.tools(list(event.rules))))
+                task.needs = list(dict.fromkeys(task.needs + Validators.tools(list(event.rules))))
             task.needs_exactly = list(dict.fromkeys([*task.needs_exactly, *event.exact]))
             runner.emit("denied", event.text, allow=",".join(event.rules))
         elif event.kind == "limit" and task.outlasts_limits:
@@ -13523,7 +13618,7 @@ class Iteration:
             runner.emit("notice", event.text)
 
     def confirm(self, session_id: str, directory: str) -> None:
-        """Take the conversation id and the folder from the client's own report."""
+        """Take the session id and the folder from the agent's own report."""
         task = self.task
         if task.awaits_worktree:
             self.runner.workspace.enter_worktree(directory, partial(self.runner.emit, "notice"))
@@ -13567,13 +13662,13 @@ class Iteration:
             self.runner.emit(event.pop("type"), event.pop("text"), **event)
 
 
-# Writer ###########################################################################################
+# Task access ######################################################################################
 
 
-class Writer:
+class TaskAccess:
     """What all actions on a project's tasks share."""
 
-    def __init__(self, store: Store, notify: Notify = ignore, prefix: str = "") -> None:
+    def __init__(self, store: TaskStore, notify: Notify = ignore, prefix: str = "") -> None:
         """`prefix` names the project, where the person is in another."""
         self.store = store
         self.notify = notify
@@ -13599,7 +13694,7 @@ class Writer:
             self.store.save(task)
 
     @contextlib.contextmanager
-    def changing(self, operation: str, subject: str, **facts: Any) -> Iterator[Change]:
+    def changing(self, operation: str, subject: str, **facts: Any) -> Iterator[Transaction]:
         self.store.create()
         with self.journal.change(operation, subject, projects=[self.store.root], **facts) as change:
             yield change
@@ -13686,7 +13781,7 @@ class Writer:
         pid = AGENTS.of(task).open_in(task.session_id)
         if pid:
             raise OrcError(
-                f"Task {task.id} is currently running: its conversation"
+                f"Task {task.id} is currently running: its session"
                 f" is open in {AGENTS.of(task).label}"
                 f" (pid {pid}). Leave that session first; --force stops only orc's own runner.",
                 "busy",
@@ -13713,7 +13808,9 @@ class Writer:
         workspace = Workspace(task)
         repo = workspace.checkout if task.origin and exists(note) else None
         if repo:
-            commit = As.option(note, As.commit, self.journal.read(note).get("checkpoint"))
+            commit = Validators.option(
+                note, Validators.commit, self.journal.read(note).get("checkpoint")
+            )
             locks = [f"{repo.private}/{name}" for name in list_folder(repo.private)]
             for path in (*locks, f"{repo.common}/refs/heads/{task.branch}.lock"):
                 if path.endswith(".lock"):
@@ -13748,7 +13845,7 @@ class Writer:
         for client in (each for each in AGENTS.presences() if each.pid not in callers):
             is_there = (
                 client.directory
-                and Place.of(real_path(client.directory)).checkout == checkout.folder
+                and RepoLocation.of(real_path(client.directory)).checkout == checkout.folder
             )
             if is_there and (checkout.folder != root or client.state != "idle"):
                 who = f"{AGENTS[client.agent].label} (pid {client.pid})"
@@ -13777,18 +13874,18 @@ if TYPE_CHECKING:
     Consent = Callable[[str], bool]  # to deleting what cannot be saved
 
 
-class Done(Record):
+class ActionResult(Record):
     """What an action did."""
 
     message: str
     undo: str | None = None  # the id of its entry in the journal
 
 
-class FileActions(Writer):
+class FileActions(TaskAccess):
     def undo_line(self, name: str) -> str:
         return f"Undo it with: {self.line('undo', name)}"
 
-    def rewind(self, task: Task, wanted: str | None, proceed: Proceed) -> Done:
+    def rewind(self, task: Task, wanted: str | None, proceed: Proceed) -> ActionResult:
         """The caller holds the lease."""
         workspace = Workspace(task)
         checkout = self.rewindable_checkout(task)
@@ -13799,7 +13896,7 @@ class FileActions(Writer):
         effect, foreign = self.effect_of(reset, stopped, "the task stopped")
         self.notify(f"Rewinding {task.id} to {target} {effect}")
         if not proceed(foreign, reset):
-            return Done("")
+            return ActionResult("")
         with self.changing("rewind", task.id, goal=reset.goal) as change:
             present = workspace.checkpoint("before rewind", change, reset.present)
             if foreign:
@@ -13820,14 +13917,14 @@ class FileActions(Writer):
             self.store.save(task, change)
         self.note(task.id, f"Rewound to {target}.")
         forward = self.line("rewind", task.id, str(present["number"]))
-        return Done(
+        return ActionResult(
             f"{self.undo_line(task.id)}\nThose files stay a checkpoint too: {forward}", change.id
         )
 
-    def remove(self, name: str, force: bool, consent: Consent, batch: str = "") -> Done:
-        """Its conversations stay with the client, hidden. In a shared folder its files stay too."""
+    def remove(self, name: str, force: bool, consent: Consent, batch: str = "") -> ActionResult:
+        """Its sessions stay with the agent, hidden. In a shared folder its files stay too."""
         store = self.store
-        with self.lease(name), self.journal.turn():
+        with self.lease(name), self.journal.locked():
             try:
                 task = store.load(name)
             except OrcError as error:
@@ -13839,7 +13936,7 @@ class FileActions(Writer):
                         f"{store.folder}/{name}.unreadable.yaml", chunks_of(store.path(name))
                     )
                     store.discard(name, change)
-                return Done(
+                return ActionResult(
                     f"Removed {name}. Any worktree that it had is left. {self.undo_line(name)}",
                     change.id,
                 )
@@ -13875,17 +13972,17 @@ class FileActions(Writer):
                     change.mark("hidden", session_id, timestamp(precise=True))
                 store.discard(name, change)
             self.hold_sessions(task, time.time() + Journal.DAYS * DAY)  # as long as undo lasts
-        return Done(
+        return ActionResult(
             f"Removed {name}.{self.deleted_note(dropped)} {self.undo_line(name)}{rescue}", change.id
         )
 
-    def rescue(self, task: Task, commit: str, change: Change) -> str:
+    def rescue(self, task: Task, commit: str, change: Transaction) -> str:
         """Keep a commit of a task that is being removed, for good. Gives its ref."""
         ref = f"refs/orc/removed/{task.id}-{commit[:8]}"
         change.ref(Workspace(task).repo.folder, ref, None, commit)
         return ref
 
-    def discard_checkpoints(self, task: Task, change: Change) -> str:
+    def discard_checkpoints(self, task: Task, change: Transaction) -> str:
         """Gives the way back to those that hold the user's own work."""
         root = Workspace(task).root
         said = ""
@@ -13897,7 +13994,7 @@ class FileActions(Writer):
                 said += f"\nYour own changes that a rewind took away are kept at {ref}."
         return said
 
-    def rescue_work(self, task: Task, change: Change) -> str:
+    def rescue_work(self, task: Task, change: Transaction) -> str:
         """Keep unmerged work for good. Gives the way back to it."""
         root = Workspace(task).repo
         repo = Repo(task.directory)
@@ -13950,7 +14047,7 @@ class FileActions(Writer):
         self, name: str, dry_run: bool, force: bool, consent: Consent, batch: str
     ) -> tuple[int, dict[str, int]] | None:
         """Remove a merged task's worktree. Gives its size, and what was too large to save."""
-        with self.lease(name), self.journal.turn():
+        with self.lease(name), self.journal.locked():
             task = self.store.load(name)
             if not self.is_merged(task):
                 return None
@@ -13958,7 +14055,7 @@ class FileActions(Writer):
             self.refuse_if_shared(task)
             workspace = Workspace(task)
             task.branch = workspace.repo.current_name(task.branch) or task.branch
-            Change.refuse_if_used([task.directory], AGENTS.in_use())
+            Transaction.refuse_if_used([task.directory], AGENTS.in_use())
             size = folder_size(task.directory)
             dropped = self.unsaveable(task, force, consent)
             if dry_run:
@@ -14008,7 +14105,7 @@ class DeliveryOptions(Record):
     batch: str = ""
 
 
-class Delivery(Writer):
+class Delivery(TaskAccess):
     """Merges or pushes one task, with ordinary git commands in the task's own worktree.
 
     The steps are: checkpoint, commit, combine with the base branch (for a merge), verify, publish.
@@ -14016,7 +14113,11 @@ class Delivery(Writer):
     """
 
     def __init__(
-        self, project: Writer, name: str, options: DeliveryOptions, consent: Consent | None = None
+        self,
+        project: TaskAccess,
+        name: str,
+        options: DeliveryOptions,
+        consent: Consent | None = None,
     ) -> None:
         """`consent` asks the user a question. With it, git may use the terminal too."""
         super().__init__(project.store, project.notify, project.prefix)
@@ -14041,7 +14142,7 @@ class Delivery(Writer):
         self.repo = Repo(task.directory)
         self.branch = self.workspace.base or Repo(task.origin).branch() or ""
 
-    def run(self) -> Done:
+    def run(self) -> ActionResult:
         options = self.options
         with self.lease(self.name), contextlib.ExitStack() as locks:
             self.load()
@@ -14063,7 +14164,7 @@ class Delivery(Writer):
         self.note(self.name, done.message)
         return done
 
-    def deliver(self) -> Done:
+    def deliver(self) -> ActionResult:
         task = self.task
         options = self.options
         base = self.root.tip(self.branch)
@@ -14083,7 +14184,7 @@ class Delivery(Writer):
                 or not self.root.changes(changes.start, tree)
                 or self.workspace.is_in(base, changes.start, tree)
             ):
-                return Done(f"{task.id} has nothing that is not already in {self.branch}.")
+                return ActionResult(f"{task.id} has nothing that is not already in {self.branch}.")
             self.refuse_open_conflicts(tree)
             self.refuse_nested_work(staged, changes)
             self.confirm(changes, base)
@@ -14297,7 +14398,7 @@ class Delivery(Writer):
             raise
         remove_file(note)
 
-    def git_as_user(self, *words: str, stdin: str = "") -> Answer:
+    def git_as_user(self, *words: str, stdin: str = "") -> ProcessResult:
         """Run git in the worktree with the user's hooks, signing and credentials.
 
         The hooks are those of the checkout that the task came from, since a worktree lacks those
@@ -14320,10 +14421,10 @@ class Delivery(Writer):
 
     @cached_property
     def hooks_folder(self) -> str:
-        place = Place.of(self.task.origin or "")
+        place = RepoLocation.of(self.task.origin or "")
         return Repo((not place.problem and place.checkout) or self.root.folder).path_of("hooks")
 
-    def refusal(self, verb: str, done: Answer) -> DeliveryFailure:
+    def refusal(self, verb: str, done: ProcessResult) -> DeliveryFailure:
         """Describe a failed `git commit` or `git merge`."""
         skip = self.line(self.options.verb, self.name, "--no-verify")
         output = f"{done.text}\n{done.errors}".strip()
@@ -14418,7 +14519,7 @@ class Delivery(Writer):
         self.workspace.checkpoint("checked", tree=f"{commit}^{{tree}}")
         self.store.save(task)
 
-    def fast_forward(self, base: str, work: str, result: str) -> Done:
+    def fast_forward(self, base: str, work: str, result: str) -> ActionResult:
         """Move the base branch and its checkout to the result, in one transaction."""
         task = self.task
         root = self.root
@@ -14441,7 +14542,7 @@ class Delivery(Writer):
             if top and os.access(f"{self.hooks_folder}/post-merge", os.X_OK):
                 run(f"{self.hooks_folder}/post-merge", "0", directory=top, seconds=None)
         still = "" if task.status == "completed" else f" It is still {task.status}."
-        return Done(f"Merged {task.id} into {self.branch}.{still}", change.id)
+        return ActionResult(f"Merged {task.id} into {self.branch}.{still}", change.id)
 
     def push_target(self) -> tuple[str, str]:
         """Return the remote and the branch to push to. That is never the base branch."""
@@ -14470,7 +14571,7 @@ class Delivery(Writer):
             raise OrcError(f"orc never pushes to the base branch, {name}. {advice}", "usage")
         return remote, name
 
-    def push(self, commit: str, remote: str, branch: str) -> Done:
+    def push(self, commit: str, remote: str, branch: str) -> ActionResult:
         task = self.task
         self.store.save(task)
         local = self.repo.ask("rev-list", "--count", task.base_commit or "", "--not", "--remotes")
@@ -14495,7 +14596,7 @@ class Delivery(Writer):
         task.remote, task.remote_branch, task.pushed = remote, branch, commit
         self.workspace.checkpoint("pushed", None, f"{commit}^{{tree}}", commit)
         self.store.save(task)
-        return Done(f"{output}\nPushed {task.id} to {remote}/{branch}.".strip())
+        return ActionResult(f"{output}\nPushed {task.id} to {remote}/{branch}.".strip())
 
     def record_failure(self, failure: DeliveryFailure) -> OrcError:
         """Store the failure in the task, and with `--resolve`, prepare it for the agent."""
@@ -14535,18 +14636,18 @@ class Delivery(Writer):
 # Undo #############################################################################################
 
 
-class Undo(Writer):
+class Undo(TaskAccess):
     """Takes entries back. Each reversal says what it will do, and builds it if `proceed` agrees."""
 
     TASK_OPERATIONS = ("rm", "clean", "rewind", "merge")
 
-    def __init__(self, store: Store, notify: Notify = ignore, prefix: str = "") -> None:
+    def __init__(self, store: TaskStore, notify: Notify = ignore, prefix: str = "") -> None:
         super().__init__(store, notify, prefix)
         self.problems: list[str] = []
         self.proceed: Callable[[bool], bool] = lambda foreign: True  # hears if later changes go
         self.confirm: Notify = ignore  # raises if the user does not want a branch moved
         self.tips: dict[str, str] = {}  # where branches are once the entries before are undone
-        self.library = Library(store.root, everywhere=True)
+        self.library = SessionCatalog(store.root, everywhere=True)
 
     def journals(self) -> list[Journal]:
         users = Journal(None, AGENTS, self.notify)
@@ -14556,16 +14657,16 @@ class Undo(Writer):
         older.folder = self.store.vault
         return [users, older]
 
-    def projects_of(self, entry: Entry) -> list[str]:
+    def projects_of(self, entry: JournalEntry) -> list[str]:
         """That of what it changed, and that in which the command was given."""
         if entry.journal.folder != data_folder():
             return [self.store.root]
         if "projects" not in entry.facts:  # a repair of version 1
             rows = self.library.with_ids([entry.subject])
-            return [Store.around(row.project or "/").root for row in rows]
+            return [TaskStore.around(row.project or "/").root for row in rows]
         return list(strings_in(entry.facts["projects"]))
 
-    def can_undo(self, entry: Entry) -> bool:
+    def can_undo(self, entry: JournalEntry) -> bool:
         if entry.facts.get("undone") or entry.facts.get("forgotten"):
             return False
         if entry.operation == "repair":
@@ -14576,38 +14677,38 @@ class Undo(Writer):
             is_known = entry.operation == "import" and "swaps" in entry.facts
         return is_known and self.store.root in self.projects_of(entry)
 
-    def entries(self, subject: str | None = None) -> list[Entry]:
+    def entries(self, subject: str | None = None) -> list[JournalEntry]:
         """What can be undone, the newest first: this project's, and repairs of any project."""
         found = [entry for journal in self.journals() for entry in journal.entries(self.problems)]
         found = sorted(filter(self.can_undo, found), key=lambda entry: entry.name, reverse=True)
         lost = (
-            Entry(self.journal, name, {"operation": "lost", "id": name, "batch": "lost"})
+            JournalEntry(self.journal, name, {"operation": "lost", "id": name, "batch": "lost"})
             for name in self.store.lost_names()
         )
         return [
             each for each in (*lost, *found) if subject is None or subject in self.names_in(each)
         ]
 
-    def names_in(self, entry: Entry) -> list[str]:
-        """Of the task and the conversations that it changed."""
-        task = member(entry.facts, "task", str).removeprefix(f"{self.store.root}:")
+    def names_in(self, entry: JournalEntry) -> list[str]:
+        """Of the task and the sessions that it changed."""
+        task = get_typed(entry.facts, "task", str).removeprefix(f"{self.store.root}:")
         names = [entry.subject, task, *strings_in(entry.facts.get("conversations"))]
         for mark in entry.steps("marks"):
             if entry.operation == "rm" and isinstance(mark, list) and mark[:1] == ["hidden"]:
                 names += strings_in(mark[1:2])
         return list(filter(None, names))
 
-    def describe(self, entry: Entry) -> Json:
+    def describe(self, entry: JournalEntry) -> Json:
         return {
             "id": entry.id,
             "operation": entry.operation,
             "subject": entry.subject,
-            "time": member(entry.facts, "time", str) or None,
+            "time": get_typed(entry.facts, "time", str) or None,
             "project": next(iter(self.projects_of(entry)), None),
         }
 
-    def title_of(self, entry: Entry) -> str:
-        """Of the task or the conversation that it changed, if that can still be told."""
+    def title_of(self, entry: JournalEntry) -> str:
+        """Of the task or the session that it changed, if that can still be told."""
         with ignoring_errors():
             if entry.operation == "rm":
                 return self.earlier(entry).title
@@ -14629,7 +14730,7 @@ class Undo(Writer):
         Undo(self.store, said.append).undo(None, entry_id, proceed)
         return "\n".join(said), any(foreign)
 
-    def chosen(self, subject: str | None, entry_id: str | None) -> list[Entry]:
+    def chosen(self, subject: str | None, entry_id: str | None) -> list[JournalEntry]:
         entries = self.entries(subject)
         if entry_id is not None:
             named = next((each for each in entries if each.id == entry_id), None)
@@ -14673,24 +14774,24 @@ class Undo(Writer):
                 ):
                     held.enter_context(self.lease(name))
                 held.enter_context(
-                    self.journal_for(entry).turn(conversations=entry.operation == "import")
+                    self.journal_for(entry).locked(conversations=entry.operation == "import")
                 )
                 if peek_json(f"{entry.folder}/entry.json", 256 * MB).get("undone"):
                     raise OrcError(f"the {entry.operation} of {name} is already undone.", "missing")
                 getattr(self, f"undo_{entry.operation}")(entry)
 
-    def journal_for(self, entry: Entry) -> Journal:
+    def journal_for(self, entry: JournalEntry) -> Journal:
         if entry.operation == "repair":
             return entry.journal
         return self.journal
 
-    def agreed(self, entry: Entry, effect: str, foreign: bool = False) -> bool:
+    def agreed(self, entry: JournalEntry, effect: str, foreign: bool = False) -> bool:
         when = local_time(entry.facts.get("time"))
         self.notify(f"Undoing the {entry.operation} of {entry.subject} ({when}) {effect}")
         return self.proceed(foreign)
 
     @contextlib.contextmanager
-    def undoing(self, entry: Entry) -> Iterator[Change]:
+    def undoing(self, entry: JournalEntry) -> Iterator[Transaction]:
         """A change like any other. The entry's refs stay until it expires."""
         with self.journal_for(entry).change("undo", entry.subject) as change:
             yield change
@@ -14700,15 +14801,15 @@ class Undo(Writer):
         if entry.operation in ("clean", "rewind", "merge"):
             self.note(entry.subject, f"The {entry.operation} was undone.")
 
-    def earlier(self, entry: Entry) -> Task:
+    def earlier(self, entry: JournalEntry) -> Task:
         return self.store.read(entry.subject, f"{entry.folder}/state.yaml")
 
-    def stopped_task(self, entry: Entry) -> Task:
+    def stopped_task(self, entry: JournalEntry) -> Task:
         task = self.store.load(entry.subject)
         self.refuse_if_open(task)
         return task
 
-    def restore_state(self, entry: Entry, present: Task, change: Change) -> None:
+    def restore_state(self, entry: JournalEntry, present: Task, change: Transaction) -> None:
         """Checkpoints and costs that came since are not forgotten."""
         task = self.earlier(entry)
         known = {each["number"] for each in task.checkpoints}
@@ -14728,7 +14829,7 @@ class Undo(Writer):
         task.is_approved = task.is_approved and present.is_approved
         self.store.save(task, change)
 
-    def revive(self, name: str, source: str, change: Change) -> Task:
+    def revive(self, name: str, source: str, change: Transaction) -> Task:
         task = Task(name, self.store.root)
         with suppress(OrcError):  # it was removed unread
             task = self.store.read(name, f"{source}/state.yaml")
@@ -14736,7 +14837,7 @@ class Undo(Writer):
             self.store.revive(name, source, change)
         return task
 
-    def undo_lost(self, entry: Entry) -> None:
+    def undo_lost(self, entry: JournalEntry) -> None:
         """A task that went with `.orc/`."""
         name = entry.subject
         self.notify(f"Undoing the deletion of .orc/ brings back {name}.")
@@ -14754,7 +14855,7 @@ class Undo(Writer):
                 self.backups.restore(AGENTS.of(task, session_id), session_id)
         self.hold_sessions(task)
 
-    def undo_rm(self, entry: Entry) -> None:
+    def undo_rm(self, entry: JournalEntry) -> None:
         worktree = ", with its worktree and branch" if "tip" in entry.facts else ""
         if not self.agreed(entry, f"brings back the task and its log{worktree}."):
             return
@@ -14770,14 +14871,14 @@ class Undo(Writer):
                 change.mark("hidden", session_id, None)
         self.restore_conversations(task)
 
-    def undo_clean(self, entry: Entry) -> None:
+    def undo_clean(self, entry: JournalEntry) -> None:
         task = self.stopped_task(entry)
         if self.agreed(entry, "brings back its worktree and branch."):
             with self.undoing(entry) as change:
                 Workspace(self.earlier(entry)).unstow(entry, change)
                 self.restore_state(entry, task, change)
 
-    def undo_rewind(self, entry: Entry) -> None:
+    def undo_rewind(self, entry: JournalEntry) -> None:
         task = self.stopped_task(entry)
         reset = Reset.plan(self.rewindable_checkout(task), entry.commit("files"))
         effect, foreign = self.effect_of(reset, entry.commit("goal") or task.snapshot, "the rewind")
@@ -14802,7 +14903,9 @@ class Undo(Writer):
                     Workspace(task).realign(change, repo, reset.commit)
                 self.restore_state(entry, task, change)
 
-    def refuse_if_built_on(self, entry: Entry, root: Repo, branch: str, tip: str | None) -> None:
+    def refuse_if_built_on(
+        self, entry: JournalEntry, root: Repo, branch: str, tip: str | None
+    ) -> None:
         base, merged, work = map(entry.commit, ("base", "merged", "work"))
         if tip == merged and not root.git("branch", "--remotes", "--contains", merged):
             return
@@ -14819,7 +14922,7 @@ class Undo(Writer):
             "busy",
         )
 
-    def undo_merge(self, entry: Entry) -> None:
+    def undo_merge(self, entry: JournalEntry) -> None:
         task = self.stopped_task(entry)
         workspace = Workspace(task)
         branch = workspace.base or ""
@@ -14856,20 +14959,20 @@ class Undo(Writer):
             task.base_commit = root.ask("merge-base", base, work) or task.base_commit
             self.store.save(task, change)
 
-    def undo_repair(self, entry: Entry) -> None:
+    def undo_repair(self, entry: JournalEntry) -> None:
         row = self.library.find(entry.subject)
         agent = AGENTS[row.agent]
         agent.refuse_if_open(row.id)
         ref = self.backups.restore(agent, row.id)
         if not ref:
-            raise OrcError(f"the conversation {row.id} is gone.", "missing")
+            raise OrcError(f"the session {row.id} is gone.", "missing")
         agent.unrepair(ref, entry, None)
         if self.agreed(entry, "puts back what it replaced."):
             with self.undoing(entry) as change:
                 agent.unrepair(ref, entry, change)
                 self.backups.follow(agent, row.id, ref.location, change)
 
-    def changed_since(self, entry: Entry) -> list[str]:
+    def changed_since(self, entry: JournalEntry) -> list[str]:
         """What an import put there, and has changed."""
         paths = []
         for swap in entry.steps("swaps"):
@@ -14878,8 +14981,8 @@ class Undo(Writer):
             is_ours = is_within(path, self.store.vault) or is_within(path, self.store.folder)
             if swap["made"] and stamp and list(stamp[SIZE:CHANGED]) != swap["made"] and not is_ours:
                 paths.append(path)
-        top = entry.absolute(member(entry.facts, "worktree", str))
-        if top and not Place.of(top).problem:
+        top = entry.absolute(get_typed(entry.facts, "worktree", str))
+        if top and not RepoLocation.of(top).problem:
             repo = Repo(top)
             paths += [
                 f"{top}/{name}"
@@ -14887,7 +14990,7 @@ class Undo(Writer):
             ]
         return paths
 
-    def undo_import(self, entry: Entry) -> None:
+    def undo_import(self, entry: JournalEntry) -> None:
         agent = AGENTS.named("agent", entry.facts.get("agent"))
         conversations = list(strings_in(entry.facts.get("conversations")))
         for session_id in conversations:
@@ -14902,12 +15005,13 @@ class Undo(Writer):
             change.reverse(entry)
             for session_id in conversations:
                 agent.unplace(entry, session_id, change)
+                self.backups.drop_imported(agent, session_id, entry, change)
 
 
 # Project ##########################################################################################
 
 
-class Step(Record):
+class NextStep(Record):
     """Something to do next. A screen offers its `action` where a listing prints its command."""
 
     LABELS: ClassVar[dict[str, str]] = {
@@ -14939,14 +15043,14 @@ class Step(Record):
         return {**vars(self), "label": self.label}
 
 
-class Project(Writer):
+class Project(TaskAccess):
     """A project's tasks. The command line, the selector and the page all act through this."""
 
     @classmethod
-    def of(cls, library: Library, row: Session, notify: Notify = ignore) -> Project:
+    def of(cls, library: SessionCatalog, row: Session, notify: Notify = ignore) -> Project:
         """That of a task's row, as seen from where the library is."""
         prefix = library.handles([row])[0].removesuffix(row.id)
-        return cls(Store(row.project or ""), notify, prefix)
+        return cls(TaskStore(row.project or ""), notify, prefix)
 
     @property
     def files(self) -> FileActions:
@@ -14961,9 +15065,9 @@ class Project(Writer):
     @staticmethod
     def recover_all(here: str, notify: Notify) -> None:
         """Before any command: finish or roll back what was cut short, in any project."""
-        roots: list[str | None] = [None, Place.of(here).root]
+        roots: list[str | None] = [None, RepoLocation.of(here).root]
         with ignoring_errors():
-            roots += Marks.table("projects")
+            roots += UserState.table("projects")
             if roots[2:]:
                 Approval.upgrade_time()
         for root in dict.fromkeys(roots):
@@ -14971,7 +15075,7 @@ class Project(Writer):
                 journal = Journal(root, AGENTS, notify)
                 journal.recover()
                 for name in filter(task_name, list_folder(f"{journal.folder}/delivering")):
-                    writer = Writer(Store(root or ""), notify)
+                    writer = TaskAccess(TaskStore(root or ""), notify)
                     if not writer.store.holder(name) and not writer.store.is_vacant(name):
                         with writer.lease(name):
                             writer.restore_interrupted(writer.store.load(name))
@@ -14991,14 +15095,14 @@ class Project(Writer):
             task.name_worktree()
         self.store.save(task)
         with ignoring_errors():  # only other projects' commands need it
-            Marks.set("projects", self.store.root, "tasks")
+            UserState.set("projects", self.store.root, "tasks")
         return task
 
     @staticmethod
     def defaults(directory: str) -> Json:
         """For a new task there."""
         defaults = Repo(directory).settings()
-        if not Place.of(directory).root:
+        if not RepoLocation.of(directory).root:
             defaults.pop("worktree", None)
         return defaults
 
@@ -15011,18 +15115,27 @@ class Project(Writer):
         def path_of(text: str) -> str:
             return real_path(os.path.join(here, expanduser(text)))
 
-        task = Task("", path_of(As.option("directory", As.path, options.get("directory") or "")))
-        task.title = As.message("title", options.get("title"))
+        task = Task(
+            "",
+            path_of(
+                Validators.option("directory", Validators.path, options.get("directory") or "")
+            ),
+        )
+        task.title = Validators.message("title", options.get("title"))
         task.weight = "trivial"
         if not isdir(task.directory):
             raise OrcError(f"{task.directory} is not a directory. Create it, or name another.")
-        root = Place.of(task.directory).root
+        root = RepoLocation.of(task.directory).root
         defaults = self.defaults(task.directory)
         project = self
         if root and root != self.store.root:
-            project = Project(Store(root), self.notify, f"{root}:")
+            project = Project(TaskStore(root), self.notify, f"{root}:")
         checks = {name: each.check for name, each in Task.fields("option").items()}
-        for name, check in {**checks, "allow": As.new_tools, "worktree": As.flag}.items():
+        for name, check in {
+            **checks,
+            "allow": Validators.new_tools,
+            "worktree": Validators.flag,
+        }.items():
             label = name
             value = options.get(name)
             if value is None:
@@ -15030,7 +15143,9 @@ class Project(Writer):
                 value = defaults.get(name)
             if value not in (None, "", [""]):
                 setattr(
-                    task, "isolated" if name == "worktree" else name, As.option(label, check, value)
+                    task,
+                    "isolated" if name == "worktree" else name,
+                    Validators.option(label, check, value),
                 )
         label = "agent" if options.get("agent") else "git config orc.agent"
         names = str(options.get("agent") or defaults.get("agent") or AGENTS.usual().name)
@@ -15044,7 +15159,7 @@ class Project(Writer):
                 for text in AGENTS.permission_notices(agent, agents, task.directory):
                     self.notify(text)
         if options.get("from"):
-            self.start_from(task, As.option("from", As.branch, options["from"]))
+            self.start_from(task, Validators.option("from", Validators.branch, options["from"]))
         if task.isolated and not root:
             advice = "Run `git init` and commit there, or do without a worktree."
             raise OrcError(
@@ -15053,7 +15168,12 @@ class Project(Writer):
         if task.isolated and find_program("git") and not Repo(task.directory).commit_of("HEAD"):
             advice = "Commit there first, or do without a worktree."
             raise OrcError(f"a worktree starts from a commit, and {root} has none. {advice}")
-        for path in map(path_of, As.option("spec", As.several(As.path), options.get("spec") or [])):
+        for path in map(
+            path_of,
+            Validators.option(
+                "spec", Validators.several(Validators.path), options.get("spec") or []
+            ),
+        ):
             if not isfile(path):
                 raise OrcError(f"the spec file {path} was not found. Check its path.")
             read_text(path, Prompts.SPEC_LIMIT)
@@ -15108,24 +15228,24 @@ class Project(Writer):
                 task.branch = repo.branch()
                 task.worktree = re.sub(r"^\W+|[/\0]", "", row.worktree or "") or None
                 with suppress(ValueError):
-                    task.branch = task.branch or As.branch(row.branch or "")
-                    task.base_branch = As.branch(Orbital(home).base_branch(row))
+                    task.branch = task.branch or Validators.branch(row.branch or "")
+                    task.base_branch = Validators.branch(Orbital(home).base_branch(row))
                     task.base_commit = repo.ask("merge-base", task.base_branch, "HEAD")
             paths = [task.directory, *(os.path.join(home, name) for name in row.specs)]
             task.is_approved = not Repo.may_track(home, relpath(row.source, home)) and all(
-                is_within(path, store.root) or Place.of(path).root == store.root
+                is_within(path, store.root) or RepoLocation.of(path).root == store.root
                 for path in map(real_path, paths)
             )
             return self.register(task).id
 
-    def bring_back(self, task: Task, notify: Notify | None = None) -> Ref | None:
-        """The task's conversation, put back if its client has deleted it."""
+    def bring_back(self, task: Task, notify: Notify | None = None) -> TranscriptRef | None:
+        """The task's session, put back if its agent has deleted it."""
         if not task.session_id:
             return None
         return self.backups.restore(AGENTS.of(task), task.session_id, notify or self.notify)
 
     def plan_adoption(self, task: Task, notify: Notify) -> None:
-        """With no stored id, take the folder's latest conversation, unless it is someone else's."""
+        """With no stored id, take the folder's latest session, unless it is someone else's."""
         latest = AGENTS.of(task).latest_in(task.folder)
         owner = next((t.id for t in self.store.tasks() if latest in t.conversations), task.id)
         pid = AGENTS.of(task).open_in(latest)
@@ -15140,7 +15260,7 @@ class Project(Writer):
     def settle_conversation(
         self, task: Task, notify: Notify, if_lost: Callable[[Task], str], proceed: Proceed
     ) -> None:
-        """Make sure that the task has a conversation to go on in, or an id for a new one."""
+        """Make sure that the task has a session to go on in, or an id for a new one."""
         ref = self.bring_back(task, notify)
         summary = ref and AGENTS.of(task).summary(ref)
         spoken_since = summary and summary.updated_at[:19] > (task.last_activity or "9")[:19]
@@ -15171,7 +15291,7 @@ class Project(Writer):
             raise OrcError(f"{task.id} has no checkpoint to rewind to. Start fresh instead.")
         actions = FileActions(self.store, notify, self.prefix)
         notify(actions.rewind(task, str(own[-1]["number"]), proceed).message)
-        task.undone = None  # a new conversation remembers nothing
+        task.undone = None  # a new session remembers nothing
         if task.phase in task.finished and task.pending:
             task.finished.remove(task.phase)
 
@@ -15180,7 +15300,7 @@ class Project(Writer):
             now = f"It is {task.status} now. {task.reason or ''}".strip()
             raise OrcError(f"{task.id} no longer asks that, so nothing was sent. {now}", "changed")
         if options.get("message") is not None:
-            task.tell(As.message("message", options["message"]))
+            task.tell(Validators.message("message", options["message"]))
         elif task.status == "completed" and not (
             any(map(options.get, ("allow", "accept", "setup")))
             or task.pending
@@ -15188,24 +15308,24 @@ class Project(Writer):
         ):
             follow_up = self.line("resume", task.id, "--message", "TEXT")
             raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
-        granted = As.option("allow", As.new_tools, options.get("allow") or [])
+        granted = Validators.option("allow", Validators.new_tools, options.get("allow") or [])
         if granted and task.briefed and task.session_id:
             task.tell(f"These are allowed now, so try again what was denied: {', '.join(granted)}")
         task.allow = list(dict.fromkeys(task.allow + granted))
         task.needs = []
         task.needs_exactly = []
         if options.get("budget") is not None:
-            task.budget = As.option("budget", As.positive_amount, options["budget"])
+            task.budget = Validators.option("budget", Validators.positive_amount, options["budget"])
             task.budget_from = task.cost
         elif task.budget_left <= 0 and not options.get("queued"):
             task.budget_from = task.cost
             notify(f"The budget was spent; granting another ${task.budget:g}.")
         self.refuse_unhonoured(task, [*AGENTS.order(task), self.chosen_agent(task, options)])
         if options.get("verify") is not None:
-            task.verify = As.option("verify", As.command, options["verify"]) or None
+            task.verify = Validators.option("verify", Validators.command, options["verify"]) or None
             task.forget_passes()
         if options.get("setup") is not None:
-            task.setup = As.option("setup", As.command, options["setup"]) or None
+            task.setup = Validators.option("setup", Validators.command, options["setup"]) or None
             task.is_set_up = False
             task.forget_passes()
         if options.get("no_worktree"):
@@ -15268,7 +15388,7 @@ class Project(Writer):
         """Check everything, then mark the task as running. The caller then runs or detaches it.
 
         `options` may have `queued`, and the options of `orc run` and `orc resume`.
-        `if_lost` answers fresh, rewind, cancel or ask when the conversation is gone.
+        `if_lost` answers fresh, rewind, cancel or ask when the session is gone.
         """
         store = self.store
         task = self.store.load(lease.name)
@@ -15290,7 +15410,7 @@ class Project(Writer):
             self.point_out_rivals(task, notify)
         self.settle_conversation(task, notify, if_lost, proceed)
         if agent is not AGENTS.of(task):
-            Retelling.hand_over(task, agent)
+            HandoverTranscript.hand_over(task, agent)
             notices = AGENTS.permission_notices(agent, AGENTS.order(task), task.folder)
             notify(" ".join([f"{agent.label} takes over.", *notices]))
         if not options.get("queued"):
@@ -15322,7 +15442,7 @@ class Project(Writer):
         options: DeliveryOptions,
         consent: Consent | None = None,
         run_task: Callable[[Json], Any] | None = None,
-    ) -> Done:
+    ) -> ActionResult:
         """Merge or push a task. With `resolve`, its agent first fixes what is in the way.
 
         `run_task` runs the task in the foreground. Without it, that and the second attempt go on
@@ -15333,10 +15453,10 @@ class Project(Writer):
         except OrcError as error:
             if error.kind != "conflict" or not options.resolve:
                 raise
-        options = options.but(expect=None, resolve=False)
+        options = options.replace(expect=None, resolve=False)
         if not run_task:
             Project(self.store).start(name, {}, "fresh", delivery=options)
-            return Done(
+            return ActionResult(
                 f"{name}'s agent is fixing it. orc tries to {options.verb} it again afterwards."
             )
         run_task({})
@@ -15344,7 +15464,7 @@ class Project(Writer):
 
     def deliver_resolved(
         self, name: str, options: DeliveryOptions, consent: Consent | None = None
-    ) -> Done:
+    ) -> ActionResult:
         """Try again after the agent's turn. Any failure is stored, since nobody may be watching."""
         if self.store.load(name).status != "completed":
             again = self.line(options.verb, name)
@@ -15399,7 +15519,7 @@ class Project(Writer):
                 self.approve(task, True)
             self.require_approval(task)
             if message is not None:
-                task.tell(As.message("message", message))
+                task.tell(Validators.message("message", message))
             if task.status == "completed":
                 raise OrcError(f"{name} is completed, so there is nothing to queue.")
             if task.status != "queued":
@@ -15436,9 +15556,9 @@ class Project(Writer):
         self.set_aside(task)
 
     def attach(self, name: str, grace: float | None, begins: bool = False) -> Task:
-        """Open the task's conversation in its interactive client, as its only writer."""
+        """Open the task's session in its interactive agent, as its only writer."""
         store = self.store
-        AGENTS.of(store.load(name)).executable()  # which says if the client is missing
+        AGENTS.of(store.load(name)).executable()  # which says if the agent is missing
         with self.lease(name, grace) as lease:
             task = store.load(name)
             self.require_approval(task)
@@ -15450,22 +15570,22 @@ class Project(Writer):
                 self.prepare_for_person(task)
             elif not resuming:
                 raise OrcError(
-                    f"{name} has no conversation to open. Start one: {self.line('run', name)}"
+                    f"{name} has no session to open. Start one: {self.line('run', name)}"
                 )
             if task.status in ("queued", "interrupted"):
                 self.set_aside(task)
             lease.label("attach")
             store.log(name, "notice", f"Opened in interactive {AGENTS.of(task).label}.")
-            with handling_signals(ignore):  # they are the client's to handle; we have yet to save
+            with handling_signals(ignore):  # they are the agent's to handle; we have yet to save
                 for session_id in driver.attach(
-                    Call(task, f"{store.tasks_folder}/{name}", "", resuming)
+                    TurnRequest(task, f"{store.tasks_folder}/{name}", "", resuming)
                 ):
                     if begins and "preset_id" not in AGENTS.of(task).can:
                         task.drop_unused_conversation()
                         begins = False
                     self.backups.hold_for_task(AGENTS.of(task), task.session_id or "")
                     task.use_conversation(session_id, briefed=False)
-                    self.logging(name)(f"Its conversation is now {session_id}.")
+                    self.logging(name)(f"Its session is now {session_id}.")
                 store.save(task)
                 self.backups.hold_for_task(AGENTS.of(task), task.session_id or "")
                 Workspace(task).checkpoint("attached")
@@ -15481,12 +15601,12 @@ class Project(Writer):
             AGENTS.of(task).resume_words(task.session_id, task.folder, False),
         ).line
 
-    def next_steps(self, workspace: Workspace) -> list[Step]:
+    def next_steps(self, workspace: Workspace) -> list[NextStep]:
         """What makes sense now. The first is the task's next step, wherever that is shown."""
         task = workspace.task
 
-        def step(purpose: str, verb: str, *words: str, action: str = "") -> Step:
-            return Step(self.line(verb, task.id, *words), purpose, action or verb)
+        def step(purpose: str, verb: str, *words: str, action: str = "") -> NextStep:
+            return NextStep(self.line(verb, task.id, *words), purpose, action or verb)
 
         if task.status == "running":
             follow = step("Follow", "log", "-f", action="follow")
@@ -15497,7 +15617,10 @@ class Project(Writer):
             return [step("Start it now", "run")]
         if task.status == "queued":
             start = orc_line("queue", "run", directory=self.store.root if self.prefix else None)
-            return [Step(start, "Work through the queue", "dispatch"), step("Start it now", "run")]
+            return [
+                NextStep(start, "Work through the queue", "dispatch"),
+                step("Start it now", "run"),
+            ]
         is_done = task.status == "completed"
         steps = []
         review = workspace.review if is_done and task.origin else None
@@ -15523,7 +15646,7 @@ class Project(Writer):
         steps.insert(0 if task.needs else len(steps), resume)
         line = self.client_line(task)
         if line and (task.briefed or AGENTS.of(task).find(task.session_id or "")):
-            steps.append(Step(line, f"Direct {AGENTS.of(task).label.split()[0]} session"))
+            steps.append(NextStep(line, f"Direct {AGENTS.of(task).label.split()[0]} session"))
         return steps
 
     def describe(self, task: Task) -> Json:
@@ -15589,10 +15712,10 @@ class Project(Writer):
 # Queue ############################################################################################
 
 
-class Watcher:
+class TaskWatcher:
     """A store's tasks, read again only when their files change. Cheap enough to poll."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TaskStore) -> None:
         self.store = store
         self.tasks: dict[str, Task] = {}
         self.errors: dict[str, str] = {}  # of those that cannot be read
@@ -15636,11 +15759,11 @@ class Watcher:
 class Dispatcher:
     """Starts queued tasks. It keeps no state that matters, so any number may run, or be killed."""
 
-    def __init__(self, store: Store, parallel: int, slice_seconds: float | None = None) -> None:
+    def __init__(self, store: TaskStore, parallel: int, slice_seconds: float | None = None) -> None:
         self.store = store
         self.parallel = parallel
         self.slice_seconds = slice_seconds
-        self.watcher = Watcher(store)
+        self.watcher = TaskWatcher(store)
         self.crashes: dict[str, int] = {}
 
     @staticmethod
@@ -15725,7 +15848,7 @@ class Dispatcher:
             return False
         client = self.store.path(name, "client.lease")
         if not exists(client) or os.path.getmtime(client) < began:
-            return False  # however short the slice, it gets to call the client once
+            return False  # however short the slice, it gets to call the agent once
         if not exists(self.store.path(name, "stop")):
             reason = "Its time slice ended while others waited."
             self.store.request_stop(
@@ -15777,12 +15900,10 @@ class Dispatcher:
         return names
 
 
-# ==== The Carry room ==============================================================================
-
 # Archives #########################################################################################
 
 
-class Bounded:
+class BoundedReader:
     """A stream that refuses any one large read, which only a false header could ask for."""
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -15879,7 +16000,7 @@ class Archive:
 
         total = 0
         try:
-            stream: Any = Bounded(gzip.GzipFile("", "rb", fileobj=source))  # type: ignore[arg-type]
+            stream: Any = BoundedReader(gzip.GzipFile("", "rb", fileobj=source))  # type: ignore[arg-type]
             stream.left = MB
             with tarfile.open(None, "r|", stream) as archive:
                 for number, entry in enumerate(archive):
@@ -15920,31 +16041,33 @@ class Archive:
         if manifest.get("version") not in (1, self.VERSION):
             version = one_line(str(manifest.get("version")))[:20]
             raise self.bad(f"its version, {version}, is not one that this orc knows; upgrade orc")
-        work = member(manifest, "work", dict)
+        work = get_typed(manifest, "work", dict)
         try:
-            self.agent = AGENTS[As.choice(AGENTS.by_name)(manifest.get("agent"))]
-            self.ids = As.several(As.text)(manifest.get("conversations") or "")
+            self.agent = AGENTS[Validators.choice(AGENTS.by_name)(manifest.get("agent"))]
+            self.ids = Validators.several(Validators.text)(manifest.get("conversations") or "")
             if not all(map(self.agent.is_id, self.ids)):
-                raise ValueError("a conversation id")
+                raise ValueError("a session id")
             self.head, self.snapshot = (
-                As.commit(work.get(k)) if work else "" for k in ("head", "snapshot")
+                Validators.commit(work.get(k)) if work else "" for k in ("head", "snapshot")
             )
-            self.subfolder = As.subfolder(work["subfolder"]) if work.get("subfolder") else ""
-            self.branch = As.branch(work["branch"]) if work.get("branch") else None
-            self.roots = As.several(As.commit)(work.get("roots") or [])
+            self.subfolder = (
+                Validators.subfolder(work["subfolder"]) if work.get("subfolder") else ""
+            )
+            self.branch = Validators.branch(work["branch"]) if work.get("branch") else None
+            self.roots = Validators.several(Validators.commit)(work.get("roots") or [])
         except ValueError as error:
             raise self.bad(f"its manifest lacks {error}") from None
-        self.repository = clip(one_line(member(work, "repository", str)), 100)
+        self.repository = clip(one_line(get_typed(work, "repository", str)), 100)
         self.task = None
         if exists(f"{folder}/task/state.yaml"):
             self.task = self.read_task()
         self.turns = {name: self.agent.history(self.ref(name)) for name in self.ids}
 
     def read_task(self) -> Task:
-        """It may not lay claim to conversations that are here already."""
+        """It may not lay claim to sessions that are here already."""
         try:
             task = Task.parse(
-                read_text(f"{self.folder}/task/state.yaml", Store.STATE_LIMIT), "", ""
+                read_text(f"{self.folder}/task/state.yaml", TaskStore.STATE_LIMIT), "", ""
             )
         except OrcError as error:
             raise self.bad(f"its task cannot be read ({error})") from None
@@ -15958,10 +16081,10 @@ class Archive:
             task.start_afresh()
         return task
 
-    def ref(self, session_id: str) -> Ref:
+    def ref(self, session_id: str) -> TranscriptRef:
         ref = self.agent.exported(f"{self.folder}/conversations", session_id)
         if not ref:
-            raise self.bad(f"it lacks the conversation {session_id}")
+            raise self.bad(f"it lacks the session {session_id}")
         return ref
 
 
@@ -16012,8 +16135,7 @@ class Manifest(Record):
             f" {'looks like a key' if self.likely_keys == 1 else 'look like keys'}"
         )
         parts.append(
-            "The conversation goes whole, with whatever its tools printed. It and the work have"
-            f" {keys}."
+            f"The session goes whole, with whatever its tools printed. It and the work have {keys}."
         )
         return "\n".join(parts)
 
@@ -16024,7 +16146,7 @@ class Manifest(Record):
         }
 
 
-class Parcel:
+class WorkBundle:
     """The work that travels with a session: commits that no remote has, and uncommitted changes."""
 
     KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY"
@@ -16039,7 +16161,7 @@ class Parcel:
         self.directory = directory
         self.manifest = Manifest()
         self.asked: set[str] = set()  # the files that `--include` names
-        self.place = Place.of(directory)
+        self.place = RepoLocation.of(directory)
         self.is_there = bool(self.place.checkout and not self.place.problem)
         self.repo = Repo((self.place.checkout if self.is_there else self.place.root) or "")
 
@@ -16182,7 +16304,7 @@ class Parcel:
         patch = ("-p", "--cc", "-U0", "--text", "--no-ext-diff", "--no-textconv")
         repo.git("log", *patch, f"--output={folder}/work.patch", *commits, "--not", "--remotes")
         for number, name in enumerate(self.manifest.lfs):
-            Lines.grow_copy(f"{repo.folder}/{name}", f"{folder}/lfs/{number}")
+            JsonLines.grow_copy(f"{repo.folder}/{name}", f"{folder}/lfs/{number}")
         if dry_run:
             return {}
         start = f"refs/orc/export/{os.urandom(4).hex()}"
@@ -16216,10 +16338,10 @@ class Carry:
 
     @property
     def project(self) -> Project:
-        return Project(Store(self.row.project or "/"), self.notify)
+        return Project(TaskStore(self.row.project or "/"), self.notify)
 
-    def restored(self) -> Ref:
-        """Its conversation where its client looks. A kept one is put back first."""
+    def restored(self) -> TranscriptRef:
+        """Its session where its agent looks. A kept one is put back first."""
         row = self.row
         agent = self.agent
         agent.prepare(row.session_id or "")
@@ -16228,18 +16350,18 @@ class Carry:
             advice = "Pick another session."
             if row.kind == "task":
                 advice = f"Go on with: {orc_line('resume', row.id, '--message', 'TEXT')}"
-            raise OrcError(f"the conversation of {row.id} is gone. {advice}")
+            raise OrcError(f"the session of {row.id} is gone. {advice}")
         return ref
 
-    def ready(self) -> Ref:
-        """The same, for its client to open: safe from the next clean-up, and from later ones."""
+    def ready(self) -> TranscriptRef:
+        """The same, for its agent to open: safe from the next clean-up, and from later ones."""
         self.require_approval()
         ref = self.agent.settle(self.restored(), self.row.directory or "")
         self.mend_endangered()
         if self.agent.usual_retention < float("inf"):
             if not self.agent.open_in(self.row.session_id):
                 self.agent.renew(ref)
-            library = Library(self.row.project or "/")
+            library = SessionCatalog(self.row.project or "/")
             library.back_up()
             for text in library.news():
                 self.notify(text)
@@ -16252,9 +16374,9 @@ class Carry:
             self.project.require_approval(task)
 
     def mend_endangered(self) -> None:
-        """Those that its client would delete as it starts in that folder."""
+        """Those that its agent would delete as it starts in that folder."""
         names = self.agent.endangered(self.row.directory or "")
-        for row in Library(self.row.project or "/").with_ids(names) if names else ():
+        for row in SessionCatalog(self.row.project or "/").with_ids(names) if names else ():
             if not row.is_live and Carry(row).repair(False)[1]:
                 self.notify(
                     f'Repaired "{row.caption}", which {self.agent.label} would have deleted.'
@@ -16269,7 +16391,7 @@ class Carry:
     def hide(self, hidden: bool = True) -> None:
         """Until something new happens in it."""
         until = max(self.row.updated_at, timestamp(precise=True))
-        Marks.set("hidden", self.row.key, until if hidden else None)
+        UserState.set("hidden", self.row.key, until if hidden else None)
 
     def rebuild(self) -> None:
         row = self.row
@@ -16279,8 +16401,10 @@ class Carry:
             with self.project.editing(row.id) as task:
                 Workspace(task).mend(self.notify)
             return
-        known = (top for top in Place.worktree_records(root.folder) if is_within(directory, top))
-        place = Place.of(directory)
+        known = (
+            top for top in RepoLocation.worktree_records(root.folder) if is_within(directory, top)
+        )
+        place = RepoLocation.of(directory)
         top = (place.checkout if place.worktree else next(known, None)) or directory
         root.rebuild_worktree(top, row.branch or "")
         root.furnish(top, *self.agent.furnishing(root.folder))
@@ -16300,8 +16424,8 @@ class Carry:
                 task.directory = new
         else:
             self.agent.move(self.row.id, new)
-            Marks.set("moved", moved, new)
-        self.row = self.row.but(directory=new)
+            UserState.set("moved", moved, new)
+        self.row = self.row.replace(directory=new)
 
     def apply_remedy(self, remedy: str, folder: str = "") -> Session | None:
         """Do what the dialog offered. Gives the row to resume, or None once it is removed."""
@@ -16322,18 +16446,16 @@ class Carry:
             self.move(folder.strip(), row.directory or row.id)
         if not isdir(self.row.directory or ""):
             raise OrcError(f"{FOLDER_GONE}: {self.row.directory}. Put it back first.")
-        return self.row.but(reason=None, remedies=())
+        return self.row.replace(reason=None, remedies=())
 
     @property
     def is_last_copy(self) -> bool:
-        """Whether only a shelf still has all of the conversation."""
+        """Whether only a shelf still has all of the session."""
         return bool(self.row.ref and self.row.ref.shelved)
 
     def why_not_kept(self) -> str | None:
         if self.row.kind == "task":
-            return (
-                f"{self.row.id}'s conversations are already kept, for as long as the task exists."
-            )
+            return f"{self.row.id}'s sessions are already kept, for as long as the task exists."
         if not self.row.ref or not self.backups.homes(self.agent):
             return f"{self.row.id} needs no keeping: nothing deletes it unasked."
         return None
@@ -16343,50 +16465,54 @@ class Carry:
         if not ref or self.why_not_kept():
             raise OrcError(self.why_not_kept() or "")
         self.backups.hold(self.agent, ref, pinned=kept)
-        if kept and self.row.id in Marks.table("forgotten"):
-            Marks.set("forgotten", self.row.id, None)
+        if kept and self.row.id in UserState.table("forgotten"):
+            UserState.set("forgotten", self.row.id, None)
             Index.delete_all()
 
     def repair(
         self, force: bool, dry_run: bool = False, here: str = ""
-    ) -> tuple[Report, Entry | None]:
+    ) -> tuple[Report, JournalEntry | None]:
         """What was found, each marked if it was mended or would be; and the journal's entry."""
         row = self.row
         agent = self.agent
         journal = Journal(None, AGENTS, self.notify)
         session_id = row.session_id or ""
-        with contextlib.nullcontext() if dry_run else journal.turn():
-            ref = Library.ref_of(row)
+        with contextlib.nullcontext() if dry_run else journal.locked():
+            ref = SessionCatalog.ref_of(row)
             if not ref:
-                raise OrcError(f"{row.id} has no conversation to repair.")
+                raise OrcError(f"{row.id} has no session to repair.")
             report = Report(
                 row.id, agent.repair(agent.refreshed(ref, session_id) or ref, force, None)
             )
             if dry_run or not any(each.mended for each in report.findings):
                 return report, None
             agent.refuse_if_open(session_id)
-            if not agent.is_dear:  # else it may be just what its client cannot open yet
+            if not agent.is_dear:  # else it may be just what its agent cannot open yet
                 ref = self.restored()
-            projects = [Store.around(folder).root for folder in (row.project, here) if folder]
+            projects = [TaskStore.around(folder).root for folder in (row.project, here) if folder]
             with journal.change("repair", session_id, task=row.key, projects=projects) as change:
                 report.findings = agent.repair(ref, force, change)
                 self.backups.follow(agent, session_id, ref.location, change)
         return report, change
 
-    def mend(self, force: bool, here: str = "", dry_run: bool = False) -> Done:
+    def mend(self, force: bool, here: str = "", dry_run: bool = False) -> ActionResult:
         """A repair, told in words."""
         report, entry = self.repair(force, dry_run, here)
         mended = Finding.told((each for each in report.findings if each.mended), remedies=True)
         if not mended:
-            return Done("There is nothing that orc can mend. Nothing was changed.")
+            return ActionResult("There is nothing that orc can mend. Nothing was changed.")
         if entry:
-            return Done(f"Repaired, after a backup:{indented(mended)}", entry.id)
-        return Done(f"After a backup, this will be mended:{indented(mended)}")
+            return ActionResult(f"Repaired, after a backup:{indented(mended)}", entry.id)
+        return ActionResult(f"After a backup, this will be mended:{indented(mended)}")
 
-    def refs(self, task: Task | None) -> list[Ref]:
-        """Its conversation; or all of its task's, the current one first."""
+    def refs(self, task: Task | None) -> list[TranscriptRef]:
+        """Its session; or all of its task's, the current one first."""
         names = task.conversations if task else [self.row.session_id]
-        return list(filter(None, (Library.ref_of(self.row.but(session_id=name)) for name in names)))
+        return list(
+            filter(
+                None, (SessionCatalog.ref_of(self.row.replace(session_id=name)) for name in names)
+            )
+        )
 
     @property
     def task(self) -> Task | None:
@@ -16395,7 +16521,7 @@ class Carry:
         return self.project.store.load(self.row.id)
 
     def hand_over(self, agent: Agent) -> Session:
-        """A conversation for that agent, in the same folder. The original is only read.
+        """A session for that agent, in the same folder. The original is only read.
 
         If it was handed to that agent before, and has not changed since, it is that one.
         """
@@ -16405,22 +16531,24 @@ class Carry:
             raise OrcError(f"{FOLDER_GONE}: {row.directory}. {advice}")
         self.require_approval()
         refs = self.refs(self.task)
-        retelling = Retelling(turn for ref in refs[1:] + refs[:1] for turn in self.agent.turns(ref))
+        retelling = HandoverTranscript(
+            turn for ref in refs[1:] + refs[:1] for turn in self.agent.turns(ref)
+        )
         if not retelling.messages:
-            raise OrcError(f"{row.id} has no conversation to hand over.")
+            raise OrcError(f"{row.id} has no session to hand over.")
         title = f"{clip(one_line(row.name), 80)} (from {self.agent.label})"
         key = f"{agent.name} {row.key}"
         digest = f"{digest_of([row.directory, *map(Message.values, retelling.messages)]):x}"
-        known, _, name = member(Marks.table("handed"), key, str).partition(" ")
+        known, _, name = get_typed(UserState.table("handed"), key, str).partition(" ")
         if known == digest and agent.is_id(name) and self.backups.restore(agent, name):
             self.notify(f'{agent.label} already has it, as "{title}" ({name}).')
         else:
             name = agent.write(title, row.directory or "", retelling.messages)
-            Marks.set("handed", key, f"{digest} {name}")
+            UserState.set("handed", key, f"{digest} {name}")
             self.notify(f'Wrote "{title}" ({name}) for {agent.label}. {retelling.note}'.strip())
         for text in agent.lapsed_rules([self.agent], row.directory or "", in_task=False):
             self.notify(text)
-        return row.but(
+        return row.replace(
             id=name, session_id=name, agent=agent.name, kind=agent.kind, name=title, ref=None
         )
 
@@ -16430,9 +16558,9 @@ class Carry:
         task = self.task
         refs = self.refs(task)
         if not refs:
-            raise OrcError(f"{row.id} has no conversation to export. Run it first.")
-        with Scratch(data_folder()) as folder:
-            parcel = Parcel(row.directory or "/")
+            raise OrcError(f"{row.id} has no session to export. Run it first.")
+        with TemporaryFolder(data_folder()) as folder:
+            parcel = WorkBundle(row.directory or "/")
             contents = parcel.manifest
             work = parcel.bundle(task, include, folder, not output)
             for ref in refs:
@@ -16444,7 +16572,7 @@ class Carry:
                     f"{folder}/task/state.yaml", task.dump(directory=".", origin=None).encode()
                 )
                 if exists(log):
-                    Lines.grow_copy(log, f"{folder}/task/events.jsonl")
+                    JsonLines.grow_copy(log, f"{folder}/task/events.jsonl")
             texts = (path for path in files_under(folder) if not path.endswith(".bundle"))
             contents.likely_keys = self.count_keys(texts)
             remove_file(f"{folder}/work.patch")
@@ -16470,7 +16598,7 @@ class Carry:
         The pattern is slow, so it is tried only where one of its literal beginnings occurs.
         """
         path, start, end = piece
-        with Lines(path) as lines:
+        with JsonLines(path) as lines:
             data = lines.read(lines.line_start(start), lines.find(b"\n", end))
         text = data.decode("latin-1").replace("\\n", "\n").replace('\\"', '"')
         lowered = text.lower()
@@ -16506,7 +16634,7 @@ class Forgetting:
 
     LOG_TYPES = ("phase", "session", "notice", "ran")  # the events with no text from a session
 
-    def __init__(self, library: Library, named: list[Session]) -> None:
+    def __init__(self, library: SessionCatalog, named: list[Session]) -> None:
         """A task stands for all its sessions, and a session includes its earlier content."""
         self.ids = {row.id for row in named if row.is_conversation}
         for task in filter(None, (Carry(row).task for row in named)):
@@ -16520,7 +16648,7 @@ class Forgetting:
             if row.id in self.ids or (row.ref and row.ref.id in starts)
         ]
         self.ids.update(row.id for row in self.rows)
-        self.stores = list(map(Store, library.registered))
+        self.stores = list(map(TaskStore, library.registered))
         tasks = ((store, task) for store in self.stores for task in store.tasks())
         self.tasks = [(store, task) for store, task in tasks if self.ids & {*task.conversations}]
 
@@ -16541,8 +16669,8 @@ class Forgetting:
     def run(self) -> None:
         with contextlib.ExitStack() as leases:  # a running task is refused before anything goes
             for store, task in self.tasks:
-                leases.enter_context(Writer(store).lease(task.id))
-            Marks.update("forgotten", dict.fromkeys(self.ids, timestamp()))
+                leases.enter_context(TaskAccess(store).lease(task.id))
+            UserState.update("forgotten", dict.fromkeys(self.ids, timestamp()))
             for store, task in self.tasks:
                 self.clear_task(store, task.id, store.path(task.id, ""))
         for agent in AGENTS:
@@ -16550,14 +16678,14 @@ class Forgetting:
         for owner in (None, *self.stores):
             journal = Journal(owner.root if owner else None, AGENTS)
             if isdir(f"{journal.folder}/undo"):
-                with journal.turn():
+                with journal.locked():
                     for entry in journal.entries([]):
                         self.purge(owner, entry)
         Index.delete_all()
 
-    def clear_task(self, store: Store, name: str, folder: str) -> None:
+    def clear_task(self, store: TaskStore, name: str, folder: str) -> None:
         """Take the agent's words out of a task's state and log, in `.orc/` or in the journal."""
-        state, log = (os.path.join(folder, file) for file in Store.FILES)
+        state, log = (os.path.join(folder, file) for file in TaskStore.FILES)
         task = store.read(name, state)
         task.summaries = {}
         task.reason = task.last_summary = task.last_prompt = None
@@ -16570,13 +16698,13 @@ class Forgetting:
         write_atomic(state, store.encode(task))
         if exists(log):
             write_records(
-                log, [each for each in Lines.of(log) if each.get("type") in self.LOG_TYPES]
+                log, [each for each in JsonLines.of(log) if each.get("type") in self.LOG_TYPES]
             )
         remove_file(os.path.join(folder, "client.log"))
         if is_within(folder, store.tasks_folder):
             store.mirror(state, log)
 
-    def purge(self, store: Store | None, entry: Entry) -> None:
+    def purge(self, store: TaskStore | None, entry: JournalEntry) -> None:
         """Delete what a journal entry saved of the sessions, which can prevent its undo."""
         starts = {name[:8] for name in self.ids}
         state = f"{entry.folder}/state.yaml"
@@ -16591,7 +16719,7 @@ class Forgetting:
             name
             for name, path in saved.items()
             if starts.intersection(re.findall(r"\b[0-9a-f]{8}\b", "/".join(path.split("/")[-3:])))
-            or (is_tasks and f"/tasks/{entry.subject}" in path and name not in Store.FILES)
+            or (is_tasks and f"/tasks/{entry.subject}" in path and name not in TaskStore.FILES)
         ]
         found += ["before"] * (entry.subject in self.ids)
         paths = list(filter(lexists, (os.path.join(entry.folder, name) for name in found)))
@@ -16608,16 +16736,16 @@ class Forgetting:
 
 
 class Import:
-    """Puts an archive's work in a new worktree, and its conversations and its task with that."""
+    """Puts an archive's work in a new worktree, and its sessions and its task with that."""
 
     def __init__(self, archive: Archive, here: str, notify: Notify, force: bool = False) -> None:
-        """With `force`, an archive whose work does not fit here still gives its conversations."""
+        """With `force`, an archive whose work does not fit here still gives its sessions."""
         self.force = force
         self.archive = archive
         self.agent = archive.agent
         self.here = here
         self.notify = notify
-        self.library = Library(here, everywhere=True)
+        self.library = SessionCatalog(here, everywhere=True)
         self.project = Project(self.library.store, notify)
         self.store = self.project.store
         self.repo = Repo(self.project.store.root)
@@ -16691,7 +16819,7 @@ class Import:
         for name in folders_above(f"{archive.subfolder}/x") if archive.subfolder else ():
             is_file = ask("cat-file", "-t", f"{archive.snapshot}:{name}") == "blob"
             if is_file or basename(name).lower() == ".git":
-                raise archive.bad(f"its conversation's folder, {one_line(name)}, is no folder")
+                raise archive.bad(f"its session's folder, {one_line(name)}, is no folder")
 
     def fetch_work(self) -> str:
         """Gives what tells this work from other work."""
@@ -16725,11 +16853,11 @@ class Import:
         return f"{archive.head} {self.repo.git('rev-parse', archive.snapshot + '^{tree}')}"
 
     def is_there(self, work: str, row: Session) -> bool:
-        """Whether that work is in the conversation's folder, or was put there before."""
-        place = Place.of(row.directory or "/")
+        """Whether that work is in the session's folder, or was put there before."""
+        place = RepoLocation.of(row.directory or "/")
         if place.problem or not work:
             return not place.problem
-        if Marks.table("imported").get(row.id) == work:
+        if UserState.table("imported").get(row.id) == work:
             return True
         top = place.checkout
         return (
@@ -16749,7 +16877,7 @@ class Import:
             setting = f"core.attributesFile={folder}/attributes"
             self.repo.git("-c", setting, "hash-object", "--path=lfs-content", path)
 
-    def build_worktree(self, change: Change) -> str:
+    def build_worktree(self, change: Transaction) -> str:
         """With the archive's last commit checked out, and its uncommitted work on top."""
         archive = self.archive
         root = self.repo
@@ -16780,7 +16908,7 @@ class Import:
             )
         return path
 
-    def place_conversation(self, name: str, directory: str, change: Change) -> None:
+    def place_conversation(self, name: str, directory: str, change: Transaction) -> None:
         new = self.names[name]
         old = self.row_of(self.names[name])
         earlier = None
@@ -16840,7 +16968,9 @@ class Import:
             task.base_commit = root.commit_of(task.base_commit) or archive.head
         return task
 
-    def place_task(self, archived: Task, top: str, present: Task | None, change: Change) -> Task:
+    def place_task(
+        self, archived: Task, top: str, present: Task | None, change: Transaction
+    ) -> Task:
         store = self.store
         root = self.repo
         text = archived.dump(model=archived.present_model)
@@ -16884,13 +17014,13 @@ class Import:
                 raise
             if not self.force:
                 raise OrcError(
-                    f"{error} To take the conversation without its work, add --force."
+                    f"{error} To take the session without its work, add --force."
                 ) from None
             self.notify("Its work does not fit this folder, and is left out.")
             work = ""
             archive.snapshot = ""
             archive.subfolder = ""
-        with self.project.journal.turn(conversations=True):
+        with self.project.journal.locked(conversations=True):
             relations = self.choose_names()
             name = self.names[archive.ids[0]]
             owner = self.owner()
@@ -16906,14 +17036,12 @@ class Import:
                 return result
             if "ahead" not in relations:
                 return self.take_in(name, owner, work)
-            if not work or Marks.table("imported").get(name) == work:
+            if not work or UserState.table("imported").get(name) == work:
                 return result
             with self.project.changing("import", name, agent=self.agent.name) as change:
                 top = self.build_worktree(change)
                 change.mark("imported", name, work)
-            self.notify(
-                f"The conversation here has more turns, and stays. The archive's files: {top}"
-            )
+            self.notify(f"The session here has more turns, and stays. The archive's files: {top}")
             return {**result, "changed": True}
 
     def take_in(self, name: str, owner: Task | None, work: str) -> Json:
@@ -16953,8 +17081,6 @@ class Import:
         return {"id": task.id if task else name, "directory": directory, "changed": True}
 
 
-# ==== The Status room =============================================================================
-
 # Jumps ############################################################################################
 
 
@@ -16965,10 +17091,10 @@ class Jump(Record):
 
     @classmethod
     def to(cls, pid: int | None, row: Session, from_afar: bool = False) -> Jump:
-        """Select the pane of a row's client. `from_afar`, any terminal of its server shows it."""
+        """Select the pane of a row's agent. `from_afar`, any terminal of its server shows it."""
         if not pid or not processes().start(pid):
             line = orc_line("continue", "--session", row.id)
-            raise OrcError(f"no client has {row.id} open. Resume it: {line}", "missing")
+            raise OrcError(f"no agent has {row.id} open. Resume it: {line}", "missing")
         pane = Pane.of(pid)
         if not pane:
             where = f"pid {pid}, on {processes().terminal(pid) or 'no terminal'}"
@@ -17009,13 +17135,13 @@ class Jump(Record):
 # Status ###########################################################################################
 
 
-class Standing(Record):
+class StatusRow(Record):
     """One row of the status."""
 
     row: Session
     state: str
     since: str
-    step: Step  # that deals with it
+    step: NextStep  # that deals with it
     waiting_for: str | None = None
     detail: str = ""
     said: str = ""  # the last words of a task's agent
@@ -17071,10 +17197,10 @@ class Status:
         An edit by hand in a finished task's worktree may go unnoticed for `max_age` seconds.
         """
         self.reviews: dict[tuple[str, str], Review] = {}
-        self.library = Library(here, everywhere=True)
+        self.library = SessionCatalog(here, everywhere=True)
         self.problems = self.library.notes
         self.tasks: dict[tuple[str, str], Task] = {}  # by project and id
-        for store in map(Store, self.library.registered):
+        for store in map(TaskStore, self.library.registered):
             try:
                 for name, task in self.library.index.tasks(store):
                     if not isinstance(task, Task):
@@ -17089,10 +17215,10 @@ class Status:
                         self.tasks[store.root, name] = task
             except OSError as error:
                 self.problems.append(explain(error))
-        # A task's own client tells no more than its lease does.
+        # A task's own agent tells no more than its lease does.
         own = {t.session_id for t in self.tasks.values() if t.status in ("running", "interrupted")}
         self.clients = [self.observed(c) for c in AGENTS.presences()]
-        Sightings().note(self.clients)
+        RecentlyOpen().note(self.clients)
         self.clients = [c for c in self.clients if not c.session_id or c.session_id not in own]
         attached = {each.session_id for each in self.clients if each.session_id}
         self.tasks = {
@@ -17100,8 +17226,8 @@ class Status:
         }
 
     @staticmethod
-    def observed(client: Presence) -> Presence:
-        """A terminal's title may tell what its client is doing, and in which conversation."""
+    def observed(client: RunningAgent) -> RunningAgent:
+        """A terminal's title may tell what its agent is doing, and in which session."""
         agent = AGENTS[client.agent]
         if client.state != "open":
             return client
@@ -17112,7 +17238,7 @@ class Status:
                 shown = agent.on_show(client, title, pane.screen)
                 shown = [n for n in shown if n in (client.session_id, *client.perhaps)] or shown
                 if len(shown) == 1:
-                    client = client.but(session_id=shown[0], perhaps=())
+                    client = client.replace(session_id=shown[0], perhaps=())
             return agent.observed(client, title, pane.screen if pane else str)
         return client
 
@@ -17133,13 +17259,13 @@ class Status:
         return None
 
     @staticmethod
-    def files_stamp(store: Store, task: Task) -> int | None:
+    def files_stamp(store: TaskStore, task: Task) -> int | None:
         """Return a number that changes when an edit or a fetch changes a finished task's review."""
         with ignoring_errors():
             if task.status == "completed" and task.origin:
                 return digest_of(Workspace.cached_review(store, task).values())
             if task.status == "completed" and task.passed:
-                checkout = Place.of(task.directory).checkout or task.directory
+                checkout = RepoLocation.of(task.directory).checkout or task.directory
                 return Workspace.files_at(checkout, int(time.time() / Workspace.FILES_SECONDS))
         return None
 
@@ -17151,14 +17277,14 @@ class Status:
         for root in (None, *self.library.registered):
             facts.append(Journal(root, AGENTS).stamp)
         for key, task in self.tasks.items():
-            facts.append((key, task.status, stamp_of(Store(key[0]).path(key[1]))))
+            facts.append((key, task.status, stamp_of(TaskStore(key[0]).path(key[1]))))
             if not task.origin:
-                facts.append(self.files_stamp(Store(key[0]), task))
+                facts.append(self.files_stamp(TaskStore(key[0]), task))
         facts += [review.values() for review in self.reviews.values()]
         return f"{digest_of(facts):x}"
 
     def keep_up(self, seconds: float = 0) -> None:
-        """Keep new conversations, unless this look has or another has within that time."""
+        """Keep new sessions, unless this look has or another has within that time."""
         path = f"{self.library.backups.folder}/setting.json"
         last = (stamp_of(path) or (0, 0, 0))[MODIFIED] / 1e9
         if not self.library.is_synced and abs(time.time() - last) >= seconds:
@@ -17178,7 +17304,7 @@ class Status:
         return self.tally(states + ["unreadable"] * len(self.problems))
 
     @classmethod
-    def task_standing(cls, project: Project, row: Session) -> Standing:
+    def task_standing(cls, project: Project, row: Session) -> StatusRow:
         task = project.store.load(row.id)
         workspace = Workspace(task)
         if task.origin and task.status == "completed":
@@ -17195,7 +17321,7 @@ class Status:
         elif state == "paused":
             detail = detail or f"at {task.phase}, iteration {task.iteration}"
         since = sortable_time(since or row.updated_at)
-        standing = Standing(row, state, since, project.next_steps(workspace)[0], detail=detail)
+        standing = StatusRow(row, state, since, project.next_steps(workspace)[0], detail=detail)
         standing.cost = AGENTS.cost_of(task)
         if standing.step.action == "allow":
             standing.denied = next(iter(task.grants.values()))
@@ -17210,15 +17336,15 @@ class Status:
             standing.said = task.closing_summary or ""
         return standing
 
-    def unknown_row(self, client: Presence) -> Session:
-        """It has had no prompt yet, or its process does not tell which conversation it has."""
+    def unknown_row(self, client: RunningAgent) -> Session:
+        """It has had no prompt yet, or its process does not tell which session it has."""
         agent = AGENTS[client.agent]
-        place = Place.of(client.directory or "/")
+        place = RepoLocation.of(client.directory or "/")
         now = client.since or sortable_time(timestamp(processes().started_at(client.pid)))
         return Session(
             id=client.session_id or f"pid-{client.pid}",
             kind=agent.kind,
-            name="New conversation" if client.session_id else f"A client (pid {client.pid})",
+            name="New session" if client.session_id else f"An agent (pid {client.pid})",
             agent=agent.name,
             created_at=now,
             updated_at=now,
@@ -17226,21 +17352,21 @@ class Status:
             directory=client.directory,
             worktree=place.worktree,
             project=place.root or client.directory,
-            reason=Library.open_elsewhere(agent, client.pid),
+            reason=SessionCatalog.open_elsewhere(agent, client.pid),
         )
 
-    def client_standing(self, client: Presence, rows: list[Session]) -> Standing:
+    def client_standing(self, client: RunningAgent, rows: list[Session]) -> StatusRow:
         own = (row for row in rows if row.agent == client.agent and row.session_id)
         row = next(
             (row for row in own if row.session_id == client.session_id), None
         ) or self.unknown_row(client)
-        step = Step("", "Go to its terminal", "jump")
+        step = NextStep("", "Go to its terminal", "jump")
         since = client.since or row.updated_at
-        standing = Standing(row, client.state, since, step, client.waiting_for, pid=client.pid)
+        standing = StatusRow(row, client.state, since, step, client.waiting_for, pid=client.pid)
         if client.state == "open":
-            standing.detail = "Its client does not tell what it is doing."
+            standing.detail = "Its agent does not tell what it is doing."
         elif client.state == "waiting":
-            ref = Library.ref_of(row)
+            ref = SessionCatalog.ref_of(row)
             asked = client.asks
             with suppress(OSError):
                 if ref and not asked:
@@ -17248,7 +17374,7 @@ class Status:
             standing.detail = ": ".join(filter(None, [client.waiting_for, asked]))
         return standing
 
-    def standings(self) -> list[Standing]:
+    def standings(self) -> list[StatusRow]:
         """Those who need the person most come first, and of those, who has waited longest."""
         if not self.tasks and not self.clients:
             return []
@@ -17267,7 +17393,7 @@ class Status:
         clients = [self.client_standing(client, rows) for client in self.clients]
         for standing, handle in zip(clients, library.handles([each.row for each in clients])):
             standing.step.command = orc_line("jump", handle)
-        self.problems = problems  # those of conversations are for a listing to tell
+        self.problems = problems  # those of sessions are for a listing to tell
         for each in found + clients:
             latest = each.since
             if each.state != "working":  # then each new turn would bring it back
@@ -17281,9 +17407,9 @@ class Status:
     def undoable(self) -> list[Json]:
         """Of all projects, the newest first. `of` is a project in which it can be undone."""
         found = {}
-        self.problems = list(self.problems)  # those of conversations are for a listing to tell
+        self.problems = list(self.problems)  # those of sessions are for a listing to tell
         for root in self.library.registered:
-            history = Undo(Store(root))
+            history = Undo(TaskStore(root))
             history.library = self.library
             for entry in (each for each in history.entries() if each.folder not in found):
                 facts = {"title": history.title_of(entry), "names": history.names_in(entry)}
@@ -17292,12 +17418,12 @@ class Status:
         return [found[folder] for folder in newest]
 
     @staticmethod
-    def reopenable(library: Library) -> list[Reopenable]:
-        """From what the clients left behind; for those that leave nothing, from what orc saw."""
+    def reopenable(library: SessionCatalog) -> list[Reopenable]:
+        """From what the agents left behind; for those that leave nothing, from what orc saw."""
         rows = library.rows(dear=False)
-        sightings = Sightings()
+        sightings = RecentlyOpen()
         sightings.note(library.clients)
-        # A task's conversation is written to with no terminal on it.
+        # A task's session is written to with no terminal on it.
         tasks = {row.session_id for row in rows if row.kind == "task"}
         ended = {
             name: "last seen open"
@@ -17306,7 +17432,7 @@ class Status:
         }
         dear = (row for row in library.with_ids(ended) if AGENTS[row.agent].is_dear)
         rows = Session.newest_first([*rows, *dear])
-        refs = [Ref(*facts[1]) for facts in library.conversations()]
+        refs = [TranscriptRef(*facts[1]) for facts in library.conversations()]
         for agent in AGENTS:
             ended.update(
                 agent.cut_off([r for r in refs if r.agent == agent.name and not r.shelved])
@@ -17320,14 +17446,14 @@ class Status:
         ]
 
 
-# ==== The Terminal room ===========================================================================
+# ==== Interfaces layer ============================================================================
 
-# Rows #############################################################################################
+# Formatting #######################################################################################
 
 if TYPE_CHECKING:
     Line = list[tuple[str, str]]  # pieces of text, each with the name of its style
     Size = tuple[int, int]  # lines, columns
-    P = TypeVar("P", bound="Picker")
+    P = TypeVar("P", bound="SelectorState")
     Trail = Sequence[tuple[str, list[int]]]  # ever longer starts of a query, each with its rows
 
 
@@ -17422,7 +17548,9 @@ class RowText:
         return [(one_line(text), "dim" if text.startswith(RUNNING) else "warn") for text in texts]
 
     @classmethod
-    def table(cls, rows: Sequence[Session], library: Library, columns: int) -> Iterator[list[Line]]:
+    def table(
+        cls, rows: Sequence[Session], library: SessionCatalog, columns: int
+    ) -> Iterator[list[Line]]:
         """Each row's lines, cut to that width; the title last of all."""
         now = time.time()
         texts = list(map(cls, rows))
@@ -17454,7 +17582,7 @@ class RowText:
             yield [fitted(line, columns), *notes]
 
     @classmethod
-    def standing(cls, standing: Standing, columns: int) -> list[Line]:
+    def standing(cls, standing: StatusRow, columns: int) -> list[Line]:
         text = cls(standing.row)
         state = standing.state
         head = [
@@ -17480,10 +17608,10 @@ class EventText:
         """An event of a log as text and a style; no text for one that a brief view leaves out."""
         event = self.event
         kind = event["type"]
-        text = member(event, "text", str)
+        text = get_typed(event, "text", str)
         shown = clip(one_line(text[:2000]), 300) if brief else text
-        cost = f" (${member(event, 'cost', float):.4f} so far)" if event.get("cost") else ""
-        rules = member(event, "allow", str)
+        cost = f" (${get_typed(event, 'cost', float):.4f} so far)" if event.get("cost") else ""
+        rules = get_typed(event, "allow", str)
         mark = "✓" if event.get("status") == "complete" else "•"
         if kind == "phase":
             iteration = f"{event.get('iteration')}/{event.get('limit')}"
@@ -17494,7 +17622,7 @@ class EventText:
                 advice += " (Bash permits every command)"
             return f"⚠ Denied: {shown}" + f"\n  {advice}" * bool(rules), "warn"
         if kind == "ran":
-            output = member(event, "output", str).splitlines()
+            output = get_typed(event, "output", str).splitlines()
             if brief:
                 output = output[-10:] if event.get("failed") else []
             mark, style = ("✗", "bad") if event.get("failed") else ("✓", "ok")
@@ -17535,13 +17663,13 @@ class EventText:
         signs = dict.fromkeys(("old_string", "oldString"), "-")
         signs.update(dict.fromkeys(("new_string", "newString", "content", "new_source"), "+"))
         signs.update(edits="", patchText="")
-        pairs = ((sign, member(given, key, str)) for key, sign in signs.items())
+        pairs = ((sign, get_typed(given, key, str)) for key, sign in signs.items())
         return "\n".join(sign + line for sign, text in pairs for line in text.splitlines())
 
     def markdown(self) -> str:
         event = self.event
         kind = event["type"]
-        text = member(event, "text", str)
+        text = get_typed(event, "text", str)
         if kind in ("prompt", "command", "reply"):
             mark = " (abandoned)" if event.get("abandoned") else ""
             return f"## {self.speaker if kind == 'reply' else 'You'}{mark}\n\n{text}\n"
@@ -17550,7 +17678,7 @@ class EventText:
             return (
                 label
                 + self.fenced(text)
-                + self.fenced(self.edit_diff(member(event, "input", dict)), "diff")
+                + self.fenced(self.edit_diff(get_typed(event, "input", dict)), "diff")
             )
         line = self.line(brief=False)[0].strip()
         if line:
@@ -17558,7 +17686,7 @@ class EventText:
         return ""
 
 
-# Picker ###########################################################################################
+# Selector state ###################################################################################
 
 SMALLEST = (10, 40)
 PASTED = "pasted:"  # begins a key that is a whole pasted text
@@ -17573,7 +17701,7 @@ class Frame(Record):
     scope: str = ""
 
 
-class Typed(Record):
+class TextField(Record):
     """The text of a field, on both sides of its caret."""
 
     MARKS = "[\u0300-\u036f\ufe0f\U0001f3fb-\U0001f3ff]*"  # part of the character before them
@@ -17594,7 +17722,7 @@ class Typed(Record):
     after: str
 
     @classmethod
-    def of(cls, text: str, back: int) -> Typed:
+    def of(cls, text: str, back: int) -> TextField:
         """`back` characters come after the caret."""
         at = max(len(text) - back, 0)
         return cls(text[:at], text[at:])
@@ -17603,7 +17731,7 @@ class Typed(Record):
     def text(self) -> str:
         return self.before + self.after
 
-    def moved(self, key: str) -> Typed:
+    def moved(self, key: str) -> TextField:
         above, has_above, start = self.before.rpartition("\n")
         rest, has_below, below = self.after.partition("\n")
         behind = self.before[::-1]
@@ -17618,13 +17746,13 @@ class Typed(Record):
             back = len(re.sub(self.RIGHT[key], "", self.after, count=1))
         return self.of(self.text, back)
 
-    def take(self, key: str, limit: int = 1000) -> Typed:
+    def take(self, key: str, limit: int = 1000) -> TextField:
         if key in self.ERASES:
             other = self.moved(self.ERASES[key])
-            return Typed(min(self.before, other.before), min(self.after, other.after, key=len))
+            return TextField(min(self.before, other.before), min(self.after, other.after, key=len))
         if key.startswith(PASTED) or (len(key) == 1 and printable(key) == key):
             room = max(limit - len(self.text), 0)
-            return self.but(before=self.before + printable(key.removeprefix(PASTED))[:room])
+            return self.replace(before=self.before + printable(key.removeprefix(PASTED))[:room])
         return self.moved(key)
 
     def line(self, cells: int, style: str, caret: str = "chosen") -> Line:
@@ -17635,7 +17763,7 @@ class Typed(Record):
         return [(before, style), (after[0], caret), (after[1:], style)]
 
 
-class Picker(Record):
+class SelectorState(Record):
     """The selector's whole state. `effect` asks the terminal's loop for something impure."""
 
     REMEDIES: ClassVar[dict[str, tuple[str, str]]] = {
@@ -17658,7 +17786,7 @@ class Picker(Record):
         ("Enter", "resume; on a greyed row, remove or recover it"),
         ("/", "filter by title, folder, branch and what was said"),
         ("Tab  a", "this project or all projects"),
-        ("s", "keep it from its client's clean-up, or stop keeping it"),
+        ("s", "keep it from its agent's clean-up, or stop keeping it"),
         ("?", "these keys"),
         ("q  Esc", "quit (Esc first clears a filter)"),
     )
@@ -17697,7 +17825,7 @@ class Picker(Record):
 
     def with_rows(self: P, rows: list[Session]) -> P:
         """New rows under the same filter. The highlight stays on its row."""
-        return self.but(**self.indexed(rows)).refiltered(self.row)
+        return self.replace(**self.indexed(rows)).refiltered(self.row)
 
     @staticmethod
     def narrowed(trail: Trail, query: str, texts: list[str]) -> Trail:
@@ -17731,7 +17859,7 @@ class Picker(Record):
             cursor = hits.index(held)
         every = len(hits) == len(self.rows) and not self.passages
         shown = self.rows if every else [self.rows[at] for at in hits]
-        return self.but(shown=shown, cursor=cursor, trail=trail)
+        return self.replace(shown=shown, cursor=cursor, trail=trail)
 
     @staticmethod
     def choices(row: Session) -> list[str]:
@@ -17741,57 +17869,57 @@ class Picker(Record):
     def is_typing(self) -> bool:
         return self.mode in ("filter", "folder")
 
-    def update(self, key: str) -> Picker:
-        return self.but(effect=None, notice="").take(key)
+    def update(self, key: str) -> SelectorState:
+        return self.replace(effect=None, notice="").take(key)
 
-    def take(self, key: str) -> Picker:
+    def take(self, key: str) -> SelectorState:
         if key == "ctrl-c":
-            return self.but(effect="quit")
+            return self.replace(effect="quit")
         steps = {"down": 1, "up": -1, "page-down": self.page, "page-up": -self.page}
         if self.mode == "help":
             if key in steps:
-                return self.but(choice=max(self.choice + steps[key], 0))
-            return self.but(mode="list")
+                return self.replace(choice=max(self.choice + steps[key], 0))
+            return self.replace(mode="list")
         if self.mode in ("dialog", "folder"):
             if self.row:
                 return self.update_dialog(key)
-            return self.but(mode="list")
+            return self.replace(mode="list")
         last = len(self.shown)
         if self.mode == "list":
             key = {"j": "down", "k": "up", "g": "home", "G": "end", "a": "tab"}.get(key, key)
             steps.update(home=-last, end=last)
         if key in steps:
-            return self.but(cursor=max(min(self.cursor + steps[key], last - 1), 0))
+            return self.replace(cursor=max(min(self.cursor + steps[key], last - 1), 0))
         if key == "enter" and self.row:
             if self.row.reason:
-                return self.but(mode="dialog", choice=len(self.row.remedies))
-            return self.but(effect="resume")
+                return self.replace(mode="dialog", choice=len(self.row.remedies))
+            return self.replace(effect="resume")
         if key == "tab":
-            return self.but(effect="scope", everywhere=not self.everywhere, passages=None)
+            return self.replace(effect="scope", everywhere=not self.everywhere, passages=None)
         if key == "esc" and (self.query or self.mode == "filter"):
-            return self.but(mode="list", query="", passages=None).refiltered(self.row)
+            return self.replace(mode="list", query="", passages=None).refiltered(self.row)
         if self.mode == "filter":
-            typed = Typed.of(self.query, self.back).take(key)
-            state = self.but(back=len(typed.after))
+            typed = TextField.of(self.query, self.back).take(key)
+            state = self.replace(back=len(typed.after))
             if typed.text == self.query:
                 return state
-            return state.but(query=typed.text, passages=None, cursor=0).refiltered()
+            return state.replace(query=typed.text, passages=None, cursor=0).refiltered()
         if key in ("q", "esc"):
-            return self.but(effect="quit")
+            return self.replace(effect="quit")
         if key == "s" and self.row:
-            return self.but(effect="keep")
+            return self.replace(effect="keep")
         if key in list("123456789") and int(key) <= last:
-            return self.but(cursor=int(key) - 1)
-        return self.but(mode={"/": "filter", "?": "help"}.get(key, "list"), choice=0, back=0)
+            return self.replace(cursor=int(key) - 1)
+        return self.replace(mode={"/": "filter", "?": "help"}.get(key, "list"), choice=0, back=0)
 
-    def update_dialog(self, key: str) -> Picker:
+    def update_dialog(self, key: str) -> SelectorState:
         if self.mode == "folder":
             if key in ("enter", "tab"):
-                return self.but(effect="move" if key == "enter" else "complete")
+                return self.replace(effect="move" if key == "enter" else "complete")
             if key == "esc":
-                return self.but(mode="dialog")
-            typed = Typed.of(self.folder, self.back).take(key)
-            return self.but(folder=typed.text, back=len(typed.after))
+                return self.replace(mode="dialog")
+            typed = TextField.of(self.folder, self.back).take(key)
+            return self.replace(folder=typed.text, back=len(typed.after))
         choices = self.choices(self.shown[self.cursor])
         if key in ("left", "up", "h", "k", "right", "down", "l", "j", "tab"):
             step = -1 if key in ("left", "up", "h", "k") else 1
@@ -17799,18 +17927,18 @@ class Picker(Record):
             choice = (
                 choice % len(choices) if key == "tab" else max(min(choice, len(choices) - 1), 0)
             )
-            return self.but(choice=choice)
+            return self.replace(choice=choice)
         shortcuts = {self.REMEDIES[choice][0]: choice for choice in choices}
         current = choices[min(self.choice, len(choices) - 1)]
         chosen = {**shortcuts, "enter": current, "esc": "back", "q": "back"}.get(key.lower())
         if chosen == "move":
-            return self.but(mode="folder", folder="", back=0)
+            return self.replace(mode="folder", folder="", back=0)
         if chosen:
             return self.leave_dialog(chosen)
         return self
 
-    def leave_dialog(self, choice: str) -> Picker:
-        return self.but(mode="list", effect=None if choice == "back" else choice)
+    def leave_dialog(self, choice: str) -> SelectorState:
+        return self.replace(mode="list", effect=None if choice == "back" else choice)
 
     @staticmethod
     def layout(size: Size) -> tuple[int, int, int]:
@@ -17831,11 +17959,11 @@ class Picker(Record):
             return (f"⚠ {one_line(row.warning)}", "warn")
         return None
 
-    def scrolled(self, size: Size) -> Picker:
+    def scrolled(self, size: Size) -> SelectorState:
         """The state with the highlighted row in sight."""
         if self.mode == "help":
             last = max(len(self.help_lines(size[1])) - size[0] + 4, 0)
-            return self.but(choice=min(self.choice, last), page=size[0] - 5)
+            return self.replace(choice=min(self.choice, last), page=size[0] - 5)
         height = self.layout(size)[0]
         top = self.cursor + 1
         room = height
@@ -17844,7 +17972,7 @@ class Picker(Record):
             if room < 0:
                 break
             top -= 1
-        return self.but(top=min(top, self.cursor), page=max(height // 2 - 1, 1))
+        return self.replace(top=min(top, self.cursor), page=max(height // 2 - 1, 1))
 
     def row_lines(self, index: int, cells: int) -> list[Line]:
         row = self.shown[index]
@@ -17872,7 +18000,7 @@ class Picker(Record):
         return lines
 
     def preview_lines(self, turns: Sequence[Turn], size: Size) -> list[Line]:
-        """The end of the conversation. Each turn gets a share, so that a long reply hides none."""
+        """The end of the session. Each turn gets a share, so that a long reply hides none."""
         row = self.row
         lines: list[Line] = []
         most = max(size[0] // 3, 1)
@@ -17954,7 +18082,7 @@ class Picker(Record):
         buttons = [[*button(way), (f" {self.REMEDIES[way][0]}", "dim")] for way in ways]
         buttons.append([piece for choice in choices[len(ways) :] for piece in button(choice)])
         if self.mode == "folder":
-            typed = Typed.of(self.folder, self.back).line(size[1] - 13, "")
+            typed = TextField.of(self.folder, self.back).line(size[1] - 13, "")
             buttons = [[("  New place: ", "accent"), *typed]]
         texts = [
             line for text in self.dialog_text(row)[1] for line in wrap(text, size[1] - 4) or [""]
@@ -17994,7 +18122,7 @@ class Picker(Record):
     def query_line(self, cells: int) -> Line:
         busy = "  searching content…" if self.query.strip() and self.passages is None else ""
         caret = "chosen" if self.mode == "filter" else "bold"
-        typed = Typed.of(self.query, self.back).line(cells - 4, "bold", caret)
+        typed = TextField.of(self.query, self.back).line(cells - 4, "bold", caret)
         return [(" / ", "accent"), *typed, (busy, "dim")]
 
     def bottom(self, keys: Line, rule: Line) -> list[Line]:
@@ -18187,13 +18315,13 @@ def say_facts(*facts: tuple[str, Any]) -> None:
             say(f"{label + ':':12}{value}")
 
 
-def say_steps(steps: list[Step]) -> None:
+def say_steps(steps: list[NextStep]) -> None:
     column = min(max(len(step.command) for step in steps), 50)
     for step in steps:
         write_line(f"  {printable(step.command):{column}}  {paint(f'# {step.purpose}', 'dim')}")
 
 
-def tell_news(library: Library) -> None:
+def tell_news(library: SessionCatalog) -> None:
     for text in library.news():
         notice(text, "dim")
     warn_of(library.notes)
@@ -18206,7 +18334,7 @@ def warn_of(problems: list[str]) -> None:
     problems.clear()
 
 
-# Screen ###########################################################################################
+# Selector #########################################################################################
 
 
 class Choice(Record):
@@ -18447,20 +18575,24 @@ class Screen:
         return self.keys.get(key, key)
 
 
-class Selection:
+class Selector:
     """Runs a Picker: carries out its effects, and feeds it what arrives in the background.
 
     `missing` is what it has yet to fetch, in order: the `quick` rows, and the `dear` ones.
     """
 
     def __init__(
-        self, library: Library, rows: list[Session], query: str = "", missing: Sequence[str] = ()
+        self,
+        library: SessionCatalog,
+        rows: list[Session],
+        query: str = "",
+        missing: Sequence[str] = (),
     ) -> None:
         self.library = library
         self.missing = list(missing)
-        self.state = Picker([], [], {}, [], library.everywhere, time.time(), query=query).with_rows(
-            rows
-        )
+        self.state = SelectorState(
+            [], [], {}, [], library.everywhere, time.time(), query=query
+        ).with_rows(rows)
         self.notices: list[str] = []
         self.jobs: dict[str, list[Any]] = {}  # the name of each: its result, once it is there
         self.searching: tuple[str, bool] = ("", False)
@@ -18481,8 +18613,8 @@ class Selection:
         sys.setswitchinterval(0.0005)  # so that a key never waits long for this thread
         threading.Thread(target=run, daemon=True).start()
 
-    def fresh_library(self) -> Library:
-        return Library(self.library.here, self.state.everywhere, self.library.only)
+    def fresh_library(self) -> SessionCatalog:
+        return SessionCatalog(self.library.here, self.state.everywhere, self.library.only)
 
     def spoken_matches(self, query: str) -> Json:
         """The fields of a Picker that come from the first content matches."""
@@ -18493,17 +18625,17 @@ class Selection:
     def more_rows(self, dear: bool, known: list[Session]) -> Json:
         library = self.fresh_library()
         if not dear:
-            return Picker.indexed(library.rows(dear=False))
+            return SelectorState.indexed(library.rows(dear=False))
         rows = library.dear_rows()
         if rows:
-            return Picker.indexed(Session.newest_first(known + rows))
+            return SelectorState.indexed(Session.newest_first(known + rows))
         return {}
 
     def check_rows_in_sight(self) -> None:
         state = self.state
         if self.jobs.get("check"):
             del self.jobs["check"]
-            self.state = state.but()  # its rows have changed
+            self.state = state.replace()  # its rows have changed
         if "check" in self.jobs or self.missing:
             return
         rows = state.shown[state.top : state.top + state.page + 2]
@@ -18520,11 +18652,11 @@ class Selection:
         if state.mode in ("list", "filter"):  # nothing may move under an open dialog
             if jobs.get("rows"):
                 del self.missing[0]
-                state = state.but(**jobs.pop("rows")[0]).refiltered(state.row)
+                state = state.replace(**jobs.pop("rows")[0]).refiltered(state.row)
             if jobs.get("search"):
                 found = jobs.pop("search")[0] or {"passages": {}, "notice": "The search failed."}
                 if self.searching == wanted:
-                    state = state.but(**found).refiltered(state.row)
+                    state = state.replace(**found).refiltered(state.row)
         if self.missing and "rows" not in jobs:
             self.start("rows", partial(self.more_rows, self.missing[0] == "dear", state.rows))
         if state.query.strip() and state.passages is None and "search" not in jobs:
@@ -18536,7 +18668,7 @@ class Selection:
 
     def set_rows(self, rows: list[Session], notice: str = "") -> None:
         self.jobs.pop("rows", None)  # it began before this change, so it is started again
-        self.state = self.state.with_rows(rows).but(notice=notice)
+        self.state = self.state.with_rows(rows).replace(notice=notice)
 
     def preview(self, row: Session | None) -> list[Turn]:
         if not row or not row.session_id:
@@ -18546,17 +18678,17 @@ class Selection:
                 self.previews.clear()
             self.previews[row.key] = []
             with ignoring_errors():
-                ref = Library.ref_of(row)
+                ref = SessionCatalog.ref_of(row)
                 turns = AGENTS[row.agent].recent(ref) if ref else []
-                self.previews[row.key] = [turn.but(text=turn.text[:4000]) for turn in turns]
+                self.previews[row.key] = [turn.replace(text=turn.text[:4000]) for turn in turns]
         return self.previews[row.key]
 
     def toggle_kept(self, row: Session) -> None:
         if row.kept and Carry(row).is_last_copy:
             raise OrcError(f"This is its last copy. To delete it: keep --forget {row.id[:8]}")
         Carry(row).keep(not row.kept)
-        changed = row.but(kept=not row.kept, warning=None)
-        said = "Kept from its client's clean-up." if changed.kept else "No longer kept."
+        changed = row.replace(kept=not row.kept, warning=None)
+        said = "Kept from its agent's clean-up." if changed.kept else "No longer kept."
         if not changed.kept:
             self.missing = ["quick", "dear"]  # a new look tells whether it is about to expire
         self.set_rows([changed if each is row else each for each in self.state.rows], said)
@@ -18572,7 +18704,7 @@ class Selection:
         return text
 
     def new_place(self, row: Session) -> str:
-        """Where in this project a conversation of its old folder belongs."""
+        """Where in this project a session of its old folder belongs."""
         parts = (row.directory or "").split("/")
         root = self.library.root or self.library.here
         gone = next((n for n in range(2, len(parts) + 1) if not isdir("/".join(parts[:n]))), 0)
@@ -18593,7 +18725,7 @@ class Selection:
                 self.missing = ["dear"]
                 self.set_rows(self.fresh_library().rows(dear=False))
             elif effect == "complete":
-                self.state = state.but(folder=self.completed_folder(state.folder), back=0)
+                self.state = state.replace(folder=self.completed_folder(state.folder), back=0)
             elif effect == "keep" and row:
                 self.toggle_kept(row)
             elif effect == "resume" and row:
@@ -18606,7 +18738,7 @@ class Selection:
                 others = [each for each in state.rows if each is not row]
                 self.set_rows(others, f"Removed {row.name}")
         except EXPECTED as error:
-            self.state = state.but(notice=explain(error))
+            self.state = state.replace(notice=explain(error))
             self.notices.append(explain(error))
         return None
 
@@ -18660,11 +18792,11 @@ class Selection:
         while True:
             state = self.state
             if state.query and state.passages is None:
-                state = state.but(**self.spoken_matches(state.query)).refiltered()
+                state = state.replace(**self.spoken_matches(state.query)).refiltered()
             if not state.rows:
                 raise OrcError("no session to continue in this directory")
             for index in range(min(len(state.shown), 20)):
-                for line in state.but(cursor=-1).row_lines(index, 80):
+                for line in state.replace(cursor=-1).row_lines(index, 80):
                     notice("".join(text for text, _ in line).rstrip())
             if len(state.shown) > 20:
                 notice(f"  and {len(state.shown) - 20:,} more")
@@ -18672,9 +18804,9 @@ class Selection:
             if answer.lower() == "q":
                 raise OrcError("selection cancelled", "cancelled")
             if not answer.isdecimal() or not 0 < int(answer[:9]) <= len(state.shown):
-                self.state = state.but(query=answer, passages=None).refiltered()
+                self.state = state.replace(query=answer, passages=None).refiltered()
                 continue
-            self.state = state.but(cursor=int(answer) - 1).update("enter")
+            self.state = state.replace(cursor=int(answer) - 1).update("enter")
             if self.state.mode == "dialog":
                 self.state = self.plain_dialog(self.state)
             choice = self.perform()
@@ -18683,14 +18815,14 @@ class Selection:
             self.notices.clear()
             notice(self.state.notice)
 
-    def plain_dialog(self, state: Picker) -> Picker:
+    def plain_dialog(self, state: SelectorState) -> SelectorState:
         row = state.shown[state.cursor]
         title, paragraphs = state.dialog_text(row)
         notice("\n".join(["", title, "", *paragraphs, ""]))
         choices = state.choices(row)
         chosen = choices[choose([state.REMEDIES[each][1] for each in choices], len(choices) - 1)]
         folder = ask("New place: ") if chosen == "move" else ""
-        return state.but(folder=folder).leave_dialog(chosen)
+        return state.replace(folder=folder).leave_dialog(chosen)
 
     def run(self) -> Choice:
         try:
@@ -18702,7 +18834,7 @@ class Selection:
                 notice(text)
 
 
-# Board ############################################################################################
+# Dashboard state ##################################################################################
 
 
 class Offer(Record):
@@ -18732,22 +18864,26 @@ class Dialog(Record):
 
     def edited(self, key: str) -> Dialog:
         label, value = list(self.fields.items())[self.at]
-        typed = Typed.of(str(value), self.back)
+        typed = TextField.of(str(value), self.back)
         if key in ("tab", "down", "up") and typed.moved(key) == typed:
-            return self.but(at=(self.at + (-1 if key == "up" else 1)) % len(self.fields), back=0)
+            return self.replace(
+                at=(self.at + (-1 if key == "up" else 1)) % len(self.fields), back=0
+            )
         if isinstance(value, bool):
-            return self.but(fields={**self.fields, label: value != (key in (" ", "left", "right"))})
-        typed = typed.take(key, As.MESSAGE_LIMIT)
-        return self.but(fields={**self.fields, label: typed.text}, back=len(typed.after))
+            return self.replace(
+                fields={**self.fields, label: value != (key in (" ", "left", "right"))}
+            )
+        typed = typed.take(key, Validators.MESSAGE_LIMIT)
+        return self.replace(fields={**self.fields, label: typed.text}, back=len(typed.after))
 
     def take(self, key: str) -> Dialog:
         scrolls = {"page-up": -10, "page-down": 10}
         if key in scrolls:
-            return self.but(offset=max(self.offset + scrolls[key], 0))
+            return self.replace(offset=max(self.offset + scrolls[key], 0))
         if self.fields:
             return self.edited(key)
         step = (key in ("down", "j", "right", "tab")) - (key in ("up", "k", "left"))
-        return self.but(at=(self.at + step) % len(self.offers))
+        return self.replace(at=(self.at + step) % len(self.offers))
 
     @staticmethod
     def wrapped(text: str, cells: int) -> list[str]:
@@ -18756,7 +18892,7 @@ class Dialog(Record):
 
     def with_caret(self, value: str, cells: int, most: int) -> list[Line]:
         """A field's lines around the caret. While they are wrapped, a dot holds its place."""
-        typed = Typed.of(value, self.back)
+        typed = TextField.of(value, self.back)
         dots = typed.before[-4000:].count(".")
         lines: list[Line] = []
         for piece in self.wrapped(f"{typed.before[-4000:]}.{typed.after[:4000]}", cells):
@@ -18824,7 +18960,7 @@ class Dialog(Record):
         return Frame(self.title, [*texts, [], *self.controls(size)], keys, scope)
 
 
-class Board(Picker):
+class DashboardState(SelectorState):
     """Its rows are those of the status, then all others. `effect` may also be one of `ACTIONS`."""
 
     ACTIONS: ClassVar[dict[str, str]] = {
@@ -18845,27 +18981,27 @@ class Board(Picker):
         ("d", "show a task's diff in the pager"),
         ("m  P", "merge or push a task, after a preview"),
         ("p", "pause a task"),
-        ("o", "open a task's conversation; fork or take over a client's"),
+        ("o", "open a task's session; fork or take over an agent's"),
         ("u", "undo, after a preview"),
         ("x", "hide a row until something new happens in it"),
         ("n", "make a task, and run it"),
         ("/", "search titles and what was said"),
-        ("s", "keep a conversation from its client's clean-up"),
+        ("s", "keep a session from its agent's clean-up"),
         ("q  Esc", "quit (Esc first clears a search)"),
     )
 
-    standings: dict[str, Standing] = {}  # noqa: RUF012  # by row key
+    standings: dict[str, StatusRow] = {}  # noqa: RUF012  # by row key
     recent: Sequence[Session] | None = None  # None until they have been read
-    focus: Standing | None = None  # of the highlighted row, also if it is a settled task
+    focus: StatusRow | None = None  # of the highlighted row, also if it is a settled task
     can_undo: bool = False
     dialog: Dialog | None = None
     drafts: Json = {}  # noqa: RUF012  # the fields of dialogs that were left, by their titles
     busy: dict[str, str] = {}  # noqa: RUF012  # what goes on behind, by the key of its row
     problem: str = ""
 
-    def refreshed(self, **changes: Any) -> Board:
+    def refreshed(self, **changes: Any) -> DashboardState:
         """With other `standings` or `recent` rows. The highlight stays on its row."""
-        state = self.but(**changes)
+        state = self.replace(**changes)
         rows = [each.row for each in state.standings.values()]
         rows += [row for row in state.recent or () if row.key not in state.standings]
         return state.with_rows([row for row in rows if not row.hidden])
@@ -18907,46 +19043,48 @@ class Board(Picker):
             return False
         return bool(self.focus.pid) or row.is_live or "move" not in row.remedies
 
-    def take(self, key: str) -> Picker:
+    def take(self, key: str) -> SelectorState:
         dialog = self.dialog
         if dialog:
             if key == "y" and dialog.offers[1:]:
-                return self.but(effect="accept", dialog=dialog.but(at=0))
+                return self.replace(effect="accept", dialog=dialog.replace(at=0))
             if key == "enter":
-                return self.but(effect="accept")
+                return self.replace(effect="accept")
             if key in ("esc", "ctrl-c") or (key in ("n", "q") and dialog.offers[1:]):
                 drafts = dict(self.drafts)
                 if dialog.fields:
                     drafts[dialog.title] = dialog.fields
-                return self.but(dialog=None, drafts=drafts)
-            return self.but(dialog=dialog.take(key))
+                return self.replace(dialog=None, drafts=drafts)
+            return self.replace(dialog=dialog.take(key))
         if self.mode == "filter" and key in ("enter", "tab"):
-            state = self.but(mode="list")
+            state = self.replace(mode="list")
             if key == "tab":
                 return state
             return state.take(key)
         if self.mode == "list":
             if key == "enter" and self.row:
-                return self.but(effect="step")
+                return self.replace(effect="step")
             if key in self.ACTIONS:
-                return self.but(effect=self.ACTIONS[key])
+                return self.replace(effect=self.ACTIONS[key])
             if key in ("tab", "a"):
                 return self
         return super().take(key)
 
-    def scrolled(self, size: Size) -> Picker:
+    def scrolled(self, size: Size) -> SelectorState:
         dialog = self.dialog
         if dialog and dialog.offset and min(size) > 9:
-            return self.but(dialog=dialog.but(offset=min(dialog.offset, dialog.overflow(size))))
+            return self.replace(
+                dialog=dialog.replace(offset=min(dialog.offset, dialog.overflow(size)))
+            )
         return super().scrolled(size)
 
     def note(self, row: Session) -> tuple[str, str] | None:
         """What its state tells is not told twice."""
         standing = self.standings.get(row.key)
         if standing and row.is_live:
-            row = row.but(reason=None)
+            row = row.replace(reason=None)
         if standing and (standing.denied or standing.step.action == "approve"):
-            row = row.but(warning=None)
+            row = row.replace(warning=None)
         return super().note(row)
 
     def row_lines(self, index: int, cells: int) -> list[Line]:
@@ -18980,7 +19118,7 @@ class Board(Picker):
         return lines
 
     def preview_lines(self, turns: Sequence[Turn], size: Size) -> list[Line]:
-        """What the row is about comes first; then as much as fits of its conversation."""
+        """What the row is about comes first; then as much as fits of its session."""
         focus = self.focus
         if not focus:
             return super().preview_lines(turns, size)
@@ -19043,29 +19181,29 @@ class Board(Picker):
         return [rule, keys]
 
 
-# Watch ############################################################################################
+# Dashboard refresher ##############################################################################
 
 
-class Watch(Selection):
+class DashboardRefresher(Selector):
     """Keeps a Board fresh, and shows what comes of work that goes on behind it."""
 
     IDLE_SHARE = 0.005  # of a processor, that looking may take while nothing changes
     PAUSES = (1.0, 5.0)  # the shortest and the longest between two looks, in seconds
 
     def __init__(self, here: str) -> None:
-        super().__init__(Library(here, everywhere=True), [])
-        self.state = Board(**vars(self.state))
+        super().__init__(SessionCatalog(here, everywhere=True), [])
+        self.state = DashboardState(**vars(self.state))
         self.stamp = ""  # of the status on the screen
         self.told_at = 0.0
         self.dues = {"look": 0.0, "recent": 0.0}
 
     @property
-    def board(self) -> Board:
-        assert isinstance(self.state, Board)
+    def board(self) -> DashboardState:
+        assert isinstance(self.state, DashboardState)
         return self.state
 
     def show(self, **changes: Any) -> None:
-        self.state = self.state.but(**changes)
+        self.state = self.state.replace(**changes)
 
     def look(self) -> Json:
         """The board's new fields, if anything has changed. A dear look is made less often."""
@@ -19078,7 +19216,7 @@ class Watch(Selection):
             if stamp == self.stamp:
                 self.dues["look"] += min(pause, self.PAUSES[1]) - min(pause, self.PAUSES[0])
                 return {}
-            standings: dict[str, Standing] = {}
+            standings: dict[str, StatusRow] = {}
             for each in status.standings():
                 standings.setdefault(each.row.key, each)
         except EXPECTED as error:
@@ -19162,7 +19300,7 @@ class Watch(Selection):
             drafts = dict(self.board.drafts)
             draft = drafts.pop(dialog.title, {}) if dialog.fields else {}
             if draft.keys() == dialog.fields.keys() and not dialog.error:
-                dialog = dialog.but(fields=draft)
+                dialog = dialog.replace(fields=draft)
             self.show(dialog=dialog, drafts=drafts, notice="")
         elif "\n" in dialog.text or width(dialog.text) > self.screen.window.getmaxyx()[1] - 4:
             self.present(Dialog.asking(dialog.title, dialog.text))
@@ -19189,7 +19327,7 @@ class Watch(Selection):
                 result = work()
             except (OSError, OrcError, ValueError) as error:
                 if form:
-                    return form.but(error=explain(error), offset=0)
+                    return form.replace(error=explain(error), offset=0)
                 return Dialog("That did not work", explain(error))
             if isinstance(result, str):
                 return Dialog("Done", result)
@@ -19199,21 +19337,21 @@ class Watch(Selection):
         self.start(key, attempt)
 
 
-# Desk #############################################################################################
+# Dashboard ########################################################################################
 
 
-class Desk(Watch):
+class Dashboard(DashboardRefresher):
     """Carries out a Board's effects, through what the commands and the page act through."""
 
     def __init__(self, here: str) -> None:
         super().__init__(here)
-        self.focuses: dict[str, tuple[Standing | None, Offer | None]] = {}
+        self.focuses: dict[str, tuple[StatusRow | None, Offer | None]] = {}
         self.gone: list[Offer] = []  # each brings back a row that was hidden or removed here
         self.interrupts: list[bool] = []
         self.opened: tuple[str, float] = ("", 0)  # the last row that got a window, and when
 
     def project_of(self, root: str | None, notify: Notify = ignore) -> Project:
-        store = Store(root or "/")
+        store = TaskStore(root or "/")
         project = Project(store, notify)
         project.interrupts = self.interrupts
         if store.root != self.library.store.root:
@@ -19224,10 +19362,10 @@ class Desk(Watch):
         super().take_in(changes)
         self.focuses.clear()
 
-    def find_focus(self, row: Session) -> tuple[Standing | None, Offer | None]:
+    def find_focus(self, row: Session) -> tuple[StatusRow | None, Offer | None]:
         """With the undoing of its latest change."""
         standing = self.board.standings.get(row.key)
-        project = self.project_of(Store.around(row.project or "/").root)
+        project = self.project_of(TaskStore.around(row.project or "/").root)
         with ignoring_errors():
             if not standing and row.kind == "task":
                 standing = Status.task_standing(project, row)
@@ -19293,7 +19431,7 @@ class Desk(Watch):
             again = Offer(
                 "Start fresh from its phase", lambda: self.start_task(row, options, "fresh")
             )
-            return Dialog.asking("Conversation not found", str(error), again)
+            return Dialog.asking("Session not found", str(error), again)
         return "\n".join([f"Started {row.id}.", *said])
 
     def start_task(self, row: Session, options: Json, if_lost: str = "ask") -> None:
@@ -19365,7 +19503,7 @@ class Desk(Watch):
             except OrcError as error:
                 if error.kind != "conflict":
                     raise
-                again = partial(self.deliver, row, options.but(resolve=True, expect=None))
+                again = partial(self.deliver, row, options.replace(resolve=True, expect=None))
                 return Dialog.asking(
                     "Not delivered", str(error), Offer("Have its agent resolve it", again)
                 )
@@ -19471,7 +19609,7 @@ class Desk(Watch):
             folder = row.project or ""
         fields: Json = {"Title": "", "Folder": folder, "Agent": "", "Check": ""}
         default = Project.defaults(folder).get("worktree", False)
-        fields["Worktree"] = As.option("git config orc.worktree", As.flag, default)
+        fields["Worktree"] = Validators.option("git config orc.worktree", Validators.flag, default)
         text = "It runs at once. What you leave empty comes from the repository's git config."
         self.present(Dialog("New task", text, fields=fields, send=send))
 
@@ -19481,7 +19619,7 @@ class Desk(Watch):
         else:
             self.run_apart(row, "attach", row.address)
 
-    def step(self, row: Session, focus: Standing) -> None:
+    def step(self, row: Session, focus: StatusRow) -> None:
         action = focus.step.action
         if action == "jump":
             self.jump(row, focus.pid)
@@ -19512,7 +19650,7 @@ class Desk(Watch):
         if dialog.offers:
             dialog.offers[dialog.at].act()
         else:
-            dialog.send(dialog.but(error=""))
+            dialog.send(dialog.replace(error=""))
 
     def go_on(self, choice: Choice) -> None:
         """With what the selector's part of the board has come to."""
@@ -19548,7 +19686,7 @@ class Desk(Watch):
             self.hide(row)
         else:
             if effect == "step":
-                self.state = Picker.take(board.but(effect=None), "enter")
+                self.state = SelectorState.take(board.replace(effect=None), "enter")
             choice = super().perform()
             if choice:
                 self.go_on(choice)
@@ -19579,8 +19717,6 @@ class Desk(Watch):
                 with suppress(OSError):
                     notice(self.jobs[key][0].error or self.jobs[key][0].text)
 
-
-# ==== The Web room ================================================================================
 
 # Page #############################################################################################
 
@@ -20200,7 +20336,7 @@ function loadStatus() {
   return latestStatus(api("/status", { query: { seen: overview.stamp, all: true } }), show, fail);
 }
 
-// Clients that were started by hand send us nothing, so the status has to be asked for.
+// Agents that were started by hand send us nothing, so the status has to be asked for.
 async function followStatus() {
   if (socket?.readyState === WebSocket.OPEN) await loadStatus();
   setTimeout(followStatus, overview.stamp ? 1500 : 300);
@@ -20287,7 +20423,7 @@ function approveDialog(task) {
 function takeoverDialog(task, body) {
   showDialog("Task is currently running", [
     taskName(task),
-    h(".note.blocked", "Only one process may write to a conversation. Wait for it to pause or ",
+    h(".note.blocked", "Only one process may write to a session. Wait for it to pause or ",
       "complete, or take it over."),
     option("Force takeover", "Interrupts the current execution, then resumes it here",
       () => resume(task, { ...body, force: true, if_lost: "fresh" }), ".danger"),
@@ -20295,7 +20431,7 @@ function takeoverDialog(task, body) {
 }
 
 function lostDialog(task, body, message) {
-  showDialog("Conversation not found", [
+  showDialog("Session not found", [
     h(".note.blocked", message),
     option("Start fresh from current phase", "The files stay as they are",
       () => resume(task, { ...body, if_lost: "fresh" }), ".primary"),
@@ -20306,7 +20442,7 @@ function lostDialog(task, body, message) {
   ]);
 }
 
-// Asking for the session also puts back a transcript that its client has cleaned up.
+// Asking for the session also puts back a transcript that its agent has cleaned up.
 const copyForClient = (task, text, what) =>
   Promise.all([copy(text, what), askTask(task, "/session")]);
 
@@ -20420,7 +20556,7 @@ async function reviewDialog(task) {
     verbs.map((verb, at) => option(capital(verb),
       verb === "push" ? "For a pull request" : `Into ${task.base_branch}`,
       () => deliver(task, verb, { expect: preview.expect }), at ? "" : ".primary")),
-    option("Follow up", "In the task's own conversation", () => continueDialog(task)),
+    option("Follow up", "In the task's own session", () => continueDialog(task)),
   ], "Close");
 }
 
@@ -20790,7 +20926,7 @@ function boardView() {
 
   const welcome = emptyState("No tasks yet",
     h("p.faint", "Describe one above and run it. You can pause it at any time, and pick the ",
-      "same conversation up here, in a terminal, or in its agent's own client."),
+      "same session up here, in a terminal, or in its agent's own agent."),
     h("pre", `${project.orc} new "Fix the login timeout" --run`));
   welcome.hidden = true;
 
@@ -21163,7 +21299,7 @@ function handOverDialog(commands) {
       () => copy(command, "Command"))));
 }
 
-// What a check found, with the repair. `ask(route, options)` asks about this conversation.
+// What a check found, with the repair. `ask(route, options)` asks about this session.
 function healthNodes({ health, findings, undo: entry }, ask, changed) {
   const mendable = findings.filter((each) => each.remedy && each.effect !== "note");
   const force = mendable.some((each) => each.needs_force);
@@ -21200,7 +21336,7 @@ function matchStepper(page, show) {
   return { node: h(".row", position, stepper("Previous", -1), stepper("Next", 1)), step };
 }
 
-// One conversation. Its buttons exist only once its own page has come.
+// One session. Its buttons exist only once its own page has come.
 function conversationView(page, ask, listChanged) {
   const head = h(".stack", { "data-key": "reader", tabindex: "-1" });
   const [health, turns] = [h(".stack", { hidden: true }), h("div")];
@@ -21420,7 +21556,7 @@ function sessionsView() {
     if (name) reader.focus({ preventScroll: true });
   }
 
-  // Escape goes back a step: from the conversation to the list, then it empties the search.
+  // Escape goes back a step: from the session to the list, then it empties the search.
   function onkey(event) {
     if (event.key === "/" && !event.target.matches("input, textarea")) {
       event.preventDefault();
@@ -21537,7 +21673,7 @@ def route(*names: str) -> Callable[[Callable[[Request], T]], Callable[[Request],
     return register
 
 
-class Gate:
+class ConcurrencyLimit:
     """Lets a few threads work at once and a few more wait. The rest are turned away."""
 
     def __init__(self, working: int, waiting: int) -> None:
@@ -21558,13 +21694,13 @@ class Gate:
 
 
 class Reader:
-    """One conversation, as the page reads it."""
+    """One session, as the page reads it."""
 
     def __init__(self, row: Session, query: str) -> None:
         self.row = row
         self.query = query
         self.agent = AGENTS[row.agent]
-        self.ref = Library.ref_of(row)
+        self.ref = SessionCatalog.ref_of(row)
 
     def commands(self, root: str) -> Json:
         row = self.row
@@ -21578,7 +21714,7 @@ class Reader:
         lines = {name: shell_line([*words, "--with", name], home) for name in others}
         return {"command": command, "hand_over": lines}
 
-    def ending(self, ref: Ref, size: int) -> str:
+    def ending(self, ref: TranscriptRef, size: int) -> str:
         """What tells whether a file of that size has only grown since."""
         with open(ref.location, "rb") as file:
             data = os.pread(file.fileno(), min(size, 64 * KB), max(size - 64 * KB, 0))
@@ -21606,7 +21742,7 @@ class Reader:
         return [event for event in self.agent.events(ref, after) if event["offset"] > after]
 
     def turns(self) -> tuple[list[Json], Matches]:
-        """Of a task's conversations, the one that fits the query best."""
+        """Of a task's sessions, the one that fits the query best."""
         row = self.row
         refs = [self.ref]
         if row.kind == "task" and self.query:
@@ -21647,7 +21783,7 @@ class Request:
 
     DIFF_LIMIT = 2 * MB
     PAGE_BYTES = 128 * KB  # of a log in one answer
-    PAGE_EVENTS = 200  # of a conversation
+    PAGE_EVENTS = 200  # of a session
     STATUSES: ClassVar[dict[str, int]] = {
         "missing": 404,
         "far": 404,
@@ -21661,7 +21797,7 @@ class Request:
         "overloaded": 503,
     }
 
-    def __init__(self, store: Store, query: dict[str, str]) -> None:
+    def __init__(self, store: TaskStore, query: dict[str, str]) -> None:
         self.store = store
         self.query = query
         self.name = ""  # the `:id` of the route
@@ -21669,7 +21805,7 @@ class Request:
         self.said: list[str] = []
 
     def answer(
-        self, method: str, path: str, data: bytes, gates: dict[str, Gate]
+        self, method: str, path: str, data: bytes, gates: dict[str, ConcurrencyLimit]
     ) -> tuple[int, Any]:
         """The status and the JSON."""
         parts = path.split("/")
@@ -21702,7 +21838,7 @@ class Request:
 
     @cached_property
     def task(self) -> str:
-        row = Library(self.store.root).find_task(self.name)
+        row = SessionCatalog(self.store.root).find_task(self.name)
         if row.project != self.store.root:
             raise self.store.missing(self.name)
         return row.id
@@ -21713,14 +21849,16 @@ class Request:
         return Project(self.store, lambda text: Project(self.store).note(self.task, text))
 
     def number(self, key: str, default: int) -> int:
-        return int(As.option(key, As.offset, self.query.get(key, default)))
+        return int(Validators.option(key, Validators.offset, self.query.get(key, default)))
 
     def flag(self, key: str) -> bool:
-        return As.option(key, As.flag, self.body.get(key) or self.query.get(key) or False)
+        return Validators.option(
+            key, Validators.flag, self.body.get(key) or self.query.get(key) or False
+        )
 
-    def find_row(self) -> tuple[Library, Session]:
+    def find_row(self) -> tuple[SessionCatalog, Session]:
         """`in` is its folder or its project, since an id may be in two."""
-        library = Library(self.store.root)
+        library = SessionCatalog(self.store.root)
         home = self.query.get("in")
         return library, library.find(f"{home}:{self.name}" if home else self.name, far_tasks=True)
 
@@ -21730,7 +21868,9 @@ class Request:
         directory = root
         defaults = {}
         with suppress(OrcError):  # creating a task says what is wrong
-            typed = As.option("directory", As.path, self.query.get("directory", "."))
+            typed = Validators.option(
+                "directory", Validators.path, self.query.get("directory", ".")
+            )
             directory = real_path(os.path.join(root, expanduser(typed)))
             defaults = Project.defaults(directory)
         return {
@@ -21791,8 +21931,8 @@ class Request:
         options = {key: body.get(key) for key in keys if body.get(key) != ""}
         options.update(verify=body.get("verify"), setup=body.get("setup"))
         options["no_worktree"] = self.flag("no_worktree")
-        as_answer = As.choice(("fresh", "rewind", "ask"))
-        if_lost = As.option("if_lost", as_answer, body.get("if_lost") or "fresh")
+        as_answer = Validators.choice(("fresh", "rewind", "ask"))
+        if_lost = Validators.option("if_lost", as_answer, body.get("if_lost") or "fresh")
 
         def take_over() -> None:
             try:
@@ -21820,7 +21960,7 @@ class Request:
 
     @route("POST /api/tasks/:id/hide")
     def hide(self) -> Json:
-        Carry(Library(self.store.root).find_task(self.task)).hide()
+        Carry(SessionCatalog(self.store.root).find_task(self.task)).hide()
         return {"hidden": True}
 
     @route("POST /api/tasks/:id/pause")
@@ -21846,7 +21986,7 @@ class Request:
         end = min(self.number("before", 2**50), store.log_size(name))
         start = 0
         if end > self.PAGE_BYTES:
-            with Lines(store.path(name, "events.jsonl")) as lines:
+            with JsonLines(store.path(name, "events.jsonl")) as lines:
                 start = lines.line_start(end - self.PAGE_BYTES)
         events, end = store.events(name, start, end)
         return {"events": events, "start": start, "end": end}
@@ -21875,7 +22015,7 @@ class Request:
             return not self.flag("dry_run")
 
         if wanted is not None:
-            wanted = As.option("checkpoint", As.text, wanted)
+            wanted = Validators.option("checkpoint", Validators.text, wanted)
         with self.project.lease(self.task):
             done = FileActions(self.store, self.said.append).rewind(
                 self.store.load(self.task), wanted, proceed
@@ -21894,11 +22034,11 @@ class Request:
         flags: Json = {key: self.flag(key) for key in ("no_verify", "force", "resolve")}
         options = DeliveryOptions(verb, **flags)
         if self.body.get("message"):
-            options.message = As.message("message", self.body["message"])
+            options.message = Validators.message("message", self.body["message"])
         if self.body.get("expect"):
-            options.expect = As.option("expect", As.commit, self.body["expect"])
+            options.expect = Validators.option("expect", Validators.commit, self.body["expect"])
         if self.body.get("branch"):
-            options.branch = As.option("branch", As.branch, self.body["branch"])
+            options.branch = Validators.option("branch", Validators.branch, self.body["branch"])
         if self.flag("dry_run"):
             text, expect = Delivery(self.project, self.task, options).preview()
             return {"message": text, "expect": expect, "undo": None}
@@ -21927,7 +22067,7 @@ class Request:
             return not self.flag("dry_run")
 
         if entry is not None:
-            entry = As.option("entry", As.text, entry)
+            entry = Validators.option("entry", Validators.text, entry)
         Undo(self.store, self.said.append).undo(subject, entry, proceed)
         return {"message": "\n".join(self.said), "needs_force": any(changed)}
 
@@ -21952,7 +22092,7 @@ class Request:
     def sessions(self) -> list[Json]:
         only = Filter.typed(*map(self.query.get, Filter.FIELDS))
         query = self.query.get("q", "")
-        library = Library(self.store.root, self.flag("all"), only)
+        library = SessionCatalog(self.store.root, self.flag("all"), only)
         rows = []
         if not self.flag("content"):
             rows = Session.named_by(library.rows(), query)
@@ -21962,9 +22102,11 @@ class Request:
 
     @route("POST /api/check")
     def check_in_passing(self) -> list[Json]:
-        library = Library(self.store.root)
+        library = SessionCatalog(self.store.root)
         rows = []
-        for name in As.option("ids", As.several(As.text), self.body.get("ids") or [])[:50]:
+        for name in Validators.option(
+            "ids", Validators.several(Validators.text), self.body.get("ids") or []
+        )[:50]:
             with suppress(OrcError):  # it has gone since
                 rows.append(library.find(name, far_tasks=True))
         library.check_in_passing(rows)
@@ -22035,12 +22177,12 @@ class Request:
 
     @route("POST /api/jump")
     def jump(self) -> Json:
-        pid = As.option("pid", As.positive, self.body.get("pid"))
+        pid = Validators.option("pid", Validators.positive, self.body.get("pid"))
         for each in Status(self.store.root).standings():
             if each.pid == pid:
                 jump = Jump.to(pid, each.row, from_afar=True)
                 return {"message": jump.message, "is_shown": jump.is_shown}
-        raise OrcError(f"the client with pid {pid} has ended.", "missing")
+        raise OrcError(f"the agent with pid {pid} has ended.", "missing")
 
 
 # Sockets ##########################################################################################
@@ -22065,7 +22207,7 @@ class Frames:
 
     @staticmethod
     def take(buffer: bytearray) -> tuple[int, bytes] | None:
-        """Remove a client's first frame, if all of it is there.
+        """Remove an agent's first frame, if all of it is there.
 
         ValueError if it breaks the rules.
         """
@@ -22110,11 +22252,11 @@ class Frames:
 class Hub:
     """Watches the store for all pages at once, and wakes each one's thread on a change."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TaskStore) -> None:
         import threading
 
         self.store = store
-        self.watcher = Watcher(store)
+        self.watcher = TaskWatcher(store)
         self.lock = threading.Lock()
         self.listeners: set[int] = set()  # a pipe to each
         # Each task's message and its log's size. Replaced whole, so readers need no lock.
@@ -22301,7 +22443,7 @@ class Exchange:
         import socket
 
         self.send(status, "application/json", json.dumps({"error": text, **facts}))
-        # Closing over unread bytes resets the connection, and the client would lose the answer.
+        # Closing over unread bytes resets the connection, and the agent would lose the answer.
         connection = self.handler.connection
         deadline = time.monotonic() + 2
         connection.shutdown(socket.SHUT_WR)
@@ -22380,20 +22522,22 @@ class Server:
     IDLE_SECONDS = 600  # until a server that nobody asked for leaves
     MOST_CONNECTIONS = 200
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: TaskStore) -> None:
         self.store = store
 
     @staticmethod
     def default_port() -> int:
-        return int(As.option("ORC_PORT", As.port, os.environ.get("ORC_PORT") or 8080))
+        return int(
+            Validators.option("ORC_PORT", Validators.port, os.environ.get("ORC_PORT") or 8080)
+        )
 
     @staticmethod
     def access_token() -> str:
         chosen = os.environ.get("ORC_TOKEN")
         if chosen:
-            return As.option(
+            return Validators.option(
                 "ORC_TOKEN",
-                lambda text: As.matching(text, r"[!-~]{1,256}", "printable ASCII"),
+                lambda text: Validators.matching(text, r"[!-~]{1,256}", "printable ASCII"),
                 chosen,
             )
         path = f"{data_folder()}/token"
@@ -22435,9 +22579,9 @@ class Server:
 
     def hub_of(self, root: str) -> Hub:
         """The first screen has the tasks of all projects, so it serves those too."""
-        if root not in self.hubs and (root not in Marks.table("projects") or not isdir(root)):
+        if root not in self.hubs and (root not in UserState.table("projects") or not isdir(root)):
             raise OrcError(f"orc knows of no tasks in {one_line(root)}.", "missing")
-        return self.hubs.get(root) or self.hubs.setdefault(root, Hub(Store(root)))
+        return self.hubs.get(root) or self.hubs.setdefault(root, Hub(TaskStore(root)))
 
     def listen(self, port: int | None) -> Any:
         """On loopback. Only a port given by flag is insisted on."""
@@ -22463,7 +22607,7 @@ class Server:
             do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = respond  # noqa: N815
 
             def handle(self) -> None:
-                with suppress(OSError):  # the client went away
+                with suppress(OSError):  # the agent went away
                     super().handle()
 
             def log_message(self, *details: Any, **named: Any) -> None:
@@ -22497,7 +22641,7 @@ class Server:
         )
 
     def turn_away(self, connection: socket.socket) -> bool:
-        """With no thread of its own. It stays open a while, or its client could lose the answer."""
+        """With no thread of its own. It stays open a while, or its agent could lose the answer."""
         body = json.dumps(
             {
                 "error": "the server has too many connections. Try again in a moment.",
@@ -22544,7 +22688,11 @@ class Server:
         self.hubs = {store.root: hub}
         self.turned_away: list[socket.socket] = []
         # A search is a process of its own, and a look at the sessions may be a large one.
-        self.gates = {"search": Gate(2, 8), "sessions": Gate(4, 32), "status": Gate(2, 32)}
+        self.gates = {
+            "search": ConcurrencyLimit(2, 8),
+            "sessions": ConcurrencyLimit(4, 32),
+            "status": ConcurrencyLimit(2, 32),
+        }
         self.gates["check"] = self.gates["sessions"]
         with self.listen(port) as server, handling_signals(lambda: stopped.append(True)):
             label = {"port": server.server_address[1], "token": self.token, "dispatch": dispatch}
@@ -22577,8 +22725,6 @@ class Server:
                 dispatcher.step()
             time.sleep(0.25)
 
-
-# ==== The Commands room ===========================================================================
 
 # Flags ############################################################################################
 
@@ -22623,7 +22769,7 @@ class Command(Record):
 COMMANDS: dict[str, Command] = {}
 GROUPS = {
     "daily": "Every day",
-    "conversations": "Read, keep, mend and carry conversations",
+    "conversations": "Read, keep, mend and carry sessions",
     "tasks": "Steer a task",
     "files": "A task's files",
     "queue": "The queue and the page",
@@ -22661,7 +22807,7 @@ def checked(check: Callable[[Any], T]) -> Callable[[str], T]:
 
 TASK = option("name", "a task: TASK-001, task-1 or 1", "ID")
 TASKS = option("names", "tasks: TASK-001, task-1 or 1", "ID", nargs="+")
-SESSION = option("name", "a task, or a conversation's id or unique prefix", "ID")
+SESSION = option("name", "a task, or a session's id or unique prefix", "ID")
 QUERY = option("query", "words of the title, folder or branch", "QUERY", nargs="*")
 ALL = option("--all", "every project, not only this one", dest="everywhere")
 AS_JSON = option("--json", "print JSON", dest="as_json")
@@ -22670,12 +22816,14 @@ FILTER = (
     option("--since", "last used since then: 2d, 3h, yesterday or a date", "WHEN"),
     option("--until", "last used until then", "WHEN"),
 )
-LIMIT = option("--limit", "at most this many rows", "N", type=checked(As.count))
+LIMIT = option("--limit", "at most this many rows", "N", type=checked(Validators.count))
 DETACH = option("--detach", "run in the background")
 ACCEPT = option("--accept", "approve a task that was imported, cloned or edited by hand")
 DRY_RUN = option("--dry-run", "say what would change, and change nothing")
 ALLOW = option("--allow", "tools to permit, such as 'Bash(npm test:*)'", "TOOLS", action="append")
-BUDGET = option("--budget", "stop once this much is spent", "USD", type=checked(As.positive_amount))
+BUDGET = option(
+    "--budget", "stop once this much is spent", "USD", type=checked(Validators.positive_amount)
+)
 
 
 def working_folder() -> str:
@@ -22689,18 +22837,18 @@ def working_folder() -> str:
 
 
 def named_task(text: str) -> tuple[Project, str]:
-    library = Library(working_folder())
+    library = SessionCatalog(working_folder())
     row = library.find_task(text)
     return Project.of(library, row, notice), row.id
 
 
-def named_row(text: str) -> tuple[Library, Session]:
-    library = Library(working_folder())
+def named_row(text: str) -> tuple[SessionCatalog, Session]:
+    library = SessionCatalog(working_folder())
     return library, library.find(text)
 
 
 def own_project() -> Project:
-    return Project(Store.around(working_folder()), notice)
+    return Project(TaskStore.around(working_folder()), notice)
 
 
 # Task commands ####################################################################################
@@ -22740,7 +22888,9 @@ def command_new(
             "--detach excludes --queue and --attach, and --from needs a worktree.", "usage"
         )
     if options["title"] == "-":
-        text = sys.stdin.buffer.read(4 * As.MESSAGE_LIMIT + 4).decode("utf-8-sig", "replace")
+        text = sys.stdin.buffer.read(4 * Validators.MESSAGE_LIMIT + 4).decode(
+            "utf-8-sig", "replace"
+        )
         options["title"] = text.replace("\r\n", "\n")
     options["worktree"] = False if no_worktree else options["worktree"] or None
     project, task = own_project().create(working_folder(), options)
@@ -22766,15 +22916,15 @@ def ask_about_lost(task: Task) -> str:
 
 
 def offer_repair(row: Session, asking: bool) -> None:
-    """Check the one conversation that is about to open."""
+    """Check the one session that is about to open."""
     agent = AGENTS[row.agent]
-    ref = Library.ref_of(row)
+    ref = SessionCatalog.ref_of(row)
     if not ref or agent.is_dear or row.status == "running":
         return
     report = Report(row.id, agent.check([ref])[ref])
     for finding in (each for each in report.findings if each.effect != "note"):
         verdict = "could not be checked" if finding.effect == "unknown" else "is damaged"
-        notice(f"⚠ This conversation {verdict}. {finding.text}", "warn")
+        notice(f"⚠ This session {verdict}. {finding.text}", "warn")
     doubtful = report.needs_force
     if report.mendable and asking and can_ask() and not agent.open_in(row.session_id):
         answer = ask(
@@ -22789,7 +22939,7 @@ def offer_repair(row: Session, asking: bool) -> None:
 
 def offer_task_repair(project: Project, name: str, asking: bool) -> None:
     store = project.store
-    offer_repair(Library(store.root).task_row(store, name, store.load(name)), asking)
+    offer_repair(SessionCatalog(store.root).task_row(store, name, store.load(name)), asking)
 
 
 def run_task(project: Project, name: str, options: Json, asking: bool = True) -> int:
@@ -22876,13 +23026,13 @@ def report_stop(project: Project, task: Task) -> int:
     say(f"Cost: {cost_text(task)}")
     say_steps(project.next_steps(Workspace(task)))
     if task.needs:
-        say(f"⚠ {Library.denial_warning(task, project.prefix + task.id)}", "warn")
+        say(f"⚠ {SessionCatalog.denial_warning(task, project.prefix + task.id)}", "warn")
     return {"completed": DONE, "failed": FAILED}.get(task.status, STOPPED_SHORT)
 
 
 def run_detached(root: str, name: str, descriptor: str, delivery: str) -> int:
     """What `detach` starts. It inherits the lease."""
-    store = Store(root)
+    store = TaskStore(root)
     with Notification(store) as notification, Lease(store, name, int(descriptor), "runner"):
         task = store.read(name)
         Project(store).require_approval(task)  # its file may have been edited since `begin`
@@ -22905,7 +23055,7 @@ def run_detached(root: str, name: str, descriptor: str, delivery: str) -> int:
         "--timeout",
         "stop it hard after this long (default: 60)",
         "SECONDS",
-        type=checked(As.amount),
+        type=checked(Validators.amount),
         default=Lease.PAUSE_SECONDS,
     ),
 )
@@ -22945,8 +23095,8 @@ def show_row(row: Session, as_json: bool) -> int:
         ("Last used", local_time(row.updated_at)),
     )
     say("\nNext:")
-    reading = [Step(orc_line("log", row.id), "Read it")] if row.ref else []
-    say_steps([Step(orc_line("continue", "--session", row.id), "Resume it"), *reading])
+    reading = [NextStep(orc_line("log", row.id), "Read it")] if row.ref else []
+    say_steps([NextStep(orc_line("continue", "--session", row.id), "Resume it"), *reading])
     return DONE
 
 
@@ -22989,7 +23139,7 @@ def command_show(name: str, as_json: bool) -> int:
         ("Failure", task.failure and Workspace(task).review.failure),
         ("Specs", ", ".join(task.specs)),
         ("Allowed", ",".join(task.allow)),
-        ("Denied", Library.denial_warning(task, project.prefix + name)),
+        ("Denied", SessionCatalog.denial_warning(task, project.prefix + name)),
         ("Set-up", task.setup),
         (
             "Check",
@@ -23008,16 +23158,16 @@ def command_show(name: str, as_json: bool) -> int:
         say("\nCheckpoints:")
     for each in task.checkpoints:
         when = local_time(each["time"])
-        label = ": ".join(filter(None, [task.checkpoint_name(each), member(each, "note", str)]))
+        label = ": ".join(filter(None, [task.checkpoint_name(each), get_typed(each, "note", str)]))
         say(f"  {each['number']:>2}  {when}  {each['commit'][:8]}  {label}")
     if not task.is_approved and task.status != "running":
         Approval(store.root, name).note_shown(task)
         say(f"\n{project.approval_request(task)}\n\nNext:")
-        say_steps([Step(project.line("resume", name, "--accept"), "Approve that, and run it")])
+        say_steps([NextStep(project.line("resume", name, "--accept"), "Approve that, and run it")])
         return DONE
     say("\nNext:" if task.status in ("running", "created") else "\nResume options:")
     link = Server(store).monitor_link(name, start=sys.stdout.isatty())
-    web = Step(link or f"http://localhost:{Server.default_port()}/tasks/{name}", "Resume in UI")
+    web = NextStep(link or f"http://localhost:{Server.default_port()}/tasks/{name}", "Resume in UI")
     if not link:
         web.purpose += f", after: {orc_line('serve')}"
     say_steps([*project.next_steps(Workspace(task)), web])
@@ -23027,10 +23177,10 @@ def command_show(name: str, as_json: bool) -> int:
 @command(
     "session",
     "tasks",
-    "show, copy or open a task's conversation",
+    "show, copy or open a task's session",
     TASK,
     option("--copy", "copy its id"),
-    option("--open", "open it in its client", dest="opening"),
+    option("--open", "open it in its agent", dest="opening"),
     AS_JSON,
     exclusive=("--copy", "--open", "--json"),
 )
@@ -23090,7 +23240,7 @@ def command_diff(name: str, stat: bool, paths: list[str]) -> int:
     workspace = Workspace(project.store.load(name))
     here = working_folder()
     changes = workspace.changes()
-    place = Place.of(here)
+    place = RepoLocation.of(here)
     top = (place.root == workspace.repo.folder and place.checkout) or here
     paths = [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
     diff = workspace.diff(changes, "--stat" if stat else "--patch", "--", *paths)
@@ -23151,7 +23301,7 @@ def command_merge(names: list[str], verb: str = "merge", **flags: Any) -> int:
         return project.deliver(name, options, consent if can_ask() else None, resume).message
 
     if flags["message"] is not None:
-        flags["message"] = As.message("message", flags["message"])
+        flags["message"] = Validators.message("message", flags["message"])
     return for_each_task(names, deliver)
 
 
@@ -23377,17 +23527,23 @@ def command_queue_remove(names: list[str]) -> int:
     "queue",
     "work until the queue is empty",
     DETACH,
-    option("--parallel", "tasks at a time (default: 2)", "N", type=checked(As.positive), default=2),
+    option(
+        "--parallel",
+        "tasks at a time (default: 2)",
+        "N",
+        type=checked(Validators.positive),
+        default=2,
+    ),
     option(
         "--slice",
         "suspend a task after this long if others wait",
         "MINUTES",
         dest="minutes",
-        type=checked(As.positive_amount),
+        type=checked(Validators.positive_amount),
     ),
 )
 def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int:
-    store = Store.around(working_folder())
+    store = TaskStore.around(working_folder())
     dispatcher = Dispatcher(store, parallel, minutes and minutes * 60)
     board = QueueBoard(dispatcher)
     interrupts: list[None] = []
@@ -23464,13 +23620,16 @@ def command_run(names: list[str], **options: Any) -> int:
     "queue",
     "serve the web page, and dispatch the queue",
     option(
-        "--port", "default: ORC_PORT, else 8080 or the next free one", "PORT", type=checked(As.port)
+        "--port",
+        "default: ORC_PORT, else 8080 or the next free one",
+        "PORT",
+        type=checked(Validators.port),
     ),
     option("--open", "open it in a browser", dest="opening"),
     option("--stop", "stop this project's server"),
 )
 def command_serve(stop: bool, opening: bool, port: int | None) -> int:
-    store = Store.around(working_folder())
+    store = TaskStore.around(working_folder())
     if stop:
         stopped = Server(store).stop()
         say("Stopped the server." if stopped else "No server is running for this project.")
@@ -23493,9 +23652,9 @@ def command_serve(stop: bool, opening: bool, port: int | None) -> int:
 # Session commands #################################################################################
 
 
-def look_around(everywhere: bool, only: Filter | None = None) -> Library:
-    library = Library(working_folder(), everywhere, only)
-    with progress_bar("Reading conversations") as library.progress:
+def look_around(everywhere: bool, only: Filter | None = None) -> SessionCatalog:
+    library = SessionCatalog(working_folder(), everywhere, only)
+    with progress_bar("Reading sessions") as library.progress:
         library.synced()
     return library
 
@@ -23533,7 +23692,7 @@ def command_list(
     return DONE
 
 
-class Picking(Record):
+class SessionResolver(Record):
     """How `continue` comes to one row. It starts nothing that the person has not picked."""
 
     query: str = ""
@@ -23543,10 +23702,10 @@ class Picking(Record):
     interactive: bool = False
     retelling: bool = False  # then one that is live or stuck will do too
 
-    def library(self) -> Library:
-        return Library(working_folder(), self.everywhere, self.only)
+    def library(self) -> SessionCatalog:
+        return SessionCatalog(working_folder(), self.everywhere, self.only)
 
-    def candidates(self, rows: list[Session], library: Library) -> str:
+    def candidates(self, rows: list[Session], library: SessionCatalog) -> str:
         table = RowText.table(rows[:15], library, 1000)
         lines = ["".join(text for text, _ in line).rstrip() for lines in table for line in lines]
         if len(rows) > 15:
@@ -23578,11 +23737,11 @@ class Picking(Record):
             )
             verdict = "may be in use" if "anyway" in row.remedies else "is invalid"
             raise OrcError(f'session "{row.id}" {verdict}: {row.reason}\n{advice}')
-        selection = Selection(Library(working_folder()), [row])
+        selection = Selector(SessionCatalog(working_folder()), [row])
         selection.state = selection.state.update("enter")
         return selection.run()
 
-    def identified(self, library: Library) -> Session | OrcError:
+    def identified(self, library: SessionCatalog) -> Session | OrcError:
         """The row whose id the query is, or the reason why none is."""
         try:
             row = library.find(self.query)
@@ -23595,21 +23754,21 @@ class Picking(Record):
     def by_query(self) -> Choice:
         # Once the selector is certain to open, it fetches what is missing behind its first screen.
         if self.interactive and not self.query and not self.only:
-            glance = Library.glance(working_folder(), self.everywhere)
+            glance = SessionCatalog.glance(working_folder(), self.everywhere)
             rows = glance.rows(dear=False) if glance else []
             if glance and len(self.valid(rows)) > 1:
-                return Selection(glance, rows, missing=["quick", "dear"]).run()
+                return Selector(glance, rows, missing=["quick", "dear"]).run()
         library = look_around(self.everywhere, self.only)
         named = self.identified(library) if len(self.query.split()) == 1 else None
         # A short prefix may be meant as a word, so titles go before it.
-        is_sure = len(self.query) >= Library.SHORTEST_FAR_PREFIX or task_name(self.query)
+        is_sure = len(self.query) >= SessionCatalog.SHORTEST_FAR_PREFIX or task_name(self.query)
         if isinstance(named, Session) and is_sure and not self.is_unbegun(named):
             return self.by_row(named)
         rows = library.rows(dear=False)
         found = Session.matching(rows, self.query)
         if self.interactive and ((self.select and found) or len(self.valid(found)) > 1):
             tell_news(library)
-            return Selection(library, rows, self.query, missing=["dear"]).run()
+            return Selector(library, rows, self.query, missing=["dear"]).run()
         rows = Session.newest_first(rows + library.dear_rows())
         tell_news(library)
         if named and not Session.matching(rows, self.query):
@@ -23635,7 +23794,7 @@ class Picking(Record):
             return self.among_orphans(library)
         if not self.interactive:
             raise self.unclear(found, spoken, library)
-        return Selection(library, rows, self.query).run()
+        return Selector(library, rows, self.query).run()
 
     @staticmethod
     def valid(rows: list[Session]) -> list[Session]:
@@ -23649,7 +23808,9 @@ class Picking(Record):
         """Return whether a row is a task that never ran, or a backup of perhaps another account."""
         return self.is_unbegun(row) or "-unknown/copies/" in row.source
 
-    def matches(self, library: Library, rows: list[Session]) -> tuple[list[Session], list[Session]]:
+    def matches(
+        self, library: SessionCatalog, rows: list[Session]
+    ) -> tuple[list[Session], list[Session]]:
         """The rows that the query names; else those in which it, or a word like it, was said."""
         found = Session.matching(rows, self.query)
         phrases = Search.phrases(self.query)
@@ -23661,7 +23822,9 @@ class Picking(Record):
             found = [] if spoken else Session.matching(rows, self.query, folders=True)
             return found, spoken or ([] if found else search.nearly(phrases))
 
-    def unclear(self, found: list[Session], spoken: list[Session], library: Library) -> OrcError:
+    def unclear(
+        self, found: list[Session], spoken: list[Session], library: SessionCatalog
+    ) -> OrcError:
         """What is said in the selector's stead."""
         advice = (
             "Name one with --session ID or --continue-worktree NAME, or narrow it with a QUERY."
@@ -23683,23 +23846,23 @@ class Picking(Record):
             )
         return OrcError(f"{problem}:{self.candidates(spoken or found, library)}\n{advice}")
 
-    def among_orphans(self, library: Library) -> Choice:
+    def among_orphans(self, library: SessionCatalog) -> Choice:
         """With nothing here, this may be the new place of a folder that has gone."""
         message = "no session to continue in this directory"
         if self.query:
             message += f" that matches {json.dumps(self.query, ensure_ascii=False)}"
         if self.everywhere:
             raise OrcError(message, "missing")
-        world = Library(library.here, True, self.only)
+        world = SessionCatalog(library.here, True, self.only)
         elsewhere = Session.named_by(world.rows(), self.query)
         gone = [
             row for row in elsewhere if row.reason == FOLDER_GONE and row.remedies[:1] == ("move",)
         ]
         if gone and self.interactive:
-            rows = [row.but(remedies=("here", *row.remedies)) for row in gone]
-            selection = Selection(library, rows, "")
+            rows = [row.replace(remedies=("here", *row.remedies)) for row in gone]
+            selection = Selector(library, rows, "")
             said = "None here. These have lost their folder; was it this one?"
-            selection.state = selection.state.but(notice=said)
+            selection.state = selection.state.replace(notice=said)
             if len(rows) == 1:
                 selection.state = selection.state.update("enter")
             return selection.run()
@@ -23719,7 +23882,7 @@ class Picking(Record):
 @command(
     "continue",
     "daily",
-    "pick a session and resume it; arguments after -- go to its client",
+    "pick a session and resume it; arguments after -- go to its agent",
     option("query", "words of the title, folder or branch; or an id's prefix", "QUERY", nargs="*"),
     ALL,
     *FILTER,
@@ -23745,7 +23908,7 @@ def command_continue(
 ) -> int:
     interactive = can_ask() and (sys.stdout.isatty() or printing) and not non_interactive
     agent = AGENTS.named("with", other) if other else None
-    picking = Picking(" ".join(query), everywhere, only, select, interactive, bool(agent))
+    picking = SessionResolver(" ".join(query), everywhere, only, select, interactive, bool(agent))
     if session is not None:
         choice = picking.by_row(picking.library().find(session, far_tasks=True))
     elif continue_worktree is not None:
@@ -23784,7 +23947,7 @@ def go_on(
         return open_conversation(choice, interactive, printing, extra)
     if extra:
         raise OrcError(
-            f"{row.name} runs as a task, which takes no arguments for its client.", "usage"
+            f"{row.name} runs as a task, which takes no arguments for its agent.", "usage"
         )
     if printing:
         words = ("resume", row.id) if row.kind == "task" else ("continue", "--session", row.id)
@@ -23792,12 +23955,12 @@ def go_on(
         return DONE
     if row.kind == "task":
         return run_task(
-            Project.of(Library(working_folder()), row, notice),
+            Project.of(SessionCatalog(working_folder()), row, notice),
             row.id,
             {"force": forcing},
             asking=interactive,
         )
-    project = Project(Store.around(row.project or ""), notice)
+    project = Project(TaskStore.around(row.project or ""), notice)
     name = project.adopt_orbital(row)
     notice(f"Resuming {one_line(row.name)} as {name}.")
     return run_task(project, name, {}, asking=interactive)
@@ -23810,9 +23973,9 @@ def open_conversation(choice: Choice, asking: bool, printing: bool, extra: Seque
     pid = None if fork or choice.way == "anyway" else agent.open_in(row.session_id)
     if pid:  # since the selector opened
         raise OrcError(
-            f'session "{row.id}" is invalid: {Library.open_elsewhere(agent, pid)}', "busy"
+            f'session "{row.id}" is invalid: {SessionCatalog.open_elsewhere(agent, pid)}', "busy"
         )
-    offer_repair(row.but(ref=Carry(row, notice).ready()), asking)
+    offer_repair(row.replace(ref=Carry(row, notice).ready()), asking)
     launch = Carry(row).launch(extra, fork=fork)
     if not printing:
         agent.executable()  # which says how to get it
@@ -23842,13 +24005,13 @@ def start_client(launch: Launch, printing: bool) -> int:
 
 def go_on_in(row: Session) -> int:
     interactive = can_ask() and sys.stdout.isatty()
-    return go_on(Picking(interactive=interactive).by_row(row), interactive)
+    return go_on(SessionResolver(interactive=interactive).by_row(row), interactive)
 
 
 @command(
     "resume",
     "tasks",
-    "continue a task's own conversation",
+    "continue a task's own session",
     TASK,
     option("--force", "take it over from a running orc"),
     option("--message", "an answer, or a follow-up", "TEXT"),
@@ -23865,9 +24028,7 @@ def command_resume(name: str, **options: Any) -> int:
     if row.kind == "task":
         return run_task(Project.of(library, row, notice), row.id, options)
     if any(options.values()):
-        advice = (
-            f"Give its client's own after --: {orc_line('continue', '--session', row.id, '--')}"
-        )
+        advice = f"Give its agent's own after --: {orc_line('continue', '--session', row.id, '--')}"
         raise OrcError(f"those options are for tasks, and {row.id} is none. {advice}", "usage")
     return go_on_in(row)
 
@@ -23896,7 +24057,7 @@ def marked_snippet(row: Session, spellings: Sequence[str]) -> str:
 @command(
     "search",
     "daily",
-    "find a conversation by what was said",
+    "find a session by what was said",
     option("phrases", "each must occur; quote a phrase", "TEXT", nargs="+"),
     ALL,
     *FILTER,
@@ -23915,7 +24076,7 @@ def command_search(
     as_json: bool,
 ) -> int:
     with progress_bar("Searching") as progress:
-        library = Library(working_folder(), everywhere, only, progress)
+        library = SessionCatalog(working_folder(), everywhere, only, progress)
         search = Search(library, deep, limit)
         rows = search.exactly(phrases)
         if not rows and (fuzzy or not as_json):
@@ -23979,7 +24140,7 @@ def command_keep(
     return DONE
 
 
-def forget_rows(library: Library, rows: list[Session], only: Filter, force: bool) -> int:
+def forget_rows(library: SessionCatalog, rows: list[Session], only: Filter, force: bool) -> int:
     forgetting = Forgetting(library, list(filter(only.admits, rows)))
     if not forgetting.rows and not forgetting.tasks:
         say("There is nothing to forget. The backups of another agent home are not looked at.")
@@ -23999,7 +24160,7 @@ def forget_rows(library: Library, rows: list[Session], only: Filter, force: bool
     return DONE
 
 
-def task_log(store: Store, name: str, follow: bool) -> Iterator[Json]:
+def task_log(store: TaskStore, name: str, follow: bool) -> Iterator[Json]:
     offset = 0
     while True:
         # The lease first: a runner writes its last event just before it lets go.
@@ -24033,7 +24194,7 @@ def conversation_log(row: Session, follow: bool) -> Iterator[Json]:
 @command(
     "log",
     "conversations",
-    "read a task's log or any conversation",
+    "read a task's log or any session",
     SESSION,
     option("-f --follow", "go on printing as it grows"),
     option("--markdown", "as Markdown, with edits, and with keys and tokens masked"),
@@ -24048,7 +24209,7 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
     title = row.name
     events = conversation_log(row, follow)
     if row.kind == "task":
-        store = Store(row.project or "")
+        store = TaskStore(row.project or "")
         title = f"{row.id}: {store.load(row.id).title}"
         events = task_log(store, row.id, follow)
     if as_json:
@@ -24057,7 +24218,7 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
     mask = EventText.masked if markdown and not raw else str
     say(f"# {mask(one_line(title))}\n" if markdown else one_line(title), "bold")
     if row.kind != "task" and not row.ref:
-        notice("It has no conversation yet.")
+        notice("It has no session yet.")
     for event in events:
         reading = EventText(event, RowText(row).speaker)
         text, style = reading.line(brief=False)
@@ -24075,7 +24236,7 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
 # Status commands ##################################################################################
 
 
-def status_ending(found: list[Standing]) -> str:
+def status_ending(found: list[StatusRow]) -> str:
     tasks = [each for each in found if each.row.kind == "task"]
     if not tasks:
         if found:
@@ -24104,7 +24265,7 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
     if watch and (as_json or short or not has_full_screen()):
         raise OrcError("--watch needs a terminal, and goes with no other flag.", "usage")
     if watch:
-        Desk(working_folder()).stay()
+        Dashboard(working_folder()).stay()
         return DONE
     status = Status(working_folder(), max_age=60 if short else 0)
     if short:
@@ -24131,13 +24292,13 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
 @command(
     "jump",
     "daily",
-    "go to the terminal of the conversation that has waited longest",
+    "go to the terminal of the session that has waited longest",
     option("name", "this one instead", "ID", nargs="?"),
 )
 def command_jump(name: str | None) -> int:
     found = Status(working_folder()).standings()
     if name:
-        library = Library(working_folder())
+        library = SessionCatalog(working_folder())
         row = library.find(
             name,
             others=[
@@ -24197,7 +24358,7 @@ def reopen_one(each: Reopenable, session: str | None) -> str | None:
     elif row.reason:
         raise OrcError(f"{row.reason}. For the ways back: {each.line}")
     elif find_program("tmux"):
-        offer_repair(row.but(ref=Carry(row, notice).ready()), True)
+        offer_repair(row.replace(ref=Carry(row, notice).ready()), True)
         launch = Carry(row).launch()
         words = [launch.agent.executable(), *launch.words]
         session = Jump.open_window(row.name, launch.directory, words, session).session
@@ -24254,7 +24415,7 @@ def command_reopen(printing: bool, as_json: bool) -> int:
     return status
 
 
-# Carry commands ###################################################################################
+# Transfer commands ################################################################################
 
 
 def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
@@ -24265,13 +24426,13 @@ def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
 @command(
     "check",
     "conversations",
-    "say whether conversations would load whole",
+    "say whether sessions would load whole",
     option("names", "default: this project's", "ID", nargs="*"),
     ALL,
     AS_JSON,
 )
 def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
-    library = Library(working_folder(), everywhere)
+    library = SessionCatalog(working_folder(), everywhere)
     with progress_bar("Checking") as library.progress:
         rows = list(map(library.find, names)) or [row for row in library.rows() if row.session_id]
         reports = library.check(rows, insist=bool(names))
@@ -24304,7 +24465,7 @@ def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
 @command(
     "repair",
     "conversations",
-    "mend a damaged conversation, after a backup",
+    "mend a damaged session, after a backup",
     SESSION,
     option("--force", "also where two writers cannot be told from a rewind"),
     DRY_RUN,
@@ -24368,9 +24529,7 @@ def list_undoable(history: Undo, subject: str | None, as_json: bool) -> int:
     "undo",
     "daily",
     "take back the latest rm, clean, rewind, merge, repair or import",
-    option(
-        "name", "an entry of --list; or a task or a conversation, for its latest", "ID", nargs="?"
-    ),
+    option("name", "an entry of --list; or a task or a session, for its latest", "ID", nargs="?"),
     option("--list", "show what can be undone", dest="listing"),
     DRY_RUN,
     option("--force", "even if files were changed since; they are saved first"),
@@ -24389,7 +24548,7 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
 
     if as_json and not listing:
         raise OrcError("--json goes with --list.", "usage")
-    store = Store.around(working_folder())
+    store = TaskStore.around(working_folder())
     subject = None
     entry = None
     if name and re.fullmatch(r"(?i)u[0-9a-f]{6}", name):
@@ -24398,18 +24557,18 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
         home, _, wanted = name.rpartition(":")
         subject = task_name(wanted)
         if subject and home and os.path.isabs(home):  # it may be a removed one, which has no row
-            store = Store.around(real_path(home))
+            store = TaskStore.around(real_path(home))
         elif (
             not subject
             or home
             or (
                 store.is_vacant(subject)
-                and len(wanted) >= Library.SHORTEST_FAR_PREFIX
+                and len(wanted) >= SessionCatalog.SHORTEST_FAR_PREFIX
                 and wanted.isdecimal()
             )
         ):
             row = named_row(name)[1]
-            store = Store.around(row.project or "/") if row.kind == "task" else store
+            store = TaskStore.around(row.project or "/") if row.kind == "task" else store
             subject = row.id
     if listing:
         return list_undoable(Undo(store), subject, as_json)
@@ -24423,7 +24582,7 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
 @command(
     "export",
     "conversations",
-    "put a conversation, its task and its work in one archive",
+    "put a session, its task and its work in one archive",
     SESSION,
     option("-o --output", "the archive; - is stdout", "FILE"),
     option(
@@ -24469,21 +24628,21 @@ def command_export(name: str, output: str | None, include: list[str] | None) -> 
     "take an archive in, with its work in a new worktree",
     option("file", "the archive; - is stdin", "FILE"),
     option("--dir", "a clone of the project (default: here)", "DIR", dest="directory"),
-    option("--force", "in another repository: take the conversation without its work"),
+    option("--force", "in another repository: take the session without its work"),
     AS_JSON,
 )
 def command_import(file: str, directory: str | None, force: bool, as_json: bool) -> int:
     here = real_path(expanduser(directory or working_folder()))
     if not isdir(here):
         raise OrcError(f"{here} is not a directory. Name a clone of the project.")
-    with Scratch(data_folder()) as folder:
+    with TemporaryFolder(data_folder()) as folder:
         with (
             contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb")
         ) as source:
             Archive.unpack(source, folder)
         importing = Import(Archive(folder), here, notice, force)
         result = importing.run()
-    for row in Library(here).with_ids(importing.names.values() if result["changed"] else ()):
+    for row in SessionCatalog(here).with_ids(importing.names.values() if result["changed"] else ()):
         offer_repair(row, asking=not as_json and file != "-")
     if as_json:
         print_json(result)
@@ -24534,7 +24693,7 @@ def uninstall(folder: str) -> None:
         say(f"Nothing of orc's is installed in {folder}.")
     own = {"Backups, approvals and undo": data_folder(), "Cached titles and text": Index([]).folder}
     commands = {}
-    for store in map(Store, Marks.table("projects")):
+    for store in map(TaskStore, UserState.table("projects")):
         own[f"Tasks of {store.root}"] = store.folder
         own[f"Checkpoints and undo of {store.root}"] = store.vault
         for task in (task for task in store.tasks() if task.origin):
@@ -24650,7 +24809,7 @@ def check_other_agents(rows: list[Session]) -> Iterator[tuple[str, str, str]]:
             yield "ok", agent.label, found
 
 
-def check_clean_ups(library: Library, rows: list[Session]) -> Iterator[tuple[str, str, str]]:
+def check_clean_ups(library: SessionCatalog, rows: list[Session]) -> Iterator[tuple[str, str, str]]:
     for agent in (each for each in AGENTS if each.retention_setting):
         own = [row for row in rows if row.agent == agent.name and row.is_conversation]
         if not own and agent is not AGENTS.default:
@@ -24707,7 +24866,7 @@ def check_stores() -> Iterator[tuple[str, str, str]]:
     yield from (("warn", "Unreadable", note) for note in dict.fromkeys(library.notes))
 
 
-@command("doctor", "set-up", "check the client, git and the stores")
+@command("doctor", "set-up", "check the agent, git and the stores")
 def command_doctor() -> int:
     styles = []
     for check in (check_machine, check_client, check_versions, check_stores):
@@ -24771,7 +24930,7 @@ def overview() -> str:
     lines = [
         "usage: orc COMMAND [OPTIONS]",
         "",
-        "Find, check and resume coding agents' conversations.",
+        "Find, check and resume coding agents' sessions.",
         "With no command, on a terminal: one screen of who needs you, where you act on them.",
     ]
     for group, heading in GROUPS.items():
@@ -24832,7 +24991,7 @@ def completions(words: list[str]) -> list[str]:
         rows = look_around(False).rows()
         found = [row.id for row in rows if name != "keep" or row.kind == "conversation"]
     elif TASK in arguments or TASKS in arguments:
-        found = Store.around(working_folder()).names()
+        found = TaskStore.around(working_folder()).names()
     elif not rest:
         found = [other.split()[1] for other in COMMANDS if other.startswith(f"{name} ")]
         found += COMPLETION_SCRIPTS if name == "completion" else ()
@@ -24890,10 +25049,10 @@ def dispatch(words: list[str]) -> int:
             return go_on(Choice(row, rest[1]), True)
         return go_on_in(row)
     if name == "_notify" and len(rest) == 2:
-        UserCommands(Store(rest[0]), Store(rest[0]).load(rest[1])).send_notification()
+        UserCommands(TaskStore(rest[0]), TaskStore(rest[0]).load(rest[1])).send_notification()
         return DONE
     if name == "_server" and len(rest) == 1:
-        Server(Store(rest[0])).serve(None, ignore, dispatch=False)
+        Server(TaskStore(rest[0])).serve(None, ignore, dispatch=False)
         return DONE
     if name not in COMMANDS:
         raise unknown_command(name)

@@ -81,7 +81,7 @@ def no_real_home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def home(tmp_path_factory, monkeypatch):
-    """With the fake client."""
+    """With the fake agent."""
     box = Home(tmp_path_factory.mktemp("h"))
     for name in ("HOME", "PATH", "FAKE_CLAUDE"):
         monkeypatch.setenv(name, box.env[name])

@@ -176,7 +176,7 @@ def test_doctor_says_what_to_do(home):
         assert words in said
 
 
-def test_doctor_with_the_real_client(real):
+def test_doctor_with_the_real_agent(real):
     assert programs.CLAUDE_VERSION in real.orc("doctor").stdout
     del real.env["ANTHROPIC_API_KEY"]
     assert "not signed in" in real.orc("doctor", code=1).stdout

@@ -1,4 +1,4 @@
-"""Each script is a row of sections that use only those above them. orc.py's are in rooms."""
+"""Each script is a row of sections that use only those above them. orc.py's are in layers."""
 
 import ast
 import re
@@ -11,9 +11,8 @@ from support.home import ROOT
 SCRIPTS = sorted(ROOT.glob("*.py"))
 IMPURE = {"os", "subprocess", "curses", "sqlite3", "fcntl", "shutil", "open", "print"}
 IMPURE |= {"exists", "lexists", "isdir", "isfile", "islink", "getsize", "expanduser"}
-ROOMS = """Plumbing Model Repo Store Agents Library Carry Project Status Terminal Web
-Commands""".split()
-CLIENTS = ("claude", "codex", "gemini", "opencode")
+LAYERS = ["Core", "Adapters", "Services", "Interfaces"]
+AGENTS = ("claude", "codex", "gemini", "opencode")
 
 
 def parts_under(heading, text):
@@ -28,8 +27,8 @@ def sections(source):
     return parts_under(r"# ([A-Z][\w ]+) #{20,}", source)
 
 
-def rooms(source):
-    return parts_under(r"# ==== The (\w+) room =+", source)
+def layers(source):
+    return parts_under(r"# ==== (\w+) layer =+", source)
 
 
 def mapped_sections(overview):
@@ -37,16 +36,16 @@ def mapped_sections(overview):
     return dict(re.findall(r"(?m)^    ([A-Z]\w+(?: [a-z]+)?) {2,}(.+)", overview))
 
 
-def lines_naming_a_client(source):
+def lines_naming_an_agent(source):
     """In any identifier, or as a whole string. Text for people may speak of one."""
     lines = set()
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Constant):
-            named = isinstance(node.value, str) and node.value in CLIENTS
+            named = isinstance(node.value, str) and node.value in AGENTS
         else:  # every other string in the tree is an identifier
             values = (value for _, value in ast.iter_fields(node))
             words = " ".join(value for value in values if isinstance(value, str)).lower()
-            named = any(client in words for client in CLIENTS)
+            named = any(agent in words for agent in AGENTS)
         if named:
             lines.add(source.split("\n")[node.lineno - 1].strip())
     return lines
@@ -84,11 +83,11 @@ def test_sections(script):
         below |= defined
 
 
-def test_the_twelve_rooms_hold_the_sections_that_the_map_lists():
+def test_the_four_layers_hold_the_sections_that_the_docstring_lists():
     source = (ROOT / "orc.py").read_text()
     mapped = parts_under(r"([A-Z]\w+): .+(?=\n    \w)", ast.get_docstring(ast.parse(source)))
-    built = rooms(source)
-    assert sorted(built) == sorted(ROOMS)
+    built = layers(source)
+    assert list(built) == LAYERS
     assert list(mapped) == list(built)
     for name, text in built.items():
         assert list(sections(text)) == list(mapped_sections(mapped[name])) != [], name
@@ -96,11 +95,11 @@ def test_the_twelve_rooms_hold_the_sections_that_the_map_lists():
     assert [name for text in built.values() for name in sections(text)] == list(sections(source))
 
 
-def test_only_the_agents_room_names_a_client():
+def test_only_the_agents_sections_name_an_agent():
     source = (ROOT / "orc.py").read_text()
-    room = rooms(source)["Agents"]
-    assert lines_naming_a_client(room)
-    assert lines_naming_a_client(source.replace(room, "")) == set()
+    start, end = source.index("\n# Agent ###"), source.index("\n# Backups ###")
+    assert lines_naming_an_agent(source[start:end])
+    assert lines_naming_an_agent(source[:start] + source[end:]) == set()
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
@@ -114,7 +113,7 @@ def test_only_the_standard_library_is_imported_and_importing_does_nothing(script
     assert set(home.root.rglob("*")) == before
 
 
-SHARED = """member count printable one_line character_width width prefix_within clip pad wrap fitted
+SHARED = """get_typed count printable one_line character_width width prefix_within clip pad wrap fitted
 is_within print_json is_ascii_locale for_locale handling_signals full_screen""".split()
 
 

@@ -42,7 +42,7 @@ MODEL = "claude-opus-5-6"
 DAY = 86_400
 MB = 1_000_000
 HUGE_SHARES = (0.055, 0.065, 0.09)
-PREAMBLE_BYTES = 140_000  # what the client stores about itself during the first turn
+PREAMBLE_BYTES = 140_000  # what the agent stores about itself during the first turn
 PREAMBLE_NEEDLE = "zqpreamble"
 COMMON_WORDS = (
     "the to a and in of is it that for this with not test file error fix add we should function"
@@ -53,7 +53,7 @@ ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 def folder_name(cwd: Path) -> str:
-    """The client's lossy name for a directory. It counts UTF-16 units, so an emoji is two dashes."""
+    """The agent's lossy name for a directory. It counts UTF-16 units, so an emoji is two dashes."""
     units = [unit for (unit,) in struct.iter_unpack("<H", str(cwd).encode("utf-16-le"))]
     name = re.sub("[^a-zA-Z0-9]", "-", "".join(map(chr, units)))
     if len(name) <= 200:
@@ -74,7 +74,7 @@ def iso(seconds: float) -> str:
 
 
 def encode(record: Json) -> bytes:
-    """One line as the client writes it: compact raw UTF-8, with lone surrogates escaped."""
+    """One line as the agent writes it: compact raw UTF-8, with lone surrogates escaped."""
     return ENCODER.encode(record).encode(errors="backslashreplace") + b"\n"
 
 
@@ -126,7 +126,7 @@ class Filler:
 
 
 class Transcript:
-    """One conversation, built in memory record by record."""
+    """One session, built in memory record by record."""
 
     def __init__(self, fill: Filler, cwd: Path, clock: float, *, headless: bool = False) -> None:
         self.fill = fill
@@ -183,7 +183,7 @@ class Transcript:
         self.link(kind, {"promptId": self.prompt_id, "type": "user", "message": message}, **after)
 
     def assistant(self, block: Json) -> None:
-        """The client writes one record per content block, with "type" after the message."""
+        """The agent writes one record per content block, with "type" after the message."""
         message = {
             "id": f"msg_{self.fill.token(12)}",
             "type": "message",
@@ -247,7 +247,7 @@ class Transcript:
         self.note("agent-name", agentName=title)
 
     def restate(self) -> None:
-        """The small records that the client writes first and repeats as the file grows."""
+        """The small records that the agent writes first and repeats as the file grows."""
         if self.prompts:
             self.note("last-prompt", lastPrompt=self.prompts[-1][1][:200], leafUuid=self.leaf)
         if self.custom_title:
@@ -297,7 +297,7 @@ class Transcript:
         self.say(fill.prose(600))
 
     def talk(self, prompt: str | None = None) -> None:
-        """A short, whole conversation."""
+        """A short, whole session."""
         self.begin(prompt)
         self.work(12_000)
         self.restate()
@@ -432,7 +432,7 @@ def plant_worktrees(store: Store) -> None:
         ("live_worktree", "The worktree exists."),
         ("deleted_worktree", "The worktree was removed by hand; its branch is kept."),
         ("hollow_worktree", "The folder exists but is no worktree: git finds the main checkout."),
-        ("relocated", "The client removed the worktree on exit; only `relocated` has the folder."),
+        ("relocated", "The agent removed the worktree on exit; only `relocated` has the folder."),
     ):
         path, branch = store.repo / ".claude" / "worktrees" / name, f"worktree-{name}"
         if name == "live_worktree":
@@ -540,7 +540,7 @@ def plant_shapes(store: Store) -> None:
         t.bash("git diff", store.fill.code_pool[: 5 * MB // 2])
     with store.case("headless", "Started with -p.", headless=True) as t:
         t.talk("Summarise the open TODO comments")
-    with store.case("near_expiry", "29 days old; the client deletes at 30 by default.") as t:
+    with store.case("near_expiry", "29 days old; the agent deletes at 30 by default.") as t:
         t.clock = store.now - 29 * DAY
         t.talk()
     with store.case("touched", "Modified a minute ago; the last message is days old.") as t:
@@ -557,7 +557,7 @@ def plant_shapes(store: Store) -> None:
 
 
 def plant_needles(store: Store) -> None:
-    """Each needle is in the middle of a conversation of its own, and in no title."""
+    """Each needle is in the middle of a session of its own, and in no title."""
     for name, text, where, sentence in (
         ("prompt", "zqprompt", "prompt", "Please look at {} next."),
         ("short_prompt", "zqshort", "prompt", "{}"),

@@ -145,7 +145,7 @@ def use_store(home, sessions=2000, megabytes=1000):
     home.config.unlink() if home.config.is_symlink() else shutil.rmtree(home.config)
     home.config.symlink_to(path / "claude")
     home.project = path / "work" / "shop"
-    # Or the real client would clean up the store's old transcripts.
+    # Or the real agent would clean up the store's old transcripts.
     (home.config / "settings.json").write_text('{"cleanupPeriodDays": 30, "disableAllHooks": true}')
     return manifest
 
@@ -277,7 +277,7 @@ def with_real_clients(home, opencode_version):
             Run(home, *ours, "status", "--short"), Run(home, *ours, "--version"), rounds=41
         )
     assert short.output == "4 waiting\n", short.output
-    work = f"`status --short` over `orc --version`, four real clients, OpenCode {opencode_version}"
+    work = f"`status --short` over `orc --version`, four real agents, OpenCode {opencode_version}"
     for name, more, peer in (
         (work, short.time, bare.time),
         ("the same in processor time", short.processor_time, bare.processor_time),
@@ -327,11 +327,9 @@ def beside_a_stat_of_each_file(home):
     assert hits and {row["id"] for row in json.loads(search.output)} == hits
     assert sorted(row["id"] for row in json.loads(status.output)) == sorted(names)
     assert int(bare.output) >= 20_000
-    for work, run in (("later search", search), ("`status` with 4 open clients", status)):
+    for work, run in (("later search", search), ("`status` with 4 open agents", status)):
         figures = compared(run.time, bare.time)
-        print(
-            f"| {work}, 20,000 conversations, beside a `stat` of each | {' | '.join(figures)} | | |"
-        )
+        print(f"| {work}, 20,000 sessions, beside a `stat` of each | {' | '.join(figures)} | | |")
         at_most("its memory", run.megabytes, 50, "MB", f"{bare.megabytes:.0f} MB")
 
 
@@ -358,7 +356,7 @@ def beside_a_smaller_store(home):
     )
     for name in ("first list", "later list", "first search", "later search"):
         large, small = results[name, (20_000, 1000)], results[name, (2000, 100)]
-        faster(f"{name}, ten times the conversations", large.time, small.time, 0.1)
+        faster(f"{name}, ten times the sessions", large.time, small.time, 0.1)
         at_most(
             "its memory, times that of the small store", large.megabytes / small.megabytes, 10, "×"
         )
@@ -457,7 +455,7 @@ def bench_screen(home):
             time.sleep(seconds)
             ticks.append(sum(map(int, stat.read_text().rpartition(")")[2].split()[11:15])))
     share = (ticks[1] - ticks[0]) / os.sysconf("SC_CLK_TCK") / 120
-    at_most("the idle screen, with 4 clients and 3 tasks to review", share * 100, 1, "% of a core")
+    at_most("the idle screen, with 4 agents and 3 tasks to review", share * 100, 1, "% of a core")
 
 
 def bench_keys(home):
@@ -500,11 +498,11 @@ def keystroke_time(home):
 
 
 def race_task(home, kind, title, rounds):
-    """A three-phase task beside a shell that makes the same three client calls."""
+    """A three-phase task beside a shell that makes the same three agent calls."""
     task = orc.Task("TASK-001", str(home.project))
     task.title, task.phase, task.session_id, task.allow = title, "spec", "ID", ["Bash"]
     with mock.patch.dict(os.environ, PATH=home.env["PATH"]):
-        words = orc.AGENTS["claude"].driver().headless_flags(orc.Call(task, "/nowhere"))
+        words = orc.AGENTS["claude"].driver().headless_flags(orc.TurnRequest(task, "/nowhere"))
     flags = orc.shell_line(words).replace(" ID ", " $id ")
     (home.root / "prompt").write_text(orc.Prompts(task).opening({}))
     direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"
@@ -520,7 +518,7 @@ def race_task(home, kind, title, rounds):
         rounds=rounds,
     )
     assert script.output.count("✓ complete") == peer.output.count('"structured_output"') == 3
-    faster(f"a task of three client calls {kind}, `-m orc`", module.time, peer.time, 1 / 1.1)
+    faster(f"a task of three agent calls {kind}, `-m orc`", module.time, peer.time, 1 / 1.1)
     faster("the same, copied script", script.time, peer.time, 1 / 1.1)
 
 
@@ -551,7 +549,7 @@ def bench_tasks(home):
         contextlib.closing(Home(home.root / "none")) as none,
     ):
         many.new("A task", "--run", weight="small")
-        store = orc.Store(str(many.project))
+        store = orc.TaskStore(str(many.project))
         task = store.load("TASK-001")
         for _ in range(499):
             task.id = store.take_name()
@@ -596,7 +594,7 @@ def bench_merge(home):
 
 
 def bench_web(home):
-    server, store = Server(home), orc.Store(str(home.project))
+    server, store = Server(home), orc.TaskStore(str(home.project))
     names = [home.new() for _ in range(10)]
     feeds, delays = [server.socket(f"task={names[n % 10]}") for n in range(49)], []
     browser = Browser(home)
@@ -625,7 +623,7 @@ def bench_web(home):
         ("Chromium's page", browser.script("return delays")),
     ):
         at_most(
-            f"from the client's line to {name}, 10 tasks running (95th percentile)",
+            f"from the agent's line to {name}, 10 tasks running (95th percentile)",
             statistics.quantiles(values, n=20)[-1] * 1000,
             100,
             "ms",

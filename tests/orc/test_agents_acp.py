@@ -1,4 +1,4 @@
-"""The ACP driver, with a client that loses an answer. A stand-in does so at will."""
+"""The ACP driver, with an agent that loses an answer. A stand-in does so at will."""
 
 import json
 import os
@@ -36,7 +36,9 @@ for message in map(json.loads, sys.stdin):
 def turn_events(home):
     task = orc.Task("TASK-001", str(home.project))
     task.allow = ["Bash(sleep:*)"]
-    return list(orc.AGENTS["opencode"].driver().turn(orc.Call(task, str(home.root), "Go", False)))
+    return list(
+        orc.AGENTS["opencode"].driver().turn(orc.TurnRequest(task, str(home.root), "Go", False))
+    )
 
 
 @pytest.mark.parametrize(

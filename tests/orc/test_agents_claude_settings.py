@@ -8,7 +8,7 @@ import pytest
 import orc
 
 
-def test_an_old_client_is_refused_for_tasks_alone(home):
+def test_an_old_agent_is_refused_for_tasks_alone(home):
     home.env["FAKE_VERSION"] = "2.1.100"
     for words in (["run", home.new()], ["doctor"]):
         assert "2.1.100 is too old" in home.orc(*words, code=1).text
@@ -23,7 +23,9 @@ def test_the_clean_up_period_is_read_wherever_it_is_set(home, monkeypatch, place
     folder = home.root if place.startswith("managed") else home.project / ".claude"
     os.makedirs(folder, exist_ok=True)
     (folder / place).write_text(json.dumps({"cleanupPeriodDays": 5}))
-    assert "in 2 days" in orc.Library(str(home.home), True).rows()[0].warning
+    warning = orc.SessionCatalog(str(home.home), True).rows()[0].warning
+    # A project's period leaves the backups on, so the session is in no danger.
+    assert "in 2 days" in warning if place.startswith("managed") else warning is None
 
 
 def test_the_expiry_warning_follows_the_users_setting(home):

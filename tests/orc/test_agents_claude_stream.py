@@ -1,4 +1,4 @@
-"""The real client's captured streams, as the Claude driver section reads them."""
+"""The real agent's captured streams, as the Claude driver section reads them."""
 
 import pytest
 from support.home import DATA, read_jsonl

@@ -191,12 +191,12 @@ def test_lines_read_either_way_are_the_files_lines(tmp_path):
         ]
         data = b"\n".join(lines)
         (tmp_path / "t").write_bytes(data)
-        with orc.Lines(str(tmp_path / "t")) as file:
+        with orc.JsonLines(str(tmp_path / "t")) as file:
             assert [line for _, line in file.forward()] == (lines if lines[-1] else lines[:-1])
             assert b"".join(reversed(list(file.backward()))) == data
 
 
-# A conversation is read as its client would load it.
+# A session is read as its agent would load it.
 
 
 def text(words):
@@ -292,7 +292,7 @@ def test_text_after_an_image_is_found(home):
     assert home.json("search", "quokka")
 
 
-def test_an_old_clients_subagents_are_no_conversations(home):
+def test_an_old_agents_subagents_are_no_sessions(home):
     path = home.transcript(home.conversation("Hi"))
     path.with_name("agent-a1b2c3d.jsonl").write_bytes(path.read_bytes())
     assert only_row(home)["id"] == path.stem
@@ -336,9 +336,7 @@ def test_records_that_were_written_twice_are_shown_once(home, order):
     ],
     ids=["own", "among others", "foreign", "named", "titled"],
 )
-def test_an_older_clients_summary_is_the_title_of_its_own_conversation(
-    home, size, leaves, better, title
-):
+def test_an_older_agents_summary_is_the_title_of_its_own_session(home, size, leaves, better, title):
     notes = [{"type": "summary", "summary": f"Up to {leaf}", "leafUuid": leaf} for leaf in leaves]
     records = [*notes, *chain(home, "Hi", "y" * size, "More", "Done."), *filter(None, [better])]
     home.transcript(home.conversation("Hi")).write_bytes(jsonl(*records))

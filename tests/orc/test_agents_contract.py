@@ -1,4 +1,4 @@
-"""What orc promises of every agent, proved on its real client in its terminal interface.
+"""What orc promises of every agent, proved on its real agent in its terminal interface.
 
 A new agent needs a class in support/terminals.py and a line in CASES.
 """
@@ -43,7 +43,7 @@ def spoken(client):
 
 
 def standing(client, state, detail=""):
-    """Until `status` has one row: the conversation, under its title, in that state."""
+    """Until `status` has one row: the session, under its title, in that state."""
     deadline = time.monotonic() + 15
     while True:
         row, found = only_row(client), client.home.json("status")
@@ -105,14 +105,14 @@ def test_the_contract(home, client):
     wait_for(lambda: spoken(client)[-2:] == list(last), pause=0.3)
     assert only_row(client)["id"] == name and home.json("reopen") == []
 
-    # A daemon that outlives the terminal does not keep the conversation from being reopened.
+    # A daemon that outlives the terminal does not keep the session from being reopened.
     standing(client, "idle")
     client.crash(daemons_too=False)
     assert home.orc("reopen", "--print").stdout.splitlines() == [line]
 
 
 @pytest.mark.real
-def test_two_clients_in_one_folder_are_both_guarded_and_brought_back(home, client):
+def test_two_agents_in_one_folder_are_both_guarded_and_brought_back(home, client):
     """Only Claude Code tells which process has which, so the others' are perhaps open."""
     for words in ("Find the slow pgbouncer", "Count the quokkas"):
         client.start(f"{client.name} {client.flags}")

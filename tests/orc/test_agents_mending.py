@@ -1,4 +1,4 @@
-"""Damaged, rewound and forked conversations of every agent. The real clients are the judges."""
+"""Damaged, rewound and forked sessions of every agent. The real agents are the judges."""
 
 import contextlib
 import json
@@ -294,7 +294,7 @@ def test_codex_goes_on_in_another_homes_terminal_and_comes_back(codex, home, sha
 
 @pytest.mark.real
 @SHAPES
-def test_a_kept_codex_conversation_outlives_all_of_codexs_files(codex, shape):
+def test_a_kept_codex_session_outlives_all_of_codexs_files(codex, shape):
     name, gone = reshaped(codex, shape)
     codex.home.orc("keep", name)
     for folder in codex.home.home.glob(".codex/*sessions"):
@@ -318,7 +318,7 @@ def test_a_codex_fork_or_rewind_inherits_again_after_losing_its_first_line(codex
 
 
 @pytest.mark.real
-def test_an_archived_codex_conversation_is_repaired_and_still_gives_a_fork_its_turns(codex):
+def test_an_archived_codex_session_is_repaired_and_still_gives_a_fork_its_turns(codex):
     damage.codex_glued_line(codex.path)
     fork = damage.codex_fork(codex.path, codex.home.env).stem[-36:]
     damage.codex_archived(codex.path, codex.home.env)
@@ -339,7 +339,7 @@ def test_a_codex_fork_without_its_parent_is_not_healthy(codex):
 
 
 @pytest.mark.real
-def test_an_archived_codex_conversation_is_hidden_and_comes_back(codex):
+def test_an_archived_codex_session_is_hidden_and_comes_back(codex):
     codex.home.orc("list")
     damage.codex_archived(codex.path, codex.home.env)
     assert codex.home.json("list") == [] and row_of(codex.home, codex.id, "--hidden")["hidden"]
@@ -418,7 +418,7 @@ def test_what_gemini_has_deleted_was_kept(gemini):
 
 
 @pytest.mark.real
-def test_an_old_gemini_conversation_outlives_a_start_in_the_home_that_imported_it(gemini, home):
+def test_an_old_gemini_session_outlives_a_start_in_the_home_that_imported_it(gemini, home):
     damage.gemini_aged(gemini.path)
     archive = with_a_clone(home, gemini.home)
     gemini.home.orc("export", gemini.id, "-o", archive)
@@ -428,7 +428,7 @@ def test_an_old_gemini_conversation_outlives_a_start_in_the_home_that_imported_i
 
 
 @pytest.mark.real
-def test_a_gemini_conversation_follows_a_renamed_folder(gemini, monkeypatch):
+def test_a_gemini_session_follows_a_renamed_folder(gemini, monkeypatch):
     home = gemini.home
     monkeypatch.setattr(home, "project", damage.gemini_moved_folder(gemini.path))
     assert not row_of(home, gemini.id)["valid"]
@@ -483,7 +483,7 @@ def test_real_claude_goes_on_after_another_providers_search_is_taken_out(real):
     assert lost(json.dumps(real.provider.requests()[-1]["messages"]), WORDS) == []
 
 
-def test_real_doctor_names_each_client_with_its_version(real):
+def test_real_doctor_names_each_agent_with_its_version(real):
     versions = {"Codex": "0.177.3", "Gemini": "0.72.0", "OpenCode": "2.2.5"}
     with contextlib.ExitStack() as stack:
         for label, version in versions.items():
@@ -494,7 +494,7 @@ def test_real_doctor_names_each_client_with_its_version(real):
         assert "newer" not in line
 
 
-def test_doctor_says_when_a_client_is_newer_than_any_tested(home):
+def test_doctor_says_when_an_agent_is_newer_than_any_tested(home):
     home.program("codex", "echo codex-cli 0.1000.0")
     (line,) = (each for each in home.orc("doctor").stdout.splitlines() if "0.1000.0" in each)
     assert "Codex" in line and "newer" in line
@@ -563,7 +563,7 @@ def call(home, monkeypatch, capsys):
 
 
 def readable(path, errors):
-    """The lines that a client can read: each is parsed alone."""
+    """The lines that an agent can read: each is parsed alone."""
     found = []
     for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError):
@@ -621,7 +621,7 @@ def test_a_file_with_nothing_to_save_does_not_disturb_the_rest(home, call, agent
 
 
 @pytest.mark.parametrize("spoil", [damage.gemini_aged, damage.gemini_buried])
-def test_gemini_is_kept_in_a_home_without_claudes_conversations(home, call, spoil):
+def test_gemini_is_kept_in_a_home_without_claudes_sessions(home, call, spoil):
     name = str(uuid.uuid4())
     path = made_up_gemini(home, name, WORDS)
     spoil(path), call("list"), path.unlink()

@@ -1,4 +1,4 @@
-"""Conversations that a real client has open: what orc tells of them, and leaves alone."""
+"""Sessions that a real agent has open: what orc tells of them, and leaves alone."""
 
 import contextlib
 import json
@@ -56,7 +56,7 @@ def shows(client, expected):
 @pytest.mark.parametrize(
     "kind, version", [(terminals.Codex, "0.177.3"), (terminals.Gemini, "0.72.0")]
 )
-def test_clients_in_one_folder_are_told_apart(home, kind, version):
+def test_agents_in_one_folder_are_told_apart(home, kind, version):
     with kind(home, version) as client:
         client.start(client.name)
         first = client.pane
@@ -73,7 +73,7 @@ def test_clients_in_one_folder_are_told_apart(home, kind, version):
         client.screen.keys("Enter")
         shows(client, {(first, "working", "Find"), (second, "idle", "Count")})
 
-        # It begins another conversation.
+        # It begins another session.
         client.screen.tmux("select-window", "-t", second)
         begin_anew(client, "quokkas")
         client.say("Weigh the wombats of Tasmania")
@@ -89,7 +89,7 @@ def test_clients_in_one_folder_are_told_apart(home, kind, version):
         (terminals.OpenCode, "2.2.5", "opencode -c"),
     ],
 )
-def test_a_client_is_known_before_its_first_prompt(home, kind, version, line):
+def test_an_agent_is_known_before_its_first_prompt(home, kind, version, line):
     with kind(home, version) as client:
         client.start(client.name)  # the first in this home
         shows(client, {(client.pane, "idle", "")})
@@ -106,7 +106,7 @@ def test_a_client_is_known_before_its_first_prompt(home, kind, version, line):
 @pytest.mark.parametrize(
     "kind, version", [(terminals.Codex, "0.177.3"), (terminals.Gemini, "0.72.0")]
 )
-def test_a_conversation_begun_in_a_resumed_client_is_reopened(home, kind, version):
+def test_a_session_begun_in_a_resumed_agent_is_reopened(home, kind, version):
     with kind(home, version) as client:
         client.client.say("Count the quokkas [[say Nine]]")
         client.start(home.orc("continue", "--print").stdout.strip(), "Nine")
@@ -119,7 +119,7 @@ def test_a_conversation_begun_in_a_resumed_client_is_reopened(home, kind, versio
 
 
 @pytest.mark.real
-def test_a_new_gemini_does_not_hold_the_conversation_that_it_sums_up(home):
+def test_a_new_gemini_does_not_hold_the_session_that_it_sums_up(home):
     with terminals.Gemini(home, "0.72.0") as client:
         client.client.say("Find the slow pgbouncer")
         (earlier,) = home.home.glob(".gemini/tmp/*/chats/*")

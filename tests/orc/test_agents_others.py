@@ -23,7 +23,7 @@ VERSIONS = [
 
 @pytest.mark.real
 @pytest.mark.parametrize("name, version", VERSIONS)
-def test_a_real_conversation_is_found_read_and_resumed(home, name, version):
+def test_a_real_session_is_found_read_and_resumed(home, name, version):
     with Client(home, name, version) as client:
         client.say("Why is pgbouncer slow?")
         home.conversation("Why is pgbouncer slow in Claude?")

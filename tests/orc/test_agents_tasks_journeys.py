@@ -1,6 +1,6 @@
 """All that a task can go through, on the real Codex, Gemini and OpenCode.
 
-The journeys are few and long, since a client takes many seconds for each start.
+The journeys are few and long, since an agent takes many seconds for each start.
 """
 
 import contextlib
@@ -77,7 +77,7 @@ def step_in(home, client):
     client.start('orc attach 1; echo "exit=$?."', "slow first")  # once it has loaded its past
     client.send("Typed in between")
     client.screen.wait(f"{client.bullet}Heard", seconds=90)
-    assert "interactive client" in home.orc("resume", 1, code=1).stderr
+    assert "interactive agent" in home.orc("resume", 1, code=1).stderr
     client.screen.tell_claude("/exit")
     client.screen.wait("Resume managed execution of TASK-001? [Y/n]")
     client.screen.enter("n")
@@ -177,7 +177,7 @@ def test_opencode_2_does_not_go_on_by_itself_after_denials_or_a_crash(home, mode
         assert not any("Apples" in request for request in model.asked)
 
 
-def test_a_conversation_that_codexs_daemon_still_holds_is_explained(home, model):
+def test_a_session_that_codexs_daemon_still_holds_is_explained(home, model):
     with working_client(home, *CODEX) as client:
         model.plan(report("blocked", "Which apples?"))
         home.new("Apples", "--agent", "codex", "--run", code=3)

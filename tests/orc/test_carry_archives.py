@@ -1,4 +1,4 @@
-"""Export, import, and handing a conversation to another agent."""
+"""Export, import, and handing a session to another agent."""
 
 import gzip
 import io
@@ -242,7 +242,7 @@ def oversized(data):
         (with_entry(type=tarfile.SYMTYPE, linkname="/"), "is a link"),
         (replacing(b'"version":1', b'"version":3'), "its version, 3"),
         (replacing(b'"subfolder":""', b'"subfolder":"../x"'), "inside the worktree"),
-        (replacing(b'"conversations":["', b'"conversations":["../'), "conversation id"),
+        (replacing(b'"conversations":["', b'"conversations":["../'), "session id"),
         (lambda data: data[: len(data) // 2], "cut short"),
         (with_entry(name="conversations/" + "a/" * 1500 + "b"), "no place"),
         (replacing(b'"subfolder":""', b'"subfolder":"README"'), "is no folder"),
@@ -259,7 +259,7 @@ def test_a_bad_archive_is_refused_with_nothing_written(home, away, spoil, cause)
     assert cause in away.orc("import", path, code=1).stderr and everything(away) == before
 
 
-def test_work_arrives_though_the_conversation_here_is_ahead(home, away):
+def test_work_arrives_though_the_session_here_is_ahead(home, away):
     name = home.conversation("Hi")
     (Path(carry(home, name, away)["directory"]) / "by-hand").write_text("x")
     append(home, name, "Later")
@@ -289,7 +289,7 @@ def test_a_stored_archive_of_version_1_opens(home):
     assert (Path(result["directory"]) / "new").exists() and home.task()["title"] == "Fix the login"
 
 
-def test_real_a_conversation_resumes_in_another_home(real, away):
+def test_real_a_session_resumes_in_another_home(real, away):
     real.run(
         "claude",
         "-p",
@@ -329,7 +329,7 @@ def test_other_agents_go_there_and_back(home, away, name, version):
         assert "And pears" in heard and home.json("list")[0]["directory"] == back["directory"]
 
 
-def test_real_each_client_goes_on_with_what_another_began(real):
+def test_real_each_agent_goes_on_with_what_another_began(real):
     real.run(
         "claude", "-p", "--permission-mode", "acceptEdits", "zero [[write a.txt x]] [[say Rzero]]"
     )
@@ -375,7 +375,7 @@ def test_what_goes_over_and_what_stays(home, agent):
 def test_a_history_too_long_keeps_its_ends_and_its_summary():
     turns = [orc.Turn(("prompt", "reply")[n % 2], f"turn{n} " + "x" * 90) for n in range(100)]
     turns[40:40] = [orc.Turn("summary", "old"), orc.Turn("summary", "The gist")]
-    retelling = orc.Retelling(turns, 1000)
+    retelling = orc.HandoverTranscript(turns, 1000)
     messages, note = retelling.messages, retelling.note
     text = " ".join(each.text for each in messages)
     assert (
@@ -497,7 +497,7 @@ def test_include_refuses_what_cannot_travel(home, path):
     assert path in done.stderr and not list(home.project.glob("*.tar.gz"))
 
 
-def test_export_counts_what_looks_like_keys_in_the_conversation(home):
+def test_export_counts_what_looks_like_keys_in_the_session(home):
     first, second = "sk-ant-" + "a1" * 20, "ghp_" + "B" * 36
     name = home.conversation(f"Use {first}", reply=f"I used\n{first}")
     said = exported(home, name)[0]
@@ -507,7 +507,7 @@ def test_export_counts_what_looks_like_keys_in_the_conversation(home):
     assert "2 things that look like keys" in said and first not in said
 
 
-def test_output_replaces_only_an_archive_of_the_same_conversation(home):
+def test_output_replaces_only_an_archive_of_the_same_session(home):
     name, path = home.conversation("Hi"), home.root / "out.tar.gz"
     home.orc("export", home.conversation("Another"), "-o", path)
     for data in (path.read_bytes(), gzip.compress(b"precious"), b"\x1f\x8b"):
@@ -535,7 +535,7 @@ def stranger(away):
 
 @pytest.mark.parametrize("pushed", [False, True])
 @pytest.mark.parametrize("is_task", [False, True])
-def test_an_unrelated_repository_takes_only_the_conversation_and_by_force(
+def test_an_unrelated_repository_takes_only_the_session_and_by_force(
     home, stranger, pushed, is_task
 ):
     if pushed:
@@ -587,7 +587,7 @@ def test_a_line_past_the_limit_is_refused_with_nothing_written(home, away):
     assert everything(away) == before
 
 
-def test_an_import_over_an_open_conversation_leaves_no_worktree(home, away):
+def test_an_import_over_an_open_session_leaves_no_worktree(home, away):
     name = home.conversation("Hi")
     carry(home, name, away)
     append(home, name, "Later")

@@ -1,4 +1,4 @@
-"""Checking and repairing Claude Code's transcripts. The real client is the judge."""
+"""Checking and repairing Claude Code's transcripts. The real agent is the judge."""
 
 import json
 import random
@@ -21,7 +21,7 @@ def say(home, prompt, *flags, code=None):
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
-    """A conversation of four turns by the real client, and a provider as strict as the API."""
+    """A session of four turns by the real agent, and a provider as strict as the API."""
     home = Home(tmp_path_factory.mktemp("sound"))
     with Provider(home.root / "requests.jsonl") as provider:
         home.use_real_claude(programs.claude(), provider)
@@ -45,7 +45,7 @@ def judged(home, path):
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", damage.DAMAGES)
-def test_check_agrees_with_the_client_and_a_repair_brings_every_turn(sound, name):
+def test_check_agrees_with_the_agent_and_a_repair_brings_every_turn(sound, name):
     path = damage.damaged_copy(sound.sound, damage.DAMAGES[name])
     (report,) = sound.json("check", path.stem, code=None)
     before, effects = path.read_bytes(), {each["effect"] for each in report["findings"]}
@@ -135,13 +135,13 @@ def test_repair_changes_one_value_and_undo_puts_it_back(home, save):
     assert "has gone on since" in home.orc("undo", name, code=1).stderr
 
 
-def test_no_repair_while_a_client_has_it_open(home):
+def test_no_repair_while_an_agent_has_it_open(home):
     name, path = chained(home, *BROKEN)
     home.pretend_open(name)
     assert "open (pid" in home.orc("repair", name, code=1).stderr and b"u99" in path.read_bytes()
 
 
-def test_an_old_clients_branch_is_taken_for_a_rewind_and_says_so(home):
+def test_an_old_agents_branch_is_taken_for_a_rewind_and_says_so(home):
     name, _ = chained(home, None, 0, 1, 2, 1, 4)
     assert "two writers would look the same" in home.orc("check", name).stdout
     home.orc("repair", name, code=3), home.orc("repair", name, "--force")
@@ -193,7 +193,7 @@ def test_opening_warns_or_offers_the_repair(home, terminal):
     assert "repair TASK-001" in home.orc("resume", 1).stderr
 
 
-def test_what_real_clients_wrote_is_healthy():
+def test_what_real_agents_wrote_is_healthy():
     for path in DATA.glob("claude/transcripts/*.jsonl"):
         assert orc.AGENTS["claude"].findings(orc.AGENTS["claude"].ref(str(path), "any")) == []
 
@@ -222,6 +222,6 @@ def test_after_a_forced_repair_of_any_tree_nothing_is_left_to_mend(home):
         edits = [edit for each in orc.AGENTS["claude"].findings(ref, True) for edit in each.edits]
         path.write_bytes(b"".join(list(orc.AGENTS["claude"].edited_lines(str(path), edits))))
         assert orc.AGENTS["claude"].findings(ref, True) == [], ups
-        with orc.Lines(str(path)) as lines:
+        with orc.JsonLines(str(path)) as lines:
             steps = [orc.Node.of(orc.Link.of(at, r), r, False) for at, r in lines.records()]
         assert len(orc.Transcript(steps, [], []).chain) == 12, ups

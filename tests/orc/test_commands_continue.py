@@ -85,7 +85,7 @@ def test_session_by_prefix_in_any_project(home):
     assert "session not found" in home.orc("continue", "--session", "zzz", code=1).stderr
 
 
-def test_a_missing_client(home):
+def test_a_missing_agent(home):
     home.conversation("Hi")
     error = home.orc("continue", env={"ORC_CLAUDE": "/no/claude"}, code=1).stderr
     assert "npm install" in error and "ORC_CLAUDE" in error
@@ -188,7 +188,7 @@ def test_a_new_place_is_remembered_for_the_whole_folder(home, terminal):
     ]
 
 
-def test_a_running_conversation_can_only_be_forked(home, terminal):
+def test_a_running_session_can_only_be_forked(home, terminal):
     name = home.conversation("Busy")
     home.pretend_open(name)
     screen = terminal()
@@ -206,7 +206,7 @@ def test_rebuilding_a_hollow_worktree_keeps_its_files(home):
     home.conversation("Hollow", path, branch="worktree-one")
     (path / "notes").write_text("mine")
     (path / ".git").unlink()
-    (row,) = orc.Library(str(home.project), False).rows()
+    (row,) = orc.SessionCatalog(str(home.project), False).rows()
     orc.Carry(row, print).apply_remedy("rebuild")
     assert (
         home.git("status", "--porcelain", cwd=path) == "?? notes" and home.json("list")[0]["valid"]
@@ -252,7 +252,7 @@ def history(home):
     return prompts(home.provider.requests()[-1])
 
 
-def test_real_each_conversation_resumes_alone(real):
+def test_real_each_session_resumes_alone(real):
     shutil.copy(ROOT / "orc.py", real.root)
     real.command = [sys.executable, "-I", "-S", real.root / "orc.py"]
     (real.project / "src").mkdir()

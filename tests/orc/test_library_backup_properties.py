@@ -97,7 +97,7 @@ def test_no_turn_is_lost_and_no_forgotten_text_stays(home, monkeypatch, capsys, 
 
     for account in accounts:  # and each of them is in a row of its own home only
         run(account, "list")
-        rows = orc.Library(str(home.project)).rows(hidden=True)
+        rows = orc.SessionCatalog(str(home.project)).rows(hidden=True)
         listed = set().union(*(turns_in(home.root / row.source) for row in rows))
         assert set().union(*account.seen.values()) <= listed
         others = (each for each in accounts if each is not account)

@@ -49,7 +49,7 @@ def test_a_deleted_worktree_is_an_invalid_row_of_its_project(home, how, where):
     )
 
 
-def test_a_running_conversation_names_its_pid_and_a_dead_one_does_not_count(home):
+def test_a_running_session_names_its_pid_and_a_dead_one_does_not_count(home):
     name = home.conversation("Busy")
     child = home.spawn("sleep", 60)
     home.pretend_open(name, child.pid)

@@ -38,7 +38,7 @@ def test_every_printed_id_is_accepted(home, command):
     assert "resume TASK-001" not in home.orc("show", "other:TASK-001").stdout
 
 
-def test_a_number_never_picks_another_projects_conversation(home):
+def test_a_number_never_picks_another_projects_session(home):
     path = home.transcript(home.conversation("Hi", second_project(home)))
     path.rename(path.with_name("3" + path.name[1:]))
     assert "not found" in home.orc("continue", "--session", 3, code=1).stderr and not home.calls()
@@ -70,7 +70,7 @@ def test_search_finds_another_projects_orbital_row(home):
     assert [row["kind"] for row in home.json("search", "quokka", "--all")] == ["orbital"]
 
 
-def test_a_printed_line_carries_the_clients_folder(home):
+def test_a_printed_line_carries_the_agents_folder(home):
     name = home.conversation("Hi")
     moved = shutil.move(home.config, home.root / "else where")
     line = home.orc("continue", "--print", env={"CLAUDE_CONFIG_DIR": str(moved)}).stdout
@@ -88,13 +88,13 @@ def test_all_projects_fit_80_columns(home, terminal):
 
 
 def with_prefix(home, prefix, prompt, folder=None):
-    """A conversation whose id begins so."""
+    """A session whose id begins so."""
     path = home.transcript(home.conversation(prompt, folder))
     return path.rename(path.with_name(prefix + path.name[len(prefix) :])).stem
 
 
 def continued(home, *words):
-    """The title of the conversation that `continue` goes on with, by whichever agent."""
+    """The title of the session that `continue` goes on with, by whichever agent."""
     line = home.orc("continue", *words, "--print").stdout
     (row,) = (row for row in home.json("list", "--all") if row["id"] in line)
     return row["name"].removesuffix(" (from Claude Code)")
@@ -177,7 +177,7 @@ def test_a_short_prefix_in_two_projects_means_this_one(home):
     assert home.json("show", "add")["id"] == ours
 
 
-def test_a_task_removed_by_its_conversations_prefix_comes_back_by_it(home):
+def test_a_task_removed_by_its_sessions_prefix_comes_back_by_it(home):
     home.new("Go", "--run")
     prefix = home.task()["session_id"][:8]
     home.orc("rm", prefix)

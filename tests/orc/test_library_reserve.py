@@ -1,4 +1,4 @@
-"""Conversations are kept from their clients' clean-up without being asked."""
+"""Sessions are kept from their agents' clean-up without being asked."""
 
 import json
 import os
@@ -26,7 +26,7 @@ KINDS = pytest.mark.parametrize("kind", ["claude", "gemini.jsonl", "gemini.json"
 
 
 def talk(home, kind="claude", words="A quokka", days=31):
-    """The id and the file of a conversation that was last used so many days ago."""
+    """The id and the file of a session that was last used so many days ago."""
     if kind == "claude":
         name = home.conversation(words, ago=days * DAY)
         return name, home.transcript(name)
@@ -109,7 +109,7 @@ def other_disk(home):
 
 
 @pytest.mark.parametrize("command", ["list", "search quokka", "status", "status --short"])
-def test_a_look_keeps_a_conversation_as_a_link_with_its_side_files(home, command):
+def test_a_look_keeps_a_session_as_a_link_with_its_side_files(home, command):
     name, path = talk(home)
     add_sides(path)
     home.orc(*command.split())
@@ -152,7 +152,7 @@ def test_a_swept_one_is_listed_found_read_and_exported(home, kind):
     (row,) = home.json("list")
     assert (row["id"], row["valid"], row["kept"], row["warning"]) == (name, True, False, None)
     assert ids(home, "search", "quokka") == [name]
-    assert "0 conversations kept" in home.orc("keep").stdout
+    assert "0 sessions kept" in home.orc("keep").stdout
     home.orc("export", name, "-o", home.root / "out")
     with tarfile.open(home.root / "out") as archive:
         assert any(b"quokka" in archive.extractfile(each).read() for each in archive)
@@ -269,7 +269,7 @@ def test_one_that_moves_to_another_folder_is_kept_once(home, days):
     assert ids(home, "search", "wombat", "--deep") == [name]
 
 
-def test_gemini_going_on_in_its_new_format_is_one_conversation(home):
+def test_gemini_going_on_in_its_new_format_is_one_session(home):
     name, old = talk(home, "gemini.json")
     home.orc("list")
     head = json.loads(old.read_text())
@@ -294,7 +294,7 @@ def test_listings_at_once_lose_nothing(home):
     assert sorted(ids(home)) == sorted(name for name, _ in made)
 
 
-def test_links_are_found_though_the_notes_and_the_clients_folder_are_gone(home):
+def test_links_are_found_though_the_notes_and_the_agents_folder_are_gone(home):
     """The notes are not synced to the disk, so a power cut can empty them."""
     name, path = talk(home)
     home.orc("list")
@@ -431,7 +431,7 @@ def test_a_read_only_data_folder_is_told_once_and_the_warning_is_back(home):
         ("gemini.jsonl", "system.json", retention(enabled=True, maxAge="168h")),
     ],
 )
-def test_a_period_that_was_set_is_honoured_for_that_client_alone(home, kind, place, settings):
+def test_a_period_that_was_set_is_honoured_for_that_agent_alone(home, kind, place, settings):
     home.env["GEMINI_CLI_SYSTEM_SETTINGS_PATH"] = str(home.root / "system.json")
     settle(home.root / place, settings)
     _, path = talk(home, kind, days=4)
@@ -490,7 +490,7 @@ def test_a_later_decision_takes_the_links_away_and_leaves_what_was_swept(home, d
 
 
 def test_lengthening_the_period_after_a_sweep_destroys_no_last_copy(home):
-    """It is what one does on finding a conversation gone."""
+    """It is what one does on finding a session gone."""
     name, path = talk(home)
     home.orc("list")
     delete(path)
@@ -660,7 +660,7 @@ def test_a_tasks_session_that_no_listing_saw_is_found_and_forgotten(home):
     for words in (["--all"], [1]):  # the second time, orc has no backup of it
         home.transcript(home.task()["session_id"]).unlink()
         home.orc("keep", "--forget", "--force", *words)
-        assert not holding(home.root, "quokka")
+        assert not holding(home.home, "quokka") and not holding(home.project, "quokka")
         home.orc("resume", 1, "--message", "More")
 
 
@@ -728,11 +728,11 @@ def test_doctor_gives_the_periods_and_the_room_that_only_orc_takes(home):
     assert re.search(r"(2\.9|3(\.0)?) MB that only orc has", home.orc("doctor").stdout)
 
 
-# The real clients' clean-up #######################################################################
+# The real agents' clean-up #######################################################################
 
 
 def let_claude_sweep(real, victim):
-    """A client sweeps some seconds after its start, unless another has lately."""
+    """An agent sweeps some seconds after its start, unless another has lately."""
     (real.config / ".last-cleanup").unlink(missing_ok=True)
     (real.project / "over").unlink(missing_ok=True)
     child = real.spawn("claude", "-p", "[[loop over]]")

@@ -1,4 +1,4 @@
-"""Search, its cache, and keeping conversations."""
+"""Search, its cache, and keeping sessions."""
 
 import json
 import os
@@ -82,7 +82,7 @@ def test_what_nobody_said_never_matches(home):
     )
 
 
-def test_a_task_is_found_by_any_of_its_conversations(home):
+def test_a_task_is_found_by_any_of_its_sessions(home):
     home.steps({"say": "A quokka"})
     home.new("Go", "--run", weight="small")
     assert found(home, "quokka") == ["TASK-001"]
@@ -138,7 +138,7 @@ def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monk
         return [
             [
                 (row.id, row.name, row.snippet)
-                for row in orc.Search(orc.Library(str(home.project), False)).exactly([word])
+                for row in orc.Search(orc.SessionCatalog(str(home.project), False)).exactly([word])
             ]
             for word in words
         ]
@@ -238,7 +238,7 @@ def test_listing_writes_nothing_but_the_cache_and_the_backups(home):
 def test_keep_follows_later_turns_and_subagents(home):
     name = home.conversation("Old words", ago=28 * orc.DAY)
     home.conversation("Not kept")
-    assert "0 conversations kept" in home.orc("keep").stdout
+    assert "0 sessions kept" in home.orc("keep").stdout
     home.orc("keep", name[:8])
     assert home.json("list", "old")[0]["warning"] is None
     path = home.transcript(name)
@@ -271,16 +271,16 @@ def test_keep_follows_later_turns_and_subagents(home):
 def test_keep_all_and_forgetting_a_last_copy(home):
     names = [home.conversation("One"), home.conversation("Two", home.root)]
     home.orc("keep", "--all")
-    assert "2 conversations kept" in home.orc("keep").stdout
+    assert "2 sessions kept" in home.orc("keep").stdout
     home.transcript(names[0]).unlink()
     home.orc("keep", "--forget", code=2)
     home.orc("keep", "--forget", "--all", code=1)
-    assert "2 conversations kept" in home.orc("keep").stdout
+    assert "2 sessions kept" in home.orc("keep").stdout
     assert "Deleted the last copy" in home.orc("keep", "--forget", "--all", "--force").stdout
     assert [row["id"] for row in home.json("list", "--all")] == names[1:]
 
 
-def test_real_a_kept_conversation_resumes_with_its_history(real):
+def test_real_a_kept_session_resumes_with_its_history(real):
     real.run("claude", "-p", "About apples")
     (row,) = real.json("list")
     real.orc("keep", row["id"])

@@ -90,7 +90,7 @@ def plant(home, status="paused", project=None):
 
 
 def edit(home, **values):
-    task = orc.Store(str(home.project)).read("TASK-001")
+    task = orc.TaskStore(str(home.project)).read("TASK-001")
     home.state_file().write_text(task.dump(**values))
 
 
@@ -99,7 +99,7 @@ def is_approved(home, folder=None):
 
 
 def ask(home, route, **body):
-    request = orc.Request(orc.Store(str(home.project)), {})
+    request = orc.Request(orc.TaskStore(str(home.project)), {})
     return request.answer("POST", f"/api/tasks/1/{route}", json.dumps(body).encode(), {})
 
 
@@ -127,7 +127,7 @@ def test_after_a_hand_edit_nothing_starts_the_task(home, name, monkeypatch, caps
         status, answer = ask(home, route, message="Go on")
         assert (status, answer["kind"]) == (409, "unapproved")
     edit(home, status="queued")
-    dispatcher = orc.Dispatcher(orc.Store(str(home.project)), 2)
+    dispatcher = orc.Dispatcher(orc.TaskStore(str(home.project)), 2)
     dispatcher.step()
     assert dispatcher.start("TASK-001") == []
     assert orc.main(["queue", "run"]) == 0 and "needs your approval" in capsys.readouterr().err
@@ -292,7 +292,7 @@ def test_what_an_earlier_release_did_not_create_is_not_approved(home, away, caus
 def test_a_command_that_an_earlier_release_accepted_stays_approved(home):
     home.new("Go", "--verify", "true")
     digest = "d990076c8038ce5a3c6f2a0c35440f5761cc1b169f71c006a9185434fafab9cd"  # of [null, "true", null]
-    orc.Marks.set("accepted", digest, "commands")
+    orc.UserState.set("accepted", digest, "commands")
     as_from_an_earlier_release(home)
     assert is_approved(home)
 

@@ -7,7 +7,7 @@ from support.home import wait_for
 import orc
 
 
-def test_a_failed_check_goes_back_to_the_same_conversation(home):
+def test_a_failed_check_goes_back_to_the_same_session(home):
     home.steps({}, {"write": {"fixed": "x"}})
     done = home.orc(
         "new", "Go", "--weight=trivial", "--verify", "echo 3 failed; test -e fixed", "--run"

@@ -477,7 +477,7 @@ def test_after_the_wait_the_agent_that_is_free_goes_on(home, codex):
     home.steps(LIMITED), codex.limited(7200)
     home.new("Go", "--agent", "claude,codex", "--queue"), home.start("queue", "run")
     wait_for(lambda: home.task()["not_before"], pause=0.15)
-    with orc.Project(orc.Store(str(home.project)), print).editing("TASK-001") as task:
+    with orc.Project(orc.TaskStore(str(home.project)), print).editing("TASK-001") as task:
         task.not_before = task.limits["claude"] = orc.timestamp(time.time() - 1)  # the hour is over
     assert (home.wait_status("completed")["agent"], len(codex.calls())) == ("claude", 1)
 
@@ -523,7 +523,7 @@ def test_the_default_agent_comes_from_git_config(home, codex):
     assert home.task(home.new("Go", "--agent", "claude"))["agent"] == "claude"
 
 
-def test_the_only_client_installed_is_the_default(home, codex):
+def test_the_only_agent_installed_is_the_default(home, codex):
     name = home.new(env={"ORC_CLAUDE": str(home.root / "absent")})
     assert home.task(name)["agent"] == "codex"
 

@@ -14,7 +14,7 @@ def queue(home, number, *flags):
 
 
 def statuses(home):
-    return [task.status for task in orc.Store(str(home.project)).tasks()]
+    return [task.status for task in orc.TaskStore(str(home.project)).tasks()]
 
 
 def order(home):
@@ -44,7 +44,7 @@ def test_two_dispatchers_keep_the_limit_and_start_each_task_once(home):
     home.steps(default=WAIT)
     dispatchers = [home.start("queue", "run") for _ in range(2)]
     wait_for(lambda: len(home.calls()) == 2)
-    orc.Dispatcher(orc.Store(str(home.project)), 2).step()  # a third finds no free slot either
+    orc.Dispatcher(orc.TaskStore(str(home.project)), 2).step()  # a third finds no free slot either
     assert statuses(home) == ["running"] * 2 + ["queued"] * 3
     home.release()
     assert [child.wait(60) for child in dispatchers] == [0, 0]
@@ -71,7 +71,7 @@ def test_tasks_that_share_a_folder_take_turns(home):
 def test_a_usage_limit_suspends_and_everything_waits(home):
     queue(home, 2)
     home.steps({"limit": 3600, "think": 60})
-    child, store = home.start("queue", "run"), orc.Store(str(home.project))
+    child, store = home.start("queue", "run"), orc.TaskStore(str(home.project))
     assert any("Waiting for the usage limit to reset at" in line for line in child.stdout)
     orc.Dispatcher(store, 2).step()
     assert statuses(home) == ["queued", "queued"] and order(home) == [1]
@@ -111,13 +111,14 @@ def test_ctrl_c_pauses_all_and_a_kill_loses_nothing(home):
     child = home.start("queue", "run")
     wait_for(lambda: len(home.calls()) == 4)
     child.kill()
-    orc.send_signal(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    orc.send_signal(orc.TaskStore(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
     home.wait_status("interrupted")
     home.release()
     home.orc("queue", "run")
     assert statuses(home) == ["completed"] * 3 and not (home.fake / "overlaps.jsonl").exists()
     assert all(
-        len(orc.Store(str(home.project)).load(f"TASK-00{n}").conversations) == 1 for n in (1, 2, 3)
+        len(orc.TaskStore(str(home.project)).load(f"TASK-00{n}").conversations) == 1
+        for n in (1, 2, 3)
     )
 
 
@@ -135,7 +136,7 @@ def test_live_lines_and_the_bell(home, terminal):
 
 def test_listing_many_tasks_starts_no_git(home):
     home.new("Go", "--worktree", "--run")
-    store = orc.Store(str(home.project))
+    store = orc.TaskStore(str(home.project))
     task = store.load("TASK-001")
     for _ in range(30):
         orc.Project(store).register(task)
@@ -145,7 +146,7 @@ def test_listing_many_tasks_starts_no_git(home):
     assert len(home.json("list")) == 31 and not (home.fake / "git-ran").exists()
 
 
-def test_a_task_that_could_not_start_never_adopts_a_conversation(home):
+def test_a_task_that_could_not_start_never_adopts_a_session(home):
     (home.project / "src").mkdir()
     home.conversation("The user's own", home.project / "src")
     queue(home, 1, "--dir", "src")
@@ -156,14 +157,14 @@ def test_a_task_that_could_not_start_never_adopts_a_conversation(home):
     assert "--session-id" in home.calls()[0]["args"]
 
 
-def test_a_stray_client_is_stopped_before_the_next_task_gets_its_folder(home):
+def test_a_stray_agent_is_stopped_before_the_next_task_gets_its_folder(home):
     queue(home, 2)
     home.steps(WAIT)
     child = home.start("queue", "run")
     home.wait_tool()
     child.kill()
     home.pretend_open(home.task()["session_id"], home.calls()[0]["pid"])
-    orc.send_signal(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    orc.send_signal(orc.TaskStore(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
     home.orc("queue", "run")
     assert order(home) == [1, 1, 2]
 

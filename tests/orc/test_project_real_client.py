@@ -60,8 +60,7 @@ def test_attach_clear_and_resume(real, terminal):
     screen.run("orc attach 1")
     screen.wait("accept edits on")
     assert (
-        child.wait() == 3
-        and "interactive client" in real.orc("resume", 1, "--force", code=1).stderr
+        child.wait() == 3 and "interactive agent" in real.orc("resume", 1, "--force", code=1).stderr
     )
     screen.tell_claude("/clear")
     screen.wait("Keep going [[loop stop]]\n", present=False)
@@ -177,7 +176,7 @@ def test_three_queued_worktrees_from_the_local_head_then_merged(real):
     assert (real.project / "more.txt").exists()
 
 
-def test_on_a_branch_with_no_commit_the_clients_error_is_shown(real):
+def test_on_a_branch_with_no_commit_the_agents_error_is_shown(real):
     real.new("Go", "--worktree")
     real.git("switch", "-q", "--orphan", "unborn")
     assert "--no-worktree" in real.orc("run", 1, code=1).stderr

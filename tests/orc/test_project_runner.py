@@ -1,4 +1,4 @@
-"""Tasks from the command line, with the fake client."""
+"""Tasks from the command line, with the fake agent."""
 
 import json
 import os
@@ -46,7 +46,7 @@ def test_phases_iterations_prompts_and_cost(home):
         {"summary": "The plan."}, {"report": "continue"}, {"report": None}, {"summary": "Built."}
     )
     output = home.orc(
-        "new", "--spec", "spec.md", "--model", "opus", "--run", "--", "-Fix it"
+        "new", "--weight", "small", "--spec", "spec.md", "--model", "opus", "--run", "--", "-Fix it"
     ).stdout
     task, calls = home.task(), home.calls()
     assert output.startswith("TASK-001\nStarting task TASK-001...\nSession ID: ")
@@ -115,7 +115,7 @@ def test_bad_options_make_no_task(home, flags, code, message):
     assert home.json("list") == []
 
 
-def test_the_id_is_saved_before_the_client_starts_and_confirmed_by_it(home):
+def test_the_id_is_saved_before_the_agent_starts_and_confirmed_by_it(home):
     home.new()
     home.program("spy", f'cp {home.state_file()} {home.fake}/seen; exec claude "$@"')
     reported = str(uuid.uuid4())
@@ -125,7 +125,7 @@ def test_the_id_is_saved_before_the_client_starts_and_confirmed_by_it(home):
     assert home.task()["session_id"] == reported
 
 
-def test_a_client_in_another_folder_is_stopped(home):
+def test_an_agent_in_another_folder_is_stopped(home):
     home.steps({"cwd": "/"})
     assert "started in /, not in" in home.orc("new", "Go", "--run", code=1).stderr
 
@@ -252,7 +252,7 @@ def test_ctrl_c_pauses_and_a_second_one_or_a_deadline_stops_hard(home):
     assert child.wait(20) == 3 and home.task()["status"] == "paused"
 
 
-def test_a_pause_between_phases_keeps_a_conversation_to_talk_to(home):
+def test_a_pause_between_phases_keeps_a_session_to_talk_to(home):
     home.new(weight="small")
     home.steps({"think": 3})
     child = home.start("run", 1)
@@ -284,7 +284,7 @@ def test_a_claude_started_by_hand_is_not_taken_over(home):
     assert not home.json("list")[0]["valid"] and home.task()["status"] == "paused"
 
 
-def test_a_killed_runner_and_its_stray_client(home):
+def test_a_killed_runner_and_its_stray_agent(home):
     home.new()
     running(home).kill()
     home.wait_status("interrupted")
@@ -347,7 +347,7 @@ def test_session_expiry_without_a_terminal(home):
     )
 
 
-def test_a_conversation_that_the_client_cannot_open(home):
+def test_a_session_that_the_agent_cannot_open(home):
     paused(home)
     home.steps({"missing": True})
     assert "Starting fresh" in home.orc("resume", 1).stderr
@@ -383,7 +383,7 @@ def test_with_no_stored_id_it_falls_back_to_continue(home, latest):
     )
 
 
-def test_picking_a_finished_task_opens_its_conversation(home):
+def test_picking_a_finished_task_opens_its_session(home):
     home.new("Go", "--run", weight="small")
     task = home.task()
     home.orc("continue")
@@ -413,7 +413,7 @@ def test_attach_pauses_and_follows_clear(home):
 
 def test_attach_tells_the_agent_of_a_rewind(home):
     home.new("Go", "--run")
-    store = orc.Store(str(home.project))
+    store = orc.TaskStore(str(home.project))
     task = store.load("TASK-001")
     task.undone = "Its files were rewound."
     store.save(task)
@@ -555,7 +555,7 @@ def test_any_text_from_claude_can_be_stored(home):
 
 
 @pytest.mark.parametrize("way_on", ["exits", "hangs"])
-def test_a_phase_ends_at_its_report_but_the_next_waits_for_the_clients_exit(home, way_on):
+def test_a_phase_ends_at_its_report_but_the_next_waits_for_the_agents_exit(home, way_on):
     home.steps({"linger": "go", "write": {"plan": "text"}})
     child = home.start("run", home.new(weight="small"))
     wait_for(lambda: "after-spec" in home.git("log", "--all", "--format=%f"))
@@ -569,7 +569,7 @@ def test_a_phase_ends_at_its_report_but_the_next_waits_for_the_clients_exit(home
         assert home.task()["cost_usd"] == 0.01
 
 
-def test_the_last_checkpoint_has_what_the_client_wrote_after_its_report(home):
+def test_the_last_checkpoint_has_what_the_agent_wrote_after_its_report(home):
     home.steps({"linger": "go"})
     child = home.start("run", home.new())
     wait_for(lambda: home.task()["finished_phases"])

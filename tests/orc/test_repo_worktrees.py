@@ -180,7 +180,7 @@ def test_rm_refuses_to_lose_work_and_force_leaves_a_way_back(home):
     assert "Done" in home.git("log", "--format=%s", "recovered-task-001")
     path = worked(home, {})
     home.orc("rm", 2)
-    assert not path.exists() and not orc.Place.worktree_records(str(home.project))
+    assert not path.exists() and not orc.RepoLocation.worktree_records(str(home.project))
 
 
 def test_clean_spares_work_done_after_the_merge(home):
@@ -215,7 +215,7 @@ def test_a_rebuild_that_was_cut_short_goes_on_and_one_off_its_branch_is_whole(ho
     shutil.rmtree(path)
     monkeypatch.setattr(orc.Repo, "restore_uncommitted", fail)
     with pytest.raises(orc.OrcError):
-        orc.Workspace(orc.Store(str(home.project)).load("TASK-001")).mend(print)
+        orc.Workspace(orc.TaskStore(str(home.project)).load("TASK-001")).mend(print)
     assert not home.json("list")[0]["valid"]
     home.orc("resume", 1)
     assert (path / "a").read_text() == "2\n" and home.git(

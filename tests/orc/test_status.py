@@ -59,7 +59,7 @@ def test_every_state_in_order_from_any_folder(home):
     )
     assert states(home, cwd=home.home) == [
         ("waiting", "Asking"), ("waiting", "Blocked"), ("failed", "Failed"), ("interrupted", "Killed"), ("review", "Review"),
-        ("idle", "Resting"), ("working", "Running"), ("working", "New conversation"), ("queued", "Queued"),
+        ("idle", "Resting"), ("working", "Running"), ("working", "New session"), ("queued", "Queued"),
     ]  # fmt: skip
     short = "2 waiting · 1 failed · 1 interrupted · 1 review · 1 idle · 2 working · 1 queued\n"
     assert home.orc("status", "--short", cwd=home.home).stdout == short
@@ -95,7 +95,7 @@ def test_a_record_that_names_a_pane_is_not_believed(home, terminal):
     client(home, home.conversation("Mine"), "waiting", tmux="0:@0.%0")
     screen.run("orc jump")
     screen.wait("is not in tmux")
-    assert "no client has" in home.orc("jump", home.conversation("Closed"), code=1).stderr
+    assert "no agent has" in home.orc("jump", home.conversation("Closed"), code=1).stderr
 
 
 def test_jump_attaches_from_outside_and_the_selector_takes_over(home, terminal):
@@ -152,7 +152,7 @@ def test_what_counts_as_cut_off(home):
     assert home.task()["status"] == "queued"
 
 
-def test_real_three_clients_are_shown_reached_and_brought_back(real, terminal):
+def test_real_three_agents_are_shown_reached_and_brought_back(real, terminal):
     screen, panes = terminal(size=(120, 40)), {}
     scripts = {"asking": "[[bash touch x]]", "busy": "[[think 3000]]", "resting": "", "left": ""}
 

@@ -16,7 +16,7 @@ SESSION = "550e8400-e29b-41d4-a716-446655440000"
 def plant(home, text, name="TASK-001"):
     home.state_file(name).parent.mkdir(parents=True, exist_ok=True)
     home.state_file(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    return orc.Store(str(home.project))
+    return orc.TaskStore(str(home.project))
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_state_yaml_round_trip_keeps_the_resume_context_and_unknown_fields(home)
         (SAMPLE.replace("status: running", "status: asleep"), "line 4: `status` should be one of"),
         (
             SAMPLE.replace(SESSION, "--dangerously-skip-permissions"),
-            "line 8: `session.id` should be a conversation id",
+            "line 8: `session.id` should be a session id",
         ),
         (
             SAMPLE.replace("2026-01-10T14:30:00Z", "01/02/2026"),
@@ -121,7 +121,7 @@ def test_an_unreadable_task_can_be_removed_by_force(home):
 def test_too_large_a_state_is_not_written(home):
     store = plant(home, SAMPLE)
     task = store.load("TASK-001")
-    task.pending = "x" * orc.Store.STATE_LIMIT
+    task.pending = "x" * orc.TaskStore.STATE_LIMIT
     with pytest.raises(orc.OrcError, match="Send less"):
         store.save(task)
     assert home.state_file().read_text() == SAMPLE
@@ -224,7 +224,7 @@ def test_format_1_opens_whole(home):
 
 
 def test_a_task_removed_while_its_lease_is_awaited_is_missing(home):
-    store = orc.Store(str(home.project))
+    store = orc.TaskStore(str(home.project))
     name = store.load(home.new()).id
     home.orc("rm", 1)
     with pytest.raises(orc.OrcError, match="no task TASK-001"):

@@ -156,7 +156,7 @@ def test_claude_is_told_what_a_rewind_undid(home):
     assert "undone" not in home.calls()[-1]["prompt"]
 
 
-def test_a_lost_conversation_rewinds_to_the_latest_checkpoint_after_a_preview(home, terminal):
+def test_a_lost_session_rewinds_to_the_latest_checkpoint_after_a_preview(home, terminal):
     worked(home, {**WORK, "report": "blocked"}, code=3)
     for folder in (home.config / "projects", home.home / ".local/share/orc/backups-1"):
         shutil.rmtree(folder)
@@ -288,7 +288,7 @@ def test_a_stored_entry_of_version_1_is_undone(home):
 
 
 def archives(home):
-    """Of a conversation with uncommitted work, at two times. Neither is left on this machine."""
+    """Of a session with uncommitted work, at two times. Neither is left on this machine."""
     path = home.worktree("guest")
     name, made = home.conversation("Visit", path, branch="worktree-guest"), []
     for word in ("early", "late"):
@@ -311,7 +311,7 @@ class Walk:
     def __init__(self, home, seed):
         self.home, self.rng = home, random.Random(seed)
         self.path = worked(home, WORK, "--worktree")
-        self.store = orc.Store(str(home.project))
+        self.store = orc.TaskStore(str(home.project))
         self.project, self.repo = orc.Project(self.store, print), orc.Repo(str(self.path))
         self.guest, self.archives = archives(home)
         self.talk, self.turns = home.conversation("Hi"), 0
@@ -427,7 +427,7 @@ class Walk:
 
     def repair(self):
         def carry():
-            return orc.Carry(orc.Library(self.store.root).find(self.talk), print)
+            return orc.Carry(orc.SessionCatalog(self.store.root).find(self.talk), print)
 
         if self.rng.random() < 0.7:
             self.speak(broken=True)

@@ -12,15 +12,15 @@ MOMENT = "2026-01-25T10:00:00.000Z"
 
 def row(name, kind="conversation", **fields):
     made = orc.Session(name, kind, name, "claude", MOMENT, MOMENT, name, "/p", project="/p")
-    return made.but(**fields)
+    return made.replace(**fields)
 
 
 def standing(own, state, action, **fields):
-    return orc.Standing(own, state, MOMENT, orc.Step("", "", action), **fields)
+    return orc.StatusRow(own, state, MOMENT, orc.NextStep("", "", action), **fields)
 
 
 def board(*standings, recent=()):
-    state = orc.Board([], [], {}, [], now=orc.parse_time(MOMENT))
+    state = orc.DashboardState([], [], {}, [], now=orc.parse_time(MOMENT))
     return refreshed(state, *standings).refreshed(recent=recent)
 
 
@@ -30,7 +30,7 @@ def refreshed(state, *standings):
 
 def lines(state, size=SIZE):
     focus = state.standings.get(state.row.key) if state.row else None
-    view = state.but(focus=focus).scrolled(size).view(size)
+    view = state.replace(focus=focus).scrolled(size).view(size)
     return ["".join(text for text, _ in line).rstrip() for line in view]
 
 
@@ -41,7 +41,7 @@ def press(state, *keys):
 
 
 TASK = row("TASK-001", "task", status="completed", worktree="task-001-ffdc1a")
-REVIEW = standing(TASK.but(name="Give logins a timeout"), "review", "merge", detail="1 file")
+REVIEW = standing(TASK.replace(name="Give logins a timeout"), "review", "merge", detail="1 file")
 ASKING = standing(row("Asks"), "waiting", "jump", pid=7, detail="permission: Bash make")
 
 
@@ -50,7 +50,7 @@ def test_who_needs_you_is_on_top_once_and_the_title_comes_first():
     assert [each.id for each in state.shown] == ["Asks", "TASK-001", "Newest"]
     assert lines(state, (24, 40))[4].startswith("  Give logins a timeout")
     assert "1 waiting · 1 review" in lines(state)[0]
-    assert orc.RowText(REVIEW.row.but(kind="conversation")).title().startswith("Give logins")
+    assert orc.RowText(REVIEW.row.replace(kind="conversation")).title().startswith("Give logins")
 
 
 def test_a_refresh_leaves_the_highlight_on_its_row():
@@ -61,30 +61,30 @@ def test_a_refresh_leaves_the_highlight_on_its_row():
 
 
 def test_the_footer_has_the_keys_of_this_row():
-    running = standing(TASK.but(id="TASK-002", status="running"), "working", "follow")
+    running = standing(TASK.replace(id="TASK-002", status="running"), "working", "follow")
     state = board(ASKING, REVIEW, running, recent=[row("Old")])
-    footers = [lines(state.but(cursor=at), (24, 120))[-1] for at in range(4)]
+    footers = [lines(state.replace(cursor=at), (24, 120))[-1] for at in range(4)]
     assert [each.partition("  x hide")[0].strip() for each in footers] == [
         "⏎ jump",
         "⏎ review  r reply  d diff  m merge  P push  o open",
         "⏎ follow  r reply  d diff  p pause  o open",
         "⏎ resume",
     ]
-    narrow = lines(state.but(cursor=1), (24, 40))[-1]
+    narrow = lines(state.replace(cursor=1), (24, 40))[-1]
     assert narrow.startswith(" ⏎ review") and narrow.endswith("? keys")
 
 
 def test_a_paste_is_text_in_a_field_and_nothing_in_the_list():
     pasted = orc.PASTED + "x\nm\ny\x1b[31m"
     assert press(board(REVIEW), pasted).effect is None
-    state = press(board(REVIEW).but(dialog=orc.Dialog("", "", fields={"A": ""})), "q", pasted)
+    state = press(board(REVIEW).replace(dialog=orc.Dialog("", "", fields={"A": ""})), "q", pasted)
     assert (state.effect, state.dialog.fields) == (None, {"A": "qx\nm\ny\ufffd[31m"})
 
 
 @pytest.mark.parametrize("is_search", [False, True])
 def test_a_field_is_edited_where_its_caret_is(is_search):
     rng = random.Random(2)
-    state = board(REVIEW).but(dialog=orc.Dialog("", "", fields={"A": ""}))
+    state = board(REVIEW).replace(dialog=orc.Dialog("", "", fields={"A": ""}))
     if is_search:
         state = press(board(), "/")
     before, after = "", ""
@@ -123,12 +123,12 @@ def test_a_field_is_edited_where_its_caret_is(is_search):
     ],
 )
 def test_editing_keys(text, key, expected):
-    assert orc.Typed(*text.split("|")).take(key) == orc.Typed(*expected.split("|"))
+    assert orc.TextField(*text.split("|")).take(key) == orc.TextField(*expected.split("|"))
 
 
 def test_alt_is_no_esc_in_any_field():
-    gone = row("a").but(reason=orc.FOLDER_GONE, remedies=("move", "remove"))
-    state = board(recent=[gone]).but(mode="dialog")
+    gone = row("a").replace(reason=orc.FOLDER_GONE, remedies=("move", "remove"))
+    state = board(recent=[gone]).replace(mode="dialog")
     assert not state.is_typing and state.update("p").is_typing
     assert press(board(), "/").is_typing
 
@@ -148,7 +148,9 @@ def test_all_of_the_help_can_be_read_in_the_smallest_window():
 def test_any_keys_at_any_size_give_a_screen_that_fits():
     rng = random.Random(1)
     texts = ["認証" * 90, "a\x1b[31m\0\n\tb\r\n" * 30, "👩‍👩‍👧 e\u0301", "\ud83d", "", "plain"]
-    rows = [row(str(n), "task", status="blocked").but(name=rng.choice(texts)) for n in range(30)]
+    rows = [
+        row(str(n), "task", status="blocked").replace(name=rng.choice(texts)) for n in range(30)
+    ]
     keys = [*"jk/?nyrx 認", "enter", "esc", "tab", "up", "down", "end", "page-down", "backspace"]
     keys += ["left", "home", "delete", *(orc.PASTED + text for text in texts)]
     state = board(recent=rows)
@@ -156,7 +158,7 @@ def test_any_keys_at_any_size_give_a_screen_that_fits():
         if rng.random() < 0.1 and not state.dialog:
             words = {"detail": rng.choice(texts), "said": rng.choice(texts)}
             own = (standing(each, "waiting", "answer", **words) for each in rng.sample(rows, 3))
-            state = refreshed(state, *own).but(problem=rng.choice(texts))
+            state = refreshed(state, *own).replace(problem=rng.choice(texts))
         if rng.random() < 0.05:
             parts = rng.choice(
                 [
@@ -164,7 +166,7 @@ def test_any_keys_at_any_size_give_a_screen_that_fits():
                     {"fields": {"Title": rng.choice(texts), "Worktree": False}},
                 ]
             )
-            state = state.but(dialog=orc.Dialog(rng.choice(texts), rng.choice(texts), **parts))
+            state = state.replace(dialog=orc.Dialog(rng.choice(texts), rng.choice(texts), **parts))
         size = rng.randrange(1, 50), rng.randrange(1, 200)
         state = state.update(rng.choice(keys)).scrolled(size)
         shown = lines(state, size)

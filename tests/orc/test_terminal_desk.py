@@ -167,7 +167,7 @@ def test_any_row_is_hidden_until_it_has_news(home, desk):
     screen.wait("Crashes", "Which port?")
 
 
-def test_a_conversation_opens_in_a_window_or_outside_tmux_in_place(home, desk):
+def test_a_session_opens_in_a_window_or_outside_tmux_in_place(home, desk):
     path = home.worktree("lemur")
     name = home.conversation("Lost its folder", path, branch="worktree-lemur", reply="A quokka")
     shutil.rmtree(path)
@@ -340,7 +340,7 @@ def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatc
         screen.wait("m merge")
         assert home.git("ls-files").split() == ["README", "apples.txt", "pears.txt"]
 
-        # Go to the client that asks, and open a closed conversation beside the screen.
+        # Go to the agent that asks, and open a closed session beside the screen.
         screen.keys("Escape", "g")
         screen.wait("⏎ jump", "permission prompt: Bash sh hold")
         screen.keys("Enter")

@@ -10,7 +10,7 @@ def row(name, **fields):
     moment = "2026-01-25T10:00:00.000Z"
     return orc.Session(
         name, "conversation", name, "claude", moment, moment, name, "/p", project="/p"
-    ).but(**fields)
+    ).replace(**fields)
 
 
 STALE = row(
@@ -25,7 +25,7 @@ STALE = row(
 
 
 def picker(*rows):
-    return orc.Picker([], [], {}, [], now=NOW).with_rows(list(rows))
+    return orc.SelectorState([], [], {}, [], now=NOW).with_rows(list(rows))
 
 
 def press(state, *keys):
@@ -85,7 +85,7 @@ def test_cancelling():
 def test_the_filter_takes_letters_as_text_and_content_matches_come_after():
     state = press(picker(row("one"), row("jq quirk"), row("three")), *"/jq q")
     assert [each.id for each in state.shown] == ["jq quirk"] and state.effect is None
-    state = state.but(passages={"one": "said jq q"}).refiltered(state.row)
+    state = state.replace(passages={"one": "said jq q"}).refiltered(state.row)
     assert [each.id for each in state.shown] == ["jq quirk", "one"]
     assert len(press(state, "esc").shown) == 3
 
@@ -101,7 +101,7 @@ def test_a_filter_typed_key_by_key_shows_what_the_whole_query_would():
         if rng.random() < 0.05:
             state = state.with_rows(some_rows())
         elif rng.random() < 0.1:
-            state.but(passages={"7": "said"}).refiltered()  # must leave no trace
+            state.replace(passages={"7": "said"}).refiltered()  # must leave no trace
         state = press(state, rng.choice([*letters, *["backspace"] * 5, "ctrl-w", "ctrl-u"]))
         assert state.shown == orc.Session.matching(state.rows, state.query)
         counts.add(len(state.shown))

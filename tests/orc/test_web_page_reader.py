@@ -1,4 +1,4 @@
-"""The list of sessions and its reader, in Chromium, while their files and clients change."""
+"""The list of sessions and its reader, in Chromium, while their files and agents change."""
 
 import pytest
 from support.captures import Capture

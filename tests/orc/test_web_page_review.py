@@ -1,4 +1,4 @@
-"""Reviewing tasks and reading conversations in Chromium, at a desktop's width and a phone's."""
+"""Reviewing tasks and reading sessions in Chromium, at a desktop's width and a phone's."""
 
 import json
 import shutil

@@ -99,7 +99,7 @@ def test_another_projects_task_is_driven_from_here(home, page):
     page.wait("orc knows of no tasks in")
 
 
-def test_jump_shows_a_clients_pane_and_no_title_is_a_dead_end(home, page, terminal):
+def test_jump_shows_an_agents_pane_and_no_title_is_a_dead_end(home, page, terminal):
     there, watcher = terminal(), terminal()
     there.enter(f"echo Landed$?; sh -c 'echo $$ > {home.root}/pid; exec sleep 600'")
     pid = int(wait_for(lambda: (home.root / "pid").exists() and (home.root / "pid").read_text()))
@@ -121,7 +121,7 @@ def test_jump_shows_a_clients_pane_and_no_title_is_a_dead_end(home, page, termin
     page.until(lambda: not page.texts("[aria-busy]"))
     assert "Its terminal" not in page.wait("permission prompt")
 
-    page.click("Tasks"), page.click("1 idle"), page.click("New conversation")
+    page.click("Tasks"), page.click("1 idle"), page.click("New session")
     page.wait("is not in tmux")
 
 
@@ -132,10 +132,10 @@ def test_a_full_screen_leaves_the_cards_and_the_answer_box_in_sight(home, page):
     home.orc("run", home.new("Paused"), "--detach")
     home.wait_tool("TASK-003"), home.orc("pause", 3)
     for number, status in enumerate(["waiting"] * 3 + ["idle", "busy", "busy"]):
-        pretend_client(home, home.conversation(f"Client {number}"), status)
+        pretend_client(home, home.conversation(f"Agent {number}"), status)
     page.until(lambda: len(page.texts(NEEDY)) == 6)
     text = page.wait("1 idle · 2 working")
-    assert {"Asks", "Finished", "Paused"} < set(page.texts(NEEDY)) and "Client 3" not in text
+    assert {"Asks", "Finished", "Paused"} < set(page.texts(NEEDY)) and "Agent 3" not in text
     assert page.in_sight("article h3")
     page.emulate(360, 740, "light")
     assert page.script("return document.documentElement.scrollWidth") <= 360

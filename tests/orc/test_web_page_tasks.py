@@ -121,7 +121,7 @@ def test_a_blocked_task_text_stays_text_diff_and_rewind(home, browser, server):
     browser.wait("No tasks yet")
 
 
-def test_the_lost_conversation_choices(home, browser, server):
+def test_the_lost_session_choices(home, browser, server):
     session = running(home)
     home.orc("pause", 1)
     for path in list(home.root.rglob(f"{session}.jsonl")):
@@ -202,7 +202,7 @@ def test_real_start_in_a_terminal_restart_the_server_and_pause_in_the_page(
     screen.wait_exit(3)
     calls = [
         str(e["offset"])
-        for e in orc.Store(str(real.project)).events("TASK-001", 0)[0]
+        for e in orc.TaskStore(str(real.project)).events("TASK-001", 0)[0]
         if e["type"] == "tool"
     ]
     wait_for(

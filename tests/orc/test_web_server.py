@@ -116,7 +116,7 @@ def test_websocket_session_events_whoever_caused_them(home, server):
     server.call("POST", f"{TASK}/resume")
     feed.until_status("running")
     wait_for(lambda: len(home.calls()) == 2)
-    orc.send_signal(orc.Store(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    orc.send_signal(orc.TaskStore(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
     feed.until_status("interrupted")
     home.orc("rm", 1)
     feed.until(lambda message: message["type"] == "removed")
@@ -129,7 +129,7 @@ def test_pages_and_the_socket_give_each_line_once_and_a_stalled_reader_holds_up_
 ):
     home.new()
     store, stalled, silent = (
-        orc.Store(str(home.project)),
+        orc.TaskStore(str(home.project)),
         server.socket(),
         socket.create_connection(("127.0.0.1", server.port)),
     )
@@ -208,7 +208,7 @@ def test_it_listens_on_loopback_and_moves_on_from_a_taken_default_port(home, mon
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         monkeypatch.setenv("ORC_PORT", str(port))
-        with orc.Server(orc.Store(str(home.project))).listen(None) as listener:
+        with orc.Server(orc.TaskStore(str(home.project))).listen(None) as listener:
             assert listener.server_address[0] == "127.0.0.1" and listener.server_address[1] > port
         assert "Give another --port" in home.orc("serve", "--port", port, code=1).stderr
 
@@ -251,7 +251,7 @@ def test_a_run_in_a_terminal_starts_a_server_that_dispatches_nothing(home, termi
 
 def test_a_server_that_nobody_asked_for_leaves_when_idle(home, monkeypatch):
     monkeypatch.setattr(orc.Server, "IDLE_SECONDS", 0.3)
-    store, links, before = orc.Store(str(home.project)), [], threading.active_count()
+    store, links, before = orc.TaskStore(str(home.project)), [], threading.active_count()
     orc.Server(store).serve(0, lambda link, ours: links.append(link), dispatch=False)
     assert links and not store.server()
     wait_for(lambda: threading.active_count() <= before)
@@ -368,7 +368,7 @@ def test_the_status_of_all_has_finished_tasks_and_what_can_be_undone(home, serve
     assert home.json("show", 1, cwd=other)["title"] == "Dropped"
 
 
-def test_jump_goes_only_to_a_client(home, server):
+def test_jump_goes_only_to_an_agent(home, server):
     pid = home.spawn("sleep", 600).pid
     for body in ({}, {"pid": "one"}, {"pid": -1}):
         server.call("POST", "/api/jump", body, 400)

@@ -24,9 +24,10 @@ db.close()
 
 # Runs the script, and waits for a line of input at one stage of the replacement.
 PAUSED_SCRIPT = """
-import sys
+import signal, sys
 import opencode_repair as tool
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 stage, *argv = sys.argv[1:]
 overwrite, copy_file = tool.Database.overwrite, tool.Database.copy_file
 
@@ -155,5 +156,5 @@ def test_ctrl_c_during_the_transaction_rolls_it_back(home, start):
     before = capture.state()
     script = start(PAUSED_SCRIPT, "writing", *argv)
     script.process.send_signal(signal.SIGINT)
-    assert script.process.wait() == 2
+    assert script.process.wait(30) == 2
     assert capture.state() == before

@@ -49,7 +49,7 @@ OWN_EDITS = r"""
 
 
 def begin(home):
-    """A task that has worked in its worktree, the user's own edits, and a damaged conversation."""
+    """A task that has worked in its worktree, the user's own edits, and a damaged session."""
     home.run("sh", "-ec", PROJECT)
     home.steps({"bash": [WORK]})
     home.new("Go", "--worktree", "--run")

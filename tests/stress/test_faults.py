@@ -44,8 +44,8 @@ def creating(home):
 
 
 def finish_tasks(home, before):
-    """Every file loads, the next commands succeed, and no conversation is lost or has two writers."""
-    store = orc.Store(str(home.project))
+    """Every file loads, the next commands succeed, and no session is lost or has two writers."""
+    store = orc.TaskStore(str(home.project))
     assert set(before) <= {store.load(name).id for name in store.names()}
     home.steps()
     home.orc("queue", "run")
@@ -56,7 +56,7 @@ def finish_tasks(home, before):
     assert {(row["kind"], row["status"], row["valid"]) for row in home.json("list")} == {
         ("task", "completed", True)
     }
-    for task in store.tasks():  # one conversation for each phase: none was abandoned for a new one
+    for task in store.tasks():  # one session for each phase: none was abandoned for a new one
         assert len(list(filter(orc.AGENTS["claude"].find, task.conversations))) == len(task.phases)
     assert not (home.fake / "overlaps.jsonl").exists()
 
@@ -64,7 +64,7 @@ def finish_tasks(home, before):
 def orc_scenario(prepare):
     def attempt(home, fault, at):
         words = prepare(home)
-        before = orc.Store(str(home.project)).names()
+        before = orc.TaskStore(str(home.project)).names()
         done = with_fault(home, fault, at, "orc", *words)
         finish_tasks(home, before)
         return done

@@ -88,7 +88,7 @@ def table_text(rows, library):
 
 
 def test_state_yaml(home):
-    rng, project = random.Random(1), orc.Project(orc.Store(str(home.project)))
+    rng, project = random.Random(1), orc.Project(orc.TaskStore(str(home.project)))
     text = (
         DATA / "formats/orc-1/project/tasks/TASK-001/state.yaml"
     ).read_bytes() + b"x: [a, {b: 'c'}]\ny: |\n  text\n"
@@ -118,7 +118,7 @@ def test_transcripts(home):
         path.write_bytes(
             b"\n".join([first, *(either(rng, r) for r in rng.sample(records, 4)), last])
         )
-        library = orc.Library(str(home.project), True)
+        library = orc.SessionCatalog(str(home.project), True)
         (row,) = orc.Search(library, deep=True).exactly(["quokka"])
         assert (row.id, row.name, row.snippet) == (name, "Hi", "A quokka")
         assert all(orc.printable(line) == line for line in table_text([row], library))
@@ -128,13 +128,13 @@ def test_transcripts(home):
         assert (shown[0], shown[-1]) == ("## You\n\nHi\n", "## Claude\n\nA quokka\n")
 
 
-def test_the_clients_stream(home):
-    rng, store = random.Random(1), orc.Store(str(home.project))
+def test_the_agents_stream(home):
+    rng, store = random.Random(1), orc.TaskStore(str(home.project))
     messages = [each for path in sorted(DATA.glob("claude/stream/*")) for each in read_jsonl(path)]
     task, shown = store.load(home.new()), []
     store.save = lambda task: orc.Task.parse(task.dump(), task.id, "/")
     runner = orc.Runner(store, task, lambda event: shown.append(orc.EventText(event).line(True)))
-    iteration = orc.Iteration(runner, orc.Call(task, str(home.state_file().parent)))
+    iteration = orc.Iteration(runner, orc.TurnRequest(task, str(home.state_file().parent)))
     driver = orc.AGENTS["claude"].driver()
     for _ in range(CASES * 2):
         message = orc.parse_record(either(rng, rng.choice(messages)))
@@ -188,7 +188,7 @@ def test_orbitals_files(home):
             (home.project / name).write_bytes(either(rng, value))
         rows, library = (
             orc.Orbital(str(home.project)).sessions(),
-            orc.Library(str(home.project), True),
+            orc.SessionCatalog(str(home.project), True),
         )
         assert all(orc.printable(line) == line for line in table_text(rows, library))
 

@@ -10,7 +10,7 @@ ROUNDS = range(10 if os.environ.get("STRESS") else 1)
 
 @pytest.mark.parametrize("seed", ROUNDS)
 def test_twenty_processes_race(home, seed):
-    rng, store = random.Random(seed), orc.Store(str(home.project))
+    rng, store = random.Random(seed), orc.TaskStore(str(home.project))
     names = [
         child.communicate()[0].strip()
         for child in [home.start("new", "Go", "--weight", "trivial") for _ in range(20)]

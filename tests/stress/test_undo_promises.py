@@ -1,4 +1,4 @@
-"""One protocol, one list of what can be undone, and nothing changed under a running client."""
+"""One protocol, one list of what can be undone, and nothing changed under a running agent."""
 
 import json
 import os
@@ -447,7 +447,7 @@ def test_a_released_entry_about_a_repair_is_undone(home):
 
 
 def running_client(home, agent, folder, session_id=None):
-    """A process that `status` takes for that agent's client, at work in that folder."""
+    """A process that `status` takes for that agent's agent, at work in that folder."""
     if agent == "claude":
         child = home.spawn("sleep", 600, cwd=folder)
         path = home.pretend_open(session_id or home.conversation("Mine", folder), child.pid)
@@ -473,7 +473,7 @@ def leave(child):
 @pytest.mark.parametrize(
     "words", [["clean"], ["clean", "--force"], ["rm", 1], ["rm", 1, "--force"]]
 )
-def test_a_worktree_stays_while_a_client_is_in_it(home, agent, words):
+def test_a_worktree_stays_while_an_agent_is_in_it(home, agent, words):
     path = worked(home, "mkdir deep; echo A > deep/a")
     home.orc("merge", 1)
     before, child = files(path), running_client(home, agent, path / "deep")
@@ -486,7 +486,7 @@ def test_a_worktree_stays_while_a_client_is_in_it(home, agent, words):
 
 @pytest.mark.parametrize("agent", ["claude", "codex"])
 @pytest.mark.parametrize("undoing", [False, True])
-def test_no_rewind_replaces_files_under_a_client(home, agent, undoing):
+def test_no_rewind_replaces_files_under_an_agent(home, agent, undoing):
     path, words = worked(home), ("rewind", 1, 1)
     if undoing:
         home.orc(*words)
@@ -499,7 +499,7 @@ def test_no_rewind_replaces_files_under_a_client(home, agent, undoing):
 
 
 @pytest.mark.parametrize("agent", ["claude", "codex"])
-def test_an_import_is_not_undone_under_a_client(home, away, agent):
+def test_an_import_is_not_undone_under_an_agent(home, away, agent):
     worked(away)
     path = Path(home.json("import", exported(away))["directory"])
     child = running_client(home, agent, path)
@@ -509,7 +509,7 @@ def test_an_import_is_not_undone_under_a_client(home, away, agent):
     assert not path.exists()
 
 
-def test_a_repair_is_not_undone_while_the_conversation_is_open(home):
+def test_a_repair_is_not_undone_while_the_session_is_open(home):
     name = damaged(home)
     home.orc("repair", name)
     child = running_client(home, "claude", home.project, name)
@@ -519,7 +519,7 @@ def test_a_repair_is_not_undone_while_the_conversation_is_open(home):
     assert is_damaged(home, name)
 
 
-def test_no_import_replaces_an_open_conversation(home, away):
+def test_no_import_replaces_an_open_session(home, away):
     worked(away)
     home.orc("import", exported(away))
     task = home.task()
@@ -531,7 +531,7 @@ def test_no_import_replaces_an_open_conversation(home, away):
     assert len(home.git("worktree", "list").splitlines()) == 2
 
 
-def test_a_client_elsewhere_holds_nothing_up(home):
+def test_an_agent_elsewhere_holds_nothing_up(home):
     path = worked(home)
     home.orc("merge", 1)
     running_client(home, "claude", home.project), running_client(home, "codex", home.project)

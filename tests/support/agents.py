@@ -9,7 +9,7 @@ from support.home import read_jsonl
 
 
 class Client:
-    """`say` begins a conversation; `headless` are the words that send a prompt after a resume."""
+    """`say` begins a session; `headless` are the words that send a prompt after a resume."""
 
     def __init__(self, home, name, version):
         self.home, self.name, self.version = home, name, version
@@ -34,7 +34,7 @@ class Client:
             )
             before = other.read_text() if other.exists() else None
             env = self.stack.enter_context(agents_provider.sandbox(home.root / name))
-            if before:  # it points at the other client's provider
+            if before:  # it points at the other agent's provider
                 other.write_text(before)
             if name == "codex":
                 env = {}
@@ -49,7 +49,7 @@ class Client:
         self.stack.close()
 
     def headless(self, words, prompt):
-        """The client's own command line, changed to send one prompt and leave."""
+        """The agent's own command line, changed to send one prompt and leave."""
         if self.name == "codex":
             return ["codex", "exec", "--skip-git-repo-check", *words, prompt]
         if self.name == "gemini":

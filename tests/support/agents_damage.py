@@ -1,13 +1,13 @@
-"""Damage a real Codex, Gemini or Claude Code conversation in place, as users report it.
+"""Damage a real Codex, Gemini or Claude Code session in place, as users report it.
 
-Each function takes the path of a healthy file that the real client wrote, with three turns:
+Each function takes the path of a healthy file that the real agent wrote, with three turns:
 
     apple [[say pear]]    banana [[bash echo kiwi]] [[say plum]]    cherry [[say lime]]
 
-Its docstring gives what the real client then does (Codex 0.177.3 through `exec resume`, Gemini 0.72.0
+Its docstring gives what the real agent then does (Codex 0.177.3 through `exec resume`, Gemini 0.72.0
 through `--resume -p`, Claude Code 2.1.358 through `-p --resume`) and an edit that was proven to cure
 it there. `codex_revert`, `codex_fork` and `codex_archived` are no damage:
-they have the real client write a shape that a reader must know, and so also take its environment.
+they have the real agent write a shape that a reader must know, and so also take its environment.
 
 A cure must not shorten a Codex file that has a fork: the fork holds a byte offset into it, and then
 fails with "cutoff byte offset is past the source rollout". Pad the edited line with spaces instead.
@@ -90,11 +90,11 @@ def app_server(env: dict[str, str]) -> Iterator[Callable[..., Json]]:
 
 
 def codex_revert(path: Path, env: dict[str, str]) -> Path:
-    """Take back the last turn; returns the file in which the conversation goes on.
+    """Take back the last turn; returns the file in which the session goes on.
 
     That is `rollout-TIME-ID_PAGE.jsonl`, with the same `id` and a `history_base` that says where to
     stop in the first file. `resume ID` works. `resume PAGE` fails: "thread source changed during
-    resume". No cure is needed: read the files as one conversation, and resume by ID.
+    resume". No cure is needed: read the files as one session, and resume by ID.
     """
     records, thread = load(path), path.stem[-36:]
     turn = records[places(records, "task_started")[-1]]["payload"]["turn_id"]
@@ -175,7 +175,7 @@ def codex_long_call(path: Path) -> None:
 
 
 def codex_provider_renamed(path: Path) -> None:
-    """`config.toml` no longer has the provider that the conversation names.
+    """`config.toml` no longer has the provider that the session names.
 
     A resume fails: "no longer configured". Cure: set `threads.model_provider` in `state_5.sqlite`
     to the new name; or give the old name its entry again and resume with `-c model_provider=OLD`.
@@ -200,7 +200,7 @@ def codex_stale_path(path: Path) -> None:
 
 
 def codex_no_ordinals(path: Path) -> None:
-    """The last turn has no ordinals, as if an older client had added it.
+    """The last turn has no ordinals, as if an older agent had added it.
 
     A resume fails: "missing an ordinal". Cure: number those lines on from the one before.
     """
@@ -225,7 +225,7 @@ def codex_glued_line(path: Path) -> None:
 
 
 def gemini_buried(path: Path) -> None:
-    """A second header follows, and a `$set` of `messages` that has only the client's context.
+    """A second header follows, and a `$set` of `messages` that has only the agent's context.
 
     A resume fails: "No previous sessions found", and the next start DELETES the file. Cure: delete
     those two lines.
@@ -235,7 +235,7 @@ def gemini_buried(path: Path) -> None:
 
 
 def gemini_empty_twin(path: Path) -> Path:
-    """A later file with the same id and no turns, as older clients left at a resume; returns it.
+    """A later file with the same id and no turns, as older agents left at a resume; returns it.
 
     The next start of Gemini in that project DELETES BOTH files. Cure: delete the twin before that.
     """

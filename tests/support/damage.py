@@ -1,4 +1,4 @@
-"""Damage to a Claude Code conversation as users report it, and what Anthropic's API refuses."""
+"""Damage to a Claude Code session as users report it, and what Anthropic's API refuses."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ def add_sessions(home):
 
 
 def add_activity(home, asker="claude"):
-    """Clients and tasks in several states. Only Claude's stand-in can be answered."""
+    """Agents and tasks in several states. Only Claude's stand-in can be answered."""
     asked = {"type": "tool_use", "id": "a", "name": "Bash", "input": {"command": "npm run migrate"}}
     for title, status, ago, more in (
         ("Move orders to the new schema", "waiting", 420, [record("assistant", [asked])]),
@@ -128,7 +128,7 @@ def tour(home):
         f"   Watch it, pause it and resume it at {server.link}"
     )
     home.steps(*STEPS)
-    flags = ("--agent", "claude,codex", "--worktree", "--run")
+    flags = ("--agent", "claude,codex", "--weight", "small", "--worktree", "--run")
     show(home, "orc.py", "new", "Fix the login timeout", *flags)
     step("4. An OpenCode session that a model switch left failing at every prompt.")
     capture = Capture(home, "1.0.185-model-switch")

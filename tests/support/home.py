@@ -1,4 +1,4 @@
-"""A throw-away home with a git project, in which the scripts and the clients are run."""
+"""A throw-away home with a git project, in which the scripts and the agents are run."""
 
 import contextlib
 import fcntl
@@ -33,7 +33,7 @@ def iso(seconds):
 
 
 def record(role, content, cwd="/work", at=None, branch="main", **more):
-    """A message in the client's own shape and key order."""
+    """A message in the agent's own shape and key order."""
     return {
         "parentUuid": None,
         "isSidechain": False,
@@ -205,7 +205,7 @@ class Home:
         """Write a task's state by hand, and approve it."""
         self.state_file(name).parent.mkdir(parents=True, exist_ok=True)
         self.state_file(name).write_text(text)
-        approve = f"orc.Approval(root, {name!r}).record(orc.Store(root).read({name!r}))"
+        approve = f"orc.Approval(root, {name!r}).record(orc.TaskStore(root).read({name!r}))"
         self.run(sys.executable, "-c", f"import os, orc; root = os.getcwd(); {approve}")
 
     def events(self, name="TASK-001"):
@@ -216,7 +216,7 @@ class Home:
         return wait_for(lambda: (task := self.task(name))["status"] == status and task, pause=0.15)
 
     def wait_tool(self, name="TASK-001", after=0):
-        """Until the task's client is inside a tool call."""
+        """Until the task's agent is inside a tool call."""
         wait_for(lambda: any(event["type"] == "tool" for event in self.events(name)[after:]))
 
     def steps(self, *steps, default=None):

@@ -21,7 +21,7 @@ TERMINALS = {"codex": terminals.Codex, "gemini": terminals.Gemini, "opencode": t
 
 @contextlib.contextmanager
 def working_client(home, name, version):
-    """Gives its `Terminal`, which also ends the daemons that the client leaves."""
+    """Gives its `Terminal`, which also ends the daemons that the agent leaves."""
     with TERMINALS[name](home, version) as terminal:
         (home.project / "hold").unlink()  # a task's project starts clean
         configure(home, name)

@@ -1,4 +1,4 @@
-"""The outside programs that tests use. The real clients are fetched once into a cache."""
+"""The outside programs that tests use. The real agents are fetched once into a cache."""
 
 import fcntl
 import functools

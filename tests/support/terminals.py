@@ -1,4 +1,4 @@
-"""Each real client in its terminal interface in tmux: what a person types there, and sees."""
+"""Each real agent in its terminal interface in tmux: what a person types there, and sees."""
 
 import contextlib
 import json
@@ -49,7 +49,7 @@ def kill_trees(roots, spared=()):
 
 
 class Terminal:
-    """A client with its provider, and a tmux server in which it is started."""
+    """An agent with its provider, and a tmux server in which it is started."""
 
     name = ""
     flags = ""  # of a start by hand
@@ -89,7 +89,7 @@ class Terminal:
         return f"Run it [[bash {self.command}]]"
 
     def open_window(self, beside=None):
-        """In its own tmux server, or in that of the client that it is `beside`."""
+        """In its own tmux server, or in that of the agent that it is `beside`."""
         if beside and beside.screen:
             self.screen = beside.screen
         if not self.screen:
@@ -99,13 +99,13 @@ class Terminal:
         self.pane = self.screen.pane()
 
     def start(self, line, *shown, beside=None):
-        """Type a line into a new window, and wait for the client with these on its screen."""
+        """Type a line into a new window, and wait for the agent with these on its screen."""
         self.open_window(beside)
         self.screen.enter(line)
         self.screen.wait(self.ready, *shown, seconds=90)
 
     def send(self, prompt):
-        """A client takes a quick Enter for part of a paste, and drops one while it still starts."""
+        """An agent takes a quick Enter for part of a paste, and drops one while it still starts."""
         self.screen.type(prompt)
         self.screen.wait(prompt[:20])
         for looks in range(180):
@@ -133,7 +133,7 @@ class Terminal:
         return {pid for pid in noted if pid in table and self.name in table[pid][1]} - self.ended
 
     def crash(self, daemons_too=True):
-        """End tmux, the client, its tools and its daemons at once, as a power cut does."""
+        """End tmux, the agent, its tools and its daemons at once, as a power cut does."""
         daemons, server = self.daemons(), [self.server] if self.server else []
         if daemons_too:
             kill_trees([*daemons, *server])

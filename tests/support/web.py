@@ -1,4 +1,4 @@
-"""Clients for orc's server: HTTP, WebSocket, and Chromium through ChromeDriver's protocol."""
+"""Agents for orc's server: HTTP, WebSocket, and Chromium through ChromeDriver's protocol."""
 
 import base64
 import http.client
@@ -36,7 +36,7 @@ def settle(home):
 
 
 def pretend_client(home, name, status, pid=None, **facts):
-    """Gives the record of a Claude Code that has that conversation open."""
+    """Gives the record of a Claude Code that has that session open."""
     path = home.pretend_open(name, pid or home.spawn("sleep", 600).pid)
     facts = {**json.loads(path.read_text()), "status": status, "cwd": str(home.project), **facts}
     path.write_text(json.dumps(facts))
