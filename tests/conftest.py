@@ -1,9 +1,12 @@
+import collections
+import math
 import os
+import random
 
 import pytest
 from support import programs
 from support.claude_provider import Provider
-from support.home import Home
+from support.home import SEED, Home
 from support.tmux import Tmux
 from support.web import Browser
 
@@ -52,12 +55,35 @@ SMOKE = tuple(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample", type=int, default=1, metavar="N", help="run one in N cases of each matrix"
+    )
+
+
+def outside_sample(items, one_in):
+    """Return the cases to leave out. A file's parametrized tests of real agents are one matrix."""
+    matrices = collections.defaultdict(list)
+    for item in items:
+        is_matrix = item.get_closest_marker("real") and hasattr(item, "callspec")
+        if is_matrix and not item.path.name.startswith(("test_web_", "test_install")):
+            matrices[item.path.name].append(item)
+    for name, cases in matrices.items():
+        random.Random(name + SEED).shuffle(cases)
+    return [case for cases in matrices.values() for case in cases[math.ceil(len(cases) / one_in) :]]
+
+
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"real", "browser"} & set(item.fixturenames):
             item.add_marker("real")
+        if item.path.parent.name == "stress":
+            item.add_marker("stress")
         if item.nodeid.startswith(SMOKE) and not item.get_closest_marker("real"):
             item.add_marker("smoke")
+    left_out = outside_sample(items, config.option.sample)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     if config.option.markexpr == "smoke" and not config.option.file_or_dir:
         for start in SMOKE:
             if not any(item.nodeid.startswith(start) for item in items):

@@ -6,7 +6,7 @@ import time
 import uuid
 
 import pytest
-from support.home import jsonl, record
+from support.home import STRESS, jsonl, record
 
 import orc
 
@@ -28,7 +28,8 @@ def turns_in(path):
     return {line.split(b'"content":"')[1][:12] for line in path.read_bytes().splitlines()}
 
 
-@pytest.mark.parametrize("seed", range(40 if os.environ.get("STRESS") else 4))
+@pytest.mark.stress
+@pytest.mark.parametrize("seed", range(4 * STRESS))
 def test_no_turn_is_lost_and_no_forgotten_text_stays(home, monkeypatch, capsys, seed):
     rng, accounts = random.Random(seed), [Account(home, name) for name in "ab"]
     monkeypatch.chdir(home.project)

@@ -16,7 +16,7 @@ import pytest
 from support import programs
 from support.agents import Client
 from support.claude_provider import prompts
-from support.home import DATA, iso, jsonl, record, wait_for
+from support.home import DATA, STRESS, iso, jsonl, record, wait_for
 from support.web import Server
 
 from orc import DAY
@@ -325,6 +325,7 @@ def test_an_old_backup_of_no_known_home_is_restored_only_by_name(home):
     assert home.json("list", env={"CLAUDE_CONFIG_DIR": str(home.root / "other")}) == []
 
 
+@pytest.mark.stress
 def test_a_migration_that_is_killed_at_any_point_loses_nothing(home, tmp_path):
     """It has every earlier layout, and a pinned copy whose link has a later turn."""
     shutil.copytree(DATA / "formats/reserve-1", data(home) / "reserve-1")
@@ -348,7 +349,7 @@ def test_a_migration_that_is_killed_at_any_point_loses_nothing(home, tmp_path):
     done, wanted = killed_at(0)
     assert len(wanted[0]) == 6 and wanted[1] == 1
     points = range(1, int(done.stderr.split()[-1]) + 1)
-    for point in points if os.environ.get("STRESS") else random.Random(31).sample(points, 6):
+    for point in random.Random(31).sample(points, min(6 * STRESS, len(points))):
         assert killed_at(point)[1] == wanted, point
 
 

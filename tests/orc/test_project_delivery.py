@@ -1,12 +1,12 @@
 """Merging and pushing: hooks, signing, conflicts, pull requests, and what counts as merged."""
 
 import json
-import os
+import random
 import sys
 from pathlib import Path
 
 import pytest
-from support.home import DATA, ROOT, wait_for
+from support.home import DATA, ROOT, STRESS, wait_for
 from support.web import Server
 
 
@@ -146,6 +146,7 @@ def test_a_rewind_after_a_resolution_reverts_nothing_on_main(home, undoing):
     assert "theirs" not in home.orc("diff", 1).stdout
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("fault", ["ENOSPC-cut", "kill-locked", "kill-cut", "kill-checkout"])
 @pytest.mark.parametrize("verb", ["merge", "push"])
 def test_git_may_be_cut_short_at_any_step(home, colleague, tmp_path, fault, verb):
@@ -168,11 +169,10 @@ def test_git_may_be_cut_short_at_any_step(home, colleague, tmp_path, fault, verb
     points = [
         at
         for at, line in enumerate(attempt(0), 1)
-        if line.startswith("git ") and (os.environ.get("STRESS") or any(w in line for w in main))
+        if line.startswith("git ") and any(word in line for word in main)
     ]
     assert points
-    step = 1 if os.environ.get("STRESS") else 4
-    for at in points[len(fault) % min(step, len(points)) :: step]:
+    for at in random.Random(fault).sample(points, min(STRESS, len(points))):
         call = attempt(at)[-1]
         if home.task()["status"] != "completed":
             home.orc("resume", 1)

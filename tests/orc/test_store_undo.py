@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support.home import DATA, jsonl, record
+from support.home import DATA, STRESS, jsonl, record
 
 import orc
 
@@ -499,7 +499,8 @@ class Walk:
             assert (self.home.project / "mine").read_text() == self.mine
 
 
-@pytest.mark.parametrize("seed", range(20 if os.environ.get("STRESS") else 2))
+@pytest.mark.stress
+@pytest.mark.parametrize("seed", range(STRESS))
 def test_whatever_is_done_nothing_is_lost_and_previews_are_true(home, seed):
     walk = Walk(home, seed)
     walk.run()

@@ -3,7 +3,7 @@
 After the fault comes the same command again, `undo`, or a listing. All must then be as that leaves
 it after the whole change, or after none.
 
-STRESS=1 takes every point, and otherwise a sample by SEED. POINT takes those that it names, as
+The points are a sample by SEED, which grows with STRESS. POINT takes those that it names, as
 FAULT, FAULT:N or FAULT:N:WAY:
 
     POINT=kill:17:undo pytest 'tests/stress/test_changes.py::test_whole_or_nothing[rm]'
@@ -22,10 +22,9 @@ import time
 from pathlib import Path
 
 import pytest
-from support.home import ROOT, Home, jsonl, record
+from support.home import ROOT, SEED, STRESS, Home, jsonl, record
 
-LONG, POINT = bool(os.environ.get("STRESS")), os.environ.get("POINT", "")
-SEED = os.environ.get("SEED", "")
+POINT = os.environ.get("POINT", "")
 TALK = "aaaaaaaa-1111-4111-8111-111111111111"
 LISTING, UNDO = ("list", "--all", "--json"), ("undo",)
 
@@ -415,12 +414,12 @@ def chosen(row):
         fault, at, way = [*POINT.split(":"), "", ""][:3]
         points = [int(at)] if at else [n for each, n in row.faults() if each == fault]
         return [(fault, n, [way] if way else ways) for n in points]
-    if LONG:
-        return [(fault, at, ways) for fault, at in row.faults()]
     rng = random.Random(row.name + SEED)
-    sure = [each for each in row.faults() if each[0] in ("kill", "ENOSPC", "kill-locked")]
-    way = rng.choice(ways)
-    return [(fault, at, [way]) for fault, at in rng.sample(sure, 2)]
+    faults = list(row.faults())
+    if STRESS == 1:  # the other faults often miss, which would waste so small a sample
+        faults = [each for each in faults if each[0] in ("kill", "ENOSPC", "kill-locked")]
+    sample = rng.sample(faults, min(2 * STRESS, len(faults)))
+    return [(fault, at, [rng.choice(ways)]) for fault, at in sample]
 
 
 @pytest.mark.parametrize("name", ROWS)

@@ -1,17 +1,15 @@
-"""kill -9, a full disk and missing permissions, at seeded points. STRESS=1 takes many more."""
+"""kill -9, a full disk and missing permissions, at seeded points. STRESS multiplies their number."""
 
 import contextlib
-import os
 import random
 import sys
 
 import pytest
 from support.captures import Capture
-from support.home import ROOT, Home, wait_for
+from support.home import ROOT, STRESS, Home, wait_for
 
 import orc
 
-LONG = bool(os.environ.get("STRESS"))
 ERRORS = ("ENOSPC", "EROFS", "EACCES")
 
 
@@ -140,7 +138,7 @@ def points_of(attempt, name):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_kill_9(attempt, name):
     points = points_of(attempt, name)
-    chosen = random.Random(name).sample(points, min(30 if LONG else 3, len(points)))
+    chosen = random.Random(name).sample(points, min(3 * STRESS, len(points)))
     killed = sum(attempt(name, "kill", at).returncode == -9 for at in chosen)
     print(f"\n{name}: killed at {killed} of {len(points)} points")
     assert killed
@@ -149,7 +147,7 @@ def test_kill_9(attempt, name):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_write_that_fails(attempt, name):
     points, refused = points_of(attempt, name), 0
-    chosen = points if LONG else [2, *random.Random(name).sample(points, 2)]
+    chosen = [2, *random.Random(name).sample(points, min(2 * STRESS, len(points)))]
     for at in chosen:
         done = attempt(name, ERRORS[at % 3], at)
         assert done.returncode in (0, 1, 3), done.text

@@ -3,18 +3,17 @@
 import contextlib
 import faulthandler
 import json
-import os
 import random
 import sys
 
 import pytest
 from support.captures import Capture
-from support.home import DATA, read_jsonl
+from support.home import DATA, STRESS, read_jsonl
 
 import opencode_repair as tool
 import orc
 
-CASES = 20_000 if os.environ.get("STRESS") else 500
+CASES = 500 * STRESS
 PIECES = [
     *(bytes([byte]) for byte in b"\0\n\r\t \"'\\:#-[]{},|>&*\xff"),
     b"null",

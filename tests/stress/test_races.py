@@ -1,11 +1,11 @@
-import os
 import random
 
 import pytest
+from support.home import STRESS
 
 import orc
 
-ROUNDS = range(10 if os.environ.get("STRESS") else 1)
+ROUNDS = range(STRESS)
 
 
 @pytest.mark.parametrize("seed", ROUNDS)

@@ -13,8 +13,13 @@ import uuid
 from datetime import datetime, timezone
 from pathlib import Path
 
+from . import fork_server
+
 ROOT = Path(__file__).resolve().parents[2]
 DATA = ROOT / "tests" / "data"
+STRESS = int(os.environ.get("STRESS") or 1)  # multiplies the cases of every seeded test
+SEED = os.environ.get("SEED", "")
+ORC = [sys.executable, "-m", "orc"]
 API_KEY = "made-up-key-for-the-loopback-provider"
 GITCONFIG = "[user]\nname = Demo\nemail = demo@example.invalid\n[init]\ndefaultBranch = main\n"
 
@@ -100,7 +105,7 @@ class Home:
         if "COVERAGE_LINES" in os.environ:
             self.env["COVERAGE_LINES"] = os.environ["COVERAGE_LINES"]
             self.env["PYTHONPATH"] += f":{ROOT}/tests/support/startup"
-        self.command = [sys.executable, "-m", "orc"]
+        self.command = list(ORC)
         self.children = []
         self.program(
             "claude", f'exec "{sys.executable}" -S "{ROOT}/tests/support/fake_claude.py" "$@"'
@@ -135,16 +140,15 @@ class Home:
         (self.home / ".claude.json").write_text(json.dumps(state))
 
     def run(self, *command, cwd=None, code=0, env=None, **more):
-        done = subprocess.run(
-            [str(word) for word in command],
-            cwd=cwd or self.project,
-            env={**self.env, **(env or {})},
-            capture_output=True,
-            encoding="utf-8",
-            timeout=180,
-            **({"stdin": subprocess.DEVNULL} if "input" not in more else {}),
-            **more,
-        )
+        argv, cwd = [str(word) for word in command], cwd or self.project
+        env = {**self.env, **(env or {})}
+        if argv[:3] == ORC and not more:
+            done = fork_server.run(argv[3:], cwd, env, timeout=180)
+        else:
+            more = more if "input" in more else {"stdin": subprocess.DEVNULL, **more}
+            done = subprocess.run(
+                argv, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=180, **more
+            )
         done.text = done.stdout + done.stderr
         assert "Traceback" not in done.stderr, done.stderr
         assert code is None or done.returncode == code, f"exit {done.returncode}: {done.text}"

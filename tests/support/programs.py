@@ -86,6 +86,11 @@ def gemini(version):
     return found if isinstance(found, Path) else unavailable(found)
 
 
+def eslint():
+    found = fetch("eslint-9.39.1", "eslint@9.39.1", "node_modules/.bin/eslint", whole=True)
+    return found if isinstance(found, Path) else unavailable(found)
+
+
 def find_python(version):
     """An interpreter of that minor version: on PATH, from pyenv, or where .ci/run puts one."""
     paths = [
