@@ -10683,9 +10683,23 @@ class Orbital:
 
 # Index ############################################################################################
 
-if TYPE_CHECKING:
-    # A session as the index has it: its key, the values of its Ref and those of its Summary.
-    IndexRecord = tuple[bytes, tuple[Any, ...], tuple[Any, ...]]
+
+class IndexRecord(Record):
+    """One session as the index stores it."""
+
+    key: bytes  # identifies it in the index; empty for a session that was read directly
+    ref: TranscriptRef
+    summary: Summary
+
+    @property
+    def agent(self) -> Agent:
+        return AGENTS.by_name[self.ref.agent]
+
+    @classmethod
+    def unpack(cls, data: bytes) -> IndexRecord:
+        """Decode the `facts` column of a session that has a summary."""
+        key, ref, summary = marshal.loads(data)
+        return cls(key, TranscriptRef(*ref), Summary(*summary))
 
 
 class IndexPosition(Record):
@@ -11065,13 +11079,13 @@ class Index:
         def unread() -> list[IndexJob]:
             sql = "SELECT folder, reading, facts FROM conversations WHERE is_unread"
             rows = (
-                (folder, reading, marshal.loads(facts))
+                (folder, reading, IndexRecord.unpack(facts))
                 for folder, reading, facts in self.database.execute(sql)
             )
             return [
-                IndexJob(facts[0], folder, TranscriptRef(*facts[1]), old, True)
-                for folder, old, facts in rows
-                if wanted(facts)
+                IndexJob(record.key, folder, record.ref, old, True)
+                for folder, old, record in rows
+                if wanted(record)
             ]
 
         def work() -> None:
@@ -11083,7 +11097,7 @@ class Index:
 
     def conversations(self, condition: str = "1", *values: Any) -> Iterator[IndexRecord]:
         sql = f"SELECT facts FROM conversations WHERE +id NOT NULL AND {condition}"
-        return (marshal.loads(facts) for (facts,) in self.select(sql, *values))
+        return (IndexRecord.unpack(facts) for (facts,) in self.select(sql, *values))
 
     def having(self, column: str, values: Iterable[Any]) -> list[IndexRecord]:
         wanted = list(values)
@@ -12022,8 +12036,8 @@ class SessionCatalog:
             with suppress(OSError):
                 summary = AGENTS[ref.agent].summary(ref)
                 if summary:
-                    library.few.append((b"", ref.values(), summary.values()))
-        library.folders = [facts[2][1] for facts in library.few if facts[2][1]]
+                    library.few.append(IndexRecord(b"", ref, summary))
+        library.folders = list(filter(None, (each.summary.directory for each in library.few)))
         library.is_synced = True
         return library
 
@@ -12260,15 +12274,19 @@ class SessionCatalog:
         if damage and row.session_id not in self.live:  # else its last line may be half written
             row.mark_damage(damage)
 
-    def conversation_row(self, facts: IndexRecord) -> Session:
-        ref = TranscriptRef(*facts[1])
-        name, directory, origin, branch, title, fallback, created_at, updated_at = facts[2][:8]
-        damage, is_archived = facts[2][8:]
-        agent = AGENTS.by_name[ref.agent]
+    def conversation_row(self, record: IndexRecord) -> Session:
+        ref, summary, agent = record.ref, record.summary, record.agent
+        name, directory, origin, branch = (
+            summary.id,
+            summary.directory,
+            summary.origin,
+            summary.branch,
+        )
+        fallback = summary.fallback
         if not fallback:  # the index holds no text of a forgotten session
             with ignoring_errors():
-                summary = agent.summary(ref)
-                fallback = summary and (summary.title or summary.fallback)
+                fresh = agent.summary(ref) or summary
+                fallback = fresh.title or fresh.fallback
         if not directory:
             told = get_typed(self.marks.get("moved"), name, str)
             directory = agent.folder_of(ref, self.known_folders) or told or None
@@ -12281,10 +12299,10 @@ class SessionCatalog:
         row = Session(
             id=name,
             kind=agent.kind,
-            name=title or fallback or UNTITLED,
+            name=summary.title or fallback or UNTITLED,
             agent=ref.agent,
-            created_at=created_at,
-            updated_at=updated_at,
+            created_at=summary.created_at,
+            updated_at=summary.updated_at,
             session_id=name,
             directory=directory,
             worktree=place.worktree,
@@ -12293,7 +12311,7 @@ class SessionCatalog:
             reason=place.problem,
             source=ref.location,
             kept=ref.id in self.kept,
-            hidden=is_archived,
+            hidden=summary.is_archived,
             ref=ref,
         )
         if name in self.live:
@@ -12310,7 +12328,7 @@ class SessionCatalog:
             and (not self.is_safe[ref.agent] or name in self.forgotten)
         ):
             row.warning = self.expiry_warning(ref, row)
-        self.judge(row, ref, damage)
+        self.judge(row, ref, summary.damage)
         return row
 
     def rows_of(self, conversations: Iterable[IndexRecord]) -> list[Session]:
@@ -12332,7 +12350,7 @@ class SessionCatalog:
                 summary = AGENTS[ref.agent].summary(ref)
                 if summary and not index.with_ids([summary.id]):
                     row = self.conversation_row(
-                        (b"", ref.replace(shelved=True).values(), summary.values())
+                        IndexRecord(b"", ref.replace(shelved=True), summary)
                     )
                     days = max((entry.removal_time - self.now) / DAY, 1)
                     period = "It" if entry.is_held else f"For {count(round(days), 'day')} more it"
@@ -12457,11 +12475,11 @@ class SessionCatalog:
             except OSError as error:
                 self.notes.append(explain(error))
         current = {row.session_id.lower(): row for row in rows if row.session_id}
-        for _, ref, values in self.synced().with_ids(current):
-            summary = Summary(*values)
+        for record in self.synced().with_ids(current):
+            summary = record.summary
             row = current[summary.id.lower()]
             if row.status != "running":
-                self.judge(row, TranscriptRef(*ref), summary.damage)
+                self.judge(row, record.ref, summary.damage)
             row.branch = row.branch or summary.branch
             row.updated_at = max(row.updated_at, summary.updated_at)  # typed turns count too
         for root in dict.fromkeys([self.here, *roots]):
@@ -12502,9 +12520,9 @@ class SessionCatalog:
         if lost:
             advice = f"Bring them back with: {orc_line('undo')}"
             self.notes.append(f"{count(len(lost), 'task')} went when .orc/ was deleted. {advice}")
-        free = (facts for facts in self.conversations() if facts[2][0] not in self.owners)
+        free = (each for each in self.conversations() if each.summary.id not in self.owners)
         if not dear:
-            free = (facts for facts in free if not AGENTS[facts[1][0]].is_dear)
+            free = (each for each in free if not each.agent.is_dear)
         rows += self.rows_of(free)
         if hidden:
             rows += self.vanished_rows()
@@ -12512,7 +12530,7 @@ class SessionCatalog:
 
     def dear_rows(self) -> list[Session]:
         """Those that `rows` leaves out without `dear`."""
-        own = [facts for facts in self.conversations() if AGENTS[facts[1][0]].is_dear]
+        own = [each for each in self.conversations() if each.agent.is_dear]
         return self.examined(self.in_sight(self.rows_of(own)))
 
     def dear_findings(
@@ -12737,9 +12755,9 @@ class Search:
             every = [*library.conversations(), *self.index.with_ids(library.owners)]
             shown = {row.source for row in self.in_sight(library.rows_of(every))}
             self.keys = {
-                key
-                for key, ref, summary in every
-                if ref[2] in shown or summary[0] in library.owners
+                each.key
+                for each in every
+                if each.ref.location in shown or each.summary.id in library.owners
             }
         self.index.read_speech(self.is_in_sight, library.progress)
 
@@ -12748,8 +12766,8 @@ class Search:
         library = self.library
         return [row for row in library.in_sight(rows, hidden=True) if not library.is_marked(row)]
 
-    def is_in_sight(self, facts: IndexRecord) -> bool:
-        return self.keys is None or facts[0] in self.keys
+    def is_in_sight(self, record: IndexRecord) -> bool:
+        return self.keys is None or record.key in self.keys
 
     def exactly(self, phrases: Sequence[str]) -> list[Session]:
         terms = [[fold(phrase)] for phrase in phrases if phrase.strip()]
@@ -12797,9 +12815,9 @@ class Search:
             self.index.conversations() if self.deep else self.index.with_ids(self.library.forgotten)
         )
         jobs = [
-            (key, TranscriptRef(*ref), terms, self.deep)
-            for key, ref, _ in filter(self.is_in_sight, unindexed)
-            if len(found.get(key, ())) < len(terms)
+            (each.key, each.ref, terms, self.deep)
+            for each in filter(self.is_in_sight, unindexed)
+            if len(found.get(each.key, ())) < len(terms)
         ]
         costs = [AGENTS[ref.agent].effort(ref) * 4 for _, ref, *_ in jobs]
         for batch in Workers(self.deep_passages, jobs, costs).results(self.library.progress):
@@ -12829,16 +12847,16 @@ class Search:
         }
         holders: dict[str, dict[int, Callable[[], str]]] = collections.defaultdict(dict)
         parts: dict[str, list[bytes]] = collections.defaultdict(list)  # each row's sessions
-        for key, _, summary in self.index.with_ids(library.owners):
-            owner = library.owners[summary[0].lower()].key
-            holders[owner].update(held.get(key, {}))
-            parts[owner].append(key)
+        for each in self.index.with_ids(library.owners):
+            owner = library.owners[each.summary.id.lower()].key
+            holders[owner].update(held.get(each.key, {}))
+            parts[owner].append(each.key)
         hits = [
-            facts for facts in self.index.having("key", keys) if facts[2][0] not in library.owners
+            each for each in self.index.having("key", keys) if each.summary.id not in library.owners
         ]
-        for key, _, summary in hits:
-            holders[summary[0]].update(held.get(key, {}))
-            parts[summary[0]].append(key)
+        for each in hits:
+            holders[each.summary.id].update(held.get(each.key, {}))
+            parts[each.summary.id].append(each.key)
         words = [term[0] for term in terms]
         titled: list[tuple[Session, Callable[[], str | None]]] = []
         spoken: list[tuple[Session, Callable[[], str | None]]] = []
@@ -14636,6 +14654,13 @@ class Delivery(TaskAccess):
 # Undo #############################################################################################
 
 
+class UndoResult(Record):
+    """What an undo did, or would do."""
+
+    message: str
+    needs_force: bool  # whether it touches files that have changed since
+
+
 class Undo(TaskAccess):
     """Takes entries back. Each reversal says what it will do, and builds it if `proceed` agrees."""
 
@@ -14644,8 +14669,9 @@ class Undo(TaskAccess):
     def __init__(self, store: TaskStore, notify: Notify = ignore, prefix: str = "") -> None:
         super().__init__(store, notify, prefix)
         self.problems: list[str] = []
-        self.proceed: Callable[[bool], bool] = lambda foreign: True  # hears if later changes go
-        self.confirm: Notify = ignore  # raises if the user does not want a branch moved
+        self.confirm: Notify | None = None  # asks the user a question, and raises on a refusal
+        self.dry_run = self.force = self.needs_force = False
+        self.lines: list[str] = []
         self.tips: dict[str, str] = {}  # where branches are once the entries before are undone
         self.library = SessionCatalog(store.root, everywhere=True)
 
@@ -14718,18 +14744,6 @@ class Undo(TaskAccess):
                 return row.name
         return ""
 
-    def preview(self, entry_id: str) -> tuple[str, bool]:
-        """What undoing would do, in words, and whether some of that has changed since."""
-        said: list[str] = []
-        foreign: list[bool] = []
-
-        def proceed(is_foreign: bool) -> bool:
-            foreign.append(is_foreign)
-            return False
-
-        Undo(self.store, said.append).undo(None, entry_id, proceed)
-        return "\n".join(said), any(foreign)
-
     def chosen(self, subject: str | None, entry_id: str | None) -> list[JournalEntry]:
         entries = self.entries(subject)
         if entry_id is not None:
@@ -14757,10 +14771,14 @@ class Undo(TaskAccess):
         ]
 
     def undo(
-        self, subject: str | None, entry_id: str | None, proceed: Callable[[bool], bool]
-    ) -> None:
-        """That entry; or the latest change to one subject; or the latest command's changes."""
-        self.proceed = proceed
+        self, subject: str | None, entry_id: str | None, dry_run: bool = False, force: bool = False
+    ) -> UndoResult:
+        """Undo the entry with that id, or a subject's latest change, or the latest command.
+
+        A `dry_run` only describes the effect. With `force`, files that have changed since are saved
+        and replaced without a question.
+        """
+        self.dry_run, self.force = dry_run, force
         try:
             entries = self.chosen(subject, entry_id)
         finally:
@@ -14779,6 +14797,7 @@ class Undo(TaskAccess):
                 if peek_json(f"{entry.folder}/entry.json", 256 * MB).get("undone"):
                     raise OrcError(f"the {entry.operation} of {name} is already undone.", "missing")
                 getattr(self, f"undo_{entry.operation}")(entry)
+        return UndoResult("\n".join(self.lines), self.needs_force)
 
     def journal_for(self, entry: JournalEntry) -> Journal:
         if entry.operation == "repair":
@@ -14787,8 +14806,17 @@ class Undo(TaskAccess):
 
     def agreed(self, entry: JournalEntry, effect: str, foreign: bool = False) -> bool:
         when = local_time(entry.facts.get("time"))
-        self.notify(f"Undoing the {entry.operation} of {entry.subject} ({when}) {effect}")
-        return self.proceed(foreign)
+        what = f"{entry.operation} of {entry.subject} ({when})"
+        text = f"Undoing the {'deletion of .orc/' if entry.operation == 'lost' else what} {effect}"
+        self.lines.append(text)
+        self.notify(text)
+        self.needs_force |= foreign
+        if foreign and not self.dry_run and not self.force:
+            if not self.confirm:
+                problem = "some of those files have changed since, so nothing was undone."
+                raise OrcError(f"{problem} To save them and go on, add --force.", "busy")
+            self.confirm("Some of that changed since. It is saved first. Go on?")
+        return not self.dry_run
 
     @contextlib.contextmanager
     def undoing(self, entry: JournalEntry) -> Iterator[Transaction]:
@@ -14840,8 +14868,7 @@ class Undo(TaskAccess):
     def undo_lost(self, entry: JournalEntry) -> None:
         """A task that went with `.orc/`."""
         name = entry.subject
-        self.notify(f"Undoing the deletion of .orc/ brings back {name}.")
-        if self.proceed(False):
+        if self.agreed(entry, f"brings back {name}."):
             with self.changing("undo", name) as change:
                 task = self.revive(name, f"{self.store.vault}/tasks/{name}", change)
                 if is_within(task.directory, self.store.root + WORKTREES):
@@ -14939,7 +14966,7 @@ class Undo(TaskAccess):
             effect = f"moves {branch} back to {base[:8]}:{indented(lines)}"
         if not self.agreed(entry, effect):
             return
-        if is_in:
+        if is_in and self.confirm and not self.force:
             self.confirm(f"Move {branch} back?")
         with self.undoing(entry) as change:
             if is_in:
@@ -17432,7 +17459,7 @@ class Status:
         }
         dear = (row for row in library.with_ids(ended) if AGENTS[row.agent].is_dear)
         rows = Session.newest_first([*rows, *dear])
-        refs = [TranscriptRef(*facts[1]) for facts in library.conversations()]
+        refs = [record.ref for record in library.conversations()]
         for agent in AGENTS:
             ended.update(
                 agent.cut_off([r for r in refs if r.agent == agent.name and not r.shelved])
@@ -19557,18 +19584,18 @@ class Dashboard(DashboardRefresher):
     def offer_undo(self, row: Session, project: Project, entry: str) -> None:
         """Even its preview waits for its turn, which a merge's check may have."""
 
-        def undo(seen: tuple[str, bool]) -> str:
-            if project.history.preview(entry) != seen:
+        def undo(seen: UndoResult) -> str:
+            if project.history.undo(None, entry, dry_run=True) != seen:
                 raise OrcError("something has changed since the preview. Look at it again.")
-            project.history.undo(None, entry, lambda foreign: True)
+            project.history.undo(None, entry, force=True)
             self.gone = [each for each in self.gone if each.label != entry]
             return "Undone."
 
         def preview() -> Dialog:
-            seen = project.history.preview(entry)
-            label = "Undo; what changed since is saved first" if seen[1] else "Undo"
+            seen = project.history.undo(None, entry, dry_run=True)
+            label = "Undo; what changed since is saved first" if seen.needs_force else "Undo"
             offer = Offer(label, lambda: self.behind(row.key, "Undoing…", lambda: undo(seen)))
-            return Dialog.asking("Undo", seen[0], offer)
+            return Dialog.asking("Undo", seen.message, offer)
 
         self.behind(row.key, "Looking at what undoing changes…", preview)
 
@@ -22055,21 +22082,9 @@ class Request:
         return {"message": done.message, "undo": done.undo}
 
     def undo(self, subject: str | None, entry: Any) -> Json:
-        changed = []
-
-        def proceed(foreign: bool) -> bool:
-            changed.append(foreign)
-            if foreign and not self.flag("dry_run") and not self.flag("force"):
-                raise OrcError(
-                    "\n".join([*self.said, "Some of that changed since, so it needs `force`."]),
-                    "busy",
-                )
-            return not self.flag("dry_run")
-
         if entry is not None:
             entry = Validators.option("entry", Validators.text, entry)
-        Undo(self.store, self.said.append).undo(subject, entry, proceed)
-        return {"message": "\n".join(self.said), "needs_force": any(changed)}
+        return vars(Undo(self.store).undo(subject, entry, self.flag("dry_run"), self.flag("force")))
 
     @route("GET /api/undo")
     def undoable(self) -> list[Json]:
@@ -24536,16 +24551,6 @@ def list_undoable(history: Undo, subject: str | None, as_json: bool) -> int:
     option("--json", "with --list: print JSON", dest="as_json"),
 )
 def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as_json: bool) -> int:
-    def proceed(foreign: bool) -> bool:
-        if foreign and not dry_run and not force:
-            if not can_ask():
-                raise OrcError(
-                    "some of that changed since, so nothing was done. To go on, add --force.",
-                    "busy",
-                )
-            confirm("Some of that changed since. It is saved first. Go on?")
-        return not dry_run
-
     if as_json and not listing:
         raise OrcError("--json goes with --list.", "usage")
     store = TaskStore.around(working_folder())
@@ -24573,8 +24578,8 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
     if listing:
         return list_undoable(Undo(store), subject, as_json)
     history = Undo(store, say)
-    history.confirm = ignore if force else confirm
-    history.undo(subject, entry, proceed)
+    history.confirm = confirm if can_ask() else None
+    history.undo(subject, entry, dry_run, force)
     say("Nothing was changed." if dry_run else "Done.")
     return DONE
 
@@ -24835,9 +24840,7 @@ def check_stores() -> Iterator[tuple[str, str, str]]:
     library = look_around(True)
     rows = library.rows()
     agent = AGENTS.default
-    found = count(
-        sum(ref[0] == agent.name for _, ref, _ in library.conversations()), "conversation"
-    )
+    found = count(sum(record.agent is agent for record in library.conversations()), "conversation")
     advice = "" if rows else f". If they are elsewhere, set {agent.variables[0]}."
     yield "ok", "Conversations", f"{found} in {agent.root()}{advice}"
     yield from check_clean_ups(library, rows)

@@ -460,9 +460,9 @@ class Walk:
         preview, said, before = [], [], self.everything()
         worktree, _, _, tops, tip = before
         latest = self.project.history.chosen(subject, None)[0]
-        orc.Undo(self.store, preview.append).undo(subject, None, lambda foreign: False)
+        orc.Undo(self.store, preview.append).undo(subject, None, dry_run=True)
         assert self.everything() == before
-        orc.Undo(self.store, said.append).undo(subject, None, lambda foreign: True)
+        orc.Undo(self.store, said.append).undo(subject, None, force=True)
         assert said[0] == preview[0]
         listed = [line.strip() for line in said[0].splitlines()[1:]]
         if latest.operation == "rewind":
