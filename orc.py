@@ -57,7 +57,7 @@ Services: every decision that orc makes.
     Project              creating, starting, pausing and describing tasks; their next steps
     Queue                watching the tasks, and starting queued ones
     Archives             writing an export archive, and reading one without trusting it
-    Carry                resuming, repairing, exporting and handing over one session
+    Session actions      resuming, repairing, exporting and handing over one session
     Forgetting           removing a session's text from everything that orc keeps
     Import               installing an archive's sessions, work and task
     Jumps                switching to a tmux pane, and opening windows
@@ -11993,7 +11993,6 @@ class SessionCatalog:
     """
 
     FEW = 20  # sessions: enough for a first screen
-    SHORTEST_FAR_PREFIX = 8
 
     def __init__(
         self,
@@ -12008,6 +12007,7 @@ class SessionCatalog:
         self.progress = progress
         self.notes: list[str] = []  # about files that could not be read
         self.index = Index(self.notes)
+        self.ids = IdResolver(self)
         self.locate = functools.cache(RepoLocation.of)
         self.rows = functools.cache(self.find_rows)
         self.real = functools.cache(real_path)
@@ -12606,11 +12606,20 @@ class SessionCatalog:
             return row.ref
         return BackupStore().find(AGENTS[row.agent], row.session_id)
 
+
+class IdResolver:
+    """Finds the session that an id or a prefix names, and makes the shortest id for a session."""
+
+    SHORTEST_FAR_PREFIX = 8
+
+    def __init__(self, catalog: SessionCatalog) -> None:
+        self.catalog = catalog
+
     def short_id(self, name: str) -> str:
         """Long enough to fit no other: the ids of some agents begin alike for a minute."""
         if not is_uuid(name):
             return name
-        others = [each for each in self.index.ids_beginning(name[:8]) if each != name]
+        others = [each for each in self.catalog.index.ids_beginning(name[:8]) if each != name]
         starts = (name[:length] for length in (8, 13, 18, 23))
         return next((s for s in starts if not any(each.startswith(s) for each in others)), name)
 
@@ -12622,10 +12631,13 @@ class SessionCatalog:
             home = None
             if row.is_conversation and times[row.id] > 1:
                 home = row.directory
-            elif not row.is_conversation and row.project not in (self.store.root, self.here):
+            elif not row.is_conversation and row.project not in (
+                self.catalog.store.root,
+                self.catalog.here,
+            ):
                 home = row.project
             if home:
-                others = {*self.projects, *(each.directory or "" for each in rows)}
+                others = {*self.catalog.projects, *(each.directory or "" for each in rows)}
                 names[at] = f"{self.shortest_ending(home, others)}:{names[at]}"
         return names
 
@@ -12655,21 +12667,25 @@ class SessionCatalog:
         home, _, wanted = text.strip().rpartition(":")
         name = task_name(wanted)
         wanted = wanted.lower()
-        if name and not home and not self.store.is_vacant(name):
+        if name and not home and not self.catalog.store.is_vacant(name):
             try:
-                return self.task_row(self.store, name, self.store.load(name))
+                return self.catalog.task_row(
+                    self.catalog.store, name, self.catalog.store.load(name)
+                )
             except EXPECTED as error:
-                return self.task_row(self.store, name, error)
+                return self.catalog.task_row(self.catalog.store, name, error)
         prefix = wanted if not wanted.isdecimal() or len(wanted) > 2 else ""  # `2` means a task
         rows = [
             row
-            for row in (*self.project_rows(True), *others)
+            for row in (*self.catalog.project_rows(True), *others)
             if row.id == name
             or (prefix and row.kind != "task" and row.id.lower().startswith(prefix))
         ]
-        rows = self.marked(rows + self.rows_of(self.synced().beginning(prefix)))
+        rows = self.catalog.marked(
+            rows + self.catalog.rows_of(self.catalog.synced().beginning(prefix))
+        )
         if prefix and not rows:
-            rows = [row for row in self.vanished_rows() if row.id.startswith(prefix)]
+            rows = [row for row in self.catalog.vanished_rows() if row.id.startswith(prefix)]
         if home:
             ending = "/" + home.strip("/")
             homes = [
@@ -12681,22 +12697,22 @@ class SessionCatalog:
                 row for row, *own in homes if any(each.endswith(ending) for each in own)
             ]
         far = []
-        if not home and not self.everywhere:
+        if not home and not self.catalog.everywhere:
             is_long = len(wanted) >= self.SHORTEST_FAR_PREFIX
             far = [
                 r
                 for r in rows
-                if not self.is_near(r) and not (is_long and (far_tasks or r.kind != "task"))
+                if not self.catalog.is_near(r) and not (is_long and (far_tasks or r.kind != "task"))
             ]
         rows = [row for row in rows if not any(row is each for each in far)]
         found = [row for row in rows if row.id == name or row.id.lower() == wanted] or rows
         if len({row.key for row in found}) == 1:
-            return self.examined([next(filter(self.is_near, found), found[0])])[0]
+            return self.catalog.examined([next(filter(self.catalog.is_near, found), found[0])])[0]
         if found:
             raise OrcError(f"{text} fits {len(found)} sessions. Name one:{self.listed(found)}")
         problem = f"session not found: {one_line(text)}."
         if name and not home:
-            problem = f"session not found: {self.store.missing(name)}"
+            problem = f"session not found: {self.catalog.store.missing(name)}"
         elif not far:
             problem += f" See them all with: {orc_line('list', '--all', '--hidden')}"
         if far:
@@ -12710,16 +12726,16 @@ class SessionCatalog:
         try:
             row = self.find(text)
         except OrcError as error:
-            raise self.store.missing(text) if error.kind == "missing" else error from None
+            raise self.catalog.store.missing(text) if error.kind == "missing" else error from None
         if row.kind == "task":
             return row
         if task_name(text) and len(text) < self.SHORTEST_FAR_PREFIX:
-            raise self.store.missing(text)
-        if row.id not in self.owners:
+            raise self.catalog.store.missing(text)
+        if row.id not in self.catalog.owners:
             raise OrcError(
                 f"{row.id} is no task. See it with: {orc_line('show', row.id)}", "missing"
             )
-        return self.owners[row.id]
+        return self.catalog.owners[row.id]
 
 
 # Search ###########################################################################################
@@ -14987,7 +15003,7 @@ class Undo(TaskAccess):
             self.store.save(task, change)
 
     def undo_repair(self, entry: JournalEntry) -> None:
-        row = self.library.find(entry.subject)
+        row = self.library.ids.find(entry.subject)
         agent = AGENTS[row.agent]
         agent.refuse_if_open(row.id)
         ref = self.backups.restore(agent, row.id)
@@ -15076,7 +15092,7 @@ class Project(TaskAccess):
     @classmethod
     def of(cls, library: SessionCatalog, row: Session, notify: Notify = ignore) -> Project:
         """That of a task's row, as seen from where the library is."""
-        prefix = library.handles([row])[0].removesuffix(row.id)
+        prefix = library.ids.handles([row])[0].removesuffix(row.id)
         return cls(TaskStore(row.project or ""), notify, prefix)
 
     @property
@@ -16351,11 +16367,11 @@ class WorkBundle:
         }
 
 
-# Carry ############################################################################################
+# Session actions ##################################################################################
 
 
-class Carry:
-    """What can be done with one row, whichever agent it is of."""
+class SessionActions:
+    """Hides, pins and restores one session of any agent. Subclasses add the larger actions."""
 
     def __init__(self, row: Session, notify: Notify = ignore) -> None:
         self.row = row
@@ -16366,6 +16382,21 @@ class Carry:
     @property
     def project(self) -> Project:
         return Project(TaskStore(self.row.project or "/"), self.notify)
+
+    @property
+    def task(self) -> Task | None:
+        if self.row.kind != "task":
+            return None
+        return self.project.store.load(self.row.id)
+
+    def refs(self, task: Task | None) -> list[TranscriptRef]:
+        """Its session; or all of its task's, the current one first."""
+        names = task.conversations if task else [self.row.session_id]
+        return list(
+            filter(
+                None, (SessionCatalog.ref_of(self.row.replace(session_id=name)) for name in names)
+            )
+        )
 
     def restored(self) -> TranscriptRef:
         """Its session where its agent looks. A kept one is put back first."""
@@ -16379,6 +16410,82 @@ class Carry:
                 advice = f"Go on with: {orc_line('resume', row.id, '--message', 'TEXT')}"
             raise OrcError(f"the session of {row.id} is gone. {advice}")
         return ref
+
+    def require_approval(self) -> None:
+        """Refuse to open an unapproved task, which chooses the directory and the transcript."""
+        task = self.task
+        if task:
+            self.project.require_approval(task)
+
+    def hide(self, hidden: bool = True) -> None:
+        """Until something new happens in it."""
+        until = max(self.row.updated_at, timestamp(precise=True))
+        UserState.set("hidden", self.row.key, until if hidden else None)
+
+    @property
+    def is_last_copy(self) -> bool:
+        """Whether only a shelf still has all of the session."""
+        return bool(self.row.ref and self.row.ref.shelved)
+
+    def why_not_kept(self) -> str | None:
+        if self.row.kind == "task":
+            return f"{self.row.id}'s sessions are already kept, for as long as the task exists."
+        if not self.row.ref or not self.backups.homes(self.agent):
+            return f"{self.row.id} needs no keeping: nothing deletes it unasked."
+        return None
+
+    def keep(self, kept: bool = True) -> None:
+        ref = self.row.ref
+        if not ref or self.why_not_kept():
+            raise OrcError(self.why_not_kept() or "")
+        self.backups.hold(self.agent, ref, pinned=kept)
+        if kept and self.row.id in UserState.table("forgotten"):
+            UserState.set("forgotten", self.row.id, None)
+            Index.delete_all()
+
+
+class Repairer(SessionActions):
+    """Repairs a damaged session."""
+
+    def repair(
+        self, force: bool, dry_run: bool = False, here: str = ""
+    ) -> tuple[Report, JournalEntry | None]:
+        """What was found, each marked if it was mended or would be; and the journal's entry."""
+        row = self.row
+        agent = self.agent
+        journal = Journal(None, AGENTS, self.notify)
+        session_id = row.session_id or ""
+        with contextlib.nullcontext() if dry_run else journal.locked():
+            ref = SessionCatalog.ref_of(row)
+            if not ref:
+                raise OrcError(f"{row.id} has no session to repair.")
+            report = Report(
+                row.id, agent.repair(agent.refreshed(ref, session_id) or ref, force, None)
+            )
+            if dry_run or not any(each.mended for each in report.findings):
+                return report, None
+            agent.refuse_if_open(session_id)
+            if not agent.is_dear:  # else it may be just what its agent cannot open yet
+                ref = self.restored()
+            projects = [TaskStore.around(folder).root for folder in (row.project, here) if folder]
+            with journal.change("repair", session_id, task=row.key, projects=projects) as change:
+                report.findings = agent.repair(ref, force, change)
+                self.backups.follow(agent, session_id, ref.location, change)
+        return report, change
+
+    def mend(self, force: bool, here: str = "", dry_run: bool = False) -> ActionResult:
+        """A repair, told in words."""
+        report, entry = self.repair(force, dry_run, here)
+        mended = Finding.told((each for each in report.findings if each.mended), remedies=True)
+        if not mended:
+            return ActionResult("There is nothing that orc can mend. Nothing was changed.")
+        if entry:
+            return ActionResult(f"Repaired, after a backup:{indented(mended)}", entry.id)
+        return ActionResult(f"After a backup, this will be mended:{indented(mended)}")
+
+
+class Resumer(SessionActions):
+    """Prepares a session to be opened in its agent, and recovers one that cannot be."""
 
     def ready(self) -> TranscriptRef:
         """The same, for its agent to open: safe from the next clean-up, and from later ones."""
@@ -16394,17 +16501,11 @@ class Carry:
                 self.notify(text)
         return self.agent.refreshed(ref, self.row.session_id or "") or ref
 
-    def require_approval(self) -> None:
-        """Refuse to open an unapproved task, which chooses the directory and the transcript."""
-        task = self.task
-        if task:
-            self.project.require_approval(task)
-
     def mend_endangered(self) -> None:
         """Those that its agent would delete as it starts in that folder."""
         names = self.agent.endangered(self.row.directory or "")
         for row in SessionCatalog(self.row.project or "/").with_ids(names) if names else ():
-            if not row.is_live and Carry(row).repair(False)[1]:
+            if not row.is_live and Repairer(row).repair(False)[1]:
                 self.notify(
                     f'Repaired "{row.caption}", which {self.agent.label} would have deleted.'
                     f" To undo it: {orc_line('undo', row.id)}"
@@ -16414,11 +16515,6 @@ class Carry:
         directory = self.row.directory or ""
         words = self.agent.resume_words(self.row.session_id or "", directory, fork)
         return Launch(self.agent, directory, [*words, *extra])
-
-    def hide(self, hidden: bool = True) -> None:
-        """Until something new happens in it."""
-        until = max(self.row.updated_at, timestamp(precise=True))
-        UserState.set("hidden", self.row.key, until if hidden else None)
 
     def rebuild(self) -> None:
         row = self.row
@@ -16464,7 +16560,7 @@ class Carry:
                 self.hide()
             return None
         if remedy == "repair":
-            self.notify(self.mend(False).message)
+            self.notify(Repairer(row, self.notify).mend(False).message)
         elif remedy == "rebuild":
             self.rebuild()
         elif remedy == "main":
@@ -16475,77 +16571,9 @@ class Carry:
             raise OrcError(f"{FOLDER_GONE}: {self.row.directory}. Put it back first.")
         return self.row.replace(reason=None, remedies=())
 
-    @property
-    def is_last_copy(self) -> bool:
-        """Whether only a shelf still has all of the session."""
-        return bool(self.row.ref and self.row.ref.shelved)
 
-    def why_not_kept(self) -> str | None:
-        if self.row.kind == "task":
-            return f"{self.row.id}'s sessions are already kept, for as long as the task exists."
-        if not self.row.ref or not self.backups.homes(self.agent):
-            return f"{self.row.id} needs no keeping: nothing deletes it unasked."
-        return None
-
-    def keep(self, kept: bool = True) -> None:
-        ref = self.row.ref
-        if not ref or self.why_not_kept():
-            raise OrcError(self.why_not_kept() or "")
-        self.backups.hold(self.agent, ref, pinned=kept)
-        if kept and self.row.id in UserState.table("forgotten"):
-            UserState.set("forgotten", self.row.id, None)
-            Index.delete_all()
-
-    def repair(
-        self, force: bool, dry_run: bool = False, here: str = ""
-    ) -> tuple[Report, JournalEntry | None]:
-        """What was found, each marked if it was mended or would be; and the journal's entry."""
-        row = self.row
-        agent = self.agent
-        journal = Journal(None, AGENTS, self.notify)
-        session_id = row.session_id or ""
-        with contextlib.nullcontext() if dry_run else journal.locked():
-            ref = SessionCatalog.ref_of(row)
-            if not ref:
-                raise OrcError(f"{row.id} has no session to repair.")
-            report = Report(
-                row.id, agent.repair(agent.refreshed(ref, session_id) or ref, force, None)
-            )
-            if dry_run or not any(each.mended for each in report.findings):
-                return report, None
-            agent.refuse_if_open(session_id)
-            if not agent.is_dear:  # else it may be just what its agent cannot open yet
-                ref = self.restored()
-            projects = [TaskStore.around(folder).root for folder in (row.project, here) if folder]
-            with journal.change("repair", session_id, task=row.key, projects=projects) as change:
-                report.findings = agent.repair(ref, force, change)
-                self.backups.follow(agent, session_id, ref.location, change)
-        return report, change
-
-    def mend(self, force: bool, here: str = "", dry_run: bool = False) -> ActionResult:
-        """A repair, told in words."""
-        report, entry = self.repair(force, dry_run, here)
-        mended = Finding.told((each for each in report.findings if each.mended), remedies=True)
-        if not mended:
-            return ActionResult("There is nothing that orc can mend. Nothing was changed.")
-        if entry:
-            return ActionResult(f"Repaired, after a backup:{indented(mended)}", entry.id)
-        return ActionResult(f"After a backup, this will be mended:{indented(mended)}")
-
-    def refs(self, task: Task | None) -> list[TranscriptRef]:
-        """Its session; or all of its task's, the current one first."""
-        names = task.conversations if task else [self.row.session_id]
-        return list(
-            filter(
-                None, (SessionCatalog.ref_of(self.row.replace(session_id=name)) for name in names)
-            )
-        )
-
-    @property
-    def task(self) -> Task | None:
-        if self.row.kind != "task":
-            return None
-        return self.project.store.load(self.row.id)
+class Handover(SessionActions):
+    """Copies a session into another agent's format."""
 
     def hand_over(self, agent: Agent) -> Session:
         """A session for that agent, in the same folder. The original is only read.
@@ -16578,6 +16606,10 @@ class Carry:
         return row.replace(
             id=name, session_id=name, agent=agent.name, kind=agent.kind, name=title, ref=None
         )
+
+
+class Exporter(SessionActions):
+    """Writes a session, its task and its work into an archive."""
 
     def export(self, output: IO[bytes] | None, include: Sequence[str] = ()) -> None:
         """It says what goes and what stays. With no output, that is all that it does."""
@@ -16664,7 +16696,7 @@ class Forgetting:
     def __init__(self, library: SessionCatalog, named: list[Session]) -> None:
         """A task stands for all its sessions, and a session includes its earlier content."""
         self.ids = {row.id for row in named if row.is_conversation}
-        for task in filter(None, (Carry(row).task for row in named)):
+        for task in filter(None, (SessionActions(row).task for row in named)):
             self.ids.update(task.conversations)
         starts = {each.ref.id for each in library.backups.entries() if each.origin in self.ids}
         self.rows = [
@@ -16681,7 +16713,7 @@ class Forgetting:
 
     @property
     def last_copies(self) -> list[Session]:
-        return [row for row in self.rows if Carry(row).is_last_copy]
+        return [row for row in self.rows if SessionActions(row).is_last_copy]
 
     def preview(self) -> str:
         last = {row.id for row in self.last_copies}
@@ -16940,7 +16972,7 @@ class Import:
         old = self.row_of(self.names[name])
         earlier = None
         if old:
-            earlier = Carry(old).restored() if not self.agent.is_dear else old.ref
+            earlier = SessionActions(old).restored() if not self.agent.is_dear else old.ref
         location = self.agent.place(self.archive.ref(name), self.names, directory, earlier, change)
         self.project.backups.follow(self.agent, new, location, change)
         if earlier and earlier.location != location:
@@ -17208,7 +17240,7 @@ class Reopenable(Record):
             return orc_line("queue", "add", row.id, directory=row.project)
         if row.reason:
             return orc_line("continue", "--session", row.id)  # which offers the ways back
-        return Carry(row).launch().line
+        return Resumer(row).launch().line
 
 
 class Status:
@@ -17418,7 +17450,7 @@ class Status:
             library.with_ids(each.session_id or "" for each in self.clients)
         )
         clients = [self.client_standing(client, rows) for client in self.clients]
-        for standing, handle in zip(clients, library.handles([each.row for each in clients])):
+        for standing, handle in zip(clients, library.ids.handles([each.row for each in clients])):
             standing.step.command = orc_line("jump", handle)
         self.problems = problems  # those of sessions are for a listing to tell
         for each in found + clients:
@@ -17581,7 +17613,7 @@ class RowText:
         """Each row's lines, cut to that width; the title last of all."""
         now = time.time()
         texts = list(map(cls, rows))
-        names = [one_line(name) for name in library.handles(rows)]
+        names = [one_line(name) for name in library.ids.handles(rows)]
         narrow = columns < 120
         age_of = short_age if narrow else age
         ages = [age_of(row.updated_at, now) for row in rows]
@@ -18711,9 +18743,9 @@ class Selector:
         return self.previews[row.key]
 
     def toggle_kept(self, row: Session) -> None:
-        if row.kept and Carry(row).is_last_copy:
+        if row.kept and SessionActions(row).is_last_copy:
             raise OrcError(f"This is its last copy. To delete it: keep --forget {row.id[:8]}")
-        Carry(row).keep(not row.kept)
+        SessionActions(row).keep(not row.kept)
         changed = row.replace(kept=not row.kept, warning=None)
         said = "Kept from its agent's clean-up." if changed.kept else "No longer kept."
         if not changed.kept:
@@ -18759,7 +18791,7 @@ class Selector:
                 return Choice(row)
             elif effect and row:
                 folder = self.new_place(row) if effect == "here" else state.folder
-                mended = Carry(row, self.notices.append).apply_remedy(effect, folder)
+                mended = Resumer(row, self.notices.append).apply_remedy(effect, folder)
                 if mended:
                     return Choice(mended, effect if row.is_live else "")
                 others = [each for each in state.rows if each is not row]
@@ -19601,11 +19633,11 @@ class Dashboard(DashboardRefresher):
 
     def hide(self, row: Session) -> None:
         def show_again() -> None:
-            Carry(row).hide(False)
+            SessionActions(row).hide(False)
             self.gone.pop()
             self.tell(f'"{row.caption}" is back.')
 
-        Carry(row).hide()
+        SessionActions(row).hide()
         self.gone.append(Offer(row.key, show_again))
         row.hidden = True
         others = [each for each in self.state.rows if each.key not in self.board.standings]
@@ -21734,8 +21766,8 @@ class Reader:
         home = root if row.is_conversation else row.project
         words = [*own_name(), "continue", "--session"]
         command = shell_line([*words, row.id], home)
-        if not row.reason and row.is_conversation and not Carry(row).is_last_copy:
-            command = Carry(row).launch().line
+        if not row.reason and row.is_conversation and not SessionActions(row).is_last_copy:
+            command = Resumer(row).launch().line
         words.append(row.address if row.is_conversation else row.id)
         others = (name for name in AGENTS.by_name if name != row.agent and self.ref)
         lines = {name: shell_line([*words, "--with", name], home) for name in others}
@@ -21773,7 +21805,7 @@ class Reader:
         row = self.row
         refs = [self.ref]
         if row.kind == "task" and self.query:
-            refs = [*Carry(row).refs(Carry(row).task)]
+            refs = [*SessionActions(row).refs(SessionActions(row).task)]
         found = []
         for ref in filter(None, refs):
             events = list(AGENTS[ref.agent].events(ref))
@@ -21865,7 +21897,7 @@ class Request:
 
     @cached_property
     def task(self) -> str:
-        row = SessionCatalog(self.store.root).find_task(self.name)
+        row = SessionCatalog(self.store.root).ids.find_task(self.name)
         if row.project != self.store.root:
             raise self.store.missing(self.name)
         return row.id
@@ -21887,7 +21919,9 @@ class Request:
         """`in` is its folder or its project, since an id may be in two."""
         library = SessionCatalog(self.store.root)
         home = self.query.get("in")
-        return library, library.find(f"{home}:{self.name}" if home else self.name, far_tasks=True)
+        return library, library.ids.find(
+            f"{home}:{self.name}" if home else self.name, far_tasks=True
+        )
 
     @route("GET /api/project")
     def about(self) -> Json:
@@ -21987,7 +22021,7 @@ class Request:
 
     @route("POST /api/tasks/:id/hide")
     def hide(self) -> Json:
-        Carry(SessionCatalog(self.store.root).find_task(self.task)).hide()
+        SessionActions(SessionCatalog(self.store.root).ids.find_task(self.task)).hide()
         return {"hidden": True}
 
     @route("POST /api/tasks/:id/pause")
@@ -22123,7 +22157,7 @@ class Request:
             "ids", Validators.several(Validators.text), self.body.get("ids") or []
         )[:50]:
             with suppress(OrcError):  # it has gone since
-                rows.append(library.find(name, far_tasks=True))
+                rows.append(library.ids.find(name, far_tasks=True))
         library.check_in_passing(rows)
         return [row.to_json() for row in rows]
 
@@ -22155,7 +22189,7 @@ class Request:
 
     @route("POST /api/sessions/:id/repair")
     def repair(self) -> Json:
-        carry = Carry(self.find_row()[1])
+        carry = Repairer(self.find_row()[1])
         done = carry.mend(self.flag("force"), self.store.root, self.flag("dry_run"))
         return {**self.check(), "message": done.message, "undo": done.undo}
 
@@ -22166,7 +22200,7 @@ class Request:
 
         row = self.find_row()[1]
         archive = io.BytesIO()
-        Carry(row, self.said.append).export(None if self.flag("dry_run") else archive)
+        Exporter(row, self.said.append).export(None if self.flag("dry_run") else archive)
         if archive.tell() > 200 * MB:
             raise OrcError(f"it is too large for a browser. Run: {orc_line('export', row.id)}")
         data = base64.b64encode(archive.getvalue()).decode()
@@ -22853,13 +22887,13 @@ def working_folder() -> str:
 
 def named_task(text: str) -> tuple[Project, str]:
     library = SessionCatalog(working_folder())
-    row = library.find_task(text)
+    row = library.ids.find_task(text)
     return Project.of(library, row, notice), row.id
 
 
 def named_row(text: str) -> tuple[SessionCatalog, Session]:
     library = SessionCatalog(working_folder())
-    return library, library.find(text)
+    return library, library.ids.find(text)
 
 
 def own_project() -> Project:
@@ -22946,7 +22980,7 @@ def offer_repair(row: Session, asking: bool) -> None:
             f"Repair it first? A backup is made. {'[y/N]' if doubtful else '[Y/n]'} "
         ).lower()
         if answer in ("y", "yes") or not (answer or doubtful):
-            Carry(row).repair(doubtful, here=working_folder())
+            Repairer(row).repair(doubtful, here=working_folder())
             notice(f"Repaired. Undo it with: {orc_line('undo', row.id)}")
     elif report.mendable:
         notice(f"To repair it: {orc_line('repair', row.id, *['--force'] * doubtful)}")
@@ -23743,7 +23777,7 @@ class SessionResolver(Record):
         if self.retelling:
             return Choice(row)
         if row.hidden:
-            Carry(row).hide(False)
+            SessionActions(row).hide(False)
         if not row.reason:
             return Choice(row)
         if not self.interactive:
@@ -23759,7 +23793,7 @@ class SessionResolver(Record):
     def identified(self, library: SessionCatalog) -> Session | OrcError:
         """The row whose id the query is, or the reason why none is."""
         try:
-            row = library.find(self.query)
+            row = library.ids.find(self.query)
         except OrcError as error:
             return error
         if library.only.admits(row):
@@ -23776,7 +23810,7 @@ class SessionResolver(Record):
         library = look_around(self.everywhere, self.only)
         named = self.identified(library) if len(self.query.split()) == 1 else None
         # A short prefix may be meant as a word, so titles go before it.
-        is_sure = len(self.query) >= SessionCatalog.SHORTEST_FAR_PREFIX or task_name(self.query)
+        is_sure = len(self.query) >= IdResolver.SHORTEST_FAR_PREFIX or task_name(self.query)
         if isinstance(named, Session) and is_sure and not self.is_unbegun(named):
             return self.by_row(named)
         rows = library.rows(dear=False)
@@ -23853,7 +23887,9 @@ class SessionResolver(Record):
         elif len(valid) == 1:
             what = "a task that was never started" if valid[0].status else "an older backup"
             problem = f"no session to continue, only {what}"
-            advice = f"To start it: {orc_line('continue', '--session', library.handles(valid)[0])}"
+            advice = (
+                f"To start it: {orc_line('continue', '--session', library.ids.handles(valid)[0])}"
+            )
         elif not valid:
             problem = "no valid sessions to resume"
             advice = (
@@ -23925,7 +23961,7 @@ def command_continue(
     agent = AGENTS.named("with", other) if other else None
     picking = SessionResolver(" ".join(query), everywhere, only, select, interactive, bool(agent))
     if session is not None:
-        choice = picking.by_row(picking.library().find(session, far_tasks=True))
+        choice = picking.by_row(picking.library().ids.find(session, far_tasks=True))
     elif continue_worktree is not None:
         choice = picking.by_worktree(continue_worktree)
     else:
@@ -23934,11 +23970,11 @@ def command_continue(
         return go_on(choice, interactive, printing, extra)
     if not printing:
         agent.executable()
-    row = Carry(choice.row, notice).hand_over(agent)
+    row = Handover(choice.row, notice).hand_over(agent)
     if agent.open_in(row.id):
         agent.refuse_if_open(row.id)
-    Carry(row, notice).mend_endangered()
-    return start_client(Carry(row).launch(extra), printing)
+    Resumer(row, notice).mend_endangered()
+    return start_client(Resumer(row).launch(extra), printing)
 
 
 def jump_to(pid: int | None, row: Session) -> int:
@@ -23990,8 +24026,8 @@ def open_conversation(choice: Choice, asking: bool, printing: bool, extra: Seque
         raise OrcError(
             f'session "{row.id}" is invalid: {SessionCatalog.open_elsewhere(agent, pid)}', "busy"
         )
-    offer_repair(row.replace(ref=Carry(row, notice).ready()), asking)
-    launch = Carry(row).launch(extra, fork=fork)
+    offer_repair(row.replace(ref=Resumer(row, notice).ready()), asking)
+    launch = Resumer(row).launch(extra, fork=fork)
     if not printing:
         agent.executable()  # which says how to get it
     verb = "Forking" if fork else "Resuming"
@@ -24132,7 +24168,7 @@ def command_keep(
     if forget and not (names or everything or only):
         raise OrcError("--forget needs the ids to forget, --all, --agent or --until.", "usage")
     library = look_around(everything or not names)
-    rows = list(map(library.find, names))
+    rows = list(map(library.ids.find, names))
     if forget:
         return forget_rows(library, rows or library.backed_up_rows(), only, force)
     library.project_rows(True)
@@ -24146,12 +24182,14 @@ def command_keep(
         say(f"{count(len(pinned), 'conversation')} kept in {library.backups.folder}")
     elif everything:
         rows += [
-            r for r in every if not (r.kept or r.id in library.owners or Carry(r).why_not_kept())
+            r
+            for r in every
+            if not (r.kept or r.id in library.owners or SessionActions(r).why_not_kept())
         ]
     for row in rows:
-        if not Carry(row).why_not_kept():
-            Carry(row).keep()
-        say(Carry(row).why_not_kept() or f'Kept "{row.caption}" ({row.id})')
+        if not SessionActions(row).why_not_kept():
+            SessionActions(row).keep()
+        say(SessionActions(row).why_not_kept() or f'Kept "{row.caption}" ({row.id})')
     return DONE
 
 
@@ -24168,7 +24206,7 @@ def forget_rows(library: SessionCatalog, rows: list[Session], only: Filter, forc
         confirm("Delete the last copy too?" if forgetting.last_copies else "Delete them?")
     forgetting.run()
     for row in forgetting.rows:
-        verb = "Deleted the last copy of" if Carry(row).is_last_copy else "Forgot"
+        verb = "Deleted the last copy of" if SessionActions(row).is_last_copy else "Forgot"
         say(f'{verb} "{row.caption}" ({row.id})')
     for _, task in forgetting.tasks:
         say(f"Cleared the log and summaries of {task.id}.")
@@ -24314,7 +24352,7 @@ def command_jump(name: str | None) -> int:
     found = Status(working_folder()).standings()
     if name:
         library = SessionCatalog(working_folder())
-        row = library.find(
+        row = library.ids.find(
             name,
             others=[
                 each.row
@@ -24367,14 +24405,14 @@ def reopen_one(each: Reopenable, session: str | None) -> str | None:
     """Gives the tmux session that the next window goes in."""
     row = each.row
     if each.how == "interrupted":
-        Carry(row, notice).project.enqueue(row.id)
+        SessionActions(row, notice).project.enqueue(row.id)
         start = orc_line("queue", "run", "--detach", directory=row.project)
         say(f"Queued {row.id}. Start it with: {start}")
     elif row.reason:
         raise OrcError(f"{row.reason}. For the ways back: {each.line}")
     elif find_program("tmux"):
-        offer_repair(row.replace(ref=Carry(row, notice).ready()), True)
-        launch = Carry(row).launch()
+        offer_repair(row.replace(ref=Resumer(row, notice).ready()), True)
+        launch = Resumer(row).launch()
         words = [launch.agent.executable(), *launch.words]
         session = Jump.open_window(row.name, launch.directory, words, session).session
         say(f'Opened "{row.caption}" in {row.directory}')
@@ -24449,7 +24487,9 @@ def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
 def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
     library = SessionCatalog(working_folder(), everywhere)
     with progress_bar("Checking") as library.progress:
-        rows = list(map(library.find, names)) or [row for row in library.rows() if row.session_id]
+        rows = list(map(library.ids.find, names)) or [
+            row for row in library.rows() if row.session_id
+        ]
         reports = library.check(rows, insist=bool(names))
     unread = bool(library.notes) and not names
     tell_news(library)
@@ -24459,7 +24499,7 @@ def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
         print_json([report.to_json() for report in reports])
         return status
     marks = {"healthy": ("✓", "ok"), "damaged": ("✗", "bad"), "unknown": ("?", "warn")}
-    for row, handle, report in zip(rows, library.handles(rows), reports):
+    for row, handle, report in zip(rows, library.ids.handles(rows), reports):
         if names or report.health != "healthy":
             mark, style = marks[report.health]
             say(f"{mark} {handle}  {report.health}  {row.caption}", style)
@@ -24488,7 +24528,7 @@ def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
 )
 def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
     library, row = named_row(name)
-    report, entry = Carry(row, notice).repair(force, dry_run, library.here)
+    report, entry = Repairer(row, notice).repair(force, dry_run, library.here)
     mended = [each for each in report.findings if each.mended]
     left = [each for each in report.findings if not each.mended]
     if any(each.needs_force for each in left):
@@ -24568,7 +24608,7 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
             or home
             or (
                 store.is_vacant(subject)
-                and len(wanted) >= SessionCatalog.SHORTEST_FAR_PREFIX
+                and len(wanted) >= IdResolver.SHORTEST_FAR_PREFIX
                 and wanted.isdecimal()
             )
         ):
@@ -24605,18 +24645,18 @@ def command_export(name: str, output: str | None, include: list[str] | None) -> 
     if output == "-":
         if sys.stdout.isatty():
             raise OrcError("an archive is not for a terminal. Pipe it, or give -o FILE.", "usage")
-        Carry(row, notice).export(sys.stdout.buffer, include or ())
+        Exporter(row, notice).export(sys.stdout.buffer, include or ())
         return DONE
     names = (
         f"{row.id}{f'-{number}' * (number > 1)}{Archive.ENDING}" for number in itertools.count(1)
     )
     path = output or next(each for each in names if not lexists(each))
     if isfile(path) and getsize(path):
-        task = Carry(row).task
+        task = SessionActions(row).task
         if not set(task.conversations if task else [row.id]) & set(Archive.conversations_in(path)):
             raise OrcError(f"{path} is there, and is no archive of {row.id}. Name another file.")
     with tempfile.TemporaryFile() as archive:  # or it would be among the uncommitted work
-        Carry(row, notice).export(archive, include or ())
+        Exporter(row, notice).export(archive, include or ())
         archive.seek(0)
         if exists(path) and not isfile(path):  # a pipe or a device
             with open(path, "wb") as file:

@@ -198,7 +198,7 @@ def test_counting_keys_finds_what_the_pattern_finds(tmp_path):
     (tmp_path / "file").write_bytes(
         jsonl(*(record("user", f"Say\n{each} now") for each in samples * 2))
     )
-    assert orc.Carry.count_keys([str(tmp_path / "file")]) == len(samples) - 1
+    assert orc.Exporter.count_keys([str(tmp_path / "file")]) == len(samples) - 1
 
 
 def repacked(data, change):

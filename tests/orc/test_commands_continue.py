@@ -207,7 +207,7 @@ def test_rebuilding_a_hollow_worktree_keeps_its_files(home):
     (path / "notes").write_text("mine")
     (path / ".git").unlink()
     (row,) = orc.SessionCatalog(str(home.project), False).rows()
-    orc.Carry(row, print).apply_remedy("rebuild")
+    orc.Resumer(row, print).apply_remedy("rebuild")
     assert (
         home.git("status", "--porcelain", cwd=path) == "?? notes" and home.json("list")[0]["valid"]
     )

@@ -426,18 +426,18 @@ class Walk:
         assert files(self.path) == before
 
     def repair(self):
-        def carry():
-            return orc.Carry(orc.SessionCatalog(self.store.root).find(self.talk), print)
+        def repairer():
+            return orc.Repairer(orc.SessionCatalog(self.store.root).ids.find(self.talk), print)
 
         if self.rng.random() < 0.7:
             self.speak(broken=True)
         path, before = self.home.transcript(self.talk), self.transcripts()
-        preview, _ = carry().repair(False, dry_run=True)
+        preview, _ = repairer().repair(False, dry_run=True)
         assert self.transcripts() == before
-        report, entry = carry().repair(False)
+        report, entry = repairer().repair(False)
         assert report == preview and bool(entry) == (b"lost" in before[path])
         assert self.transcripts() == {**before, path: path.read_bytes()}
-        assert carry().repair(False, dry_run=True)[0].findings == []
+        assert repairer().repair(False, dry_run=True)[0].findings == []
         if entry:
             self.repairs.append(before[path])
             self.contents.add(before[path])
