@@ -4974,399 +4974,185 @@ class Driver:
 UNTITLED = "Untitled session"
 
 
+def parse_version(text: str) -> tuple[int, ...]:
+    """Return the numbers of the first version like `2.1.0` in the text, or an empty tuple."""
+    match = re.search(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})", text)
+    return tuple(map(int, match.groups())) if match else ()
+
+
 class RunningAgent(Record):
-    """An agent that is running now."""
+    """An agent's process that is running now, and what is known of its session and state."""
 
     agent: str
     pid: int
     session_id: str | None
     directory: str | None
-    state: str = "open"  # waiting, working or idle, where the agent tells
+    state: str = "open"  # waiting, working or idle, if the agent reports that
     waiting_for: str | None = None
-    since: str | None = None
-    perhaps: tuple[str, ...] = ()  # the sessions that it may have, the latest first
-    asks: str = ""  # what it wants to be allowed, if its session does not show that
+    since: str | None = None  # when it entered that state
+    perhaps: tuple[str, ...] = ()  # the sessions that it may have open, newest first
+    asks: str = ""  # the call that it wants permission for, if the transcript does not show it
 
     def waiting(self, asks: str = "") -> RunningAgent:
+        """Return a copy that is marked as waiting for permission to make the call `asks`."""
         return self.replace(state="waiting", waiting_for="permission", asks=asks)
 
 
 class TranscriptGroup(Record):
-    """Some of an agent's sessions, which need no look while their stamp stays the same."""
+    """Transcripts that are scanned together, usually those of one directory.
+
+    While `stamp` is unchanged, the index reuses what it has and never calls `refs`.
+    """
 
     path: str
-    stamp: Any  # made of plain types
+    stamp: Any  # made of plain types, so that it can be hashed and stored
     refs: Callable[[], Iterable[TranscriptRef]]
 
 
-class Agent:
-    """One agent: how it keeps sessions, and how one is resumed. Nothing else knows that."""
+class AgentProgram:
+    """An agent's identity and its installed program. Each role of `Agent` builds on this."""
 
-    name = ""  # as in --agent, and of its program
-    label = ""  # as its makers write it
-    kind = "conversation"  # of its rows
-    variables: tuple[str, ...] = ()  # in the environment: they say where its sessions are
-    settings: tuple[str, ...] = ()  # the files and folders of a project that configure it
-    appends = False  # whether a session is a file that only grows, and can be read from `at`
-    tested = ""  # its newest version that the tests run
-    can: frozenset[str] = frozenset()  # in a task: preset_id, report, cost, mode, worktree
-    asks_orc = False  # whether orc decides each call of its tasks, other than reading their files
-    forks = False  # whether it can resume a copy of a session
-    usual_retention = float("inf")  # the days after which it deletes a session by default
-    retention_setting = ""  # with which a person changes that
-    notes_its_end = False  # whether `cut_off` can tell what was open before a crash
-    loses_answers = False  # whether it may wait for ever for a permission that it has been given
-    announces_early = False  # whether it calls a call in progress before it has asked about it
-    acp_mode = ""  # the ACP session mode to select before the prompt is sent
-    forgets_on_cancel = False  # whether a cancel between tool calls erases the whole turn
-    is_dear = False  # whether a row has to wait for another program's `check`
-
-    def root(self) -> str:
-        """The folder that holds its sessions."""
-        raise NotImplementedError
-
-    def roots(self) -> list[str]:
-        """Return every folder that holds its sessions, `root` first."""
-        return [self.root()]
-
-    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
-        """The sessions in its folder, or in a copy of that. It reads as little as it can."""
-        raise NotImplementedError
-
-    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
-        """None if there is nothing to resume. Only a `thorough` one may read a large file whole."""
-        raise NotImplementedError
-
-    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
-        """At least those of that depth, from the place `start` on. The one reader of all."""
-        raise NotImplementedError
-
-    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
-        raise NotImplementedError
-
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        """Store a new session in the agent's own format. Gives its id."""
-        raise OrcError(f"orc cannot write a session for {self.label}. Choose another agent.")
-
-    def check(
-        self, refs: list[TranscriptRef], progress: Progress = ignore
-    ) -> dict[TranscriptRef, list[Finding]]:
-        """What the agent would leave out or refuse of each."""
-        return {
-            ref: [Finding("not_examined", "unknown", f"orc has no rules for {self.label}.")]
-            for ref in refs
-        }
-
-    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
-        """With no change, it only says what it would mend. `force` takes doubtful remedies too."""
-        return self.check([ref])[ref]
-
-    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
-        """Raises if later turns would be lost. With a change, puts back what a repair replaced."""
-        raise NotImplementedError
-
-    def export(self, ref: TranscriptRef, folder: str) -> None:
-        """All that the session needs, into a folder."""
-        raise NotImplementedError
-
-    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
-        """A session in a folder that `export` has filled."""
-        raise NotImplementedError
-
-    def place(
-        self,
-        source: TranscriptRef,
-        names: dict[str, str],
-        directory: str,
-        earlier: TranscriptRef | None,
-        change: Transaction,
-    ) -> str:
-        """Take an exported one in, for that folder and in the place of an `earlier` one.
-
-        `names` has each id with what it is to be here. Gives the new location, if it is a file.
-        """
-        raise NotImplementedError
-
-    def unplace(self, entry: JournalEntry, session_id: str, change: Transaction) -> None:
-        """Take back what `place` did other than through files."""
-
-    def can_replace(self) -> bool:
-        """Whether `place` takes a session under an id that the agent already has."""
-        return True
-
-    def carry_out(self, words: list[str]) -> Json:
-        """A step that it has asked a change for."""
-        raise NotImplementedError
-
-    def driver(self) -> Driver:
-        raise NotImplementedError
-
-    def permission_notice(self, directory: str) -> str:
-        """Return what the user has to know of what its tasks may do there, if anything."""
-        return ""
-
-    def deny_rules(self, directory: str) -> list[str]:
-        """Return the user's rules against its calls there, if they have the form of `--allow`."""
-        return []
-
-    def forbids(self, task: Task, command: str) -> bool:
-        """Return whether the user's rules for it deny a command that it has asked about anyway."""
-        return False
-
-    def lapsed_rules(self, others: Iterable[Agent], directory: str, in_task: bool) -> Iterator[str]:
-        """Name the deny rules of other agents that nothing enforces once this one takes over."""
-        for other in (each for each in others if each is not self):
-            rules = other.deny_rules(directory)
-            if in_task and self.asks_orc:
-                enforced = ("Bash", "Edit", "Write", "Web", "mcp__")
-                rules = [rule for rule in rules if not rule.startswith(enforced)]
-            if rules:
-                listed = one_line(", ".join(rules))
-                yield f"These rules of {other.label} do not hold {self.label} back: {listed}"
-
-    def attach_flags(self, session_id: str | None) -> list[str]:
-        """With which it opens a task's session for the person."""
-        return []
-
-    def acp_launch(self, call: TurnRequest) -> tuple[list[str], dict[str, str]]:
-        """The words and the environment with which it speaks ACP, and asks before every call."""
-        raise NotImplementedError
-
-    def disarm(self, session_id: str) -> None:
-        """See to it that the agent never goes on with this turn by itself."""
-
-    def tool_name(self, kind: str, title: str) -> str | None:
-        """What `--allow` calls a tool, if its kind in ACP does not tell."""
-        return None
+    name = ""  # the value of --agent, and the name of the program
+    label = ""  # the name that users see
+    tested = ""  # the newest version that orc's tests run
+    variables: tuple[str, ...] = ()  # environment variables that move its sessions
+    settings: tuple[str, ...] = ()  # the files and directories in a project that configure it
+    install_advice = "Install it, or put it on PATH."
 
     def program(self) -> str:
-        """As a printed command names it."""
+        """Return the program's name as a printed command spells it."""
         return self.name
 
     def executable(self) -> str:
+        """Return the absolute path of the program. Raise if it is not installed."""
         path = find_program(self.program())
         if not path:
-            raise OrcError(f"cannot find `{self.name}`. Install {self.label}, or put it on PATH.")
+            raise OrcError(f"cannot find {self.label} (`{self.program()}`). {self.install_advice}")
         return path
 
+    def version(self) -> tuple[int, ...]:
+        """Run the program to get its version. Return an empty tuple if it prints none."""
+        return parse_version(run(self.executable(), "--version").text)
+
     def environment(self) -> dict[str, str]:
+        """Return those of `variables` that are set, for a command that runs in another shell."""
         return {name: os.environ[name] for name in self.variables if os.environ.get(name)}
 
-    def is_id(self, text: str) -> bool:
-        return is_uuid(text)
-
-    def derived_id(self, session_id: str, seed: bytes) -> str:
-        """For a copy that goes on by itself."""
-        return new_conversation_id(seed)
-
     @staticmethod
-    @functools.lru_cache(maxsize=1)
-    def commands(moment: int) -> dict[int, list[str]]:
-        """Of all processes. Agents that ask at the same `moment` share one look."""
-        return processes().commands()
+    def home_folder(variable: str, default: str) -> str:
+        """Return the absolute path that an environment variable names, or else `default`."""
+        return os.path.abspath(expanduser(os.environ.get(variable) or default))
 
-    def is_client(self, pid: int, words: list[str]) -> bool:
-        """Not a service of the same program, nor an agent with another home."""
-        names = [basename(word).partition(".")[0] for word in words[:4] if word[:1] != "-"]
-        if names[:1] in (["node"], ["bun"]):
-            del names[0]
-        services = {"serve", "service", "app-server", "mcp-server"}
-        if names[:1] != [self.name] or services.intersection(names[1:2]):
-            return False
-        settings = processes().environment(pid)
-        return not settings or settings.get("HOME") == expanduser("~")
+
+class SessionReader(AgentProgram):
+    """The role of finding and reading an agent's sessions.
+
+    An agent must implement `root`, `scan`, `summary` and `turns`.
+    """
+
+    kind = "conversation"  # the `kind` of its rows in a listing
+    appends = False  # whether a transcript is a file that only grows, so `Turn.at` is an offset
+
+    def root(self) -> str:
+        """Return the directory in which the agent stores its sessions."""
+        raise NotImplementedError
+
+    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
+        """Yield the groups of transcripts under `root`, reading as little as possible.
+
+        `root` is the agent's own directory or a backup of it. Errors are appended to `problems`.
+        """
+        raise NotImplementedError
+
+    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
+        """Read what a listing shows of a session. Return None if it has nothing to resume.
+
+        The whole of a large transcript may be read only if `thorough` is true.
+        """
+        raise NotImplementedError
+
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        """Yield a session's turns from position `start` on, in at least the detail of `depth`.
+
+        Search, `orc log`, the web page and hand-over all read sessions through this.
+        """
+        raise NotImplementedError
+
+    def roots(self) -> list[str]:
+        """Return every directory in which the agent stores sessions, starting with `root`."""
+        return [self.root()]
 
     def has_run(self) -> bool:
+        """Return whether the agent has ever been used in this home directory."""
         return any(map(isdir, self.roots()))
 
-    def presences(self) -> list[RunningAgent]:
-        """Its running agents, as far as their processes tell."""
-        if not self.has_run():
-            return []
-        found = []
-        for pid, words in self.commands(int(time.time() * 4)).items():
-            paths = processes().paths(pid) if self.is_client(pid, words) else []
-            if paths:
-                found.append(self.presence(pid, words, paths))
-        launchers = {parent for each in found for parent in processes().ancestry(each.pid)[1:2]}
-        found = [each for each in found if each.pid not in launchers]
-        named = {each.session_id for each in found}
-        for each in found:
-            with ignoring_errors():
-                own = self.candidates(each.directory or "", processes().started_at(each.pid))
-                own += each.perhaps
-                each.perhaps = tuple(name for name in dict.fromkeys(own) if name not in named)
-        for each in found:
-            is_alone = [other.directory for other in found].count(each.directory) == 1
-            if is_alone and not each.session_id and len(each.perhaps) == 1:
-                each.session_id = each.perhaps[0]
-                each.perhaps = ()
-        return found
-
-    def presence(self, pid: int, words: list[str], paths: list[str]) -> RunningAgent:
-        named = (word.rpartition("=")[2] for word in words)
-        return RunningAgent(
-            self.name, pid, next(filter(self.is_id, named), None), composed(paths[0])
-        )
-
-    def candidates(self, directory: str, since: float) -> list[str]:
-        """The sessions that an agent started there and then may have, the latest first."""
-        return []
-
-    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
-        """The sessions that fit the title and the screen of its terminal."""
-        return []
-
-    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
-        """With what it is doing. The title and the screen are its terminal's, in tmux."""
-        return client
-
-    def live(self) -> dict[str, int]:
-        """The pid of the process that has each session open, or may have."""
-        found = self.presences()
-        live = {name: each.pid for each in found for name in each.perhaps}
-        return {**live, **{each.session_id: each.pid for each in found if each.session_id}}
-
-    def open_in(self, session_id: str | None) -> int | None:
-        if session_id:
-            return self.live().get(session_id)
-        return None
-
-    def refuse_if_open(self, session_id: str | None) -> None:
-        pid = self.open_in(session_id)
-        if pid:
-            raise OrcError(
-                f"{self.label} has {session_id} open (pid {pid}). Leave it first.", "busy"
-            )
-
-    def end_client(self, session_id: str) -> None:
-        """On this signal it saves its session and leaves."""
-        pid = self.open_in(session_id)
-        if pid:
-            send_signal(pid, "SIGTERM")
-            if not wait_until(
-                lambda: not self.open_in(session_id) and not processes().start(pid), 15
-            ):
-                raise OrcError(f"{self.label} (pid {pid}) does not stop. End it yourself.", "busy")
-
-    def cut_off(self, refs: list[TranscriptRef]) -> dict[str, str]:
-        """The sessions that were open in a terminal and were not left on purpose, and how."""
-        return {}
-
-    def prepare(self, session_id: str) -> None:
-        """Raises if the agent would not open that very session."""
-
-    def move(self, session_id: str, directory: str) -> None:
-        """Tell the agent of a session's new folder, if it has to know."""
-
-    def folder_of(self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]) -> str | None:
-        """For a session that does not name its folder: which of these it is."""
-        return None
-
-    def chosen_retention(self, folders: Iterable[str]) -> float | None:
-        """The days after which it deletes a session, if someone has set them.
-
-        `folders` are those in which it may be started.
-        """
-        return None
-
-    def shortest_retention(self, folders: Iterable[str]) -> float:
-        """Return the days after which it may delete a session, if it runs in those folders."""
-        own = (folder for folder in folders if isdir(f"{folder}/{self.settings[0]}"))
-        periods = map(self.chosen_retention, [(), *([folder] for folder in own)])
-        return min(days or self.usual_retention for days in periods)
-
-    def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
-        """The time from which its clean-up counts."""
-        return parse_time(updated_at) or 0
-
-    def furnishing(self, root: str) -> tuple[list[str], list[str]]:
-        """By its settings, a new worktree's sparse paths, and the folders that it gets as links."""
-        return [], []
-
-    def newest(self, near: str) -> Iterable[TranscriptRef]:
-        """Those of a folder and of the folders below it, if they can be had at a glance."""
-        return ()
-
-    def latest_in(self, directory: str) -> str | None:
-        """The session that the agent would go on with there, if given no id."""
-        return None
-
-    def effort(self, ref: TranscriptRef) -> float:
-        """The seconds that reading its speech takes.
-
-        Zero where a fork is unsafe, as with SQLite.
-        """
-        return 0
-
-    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
-        return []
-
-    def long_outputs(self, ref: TranscriptRef) -> list[str]:
-        """Files of plain text with what its tools printed, where that is not in its turns."""
-        return []
-
-    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
-        """Before it is resumed in that folder: see that the agent finds it from there."""
-        return ref
-
-    def endangered(self, directory: str) -> list[str]:
-        """The damaged sessions that the agent would delete if it were started there."""
-        return []
-
-    def version(self) -> tuple[int, ...]:
-        """Of the installed agent; empty if it does not tell."""
-        told = re.search(r"\d+\.\d+\.\d+", run(self.executable(), "--version").text)
-        if told:
-            return tuple(map(int, told[0].split(".")))
-        return ()
-
-    def renew(self, ref: TranscriptRef) -> None:
-        """Before it is resumed: see that the agent's next clean-up does not take it."""
+    def is_id(self, text: str) -> bool:
+        """Return whether the text has the form of one of this agent's session ids."""
+        return is_uuid(text)
 
     def refs(self, root: str, problems: list[str]) -> Iterator[TranscriptRef]:
-        return (ref for folder in self.scan(root, problems) for ref in folder.refs())
+        """Yield a reference to every transcript under `root`. Append errors to `problems`."""
+        return (ref for group in self.scan(root, problems) for ref in group.refs())
 
     def find(self, session_id: str, root: str | None = None) -> TranscriptRef | None:
-        """The latest of the places that hold this session."""
+        """Return a session's most recently updated transcript, in `root` or the agent's own."""
         found = {}
         for ref in self.refs(root or self.root(), []):
             summary = session_id.startswith(ref.id) and self.summary(ref)
             if summary and summary.id == session_id:
                 found[summary.updated_at, ref.location] = ref
-        if found:
-            return found[max(found)]
-        return None
-
-    def is_taken(self, session_id: str) -> bool:
-        """Whether the agent would refuse to begin a session under that id."""
-        return False
+        return found[max(found)] if found else None
 
     def refreshed(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
+        """Return an up-to-date reference to a transcript that may have changed since `ref`."""
         return self.find(session_id)
 
-    def tail(self, ref: TranscriptRef, reach: int, depth: Depth) -> tuple[Iterator[Turn], bool]:
-        """The turns of about its last `reach` bytes, and whether those are all."""
-        start = 0
-        if self.appends:
-            with JsonLines(ref.location) as lines:
-                start = lines.tail_start(reach)
-        return self.turns(ref, start, depth), not start
+    def newest(self, near: str) -> Iterable[TranscriptRef]:
+        """Return the transcripts of sessions in or below the directory `near`, newest first.
 
-    def recent(self, ref: TranscriptRef, wanted: int = 8) -> list[Turn]:
-        """The last things that were said."""
-        found: list[Turn] = []
-        for reach in (256 * KB, 8 * MB):
-            turns, is_all = self.tail(ref, reach, "speech")
-            found = [turn for turn in turns if turn.is_speech]
-            if len(found) >= wanted or is_all:
+        This feeds the selector's first frame, so an agent that cannot do it quickly returns none.
+        """
+        return ()
+
+    def folder_of(self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]) -> str | None:
+        """Pick a session's working directory from `folders()`, if its transcript names none."""
+        return None
+
+    def effort(self, ref: TranscriptRef) -> float:
+        """Estimate the seconds needed to read a session's messages, for sharing out the work.
+
+        Zero keeps the work in this process, which is needed where a fork is unsafe (SQLite).
+        """
+        return 0
+
+    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+        """Return the transcripts of a session's subagents."""
+        return []
+
+    def long_outputs(self, ref: TranscriptRef) -> list[str]:
+        """Return the paths of text files with tool output that is stored outside the transcript."""
+        return []
+
+    def tail_start(self, ref: TranscriptRef, size: int) -> int:
+        """Return the `start` at which `turns` reads only about the last `size` bytes, or else 0."""
+        if not self.appends:
+            return 0
+        with JsonLines(ref.location) as lines:
+            return lines.tail_start(size)
+
+    def recent(self, ref: TranscriptRef) -> list[Turn]:
+        """Return a session's last eight prompts and replies, for a preview."""
+        for size in (256 * KB, 8 * MB):
+            start = self.tail_start(ref, size)
+            messages = [turn for turn in self.turns(ref, start, "speech") if turn.is_speech]
+            if len(messages) >= 8 or not start:
                 break
-        return found[-wanted:]
+        return messages[-8:]
 
     def open_call(self, ref: TranscriptRef) -> str:
-        """The tool call that has no result yet."""
+        """Describe the first tool call since the last prompt that has no result yet, if any."""
         calls = {}
-        for turn in self.tail(ref, MB, "deep")[0]:
+        for turn in self.turns(ref, self.tail_start(ref, MB), "deep"):
             if turn.kind == "tool":
                 calls[turn.call] = f"{turn.tool} {turn.text[:500]}"
             elif turn.kind == "result":
@@ -5376,127 +5162,448 @@ class Agent:
         return next(iter(calls.values()), "")
 
     def events(self, ref: TranscriptRef, start: int = 0) -> Iterator[Json]:
-        """Its turns as the events of a log."""
+        """Yield a session's visible turns from `start` on, as the JSON events of a task's log."""
         turns = self.turns(ref, start)
         return Turn.paired({"offset": turn.at, **turn.event()} for turn in turns if turn.is_shown)
 
-    def history(self, ref: TranscriptRef) -> list[int]:
-        """What tells whether one copy of a session is the beginning of another."""
-        return self.digests(self.turns(ref))
-
     @staticmethod
-    def digests(turns: Iterable[Turn]) -> list[int]:
-        own = (turn for turn in turns if turn.is_speech or turn.kind == "tool")
-        return [zlib.crc32(turn.text.encode(errors="replace")) for turn in own]
+    def query(path: str, *statements: Sequence[Any]) -> list[list[Any]]:
+        """Read an agent's SQLite database, and return the rows of each `[sql, *parameters]`.
 
-    @staticmethod
-    def query(path: str, *questions: Sequence[Any]) -> list[list[Any]]:
-        """Ask its database, each question with its values, and make no file beside it."""
+        No file is created beside the database. Unless the agent has it open, that means reading
+        without locks, so the read is repeated if the files changed meanwhile.
+        """
         import sqlite3
 
         def stamps() -> list[tuple[int, ...]]:
-            """Without the change time: run by root, SQLite sets the WAL's owner at each opening."""
-            return [(stamp_of(each) or ())[:CHANGED] for each in (real, f"{real}-wal")]
+            # The change time is left out: under root, SQLite sets the WAL's owner at each opening.
+            return [(stamp_of(real + suffix) or ())[:CHANGED] for suffix in ("", "-wal")]
 
         real = os.path.realpath(path)
-        name = "".join(
-            chr(b) if chr(b).isalnum() and b < 128 else f"%{b:02x}" for b in os.fsencode(real)
-        )
+        escaped = real.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
         for _ in range(5):
             before = stamps()
-            has_wal = before[1] and before[1][SIZE]  # SQLite would delete an empty one
-            locks = before[1] and exists(f"{real}-shm")
-            if locks:
+            wal = before[1]
+            has_locks = wal and exists(f"{real}-shm")
+            options = "immutable=1"
+            if has_locks:
                 options = "mode=ro&readonly_shm=1"
-            else:
-                options = "mode=ro&vfs=unix-none" if has_wal else "immutable=1"
-            problem = None
+            elif wal and wal[SIZE]:  # SQLite would delete an empty WAL
+                options = "mode=ro&vfs=unix-none"
             try:
                 with contextlib.closing(
-                    sqlite3.connect(f"file:{name}?{options}", timeout=10, uri=True)
+                    sqlite3.connect(f"file:{escaped}?{options}", timeout=10, uri=True)
                 ) as database:
                     database.text_factory = lambda data: data.decode(errors="replace")
-                    if not locks:  # the WAL's index is then in memory
+                    if not has_locks:  # this keeps the WAL's index in memory
                         database.execute("PRAGMA locking_mode = EXCLUSIVE")
-                    answers = [
-                        database.execute(sql, values).fetchall() for sql, *values in questions
-                    ]
+                    rows = [database.execute(sql, values).fetchall() for sql, *values in statements]
+                if has_locks or before == stamps():
+                    return rows
             except sqlite3.Error as error:
-                problem = OrcError(
-                    f"{path} cannot be read: {error}. Check it with opencode_repair.py."
-                )
-            # With no lock, an agent that started meanwhile may have torn what was read.
-            if locks or before == stamps():
-                if problem:
-                    raise problem
-                return answers
+                if has_locks or before == stamps():
+                    raise OrcError(
+                        f"{path} cannot be read: {error}. Check it with opencode_repair.py."
+                    ) from None
         raise OrcError(f"{path} keeps changing while it is read. Try again in a moment.", "busy")
+
+
+class SessionResumer(SessionReader):
+    """The role of reopening a session, and of knowing when the agent's clean-up deletes one."""
+
+    forks = False  # whether the agent can resume a copy of a session
+    usual_retention = float("inf")  # the days after which it deletes a session by default
+    retention_setting = ""  # the name of the setting that changes that period
+
+    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+        """Return the arguments with which the agent resumes a session, or a copy if `fork`."""
+        return ["--resume", session_id]
+
+    def prepare(self, session_id: str) -> None:
+        """Raise if the agent would fail to open this session, or would open another one."""
+
+    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
+        """Put a transcript where the agent finds it when started in `directory`, and return it."""
+        return ref
+
+    def move(self, session_id: str, directory: str) -> None:
+        """Record a session's new working directory in the agent's storage, if it needs that."""
+
+    def furnishing(self, root: str) -> tuple[list[str], list[str]]:
+        """Return the agent's settings for a new worktree: sparse paths, and directories to link."""
+        return [], []
+
+    def endangered(self, directory: str) -> list[str]:
+        """Return the ids of damaged sessions that the agent deletes if started in `directory`."""
+        return []
+
+    def renew(self, ref: TranscriptRef) -> None:
+        """Mark a session as recently used, so that the agent's next clean-up spares it."""
+
+    def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
+        """Return the Unix time from which the agent's clean-up counts a session's age."""
+        return parse_time(updated_at) or 0
+
+    def chosen_retention(self, folders: Iterable[str]) -> float | None:
+        """Return the configured days after which the agent deletes a session, or None if unset.
+
+        The settings of the project in `folders`, if any, count along with the global ones.
+        """
+        return None
+
+    def shortest_retention(self, folders: Iterable[str]) -> float:
+        """Return the fewest days after which the agent deletes a session, in any of these projects.
+
+        An agent cleans up all projects by the settings of the one in which it was started.
+        """
+        projects = ([path] for path in folders if isdir(f"{path}/{self.settings[0]}"))
+        periods = map(self.chosen_retention, [(), *projects])
+        return min(days or self.usual_retention for days in periods)
+
+
+class ProcessDetector(SessionReader):
+    """The role of finding an agent's running processes, their sessions and their state."""
+
+    notes_its_end = False  # whether the agent records its exit, so that `cut_off` works
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1)
+    def commands(moment: int) -> dict[int, list[str]]:
+        """Return every process's argv by pid. Calls with the same `moment` share one scan."""
+        return processes().commands()
+
+    def is_client(self, pid: int, argv: list[str]) -> bool:
+        """Return whether a process is this agent, and is neither a service nor in another HOME."""
+        names = [basename(word).partition(".")[0] for word in argv[:4] if word[:1] != "-"]
+        if names[:1] in (["node"], ["bun"]):
+            del names[0]
+        services = {"serve", "service", "app-server", "mcp-server"}
+        if names[:1] != [self.name] or services.intersection(names[1:2]):
+            return False
+        environment = processes().environment(pid)
+        return not environment or environment.get("HOME") == expanduser("~")
+
+    def presences(self) -> list[RunningAgent]:
+        """Return the agent's running processes, each with its session if that can be told."""
+        if not self.has_run():
+            return []
+        table = processes()
+        found = []
+        for pid, argv in self.commands(int(time.time() * 4)).items():
+            paths = self.is_client(pid, argv) and table.paths(pid)
+            if paths:
+                found.append(self.presence(pid, argv, paths))
+        launchers = {parent for each in found for parent in table.ancestry(each.pid)[1:2]}
+        found = [each for each in found if each.pid not in launchers]
+        claimed = {each.session_id for each in found}
+        directories = [each.directory for each in found]
+        for each in found:
+            with ignoring_errors():
+                ids = self.candidates(each.directory or "", table.started_at(each.pid))
+                ids += each.perhaps
+                each.perhaps = tuple(name for name in dict.fromkeys(ids) if name not in claimed)
+            is_alone = directories.count(each.directory) == 1
+            if is_alone and not each.session_id and len(each.perhaps) == 1:
+                each.session_id = each.perhaps[0]
+                each.perhaps = ()
+        return found
+
+    def presence(self, pid: int, argv: list[str], paths: list[str]) -> RunningAgent:
+        """Describe one process of the agent. `paths` is its working directory, then its open files.
+
+        By default its session is the first id in its arguments.
+        """
+        values = (word.rpartition("=")[2] for word in argv)
+        session_id = next(filter(self.is_id, values), None)
+        return RunningAgent(self.name, pid, session_id, composed(paths[0]))
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        """Return the ids that a process started in `directory` at time `since` may have open.
+
+        The newest session comes first.
+        """
+        return []
+
+    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+        """Return the ids of the sessions that match the title and contents of a tmux pane."""
+        return []
+
+    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
+        """Return a running agent with its state (waiting, working or idle) filled in.
+
+        `title` and `screen` are those of its tmux pane, and are empty outside tmux.
+        """
+        return client
+
+    def live(self) -> dict[str, int]:
+        """Map the id of each session that is open, or may be, to the pid of its process."""
+        running = self.presences()
+        possible = {name: each.pid for each in running for name in each.perhaps}
+        return possible | {each.session_id: each.pid for each in running if each.session_id}
+
+    def open_in(self, session_id: str | None) -> int | None:
+        """Return the pid of the process that has, or may have, the session open."""
+        return self.live().get(session_id) if session_id else None
+
+    def refuse_if_open(self, session_id: str | None) -> None:
+        """Raise if a running process has, or may have, the session open."""
+        pid = self.open_in(session_id)
+        if pid:
+            raise OrcError(
+                f"{self.label} has {session_id} open (pid {pid}). Close it there first.", "busy"
+            )
+
+    def end_client(self, session_id: str) -> None:
+        """Make the process that has the session open save it and exit. Raise if it does not."""
+        pid = self.open_in(session_id)
+        if pid:
+            send_signal(pid, "SIGTERM")
+            if not wait_until(lambda: not (self.open_in(session_id) or processes().start(pid)), 15):
+                raise OrcError(f"{self.label} (pid {pid}) did not stop. End it yourself.", "busy")
+
+    def cut_off(self, refs: list[TranscriptRef]) -> dict[str, str]:
+        """Find the sessions that a crash or a shutdown closed while they were open in a terminal.
+
+        Return "killed" or "shut down" by session id.
+        """
+        return {}
+
+
+class SessionRepairer(SessionReader):
+    """The role of checking sessions for damage, repairing them, and undoing a repair."""
+
+    is_dear = False  # whether `check` is slow because it runs another program
+
+    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+        """Return the damage that makes the agent refuse a session or leave out some of it.
+
+        With `force`, also report what would come to light after the doubtful repairs.
+        """
+        return [Finding("not_examined", "unknown", f"orc cannot check sessions of {self.label}.")]
+
+    def check(
+        self, refs: list[TranscriptRef], progress: Progress = ignore
+    ) -> dict[TranscriptRef, list[Finding]]:
+        """Return the `findings` of each transcript, using several cores if that is faster."""
+
+        def check_one(ref: TranscriptRef) -> list[Finding]:
+            try:
+                return self.findings(ref)
+            except EXPECTED as error:
+                return [Finding("unreadable", "unknown", explain(error))]
+
+        workers = Workers(check_one, refs, [self.effort(ref) * 8 for ref in refs])
+        return dict(itertools.chain.from_iterable(workers.results(progress)))
+
+    def repair(
+        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
+    ) -> list[Finding]:
+        """Add a session's repair to the transaction, and return its findings with `mended` set.
+
+        Without a transaction this is a dry run. `force` also applies the doubtful repairs.
+        """
+        return self.findings(ref)
+
+    def unrepair(
+        self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
+    ) -> None:
+        """Add to the transaction the undoing of the repair that `entry` records.
+
+        Raise if later turns would be lost. Without a transaction, only that is checked.
+        """
+        raise NotImplementedError
+
+    def carry_out(self, argv: list[str]) -> Json:
+        """Run a step that this agent added with `Transaction.call`. Return facts to journal."""
+        raise NotImplementedError
+
+
+class SessionTransfer(SessionReader):
+    """The role of exporting and importing sessions, and of receiving a hand-over."""
+
+    def export(self, ref: TranscriptRef, folder: str) -> None:
+        """Write everything that is needed to resume a session elsewhere into a directory."""
+        raise NotImplementedError
+
+    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
+        """Return a session's transcript in a directory that `export` filled, if it is there."""
+        return self.find(session_id, folder)
+
+    def place(
+        self,
+        source: TranscriptRef,
+        new_ids: dict[str, str],
+        directory: str,
+        earlier: TranscriptRef | None,
+        transaction: Transaction,
+    ) -> str:
+        """Import the exported session `source`, to be resumed in `directory`.
+
+        It replaces the local transcript `earlier`, if there is one. `new_ids` maps each id in the
+        archive to its id here. Return the new transcript's path, or "" if it is not a file.
+        """
+        raise NotImplementedError
+
+    def unplace(self, entry: JournalEntry, session_id: str, transaction: Transaction) -> None:
+        """Undo the parts of an import that restoring files does not, such as database rows."""
+
+    def can_replace(self) -> bool:
+        """Return whether an import can overwrite a session that the agent already has."""
+        return True
+
+    def derived_id(self, session_id: str, seed: bytes) -> str:
+        """Return the id for a diverged copy of a session. The same seed gives the same id."""
+        return new_conversation_id(seed)
+
+    def comparable_turns(self, ref: TranscriptRef) -> Iterator[Turn]:
+        """Yield the turns that every copy of a session has.
+
+        That excludes the rewound turns of an earlier file that the transcript continues.
+        """
+        return (
+            turn for turn in self.turns(ref) if turn.at or not turn.abandoned or not self.appends
+        )
+
+    def history(self, ref: TranscriptRef) -> list[int]:
+        """Return a checksum of each message and tool call, to tell if one copy extends another."""
+        turns = (
+            each for each in self.comparable_turns(ref) if each.is_speech or each.kind == "tool"
+        )
+        return [zlib.crc32(turn.text.encode(errors="replace")) for turn in turns]
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        """Store the messages as a new session in the agent's own format, and return its id."""
+        raise OrcError(f"orc cannot write a session for {self.label}. Choose another agent.")
 
     @staticmethod
     def moments(number: int) -> list[float]:
-        """Distinct times that end now, for the messages of a retold session."""
+        """Return that many Unix times, a millisecond apart and ending now, for new messages."""
         now = time.time()
-        return [now - (number - at) / 1000 for at in range(number)]
+        return [now + offset / 1000 for offset in range(-number, 0)]
 
-    @staticmethod
-    def home_folder(variable: str, default: str) -> str:
-        return os.path.abspath(expanduser(os.environ.get(variable) or default))
+
+class TaskSupport(SessionReader):
+    """The role of running tasks: the agent's `Driver`, and what a driver needs to know of it."""
+
+    can: frozenset[str] = frozenset()  # its features: preset_id, report, cost, mode, worktree
+    asks_orc = False  # whether orc decides on each tool call, except reads in the task's directory
+    # These four describe an agent that `AcpDriver` runs.
+    acp_mode = ""  # the session mode to select before the prompt is sent
+    loses_answers = False  # whether it can miss the answer to a permission request, and hang
+    announces_early = False  # whether it reports a call as in progress before asking permission
+    forgets_on_cancel = False  # whether a cancel between tool calls erases the whole turn
+
+    def driver(self) -> Driver:
+        """Return a new driver, which runs one turn of a task."""
+        raise NotImplementedError
+
+    def latest_in(self, directory: str) -> str | None:
+        """Return the id of the session that the agent continues in a directory if given no id."""
+        return None
+
+    def stubs(self, session_id: str) -> list[str]:
+        """Return the path of every transcript with this id, including those without messages.
+
+        Only an agent that would mistake an empty transcript for the real one has to list any.
+        """
+        return []
+
+    def is_taken(self, session_id: str) -> bool:
+        """Return whether the agent would refuse to start a new session with this id."""
+        return bool(self.stubs(session_id))
+
+    def attach_flags(self, session_id: str | None) -> list[str]:
+        """Return the extra flags for opening a task's session interactively."""
+        return []
+
+    def permission_notice(self, directory: str) -> str:
+        """Return what the user should know about a task's permissions in a directory, or ""."""
+        return ""
+
+    def deny_rules(self, directory: str) -> list[str]:
+        """Return the user's deny rules for a directory, if they use the syntax of `--allow`."""
+        return []
+
+    def forbids(self, task: Task, command: str) -> bool:
+        """Return whether the user's rules deny a shell command that the agent still asked about."""
+        return False
+
+    def lapsed_rules(self, others: Iterable[Agent], directory: str, in_task: bool) -> Iterator[str]:
+        """Yield a warning for each other agent whose deny rules lapse when this one takes over."""
+        enforced = ("Bash", "Edit", "Write", "Web", "mcp__") if in_task and self.asks_orc else ()
+        for other in others:
+            rules = [rule for rule in other.deny_rules(directory) if not rule.startswith(enforced)]
+            if rules and other is not self:
+                listed = one_line(", ".join(rules))
+                yield f"These deny rules of {other.label} do not apply to {self.label}: {listed}"
+
+    def acp_launch(self, request: TurnRequest) -> tuple[list[str], dict[str, str]]:
+        """Return the argv and environment that make the agent speak ACP and ask before calls."""
+        raise NotImplementedError
+
+    def disarm(self, session_id: str) -> None:
+        """Clear any marker that would make the agent resume this session's turn by itself."""
+
+    def tool_name(self, kind: str, title: str) -> str | None:
+        """Return the `--allow` name of an ACP tool call, or None if its `kind` decides that."""
+        return None
+
+
+class Agent(SessionResumer, ProcessDetector, SessionRepairer, SessionTransfer, TaskSupport):
+    """A coding agent, such as Claude Code. Only its subclass knows its files and processes.
+
+    Each base class is one role. A read-only agent sets `name` and `label`, and implements the
+    four required methods of `SessionReader`.
+    """
 
 
 class Launch(Record):
-    """An agent that takes this program's place."""
+    """A command that opens an agent interactively in a directory."""
 
     agent: Agent
     directory: str
-    words: list[str]
+    words: list[str]  # its arguments
 
     @property
     def line(self) -> str:
-        """To paste into any shell: from elsewhere an agent would work in the wrong folder."""
-        return shell_line(
-            [self.agent.program(), *self.words], self.directory, self.agent.environment()
-        )
+        """The command as a line for any shell, including the `cd` and environment that it needs."""
+        agent = self.agent
+        return shell_line([agent.program(), *self.words], self.directory, agent.environment())
 
 
 # Agent files ######################################################################################
 
 
 class FileAgent(Agent):
-    """An agent that keeps each session in files of its own, which can be copied."""
+    """An agent that stores each session in JSON-lines files, which orc can copy and edit."""
 
-    RECORD_START = ""  # a pattern
-    is_strict = False  # whether its agent drops a line for a byte that is not UTF-8
-    depth = 1  # how many names of a file's path matter to the agent
+    RECORD_START = ""  # a regular expression for the start of a record, used by `salvaged`
+    is_strict = False  # whether the agent drops a line that is not valid UTF-8
+    depth = 1  # how many trailing components of a transcript's path a copy must keep
 
     def side_files(self, path: str) -> list[str]:
-        """The other files that a session needs."""
+        """Return the other files that belong to the session whose transcript is at `path`."""
         return []
 
     def relocated(self, record: Json, directory: str) -> Json | None:
-        """A record of its file as it has to be in another folder; None to drop it."""
+        """Adapt a record to the session's new working directory. Return None to drop it."""
         return record
 
     def stands_alone(self, ref: TranscriptRef) -> bool:
-        """Return whether a transcript can be read without the file of another session."""
+        """Return whether a transcript can be read without the transcript of another session."""
         return True
 
     def relative_path(self, path: str) -> str:
-        """Where a session's file goes in a copy of the agent's folder."""
+        """Return the path that a transcript has inside a backup or an export."""
         return "/".join(path.split("/")[-self.depth :])
 
     def home_path(self, name: str, directory: str | None) -> str:
-        """Where the agent looks for the file with that `relative_path`."""
+        """Return where the agent expects a transcript, given its `relative_path` and project."""
         return f"{self.root()}/{name}"
 
     def ref(self, path: str, session_id: str) -> TranscriptRef:
+        """Return a reference to the transcript at `path`, with the file's current stamp."""
         return TranscriptRef(self.name, session_id, path, file_stamp(os.stat(path)))
-
-    def stubs(self, session_id: str) -> list[str]:
-        """The files under that id, where one with nothing in it would be taken for the real one."""
-        return []
-
-    def is_taken(self, session_id: str) -> bool:
-        return bool(self.stubs(session_id))
 
     def refreshed(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
         return self.ref(ref.location, ref.id)
@@ -5505,31 +5612,31 @@ class FileAgent(Agent):
         return float(3e-4 + ref.stamp[SIZE] * 1.5e-9)
 
     def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
-        paths = (path for path in self.side_files(ref.location) if path.endswith(".jsonl"))
         return [
-            TranscriptRef(self.name, ref.id, path, stamp_of(path) or (0, 0, 0, 0)) for path in paths
+            ref.replace(location=path, stamp=stamp_of(path) or (0, 0, 0, 0))
+            for path in self.side_files(ref.location)
+            if path.endswith(".jsonl")
         ]
 
-    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
-        """What the agent would leave out or refuse. With `force`, doubtful remedies count too."""
-        raise NotImplementedError
-
     def salvaged(self, line: bytes) -> list[Json]:
-        """The whole records in a damaged line."""
+        """Return the complete records that can still be parsed out of a damaged line."""
         text = line.decode(errors="replace")
-        found = []
+        records = []
         end = 0
-        for start in re.finditer(self.RECORD_START, text):
+        for match in re.finditer(self.RECORD_START, text):
             with suppress(ValueError, RecursionError):
-                if start.start() >= end:
-                    record, end = decode_json(text, start.start())
-                    found.append(record)
-        return found
+                if match.start() >= end:
+                    record, end = decode_json(text, match.start())
+                    records.append(record)
+        return records
 
     def examined_lines(
-        self, lines: Iterable[tuple[int, bytes]], found: list[Finding]
+        self, lines: Iterable[tuple[int, bytes]], findings: list[Finding]
     ) -> Iterator[tuple[int, Json]]:
-        """Every record that still exists. What is wrong with the lines is added to `found`."""
+        """Yield each record with its offset, including those salvaged from damaged lines.
+
+        If any line is damaged, a `torn-line` finding is put at the front of `findings` at the end.
+        """
         edits = []
         for at, line in lines:
             text = line.decode(errors="replace")
@@ -5541,45 +5648,37 @@ class FileAgent(Agent):
                 edits.append(Edit(at, (), b"".join(as_line(each) + b"\n" for each in records)))
                 yield from ((at, each) for each in records)
         if edits:
-            said = f"{count(len(edits), 'line')} cannot be read, so whatever was there is left out."
-            remedy = "Keep each whole record that is there, and take out the rest."
-            found.insert(0, Finding("torn-line", "left_out", said, 0, remedy, edits))
-
-    def check(
-        self, refs: list[TranscriptRef], progress: Progress = ignore
-    ) -> dict[TranscriptRef, list[Finding]]:
-        def checked(ref: TranscriptRef) -> list[Finding]:
-            try:
-                return self.findings(ref)
-            except EXPECTED as error:
-                return [Finding("unreadable", "unknown", explain(error))]
-
-        workers = Workers(checked, refs, [self.effort(ref) * 8 for ref in refs])
-        return dict(itertools.chain.from_iterable(workers.results(progress)))
+            cause = (
+                f"{count(len(edits), 'line')} cannot be read, so whatever was there is left out."
+            )
+            remedy = "Keep the complete records, and remove the rest."
+            findings.insert(0, Finding("torn-line", "left_out", cause, 0, remedy, edits))
 
     def edited(self, line: bytes, edits: list[Edit]) -> bytes:
+        """Apply edits to one line of a transcript, and return the lines that replace it."""
         for edit in edits:
             if isinstance(edit.value, bytes):
                 line = edit.value
         if not any(edit.path for edit in edits):
             return line
-        *others, last = line.rstrip(b"\r\n").split(b"\n")
-        return b"\n".join([*others, self.rewritten(parse_record(last), edits), b""])
+        head, newline, last = line.rstrip(b"\r\n").rpartition(b"\n")
+        return head + newline + self.apply_edits(parse_record(last), edits) + b"\n"
 
     @staticmethod
-    def rewritten(record: Json, edits: list[Edit]) -> bytes:
-        for edit in (each for each in edits if each.path):
-            holder: Any = record
-            for step in edit.path[:-1]:
-                holder = holder[step]
-            if callable(edit.value):
-                holder[edit.path[-1]] = edit.value(holder[edit.path[-1]])
-            else:
-                holder[edit.path[-1]] = edit.value
+    def apply_edits(record: Any, edits: list[Edit]) -> bytes:
+        """Set the values that the edits address in a record, and return the record serialised.
+
+        If an edit's value is a function, it is applied to the old value.
+        """
+        for edit in edits:
+            if edit.path:
+                *parents, key = edit.path
+                holder = functools.reduce(operator.getitem, parents, record)
+                holder[key] = edit.value(holder[key]) if callable(edit.value) else edit.value
         return as_line(record)
 
     def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
-        """The file with those edits, and every other line byte for byte."""
+        """Yield a file's lines with the edits applied. Other lines are kept byte for byte."""
         by_line = Edit.by_line(edits)
         at = 0
         with open(path, "rb") as file:
@@ -5587,133 +5686,143 @@ class FileAgent(Agent):
                 yield self.edited(line, by_line[at]) if at in by_line else line
                 at += len(line)
 
-    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
-        stamp = stamp_of(ref.location)
-        found = self.findings(ref, force)
-        for finding in found:
-            finding.mended = bool(finding.edits) and (force or not finding.needs_force)
-        edits = [edit for finding in found if finding.mended for edit in finding.edits]
-        if edits and change:
-            change.expect(ref.location, stamp)
+    def repair(
+        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
+    ) -> list[Finding]:
+        path = ref.location
+        stamp = stamp_of(path)
+        findings = self.findings(ref, force)
+        edits: list[Edit] = []
+        for finding in findings:
+            if finding.edits and (force or not finding.needs_force):
+                finding.mended = True
+                edits += finding.edits
+        if edits and transaction:
+            transaction.expect(path, stamp)
             with JsonLines(
-                change.write(ref.location, self.edited_lines(ref.location, edits), "before")
-            ) as lines:
-                change.facts.update(size=lines.size, fingerprint=lines.fingerprint(lines.size))
-        return found
+                transaction.write(path, self.edited_lines(path, edits), "before")
+            ) as new:
+                transaction.facts.update(size=new.size, fingerprint=new.fingerprint(new.size))
+        return findings
 
-    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
+    def unrepair(
+        self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
+    ) -> None:
+        path = ref.location
         size = get_typed(entry.facts, "size", int)
         backup = f"{entry.folder}/before"
-        stamp = stamp_of(ref.location)
-        with JsonLines(ref.location) as lines:
-            same = lines.size >= size and lines.fingerprint(size) == entry.facts.get("fingerprint")
-            if not same or any(turn.is_shown for turn in self.turns(ref, size)):
-                where = f"The file as it was before the repair is {backup}"
+        stamp = stamp_of(path)
+        with JsonLines(path) as lines:
+            is_changed = lines.size < size or lines.fingerprint(size) != entry.facts.get(
+                "fingerprint"
+            )
+            if is_changed or any(turn.is_shown for turn in self.turns(ref, size)):
                 raise OrcError(
-                    f"{entry.subject} has gone on since, and those turns would be lost. {where}",
+                    f"{entry.subject} has gone on since the repair, and undoing it would lose the"
+                    f" new turns. The transcript from before the repair is {backup}",
                     "busy",
                 )
-            notes = lines.read(size, lines.size)
-        if change:
-            change.expect(ref.location, stamp)
-            change.write(ref.location, itertools.chain(chunks_of(backup), [notes]))
+            later_metadata = lines.read(size, lines.size)
+        if transaction:
+            transaction.expect(path, stamp)
+            transaction.write(path, itertools.chain(chunks_of(backup), [later_metadata]))
 
     def comparison(self, copy: TranscriptRef, other: TranscriptRef) -> str:
-        """Whether a copy is `behind` the other file or level with it, `ahead` of it, or `apart`."""
-        with JsonLines(copy.location, copy.stamp[SIZE]) as one, JsonLines(
+        """Compare two transcripts of one session.
+
+        Return "behind" if `other` has all the turns of `copy`, "ahead" if `copy` has all of
+        `other`'s and more, and "apart" if they have diverged.
+        """
+        with JsonLines(copy.location, copy.stamp[SIZE]) as copy_lines, JsonLines(
             other.location, other.stamp[SIZE]
-        ) as two:
-            if one.begins(two):
+        ) as other_lines:
+            if copy_lines.begins(other_lines):
                 return "behind"
-            if two.begins(one):
+            if other_lines.begins(copy_lines):
                 return "ahead"
 
-        def texts(ref: TranscriptRef) -> Iterator[int]:
-            """Tool output counts too, unless the agent rewrites that in the ordinary course."""
-            for turn in self.turns(ref):
-                counts = turn.is_shown if self.appends else turn.is_speech
-                if counts and (
-                    turn.at or not turn.abandoned or not self.appends
-                ):  # no copy has an inherited rewind
-                    yield hash(turn.text)
+        def hashes(ref: TranscriptRef) -> list[int]:
+            # Tool output counts only if the agent never rewrites it.
+            turns = self.comparable_turns(ref)
+            return [hash(t.text) for t in turns if (t.is_shown if self.appends else t.is_speech)]
 
-        kept, now = list(texts(copy)), list(texts(other))
-        if kept == now[: len(kept)]:
-            return "behind"
-        if now == kept[: len(now)]:
-            return "ahead"
-        return "apart"
+        ours = hashes(copy)
+        theirs = hashes(other)
+        if any(map(operator.ne, ours, theirs)):
+            return "apart"
+        return "ahead" if len(ours) > len(theirs) else "behind"
 
     @staticmethod
-    def renamed(name: str, old: str, new: str) -> str:
-        """A file's name for another id. It may have only the start of one."""
-        if old in name:
-            return name.replace(old, new)
-        return name.replace(old[:8], new[:8])
+    def with_new_id(name: str, old: str, new: str) -> str:
+        """Replace the session id in a file name, which may hold only its first 8 characters."""
+        return name.replace(old, new) if old in name else name.replace(old[:8], new[:8])
 
     def copy(self, ref: TranscriptRef, target: str, old: str = "", new: str = "") -> str:
-        """With its side files. Given its id and a `new` one, the copy has that."""
-        folder, name = os.path.split(target)
-        for path in self.side_files(ref.location):
-            relative = relpath(path, dirname(ref.location)).replace(old, new)
-            place = normpath(f"{folder}/{relative}")
-            if place != path and not path.endswith((".older", ".tmp")):
-                if not exists(place) or getsize(place) <= getsize(path):
-                    JsonLines.grow_copy(path, place)
-        if not old:
-            JsonLines.grow_copy(ref.location, target)
-            return target
-        target = f"{folder}/{self.renamed(name, old, new)}"
-        make_private_folder(folder)
-        with open(ref.location, "rb") as file:
-            write_atomic(target, (line.replace(old.encode(), new.encode()) for line in file))
+        """Copy a transcript to `target`, with its side files, and return the copy's path.
+
+        If given, the session id `old` is replaced by `new` in the file names and the transcript.
+        """
+        source = ref.location
+        directory, name = os.path.split(target)
+        for path in self.side_files(source):
+            side = normpath(f"{directory}/{relpath(path, dirname(source)).replace(old, new)}")
+            if side != path and not path.endswith((".older", ".tmp")):
+                if not exists(side) or getsize(side) <= getsize(path):
+                    JsonLines.grow_copy(path, side)
+        if old:
+            target = f"{directory}/{self.with_new_id(name, old, new)}"
+            make_private_folder(directory)
+            with open(source, "rb") as file:
+                write_atomic(target, (line.replace(old.encode(), new.encode()) for line in file))
+        else:
+            JsonLines.grow_copy(source, target)
         return target
 
     def export(self, ref: TranscriptRef, folder: str) -> None:
         self.copy(ref, f"{folder}/{self.relative_path(ref.location)}")
 
-    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
-        return self.find(session_id, folder)
-
-    def relocated_lines(self, path: str, names: dict[str, str], directory: str) -> Iterator[bytes]:
+    def relocated_lines(
+        self, path: str, new_ids: dict[str, str], directory: str
+    ) -> Iterator[bytes]:
+        """Yield a transcript's lines, with ids replaced and records adapted to `directory`."""
         with open(path, "rb") as file:
             for line in [file.read()] if path.endswith(".json") else file:
-                for old, new in names.items():
+                for old, new in new_ids.items():
                     line = line.replace(old.encode(), new.encode())
                 record = record_at(line.decode("utf-8-sig", "replace").strip(), 0)
-                moved = self.relocated(record, directory) if record else record
+                moved = record and self.relocated(record, directory)
                 if moved is not None:
                     yield line if moved == record else as_line(moved) + b"\n"
 
     def place(
         self,
         source: TranscriptRef,
-        names: dict[str, str],
+        new_ids: dict[str, str],
         directory: str,
         earlier: TranscriptRef | None,
-        change: Transaction,
+        transaction: Transaction,
     ) -> str:
-        old = next(name for name in names if name.startswith(source.id))
-        name = self.renamed(self.relative_path(source.location), old, names[old])
+        old, new = next((old, new) for old, new in new_ids.items() if old.startswith(source.id))
+        name = self.with_new_id(self.relative_path(source.location), old, new)
         target = self.home_path(name, directory)
-        sides = {}
         make_private_folder(dirname(target))
-        for holder in filter(None, (earlier, source)):
-            for path in self.side_files(holder.location):
-                inner = relpath(path, dirname(holder.location)).replace(old, names[old])
-                if not inner.startswith(".."):
-                    sides[f"{dirname(target)}/{inner}"] = path
-        for place, path in sides.items():
-            if place != path:
-                change.write(place, chunks_of(path))
-        # With the same turns, the file here may have a newer title or a repair.
+        side_sources = {}  # by destination; the archive's files win over the local ones
+        for ref in filter(None, (earlier, source)):
+            for path in self.side_files(ref.location):
+                relative = relpath(path, dirname(ref.location)).replace(old, new)
+                if not relative.startswith(".."):
+                    side_sources[f"{dirname(target)}/{relative}"] = path
+        for destination, path in side_sources.items():
+            if destination != path:
+                transaction.write(destination, chunks_of(path))
+        # If the turns are the same, keep the local file: it may have a newer title or a repair.
         if earlier and self.history(earlier) == self.history(source):
             source = earlier
-        change.write(target, self.relocated_lines(source.location, names, directory))
+        transaction.write(target, self.relocated_lines(source.location, new_ids, directory))
         if earlier:
-            change.expect(earlier.location, earlier.stamp[:4])
+            transaction.expect(earlier.location, earlier.stamp[:4])
             if earlier.location != target:
-                change.remove(earlier.location)
+                transaction.remove(earlier.location)
         return target
 
 
@@ -6804,7 +6913,7 @@ class Claude(FileAgent):
             torn = line[: line.rfind(b'{"parentUuid"')] + b"\n"
         return (
             torn
-            + self.rewritten(ClaudeRecords.parse(line), edits)
+            + self.apply_edits(ClaudeRecords.parse(line), edits)
             + line[len(line.rstrip(b"\r\n")) :]
         )
 
@@ -8292,10 +8401,6 @@ class Codex(FileAgent):
                     yield turn.replace(at=0, abandoned=True)
         yield from self.own_turns(ref, start, depth)
 
-    def history(self, ref: TranscriptRef) -> list[int]:
-        """Without what a rewind has left behind in an earlier file, which no copy has."""
-        return self.digests(turn for turn in self.turns(ref) if turn.at or not turn.abandoned)
-
     def own_turns(self, ref: TranscriptRef, start: int, depth: Depth) -> Iterator[Turn]:
         prompts: list[int] = []
         rewound = []
@@ -8390,9 +8495,6 @@ priority = 0
     def roots(self) -> list[str]:
         """Return its usual folder, and the one that it uses under the macOS Seatbelt sandbox."""
         return [self.root(), f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.cache/.gemini/tmp"]
-
-    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
-        return ["--resume", session_id]
 
     def driver(self) -> Driver:
         return AcpDriver(self)
