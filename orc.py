@@ -252,6 +252,13 @@ def get_typed(record: Any, key: str, kind: type[T]) -> T:
     return value if isinstance(value, kind) else kind()
 
 
+def get_text(record: Any, *keys: str) -> str:
+    """Return the string at a path of keys in untrusted JSON, or "" if there is no string there."""
+    for key in keys:
+        record = record.get(key) if isinstance(record, dict) else None
+    return record if isinstance(record, str) else ""
+
+
 def strings_in(value: Any) -> Iterator[str]:
     pending = [value]
     while pending:
@@ -4427,50 +4434,65 @@ class Lease:
 
 # JSON lines #######################################################################################
 
-LINE_LIMIT = 64 * MB  # a longer record is passed over
-DOCUMENT_LIMIT = 256 * MB  # of a session that is one record
-NEAR_END = 64 * KB  # how far from a file's end an agent repeats what it wants found
+LINE_LIMIT = 64 * MB  # a longer line is skipped
+DOCUMENT_LIMIT = 256 * MB  # the largest session that is stored as one JSON document
+NEAR_END = 64 * KB  # agents repeat a session's metadata within this distance of the file's end
 if TYPE_CHECKING:
-    Skip = Callable[
-        [bytes, int, int], bool
-    ]  # whether the line between two offsets is of no interest
+    # Given a buffer and the start and end of a line in it, returns a true value to skip that line.
+    Skip = Callable[[bytes, int, int], object]
+    Lines = Iterator[tuple[int, bytes]]  # each line's offset, and the line without its newline
 decode_json = json.JSONDecoder(strict=False).raw_decode
 
 
-def record_at(text: str, start: int) -> Json:
-    """The object that begins there and ends the line; else nothing."""
+def record_at(text: str, start: int = 0) -> Json:
+    """Parse the JSON object that runs from `start` to the end of the text, or return {}."""
     try:
         record, end = decode_json(text, start)
     except (ValueError, RecursionError):
         return {}
-    whole = end + 1 >= len(text) or not text[end:].strip(" \0\r\n")
-    if whole and isinstance(record, dict):
-        return record
-    return {}
+    return record if isinstance(record, dict) and not text[end:].strip(" \0\r\n") else {}
 
 
 def parse_record(line: bytes) -> Json:
-    """A line's record; of a damaged line, the whole record at its end, if it has one."""
+    """Parse a line as a JSON object, or return {} if it is not one.
+
+    Anything before the first brace is ignored, such as a BOM or a run of NUL bytes.
+    """
     text = line.decode(errors="replace")
-    record = record_at(text, 0)
-    if not record and text.find("{") > 0:  # after a BOM or a run of NUL
-        record = record_at(text, text.find("{"))
-    return record
+    return record_at(text, max(text.find("{"), 0))
 
 
 def as_line(record: Json) -> bytes:
-    """As JavaScript writes it: half of a pair, which UTF-8 cannot hold, is escaped."""
+    """Encode a record as compact JSON, without a newline.
+
+    As in JavaScript, a lone surrogate is escaped, because UTF-8 cannot hold it.
+    """
     text = json.dumps(record, separators=(",", ":"), ensure_ascii=False)
     return text.encode(errors="backslashreplace")
 
 
+def as_lines(*records: Json) -> bytes:
+    """Encode records as compact JSON, each followed by a newline."""
+    return b"".join(as_line(record) + b"\n" for record in records)
+
+
 def write_records(path: str, records: Iterable[Json]) -> None:
+    """Atomically write a file with one record on each line, creating its directory."""
     make_private_folder(dirname(path))
-    write_atomic(path, (as_line(record) + b"\n" for record in records))
+    write_atomic(path, map(as_lines, records))
+
+
+def read_lines(path: str, start: int = 0) -> Lines:
+    """Yield each line of a file with its offset, from the offset `start` on."""
+    with JsonLines(path) as lines:
+        yield from lines.forward(start)
 
 
 class JsonLines:
-    """A file with a JSON record on each line. It may be very large, damaged or still growing."""
+    """An open file with a JSON record on each line. It may be very large, damaged or growing.
+
+    Only its first `size` bytes are read. By default that is its size when it was opened.
+    """
 
     def __init__(self, path: str, size: int | None = None) -> None:
         self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -4484,14 +4506,19 @@ class JsonLines:
         os.close(self.descriptor)
 
     def read(self, start: int, end: int) -> bytes:
+        """Return the bytes between two offsets."""
         try:
             return os.pread(self.descriptor, min(end, self.size) - start, start)
         except OSError as error:
-            raise OSError(error.errno, error.strerror, self.path) from None
+            error.filename = self.path
+            raise
 
-    def forward(self, start: int = 0, skip: Skip | None = None) -> Iterator[tuple[int, bytes]]:
-        """Each line with its offset. One that is skipped is never even copied."""
-        step = 4 * KB  # many a caller wants only the first
+    def forward(self, start: int = 0, skip: Skip | None = None) -> Lines:
+        """Yield each line with its offset, from the offset `start` on.
+
+        A line that `skip` rejects is not even copied out of the buffer.
+        """
+        step = 4 * KB  # start small, because many callers want only the first line
         while start < self.size:
             data = self.read(start, start + step)
             at = 0
@@ -4499,11 +4526,11 @@ class JsonLines:
             step = min(step * 4, 256 * KB)
             if stop < 0:  # a long line, or the last
                 end = self.find(b"\n", start + len(data))
-                if end - start <= LINE_LIMIT:
-                    data = self.read(start, end)
-                    if not skip or not skip(data, 0, len(data)):
-                        yield start, data
-                at = end + 1 - start
+                if end - start > LINE_LIMIT:
+                    start = end + 1
+                    continue
+                data = self.read(start, end)
+                stop = end - start
             while stop >= 0:
                 if not skip or not skip(data, at, stop):
                     yield start + at, data[at:stop]
@@ -4511,19 +4538,20 @@ class JsonLines:
                 stop = data.find(b"\n", at)
             start += at
 
-    def records(self, start: int = 0, skip: Skip | None = None) -> Iterator[tuple[int, Json]]:
-        return ((at, parse_record(line)) for at, line in self.forward(start, skip))
+    def records(self, start: int = 0) -> Iterator[tuple[int, Json]]:
+        """Yield each line's offset and record from `start` on. A damaged line's record is {}."""
+        return ((at, parse_record(line)) for at, line in self.forward(start))
 
-    def find(self, mark: bytes, start: int) -> int:
-        """The next offset of one byte, or the file's end."""
+    def find(self, byte: bytes, start: int) -> int:
+        """Return the first offset of a byte from `start` on, or the file's size if it is absent."""
         for at in range(start, self.size, NEAR_END):
-            found = self.read(at, at + NEAR_END).find(mark)
+            found = self.read(at, at + NEAR_END).find(byte)
             if found >= 0:
                 return at + found
         return self.size
 
     def line_start(self, offset: int) -> int:
-        """Where the line that is open at that offset begins."""
+        """Return the offset just after the last newline before `offset`, or 0 if there is none."""
         for end in range(offset, 0, -16 * KB):
             start = max(end - 16 * KB, 0)
             at = self.read(start, end).rfind(b"\n")
@@ -4531,17 +4559,17 @@ class JsonLines:
                 return start + at + 1
         return 0
 
-    def tail_start(self, reach: int) -> int:
-        """Where the lines that cover its last `reach` bytes begin."""
-        return self.line_start(max(self.size - reach, 0))
+    def tail_start(self, length: int) -> int:
+        """Return the offset at which the lines that cover the last `length` bytes begin."""
+        return self.line_start(self.size - length)
 
     def backward(self, end: int | None = None) -> Iterator[bytes]:
-        """Runs of whole lines from the end towards the start."""
+        """Yield blocks of whole lines, from `end` or the end of the file towards its start."""
         end = self.size if end is None else end
         while end > 0:
             start = max(end - NEAR_END, 0)
             data = self.read(start, end)
-            cut = data.find(b"\n", 0, len(data) - 1) + 1 if start else 0
+            cut = data.find(b"\n", 0, -1) + 1 if start else 0
             if start and not cut:  # a long line
                 start = self.line_start(start)
                 data = self.read(start, end) if end - start <= LINE_LIMIT else b""
@@ -4549,47 +4577,58 @@ class JsonLines:
             end = start + cut
 
     def fingerprint(self, offset: int) -> int:
-        """A sum over both ends of the first `offset` bytes."""
-        step = min(offset, 16 * KB, self.size)
-        return zlib.crc32(
-            self.read(min(offset, self.size) - step, offset), zlib.crc32(self.read(0, step))
-        )
+        """Return a checksum of the start and the end of the file's first `offset` bytes."""
+        end = min(offset, self.size)
+        step = min(end, 16 * KB)
+        return zlib.crc32(self.read(0, step) + self.read(end - step, end))
 
     def begins(self, other: JsonLines) -> bool:
-        """Whether the other file is this one, with perhaps more at its end."""
-        spans = ((at, min(at + MB, self.size)) for at in range(0, self.size, MB))
-        return self.size <= other.size and all(self.read(*s) == other.read(*s) for s in spans)
+        """Return whether this file is a prefix of the other file, or equal to it."""
+        return self.size <= other.size and all(
+            other.read(at, at + MB).startswith(self.read(at, at + MB))
+            for at in range(0, self.size, MB)
+        )
 
     @staticmethod
     def of(path: str) -> Iterator[Json]:
+        """Yield the records of a file, skipping damaged lines."""
+        return filter(None, (parse_record(line) for _, line in read_lines(path)))
+
+    @staticmethod
+    def last_records(path: str, word: bytes, blocks: int | None = 4) -> Iterator[Json]:
+        """Yield the records near a file's end whose lines contain a word, the last first.
+
+        It reads at most that many `blocks` of about 64 KB. With None it goes on to the start.
+        """
         with JsonLines(path) as lines:
-            yield from (record for _, record in lines.records() if record)
+            for block in itertools.islice(lines.backward(), blocks):
+                yield from filter(None, map(parse_record, lines.holding(word, block)))
 
     @staticmethod
     def holding(word: bytes, block: bytes) -> Iterator[bytes]:
-        """Those of a run of lines that hold the word, the last first."""
+        """Yield the lines of a block that contain a word, the last first."""
         at = block.rfind(word)
         while at >= 0:
             start = block.rfind(b"\n", 0, at) + 1
             stop = block.find(b"\n", at)
-            yield block[start:stop] if stop >= 0 else block[start:]
+            yield block[start : stop if stop >= 0 else None]
             at = block.rfind(word, 0, start)
 
     @staticmethod
     def last_note(
         blocks: Iterable[bytes], kind: str, parse: Callable[[bytes], Json] = parse_record
     ) -> Json:
-        """The last record of that type in runs of lines. A tool's input may hold the same words."""
+        """Return the last record whose type is `kind` in blocks from `backward`, or {}."""
         word = f'"{kind}"'.encode()
         for block in blocks:
             for record in map(parse, JsonLines.holding(word, block)):
-                if record.get("type") == kind:
+                if record.get("type") == kind:  # a tool's input may contain the same word
                     return record
         return {}
 
     @staticmethod
     def grow_copy(source: str, target: str) -> None:
-        """Make `target` a file of its own like `source`, by appending where that is enough."""
+        """Make `target` a copy of `source` that is not a hard link, by appending if possible."""
         import shutil
 
         make_private_folder(dirname(target))
@@ -4598,9 +4637,8 @@ class JsonLines:
                 if copy.begins(lines):
                     if copy.size < lines.size:
                         with open(target, "ab") as file:
-                            file.writelines(
-                                lines.read(a, a + MB) for a in range(copy.size, lines.size, MB)
-                            )
+                            for at in range(copy.size, lines.size, MB):
+                                file.write(lines.read(at, at + MB))
                             file.flush()
                             os.fsync(file.fileno())
                     return
