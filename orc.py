@@ -24,6 +24,7 @@ Adapters: git, storage and the agents. Only the sections from Agent to Agents na
     User state           hidden sessions, moved directories and other choices of the user
     Approvals            which tasks the user created or approved on this machine
     Journal              transactions, and the records that undo needs
+    Checkouts            planning changes to a git checkout's files, index and branch
     Task store           .orc/: task state, event logs, leases, stop requests
     JSON lines           large files with one record on each line
     Agent                the interface that every agent implements
@@ -3185,33 +3186,44 @@ class Reset(Record):
 
 
 def data_folder() -> str:
+    """Return the directory of the user's approvals, backups and other lasting state."""
     return user_folder("XDG_DATA_HOME", "~/.local/share")
 
 
+def write_state(path: str, value: Any, durable: bool = True) -> None:
+    """Atomically replace a JSON file whose writers hold a lock.
+
+    The temporary name is fixed, so the next writer reuses any file that a killed one has left.
+    """
+    with replacing(path, ".new") as temporary:
+        write_file(temporary, json.dumps(value, indent=1).encode(), durable=durable)
+
+
 class UserState:
-    """What the user told orc about sessions in any project: hidden rows, moved folders."""
+    """The user's choices in all projects, such as hidden sessions and moved directories.
+
+    They are stored in `marks.json`, as named tables that map a key to a string.
+    """
 
     VERSION = 1
 
     @classmethod
     def read(cls) -> Json:
+        """Return all tables by name. Refuse a file that a newer release has written."""
         path = f"{data_folder()}/marks.json"
-        marks = read_json(path) if exists(path) else {}
-        if marks.get("version", cls.VERSION) != cls.VERSION:
+        state = read_json(path) if exists(path) else {}
+        if state.setdefault("version", cls.VERSION) != cls.VERSION:
             raise OrcError(f"{path} has a newer format than this orc. Upgrade orc.")
-        return marks
+        return state
 
     @classmethod
     def table(cls, name: str) -> Json:
+        """Return one table, which is empty if it was never written."""
         return get_typed(cls.read(), name, dict)
 
     @classmethod
-    def forgotten_ids(cls) -> set[str]:
-        """Return the forgotten sessions' ids, also shortened as in some agents' file names."""
-        return {name[:length] for name in cls.table("forgotten") for length in (8, None)}
-
-    @classmethod
     def set(cls, table: str, key: str, value: str | None) -> None:
+        """Set one key of a table, or remove it if `value` is None. Write only if it changes."""
         if cls.table(table).get(key) != value:
             cls.update(table, {key: value})
 
@@ -3220,11 +3232,27 @@ class UserState:
         """Set several keys of a table. A value of None removes its key."""
         make_private_folder(data_folder())
         with locked(f"{data_folder()}/marks.lock"):
-            marks = {"version": cls.VERSION, **cls.read()}
-            entries = {**get_typed(marks, table, dict), **values}
-            marks[table] = {name: entry for name, entry in entries.items() if entry is not None}
-            with replacing(f"{data_folder()}/marks.json", ".new") as temporary:
-                write_file(temporary, json.dumps(marks, indent=1).encode())
+            entries = cls.table(table) | values
+            entries = {key: value for key, value in entries.items() if value is not None}
+            write_state(f"{data_folder()}/marks.json", {**cls.read(), table: entries})
+
+
+def with_short_ids(ids: Iterable[str]) -> set[str]:
+    """Return session ids with their first eight characters, since some file names have no more."""
+    return {name[:length] for name in ids for length in (8, None)}
+
+
+def relative_within(path: str, root: str) -> str:
+    """Return a path relative to `root` if it is inside it, and otherwise unchanged."""
+    return relpath(path, root) if is_within(path, root) else path
+
+
+def size_of(path: str) -> int:
+    """Return a file's size, or -1 if it cannot be found."""
+    try:
+        return getsize(path)
+    except OSError:
+        return -1
 
 
 # Approvals ########################################################################################
@@ -3341,151 +3369,216 @@ class Approval:
 
 
 class TransactionHooks:
-    """What a change has to know of the programs around it."""
+    """What a transaction needs from the agents, which are defined further down."""
 
     def in_use(self) -> dict[str, str]:
-        """Each folder and file that a running agent uses, with that agent in words."""
+        """Map each directory and file that a running agent uses to a description of that agent."""
         raise NotImplementedError
 
     def carry_out(self, words: list[str]) -> Json:
-        """A step that only an agent's own program can take. Gives facts for the entry.
+        """Run a step that needs an agent's own program, and return fields to add to the entry.
 
-        It can be repeated.
+        The step must be safe to repeat.
         """
         raise NotImplementedError
 
 
+def make_parents(source: str, target: str) -> None:
+    """Create the directories above `target`, copying the modes of like-named ones above `source`.
+
+    So a file from a private directory never lands in a more open copy of it.
+    """
+    model = dirname(source)
+    parent = dirname(target)
+    if not isdir(parent):
+        make_parents(model, parent)
+        mode = os.stat(model).st_mode if basename(model) == basename(parent) else 0o777
+        os.makedirs(parent, mode & 0o777 | 0o700, exist_ok=True)
+
+
+def move_path(source: str, target: str) -> None:
+    """Rename a file or directory, creating the directories above its new name."""
+    make_parents(source, target)
+    os.replace(source, target)
+
+
+def file_signature(path: str) -> list[int]:
+    """Return a file's inode, size and modification time; [] for a directory or a missing file."""
+    with suppress(OSError):
+        if not is_real_folder(path):
+            return list(file_stamp(os.lstat(path))[:CHANGED])
+    return []
+
+
+class Swap(Record):
+    """A step of a transaction that replaces, creates or removes one path, by renames alone.
+
+    Both directions can be repeated after a crash. The field names are stored in the journal.
+    """
+
+    PATHS = ("path", "old", "new", "top")
+
+    path: str
+    old: str  # where the present content is moved to
+    new: str  # where the new content waits; empty for a removal
+    top: str  # for a file of a checkout, that checkout
+    name: str  # of the old content, in the entry's directory
+    made: Any  # the size and modification time of the new content, if it is a file
+    was: Any = None  # the `file_signature` of the old content
+
+    @property
+    def is_done(self) -> bool:
+        return not lexists(self.new) if self.new else lexists(self.old)
+
+    def apply(self) -> None:
+        """Move the old content away and the new content in, unless that has been done."""
+        path, old, new = self.path, self.old, self.new
+        if self.is_done:
+            return
+        if new and self.top and is_real_folder(path):  # earlier swaps have removed all its files
+            for directory, _, _ in os.walk(path, topdown=False):
+                os.rmdir(directory)
+        if isfile(path) and isfile(new):  # link it, so that a reader never finds it missing
+            make_parents(path, old)
+            remove_file(old)
+            with suppress(OSError):
+                os.link(path, old, follow_symlinks=False)
+        if lexists(path) and not lexists(old):
+            move_path(path, old)
+        if new:
+            move_path(new, path)
+            remove_file(new)  # a rename does nothing between two names of one file
+
+    def revert(self, in_use: dict[str, str]) -> None:
+        """Move the new content out again and the old content back, however far `apply` got."""
+        if self.new:
+            if self.is_done and lexists(self.path):
+                move_path(self.path, self.new)
+            self.prune(in_use)  # its directory may have been created before the content moved in
+        if lexists(self.old) and not lexists(self.path):
+            move_path(self.old, self.path)
+
+    def prune(self, in_use: dict[str, str]) -> None:
+        """Remove the empty directories between the path and `top`, unless an agent uses them."""
+        directory = dirname(self.path)
+        with suppress(OSError):
+            while 0 < len(self.top) < len(directory) and directory not in in_use:
+                os.rmdir(directory)
+                directory = dirname(directory)
+
+
 class JournalEntry:
-    """A folder of what one change replaced, and its facts."""
+    """The record of one transaction: `entry.json`, in a directory with all that it replaced."""
 
     def __init__(self, journal: Journal, name: str, facts: Json) -> None:
         self.journal = journal
         self.name = name  # the time at which it began, in nanoseconds
-        self.facts = facts
+        self.id = f"u{zlib.crc32(name.encode()):08x}"[:7]  # as the user names it
+        self.facts = facts  # the content of `entry.json`
+        self.operation = get_typed(facts, "operation", str)
+        self.subject = get_typed(facts, "id", str)  # the task or session that it changed
         self.folder = f"{journal.folder}/undo/{name}"
-
-    @property
-    def id(self) -> str:
-        return f"u{zlib.crc32(self.name.encode()):08x}"[:7]
-
-    @property
-    def operation(self) -> str:
-        return get_typed(self.facts, "operation", str)
-
-    @property
-    def subject(self) -> str:
-        return get_typed(self.facts, "id", str)
+        self.path = f"{self.folder}/entry.json"
 
     def commit(self, key: str) -> str:
+        """Return the commit hash stored under `key`, or "" if there is no valid one."""
         with suppress(ValueError):
             return Validators.commit(self.facts.get(key))
         return ""
 
     def steps(self, kind: str) -> list[Any]:
+        """Return the stored list of `swaps`, `refs`, `marks`, `calls` or `dropped` files."""
         return get_typed(self.facts, kind, list)
 
     def absolute(self, path: str) -> str:
-        """Paths inside the project are stored relative to it, since it may be moved."""
+        """Resolve a stored path. Those inside the project are relative, so that it can move."""
         return path and normpath(os.path.join(self.journal.root, path))
+
+    def swaps(self) -> list[Swap]:
+        """Return the steps that replace files, in order, with absolute paths."""
+        return [
+            Swap(**step | {key: self.absolute(step[key]) for key in Swap.PATHS})
+            for step in self.steps("swaps")
+        ]
+
+    def saved_files(self) -> dict[str, str]:
+        """Map each path that was changed to where its earlier content, if it had any, is saved."""
+        return {swap.path: f"{self.folder}/{swap.name}" for swap in self.swaps()}
 
 
 class Transaction(JournalEntry):
-    """A change that is whole, or did not happen.
+    """A change to files, git refs and user state that happens completely or not at all.
 
-    It is built beside what it replaces, while a note in `changing/` says that it has begun. Its
-    plan is then written, and from there on it has only steps that can be repeated: refs, marks, an
-    agent's own program, and renames. The plan becomes the entry once they are done. Whoever finds
-    a note whose writer is gone carries out its plan, or with none, throws away what was built.
+    First a note in `changing/` says that it has begun, and the new content is built beside the old.
+    Then its plan is written. Every step of the plan can be repeated, and when all are done the plan
+    becomes the journal entry. If orc dies, the next command finds the note. It finishes the plan,
+    or if there is none, deletes what was built.
     """
 
     def __init__(self, journal: Journal, name: str, facts: Json) -> None:
         super().__init__(journal, name, facts)
         self.note = f"{journal.folder}/changing/{name}"
-        self.scraps: list[str] = list(strings_in(peek_json(self.note).get("scraps")))
+        self.plan = f"{self.folder}/plan.json"
+        self.temporary_paths = get_typed(peek_json(self.note), "scraps", list)
         self.expected: dict[str, Stamp | None] = {}
-        self.numbers = itertools.count()
-        self.used: dict[str, str] = {}
+        self.counter = itertools.count()
+        self.in_use: dict[str, str] = {}
 
     def relative(self, path: str) -> str:
-        if path and is_within(path, self.journal.root):
-            return relpath(path, self.journal.root)
-        return path
+        """Return a path as the entry stores it: relative to the project, if it is inside."""
+        return relative_within(path, self.journal.root)
 
-    def write_note(self, *scraps: str) -> None:
-        """Before anything is made outside its folder: its path, so that it can be cleared away."""
-        self.scraps += scraps
-        facts = {"operation": self.operation, "id": self.subject, "scraps": self.scraps}
+    def write_note(self, *paths: str) -> None:
+        """Write the note that marks this transaction as unfinished, adding paths to clean up.
+
+        Call this before creating anything temporary outside the entry's directory.
+        """
+        self.temporary_paths += paths
+        note = {"operation": self.operation, "id": self.subject, "scraps": self.temporary_paths}
         make_private_folder(dirname(self.note))
-        with replacing(self.note, ".new") as temporary:
-            write_file(temporary, json.dumps(facts).encode())
+        write_state(self.note, note)
 
-    @staticmethod
-    def can_rename(one: str, other: str) -> bool:
-        """Between two folders. Linux names two mounts of one disk before it misses the file."""
-        try:
-            os.rename(f"{one}/.orc-none", f"{other}/.orc-none")
-        except OSError as error:
-            if error.errno == errno.EXDEV:
-                return False
-        return os.stat(one).st_dev == os.stat(other).st_dev
-
-    def room_for(self, path: str) -> str:
-        """A folder of its own from which a rename reaches that path."""
+    def staging_directory(self, path: str) -> str:
+        """Return a directory of this transaction from which a rename can reach `path`."""
         near = dirname(path)
         while not isdir(near):
             near = dirname(near)
-        if self.can_rename(self.folder, near):
-            return self.folder
-        room = f"{near}/.orc-{self.name}"
-        if room not in self.scraps:
-            self.write_note(room)
-            make_private_folder(room)
-        return room
+        try:  # Linux refuses a rename between two mounts before it looks for the file
+            os.rename(f"{self.folder}/.orc-none", f"{near}/.orc-none")
+        except OSError as error:
+            if error.errno != errno.EXDEV and os.stat(self.folder).st_dev == os.stat(near).st_dev:
+                return self.folder
+        staging = f"{near}/.orc-{self.name}"
+        if staging not in self.temporary_paths:
+            self.write_note(staging)
+            make_private_folder(staging)
+        return staging
 
     def spare(self, path: str) -> str:
-        """An unused name at which to build what is to be at that path."""
-        folder = f"{self.room_for(path)}/new"
-        make_private_folder(folder)
-        return f"{folder}/{next(self.numbers)}"
+        """Return an unused name on a path's file system, at which to build its new content."""
+        directory = f"{self.staging_directory(path)}/new"
+        make_private_folder(directory)
+        return f"{directory}/{next(self.counter)}"
 
     def put(self, path: str, new: str, saved_as: str = "", top: str = "") -> None:
-        """`new` is to take the place of what is at `path`; with none, that just goes.
+        """Plan to move `new` to `path`, or to remove `path` if `new` is empty.
 
-        What is replaced is saved in the entry. Folders that this empties go too, up to a `top`.
+        The old content is saved in the entry, named `saved_as` if that is given. For a file
+        of a checkout, `top` is that checkout, and directories that become empty are removed too.
         """
-        if not new and not lexists(path):
-            return
-        name = saved_as or f"old/{next(self.numbers)}"
-        old = f"{self.room_for(f'{top}/.' if top else path)}/{name}"
-        paths = {"path": path, "old": old, "new": new, "top": top}
-        swap = {key: self.relative(value) for key, value in paths.items()}
-        made = isfile(new) and (stamp_of(new) or ())[SIZE:CHANGED]
-        was = self.sign_of(path)
-        self.facts["swaps"].append({**swap, "name": name, "made": made, "was": was})
-
-    @staticmethod
-    def sign_of(path: str) -> list[int]:
-        """What tells whether a file was edited. Empty for a folder, and for nothing."""
-        with suppress(OSError):
-            if not is_real_folder(path):
-                return list(file_stamp(os.lstat(path))[:CHANGED])
-        return []
-
-    def edited_since(self) -> list[str]:
-        """The files that it has yet to replace, and that are no longer those that it meant."""
-        return [
-            path
-            for step, (path, old, new, top) in zip(self.steps("swaps"), self.swaps())
-            if (top or path.endswith("/index"))
-            and (lexists(new) if new else not lexists(old))
-            and self.sign_of(path) not in ([], step.get("was"))
-        ]
+        if new or lexists(path):
+            name = saved_as or f"old/{next(self.counter)}"
+            old = f"{self.staging_directory(f'{top}/.' if top else path)}/{name}"
+            made = isfile(new) and file_signature(new)[SIZE:]
+            paths = zip(Swap.PATHS, map(self.relative, (path, old, new, top)))
+            self.facts["swaps"].append(dict(paths, name=name, made=made, was=file_signature(path)))
 
     def remove(self, path: str, saved_as: str = "") -> None:
+        """Plan to move a file or directory into the entry, if it exists."""
         self.put(path, "", saved_as)
 
     def write(self, path: str, data: bytes | Iterable[bytes], saved_as: str = "") -> str:
-        """A file that is replaced hands on its mode. Gives the place where the new one waits."""
+        """Plan to create or replace a file, keeping its mode. Return where the new file waits."""
         new = self.spare(path)
         write_file(new, data)
         if isfile(path):
@@ -3494,602 +3587,509 @@ class Transaction(JournalEntry):
         return new
 
     def link(self, path: str, source: str) -> None:
-        """A second name for a file, where the disk allows one."""
+        """Plan to make `path` a hard link to `source`, or to remove it if no link is possible."""
         new = self.spare(path)
-        try:
+        with suppress(OSError):
             os.link(source, new)
-        except OSError as error:
-            if error.errno == errno.ENOSPC:
-                raise
-            new = ""
-        self.put(path, new)
+        self.put(path, new if exists(new) else "")
 
     def bring(self, path: str, source: str) -> str:
-        """A file or folder of an earlier entry, as it is. Gives the place where it waits."""
+        """Plan to put a saved file or directory at `path`. Return where it waits until then.
+
+        A directory is moved if a rename can reach. Anything else is copied, with modes and times.
+        """
         import shutil
 
-        if self.room_for(path) != self.room_for(source) or not is_real_folder(source):
-            original = source
-            source = self.spare(path)
-            if is_real_folder(original):
-                shutil.copytree(original, source, symlinks=True, copy_function=copy_file)
-            else:
-                shutil.copy2(original, source, follow_symlinks=False)
-        self.put(path, source)
-        return source
+        new = source
+        if not is_real_folder(source):
+            new = shutil.copy2(source, self.spare(path), follow_symlinks=False)
+        elif self.staging_directory(path) != self.staging_directory(source):
+            new = shutil.copytree(source, self.spare(path), symlinks=True, copy_function=copy_file)
+        self.put(path, new)
+        return new
 
     def waiting(self, path: str) -> str:
-        """Where what is to be at that path waits; empty if the change leaves it alone."""
-        return next((new for place, _, new, _ in self.swaps() if place == path), "")
+        """Return where the new content for `path` waits, or "" if none is planned."""
+        return next((swap.new for swap in self.swaps() if swap.path == path), "")
 
     def expect(self, path: str, stamp: Stamp | None) -> None:
-        """It is called off if that file has changed by the time that all is built."""
+        """Cancel the transaction if the file no longer has this stamp when everything is built."""
         self.expected[path] = stamp
 
     def ref(self, folder: str, name: str, old: str | None, new: str | None) -> None:
+        """Plan to move a git ref from `old` to `new`. None stands for a ref that does not exist."""
         if old != new:
             self.facts["refs"].append([self.relative(folder), name, old, new])
 
     def hold(self, folder: str, *objects: str | None) -> None:
-        """Keep them from `git gc` for as long as the entry lasts."""
+        """Plan refs that protect git objects from `git gc` until the entry expires."""
         for each in filter(None, objects):
             self.ref(folder, f"refs/orc/undo/{self.name}/{each}", None, each)
 
     def mark(self, table: str, key: str, value: str | None) -> None:
+        """Plan to set a key in a table of `UserState`, or to remove it if `value` is None."""
         self.facts["marks"].append([table, key, UserState.table(table).get(key), value])
 
-    def call(self, *words: str) -> None:
-        self.facts["calls"].append(words)
-
-    def scratch_worktree(self, repo: Repo, commit: str, near: str = "") -> Repo:
-        """An empty worktree at that commit. Git's record of it goes with what was built."""
-        name = f"orc-{self.name}-{next(self.numbers)}"
-        self.write_note(f"{repo.private}/worktrees/{name}")
-        path = f"{self.spare(near or self.note)}/{name}"
-        repo.add_worktree(path, "--no-checkout", "--detach", commit)
-        return Repo(path)
-
-    def check_out(self, repo: Repo, old: str, new: str, exact: Sequence[str] = ()) -> None:
-        """Take a checkout's files from one tree to another. `repo` has a throw-away index of `old`.
-
-        Where a folder of `exact` has a file's own bytes, those are taken, and not git's.
-        """
-        import shutil
-
-        top = repo.folder
-        folder = self.spare(f"{top}/.")
-        os.mkdir(folder)
-        builder = Repo(folder, **repo.env, GIT_DIR=repo.private, GIT_WORK_TREE=folder)
-        builder.git("read-tree", "--no-recurse-submodules", "-m", "-u", old, new)
-        changes = sorted(repo.changes(old, new), key=lambda change: change[0] != "D")
-        copied = []
-        for letter, name in changes:
-            path = f"{top}/{name}"
-            built = f"{folder}/{name}"
-            saved = next(filter(lexists, (f"{each}/{name}" for each in exact)), None)
-            if letter == "D":
-                built = ""
-                if is_real_folder(path):  # a submodule, which git leaves too
-                    continue
-            elif saved and not is_real_folder(saved) and not is_real_folder(built):
-                os.makedirs(dirname(built), exist_ok=True)
-                for each in folders_above(name):
-                    shutil.copymode(saved.removesuffix(name) + each, f"{folder}/{each}")
-                remove_file(built)
-                shutil.copy2(saved, built, follow_symlinks=False)
-                os.utime(built, follow_symlinks=False)  # or `make` would miss it
-                copied.append(name)
-            elif not lexists(built) or (is_real_folder(built) and isdir(path)):
-                continue  # outside a sparse checkout, or a submodule
-            elif letter == "M" and not islink(built) and isfile(path):
-                mode = os.stat(path).st_mode & 0o666
-                os.chmod(built, mode | (mode >> 2 & os.stat(built).st_mode & 0o111))
-            self.put(path, built, f"files/{name}", top)
-        if copied:  # with other line ends it has another size, which git would take for an edit
-            builder.run("update-index", "-z", "--stdin", stdin="\0".join(copied))
-        if any(basename(name) == ".gitignore" for _, name in changes):
-            self.remember_ignored(repo, new)
-
-    def reset(self, reset: Reset, exact: Sequence[str] = ()) -> None:
-        """The index and the branch stay."""
-        with reset.repo.staged(reset.commit) as staged:
-            if staged.git("write-tree") != reset.present:
-                raise OrcError("files changed meanwhile, so nothing was done. Try again.", "busy")
-            self.check_out(staged, reset.present, reset.goal, exact)
-
-    def tie(self, worktree: str, record: str, pointed_at: str) -> None:
-        """Make a worktree and git's record of it name each other, unless they do already."""
-        if pointed_at != f"{worktree}/.git":
-            os.chmod(self.write(f"{worktree}/.git", os.fsencode(f"gitdir: {record}\n")), 0o644)
-            os.chmod(self.write(f"{record}/gitdir", os.fsencode(f"{worktree}/.git\n")), 0o644)
-
-    def reverse(self, entry: JournalEntry) -> None:
-        """Take back another change's steps, whatever has become of what they made."""
-        swaps = {
-            entry.absolute(swap["path"]): f"{entry.folder}/{swap['name']}"
-            for swap in entry.steps("swaps")
-        }
-        for path, saved in reversed(swaps.items()):
-            if swaps.keys() & folders_above(path):
-                continue  # it goes with its folder
-            if lexists(saved):
-                self.bring(path, saved)
-            else:
-                self.remove(path)
-        for folder, name, old, _ in entry.steps("refs"):
-            if not name.startswith("refs/orc/undo/"):
-                now = Repo(entry.absolute(folder)).objects([name])[name]
-                self.hold(entry.absolute(folder), now)
-                self.ref(entry.absolute(folder), name, now, old)
-        for table, key, old, _ in entry.steps("marks"):
-            if table != "projects":
-                self.mark(table, key, old)
-
-    def remember_ignored(self, repo: Repo, tree: str) -> None:
-        """Files that stay because they are ignored, and that tree's rules no longer ignore."""
-        names = repo.ignored()
-        still = repo.ignored_under(repo.entries(tree), names)
-        left = [name.rstrip("/") for name in names if name not in still]
-        path = f"{repo.private}/orc-left.json"
-        if left:
-            known = strings_in(peek_json(path).get("names"))
-            self.write(path, json.dumps({"version": 1, "names": sorted({*known, *left})}).encode())
-
-    def adopt_index(self, repo: Repo) -> None:
-        """Its throw-away index is to become the checkout's own."""
-        path = f"{repo.private}/index"
-        if exists(f"{path}.lock"):
-            raise OrcError(f"git is at work there, or has left {path}.lock behind")
-        self.bring(path, repo.env["GIT_INDEX_FILE"])
-
-    def move_head(self, repo: Repo, checkpoint: str) -> None:
-        """Put a checkout's branch, index and unfinished merge back to those of a checkpoint."""
-        _, head, *merging = repo.git("rev-list", "--parents", "-1", checkpoint).split()
-        self.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
-        with repo.spare_index() as spare:
-            spare.git("reset", "--quiet", checkpoint if merging else head, "--", ":/")
-            self.adopt_index(spare)
-        for name in ("MERGE_MSG", "MERGE_MODE", "AUTO_MERGE"):
-            self.remove(f"{repo.private}/{name}")
-        if merging:
-            self.write(f"{repo.private}/MERGE_HEAD", f"{merging[0]}\n".encode())
-        else:
-            self.remove(f"{repo.private}/MERGE_HEAD")
-
-    def move_branch(
-        self, root: Repo, branch: str, old: str, new: str, exact: Sequence[str] = ()
-    ) -> None:
-        """With the files of the checkout that has it, unless changes there are in the way."""
-        root.refuse_if_rewriting(branch)
-        top = root.checkout_of(branch)
-        self.ref(top or root.folder, f"refs/heads/{branch}", old, new)
-        if not top:
-            return
-        repo = Repo(top)
-        if repo.unfinished_operation():
-            raise OrcError(f"a {repo.unfinished_operation()} is under way in {top}")
-        self.expect(f"{repo.private}/index", stamp_of(f"{repo.private}/index"))
-        changes = repo.changes(old, new)
-        # A file that the move deletes is not in the way of a new one.
-        held = {name: "" for letter, name in changes if letter == "D"}
-        names = [name for _, name in changes]
-        with repo.spare_index() as spare:
-            only = [f":(literal){name}" for name in names] if len(names) < 200 else []
-            status = spare.names("status", "--porcelain", "--no-renames", "-uno", "--", *only)
-            edited = {line[3:] for line in status}
-            obstacles = {name for name in names if name in edited and repo.has_file(name)}
-            obstacles |= {
-                repo.in_the_way(name, held) or "" for letter, name in changes if letter == "A"
-            }
-            refusal = ", ".join(sorted(obstacles - {""}))
-            refusal = refusal or ", ".join(
-                line[3:] for line in status if line[0] != " " and line[3:] in names
-            )
-            if refusal:
-                raise OrcError(f"your own changes in {top} are in the way ({refusal})")
-            self.check_out(spare, old, new, exact)
-            self.adopt_index(spare)
-
-    def swaps(self) -> list[tuple[str, str, str, str]]:
-        """Each one's path, where the old is saved, where the new waits, and its top."""
-        return [
-            (
-                self.absolute(s["path"]),
-                self.absolute(s["old"]),
-                self.absolute(s["new"]),
-                self.absolute(s["top"]),
-            )
-            for s in self.steps("swaps")
-        ]
+    def call(self, *argv: str) -> None:
+        """Plan a step for an agent's own program. The first argument is the agent's name."""
+        self.facts["calls"].append(argv)
 
     def has_swapped(self) -> bool:
-        return any(not lexists(new) if new else lexists(old) for _, old, new, _ in self.swaps())
+        """Return whether any file has been replaced yet."""
+        return any(swap.is_done for swap in self.swaps())
 
     @staticmethod
-    def refuse_if_used(paths: Iterable[str], used: dict[str, str]) -> None:
-        real = {os.path.join(real_path(dirname(p)), basename(p)) for p in paths}
-        for each, who in used.items():
-            for path in real.intersection([each, *folders_above(each)]):
+    def refuse_if_used(paths: Iterable[str], in_use: dict[str, str]) -> None:
+        """Raise if a running agent uses one of the paths, or anything below one."""
+        real = {os.path.join(real_path(dirname(path)), basename(path)) for path in paths}
+        for used, agent in in_use.items():
+            for path in real & {used, *folders_above(used)}:
                 raise OrcError(
-                    f"{who} is using {path}, so nothing was changed. Leave it first.", "busy"
+                    f"{agent} is using {path}, so nothing was changed. Leave it first.", "busy"
                 )
 
     def move_refs(self, forward: bool) -> None:
-        """Going back, a ref that is not where this change put it is left alone."""
-        for folder in dict.fromkeys(step[0] for step in self.steps("refs")):
-            repo = Repo(self.absolute(folder))
-            own = {
-                name: (old, new) for place, name, old, new in self.steps("refs") if place == folder
-            }
-            now = repo.objects([*own, *filter(None, itertools.chain(*own.values()))])
-            lines = []
-            for name, ends in own.items():
-                old, new = ends if forward else reversed(ends)
-                if now[name] == new or (new and not now[new]) or (now[name] != old and not forward):
+        """Move the planned git refs to their new values, or back to their old ones.
+
+        A ref that someone else has moved is an error going forward, and is left alone going back.
+        """
+        planned: dict[str, Json] = collections.defaultdict(dict)
+        for directory, name, *ends in self.steps("refs"):
+            planned[directory][name] = ends if forward else ends[::-1]
+        for directory, moves in planned.items():
+            repo = Repo(self.absolute(directory))
+            now = repo.objects([*moves, *(new for _, new in moves.values() if new)])
+            commands = ""
+            for name, (old, new) in moves.items():
+                if now[name] == new or (new and not now[new]):  # done, or the commit is gone
                     continue
-                if now[name] != old:
+                if now[name] == old:  # an empty value stands for a ref that does not exist
+                    commands += f'update {name} "{new or ""}" "{old or ""}"\n'
+                elif forward:
                     raise OrcError(f"{name} has moved meanwhile, so nothing was changed.", "busy")
-                if not new:
-                    lines.append(f"delete {name} {old}\n")
-                else:
-                    lines.append(f"update {name} {new} {old or '0' * len(new)}\n")
-            if lines:
+            if commands:
                 reason = f"orc {self.operation} {self.subject}"
-                repo.git("update-ref", "-m", reason, "--stdin", stdin="".join(lines))
+                repo.git("update-ref", "-m", reason, "--stdin", stdin=commands)
 
     def clear_git_locks(self) -> None:
-        """Those that a git of ours left when it was killed. One that is at work lets go in time."""
-        paths = set()
-        for folder, name, _, _ in self.steps("refs"):
-            private = Repo(self.absolute(folder)).private
-            common = Repo(self.absolute(folder)).common
-            paths |= {f"{common}/{name}", f"{private}/HEAD", f"{common}/packed-refs"}
-            paths.add(f"{common}/reftable/tables.list")
-        began = int(self.name) - 2 * 10**9
-        stamps = {f"{path}.lock": stamp_of(f"{path}.lock") for path in paths}
-        left = {path: stamp for path, stamp in stamps.items() if stamp and stamp[MODIFIED] > began}
-        if not wait_until(lambda: all(stamp_of(path) != left[path] for path in left), 0.5):
-            for path in left:
-                if stamp_of(path) == left[path]:
-                    remove_file(path)
-                    if path.endswith("/packed-refs.lock"):
-                        remove_file(path.removesuffix("lock") + "new")
+        """Delete the lock files that git left if it was killed while moving the planned refs.
 
-    def prune(self, path: str, top: str) -> None:
-        """The folders above a path that are empty now, up to the top."""
-        folder = dirname(path)
-        with suppress(OSError):
-            while top and len(folder) > len(top) and folder not in self.used:
-                os.rmdir(folder)
-                folder = dirname(folder)
+        A lock is spared if it is older than the transaction, or changes within half a second.
+        """
+        stamps = {}
+        for directory, name, *_ in self.steps("refs"):
+            repo = Repo(self.absolute(directory))
+            shared = (f"{repo.common}/{n}" for n in (name, "packed-refs", "reftable/tables.list"))
+            for path in (f"{repo.private}/HEAD", *shared):
+                stamp = stamp_of(f"{path}.lock")
+                if stamp and stamp[MODIFIED] > int(self.name) - 2e9:
+                    stamps[path] = stamp
 
-    @classmethod
-    def make_way(cls, source: str, target: str) -> None:
-        """The folders above the target. One that the source has too is no more open than there."""
-        model = dirname(source)
-        folder = dirname(target)
-        if not isdir(folder):
-            cls.make_way(model, folder)
-            mode = 0o777
-            if basename(model) == basename(folder):
-                mode = os.stat(model).st_mode | 0o700
-            os.makedirs(folder, mode & 0o777, exist_ok=True)
+        def unchanged() -> list[str]:
+            return [path for path in stamps if stamp_of(f"{path}.lock") == stamps[path]]
 
-    @classmethod
-    def rename(cls, source: str, target: str) -> None:
-        cls.make_way(source, target)
-        os.replace(source, target)
-
-    def swap(self, path: str, old: str, new: str, top: str) -> None:
-        if not new:
-            if lexists(path) and not lexists(old):
-                self.rename(path, old)
-            self.prune(path, top)
-            return
-        if not lexists(new):
-            return
-        if top and is_real_folder(path):  # only empty folders are left of it
-            for folder, _, _ in os.walk(path, topdown=False):
-                os.rmdir(folder)
-        if isfile(path) and isfile(new):  # a reader must never find it absent
-            self.make_way(path, old)
-            remove_file(old)
-            with suppress(OSError):
-                os.link(path, old, follow_symlinks=False)
-        if lexists(path) and not lexists(old):
-            self.rename(path, old)
-        self.rename(new, path)
-        remove_file(new)  # a rename does nothing between two names of one file
-
-    def unswap(self, path: str, old: str, new: str, top: str) -> None:
-        if new and not lexists(new) and lexists(path):
-            self.rename(path, new)
-        if new:  # its folder may have been made, though it had not moved in yet
-            self.prune(path, top)
-        if lexists(old) and not lexists(path):
-            self.rename(old, path)
-
-    def write_plan(self) -> None:
-        with replacing(f"{self.folder}/plan.json", ".new") as temporary:
-            write_file(temporary, json.dumps(self.facts, indent=1).encode())
+        wait_until(lambda: not unchanged(), 0.5)
+        for path in unchanged():
+            remove_file(f"{path}.lock")
+            if path.endswith("/packed-refs"):
+                remove_file(f"{path}.new")
 
     def finish(self) -> None:
-        """What can still fail comes first. After it there are only renames."""
-        self.used = self.journal.clients.in_use()
+        """Run the remaining steps of the plan, and turn it into the journal entry.
+
+        The steps that are likely to fail come before the first file is replaced.
+        """
+        self.in_use = self.journal.hooks.in_use()
         if not self.has_swapped():
-            self.refuse_if_used((path for path, *_ in self.swaps()), self.used)
+            self.refuse_if_used(self.saved_files(), self.in_use)
             self.move_refs(forward=True)
-            for table, key, _, value in self.steps("marks"):
-                UserState.set(table, key, value)
+            for table, key, _, new in self.steps("marks"):
+                UserState.set(table, key, new)
         for swap in self.swaps():
-            self.swap(*swap)
-        for words in self.steps("calls"):
-            self.facts.update(self.journal.clients.carry_out(list(words)))
-            self.write_plan()
-        os.rename(f"{self.folder}/plan.json", f"{self.folder}/entry.json")
+            swap.apply()
+            if not swap.new:
+                swap.prune(self.in_use)
+        for argv in self.steps("calls"):
+            self.facts |= self.journal.hooks.carry_out(list(argv))
+            write_state(self.plan, self.facts)
+        os.rename(self.plan, self.path)
 
     def roll_back(self) -> None:
+        """Revert the steps that have run, and delete the plan."""
         for swap in reversed(self.swaps()):
-            self.unswap(*swap)
-        for table, key, value, _ in reversed(self.steps("marks")):
-            UserState.set(table, key, value)
+            swap.revert(self.in_use)
+        for table, key, old, _ in reversed(self.steps("marks")):
+            UserState.set(table, key, old)
         self.clear_git_locks()
         self.move_refs(forward=False)
-        os.unlink(f"{self.folder}/plan.json")
+        os.unlink(self.plan)
 
-    def clear_away(self, keep: bool) -> None:
-        """What is left once it is done or called off. With `keep`, its folder stays."""
-        for scrap in self.scraps:
-            if self.name not in basename(scrap):  # a number that it had taken
+    def clean_up(self, keep: bool = False) -> None:
+        """Delete the temporary files and the note, once the transaction is finished or cancelled.
+
+        The directory of a cancelled one is deleted too, unless `keep` is set.
+        """
+        is_finished = exists(self.path)
+        keep |= is_finished
+        for path in self.temporary_paths:
+            if self.name not in basename(path):  # the directory that reserves a task's number
                 with suppress(OSError):
-                    os.rmdir(scrap)
+                    os.rmdir(path)
                 continue
-            if keep and basename(scrap).startswith(".orc-") and isdir(scrap):
-                remove_tree(f"{scrap}/new")
-                move_over(scrap, self.folder)
-            remove_tree(scrap)
-        if exists(f"{self.folder}/entry.json"):
+            if keep and basename(path).startswith(".orc-") and isdir(path):
+                remove_tree(f"{path}/new")
+                move_over(path, self.folder)
+            remove_tree(path)
+        if is_finished:
             for name in ("new", *self.steps("dropped")):
                 remove_tree(f"{self.folder}/{name}")
         elif not keep:
             remove_tree(self.folder)
-        remove_file(f"{self.note}.new")
         remove_file(self.note)
 
-    def __enter__(self) -> Transaction:
+    def run(self) -> None:
+        """Write the plan and run it. If a step fails, roll back and raise that step's error."""
+        for path, stamp in self.expected.items():
+            if (stamp_of(path) or ())[:CHANGED] != (stamp or ())[:CHANGED]:
+                raise OrcError(
+                    f"something wrote to {path} meanwhile, so nothing was changed.", "busy"
+                )
+        write_state(self.plan, self.facts)
         try:
-            self.write_note()
-            make_private_folder(self.folder)
-        except BaseException:
-            self.call_off()
-            raise
-        return self
-
-    def call_off(self) -> None:
-        with suppress(OSError):  # else the next command does
-            self.clear_away(keep=False)
-
-    def __exit__(self, kind: object, failure: BaseException | None, trace: object) -> None:
-        if failure:
-            self.call_off()
-            return
-        plan = f"{self.folder}/plan.json"
-        try:
-            for path, stamp in self.expected.items():
-                if (stamp_of(path) or ())[:CHANGED] != (stamp or ())[:CHANGED]:
-                    raise OrcError(
-                        f"something wrote to {path} meanwhile, so nothing was changed.", "busy"
-                    )
-            self.write_plan()
             self.finish()
         except EXPECTED as error:
             try:
-                if exists(plan):
-                    self.roll_back()
+                self.roll_back()
             except EXPECTED:
-                later = "orc's next command finishes the change or rolls it back."
-                raise OrcError(f"{explain(error)} Then {later}") from None
-            self.call_off()
+                raise OrcError(
+                    f"{explain(error)} Then orc's next command finishes the change or rolls it"
+                    " back."
+                ) from None
             raise
-        with suppress(OSError):
-            self.clear_away(keep=True)
 
     def recover(self) -> str:
-        """After its command was cut short. Gives what became of it."""
-        what = one_line(f"the interrupted {self.operation} of {self.subject}")
-        begun = self.has_swapped()
+        """Finish or roll back this transaction after its process died. Return a notice of which.
+
+        It is rolled back if the user has since edited a checkout that it was about to change.
+        """
+        has_swapped = self.has_swapped()
         cause = ""
-        if exists(f"{self.folder}/plan.json"):
+        if exists(self.plan):
             try:
                 self.clear_git_locks()
-                edited = self.edited_since()
-                if edited:
-                    raise OrcError(f"{one_line(', '.join(edited[:5]))} changed meanwhile.")
+                for swap in self.swaps():
+                    if (swap.top or swap.path.endswith("/index")) and not swap.is_done:
+                        if file_signature(swap.path) not in ([], swap.was):
+                            raise OrcError(f"{swap.path} changed meanwhile.")
                 self.finish()
             except EXPECTED as error:
-                cause = f" {explain(error)}"
+                cause = explain(error)
                 self.roll_back()
-        done = exists(f"{self.folder}/entry.json")
-        self.clear_away(keep=done or begun)  # what it took back may have been edited meanwhile
-        if done:
-            return f"Finished {what}."
-        return f"Rolled back {what}.{cause}"
+        self.clean_up(keep=has_swapped)  # the files that were moved out again may hold edits
+        outcome = "Finished" if exists(self.path) else "Rolled back"
+        return one_line(f"{outcome} the interrupted {self.operation} of {self.subject}. {cause}")
 
 
 class Journal:
-    """A repository's changes, kept in its git folder. Those of no repository are the user's."""
+    """The transactions of one repository, stored in its git directory.
+
+    Without a repository it is the user's journal, which has repairs and changes outside git.
+    """
 
     VERSION = 2
-    DAYS = 30
+    DAYS = 30  # for which an entry can be undone
 
-    def __init__(
-        self, root: str | None, clients: TransactionHooks, notify: Notify = ignore
-    ) -> None:
-        private = root and RepoLocation.git_folder(root)
-        self.root = root if root and private else "/"
-        self.folder = f"{private}/orc" if private else data_folder()
-        self.lock = f"{private}/orc.lock" if private else f"{self.folder}/undo.lock"
-        self.clients = clients
+    def __init__(self, root: str | None, hooks: TransactionHooks, notify: Notify = ignore) -> None:
+        git_directory = root and RepoLocation.git_folder(root)
+        self.root = root if root and git_directory else "/"
+        self.folder = f"{git_directory}/orc" if git_directory else data_folder()
+        self.lock = f"{self.folder}.lock" if git_directory else f"{self.folder}/undo.lock"
+        self.hooks = hooks
         self.notify = notify
-        self.has_turn = False
+        self.is_held = False  # whether this object holds the lock
 
     def recover(self) -> None:
-        """Finish or roll back what was cut short, unless its writer is still at work."""
+        """Finish or roll back any interrupted transaction, unless a live process has the lock."""
         TemporaryFolder.sweep(self.folder)
-        notes = list_folder(f"{self.folder}/changing")
-        if notes and not self.has_turn:
-            descriptor = try_lock(self.lock)
-            if descriptor is None:
-                return
-            with self.holding(descriptor):
-                self.recover()
-            return
-        for name in sorted(notes):
-            if not name.isdigit():
-                remove_file(f"{self.folder}/changing/{name}")
-                continue
-            folder = f"{self.folder}/undo/{name}"
-            facts = peek_json(f"{self.folder}/changing/{name}")
-            for path in filter(exists, (f"{folder}/plan.json", f"{folder}/entry.json")):
-                facts = self.read(path)
-            self.notify(Transaction(self, name, facts).recover())
+        if list_folder(f"{self.folder}/changing") and not is_locked(self.lock):
+            with self.locked():
+                pass
 
     @contextlib.contextmanager
-    def holding(self, descriptor: int) -> Iterator[None]:
-        self.has_turn = True
-        try:
-            yield
-        finally:
-            self.has_turn = False
-            os.close(descriptor)
+    def locked(self, sessions: bool = False) -> Iterator[None]:
+        """Hold the journal's lock, first recovering interrupted transactions. Calls can be nested.
 
-    @contextlib.contextmanager
-    def locked(self, conversations: bool = False) -> Iterator[None]:
-        """Changes take turns; so does other work on branches, since git's own locks fail at once.
-
-        One that also changes `conversations` needs the turn of the user's journal too.
+        Other work on branches takes this lock too, because git's own locks fail without waiting.
+        Work that also changes `sessions` takes the lock of the user's journal as well.
         """
-        with contextlib.ExitStack() as held:
-            if not self.has_turn:
+        with contextlib.ExitStack() as stack:
+            if not self.is_held:
                 make_private_folder(self.folder)
-                descriptor = wait_until(lambda: try_lock(self.lock), 600)
-                if descriptor is None:
-                    raise OrcError(
-                        f"another process keeps {self.lock} locked. Try again later.", "busy"
-                    )
-                held.enter_context(self.holding(descriptor))
-                self.recover()
-            if conversations and self.folder != data_folder():
-                held.enter_context(Journal(None, self.clients, self.notify).locked())
+                stack.enter_context(locked(self.lock, 600))
+                self.is_held = True
+                stack.callback(setattr, self, "is_held", False)
+                for name in sorted(list_folder(f"{self.folder}/changing")):
+                    self.recover_note(name)
+            if sessions and self.folder != data_folder():
+                stack.enter_context(Journal(None, self.hooks, self.notify).locked())
             yield
+
+    def recover_note(self, name: str) -> None:
+        """Recover the transaction that left this file in `changing/`, and tell the user."""
+        note = f"{self.folder}/changing/{name}"
+        if not name.isdigit():  # a temporary file
+            remove_file(note)
+            return
+        facts = peek_json(note)
+        for path in filter(
+            exists, (f"{self.folder}/undo/{name}/{n}.json" for n in ("plan", "entry"))
+        ):
+            facts = self.read(path)
+        self.notify(Transaction(self, name, facts).recover())
 
     @property
-    def stamp(self) -> tuple[Any, ...]:
-        """It changes as a change begins, and again as it ends."""
+    def stamp(self) -> object:
+        """A value that changes when a transaction begins, and again when it ends."""
         return stamp_of(f"{self.folder}/undo"), list_folder(f"{self.folder}/changing")
 
     def read(self, path: str) -> Json:
+        """Read a plan or an entry. Refuse one of an unknown version."""
         facts = read_json(path, 256 * MB)
         if facts.get("version") not in (1, self.VERSION):
             raise OrcError(f"{path} has a format that this orc does not know. Upgrade orc.")
         return facts
 
     def names(self) -> list[str]:
+        """Return the names of the entries' directories, the newest first."""
         names = list_folder(f"{self.folder}/undo")
         return sorted((name for name in names if len(name) == 19 and name.isdigit()), reverse=True)
 
-    def entries(self, problems: list[str]) -> list[JournalEntry]:
-        """The newest first."""
-        found = []
+    def entries(self, problems: list[str]) -> Iterator[JournalEntry]:
+        """Yield the finished transactions, the newest first. Add unreadable ones to `problems`."""
         for name in self.names():
             try:
-                found.append(
-                    JournalEntry(self, name, self.read(f"{self.folder}/undo/{name}/entry.json"))
-                )
+                yield JournalEntry(self, name, self.read(f"{self.folder}/undo/{name}/entry.json"))
+            except FileNotFoundError:
+                pass
             except EXPECTED as error:
-                if not isinstance(error, FileNotFoundError):
-                    problems.append(explain(error))
-        return found
+                problems.append(explain(error))
 
     def expire(self) -> None:
-        """An undone merge's facts stay, so that its work does not come back unsaid."""
+        """Delete the entries that are too old to undo, and the git refs that they hold.
+
+        An undone merge keeps its `entry.json`, so a later merge can warn if it restores the work.
+        """
+        repo = Repo(self.root)
         for name in self.names():
-            folder = f"{self.folder}/undo/{name}"
             if int(name) / 1e9 > time.time() - self.DAYS * DAY:
                 continue
-            facts = peek_json(f"{folder}/entry.json", 256 * MB)
-            if facts.get("version", 1) not in (1, self.VERSION) or list_folder(folder) == [
-                "entry.json"
-            ]:
-                continue
-            refs = Repo(self.root).ask(
-                "for-each-ref", "--format=%(refname)", f"refs/orc/undo/{name}/"
-            )
-            if refs:
-                Repo(self.root).set_refs(dict.fromkeys(refs.split()))
+            directory = f"{self.folder}/undo/{name}"
+            facts = peek_json(f"{directory}/entry.json", 256 * MB)
+            paths = [directory]
             if facts.get("operation") == "merge" and facts.get("undone"):
-                for file in set(list_folder(folder)) - {"entry.json"}:
-                    remove_tree(f"{folder}/{file}")
-            else:
-                remove_tree(folder)
+                paths = [f"{directory}/{n}" for n in list_folder(directory) if n != "entry.json"]
+            if paths and facts.get("version", 1) in (1, self.VERSION):
+                refs = repo.ask("for-each-ref", "--format=%(refname)", f"refs/orc/undo/{name}/")
+                if refs:
+                    repo.set_refs(dict.fromkeys(refs.split()))
+                for path in paths:
+                    remove_tree(path)
 
     @contextlib.contextmanager
     def change(self, operation: str, subject: str, **facts: Any) -> Iterator[Transaction]:
-        """It is carried out when the block ends. Those that share a `batch` are one command's."""
+        """Yield a new transaction, and run it when the block ends without an error.
+
+        `subject` is the task or session that it changes, and `facts` are stored in its entry. The
+        transactions of one command pass the same `batch`, so that they are undone together.
+        """
         with self.locked():
             self.expire()
             name = str(time.time_ns())
             facts.update(version=self.VERSION, operation=operation, id=subject, time=timestamp())
             facts.update(batch=facts.get("batch") or name, swaps=[], refs=[], marks=[], calls=[])
-            with Transaction(self, name, facts) as change:
-                yield change
+            transaction = Transaction(self, name, facts)
+            try:
+                transaction.write_note()
+                make_private_folder(transaction.folder)
+                yield transaction
+                transaction.run()
+            finally:
+                if not exists(transaction.plan):  # otherwise the next command recovers it
+                    with suppress(OSError):
+                        transaction.clean_up()
+
+
+# Checkouts ########################################################################################
+
+
+def check_out(transaction: Transaction, repo: Repo, old: str, new: str, saved: str) -> None:
+    """Plan to change a checkout's files from the tree `old` to the tree `new`.
+
+    `repo` has a temporary index of `old`, which is updated. A file that exists in the directory
+    `saved` is taken from there byte for byte, since git's filters may have altered git's version.
+    """
+    import shutil
+
+    top = repo.folder
+    staging = transaction.spare(f"{top}/.")
+    os.mkdir(staging)
+    builder = Repo(staging, **repo.env, GIT_DIR=repo.private, GIT_WORK_TREE=staging)
+    builder.git("read-tree", "--no-recurse-submodules", "-m", "-u", old, new)
+    changes = sorted(repo.changes(old, new), key=lambda change: change[0] != "D")
+    copied = []
+    for letter, name in changes:
+        path = f"{top}/{name}"
+        built = f"{staging}/{name}"
+        if letter == "D":
+            built = ""
+            if is_real_folder(path):  # a submodule, which git would leave too
+                continue
+        elif saved and file_signature(f"{saved}/{name}") and not is_real_folder(built):
+            os.makedirs(dirname(built), exist_ok=True)
+            for parent in folders_above(name):
+                shutil.copymode(f"{saved}/{parent}", f"{staging}/{parent}")
+            remove_file(built)
+            copy_file(f"{saved}/{name}", built)
+            os.utime(built, follow_symlinks=False)  # so that `make` sees the change
+            copied.append(name)
+        elif not lexists(built) or (is_real_folder(built) and isdir(path)):
+            continue  # outside a sparse checkout, or a submodule
+        elif letter == "M" and not islink(built) and isfile(path):
+            mode = os.stat(path).st_mode & 0o666  # git decides only whether it is executable
+            os.chmod(built, mode | (mode >> 2 & os.stat(built).st_mode & 0o111))
+        transaction.put(path, built, f"files/{name}", top)
+    if copied:  # other line ends give another size, which git would take for an edit
+        builder.run("update-index", "-z", "--stdin", stdin="\0".join(copied))
+    if any(basename(name) == ".gitignore" for _, name in changes):
+        # Record the files that lose their ignore rule, so that orc does not commit them later.
+        ignored = repo.ignored()
+        exposed = set(ignored) - repo.ignored_under(repo.entries(new), ignored)
+        if exposed:
+            path = f"{repo.private}/orc-left.json"
+            names = {*strings_in(peek_json(path).get("names")), *(n.rstrip("/") for n in exposed)}
+            transaction.write(path, json.dumps({"version": 1, "names": sorted(names)}).encode())
+
+
+def reset_files(transaction: Transaction, reset: Reset, saved: str = "") -> None:
+    """Plan the file changes of a `Reset`, leaving the index and the branch as they are.
+
+    `saved` is a directory with exact copies of files, which are preferred to git's versions.
+    """
+    with reset.repo.staged(reset.commit) as staged:
+        if staged.git("write-tree") != reset.present:
+            raise OrcError("files changed meanwhile, so nothing was done. Try again.", "busy")
+        check_out(transaction, staged, reset.present, reset.goal, saved)
+
+
+def replace_index(transaction: Transaction, repo: Repo) -> None:
+    """Plan to make the temporary index of `repo` its checkout's real index."""
+    path = f"{repo.private}/index"
+    if exists(f"{path}.lock"):
+        raise OrcError(f"git is at work there, or has left {path}.lock behind")
+    transaction.bring(path, repo.env["GIT_INDEX_FILE"])
+
+
+def move_head(transaction: Transaction, repo: Repo, checkpoint: str) -> None:
+    """Plan to restore a checkout's branch, index and unfinished merge from a checkpoint."""
+    _, head, *merging = repo.git("rev-list", "--parents", "-1", checkpoint).split()
+    transaction.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
+    with repo.spare_index() as temporary:
+        temporary.git("reset", "--quiet", checkpoint if merging else head, "--", ":/")
+        replace_index(transaction, temporary)
+    for name in ("MERGE_MSG", "MERGE_MODE", "AUTO_MERGE"):
+        transaction.remove(f"{repo.private}/{name}")
+    marker = f"{repo.private}/MERGE_HEAD"
+    if merging:
+        transaction.write(marker, f"{merging[0]}\n".encode())
+    else:
+        transaction.remove(marker)
+
+
+def move_branch(
+    transaction: Transaction, root: Repo, branch: str, old: str, new: str, saved: str = ""
+) -> None:
+    """Plan to move a branch from `old` to `new`, with the files and index of its checkout.
+
+    Refuse if uncommitted changes there would be overwritten. `saved` is a directory with exact
+    copies of files, which are preferred to git's versions.
+    """
+    root.refuse_if_rewriting(branch)
+    top = root.checkout_of(branch)
+    transaction.ref(top or root.folder, f"refs/heads/{branch}", old, new)
+    if not top:
+        return
+    repo = Repo(top)
+    operation = repo.unfinished_operation()
+    if operation:
+        raise OrcError(f"a {operation} is under way in {top}")
+    index = f"{repo.private}/index"
+    transaction.expect(index, stamp_of(index))
+    letters = {name: letter for letter, name in repo.changes(old, new)}
+    deleted = {name: "" for name in letters if letters[name] == "D"}  # so not in a new file's way
+    obstacles = {repo.in_the_way(name, deleted) for name in letters if letters[name] == "A"}
+    with repo.spare_index() as temporary:
+        only = [f":(literal){name}" for name in letters if len(letters) < 200]
+        for line in temporary.names("status", "--porcelain", "--no-renames", "-uno", "--", *only):
+            name = line[3:]
+            if name in letters and (line[0] != " " or repo.has_file(name)):  # staged, or edited
+                obstacles.add(name)
+        listed = ", ".join(sorted(filter(None, obstacles)))
+        if listed:
+            raise OrcError(f"your own changes in {top} are in the way ({listed})")
+        check_out(transaction, temporary, old, new, saved)
+        replace_index(transaction, temporary)
+
+
+def scratch_worktree(transaction: Transaction, repo: Repo, commit: str, path: str) -> Repo:
+    """Create a worktree without files at a commit, from where a rename can move it to `path`.
+
+    Unless the transaction moves them, the worktree and git's record of it are deleted afterwards.
+    """
+    name = f"orc-{transaction.name}"
+    transaction.write_note(f"{repo.private}/worktrees/{name}")
+    scratch = f"{transaction.spare(path)}/{name}"
+    repo.add_worktree(scratch, "--no-checkout", "--detach", commit)
+    return Repo(scratch)
+
+
+def connect_worktree(transaction: Transaction, worktree: str, record: str, current: str) -> None:
+    """Plan to make a worktree and git's record of it point to each other.
+
+    Do nothing if `current`, the path to which the record points now, is already right.
+    """
+    marker = f"{worktree}/.git"
+    if current != marker:
+        for path, text in ((marker, f"gitdir: {record}\n"), (f"{record}/gitdir", f"{marker}\n")):
+            os.chmod(transaction.write(path, os.fsencode(text)), 0o644)
 
 
 # Task store #######################################################################################
 
 
-class TaskStore:
-    """A project's `.orc/` folder."""
+def lock_label(path: str) -> Json:
+    """Return what the holder of a lock file has written into it, or {} if nobody holds it."""
+    return peek_json(path) if is_locked(path) else {}
 
-    STATE_LIMIT = 1 * MB
+
+class TaskStore:
+    """A project's `.orc/` directory, with each task's state, event log and locks."""
+
+    STATE_LIMIT = MB
     EVENT_VERSION = 1
-    FILES = ("state.yaml", "events.jsonl")  # of a task
+    FILES = ("state.yaml", "events.jsonl")  # the lasting files of a task
 
     def __init__(self, root: str) -> None:
         self.root = root
         self.folder = os.path.join(root, ".orc")
         self.tasks_folder = f"{self.folder}/tasks"
 
-    @cached_property
-    def vault(self) -> str:
-        """For what has to outlast `git clean`, which deletes `.orc/`."""
-        private = RepoLocation.git_folder(self.root)
-        if private:
-            return f"{private}/orc"
-        return f"{self.folder}/vault"
-
-    def twin(self, path: str) -> str:
-        """The second name, in the vault, of a file of `.orc/`."""
-        return f"{self.vault}/{relpath(path, self.folder)}"
-
-    def mirror(self, *paths: str) -> None:
-        """Give files of `.orc/` a second name in the vault."""
-        for path in paths:
-            twin = self.twin(path)
-            with suppress(OSError):  # a spare is no reason to fail
-                if not exists(twin) or not os.path.samefile(path, twin):
-                    make_private_folder(self.vault)
-                    hard_link(path, twin)
-
-    def lost_names(self) -> list[str]:
-        """The tasks that only the vault still has."""
-        names = (n for n in list_folder(f"{self.vault}/tasks") if task_name(n) == n)
-        lost = (name for name in names if self.is_vacant(name))
-        return sorted(n for n in lost if exists(f"{self.vault}/tasks/{n}/state.yaml"))
-
     @classmethod
     def around(cls, directory: str) -> TaskStore:
-        """At the main checkout's root; outside git, the nearest one above, else right here."""
+        """Return the store that serves a directory.
+
+        It is in the repository's main checkout. Outside git it is the nearest one above that the
+        user owns, or else one in the directory itself.
+        """
         root = RepoLocation.of(directory).root
         top = directory
         while not root and top != "/":
@@ -4098,26 +4098,57 @@ class TaskStore:
             top = dirname(top)
         return cls(root or directory)
 
-    def create(self) -> None:
-        make_private_folder(self.folder)
-        if not (stamp_of(f"{self.folder}/.gitignore") or (0, 0))[SIZE]:
-            os.chmod(self.folder, 0o700)
-            write_file(f"{self.folder}/.gitignore", b"*\n")
-        make_private_folder(self.tasks_folder)
-        if not isdir(f"{self.vault}/tasks"):  # an older orc kept no spares
-            for name in self.names():
-                self.mirror(self.path(name), self.path(name, "events.jsonl"))
+    @cached_property
+    def vault(self) -> str:
+        """orc's directory inside git's, which survives when `git clean` deletes `.orc/`."""
+        git_directory = RepoLocation.git_folder(self.root)
+        return f"{git_directory}/orc" if git_directory else f"{self.folder}/vault"
 
     def path(self, name: str, file: str = "state.yaml") -> str:
+        """Return the path of one of a task's files. `name` is the task's id."""
         return f"{self.tasks_folder}/{name}/{file}"
 
+    def twin(self, path: str) -> str:
+        """Return the path in the vault of the hard link to a file of `.orc/`."""
+        return self.vault + path.removeprefix(self.folder)
+
+    def mirror(self, name: str) -> None:
+        """Link a task's state and log into the vault. A failure is ignored."""
+        for file in self.FILES:
+            path = self.path(name, file)
+            with suppress(OSError):
+                if file_signature(path) != file_signature(self.twin(path)):
+                    make_private_folder(self.vault)
+                    hard_link(path, self.twin(path))
+
+    def create(self) -> None:
+        """Create `.orc/` if it is missing, private to the user and ignored by git."""
+        make_private_folder(self.tasks_folder)
+        ignore_file = f"{self.folder}/.gitignore"
+        if size_of(ignore_file) < 1:
+            os.chmod(self.folder, 0o700)
+            write_file(ignore_file, b"*\n")
+        if not isdir(f"{self.vault}/tasks"):  # an earlier release had no vault
+            for name in self.names():
+                self.mirror(name)
+
+    @staticmethod
+    def ids_in(directory: str) -> list[str]:
+        """Return the names in a directory that are task ids, in the order of their numbers."""
+        names = (name for name in list_folder(directory) if task_name(name) == name)
+        return sorted(names, key=lambda name: int(name[5:]))
+
     def names(self) -> list[str]:
-        """The ids of its tasks, in order. A folder that a killed `new` left empty is none."""
-        found = [name for name in list_folder(self.tasks_folder) if task_name(name) == name]
-        found.sort(key=lambda name: int(name[5:]))
-        return [name for name in found if not self.is_vacant(name)]
+        """Return the ids of the tasks in order, skipping any that a killed `new` left empty."""
+        return list(itertools.filterfalse(self.is_vacant, self.ids_in(self.tasks_folder)))
+
+    def lost_names(self) -> list[str]:
+        """Return the ids of the tasks that are gone from `.orc/` but still in the vault."""
+        names = filter(self.is_vacant, self.ids_in(f"{self.vault}/tasks"))
+        return [name for name in names if exists(self.twin(self.path(name)))]
 
     def is_vacant(self, name: str) -> bool:
+        """Return whether no task has this id. One that the user may not read still counts."""
         try:
             os.lstat(self.path(name))
         except OSError as error:
@@ -4125,83 +4156,93 @@ class TaskStore:
         return False
 
     def missing(self, text: str) -> OrcError:
+        """Return the error for a task that the user has named and that does not exist."""
         name = task_name(text)
         advice = f"See what there is with: {orc_line('list')}"
         if name in self.lost_names():
             advice = f"It was deleted with .orc/. Bring it back with: {orc_line('undo')}"
         return OrcError(f"no task {name or one_line(text)} in {self.root}. {advice}", "missing")
 
-    def take_name(self, change: Transaction | None = None) -> str:
-        """A number never used here before: a removed task leaves its folder under `removed`."""
+    def take_name(self, transaction: Transaction | None = None) -> str:
+        """Reserve and return a task id that was never used here, by creating its directory.
+
+        The reservation is dropped again if the `transaction` is cancelled.
+        """
         self.create()
         removed = f"{self.folder}/removed"
-        folders = (self.tasks_folder, removed, f"{self.vault}/tasks")
-        used = (task_name(name) for folder in folders for name in list_folder(folder))
-        number = max((int(name[5:]) for name in used if name), default=0)
+        directories = (self.tasks_folder, removed, f"{self.vault}/tasks")
+        number = max((int(n[5:]) for each in directories for n in self.ids_in(each)), default=0)
         while True:
             number += 1
             name = f"TASK-{number:03}"
-            if change:
-                change.write_note(self.path(name, ""))
+            directory = self.path(name, "")
+            if transaction:
+                transaction.write_note(directory)
             with suppress(FileExistsError):
-                os.mkdir(self.path(name, ""), 0o700)
-                if not exists(f"{removed}/{name}"):
+                os.mkdir(directory, 0o700)
+                if not exists(f"{removed}/{name}"):  # created and removed since the listing above
                     return name
-                os.rmdir(self.path(name, ""))
+                os.rmdir(directory)
 
-    def discard(self, name: str, change: Transaction) -> None:
+    def discard(self, name: str, transaction: Transaction) -> None:
+        """Plan to move a task's files into the journal. Its id stays reserved."""
         make_private_folder(f"{self.folder}/removed/{name}")
         make_private_folder(f"{self.vault}/tasks/{name}")
         for file in self.FILES:
-            change.remove(self.path(name, file), file)
-            change.remove(self.twin(self.path(name, file)))
-        change.remove(f"{self.tasks_folder}/{name}")
+            path = self.path(name, file)
+            transaction.remove(path, file)
+            transaction.remove(self.twin(path))
+        transaction.remove(f"{self.tasks_folder}/{name}")
 
-    def revive(self, name: str, source: str, change: Transaction) -> None:
-        """Put a task's files back from a folder that has copies."""
+    def revive(self, name: str, source: str, transaction: Transaction) -> None:
+        """Plan to restore a task's state and log from the directory `source`, unless it exists."""
         self.create()
         make_private_folder(self.path(name, ""))
-        for file in reversed(self.FILES):
-            if exists(f"{source}/{file}"):
+        for file in reversed(self.FILES):  # the state comes last, since it makes the task exist
+            if self.is_vacant(name) and exists(f"{source}/{file}"):
                 path = self.path(name, file)
-                change.link(self.twin(path), change.bring(path, f"{source}/{file}"))
+                transaction.link(self.twin(path), transaction.bring(path, f"{source}/{file}"))
 
     def read(self, name: str, path: str = "") -> Task:
+        """Return a task as it is stored, or as the copy at `path` has it, checking approval."""
         path = path or self.path(name)
         try:
             task = Task.parse(read_text(path, self.STATE_LIMIT), name, self.root)
         except YamlError as error:
             raise OrcError(f"{path}, {error}") from None
-        # Relative to the project, so that the tasks follow when it is moved.
         task.directory = normpath(os.path.join(self.root, task.directory))
         task.origin = task.origin and normpath(os.path.join(self.root, task.origin))
         task.is_approved = Approval(self.root, name).covers(task, path)
         return task
 
     def load(self, name: str) -> Task:
-        """The task as it really is: `running` without a runner is `interrupted`."""
-        task = self.read(name)
-        if task.status == "running" and not self.has_runner(name):
-            task = self.read(name)  # the runner may have finished since the first read
-            if task.status == "running" and not self.has_runner(name):
-                task.move_to("interrupted", "Its runner was stopped before it could save.")
+        """Return a task with its true status: `running` without a live runner is `interrupted`."""
+        for _ in range(2):  # the runner may finish between the first read and the check
+            task = self.read(name)
+            if task.status != "running" or self.has_runner(name):
+                return task
+        task.move_to("interrupted", "Its runner was stopped before it could save.")
         return task
 
     def tasks(self) -> list[Task]:
-        """The readable ones."""
+        """Load all tasks, skipping those that cannot be read."""
         found = []
         for name in self.names():
             with ignoring_errors():
                 found.append(self.load(name))
         return found
 
+    def relative(self, path: str) -> str:
+        """Return a path as `state.yaml` stores it: relative to the project, if it is inside."""
+        return relative_within(path, self.root)
+
     def encode(self, task: Task) -> bytes:
         """Return a task's `state.yaml`. Paths in the project are relative, so that it can move."""
         origin = task.origin and self.relative(task.origin)
         return task.dump(directory=self.relative(task.directory), origin=origin).encode()
 
-    def save(self, task: Task, change: Transaction | None = None) -> None:
-        """At once, or as a part of that change."""
+    def save(self, task: Task, transaction: Transaction | None = None) -> None:
+        """Write a task's state, at once or as part of a transaction. An approved task stays so."""
         task.updated_at = timestamp()
         path = self.path(task.id)
         data = self.encode(task)
@@ -4209,227 +4250,219 @@ class TaskStore:
             raise OrcError(
                 f"{task.id}'s state would pass {self.STATE_LIMIT // KB} KB. Send less text."
             )
-        Approval.upgrade_time()  # so that no task of this release passes for an earlier one's
+        Approval.upgrade_time()  # record it now, or this task could pass for an earlier release's
         if task.is_approved:
             Approval(self.root, task.id).record(task)
-        if change:
-            change.link(self.twin(path), change.write(path, data, "state.yaml"))
-            return
-        write_atomic(path, data)
-        self.mirror(path)
-        self.pulse()
+        if transaction:
+            transaction.link(self.twin(path), transaction.write(path, data, "state.yaml"))
+        else:
+            write_atomic(path, data)
+            self.mirror(task.id)
+            self.pulse()
 
     def pulse(self) -> None:
-        """One `stat` tells a watcher that some task has changed."""
+        """Touch the tasks directory, so that one `stat` tells a watcher that a task has changed."""
         with suppress(OSError):
             os.utime(self.tasks_folder, ns=(time.time_ns(),) * 2)
 
-    def relative(self, path: str) -> str:
-        if is_within(path, self.root):
-            return relpath(path, self.root)
-        return path
-
-    def log(self, name: str, kind: str, text: str = "", **facts: Any) -> Json:
-        event = {
-            "v": self.EVENT_VERSION,
-            "time": timestamp(precise=True),
-            "type": kind,
-            "text": text,
-        }
-        event.update(facts)
+    def log(self, name: str, kind: str, text: str = "", **fields: Any) -> Json:
+        """Append an event of this kind to a task's log, and return the event."""
+        now = timestamp(precise=True)
+        event = {"v": self.EVENT_VERSION, "time": now, "type": kind, "text": text, **fields}
+        line = json.dumps(event) + "\n"
         path = self.path(name, "events.jsonl")
         try:
             with open(os.open(path, os.O_RDWR | os.O_APPEND | CREATE, 0o600), "ab") as file:
                 size = file.tell()
-                torn = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                file.write((b"\n" if torn else b"") + json.dumps(event).encode() + b"\n")
+                if size and os.pread(file.fileno(), 1, size - 1) != b"\n":  # a crash cut a line
+                    line = "\n" + line
+                file.write(line.encode())
         except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
+            error.filename = path
+            raise
         if not size or kind == "status":
-            self.mirror(path)
+            self.mirror(name)
         return event
 
     def log_size(self, name: str) -> int:
-        try:
-            return os.stat(self.path(name, "events.jsonl")).st_size
-        except OSError:
-            return 0
+        """Return the size of a task's log, which is the offset at which its next event starts."""
+        return max(size_of(self.path(name, "events.jsonl")), 0)
 
     def events(self, name: str, start: int, end: int | None = None) -> tuple[list[Json], int]:
-        """About 256 KB of the whole events from that offset, and the offset to go on from.
+        """Return the events of a task's log between two offsets, and the offset to continue from.
 
-        An event's `offset` is where its line ends, which makes it its sequence number.
+        Without `end`, read about 256 KB. Each event gets the `offset` at which its line ends, which
+        serves as its sequence number. Damaged lines are skipped.
         """
         found = []
-        with suppress(FileNotFoundError):
-            with open(self.path(name, "events.jsonl"), "rb") as file:
-                file.seek(start)
-                for line in file.readlines(256 * KB if end is None else max(end - start, 1)):
-                    if not line.endswith(b"\n") or (end is not None and start >= end):
-                        break
-                    start += len(line)
-                    with suppress(ValueError, RecursionError):
-                        event = json.loads(line)
-                        if get_typed(event, "type", str) and isinstance(event.get("text"), str):
-                            found.append({**event, "offset": start})
+        if end is None:
+            end = start + 256 * KB
+        with suppress(FileNotFoundError), open(self.path(name, "events.jsonl"), "rb") as file:
+            file.seek(start)
+            for line in file:
+                if start >= end or not line.endswith(b"\n"):
+                    break
+                start += len(line)
+                with suppress(ValueError, RecursionError):
+                    event = json.loads(line)
+                    if get_typed(event, "type", str) and isinstance(event.get("text"), str):
+                        found.append({**event, "offset": start})
         return found, start
 
     def holder(self, name: str) -> Json:
-        """Who holds the task's lease (`role`, `pid`, `since`); empty if nobody does."""
+        """Return the `role`, `pid` and `since` of a task's lease holder, or {} if there is none."""
         path = self.path(name, "lease")
-        if is_locked(path):
-            return {"role": "edit", **peek_json(path)}
-        return {}
+        return {"role": "edit", **peek_json(path)} if is_locked(path) else {}
 
     def has_runner(self, name: str) -> bool:
+        """Return whether a live runner holds a task's lease."""
         return self.holder(name).get("role") == "runner"
 
     def stray_client(self, name: str) -> int | None:
-        """The pid of the agent that holds the second lease. A tool it started does not count."""
-        path = self.path(name, "client.lease")
-        label = peek_json(path) if is_locked(path) else {}
-        if processes().is_same(label.get("pid"), label.get("start")):
-            return int(label["pid"])
-        return None
+        """Return the pid of the agent that a runner started for a task, if it is still running.
 
-    def request_stop(self, name: str, status: str, seconds: float, **facts: Any) -> None:
-        """Ask the runner to stop with that status: gently at first, hard after `seconds`."""
-        request = {"status": status, "deadline": time.time() + seconds, **facts}
-        write_atomic(self.path(name, "stop"), json.dumps(request).encode(), durable=False)
+        A tool that has inherited the agent's lock and outlived it does not count.
+        """
+        label = lock_label(self.path(name, "client.lease"))
+        pid = label.get("pid")
+        return pid if processes().is_same(pid, label.get("start")) else None
+
+    def write_request(self, name: str, file: str, **fields: Any) -> None:
+        """Write a small JSON file into a task's directory, for another process to act on."""
+        write_atomic(self.path(name, file), json.dumps(fields).encode(), durable=False)
+
+    def request_stop(self, name: str, status: str, seconds: float, **fields: Any) -> None:
+        """Ask a task's runner to stop with that status: gently, or by force after `seconds`."""
+        self.write_request(name, "stop", status=status, deadline=time.time() + seconds, **fields)
 
     def is_notifying(self, name: str) -> bool:
+        """Return whether a task's notify command is running."""
         return is_locked(self.path(name, "notify.lock"))
 
     def hold_back(self, name: str) -> None:
-        """For a pause that overtakes a run which was started before it, and has no lease yet."""
-        facts = {"order": processes().birth_order(), "time": time.time()}
-        write_atomic(self.path(name, "hold"), json.dumps(facts).encode(), durable=False)
+        """Record a pause, to stop a run that started earlier but has not taken the lease yet."""
+        self.write_request(name, "hold", order=processes().birth_order(), time=time.time())
 
     def is_held_back(self, name: str) -> bool:
+        """Return whether a process younger than this one has paused the task within a minute."""
         hold = peek_json(self.path(name, "hold"))
-        recent = abs(time.time() - get_typed(hold, "time", float)) < 60
-        return recent and processes().birth_order() < get_typed(hold, "order", list)
+        is_recent = abs(time.time() - get_typed(hold, "time", float)) < 60
+        return is_recent and processes().birth_order() < get_typed(hold, "order", list)
 
     def server(self) -> Json:
-        """The `pid`, `port`, `token` and `dispatch` of its server; empty if it has none."""
-        path = f"{self.folder}/server.lease"
-        label = peek_json(path) if is_locked(path) else {}
-        if label.get("port"):
-            return label
-        return {}
+        """Return the `pid`, `port`, `token` and `dispatch` of the project's web server, or {}."""
+        label = lock_label(f"{self.folder}/server.lease")
+        return label if label.get("port") else {}
 
 
 class Lease:
-    """The sole right to write one task's state. The kernel takes it back when its holder dies."""
+    """The exclusive right to write one task's state: a file lock, freed when its holder dies."""
 
     PAUSE_SECONDS = 60.0  # how long a pause waits for the running tool
     TAKEOVER_SECONDS = 10.0
     TAKEN_OVER = "It was taken over from elsewhere."
 
     def __init__(self, store: TaskStore, name: str, descriptor: int, role: str) -> None:
+        """Wrap the descriptor of a lease file that is already locked."""
         self.store = store
         self.name = name
         self.descriptor = descriptor
         self.label(role)
 
     def label(self, role: str, pid: int | None = None) -> None:
+        """Write into the lease who holds it, and in which role: edit, runner or attach."""
         label_lock(self.descriptor, role=role, pid=pid or os.getpid(), since=timestamp())
 
     def __enter__(self) -> Lease:
         return self
 
     def __exit__(self, *details: object) -> None:
-        # Closed, never unlocked: a detached runner may share this very lock.
+        # Close it without unlocking, because a detached runner may share the same lock.
         os.close(self.descriptor)
 
     @staticmethod
     def refusal(name: str, holder: Json) -> OrcError:
-        if holder.get("role") == "attach":
+        """Return the error for a task whose lease is held by a runner or an attached agent."""
+        pid = holder.get("pid")
+        if holder["role"] == "attach":
             return OrcError(
                 f"Task {name} is currently running in its interactive agent (attached by pid"
-                f" {holder.get('pid')}). Leave that session first.",
+                f" {pid}). Leave that session first.",
                 "busy",
             )
-        since = local_time(holder.get("since"), "%H:%M")
         return OrcError(
-            f"Task {name} is currently running (pid {holder.get('pid')},"
-            f" since {since}).\n\nOptions:\n"
+            f"Task {name} is currently running (pid {pid},"
+            f" since {local_time(holder.get('since'), '%H:%M')}).\n\nOptions:\n"
             f"  • Wait for it to pause or complete, or pause it: {orc_line('pause', name)}\n"
             f"  • Force takeover: {orc_line('resume', name, '--force')}\n"
             "    (This interrupts the current execution)",
             "running",
         )
 
-    @staticmethod
-    def wait(store: TaskStore, name: str, grace: float | None, reason: str) -> int:
-        began = since = time.monotonic()
-        asked = 0  # the runner that has been asked to stop
-        while True:
-            with suppress(FileNotFoundError):
-                descriptor = try_lock(store.path(name, "lease"))
-                if descriptor is not None:
-                    return descriptor
-            if store.is_vacant(name):
-                raise store.missing(name)
-            holder = store.holder(name)
-            waited = time.monotonic() - began
-            if holder.get("role") == "runner" and grace is not None and waited < grace + 30:
-                if holder.get("pid") != asked:
-                    asked = get_typed(holder, "pid", int)
-                    since = time.monotonic()
-                    store.request_stop(name, "paused", max(grace - waited, 0), reason=reason)
-                elif asked > 1 and time.monotonic() > since + grace + 20:
-                    send_signal(asked, "SIGKILL")  # it hangs, or was suspended with Ctrl+Z
-            elif holder and waited > (120 if holder["role"] == "edit" else 0.3):
-                raise Lease.refusal(name, holder)
-            time.sleep(0.02)
-
     @classmethod
     def take(
         cls, store: TaskStore, name: str, notify: Notify, grace: float | None, reason: str
     ) -> Lease:
-        """With `grace`, a runner gets that many seconds to stop."""
-        store.create()
-        with contextlib.ExitStack() as on_failure:
-            lease = on_failure.enter_context(
-                cls(store, name, cls.wait(store, name, grace, reason), "edit")
-            )
-            if store.is_vacant(name):
-                raise store.missing(name)
-            lease.stop_stray_client(notify)
-            remove_file(store.path(name, "stop"))
-            on_failure.pop_all()
-        return lease
+        """Take a task's lease, and stop any agent that has outlived its runner.
 
-    def stop_stray_client(self, notify: Notify) -> None:
-        store = self.store
-        name = self.name
-        pid = store.stray_client(name)
+        Wait for a short edit, but refuse a running task. With `grace`, ask its runner to pause for
+        `reason` within that many seconds instead, and kill a runner that does not react.
+        """
+        store.create()
+        began = asked_at = time.monotonic()
+        asked = 0  # the pid of the runner that has been asked to stop
+        while not store.is_vacant(name):
+            descriptor = None
+            with suppress(FileNotFoundError):  # it was removed just now
+                descriptor = try_lock(store.path(name, "lease"))
+            if descriptor is not None:
+                with contextlib.ExitStack() as on_failure:
+                    lease = on_failure.enter_context(cls(store, name, descriptor, "edit"))
+                    if store.is_vacant(name):
+                        break
+                    lease.stop_orphaned_agent(notify)
+                    remove_file(store.path(name, "stop"))
+                    on_failure.pop_all()
+                    return lease
+            holder = store.holder(name)
+            role = holder.get("role")
+            now = time.monotonic()
+            waited = now - began
+            if role == "runner" and grace is not None and waited < grace + 30:
+                if holder.get("pid") != asked:
+                    asked = get_typed(holder, "pid", int)
+                    asked_at = now
+                    store.request_stop(name, "paused", max(grace - waited, 0), reason=reason)
+                elif asked > 1 and now > asked_at + grace + 20:
+                    send_signal(asked, "SIGKILL")  # it hangs, or was suspended with Ctrl+Z
+            elif role and waited > (120 if role == "edit" else 0.3):
+                raise cls.refusal(name, holder)
+            time.sleep(0.02)
+        raise store.missing(name)
+
+    def stop_orphaned_agent(self, notify: Notify) -> None:
+        """Stop an agent that has outlived its runner: by request, then SIGTERM, then SIGKILL."""
+        agent_pid = partial(self.store.stray_client, self.name)
+        pid = agent_pid()
         if not pid:
             return
         notify(f"Stopping the agent (pid {pid}) that outlived its runner.")
-        store.request_stop(name, "paused", 0)  # its hook still watches this file
-        for signal_name, seconds in (
-            ("", self.TAKEOVER_SECONDS / 2),
-            ("SIGTERM", 5),
-            ("SIGKILL", 5),
-        ):
+        self.store.request_stop(self.name, "paused", 0)  # its hook still watches this file
+        for signal_name in ("", "SIGTERM", "SIGKILL"):
             if signal_name:
                 send_signal(pid, signal_name, group=True)
-            if wait_until(lambda: not store.stray_client(name), seconds):
+            if wait_until(lambda: not agent_pid(), self.TAKEOVER_SECONDS / 2):
                 return
         raise OrcError(f"its agent (pid {pid}) does not stop. End it, then try again.", "busy")
 
     def detach(self, delivery: Json | None = None) -> None:
-        """Hand a begun task and this lease to a process of its own.
+        """Start a background runner for a task that has been begun, and pass this lease to it.
 
-        `delivery` has the options with which that process merges or pushes it at the end.
+        `delivery` has the options with which that runner merges or pushes the task at the end.
         """
-        store = self.store
-        name = self.name
-        words = ["_runner", store.root, name, str(self.descriptor), json.dumps(delivery)]
-        pid = spawn_self(words, "/", store.path(name, "runner.log"), [self.descriptor])
-        self.label("runner", pid)
+        argv = ["_runner", self.store.root, self.name, str(self.descriptor), json.dumps(delivery)]
+        log = self.store.path(self.name, "runner.log")
+        self.label("runner", spawn_self(argv, "/", log, [self.descriptor]))
 
 
 # JSON lines #######################################################################################
@@ -10174,7 +10207,7 @@ class HomeBackups:
                 if not hard_link(path, place):
                     JsonLines.grow_copy(path, place)
             with suppress(OSError):  # it is on another file system
-                Transaction.rename(ref.location, target)
+                move_path(ref.location, target)
         if exists(ref.location):
             agent.copy(ref, target)
         if old and old.ref.location != target:
@@ -10289,7 +10322,7 @@ class HomeBackups:
         self, folders: list[TranscriptGroup], known: Json, is_automatic: bool, is_doubtful: bool
     ) -> None:
         agent = self.agent
-        forgotten = UserState.forgotten_ids()
+        forgotten = with_short_ids(UserState.table("forgotten"))
         present = {self.links_folder(each.path): each for each in folders}
         stored = [f"{self.folder}/links/{name}" for name in list_folder(f"{self.folder}/links")]
         changed = {
@@ -10658,7 +10691,7 @@ class Migration:
                 if is_ours and isdir(top) and not exists(target):
                     with home.editing():
                         home.seen.pop("folders", None)
-                        Transaction.rename(top, target)
+                        move_path(top, target)
             paths = (path for path in files_under(folder) if path.endswith((".json", ".jsonl")))
             is_last = all(os.stat(path).st_nlink == 1 for path in paths)
             if is_last and not isdir(dirname(source)):
@@ -11172,7 +11205,7 @@ class Index:
     @staticmethod
     def forgotten_ids() -> set[str]:
         with ignoring_errors():  # a listing reports that
-            return UserState.forgotten_ids()
+            return with_short_ids(UserState.table("forgotten"))
         return set()
 
     @staticmethod
@@ -11843,7 +11876,7 @@ class Workspace:
         if self.task.origin and (
             repo.ask(*span) != repo.ask(*span, *others) or repo.commit_of("MERGE_HEAD")
         ):
-            change.move_head(repo, checkpoint)
+            move_head(change, repo, checkpoint)
 
     def unsaved_work(self) -> list[str]:
         """The changes and commits that exist only in the task's worktree or on its branch."""
@@ -11955,7 +11988,9 @@ class Workspace:
         for source, target in moves.items():
             change.bring(target, source)
         if len(moves) == 2 and isfile(f"{entry.folder}/worktree/.git"):
-            change.tie(path, record, RepoLocation.read_pointer(f"{entry.folder}/record/gitdir"))
+            connect_worktree(
+                change, path, record, RepoLocation.read_pointer(f"{entry.folder}/record/gitdir")
+            )
 
     def complete_from_index(self, entry: JournalEntry, change: Transaction) -> None:
         """An entry of version 1 lacks the files that git's index had as they were."""
@@ -13993,8 +14028,8 @@ class TaskAccess:
             with self.changing("restore", task.id) as change:
                 if reset.changes():  # the user may have edited some of them since
                     workspace.checkpoint("interrupted", change, reset.present)["cleaned"] = True
-                change.reset(reset)
-                change.move_head(repo, commit)
+                reset_files(change, reset)
+                move_head(change, repo, commit)
                 task.snapshot = commit
                 self.store.save(task, change)
             self.notify(f"Rolled back the interrupted commit or merge in {task.id}'s worktree.")
@@ -14079,7 +14114,7 @@ class FileActions(TaskAccess):
                 present.update(status=task.status, reason=task.reason)
             change.facts["files"] = present["commit"]
             change.hold(workspace.repo.folder, reset.goal)
-            change.reset(reset)
+            reset_files(change, reset)
             workspace.realign(change, checkout, reset.commit)
             task.rewind_to(checkpoint)
             if task.session_id:
@@ -14703,7 +14738,7 @@ class Delivery(TaskAccess):
                 change.hold(root.folder, result, base)
                 if root.tip(self.branch) != base:
                     raise OrcError(f"{self.branch} has moved meanwhile")
-                change.move_branch(root, self.branch, base, result)
+                move_branch(change, root, self.branch, base, result)
                 self.workspace.checkpoint("merged", change, f"{result}^{{tree}}", result)
                 task.merged = result
                 task.base_branch = self.branch
@@ -14811,120 +14846,134 @@ class Delivery(TaskAccess):
 
 
 class UndoResult(Record):
-    """What an undo did, or would do."""
+    """A description of what an undo did, or in a dry run, would do."""
 
     message: str
-    needs_force: bool  # whether it touches files that have changed since
+    needs_force: bool  # whether it replaces files that have changed since
+
+
+class DryRunStop(Exception):
+    """Ends the undoing of one entry in a dry run, once its effect has been described."""
 
 
 class Undo(TaskAccess):
-    """Takes entries back. Each reversal says what it will do, and builds it if `proceed` agrees."""
+    """Lists the journal entries of a project, and reverses them.
 
-    TASK_OPERATIONS = ("rm", "clean", "rewind", "merge")
+    Each operation has a method `undo_OPERATION`. It makes its checks, describes its effect to
+    `undoing`, and plans the reversal in the transaction that it gets from that.
+    """
 
     def __init__(self, store: TaskStore, notify: Notify = ignore, prefix: str = "") -> None:
         super().__init__(store, notify, prefix)
-        self.problems: list[str] = []
+        self.library = SessionCatalog(store.root, everywhere=True)
+        self.problems: list[str] = []  # about entries that cannot be read
         self.confirm: Notify | None = None  # asks the user a question, and raises on a refusal
         self.dry_run = self.force = self.needs_force = False
-        self.lines: list[str] = []
-        self.tips: dict[str, str] = {}  # where branches are once the entries before are undone
-        self.library = SessionCatalog(store.root, everywhere=True)
-
-    def journals(self) -> list[Journal]:
-        users = Journal(None, AGENTS, self.notify)
-        if users.folder != self.journal.folder:
-            return [self.journal, users]
-        older = Journal(None, AGENTS)  # outside git, version 1 is in the vault
-        older.folder = self.store.vault
-        return [users, older]
+        self.lines: list[str] = []  # the effects described so far
+        self.tips: dict[str, str] = {}  # where each branch is after the merges undone so far
 
     def projects_of(self, entry: JournalEntry) -> list[str]:
-        """That of what it changed, and that in which the command was given."""
+        """Return the project that an entry changed, then the one in which its command was given."""
         if entry.journal.folder != data_folder():
             return [self.store.root]
-        if "projects" not in entry.facts:  # a repair of version 1
-            rows = self.library.with_ids([entry.subject])
-            return [TaskStore.around(row.project or "/").root for row in rows]
-        return list(strings_in(entry.facts["projects"]))
+        if "projects" in entry.facts:
+            return entry.steps("projects")
+        rows = self.library.with_ids([entry.subject])  # a repair of version 1
+        return [TaskStore.around(row.project or "/").root for row in rows]
+
+    def is_local(self, entry: JournalEntry) -> bool:
+        """Return whether an entry belongs to this project."""
+        return self.store.root in self.projects_of(entry)
 
     def can_undo(self, entry: JournalEntry) -> bool:
-        if entry.facts.get("undone") or entry.facts.get("forgotten"):
+        """Return whether an entry can still be undone from here. A repair can from any project."""
+        facts = entry.facts
+        if facts.get("undone") or facts.get("forgotten"):
             return False
         if entry.operation == "repair":
-            return "size" in entry.facts or "backup_id" in entry.facts
-        if entry.operation in self.TASK_OPERATIONS:
+            return "size" in facts or "backup_id" in facts
+        is_known = entry.operation == "import" and "swaps" in facts
+        if entry.operation in ("rm", "clean", "rewind", "merge"):
             is_known = task_name(entry.subject) == entry.subject
-        else:
-            is_known = entry.operation == "import" and "swaps" in entry.facts
-        return is_known and self.store.root in self.projects_of(entry)
+        return is_known and self.is_local(entry)
 
     def entries(self, subject: str | None = None) -> list[JournalEntry]:
-        """What can be undone, the newest first: this project's, and repairs of any project."""
-        found = [entry for journal in self.journals() for entry in journal.entries(self.problems)]
-        found = sorted(filter(self.can_undo, found), key=lambda entry: entry.name, reverse=True)
-        lost = (
+        """Return what can be undone, the newest first, optionally for one task or session only.
+
+        Each task that was deleted with `.orc/` comes first, as an entry with the operation `lost`.
+        """
+        other = Journal(None, AGENTS, self.notify)
+        if other.folder == self.journal.folder:  # outside git, version 1 was kept in the vault
+            other.folder = self.store.vault
+        stored = (*self.journal.entries(self.problems), *other.entries(self.problems))
+        found = [
             JournalEntry(self.journal, name, {"operation": "lost", "id": name, "batch": "lost"})
             for name in self.store.lost_names()
-        )
-        return [
-            each for each in (*lost, *found) if subject is None or subject in self.names_in(each)
         ]
+        found += sorted(filter(self.can_undo, stored), key=lambda entry: entry.name, reverse=True)
+        return [entry for entry in found if subject in (None, *self.names_in(entry))]
 
     def names_in(self, entry: JournalEntry) -> list[str]:
-        """Of the task and the sessions that it changed."""
+        """Return the ids of the task and the sessions that an entry changed."""
         task = get_typed(entry.facts, "task", str).removeprefix(f"{self.store.root}:")
-        names = [entry.subject, task, *strings_in(entry.facts.get("conversations"))]
-        for mark in entry.steps("marks"):
-            if entry.operation == "rm" and isinstance(mark, list) and mark[:1] == ["hidden"]:
-                names += strings_in(mark[1:2])
+        names = [entry.subject, task, *entry.steps("conversations")]
+        if entry.operation == "rm":  # its only marks hide the task's sessions
+            names += [key for _, key, *_ in entry.steps("marks")]
         return list(filter(None, names))
 
     def describe(self, entry: JournalEntry) -> Json:
+        """Return an entry as `orc undo --list --json` prints it."""
         return {
             "id": entry.id,
             "operation": entry.operation,
             "subject": entry.subject,
-            "time": get_typed(entry.facts, "time", str) or None,
+            "time": entry.facts.get("time"),
             "project": next(iter(self.projects_of(entry)), None),
         }
 
     def title_of(self, entry: JournalEntry) -> str:
-        """Of the task or the session that it changed, if that can still be told."""
+        """Return the title of the task or session that an entry changed, or "" if it is unknown."""
         with ignoring_errors():
             if entry.operation == "rm":
-                return self.earlier(entry).title
-            if task_name(entry.subject) == entry.subject:
+                return self.saved_task(entry).title
+            if task_name(entry.subject):
                 return self.store.load(entry.subject).title
             for row in self.library.with_ids([entry.subject]):
                 return row.name
         return ""
 
-    def chosen(self, subject: str | None, entry_id: str | None) -> list[JournalEntry]:
+    def select(self, subject: str | None, entry_id: str | None) -> list[JournalEntry]:
+        """Return the entries to undo: the one with that id, or else those of the latest command.
+
+        A `subject` limits the choice to one task or session. An entry is refused if a later one
+        changed the same task or session.
+        """
         entries = self.entries(subject)
+        for problem in self.problems:
+            self.notify(problem)
+        for position, entry in enumerate(entries):
+            if entry.id == entry_id:
+                for later in entries[:position]:
+                    if set(self.names_in(later)).intersection(self.names_in(entry)):
+                        raise OrcError(
+                            f"the {later.operation} of {later.subject} came later. Undo that first:"
+                            f" {orc_line('undo', later.id)}",
+                            "busy",
+                        )
+                return [entry]
         if entry_id is not None:
-            named = next((each for each in entries if each.id == entry_id), None)
-            if not named:
-                advice = f"See what can be: {orc_line('undo', '--list')}"
-                raise OrcError(
-                    f"{one_line(entry_id)} cannot be undone, or already is. {advice}", "missing"
-                )
-            for later in entries[: entries.index(named)]:
-                if set(self.names_in(later)) & set(self.names_in(named)):
-                    advice = f"Undo that first: {orc_line('undo', later.id)}"
-                    raise OrcError(
-                        f"the {later.operation} of {later.subject} came later. {advice}", "busy"
-                    )
-            return [named]
-        if subject is None:
-            entries = [each for each in entries if self.store.root in self.projects_of(each)]
+            raise OrcError(
+                f"{one_line(entry_id)} cannot be undone, or already is. See what can be:"
+                f" {orc_line('undo', '--list')}",
+                "missing",
+            )
+        entries = [entry for entry in entries if subject or self.is_local(entry)]
         if not entries:
             raise OrcError(
                 f"there is nothing to undo{f' for {subject}' if subject else ''}.", "missing"
             )
-        return [
-            each for each in entries if each.facts.get("batch") == entries[0].facts.get("batch")
-        ]
+        batch = entries[0].facts.get("batch")
+        return [entry for entry in entries if entry.facts.get("batch") == batch]
 
     def undo(
         self, subject: str | None, entry_id: str | None, dry_run: bool = False, force: bool = False
@@ -14934,261 +14983,279 @@ class Undo(TaskAccess):
         A `dry_run` only describes the effect. With `force`, files that have changed since are saved
         and replaced without a question.
         """
-        self.dry_run, self.force = dry_run, force
-        try:
-            entries = self.chosen(subject, entry_id)
-        finally:
-            for problem in self.problems:
-                self.notify(problem)
-        for entry in entries:
-            name = entry.subject
-            with contextlib.ExitStack() as held:
-                if entry.operation in ("clean", "rewind", "merge") or (
-                    entry.operation == "import" and name in self.store.names()
-                ):
-                    held.enter_context(self.lease(name))
-                held.enter_context(
-                    self.journal_for(entry).locked(conversations=entry.operation == "import")
-                )
-                if peek_json(f"{entry.folder}/entry.json", 256 * MB).get("undone"):
-                    raise OrcError(f"the {entry.operation} of {name} is already undone.", "missing")
-                getattr(self, f"undo_{entry.operation}")(entry)
+        self.dry_run = dry_run
+        self.force = force
+        for entry in self.select(subject, entry_id):
+            operation, name = entry.operation, entry.subject
+            lease = self.lease(name) if name in self.store.names() else contextlib.nullcontext()
+            with lease, self.journal_for(entry).locked(operation == "import"), suppress(DryRunStop):
+                if peek_json(entry.path, 256 * MB).get("undone"):
+                    raise OrcError(f"the {operation} of {name} is already undone.", "missing")
+                getattr(self, f"undo_{operation}")(entry)
         return UndoResult("\n".join(self.lines), self.needs_force)
 
     def journal_for(self, entry: JournalEntry) -> Journal:
-        if entry.operation == "repair":
-            return entry.journal
-        return self.journal
-
-    def agreed(self, entry: JournalEntry, effect: str, foreign: bool = False) -> bool:
-        when = local_time(entry.facts.get("time"))
-        what = f"{entry.operation} of {entry.subject} ({when})"
-        text = f"Undoing the {'deletion of .orc/' if entry.operation == 'lost' else what} {effect}"
-        self.lines.append(text)
-        self.notify(text)
-        self.needs_force |= foreign
-        if foreign and not self.dry_run and not self.force:
-            if not self.confirm:
-                problem = "some of those files have changed since, so nothing was undone."
-                raise OrcError(f"{problem} To save them and go on, add --force.", "busy")
-            self.confirm("Some of that changed since. It is saved first. Go on?")
-        return not self.dry_run
+        """Return the journal in which the reversal of an entry is recorded."""
+        return entry.journal if entry.operation == "repair" else self.journal
 
     @contextlib.contextmanager
-    def undoing(self, entry: JournalEntry) -> Iterator[Transaction]:
-        """A change like any other. The entry's refs stay until it expires."""
-        with self.journal_for(entry).change("undo", entry.subject) as change:
-            yield change
-            facts = {**entry.facts, "undone": timestamp()}
-            change.write(f"{entry.folder}/entry.json", json.dumps(facts, indent=1).encode())
-        self.store.pulse()
-        if entry.operation in ("clean", "rewind", "merge"):
-            self.note(entry.subject, f"The {entry.operation} was undone.")
+    def undoing(
+        self, entry: JournalEntry, effect: str, has_edits: bool = False
+    ) -> Iterator[Transaction]:
+        """Report the `effect`, then yield a transaction that reverses and marks the entry.
 
-    def earlier(self, entry: JournalEntry) -> Task:
+        If files that it replaces have changed since (`has_edits`), the user must agree or force it.
+        A dry run raises `DryRunStop` after the report.
+        """
+        operation, name = entry.operation, entry.subject
+        what = f"{operation} of {name} ({local_time(entry.facts.get('time'))})"
+        text = f"Undoing the {'deletion of .orc/' if operation == 'lost' else what} {effect}"
+        self.lines.append(text)
+        self.notify(text)
+        self.needs_force |= has_edits
+        if self.dry_run:
+            raise DryRunStop
+        if has_edits and not self.force:
+            if not self.confirm:
+                raise OrcError(
+                    "some of those files have changed since, so nothing was undone. To save them"
+                    " and go on, add --force.",
+                    "busy",
+                )
+            self.confirm("Some of those files have changed since. They are saved first. Go on?")
+        with self.journal_for(entry).change("undo", name) as transaction:
+            yield transaction
+            if operation != "lost":
+                facts = {**entry.facts, "undone": timestamp()}
+                transaction.write(entry.path, json.dumps(facts, indent=1).encode())
+        self.store.pulse()
+        if operation in ("clean", "rewind", "merge"):
+            self.note(name, f"The {operation} was undone.")
+
+    def saved_task(self, entry: JournalEntry) -> Task:
+        """Return the task as it was before an entry changed it."""
         return self.store.read(entry.subject, f"{entry.folder}/state.yaml")
 
-    def stopped_task(self, entry: JournalEntry) -> Task:
+    def current_task(self, entry: JournalEntry) -> Task:
+        """Return the entry's task as it is now. Refuse if an agent has its session open."""
         task = self.store.load(entry.subject)
         self.refuse_if_open(task)
         return task
 
-    def restore_state(self, entry: JournalEntry, present: Task, change: Transaction) -> None:
-        """Checkpoints and costs that came since are not forgotten."""
-        task = self.earlier(entry)
+    def restore_state(self, task: Task, current: Task, transaction: Transaction) -> None:
+        """Save a task's earlier state, keeping its current checkpoints, costs and permissions."""
         known = {each["number"] for each in task.checkpoints}
-        later = [each for each in present.checkpoints if each["number"] not in known]
-        if entry.operation == "clean":  # they are of another folder
-            later = [{**each, "cleaned": True} for each in later]
-        else:
-            task.snapshot = entry.commit("files")
-            if present.last_activity != task.last_activity:
-                task.undone = (
-                    "The user took back the rewind, and all since is undone. Check the files."
-                )
-        task.checkpoints += later
-        task.costs = {**task.costs, **present.costs}
-        task.speakers = {**task.speakers, **present.speakers}
-        task.allow = present.allow
-        task.is_approved = task.is_approved and present.is_approved
-        self.store.save(task, change)
+        task.checkpoints += [each for each in current.checkpoints if each["number"] not in known]
+        task.costs |= current.costs
+        task.speakers |= current.speakers
+        task.allow = current.allow
+        task.is_approved &= current.is_approved
+        self.store.save(task, transaction)
 
-    def revive(self, name: str, source: str, change: Transaction) -> Task:
-        task = Task(name, self.store.root)
-        with suppress(OrcError):  # it was removed unread
-            task = self.store.read(name, f"{source}/state.yaml")
-        if self.store.is_vacant(name):
-            self.store.revive(name, source, change)
-        return task
+    @contextlib.contextmanager
+    def reviving(
+        self, entry: JournalEntry, effect: str, source: str
+    ) -> Iterator[tuple[Task, Transaction]]:
+        """Undo the deletion of a task from the copies in `source`. Yield it and the transaction.
 
-    def undo_lost(self, entry: JournalEntry) -> None:
-        """A task that went with `.orc/`."""
+        Its sessions are restored afterwards. That may fail, since resuming restores them too.
+        """
         name = entry.subject
-        if self.agreed(entry, f"brings back {name}."):
-            with self.changing("undo", name) as change:
-                task = self.revive(name, f"{self.store.vault}/tasks/{name}", change)
-                if is_within(task.directory, self.store.root + WORKTREES):
-                    Repo(self.store.root).hide_worktrees()
-            self.restore_conversations(task)
-
-    def restore_conversations(self, task: Task) -> None:
-        """Resuming does this too, so nothing is lost if it fails."""
+        with self.undoing(entry, effect) as transaction:
+            Migration.adopt(f"{entry.folder}/conversations", task_until=1e18)  # saved by version 1
+            task = Task(name, self.store.root)
+            with suppress(OrcError):  # it was removed because it could not be read
+                task = self.store.read(name, f"{source}/state.yaml")
+            self.store.revive(name, source, transaction)
+            yield task, transaction
         for session_id in task.conversations:
             with ignoring_errors():
                 self.backups.restore(AGENTS.of(task, session_id), session_id)
         self.hold_sessions(task)
 
+    def undo_lost(self, entry: JournalEntry) -> None:
+        """Bring back, from the vault, a task that was deleted with `.orc/`."""
+        store = self.store
+        source = f"{store.vault}/tasks/{entry.subject}"
+        with self.reviving(entry, f"brings back {entry.subject}.", source) as (task, _):
+            if is_within(task.directory, store.root + WORKTREES):
+                Repo(store.root).hide_worktrees()
+
     def undo_rm(self, entry: JournalEntry) -> None:
+        """Bring back a removed task with its log, checkpoints, worktree and sessions."""
         worktree = ", with its worktree and branch" if "tip" in entry.facts else ""
-        if not self.agreed(entry, f"brings back the task and its log{worktree}."):
-            return
-        Migration.adopt(f"{entry.folder}/conversations", task_until=1e18)
-        with self.undoing(entry) as change:
-            task = self.revive(entry.subject, entry.folder, change)
-            root = Workspace(task).root
+        effect = f"brings back the task and its log{worktree}."
+        with self.reviving(entry, effect, entry.folder) as (task, transaction):
+            workspace = Workspace(task)
             if worktree:
-                Workspace(task).unstow(entry, change)
-            for each in task.checkpoints if root else ():
-                change.ref(root or "", task.checkpoint_ref(each), None, each["commit"])
+                workspace.unstow(entry, transaction)
+            root = workspace.root
+            if root:
+                for each in task.checkpoints:
+                    transaction.ref(root, task.checkpoint_ref(each), None, each["commit"])
             for session_id in task.conversations:
-                change.mark("hidden", session_id, None)
-        self.restore_conversations(task)
+                transaction.mark("hidden", session_id, None)
 
     def undo_clean(self, entry: JournalEntry) -> None:
-        task = self.stopped_task(entry)
-        if self.agreed(entry, "brings back its worktree and branch."):
-            with self.undoing(entry) as change:
-                Workspace(self.earlier(entry)).unstow(entry, change)
-                self.restore_state(entry, task, change)
+        """Bring back the worktree and branch that `orc clean` removed."""
+        current = self.current_task(entry)
+        with self.undoing(entry, "brings back its worktree and branch.") as transaction:
+            task = self.saved_task(entry)
+            Workspace(task).unstow(entry, transaction)
+            for checkpoint in current.checkpoints:  # the later ones are of another directory
+                checkpoint["cleaned"] = True
+            self.restore_state(task, current, transaction)
 
     def undo_rewind(self, entry: JournalEntry) -> None:
-        task = self.stopped_task(entry)
-        reset = Reset.plan(self.rewindable_checkout(task), entry.commit("files"))
-        effect, foreign = self.effect_of(reset, entry.commit("goal") or task.snapshot, "the rewind")
-        if self.agreed(entry, effect, foreign):
-            with self.undoing(entry) as change:
-                Workspace(task).checkpoint("before undo", change, reset.present).update(
-                    foreign=foreign
+        """Put a task's files and state back to what they were before a rewind."""
+        current = self.current_task(entry)
+        workspace = Workspace(current)
+        repo = self.rewindable_checkout(current)
+        commit = entry.commit("files")
+        reset = Reset.plan(repo, commit)
+        rewound = entry.commit("goal") or current.snapshot
+        effect, has_edits = self.effect_of(reset, rewound, "the rewind")
+        with self.undoing(entry, effect, has_edits) as transaction:
+            workspace.checkpoint("before undo", transaction, reset.present)["foreign"] = has_edits
+            copies = "filtered" if entry.facts["version"] == 1 else "files"
+            reset_files(transaction, reset, f"{entry.folder}/{copies}")
+            saved = entry.saved_files()
+            if f"{repo.private}/MERGE_HEAD" in saved:  # the rewind abandoned an unfinished merge
+                head = repo.commit_of(f"{commit}^")
+                transaction.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
+                for path, copy in saved.items():
+                    if is_within(path, repo.private) and lexists(copy):
+                        transaction.bring(path, copy)
+            else:
+                workspace.realign(transaction, repo, commit)
+            task = self.saved_task(entry)
+            task.snapshot = commit
+            if current.last_activity != task.last_activity:
+                task.undone = (
+                    "The user took back the rewind, and all since is undone. Check the files."
                 )
-                change.reset(reset, [f"{entry.folder}/files", f"{entry.folder}/filtered"])
-                saved = {
-                    entry.absolute(swap["path"]): f"{entry.folder}/{swap['name']}"
-                    for swap in entry.steps("swaps")
-                }
-                repo = reset.repo
-                if f"{repo.private}/MERGE_HEAD" in saved:  # the rewind gave up a merge
-                    head = repo.commit_of(f"{reset.commit}^")
-                    change.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
-                    for path in (path for path in saved if is_within(path, repo.private)):
-                        if lexists(saved[path]):
-                            change.bring(path, saved[path])
-                else:
-                    Workspace(task).realign(change, repo, reset.commit)
-                self.restore_state(entry, task, change)
+            self.restore_state(task, current, transaction)
 
-    def refuse_if_built_on(
-        self, entry: JournalEntry, root: Repo, branch: str, tip: str | None
-    ) -> None:
-        base, merged, work = map(entry.commit, ("base", "merged", "work"))
-        if tip == merged and not root.git("branch", "--remotes", "--contains", merged):
-            return
-        why = "has later commits on top of" if tip != merged else "was pushed with"
-        words = ["-m", "1", merged] if merged != work else [f"{base}..{merged}"]
-        folder = root.checkout_of(branch) or root.folder
-        way = shell_line(["git", "revert", *words], folder)
-        if merged == work and root.git("rev-list", "--merges", f"{base}..{merged}"):
-            words = ["git", "diff-tree", "-p", "--binary", merged, base]  # no revert can do it
-            way = f"{shell_line(words, folder)} | git apply --3way"
-        raise OrcError(
-            f"{branch} {why} {entry.subject}'s merge, so it is not rewritten. To take the changes"
-            f" out, run on {branch}:\n  {way}",
-            "busy",
-        )
+    @staticmethod
+    def revert_command(repo: Repo, base: str, merged: str, work: str) -> str:
+        """Return a shell command that takes a merge's changes out without rewriting history.
+
+        The merge moved the branch from `base` to `merged`. It was a fast-forward if that is `work`.
+        """
+        span = f"{base}..{merged}"
+        command = f"revert -m 1 {merged}" if merged != work else f"revert {span}"
+        if merged == work and repo.git("rev-list", "--merges", span):  # git cannot revert that
+            command = f"diff-tree -p --binary {merged} {base} | git apply --3way"
+        return f"{shell_line(['git'], repo.folder)} {command}"
 
     def undo_merge(self, entry: JournalEntry) -> None:
-        task = self.stopped_task(entry)
+        """Move the base branch back and mark the task as not merged.
+
+        Refuse if the merge has been pushed, or has later commits on top.
+        """
+        task = self.current_task(entry)
         workspace = Workspace(task)
         branch = workspace.base or ""
         root = workspace.repo
-        repo = workspace.checkout if task.origin else None
         base, merged, work = map(entry.commit, ("base", "merged", "work"))
         tip = self.tips.get(branch) or root.tip(branch)
-        is_in = bool(merged and tip and root.is_ancestor(merged, tip))
+        is_on_branch = tip and root.is_ancestor(merged, tip)
         effect = f"marks it as not merged; {branch} stays."
-        if is_in:
-            self.refuse_if_built_on(entry, root, branch, tip)
+        if is_on_branch:
+            if tip != merged or root.git("branch", "--remotes", "--contains", merged):
+                why = "has later commits on top of" if tip != merged else "was pushed with"
+                checkout = Repo(root.checkout_of(branch) or root.folder)
+                raise OrcError(
+                    f"{branch} {why} {task.id}'s merge, so it is not rewritten. To take the changes"
+                    f" out, run on {branch}:\n "
+                    f" {self.revert_command(checkout, base, merged, work)}",
+                    "busy",
+                )
             self.tips[branch] = base
             lines = (f"{letter} {one_line(name)}" for letter, name in root.changes(merged, base))
             effect = f"moves {branch} back to {base[:8]}:{indented(lines)}"
-        if not self.agreed(entry, effect):
-            return
-        if is_in and self.confirm and not self.force:
-            self.confirm(f"Move {branch} back?")
-        with self.undoing(entry) as change:
-            if is_in:
-                change.move_branch(root, branch, merged, base, [f"{entry.folder}/files"])
-            # The task gives up the base branch's work too, since that may be undone next.
+        with self.undoing(entry, effect) as transaction:
+            if is_on_branch:
+                if self.confirm and not self.force:
+                    self.confirm(f"Move {branch} back?")
+                move_branch(transaction, root, branch, merged, base, f"{entry.folder}/files")
+            # The task's branch drops the base branch's commits too, since they may be undone next.
+            repo = task.origin and workspace.checkout
             if (
                 repo
                 and repo.commit_of("HEAD") == merged != work
                 and not repo.changes(merged, repo.present_tree())
             ):
-                change.move_branch(root, repo.branch() or "", merged, work)
-                workspace.checkpoint("merge undone", change, f"{work}^{{tree}}", work)
+                move_branch(transaction, root, repo.branch() or "", merged, work)
+                workspace.checkpoint("merge undone", transaction, f"{work}^{{tree}}", work)
                 task.is_set_up = False
-            earlier = self.earlier(entry)
-            task.merged = earlier.merged
-            task.merged_from = earlier.merged_from
+            saved = self.saved_task(entry)
+            task.merged = saved.merged
+            task.merged_from = saved.merged_from
             task.base_commit = root.ask("merge-base", base, work) or task.base_commit
-            self.store.save(task, change)
+            self.store.save(task, transaction)
 
     def undo_repair(self, entry: JournalEntry) -> None:
-        row = self.library.ids.find(entry.subject)
-        agent = AGENTS[row.agent]
-        agent.refuse_if_open(row.id)
-        ref = self.backups.restore(agent, row.id)
+        """Put a repaired session back as it was. Refuse if it has new turns."""
+        session_id = entry.subject
+        agent = AGENTS[self.library.ids.find(session_id).agent]
+        agent.refuse_if_open(session_id)
+        ref = self.backups.restore(agent, session_id)
         if not ref:
-            raise OrcError(f"the session {row.id} is gone.", "missing")
+            raise OrcError(f"the session {session_id} is gone.", "missing")
         agent.unrepair(ref, entry, None)
-        if self.agreed(entry, "puts back what it replaced."):
-            with self.undoing(entry) as change:
-                agent.unrepair(ref, entry, change)
-                self.backups.follow(agent, row.id, ref.location, change)
+        with self.undoing(entry, "puts back what it replaced.") as transaction:
+            agent.unrepair(ref, entry, transaction)
+            self.backups.follow(agent, session_id, ref.location, transaction)
 
-    def changed_since(self, entry: JournalEntry) -> list[str]:
-        """What an import put there, and has changed."""
-        paths = []
-        for swap in entry.steps("swaps"):
-            path = entry.absolute(swap["path"])
-            stamp = stamp_of(path)
-            is_ours = is_within(path, self.store.vault) or is_within(path, self.store.folder)
-            if swap["made"] and stamp and list(stamp[SIZE:CHANGED]) != swap["made"] and not is_ours:
-                paths.append(path)
-        top = entry.absolute(get_typed(entry.facts, "worktree", str))
+    def changed_since_import(self, entry: JournalEntry) -> list[str]:
+        """Return the files that an import wrote and that have changed since, except orc's own."""
+        own = (f"{self.store.vault}/", f"{self.store.folder}/")
+        paths = [
+            swap.path
+            for swap in entry.swaps()
+            if swap.made
+            and file_signature(swap.path)[SIZE:] not in ([], swap.made)
+            and not swap.path.startswith(own)
+        ]
+        top = entry.absolute(entry.facts.get("worktree", ""))
         if top and not RepoLocation.of(top).problem:
             repo = Repo(top)
-            paths += [
-                f"{top}/{name}"
-                for name in sorted(repo.changed(entry.commit("files"), repo.present_tree()))
-            ]
+            changes = repo.changes(entry.commit("files"), repo.present_tree())
+            paths += [f"{top}/{name}" for _, name in changes]
         return paths
 
     def undo_import(self, entry: JournalEntry) -> None:
+        """Remove what an import brought, and restore the files, refs and marks it replaced."""
         agent = AGENTS.named("agent", entry.facts.get("agent"))
-        conversations = list(strings_in(entry.facts.get("conversations")))
-        for session_id in conversations:
+        sessions = entry.steps("conversations")
+        for session_id in sessions:
             agent.refuse_if_open(session_id)
-        changed = self.changed_since(entry)
+        changed = self.changed_since_import(entry)
         effect = "takes out what it brought, and puts back what it replaced."
         if changed:
             effect += f" These changed since:{indented(map(one_line, changed[:50]))}"
-        if not self.agreed(entry, effect, bool(changed)):
-            return
-        with self.undoing(entry) as change:
-            change.reverse(entry)
-            for session_id in conversations:
-                agent.unplace(entry, session_id, change)
-                self.backups.drop_imported(agent, session_id, entry, change)
+        with self.undoing(entry, effect, bool(changed)) as transaction:
+            saved = entry.saved_files()
+            for path, copy in reversed(saved.items()):
+                if saved.keys() & folders_above(path):
+                    continue  # it goes with its directory
+                if lexists(copy):
+                    transaction.bring(path, copy)
+                else:
+                    transaction.remove(path)
+            for directory, name, old, _ in entry.steps("refs"):
+                if not name.startswith("refs/orc/undo/"):
+                    top = entry.absolute(directory)
+                    now = Repo(top).objects([name])[name]
+                    transaction.hold(top, now)
+                    transaction.ref(top, name, now, old)
+            for table, key, old, _ in entry.steps("marks"):
+                if table != "projects":
+                    transaction.mark(table, key, old)
+            for session_id in sessions:
+                agent.unplace(entry, session_id, transaction)
+                self.backups.drop_imported(agent, session_id, entry, transaction)
 
 
 # Project ##########################################################################################
@@ -16901,7 +16968,7 @@ class Forgetting:
             )
         remove_file(os.path.join(folder, "client.log"))
         if is_within(folder, store.tasks_folder):
-            store.mirror(state, log)
+            store.mirror(name)
 
     def purge(self, store: TaskStore | None, entry: JournalEntry) -> None:
         """Delete what a journal entry saved of the sessions, which can prevent its undo."""
@@ -17085,7 +17152,7 @@ class Import:
         branch = f"refs/heads/worktree-{name}"
         root.hide_worktrees()
         self.store_lfs_files()
-        scratch = change.scratch_worktree(root, archive.head, path)
+        scratch = scratch_worktree(change, root, archive.head, path)
         scratch.git("read-tree", "--no-recurse-submodules", "--reset", "-u", archive.snapshot)
         scratch.git(*Repo.NO_HOOKS, "reset", "--quiet", archive.head)
         scratch.git("symbolic-ref", "HEAD", branch)
@@ -17095,7 +17162,7 @@ class Import:
         change.hold(root.folder, archive.snapshot)
         change.put(record, scratch.private)
         change.put(path, scratch.folder)
-        change.tie(path, record, "")
+        connect_worktree(change, path, record, "")
         change.facts.update(worktree=change.relative(path), files=archive.snapshot)
         names = {each for agent in AGENTS for each in agent.settings}
         changed = sorted(root.changed(root.commit_of("HEAD") or archive.head, archive.snapshot))
@@ -17219,7 +17286,7 @@ class Import:
             work = ""
             archive.snapshot = ""
             archive.subfolder = ""
-        with self.project.journal.locked(conversations=True):
+        with self.project.journal.locked(sessions=True):
             relations = self.choose_names()
             name = self.names[archive.ids[0]]
             owner = self.owner()

@@ -196,7 +196,7 @@ def test_what_is_saved_lasts_30_days(home, monkeypatch):
     for days, left in ((29, 2), (31, 0)):
         monkeypatch.setattr(orc.time, "time", lambda days=days: now + days * orc.DAY)
         journal.expire()
-        assert len(journal.entries([])) == left
+        assert len(list(journal.entries([]))) == left
         assert bool(home.git("for-each-ref", "refs/orc")) == bool(left)
 
 
@@ -459,7 +459,7 @@ class Walk:
     def undo(self, subject):
         preview, said, before = [], [], self.everything()
         worktree, _, _, tops, tip = before
-        latest = self.project.history.chosen(subject, None)[0]
+        latest = self.project.history.select(subject, None)[0]
         orc.Undo(self.store, preview.append).undo(subject, None, dry_run=True)
         assert self.everything() == before
         orc.Undo(self.store, said.append).undo(subject, None, force=True)
