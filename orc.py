@@ -167,39 +167,54 @@ __version__: str = "0.1.0"  # orc needs Python 3.9 or newer (Python 2 stops here
 KB = 1024
 MB = 1024 * KB
 SCRIPT = os.path.realpath(__file__)
-INSTALLED = ".orc-modules"  # beside the launchers that `install` makes
+INSTALLED = ".orc-modules"  # the directory in which `install` puts both scripts
 IS_MACOS = sys.platform == "darwin"
 
 
 class OrcError(Exception):
-    """A failure told in words: the cause, then the next step.
+    """An expected failure, with a message for the user: the cause, then the next step.
 
-    `kind` lets an interface choose its code: invalid, usage, missing, busy, running (a runner
-    has the task), lost (its session is gone), far (it is in another project), changed (since
-    the person looked), unapproved, unconfirmed, conflict (the agent can fix a merge or a push),
-    overloaded or cancelled.
+    Interfaces choose an exit status, an HTTP status or a dialog by its `kind`:
+
+    invalid      the default
+    usage        an argument is wrong; `field` names the option that the message begins with
+    missing      there is no such task or session
+    busy         something else is using it
+    running      a runner holds the task
+    lost         the task's session is gone
+    far          it is in another project
+    changed      it has changed since the user last saw it
+    unapproved   the task needs the user's approval
+    unconfirmed  the action needs the user's confirmation
+    conflict     a merge or a push failed in a way that the agent can fix
+    overloaded   there is too much to do at the moment
+    cancelled    the user cancelled
     """
 
     def __init__(self, message: str, kind: str = "invalid", field: str = "") -> None:
         super().__init__(message)
         self.kind = kind
-        self.field = field  # the option that the message begins with
+        self.field = field
 
 
 @dataclass_transform()
 class Record:
-    """A value whose fields are its annotated names. A dataclass takes too long to define."""
+    """A lightweight dataclass: a subclass's lower-case annotated names are its fields.
 
-    FIELDS: ClassVar[tuple[str, ...]] = ()  # two at least
+    It needs at least two. Real dataclasses would add 32 ms to every start.
+    """
+
+    FIELDS: ClassVar[tuple[str, ...]] = ()
     GET_ALL: ClassVar[operator.attrgetter[tuple[Any, ...]]]
 
     def __init_subclass__(cls) -> None:
-        cls.FIELDS = (*cls.FIELDS, *filter(str.islower, cls.__annotations__))
+        """Collect the subclass's fields, and make sure that it gets a constructor of its own."""
+        cls.FIELDS += tuple(filter(str.islower, cls.__annotations__))
         cls.GET_ALL = operator.attrgetter(*cls.FIELDS)
-        cls.__init__ = Record.__init__  # type: ignore[method-assign]  # not its parent's
+        cls.__init__ = Record.__init__  # type: ignore[method-assign]
 
     def __init__(self, *values: Any, **named: Any) -> None:
-        """As a dataclass's is, the real one is compiled; but only for a class that is used."""
+        """Generate the subclass's real constructor on first use, install it, and call it."""
         cls = type(self)
         names = (f"{name}=cls.{name}" if hasattr(cls, name) else name for name in cls.FIELDS)
         body = "; ".join(f"self.{name} = {name}" for name in cls.FIELDS)
@@ -208,11 +223,12 @@ class Record:
         scope["__init__"](self, *values, **named)
 
     def values(self) -> tuple[Any, ...]:
+        """Return the fields' values, in the order of their declaration."""
         return self.GET_ALL(self)
 
     def replace(self: R, **changes: Any) -> R:
-        """A copy with other values in those fields."""
-        return type(self)(**{**vars(self), **changes})
+        """Return a copy in which the named fields have new values."""
+        return type(self)(**vars(self) | changes)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.values() == other.values()
@@ -224,31 +240,31 @@ class Record:
         return f"{type(self).__name__}{self.values()}"
 
 
-EXPECTED = (OSError, OrcError)  # the errors that are told in words; any other is a bug
+EXPECTED = (OSError, OrcError)  # errors that are reported in a sentence; any other is a bug
 
 
 def explain(error: Exception) -> str:
-    """An expected error as a sentence for the user."""
+    """Return the user's message for an expected error. An OSError gets advice on what to do."""
     if not isinstance(error, OSError):
         return str(error)
     advice = {
         errno.ENOSPC: "Free some space and try again.",
         errno.EDQUOT: "Free some space and try again.",
-        errno.EROFS: "Make that folder writable and try again.",
+        errno.EROFS: "Make that directory writable and try again.",
         errno.ELOOP: "orc does not write through a symbolic link. Delete the link and try again.",
         errno.EACCES: "Check its owner and permissions, then try again.",
         errno.EPERM: "Check its owner and permissions, then try again.",
-    }.get(error.errno or 0, "Put that right and try again.")
+    }.get(error.errno or 0, "Fix that and try again.")
     return f"{error.filename or 'system error'}: {error.strerror or error}. {advice}"
 
 
 def ignoring_errors() -> suppress:
-    """Return a context that ignores an expected error, for work that may be left undone."""
+    """Return a context manager that ignores OSError and OrcError, for optional work."""
     return suppress(*EXPECTED)
 
 
 def get_typed(record: Any, key: str, kind: type[T]) -> T:
-    """`record[key]` of foreign JSON if it has that type, else the type's empty value."""
+    """Return `record[key]` from untrusted JSON if it is a `kind`, else that type's empty value."""
     value = record.get(key) if isinstance(record, dict) else None
     return value if isinstance(value, kind) else kind()
 
@@ -261,32 +277,31 @@ def get_text(record: Any, *keys: str) -> str:
 
 
 def strings_in(value: Any) -> Iterator[str]:
+    """Yield every string in a JSON value, at any depth and in order. Keys are left out."""
     pending = [value]
     while pending:
         value = pending.pop()
         if isinstance(value, str):
             yield value
         elif isinstance(value, (dict, list)):
-            pending.extend(reversed(value.values() if isinstance(value, dict) else value))
+            pending += reversed(value.values() if isinstance(value, dict) else value)
 
 
 def wait_until(condition: Callable[[], T | None], seconds: float) -> T | None:
-    """The condition's first true value within that time."""
+    """Poll `condition` and return its first true result, or None after `seconds`."""
     deadline = time.monotonic() + seconds
-    while True:
-        value = condition()
-        if value or time.monotonic() >= deadline:
-            return value or None
+    while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.02)
+    return value or None
 
 
 def ignore(*details: Any) -> None:
-    """For a caller that shows no progress, or no notices."""
+    """Do nothing. This is the default callback for progress and notices."""
 
 
 def digest_of(value: Any) -> int:
-    """A number that changes with a value made of plain types."""
-    data = marshal.dumps(value, 2)  # later versions depend on what else refers to an object
+    """Return a quick, non-cryptographic checksum of a value made of built-in types."""
+    data = marshal.dumps(value, 2)  # in later versions the bytes depend on reference counts
     return zlib.crc32(data) << 31 ^ zlib.adler32(data)
 
 
@@ -294,40 +309,39 @@ def digest_of(value: Any) -> int:
 
 
 def is_os_text(text: str) -> bool:
-    """Whether text from a file can be a path or an argument: no NUL, no half of an emoji."""
+    """Return whether text can be a path or an argument: it has no NUL or unencodable surrogate."""
     return text.isprintable() or not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
 def absolute_path(text: str) -> str | None:
+    """Return untrusted text if it is usable as an absolute path, otherwise None."""
     if text.startswith("/") and len(text) <= 4096 and is_os_text(text):
         return text
     return None
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun in the singular or plural: `1 task`, `1,200 tasks`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def indented(lines: Iterable[str]) -> str:
-    """A list to put after a colon."""
+    """Return the items as an indented list, each on a new line, to follow a colon in a message."""
     return "".join(f"\n  {line}" for line in lines)
 
 
 def byte_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000 or unit == "GB":
-            break
-        size /= 1000
-    if unit == "B":
-        return f"{size:.0f} B"
-    return f"{size:.1f} {unit}"
+    """Format a number of bytes for people: `512 B`, `1.5 MB`."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= scale:
+            return f"{size / scale:.1f} {unit}"
+    return f"{size:.0f} B"
 
 
-# Control characters, line separators, overrides of the text's direction, and halves of a pair.
+# Control characters, line separators, bidirectional overrides and lone surrogates.
 UNSAFE = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
-
-# What looks like a key or a token. No list of them is complete.
+# Text that looks like a key, a token or a password. No such pattern can be complete.
 SECRETS = (
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)"
     r"|\b(?:sk|pk|rk)[-_][\w-]{16,}|\b(?:gh[pousr]_|github_pat_|glpat-|xox[a-z]-|npm_"
@@ -338,7 +352,7 @@ SECRETS = (
     r"(?=[^\s\"']{0,200}\d)[\w.+/=~!@#$%^&*-]{8,}"
     r"|(?P<user>://[^\s/:@]{1,100}:)[^\s/@]{1,200}(?=@)"
 )
-# Each match of SECRETS has one of these at its start, in any case. `k-` and `k_` come second.
+# Every match of SECRETS starts with one of these, ignoring case. `k-` and `k_` follow one letter.
 SECRET_BEGINNINGS = (
     "-----b k- k_ gh github_ glpat xox npm_ hf_ aiza akia asia eyj bearer key token secret passw"
     " ://"
@@ -346,16 +360,18 @@ SECRET_BEGINNINGS = (
 
 
 def printable(text: str) -> str:
-    """Text that cannot command a terminal. Line breaks and tabs stay."""
+    """Replace the characters that could control a terminal. Line breaks and tabs are kept."""
     return text if text.isprintable() else re.sub(UNSAFE, "\ufffd", text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
+    """Collapse all white space to single spaces, and make the text safe to print."""
     return printable(" ".join(text.split()))
 
 
 @functools.lru_cache(maxsize=4096)
 def character_width(character: str) -> int:
+    """Return how many terminal cells a character takes: 0, 1 or 2."""
     import unicodedata
 
     if unicodedata.category(character) in ("Mn", "Me", "Cf"):
@@ -364,11 +380,12 @@ def character_width(character: str) -> int:
 
 
 def width(text: str) -> int:
-    """The terminal cells that printable text takes."""
+    """Return how many terminal cells printable text takes."""
     return len(text) if text.isascii() else sum(map(character_width, text))
 
 
 def prefix_within(text: str, cells: int) -> str:
+    """Return the longest start of the text that fits in that many terminal cells."""
     if text.isascii():
         return text[: max(cells, 0)]
     for index, character in enumerate(text):
@@ -379,18 +396,20 @@ def prefix_within(text: str, cells: int) -> str:
 
 
 def clip(text: str, cells: int) -> str:
+    """Shorten text to fit in that many terminal cells, ending it with an ellipsis if it is cut."""
     if prefix_within(text, cells) == text:
         return text
     return prefix_within(text, cells - 1) + "…" if cells > 0 else ""
 
 
 def pad(text: str, cells: int) -> str:
+    """Clip text, or add spaces to it, so that it takes exactly that many terminal cells."""
     text = clip(text, cells)
     return text + " " * (cells - width(text))
 
 
 def wrap(text: str, cells: int) -> list[str]:
-    """One line of printable text as lines of that width, broken at spaces where there are any."""
+    """Break one line of printable text into lines of at most `cells`, at spaces where possible."""
     lines = []
     while text:
         line = prefix_within(text, cells) or text[0]
@@ -402,38 +421,40 @@ def wrap(text: str, cells: int) -> list[str]:
 
 
 def shortened(value: Any, limit: int = 4000) -> str:
+    """Return a string, or another value's JSON, cut at `limit` with a note of how much is left."""
     text = value if isinstance(value, str) else json.dumps(value)
-    rest = len(text) - limit
-    if rest > 0:
-        return f"{text[:limit]}\n… {rest:,} more characters"
+    if len(text) > limit:
+        return f"{text[:limit]}\n… {len(text) - limit:,} more characters"
     return text
 
 
 def fold(text: str) -> str:
-    """Text with case and the encoding of accents taken out, for matching."""
+    """Normalise text for matching, so that case and the encoding of accents make no difference."""
     if text.isascii():
         return text.lower()
     import unicodedata
 
-    # The Turkish dotted and dotless i fold to neither of each other's capitals.
+    # casefold() keeps the Turkish dotted and dotless i apart from a plain i.
     folded = text.casefold().replace("i\u0307", "i").replace("\u0131", "i")
     return unicodedata.normalize("NFC", folded)
 
 
 def shell_word(word: str) -> str:
+    """Quote one argument for a shell. One with control characters is written in `$'…'` escapes."""
     import shlex
 
     if printable(word) == word and "\n" not in word and "\t" not in word:
         return shlex.quote(word)
-    return "$'" + "".join(f"\\{byte:03o}" for byte in word.encode(errors="backslashreplace")) + "'"
+    escapes = "".join(f"\\{byte:03o}" for byte in word.encode(errors="backslashreplace"))
+    return f"$'{escapes}'"
 
 
 def shell_line(
-    words: Iterable[str], directory: str | None = None, env: dict[str, str] | None = None
+    argv: Iterable[str], directory: str | None = None, env: dict[str, str] | None = None
 ) -> str:
-    """A command that can be pasted into a shell."""
+    """Return a command line to paste into a shell, with a `cd` and variables if they are given."""
     settings = [f"{name}={shell_word(value)}" for name, value in (env or {}).items()]
-    line = " ".join([*settings, *map(shell_word, words)])
+    line = " ".join([*settings, *map(shell_word, argv)])
     if directory:
         return f"cd {shell_word(directory)} && {line}"
     return line
@@ -442,10 +463,11 @@ def shell_line(
 # Time #############################################################################################
 
 DAY = 86_400
+TIME_UNITS = {"year": 365 * DAY, "month": 30 * DAY, "day": DAY, "hour": 3600, "minute": 60}
 
 
 def timestamp(seconds: float | None = None, *, precise: bool = False) -> str:
-    """RFC 3339 in UTC. Precise ones have milliseconds, and sort as text."""
+    """Format a Unix time, by default now, as RFC 3339 in UTC. `precise` adds milliseconds."""
     whole, milliseconds = divmod(round((time.time() if seconds is None else seconds) * 1000), 1000)
     text = "{:04}-{:02}-{:02}T{:02}:{:02}:{:02}".format(*time.gmtime(whole))
     if precise:
@@ -454,93 +476,101 @@ def timestamp(seconds: float | None = None, *, precise: bool = False) -> str:
 
 
 def parse_time(text: Any) -> float | None:
-    """A date with the year first, in any usual spelling. Without a zone it is UTC."""
+    """Return the Unix time of a date in any usual year-first format, or None if it is not one.
+
+    A date without a time zone is in UTC.
+    """
     import datetime
 
-    if isinstance(text, str) and len(text) in (20, 24) and text[10] + text[-1] == "TZ":
-        with suppress(ValueError):  # as orc and the agents write it
+    text = str(text)
+    if len(text) in (20, 24) and text[10] + text[-1] == "TZ":
+        with suppress(ValueError):  # a shortcut for the format that orc and the agents write
             return datetime.datetime.fromisoformat(f"{text[:-1]}+00:00").timestamp()
     pattern = (
-        r"(?ai)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?):(\d\d)(?::(\d\d)([.,]\d+)?)?)?"
+        r"(?ai)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?)?"
         r" *(?:Z|UTC|GMT|([-+])(\d\d?):?(\d\d)?(?: [A-Z]+)?)?"
     )
-    match = re.fullmatch(pattern, text.strip()) if isinstance(text, str) else None
-    if not match:
-        return None
-    year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
-    try:
-        moment = datetime.datetime(year, month, day, hour, minute, second, 0, datetime.timezone.utc)
-    except ValueError:
-        return None
-    offset = (int(match[9] or 0) * 3600 + int(match[10] or 0) * 60) * (-1 if match[8] == "-" else 1)
-    return moment.timestamp() + float((match[7] or "0").replace(",", ".")) - offset
+    if match := re.fullmatch(pattern, text.strip()):
+        *fields, fraction, sign, hours, minutes = match.groups("0")
+        offset = int(sign + hours) * 3600 + int(sign + minutes) * 60
+        with suppress(ValueError):
+            moment = datetime.datetime(*map(int, fields), 0, datetime.timezone.utc)  # type: ignore
+            return moment.timestamp() + float(f".{fraction}") - offset
+    return None
 
 
 def sortable_time(text: Any, default: float = 0) -> str:
+    """Convert a date to a UTC timestamp with milliseconds, which sorts correctly as text.
+
+    The Unix time `default` is used if `text` is not a date.
+    """
     if isinstance(text, str) and len(text) == 24 and text[10::13] == "TZ":
         return text
-    seconds = parse_time(text)
-    return timestamp(default if seconds is None else seconds, precise=True)
+    return timestamp(parse_time(text) or default, precise=True)
 
 
 def local_time(text: Any, form: str = "%Y-%m-%d %H:%M:%S") -> str:
+    """Format a stored timestamp in the local time zone, with the strftime format `form`."""
     return time.strftime(form, time.localtime(parse_time(text) or 0))
 
 
 def typed_time(text: str, end: bool) -> str:
-    """`2d`, `yesterday` or a date, in local time. A whole day gives its start, or its `end`."""
-    words = text.strip().lower()
-    now = time.time()
-    units = {"m": 60, "min": 60, "minute": 60, "h": 3600, "hour": 3600, "d": DAY, "day": DAY}
-    units.update(w=7 * DAY, week=7 * DAY, month=30 * DAY, y=365 * DAY, year=365 * DAY)
-    span = re.fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(?: ago)?", words)
-    if span and span[2] in units:
-        return timestamp(max(now - int(span[1]) * units[span[2]], 0), precise=True)
-    seconds = parse_time(text)
-    if words in ("today", "yesterday"):
-        year, month, day = time.localtime(now)[:3]
-        fields = [year, month, day - (words == "yesterday") + end, 0, 0, 0]
-    elif seconds is None or seconds < DAY:
+    """Convert a time that the user typed (`2d`, `yesterday`, a local date) to a sortable timestamp.
+
+    A whole day gives its start, or with `end` its end. Anything else raises ValueError.
+    """
+    typed = text.strip().lower()
+    if span := re.fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(?: ago)?", typed):
+        for unit, length in reversed(dict(week=7 * DAY, **TIME_UNITS).items()):
+            if unit.startswith(span[2]):  # the shortest comes first, so `m` is a minute
+                return timestamp(max(time.time() - int(span[1]) * length, 0), precise=True)
+    seconds = parse_time(time.strftime("%Y-%m-%d") if typed in ("today", "yesterday") else text)
+    if not seconds or seconds < DAY:
         raise ValueError("such as 2d, 3h, yesterday, or a date with the year first: 2026-01-10")
-    elif re.search(r":.*(z|utc|gmt|[-+]\d)", words):
-        return timestamp(seconds, precise=True)
-    else:
-        fields = list(time.gmtime(seconds + DAY * (end and ":" not in words))[:6])
-    local = time.mktime((*fields, 0, 0, -1))  # type: ignore[arg-type]
-    return timestamp(min(local, 250e9), precise=True)  # a year of five digits would sort first
+    if not re.search(r":.*(z|utc|gmt|[-+]\d)", typed):  # it has no time zone, so it is local
+        days_later = (end and ":" not in typed) - (typed == "yesterday")
+        seconds = time.mktime((*time.gmtime(seconds + DAY * days_later)[:8], -1))
+    return timestamp(min(seconds, 250e9), precise=True)  # a year of five digits would sort first
 
 
 def age(text: str, now: float) -> str:
+    """Return how long before `now` a timestamp was: `3 hours ago`, `just now`."""
     seconds = now - (parse_time(text) or 0)
-    units = (("year", 365 * DAY), ("month", 30 * DAY), ("day", DAY), ("hour", 3600), ("minute", 60))
-    for unit, length in units:
+    for unit, length in TIME_UNITS.items():
         if seconds >= length:
             return f"{count(int(seconds // length), unit)} ago"
     return "just now"
 
 
 def short_age(text: str, now: float) -> str:
-    """Such as `5m` or `2mo`."""
-    return re.sub(r" (mo|\w)\w* ago", r"\1", age(text, now)).replace("just ", "")
+    """Return how long before `now` a timestamp was, abbreviated: `5m`, `2mo`, `now`."""
+    return re.sub(r" (mo|\w)\w* ago|just ", r"\1", age(text, now))
 
 
 # Files ############################################################################################
 
-INODE, SIZE, MODIFIED, CHANGED = range(4)
-CREATE = os.O_CREAT | os.O_NOFOLLOW  # a clone can put a link where orc writes a lock or a log
+INODE, SIZE, MODIFIED, CHANGED = range(4)  # the positions in a Stamp
+CREATE = os.O_CREAT | os.O_NOFOLLOW  # a clone can put a symlink where orc writes a lock or a log
 
 
 def user_folder(variable: str, default: str, name: str = "orc") -> str:
-    """A program's folder under one of the XDG base folders."""
+    """Return the directory of the program `name` under the XDG base directory in `variable`."""
     base = os.environ.get(variable, "")
     return os.path.join(base if os.path.isabs(base) else expanduser(default), name)
 
 
+def cache_directory() -> str:
+    """Return orc's cache directory, whose content can be deleted at any time."""
+    return user_folder("XDG_CACHE_HOME", "~/.cache")
+
+
 def make_private_folder(path: str) -> None:
-    os.makedirs(path, mode=0o700, exist_ok=True)
+    """Create a directory that only its owner can read, unless it exists."""
+    os.makedirs(path, 0o700, exist_ok=True)
 
 
 def list_folder(path: str) -> list[str]:
+    """Return the names in a directory, or an empty list if there is no such directory."""
     try:
         return os.listdir(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -548,12 +578,13 @@ def list_folder(path: str) -> list[str]:
 
 
 def remove_file(path: str) -> None:
+    """Delete a file, if it exists."""
     with suppress(FileNotFoundError):
         os.unlink(path)
 
 
 def remove_tree(path: str) -> None:
-    """A file, a link or a whole folder, if it is there."""
+    """Delete a file, a symlink or a whole directory, if it exists."""
     import shutil
 
     if is_real_folder(path):
@@ -563,19 +594,22 @@ def remove_tree(path: str) -> None:
 
 
 def is_real_folder(path: str) -> bool:
+    """Return whether the path is a directory, and not a symlink to one."""
     return isdir(path) and not islink(path)
 
 
 def folders_above(name: str) -> list[str]:
-    parts = name.split("/")
-    return ["/".join(parts[:length]) for length in range(1, len(parts))]
+    """Return the parents of a relative path, outermost first: `a` and `a/b` for `a/b/c`."""
+    return list(itertools.accumulate(name.split("/")[:-1], "{}/{}".format))
 
 
-def files_under(folder: str) -> list[str]:
-    return [f"{top}/{name}" for top, _, names in os.walk(folder) for name in sorted(names)]
+def files_under(directory: str) -> list[str]:
+    """Return the path of every file in a directory and its subdirectories."""
+    return [f"{top}/{name}" for top, _, names in os.walk(directory) for name in sorted(names)]
 
 
 def folder_size(path: str) -> int:
+    """Return the total size in bytes of the files under a directory."""
     return sum(os.lstat(file).st_size for file in files_under(path))
 
 
@@ -585,6 +619,10 @@ file_stamp: Callable[[os.stat_result], Stamp] = operator.attrgetter(
 
 
 def stamp_of(path: str) -> Stamp | None:
+    """Return a file's stamp (inode, size and times), which changes whenever the file does.
+
+    Return None if the file cannot be reached.
+    """
     try:
         return file_stamp(os.stat(path))
     except OSError:
@@ -592,12 +630,15 @@ def stamp_of(path: str) -> Stamp | None:
 
 
 def stamped_files(
-    folder: str, problems: list[str], endings: tuple[str, ...], others: list[str] | None = None
+    directory: str, problems: list[str], suffixes: tuple[str, ...], others: list[str] | None = None
 ) -> dict[str, Stamp]:
-    """Those in a folder whose names end so. The other names go into `others`, if that is given."""
+    """Return the stamp of each file in a directory whose name has one of the suffixes, by name.
+
+    Errors are appended to `problems`, and the remaining names to `others` if it is given.
+    """
     found = {}
     try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         if isinstance(error, PermissionError):
             problems.append(explain(error))
@@ -605,19 +646,22 @@ def stamped_files(
     try:
         for name in os.listdir(descriptor):
             try:
-                if name.endswith(endings):
+                if name.endswith(suffixes):
                     found[name] = file_stamp(os.stat(name, dir_fd=descriptor))
                 elif others is not None:
                     others.append(name)
             except OSError as error:
-                problems.append(f"{folder}/{explain(error)}")
+                problems.append(f"{directory}/{explain(error)}")
     finally:
         os.close(descriptor)
     return found
 
 
 def composed(path: str) -> str:
-    """On macOS both spellings of an accent name one file, and Claude records the composed one."""
+    """Return a path with its accents composed (NFC) on macOS, and unchanged elsewhere.
+
+    On macOS both encodings of an accent name the same file, and Claude Code records this one.
+    """
     if not IS_MACOS or path.isascii():
         return path
     import unicodedata
@@ -626,17 +670,21 @@ def composed(path: str) -> str:
 
 
 def real_path(path: str) -> str:
-    """The spelling in which folders are compared."""
+    """Return the canonical form of a path, in which directories can be compared."""
     return composed(os.path.realpath(path))
 
 
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
+def is_within(path: str, directory: str) -> bool:
+    """Return whether a path is that directory or lies under it. Only the text is compared."""
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
 def read_text(path: str, limit: int) -> str:
-    """A file that a person may have saved: a BOM and CRLF make no difference."""
-    # O_NONBLOCK: a named pipe in the file's place must not hang us.
+    """Read a UTF-8 file, dropping any byte order mark and normalising its line endings.
+
+    Raise OrcError if it has more than `limit` bytes, or is not UTF-8.
+    """
+    # Without O_NONBLOCK, a named pipe at this path would hang orc.
     with open(path, "rb", 0, opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
         size = os.fstat(file.fileno()).st_size
         if size > limit:
@@ -649,8 +697,16 @@ def read_text(path: str, limit: int) -> str:
         raise OrcError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
 
 
+def peek_text(path: str, limit: int = MB) -> str:
+    """Read a text file, or return an empty string if it is missing, unreadable or too large."""
+    try:
+        return read_text(path, limit)
+    except EXPECTED:
+        return ""
+
+
 def without_comments(text: str) -> str:
-    """JSON less the comments that editors allow in settings. Its lines keep their numbers."""
+    """Remove `//` and `/* */` comments from JSON text, keeping the line numbers of the rest."""
     unescaped = text.replace("\\\\", "__").replace('\\"', "__")
     pieces = []
     at = 0
@@ -658,10 +714,11 @@ def without_comments(text: str) -> str:
         if match[1]:
             pieces += [text[at : match.start()], "\n" * match[1].count("\n")]
             at = match.end()
-    return "".join([*pieces, text[at:]])
+    return "".join(pieces) + text[at:]
 
 
 def read_json(path: str, limit: int = 4 * MB) -> Json:
+    """Read a file that holds one JSON object, and perhaps comments. Raise OrcError if it is bad."""
     text = read_text(path, limit)
     try:
         try:
@@ -678,7 +735,7 @@ def read_json(path: str, limit: int = 4 * MB) -> Json:
 
 
 def peek_json(path: str, limit: int = 4 * MB) -> Json:
-    """A JSON object from a file that may be absent or half written; then it is empty."""
+    """Read a JSON object from a file, or return an empty one if it is missing or unreadable."""
     try:
         return read_json(path, limit)
     except EXPECTED:
@@ -686,12 +743,13 @@ def peek_json(path: str, limit: int = 4 * MB) -> Json:
 
 
 @contextlib.contextmanager
-def replacing(path: str, ending: str = "") -> Iterator[str]:
-    """A temporary name that takes the place of `path`, unless the block fails.
+def replacing(path: str, suffix: str = "") -> Iterator[str]:
+    """Yield a temporary path, and rename it over `path` if the block succeeds.
 
-    Writers that take turns give an `ending`, so that each clears up after one that was killed.
+    Its suffix is random by default. Writers that hold a lock give a fixed `suffix`, so that each
+    overwrites what a killed writer left behind.
     """
-    temporary = path + (ending or f".{os.urandom(4).hex()}.tmp")
+    temporary = path + (suffix or f".{os.urandom(4).hex()}.tmp")
     try:
         yield temporary
         os.replace(temporary, path)
@@ -705,6 +763,7 @@ def replacing(path: str, ending: str = "") -> Iterator[str]:
 def write_file(
     path: str, data: bytes | Iterable[bytes], mode: int = 0o600, durable: bool = True
 ) -> None:
+    """Write a file in place, never through a symlink. With `durable`, sync it to the disk."""
     with open(os.open(path, os.O_WRONLY | os.O_TRUNC | CREATE, mode), "wb") as file:
         file.writelines([data] if isinstance(data, bytes) else data)
         file.flush()
@@ -715,33 +774,38 @@ def write_file(
 def write_atomic(
     path: str, data: bytes | Iterable[bytes], *, mode: int = 0o600, durable: bool = True
 ) -> None:
+    """Write a file under a temporary name and rename it, so that nobody sees it half written."""
     with replacing(path) as temporary:
         write_file(temporary, data, mode, durable)
 
 
 def chunks_of(path: str) -> Iterator[bytes]:
+    """Yield a file's content, a megabyte at a time."""
     with open(path, "rb") as file:
         yield from iter(partial(file.read, MB), b"")
 
 
 def copy_file(source: str, target: str) -> None:
-    """With its mode and times. A named pipe or a socket holds nothing, and is left out."""
+    """Copy a file or a symlink with its mode and times. Named pipes and sockets are skipped."""
     import shutil
 
     if isfile(source) or islink(source):
         shutil.copy2(source, target, follow_symlinks=False)
 
 
-def hard_link(path: str, place: str) -> bool:
-    """Give a file a second name, replacing any. Return False if the file system refuses."""
+def hard_link(source: str, target: str) -> bool:
+    """Make `target` a hard link to `source`, replacing any file there.
+
+    Return False if the source is gone or the file system cannot link it.
+    """
     try:
         try:
-            os.link(path, place)
+            os.link(source, target)
         except (FileNotFoundError, FileExistsError):
-            make_private_folder(dirname(place))
-            with replacing(place, ".tmp") as temporary:
+            make_private_folder(dirname(target))
+            with replacing(target, ".tmp") as temporary:
                 remove_file(temporary)
-                os.link(path, temporary)
+                os.link(source, temporary)
     except OSError as error:
         if error.errno not in (errno.EXDEV, errno.EPERM, errno.ENOTSUP, errno.EMLINK, errno.ENOENT):
             raise
@@ -750,12 +814,12 @@ def hard_link(path: str, place: str) -> bool:
 
 
 def move_over(source: str, target: str) -> None:
-    """Move a folder's files into another, replacing those of the same name."""
+    """Move a directory's content into another, merging subdirectories and replacing files."""
     import shutil
 
     for name in os.listdir(source):
-        old = os.path.join(source, name)
-        new = os.path.join(target, name)
+        old = f"{source}/{name}"
+        new = f"{target}/{name}"
         if is_real_folder(old) and is_real_folder(new):
             move_over(old, new)
         else:
@@ -764,7 +828,10 @@ def move_over(source: str, target: str) -> None:
 
 
 def try_lock(path: str) -> int | None:
-    """A descriptor that holds the file's lock until it is closed, or None if another has it."""
+    """Lock a file without waiting, and return the descriptor that holds the lock until closed.
+
+    Return None if another process holds it.
+    """
     descriptor = os.open(path, os.O_RDWR | CREATE, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -775,41 +842,36 @@ def try_lock(path: str) -> int | None:
 
 
 def is_locked(path: str) -> bool:
+    """Return whether some process holds the lock on a file."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return False
-    try:
-        # Shared, so that two who only look do not take each other for the holder.
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with suppress(FileNotFoundError, IsADirectoryError), open(path, "rb", 0) as file:
+            # The lock is shared, so that two callers do not mistake each other for the holder.
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
-    finally:
-        os.close(descriptor)
     return False
 
 
-def label_lock(descriptor: int, **facts: Any) -> None:
-    """Write into a held lock who holds it. The label means nothing once the lock is free."""
-    os.pwrite(descriptor, json.dumps(facts).encode().ljust(512), 0)
+def label_lock(descriptor: int, **label: Any) -> None:
+    """Write JSON that describes the holder into a locked file. It is void once the lock is free."""
+    os.pwrite(descriptor, json.dumps(label).encode().ljust(512), 0)
 
 
 @contextlib.contextmanager
 def locked(path: str, seconds: float = 30) -> Iterator[None]:
-    descriptor = wait_until(lambda: try_lock(path), seconds)
+    """Hold a file's lock during the block. Raise OrcError if it is not free within `seconds`."""
+    descriptor = wait_until(partial(try_lock, path), seconds)
     if descriptor is None:
         raise OrcError(f"another process keeps {path} locked. Try again when it is done.", "busy")
-    try:
+    with open(descriptor, "rb"):  # closing it releases the lock
         yield
-    finally:
-        os.close(descriptor)
 
 
 # Processes ########################################################################################
 
 
 class ProcessResult(Record):
-    """How a program ended."""
+    """The exit status, stdout and stderr of a program that has finished."""
 
     status: int
     output: bytes
@@ -817,32 +879,37 @@ class ProcessResult(Record):
 
     @property
     def text(self) -> str:
+        """Return stdout as text, without its final newline."""
         return os.fsdecode(self.output).removesuffix("\n")
 
 
 def run(
-    *words: str,
+    *argv: str,
     directory: str | None = None,
     env: Json | None = None,
     stdin: str = "",
     seconds: float | None = 30,
-    apart: bool = False,
+    new_session: bool = False,
     into: IO[bytes] | None = None,
 ) -> ProcessResult:
-    """None in `env` unsets a variable. A program that runs `apart` does not hear Ctrl+C."""
+    """Run a program and capture its output. The status is 127 if it cannot start or times out.
+
+    `env` is added to the environment, and None in it unsets a variable. With `new_session` the
+    program does not receive the terminal's Ctrl+C. `into` is a file that takes its stdout.
+    """
     import subprocess
 
-    settings = {**os.environ, **(env or {})}
+    variables = os.environ | (env or {})
     try:
         done = subprocess.run(
-            words,
+            argv,
             cwd=directory,
-            env={name: value for name, value in settings.items() if value is not None},
+            env={name: value for name, value in variables.items() if value is not None},
             input=os.fsencode(stdin),
             stdout=into or subprocess.PIPE,
             stderr=subprocess.PIPE,
             timeout=seconds,
-            start_new_session=apart,
+            start_new_session=new_session,
             check=False,
         )
     except (FileNotFoundError, PermissionError, subprocess.TimeoutExpired) as error:
@@ -851,69 +918,84 @@ def run(
 
 
 class ProcessTable:
-    """What runs now, as /proc tells it."""
+    """Information on the running processes, read from /proc."""
 
-    FOLDER = "/proc"
+    PROC = "/proc"
+    DEAD = ("X", "0")  # the state and parent of a process that does not exist
 
-    def entries(self, pid: int, name: str) -> list[str]:
-        """Of a file in which NUL separates them."""
+    def read_entries(self, pid: int, name: str) -> list[str]:
+        """Return the NUL-separated entries of /proc/PID/NAME, or none if it cannot be read."""
         try:
-            with open(f"{self.FOLDER}/{pid}/{name}", "rb", 0) as file:
+            with open(f"{self.PROC}/{pid}/{name}", "rb", 0) as file:
                 return os.fsdecode(file.read()).split("\0")
         except OSError:
             return []
 
-    def facts(self, pid: int) -> list[str]:
-        """Its state, its parent and when it started; nothing if there is no such process."""
-        fields = "".join(self.entries(pid, "stat")).rpartition(")")[2].split()
+    def stat_fields(self, pid: int) -> list[str]:
+        """Return a process's state, its parent's pid and the words of its start time.
+
+        The list is empty if there is no such process.
+        """
+        fields = "".join(self.read_entries(pid, "stat")).rpartition(")")[2].split()
         return fields[:2] + fields[19:20]
 
     def commands(self) -> dict[int, list[str]]:
-        pids = map(int, filter(str.isdigit, os.listdir(self.FOLDER)))
-        return {pid: self.entries(pid, "cmdline") for pid in pids}
+        """Return the argv of every process, by pid."""
+        pids = map(int, filter(str.isdigit, os.listdir(self.PROC)))
+        return {pid: self.read_entries(pid, "cmdline") for pid in pids}
 
     def paths(self, pid: int) -> list[str]:
-        """Its working folder, then the files that it has open. Nothing of another user's."""
+        """Return a process's working directory, then its open files. Another user's has none."""
+        base = f"{self.PROC}/{pid}/fd"
         paths = []
         with suppress(OSError):
-            for link in ["cwd", *(f"fd/{name}" for name in os.listdir(f"{self.FOLDER}/{pid}/fd"))]:
+            for link in ["../cwd", *os.listdir(base)]:
                 with suppress(FileNotFoundError):
-                    paths.append(os.readlink(f"{self.FOLDER}/{pid}/{link}"))
+                    paths.append(os.readlink(f"{base}/{link}"))
         return paths
 
     def terminal(self, pid: int) -> str | None:
+        """Return the path of a terminal device that the process has open, if any."""
         return next((p for p in self.paths(pid) if p.startswith(("/dev/pts/", "/dev/tty"))), None)
 
     def environment(self, pid: int) -> dict[str, str]:
-        """Empty where it is not to be had."""
-        return dict(each.split("=", 1) for each in self.entries(pid, "environ") if "=" in each)
+        """Return a process's environment variables, or none where they cannot be read."""
+        entries = self.read_entries(pid, "environ")
+        return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
     def start(self, pid: Any) -> str | None:
-        """What tells this process from a later one with its pid; None if it is dead or a zombie."""
-        if type(pid) is not int or not 0 < pid < 2**31:
-            return None
-        facts = self.facts(pid)
-        if len(facts) < 3 or facts[0][0] in "ZX":
-            return None
-        return " ".join(facts[2:])
+        """Return a live process's start time as the system prints it, or None if it is dead.
+
+        This tells it apart from a later process with the same pid. A zombie counts as dead.
+        """
+        if type(pid) is int and 0 < pid < 2**31:
+            state, _, *started = self.stat_fields(pid) or self.DEAD
+            if state[0] not in "ZX":
+                return " ".join(started)
+        return None
 
     def is_same(self, pid: Any, start: Any) -> bool:
-        """Whether the pid lives and, as far as `start` can tell, was not given to another since."""
+        """Return whether the process is alive and is the one whose start time was recorded.
+
+        If `start` is missing, or in another system's format, any live process counts.
+        """
         actual = self.start(pid)
         recorded = " ".join(str(start or "").split())
-        if actual is None or not recorded or recorded.isdigit() != actual.isdigit():
-            return actual is not None
-        return actual == recorded
+        if actual and recorded and recorded.isdigit() == actual.isdigit():
+            return actual == recorded
+        return bool(actual)
 
     def ancestry(self, pid: int) -> list[int]:
-        """The process, its parent, and so on."""
-        line: list[int] = []
-        while pid > 1 and pid not in line:
-            line.append(pid)
-            pid = int("".join(self.facts(pid)[1:2]) or 0)
-        return line
+        """Return the pid, then its parent's, and so on up to but not including init."""
+        chain = []
+        while pid > 1 and pid not in chain:
+            chain.append(pid)
+            _, parent, *_ = self.stat_fields(pid) or self.DEAD
+            pid = int(parent)
+        return chain
 
     def started_at(self, pid: int) -> float:
+        """Return the Unix time at which a process started."""
         start = self.start(pid) or "0"
         if not start.isdigit():
             import calendar
@@ -923,96 +1005,127 @@ class ProcessTable:
         return booted + int(start) / os.sysconf("SC_CLK_TCK")
 
     def birth_order(self) -> list[float]:
-        """Sorts this process among others by when each was started."""
-        start = self.start(os.getpid()) or "0"
-        return [int(start) if start.isdigit() else self.started_at(os.getpid()), os.getpid()]
+        """Return a key that sorts this process among others by when they started."""
+        pid = os.getpid()
+        start = self.start(pid) or "0"
+        return [int(start) if start.isdigit() else self.started_at(pid), pid]
 
 
 class PsProcessTable(ProcessTable):
-    """The same where there is no /proc, as on macOS."""
+    """Information on the running processes from `ps` and `lsof`, for systems without /proc."""
 
-    def facts(self, pid: int) -> list[str]:
-        columns = ("-o", "stat=", "-o", "ppid=", "-o", "lstart=")
+    def stat_fields(self, pid: int) -> list[str]:
+        columns = "-o stat= -o ppid= -o lstart=".split()
         return run("ps", *columns, "-p", str(pid), env={"LC_ALL": "C", "TZ": "UTC"}).text.split()
 
     def commands(self) -> dict[int, list[str]]:
         lines = run("ps", "-axww", "-o", "pid=", "-o", "command=").text.splitlines()
-        return {int(pid): words for pid, *words in map(str.split, lines)}
+        return {int(pid): argv for pid, *argv in map(str.split, lines)}
 
     def paths(self, pid: int) -> list[str]:
-        lines = run("lsof", "-Fn", "-p", str(pid)).text.splitlines()
-        return [line[1:] for line in lines if line.startswith("n/")]
+        return re.findall("(?m)^n(/.*)", run("lsof", "-Fn", "-p", str(pid)).text)
 
 
 def processes() -> ProcessTable:
-    if exists(f"{ProcessTable.FOLDER}/self/stat"):
+    """Return the kind of process table that works on this system."""
+    if exists(f"{ProcessTable.PROC}/self/stat"):
         return ProcessTable()
     return PsProcessTable()
 
 
-class TemporaryFolder:
-    """A folder for a while. One that a killed process has left goes at the next `sweep`."""
-
-    def __init__(self, parent: str) -> None:
-        self.path = f"{parent}/scratch/{os.getpid()}-{os.urandom(4).hex()}"
-
-    def __enter__(self) -> str:
-        make_private_folder(dirname(dirname(self.path)))
-        make_private_folder(self.path)
-        return self.path
-
-    def __exit__(self, *details: object) -> None:
+@contextlib.contextmanager
+def temporary_directory(parent: str) -> Iterator[str]:
+    """Yield a new private directory under `parent`/scratch, and delete it afterwards."""
+    path = f"{parent}/scratch/{os.getpid()}-{os.urandom(4).hex()}"
+    make_private_folder(parent)
+    make_private_folder(path)
+    try:
+        yield path
+    finally:
         with suppress(OSError):
-            remove_tree(self.path)
+            remove_tree(path)
 
-    @staticmethod
-    def sweep(parent: str) -> None:
-        for name in list_folder(f"{parent}/scratch"):
-            pid = name.partition("-")[0]
-            if pid.isdecimal() and not processes().start(int(pid)):
-                with suppress(OSError):
-                    remove_tree(f"{parent}/scratch/{name}")
+
+def remove_stale_temporaries(parent: str) -> None:
+    """Delete the temporary directories that killed processes left under `parent`."""
+    for name in list_folder(f"{parent}/scratch"):
+        with suppress(OSError, ValueError):
+            if not processes().start(int(name.partition("-")[0])):
+                remove_tree(f"{parent}/scratch/{name}")
 
 
 def find_program(name: str) -> str | None:
+    """Return the absolute path of an executable, given as a path or as a name on PATH."""
     import shutil
 
     path = shutil.which(expanduser(name))
-    if path:
-        return os.path.abspath(path)
-    return None
+    return path and os.path.abspath(path)
+
+
+def installed_launcher(name: str) -> list[str]:
+    """Return the argv of the launcher `name` if this copy of orc is an installed one, else []."""
+    launcher = f"{dirname(dirname(SCRIPT))}/{name}"
+    if basename(dirname(SCRIPT)) == INSTALLED and isfile(launcher):
+        return [launcher]
+    return []
 
 
 @functools.cache
-def own_name() -> tuple[str, ...]:
-    """The words that start this program from any folder."""
-    started = sys.argv[0]
-    name = basename(started)
-    # Not by `find_program`, whose import would show in a listing's time.
-    paths = (f"{folder}/{name}" for folder in os.get_exec_path())
-    on_path = next((path for path in paths if os.access(path, os.X_OK)), None)
-    if on_path and os.path.realpath(on_path) == os.path.realpath(started):
-        if name == "orc" or os.path.realpath(on_path) == SCRIPT:
-            return (name,)
-    if len(self_command()) == 1:
-        return tuple(self_command())
-    return ("python3" if find_program("python3") else sys.executable, SCRIPT)
+def own_name() -> list[str]:
+    """Return the shortest argv that starts orc from any directory, for commands shown to users."""
+    name = basename(sys.argv[0])
+    started = real_path(sys.argv[0])
+    for directory in os.get_exec_path():  # `find_program` would slow a listing with its import
+        path = f"{directory}/{name}"
+        if os.access(path, os.X_OK):
+            if real_path(path) == started and (name == "orc" or started == composed(SCRIPT)):
+                return [name]
+            break
+    return installed_launcher("orc") or [
+        "python3" if find_program("python3") else sys.executable,
+        SCRIPT,
+    ]
 
 
-def orc_line(*words: str, directory: str | None = None) -> str:
-    return shell_line([*own_name(), *words], directory)
+def orc_line(*argv: str, directory: str | None = None) -> str:
+    """Return a command line that runs orc with these arguments, for the user to paste."""
+    return shell_line([*own_name(), *argv], directory)
+
+
+# Python recompiles a main script at every run, so a child of orc starts with this program instead.
+# It loads the script by its path, and keeps the bytecode in a directory that only this user can
+# write. The bytecode is validated against the script's change time in nanoseconds, since a
+# modification time can be preserved. If the cache is unusable, the script is compiled as usual.
+BOOTSTRAP = """import os, sys
+from importlib.machinery import SourceFileLoader
+cache, __file__ = sys.argv[1:3]
+del sys.argv[:2]
+loader = SourceFileLoader("orc", __file__)
+loader.path_stats = lambda path: dict(mtime=os.stat(path).st_ctime_ns, size=None)
+umask = os.umask(0o77)
+try:
+    os.makedirs(cache, exist_ok=True)
+    assert os.stat(cache).st_uid == os.geteuid() and not os.stat(cache).st_mode & 0o77
+    sys.pycache_prefix = cache
+    code = loader.get_code("orc")
+except Exception:
+    code = compile(loader.get_data(__file__), __file__, "exec")
+sys.pycache_prefix = None
+os.umask(umask)
+exec(code)"""
 
 
 def self_command() -> list[str]:
-    """This very program for a child to run: installed, with its bytecode."""
-    folder = dirname(SCRIPT)
-    launcher = f"{dirname(folder)}/orc"
-    if basename(folder) == INSTALLED and isfile(launcher):
-        return [launcher]
-    return [sys.executable, SCRIPT]
+    """Return the argv that starts this same copy of orc as a child process, from cached bytecode.
+
+    With -I, Python imports nothing from the working directory or from PYTHONPATH.
+    """
+    cache = f"{cache_directory()}/bytecode"
+    return installed_launcher("orc") or [sys.executable, "-IS", "-c", BOOTSTRAP, cache, SCRIPT]
 
 
 def send_signal(pid: int, name: str, *, group: bool = False) -> None:
+    """Send the named signal to a process, or to its process group, unless it is already gone."""
     import signal
 
     # macOS answers EPERM for a group that holds only zombies.
@@ -1022,39 +1135,41 @@ def send_signal(pid: int, name: str, *, group: bool = False) -> None:
 
 @contextlib.contextmanager
 def handling_signals(handler: Callable[[], None], *names: str) -> Iterator[None]:
+    """Call `handler` on the named signals during the block; by default on INT, TERM and HUP.
+
+    Outside the main thread this does nothing. Under nohup, SIGHUP stays ignored.
+    """
     import signal
-    import threading
 
-    if threading.current_thread() is not threading.main_thread():  # a request of the page
+    with contextlib.ExitStack() as stack:
+        for name in names or ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name)
+            if name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+                with contextlib.suppress(ValueError):  # this is not the main thread
+                    previous = signal.signal(number, lambda *_: handler())
+                    stack.callback(signal.signal, number, previous)
         yield
-        return
-    numbers = [getattr(signal, name) for name in names or ("SIGINT", "SIGTERM", "SIGHUP")]
-    # Under nohup a hang-up is meant to change nothing.
-    numbers = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-    before = [signal.signal(number, lambda *_: handler()) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, previous in zip(numbers, before):
-            signal.signal(number, previous)
 
 
-def spawn_self(words: list[str], directory: str, log: str, keep: Sequence[int] = ()) -> int:
-    """Start this script again, apart from our terminal and our lifetime. Gives its pid."""
+def spawn_self(argv: list[str], directory: str, log: str, pass_fds: Sequence[int] = ()) -> int:
+    """Start orc as a background process that outlives this one, and return its pid.
+
+    It has no terminal, and its stderr is appended to the file `log`.
+    """
     import subprocess
     import threading
 
     with open(os.open(log, os.O_WRONLY | os.O_APPEND | CREATE, 0o600), "ab") as errors:
         child = subprocess.Popen(
-            [*self_command(), *words],
+            self_command() + argv,
             cwd=directory,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=errors,
-            pass_fds=keep,
+            pass_fds=pass_fds,
             start_new_session=True,
         )
-    threading.Thread(target=child.wait, daemon=True).start()  # or it would stay as a zombie
+    threading.Thread(target=child.wait, daemon=True).start()  # or it would remain as a zombie
     return child.pid
 
 
@@ -1062,58 +1177,67 @@ def spawn_self(words: list[str], directory: str, log: str, keep: Sequence[int] =
 
 
 class Pane(Record):
+    """A tmux pane, identified by its server's socket and its id on that server."""
+
     socket: str
     id: str
     title: str = ""
-    session: str = ""
+    session: str = ""  # the tmux session's id
 
     @staticmethod
     def own_socket() -> str:
-        """Empty outside tmux."""
+        """Return the socket of the tmux server that orc runs in, or "" outside tmux."""
         return os.environ.get("TMUX", "").rsplit(",", 2)[0]
 
     @property
     def is_on_own_server(self) -> bool:
-        return os.path.realpath(self.own_socket() or "/") == os.path.realpath(self.socket)
+        """Return whether this pane belongs to the tmux server that orc runs in."""
+        return real_path(self.own_socket() or "/") == real_path(self.socket)
 
-    def tmux(self, *words: str) -> list[str]:
-        return ["tmux", "-S", self.socket, *words, "-t", self.id]
+    def tmux(self, *argv: str) -> list[str]:
+        """Return the argv of a tmux command that targets this pane."""
+        return ["tmux", "-S", self.socket, *argv, "-t", self.id]
 
     @classmethod
     def inherited(cls, pid: int) -> Pane | None:
-        """As `of`, but quick: tmux is asked only where the process may have started in it."""
+        """Return the pane in which a process runs, without asking tmux if it started outside it."""
         if IS_MACOS or "TMUX" in processes().environment(pid):
             return cls.of(pid)
         return None
 
     @classmethod
     def of(cls, pid: int) -> Pane | None:
-        """The pane that really holds the process. A pane's name alone could be another server's."""
+        """Return the pane in which a process runs, or None if it is not in tmux.
+
+        This goes by the process's ancestors, since a recorded pane id could be another server's.
+        """
         inherited = processes().environment(pid).get("TMUX", "").rsplit(",", 2)[0]
-        line = processes().ancestry(pid)
-        for address in dict.fromkeys([inherited, cls.own_socket(), ""]):
-            for entry in cls.listing(address, int(time.time() * 4)):
-                shell, name, path, title = f"{entry}\t\t\t".split("\t")[:4]
-                if shell in map(str, line):
-                    return cls(path, name, title)
+        ancestors = processes().ancestry(pid)
+        for server in dict.fromkeys([inherited, cls.own_socket(), ""]):
+            listing = cls.list_panes(server, int(time.time() * 4))
+            for shell, *fields in re.findall(r"(?m)^(\d+)\t(.*?)\t(.*?)\t(.*)", listing):
+                if int(shell) in ancestors:
+                    return cls(*fields)
         return None
 
     @staticmethod
     @functools.lru_cache(maxsize=8)
-    def listing(address: str, moment: int) -> list[str]:
-        """Of one server's panes. Those who ask at the same `moment` share it."""
-        server = ["-S", address] if address else ["-L", "default"]
-        form = "#{pane_pid}\t#{pane_id}\t#{socket_path}\t#{pane_title}"
-        return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text.split(
-            "\n"
-        )
+    def list_panes(socket: str, moment: int) -> str:
+        """Return a tmux server's panes, a line each: the shell's pid, socket, id and title.
+
+        An empty `socket` is the default server. Calls with the same `moment` share one answer.
+        """
+        server = ["-S", socket] if socket else ["-L", "default"]
+        form = "#{pane_pid}\t#{socket_path}\t#{pane_id}\t#{pane_title}"
+        return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text
 
     def screen(self) -> str:
+        """Return the text that the pane shows now."""
         return run(*self.tmux("capture-pane", "-p"), seconds=5).text
 
     @staticmethod
     def attach(command: list[str]) -> None:
-        """In this process's place; also from inside another tmux server."""
+        """Replace this process with a `tmux attach` command, even inside another tmux server."""
         os.execvp("env", ["env", "-u", "TMUX", *command])
 
 
@@ -1121,412 +1245,384 @@ class Pane(Record):
 
 
 class Workers:
-    """Runs one function over many items, in forked processes where that pays."""
+    """A parallel map: it calls one function on many items, in forked processes if that is faster.
 
-    BATCH = 0.03  # seconds of work for one message
-    WORTHWHILE = 0.05
+    ProcessPoolExecutor would not do, because its workers keep the parent's locks open.
+    """
+
+    BATCH_SECONDS = 0.03  # of work, for each message from a worker
+    LEAST_SECONDS = 0.05  # of work in all, for forking to pay
 
     def __init__(self, work: Callable[[Any], Any], items: list[Any], costs: list[float]) -> None:
-        """Each cost is a guess in seconds. An item that costs nothing stays in this process."""
+        """Divide the items into batches by their `costs` in estimated seconds, slowest first.
+
+        An item that costs 0 is always handled in this process.
+        """
         self.work = work
         self.total = sum(costs)
+        self.local = []
         self.batches: list[list[Any]] = []
         self.costs: list[float] = []
-        enough = max(self.BATCH, self.total / 1000)  # so that their numbers fit in a pipe
-        for at in sorted(range(len(items)), key=lambda at: -costs[at]):
-            if not costs[at]:
-                break
-            if not self.costs or self.costs[-1] > enough:
-                self.batches.append([])
-                self.costs.append(0)
-            self.batches[-1].append(items[at])
-            self.costs[-1] += costs[at]
-        self.own = [item for item, cost in zip(items, costs) if not cost]
+        enough = max(self.BATCH_SECONDS, self.total / 1000)  # all batch numbers must fit in a pipe
+        for cost, item in sorted(zip(costs, items), key=lambda pair: -pair[0]):
+            if not cost:
+                self.local.append(item)
+            elif self.costs and self.costs[-1] <= enough:
+                self.batches[-1].append(item)
+                self.costs[-1] += cost
+            else:
+                self.batches.append([item])
+                self.costs.append(cost)
 
-    def cores(self) -> int:
-        """How many to start."""
+    def worker_count(self) -> int:
+        """Return how many workers to fork, or 0 if forking is unsafe or would not pay."""
         threading = sys.modules.get("threading")
         if threading and threading.active_count() > 1:  # forking beside threads can hang
             return 0
         cores = os.cpu_count() or 1
         if hasattr(os, "sched_getaffinity"):
             cores = len(os.sched_getaffinity(0))
-        if cores < 2 or len(self.batches) < 2 or self.total < self.WORTHWHILE:
+        if cores < 2 or len(self.batches) < 2 or self.total < self.LEAST_SECONDS:
             return 0
         return min(cores, 8)
 
+    def run_batch(self, number: int) -> tuple[int, list[Any]]:
+        """Call the function on each item of a batch, and return the batch's number and results."""
+        return number, list(map(self.work, self.batches[number]))
+
     def serve(self, queue: int, results: int) -> int:
-        """In a worker. Once its parent is gone, its next message fails and ends it."""
+        """Be a worker: run the batches whose numbers it reads from one pipe, and answer on another.
+
+        This never returns. If the parent dies, the next write fails and ends the worker.
+        """
         import pickle
 
         try:
-            # It is to hold no lock of its parent's, and no other worker's pipe.
-            os.closerange(3, min(queue, results))
-            os.closerange(min(queue, results) + 1, max(queue, results))
-            os.closerange(max(queue, results) + 1, 1024)
-            with open(results, "wb") as file:
-                for token in iter(partial(os.read, queue, 2), b""):
-                    number = int.from_bytes(token, "big")
-                    data = pickle.dumps((number, list(map(self.work, self.batches[number]))))
-                    file.write(len(data).to_bytes(8, "big") + data)
+            # Close everything else, so as to hold no lock of the parent and no other worker's pipe.
+            os.dup2(queue, 0)
+            os.dup2(results, 3)
+            os.closerange(4, 1024)
+            with open(3, "wb") as file:
+                while number := os.read(0, 2):
+                    file.write(pickle.dumps(self.run_batch(int.from_bytes(number, "big"))))
                     file.flush()
         finally:
             os._exit(0)
 
-    def forked(self, cores: int) -> Iterator[tuple[int, list[Any]]]:
-        """Each batch's number with its results, as far as the workers get."""
+    def run_forked(self) -> Iterator[tuple[int, list[Any]]]:
+        """Fork the workers, and yield the number and results of each batch that they finish."""
+        workers = self.worker_count()
+        if not workers:
+            return
         import pickle
         import select
 
         queue, feed = os.pipe()
         os.write(feed, b"".join(n.to_bytes(2, "big") for n in range(len(self.batches))))
         os.close(feed)
-        pids: dict[int, int] = {}  # by the pipe that it answers on
-        try:
-            for _ in range(cores):
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, queue)
+            pipes = []
+            for _ in range(workers):
                 reading, writing = os.pipe()
-                pids[reading] = 0
+                pipes.append(stack.enter_context(open(reading, "rb")))
                 with suppress(OSError):
-                    pids[reading] = os.fork() or self.serve(queue, writing)
+                    pid = os.fork() or self.serve(queue, writing)
+                    stack.callback(os.waitpid, pid, 0)
+                    stack.callback(os.kill, pid, 9)
                 os.close(writing)
-            unread = {pipe: bytearray() for pipe in pids}
-            while unread:
-                for pipe in select.select(list(unread), [], [])[0]:
-                    data = unread[pipe]
-                    more = os.read(pipe, MB)
-                    data += more
-                    while 8 <= (end := 8 + int.from_bytes(data[:8], "big")) <= len(data):
-                        yield pickle.loads(data[8:end])
-                        del data[:end]
-                    if not more:
-                        del unread[pipe]
-        finally:
-            os.close(queue)
-            for pipe, pid in pids.items():
-                os.close(pipe)
-                if pid:
-                    os.kill(pid, 9)
-                    os.waitpid(pid, 0)
+            while pipes:
+                for pipe in select.select(pipes, [], [])[0]:
+                    try:
+                        yield pickle.load(pipe)
+                    except (EOFError, pickle.UnpicklingError):  # it has finished, or died
+                        pipes.remove(pipe)
 
     def results(self, progress: Progress = ignore) -> Iterator[list[tuple[Any, Any]]]:
-        """The items with their results, in batches. What a worker leaves undone is done here."""
-        left = dict(enumerate(self.batches))
+        """Yield lists of (item, result) pairs, in no particular order.
+
+        Any batch that the workers do not finish is run in this process.
+        """
+        pending = dict(enumerate(self.batches))
+        unfinished = (self.run_batch(n) for n in range(len(pending)) if n in pending)
         spent = 0.0
-
-        def remaining() -> Iterator[tuple[int, list[Any]]]:
-            for number, batch in list(left.items()):
-                yield number, list(map(self.work, batch))
-
-        cores = self.cores()
-        for number, done in itertools.chain(self.forked(cores) if cores else (), remaining()):
-            yield list(zip(left.pop(number), done))
+        for number, results in itertools.chain(self.run_forked(), unfinished):
+            yield list(zip(pending.pop(number), results))
             spent += self.costs[number]
             progress(spent / self.total)
-        for at in range(0, len(self.own), 50):
-            yield [(item, self.work(item)) for item in self.own[at : at + 50]]
+        for at in range(0, len(self.local), 50):
+            yield [(item, self.work(item)) for item in self.local[at : at + 50]]
 
 
 # YAML #############################################################################################
 
-YAML_CONSTANTS: Json = {
-    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
-    **{form: True for word in ("true", "yes", "on") for form in (word, word.title(), word.upper())},
-    **{form: False for w in ("false", "no", "off") for form in (w, w.title(), w.upper())},
+YAML_CONSTANTS: Json = {  # bare words that are not text, in any letter case
+    "": None,
+    "~": None,
+    "null": None,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "no": False,
+    "off": False,
 }
+if TYPE_CHECKING:
+    KeyPath = tuple[str, ...]  # the keys that lead to a YAML value; "-" stands for a list item
 
 
 class YamlError(OrcError):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
+    """An error in a YAML document. Its message begins with the line number."""
 
 
 class YamlReader:
-    """Mappings, lists and scalars in block or flow style; no anchors, tags or second document."""
+    """A recursive-descent parser for YAML mappings, lists and scalars, in block or flow style.
+
+    It does not support anchors, tags, explicit keys or a second document.
+    """
 
     DEPTH = 32
-    ESCAPES: ClassVar[dict[str, str]] = dict(
+    ESCAPES: ClassVar = dict(
         zip('0abt\tnvfre "/\\N_LP', '\0\a\b\t\t\n\v\f\r\x1b "/\\\x85\xa0\u2028\u2029')
     )
+    # The first characters that a bare scalar cannot have, with the reason.
+    BAD_STARTS = (
+        ("", "a value is missing, or a bracket is not closed"),
+        ("\"'", "a quote is not closed"),
+        ("&*!", "anchors, aliases and tags are not supported; put the value in quotes"),
+        ("`%@", "a bare value cannot begin with `, % or @; put the value in quotes"),
+    )
+    # A quoted scalar can continue only on blank or indented lines.
+    QUOTED = (
+        r'"[^"\\\n]*(?:(?:\\[\s\S]|\n(?=\s))[^"\\\n]*)*"'
+        r"|'[^'\n]*(?:(?:''|\n(?=\s))[^'\n]*)*'"
+    )
+    BLOCK_KEY = (
+        rf"""({QUOTED}|(?!-\s)[^\s"'\[\]{{}}#&*!|>%@`](?:(?! #).){{0,1023}}?) {{0,99}}:(?=\s)"""
+    )
+    FLOW_SCALAR = r"([^\s\[\]{},:]+(?:(?::+| +(?!#))[^\s\[\]{},:]+)*)"
+    NUMBER = r"[-+]?(?:0|[1-9][0-9]{0,30})|([-+]?[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+][0-9]+)?"
+
+    def __init__(self, text: str) -> None:
+        self.text = f"\n{text}\n"
+        self.at = 0  # the offset of the next token
+        self.column = 0  # of the next token; -1 if no block can continue there
+        self.margin = ""  # the line break and indentation before it, if it begins a line
+        self.offsets: dict[KeyPath, int] = {}  # where each key is
+        self.values: dict[KeyPath, Any] = {}  # each key's value; a bare `No` or `1.10` as its text
 
     @staticmethod
     @functools.cache
-    def compiled() -> dict[str, re.Pattern[str]]:
-        quoted = r""""[^"\\]*(?:\\[\s\S][^"\\]*)*"|'[^']*(?:''[^']*)*'"""
-        bare_key = r"""[^\s"'\[\]{}#&*!|>%@`](?:(?! #).){0,1023}?"""
-        patterns = {
-            # What orc itself writes takes one match a line.
-            "simple": r'([A-Za-z0-9_][\w-]*): (?:"([^"\\]*)"|([\w.-]+))$',
-            "key": rf"({quoted}|{bare_key}) {{0,99}}:(?:[ \t]+|$)",
-            "quoted": quoted,
-            "token": rf"\s+|#.*|[\[\]{{}},:]|{quoted}|(?:[^\s\[\]{{}},:]+|:(?=[^\s,\]}}])| (?!#))+",
-            "int": r"[-+]?(?:0|[1-9][0-9]{0,30})$",
-            "float": r"(?:[-+]?[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+][0-9]+)?$",
-        }
-        return {name: re.compile(pattern) for name, pattern in patterns.items()}
+    def token_pattern(pattern: str) -> re.Pattern[str]:
+        """Compile a token's pattern, extended to skip the white space and comments after it."""
+        gap = r"[ \t]*(?:(?=[#\n])[\s\S]*?(?P<margin>\n[ \t]*)(?![ \t\n#]))?"
+        end = r"(?P<end>\Z|(?<=\n)(?=(?:---|\.\.\.)\s))?"
+        return re.compile(f"(?a)(?:{pattern}){gap}{end}")
 
-    def __init__(self, text: str) -> None:
-        self.lines = text.split("\n")
-        self.at = 0
-        self.patterns = self.compiled()
-        self.key_lines: dict[tuple[str, ...], int] = {}
-        self.typed: dict[tuple[str, ...], str] = {}  # bare scalars, before `No` became false
+    def take(self, pattern: str) -> str:
+        """Consume the next token if it matches, and return the pattern's first group, else ""."""
+        match = self.token_pattern(pattern).match(self.text, self.at)
+        if not match:
+            return ""
+        self.at = match.end()
+        self.margin = match["margin"] or ""
+        self.column = len(self.margin) - 1 if self.margin else self.column + len(match[0])
+        if match["end"] is not None or "\t" in self.margin:
+            self.column = -1
+        return match[1]
 
-    def fail(self, cause: str) -> YamlError:
-        return YamlError(min(self.at + 1, len(self.lines)), cause)
+    def locate(self, message: str, path: KeyPath = ()) -> str:
+        """Prefix a message with the line number of a key, or else that of the next token."""
+        line = self.text.count("\n", 0, self.offsets.get(path, self.at))
+        return f"line {line}: {message}"
+
+    def fail(self, cause: str, path: KeyPath = ()) -> YamlError:
+        """Return the error to raise for a problem at a key, or else at the next token."""
+        return YamlError(self.locate(cause, path))
 
     def document(self) -> Any:
-        if self.next_indent() < 0 and self.at < len(self.lines) and "-" in self.lines[self.at][:1]:
-            self.at += 1
+        """Parse the whole text, and return its value."""
+        self.take("()")
+        self.take(r"(---)(?=\s)")
         value = self.block(0, ())
-        if self.next_indent() < 0:
-            self.at += 1
-        if self.next_indent() >= 0:
-            raise self.fail("this line does not belong to what is above it; check its indentation")
-        return value
+        self.take(r"(?<=\n)(---|\.\.\.)(?=\s)")
+        if self.at == len(self.text):
+            return value
+        if "\t" in self.margin:
+            raise self.fail("a tab indents this line; use spaces")
+        found = one_line(self.text[self.at])
+        raise self.fail(f"unexpected `{found}`; check the indentation, or put the value in quotes")
 
-    def next_indent(self) -> int:
-        """Pass blank lines and comments. The next line's indentation, or -1 at a document's end."""
-        while self.at < len(self.lines):
-            line = self.lines[self.at]
-            text = line.lstrip(" ")
-            if text and text[0] not in "#\t-.":
-                return len(line) - len(text)
-            if text.strip()[:1] not in ("", "#"):
-                if text[0] == "\t":
-                    raise self.fail("a tab indents this line; use spaces")
-                if line.split(" ")[0] in ("---", "..."):
-                    return -1
-                return len(line) - len(text)
-            self.at += 1
-        return -1
-
-    def is_item(self, indent: int) -> bool:
-        return self.lines[self.at][indent : indent + 2] in ("- ", "-")
-
-    def block(self, least: int, path: tuple[str, ...]) -> Any:
-        indent = self.next_indent()
-        if indent < least:
-            return None
+    def enter(self, path: KeyPath, key: str, offset: int) -> KeyPath:
+        """Return the path of a collection's entry, and record the offset at which it begins."""
         if len(path) > self.DEPTH:
-            raise self.fail(f"nested deeper than the limit of {self.DEPTH} levels")
-        if self.is_item(indent):
-            items: list[Any] = []
-            while self.next_indent() == indent and self.is_item(indent):
-                self.lines[self.at] = " " * (indent + 1) + self.lines[self.at][indent + 1 :]
-                items.append(self.block(indent + 1, (*path, str(len(items)))))
-            return items
-        if self.patterns["key"].match(self.lines[self.at], indent):
-            return self.mapping(indent, path)
-        return self.value(self.lines[self.at][indent:], least - 1, path)
+            raise self.fail(f"nested deeper than the limit of {self.DEPTH} levels", path)
+        path += (key,)
+        self.offsets[path] = offset
+        return path
 
-    def mapping(self, indent: int, path: tuple[str, ...]) -> Json:
+    def block(self, least: int, path: KeyPath) -> Any:
+        """Parse a value that is indented by at least `least`. Return None if there is none."""
+        column = self.column
+        if column < least:
+            return None
+        items = []
+        while self.column == column and self.take(r"(-)(?=\s)"):
+            items.append(self.block(column + 1, self.enter(path, "-", self.at)))
+        return items or self.mapping(path) or self.inline(least, path)
+
+    def mapping(self, path: KeyPath) -> Json:
+        """Parse a block mapping. The result is empty if the next token is not a key."""
+        column = self.column
         result: Json = {}
-        simple = self.patterns["simple"].match
-        following = indent
-        while following == indent:
-            line = self.lines[self.at]
-            short = simple(line, indent)
-            match = short or self.patterns["key"].match(line, indent)
-            if not match or (not short and self.is_item(indent)):
-                raise self.fail("expected `name: value`")
-            key = self.unquote(match[1]) if match[1][0] in "\"'" else match[1]
+        while self.column == column:
+            offset = self.at
+            key = self.take(self.BLOCK_KEY)
+            if not key:
+                if result:
+                    raise self.fail("expected `name: value`")
+                break
+            key = self.unquote(key, path)
+            inner = self.enter(path, key, offset)
             if key in result:
-                raise self.fail(f"`{one_line(key)}` is given twice")
-            self.key_lines[(*path, key)] = self.at + 1
-            start = self.at
-            if short:
-                self.at += 1
-                following = self.next_indent()
-                if following <= indent:
-                    bare = short[2] is None
-                    result[key] = self.plain(short[3], (*path, key)) if bare else short[2]
-                    continue
-                self.at = start
-            rest = line[match.end(1) + 2 :] if short else line[match.end() :]
-            if rest[:1] in ("", "#"):
-                self.at += 1
-                level_list = self.next_indent() == indent and self.is_item(indent)
-                result[key] = self.block(indent + (not level_list), (*path, key))
+                raise self.fail(f"`{one_line(key)}` is given twice", inner)
+            if self.margin:  # a list may be indented no more than its key
+                is_list = self.text.startswith(("- ", "-\n"), self.at)
+                result[key] = self.block(column + (not is_list), inner)
             else:
-                result[key] = self.value(rest, indent, (*path, key))
-            following = self.next_indent()
-        if following > indent:
-            raise self.fail("this line is indented more than the one above it")
+                result[key] = self.inline(column + 1, inner)
+            self.values.setdefault(inner, result[key])
         return result
 
-    def value(self, first: str, indent: int, path: tuple[str, ...]) -> Any:
-        """The scalar or flow collection that starts with `first` and goes on in deeper lines."""
-        end = self.at + 1
-        while end < len(self.lines):
-            line = self.lines[end]
-            closes = first[0] in "[{" and line.lstrip()[:1] in ("]", "}")
-            if line[: indent + 1].strip(" \t") and not closes:
-                break
-            end += 1
-        more = self.lines[self.at + 1 : end]
-        text = "\n".join([first, *more])
-        if first[0] in "|>":
-            value: Any = self.block_scalar(first, more, indent)
-        elif first[0] in "[{\"'":
-            tokens = self.tokens(text)
-            value = self.flow(tokens, len(path))
-            if tokens:
-                raise self.fail("unexpected text after the closing quote or bracket")
-        else:
-            text = re.sub(r"(?m)(?:^|[ \t])#.*", "", text).strip()
-            problem = re.search(r":(?:\s|$)", text)
-            if problem:
-                self.at += text.count("\n", 0, problem.start())
-                raise self.fail("unexpected `:`; check the indentation, or put the value in quotes")
-            value = self.plain(self.unfold(text), path)
-        self.at = end
+    def inline(self, least: int, path: KeyPath) -> Any:
+        """Parse a scalar or a flow collection, whose further lines are indented by `least`."""
+        if self.text[self.at] in "|>":
+            return self.block_scalar(least, path)
+        # A bare scalar ends at a key's colon, at a comment, or before a line with less indentation.
+        end = rf"\s*:\s|\s+#|\s*\n(?:\Z|(?! {{{least}}}|[ \t]*\n))"
+        return self.flow(path, rf"([\s\S]*?\S)(?={end})")
+
+    def block_scalar(self, least: int, path: KeyPath) -> str:
+        """Parse a literal (`|`) or folded (`>`) scalar, whose lines are indented by `least`."""
+        pattern = rf"(.[-+1-9]{{0,2}}(?: +#.*| *)(?:\n {{{least}}}.*|\n[ \t]*(?=\n.|\n\n))*)"
+        header, *lines = self.take(pattern).split("\n")
+        style = header.split()[0]
+        first = next(filter(str.strip, lines), "")
+        margin = len(first) - len(first.lstrip(" "))
+        if digit := style.strip("|>+-"):
+            margin = least - 1 + int(digit)
+        if any(line[:margin].strip()[:1] not in "#" for line in lines):
+            raise self.fail("a line of this text is indented less than its first line", path)
+        text = "".join(line[margin:] + "\n" for line in lines if not line[:margin].strip())
+        if ">" in style:
+            text = re.sub(r"(?m)^(\S.*)\n(\n*)(?=\S)", lambda m: m[1] + (m[2] or " "), text)
+        if "+" in style:
+            return text
+        body = text.rstrip("\n")
+        return body + "\n" if body and "-" not in style else body
+
+    def flow(self, path: KeyPath, bare: str = FLOW_SCALAR) -> Any:
+        """Parse `[…]`, `{…}`, a quoted scalar, or a bare scalar that matches the pattern `bare`."""
+        token = self.take(rf"([\[{{]|{self.QUOTED})")
+        if not token:
+            return self.bare_scalar(self.unfold(self.take(bare)), path)
+        closing = {"[": "]", "{": "}"}.get(token)
+        if not closing:
+            return self.unquote(token, path)
+        items: Any = [] if token == "[" else {}
+        while not self.take(f"({closing})"):
+            if token == "[":
+                items.append(self.flow(self.enter(path, "-", self.at)))
+            else:
+                key = self.take(rf"({self.QUOTED}|{self.FLOW_SCALAR})\s*:")
+                if not key:
+                    raise self.fail("expected `name: value` inside the braces", path)
+                inner = self.enter(path, self.unquote(key, path), self.at)
+                items[inner[-1]] = value = self.flow(inner)
+                self.values.setdefault(inner, value)
+            if not self.take("(,)") and not self.text.startswith(closing, self.at):
+                raise self.fail(f"expected `,` or `{closing}`", path)
+        return items
+
+    def bare_scalar(self, text: str, path: KeyPath) -> Any:
+        """Convert an unquoted scalar to None, a boolean, a number or a string."""
+        for characters, cause in self.BAD_STARTS:
+            if text[:1] in characters:
+                raise self.fail(cause, path)
+        value = YAML_CONSTANTS.get(text.lower(), text)
+        self.values[path] = None if value is None else text
+        if number := re.fullmatch(self.NUMBER, text):
+            return float(text) if number[1] else int(text)
         return value
 
-    def block_scalar(self, header: str, lines: list[str], indent: int) -> str:
-        match = re.fullmatch(r"([|>])([-+]?)([1-9]?)([-+]?)\s*(?:#.*)?", header)
-        if not match:
-            raise self.fail("text follows `|` or `>` on the same line; put the value in quotes")
-        first = next((line for line in lines if line.strip()), "")
-        margin = max(indent, 0) + int(match[3]) if match[3] else len(first) - len(first.lstrip(" "))
-        for offset, line in enumerate(lines, 1):
-            if line[:margin].strip()[:1] not in ("", "#"):
-                raise YamlError(self.at + offset + 1, "indented less than the text above it")
-        text = "".join(line[margin:] + "\n" for line in lines if not line[:margin].strip())
-        if match[1] == ">":
-            text = re.sub(r"(?m)^(\S.*)\n(\n*)(?=\S)", lambda m: m[1] + (m[2] or " "), text)
-        chomp = match[2] + match[4]
-        body = text.rstrip("\n")
-        if chomp == "+":
-            return text
-        if chomp == "-" or not body:
-            return body
-        return body + "\n"
-
-    def tokens(self, text: str) -> list[str]:
-        """The tokens of a flow value, last first."""
-        found = (token.strip() for token in self.patterns["token"].findall(text))
-        return [token for token in found if token and token[0] != "#"][::-1]
-
-    def flow(self, tokens: list[str], depth: int) -> Any:
-        if depth > self.DEPTH:
-            raise self.fail(f"nested deeper than the limit of {self.DEPTH} levels")
-        token = tokens.pop() if tokens else ","
-        if token in ("]", "}", ",", ":"):
-            raise self.fail("a value is missing, or a bracket is not closed")
-        if token not in ("[", "{"):
-            if token[0] in "\"'":
-                return self.unquote(token)
-            return self.plain(token)
-        closing = "]" if token == "[" else "}"
-        items = []
-        while tokens[-1:] != [closing]:
-            item = self.flow(tokens, depth + 1)
-            if token == "{":
-                if not tokens or tokens.pop() != ":":
-                    raise self.fail("expected `name: value` inside the braces")
-                item = (str(item), self.flow(tokens, depth + 1))
-            items.append(item)
-            if tokens[-1:] != [closing] and (not tokens or tokens.pop() != ","):
-                raise self.fail(f"expected `,` or `{closing}`")
-        tokens.pop()
-        if token == "[":
-            return items
-        return dict(items)
-
     def unfold(self, text: str) -> str:
-        """One line break inside a scalar is a space; more are kept, less one."""
+        """Fold a scalar's lines: one line break becomes a space, and n become n - 1."""
         if "\n" not in text:
             return text
-        first, *middle, last = text.split("\n")
-        lines = [first.rstrip(" \t"), *(line.strip(" \t") for line in middle), last.lstrip(" \t")]
-        return re.sub(r"\n(\n*)", lambda m: m[1] or " ", "\n".join(lines))
+        breaks = r"(?<![ \t])[ \t]*\n([ \t\n]*)"
+        return re.sub(breaks, lambda match: "\n" * match[1].count("\n") or " ", text)
 
-    def unquote(self, token: str) -> str:
-        if not self.patterns["quoted"].fullmatch(token):
-            raise self.fail("a quote is not closed")
-        if token[0] == "'":
-            return self.unfold(token[1:-1]).replace("''", "'")
+    def unquote(self, token: str, path: KeyPath) -> str:
+        """Return the text of a quoted scalar, decoding its escapes. A bare one is unchanged."""
+        quote = token[0]
+        if quote not in "\"'":
+            return token
+        text = token[1:-1]
+        if quote == "'" or "\\" not in text:
+            return self.unfold(text).replace(quote * 2, quote)
 
         def unescape(match: re.Match[str]) -> str:
             code = match[1]
-            if len(code) > 1 and int(code[1:], 16) <= sys.maxunicode:
-                return chr(int(code[1:], 16))
-            if code not in self.ESCAPES:
-                raise self.fail(f"unknown escape \\{one_line(code)}; write \\\\ for a backslash")
-            return self.ESCAPES[code]
+            try:
+                return self.ESCAPES.get(code) or chr(int(code[1:], 16))
+            except (ValueError, OverflowError):
+                cause = f"unknown escape \\{one_line(code)}; write \\\\ for a backslash"
+                raise self.fail(cause, path) from None
 
-        text = self.unfold(re.sub(r"(\\.)|\\\n[ \t]*", lambda m: m[1] or "", token[1:-1]))
+        text = self.unfold(re.sub(r"(\\.)|\\\n[ \t]*", r"\1", text))
         text = re.sub(r"(?s)\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U[\da-fA-F]{8}|.)", unescape, text)
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")  # pairs
-
-    def plain(self, text: str, path: tuple[str, ...] = ()) -> Any:
-        self.typed[path] = text
-        if text in YAML_CONSTANTS:
-            return YAML_CONSTANTS[text]
-        if text[0] in "%@`":
-            raise self.fail(f"a bare value cannot begin with {text[0]}; put the value in quotes")
-        if text[0] in "&*!":
-            raise self.fail("anchors, aliases and tags are not supported; put the value in quotes")
-        if self.patterns["int"].match(text):
-            return int(text)
-        if self.patterns["float"].match(text):
-            return float(text)
-        return text
+        # This joins surrogate pairs, as JSON writes them.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def yaml_scalar(value: Any) -> str:
+    """Return the YAML for a scalar or an empty collection, which any YAML version reads alike."""
     if isinstance(value, float):
         text = repr(max(min(value, sys.float_info.max), -sys.float_info.max))
-        if "." in text:  # YAML 1.1 needs the dot
-            return text
-        return text.replace("e", ".0e")
-    if not isinstance(value, str):
-        return json.dumps(value)
-    # Bare only where no YAML version could read it as anything but text.
+        return text if "." in text else text.replace("e", ".0e")  # YAML 1.1 needs the dot
     bare = r"[A-Za-z][A-Za-z0-9_-]+|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-    if re.fullmatch(bare, value) and value.lower() not in YAML_CONSTANTS:
+    if isinstance(value, str) and re.fullmatch(bare, value) and value.lower() not in YAML_CONSTANTS:
         return value
     unprintable = "[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]"
     text = json.dumps(value, ensure_ascii=False)
     return re.sub(unprintable, lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def yaml_lines(value: Any) -> list[str]:
+def yaml_block(value: Any, margin: str = "\n") -> str:
+    """Return block-style YAML for a value, as it would follow `key:`.
+
+    A scalar begins with a space. Each entry of a collection begins with `margin`.
+    """
     if not value or not isinstance(value, (dict, list)):
-        return [yaml_scalar(value)]
-    lines = []
+        return " " + yaml_scalar(value)
+    deeper = margin + "  "
     if isinstance(value, list):
-        for first, *rest in map(yaml_lines, value):
-            lines += [f"- {first}", *(f"  {line}" for line in rest)]
-        return lines
-    for key, item in value.items():
-        if item and isinstance(item, (dict, list)):
-            lines += [f"{yaml_scalar(key)}:", *(f"  {line}" for line in yaml_lines(item))]
-        else:
-            lines.append(f"{yaml_scalar(key)}: {yaml_scalar(item)}")
-    return lines
+        return "".join(f"{margin}- {yaml_block(item, deeper).lstrip()}" for item in value)
+    return "".join(f"{margin}{yaml_scalar(key)}:{yaml_block(value[key], deeper)}" for key in value)
 
 
 # Validators #######################################################################################
 
-PHASES = {
+PHASES = {  # for each weight of task
     "trivial": ("implement",),
     "small": ("spec", "implement", "test"),
     "medium": ("spec", "implement", "test", "docs"),
     "large": ("spec", "implement", "test", "docs", "review"),
 }
-PERMISSION_MODES = (
-    "acceptEdits",
-    "auto",
-    "bypassPermissions",
-    "default",
-    "dontAsk",
-    "manual",
-    "plan",
-)
+PERMISSION_MODES = "acceptEdits auto bypassPermissions default dontAsk manual plan".split()
 # Any stopped task can be started, queued, or rewound (to created, paused or completed).
 FROM_STOPPED = ("running", "queued", "created", "paused", "completed", "failed")
-TRANSITIONS = {
+TRANSITIONS = {  # the statuses that a task can move to from each status
     "created": FROM_STOPPED,
     "queued": FROM_STOPPED,
     "running": ("queued", "paused", "interrupted", "blocked", "failed", "completed"),
@@ -1536,16 +1632,18 @@ TRANSITIONS = {
     "failed": FROM_STOPPED,
     "completed": ("running", "created", "paused"),
 }
+if TYPE_CHECKING:
+    Validator = Callable[[Any], T]
 
 
 def is_uuid(text: str) -> bool:
-    """Told without a pattern, which would be compiled at each start."""
+    """Return whether text is a UUID. A regular expression would be compiled at every start."""
     has_shape = len(text) == 36 and text[8:24:5] == "----" and text.count("-") == 4
     return has_shape and not text.strip("0123456789abcdefABCDEF-")
 
 
 def task_name(text: str) -> str | None:
-    """`TASK-001` for `TASK-001`, `task-1` and `1`."""
+    """Return the task id that the user means by `TASK-001`, `task-1` or `1`, or else None."""
     number = text.strip().lower()
     if number.startswith("task"):
         number = number[4:].removeprefix("-")
@@ -1554,15 +1652,60 @@ def task_name(text: str) -> str | None:
     return None
 
 
-class Validators:
-    """Each gives a value in its proper form, or raises ValueError with what it expected."""
+def text_matching(pattern: str, expected: str) -> Validator[str]:
+    """Return a validator of text that matches the pattern and can be passed to a program."""
 
-    NAMED_ID = r"(?a)[a-z]+_\w{8,80}"  # of a session, where that is no UUID
+    def check(value: Any) -> str:
+        text = Validators.text(value)
+        if not re.fullmatch(pattern, text) or not is_os_text(text):
+            raise ValueError(expected)
+        return text
+
+    return check
+
+
+def number_between(kind: Any, least: float, most: float, expected: str) -> Validator[Any]:
+    """Return a validator of numbers of that `kind`, int or float, within inclusive limits."""
+
+    def check(value: Any) -> Any:
+        with suppress(ValueError):
+            if least <= (number := kind(str(value))) <= most:
+                return number
+        raise ValueError(expected)
+
+    return check
+
+
+class Validators:
+    """Validators for values from a file, a flag or a request.
+
+    A validator returns the value in its proper form, or raises ValueError with a phrase that
+    completes "… should be".
+    """
+
+    NAMED_ID = r"(?a)[a-z]+_\w{8,80}"  # a session id that is not a UUID
     MESSAGE_LIMIT = 64 * KB
 
+    count = number_between(int, 0, 1e19, "a whole number")
+    offset = number_between(int, 0, 2**50, "a whole number")
+    port = number_between(int, 0, 65535, "a port, from 0 to 65535")
+    positive = number_between(int, 1, 1e19, "a whole number above 0")
+    amount = number_between(float, 0, 1e19, "a number, such as 2.50")
+    positive_amount = number_between(float, 1e-9, 1e19, "a number above 0, such as 2.50")
+    commit = text_matching(r"[0-9a-f]{40,64}", "a commit's full hash")
+    path = text_matching(r"(?s).{0,4096}", "a path")
+    subfolder = text_matching(
+        r"(?s)(?!/|(?:.*/)?\.\.(?:/|$)).{1,4096}", "a path inside the worktree"
+    )
+    command = text_matching(r"(?s).{0,8192}", "a shell command of up to 8,192 characters")
+    branch = text_matching(r"[^-\s][^\s]*", "a branch name")
+    model = text_matching(r"\w\S*", "a model's name")
+    worktree = text_matching(r"\w[^/\0]*", "a worktree's name")
+    token = text_matching(r"[!-~]{1,256}", "printable ASCII")
+
     @staticmethod
-    def option(name: str, check: Callable[[Any], T], value: Any) -> T:
-        """A checked value, or an error for the person that names the option."""
+    def option(name: str, check: Validator[T], value: Any) -> T:
+        """Return an option's validated value, or raise a usage error that names the option."""
         try:
             return check(value)
         except ValueError as error:
@@ -1570,26 +1713,17 @@ class Validators:
 
     @staticmethod
     def message(name: str, value: Any) -> str:
-        """An option that is a title or a message."""
-        if not isinstance(value, str) or not 0 < len(value.strip()) <= Validators.MESSAGE_LIMIT:
-            wanted = f"{name} should be text of 1 to {Validators.MESSAGE_LIMIT:,} characters."
-            raise OrcError(f"{wanted} Longer text goes in a spec file.", "usage", name)
+        """Return a title or a message, stripped, or raise a usage error for the option `name`."""
+        limit = Validators.MESSAGE_LIMIT
+        if not isinstance(value, str) or not 0 < len(value.strip()) <= limit:
+            cause = f"{name} should be text of 1 to {limit:,} characters."
+            raise OrcError(f"{cause} Longer text goes in a spec file.", "usage", name)
         return value.strip()
 
     @staticmethod
-    def text(value: Any) -> str:
-        if isinstance(value, (dict, list)):
-            raise ValueError("text")
-        return str(value)
+    def choice(choices: Iterable[str]) -> Validator[str]:
+        """Return a validator that accepts one of the choices, in any letter case."""
 
-    @staticmethod
-    def matching(value: Any, pattern: str, expected: str) -> str:
-        if not re.fullmatch(pattern, Validators.text(value)) or not is_os_text(str(value)):
-            raise ValueError(expected)
-        return str(value)
-
-    @staticmethod
-    def choice(choices: Iterable[str]) -> Callable[[Any], str]:
         def check(value: Any) -> str:
             for choice in choices:
                 if choice.lower() == str(value).strip().lower():
@@ -1599,68 +1733,14 @@ class Validators:
         return check
 
     @staticmethod
-    def number(
-        value: Any, kind: Callable[[str], Any], least: float, most: float, expected: str
-    ) -> Any:
-        with suppress(ValueError):
-            if least <= kind(str(value)) <= most:
-                return kind(str(value))
-        raise ValueError(expected)
-
-    @staticmethod
-    def count(value: Any) -> int:
-        return int(Validators.number(value, int, 0, 1e19, "a whole number"))
-
-    @staticmethod
-    def offset(value: Any) -> int:
-        return int(Validators.number(value, int, 0, 2**50, "a whole number"))
-
-    @staticmethod
-    def port(value: Any) -> int:
-        return int(Validators.number(value, int, 0, 65535, "a port, from 0 to 65535"))
-
-    @staticmethod
-    def positive(value: Any) -> int:
-        return int(Validators.number(value, int, 1, 1e19, "a whole number above 0"))
-
-    @staticmethod
-    def amount(value: Any) -> float:
-        return float(Validators.number(value, float, 0, 1e19, "a number, such as 2.50"))
-
-    @staticmethod
-    def positive_amount(value: Any) -> float:
-        return float(Validators.number(value, float, 1e-9, 1e19, "a number above 0, such as 2.50"))
-
-    @staticmethod
-    def flag(value: Any) -> bool:
-        flag = YAML_CONSTANTS.get(str(value).lower())
-        if not isinstance(flag, bool):
-            raise ValueError("true or false")
-        return flag
-
-    @staticmethod
-    def time(value: Any) -> str:
-        seconds = parse_time(value)
-        if seconds is None:
-            raise ValueError("a time with the year first, such as 2026-01-10T14:30:00Z")
-        return timestamp(seconds)
-
-    @staticmethod
-    def conversation(value: Any) -> str:
-        if is_uuid(str(value)):
-            return str(value).lower()
-        return Validators.matching(value, Validators.NAMED_ID, "a session id, such as a UUID")
-
-    @staticmethod
-    def agent(value: Any) -> str:
-        return Validators.matching(str(value).strip().lower(), "[a-z]+", "an agent's name")
-
-    @staticmethod
-    def several(check: Callable[[Any], T]) -> Callable[[Any], list[T]]:
+    def several(check: Validator[T]) -> Validator[list[T]]:
+        """Return a validator of a list whose items pass `check`. One item alone becomes a list."""
         return lambda value: list(map(check, value if isinstance(value, list) else [value]))
 
     @staticmethod
-    def mapping(check: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
+    def mapping(check: Validator[T]) -> Validator[dict[str, T]]:
+        """Return a validator of a mapping whose values pass `check`. Null values are dropped."""
+
         def check_all(value: Any) -> dict[str, T]:
             if not isinstance(value, dict):
                 raise ValueError("lines of `name: value`")
@@ -1670,67 +1750,76 @@ class Validators:
 
     @staticmethod
     def phase(value: Any) -> str:
+        """Validate the name of a phase."""
         return Validators.choice(PHASES["large"])(value)
 
     @staticmethod
-    def commit(value: Any) -> str:
-        return Validators.matching(value, r"[0-9a-f]{40,64}", "a commit's full hash")
+    def text(value: Any) -> str:
+        """Validate any scalar, and return it as text."""
+        if isinstance(value, (dict, list)):
+            raise ValueError("text")
+        return str(value)
 
     @staticmethod
-    def path(value: Any) -> str:
-        return Validators.matching(value, r"(?s).{0,4096}", "a path")
+    def flag(value: Any) -> bool:
+        """Validate a boolean, which may be written `true`, `no`, `on` and so on."""
+        flag = YAML_CONSTANTS.get(str(value).lower())
+        if not isinstance(flag, bool):
+            raise ValueError("true or false")
+        return flag
 
     @staticmethod
-    def subfolder(value: Any) -> str:
-        inside = r"(?s)(?!/|(?:.*/)?\.\.(?:/|$)).{1,4096}"
-        return Validators.matching(value, inside, "a path inside the worktree")
+    def time(value: Any) -> str:
+        """Validate a date, and return it as a UTC timestamp."""
+        seconds = parse_time(value)
+        if seconds is None:
+            raise ValueError("a time with the year first, such as 2026-01-10T14:30:00Z")
+        return timestamp(seconds)
 
     @staticmethod
-    def command(value: Any) -> str:
-        return Validators.matching(
-            value, r"(?s).{0,8192}", "a shell command of up to 8,192 characters"
-        )
+    def session_id(value: Any) -> str:
+        """Validate a session id: a UUID, which is returned in lower case, or one like `ses_…`."""
+        if is_uuid(str(value)):
+            return str(value).lower()
+        return text_matching(Validators.NAMED_ID, "a session id, such as a UUID")(value)
 
     @staticmethod
-    def branch(value: Any) -> str:
-        return Validators.matching(value, r"[^-\s][^\s]*", "a branch name")
-
-    @staticmethod
-    def model(value: Any) -> str:
-        return Validators.matching(value, r"\w\S*", "a model's name")
-
-    @staticmethod
-    def worktree(value: Any) -> str:
-        return Validators.matching(value, r"\w[^/\0]*", "a worktree's name")
+    def agent(value: Any) -> str:
+        """Validate the form of an agent's name, and return it in lower case."""
+        return text_matching("[a-z]+", "an agent's name")(str(value).strip().lower())
 
     @staticmethod
     def tools(value: Any) -> list[str]:
+        """Validate permission rules, such as `WebFetch` or `Bash(npm test:*)`, as a list."""
         pattern = r"[A-Za-z](?:\w*__[\w*-]*|(?<=[A-Z])\w*)(?:[(, ].*)?"
         expected = "tool names, such as WebFetch, or for a command 'Bash(npm test:*)'"
-        return Validators.several(lambda rules: Validators.matching(rules, pattern, expected))(
-            value
-        )
+        return Validators.several(text_matching(pattern, expected))(value)
 
     @staticmethod
     def new_tools(value: Any) -> list[str]:
-        """Stricter than what a stored task may have: an open bracket swallows the later rules."""
-        if any(rules.count("(") > rules.count(")") for rules in Validators.tools(value)):
-            raise ValueError("rules whose brackets are closed, such as 'Bash(npm test:*)'")
-        return Validators.tools(value)
+        """Validate permission rules that the user gives now, whose brackets must also be closed.
 
-    @staticmethod
-    def checkpoint(value: Any) -> Json:
+        An open bracket would swallow the rules after it. A stored task may still have one.
+        """
+        tools = Validators.tools(value)
+        if any(rules.count("(") > rules.count(")") for rules in tools):
+            raise ValueError("rules whose brackets are closed, such as 'Bash(npm test:*)'")
+        return tools
+
+    @classmethod
+    def checkpoint(cls, value: Any) -> Json:
+        """Validate one of a task's checkpoints. Its optional keys are kept as they are."""
         try:
             return {
                 **value,
-                "number": Validators.count(value["number"]),
-                "commit": Validators.commit(value["commit"]),
-                "label": Validators.text(value["label"]),
-                "time": Validators.time(value["time"]),
-                "phase": Validators.phase(value["phase"]),
-                "finished": Validators.several(Validators.phase)(value["finished"]),
-                "iteration": Validators.count(value["iteration"]),
-                "session": value["session"] and Validators.conversation(value["session"]),
+                "number": cls.count(value["number"]),
+                "commit": cls.commit(value["commit"]),
+                "label": cls.text(value["label"]),
+                "time": cls.time(value["time"]),
+                "phase": cls.phase(value["phase"]),
+                "finished": cls.several(cls.phase)(value["finished"]),
+                "iteration": cls.count(value["iteration"]),
+                "session": value["session"] and cls.session_id(value["session"]),
             }
         except (KeyError, TypeError):
             raise ValueError("checkpoints as orc writes them") from None
@@ -1740,30 +1829,38 @@ class Validators:
 
 
 class Field(Record):
-    """All that is known of one attribute of a task. Its traits are any of:
+    """The definition of one attribute of a task: where it is stored and how it is validated.
 
-    always   it is written even when it has its default
-    option   `orc new` and the API set it
-    config   `git config orc.NAME` gives its default
-    approved it decides what runs, or what the agent is told, so the user's approval covers it
-    shown    `orc show --json` has it under the attribute's name
-    bulky    a row does without it
+    Its `traits` are any of:
+
+    always    it is written to state.yaml even when it has its default value
+    option    `orc new` and the API can set it
+    config    `git config orc.NAME` gives its default
+    approved  it decides what runs or what the agent is told, so the user's approval covers it
+    shown     `orc show --json` includes it, under the attribute's name
+    bulky     it is left out of the task's cached row
     """
 
-    path: tuple[str, ...]  # in state.yaml
-    check: Callable[[Any], Any]
+    path: KeyPath  # in state.yaml
+    check: Validator[Any]
     traits: list[str]
     default: Any
 
 
-def field(path: str, check: Callable[[Any], Any], traits: str = "", default: Any = None) -> Any:
+def field(path: str, check: Validator[Any], traits: str = "", default: Any = None) -> Any:
+    """Declare an attribute of `Task`, from its dotted path and its space-separated traits."""
     return Field(tuple(path.split(".")), check, traits.split(), default)
 
 
 class Task:
-    """What state.yaml holds. `document` keeps the fields that this version does not know."""
+    """A job that orc has an agent carry out in phases: its settings and its progress.
+
+    It is stored in state.yaml. The names of `approved` and `shown` attributes are stored in
+    digests and printed as JSON, so they must not change.
+    """
 
     VERSION = 1
+    SECTIONS = ("session", "resume_context", "task_commands", "git", "queue")  # of state.yaml
 
     title: str = field("title", Validators.text, "always shown approved", "")
     weight: str = field(
@@ -1776,15 +1873,15 @@ class Task:
     updated_at: str | None = field("updated_at", Validators.time, "shown")
     directory: str = field("directory", Validators.path, "approved", "")
     specs: list[str] = field("spec_files", Validators.several(Validators.path), "approved", [])
-    # With none it is the default agent's. `agents` are those that may take over, in order.
+    # The current agent (None for the default one), and the agents that may take over, in order.
     agent: str | None = field("agent", Validators.agent, "approved")
     agents: list[str] = field("agents", Validators.several(Validators.agent), "shown approved", [])
+    # The agent of each session, by session id.
     speakers: dict[str, str] = field(
         "conversation_agents", Validators.mapping(Validators.agent), "", {}
     )
-    limits: dict[str, str] = field(
-        "usage_limits", Validators.mapping(Validators.time), "", {}
-    )  # each one's end
+    # When each agent's usage limit ends.
+    limits: dict[str, str] = field("usage_limits", Validators.mapping(Validators.time), "", {})
     model: str | None = field("model", Validators.model, "option config shown approved")
     permission_mode: str = field(
         "permission_mode",
@@ -1793,8 +1890,8 @@ class Task:
         "acceptEdits",
     )
     allow: list[str] = field("allow", Validators.tools, "option config shown approved", [])
-    # What `allow` would need for the denied calls; and the very commands, where that is all of
-    # Bash.
+    # The rules that would allow the denied tool calls. If they include all of Bash, `needs_exactly`
+    # has narrower rules for just the denied commands.
     needs: list[str] = field("needs", Validators.tools, "shown approved", [])
     needs_exactly: list[str] = field("needs_exactly", Validators.tools, "shown approved", [])
     setup: str | None = field(
@@ -1806,14 +1903,14 @@ class Task:
     notify: str | None = field(
         "task_commands.notify", Validators.command, "option config shown approved"
     )
-    # Whether `setup` has succeeded in its present folder, and `verify` since the last turn.
+    # Whether `setup` has succeeded in the current directory, and `verify` since the last turn.
     is_set_up: bool = field("task_commands.is_set_up", Validators.flag, "", False)
     passed: bool = field("task_commands.passed", Validators.flag, "", False)
     max_iterations: int = field("max_iterations", Validators.positive, "option shown approved", 30)
     budget: float | None = field("budget_usd", Validators.positive_amount, "option approved")
-    # What the task had cost when its budget was set.
+    # What the task had already cost when its budget was set.
     budget_from: float = field("budget_from_usd", Validators.amount, "approved", 0.0)
-    isolated: bool = field("worktree", Validators.flag, "always approved", False)
+    isolated: bool = field("worktree", Validators.flag, "always approved", False)  # by a worktree
     worktree: str | None = field("worktree_name", Validators.worktree, "shown approved")
     # Once its worktree exists: where the task was created, and where in the worktree it works.
     origin: str | None = field("git.origin", Validators.path, "approved")
@@ -1821,10 +1918,9 @@ class Task:
     branch: str | None = field("git.branch", Validators.branch, "shown approved")
     base_branch: str | None = field("git.base_branch", Validators.branch, "shown approved")
     base_commit: str | None = field("git.base_commit", Validators.commit, "approved")
+    # The commit that was merged, and the merge base of that merge.
     merged: str | None = field("git.merged", Validators.commit)
-    merged_from: str | None = field(
-        "git.merged_from", Validators.commit
-    )  # the merge base of that merge
+    merged_from: str | None = field("git.merged_from", Validators.commit)
     # Why its last merge or push failed, and the tree of its files at that time.
     failure: str | None = field("git.failure", Validators.text)
     failed_tree: str | None = field("git.failed_tree", Validators.commit)
@@ -1837,19 +1933,19 @@ class Task:
     pushed: str | None = field("git.pushed", Validators.commit)
     # The files that the agent has written since the task was last merged or pushed.
     written: list[str] = field("git.written", Validators.several(Validators.path), "bulky", [])
-    snapshot: str | None = field(
-        "git.snapshot", Validators.commit
-    )  # the files as orc last saw them
-    queue_order: int | None = field("queue.order", Validators.count, "shown")  # also while it runs
+    # A commit of the files as orc last saw them.
+    snapshot: str | None = field("git.snapshot", Validators.commit)
+    # Its position in the queue, which it keeps while it runs.
+    queue_order: int | None = field("queue.order", Validators.count, "shown")
     not_before: str | None = field("queue.not_before", Validators.time, "shown")
-    session_id: str | None = field("session.id", Validators.conversation, "always shown approved")
+    session_id: str | None = field("session.id", Validators.session_id, "always shown approved")
     started_at: str | None = field("session.started_at", Validators.time, "always")
     last_activity: str | None = field("session.last_activity", Validators.time, "always")
     paused_at: str | None = field("session.paused_at", Validators.time, "always shown")
     iteration: int = field("session.iterations", Validators.count, "always shown", 0)
     # Whether this session has answered the phase's full prompt.
     briefed: bool = field("session.briefed", Validators.flag, "", True)
-    # Whether it ran before, though its session's id is unknown.
+    # Whether the task ran before in a session whose id is unknown, so the latest one is resumed.
     adopt_latest: bool = field("session.adopt_latest", Validators.flag, "approved", False)
     phase_sessions: dict[str, str] = field(
         "phase_sessions", Validators.mapping(Validators.text), "always shown approved", {}
@@ -1858,14 +1954,13 @@ class Task:
     summaries: dict[str, str] = field(
         "summaries", Validators.mapping(Validators.text), "shown bulky approved", {}
     )
-    costs: dict[str, float] = field(
-        "conversations", Validators.mapping(Validators.amount), "", {}
-    )  # of each
+    # The cost of each session, by session id.
+    costs: dict[str, float] = field("conversations", Validators.mapping(Validators.amount), "", {})
     last_prompt: str | None = field("resume_context.last_prompt", Validators.text, "always bulky")
     last_summary: str | None = field(
         "resume_context.last_response_summary", Validators.text, "always bulky approved"
     )
-    # What the agent has yet to be told: a message, and of a rewind.
+    # What the next prompt has to tell the agent: a message, and what a rewind undid.
     pending: str | None = field(
         "resume_context.pending_action", Validators.text, "always bulky approved"
     )
@@ -1882,132 +1977,154 @@ class Task:
     @staticmethod
     @functools.cache
     def fields(trait: str = "") -> dict[str, Field]:
-        """By attribute; with a trait, only those that have it."""
-        every = {name: each for name, each in vars(Task).items() if isinstance(each, Field)}
-        return {name: each for name, each in every.items() if not trait or trait in each.traits}
+        """Return the fields' definitions by attribute name; with `trait`, only those with it."""
+        return {
+            name: each
+            for name, each in vars(Task).items()
+            if isinstance(each, Field) and trait in ("", *each.traits)
+        }
+
+    @staticmethod
+    @functools.cache
+    def spellings() -> dict[str, str]:
+        """Return the attribute for each key of state.yaml, and for each key's accepted aliases."""
+        names = {"budget": "budget", "phase": "phase", "session_id": "session_id"}
+        for attribute, each in Task.fields().items():
+            names[".".join(each.path)] = names[each.path[-1]] = attribute
+        return names
 
     def __init__(self, name: str, directory: str) -> None:
         for attribute, each in self.fields().items():
-            fresh = isinstance(each.default, (list, dict))
-            setattr(self, attribute, each.default.copy() if fresh else each.default)
-        self.id = name
-        self.title = name
+            is_mutable = isinstance(each.default, (list, dict))
+            setattr(self, attribute, each.default.copy() if is_mutable else each.default)
+        self.id = self.title = name
         self.directory = directory
-        self.document: Json = {}
-        self.remarks: list[str] = []  # about keys of a hand-edited state that were passed over
+        self.document: Json = {}  # state.yaml as it was read, so that unknown keys are kept
+        self.remarks: list[str] = []  # warnings about ignored keys in a hand-edited state.yaml
         self.is_approved = False  # never stored in state.yaml; see Approval
         self.is_delivered = False  # merged or pushed; `Status` sets it, from what git says
 
     @property
     def phases(self) -> tuple[str, ...]:
-        """The weight's phases, and the current one if a hand-written state names another."""
+        """Return the phases for the task's weight, plus the current one if it is not among them."""
         return tuple(p for p in PHASES["large"] if p in PHASES[self.weight] or p == self.phase)
 
     @property
     def folder(self) -> str:
-        """Where the agent works."""
+        """Return the directory in which the agent works, which may be inside its worktree."""
         if self.origin and self.subfolder:
             return f"{self.directory}/{self.subfolder}"
         return self.directory
 
     @property
     def is_reported(self) -> bool:
-        """Whether the agent has said of the last phase that it is complete."""
+        """Return whether the agent has reported the last phase complete."""
         return self.phase == self.phases[-1] and self.phase in self.finished
 
     @property
     def is_done(self) -> bool:
+        """Return whether the last phase is complete and any verify command has passed."""
         return self.is_reported and (self.passed or not self.verify)
 
     @property
     def closing_summary(self) -> str | None:
+        """Return the agent's summary of the last phase if it is complete, else its latest one."""
         if self.is_reported:
             return self.summaries.get(self.phase)
         return self.last_summary
 
     @property
     def cost(self) -> float:
+        """Return the total cost of the task's sessions, in US dollars."""
         return round(float(sum(self.costs.values())), 6)
 
     @property
     def budget_left(self) -> float:
+        """Return how many US dollars the task may still spend; infinity if it has no budget."""
         if self.budget:
             return self.budget_from + self.budget - self.cost
         return float("inf")
 
     @property
     def awaits_worktree(self) -> bool:
-        """Whether it is to have a worktree that the agent has not made yet."""
+        """Return whether the task is to have a worktree that has not been created yet."""
         return self.isolated and not self.origin
 
     @property
     def conversations(self) -> list[str]:
-        """Every session that it has had, the current one first."""
+        """Return the ids of all the sessions that the task has had, the current one first."""
         ids = dict.fromkeys([self.session_id or "", *self.costs, *self.phase_sessions.values()])
         return [name for name in ids if is_uuid(name) or re.fullmatch(Validators.NAMED_ID, name)]
 
     @property
     def present_model(self) -> str | None:
-        """`model` is one of the first agent's."""
+        """Return the model for the current agent. `model` applies only to the first agent."""
         if self.agents and self.agent != self.agents[0]:
             return None
         return self.model
 
     @property
     def outlasts_limits(self) -> bool:
-        """Whether at a usage limit it waits or changes its agent, and does not fail."""
+        """Return whether the task waits or changes agent at a usage limit, instead of failing."""
         return self.queue_order is not None or len(self.agents) > 1
 
     @property
     def rewindable(self) -> list[Json]:
-        """Its checkpoints, less those of a worktree that was cleaned away."""
+        """Return the checkpoints that can be rewound to: all but those of a cleaned-up worktree."""
         return [each for each in self.checkpoints if not each.get("cleaned")]
 
     def checkpoint_ref(self, checkpoint: Json) -> str:
+        """Return the name of the git ref that keeps a checkpoint's commit.
+
+        It includes the hash, because refs outlive a deleted .orc/, whose task numbers start again.
+        """
         # The hash in the name: refs outlive a deleted .orc/, whose task numbers then start again.
         return f"refs/orc/{self.id}/{checkpoint['number']}-{checkpoint['commit'][:8]}"
 
     @staticmethod
     def checkpoint_name(checkpoint: Json) -> str:
-        """A task with follow-ups has many of one label."""
+        """Return a checkpoint's label for display, with its iteration if that is not the first."""
         if checkpoint["iteration"] > 1:
             return f"{checkpoint['label']}, iteration {checkpoint['iteration']}"
         return str(checkpoint["label"])
 
     @property
     def is_merged(self) -> bool:
-        """While it runs, that is open: a checkpoint with other files ends it."""
+        """Return whether the task's work has been merged.
+
+        This is False during a run, since the next checkpoint may have new changes.
+        """
         return bool(self.merged) and self.status not in ("running", "interrupted")
 
     @property
     def is_asking(self) -> bool:
-        """Whether it is blocked by its agent's question."""
-        is_quoted = bool(self.reason) and (self.reason or "")[:1000] in (self.last_summary or "")
-        return self.status == "blocked" and is_quoted
+        """Return whether the task is blocked on a question from its agent."""
+        if self.status != "blocked" or not self.reason:
+            return False
+        return self.reason[:1000] in (self.last_summary or "")
 
     @property
     def least_grant(self) -> list[str]:
-        """The narrowest rules that allow what was denied."""
+        """Return the narrowest permission rules that would allow the denied tool calls."""
         if "Bash" in self.needs and self.needs_exactly:
             return [*self.needs_exactly, *(rule for rule in self.needs if rule != "Bash")]
         return self.needs
 
     @property
     def grants(self) -> dict[str, list[str]]:
-        """Ways to allow what was denied, by their names. The narrowest comes first."""
-        ways = {}
-        if self.needs and "Bash" not in self.least_grant:
-            ways[f"Allow {', '.join(self.least_grant)}"] = self.least_grant
+        """Return the ways to allow the denied tool calls: rules by label, narrowest first."""
+        choices = {}
+        rules = self.least_grant
+        if rules and "Bash" not in rules:
+            choices["Allow " + ", ".join(rules)] = rules
         if "Bash" in self.needs:
-            ways["Allow every command"] = self.needs
-        return ways
+            choices["Allow every command"] = self.needs
+        return choices
 
     @property
     def resume_flags(self) -> list[str]:
-        """What `orc resume` needs to get it going."""
-        flags = []
-        if self.needs:
-            flags += ["--allow", ",".join(self.least_grant)]
+        """Return the flags that `orc resume` needs for this task, with placeholders for text."""
+        flags = ["--allow", ",".join(self.least_grant)] if self.needs else []
         if self.is_asking:
             flags += ["--message", "ANSWER"]
         elif self.status == "completed" and not self.needs:
@@ -2015,16 +2132,17 @@ class Task:
         return flags
 
     def forget_passes(self) -> None:
-        """Make its verify command run again, whatever has passed before."""
+        """Forget that the verify command has ever passed, so that it runs again."""
         self.passed = False
         for checkpoint in self.checkpoints:
             checkpoint.pop("passed", None)
 
     def forget_failed_merge(self) -> None:
-        self.failure = None
-        self.failed_tree = None
+        """Clear the record of the last failed merge or push."""
+        self.failure = self.failed_tree = None
 
     def move_to(self, status: str, reason: str | None = None) -> None:
+        """Change the task's status, or raise OrcError if that transition is not allowed."""
         if status != self.status and status not in TRANSITIONS[self.status]:
             raise OrcError(f"{self.id} is {self.status}, so it cannot become {status}.", "busy")
         self.status = status
@@ -2036,6 +2154,7 @@ class Task:
             self.queue_order = None
 
     def use_conversation(self, session_id: str, *, briefed: bool) -> None:
+        """Make a session the current one. `briefed` says that it already has the phase's prompt."""
         self.session_id = self.phase_sessions[self.phase] = session_id
         self.costs.setdefault(session_id, 0.0)
         if self.agent:
@@ -2045,25 +2164,29 @@ class Task:
         self.adopt_latest = False
 
     def start_afresh(self) -> None:
+        """Give the current phase a new, empty session."""
         self.use_conversation(new_conversation_id(), briefed=False)
 
     def drop_unused_conversation(self) -> None:
-        """The id that it had ready, where the agent has chosen another."""
+        """Forget the current session id if it was never used, because the agent chose its own."""
         if not self.briefed:
             self.costs.pop(self.session_id or "", None)
             self.speakers.pop(self.session_id or "", None)
 
     def enter_next_phase(self) -> None:
+        """Advance to the next phase, and reset its iteration count."""
         self.phase = self.phases[self.phases.index(self.phase) + 1]
         self.iteration = 0
         self.last_summary = None
 
     def tell(self, message: str) -> None:
+        """Add a message to those that the agent gets in its next prompt."""
         self.pending = f"{self.pending}\n\n{message}" if self.pending else message
 
     def rewind_to(self, checkpoint: Json) -> None:
+        """Reset the task's phase, session and status to a checkpoint. No files are changed."""
         self.snapshot = checkpoint["commit"]
-        self.merged = None
+        self.merged = self.last_summary = self.undone = self.unresolved = None
         self.passed = checkpoint.get("passed") is True
         self.is_set_up = self.is_set_up and checkpoint["label"] != "start"
         self.phase = checkpoint["phase"]
@@ -2072,13 +2195,10 @@ class Task:
         self.session_id = checkpoint["session"]
         self.briefed = bool(self.session_id)
         self.adopt_latest = False
-        self.last_summary = None
         self.phase_sessions.pop(self.phase, None)
         if self.session_id:
             self.phase_sessions[self.phase] = self.session_id
             self.agent = self.speakers.get(self.session_id)
-        self.undone = None
-        self.unresolved = None
         self.forget_failed_merge()
         stopped = "paused" if self.session_id else "created"
         self.move_to("completed" if self.is_done else stopped)
@@ -2087,124 +2207,96 @@ class Task:
             self.reason = get_typed(checkpoint, "reason", str) or None
 
     def name_worktree(self) -> None:
-        """Never a name used before: the agent would reset its branch and drop the commits."""
+        """Choose a random name for the task's worktree.
+
+        If a name were used twice, the agent would reset that branch and drop its commits.
+        """
         self.worktree = f"{self.id.lower()}-{os.urandom(3).hex()}"
 
     @classmethod
     def parse(cls, text: str, name: str, directory: str) -> Task:
+        """Return the task that the text of a state.yaml describes, or raise YamlError."""
         reader = YamlReader(text)
-        document = reader.document()
-        if not isinstance(document, dict) or not document:
-            raise YamlError(1, "expected lines of `name: value`")
-        version = document.get("version")
-        if version not in (None, cls.VERSION, str(cls.VERSION)):
-            cause = f"there is no version {one_line(str(version))[:20]}; write `version: 1`"
-            if re.fullmatch(r"\d{1,9}", str(version)) and int(str(version)) > cls.VERSION:
-                cause = "its format is newer than this orc; upgrade orc"
-            raise YamlError(reader.key_lines.get(("version",), 1), cause)
         task = cls(name, directory)
-        task.document = document
-        task.remarks = cls.respell(reader, document)
-        for attribute, each in cls.fields().items():
-            path = each.path
-            value = document.get(path[0])
-            offered = list(strings_in(get_typed(document.get("offered"), attribute, list)))
-            try:
-                if len(path) == 2 and value is not None:
-                    if not isinstance(value, dict):
-                        path = path[:1]
-                        raise ValueError("indented lines of `name: value`")
-                    value = value.get(path[1])
-                if isinstance(value, (int, float)):  # `title: 1.10` is text
-                    value = reader.typed.get(path, value)
-                if offered:
-                    value = offered if attribute == "allow" else offered[0]
-                if value is not None and value != "":
-                    setattr(task, attribute, each.check(value))
-            except ValueError as error:
-                line = reader.key_lines.get(path, 1)
-                raise YamlError(line, f"`{'.'.join(path)}` should be {error}") from None
+        task.document = document = reader.document()
+        if not isinstance(document, dict) or not document:
+            raise YamlError("line 1: expected lines of `name: value`")
+        version = str(reader.values.get(("version",)) or cls.VERSION).removesuffix(".0")
+        if version != str(cls.VERSION):
+            cause = f"there is no version {one_line(version)[:20]}; write `version: 1`"
+            if re.fullmatch(r"[1-9]\d*", version):
+                cause = "its format is newer than this orc; upgrade orc"
+            raise reader.fail(cause, ("version",))
+        for key in cls.SECTIONS:
+            if not isinstance(document.get(key) or {}, dict):
+                raise reader.fail(f"`{key}` should be indented lines of `name: value`", (key,))
+        for attribute, each in cls.fields("option").items():
+            if offered := list(strings_in(reader.values.get(("offered", attribute)))):
+                reader.values[each.path] = offered if attribute == "allow" else offered[0]
+        for path in reader.values:
+            task.read_key(reader, path)
         task.phase = task.phase or task.phases[-1 if task.status == "completed" else 0]
         if not task.session_id and task.status not in ("created", "queued"):
             with suppress(ValueError):
-                task.session_id = Validators.conversation(task.phase_sessions.get(task.phase))
+                task.session_id = Validators.session_id(task.phase_sessions.get(task.phase))
             task.adopt_latest = not task.session_id
         return task
 
-    @staticmethod
-    def respell(reader: YamlReader, document: Json) -> list[str]:
-        """Move keys as people type them, such as `Status` or `budget`, to where they belong.
+    def read_key(self, reader: YamlReader, path: KeyPath) -> None:
+        """Set the attribute, if there is one, that a key of state.yaml stands for.
 
-        Gives a remark on each that had to stay, since its place was taken.
+        A key in another spelling, such as `Status` or `budget`, is read too, and is saved under
+        its proper name. It only gets a remark if it is invalid or the proper key is set as well.
         """
-        checks = {each.path: each.check for each in Task.fields().values()}
-        tops = {path[0]: path[:1] for path in checks}
-        aliases = {path[-1]: path for path in checks}
-        aliases.update(
-            budget=("budget_usd",), phase=("current_phase",), session_id=("session", "id")
-        )
-        remarks = []
+        key = ".".join(path[:3])
+        attribute = self.spellings().get(key.lower().replace("-", "_").replace(" ", "_"))
+        value = reader.values[path]
+        if not attribute or value in (None, ""):
+            return
+        proper = self.fields()[attribute].path
 
-        def spelling(key: str) -> str:
-            return key.lower().replace("-", "_").replace(" ", "_")
+        def remark(text: str) -> None:
+            self.remarks.append("state.yaml, " + reader.locate(f"`{key}` is ignored{text}", path))
 
-        def move(holder: Json, old: tuple[str, ...], new: tuple[str, ...]) -> None:
-            target = document
-            if len(new) == 2:
-                target = document[new[0]] = document.get(new[0]) or {}
-            if not isinstance(target, dict) or target.get(new[-1]) is not None:
-                said = f"`{'.'.join(old)}` is ignored, since `{'.'.join(new)}` is set. Remove one."
-                remarks.append(f"state.yaml, line {reader.key_lines.get(old, 1)}: {said}")
+        try:
+            value = self.fields()[attribute].check(value)
+        except ValueError as error:
+            if path == proper:
+                raise reader.fail(f"`{key}` should be {error}", path) from None
+            if len(path) == len(proper):  # a top-level `id`, say, may be another program's key
+                remark("; check its value.")
+            return
+        if path != proper:
+            if reader.values.get(proper) is not None:
+                remark(f", since `{'.'.join(proper)}` is set. Remove one.")
                 return
-            target[new[-1]] = holder.pop(old[-1])
-            tables: list[dict[tuple[str, ...], Any]] = [reader.key_lines, reader.typed]
-            for table in tables:
-                table.update(
-                    {new + p[len(old) :]: v for p, v in table.items() if p[: len(old)] == old}
-                )
+            holder = self.document.get(path[0], {}) if path[1:] else self.document
+            holder.pop(path[-1], None)
+            if not holder:
+                self.document.pop(path[0], None)
+        setattr(self, attribute, value)
 
-        for key in [key for key in document if key not in tops]:
-            new = tops.get(spelling(key)) or aliases.get(spelling(key))
-            with suppress(ValueError):  # then it is another program's key
-                if new and new in checks:
-                    checks[new](document[key])
-                if new and (new in checks or isinstance(document[key], dict)):
-                    move(document, (key,), new)
-        for top in (top for top in tops if (top,) not in checks):
-            for key in list(get_typed(document, top, dict)):
-                if (top, key) not in checks and (top, spelling(key)) in checks:
-                    move(document[top], (top, key), (top, spelling(key)))
-        known = (key for key in document if key not in tops and spelling(key) in {*tops, "budget"})
-        named = "".join(remarks)
-        return remarks + [
-            f"state.yaml, line {reader.key_lines.get((key,), 1)}: `"
-            f"{key}` is ignored; check its value."
-            for key in known
-            if f"`{key}`" not in named
-        ]
-
-    def dump(self, **replaced: Any) -> str:
-        """Its file's text, with those values in the place of its own."""
+    def dump(self, **overrides: Any) -> str:
+        """Return the text of the task's state.yaml. `overrides` replace its attributes' values."""
         document = {"version": self.VERSION, "task_id": self.id, **self.document}
         for attribute, each in self.fields().items():
+            value = overrides.get(attribute, getattr(self, attribute))
+            *sections, key = each.path
             holder = document
-            value = replaced.get(attribute, getattr(self, attribute))
-            if len(each.path) == 2:
-                holder = dict(document.get(each.path[0]) or {})
-                document[each.path[0]] = holder
-            if "always" in each.traits or value != each.default:
-                holder[each.path[-1]] = value
-            else:
-                holder.pop(each.path[-1], None)
-        optional = ("git", "queue", "task_commands")
-        kept = {key: value for key, value in document.items() if value or key not in optional}
-        return "\n".join(yaml_lines(kept)) + "\n"
+            for section in sections:
+                holder = document[section] = dict(document.get(section) or {})
+            holder[key] = value
+            if value == each.default and "always" not in each.traits:
+                del holder[key]
+        kept = {key: value for key, value in document.items() if value or key not in self.SECTIONS}
+        return yaml_block(kept).lstrip() + "\n"
 
 
 def new_conversation_id(seed: bytes = b"") -> str:
-    digits = (seed or os.urandom(16))[:16].hex()
-    variant = "89ab"[int(digits[16], 16) % 4]
-    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-{variant}{digits[17:20]}-{digits[20:]}"
+    """Return a random version 4 UUID, or one made from the first 16 bytes of `seed`."""
+    import uuid
+
+    return str(uuid.UUID(bytes=seed[:16] or os.urandom(16), version=4))
 
 
 # Session model ####################################################################################
@@ -2212,24 +2304,23 @@ def new_conversation_id(seed: bytes = b"") -> str:
 RUNNING = "Session is currently running"
 PERHAPS_OPEN = "Session is perhaps open in an agent that does not tell which one it has"
 if TYPE_CHECKING:
-    Depth = Literal[
-        "speech", "log", "deep"
-    ]  # what was said; with tools; with thinking and subagents
-    Path = tuple[Union[str, int], ...]  # to a value inside a record
+    # How much of a transcript to read: only messages; tools too; thinking and subagents too.
+    Depth = Literal["speech", "log", "deep"]
+    Path = tuple[Union[str, int], ...]  # the keys that lead to a value inside a JSON record
 
 
 class TranscriptRef(Record):
-    """Where one session is stored."""
+    """Where one session's transcript is stored, with a stamp of its current version."""
 
     agent: str
-    id: str  # or its start, where the agent's file names have no more
+    id: str  # or only its start, if the agent's file names have no more of it
     location: str
-    stamp: tuple[Any, ...]  # changes whenever the session does; a file's begins with its own
-    shelved: bool = False  # whether only orc's copy has all of it
+    stamp: tuple[Any, ...]  # changes whenever the session does; starts with its file's Stamp
+    shelved: bool = False  # whether only orc's backup has the whole session
 
 
 class Session(Record):
-    """One row of `orc list`: something that can be resumed, or the reason why it cannot."""
+    """One row of `orc list`: a session or a task, with the reason if it cannot be resumed."""
 
     id: str
     kind: str  # task, orbital or queue; for a session, its agent's `kind`
@@ -2242,69 +2333,67 @@ class Session(Record):
     worktree: str | None = None
     branch: str | None = None
     project: str | None = None
-    reason: str | None = None
-    remedies: tuple[str, ...] = ()  # keys of Picker.REMEDIES
+    reason: str | None = None  # why it cannot be resumed
+    remedies: tuple[str, ...] = ()  # the names of what the user can do about `reason`
     warning: str | None = None
     source: str = ""  # the file that it was read from
     specs: tuple[str, ...] = ()
     status: str | None = None
-    kept: bool = False
+    kept: bool = False  # whether `orc keep` has pinned a copy
     hidden: bool = False
-    snippet: str | None = None
+    snippet: str | None = None  # the text that a search found
     merged: bool = False
-    approximate: bool = False  # found by a word near to the one that was asked for
+    approximate: bool = False  # whether a search found it only by correcting a typo
     ref: TranscriptRef | None = None
-    health: str | None = None  # healthy or damaged, if that is known of it as it is now
+    health: str | None = None  # healthy or damaged, if its current version has been checked
 
     @property
     def is_conversation(self) -> bool:
+        """Return whether the row is an agent's own session, and not a task or one of orbital's."""
         return self.kind not in ("task", "orbital", "queue")
 
     @property
     def caption(self) -> str:
-        """Its name within a sentence or a short line."""
+        """Return the name on one line of at most 60 cells, for use in a message."""
         return clip(one_line(self.name[:400]), 60)
 
     @property
     def is_live(self) -> bool:
-        """Then it has a `reason` not to be resumed a second time, but nothing is wrong with it."""
+        """Return whether it is running or open in an agent, which is why it cannot be resumed."""
         return (self.reason or "").startswith((RUNNING, PERHAPS_OPEN))
 
     @property
     def key(self) -> str:
-        """Unique across projects, which a task's id is not."""
+        """Return an identifier that is unique across projects, which a task's id is not."""
         if self.is_conversation:
             return self.id
         return f"{self.project}:{self.id}"
 
     @property
     def address(self) -> str:
-        """Its id with its place, which names it from anywhere."""
-        home = self.project
-        if self.is_conversation:
-            home = self.directory
-        return f"{home or ''}:{self.id}"
+        """Return `DIRECTORY:ID`, which names this row on a command line run from anywhere."""
+        directory = self.directory if self.is_conversation else self.project
+        return f"{directory or ''}:{self.id}"
 
     @property
     def words(self) -> str:
-        """What a QUERY is matched against."""
+        """Return the case-folded text that a query is matched against: name, branch and so on."""
         task = self.id if self.kind == "task" else ""
         return fold(f"{self.name}\n{task}\n{self.branch or ''}\n{self.worktree or ''}\n")
 
     def mark_damage(self, cause: str) -> None:
+        """Mark the row as damaged, with a warning that gives the cause, unless that is empty."""
         if cause:
             self.health = "damaged"
             self.warning = f"Damaged: {cause} See: {orc_line('check', self.id)}"
 
     def json_line(self, shared: Callable[[Any], str] = json.dumps) -> str:
-        """Spelled out, since a listing has thousands.
+        """Return the row as one line of JSON. It is built by hand, since a listing has thousands.
 
-        `shared` encodes values that many rows have.
+        `shared` encodes the values that many rows have in common, so a caller can cache it.
         """
         text = json.encoder.encode_basestring_ascii
-        more = ""
-        if self.snippet is not None:
-            more += f', "snippet": {text(self.snippet)}'
+        more = "" if self.snippet is None else f', "snippet": {text(self.snippet)}'
         if self.approximate:
             more += ', "approximate": true'
         return (
@@ -2321,15 +2410,20 @@ class Session(Record):
         )
 
     def to_json(self) -> Json:
+        """Return the row as the object that `orc list --json` prints."""
         return dict(json.loads(self.json_line()))
 
     @staticmethod
     def newest_first(rows: Iterable[Session]) -> list[Session]:
+        """Return the rows sorted by last activity, newest first."""
         return sorted(rows, key=lambda row: (row.updated_at, len(row.id), row.id), reverse=True)
 
     @staticmethod
     def matching(rows: list[Session], query: str, *, folders: bool = False) -> list[Session]:
-        """By title, branch and worktree; with `folders`, by their paths too."""
+        """Return the rows whose name, task id, branch or worktree has every word of the query.
+
+        With `folders`, a row's directory is searched too.
+        """
         words = fold(query).split()
         if not words:
             return rows
@@ -2338,28 +2432,35 @@ class Session(Record):
 
     @staticmethod
     def named_by(rows: list[Session], query: str) -> list[Session]:
-        """A folder's path fits all that is in it, so it counts only when nothing else does."""
+        """Return the rows that match a query by name, or if there are none, by directory.
+
+        The directory comes second because its path matches every session in it.
+        """
         return Session.matching(rows, query) or Session.matching(rows, query, folders=True)
 
 
 class Summary(Record):
-    """What a listing needs of a session."""
+    """What a listing needs to know of a session, as read from its transcript."""
 
     id: str
     directory: str | None
     origin: str | None  # the checkout that its worktree was made from
     branch: str | None
-    title: str | None  # the user's own
+    title: str | None  # the title that the user gave it
     fallback: str  # the generated title, else the first prompt
     created_at: str
     updated_at: str
-    damage: str = ""  # as far as what it was made from shows any
+    damage: str = ""  # any damage that was noticed while the summary was read
     is_archived: bool = False
 
 
 class Turn(Record):
-    # prompt, command, reply, thinking, tool, result, error or summary; or, for a name that the
-    # session was given, the field of Summary that it sets: title or fallback
+    """One item of any agent's transcript, such as a prompt, a reply or a tool call.
+
+    Its `kind` is prompt, command, reply, thinking, tool, result, error or summary. A record that
+    names the session has the kind title or fallback, after the field of Summary that it sets.
+    """
+
     kind: str
     text: str
     tool: str = ""
@@ -2367,28 +2468,30 @@ class Turn(Record):
     failed: bool = False
     call: str = ""  # the id that a tool call and its result share
     time: str = ""
-    at: int = 0  # its place in the session: an offset in a file that only grows, or a count
-    abandoned: bool = False  # by a rewind
-    is_report: bool = False  # whether the tool call is how an agent ends a task's turn
+    at: int = 0  # its position: a byte offset in an append-only file, or else an index
+    abandoned: bool = False  # whether a rewind has left it behind
+    is_report: bool = False  # whether this is the tool call with which an agent ends a task's turn
 
     @classmethod
     def of_tool(cls, name: str, arguments: Any, call: str = "") -> Turn:
-        """Its text is the argument that best says what the call does."""
+        """Return the turn for a tool call, whose text is its most descriptive argument."""
         names = "command cmd file_path filePath path pattern url query description summary".split()
-        texts = (get_typed(arguments, name, str) for name in names)
-        gist = next(filter(None, texts), "") or next(strings_in(arguments), "")
-        return cls("tool", gist, name, arguments, call=call)
+        preferred = (get_typed(arguments, name, str) for name in names)
+        text = next(filter(None, preferred), "") or next(strings_in(arguments), "")
+        return cls("tool", text, name, arguments, call=call)
 
     @property
     def is_speech(self) -> bool:
+        """Return whether this is a message: a prompt, a reply or a slash command with arguments."""
         return self.kind in ("prompt", "reply") or (self.kind == "command" and " " in self.text)
 
     @property
     def is_shown(self) -> bool:
+        """Return whether `orc log` and the web page show this turn."""
         return self.kind not in ("thinking", "summary", "title", "fallback")
 
     def event(self) -> Json:
-        """As an event of a task's log. Only tools' input and output are cut short."""
+        """Return the turn as an event for a task's log, with tool input and output shortened."""
         event: Json = {"type": self.kind, "text": self.text}
         if self.kind == "tool":
             arguments = self.arguments if isinstance(self.arguments, dict) else {}
@@ -2403,7 +2506,7 @@ class Turn(Record):
         return event
 
     def changed_paths(self) -> list[str]:
-        """The files that a tool call edits, by any agent's tools."""
+        """Return the files that this tool call edits, whichever agent made it."""
         patch = "\n".join(strings_in(self.arguments))
         paths = re.findall(r"(?m)^\*\*\* (?:Add|Update|Delete) File: (.+)", patch)
         if re.search("(?i)edit|write|replace", self.tool):
@@ -2419,7 +2522,10 @@ class Turn(Record):
 
     @staticmethod
     def opening_words(turns: Iterable[Turn]) -> str:
-        """The first thing that was typed. A command without arguments counts only if it is all."""
+        """Return the start of the user's first prompt, to name a session by.
+
+        A slash command without arguments counts only if there is no other prompt.
+        """
         bare = ""
         for turn in turns:
             if turn.is_speech and turn.kind != "reply":
@@ -2430,8 +2536,11 @@ class Turn(Record):
 
     @staticmethod
     def paired(events: Iterable[Json]) -> Iterator[Json]:
-        """Each result right after its own call, though calls made together end in any order."""
-        held: list[list[Json]] = []
+        """Reorder log events so that each tool result directly follows its own call.
+
+        Parallel calls finish in any order.
+        """
+        held: list[list[Json]] = []  # each is an event, or a call followed by its result
         waiting: dict[str, list[Json]] = {}
         for event in events:
             call = get_typed(event, "call", str)
@@ -2442,16 +2551,17 @@ class Turn(Record):
                 if event["type"] == "tool" and call:
                     waiting[call] = held[-1]
             if not waiting or event["type"] == "prompt":
-                yield from (each for group in held for each in group)
+                yield from itertools.chain(*held)
                 held = []
                 waiting = {}
-        yield from (each for group in held for each in group)
+        yield from itertools.chain(*held)
 
 
 class Edit(Record):
-    """A new value in the record on one line. With no path, that record just gets its own line.
+    """One change to a JSON-lines transcript: a new value at `path` in the record at offset `at`.
 
-    A value of bytes takes the place of the whole line. An `at` below zero is in no line.
+    With an empty path, the record is only put on a line of its own. A value of bytes replaces
+    the whole line. An edit whose `at` is negative belongs to no line.
     """
 
     at: int
@@ -2460,6 +2570,7 @@ class Edit(Record):
 
     @staticmethod
     def by_line(edits: Iterable[Edit]) -> dict[int, list[Edit]]:
+        """Group edits by the offset of their line."""
         found: dict[int, list[Edit]] = {}
         for edit in edits:
             found.setdefault(edit.at, []).append(edit)
@@ -2467,45 +2578,54 @@ class Edit(Record):
 
 
 class Finding(Record):
-    """Why an agent would not load a session whole."""
+    """A problem that would stop an agent from loading a session completely, and its repair."""
 
     rule: str
-    effect: str  # left_out, refused, unknown, or note for what is most likely in order
+    effect: str  # left_out, refused, unknown, or note for what is probably harmless
     text: str
-    turns: int = 0  # that are left out
-    remedy: str = ""  # empty if there is none
+    turns: int = 0  # how many the agent would leave out
+    remedy: str = ""  # a description of the repair, if there is one
     edits: Sequence[Edit] = ()
     needs_force: bool = False
-    mended: bool = False  # by the repair that gave it, or it would be
+    mended: bool = False  # whether the repair fixed it or, in a dry run, would fix it
 
     @staticmethod
     def told(findings: Iterable[Finding], remedies: bool) -> dict[str, Finding]:
-        """Each by its words. Those that read alike are told once, with their number."""
+        """Return one finding for each distinct description, keyed by that description.
+
+        It includes the remedy if `remedies` is set, and a count if several findings share it.
+        """
         alike: dict[str, list[Finding]] = {}
         for each in findings:
             alike.setdefault(each.text + f" {each.remedy}" * remedies, []).append(each)
         return {
-            text + f" ({len(own)} times)" * (len(own) > 1): own[0] for text, own in alike.items()
+            f"{text} ({len(same)} times)" if same[1:] else text: same[0]
+            for text, same in alike.items()
         }
 
     def to_json(self) -> Json:
-        return {
-            name: getattr(self, name) for name in self.FIELDS if name not in ("edits", "mended")
-        }
+        """Return the finding as `orc check --json` prints it."""
+        names = "rule effect text turns remedy needs_force".split()
+        return {name: getattr(self, name) for name in names}
 
 
 class Report(Record):
+    """The result of checking one session: its id and its findings."""
+
     id: str
     findings: list[Finding]
 
     @property
     def damage(self) -> str:
-        """Its first cause, if there is any."""
-        own = (each.text for each in self.findings if each.effect in ("left_out", "refused"))
-        return next((text or "Its next prompt would fail." for text in own), "")
+        """Return the description of the first finding that is real damage, or an empty string."""
+        for finding in self.findings:
+            if finding.effect in ("left_out", "refused"):
+                return finding.text or "Its next prompt would fail."
+        return ""
 
     @property
     def health(self) -> str:
+        """Return `damaged`, `unknown` (it could not be checked) or `healthy`."""
         if self.damage:
             return "damaged"
         if any(finding.effect == "unknown" for finding in self.findings):
@@ -2514,19 +2634,22 @@ class Report(Record):
 
     @property
     def mendable(self) -> list[Finding]:
+        """Return the findings that `orc repair` can fix."""
         return [each for each in self.findings if each.remedy and each.effect != "note"]
 
     @property
     def needs_force(self) -> bool:
+        """Return whether any of the repairs needs `--force`."""
         return any(each.needs_force for each in self.mendable)
 
     def to_json(self) -> Json:
+        """Return the report as `orc check --json` prints it."""
         findings = [finding.to_json() for finding in self.findings]
         return {"id": self.id, "health": self.health, "findings": findings}
 
 
 class Message(Record):
-    """Of a session that is retold for another agent."""
+    """A plain-text message of a session that is being handed over to another agent."""
 
     role: str  # user or assistant
     text: str
@@ -2539,82 +2662,79 @@ class Message(Record):
 WORKTREE_GONE = "Worktree directory not found"
 WORKTREE_HOLLOW = "Git no longer knows this worktree"
 FOLDER_GONE = "Directory not found"
-WORKTREES = "/.claude/worktrees"  # of all tasks, since one agent makes its own there
-REMAINS = ".orc-remains"  # beside a worktree, until it is rebuilt
+WORKTREES = "/.claude/worktrees"  # for all tasks, because one agent creates its own there
+REMAINS = ".orc-remains"  # the suffix of a worktree's old directory while it is being rebuilt
 
 
 class RepoLocation(Record):
-    """Where a folder lies, as far as git is concerned.
+    """The repository and worktree that a directory belongs to. Outside git there are none.
 
-    Read from git's files: a listing has many.
+    It is read from git's files, because a listing has too many directories to run git for each.
     """
 
     root: str | None = None  # the repository's main checkout
-    checkout: str | None = None  # the top of the working tree that holds the folder
-    worktree: str | None = None  # that tree's name, if it is a linked one
-    problem: str | None = None
+    checkout: str | None = None  # the top of the working tree that holds the directory
+    worktree: str | None = None  # that tree's name, if it is a linked worktree
+    problem: str | None = None  # why the directory cannot be used
 
     @classmethod
     def of(cls, directory: str) -> RepoLocation:
+        """Locate a directory, which may have been deleted, by searching upwards for `.git`."""
         problem = None if isdir(directory) else FOLDER_GONE
         top = directory
         while True:
             parent, _, name = top.rpartition("/")
-            private = cls.git_folder(top, bare=False)
-            linked = private.rpartition("/")[0].endswith("/worktrees")
-            if linked and isdir(private):
-                return cls(cls.main_checkout(real_path(private + "/../..")), top, name, problem)
-            if private and not linked:
-                if private != f"{top}/.git" and cls.is_bare(private):  # its worktrees are below
-                    return cls(real_path(private), None, None, problem)
+            git_dir = cls.git_folder(top, bare=False)
+            is_linked = git_dir.rpartition("/")[0].endswith("/worktrees")
+            if is_linked and isdir(git_dir):
+                return cls(cls.main_checkout(real_path(git_dir + "/../..")), top, name, problem)
+            if git_dir and not is_linked:
+                is_bare = git_dir != f"{top}/.git" and re.search(
+                    r"(?m)^\s*bare = true", peek_text(f"{git_dir}/config")
+                )
+                if is_bare:  # `top` is no checkout, but holds the repository's worktrees
+                    return cls(real_path(git_dir), problem=problem)
                 return cls(real_path(top), top, None, problem)
-            if linked or parent.endswith(WORKTREES):
-                home = parent.removesuffix(WORKTREES)
-                if home == parent:
-                    home = dirname(dirname(private)).removesuffix("/.git")
-                if len(home) < len(top) and is_within(top, home):
-                    home = cls.of(home).root or home
-                return cls.lost(home, top)
+            if is_linked or parent.endswith(WORKTREES):
+                root = parent.removesuffix(WORKTREES)
+                if root == parent:
+                    root = dirname(dirname(git_dir)).removesuffix("/.git")
+                if len(root) < len(top) and is_within(top, root):
+                    root = cls.of(root).root or root
+                return cls.lost(root, top)
             if top in ("", "/"):
                 return cls(problem=problem)
             top = parent or "/"
 
     @classmethod
     def lost(cls, root: str, top: str) -> RepoLocation:
-        """Of a worktree that cannot be used."""
-        problem = WORKTREE_HOLLOW if isdir(top) else WORKTREE_GONE
-        return cls(root, top, basename(top), problem)
+        """Return the location of a worktree that was deleted, or that git no longer knows."""
+        return cls(root, top, basename(top), WORKTREE_HOLLOW if isdir(top) else WORKTREE_GONE)
 
     def problem_for(self, task: Task) -> str | None:
-        """What is wrong with this place, which is that of the task's directory."""
-        half_rebuilt = task.origin and isdir(task.directory + REMAINS)
-        if half_rebuilt or (task.origin and self.checkout != task.directory):
-            return RepoLocation.lost("", task.directory).problem
+        """Return why a task whose directory is at this location cannot run there, or None."""
+        top = task.directory
+        if task.origin and (self.checkout != top or isdir(top + REMAINS)):
+            return self.lost("", top).problem
         return self.problem
 
     @staticmethod
     def read_pointer(path: str) -> str:
-        """The absolute path that a `.git` or `gitdir` file points to."""
-        try:
-            target = read_text(path, 8 * KB).strip().removeprefix("gitdir:").strip()
-        except EXPECTED:
-            return ""
-        return composed(normpath(os.path.join(dirname(path), target.replace("\0", ""))))
+        """Return the absolute path that a `.git` or `gitdir` file points to, or "" if none."""
+        target = peek_text(path, 8 * KB).strip().removeprefix("gitdir:").strip()
+        return target and composed(normpath(os.path.join(dirname(path), target.replace("\0", ""))))
 
     @staticmethod
-    def is_repository(folder: str) -> bool:
-        """By git's own test. An empty `.git`, which a sandbox may leave, is none."""
-        return all(os.access(f"{folder}/{name}", os.F_OK) for name in ("HEAD", "objects", "refs"))
-
-    @staticmethod
-    def is_bare(folder: str) -> bool:
-        with ignoring_errors():
-            return bool(re.search(r"(?m)^\s*bare = true", read_text(f"{folder}/config", MB)))
-        return False
+    def is_repository(directory: str) -> bool:
+        """Return whether git would accept a git directory. A sandbox may leave an empty `.git`."""
+        return all(os.access(f"{directory}/{n}", os.F_OK) for n in ("HEAD", "objects", "refs"))
 
     @classmethod
     def git_folder(cls, checkout: str, bare: bool = True) -> str:
-        """Git's own files for a working tree, a submodule or a `bare` repository; else empty."""
+        """Return the git directory of a checkout, worktree or submodule, or "" if it is none.
+
+        With `bare`, a bare repository counts as its own git directory.
+        """
         marker = f"{checkout}/.git"
         if os.access(marker, os.F_OK):
             if cls.is_repository(marker):
@@ -2627,558 +2747,632 @@ class RepoLocation(Record):
         return ""
 
     @staticmethod
-    def main_checkout(common: str) -> str:
-        """Of the repository whose git folder that is.
+    def main_checkout(git_dir: str) -> str:
+        """Return the main checkout of the repository that has this git directory."""
+        if git_dir.endswith("/.git"):
+            return git_dir.removesuffix("/.git")
+        # A submodule's is named in its configuration.
+        match = re.search(r'(?m)^\s*worktree = "?(.*?)"?$', peek_text(f"{git_dir}/config"))
+        return real_path(os.path.join(git_dir, match[1])) if match else git_dir
 
-        A submodule's is named in its configuration.
-        """
-        if not common.endswith("/.git"):
-            with ignoring_errors():
-                match = re.search(
-                    r'(?m)^\s*worktree = "?(.*?)"?$', read_text(f"{common}/config", MB)
-                )
-                if match:
-                    return real_path(os.path.join(common, match[1]))
-                return common
-        return common.removesuffix("/.git")
-
-    @staticmethod
-    def worktree_records(root: str) -> dict[str, str]:
-        """The linked worktrees that git has on record, deleted ones too, each with its record."""
-        folder = f"{RepoLocation.git_folder(root) or root}/worktrees"
-        pointers = {
-            RepoLocation.read_pointer(f"{folder}/{name}/gitdir"): name
-            for name in list_folder(folder)
-        }
-        return {dirname(path): f"{folder}/{name}" for path, name in pointers.items() if path}
+    @classmethod
+    def worktree_records(cls, root: str) -> dict[str, str]:
+        """Return the git directory of each linked worktree by its path, deleted ones included."""
+        parent = f"{cls.git_folder(root) or root}/worktrees/"
+        records = {}
+        for name in list_folder(parent):
+            if pointer := cls.read_pointer(f"{parent}{name}/gitdir"):
+                records[dirname(pointer)] = parent + name
+        return records
 
     @staticmethod
     def may_have_branch(root: str, branch: str) -> bool:
-        """False when git's files show, with no need to ask git, that it is gone."""
-        if exists(f"{root}/.git/refs/heads/{branch}"):
-            return True
-        if isdir(f"{root}/.git/reftable") or not isdir(f"{root}/.git"):
+        """Return False if git's files show that a branch is gone, and otherwise True."""
+        git_dir = f"{root}/.git"
+        is_opaque = isdir(f"{git_dir}/reftable") or not isdir(git_dir)
+        if is_opaque or exists(f"{git_dir}/refs/heads/{branch}"):
             return True
         try:
-            return f" refs/heads/{branch}\n" in read_text(f"{root}/.git/packed-refs", 1 * MB)
+            return f" refs/heads/{branch}\n" in read_text(f"{git_dir}/packed-refs", MB)
         except EXPECTED as error:
             return not isinstance(error, FileNotFoundError)
 
 
 # Git ##############################################################################################
 
+if TYPE_CHECKING:
+    TreeEntries = dict[str, str]  # by path, the mode, type and hash as `git ls-tree` prints them
 
-class Repo:
-    """Git, run in one folder. Where a method speaks of files, that is the top of a checkout."""
+
+class Git:
+    """Git commands run in one directory, and queries of its refs, history and configuration."""
 
     NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
-    NOT_SPARSE = ("-c", "core.sparseCheckout=false")
-    IDENTITY: ClassVar[Json] = {
-        f"GIT_{role}_{part}": value
-        for role in ("AUTHOR", "COMMITTER")
-        for part, value in (("NAME", "orc"), ("EMAIL", "orc@localhost"))
-    }
 
-    def __init__(self, folder: str, **env: str) -> None:
-        self.folder = folder
+    def __init__(self, directory: str, **env: str) -> None:
+        self.folder = directory
         self.env = env
-        self.is_complete = False  # whether its index is known to leave no file untracked
-
-    def using(self, **env: str) -> Repo:
-        return Repo(self.folder, **{**self.env, **env})
 
     @property
     def private(self) -> str:
+        """Return this checkout's own git directory."""
         return RepoLocation.git_folder(self.folder)
 
     @property
     def common(self) -> str:
-        """Git's files that all worktrees share."""
+        """Return the git directory that all the repository's worktrees share."""
         return re.sub(r"/worktrees/[^/]+$", "", self.private)
 
-    def scratch(self) -> TemporaryFolder:
-        return TemporaryFolder(f"{self.common}/orc")
+    def run(self, *argv: str, stdin: str = "") -> ProcessResult:
+        """Run git and return its result, even if its status is not 0.
 
-    def run(self, *words: str, stdin: str = "") -> ProcessResult:
-        # Inside a git hook these point at the hook's repository and index.
+        Raise an error only if git is missing, was killed, or ran out of disk space.
+        """
+        # Inside a git hook, these variables point at the hook's repository and index.
         env: Json = dict.fromkeys(("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR"))
         env.update(self.env, GIT_OPTIONAL_LOCKS="0")
-        command = ("git", "-C", self.folder, "-c", "core.quotePath=false", *words)
         # Git gets the terminal only to ask for a passphrase. Otherwise Ctrl+C, which asks for a
-        # pause, would cut a checkpoint short.
-        may_ask = self.env.get("GIT_TERMINAL_PROMPT") == "1"
-        done = run(*command, env=env, stdin=stdin, seconds=None, apart=not may_ask)
+        # pause, would interrupt a checkpoint.
+        done = run(
+            "git",
+            "-C",
+            self.folder,
+            "-c",
+            "core.quotePath=false",
+            *argv,
+            env=env,
+            stdin=stdin,
+            seconds=None,
+            new_session=self.env.get("GIT_TERMINAL_PROMPT") != "1",
+        )
         if done.status == 127 and not find_program("git"):
             raise OrcError("this needs git, which is not on PATH. Install git.")
-        if done.status < 0:  # then it has not said no
+        if done.status < 0:  # this must not be taken for git's "no"
             raise OSError(errno.EINTR, f"ended by signal {-done.status}", "git")
-        if done.status and self.met_full_disk(done.errors):
+        if done.status and self.is_disk_full(done.errors):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.folder)
         return done
 
-    def met_full_disk(self, errors: str) -> bool:
-        """Git often says only that it could not write."""
-        if "No space left" in errors or "Out of diskspace" in errors:
+    def is_disk_full(self, errors: str) -> bool:
+        """Return whether git's errors come from a full disk. Often it only says a write failed."""
+        if re.search("No space left|Out of diskspace", errors):
             return True
-        if "writ" not in errors and "unable to create" not in errors.lower():
+        if not re.search("writ|(?i:unable to create)", errors):
             return False
         disk = os.statvfs(self.folder)
         return disk.f_bavail * disk.f_frsize < 64 * KB
 
-    def git(self, *words: str, stdin: str = "") -> str:
-        done = self.run(*words, stdin=stdin)
+    def git(self, *argv: str, stdin: str = "") -> str:
+        """Run git and return its output. Raise OrcError if it fails."""
+        done = self.run(*argv, stdin=stdin)
         if done.status:
-            verb = next(word for word in words if word != "-c" and "=" not in word)
+            verb = next(word for word in argv if word != "-c" and "=" not in word)
             raise OrcError(f"git {verb} failed: {done.errors or done.text.strip()}")
         return done.text
 
-    def ask(self, *words: str) -> str | None:
-        """Git's answer, or None where it says no."""
+    def ask(self, *argv: str) -> str | None:
+        """Run git and return its output, or None if it fails."""
         try:
-            return self.git(*words)
+            return self.git(*argv)
         except OrcError:
             return None
 
-    def names(self, verb: str, *words: str) -> list[str]:
-        """The entries of a command that takes -z."""
-        return self.git(verb, "-z", *words).split("\0")[:-1]
+    def names(self, verb: str, *argv: str) -> list[str]:
+        """Run a git command with -z, and return the NUL-terminated entries of its output."""
+        return self.git(verb, "-z", *argv).split("\0")[:-1]
 
     def commit_of(self, name: str | None) -> str | None:
+        """Return the hash of the commit that a revision names, or None if there is none."""
         if not name:
             return None
-        return self.ask("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
+        return self.ask("rev-parse", "--verify", "--quiet", name + "^{commit}")
 
     def tip(self, branch: str | None) -> str | None:
+        """Return the hash of a local branch's last commit, or None if there is no such branch."""
         return self.commit_of(branch and f"refs/heads/{branch}")
-
-    def branch(self) -> str | None:
-        return self.ask("branch", "--show-current") or None
-
-    def head(self) -> str:
-        """The ref that a commit would move."""
-        return self.ask("symbolic-ref", "--quiet", "HEAD") or "HEAD"
-
-    def branches(self) -> set[str]:
-        return set(
-            (self.ask("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads") or "").split()
-        )
-
-    def is_ancestor(self, older: str, newer: str) -> bool:
-        return self.ask("merge-base", "--is-ancestor", older, newer) is not None
-
-    def objects(self, names: list[str]) -> dict[str, str | None]:
-        """The hash that each name stands for, if the repository has that object."""
-        listed = "".join(f"{name}\n" for name in names)
-        lines = self.git("cat-file", "--batch-check=%(objectname)", stdin=listed).splitlines()
-        return {name: None if " " in line else line for name, line in zip(names, lines)}
-
-    def set_refs(self, refs: Json) -> None:
-        """None deletes one."""
-        lines = (f"update {ref} {new}\n" if new else f"delete {ref}\n" for ref, new in refs.items())
-        self.git("update-ref", "--stdin", stdin="".join(lines))
-
-    def checkout_of(self, branch: str) -> str | None:
-        """The working tree that has this branch checked out, if it still exists."""
-        for entry in self.git("worktree", "list", "--porcelain").split("\n\n"):
-            lines = entry.split("\n")
-            path = lines[0].removeprefix("worktree ")
-            if real_path(path) == real_path(self.private):  # a submodule's
-                path = self.folder
-            if f"branch refs/heads/{branch}" in lines and exists(f"{path}/.git"):
-                return path
-        return None
-
-    def unfinished_operation(self) -> str | None:
-        """The git command that is under way there."""
-        signs = {"rebase-apply/applying": "am", "rebase-merge": "rebase", "rebase-apply": "rebase"}
-        signs.update(MERGE_HEAD="merge", CHERRY_PICK_HEAD="cherry-pick", REVERT_HEAD="revert")
-        signs.update(sequencer="cherry-pick", BISECT_LOG="bisect")
-        folder = self.private
-        return next((name for sign, name in signs.items() if exists(f"{folder}/{sign}")), None)
-
-    def refuse_if_rewriting(self, branch: str) -> None:
-        """A rebase or a bisect goes back to its branch, though no checkout has that meanwhile."""
-        for folder in (self.private, *RepoLocation.worktree_records(self.folder).values()):
-            for name in ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START"):
-                with suppress(FileNotFoundError):
-                    if (
-                        read_text(f"{folder}/{name}", 8 * KB).strip().removeprefix("refs/heads/")
-                        == branch
-                    ):
-                        raise OrcError(f"a rebase or a bisect of {branch} is under way")
-
-    def config(self, key: str) -> str:
-        return self.ask("config", key) or ""
 
     def upstream(self, branch: str | None) -> str | None:
         """Return the commit of the remote branch that a branch tracks, as last fetched."""
-        return self.commit_of(branch and f"{branch}@{{upstream}}")
+        return self.commit_of(branch and branch + "@{upstream}")
+
+    def branch(self) -> str | None:
+        """Return the name of the branch that is checked out, or None if HEAD is detached."""
+        return self.ask("branch", "--show-current") or None
+
+    def head(self) -> str:
+        """Return the ref that a new commit would move: the current branch's, or else HEAD."""
+        return self.ask("symbolic-ref", "--quiet", "HEAD") or "HEAD"
+
+    def branches(self) -> set[str]:
+        """Return the names of the local branches."""
+        listing = self.ask("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads") or ""
+        return set(listing.split())
 
     def current_name(self, branch: str | None) -> str | None:
         """Return a branch's name, following any renames. Return None if it was deleted."""
         if not branch or self.tip(branch):
             return branch
-        renamed = f"Branch: renamed refs/heads/{branch} to "
-        words = ("log", "-g", "--branches", "-1", "-F", f"--grep-reflog={renamed}", "--format=%gD")
-        name = (self.ask(*words) or "").rpartition("@{")[0].removeprefix("refs/heads/")
-        return name or None
+        renamed = f"--grep-reflog=Branch: renamed refs/heads/{branch} to "
+        entry = self.ask("log", "-g", "--branches", "-1", "-F", renamed, "--format=%gD") or ""
+        return entry.rpartition("@{")[0].removeprefix("refs/heads/") or None
 
-    def patch_digests(self, *words: str, stdin: str = "") -> set[int]:
-        """Return a digest of each patch that a git command prints, less its line numbers.
+    def is_ancestor(self, older: str, newer: str) -> bool:
+        """Return whether `older` is `newer`, or is in its history."""
+        return self.ask("merge-base", "--is-ancestor", older, newer) is not None
 
-        `git patch-id` would ignore changes to white space.
+    def objects(self, names: list[str]) -> dict[str, str | None]:
+        """Return the hash that each revision names, or None where there is no such object."""
+        listed = "".join(name + "\n" for name in names)
+        lines = self.git("cat-file", "--batch-check=%(objectname)", stdin=listed).splitlines()
+        return {name: None if " " in line else line for name, line in zip(names, lines)}
+
+    def set_refs(self, refs: Json) -> None:
+        """Point each ref at its commit, all in one step. A value of None deletes the ref."""
+        lines = (f"update {ref} {new}\n" if new else f"delete {ref}\n" for ref, new in refs.items())
+        self.git("update-ref", "--stdin", stdin="".join(lines))
+
+    def checkout_of(self, branch: str) -> str | None:
+        """Return the working tree that has a branch checked out, if one has and it still exists."""
+        for entry in self.git("worktree", "list", "--porcelain").split("\n\n"):
+            first, *details = entry.split("\n")
+            path = first.removeprefix("worktree ")
+            if real_path(path) == real_path(self.private):  # git lists a submodule this way
+                path = self.folder
+            if f"branch refs/heads/{branch}" in details and exists(f"{path}/.git"):
+                return path
+        return None
+
+    def unfinished_operation(self) -> str | None:
+        """Return the git command, such as `merge` or `rebase`, that is in progress here, if any."""
+        markers = {
+            "rebase-apply/applying": "am",
+            "rebase-merge": "rebase",
+            "rebase-apply": "rebase",
+            "MERGE_HEAD": "merge",
+            "CHERRY_PICK_HEAD": "cherry-pick",
+            "REVERT_HEAD": "revert",
+            "sequencer": "cherry-pick",
+            "BISECT_LOG": "bisect",
+        }
+        git_dir = self.private
+        return next((markers[name] for name in markers if exists(f"{git_dir}/{name}")), None)
+
+    def refuse_if_rewriting(self, branch: str) -> None:
+        """Raise OrcError if any worktree is rebasing or bisecting the branch.
+
+        No checkout has the branch meanwhile, but git returns to it afterwards.
         """
-        flags = ("-p", "-U0", "--binary", "--no-renames", "--no-color", "--no-prefix")
-        text = self.git(words[0], *flags, *words[1:], stdin=stdin)
-        patches = re.sub(r"(?m)^(@@|index) .*", "", text).split("\0\0")
-        return {digest_of(patch.strip("\n")) for patch in patches if patch.strip()}
+        for git_dir in (self.private, *RepoLocation.worktree_records(self.folder).values()):
+            for name in ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START"):
+                with suppress(FileNotFoundError):
+                    ref = read_text(f"{git_dir}/{name}", MB).strip()
+                    if ref.removeprefix("refs/heads/") == branch:
+                        raise OrcError(f"a rebase or a bisect of {branch} is under way")
 
-    def add_worktree(self, path: str, *words: str, hooks: bool = False) -> None:
-        """Run `git worktree add`, giving git-crypt its keys before the files are checked out."""
-        has_keys = isdir(f"{self.common}/git-crypt")
-        flags = ["--no-checkout"] if has_keys else []
-        self.git(*(() if hooks else self.NO_HOOKS), "worktree", "add", *flags, path, *words)
-        if has_keys:
-            os.symlink("../../git-crypt", f"{Repo(path).private}/git-crypt")
-            if "--no-checkout" not in words:
-                Repo(path).git("reset", "--quiet", "--hard")
+    def config(self, key: str) -> str:
+        """Return the value of a git setting, or "" if it is not set."""
+        return self.ask("config", key) or ""
+
+    def settings(self) -> Json:
+        """Return orc's defaults from `git config orc.NAME`, by NAME.
+
+        Raise OrcError if one is set in a tracked file, where a clone or an agent could plant it.
+        """
+        listing = self.ask("config", "-z", "--show-origin", "--get-regexp", r"^orc\.") or ""
+        location = RepoLocation.of(self.folder)
+        values: Json = {}
+        for kind, source, setting in re.findall("([^:]*):([^\0]*)\0orc.([^\0]*)\0", listing):
+            key, has_value, value = setting.partition("\n")
+            if key not in (*Task.fields("config"), "agent", "worktree", "timeout", "finish"):
+                continue
+            path = real_path(os.path.join(location.checkout or self.folder, source))
+            if kind == "file" and path != real_path(expanduser("~/.gitconfig")):
+                for top in filter(None, (location.root, location.checkout)):
+                    if is_within(path, top) and Git(top).ask("ls-files", f":(literal){path}"):
+                        raise OrcError(
+                            f"orc.{key} is set in the tracked file {path}. Remove it there, and"
+                            f" set it with: git config orc.{key} VALUE"
+                        )
+            if key == "allow":
+                value = [*values.get(key, ()), value]
+            elif key == "worktree":  # git has more ways to write a boolean
+                value = {"1": "true", "0": "false"}.get(value, value) if has_value else "true"
+            values[key] = value
+        return values
 
     @classmethod
     def may_track(cls, root: str, name: str) -> bool:
         """Return whether a file of the project at `root` may have come with a clone.
 
-        It may if git tracks anything in its folder, if git cannot say, or if a link leads to it.
+        It may if git tracks anything beside it, if git cannot say, or if a symlink leads to it.
         """
         path = f"{real_path(root)}/{name}"
         if real_path(path) != path:
             return True
-        folder = dirname(path)
-        if not isdir(folder):
+        parent = dirname(path)
+        if not isdir(parent) or not RepoLocation.of(parent).root:
             return False
-        return (
-            bool(RepoLocation.of(folder).root)
-            and cls(folder).ask("ls-files", "--", ":(glob)*") != ""
-        )
+        return cls(parent).ask("ls-files", ":(glob)*") != ""
 
     def path_of(self, name: str) -> str:
-        """Where git keeps that file or folder of its own."""
+        """Return the path at which git keeps one of its own files, such as `hooks` or `objects`."""
         return os.path.join(self.folder, self.git("rev-parse", "--git-path", name))
 
-    def settings(self) -> Json:
-        """The values of `git config orc.NAME`. A clone or an agent could plant a tracked one."""
-        words = ("config", "-z", "--show-origin", "--get-regexp", r"^orc\.")
-        fields = (self.ask(*words) or "").split("\0")
-        place = RepoLocation.of(self.folder)
-        values: Json = {}
-        for origin, setting in zip(fields[::2], fields[1::2]):
-            key, has_value, value = setting.removeprefix("orc.").partition("\n")
-            path = real_path(os.path.join(place.checkout or self.folder, origin.partition(":")[2]))
-            if key not in (*Task.fields("config"), "agent", "worktree", "timeout", "finish"):
-                continue
-            if origin.startswith("file:") and path != real_path(expanduser("~/.gitconfig")):
-                tops = (top for top in (place.root, place.checkout) if top and is_within(path, top))
-                if any(Repo(top).ask("ls-files", "--", f":(literal){path}") for top in tops):
-                    advice = f"Remove it there, and set it with: git config orc.{key} VALUE"
-                    raise OrcError(f"orc.{key} is set in the tracked file {path}. {advice}")
-            if key == "allow":
-                values.setdefault(key, []).append(value)
-            elif key == "worktree":
-                values[key] = {"1": "true", "0": "false"}.get(value, value) if has_value else "true"
-            else:
-                values[key] = value
-        return values
-
-    def entries(self, tree: str) -> dict[str, str]:
-        """Each path, with its mode, type and hash."""
+    def entries(self, tree: str) -> TreeEntries:
+        """Return the mode, type and hash of every file in a tree or a commit, by path."""
         lines = self.names("ls-tree", "-r", "--full-tree", tree)
-        return {name: entry for entry, _, name in (line.partition("\t") for line in lines)}
+        return dict(line.split("\t", 1)[::-1] for line in lines)
 
     @staticmethod
     def is_gitlink(entry: str | None) -> bool:
+        """Return whether a tree entry stands for a submodule or another nested repository."""
         return (entry or "").startswith("160000")
 
-    @contextlib.contextmanager
-    def spare_index(self, *, copied: bool = True) -> Iterator[Repo]:
-        """Itself with a throw-away index."""
-        import shutil
-
-        with self.scratch() as folder:
-            # The copy keeps git's record of unchanged files, and with the time, its trust in it.
-            if copied and exists(f"{self.private}/index"):
-                shutil.copy2(f"{self.private}/index", f"{folder}/index")
-            yield self.using(GIT_INDEX_FILE=f"{folder}/index", LC_ALL="C")
-
-    def tree_of(self, entries: dict[str, str]) -> str:
-        with self.spare_index(copied=False) as spare:
-            listed = "".join(f"{entry}\t{name}\0" for name, entry in entries.items())
-            spare.git(*self.NOT_SPARSE, "update-index", "-z", "--index-info", stdin=listed)
-            return spare.git(*self.NOT_SPARSE, "write-tree", "--missing-ok")
-
     def changes(self, old: str, new: str) -> list[tuple[str, str]]:
-        """The status letter and the path of each difference between two trees."""
+        """Return the status letter (A, M, D…) and path of each file that differs in two trees."""
         fields = self.names("diff-tree", "-r", "--name-status", old, new)
         return list(zip(fields[::2], fields[1::2]))
 
     def changed(self, old: str, new: str) -> set[str]:
+        """Return the paths of the files that differ between two trees."""
         return {name for _, name in self.changes(old, new)}
 
-    def commit_tree(self, tree: str, message: str, parent: str = "HEAD", *more: str) -> str:
-        """A commit of orc's own that no branch points to."""
-        repo = self.using(**self.IDENTITY)
-        words = ("commit-tree", "--no-gpg-sign", tree)
-        try:
-            flags = (word for each in (parent, *more) for word in ("-p", each))
-            return repo.git(*words, *flags, stdin=message)
-        except OrcError:
-            if self.commit_of(parent):
-                raise
-            return repo.git(*words, stdin=message)  # before the first commit
+    def patch_digests(self, verb: str, *argv: str, stdin: str = "") -> set[int]:
+        """Return a digest of each patch that a git command prints, ignoring its line numbers.
 
-    def untracked(self) -> list[str]:
-        return self.names("ls-files", "--others", "--exclude-standard")
+        `git patch-id` would also ignore changes to white space.
+        """
+        flags = "-p -U0 --binary --no-renames --no-color --no-prefix".split()
+        text = self.git(verb, *flags, *argv, stdin=stdin)
+        patches = re.sub(r"(?m)^(@@|index) .*", "", text).split("\0\0")
+        return {digest_of(patch.strip("\n")) for patch in patches if patch.strip()}
 
-    def ignored(self) -> list[str]:
-        """A folder that is ignored whole is named once, with a slash at its end."""
-        return self.names("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
 
-    def once_ignored(self) -> list[str]:
-        """Untracked files that orc left in place as ignored, and then took their rule from."""
-        listed = get_typed(peek_json(f"{self.private}/orc-left.json"), "names", list)
-        left = set(strings_in(listed))
-        if not left:
-            return []
-        return [name for name in self.untracked() if left & {name, *folders_above(name)}]
+class Repo(Git):
+    """A git checkout: snapshots of its files, and the worktrees made from it.
 
-    def borrowed_links(self) -> list[str]:
-        """Return the newly staged links to the main checkout, which a worktree can be given."""
-        place = RepoLocation.of(self.folder)
-        if not place.worktree:
-            return []
-        added = self.ask("diff-index", "-z", "--cached", "--name-only", "--diff-filter=A", "HEAD")
-        links = (n for n in (added or "").split("\0") if islink(f"{self.folder}/{n}"))
-        return [
-            n for n in links if real_path(f"{self.folder}/{n}") == real_path(f"{place.root}/{n}")
-        ]
+    The methods that deal with files need its directory to be the top of the checkout.
+    """
 
-    def has_file(self, name: str) -> bool:
-        """Not one that is reached through a link."""
-        path = f"{self.folder}/{name}"
-        expected = normpath(f"{os.path.realpath(self.folder)}/{name}/..")
-        reachable = os.path.realpath(dirname(path)) == expected
-        return reachable and lexists(path) and not is_real_folder(path)
+    NOT_SPARSE = ("-c", "core.sparseCheckout=false")
+    PATHS_FROM_STDIN = ("--pathspec-from-file=-", "--pathspec-file-nul")
+    IDENTITY: ClassVar = {  # for orc's own commits
+        "GIT_AUTHOR_NAME": "orc",
+        "GIT_AUTHOR_EMAIL": "orc@localhost",
+        "GIT_COMMITTER_NAME": "orc",
+        "GIT_COMMITTER_EMAIL": "orc@localhost",
+    }
+    is_complete = False  # whether its index is known to leave no file untracked
 
-    def repository_above(self, name: str) -> str | None:
-        return next((f for f in folders_above(name) if lexists(f"{self.folder}/{f}/.git")), None)
+    def using(self, **env: str) -> Repo:
+        """Return a copy of this object that runs git with additional environment variables."""
+        return Repo(self.folder, **self.env | env)
+
+    def file(self, name: str) -> str:
+        """Return the full path of a file in this checkout."""
+        return f"{self.folder}/{name}"
+
+    @contextlib.contextmanager
+    def spare_index(self, *, copied: bool = True) -> Iterator[Repo]:
+        """Yield this checkout with a temporary index: a copy of the real one, or an empty one."""
+        import shutil
+
+        with temporary_directory(self.common + "/orc") as directory:
+            index = self.private + "/index"
+            # With its modification time, the copy spares git from reading unchanged files again.
+            if copied and exists(index):
+                shutil.copy2(index, directory)
+            yield self.using(GIT_INDEX_FILE=directory + "/index", LC_ALL="C")
 
     def update_index(self, flag: str, names: list[str]) -> None:
+        """Run `git update-index` with a flag on each of these paths, if there are any."""
         if names:
             self.git(
                 *self.NOT_SPARSE, "update-index", flag, "-z", "--stdin", stdin="\0".join(names)
             )
 
+    def tree_of(self, entries: TreeEntries) -> str:
+        """Write a git tree that has exactly these entries, and return its hash."""
+        with self.spare_index(copied=False) as spare:
+            listed = "".join(f"{entry}\t{name}\0" for name, entry in entries.items())
+            spare.git(*self.NOT_SPARSE, "update-index", "-z", "--index-info", stdin=listed)
+            return spare.git(*self.NOT_SPARSE, "write-tree", "--missing-ok")
+
+    def commit_tree(self, tree: str, message: str, parent: str = "HEAD", *more: str) -> str:
+        """Create an unsigned commit of a tree with orc as its author, and return its hash.
+
+        No branch moves. `more` are further parents. A `parent` that does not exist is left out.
+        """
+        git = self.using(**self.IDENTITY).git
+        commit = partial(git, "commit-tree", "--no-gpg-sign", tree, stdin=message)
+        try:
+            return commit(*(f"-p{each}" for each in (parent, *more)))
+        except OrcError:
+            if self.commit_of(parent):
+                raise
+            return commit()  # the repository has no commit yet
+
+    def untracked(self, *flags: str) -> list[str]:
+        """Return the untracked files that git does not ignore. `flags` go to `git ls-files`."""
+        return self.names("ls-files", "--others", "--exclude-standard", *flags)
+
+    def ignored(self) -> list[str]:
+        """Return the ignored files. A wholly ignored directory is listed once, ending in `/`."""
+        return self.untracked("--ignored", "--directory")
+
+    def once_ignored(self) -> list[str]:
+        """Return the untracked files that were ignored until orc rewound their ignore rule."""
+        left = set(strings_in(peek_json(self.private + "/orc-left.json").get("names")))
+        if not left:
+            return []
+        return [name for name in self.untracked() if left & {name, *folders_above(name)}]
+
+    def would_ignore(self, names: list[str]) -> set[str]:
+        """Return those of the paths that git's ignore rules match, even if they are tracked."""
+        listed = "".join(f"./{name}\0" for name in names)
+        done = self.run("check-ignore", "--no-index", "-z", "--stdin", stdin=listed)
+        return set(re.findall(r"\./([^\0]*)", done.text))
+
+    def ignored_under(self, entries: TreeEntries, names: list[str]) -> set[str]:
+        """Return those of the paths that the `.gitignore` files among a tree's entries match."""
+        if not names:
+            return set()
+        with temporary_directory(self.common + "/orc") as directory:
+            rules = Repo(directory, GIT_DIR=self.private, GIT_WORK_TREE=directory)
+            for name, entry in entries.items():
+                if basename(name) == ".gitignore" and not self.is_gitlink(entry):
+                    content = self.run("cat-file", "blob", entry.split()[2]).output
+                    make_private_folder(dirname(rules.file(name)))
+                    write_file(rules.file(name), content, durable=False)
+            return rules.would_ignore(names)
+
+    def borrowed_links(self) -> list[str]:
+        """Return a worktree's newly staged symlinks to the same paths in the main checkout.
+
+        An agent's settings can ask for these, and they are not part of the task's work.
+        """
+        location = RepoLocation.of(self.folder)
+        if not location.worktree:
+            return []
+        added = self.ask("diff-index", "-z", "--cached", "--name-only", "--diff-filter=A", "HEAD")
+        return [
+            name
+            for name in (added or "").split("\0")
+            if islink(path := self.file(name))
+            and real_path(path) == real_path(f"{location.root}/{name}")
+        ]
+
+    def has_file(self, name: str) -> bool:
+        """Return whether the checkout has a file or symlink there, with no symlink above it."""
+        path = self.file(name)
+        expected = normpath(f"{real_path(self.folder)}/{composed(name)}/..")
+        return real_path(dirname(path)) == expected and lexists(path) and not is_real_folder(path)
+
+    def repository_above(self, name: str) -> str | None:
+        """Return the nested repository that contains a path, if any."""
+        return next((top for top in folders_above(name) if lexists(self.file(top + "/.git"))), None)
+
     @contextlib.contextmanager
     def staged(self, target: str | None = None) -> Iterator[Repo]:
-        """Itself with a throw-away index that holds every file that git does not ignore.
+        """Yield this checkout with a temporary index in which all unignored files are staged.
 
-        With the commit that a rewind is about to put there, also all that it would overwrite.
+        `target` is a commit that a rewind is about to check out. The ignored files that it would
+        overwrite are then staged too.
         """
         with self.spare_index() as spare:
-            if (
-                target or RepoLocation.of(self.folder).worktree
-            ):  # where a hidden edit is the task's work
-                listed = spare.git(*self.NOT_SPARSE, "ls-files", "-z", "-v")
-                unseen = list(filter(self.has_file, re.findall("\0[hsS] ([^\0]*)", f"\0{listed}")))
-                spare.update_index("--no-assume-unchanged", unseen)
-                spare.update_index("--no-skip-worktree", unseen)
-            apart = [f":(exclude,glob)[.]{WORKTREES[2:]}/**", ":(exclude,glob)**/[.]orc/**"]
-            apart += [f":(exclude,literal){name}" for name in spare.once_ignored()]
-            words = (
+            # Edits that are hidden from git would be overwritten, or are a task's work.
+            if target or RepoLocation.of(self.folder).worktree:
+                listing = "\0" + spare.git(*self.NOT_SPARSE, "ls-files", "-z", "-v")
+                hidden = list(filter(self.has_file, re.findall("\0[hsS] ([^\0]*)", listing)))
+                spare.update_index("--no-assume-unchanged", hidden)
+                spare.update_index("--no-skip-worktree", hidden)
+            paths = [".", f":(exclude,glob)[.]{WORKTREES[2:]}/**", ":(exclude,glob)**/[.]orc/**"]
+            paths += [":(exclude,literal)" + name for name in spare.once_ignored()]
+            done = spare.run(
+                *self.NOT_SPARSE,
                 "add",
                 "--all",
                 "--ignore-errors",
-                "--pathspec-from-file=-",
-                "--pathspec-file-nul",
+                *self.PATHS_FROM_STDIN,
+                stdin="\0".join(paths),
             )
-            done = spare.run(*self.NOT_SPARSE, *words, stdin="\0".join([".", *apart]))
             errors = re.findall(r"(?m)^(?:error|fatal): .*", done.errors)
-            # A repository inside it that has no commit yet cannot be added, and need not be.
+            # A nested repository without a commit cannot be added, and need not be.
             if done.status and not (errors and all("/'" in error for error in errors)):
                 raise OrcError(f"git add failed: {done.errors}")
             spare.is_complete = not done.status
             spare.update_index("--force-remove", spare.borrowed_links())
             if target:
-                absent = spare.names(
+                names = spare.names(
                     "diff-index", "--cached", "--name-only", "--diff-filter=D", target
                 )
-                spare.update_index(
-                    "--add",
-                    [n for n in absent if self.has_file(n) and not self.repository_above(n)],
-                )
+                ignored = [n for n in names if self.has_file(n) and not self.repository_above(n)]
+                spare.update_index("--add", ignored)
             yield spare
 
-    def files_stamp(self) -> int:
-        """It changes with `present_tree` and with HEAD, and costs much less."""
-        lines = self.names("status", "--porcelain=v2", "--branch", "--no-renames", "-uall")
-        names = (line.split(" ", {"1": 8, "u": 10}.get(line[:1], 1))[-1] for line in lines)
-        return digest_of((lines, [stamp_of(f"{self.folder}/{name}") for name in names]))
-
     def present_tree(self, target: str | None = None) -> str:
+        """Write a git tree of the files as they are now, and return its hash. See `staged`."""
         with self.staged(target) as spare:
             return spare.git("write-tree")
 
+    def files_stamp(self) -> int:
+        """Return a number that changes when HEAD or a file does. It is cheaper than a snapshot."""
+        lines = self.names("status", "--porcelain=v2", "--branch", "--no-renames", "-uall")
+        names = (line.split(" ", {"1": 8, "u": 10}.get(line[:1], 1))[-1] for line in lines)
+        return digest_of((lines, [stamp_of(self.file(name)) for name in names]))
+
     def nested_repositories(self) -> list[str]:
-        """Submodules and other repositories inside it. No snapshot holds their files."""
+        """Return the submodules and other repositories in the checkout, which snapshots omit."""
         names = re.findall("\x00160000 [^\t]*\t([^\0]*)", "\0" + self.git("ls-files", "-z", "-s"))
         if not self.is_complete:
             names += [name[:-1] for name in self.untracked() if name.endswith("/")]
-        return [name for name in names if exists(f"{self.folder}/{name}/.git")]
+        return [name for name in names if exists(self.file(name + "/.git"))]
 
     def nested_work(self, names: Iterable[str]) -> list[str]:
         """Return those of the nested repositories that have uncommitted or unpushed work."""
-        questions = (("status", "--short"), ("log", "-1", "--all", "--not", "--remotes"))
         return [
-            n for n in names if any(Repo(f"{self.folder}/{n}").git(*words) for words in questions)
+            name
+            for name in names
+            if Git(self.file(name)).git("status", "--short")
+            or Git(self.file(name)).git("log", "-1", "--all", "--not", "--remotes")
         ]
 
-    def ignored_under(self, entries: dict[str, str], names: list[str]) -> set[str]:
-        """Those that git would ignore by the `.gitignore` files among a tree's entries."""
-        if not names:
-            return set()
-        with self.scratch() as scratch:
-            for name, entry in entries.items():
-                if basename(name) == ".gitignore" and not self.is_gitlink(entry):
-                    os.makedirs(dirname(f"{scratch}/{name}"), exist_ok=True)
-                    with open(f"{scratch}/{name}", "wb") as file:
-                        file.write(self.run("cat-file", "blob", entry.split()[2]).output)
-            return Repo(scratch, GIT_DIR=self.private, GIT_WORK_TREE=scratch).would_ignore(names)
+    def in_the_way(self, name: str, saved: TreeEntries) -> str | None:
+        """Return the path that writing the file `name` would destroy, or None if that is safe.
 
-    def would_ignore(self, names: list[str]) -> set[str]:
-        listed = "".join(f"./{name}\0" for name in names)
-        done = self.run("check-ignore", "--no-index", "-z", "--stdin", stdin=listed)
-        return {name[2:] for name in done.text.split("\0")[:-1]}
+        It is safe to overwrite the files in `saved`, since a snapshot has them.
+        """
 
-    def in_the_way(self, name: str, held: dict[str, str]) -> str | None:
-        """What writing that file would destroy, and is not among the files that are `held`."""
-
-        def is_held(path: str) -> bool:
-            return path in held and not self.is_gitlink(held[path])
+        def is_saved(path: str) -> bool:
+            return path in saved and not self.is_gitlink(saved[path])
 
         for above in folders_above(name):
-            if lexists(f"{self.folder}/{above}") and not is_real_folder(f"{self.folder}/{above}"):
-                if is_held(above):
-                    return None
-                return above
-        if is_real_folder(f"{self.folder}/{name}"):
-            for top, folders, files in os.walk(f"{self.folder}/{name}"):
-                leaves = files + [each for each in folders if islink(f"{top}/{each}")]
-                if not all(is_held(relpath(f"{top}/{each}", self.folder)) for each in leaves):
+            path = self.file(above)
+            if lexists(path) and not is_real_folder(path):
+                return None if is_saved(above) else above
+        path = self.file(name)
+        if is_real_folder(path):
+            for top, directories, files in os.walk(path):
+                leaves = files + [each for each in directories if islink(f"{top}/{each}")]
+                if not all(is_saved(relpath(f"{top}/{each}", self.folder)) for each in leaves):
                     return name
-        elif lexists(f"{self.folder}/{name}") and not is_held(name):
+        elif lexists(path) and not is_saved(name):
             return self.repository_above(name) or name
         return self.repository_above(name)
 
     def hide_worktrees(self) -> None:
-        """Keep the tasks' worktrees out of the main checkout's `git status`."""
-        os.makedirs(self.folder + WORKTREES, exist_ok=True)
-        if not exists(f"{self.folder}{WORKTREES}/.gitignore"):
-            with open(f"{self.folder}{WORKTREES}/.gitignore", "wb") as file:
-                file.write(b"*\n")
+        """Create the directory for tasks' worktrees, and hide it from `git status`."""
+        directory = self.folder + WORKTREES
+        os.makedirs(directory, exist_ok=True)
+        if not lexists(rules := directory + "/.gitignore"):
+            write_file(rules, b"*\n", 0o666, durable=False)
+
+    def add_worktree(self, path: str, *argv: str, hooks: bool = False) -> None:
+        """Run `git worktree add`, giving git-crypt its keys before the files are checked out."""
+        has_keys = isdir(self.common + "/git-crypt")
+        flags = ["--no-checkout"] if has_keys else []
+        self.git(*(() if hooks else self.NO_HOOKS), "worktree", "add", *flags, path, *argv)
+        if has_keys:
+            os.symlink("../../git-crypt", Git(path).private + "/git-crypt")
+            if "--no-checkout" not in argv:
+                Git(path).git("reset", "--quiet", "--hard")
 
     def rebuild_worktree(self, path: str, branch: str, snapshot: str | None = None) -> list[str]:
-        """Make the worktree again from its branch, a snapshot's uncommitted work and what is left.
+        """Recreate a lost worktree from its branch, a snapshot, and any files left at its path.
 
-        Gives the files that were not taken from the snapshot, because the branch has changed them.
-        The folder of remains exists until all is done, so a rebuild that was cut short is noticed
-        and goes on. Its `.git` exists until the checkout is whole.
+        Return the snapshot's files that were not restored because the branch has changed them.
+
+        The leftover files wait in a directory that exists until the end, so an interrupted rebuild
+        is noticed and resumed. That directory has a `.git` until the checkout is complete.
         """
         tip = self.tip(branch)
         if not tip and not snapshot:
             raise OrcError(f"the branch {branch} is gone too. Resume in the main checkout instead.")
         holder = self.checkout_of(branch)
-        if holder and holder != path:
+        if holder not in (None, path):
             raise OrcError(
                 f"{branch} is checked out in {holder}. Switch that to another branch first."
             )
-        if snapshot and (
-            not tip or self.is_ancestor(tip, f"{snapshot}^")
-        ):  # it had left its branch
-            self.git("update-ref", f"refs/heads/{branch}", f"{snapshot}^")
+        # The worktree may have had commits that its branch did not.
+        if snapshot and (not tip or self.is_ancestor(tip, snapshot + "^")):
+            self.git("update-ref", "refs/heads/" + branch, snapshot + "^")
         if is_within(path, self.folder + WORKTREES):
             self.hide_worktrees()
         remains = path + REMAINS
+        marker = remains + "/.git"
         skipped = []
-        if not isdir(remains) or lexists(f"{remains}/.git") or not isdir(path):
+        if not isdir(remains) or lexists(marker) or not isdir(path):
             if lexists(path):
                 os.rename(path, f"{remains}-{time.time_ns()}" if isdir(remains) else remains)
             os.makedirs(remains, exist_ok=True)
-            write_atomic(f"{remains}/.git", b"")
+            write_atomic(marker, b"")
             # Twice, because a task's worktree is locked, and git keeps a deleted one's record.
             self.add_worktree(path, "--force", "--force", branch)
             if snapshot:
                 skipped = Repo(path).restore_uncommitted(snapshot)
-            remove_file(f"{remains}/.git")
+            remove_file(marker)
         move_over(remains, path)
         remove_tree(remains)
         return skipped
 
     def restore_uncommitted(self, snapshot: str) -> list[str]:
-        names = self.changed(f"{snapshot}^", snapshot)
-        newer = self.changed(f"{snapshot}^", "HEAD")
+        """Restore a snapshot's uncommitted changes, except to files that HEAD has changed since.
+
+        Return those exceptions, where they differ from the snapshot.
+        """
+        names = self.changed(snapshot + "^", snapshot)
+        newer = self.changed(snapshot + "^", "HEAD")
         if names - newer:
-            flags = ("--pathspec-from-file=-", "--pathspec-file-nul", f"--source={snapshot}")
-            literal = self.using(GIT_LITERAL_PATHSPECS="1")
-            literal.git(*self.NO_HOOKS, "restore", *flags, stdin="\0".join(names - newer))
+            self.using(GIT_LITERAL_PATHSPECS="1").git(
+                *self.NO_HOOKS,
+                "restore",
+                "--source",
+                snapshot,
+                *self.PATHS_FROM_STDIN,
+                stdin="\0".join(names - newer),
+            )
         return sorted(names & newer & self.changed("HEAD", snapshot))
 
     def furnish(self, path: str, sparse: list[str], linked: list[str]) -> None:
-        """Give a new worktree its sparse paths, its links, and what `.worktreeinclude` names."""
-        import shutil
+        """Populate the new worktree at `path` as an agent would.
 
-        root = self.folder
-        if sparse and Repo(path).ask("sparse-checkout", "init", "--cone") is not None:
-            Repo(path).git("sparse-checkout", "set", *sparse)
+        Limit it to the `sparse` directories, symlink the `linked` ones to this checkout's, and
+        copy in the ignored files that `.worktreeinclude` names.
+        """
+        worktree = Repo(path)
+        if sparse and worktree.ask("sparse-checkout", "init", "--cone") is not None:
+            worktree.git("sparse-checkout", "set", *sparse)
+
+        def add(name: str, create: Callable[[str, str], None]) -> None:
+            target = worktree.file(name)
+            if not lexists(target):
+                os.makedirs(dirname(target), exist_ok=True)
+                create(self.file(name), target)
+
         for name in linked:
-            if isdir(f"{root}/{name}") and not lexists(f"{path}/{name}"):
-                os.makedirs(dirname(f"{path}/{name}"), exist_ok=True)
-                os.symlink(f"{root}/{name}", f"{path}/{name}")
-        if not isfile(f"{root}/.worktreeinclude"):
-            return
-        named = self.names("ls-files", "--others", "--ignored", "--exclude-from=.worktreeinclude")
-        for name in self.would_ignore([name for name in named if not name.endswith("/")]):
-            if not lexists(f"{path}/{name}") and not islink(f"{root}/{name}"):
-                os.makedirs(dirname(f"{path}/{name}"), exist_ok=True)
-                shutil.copy2(f"{root}/{name}", f"{path}/{name}")
+            if isdir(self.file(name)):
+                add(name, os.symlink)
+        if isfile(self.file(".worktreeinclude")):
+            named = self.names(
+                "ls-files", "--others", "--ignored", "--exclude-from=.worktreeinclude"
+            )
+            for name in self.would_ignore([name for name in named if not name.endswith("/")]):
+                if not islink(self.file(name)):
+                    add(name, copy_file)
 
 
 class Reset(Record):
-    """Putting a checkout's files back to a commit. Both the preview and the act come from it."""
+    """A plan to put a checkout's files back to a commit. The preview and the action both use it."""
 
     repo: Repo
     commit: str
-    present: str  # the tree of the files now, with all that would be overwritten
-    goal: str  # the commit's tree, with what is to stay as it is
+    present: str  # the tree of the files now, including all that would be overwritten
+    goal: str  # the commit's tree, plus the files that are to stay as they are
 
     @classmethod
     def plan(cls, repo: Repo, commit: str) -> Reset:
+        """Plan the reset. Raise OrcError if it would overwrite files that no snapshot can hold."""
         present = repo.present_tree(commit)
         now = repo.entries(present)
         goal = repo.entries(commit)
-        newer = [name for name in now if name not in goal]
-        # A file that was ignored then is in no checkpoint, and may well have been there.
-        ignored = repo.ignored_under(goal, newer)
-        staying = {name for name in newer if name in ignored or repo.is_gitlink(now[name])}
-        staying |= {name for name, entry in goal.items() if repo.is_gitlink(entry)}
-        held = {name: entry for name, entry in now.items() if name not in staying}
-        written = (n for n, entry in goal.items() if now.get(n) != entry and n not in staying)
-        obstacles = sorted(set(filter(None, (repo.in_the_way(n, held) for n in written))))
+        # A file that was ignored at the time is in no checkpoint, but may well have existed.
+        staying = repo.ignored_under(goal, list(now.keys() - goal))
+        staying |= {name for name, entry in (now | goal).items() if repo.is_gitlink(entry)}
+        saved = {name: now[name] for name in now.keys() - staying}
+        written = (name for name in goal.keys() - staying if now.get(name) != goal[name])
+        obstacles = sorted({path for name in written if (path := repo.in_the_way(name, saved))})
         if obstacles:
-            what = "That would overwrite a repository or ignored files, which no checkpoint holds"
-            raise OrcError(f"nothing was changed. {what}. Move away:{indented(obstacles)}", "busy")
+            raise OrcError(
+                "nothing was changed. That would overwrite a repository or ignored files, which no"
+                f" checkpoint holds. Move away:{indented(obstacles)}",
+                "busy",
+            )
         goal = {name: entry for name, entry in goal.items() if name not in staying}
-        goal.update({name: now[name] for name in staying if name in now})
+        goal |= {name: now[name] for name in staying if name in now}
         return cls(repo, commit, present, repo.tree_of(goal) if staying else commit)
 
     def changes(self) -> list[tuple[str, str]]:
+        """Return the status letter and path of each file that the reset would change."""
         return self.repo.changes(self.present, self.goal)
 
 
@@ -3810,7 +4004,7 @@ class Journal:
 
     def recover(self) -> None:
         """Finish or roll back any interrupted transaction, unless a live process has the lock."""
-        TemporaryFolder.sweep(self.folder)
+        remove_stale_temporaries(self.folder)
         if list_folder(f"{self.folder}/changing") and not is_locked(self.lock):
             with self.locked():
                 pass
@@ -9802,7 +9996,7 @@ class OpenCode(Agent):
                 env={"PWD": directory},
                 into=output,
                 seconds=seconds,
-                apart=bool(seconds),  # Ctrl+C must pause a task, and not fail this query
+                new_session=bool(seconds),  # Ctrl+C must pause a task, and not fail this query
             )
             output.seek(0)
             answer = output.read().decode(errors="replace")
@@ -11003,7 +11197,7 @@ class Index:
 
     def __init__(self, problems: list[str]) -> None:
         roots = "\0".join(agent.root() for agent in AGENTS)
-        self.folder = user_folder("XDG_CACHE_HOME", "~/.cache")
+        self.folder = cache_directory()
         self.path = f"{self.folder}/index3-{zlib.crc32(os.fsencode(roots)):08x}.sqlite"
         self.lock = f"{self.folder}/lock"
         self.problems = problems
@@ -11211,7 +11405,7 @@ class Index:
     @staticmethod
     def delete_all() -> None:
         """Delete the index of every agent home. The next listing builds it again."""
-        folder = user_folder("XDG_CACHE_HOME", "~/.cache")
+        folder = cache_directory()
         for name in (name for name in list_folder(folder) if name.startswith("index")):
             remove_tree(f"{folder}/{name}")
 
@@ -11811,7 +12005,7 @@ class Workspace:
         names += [f"refs/remotes/{each}" for each in list_folder(f"{common}/refs/remotes")]
         paths += [f"{common}/{name}" for name in names]
         refs = digest_of(list(map(stamp_of, paths)))
-        folder = f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/reviews"
+        folder = f"{cache_directory()}/reviews"
         path = f"{folder}/{digest_of(paths[0]):x}.json"
         cached = peek_json(path)
         is_known = cached.get("refs") == refs and set(get_typed(cached, "review", dict)) == set(
@@ -12126,7 +12320,7 @@ class RecentlyOpen:
     DAYS = 14
 
     def __init__(self) -> None:
-        self.path = f"{user_folder('XDG_CACHE_HOME', '~/.cache')}/open-1.json"
+        self.path = f"{cache_directory()}/open-1.json"
         self.seen = peek_json(self.path)
 
     def note(self, clients: list[RunningAgent]) -> None:
@@ -16825,7 +17019,7 @@ class Exporter(SessionActions):
         refs = self.refs(task)
         if not refs:
             raise OrcError(f"{row.id} has no session to export. Run it first.")
-        with TemporaryFolder(data_folder()) as folder:
+        with temporary_directory(data_folder()) as folder:
             parcel = WorkBundle(row.directory or "/")
             contents = parcel.manifest
             work = parcel.bundle(task, include, folder, not output)
@@ -22793,7 +22987,7 @@ class Server:
         if chosen:
             return Validators.option(
                 "ORC_TOKEN",
-                lambda text: Validators.matching(text, r"[!-~]{1,256}", "printable ASCII"),
+                Validators.token,
                 chosen,
             )
         path = f"{data_folder()}/token"
@@ -24887,7 +25081,7 @@ def command_import(file: str, directory: str | None, force: bool, as_json: bool)
     here = real_path(expanduser(directory or working_folder()))
     if not isdir(here):
         raise OrcError(f"{here} is not a directory. Name a clone of the project.")
-    with TemporaryFolder(data_folder()) as folder:
+    with temporary_directory(data_folder()) as folder:
         with (
             contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb")
         ) as source:

@@ -115,7 +115,7 @@ def test_a_project_behind_a_symlink_as_on_macos_and_without_proc(home, monkeypat
     home.command = [
         sys.executable,
         "-c",
-        "import orc, sys; orc.ProcessTable.FOLDER = '/none'; sys.exit(orc.main())",
+        "import orc, sys; orc.ProcessTable.PROC = '/none'; sys.exit(orc.main())",
     ]
     home.steps({"until": "go"})
     child = home.start("run", home.new("Go", "--dir", home.root / "link"))

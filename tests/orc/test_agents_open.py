@@ -225,7 +225,7 @@ def test_claude_in_its_shell_is_idle(home):
 
 @pytest.mark.real
 def test_without_proc_a_working_opencode_is_seen_in_any_zone(home):
-    hide = "import orc, sys; orc.ProcessTable.FOLDER = '/none'; sys.exit(orc.main())"
+    hide = "import orc, sys; orc.ProcessTable.PROC = '/none'; sys.exit(orc.main())"
     home.command = [sys.executable, "-c", hide]
     with terminals.OpenCode(home, "1.19.5") as client:
         client.start("opencode")

@@ -11,7 +11,7 @@ import orc
 
 
 def test_liveness_without_proc(monkeypatch):
-    monkeypatch.setattr(orc.ProcessTable, "FOLDER", "/no-such-folder")
+    monkeypatch.setattr(orc.ProcessTable, "PROC", "/no-such-folder")
     with subprocess.Popen(["sleep", "60"]) as child:
         start = orc.processes().start(child.pid)
         assert orc.parse_time(start) is None and len(start.split()) == 5
@@ -27,7 +27,7 @@ def test_liveness_without_proc(monkeypatch):
 @pytest.mark.parametrize("zone", ["NZST-12", "HST10"])
 def test_without_proc_a_start_time_is_right_in_any_zone(monkeypatch, zone):
     with monkeypatch.context() as patch, subprocess.Popen(["sleep", "60"]) as child:
-        patch.setattr(orc.ProcessTable, "FOLDER", "/no-such-folder")
+        patch.setattr(orc.ProcessTable, "PROC", "/no-such-folder")
         patch.setenv("TZ", zone)
         time.tzset()
         started = orc.processes().started_at(child.pid)

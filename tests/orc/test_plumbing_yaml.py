@@ -17,7 +17,7 @@ def load(text):
 
 
 def dump(value):
-    return "\n".join(orc.yaml_lines(value)) + "\n"
+    return orc.yaml_block(value).lstrip() + "\n"
 
 
 def random_value(rng, depth=0):

@@ -96,7 +96,7 @@ def test_state_yaml(home):
         case = (
             damaged(rng, text).decode(errors="replace")
             if rng.random() < 0.6
-            else "\n".join(orc.yaml_lines(twisted(rng, document)))
+            else orc.yaml_block(twisted(rng, document))
         )
         with contextlib.suppress(orc.OrcError):
             task = orc.Task.parse(case, "TASK-001", "/")

@@ -13,7 +13,7 @@ import coverage
 
 WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_conversation_id Iteration.confirm
 Task.use_conversation Task.move_to Task.parse Task.dump Store.read Store.load Store.save
-Store.relative write_atomic replacing yaml_scalar yaml_lines""".split()
+Store.relative write_atomic replacing yaml_scalar yaml_block""".split()
 
 lines = {"orc.py": set(), "opencode_repair.py": set()}
 with open(sys.argv[1]) as noted:
