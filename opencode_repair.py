@@ -142,7 +142,7 @@ def explain(error: BaseException) -> str:
 
 
 def get_typed(record: Any, key: str, kind: type[T]) -> T:
-    """`record[key]` of foreign JSON if it has that type, else the type's empty value."""
+    """Return `record[key]` from untrusted JSON if it is a `kind`, else that type's empty value."""
     value = record.get(key) if isinstance(record, dict) else None
     return value if isinstance(value, kind) else kind()
 
@@ -213,6 +213,7 @@ def local_date(milliseconds: int) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun in the singular or plural: `1 task`, `1,200 tasks`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -229,7 +230,7 @@ UNSAFE = "[\0-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def printable(text: str) -> str:
-    """Text that cannot command a terminal. Line breaks and tabs stay."""
+    """Replace the characters that could control a terminal. Line breaks and tabs are kept."""
     return text if text.isprintable() else re.sub(UNSAFE, "\ufffd", text.replace("\r\n", "\n"))
 
 
@@ -239,22 +240,25 @@ def normalize_accents(text: str) -> str:
 
 
 def one_line(text: str) -> str:
+    """Collapse all white space to single spaces, and make the text safe to print."""
     return printable(" ".join(text.split()))
 
 
 @functools.lru_cache(maxsize=4096)
 def character_width(character: str) -> int:
+    """Return how many terminal cells a character takes: 0, 1 or 2."""
     if unicodedata.category(character) in ("Mn", "Me", "Cf"):
         return 0
     return 2 if unicodedata.east_asian_width(character) in "WF" else 1
 
 
 def width(text: str) -> int:
-    """The terminal cells that printable text takes."""
+    """Return how many terminal cells printable text takes."""
     return len(text) if text.isascii() else sum(map(character_width, text))
 
 
 def prefix_within(text: str, cells: int) -> str:
+    """Return the longest start of the text that fits in that many terminal cells."""
     if text.isascii():
         return text[: max(cells, 0)]
     for index, character in enumerate(text):
@@ -265,18 +269,20 @@ def prefix_within(text: str, cells: int) -> str:
 
 
 def clip(text: str, cells: int) -> str:
+    """Shorten text to fit in that many terminal cells, ending it with an ellipsis if it is cut."""
     if prefix_within(text, cells) == text:
         return text
     return prefix_within(text, cells - 1) + "…" if cells > 0 else ""
 
 
 def pad(text: str, cells: int) -> str:
+    """Clip text, or add spaces to it, so that it takes exactly that many terminal cells."""
     text = clip(text, cells)
     return text + " " * (cells - width(text))
 
 
 def wrap(text: str, cells: int) -> list[str]:
-    """One line of printable text as lines of that width, broken at spaces where there are any."""
+    """Break one line of printable text into lines of at most `cells`, at spaces where possible."""
     lines = []
     while text:
         line = prefix_within(text, cells) or text[0]
@@ -378,8 +384,9 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
+def is_within(path: str, directory: str) -> bool:
+    """Return whether a path is that directory or lies under it, comparing only their text."""
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
 # Processes ########################################################################################
@@ -5662,6 +5669,7 @@ def progress_text(title: str, stage: int, share: float, results: Sequence[Line])
 
 
 def fitted(line: Line, cells: int, fill: bool = False) -> Line:
+    """Clip a line of styled text to that many terminal cells. With `fill`, pad it to them too."""
     result = []
     for text, style in line:
         text = clip(text, cells)
@@ -5741,6 +5749,7 @@ ASCII_GLYPHS = str.maketrans(dict(zip("━❯✓✗⚠↑↓→·•…█░", 
 
 @functools.cache
 def is_ascii_locale() -> bool:
+    """Return whether the terminal may be unable to show anything but ASCII."""
     # Python turns the C locale into UTF-8 for itself, but the terminal may really be ASCII.
     names = [os.environ.get(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
     if sys.flags.utf8_mode and names[1] in ("C.UTF-8", "C.utf8", "UTF-8"):
@@ -5750,6 +5759,7 @@ def is_ascii_locale() -> bool:
 
 
 def for_locale(text: str) -> str:
+    """Return text with ASCII substitutes for its other characters, if the locale needs that."""
     if text.isascii() or not is_ascii_locale():
         return text
     text = text.replace("⏎ ", "Enter ").translate(ASCII_GLYPHS)
@@ -5919,26 +5929,25 @@ class Window:
 
 @contextlib.contextmanager
 def handling_signals(handler: Callable[[], None], *names: str) -> Iterator[None]:
-    import signal
-    import threading
+    """Call `handler` on the named signals during the block; by default on INT, TERM and HUP.
 
-    if threading.current_thread() is not threading.main_thread():  # a request of the page
+    Outside the main thread this does nothing. Under nohup, SIGHUP stays ignored.
+    """
+    import signal
+
+    with contextlib.ExitStack() as stack:
+        for name in names or ("SIGINT", "SIGTERM", "SIGHUP"):
+            number = getattr(signal, name)
+            if name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+                with contextlib.suppress(ValueError):  # this is not the main thread
+                    previous = signal.signal(number, lambda *_: handler())
+                    stack.callback(signal.signal, number, previous)
         yield
-        return
-    numbers = [getattr(signal, name) for name in names or ("SIGINT", "SIGTERM", "SIGHUP")]
-    # Under nohup a hang-up is meant to change nothing.
-    numbers = [n for n in numbers if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-    before = [signal.signal(number, lambda *_: handler()) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, previous in zip(numbers, before):
-            signal.signal(number, previous)
 
 
 @contextlib.contextmanager
 def full_screen(stream: TextIO) -> Iterator["curses.window"]:
-    """Curses on that stream's terminal, which is restored on every way out."""
+    """Run curses on a stream's terminal and yield its window. The terminal is always restored."""
     import curses
     import locale
 
@@ -6084,6 +6093,7 @@ DONE, FAILED, CANCELLED, NOTHING_FOUND = 0, 1, 2, 3
 
 
 def print_json(value: Any) -> None:
+    """Print a value to stdout as indented JSON."""
     print(json.dumps(value, indent=2))
 
 

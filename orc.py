@@ -675,7 +675,7 @@ def real_path(path: str) -> str:
 
 
 def is_within(path: str, directory: str) -> bool:
-    """Return whether a path is that directory or lies under it. Only the text is compared."""
+    """Return whether a path is that directory or lies under it, comparing only their text."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
@@ -17918,6 +17918,7 @@ if TYPE_CHECKING:
 
 
 def fitted(line: Line, cells: int, fill: bool = False) -> Line:
+    """Clip a line of styled text to that many terminal cells. With `fill`, pad it to them too."""
     result = []
     for text, style in line:
         text = clip(text, cells)
@@ -18626,6 +18627,7 @@ ASCII_GLYPHS = str.maketrans(
 
 @functools.cache
 def is_ascii_locale() -> bool:
+    """Return whether the terminal may be unable to show anything but ASCII."""
     # Python turns the C locale into UTF-8 for itself, but the terminal may really be ASCII.
     names = [os.environ.get(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
     if sys.flags.utf8_mode and names[1] in ("C.UTF-8", "C.utf8", "UTF-8"):
@@ -18635,6 +18637,7 @@ def is_ascii_locale() -> bool:
 
 
 def for_locale(text: str) -> str:
+    """Return text with ASCII substitutes for its other characters, if the locale needs that."""
     if text.isascii() or not is_ascii_locale():
         return text
     text = text.replace("⏎ ", "Enter ").translate(ASCII_GLYPHS)
@@ -18668,6 +18671,7 @@ def notice(text: str, style: str = "") -> None:
 
 
 def print_json(value: Any) -> None:
+    """Print a value to stdout as indented JSON."""
     print(json.dumps(value, indent=2))
 
 
@@ -18804,7 +18808,7 @@ class Choice(Record):
 
 @contextlib.contextmanager
 def full_screen(stream: TextIO) -> Iterator[curses.window]:
-    """Curses on that stream's terminal, which is restored on every way out."""
+    """Run curses on a stream's terminal and yield its window. The terminal is always restored."""
     import curses
     import locale
 
