@@ -61,15 +61,16 @@ Services: every decision that orc makes.
     Session actions      resuming, repairing, exporting and handing over one session
     Forgetting           removing a session's text from everything that orc keeps
     Import               installing an archive's sessions, work and task
+    Session viewer       a session's turns, for a preview or a page at a time
     Jumps                switching to a tmux pane, and opening windows
     Status               who needs the user, and what was open before a crash
 
 Interfaces: these parse input, call a service and show the result. They never use an adapter.
     Formatting           how a session and an event are shown as text (pure)
-    Selector state       the selector's state, `update` and `view` (pure)
+    Selector state       text fields, dialogs, and the selector's `update` and `view` (pure)
     Console              printing, questions, the clipboard
     Selector             the selector in curses, and its plain fallback
-    Dashboard state      the dashboard's state, view and dialogs (pure)
+    Dashboard state      the dashboard's state and view (pure)
     Dashboard refresher  keeping the dashboard current, and its background work
     Dashboard            what the dashboard's keys do
     Page                 the web page's HTML, CSS and JavaScript
@@ -16839,6 +16840,8 @@ class SessionActions:
         ref = self.row.ref
         if not ref or self.why_not_kept():
             raise OrcError(self.why_not_kept() or "")
+        if not kept and self.is_last_copy:
+            raise OrcError(f"This is its last copy. To delete it: keep --forget {self.row.id[:8]}")
         self.backups.hold(self.agent, ref, pinned=kept)
         if kept and self.row.id in UserState.table("forgotten"):
             UserState.set("forgotten", self.row.id, None)
@@ -16951,6 +16954,16 @@ class Resumer(SessionActions):
             UserState.set("moved", moved, new)
         self.row = self.row.replace(directory=new)
 
+    def counterpart_in(self, here: str) -> str:
+        """Return the directory in the project at `here` that matches the session's lost one.
+
+        If `/old/src` is gone because `/old` is, that is the project's `src`, or else `here`.
+        """
+        lost = self.row.directory or ""
+        gone = next((top for top in [*folders_above(lost)[1:], lost] if not isdir(top)), lost)
+        path = (RepoLocation.of(here).root or here) + lost.removeprefix(gone)
+        return path if isdir(path) else here
+
     def apply_remedy(self, remedy: str, folder: str = "") -> Session | None:
         """Do what the dialog offered. Gives the row to resume, or None once it is removed."""
         row = self.row
@@ -16966,7 +16979,9 @@ class Resumer(SessionActions):
             self.rebuild()
         elif remedy == "main":
             self.move(row.project or "", row.id)
-        elif remedy in ("move", "here"):
+        elif remedy == "here":
+            self.move(self.counterpart_in(folder), row.directory or row.id)
+        elif remedy == "move":
             self.move(folder.strip(), row.directory or row.id)
         if not isdir(self.row.directory or ""):
             raise OrcError(f"{FOLDER_GONE}: {self.row.directory}. Put it back first.")
@@ -17541,17 +17556,142 @@ class Import:
         return {"id": task.id if task else name, "directory": directory, "changed": True}
 
 
+# Session viewer ###################################################################################
+
+DEFAULT_AGENT = AGENTS.default.name
+
+
+def agent_label(name: str) -> str:
+    """Return an agent's name as it is shown to the user, such as "Claude Code"."""
+    return AGENTS[name].label
+
+
+class SessionViewer:
+    """Reads one session's transcript for a screen, with the matches of a search `query` in it."""
+
+    def __init__(self, row: Session, query: str = "") -> None:
+        self.row = row
+        self.query = query
+        self.agent = AGENTS[row.agent]
+        self.ref = SessionCatalog.ref_of(row)
+
+    @staticmethod
+    def recent_turns(row: Session) -> list[Turn]:
+        """Return a session's last few messages, shortened for a preview, if it can be read."""
+        with ignoring_errors():
+            ref = SessionCatalog.ref_of(row)
+            if ref:
+                return [
+                    each.replace(text=each.text[:4000]) for each in AGENTS[row.agent].recent(ref)
+                ]
+        return []
+
+    def commands(self, root: str) -> Json:
+        """Return the shell commands that resume the session or hand it to each other agent."""
+        row = self.row
+        directory, name = (root, row.address) if row.is_conversation else (row.project, row.id)
+        resume = partial(orc_line, "continue", "--session", directory=directory)
+        command = resume(row.id)
+        if row.is_conversation and not row.reason and not Resumer(row).is_last_copy:
+            command = Resumer(row).launch().line
+        others = (other for other in AGENTS.by_name if other != row.agent and self.ref)
+        return {
+            "command": command,
+            "hand_over": {other: resume(name, "--with", other) for other in others},
+        }
+
+    @staticmethod
+    def prefix_digest(ref: TranscriptRef, size: int) -> str:
+        """Return a digest of a file's first `size` bytes, which stays the same if it only grows.
+
+        To be quick, it covers only the file's identity and the last 64 KB of those bytes.
+        """
+        with open(ref.location, "rb") as file:
+            data = os.pread(file.fileno(), min(size, 64 * KB), max(size - 64 * KB, 0))
+        return f"{digest_of((ref.location, ref.stamp[INODE], data)):x}"
+
+    @cached_property
+    def stamp(self) -> str:
+        """A text that changes with the transcript. A client sends it back to learn what is new."""
+        ref = self.ref
+        if ref and self.agent.appends:
+            size = ref.stamp[SIZE]
+            return f"{ref.stamp[MODIFIED]}-{size}-{self.prefix_digest(ref, size)}"
+        return f"{digest_of(ref and ref.values()):x}"
+
+    def events_since(self, stamp: str, after: int) -> list[Json] | None:
+        """Return the events past the offset `after`, which were added since an earlier `stamp`.
+
+        Return None if earlier events may have changed too, so that all must be read again.
+        """
+        if stamp == self.stamp:
+            return []
+        ref = self.ref
+        known = re.fullmatch(r"\w+-(\d{1,15})-(\w+)", stamp)
+        if ref and known and self.agent.appends and after:
+            size = int(known[1])
+            if size < ref.stamp[SIZE] and known[2] == self.prefix_digest(ref, size):
+                return [event for event in self.agent.events(ref, after) if event["offset"] > after]
+        return None
+
+    def events_and_matches(self) -> tuple[list[Json], Matches]:
+        """Return all events, and where the query matches. Of a task's sessions, take the best."""
+        actions = SessionActions(self.row)
+        found = []
+        for ref in actions.refs(actions.task if self.query else None):
+            events = list(AGENTS[ref.agent].events(ref))
+            found.append((events, Search.places(events, self.query, self.row.name)))
+        return min(found, key=lambda each: each[1].rank, default=([], Matches([], [])))
+
+    def page(self, first: int | None, before: int | None, skip: int | None, size: int) -> Json:
+        """Return the events of up to `size` turns, and where neighbours and matches are.
+
+        The page begins at the offset `first`, or after `skip` turns, which outlasts a rewrite, or
+        it ends at the offset `before`. Otherwise it has the best match, or the last turns.
+        """
+        from bisect import bisect_left
+
+        events, matches = self.events_and_matches()
+        offsets = sorted({event["offset"] for event in events})
+        if first is not None:
+            skip = bisect_left(offsets, first)
+        elif skip is None and before is None and matches.best is not None:
+            skip = max(offsets.index(matches.best) - 10, 0)
+        if skip is None:
+            end = len(offsets) if before is None else bisect_left(offsets, before)
+            skip = max(end - size, 0)
+        else:
+            end = skip + size
+        shown = set(offsets[skip:end])
+        return {
+            "events": [event for event in events if event["offset"] in shown],
+            "start": min(shown) if shown and skip else 0,
+            "skipped": skip if shown else 0,
+            "next": min(offsets[end:], default=None) if shown else None,
+            "matches": matches.offsets,
+            "best": matches.best,
+            "terms": matches.terms,
+        }
+
+
 # Jumps ############################################################################################
 
 
 class Jump(Record):
+    """The result of switching to the tmux pane in which an agent runs."""
+
     message: str
-    attach: list[str] | None = None  # what shows the pane in this terminal, if none does
-    is_shown: bool = False
+    attach: list[str] | None = None  # the command that would show the pane in this terminal
+    is_shown: bool = False  # whether a terminal shows the pane now
 
     @classmethod
-    def to(cls, pid: int | None, row: Session, from_afar: bool = False) -> Jump:
-        """Select the pane of a row's agent. `from_afar`, any terminal of its server shows it."""
+    def to(cls, row: Session, pid: int | None = None, any_terminal: bool = False) -> Jump:
+        """Select the pane of the agent that has a session open, or else say where that agent is.
+
+        `pid` is the agent's, if it is known. The pane is shown in the caller's tmux client, or with
+        `any_terminal` in any client of the pane's server.
+        """
+        pid = pid or AGENTS[row.agent].open_in(row.session_id)
         if not pid or not processes().start(pid):
             line = orc_line("continue", "--session", row.id)
             raise OrcError(f"no agent has {row.id} open. Resume it: {line}", "missing")
@@ -17559,162 +17699,183 @@ class Jump(Record):
         if not pane:
             where = f"pid {pid}, on {processes().terminal(pid) or 'no terminal'}"
             return cls(f'"{row.caption}" is not in tmux. It is {where}, in {row.directory}.')
-        for verb in ("select-window", "select-pane"):
-            run(*pane.tmux(verb))
-        if (from_afar or pane.is_on_own_server) and not run(*pane.tmux("switch-client")).status:
+        run(*pane.tmux("select-window"))
+        run(*pane.tmux("select-pane"))
+        if (any_terminal or pane.is_on_own_server) and not run(*pane.tmux("switch-client")).status:
             return cls(f'Switched to "{row.caption}".', is_shown=True)
         attach = pane.tmux("attach-session")
-        said = f'"{row.caption}" is selected in tmux. See it with: {shell_line(attach)}'
-        if pane.is_on_own_server:
-            return cls(said)
-        return cls(said, attach)
+        message = f'"{row.caption}" is selected in tmux. See it with: {shell_line(attach)}'
+        return cls(message, None if pane.is_on_own_server else attach)
 
-    @staticmethod
-    def open_window(title: str, directory: str, command: list[str], session: str | None) -> Pane:
-        """In that tmux session, or a new one. A shell outlasts the command.
 
-        A window has its server's environment, so it is told where ours has things.
+class TmuxWindows:
+    """Opens windows in the caller's tmux session, or outside tmux in one new session."""
+
+    session = ""  # the id of the tmux session, once a window is open
+
+    def open(self, title: str, directory: str, argv: list[str]) -> Pane:
+        """Run a command in a new window, without selecting it. A shell stays when the command ends.
+
+        A window inherits the tmux server's environment, so the variables that say where orc and the
+        agents keep things are passed on.
         """
         names = ["PATH", "ORC_CLAUDE", "XDG_DATA_HOME", "XDG_CACHE_HOME"]
         names += [name for agent in AGENTS for name in agent.variables]
         settings = (f"{name}={os.environ[name]}" for name in names if os.environ.get(name))
         script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
-        name = re.sub(r"[#;\\]", " ", clip(one_line(title), 24))  # tmux gives these a meaning
-        words = ["new-session" if session is None else "new-window"]
-        if session:
-            words += ["-t", f"{session}:"]
-        words += ["-d", "-P", "-F", "#{pane_id} #{session_id} #{socket_path}", "-n", name.strip()]
-        command = ["sh", "-c", script, f"{directory}/.", "env", *settings, *command]
-        done = run("tmux", *words, *(re.sub(r";$", r"\\;", word) for word in command))
-        if done.status:
-            raise OrcError(f"tmux could not open a window: {done.errors}. Open it yourself.")
-        pane, session, socket = done.text.split(" ", 2)
-        return Pane(socket, pane, session=session)
+        argv = ["sh", "-c", script, f"{directory}/.", "env", *settings, *argv]
+        title = re.sub(r"[#;\\]", " ", clip(one_line(title), 24))  # tmux gives these a meaning
+        tmux = ["tmux", "new-window" if self.session or Pane.own_socket() else "new-session"]
+        if self.session:
+            tmux += ["-t", f"{self.session}:"]
+        tmux += ["-dPF", "#{pane_id} #{session_id} #{socket_path}", "-n", title.strip()]
+        result = run(*tmux, *(re.sub(r";$", r"\\;", argument) for argument in argv))
+        if result.status:
+            raise OrcError(f"tmux could not open a window: {result.errors}. Open it yourself.")
+        pane, self.session, socket = result.text.split(" ", 2)
+        return Pane(socket, pane)
 
 
 # Status ###########################################################################################
 
 
 class StatusRow(Record):
-    """One row of the status."""
+    """What one task or running agent is doing, and the user's next step for it."""
 
     row: Session
-    state: str
+    state: str  # one of Status.STATES
     since: str
-    step: NextStep  # that deals with it
+    step: NextStep
     waiting_for: str | None = None
     detail: str = ""
-    said: str = ""  # the last words of a task's agent
-    denied: Sequence[str] = ()  # the narrowest rules that would allow what it was denied
-    pid: int | None = None
+    summary: str = ""  # the closing summary of a stopped task's agent
+    grants: dict[str, list[str]] = {}  # noqa: RUF012  # as `Task.grants`
+    pid: int | None = None  # of an interactive agent
     cost: float | None = 0.0
-    order: int = 0  # in the queue
+    queue_order: int = 0
 
     @property
     def about(self) -> str:
-        """What a screen shows of it. A listing has the denied rules in its command."""
-        if self.denied:
-            return f"needs {', '.join(self.denied)} · {self.detail}"
+        """The `detail`, after the narrowest rules that would allow the task's denied calls."""
+        if self.step.action == "allow":
+            return f"needs {', '.join(next(iter(self.grants.values())))} · {self.detail}"
         return self.detail
 
+    @property
+    def can_proceed(self) -> bool:
+        """Whether `step` can be taken. A task whose directory is gone needs a remedy first."""
+        return bool(self.pid) or "move" not in self.row.remedies
+
+    @property
+    def actions(self) -> list[str]:
+        """The names of the things that the user can do with the row, besides its next step."""
+        row = self.row
+        is_task = row.kind == "task"
+        is_managed = is_task and not self.pid and self.step.action != "approve"
+        has_begun = is_managed and row.session_id
+        can_deliver = has_begun and row.worktree and not row.merged and row.status != "running"
+        applies = {
+            "reply": is_managed,
+            "diff": is_task and row.session_id,
+            "merge": can_deliver,
+            "push": can_deliver,
+            "pause": is_managed and row.status in ("running", "queued"),
+            "open": has_begun or (row.is_live and row.remedies),
+        }
+        return list(filter(applies.get, applies))
+
     def to_json(self) -> Json:
-        names = ("state", "waiting_for", "since", "detail", "about", "pid")
         return {
             **self.row.to_json(),
-            **{name: getattr(self, name) for name in names},
+            "state": self.state,
+            "waiting_for": self.waiting_for,
+            "since": self.since,
+            "detail": self.detail,
+            "about": self.about,
+            "pid": self.pid,
             "command": self.step.command,
             "next": self.step.to_json(),
-            "needs_you": self.state in Status.NEEDY,
+            "needs_you": self.state in Status.NEEDS_USER,
             "is_stored": bool(self.row.source),
             "cost_usd": self.cost,
         }
 
 
-class Reopenable(Record):
-    row: Session
-    how: str  # killed, shut down, last seen open, or for a task, interrupted
-
-    @property
-    def line(self) -> str:
-        row = self.row
-        if self.how == "interrupted":
-            return orc_line("queue", "add", row.id, directory=row.project)
-        if row.reason:
-            return orc_line("continue", "--session", row.id)  # which offers the ways back
-        return Resumer(row).launch().line
-
-
 class Status:
-    """All that is going on, in all projects. It is quick to get; its rows take longer."""
+    """A snapshot of the unfinished tasks and the running agents of all projects.
 
-    NEEDY = ("waiting", "failed", "interrupted", "review", "done", "paused")
-    STATES = (*NEEDY, "idle", "open", "working", "queued")
+    Creating one and reading its `stamp` is quick enough to poll. `rows` takes longer.
+    """
+
+    NEEDS_USER = ("waiting", "failed", "interrupted", "review", "done", "paused")
+    STATES = (*NEEDS_USER, "idle", "open", "working", "queued")  # in the order in which rows sort
     DONE_DAYS = 7
 
     def __init__(self, here: str, for_screen: bool = False, max_age: float = 0) -> None:
-        """A screen, where a row can be hidden, also has the tasks that are `done` or `paused`.
+        """Read the tasks and find the agents.
 
-        An edit by hand in a finished task's worktree may go unnoticed for `max_age` seconds.
+        `for_screen` adds the tasks that are `done` or `paused`, since a screen can hide those. An
+        edit in a finished task's worktree may go unnoticed for `max_age` seconds.
         """
-        self.reviews: dict[tuple[str, str], Review] = {}
-        self.library = SessionCatalog(here, everywhere=True)
-        self.problems = self.library.notes
-        self.tasks: dict[tuple[str, str], Task] = {}  # by project and id
-        for store in map(TaskStore, self.library.registered):
+        catalog = self.catalog = SessionCatalog(here, everywhere=True)
+        self.reviews = []
+        tasks = {}
+        for store in map(TaskStore, catalog.registered):
             try:
-                for name, task in self.library.index.tasks(store):
+                for name, task in catalog.index.tasks(store):
                     if not isinstance(task, Task):
-                        self.problems.append(explain(task))
+                        catalog.notes.append(explain(task))
                         continue
                     if task.origin and task.status == "completed":
                         with ignoring_errors():  # it was removed just now
                             review = Workspace.cached_review(store, task, max_age)
-                            self.reviews[store.root, name] = review
+                            self.reviews.append(review.values())
                             review.apply_to(task)
                     if self.state_of(task, for_screen):
-                        self.tasks[store.root, name] = task
+                        tasks[store.root, name] = task
             except OSError as error:
-                self.problems.append(explain(error))
-        # A task's own agent tells no more than its lease does.
-        own = {t.session_id for t in self.tasks.values() if t.status in ("running", "interrupted")}
-        self.clients = [self.observed(c) for c in AGENTS.presences()]
-        RecentlyOpen().note(self.clients)
-        self.clients = [c for c in self.clients if not c.session_id or c.session_id not in own]
-        attached = {each.session_id for each in self.clients if each.session_id}
-        self.tasks = {
-            key: task for key, task in self.tasks.items() if task.session_id not in attached
-        }
+                catalog.notes.append(explain(error))
+        # A copy, since problems with sessions are for a listing to report.
+        self.problems = list(catalog.notes)
+        agents = list(map(self.observe, AGENTS.presences()))
+        RecentlyOpen().note(agents)
+        # A runner's agent is shown as its task, and a task that the user has opened as its agent.
+        headless = {t.session_id for t in tasks.values() if t.status in ("running", "interrupted")}
+        self.agents = [each for each in agents if each.session_id not in headless - {None}]
+        opened = {each.session_id for each in self.agents} - {None}
+        self.tasks = {key: task for key, task in tasks.items() if task.session_id not in opened}
 
     @staticmethod
-    def observed(client: RunningAgent) -> RunningAgent:
-        """A terminal's title may tell what its agent is doing, and in which session."""
-        agent = AGENTS[client.agent]
-        if client.state != "open":
-            return client
-        pane = Pane.inherited(client.pid)
-        title = pane.title if pane else ""
+    def observe(running: RunningAgent) -> RunningAgent:
+        """Return a running agent with what its tmux pane tells of its state and its session."""
+        agent = AGENTS[running.agent]
+        if running.state != "open":
+            return running
+        pane = Pane.inherited(running.pid)
         with ignoring_errors():  # it stays `open`
-            if pane and (client.perhaps or not client.session_id):
-                shown = agent.on_show(client, title, pane.screen)
-                shown = [n for n in shown if n in (client.session_id, *client.perhaps)] or shown
+            if not pane:
+                return agent.observed(running, "", str)
+            if running.perhaps or not running.session_id:
+                shown = agent.on_show(running, pane.title, pane.screen)
+                shown = [n for n in shown if n in (running.session_id, *running.perhaps)] or shown
                 if len(shown) == 1:
-                    client = client.replace(session_id=shown[0], perhaps=())
-            return agent.observed(client, title, pane.screen if pane else str)
-        return client
+                    running = running.replace(session_id=shown[0], perhaps=())
+            return agent.observed(running, pane.title, pane.screen)
+        return running
 
     @classmethod
     def state_of(cls, task: Task, for_screen: bool = False) -> str | None:
-        """None for a task that is settled."""
-        if task.status == "completed":
+        """Return which of `STATES` a task is in, or None if the status leaves it out."""
+        state = {"blocked": "waiting", "running": "working"}.get(task.status, task.status)
+        if state == "queued" and not task.is_approved:
+            return "waiting"
+        if state == "completed":
             if task.origin and not task.is_delivered:
                 return "failed" if task.failure and task.unresolved else "review"
             is_recent = (task.updated_at or "") > timestamp(time.time() - cls.DONE_DAYS * DAY)
-            if for_screen and is_recent and not task.origin and not task.merged:
-                return "done"
-        if task.status == "queued" and not task.is_approved:
-            return "waiting"
-        state = {"blocked": "waiting", "running": "working"}.get(task.status, task.status)
-        if state in cls.STATES and (for_screen or state != "paused"):
+            if is_recent and not task.origin and not task.merged:
+                state = "done"
+        if state in cls.STATES and (for_screen or state not in ("done", "paused")):
             return state
         return None
 
@@ -17731,179 +17892,272 @@ class Status:
 
     @property
     def stamp(self) -> str:
-        """The same for as long as nothing changes."""
-        facts: list[Any] = [self.problems, [each.values() for each in self.clients]]
-        facts.append(self.library.hidden)
-        for root in (None, *self.library.registered):
-            facts.append(Journal(root, AGENTS).stamp)
-        for key, task in self.tasks.items():
-            facts.append((key, task.status, stamp_of(TaskStore(key[0]).path(key[1]))))
+        """A digest that changes whenever the rows, or what can be undone, may have changed."""
+        parts: list[Any] = [self.problems, self.reviews, self.catalog.hidden]
+        parts += map(Record.values, self.agents)
+        parts += [Journal(root, AGENTS).stamp for root in (None, *self.catalog.registered)]
+        for (root, name), task in self.tasks.items():
+            store = TaskStore(root)
+            parts += task.status, stamp_of(store.path(name))
             if not task.origin:
-                facts.append(self.files_stamp(TaskStore(key[0]), task))
-        facts += [review.values() for review in self.reviews.values()]
-        return f"{digest_of(facts):x}"
+                parts.append(self.files_stamp(store, task))
+        return f"{digest_of(parts):x}"
 
-    def keep_up(self, seconds: float = 0) -> None:
-        """Keep new sessions, unless this look has or another has within that time."""
-        path = f"{self.library.backups.folder}/setting.json"
-        last = (stamp_of(path) or (0, 0, 0))[MODIFIED] / 1e9
-        if not self.library.is_synced and abs(time.time() - last) >= seconds:
-            problems = list(self.problems)
-            self.library.back_up()
-            self.problems = problems
+    def back_up_sessions(self, interval: float = 0) -> None:
+        """Back up new sessions, unless `rows` has, or any status did within `interval` seconds."""
+        path = f"{self.catalog.backups.folder}/setting.json"
+        last = os.path.getmtime(path) if exists(path) else 0
+        if not self.catalog.is_synced and abs(time.time() - last) >= interval:
+            self.catalog.back_up()
             with suppress(OSError):
                 os.utime(path)
 
     @classmethod
     def tally(cls, states: Sequence[str | None]) -> str:
-        present = (state for state in (*cls.STATES, "unreadable") if state in states)
-        return " · ".join(f"{states.count(state)} {state}" for state in present if state != "open")
+        """Count the states in one line such as `2 waiting · 3 working`, leaving out `open`."""
+        return " · ".join(
+            f"{states.count(state)} {state}"
+            for state in (*cls.STATES, "unreadable")
+            if state in states and state != "open"
+        )
 
     def short(self) -> str:
-        states = [*map(self.state_of, self.tasks.values()), *(each.state for each in self.clients)]
+        """Return the line of `orc status --short`, without building the rows."""
+        states = [*map(self.state_of, self.tasks.values()), *(each.state for each in self.agents)]
         return self.tally(states + ["unreadable"] * len(self.problems))
 
     @classmethod
-    def task_standing(cls, project: Project, row: Session) -> StatusRow:
-        task = project.store.load(row.id)
+    def task_status(cls, project: Project, row: Session) -> StatusRow:
+        """Return the status of the task that a row stands for, even if it needs nothing."""
+        store = project.store
+        task = store.load(row.id)
         workspace = Workspace(task)
         if task.origin and task.status == "completed":
-            workspace.review = Workspace.cached_review(project.store, task, Workspace.FILES_SECONDS)
+            workspace.review = Workspace.cached_review(store, task, Workspace.FILES_SECONDS)
             workspace.review.apply_to(task)
         state = cls.state_of(task, for_screen=True) or task.status
+        step = project.next_steps(workspace)[0]
         since = task.updated_at
-        detail = task.reason or ""
-        if task.status == "completed":
-            detail = workspace.standing
-        elif state == "working":
-            detail = " · ".join(filter(None, [f"{task.phase}, iteration {task.iteration}", detail]))
-            since = project.store.holder(task.id).get("since")
-        elif state == "paused":
-            detail = detail or f"at {task.phase}, iteration {task.iteration}"
-        since = sortable_time(since or row.updated_at)
-        standing = StatusRow(row, state, since, project.next_steps(workspace)[0], detail=detail)
-        standing.cost = AGENTS.cost_of(task)
-        if standing.step.action == "allow":
-            standing.denied = next(iter(task.grants.values()))
-        if standing.step.action == "approve":
-            standing.detail = "It needs your approval to run."
-            standing.waiting_for = "approval"
+        detail = workspace.standing if task.status == "completed" else task.reason or ""
+        position = f"{task.phase}, iteration {task.iteration}"
+        waiting_for = None
+        if step.action == "approve":
+            detail = "It needs your approval to run."
+            waiting_for = "approval"
         elif state == "waiting":
-            standing.waiting_for = task.reason or "an answer"
-        elif state == "queued":
-            standing.order = task.queue_order or 0
-        elif state != "working":
-            standing.said = task.closing_summary or ""
-        return standing
+            waiting_for = detail or "an answer"
+        elif state == "working":
+            detail = f"{position} · {detail}" if detail else position
+            since = store.holder(task.id).get("since")
+        elif state == "paused":
+            detail = detail or f"at {position}"
+        since = sortable_time(since or row.updated_at)
+        status = StatusRow(
+            row,
+            state,
+            since,
+            step,
+            waiting_for,
+            detail,
+            grants=task.grants,
+            cost=AGENTS.cost_of(task),
+        )
+        if state == "queued":
+            status.queue_order = task.queue_order or 0
+        elif state != "working" and not waiting_for:
+            status.summary = task.closing_summary or ""
+        return status
 
-    def unknown_row(self, client: RunningAgent) -> Session:
-        """It has had no prompt yet, or its process does not tell which session it has."""
-        agent = AGENTS[client.agent]
-        place = RepoLocation.of(client.directory or "/")
-        now = client.since or sortable_time(timestamp(processes().started_at(client.pid)))
+    @staticmethod
+    def placeholder_row(running: RunningAgent) -> Session:
+        """Return a row for a running agent whose session is unknown, or has had no prompt yet."""
+        agent = AGENTS[running.agent]
+        location = RepoLocation.of(running.directory or "/")
+        since = running.since or sortable_time(timestamp(processes().started_at(running.pid)))
         return Session(
-            id=client.session_id or f"pid-{client.pid}",
+            id=running.session_id or f"pid-{running.pid}",
             kind=agent.kind,
-            name="New session" if client.session_id else f"An agent (pid {client.pid})",
+            name="New session" if running.session_id else f"An agent (pid {running.pid})",
             agent=agent.name,
-            created_at=now,
-            updated_at=now,
-            session_id=client.session_id,
-            directory=client.directory,
-            worktree=place.worktree,
-            project=place.root or client.directory,
-            reason=SessionCatalog.open_elsewhere(agent, client.pid),
+            created_at=since,
+            updated_at=since,
+            session_id=running.session_id,
+            directory=running.directory,
+            worktree=location.worktree,
+            project=location.root or running.directory,
+            reason=SessionCatalog.open_elsewhere(agent, running.pid),
         )
 
-    def client_standing(self, client: RunningAgent, rows: list[Session]) -> StatusRow:
-        own = (row for row in rows if row.agent == client.agent and row.session_id)
-        row = next(
-            (row for row in own if row.session_id == client.session_id), None
-        ) or self.unknown_row(client)
-        step = NextStep("", "Go to its terminal", "jump")
-        since = client.since or row.updated_at
-        standing = StatusRow(row, client.state, since, step, client.waiting_for, pid=client.pid)
-        if client.state == "open":
-            standing.detail = "Its agent does not tell what it is doing."
-        elif client.state == "waiting":
-            ref = SessionCatalog.ref_of(row)
-            asked = client.asks
+    @staticmethod
+    def agent_status(running: RunningAgent, row: Session, short_id: str) -> StatusRow:
+        """Return the status of an interactive agent, whose next step is to jump to its terminal."""
+        detail = "Its agent does not report what it is doing." if running.state == "open" else ""
+        if running.state == "waiting":
+            request = running.asks
             with suppress(OSError):
-                if ref and not asked:
-                    asked = AGENTS[row.agent].open_call(ref)
-            standing.detail = ": ".join(filter(None, [client.waiting_for, asked]))
-        return standing
+                ref = SessionCatalog.ref_of(row)
+                if ref and not request:
+                    request = AGENTS[row.agent].open_call(ref)
+            detail = ": ".join(filter(None, [running.waiting_for, request]))
+        step = NextStep(orc_line("jump", short_id), "Go to its terminal", "jump")
+        since = running.since or row.updated_at
+        return StatusRow(
+            row, running.state, since, step, running.waiting_for, detail, pid=running.pid
+        )
 
-    def standings(self) -> list[StatusRow]:
-        """Those who need the person most come first, and of those, who has waited longest."""
-        if not self.tasks and not self.clients:
+    def rows(self) -> list[StatusRow]:
+        """Return a row for each task and agent: the most urgent state first, then the oldest."""
+        if not self.tasks and not self.agents:
             return []
-        library = self.library
+        catalog = self.catalog
         found = []
-        problems = list(self.problems)
-        rows = library.marked(library.project_rows(True))
+        rows = catalog.project_rows(True)
         for row in rows:
             if (row.project, row.id) in self.tasks:
                 with ignoring_errors():  # it was removed just now
-                    found.append(self.task_standing(Project.of(library, row), row))
-        found = [each for each in found if each.state in self.STATES]  # or settled just now
+                    status = self.task_status(Project.of(catalog, row), row)
+                    if status.state in self.STATES:  # unless it was finished just now
+                        found.append(status)
         rows += Session.newest_first(
-            library.with_ids(each.session_id or "" for each in self.clients)
+            catalog.with_ids(each.session_id or "" for each in self.agents)
         )
-        clients = [self.client_standing(client, rows) for client in self.clients]
-        for standing, handle in zip(clients, library.ids.handles([each.row for each in clients])):
-            standing.step.command = orc_line("jump", handle)
-        self.problems = problems  # those of sessions are for a listing to tell
-        for each in found + clients:
-            latest = each.since
-            if each.state != "working":  # then each new turn would bring it back
-                latest = max(latest, each.row.updated_at)
-            each.row.hidden = library.is_marked(each.row, latest)
+        by_id = {(row.agent, row.session_id): row for row in reversed(rows) if row.session_id}
+        rows = [
+            by_id.get((each.agent, each.session_id or "")) or self.placeholder_row(each)
+            for each in self.agents
+        ]
+        found += map(self.agent_status, self.agents, rows, catalog.ids.handles(rows))
+        for each in found:
+            # While it works, only a change of state shows a hidden row again, not each new turn.
+            latest = each.since if each.state == "working" else max(each.since, each.row.updated_at)
+            each.row.hidden = catalog.is_marked(each.row, latest)
         return sorted(
-            found + clients,
-            key=lambda each: (self.STATES.index(each.state), each.order, each.since),
+            found, key=lambda each: (self.STATES.index(each.state), each.queue_order, each.since)
         )
+
+    def jump(self, name: str | None) -> Jump:
+        """Switch to the agent that has the named session, or else to the one that waited longest.
+
+        A task has no terminal, so for a task the result only says what to do next.
+        """
+        statuses = self.rows()
+        if name:
+            unstored = [each.row for each in statuses if not each.row.source]
+            row = SessionCatalog(self.catalog.here).ids.find(name, others=unstored)
+            found = [
+                each
+                for each in statuses
+                if row.key == each.row.key or (each.pid and row.id == each.row.session_id)
+            ]
+            if not found:
+                return Jump.to(row)
+        else:
+            found = [each for each in statuses if each.state == "waiting"]
+            found.sort(key=lambda each: not each.pid)
+            if not found:
+                advice = f"See what is going on: {orc_line('status')}"
+                raise OrcError(f"nothing is waiting for you. {advice}")
+        first = found[0]
+        if first.pid:
+            return Jump.to(first.row, first.pid)
+        return Jump(
+            f"{first.row.id} is a task, which has no terminal. {first.detail}\n"
+            f"  {first.step.command}"
+        )
+
+    def jump_to_agent(self, pid: int) -> Jump:
+        """Show an agent's pane in any terminal of its tmux server. Any other pid is refused."""
+        for each in self.rows():
+            if each.pid == pid:
+                return Jump.to(each.row, pid, any_terminal=True)
+        raise OrcError(f"the agent with pid {pid} has ended.", "missing")
 
     def undoable(self) -> list[Json]:
-        """Of all projects, the newest first. `of` is a project in which it can be undone."""
-        found = {}
-        self.problems = list(self.problems)  # those of sessions are for a listing to tell
-        for root in self.library.registered:
-            history = Undo(TaskStore(root))
-            history.library = self.library
-            for entry in (each for each in history.entries() if each.folder not in found):
-                facts = {"title": history.title_of(entry), "names": history.names_in(entry)}
-                found[entry.folder] = {**history.describe(entry), **facts, "of": root}
-        newest = sorted(found, key=basename, reverse=True)
-        return [found[folder] for folder in newest]
+        """Describe every project's changes that can be undone, newest first.
 
-    @staticmethod
-    def reopenable(library: SessionCatalog) -> list[Reopenable]:
-        """From what the agents left behind; for those that leave nothing, from what orc saw."""
-        rows = library.rows(dear=False)
-        sightings = RecentlyOpen()
-        sightings.note(library.clients)
-        # A task's session is written to with no terminal on it.
-        tasks = {row.session_id for row in rows if row.kind == "task"}
+        `of` names a project through which the change can be undone.
+        """
+        found = {}
+        for root in self.catalog.registered:
+            history = Undo(TaskStore(root))
+            history.library = self.catalog
+            for entry in history.entries():
+                if entry.folder not in found:
+                    found[entry.folder] = {
+                        **history.describe(entry),
+                        "title": history.title_of(entry),
+                        "names": history.names_in(entry),
+                        "of": root,
+                    }
+        return [found[directory] for directory in sorted(found, key=basename, reverse=True)]
+
+
+class Reopenable(Record):
+    """A session or a task that was open when its process, or the machine, went down."""
+
+    row: Session
+    ended: str  # killed, shut down, last seen open, or for a task, interrupted
+
+    @classmethod
+    def find_all(cls, catalog: SessionCatalog) -> list[Reopenable]:
+        """Return what was cut off, by the agents' traces and by what orc last saw open."""
+        rows = catalog.rows(dear=False)
+        recently_open = RecentlyOpen()
+        recently_open.note(catalog.clients)
+        # A task's session changes with no terminal on it, so a guess that it was open is wrong.
+        of_tasks = {row.session_id for row in rows if row.kind == "task"}
         ended = {
             name: "last seen open"
-            for name, facts in sightings.seen.items()
-            if name not in tasks or not facts.get("is_guess")
+            for name, sighting in recently_open.seen.items()
+            if name not in of_tasks or not sighting.get("is_guess")
         }
-        dear = (row for row in library.with_ids(ended) if AGENTS[row.agent].is_dear)
-        rows = Session.newest_first([*rows, *dear])
-        refs = [record.ref for record in library.conversations()]
+        slow = (row for row in catalog.with_ids(ended) if AGENTS[row.agent].is_dear)
+        rows = Session.newest_first([*rows, *slow])
+        refs = [record.ref for record in catalog.conversations()]
         for agent in AGENTS:
-            ended.update(
-                agent.cut_off([r for r in refs if r.agent == agent.name and not r.shelved])
-            )
-        others = (row for row in rows if row.status != "interrupted" and not row.is_live)
-        found = [
-            Reopenable(row, ended[row.session_id]) for row in others if row.session_id in ended
-        ]
-        return found + [
-            Reopenable(row, "interrupted") for row in rows if row.status == "interrupted"
-        ]
+            ended |= agent.cut_off([r for r in refs if r.agent == agent.name and not r.shelved])
+        found = []
+        for row in rows:
+            if row.status == "interrupted":
+                found.append(cls(row, "interrupted"))
+            elif row.session_id in ended and not row.is_live:
+                found.append(cls(row, ended[row.session_id]))
+        return found
+
+    @staticmethod
+    def untraceable_agents() -> list[str]:
+        """Return the labels of the agents in use that leave no trace of being cut off."""
+        return [agent.label for agent in AGENTS if not agent.notes_its_end and isdir(agent.root())]
+
+    @property
+    def command(self) -> str:
+        """The shell command that brings it back."""
+        row = self.row
+        if self.ended == "interrupted":
+            return orc_line("queue", "add", row.id, directory=row.project)
+        if row.reason:
+            return orc_line("continue", "--session", row.id)  # which offers its remedies
+        return Resumer(row).launch().line
+
+    def reopen(self, windows: TmuxWindows, notify: Notify, check: Callable[[Session], None]) -> str:
+        """Queue a task again, or open a session in a tmux window. Return what to tell the user.
+
+        `check` may offer to repair the session first. Without tmux this returns `command`.
+        """
+        row = self.row
+        resumer = Resumer(row, notify)
+        if self.ended == "interrupted":
+            resumer.project.enqueue(row.id)
+            start = orc_line("queue", "run", "--detach", directory=row.project)
+            return f"Queued {row.id}. Start it with: {start}"
+        if row.reason:
+            raise OrcError(f"{row.reason}. To recover it, run: {self.command}")
+        if not find_program("tmux"):
+            return self.command
+        check(row.replace(ref=resumer.ready()))
+        launch = resumer.launch()
+        windows.open(row.name, launch.directory, [launch.agent.executable(), *launch.words])
+        return f'Opened "{row.caption}" in {row.directory}'
 
 
 # ==== Interfaces layer ============================================================================
@@ -17913,8 +18167,6 @@ class Status:
 if TYPE_CHECKING:
     Line = list[tuple[str, str]]  # pieces of text, each with the name of its style
     Size = tuple[int, int]  # lines, columns
-    P = TypeVar("P", bound="SelectorState")
-    Trail = Sequence[tuple[str, list[int]]]  # ever longer starts of a query, each with its rows
 
 
 def fitted(line: Line, cells: int, fill: bool = False) -> Line:
@@ -17927,55 +18179,70 @@ def fitted(line: Line, cells: int, fill: bool = False) -> Line:
     return [*result, (" " * cells, "")] if fill else result
 
 
+def wrapped_lines(text: str, cells: int, style: str = "", indent: str = "") -> list[Line]:
+    """Return any text as printable lines of at most `cells` columns, including the indent."""
+    return [
+        [(indent + piece, style)]
+        for line in printable(text).expandtabs(4).splitlines()
+        for piece in wrap(line, cells - len(indent)) or [""]
+    ]
+
+
+def join_details(*details: Any) -> str:
+    """Join the non-empty strings with dots on one line, skipping values that are false."""
+    return one_line(" · ".join(filter(None, details)))
+
+
 def diff_lines(diff: str) -> Iterator[tuple[str, str]]:
+    """Return each line of a diff with the name of the style that colours it."""
     styles = {"+": "ok", "-": "bad", "@": "accent", "d": "bold"}
     return ((line.rstrip("\r"), styles.get(line[:1], "")) for line in diff.split("\n"))
 
 
-class RowText:
-    """How one row reads, in every list and on every screen."""
+STATE_STYLES = {
+    "waiting": "warn",
+    "failed": "bad",
+    "interrupted": "warn",
+    "review": "ok",
+    "done": "ok",
+    "paused": "warn",
+    "working": "accent",
+}
 
-    STYLES: ClassVar[dict[str, str]] = {  # of states
-        "waiting": "warn",
-        "failed": "bad",
-        "interrupted": "warn",
-        "review": "ok",
-        "done": "ok",
-        "paused": "warn",
-        "working": "accent",
-    }
+
+class RowText:
+    """The pieces of text that describe one session or task in listings and on the screens."""
 
     def __init__(self, row: Session) -> None:
         self.row = row
+        self.is_greyed = row.reason and not row.is_live
+        self.speaker = agent_label(row.agent).split()[0]  # its agent's short name
 
     @property
     def mark(self) -> tuple[str, str]:
-        """A glyph and its style. ✓ is only for what was checked as it is now."""
-        if self.row.is_live:
+        """The glyph that sums up the row's state, and its style.
+
+        A tick is only for a session that was checked and has not changed since.
+        """
+        row = self.row
+        if row.is_live:
             return "● ", "accent"
-        if self.row.reason:
+        if row.reason:
             return "⚠ ", "warn"
-        if self.row.status == "failed" or self.row.health == "damaged":
+        if row.status == "failed" or row.health == "damaged":
             return "✗ ", "bad"
-        if self.row.status in ("blocked", "interrupted") or (self.row.status and self.row.warning):
+        if row.status in ("blocked", "interrupted") or (row.status and row.warning):
             return "! ", "warn"
-        if self.row.health or self.row.kind in ("orbital", "queue"):  # those have but a folder
+        if row.health or row.kind in ("orbital", "queue"):  # those have no transcript to check
             return "✓ ", "ok"
         return "· ", "dim"
 
-    @property
-    def is_greyed(self) -> bool:
-        return bool(self.row.reason) and not self.row.is_live
-
-    @property
-    def speaker(self) -> str:
-        return AGENTS[self.row.agent].label.split()[0]
-
     def title(self, *, with_id: bool = True, with_worktree: bool = True) -> str:
+        """Return the row's name on one line, with its agent unless that is the default one."""
         row = self.row
         title = one_line(row.name[:400])
-        if row.agent != AGENTS.default.name:
-            title = f"{AGENTS[row.agent].label}: {title}"
+        if row.agent != DEFAULT_AGENT:
+            title = f"{agent_label(row.agent)}: {title}"
         if row.kind == "task" and with_id and title != row.id:
             title = f"{row.id} {title}"
         if not row.worktree or not with_worktree:
@@ -17986,148 +18253,156 @@ class RowText:
 
     @property
     def project(self) -> str:
-        """As a column."""
-        return pad(one_line((self.row.project or "").rpartition("/")[2]), 12) + "  "
+        """The name of the row's project, padded to a column of 14 cells."""
+        return pad(one_line(basename(self.row.project or "")), 12) + "  "
 
-    def details(self, with_folder: bool) -> str:
+    def details(self, with_directory: bool) -> str:
+        """Return one line with the row's status, branch and spec files.
+
+        The directory is added on request, or if neither the project nor a worktree implies it.
+        """
         row = self.row
-        details = [
+        is_elsewhere = row.directory != row.project and not row.worktree
+        return join_details(
             row.status,
             row.merged and "merged",
             row.branch and f"Branch: {row.branch}",
             row.specs and f"Specs: {', '.join(row.specs)}",
             row.kept and row.kind == "conversation" and "kept",
-            (with_folder or (row.directory != row.project and not row.worktree)) and row.directory,
-        ]
-        return one_line(
-            " · ".join(detail for detail in details if isinstance(detail, str) and detail)
+            (with_directory or is_elsewhere) and row.directory,
         )
-
-    def notes(self) -> list[tuple[str, str]]:
-        """Why it cannot simply be resumed, and its warning, each with its style."""
-        texts = filter(None, (self.row.reason, self.row.warning))
-        return [(one_line(text), "dim" if text.startswith(RUNNING) else "warn") for text in texts]
 
     @classmethod
     def table(
-        cls, rows: Sequence[Session], library: SessionCatalog, columns: int
+        cls, rows: Sequence[Session], catalog: SessionCatalog, columns: int
     ) -> Iterator[list[Line]]:
-        """Each row's lines, cut to that width; the title last of all."""
+        """Yield the lines of each row of `orc list`: aligned columns, then its warnings."""
         now = time.time()
         texts = list(map(cls, rows))
-        names = [one_line(name) for name in library.ids.handles(rows)]
-        narrow = columns < 120
-        age_of = short_age if narrow else age
-        ages = [age_of(row.updated_at, now) for row in rows]
-        # One long id, such as OpenCode's, moves only its own row.
-        id_width = max((len(name) for name in names if len(name) <= 20 or not narrow), default=0)
+        ids = list(map(one_line, catalog.ids.handles(rows)))
+        is_narrow = columns < 120
+        format_age = short_age if is_narrow else age
+        ages = [format_age(row.updated_at, now) for row in rows]
+        # In a narrow terminal one long id, such as OpenCode's, shifts only its own row.
+        id_width = max((size for size in map(len, ids) if size <= 20 or not is_narrow), default=0)
         age_width = max(map(len, ages), default=0)
-        project_width = 14 * (narrow and library.everywhere)
+        project_width = 14 * (is_narrow and catalog.everywhere)
         titles = [text.title(with_id=False) for text in texts]
         room = columns - id_width - age_width - project_width - 8
         title_width = min(max(map(width, titles), default=0), max(room * 3 // 4, 20), 70)
-        for name, when, title, text in zip(names, ages, titles, texts):
+        for row, name, when, title, text in zip(rows, ids, ages, titles, texts):
             project = text.project if project_width else ""
             line = [
                 text.mark,
                 (f"{name:{id_width}}  {when:{age_width}}  {project}", "dim"),
                 (pad(title, title_width), "grey" if text.is_greyed else ""),
-                ("  hidden · " if text.row.hidden else "  ", "dim"),
-                (text.details(library.everywhere and not narrow), "dim"),
+                ("  hidden · " if row.hidden else "  ", "dim"),
+                (text.details(catalog.everywhere and not is_narrow), "dim"),
             ]
-            notes = (
-                [(f"    {piece}", style)]
-                for note, style in text.notes()
-                for piece in wrap(note, columns - 4)
-            )
-            yield [fitted(line, columns), *notes]
-
-    @classmethod
-    def standing(cls, standing: StatusRow, columns: int) -> list[Line]:
-        text = cls(standing.row)
-        state = standing.state
-        head = [
-            (f"{state:11} ", cls.STYLES.get(state, "dim")),
-            (f"{short_age(standing.since, time.time()):>3}  {text.project}", "dim"),
-            (text.title(with_worktree=False), "bold" if state == "waiting" else ""),
-        ]
-        details = wrap(
-            clip(one_line(standing.detail[:2000]), 3 * (columns - 8)), max(columns - 4, 1)
-        )
-        lines = [fitted(head, columns), *([(f"    {each}", "")] for each in details)]
-        return [*lines, [(f"    {one_line(standing.step.command)}", "dim")]]
+            lines = [fitted(line, columns)]
+            for note in filter(None, (row.reason, row.warning)):
+                style = "dim" if note.startswith(RUNNING) else "warn"
+                lines += wrapped_lines(one_line(note), columns, style, "    ")
+            yield lines
 
 
-class EventText:
-    """How an event of a log reads."""
+def status_lines(status: StatusRow, columns: int) -> list[Line]:
+    """Return the lines of one row of `orc status`: a heading, the details and the next command."""
+    text = RowText(status.row)
+    state = status.state
+    heading = [
+        (f"{state:11} ", STATE_STYLES.get(state, "dim")),
+        (f"{short_age(status.since, time.time()):>3}  {text.project}", "dim"),
+        (text.title(with_worktree=False), "bold" if state == "waiting" else ""),
+    ]
+    detail = clip(one_line(status.detail[:2000]), 3 * (columns - 8))
+    return [
+        fitted(heading, columns),
+        *wrapped_lines(detail, columns, "", "    "),
+        [(f"    {one_line(status.step.command)}", "dim")],
+    ]
 
-    def __init__(self, event: Json, speaker: str = "") -> None:
-        self.event = event
-        self.speaker = speaker
+
+class EventText(Record):
+    """Formats one event of a task's log or of a session, for a terminal or as Markdown."""
+
+    event: Json
+    speaker: str = ""  # the agent's short name
 
     def line(self, brief: bool) -> tuple[str, str]:
-        """An event of a log as text and a style; no text for one that a brief view leaves out."""
+        """Return the event as terminal text, and its style.
+
+        The `brief` form, for a running task, is shorter. An event that is not shown has no text.
+        """
         event = self.event
         kind = event["type"]
+        status = event.get("status")
+        failed = event.get("failed")
         text = get_typed(event, "text", str)
-        shown = clip(one_line(text[:2000]), 300) if brief else text
+        summary = clip(one_line(text[:2000]), 300)
+        shown = summary if brief else text
         cost = f" (${get_typed(event, 'cost', float):.4f} so far)" if event.get("cost") else ""
-        rules = get_typed(event, "allow", str)
-        mark = "✓" if event.get("status") == "complete" else "•"
-        if kind == "phase":
-            iteration = f"{event.get('iteration')}/{event.get('limit')}"
-            return f"\n⏳ {event.get('phase')} [iteration {iteration}]", "bold"
+        if brief and kind in ("status", "prompt", "command"):
+            return "", ""
         if kind == "denied":
-            advice = f"To permit it: --allow {shell_word(rules)}"
+            rules = get_typed(event, "allow", str)
+            advice = f"\n  To permit it: --allow {shell_word(rules)}" if rules else ""
             if rules == "Bash":
                 advice += " (Bash permits every command)"
-            return f"⚠ Denied: {shown}" + f"\n  {advice}" * bool(rules), "warn"
+            return f"⚠ Denied: {shown}{advice}", "warn"
         if kind == "ran":
             output = get_typed(event, "output", str).splitlines()
             if brief:
-                output = output[-10:] if event.get("failed") else []
-            mark, style = ("✗", "bad") if event.get("failed") else ("✓", "ok")
+                output = output[-10:] if failed else []
+            mark, style = ("✗", "bad") if failed else ("✓", "ok")
             return f"{mark} {text}{indented(output)}", style
-        if kind == "status":
-            return "" if brief else f"[{event.get('status')}]{cost} {text}".rstrip(), "bold"
+        if kind == "phase":
+            iteration = f"{event.get('iteration')}/{event.get('limit')}"
+            return f"\n⏳ {event.get('phase')} [iteration {iteration}]", "bold"
         return {
+            "status": (f"[{status}]{cost} {text}".rstrip(), "bold"),
             "session": (f"Session ID: {text}", "dim"),
-            "prompt": ("" if brief else f"\nYou: {event.get('said') or text}\n", "accent"),
-            "command": ("" if brief else f"You: {text}", "accent"),
-            "reply": (f"> {shown}" if brief else f"{self.speaker}: {text}", ""),
-            "tool": (f"> {event.get('tool')} {clip(one_line(text), 300)}", "dim"),
-            "result": (f"  ✗ {clip(one_line(text), 300)}" if event.get("failed") else "", "bad"),
-            "report": (f"{mark} {event.get('status')}: {shown}{cost}", "ok"),
+            "prompt": (f"\nYou: {event.get('said') or text}\n", "accent"),
+            "command": (f"You: {text}", "accent"),
+            "reply": (f"> {summary}" if brief else f"{self.speaker}: {text}", ""),
+            "tool": (f"> {event.get('tool')} {summary}", "dim"),
+            "result": (f"  ✗ {summary}" if failed else "", "bad"),
+            "report": (f"{'✓' if status == 'complete' else '•'} {status}: {shown}{cost}", "ok"),
             "retry": (f"⚠ {shown}", "warn"),
             "error": (f"✗ {shown}", "bad"),
         }.get(kind, (text, "warn"))
 
     @staticmethod
     def masked(text: str) -> str:
-        """Without what looks like a key or a token. It cannot know every kind."""
-        return re.sub(
-            SECRETS,
-            lambda match: f"{match['before'] or match['user'] or ''}[masked]",
-            text,
+        """Return the text with likely keys and tokens replaced. It can miss some kinds."""
+        return re.sub(SECRETS, r"\g<before>\g<user>[masked]", text)
+
+    @staticmethod
+    def code_block(text: str, language: str = "") -> str:
+        """Return a Markdown code block whose fence the text cannot close, or "" for no text."""
+        fence = max(re.findall("`+", f"{text} ``")) + "`"
+        return text and f"{fence}{language}\n{text}\n{fence}\n"
+
+    def edit_diff(self) -> str:
+        """Return the old and new text in the arguments of an editing tool as lines of a diff."""
+        signs = {
+            "old_string": "-",
+            "oldString": "-",
+            "new_string": "+",
+            "newString": "+",
+            "content": "+",
+            "new_source": "+",
+            "edits": "",
+            "patchText": "",
+        }
+        return "\n".join(
+            sign + line
+            for key, sign in signs.items()
+            for line in get_typed(self.event.get("input"), key, str).splitlines()
         )
 
-    @staticmethod
-    def fenced(text: str, language: str = "") -> str:
-        fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
-        if text:
-            return f"{fence}{language}\n{text}\n{fence}\n"
-        return ""
-
-    @staticmethod
-    def edit_diff(given: Json) -> str:
-        """What an editing tool was given, as the lines of a diff."""
-        signs = dict.fromkeys(("old_string", "oldString"), "-")
-        signs.update(dict.fromkeys(("new_string", "newString", "content", "new_source"), "+"))
-        signs.update(edits="", patchText="")
-        pairs = ((sign, get_typed(given, key, str)) for key, sign in signs.items())
-        return "\n".join(sign + line for sign, text in pairs for line in text.splitlines())
-
     def markdown(self) -> str:
+        """Return the event as Markdown: a headed message, a tool's code blocks, or a quotation."""
         event = self.event
         kind = event["type"]
         text = get_typed(event, "text", str)
@@ -18136,41 +18411,44 @@ class EventText:
             return f"## {self.speaker if kind == 'reply' else 'You'}{mark}\n\n{text}\n"
         if kind in ("tool", "result"):
             label = f"**{event.get('tool')}**\n\n" if kind == "tool" else ""
-            return (
-                label
-                + self.fenced(text)
-                + self.fenced(self.edit_diff(get_typed(event, "input", dict)), "diff")
-            )
-        line = self.line(brief=False)[0].strip()
-        if line:
-            return "> " + line.replace("\n", "\n> ") + "\n"
-        return ""
+            return label + self.code_block(text) + self.code_block(self.edit_diff(), "diff")
+        line = self.line(brief=False)[0].strip().replace("\n", "\n> ")
+        return line and f"> {line}\n"
 
 
 # Selector state ###################################################################################
 
-SMALLEST = (10, 40)
-PASTED = "pasted:"  # begins a key that is a whole pasted text
+if TYPE_CHECKING:
+    State = TypeVar("State", bound="SelectorState")
+    # What a key asks the terminal's loop to do: the name of an action, or a function to call.
+    Effect = Union[str, Callable[[], Any]]
+
+MIN_LINES = 10
+MIN_COLUMNS = 40
+PASTED = "pasted:"  # the prefix of a "key" that is a whole pasted text
 
 
 class Frame(Record):
-    """What a screen shows."""
+    """The parts of one screenful."""
 
     title: str
     body: list[Line]
-    keys: str
-    scope: str = ""
+    keys: str  # the footer
+    corner: str  # at the right of the title
 
 
 class TextField(Record):
-    """The text of a field, on both sides of its caret."""
+    """An editable text, held as the parts before and after its caret."""
 
-    MARKS = "[\u0300-\u036f\ufe0f\U0001f3fb-\U0001f3ff]*"  # part of the character before them
+    CARET = "\uffff"  # a noncharacter, which holds the caret's place while lines are wrapped
+    # The text that each key moves over, as a pattern that is matched away from the caret. Accents
+    # and other modifiers count as part of the character before them.
+    MODIFIERS = "[\u0300-\u036f\ufe0f\U0001f3fb-\U0001f3ff]*"
     WORD = r"[\s/]*[^\s/]*"
-    # What each key passes over, read away from the caret.
-    LEFT: ClassVar[Json] = {"left": f"(?s){MARKS}.", "word-left": WORD, "home": ".*"}
-    RIGHT: ClassVar[Json] = {"right": f"(?s).{MARKS}", "word-right": WORD, "end": ".*"}
-    ERASES: ClassVar[dict[str, str]] = {
+    LEFT: ClassVar = {"left": f"(?s){MODIFIERS}.", "word-left": WORD, "home": ".*"}
+    RIGHT: ClassVar = {"right": f"(?s).{MODIFIERS}", "word-right": WORD, "end": ".*"}
+    # Each of these keys deletes the text that another key moves over.
+    DELETES: ClassVar = {
         "backspace": "left",
         "delete": "right",
         "ctrl-w": "word-left",
@@ -18183,428 +18461,485 @@ class TextField(Record):
     after: str
 
     @classmethod
-    def of(cls, text: str, back: int) -> TextField:
-        """`back` characters come after the caret."""
-        at = max(len(text) - back, 0)
-        return cls(text[:at], text[at:])
+    def of(cls, text: str, tail: int) -> TextField:
+        """Return a field with that text, whose last `tail` characters are after the caret."""
+        caret = max(len(text) - tail, 0)
+        return cls(text[:caret], text[caret:])
 
     @property
     def text(self) -> str:
         return self.before + self.after
 
     def moved(self, key: str) -> TextField:
+        """Return the field with its caret moved by a key. Other keys change nothing."""
         above, has_above, start = self.before.rpartition("\n")
         rest, has_below, below = self.after.partition("\n")
-        behind = self.before[::-1]
-        back = len(self.after)
+        tail = len(self.after)
         if key == "up" and has_above:
-            back += len(start) + 1 + max(len(above.rpartition("\n")[2]) - len(start), 0)
+            tail += max(len(above.rpartition("\n")[2]), len(start)) + 1
         elif key == "down" and has_below:
-            back -= len(rest) + 1 + min(len(below.partition("\n")[0]), len(start))
+            tail -= len(rest) + 1 + min(len(below.partition("\n")[0]), len(start))
         elif key in self.LEFT:
-            back += len(behind) - len(re.sub(self.LEFT[key], "", behind, count=1))
+            tail = len(self.text) - len(re.sub(self.LEFT[key], "", self.before[::-1], count=1))
         elif key in self.RIGHT:
-            back = len(re.sub(self.RIGHT[key], "", self.after, count=1))
-        return self.of(self.text, back)
+            tail = len(re.sub(self.RIGHT[key], "", self.after, count=1))
+        return self.of(self.text, tail)
 
-    def take(self, key: str, limit: int = 1000) -> TextField:
-        if key in self.ERASES:
-            other = self.moved(self.ERASES[key])
+    def update(self, key: str, limit: int = 1000) -> TextField:
+        """Return the field after a key or a paste. It holds at most `limit` characters."""
+        if key in self.DELETES:
+            other = self.moved(self.DELETES[key])
             return TextField(min(self.before, other.before), min(self.after, other.after, key=len))
         if key.startswith(PASTED) or (len(key) == 1 and printable(key) == key):
             room = max(limit - len(self.text), 0)
             return self.replace(before=self.before + printable(key.removeprefix(PASTED))[:room])
         return self.moved(key)
 
-    def line(self, cells: int, style: str, caret: str = "chosen") -> Line:
-        """On one line, with the caret in sight. The dots keep a space at either end."""
-        before = one_line(self.before + ".")[:-1]
-        before = prefix_within(before[::-1], cells - 2)[::-1]
-        after = one_line(f".{self.after}")[1:] or " "
-        return [(before, style), (after[0], caret), (after[1:], style)]
+    def lines(self, cells: int, height: int) -> list[Line]:
+        """Return at most `height` wrapped lines of the text, which include the drawn caret."""
+        lines: list[Line] = []
+        for line in wrapped_lines(self.before[-4000:] + self.CARET + self.after[:4000], cells):
+            left, caret, right = line[0][0].partition(self.CARET)
+            if caret:
+                lines.append([(left, ""), (right[:1] or " ", "chosen"), (right[1:], "")])
+                lines = lines[-height:]
+            else:
+                lines.append(line)
+        return lines[:height]
+
+
+class Button(Record):
+    """One choice in a dialog."""
+
+    label: str
+    effect: Effect = ""
+    shortcut: str = "y"  # if buttons share one, it presses the first of them
+    is_inline: bool = False  # whether it shares a line with the button before it
+
+
+class Dialog(Record):
+    """A text that covers the list, with buttons to choose from or fields to fill in."""
+
+    TEXT_LIMIT = 20_000  # characters; the rest is not shown
+
+    title: str
+    text: str
+    buttons: Sequence[Button] = ()
+    fields: Json = {}  # noqa: RUF012  # each label with its text, or with a checkbox's bool
+    submit: Callable[[Dialog], None] = ignore  # receives the dialog once its fields are filled in
+    keys: str = "⏎ send  Esc back"  # the footer
+    error: str = ""  # why submitting it failed
+    cursor: int = 0  # the index of the selected button or field
+    top: int = 0  # the first visible line of the text
+    tail: int = 0  # how many characters of the selected field are after the caret
+
+    @classmethod
+    def question(cls, title: str, text: str, *buttons: Button) -> Dialog:
+        """Return a dialog with those buttons and Back.
+
+        Back is selected, so that a stray Enter agrees to nothing. If it is the only button it has
+        no shortcut, so that text which the user goes on typing is not taken for commands.
+        """
+        keys = "y the first  ↑/↓ choose  ⏎ confirm  Esc back" if buttons else "⏎ back"
+        back = Button("Back", shortcut="n" if buttons else "")
+        return cls(title, text, [*buttons, back], keys=keys, cursor=len(buttons))
+
+    def effect_of(self, key: str) -> Effect | None:
+        """Return the effect of a key that closes the dialog, or None if it stays open."""
+        if key == "esc" or not (self.buttons or self.fields):
+            return ""
+        if key == "enter" and self.fields:
+            return partial(self.submit, self.replace(error=""))
+        if key == "enter":
+            return self.buttons[self.cursor].effect
+        shortcut = "n" if key == "q" else key.lower()
+        return next((each.effect for each in self.buttons if each.shortcut == shortcut), None)
+
+    def update(self, key: str) -> Dialog:
+        """Return the dialog after a key that selects a button or a field, or edits the field."""
+        step = (key in ("down", "j", "right", "l", "tab")) - (key in ("up", "k", "left", "h"))
+        moved = self.replace(cursor=(self.cursor + step) % len(self.buttons or self.fields), tail=0)
+        if self.buttons:
+            return moved
+        label, value = list(self.fields.items())[self.cursor]
+        field = TextField.of(str(value), self.tail)
+        if key in ("tab", "down", "up") and field.moved(key) == field:
+            return moved
+        field = field.update(key, Validators.MESSAGE_LIMIT)
+        value = value != (key in (" ", "left", "right")) if isinstance(value, bool) else field.text
+        return self.replace(fields={**self.fields, label: value}, tail=len(field.after))
+
+    def control_lines(self, height: int, cells: int) -> list[Line]:
+        """Return the lines of the buttons or fields, scrolled so that the selected one is visible.
+
+        They take at most two thirds of the `height`.
+        """
+        lines: list[Line] = []
+        end = 0  # of the selected control's lines
+        for index, button in enumerate(self.buttons):
+            marker, style = (" ❯", "chosen") if index == self.cursor else ("  ", "")
+            hint = "" if button.shortcut in "yn" else f" {button.shortcut}"
+            if not button.is_inline:
+                lines.append([])
+            lines[-1] += [(marker, "accent"), (f"[{one_line(button.label)}]", style), (hint, "dim")]
+            if style:
+                end = len(lines)
+        indent = max(map(len, self.fields), default=0) + 2
+        for index, (label, value) in enumerate(self.fields.items()):
+            if isinstance(value, bool):
+                value = "[x]" if value else "[ ]"
+            shown = [[(one_line(value[:4000]), "")]]
+            if index == self.cursor:
+                field = TextField.of(value, self.tail)
+                shown = field.lines(cells - indent - 3, max(height // 3, 1))
+                end = len(lines) + len(shown)
+            for line in shown:
+                lines.append([(f"  {label:{indent}}", "accent"), *line])
+                label = ""
+        room = max(height * 2 // 3, 1)
+        return lines[max(end - room, 0) :][:room]
+
+    def layout(self, height: int, cells: int) -> tuple[list[Line], int]:
+        """Return the dialog's body, and the number of lines of text that are below the visible."""
+        controls = self.control_lines(height, cells)
+        text = wrapped_lines(self.error, cells - 2, "bad", "  ")
+        text += wrapped_lines(self.text[: self.TEXT_LIMIT], cells - 2, "", "  ")
+        end = self.top + height - len(controls) - 1
+        return [*text[self.top : end], [], *controls], len(text) - end
+
+    def scrolled(self, height: int, cells: int) -> Dialog:
+        """Return the dialog with its scroll position brought back within its text."""
+        return self.replace(top=max(self.top + min(self.layout(height, cells)[1], 0), 0))
+
+    def frame(self, height: int, cells: int) -> Frame:
+        body, below = self.layout(height, cells)
+        return Frame(self.title, body, self.keys, f"PgDn: {below} more lines " * (below > 0))
+
+
+# The shortcut and the label of each remedy that a row which cannot be resumed may offer.
+REMEDIES = {
+    "rebuild": ("r", "Rebuild the worktree from its branch, and resume"),
+    "here": ("t", "It moved to this directory: resume here"),
+    "main": ("m", "Resume in the main checkout"),
+    "move": ("p", "Name the directory's new path, and resume"),
+    "jump": ("g", "Jump to its terminal"),
+    "fork": ("f", "Fork it: resume a copy"),
+    "takeover": ("o", "Take it over: stop it there, and resume here"),
+    "anyway": ("a", "It is not open there: resume it here"),
+    "repair": ("r", "Repair it (a backup is made first), and resume"),
+    "remove": ("y", "Yes, remove"),
+}
+
+
+def remedy_dialog(row: Session) -> Dialog:
+    """Return the dialog that says why a row cannot be resumed, and offers its remedies."""
+    can_remove = "remove" in row.remedies
+    title = "Session Is Live" if row.is_live else "Session Not Available"
+    keys = "←/→ choose  ⏎ confirm  n back"
+    question = ""
+    if can_remove:
+        title = "Remove Stale Session?"
+        keys = "←/→ choose  ⏎ confirm  y remove  n back"
+        question = "Remove this stale entry? That only hides its row; nothing is deleted."
+        if row.kind == "orbital":
+            question = "Remove this stale entry? That deletes its entry in worktree-state.json."
+    if "here" in row.remedies:
+        title = "Point Session at Its New Directory?"
+        question = "If its directory was renamed or moved, point the session at the new path."
+    elif "repair" in row.remedies:
+        title = "Repair Stuck Session?"
+        question = "Repair it? Removing only hides its row."
+    text = (
+        f'The session "{row.caption}" cannot be resumed:\n{row.reason}\n{row.directory or ""}'
+        f"\n\n{question}"
+    )
+    buttons = [Button(REMEDIES[name][1], name, REMEDIES[name][0]) for name in row.remedies]
+    buttons.append(Button("No, go back", "", "n", can_remove))
+    return Dialog(title, text, buttons, keys=keys, cursor=len(row.remedies))
 
 
 class SelectorState(Record):
-    """The selector's whole state. `effect` asks the terminal's loop for something impure."""
+    """The whole state of the session selector, with its reaction to keys and its appearance.
 
-    REMEDIES: ClassVar[dict[str, tuple[str, str]]] = {
-        "rebuild": ("r", "Rebuild the worktree from its branch, and resume"),
-        "here": ("t", "This folder is its new place: resume here"),
-        "main": ("m", "Resume in the main checkout"),
-        "move": ("p", "Name the folder's new place, and resume"),
-        "jump": ("g", "Jump to its terminal"),
-        "fork": ("f", "Fork it: resume a copy"),
-        "takeover": ("o", "Take it over: stop it there, and resume here"),
-        "anyway": ("a", "It is not open there: resume it here"),
-        "repair": ("r", "Repair it (a backup is made first), and resume"),
-        "remove": ("y", "Yes, remove"),
-        "back": ("n", "No, go back"),
-    }
-    KEY_HELP: ClassVar[tuple[tuple[str, str], ...]] = (
-        ("↑ ↓  j k", "move"),
-        ("PgUp PgDn", "move by a page"),
-        ("Home End  g G", "first, last"),
-        ("Enter", "resume; on a greyed row, remove or recover it"),
-        ("/", "filter by title, folder, branch and what was said"),
-        ("Tab  a", "this project or all projects"),
-        ("s", "keep it from its agent's clean-up, or stop keeping it"),
-        ("?", "these keys"),
-        ("q  Esc", "quit (Esc first clears a filter)"),
-    )
+    `update` turns a key into the next state, and `view` turns a state into lines. Anything that
+    touches the outside world is left in `effect`, for `Selector` to perform.
+    """
 
-    rows: list[Session]
-    words: list[str]  # each row's `words`, folded once
-    places: dict[str, int]  # each row's index, by its key
-    shown: list[Session]
+    HELP = """\
+↑ ↓  j k       move
+PgUp PgDn      move by a page
+Home End  g G  first, last
+Enter          resume; on a greyed row, remove or recover it
+/              filter by title, directory, branch and messages
+Tab  a         this project or all projects
+s              keep it from its agent's clean-up, or stop keeping it
+?              these keys
+q  Esc         quit (Esc first clears a filter)"""
+
+    rows: Sequence[Session] = ()
+    search_texts: Sequence[str] = ()  # of each row, case-folded once
+    hits: dict[str, list[int]] = {}  # noqa: RUF012  # the rows that each earlier query matched
+    shown: Sequence[Session] = ()  # the rows that pass the filter
     everywhere: bool = False
     now: float = 0
-    page: int = 5
-    cursor: int = 0
-    top: int = 0
+    page: int = 5  # how far PgUp and PgDn move
+    cursor: int = 0  # the index in `shown` of the highlighted row
+    top: int = 0  # the same, of the first visible row
     query: str = ""
-    passages: dict[str, str] | None = None  # content matches by row key; None while searching
-    near: bool = False  # whether the passages are only the closest matches
-    mode: str = "list"  # or filter, help, dialog, folder
-    choice: int = 0  # in a dialog; of the help, its first line in sight
-    folder: str = ""
-    back: int = 0  # the characters after the caret, of the query or the folder
+    tail: int = 0  # how many characters of the query are after the caret
+    is_filtering: bool = False  # whether keys edit the query
+    snippets: dict[str, str] | None = None  # full-text matches by row key; None while searching
+    is_approximate: bool = False  # whether the snippets are only the closest matches
+    dialog: Dialog | None = None
     notice: str = ""
-    effect: str | None = None  # quit, resume, scope, keep, complete, or a remedy
-    trail: Trail = ()
+    effect: Effect = ""  # quit, resume, scope, keep, complete, a remedy, or a function
 
     @property
     def row(self) -> Session | None:
-        if self.shown:
-            return self.shown[self.cursor]
-        return None
-
-    @staticmethod
-    def indexed(rows: list[Session]) -> Json:
-        """The fields of a Picker that come from its rows."""
-        places = {row.key: index for index, row in enumerate(rows)}
-        return {"rows": rows, "words": [row.words for row in rows], "places": places, "trail": ()}
-
-    def with_rows(self: P, rows: list[Session]) -> P:
-        """New rows under the same filter. The highlight stays on its row."""
-        return self.replace(**self.indexed(rows)).refiltered(self.row)
-
-    @staticmethod
-    def narrowed(trail: Trail, query: str, texts: list[str]) -> Trail:
-        """The trail up to that query.
-
-        A key looks only at the rows that the query before it left.
-        """
-        query = fold(query)
-        trail = [step for step in trail if query.startswith(step[0])] or [
-            ("", [*range(len(texts))])
-        ]
-        before, hits = trail[-1]
-        for word in set(query.split()).difference(before.split()):
-            hits = [index for index in hits if word in texts[index]]
-        if query == before:
-            return trail
-        return [*trail, (query, hits)]
-
-    def refiltered(self: P, follow: Session | None = None) -> P:
-        trail = self.narrowed(self.trail, self.query, self.words)
-        hits = trail[-1][1]
-        spoken = {self.places[key] for key in self.passages or () if key in self.places}
-        if not self.near:
-            hits = hits + sorted(spoken.difference(hits))
-        if not hits and self.passages is not None:
-            in_folder = Session.matching(self.rows, self.query, folders=True)
-            hits = [self.places[row.key] for row in in_folder] or sorted(spoken)
-        cursor = min(self.cursor, max(len(hits) - 1, 0))
-        held = follow and self.places.get(follow.key)
-        if isinstance(held, int) and held in hits:
-            cursor = hits.index(held)
-        every = len(hits) == len(self.rows) and not self.passages
-        shown = self.rows if every else [self.rows[at] for at in hits]
-        return self.replace(shown=shown, cursor=cursor, trail=trail)
-
-    @staticmethod
-    def choices(row: Session) -> list[str]:
-        return [*row.remedies, "back"]
+        """The highlighted row."""
+        return self.shown[self.cursor] if self.shown else None
 
     @property
     def is_typing(self) -> bool:
-        return self.mode in ("filter", "folder")
+        """Whether keys go into a text field."""
+        return bool(self.dialog.fields) if self.dialog else self.is_filtering
 
-    def update(self, key: str) -> SelectorState:
-        return self.replace(effect=None, notice="").take(key)
-
-    def take(self, key: str) -> SelectorState:
-        if key == "ctrl-c":
-            return self.replace(effect="quit")
-        steps = {"down": 1, "up": -1, "page-down": self.page, "page-up": -self.page}
-        if self.mode == "help":
-            if key in steps:
-                return self.replace(choice=max(self.choice + steps[key], 0))
-            return self.replace(mode="list")
-        if self.mode in ("dialog", "folder"):
-            if self.row:
-                return self.update_dialog(key)
-            return self.replace(mode="list")
-        last = len(self.shown)
-        if self.mode == "list":
-            key = {"j": "down", "k": "up", "g": "home", "G": "end", "a": "tab"}.get(key, key)
-            steps.update(home=-last, end=last)
-        if key in steps:
-            return self.replace(cursor=max(min(self.cursor + steps[key], last - 1), 0))
-        if key == "enter" and self.row:
-            if self.row.reason:
-                return self.replace(mode="dialog", choice=len(self.row.remedies))
-            return self.replace(effect="resume")
-        if key == "tab":
-            return self.replace(effect="scope", everywhere=not self.everywhere, passages=None)
-        if key == "esc" and (self.query or self.mode == "filter"):
-            return self.replace(mode="list", query="", passages=None).refiltered(self.row)
-        if self.mode == "filter":
-            typed = TextField.of(self.query, self.back).take(key)
-            state = self.replace(back=len(typed.after))
-            if typed.text == self.query:
-                return state
-            return state.replace(query=typed.text, passages=None, cursor=0).refiltered()
-        if key in ("q", "esc"):
-            return self.replace(effect="quit")
-        if key == "s" and self.row:
-            return self.replace(effect="keep")
-        if key in list("123456789") and int(key) <= last:
-            return self.replace(cursor=int(key) - 1)
-        return self.replace(mode={"/": "filter", "?": "help"}.get(key, "list"), choice=0, back=0)
-
-    def update_dialog(self, key: str) -> SelectorState:
-        if self.mode == "folder":
-            if key in ("enter", "tab"):
-                return self.replace(effect="move" if key == "enter" else "complete")
-            if key == "esc":
-                return self.replace(mode="dialog")
-            typed = TextField.of(self.folder, self.back).take(key)
-            return self.replace(folder=typed.text, back=len(typed.after))
-        choices = self.choices(self.shown[self.cursor])
-        if key in ("left", "up", "h", "k", "right", "down", "l", "j", "tab"):
-            step = -1 if key in ("left", "up", "h", "k") else 1
-            choice = self.choice + step
-            choice = (
-                choice % len(choices) if key == "tab" else max(min(choice, len(choices) - 1), 0)
-            )
-            return self.replace(choice=choice)
-        shortcuts = {self.REMEDIES[choice][0]: choice for choice in choices}
-        current = choices[min(self.choice, len(choices) - 1)]
-        chosen = {**shortcuts, "enter": current, "esc": "back", "q": "back"}.get(key.lower())
-        if chosen == "move":
-            return self.replace(mode="folder", folder="", back=0)
-        if chosen:
-            return self.leave_dialog(chosen)
-        return self
-
-    def leave_dialog(self, choice: str) -> SelectorState:
-        return self.replace(mode="list", effect=None if choice == "back" else choice)
+    @property
+    def is_searching(self) -> bool:
+        """Whether the full-text matches of the query have yet to arrive."""
+        return bool(self.query.strip()) and self.snippets is None
 
     @staticmethod
-    def layout(size: Size) -> tuple[int, int, int]:
-        """The list's height and width, and that of a preview below it (0: beside, or none)."""
-        body = size[0] - 4
-        if size[1] >= 140:
-            return body, size[1] * 11 // 20, 0
-        below = min(body // 3, 12) if body >= 15 else 0
-        return body - below, size[1], below
+    def row_fields(rows: Sequence[Session]) -> Json:
+        """Return the fields of a state that holds those rows. It is slow for many rows."""
+        return {"rows": rows, "search_texts": [row.words for row in rows], "hits": {}}
 
-    def note(self, row: Session) -> tuple[str, str] | None:
+    def with_rows(self: State, rows: Sequence[Session]) -> State:
+        """Return the state with other rows under the same filter."""
+        return self.refiltered(**self.row_fields(rows))
+
+    def title_matches(self) -> list[Session]:
+        """Return the rows whose title, branch or worktree has every word of the query.
+
+        To keep typing quick among thousands of rows, only those that matched before the last
+        character are examined.
+        """
+        query = fold(self.query)
+        texts = self.search_texts
+        if query not in self.hits:
+            hits = self.hits.get(query[:-1], list(range(len(texts))))
+            for word in query.split():
+                hits = [index for index in hits if word in texts[index]]
+            self.hits[query] = hits
+        return [self.rows[index] for index in self.hits[query]]
+
+    def refiltered(self: State, **changes: Any) -> State:
+        """Return the state with those fields changed, and the filter applied again.
+
+        Title matches come first, then full-text matches. Failing both it tries directories, and
+        then the closest words. The highlight stays on its row, unless `changes` moves it.
+        """
+        state = self.replace(**changes)
+        shown = state.title_matches()
+        if state.snippets is not None:
+            titled = set(map(id, shown))
+            others = [r for r in state.rows if r.key in state.snippets and id(r) not in titled]
+            if not state.is_approximate:
+                shown += others
+            shown = shown or Session.matching(list(state.rows), state.query, folders=True) or others
+        cursor = min(state.cursor, max(len(shown) - 1, 0))
+        if self.row and "cursor" not in changes:
+            key = self.row.key
+            cursor = next((index for index, row in enumerate(shown) if row.key == key), cursor)
+        return state.replace(shown=shown, cursor=cursor)
+
+    def update(self, key: str) -> SelectorState:
+        """Return the state after a key, with any `effect` that the key asks for."""
+        state = self.replace(effect="", notice="")
+        step = {"down": 1, "up": -1, "page-down": self.page, "page-up": -self.page}.get(key, 0)
+        dialog = self.dialog
+        if key == "ctrl-c":
+            return state.replace(effect="quit")
+        if not dialog:
+            return state.update_list(key, step)
+        if step and (key.startswith("page") or not (dialog.buttons or dialog.fields)):
+            return state.replace(dialog=dialog.replace(top=max(dialog.top + step, 0)))
+        effect = dialog.effect_of(key)
+        if effect is None:
+            return state.replace(dialog=dialog.update(key))
+        return state.replace(dialog=None, effect=effect)
+
+    def update_list(self, key: str, step: int) -> SelectorState:
+        """Return the state after a key while no dialog is open. `step` is how far the key moves."""
+        total = len(self.shown)
+        if not self.is_filtering:
+            steps = {"j": 1, "k": -1, "g": -total, "home": -total, "G": total, "end": total}
+            step = steps.get(key, step)
+        if step:
+            return self.replace(cursor=max(min(self.cursor + step, total - 1), 0))
+        if key == "enter" and self.row:
+            if self.row.reason:
+                return self.replace(dialog=remedy_dialog(self.row), is_filtering=False)
+            return self.replace(effect="resume")
+        if key == "tab" or (key == "a" and not self.is_filtering):
+            return self.replace(effect="scope", everywhere=not self.everywhere, snippets=None)
+        if key == "esc" and (self.query or self.is_filtering):
+            return self.refiltered(is_filtering=False, query="", snippets=None)
+        if self.is_filtering:
+            field = TextField.of(self.query, self.tail).update(key)
+            state = self.replace(tail=len(field.after))
+            if field.text == self.query:
+                return state
+            return state.refiltered(query=field.text, snippets=None, cursor=0)
+        if key == "?":
+            return self.replace(dialog=Dialog("Keys", self.HELP, keys="↑/↓ scroll  Esc back"))
+        if key in list("123456789"[:total]):
+            return self.replace(cursor=int(key) - 1)
+        effect = {"q": "quit", "esc": "quit", "s": "keep"}.get(key, "")
+        return self.replace(effect=effect, is_filtering=key == "/", tail=0)
+
+    @staticmethod
+    def list_size(height: int, cells: int) -> Size:
+        """Return how much of the body the list takes. The preview gets any that is left."""
+        if cells >= 140:
+            return height, cells * 11 // 20
+        return height - (min(height // 3, 12) if height >= 15 else 0), cells
+
+    def note(self, row: Session) -> Line:
+        """Return a row's third line: why it cannot be resumed, its search match or its warning."""
         if row.reason:
-            return f"{'' if row.is_live else '⚠ '}{one_line(row.reason)}", "grey"
-        said = (self.passages or {}).get(row.key)
-        if said and (self.near or said != row.name):
-            return f"{'Closest: ' * self.near}“{one_line(said)}”", "accent"
-        if row.warning:
-            return (f"⚠ {one_line(row.warning)}", "warn")
-        return None
+            return [(f"{'' if row.is_live else '⚠ '}{one_line(row.reason)}", "grey")]
+        snippet = self.snippets and self.snippets.get(row.key)
+        if snippet and (self.is_approximate or snippet != row.name):
+            return [(f"{'Closest: ' * self.is_approximate}“{one_line(snippet)}”", "accent")]
+        return [(f"⚠ {one_line(row.warning)}", "warn")] if row.warning else []
 
     def scrolled(self, size: Size) -> SelectorState:
-        """The state with the highlighted row in sight."""
-        if self.mode == "help":
-            last = max(len(self.help_lines(size[1])) - size[0] + 4, 0)
-            return self.replace(choice=min(self.choice, last), page=size[0] - 5)
-        height = self.layout(size)[0]
+        """Return the state scrolled so that the highlighted row is visible at that size."""
+        lines, cells = size
+        room = self.list_size(lines - 4, cells)[0]
+        page = max(room // 2 - 1, 1)
         top = self.cursor + 1
-        room = height
         while top > min(self.top, self.cursor) and self.shown:
             room -= 3 if self.note(self.shown[top - 1]) else 2
             if room < 0:
                 break
             top -= 1
-        return self.replace(top=min(top, self.cursor), page=max(height // 2 - 1, 1))
+        dialog = self.dialog and self.dialog.scrolled(lines - 4, cells)
+        return self.replace(top=min(top, self.cursor), page=page, dialog=dialog)
 
     def row_lines(self, index: int, cells: int) -> list[Line]:
-        row = self.shown[index]
-        chosen = index == self.cursor
-        number = f"[{index + 1}] "
-        bar = ("▌ " if chosen else "  ", "accent")
-        indent = " " * len(number)
-        plain = "bold" if chosen else ""
-        faint = "dim"
-        text = RowText(row)
+        """Return the two or three lines of a shown row, with a marker if it is highlighted."""
+        text = RowText(self.shown[index])
+        pointer, bar, style = ("❯ ", "▌ ", "bold") if index == self.cursor else ("  ", "  ", "")
+        number, title, corner, details = self.row_parts(index, text, cells)
+        title = pad(title, cells - 2 - width(number + corner))
+        lines = [[(pointer, "accent"), (number, "dim"), (title, style), (corner, "dim")]]
+        margin = (bar + " " * max(len(number), 2), "accent")
+        lines += [[margin, *line] for line in (details, self.note(text.row)) if line]
         if text.is_greyed:
-            plain = faint = "grey"
-        when = f" {age(row.updated_at, self.now)} "
-        title = pad(text.title(), cells - 2 - len(number) - len(when))
-        details = text.details(self.everywhere) or (row.id[:8] if row.reason else "")
+            return [[first, *((piece, "grey") for piece, _ in rest)] for first, *rest in lines]
+        return lines
+
+    def row_parts(self, index: int, text: RowText, cells: int) -> tuple[str, str, str, Line]:
+        """Return a row's number, its title, the text at its right, and its second line."""
+        row = text.row
         mark, style = text.mark
         verdict = {"✓ ": "✓ Valid  ", "● ": "● Live  ", "⚠ ": "", "· ": ""}.get(mark, mark)
-        lines = [
-            [("❯ " if chosen else "  ", "accent"), (number, faint), (title, plain), (when, faint)],
-            [bar, (indent, ""), (verdict, style), (details, faint)],
-        ]
-        note = self.note(row)
-        if note:
-            return [*lines, [bar, (indent, ""), note]]
-        return lines
+        details = text.details(self.everywhere) or (row.id[:8] if row.reason else "")
+        when = f" {age(row.updated_at, self.now)} "
+        return f"[{index + 1}] ", text.title(), when, [(verdict, style), (details, "dim")]
 
-    def preview_lines(self, turns: Sequence[Turn], size: Size) -> list[Line]:
-        """The end of the session. Each turn gets a share, so that a long reply hides none."""
-        row = self.row
-        lines: list[Line] = []
-        most = max(size[0] // 3, 1)
-        name = f"{row and RowText(row).speaker}: "
+    def preview_lines(
+        self, row: Session, turns: Sequence[Turn], height: int, cells: int
+    ) -> list[Line]:
+        """Return the last turns of a session. Each gets a share, so a long reply hides no other."""
+        if not turns:
+            return wrapped_lines(f"{row.id}\n{row.directory or ''}", cells, "dim", " ")
+        lines = []
+        share = max(height // 3, 1)
+        agent = f" {RowText(row).speaker}: "
         for turn in turns:
-            speaker = ("You:".ljust(len(name)), "accent")
-            if turn.kind == "reply":
-                speaker = (name, "ok")
-            wrapped = wrap(
-                one_line(turn.text[: (most + 1) * size[1]]), max(size[1] - len(name) - 2, 1)
-            )
-            if len(wrapped) > most:
-                wrapped[most - 1 :] = [wrapped[most - 1] + "…"]
-            for at, text in enumerate(wrapped):
-                lines.append([(" ", ""), (" " * len(name), "") if at else speaker, (text, "")])
-        if row and not turns:
-            lines = [[(f" {one_line(text)}", "dim")] for text in (row.id, row.directory or "")]
-        return lines[-size[0] :]
+            speaker, style = (agent, "ok") if turn.kind == "reply" else (" You:", "accent")
+            pieces = wrap(one_line(turn.text[: (share + 1) * cells]), cells - len(agent) - 1)
+            if len(pieces) > share:
+                pieces[share - 1] += "…"
+            for piece in pieces[:share]:
+                lines.append([(speaker.ljust(len(agent)), style), (piece, "")])
+                speaker = ""
+        return lines[-height:]
 
-    def why_empty(self) -> str:
-        if self.query and self.passages is None:
+    def empty_text(self) -> str:
+        """Return what is shown in place of the list when it has no rows."""
+        if self.is_searching:
             return "Searching…"
-        if self.everywhere:
-            return "No sessions match."
-        return "No sessions match. Tab looks in every project."
+        return "No sessions match." + " Tab looks in every project." * (not self.everywhere)
 
-    def list_body(self, size: Size, turns: Sequence[Turn]) -> list[Line]:
-        height, cells, below = self.layout(size)
+    def list_body(self, height: int, cells: int, turns: Sequence[Turn]) -> list[Line]:
+        """Return the visible rows, with a preview of the highlighted one below or beside them."""
+        if not self.row:
+            return [[], [(f"   {self.empty_text()}", "dim")]]
+        list_height, list_cells = self.list_size(height, cells)
         lines: list[Line] = []
         for index in range(self.top, len(self.shown)):
-            more = self.row_lines(index, cells)
-            if len(lines) + len(more) > height:
+            more = self.row_lines(index, list_cells)
+            if len(lines) + len(more) > list_height:
                 break
             lines += more
-        if not self.shown:
-            lines = [[], [(f"   {self.why_empty()}", "dim")]]
-        lines += [[]] * (height - len(lines))
-        if below:
-            preview = self.preview_lines(turns, (below - 1, cells))
+        lines += [[]] * (list_height - len(lines))
+        if list_cells == cells:  # a preview for which there is no room is cut off by `view`
+            preview = self.preview_lines(self.row, turns, height - list_height - 1, cells)
             return [*lines, [("─" * cells, "dim")], *preview]
-        if cells < size[1]:
-            preview = self.preview_lines(turns, (height, size[1] - cells - 1)) + [[]] * height
-            return [[*fitted(a, cells, True), ("│", "dim"), *b] for a, b in zip(lines, preview)]
-        return lines
-
-    @staticmethod
-    def dialog_text(row: Session) -> tuple[str, list[str]]:
-        """The dialog's title and paragraphs."""
-        said = [
-            f'The session "{row.caption}" cannot be resumed:',
-            one_line(row.reason or ""),
-        ]
-        if row.reason in (WORKTREE_GONE, WORKTREE_HOLLOW, FOLDER_GONE) and row.directory:
-            said.append(one_line(row.directory))
-        if row.is_live:
-            verb = "may be" if "anyway" in row.remedies else "is"
-            return "Session Is Live", [f'"{row.caption}" {verb} in use.', *said[1:]]
-        if "remove" not in row.remedies:
-            return "Session Not Available", said
-        if row.source.endswith(Orbital.WORKTREES):
-            effect = "That deletes its entry in worktree-state.json."
-        else:
-            effect = "That only hides its row; nothing is deleted."
-        if "here" in row.remedies:
-            question = "If its folder was renamed or moved, point it at the new place."
-            return "Point Session at Its New Folder?", [*said, "", question]
-        if "repair" in row.remedies:
-            return "Repair Stuck Session?", [*said, "", "Repair it? Removing only hides its row."]
-        return "Remove Stale Session?", [*said, "", f"Remove this stale entry? {effect}"]
-
-    def dialog_body(self, row: Session, size: Size) -> list[Line]:
-        def button(choice: str) -> Line:
-            chosen = choices[min(self.choice, len(choices) - 1)] == choice
-            label = f"[{self.REMEDIES[choice][1]}]"
-            return [(" ❯" if chosen else "  ", "accent"), (label, "chosen" if chosen else "")]
-
-        choices = self.choices(row)
-        ways = [choice for choice in choices if choice not in ("remove", "back")]
-        buttons = [[*button(way), (f" {self.REMEDIES[way][0]}", "dim")] for way in ways]
-        buttons.append([piece for choice in choices[len(ways) :] for piece in button(choice)])
-        if self.mode == "folder":
-            typed = TextField.of(self.folder, self.back).line(size[1] - 13, "")
-            buttons = [[("  New place: ", "accent"), *typed]]
-        texts = [
-            line for text in self.dialog_text(row)[1] for line in wrap(text, size[1] - 4) or [""]
-        ]
-        lines: list[Line] = [[], *([(f"  {text}", "")] for text in texts), []]
-        room = size[0] - 4 - len(buttons)
-        return (lines if len(lines) <= room else lines[1 : room + 1]) + buttons
-
-    def list_frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
-        where = "all projects" if self.everywhere else "this project"
-        keys = "↑/↓ navigate  ⏎ select  / filter  Tab scope  ? keys  q quit"
-        scope = f"{where} · {len(self.shown):,}/{len(self.rows):,} "
-        return Frame("orc continue - Select Session", self.list_body(size, turns), keys, scope)
-
-    def help_lines(self, cells: int) -> list[Line]:
+        preview = self.preview_lines(self.row, turns, height, cells - list_cells - 1)
         return [
-            [(f"  {'' if number else key:15}", "accent"), (piece, "")]
-            for key, what in self.KEY_HELP
-            for number, piece in enumerate(wrap(what, cells - 17))
+            [*fitted(left, list_cells, True), ("│", "dim"), *right]
+            for left, right in zip(lines, preview + [[]] * height)
         ]
 
-    def frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
-        if self.mode == "help":
-            body = self.help_lines(size[1])
-            if len(body) > size[0] - 4:
-                return Frame("Keys", body[self.choice :], "↑/↓ more  Any other key goes back")
-            return Frame("Keys", body, "Any key goes back")
-        if self.mode not in ("dialog", "folder") or not self.row:
-            return self.list_frame(size, turns)
-        keys = "←/→ choose  ⏎ confirm  n back"
-        if self.mode == "folder":
-            keys = "Tab complete  ⏎ confirm  Esc back"
-        elif "remove" in self.row.remedies:
-            keys = "←/→ choose  ⏎ confirm  y remove  n back"
-        return Frame(self.dialog_text(self.row)[0], self.dialog_body(self.row, size), keys)
+    def list_frame(self, body: list[Line], cells: int) -> Frame:
+        """Return the list's body with its title and its footer."""
+        scope = "all projects" if self.everywhere else "this project"
+        keys = "↑/↓ navigate  ⏎ select  / filter  Tab scope  ? keys  q quit"
+        if self.is_filtering:
+            keys = "↑/↓ navigate  ⏎ select  Tab scope  Esc clear"
+        corner = f"{scope} · {len(self.shown):,}/{len(self.rows):,} "
+        return Frame("orc continue - Select Session", body, keys, corner)
 
-    def query_line(self, cells: int) -> Line:
-        busy = "  searching content…" if self.query.strip() and self.passages is None else ""
-        caret = "chosen" if self.mode == "filter" else "bold"
-        typed = TextField.of(self.query, self.back).line(cells - 4, "bold", caret)
-        return [(" / ", "accent"), *typed, (busy, "dim")]
+    def message(self) -> str:
+        """Return the text for the line above the footer, which hides the query while it shows."""
+        return self.notice
 
-    def bottom(self, keys: Line, rule: Line) -> list[Line]:
-        """The last two lines."""
-        if self.notice:
-            return [rule, [(f" {one_line(self.notice)}", "warn")]]
-        if self.mode == "filter" or (self.query and self.mode == "list"):
-            return [rule, self.query_line(len(rule[0][0]))]
-        return [rule, keys]
+    def message_line(self, cells: int) -> Line:
+        """Return the line above the footer: the query, or a rule with any message in it."""
+        message = one_line(self.message())
+        if message or self.dialog or not (self.query or self.is_filtering):
+            message = message and f" {message} "
+            return [("━", "dim"), (message, "warn"), ("━" * (cells - 1 - width(message)), "dim")]
+        query = [(one_line(self.query), "bold")]
+        if self.is_filtering:
+            query = TextField.of(self.query, self.tail).lines(cells - 4, 1)[0]
+        return [(" / ", "accent"), *query, ("  searching content…" * self.is_searching, "dim")]
 
     def view(self, size: Size, turns: Sequence[Turn] = ()) -> list[Line]:
-        """Exactly `size[0]` lines, none wider than `size[1]`. `turns` ends the highlighted row."""
-        if size[0] < SMALLEST[0] or size[1] < SMALLEST[1]:
-            return ([fitted([("Window too small", "")], size[1])] + [[]] * size[0])[: size[0]]
-        frame = self.frame(size, turns)
-        title = pad(f" {one_line(frame.title)}", max(size[1] - len(frame.scope), 31))
-        rule = [("━" * size[1], "dim")]
-        body = (frame.body + [[]] * size[0])[: size[0] - 4]
-        bottom = self.bottom([(f" {frame.keys}", "dim")], rule)
-        head = [(title, "bold"), (frame.scope, "dim")]
-        return [fitted(line, size[1]) for line in (head, rule, *body, *bottom)]
+        """Return the lines that fill a window of that size. `turns` are shown in the preview."""
+        lines, cells = size
+        blank: list[Line] = [[]] * lines
+        if lines < MIN_LINES or cells < MIN_COLUMNS:
+            return [fitted([("Window too small", "")], cells), *blank[1:]]
+        height = lines - 4
+        if self.dialog:
+            frame = self.dialog.frame(height, cells)
+        else:
+            frame = self.list_frame(self.list_body(height, cells, turns), cells)
+        title = pad(f" {one_line(frame.title)}", max(cells - len(frame.corner), 31))
+        screen = [
+            [(title, "bold"), (frame.corner, "dim")],
+            [("━" * cells, "dim")],
+            *(frame.body + blank)[:height],
+            self.message_line(cells),
+            [(f" {frame.keys}", "dim")],
+        ]
+        return [fitted(line, cells) for line in screen]
 
 
 # Console ##########################################################################################
@@ -18619,7 +18954,7 @@ COLOURS = {
     "accent": 36,
     "match": 7,
 }
-# Each stand-in is as wide as its glyph.
+# Replacements for an ASCII terminal. Each is as wide as the glyph that it replaces.
 ASCII_GLYPHS = str.maketrans(
     {**dict(zip("━─│▌❯⎇✓✗⚠●↑↓←→·•…“”", '=-||>Y+x!*^v<>-*~""')), "⏎": ">", "⏳": "..", "⏸": "="}
 )
@@ -18645,7 +18980,7 @@ def for_locale(text: str) -> str:
 
 
 def paint(text: str, style: str, stream: TextIO | None = None) -> str:
-    """Printable text, in colour if the stream is a terminal that wants it."""
+    """Return the text made printable, and coloured if the stream is a terminal that has colour."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
     if plain or style not in COLOURS or not (stream or sys.stdout).isatty():
         return printable(text)
@@ -18653,20 +18988,23 @@ def paint(text: str, style: str, stream: TextIO | None = None) -> str:
 
 
 def write_line(text: str = "", stream: TextIO | None = None) -> None:
-    """For text that has been through `paint` or `printable`."""
+    """Print a line that `paint` or `printable` has made safe, in ASCII if the terminal needs it."""
     stream = stream or sys.stdout
     print(for_locale(text) if stream.isatty() else text, file=stream, flush=True)
 
 
 def write_lines(lines: Iterable[Line]) -> None:
+    """Print lines of styled pieces to stdout."""
     write_line("\n".join("".join(paint(*piece) for piece in line).rstrip() for line in lines))
 
 
 def say(text: str = "", style: str = "") -> None:
+    """Print a result to stdout. Control characters in it are replaced."""
     write_line(paint(text, style))
 
 
 def notice(text: str, style: str = "") -> None:
+    """Print a notice or an error to stderr. Control characters in it are replaced."""
     write_line(paint(text, style, sys.stderr), sys.stderr)
 
 
@@ -18676,7 +19014,7 @@ def print_json(value: Any) -> None:
 
 
 def print_rows(rows: Sequence[Session]) -> None:
-    """A JSON array with a line for each row."""
+    """Print sessions as a JSON array with one line for each, in batches to save memory."""
     shared = functools.cache(json.dumps)
     for at in range(0, len(rows), 50):
         lines = [row.json_line(shared) for row in rows[at : at + 50]]
@@ -18685,6 +19023,7 @@ def print_rows(rows: Sequence[Session]) -> None:
 
 
 def terminal_size(stream: TextIO | None = None) -> Size:
+    """Return the lines and columns of a stream's terminal, or a very large size if it has none."""
     try:
         columns, lines = os.get_terminal_size((stream or sys.stdout).fileno())
     except (OSError, ValueError):
@@ -18693,11 +19032,12 @@ def terminal_size(stream: TextIO | None = None) -> Size:
 
 
 def can_ask() -> bool:
+    """Return whether there is a terminal on which to ask the user a question."""
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
 def ask(question: str) -> str:
-    """The answer, without its spaces. The end of input cancels."""
+    """Ask a question on stderr, and return the stripped answer. The end of input cancels."""
     print(for_locale(question), end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline()
     if not answer:
@@ -18706,12 +19046,13 @@ def ask(question: str) -> str:
 
 
 def confirm(question: str) -> None:
-    """Cancels unless the answer is yes. Without a terminal the command itself is the answer."""
+    """Ask a yes-or-no question, and cancel unless the answer is yes. With no terminal, go on."""
     if can_ask() and ask(f"{question} [y/N] ").lower() not in ("y", "yes"):
         raise OrcError("cancelled", "cancelled")
 
 
 def choose(labels: Sequence[str], default: int) -> int:
+    """Print a numbered menu, and return the index of the label that the user picks."""
     for number, label in enumerate(labels, 1):
         notice(f"  {number}. {label}")
     while True:
@@ -18723,7 +19064,10 @@ def choose(labels: Sequence[str], default: int) -> int:
 
 @contextlib.contextmanager
 def progress_bar(label: str) -> Iterator[Progress]:
-    """Shown on a terminal once the work has taken a noticeable time."""
+    """Yield a function that draws a progress bar on stderr, and erase the bar afterwards.
+
+    It appears only on a terminal, and only once the work has taken a noticeable time.
+    """
     due = time.monotonic() + 0.4
     drawn = False
 
@@ -18742,8 +19086,8 @@ def progress_bar(label: str) -> Iterator[Progress]:
             print("\r" + " " * (len(label) + 28) + "\r", end="", file=sys.stderr, flush=True)
 
 
-def tell_terminal(code: str) -> bool:
-    """Send a control code. False if there is no terminal."""
+def send_control_code(code: str) -> bool:
+    """Write a control code to the terminal. Return False if there is no terminal."""
     stream = next((each for each in (sys.stderr, sys.stdout) if each.isatty()), None)
     if stream:
         print(code, end="", file=stream, flush=True)
@@ -18751,10 +19095,11 @@ def tell_terminal(code: str) -> bool:
 
 
 def ring_bell() -> None:
-    tell_terminal("\a")
+    send_control_code("\a")
 
 
 def copy_to_clipboard(text: str) -> None:
+    """Copy text with a clipboard program, or else ask the terminal to copy it (OSC 52)."""
     import base64
     import subprocess
 
@@ -18767,32 +19112,36 @@ def copy_to_clipboard(text: str) -> None:
             data = text.encode()
             subprocess.run(command, input=data, stdout=quiet, stderr=quiet, timeout=5, check=True)
             return
-    if not tell_terminal(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a"):
-        advice = "Install wl-copy, xclip or xsel, or copy it by hand"
-        raise OrcError(f"no clipboard here. {advice}: {text}")
+    if not send_control_code(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a"):
+        raise OrcError(
+            f"no clipboard here. Install wl-copy, xclip or xsel, or copy it by hand: {text}"
+        )
     notice(f"Sent to the terminal. Some, such as Apple's, ignore that; then copy: {text}", "dim")
 
 
 def say_facts(*facts: tuple[str, Any]) -> None:
+    """Print aligned `label: value` lines, leaving out those whose value is empty."""
     for label, value in facts:
         if value:
             say(f"{label + ':':12}{value}")
 
 
 def say_steps(steps: list[NextStep]) -> None:
+    """Print each step's command, with its purpose as a shell comment."""
     column = min(max(len(step.command) for step in steps), 50)
     for step in steps:
         write_line(f"  {printable(step.command):{column}}  {paint(f'# {step.purpose}', 'dim')}")
 
 
-def tell_news(library: SessionCatalog) -> None:
-    for text in library.news():
+def tell_news(catalog: SessionCatalog) -> None:
+    """Print the catalog's one-time notices about backups, and its warnings, to stderr."""
+    for text in catalog.news():
         notice(text, "dim")
-    warn_of(library.notes)
+    warn_of(catalog.notes)
 
 
 def warn_of(problems: list[str]) -> None:
-    """Each is told once."""
+    """Print each distinct problem as a warning, and empty the list so that none is repeated."""
     for problem in dict.fromkeys(problems):
         notice(f"orc: warning: {problem}", "warn")
     problems.clear()
@@ -18802,6 +19151,8 @@ def warn_of(problems: list[str]) -> None:
 
 
 class Choice(Record):
+    """A session that the user has picked to resume."""
+
     row: Session
     way: str = ""  # for a live one: jump, fork, takeover or anyway
 
@@ -18842,457 +19193,498 @@ def full_screen(stream: TextIO) -> Iterator[curses.window]:
 
 
 class Screen:
-    """A curses window that draws `Line`s and names keys."""
+    """A curses window that draws `Line`s and reads keys by name."""
 
-    # Terminals also send these for keys that their TERM describes otherwise.
-    ESCAPED: ClassVar[dict[str, str]] = {
-        "A": "up",
-        "B": "down",
-        "C": "right",
-        "D": "left",
-        "H": "home",
-        "F": "end",
-        "1~": "home",
-        "7~": "home",
-        "3~": "delete",
-        "4~": "end",
-        "8~": "end",
-        "5~": "page-up",
-        "6~": "page-down",
-        "Z": "up",
-        # With Alt or Ctrl, and as curses calls them if their TERM has them.
-        **dict.fromkeys(("1;3D", "1;5D", "kLFT3", "kLFT5"), "word-left"),
-        **dict.fromkeys(("1;3C", "1;5C", "kRIT3", "kRIT5"), "word-right"),
-    }
-    WITH_ALT: ClassVar[dict[str, str]] = {
-        "b": "word-left",
-        "f": "word-right",
-        "d": "alt-d",
-        "backspace": "ctrl-w",
-        "esc": "esc",
+    KEY_NAMES: ClassVar = {
+        # Control characters, which include a shell's editing keys.
+        "\n": "enter",
+        "\r": "enter",
+        "\t": "tab",
+        "\x1b": "esc",
+        "\x7f": "backspace",
+        "\b": "backspace",
+        "\x01": "home",
+        "\x02": "left",
+        "\x03": "ctrl-c",
+        "\x04": "ctrl-c",
+        "\x05": "end",
+        "\x06": "right",
+        "\x0b": "ctrl-k",
+        "\x0e": "down",
+        "\x10": "up",
+        "\x15": "ctrl-u",
+        "\x17": "ctrl-w",
+        "\x1a": "ctrl-z",
+        # Keys as `read` names them, where that differs from orc's name.
+        "dc": "delete",
+        "btab": "up",
+        "npage": "page-down",
+        "ppage": "page-up",
+        "klft3": "word-left",
+        "klft5": "word-left",
+        "krit3": "word-right",
+        "krit5": "word-right",
+        # Keys with Alt.
+        "alt-b": "word-left",
+        "alt-f": "word-right",
+        "alt-backspace": "ctrl-w",
+        "alt-esc": "esc",
+        # Escape sequences, which terminals also send for keys that their TERM describes otherwise.
+        "[A": "up",
+        "[B": "down",
+        "[C": "right",
+        "[D": "left",
+        "[H": "home",
+        "[F": "end",
+        "[Z": "up",
+        "[1~": "home",
+        "[3~": "delete",
+        "[4~": "end",
+        "[5~": "page-up",
+        "[6~": "page-down",
+        "[7~": "home",
+        "[8~": "end",
+        "[1;3D": "word-left",
+        "[1;5D": "word-left",
+        "[1;3C": "word-right",
+        "[1;5C": "word-right",
     }
 
     @staticmethod
     def is_possible() -> bool:
-        """Whether the terminal on stderr can show the full selector."""
-        lines, columns = terminal_size(sys.stderr)
-        if lines < SMALLEST[0] or columns < SMALLEST[1]:
-            return False
+        """Return whether the terminal on stderr is large and capable enough for curses."""
         try:
             import curses
         except ImportError:
             return False
-        try:
+        lines, columns = terminal_size(sys.stderr)
+        with suppress(curses.error):
             curses.setupterm(fd=sys.stderr.fileno())
-        except curses.error:
-            return False
-        return bool(curses.tigetstr("cup"))
+            return bool(curses.tigetstr("cup")) and lines >= MIN_LINES and columns >= MIN_COLUMNS
+        return False
 
     @classmethod
     @contextlib.contextmanager
-    def opened(cls) -> Iterator[Screen]:
+    def open(cls) -> Iterator[Screen]:
+        """Take over stderr's terminal for a block, so that `$(orc continue --print)` works."""
         import curses
         import signal
         import termios
 
-        with full_screen(sys.stderr) as window:  # so that `$(orc continue --print)` works
-            settings = termios.tcgetattr(0)  # Ctrl+Z is a key, so that we can stop in good order
+        with full_screen(sys.stderr) as window:
+            settings = termios.tcgetattr(0)  # Ctrl+Z becomes a key, so that orc can stop cleanly
             settings[6][termios.VSUSP] = bytes([os.fpathconf(0, "PC_VDISABLE") & 0xFF])
             termios.tcsetattr(0, termios.TCSANOW, settings)
             curses.def_prog_mode()
             signal.signal(signal.SIGTSTP, signal.SIG_DFL)  # or curses would draw over a pager
-            cls.mark_pastes(True)
+            cls.bracket_pastes(True)
             try:
                 yield cls(window)
             finally:
-                cls.mark_pastes(False)
+                cls.bracket_pastes(False)
 
     @staticmethod
-    def mark_pastes(wanted: bool) -> None:
-        """So that a pasted line's end is no Enter, and its letters are no commands."""
+    def bracket_pastes(enable: bool) -> None:
+        """Switch bracketed paste, which keeps pasted letters and newlines from acting as keys."""
         with suppress(OSError):
-            tell_terminal("\x1b[?2004h" if wanted else "\x1b[?2004l")
-
-    @staticmethod
-    def key_names() -> dict[Any, str]:
-        import curses
-
-        names: dict[Any, str] = {"\n": "enter", "\r": "enter", "\t": "tab", "\x1b": "esc"}
-        names.update({"\x7f": "backspace", "\b": "backspace", "\x03": "ctrl-c", "\x04": "ctrl-c"})
-        names.update({"\x0e": "down", "\x10": "up", "\x15": "ctrl-u", "\x17": "ctrl-w"})
-        names.update({"\x02": "left", "\x06": "right", "\x0b": "ctrl-k"})
-        names.update({"\x1a": "ctrl-z", "\x01": "home", "\x05": "end", curses.KEY_DC: "delete"})
-        for name in ("up", "down", "left", "right", "home", "end", "enter", "backspace", "resize"):
-            names[getattr(curses, f"KEY_{name.upper()}")] = name
-        names.update({curses.KEY_NPAGE: "page-down", curses.KEY_PPAGE: "page-up"})
-        return {**names, curses.KEY_BTAB: "up"}
+            send_control_code("\x1b[?2004h" if enable else "\x1b[?2004l")
 
     def __init__(self, window: curses.window) -> None:
         import codecs
         import curses
 
         self.window = window
-        self.keys = self.key_names()
         self.decoder = codecs.getincrementaldecoder(window.encoding)("replace")
-        self.ahead: Any = None  # what followed an Esc, and was no part of a key's code
-        self.styles = {"bold": curses.A_BOLD, "chosen": curses.A_REVERSE}
-        self.styles.update(dim=curses.A_DIM, grey=curses.A_DIM)
+        self.pending = ""  # a key that followed Esc, and was not part of an escape sequence
+        self.styles = {
+            "bold": curses.A_BOLD,
+            "chosen": curses.A_REVERSE,
+            "dim": curses.A_DIM,
+            "grey": curses.A_DIM,
+        }
         with suppress(curses.error):
             curses.curs_set(0)
         with suppress(curses.error):
             if not os.environ.get("NO_COLOR") and curses.has_colors():
                 curses.start_color()
                 curses.use_default_colors()
-                colours = {"bad": 1, "ok": 2, "warn": 3, "accent": 6}
-                colours.update({"grey": 240, "dim": 245} if curses.COLORS >= 256 else {})
-                for pair, (style, colour) in enumerate(colours.items(), 1):
-                    curses.init_pair(pair, colour, -1)
-                    self.styles[style] = curses.color_pair(pair)
+                colours = {"bad": 1, "ok": 2, "warn": 3, "accent": 6, "grey": 240, "dim": 245}
+                for style, colour in colours.items():
+                    if colour < curses.COLORS:
+                        curses.init_pair(colour, colour, -1)
+                        self.styles[style] = curses.color_pair(colour)
 
     def draw(self, lines: list[Line]) -> None:
         import curses
 
-        self.window.erase()
-        columns = self.window.getmaxyx()[1]
+        window = self.window
+        window.erase()
         for y, line in enumerate(lines):
             x = 0
             for text, style in line:
-                text = prefix_within(for_locale(text), columns - x)
-                with suppress(curses.error, UnicodeError):  # the last cell raises
-                    self.window.addstr(y, x, text, self.styles.get(style, 0))
+                text = prefix_within(for_locale(text), window.getmaxyx()[1] - x)
+                with suppress(curses.error, UnicodeError):  # writing the last cell raises an error
+                    window.addstr(y, x, text, self.styles.get(style, 0))
                 x += width(text)
-        self.window.refresh()
+        window.refresh()
 
-    def read(self, milliseconds: int) -> Any:
-        """A character or a key's number. Not by `get_wch`, which some Pythons for macOS lack."""
-        self.window.timeout(milliseconds)
-        for code in iter(self.window.getch, -1):
-            text = self.decoder.decode(bytes([code])) if code < 256 else None
-            if text != "":
-                if text:
-                    return text[-1]
-                return code
-        if not os.isatty(0):
-            raise KeyboardInterrupt  # the terminal is gone
-        return None
+    def read(self, milliseconds: int) -> str:
+        """Return one character or the curses name of a special key, or "" if none comes in time.
 
-    @contextlib.contextmanager
-    def away(self) -> Iterator[None]:
-        """Meanwhile the terminal is as it was before."""
+        It decodes bytes itself, since some builds of Python for macOS lack `get_wch`.
+        """
         import curses
 
-        self.mark_pastes(False)
+        self.window.timeout(milliseconds)
+        for code in iter(self.window.getch, -1):
+            if code > 255:
+                return curses.keyname(code).decode().lower().removeprefix("key_")
+            text = self.decoder.decode(bytes([code]))
+            if text:
+                return text[-1]
+        if not os.isatty(0):
+            raise KeyboardInterrupt  # the terminal is gone
+        return ""
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Put the terminal back into its normal mode for the length of a block."""
+        import curses
+
+        self.bracket_pastes(False)
         curses.endwin()
         try:
             yield
         finally:
             self.window.refresh()
-            self.mark_pastes(True)
+            self.bracket_pastes(True)
 
-    def lend(self, command: list[str], env: dict[str, str], text: str | None = None) -> None:
-        """To another program. What one says that fails, or ends at once, stays until Enter."""
+    def run_program(self, argv: list[str], stdin: str | None = None, **env: str) -> None:
+        """Let another program use the terminal until it ends. `env` adds to its environment.
+
+        If it fails or ends at once, its output stays until the user presses Enter.
+        """
         import subprocess
 
-        began = time.monotonic()
-        with self.away():
+        start = time.monotonic()
+        with self.suspended():
             with handling_signals(ignore, "SIGINT", "SIGQUIT"):
-                done = subprocess.run(
-                    command, env=env, input=text, text=True, errors="replace", check=False
+                result = subprocess.run(
+                    argv, env={**os.environ, **env}, input=stdin, errors="replace", check=False
                 )
-            if done.returncode not in (0, 130) or time.monotonic() < began + 0.3:
+            if result.returncode not in (0, 130) or time.monotonic() < start + 0.3:
                 with suppress(OrcError):
                     ask("Press Enter to go back. ")
 
-    def pasted(self) -> str:
-        end = [*"\x1b[201~"]
-        characters: list[str] = []
-        for each in iter(partial(self.read, 500), None):
-            if isinstance(each, str):
-                characters.append(each)
-            if characters[-len(end) :] == end:
-                del characters[-len(end) :]
+    def read_paste(self) -> str:
+        """Read the rest of a bracketed paste, and return it as one key that starts with PASTED."""
+        end = "\x1b[201~"
+        text = PASTED
+        for character in iter(partial(self.read, 500), ""):
+            if len(character) == 1:
+                text += character
+            if text.endswith(end):
                 break
-        return PASTED + "".join(characters).replace("\r", "\n")
+        return text.removesuffix(end).replace("\r", "\n")
 
-    def key(self, milliseconds: int, is_typing: bool) -> str | None:
-        """Alt is an Esc before its key. If that ended the typing, the rest would be commands."""
-        import curses
+    def read_key(self, milliseconds: int, is_typing: bool) -> str:
+        """Return the next key's name or character, or "" if none is pressed in time.
 
-        key = self.ahead or self.read(milliseconds)
-        self.ahead = self.read(0) if key == "\x1b" else None
-        if self.ahead in ("[", "O"):
-            self.ahead = None
-            rest = ""
-            while len(rest) < 16 and (not rest or rest[-1] in "0123456789;"):
-                rest += str(self.read(0) or "?")
-            if rest == "200~":
-                return self.pasted()
-            return self.ESCAPED.get(rest, "unknown")
-        if is_typing and self.ahead:
-            name = self.WITH_ALT.get(self.keys.get(self.ahead, self.ahead), "unknown")
-            self.ahead = None
-            return name
-        if is_typing and key == "\x04":
+        A terminal sends Alt as Esc followed by the key. While `is_typing` the two are read as one,
+        since Esc would close the field and the rest of the typing would be taken for commands.
+        """
+        key = self.pending or self.read(milliseconds)
+        self.pending = self.read(0) if key == "\x1b" else ""
+        if self.pending in ("[", "O"):
+            key, self.pending = "[", ""
+            while len(key) < 16 and key[-1] in "[0123456789;":
+                key += self.read(0) or "?"
+        elif is_typing and self.pending:
+            key, self.pending = f"alt-{self.KEY_NAMES.get(self.pending, self.pending)}", ""
+        elif is_typing and key == "\x04":
             return "delete"
-        if isinstance(key, int) and key not in self.keys:
-            return self.ESCAPED.get(curses.keyname(key).decode(), "unknown")
-        return self.keys.get(key, key)
+        return self.read_paste() if key == "[200~" else self.KEY_NAMES.get(key, key)
+
+
+def complete_directory(text: str) -> str:
+    """Return a typed path, extended as far as the names of the matching directories agree."""
+    import glob
+
+    typed = expanduser(text)
+    return os.path.commonprefix(glob.glob(f"{glob.escape(typed)}*/")) or text  # noqa: RUF071
 
 
 class Selector:
-    """Runs a Picker: carries out its effects, and feeds it what arrives in the background.
+    """Lets the user pick a session: feeds keys and background results to a `SelectorState`.
 
-    `missing` is what it has yet to fetch, in order: the `quick` rows, and the `dear` ones.
+    `missing` names the batches of rows that it has yet to load in the background, in order. The
+    "quick" one has every row but those of slow agents, and any other has those.
     """
+
+    PATH_FIELD = "New path"
 
     def __init__(
         self,
-        library: SessionCatalog,
+        catalog: SessionCatalog,
         rows: list[Session],
         query: str = "",
         missing: Sequence[str] = (),
     ) -> None:
-        self.library = library
+        self.catalog = catalog
         self.missing = list(missing)
-        self.state = SelectorState(
-            [], [], {}, [], library.everywhere, time.time(), query=query
-        ).with_rows(rows)
-        self.notices: list[str] = []
-        self.jobs: dict[str, list[Any]] = {}  # the name of each: its result, once it is there
-        self.searching: tuple[str, bool] = ("", False)
-        self.previews: dict[str, list[Turn]] = {}
-        self.checked: dict[str, Session] = {}  # by key
+        state = SelectorState(everywhere=catalog.everywhere, now=time.time(), query=query)
+        self.state = state.with_rows(rows)
+        self.choice: Choice | None = None
+        self.notices: list[str] = []  # printed once the terminal is restored
+        self.jobs: dict[str, list[Any]] = {}  # by name: empty while it runs, then its result
+        self.searched = ("", False)  # the query and the scope of the latest search
+        self.checked: dict[str, Session] = {}  # the rows whose health was asked for, by key
+        self.recent_turns = functools.lru_cache(100)(SessionViewer.recent_turns)
 
-    def start(self, name: str, work: Callable[[], Any]) -> None:
+    def set(self, **changes: Any) -> None:
+        """Change those fields of the state, which makes the screen redraw."""
+        self.state = self.state.replace(**changes)
+
+    def set_rows(self, rows: list[Session], notice: str = "") -> None:
+        """Replace the rows, and show a notice."""
+        self.jobs.pop("rows", None)  # its result would be out of date, so it is started again
+        self.state = self.state.with_rows(rows).replace(notice=notice)
+
+    def start_job(self, name: str, work: Callable[..., Any], *arguments: Any) -> None:
+        """Run `work` in a thread, and put its result into `jobs[name]`; `{}` if it fails."""
         import threading
 
         result = self.jobs[name] = []
 
         def run() -> None:
             try:
-                result.append(work())
+                result.append(work(*arguments))
             except (OSError, OrcError, ValueError):
                 result.append({})
 
         sys.setswitchinterval(0.0005)  # so that a key never waits long for this thread
         threading.Thread(target=run, daemon=True).start()
 
-    def fresh_library(self) -> SessionCatalog:
-        return SessionCatalog(self.library.here, self.state.everywhere, self.library.only)
+    def new_catalog(self) -> SessionCatalog:
+        """Return an unused catalog for the present scope. Threads cannot share one."""
+        return SessionCatalog(self.catalog.here, self.state.everywhere, self.catalog.only)
 
-    def spoken_matches(self, query: str) -> Json:
-        """The fields of a Picker that come from the first content matches."""
-        rows = Search.apart(self.fresh_library(), query)
-        passages = {row.key: row.snippet or "" for row in rows}
-        return {"passages": passages, "near": any(row.approximate for row in rows)}
+    def search(self, query: str) -> Json:
+        """Run a full-text search, and return the fields of the state that show its matches."""
+        rows = Search.apart(self.new_catalog(), query)
+        return {
+            "snippets": {row.key: row.snippet for row in rows},
+            "is_approximate": any(row.approximate for row in rows),
+        }
 
-    def more_rows(self, dear: bool, known: list[Session]) -> Json:
-        library = self.fresh_library()
-        if not dear:
-            return SelectorState.indexed(library.rows(dear=False))
-        rows = library.dear_rows()
-        if rows:
-            return SelectorState.indexed(Session.newest_first(known + rows))
-        return {}
+    def load_rows(self, batch: str, known: Sequence[Session]) -> Json:
+        """Load a batch of `missing` rows, and return the fields of the state that change."""
+        catalog = self.new_catalog()
+        if batch == "quick":
+            return SelectorState.row_fields(catalog.rows(dear=False))
+        rows = catalog.dear_rows()
+        return SelectorState.row_fields(Session.newest_first([*known, *rows])) if rows else {}
 
-    def check_rows_in_sight(self) -> None:
-        state = self.state
-        if self.jobs.get("check"):
-            del self.jobs["check"]
-            self.state = state.replace()  # its rows have changed
-        if "check" in self.jobs or self.missing:
-            return
-        rows = state.shown[state.top : state.top + state.page + 2]
-        rows = [row for row in rows if not row.health and self.checked.get(row.key) is not row]
-        self.checked.update({row.key: row for row in rows})
-        if rows:
-            self.start("check", lambda: self.fresh_library().check_in_passing(rows))
+    def poll_jobs(self) -> None:
+        """Apply the results of finished background jobs, and start those that are needed.
 
-    def tend_jobs(self) -> None:
-        """Called whenever no key is waiting."""
-        state = self.state
+        The loop calls it when no key is waiting and no dialog is open.
+        """
         jobs = self.jobs
-        wanted = (state.query, state.everywhere)
-        if state.mode in ("list", "filter"):  # nothing may move under an open dialog
-            if jobs.get("rows"):
-                del self.missing[0]
-                state = state.replace(**jobs.pop("rows")[0]).refiltered(state.row)
-            if jobs.get("search"):
-                found = jobs.pop("search")[0] or {"passages": {}, "notice": "The search failed."}
-                if self.searching == wanted:
-                    state = state.replace(**found).refiltered(state.row)
+        wanted = self.state.query, self.state.everywhere
+        if jobs.get("rows"):
+            del self.missing[0]
+            self.state = self.state.refiltered(**jobs.pop("rows")[0])
+        if jobs.get("search"):
+            found = jobs.pop("search")[0] or {"snippets": {}, "notice": "The search failed."}
+            if self.searched == wanted:
+                self.state = self.state.refiltered(**found)
+        if jobs.get("check"):
+            del jobs["check"]
+            self.set()  # the job has changed the rows in place
+        state = self.state
         if self.missing and "rows" not in jobs:
-            self.start("rows", partial(self.more_rows, self.missing[0] == "dear", state.rows))
-        if state.query.strip() and state.passages is None and "search" not in jobs:
-            self.searching = wanted
-            self.start("search", lambda: self.spoken_matches(wanted[0]))
-        self.state = state
-        if "search" not in jobs:
-            self.check_rows_in_sight()
-
-    def set_rows(self, rows: list[Session], notice: str = "") -> None:
-        self.jobs.pop("rows", None)  # it began before this change, so it is started again
-        self.state = self.state.with_rows(rows).replace(notice=notice)
-
-    def preview(self, row: Session | None) -> list[Turn]:
-        if not row or not row.session_id:
-            return []
-        if row.key not in self.previews:
-            if len(self.previews) > 100:
-                self.previews.clear()
-            self.previews[row.key] = []
-            with ignoring_errors():
-                ref = SessionCatalog.ref_of(row)
-                turns = AGENTS[row.agent].recent(ref) if ref else []
-                self.previews[row.key] = [turn.replace(text=turn.text[:4000]) for turn in turns]
-        return self.previews[row.key]
+            self.start_job("rows", self.load_rows, self.missing[0], state.rows)
+        if state.is_searching and "search" not in jobs:
+            self.searched = wanted
+            self.start_job("search", self.search, state.query)
+        if not jobs.keys() & {"rows", "search", "check"}:
+            visible = state.shown[state.top : state.top + state.page + 2]
+            rows = [r for r in visible if not r.health and self.checked.get(r.key) is not r]
+            self.checked.update({row.key: row for row in rows})
+            if rows:
+                self.start_job("check", lambda: self.new_catalog().check_in_passing(rows))
 
     def toggle_kept(self, row: Session) -> None:
-        if row.kept and SessionActions(row).is_last_copy:
-            raise OrcError(f"This is its last copy. To delete it: keep --forget {row.id[:8]}")
+        """Pin a backup of the row's session, or unpin it."""
         SessionActions(row).keep(not row.kept)
+        if row.kept:
+            self.missing = ["quick", "slow"]  # reloading tells whether it is about to expire
         changed = row.replace(kept=not row.kept, warning=None)
-        said = "Kept from its agent's clean-up." if changed.kept else "No longer kept."
-        if not changed.kept:
-            self.missing = ["quick", "dear"]  # a new look tells whether it is about to expire
-        self.set_rows([changed if each is row else each for each in self.state.rows], said)
+        self.set_rows(
+            [changed if each is row else each for each in self.state.rows],
+            "No longer kept." if row.kept else "Kept from its agent's clean-up.",
+        )
 
-    @staticmethod
-    def completed_folder(text: str) -> str:
-        parent, start = os.path.split(text)
-        folder = expanduser(parent) or "."
-        with suppress(OSError):
-            names = [n + "/" for n in os.listdir(folder) if isdir(os.path.join(folder, n))]
-            fitting = [name for name in names if name.startswith(start)]
-            return os.path.join(parent, os.path.commonprefix(fitting) or start)  # noqa: RUF071
-        return text
+    def apply_remedy(self, row: Session, remedy: str, directory: str) -> None:
+        """Apply one of a row's remedies, then choose the row, or drop it if it was removed."""
+        recovered = Resumer(row, self.notices.append).apply_remedy(remedy, directory)
+        if recovered:
+            self.choose(Choice(recovered, remedy if row.is_live else ""))
+        else:
+            others = [each for each in self.state.rows if each is not row]
+            self.set_rows(others, f"Removed {row.name}")
 
-    def new_place(self, row: Session) -> str:
-        """Where in this project a session of its old folder belongs."""
-        parts = (row.directory or "").split("/")
-        root = self.library.root or self.library.here
-        gone = next((n for n in range(2, len(parts) + 1) if not isdir("/".join(parts[:n]))), 0)
-        below = os.path.join(root, *parts[gone:])
-        if gone and isdir(below):
-            return below
-        return self.library.here
+    def move(self, row: Session, form: Dialog) -> None:
+        """Point a row at the path that was typed into the form. On failure show the form again."""
+        try:
+            self.apply_remedy(row, "move", form.fields[self.PATH_FIELD])
+        except EXPECTED as error:
+            self.set(dialog=form.replace(error=explain(error)))
 
-    def perform(self) -> Choice | None:
-        """Carry out the state's effect. Gives the session to resume, once there is one."""
-        state = self.state
-        effect = state.effect
-        row = state.row
+    def choose(self, choice: Choice) -> None:
+        """Accept the user's choice, which ends the selector."""
+        self.choice = choice
+
+    def perform(self, effect: str, row: Session | None) -> None:
+        """Carry out a named effect of the state. `row` is the highlighted one."""
+        if effect == "scope":
+            self.missing = ["slow"]
+            self.set_rows(self.new_catalog().rows(dear=False))
+        elif not row:
+            return
+        elif effect == "keep":
+            self.toggle_kept(row)
+        elif effect == "resume":
+            self.choose(Choice(row))
+        elif effect == "move":
+            form = Dialog(
+                "Move Session",
+                f"Where is {row.directory} now?",
+                fields={self.PATH_FIELD: ""},
+                submit=partial(self.move, row),
+                keys="Tab complete  ⏎ confirm  Esc back",
+            )
+            self.set(dialog=form)
+        else:
+            self.apply_remedy(row, effect, self.catalog.here)
+
+    def show_error(self, text: str) -> None:
+        self.set(notice=text)
+        self.notices.append(text)
+
+    def press(self, key: str) -> None:
+        """Update the state with a key, and carry out the effect that it asks for."""
+        dialog = self.state.dialog
+        if key == "tab" and dialog and self.PATH_FIELD in dialog.fields:
+            fields = {self.PATH_FIELD: complete_directory(dialog.fields[self.PATH_FIELD])}
+            self.set(dialog=dialog.replace(fields=fields))
+        self.state = self.state.update(key)
+        effect = self.state.effect
         if effect == "quit":
             raise OrcError("selection cancelled", "cancelled")
         try:
-            if effect == "scope":
-                self.missing = ["dear"]
-                self.set_rows(self.fresh_library().rows(dear=False))
-            elif effect == "complete":
-                self.state = state.replace(folder=self.completed_folder(state.folder), back=0)
-            elif effect == "keep" and row:
-                self.toggle_kept(row)
-            elif effect == "resume" and row:
-                return Choice(row)
-            elif effect and row:
-                folder = self.new_place(row) if effect == "here" else state.folder
-                mended = Resumer(row, self.notices.append).apply_remedy(effect, folder)
-                if mended:
-                    return Choice(mended, effect if row.is_live else "")
-                others = [each for each in state.rows if each is not row]
-                self.set_rows(others, f"Removed {row.name}")
+            if callable(effect):
+                effect()
+            elif effect:
+                self.perform(effect, self.state.row)
         except EXPECTED as error:
-            self.state = state.replace(notice=explain(error))
-            self.notices.append(explain(error))
-        return None
+            self.show_error(explain(error))
 
-    def patience(self) -> int:
-        """The milliseconds for which it waits for a key, before it tends its jobs."""
-        if self.state.query and self.state.passages is None:
-            return 150
-        if self.missing or self.jobs:
-            return 10
-        return 250
+    def key_timeout(self) -> int:
+        """Return how many milliseconds to wait for a key before polling the background jobs."""
+        if self.state.is_searching:
+            return 150  # a search starts only in a pause of the typing
+        return 10 if self.missing or self.jobs else 250
 
     def draw(self) -> None:
         size = self.screen.window.getmaxyx()
-        self.state = self.state.scrolled(size)
-        if not self.previews:  # the first rows do not wait for it
-            self.screen.draw(self.state.view(size))
-        self.screen.draw(self.state.view(size, self.preview(self.state.row)))
+        state = self.state = self.state.scrolled(size)
+        self.screen.draw(state.view(size, self.recent_turns(state.row) if state.row else ()))
 
     def suspend(self) -> None:
-        """A program that is stopped just as a job starts it would keep the shell waiting."""
+        """Stop this process group, as Ctrl+Z does, once the background jobs have had time to end.
+
+        A child that is stopped just as a job starts it would keep the shell waiting.
+        """
         import signal
 
         wait_until(lambda: all(self.jobs.values()), 2)
-        with self.screen.away():
+        with self.screen.suspended():
             os.kill(0, signal.SIGSTOP)
 
     def run_in_curses(self) -> Choice:
-        with Screen.opened() as self.screen:
+        """Draw the screen and handle keys until the user chooses a row."""
+        with Screen.open() as self.screen:
+            screen = self.screen
+            screen.draw(self.state.view(screen.window.getmaxyx()))  # before any preview is read
             while True:
                 self.draw()
                 drawn = self.state
-                key = None
+                key = ""
                 while not key and self.state is drawn:
-                    key = self.screen.key(self.patience(), self.state.is_typing)
-                    if not key:
-                        self.tend_jobs()
-                while key:  # all that was typed ahead, before the next redraw
+                    key = screen.read_key(
+                        500 if drawn.dialog else self.key_timeout(), drawn.is_typing
+                    )
+                    if not key and not drawn.dialog:  # nothing may move under a dialog
+                        self.poll_jobs()
+                while key:  # everything that was typed ahead, then one redraw
                     if key == "ctrl-z":
                         self.suspend()
                     elif key != "resize":
-                        self.state = self.state.update(key)
-                        choice = self.perform()
-                        if choice:
-                            return choice
-                    key = self.screen.key(0, self.state.is_typing)
+                        self.press(key)
+                    if self.choice:
+                        return self.choice
+                    key = screen.read_key(0, self.state.is_typing)
+
+    def ask_for_row(self) -> None:
+        """Print the first rows as a numbered list, and act on the typed number or filter."""
+        if self.state.is_searching:
+            self.state = self.state.refiltered(**self.search(self.state.query))
+        state = self.state.replace(cursor=-1)
+        total = len(state.shown)
+        if not state.rows:
+            raise OrcError("no session to continue in this directory")
+        for index in range(min(total, 20)):
+            for line in state.row_lines(index, 80):
+                notice("".join(text for text, _ in line).rstrip())
+        if total > 20:
+            notice(f"  and {total - 20:,} more")
+        answer = ask("Select a session by number (other text filters, q quits): ")
+        if answer.lower() == "q":
+            self.press("ctrl-c")
+        elif answer.isdecimal() and 0 < int(answer[:9]) <= total:
+            self.set(cursor=int(answer) - 1)
+            self.press("enter")
+        else:
+            self.state = state.refiltered(query=answer, snippets=None, cursor=0)
+
+    def ask_dialog(self, dialog: Dialog) -> None:
+        """Print a dialog, and act on the typed answer. An empty field goes back."""
+        notice(f"\n{dialog.title}\n\n{dialog.error or dialog.text}\n")
+        fields = {label: ask(f"{label}: ") for label in dialog.fields}
+        cursor = 0 if fields else choose([each.label for each in dialog.buttons], dialog.cursor)
+        self.set(dialog=dialog.replace(fields=fields, cursor=cursor))
+        self.press("enter" if all(fields.values()) else "esc")
 
     def run_plainly(self) -> Choice:
-        """A numbered list and typed answers, for a terminal that can do no more."""
+        """Ask with numbered lists and typed answers, for a terminal that cannot run curses."""
         if self.missing:
-            self.set_rows(self.fresh_library().rows())
-        while True:
-            state = self.state
-            if state.query and state.passages is None:
-                state = state.replace(**self.spoken_matches(state.query)).refiltered()
-            if not state.rows:
-                raise OrcError("no session to continue in this directory")
-            for index in range(min(len(state.shown), 20)):
-                for line in state.replace(cursor=-1).row_lines(index, 80):
-                    notice("".join(text for text, _ in line).rstrip())
-            if len(state.shown) > 20:
-                notice(f"  and {len(state.shown) - 20:,} more")
-            answer = ask("Select a session by number (other text filters, q quits): ")
-            if answer.lower() == "q":
-                raise OrcError("selection cancelled", "cancelled")
-            if not answer.isdecimal() or not 0 < int(answer[:9]) <= len(state.shown):
-                self.state = state.replace(query=answer, passages=None).refiltered()
-                continue
-            self.state = state.replace(cursor=int(answer) - 1).update("enter")
-            if self.state.mode == "dialog":
-                self.state = self.plain_dialog(self.state)
-            choice = self.perform()
-            if choice:
-                return choice
+            self.set_rows(self.new_catalog().rows())
+        while not self.choice:
             self.notices.clear()
-            notice(self.state.notice)
-
-    def plain_dialog(self, state: SelectorState) -> SelectorState:
-        row = state.shown[state.cursor]
-        title, paragraphs = state.dialog_text(row)
-        notice("\n".join(["", title, "", *paragraphs, ""]))
-        choices = state.choices(row)
-        chosen = choices[choose([state.REMEDIES[each][1] for each in choices], len(choices) - 1)]
-        folder = ask("New place: ") if chosen == "move" else ""
-        return state.replace(folder=folder).leave_dialog(chosen)
+            if self.state.notice:
+                notice(self.state.notice)
+            if self.state.dialog:
+                self.ask_dialog(self.state.dialog)
+            else:
+                self.ask_for_row()
+        return self.choice
 
     def run(self) -> Choice:
+        """Return the row that the user picks. Quitting raises an error of kind "cancelled"."""
         try:
-            if Screen.is_possible():
-                return self.run_in_curses()
-            return self.run_plainly()
+            return self.run_in_curses() if Screen.is_possible() else self.run_plainly()
         finally:
             for text in self.notices:
                 notice(text)
@@ -19301,133 +19693,13 @@ class Selector:
 # Dashboard state ##################################################################################
 
 
-class Offer(Record):
-    label: str
-    act: Callable[[], None] = ignore
-
-
-class Dialog(Record):
-    """A text with offers to choose from, or with fields to fill in."""
-
-    TEXT_LIMIT = 20_000  # characters; the rest is not shown
-
-    title: str
-    text: str
-    offers: Sequence[Offer] = ()
-    fields: Json = {}  # noqa: RUF012  # each label with its text, or with whether it is on
-    send: Callable[[Dialog], None] = ignore  # takes it, once it is filled in
-    error: str = ""  # why it was not sent
-    at: int = 0  # the offer or the field
-    offset: int = 0  # of the text's first line in sight
-    back: int = 0  # the characters of the field that come after the caret
-
-    @classmethod
-    def asking(cls, title: str, text: str, *offers: Offer) -> Dialog:
-        """It begins on Back, so that an Enter too many agrees to nothing."""
-        return cls(title, text, [*offers, Offer("Back")], at=len(offers))
-
-    def edited(self, key: str) -> Dialog:
-        label, value = list(self.fields.items())[self.at]
-        typed = TextField.of(str(value), self.back)
-        if key in ("tab", "down", "up") and typed.moved(key) == typed:
-            return self.replace(
-                at=(self.at + (-1 if key == "up" else 1)) % len(self.fields), back=0
-            )
-        if isinstance(value, bool):
-            return self.replace(
-                fields={**self.fields, label: value != (key in (" ", "left", "right"))}
-            )
-        typed = typed.take(key, Validators.MESSAGE_LIMIT)
-        return self.replace(fields={**self.fields, label: typed.text}, back=len(typed.after))
-
-    def take(self, key: str) -> Dialog:
-        scrolls = {"page-up": -10, "page-down": 10}
-        if key in scrolls:
-            return self.replace(offset=max(self.offset + scrolls[key], 0))
-        if self.fields:
-            return self.edited(key)
-        step = (key in ("down", "j", "right", "tab")) - (key in ("up", "k", "left"))
-        return self.replace(at=(self.at + step) % len(self.offers))
-
-    @staticmethod
-    def wrapped(text: str, cells: int) -> list[str]:
-        lines = printable(text[: Dialog.TEXT_LIMIT]).expandtabs(4).split("\n")
-        return [piece for line in lines for piece in wrap(line, cells) or [""]]
-
-    def with_caret(self, value: str, cells: int, most: int) -> list[Line]:
-        """A field's lines around the caret. While they are wrapped, a dot holds its place."""
-        typed = TextField.of(value, self.back)
-        dots = typed.before[-4000:].count(".")
-        lines: list[Line] = []
-        for piece in self.wrapped(f"{typed.before[-4000:]}.{typed.after[:4000]}", cells):
-            parts = piece.split(".")
-            if 0 <= dots < len(parts) - 1:
-                left = ".".join(parts[: dots + 1])
-                right = ".".join(parts[dots + 1 :]) or " "
-                lines.append([(left, ""), (right[0], "chosen"), (right[1:], "")])
-                lines = lines[-most:]
-            else:
-                lines.append([(piece, "")])
-            dots -= len(parts) - 1
-        return lines[:most]
-
-    def controls(self, size: Size) -> list[Line]:
-        lines: list[Line] = []
-        end = len(self.offers) and self.at + 1  # of the chosen one's lines
-        for at, offer in enumerate(self.offers):
-            label = f"[{one_line(offer.label)}]"
-            if at == self.at:
-                lines.append([(" ❯", "accent"), (label, "chosen")])
-            else:
-                lines.append([(f"  {label}", "")])
-        column = max(map(len, self.fields), default=0) + 4
-        for at, (label, value) in enumerate(self.fields.items()):
-            if isinstance(value, bool):
-                value = "[x]" if value else "[ ]"
-            cells = size[1] - column - 1
-            shown: list[Line] = [[(clip(one_line(value[:4000]), cells), "")]]
-            if at == self.at:
-                shown = self.with_caret(value, cells, max((size[0] - 4) // 3, 1))
-                end = len(lines) + len(shown)
-            for number, line in enumerate(shown):
-                lines.append([(f"  {'' if number else label:{column - 2}}", "accent"), *line])
-        room = max((size[0] - 5) * 2 // 3, 1)
-        return lines[max(end - room, 0) :][:room]
-
-    def texts(self, size: Size) -> list[Line]:
-        pairs = ((self.error, "bad"), (self.text, ""))
-        pieces = (
-            (piece, style)
-            for text, style in pairs
-            if text
-            for piece in self.wrapped(text, size[1] - 4)
-        )
-        return [[(f"  {piece}", style)] for piece, style in pieces]
-
-    def overflow(self, size: Size) -> int:
-        """The lines of its text for which there is no room."""
-        room = max(size[0] - 5 - len(self.controls(size)), 0)
-        return max(len(self.texts(size)) - room, 0)
-
-    def frame(self, size: Size) -> Frame:
-        texts = self.texts(size)
-        overflow = self.overflow(size)
-        texts = texts[self.offset : self.offset + len(texts) - overflow]
-        keys = "⏎ back"
-        if self.offers[1:]:
-            keys = "y the first  ↑/↓ choose  ⏎ confirm  Esc back"
-        elif len(self.fields) > 1:
-            keys = "⏎ send  Tab next field  Space switch  Esc back"
-        elif self.fields:
-            keys = "⏎ send  Esc back"
-        scope = f"PgDn: {overflow - self.offset} more lines " if overflow > self.offset else ""
-        return Frame(self.title, [*texts, [], *self.controls(size)], keys, scope)
-
-
 class DashboardState(SelectorState):
-    """Its rows are those of the status, then all others. `effect` may also be one of `ACTIONS`."""
+    """The state of the dashboard: the rows of the status, followed by all other sessions.
 
-    ACTIONS: ClassVar[dict[str, str]] = {
+    Its `effect` may also be "step", for the highlighted row's next step, or one of `ACTIONS`.
+    """
+
+    ACTIONS: ClassVar = {
         "r": "reply",
         "d": "diff",
         "m": "merge",
@@ -19438,652 +19710,567 @@ class DashboardState(SelectorState):
         "x": "hide",
         "n": "new",
     }
-    KEY_HELP = (
-        ("↑ ↓  j k", "move; also PgUp, PgDn, Home and End"),
-        ("Enter", "do the row's next step"),
-        ("r", "reply to a task"),
-        ("d", "show a task's diff in the pager"),
-        ("m  P", "merge or push a task, after a preview"),
-        ("p", "pause a task"),
-        ("o", "open a task's session; fork or take over an agent's"),
-        ("u", "undo, after a preview"),
-        ("x", "hide a row until something new happens in it"),
-        ("n", "make a task, and run it"),
-        ("/", "search titles and what was said"),
-        ("s", "keep a session from its agent's clean-up"),
-        ("q  Esc", "quit (Esc first clears a search)"),
-    )
+    HELP = """\
+↑ ↓  j k       move; also PgUp, PgDn, Home and End
+Enter          do the row's next step
+r              reply to a task
+d              show a task's diff in the pager
+m  P           merge or push a task, after a preview
+p              pause a task
+o              open a task's session; fork or take over an agent's
+u              undo, after a preview
+x              hide a row until something new happens in it
+n              make a task, and run it
+/              search titles and messages
+s              keep a session from its agent's clean-up
+q  Esc         quit (Esc first clears a search)"""
 
-    standings: dict[str, StatusRow] = {}  # noqa: RUF012  # by row key
+    statuses: dict[str, StatusRow] = {}  # noqa: RUF012  # by row key
     recent: Sequence[Session] | None = None  # None until they have been read
-    focus: StatusRow | None = None  # of the highlighted row, also if it is a settled task
+    focus: StatusRow | None = (
+        None  # of the highlighted row, even if it is a task that needs nothing
+    )
     can_undo: bool = False
-    dialog: Dialog | None = None
-    drafts: Json = {}  # noqa: RUF012  # the fields of dialogs that were left, by their titles
-    busy: dict[str, str] = {}  # noqa: RUF012  # what goes on behind, by the key of its row
+    busy: dict[str, str] = {}  # noqa: RUF012  # a label for each background action, by row key
     problem: str = ""
 
     def refreshed(self, **changes: Any) -> DashboardState:
-        """With other `standings` or `recent` rows. The highlight stays on its row."""
+        """Return the state with those fields changed, and rows from `statuses` and `recent`."""
         state = self.replace(**changes)
-        rows = [each.row for each in state.standings.values()]
-        rows += [row for row in state.recent or () if row.key not in state.standings]
+        rows = [each.row for each in state.statuses.values()]
+        rows += [row for row in state.recent or () if row.key not in state.statuses]
         return state.with_rows([row for row in rows if not row.hidden])
 
     @property
+    def is_row_busy(self) -> bool:
+        """Whether a background action is working on the highlighted row."""
+        return self.row is not None and self.row.key in self.busy
+
+    @property
     def actions(self) -> list[str]:
-        """Those that apply to the highlighted row."""
-        row = self.row
-        if not row:
-            return ["undo"] * self.can_undo + ["new"]
-        if row.key in self.busy:
+        """The names of the actions that apply to the highlighted row."""
+        if self.is_row_busy:
             return ["new"]
-        is_task = row.kind == "task" and bool(self.focus) and not (self.focus and self.focus.pid)
-        is_task = is_task and not (self.focus and self.focus.step.action == "approve")
-        is_running = row.status == "running"
-        has_begun = is_task and bool(row.session_id)
-        applies = {
-            "reply": is_task,
-            "diff": row.kind == "task" and bool(row.session_id),
-            "merge": has_begun and bool(row.worktree) and not row.merged and not is_running,
-            "pause": is_task and row.status in ("running", "queued"),
-            "open": has_begun or (row.is_live and bool(row.remedies)),
-            "undo": self.can_undo,
-        }
-        applies["push"] = applies["merge"]
-        return [name for name in self.ACTIONS.values() if applies.get(name, True)]
+        actions = ["new"] + ["undo"] * self.can_undo
+        if self.row:
+            actions.append("hide")
+        return actions + (self.focus.actions if self.focus else [])
 
-    @property
-    def is_typing(self) -> bool:
-        if self.dialog:
-            return bool(self.dialog.fields)
-        return super().is_typing
+    def update_list(self, key: str, step: int) -> SelectorState:
+        if key == "enter":
+            return self.replace(effect="step", is_filtering=False)
+        if key == "tab" or (key == "a" and not self.is_filtering):  # the scope is always all
+            return self.replace(is_filtering=False)
+        if key in self.ACTIONS and not self.is_filtering:
+            return self.replace(effect=self.ACTIONS[key])
+        return super().update_list(key, step)
 
-    @property
-    def has_step(self) -> bool:
-        """Else Enter does what it does in the selector."""
-        row = self.row
-        if not row or not self.focus:
-            return False
-        return bool(self.focus.pid) or row.is_live or "move" not in row.remedies
-
-    def take(self, key: str) -> SelectorState:
-        dialog = self.dialog
-        if dialog:
-            if key == "y" and dialog.offers[1:]:
-                return self.replace(effect="accept", dialog=dialog.replace(at=0))
-            if key == "enter":
-                return self.replace(effect="accept")
-            if key in ("esc", "ctrl-c") or (key in ("n", "q") and dialog.offers[1:]):
-                drafts = dict(self.drafts)
-                if dialog.fields:
-                    drafts[dialog.title] = dialog.fields
-                return self.replace(dialog=None, drafts=drafts)
-            return self.replace(dialog=dialog.take(key))
-        if self.mode == "filter" and key in ("enter", "tab"):
-            state = self.replace(mode="list")
-            if key == "tab":
-                return state
-            return state.take(key)
-        if self.mode == "list":
-            if key == "enter" and self.row:
-                return self.replace(effect="step")
-            if key in self.ACTIONS:
-                return self.replace(effect=self.ACTIONS[key])
-            if key in ("tab", "a"):
-                return self
-        return super().take(key)
-
-    def scrolled(self, size: Size) -> SelectorState:
-        dialog = self.dialog
-        if dialog and dialog.offset and min(size) > 9:
-            return self.replace(
-                dialog=dialog.replace(offset=min(dialog.offset, dialog.overflow(size)))
-            )
-        return super().scrolled(size)
-
-    def note(self, row: Session) -> tuple[str, str] | None:
-        """What its state tells is not told twice."""
-        standing = self.standings.get(row.key)
-        if standing and row.is_live:
+    def note(self, row: Session) -> Line:
+        """Return a row's third line, leaving out what its status already says."""
+        status = self.statuses.get(row.key)
+        if status and row.is_live:
             row = row.replace(reason=None)
-        if standing and (standing.denied or standing.step.action == "approve"):
+        if status and status.step.action in ("allow", "approve"):
             row = row.replace(warning=None)
         return super().note(row)
 
-    def row_lines(self, index: int, cells: int) -> list[Line]:
-        row = self.shown[index]
-        text = RowText(row)
-        standing = self.standings.get(row.key)
-        is_chosen = index == self.cursor
-        style = "bold" if is_chosen else ""
-        if text.is_greyed:
-            style = "grey"
-        facts = [row.id if row.kind == "task" else "", text.speaker]
+    def row_parts(self, index: int, text: RowText, cells: int) -> tuple[str, str, str, Line]:
+        row = text.row
+        status = self.statuses.get(row.key)
+        mark, about, since = text.mark, text.details(False), row.updated_at
+        if status:
+            mark = f"{status.state}  ", STATE_STYLES.get(status.state, "dim")
+            about, since = status.about[:400], status.since
         if row.key in self.busy:
-            mark = f"{self.busy[row.key]}  ", "accent"
-        elif standing:
-            mark = f"{standing.state}  ", RowText.STYLES.get(standing.state, "dim")
-            facts.append(one_line(standing.about[:400]))
-        else:
-            mark = text.mark
-            facts.append(text.details(False))
-        when = short_age(standing.since if standing else row.updated_at, self.now)
-        where = f"  {clip(text.project.strip(), cells // 5)} {when:>3} "
-        title = pad(one_line(row.name[:400]), cells - 2 - width(where))
-        bar = ("▌ " if is_chosen else "  ", "accent")
-        lines = [
-            [("❯ " if is_chosen else "  ", "accent"), (title, style), (where, "dim")],
-            [bar, ("  ", ""), mark, (" · ".join(filter(None, facts)), "dim")],
-        ]
-        note = self.note(row)
-        if note:
-            lines.append([bar, ("  ", ""), note])
-        return lines
+            mark, about = (f"{self.busy[row.key]}  ", "accent"), ""
+        corner = f"  {clip(text.project.strip(), cells // 5)} {short_age(since, self.now):>3} "
+        details = join_details(row.kind == "task" and row.id, text.speaker, about)
+        return "", one_line(row.name[:400]), corner, [mark, (details, "dim")]
 
-    def preview_lines(self, turns: Sequence[Turn], size: Size) -> list[Line]:
-        """What the row is about comes first; then as much as fits of its session."""
+    def preview_lines(
+        self, row: Session, turns: Sequence[Turn], height: int, cells: int
+    ) -> list[Line]:
+        """Return what the row's status is about, then as much of its session as fits."""
         focus = self.focus
         if not focus:
-            return super().preview_lines(turns, size)
-        style = RowText.STYLES.get(focus.state, "")
-        texts = {focus.about: style}
-        if focus.said[:1000] not in focus.detail:
-            texts[f"{RowText(focus.row).speaker}: {focus.said}"] = ""
-        lines: list[Line] = []
-        for text, style in texts.items():
-            pieces = Dialog.wrapped(text[: size[0] * size[1]], size[1] - 2) if text else []
-            lines += [[(f" {piece}", style)] for piece in pieces]
-        if not lines and not turns:
-            lines = [[(f" {piece}", "")] for piece in Dialog.wrapped(focus.row.name, size[1] - 2)]
-        room = size[0] - len(lines)
-        if focus.row.kind == "task" and not focus.pid:  # its prompts are orc's own
-            turns = [turn for turn in turns if turn.kind == "reply" and not focus.said]
-        if room > 0 and turns:
-            lines += super().preview_lines(turns, (room, size[1]))
-        return lines[: size[0]]
+            return super().preview_lines(row, turns, height, cells)
+        limit = height * cells
+        lines = wrapped_lines(focus.about[:limit], cells, STATE_STYLES.get(focus.state, ""), " ")
+        if focus.summary[:1000] not in focus.detail:
+            lines += wrapped_lines(
+                f"{RowText(row).speaker}: {focus.summary[:limit]}", cells, "", " "
+            )
+        if row.kind == "task" and not focus.pid:  # its prompts are orc's own
+            turns = [turn for turn in turns if turn.kind == "reply" and not focus.summary]
+        if height > len(lines) and turns:
+            lines += super().preview_lines(row, turns, height - len(lines), cells)
+        return lines or wrapped_lines(row.name[:limit], cells, "", " ")
 
-    def why_empty(self) -> str:
+    def empty_text(self) -> str:
         if self.recent is None:
             return "Looking…"
-        if self.rows:
-            return super().why_empty()
-        return "There is nothing to show. n makes a task."
+        return super().empty_text() if self.rows else "There is nothing to show. n makes a task."
 
-    def list_frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
-        states = [each.state for each in self.standings.values() if not each.row.hidden]
+    def list_frame(self, body: list[Line], cells: int) -> Frame:
         keys = [f"{key} {name}" for key, name in self.ACTIONS.items() if name in self.actions]
-        is_free = not self.row or self.row.key not in self.busy
-        if self.focus and self.has_step and is_free:
-            keys.insert(0, f"⏎ {self.focus.step.label.lower()}")
-        elif self.row and is_free:
-            keys.insert(0, "⏎ ways back" if self.row.reason else "⏎ resume")
-        if self.mode == "filter":
-            keys = [*keys[:1], "Tab back to the rows", "Esc clear"]
-        else:
-            keys += ["/ search", "? keys", "q quit"]
-        while len(keys) > 2 and len("  ".join(keys)) >= size[1] and self.mode != "filter":
-            keys.remove(next((k for k in ("q quit", "/ search") if k in keys), keys[-2]))
-        title = f"orc  {Status.tally(states)}"
-        scope = f"{len(self.shown):,}/{len(self.rows):,} " if self.query else "all projects "
-        return Frame(title, self.list_body(size, turns), "  ".join(keys), scope)
+        if self.row and not self.is_row_busy:
+            label = "recover" if self.row.reason else "resume"
+            if self.focus and self.focus.can_proceed:
+                label = self.focus.step.label.lower()
+            keys.insert(0, f"⏎ {label}")
+        keys += ["/ search", "q quit", "? keys"]
+        while len(keys) > 2 and len("  ".join(keys)) >= cells:
+            del keys[-2]
+        if self.is_filtering:
+            keys[1:] = ["Tab back to the rows", "Esc clear"]
+        states = [each.state for each in self.statuses.values() if not each.row.hidden]
+        corner = f"{len(self.shown):,}/{len(self.rows):,} " if self.query else "all projects "
+        return Frame(f"orc  {Status.tally(states)}", body, "  ".join(keys), corner)
 
-    def frame(self, size: Size, turns: Sequence[Turn]) -> Frame:
-        if self.dialog:
-            return self.dialog.frame(size)
-        return super().frame(size, turns)
-
-    def bottom(self, keys: Line, rule: Line) -> list[Line]:
-        """The keys stay in sight."""
-        said = self.notice or " ".join(self.busy.values())
-        if self.mode == "filter" or (self.query and not said and not self.dialog):
-            return [self.query_line(len(rule[0][0])), keys]
-        said = said or self.problem
-        if said:
-            said = f" {one_line(said)} "
-            return [[("━", "dim"), (said, "warn"), (rule[0][0][width(said) + 1 :], "dim")], keys]
-        return [rule, keys]
+    def message(self) -> str:
+        if self.notice or self.is_filtering:
+            return self.notice
+        return " ".join(self.busy.values()) or ("" if self.query else self.problem)
 
 
 # Dashboard refresher ##############################################################################
 
 
 class DashboardRefresher(Selector):
-    """Keeps a Board fresh, and shows what comes of work that goes on behind it."""
+    """Keeps a `DashboardState` current, and runs the dashboard's slow actions in the background."""
 
-    IDLE_SHARE = 0.005  # of a processor, that looking may take while nothing changes
-    PAUSES = (1.0, 5.0)  # the shortest and the longest between two looks, in seconds
+    IDLE_SHARE = 0.005  # of a processor, which polling an unchanged status may take
+
+    state: DashboardState
 
     def __init__(self, here: str) -> None:
         super().__init__(SessionCatalog(here, everywhere=True), [])
-        self.state = DashboardState(**vars(self.state))
-        self.stamp = ""  # of the status on the screen
-        self.told_at = 0.0
-        self.dues = {"look": 0.0, "recent": 0.0}
+        self.state = DashboardState(everywhere=True)
+        self.stamp = ""  # of the status that is shown
+        self.notice_time = 0.0
+        # When each polling job starts next. Clearing this makes both start at once.
+        self.due: dict[str, float] = collections.defaultdict(float)
+        self.drafts: dict[tuple[str, ...], Json] = {}  # the fields of the forms that were left
+        self.focus_of = functools.cache(self.find_focus)
+        self.interrupts: list[bool] = []  # signals that arrive after quitting
 
-    @property
-    def board(self) -> DashboardState:
-        assert isinstance(self.state, DashboardState)
-        return self.state
+    def project_of(self, row: Session, notify: Notify = ignore) -> Project:
+        """Return the project of a row."""
+        store = TaskStore.around(row.project or "/")
+        project = Project(store, notify)
+        project.interrupts = self.interrupts
+        if store.root != self.catalog.store.root:
+            project.prefix = f"{store.root}:"
+        return project
 
-    def show(self, **changes: Any) -> None:
-        self.state = self.state.replace(**changes)
+    def find_focus(self, row: Session) -> tuple[StatusRow | None, str]:
+        """Return a row's status, if any, and the undo id of its latest change, if any."""
+        status = self.state.statuses.get(row.key)
+        project = self.project_of(row)
+        with ignoring_errors():
+            if not status and row.kind == "task":
+                status = Status.task_status(project, row)
+            for entry in project.history.entries(row.id):
+                return status, entry.id
+        return status, ""
 
-    def look(self) -> Json:
-        """The board's new fields, if anything has changed. A dear look is made less often."""
-        began = sum(os.times()[:4])
-        gc.collect()  # the last look's library holds the index open
+    def read_status(self) -> Json:
+        """Return the fields of the state that show a changed status, or none if it is unchanged.
+
+        If reading takes more than `IDLE_SHARE`, the next is put off from 1 s to at most 5 s.
+        """
+        start = sum(os.times()[:4])
+        gc.collect()  # the previous catalog holds the index open until it is collected
+        statuses: dict[str, StatusRow] = {}
         try:
-            status = Status(self.library.here, for_screen=True)
+            status = Status(self.catalog.here, for_screen=True)
             stamp = status.stamp
-            pause = (sum(os.times()[:4]) - began) / self.IDLE_SHARE
             if stamp == self.stamp:
-                self.dues["look"] += min(pause, self.PAUSES[1]) - min(pause, self.PAUSES[0])
+                interval = (sum(os.times()[:4]) - start) / self.IDLE_SHARE
+                self.due["status"] += min(max(interval - 1, 0), 4)
                 return {}
-            standings: dict[str, StatusRow] = {}
-            for each in status.standings():
-                standings.setdefault(each.row.key, each)
+            for each in status.rows():
+                statuses.setdefault(each.row.key, each)
         except EXPECTED as error:
             self.stamp = ""
             return {"problem": f"The status is unknown: {explain(error)}"}
         self.stamp = stamp
-        problem = next(iter(status.problems), "")
-        return {"standings": standings, "problem": problem}
+        return {"statuses": statuses, "problem": "".join(status.problems[:1])}
 
     def read_recent(self) -> Json:
-        """At first without those that take long, so that the screen fills."""
-        is_first = self.board.recent is None
-        if is_first:
-            self.dues["recent"] = 0
-        library = self.fresh_library()
-        return {"recent": library.with_merges(library.rows(dear=not is_first))}
+        """Return the field of the state that lists all sessions.
 
-    def take_in(self, changes: Json) -> None:
-        before = self.board
-        self.state = before.refreshed(**changes, now=time.time())
-        self.previews.clear()
-        if "standings" in changes and time.monotonic() > self.told_at + 3:
-            self.show(notice="")  # it may be untrue by now
-        if "standings" in changes and before.recent is not None:
-            self.dues["recent"] = 0
-            waiting = [
-                {(key, each.since) for key, each in standings.items() if each.state == "waiting"}
-                for standings in (before.standings, changes["standings"])
-            ]
-            if waiting[1] - waiting[0]:
+        The first call leaves out those of slow agents, so that the screen fills quickly.
+        """
+        is_first = self.state.recent is None
+        if is_first:
+            self.due["recent"] = 0
+        catalog = self.new_catalog()
+        return {"recent": catalog.with_merges(catalog.rows(dear=not is_first))}
+
+    def apply_changes(self, changes: Json) -> None:
+        """Show what a polling job has read, and ring the bell if a row has begun to wait."""
+
+        def waiting() -> set[tuple[str, str]]:
+            statuses = self.state.statuses.items()
+            return {(key, each.since) for key, each in statuses if each.state == "waiting"}
+
+        before = waiting()
+        self.state = self.state.refreshed(**changes, now=time.time())
+        self.recent_turns.cache_clear()
+        self.focus_of.cache_clear()
+        if "statuses" in changes and self.state.recent is not None:
+            self.due["recent"] = 0
+            if time.monotonic() > self.notice_time + 3:
+                self.set(notice="")  # it may be untrue by now
+            if waiting() - before:
                 ring_bell()
 
-    def tend_jobs(self) -> None:
+    def poll_jobs(self) -> None:
         jobs = self.jobs
-        if self.board.dialog or self.state.mode not in ("list", "filter"):
-            return  # nothing may move under it
-        for key in (each for each in self.board.busy if jobs.get(each)):
-            if self.state.mode == "list":  # or it would take the keys of a search
-                self.show(
-                    busy={each: text for each, text in self.board.busy.items() if each != key}
-                )
-                self.dues = dict.fromkeys(self.dues, 0.0)
-                self.present(jobs.pop(key)[0])
+        state = self.state
+        for key in state.busy:
+            if jobs.get(key) and not state.is_filtering:  # a dialog would take the filter's keys
+                del state.busy[key]
+                self.due.clear()
+                self.show(jobs.pop(key)[0])
                 return
-        for name, work, pause in (
-            ("look", self.look, self.PAUSES[0]),
+        for name, work, interval in (
+            ("status", self.read_status, 1),
             ("recent", self.read_recent, 60),
         ):
             if jobs.get(name):
                 changes = jobs.pop(name)[0]
                 if changes:
-                    self.take_in(changes)
-                elif self.board.focus and self.board.focus.state == "working":
-                    self.previews.clear()  # it says more, though its state stays
-                    self.show()
-            if name not in jobs and time.monotonic() >= self.dues[name]:
-                self.dues[name] = time.monotonic() + pause
-                self.start(name, work)
-            if not self.stamp and "look" in jobs:
-                break  # or the highlight would begin on a recent row
-        super().tend_jobs()
+                    self.apply_changes(changes)
+                elif state.focus and state.focus.state == "working":
+                    self.recent_turns.cache_clear()  # it has new turns, though its state stays
+                    self.set()
+            if name not in jobs and time.monotonic() >= self.due[name]:
+                self.due[name] = time.monotonic() + interval
+                self.start_job(name, work)
+            if not self.stamp and "status" in jobs:
+                break  # the status comes first, or the highlight would begin on a recent row
+        super().poll_jobs()
 
-    def patience(self) -> int:
-        if self.board.dialog:
-            return 1000
-        if self.jobs or (self.state.query.strip() and self.state.passages is None):
+    def key_timeout(self) -> int:
+        if self.jobs or self.state.is_searching:
             return 40
-        return max(int(1000 * (min(self.dues.values()) - time.monotonic())), 10)
+        return max(int(1000 * (min(self.due.values(), default=0) - time.monotonic())), 10)
 
     def set_rows(self, rows: list[Session], notice: str = "") -> None:
         self.missing = []
-        self.dues["recent"] = 0
-        self.jobs.pop("recent", None)  # it began before this change
-        self.state = self.board.refreshed(recent=rows)
-        self.show(notice=notice)
-        self.told_at = time.monotonic()
+        self.jobs.pop("recent", None)  # its result would be out of date
+        self.state = self.state.refreshed(recent=rows, notice=notice)
+        self.notice_time = time.monotonic()
 
-    def present(self, dialog: Dialog) -> None:
-        """A mere text goes on the bottom line, if it fits."""
-        if dialog.offers or dialog.fields:
-            drafts = dict(self.board.drafts)
-            draft = drafts.pop(dialog.title, {}) if dialog.fields else {}
-            if draft.keys() == dialog.fields.keys() and not dialog.error:
-                dialog = dialog.replace(fields=draft)
-            self.show(dialog=dialog, drafts=drafts, notice="")
-        elif "\n" in dialog.text or width(dialog.text) > self.screen.window.getmaxyx()[1] - 4:
-            self.present(Dialog.asking(dialog.title, dialog.text))
+    def show(self, result: Dialog | str) -> None:
+        """Open a dialog, or show a text: above the footer if it fits there, or else in a dialog.
+
+        A form comes back with whatever had been typed into it when it was last left.
+        """
+        if isinstance(result, Dialog):
+            if not result.error:
+                result.fields = self.drafts.pop((result.title, *result.fields), result.fields)
+            self.set(dialog=result, notice="")
+        elif "\n" in result or width(result) > self.screen.window.getmaxyx()[1] - 4:
+            self.show(Dialog.question("orc", result))
         else:
-            self.show(notice=dialog.text)
-            self.told_at = time.monotonic()
+            self.set(notice=result)
+            self.notice_time = time.monotonic()
 
-    def tell(self, text: str) -> None:
-        self.present(Dialog("orc", text))
+    def show_error(self, text: str) -> None:
+        self.show(text)
 
-    def ask(self, row: Session, text: str, *offers: Offer) -> None:
-        title = row.caption
-        if row.kind == "task":
-            title = f"{row.id} {title}"
-        self.present(Dialog.asking(title, text, *offers))
-
-    def behind(
+    def in_background(
         self, key: str, label: str, work: Callable[[], Dialog | str], form: Dialog | None = None
     ) -> None:
-        """For what may take long. If it fails, its `form` comes back as it was filled in."""
+        """Run a slow action in a thread, and `show` its result or its error when it ends.
 
-        def attempt() -> Dialog:
+        Meanwhile the row with that key shows `label`. On an error `form` opens again, still filled.
+        """
+
+        def attempt() -> Dialog | str:
             try:
-                result = work()
+                return work()
             except (OSError, OrcError, ValueError) as error:
-                if form:
-                    return form.replace(error=explain(error), offset=0)
-                return Dialog("That did not work", explain(error))
-            if isinstance(result, str):
-                return Dialog("Done", result)
-            return result
+                return form.replace(error=explain(error), top=0) if form else explain(error)
 
-        self.show(busy={**self.board.busy, key: label})
-        self.start(key, attempt)
+        self.set(busy={**self.state.busy, key: label})
+        self.start_job(key, attempt)
 
 
 # Dashboard ########################################################################################
 
 
 class Dashboard(DashboardRefresher):
-    """Carries out a Board's effects, through what the commands and the page act through."""
+    """The screen of bare `orc`. It performs the effects of its state by calling the services.
+
+    Each of `DashboardState.ACTIONS` is a method that takes the highlighted row.
+    """
 
     def __init__(self, here: str) -> None:
         super().__init__(here)
-        self.focuses: dict[str, tuple[StatusRow | None, Offer | None]] = {}
-        self.gone: list[Offer] = []  # each brings back a row that was hidden or removed here
-        self.interrupts: list[bool] = []
-        self.opened: tuple[str, float] = ("", 0)  # the last row that got a window, and when
+        # Functions that bring back the rows that were hidden or removed here, by key or by undo id.
+        self.restorers: dict[str, Callable[[], None]] = {}
+        self.last_window = "", 0.0  # the key of the last row that got a tmux window, and when
 
-    def project_of(self, root: str | None, notify: Notify = ignore) -> Project:
-        store = TaskStore(root or "/")
-        project = Project(store, notify)
-        project.interrupts = self.interrupts
-        if store.root != self.library.store.root:
-            project.prefix = f"{store.root}:"
-        return project
-
-    def take_in(self, changes: Json) -> None:
-        super().take_in(changes)
-        self.focuses.clear()
-
-    def find_focus(self, row: Session) -> tuple[StatusRow | None, Offer | None]:
-        """With the undoing of its latest change."""
-        standing = self.board.standings.get(row.key)
-        project = self.project_of(TaskStore.around(row.project or "/").root)
-        with ignoring_errors():
-            if not standing and row.kind == "task":
-                standing = Status.task_standing(project, row)
-            for entry in project.history.entries(row.id):
-                undo = partial(self.offer_undo, row, project, entry.id)
-                return standing, Offer(entry.id, undo)
-        return standing, None
-
-    def refocus(self) -> Offer | None:
-        """Gives what `u` would do: bring a row back, else undo this one's latest change."""
-        row = self.state.row
-        focus = None
-        undo = None
-        if row:
-            if row.key not in self.focuses:
-                self.focuses[row.key] = self.find_focus(row)
-            focus, undo = self.focuses[row.key]
-        if self.gone:
-            undo = self.gone[-1]
-        self.show(focus=focus, can_undo=bool(undo))
-        return undo
+    def update_focus(self) -> None:
+        """Put the highlighted row's status into the state, and whether `u` has anything to undo."""
+        focus, entry = self.focus_of(self.state.row) if self.state.row else (None, "")
+        self.set(focus=focus, can_undo=bool(entry or self.restorers))
 
     def draw(self) -> None:
-        self.refocus()
-        size = self.screen.window.getmaxyx()
-        self.state = self.state.scrolled(size)
-        self.screen.draw(self.state.view(size, self.preview(self.state.row)))
+        self.update_focus()
+        super().draw()
 
-    def open_apart(self, row: Session, command: list[str]) -> None:
-        """In a window of its own; outside tmux, in this one until it ends."""
+    def ask(self, row: Session, text: str, *buttons: Button) -> None:
+        """Open a question about a row."""
+        self.show(Dialog.question(self.title_of(row), text, *buttons))
+
+    @staticmethod
+    def title_of(row: Session) -> str:
+        """Return the title of a dialog about a row."""
+        return f"{row.id} {row.caption}" if row.kind == "task" else row.caption
+
+    def open_terminal(self, row: Session, argv: list[str]) -> None:
+        """Run an interactive command for a row: in a new tmux window, or else in this terminal."""
+        key, opened_at = self.last_window
         if not Pane.own_socket():
-            self.screen.lend(command, dict(os.environ))
-        elif self.opened[0] != row.key or time.monotonic() > self.opened[1] + 2:  # not by a stutter
-            self.opened = row.key, time.monotonic()
-            folder = next(filter(isdir, (row.directory or "", self.library.here)), "/")
-            run(*Jump.open_window(row.name, folder, command, "").tmux("select-window"))
+            self.screen.run_program(argv)
+        elif key != row.key or time.monotonic() > opened_at + 2:  # ignore a repeated key
+            self.last_window = row.key, time.monotonic()
+            directory = next(filter(isdir, (row.directory or "", self.catalog.here)), "/")
+            run(*TmuxWindows().open(row.name, directory, argv).tmux("select-window"))
 
-    def run_apart(self, row: Session, *words: str) -> None:
-        """A command of orc's."""
-        if Pane.own_socket():
-            words = ("_beside", str(os.getpid()), *words)
-        self.open_apart(row, [*self_command(), *words])
+    def open_orc(self, row: Session, verb: str, *arguments: str) -> None:
+        """Run `orc VERB ROW ARGUMENTS` in a terminal, with this process's environment."""
+        inherit = ("_beside", str(os.getpid())) if Pane.own_socket() else ()
+        self.open_terminal(row, [*self_command(), *inherit, verb, row.address, *arguments])
 
-    def jump(self, row: Session, pid: int | None) -> None:
-        jump = Jump.to(pid, row)
+    def jump(self, row: Session, pid: int | None = None) -> None:
+        """Switch to the tmux pane of the row's agent, attaching to its server if necessary."""
+        jump = Jump.to(row, pid)
         if jump.attach:
-            self.open_apart(row, ["env", "-u", "TMUX", *jump.attach])
+            self.open_terminal(row, ["env", "-u", "TMUX", *jump.attach])
         else:
-            self.tell(jump.message)
+            self.show(jump.message)
 
-    def started(self, row: Session, options: Json, if_lost: str = "ask") -> Dialog | str:
-        said: list[str] = []
-        grace = None
-        project = self.project_of(row.project, said.append)
-        if row.status == "running":
-            grace = Lease.PAUSE_SECONDS
-            project.check_takeover(row.id, options)
-        try:
-            project.start(row.id, options, if_lost, grace)
-        except OrcError as error:
-            if error.kind != "lost":
-                raise
-            again = Offer(
-                "Start fresh from its phase", lambda: self.start_task(row, options, "fresh")
-            )
-            return Dialog.asking("Session not found", str(error), again)
-        return "\n".join([f"Started {row.id}.", *said])
+    def start_task(
+        self, row: Session, options: Json, form: Dialog | None = None, if_lost: str = "ask"
+    ) -> None:
+        """Start or resume a task in the background, pausing it first if it is running.
 
-    def start_task(self, row: Session, options: Json, if_lost: str = "ask") -> None:
-        self.behind(row.key, f"Starting {row.id}…", lambda: self.started(row, options, if_lost))
+        `options` are those of `Project.start`, and `form` is where the user typed them.
+        """
+
+        def work() -> Dialog | str:
+            lines = [f"Started {row.id}."]
+            grace = None
+            project = self.project_of(row, lines.append)
+            try:
+                if row.status == "running":
+                    grace = Lease.PAUSE_SECONDS
+                    project.check_takeover(row.id, options)
+                project.start(row.id, options, if_lost, grace)
+            except OrcError as error:
+                if error.kind == "changed":  # the error shows the new question, to be answered next
+                    del options["asked"]
+                if error.kind != "lost":
+                    raise
+                fresh = partial(self.start_task, row, options, if_lost="fresh")
+                button = Button("Start fresh from its phase", fresh)
+                return Dialog.question("Session not found", str(error), button)
+            return "\n".join(lines)
+
+        self.in_background(row.key, f"Starting {row.id}…", work, form)
 
     def reply(self, row: Session) -> None:
-        asked: str | None = None
+        """Open a form for a message to a task, which resumes it."""
 
-        def work(message: str) -> Dialog | str:
-            nonlocal asked
-            try:
-                return self.started(row, {"message": message, "asked": asked})
-            except OrcError as error:
-                if error.kind == "changed":  # the error tells what it asks now
-                    asked = None
-                raise
+        def submit(form: Dialog) -> None:
+            options["message"] = form.fields[label]
+            self.start_task(row, options, form)
 
-        def send(form: Dialog) -> None:
-            self.behind(row.key, f"Telling {row.id}…", lambda: work(form.fields[label]), form)
-
-        focus = self.board.focus
+        focus = self.state.focus
+        options = {}
         label = "Message"
-        text = ""
-        if row.status == "running":
-            text = "It stops once its running tool is done, and goes on with your message."
-        elif focus:
-            text = focus.waiting_for or focus.said
+        text = "It stops once its running tool is done, and goes on with your message."
+        if focus and row.status != "running":
+            text = focus.waiting_for or focus.summary
             if focus.step.action == "answer":
                 label = "Answer"
-                asked = focus.waiting_for
-        self.present(Dialog(f"{row.id} {row.caption}", text, fields={label: ""}, send=send))
-
-    def allow(self, row: Session) -> None:
-        task = self.project_of(row.project).store.load(row.id)
-        offers = [
-            Offer(label, partial(self.start_task, row, {"allow": rules}))
-            for label, rules in task.grants.items()
-        ]
-        text = f"{task.reason or task.closing_summary or ''}\n\nIts agent was denied a permission."
-        self.ask(row, text.strip(), *offers)
+                options["asked"] = focus.waiting_for
+        self.show(Dialog(self.title_of(row), text, fields={label: ""}, submit=submit))
 
     def approve(self, row: Session) -> None:
-        project = self.project_of(row.project)
+        """Show an unapproved task's settings, and offer to approve exactly those and run it."""
+        project = self.project_of(row)
         request = project.describe_approval(project.store.load(row.id))
         if len(request["text"]) > Dialog.TEXT_LIMIT:
             raise OrcError(f"It is too long to show here. See: {project.line('show', row.id)}")
         start = partial(self.start_task, row, {"accept": request["digest"]})
-        self.ask(row, request["text"], Offer("Approve and run", start))
+        self.ask(row, request["text"], Button("Approve and run", start))
 
     def diff(self, row: Session) -> None:
-        workspace = Workspace(self.project_of(row.project).store.load(row.id))
+        """Show a task's changes in git's pager."""
+        workspace = Workspace(self.project_of(row).store.load(row.id))
         diff = workspace.diff(workspace.changes(), "--stat", "--patch")
-        if not diff:
-            self.tell(f"{row.id} has changed nothing.")
-            return
-        pager = workspace.repo.ask("var", "GIT_PAGER") or "cat"
-        env = {**os.environ, "LESS": f"{os.environ.get('LESS', '')} -R -+F"}
-        text = "".join(f"{paint(*line)}\n" for line in diff_lines(diff))
-        self.screen.lend(["sh", "-c", pager], env, text)
+        if diff:
+            text = "".join(f"{paint(*line)}\n" for line in diff_lines(diff))
+            less = f"{os.environ.get('LESS', '')} -R -+F"  # show colours, and wait for `q`
+            pager = workspace.repo.ask("var", "GIT_PAGER") or "cat"
+            self.screen.run_program(["sh", "-c", pager], text, LESS=less)
+        else:
+            self.show(f"{row.id} has changed nothing.")
 
     def deliver(self, row: Session, options: DeliveryOptions) -> None:
         """Merge or push in the background. If that fails, offer to have the agent resolve it."""
-        project = self.project_of(row.project)
 
         def work() -> Dialog | str:
-            self.gone = []  # `u` is for the merge now
+            self.restorers.clear()  # `u` is for the merge now
             try:
-                message = project.deliver(row.id, options).message
+                message = self.project_of(row).deliver(row.id, options).message
             except OrcError as error:
                 if error.kind != "conflict":
                     raise
-                again = partial(self.deliver, row, options.replace(resolve=True, expect=None))
-                return Dialog.asking(
-                    "Not delivered", str(error), Offer("Have its agent resolve it", again)
-                )
-            where = f"{basename(project.store.root)}: " * (options.verb == "merge")
-            return where + message
+                resolve = partial(self.deliver, row, options.replace(resolve=True, expect=None))
+                button = Button("Have its agent resolve it", resolve)
+                return Dialog.question("Not delivered", str(error), button)
+            return f"{basename(row.project or '')}: {message}"
 
-        doing = {"merge": "Merging", "push": "Pushing"}[options.verb]
-        self.behind(row.key, f"{'Resolving' if options.resolve else doing} {row.id}…", work)
+        doing = "Merging" if options.verb == "merge" else "Pushing"
+        self.in_background(row.key, f"{'Resolving' if options.resolve else doing} {row.id}…", work)
 
-    def offer_delivery(self, row: Session, verbs: Sequence[str], *others: Offer) -> None:
-        """Show a preview for the first verb, and offer each of them."""
-        project = self.project_of(row.project)
-        text, expect = Delivery(project, row.id, DeliveryOptions(verbs[0])).preview()
-        offers = [
-            Offer(
-                verb.capitalize(),
-                partial(self.deliver, row, DeliveryOptions(verb, expect=expect)),
-            )
+    def offer_delivery(self, row: Session, verbs: Sequence[str], *others: Button) -> None:
+        """Preview the first of the `verbs`, merge or push, and offer a button for each of them."""
+        text, expect = Delivery(self.project_of(row), row.id, DeliveryOptions(verbs[0])).preview()
+        buttons = [
+            Button(verb.title(), partial(self.deliver, row, DeliveryOptions(verb, expect=expect)))
             for verb in verbs
         ]
         if expect:
-            self.ask(row, text, *offers, *others)
+            self.ask(row, text, *buttons, *others)
         else:
-            self.tell(text)
-
-    def merge(self, row: Session) -> None:
-        self.offer_delivery(row, ["merge"])
-
-    def push(self, row: Session) -> None:
-        self.offer_delivery(row, ["push"])
+            self.show(text)
 
     def pause(self, row: Session) -> None:
-        def work() -> str:
-            task = self.project_of(row.project).pause(row.id)
-            if row.status == "queued":
-                return f"{row.id} is out of the queue."
-            return f"{row.id} is {task.status}."
+        """Pause a running task, or take a queued one out of the queue."""
 
-        self.behind(row.key, f"Pausing {row.id} once its running tool is done…", work)
+        def work() -> str:
+            task = self.project_of(row).pause(row.id)
+            return f"{row.id} is {'out of the queue' if row.status == 'queued' else task.status}."
+
+        self.in_background(row.key, f"Pausing {row.id} once its running tool is done…", work)
 
     def remove(self, row: Session) -> None:
-        project = self.project_of(row.project)
+        """Remove a task in the background, so that `u` can bring it back."""
 
         def work() -> str:
-            entry = project.files.remove(row.id, False, lambda problem: False).undo or ""
-            self.gone.append(Offer(entry, lambda: self.offer_undo(row, project, entry)))
+            entry = (
+                self.project_of(row).files.remove(row.id, False, lambda problem: False).undo or ""
+            )
+            self.restorers[entry] = partial(self.offer_undo, row, entry)
             return f"Removed {row.id}. u brings it back."
 
-        self.behind(row.key, f"Removing {row.id}…", work)
+        self.in_background(row.key, f"Removing {row.id}…", work)
 
-    def offer_undo(self, row: Session, project: Project, entry: str) -> None:
-        """Even its preview waits for its turn, which a merge's check may have."""
+    def undo(self, row: Session) -> None:
+        """Bring back the last hidden or removed row, or else undo this row's latest change."""
+        if self.restorers:
+            list(self.restorers.values())[-1]()
+        else:
+            self.offer_undo(row, self.focus_of(row)[1])
 
-        def undo(seen: UndoResult) -> str:
-            if project.history.undo(None, entry, dry_run=True) != seen:
-                raise OrcError("something has changed since the preview. Look at it again.")
-            project.history.undo(None, entry, force=True)
-            self.gone = [each for each in self.gone if each.label != entry]
+    def offer_undo(self, row: Session, entry: str) -> None:
+        """Preview the undoing of a journal entry, and offer to do exactly that.
+
+        Even the preview runs in the background, since a merge may hold the lock that it needs.
+        """
+
+        def undo(**options: bool) -> UndoResult:
+            return self.project_of(row).history.undo(None, entry, **options)
+
+        def confirmed(seen: UndoResult) -> str:
+            if undo(dry_run=True) != seen:
+                raise OrcError("Something has changed since the preview. Look at it again.")
+            undo(force=True)
+            self.restorers.pop(entry, None)
             return "Undone."
 
         def preview() -> Dialog:
-            seen = project.history.undo(None, entry, dry_run=True)
+            seen = undo(dry_run=True)
             label = "Undo; what changed since is saved first" if seen.needs_force else "Undo"
-            offer = Offer(label, lambda: self.behind(row.key, "Undoing…", lambda: undo(seen)))
-            return Dialog.asking("Undo", seen.message, offer)
+            effect = partial(self.in_background, row.key, "Undoing…", partial(confirmed, seen))
+            return Dialog.question("Undo", seen.message, Button(label, effect))
 
-        self.behind(row.key, "Looking at what undoing changes…", preview)
+        self.in_background(row.key, "Looking at what undoing changes…", preview)
 
     def hide(self, row: Session) -> None:
-        def show_again() -> None:
+        """Hide a row until something new happens in it, so that `u` can bring it back."""
+
+        def restore() -> None:
             SessionActions(row).hide(False)
-            self.gone.pop()
-            self.tell(f'"{row.caption}" is back.')
+            del self.restorers[row.key]
+            self.show(f'"{row.caption}" is back.')
 
         SessionActions(row).hide()
-        self.gone.append(Offer(row.key, show_again))
+        self.restorers[row.key] = restore
         row.hidden = True
-        others = [each for each in self.state.rows if each.key not in self.board.standings]
-        self.set_rows(others, "Hidden until it has news. u undoes.")
+        others = [each for each in self.state.rows if each.key not in self.state.statuses]
+        self.set_rows(others, "Hidden until something new happens in it. u brings it back.")
 
     def new(self, row: Session | None) -> None:
-        """Here; or outside a repository, in the row's project."""
+        """Open a form that creates a task and runs it.
+
+        Its directory is this one, or outside a repository the project of the highlighted row.
+        """
 
         def work(fields: Json) -> str:
             options = {label.lower(): value for label, value in fields.items() if value != ""}
-            options.update(verify=options.get("check"), directory=options.get("folder"))
-            if fields["Folder"] != folder and not fields["Worktree"]:
-                del options["worktree"]  # that repository may want one
-            said: list[str] = []
-            project = Project(self.library.store, said.append)
-            project, task = project.create(self.library.here, options)
+            if fields["Directory"] != directory and not fields["Worktree"]:
+                del options["worktree"]  # that repository's default may be to have one
+            notices: list[str] = []
+            project, task = Project(self.catalog.store, notices.append).create(here, options)
             try:
                 project.start(task.id, {})
-            except EXPECTED as error:  # it is made, so the form is not to come back
+            except EXPECTED as error:  # the task exists, so the form must not come back
                 return f"{task.id} was made, but did not start: {explain(error)}"
-            return "\n".join([f"Started {task.id}.", *said])
+            return "\n".join([f"Started {task.id}.", *notices])
 
-        def send(form: Dialog) -> None:
-            self.behind(f"new {time.time()}", "Making a task…", lambda: work(form.fields), form)
+        def submit(form: Dialog) -> None:
+            key = f"new {time.time()}"
+            self.in_background(key, "Making a task…", partial(work, form.fields), form)
 
-        folder = self.library.here
-        if not self.library.root and row and isdir(row.project or ""):
-            folder = row.project or ""
-        fields: Json = {"Title": "", "Folder": folder, "Agent": "", "Check": ""}
-        default = Project.defaults(folder).get("worktree", False)
-        fields["Worktree"] = Validators.option("git config orc.worktree", Validators.flag, default)
-        text = "It runs at once. What you leave empty comes from the repository's git config."
-        self.present(Dialog("New task", text, fields=fields, send=send))
+        directory = here = self.catalog.here
+        if not self.catalog.root and row and row.project and isdir(row.project):
+            directory = row.project
+        default = Project.defaults(directory).get("worktree", False)
+        worktree = Validators.option("git config orc.worktree", Validators.flag, default)
+        form = Dialog(
+            "New task",
+            "It runs at once. What you leave empty comes from the repository's git config.",
+            fields={
+                "Title": "",
+                "Directory": directory,
+                "Agent": "",
+                "Verify": "",
+                "Worktree": worktree,
+            },
+            submit=submit,
+            keys="⏎ send  Tab next field  Space switch  Esc back",
+        )
+        self.show(form)
 
     def open(self, row: Session) -> None:
-        if self.board.focus and self.board.focus.pid:
-            self.show(mode="dialog", choice=len(row.remedies))
+        """Attach to a task's session, or offer to fork or take over one that an agent has open."""
+        if self.state.focus and self.state.focus.pid:
+            self.show(remedy_dialog(row))
         else:
-            self.run_apart(row, "attach", row.address)
+            self.open_orc(row, "attach")
 
-    def step(self, row: Session, focus: StatusRow) -> None:
+    def take_step(self, row: Session, focus: StatusRow) -> None:
+        """Do a row's next step, or open the dialog that leads to it."""
         action = focus.step.action
         if action == "jump":
             self.jump(row, focus.pid)
@@ -20091,95 +20278,90 @@ class Dashboard(DashboardRefresher):
             self.start_task(row, {})
         elif action in ("answer", "follow-up"):
             self.reply(row)
+        elif action == "allow":
+            buttons = (
+                Button(label, partial(self.start_task, row, {"allow": rules}))
+                for label, rules in focus.grants.items()
+            )
+            text = f"Its agent was denied a permission.\n\n{focus.summary or focus.detail}"
+            self.ask(row, text, *buttons)
         elif action == "follow":
-            self.run_apart(row, "log", row.address, "-f")
+            self.open_orc(row, "log", "-f")
         elif action == "dispatch":
-            self.project_of(row.project).dispatch()
-            self.tell("The queue runs in the background.")
+            self.project_of(row).dispatch()
+            self.show("The queue runs in the background.")
         elif action in ("merge", "push"):
             self.diff(row)
-            verbs = list(dict.fromkeys([action, "merge", "push"]))
-            self.offer_delivery(row, verbs, Offer("Reply", lambda: self.reply(row)))
+            verbs = ["merge", "push"] if action == "merge" else ["push", "merge"]
+            self.offer_delivery(row, verbs, Button("Reply", partial(self.reply, row)))
         elif action == "resolve":
-            verb = Workspace(self.project_of(row.project).store.load(row.id)).finish
+            verb = Workspace(self.project_of(row).store.load(row.id)).finish
             resolve = partial(self.deliver, row, DeliveryOptions(verb, resolve=True))
-            self.ask(row, focus.detail, Offer(focus.step.purpose, resolve))
+            self.ask(row, focus.detail, Button(focus.step.purpose, resolve))
         elif action == "rm":
-            self.ask(row, focus.said, Offer(focus.step.purpose, lambda: self.remove(row)))
-        else:
+            self.ask(row, focus.summary, Button(focus.step.purpose, partial(self.remove, row)))
+        else:  # approve or diff
             getattr(self, action)(row)
 
-    def accept(self, dialog: Dialog) -> None:
-        self.show(dialog=None)
-        if dialog.offers:
-            dialog.offers[dialog.at].act()
-        else:
-            dialog.send(dialog.replace(error=""))
-
-    def go_on(self, choice: Choice) -> None:
-        """With what the selector's part of the board has come to."""
+    def choose(self, choice: Choice) -> None:
+        """Open a chosen session in a terminal, while the dashboard stays."""
         row = choice.row
-        resume = partial(self.run_apart, row, "_open", row.address, choice.way)
+        resume = partial(self.open_orc, row, "_open", choice.way)
         if choice.way == "jump":
-            self.jump(row, AGENTS[row.agent].open_in(row.session_id))
+            self.jump(row)
         elif choice.way == "takeover":
-            self.ask(row, "That stops it where it runs now.", Offer("Take it over", resume))
+            self.ask(row, "That stops it where it runs now.", Button("Take it over", resume))
         else:
-            self.tell("\n".join(self.notices))
+            self.show("\n".join(self.notices))
             resume()
 
-    def act(self, effect: str) -> None:
-        undo = self.refocus()
-        board = self.board
-        row = board.row
-        if effect == "accept" and board.dialog:
-            self.accept(board.dialog)
-        elif row and row.key in board.busy and effect != "new":
-            self.ask(row, f"Wait for this to end: {board.busy[row.key]}")
-        elif effect == "step" and row and board.focus and board.has_step:
-            self.step(row, board.focus)
-        elif effect == "undo" and undo:
-            undo.act()
-        elif effect in board.actions:
+    def perform(self, effect: str, row: Session | None) -> None:
+        self.update_focus()  # keys that were typed ahead may have moved the highlight
+        state = self.state
+        if effect in ("merge", "push") and effect in state.actions and row:
+            self.offer_delivery(row, [effect])
+        elif effect in state.actions:
             getattr(self, effect)(row)
-        elif effect == "reply":  # a dialog, or the reply that follows would be taken for keys
-            self.present(Dialog.asking("Reply", "Only a task takes a reply. Enter opens a row."))
-        elif effect in board.ACTIONS.values():
-            self.tell(f"{effect.capitalize()} does not apply to this row.")
-        elif effect == "remove" and row and not row.source.endswith(Orbital.WORKTREES):
+        elif row and state.is_row_busy:
+            self.ask(row, f"Wait for this to end: {state.busy[row.key]}")
+        elif effect == "reply":  # a dialog, or the reply that follows would be taken for commands
+            self.show(Dialog.question("Reply", "Only a task takes a reply. Enter opens a row."))
+        elif effect in state.ACTIONS.values():
+            self.show(f"{effect.capitalize()} does not apply to this row.")
+        elif effect == "remove" and row and row.kind != "orbital":
             self.hide(row)
+        elif effect != "step" or not row:
+            super().perform(effect, row)
+        elif state.focus and state.focus.can_proceed:
+            self.take_step(row, state.focus)
+        elif row.reason:
+            self.show(remedy_dialog(row))
         else:
-            if effect == "step":
-                self.state = SelectorState.take(board.replace(effect=None), "enter")
-            choice = super().perform()
-            if choice:
-                self.go_on(choice)
+            self.choose(Choice(row))
 
-    def perform(self) -> Choice | None:
-        effect = self.state.effect
-        if effect == "quit":
-            return super().perform()
-        if effect:
-            try:
-                self.act(effect)
-            except EXPECTED as error:
-                self.present(Dialog("That did not work", explain(error)))
+    def press(self, key: str) -> None:
+        dialog = self.state.dialog
+        if dialog and key in ("esc", "ctrl-c"):
+            self.drafts[(dialog.title, *dialog.fields)] = dialog.fields
+            key = "esc"
+        super().press(key)
+        if self.state.effect:
             self.notices.clear()
-            self.dues = dict.fromkeys(self.dues, 0.0)
-        return None
+            self.due.clear()
 
-    def stay(self) -> None:
-        """Until the person leaves, and what goes on behind has ended."""
-        gc.freeze()  # so that collecting before each look is quick
+    def run_until_quit(self) -> None:
+        """Show the dashboard until the user quits, then wait for its background actions."""
+        gc.freeze()  # so that the collection before each poll is quick
         with suppress(OrcError, KeyboardInterrupt):
             self.run_in_curses()
-        with handling_signals(lambda: self.interrupts.append(True)):
-            for key, label in self.board.busy.items():
+        with handling_signals(partial(self.interrupts.append, True)):
+            for key, label in self.state.busy.items():
                 with suppress(OSError):  # the terminal may be gone
                     notice(label, "dim")
                 wait_until(partial(self.jobs.get, key), float("inf"))
+                result = self.jobs[key][0]
                 with suppress(OSError):
-                    notice(self.jobs[key][0].error or self.jobs[key][0].text)
+                    notice(result if isinstance(result, str) else result.error or result.text)
 
 
 # Page #############################################################################################
@@ -22157,91 +22339,6 @@ class ConcurrencyLimit:
             self.admitted.release()
 
 
-class Reader:
-    """One session, as the page reads it."""
-
-    def __init__(self, row: Session, query: str) -> None:
-        self.row = row
-        self.query = query
-        self.agent = AGENTS[row.agent]
-        self.ref = SessionCatalog.ref_of(row)
-
-    def commands(self, root: str) -> Json:
-        row = self.row
-        home = root if row.is_conversation else row.project
-        words = [*own_name(), "continue", "--session"]
-        command = shell_line([*words, row.id], home)
-        if not row.reason and row.is_conversation and not SessionActions(row).is_last_copy:
-            command = Resumer(row).launch().line
-        words.append(row.address if row.is_conversation else row.id)
-        others = (name for name in AGENTS.by_name if name != row.agent and self.ref)
-        lines = {name: shell_line([*words, "--with", name], home) for name in others}
-        return {"command": command, "hand_over": lines}
-
-    def ending(self, ref: TranscriptRef, size: int) -> str:
-        """What tells whether a file of that size has only grown since."""
-        with open(ref.location, "rb") as file:
-            data = os.pread(file.fileno(), min(size, 64 * KB), max(size - 64 * KB, 0))
-        return f"{digest_of((ref.location, ref.stamp[0], data)):x}"
-
-    @cached_property
-    def stamp(self) -> str:
-        ref = self.ref
-        if not ref:
-            return "none"
-        if self.agent.appends:
-            return f"{ref.stamp[MODIFIED]}-{ref.stamp[SIZE]}-{self.ending(ref, ref.stamp[SIZE])}"
-        return f"{digest_of((ref.location, ref.stamp)):x}"
-
-    def added(self, seen: str, after: int) -> list[Json] | None:
-        """The events past that one since that stamp. None if earlier ones may have changed too."""
-        ref = self.ref
-        if seen == self.stamp:
-            return []
-        known = re.fullmatch(r"\w+-(\d{1,15})-(\w+)", seen)
-        if not ref or not known or not self.agent.appends or not after:
-            return None
-        if int(known[1]) >= ref.stamp[SIZE] or known[2] != self.ending(ref, int(known[1])):
-            return None
-        return [event for event in self.agent.events(ref, after) if event["offset"] > after]
-
-    def turns(self) -> tuple[list[Json], Matches]:
-        """Of a task's sessions, the one that fits the query best."""
-        row = self.row
-        refs = [self.ref]
-        if row.kind == "task" and self.query:
-            refs = [*SessionActions(row).refs(SessionActions(row).task)]
-        found = []
-        for ref in filter(None, refs):
-            events = list(AGENTS[ref.agent].events(ref))
-            found.append((events, Search.places(events, self.query, row.name)))
-        return min(found, key=lambda each: each[1].rank, default=([], Matches([], [])))
-
-    def page(self, first: int | None, before: int | None, skip: int | None, most: int) -> Json:
-        """From an offset on, or before one, or past `skip` turns, which outlasts a rewrite.
-
-        Else around the best match, or the last turns.
-        """
-        every, matches = self.turns()
-        offsets = sorted({event["offset"] for event in every})
-        shown = [at for at in offsets if before is None or at < before][-most:]
-        if first is not None:
-            shown = [at for at in offsets if at >= first][:most]
-        elif skip is not None:
-            shown = offsets[skip:][:most]
-        elif matches.best is not None and before is None:
-            shown = offsets[max(offsets.index(matches.best) - 10, 0) :][:most]
-        return {
-            "events": [each for each in every if shown and shown[0] <= each["offset"] <= shown[-1]],
-            "start": shown[0] if shown and shown[0] != offsets[0] else 0,
-            "skipped": offsets.index(shown[0]) if shown else 0,
-            "next": next((at for at in offsets if shown and at > shown[-1]), None),
-            "matches": matches.offsets,
-            "best": matches.best,
-            "terms": matches.terms,
-        }
-
-
 class Request:
     """An authorised request to the API."""
 
@@ -22570,7 +22667,7 @@ class Request:
     def conversation(self) -> Json:
         """A row, its commands, and a page of turns; or with `seen`, what is new since that."""
         library, row = self.find_row()
-        reader = Reader(row, self.query.get("q", ""))
+        reader = SessionViewer(row, self.query.get("q", ""))
         facts = {
             "session": row.to_json(),
             "pid": {**library.perhaps_live, **library.live}.get(row.session_id or ""),
@@ -22578,7 +22675,10 @@ class Request:
             **reader.commands(self.store.root),
         }
         if "seen" in self.query:
-            return {**facts, "added": reader.added(self.query["seen"], self.number("after", 0))}
+            return {
+                **facts,
+                "added": reader.events_since(self.query["seen"], self.number("after", 0)),
+            }
         first, before, skip = (
             self.number(key, 0) if key in self.query else None for key in ("from", "before", "skip")
         )
@@ -22623,20 +22723,17 @@ class Request:
         status = Status(self.store.root, for_screen=self.flag("all"))
         answer: Json = {"stamp": status.stamp, "rows": None}
         if answer["stamp"] != self.query.get("seen"):
-            answer["rows"] = [each.to_json() for each in status.standings()]
+            answer["rows"] = [each.to_json() for each in status.rows()]
             if self.flag("all"):
                 answer["undoable"] = status.undoable()
-        status.keep_up(60)
+        status.back_up_sessions(60)
         return {**answer, "problems": status.problems}
 
     @route("POST /api/jump")
     def jump(self) -> Json:
         pid = Validators.option("pid", Validators.positive, self.body.get("pid"))
-        for each in Status(self.store.root).standings():
-            if each.pid == pid:
-                jump = Jump.to(pid, each.row, from_afar=True)
-                return {"message": jump.message, "is_shown": jump.is_shown}
-        raise OrcError(f"the agent with pid {pid} has ended.", "missing")
+        jump = Status(self.store.root).jump_to_agent(pid)
+        return {"message": jump.message, "is_shown": jump.is_shown}
 
 
 # Sockets ##########################################################################################
@@ -24382,8 +24479,8 @@ def command_continue(
     return start_client(Resumer(row).launch(extra), printing)
 
 
-def jump_to(pid: int | None, row: Session) -> int:
-    jump = Jump.to(pid, row)
+def show_jump(jump: Jump) -> int:
+    """Attach this terminal to the pane that a jump has selected, or else print its message."""
     if jump.attach and sys.stdin.isatty() and sys.stdout.isatty():
         Pane.attach(jump.attach)
     say(jump.message)
@@ -24396,7 +24493,7 @@ def go_on(
     row = choice.row
     forcing = choice.way == "takeover"
     if choice.way == "jump":
-        return jump_to(AGENTS[row.agent].open_in(row.session_id), row)
+        return show_jump(Jump.to(row))
     if forcing and row.status != "running":
         AGENTS[row.agent].end_client(row.session_id or "")
     if row.is_conversation or row.status == "completed":
@@ -24694,182 +24791,122 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
 # Status commands ##################################################################################
 
 
-def status_ending(found: list[StatusRow]) -> str:
-    tasks = [each for each in found if each.row.kind == "task"]
-    if not tasks:
-        if found:
-            return ""
-        return "Nothing is running, and nothing needs you."
-    cost = f"${sum(each.cost or 0 for each in tasks):.2f}"
-    if any(each.cost is None for each in tasks):
-        cost = f"at least {cost}"
-    return f"The {count(len(tasks), 'task')} shown cost {cost} so far."
-
-
 def has_full_screen() -> bool:
+    """Return whether the dashboard can run: every standard stream is a capable terminal."""
     return can_ask() and sys.stdout.isatty() and Screen.is_possible()
 
 
 @command(
     "status",
     "daily",
-    "show who needs you, in all projects",
+    "show the tasks and agents that need you, in all projects",
     AS_JSON,
-    option("--short", "one line, for a prompt or a status bar"),
-    option("--watch", "the screen of bare `orc`, where you act on the rows"),
-    exclusive=("--json", "--short"),
+    option("--short", "print one line, for a prompt or a status bar"),
+    option("--watch", "open the dashboard, as bare `orc` does, to act on the rows"),
+    exclusive=("--json", "--short", "--watch"),
 )
 def command_status(as_json: bool = False, short: bool = False, watch: bool = False) -> int:
-    if watch and (as_json or short or not has_full_screen()):
-        raise OrcError("--watch needs a terminal, and goes with no other flag.", "usage")
     if watch:
-        Dashboard(working_folder()).stay()
+        if not has_full_screen():
+            raise OrcError("--watch needs a terminal. Leave it out to print the rows.", "usage")
+        Dashboard(working_folder()).run_until_quit()
         return DONE
     status = Status(working_folder(), max_age=60 if short else 0)
     if short:
-        if status.short():
-            write_line(status.short())
-        status.keep_up(60)  # a prompt runs this every few seconds
+        line = status.short()
+        if line:
+            write_line(line)
+        status.back_up_sessions(60)  # a prompt runs this every few seconds
         return DONE
-    found = status.standings()
-    status.keep_up()
-    for text in status.library.news():
-        notice(text, "dim")
-    is_whole = not status.problems
-    warn_of(status.problems)
+    rows = status.rows()
+    status.back_up_sessions()
+    is_empty = not rows and not status.problems
+    status.catalog.notes[:] = status.problems
+    tell_news(status.catalog)
     if as_json:
-        print_json([each.to_json() for each in found])
+        print_json([each.to_json() for each in rows])
         return DONE
-    for each in found:
-        write_lines(RowText.standing(each, terminal_size()[1]))
-    if status_ending(found) and (found or is_whole):
-        say(status_ending(found), "dim")
+    for each in rows:
+        write_lines(status_lines(each, terminal_size()[1]))
+    costs = [each.cost for each in rows if each.row.kind == "task"]
+    if costs:
+        total = f"{'at least ' * (None in costs)}${sum(filter(None, costs)):.2f}"
+        say(f"The {count(len(costs), 'task')} shown cost {total} so far.", "dim")
+    elif is_empty:
+        say("Nothing is running, and nothing needs you.", "dim")
     return DONE
 
 
 @command(
     "jump",
     "daily",
-    "go to the terminal of the session that has waited longest",
-    option("name", "this one instead", "ID", nargs="?"),
+    "go to the terminal of the agent that has waited longest",
+    option("name", "go to the agent that has this session instead", "ID", nargs="?"),
 )
 def command_jump(name: str | None) -> int:
-    found = Status(working_folder()).standings()
-    if name:
-        library = SessionCatalog(working_folder())
-        row = library.ids.find(
-            name,
-            others=[
-                each.row
-                for each in found
-                if each.pid and each.row.is_conversation and not each.row.ref
-            ],
-        )
-        found = [
-            each
-            for each in found
-            if row.key == each.row.key or (each.pid and row.id == each.row.session_id)
-        ]
-        if not found:
-            return jump_to(AGENTS[row.agent].open_in(row.session_id), row)
-    else:
-        found = sorted((e for e in found if e.state == "waiting"), key=lambda each: not each.pid)
-        if not found:
-            raise OrcError(
-                f"nothing is waiting for you. See what is going on: {orc_line('status')}"
-            )
-    first = found[0]
-    if first.pid:
-        return jump_to(first.pid, first.row)
-    say(f"{first.row.id} is a task, which has no terminal. {first.detail}\n  {first.step.command}")
-    return DONE
+    return show_jump(Status(working_folder()).jump(name))
 
 
-def pick_several(found: list[Reopenable]) -> list[Reopenable]:
-    for number, each in enumerate(found, 1):
+def ask_which_to_reopen(found: list[Reopenable]) -> list[Reopenable]:
+    """Print a numbered list, and return the entries that the user picks; by default all."""
+    numbered = {str(number): each for number, each in enumerate(found, 1)}
+    for number, each in numbered.items():
         row = each.row
-        how = each.how
-        where = one_line(row.directory or "")
         notice(
-            f"  {number}. {clip(RowText(row).title(), 60)}  ({how},"
-            f" {age(row.updated_at, time.time())})\n     {where}"
+            f"  {number}. {clip(RowText(row).title(), 60)}  ({each.ended},"
+            f" {age(row.updated_at, time.time())})\n     {one_line(row.directory or '')}"
         )
-    numbers = [str(number) for number in range(1, len(found) + 1)]
     while True:
-        words = ask("Reopen which? Numbers, or none [all]: ").lower().replace(",", " ").split()
-        if words in (["none"], ["n"], ["q"]):
+        answer = ask("Reopen which? Numbers, or none [all]: ").lower()
+        if answer in ("none", "n", "q"):
             raise OrcError("cancelled", "cancelled")
-        if words in ([], ["all"], ["a"], ["y"]):
+        if answer in ("", "all", "a", "y"):
             return found
-        if set(words) <= set(numbers):
-            return [each for number, each in zip(numbers, found) if number in words]
+        numbers = set(answer.replace(",", " ").split())
+        if numbers <= set(numbered):
+            return [each for number, each in numbered.items() if number in numbers]
         notice(f"Type numbers from 1 to {len(found)}.")
-
-
-def reopen_one(each: Reopenable, session: str | None) -> str | None:
-    """Gives the tmux session that the next window goes in."""
-    row = each.row
-    if each.how == "interrupted":
-        SessionActions(row, notice).project.enqueue(row.id)
-        start = orc_line("queue", "run", "--detach", directory=row.project)
-        say(f"Queued {row.id}. Start it with: {start}")
-    elif row.reason:
-        raise OrcError(f"{row.reason}. For the ways back: {each.line}")
-    elif find_program("tmux"):
-        offer_repair(row.replace(ref=Resumer(row, notice).ready()), True)
-        launch = Resumer(row).launch()
-        words = [launch.agent.executable(), *launch.words]
-        session = Jump.open_window(row.name, launch.directory, words, session).session
-        say(f'Opened "{row.caption}" in {row.directory}')
-    else:
-        print(each.line)
-    return session
 
 
 @command(
     "reopen",
     "conversations",
-    "bring back what was open before a reboot or a crash",
-    option("--print", "only print the commands", dest="printing"),
+    "bring back the sessions and tasks that were open before a reboot or a crash",
+    option("--print", "print the commands instead of running them", dest="printing"),
     AS_JSON,
     exclusive=("--print", "--json"),
 )
 def command_reopen(printing: bool, as_json: bool) -> int:
-    library = look_around(True)
-    found = Status.reopenable(library)
-    status = DONE
-    tell_news(library)
-    unsure = [a.label for a in AGENTS if not a.notes_its_end and isdir(a.root())]
-    if unsure and not as_json:
-        notice(
-            f"Of {', '.join(unsure)}, orc knows only what a listing or"
-            f" `{orc_line('status')}` last saw open.",
-            "dim",
-        )
+    catalog = look_around(True)
+    found = Reopenable.find_all(catalog)
+    tell_news(catalog)
     if as_json:
-        print_json(
-            [{**each.row.to_json(), "ended": each.how, "command": each.line} for each in found]
-        )
-    elif not found:
-        notice(
-            "orc finds nothing that was cut off. For any other session:"
-            f" {orc_line('continue', '--all')}"
-        )
-    elif printing:
-        print("\n".join(each.line for each in found))
-    else:
-        session = "" if Pane.own_socket() else None
-        for each in pick_several(found) if can_ask() else found:
-            try:
-                session = reopen_one(each, session)
-            except EXPECTED as error:
-                notice(f"orc: {each.row.id} was not reopened: {explain(error)}")
-                status = FAILED
-        if session and not Pane.own_socket():
-            command = ["tmux", "attach-session", "-t", session]
-            say(f"They are in tmux: {shell_line(command)}")
-            if can_ask() and not status and all(each.how != "interrupted" for each in found):
-                Pane.attach(command)
+        print_json([{**e.row.to_json(), "ended": e.ended, "command": e.command} for e in found])
+        return DONE
+    agents = ", ".join(Reopenable.untraceable_agents())
+    if agents:
+        notice(f"For {agents}, orc knows only what a listing or the status last saw open.", "dim")
+    if not found:
+        advice = f"For any other session, run: {orc_line('continue', '--all')}"
+        notice(f"orc found nothing that was cut off. {advice}")
+        return DONE
+    if printing:
+        print("\n".join(each.command for each in found))
+        return DONE
+    status = DONE
+    windows = TmuxWindows()
+    for each in ask_which_to_reopen(found) if can_ask() else found:
+        try:
+            say(each.reopen(windows, notice, partial(offer_repair, asking=True)))
+        except EXPECTED as error:
+            notice(f"orc: {each.row.id} was not reopened: {explain(error)}")
+            status = FAILED
+    if windows.session and not Pane.own_socket():
+        attach = ["tmux", "attach-session", "-t", windows.session]
+        say(f"They are in tmux: {shell_line(attach)}")
+        # Attaching would hide an error, or the command that starts the queue.
+        if can_ask() and not status and all(each.ended != "interrupted" for each in found):
+            Pane.attach(attach)
     return status
 
 

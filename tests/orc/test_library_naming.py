@@ -50,7 +50,7 @@ def test_after_the_repository_is_renamed(home, terminal):
     assert name[:8] in home.orc("continue", code=1).stderr
     screen = terminal()
     screen.run("orc continue")
-    screen.wait("Point Session at Its New Folder?")
+    screen.wait("Point Session at Its New Directory?")
     screen.keys("t")
     screen.wait_exit(0)
     assert home.calls()[-1]["cwd"] == home.json("list")[0]["directory"] == str(home.project)

@@ -1,4 +1,4 @@
-"""Who needs the person, going there, and bringing it all back."""
+"""The commands status, jump and reopen."""
 
 import json
 import os
@@ -82,7 +82,7 @@ def test_every_state_in_order_from_any_folder(home):
     assert "review" not in home.orc("status", "--short").stdout
 
 
-def test_an_unreadable_task_is_not_passed_over_in_silence(home):
+def test_an_unreadable_task_is_reported(home):
     home.new()
     home.state_file().write_text("a: [")
     done = home.orc("status")

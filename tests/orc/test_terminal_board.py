@@ -1,4 +1,4 @@
-"""The screen of bare `orc`, as a state with no terminal."""
+"""The dashboard's state and view, with no terminal."""
 
 import random
 
@@ -7,6 +7,7 @@ import pytest
 import orc
 
 SIZE = (24, 80)
+SMALLEST = (orc.MIN_LINES, orc.MIN_COLUMNS)
 MOMENT = "2026-01-25T10:00:00.000Z"
 
 
@@ -15,21 +16,21 @@ def row(name, kind="conversation", **fields):
     return made.replace(**fields)
 
 
-def standing(own, state, action, **fields):
+def status(own, state, action, **fields):
     return orc.StatusRow(own, state, MOMENT, orc.NextStep("", "", action), **fields)
 
 
-def board(*standings, recent=()):
-    state = orc.DashboardState([], [], {}, [], now=orc.parse_time(MOMENT))
-    return refreshed(state, *standings).refreshed(recent=recent)
+def dashboard(*statuses, recent=()):
+    state = orc.DashboardState(now=orc.parse_time(MOMENT))
+    return refreshed(state, *statuses).refreshed(recent=recent)
 
 
-def refreshed(state, *standings):
-    return state.refreshed(standings={each.row.key: each for each in standings})
+def refreshed(state, *statuses):
+    return state.refreshed(statuses={each.row.key: each for each in statuses})
 
 
 def lines(state, size=SIZE):
-    focus = state.standings.get(state.row.key) if state.row else None
+    focus = state.statuses.get(state.row.key) if state.row else None
     view = state.replace(focus=focus).scrolled(size).view(size)
     return ["".join(text for text, _ in line).rstrip() for line in view]
 
@@ -41,12 +42,12 @@ def press(state, *keys):
 
 
 TASK = row("TASK-001", "task", status="completed", worktree="task-001-ffdc1a")
-REVIEW = standing(TASK.replace(name="Give logins a timeout"), "review", "merge", detail="1 file")
-ASKING = standing(row("Asks"), "waiting", "jump", pid=7, detail="permission: Bash make")
+REVIEW = status(TASK.replace(name="Give logins a timeout"), "review", "merge", detail="1 file")
+ASKING = status(row("Asks"), "waiting", "jump", pid=7, detail="permission: Bash make")
 
 
-def test_who_needs_you_is_on_top_once_and_the_title_comes_first():
-    state = board(ASKING, REVIEW, recent=[row("Newest"), TASK, ASKING.row])
+def test_rows_that_need_the_user_are_on_top_once_and_the_title_comes_first():
+    state = dashboard(ASKING, REVIEW, recent=[row("Newest"), TASK, ASKING.row])
     assert [each.id for each in state.shown] == ["Asks", "TASK-001", "Newest"]
     assert lines(state, (24, 40))[4].startswith("  Give logins a timeout")
     assert "1 waiting · 1 review" in lines(state)[0]
@@ -54,15 +55,15 @@ def test_who_needs_you_is_on_top_once_and_the_title_comes_first():
 
 
 def test_a_refresh_leaves_the_highlight_on_its_row():
-    state = press(board(REVIEW, recent=[row("Other"), TASK]), "j")
+    state = press(dashboard(REVIEW, recent=[row("Other"), TASK]), "j")
     assert refreshed(state, ASKING, REVIEW).row.id == "Other"
     settled = refreshed(press(state, "k"))
     assert (settled.row.id, settled.cursor) == ("TASK-001", 1)
 
 
 def test_the_footer_has_the_keys_of_this_row():
-    running = standing(TASK.replace(id="TASK-002", status="running"), "working", "follow")
-    state = board(ASKING, REVIEW, running, recent=[row("Old")])
+    running = status(TASK.replace(id="TASK-002", status="running"), "working", "follow")
+    state = dashboard(ASKING, REVIEW, running, recent=[row("Old")])
     footers = [lines(state.replace(cursor=at), (24, 120))[-1] for at in range(4)]
     assert [each.partition("  x hide")[0].strip() for each in footers] == [
         "⏎ jump",
@@ -76,17 +77,19 @@ def test_the_footer_has_the_keys_of_this_row():
 
 def test_a_paste_is_text_in_a_field_and_nothing_in_the_list():
     pasted = orc.PASTED + "x\nm\ny\x1b[31m"
-    assert press(board(REVIEW), pasted).effect is None
-    state = press(board(REVIEW).replace(dialog=orc.Dialog("", "", fields={"A": ""})), "q", pasted)
-    assert (state.effect, state.dialog.fields) == (None, {"A": "qx\nm\ny\ufffd[31m"})
+    assert press(dashboard(REVIEW), pasted).effect == ""
+    state = press(
+        dashboard(REVIEW).replace(dialog=orc.Dialog("", "", fields={"A": ""})), "q", pasted
+    )
+    assert (state.effect, state.dialog.fields) == ("", {"A": "qx\nm\ny\ufffd[31m"})
 
 
 @pytest.mark.parametrize("is_search", [False, True])
 def test_a_field_is_edited_where_its_caret_is(is_search):
     rng = random.Random(2)
-    state = board(REVIEW).replace(dialog=orc.Dialog("", "", fields={"A": ""}))
+    state = dashboard(REVIEW).replace(dialog=orc.Dialog("", "", fields={"A": ""}))
     if is_search:
-        state = press(board(), "/")
+        state = press(dashboard(), "/")
     before, after = "", ""
     moves = ["left", "right", "home", "end", "delete", "backspace"]
     for key in rng.choices([*moves, *"ab. " * 5], k=1000):
@@ -123,26 +126,25 @@ def test_a_field_is_edited_where_its_caret_is(is_search):
     ],
 )
 def test_editing_keys(text, key, expected):
-    assert orc.TextField(*text.split("|")).take(key) == orc.TextField(*expected.split("|"))
+    assert orc.TextField(*text.split("|")).update(key) == orc.TextField(*expected.split("|"))
 
 
 def test_alt_is_no_esc_in_any_field():
     gone = row("a").replace(reason=orc.FOLDER_GONE, remedies=("move", "remove"))
-    state = board(recent=[gone]).replace(mode="dialog")
-    assert not state.is_typing and state.update("p").is_typing
-    assert press(board(), "/").is_typing
+    state = dashboard(recent=[gone]).replace(dialog=orc.remedy_dialog(gone))
+    assert not state.is_typing and state.update("p").effect == "move"
+    assert state.replace(dialog=orc.Dialog("", "", fields={"A": ""})).is_typing
+    assert press(dashboard(), "/").is_typing
 
 
 def test_all_of_the_help_can_be_read_in_the_smallest_window():
-    state, seen = press(board(REVIEW), "?"), []
+    state, seen = press(dashboard(REVIEW), "?"), []
     for _ in range(40):
-        seen += lines(state, orc.SMALLEST)
-        state = state.update("down").scrolled(orc.SMALLEST)
-    assert {word for pair in state.KEY_HELP for word in " ".join(pair).split()} <= set(
-        " ".join(seen).split()
-    )
-    assert lines(state.update("up"), orc.SMALLEST) != lines(state, orc.SMALLEST)
-    assert (state.update("page-up").mode, state.update("x").mode) == ("help", "list")
+        seen += lines(state, SMALLEST)
+        state = state.update("down").scrolled(SMALLEST)
+    assert set(state.HELP.split()) <= set(" ".join(seen).split())
+    assert lines(state.update("up"), SMALLEST) != lines(state, SMALLEST)
+    assert state.update("page-up").dialog and not state.update("x").dialog
 
 
 def test_any_keys_at_any_size_give_a_screen_that_fits():
@@ -153,16 +155,16 @@ def test_any_keys_at_any_size_give_a_screen_that_fits():
     ]
     keys = [*"jk/?nyrx 認", "enter", "esc", "tab", "up", "down", "end", "page-down", "backspace"]
     keys += ["left", "home", "delete", *(orc.PASTED + text for text in texts)]
-    state = board(recent=rows)
+    state = dashboard(recent=rows)
     for _ in range(3000):
         if rng.random() < 0.1 and not state.dialog:
-            words = {"detail": rng.choice(texts), "said": rng.choice(texts)}
-            own = (standing(each, "waiting", "answer", **words) for each in rng.sample(rows, 3))
+            words = {"detail": rng.choice(texts), "summary": rng.choice(texts)}
+            own = (status(each, "waiting", "answer", **words) for each in rng.sample(rows, 3))
             state = refreshed(state, *own).replace(problem=rng.choice(texts))
         if rng.random() < 0.05:
             parts = rng.choice(
                 [
-                    {"offers": [orc.Offer(text) for text in rng.sample(texts, 2)]},
+                    {"buttons": [orc.Button(text) for text in rng.sample(texts, 2)]},
                     {"fields": {"Title": rng.choice(texts), "Worktree": False}},
                 ]
             )

@@ -1,4 +1,4 @@
-"""The screen of bare `orc`, used in tmux."""
+"""The dashboard of bare `orc`, used in tmux."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from support.planned import Model, report
 WORK = {"write": {"README": "changed\n"}, "summary": "It says changed now."}
 
 
-class Desk:
+class Dashboard:
     def __init__(self, screen, line="orc"):
         self.screen, self.keys, self.wait = screen, screen.keys, screen.wait
         self.pane = screen.pane()
@@ -37,21 +37,21 @@ class Desk:
 
 
 @pytest.fixture
-def desk(home, terminal):
+def dashboard(home, terminal):
     home.env["PAGER"] = "cat; exit 1"  # however slow the machine, what it printed then stays
-    return lambda *line, **options: Desk(terminal(size=(110, 30), **options), *line)
+    return lambda *line, **options: Dashboard(terminal(size=(110, 30), **options), *line)
 
 
 def set_status(path, status):
     path.write_text(json.dumps({**json.loads(path.read_text()), "status": status}))
 
 
-def test_it_refreshes_in_place_rings_and_is_plain_without_a_screen(home, desk):
+def test_it_refreshes_in_place_rings_and_is_plain_without_a_screen(home, dashboard):
     name = home.conversation("Mine")
     home.conversation("Older", ago=9000)
     path = home.pretend_open(name, home.spawn("sleep", 600).pid)
     set_status(path, "busy")
-    screen = desk("orc status --watch")
+    screen = dashboard("orc status --watch")
     screen.wait("❯ Mine", "working", "Older")
     screen.keys("j")
     screen.screen.tmux("pipe-pane", f"cat >> {home.root}/drawn")
@@ -69,10 +69,10 @@ def test_it_refreshes_in_place_rings_and_is_plain_without_a_screen(home, desk):
     assert "give a command" in home.orc(code=2).stderr
 
 
-def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, desk):
+def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, dashboard):
     home.steps({"report": "blocked", "summary": "Which port?"}, WORK)
     home.new("Serve it", "--worktree", "--verify", "true", "--run", code=3)
-    screen = desk(cwd=home.root)
+    screen = dashboard(cwd=home.root)
     screen.wait("Which port?", "⏎ answer")
     screen.keys("Enter")
     screen.wait("Answer")
@@ -104,12 +104,12 @@ def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, des
     assert not (home.project / "extra").exists()
 
 
-def test_a_conflict_is_resolved_and_merged_behind(home, desk):
+def test_a_conflict_is_resolved_and_merged_in_the_background(home, dashboard):
     home.steps(WORK, {"write": {"README": "both\n"}})
     home.new("Go", "--worktree", "--verify", "grep -q . README", "--run")
     (home.project / "README").write_text("mine\n")
     home.commit("Mine")
-    screen = desk()
+    screen = dashboard()
     screen.wait("⏎ review")
     screen.keys("m")
     screen.choose("Merge")
@@ -119,13 +119,13 @@ def test_a_conflict_is_resolved_and_merged_behind(home, desk):
     assert (home.project / "README").read_text() == "both\n"
 
 
-def test_a_task_is_made_allowed_paused_resumed_and_removed(home, desk):
+def test_a_task_is_made_allowed_paused_resumed_and_removed(home, dashboard):
     home.git("config", "orc.verify", "test -e README")
     home.steps({"denied": ["make > log"], "report": "blocked"}, {"until": "go"})
-    screen = desk()
+    screen = dashboard()
     screen.wait("n makes a task")
     screen.keys("n")
-    screen.wait("Worktree  [ ]")
+    screen.wait("Worktree   [ ]")
     screen.screen.type("Quit x now")
     screen.keys("Tab", "Tab", "z", "Enter")
     screen.wait("agent should be", "Quit x now")
@@ -150,11 +150,11 @@ def test_a_task_is_made_allowed_paused_resumed_and_removed(home, desk):
     screen.wait("❯ Quit x now")
 
 
-def test_any_row_is_hidden_until_it_has_news(home, desk):
+def test_any_row_is_hidden_until_something_new_happens_in_it(home, dashboard):
     home.steps({"crash": 1}, {"report": "blocked", "summary": "Which port?"})
     home.new("Crashes", "--run", code=1)
     home.conversation("Old talk")
-    screen = desk()
+    screen = dashboard()
     screen.wait("❯ Crashes", "Old talk")
     screen.keys("x")
     assert "Crashes" not in screen.wait("❯ Old talk", "u undo")
@@ -167,12 +167,12 @@ def test_any_row_is_hidden_until_it_has_news(home, desk):
     screen.wait("Crashes", "Which port?")
 
 
-def test_a_session_opens_in_a_window_or_outside_tmux_in_place(home, desk):
+def test_a_session_opens_in_a_window_or_outside_tmux_in_place(home, dashboard):
     path = home.worktree("lemur")
     name = home.conversation("Lost its folder", path, branch="worktree-lemur", reply="A quokka")
     shutil.rmtree(path)
     home.program("claude", 'echo "In $PWD with $KEY: $*"; read -r line; sleep 0.4')
-    screen = desk("KEY=mine orc")
+    screen = dashboard("KEY=mine orc")
     screen.keys("/")
     screen.screen.type("quokka")
     screen.wait("❯ Lost its folder", "/ quokka", "1/1")
@@ -186,7 +186,7 @@ def test_a_session_opens_in_a_window_or_outside_tmux_in_place(home, desk):
     screen.keys("Enter")
     screen.wait("❯ Lost its folder", "⏎ resume")
 
-    screen = desk("TMUX= orc")
+    screen = dashboard("TMUX= orc")
     screen.wait("⏎ resume")
     screen.keys("Enter")
     screen.wait(f"--resume {name}")
@@ -194,7 +194,7 @@ def test_a_session_opens_in_a_window_or_outside_tmux_in_place(home, desk):
     screen.wait("❯ Lost its folder", "⏎ resume")
 
 
-def test_no_tick_claims_more_than_was_checked(home, desk):
+def test_no_tick_claims_more_than_was_checked(home, dashboard):
     home.conversation("Sound")
     name = home.conversation("Broken")
     turns = [("user", None), ("assistant", "u0"), ("user", "lost"), ("assistant", "u2")]
@@ -208,7 +208,7 @@ def test_no_tick_claims_more_than_was_checked(home, desk):
         return [line[0] for line in home.orc("list").stdout.splitlines() if line[0] != " "]
 
     assert marks() == ["·", "·"] and {row["health"] for row in home.json("list")} == {None}
-    desk("orc continue").wait("✓ Valid", "Damaged: Claude Code leaves out 2 turns")
+    dashboard("orc continue").wait("✓ Valid", "Damaged: Claude Code leaves out 2 turns")
     assert marks() == ["✓", "✗"]
     home.orc("repair", name)
     with open(home.transcript(home.json("list")[0]["id"]), "ab") as file:
@@ -216,7 +216,7 @@ def test_no_tick_claims_more_than_was_checked(home, desk):
     assert marks() == ["·", "✓"]
 
 
-def test_a_key_too_many_agrees_to_nothing_and_an_answer_reaches_only_its_question(home, desk):
+def test_a_stray_enter_agrees_to_nothing_and_an_answer_reaches_only_its_question(home, dashboard):
     home.steps(
         {"denied": ["rm x"], "report": "blocked"},
         {"report": "blocked", "summary": "Which port?"},
@@ -224,7 +224,7 @@ def test_a_key_too_many_agrees_to_nothing_and_an_answer_reaches_only_its_questio
     )
     home.new("Denied", "--run", code=3)
     home.conversation("Closed")
-    screen = desk()
+    screen = dashboard()
     screen.wait("⏎ allow")
     screen.keys("Enter", "Enter", "Enter")
     screen.wait("❯[Back]")
@@ -249,10 +249,10 @@ def test_a_key_too_many_agrees_to_nothing_and_an_answer_reaches_only_its_questio
 
 
 @pytest.mark.parametrize("term", ["tmux-256color", "screen"])
-def test_the_editing_keys_of_a_shell_do_not_end_an_answer(home, desk, term):
+def test_the_editing_keys_of_a_shell_do_not_end_an_answer(home, dashboard, term):
     home.steps(default={"report": "blocked", "summary": "Which port?"})
     home.new("Serve", "--run", code=3)
-    screen = desk(f"TERM={term} orc")
+    screen = dashboard(f"TERM={term} orc")
     screen.wait("⏎ answer")
     screen.keys("Enter")
     screen.wait("⏎ send")
@@ -262,7 +262,7 @@ def test_the_editing_keys_of_a_shell_do_not_end_an_answer(home, desk, term):
     screen.wait("Answer  used Port: 81")
 
 
-def test_it_stays_usable_during_a_slow_merge_and_tells_its_end_after_quitting(home, desk):
+def test_it_stays_usable_during_a_slow_merge_and_reports_its_result_after_quitting(home, dashboard):
     hold = f"touch {home.fake}/held; until test -e {home.fake}/go; do sleep 0.05; done"
     home.steps(WORK, {"until": "go"})
     home.new("Slow", "--worktree", "--verify", f"test ! -e later || {{ {hold}; }}", "--run")
@@ -270,7 +270,7 @@ def test_it_stays_usable_during_a_slow_merge_and_tells_its_end_after_quitting(ho
     home.commit("Later")
     home.orc("run", home.new("Runs"), "--detach")
     home.wait_tool("TASK-002")
-    screen = desk()
+    screen = dashboard()
     screen.go("Slow", "m merge")
     screen.keys("m", "y")
     wait_for((home.fake / "held").exists)
@@ -307,7 +307,7 @@ def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatc
         claude.screen.wait(claude.asks)
         claude.screen.add_window()
         home.program("less", "cat; read -r line < /dev/tty; sleep 0.4")
-        screen = Desk(claude.screen, "PAGER=less orc")
+        screen = Dashboard(claude.screen, "PAGER=less orc")
         screen.wait("2 waiting · 1 review", "Bash sh hold", "Green or red?", "Count the quokkas")
 
         # Answer one agent's task, and make a third for the other.

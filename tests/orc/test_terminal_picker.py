@@ -24,8 +24,8 @@ STALE = row(
 )
 
 
-def picker(*rows):
-    return orc.SelectorState([], [], {}, [], now=NOW).with_rows(list(rows))
+def selector(*rows):
+    return orc.SelectorState(now=NOW).with_rows(list(rows))
 
 
 def press(state, *keys):
@@ -38,8 +38,8 @@ def text(state, size=SIZE):
     return "\n".join("".join(piece for piece, _ in line) for line in state.view(size))
 
 
-def test_it_shows_what_the_picture_shows():
-    state = picker(STALE, row("Main session", health="healthy"))
+def test_the_list_looks_as_the_specification_shows():
+    state = selector(STALE, row("Main session", health="healthy"))
     for part in (
         "[1] ⎇ deft-lemur (worktree)",
         "Branch: feature/new-thing",
@@ -57,7 +57,7 @@ def test_it_shows_what_the_picture_shows():
 
 
 def test_navigation_stops_at_both_ends():
-    state = picker(*map(row, "abc"))
+    state = selector(*map(row, "abc"))
     assert [
         press(state, *keys).cursor
         for keys in (["up"], ["j"], ["down"] * 5, ["end", "k"], ["page-down"], ["G", "home"], ["3"])
@@ -65,27 +65,28 @@ def test_navigation_stops_at_both_ends():
 
 
 def test_selecting_a_valid_session():
-    state = press(picker(row("a"), row("b")), "j", "enter")
+    state = press(selector(row("a"), row("b")), "j", "enter")
     assert (state.effect, state.row.id) == ("resume", "b")
 
 
 def test_an_invalid_session_opens_the_dialog_which_defaults_to_no():
-    state = press(picker(STALE), "enter")
-    assert state.effect is None and "Remove Stale Session?" in text(state)
+    state = press(selector(STALE), "enter")
+    assert not state.effect and "Remove Stale Session?" in text(state)
+    assert "[Yes, remove] ❯[No, go back]" in text(state)
     for keys in (["enter"], ["n"], ["esc"], ["h", "l", "enter"]):
-        assert (press(state, *keys).mode, press(state, *keys).effect) == ("list", None)
+        assert (press(state, *keys).dialog, press(state, *keys).effect) == (None, "")
     for keys in (["y"], ["Y"], ["left", "enter"], ["tab", "enter"]):
         assert press(state, *keys).effect == "remove"
 
 
 def test_cancelling():
-    assert {press(picker(row("a")), key).effect for key in ("q", "esc", "ctrl-c")} == {"quit"}
+    assert {press(selector(row("a")), key).effect for key in ("q", "esc", "ctrl-c")} == {"quit"}
 
 
 def test_the_filter_takes_letters_as_text_and_content_matches_come_after():
-    state = press(picker(row("one"), row("jq quirk"), row("three")), *"/jq q")
-    assert [each.id for each in state.shown] == ["jq quirk"] and state.effect is None
-    state = state.replace(passages={"one": "said jq q"}).refiltered(state.row)
+    state = press(selector(row("one"), row("jq quirk"), row("three")), *"/jq q")
+    assert [each.id for each in state.shown] == ["jq quirk"] and not state.effect
+    state = state.refiltered(snippets={"one": "said jq q"})
     assert [each.id for each in state.shown] == ["jq quirk", "one"]
     assert len(press(state, "esc").shown) == 3
 
@@ -96,12 +97,12 @@ def test_a_filter_typed_key_by_key_shows_what_the_whole_query_would():
     def some_rows():
         return [row("".join(rng.choices(letters, k=12)), id=str(n)) for n in range(40)]
 
-    state, counts = press(picker(*some_rows()), "/"), set()
+    state, counts = press(selector(*some_rows()), "/"), set()
     for _ in range(2000):
         if rng.random() < 0.05:
             state = state.with_rows(some_rows())
         elif rng.random() < 0.1:
-            state.replace(passages={"7": "said"}).refiltered()  # must leave no trace
+            state.refiltered(snippets={"7": "said"})  # must leave no trace
         state = press(state, rng.choice([*letters, *["backspace"] * 5, "ctrl-w", "ctrl-u"]))
         assert state.shown == orc.Session.matching(state.rows, state.query)
         counts.add(len(state.shown))
@@ -138,12 +139,12 @@ def test_any_keys_at_any_size_give_a_screen_that_fits():
         "backspace",
         "ctrl-w",
     ]
-    state, turns = picker(*rows), [orc.Turn("prompt", name * 9) for name in names]
+    state, turns = selector(*rows), [orc.Turn("prompt", name * 9) for name in names]
     for _ in range(3000):
         size = rng.randrange(1, 50), rng.randrange(1, 200)
         state = state.update(rng.choice(keys)).scrolled(size)
         lines = ["".join(piece for piece, _ in line) for line in state.view(size, turns)]
         assert len(lines) == size[0]
         assert all(orc.width(line) <= size[1] and orc.printable(line) == line for line in lines)
-        if state.row and state.mode == "list" and size[0] >= 10 and size[1] >= 40:
+        if state.row and not state.dialog and size[0] >= 10 and size[1] >= 40:
             assert any(line.startswith(f"❯ [{state.cursor + 1}]") for line in lines)
