@@ -27,12 +27,13 @@ Adapters: git, storage and the agents. Only the sections from Agent to Agents na
     Checkouts            planning changes to a git checkout's files, index and branch
     Task store           .orc/: task state, event logs, leases, stop requests
     JSON lines           large files with one record on each line
-    Agent                the interface that every agent implements
+    Agent                the roles that every agent implements, and the base of all drivers
     Agent files          code shared by agents whose sessions are files
     Claude records       parsing Claude Code's transcripts and its event stream
     Claude damage        finding what stops a transcript from loading completely (pure)
+    Claude settings      Claude Code's program and settings files
     Claude driver        running one turn of a task with Claude Code
-    Claude               Claude Code's sessions, settings and processes
+    Claude               Claude Code's sessions and processes, one class for each role
     Codex driver         running one turn of a task with `codex exec`
     ACP driver           running one turn of a task with Gemini or OpenCode
     Codex                Codex's sessions, settings and processes
@@ -859,13 +860,13 @@ def label_lock(descriptor: int, **label: Any) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: str, seconds: float = 30) -> Iterator[None]:
-    """Hold a file's lock during the block. Raise OrcError if it is not free within `seconds`."""
+def locked(path: str, seconds: float = 30) -> Iterator[int]:
+    """Hold a file's lock and yield its descriptor. Raise if it is not free within `seconds`."""
     descriptor = wait_until(partial(try_lock, path), seconds)
     if descriptor is None:
         raise OrcError(f"another process keeps {path} locked. Try again when it is done.", "busy")
     with open(descriptor, "rb"):  # closing it releases the lock
-        yield
+        yield descriptor
 
 
 # Processes ########################################################################################
@@ -4878,26 +4879,14 @@ class JsonLines:
 
 
 class TurnRequest(Record):
-    """What one turn of a task is to be."""
+    """Everything that a driver needs in order to run one turn of a task."""
 
-    task: Task  # for its session, folder, model, permissions and budget
-    folder: str  # of the task's own files, such as its `stop` file and its agent's lease
+    task: Task  # supplies the session, directory, model, permissions and budget
+    folder: str  # the task's own directory in .orc, with its `stop` file and its agent's lease
     prompt: str = ""
-    resuming: bool = False
-    protected: Sequence[str] = ()  # names of files and folders that the agent may not edit
+    resuming: bool = False  # whether the task's session already exists
+    protected: Sequence[str] = ()  # names of files and directories that the agent may not edit
     denied: Sequence[str] = ()  # the user's deny rules for any of the task's agents
-
-    @property
-    def still_protected(self) -> list[str]:
-        """Return the protected names, less those in which `--allow` names a file."""
-        rules = ToolRule.parse(self.task.allow)
-        paths = (
-            rule.pattern.removeprefix(f"/{self.task.directory}")
-            for rule in rules
-            if rule.tool == "Edit"
-        )
-        named = {name for path in paths for name in path.split("/")}
-        return [name for name in self.protected if name not in named]
 
 
 class ToolRule(Record):
@@ -4907,55 +4896,58 @@ class ToolRule(Record):
     WRAPPERS = r"(?:(?:\w+=\S*|-\S+|\d\S*|env|time|timeout|nice|nohup|xargs|sudo|command|exec) )*"
 
     tool: str
-    pattern: str  # empty for every use of the tool
+    pattern: str  # empty if the rule covers every use of the tool
 
     @classmethod
     def parse(cls, texts: Iterable[str]) -> list[ToolRule]:
+        """Parse strings that each hold one rule or a comma-separated list of them."""
         rule = r"([\w*-]+)(?:\(((?:\\.|[^()]|\([^()]*\))*)\))?"
         return [cls(*parts) for text in texts for parts in re.findall(rule, text)]
 
-    def denies(self, tool: str, given: Json, directory: str) -> bool:
-        """Return whether this rule, read as a deny rule, stops a call. In doubt it does."""
+    def denies(self, tool: str, arguments: Json, directory: str) -> bool:
+        """Return whether this rule, read as a deny rule, stops a tool call. In doubt it does."""
         from fnmatch import fnmatchcase
 
-        # Of SERVER_TOOL, an agent does not tell at which underscore the server's name ends.
+        pattern = self.pattern
+        # An agent names an MCP tool SERVER_TOOL, without saying where the server's name ends.
         name = {"Write": "Edit"}.get(self.tool, self.tool).replace("__", "_")
         names = ["Edit", "Read"] if tool == "Edit" else [tool.replace("__", "_")]
         if not any(fnmatchcase(f"{each}_", f"{name}_*") for each in names):
             return False
-        if tool == "Bash" and self.pattern:
-            pattern = re.escape(re.sub(r"[: ]\*$", "", self.pattern)).replace(r"\*", ".*")
-            ending = "( .*)?" if self.pattern.endswith("*") else ""
-            command = re.sub(r"""["'\\]""", "", given["command"])
+        if tool == "Bash" and pattern:
+            start = re.escape(re.sub(r"[: ]\*$", "", pattern)).replace(r"\*", ".*")
+            rest = "( .*)?" if pattern.endswith("*") else ""
+            command = re.sub(r"""["'\\]""", "", arguments["command"])
             parts = [command, *re.split(r"[;|&\n`(){}]|\b(?:do|then|else|sh -\w*c)\s", command)]
-            whole = rf"{self.WRAPPERS}(\S*/)?{pattern}{ending}"
-            return any(re.fullmatch(whole, " ".join(part.split())) for part in parts)
-        if tool in ("Edit", "Read") and self.pattern:
+            regex = rf"{self.WRAPPERS}(\S*/)?{start}{rest}"
+            return any(re.fullmatch(regex, " ".join(part.split())) for part in parts)
+        if tool in ("Edit", "Read") and pattern:
             # `//path` and `~/path` are absolute. Any other pattern matches at any depth.
-            glob = expanduser(self.pattern).replace("**/", "*").rstrip("/")
-            glob = "*/" + re.sub(r"^\.?/+", "", glob.removeprefix("/"))
-            paths = (os.path.join(directory, path) for path in get_typed(given, "paths", list))
+            glob = expanduser(pattern).replace("**/", "*").rstrip("/")
+            glob = re.sub(r"^/?(\.?/+)?", "", glob)
+            paths = (os.path.join(directory, path) for path in get_typed(arguments, "paths", list))
             spellings = (each for path in paths for each in (path, real_path(path)))
-            return any(fnmatchcase(f"{each}/".lower(), f"{glob}/*".lower()) for each in spellings)
-        if self.pattern.startswith("domain:"):
-            hosts = re.findall(r"://(?:[^/\s]*@)?([\w.-]+)", " ".join(strings_in(given)).lower())
-            return not hosts or any(fnmatchcase(host, self.pattern[7:].lower()) for host in hosts)
+            return any(fnmatchcase(f"{each}/".lower(), f"*/{glob}/*".lower()) for each in spellings)
+        if pattern.startswith("domain:"):
+            text = " ".join(strings_in(arguments)).lower()
+            hosts = re.findall(r"://(?:[^/\s]*@)?([\w.-]+)", text)
+            return not hosts or any(fnmatchcase(host, pattern[7:].lower()) for host in hosts)
         return True
 
 
 class Event(Record):
-    """Something that happened in a headless turn. By its `kind`:
+    """Something that a driver reports while a turn runs. `kind` says which fields are set:
 
-    started  `text` is the session's id, and `directory` where the agent works
-    turn     `turn`; it is `nested` if a subagent's
+    started  `text` is the session's id, and `directory` is where the agent works
+    turn     `turn` is a message, tool call or result; it is `nested` if it is a subagent's
     cost     `number` is what the session has cost so far
     denied   `text` is the call; `rules` would permit it, and `exact` only that very command
     retry    `text` says why, and `number` counts the attempts
-    limit    a usage limit, which ends at the time `number`
-    notice   `text`
-    tick     nothing; one comes every tenth of a second
-    ended    `outcome` is answered, stopped, budget, missing or failed; `report` is the agent's
-             own verdict, and `text` its summary or the cause
+    limit    a usage limit was reached, and ends at the Unix time `number`
+    notice   `text` is a message for the user
+    tick     nothing happened; one comes every tenth of a second
+    ended    `outcome` is answered, stopped, budget, missing or failed; `report` is the status
+             that the agent reported, and `text` is its summary or the cause
     """
 
     kind: str
@@ -4971,7 +4963,10 @@ class Event(Record):
 
 
 class Driver:
-    """One headless turn. Its process holds the task's `client.lease` for as long as it lives."""
+    """Runs one turn of a task in an agent's headless process, and reports it as events.
+
+    That process holds the task's `client.lease` for as long as it lives.
+    """
 
     ALWAYS_PROTECTED: Sequence[str] = ()  # names that the agent itself never lets a task edit
     REPORTS = ("complete", "continue", "blocked")
@@ -4983,143 +4978,184 @@ class Driver:
         },
         "required": ["status", "summary"],
     }
-    REPORT_FORM = (
+    REPORT_INSTRUCTION = (
         "\n\nThe report is the last thing in your reply, a block of JSON:"
         ' {"status": "complete" or "continue" or "blocked", "summary": "..."}'
     )
 
+    session_id = ""  # as the agent reported it
+    reply = ""  # the agent's latest message
+    is_stopping = False  # true from the first request to stop, even while a gentle stop waits
+    interrupted_at = 0.0
+    busy_until = 0.0  # an agent reports a tool's result shortly before it has stored it
+    unsent = b""  # input that the agent has yet to read
+
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self.call = TurnRequest(Task("", "/"), "")  # until a turn starts
-        self.is_stopping = False  # also while a gentle stop still waits
-        self.stopped_at: float | None = None
-        self.unsent = b""
-        self.converses = False  # whether its input stays open
-        self.running: set[str] = set()  # the tool calls that a gentle stop waits for
-        self.busy_until = 0.0  # an agent tells of a tool's result before it has stored it
-        self.offspring: dict[int, str | None] = {}  # at a hard stop: each pid with its start
+        self.request = TurnRequest(Task("", "/"), "")  # a placeholder until the turn starts
+        self.running = set[str]()  # the ids of the tool calls that a gentle stop waits for
+        self.tool_processes: dict[int, str | None] = {}  # each pid to kill, with its start time
 
-    @cached_property
+    @property
     def program(self) -> str:
+        """The absolute path of the agent's program."""
         return self.agent.executable()
 
+    @property
+    def task(self) -> Task:
+        return self.request.task
+
     def refuse_if_unfit(self) -> None:
-        """Raises if this agent cannot run tasks."""
+        """Raise if the agent cannot run tasks, because it is not installed or is too old."""
         self.agent.executable()
 
     def sign_in(self) -> str:
-        """How it is signed in, in words. Raises if it is not."""
+        """Describe how the agent is signed in. Raise if it is not."""
         raise NotImplementedError
 
-    def turn(self, call: TurnRequest) -> Generator[Event, None, None]:
-        """The last that counts is `ended`, which may come while the agent is still closing."""
+    def turn(self, request: TurnRequest) -> Generator[Event, None, None]:
+        """Run the turn and yield its events. `ended` may come before the agent has exited."""
         raise NotImplementedError
 
-    def attach_words(self, call: TurnRequest) -> list[str]:
-        """Return the arguments that open a task's session in the agent's own interface."""
-        task = call.task
-        words = []
-        if call.resuming:
-            words = self.agent.resume_words(task.session_id or "", task.folder, False)
-        return words + self.agent.attach_flags(task.session_id)
+    def attach_argv(self) -> list[str]:
+        """Return the arguments that open the task's session in the agent's own interface."""
+        task = self.task
+        argv = []
+        if self.request.resuming:
+            argv = self.agent.resume_words(task.session_id or "", task.folder, False)
+        return argv + self.agent.attach_flags(task.session_id)
 
-    def attach(self, call: TurnRequest) -> list[str]:
-        """Open the session for the person. Gives those that they went on to, in order."""
+    def run_interactively(self, *flags: str) -> None:
+        """Open the task's session on this terminal, and wait until the user leaves the agent."""
         import subprocess
 
-        task = call.task
-        words = self.attach_words(call)
-        before = {ref.id for ref in self.agent.refs(self.agent.root(), [])}
-        subprocess.call(
-            [self.program, *words], cwd=task.folder, env={**os.environ, "PWD": task.folder}
-        )
-        refs = (ref for ref in self.agent.refs(self.agent.root(), []) if ref.id not in before)
-        begun = sorted(
-            filter(None, map(self.agent.summary, refs)), key=lambda each: each.updated_at
-        )
-        return [each.id for each in begun if each.directory == task.folder]
+        directory = self.task.folder
+        argv = [self.program, *self.attach_argv(), *flags]
+        subprocess.call(argv, cwd=directory, env=os.environ | {"PWD": directory})
+
+    def attach(self, request: TurnRequest) -> list[str]:
+        """Let the user work in a task's session. Return the ids of new sessions, oldest first."""
+        self.request = request
+        agent = self.agent
+        known = {ref.id for ref in agent.refs(agent.root(), [])}
+        self.run_interactively()
+        new = (agent.summary(ref) for ref in agent.refs(agent.root(), []) if ref.id not in known)
+        summaries = sorted(filter(None, new), key=lambda summary: summary.updated_at)
+        return [summary.id for summary in summaries if summary.directory == self.task.folder]
+
+    def allowed_patterns(self, tool: str) -> list[str]:
+        """Return the patterns that the task's `--allow` has for a tool. "" allows any call."""
+        # An agent names an MCP tool SERVER_TOOL, without saying where the server's name ends.
+        return [
+            rule.pattern
+            for rule in ToolRule.parse(self.task.allow)
+            if rule.tool.replace("__", "_") == tool.replace("__", "_")
+        ]
 
     @staticmethod
-    def permitting_rules(tool: str, arguments: Any) -> list[str]:
-        """The narrowest `--allow` rules that would permit a call."""
+    def permitting_rules(tool: str, arguments: Json) -> list[str]:
+        """Return the narrowest `--allow` rules that would permit a tool call."""
         if tool in ("Read", "Write", "Edit", "MultiEdit", "NotebookEdit"):
-            path = get_typed(arguments, "file_path", str) or get_typed(
-                arguments, "notebook_path", str
-            )
-            paths = get_typed(arguments, "paths", list) or [path]
-            plain = (each for each in paths if re.fullmatch(r"/[^\x00-\x1f()*?\[\]\\]+", each))
-            return [f"{'Read' if tool == 'Read' else 'Edit'}(/{each})" for each in plain]
-        command = get_typed(arguments, "command", str)
-        # With these, the agent judges more than each command's first words.
-        if tool != "Bash" or re.search(r"[$`<>\n]", command.replace("2>&1", "")):
-            if re.fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool):
-                return [tool]
-            return []
+            key = "file_path" if "file_path" in arguments else "notebook_path"
+            paths = get_typed(arguments, "paths", list) or [get_typed(arguments, key, str)]
+            return [
+                f"{'Read' if tool == 'Read' else 'Edit'}(/{path})"
+                for path in paths
+                if re.fullmatch(r"/[^\x00-\x1f()*?\[\]\\]+", path)
+            ]
+        command = get_typed(arguments, "command", str).replace("2>&1", "")
+        # With these characters, the agent judges more than each command's first words.
+        if tool != "Bash" or re.search(r"[$`<>\n]", command):
+            return [tool] if re.fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool) else []
         rules = []
-        unquoted = re.sub(r""""[^"]*"|'[^']*'""", "_", command.replace("2>&1", ""))
-        for words in filter(None, map(str.split, re.split(r"[;|&]+", unquoted))):
-            if not re.fullmatch(r"[\w./+-]+", words[0]) or words[0] in ("for", "if", "while"):
+        unquoted = re.sub(r""""[^"]*"|'[^']*'""", "_", command)
+        for program, *rest in filter(None, map(str.split, re.split(r"[;|&]+", unquoted))):
+            if not re.fullmatch(r"[\w./+-]+", program) or program in ("for", "if", "while"):
                 return ["Bash"]
-            has_verb = words[0] in ("git", "npm", "cargo", "go", "docker") and len(words) > 1
-            start = " ".join(words[:2]) if has_verb and words[1].isalpha() else words[0]
-            rules.append(f"Bash({start}:*)")
-        # After a `cd`, the agent takes no narrow rule for git or for a command that writes files.
-        guarded = r"Bash\((git|tee|touch|mkdir|rmdir|rm|mv|cp|sed)\b"
-        if "Bash(cd:*)" in rules and any(re.match(guarded, rule) for rule in rules):
+            if program in ("git", "npm", "cargo", "go", "docker") and rest and rest[0].isalpha():
+                program += " " + rest[0]
+            rules.append(f"Bash({program}:*)")
+        # After a `cd`, the agent accepts no narrow rule for git or for a command that writes files.
+        writers = r"Bash\((git|tee|touch|mkdir|rmdir|rm|mv|cp|sed)\b"
+        if "Bash(cd:*)" in rules and re.search(writers, "".join(rules)):
             return ["Bash"]
         return list(dict.fromkeys(rules)) or ["Bash"]
 
-    def obstacle(self, tool: str, given: Json) -> str:
-        """Return why no `--allow` rule would permit a call, or nothing if one would."""
+    def overriding_denial(self, tool: str, arguments: Json) -> str:
+        """Return why a tool call stays denied whatever `--allow` says, or "" if it does not."""
+        directory = self.task.folder
         tool = {"Write": "Edit"}.get(tool, tool)
-        given = {"paths": [get_typed(given, "file_path", str)], "command": "", **given}
-        rules = ToolRule.parse(self.call.denied)
-        if any(rule.denies(tool, given, self.call.task.folder) for rule in rules) or (
-            tool == "Bash" and self.agent.forbids(self.call.task, given["command"])
+        arguments = {"paths": [get_typed(arguments, "file_path", str)], "command": "", **arguments}
+        rules = ToolRule.parse(self.request.denied)
+        if any(rule.denies(tool, arguments, directory) for rule in rules) or (
+            tool == "Bash" and self.agent.forbids(self.task, arguments["command"])
         ):
             return "a rule in your settings denies it"
-        names = relpath("".join(given["paths"][:1]) or ".", self.call.task.folder).split("/")
+        names = relpath("".join(arguments["paths"][:1]) or ".", directory).split("/")
         if tool == "Edit" and set(names).intersection(self.ALWAYS_PROTECTED):
             return f"{self.agent.label} always protects that file"
         return ""
 
-    def denial(self, tool: str, given: Json, obstacle: str) -> Event:
-        """Describe a denied call, with the rules that would permit it."""
-        gist = Turn.of_tool(tool, given).text[:300]
-        if obstacle:
-            return Event("denied", f"{tool} {gist} ({obstacle})")
-        rules = self.permitting_rules(tool, given)
-        event = Event("denied", f"{tool} {gist}", rules=rules)
-        if rules == ["Bash"] and re.fullmatch(r"[^()*\n]{1,290}", gist) and is_os_text(gist):
-            event.exact = [f"Bash({gist})"]
+    def denial_event(self, tool: str, arguments: Json, reason: str) -> Event:
+        """Describe a denied call, with its `overriding_denial` or else the rules that permit it."""
+        target = Turn.of_tool(tool, arguments).text[:300]
+        event = Event("denied", f"{tool} {target}")
+        if reason:
+            event.text += f" ({reason})"
+        else:
+            event.rules = self.permitting_rules(tool, arguments)
+        if (
+            event.rules == ["Bash"]
+            and re.fullmatch(r"[^()*\n]{1,290}", target)
+            and is_os_text(target)
+        ):
+            event.exact = [f"Bash({target})"]
         return event
 
-    def answered(self, reply: str) -> Event:
-        """With the report, if the reply's last block of JSON is one."""
-        for start in list(re.finditer(r'\{\s*"(status|summary)"', reply))[-1:]:
-            with suppress(ValueError, RecursionError):
-                report, end = decode_json(reply, start.start())
-                status = get_typed(report, "status", str).lower()
-                if status in self.REPORTS and not reply[end:].strip("`. \n"):
-                    summary = get_typed(report, "summary", str)
-                    return Event("ended", summary, outcome="answered", report=status)
+    def answer_event(self, reply: str, report: Any) -> Event:
+        """Return the `ended` event of an answered turn, with the agent's report if it is valid."""
+        status = get_typed(report, "status", str).lower()
+        if status in self.REPORTS:
+            summary = get_typed(report, "summary", str)
+            return Event("ended", summary, outcome="answered", report=status)
         return Event("ended", reply, outcome="answered")
 
-    def failure(self, said: str) -> Iterator[Event]:
-        """A usage limit that names no end is tried again after an hour."""
-        if re.search(r"(?i)usage limit|quota|\b429\b|rate.limit", said):
-            reset = time.time() + 3600
-            told = re.search(
-                r"(?i)try again at (?:(\w{3} \d+)\w*, (\d{4}) )?(\d+:\d\d [AP]M)", said
-            )
-            with suppress(ValueError):
-                if told:
-                    day = f"{told[1]} {told[2]}" if told[1] else time.strftime("%b %d %Y")
-                    reset = time.mktime(time.strptime(f"{day} {told[3]}", "%b %d %Y %I:%M %p")) + 60
-            yield Event("limit", number=reset)
-        yield Event("ended", f"{self.agent.label}: {said}", outcome="failed")
+    def parse_reply(self, reply: str) -> Event:
+        """Return the `ended` event for a final reply, which may end with a report in JSON."""
+        before_report = re.match(r'(?s).*(?=\{\s*"(status|summary)")', reply)
+        unfenced = reply.rstrip("`. \n")
+        return self.answer_event(reply, before_report and record_at(unfenced, before_report.end()))
 
-    def noted(self, turn: Turn) -> Event:
+    @staticmethod
+    def reply_turn(ended: Event) -> Turn:
+        """Return the turn that logs a parsed reply. A report is logged separately, so is hidden."""
+        return Turn("thinking" if ended.report else "reply", ended.text)
+
+    def failure_events(self, error: str) -> Iterator[Event]:
+        """Yield the `ended` event for an error message, after a `limit` if it is a usage limit.
+
+        A limit whose end the message does not give is taken to last an hour.
+        """
+        if re.search(r"(?i)usage limit|quota|\b429\b|rate.limit", error):
+            reset = time.time() + 3600
+            end = re.search(
+                r"(?i)try again at (?:(\w{3} \d+)\w*, (\d{4}) )?(\d+:\d\d [AP]M)", error
+            )
+            if end:
+                day = f"{end[1]} {end[2]}" if end[1] else time.strftime("%b %d %Y")
+                with suppress(ValueError):
+                    reset = time.mktime(time.strptime(f"{day} {end[3]}", "%b %d %Y %I:%M %p")) + 60
+            yield Event("limit", number=reset)
+        yield Event("ended", f"{self.agent.label}: {error}", outcome="failed")
+
+    def crash_event(self, status: int, errors: str) -> Event:
+        """Return the `ended` event for an agent that exited without finishing its turn."""
+        how = f"signal {-status}" if status < 0 else f"exit status {status}"
+        details = f": {errors}" if errors else "."
+        return Event("ended", f"{self.agent.label} ended with {how}{details}", outcome="failed")
+
+    def track(self, turn: Turn) -> Event:
+        """Wrap a turn in an event, and update the set of tool calls that are running."""
         if turn.kind == "tool":
             self.running.add(turn.call)
         elif turn.kind == "result":
@@ -5127,37 +5163,37 @@ class Driver:
             self.busy_until = time.monotonic() + 0.5
         return Event("turn", turn=turn)
 
-    def start(self, call: TurnRequest, words: list[str], env: dict[str, str]) -> None:
+    def start(self, argv: list[str], env: dict[str, str]) -> None:
+        """Start the agent in the task's directory, holding `client.lease` and logging stderr."""
         import subprocess
 
-        directory = call.task.folder
-        lease_path = f"{call.folder}/client.lease"
+        directory = self.task.folder
+        lease_path = f"{self.request.folder}/client.lease"
+        self.log_path = f"{self.request.folder}/client.log"
         remove_file(lease_path)  # a daemon that an earlier tool left may still hold the old one
-        lease = wait_until(lambda: try_lock(lease_path), 5)
-        if lease is None:
-            raise OrcError(f"another process keeps {lease_path} locked. Try again.", "busy")
-        self.errors_path = f"{call.folder}/client.log"
-        try:
-            write_file(self.errors_path, b"", durable=False)
-            with open(self.errors_path, "ab") as errors:
+        with locked(lease_path, 5) as lease:
+            write_file(self.log_path, b"", durable=False)
+            with open(self.log_path, "ab") as log:
                 self.process = subprocess.Popen(
-                    [self.program, *words],
+                    [self.program, *argv],
                     cwd=directory,
                     env={**os.environ, **env, "PWD": directory},
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=errors,
+                    stderr=log,
                     bufsize=0,
                     pass_fds=[lease],
-                    start_new_session=True,  # Ctrl+C must reach us alone
+                    start_new_session=True,  # so that Ctrl+C reaches only orc
                 )
-            # Before the prompt is sent: an agent whose pid was never recorded has nothing to do.
+            # The prompt is sent after this, so an agent whose pid was never recorded stays idle.
             label_lock(lease, pid=self.process.pid, start=processes().start(self.process.pid))
-        finally:
-            os.close(lease)
 
     def messages(self, prompt: str) -> Iterator[Json]:
-        """Its stream until it exits, with an empty message at least every tenth of a second."""
+        """Yield the agent's JSON output until it exits, and `{}` at least ten times a second.
+
+        A prompt is written to its stdin, which is then closed. With no prompt, stdin stays open
+        for whatever is added to `unsent`.
+        """
         import select
 
         stdin = self.process.stdin
@@ -5167,74 +5203,83 @@ class Driver:
         self.unsent += prompt.encode(errors="replace")
         line = bytearray()
         while True:
-            ended = self.process.poll() is not None  # a tool it left may keep the pipe open
-            ready = select.select([stdout], [stdin] if self.unsent else [], [], 0 if ended else 0.1)
-            if ready[1]:
+            has_exited = self.process.poll() is not None  # a leftover tool may keep the pipe open
+            readable, writable, _ = select.select(
+                [stdout], [stdin] if self.unsent else [], [], 0 if has_exited else 0.1
+            )
+            if writable:
                 try:
                     self.unsent = self.unsent[os.write(stdin.fileno(), self.unsent) :]
-                except BlockingIOError:  # macOS can call a full pipe writable
+                except BlockingIOError:  # macOS can report a full pipe as writable
                     time.sleep(0.002)
                 except BrokenPipeError:
                     self.unsent = b""
-                if not self.unsent and not self.converses:
+                if prompt and not self.unsent:
                     stdin.close()
-            data = os.read(stdout.fileno(), 64 * KB) if ready[0] else b""
-            *whole, rest = data.split(b"\n")
-            for piece in whole:
-                yield parse_record(bytes(line + piece))
+            data = stdout.read(64 * KB) if readable else b""
+            *endings, rest = data.split(b"\n")
+            for ending in endings:
+                yield parse_record(bytes(line + ending))
                 line.clear()
             if len(line) < LINE_LIMIT:
                 line += rest
-            if ended and not data:
+            if has_exited and not data:
                 yield parse_record(bytes(line))
                 return
-            if ready[0] and not data:
+            if readable and not data:
                 time.sleep(0.002)  # it has closed its output and is about to exit
             yield {}
 
     def stop(self, gently: bool = False) -> None:
-        """A hard stop kills the running tool, and leaves the session resumable."""
+        """Interrupt the agent, leaving its session resumable. Call it again until the agent exits.
+
+        A gentle stop does nothing while a tool is running. An agent that is still alive five
+        seconds after the interrupt is killed.
+        """
         self.is_stopping = True
         if self.process.poll() is not None or (gently and self.is_busy()):
             return
-        if self.stopped_at is None:
-            self.stopped_at = time.monotonic()
-            self.note_offspring()
+        if not self.interrupted_at:
+            self.interrupted_at = time.monotonic()
+            self.record_tool_processes()
             self.interrupt()
-        elif time.monotonic() > self.stopped_at + 5:
+        elif time.monotonic() > self.interrupted_at + 5:
             send_signal(self.process.pid, "SIGKILL", group=True)
 
     def is_busy(self) -> bool:
-        """Whether a gentle stop has to wait."""
+        """Return whether a gentle stop has to wait, because a tool call has not finished."""
         return bool(self.running) or time.monotonic() < self.busy_until
 
     def interrupt(self) -> None:
+        """Ask the agent to end its turn now."""
         send_signal(self.process.pid, "SIGTERM", group=True)
 
-    def note_offspring(self) -> None:
-        """Some agents leave their tool running. A service that others share is no tool."""
+    def record_tool_processes(self) -> None:
+        """Remember the processes of running tools for `close` to kill, as some agents leave them.
+
+        A service that the agent started is spared with its children, since others share it.
+        """
         table = processes()
         commands = table.commands() if self.running else {}
         for pid in commands:
-            line = table.ancestry(pid)
-            if self.process.pid in line[1:]:
-                below = line[: line.index(self.process.pid)]
-                if not any("--service" in commands.get(each, ()) for each in below):
-                    self.offspring[pid] = table.start(pid)
+            ancestry = table.ancestry(pid)
+            if self.process.pid in ancestry[1:]:
+                below_agent = ancestry[: ancestry.index(self.process.pid)]
+                if not any("--service" in commands.get(each, ()) for each in below_agent):
+                    self.tool_processes[pid] = table.start(pid)
 
     def close(self) -> tuple[int, str]:
-        """Its exit status and the end of its error output."""
-        while self.process.poll() is None:
-            self.stop()
-            time.sleep(0.02)
-        for pid, start in self.offspring.items():
+        """Stop the agent and its tools. Return its exit status and the end of its stderr."""
+        with self.process:  # closes its pipes
+            while self.process.poll() is None:
+                self.stop()
+                time.sleep(0.02)
+        for pid, start in self.tool_processes.items():
             if processes().is_same(pid, start):
                 send_signal(pid, "SIGKILL")
-        for pipe in filter(None, (self.process.stdin, self.process.stdout)):
-            pipe.close()
-        with open(self.errors_path, "rb") as file:
-            file.seek(max(getsize(self.errors_path) - 2000, 0))
-            return self.process.returncode, file.read().decode(errors="replace").strip()
+        with open(self.log_path, "rb") as log:
+            log.seek(max(getsize(self.log_path) - 2000, 0))
+            return self.process.returncode, log.read().decode(errors="replace").strip()
 
 
 UNTITLED = "Untitled session"
@@ -5896,9 +5941,7 @@ class FileAgent(Agent):
                     records.append(record)
         return records
 
-    def examined_lines(
-        self, lines: Iterable[tuple[int, bytes]], findings: list[Finding]
-    ) -> Iterator[tuple[int, Json]]:
+    def examined_lines(self, lines: Lines, findings: list[Finding]) -> Iterator[tuple[int, Json]]:
         """Yield each record with its offset, including those salvaged from damaged lines.
 
         If any line is damaged, a `torn-line` finding is put at the front of `findings` at the end.
@@ -5906,12 +5949,12 @@ class FileAgent(Agent):
         edits = []
         for at, line in lines:
             text = line.decode(errors="replace")
-            record = record_at(text.lstrip(" \t"), 0)
+            record = record_at(text.lstrip(" \t"))
             if record and not (self.is_strict and "\ufffd" in text and text.encode() != line):
                 yield at, record
             elif line.strip():
                 records = self.salvaged(line)
-                edits.append(Edit(at, (), b"".join(as_line(each) + b"\n" for each in records)))
+                edits.append(Edit(at, (), as_lines(*records)))
                 yield from ((at, each) for each in records)
         if edits:
             cause = (
@@ -6055,10 +6098,10 @@ class FileAgent(Agent):
             for line in [file.read()] if path.endswith(".json") else file:
                 for old, new in new_ids.items():
                     line = line.replace(old.encode(), new.encode())
-                record = record_at(line.decode("utf-8-sig", "replace").strip(), 0)
+                record = record_at(line.decode("utf-8-sig", "replace").strip())
                 moved = record and self.relocated(record, directory)
                 if moved is not None:
-                    yield line if moved == record else as_line(moved) + b"\n"
+                    yield line if moved == record else as_lines(moved)
 
     def place(
         self,
@@ -6094,1304 +6137,1363 @@ class FileAgent(Agent):
 
 # Claude records ###################################################################################
 
+# The oldest version that is known to write a record at each rewind, and another as it exits.
+CLAUDE_MARKERS_VERSION = (2, 1, 358)
 
-class ClaudeRecords:
-    """Reads the records of a transcript, and the messages of the agent's stream."""
 
-    REPORT_TOOL = "StructuredOutput"
-    # What the agent puts beside a person's words, or in their place.
-    CLIENT_TAGS = r"system-reminder|local-command-\w+|bash-std\w+|task-notification|ide_\w+"
-    CLIENT_TEXT = rf"(?s)<({CLIENT_TAGS})>.*?</\1>|\A\s*<(?:{CLIENT_TAGS})>.*"
-    NOT_SPOKEN = ("[Request interrupted by user", "Caveat: The messages below were generated")
-    # How the agent begins the records that make up nearly all of a transcript's bytes.
-    BULK_RECORD = (
+def parse_claude_line(line: bytes) -> Json:
+    """Parse a transcript line. If it is damaged, return the complete record at its end, or {}."""
+    record = parse_record(line)
+    if record:
+        return record
+    text = line.decode(errors="replace")
+    starts = [text.rfind('{"parentUuid"')]
+    end = len(text)
+    for _ in range(3):
+        end = text.rfind('{"type"', 0, max(end, 0))
+        starts.append(end)
+    records = (record_at(text, start) for start in starts if start > 0)
+    return next((record for record in records if "sessionId" in record), {})
+
+
+def last_claude_record(blocks: Iterable[bytes], kind: str) -> Json:
+    """Return the last record of a type, or {}. `blocks` are runs of lines, the last run first."""
+    return JsonLines.last_note(blocks, kind, parse_claude_line)
+
+
+def claude_bulk_filter() -> Skip:
+    """Return a fast test for lines without a prompt or a reply, which indexing can skip.
+
+    Such lines are nearly all of a transcript's bytes, so the test looks mainly at their two ends.
+    It does not skip a line that has another record joined on.
+    """
+    match_start = re.compile(
         rb'\{"parentUuid":[^{]*\{(?:'
         rb'(?P<result>"role":"user","content":\[\{"tool_use_id":"[^"]*","type":"tool_result")'
         rb'|(?P<call>"(?:id|model)":"[^{]*\{"type":"t(?:ool_use|hinking)")'
         rb'|"type":"(?!queued_command)[^"]*","(?:content|systemPrompt)")'
         rb'|\{"type":"(?:api-request|file-history'
-        rb'|(?P<note>last-prompt|mode|permission-mode)"[^{]*\Z)'
-    )
+        rb'|(?P<metadata>last-prompt|mode|permission-mode)"[^{]*\Z)'
+    ).match
+
+    def is_bulk(data: bytes, start: int, end: int) -> bool:
+        match = match_start(data, start, end)
+        if not match:
+            return False
+        kind = match.lastgroup
+        at = match.end()
+        near_end = end - 640 if end - 640 > at else at
+        if kind == "result":
+            return data.rfind(b'"sourceToolAssistantUUID"', near_end, end) > 0
+        if kind == "call":  # or thinking; skipped unless the same record also has text
+            last = data.rfind(b'"type":"assistant"', near_end, end)
+            is_single = last > 0 and data.find(b'{"p', last, end) < 0
+            return is_single and data.rfind(b'"type":"text"', at, last) < 0
+        return kind == "metadata" or (
+            data.find(b'-title"', near_end, end) < 0 and data.rfind(b'{"parentUuid"', at, end) < 0
+        )
+
+    return is_bulk
+
+
+def claude_user_turns(text: str) -> list[Turn]:
+    """Return the prompt or command in a user message, if any, without what Claude Code added."""
+    if "<" in text:
+        tags = r"system-reminder|local-command-\w+|bash-std\w+|task-notification|ide_\w+"
+        text = re.sub(rf"(?s)<({tags})>.*?</\1>|\A\s*<(?:{tags})>.*", "", text)
+    text = text.strip()
+    if text.startswith(("<command-", "<bash-input>")):
+        parts = re.findall(r"(?s)<(command-name|command-args|bash-input)>(.*)</\1>", text)
+        return [Turn("command", " ".join(content for _, content in parts).strip())]
+    generated = ("[Request interrupted by user", "Caveat: The messages below were generated")
+    return [Turn("prompt", text)] if text and not text.startswith(generated) else []
+
+
+def content_blocks(content: Any) -> list[Any]:
+    """Return a message's content as a list of blocks. A plain string becomes one text block."""
+    if content and isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content if isinstance(content, list) else []
+
+
+def claude_turns(record: Json) -> list[Turn]:
+    """Return the turns in one record of a transcript, or in one message of the event stream."""
+    role = record.get("type")
+    message = get_typed(record, "message", dict)
+    if role == "attachment" and get_typed(record.get(role), "type", str) == "queued_command":
+        role = "user"  # it was typed while the agent was working
+        message = {"content": record["attachment"].get("prompt")}
+    if role not in ("user", "assistant") or record.get("isMeta"):
+        return []
+    turns = []
+    for block in content_blocks(message.get("content")):
+        kind = get_typed(block, "type", str)
+        text = get_typed(block, kind, str)  # text and thinking are under the key of their type
+        if kind == "text":
+            if record.get("isCompactSummary"):
+                turns.append(Turn("summary", text))
+            elif role == "user":
+                turns += claude_user_turns(text)
+            else:
+                turns.append(
+                    Turn("error" if message.get("model") == "<synthetic>" else "reply", text)
+                )
+        elif kind == "thinking":
+            turns.append(Turn(kind, text))
+        elif kind == "tool_use":
+            name = get_typed(block, "name", str)
+            turn = Turn.of_tool(name, block.get("input"), get_typed(block, "id", str))
+            turn.is_report = name == "StructuredOutput"
+            turns.append(turn)
+        elif kind == "tool_result":
+            parts = content_blocks(block.get("content"))
+            text = "\n".join(get_typed(part, "text", str) for part in parts)
+            call = get_typed(block, "tool_use_id", str)
+            turns.append(Turn("result", text, failed=bool(block.get("is_error")), call=call))
+        elif kind in ("image", "document") and role == "user":
+            turns.append(Turn("command", f"[{kind}]"))
+    return turns
+
+
+def claude_main_turns(record: Json) -> list[Turn]:
+    """Return the turns in a record, or none if it belongs to a subagent."""
+    return [] if record.get("isSidechain") else claude_turns(record)
+
+
+def writes_claude_markers(record: Json) -> bool:
+    """Return whether the version that wrote a record also records its rewinds and its exit."""
+    return parse_version(get_typed(record, "version", str)) >= CLAUDE_MARKERS_VERSION
+
+
+class RecordLink:
+    """A record's place in a Claude Code transcript, which is a tree.
+
+    Each record names its parent, and Claude Code loads the chain back from the newest one.
+    """
+
+    def __init__(self, at: int, record: Json) -> None:
+        self.at = at  # the offset of its line
+        self.uuid = record["uuid"]
+        self.parent = get_typed(record, "parentUuid", str)
+        self.kind = record.get("type")  # prompt, user, assistant, compaction or other
+        if record.get("subtype") == "compact_boundary":
+            self.kind = "compaction"
+        elif self.kind not in ("user", "assistant"):
+            self.kind = "other"
+        elif self.kind == "user":
+            if any(turn.kind in ("prompt", "command") for turn in claude_turns(record)):
+                self.kind = "prompt"
 
     @staticmethod
-    def parse(line: bytes) -> Json:
-        """Also a message or a note that is glued to a torn record."""
-        record = parse_record(line)
-        if record:
-            return record
-        text = line.decode(errors="replace")
-        starts = [text.rfind('{"parentUuid"')]
-        end = len(text)
-        for _ in range(3):
-            end = text.rfind('{"type"', 0, max(end, 0))
-            starts.append(end)
-        records = (record_at(text, start) for start in starts if start > 0)
-        return next((record for record in records if "sessionId" in record), {})
+    def is_linked(record: Json) -> bool:
+        """Return whether a record is part of the tree, unlike metadata or a subagent's records."""
+        is_main = "parentUuid" in record and not record.get("isSidechain")
+        return is_main and get_typed(record, "uuid", str) != ""
 
     @classmethod
-    def last_note(cls, blocks: Iterable[bytes], kind: str) -> Json:
-        return JsonLines.last_note(blocks, kind, cls.parse)
+    def rewound_uuids(cls, lines: Lines) -> set[str]:
+        """Return the uuids of the records in a transcript's lines that a rewind abandoned.
 
-    @staticmethod
-    def bulk_test() -> Skip:
-        """Tells a line with no speech, and nothing glued on, from its two ends."""
-        begins = re.compile(ClaudeRecords.BULK_RECORD).match
-
-        def is_bulk(data: bytes, start: int, end: int) -> bool:
-            match = begins(data, start, end)
-            if not match:
-                return False
-            kind = match.lastgroup
-            at = match.end()
-            near_end = end - 640 if end - 640 > at else at
-            if kind == "result":
-                return data.rfind(b'"sourceToolAssistantUUID"', near_end, end) > 0
-            if kind == "call":  # or thinking; unless the same record also has text
-                last = data.rfind(b'"type":"assistant"', near_end, end)
-                whole = last > 0 and data.find(b'{"p', last, end) < 0
-                return whole and data.rfind(b'"type":"text"', at, last) < 0
-            if kind == "note":
-                return True
-            glued_title = data.find(b'-title"', near_end, end) > 0
-            return not glued_title and data.rfind(b'{"parentUuid"', at, end) < 0
-
-        return is_bulk
-
-    @staticmethod
-    def typed_turn(text: str) -> Turn | None:
-        """What the user typed, without what the agent put beside it or in its place."""
-        text = (re.sub(ClaudeRecords.CLIENT_TEXT, "", text) if "<" in text else text).strip()
-        if text.startswith(("<command-", "<bash-input>")):
-            parts = re.findall(r"(?s)<(command-name|command-args|bash-input)>(.*)</\1>", text)
-            return Turn("command", " ".join(words for _, words in parts).strip())
-        if text and not text.startswith(ClaudeRecords.NOT_SPOKEN):
-            return Turn("prompt", text)
-        return None
-
-    @staticmethod
-    def blocks(holder: Any) -> list[Any]:
-        text = get_typed(holder, "content", str)
-        if text:
-            return [{"type": "text", "text": text}]
-        return get_typed(holder, "content", list)
-
-    @staticmethod
-    def turns(record: Json) -> list[Turn]:
-        """What happened in a record of a transcript, or in a message of the agent's stream."""
-        role = record.get("type")
-        message = record.get("message")
-        if (
-            role == "attachment"
-            and get_typed(record.get("attachment"), "type", str) == "queued_command"
-        ):
-            role = "user"  # typed mid-turn
-            message = {"content": record["attachment"].get("prompt")}
-        if role not in ("user", "assistant") or record.get("isMeta"):
-            return []
-        turns: list[Turn | None] = []
-        for block in ClaudeRecords.blocks(message):
-            kind = get_typed(block, "type", str)
-            if kind == "text" and record.get("isCompactSummary"):
-                turns.append(Turn("summary", get_typed(block, "text", str)))
-            elif kind == "text" and role == "user":
-                turns.append(ClaudeRecords.typed_turn(get_typed(block, "text", str)))
-            elif kind == "text":
-                made_up = get_typed(message, "model", str) == "<synthetic>"
-                turns.append(Turn("error" if made_up else "reply", get_typed(block, "text", str)))
-            elif kind == "thinking":
-                turns.append(Turn("thinking", get_typed(block, "thinking", str)))
-            elif kind == "tool_use":
-                name = get_typed(block, "name", str)
-                call = get_typed(block, "id", str)
-                turn = Turn.of_tool(name, block.get("input"), call)
-                turn.is_report = name == ClaudeRecords.REPORT_TOOL
-                turns.append(turn)
-            elif kind == "tool_result":
-                text = "\n".join(
-                    get_typed(inner, "text", str) for inner in ClaudeRecords.blocks(block)
-                )
-                failed = bool(block.get("is_error"))
-                call = get_typed(block, "tool_use_id", str)
-                turns.append(Turn("result", text, failed=failed, call=call))
-            elif kind in ("image", "document") and role == "user":
-                turns.append(Turn("command", f"[{kind}]"))
-        return [turn for turn in turns if turn]
-
-    @staticmethod
-    def version(record: Json) -> tuple[int, ...]:
-        return tuple(map(int, re.findall(r"\d{1,6}", get_typed(record, "version", str))[:3]))
-
-    @staticmethod
-    def is_message(record: Json) -> bool:
-        """Whether a record is more than a command, in the main session."""
-        turns = [] if record.get("isSidechain") else ClaudeRecords.turns(record)
-        return any(turn.is_speech or turn.kind not in ("command", "summary") for turn in turns)
-
-
-class Link(Record):
-    """A record's place in the tree that the agent follows back from the newest."""
-
-    uuid: str
-    parent: str | None
-    at: int
-    kind: str  # prompt, user, assistant, compaction or other
-    time: str
-
-    @staticmethod
-    def of(at: int, record: Json) -> Link | None:
-        uuid = get_typed(record, "uuid", str)
-        kind = record.get("type")
-        if not uuid or record.get("isSidechain") or "parentUuid" not in record:
-            return None
-        if record.get("subtype") == "compact_boundary":
-            kind = "compaction"
-        elif kind == "user" and any(
-            turn.kind in ("prompt", "command") for turn in ClaudeRecords.turns(record)
-        ):
-            kind = "prompt"
-        elif kind not in ("user", "assistant"):
-            kind = "other"
-        parent = get_typed(record, "parentUuid", str) or None
-        return Link(uuid, parent, at, kind, get_typed(record, "timestamp", str))
-
-    @staticmethod
-    def abandoned(links: list[Link]) -> list[Link]:
-        """A rewind starts a new prompt from an old one's parent, and leaves the old turns there."""
-        by_uuid = {link.uuid: link for link in links}
-        newest = next((link for link in reversed(links) if link.kind != "other"), None)
-        current: set[str] = set()
-        while newest and newest.uuid not in current:
-            current.add(newest.uuid)
-            newest = by_uuid.get(newest.parent or "")
-        first_prompts: dict[str | None, list[Link]] = {}
+        A rewind gives the next prompt the same parent as an earlier prompt, whose branch stays.
+        """
+        links = [
+            cls(at, record)
+            for at, line in lines
+            if cls.is_linked(record := parse_claude_line(line))
+        ]
+        off_chain = {link.uuid: link for link in links}
+        tip = next((link for link in reversed(links) if link.kind != "other"), None)
+        while tip:
+            del off_chain[tip.uuid]
+            tip = off_chain.get(tip.parent)
+        prompts = [link for link in links if link.kind == "prompt" and link.parent]
+        # Among prompts with one parent, the one on the chain is kept, or else the last.
+        prompts.sort(key=lambda link: link.uuid not in off_chain)
+        kept = {link.parent: link.uuid for link in prompts}
+        rewound = {link.uuid for link in prompts if link.uuid != kept[link.parent]}
         for link in links:
-            if link.kind == "prompt" and link.parent:
-                first_prompts.setdefault(link.parent, []).append(link)
-        gone = set()
-        for rivals in (each for each in first_prompts.values() if len(each) > 1):
-            kept = next((link for link in rivals if link.uuid in current), rivals[-1])
-            gone |= {link.uuid for link in rivals if link.uuid != kept.uuid}
-        for link in links:
-            if link.parent in gone:
-                gone.add(link.uuid)
-        return [link for link in links if link.uuid in gone]
+            if link.parent in rewound:
+                rewound.add(link.uuid)
+        return rewound
 
 
 # Claude damage ####################################################################################
 
-MARKS_REWINDS = (2, 1, 358)  # the oldest agent that is known to note each rewind
+
+class MessagePart(Record):
+    """A part of a message that a repair may have to replace."""
+
+    at: int  # the offset of its line
+    path: Path
+    kind: str  # as `RecordNode.message_parts` names it
+    size: int = 0
+    name: str = ""  # for a call id or a tool name
 
 
-class Node(Record):
-    """What the rules need of one record, which is far less than all of it."""
+class RecordNode(RecordLink):
+    """What the damage rules need to know of one record, which is far smaller than the record."""
 
-    link: Link
-    said: bool  # whether it is a prompt or a reply
-    characters: int
-    large: list[tuple[Path, str, int]]  # each image, large text and foreign call, with its size
-    refused: list[tuple[Path, str]]  # each call id and tool name that the API does not take
-    tokens: int  # of the request that it answers
-    failed: bool  # whether it is the agent's note of an API error
-    notes_rewinds: bool  # whether its writer would have noted a rewind, or cannot make one
-    glued: bool  # to a torn record before it
+    LARGE_TEXT = 100_000  # characters
 
-    @staticmethod
-    def parts(holder: Any, path: Path) -> Iterator[tuple[Path, str, Any]]:
-        """Each text, image, input, id and name in a message, with its path and its kind."""
-        if get_typed(holder, "content", str):
-            yield (*path, "content"), "text", holder["content"]
-        for number, block in enumerate(get_typed(holder, "content", list)):
-            kind = get_typed(block, "type", str)
-            place = (*path, "content", number)
-            if kind in ("image", "document"):
-                yield place, kind, get_typed(block.get("source"), "data", str)
-            elif kind == "text":
-                yield (*place, "text"), "text", get_typed(block, "text", str)
-            elif kind == "tool_use":
-                yield (*place, "id"), "id", get_typed(block, "id", str)
-                yield (*place, "name"), "name", get_typed(block, "name", str)
-                for key, value in get_typed(block, "input", dict).items():
-                    own = "input" if isinstance(value, str) else "nested"
-                    yield from (((*place, "input", key), own, text) for text in strings_in(value))
-            elif kind == "server_tool_use" or kind.endswith("_tool_result"):
-                name = get_typed(block, "id", str) or get_typed(block, "tool_use_id", str)
-                if not kind.startswith("mcp_") and not name.startswith("srvtoolu_"):
-                    yield place, "foreign", name
-            elif kind == "tool_result":
-                yield (*place, "tool_use_id"), "id", get_typed(block, "tool_use_id", str)
-                yield from Node.parts(block, place)
-
-    @staticmethod
-    def of(link: Link, record: Json, glued: bool) -> Node:
-        message = get_typed(record, "message", dict)
-        characters = 0
-        large = []
-        refused = []
-        said = link.kind == "prompt"
-        for path, kind, value in Node.parts(message, ("message",)):
-            if kind == "foreign":
-                large.append((path, kind, 0))
-                continue
-            if kind in ("id", "name"):
-                if value and not re.fullmatch(r"[A-Za-z0-9_-]{1,128}", value):
-                    refused.append((path, value))
-                continue
-            characters += len(value) if kind not in ("image", "document") else 0
-            said = said or (link.kind == "assistant" and kind == "text" and bool(value))
-            if kind in ("image", "document") or (
-                kind != "nested" and len(value) > Transcript.LARGE_TEXT
-            ):
-                large.append((path, kind, len(value)))
+    def __init__(self, at: int, record: Json, is_glued: bool) -> None:
+        super().__init__(at, record)
+        message = record.get("message")
         usage = get_typed(message, "usage", dict)
-        tokens = sum(get_typed(usage, name, int) for name in usage if name.endswith("input_tokens"))
-        notes = (
-            ClaudeRecords.version(record) >= MARKS_REWINDS or record.get("entrypoint") == "sdk-cli"
+        self.is_glued = is_glued  # whether it shares its line with a truncated record
+        self.time = get_typed(record, "timestamp", str)
+        self.is_error = record.get("isApiErrorMessage")
+        # Whether its writer would have recorded a rewind. A headless agent cannot make one.
+        self.marks_rewinds = writes_claude_markers(record) or record.get("entrypoint") == "sdk-cli"
+        self.input_tokens = sum(
+            get_typed(usage, key, int) for key in usage if key.endswith("input_tokens")
         )
-        failed = bool(record.get("isApiErrorMessage"))
-        return Node(
-            link, said and not failed, characters, large, refused, tokens, failed, notes, glued
-        )
+        self.is_turn = self.kind == "prompt"  # whether it is a prompt or a reply
+        self.characters = 0
+        self.parts = []  # its images, large texts, foreign calls and invalid names
+        for path, kind, value in self.message_parts(message, "message"):
+            if kind in ("call-id", "tool-name"):
+                if not re.fullmatch(r"[A-Za-z0-9_-]{0,128}", value):
+                    self.parts.append(MessagePart(at, path, kind, name=value))
+                continue
+            if kind in ("text", "input", "nested"):
+                self.characters += len(value)
+                if kind == "text" and value and self.kind == "assistant" and not self.is_error:
+                    self.is_turn = True
+                if len(value) <= self.LARGE_TEXT:
+                    continue
+            self.parts.append(MessagePart(at, path, kind, len(value)))
 
-    def joined_to(self, parent: str | None) -> Edit:
-        return Edit(self.link.at, ("parentUuid",), parent)
+    def message_parts(self, message: Any, *path: str | int) -> Iterator[tuple[Path, str, str]]:
+        """Yield the path, kind and text of each part of the message that is at `path` in a record.
+
+        The kinds are text, image, document, call-id, tool-name, input (a tool's string argument),
+        nested (a string inside another argument) and foreign (another provider's server call).
+        """
+        if get_typed(message, "content", str):
+            yield (*path, "content"), "text", message["content"]
+        for index, block in enumerate(get_typed(message, "content", list)):
+            kind = get_typed(block, "type", str)
+            block_path = (*path, "content", index)
+            id_key = "tool_use_id" if kind.endswith("_result") else "id"
+            call_id = get_typed(block, id_key, str)
+            if kind in ("image", "document"):
+                yield block_path, kind, get_typed(block.get("source"), "data", str)
+            elif kind == "text":
+                yield (*block_path, kind), kind, get_typed(block, kind, str)
+            elif kind in ("tool_use", "tool_result"):  # each has only some of these parts
+                yield (*block_path, id_key), "call-id", call_id
+                yield (*block_path, "name"), "tool-name", get_typed(block, "name", str)
+                for key, value in get_typed(block, "input", dict).items():
+                    for text in strings_in(value):
+                        yield (
+                            (*block_path, "input", key),
+                            "input" if text is value else "nested",
+                            text,
+                        )
+                yield from self.message_parts(block, *block_path)
+            elif kind == "server_tool_use" or kind.endswith("_tool_result"):
+                if not kind.startswith("mcp_") and not call_id.startswith("srvtoolu_"):
+                    yield block_path, "foreign", ""
+
+    def reparent(self, parent: str) -> Edit:
+        """Return the edit that makes the record with the uuid `parent` this record's parent."""
+        return Edit(self.at, ("parentUuid",), parent or None)
 
 
 class Transcript:
-    """The tree of records as the agent follows it, with the repairs that are planned so far."""
+    """A Claude Code transcript's tree of records, with the rules that find damage in it."""
 
-    BRIDGED_SECONDS = 5  # the agent takes a record this much older for a missing parent
+    BRIDGED_SECONDS = 5  # Claude Code takes a record up to this much older for a missing parent
     IMAGE_LIMIT = 5 * MB  # of base64
-    REQUEST_LIMIT = 31_000_000  # the API's 32 MB less the agent's own
-    CONTEXT_TOKENS = 200_000
-    WIDE_CONTEXT_TOKENS = 1_000_000
-    CHARACTERS_A_TOKEN = 4
-    LARGE_TEXT = 100_000
+    REQUEST_LIMIT = 31_000_000  # the API's 32 MB, less what Claude Code adds
 
-    def __init__(self, steps: list[Node], torn: list[int], rewinds: list[int]) -> None:
-        self.steps = steps
-        self.torn = torn  # the offsets of damaged lines
-        self.rewinds = rewinds  # and of the agent's notes of a rewind
-        self.by_uuid = {step.link.uuid: step for step in steps}
-        self.parents = {step.link.uuid: step.link.parent for step in steps}
-        compactions = (step.link.at for step in reversed(steps) if step.link.kind == "compaction")
-        self.start = next(compactions, 0)  # what lies before is replaced by a summary
-        self.follow()
+    def __init__(self, lines: Lines) -> None:
+        self.nodes = []
+        self.torn = []  # the offsets of damaged lines
+        self.rewinds = []  # the offsets of the records that mark a rewind
+        self.bytes_read = 0
+        self.start = 0  # the offset of the last compaction, whose summary replaces all before it
+        for at, line in lines:
+            self.bytes_read += len(line) + 1
+            record = record_at(line.decode("utf-8-sig", "replace").lstrip("\0 "))
+            is_torn = not record and bool(line.strip())
+            if is_torn:
+                self.torn.append(at)
+                record = parse_claude_line(line)
+            if RecordNode.is_linked(record):
+                node = RecordNode(at, record, is_torn)
+                self.nodes.append(node)
+                if node.kind == "compaction":
+                    self.start = at
+            elif record.get("type") == "last-prompt" and record.get("explicit"):
+                self.rewinds.append(at)
+        self.trace_chain()
 
-    def follow(self) -> None:
-        """Sets `chain`, oldest first, and `bridged`, whose parents the agent has to guess."""
-        step = next((s for s in reversed(self.steps) if s.link.kind != "other"), None)
-        seen: dict[str, Node] = {}
-        self.bridged: list[tuple[Node, Node]] = []
-        while step and step.link.at >= self.start:
-            seen[step.link.uuid] = step
-            parent = self.parents[step.link.uuid]
-            if parent and (parent in seen or parent not in self.by_uuid):
-                guess = self.just_before(step, seen)
-                self.bridged += [(step, guess)] if guess else []
-                step = guess
-            else:
-                step = self.by_uuid.get(parent or "")
-        self.chain = list(seen.values())[::-1]
-        self.is_whole = step is not None
-        self.apart = [s for s in self.steps if s.link.uuid not in seen and s.link.at >= self.start]
+    def trace_chain(self) -> None:
+        """Follow the parents back from the newest record, as Claude Code does when it resumes.
 
-    def just_before(self, step: Node, seen: dict[str, Node]) -> Node | None:
-        moment = parse_time(step.link.time) or 0
-        first, last = (timestamp(moment - gap, precise=True) for gap in (self.BRIDGED_SECONDS, 0))
-        near = (s for s in self.steps if first <= s.link.time <= last and s.link.uuid not in seen)
-        return max(near, key=lambda each: (each.link.time, each.link.at), default=None)
+        This sets `chain` to the records that it loads, oldest first, and `off_chain` to the others
+        since the last compaction. `bridged` pairs a record with the parent that it has to guess.
+        """
+        unvisited = {node.uuid: node for node in self.nodes}
+        node = next((node for node in reversed(self.nodes) if node.kind != "other"), None)
+        self.chain = []
+        self.bridged = []
+        while node and node.at >= self.start:
+            self.chain.append(node)
+            del unvisited[node.uuid]
+            parent = unvisited.get(node.parent)
+            if node.parent and not parent:
+                parent = self.guess_parent(node, unvisited.values())
+                if parent:
+                    self.bridged.append((node, parent))
+            node = parent
+        self.chain.reverse()
+        self.ends_at_root = not node  # otherwise it leads back to before the compaction
+        self.off_chain = [n for n in self.nodes if n.uuid in unvisited and n.at >= self.start]
 
-    def was_rewound_to(self, prompt: Node) -> bool:
-        """The agent's note of a rewind comes shortly before or after the next prompt."""
-        at = prompt.link.at
-        before = max((s.link.at for s in self.steps if s.said and s.link.at < at), default=0)
-        later = (s.link.at for s in self.steps if s.link.kind == "prompt" and s.link.at > at)
-        after = next(later, float("inf"))
-        return any(before < note < after for note in self.rewinds)
+    def guess_parent(self, orphan: RecordNode, nodes: Iterable[RecordNode]) -> RecordNode | None:
+        """Return the record that Claude Code uses for a missing parent: the latest just before."""
+        seconds = parse_time(orphan.time) or 0
+        first, last = (timestamp(seconds - gap, precise=True) for gap in (self.BRIDGED_SECONDS, 0))
+        near = (node for node in nodes if first <= node.time <= last)
+        return max(near, key=operator.attrgetter("time", "at"), default=None)
 
-    def next_prompt(self, step: Node) -> Node:
-        """On the chain, from that step on; else the step itself."""
-        later = self.chain[self.chain.index(step) :]
-        return next((each for each in later if each.link.kind == "prompt"), step)
+    def follows_rewind(self, prompt: RecordNode) -> bool:
+        """Return whether a rewind was recorded between the previous turn and the next prompt."""
+        at = prompt.at
+        before = max((node.at for node in self.nodes if node.is_turn and node.at < at), default=0)
+        later = (node.at for node in self.nodes if node.kind == "prompt" and node.at > at)
+        after = next(later, sys.maxsize)
+        return any(before < rewind < after for rewind in self.rewinds)
 
-    def branches(self) -> Iterator[tuple[Node, list[Node]]]:
-        """Each set of records with an answered prompt that leaves the chain, and where."""
-        on_chain = {step.link.uuid: at for at, step in enumerate(self.chain[:-1])}
-        groups: dict[str, list[Node]] = {}
-        for step in self.apart:
-            group = groups[step.link.uuid] = groups.get(self.parents[step.link.uuid] or "", [])
-            group.append(step)
-        for group in {id(each): each for each in groups.values()}.values():
-            fork = on_chain.get(self.parents[group[0].link.uuid] or "")
-            if fork is None:  # with no parent on the chain, its place in the file decides
-                earlier = (
-                    at for at, s in enumerate(self.chain[:-1]) if s.link.at < group[0].link.at
-                )
-                fork = max(earlier, default=None)
-            answers = itertools.dropwhile(lambda step: step.link.kind != "prompt", group)
-            if fork is None:
+    def next_prompt(self, start: RecordNode) -> RecordNode:
+        """Return the first prompt on the chain from `start` on, or `start` if there is none."""
+        later = self.chain[self.chain.index(start) :]
+        return next((node for node in later if node.kind == "prompt"), start)
+
+    def lost_branches(self) -> Iterator[tuple[RecordNode, list[RecordNode]]]:
+        """Yield each branch with turns that is not loaded, after the record loaded in its place."""
+        steps = list(zip(self.chain, self.chain[1:]))
+        successors = {node.uuid: following for node, following in steps}
+        branch_of: dict[str, list[RecordNode]] = {}
+        for node in self.off_chain:
+            branch = branch_of[node.uuid] = branch_of.get(node.parent, [])
+            branch.append(node)
+        for branch in {id(each): each for each in branch_of.values()}.values():
+            first = branch[0]
+            # If its parent is not on the chain, its place in the file decides where it forks.
+            by_offset = (following for node, following in reversed(steps) if node.at < first.at)
+            successor = successors.get(first.parent) or next(by_offset, None)
+            if not successor:
                 continue
-            successor = self.chain[fork + 1]
-            # One that opens while another is answering goes on from that other's prompt.
-            overtaken = (s for s in group if s.said and s.link.at > successor.link.at)
-            if successor.link.kind == "prompt" and any(overtaken):
-                yield successor, group
-            elif any(step.link.kind == "assistant" and not step.failed for step in answers):
-                yield successor, group
+            from_prompt = itertools.dropwhile(lambda node: node.kind != "prompt", branch)
+            is_answered = any(n.kind == "assistant" and not n.is_error for n in from_prompt)
+            # An agent that opens while another is answering continues from that one's prompt.
+            is_overtaken = successor.kind == "prompt" and self.has_turn_after(branch, successor)
+            if is_answered or is_overtaken:
+                yield successor, branch
 
     @staticmethod
-    def leaves_out(steps: Iterable[Node]) -> tuple[int, str]:
-        turns = sum(step.said for step in steps)
-        return turns, f"Claude Code leaves out {count(turns, 'turn')}"
+    def has_turn_after(branch: list[RecordNode], other: RecordNode) -> bool:
+        """Return whether a prompt or reply of the branch was written after the other record."""
+        return any(node.is_turn and node.at > other.at for node in branch)
+
+    def loaded_parts(self, *kinds: str) -> list[MessagePart]:
+        """Return the message parts of these kinds on the chain, largest first."""
+        parts = (part for node in self.chain for part in node.parts if part.kind in kinds)
+        return sorted(parts, key=lambda part: -part.size)
+
+    @staticmethod
+    def loss(
+        rule: str, lost: list[RecordNode], remedy: str, edits: list[Edit], text: str
+    ) -> Finding:
+        """Return a finding that the turns in `lost` are left out. `{}` becomes their count."""
+        turns = sum(node.is_turn for node in lost)
+        return Finding(rule, "left_out", text.format(count(turns, "turn")), turns, remedy, edits)
 
     def torn_lines(self) -> Iterator[Finding]:
-        for step in (each for each in self.chain if each.glued):
-            turns, effect = self.leaves_out([step])
-            said = f"{effect}: a record is glued to one that was cut short."
-            edits = [Edit(step.link.at, (), None)]
-            yield Finding("torn-line", "left_out", said, turns, "Give it a line of its own.", edits)
+        """Find records that share a line with a truncated one, and records lost in such lines."""
+        for node in self.chain:
+            if node.is_glued:
+                text = "Claude Code leaves out {}: a record shares its line with a truncated one."
+                edits = [Edit(node.at, (), None)]
+                yield self.loss("torn-line", [node], "Give it a line of its own.", edits, text)
         for child, parent in self.bridged:
-            if any(parent.link.at < at < child.link.at for at in self.torn):
-                said = (
-                    "Claude Code leaves out what was in a damaged line."
-                    " That cannot be brought back."
-                )
-                edits = [child.joined_to(parent.link.uuid)]
+            if any(parent.at < at < child.at for at in self.torn):
+                text = "Claude Code leaves out what was in a damaged line. It cannot be recovered."
+                edits = [child.reparent(parent.uuid)]
                 yield Finding(
-                    "torn-line", "left_out", said, 1, "Join the records around it.", edits
+                    "torn-line", "left_out", text, 1, "Join the records around it.", edits
                 )
 
     def broken_chain(self) -> Iterator[Finding]:
-        if not self.chain or self.is_whole:
+        """Find turns that are lost because the chain starts in the middle of the transcript."""
+        if not self.chain or not self.ends_at_root:
             return
         root = self.chain[0]
-        earlier = [step for step in self.apart if step.link.at < root.link.at]
-        if not any(step.said or step.link.kind == "compaction" for step in earlier):
+        lost = [node for node in self.off_chain if node.at < root.at]
+        if not any(node.is_turn or node.kind == "compaction" for node in lost):
             return
         rule = "broken-chain"
-        cause = "a record's parent is missing"
-        if not self.parents[root.link.uuid]:
+        text = "Claude Code leaves out {}: a record's parent is missing."
+        if not root.parent:
             rule = "second-root"
-            cause = "the session starts anew in the middle"
-            if self.was_rewound_to(self.next_prompt(root)):
+            text = "Claude Code leaves out {}: the session starts again in the middle."
+            if self.follows_rewind(self.next_prompt(root)):
                 return
-        for step in self.apart[len(earlier) :]:  # the first part may have gone on meanwhile
-            if self.parents[step.link.uuid] == earlier[-1].link.uuid:
-                earlier.append(step)
-        turns, effect = self.leaves_out(earlier)
-        edits = [root.joined_to(earlier[-1].link.uuid)]
-        yield Finding(rule, "left_out", f"{effect}: {cause}.", turns, "Join the two parts.", edits)
+        for node in self.off_chain[len(lost) :]:  # the first part may have continued meanwhile
+            if node.parent == lost[-1].uuid:
+                lost.append(node)
+        yield self.loss(rule, lost, "Join the two parts.", [root.reparent(lost[-1].uuid)], text)
 
     def two_writers(self) -> Iterator[Finding]:
-        for successor, group in self.branches():
+        """Find branches that are lost because two agents wrote to the session at the same time."""
+        for successor, branch in self.lost_branches():
             prompt = self.next_prompt(successor)
-            if group[0].link.at < prompt.link.at and self.was_rewound_to(prompt):
+            first = branch[0]
+            if first.at < prompt.at and self.follows_rewind(prompt):
                 continue
-            turns, effect = self.leaves_out(group)
-            edits = [prompt.joined_to(group[-1].link.uuid)]
-            if self.parents[group[0].link.uuid] != self.parents[prompt.link.uuid]:
-                edits.append(group[0].joined_to(self.parents[prompt.link.uuid]))
-            remedy = "Put both sets of turns in one line."
-            found = Finding("two-writers", "left_out", "", turns, remedy, edits)
-            if any(
-                step.said and step.link.at > prompt.link.at for step in group
-            ):  # they took turns
-                yield found.replace(text=f"{effect}: two agents wrote to it at once.")
-            elif prompt.notes_rewinds:
-                said = f"{effect}: two agents seem to have written to it, but a rewind looks alike."
-                yield found.replace(text=said, needs_force=True)
+            edits = [prompt.reparent(branch[-1].uuid)]
+            if first.parent != prompt.parent:
+                edits.append(first.reparent(prompt.parent))
+            loss = partial(self.loss, "two-writers", branch, "Join both sets of turns.", edits)
+            if self.has_turn_after(branch, prompt):
+                yield loss("Claude Code leaves out {}: two agents wrote to it at once.")
+            elif prompt.marks_rewinds:
+                yield loss(
+                    "Claude Code leaves out {}: two agents seem to have written to it, but a"
+                    " rewind would look the same."
+                ).replace(needs_force=True)
             else:
-                said = f"{effect}, most likely after a rewind; two writers would look the same."
-                yield found.replace(effect="note", text=said, needs_force=True)
+                yield loss(
+                    "Claude Code leaves out {}, most likely after a rewind; two writers would"
+                    " look the same."
+                ).replace(effect="note", needs_force=True)
 
     @staticmethod
-    def accepted_name(name: str) -> str:
+    def valid_name(name: str) -> str:
+        """Return a replacement for a call id or tool name that the API accepts and stays unique."""
         start = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:50]
         return f"{start}_{zlib.crc32(name.encode(errors='replace')):08x}"
 
-    def refused_names(self) -> Iterator[Finding]:
-        """Calls that were made together lie beside the chain, and are sent too."""
-        loaded = {name for step in self.chain for _, name in step.refused}
-        every = [(s.link.at, *each) for s in self.chain + self.apart for each in s.refused]
-        for rule, what in (("call-id", "call id"), ("tool-name", "tool name")):
-            own = [each for each in every if (each[1][-1] == "name") == (rule == "tool-name")]
-            names = [name for _, _, name in own if name in loaded]
-            if names:
-                said = (
-                    f"Every prompt fails: the API refuses the {what} {json.dumps(names[0][:40])}."
-                )
-                edits = [Edit(at, path, self.accepted_name(name)) for at, path, name in own]
-                yield Finding(rule, "refused", said, 0, "Rename it.", edits)
+    def invalid_names(self) -> Iterator[Finding]:
+        """Find call ids and tool names that the API refuses."""
+        for rule in ("call-id", "tool-name"):
+            for first in self.loaded_parts(rule)[:1]:
+                shown = f"{rule.replace('-', ' ')} {json.dumps(first.name[:40])}"
+                edits = [
+                    Edit(part.at, part.path, self.valid_name(part.name))
+                    for node in self.chain + self.off_chain  # parallel calls are off the chain
+                    for part in node.parts
+                    if part.kind == rule
+                ]
+                text = f"Every prompt fails: the API refuses the {shown}."
+                yield Finding(rule, "refused", text, 0, "Rename it.", edits)
+
+    @staticmethod
+    def replace_with_note(parts: list[MessagePart], note: str) -> list[Edit]:
+        """Return the edits that replace each of these content blocks with a text block."""
+        return [Edit(part.at, part.path, {"type": "text", "text": note}) for part in parts]
 
     def foreign_calls(self) -> Iterator[Finding]:
-        note = {"type": "text", "text": "[orc removed a call that another provider made here.]"}
-        edits = [
-            Edit(step.link.at, path, note)
-            for step in self.chain
-            for path, kind, _ in step.large
-            if kind == "foreign"
-        ]
+        """Find server-side tool calls of another provider, which the API refuses."""
+        note = "[orc removed a call that another provider made here.]"
+        edits = self.replace_with_note(self.loaded_parts("foreign"), note)
         if edits:
-            said = "Every prompt fails: the API refuses a call that another provider made."
-            yield Finding("foreign-call", "refused", said, 0, "Put a note in its place.", edits)
+            text = "Every prompt fails: the API refuses a call that another provider made."
+            yield Finding("foreign-call", "refused", text, 0, "Replace it with a note.", edits)
+
+    def large_images(self) -> Iterator[Finding]:
+        """Find images that exceed the API's limit, alone or together with the whole request."""
+        files = self.loaded_parts("image", "document")
+        # After one failure, Claude Code drops an oversized image by itself.
+        last_error = max((node.at for node in self.chain if node.is_error), default=-1)
+        oversized = [
+            part
+            for part in files
+            if part.kind == "image" and part.size > self.IMAGE_LIMIT and part.at > last_error
+        ]
+        others = [part for part in files if part not in oversized]
+        total = sum(node.characters for node in self.chain) + sum(part.size for part in others)
+        excess = []
+        for part in others:
+            if total > self.REQUEST_LIMIT:
+                total -= part.size
+                excess.append(part)
+        note = "[orc removed an image or a file here, since it was too large.]"
+        edits = self.replace_with_note(oversized + excess, note)
+        remedy = f"Replace {count(len(edits), 'image')} with a note."
+        if excess:
+            text = (
+                "Claude Code can continue only after a compaction that drops {}: its images make"
+                " a request of over 32 MB."
+            )
+            yield self.loss("large-image", self.chain, remedy, edits, text)
+        elif oversized:
+            text = "The next prompt fails: an image is over 5 MB."
+            yield Finding("large-image", "refused", text, 0, remedy, edits)
 
     @staticmethod
     def cut_text(text: str) -> str:
+        """Shorten a text to its first 4,000 and last 2,000 characters, with a note between."""
         note = f"[orc cut {len(text) - 6000:,} characters here, since they filled the context.]"
         return f"{text[:4000]}\n{note}\n{text[-2000:]}"
 
-    def oversized(self) -> Iterator[Finding]:
-        chain = self.chain
-        parts = [(size, s.link.at, path, kind) for s in chain for path, kind, size in s.large]
-        parts.sort(key=lambda part: -part[0])
-        characters = sum(step.characters for step in chain)
-        files = [p for p in parts if p[3] in ("image", "document")]
-        # After one failure the agent drops such an image by itself.
-        last_failure = max((step.link.at for step in chain if step.failed), default=-1)
-        cut = [
-            p for p in files if p[3] == "image" and p[0] > self.IMAGE_LIMIT and p[1] > last_failure
-        ]
-        said = "The next prompt fails: an image is over 5 MB."
-        effect = "refused"
-        turns = sum(step.said for step in chain)
-        only_way = f"Claude Code can go on only by a compaction that drops {count(turns, 'turn')}"
-        kept = sorted(set(files).difference(cut), key=lambda part: (-part[0], part[1]))
-        total = characters + sum(part[0] for part in kept)
-        for part in kept:
-            if total > self.REQUEST_LIMIT:
-                said = f"{only_way}: its images make a request of over 32 MB."
-                effect = "left_out"
-                total -= part[0]
-                cut.append(part)
-        if cut:
-            note = {
-                "type": "text",
-                "text": "[orc removed an image or a file here, since it was too large.]",
-            }
-            edits = [Edit(at, path, note) for _, at, path, _ in cut]
-            remedy = f"Put a note in the place of {count(len(cut), 'image')}."
-            yield Finding(
-                "large-image", effect, said, turns * (effect == "left_out"), remedy, edits
-            )
-        is_wide = any(step.tokens > self.CONTEXT_TOKENS for step in self.steps)
-        room = (
-            self.WIDE_CONTEXT_TOKENS if is_wide else self.CONTEXT_TOKENS
-        ) * self.CHARACTERS_A_TOKEN
+    def large_texts(self) -> Iterator[Finding]:
+        """Find texts that overflow the context, if shortening them makes the session fit.
+
+        The context is taken to be 200,000 tokens of four characters, or a million tokens if an
+        earlier request was larger than that.
+        """
+        is_wide = any(node.input_tokens > 200_000 for node in self.nodes)
+        capacity = 4_000_000 if is_wide else 800_000
+        total = sum(node.characters for node in self.chain)
+        if total <= capacity:
+            return
         edits = []
-        rest = characters
-        for size, at, path, kind in parts if characters > room else ():
-            if kind in ("text", "input") and rest > room * 3 // 4:  # or the agent would compact
-                edits.append(Edit(at, path, self.cut_text))
-                rest -= size
-        if edits and rest <= room:
-            said = f"{only_way}: {count(len(edits), 'long text')} in it would fill the context."
-            yield Finding(
-                "large-text", "left_out", said, turns, "Keep only both ends of each.", edits
+        for part in self.loaded_parts("text", "input"):
+            if total > capacity * 0.75:  # above that, Claude Code would still compact
+                edits.append(Edit(part.at, part.path, self.cut_text))
+                total -= part.size
+        if total <= capacity:
+            text = (
+                "Claude Code can continue only after a compaction that drops {}:"
+                f" {count(len(edits), 'long text')} in it would fill the context."
             )
+            yield self.loss("large-text", self.chain, "Keep only both ends of each.", edits, text)
 
     def damage(self, force: bool) -> list[Finding]:
-        # The first three may join records, which brings more of them before the rules.
+        """Run every rule, and return the findings.
+
+        A repair that joins records brings more of them onto the chain. So each such repair is
+        applied to the tree in memory, the doubtful ones only with `force`, and the rules run again.
+        """
         rules = (
             self.torn_lines,
             self.broken_chain,
             self.two_writers,
-            self.refused_names,
+            self.invalid_names,
             self.foreign_calls,
-            self.oversized,
+            self.large_images,
+            self.large_texts,
         )
-        found: list[Finding] = []
-        uuids = {step.link.at: step.link.uuid for step in self.steps}
-        for _ in range(len(self.steps) + 1):
-            rest = []
+        applied: list[Finding] = []
+        uuids = {node.at: node.uuid for node in self.nodes}
+        for _ in range(len(self.nodes) + 1):
+            others = []
             for finding in (each for rule in rules for each in rule()):
-                joins = [edit for edit in finding.edits if edit.path == ("parentUuid",)]
+                joins = {uuids[e.at]: e.value for e in finding.edits if e.path == ("parentUuid",)}
                 if joins and (force or not finding.needs_force):
-                    self.parents.update({uuids[edit.at]: edit.value for edit in joins})
-                    self.follow()
-                    found.append(finding)
+                    for node in self.nodes:
+                        node.parent = joins.get(node.uuid, node.parent) or ""
+                    self.trace_chain()
+                    applied.append(finding)
                     break
-                rest.append(finding)
+                others.append(finding)
             else:
-                return found + rest
-        return found
+                return applied + others
+        return applied
+
+
+# Claude settings ##################################################################################
+
+
+def get_positive(record: Any, key: str, limit: float) -> float:
+    """Return `record[key]` from untrusted JSON if it is a number between 0 and `limit`, else 0."""
+    value = get_typed(record, key, int) or get_typed(record, key, float)
+    return value if 0 < value < limit else 0
+
+
+class ClaudeSettings(FileAgent):
+    """Claude Code's program, and what orc reads from its settings files."""
+
+    name = "claude"
+    label = "Claude Code"
+    tested = "2.1.358"
+    variables = ("CLAUDE_CONFIG_DIR",)
+    settings = (".claude", ".mcp.json")
+    usual_retention = 30
+    retention_setting = "cleanupPeriodDays"
+    install_advice = (
+        "Install it with `npm install -g @anthropic-ai/claude-code`, or set ORC_CLAUDE to its"
+        " executable."
+    )
+    MANAGED_DIR = "/Library/Application Support/ClaudeCode" if IS_MACOS else "/etc/claude-code"
+
+    def home(self) -> str:
+        """Return Claude Code's configuration directory, usually ~/.claude."""
+        return self.home_folder("CLAUDE_CONFIG_DIR", "~/.claude")
+
+    def program(self) -> str:
+        chosen = os.environ.get("ORC_CLAUDE")
+        return find_program(chosen) or chosen if chosen else "claude"
+
+    def settings_layers(self, projects: Iterable[str]) -> list[Json]:
+        """Load the managed, project and user settings, highest precedence first."""
+        drop_ins = f"{self.MANAGED_DIR}/managed-settings.d"
+        names = sorted(list_folder(drop_ins), reverse=True)
+        paths = [
+            f"{self.home()}/remote-settings.json",
+            *(f"{drop_ins}/{name}" for name in names if name.endswith(".json")),
+            f"{self.MANAGED_DIR}/managed-settings.json",
+            *(f"{top}/.claude/settings{kind}.json" for top in projects for kind in (".local", "")),
+            f"{self.home()}/settings.json",
+        ]
+        return list(map(peek_json, paths))
+
+    def settings_for(self, directory: str) -> list[Json]:
+        """Load every layer of settings that may apply in a directory.
+
+        The main checkout's are included, since a worktree lacks its untracked local settings.
+        """
+        location = RepoLocation.of(directory)
+        projects = (directory, location.checkout, location.root)
+        return self.settings_layers(dict.fromkeys(filter(None, projects)))
+
+    def setting_list(self, directory: str, section: str, *keys: str) -> list[str]:
+        """Merge the lists of strings under these keys of a section, from every layer."""
+        layers = self.settings_for(directory)
+        lists = [get_typed(layer.get(section), key, list) for layer in layers for key in keys]
+        return list(dict.fromkeys(strings_in(lists)))
+
+    def runs_hooks(self, directory: str) -> bool:
+        """Return whether the settings for a directory let Claude Code run orc's hooks."""
+        switches = ("disableAllHooks", "allowManagedHooksOnly")
+        return not any(layer.get(key) for layer in self.settings_for(directory) for key in switches)
+
+    def deny_rules(self, directory: str) -> list[str]:
+        """Return the `deny` rules, and the `ask` rules, since nobody answers during a task."""
+        return self.setting_list(directory, "permissions", "deny", "ask")
+
+    def furnishing(self, root: str) -> tuple[list[str], list[str]]:
+        def inner_paths(key: str) -> list[str]:
+            paths = map(normpath, filter(is_os_text, self.setting_list(root, "worktree", key)))
+            return [
+                p for p in dict.fromkeys(paths) if not p.startswith(("/", "..", "-")) and p != "."
+            ]
+
+        return inner_paths("sparsePaths"), inner_paths("symlinkDirectories")
+
+    def chosen_retention(self, folders: Iterable[str]) -> float | None:
+        layers = self.settings_layers(folders)
+        periods = (get_positive(layer, self.retention_setting, 1e300) for layer in layers)
+        return next(filter(None, periods), None)
 
 
 # Claude driver ####################################################################################
 
 
 class ClaudeDriver(Driver):
-    OLDEST = (2, 1, 277)  # older ones count cost in another way, or ignore a pause
-
-    def refuse_if_unfit(self) -> None:
-        match = re.match(r"(\d+)\.(\d+)\.(\d+)", run(self.program, "--version").text.strip())
-        if match and tuple(map(int, match.groups())) < self.OLDEST:
-            needed = ".".join(map(str, self.OLDEST))
-            raise OrcError(
-                f"Claude Code {match[0]} is too old to run tasks, which need {needed} or newer. Run"
-                " `claude update`. Listing and resuming sessions work as it is."
-            )
+    """Runs a turn with `claude -p`, and reads its stream of JSON messages."""
 
     ALWAYS_PROTECTED = (".git", ".claude", ".mcp.json")
+    agent: ClaudeSettings
+    has_stop_hook = True
 
-    def __init__(self, agent: Agent, runs_hooks: Callable[[str], bool]) -> None:
-        super().__init__(agent)
-        self.runs_hooks = runs_hooks
-        self.has_hook = True
+    def refuse_if_unfit(self) -> None:
+        version = self.agent.version()
+        if () < version < (2, 1, 277):  # older ones count cost differently, or ignore a pause
+            raise OrcError(
+                f"Claude Code {'.'.join(map(str, version))} is too old to run tasks, which need"
+                " 2.1.277 or newer. Run `claude update`. Listing and resuming sessions still work."
+            )
 
     def is_busy(self) -> bool:
-        """Return whether a pause has to wait. With its hook, the agent stops by itself."""
-        return self.has_hook or bool(self.running)
+        """Return whether a pause has to wait. With orc's hook, the agent stops by itself."""
+        return self.has_stop_hook or bool(self.running)
 
     def sign_in(self) -> str:
-        answer = run(self.program, "auth", "status")
-        if answer.status:
+        result = run(self.program, "auth", "status")
+        if result.status:
             raise OrcError("not signed in. Run `claude auth login`, or set ANTHROPIC_API_KEY.")
-        method = get_typed(parse_record(answer.output), "authMethod", str)
-        if method:
-            return f"signed in ({method})"
-        return "signed in"
+        method = get_typed(parse_record(result.output), "authMethod", str)
+        return f"signed in ({method})" if method else "signed in"
 
-    @staticmethod
-    def hook_settings(event: str, command: str, **more: Any) -> list[str]:
+    def hook_flags(self, event: str, script: str, filename: str, **settings: Any) -> list[str]:
+        """Return the `--settings` flag that runs a shell script at a hook event.
+
+        `%s` in the script stands for the file `filename` in the task's own directory.
+        """
+        import shlex
+
+        command = script % shlex.quote(f"{self.request.folder}/{filename}")
         hooks = {event: [{"hooks": [{"type": "command", "command": command}]}]}
-        return ["--settings", json.dumps({"hooks": hooks, **more})]
+        return ["--settings", json.dumps({"hooks": hooks, **settings})]
 
-    @staticmethod
-    def task_flags(task: Task) -> list[str]:
-        """A resume restores none of these.
+    def task_flags(self) -> list[str]:
+        """Return the flags for the task's session, name, permissions and model.
 
-        Without a name, leaving the agent deletes a worktree.
+        A resume restores none of them. Without a name, leaving the agent deletes its worktree.
         """
-        flags = ["--name", f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"]
-        flags += ["--permission-mode", task.permission_mode]
-        flags += ["--model", task.present_model] if task.present_model else []
-        return flags + (["--allowedTools", ",".join(task.allow)] if task.allow else [])
+        task = self.task
+        flags = ["--continue"]
+        if task.session_id:
+            flags = ["--resume" if self.request.resuming else "--session-id", task.session_id]
+        name = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"
+        flags += ["--name", name, "--permission-mode", task.permission_mode]
+        if task.present_model:
+            flags += ["--model", task.present_model]
+        if task.allow:
+            flags += ["--allowedTools", ",".join(task.allow)]
+        return flags
 
-    def permissions(self, call: TurnRequest) -> Json:
-        """Allow the verify command, and deny edits to the protected files.
+    def permission_settings(self) -> Json:
+        """Return the rules that allow the verify command, and deny edits to protected files.
 
-        Claude Code guards `.claude` itself, and a rule for it would cover a new worktree in it.
+        A protected name is exempt if `--allow` names a file in it. So is `.claude`: Claude Code
+        guards it itself, and a rule for it would cover a new worktree inside it.
         """
-        verify = re.sub(r"[\\()*]", r"\\\g<0>", call.task.verify or "")
+        task = self.task
+        verify = re.sub(r"[\\()*]", r"\\\g<0>", task.verify or "")
         # Claude Code judges each command of a pipeline by itself.
-        parts = [] if re.search("[\"'`]", verify) else verify.split(" | ")
-        above = call.task.folder.split("/")  # one of these counts only inside the task's directory
-        names = (name for name in call.still_protected if name != ".claude")
-        globs = [f"**/{name}" if name in above else f"//**/{name}" for name in names]
+        commands = [] if re.search("[\"'`]", verify) else verify.split(" | ")
+        allowed = (
+            path.removeprefix(f"/{task.directory}") for path in self.allowed_patterns("Edit")
+        )
+        exempt = "/".join([".claude", *allowed]).split("/")
+        globs = [
+            # A name that is also in the task's own path is protected only below its directory.
+            f"**/{name}" if name in task.folder.split("/") else f"//**/{name}"
+            for name in self.request.protected
+            if name not in exempt
+        ]
         return {
-            "allow": [f"Bash({each})" for each in dict.fromkeys([verify, *parts]) if each],
+            "allow": [f"Bash({each})" for each in dict.fromkeys([verify, *commands]) if each],
             "deny": [f"Edit({glob}{below})" for glob in globs for below in ("", "/**")],
         }
 
-    def headless_flags(self, call: TurnRequest) -> list[str]:
-        task = call.task
-        flags = ["-p", "--output-format", "stream-json", "--verbose"]
-        if task.session_id:
-            flags += ["--resume" if call.resuming else "--session-id", task.session_id]
-        else:
-            flags.append("--continue")
+    def headless_argv(self) -> list[str]:
+        """Return the arguments for one unattended turn, with a hook that obeys the `stop` file."""
+        task = self.task
+        argv = ["-p", "--output-format", "stream-json", "--verbose"]
         if task.awaits_worktree and task.worktree:
-            flags += ["--worktree", task.worktree]
-        if task.budget:  # the agent counts it for each process
-            flags += ["--max-budget-usd", f"{max(task.budget_left, 1e-6):f}"]
-        stop = f"""if [ -e {self.quoted(call, "stop")} ]; then echo '{{"continue":false}}'; fi"""
-        flags += self.hook_settings(
-            "PostToolBatch", stop, worktree={"baseRef": "head"}, permissions=self.permissions(call)
+            argv += ["--worktree", task.worktree]
+        if task.budget:  # the agent counts it separately for each process
+            argv += ["--max-budget-usd", f"{max(task.budget_left, 1e-6):f}"]
+        argv += self.hook_flags(
+            "PostToolBatch",
+            """if [ -e %s ]; then echo '{"continue":false}'; fi""",
+            "stop",
+            worktree={"baseRef": "head"},
+            permissions=self.permission_settings(),
         )
-        flags += ["--json-schema", json.dumps(self.SCHEMA), "--disallowedTools", "EnterWorktree"]
-        return flags + self.task_flags(task)
+        argv += ["--json-schema", json.dumps(self.SCHEMA), "--disallowedTools", "EnterWorktree"]
+        return argv + self.task_flags()
+
+    def attach_argv(self) -> list[str]:
+        undone = self.task.undone
+        return self.task_flags() + (["--append-system-prompt", undone] if undone else [])
+
+    def attach(self, request: TurnRequest) -> list[str]:
+        """Open the session for the user. A hook, if allowed, reports each new id after `/clear`."""
+        self.request = request
+        if not self.agent.runs_hooks(self.task.folder):
+            return [name for name in super().attach(request) if name != self.task.session_id]
+        log = f"{request.folder}/starts.jsonl"
+        write_file(log, b"", durable=False)
+        self.run_interactively(
+            *self.hook_flags("SessionStart", "(cat; echo) >> %s", "starts.jsonl")
+        )
+        ids = [
+            get_typed(record, "session_id", str)
+            for record in JsonLines.of(log)
+            if record.get("source") == "clear"
+        ]
+        remove_file(log)
+        return list(filter(is_uuid, ids))
+
+    def escape_mention(self, mention: re.Match[str]) -> str:
+        """Put a backslash before an `@path` that names a file, so that it is not attached."""
+        name = expanduser(mention[1].replace("\0", "").strip('"').partition("#")[0])
+        for path in (name, re.sub(r"\W+$", "", name[:4096])):
+            if path and lexists(os.path.join(self.task.folder, path)):
+                return "\\" + mention[0]
+        return mention[0]
 
     @staticmethod
-    def quoted(call: TurnRequest, name: str) -> str:
-        import shlex
-
-        return shlex.quote(f"{call.folder}/{name}")
-
-    def attach_words(self, call: TurnRequest) -> list[str]:
-        task = call.task
-        words = ["--resume" if call.resuming else "--session-id", task.session_id or ""]
-        if task.undone:
-            words += ["--append-system-prompt", task.undone]
-        return words + self.task_flags(task)
-
-    def attach(self, call: TurnRequest) -> list[str]:
-        """Open the session for the user. A hook, if allowed, reports the new id after `/clear`."""
-        import subprocess
-
-        if not self.runs_hooks(call.task.folder):
-            return [name for name in super().attach(call) if name != call.task.session_id]
-        starts = f"{call.folder}/starts.jsonl"
-        report = f"(cat; echo) >> {self.quoted(call, 'starts.jsonl')}"
-        words = [*self.attach_words(call), *self.hook_settings("SessionStart", report)]
-        write_file(starts, b"", durable=False)
-        subprocess.call([self.program, *words], cwd=call.task.folder)
-        cleared = [record for record in JsonLines.of(starts) if record.get("source") == "clear"]
-        remove_file(starts)
-        return list(filter(is_uuid, (get_typed(record, "session_id", str) for record in cleared)))
-
-    @staticmethod
-    def without_mentions(prompt: str, directory: str) -> str:
-        """The agent attaches the file that an `@path` names, unasked. A backslash stops that."""
-
-        def escape(match: re.Match[str]) -> str:
-            name = expanduser(match[1].replace("\0", "").strip('"').partition("#")[0])
-            names = filter(None, (name, re.sub(r"\W+$", "", name[:4096])))
-            exists = any(lexists(os.path.join(directory, each)) for each in names)
-            if exists:
-                return "\\" + match[0]
-            return match[0]
-
-        return re.sub(r'(?<![^\s。、？！])@("[^"\n]+"|\S+)', escape, prompt)
-
-    @staticmethod
-    def limit_reset(message: Json) -> float | None:
-        """When the usage limit that this message announces ends."""
+    def limit_reset(message: Json) -> float:
+        """Return the Unix time at which the usage limit in a stream message ends, or else 0."""
         info = get_typed(message, "rate_limit_info", dict)
-        rejected = info.get("status") == "rejected" and not info.get("isUsingOverage")
-        moment = get_typed(message, "usage_limit", dict).get("resets_at")
-        moment = info.get("resetsAt") if rejected else moment
-        if isinstance(moment, (int, float)) and 0 < moment < 1e11:
-            return moment
-        return None
+        if info.get("status") == "rejected" and not info.get("isUsingOverage"):
+            return get_positive(info, "resetsAt", 1e11)
+        return get_positive(message.get("usage_limit"), "resets_at", 1e11)
 
     def events(self, message: Json) -> Iterator[Event]:
-        """What a message of the stream tells."""
-        kind = (message.get("type"), message.get("subtype"))
+        """Translate one message of Claude Code's stream into events, except for `ended`."""
+        subtype = message.get("subtype")
         reset = self.limit_reset(message)
-        if kind == ("system", "init"):
+        if reset:
+            yield Event("limit", number=reset)
+        if subtype == "init":
             session_id = get_typed(message, "session_id", str)
             if not is_uuid(session_id):
                 raise OrcError("Claude Code reported no usable session id. Check its version.")
-            yield Event(
-                "started", session_id, directory=absolute_path(get_typed(message, "cwd", str)) or ""
-            )
-        if reset:
-            yield Event("limit", number=reset)
-        if kind == ("system", "api_retry"):
+            directory = absolute_path(get_typed(message, "cwd", str))
+            yield Event("started", session_id, directory=directory or "")
+        elif subtype == "api_retry":
             attempt = get_typed(message, "attempt", int)
-            delay = message.get("retry_delay_ms")
+            delay = get_positive(message, "retry_delay_ms", 1e9)
             cause = f"{message.get('error_status') or 'no connection'} {message.get('error') or ''}"
             text = f"API error ({cause.strip()}); retry {attempt}/{message.get('max_retries')}"
-            if isinstance(delay, (int, float)) and delay < 1e9:
+            if delay:
                 text += f" in {delay / 1000:.0f} s"
             yield Event("retry", text, attempt)
-        elif kind[1] == "model_fallback":
+        elif subtype == "model_fallback":
             yield Event("notice", get_typed(message, "content", str))
-        elif kind[0] == "result":
-            cost = message.get("total_cost_usd")
-            if isinstance(cost, (int, float)) and 0 < cost < 1e9:
+        elif message.get("type") == "result":
+            cost = get_positive(message, "total_cost_usd", 1e9)
+            if cost:
                 yield Event("cost", number=float(cost))
-            for each in get_typed(message, "permission_denials", list):
-                tool, given = get_typed(each, "tool_name", str), get_typed(each, "tool_input", dict)
-                yield self.denial(tool, given, self.obstacle(tool, given))
-        for turn in ClaudeRecords.turns(message):
-            yield self.noted(turn).replace(nested=bool(message.get("parent_tool_use_id")))
+            for denial in get_typed(message, "permission_denials", list):
+                call = get_typed(denial, "tool_name", str), get_typed(denial, "tool_input", dict)
+                yield self.denial_event(*call, self.overriding_denial(*call))
+        for turn in claude_turns(message):
+            yield self.track(turn).replace(nested=bool(message.get("parent_tool_use_id")))
 
-    @classmethod
-    def judge(cls, result: Json, exit_status: int, errors: str) -> Event:
-        """Neither the exit status nor `subtype` tells how a call ended; `terminal_reason` does."""
-        reason = result.get("terminal_reason")
-        said = (
-            get_typed(result, "result", str) or " ".join(strings_in(result.get("errors"))) or errors
-        )
+    def judge(self, result: Json, exit_status: int, errors: str) -> Event:
+        """Return a turn's `ended` event from the stream's `result` message, which may be empty.
+
+        Its `terminal_reason` decides, since neither the exit status nor `subtype` is reliable.
+        """
         if not result:
-            how = f"signal {-exit_status}" if exit_status < 0 else f"exit status {exit_status}"
-            cause = f": {errors}" if errors else "."
-            return Event("ended", f"Claude Code ended with {how}{cause}", outcome="failed")
+            return self.crash_event(exit_status, errors)
+        reason = result.get("terminal_reason")
+        reply = get_typed(result, "result", str)
+        cause = reply or " ".join(strings_in(result.get("errors"))) or errors
         if result.get("startup_failure_reason") == "resume_target_not_found":
-            return Event("ended", said, outcome="missing")
+            return Event("ended", cause, outcome="missing")
         if reason in ("hook_stopped", "aborted_tools", "aborted_streaming"):
             return Event("ended", outcome="stopped")
         if reason == "budget_exhausted":
             return Event("ended", outcome="budget")
         if result.get("is_error") and reason != "max_turns":
-            said = said or f"Claude Code stopped: {reason}"
-            if result.get("api_error_status") == 401 or "/login" in said:
-                said += "\nSign in with `claude auth login`, or check the API key."
-            return Event("ended", said, outcome="failed")
-        report = result.get("structured_output")
-        status = get_typed(report, "status", str)
-        if status in cls.REPORTS:
-            return Event(
-                "ended", get_typed(report, "summary", str), outcome="answered", report=status
-            )
-        return Event("ended", get_typed(result, "result", str), outcome="answered")
+            if result.get("api_error_status") == 401 or "/login" in cause:
+                cause += "\nSign in with `claude auth login`, or check the API key."
+            return Event("ended", cause or f"Claude Code stopped: {reason}", outcome="failed")
+        return self.answer_event(reply, result.get("structured_output"))
 
-    def turn(self, call: TurnRequest) -> Generator[Event, None, None]:
-        # In the background a subagent or a command would outlive a pause.
+    def turn(self, request: TurnRequest) -> Generator[Event, None, None]:
+        self.request = request
+        self.has_stop_hook = self.agent.runs_hooks(self.task.folder)
+        prompt = re.sub(r'(?<![^\s。、？！])@("[^"\n]+"|\S+)', self.escape_mention, request.prompt)
+        # In the background, a subagent or a command would outlive a pause.
         env = {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
-        if call.task.outlasts_limits:  # only then does it say when a usage limit resets
+        if self.task.outlasts_limits:  # only with this does it say when a usage limit resets
             env["CLAUDE_CODE_RETRY_WATCHDOG"] = "1"
-        self.has_hook = self.runs_hooks(call.task.folder)
-        self.call = call
-        self.start(call, self.headless_flags(call), env)
+        self.start(self.headless_argv(), env)
         result: Json = {}
-        reported = False
+        report = None
         try:
-            for message in self.messages(self.without_mentions(call.prompt, call.task.folder)):
+            for message in self.messages(prompt):
                 yield from self.events(message) if message else [Event("tick")]
-                if message.get("type") == "result" and not reported:
+                if message.get("type") == "result" and not report:
                     result = message
-                    reported = bool(self.judge(result, 0, "").report)
-                    if reported:  # at once, so that the runner's checkpoint overlaps its exit
-                        yield self.judge(result, 0, "")
+                    ended = self.judge(result, 0, "")
+                    report = ended.report
+                    if report:  # sent at once, so that the runner's checkpoint overlaps the exit
+                        yield ended
         finally:
-            ending = self.close()
-        if not reported:
-            yield self.judge(result, *ending)
+            status_and_errors = self.close()
+        if not report:
+            yield self.judge(result, *status_and_errors)
 
 
 # Claude ###########################################################################################
 
 
-class Claude(FileAgent):
-    name = "claude"
-    tested = "2.1.358"
-    notes_its_end = True
-    can = frozenset(("preset_id", "report", "cost", "mode", "worktree"))
-    label = "Claude Code"
-    variables = ("CLAUDE_CONFIG_DIR",)
-    settings = (".claude", ".mcp.json")
-    usual_retention = 30
-    retention_setting = "cleanupPeriodDays"
-    appends = True
-    forks = True
+class ClaudeReader(ClaudeSettings):
+    """Finds and reads Claude Code's transcripts, which are `projects/PROJECT/SESSION_ID.jsonl`.
 
-    REOPEN_DAYS = 14
-    CLOSED_TOGETHER = 3  # seconds
-    NOTES_ITS_END = (2, 1, 358)  # the oldest agent that is known to write a record as it closes
-    MANAGED_FOLDER = "/Library/Application Support/ClaudeCode" if IS_MACOS else "/etc/claude-code"
-    # A record's type, its field with a name for the session, and what that sets in a Summary.
+    Besides messages, a transcript has metadata records, such as its title. Claude Code repeats
+    those near the end, so a listing reads only the two ends of a file.
+    """
+
+    appends = True
+    # By a title record's type: the field with the title, and the kind of turn that it becomes.
     TITLE_RECORDS: ClassVar[Json] = {
         "custom-title": ("customTitle", "title"),
         "ai-title": ("aiTitle", "fallback"),
     }
 
-    def home(self) -> str:
-        return self.home_folder("CLAUDE_CONFIG_DIR", "~/.claude")
-
     def root(self) -> str:
         return f"{self.home()}/projects"
 
-    def program(self) -> str:
-        chosen = os.environ.get("ORC_CLAUDE")
-        if chosen:
-            return find_program(chosen) or chosen
-        return "claude"
-
-    def executable(self) -> str:
-        path = find_program(self.program())
-        if path:
-            return path
-        raise OrcError(
-            f"cannot find Claude Code ({self.program()}). Install it with `npm install -g"
-            " @anthropic-ai/claude-code`, or set ORC_CLAUDE to its executable."
-        )
-
-    def resume_words(self, session_id: str, directory: str = "", fork: bool = False) -> list[str]:
-        return ["--resume", session_id, *(["--fork-session"] if fork else [])]
-
-    def driver(self) -> Driver:
-        return ClaudeDriver(self, self.runs_hooks)
-
     @staticmethod
-    def storage_name(directory: str) -> str:
-        """The agent's name for a directory's folder. Past 200 characters it adds a hash."""
+    def project_name(directory: str) -> str:
+        """Return the name under `projects/` for a working directory.
+
+        The real name continues with a hash if this one reaches the limit of 200 characters.
+        """
         return re.sub("[^A-Za-z0-9]", lambda m: "--" if m[0] > "\uffff" else "-", directory)[:200]
 
     def scan(self, root: str, problems: list[str], near: str = "") -> Iterator[TranscriptGroup]:
-        """With `near`, only where it keeps the sessions of that folder and those below."""
-        recent = time.time_ns() - DAY * 10**9
-        folders = [root]  # a shelf has no folders for projects
+        """Yield a group for each project, or only for those in or below the directory `near`."""
+        yesterday = time.time_ns() - DAY * 10**9
+        projects = [root]  # a backup has no directories for projects
         if root == self.root():
-            start = near and self.storage_name(near)
-            folders = [f"{root}/{name}" for name in list_folder(root) if name.startswith(start)]
-        for folder in folders:
-            others: list[str] = []
-            files: Json = stamped_files(folder, problems, (".jsonl", "sessions-index.json"), others)
-            for name in others:  # each one's side files
-                if os.access(f"{folder}/{name}/custom-title.json", os.F_OK):
-                    files[name] = stamp_of(f"{folder}/{name}/custom-title.json")
-                if (
-                    files.get(f"{name}.jsonl", (0, 0, 0))[MODIFIED] > recent
-                ):  # it may still get more
-                    sides = ("subagents", "tool-results")
-                    files[f"{name}/"] = [stamp_of(f"{folder}/{name}/{each}") for each in sides]
-            yield TranscriptGroup(folder, files, partial(self.refs_in, folder, files, files))
+            prefix = self.project_name(near)
+            projects = [f"{root}/{name}" for name in list_folder(root) if name.startswith(prefix)]
+        for project in projects:
+            subdirectories: list[str] = []  # each holds the side files of one session
+            suffixes = (".jsonl", "sessions-index.json")
+            stamps: Json = stamped_files(project, problems, suffixes, subdirectories)
+            for name in subdirectories:
+                path = f"{project}/{name}/"
+                if os.access(path + "custom-title.json", os.F_OK):
+                    stamps[name] = stamp_of(path + "custom-title.json")
+                transcript = stamps.get(name + ".jsonl")
+                if transcript and transcript[MODIFIED] > yesterday:  # it may still get more
+                    stamps[name + "/"] = (
+                        stamp_of(path + "subagents"),
+                        stamp_of(path + "tool-results"),
+                    )
+            yield TranscriptGroup(project, stamps, partial(self.refs_in, project, stamps, stamps))
 
-    def refs_in(self, folder: str, files: Json, names: Iterable[str]) -> Iterator[TranscriptRef]:
-        index = files.get("sessions-index.json")
+    def refs_in(self, project: str, stamps: Json, names: Iterable[str]) -> Iterator[TranscriptRef]:
+        """Yield references to the transcripts among these file names in a project's directory.
+
+        Each stamp ends with the stamps of the two other files that can hold the session's title.
+        """
+        index_stamp = stamps.get("sessions-index.json")
         for name in names:
-            if name.endswith(".jsonl") and is_uuid(name[:-6]):
-                stamp = (*files[name], files.get(name[:-6]), index)
-                yield TranscriptRef(self.name, name[:-6], f"{folder}/{name}", stamp)
+            session_id = name[:-6]
+            if name.endswith(".jsonl") and is_uuid(session_id):
+                stamp = (*stamps[name], stamps.get(session_id), index_stamp)
+                yield TranscriptRef(self.name, session_id, f"{project}/{name}", stamp)
 
     def newest(self, near: str) -> Iterator[TranscriptRef]:
         files = [
-            (stamp[MODIFIED], name, folder)
-            for folder in self.scan(self.root(), [], near)
-            for name, stamp in folder.stamp.items()
+            (stamp[MODIFIED], name, group)
+            for group in self.scan(self.root(), [], near)
+            for name, stamp in group.stamp.items()
             if name.endswith(".jsonl")
         ]
-        for _, name, folder in sorted(files, key=lambda file: -file[0]):
-            yield from self.refs_in(folder.path, folder.stamp, [name])
+        for _, name, group in sorted(files, key=lambda file: -file[0]):
+            yield from self.refs_in(group.path, group.stamp, [name])
 
     def stubs(self, session_id: str) -> list[str]:
         paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_folder(self.root()))
-        return [path for path in paths if isfile(path)]
+        return list(filter(isfile, paths))
 
     def find(self, session_id: str, root: str | None = None) -> TranscriptRef | None:
-        """An empty stub, which cannot be resumed, is none."""
-        paths = self.stubs(session_id)
-        if root and root != self.root():
-            paths = list(filter(isfile, [f"{root}/{session_id}.jsonl"]))
-        refs = filter(self.summary, (self.ref(path, session_id) for path in paths))
-        return max(refs, key=lambda ref: ref.stamp[MODIFIED], default=None)
+        """Return a session's newest transcript, ignoring empty ones, which cannot be resumed."""
+        is_backup = root and root != self.root()
+        paths = [f"{root}/{session_id}.jsonl"] if is_backup else self.stubs(session_id)
+        refs = (self.ref(path, session_id) for path in paths if isfile(path))
+        return max(filter(self.summary, refs), key=lambda ref: ref.stamp[MODIFIED], default=None)
 
-    def latest_in(self, directory: str) -> str | None:
-        name = self.storage_name(directory)
-        own = (r for r in self.newest(directory) if basename(dirname(r.location))[:200] == name)
-        return next((ref.id for ref in own if self.summary(ref)), None)
+    def side_files(self, path: str) -> list[str]:
+        """Return the files with a session's subagents, long tool outputs and title."""
+        directory = path.rpartition(".jsonl")[0]
+        return files_under(directory) if os.access(directory, os.F_OK) else []
 
-    def ending(self, lines: JsonLines) -> tuple[Json, list[bytes]]:
-        """The last message, and the runs of lines around it, in which the notes are."""
+    def long_outputs(self, ref: TranscriptRef) -> list[str]:
+        return [path for path in self.side_files(ref.location) if "/tool-results/" in path]
+
+    def read_tail(self, lines: JsonLines) -> tuple[Json, list[bytes]]:
+        """Return a transcript's last real message, and the blocks of lines read, last first.
+
+        Those blocks hold the latest metadata. A bare command or a summary is not a real message.
+        """
         last: Json = {}
         blocks = []
-        passed = 0
+        bytes_read = 0
         for block in lines.backward():
-            passed += len(block)
+            bytes_read += len(block)
             if len(block) <= NEAR_END:
                 blocks.append(block)
-            if last or passed > LINE_LIMIT:
+            if last or bytes_read > LINE_LIMIT:
                 break
             for line in JsonLines.holding(b'"message"', block):
-                last = ClaudeRecords.parse(line)
-                if ClaudeRecords.is_message(last):
+                record = parse_claude_line(line)
+                turns = claude_main_turns(record)
+                if any(turn.is_speech or turn.kind not in ("command", "summary") for turn in turns):
+                    last = record
                     break
-                last = {}
-            # Where a long line fills the end, the notes are in the lines before it.
+            # If a long line fills the end, the metadata is before it, so read one more block.
             if last and len(line) < NEAR_END // 4 and NEAR_END // 2 < len(block) <= NEAR_END:
                 break
         return last, blocks
 
-    def beginning(self, lines: JsonLines, need_prompt: bool) -> tuple[Json, str, bytes]:
-        """The first message, the opening words, and the notes that come before."""
+    def read_head(self, lines: JsonLines, needs_prompt: bool) -> tuple[Json, str, bytes]:
+        """Return a transcript's first message, its first prompt, and the metadata lines before.
+
+        Unless `needs_prompt`, reading stops at the first message, so the prompt may be missing.
+        """
         first: Json = {}
-        notes: list[bytes] = []
-        turns: list[Turn] = []
+        metadata = []
+        typed: list[Turn] = []
         for at, line in lines.forward():
             if b'"message"' in line:
-                record = ClaudeRecords.parse(line)
-                own = [] if record.get("isSidechain") else ClaudeRecords.turns(record)
-                turns += [turn for turn in own if turn.kind in ("prompt", "command")]
-                if own and not first.get("cwd"):
+                record = parse_claude_line(line)
+                turns = claude_main_turns(record)
+                typed += [turn for turn in turns if turn.kind in ("prompt", "command")]
+                if turns and not first.get("cwd"):
                     first = record
             else:
-                notes.append(line[: 8 * KB])
-            spoken = not need_prompt or any(turn.is_speech for turn in turns)
-            if (first.get("cwd") and spoken) or at > LINE_LIMIT:
+                metadata.append(line[: 8 * KB])
+            has_enough = not needs_prompt or any(turn.is_speech for turn in typed)
+            if (first.get("cwd") and has_enough) or at > LINE_LIMIT:
                 break
-        return first, Turn.opening_words(turns), b"\n".join(notes)
+        return first, Turn.opening_words(typed), b"\n".join(metadata)
 
-    def whereabouts(
+    def workplace(
         self, path: str, first: Json, last: Json, blocks: list[bytes]
     ) -> tuple[str, str, str]:
-        """A session's folder, the checkout that its worktree was made from, and its branch."""
+        """Return a session's working directory, its worktree's main checkout, and its branch.
+
+        `first` and `last` are messages of the transcript at `path`, and `blocks` its metadata.
+        """
         began = get_typed(first, "cwd", str)
         ended = get_typed(last, "cwd", str)
         branch = get_typed(last, "gitBranch", str)
-        # Looking for a note that is absent is the dearest part of a listing.
+        # Searching for a record that is absent is the slowest part of a listing, so avoid it.
         if began == ended and b'"worktree-state"' not in blocks[-1]:
             tail = blocks[0][-4 * KB :]
             if b'"worktree-state"' not in tail and b'"relocated"' not in tail:
                 return began, "", branch
-        worktree = ClaudeRecords.last_note(blocks, "worktree-state").get("worktreeSession")
-        relocated = get_typed(ClaudeRecords.last_note(blocks, "relocated"), "relocatedCwd", str)
+        worktree = last_claude_record(blocks, "worktree-state").get("worktreeSession")
+        relocated = get_typed(last_claude_record(blocks, "relocated"), "relocatedCwd", str)
         directory = get_typed(worktree, "worktreePath", str) or relocated or began or ended
-        if directory == began != ended and self.storage_name(began) != self.storage_name(ended):
-            # Later records also name any subfolder that Claude went into. Only when the agent has
-            # filed the session under the later folder has it really moved there.
-            if basename(dirname(path)) == self.storage_name(ended):
-                directory = ended
+        # Later records also name any subdirectory that the agent went into. The session has
+        # really moved only if its transcript is filed under the later directory.
+        has_moved = basename(dirname(path)) == self.project_name(ended) != self.project_name(began)
+        if has_moved and directory == began:
+            directory = ended
         if directory != ended and (worktree or relocated):
             branch = get_typed(worktree, "worktreeBranch", str)
         return directory, get_typed(worktree, "originalCwd", str), branch
 
-    def names(self, ref: TranscriptRef) -> tuple[str, str]:
-        """The user's title and a generated one, from the files that some agents keep them in."""
-        if not any(ref.stamp[4:]):
+    def side_titles(self, ref: TranscriptRef) -> tuple[str, str]:
+        """Return the custom and the generated title that some versions store in other files."""
+        if not any(ref.stamp[4:]):  # neither file exists
             return "", ""
-        side = peek_json(f"{dirname(ref.location)}/{ref.id}/custom-title.json")
-        index = peek_json(f"{dirname(ref.location)}/sessions-index.json")
-        entries = (
-            e for e in get_typed(index, "entries", list) if get_typed(e, "sessionId", str) == ref.id
-        )
-        entry = next(entries, None)
+        project = dirname(ref.location)
+        side = peek_json(f"{project}/{ref.id}/custom-title.json")
+        entries = get_typed(peek_json(f"{project}/sessions-index.json"), "entries", list)
+        entry = next((e for e in entries if get_typed(e, "sessionId", str) == ref.id), None)
         title = get_typed(side, "customTitle", str) or get_typed(side, "title", str)
         return title or get_typed(entry, "customTitle", str), get_typed(entry, "summary", str)
 
-    def older_title(self, lines: JsonLines, blocks: Iterable[bytes]) -> str:
-        """Up to 2.0 it wrote summaries, of this session and of others. The last of its own."""
+    def legacy_title(self, lines: JsonLines, blocks: Iterable[bytes]) -> str:
+        """Return the title from the `summary` records in `blocks`, which versions up to 2.0 wrote.
+
+        Those can describe other sessions too, so the one for this session's latest message is used.
+        """
         titles: dict[str, str] = {}
         for block in blocks:
-            for note in map(ClaudeRecords.parse, JsonLines.holding(b'"leafUuid"', block)):
-                if note.get("type") == "summary" and get_typed(note, "leafUuid", str).isascii():
-                    titles.setdefault(
-                        get_typed(note, "leafUuid", str), get_typed(note, "summary", str)
-                    )
+            for record in map(parse_claude_line, JsonLines.holding(b'"leafUuid"', block)):
+                if record.get("type") == "summary":
+                    leaf = get_typed(record, "leafUuid", str)
+                    titles.setdefault(leaf, get_typed(record, "summary", str))
         for block in lines.backward() if titles else ():
-            for uuid in re.findall(rb'"uuid": ?"([\w-]+)"', block)[::-1]:
-                if uuid.decode() in titles:
-                    return titles[uuid.decode()]
+            for uuid in map(bytes.decode, re.findall(rb'"uuid": ?"([\w-]+)"', block)[::-1]):
+                if uuid in titles:
+                    return titles[uuid]
         return ""
 
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
-        last_note = ClaudeRecords.last_note
         with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
-            last, blocks = self.ending(lines)
-            generated = get_typed(last_note(blocks, "ai-title"), "aiTitle", str)
-            first, prompt, early = self.beginning(lines, not generated)
-            blocks.append(early)
-            named = last_note(blocks, "custom-title")
-            # An agent that repeats its last prompt near the end repeats the title there too.
-            is_old = not generated and b'"last-prompt"' not in blocks[0]
-            if not named and last and (thorough or is_old):
-                named = last_note(lines.backward(), "custom-title")
-            generated = generated or get_typed(last_note([early], "ai-title"), "aiTitle", str)
-            if not named and not generated:
-                generated = self.older_title(
-                    lines, lines.backward() if thorough or is_old else blocks
-                )
+            last, blocks = self.read_tail(lines)
+            ai_record = last_claude_record(blocks, "ai-title")
+            first, prompt, head = self.read_head(lines, not get_typed(ai_record, "aiTitle", str))
+            blocks.append(head)
+            # A version that repeats its last prompt near the end repeats the title there too.
+            thorough = thorough or (not ai_record and b'"last-prompt"' not in blocks[0])
+            custom_record = last_claude_record(blocks, "custom-title")
+            if not custom_record and last and thorough:
+                custom_record = last_claude_record(lines.backward(), "custom-title")
+            generated = get_typed(
+                ai_record or last_claude_record([head], "ai-title"), "aiTitle", str
+            )
+            if not custom_record and not generated:
+                generated = self.legacy_title(lines, lines.backward() if thorough else blocks)
         if not last and (not first or lines.size <= LINE_LIMIT):
             return None
         last = last or first
-        directory, origin, branch = self.whereabouts(ref.location, first, last, blocks)
-        title, older = self.names(ref)
-        title = get_typed(named, "customTitle", str) or title
+        directory, origin, branch = self.workplace(ref.location, first, last, blocks)
+        side_custom, side_generated = self.side_titles(ref)
         modified = ref.stamp[MODIFIED] / 1e9
         return Summary(
             ref.id,
             absolute_path(directory),
             absolute_path(origin),
             branch if branch and is_os_text(branch) else None,
-            title[:1000] or None,
-            (generated or older)[:1000] or prompt or UNTITLED,
+            (get_typed(custom_record, "customTitle", str) or side_custom)[:1000] or None,
+            (generated or side_generated)[:1000] or prompt or UNTITLED,
             sortable_time(first.get("timestamp") or last.get("timestamp"), modified),
             sortable_time(last.get("timestamp"), modified),
         )
 
-    def absorbed_text(self, lines: JsonLines, at: int, record: Json) -> str:
-        """What was typed. Where the record does not repeat it, it is the oldest in the queue."""
+    def dequeued_text(self, lines: JsonLines, at: int, record: Json) -> str:
+        """Return the text of a message typed mid-turn, given the record that dequeued it at `at`.
+
+        If that record does not repeat the text, the queue is replayed to find its oldest entry.
+        """
         if "content" in record:
             return get_typed(record, "content", str)
-        earlier = itertools.islice(lines.backward(at), 128)
-        records = [
-            ClaudeRecords.parse(each)
-            for b in earlier
-            for each in JsonLines.holding(b'"queue-operation"', b)
+        earlier = [
+            parse_claude_line(line)
+            for block in itertools.islice(lines.backward(at), 128)
+            for line in JsonLines.holding(b'"queue-operation"', block)
         ]
-        queue: list[str] = []
-        for each in reversed(records):
-            text = get_typed(each, "content", str)
-            if each.get("operation") == "enqueue":
+        queue = []
+        for record in reversed(earlier):
+            text = get_typed(record, "content", str)
+            if record.get("operation") == "enqueue":
                 queue.append(text)
-            elif each.get("operation") == "popAll":
+            elif record.get("operation") == "popAll":
                 queue.clear()
-            elif queue and each.get("type") == "queue-operation":
+            elif queue and record.get("type") == "queue-operation":
                 queue.remove(text if text in queue else queue[0])
-        if queue:
-            return queue[0]
-        return ""
-
-    def abandoned(self, lines: JsonLines) -> set[str]:
-        """The uuids of the records that a rewind left behind."""
-        links = (Link.of(at, ClaudeRecords.parse(line)) for at, line in lines.forward())
-        return {link.uuid for link in Link.abandoned(list(filter(None, links)))}
+        return queue[0] if queue else ""
 
     def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
         with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
-            abandoned = self.abandoned(lines) if depth == "log" and not start else set()
-            unmatched: list[tuple[str, str]] = []  # typed mid-turn, which two records may tell
-            repeated = b""  # the agent writes the same title again after every turn
-            seen: set[str | bytes] = set()  # it has been known to write every record twice
-            for at, line in lines.forward(
-                start, ClaudeRecords.bulk_test() if depth == "speech" else None
-            ):
-                if line == repeated:
+            is_full_log = depth == "log" and not start
+            rewound = RecordLink.rewound_uuids(lines.forward()) if is_full_log else ()
+            skip = claude_bulk_filter() if depth == "speech" else None
+            last_title = b""  # the same title record is written again after every turn
+            seen = set()  # Claude Code has been known to write every record twice
+            # A message typed mid-turn may be in a queue record, in an attachment, or in both.
+            mid_turn = collections.Counter[tuple[bool, str]]()
+            for at, line in lines.forward(start, skip):
+                if line == last_title:
                     continue
-                record = ClaudeRecords.parse(line)
+                record = parse_claude_line(line)
                 kind = get_typed(record, "type", str)
                 uuid = get_typed(record, "uuid", str)
                 if kind in self.TITLE_RECORDS:
-                    field, name = self.TITLE_RECORDS[kind]
-                    repeated = line
-                    yield Turn(name, get_typed(record, field, str)[:1000], at=at)
+                    field, turn_kind = self.TITLE_RECORDS[kind]
+                    last_title = line
+                    yield Turn(turn_kind, get_typed(record, field, str)[:1000], at=at)
                     continue
-                if kind == "queue-operation" and record.get("reason") == "absorbed_mid_turn":
-                    typed = ClaudeRecords.typed_turn(self.absorbed_text(lines, at, record))
-                    turns = [typed] if typed and line not in seen else []
-                    seen.add(line)
-                elif uuid in seen or (record.get("isSidechain") and depth != "deep"):
+                is_dequeued = (
+                    kind == "queue-operation" and record.get("reason") == "absorbed_mid_turn"
+                )
+                identity = line if is_dequeued else uuid
+                if identity in seen or (record.get("isSidechain") and depth != "deep"):
                     continue
+                if identity:
+                    seen.add(identity)
+                if is_dequeued:
+                    turns = claude_user_turns(self.dequeued_text(lines, at, record))
                 else:
-                    turns = ClaudeRecords.turns(record)
-                if uuid:
-                    seen.add(uuid)
+                    turns = claude_turns(record)
                 for turn in turns:
-                    if kind in ("queue-operation", "attachment"):
-                        twin = "attachment" if kind == "queue-operation" else "queue-operation"
-                        if (twin, turn.text) in unmatched:
-                            unmatched.remove((twin, turn.text))
+                    if is_dequeued or kind == "attachment":
+                        mid_turn[is_dequeued, turn.text] += 1
+                        if mid_turn[is_dequeued, turn.text] <= mid_turn[not is_dequeued, turn.text]:
                             continue
-                        unmatched.append((kind, turn.text))
                     turn.time = get_typed(record, "timestamp", str)
                     turn.at = at
-                    turn.abandoned = uuid in abandoned
+                    turn.abandoned = uuid in rewound
                     yield turn
 
-    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
-        steps = []
-        torn = []
-        rewinds = []
-        size = 0
-        with JsonLines(ref.location) as lines:
-            for at, line in lines.forward():
-                size += len(line) + 1
-                record = record_at(line.decode("utf-8-sig", "replace").lstrip("\0 "), 0)
-                is_torn = not record and bool(line.strip())
-                if is_torn:
-                    torn.append(at)
-                    record = ClaudeRecords.parse(line)
-                link = Link.of(at, record)
-                if link:
-                    steps.append(Node.of(link, record, is_torn))
-                elif record.get("type") == "last-prompt" and record.get("explicit"):
-                    rewinds.append(at)
-        if size < lines.size:
-            said = f"It has a line of over {LINE_LIMIT // MB} MB, which orc does not read."
-            return [Finding("long-line", "unknown", said)]
-        return Transcript(steps, torn, rewinds).damage(force)
 
-    def edited(self, line: bytes, edits: list[Edit]) -> bytes:
-        """An edit with no path parts the record from the torn one before it."""
-        torn = b""
-        if not all(edit.path for edit in edits):
-            torn = line[: line.rfind(b'{"parentUuid"')] + b"\n"
-        return (
-            torn
-            + self.apply_edits(ClaudeRecords.parse(line), edits)
-            + line[len(line.rstrip(b"\r\n")) :]
-        )
+class ClaudeResumer(ClaudeReader):
+    """Resumes Claude Code's sessions, and keeps them from its clean-up, which goes by mtime."""
 
-    def relocated(self, record: Json, directory: str) -> Json | None:
-        """With these notes the agent would go back to the old worktree, or to its permissions."""
-        if record.get("type") in ("worktree-state", "relocated", "permission-mode"):
-            return None
-        if "cwd" in record:
-            return {**record, "cwd": directory}
-        return record
+    forks = True
 
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        name = new_conversation_id()
-        records = []
-        parent = None
-        for (role, text), moment in zip(map(Message.values, messages), self.moments(len(messages))):
-            uuid = new_conversation_id()
-            message = {"role": role, "content": [{"type": "text", "text": text}]}
-            head: Json = {
-                "parentUuid": parent,
-                "isSidechain": False,
-                "type": role,
-                "message": message,
-            }
-            when = timestamp(moment, precise=True)
-            records.append(
-                {**head, "uuid": uuid, "timestamp": when, "cwd": directory, "sessionId": name}
-            )
-            parent = uuid
-        records.append({"type": "custom-title", "customTitle": title, "sessionId": name})
-        write_records(self.home_path(f"{name}.jsonl", directory), records)
-        return name
+    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+        return ["--resume", session_id] + (["--fork-session"] if fork else [])
 
-    def side_files(self, path: str) -> list[str]:
-        """Its subagents, its long tool outputs and its name."""
-        folder = path.rpartition(".jsonl")[0]
-        if not os.access(folder, os.F_OK):
-            return []
-        return files_under(folder)
+    def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
+        return float(ref.stamp[MODIFIED] / 1e9)
 
     def renew(self, ref: TranscriptRef) -> None:
         if self.last_use(ref, "") < time.time() - DAY:
             for path in [ref.location, *self.side_files(ref.location)]:
                 os.utime(path)
 
-    def home_path(self, name: str, directory: str | None) -> str:
-        return f"{self.root()}/{self.storage_name(directory or '/')}/{name}"
 
-    def process_records(self) -> Iterator[tuple[Json, bool]]:
-        """What each agent says of itself, and whether it lives. Only a kill leaves one behind."""
-        folder = f"{self.home()}/sessions"
-        records = (peek_json(f"{folder}/{n}") for n in list_folder(folder) if n.endswith(".json"))
-        return ((r, processes().is_same(r.get("pid"), r.get("procStart"))) for r in records)
+class ClaudeProcessDetector(ClaudeReader):
+    """Finds Claude Code's processes, from the record that each keeps in `sessions/`."""
+
+    notes_its_end = True
+    REOPEN_DAYS = 14
+    SHUTDOWN_SECONDS = 3  # sessions that closed within this time were closed by one shutdown
+
+    def process_records(self, *, alive: bool) -> Iterator[Json]:
+        """Yield the records of running processes, or the records that killed ones left behind."""
+        directory = f"{self.home()}/sessions"
+        for name in list_folder(directory):
+            if name.endswith(".json"):
+                record = peek_json(f"{directory}/{name}")
+                if processes().is_same(record.get("pid"), record.get("procStart")) == alive:
+                    yield record
 
     def presences(self) -> list[RunningAgent]:
         states = {"waiting": "waiting", "busy": "working", "idle": "idle", "shell": "idle"}
         found = []
-        for record in (each for each, lives in self.process_records() if lives):
-            directory = absolute_path(get_typed(record, "cwd", str))
-            presence = RunningAgent(
-                self.name, record["pid"], get_typed(record, "sessionId", str), directory
+        for record in self.process_records(alive=True):
+            running = RunningAgent(
+                self.name,
+                record["pid"],
+                get_typed(record, "sessionId", str),
+                absolute_path(get_typed(record, "cwd", str)),
+                states.get(get_typed(record, "status", str), "open"),
             )
-            presence.state = states.get(get_typed(record, "status", str), "open")
-            if presence.state == "waiting":
-                presence.waiting_for = get_typed(record, "waitingFor", str) or "an answer"
-            moment = get_typed(record, "statusUpdatedAt", int) or get_typed(
-                record, "startedAt", int
-            )
-            if 0 < moment < 1e14:
-                presence.since = timestamp(moment / 1000, precise=True)
-            found.append(presence)
+            if running.state == "waiting":
+                running.waiting_for = get_typed(record, "waitingFor", str) or "an answer"
+            since = get_typed(record, "statusUpdatedAt", int) or get_typed(record, "startedAt", int)
+            if 0 < since < 1e14:
+                running.since = timestamp(since / 1000, precise=True)
+            found.append(running)
         return found
 
-    def typed_exits(self) -> dict[str, float]:
-        """When each session was last left with a command."""
-        exits: dict[str, float] = {}
+    def exit_commands(self) -> dict[str, float]:
+        """Return, by session id, the Unix time at which the user last typed `/exit` or the like."""
         with suppress(OSError), JsonLines(f"{self.home()}/history.jsonl") as lines:
-            for _, record in lines.records(lines.tail_start(4 * MB)):
-                if get_typed(record, "display", str).strip() in ("/exit", "/quit", "exit", "quit"):
-                    exits[get_typed(record, "sessionId", str)] = (
-                        get_typed(record, "timestamp", int) / 1000
-                    )
-        return exits
+            return {
+                get_typed(record, "sessionId", str): get_typed(record, "timestamp", int) / 1000
+                for _, record in lines.records(lines.tail_start(4 * MB))
+                if get_typed(record, "display", str).strip() in ("/exit", "/quit", "exit", "quit")
+            }
+        return {}
 
-    def closing(self, ref: TranscriptRef) -> str | None:
-        """Of one that was last used in a terminal: `closed`, or `killed` before it could be."""
-        with JsonLines(ref.location) as lines:
-            last, blocks = self.ending(lines)
-        if last.get("entrypoint") != "cli" or not blocks:
-            return None
-        note = blocks[0].rfind(b'"cost-state"')
-        if note > blocks[0].rfind(b'"parentUuid"'):  # later notes hide when that was
-            if b"\n" in blocks[0][note:].strip():
-                return None
-            return "closed"
-        if ClaudeRecords.version(last) >= self.NOTES_ITS_END:
-            return "killed"
-        return None
+    def how_it_ended(self, ref: TranscriptRef) -> str:
+        """Return "closed" if an interactive session ends with its exit record, "killed" if not.
 
-    @staticmethod
-    def boot_time() -> float:
-        return time.time() - time.clock_gettime(
-            getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
-        )
+        Return "" if it was last used headless, or if its transcript does not show which.
+        """
+        with suppress(OSError), JsonLines(ref.location) as lines:
+            last, blocks = self.read_tail(lines)
+            if last.get("entrypoint") == "cli" and blocks:
+                _, exit_record, after = blocks[0].rpartition(b'"cost-state"')
+                if exit_record and b'"parentUuid"' not in after:
+                    # After later metadata, the file's mtime is no longer the time of the exit.
+                    return "" if b"\n" in after.strip() else "closed"
+                if writes_claude_markers(last):
+                    return "killed"
+        return ""
 
     def cut_off(self, refs: list[TranscriptRef]) -> dict[str, str]:
-        """A shutdown leaves no sign but that several sessions were closed at one time."""
-        exits = self.typed_exits()
+        """Find the sessions that were killed, or closed by the latest shutdown.
+
+        The only sign of a shutdown is that sessions closed together, or shortly before the boot.
+        """
+        exits = self.exit_commands()
         live = self.live()
         oldest = time.time() - self.REOPEN_DAYS * DAY
+        killed_at: dict[str, float] = {}
+        for record in self.process_records(alive=False):
+            if record.get("entrypoint") != "sdk-cli":
+                name = get_typed(record, "sessionId", str)
+                updated = get_typed(record, "updatedAt", int) / 1000
+                killed_at[name] = max(killed_at.get(name, 0), updated)
         found = {}
-        closed = []
-        killed = dict[str, float]()
-        for record, lives in self.process_records():
-            name = get_typed(record, "sessionId", str)
-            moment = get_typed(record, "updatedAt", int) / 1000
-            if not lives and record.get("entrypoint") != "sdk-cli":
-                killed[name] = max(killed.get(name, 0), moment)
+        closed_at = {}
         for ref in refs:
-            moment = ref.stamp[MODIFIED] / 1e9
-            how = None
-            if ref.id in live or max(moment, killed.get(ref.id, 0)) < oldest:
+            name = ref.id
+            modified = self.last_use(ref, "")
+            if name in live or max(modified, killed_at.get(name, 0)) < oldest:
                 continue
-            with suppress(OSError):
-                how = self.closing(ref)
-            if ref.id in killed and not (how == "closed" and moment > killed[ref.id]):
-                found[ref.id] = "killed"
-            elif how == "killed" and exits.get(ref.id, 0) < moment - 10:
-                found[ref.id] = how
-            elif how == "closed" and exits.get(ref.id, 0) < moment - 10:
-                closed.append((moment, ref.id))
-        closed.sort(reverse=True)
-        for moment, _ in closed:
-            together = [
-                name for other, name in closed if 0 <= moment - other <= self.CLOSED_TOGETHER
-            ]
-            if len(together) > 1 or 0 < self.boot_time() - moment < 300:
-                return {**dict.fromkeys(together, "shut down"), **found}
+            how = self.how_it_ended(ref)
+            if name in killed_at and not (how == "closed" and modified > killed_at[name]):
+                found[name] = "killed"
+            elif exits.get(name, 0) < modified - 10:
+                if how == "killed":
+                    found[name] = how
+                elif how == "closed":
+                    closed_at[name] = modified
+        booted = time.time() - time.clock_gettime(
+            getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+        )
+        for latest in sorted(closed_at.values(), reverse=True):
+            together = {
+                name: "shut down"
+                for name, closed in closed_at.items()
+                if 0 <= latest - closed <= self.SHUTDOWN_SECONDS
+            }
+            if len(together) > 1 or 0 < booted - latest < 300:
+                return together | found
         return found
 
-    def managed_settings(self) -> list[Json]:
-        """Those that overrule all others, the strongest first."""
-        folder = self.MANAGED_FOLDER
-        parts = [n for n in list_folder(f"{folder}/managed-settings.d") if n.endswith(".json")]
-        paths = [f"{folder}/managed-settings.d/{name}" for name in sorted(parts, reverse=True)]
-        paths = [f"{self.home()}/remote-settings.json", *paths, f"{folder}/managed-settings.json"]
-        return list(map(peek_json, paths))
 
-    def project_settings(self, folder: str) -> list[Json]:
-        if not isdir(f"{folder}/.claude"):
-            return []
-        return [peek_json(f"{folder}/.claude/settings{kind}.json") for kind in (".local", "")]
+class ClaudeRepairer(FileAgent):
+    """Checks and repairs Claude Code's transcripts, by the rules in the section Claude damage."""
 
-    def all_settings(self, directory: str) -> list[Json]:
-        """Return the settings that may apply there. A worktree lacks the checkout's local ones."""
-        place = RepoLocation.of(directory)
-        folders = dict.fromkeys(filter(None, (directory, place.checkout, place.root)))
-        projects = [each for folder in folders for each in self.project_settings(folder)]
-        return [*self.managed_settings(), *projects, peek_json(f"{self.home()}/settings.json")]
+    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+        with JsonLines(ref.location) as lines:
+            tree = Transcript(lines.forward())
+        if tree.bytes_read < lines.size:
+            text = f"It has a line of over {LINE_LIMIT // MB} MB, which orc does not read."
+            return [Finding("long-line", "unknown", text)]
+        return tree.damage(force)
 
-    def runs_hooks(self, directory: str) -> bool:
-        switches = ("disableAllHooks", "allowManagedHooksOnly")
-        return not any(each.get(key) for each in self.all_settings(directory) for key in switches)
+    def edited(self, line: bytes, edits: list[Edit]) -> bytes:
+        """Apply edits to a line. One with no path splits it after a truncated first record."""
+        truncated = b""
+        if not all(edit.path for edit in edits):
+            truncated = line[: line.rfind(b'{"parentUuid"')] + b"\n"
+        line_break = line[len(line.rstrip(b"\r\n")) :]
+        return truncated + self.apply_edits(parse_claude_line(line), edits) + line_break
 
-    def deny_rules(self, directory: str) -> list[str]:
-        """Return its `deny` rules, and its `ask` rules, since nobody answers during a task."""
-        tables = [each.get("permissions") for each in self.all_settings(directory)]
-        rules = [get_typed(table, kind, list) for table in tables for kind in ("deny", "ask")]
-        return list(dict.fromkeys(strings_in(rules)))
 
-    def worktree_setting(self, root: str, name: str) -> list[str]:
-        """Paths inside the repository, from `symlinkDirectories` or `sparsePaths`."""
-        every = self.all_settings(root)
-        paths = strings_in([get_typed(each.get("worktree"), name, list) for each in every])
-        inside = (normpath(path) for path in paths if is_os_text(path))
-        return list(
-            dict.fromkeys(p for p in inside if not p.startswith(("/", "..", "-")) and p != ".")
-        )
+class ClaudeTransfer(ClaudeReader):
+    """Writes imported and handed-over sessions in Claude Code's format."""
 
-    def chosen_retention(self, folders: Iterable[str]) -> float | None:
-        """An agent sweeps every project by its own project's settings, so the shortest counts."""
+    def home_path(self, name: str, directory: str | None) -> str:
+        return f"{self.root()}/{self.project_name(directory or '/')}/{name}"
 
-        def periods(settings: Iterable[Json]) -> list[float]:
-            values = (each.get("cleanupPeriodDays") for each in settings)
-            return [days for days in values if isinstance(days, (int, float)) and days > 0]
-
-        managed = periods(self.managed_settings())
-        if managed:
-            return managed[0]
-        own = periods([peek_json(f"{self.home()}/settings.json")])
-        others = [days for f in folders for days in periods(self.project_settings(f))[:1]]
-        if not own and not others:
+    def relocated(self, record: Json, directory: str) -> Json | None:
+        # These records would send the agent back to the old worktree, or restore old permissions.
+        if record.get("type") in ("worktree-state", "relocated", "permission-mode"):
             return None
-        return min((own or [self.usual_retention]) + others)
+        return record | {"cwd": directory} if "cwd" in record else record
 
-    def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
-        return float(ref.stamp[MODIFIED] / 1e9)
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        session_id = new_conversation_id()
+        records: list[Json] = []
+        parent = None
+        for message, seconds in zip(messages, self.moments(len(messages))):
+            uuid = new_conversation_id()
+            content = [{"type": "text", "text": message.text}]
+            records.append(
+                {
+                    "parentUuid": parent,
+                    "isSidechain": False,
+                    "type": message.role,
+                    "message": {"role": message.role, "content": content},
+                    "uuid": uuid,
+                    "timestamp": timestamp(seconds, precise=True),
+                    "cwd": directory,
+                    "sessionId": session_id,
+                }
+            )
+            parent = uuid
+        records.append({"type": "custom-title", "customTitle": title, "sessionId": session_id})
+        write_records(self.home_path(f"{session_id}.jsonl", directory), records)
+        return session_id
 
-    def long_outputs(self, ref: TranscriptRef) -> list[str]:
-        return [path for path in self.side_files(ref.location) if "/tool-results/" in path]
 
-    def furnishing(self, root: str) -> tuple[list[str], list[str]]:
-        return self.worktree_setting(root, "sparsePaths"), self.worktree_setting(
-            root, "symlinkDirectories"
-        )
+class Claude(ClaudeResumer, ClaudeProcessDetector, ClaudeRepairer, ClaudeTransfer):
+    """Claude Code: all of its roles together, and its support for tasks."""
+
+    can = frozenset(("preset_id", "report", "cost", "mode", "worktree"))
+
+    def driver(self) -> Driver:
+        return ClaudeDriver(self)
+
+    def latest_in(self, directory: str) -> str | None:
+        project = self.project_name(directory)
+        for ref in self.newest(directory):
+            if basename(dirname(ref.location))[:200] == project and self.summary(ref):
+                return ref.id
+        return None
 
 
 # Codex driver #####################################################################################
 
 
 class CodexDriver(Driver):
-    """Its stream tells of a call late or not at all, so the session's file is read too."""
+    """Runs a turn with `codex exec`.
+
+    Codex's stream reports a tool call late or not at all, so its transcript is read too.
+    """
 
     def __init__(
         self,
@@ -7399,118 +7501,123 @@ class CodexDriver(Driver):
         turns_since: Callable[[str, str], tuple[list[Turn], set[str]]],
         permission_flags: Callable[[str], list[str]],
     ) -> None:
+        """Take the agent and the two of its methods that only Codex has."""
         super().__init__(agent)
+        self.started = timestamp(precise=True)
         self.turns_since = turns_since
         self.permission_flags = permission_flags
-        self.session_id = ""
-        self.began = timestamp(precise=True)
 
     def is_busy(self) -> bool:
-        """A call is stored before its command starts, and is in the stream only afterwards."""
+        """Return whether a tool call is unfinished. It is stored before the stream reports it."""
         if self.running:
             return True
-        turns, _ = self.turns_since(self.session_id, self.began)
+        turns, _ = self.turns_since(self.session_id, self.started)
         return "tool" in {turn.call: turn.kind for turn in turns if turn.call}.values()
 
-    def refused_turns(self) -> Iterator[Turn]:
-        """A call that its sandbox stops at once makes no event."""
-        turns, shown = self.turns_since(self.session_id, self.began)
+    def sandbox_refusals(self) -> Iterator[Turn]:
+        """Yield the calls that the sandbox refused, with their results. The stream omits those."""
+        turns, streamed_ids = self.turns_since(self.session_id, self.started)
         calls = {}
         for turn in turns:
-            if turn.kind == "tool" and turn.call not in shown and turn.tool != "write_stdin":
-                calls[turn.call] = turn
-            elif turn.call in calls and (turn.failed or turn.text.startswith("patch rejected")):
-                edited = calls[turn.call].changed_paths()
-                if edited:
-                    yield Turn.of_tool("Edit", {"path": edited[0]}, turn.call)
+            name = turn.call
+            if turn.kind == "tool" and name not in streamed_ids and turn.tool != "write_stdin":
+                calls[name] = turn
+            elif name in calls and (turn.failed or turn.text.startswith("patch rejected")):
+                paths = calls[name].changed_paths()
+                if paths:
+                    yield Turn.of_tool("Edit", {"path": paths[0]}, name)
                 else:
-                    yield Turn.of_tool("Bash", {"command": calls[turn.call].text}, turn.call)
+                    yield Turn.of_tool("Bash", {"command": calls[name].text}, name)
                 yield turn.replace(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
 
-    def words(self, call: TurnRequest) -> list[str]:
-        task = call.task
-        schema = f"{call.folder}/report.json"
-        write_records(schema, [{**self.SCHEMA, "additionalProperties": False}])
-        words = ["exec", "--json", "--skip-git-repo-check", "--output-schema", schema]
-        words += [*self.permission_flags(task.folder), "-C", task.folder]
+    def headless_argv(self) -> list[str]:
+        """Write the report's schema to a file, and return the arguments for one turn."""
+        task = self.task
+        schema = f"{self.request.folder}/report.json"
+        write_records(schema, [self.SCHEMA | {"additionalProperties": False}])
+        argv = ["exec", "--json", "--skip-git-repo-check", "--output-schema", schema]
+        argv += [*self.permission_flags(task.folder), "-C", task.folder]
         if task.present_model:
-            words.append(f"--model={task.present_model}")
-        if call.resuming:
-            words += ["resume", task.session_id or ""]
-        return [*words, "-"]
+            argv.append(f"--model={task.present_model}")
+        if self.request.resuming:
+            argv += ["resume", task.session_id or ""]
+        return [*argv, "-"]
 
     def item_turns(self, item: Json, is_done: bool) -> Iterator[Turn]:
+        """Yield the turns for a stream item (a message or a tool call) that started or is done."""
         name = get_typed(item, "id", str)
         kind = get_typed(item, "type", str)
+        text = get_typed(item, "text", str)
         if kind == "agent_message":
-            said = self.answered(get_typed(item, "text", str))
-            yield Turn("thinking" if said.report else "reply", said.text)
+            self.reply = text
+            yield self.reply_turn(self.parse_reply(text))
         elif kind == "reasoning":
-            yield Turn("thinking", get_typed(item, "text", str))
+            yield Turn("thinking", text)
         elif kind not in ("error", "todo_list"):
             if name not in self.running:
-                path = get_typed(next(iter(get_typed(item, "changes", list)), None), "path", str)
-                given = {"command": item.get("command"), "path": path, "query": item.get("query")}
+                change = next(iter(get_typed(item, "changes", list)), None)
+                values = item | {"path": get_typed(change, "path", str)}
+                arguments = {
+                    key: values[key] for key in ("command", "path", "query") if values.get(key)
+                }
                 tool = {"command_execution": "Bash", "file_change": "Edit"}.get(kind, kind)
-                yield Turn.of_tool(
-                    tool, {key: value for key, value in given.items() if value}, name
-                )
+                yield Turn.of_tool(tool, arguments, name)
             if is_done:
+                output = get_typed(item, "aggregated_output", str)
                 failed = item.get("status") in ("failed", "declined")
-                yield Turn(
-                    "result", get_typed(item, "aggregated_output", str), failed=failed, call=name
-                )
+                yield Turn("result", output, failed=failed, call=name)
 
-    def turn(self, call: TurnRequest) -> Generator[Event, None, None]:
-        self.start(call, self.words(call), {})
-        reply = ""
+    def turn(self, request: TurnRequest) -> Generator[Event, None, None]:
+        self.request = request
+        self.start(self.headless_argv(), {})
         end: Json = {}
-        retries = itertools.count(1)
+        retries = 0
         try:
-            for message in self.messages(call.prompt + self.REPORT_FORM):
+            for message in self.messages(request.prompt + self.REPORT_INSTRUCTION):
                 kind = message.get("type")
-                item = get_typed(message, "item", dict)
                 if kind == "thread.started" and is_uuid(get_typed(message, "thread_id", str)):
                     self.session_id = message["thread_id"]
                     yield Event("started", self.session_id)
                 elif kind in ("item.started", "item.completed"):
-                    if item.get("type") == "agent_message":
-                        reply = get_typed(item, "text", str)
-                    yield from map(self.noted, self.item_turns(item, kind == "item.completed"))
+                    item = get_typed(message, "item", dict)
+                    yield from map(self.track, self.item_turns(item, kind == "item.completed"))
                 elif kind == "error" and get_typed(message, "message", str).startswith(
                     "Reconnecting"
                 ):
-                    yield Event("retry", message["message"], next(retries))
+                    retries += 1
+                    yield Event("retry", message["message"], retries)
                 elif kind in ("turn.completed", "turn.failed"):
                     end = message
                 elif not message and not end:
                     yield Event("tick")
         finally:
             status, errors = self.close()
-        yield from map(self.noted, self.refused_turns())
+        yield from map(self.track, self.sandbox_refusals())
         if end.get("type") == "turn.completed":
-            yield self.answered(reply)
+            yield self.parse_reply(self.reply)
         elif end:
-            yield from self.failure(get_typed(end.get("error"), "message", str))
-        elif self.stopped_at:
+            yield from self.failure_events(get_typed(end.get("error"), "message", str))
+        elif self.interrupted_at:
             yield Event("ended", outcome="stopped")
         else:
             if "active writer" in errors:
-                self.agent.refuse_if_open(call.task.session_id)  # which says what to do
-            yield Event(
-                "ended", f"Codex ended with exit status {status}: {errors}", outcome="failed"
-            )
+                self.agent.refuse_if_open(self.task.session_id)  # its error says what to do
+            yield self.crash_event(status, errors)
 
 
 # ACP driver #######################################################################################
 
 
 class AcpDriver(Driver):
-    """Speaks the Agent Client Protocol. The agent asks before each call, and orc decides."""
+    """Runs a turn over the Agent Client Protocol, which is JSON-RPC on stdin and stdout.
 
-    DENIED = "That call is not allowed. Go on without it; if you cannot, report `blocked`."
+    The agent asks for permission before each tool call, and orc decides.
+    """
+
+    DENIED_PROMPT = "That call is not allowed. Go on without it; if you cannot, report `blocked`."
+    STUCK_PROMPT = "A call got stuck and was cancelled. See whether it was carried out, and go on."
     STUCK_SECONDS = 90.0
-    STUCK = "A call got stuck and was cancelled. See whether it was carried out, and go on."
+    # The name that `--allow` uses for each of ACP's kinds of tool.
     TOOLS: ClassVar[dict[str, str]] = {
         "execute": "Bash",
         "edit": "Edit",
@@ -7521,35 +7628,34 @@ class AcpDriver(Driver):
         "fetch": "WebFetch",
     }
 
+    is_prompted = False  # until then, the agent's updates only replay the session
+    was_denied = False  # whether a call was denied since the last prompt
+    was_stuck = False  # whether a call was cancelled as stuck since the last prompt
+    may_auto_resume = False  # true from a prompt until the model first responds
+
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        self.converses = True
-        self.session_id = ""
-        self.is_prompted = False
-        self.reply = ""  # since the last tool call
-        self.calls: dict[str, Json] = {}
-        self.allowed: set[str] = set()  # of those calls
-        self.asked: dict[str, Json] = {}  # the last request of each method
-        self.was_denied = False  # since the last prompt
-        self.was_stuck = False
-        self.is_armed = False  # from a prompt until the model is heard
-        self.due: dict[str, float] = {}  # when each call must have ended; a command, begun
+        self.calls: Json = {}  # by id, all that the agent has said about each tool call
+        self.allowed_calls = set[str]()
+        self.last_params: Json = {}  # of the latest request for each method, for a retry
+        self.deadlines: Json = {}  # by id, when a call must have ended, or a command have started
 
     def send(self, **message: Any) -> None:
+        """Queue a JSON-RPC message for the agent's stdin."""
         self.unsent += as_line({"jsonrpc": "2.0", **message}) + b"\n"
 
-    def ask(self, method: str, **params: Any) -> None:
-        self.asked[method] = params
+    def send_request(self, method: str, **params: Any) -> None:
+        """Send a JSON-RPC request. Its id is the method's name, which identifies the response."""
+        self.last_params[method] = params
         self.send(id=method, method=method, params=params)
 
-    def prompt(self, text: str) -> None:
-        self.is_prompted = True  # until now it has only replayed the session
-        self.was_denied = False
-        self.was_stuck = False
-        self.is_armed = True
-        self.due.clear()
-        prompt = [{"type": "text", "text": text + self.REPORT_FORM}]
-        self.ask("session/prompt", sessionId=self.session_id, prompt=prompt)
+    def send_prompt(self, text: str) -> None:
+        """Send a prompt that asks for a report, and reset what was tracked since the last one."""
+        self.is_prompted = self.may_auto_resume = True
+        self.was_denied = self.was_stuck = False
+        self.deadlines.clear()
+        prompt = [{"type": "text", "text": text + self.REPORT_INSTRUCTION}]
+        self.send_request("session/prompt", sessionId=self.session_id, prompt=prompt)
 
     def interrupt(self) -> None:
         if self.is_prompted and (self.running or not self.agent.forgets_on_cancel):
@@ -7557,249 +7663,262 @@ class AcpDriver(Driver):
         else:
             super().interrupt()
 
-    def tool_call(self, told: Json) -> tuple[str, Json]:
-        """The tool under the name that `--allow` has for it, and what it is given."""
-        known = self.calls.setdefault(get_typed(told, "toolCallId", str), {})
-        known.update({key: value for key, value in told.items() if value and value != "other"})
-        given = dict(get_typed(known, "rawInput", dict))
-        title = get_typed(known, "title", str)
-        kind = get_typed(known, "kind", str)
-        first = known.setdefault("first_title", title)  # a later one may be the model's own words
-        tool = self.agent.tool_name(kind, first) or self.TOOLS.get(kind, "Other")
-        if "files" in given:  # in a patch, `filepath` is all of their names joined by commas
-            given.pop("filepath", None)
-        holders = [given, *get_typed(known, "locations", list), *get_typed(known, "content", list)]
-        keys = ("path", "filePath", "filepath", "file_path")
-        paths = [
-            path for each in holders for key in keys for path in [get_typed(each, key, str)] if path
-        ]
-        paths = [path for path in paths if path != given.get("parentDir")] or paths
+    def describe_call(self, update: Json) -> tuple[str, Json]:
+        """Merge an update into its tool call. Return the tool's `--allow` name and its arguments.
+
+        The arguments are normalised: `command` for the shell, and `paths` for any files.
+        """
+        call = self.calls.setdefault(get_typed(update, "toolCallId", str), {})
+        call.update({key: value for key, value in update.items() if value and value != "other"})
+        arguments = dict(get_typed(call, "rawInput", dict))
+        title = get_typed(call, "title", str)
+        kind = get_typed(call, "kind", str)
+        first_title = call.setdefault("first_title", title)  # the model may write a later one
+        tool = self.agent.tool_name(kind, first_title) or self.TOOLS.get(kind, "Other")
         if tool == "Bash":
-            given = {"command": get_typed(given, "command", str) or title}
-        elif paths:
-            given.update(file_path=paths[0], paths=list(dict.fromkeys(paths)))
-        return tool, given or {"description": title}
+            return tool, {"command": get_typed(arguments, "command", str) or title}
+        if "files" in arguments:  # in a patch, `filepath` is all of their names joined by commas
+            arguments.pop("filepath", None)
+        sources = [
+            arguments,
+            *get_typed(call, "locations", list),
+            *get_typed(call, "content", list),
+        ]
+        keys = ("path", "filePath", "filepath", "file_path")
+        values = (get_typed(source, key, str) for source in sources for key in keys)
+        paths = list(dict.fromkeys(filter(None, values)))
+        paths = [path for path in paths if path != arguments.get("parentDir")] or paths
+        if paths:
+            arguments.update(file_path=paths[0], paths=paths)
+        return tool, arguments or {"description": title}
 
     @staticmethod
-    def covers(pattern: str, text: str) -> bool:
+    def matches_command(pattern: str, command: str) -> bool:
+        """Return whether an allow pattern such as `npm test:*` covers one simple command."""
         if pattern.endswith((":*", " *")):
-            return f"{text} ".startswith(f"{pattern[:-2]} ")
-        return text == pattern
+            return f"{command} ".startswith(f"{pattern[:-2]} ")
+        return command == pattern
 
-    @staticmethod
-    def allowed_patterns(task: Task, tool: str) -> list[str]:
-        # Of SERVER_TOOL, an agent does not tell at which underscore the server's name ends.
-        joined = tool.replace("__", "_")
-        rules = ToolRule.parse(task.allow)
-        return [rule.pattern for rule in rules if rule.tool.replace("__", "_") == joined]
-
-    def refused_paths(self, call: TurnRequest, tool: str, given: Json) -> list[str]:
+    def refused_paths(self, tool: str, arguments: Json) -> list[str]:
         """Return the files of a call that the task may not read or edit.
 
-        Only a rule that names a protected file allows it, since with git's or an agent's settings
-        the agent could give itself more.
+        Only a rule that names a protected file allows it, since by editing git's or an agent's
+        settings the agent could grant itself more.
         """
-        patterns = self.allowed_patterns(call.task, tool)
-        top = real_path(call.task.folder)
+        patterns = self.allowed_patterns(tool)
+        top = real_path(self.task.folder)
         refused = []
-        for name in get_typed(given, "paths", list):
-            path = real_path(os.path.join(top, name))
-            spellings = (relpath(each, top) for each in (path, os.path.join(top, name)))
-            names = set("/".join(spellings).lower().split("/"))
-            is_protected = tool == "Edit" and names.intersection(call.protected)
+        for name in get_typed(arguments, "paths", list):
+            given = os.path.join(top, name)
+            path = real_path(given)
+            names = f"{relpath(path, top)}/{relpath(given, top)}".lower().split("/")
+            is_protected = tool == "Edit" and set(names).intersection(self.request.protected)
             is_open = not is_protected and ("" in patterns or is_within(path, top))
             if not is_open and f"/{path}" not in patterns:
                 refused.append(path)
         return refused
 
-    def permits(self, call: TurnRequest, tool: str, given: Json) -> bool:
+    def permits(self, tool: str, arguments: Json) -> bool:
+        """Return whether the task's directory, `--allow` rules or verify command permit a call."""
         if tool in ("Edit", "Read"):
-            return "paths" in given and not self.refused_paths(call, tool, given)
-        patterns = self.allowed_patterns(call.task, tool)
-        command = get_typed(given, "command", str)
-        if "" in patterns or (tool == "Bash" and command in (*patterns, call.task.verify)):
+            return "paths" in arguments and not self.refused_paths(tool, arguments)
+        patterns = self.allowed_patterns(tool)
+        if tool != "Bash" or "" in patterns:
+            return "" in patterns
+        command = arguments["command"]
+        if command in (*patterns, self.task.verify):
             return True
-        if tool == "Bash":
-            command = command.replace("2>&1", "")
-            parts = [
-                " ".join(part.split()) for part in re.split(r"[;|&\n]+", command) if part.strip()
-            ]
-            is_plain = bool(parts) and not re.search(r"[$`<>(]", command)
-            return is_plain and all(any(self.covers(p, part) for p in patterns) for part in parts)
-        return False
+        command = command.replace("2>&1", "")
+        parts = [" ".join(part.split()) for part in re.split(r"[;|&\n]+", command) if part.strip()]
+        if not parts or re.search(r"[$`<>(]", command):
+            return False
+        return all(any(self.matches_command(each, part) for each in patterns) for part in parts)
 
-    def decide(self, call: TurnRequest, request: Json) -> Iterator[Event]:
-        params = get_typed(request, "params", dict)
-        told = get_typed(params, "toolCall", dict)
-        tool, given = self.tool_call(told)
-        name = get_typed(told, "toolCallId", str)
-        if self.is_stopping:  # or a quick model would always have a next call running
-            self.running &= self.allowed  # the others wait behind this question
+    def decide(self, message: Json) -> Iterator[Event]:
+        """Answer the agent's request for permission, and yield the call and any denial."""
+        params = message.get("params")
+        update = get_typed(params, "toolCall", dict)
+        tool, arguments = self.describe_call(update)
+        name = get_typed(update, "toolCallId", str)
+        if (
+            self.is_stopping
+        ):  # leave it unanswered, or a fast model would always have a call running
+            self.running &= self.allowed_calls  # the others wait behind this request
             return
-        self.call = call
-        obstacle = self.obstacle(tool, given)
-        is_allowed = not obstacle and self.permits(call, tool, given)
+        reason = self.overriding_denial(tool, arguments)
+        is_allowed = not reason and self.permits(tool, arguments)
         wanted = "allow_once" if is_allowed else "reject_once"
         outcome = {"outcome": "cancelled"}
-        for each in get_typed(params, "options", list):
-            if get_typed(each, "kind", str) == wanted:
-                outcome = {"outcome": "selected", "optionId": each.get("optionId")}
-        self.send(id=request["id"], result={"outcome": outcome})
+        for choice in get_typed(params, "options", list):
+            if get_typed(choice, "kind", str) == wanted:
+                outcome = {"outcome": "selected", "optionId": choice.get("optionId")}
+        self.send(id=message["id"], result={"outcome": outcome})
         if self.agent.loses_answers and (tool in ("Edit", "Bash") or not is_allowed):
-            self.due[name] = time.monotonic() + self.STUCK_SECONDS
-        yield from self.shown(name)
+            self.deadlines[name] = time.monotonic() + self.STUCK_SECONDS
+        yield from self.log_call(name)
         if is_allowed:
-            self.allowed.add(name)
+            self.allowed_calls.add(name)
         else:
             self.running.discard(name)
             self.was_denied = True
-            refused = self.refused_paths(call, tool, given)
-            yield self.denial(tool, {**given, "paths": refused}, obstacle)
+            refused = {"paths": self.refused_paths(tool, arguments)}
+            yield self.denial_event(tool, arguments | refused, reason)
 
-    def shown(self, name: str) -> Iterator[Event]:
-        """A call goes into the log once, after what was said before it."""
-        known = self.calls[name]
-        if "is_shown" not in known:
-            known["is_shown"] = True
+    def log_call(self, call_id: str) -> Iterator[Event]:
+        """Yield any pending reply and then a tool call's event, unless it was already logged."""
+        call = self.calls[call_id]
+        if "is_logged" not in call:
+            call["is_logged"] = True
             if self.reply.strip():
-                yield self.noted(Turn("reply", self.reply.strip()))
+                yield self.track(Turn("reply", self.reply.strip()))
             self.reply = ""
-            yield self.noted(Turn.of_tool(*self.tool_call(known), name))
+            yield self.track(Turn.of_tool(*self.describe_call(call), call_id))
 
-    @staticmethod
-    def output(update: Json) -> str:
-        parts = (get_typed(each, "content", dict) for each in get_typed(update, "content", list))
-        return "\n".join(get_typed(part, "text", str) for part in parts)
+    def prevent_auto_resume(self, is_final: bool) -> Iterator[Event]:
+        """Keep the agent's service from resuming this turn itself. Yield a notice if that fails.
 
-    def disarm(self, is_final: bool) -> Iterator[Event]:
-        """The agent does not tell when it has begun the turn, so this is repeated until then."""
+        The agent does not say when it has set its marker, so this is repeated until `is_final`.
+        """
         try:
-            if self.is_armed:
-                self.is_armed = not is_final
+            if self.may_auto_resume:
+                self.may_auto_resume = not is_final
                 self.agent.disarm(self.session_id)
         except OrcError as error:
-            self.is_armed = False
-            risk = f"Starting {self.agent.label} now may disturb this turn"
-            yield Event("notice", f"{risk}: {error}")
+            self.may_auto_resume = False
+            yield Event("notice", f"Starting {self.agent.label} now may disturb this turn: {error}")
 
-    def updates(self, update: Json) -> Iterator[Event]:
+    def update_events(self, update: Json) -> Iterator[Event]:
+        """Translate a `session/update` notification into events."""
         kind = get_typed(update, "sessionUpdate", str)
         name = get_typed(update, "toolCallId", str)
+        parts = (get_typed(each, "content", dict) for each in get_typed(update, "content", list))
+        output = "\n".join(get_typed(part, "text", str) for part in parts)
+        cost = get_typed(update.get("cost"), "amount", float)
         if kind.startswith(("agent_", "tool_call")):
-            yield from self.disarm(is_final=True)
+            yield from self.prevent_auto_resume(is_final=True)
         if kind == "agent_message_chunk":
             self.reply += get_typed(update.get("content"), "text", str)
         elif kind == "agent_thought_chunk":
-            yield self.noted(Turn("thinking", ""))
-        elif kind == "usage_update" and get_typed(update.get("cost"), "amount", float):
-            yield Event("cost", number=update["cost"]["amount"])
+            yield self.track(Turn("thinking", ""))
+        elif kind == "usage_update" and cost:
+            yield Event("cost", number=cost)
         elif kind == "tool_call_update" and name not in self.calls and "title" not in update:
-            # Of a call that Gemini refuses by itself, it tells only why.
-            yield Event("notice", f"{self.agent.label} refused a call: {self.output(update)}")
+            # When Gemini refuses a call by itself, it reports only the reason.
+            yield Event("notice", f"{self.agent.label} refused a call: {output}")
         elif kind in ("tool_call", "tool_call_update"):
-            tool, _ = self.tool_call(update)
+            tool, _ = self.describe_call(update)
             status = update.get("status")
             is_running = status == "in_progress" and not self.agent.announces_early
-            has_begun = is_running or status == "completed" or "is_shown" in self.calls[name]
+            has_begun = is_running or status == "completed" or "is_logged" in self.calls[name]
             if self.is_stopping and not has_begun:
-                return  # it is held back, and nothing has failed
-            if tool == "Bash" and name in self.running:  # it tells when a command really starts
-                self.due.pop(name, None)
+                return  # orc is holding the call back, so it has not failed
+            is_done = status in ("completed", "failed")
+            # Any update of a running command shows that it has really started.
+            if is_done or (tool == "Bash" and name in self.running):
+                self.deadlines.pop(name, None)
             if status != "pending":
-                yield from self.shown(name)
-            if status in ("completed", "failed"):
-                self.due.pop(name, None)
-                text = self.output(update)
-                yield self.noted(Turn("result", text, failed=status == "failed", call=name))
+                yield from self.log_call(name)
+            if is_done:
+                yield self.track(Turn("result", output, failed=status == "failed", call=name))
 
-    def converse(self, call: TurnRequest) -> Generator[Event, None, Json]:
-        """Gives the answer to the prompt, or to the request that failed."""
-        task = call.task
+    def continue_handshake(self, response: Json) -> Iterator[Event]:
+        """Send the next request of a turn's opening: the session, its mode, and then the prompt."""
+        task = self.task
+        step = response.get("id")
+        if step == "initialize":
+            open_session = partial(self.send_request, cwd=task.folder, mcpServers=[])
+            if self.request.resuming:
+                open_session("session/load", sessionId=task.session_id)
+            else:
+                open_session("session/new")
+        elif step in ("session/new", "session/load"):
+            name = get_typed(response.get("result"), "sessionId", str) or task.session_id or ""
+            if not self.agent.is_id(name):
+                raise OrcError(
+                    f"{self.agent.label} reported no usable session id. Check its version."
+                )
+            self.session_id = name
+            yield Event("started", name)
+            if self.agent.acp_mode:  # a loaded session is in the mode that it last had
+                self.send_request("session/set_mode", sessionId=name, modeId=self.agent.acp_mode)
+            else:
+                self.send_prompt(self.request.prompt)
+        elif step == "session/set_mode":
+            self.send_prompt(self.request.prompt)
+
+    def exchange_messages(self) -> Generator[Event, None, Json]:
+        """Talk to the agent until its turn is over, and yield the events.
+
+        Return the response to the prompt or to a request that failed, or {} if the agent exits.
+        """
         retries = 0
-        denials = 0
-        self.ask("initialize", protocolVersion=1, clientCapabilities={})
+        prompts = 0
+        self.send_request("initialize", protocolVersion=1, clientCapabilities={})
         for message in self.messages(""):
             method = message.get("method")
+            name: Any = message.get("id")
             if method == "session/request_permission" and "id" in message:
-                yield from self.decide(call, message)
+                yield from self.decide(message)
             elif method and "id" in message:
-                self.send(id=message["id"], error={"code": -32601, "message": "Method not found"})
+                self.send(id=name, error={"code": -32601, "message": "Method not found"})
             elif method == "session/update" and self.is_prompted:
-                yield from self.updates(get_typed(message.get("params"), "update", dict))
+                yield from self.update_events(get_typed(message.get("params"), "update", dict))
             elif "error" in message:
-                # On a busy machine OpenCode 2 gives up waiting for its own start.
-                is_early = not self.is_prompted and message.get("id") in self.asked
+                # On a busy machine, OpenCode 2 gives up waiting for its own start.
+                is_starting = not self.is_prompted and name in self.last_params
                 retries += 1
-                if not is_early or retries > 5 or "ServiceUnavailable" not in str(message):
+                if not is_starting or retries > 5 or "ServiceUnavailable" not in str(message):
                     return message
-                self.ask(message["id"], **self.asked[message["id"]])
-            elif message.get("id") == "session/prompt":
-                # OpenCode ends its turn at a denial, where the others let the model go on.
-                denials += 1
-                if self.stopped_at or denials > 5:
+                self.send_request(name, **self.last_params[name])
+            elif name == "session/prompt":
+                prompts += 1
+                if self.interrupted_at or prompts > 5:
                     return message
                 if self.was_stuck:
                     self.running.clear()
-                    self.prompt(self.STUCK)
+                    self.send_prompt(self.STUCK_PROMPT)
                 elif self.was_denied and not self.reply.strip():
-                    self.prompt(self.DENIED)
+                    # OpenCode ends its turn at a denial, whereas Gemini lets the model continue.
+                    self.send_prompt(self.DENIED_PROMPT)
                 else:
                     return message
-            elif message.get("id") == "initialize" and call.resuming:
-                self.ask("session/load", sessionId=task.session_id, cwd=task.folder, mcpServers=[])
-            elif message.get("id") == "initialize":
-                self.ask("session/new", cwd=task.folder, mcpServers=[])
-            elif message.get("id") in ("session/new", "session/load"):
-                name = get_typed(message.get("result"), "sessionId", str) or task.session_id or ""
-                if not self.agent.is_id(name):
-                    raise OrcError(f"{self.agent.label} reported no usable session id.")
-                self.session_id = name
-                yield Event("started", name)
-                if self.agent.acp_mode:  # a loaded session is in the mode that it last had
-                    self.ask("session/set_mode", sessionId=name, modeId=self.agent.acp_mode)
-                else:
-                    self.prompt(call.prompt)
-            elif message.get("id") == "session/set_mode":
-                self.prompt(call.prompt)
-            elif not message and any(time.monotonic() > due for due in self.due.values()):
-                self.due.clear()
+            elif message:
+                yield from self.continue_handshake(message)
+            elif any(time.monotonic() > deadline for deadline in self.deadlines.values()):
+                self.deadlines.clear()
                 self.was_stuck = True
                 self.send(method="session/cancel", params={"sessionId": self.session_id})
-                yield Event("notice", f"{self.agent.label} is stuck in a call. Cancelling that.")
-            elif not message:
-                yield from self.disarm(is_final=False)
+                yield Event("notice", f"{self.agent.label} is stuck in a tool call. Cancelling it.")
+            else:
+                yield from self.prevent_auto_resume(is_final=False)
                 yield Event("tick")
         return {}
 
-    def turn(self, call: TurnRequest) -> Generator[Event, None, None]:
-        words, env = self.agent.acp_launch(call)
-        self.start(call, words, env)
+    def turn(self, request: TurnRequest) -> Generator[Event, None, None]:
+        self.request = request
+        self.start(*self.agent.acp_launch(request))
         try:
-            answer = yield from self.converse(call)
+            response = yield from self.exchange_messages()
         finally:
             self.is_prompted = False
             assert self.process.stdin
-            self.process.stdin.close()  # on which it saves, and leaves
-            if self.running:
-                self.note_offspring()
+            self.process.stdin.close()  # this makes the agent save the session and exit
+            self.record_tool_processes()
             wait_until(lambda: self.process.poll() is not None, 5)
-            was_stopped = self.stopped_at is not None
-            self.stopped_at = None
+            was_stopped = self.interrupted_at
+            self.interrupted_at = 0  # so that `close` sends SIGTERM before it kills
             status, errors = self.close()
-        yield from self.disarm(is_final=True)
-        ending = self.answered(self.reply.strip())
-        if ending.text or ending.report:
-            yield self.noted(Turn("thinking" if ending.report else "reply", ending.text))
-        if was_stopped and not ending.report:
+        yield from self.prevent_auto_resume(is_final=True)
+        ended = self.parse_reply(self.reply.strip())
+        if ended.text or ended.report:
+            yield self.track(self.reply_turn(ended))
+        if was_stopped and not ended.report:
             yield Event("ended", outcome="stopped")
-        elif "error" in answer:
-            error = get_typed(answer, "error", dict)
-            yield from self.failure(f"{' '.join(strings_in(error))} ({error.get('code')})")
-        elif not answer:
-            said = f"{self.agent.label} ended with exit status {status}: {errors}"
-            yield Event("ended", said, outcome="failed")
+        elif "error" in response:
+            error = get_typed(response, "error", dict)
+            yield from self.failure_events(f"{' '.join(strings_in(error))} ({error.get('code')})")
         else:
-            yield ending
+            yield ended if response else self.crash_event(status, errors)
 
 
 # Codex ############################################################################################
@@ -10200,7 +10319,7 @@ class OpenCode(Agent):
 
 
 class Agents(TransactionHooks):
-    """All of them. A task that names none is the first one's."""
+    """The registry of agents. The first is the default, for a task that names none."""
 
     def __init__(self, *agents: Agent) -> None:
         self.by_name = {agent.name: agent for agent in agents}
@@ -10212,64 +10331,70 @@ class Agents(TransactionHooks):
     def __iter__(self) -> Iterator[Agent]:
         return iter(self.by_name.values())
 
+    def named(self, option: str, value: Any) -> Agent:
+        """Return the agent that the user named in an option. Raise if there is no such agent."""
+        return self[Validators.option(option, Validators.choice(self.by_name), value)]
+
     def of(self, task: Task, session_id: str | None = None) -> Agent:
-        """Its present one; or the one that had that session of it."""
+        """Return a task's current agent, or the agent of the given one of its sessions."""
         name = task.agent
-        if session_id not in (None, task.session_id):
-            name = task.speakers.get(session_id or "")
+        if session_id and session_id != task.session_id:
+            name = task.speakers.get(session_id)
         return self.named(f"the agent of {task.id}", name or self.default.name)
 
     def order(self, task: Task) -> list[Agent]:
-        """Those that the task may use, the present one first."""
+        """Return the agents that a task may use, starting with its current one."""
         named = (self.named(f"the agents of {task.id}", name) for name in task.agents)
         return list(dict.fromkeys([self.of(task), *named]))
 
     def call(self, task: Task, folder: str, prompt: str, resuming: bool) -> TurnRequest:
-        """Describe one turn of a task, with the limits that come from agents other than its own."""
+        """Build the request for one turn of a task, whose own directory in .orc is `folder`.
+
+        It protects every agent's settings, and carries the deny rules of all the task's agents.
+        """
         protected = [".git", ".orc", *(name for agent in self for name in agent.settings)]
         denied = [rule for agent in self.order(task) for rule in agent.deny_rules(task.folder)]
         return TurnRequest(task, folder, prompt, resuming, protected, denied)
 
     @staticmethod
     def permission_notices(agent: Agent, others: Iterable[Agent], directory: str) -> list[str]:
-        """Return what the user is told on choosing an agent for a task that has those others."""
+        """Return the notices about permissions to show when `agent` is chosen for a task.
+
+        They say what it may do, and which deny rules of the task's other agents it ignores.
+        """
         lapsed = agent.lapsed_rules(others, directory, in_task=True)
         return list(filter(None, [agent.permission_notice(directory), *lapsed]))
 
     def usual(self) -> Agent:
-        """For a new task: the default one, unless another is the only one installed."""
+        """Return the agent for a new task: the only one that is installed, or else the default."""
         installed = [agent for agent in self if find_program(agent.program())]
-        if len(installed) == 1:
-            return installed[0]
-        return self.default
+        return installed[0] if len(installed) == 1 else self.default
 
     def cost_of(self, task: Task) -> float | None:
-        """None if an agent that tells no cost has had a part in it."""
-        agents = {self.of(task, name) for name in (None, *task.conversations)}
-        if all("cost" in agent.can for agent in agents):
-            return task.cost
-        return None
-
-    def named(self, option: str, value: Any) -> Agent:
-        """As a person typed it."""
-        return self[Validators.option(option, Validators.choice(self.by_name), value)]
+        """Return a task's cost in dollars, or None if one of its agents does not report cost."""
+        agents = (self.of(task, name) for name in (None, *task.conversations))
+        return task.cost if all("cost" in agent.can for agent in agents) else None
 
     def with_files(self) -> dict[str, FileAgent]:
+        """Return, by name, the agents whose sessions are files that orc can back up."""
         return {agent.name: agent for agent in self if isinstance(agent, FileAgent)}
 
     def presences(self) -> list[RunningAgent]:
-        return [each for agent in self for each in agent.presences()]
+        """Return the running processes of all agents."""
+        return [running for agent in self for running in agent.presences()]
 
     def in_use(self) -> dict[str, str]:
-        used = {}
-        for each in self.presences():
-            who = f"{self[each.agent].label} (pid {each.pid})"
-            for path in filter(absolute_path, [each.directory or "", *processes().paths(each.pid)]):
-                used[real_path(path)] = who
-        return used
+        """Map each path that a running agent works in or has open to a description of the agent."""
+        return {
+            real_path(path): f"{self[running.agent].label} (pid {running.pid})"
+            for running in self.presences()
+            for path in [running.directory, *processes().paths(running.pid)]
+            if path and absolute_path(path)
+        }
 
-    def carry_out(self, words: list[str]) -> Json:
-        return self.named("agent", words[0]).carry_out(words[1:])
+    def carry_out(self, argv: list[str]) -> Json:
+        """Pass a transaction's step to the agent that its first word names."""
+        return self.named("agent", argv[0]).carry_out(argv[1:])
 
 
 AGENTS = Agents(Claude(), Codex(), Gemini(), OpenCode())

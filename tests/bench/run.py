@@ -502,7 +502,9 @@ def race_task(home, kind, title, rounds):
     task = orc.Task("TASK-001", str(home.project))
     task.title, task.phase, task.session_id, task.allow = title, "spec", "ID", ["Bash"]
     with mock.patch.dict(os.environ, PATH=home.env["PATH"]):
-        words = orc.AGENTS["claude"].driver().headless_flags(orc.TurnRequest(task, "/nowhere"))
+        driver = orc.AGENTS["claude"].driver()
+        driver.request = orc.TurnRequest(task, "/nowhere")
+        words = driver.headless_argv()
     flags = orc.shell_line(words).replace(" ID ", " $id ")
     (home.root / "prompt").write_text(orc.Prompts(task).opening({}))
     direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"

@@ -61,11 +61,11 @@ def test_a_call_that_hangs_is_cancelled_and_the_turn_goes_on(home, monkeypatch, 
 
 
 @pytest.mark.parametrize("name, is_busy", [("gemini", True), ("opencode", False)])
-def test_a_pause_waits_for_a_call_that_began_unasked_but_not_for_one_yet_to_ask(name, is_busy):
+def test_a_pause_waits_for_a_running_call_but_not_for_one_that_has_yet_to_ask(name, is_busy):
     driver = orc.AGENTS[name].driver()
     driver.is_stopping = True
     update = {"sessionUpdate": "tool_call", "toolCallId": "1", "status": "in_progress"}
-    events = list(driver.updates(update))
+    events = list(driver.update_events(update))
     assert (bool(events), driver.is_busy()) == (is_busy, is_busy)
 
 

@@ -19,7 +19,7 @@ def test_an_old_agent_is_refused_for_tasks_alone(home):
 @pytest.mark.parametrize("place", ["settings.json", "settings.local.json", "managed-settings.json"])
 def test_the_clean_up_period_is_read_wherever_it_is_set(home, monkeypatch, place):
     home.conversation("Hi", ago=3 * orc.DAY)
-    monkeypatch.setattr(orc.Claude, "MANAGED_FOLDER", str(home.root))
+    monkeypatch.setattr(orc.Claude, "MANAGED_DIR", str(home.root))
     folder = home.root if place.startswith("managed") else home.project / ".claude"
     os.makedirs(folder, exist_ok=True)
     (folder / place).write_text(json.dumps({"cleanupPeriodDays": 5}))

@@ -53,7 +53,7 @@ def test_session_id_capture():
 def test_limits_retries_and_denials():
     assert [each.number for each in events("limit", stream("usage-limit-wait"))] == [1798200181]
     assert DRIVER.limit_reset({"rate_limit_info": {"status": "rejected", "resetsAt": 5}}) == 5
-    assert DRIVER.limit_reset({"rate_limit_info": {"status": "allowed", "resetsAt": 5}}) is None
+    assert DRIVER.limit_reset({"rate_limit_info": {"status": "allowed", "resetsAt": 5}}) == 0
     assert [each.number for each in events("retry", stream("api-retry"))] == [1, 2]
     denied = events("denied", stream("permission-denied")[-1:])
     assert [(each.text, each.rules) for each in denied] == [

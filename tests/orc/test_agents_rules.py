@@ -18,8 +18,9 @@ def decide(call, kind, **given):
     """Ask as an agent would. Return the denial, or None if the call is allowed."""
     told = {"toolCallId": "1", "kind": kind, "rawInput": given}
     request = {"id": 1, "params": {"toolCall": told}}
-    events = orc.AGENTS.of(call.task).driver().decide(call, request)
-    return next((event for event in events if event.kind == "denied"), None)
+    driver = orc.AGENTS.of(call.task).driver()
+    driver.request = call
+    return next((event for event in driver.decide(request) if event.kind == "denied"), None)
 
 
 def claude_denies(home, *rules):
@@ -108,7 +109,7 @@ def test_no_rule_is_suggested_where_none_would_help(home):
     push = {"tool_name": "Bash", "tool_input": {"command": "git push"}}
     result = {"type": "result", "permission_denials": [edit, push]}
     driver = orc.AGENTS["claude"].driver()
-    driver.call = call_for(home, agents=["claude"])
+    driver.request = call_for(home, agents=["claude"])
     denials = [event for event in driver.events(result) if event.kind == "denied"]
     assert [list(event.rules) for event in denials] == [[], []]
     assert "always protects" in denials[0].text and "your settings" in denials[1].text

@@ -222,6 +222,4 @@ def test_after_a_forced_repair_of_any_tree_nothing_is_left_to_mend(home):
         edits = [edit for each in orc.AGENTS["claude"].findings(ref, True) for edit in each.edits]
         path.write_bytes(b"".join(list(orc.AGENTS["claude"].edited_lines(str(path), edits))))
         assert orc.AGENTS["claude"].findings(ref, True) == [], ups
-        with orc.JsonLines(str(path)) as lines:
-            steps = [orc.Node.of(orc.Link.of(at, r), r, False) for at, r in lines.records()]
-        assert len(orc.Transcript(steps, [], []).chain) == 12, ups
+        assert len(orc.Transcript(orc.read_lines(str(path))).chain) == 12, ups
