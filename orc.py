@@ -5013,7 +5013,7 @@ class Driver:
         """Describe how the agent is signed in. Raise if it is not."""
         raise NotImplementedError
 
-    def turn(self, request: TurnRequest) -> Generator[Event, None, None]:
+    def turn(self, request: TurnRequest) -> Generator[Event]:
         """Run the turn and yield its events. `ended` may come before the agent has exited."""
         raise NotImplementedError
 
@@ -5057,13 +5057,13 @@ class Driver:
         """Return the narrowest `--allow` rules that would permit a tool call."""
         if tool in ("Read", "Write", "Edit", "MultiEdit", "NotebookEdit"):
             key = "file_path" if "file_path" in arguments else "notebook_path"
-            paths = get_typed(arguments, "paths", list) or [get_typed(arguments, key, str)]
+            paths = get_typed(arguments, "paths", list) or [get_text(arguments, key)]
             return [
                 f"{'Read' if tool == 'Read' else 'Edit'}(/{path})"
                 for path in paths
                 if re.fullmatch(r"/[^\x00-\x1f()*?\[\]\\]+", path)
             ]
-        command = get_typed(arguments, "command", str).replace("2>&1", "")
+        command = get_text(arguments, "command").replace("2>&1", "")
         # With these characters, the agent judges more than each command's first words.
         if tool != "Bash" or re.search(r"[$`<>\n]", command):
             return [tool] if re.fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool) else []
@@ -5085,7 +5085,7 @@ class Driver:
         """Return why a tool call stays denied whatever `--allow` says, or "" if it does not."""
         directory = self.task.folder
         tool = {"Write": "Edit"}.get(tool, tool)
-        arguments = {"paths": [get_typed(arguments, "file_path", str)], "command": "", **arguments}
+        arguments = {"paths": [get_text(arguments, "file_path")], "command": "", **arguments}
         rules = ToolRule.parse(self.request.denied)
         if any(rule.denies(tool, arguments, directory) for rule in rules) or (
             tool == "Bash" and self.agent.forbids(self.task, arguments["command"])
@@ -5114,9 +5114,9 @@ class Driver:
 
     def answer_event(self, reply: str, report: Any) -> Event:
         """Return the `ended` event of an answered turn, with the agent's report if it is valid."""
-        status = get_typed(report, "status", str).lower()
+        status = get_text(report, "status").lower()
         if status in self.REPORTS:
-            summary = get_typed(report, "summary", str)
+            summary = get_text(report, "summary")
             return Event("ended", summary, outcome="answered", report=status)
         return Event("ended", reply, outcome="answered")
 
@@ -6220,15 +6220,15 @@ def claude_turns(record: Json) -> list[Turn]:
     """Return the turns in one record of a transcript, or in one message of the event stream."""
     role = record.get("type")
     message = get_typed(record, "message", dict)
-    if role == "attachment" and get_typed(record.get(role), "type", str) == "queued_command":
+    if role == "attachment" and get_text(record, role, "type") == "queued_command":
         role = "user"  # it was typed while the agent was working
         message = {"content": record["attachment"].get("prompt")}
     if role not in ("user", "assistant") or record.get("isMeta"):
         return []
     turns = []
     for block in content_blocks(message.get("content")):
-        kind = get_typed(block, "type", str)
-        text = get_typed(block, kind, str)  # text and thinking are under the key of their type
+        kind = get_text(block, "type")
+        text = get_text(block, kind)  # text and thinking are under the key of their type
         if kind == "text":
             if record.get("isCompactSummary"):
                 turns.append(Turn("summary", text))
@@ -6241,14 +6241,14 @@ def claude_turns(record: Json) -> list[Turn]:
         elif kind == "thinking":
             turns.append(Turn(kind, text))
         elif kind == "tool_use":
-            name = get_typed(block, "name", str)
-            turn = Turn.of_tool(name, block.get("input"), get_typed(block, "id", str))
+            name = get_text(block, "name")
+            turn = Turn.of_tool(name, block.get("input"), get_text(block, "id"))
             turn.is_report = name == "StructuredOutput"
             turns.append(turn)
         elif kind == "tool_result":
             parts = content_blocks(block.get("content"))
-            text = "\n".join(get_typed(part, "text", str) for part in parts)
-            call = get_typed(block, "tool_use_id", str)
+            text = "\n".join(get_text(part, "text") for part in parts)
+            call = get_text(block, "tool_use_id")
             turns.append(Turn("result", text, failed=bool(block.get("is_error")), call=call))
         elif kind in ("image", "document") and role == "user":
             turns.append(Turn("command", f"[{kind}]"))
@@ -6262,7 +6262,7 @@ def claude_main_turns(record: Json) -> list[Turn]:
 
 def writes_claude_markers(record: Json) -> bool:
     """Return whether the version that wrote a record also records its rewinds and its exit."""
-    return parse_version(get_typed(record, "version", str)) >= CLAUDE_MARKERS_VERSION
+    return parse_version(get_text(record, "version")) >= CLAUDE_MARKERS_VERSION
 
 
 class RecordLink:
@@ -6274,7 +6274,7 @@ class RecordLink:
     def __init__(self, at: int, record: Json) -> None:
         self.at = at  # the offset of its line
         self.uuid = record["uuid"]
-        self.parent = get_typed(record, "parentUuid", str)
+        self.parent = get_text(record, "parentUuid")
         self.kind = record.get("type")  # prompt, user, assistant, compaction or other
         if record.get("subtype") == "compact_boundary":
             self.kind = "compaction"
@@ -6288,7 +6288,7 @@ class RecordLink:
     def is_linked(record: Json) -> bool:
         """Return whether a record is part of the tree, unlike metadata or a subagent's records."""
         is_main = "parentUuid" in record and not record.get("isSidechain")
-        return is_main and get_typed(record, "uuid", str) != ""
+        return is_main and get_text(record, "uuid") != ""
 
     @classmethod
     def rewound_uuids(cls, lines: Lines) -> set[str]:
@@ -6340,7 +6340,7 @@ class RecordNode(RecordLink):
         message = record.get("message")
         usage = get_typed(message, "usage", dict)
         self.is_glued = is_glued  # whether it shares its line with a truncated record
-        self.time = get_typed(record, "timestamp", str)
+        self.time = get_text(record, "timestamp")
         self.is_error = record.get("isApiErrorMessage")
         # Whether its writer would have recorded a rewind. A headless agent cannot make one.
         self.marks_rewinds = writes_claude_markers(record) or record.get("entrypoint") == "sdk-cli"
@@ -6369,20 +6369,20 @@ class RecordNode(RecordLink):
         The kinds are text, image, document, call-id, tool-name, input (a tool's string argument),
         nested (a string inside another argument) and foreign (another provider's server call).
         """
-        if get_typed(message, "content", str):
+        if get_text(message, "content"):
             yield (*path, "content"), "text", message["content"]
         for index, block in enumerate(get_typed(message, "content", list)):
-            kind = get_typed(block, "type", str)
+            kind = get_text(block, "type")
             block_path = (*path, "content", index)
             id_key = "tool_use_id" if kind.endswith("_result") else "id"
-            call_id = get_typed(block, id_key, str)
+            call_id = get_text(block, id_key)
             if kind in ("image", "document"):
-                yield block_path, kind, get_typed(block.get("source"), "data", str)
+                yield block_path, kind, get_text(block, "source", "data")
             elif kind == "text":
-                yield (*block_path, kind), kind, get_typed(block, kind, str)
+                yield (*block_path, kind), kind, get_text(block, kind)
             elif kind in ("tool_use", "tool_result"):  # each has only some of these parts
                 yield (*block_path, id_key), "call-id", call_id
-                yield (*block_path, "name"), "tool-name", get_typed(block, "name", str)
+                yield (*block_path, "name"), "tool-name", get_text(block, "name")
                 for key, value in get_typed(block, "input", dict).items():
                     for text in strings_in(value):
                         yield (
@@ -6807,7 +6807,7 @@ class ClaudeDriver(Driver):
         result = run(self.program, "auth", "status")
         if result.status:
             raise OrcError("not signed in. Run `claude auth login`, or set ANTHROPIC_API_KEY.")
-        method = get_typed(parse_record(result.output), "authMethod", str)
+        method = get_text(parse_record(result.output), "authMethod")
         return f"signed in ({method})" if method else "signed in"
 
     def hook_flags(self, event: str, script: str, filename: str, **settings: Any) -> list[str]:
@@ -6896,7 +6896,7 @@ class ClaudeDriver(Driver):
             *self.hook_flags("SessionStart", "(cat; echo) >> %s", "starts.jsonl")
         )
         ids = [
-            get_typed(record, "session_id", str)
+            get_text(record, "session_id")
             for record in JsonLines.of(log)
             if record.get("source") == "clear"
         ]
@@ -6926,10 +6926,10 @@ class ClaudeDriver(Driver):
         if reset:
             yield Event("limit", number=reset)
         if subtype == "init":
-            session_id = get_typed(message, "session_id", str)
+            session_id = get_text(message, "session_id")
             if not is_uuid(session_id):
                 raise OrcError("Claude Code reported no usable session id. Check its version.")
-            directory = absolute_path(get_typed(message, "cwd", str))
+            directory = absolute_path(get_text(message, "cwd"))
             yield Event("started", session_id, directory=directory or "")
         elif subtype == "api_retry":
             attempt = get_typed(message, "attempt", int)
@@ -6940,13 +6940,13 @@ class ClaudeDriver(Driver):
                 text += f" in {delay / 1000:.0f} s"
             yield Event("retry", text, attempt)
         elif subtype == "model_fallback":
-            yield Event("notice", get_typed(message, "content", str))
+            yield Event("notice", get_text(message, "content"))
         elif message.get("type") == "result":
             cost = get_positive(message, "total_cost_usd", 1e9)
             if cost:
                 yield Event("cost", number=float(cost))
             for denial in get_typed(message, "permission_denials", list):
-                call = get_typed(denial, "tool_name", str), get_typed(denial, "tool_input", dict)
+                call = get_text(denial, "tool_name"), get_typed(denial, "tool_input", dict)
                 yield self.denial_event(*call, self.overriding_denial(*call))
         for turn in claude_turns(message):
             yield self.track(turn).replace(nested=bool(message.get("parent_tool_use_id")))
@@ -6959,7 +6959,7 @@ class ClaudeDriver(Driver):
         if not result:
             return self.crash_event(exit_status, errors)
         reason = result.get("terminal_reason")
-        reply = get_typed(result, "result", str)
+        reply = get_text(result, "result")
         cause = reply or " ".join(strings_in(result.get("errors"))) or errors
         if result.get("startup_failure_reason") == "resume_target_not_found":
             return Event("ended", cause, outcome="missing")
@@ -6973,7 +6973,7 @@ class ClaudeDriver(Driver):
             return Event("ended", cause or f"Claude Code stopped: {reason}", outcome="failed")
         return self.answer_event(reply, result.get("structured_output"))
 
-    def turn(self, request: TurnRequest) -> Generator[Event, None, None]:
+    def turn(self, request: TurnRequest) -> Generator[Event]:
         self.request = request
         self.has_stop_hook = self.agent.runs_hooks(self.task.folder)
         prompt = re.sub(r'(?<![^\s。、？！])@("[^"\n]+"|\S+)', self.escape_mention, request.prompt)
@@ -7145,25 +7145,25 @@ class ClaudeReader(ClaudeSettings):
 
         `first` and `last` are messages of the transcript at `path`, and `blocks` its metadata.
         """
-        began = get_typed(first, "cwd", str)
-        ended = get_typed(last, "cwd", str)
-        branch = get_typed(last, "gitBranch", str)
+        began = get_text(first, "cwd")
+        ended = get_text(last, "cwd")
+        branch = get_text(last, "gitBranch")
         # Searching for a record that is absent is the slowest part of a listing, so avoid it.
         if began == ended and b'"worktree-state"' not in blocks[-1]:
             tail = blocks[0][-4 * KB :]
             if b'"worktree-state"' not in tail and b'"relocated"' not in tail:
                 return began, "", branch
         worktree = last_claude_record(blocks, "worktree-state").get("worktreeSession")
-        relocated = get_typed(last_claude_record(blocks, "relocated"), "relocatedCwd", str)
-        directory = get_typed(worktree, "worktreePath", str) or relocated or began or ended
+        relocated = get_text(last_claude_record(blocks, "relocated"), "relocatedCwd")
+        directory = get_text(worktree, "worktreePath") or relocated or began or ended
         # Later records also name any subdirectory that the agent went into. The session has
         # really moved only if its transcript is filed under the later directory.
         has_moved = basename(dirname(path)) == self.project_name(ended) != self.project_name(began)
         if has_moved and directory == began:
             directory = ended
         if directory != ended and (worktree or relocated):
-            branch = get_typed(worktree, "worktreeBranch", str)
-        return directory, get_typed(worktree, "originalCwd", str), branch
+            branch = get_text(worktree, "worktreeBranch")
+        return directory, get_text(worktree, "originalCwd"), branch
 
     def side_titles(self, ref: TranscriptRef) -> tuple[str, str]:
         """Return the custom and the generated title that some versions store in other files."""
@@ -7172,9 +7172,9 @@ class ClaudeReader(ClaudeSettings):
         project = dirname(ref.location)
         side = peek_json(f"{project}/{ref.id}/custom-title.json")
         entries = get_typed(peek_json(f"{project}/sessions-index.json"), "entries", list)
-        entry = next((e for e in entries if get_typed(e, "sessionId", str) == ref.id), None)
-        title = get_typed(side, "customTitle", str) or get_typed(side, "title", str)
-        return title or get_typed(entry, "customTitle", str), get_typed(entry, "summary", str)
+        entry = next((e for e in entries if get_text(e, "sessionId") == ref.id), None)
+        title = get_text(side, "customTitle") or get_text(side, "title")
+        return title or get_text(entry, "customTitle"), get_text(entry, "summary")
 
     def legacy_title(self, lines: JsonLines, blocks: Iterable[bytes]) -> str:
         """Return the title from the `summary` records in `blocks`, which versions up to 2.0 wrote.
@@ -7185,8 +7185,8 @@ class ClaudeReader(ClaudeSettings):
         for block in blocks:
             for record in map(parse_claude_line, JsonLines.holding(b'"leafUuid"', block)):
                 if record.get("type") == "summary":
-                    leaf = get_typed(record, "leafUuid", str)
-                    titles.setdefault(leaf, get_typed(record, "summary", str))
+                    leaf = get_text(record, "leafUuid")
+                    titles.setdefault(leaf, get_text(record, "summary"))
         for block in lines.backward() if titles else ():
             for uuid in map(bytes.decode, re.findall(rb'"uuid": ?"([\w-]+)"', block)[::-1]):
                 if uuid in titles:
@@ -7197,7 +7197,7 @@ class ClaudeReader(ClaudeSettings):
         with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
             last, blocks = self.read_tail(lines)
             ai_record = last_claude_record(blocks, "ai-title")
-            first, prompt, head = self.read_head(lines, not get_typed(ai_record, "aiTitle", str))
+            first, prompt, head = self.read_head(lines, not get_text(ai_record, "aiTitle"))
             blocks.append(head)
             # A version that repeats its last prompt near the end repeats the title there too.
             thorough = thorough or (not ai_record and b'"last-prompt"' not in blocks[0])
@@ -7220,7 +7220,7 @@ class ClaudeReader(ClaudeSettings):
             absolute_path(directory),
             absolute_path(origin),
             branch if branch and is_os_text(branch) else None,
-            (get_typed(custom_record, "customTitle", str) or side_custom)[:1000] or None,
+            (get_text(custom_record, "customTitle") or side_custom)[:1000] or None,
             (generated or side_generated)[:1000] or prompt or UNTITLED,
             sortable_time(first.get("timestamp") or last.get("timestamp"), modified),
             sortable_time(last.get("timestamp"), modified),
@@ -7232,7 +7232,7 @@ class ClaudeReader(ClaudeSettings):
         If that record does not repeat the text, the queue is replayed to find its oldest entry.
         """
         if "content" in record:
-            return get_typed(record, "content", str)
+            return get_text(record, "content")
         earlier = [
             parse_claude_line(line)
             for block in itertools.islice(lines.backward(at), 128)
@@ -7240,7 +7240,7 @@ class ClaudeReader(ClaudeSettings):
         ]
         queue = []
         for record in reversed(earlier):
-            text = get_typed(record, "content", str)
+            text = get_text(record, "content")
             if record.get("operation") == "enqueue":
                 queue.append(text)
             elif record.get("operation") == "popAll":
@@ -7262,12 +7262,12 @@ class ClaudeReader(ClaudeSettings):
                 if line == last_title:
                     continue
                 record = parse_claude_line(line)
-                kind = get_typed(record, "type", str)
-                uuid = get_typed(record, "uuid", str)
+                kind = get_text(record, "type")
+                uuid = get_text(record, "uuid")
                 if kind in self.TITLE_RECORDS:
                     field, turn_kind = self.TITLE_RECORDS[kind]
                     last_title = line
-                    yield Turn(turn_kind, get_typed(record, field, str)[:1000], at=at)
+                    yield Turn(turn_kind, get_text(record, field)[:1000], at=at)
                     continue
                 is_dequeued = (
                     kind == "queue-operation" and record.get("reason") == "absorbed_mid_turn"
@@ -7286,7 +7286,7 @@ class ClaudeReader(ClaudeSettings):
                         mid_turn[is_dequeued, turn.text] += 1
                         if mid_turn[is_dequeued, turn.text] <= mid_turn[not is_dequeued, turn.text]:
                             continue
-                    turn.time = get_typed(record, "timestamp", str)
+                    turn.time = get_text(record, "timestamp")
                     turn.at = at
                     turn.abandoned = uuid in rewound
                     yield turn
@@ -7332,12 +7332,12 @@ class ClaudeProcessDetector(ClaudeReader):
             running = RunningAgent(
                 self.name,
                 record["pid"],
-                get_typed(record, "sessionId", str),
-                absolute_path(get_typed(record, "cwd", str)),
-                states.get(get_typed(record, "status", str), "open"),
+                get_text(record, "sessionId"),
+                absolute_path(get_text(record, "cwd")),
+                states.get(get_text(record, "status"), "open"),
             )
             if running.state == "waiting":
-                running.waiting_for = get_typed(record, "waitingFor", str) or "an answer"
+                running.waiting_for = get_text(record, "waitingFor") or "an answer"
             since = get_typed(record, "statusUpdatedAt", int) or get_typed(record, "startedAt", int)
             if 0 < since < 1e14:
                 running.since = timestamp(since / 1000, precise=True)
@@ -7348,9 +7348,9 @@ class ClaudeProcessDetector(ClaudeReader):
         """Return, by session id, the Unix time at which the user last typed `/exit` or the like."""
         with suppress(OSError), JsonLines(f"{self.home()}/history.jsonl") as lines:
             return {
-                get_typed(record, "sessionId", str): get_typed(record, "timestamp", int) / 1000
+                get_text(record, "sessionId"): get_typed(record, "timestamp", int) / 1000
                 for _, record in lines.records(lines.tail_start(4 * MB))
-                if get_typed(record, "display", str).strip() in ("/exit", "/quit", "exit", "quit")
+                if get_text(record, "display").strip() in ("/exit", "/quit", "exit", "quit")
             }
         return {}
 
@@ -7381,7 +7381,7 @@ class ClaudeProcessDetector(ClaudeReader):
         killed_at: dict[str, float] = {}
         for record in self.process_records(alive=False):
             if record.get("entrypoint") != "sdk-cli":
-                name = get_typed(record, "sessionId", str)
+                name = get_text(record, "sessionId")
                 updated = get_typed(record, "updatedAt", int) / 1000
                 killed_at[name] = max(killed_at.get(name, 0), updated)
         found = {}
@@ -7545,9 +7545,9 @@ class CodexDriver(Driver):
 
     def item_turns(self, item: Json, is_done: bool) -> Iterator[Turn]:
         """Yield the turns for a stream item (a message or a tool call) that started or is done."""
-        name = get_typed(item, "id", str)
-        kind = get_typed(item, "type", str)
-        text = get_typed(item, "text", str)
+        name = get_text(item, "id")
+        kind = get_text(item, "type")
+        text = get_text(item, "text")
         if kind == "agent_message":
             self.reply = text
             yield self.reply_turn(self.parse_reply(text))
@@ -7556,18 +7556,18 @@ class CodexDriver(Driver):
         elif kind not in ("error", "todo_list"):
             if name not in self.running:
                 change = next(iter(get_typed(item, "changes", list)), None)
-                values = item | {"path": get_typed(change, "path", str)}
+                values = item | {"path": get_text(change, "path")}
                 arguments = {
                     key: values[key] for key in ("command", "path", "query") if values.get(key)
                 }
                 tool = {"command_execution": "Bash", "file_change": "Edit"}.get(kind, kind)
                 yield Turn.of_tool(tool, arguments, name)
             if is_done:
-                output = get_typed(item, "aggregated_output", str)
+                output = get_text(item, "aggregated_output")
                 failed = item.get("status") in ("failed", "declined")
                 yield Turn("result", output, failed=failed, call=name)
 
-    def turn(self, request: TurnRequest) -> Generator[Event, None, None]:
+    def turn(self, request: TurnRequest) -> Generator[Event]:
         self.request = request
         self.start(self.headless_argv(), {})
         end: Json = {}
@@ -7575,15 +7575,13 @@ class CodexDriver(Driver):
         try:
             for message in self.messages(request.prompt + self.REPORT_INSTRUCTION):
                 kind = message.get("type")
-                if kind == "thread.started" and is_uuid(get_typed(message, "thread_id", str)):
+                if kind == "thread.started" and is_uuid(get_text(message, "thread_id")):
                     self.session_id = message["thread_id"]
                     yield Event("started", self.session_id)
                 elif kind in ("item.started", "item.completed"):
                     item = get_typed(message, "item", dict)
                     yield from map(self.track, self.item_turns(item, kind == "item.completed"))
-                elif kind == "error" and get_typed(message, "message", str).startswith(
-                    "Reconnecting"
-                ):
+                elif kind == "error" and get_text(message, "message").startswith("Reconnecting"):
                     retries += 1
                     yield Event("retry", message["message"], retries)
                 elif kind in ("turn.completed", "turn.failed"):
@@ -7596,7 +7594,7 @@ class CodexDriver(Driver):
         if end.get("type") == "turn.completed":
             yield self.parse_reply(self.reply)
         elif end:
-            yield from self.failure_events(get_typed(end.get("error"), "message", str))
+            yield from self.failure_events(get_text(end, "error", "message"))
         elif self.interrupted_at:
             yield Event("ended", outcome="stopped")
         else:
@@ -7668,15 +7666,15 @@ class AcpDriver(Driver):
 
         The arguments are normalised: `command` for the shell, and `paths` for any files.
         """
-        call = self.calls.setdefault(get_typed(update, "toolCallId", str), {})
+        call = self.calls.setdefault(get_text(update, "toolCallId"), {})
         call.update({key: value for key, value in update.items() if value and value != "other"})
         arguments = dict(get_typed(call, "rawInput", dict))
-        title = get_typed(call, "title", str)
-        kind = get_typed(call, "kind", str)
+        title = get_text(call, "title")
+        kind = get_text(call, "kind")
         first_title = call.setdefault("first_title", title)  # the model may write a later one
         tool = self.agent.tool_name(kind, first_title) or self.TOOLS.get(kind, "Other")
         if tool == "Bash":
-            return tool, {"command": get_typed(arguments, "command", str) or title}
+            return tool, {"command": get_text(arguments, "command") or title}
         if "files" in arguments:  # in a patch, `filepath` is all of their names joined by commas
             arguments.pop("filepath", None)
         sources = [
@@ -7685,7 +7683,7 @@ class AcpDriver(Driver):
             *get_typed(call, "content", list),
         ]
         keys = ("path", "filePath", "filepath", "file_path")
-        values = (get_typed(source, key, str) for source in sources for key in keys)
+        values = (get_text(source, key) for source in sources for key in keys)
         paths = list(dict.fromkeys(filter(None, values)))
         paths = [path for path in paths if path != arguments.get("parentDir")] or paths
         if paths:
@@ -7739,7 +7737,7 @@ class AcpDriver(Driver):
         params = message.get("params")
         update = get_typed(params, "toolCall", dict)
         tool, arguments = self.describe_call(update)
-        name = get_typed(update, "toolCallId", str)
+        name = get_text(update, "toolCallId")
         if (
             self.is_stopping
         ):  # leave it unanswered, or a fast model would always have a call running
@@ -7750,7 +7748,7 @@ class AcpDriver(Driver):
         wanted = "allow_once" if is_allowed else "reject_once"
         outcome = {"outcome": "cancelled"}
         for choice in get_typed(params, "options", list):
-            if get_typed(choice, "kind", str) == wanted:
+            if get_text(choice, "kind") == wanted:
                 outcome = {"outcome": "selected", "optionId": choice.get("optionId")}
         self.send(id=message["id"], result={"outcome": outcome})
         if self.agent.loses_answers and (tool in ("Edit", "Bash") or not is_allowed):
@@ -7789,15 +7787,15 @@ class AcpDriver(Driver):
 
     def update_events(self, update: Json) -> Iterator[Event]:
         """Translate a `session/update` notification into events."""
-        kind = get_typed(update, "sessionUpdate", str)
-        name = get_typed(update, "toolCallId", str)
-        parts = (get_typed(each, "content", dict) for each in get_typed(update, "content", list))
-        output = "\n".join(get_typed(part, "text", str) for part in parts)
+        kind = get_text(update, "sessionUpdate")
+        name = get_text(update, "toolCallId")
+        parts = get_typed(update, "content", list)
+        output = "\n".join(get_text(part, "content", "text") for part in parts)
         cost = get_typed(update.get("cost"), "amount", float)
         if kind.startswith(("agent_", "tool_call")):
             yield from self.prevent_auto_resume(is_final=True)
         if kind == "agent_message_chunk":
-            self.reply += get_typed(update.get("content"), "text", str)
+            self.reply += get_text(update, "content", "text")
         elif kind == "agent_thought_chunk":
             yield self.track(Turn("thinking", ""))
         elif kind == "usage_update" and cost:
@@ -7832,7 +7830,7 @@ class AcpDriver(Driver):
             else:
                 open_session("session/new")
         elif step in ("session/new", "session/load"):
-            name = get_typed(response.get("result"), "sessionId", str) or task.session_id or ""
+            name = get_text(response, "result", "sessionId") or task.session_id or ""
             if not self.agent.is_id(name):
                 raise OrcError(
                     f"{self.agent.label} reported no usable session id. Check its version."
@@ -7894,7 +7892,7 @@ class AcpDriver(Driver):
                 yield Event("tick")
         return {}
 
-    def turn(self, request: TurnRequest) -> Generator[Event, None, None]:
+    def turn(self, request: TurnRequest) -> Generator[Event]:
         self.request = request
         self.start(*self.agent.acp_launch(request))
         try:
