@@ -55,6 +55,11 @@ def test_every_stored_field_and_the_sample():
 
 
 def test_links():
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", path.read_text()):
-            assert (path.parent / target).exists(), (path, target)
+    for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)", path.read_text()):
+            target = path.parent / name if name else path
+            assert target.exists(), (path, name)
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.+)", target.read_text().lower())
+                slugs = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in slugs, (path, name, anchor)

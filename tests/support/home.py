@@ -238,9 +238,18 @@ class Home:
         return next(self.config.glob(f"projects/*/{session_id}.jsonl"))
 
     def conversation(
-        self, prompt, cwd=None, *, reply="Done.", title=None, ago=3600, branch="main", more=()
+        self,
+        prompt,
+        cwd=None,
+        *,
+        reply="Done.",
+        title=None,
+        ago=3600,
+        branch="main",
+        more=(),
+        name=None,
     ):
-        cwd, name, at = cwd or self.project, str(uuid.uuid4()), time.time() - ago
+        cwd, name, at = cwd or self.project, name or str(uuid.uuid4()), time.time() - ago
         records = [
             record("user", prompt, cwd, at - 1, branch),
             *more,
