@@ -289,6 +289,11 @@ def strings_in(value: Any) -> Iterator[str]:
             pending += reversed(value.values() if isinstance(value, dict) else value)
 
 
+def distinct(*groups: Iterable[T | None]) -> list[T]:
+    """Return the items of all the groups in order, without duplicates and without empty ones."""
+    return list(dict.fromkeys(filter(None, itertools.chain(*groups))))
+
+
 def wait_until(condition: Callable[[], T | None], seconds: float) -> T | None:
     """Poll `condition` and return its first true result, or None after `seconds`."""
     deadline = time.monotonic() + seconds
@@ -11705,21 +11710,21 @@ class Index:
 
 
 class Changes(Record):
-    """A task's own work, between two trees. `diff` shows it, and `merge` brings exactly it."""
+    """A task's own work, as two trees or commits. `diff` shows it, and a merge brings it."""
 
     start: str
     end: str
-    merged: bool = False  # there is nothing new, and this is what its last merge brought
+    merged: bool = False  # true if there is nothing new, and this is what its last merge brought
 
 
 class Review(Record):
     """What git says about a finished task's work."""
 
     is_merged: bool  # into its base branch or that branch's upstream, in any way
-    is_pushed: bool
-    size: str  # in words; empty if it changed nothing
-    verdict: str  # of its verify command
-    failure: str  # of its last merge or push, if its files are still the same
+    is_pushed: bool = False
+    size: str = ""  # such as "2 files, +10 -3"; empty if it changed nothing
+    verdict: str = "not verified"
+    failure: str = ""  # why its last merge or push failed, if its files are still the same
 
     def apply_to(self, task: Task) -> None:
         """Correct a loaded task, whose stored state knows nothing of what happened outside orc."""
@@ -11727,107 +11732,386 @@ class Review(Record):
         task.failure = self.failure
 
 
-class Workspace:
-    """One task's files."""
+def is_copy_of(path: str, original: str) -> bool:
+    """Return whether `original` has the same content as a file, a link or all of a directory."""
+    import filecmp
 
-    IGNORED_LIMIT = 100 * MB  # of ignored files that are saved with a removed worktree
-    FILES_SECONDS = 5  # between two looks at the files of a finished task
+    if islink(path):
+        return islink(original) and os.readlink(path) == os.readlink(original)
+    if isdir(path):
+        return all(is_copy_of(f"{path}/{name}", f"{original}/{name}") for name in os.listdir(path))
+    return isfile(original) and filecmp.cmp(path, original, shallow=False)
+
+
+def default_branch(repo: Repo, remote: str) -> str:
+    """Return the name of a remote's default branch as last fetched, or "" if that is unknown."""
+    prefix = f"refs/remotes/{remote}/"
+    return (repo.ask("symbolic-ref", f"{prefix}HEAD") or "").removeprefix(prefix)
+
+
+class TaskFiles:
+    """The read-only part of `Workspace`: where a task's files are, and what it changed in them."""
+
+    FILES_SECONDS = 5  # how long one look at a finished task's files is reused
 
     def __init__(self, task: Task) -> None:
         self.task = task
-        self.passed_tree: str | None = None  # the files on which the verify command just passed
-
-    @cached_property
-    def base(self) -> str | None:
-        """The present name of its base branch, or None if it has none."""
-        return self.repo.current_name(self.task.base_branch)
 
     @property
-    def base_tips(self) -> list[str]:
-        """The commits of its base branch and of that branch's upstream."""
-        return list(filter(None, (self.repo.tip(self.base), self.repo.upstream(self.base))))
-
-    @property
-    def place(self) -> RepoLocation:
-        """A worktree that has moved with its project is tied to git's record of it again."""
+    def location(self) -> RepoLocation:
+        """Where the task's directory is in git. A worktree moved with its project is relinked."""
         path = self.task.directory
-        place = RepoLocation.of(path)
-        if place.problem and place.root and isfile(f"{path}/.git"):
+        location = RepoLocation.of(path)
+        if location.problem and location.root and isfile(f"{path}/.git"):
             lost = RepoLocation.read_pointer(f"{path}/.git")
-            record = f"{Repo(place.root).private}/worktrees/{basename(lost)}"
+            record = f"{Repo(location.root).private}/worktrees/{basename(lost)}"
             partner = RepoLocation.read_pointer(f"{record}/gitdir")
             if lost != record and partner and not exists(partner):
                 write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"))
                 write_atomic(f"{path}/.git", os.fsencode(f"gitdir: {record}\n"))
                 return RepoLocation.of(path)
-        return place
+        return location
 
     @property
     def problem(self) -> str | None:
-        return self.place.problem_for(self.task)
+        """Why the task's directory or worktree cannot be used, or None if it can."""
+        return self.location.problem_for(self.task)
 
     @property
     def checkout(self) -> Repo | None:
-        """The working tree that it changes. In a hollow worktree git would find the wrong one."""
-        place = self.place
-        if self.task.awaits_worktree or place.problem_for(self.task) or not find_program("git"):
-            return None
-        if place.checkout:
-            return Repo(place.checkout)
+        """The working tree that the task changes, or None if it has none that is usable.
+
+        In a worktree that git no longer knows, git would act on the main checkout instead.
+        """
+        top = self.location.checkout
+        if top and not self.task.awaits_worktree and not self.problem and find_program("git"):
+            return Repo(top)
         return None
 
     @property
     def root(self) -> str | None:
+        """The path of the repository's main checkout, or None outside git."""
         return RepoLocation.of(self.task.origin or self.task.directory).root
 
-    @property
+    @cached_property
     def repo(self) -> Repo:
-        root = self.root
-        if not root:
+        """The repository's main checkout. Outside git this raises an error."""
+        if not self.root:
             raise OrcError(
                 f"{self.task.id} is not in a git repository, so it has no record of its files."
             )
-        return Repo(root)
+        return Repo(self.root)
 
     @property
-    def shared_folder(self) -> str | None:
-        """What it would fight over with another task; None while it awaits a worktree."""
+    def shared_directory(self) -> str | None:
+        """The checkout or directory in which another task's changes would mix with this one's.
+
+        It is None while the task's worktree has yet to be made.
+        """
         if self.task.awaits_worktree:
             return None
-        return RepoLocation.of(self.task.directory).checkout or self.task.directory
+        return self.location.checkout or self.task.directory
 
-    def has_passed_on(self, repo: Repo, commit: str) -> bool:
+    @cached_property
+    def base(self) -> str | None:
+        """The current name of the task's base branch, or None if that was deleted."""
+        return self.repo.current_name(self.task.base_branch)
+
+    @cached_property
+    def base_tips(self) -> list[str]:
+        """The commits of the base branch and of that branch's upstream."""
+        return distinct([self.repo.tip(self.base), self.repo.upstream(self.base)])
+
+    def tip(self) -> str | None:
+        """Return the commit that the task's checkout is on, or was on if its worktree is gone."""
+        checkout = self.checkout
+        if checkout:
+            return checkout.commit_of("HEAD")
+        snapshot = self.task.snapshot
+        return self.repo.commit_of(self.task.branch) or (snapshot and f"{snapshot}^")
+
+    def latest_files(self) -> str | None:
+        """Return a tree or commit of the task's files, as they are now or else as last saved."""
+        checkout = self.checkout
+        # Without a worktree, what changed after the task stopped is not its work.
+        if checkout and (self.task.origin or self.task.status in ("running", "interrupted")):
+            return checkout.present_tree()
+        return self.task.snapshot
+
+    def has_passed_on(self, repo: Repo, tree: str) -> bool:
+        """Return whether the verify command passed on a checkpoint with exactly these files."""
         passed = (each["commit"] for each in self.task.checkpoints if each.get("passed"))
-        return any(not repo.changes(each, commit) for each in filter(repo.commit_of, passed))
+        return any(not repo.changes(each, tree) for each in filter(repo.commit_of, passed))
 
     @cached_property
     def is_verified(self) -> bool:
-        """Whether its check has passed on the very files that it has now."""
+        """Whether the verify command has passed on exactly the files that the task has now."""
         task = self.task
-        checkout = self.checkout if task.passed else None
+        checkout = task.passed and self.checkout
         if not checkout or not task.rewindable or (task.is_merged and not task.origin):
             return task.passed
         return self.has_passed_on(checkout, checkout.present_tree())
 
     @property
     def verdict(self) -> str:
+        """Whether the task's files are verified, in a few words."""
         if self.is_verified:
-            return "passed"
-        if self.task.passed:
-            return "changed since the check"
-        return "has not passed"
+            return "verified"
+        return "changed since it was verified" if self.task.passed else "not verified"
 
-    def outgrows_merge(self, repo: Repo, files: str) -> bool:
-        """Whether a merged task has new work. Without its worktree, that is since it went on."""
+    def has_work_after_merge(self, repo: Repo, tree: str) -> bool:
+        """Return whether a merged task's files differ from those that were merged.
+
+        If its worktree was removed, they are compared with its first checkpoint after that.
+        """
         task = self.task
         if not task.merged or not (task.origin or task.rewindable):
             return False
         merged = task.merged if task.origin else task.rewindable[0]["commit"]
-        return not repo.commit_of(merged) or bool(repo.changes(merged, files))
+        return not repo.commit_of(merged) or bool(repo.changes(merged, tree))
+
+    def changes(self, end: str | None = None) -> Changes | None:
+        """Return the task's own work, or None if it has no record of its files.
+
+        `end` is the tree of its files, if the caller already has it.
+        """
+        task = self.task
+        repo = self.repo
+        end = end or self.latest_files()
+        if not end or not (task.checkpoints or task.origin):
+            return None
+        if task.origin:
+            # Once the base branch has been merged into it, that branch's changes are not its own.
+            checkout = self.checkout
+            merging = checkout.commit_of("MERGE_HEAD") if checkout else None
+            tips = distinct([self.tip(), merging])
+            start = repo.ask("merge-base", f"refs/heads/{self.base}", *tips)
+            start = start or task.base_commit or "HEAD"
+            squashed = not merging and self.squashed_commit(start, self.base_tips)
+            if squashed and not repo.changes(squashed, end):
+                return Changes(start, end, merged=True)
+            if not task.merged or repo.changes(start, end):
+                return Changes(squashed or start, end)
+        if task.merged and (task.origin or not self.has_work_after_merge(repo, end)):
+            return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
+        return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
+
+    def diff(self, changes: Changes | None, *argv: str) -> str:
+        """Return the output of `git diff-tree ARGV` for the changes, or "" if there are none."""
+        return (
+            self.repo.git("diff-tree", "-r", "-M", changes.start, changes.end, *argv)
+            if changes
+            else ""
+        )
+
+    def pathspecs(self, here: str, paths: list[str]) -> list[str]:
+        """Convert paths that the user typed in `here` to pathspecs for `diff`."""
+        location = RepoLocation.of(here)
+        top = (location.root == self.root and location.checkout) or here
+        return [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
+
+    def diff_files(self, changes: Changes | None, patch: str) -> Iterator[Json]:
+        """Yield each changed file's name, old name, kind of change, and its part of the patch."""
+        fields = iter(self.diff(changes, "-z", "--name-status").split("\0")[:-1])
+        sections = iter(re.split(r"(?m)^diff --git .*\n", patch)[1:])
+        for status in fields:
+            yield {
+                "old_name": next(fields) if status[0] == "R" else None,
+                "name": next(fields),
+                "change": {"A": "new", "D": "deleted", "R": "renamed"}.get(status[0], "changed"),
+                # A file that became a link, or the reverse, has two sections.
+                "patch": "".join(itertools.islice(sections, 2 if status == "T" else 1)),
+            }
+
+    def contains_work(self, target: str, start: str, end: str) -> bool:
+        """Return whether the commit `target` has some work, by a merge, a rebase or a squash.
+
+        The work goes from the commit `start` to `end`, which is a commit or a tree.
+        """
+        repo = self.repo
+        commit = repo.commit_of(end)
+        if commit and repo.is_ancestor(commit, target):
+            return True
+        span = f"{start}..{commit or self.tip()}"
+        touched = repo.names("log", "--no-merges", "--no-renames", "--name-only", "--format=", span)
+        names = distinct(repo.changed(start, end), touched)
+        if repo.changed(end, target).isdisjoint(names):
+            return True
+        paths = "".join(f":(literal){name}\n" for name in names if "\n" not in name)
+        log = ("log", "--no-merges", "--no-ext-diff", "--no-textconv", "--format=%x00%x00")
+        theirs = repo.patch_digests(*log, "--stdin", stdin=f"{start}..{target}\n--\n{paths}")
+        if not theirs or theirs & repo.patch_digests("diff-tree", "-r", start, end):
+            return bool(theirs)
+        ours = commit and repo.patch_digests(*log, span)
+        return bool(ours and ours <= theirs)
+
+    def squashed_commit(self, start: str, targets: list[str]) -> str | None:
+        """Return the task's latest commit whose work reached a target by a squash or a rebase."""
+        repo = self.repo
+        tip = self.tip() or start
+        for commit in distinct([tip, repo.commit_of(self.task.pushed)]):
+            if (
+                not repo.is_ancestor(commit, start)
+                and repo.is_ancestor(commit, tip)
+                and repo.changes(start, commit)
+                and any(t != start and self.contains_work(t, start, commit) for t in targets)
+            ):
+                return commit
+        return None
+
+    @cached_property
+    def review(self) -> Review:
+        """The size and the state of the task's work. This runs git about a dozen times."""
+        task = self.task
+        review = Review(task.is_merged)
+        try:
+            changes = self.changes() if task.origin or task.checkpoints else None
+            review.verdict = self.verdict
+            stat = self.diff(changes, "--shortstat")
+            if changes and task.origin and task.status not in ("running", "interrupted"):
+                start, end = changes.start, changes.end
+                if changes.merged or not stat:
+                    review.is_merged = changes.merged or task.base_commit != self.tip() == start
+                else:
+                    review.is_merged = any(
+                        self.contains_work(t, start, end) for t in self.base_tips
+                    )
+                    if task.failure and task.failed_tree == end:
+                        review.failure = task.failure
+                    pushed = self.repo.commit_of(task.pushed)
+                    review.is_pushed = bool(pushed and not self.repo.changes(pushed, end))
+        except EXPECTED as error:
+            return review.replace(size=f"Its changes cannot be read: {explain(error)}")
+        if stat:  # such as "2 files changed, 10 insertions(+), 3 deletions(-)"
+            numbers = {letter: int(n) for n, letter in re.findall(r"(\d+) (\w)", stat)}
+            review.size = (
+                f"{count(numbers['f'], 'file')}, +{numbers.get('i', 0)} -{numbers.get('d', 0)}"
+            )
+        return review
+
+    @classmethod
+    def cached_review(cls, store: TaskStore, task: Task, max_age: float = 0) -> Review:
+        """Return a task's `review` from a cache, unless its state, refs or files have changed.
+
+        Looking at the files takes a `git status`, which is skipped for `max_age` seconds.
+        """
+        common = Repo(store.root).private
+        own = RepoLocation.git_folder(task.directory)
+        names = ["config", "packed-refs", "reftable/tables.list", "FETCH_HEAD"]
+        names += [f"refs/remotes/{each}" for each in list_folder(f"{common}/refs/remotes")]
+        paths = [store.path(task.id), f"{own}/HEAD", f"{own}/index", f"{own}/logs/HEAD"]
+        paths += [f"{common}/{name}" for name in (*names, f"refs/heads/{task.base_branch}")]
+        refs = digest_of([Review.FIELDS, *map(stamp_of, paths)])
+        path = f"{cache_directory()}/reviews/{digest_of(paths[0]):x}.json"
+        cached = peek_json(path)
+        is_current = cached.get("refs") == refs
+        if not is_current or abs(time.time() - get_typed(cached, "time", float)) >= max_age:
+            files = cls.files_at(task.directory, int(time.time() / cls.FILES_SECONDS))
+            if not is_current or not files or files != cached.get("files"):
+                cached["review"] = vars(cls(store.load(task.id)).review)
+            cached.update(refs=refs, files=files, time=time.time())
+            with suppress(OSError):
+                make_private_folder(dirname(path))
+                write_atomic(path, json.dumps(cached).encode(), durable=False)
+        return Review(**cached["review"])
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def files_at(directory: str, moment: int) -> int | None:
+        """Return a number that changes with a checkout's files, or None if git cannot read them.
+
+        Callers that pass the same `moment` share one result.
+        """
+        with ignoring_errors():
+            return Repo(directory).files_stamp()
+        return None
+
+    @property
+    def standing(self) -> str:
+        """A line that sums up finished work: its size, its verdict, and what is in its way."""
+        task = self.task
+        review = self.review
+        size = review.size or ("nothing to merge" if task.origin else "no change")
+        state = review.verdict if task.verify else "no verify command"
+        if review.failure:
+            state = "resolution failed: " * bool(task.unresolved) + review.failure
+        return f"{size} · {state}" + " · permissions were denied" * bool(task.needs)
+
+    @property
+    def finish(self) -> str:
+        """How the task is meant to be delivered: "merge" or "push"."""
+        if self.task.failure:
+            return self.task.failed_verb
+        with suppress(OrcError):
+            if self.task.remote_branch or self.prefers_push(self.repo.folder, int(time.time())):
+                return "push"
+        return "merge"
+
+    @staticmethod
+    @functools.lru_cache(maxsize=16)
+    def prefers_push(root: str, moment: int) -> bool:
+        """Return whether `git config orc.finish` is "push". The same `moment` shares one result."""
+        return get_typed(Repo(root).settings(), "finish", str).lower() == "push"
+
+    def unsaved_work(self) -> list[str]:
+        """Describe each change and commit that exists only in the task's worktree or its branch."""
+        task = self.task
+        repo = self.repo
+        tip = self.tip()
+        if not tip:
+            return []
+
+        def commits(*revisions: str) -> list[str]:
+            """List the commits that no other branch, tag or remote has."""
+            elsewhere = ("--not", f"--exclude={task.branch}", "--branches", "--tags", "--remotes")
+            return repo.git("log", "--format=commit %h %s", *revisions, *elsewhere).splitlines()
+
+        branch_tip = repo.tip(task.branch) or tip
+        lines = list(map(" ".join, repo.changes(tip, self.latest_files() or tip)))
+        lines += commits(tip, branch_tip)
+        if lines and self.review.is_merged:  # by a squash or a rebase
+            lines = commits(branch_tip, f"^{tip}")
+        checkout = self.checkout
+        if checkout:
+            nested = checkout.nested_work(checkout.nested_repositories())
+            lines += [f"work in the repository {name}" for name in nested]
+        elif list_folder(task.directory):
+            lines.append(f"the files left in {task.directory}")
+        return lines
+
+    def oversized_ignored(self) -> dict[str, int]:
+        """Return the ignored files and directories to leave out of a backup, with their sizes.
+
+        The largest are left out until the rest fit in 100 MB. One that holds a repository never is.
+        """
+        checkout = self.checkout
+        sizes: dict[str, int] = {}
+        for entry in checkout.ignored() if checkout else ():
+            name = entry.rstrip("/")
+            path = f"{self.task.directory}/{name}"
+            if sizes.keys() & folders_above(name):
+                continue
+            if not is_real_folder(path):
+                sizes[name] = os.lstat(path).st_size
+            elif not any(".git" in folders + files for _, folders, files in os.walk(path)):
+                sizes[name] = folder_size(path)
+        ascending = sorted(sizes, key=sizes.__getitem__)
+        totals = zip(ascending, itertools.accumulate(sorted(sizes.values())))
+        return {name: sizes[name] for name, total in totals if total > 100 * MB}
+
+
+class Workspace(TaskFiles):
+    """A task's files: its checkpoints, and the creation, repair and removal of its worktree.
+
+    The methods change the task in memory, and the caller saves it.
+    """
+
+    passed_tree: str | None = None  # the files on which the verify command has just passed
 
     def add_checkpoint(
-        self, repo: Repo, commit: str, label: str, change: Transaction | None = None
+        self, repo: Repo, commit: str, label: str, transaction: Transaction | None = None
     ) -> Json:
+        """Record a commit as the task's next checkpoint, with a ref and the task's progress."""
         task = self.task
         checkpoint = {
             "number": max((each["number"] for each in task.checkpoints), default=0) + 1,
@@ -11839,66 +12123,82 @@ class Workspace:
             "iteration": task.iteration,
             "session": task.session_id if task.briefed else None,
         }
-        # The check passed on the files that the agent left, and says nothing of later edits.
+        # A pass holds only for the files that were verified, not for later edits.
         is_same = self.passed_tree and not repo.changes(self.passed_tree, commit)
         if task.passed and (is_same or self.has_passed_on(repo, commit)):
             checkpoint["passed"] = True
-        if label == f"after {task.phase}" and task.summaries.get(task.phase):
-            checkpoint["note"] = clip(one_line(task.summaries[task.phase][:400]), 80)
+        summary = task.summaries.get(task.phase)
+        if summary and label == f"after {task.phase}":
+            checkpoint["note"] = clip(one_line(summary[:400]), 80)
         if task.origin and exists(f"{Repo(task.directory).private}/MERGE_HEAD"):
             checkpoint["cleaned"] = True  # no rewind can bring back an unfinished merge
-        if self.outgrows_merge(repo, commit):
+        if self.has_work_after_merge(repo, commit):
             task.merged = None
-        if change:
-            change.ref(self.repo.folder, task.checkpoint_ref(checkpoint), None, commit)
+        ref = task.checkpoint_ref(checkpoint)
+        if transaction:
+            transaction.ref(self.repo.folder, ref, None, commit)
         else:
-            repo.git("update-ref", task.checkpoint_ref(checkpoint), commit)
+            repo.git("update-ref", ref, commit)
         task.checkpoints.append(checkpoint)
         task.snapshot = commit
         return checkpoint
 
     def checkpoint(
-        self, label: str, change: Transaction | None = None, tree: str = "", parent: str = "HEAD"
+        self,
+        label: str,
+        transaction: Transaction | None = None,
+        tree: str = "",
+        parent: str = "HEAD",
     ) -> Json:
-        """Save its files, uncommitted and untracked ones too. Empty outside git."""
+        """Save the task's files, or a given tree, as a checkpoint, and return it.
+
+        Uncommitted and untracked files are included. Outside git, nothing is saved.
+        """
         repo = self.checkout
         if not repo:
             return {}
         commit = repo.commit_tree(tree or repo.present_tree(), f"{self.task.id}: {label}", parent)
-        return self.add_checkpoint(repo, commit, label, change)
+        return self.add_checkpoint(repo, commit, label, transaction)
 
     def choose_checkpoint(self, repo: Repo, wanted: str | None) -> Json:
-        """By number, label or hash; without one, the latest that differs from the files now."""
-        tree = None if wanted else repo.present_tree()
+        """Return the checkpoint with that number, label or hash, or the latest with other files."""
+        tree = "" if wanted else repo.present_tree()
         for each in reversed(self.task.rewindable):
-            if tree and repo.changes(tree, each["commit"]):
+            if wanted:
+                is_hash = len(wanted) >= 7 and each["commit"].startswith(wanted)
+                if is_hash or wanted.lower() in (str(each["number"]), each["label"]):
+                    return each
+            elif repo.changes(tree, each["commit"]):
                 return each
-            by_hash = wanted and len(wanted) >= 7 and each["commit"].startswith(wanted)
-            if by_hash or (wanted or "").lower() in (str(each["number"]), each["label"]):
-                return each
-        what = f"no checkpoint {one_line(wanted)}" if wanted else "no checkpoint with other files"
-        advice = f"They are listed by: {orc_line('show', self.task.id)}"
-        raise OrcError(f"{self.task.id} has {what}. {advice}", "missing")
+        raise OrcError(
+            f"{self.task.id} has no checkpoint {one_line(wanted or 'with other files')}."
+            f" They are listed by: {orc_line('show', self.task.id)}",
+            "missing",
+        )
 
-    def plan_worktree(self, journal: Journal, by_client: bool, notify: Notify) -> None:
-        """Get ready for the one launch that has the agent make the task's worktree.
+    def record_failure(self, verb: str, problem: str) -> None:
+        """Store why a merge or a push failed. It is shown until the task's files change."""
+        self.task.failure = clip(problem, 300)
+        self.task.failed_verb = verb
+        self.task.failed_tree = self.latest_files()
 
-        The agent's first turn follows at once, at the worktree's top. So for a task that has a
-        set-up, or that began in a subfolder, orc makes it.
+    def plan_worktree(self, journal: Journal, agent_can_create: bool, notify: Notify) -> None:
+        """Choose the name and the base of a task's new worktree, and create it if orc has to.
+
+        An agent that can create worktrees does so as it starts, and its first turn follows at
+        once, at the worktree's top. So orc creates it for a task with a set-up or a subdirectory.
         """
         task = self.task
-        place = RepoLocation.of(self.task.directory)
-        if not place.root:
+        location = self.location
+        if not location.root:
             return  # the agent's own error says what is wrong
-        root = Repo(place.root)
+        root = self.repo
         here = Repo(task.directory)
-        path = f"{place.root}{WORKTREES}/{task.worktree}"
-        task.subfolder = task.directory[len(place.checkout or task.directory) + 1 :]
+        path = f"{location.root}{WORKTREES}/{task.worktree}"
+        task.subfolder = task.directory[len(location.checkout or task.directory) + 1 :]
         if task.base_commit and isfile(f"{path}/.git") and not RepoLocation.of(path).problem:
-            self.enter_worktree(
-                path, notify
-            )  # an earlier launch made it, and died before saying so
-            return
+            # An earlier run created it, and died before it could record that.
+            return self.enter_worktree(path, notify)
         if task.base_commit or not task.worktree:
             task.name_worktree()
         task.base_commit = here.commit_of(task.start_ref or "HEAD")
@@ -11907,20 +12207,22 @@ class Workspace:
         if not task.start_ref or not task.base_branch:
             task.base_branch = self.nearest_branch(here)
         root.hide_worktrees()
-        is_here = place.checkout and not task.start_ref
-        status = here.names("status", "--porcelain", "--no-renames") if is_here else []
+        is_from_head = location.checkout and not task.start_ref
+        status = is_from_head and here.names("status", "--porcelain", "--no-renames")
         if status:
-            names = ", ".join(line[3:] for line in status[:5]) + (", …" if status[5:] else "")
             notify(
-                f"Its worktree starts from the last commit, without your uncommitted files: {names}"
+                "Its worktree starts from the last commit, without your uncommitted files:"
+                f" {', '.join(line[3:] for line in status[:5])}{', …' if status[5:] else ''}"
             )
         # The agent's own worktree would start at HEAD, and without git's filters.
-        is_plain = by_client and is_here and not root.ask("config", "--get-regexp", r"^filter\.")
-        if task.base_commit and (task.setup or task.subfolder or not is_plain):
-            path = f"{place.root}{WORKTREES}/{task.worktree}"
+        is_plain = is_from_head and not task.setup and not task.subfolder
+        if agent_can_create and is_plain and not root.ask("config", "--get-regexp", r"^filter\."):
+            return None
+        if task.base_commit:
+            path = f"{location.root}{WORKTREES}/{task.worktree}"
+            branch = f"worktree-{task.worktree}"
             with journal.locked():
-                words = ("--lock", "-b", f"worktree-{task.worktree}", task.base_commit)
-                root.add_worktree(path, *words, hooks=True)
+                root.add_worktree(path, "--lock", "-b", branch, task.base_commit, hooks=True)
             root.furnish(path, *AGENTS.default.furnishing(root.folder))
             self.enter_worktree(path, notify)
 
@@ -11931,18 +12233,16 @@ class Workspace:
             rebased = read_text(f"{repo.path_of('rebase-merge')}/head-name", 8 * KB)
             if rebased.startswith("refs/heads/"):
                 return rebased.strip().removeprefix("refs/heads/")
-        words = ("for-each-ref", "--contains=HEAD", "--format=%(refname:lstrip=2)", "refs/heads")
-        names = repo.branch() or repo.ask(*words) or ""
-        return (
-            next((name for name in names.split() if not name.startswith("worktree-task-")), None)
-            or repo.branch()
-        )
+        argv = ("for-each-ref", "--contains=HEAD", "--format=%(refname:lstrip=2)", "refs/heads")
+        names = (repo.ask(*argv) or "").split()
+        return repo.branch() or next((n for n in names if not n.startswith("worktree-task-")), None)
 
     def enter_worktree(self, path: str, notify: Notify) -> None:
+        """Make a new worktree the task's directory, and record its start as a checkpoint."""
         task = self.task
-        place = RepoLocation.of(path)
+        location = RepoLocation.of(path)
         repo = Repo(path)
-        if not place.worktree or place.checkout == RepoLocation.of(task.directory).checkout:
+        if not location.worktree or location.checkout == self.location.checkout:
             raise OrcError(
                 f"its agent started in {path}, not in a new worktree. Check its version."
             )
@@ -11955,237 +12255,38 @@ class Workspace:
         os.makedirs(task.folder, exist_ok=True)
         notify(f"Working in {task.folder}, on the branch {task.branch}.")
 
-    def mend(self, notify: Notify) -> None:
-        """Rebuild the task's worktree if it is gone. Any other missing folder is an error."""
+    def follow_renames(self) -> None:
+        """Update the names of the task's branch and base branch, if the user has renamed them."""
         task = self.task
-        problem = self.problem
         if task.origin and self.root:
             task.base_branch = self.base or task.base_branch
             task.branch = self.repo.current_name(task.branch) or task.branch
-        if not problem:
-            os.makedirs(task.folder, exist_ok=True)  # git keeps no empty subfolder
-            return
-        if not task.origin or not self.root or not task.branch:
-            advice = f"Put it back, or name its new place: {orc_line('continue', '--select')}"
-            raise OrcError(f"{task.id} cannot run. {problem}: {task.directory}. {advice}")
-        root = self.repo
-        skipped = root.rebuild_worktree(task.directory, task.branch, task.snapshot)
-        root.furnish(task.directory, *AGENTS.default.furnishing(root.folder))
-        os.makedirs(task.folder, exist_ok=True)
-        task.is_set_up = False
-        source = f"{task.branch} and its last checkpoint" if task.snapshot else task.branch
-        notify(f"{problem}: rebuilt {task.directory} from {source}.")
-        if skipped:
-            versions = f"The checkpoint's versions are in the commit {task.snapshot}."
-            notify(f"The branch has other versions of {', '.join(skipped)}, which stay. {versions}")
 
-    def latest_files(self) -> str | None:
-        """A tree or commit of its files: as they are, or for a lost worktree as last saved."""
+    def mend(self, notify: Notify) -> None:
+        """Rebuild the task's worktree if it is gone. Any other missing directory is an error."""
         task = self.task
-        checkout = self.checkout
-        # In a shared folder, what changed after the task stopped is not its work.
-        if checkout and (task.origin or task.status in ("running", "interrupted")):
-            return checkout.present_tree()
-        return task.snapshot
+        problem = self.problem
+        self.follow_renames()
+        if problem:
+            if not task.origin or not self.root or not task.branch:
+                raise OrcError(
+                    f"{task.id} cannot run. {problem}: {task.directory}."
+                    f" Put it back, or name its new place: {orc_line('continue', '--select')}"
+                )
+            skipped = self.repo.rebuild_worktree(task.directory, task.branch, task.snapshot)
+            self.repo.furnish(task.directory, *AGENTS.default.furnishing(self.root))
+            task.is_set_up = False
+            source = f"{task.branch} and its last checkpoint" if task.snapshot else task.branch
+            notify(f"{problem}: rebuilt {task.directory} from {source}.")
+            if skipped:
+                notify(
+                    f"The branch has other versions of {', '.join(skipped)}, which stay."
+                    f" The checkpoint's versions are in the commit {task.snapshot}."
+                )
+        os.makedirs(task.folder, exist_ok=True)  # git keeps no empty subdirectory
 
-    def tip(self) -> str | None:
-        checkout = self.checkout
-        if checkout:
-            return checkout.commit_of("HEAD")
-        return self.repo.commit_of(self.task.branch) or (
-            self.task.snapshot and f"{self.task.snapshot}^"
-        )
-
-    def changes(self, end: str | None = None) -> Changes | None:
-        """Return its own work. `end` is the tree of its files, if the caller already has it."""
-        task = self.task
-        root = self.repo
-        end = end or self.latest_files()
-        if (not task.checkpoints and not task.origin) or not end:
-            return None
-        if task.origin:
-            # Once the base branch has been merged into it, that branch's changes are not its own.
-            checkout = self.checkout
-            merging = checkout.commit_of("MERGE_HEAD") if checkout else None
-            tips = filter(None, (self.tip(), merging))
-            start = root.ask("merge-base", f"refs/heads/{self.base}", *tips)
-            start = start or task.base_commit or "HEAD"
-            squashed = not merging and self.squashed_commit(start, self.base_tips)
-            if squashed and not root.changes(squashed, end):
-                return Changes(start, end, merged=True)
-            if not task.merged or root.changes(start, end):
-                return Changes(squashed or start, end)
-        if task.merged and (task.origin or not self.outgrows_merge(root, end)):
-            return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
-        return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
-
-    def diff(self, changes: Changes | None, *words: str) -> str:
-        if not changes:
-            return ""
-        return self.repo.git("diff-tree", "-r", "-M", changes.start, changes.end, *words)
-
-    def diff_files(self, changes: Changes | None, patch: str) -> list[Json]:
-        """Each file of a patch, with its true name and what became of it."""
-        fields = iter(self.diff(changes, "-z", "--name-status").split("\0")[:-1])
-        files = []
-        sections = iter(re.split(r"(?m)^diff --git .*\n", patch)[1:])
-        kinds = {"A": "new", "D": "deleted", "R": "renamed"}
-        for status in fields:
-            old = next(fields) if status[0] == "R" else None
-            # A file that became a link, or the reverse, has two sections.
-            text = "".join(itertools.islice(sections, 2 if status == "T" else 1))
-            files.append(
-                {
-                    "name": next(fields),
-                    "old_name": old,
-                    "change": kinds.get(status[0], "changed"),
-                    "patch": text,
-                }
-            )
-        return files
-
-    def is_in(self, target: str, start: str, end: str) -> bool:
-        """Return whether a branch's commit has some work, by a merge, a rebase or a squash.
-
-        The work goes from the commit `start` to `end`, which is a commit or a tree.
-        """
-        root = self.repo
-        commit = root.commit_of(end)
-        if commit and root.is_ancestor(commit, target):
-            return True
-        span = f"{start}..{commit or self.tip()}"
-        names = root.changed(start, end)
-        names.update(
-            filter(
-                None,
-                root.names("log", "--no-merges", "--no-renames", "--name-only", "--format=", span),
-            )
-        )
-        if names.isdisjoint(root.changed(end, target)):
-            return True
-        paths = "".join(f":(literal){name}\n" for name in names if "\n" not in name)
-        log = ("log", "--no-merges", "--no-ext-diff", "--no-textconv", "--format=%x00%x00")
-        theirs = root.patch_digests(*log, "--stdin", stdin=f"{start}..{target}\n--\n{paths}")
-        if not theirs or theirs & root.patch_digests("diff-tree", "-r", start, end):
-            return bool(theirs)
-        ours = root.patch_digests(*log, span) if commit else set()
-        return bool(ours) and ours <= theirs
-
-    def squashed_commit(self, start: str, targets: Iterable[str]) -> str | None:
-        """Return its latest commit whose work reached one of the targets without that commit."""
-        root = self.repo
-        tip = self.tip() or start
-        for commit in dict.fromkeys(filter(None, (tip, root.commit_of(self.task.pushed)))):
-            if (
-                not root.is_ancestor(commit, start)
-                and root.is_ancestor(commit, tip)
-                and root.changes(start, commit)
-            ):
-                if any(each != start and self.is_in(each, start, commit) for each in targets):
-                    return commit
-        return None
-
-    @cached_property
-    def review(self) -> Review:
-        task = self.task
-        review = Review(task.is_merged, False, "", "has not passed", "")
-        try:
-            changes = self.changes() if task.origin or task.checkpoints else None
-            review.verdict = self.verdict
-            stat = self.diff(changes, "--shortstat")
-            if changes and task.origin and task.status not in ("running", "interrupted"):
-                if changes.merged or not stat:
-                    review.is_merged = (
-                        changes.merged or task.base_commit != self.tip() == changes.start
-                    )
-                else:
-                    review.is_merged = any(
-                        self.is_in(tip, changes.start, changes.end) for tip in self.base_tips
-                    )
-                    review.failure = (task.failure or "") * (task.failed_tree == changes.end)
-                    pushed = self.repo.commit_of(task.pushed)
-                    review.is_pushed = pushed is not None and not self.repo.changes(
-                        pushed, changes.end
-                    )
-        except EXPECTED as error:
-            return review.replace(size=f"Its changes cannot be read: {explain(error)}")
-        numbers = {word[0]: int(number) for number, word in re.findall(r"(\d+) (\w+)", stat)}
-        if numbers:
-            lines = f"+{numbers.get('i', 0)} -{numbers.get('d', 0)}"
-            review.size = f"{count(numbers['f'], 'file')}, {lines}"
-        return review
-
-    @classmethod
-    def cached_review(cls, store: TaskStore, task: Task, max_age: float = 0) -> Review:
-        """Return a task's review, which is worked out again only if something has changed.
-
-        Looking at the files takes a `git status`, which is skipped for `max_age` seconds.
-        """
-        common = Repo(store.root).private
-        own = RepoLocation.git_folder(task.directory)
-        paths = [store.path(task.id), f"{own}/HEAD", f"{own}/index", f"{own}/logs/HEAD"]
-        names = ["config", "packed-refs", "reftable/tables.list", "FETCH_HEAD"]
-        names += [f"refs/heads/{task.base_branch}"]
-        names += [f"refs/remotes/{each}" for each in list_folder(f"{common}/refs/remotes")]
-        paths += [f"{common}/{name}" for name in names]
-        refs = digest_of(list(map(stamp_of, paths)))
-        folder = f"{cache_directory()}/reviews"
-        path = f"{folder}/{digest_of(paths[0]):x}.json"
-        cached = peek_json(path)
-        is_known = cached.get("refs") == refs and set(get_typed(cached, "review", dict)) == set(
-            Review.FIELDS
-        )
-        if is_known and abs(time.time() - get_typed(cached, "time", float)) < max_age:
-            return Review(**cached["review"])
-        files = cls.files_at(task.directory, int(time.time() / cls.FILES_SECONDS))
-        if not is_known or files is None or files != cached.get("files"):
-            cached["review"] = vars(cls(store.load(task.id)).review)
-        with suppress(OSError):
-            make_private_folder(folder)
-            cached.update(refs=refs, files=files, time=time.time())
-            write_atomic(path, json.dumps(cached).encode(), durable=False)
-        return Review(**cached["review"])
-
-    @staticmethod
-    @functools.lru_cache(maxsize=256)
-    def files_at(directory: str, moment: int) -> int | None:
-        """Return a stamp of a checkout's files. Callers with the same `moment` share one look."""
-        with ignoring_errors():
-            return Repo(directory).files_stamp()
-        return None
-
-    @property
-    def standing(self) -> str:
-        """Describe finished work in one line: its size, its verdict, and what is in its way."""
-        task = self.task
-        review = self.review
-        facts = [review.size or ("nothing to merge" if task.origin else "no change"), "no check"]
-        if task.verify:
-            words = {"passed": "check passed", "has not passed": "check not passed"}
-            facts[1] = words.get(review.verdict, review.verdict)
-        if review.failure:
-            facts[1] = "resolution failed: " * bool(task.unresolved) + review.failure
-        if task.needs:
-            facts.append("permissions were denied")
-        return " · ".join(facts)
-
-    @property
-    def finish(self) -> str:
-        """How the task is meant to be delivered: merge or push."""
-        if self.task.failure:
-            return self.task.failed_verb
-        with suppress(OrcError):
-            if self.task.remote_branch or self.finish_setting(self.repo.folder, int(time.time())):
-                return "push"
-        return "merge"
-
-    @staticmethod
-    @functools.lru_cache(maxsize=16)
-    def finish_setting(root: str, moment: int) -> bool:
-        return get_typed(Repo(root).settings(), "finish", str).lower() == "push"
-
-    def realign(self, change: Transaction, repo: Repo, checkpoint: str) -> None:
-        """Move the branch along with the files, if it would cross commits of another branch.
+    def realign(self, transaction: Transaction, repo: Repo, checkpoint: str) -> None:
+        """Move the task's branch to a checkpoint too, if a rewind crosses another branch's commits.
 
         Otherwise the old files would look like a change that reverts those commits.
         """
@@ -12194,134 +12295,114 @@ class Workspace:
         if self.task.origin and (
             repo.ask(*span) != repo.ask(*span, *others) or repo.commit_of("MERGE_HEAD")
         ):
-            move_head(change, repo, checkpoint)
+            move_head(transaction, repo, checkpoint)
 
-    def unsaved_work(self) -> list[str]:
-        """The changes and commits that exist only in the task's worktree or on its branch."""
+    def keep_commit(self, transaction: Transaction, commit: str) -> str:
+        """Give a commit of a task that is being removed a permanent ref, and return the ref."""
+        ref = f"refs/orc/removed/{self.task.id}-{commit[:8]}"
+        transaction.ref(self.repo.folder, ref, None, commit)
+        return ref
+
+    def discard_checkpoints(self, transaction: Transaction) -> str:
+        """Delete the refs of the task's checkpoints, but keep those with the user's own edits.
+
+        Return a notice that says where those are kept.
+        """
+        notice = ""
+        for each in self.task.checkpoints if self.root else ():
+            commit = each["commit"]
+            transaction.hold(self.repo.folder, commit)
+            transaction.ref(self.repo.folder, self.task.checkpoint_ref(each), commit, None)
+            if each.get("foreign") and self.repo.commit_of(commit):
+                ref = self.keep_commit(transaction, commit)
+                notice += f"\nYour own changes that a rewind took away are kept at {ref}."
+        return notice
+
+    def keep_unmerged_work(self, transaction: Transaction) -> str:
+        """Keep the worktree's files and commits for good. Return how to get them back."""
         task = self.task
-        root = self.repo
-        tip = self.tip()
-        checkout = self.checkout
-        if not tip:
-            return []
-        files = self.latest_files()
-        tips = filter(None, (tip, root.commit_of(task.branch)))
-        elsewhere = ("--not", f"--exclude={task.branch}", "--branches", "--tags", "--remotes")
-        lines = [f"{letter} {name}" for letter, name in root.changes(tip, files or tip)]
-        lines += root.git("log", "--format=commit %h %s", *tips, *elsewhere).splitlines()
-        if lines and self.review.is_merged:  # by a squash or a rebase
-            lines = root.git(
-                "log", "--format=commit %h %s", root.tip(task.branch) or tip, f"^{tip}", *elsewhere
-            ).splitlines()
-        if checkout:
-            nested = checkout.nested_work(checkout.nested_repositories())
-            lines += [f"work in the repository {name}" for name in nested]
-        elif list_folder(task.directory):
-            lines.append(f"the files left in {task.directory}")
-        return lines
+        repo = Repo(task.directory)
+        commit = repo.commit_tree(repo.present_tree(), f"{task.id}: removed")
+        ref = self.keep_commit(transaction, commit)
+        tip = repo.tip(task.branch)
+        if tip and not repo.is_ancestor(tip, commit):  # the worktree had left its branch
+            self.keep_commit(transaction, tip)
+        line = shell_line(["git", "branch", f"recovered-{task.id.lower()}", ref], self.root)
+        return f"\nIts work is also kept at {ref}. To get it back as a branch:\n  {line}"
 
-    def bulky_ignored(self) -> dict[str, int]:
-        """The largest ignored files and folders, until the rest is small enough to save.
+    def archive_worktree(self, transaction: Transaction, dropped: Iterable[str]) -> None:
+        """Move the worktree and git's record of it into a journal entry, and delete its branch.
 
-        One with a repository in it is always saved.
+        Only the `dropped` files are deleted for good, once the transaction has committed.
         """
         task = self.task
+        root = self.repo.folder
         checkout = self.checkout
-        sizes = dict[str, int]()
-        bulky = {}
-        for entry in checkout.ignored() if checkout else ():
-            name = entry.rstrip("/")
-            path = f"{task.directory}/{entry.rstrip('/')}"
-            if any(folder in sizes for folder in folders_above(name)):
-                continue
-            if not is_real_folder(path):
-                sizes[name] = os.lstat(path).st_size
-            elif not any(".git" in folders + files for _, folders, files in os.walk(path)):
-                sizes[name] = folder_size(path)
-        total = sum(sizes.values())
-        for name in sorted(sizes, key=lambda name: -sizes[name]):
-            if total > self.IGNORED_LIMIT:
-                bulky[name] = sizes[name]
-                total -= sizes[name]
-        return bulky
-
-    @staticmethod
-    def is_copy_of(path: str, original: str) -> bool:
-        import filecmp
-
-        if islink(path):
-            return islink(original) and os.readlink(path) == os.readlink(original)
-        if isdir(path):
-            return all(
-                Workspace.is_copy_of(f"{path}/{n}", f"{original}/{n}") for n in os.listdir(path)
-            )
-        return isfile(original) and filecmp.cmp(path, original, shallow=False)
-
-    def stow(self, change: Transaction, dropped: Iterable[str]) -> None:
-        """Move the worktree and git's record of it into the entry, whole, and delete its branch.
-
-        Only the `dropped` files are deleted, and only once that is done.
-        """
-        task = self.task
-        root = self.repo
-        checkout = self.checkout
-        tip = root.tip(task.branch)
-        record = RepoLocation.worktree_records(root.folder).get(task.directory)
-        change.hold(root.folder, tip)
+        tip = self.repo.tip(task.branch)
+        record = RepoLocation.worktree_records(root).get(task.directory)
+        transaction.hold(root, tip)
         if checkout:
-            change.hold(root.folder, checkout.commit_of("HEAD"))
+            transaction.hold(root, checkout.commit_of("HEAD"))
             with suppress(OrcError):  # its index is damaged, and is saved as it is
                 lines = (line.partition("\t") for line in checkout.names("ls-files", "--stage"))
                 staged = {f"{entry[-1]}/{name}": entry[:-2] for entry, _, name in lines}
-                change.hold(root.folder, checkout.tree_of(staged))
-        change.facts.update(tip=tip, record=record and basename(record))
-        change.facts["dropped"] = [f"worktree/{name}" for name in dropped]
-        change.remove(task.directory, "worktree")
+                transaction.hold(root, checkout.tree_of(staged))
+        transaction.facts.update(
+            tip=tip,
+            record=record and basename(record),
+            dropped=[f"worktree/{name}" for name in dropped],
+        )
+        transaction.remove(task.directory, "worktree")
         if record:
-            change.remove(record, "record")
-        if task.branch not in (None, task.base_branch):
-            if root.checkout_of(task.branch or "") in (None, task.directory):
-                change.ref(root.folder, f"refs/heads/{task.branch}", tip, None)
+            transaction.remove(record, "record")
+        if task.branch and task.branch != task.base_branch:
+            if self.repo.checkout_of(task.branch) in (None, task.directory):
+                transaction.ref(root, f"refs/heads/{task.branch}", tip, None)
 
-    def unstow(self, entry: JournalEntry, change: Transaction) -> None:
-        task = self.task
-        root = self.repo
+    def unstow(self, entry: JournalEntry, transaction: Transaction) -> None:
+        """Bring back the worktree and the branch that `archive_worktree` moved into an entry."""
+        repo = self.repo
+        branch = self.task.branch
+        path = self.task.directory
+        saved = entry.folder
         tip = entry.commit("tip")
-        path = task.directory
-        record = f"{root.private}/worktrees/{basename(get_typed(entry.facts, 'record', str))}"
-        moves = {f"{entry.folder}/record": record, f"{entry.folder}/worktree": path}
-        moves = {source: target for source, target in moves.items() if lexists(source)}
-        for target in filter(lexists, moves.values()):
-            raise OrcError(f"{target} is in the way. Move it, then undo again.", "busy")
-        if tip and task.branch:
-            if root.tip(task.branch) not in (None, tip):
+        record = f"{repo.private}/worktrees/{basename(get_typed(entry.facts, 'record', str))}"
+        moves = {f"{saved}/record": record, f"{saved}/worktree": path}
+        if tip and branch:
+            current = repo.tip(branch)
+            if current not in (None, tip):
                 raise OrcError(
-                    f"the branch {task.branch} is in the way. Rename it, then undo again.", "busy"
+                    f"the branch {branch} is in the way. Rename it, then undo again.", "busy"
                 )
-            change.ref(root.folder, f"refs/heads/{task.branch}", root.tip(task.branch), tip)
-        if is_within(path, root.folder + WORKTREES):
-            root.hide_worktrees()
-        if len(moves) == 2 and exists(f"{entry.folder}/from-index"):
-            self.complete_from_index(entry, change)
-        for source, target in moves.items():
-            change.bring(target, source)
-        if len(moves) == 2 and isfile(f"{entry.folder}/worktree/.git"):
+            transaction.ref(repo.folder, f"refs/heads/{branch}", current, tip)
+        if is_within(path, repo.folder + WORKTREES):
+            repo.hide_worktrees()
+        is_whole = all(map(lexists, moves))
+        if is_whole and exists(f"{saved}/from-index"):
+            self.complete_from_index(saved, transaction)
+        for source in filter(lexists, moves):
+            if lexists(moves[source]):
+                raise OrcError(f"{moves[source]} is in the way. Move it, then undo again.", "busy")
+            transaction.bring(moves[source], source)
+        if is_whole and isfile(f"{saved}/worktree/.git"):
             connect_worktree(
-                change, path, record, RepoLocation.read_pointer(f"{entry.folder}/record/gitdir")
+                transaction, path, record, RepoLocation.read_pointer(f"{saved}/record/gitdir")
             )
 
-    def complete_from_index(self, entry: JournalEntry, change: Transaction) -> None:
-        """An entry of version 1 lacks the files that git's index had as they were."""
-        saved = f"{entry.folder}/worktree"
-        built = change.spare(entry.folder)
-        names = os.fsdecode(b"".join(chunks_of(f"{entry.folder}/from-index"))).split("\0")
-        absent = [name for name in names if name and not lexists(f"{saved}/{name}")]
+    def complete_from_index(self, saved: str, transaction: Transaction) -> None:
+        """Add to the worktree in the entry at `saved` the files that only git's index still has.
+
+        Version 1 of the journal left out the files that matched the index.
+        """
+        built = transaction.spare(saved)
+        names = os.fsdecode(b"".join(chunks_of(f"{saved}/from-index"))).split("\0")
+        absent = [name for name in names if name and not lexists(f"{saved}/worktree/{name}")]
         os.mkdir(built)
-        index = f"{entry.folder}/record/index"
+        index = f"{saved}/record/index"
         repo = Repo(built, GIT_DIR=self.repo.private, GIT_WORK_TREE=built, GIT_INDEX_FILE=index)
         repo.git("checkout-index", "-z", "--stdin", stdin="\0".join(absent))
         for name in absent:
-            change.put(f"{saved}/{name}", f"{built}/{name}")
+            transaction.put(f"{saved}/worktree/{name}", f"{built}/{name}")
 
 
 # Handover #########################################################################################
@@ -13549,707 +13630,744 @@ class Search:
 
 
 class CommandResult(Record):
-    failure: str | None  # in words; None if it succeeded
-    output: str  # its end
-    stopped: bool = False  # by us, for a pause
-    is_missing: bool = False  # whether the shell did not find a program
+    """The outcome of a task's set-up, verify or notify command."""
+
+    failure: str  # such as "verify command failed with exit status 1"; empty on success
+    output: str  # the last 8 KB
+    is_missing: bool  # whether the shell or `make` did not find a program
+    event: Json  # the entry that was added to the task's log
 
 
-class UserCommands:
-    """A task's set-up, check and notification."""
+def run_task_command(
+    store: TaskStore, task: Task, kind: str, must_stop: Callable[[], Any], notify: Notify = ignore
+) -> CommandResult:
+    """Run a task's "setup", "verify" or "notify" command in `sh`, and log the outcome.
 
-    SECONDS: ClassVar[dict[str, float]] = {"setup": 1800, "verify": 1800, "notify": 60}
-    NAMES: ClassVar[dict[str, str]] = {
-        "setup": "set-up",
-        "verify": "check",
-        "notify": "notification",
-    }
-    OUTPUT_TAIL = 8 * KB
+    The command is killed, with its children, at its time limit or once `must_stop` returns true.
+    """
+    import subprocess
+    import tempfile
 
-    def __init__(self, store: TaskStore, task: Task) -> None:
-        self.store = store
-        self.task = task
-
-    def run(self, kind: str, must_stop: Callable[[], bool]) -> CommandResult:
-        import subprocess
-        import tempfile
-
-        task = self.task
-        facts = {"TASK": task.id, "STATUS": task.status, "TITLE": task.title, "REASON": task.reason}
-        env = {f"ORC_{k}": printable(value or "")[:8000] for k, value in facts.items()}
-        folder = task.folder if isdir(task.folder) else self.store.root
-        seconds = self.SECONDS[kind]
-        with suppress(KeyError, ValueError, OrcError):
-            seconds = Validators.positive_amount(Repo(folder).settings()["timeout"])
-        deadline = time.monotonic() + seconds
-        failure = None
-        stopped = False
-        with tempfile.TemporaryFile() as output:
-            process = subprocess.Popen(
-                ["sh", "-c", getattr(task, kind)],
-                cwd=folder,
-                env={**os.environ, **env, "PWD": folder},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-            wait_until(lambda: process.poll() is not None or must_stop(), seconds)
-            if process.poll() is None:
-                stopped = time.monotonic() < deadline
-                failure = "was stopped" if stopped else f"ran past its time limit of {seconds:g} s"
-                send_signal(process.pid, "SIGTERM", group=True)
-                wait_until(lambda: process.poll() is not None, 3)
-                send_signal(process.pid, "SIGKILL", group=True)
-            if process.wait() and not failure:
-                failure = f"failed with exit status {process.returncode}"
-            output.seek(max(os.fstat(output.fileno()).st_size - self.OUTPUT_TAIL, 0))
-            text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output.read().decode(errors="replace"))
-        is_missing = process.returncode == 127 or bool(
-            failure and text.strip().endswith("Error 127")
+    command = getattr(task, kind)
+    label = f"{kind} command".replace("setup", "set-up")
+    notify(f"Running the {label}: {command}")
+    facts = {"TASK": task.id, "STATUS": task.status, "TITLE": task.title, "REASON": task.reason}
+    env = {f"ORC_{name}": printable(value or "")[:8000] for name, value in facts.items()}
+    directory = task.folder if isdir(task.folder) else store.root
+    seconds = 60.0 if kind == "notify" else 1800
+    with suppress(KeyError, ValueError, OrcError):
+        seconds = Validators.positive_amount(Repo(directory).settings()["timeout"])
+    failure = ""
+    with tempfile.TemporaryFile() as file:
+        process = subprocess.Popen(
+            ["sh", "-c", command],
+            cwd=directory,
+            env={**os.environ, **env, "PWD": directory},
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
         )
-        return CommandResult(failure, text.strip(), stopped, is_missing)
+        wait_until(lambda: process.poll() is not None or must_stop(), seconds)
+        if process.poll() is None:
+            failure = "was stopped" if must_stop() else f"ran past its time limit of {seconds:g} s"
+            send_signal(process.pid, "SIGTERM", group=True)
+            wait_until(lambda: process.poll() is not None, 3)
+            send_signal(process.pid, "SIGKILL", group=True)
+        status = process.wait()
+        file.seek(max(file.seek(0, os.SEEK_END) - 8 * KB, 0))
+        output = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", file.read().decode(errors="replace")).strip()
+    if status and not failure:
+        failure = f"failed with exit status {status}"
+    text = f"The {label} {failure or 'succeeded'}: {command}"
+    event = store.log(task.id, "ran", text, command=kind, failed=bool(failure), output=output)
+    is_missing = status == 127 or output.endswith("Error 127")
+    return CommandResult(failure and f"{label} {failure}", output, is_missing, event)
 
-    def log(self, kind: str, ran: CommandResult) -> Json:
-        text = f"The {self.NAMES[kind]} {ran.failure or 'succeeded'}: {getattr(self.task, kind)}"
-        return self.store.log(
-            self.task.id, "ran", text, command=kind, failed=bool(ran.failure), output=ran.output
-        )
 
-    def send_notification(self) -> None:
-        interrupts: list[bool] = []
+def plan_notification(store: TaskStore, task: Task, afterwards: contextlib.ExitStack) -> None:
+    """Arrange for a task's notify command to run when `afterwards` closes, if one is due.
 
-        def must_stop() -> bool:
-            return bool(interrupts) or exists(self.store.path(self.task.id, "stop"))
+    The caller holds the task's lease, and releases it first so that the command can act on the
+    task. In between, `notify.lock` tells other processes that the command has yet to finish.
+    """
+    interrupts: list[bool] = []
 
+    def send() -> None:
+        stop_file = store.path(task.id, "stop")
         with ignoring_errors(), handling_signals(lambda: interrupts.append(True)):
-            if self.task.is_approved:
-                self.log("notify", self.run("notify", must_stop))
+            run_task_command(store, task, "notify", lambda: interrupts or exists(stop_file))
 
-
-class Notification:
-    """Around a run and its lease, so that the command runs once the task is free to act on."""
-
-    def __init__(self, store: TaskStore) -> None:
-        self.store = store
-        self.pending: list[tuple[Task, int | None]] = []
-
-    def plan(self, task: Task) -> None:
-        """While the lease is still held. A lock tells others that the command is yet to end."""
-        if task.notify and task.status in ("completed", "blocked", "failed"):
-            self.pending.append((task, try_lock(self.store.path(task.id, "notify.lock"))))
-
-    def __enter__(self) -> Notification:
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        for task, lock in self.pending:
-            UserCommands(self.store, task).send_notification()
-            if lock is not None:
-                os.close(lock)
+    if task.notify and task.is_approved and task.status in ("completed", "blocked", "failed"):
+        lock = try_lock(store.path(task.id, "notify.lock"))
+        if lock:
+            afterwards.callback(os.close, lock)
+        afterwards.callback(send)
 
 
 # Runner ###########################################################################################
 
 
 class Prompts:
-    """What the agent is told in each phase."""
+    """Builds the prompts that a task's agent receives."""
 
     SPEC_LIMIT = 256 * KB
-    BRIEFS: ClassVar[dict[str, str]] = {
+    PHASE_INSTRUCTIONS: ClassVar[Json] = {
         "spec": "Read the code that this task touches and work out what has to change. Do not"
         " implement it yet. Your summary is the plan that the next phase works from: the intended"
         " behaviour, the files to change, the edge cases, and how to tell that it works.",
         "implement": "Make the change. Follow the conventions of the code around it, finish what"
         " you start, and leave unrelated code alone.",
         "test": "Show that the change works. Add or update tests for the new behaviour and its edge"
-        " cases, run them and the existing ones, and mend what"
-        " fails. If you could not run them, say"
+        " cases, run them and the existing ones, and fix what fails. If you could not run them, say"
         " so; never report a result that you did not see.",
         "docs": "Bring the documentation in line with the change: the README, reference pages, help"
         " texts and comments that it made wrong or incomplete.",
         "review": "Review the whole change as a careful colleague would: against the task, for"
-        " bugs, missed cases, security problems and needless complexity. Mend what you find.",
+        " bugs, missed cases, security problems and needless complexity. Fix what you find.",
     }
     HOW_TO_REPORT = (
         "Nobody is watching this run. End your turn with the structured report. Its status is"
-        " `complete` when this phase is done, `continue` when work"
-        " remains that you can do in another"
-        " turn, or `blocked` when you cannot go on without an answer or a permission; then put the"
-        " question in the summary. Later phases see your summary and not this session."
+        " `complete` when this phase is done, `continue` when work remains that you can do in"
+        " another turn, or `blocked` when you cannot go on without an answer or a permission; then"
+        " put the question in the summary. Later phases see your summary and not this session."
     )
 
     def __init__(self, task: Task) -> None:
         self.task = task
 
-    def message(self) -> list[str]:
-        if self.task.pending:
-            return [f"<message>\n{self.task.pending}\n</message>"]
-        return []
+    def assemble(self, *paragraphs: Any) -> str:
+        """Join the paragraphs that are not empty, and add the ending that every prompt has.
+
+        That is a note about any rewind, any pending message, and how to report.
+        """
+        task = self.task
+        message = task.pending and (
+            f"Act on this message first:\n\n<message>\n{task.pending}\n</message>"
+        )
+        return "\n\n".join(filter(None, [*paragraphs, task.undone, message, self.HOW_TO_REPORT]))
 
     def opening(self, specs: dict[str, str]) -> str:
-        """Never starts with the user's text: the agent would run a leading `/clear`."""
-        task = self.task
-        parts = [
-            f"You are working on {task.id}, in its {task.phase} phase.",
-            f"<task>\n{task.title}\n</task>",
-        ]
-        for path, text in specs.items():
-            parts.append(f"<file path={json.dumps(path)}>\n{text.strip()}\n</file>")
-        for phase in task.phases[: task.phases.index(task.phase)]:
-            if phase in task.summaries:
-                parts.append(f'<summary phase="{phase}">\n{task.summaries[phase]}\n</summary>')
-        parts.append(self.BRIEFS[task.phase])
-        if task.iteration > 1:
-            parts.append("An earlier attempt may have done part of this. Check the files first.")
-        parts += [task.undone] if task.undone else []
-        return "\n\n".join([*parts, *self.message(), self.HOW_TO_REPORT])
+        """Return a phase's first prompt, with the title, the spec files and earlier summaries.
 
-    def resolution(self, problem: str, output: str) -> str:
-        """Return the message that asks the agent to fix what stopped a merge or a push."""
-        return (
-            f"orc could not deliver your work: {problem}. Fix the cause by editing files. Run no"
-            " git"
-            " command that changes anything, and leave the verify command and the hooks as they"
-            " are."
-            " In a conflict, keep the work of both sides and leave no marker."
-            f"\n<output>\n{output[-8000:]}\n</output>"
+        `specs` maps paths to their text. The prompt never starts with the user's text, because
+        the agent would run a leading `/clear`.
+        """
+        task = self.task
+        return self.assemble(
+            f"You are working on {task.id}, in its {task.phase} phase."
+            f"\n\n<task>\n{task.title}\n</task>",
+            *(f"<file path={json.dumps(path)}>\n{specs[path].strip()}\n</file>" for path in specs),
+            *(
+                f'<summary phase="{phase}">\n{task.summaries[phase]}\n</summary>'
+                for phase in task.phases[: task.phases.index(task.phase)]
+                if phase in task.summaries
+            ),
+            self.PHASE_INSTRUCTIONS[task.phase],
+            task.iteration > 1
+            and "An earlier attempt may have done part of this. Check the files first.",
         )
 
     def continuation(self, resumed: bool) -> str:
+        """Return the prompt for a phase's later iteration, with a recap if it `resumed` a stop."""
         task = self.task
-        parts = [f"Continue {task.id} with iteration {task.iteration} of the {task.phase} phase."]
-        if resumed:
-            parts[0] = f"Resuming after a stop. {parts[0]}"
-            if task.last_summary:
-                parts.append(f"Where you left off:\n{task.last_summary}")
-            parts.append(
-                "Take in anything that the user has said here since."
-                " A call that the stop declined or cut off may be made again."
-                " Files may have changed, so check their state before you rely on it."
-            )
-        if task.undone:
-            parts.append(task.undone)
-        if task.pending:
-            parts += ["Act on this message first:", *self.message()]
-        return "\n\n".join([*parts, self.HOW_TO_REPORT])
+        request = f"Continue {task.id} with iteration {task.iteration} of the {task.phase} phase."
+        if not resumed:
+            return self.assemble(request)
+        return self.assemble(
+            f"Resuming after a stop. {request}",
+            task.last_summary and f"Where you left off:\n{task.last_summary}",
+            "Take in anything that the user has said here since."
+            " A call that the stop declined or cut off may be made again."
+            " Files may have changed, so check their state before you rely on it.",
+        )
 
 
-class Stop(Record):
-    status: str
-    reason: str | None = None
+class EarlyStop(OrcError):
+    """Ends a run before the task is complete. `kind` is the task's new status.
+
+    Any other expected error ends the run too, with the status `failed`.
+    """
 
 
 class Runner:
-    """Drives one task, whose lease its caller holds, until it is complete or has to stop."""
+    """Runs one task through its phases, until it is complete or has to stop.
 
-    QUEUE_RETRIES = 10  # told to outwait usage limits, an agent would try 300 times
+    The caller holds the task's lease. Every event goes to the task's log and to `show`.
+    """
+
+    QUEUE_RETRIES = 10  # an agent that is told to wait out usage limits would retry 300 times
     SUMMARY_LIMIT = 16_000
+
+    is_resumed = True  # whether the next iteration is the first after a stop
+    was_denied = False  # whether a tool call was denied in the last iteration
+    productive_iterations = 0  # those in which a tool call succeeded
+    missing_reports = 0  # consecutive turns that ended without a report
+    failed_files = ""  # identifies the files on which the verify command last failed
+    logged_session = ""  # the session id that was shown last
 
     def __init__(self, store: TaskStore, task: Task, show: Callable[[Json], None]) -> None:
         self.store = store
         self.task = task
         self.show = show
+        self.notify = partial(self.emit, "notice")
+        self.save = partial(store.save, task)
         self.workspace = Workspace(task)
         self.backups = BackupStore()
         self.stop_file = store.path(task.id, "stop")
-        self.request: Json = {}  # how to stop, once that has been asked for
-        self.interrupts = 0
-        self.resumed = True
-        self.refused = False  # whether the last iteration had a call denied
-        self.changes = 0  # iterations in which a tool call succeeded
-        self.unreported = 0  # turns in a row that ended with no report
-        self.failed_on: str | None = None  # the files on which the check last failed
-        self.announced: str | None = None
-        self.limit = task.max_iterations  # of this run's iterations in the phase
+        self.stop_request: Json = {}
+        self.interrupts: list[bool] = []  # one for each signal; the second stops the running tool
+        # Resuming after the last allowed iteration grants as many again.
+        self.iteration_limit = task.max_iterations * (task.iteration // task.max_iterations + 1)
 
     @property
     def agent(self) -> Agent:
+        """The task's current agent, which can change at a usage limit."""
         return AGENTS.of(self.task)
 
     def emit(self, kind: str, text: str = "", **facts: Any) -> None:
+        """Add an event to the task's log, and show it."""
         self.show(self.store.log(self.task.id, kind, text, **facts))
 
-    def interrupt(self) -> None:
-        """Called in a signal handler, so it only counts."""
-        self.interrupts += 1
-
-    def ask_to_stop(self, status: str, seconds: float, **facts: Any) -> None:
-        self.request = {"status": status, "deadline": time.time() + seconds, **facts}
-        with suppress(OSError):  # then the deadline stops it
+    def request_stop(self, status: str, seconds: float, **facts: Any) -> None:
+        """Ask this run to end with `status`, allowing the running tool that many seconds."""
+        self.stop_request = {"status": status, "deadline": time.time() + seconds, **facts}
+        with suppress(OSError):  # without the file, the deadline stops the agent
             self.store.request_stop(self.task.id, status, seconds, **facts)
 
-    def stop_requested(self) -> bool:
-        if self.interrupts and not self.request:
-            self.ask_to_stop("paused", Lease.PAUSE_SECONDS)
-            self.emit("notice", "Pausing once the running tool is done. Ctrl+C again stops it now.")
+    def is_stop_requested(self) -> bool:
+        """Return whether a signal, the `stop` file or `request_stop` has asked the run to end."""
+        if self.interrupts and not self.stop_request:
+            self.request_stop("paused", Lease.PAUSE_SECONDS)
+            self.notify("Pausing once the running tool is done. Ctrl+C again stops it now.")
         if exists(self.stop_file):
-            self.request = {**self.request, **peek_json(self.stop_file), "asked": True}
-        return bool(self.request)
+            self.stop_request.update(peek_json(self.stop_file), asked=True)
+        return bool(self.stop_request)
 
-    def is_overdue(self) -> bool:
-        return self.interrupts > 1 or time.time() >= get_typed(self.request, "deadline", float)
+    def can_wait_for_tool(self) -> bool:
+        """Return whether a requested stop may still wait for the running tool to finish."""
+        deadline = get_typed(self.stop_request, "deadline", float)
+        return len(self.interrupts) < 2 and time.time() < deadline
 
-    def requested_stop(self) -> Stop:
-        status = self.request.get("status")
-        reason = get_typed(self.request, "reason", str) or None
-        return Stop(status if status in ("queued", "failed") else "paused", reason)
+    def stop_if_requested(self) -> None:
+        """Raise `EarlyStop` with the requested status and reason, if a stop was requested."""
+        if self.is_stop_requested():
+            status = self.stop_request.get("status")
+            reason = get_typed(self.stop_request, "reason", str)
+            raise EarlyStop(reason, status if status in ("queued", "failed") else "paused")
 
-    def run(self) -> Task:
+    def run(self, afterwards: contextlib.ExitStack) -> None:
+        """Run the task, then take a checkpoint and save the status with which it ended.
+
+        Its notify command runs when the caller closes `afterwards`, after releasing the lease.
+        """
         task = self.task
-        with handling_signals(self.interrupt):
+        status, reason = "completed", ""
+        with handling_signals(lambda: self.interrupts.append(True)):
             try:
-                stop = self.run_phases()
+                if not task.rewindable:
+                    self.checkpoint("start")
+                while not task.is_done:
+                    self.advance()
             except EXPECTED as error:
-                stop = Stop("failed", explain(error))
-            self.checkpoint(f"after {task.phase}" if stop.status == "completed" else stop.status)
-            task.move_to(stop.status, stop.reason)
-            if stop.status == "queued":
-                task.not_before = get_typed(self.request, "not_before", str) or None
-                if self.request.get("yields") or not task.queue_order:
+                status = error.kind if isinstance(error, EarlyStop) else "failed"
+                reason = explain(error)
+            self.checkpoint(f"after {task.phase}" if status == "completed" else status)
+            task.move_to(status, reason or None)
+            if status == "queued":
+                task.not_before = get_typed(self.stop_request, "not_before", str) or None
+                if self.stop_request.get("yields") or not task.queue_order:
                     task.queue_order = time.time_ns()
-            self.store.save(task)
+            self.save()
             remove_file(self.stop_file)
-            self.emit("status", task.reason or "", status=task.status, cost=task.cost)
-        return task
+            self.emit("status", reason, status=status, cost=task.cost)
+        plan_notification(self.store, task, afterwards)
 
     def checkpoint(self, label: str) -> None:
+        """Take a checkpoint of the task's files. A failure is logged, and does not end the run."""
         try:
             self.workspace.checkpoint(label)
         except EXPECTED as error:
             with suppress(OSError):
-                self.emit("notice", f"No checkpoint was taken: {explain(error)}")
+                self.notify(f"No checkpoint was taken: {explain(error)}")
 
-    def run_phases(self) -> Stop:
+    def advance(self) -> None:
+        """Take the task's next step: verify it, deal with a usage limit, or call the agent."""
         task = self.task
-        if not task.rewindable:
-            self.checkpoint("start")
-        # A resume after the last allowed iteration grants as many again.
-        self.limit = task.max_iterations * (task.iteration // task.max_iterations + 1)
-        while not task.is_done:
-            if self.stop_requested():
-                return self.requested_stop()
-            stop = self.prepare_folder()
-            if not stop:
-                stop = self.check() if task.is_reported else self.advance()
-            if stop:
-                return stop
-        return Stop("completed")
-
-    def advance(self) -> Stop | None:
-        task = self.task
+        self.stop_if_requested()
+        self.prepare_directory("worktree" in self.agent.can)
+        if task.is_reported:
+            return self.verify()
         if task.budget_left <= 0:
-            return self.out_of_budget()
+            raise self.out_of_budget()
         if task.phase in task.finished:
             task.enter_next_phase()
-            self.limit = task.max_iterations
+            self.iteration_limit = task.max_iterations
             task.start_afresh()
         if task.limits.get(self.agent.name, "") > timestamp():
-            return self.outlast_limit()
+            return self.handle_usage_limit()
         return self.iterate()
 
-    def outlast_limit(self) -> Stop | None:
-        """With the next agent that has none; if all have one, until the first of them ends."""
+    def handle_usage_limit(self) -> None:
+        """Hand the task to its next agent that is not limited, or wait for the earliest reset.
+
+        A task that the queue started goes back to the queue to wait.
+        """
         task = self.task
         now = timestamp()
-        agent = min(AGENTS.order(task), key=lambda each: max(task.limits.get(each.name, ""), now))
-        until = task.limits.get(agent.name, "")
-        if until > now:
-            reason = f"Usage limit reached. It resets at {local_time(until)}."
-            if task.queue_order:
-                self.request = {"not_before": until}
-                return Stop("queued", reason)
-            task.reason = reason
-            self.store.save(task)
-            self.emit("notice", f"{reason} Waiting.")
-            while timestamp() < until and not self.stop_requested():
-                time.sleep(0.1)
-            task.reason = None
-            return None
-        task.reason = f"{self.agent.label} reached its usage limit, so {agent.label} took over."
-        self.checkpoint("usage limit")
-        HandoverTranscript.hand_over(task, agent)
-        self.resumed = True
-        self.store.save(task)
-        self.emit("notice", task.reason)
-        return None
+        resets = {agent: max(task.limits.get(agent.name, ""), now) for agent in AGENTS.order(task)}
+        until = min(resets.values())
+        if until == now:
+            agent = next(agent for agent in resets if resets[agent] == now)
+            task.reason = f"{self.agent.label} reached its usage limit, so {agent.label} took over."
+            self.checkpoint("usage limit")
+            HandoverTranscript.hand_over(task, agent)
+            self.is_resumed = True
+            self.save()
+            self.notify(task.reason)
+            return
+        task.reason = f"Usage limit reached. It resets at {local_time(until)}."
+        if task.queue_order:
+            self.stop_request = {"not_before": until}
+            raise EarlyStop(task.reason, "queued")
+        self.save()
+        self.notify(f"{task.reason} Waiting.")
+        while timestamp() < until and not self.is_stop_requested():
+            time.sleep(0.1)
+        task.reason = None
 
     def run_command(self, kind: str) -> CommandResult:
-        commands = UserCommands(self.store, self.task)
-        self.store.save(self.task)
-        self.emit("notice", f"Running the {commands.NAMES[kind]}: {getattr(self.task, kind)}")
-        ran = commands.run(kind, self.stop_requested)
-        self.show(commands.log(kind, ran))
-        return ran
+        """Run the task's "setup" or "verify" command. End the run if a pause cuts it short."""
+        self.save()
+        result = run_task_command(self.store, self.task, kind, self.is_stop_requested, self.notify)
+        self.show(result.event)
+        if result.failure:
+            self.stop_if_requested()
+        return result
 
-    def prepare_folder(self, by_client: bool = True) -> Stop | None:
+    def prepare_directory(self, agent_can_create: bool) -> None:
+        """Create or rebuild the task's worktree, and run its set-up command if that is due.
+
+        With `agent_can_create`, a new worktree may be left for the agent to make as it starts.
+        """
         task = self.task
-        notify = partial(self.emit, "notice")
-        self.workspace.mend(notify)
+        self.workspace.mend(self.notify)
         if task.awaits_worktree:
-            journal = Journal(self.store.root, AGENTS, notify)
-            self.workspace.plan_worktree(
-                journal, by_client and "worktree" in self.agent.can, notify
-            )
-        if not task.setup or task.is_set_up or task.awaits_worktree:
-            return None
-        ran = self.run_command("setup")
-        if ran.stopped:
-            return self.requested_stop()
-        if ran.failure:
-            return Stop(
-                "failed", f"Its set-up {ran.failure}: {task.setup}\n{ran.output[-2000:]}".strip()
-            )
-        task.is_set_up = True
-        return None
+            journal = Journal(self.store.root, AGENTS, self.notify)
+            self.workspace.plan_worktree(journal, agent_can_create, self.notify)
+        if task.setup and not task.is_set_up and not task.awaits_worktree:
+            result = self.run_command("setup")
+            if result.failure:
+                raise OrcError(
+                    f"Its {result.failure}: {task.setup}\n{result.output[-2000:]}".strip()
+                )
+            task.is_set_up = True
 
-    def check(self) -> Stop | None:
-        """The agent says that it is done. If the check does not agree, it hears why."""
+    def verify(self) -> None:
+        """Run the verify command after the last phase. If it fails, give the agent its output.
+
+        The task is blocked instead if another iteration is unlikely to help, or none is left.
+        """
         task = self.task
         checkout = self.workspace.checkout
-        # Outside git, only the agent's successful tool calls tell that files may have changed.
-        files = checkout.present_tree() if checkout else f"after {self.changes} changes"
-        for _ in range(2):  # a pass counts only if the files stayed the same while it ran
+        # Outside git, only the agent's successful tool calls show that files may have changed.
+        files = checkout.present_tree() if checkout else str(self.productive_iterations)
+        for _ in range(2):  # a pass counts only for files that stayed the same while it ran
             before = files
-            ran = self.run_command("verify")
-            files = checkout.present_tree() if checkout else files
-            if ran.failure or files == before:
+            result = self.run_command("verify")
+            if checkout:
+                files = checkout.present_tree()
+            if result.failure or files == before:
                 break
-        task.passed = not ran.failure
-        self.workspace.passed_tree = files if checkout and files == before else None
-        if ran.stopped or task.passed:
-            return None
-        if task.origin and (ran.is_missing or self.lacks_ignored_file()):
-            setup = orc_line("resume", task.id, "--setup", "CMD")
-            return Stop(
-                "blocked",
-                "Its verify command was not found:"
-                f" {task.verify}{indented(ran.output[-500:].splitlines())}"
+        task.passed = not result.failure
+        self.workspace.passed_tree = files if files == before else None
+        if task.passed:
+            return
+        details = (
+            f"{task.verify}{indented(result.output[-2000:].splitlines())}"
+            f"\nTo change the command: {orc_line('resume', task.id, '--verify', 'CMD')}"
+        )
+        if task.origin and (result.is_missing or self.lacks_ignored_file(task.origin)):
+            raise EarlyStop(
+                f"Its verify command was not found: {details}"
                 "\nA new worktree lacks the files that git ignores, such as .venv and node_modules."
-                f"\nTo create them: {setup}"
-                f"\nTo change the command: {orc_line('resume', task.id, '--verify', 'CMD')}",
+                f"\nTo create them: {orc_line('resume', task.id, '--setup', 'CMD')}",
+                "blocked",
             )
-        if files == self.failed_on:
-            said = f"Its check {ran.failure} twice on the same files: {task.verify}"
-            advice = f"To change it: {orc_line('resume', task.id, '--verify', 'CMD')}"
-            return Stop("blocked", f"{said}{indented(ran.output[-2000:].splitlines())}\n{advice}")
-        self.failed_on = files
+        if files == self.failed_files:
+            raise EarlyStop(f"Its {result.failure} twice on the same files: {details}", "blocked")
+        self.failed_files = files
         task.finished.remove(task.phase)
         task.tell(
-            f"The task is not done: its check `{task.verify}` {ran.failure}. Mend the cause, and"
-            f" leave the check as it is. The end of its output:\n<output>\n{ran.output}\n</output>"
+            f"The task is not done: its {result.failure}: `{task.verify}`. Fix the cause, and leave"
+            f" the command as it is. The end of its output:\n<output>\n{result.output}\n</output>"
         )
-        if task.iteration < self.limit:
-            return None
-        spent = f"After {count(task.iteration, 'iteration')} its check still {ran.failure}."
-        return Stop("blocked", f"{spent} Resuming grants {task.max_iterations} more.")
+        self.stop_at_iteration_limit(f"its {result.failure}")
 
-    def lacks_ignored_file(self) -> bool:
-        """Return whether the verify command names an ignored file that the worktree lacks."""
-        task = self.task
-        origin = task.origin or ""
+    def lacks_ignored_file(self, origin: str) -> bool:
+        """Return whether the verify command names an ignored file that is only in `origin`."""
         names = [
             name
-            for name in re.findall(r"(?<![\w./~$-])[\w.][\w./-]*", task.verify or "")
-            if isfile(f"{origin}/{name}") and not exists(f"{task.folder}/{name}")
+            for name in re.findall(r"(?<![\w./~$-])[\w.][\w./-]*", self.task.verify or "")
+            if isfile(f"{origin}/{name}") and not exists(f"{self.task.folder}/{name}")
         ]
         return bool(names and Repo(origin).would_ignore(names))
 
-    def out_of_budget(self) -> Stop:
-        spent = f"The budget of ${self.task.budget:g} is spent (${self.task.cost:.4f} so far)."
-        return Stop("blocked", f"{spent} Resuming grants as much again.")
+    def stop_at_iteration_limit(self, problem: str) -> None:
+        """Block the task, naming what is still wrong, if it has used all of its iterations."""
+        task = self.task
+        if task.iteration >= self.iteration_limit:
+            raise EarlyStop(
+                f"After {count(task.iteration, 'iteration')}, {problem}."
+                f" Resuming grants {task.max_iterations} more.",
+                "blocked",
+            )
+
+    def out_of_budget(self) -> EarlyStop:
+        """Return the exception that blocks a task whose budget is spent."""
+        return EarlyStop(
+            f"The budget of ${self.task.budget:g} is spent (${self.task.cost:.4f} so far)."
+            " Resuming grants as much again.",
+            "blocked",
+        )
 
     def read_spec(self, name: str) -> str:
-        """From the task's worktree if it has the file, else from the project."""
-        folders = [self.task.directory, self.store.root] if self.task.origin else [self.store.root]
-        paths = [normpath(os.path.join(folder, name)) for folder in folders]
+        """Return a spec file's text, from the task's worktree if it is there, else the project."""
+        root = self.store.root
+        directories = [self.task.directory, root] if self.task.origin else [root]
+        paths = [normpath(os.path.join(directory, name)) for directory in directories]
         path = next(filter(exists, paths), paths[-1])
-        is_inside = any(is_within(real_path(path), real_path(folder)) for folder in folders)
-        if is_within(path, self.store.root) and not is_inside:  # a pull or an agent can do that
+        is_inside = any(is_within(real_path(path), real_path(each)) for each in directories)
+        if is_within(path, root) and not is_inside:  # a pull or an agent can plant such a link
             raise OrcError(f"The spec file {path} is a link out of the project. Put a copy there.")
         try:
             return read_text(path, Prompts.SPEC_LIMIT)
         except FileNotFoundError:
-            self.emit("notice", f"The spec file {name} was not found.")
+            self.notify(f"The spec file {name} was not found.")
             return "(This file was not found.)"
 
-    def prompt(self, resuming: bool) -> str:
-        prompts = Prompts(self.task)
-        if self.task.briefed and resuming:
-            return prompts.continuation(self.resumed)
-        lead = "Resuming after a stop. Continue from where you were.\n\n" if resuming else ""
-        return lead + prompts.opening({name: self.read_spec(name) for name in self.task.specs})
-
-    def iterate(self) -> Stop | None:
-        """One call of the agent. None means: go on."""
+    def iterate(self) -> None:
+        """Call the agent once with the next prompt, and act on how its turn ends."""
         task = self.task
         agent = self.agent
         pid = agent.open_in(task.session_id)
         if pid:
-            return Stop("paused", f"Its session was opened in {agent.label} (pid {pid}).")
+            raise EarlyStop(f"Its session was opened in {agent.label} (pid {pid}).", "paused")
         ref = task.session_id and self.backups.restore(agent, task.session_id)
-        resuming = bool(ref)
         if ref:
             agent.renew(agent.settle(ref, task.folder))
-        if task.session_id and not resuming and agent.is_taken(task.session_id):
+        elif task.session_id and agent.is_taken(task.session_id):
             task.start_afresh()
-        task.iteration = task.iteration + 1
+        task.iteration += 1
         task.passed = False
-        prompt = self.prompt(resuming)
+        if ref and task.briefed:
+            prompt = Prompts(task).continuation(self.is_resumed)
+            user_text = "Continue."
+        else:
+            prompt = Prompts(task).opening({name: self.read_spec(name) for name in task.specs})
+            user_text = task.title
+            if ref:
+                prompt = f"Resuming after a stop. Continue from where you were.\n\n{prompt}"
         task.last_prompt = clip(prompt, 2000)
         task.last_activity = timestamp()
-        self.resumed = False
-        self.store.save(task)  # with the id, before the agent can write anything under it
-        if resuming or "preset_id" in agent.can:
-            self.announce()
-        self.emit("phase", phase=task.phase, iteration=task.iteration, limit=self.limit)
-        said = task.pending or ("Continue." if task.briefed and resuming else task.title)
-        self.emit("prompt", clip(prompt, 20_000), said=said)
-        call = AGENTS.call(task, f"{self.store.tasks_folder}/{task.id}", prompt, resuming)
-        return Iteration(self, call).follow()
+        self.is_resumed = False
+        self.save()  # stores the session id before the agent can write anything under it
+        if ref or "preset_id" in agent.can:
+            self.log_session()
+        self.emit("phase", phase=task.phase, iteration=task.iteration, limit=self.iteration_limit)
+        self.emit("prompt", clip(prompt, 20_000), said=task.pending or user_text)
+        request = AGENTS.call(task, f"{self.store.tasks_folder}/{task.id}", prompt, bool(ref))
+        iteration = Iteration(self, request)
+        ending = iteration.follow()
+        if ending:
+            self.stop_if_needed(ending, iteration)
 
-    def announce(self) -> None:
-        if self.task.session_id and self.task.session_id != self.announced:
-            self.announced = self.task.session_id
-            self.emit("session", self.announced)
+    def log_session(self) -> None:
+        """Log the task's session id, unless it is the one that was logged last."""
+        session_id = self.task.session_id
+        if session_id and session_id != self.logged_session:
+            self.logged_session = session_id
+            self.emit("session", session_id)
 
-    def conclude(self, ending: Event, iteration: Iteration) -> Stop | None:
+    def record_ending(self, ending: Event, iteration: Iteration) -> bool:
+        """Store the report that ended the agent's turn. Return whether the phase is still open.
+
+        An agent that left out its report is asked for it once. After that, the verify command
+        decides, or the task is blocked.
+        """
         task = self.task
-        if iteration.is_limited and not ending.report:
-            task.iteration -= 1  # it does not count against the task
-            return None
-        self.changes += iteration.worked
-        is_silent = ending.outcome == "answered" and not ending.report and not iteration.denied
-        self.unreported = (self.unreported + 1) * (is_silent and "report" not in self.agent.can)
-        if self.unreported == 1:
+        self.productive_iterations += iteration.has_worked
+        is_answered = ending.outcome == "answered"
+        if not is_answered or ending.report or iteration.denied or "report" in self.agent.can:
+            self.missing_reports = 0
+        elif self.missing_reports:
+            self.missing_reports = 0
+            ending.text = ending.text or "The agent ended its turn without a reply."
+            ending.report = "complete" if task.verify else "blocked"
+        else:
+            self.missing_reports = 1
             task.tell("Your turn ended without the report. Give it now.")
-        elif self.unreported:
-            ending = ending.replace(text=ending.text or "It ended without a word.")
-            ending.report = "complete" if task.verify else "blocked"  # the check decides
-        if ending.outcome == "answered" and ending.text:
+        if is_answered and ending.text:
             task.last_summary = clip(ending.text, 2000)
         if ending.report:
-            self.unreported = 0
             self.emit("report", ending.text, status=ending.report, cost=task.cost)
-        if ending.report == "complete":
-            task.summaries[task.phase] = clip(ending.text, self.SUMMARY_LIMIT)
-            task.finished.append(task.phase)
-            self.store.save(task)  # now, since a checkpoint can take a while
-            if task.phase != task.phases[-1]:  # the last one waits for the agent's closing hooks
-                self.checkpoint(f"after {task.phase}")
-            return None
+        if ending.report != "complete":
+            return True
+        task.summaries[task.phase] = clip(ending.text, self.SUMMARY_LIMIT)
+        task.finished.append(task.phase)
+        self.save()  # now, because a checkpoint can take a while
+        if not task.is_reported:  # the last checkpoint waits for the agent's closing hooks
+            self.checkpoint(f"after {task.phase}")
+        return False
+
+    def stop_if_needed(self, ending: Event, iteration: Iteration) -> None:
+        """End the run if the task cannot continue after a turn that left its phase unfinished."""
+        task = self.task
+        outcome = ending.outcome
         if ending.report == "blocked":
-            return Stop("blocked", clip(ending.text, self.SUMMARY_LIMIT))
-        if self.stop_requested() and (ending.outcome != "answered" or task.iteration < self.limit):
-            return self.requested_stop()
-        if ending.outcome == "budget":
+            raise EarlyStop(clip(ending.text, self.SUMMARY_LIMIT), "blocked")
+        if outcome != "answered" or task.iteration < self.iteration_limit:
+            self.stop_if_requested()
+        if outcome == "budget":
             task.budget_from = min(task.budget_from, max(task.cost - (task.budget or 0), 0))
-            return self.out_of_budget()
-        if ending.outcome == "missing":
+            raise self.out_of_budget()
+        if outcome == "missing":
             task.start_afresh()
-            self.emit("notice", f"{self.agent.label} cannot open that session. Starting fresh.")
-            if iteration.call.resuming:
-                return None
-            return Stop("failed", ending.text)
-        if ending.outcome == "stopped":
-            return Stop("paused", f"{self.agent.label} was stopped by a hook or a signal.")
-        if ending.outcome == "failed":
+            self.notify(f"{self.agent.label} cannot open that session. Starting fresh.")
+            if iteration.request.resuming:
+                return
+            raise OrcError(ending.text)
+        if outcome == "stopped":
+            raise EarlyStop(f"{self.agent.label} was stopped by a hook or a signal.", "paused")
+        if outcome == "failed":
             advice = f"\nTo run it without a worktree: {orc_line('run', task.id, '--no-worktree')}"
-            return Stop(
-                "failed", clip(ending.text, 2000) + (advice if task.awaits_worktree else "")
-            )
-        refused_before = self.refused
-        self.refused = bool(iteration.denied)
-        in_vain = (refused_before or self.refused) and not iteration.worked
-        if in_vain or (refused_before and self.refused):
-            return Stop("blocked", "It cannot go on without a permission that was denied.")
-        if task.iteration >= self.limit:
-            spent = f"{count(task.iteration, 'iteration')} did not finish the {task.phase} phase."
-            return Stop("blocked", f"{spent} Resuming grants {task.max_iterations} more.")
-        return None
+            raise OrcError(clip(ending.text, 2000) + advice * task.awaits_worktree)
+        is_denied = bool(iteration.denied)
+        # Two of these three: a denial in the last iteration, one in this, and no progress.
+        if sum([self.was_denied, is_denied, not iteration.has_worked]) >= 2:
+            raise EarlyStop("It cannot continue without a permission that was denied.", "blocked")
+        self.was_denied = is_denied
+        self.stop_at_iteration_limit(f"the {task.phase} phase is not finished")
 
 
 class Iteration:
-    """Follows one call of the agent: records what it does, and stops it when it must."""
+    """Follows one call of the agent: records what it does, and stops it on request."""
 
-    def __init__(self, runner: Runner, call: TurnRequest) -> None:
+    has_worked = False  # whether any tool call succeeded
+    has_answered = False
+    is_backed_up = False
+    is_retrying = False  # between two API retries there is no tool to wait for
+    is_limited = False  # whether the agent has reached its usage limit
+    is_reporting = False  # whether the running tool is the one that delivers the report
+
+    def __init__(self, runner: Runner, request: TurnRequest) -> None:
         self.runner = runner
-        self.call = call
-        self.store = runner.store
+        self.request = request
         self.task = runner.task
+        self.agent = runner.agent
         self.denied: list[str] = []
-        self.worked = False  # whether any tool call succeeded
-        self.answered = False
-        self.shelved = False
-        self.waiting = False  # between retries there is no tool to wait for
-        self.is_limited = False  # whether the agent has met its usage limit
-        self.reporting = False  # whether the running tool is the report
 
-    def follow(self) -> Stop | None:
+    def follow(self) -> Event | None:
+        """Start the agent and handle its events until it exits.
+
+        Return the `ended` event, or None if the turn completed the phase or met a usage limit.
+        """
         runner = self.runner
-        driver = self.runner.agent.driver()
-        stop = None
+        driver = self.agent.driver()
+        ending = None
         try:
-            with contextlib.closing(driver.turn(self.call)) as events:
+            with contextlib.closing(driver.turn(self.request)) as events:
                 for event in events:
                     if event.kind == "ended":
                         self.task.last_activity = timestamp()
-                        stop = runner.conclude(event, self)
+                        if self.is_limited and not event.report:
+                            self.task.iteration -= 1  # it does not count against the task
+                        elif runner.record_ending(event, self):
+                            ending = event
                     elif event.kind != "tick":
                         self.handle(event)
                     elif self.is_limited:
                         driver.stop()
-                    elif runner.stop_requested():
-                        driver.stop(gently=not self.waiting and not runner.is_overdue())
+                    elif runner.is_stop_requested():
+                        driver.stop(gently=not self.is_retrying and runner.can_wait_for_tool())
         finally:
             self.task.last_activity = timestamp()
-            self.shelve()
-        return stop
+            self.back_up()
+        return ending
 
-    def shelve(self) -> None:
+    def back_up(self) -> None:
+        """Back up the task's session. A failure is logged, and not retried until the turn ends."""
         try:
-            self.shelved = self.runner.backups.hold_for_task(
-                self.runner.agent, self.task.session_id or ""
-            )
+            session_id = self.task.session_id or ""
+            self.is_backed_up = self.runner.backups.hold_for_task(self.agent, session_id)
         except EXPECTED as error:
-            self.shelved = True
-            self.runner.emit("notice", f"No copy of the session was kept: {explain(error)}")
+            self.is_backed_up = True
+            self.runner.notify(f"The session was not backed up: {explain(error)}")
 
     def handle(self, event: Event) -> None:
+        """Update the task and its log from one of the agent's events."""
         runner = self.runner
         task = self.task
+        kind = event.kind
         if event.turn:
             self.record(event.turn, event.nested)
-        elif event.kind == "started":
-            self.confirm(event.text, event.directory)
-        elif event.kind == "cost" and task.session_id:
+        elif kind == "started":
+            self.capture_session(event.text, event.directory)
+        elif kind == "cost" and task.session_id:
             task.costs[task.session_id] = round(event.number, 6)
-        elif event.kind == "denied" and event.text not in self.denied:
+        elif kind == "denied" and event.text not in self.denied:
             self.denied.append(event.text)
             with suppress(ValueError):
-                task.needs = list(dict.fromkeys(task.needs + Validators.tools(list(event.rules))))
-            task.needs_exactly = list(dict.fromkeys([*task.needs_exactly, *event.exact]))
+                task.needs = distinct(task.needs, Validators.tools(list(event.rules)))
+            task.needs_exactly = distinct(task.needs_exactly, event.exact)
             runner.emit("denied", event.text, allow=",".join(event.rules))
-        elif event.kind == "limit" and task.outlasts_limits:
+        elif kind == "limit" and task.outlasts_limits:
             self.is_limited = True
-            reset = event.number + 0.5
-            if event.number < time.time():  # by a wrong clock; it must not make the task spin
-                reset = time.time() + 60
-            task.limits[runner.agent.name] = timestamp(reset)
-        elif event.kind == "retry" and not self.is_limited:
-            self.waiting = True
+            # A reset in the past comes from a wrong clock, and must not make the task spin.
+            reset = event.number + 0.5 if event.number >= time.time() else time.time() + 60
+            task.limits[self.agent.name] = timestamp(reset)
+        elif kind == "retry" and not self.is_limited:
+            self.is_retrying = True
             runner.emit("retry", event.text)
             if task.outlasts_limits and event.number > runner.QUEUE_RETRIES:
-                runner.ask_to_stop("failed", 0, reason=event.text.partition(";")[0])
-        elif event.kind == "notice" and event.text:
-            runner.emit("notice", event.text)
+                runner.request_stop("failed", 0, reason=event.text.partition(";")[0])
+        elif kind == "notice" and event.text:
+            runner.notify(event.text)
 
-    def confirm(self, session_id: str, directory: str) -> None:
-        """Take the session id and the folder from the agent's own report."""
+    def capture_session(self, session_id: str, directory: str) -> None:
+        """Store the session id and any new worktree that the agent reports as it starts.
+
+        Raise an error if it started in the wrong directory.
+        """
         task = self.task
+        runner = self.runner
         if task.awaits_worktree:
-            self.runner.workspace.enter_worktree(directory, partial(self.runner.emit, "notice"))
+            runner.workspace.enter_worktree(directory, runner.notify)
         elif directory and not (isdir(directory) and os.path.samefile(directory, task.folder)):
-            raise OrcError(
-                f"{self.runner.agent.label} started in {directory}, not in {task.folder}."
-            )
+            raise OrcError(f"{self.agent.label} started in {directory}, not in {task.folder}.")
         elif session_id == task.session_id:
             return
         if session_id != task.session_id:
-            if "preset_id" not in self.runner.agent.can and not self.call.resuming:
+            if "preset_id" not in self.agent.can and not self.request.resuming:
                 task.drop_unused_conversation()
-            task.use_conversation(session_id, briefed=task.briefed and self.call.resuming)
-        self.store.save(task)
-        self.runner.announce()
+            task.use_conversation(session_id, briefed=task.briefed and self.request.resuming)
+        runner.save()
+        runner.log_session()
 
-    def record(self, turn: Turn, nested: bool) -> None:
+    def record(self, turn: Turn, is_nested: bool) -> None:
+        """Log a reply, a tool call or a result, and note what it shows about the task's progress.
+
+        `is_nested` means that it comes from a subagent.
+        """
         task = self.task
-        if turn.kind in ("reply", "tool", "thinking"):
-            self.waiting = False
-            if not self.answered:
-                self.answered = True
-                task.briefed = True
-                task.pending = None
-                task.undone = None
-                self.store.save(task)
-            if not self.shelved:
-                self.shelve()
-        if turn.kind == "reply" and not nested:
+        kind = turn.kind
+        if kind in ("reply", "tool", "thinking"):
+            self.is_retrying = False
+            if not self.has_answered:  # so the prompt has arrived, and need not be sent again
+                self.has_answered = task.briefed = True
+                task.pending = task.undone = None
+                self.runner.save()
+            if not self.is_backed_up:
+                self.back_up()
+        if kind == "reply" and not is_nested:
             task.last_summary = clip(turn.text, 2000)
-        if turn.kind == "tool":
-            self.reporting = turn.is_report
-            paths = (os.path.join(task.folder, path) for path in turn.written_paths())
-            own = (path for path in paths if task.origin and is_within(path, task.directory))
-            names = (relpath(path, task.directory) for path in own if is_os_text(path))
-            task.written = list(dict.fromkeys([*task.written, *names]))[-2000:]
-        is_work = turn.kind in ("tool", "result") and not self.reporting
-        if is_work or turn.kind in ("reply", "error"):
-            self.worked = self.worked or (turn.kind == "result" and not turn.failed)
+        if kind == "tool":
+            self.is_reporting = turn.is_report
+            for name in filter(is_os_text, turn.written_paths()):
+                path = os.path.join(task.folder, name)
+                if task.origin and is_within(path, task.directory):
+                    task.written = distinct(task.written, [relpath(path, task.directory)])[-2000:]
+        if kind in ("reply", "error") or (kind in ("tool", "result") and not self.is_reporting):
+            self.has_worked |= kind == "result" and not turn.failed
             event = turn.event()
-            self.runner.emit(event.pop("type"), event.pop("text"), **event)
+            self.runner.emit(event.pop("type"), **event)
 
 
 # Task access ######################################################################################
 
 
 class TaskAccess:
-    """What all actions on a project's tasks share."""
+    """The base of every service that changes a project's tasks: leases, transactions, approval.
+
+    `notify` receives notices for the user. `prefix` is such as "shop:", and names the project in
+    printed commands when the user is in another one.
+    """
+
+    # Asks the user a question, and raises if the answer is no. None when nobody can be asked.
+    confirm: Notify | None = None
+    batch = ""  # transactions that share a batch belong to one command, and are undone together
 
     def __init__(self, store: TaskStore, notify: Notify = ignore, prefix: str = "") -> None:
-        """`prefix` names the project, where the person is in another."""
         self.store = store
         self.notify = notify
         self.prefix = prefix
         self.backups = BackupStore()
         self.journal = Journal(store.root, AGENTS, notify)
-        self.interrupts: list[bool] = []  # any stops the verify command of a merge or a push
+        self.interrupts: list[bool] = []  # append to it to stop long work, as Ctrl+C does
+        # What interfaces may know of the store.
+        self.root = store.root
+        self.load = store.load
+        self.tasks = store.tasks
+        self.has_runner = store.has_runner
 
-    def line(self, verb: str, name: str, *words: str) -> str:
-        """A command about one task, to be run where the person is."""
-        return orc_line(verb, self.prefix + name, *words)
+    def line(self, verb: str, name: str, *arguments: str) -> str:
+        """Return the shell command `orc VERB TASK ARGUMENTS`, valid in the user's directory."""
+        return orc_line(verb, self.prefix + name, *arguments)
+
+    def catching_signals(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which Ctrl+C, SIGTERM and SIGHUP only add to `interrupts`."""
+        return handling_signals(lambda: self.interrupts.append(True))
 
     def lease(self, name: str, grace: float | None = None, reason: str = "") -> Lease:
+        """Take the sole right to change a task, after recovering any interrupted transaction.
+
+        A running task is refused, unless `grace` gives its runner that many seconds to stop.
+        """
         self.journal.recover()
         return Lease.take(self.store, name, self.notify, grace, reason)
 
     @contextlib.contextmanager
     def editing(self, name: str) -> Iterator[Task]:
-        """A stopped task, under its lease, saved afterwards."""
+        """Yield a stopped task while holding its lease, and save it when the block ends."""
         with self.lease(name):
-            task = self.store.load(name)
+            task = self.load(name)
             yield task
             self.store.save(task)
 
     @contextlib.contextmanager
     def changing(self, operation: str, subject: str, **facts: Any) -> Iterator[Transaction]:
+        """Yield a transaction in the project's journal, which commits when the block ends."""
         self.store.create()
-        with self.journal.change(operation, subject, projects=[self.store.root], **facts) as change:
-            yield change
+        facts.update(projects=[self.root], batch=self.batch)
+        with self.journal.change(operation, subject, **facts) as transaction:
+            yield transaction
         self.store.pulse()
 
     def note(self, name: str, text: str) -> None:
-        """In the task's log, of something that is done whether or not it can be noted."""
+        """Add a notice to a task's log. A failure to write it is ignored."""
         with suppress(OSError):
             self.store.log(name, "notice", text)
 
+    def agent_labels(self, task: Task) -> list[str]:
+        """Return the display names of the agents that a task may use, the current one first."""
+        return [agent.label for agent in AGENTS.order(task)]
+
     def settings_text(self, task: Task) -> str:
         """Describe in full what a task would run, and with which permissions."""
-        agents = AGENTS.order(task)
-        specs = (real_path(os.path.join(self.store.root, name)) for name in task.specs)
-        context = [*task.summaries.values(), task.last_summary, task.undone]
-        worktree = (
-            task.isolated and f"{task.branch or 'a new one'}, for {task.base_branch or 'HEAD'}"
-        )
+        specs = (real_path(os.path.join(self.root, name)) for name in task.specs)
+        notices = (agent.permission_notice(task.folder) for agent in AGENTS.order(task))
+        notes = distinct(task.summaries.values(), [task.last_summary, task.undone])
         settings = {
-            "Agents": ", then ".join(agent.label for agent in agents),
-            "Sandbox": " ".join(agent.permission_notice(task.folder) for agent in agents).strip(),
+            "Agents": ", then ".join(self.agent_labels(task)),
+            "Sandbox": " ".join(notices).strip(),
             "Permission mode": task.permission_mode,
             "Allowed tools": "\n".join(task.allow) or "none beyond the defaults",
             "Set-up command": task.setup,
             "Verify command": task.verify,
             "Notify command": task.notify,
             "Directory": real_path(task.folder),
-            "Worktree": worktree,
+            "Worktree": task.isolated
+            and f"{task.branch or 'a new one'}, for {task.base_branch or 'HEAD'}",
             "Spec files": "\n".join(specs),
             "Session": task.session_id or (task.adopt_latest and "the latest in its directory"),
             "Model": task.model,
@@ -14257,72 +14375,90 @@ class TaskAccess:
             "Budget": task.budget and f"${task.budget_left:g} left",
             "Prompt": task.title,  # last, so that a long one cannot push the rest off the screen
             "Message": task.pending,
-            "Earlier notes": "\n".join(dict.fromkeys(filter(None, context))),
+            "Earlier notes": "\n".join(notes),
         }
         # A value's later lines are marked, so that it cannot pass for another setting.
         return indented(
-            f"{label}: " + printable(str(value)).replace("\n", "\n    | ")
+            printable(f"{label}: {value}").replace("\n", "\n    | ")
             for label, value in settings.items()
             if value
         )
 
     def approval_request(self, task: Task) -> str:
+        """Return the text that says why a task needs approval, and what it would run."""
         return (
             f"{task.id} needs your approval, because it was imported, cloned or edited outside orc."
             f" It would run with:{self.settings_text(task)}"
         )
 
-    def require_approval(self, task: Task) -> None:
-        """Refuse a task that the user has not created or approved. Every start comes here."""
-        if not task.is_approved:
-            Approval(self.store.root, task.id).note_shown(task)
-            advice = f"To approve that and run it: {self.line('resume', task.id, '--accept')}"
-            raise OrcError(f"{self.approval_request(task)}\n{advice}", "unapproved")
+    def present_for_approval(self, task: Task) -> str:
+        """Return `approval_request`, and remember these settings as the ones `--accept` means."""
+        Approval(self.root, task.id).note_shown(task)
+        return self.approval_request(task)
 
-    def approve(self, task: Task, shown: Any) -> None:
-        """Approve a task's settings. `shown` is True, or the digest of those that the user saw."""
-        approval = Approval(self.store.root, task.id)
-        if shown is True and peek_json(approval.path).get("shown") not in (
-            None,
-            approval.digest(task),
-        ):
-            self.require_approval(task)  # which shows the new settings
-        if shown not in (True, approval.digest(task)):
+    def require_approval(self, task: Task, accept: Any = False) -> None:
+        """Refuse a task that the user has not created or approved. Every start comes here.
+
+        `accept` approves it first. It is either the digest of the settings that the user saw, or
+        True for the settings that the command line last showed, if it has shown any.
+        """
+        approval = Approval(self.root, task.id)
+        digest = approval.digest(task)
+        if accept and accept not in (True, digest):
             raise OrcError(f"{task.id} has changed since it was shown. Review it again.", "changed")
-        if not task.is_approved:
-            self.notify(f"Approved {task.id} with:{self.settings_text(task)}")
-            task.is_approved = True
-            task.offered = {}
-            task.is_set_up = False  # whoever wrote its state could have claimed these two
-            task.forget_passes()
-            approval.record(task, replace=True)
-            self.store.save(task)
+        if task.is_approved:
+            return
+        if accept is True:
+            accept = peek_json(approval.path).get("shown") or digest
+        if accept != digest:
+            raise OrcError(
+                f"{self.present_for_approval(task)}"
+                f"\nTo approve that and run it: {self.line('resume', task.id, '--accept')}",
+                "unapproved",
+            )
+        self.notify(f"Approved {task.id} with:{self.settings_text(task)}")
+        task.is_approved = True
+        task.offered = {}
+        task.is_set_up = False  # whoever wrote its state could have faked this, and the passes
+        task.forget_passes()
+        approval.record(task, replace=True)
+        self.store.save(task)
+
+    def require_consent(self, problem: str, question: str, advice: str, kind: str) -> None:
+        """Show a problem and ask whether to go on. With nobody to ask, raise it with `advice`."""
+        if not self.confirm:
+            raise OrcError(f"{problem}\n{advice}", kind)
+        self.confirm(printable(f"{problem}\n{question}"))
 
     def hold_sessions(self, task: Task, until: float = 1e18) -> None:
-        """Keep real copies of a task's sessions until that time. A failure changes nothing."""
+        """Keep real copies of a task's sessions until that time. A failure is ignored."""
         for session_id in task.conversations:
             with ignoring_errors():
                 self.backups.hold_for_task(AGENTS.of(task, session_id), session_id, until)
 
     def refuse_if_open(self, task: Task) -> None:
-        pid = AGENTS.of(task).open_in(task.session_id)
+        """Raise an error if the task's session is open in a running agent."""
+        agent = AGENTS.of(task)
+        pid = agent.open_in(task.session_id)
         if pid:
             raise OrcError(
-                f"Task {task.id} is currently running: its session"
-                f" is open in {AGENTS.of(task).label}"
+                f"Task {task.id} is currently running: its session is open in {agent.label}"
                 f" (pid {pid}). Leave that session first; --force stops only orc's own runner.",
                 "busy",
             )
 
-    def mend(self, task: Task, notify: Notify | None = None) -> None:
-        """Saved at once, since a rebuilt worktree needs its set-up again whatever happens next."""
-        before = task.is_set_up, task.branch, task.base_branch
-        Workspace(task).mend(notify or self.notify)
-        if before != (task.is_set_up, task.branch, task.base_branch):
+    def repair_workspace(self, task: Task) -> None:
+        """Rebuild a task's worktree if it is gone, and roll back an interrupted delivery there.
+
+        The task is saved at once, since a rebuilt worktree needs its set-up whatever happens next.
+        """
+        before = vars(task).copy()
+        Workspace(task).mend(self.notify)
+        if vars(task) != before:
             self.store.save(task)
         self.restore_interrupted(task)
 
-    def delivery_note(self, name: str) -> str:
+    def delivery_marker(self, name: str) -> str:
         """Return the path of the file that exists while git commits or merges in a worktree."""
         return f"{self.store.vault}/delivering/{name}"
 
@@ -14331,109 +14467,143 @@ class TaskAccess:
 
         A killed git or a full disk can leave truncated files, so nothing that git left is trusted.
         """
-        note = self.delivery_note(task.id)
+        marker = self.delivery_marker(task.id)
         workspace = Workspace(task)
-        repo = workspace.checkout if task.origin and exists(note) else None
+        repo = task.origin and exists(marker) and workspace.checkout
         if repo:
-            commit = Validators.option(
-                note, Validators.commit, self.journal.read(note).get("checkpoint")
-            )
-            locks = [f"{repo.private}/{name}" for name in list_folder(repo.private)]
-            for path in (*locks, f"{repo.common}/refs/heads/{task.branch}.lock"):
-                if path.endswith(".lock"):
-                    remove_file(path)
+            stored = self.journal.read(marker).get("checkpoint")
+            commit = Validators.option(marker, Validators.commit, stored)
+            for name in list_folder(repo.private):
+                if name.endswith(".lock"):
+                    remove_file(f"{repo.private}/{name}")
+            remove_file(f"{repo.common}/refs/heads/{task.branch}.lock")
             reset = Reset.plan(repo, commit)
-            with self.changing("restore", task.id) as change:
-                if reset.changes():  # the user may have edited some of them since
-                    workspace.checkpoint("interrupted", change, reset.present)["cleaned"] = True
-                reset_files(change, reset)
-                move_head(change, repo, commit)
+            with self.changing("restore", task.id) as transaction:
+                if reset.changes():  # the user may have edited some of these files since
+                    saved = workspace.checkpoint("interrupted", transaction, reset.present)
+                    saved["cleaned"] = True
+                reset_files(transaction, reset)
+                move_head(transaction, repo, commit)
                 task.snapshot = commit
-                self.store.save(task, change)
+                self.store.save(task, transaction)
             self.notify(f"Rolled back the interrupted commit or merge in {task.id}'s worktree.")
-        remove_file(note)
+        remove_file(marker)
 
     def rewindable_checkout(self, task: Task) -> Repo:
+        """Return the checkout in which a task can be rewound, rebuilding its worktree if needed.
+
+        Raise an error if the task has no checkpoint, or another task or agent is working there.
+        """
         workspace = Workspace(task)
-        if not task.origin or workspace.problem:  # it would change the user's own files
+        if not task.origin or workspace.problem:  # a rewind would change the user's own files
             self.require_approval(task)
         self.refuse_if_open(task)
         root = workspace.repo.folder
-        self.mend(task)
+        self.repair_workspace(task)
         checkout = workspace.checkout
         if not checkout or not task.rewindable:
-            merged = "is merged and its worktree is gone. Undo it with git revert."
-            why = merged if task.merged else "has no checkpoints yet. Run it first."
-            raise OrcError(f"{task.id} {why}")
-        for other in self.store.tasks():
-            if other.status == "running" and Workspace(other).shared_folder == checkout.folder:
-                raise OrcError(f"{other.id} is running in the same folder. Pause it first.", "busy")
-        callers = processes().ancestry(os.getpid())
-        for client in (each for each in AGENTS.presences() if each.pid not in callers):
-            is_there = (
-                client.directory
-                and RepoLocation.of(real_path(client.directory)).checkout == checkout.folder
+            raise OrcError(
+                f"{task.id} is merged and its worktree is gone. Undo it with git revert."
+                if task.merged
+                else f"{task.id} has no checkpoints yet. Run it first."
             )
-            if is_there and (checkout.folder != root or client.state != "idle"):
-                who = f"{AGENTS[client.agent].label} (pid {client.pid})"
-                raise OrcError(f"{who} is using {checkout.folder}. Leave it first.", "busy")
+        top = checkout.folder
+        for other in self.tasks():
+            if other.status == "running" and Workspace(other).shared_directory == top:
+                raise OrcError(
+                    f"{other.id} is running in the same directory. Pause it first.", "busy"
+                )
+        callers = processes().ancestry(os.getpid())
+        for agent in AGENTS.presences():
+            if (
+                agent.pid not in callers
+                and agent.directory
+                and RepoLocation.of(real_path(agent.directory)).checkout == top
+                and (top != root or agent.state != "idle")
+            ):
+                raise OrcError(
+                    f"{AGENTS[agent.agent].label} (pid {agent.pid}) is using {top}."
+                    " Leave it first.",
+                    "busy",
+                )
         return checkout
 
     @staticmethod
     def effect_of(reset: Reset, known: str | None, when: str) -> tuple[str, bool]:
-        """What it would change, in words, and whether some of that came after the `known` files."""
+        """List the files that a reset would change, for the user to read.
+
+        Those that differ from the commit `known` are marked "changed since WHEN". Return the text,
+        and whether any file is so marked.
+        """
         verbs = {"A": "bring back", "D": "delete"}
-        since = reset.repo.changed(known or reset.present, reset.present)
-        lines = []
-        foreign = False
-        for letter, name in reset.changes():
-            foreign = foreign or name in since
-            note = f"  (changed since {when})" if name in since else ""
-            lines.append(f"{verbs.get(letter, 'revert'):10} {one_line(name)}{note}")
-        files = f"{count(len(lines), 'file')}:{indented(lines)}" if lines else "no file."
-        return f"changes {files}", foreign
+        edited = reset.repo.changed(known or reset.present, reset.present)
+        changes = {name: letter for letter, name in reset.changes()}
+        lines = indented(
+            f"{verbs.get(letter, 'revert'):10} {one_line(name)}"
+            + f"  (changed since {when})" * (name in edited)
+            for name, letter in changes.items()
+        )
+        text = f"changes {count(len(changes), 'file')}:{lines}" if changes else "changes no file."
+        return text, not edited.isdisjoint(changes)
 
 
 # File actions #####################################################################################
 
-if TYPE_CHECKING:
-    Proceed = Callable[[bool, Reset], bool]  # hears whether changes not the task's are affected
-    Consent = Callable[[str], bool]  # to deleting what cannot be saved
-
 
 class ActionResult(Record):
-    """What an action did."""
+    """What an action did, or in a dry run would do."""
 
     message: str
-    undo: str | None = None  # the id of its entry in the journal
+    undo: str | None = None  # the id of its journal entry
+    expect: str | None = None  # of a dry run: pass it back to be refused if files change meanwhile
 
 
 class FileActions(TaskAccess):
-    def undo_line(self, name: str) -> str:
+    """The actions that change a task's files and can be undone: rewind, remove and clean."""
+
+    def undo_hint(self, name: str) -> str:
+        """Return the sentence that says how to undo the latest change to a task."""
         return f"Undo it with: {self.line('undo', name)}"
 
-    def rewind(self, task: Task, wanted: str | None, proceed: Proceed) -> ActionResult:
-        """The caller holds the lease."""
+    def rewind(
+        self, name: str, wanted: str | None, dry_run: bool = False, expect: Any = None
+    ) -> ActionResult:
+        """Put a task and its files back to the checkpoint with that number, label or hash.
+
+        The default is the latest checkpoint whose files differ. The effect goes to `notify`.
+        """
+        with self.lease(name):
+            return self.rewind_task(self.load(name), wanted, dry_run, expect)
+
+    def rewind_task(
+        self, task: Task, wanted: str | None, dry_run: bool = False, expect: Any = None
+    ) -> ActionResult:
+        """Do the work of `rewind`, for a caller that has loaded the task and holds its lease."""
         workspace = Workspace(task)
         checkout = self.rewindable_checkout(task)
         checkpoint = workspace.choose_checkpoint(checkout, wanted)
         target = f"checkpoint {checkpoint['number']} ({task.checkpoint_name(checkpoint)})"
         reset = Reset.plan(checkout, checkpoint["commit"])
-        stopped = None if task.status == "interrupted" else task.snapshot
-        effect, foreign = self.effect_of(reset, stopped, "the task stopped")
+        at_stop = None if task.status == "interrupted" else task.snapshot
+        effect, has_user_edits = self.effect_of(reset, at_stop, "the task stopped")
         self.notify(f"Rewinding {task.id} to {target} {effect}")
-        if not proceed(foreign, reset):
-            return ActionResult("")
-        with self.changing("rewind", task.id, goal=reset.goal) as change:
-            present = workspace.checkpoint("before rewind", change, reset.present)
-            if foreign:
-                present["foreign"] = True  # so that it outlives the task
+        if expect not in (None, reset.present):
+            raise OrcError("files have changed since the preview. Look at it again.", "busy")
+        if dry_run:
+            return ActionResult("", expect=reset.present)
+        # After an interruption, nothing tells the user's edits from the agent's.
+        if self.confirm and (has_user_edits or not at_stop):
+            self.confirm("That may include your own changes. Rewind?")
+        with self.changing("rewind", task.id, goal=reset.goal) as transaction:
+            saved = workspace.checkpoint("before rewind", transaction, reset.present)
+            if has_user_edits:
+                saved["foreign"] = True  # such a checkpoint is kept when the task is removed
             if task.status in ("blocked", "failed"):
-                present.update(status=task.status, reason=task.reason)
-            change.facts["files"] = present["commit"]
-            change.hold(workspace.repo.folder, reset.goal)
-            reset_files(change, reset)
-            workspace.realign(change, checkout, reset.commit)
+                saved.update(status=task.status, reason=task.reason)
+            transaction.facts["files"] = saved["commit"]
+            transaction.hold(workspace.repo.folder, reset.goal)
+            reset_files(transaction, reset)
+            workspace.realign(transaction, checkout, reset.commit)
             task.rewind_to(checkpoint)
             if task.session_id:
                 task.undone = (
@@ -14441,169 +14611,183 @@ class FileActions(TaskAccess):
                     " after that is undone, though you may remember it. Check the files. It"
                     f" {clip(effect, 3000)}"
                 )
-            self.store.save(task, change)
+            self.store.save(task, transaction)
         self.note(task.id, f"Rewound to {target}.")
-        forward = self.line("rewind", task.id, str(present["number"]))
         return ActionResult(
-            f"{self.undo_line(task.id)}\nThose files stay a checkpoint too: {forward}", change.id
+            f"{self.undo_hint(task.id)}\nThe replaced files are a checkpoint too:"
+            f" {self.line('rewind', task.id, str(saved['number']))}",
+            transaction.id,
         )
 
-    def remove(self, name: str, force: bool, consent: Consent, batch: str = "") -> ActionResult:
-        """Its sessions stay with the agent, hidden. In a shared folder its files stay too."""
+    def remove(self, name: str, force: bool = False) -> ActionResult:
+        """Remove a task, with its checkpoints, worktree and branch. Refuse to lose unmerged work.
+
+        With `force`, that work is kept under `refs/orc/removed/`. The task's sessions stay with
+        their agent, hidden. A task without a worktree leaves its files as they are.
+        """
         store = self.store
+        anyway = self.line("rm", name, "--force")
         with self.lease(name), self.journal.locked():
             try:
-                task = store.load(name)
+                task = self.load(name)
             except OrcError as error:
                 if not force:
-                    advice = f"To remove it unread: {self.line('rm', name, '--force')}"
-                    raise OrcError(f"{error}\n{advice}") from None
-                with self.changing("rm", name, batch=batch) as change:
-                    change.write(
-                        f"{store.folder}/{name}.unreadable.yaml", chunks_of(store.path(name))
-                    )
-                    store.discard(name, change)
+                    raise OrcError(f"{error}\nTo remove it unread: {anyway}") from None
+                with self.changing("rm", name) as transaction:
+                    copy = f"{store.folder}/{name}.unreadable.yaml"
+                    transaction.write(copy, chunks_of(store.path(name)))
+                    store.discard(name, transaction)
                 return ActionResult(
-                    f"Removed {name}. Any worktree that it had is left. {self.undo_line(name)}",
-                    change.id,
+                    f"Removed {name}. Any worktree that it had is left. {self.undo_hint(name)}",
+                    transaction.id,
                 )
             self.refuse_if_open(task)
             workspace = Workspace(task)
-            work = list[str]()
-            dropped = dict[str, int]()
+            work: list[str] = []
+            dropped: Json = {}
             if task.origin:
                 self.refuse_if_shared(task, force)
-                task.branch = workspace.repo.current_name(task.branch) or task.branch
-                # If git cannot read the worktree, it still goes into the journal whole.
+                workspace.follow_renames()
+                # With `force`, a worktree that git cannot read still goes into the journal whole.
                 with suppress(*[OrcError] * force):
                     work = workspace.unsaved_work()
                     if work and not force:
                         raise OrcError(
                             f"{name}'s worktree has work that exists nowhere else:"
-                            f"{indented(map(one_line, work[:50]))}\nMerge"
-                            f" it: {self.line('merge', name)}"
-                            f"\nOr remove it anyway: {self.line('rm', name, '--force')}",
+                            f"{indented(map(one_line, work[:50]))}"
+                            f"\nMerge it: {self.line('merge', name)}"
+                            f"\nOr remove it anyway: {anyway}",
                             "busy",
                         )
-                    dropped = self.unsaveable(task, force, consent)
+                    dropped = self.files_to_delete(workspace, force)
                     if work:
-                        self.mend(task)
-            with self.changing("rm", name, batch=batch) as change:
-                rescue = self.discard_checkpoints(task, change)
+                        self.repair_workspace(task)
+            with self.changing("rm", name) as transaction:
+                kept = workspace.discard_checkpoints(transaction)
                 if work and workspace.checkout:
                     with suppress(OrcError):
-                        rescue += self.rescue_work(task, change)
+                        kept += workspace.keep_unmerged_work(transaction)
                 if task.origin:
-                    workspace.stow(change, dropped)
+                    workspace.archive_worktree(transaction, dropped)
                 for session_id in task.conversations:
-                    change.mark("hidden", session_id, timestamp(precise=True))
-                store.discard(name, change)
+                    transaction.mark("hidden", session_id, timestamp(precise=True))
+                store.discard(name, transaction)
             self.hold_sessions(task, time.time() + Journal.DAYS * DAY)  # as long as undo lasts
         return ActionResult(
-            f"Removed {name}.{self.deleted_note(dropped)} {self.undo_line(name)}{rescue}", change.id
+            f"Removed {name}.{self.deletion_notice(dropped)} {self.undo_hint(name)}{kept}",
+            transaction.id,
         )
 
-    def rescue(self, task: Task, commit: str, change: Transaction) -> str:
-        """Keep a commit of a task that is being removed, for good. Gives its ref."""
-        ref = f"refs/orc/removed/{task.id}-{commit[:8]}"
-        change.ref(Workspace(task).repo.folder, ref, None, commit)
-        return ref
-
-    def discard_checkpoints(self, task: Task, change: Transaction) -> str:
-        """Gives the way back to those that hold the user's own work."""
-        root = Workspace(task).root
-        said = ""
-        for each in task.checkpoints if root else ():
-            change.hold(root or "", each["commit"])
-            change.ref(root or "", task.checkpoint_ref(each), each["commit"], None)
-            if each.get("foreign") and Repo(root or "").commit_of(each["commit"]):
-                ref = self.rescue(task, each["commit"], change)
-                said += f"\nYour own changes that a rewind took away are kept at {ref}."
-        return said
-
-    def rescue_work(self, task: Task, change: Transaction) -> str:
-        """Keep unmerged work for good. Gives the way back to it."""
-        root = Workspace(task).repo
-        repo = Repo(task.directory)
-        commit = repo.commit_tree(repo.present_tree(), f"{task.id}: removed")
-        ref = self.rescue(task, commit, change)
-        tip = root.commit_of(task.branch)
-        if tip and not root.is_ancestor(tip, commit):  # the worktree had left its branch
-            self.rescue(task, tip, change)
-        back = shell_line(["git", "branch", f"recovered-{task.id.lower()}", ref], root.folder)
-        return f"\nIts work is also kept at {ref}. To get it back as a branch:\n  {back}"
-
     def refuse_if_shared(self, task: Task, force: bool = False) -> None:
-        for other in self.store.tasks():
-            inside = other.id != task.id and is_within(other.directory, task.directory)
-            if inside and (other.status == "running" if force else other.status != "completed"):
-                advice = "Finish or remove that first."
-                raise OrcError(f"{other.id} works in its worktree. {advice}", "busy")
+        """Refuse a worktree in which another task is unfinished, or with `force` running."""
+        for other in self.tasks():
+            is_inside = other.id != task.id and is_within(other.directory, task.directory)
+            if is_inside and (other.status == "running" if force else other.status != "completed"):
+                raise OrcError(
+                    f"{other.id} works in its worktree. Finish or remove that task first.", "busy"
+                )
 
-    def unsaveable(self, task: Task, force: bool, consent: Consent) -> dict[str, int]:
-        """The ignored files that would be deleted for good, once that is agreed to."""
-        bulky = Workspace(task).bulky_ignored()
-        root = Workspace(task).repo.folder
-        unique = [
-            n
-            for n in bulky
-            if not force and not Workspace.is_copy_of(f"{task.directory}/{n}", f"{root}/{n}")
-        ]
-        listed = indented(f"{one_line(name)} ({byte_size(bulky[name])})" for name in unique)
-        problem = f"{task.id}'s worktree has ignored files that are too large to save:{listed}"
-        if unique and not consent(problem):
-            raise OrcError(
-                f"{problem}\nMove them away, or delete them for good with --force.", "busy"
+    def files_to_delete(self, workspace: Workspace, force: bool) -> Json:
+        """Return the sizes, by name, of a worktree's ignored files that are too large to back up.
+
+        Deleting them needs `force` or the user's consent, unless the main checkout has the same.
+        """
+        task = workspace.task
+        sizes = workspace.oversized_ignored()
+        listed = indented(
+            f"{one_line(name)} ({byte_size(size)})"
+            for name, size in sizes.items()
+            if not force
+            and not is_copy_of(f"{task.directory}/{name}", f"{workspace.repo.folder}/{name}")
+        )
+        if listed:
+            self.require_consent(
+                f"{task.id}'s worktree has ignored files that are too large to save:{listed}",
+                "Delete them for good?",
+                "Move them away, or delete them for good with --force.",
+                "busy",
             )
-        return bulky
+        return sizes
 
     @staticmethod
-    def deleted_note(dropped: dict[str, int]) -> str:
-        if dropped:
-            return f" Too large to save, and deleted: {', '.join(dropped)}."
-        return ""
+    def deletion_notice(names: Json) -> str:
+        """Return a sentence that names the files which were deleted for good, if there are any."""
+        return f" Too large to save, and deleted: {', '.join(names)}." * bool(names)
 
-    def is_merged(self, task: Task) -> bool:
-        """Return whether a task has a worktree, and all of its work is in its base branch."""
+    @staticmethod
+    def is_cleanable(task: Task) -> bool:
+        """Return whether a stopped task has a worktree, with all of its work in the base branch."""
         if not task.origin or task.status in ("running", "queued"):
             return False
         workspace = Workspace(task)
         return workspace.review.is_merged and not workspace.unsaved_work()
 
-    def clean(
-        self, name: str, dry_run: bool, force: bool, consent: Consent, batch: str
-    ) -> tuple[int, dict[str, int]] | None:
-        """Remove a merged task's worktree. Gives its size, and what was too large to save."""
+    def clean(self, dry_run: bool, force: bool, report: Notify) -> bool:
+        """Remove the worktree of every merged task, and `report` each one and the space gained.
+
+        Return False if an error kept one from being removed. A busy task is only skipped.
+        """
+        self.batch = str(time.time_ns())
+        sizes = []
+        freed = 0
+        is_ok = True
+        for task in self.tasks():
+            try:
+                if not self.is_cleanable(task):
+                    continue
+                size = folder_size(task.directory)
+                dropped = self.clean_task(task.id, dry_run, force)
+            except EXPECTED as error:
+                self.notify(f"{task.id} was left as it is: {explain(error)}")
+                is_ok &= getattr(error, "kind", "") in ("busy", "running", "cancelled")
+                continue
+            freed += sum(dropped.values())
+            sizes.append(size)
+            report(
+                f"{'Would remove' if dry_run else 'Removed'} the worktree of {task.id}:"
+                f" {task.directory}{self.deletion_notice(dropped)}"
+            )
+        space = (
+            f"{byte_size(freed)} now, and {byte_size(sum(sizes) - freed)}"
+            f" once {Journal.DAYS} days of undo are over."
+        )
+        if not sizes:
+            report("No merged task has a worktree to remove.")
+        elif dry_run:
+            report(f"Would free {space}")
+        else:
+            report(f"Freed {space} Undo it with: {orc_line('undo')}")
+        return is_ok
+
+    def clean_task(self, name: str, dry_run: bool, force: bool) -> Json:
+        """Remove one merged task's worktree. Return the sizes of the files deleted for good."""
         with self.lease(name), self.journal.locked():
-            task = self.store.load(name)
-            if not self.is_merged(task):
-                return None
+            task = self.load(name)
+            if not self.is_cleanable(task):
+                raise OrcError("it has new work.", "busy")
             self.refuse_if_open(task)
             self.refuse_if_shared(task)
             workspace = Workspace(task)
-            task.branch = workspace.repo.current_name(task.branch) or task.branch
+            workspace.follow_renames()
             Transaction.refuse_if_used([task.directory], AGENTS.in_use())
-            size = folder_size(task.directory)
-            dropped = self.unsaveable(task, force, consent)
+            dropped = self.files_to_delete(workspace, force)
             if dry_run:
-                return size, dropped
-            with self.changing("clean", name, batch=batch) as change:
+                return dropped
+            with self.changing("clean", name) as transaction:
                 changes = workspace.changes()
                 if changes and changes.end != task.merged:  # it was merged outside orc
                     is_empty = not workspace.repo.changes(changes.start, changes.end)
                     task.merged_from = task.base_commit if is_empty else changes.start
-                    task.merged = workspace.checkpoint("merged", change).get(
-                        "commit", task.snapshot
-                    )
-                workspace.stow(change, dropped)
-                task.directory = task.origin or self.store.root
-                task.origin = None
-                task.isolated = False
-                task.worktree = None
-                task.is_set_up = False
-                task.checkpoints = [{**each, "cleaned": True} for each in task.checkpoints]
-                self.store.save(task, change)
-        return size, dropped
+                    workspace.checkpoint("merged", transaction)
+                    task.merged = task.snapshot
+                workspace.archive_worktree(transaction, dropped)
+                task.directory = task.origin or self.root
+                task.origin = task.worktree = None
+                task.isolated = task.is_set_up = False
+                for checkpoint in task.checkpoints:
+                    checkpoint["cleaned"] = True
+                self.store.save(task, transaction)
+        return dropped
 
 
 # Delivery #########################################################################################
@@ -14612,7 +14796,7 @@ class FileActions(TaskAccess):
 class DeliveryFailure(OrcError):
     """A failure of a hook, a merge or the verify command, which the task's agent can fix."""
 
-    def __init__(self, problem: str, output: str = "", advice: str = "") -> None:
+    def __init__(self, problem: str, output: str, advice: str) -> None:
         super().__init__(problem, "conflict")
         self.output = output
         self.advice = advice
@@ -14621,15 +14805,14 @@ class DeliveryFailure(OrcError):
 class DeliveryOptions(Record):
     """What the user asked of `orc merge` or `orc push`."""
 
-    verb: str = "merge"  # or push
+    verb: str = "merge"  # or "push"
     message: str | None = None
-    branch: str | None = None  # to push to
+    branch: str | None = None  # the remote branch to push to
     no_verify: bool = False
     force: bool = False
     accept: bool = False
     resolve: bool = False
-    expect: str | None = None  # the files of a preview that the user has confirmed
-    batch: str = ""
+    expect: str | None = None  # the tree of a preview that the user has confirmed
 
 
 class Delivery(TaskAccess):
@@ -14639,398 +14822,417 @@ class Delivery(TaskAccess):
     A step that fails leaves the earlier ones done. Only the last one touches another branch.
     """
 
-    def __init__(
-        self,
-        project: TaskAccess,
-        name: str,
-        options: DeliveryOptions,
-        consent: Consent | None = None,
-    ) -> None:
-        """`consent` asks the user a question. With it, git may use the terminal too."""
-        super().__init__(project.store, project.notify, project.prefix)
-        self.interrupts = project.interrupts
+    conflicting = ""  # the commit that the task conflicts with, if that is not the base branch's
+
+    def __init__(self, project: TaskAccess, name: str, options: DeliveryOptions) -> None:
+        vars(self).update(vars(project))  # shares its store, journal and callbacks
         self.name = name
         self.options = options
-        self.consent = consent
-        self.theirs = ""  # what the task conflicts with, if that is not just the base branch
-        self.load()
-
-    def load(self) -> None:
-        task = self.task = self.store.load(self.name)
+        self.retry_line = partial(self.line, options.verb, name)  # this command, with more flags
+        task = self.task = self.load(name)
         if not task.origin:
-            why = (
-                "is already merged"
-                if task.merged
-                else f"has no worktree, so nothing to {self.options.verb}"
-            )
-            raise OrcError(f"{task.id} {why}. See its changes with: {self.line('diff', task.id)}")
+            why = "is already merged" if task.merged else f"has no worktree to {options.verb}"
+            raise OrcError(f"{name} {why}. See its changes with: {self.line('diff', name)}")
         self.workspace = Workspace(task)
-        self.root = self.workspace.repo
-        self.repo = Repo(task.directory)
-        self.branch = self.workspace.base or Repo(task.origin).branch() or ""
+        self.main = self.workspace.repo
+        self.worktree = Repo(task.directory)
+        self.base_branch = self.workspace.base or Repo(task.origin).branch() or ""
+        self.nothing_new = ActionResult(
+            f"{name} has nothing that is not already in {self.base_branch}."
+        )
 
     def run(self) -> ActionResult:
-        options = self.options
-        with self.lease(self.name), contextlib.ExitStack() as locks:
-            self.load()
-            if options.accept:
-                self.approve(self.task, True)
-            self.require_approval(self.task)
-            self.refuse_if_open(self.task)
-            self.mend(self.task)
-            if options.verb == "merge":
-                lock = f"{self.store.vault}/merge-{digest_of(self.branch):x}.lock"
+        """Deliver the task, whose lease the caller holds. Merges into one branch take turns."""
+        task = self.task
+        self.require_approval(task, self.options.accept)
+        self.refuse_if_open(task)
+        self.repair_workspace(task)
+        with contextlib.ExitStack() as locks:
+            if self.options.verb == "merge":
+                lock = f"{self.store.vault}/merge-{digest_of(self.base_branch):x}.lock"
                 if is_locked(lock):
-                    self.notify(f"Waiting for another merge into {self.branch}...")
+                    self.notify(f"Waiting for another merge into {self.base_branch}...")
                 make_private_folder(self.store.vault)
                 locks.enter_context(locked(lock, float("inf")))
             try:
-                done = self.deliver()
+                result = self.run_steps()
             except DeliveryFailure as failure:
                 raise self.record_failure(failure) from None
-        self.note(self.name, done.message)
-        return done
+        self.note(task.id, result.message)
+        return result
 
-    def deliver(self) -> ActionResult:
+    def run_steps(self) -> ActionResult:
+        """Check the worktree, then commit, combine, verify and publish the task's work."""
         task = self.task
         options = self.options
-        base = self.root.tip(self.branch)
+        repo = self.worktree
+        base = self.main.tip(self.base_branch)
         if not base:
-            advice = f"Check out the branch that it belongs in, in {task.origin}, and try again."
-            raise OrcError(f"{task.id} has no base branch. {advice}")
-        target = self.push_target() if options.verb == "push" else None
-        self.refuse_unfinished_operation()
-        if task.setup and not task.is_set_up and not options.no_verify:
-            self.run_command("setup")  # the hooks may need it
-        with self.repo.staged() as staged:
+            raise OrcError(
+                f"{task.id} has no base branch."
+                f" Check out the branch that it belongs in, in {task.origin}, and try again."
+            )
+        target = options.verb == "push" and self.push_target()
+        self.return_to_branch()
+        self.ensure_set_up()  # the hooks may need it
+        with repo.staged() as staged:
             tree = staged.git("write-tree")
             changes = self.workspace.changes(tree)
             if (
                 not changes
                 or changes.merged
-                or not self.root.changes(changes.start, tree)
-                or self.workspace.is_in(base, changes.start, tree)
+                or not repo.changes(changes.start, tree)
+                or self.workspace.contains_work(base, changes.start, tree)
             ):
-                return ActionResult(f"{task.id} has nothing that is not already in {self.branch}.")
+                return self.nothing_new
             self.refuse_open_conflicts(tree)
-            self.refuse_nested_work(staged, changes)
-            self.confirm(changes, base)
-            with self.guarded(tree):
-                with replacing(f"{self.repo.private}/index", ".orc") as index:
+            self.refuse_nested_work(staged, changes.start)
+            self.require_confirmation(changes, base)
+            with self.restoring_if_interrupted(tree):
+                with replacing(f"{repo.private}/index", ".orc") as index:
                     copy_file(staged.env["GIT_INDEX_FILE"], index)
-                has_committed = self.commit(tree)
-                work = self.repo.git("rev-parse", "HEAD")
+                has_used_message = self.commit(tree)
+                work = repo.git("rev-parse", "HEAD")
                 if not target:
-                    self.combine(base, work, bool(options.message) and not has_committed)
-        result = self.repo.git("rev-parse", "HEAD")
+                    self.combine(base, work, options.message and not has_used_message)
+        result = repo.git("rev-parse", "HEAD")
         if task.verify and not options.no_verify:
             self.verify(result)
         task.forget_failed_merge()
         task.unresolved = None
-        if target:
-            return self.push(result, *target)
-        task.merged_from = base
-        return self.fast_forward(base, work, result)
+        return self.push(result, *target) if target else self.fast_forward(base, work, result)
 
-    def preview(self) -> tuple[str, str | None]:
-        """Describe what would be delivered. Return that text, and the tree to pass as `expect`."""
-        task = self.task
+    def preview(self) -> ActionResult:
+        """Describe what would be delivered. `expect` is None in the result if there is nothing."""
         workspace = self.workspace
         changes = workspace.changes()
         if not changes or workspace.review.is_merged or not workspace.review.size:
-            return f"{task.id} has nothing that is not already in {self.branch}.", None
-        lines = [f"Merging {task.id} into {self.branch}: {workspace.standing}"]
+            return self.nothing_new
+        action = f"Merging {self.name} into {self.base_branch}"
         if self.options.verb == "push":
-            lines = [f"Pushing {task.id} to {'/'.join(self.push_target())}: {workspace.standing}"]
-        lines += self.doubts(changes, self.root.tip(self.branch) or changes.start)
-        if task.verify:
-            lines.append(f"It is delivered only if the result passes: {task.verify}")
+            action = f"Pushing {self.name} to {'/'.join(self.push_target())}"
+        lines = [f"{action}: {workspace.standing}"]
+        lines += self.warnings(changes, self.main.tip(self.base_branch) or changes.start)
+        if self.task.verify:
+            lines.append(f"It is delivered only if the result passes: {self.task.verify}")
         lines += workspace.diff(changes, "--stat=72").splitlines()[:-1]
-        return "\n".join(lines), changes.end
+        return ActionResult("\n".join(lines), expect=changes.end)
 
-    def refuse_unfinished_operation(self) -> None:
-        """Refuse a worktree in the middle of a rebase or the like. A merge is simply concluded."""
-        repo = self.repo
+    def paste_line(self, *argv: str) -> str:
+        """Return a command to run in the worktree, indented on a line of its own."""
+        return f"\n  {shell_line(argv, self.task.directory)}"
+
+    def return_to_branch(self) -> None:
+        """Put the worktree on the task's branch, refusing if that would leave commits behind.
+
+        Also refuse during a rebase or the like. An unfinished merge is concluded by the commit.
+        """
+        repo = self.worktree
         branch = self.task.branch or ""
         operation = repo.unfinished_operation()
         if operation and operation != "merge":
-            words = ["bisect", "reset"] if operation == "bisect" else [operation, "--continue"]
-            advice = (
-                f"Finish or abort it, then try again:\n  {shell_line(['git', *words], repo.folder)}"
-            )
+            finish = "reset" if operation == "bisect" else "--continue"
             raise OrcError(
-                f"a {operation} is under way in {self.name}'s worktree. {advice}", "busy"
+                f"a {operation} is under way in {self.name}'s worktree."
+                f" Finish or abort it, then try again:{self.paste_line('git', operation, finish)}",
+                "busy",
             )
         if repo.branch() != branch:
             if repo.tip(branch) and not repo.is_ancestor(branch, "HEAD"):
-                advice = (
-                    "Go back to it, or merge it there:\n "
-                    f" {shell_line(['git', 'merge', branch], repo.folder)}"
+                raise OrcError(
+                    "the worktree lacks commits of its branch."
+                    f" Go back to it, or merge it there:{self.paste_line('git', 'merge', branch)}",
+                    "busy",
                 )
-                raise OrcError(f"the worktree lacks commits of its branch. {advice}", "busy")
             repo.git(*Repo.NO_HOOKS, "checkout", "--quiet", "-B", branch)
-        if exists(f"{repo.private}/index.lock"):
-            raise OrcError(f"git is at work there, or has left {repo.private}/index.lock", "busy")
+        lock = f"{repo.private}/index.lock"
+        if exists(lock):
+            raise OrcError(f"git is at work there, or has left {lock} behind.", "busy")
 
-    def unmerged(self) -> list[str]:
-        lines = self.repo.names("ls-files", "--unmerged")
-        return list(dict.fromkeys(line.partition("\t")[2] for line in lines))
+    def unmerged_files(self) -> list[str]:
+        """Return the paths that have a conflict in the worktree's index."""
+        lines = self.worktree.names("ls-files", "--unmerged")
+        return distinct(line.partition("\t")[2] for line in lines)
+
+    def merge_head(self) -> str | None:
+        """Return the commit that is being merged into the worktree, if a merge is unfinished."""
+        return self.worktree.commit_of("MERGE_HEAD")
 
     def conflict(self, names: list[str]) -> DeliveryFailure:
-        """Describe a conflict, with the commands that resolve it by hand."""
-        words = ["status"] if self.repo.commit_of("MERGE_HEAD") else ["merge", self.branch]
-        advice = "Or resolve it in the worktree, `git add` each file, and try again:"
-        advice += f"\n  {shell_line(['git', *words], self.repo.folder)}"
-        listed = clip(one_line(", ".join(names)), 2000)
-        return DeliveryFailure(f"conflict in {listed}", advice=advice)
+        """Return the failure for a conflict in these files, with the way to resolve it by hand."""
+        argv = ["status"] if self.merge_head() else ["merge", self.base_branch]
+        return DeliveryFailure(
+            f"conflict in {clip(one_line(', '.join(names)), 2000)}",
+            "",
+            "Or resolve it in the worktree, `git add` each file, and try again:"
+            + self.paste_line("git", *argv),
+        )
 
-    def is_agents_merge(self) -> bool:
+    def is_agent_resolving(self) -> bool:
         """Return whether a merge is under way that `--resolve` has given to the agent."""
-        given = self.repo.commit_of(self.task.unresolved and f"{self.task.unresolved}^2")
-        return bool(given) and given == self.repo.commit_of("MERGE_HEAD")
+        given = self.worktree.commit_of(self.task.unresolved and f"{self.task.unresolved}^2")
+        return bool(given) and given == self.merge_head()
 
     def snapshot(self, tree: str, label: str) -> str:
-        """Return a commit of the files, whose parents are HEAD and any commit being merged."""
-        merging = filter(None, [self.repo.commit_of("MERGE_HEAD")])
-        return self.repo.commit_tree(tree, f"{self.name}: {label}", "HEAD", *merging)
+        """Return a new commit of a tree, whose parents are HEAD and any commit being merged."""
+        parents = distinct(["HEAD", self.merge_head()])
+        return self.worktree.commit_tree(tree, f"{self.name}: {label}", *parents)
 
     def refuse_open_conflicts(self, tree: str) -> None:
         """Refuse an unmerged file, unless it was changed after `--resolve` gave it to the agent.
 
         An agent cannot run `git add`, so for an agent that change is the sign of a decision.
         """
-        names = self.unmerged()
-        if names and self.is_agents_merge():
-            names = sorted(set(names) - self.repo.changed(self.task.unresolved or "", tree))
+        names = self.unmerged_files()
+        if names and self.is_agent_resolving():
+            names = sorted(set(names) - self.worktree.changed(self.task.unresolved or "", tree))
         if names:
             raise self.conflict(names)
 
-    def refuse_nested_work(self, staged: Repo, changes: Changes) -> None:
-        """Refuse work in a nested repository, which a commit would leave behind."""
-        repo = self.repo
+    def refuse_nested_work(self, staged: Repo, start: str) -> None:
+        """Refuse work in a nested repository since `start`, which a commit would leave behind."""
+        repo = self.worktree
         names = staged.nested_repositories()
-        modules = names and repo.ask("config", "-f", ".gitmodules", "--get-regexp", r"\.path$")
         for name in names:
-            was_there = repo.is_gitlink(repo.git("ls-tree", changes.start, "--", name))
+            modules = repo.ask("config", "-f", ".gitmodules", "--get-regexp", r"\.path$")
+            was_there = repo.is_gitlink(repo.git("ls-tree", start, "--", name))
             if not was_there and f".path {name}\n" not in f"{modules}\n":
-                away = ["mv", f"{name}/.git", f"{repo.private}/{basename(name)}.git"]
-                advice = (
-                    "Make it a submodule, or plain files, then try again:\n "
-                    f" {shell_line(away, repo.folder)}"
-                )
                 raise OrcError(
-                    f"{name} is a repository of its own, and would arrive empty. {advice}", "busy"
+                    f"{name} is a repository of its own, and would arrive empty."
+                    " Make it a submodule, or plain files, then try again:"
+                    + self.paste_line("mv", f"{name}/.git", f"{repo.private}/{basename(name)}.git"),
+                    "busy",
                 )
         for name in repo.nested_work(names):
-            advice = f"Commit and push it in {repo.folder}/{name}, then try again."
             raise OrcError(
-                f"the submodule {name} has work that would stay behind. {advice}", "busy"
+                f"the submodule {name} has work that would stay behind."
+                f" Commit and push it in {repo.folder}/{name}, then try again.",
+                "busy",
             )
 
-    def doubts(self, changes: Changes, base: str) -> Iterator[str]:
+    def warnings(self, changes: Changes, base: str) -> Iterator[str]:
         """Yield each reason why the user may not want this work delivered as it is."""
         task = self.task
-        repo = self.repo
+        repo = self.worktree
         if task.status != "completed":
             yield f"{task.id} is {task.status}, not completed."
         if not self.workspace.base:
-            yield f"Its base branch is gone, so {self.branch} takes its place."
-        written = list(filter(repo.has_file, task.written))
-        ignored = repo.would_ignore(written) if written else set()
-        ignored = {name for name in ignored if not repo.git("ls-tree", changes.end, "--", name)}
-        if ignored:
-            names = indented(map(one_line, sorted(ignored)[:20]))
-            yield f"Its agent wrote files that git ignores, and they would stay behind:{names}"
-        own = repo.changed(changes.start, changes.end) & repo.changed(base, changes.end)
+            yield f"Its base branch is gone, so {self.base_branch} takes its place."
+        ignored = sorted(repo.would_ignore(list(filter(repo.has_file, task.written))))
+        left_out = [one_line(n) for n in ignored if not repo.git("ls-tree", changes.end, "--", n)]
+        if left_out:
+            yield (
+                "Its agent wrote files that git ignores, and they would stay behind:"
+                + indented(left_out[:20])
+            )
         # The commits that it started from or took in, which the base branch may have dropped.
         listed = repo.ask("cherry", "-v", base, task.base_commit or base) or ""
-        foreign = re.findall(r"(?m)^\+ (\w+) (.*)", listed) if self.options.verb == "merge" else []
-        if (
-            foreign
-            and repo.is_ancestor(foreign[0][0], "HEAD")
-            and not repo.is_ancestor(foreign[0][0], changes.start)
-        ):
-            names = indented(one_line(f"{commit[:8]} {title}") for commit, title in foreign[:20])
-            yield f"It would also bring commits that are not its own into {self.branch}:{names}"
+        foreign = re.findall(r"(?m)^\+ (\w+) (.*)", listed)
+        if foreign and self.options.verb == "merge":
+            oldest, _ = foreign[0]
+            if repo.is_ancestor(oldest, "HEAD") and not repo.is_ancestor(oldest, changes.start):
+                yield (
+                    f"It would also bring commits that are not its own into {self.base_branch}:"
+                    + indented(one_line(f"{commit[:8]} {title}") for commit, title in foreign[:20])
+                )
+        yield from self.undone_work(changes, base)
+
+    def undone_work(self, changes: Changes, base: str) -> Iterator[str]:
+        """Yield a warning for each undone merge of another task that this work would bring back."""
+        repo = self.worktree
         for entry in self.journal.entries([]):
             work = entry.commit("work")
-            if (
-                entry.operation == "merge"
-                and entry.facts.get("undone")
-                and entry.subject != task.id
-                and repo.commit_of(work)
-            ):
+            is_undone_merge = entry.operation == "merge" and entry.facts.get("undone")
+            if is_undone_merge and entry.subject != self.name and repo.commit_of(work):
                 # After a rebase, the task has a commit with the same changes instead.
                 same = re.search(r"(?m)^- ", repo.ask("cherry", work, "HEAD", base) or "")
-                if not repo.is_ancestor(work, base) and (same or repo.is_ancestor(work, "HEAD")):
-                    files = own & repo.changed(entry.commit("base"), entry.commit("merged"))
-                    if files:
-                        listed = clip(one_line(", ".join(sorted(files))), 300)
-                        yield (
-                            f"It would bring back work whose merge was undone. {entry.subject}:"
-                            f" {listed}"
-                        )
+                files = (
+                    repo.changed(changes.start, changes.end)
+                    & repo.changed(base, changes.end)
+                    & repo.changed(entry.commit("base"), entry.commit("merged"))
+                )
+                has_work = same or repo.is_ancestor(work, "HEAD")
+                if files and has_work and not repo.is_ancestor(work, base):
+                    yield (
+                        f"It would bring back work whose merge was undone. {entry.subject}:"
+                        f" {clip(one_line(', '.join(sorted(files))), 300)}"
+                    )
 
-    def confirm(self, changes: Changes, base: str) -> None:
-        """Stop unless the user, having seen the doubts, still wants the work delivered."""
+    def require_confirmation(self, changes: Changes, base: str) -> None:
+        """Refuse work that has `warnings` or conflict markers, unless the user accepts that.
+
+        A confirmed preview accepts the warnings, provided that the files are still the same.
+        """
         options = self.options
-        repo = self.repo
-        if options.expect and self.root.changes(options.expect, changes.end):
+        repo = self.worktree
+        if options.expect and repo.changes(options.expect, changes.end):
             raise OrcError("its files have changed since the preview. Look at it again.", "busy")
-        force = f"To {options.verb} it anyway: {self.line(options.verb, self.name, '--force')}"
+        advice = f"To {options.verb} it anyway: {self.retry_line('--force')}"
         if not options.force and not options.expect:
-            doubts = "\n".join(self.doubts(changes, base))
-            if doubts and not (self.consent and self.consent(doubts)):
-                raise OrcError(f"{doubts}\n{force}", "unconfirmed")
+            warnings = "\n".join(self.warnings(changes, base))
+            if warnings:
+                question = f"{options.verb.capitalize()} it anyway?"
+                self.require_consent(warnings, question, advice, "unconfirmed")
         self.task.written = []
         marker = "^(<{7}|>{7}) "
-        words = ("-r", "--name-only", "--diff-filter=AM", f"-G{marker}", changes.start, changes.end)
-        marked = [
+        argv = ("-r", "--name-only", "--diff-filter=AM", f"-G{marker}", changes.start, changes.end)
+        marked = ", ".join(
             name
-            for name in repo.names("diff-tree", *words)
+            for name in repo.names("diff-tree", *argv)
             if re.search(f"(?m){marker}", repo.git("cat-file", "blob", f"{changes.end}:{name}"))
-        ]
+        )
         if marked and not options.force:
-            listed = one_line(", ".join(marked))
-            raise DeliveryFailure(f"there are conflict markers in {listed}", advice=force)
+            raise DeliveryFailure(f"there are conflict markers in {one_line(marked)}", "", advice)
         left = indented(map(one_line, repo.once_ignored()[:20]))
         if left:
             self.notify(
-                "These were ignored until a rewind, and are left out; `git add` takes one"
-                f" in:{left}"
+                "These were ignored until a rewind, and are left out."
+                f" To include one, `git add` it:{left}"
             )
 
     @contextlib.contextmanager
-    def guarded(self, tree: str) -> Iterator[None]:
-        """Take a checkpoint, which is restored if git is cut short inside the block."""
+    def restoring_if_interrupted(self, tree: str) -> Iterator[None]:
+        """Take a checkpoint of the tree, and restore it if git is cut short inside the block."""
         task = self.task
-        repo = self.repo
+        repo = self.worktree
         label = f"before {self.options.verb}"
         commit = self.snapshot(tree, label)
-        if not repo.commit_of(task.snapshot) or repo.changes(task.snapshot or "", tree):
+        latest = repo.commit_of(task.snapshot)
+        if not latest or repo.changes(latest, tree):
             self.workspace.add_checkpoint(repo, commit, label)
         self.store.save(task)
-        note = self.delivery_note(task.id)
-        make_private_folder(dirname(note))
-        with replacing(note, ".new") as temporary:
+        marker = self.delivery_marker(task.id)
+        make_private_folder(dirname(marker))
+        with replacing(marker, ".new") as temporary:
             write_file(temporary, json.dumps({"version": 1, "checkpoint": commit}).encode())
         try:
             yield
         except DeliveryFailure:
-            remove_file(note)
+            remove_file(marker)
             raise
         except BaseException:
-            with ignoring_errors():  # then the next command does it
-                self.restore_interrupted(self.store.load(task.id))
+            with ignoring_errors():  # otherwise the next command restores it
+                self.restore_interrupted(self.load(task.id))
             raise
-        remove_file(note)
+        remove_file(marker)
 
-    def git_as_user(self, *words: str, stdin: str = "") -> ProcessResult:
+    def git_as_user(self, *argv: str) -> ProcessResult:
         """Run git in the worktree with the user's hooks, signing and credentials.
 
-        The hooks are those of the checkout that the task came from, since a worktree lacks those
-        in an ignored folder, such as husky's.
+        Git may ask for a password only if the user can be asked questions.
         """
-        task = self.task
-        hooks = self.hooks_folder
-        flags = ("-c", f"core.hooksPath={hooks}") if isdir(hooks) or not task.setup else ()
+        hooks = self.hooks_directory
+        flags = ("-c", f"core.hooksPath={hooks}") if isdir(hooks) or not self.task.setup else ()
         env = {"GIT_TERMINAL_PROMPT": "1"}
-        if not self.consent:
-            env = {
-                "GIT_TERMINAL_PROMPT": "0",
-                "GCM_INTERACTIVE": "never",
-                "SSH_ASKPASS_REQUIRE": "never",
-            }
-        if not self.repo.ask("var", "GIT_COMMITTER_IDENT"):
+        if not self.confirm:
+            env.update(
+                GIT_TERMINAL_PROMPT="0", GCM_INTERACTIVE="never", SSH_ASKPASS_REQUIRE="never"
+            )
+        if not self.worktree.ask("var", "GIT_COMMITTER_IDENT"):
             env.update(Repo.IDENTITY)
         flags = Repo.NO_HOOKS if self.options.no_verify else flags
-        return self.repo.using(**env).run(*flags, *words, stdin=stdin)
+        return self.worktree.using(**env).run(*flags, *argv)
 
     @cached_property
-    def hooks_folder(self) -> str:
-        place = RepoLocation.of(self.task.origin or "")
-        return Repo((not place.problem and place.checkout) or self.root.folder).path_of("hooks")
+    def hooks_directory(self) -> str:
+        """The hooks of the checkout that the task came from.
 
-    def refusal(self, verb: str, done: ProcessResult) -> DeliveryFailure:
-        """Describe a failed `git commit` or `git merge`."""
-        skip = self.line(self.options.verb, self.name, "--no-verify")
-        output = f"{done.text}\n{done.errors}".strip()
-        return DeliveryFailure(f"git {verb} failed", output, f"To skip the hooks: {skip}")
+        A worktree lacks hooks that are in an ignored directory, such as husky's.
+        """
+        origin = RepoLocation.of(self.task.origin or "")
+        return Repo((not origin.problem and origin.checkout) or self.main.folder).path_of("hooks")
+
+    def git_failure(self, verb: str, result: ProcessResult) -> DeliveryFailure:
+        """Return the failure for a `git commit` or `git merge` that was refused, as by a hook."""
+        return DeliveryFailure(
+            f"git {verb} failed",
+            f"{result.text}\n{result.errors}".strip(),
+            f"To skip the hooks: {self.retry_line('--no-verify')}",
+        )
 
     @property
     def subject(self) -> str:
+        """The default commit message: the task's title and id."""
         return f"{clip(one_line(self.task.title), 72)} ({self.name})"
 
     def commit(self, tree: str) -> bool:
-        """Commit the worktree's files, concluding any merge. Return whether there were any."""
-        is_merging = self.repo.commit_of("MERGE_HEAD")
-        if not is_merging and not self.repo.changes("HEAD", tree):
+        """Commit the staged tree on the task's branch, concluding any merge.
+
+        Return whether that made an ordinary commit, which has the user's message.
+        """
+        is_merging = self.merge_head()
+        if not is_merging and not self.worktree.changes("HEAD", tree):
             return False
-        words = ("-m", self.options.message or self.subject)
-        if is_merging and exists(f"{self.repo.private}/MERGE_MSG"):
-            words = ("--no-edit", "--cleanup=strip")
-        done = self.git_as_user("commit", "--quiet", *words)
-        if done.status:
-            raise self.refusal("commit", done)
+        argv = ("-m", self.options.message or self.subject)
+        if is_merging and exists(f"{self.worktree.private}/MERGE_MSG"):
+            argv = ("--no-edit", "--cleanup=strip")
+        result = self.git_as_user("commit", "--quiet", *argv)
+        if result.status:
+            raise self.git_failure("commit", result)
         return not is_merging
 
-    def combine(self, base: str, work: str, needs_commit: bool) -> None:
-        """Make the task's branch what the base branch is to become.
+    def combine(self, base: str, work: str, needs_commit: Any) -> None:
+        """Merge the commits `base` and `work` on the task's branch, ready for a fast-forward.
 
-        The base branch is the merge's first parent, so its first-parent history stays whole.
+        `base` is the first parent, so the base branch's first-parent history stays whole. No merge
+        is made if `work` already follows `base`, unless `needs_commit` asks for one.
         """
-        repo = self.repo
-        branch = self.task.branch or ""
+        task = self.task
+        repo = self.worktree
         merges = repo.git("rev-list", "--merges", f"{base}..{work}")
         is_ready = not merges or repo.commit_of(f"{work}^") == base
         if is_ready and repo.is_ancestor(base, work) and not needs_commit:
             return
-        start = repo.ask("merge-base", base, work) or base
-        squashed = self.workspace.squashed_commit(start, [base])
-        switch = (*Repo.NO_HOOKS, "checkout", "--quiet", "--no-overwrite-ignore", "-B", branch)
-        repo.git(*switch, base)
-        message = self.options.message or f"Merge {self.subject}"
-        words = ("merge", "--quiet", "--no-stat", "--no-ff", "--no-squash", "--no-autostash")
+        squashed = self.workspace.squashed_commit(
+            repo.ask("merge-base", base, work) or base, [base]
+        )
+        switch = (*Repo.NO_HOOKS, "checkout", "--quiet", "--no-overwrite-ignore", "-B")
+        repo.git(*switch, task.branch or "", base)
+        merge = "merge --quiet --no-stat --no-ff --no-squash --no-autostash --commit".split()
         if squashed:  # tell git that the base branch has that part, so only the rest is merged
-            earlier = f"Record the earlier work of {self.subject} as merged"
-            self.git_as_user(*words, "--commit", "-s", "ours", "-m", earlier, squashed)
-            self.theirs = repo.git("rev-parse", "HEAD")
-        done = self.git_as_user(*words, "--commit", "-m", message, work)
-        if done.status:
-            names = self.unmerged()
+            message = f"Record the earlier work of {self.subject} as merged"
+            self.git_as_user(*merge, "-s", "ours", "-m", message, squashed)
+            self.conflicting = repo.git("rev-parse", "HEAD")
+        result = self.git_as_user(
+            *merge, "-m", self.options.message or f"Merge {self.subject}", work
+        )
+        if result.status:
+            names = self.unmerged_files()
             repo.git("reset", "--quiet", "--merge")
-            repo.git(*switch, work)
-            raise self.conflict(names) if names else self.refusal("merge", done)
+            repo.git(*switch, task.branch or "", work)
+            raise self.conflict(names) if names else self.git_failure("merge", result)
         if repo.changes(work, "HEAD"):
-            self.task.base_commit = base
-            self.task.is_set_up = False  # the base branch may need other dependencies
-            self.store.save(self.task)
+            task.base_commit = base
+            task.is_set_up = False  # the base branch may need other dependencies
+            self.store.save(task)
 
     def run_command(self, kind: str) -> None:
-        task = self.task
-        commands = UserCommands(self.store, task)
-        self.notify(f"Running the {commands.NAMES[kind]}: {getattr(task, kind)}")
-        with handling_signals(lambda: self.interrupts.append(True)):
-            ran = commands.run(kind, lambda: bool(self.interrupts))
-        commands.log(kind, ran)
-        problem = f"its {commands.NAMES[kind]} {ran.failure}: {one_line(getattr(task, kind))}"
-        if ran.stopped:
-            raise OrcError(problem, "busy")
-        if ran.failure:
-            skip = self.line(self.options.verb, task.id, "--no-verify")
-            raise DeliveryFailure(problem, ran.output, f"To skip it: {skip}")
-        if kind == "setup":
-            task.is_set_up = True
+        """Run the task's "setup" or "verify" command, and raise an error unless it succeeds."""
+        with self.catching_signals():
+            result = run_task_command(
+                self.store, self.task, kind, lambda: self.interrupts, self.notify
+            )
+        if result.failure:
+            problem = f"its {result.failure}: {one_line(getattr(self.task, kind))}"
+            if self.interrupts:
+                raise OrcError(problem, "busy")
+            skip = self.retry_line("--no-verify")
+            raise DeliveryFailure(problem, result.output, f"To skip it: {skip}")
+
+    def ensure_set_up(self) -> None:
+        """Run the task's set-up command if it is due, unless `--no-verify` was given."""
+        if self.task.setup and not self.task.is_set_up and not self.options.no_verify:
+            self.run_command("setup")
+            self.task.is_set_up = True
 
     def verify(self, commit: str) -> None:
         """Run the verify command on exactly that commit's files, unless they have passed before."""
-        task = self.task
-        repo = self.repo
-        if self.workspace.has_passed_on(repo, commit):
+        repo = self.worktree
+        workspace = self.workspace
+        if workspace.has_passed_on(repo, commit):
             return
-        if task.setup and not task.is_set_up:
-            self.run_command("setup")
-        task.passed = False
+        self.ensure_set_up()
+        self.task.passed = False
         names = repo.changed(commit, repo.present_tree())
         if not names:
             self.run_command("verify")
@@ -15041,84 +15243,96 @@ class Delivery(TaskAccess):
                 "\n".join(sorted(names)[:50]),
                 "If a hook or a command generates them, have git ignore them. Otherwise try again.",
             )
-        task.passed = True
-        self.workspace.passed_tree = commit
-        self.workspace.checkpoint("checked", tree=f"{commit}^{{tree}}")
-        self.store.save(task)
+        self.task.passed = True
+        workspace.passed_tree = commit
+        workspace.checkpoint("checked", tree=f"{commit}^{{tree}}")
+        self.store.save(self.task)
 
     def fast_forward(self, base: str, work: str, result: str) -> ActionResult:
-        """Move the base branch and its checkout to the result, in one transaction."""
+        """Move the base branch and its checkout from `base` to `result`, in one transaction.
+
+        `work` is the task's own last commit, to which an undo takes the task's branch back.
+        """
         task = self.task
-        root = self.root
+        main = self.main
+        branch = self.base_branch
         try:
-            with self.changing("merge", task.id, batch=self.options.batch) as change:
-                change.facts.update(base=base, work=work, merged=result)
-                change.hold(root.folder, result, base)
-                if root.tip(self.branch) != base:
-                    raise OrcError(f"{self.branch} has moved meanwhile")
-                move_branch(change, root, self.branch, base, result)
-                self.workspace.checkpoint("merged", change, f"{result}^{{tree}}", result)
+            with self.changing(
+                "merge", task.id, base=base, work=work, merged=result
+            ) as transaction:
+                transaction.hold(main.folder, result, base)
+                if main.tip(branch) != base:
+                    raise OrcError(f"{branch} has moved meanwhile")
+                move_branch(transaction, main, branch, base, result)
+                self.workspace.checkpoint("merged", transaction, f"{result}^{{tree}}", result)
                 task.merged = result
-                task.base_branch = self.branch
-                self.store.save(task, change)
+                task.merged_from = base
+                task.base_branch = branch
+                self.store.save(task, transaction)
         except OrcError as error:
-            advice = "Commit, stash or finish what you were doing, then merge again."
-            raise OrcError(f"{task.id} was not merged: {error}. {advice}", "busy") from None
+            raise OrcError(
+                f"{task.id} was not merged: {error}."
+                " Commit, stash or finish what you were doing, then merge again.",
+                "busy",
+            ) from None
+        hook = f"{self.hooks_directory}/post-merge"
         with ignoring_errors():
-            top = root.checkout_of(self.branch)
-            if top and os.access(f"{self.hooks_folder}/post-merge", os.X_OK):
-                run(f"{self.hooks_folder}/post-merge", "0", directory=top, seconds=None)
+            top = main.checkout_of(branch)
+            if top and os.access(hook, os.X_OK):
+                run(hook, "0", directory=top, seconds=None)
         still = "" if task.status == "completed" else f" It is still {task.status}."
-        return ActionResult(f"Merged {task.id} into {self.branch}.{still}", change.id)
+        return ActionResult(f"Merged {task.id} into {branch}.{still}", transaction.id)
 
     def push_target(self) -> tuple[str, str]:
         """Return the remote and the branch to push to. That is never the base branch."""
         task = self.task
-        root = self.root
-        remotes = root.git("remote").split()
-        wanted = (task.remote, root.config(f"branch.{self.branch}.remote"), "origin", *remotes)
-        remote = next((each for each in wanted if each in remotes), None)
-        if not remote:
+        main = self.main
+        base = self.base_branch
+        remotes = main.git("remote").split()
+        if not remotes:
             raise OrcError("there is no remote to push to. Add one: git remote add origin URL")
-        default = root.ask("symbolic-ref", f"refs/remotes/{remote}/HEAD") or ""
-        tracked = root.config(f"branch.{self.branch}.merge").removeprefix("refs/heads/")
-        bases = (self.branch, tracked, default.removeprefix(f"refs/remotes/{remote}/"))
+        wanted = (task.remote, main.config(f"branch.{base}.remote"), "origin")
+        remote = next((each for each in wanted if each in remotes), remotes[0])
+        tracked = main.config(f"branch.{base}.merge").removeprefix("refs/heads/")
+        bases = (base, tracked, default_branch(main, remote))
         name = self.options.branch or task.remote_branch
         if not name:
-            words = re.findall(r"[^\W_]+", task.title.partition("\n")[0].lower().replace("'", ""))
-            name = re.sub(r"^(.{1,50})-.*", r"\1", "-".join(words) + "-")[:50].strip("-")
-            if not (task.branch or "").startswith("worktree-"):  # the user has named it
-                name = task.branch or ""
-            if not name or name in bases or root.commit_of(f"refs/remotes/{remote}/{name}"):
+            name = task.branch or ""
+            if name.startswith("worktree-"):  # the user has not renamed it, so use the title
+                title = task.title.partition("\n")[0].lower().replace("'", "")
+                slug = "-".join(re.findall(r"[^\W_]+", title))
+                name = re.sub(r"^(.{1,50})-.*", r"\1", f"{slug}-")[:50].strip("-")
+            if not name or name in bases or main.commit_of(f"refs/remotes/{remote}/{name}"):
                 name = f"{name}-{task.id.lower()}".lstrip("-")
-        if name.startswith("-") or root.ask("check-ref-format", f"refs/heads/{name}") is None:
+        if name.startswith("-") or main.ask("check-ref-format", f"refs/heads/{name}") is None:
             raise OrcError(f"{one_line(name)} is not a valid branch name. Choose another.", "usage")
         if name.lower() in map(str.lower, bases):
-            advice = f"Name another: {self.line('push', task.id, '--branch', 'NAME')}"
-            raise OrcError(f"orc never pushes to the base branch, {name}. {advice}", "usage")
+            raise OrcError(
+                f"orc never pushes to the base branch, {name}."
+                f" Name another: {self.retry_line('--branch', 'NAME')}",
+                "usage",
+            )
         return remote, name
 
     def push(self, commit: str, remote: str, branch: str) -> ActionResult:
+        """Push a commit to a remote branch, never by force, and record that in the task."""
         task = self.task
         self.store.save(task)
-        local = self.repo.ask("rev-list", "--count", task.base_commit or "", "--not", "--remotes")
-        if local not in (None, "0"):
-            self.notify(
-                f"This also pushes {count(int(local or 0), 'commit')} that {task.id} started from."
-            )
-        done = self.git_as_user("push", "--", remote, f"{commit}:refs/heads/{branch}")
-        output = printable(f"{done.text}\n{done.errors}".strip())
-        if done.status:
-            again = self.line("push", task.id, "--branch", branch)
-            advice = f"Fix that, checking your access to {remote} first, then run: {again}"
+        local = self.worktree.ask("rev-list", task.base_commit or "", "--not", "--remotes")
+        if local:
+            commits = count(len(local.split()), "commit")
+            self.notify(f"This also pushes {commits} that {task.id} started from.")
+        result = self.git_as_user("push", "--", remote, f"{commit}:refs/heads/{branch}")
+        output = printable(f"{result.text}\n{result.errors}".strip())
+        if result.status:
+            advice = f"Fix that, checking your access to {remote} first, then run:"
             if re.search(r"(?m)^ ! \[rejected\]", output):
-                pull = ["git", "pull", "--no-rebase", "--no-edit", remote, branch]
-                advice = (
-                    "That branch has other commits. Pull them, then push again:\n "
-                    f" {shell_line(pull, task.directory)} && {again}"
-                )
+                pull = self.paste_line("git", "pull", "--no-rebase", "--no-edit", remote, branch)
+                advice = f"That branch has other commits. Pull them, then push again:{pull} &&"
             raise OrcError(
-                f"{task.id} was not pushed:{indented(output.splitlines())}\n{advice}", "busy"
+                f"{task.id} was not pushed:{indented(output.splitlines())}"
+                f"\n{advice} {self.retry_line('--branch', branch)}",
+                "busy",
             )
         task.remote, task.remote_branch, task.pushed = remote, branch, commit
         self.workspace.checkpoint("pushed", None, f"{commit}^{{tree}}", commit)
@@ -15126,38 +15340,46 @@ class Delivery(TaskAccess):
         return ActionResult(f"{output}\nPushed {task.id} to {remote}/{branch}.".strip())
 
     def record_failure(self, failure: DeliveryFailure) -> OrcError:
-        """Store the failure in the task, and with `--resolve`, prepare it for the agent."""
+        """Store a failure in the task, and return the error to show to the user.
+
+        With `--resolve`, also bring a conflict into the worktree, and ask the agent for a fix.
+        """
         task = self.task
-        repo = self.repo
-        verb = self.options.verb
-        tree = repo.present_tree()
-        if self.options.resolve:
-            if str(failure).startswith("conflict") and not self.unmerged():
-                with self.guarded(tree):
-                    words = ("merge", "--no-ff", "--no-squash", "--no-commit", "--no-autostash")
-                    done = self.git_as_user(*words, self.theirs or f"refs/heads/{self.branch}")
-                    task.base_commit = self.root.tip(self.branch)
-                    if not repo.commit_of("MERGE_HEAD"):
-                        raise OrcError(f"git merge failed in {repo.folder}: {done.errors}", "busy")
-                failure.output = done.text
-                tree = repo.present_tree()
+        repo = self.worktree
+        options = self.options
+        if options.resolve:
+            if str(failure).startswith("conflict") and not self.unmerged_files():
+                with self.restoring_if_interrupted(repo.present_tree()):
+                    merge = "merge --no-ff --no-squash --no-commit --no-autostash".split()
+                    result = self.git_as_user(
+                        *merge, self.conflicting or f"refs/heads/{self.base_branch}"
+                    )
+                    if not self.merge_head():
+                        raise OrcError(
+                            f"git merge failed in {repo.folder}: {result.errors}", "busy"
+                        )
+                failure.output = result.text
+                task.base_commit = repo.tip(self.base_branch)
                 task.unresolved = None
                 task.is_set_up = False  # the base branch may need other dependencies
-            if not self.is_agents_merge():
-                task.unresolved = self.snapshot(tree, "unresolved")
-            task.tell(Prompts(task).resolution(str(failure), failure.output))
-        task.failure = clip(str(failure), 300)
-        task.failed_verb = verb
-        task.failed_tree = tree
+            if not self.is_agent_resolving():
+                task.unresolved = self.snapshot(repo.present_tree(), "unresolved")
+            task.tell(
+                f"orc could not deliver your work: {failure}. Fix the cause by editing files. Run"
+                " no git command that changes anything, and leave the verify command and the hooks"
+                " as they are. In a conflict, keep the work of both sides and leave no marker."
+                f"\n<output>\n{failure.output[-8000:]}\n</output>"
+            )
+        self.workspace.record_failure(options.verb, str(failure))
         self.store.save(task)
-        lines = [
-            "Its agent has not resolved it." * bool(task.unresolved and not self.options.resolve),
-            f"{task.id} was not {'pushed' if verb == 'push' else 'merged'}: {failure}."
-            + indented(printable(failure.output).splitlines()[-200:]),
-            f"To have its agent fix that: {self.line(verb, task.id, '--resolve')}",
-            failure.advice,
-        ]
-        return OrcError("\n".join(lines).strip(), "conflict")
+        return OrcError(
+            "Its agent has not resolved it.\n"
+            * bool(task.unresolved and not options.resolve)
+            + f"{task.id} was not {'pushed' if options.verb == 'push' else 'merged'}: {failure}."
+            f"{indented(printable(failure.output).splitlines()[-200:])}"
+            f"\nTo have its agent fix that: {self.retry_line('--resolve')}\n{failure.advice}",
+            "conflict",
+        )
 
 
 # Undo #############################################################################################
@@ -15185,7 +15407,6 @@ class Undo(TaskAccess):
         super().__init__(store, notify, prefix)
         self.library = SessionCatalog(store.root, everywhere=True)
         self.problems: list[str] = []  # about entries that cannot be read
-        self.confirm: Notify | None = None  # asks the user a question, and raises on a refusal
         self.dry_run = self.force = self.needs_force = False
         self.lines: list[str] = []  # the effects described so far
         self.tips: dict[str, str] = {}  # where each branch is after the merges undone so far
@@ -15580,23 +15801,15 @@ class Undo(TaskAccess):
 
 
 class NextStep(Record):
-    """Something to do next. A screen offers its `action` where a listing prints its command."""
+    """Something that the user can do next. A listing prints `command`; a screen offers `action`."""
 
     LABELS: ClassVar[dict[str, str]] = {
-        "allow": "Allow",
-        "answer": "Answer",
-        "approve": "Approve",
         "diff": "Review",
         "dispatch": "Start the queue",
-        "follow": "Follow",
         "follow-up": "Follow up",
-        "jump": "Jump",
         "merge": "Review",
         "push": "Review",
-        "resolve": "Resolve",
-        "resume": "Resume",
         "rm": "Remove",
-        "run": "Run",
     }
 
     command: str
@@ -15605,34 +15818,202 @@ class NextStep(Record):
 
     @property
     def label(self) -> str:
-        return self.LABELS[self.action]
+        """The text of the button for this step."""
+        return self.LABELS.get(self.action, self.action.capitalize())
 
     def to_json(self) -> Json:
         return {**vars(self), "label": self.label}
 
 
-class Project(TaskAccess):
-    """A project's tasks. The command line, the selector and the page all act through this."""
+class TaskDescriptions(FileActions):
+    """The part of `Project` that describes tasks: their JSON, their cost and their next steps."""
+
+    def restore_session(self, task: Task) -> TranscriptRef | None:
+        """Return the task's transcript, restoring it from its backup if the agent deleted it."""
+        if task.session_id:
+            return self.backups.restore(AGENTS.of(task), task.session_id, self.notify)
+        return None
+
+    def row(self, name: str) -> Session:
+        """Return a task as a row of the session list."""
+        return SessionCatalog(self.root).task_row(self.store, name, self.load(name))
+
+    @staticmethod
+    def agent_resume_line(task: Task) -> str | None:
+        """Return the shell command that opens the task's session in its agent, if it can be."""
+        if not task.session_id or Workspace(task).problem:
+            return None
+        agent = AGENTS.of(task)
+        argv = agent.resume_words(task.session_id, task.folder, False)
+        return Launch(agent, task.folder, argv).line
+
+    @staticmethod
+    def cost_text(task: Task) -> str:
+        """Return a task's cost in words, allowing for agents that report none."""
+        if AGENTS.cost_of(task) is not None:
+            return f"${task.cost:.4f}"
+        return f"at least ${task.cost:.4f}" if task.cost else "not reported"
+
+    def orphan_notice(self, task: Task) -> str:
+        """Return a sentence about an agent that outlived the task's runner, if there is one."""
+        pid = task.status == "interrupted" and self.store.stray_client(task.id)
+        return f"Its agent (pid {pid}) works on alone; resuming stops it first." if pid else ""
+
+    def next_steps(self, workspace: Workspace) -> list[NextStep]:
+        """Return what the user can sensibly do with a task now. The first is its next step."""
+        task = workspace.task
+
+        def step(purpose: str, action: str, *argv: str) -> NextStep:
+            """Return a step whose command is `argv`, or by default the action's name."""
+            verb, *flags = argv or [action]
+            return NextStep(self.line(verb, task.id, *flags), purpose, action)
+
+        if task.status == "running":
+            follow = step("Follow", "follow", "log", "-f")
+            return [follow, step("Pause", "pause"), step("Step in", "attach")]
+        if not task.is_approved:
+            return [step("See what it would run, then approve it", "approve", "show")]
+        start = step("Start it now", "run")
+        if task.status == "created":
+            return [start]
+        if task.status == "queued":
+            line = orc_line("queue", "run", directory=self.prefix and self.root)
+            return [NextStep(line, "Work through the queue", "dispatch"), start]
+        steps = []
+        resume = step("Continue in orc", "resume", "resume", *task.resume_flags)
+        if task.status == "completed":
+            resume.purpose, resume.action = "Follow up", "follow-up"
+            review = task.origin and workspace.review
+            if review and not review.is_merged and not review.is_pushed:
+                verb = workspace.finish
+                if review.failure:
+                    steps.append(step("Have its agent resolve it", "resolve", verb, "--resolve"))
+                elif review.size:
+                    steps.append(step(f"{verb.capitalize()} it", verb))
+                else:
+                    steps.append(step("Remove it: it has nothing to merge", "rm"))
+            if task.checkpoints:
+                steps.append(step("See what changed", "diff"))
+        if task.needs:
+            resume.action = "allow"
+            resume.purpose += " (Bash permits every command)" * ("Bash" in task.least_grant)
+        elif task.is_asking:
+            resume.action = "answer"
+        steps.insert(0 if task.needs else len(steps), resume)
+        agent = AGENTS.of(task)
+        line = self.agent_resume_line(task) or ""
+        if line and (task.briefed or agent.find(task.session_id or "")):
+            steps.append(NextStep(line, f"Direct {agent.label.split()[0]} session"))
+        return steps
+
+    def describe(self, task: Task) -> Json:
+        """Return the JSON object of a task, for `orc show --json` and the HTTP API."""
+        workspace = Workspace(task)
+        agent = AGENTS.of(task).name
+        review = Review(task.is_merged)
+        if task.origin and task.status == "completed":
+            review = workspace.review
+        return {
+            "task_id": task.id,
+            **{name: getattr(task, name) for name in Task.fields("shown")},
+            "directory": task.folder,
+            "agent": agent,
+            "verified": workspace.is_verified if task.verify else None,
+            "changed_since_check": task.passed and not workspace.is_verified,
+            "summary": task.closing_summary,
+            "cost_usd": AGENTS.cost_of(task),
+            "budget_usd": task.budget,
+            "spec_files": task.specs,
+            "phases": task.phases,
+            "finished_phases": task.phases if task.status == "completed" else task.finished,
+            "checkpoints": [
+                {**each, "name": task.checkpoint_name(each)} for each in task.checkpoints
+            ],
+            "merged": review.is_merged,
+            "pushed": review.is_pushed,
+            "failure": review.failure or None,
+            "finish": task.origin and workspace.finish,
+            "problem": workspace.problem,
+            "is_asking": task.is_asking,
+            "approval": None if task.is_approved else self.describe_approval(task),
+            "grants": task.grants,
+            "next": self.next_steps(workspace)[0].to_json(),
+            "commands": {"orc": self.line("resume", task.id), agent: self.agent_resume_line(task)},
+        }
+
+    def describe_approval(self, task: Task) -> Json:
+        """Return the `text` to show before approving, and the `digest` to send back as `accept`."""
+        digest = Approval(self.root, task.id).digest(task)
+        return {"text": self.approval_request(task), "digest": digest}
+
+    def describe_session(self, task: Task) -> Json:
+        """Return the object of `orc session --json`.
+
+        A deleted transcript is restored first, so that the resume commands in it work.
+        """
+        agent = AGENTS.of(task)
+        line = task.session_id and shell_line(
+            [agent.name, *agent.resume_words(task.session_id, task.folder, False)]
+        )
+        if task.status != "running" and task.is_approved:
+            self.restore_session(task)
+        return {
+            "task_id": task.id,
+            "session_id": task.session_id,
+            "status": task.status,
+            "phase": task.phase,
+            "paused_at": task.paused_at,
+            "resume_commands": {"orc": f"orc resume {task.id}", agent.name: line},
+        }
+
+
+class Project(TaskDescriptions):
+    """The service through which every interface creates, runs, delivers and describes tasks.
+
+    The `options` of a run are the flags of `orc run` and `orc resume`, and these:
+
+        if_lost  what to do if the session is gone: "fresh" (the default), "rewind", or "ask",
+                 which raises an error of the kind "lost"
+        asked    the question that `message` answers; the run is refused if the task has another
+        gentle   with `force`, give the running tool as long to finish as a pause does
+        queued   the queue is starting the task
+    """
+
+    TAKEN_OVER = Lease.TAKEN_OVER  # the `reason` of a run that another one took over
 
     @classmethod
-    def of(cls, library: SessionCatalog, row: Session, notify: Notify = ignore) -> Project:
-        """That of a task's row, as seen from where the library is."""
-        prefix = library.ids.handles([row])[0].removesuffix(row.id)
+    def around(cls, directory: str, notify: Notify = ignore) -> Project:
+        """Return the project that contains a directory."""
+        return cls(TaskStore.around(directory), notify)
+
+    @classmethod
+    def of(cls, catalog: SessionCatalog, row: Session, notify: Notify = ignore) -> Project:
+        """Return the project of a task's row. Its printed commands work where the catalog is."""
+        prefix = catalog.ids.handles([row])[0].removesuffix(row.id)
         return cls(TaskStore(row.project or ""), notify, prefix)
 
     @property
-    def files(self) -> FileActions:
-        files = FileActions(self.store, self.notify, self.prefix)
-        files.interrupts = self.interrupts
-        return files
-
-    @property
     def history(self) -> Undo:
+        """The service that lists and undoes this project's changes."""
         return Undo(self.store, self.notify, self.prefix)
+
+    def logging_to(self, name: str) -> Project:
+        """Return a copy of this service whose notices also go to a task's log."""
+
+        def notify(text: str) -> None:
+            self.note(name, text)
+            self.notify(text)
+
+        project = Project(self.store, notify, self.prefix)
+        project.confirm = self.confirm
+        return project
 
     @staticmethod
     def recover_all(here: str, notify: Notify) -> None:
-        """Before any command: finish or roll back what was cut short, in any project."""
+        """Finish or roll back interrupted changes in every project, and migrate old backups.
+
+        This runs before every command and request.
+        """
         roots: list[str | None] = [None, RepoLocation.of(here).root]
         with ignoring_errors():
             roots += UserState.table("projects")
@@ -15643,105 +16024,94 @@ class Project(TaskAccess):
                 journal = Journal(root, AGENTS, notify)
                 journal.recover()
                 for name in filter(task_name, list_folder(f"{journal.folder}/delivering")):
-                    writer = TaskAccess(TaskStore(root or ""), notify)
-                    if not writer.store.holder(name) and not writer.store.is_vacant(name):
-                        with writer.lease(name):
-                            writer.restore_interrupted(writer.store.load(name))
+                    store = TaskStore(root or "")
+                    if not store.holder(name) and not store.is_vacant(name):
+                        project = Project(store, notify)
+                        with project.lease(name):
+                            project.restore_interrupted(store.load(name))
             except EXPECTED as error:
                 notify(f"A change was interrupted, and cannot be finished yet. {explain(error)}")
         try:
-            Migration.run(dict.fromkeys(filter(None, roots)))
+            Migration.run(distinct(roots))
         except EXPECTED as error:
             notify(f"Older backups cannot be moved into the backup store yet. {explain(error)}")
 
     def register(self, task: Task) -> Task:
-        """Give a task its number and its first state."""
+        """Give a new task its id, and save it for the first time."""
         task.id = self.store.take_name()
         task.created_at = timestamp()
         task.phase = task.phases[0]
         if task.isolated and not task.worktree:
             task.name_worktree()
         self.store.save(task)
-        with ignoring_errors():  # only other projects' commands need it
-            UserState.set("projects", self.store.root, "tasks")
+        with ignoring_errors():  # only commands in other projects need this record
+            UserState.set("projects", self.root, "tasks")
         return task
 
     @staticmethod
     def defaults(directory: str) -> Json:
-        """For a new task there."""
+        """Return the options that `git config orc.*` sets for a new task in a directory."""
         defaults = Repo(directory).settings()
         if not RepoLocation.of(directory).root:
             defaults.pop("worktree", None)
         return defaults
 
     def create(self, here: str, options: Json) -> tuple[Project, Task]:
-        """`options` has `title`, `directory`, `spec`, `worktree` and the fields that are options.
+        """Validate the options of `orc new` and create an approved task. Paths start at `here`.
 
-        Paths start `here`. A task in another repository is filed there: its project is given too.
+        Return the project that stores the task, and the task. That is another project if the
+        task's directory is in another repository.
         """
 
-        def path_of(text: str) -> str:
-            return real_path(os.path.join(here, expanduser(text)))
+        def path_of(value: Any) -> str:
+            return real_path(os.path.join(here, expanduser(Validators.path(value))))
 
-        task = Task(
-            "",
-            path_of(
-                Validators.option("directory", Validators.path, options.get("directory") or "")
-            ),
-        )
-        task.title = Validators.message("title", options.get("title"))
-        task.weight = "trivial"
-        if not isdir(task.directory):
-            raise OrcError(f"{task.directory} is not a directory. Create it, or name another.")
-        root = RepoLocation.of(task.directory).root
-        defaults = self.defaults(task.directory)
-        project = self
-        if root and root != self.store.root:
-            project = Project(TaskStore(root), self.notify, f"{root}:")
-        checks = {name: each.check for name, each in Task.fields("option").items()}
-        for name, check in {
-            **checks,
-            "allow": Validators.new_tools,
-            "worktree": Validators.flag,
-        }.items():
-            label = name
+        def checked(name: str, check: Callable[[Any], Any]) -> Any:
+            """Return an option's valid value, or else git's default, or None if it is empty."""
             value = options.get(name)
             if value is None:
-                label = f"git config orc.{name}"
-                value = defaults.get(name)
-            if value not in (None, "", [""]):
-                setattr(
-                    task,
-                    "isolated" if name == "worktree" else name,
-                    Validators.option(label, check, value),
-                )
+                name, value = f"git config orc.{name}", defaults.get(name)
+            return None if value in (None, "", [""]) else Validators.option(name, check, value)
+
+        directory = Validators.option("directory", path_of, options.get("directory") or "")
+        task = Task("", directory)
+        task.title = Validators.message("title", options.get("title"))
+        task.weight = "trivial"
+        if not isdir(directory):
+            raise OrcError(f"{directory} is not a directory. Create it, or name another.")
+        root = RepoLocation.of(directory).root
+        defaults = self.defaults(directory)
+        project = self
+        if root and root != self.root:
+            project = Project(TaskStore(root), self.notify, f"{root}:")
+        for name, each in Task.fields("option").items():
+            check = Validators.new_tools if name == "allow" else each.check
+            setattr(task, name, checked(name, check) or getattr(task, name))
+        task.isolated = bool(checked("worktree", Validators.flag))
         label = "agent" if options.get("agent") else "git config orc.agent"
         names = str(options.get("agent") or defaults.get("agent") or AGENTS.usual().name)
-        agents = list(dict.fromkeys(AGENTS.named(label, name) for name in names.split(",")))
+        agents = distinct(AGENTS.named(label, name) for name in names.split(","))
         if agents != [AGENTS.default]:
             task.agents = [agent.name for agent in agents]
             task.agent = task.agents[0]
-            self.refuse_unhonoured(task, agents)
             for agent in agents:
+                self.refuse_unsupported_options(task, agent)
                 agent.executable()
-                for text in AGENTS.permission_notices(agent, agents, task.directory):
+                for text in AGENTS.permission_notices(agent, agents, directory):
                     self.notify(text)
         if options.get("from"):
-            self.start_from(task, Validators.option("from", Validators.branch, options["from"]))
+            self.start_from(task, checked("from", Validators.branch))
         if task.isolated and not root:
-            advice = "Run `git init` and commit there, or do without a worktree."
             raise OrcError(
-                f"a worktree needs a git repository, and {task.directory} is in none. {advice}"
+                f"a worktree needs a git repository, and {directory} is in none."
+                " Run `git init` and commit there, or do without a worktree."
             )
-        if task.isolated and find_program("git") and not Repo(task.directory).commit_of("HEAD"):
-            advice = "Commit there first, or do without a worktree."
-            raise OrcError(f"a worktree starts from a commit, and {root} has none. {advice}")
-        for path in map(
-            path_of,
-            Validators.option(
-                "spec", Validators.several(Validators.path), options.get("spec") or []
-            ),
-        ):
+        if task.isolated and find_program("git") and not Repo(directory).commit_of("HEAD"):
+            raise OrcError(
+                f"a worktree starts from a commit, and {root} has none."
+                " Commit there first, or do without a worktree."
+            )
+        for path in checked("spec", Validators.several(path_of)) or ():
             if not isfile(path):
                 raise OrcError(f"the spec file {path} was not found. Check its path.")
             read_text(path, Prompts.SPEC_LIMIT)
@@ -15758,24 +16128,27 @@ class Project(TaskAccess):
         repo = Repo(task.directory)
         commit = repo.commit_of(name)
         if not commit:
-            advice = "Check its spelling, or run `git fetch` first."
-            raise OrcError(f"there is no branch, tag or commit {name}. {advice}", "usage")
+            raise OrcError(
+                f"there is no branch, tag or commit {name}."
+                " Check its spelling, or run `git fetch` first.",
+                "usage",
+            )
         ref = repo.git("rev-parse", "--symbolic-full-name", name)
         task.isolated = True
         task.start_ref = ref or commit
         if ref.startswith("refs/heads/"):
             task.base_branch = ref.removeprefix("refs/heads/")
         for remote in repo.git("remote").split():
-            prefix = f"refs/remotes/{remote}/"
-            if ref.startswith(prefix):
-                default = (repo.ask("symbolic-ref", f"{prefix}HEAD") or "").removeprefix(prefix)
+            branch = ref.removeprefix(f"refs/remotes/{remote}/")
+            if branch != ref:
+                default = default_branch(repo, remote)
                 task.base_branch = default if repo.tip(default) else repo.branch()
                 task.remote = remote
-                if ref.removeprefix(prefix) not in (default, task.base_branch):
-                    task.remote_branch = ref.removeprefix(prefix)
+                if branch not in (default, task.base_branch):
+                    task.remote_branch = branch
 
     def adopt_orbital(self, row: Session) -> str:
-        """The task for one of orbital's sessions, made on first use."""
+        """Return the id of the task for one of orbital's sessions, creating it on first use."""
         store = self.store
         home = row.project or ""
         store.create()
@@ -15784,11 +16157,12 @@ class Project(TaskAccess):
                 if task.imported_from == row.id:
                     return task.id
             task = Task("", row.directory or home)
-            task.title = f"{row.name}: {', '.join(row.specs)}" if row.specs else row.name
+            specs = [os.path.join(home, name) for name in row.specs]
+            task.title = f"{row.name}: {', '.join(row.specs)}" if specs else row.name
             task.imported_from = row.id
             task.adopt_latest = True
             task.weight = "trivial"
-            task.specs = [store.relative(os.path.join(home, name)) for name in row.specs]
+            task.specs = list(map(store.relative, specs))
             if row.source.endswith(Orbital.WORKTREES):
                 repo = Repo(task.directory)
                 task.isolated = True
@@ -15799,673 +16173,658 @@ class Project(TaskAccess):
                     task.branch = task.branch or Validators.branch(row.branch or "")
                     task.base_branch = Validators.branch(Orbital(home).base_branch(row))
                     task.base_commit = repo.ask("merge-base", task.base_branch, "HEAD")
-            paths = [task.directory, *(os.path.join(home, name) for name in row.specs)]
             task.is_approved = not Repo.may_track(home, relpath(row.source, home)) and all(
-                is_within(path, store.root) or RepoLocation.of(path).root == store.root
-                for path in map(real_path, paths)
+                is_within(path, self.root) or RepoLocation.of(path).root == self.root
+                for path in map(real_path, [task.directory, *specs])
             )
             return self.register(task).id
 
-    def bring_back(self, task: Task, notify: Notify | None = None) -> TranscriptRef | None:
-        """The task's session, put back if its agent has deleted it."""
-        if not task.session_id:
-            return None
-        return self.backups.restore(AGENTS.of(task), task.session_id, notify or self.notify)
+    def can_adopt_latest(self, task: Task) -> bool:
+        """Return whether a task without a session id may use its directory's latest session.
 
-    def plan_adoption(self, task: Task, notify: Notify) -> None:
-        """With no stored id, take the folder's latest session, unless it is someone else's."""
-        latest = AGENTS.of(task).latest_in(task.folder)
-        owner = next((t.id for t in self.store.tasks() if latest in t.conversations), task.id)
-        pid = AGENTS.of(task).open_in(latest)
-        task.briefed = False
-        if pid or owner != task.id:
-            why = f"belongs to {owner}" if owner != task.id else f"is running (pid {pid})"
-            notify(f"No conversation id is stored, and the latest one here {why}. Starting fresh.")
-            task.adopt_latest = False
-        else:
-            notify("No conversation id is stored; using --continue, the latest one in its folder.")
+        It may unless that session is open or belongs to another task. The user is told either way.
+        """
+        agent = AGENTS.of(task)
+        latest = agent.latest_in(task.folder)
+        owners = [t.id for t in self.tasks() if t.id != task.id and latest in t.conversations]
+        pid = agent.open_in(latest)
+        if owners or pid:
+            why = f"belongs to {owners[0]}" if owners else f"is running (pid {pid})"
+            self.notify(f"No session id is stored, and the latest one here {why}. Starting fresh.")
+            return False
+        self.notify("No session id is stored; using --continue, the latest one in its directory.")
+        return True
 
-    def settle_conversation(
-        self, task: Task, notify: Notify, if_lost: Callable[[Task], str], proceed: Proceed
-    ) -> None:
-        """Make sure that the task has a session to go on in, or an id for a new one."""
-        ref = self.bring_back(task, notify)
+    def ensure_session(self, task: Task, if_lost: str | None) -> None:
+        """Make sure that a task has a session to resume, or an id for a new one.
+
+        A finished phase is reopened if the user has added a message or a turn since.
+        """
+        ref = self.restore_session(task)
         summary = ref and AGENTS.of(task).summary(ref)
-        spoken_since = summary and summary.updated_at[:19] > (task.last_activity or "9")[:19]
-        if task.phase in task.finished and (task.pending or spoken_since):
-            task.finished.remove(task.phase)  # the phase has something new to take in
+        has_new_turns = summary and summary.updated_at[:19] > (task.last_activity or "9")[:19]
+        if task.phase in task.finished and (task.pending or has_new_turns):
+            task.finished.remove(task.phase)
         if ref or task.phase in task.finished:
             return
         if task.session_id and task.briefed:
-            choice = if_lost(task)
             lost = f"Session {task.session_id} not found or expired."
-            if choice == "rewind":
-                self.rewind_to_latest(task, notify, proceed)
-            elif choice == "ask":
+            if if_lost == "ask":
                 raise OrcError(lost, "lost")
-            elif choice == "cancel":
-                raise OrcError("cancelled", "cancelled")
-            notify(f"{lost} Starting fresh from {task.phase} phase...")
-        elif task.adopt_latest and not task.awaits_worktree:
-            self.plan_adoption(task, notify)
-            if task.adopt_latest:
-                return
+            if if_lost == "rewind":
+                self.rewind_to_latest(task)
+            self.notify(f"{lost} Starting fresh from {task.phase} phase...")
+        elif task.adopt_latest and not task.awaits_worktree and self.can_adopt_latest(task):
+            task.briefed = False
+            return
         if task.phase not in task.finished:
             task.start_afresh()
 
-    def rewind_to_latest(self, task: Task, notify: Notify, proceed: Proceed) -> None:
+    def rewind_to_latest(self, task: Task) -> None:
+        """Rewind a task whose session is lost to the last checkpoint that one of its runs took."""
         own = [each for each in task.rewindable if not each["label"].startswith("before ")]
         if not own:
             raise OrcError(f"{task.id} has no checkpoint to rewind to. Start fresh instead.")
-        actions = FileActions(self.store, notify, self.prefix)
-        notify(actions.rewind(task, str(own[-1]["number"]), proceed).message)
+        self.notify(self.rewind_task(task, str(own[-1]["number"])).message)
         task.undone = None  # a new session remembers nothing
         if task.phase in task.finished and task.pending:
             task.finished.remove(task.phase)
 
-    def apply_options(self, task: Task, options: Json, notify: Notify) -> None:
-        if options.get("asked") not in (None, task.reason):  # what the message is the answer to
+    def apply_options(self, task: Task, options: Json) -> Agent:
+        """Validate the options of a run and apply them to a loaded task, without saving it.
+
+        Return the agent that is to run it.
+        """
+        given = {name: value for name, value in options.items() if value is not None}
+        agent = AGENTS.named("agent", given["agent"]) if given.get("agent") else AGENTS.of(task)
+        agent.driver().refuse_if_unfit()
+        if given.get("asked", task.reason) != task.reason:
             now = f"It is {task.status} now. {task.reason or ''}".strip()
             raise OrcError(f"{task.id} no longer asks that, so nothing was sent. {now}", "changed")
-        if options.get("message") is not None:
-            task.tell(Validators.message("message", options["message"]))
-        elif task.status == "completed" and not (
-            any(map(options.get, ("allow", "accept", "setup")))
-            or task.pending
-            or options.get("verify") is not None
-        ):
+        if "message" in given:
+            task.tell(Validators.message("message", given["message"]))
+        has_work = task.pending or "verify" in given or task.status != "completed"
+        if not has_work and not any(map(given.get, ("allow", "accept", "setup"))):
             follow_up = self.line("resume", task.id, "--message", "TEXT")
             raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
-        granted = Validators.option("allow", Validators.new_tools, options.get("allow") or [])
+        granted = Validators.option("allow", Validators.new_tools, given.get("allow") or [])
         if granted and task.briefed and task.session_id:
             task.tell(f"These are allowed now, so try again what was denied: {', '.join(granted)}")
-        task.allow = list(dict.fromkeys(task.allow + granted))
+        task.allow = distinct(task.allow, granted)
         task.needs = []
         task.needs_exactly = []
-        if options.get("budget") is not None:
-            task.budget = Validators.option("budget", Validators.positive_amount, options["budget"])
+        if "budget" in given:
+            task.budget = Validators.option("budget", Validators.positive_amount, given["budget"])
             task.budget_from = task.cost
-        elif task.budget_left <= 0 and not options.get("queued"):
-            task.budget_from = task.cost
-            notify(f"The budget was spent; granting another ${task.budget:g}.")
-        self.refuse_unhonoured(task, [*AGENTS.order(task), self.chosen_agent(task, options)])
-        if options.get("verify") is not None:
-            task.verify = Validators.option("verify", Validators.command, options["verify"]) or None
+        for each in (*AGENTS.order(task), agent):
+            self.refuse_unsupported_options(task, each)
+        for name in given.keys() & {"verify", "setup"}:
+            setattr(task, name, Validators.option(name, Validators.command, given[name]) or None)
+            task.is_set_up &= name != "setup"
             task.forget_passes()
-        if options.get("setup") is not None:
-            task.setup = Validators.option("setup", Validators.command, options["setup"]) or None
-            task.is_set_up = False
-            task.forget_passes()
-        if options.get("no_worktree"):
+        if given.get("no_worktree"):
             if task.origin:
                 raise OrcError(f"{task.id} already has its worktree. Run it without --no-worktree.")
             task.isolated = False
-            task.worktree = None
-            task.base_commit = None
+            task.worktree = task.base_commit = None
+        return agent
 
     @staticmethod
-    def chosen_agent(task: Task, options: Json) -> Agent:
-        if options.get("agent"):
-            return AGENTS.named("agent", options["agent"])
-        return AGENTS.of(task)
+    def refuse_unsupported_options(task: Task, agent: Agent) -> None:
+        """Raise an error if the task has a budget or a permission mode that the agent ignores."""
+        for flag, is_set, feature in (
+            ("budget", task.budget, "cost"),
+            ("permission-mode", task.permission_mode != "acceptEdits", "mode"),
+        ):
+            if is_set and feature not in agent.can:
+                raise OrcError(
+                    f"{agent.label} cannot honour --{flag}. Leave it out, or choose another agent.",
+                    "usage",
+                )
 
-    @staticmethod
-    def refuse_unhonoured(task: Task, agents: Iterable[Agent]) -> None:
-        """An option that one of them would pass over."""
-        asked = {}
-        if task.budget:
-            asked["cost"] = "budget"
-        if task.permission_mode != Task.fields()["permission_mode"].default:
-            asked["mode"] = "permission-mode"
-        for agent in agents:
-            for option in (name for need, name in asked.items() if need not in agent.can):
-                advice = "Leave it out, or choose another agent."
-                raise OrcError(f"{agent.label} cannot honour --{option}. {advice}", "usage")
+    def renew_budget(self, task: Task) -> None:
+        """Grant a task the same budget again, if it has spent it."""
+        if task.budget_left <= 0:
+            task.budget_from = task.cost
+            self.notify(f"The budget was spent; granting another ${task.budget:g}.")
 
-    def check_takeover(self, name: str, options: Json) -> None:
-        """Refuse now, while the runner works on, what `begin` would refuse once it is stopped."""
-        task = self.store.load(name)
-        self.chosen_agent(task, options).driver().refuse_if_unfit()
-        self.apply_options(task, options, ignore)
+    def set_status(self, task: Task, status: str, reason: str | None = None) -> None:
+        """Change a task's status, save the task and log the change. The caller holds its lease."""
+        task.move_to(status, reason)
+        self.store.save(task)
+        self.store.log(task.id, "status", reason or "", status=status, cost=task.cost)
 
-    def point_out_rivals(self, task: Task, notify: Notify) -> None:
-        for name in filter(self.store.has_runner, self.store.names()):
-            with ignoring_errors():
-                if Workspace(self.store.read(name)).shared_folder == Workspace(task).shared_folder:
-                    notify(
-                        f"{name} is running in the same folder, so their changes will mix."
-                        " A task made with --worktree has a folder of its own."
-                    )
+    def suspend(self, task: Task) -> None:
+        """Mark a task that has no runner as paused, or as created if it has never run."""
+        self.set_status(task, "paused" if task.session_id else "created")
 
-    def logging(self, name: str) -> Notify:
-        """Its notices go into the task's log too."""
+    def lease_for_run(self, name: str, options: Json) -> Lease:
+        """Take a task's lease in order to run it. The option `force` stops its current runner."""
+        if not options.get("force"):
+            return self.lease(name)
+        self.apply_options(self.load(name), options)  # bad options must not stop the runner
+        grace = Lease.PAUSE_SECONDS if options.get("gentle") else Lease.TAKEOVER_SECONDS
+        return self.lease(name, grace, Lease.TAKEN_OVER)
 
-        def notify(text: str) -> None:
-            self.store.log(name, "notice", text)
-            self.notify(text)
+    def begin(self, lease: Lease, options: Json) -> Task:
+        """Check that a leased task can run, prepare it, and mark it as running.
 
-        return notify
-
-    def begin(
-        self,
-        lease: Lease,
-        options: Json,
-        if_lost: Callable[[Task], str] = lambda task: "fresh",
-        proceed: Proceed = lambda foreign, reset: True,
-    ) -> Task:
-        """Check everything, then mark the task as running. The caller then runs or detaches it.
-
-        `options` may have `queued`, and the options of `orc run` and `orc resume`.
-        `if_lost` answers fresh, rewind, cancel or ask when the session is gone.
+        The caller then gives it to a `Runner`, or detaches the lease.
         """
-        store = self.store
-        task = self.store.load(lease.name)
-        notify = self.logging(lease.name)
-        if options.get("accept"):
-            self.approve(task, options["accept"])
-        self.require_approval(task)
-        agent = self.chosen_agent(task, options)
-        agent.driver().refuse_if_unfit()
+        task = self.load(lease.name)
+        self.require_approval(task, options.get("accept"))
         self.refuse_if_open(task)
         for remark in task.remarks:
-            notify(remark)
-        self.apply_options(task, options, notify)
+            self.notify(remark)
+        agent = self.apply_options(task, options)
         if task.merged and task.branch and not task.origin:
-            notify(f"Its worktree was removed after the merge, so it goes on in {task.directory}.")
+            self.notify(
+                f"Its worktree was removed after the merge, so it goes on in {task.directory}."
+            )
             task.branch = None
-        self.mend(task, notify)
+        self.repair_workspace(task)
         if not task.isolated:
-            self.point_out_rivals(task, notify)
-        self.settle_conversation(task, notify, if_lost, proceed)
+            self.warn_of_shared_directory(task)
+        self.ensure_session(task, options.get("if_lost"))
         if agent is not AGENTS.of(task):
             HandoverTranscript.hand_over(task, agent)
             notices = AGENTS.permission_notices(agent, AGENTS.order(task), task.folder)
-            notify(" ".join([f"{agent.label} takes over.", *notices]))
+            self.notify(" ".join([f"{agent.label} takes over.", *notices]))
         if not options.get("queued"):
+            self.renew_budget(task)
             task.queue_order = None
-            task.limits = {}  # the person may know better
+            task.limits = {}  # the user may know that a usage limit has ended
         task.forget_failed_merge()
-        task.move_to("running")
         lease.label("runner")
-        store.save(task)
-        store.log(task.id, "status", status="running")
+        self.set_status(task, "running")
         return task
 
-    def start(
+    def warn_of_shared_directory(self, task: Task) -> None:
+        """Tell the user about each task that is running in the same checkout as this one."""
+        for name in filter(self.has_runner, self.store.names()):
+            with ignoring_errors():
+                if Workspace(self.load(name)).shared_directory == Workspace(task).shared_directory:
+                    self.notify(
+                        f"{name} is running in the same directory, so their changes will mix."
+                        " A task made with --worktree has a directory of its own."
+                    )
+
+    def start(self, name: str, options: Json, delivery: Json | None = None) -> None:
+        """Run a task in a background process. `delivery` has the options to deliver it after."""
+        project = self.logging_to(name)
+        with project.lease_for_run(name, options) as lease:
+            project.begin(lease, options)
+            lease.detach(delivery)
+
+    def start_without_waiting(self, name: str, options: Json) -> None:
+        """Do as `start` does, but leave a takeover to a thread, which logs any failure."""
+        import threading
+
+        def take_over() -> None:
+            try:
+                self.start(name, options)
+            except EXPECTED as error:
+                with suppress(OSError):
+                    self.store.log(name, "error", f"The takeover failed: {explain(error)}")
+
+        if options.get("force") and self.has_runner(name):
+            self.apply_options(self.load(name), options)
+            threading.Thread(target=take_over, name="takeover").start()
+        else:
+            self.start(name, options)
+
+    def run(
         self,
         name: str,
         options: Json,
-        if_lost: str = "ask",
-        grace: float | None = None,
-        delivery: DeliveryOptions | None = None,
-    ) -> None:
-        """Run a task in the background. `grace` takes it over, and `delivery` then delivers it."""
-        with Project(self.store, self.logging(name)).lease(name, grace, Lease.TAKEN_OVER) as lease:
-            self.begin(lease, options, lambda task: if_lost)
-            lease.detach(vars(delivery) if delivery else None)
+        on_start: Callable[[str, str], None],
+        show: Callable[[Json], None],
+    ) -> Task | None:
+        """Run a task in this process, or with the option `detach` in the background.
+
+        `on_start` gets a heading and the session id, if that is known. `show` gets each event.
+        Return the task, or None if `orc pause` overtook this command and nothing ran.
+        """
+        project = self.logging_to(name)
+        with contextlib.ExitStack() as afterwards, project.lease_for_run(name, options) as lease:
+            before = self.load(name)
+            if self.store.is_held_back(name):
+                self.notify(f"{name} was paused before it could begin, and is {before.status}.")
+                return None
+            task = project.begin(lease, options)
+            runner = Runner(self.store, task, show)
+            runner.interrupts = self.interrupts
+            if task.briefed or "preset_id" in runner.agent.can:
+                runner.logged_session = task.session_id or ""
+            heading = f"Starting task {name}..."
+            if before.session_id or before.adopt_latest:
+                heading = f"Resuming {name} from {task.phase} phase..."
+            with self.catching_signals():
+                if options.get("detach"):
+                    lease.detach()
+                on_start(heading, runner.logged_session)
+                if not options.get("detach"):
+                    runner.run(afterwards)
+        return task
 
     def deliver(
-        self,
-        name: str,
-        options: DeliveryOptions,
-        consent: Consent | None = None,
-        run_task: Callable[[Json], Any] | None = None,
+        self, name: str, options: DeliveryOptions, run_task: Callable[[], Any] | None = None
     ) -> ActionResult:
-        """Merge or push a task. With `resolve`, its agent first fixes what is in the way.
+        """Merge or push a task. With the option `resolve`, its agent first fixes any failure.
 
-        `run_task` runs the task in the foreground. Without it, that and the second attempt go on
-        in the background.
+        `run_task` runs the task in the foreground. Without it, the agent's turn and the second
+        attempt happen in the background.
         """
         try:
-            return Delivery(self, name, options, consent).run()
+            with self.lease(name):
+                return Delivery(self, name, options).run()
         except OrcError as error:
             if error.kind != "conflict" or not options.resolve:
                 raise
         options = options.replace(expect=None, resolve=False)
-        if not run_task:
-            Project(self.store).start(name, {}, "fresh", delivery=options)
-            return ActionResult(
-                f"{name}'s agent is fixing it. orc tries to {options.verb} it again afterwards."
-            )
-        run_task({})
-        return self.deliver_resolved(name, options, consent)
+        if run_task:
+            run_task()
+            return self.deliver_resolved(name, options)
+        Project(self.store).start(name, {}, vars(options))
+        return ActionResult(
+            f"{name}'s agent is fixing it. orc tries to {options.verb} it again afterwards."
+        )
 
-    def deliver_resolved(
-        self, name: str, options: DeliveryOptions, consent: Consent | None = None
-    ) -> ActionResult:
-        """Try again after the agent's turn. Any failure is stored, since nobody may be watching."""
-        if self.store.load(name).status != "completed":
+    def deliver_resolved(self, name: str, options: DeliveryOptions) -> ActionResult:
+        """Deliver a task again after its agent's fix. A refusal is stored, as nobody may see it."""
+        if self.load(name).status != "completed":
             again = self.line(options.verb, name)
             raise OrcError(f"{name} was not delivered. Once it is completed: {again}", "busy")
         try:
-            return Delivery(self, name, options, consent).run()
+            return self.deliver(name, options)
         except OrcError as error:
             if error.kind in ("busy", "unconfirmed"):
                 with self.editing(name) as task:
-                    task.failure = clip(one_line(str(error)), 300)
-                    task.failed_verb = options.verb
-                    task.failed_tree = Workspace(task).latest_files()
+                    Workspace(task).record_failure(options.verb, one_line(str(error)))
             raise
 
     def dispatch(self, *flags: str) -> int:
-        """Work through the queue in the background. Gives that process's pid."""
-        store = self.store
-        return spawn_self(["queue", "run", *flags], store.root, f"{store.folder}/queue.log")
+        """Start `orc queue run FLAGS` in the background, and return its pid."""
+        self.store.create()
+        return spawn_self(["queue", "run", *flags], self.root, f"{self.store.folder}/queue.log")
 
-    def pause(self, name: str, seconds: float = Lease.PAUSE_SECONDS) -> Task:
-        """Returns once the task is saved. One that finishes first stays finished."""
-        stoppable = ("running", "queued", "interrupted", "paused")
-        active = self.store.holder(name).get("role") in (
-            "edit",
-            "runner",
-        )  # an edit may be a run's start
-        if self.store.is_notifying(name) and not active:
-            self.store.request_stop(name, "paused", 0)
-            wait_until(lambda: not self.store.is_notifying(name), 10)
-            return self.store.load(name)
-        task = self.store.load(name)
-        if not active and task.status not in stoppable:
-            raise OrcError(f"{name} is not running; it is {task.status}.", "busy")
-        if task.status == "paused" and not active:
-            return task
-        with self.lease(name, seconds):
-            task = self.store.load(name)
+    def pause(self, name: str, seconds: float | None = None) -> Task:
+        """Stop a running or queued task, or its notify command, and return the saved task.
+
+        The running tool gets `seconds` to finish, 60 by default. A task that completes meanwhile
+        stays completed.
+        """
+        store = self.store
+        store.hold_back(name)
+        if store.holder(name).get("role") not in ("edit", "runner"):  # a run begins as an edit
+            if store.is_notifying(name):
+                store.request_stop(name, "paused", 0)
+                wait_until(lambda: not store.is_notifying(name), 10)
+                return self.load(name)
+            task = self.load(name)
+            if task.status == "paused":
+                return task
+            if task.status not in ("running", "queued", "interrupted"):
+                raise OrcError(f"{name} is not running; it is {task.status}.", "busy")
+        with self.lease(name, Lease.PAUSE_SECONDS if seconds is None else seconds):
+            task = self.load(name)
+            if task.status == "interrupted":
+                Workspace(task).checkpoint("paused")
             if task.status in ("queued", "interrupted"):
-                if task.status == "interrupted":
-                    Workspace(task).checkpoint("paused")
-                self.set_aside(task)
+                self.suspend(task)
         return task
 
-    def set_aside(self, task: Task) -> None:
-        task.move_to("paused" if task.session_id else "created")
-        self.store.save(task)
-        self.store.log(task.id, "status", status=task.status, cost=task.cost)
-
     def enqueue(self, name: str, message: Any = None, accept: bool = False) -> Task:
+        """Add a task to the end of the queue, with any message for its agent."""
         with self.editing(name) as task:
-            if accept:
-                self.approve(task, True)
-            self.require_approval(task)
+            self.require_approval(task, accept)
             if message is not None:
                 task.tell(Validators.message("message", message))
             if task.status == "completed":
                 raise OrcError(f"{name} is completed, so there is nothing to queue.")
             if task.status != "queued":
-                if task.budget_left <= 0:
-                    task.budget_from = task.cost
-                task.move_to("queued")
+                self.renew_budget(task)
                 task.queue_order = time.time_ns()
-                self.store.log(name, "status", status="queued")
+                self.set_status(task, "queued")
         return task
 
-    def dequeue(self, name: str) -> None:
+    def dequeue(self, name: str) -> Task:
+        """Take a waiting task out of the queue."""
         with self.editing(name) as task:
             if task.status != "queued" and not task.queue_order:
                 raise OrcError(f"{name} is not in the queue; it is {task.status}.")
-            self.set_aside(task)
+            self.suspend(task)
+        return task
 
-    def prepare_for_person(self, task: Task) -> None:
-        """Its worktree and set-up, as before a first turn."""
+    def attach(self, name: str, is_new: bool) -> Task:
+        """Pause a task, open its session in the agent's own interface, and wait until that exits.
 
-        def show(event: Json) -> None:
-            self.notify(event["text"])
-
-        runner = Runner(self.store, task, show)
-        try:
-            stop = runner.prepare_folder(by_client=False)
-        finally:
-            self.store.save(task)
-        if stop:
-            raise OrcError(stop.reason or "its set-up was stopped.")
-        if not task.rewindable:
-            runner.checkpoint("start")
-        task.start_afresh()
-        task.last_activity = timestamp()
-        self.set_aside(task)
-
-    def attach(self, name: str, grace: float | None, begins: bool = False) -> Task:
-        """Open the task's session in its interactive agent, as its only writer."""
+        A task that `is_new` first gets its worktree, its set-up and a session id. If the user
+        moves to another session, as with `/clear`, the task follows.
+        """
         store = self.store
-        AGENTS.of(store.load(name)).executable()  # which says if the agent is missing
-        with self.lease(name, grace) as lease:
-            task = store.load(name)
+        AGENTS.of(self.load(name)).executable()  # a missing agent must not pause the task
+        with self.lease(name, Lease.PAUSE_SECONDS) as lease:
+            task = self.load(name)
+            agent = AGENTS.of(task)
             self.require_approval(task)
-            driver = AGENTS.of(task).driver()
             self.refuse_if_open(task)
-            self.mend(task)
-            resuming = bool(self.bring_back(task))
-            if begins:
-                self.prepare_for_person(task)
+            self.repair_workspace(task)
+            resuming = bool(self.restore_session(task))
+            if is_new:
+                runner = Runner(store, task, lambda event: self.notify(event["text"]))
+                try:
+                    runner.prepare_directory(agent_can_create=False)
+                finally:
+                    store.save(task)
+                if not task.rewindable:
+                    runner.checkpoint("start")
+                task.start_afresh()
+                task.last_activity = timestamp()
             elif not resuming:
                 raise OrcError(
                     f"{name} has no session to open. Start one: {self.line('run', name)}"
                 )
-            if task.status in ("queued", "interrupted"):
-                self.set_aside(task)
+            if is_new or task.status in ("queued", "interrupted"):
+                self.suspend(task)
             lease.label("attach")
-            store.log(name, "notice", f"Opened in interactive {AGENTS.of(task).label}.")
-            with handling_signals(ignore):  # they are the agent's to handle; we have yet to save
-                for session_id in driver.attach(
-                    TurnRequest(task, f"{store.tasks_folder}/{name}", "", resuming)
-                ):
-                    if begins and "preset_id" not in AGENTS.of(task).can:
-                        task.drop_unused_conversation()
-                        begins = False
-                    self.backups.hold_for_task(AGENTS.of(task), task.session_id or "")
+            self.note(name, f"Opened in interactive {agent.label}.")
+            request = TurnRequest(task, f"{store.tasks_folder}/{name}", "", resuming)
+            with handling_signals(ignore):  # the agent handles them, and the task must be saved
+                session_ids = agent.driver().attach(request)
+                if session_ids and is_new and "preset_id" not in agent.can:
+                    task.drop_unused_conversation()
+                for session_id in session_ids:
                     task.use_conversation(session_id, briefed=False)
-                    self.logging(name)(f"Its session is now {session_id}.")
+                    self.logging_to(name).notify(f"Its session is now {session_id}.")
                 store.save(task)
-                self.backups.hold_for_task(AGENTS.of(task), task.session_id or "")
+                self.hold_sessions(task)
                 Workspace(task).checkpoint("attached")
                 store.save(task)
         return task
 
-    def client_line(self, task: Task) -> str | None:
-        if not task.session_id or Workspace(task).problem:
-            return None
-        return Launch(
-            AGENTS.of(task),
-            task.folder,
-            AGENTS.of(task).resume_words(task.session_id, task.folder, False),
-        ).line
 
-    def next_steps(self, workspace: Workspace) -> list[NextStep]:
-        """What makes sense now. The first is the task's next step, wherever that is shown."""
-        task = workspace.task
+def run_detached(root: str, name: str, descriptor: str, delivery: str) -> None:
+    """Run a task in the background process that `Lease.detach` starts, then deliver it if asked.
 
-        def step(purpose: str, verb: str, *words: str, action: str = "") -> NextStep:
-            return NextStep(self.line(verb, task.id, *words), purpose, action or verb)
-
-        if task.status == "running":
-            follow = step("Follow", "log", "-f", action="follow")
-            return [follow, step("Pause", "pause"), step("Step in", "attach")]
-        if not task.is_approved:
-            return [step("See what it would run, then approve it", "show", action="approve")]
-        if task.status == "created":
-            return [step("Start it now", "run")]
-        if task.status == "queued":
-            start = orc_line("queue", "run", directory=self.store.root if self.prefix else None)
-            return [
-                NextStep(start, "Work through the queue", "dispatch"),
-                step("Start it now", "run"),
-            ]
-        is_done = task.status == "completed"
-        steps = []
-        review = workspace.review if is_done and task.origin else None
-        if review and not review.is_merged and not review.is_pushed:
-            verb = workspace.finish
-            if review.failure:
-                steps.append(step("Have its agent resolve it", verb, "--resolve", action="resolve"))
-            elif review.size:
-                steps.append(step(f"{verb.capitalize()} it", verb))
-            else:
-                steps.append(step("Remove it: it has nothing to merge", "rm"))
-        if is_done and task.checkpoints:
-            steps.append(step("See what changed", "diff"))
-        resume = step("Follow up" if is_done else "Continue in orc", "resume", *task.resume_flags)
-        if task.needs:
-            resume.action = "allow"
-        elif task.is_asking:
-            resume.action = "answer"
-        elif is_done:
-            resume.action = "follow-up"
-        if "Bash" in task.least_grant:
-            resume.purpose += " (Bash permits every command)"
-        steps.insert(0 if task.needs else len(steps), resume)
-        line = self.client_line(task)
-        if line and (task.briefed or AGENTS.of(task).find(task.session_id or "")):
-            steps.append(NextStep(line, f"Direct {AGENTS.of(task).label.split()[0]} session"))
-        return steps
-
-    def describe(self, task: Task) -> Json:
-        """The object of `orc show --json` and of the HTTP API."""
-        workspace = Workspace(task)
-        review = workspace.review if task.origin and task.status == "completed" else None
-        return {
-            "task_id": task.id,
-            **{name: getattr(task, name) for name in Task.fields("shown")},
-            "directory": task.folder,
-            "agent": AGENTS.of(task).name,
-            "verified": workspace.is_verified if task.verify else None,
-            "changed_since_check": task.passed and not workspace.is_verified,
-            "summary": task.closing_summary,
-            "cost_usd": AGENTS.cost_of(task),
-            "budget_usd": task.budget,
-            "spec_files": task.specs,
-            "phases": task.phases,
-            "finished_phases": task.phases if task.status == "completed" else task.finished,
-            "checkpoints": [
-                {**each, "name": task.checkpoint_name(each)} for each in task.checkpoints
-            ],
-            "merged": review.is_merged if review else task.is_merged,
-            "pushed": bool(review and review.is_pushed),
-            "failure": (review and review.failure) or None,
-            "finish": task.origin and workspace.finish,
-            "problem": workspace.problem,
-            "is_asking": task.is_asking,
-            "approval": None if task.is_approved else self.describe_approval(task),
-            "grants": task.grants,
-            "next": self.next_steps(workspace)[0].to_json(),
-            "commands": {
-                "orc": self.line("resume", task.id),
-                AGENTS.of(task).name: self.client_line(task),
-            },
-        }
-
-    def describe_approval(self, task: Task) -> Json:
-        """Return the text to show before approving, and the digest to send back as `accept`."""
-        digest = Approval(self.store.root, task.id).digest(task)
-        return {"text": self.approval_request(task), "digest": digest}
-
-    def describe_session(self, task: Task) -> Json:
-        """The object of `orc session --json`. Its commands work, since it puts the file back."""
-        agent = AGENTS.of(task)
-        line = None
-        if task.session_id:
-            line = shell_line(
-                [agent.name, *agent.resume_words(task.session_id, task.folder, False)]
-            )
-            if task.status != "running" and task.is_approved:
-                self.bring_back(task)
-        return {
-            "task_id": task.id,
-            "session_id": task.session_id,
-            "status": task.status,
-            "phase": task.phase,
-            "paused_at": task.paused_at,
-            "resume_commands": {"orc": f"orc resume {task.id}", agent.name: line},
-        }
+    `descriptor` is the inherited lease, and `delivery` is `DeliveryOptions` as JSON, or null.
+    """
+    store = TaskStore(root)
+    project = Project(store).logging_to(name)
+    with contextlib.ExitStack() as afterwards, Lease(store, name, int(descriptor), "runner"):
+        task = store.read(name)
+        project.require_approval(task)  # its file may have been edited since `begin`
+        Runner(store, task, ignore).run(afterwards)
+    options = json.loads(delivery)
+    if options:
+        try:
+            project.deliver_resolved(name, DeliveryOptions(**options))
+        except EXPECTED as error:
+            project.notify(explain(error))
 
 
 # Queue ############################################################################################
 
 
 class TaskWatcher:
-    """A store's tasks, read again only when their files change. Cheap enough to poll."""
+    """Keeps a store's tasks in memory, and reloads one only if it changed. Polling is cheap."""
 
     def __init__(self, store: TaskStore) -> None:
         self.store = store
         self.tasks: dict[str, Task] = {}
-        self.errors: dict[str, str] = {}  # of those that cannot be read
-        self.stamps: dict[str, Stamp] = {}
-        self.pulse: int | None = None
+        self.errors: dict[str, str] = {}  # why each unreadable task cannot be read
+        self.stamps: dict[str, Stamp | None] = {}  # of each state file
+        self.directory_stamp: Stamp | None = None  # changes whenever orc saves a task
         self.next_scan = self.next_probe = 0.0
 
     def poll(self, *, thorough: bool = False) -> set[str]:
-        """The ids of the tasks that have changed or gone since the last call."""
+        """Reload what changed since the last call, and return the ids of changed or removed tasks.
+
+        Edits by hand and dead runners are looked for only at intervals, or if `thorough`.
+        """
+        store = self.store
         now = time.monotonic()
         changed = set()
-        try:
-            pulse = os.stat(self.store.tasks_folder).st_mtime_ns
-        except OSError:
-            pulse = 0
-        if thorough or pulse != self.pulse or now >= self.next_scan:  # hand edits give no pulse
-            self.pulse = pulse
+        stamp = stamp_of(store.tasks_folder)
+        if thorough or stamp != self.directory_stamp or now >= self.next_scan:
+            self.directory_stamp = stamp
             self.next_scan = now + 3
-            stamps = {}
-            for name in list_folder(self.store.tasks_folder):
-                with suppress(OSError):
-                    stamps[name] = file_stamp(os.stat(self.store.path(name)))
-            changed = {n for n in {*stamps, *self.stamps} if stamps.get(n) != self.stamps.get(n)}
+            stamps = {name: stamp_of(store.path(name)) for name in list_folder(store.tasks_folder)}
+            changed = {name for name, _ in stamps.items() ^ self.stamps.items()}
             self.stamps = stamps
-        if thorough or now >= self.next_probe:  # nor does a runner's death
+        if thorough or now >= self.next_probe:
             self.next_probe = now + 0.5
-            running = (name for name, task in self.tasks.items() if task.status == "running")
-            changed |= {name for name in running if not self.store.has_runner(name)}
-        for name in changed:
+            changed |= {task.id for task in self.running() if not store.has_runner(task.id)}
+        for name in sorted(changed):
             self.tasks.pop(name, None)
             self.errors.pop(name, None)
             try:
-                if task_name(name) == name:
-                    self.tasks[name] = self.store.load(name)
+                if task_name(name) == name and self.stamps.get(name):
+                    self.tasks[name] = store.load(name)
+            except FileNotFoundError:
+                pass
             except EXPECTED as error:
-                if not isinstance(error, FileNotFoundError):
-                    self.errors[name] = explain(error)
+                self.errors[name] = explain(error)
         return changed
+
+    def running(self) -> list[Task]:
+        """Return the tasks that were running at the last poll."""
+        return [task for task in self.tasks.values() if task.status == "running"]
 
 
 class Dispatcher:
-    """Starts queued tasks. It keeps no state that matters, so any number may run, or be killed."""
+    """Starts a project's queued tasks, up to `parallel` at a time.
 
-    def __init__(self, store: TaskStore, parallel: int, slice_seconds: float | None = None) -> None:
-        self.store = store
+    It keeps no state that matters, so any number may run at once, and any may be killed. With
+    `slice_minutes`, a task that has run that long makes way for one that waits.
+    """
+
+    def __init__(self, project: Project, parallel: int = 2, slice_minutes: float | None = None):
+        self.project = project
+        self.store = project.store
         self.parallel = parallel
-        self.slice_seconds = slice_seconds
-        self.watcher = TaskWatcher(store)
-        self.crashes: dict[str, int] = {}
+        self.slice_minutes = slice_minutes
+        self.watcher = TaskWatcher(project.store)
+        self.crashes: list[str] = []  # a task's id, for each time that its runner was found dead
 
     @staticmethod
-    def ordered(tasks: Iterable[Task]) -> list[Task]:
-        """Return the approved tasks that wait or that a dispatcher started, oldest first."""
-        approved = (task for task in tasks if task.is_approved)
-        members = [task for task in approved if task.status == "queued" or task.queue_order]
-        live = [task for task in members if task.status in ("queued", "running", "interrupted")]
-        return sorted(live, key=lambda task: task.queue_order or 0)
+    def is_member(task: Task) -> bool:
+        """Return whether an approved task waits in the queue, or was started from it."""
+        was_started = bool(task.queue_order) and task.status in ("running", "interrupted")
+        return task.is_approved and (task.status == "queued" or was_started)
 
     def queue(self) -> list[Task]:
-        return self.ordered(self.watcher.tasks.values())
+        """Return the tasks that were in the queue at the last poll, the oldest first."""
+        members = filter(self.is_member, self.watcher.tasks.values())
+        return sorted(members, key=lambda task: task.queue_order or 0)
 
-    def held_until(self, task: Task) -> str:
-        """A usage limit is an account's, so it holds every task that has no other agent."""
-        ends = dict.fromkeys(AGENTS.by_name, "")
-        for each in self.queue():
-            own = {each.agent or AGENTS.default.name: each.not_before or "", **each.limits}
-            for name in own.keys() & ends.keys():
-                ends[name] = max(ends[name], own[name])
-        return min(
-            ends.get(name, "") for name in task.agents or [task.agent or AGENTS.default.name]
-        )
+    def survey(self) -> list[Task]:
+        """Read and return the queue. Tell the user if it is empty, or a task needs approval."""
+        notify = self.project.notify
+        self.watcher.poll()
+        for name, task in self.watcher.tasks.items():
+            if task.status == "queued" and not task.is_approved:
+                notify(f"{name} needs your approval to run. See: {orc_line('show', name)}")
+        if not self.queue():
+            notify(f"The queue is empty. Add to it with: {orc_line('queue', 'add', 'ID')}")
+        return self.queue()
+
+    def require_agents(self) -> None:
+        """Raise an error if the agent of any queued task is missing or cannot run tasks."""
+        for agent in set(map(AGENTS.of, self.queue())):
+            agent.driver().refuse_if_unfit()
+
+    def start_times(self) -> dict[Task, str]:
+        """Return each waiting task in order, with the earliest time at which it can start.
+
+        A usage limit applies to an account, so it holds back every task that has no other agent.
+        """
+        default = AGENTS.default.name
+        resets: dict[str, str] = collections.defaultdict(str)
+        for task in self.queue():
+            limits = {task.agent or default: task.not_before or "", **task.limits}
+            for name, reset in limits.items():
+                resets[name] = max(resets[name], reset)
+        return {
+            task: min(resets[name] for name in task.agents or [task.agent or default])
+            for task in self.queue()
+            if task.status != "running"
+        }
 
     def startable(self) -> list[Task]:
+        """Return the waiting tasks that no usage limit holds back, in order."""
         now = timestamp()
-        waiting = [task for task in self.queue() if task.status != "running"]
-        if not any(task.not_before or task.limits for task in self.queue()):
-            return waiting
-        return [task for task in waiting if self.held_until(task) <= now]
-
-    def resumes_at(self) -> str | None:
-        """When the first task can go on, if all that wait are held by usage limits."""
-        if self.startable():
-            return None
-        return min(
-            (self.held_until(t) for t in self.queue() if t.status != "running"), default=None
-        )
+        return [task for task, start in self.start_times().items() if start <= now]
 
     def step(self) -> None:
+        """Start as many waiting tasks as may run now, unless another dispatcher is doing so."""
         self.watcher.poll()
-        if not self.startable():
-            return
-        turn = try_lock(f"{self.store.folder}/queue.lock")  # the choice and the claim are one step
-        if turn is None:
-            return
-        try:
-            self.watcher.poll(thorough=True)
-            self.fill_slots()
-        finally:
-            os.close(turn)
+        # The lock makes choosing a task and starting it one step.
+        lock = self.startable() and try_lock(f"{self.store.folder}/queue.lock")
+        if lock:
+            try:
+                self.watcher.poll(thorough=True)
+                self.fill_slots()
+            finally:
+                os.close(lock)
 
     def fill_slots(self) -> None:
-        running = [task for task in self.watcher.tasks.values() if task.status == "running"]
+        """Start waiting tasks in order while slots are free, or else end a time slice.
+
+        A task is passed over while another runs in its checkout, or the user has its session open.
+        """
+        running = self.watcher.running()
         for task in self.startable():
-            folder = Workspace(task).shared_folder
+            directory = Workspace(task).shared_directory
             rivals = [
-                other for other in running if folder and Workspace(other).shared_folder == folder
+                t for t in running if directory and Workspace(t).shared_directory == directory
             ]
             ours = [other for other in running if other.queue_order]
             if rivals or len(ours) >= self.parallel:
-                ended = self.end_slice([other for other in rivals or ours if other.queue_order])
-                if ended or not rivals:
+                if self.end_slice([t.id for t in rivals or ours if t.queue_order]) or not rivals:
                     return
-            elif AGENTS.by_name.get(task.agent or "", AGENTS.default).open_in(task.session_id) in (
-                None,
-                self.store.stray_client(task.id),
-            ):
+                continue
+            pid = AGENTS.by_name.get(task.agent or "", AGENTS.default).open_in(task.session_id)
+            if pid in (None, self.store.stray_client(task.id)):
                 running += self.start(task.id)
 
-    def end_slice(self, candidates: list[Task]) -> bool:
-        """Ask the one that has run longest to make way, if its time is up."""
-        if not self.slice_seconds or not candidates:
+    def end_slice(self, names: list[str]) -> bool:
+        """Ask the longest running of these tasks to make way, if its time slice is over.
+
+        Return whether it was asked, now or earlier.
+        """
+        if not self.slice_minutes or not names:
             return False
-        # The lease is labelled as its runner starts.
-        starts = {
-            task.id: os.path.getmtime(self.store.path(task.id, "lease")) for task in candidates
-        }
-        name = min(starts, key=starts.__getitem__)
-        began = starts[name]
-        if time.time() - began < self.slice_seconds:
+        path = self.store.path
+        # A lease is written to when its runner starts.
+        began, name = min((os.path.getmtime(path(name, "lease")), name) for name in names)
+        agent_lease = path(name, "client.lease")
+        # However short the slice, the task gets to call its agent once.
+        has_called = exists(agent_lease) and os.path.getmtime(agent_lease) >= began
+        if not has_called or time.time() - began < 60 * self.slice_minutes:
             return False
-        client = self.store.path(name, "client.lease")
-        if not exists(client) or os.path.getmtime(client) < began:
-            return False  # however short the slice, it gets to call the agent once
-        if not exists(self.store.path(name, "stop")):
+        if not exists(path(name, "stop")):
             reason = "Its time slice ended while others waited."
             self.store.request_stop(
                 name, "queued", 10 * Lease.PAUSE_SECONDS, yields=True, reason=reason
             )
         return True
 
-    def count_crash(self, name: str) -> None:
-        self.crashes[name] = self.crashes.get(name, 0) + 1
-        if self.crashes[name] > 3:
-            del self.crashes[name]
-            raise OrcError(f"Its runner keeps dying. See {self.store.path(name, 'runner.log')}")
-
     def start(self, name: str) -> list[Task]:
-        """The task, if it was started."""
+        """Start a queued task in the background, or mark it as failed if it cannot start.
+
+        Return a list with the task, or an empty one if it was not started.
+        """
+        import threading
+
         store = self.store
         if store.holder(name):
             return []
-        project = Project(store)
-        with suppress(OrcError), Project(store, project.logging(name)).lease(name) as lease:
+        project = Project(store).logging_to(name)
+        with suppress(OrcError), project.lease(name) as lease:
             task = store.load(name)
-            if not self.ordered([task]):
+            if not self.is_member(task):
                 return []
             try:
                 if task.status == "interrupted":
-                    self.count_crash(name)
-                if not task.queue_order:  # queued by hand, in its state file
+                    self.crashes.append(name)
+                    if self.crashes.count(name) % 4 == 0:
+                        log = store.path(name, "runner.log")
+                        raise OrcError(f"Its runner keeps dying. See {log}")
+                if not task.queue_order:  # it was queued by hand, in its state file
                     task.queue_order = time.time_ns()
                     store.save(task)
                 started = project.begin(lease, {"queued": True})
                 lease.detach()
                 return [started]
             except EXPECTED as error:
-                if not task.session_id and not task.adopt_latest:  # or it would seem to have run
+                # Without an id it would seem to have run, and adopt its directory's last session.
+                if not task.session_id and not task.adopt_latest:
                     task.start_afresh()
-                task.move_to("failed", explain(error))
-                store.save(task)
-                store.log(name, "status", task.reason or "", status="failed", cost=task.cost)
-                if task.notify:
-                    spawn_self(["_notify", store.root, name], "/", store.path(name, "runner.log"))
+                project.set_status(task, "failed", explain(error))
+                afterwards = contextlib.ExitStack()
+                plan_notification(store, task, afterwards)
+                threading.Thread(target=afterwards.close).start()
         return []
 
-    def suspend_all(self, seconds: float) -> list[str]:
-        """Ask every task that the queue runs to stop and keep its place. Gives their ids."""
+    def run(self, show: Callable[[Task], None]) -> list[Task]:
+        """Dispatch until the queue is empty, or a signal suspends it.
+
+        `show` gets a task whenever its status or phase changes. Return every task that was seen in
+        the queue, as it is at the end.
+        """
+        project = self.project
+        tasks = self.watcher.tasks
+        shown: dict[str, tuple[str, str]] = {}
+        announced = ""
+
+        def show_changes() -> list[Task]:
+            seen = distinct(map(tasks.get, shown), self.queue())
+            for task in seen:
+                if shown.get(task.id) != (task.status, task.phase):
+                    shown[task.id] = task.status, task.phase
+                    show(task)
+            return seen
+
+        def has_ended(name: str) -> bool:
+            """Return whether a task's runner and notify command are gone, or it was resumed."""
+            self.watcher.poll()
+            is_closing = project.has_runner(name) or self.store.is_notifying(name)
+            return not is_closing or name not in tasks or tasks[name].status == "running"
+
+        with project.catching_signals():
+            while show_changes() and self.queue() and not project.interrupts:
+                self.step()
+                reset = min(self.start_times().values(), default="")
+                if reset > timestamp() and reset != announced:
+                    announced = reset
+                    project.notify(f"Waiting for the usage limit to reset at {local_time(reset)}.")
+                time.sleep(0.1)
+            if project.interrupts:
+                self.suspend_all(Lease.PAUSE_SECONDS)
+            wait_until(lambda: project.interrupts or all(map(has_ended, shown)), float("inf"))
         self.watcher.poll(thorough=True)
-        names = [task.id for task in self.queue() if task.status == "running"]
+        return show_changes()
+
+    def suspend_all(self, seconds: float) -> None:
+        """Stop the queue's running tasks, which keep their places, and wait until they have.
+
+        Their tools get `seconds` to finish, unless a second signal arrives.
+        """
+        store = self.store
+        self.watcher.poll(thorough=True)
+        names = [task.id for task in self.watcher.running() if task.queue_order]
         for name in names:
-            self.store.request_stop(name, "queued", seconds, reason="The queue was stopped.")
-        return names
+            store.request_stop(name, "queued", seconds, reason="The queue was stopped.")
+        if seconds:
+            with suppress(OSError):  # the terminal may be gone
+                self.project.notify(
+                    "Pausing once the running tools are done. Ctrl+C stops them now."
+                )
+        while any(store.holder(name) and exists(store.path(name, "stop")) for name in names):
+            if seconds and self.project.interrupts[1:]:
+                self.suspend_all(0)
+            time.sleep(0.1)
 
 
 # Archives #########################################################################################
@@ -16973,6 +17332,18 @@ class SessionActions:
 
 class Repairer(SessionActions):
     """Repairs a damaged session."""
+
+    @property
+    def open_pid(self) -> int | None:
+        """The pid of an agent that has the session open, which prevents a repair."""
+        return self.agent.open_in(self.row.session_id)
+
+    def quick_check(self) -> Report:
+        """Check the session for damage. Report none if checking is slow, or its task is running."""
+        ref = SessionCatalog.ref_of(self.row)
+        if not ref or self.agent.is_dear or self.row.status == "running":
+            return Report(self.row.id, [])
+        return Report(self.row.id, self.agent.check([ref])[ref])
 
     def repair(
         self, force: bool, dry_run: bool = False, here: str = ""
@@ -20189,13 +20560,9 @@ class Dashboard(DashboardRefresher):
 
         def work() -> Dialog | str:
             lines = [f"Started {row.id}."]
-            grace = None
-            project = self.project_of(row, lines.append)
+            how = {"if_lost": if_lost, "force": row.status == "running", "gentle": True}
             try:
-                if row.status == "running":
-                    grace = Lease.PAUSE_SECONDS
-                    project.check_takeover(row.id, options)
-                project.start(row.id, options, if_lost, grace)
+                self.project_of(row, lines.append).start(row.id, {**options, **how})
             except OrcError as error:
                 if error.kind == "changed":  # the error shows the new question, to be answered next
                     del options["asked"]
@@ -20267,7 +20634,8 @@ class Dashboard(DashboardRefresher):
 
     def offer_delivery(self, row: Session, verbs: Sequence[str], *others: Button) -> None:
         """Preview the first of the `verbs`, merge or push, and offer a button for each of them."""
-        text, expect = Delivery(self.project_of(row), row.id, DeliveryOptions(verbs[0])).preview()
+        preview = Delivery(self.project_of(row), row.id, DeliveryOptions(verbs[0])).preview()
+        text, expect = preview.message, preview.expect
         buttons = [
             Button(verb.title(), partial(self.deliver, row, DeliveryOptions(verb, expect=expect)))
             for verb in verbs
@@ -20290,9 +20658,7 @@ class Dashboard(DashboardRefresher):
         """Remove a task in the background, so that `u` can bring it back."""
 
         def work() -> str:
-            entry = (
-                self.project_of(row).files.remove(row.id, False, lambda problem: False).undo or ""
-            )
+            entry = self.project_of(row).remove(row.id).undo or ""
             self.restorers[entry] = partial(self.offer_undo, row, entry)
             return f"Removed {row.id}. u brings it back."
 
@@ -22608,30 +22974,14 @@ class Request:
     @route("POST /api/tasks/:id/run", "POST /api/tasks/:id/resume")
     def resume(self) -> Json:
         """Returns once the task has its runner. A takeover, which has to wait, goes on behind."""
-        import threading
-
-        store = self.store
-        name = self.task
         body = self.body
         keys = ("message", "asked", "allow", "budget", "agent", "accept")
         options = {key: body.get(key) for key in keys if body.get(key) != ""}
         options.update(verify=body.get("verify"), setup=body.get("setup"))
-        options["no_worktree"] = self.flag("no_worktree")
+        options.update(no_worktree=self.flag("no_worktree"), force=self.flag("force"))
         as_answer = Validators.choice(("fresh", "rewind", "ask"))
-        if_lost = Validators.option("if_lost", as_answer, body.get("if_lost") or "fresh")
-
-        def take_over() -> None:
-            try:
-                Project(store).start(name, options, if_lost, Lease.TAKEOVER_SECONDS)
-            except EXPECTED as error:
-                with suppress(OSError):
-                    store.log(name, "error", f"The takeover failed: {explain(error)}")
-
-        if self.flag("force") and store.has_runner(name):
-            self.project.check_takeover(name, options)
-            threading.Thread(target=take_over, name="takeover").start()
-        else:
-            Project(store).start(name, options, if_lost)
+        options["if_lost"] = Validators.option("if_lost", as_answer, body.get("if_lost") or "fresh")
+        Project(self.store).start_without_waiting(self.task, options)
         return self.described()
 
     @route("POST /api/tasks/:id/queue")
@@ -22641,7 +22991,6 @@ class Request:
 
     @route("POST /api/queue")
     def dispatch(self) -> Json:
-        self.store.create()
         return {"pid": self.project.dispatch()}
 
     @route("POST /api/tasks/:id/hide")
@@ -22651,7 +23000,7 @@ class Request:
 
     @route("POST /api/tasks/:id/pause")
     def pause(self) -> Json:
-        seconds = 0 if self.flag("force") else Lease.PAUSE_SECONDS
+        seconds = 0 if self.flag("force") else None
         task = self.project.pause(self.task, seconds)
         return {
             "status": task.status,
@@ -22685,32 +23034,18 @@ class Request:
         return {
             "diff": diff[: self.DIFF_LIMIT],
             "truncated": len(diff) > self.DIFF_LIMIT,
-            "files": workspace.diff_files(changes, diff[: self.DIFF_LIMIT]),
+            "files": list(workspace.diff_files(changes, diff[: self.DIFF_LIMIT])),
             "merged": bool(changes and changes.merged),
         }
 
     @route("POST /api/tasks/:id/rewind")
     def rewind(self) -> Json:
         wanted = self.body.get("checkpoint")
-        shown = []
-
-        def proceed(foreign: bool, reset: Reset) -> bool:
-            shown.append(reset.present)
-            if self.body.get("expect") not in (None, reset.present):
-                raise OrcError("files have changed since the preview. Look at it again.", "busy")
-            return not self.flag("dry_run")
-
         if wanted is not None:
             wanted = Validators.option("checkpoint", Validators.text, wanted)
-        with self.project.lease(self.task):
-            done = FileActions(self.store, self.said.append).rewind(
-                self.store.load(self.task), wanted, proceed
-            )
-        return {
-            "message": "\n".join([*self.said, done.message]).strip(),
-            "expect": shown[0],
-            "undo": done.undo,
-        }
+        project = Project(self.store, self.said.append)
+        done = project.rewind(self.task, wanted, self.flag("dry_run"), self.body.get("expect"))
+        return {**vars(done), "message": "\n".join([*self.said, done.message]).strip()}
 
     @route("POST /api/tasks/:id/merge")
     def merge(self) -> Json:
@@ -22726,8 +23061,7 @@ class Request:
         if self.body.get("branch"):
             options.branch = Validators.option("branch", Validators.branch, self.body["branch"])
         if self.flag("dry_run"):
-            text, expect = Delivery(self.project, self.task, options).preview()
-            return {"message": text, "expect": expect, "undo": None}
+            return vars(Delivery(self.project, self.task, options).preview())
         done = self.project.deliver(self.task, options)
         return {"message": done.message, "undo": done.undo}
 
@@ -22737,7 +23071,7 @@ class Request:
 
     @route("DELETE /api/tasks/:id")
     def remove(self) -> Json:
-        done = self.project.files.remove(self.task, self.flag("force"), lambda text: False)
+        done = self.project.remove(self.task, self.flag("force"))
         return {"message": done.message, "undo": done.undo}
 
     def undo(self, subject: str | None, entry: Any) -> Json:
@@ -23393,7 +23727,7 @@ class Server:
                 thread.join()
 
     def dispatch_for_ever(self) -> None:
-        dispatcher = Dispatcher(self.store, parallel=2)
+        dispatcher = Dispatcher(Project(self.store))
         while True:
             with ignoring_errors():  # a full disk may be put right meanwhile
                 dispatcher.step()
@@ -23522,7 +23856,7 @@ def named_row(text: str) -> tuple[SessionCatalog, Session]:
 
 
 def own_project() -> Project:
-    return Project(TaskStore.around(working_folder()), notice)
+    return Project.around(working_folder(), notice)
 
 
 # Task commands ####################################################################################
@@ -23532,191 +23866,170 @@ def own_project() -> Project:
     "new",
     "daily",
     "create a task and print its id",
-    option("title", "what the agent is to do; - reads it from stdin", "TITLE"),
-    option("--spec", "files that describe it; after TITLE", "FILE", nargs="+", action="extend"),
-    option("--weight", "its phases: trivial (one, the default), small, medium or large", "W"),
-    option("--dir", "the folder to work in (default: this one)", "DIR", dest="directory"),
-    option("--agent", "who does it; with A,B the next takes over at a usage limit", "NAMES"),
-    option("--model", "the first agent's model", "M"),
-    option("--permission-mode", "Claude's mode (default: acceptEdits)", "M"),
+    option("title", "what the agent should do; give - to read it from stdin", "TITLE"),
+    option(
+        "--spec",
+        "files that describe the task; put this after TITLE",
+        "FILE",
+        nargs="+",
+        action="extend",
+    ),
+    option("--weight", "which phases it has: trivial (the default), small, medium or large", "W"),
+    option("--dir", "the directory to work in (default: this one)", "DIR", dest="directory"),
+    option("--agent", "the agent to use; with A,B, B takes over at A's usage limit", "NAMES"),
+    option("--model", "the model for the first agent", "M"),
+    option("--permission-mode", "Claude Code's permission mode (default: acceptEdits)", "M"),
     ALLOW,
-    option("--max-iterations", "for each phase (default: 30)", "N"),
+    option("--max-iterations", "the most calls of the agent in one phase (default: 30)", "N"),
     BUDGET,
     option("--worktree", "work in a git worktree of its own"),
     option("--no-worktree", "work in the current checkout, overriding `git config orc.worktree`"),
     option("--from", "start its worktree at this branch, tag or commit", "REF"),
-    option("--setup", "a command to run in its folder before the first turn", "CMD"),
+    option("--setup", "a command to run in its directory before the first turn", "CMD"),
     option("--verify", "a command that has to pass before it is completed", "CMD"),
     option("--notify", "a command to run when it completes, blocks or fails", "CMD"),
-    option("--run", "start it now", dest="starting"),
+    option("--run", "start it now"),
     option("--detach", "start it now, in the background"),
     option("--queue", "add it to the queue"),
-    option("--attach", "open its agent now, and begin at the keyboard"),
+    option("--attach", "open its agent now, so that you can begin the work yourself"),
     exclusive=("--run", "--queue", "--attach"),
 )
-def command_new(
-    starting: bool, detach: bool, queue: bool, attach: bool, no_worktree: bool, **options: Any
-) -> int:
+def command_new(detach: bool, queue: bool, attach: bool, no_worktree: bool, **options: Any) -> int:
+    """Create a task, print its id, and then run, queue or open it if asked to."""
     if (detach and (queue or attach)) or (no_worktree and options["from"]):
         raise OrcError(
             "--detach excludes --queue and --attach, and --from needs a worktree.", "usage"
         )
     if options["title"] == "-":
-        text = sys.stdin.buffer.read(4 * Validators.MESSAGE_LIMIT + 4).decode(
-            "utf-8-sig", "replace"
-        )
-        options["title"] = text.replace("\r\n", "\n")
+        data = sys.stdin.buffer.read(4 * Validators.MESSAGE_LIMIT + 4)
+        options["title"] = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
     options["worktree"] = False if no_worktree else options["worktree"] or None
     project, task = own_project().create(working_folder(), options)
     print(task.id, flush=True)
     if project.prefix:
-        notice(f"It is filed in {project.store.root}, the repository that it works in.")
-    if starting or detach:
+        notice(f"It is filed in {project.root}, the repository that it works in.")
+    if options["run"] or detach:
         return run_task(project, task.id, {"detach": detach})
     if attach:
-        return step_in(project, task.id, None, begins=True)
+        return attach_task(project, task.id, is_new=True)
     if queue:
         task = project.enqueue(task.id)
     if sys.stderr.isatty():
         start = project.next_steps(Workspace(task))[0].command
-        notice(f"{'Queued' if queue else 'Created'}. Start it with: {start}", "dim")
+        notice(f"{task.status.capitalize()}. Start it with: {start}", "dim")
     return DONE
 
 
-def ask_about_lost(task: Task) -> str:
-    notice(f"⚠  Session {task.session_id} not found or expired.\n\nOptions:", "warn")
-    labels = ("Start fresh from current phase", "Rewind to previous checkpoint", "Cancel")
-    return ("fresh", "rewind", "cancel")[choose(labels, 0)]
-
-
 def offer_repair(row: Session, asking: bool) -> None:
-    """Check the one session that is about to open."""
-    agent = AGENTS[row.agent]
-    ref = SessionCatalog.ref_of(row)
-    if not ref or agent.is_dear or row.status == "running":
+    """Warn about damage in a session that is about to open, and if `asking`, offer to repair it."""
+    repairer = Repairer(row)
+    report = repairer.quick_check()
+    for finding in report.findings:
+        if finding.effect != "note":
+            verdict = "could not be checked" if finding.effect == "unknown" else "is damaged"
+            notice(f"⚠ This session {verdict}. {finding.text}", "warn")
+    if not report.mendable:
         return
-    report = Report(row.id, agent.check([ref])[ref])
-    for finding in (each for each in report.findings if each.effect != "note"):
-        verdict = "could not be checked" if finding.effect == "unknown" else "is damaged"
-        notice(f"⚠ This session {verdict}. {finding.text}", "warn")
-    doubtful = report.needs_force
-    if report.mendable and asking and can_ask() and not agent.open_in(row.session_id):
-        answer = ask(
-            f"Repair it first? A backup is made. {'[y/N]' if doubtful else '[Y/n]'} "
-        ).lower()
-        if answer in ("y", "yes") or not (answer or doubtful):
-            Repairer(row).repair(doubtful, here=working_folder())
-            notice(f"Repaired. Undo it with: {orc_line('undo', row.id)}")
-    elif report.mendable:
-        notice(f"To repair it: {orc_line('repair', row.id, *['--force'] * doubtful)}")
+    force = report.needs_force
+    if not asking or not can_ask() or repairer.open_pid:
+        notice(f"To repair it: {orc_line('repair', row.id, *['--force'] * force)}")
+    elif ask_yes_or_no("Repair it first? A backup is made.", default=not force):
+        repairer.repair(force, here=working_folder())
+        notice(f"Repaired. Undo it with: {orc_line('undo', row.id)}")
 
 
-def offer_task_repair(project: Project, name: str, asking: bool) -> None:
-    store = project.store
-    offer_repair(SessionCatalog(store.root).task_row(store, name, store.load(name)), asking)
+def ask_yes_or_no(question: str, default: bool) -> bool:
+    """Ask a question on the terminal. An empty answer means `default`."""
+    answer = ask(f"{question} {'[Y/n]' if default else '[y/N]'} ").lower()
+    return answer in ("y", "yes") if answer else default
 
 
 def run_task(project: Project, name: str, options: Json, asking: bool = True) -> int:
-    """Start or resume a task, here or detached."""
-    store = project.store
-    offer_task_repair(project, name, asking)
-    grace = Lease.TAKEOVER_SECONDS if options.get("force") else None
-    if grace and store.has_runner(name):
-        project.check_takeover(name, options)
-        notice(f"Taking {name} over from its runner...")
+    """Start or resume a task and print its progress. Return the exit status.
+
+    Unless `asking` is false, the user is asked about a session that is damaged or lost.
+    """
 
     def show(text: str, style: str = "", write: Callable[[str, str], None] = say) -> None:
         try:
             if text:
                 write(text, style)
-        except OSError:  # the pipe or the terminal is closed, and nobody can see it work
-            runner.interrupts = runner.interrupts or 1
+        except OSError:  # the pipe or the terminal is closed, so pause as at a first Ctrl+C
+            project.interrupts[:1] = [True]
+
+    def show_start(heading: str, session_id: str) -> None:
+        show(heading, "bold")
+        show(session_id and f"Session ID: {session_id}")
+        link = Server(project.store).monitor_link(name, start=sys.stdout.isatty())
+        if link:
+            show(f"\nMonitor in browser: {link}")
+        if options.get("detach"):
+            show(f"Running in the background. Follow it with: {project.line('log', name, '-f')}")
+        else:
+            show("Press Ctrl+C to pause (session preserved)", "dim")
 
     def show_event(event: Json) -> None:
         text, style = EventText(event).line(brief=True)
         show(text, style, notice if event["type"] in ("notice", "error") else say)
 
-    def proceed(foreign: bool, reset: Reset) -> bool:
-        if reset.changes():
-            confirm("Rewind?")
-        return True
-
-    with Notification(store) as notification, project.lease(name, grace, Lease.TAKEN_OVER) as lease:
-        before = store.load(name)
-        if store.is_held_back(name):
-            notice(f"{name} was paused before it could begin, and is still {before.status}.")
-            return STOPPED_SHORT
-        if_lost = ask_about_lost if asking and can_ask() else lambda task: "fresh"
-        task = project.begin(lease, options, if_lost, proceed)
-        runner = Runner(store, task, show_event)
-        runner.announced = task.session_id
-        with handling_signals(runner.interrupt):
-            if options.get("detach"):
-                lease.detach()
-            if before.session_id or before.adopt_latest:
-                show(f"Resuming {name} from {task.phase} phase...", "bold")
-            else:
-                show(f"Starting task {name}...", "bold")
-            if task.session_id and (task.briefed or "preset_id" in AGENTS.of(task).can):
-                show(f"Session ID: {task.session_id}")
-            link = Server(store).monitor_link(name, start=sys.stdout.isatty())
-            if link:
-                show(f"\nMonitor in browser: {link}")
-            if options.get("detach"):
-                show(
-                    f"Running in the background. Follow it with: {project.line('log', name, '-f')}"
-                )
-                return DONE
-            show("Press Ctrl+C to pause (session preserved)", "dim")
-            notification.plan(runner.run())
-    return report_stop(project, task)
-
-
-def cost_text(task: Task) -> str:
-    if AGENTS.cost_of(task) is not None:
-        return f"${task.cost:.4f}"
-    if task.cost:
-        return f"at least ${task.cost:.4f}"
-    return "not reported"
+    offer_repair(project.row(name), asking)
+    if options.get("force") and project.has_runner(name):
+        notice(f"Taking {name} over from its runner...")
+    if asking and can_ask():
+        options = {"if_lost": "ask", **options}
+    try:
+        task = project.run(name, options, show_start, show_event)
+    except OrcError as error:
+        if error.kind != "lost":
+            raise
+        notice(f"⚠  {error}\n\nOptions:", "warn")
+        labels = ("Start fresh from current phase", "Rewind to previous checkpoint", "Cancel")
+        options["if_lost"] = ("fresh", "rewind", "")[choose(labels, 0)]
+        if not options["if_lost"]:
+            raise OrcError("cancelled", "cancelled") from None
+        project.confirm = confirm
+        return run_task(project, name, options)
+    if not task:
+        return STOPPED_SHORT
+    return DONE if options.get("detach") else report_stop(project, task)
 
 
 def report_stop(project: Project, task: Task) -> int:
+    """Print how a task's run ended, its cost and its next steps. Return the exit status."""
     ring_bell()
-    if task.reason == Lease.TAKEN_OVER:
-        say(
-            f"\n{task.id} was taken over from elsewhere. Follow it: "
-            f"{project.line('log', task.id, '-f')}"
-        )
+    name = task.id
+    if task.reason == Project.TAKEN_OVER:
+        say(f"\n{name} was taken over from elsewhere. Follow it: {project.line('log', name, '-f')}")
         return STOPPED_SHORT
     reason = f": {task.reason}" if task.reason else "."
     if task.status == "failed":
-        notice(f"\norc: {task.id} failed{reason}", "bad")
+        notice(f"\norc: {name} failed{reason}", "bad")
     elif task.status == "completed":
-        checked = " Its check passed." if task.verify else ""
+        verified = " Its verify command passed." if task.verify else ""
         mark, style = ("!", "warn") if task.needs else ("✓", "ok")
-        say(f"\n{mark} {task.id} completed.{checked}", style)
+        say(f"\n{mark} {name} completed.{verified}", style)
     else:
-        say(f"\n⏸ {task.id} is {task.status}{reason}", "warn")
-    say(f"Cost: {cost_text(task)}")
+        say(f"\n⏸ {name} is {task.status}{reason}", "warn")
+    say(f"Cost: {project.cost_text(task)}")
     say_steps(project.next_steps(Workspace(task)))
     if task.needs:
-        say(f"⚠ {SessionCatalog.denial_warning(task, project.prefix + task.id)}", "warn")
-    return {"completed": DONE, "failed": FAILED}.get(task.status, STOPPED_SHORT)
+        say(f"⚠ {SessionCatalog.denial_warning(task, project.prefix + name)}", "warn")
+    return exit_status_for([task])
 
 
-def run_detached(root: str, name: str, descriptor: str, delivery: str) -> int:
-    """What `detach` starts. It inherits the lease."""
-    store = TaskStore(root)
-    with Notification(store) as notification, Lease(store, name, int(descriptor), "runner"):
-        task = store.read(name)
-        Project(store).require_approval(task)  # its file may have been edited since `begin`
-        notification.plan(Runner(store, task, lambda event: None).run())
-    if json.loads(delivery) is not None:
-        note = partial(Project(store).note, name)
-        try:
-            Project(store, note).deliver_resolved(name, DeliveryOptions(**json.loads(delivery)))
-        except EXPECTED as error:
-            note(explain(error))
+def exit_status_for(tasks: list[Task]) -> int:
+    """Return 1 if any of the tasks failed, 0 if all are completed, and otherwise 3."""
+    unfinished = {task.status for task in tasks} - {"completed"}
+    if "failed" in unfinished:
+        return FAILED
+    return STOPPED_SHORT if unfinished else DONE
+
+
+def report_status(project: Project, task: Task) -> int:
+    """Print a stopped task's status, session id and next steps. Return the exit status 0."""
+    session = f" Session: {task.session_id}" if task.session_id else ""
+    say(f"{task.id} is {task.status}.{session}")
+    say_steps(project.next_steps(Workspace(task)))
     return DONE
 
 
@@ -23727,124 +24040,114 @@ def run_detached(root: str, name: str, descriptor: str, delivery: str) -> int:
     TASK,
     option(
         "--timeout",
-        "stop it hard after this long (default: 60)",
+        "kill the running tool after this long (default: 60)",
         "SECONDS",
         type=checked(Validators.amount),
-        default=Lease.PAUSE_SECONDS,
     ),
 )
-def command_pause(name: str, timeout: float) -> int:
+def command_pause(name: str, timeout: float | None) -> int:
+    """Pause a task and print its next steps. Ctrl+C stops its running tool at once."""
     project, name = named_task(name)
-    store = project.store
-    store.hold_back(name)
-    if store.has_runner(name):
+    if project.has_runner(name):
         notice(f"Pausing {name} once its running tool is done. Ctrl+C stops it now.", "dim")
-    elif store.load(name).status == "queued":
+    elif project.load(name).status == "queued":
         notice(f"Taking {name} out of the queue.", "dim")
     try:
         task = project.pause(name, timeout)
     except KeyboardInterrupt:
         task = project.pause(name, 0)
-    session = f" Session: {task.session_id}" if task.session_id else ""
-    say(f"{name} is {task.status}.{session}")
-    say_steps(project.next_steps(Workspace(task)))
-    return DONE
+    return report_status(project, task)
 
 
-def show_row(row: Session, as_json: bool) -> int:
-    if as_json:
-        print_json(row.to_json())
-        return DONE
-    say(f"{row.id} - {one_line(row.name)}", "bold")
+def say_details(name: str, title: str, facts: Json) -> None:
+    """Print a heading with an id and a title, and then each labelled fact that is not empty."""
+    say(f"{name} - {one_line(title)}", "bold")
     say("─" * 32, "dim")
-    say_facts(
-        ("Agent", AGENTS[row.agent].label),
-        ("Problem", row.reason),
-        ("Warning", row.warning),
-        ("Directory", row.directory),
-        ("Worktree", row.worktree),
-        ("Branch", row.branch),
-        ("Specs", ", ".join(row.specs)),
-        ("Begun", local_time(row.created_at)),
-        ("Last used", local_time(row.updated_at)),
-    )
+    say_facts(*facts.items())
+
+
+def show_session(row: Session) -> None:
+    """Print the details of a session that is not a task, and how to resume or read it."""
+    facts = {
+        "Agent": AGENTS[row.agent].label,
+        "Problem": row.reason,
+        "Warning": row.warning,
+        "Directory": row.directory,
+        "Worktree": row.worktree,
+        "Branch": row.branch,
+        "Specs": ", ".join(row.specs),
+        "Begun": local_time(row.created_at),
+        "Last used": local_time(row.updated_at),
+    }
+    say_details(row.id, row.name, facts)
     say("\nNext:")
     reading = [NextStep(orc_line("log", row.id), "Read it")] if row.ref else []
     say_steps([NextStep(orc_line("continue", "--session", row.id), "Resume it"), *reading])
-    return DONE
+
+
+def show_task(project: Project, task: Task) -> None:
+    """Print a task's details, its checkpoints, and its next steps or its request for approval."""
+    name = task.id
+    workspace = Workspace(task)
+    budget = f" of ${task.budget_from + task.budget:g}" if task.budget else ""
+    facts = {
+        "Status": task.status,
+        "Reason": task.reason,
+        "Note": project.orphan_notice(task),
+        "Problem": workspace.problem,
+        "Phase": f"{task.phase} (iteration {task.iteration})",
+        "Phases": f"{' → '.join(task.phases)} ({task.weight})",
+        "Session": task.session_id,
+        "Paused at": task.paused_at and local_time(task.paused_at),
+        "Directory": task.folder,
+        "Worktree": task.worktree and task.worktree + " (merged)" * workspace.review.is_merged,
+        "Branch": task.branch,
+        "Pushed to": task.pushed and f"{task.remote}/{task.remote_branch}",
+        "Failure": task.failure and workspace.review.failure,
+        "Specs": ", ".join(task.specs),
+        "Allowed": ",".join(task.allow),
+        "Denied": SessionCatalog.denial_warning(task, project.prefix + name),
+        "Set-up": task.setup,
+        "Verify": task.verify and f"{task.verify} ({workspace.verdict})",
+        "Notify": task.notify,
+        "Agent": task.agents and ", then ".join(project.agent_labels(task)),
+        "Cost": project.cost_text(task) + budget,
+        "Summary": task.closing_summary,
+        "Warning": "\n".join(task.remarks),
+    }
+    say_details(name, task.title, facts)
+    if task.checkpoints:
+        say("\nCheckpoints:")
+    for each in task.checkpoints:
+        label = ": ".join(filter(None, [task.checkpoint_name(each), get_typed(each, "note", str)]))
+        say(f"  {each['number']:>2}  {local_time(each['time'])}  {each['commit'][:8]}  {label}")
+    if not task.is_approved and task.status != "running":
+        say(f"\n{project.present_for_approval(task)}\n\nNext:")
+        say_steps([NextStep(project.line("resume", name, "--accept"), "Approve that, and run it")])
+        return
+    say("\nNext:" if task.status in ("running", "created") else "\nResume options:")
+    link = Server(project.store).monitor_link(name, start=sys.stdout.isatty())
+    web = NextStep(link or f"http://localhost:{Server.default_port()}/tasks/{name}", "Resume in UI")
+    if not link:
+        web.purpose += f", after: {orc_line('serve')}"
+    say_steps([*project.next_steps(workspace), web])
 
 
 @command("show", "tasks", "show a task, its checkpoints and what to do next", TASK, AS_JSON)
 def command_show(name: str, as_json: bool) -> int:
+    """Print the details of a task or of any other session, as text or JSON."""
     library, row = named_row(name)
-    if row.kind != "task":
-        return show_row(row, as_json)
-    project = Project.of(library, row, notice)
-    name = row.id
-    store = project.store
-    task = store.load(name)
-    if as_json:
-        print_json(project.describe(task))
-        return DONE
-    say(f"{name} - {one_line(task.title)}", "bold")
-    say("─" * 32, "dim")
-    stray = task.status == "interrupted" and store.stray_client(name)
-    budget = f" of ${task.budget_from + task.budget:g}" if task.budget else ""
-    say_facts(
-        ("Status", task.status),
-        ("Reason", task.reason),
-        (
-            "Note",
-            stray
-            and f"{AGENTS.of(task).label} (pid {stray}) works on alone; resuming stops it first.",
-        ),
-        ("Problem", Workspace(task).problem),
-        ("Phase", f"{task.phase} (iteration {task.iteration})"),
-        ("Phases", f"{' → '.join(task.phases)} ({task.weight})"),
-        ("Session", task.session_id),
-        ("Paused at", task.paused_at and local_time(task.paused_at)),
-        ("Directory", task.folder),
-        (
-            "Worktree",
-            task.worktree and task.worktree + " (merged)" * Workspace(task).review.is_merged,
-        ),
-        ("Branch", task.branch),
-        ("Pushed to", task.pushed and f"{task.remote}/{task.remote_branch}"),
-        ("Failure", task.failure and Workspace(task).review.failure),
-        ("Specs", ", ".join(task.specs)),
-        ("Allowed", ",".join(task.allow)),
-        ("Denied", SessionCatalog.denial_warning(task, project.prefix + name)),
-        ("Set-up", task.setup),
-        (
-            "Check",
-            task.verify and f"{task.verify} ({Workspace(task).verdict})",
-        ),
-        ("Notify", task.notify),
-        (
-            "Agent",
-            ", then ".join(agent.label for agent in AGENTS.order(task)) if task.agents else None,
-        ),
-        ("Cost", f"{cost_text(task)}{budget}"),
-        ("Summary", task.closing_summary),
-        *(("Warning", remark) for remark in task.remarks),
-    )
-    if task.checkpoints:
-        say("\nCheckpoints:")
-    for each in task.checkpoints:
-        when = local_time(each["time"])
-        label = ": ".join(filter(None, [task.checkpoint_name(each), get_typed(each, "note", str)]))
-        say(f"  {each['number']:>2}  {when}  {each['commit'][:8]}  {label}")
-    if not task.is_approved and task.status != "running":
-        Approval(store.root, name).note_shown(task)
-        say(f"\n{project.approval_request(task)}\n\nNext:")
-        say_steps([NextStep(project.line("resume", name, "--accept"), "Approve that, and run it")])
-        return DONE
-    say("\nNext:" if task.status in ("running", "created") else "\nResume options:")
-    link = Server(store).monitor_link(name, start=sys.stdout.isatty())
-    web = NextStep(link or f"http://localhost:{Server.default_port()}/tasks/{name}", "Resume in UI")
-    if not link:
-        web.purpose += f", after: {orc_line('serve')}"
-    say_steps([*project.next_steps(Workspace(task)), web])
+    if row.kind == "task":
+        project = Project.of(library, row, notice)
+        task = project.load(row.id)
+        if as_json:
+            print_json(project.describe(task))
+        else:
+            show_task(project, task)
+    elif as_json:
+        print_json(row.to_json())
+    else:
+        show_session(row)
     return DONE
 
 
@@ -23853,19 +24156,20 @@ def command_show(name: str, as_json: bool) -> int:
     "tasks",
     "show, copy or open a task's session",
     TASK,
-    option("--copy", "copy its id"),
-    option("--open", "open it in its agent", dest="opening"),
+    option("--copy", "copy the session's id to the clipboard"),
+    option("--open", "open the session in its agent", dest="opening"),
     AS_JSON,
     exclusive=("--copy", "--open", "--json"),
 )
 def command_session(name: str, opening: bool, as_json: bool, copy: bool) -> int:
+    """Print a task's session id and how to resume it, or copy the id, or open the session."""
     project, name = named_task(name)
-    task = project.store.load(name)
+    task = project.load(name)
     if opening:
         if task.status == "running":
             raise OrcError(f"{name} is currently running. Step in with: {orc_line('attach', name)}")
-        say(f"Opening {AGENTS.of(task).label} with session...")
-        return step_in(project, name, None)
+        say(f"Opening {project.agent_labels(task)[0]} with session...")
+        return attach_task(project, name)
     described = project.describe_session(task)
     if as_json:
         print_json(described)
@@ -23875,82 +24179,85 @@ def command_session(name: str, opening: bool, as_json: bool, copy: bool) -> int:
         copy_to_clipboard(task.session_id)
         say("Session ID copied to clipboard.")
     else:
-        say(f"Task:     {name}\nSession:  {task.session_id or 'none yet'}")
-        say(f"Phase:    {task.phase}\nStatus:   {task.status}")
         other = orc_line("session", name, "--open") if task.session_id else orc_line("run", name)
-        say(f"\nResume with:\n  {project.client_line(task) or other}")
+        say(
+            f"Task:     {name}\nSession:  {task.session_id or 'none yet'}"
+            f"\nPhase:    {task.phase}\nStatus:   {task.status}"
+            f"\n\nResume with:\n  {project.agent_resume_line(task) or other}"
+        )
     return DONE
 
 
-def step_in(project: Project, name: str, grace: float | None, begins: bool = False) -> int:
+def attach_task(project: Project, name: str, is_new: bool = False) -> int:
+    """Open a task's session in its agent, and afterwards offer to resume the task in orc."""
+    if project.has_runner(name):
+        notice("⚠  Attaching to running session. Orc execution will pause.", "warn")
     if not sys.stdin.isatty():
         instead = orc_line("resume", name, "--message", "TEXT")
-        notice(
-            f"Interactive {AGENTS.of(project.store.load(name)).label} needs"
-            f" a terminal. Without one, use: {instead}",
-            "warn",
-        )
-    offer_task_repair(project, name, True)
-    task = project.attach(name, grace, begins)
-    if task.status != "completed" and not begins and can_ask():
+        notice(f"An interactive agent needs a terminal. Without one, use: {instead}", "warn")
+    offer_repair(project.row(name), True)
+    task = project.attach(name, is_new)
+    if task.status != "completed" and not is_new and can_ask():
         with suppress(KeyboardInterrupt):
-            if ask(f"Resume managed execution of {name}? [Y/n] ").lower() in ("", "y", "yes"):
+            if ask_yes_or_no(f"Resume managed execution of {name}?", default=True):
                 return run_task(project, name, {})
-    say(f"{name} is {task.status}.")
-    say_steps(project.next_steps(Workspace(task)))
-    return DONE
+    return report_status(project, task)
 
 
 @command(
     "diff",
     "files",
-    "show all that a task changed",
+    "show everything that a task changed",
     TASK,
-    option("paths", "only these", "PATH", nargs="*"),
-    option("--stat", "only a summary"),
+    option("paths", "show only these files or directories", "PATH", nargs="*"),
+    option("--stat", "show only a summary"),
 )
 def command_diff(name: str, stat: bool, paths: list[str]) -> int:
+    """Print a task's changes as a patch, in colour on a terminal and verbatim elsewhere."""
     project, name = named_task(name)
-    workspace = Workspace(project.store.load(name))
-    here = working_folder()
+    workspace = Workspace(project.load(name))
     changes = workspace.changes()
-    place = RepoLocation.of(here)
-    top = (place.root == workspace.repo.folder and place.checkout) or here
-    paths = [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
-    diff = workspace.diff(changes, "--stat" if stat else "--patch", "--", *paths)
-    if diff and changes and changes.merged:
-        notice(f"{name} is merged, and has nothing new. This is what it brought.", "dim")
+    pathspecs = workspace.pathspecs(working_folder(), paths)
+    diff = workspace.diff(changes, "--stat" if stat else "--patch", "--", *pathspecs)
     if not diff:
         notice(f"{name} has changed nothing{' there' if paths else ''}.")
-    elif not sys.stdout.isatty():  # byte for byte, for `git apply`
+        return DONE
+    if changes and changes.merged:
+        notice(f"{name} is merged, and has nothing new. This is what it brought.", "dim")
+    if sys.stdout.isatty():
+        for line in diff_lines(diff):
+            say(*line)
+    else:  # byte for byte, for `git apply`
         sys.stdout.buffer.write(os.fsencode(diff) + b"\n")
-    else:
-        for line, style in diff_lines(diff):
-            say(line, style)
     return DONE
 
 
-def for_each_task(names: list[str], act: Callable[[Project, str, str], str]) -> int:
-    """One that fails does not stop the rest. `act` also gets what marks them as one command."""
+def for_each_task(names: list[str], act: Callable[[Project, str], str]) -> int:
+    """Call `act` with each task's project and id, and print its result. Return the exit status.
+
+    One failure does not stop the rest. All the changes count as one command for `orc undo`.
+    """
     status = DONE
     batch = str(time.time_ns())
-    tasks = {(project.store.root, name): project for project, name in map(named_task, names)}
-    for (_, name), project in tasks.items():
+    projects = {(project.root, name): project for project, name in map(named_task, names)}
+    for (_, name), project in projects.items():
+        project.batch = batch
+        project.confirm = confirm if can_ask() else None
         try:
-            said = act(project, name, batch)
+            message = act(project, name)
         except EXPECTED as error:
             if getattr(error, "kind", "") == "cancelled":
                 raise
             notice(f"orc: {explain(error)}")
             status = FAILED
         else:
-            say(said)
+            say(message)
     return status
 
 
 DELIVERY_FLAGS = (
     TASKS,
-    option("-m --message", "the commit's message", "MESSAGE"),
+    option("-m --message", "the commit message", "MESSAGE"),
     option("--no-verify", "skip the task's verify command and the repository's hooks"),
     option(
         "--resolve", "if a hook, a conflict or the verify command stops it, have the agent fix that"
@@ -23963,19 +24270,15 @@ DELIVERY_FLAGS = (
 @command(
     "merge", "daily", "commit, verify and merge tasks into their base branches", *DELIVERY_FLAGS
 )
-def command_merge(names: list[str], verb: str = "merge", **flags: Any) -> int:
-    def consent(doubts: str) -> bool:
-        notice(doubts, "warn")
-        confirm(f"{verb.capitalize()} it anyway?")
-        return True
+def command_merge(names: list[str], **flags: Any) -> int:
+    """Merge each of the tasks, or push them if the flags include `verb="push"`."""
+    options = DeliveryOptions(**flags)
+    if options.message is not None:
+        options.message = Validators.message("message", options.message)
 
-    def deliver(project: Project, name: str, batch: str) -> str:
-        options = DeliveryOptions(verb, batch=batch, **flags)
-        resume = partial(run_task, project, name)
-        return project.deliver(name, options, consent if can_ask() else None, resume).message
+    def deliver(project: Project, name: str) -> str:
+        return project.deliver(name, options, lambda: run_task(project, name, {})).message
 
-    if flags["message"] is not None:
-        flags["message"] = Validators.message("message", flags["message"])
     return for_each_task(names, deliver)
 
 
@@ -23986,8 +24289,9 @@ def command_merge(names: list[str], verb: str = "merge", **flags: Any) -> int:
     *DELIVERY_FLAGS,
     option("--branch", "the remote branch (default: a name made from the title)", "NAME"),
 )
-def command_push(names: list[str], **flags: Any) -> int:
-    return command_merge(names, "push", **flags)
+def command_push(**flags: Any) -> int:
+    """Push each of the named tasks to a remote branch."""
+    return command_merge(verb="push", **flags)
 
 
 @command(
@@ -23995,30 +24299,20 @@ def command_push(names: list[str], **flags: Any) -> int:
     "files",
     "put a task and its files back to a checkpoint",
     TASK,
-    option("checkpoint", "its number (default: the last that differs)", "CHECKPOINT", nargs="?"),
+    option(
+        "checkpoint", "its number (default: the latest with other files)", "CHECKPOINT", nargs="?"
+    ),
     DRY_RUN,
 )
 def command_rewind(name: str, dry_run: bool, checkpoint: str | None) -> int:
-    def proceed(foreign: bool, reset: Reset) -> bool:
-        if foreign and not dry_run:
-            confirm("Some of that is not the task's work. Rewind it too?")
-        return not dry_run
-
+    """Print what rewinding a task changes, and do it unless this is a dry run."""
     project, name = named_task(name)
-    with project.lease(name):
-        done = FileActions(project.store, say, project.prefix).rewind(
-            project.store.load(name), checkpoint, proceed
-        )
-    if done.message:
-        say(done.message)
+    project.notify = say  # the list of files is this command's result
+    project.confirm = confirm
+    message = project.rewind(name, checkpoint, dry_run).message
+    if message:
+        say(message)
     return DONE
-
-
-def consent_to_delete(problem: str) -> bool:
-    if can_ask():
-        notice(problem, "warn")
-        confirm("Delete them for good?")
-    return can_ask()
 
 
 @command(
@@ -24026,13 +24320,11 @@ def consent_to_delete(problem: str) -> bool:
     "files",
     "remove tasks and their worktrees",
     TASKS,
-    option("--force", "even with unmerged work, or ignored files too large to save"),
+    option("--force", "remove them even with unmerged work, or ignored files too large to save"),
 )
 def command_rm(names: list[str], force: bool) -> int:
-    def remove(project: Project, name: str, batch: str) -> str:
-        return project.files.remove(name, force, consent_to_delete, batch).message
-
-    return for_each_task(names, remove)
+    """Remove each of the named tasks."""
+    return for_each_task(names, lambda project, name: project.remove(name, force).message)
 
 
 @command(
@@ -24040,230 +24332,101 @@ def command_rm(names: list[str], force: bool) -> int:
     "files",
     "remove the worktrees of merged tasks",
     DRY_RUN,
-    option("--force", "even with ignored files too large to save"),
+    option("--force", "remove them even with ignored files that are too large to save"),
 )
 def command_clean(dry_run: bool, force: bool) -> int:
-    files = own_project().files
-    batch = str(time.time_ns())
-    consent = (lambda problem: False) if dry_run else consent_to_delete
-    sizes = []
-    freed = 0
-    status = DONE
-    for task in files.store.tasks():
-        try:
-            done = files.is_merged(task) and files.clean(task.id, dry_run, force, consent, batch)
-        except EXPECTED as error:
-            notice(f"{task.id} was left as it is: {explain(error)}")
-            if getattr(error, "kind", "") not in ("busy", "running", "cancelled"):
-                status = FAILED
-            continue
-        if done:
-            freed += sum(done[1].values())
-            sizes.append(done[0] - sum(done[1].values()))
-            verb = "Would remove" if dry_run else "Removed"
-            say(f"{verb} the worktree of {task.id}: {task.directory}{files.deleted_note(done[1])}")
-    later = f"{byte_size(sum(sizes))} once {Journal.DAYS} days of undo are over"
-    if not sizes:
-        say("No merged task has a worktree to remove.")
-    elif dry_run:
-        say(f"Would free {byte_size(freed)} now, and {later}.")
-    else:
-        say(f"Freed {byte_size(freed)} now, and {later}. Undo it with: {orc_line('undo')}")
-    return status
+    """Remove the worktrees of this project's merged tasks, and print the space gained."""
+    project = own_project()
+    project.confirm = confirm if can_ask() and not dry_run else None
+    return DONE if project.clean(dry_run, force, say) else FAILED
 
 
 # Queue commands ###################################################################################
 
 
-class QueueBoard:
-    """A live line for each task on a terminal; elsewhere a line for each change."""
-
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self.dispatcher = dispatcher
-        self.store = dispatcher.store
-        self.tasks: dict[str, Task] = {}  # every one that has been in the queue meanwhile
-        self.offsets: dict[str, int] = {}
-        self.doing: dict[str, str] = {}
-        self.drawn: list[str] = []
-        self.note = ""
-        self.live = sys.stdout.isatty() and os.environ.get("TERM", "dumb") != "dumb"
-
-    @staticmethod
-    def line(task: Task, doing: str = "") -> str:
-        if task.status == "running":
-            doing = f"{task.phase} {task.iteration}  {doing}"
-        else:
-            doing = task.reason or ""
-        title = pad(one_line(task.title), 32)
-        doing = one_line(doing[:300])
-        return f"{task.id}  {task.status:11}  {title}  ${task.cost:.2f}  {doing}".rstrip()
-
-    def refresh(self, note: str = "") -> None:
-        until = self.dispatcher.resumes_at()
-        if until and not note:
-            note = f"Waiting for the usage limit to reset at {local_time(until)}."
-        changes = [note] if note and note != self.note else []
-        self.note = note
-        for name in dict.fromkeys([*self.tasks, *(task.id for task in self.dispatcher.queue())]):
-            before = self.tasks.get(name)
-            task = self.dispatcher.watcher.tasks.get(name)
-            if not task:
-                self.tasks.pop(name, None)
-                continue
-            self.tasks[name] = task
-            if not before or (before.status, before.phase) != (task.status, task.phase):
-                changes.append(self.line(task))
-                if before and task.status in ("completed", "failed", "blocked"):
-                    ring_bell()
-            if self.live and task.status == "running":
-                self.follow(name)
-        if self.live:
-            self.draw()
-        elif changes:
-            say("\n".join(changes))
-
-    def follow(self, name: str) -> None:
-        start = self.offsets.get(name, self.store.log_size(name))
-        events, self.offsets[name] = self.store.events(name, start)
-        for event in events:
-            if event["type"] in ("tool", "reply", "retry"):
-                self.doing[name] = EventText(event).line(brief=True)[0]
-
-    def draw(self) -> None:
-        height, columns = terminal_size()
-        styles = {"completed": "ok", "failed": "bad", "blocked": "warn", "queued": "dim"}
-        tasks = list(self.tasks.values())
-        if len(tasks) > height - 3:
-            tasks = sorted(tasks, key=lambda task: task.status != "running")[: max(height - 3, 1)]
-        texts = [(self.line(t, self.doing.get(t.id, "")), styles.get(t.status, "")) for t in tasks]
-        texts.append((self.note or "Ctrl+C pauses everything.", "dim"))
-        lines = [paint(clip(for_locale(text), columns - 1), style) for text, style in texts]
-        if lines != self.drawn:
-            back = f"\x1b[{len(self.drawn)}A" if self.drawn else ""
-            write_line(f"\r{back}\x1b[J" + "\n".join(lines))
-            self.drawn = lines
-
-    def wind_down(self, interrupts: list[None]) -> None:
-        """Suspend what the queue runs: gently, and at once after another interrupt."""
-        dispatcher = self.dispatcher
-        store = self.store
-        names = dispatcher.suspend_all(Lease.PAUSE_SECONDS)
-        while any(store.holder(name) and exists(store.path(name, "stop")) for name in names):
-            if len(interrupts) > 1:
-                dispatcher.suspend_all(0)
-                del interrupts[1:]
-            with suppress(OSError):
-                self.refresh("Pausing once the running tools are done. Ctrl+C stops them now.")
-            time.sleep(0.1)
-        dispatcher.watcher.poll(thorough=True)
-
-
-def warn_of_unapproved(tasks: Iterable[Task]) -> None:
-    for name in (task.id for task in tasks if task.status == "queued" and not task.is_approved):
-        notice(f"{name} needs your approval to run. See: {orc_line('show', name)}", "warn")
-
-
-def note_empty_queue() -> None:
-    notice(f"The queue is empty. Add to it with: {orc_line('queue', 'add', 'ID')}")
+def say_queue_line(task: Task) -> None:
+    """Print a task's status, title, cost and progress on one line. Ring the bell if it ended."""
+    doing = f"{task.phase} {task.iteration}" if task.status == "running" else task.reason or ""
+    say(
+        f"{task.id}  {task.status:11}  {pad(one_line(task.title), 32)}  ${task.cost:.2f}"
+        f"  {one_line(doing[:300])}".rstrip()
+    )
+    if task.status in ("completed", "failed", "blocked"):
+        ring_bell()
 
 
 @command("queue", "queue", "show the queue", AS_JSON)
 def command_queue(as_json: bool) -> int:
+    """Print the tasks in this project's queue, in order."""
     project = own_project()
-    tasks = project.store.tasks()
-    warn_of_unapproved(tasks)
-    tasks = Dispatcher.ordered(tasks)
+    tasks = Dispatcher(project).survey()
     if as_json:
         print_json([{"id": task.id, **project.describe(task)} for task in tasks])
-    elif tasks:
-        say("\n".join(map(QueueBoard.line, tasks)))
     else:
-        note_empty_queue()
+        for task in tasks:
+            say_queue_line(task)
     return DONE
 
 
 @command("queue add", "queue", "add tasks to the queue", TASKS)
-def command_queue_add(names: list[str]) -> int:
-    return for_each_task(names, lambda project, name, batch: f"Queued {project.enqueue(name).id}.")
+def command_queue_add(names: list[str], accept: bool = False) -> int:
+    """Add tasks to the queue. With `accept`, approve those that need it."""
+    return for_each_task(
+        names, lambda project, name: f"Queued {project.enqueue(name, accept=accept).id}."
+    )
 
 
 @command("queue remove", "queue", "take tasks out of the queue", TASKS)
 def command_queue_remove(names: list[str]) -> int:
-    def remove(project: Project, name: str, batch: str) -> str:
-        project.dequeue(name)
-        return f"Took {name} out of the queue."
-
-    return for_each_task(names, remove)
+    """Take each of the named tasks out of the queue."""
+    return for_each_task(
+        names, lambda project, name: f"Took {project.dequeue(name).id} out of the queue."
+    )
 
 
 @command(
     "queue run",
     "queue",
-    "work until the queue is empty",
+    "run the queued tasks until none is left",
     DETACH,
     option(
         "--parallel",
-        "tasks at a time (default: 2)",
+        "how many tasks run at a time (default: 2)",
         "N",
         type=checked(Validators.positive),
         default=2,
     ),
     option(
         "--slice",
-        "suspend a task after this long if others wait",
+        "suspend a task after this long if others are waiting",
         "MINUTES",
         dest="minutes",
         type=checked(Validators.positive_amount),
     ),
 )
 def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int:
-    store = TaskStore.around(working_folder())
-    dispatcher = Dispatcher(store, parallel, minutes and minutes * 60)
-    board = QueueBoard(dispatcher)
-    interrupts: list[None] = []
-    dispatcher.watcher.poll()
-    warn_of_unapproved(dispatcher.watcher.tasks.values())
-    if not dispatcher.queue():
-        note_empty_queue()
+    """Run the queue, printing a line for each change, then name the tasks that need the user."""
+    project = own_project()
+    dispatcher = Dispatcher(project, parallel, minutes)
+    if not dispatcher.survey():
         return DONE
-    for agent in {AGENTS.of(task) for task in Dispatcher.ordered(own_project().store.tasks())} or [
-        AGENTS.usual()
-    ]:
-        agent.driver().refuse_if_unfit()
+    dispatcher.require_agents()
     if detach:
-        flags = [f"--parallel={parallel}"]
-        if minutes:
-            flags.append(f"--slice={minutes}")
-        pid = Project(store).dispatch(*flags)
-        say(f"The queue runs in the background. Watch it with: {orc_line('queue')}")
-        say(f"Pause it with: kill {pid}")
+        pid = project.dispatch(f"--parallel={parallel}", *[f"--slice={minutes}"] * bool(minutes))
+        say(
+            f"The queue runs in the background. Watch it with: {orc_line('queue')}"
+            f"\nPause it with: kill {pid}"
+        )
         return DONE
-    with handling_signals(lambda: interrupts.append(None)):
-        board.refresh()
-        while dispatcher.queue() and not interrupts:
-            dispatcher.step()
-            board.refresh()
-            time.sleep(0.1)
-        if interrupts:
-            board.wind_down(interrupts)
-        for name in board.tasks:
-            while not interrupts and (store.is_notifying(name) or store.has_runner(name)):
-                if store.is_vacant(name) or store.load(name).status == "running":
-                    break  # someone has resumed it
-                time.sleep(0.02)
-    paused = f"Paused. Carry on with: {orc_line('queue', 'run')}"
-    board.refresh(paused if interrupts else "The queue is empty.")
-    for task in board.tasks.values():
+    tasks = dispatcher.run(say_queue_line)
+    paused = f"Paused. Continue with: {orc_line('queue', 'run')}"
+    say(paused if project.interrupts else "The queue is empty.")
+    for task in tasks:
         if Status.state_of(task) in ("failed", "waiting", "review") or task.needs:
-            cause = task.reason or "but calls were denied." * bool(task.needs)
-            say(f"\n{task.id} is {task.status}{': ' + cause if cause else '.'}")
-            say_steps(Project(store).next_steps(Workspace(task))[:1])
-    statuses = {task.status for task in board.tasks.values()}
-    if "failed" in statuses:
-        return FAILED
-    if statuses <= {"completed"}:
-        return DONE
-    return STOPPED_SHORT
+            cause = task.reason or (task.needs and "but calls were denied.")
+            say(f"\n{task.id} is {task.status}{f': {cause}' if cause else '.'}")
+            say_steps(project.next_steps(Workspace(task))[:1])
+    return exit_status_for(tasks)
 
 
 @command(
@@ -24273,53 +24436,54 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
     TASKS,
     DETACH,
     ACCEPT,
-    option("--no-worktree", "run in its folder, though it asked for a worktree"),
+    option("--no-worktree", "run in its own directory, although it was created with --worktree"),
 )
 def command_run(names: list[str], **options: Any) -> int:
+    """Run one task directly, or add several to the queue and run that."""
     if len(names) == 1:
         return run_task(*named_task(names[0]), options)
     if options["no_worktree"] or any(project.prefix for project, _ in map(named_task, names)):
-        advice = "They must be in this project, and cannot take --no-worktree."
-        raise OrcError(f"several tasks run through the queue. {advice}", "usage")
-
-    def add(project: Project, name: str, batch: str) -> str:
-        return f"Queued {project.enqueue(name, accept=options['accept']).id}."
-
-    status = for_each_task(names, add)
+        raise OrcError(
+            "several tasks run through the queue."
+            " They must be in this project, and cannot take --no-worktree.",
+            "usage",
+        )
+    status = command_queue_add(names, options["accept"])
     return command_queue_run(2, None, options["detach"]) or status
 
 
 @command(
     "serve",
     "queue",
-    "serve the web page, and dispatch the queue",
+    "serve the web page, and run queued tasks",
     option(
         "--port",
-        "default: ORC_PORT, else 8080 or the next free one",
+        "the port to listen on (default: ORC_PORT, else 8080 or the next free one)",
         "PORT",
         type=checked(Validators.port),
     ),
-    option("--open", "open it in a browser", dest="opening"),
+    option("--open", "open the page in a browser", dest="opening"),
     option("--stop", "stop this project's server"),
 )
 def command_serve(stop: bool, opening: bool, port: int | None) -> int:
-    store = TaskStore.around(working_folder())
-    if stop:
-        stopped = Server(store).stop()
-        say("Stopped the server." if stopped else "No server is running for this project.")
-        return DONE
+    """Run this project's web server until it is interrupted, or stop one that is running."""
 
-    def announce(link: str, ours: bool) -> None:
-        say(f"{'Serving' if ours else 'Already serving'} {store.root} at {link}")
-        if ours:
-            notice("It dispatches the queue. Ctrl+C stops the server; tasks go on.", "dim")
+    def announce(link: str, is_new: bool) -> None:
+        say(f"{'Serving' if is_new else 'Already serving'} {project.root} at {link}")
+        if is_new:
+            notice("It runs queued tasks. Ctrl+C stops the server; tasks go on.", "dim")
         if opening:
             import threading
             import webbrowser
 
             threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 
-    Server(store).serve(port, announce, dispatch=True)
+    project = own_project()
+    server = Server(project.store)
+    if stop:
+        say("Stopped the server." if server.stop() else "No server is running for this project.")
+    else:
+        server.serve(port, announce, dispatch=True)
     return DONE
 
 
@@ -24714,10 +24878,7 @@ def command_attach(name: str) -> int:
     library, row = named_row(name)
     if row.kind != "task":
         return go_on_in(row)
-    project = Project.of(library, row, notice)
-    if project.store.has_runner(row.id):
-        notice("⚠  Attaching to running session. Orc execution will pause.", "warn")
-    return step_in(project, row.id, Lease.PAUSE_SECONDS)
+    return attach_task(Project.of(library, row, notice), row.id)
 
 
 def marked_snippet(row: Session, spellings: Sequence[str]) -> str:
@@ -25645,7 +25806,8 @@ def dispatch(words: list[str]) -> int:
         print(Search.answer(sys.stdin.read()))
         return DONE
     if name == "_runner" and len(rest) == 4:
-        return run_detached(*rest)
+        run_detached(*rest)
+        return DONE
     if name == "_beside" and rest[1:]:  # a command line would show that process's keys to all
         theirs = processes().environment(int(rest[0]))
         own = ("TMUX", "TMUX_PANE", "TERM", "PWD", "LINES", "COLUMNS")
@@ -25656,9 +25818,6 @@ def dispatch(words: list[str]) -> int:
         if rest[1]:
             return go_on(Choice(row, rest[1]), True)
         return go_on_in(row)
-    if name == "_notify" and len(rest) == 2:
-        UserCommands(TaskStore(rest[0]), TaskStore(rest[0]).load(rest[1])).send_notification()
-        return DONE
     if name == "_server" and len(rest) == 1:
         Server(TaskStore(rest[0])).serve(None, ignore, dispatch=False)
         return DONE

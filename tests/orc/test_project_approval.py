@@ -127,7 +127,7 @@ def test_after_a_hand_edit_nothing_starts_the_task(home, name, monkeypatch, caps
         status, answer = ask(home, route, message="Go on")
         assert (status, answer["kind"]) == (409, "unapproved")
     edit(home, status="queued")
-    dispatcher = orc.Dispatcher(orc.TaskStore(str(home.project)), 2)
+    dispatcher = orc.Dispatcher(orc.Project.around(str(home.project)))
     dispatcher.step()
     assert dispatcher.start("TASK-001") == []
     assert orc.main(["queue", "run"]) == 0 and "needs your approval" in capsys.readouterr().err

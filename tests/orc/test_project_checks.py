@@ -14,7 +14,7 @@ def test_a_failed_check_goes_back_to_the_same_session(home):
     )
     first, second = home.calls()
     assert "3 failed\n</output>" in second["prompt"] and first["args"][5] == second["args"][5]
-    assert "Its check passed" in done.stdout and home.task()["verified"] is True
+    assert "Its verify command passed" in done.stdout and home.task()["verified"] is True
     assert "3 failed" in home.orc("log", 1).stdout
     home.orc("rewind", 1, 1)
     assert home.task()["verified"] is False and home.task(home.new())["verified"] is None
@@ -53,7 +53,7 @@ def test_a_notification_gets_its_facts_in_the_environment(home, step, status):
     home.orc("queue", "run", code=None)
     assert (home.root / "told").read_text() == f"TASK-001 {status} {title}\n"
     assert home.task()["status"] == status and not (home.project / "planted").exists()
-    assert "notification failed" in home.orc("log", 1).stdout
+    assert "notify command failed" in home.orc("log", 1).stdout
 
 
 def test_a_notification_may_act_on_its_task(home):
@@ -103,7 +103,7 @@ def test_real_set_up_check_notification_and_undo(real):
     )
     real.new("[[write first x]]", "--worktree", *commands, "--run")
     assert real.task()["verified"] and (real.root / "told").exists()
-    assert "its check" in prompts(real.provider.requests()[-1])[-1]
+    assert "its verify command" in prompts(real.provider.requests()[-1])[-1]
     real.orc("merge", 1), real.orc("rm", 1)
     assert (real.project / "fixed").exists() and real.json("list") == []
     real.orc("undo"), real.orc("undo")

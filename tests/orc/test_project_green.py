@@ -12,7 +12,7 @@ from support.web import Server
 
 import orc
 
-STALE = "changed since the check"
+STALE = "changed since it was verified"
 # Every file `uses-NAME` needs the line NAME in `lib`.
 CHECK = (
     'for f in uses-*; do [ ! -e "$f" ] || grep -qx "${f#uses-}" lib'
@@ -62,11 +62,11 @@ def in_conflict(home, *flags):
 @pytest.mark.parametrize("change", ["echo more >> new", "echo > other", "rm new", "chmod +x new"])
 def test_a_pass_does_not_outlast_a_change(home, change):
     path = worked(home, {"new": "x\n", "second": "x"}, "--verify", "true")
-    assert home.task()["verified"] is True and "check passed" in home.orc("status").stdout
+    assert home.task()["verified"] is True and "· verified" in home.orc("status").stdout
     home.run("sh", "-c", change, cwd=path)
     assert home.task()["verified"] is False
     for screen in (home.orc("show", 1).stdout, home.orc("status").stdout):
-        assert STALE in screen and "check passed" not in screen
+        assert STALE in screen and "· verified" not in screen
     assert STALE in home.json("status")[0]["detail"]
 
 
@@ -129,7 +129,7 @@ def test_after_a_failed_check_the_next_step_is_not_the_same_merge_again(home):
     path = rename_and_use(home)
     home.orc("merge", 1, 2, code=1)
     assert "--resolve" in home.task(2)["next"]["command"]
-    assert "check passed" not in home.orc("status").stdout
+    assert "· verified" not in home.orc("status").stdout
     (path / "uses-add").rename(path / "uses-plus")
     home.orc("merge", 2)
 

@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 import time
@@ -44,7 +45,9 @@ def test_two_dispatchers_keep_the_limit_and_start_each_task_once(home):
     home.steps(default=WAIT)
     dispatchers = [home.start("queue", "run") for _ in range(2)]
     wait_for(lambda: len(home.calls()) == 2)
-    orc.Dispatcher(orc.TaskStore(str(home.project)), 2).step()  # a third finds no free slot either
+    orc.Dispatcher(
+        orc.Project.around(str(home.project))
+    ).step()  # a third finds no free slot either
     assert statuses(home) == ["running"] * 2 + ["queued"] * 3
     home.release()
     assert [child.wait(60) for child in dispatchers] == [0, 0]
@@ -73,7 +76,7 @@ def test_a_usage_limit_suspends_and_everything_waits(home):
     home.steps({"limit": 3600, "think": 60})
     child, store = home.start("queue", "run"), orc.TaskStore(str(home.project))
     assert any("Waiting for the usage limit to reset at" in line for line in child.stdout)
-    orc.Dispatcher(store, 2).step()
+    orc.Dispatcher(orc.Project(store)).step()
     assert statuses(home) == ["queued", "queued"] and order(home) == [1]
     with orc.Project(store, print).editing("TASK-001") as task:  # the hour is over
         task.not_before = task.limits["claude"] = orc.timestamp(time.time() - 1)
@@ -122,15 +125,16 @@ def test_ctrl_c_pauses_all_and_a_kill_loses_nothing(home):
     )
 
 
-def test_live_lines_and_the_bell(home, terminal):
+def test_on_a_terminal_it_prints_a_line_for_each_change_and_rings_the_bell(home, terminal):
     queue(home, 2, "--worktree")
     home.steps(default=WAIT)
     screen = terminal()
     screen.run("orc queue run")
-    screen.wait("> Bash wait")
+    screen.wait("TASK-001  running", "TASK-002  running")
     home.release()
     text = screen.wait_exit(0).partition("The queue is empty.")[0]
-    assert text.count("TASK-001") == 1 and text.count("completed") == 2
+    assert re.findall(r"TASK-001  (\w+)", text) == ["queued", "running", "completed"]
+    assert text.count("completed") == 2
     assert screen.tmux("display", "-p", "#{window_bell_flag}").strip() == "1"
 
 

@@ -152,7 +152,10 @@ def test_blocked_then_answered_then_followed_up(home):
 def test_running_out_of_iterations_or_budget(home):
     home.steps(default={"report": "continue"})
     home.new("Go", "--max-iterations", 2)
-    assert "2 iterations did not finish" in home.orc("run", 1, code=3).stdout
+    assert (
+        "After 2 iterations, the implement phase is not finished"
+        in home.orc("run", 1, code=3).stdout
+    )
     assert "[iteration 4/4]" in home.orc("resume", 1, code=3).stdout
     home.new("Go", "--budget", 0.025)
     assert "budget of $0.025 is spent" in home.orc("run", 2, code=3).stdout
@@ -527,7 +530,7 @@ def test_denials_are_told_at_the_end_and_a_bare_command_is_no_rule(home):
 def test_a_closed_pipe_pauses_and_a_shared_folder_is_pointed_out(home):
     home.new(), home.new()
     running(home)
-    assert "TASK-001 is running in the same folder" in home.orc("run", 2).stderr
+    assert "TASK-001 is running in the same directory" in home.orc("run", 2).stderr
     home.orc("pause", 1)
     child = home.start("run", home.new())
     child.stdout.close()

@@ -70,7 +70,7 @@ def test_every_state_in_order_from_any_folder(home):
             "11m",
             "permission prompt: Bash rm -r x",
             "Which port?",
-            "1 file, +1 -0 · check passed",
+            "1 file, +1 -0 · verified",
         )
     )
     assert (

@@ -313,6 +313,7 @@ class Walk:
         self.path = worked(home, WORK, "--worktree")
         self.store = orc.TaskStore(str(home.project))
         self.project, self.repo = orc.Project(self.store, print), orc.Repo(str(self.path))
+        self.project.confirm = print  # every question is answered with yes
         self.guest, self.archives = archives(home)
         self.talk, self.turns = home.conversation("Hi"), 0
         home.transcript(self.talk).write_bytes(b"")
@@ -385,10 +386,8 @@ class Walk:
 
     def rewind(self):
         said, before = [], files(self.path)
-        with self.project.lease(self.TASK):
-            task = self.store.load(self.TASK)
-            wanted = str(self.rng.choice(task.rewindable)["number"])
-            orc.FileActions(self.store, said.append).rewind(task, wanted, lambda *_: True)
+        wanted = str(self.rng.choice(self.store.load(self.TASK).rewindable)["number"])
+        orc.Project(self.store, said.append).rewind(self.TASK, wanted)
         self.check_listed_files(said[0], before)
 
     def colleague(self):
@@ -403,24 +402,22 @@ class Walk:
     def merge(self, resolve=False):
         before = self.home.git("rev-parse", "main")
         options = orc.DeliveryOptions(resolve=resolve)
-        options.expect = orc.Delivery(self.project, self.TASK, options).preview()[1]
+        options.expect = orc.Delivery(self.project, self.TASK, options).preview().expect
         changes = orc.Workspace(self.store.load(self.TASK)).changes()
         shown = set() if changes.merged else self.repo.changed(changes.start, changes.end)
         self.home.steps({"write": {"README": f"both {self.rng.random()}\n"}})
         self.is_partial = resolve
-        self.project.deliver(
-            self.TASK, options, lambda doubts: True, lambda _: self.home.orc("resume", 1)
-        )
+        self.project.deliver(self.TASK, options, lambda: self.home.orc("resume", 1))
         assert self.repo.changed(before, "main") <= shown | ({"README"} if resolve else set())
 
     def push(self):
         before = self.home.git("rev-parse", "main")
-        self.project.deliver(self.TASK, orc.DeliveryOptions("push"), lambda doubts: True)
+        self.project.deliver(self.TASK, orc.DeliveryOptions("push"))
         assert self.home.git("rev-parse", "main") == before
 
     def remove(self):
         before = files(self.path)
-        self.project.files.remove(self.TASK, True, lambda problem: False)
+        self.project.remove(self.TASK, force=True)
         collect_garbage(self.home)
         self.undo(self.TASK)
         assert files(self.path) == before

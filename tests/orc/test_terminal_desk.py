@@ -82,7 +82,7 @@ def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, das
     screen.screen.tmux("paste-buffer", "-p")
     screen.wait("x or q")
     screen.keys("Enter")
-    screen.wait("1 file, +1 -1 · check passed", "It says changed now.", "⏎ review")
+    screen.wait("1 file, +1 -1 · verified", "It says changed now.", "⏎ review")
     assert "8080\nx or q" in home.calls()[1]["prompt"]
     screen.keys("d")
     screen.wait("+changed", "Press Enter")
@@ -92,7 +92,7 @@ def test_an_answer_a_review_a_merge_and_its_undoing_in_another_project(home, das
     screen.wait("README | 2", "[Merge]")
     home.run("sh", "-c", "echo more > extra", cwd=home.task()["directory"])
     screen.choose("Merge")
-    screen.wait("2 files, +2 -1 · changed since the check", "⏎ review")
+    screen.wait("2 files, +2 -1 · changed since it was verified", "⏎ review")
     screen.keys("m")
     screen.choose("Merge")
     screen.wait("Merged TASK-001 into main.", "u undo")
@@ -282,7 +282,7 @@ def test_it_stays_usable_during_a_slow_merge_and_reports_its_result_after_quitti
     screen.go("Runs", "r reply", "Merging TASK-001")
     screen.keys("r")
     screen.screen.enter("Use tabs")
-    screen.wait("no check", "Runs")
+    screen.wait("no verify command", "Runs")
     assert "Use tabs" in home.calls()[-1]["prompt"]
     screen.keys("C-c")
     screen.wait("⏎", present=False)
@@ -316,7 +316,7 @@ def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatc
         screen.keys("Enter")
         screen.wait("⏎ send")
         screen.screen.enter("Green ones")
-        screen.wait("1 file, +1 -0 · no check", "Codex: All done.", "⏎ review", seconds=90)
+        screen.wait("1 file, +1 -0 · no verify command", "Codex: All done.", "⏎ review", seconds=90)
         assert "Green ones" in model.asked[0]
         provider.override = "[[write plums.txt blue]]"
         screen.keys("n")

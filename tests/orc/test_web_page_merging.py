@@ -24,9 +24,9 @@ def undoable(words):
 
 def test_a_stale_check_is_told_and_a_failing_one_is_mended_by_the_agent(home, page):
     path = worked(home, {"new": "good\n"}, "--verify", "! grep bad new")
-    page.wait("✓ Check passed", "1 file, +1 -0 · check passed")
+    page.wait("✓ Check passed", "1 file, +1 -0 · verified")
     (path / "new").write_text("good\nbad by hand\n")
-    text = page.wait("Changed since the check", "1 file, +2 -0 · changed since the check")
+    text = page.wait("Changed since the check", "1 file, +2 -0 · changed since it was verified")
     assert "heck passed" not in text
     page.click("Merge", card("TASK-001"))
     page.wait("Not merged", "bad by hand")
@@ -40,9 +40,9 @@ def test_a_stale_check_is_told_and_a_failing_one_is_mended_by_the_agent(home, pa
 
 def test_a_check_goes_stale_without_a_worktree_too(home, page):
     home.new("Go", "--verify", "true", "--run")
-    page.wait("✓ Check passed", "no change · check passed")
+    page.wait("✓ Check passed", "no change · verified")
     (home.project / "README").write_text("by hand\n")
-    page.wait("Changed since the check", "· changed since the check")
+    page.wait("Changed since the check", "· changed since it was verified")
 
 
 def test_a_conflict_is_resolved_from_its_row(home, page):

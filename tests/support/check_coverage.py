@@ -11,7 +11,7 @@ import sys
 
 import coverage
 
-WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_conversation_id Iteration.confirm
+WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_conversation_id Iteration.capture_session
 Task.use_conversation Task.move_to Task.parse Task.dump Store.read Store.load Store.save
 Store.relative write_atomic replacing yaml_scalar yaml_block""".split()
 
