@@ -60,6 +60,7 @@ Services: every decision that orc makes.
     Queue                watching the tasks, and starting queued ones
     Archives             writing an export archive, and reading one without trusting it
     Session actions      resuming, repairing, exporting and handing over one session
+    Session resolver     deciding which session `continue` resumes
     Forgetting           removing a session's text from everything that orc keeps
     Import               installing an archive's sessions, work and task
     Session viewer       a session's turns, for a preview or a page at a time
@@ -2353,6 +2354,7 @@ class Session(Record):
     approximate: bool = False  # whether a search found it only by correcting a typo
     ref: TranscriptRef | None = None
     health: str | None = None  # healthy or damaged, if its current version has been checked
+    task_sessions: Sequence[str] = ()  # the ids of all of a task's sessions, the current one first
 
     @property
     def is_conversation(self) -> bool:
@@ -12409,95 +12411,103 @@ class Workspace(TaskFiles):
 
 
 class HandoverTranscript:
-    """A session as messages that take turns, from the user's to the assistant's."""
+    """A session rewritten as plain messages, so that another agent can continue it.
 
-    ROOM = 300_000  # characters: well inside the smallest context of the four agents' models
+    The `messages` alternate between the user and the assistant, and end with the assistant.
+    `note` says what was left out if the session was too long.
+    """
+
+    MAX_CHARACTERS = 300_000  # well inside the smallest context of the four agents' models
 
     @staticmethod
-    def retold(turn: Turn) -> Message | None:
-        """Thinking and signatures stay behind. A tool call becomes a line of text."""
-        if turn.abandoned or (not turn.text.strip() and turn.kind != "tool"):
-            return None
-        if turn.kind in ("prompt", "command"):
-            return Message("user", turn.text)
-        if turn.kind == "reply":
-            return Message("assistant", turn.text)
-        if turn.kind == "tool" and not turn.is_report:
-            paths = turn.changed_paths()
-            what = f"changed {', '.join(paths)}" if paths else clip(one_line(turn.text[:1000]), 200)
-            return Message("assistant", f"[Used {turn.tool}: {what}]")
-        if turn.kind == "tool":
-            return Message("assistant", get_typed(turn.arguments, "summary", str) or "[Reported]")
-        if turn.kind == "result" and turn.failed:
-            return Message("assistant", f"[A call failed: {clip(one_line(turn.text[:1000]), 200)}]")
-        return None
+    def message_for(turn: Turn) -> Message | None:
+        """Convert a turn to a message, or return None if it is not handed over.
 
-    def __init__(self, turns: Iterable[Turn], room: int = ROOM) -> None:
-        self.note = ""  # what was left out
+        A tool call becomes a line of text. Thinking, tool output and abandoned turns are dropped.
+        """
+        text = turn.text
+        excerpt = clip(one_line(text[:1000]), 200)
+        is_users = turn.kind in ("prompt", "command")
+        if turn.is_report:
+            text = get_typed(turn.arguments, "summary", str) or "[Reported]"
+        elif turn.kind == "tool":
+            paths = ", ".join(turn.changed_paths())
+            text = f"[Used {turn.tool}: {f'changed {paths}' if paths else excerpt}]"
+        elif turn.failed and excerpt:
+            text = f"[A call failed: {excerpt}]"
+        elif not is_users and turn.kind != "reply":
+            return None
+        if turn.abandoned or not text.strip():
+            return None
+        return Message("user" if is_users else "assistant", text)
+
+    def __init__(self, turns: Iterable[Turn], limit: int = MAX_CHARACTERS) -> None:
+        self.note = summary = ""
         messages: list[Message] = []
-        summary = ""
-        prompts = []  # their places among the messages
+        first_prompt = None  # its position among the messages
         for turn in turns:
-            message = self.retold(turn)
-            if message and turn.kind == "prompt":
-                prompts.append(len(messages))
             if turn.kind == "summary":
                 summary = turn.text
-            messages += filter(None, [message])
-        if sum(len(each.text) for each in messages) > room:
-            messages = self.cut(messages, next(iter(prompts), 0), summary, room)
-        runs = itertools.groupby(messages, key=lambda message: message.role)
-        self.messages = [
-            Message(role, "\n\n".join(each.text for each in run)) for role, run in runs
-        ]
+            message = self.message_for(turn)
+            if message:
+                if turn.kind == "prompt" and first_prompt is None:
+                    first_prompt = len(messages)
+                messages.append(message)
+        if sum(len(each.text) for each in messages) > limit:
+            messages = self.shorten(messages, first_prompt or 0, summary, limit)
         if messages and messages[0].role != "user":
-            self.messages.insert(0, Message("user", "[The first prompt is not known.]"))
+            messages.insert(0, Message("user", "[The first prompt is not known.]"))
         if messages and messages[-1].role == "user":
-            self.messages.append(Message("assistant", "[This was not answered yet.]"))
+            messages.append(Message("assistant", "[This was not answered yet.]"))
+        self.messages = [
+            Message(role, "\n\n".join(each.text for each in group))
+            for role, group in itertools.groupby(messages, lambda message: message.role)
+        ]
 
-    def cut(self, messages: list[Message], opening: int, summary: str, room: int) -> list[Message]:
-        """The first prompt, the agent's own summary, and as much of the end as fits."""
-        most = room // 4
-        head = [Message("user", shortened(messages[opening].text, most))]
+    def shorten(
+        self, messages: list[Message], first_prompt: int, summary: str, limit: int
+    ) -> list[Message]:
+        """Keep the first prompt, the agent's summary, and as many last messages as fit `limit`."""
+        longest = limit // 4
+        opening = shortened(messages[first_prompt].text, longest)
         if summary:
-            head.append(
-                Message("user", f"[Summary of the earlier part:]\n{shortened(summary, most)}")
-            )
-        left = room - sum(len(each.text) for each in head)
-        tail = list[Message]()
-        for message in reversed(messages[opening + 1 :]):
-            text = shortened(message.text, most)
-            left -= len(text)
-            if left < 0:
+            opening += f"\n\n[Summary of the earlier part:]\n{shortened(summary, longest)}"
+        limit -= len(opening)
+        tail = []
+        for message in reversed(messages[first_prompt + 1 :]):
+            text = shortened(message.text, longest)
+            limit -= len(text)
+            if limit < 0:
                 break
             tail.append(Message(message.role, text))
-        missing = count(len(messages) - len(tail) - 1, "turn")
         self.note = (
-            f"It is too long to go whole: {missing} after the first prompt were left out, and any"
-            f" of over {most:,} characters cut."
+            "The session is too long to hand over whole:"
+            f" {count(len(messages) - len(tail) - 1, 'turn')}"
+            f" after the first prompt were left out, and longer ones were cut to {longest:,}"
+            " characters."
         )
-        return [*head, Message("user", f"[{self.note}]"), *reversed(tail)]
+        return [Message("user", f"{opening}\n\n[{self.note}]"), *reversed(tail)]
 
     @classmethod
     def hand_over(cls, task: Task, agent: Agent) -> None:
-        """The task goes on with that agent, who is told its session so far."""
-        earlier = AGENTS.of(task)
-        ref = BackupStore().restore(earlier, task.session_id) if task.session_id else None
-        messages = cls(earlier.turns(ref)).messages if ref and task.briefed else []
-        name = ""
-        if messages:
-            title = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"
-            name = agent.write(f"{title} (from {earlier.label})", task.folder, messages)
-        task.agents = list(dict.fromkeys([*(task.agents or [earlier.name]), agent.name]))
+        """Switch a task to another agent, which gets a copy of the task's current session."""
+        previous = AGENTS.of(task)
+        ref = task.session_id and BackupStore().restore(previous, task.session_id)
+        messages = ref and task.briefed and cls(previous.turns(ref)).messages
+        title = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)} (from {previous.label})"
+        session_id = (
+            agent.write(title, task.folder, messages) if messages else new_conversation_id()
+        )
+        task.agents = list(dict.fromkeys([*(task.agents or [previous.name]), agent.name]))
         task.agent = agent.name
-        task.use_conversation(name or new_conversation_id(), briefed=bool(name))
+        task.use_conversation(session_id, briefed=bool(messages))
 
 
 # Catalog ##########################################################################################
 
 
 class Filter(Record):
-    """Which rows are wanted, by their agent and their last activity."""
+    """The --agent, --since and --until options. It is false if none of them is set."""
 
     agent: str | None = None
     since: str | None = None
@@ -12505,22 +12515,27 @@ class Filter(Record):
 
     @classmethod
     def typed(cls, agent: str | None, since: str | None, until: str | None) -> Filter:
+        """Parse the options as the user typed them, raising a usage error for a bad one."""
         return cls(
             agent and AGENTS.named("agent", agent).name,
-            since and Validators.option("since", lambda text: typed_time(text, False), since),
-            until and Validators.option("until", lambda text: typed_time(text, True), until),
+            since and Validators.option("since", partial(typed_time, end=False), since),
+            until and Validators.option("until", partial(typed_time, end=True), until),
         )
 
     def __bool__(self) -> bool:
         return any(self.values())
 
     def admits(self, row: Session) -> bool:
-        in_time = (self.since or "") <= row.updated_at < (self.until or "~")
-        return in_time and self.agent in (None, "", row.agent)
+        """Return whether a session has the wanted agent and was last active in the period."""
+        in_period = (self.since or "") <= row.updated_at < (self.until or "~")
+        return in_period and self.agent in (None, "", row.agent)
 
 
 class RecentlyOpen:
-    """The sessions that orc last saw open, of agents that leave no sign of a crash."""
+    """A cache of the sessions that orc last saw open, from which `orc reopen` works.
+
+    It covers only the agents that leave no sign of a crash themselves.
+    """
 
     DAYS = 14
 
@@ -12528,45 +12543,48 @@ class RecentlyOpen:
         self.path = f"{cache_directory()}/open-1.json"
         self.seen = peek_json(self.path)
 
-    def note(self, clients: list[RunningAgent]) -> None:
-        """One that is gone while the shell that started it lives on was left on purpose.
+    def note(self, running: list[RunningAgent]) -> None:
+        """Record the sessions that running agents have open, and drop those closed on purpose.
 
-        An agent that was started with one session may have gone on to another, so both count.
+        A session was closed on purpose if its agent is gone and the shell that started it is not.
+        An agent that was started with one session may have moved to another, so both are recorded.
         """
         table = processes()
-        now = {}
-        for name, facts in self.seen.items():
-            is_recent = get_typed(facts, "day", int) > time.time() // DAY - self.DAYS
-            if is_recent and not table.is_same(facts.get("shell"), facts.get("start")):
-                now[name] = facts
-        taken = {each.session_id for each in clients}
-        for each in sorted(clients, key=lambda c: (bool(c.session_id), len(c.perhaps))):
+        today = int(time.time() // DAY)
+        seen = {
+            session_id: entry
+            for session_id, entry in self.seen.items()
+            if get_typed(entry, "day", int) > today - self.DAYS
+            and not table.is_same(entry.get("shell"), entry.get("start"))
+        }
+        taken = {each.session_id for each in running}
+        for each in sorted(running, key=lambda each: (bool(each.session_id), len(each.perhaps))):
             agent = AGENTS[each.agent]
             guess = next((name for name in each.perhaps if name not in taken), None)
             taken.add(guess)
-            names = list(filter(None, (each.session_id, guess)))
-            if names and not agent.notes_its_end and table.terminal(each.pid):
-                commands = agent.commands(int(time.time() * 4))
-                line = table.ancestry(each.pid)
-                shell = next((p for p in line if not agent.is_client(p, commands.get(p, []))), 1)
-                day = int(time.time() // DAY)
-                facts = {"shell": shell, "start": table.start(shell), "day": day}
-                now.update({name: {**facts, "is_guess": name == guess} for name in names})
-        if now != self.seen:
-            self.seen = now
-            with suppress(OSError):  # it only helps
-                make_private_folder(dirname(self.path))
-                with replacing(self.path) as temporary:
-                    write_file(temporary, json.dumps(now).encode())
+            for session_id in filter(None, (each.session_id, guess)):
+                if not agent.notes_its_end and table.terminal(each.pid):
+                    argvs = agent.commands(int(time.time() * 4))
+                    pids = table.ancestry(each.pid)
+                    shell = next((p for p in pids if not agent.is_client(p, argvs.get(p, []))), 1)
+                    seen[session_id] = {
+                        "shell": shell,
+                        "start": table.start(shell),
+                        "day": today,
+                        "is_guess": session_id == guess,
+                    }
+        if seen != self.seen:
+            self.seen = seen
+            with suppress(OSError):  # it is only a cache
+                write_records(self.path, [seen])
 
 
-class SessionCatalog:
-    """One look at the sessions of the current project, or of every project.
+class CatalogSources:
+    """What a listing is made from: the index, backups, running agents and known directories.
 
-    It reads nothing until it is asked, and then only what the answer needs.
+    Each is read on first use and then cached, so an instance is a snapshot of one moment.
+    `here` is the working directory, which decides what "this project" is.
     """
-
-    FEW = 20  # sessions: enough for a first screen
 
     def __init__(
         self,
@@ -12579,44 +12597,26 @@ class SessionCatalog:
         self.everywhere = everywhere
         self.only = only or Filter()
         self.progress = progress
-        self.notes: list[str] = []  # about files that could not be read
+        self.notes: list[str] = []  # warnings about files that could not be read
         self.index = Index(self.notes)
-        self.ids = IdResolver(self)
         self.locate = functools.cache(RepoLocation.of)
-        self.rows = functools.cache(self.find_rows)
-        self.real = functools.cache(real_path)
-        self.place = functools.cache(self.find_place)
-        self.linked = functools.cache(RepoLocation.worktree_records)
-        self.retention = functools.cache(lambda name: AGENTS[name].shortest_retention(self.homes()))
+        self.real_path = functools.cache(real_path)
+        self.locate_session = functools.cache(self.find_location)
+        self.worktrees = functools.cache(RepoLocation.worktree_records)
+        self.retention = functools.cache(
+            lambda name: AGENTS[name].shortest_retention(self.start_directories())
+        )
         self.root = self.locate(here).root
         self.store = TaskStore.around(here)
-        self.now = time.time()
         self.backups = BackupStore()
-        self.trouble = ""  # why it cannot keep sessions
+        self.backups_directory = self.backups.folder
+        self.trouble = ""  # why sessions cannot be backed up
         self.is_synced = False
-        self.few: list[IndexRecord] = []  # all that a glance sees
-        self.owners: dict[str, Session] = {}  # a session's id: its task's row
-        self.imported: set[str] = set()  # keys of orbital's rows that are tasks now
-
-    @classmethod
-    def glance(cls, here: str, everywhere: bool) -> SessionCatalog | None:
-        """One that sees only the newest sessions. None if there are but few anyway."""
-        library = cls(here, everywhere)
-        near = "" if everywhere else library.root or here
-        refs = [ref for agent in AGENTS for ref in itertools.islice(agent.newest(near), cls.FEW)]
-        if len(refs) < cls.FEW:
-            return None
-        for ref in refs:
-            with suppress(OSError):
-                summary = AGENTS[ref.agent].summary(ref)
-                if summary:
-                    library.few.append(IndexRecord(b"", ref, summary))
-        library.folders = list(filter(None, (each.summary.directory for each in library.few)))
-        library.is_synced = True
-        return library
+        self.newest: list[IndexRecord] = []  # replaces the index in `newest_rows`
 
     @cached_property
     def marks(self) -> Json:
+        """The user's stored choices, such as hidden sessions; empty if they cannot be read."""
         try:
             return UserState.read()
         except EXPECTED as error:
@@ -12624,212 +12624,280 @@ class SessionCatalog:
             return {}
 
     @cached_property
+    def hidden(self) -> Json:
+        """For each row that the user has hidden, by its key, the time when that was done."""
+        return get_typed(self.marks, "hidden", dict)
+
+    @cached_property
+    def forgotten(self) -> Json:
+        """The sessions of which the user wants no backup and no indexed text, by id."""
+        return get_typed(self.marks, "forgotten", dict)
+
+    @cached_property
     def registered(self) -> list[str]:
-        """This project, and those that have tasks."""
+        """The root of this project, followed by those of the other projects that have tasks."""
         others = filter(isdir, get_typed(self.marks, "projects", dict))
         return list(dict.fromkeys([self.store.root, *others]))
 
     @cached_property
     def clients(self) -> list[RunningAgent]:
-        found = AGENTS.presences()
-        RecentlyOpen().note(found)
-        return found
+        """The agents that are running now. Their sessions are also recorded for `orc reopen`."""
+        running = AGENTS.presences()
+        RecentlyOpen().note(running)
+        return running
 
     @cached_property
     def live(self) -> dict[str, int]:
+        """The pid of the agent that has each open session, by session id."""
         return {each.session_id: each.pid for each in self.clients if each.session_id}
 
     @cached_property
     def perhaps_live(self) -> dict[str, int]:
+        """The pid of an agent that may have each session open but does not tell, by session id."""
         return {name: each.pid for each in self.clients for name in each.perhaps}
-
-    def scan(self, agent: Agent) -> list[TranscriptGroup]:
-        try:
-            return list(agent.scan(agent.root(), self.notes))
-        except OSError as error:
-            self.notes.append(explain(error))
-            return []
 
     @cached_property
     def kept(self) -> set[str]:
-        """The pinned sessions, by `TranscriptRef.id`."""
+        """The `TranscriptRef.id` of each session that is pinned by `orc keep`."""
         return self.backups.pinned
 
     def back_up(self) -> dict[str, list[TranscriptGroup] | None]:
-        """Back up what has changed. Return the agents' folders, if they need no second scan."""
-
-        def homes() -> set[str]:
-            folders = list(filter(None, self.index.directories()))
-            return {
-                self.here,
-                *self.registered,
-                *folders,
-                *(self.locate(f).root or f for f in folders),
-            }
-
-        scanned = {}
+        """Back up new and changed transcripts. Return each agent's scan, if it is still valid."""
+        scans = {}
         for agent in AGENTS:
             try:
-                scanned[agent.name] = self.backups.sync(agent, self.notes, functools.cache(homes))
+                scans[agent.name] = self.backups.sync(agent, self.notes, self.start_directories)
             except EXPECTED as error:
                 self.trouble = (
                     f"sessions cannot be kept from their agents' clean-up. {explain(error)}"
                 )
-        return scanned
+        return scans
 
-    def news(self) -> list[str]:
-        """What is said once and for all, of keeping."""
+    def news(self) -> Iterable[str]:
+        """Return the notices about backups that the user has not seen. Each is given only once."""
         if self.trouble and not self.index.recall("told of trouble"):
             self.index.remember("told of trouble", True)
             return [f"orc: warning: {self.trouble}"]
-        return list(self.backups.news())
+        return self.backups.news()
 
-    def synced(self, speech: bool = False) -> Index:
-        """The index, once it has caught up with the agents' folders and with the copies."""
+    def synced(self, text: bool = False) -> Index:
+        """Return the index. The first call updates it and the backups from the agents' files.
 
-        def folders() -> Iterator[TranscriptGroup]:
+        With `text`, that update also reads the prompts and replies, which a search needs.
+        """
+
+        def groups() -> Iterator[TranscriptGroup]:
             for agent in AGENTS:
-                yield from scanned.pop(agent.name, None) or self.scan(agent)
+                try:
+                    yield from scans.pop(agent.name, None) or agent.scan(agent.root(), self.notes)
+                except OSError as error:
+                    self.notes.append(explain(error))
             yield from self.backups.folders()
 
         if not self.is_synced:
             self.is_synced = True
-            scanned = self.back_up()
-            self.index.sync(folders, speech, self.progress)
+            scans = self.back_up()
+            self.index.sync(groups, text, self.progress)
         return self.index
 
     @cached_property
-    def folders(self) -> list[str]:
+    def directories(self) -> list[str]:
+        """The working directories of all sessions."""
         return list(filter(None, self.synced().directories()))
 
     @cached_property
     def projects(self) -> list[str]:
-        """All that orc knows of."""
-        roots = filter(None, (self.locate(folder).root for folder in self.folders))
+        """The root of every project that has a task or a session."""
+        roots = filter(None, (self.locate(directory).root for directory in self.directories))
         return list(dict.fromkeys([*self.registered, *roots]))
 
-    def homes(self) -> set[str]:
-        """Where an agent may be started."""
-        return {self.here, *self.folders, *self.projects}
+    def start_directories(self) -> set[str]:
+        """Return the directories where an agent may be started, and so may read its settings.
 
-    def known_folders(self) -> list[str]:
-        above = [self.here, *reversed(folders_above(self.here)[1:])]
-        return [*above, *self.linked(self.store.root), *self.registered, *self.folders]
+        This does not update the index, since it is called during that update.
+        """
+        directories = set(filter(None, self.index.directories()))
+        roots = (self.locate(each).root or each for each in directories)
+        return {self.here, *self.registered, *directories, *roots}
 
-    def find_place(
+    def known_directories(self) -> list[str]:
+        """Return the directories to try for a session that stores only a hash of its own."""
+        parents = reversed(folders_above(self.here)[1:])
+        worktrees = self.worktrees(self.store.root)
+        return [self.here, *parents, *worktrees, *self.registered, *self.directories]
+
+    def find_location(
         self, directory: str | None, branch: str | None, origin: str | None
     ) -> RepoLocation:
-        """`locate`, which also finds the repository of a deleted worktree that lay outside it."""
+        """Return the repository and worktree that a session's directory belongs to.
+
+        A deleted worktree outside its repository is traced by git's records, by the checkout that
+        it was made from (`origin`), or by its branch.
+        """
         if not directory:
             return RepoLocation(problem="It records no directory")
-        place = self.locate(directory)
-        if place.worktree or (place.root and not place.problem):
-            return place
-        real = self.real(directory)
-        if not place.problem and (real != directory or not self.linked(self.store.root)):
+        location = self.locate(directory)
+        if location.worktree or (location.root and not location.problem):
+            return location
+        real = self.real_path(directory)
+        if not location.problem and (real != directory or not self.worktrees(self.store.root)):
             return self.locate(real)
-        for root in self.projects:
-            for top in self.linked(root):
-                if is_within(real, top):
-                    return RepoLocation.lost(root, top)
-        root = (origin and self.locate(origin).root) or ""
-        if not root and self.root and branch and self.was_worktree(self.root, real, place, branch):
-            root = self.root
-        if root:
-            return RepoLocation.lost(root, directory)
-        return place
+        for project in self.projects:
+            for worktree in self.worktrees(project):
+                if is_within(real, worktree):
+                    return RepoLocation.lost(project, worktree)
+        root = origin and self.locate(origin).root
+        if not root and self.root and location.problem and branch not in (None, "main", "master"):
+            # After `git worktree remove`, only its branch still ties it to this repository.
+            is_beside = not location.root and is_within(real, dirname(self.root))
+            is_inside = location.root == self.root and is_within(real, f"{self.root}/.worktrees")
+            if (is_beside or is_inside) and branch in self.other_branches:
+                root = self.root
+        return RepoLocation.lost(root, directory) if root else location
 
     @cached_property
-    def side_branches(self) -> set[str]:
+    def other_branches(self) -> set[str]:
+        """This project's branches, except the one that is checked out in the main checkout."""
         repo = Repo(self.store.root)
-        return repo.branches() - {"main", "master", repo.branch()}
+        return repo.branches() - {repo.branch()}
 
-    def was_worktree(self, root: str, folder: str, place: RepoLocation, branch: str) -> bool:
-        """After `git worktree remove` only its branch still ties a folder to its repository."""
-        beside = not place.root and is_within(folder, dirname(root))
-        inside = place.root == root and is_within(folder, f"{root}/.worktrees")
-        if not place.problem or not (beside or inside) or branch in ("main", "master"):
-            return False
-        return branch in self.side_branches
-
-    def is_near(self, row: Session) -> bool:
-        """Whether it is of this project. Outside git that is this folder alone."""
-        if row.kind == "task" and row.project == self.store.root:
-            return bool(self.root) or self.here in (self.store.root, row.directory)
-        if not row.is_conversation:
-            return row.kind != "task" and row.project in (self.store.root, self.here)
-        if self.root:
-            return row.project == self.root
-        return row.directory is not None and self.real(row.directory) == self.here
-
-    def present_folder(self, session_id: str, directory: str) -> str:
-        """The folder, or where the user said to find it once it was gone."""
+    def moved_directory(self, session_id: str, directory: str) -> str:
+        """Return a session's directory, or if that is gone, the new place that the user named."""
         moves = get_typed(self.marks, "moved", dict)
-        for _ in moves:
+        for _ in moves:  # it may have moved several times
             if not self.locate(directory).problem:
                 break
-            old = max((f for f in moves if is_within(directory, f)), key=len, default=None)
+            old = max((path for path in moves if is_within(directory, path)), key=len, default="")
             if get_typed(moves, session_id, str) not in ("", directory):
                 directory = moves[session_id]
             elif old:
-                directory = get_typed(moves, old, str) + directory[len(old) :]
+                directory = get_typed(moves, old, str) + directory.removeprefix(old)
         return directory
 
-    def remedies(self, place: RepoLocation, branch: str | None) -> tuple[str, ...]:
-        """The ways back for a session whose folder has a problem."""
-        ways = ["move", "remove"]
-        if place.root and isdir(place.root):
-            ways.insert(0, "main")
-            if (
-                place.problem != FOLDER_GONE
-                and branch
-                and RepoLocation.may_have_branch(place.root, branch)
-            ):
-                ways.insert(0, "rebuild")
-        return tuple(ways)
+    def is_in_project(self, row: Session) -> bool:
+        """Return whether a row belongs to this project, which outside git is this directory."""
+        if row.is_conversation:
+            if self.root:
+                return row.project == self.root
+            return row.directory is not None and self.real_path(row.directory) == self.here
+        root = self.store.root
+        if row.kind == "task":
+            return row.project == root and bool(self.root or self.here in (root, row.directory))
+        return row.project in (root, self.here)
+
+    def may_be_in_project(self, directory: str) -> bool:
+        """Return whether a directory's sessions can belong to this project.
+
+        If the directory is gone or unknown, only `is_in_project` can tell, from the session's row.
+        """
+        if not directory or self.locate(directory).problem:
+            return True
+        if self.root:
+            return self.locate_session(directory, None, None).root == self.root
+        return self.real_path(directory) == self.here
+
+    def conversations(self) -> Iterable[IndexRecord]:
+        """Return the index records of the sessions in scope, and possibly of a few others."""
+        if self.newest:
+            return self.newest
+        index = self.synced()
+        if self.everywhere:
+            return index.conversations()
+        directories = filter(self.may_be_in_project, ["", *self.directories])
+        return index.having("directory", map(index.encoded, directories))
+
+
+class SessionCatalog(CatalogSources):
+    """Lists and checks the sessions and tasks of this project, or of every project.
+
+    Each is described by a row, which is a `Session`. An agent is slow if its rows have to wait for
+    another program's check, and callers that are in a hurry can leave those rows out.
+    """
+
+    FIRST_SCREEN = 20  # the number of sessions that fill the selector's first screen
+
+    @property
+    def ids(self) -> IdResolver:
+        return IdResolver(self)
+
+    def newest_rows(self) -> list[Session]:
+        """List only the newest sessions, bypassing the index, for the selector's first frame.
+
+        Return nothing if there are so few that a full listing is as quick.
+        """
+        scope = "" if self.everywhere else self.root or self.here
+        refs = [
+            ref
+            for agent in AGENTS
+            for ref in itertools.islice(agent.newest(scope), self.FIRST_SCREEN)
+        ]
+        if len(refs) < self.FIRST_SCREEN:
+            return []
+        catalog = SessionCatalog(self.here, self.everywhere)
+        catalog.newest = self.read_records(refs)
+        catalog.directories = list(filter(None, (r.summary.directory for r in catalog.newest)))
+        catalog.is_synced = True
+        catalog.verdicts = {}
+        catalog.is_safe = dict.fromkeys(AGENTS.by_name, True)  # only a backup run could tell
+        return catalog.rows(dear=False)
+
+    @staticmethod
+    def read_records(refs: Iterable[TranscriptRef]) -> list[IndexRecord]:
+        """Summarise transcripts without the index, skipping empty and unreadable ones."""
+        records = []
+        for ref in refs:
+            with ignoring_errors():
+                summary = AGENTS[ref.agent].summary(ref)
+                if summary:
+                    records.append(IndexRecord(b"", ref, summary))
+        return records
+
+    @staticmethod
+    def remedies(location: RepoLocation, branch: str | None) -> tuple[str, ...]:
+        """Return the remedies to offer for a session whose directory or worktree is unusable."""
+        if not location.root or not isdir(location.root):
+            return "move", "remove"
+        is_worktree = location.problem != FOLDER_GONE
+        if is_worktree and branch and RepoLocation.may_have_branch(location.root, branch):
+            return "rebuild", "main", "move", "remove"
+        return "main", "move", "remove"
 
     @staticmethod
     def open_elsewhere(agent: Agent, pid: int) -> str:
+        """Return the `reason` for the row of a session that a running agent has open."""
         return f"{RUNNING} ({agent.label}, pid {pid})"
 
     @cached_property
-    def forgotten(self) -> Json:
-        return get_typed(self.marks, "forgotten", dict)
-
-    @cached_property
     def is_safe(self) -> dict[str, bool]:
-        """For each agent, whether its sessions outlast its clean-up. A glance cannot tell."""
-        safe = {
-            agent.name: bool(self.few) or agent.usual_retention == float("inf") for agent in AGENTS
+        """For each agent, whether it never deletes sessions, or orc backs all of them up."""
+        return {
+            agent.name: agent.usual_retention == float("inf")
+            or agent.name in self.backups.automatic
+            for agent in AGENTS
         }
-        return {**safe, **dict.fromkeys(self.backups.automatic, True)}
 
-    def expiry_warning(self, ref: TranscriptRef, row: Session) -> str | None:
-        days = (
-            self.retention(ref.agent)
-            - (self.now - AGENTS[ref.agent].last_use(ref, row.updated_at)) / DAY
-        )
+    def expiry_warning(self, record: IndexRecord) -> str | None:
+        """Return a warning if the agent's clean-up will delete a session within a week."""
+        agent, summary = record.agent, record.summary
+        unused = time.time() - agent.last_use(record.ref, summary.updated_at)
+        days = self.retention(agent.name) - unused / DAY
         if days >= 7:
             return None
-        return self.expiry_text(ref.agent, round(days) if days >= 1 else 0) + row.id[:8]
-
-    @staticmethod
-    @functools.cache
-    def expiry_text(agent: str, days: int) -> str:
-        when = f"in {count(days, 'day')}" if days else "within a day"
-        client = AGENTS[agent].label.split()[0]
-        return f"{client}'s clean-up will delete it {when}. Keep it: {orc_line('keep')} "
+        when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
+        return (
+            f"{agent.label.split()[0]}'s clean-up will delete it {when}."
+            f" Keep it: {orc_line('keep', summary.id[:8])}"
+        )
 
     @cached_property
     def verdicts(self) -> dict[str, tuple[Any, str]]:
-        """For each file that was checked: its stamp then, and the cause of any damage."""
-        if self.few:
-            return {}
+        """For each checked transcript, by path: its stamp then, and the cause of any damage."""
         return self.index.recall("verdicts") or {}
 
-    def note_verdicts(self, found: dict[TranscriptRef, list[Finding]]) -> None:
+    def save_verdicts(self, results: dict[TranscriptRef, list[Finding]]) -> None:
+        """Store the results of checks in the index, so that later listings can show them."""
         verdicts = dict(self.verdicts)
-        for ref, findings in found.items():
+        for ref, findings in results.items():
             report = Report(ref.id, findings)
             verdicts.pop(ref.location, None)
             if report.health != "unknown":
@@ -12838,161 +12906,153 @@ class SessionCatalog:
             self.verdicts = {path: each for path, each in verdicts.items() if exists(path)}
             self.index.remember("verdicts", self.verdicts)
 
-    def judge(self, row: Session, ref: TranscriptRef, damage: str) -> None:
-        """By a check of its file as it is now; else by the `damage` that its summary shows."""
-        verdict = self.verdicts.get(ref.location)
-        if verdict and verdict[0] == ref.stamp[:CHANGED]:
-            damage = verdict[1]
+    def set_health(self, row: Session, ref: TranscriptRef, damage: str = "") -> None:
+        """Mark a row healthy or damaged, by the last check if its transcript is unchanged since.
+
+        Otherwise only `damage` counts, which is what reading its summary revealed.
+        """
+        stamp, cause = self.verdicts.get(ref.location, (None, ""))
+        if stamp and stamp == ref.stamp[:CHANGED]:
+            damage = cause
             if not damage:
                 row.health = "healthy"
         if damage and row.session_id not in self.live:  # else its last line may be half written
             row.mark_damage(damage)
 
-    def conversation_row(self, record: IndexRecord) -> Session:
+    def session_row(self, record: IndexRecord) -> Session:
+        """Build a session's row, with any reason why it cannot be resumed and the remedies."""
         ref, summary, agent = record.ref, record.summary, record.agent
-        name, directory, origin, branch = (
-            summary.id,
-            summary.directory,
-            summary.origin,
-            summary.branch,
-        )
-        fallback = summary.fallback
-        if not fallback:  # the index holds no text of a forgotten session
+        if not (
+            summary.fallback or summary.title
+        ):  # the index holds no text of a forgotten session
             with ignoring_errors():
-                fresh = agent.summary(ref) or summary
-                fallback = fresh.title or fresh.fallback
-        if not directory:
-            told = get_typed(self.marks.get("moved"), name, str)
-            directory = agent.folder_of(ref, self.known_folders) or told or None
+                summary = agent.summary(ref) or summary
+        session_id = summary.id
+        origin = summary.origin
+        directory = (
+            summary.directory
+            or agent.folder_of(ref, self.known_directories)
+            or get_typed(self.marks.get("moved"), session_id, str)
+            or None
+        )
         if directory and "moved" in self.marks:
-            moved = self.present_folder(name, directory)
+            moved = self.moved_directory(session_id, directory)
             if moved != directory:
                 directory = moved
                 origin = None
-        place = self.place(directory, branch, origin)
+        location = self.locate_session(directory, summary.branch, origin)
         row = Session(
-            id=name,
+            id=session_id,
             kind=agent.kind,
-            name=summary.title or fallback or UNTITLED,
+            name=summary.title or summary.fallback or UNTITLED,
             agent=ref.agent,
             created_at=summary.created_at,
             updated_at=summary.updated_at,
-            session_id=name,
+            session_id=session_id,
             directory=directory,
-            worktree=place.worktree,
-            branch=branch,
-            project=place.root or directory,
-            reason=place.problem,
+            worktree=location.worktree,
+            branch=summary.branch,
+            project=location.root or directory,
+            reason=location.problem,
             source=ref.location,
             kept=ref.id in self.kept,
             hidden=summary.is_archived,
             ref=ref,
         )
-        if name in self.live:
-            row.reason = self.open_elsewhere(agent, self.live[name])
+        if session_id in self.live:
+            row.reason = self.open_elsewhere(agent, self.live[session_id])
             row.remedies = ("jump", "fork", "takeover") if agent.forks else ("jump", "takeover")
-        elif name in self.perhaps_live:
-            row.reason = f"{PERHAPS_OPEN} ({agent.label}, pid {self.perhaps_live[name]})"
+        elif session_id in self.perhaps_live:
+            row.reason = f"{PERHAPS_OPEN} ({agent.label}, pid {self.perhaps_live[session_id]})"
             row.remedies = ("jump", "anyway")
         elif row.reason:
-            row.remedies = self.remedies(place, branch)
-        if (
-            not row.kept
-            and not ref.shelved
-            and (not self.is_safe[ref.agent] or name in self.forgotten)
+            row.remedies = self.remedies(location, row.branch)
+        if not (
+            (self.is_safe[ref.agent] and session_id not in self.forgotten)
+            or row.kept
+            or ref.shelved
         ):
-            row.warning = self.expiry_warning(ref, row)
-        self.judge(row, ref, summary.damage)
+            row.warning = self.expiry_warning(record)
+        self.set_health(row, ref, summary.damage)
         return row
 
-    def rows_of(self, conversations: Iterable[IndexRecord]) -> list[Session]:
-        """Two files may hold one session; the later one stands for it."""
-        unique: dict[tuple[str, str | None], Session] = {}
-        for row in map(self.conversation_row, conversations):
-            rival = unique.setdefault((row.id, row.directory), row)
-            if rival.updated_at < row.updated_at:
-                unique[row.id, row.directory] = row
+    def rows_of(self, records: Iterable[IndexRecord]) -> list[Session]:
+        """Build the rows for index records. If two files hold one session, the later one wins."""
+        unique: dict[object, Session] = {}
+        for row in map(self.session_row, records):
+            key = row.id, row.directory
+            if unique.setdefault(key, row).updated_at < row.updated_at:
+                unique[key] = row
         return list(unique.values())
 
-    def vanished_rows(self) -> list[Session]:
-        """Those that were deleted before they were due. They are hidden, and not in the index."""
-        rows = []
+    def deleted_rows(self) -> Iterator[Session]:
+        """Yield hidden rows for the backups of sessions that were deleted before they were due."""
         index = self.synced()
         for entry in (each for each in self.backups.entries() if each.state == "deleted"):
-            ref = entry.ref
-            with ignoring_errors():
-                summary = AGENTS[ref.agent].summary(ref)
-                if summary and not index.with_ids([summary.id]):
-                    row = self.conversation_row(
-                        IndexRecord(b"", ref.replace(shelved=True), summary)
-                    )
-                    days = max((entry.removal_time - self.now) / DAY, 1)
+            for row in self.rows_of(self.read_records([entry.ref.replace(shelved=True)])):
+                if not index.with_ids([row.id]):
+                    days = max((entry.removal_time - time.time()) / DAY, 1)
                     period = "It" if entry.is_held else f"For {count(round(days), 'day')} more it"
-                    line = orc_line("continue", "--session", row.id[:8])
-                    row.warning = (
-                        f"It was deleted or replaced. {period} can be brought back: {line}"
+                    warning = (
+                        f"It was deleted or replaced. {period} can be brought back:"
+                        f" {orc_line('continue', '--session', row.id[:8])}"
                     )
-                    row.hidden = True
-                    rows.append(row)
-        return rows
+                    yield row.replace(warning=warning, hidden=True)
+
+    def indexed_rows(self) -> list[Session]:
+        """Return a row for every session of every project, including hidden ones and tasks'."""
+        return Session.newest_first(self.rows_of(self.synced().conversations()))
 
     def backed_up_rows(self) -> list[Session]:
         """Return the sessions of which orc has a link or a copy, in any state."""
-        index = self.synced()
+        rows = self.indexed_rows()
         ids = self.backups.linked_ids() | {entry.ref.id for entry in self.backups.entries()}
-        rows = [row for row in self.rows_of(index.conversations()) if row.ref and row.ref.id in ids]
-        return Session.newest_first(rows + self.vanished_rows())
+        return [*(row for row in rows if row.ref and row.ref.id in ids), *self.deleted_rows()]
 
     def with_ids(self, ids: Iterable[str]) -> list[Session]:
-        """The rows of those sessions, wherever they are and whoever has them."""
+        """Return the rows of the sessions with these ids, in any project, even a task's."""
         return self.marked(self.rows_of(self.synced().with_ids(ids)))
-
-    def may_be_near(self, directory: str) -> bool:
-        """Where a folder is gone or unknown, only the session's row can tell."""
-        if not directory or self.locate(directory).problem:
-            return True
-        if self.root:
-            return self.place(directory, None, None).root == self.root
-        return self.real(directory) == self.here
-
-    def conversations(self) -> Iterable[IndexRecord]:
-        """At least all that are in sight."""
-        if self.few:
-            return self.few
-        index = self.synced()
-        if self.everywhere:
-            return index.conversations()
-        return index.having(
-            "directory", map(index.encoded, filter(self.may_be_near, ["", *self.folders]))
-        )
 
     @staticmethod
     def denial_warning(task: Task, name: str) -> str | None:
+        """Return a warning if a stopped task was denied permissions, with how to allow them.
+
+        `name` is the id to put in the suggested command.
+        """
         if not task.needs or task.status in ("running", "queued") or not task.is_approved:
             return None
-        line = orc_line("resume", name, "--allow", ",".join(task.least_grant))
-        wide = " (Bash permits every command)" if "Bash" in task.least_grant else ""
+        caveat = " (Bash permits every command)" * ("Bash" in task.least_grant)
         return (
-            f"Permissions were denied, so work may not be done. Allow them{wide} and go on: {line}"
+            f"Permissions were denied, so work may not be done. Allow them{caveat} and go on:"
+            f" {orc_line('resume', name, '--allow', ','.join(task.least_grant))}"
         )
 
-    def task_row(self, store: TaskStore, name: str, task: Task | Exception) -> Session:
-        agent = AGENTS.default
+    def task_row(
+        self, store: TaskStore, name: str, task: Task | Exception | None = None
+    ) -> Session:
+        """Build a task's row, loading the task unless it is given.
+
+        A task whose state cannot be read gets a row that says so.
+        """
+        root = store.root
         source = store.path(name)
-        if isinstance(task, Task):
-            try:
-                agent = AGENTS.of(task)
-            except OrcError as error:
-                task = error
-        if not isinstance(task, Task):
-            moment = timestamp(os.path.getmtime(store.path(name, "")), precise=True)
-            row = Session(name, "task", name, agent.name, moment, moment, directory=store.root)
-            reason = f"Unreadable state: {explain(task)}".replace(f"{store.root}/", "")
-            return row.replace(
-                reason=reason, remedies=("remove",), project=store.root, source=source
+        try:
+            if not isinstance(task, Task):
+                task = store.load(name)
+            agent = AGENTS.of(task)
+        except EXPECTED as error:
+            updated = timestamp(os.path.getmtime(dirname(source)), precise=True)
+            return Session(
+                *(name, "task", name, AGENTS.default.name, updated, updated),
+                directory=root,
+                project=root,
+                reason=f"Unreadable state: {explain(error)}".replace(f"{root}/", ""),
+                remedies=("remove",),
+                source=source,
             )
-        place = self.locate(task.directory)
+        location = self.locate(task.directory)
         updated = task.updated_at or task.last_activity or timestamp(os.path.getmtime(source))
+        handle = name if root == self.store.root else f"{root}:{name}"
         row = Session(
             id=name,
             kind="task",
@@ -13002,627 +13062,677 @@ class SessionCatalog:
             updated_at=updated.replace("Z", ".000Z"),
             session_id=task.session_id,
             directory=task.folder,
-            worktree=task.worktree or place.worktree,
+            worktree=task.worktree or location.worktree,
             branch=task.branch or task.base_branch,
-            project=store.root,
-            reason=place.problem_for(task),
+            project=root,
+            reason=location.problem_for(task),
+            warning=self.denial_warning(task, handle) or next(iter(task.remarks), None),
             source=source,
             specs=tuple(task.specs),
             status=task.status,
             merged=task.is_merged,
             kept=True,
+            task_sessions=tuple(task.conversations),
         )
-        handle = name if store.root == self.store.root else f"{store.root}:{name}"
-        row.warning = self.denial_warning(task, handle) or next(iter(task.remarks), None)
-        if not task.is_approved and task.status != "running":
+        if task.status == "running":
+            return row.replace(reason=RUNNING, remedies=("takeover",))
+        if not task.is_approved:
             row.warning = f"It needs your approval to run. See: {orc_line('show', handle)}"
         pid = self.live.get(task.session_id or "")
-        if task.status == "running":
-            row.reason = RUNNING
-            row.remedies = ("takeover",)
-        elif pid and pid != store.stray_client(name):
+        if pid and pid != store.stray_client(name):
             row.reason = self.open_elsewhere(agent, pid)
             row.remedies = ("jump", "takeover")
         elif row.reason:
             row.remedies = ("rebuild" if task.origin else "move", "remove")
-        self.owners.update(dict.fromkeys(task.conversations, row))
-        self.imported.add(f"{store.root}:{task.imported_from}")
         return row
 
     def with_merges(self, rows: list[Session]) -> list[Session]:
-        """Correct `merged` in the rows of finished tasks, by what git says now."""
-        for row in (row for row in rows if row.worktree and row.status == "completed"):
-            store = TaskStore(row.project or "")
-            with ignoring_errors():
-                task = store.read(row.id)
-                if task.origin:
-                    row.merged = Workspace.cached_review(store, task, float("inf")).is_merged
+        """Set `merged` in the rows of completed tasks to what git says now, and return the rows."""
+        for row in rows:
+            if row.worktree and row.status == "completed":
+                store = TaskStore(row.project or "")
+                with ignoring_errors():
+                    task = store.read(row.id)
+                    if task.origin:
+                        row.merged = Workspace.cached_review(store, task, float("inf")).is_merged
         return rows
 
     def project_rows(self, everywhere: bool) -> list[Session]:
-        """The tasks, which claim their sessions, and what orbital has that is no task yet."""
+        """Return the rows of tasks, and of orbital's entries that have not become tasks."""
         roots = self.projects if everywhere else [self.store.root]
         rows = []
-        for store in (TaskStore(root) for root in roots if os.access(f"{root}/.orc", os.F_OK)):
-            try:
-                rows += [self.task_row(store, *each) for each in self.index.tasks(store)]
-            except OSError as error:
-                self.notes.append(explain(error))
-        current = {row.session_id.lower(): row for row in rows if row.session_id}
-        for record in self.synced().with_ids(current):
+        adopted = set()  # orbital's entries that are tasks now, as (root, id)
+        for root in roots:
+            if os.access(f"{root}/.orc", os.F_OK):
+                store = TaskStore(root)
+                try:
+                    for name, task in self.index.tasks(store):
+                        rows.append(self.task_row(store, name, task))
+                        if isinstance(task, Task):
+                            adopted.add((root, task.imported_from))
+                except OSError as error:
+                    self.notes.append(explain(error))
+        by_session = {row.session_id.lower(): row for row in rows if row.session_id}
+        for record in self.synced().with_ids(by_session):
             summary = record.summary
-            row = current[summary.id.lower()]
+            row = by_session[summary.id.lower()]
             if row.status != "running":
-                self.judge(row, record.ref, summary.damage)
+                self.set_health(row, record.ref, summary.damage)
             row.branch = row.branch or summary.branch
-            row.updated_at = max(row.updated_at, summary.updated_at)  # typed turns count too
+            row.updated_at = max(row.updated_at, summary.updated_at)  # the user's turns count too
         for root in dict.fromkeys([self.here, *roots]):
             if os.access(f"{root}/.orbital", os.F_OK):
-                home = TaskStore.around(root).root
-                rows += [
-                    r for r in Orbital(root).sessions() if f"{home}:{r.id}" not in self.imported
-                ]
+                project = TaskStore.around(root).root
+                rows += (r for r in Orbital(root).sessions() if (project, r.id) not in adopted)
         return rows
 
-    @cached_property
-    def hidden(self) -> Json:
-        return get_typed(self.marks, "hidden", dict)
+    @staticmethod
+    def owners(rows: list[Session]) -> dict[str, Session]:
+        """Map the id of each session that belongs to one of these tasks to that task's row."""
+        return {session_id: row for row in rows for session_id in row.task_sessions}
 
     def is_marked(self, row: Session, latest: str = "") -> bool:
-        """A row stays hidden until something new happens in it."""
-        return bool(self.hidden) and (latest or row.updated_at) <= get_typed(
-            self.hidden, row.key, str
-        )
+        """Return whether the user has hidden a row and nothing has happened in it since.
+
+        `latest` replaces the row's own time of last activity.
+        """
+        return (latest or row.updated_at) <= get_typed(self.hidden, row.key, str)
 
     def marked(self, rows: list[Session]) -> list[Session]:
+        """Set `hidden` on the rows that the user has hidden, and return all the rows."""
         for row in rows if self.hidden else ():
-            row.hidden = row.hidden or self.is_marked(row)
+            row.hidden |= self.is_marked(row)
         return rows
 
-    def in_sight(self, rows: list[Session], hidden: bool = False) -> list[Session]:
-        """Those that were asked for, with the newest activity first."""
-        if not self.everywhere:
-            rows = list(filter(self.is_near, rows))
-        if self.only:
-            rows = list(filter(self.only.admits, rows))
-        return Session.newest_first(row for row in self.marked(rows) if hidden or not row.hidden)
+    def in_scope(self, rows: Iterable[Session], hidden: bool = False) -> list[Session]:
+        """Return the rows that fit the project and the filter, newest first.
 
-    def find_rows(self, *, hidden: bool = False, dear: bool = True) -> list[Session]:
-        """Without `dear`, none that would have to wait for another program's check."""
+        Hidden rows are left out unless `hidden` is set.
+        """
+        if not self.everywhere:
+            rows = filter(self.is_in_project, rows)
+        if self.only:
+            rows = filter(self.only.admits, rows)
+        return [row for row in self.marked(Session.newest_first(rows)) if hidden or not row.hidden]
+
+    def rows(self, *, hidden: bool = False, dear: bool = True) -> list[Session]:
+        """List the tasks and sessions in scope, newest first. A task's row stands for its sessions.
+
+        `hidden` adds hidden and deleted sessions. Without `dear`, slow agents are left out.
+        """
         rows = self.project_rows(self.everywhere)
         lost = self.store.lost_names()
         if lost:
-            advice = f"Bring them back with: {orc_line('undo')}"
-            self.notes.append(f"{count(len(lost), 'task')} went when .orc/ was deleted. {advice}")
-        free = (each for each in self.conversations() if each.summary.id not in self.owners)
-        if not dear:
-            free = (each for each in free if not each.agent.is_dear)
-        rows += self.rows_of(free)
+            self.notes.append(
+                f"{count(len(lost), 'task')} went when .orc/ was deleted."
+                f" Bring them back with: {orc_line('undo')}"
+            )
+        owners = self.owners(rows)
+        rows += self.rows_of(
+            record
+            for record in self.conversations()
+            if record.summary.id not in owners and (dear or not record.agent.is_dear)
+        )
         if hidden:
-            rows += self.vanished_rows()
-        return self.examined(self.in_sight(rows, hidden))
+            rows += self.deleted_rows()
+        return self.with_slow_checks(self.in_scope(rows, hidden))
 
     def dear_rows(self) -> list[Session]:
-        """Those that `rows` leaves out without `dear`."""
-        own = [each for each in self.conversations() if each.agent.is_dear]
-        return self.examined(self.in_sight(self.rows_of(own)))
+        """List the sessions of the slow agents, which a quick call of `rows` leaves out."""
+        records = (record for record in self.conversations() if record.agent.is_dear)
+        return self.with_slow_checks(self.in_scope(self.rows_of(records)))
 
-    def dear_findings(
+    def check_agent(
         self, agent: Agent, refs: list[TranscriptRef]
     ) -> dict[TranscriptRef, list[Finding]]:
-        """They stand for as long as its store and the sessions' folders do."""
-        gone = [folder for folder in self.folders if self.locate(folder).problem]
-        stamp = digest_of(([folder.stamp for folder in agent.scan(agent.root(), [])], gone))
-        memo = f"findings {agent.name}"
-        known = self.index.recall(memo)
-        verdicts = known[1] if known and known[0] == stamp else {}
-        unknown = [ref for ref in refs if ref.id not in verdicts]
+        """Check some transcripts of one agent, and store the results in the index.
+
+        A slow agent's results are reused until its store changes or a session's directory goes.
+        """
+        if not agent.is_dear:
+            results = agent.check(refs, self.progress)
+            self.save_verdicts(results)
+            return results
+        gone = [each for each in self.directories if self.locate(each).problem]
+        stamp = digest_of(([group.stamp for group in agent.scan(agent.root(), [])], gone))
+        key = f"findings {agent.name}"
+        cached = self.index.recall(key)
+        known = cached[1] if cached and cached[0] == stamp else {}
+        unknown = [ref for ref in refs if ref.id not in known]
         if unknown:
             for ref, findings in agent.check(unknown).items():
-                verdicts[ref.id] = [finding.values() for finding in findings]
-            self.index.remember(memo, (stamp, verdicts), is_derived=True)
-        return {ref: [Finding(*values) for values in verdicts[ref.id]] for ref in refs}
+                known[ref.id] = [finding.values() for finding in findings]
+            self.index.remember(key, (stamp, known), is_derived=True)
+        return {ref: [Finding(*values) for values in known[ref.id]] for ref in refs}
 
-    def check(self, rows: list[Session], insist: bool = False) -> list[Report]:
-        """Would each load whole? With `insist`, a check that cannot be made is an error."""
+    def check(self, rows: list[Session], strict: bool = False) -> list[Report]:
+        """Check whether each row's session would load completely, and return a report for each.
+
+        A check that cannot be run gives the health `unknown`, or with `strict` raises its error.
+        """
         refs = list(map(self.ref_of, rows))
-        found = {}
+        results = {}
         for agent in AGENTS:
             own = [ref for ref in refs if ref and ref.agent == agent.name]
             try:
-                if own and agent.is_dear:
-                    found.update(self.dear_findings(agent, own))
-                elif own:
-                    checked = agent.check(own, self.progress)
-                    self.note_verdicts(checked)
-                    found.update(checked)
+                if own:
+                    results.update(self.check_agent(agent, own))
             except EXPECTED as error:
-                if insist:
+                if strict:
                     raise
-                found.update(
-                    {ref: [Finding("not_examined", "unknown", explain(error))] for ref in own}
-                )
+                failure = Finding("not_examined", "unknown", explain(error))
+                results.update(dict.fromkeys(own, [failure]))  # noqa: RUF024
         missing = Finding("missing", "unknown", "It has no session to check.")
-        return [Report(row.id, found[ref] if ref else [missing]) for row, ref in zip(rows, refs)]
+        return [Report(row.id, results[ref] if ref else [missing]) for row, ref in zip(rows, refs)]
 
     def check_in_passing(self, rows: Iterable[Session]) -> None:
-        """Give their `health` to rows on a screen, where that is quickly had."""
-        due = []
+        """Set the `health` of the rows on a screen, except where the check would take long."""
+        due = {}
         for row in rows:
-            ref = None
-            if not row.health and not row.reason and not AGENTS[row.agent].is_dear:
+            if not (row.health or row.reason or AGENTS[row.agent].is_dear):
                 ref = self.ref_of(row)
-            if ref and ref.stamp[SIZE] < 20 * MB:
-                due.append((row, ref))
-        # One by one, so that no workers are forked beside a screen's threads.
-        self.note_verdicts({ref: AGENTS[ref.agent].check([ref])[ref] for _, ref in due})
-        for row, ref in due:
-            self.judge(row, ref, "")
+                if ref and ref.stamp[SIZE] < 20 * MB:
+                    due[ref] = row
+        # One at a time, so that no workers are forked beside a screen's threads.
+        self.save_verdicts({ref: AGENTS[ref.agent].check([ref])[ref] for ref in due})
+        for ref, row in due.items():
+            self.set_health(row, ref)
 
-    def examined(self, rows: list[Session]) -> list[Session]:
-        """With the verdict of the other program, where a row needs that."""
-        agents = {agent.name for agent in AGENTS if agent.is_dear}
-        own = [row for row in rows if row.agent in agents and row.ref]
-        for row, report in zip(own, self.check(own)):
-            if report.health != "unknown":
-                row.health = report.health
-            if report.health == "damaged" and not row.reason:
+    def with_slow_checks(self, rows: list[Session]) -> list[Session]:
+        """Check the rows of slow agents, marking the stuck ones, and return all the rows."""
+        slow = [row for row in rows if AGENTS.by_name[row.agent].is_dear and row.ref]
+        for row, report in zip(slow, self.check(slow)):
+            if report.health == "unknown":
+                row.warning = f"Not checked: {report.findings[0].text}"
+                continue
+            row.health = report.health
+            if report.damage and not row.reason:
                 row.reason = f"Stuck: {report.findings[0].text}"
                 row.remedies = ("repair", "remove")
-            elif report.health == "unknown":
-                row.warning = f"Not checked: {report.findings[0].text}"
         return rows
 
     @staticmethod
     def ref_of(row: Session) -> TranscriptRef | None:
-        """Where a row's session can be read, also a task's."""
+        """Return where a row's transcript or its backup is. For a task, that is its current one."""
         if row.ref or not row.session_id:
             return row.ref
         return BackupStore().find(AGENTS[row.agent], row.session_id)
 
 
 class IdResolver:
-    """Finds the session that an id or a prefix names, and makes the shortest id for a session."""
+    """Finds the row that a typed id names, and makes the shortest id that names a row.
 
-    SHORTEST_FAR_PREFIX = 8
+    An id is a task's name, a session's id or a prefix of it, optionally after `DIRECTORY:`.
+    """
+
+    SHORTEST_FAR_PREFIX = 8  # a shorter prefix could be a typo, so it stays within this project
 
     def __init__(self, catalog: SessionCatalog) -> None:
         self.catalog = catalog
+        self.store = catalog.store
 
-    def short_id(self, name: str) -> str:
-        """Long enough to fit no other: the ids of some agents begin alike for a minute."""
-        if not is_uuid(name):
-            return name
-        others = [each for each in self.catalog.index.ids_beginning(name[:8]) if each != name]
-        starts = (name[:length] for length in (8, 13, 18, 23))
-        return next((s for s in starts if not any(each.startswith(s) for each in others)), name)
+    def short_id(self, session_id: str) -> str:
+        """Return a prefix of a UUID that fits no other session, and any other id unchanged.
+
+        Eight characters may be too few: some agents' ids start with a timestamp.
+        """
+        if is_uuid(session_id):
+            others = set(self.catalog.index.ids_beginning(session_id[:8])) - {session_id}
+            for length in (8, 13, 18, 23):
+                if not any(other.startswith(session_id[:length]) for other in others):
+                    return session_id[:length]
+        return session_id
 
     def handles(self, rows: Sequence[Session]) -> list[str]:
-        """For each row, the shortest words that name it from here."""
-        names = [self.short_id(row.id) for row in rows]
-        times = collections.Counter(row.id for row in rows)
-        for at, row in enumerate(rows):
-            home = None
-            if row.is_conversation and times[row.id] > 1:
-                home = row.directory
-            elif not row.is_conversation and row.project not in (
-                self.catalog.store.root,
-                self.catalog.here,
-            ):
-                home = row.project
-            if home:
-                others = {*self.catalog.projects, *(each.directory or "" for each in rows)}
-                names[at] = f"{self.shortest_ending(home, others)}:{names[at]}"
-        return names
+        """Return, for each row, the shortest id that names it from the working directory."""
+        catalog = self.catalog
+        counts = collections.Counter(row.id for row in rows)
+        handles = []
+        for row in rows:
+            handle = self.short_id(row.id)
+            if row.is_conversation:
+                place = counts[row.id] > 1 and row.directory
+            else:
+                place = row.project not in (self.store.root, catalog.here) and row.project
+            if place:
+                others = {*catalog.projects, *(each.directory or "" for each in rows)} - {place}
+                handle = f"{self.unique_suffix(place, others)}:{handle}"
+            handles.append(handle)
+        return handles
 
     @staticmethod
-    def shortest_ending(path: str, others: Iterable[str]) -> str:
-        """The fewest last names of a path that end none of the others."""
-        parts = path.split("/")
-        rivals = [other for other in others if other != path]
-        endings = ("/".join(parts[-length:]) for length in range(1, len(parts)))
-        return next(
-            (e for e in endings if not any(other.endswith(f"/{e}") for other in rivals)), path
-        )
+    def unique_suffix(path: str, others: set[str]) -> str:
+        """Return the fewest last components of a path with which none of the others ends."""
+        for parent in reversed(folders_above(path)):
+            suffix = path.removeprefix(parent)
+            if not any(other.endswith(suffix) for other in others):
+                return suffix[1:]
+        return path
 
-    def listed(self, rows: list[Session]) -> str:
-        pairs = zip(self.handles(rows[:10]), rows)
-        return indented(f"{name}  {r.caption}  {r.project}" for name, r in pairs)
+    def listing(self, rows: list[Session]) -> str:
+        """Return the first 15 rows as indented lines, for an error that offers a choice."""
+        shown = rows[:15]
+        lines = [
+            f"{handle:8}  {short_age(row.updated_at, time.time()):>3}  {pad(row.caption, 40)}"
+            f"  {one_line(' · '.join(filter(None, (row.status, row.directory, row.reason))))}"
+            for handle, row in zip(self.handles(shown), shown)
+        ]
+        if rows[15:]:
+            lines.append(f"and {len(rows) - 15:,} more")
+        return indented(lines)
 
     def find(
         self, text: str, *, far_tasks: bool = False, others: Sequence[Session] = ()
     ) -> Session:
-        """The one session that a task's name, an id or its prefix means, in any command.
+        """Return the one row that a typed id names. Raise if it names none or several.
 
-        `FOLDER:ID` names its place. Another project is reached only so, by a look at every project,
-        or by a prefix that is too long to be a slip; with `far_tasks`, also by a task's full id.
-        `others` are rows that nothing has stored yet.
+        Another project is reached only by `DIRECTORY:ID`, by a catalog of every project, or by a
+        long prefix. With `far_tasks`, a task's full id reaches it too. `others` are extra rows to
+        consider, for sessions that have no transcript yet.
         """
-        home, _, wanted = text.strip().rpartition(":")
+        catalog = self.catalog
+        place, _, wanted = text.strip().rpartition(":")
         name = task_name(wanted)
         wanted = wanted.lower()
-        if name and not home and not self.catalog.store.is_vacant(name):
-            try:
-                return self.catalog.task_row(
-                    self.catalog.store, name, self.catalog.store.load(name)
-                )
-            except EXPECTED as error:
-                return self.catalog.task_row(self.catalog.store, name, error)
-        prefix = wanted if not wanted.isdecimal() or len(wanted) > 2 else ""  # `2` means a task
-        rows = [
+        if name and not place and not self.store.is_vacant(name):
+            return catalog.task_row(self.store, name)
+        prefix = "" if wanted.isdecimal() and len(wanted) < 3 else wanted  # `2` is always a task
+
+        def fits(row: Session) -> bool:
+            if row.kind == "task":
+                return row.id == name
+            return bool(prefix) and row.id.lower().startswith(prefix)
+
+        rows = list(filter(fits, [*catalog.project_rows(True), *others]))
+        rows = catalog.marked(rows + catalog.rows_of(catalog.synced().beginning(prefix)))
+        rows = rows or list(filter(fits, catalog.deleted_rows()))
+        if place:
+            rows = self.in_directory(rows, place)
+        is_long = len(wanted) >= self.SHORTEST_FAR_PREFIX
+        reachable = [
             row
-            for row in (*self.catalog.project_rows(True), *others)
-            if row.id == name
-            or (prefix and row.kind != "task" and row.id.lower().startswith(prefix))
+            for row in rows
+            if place
+            or catalog.everywhere
+            or catalog.is_in_project(row)
+            or (is_long and (far_tasks or row.kind != "task"))
         ]
-        rows = self.catalog.marked(
-            rows + self.catalog.rows_of(self.catalog.synced().beginning(prefix))
-        )
-        if prefix and not rows:
-            rows = [row for row in self.catalog.vanished_rows() if row.id.startswith(prefix)]
-        if home:
-            ending = "/" + home.strip("/")
-            homes = [
-                (row, row.directory or "", "" if row.is_conversation else row.project or "")
-                for row in rows
-            ]
-            rows = [row for row, *own in homes if home in own]
-            rows = rows or [
-                row for row, *own in homes if any(each.endswith(ending) for each in own)
-            ]
-        far = []
-        if not home and not self.catalog.everywhere:
-            is_long = len(wanted) >= self.SHORTEST_FAR_PREFIX
-            far = [
-                r
-                for r in rows
-                if not self.catalog.is_near(r) and not (is_long and (far_tasks or r.kind != "task"))
-            ]
-        rows = [row for row in rows if not any(row is each for each in far)]
-        found = [row for row in rows if row.id == name or row.id.lower() == wanted] or rows
+        found = [
+            row for row in reachable if row.id == name or row.id.lower() == wanted
+        ] or reachable
         if len({row.key for row in found}) == 1:
-            return self.catalog.examined([next(filter(self.catalog.is_near, found), found[0])])[0]
+            return catalog.with_slow_checks([max(found, key=catalog.is_in_project)])[0]
         if found:
-            raise OrcError(f"{text} fits {len(found)} sessions. Name one:{self.listed(found)}")
-        problem = f"session not found: {one_line(text)}."
-        if name and not home:
-            problem = f"session not found: {self.catalog.store.missing(name)}"
-        elif not far:
-            problem += f" See them all with: {orc_line('list', '--all', '--hidden')}"
-        if far:
-            problem += (
-                f"\nOther projects have it. To go there, name it as it is here:{self.listed(far)}"
+            raise OrcError(f"{text} fits {len(found)} sessions. Name one:{self.listing(found)}")
+        if rows:
+            raise OrcError(
+                f"session not found in this project: {one_line(text)}."
+                f"\nOther projects have it. To go there, use one of these ids:{self.listing(rows)}",
+                "far",
             )
-        raise OrcError(problem, "far" if far else "missing")
+        if name and not place:
+            raise OrcError(f"session not found: {self.store.missing(name)}", "missing")
+        raise OrcError(
+            f"session not found: {one_line(text)}."
+            f" See them all with: {orc_line('list', '--all', '--hidden')}",
+            "missing",
+        )
+
+    @staticmethod
+    def in_directory(rows: list[Session], place: str) -> list[Session]:
+        """Return the rows whose directory is `place`, or failing that, ends with it.
+
+        For a task, its project's root counts too.
+        """
+        paths = [(row, (row.directory or "", row.address.rpartition(":")[0])) for row in rows]
+        suffix = "/" + place.strip("/")
+        return [row for row, own in paths if place in own] or [
+            row for row, own in paths if any(path.endswith(suffix) for path in own)
+        ]
 
     def find_task(self, text: str) -> Session:
-        """A task, by its name or by one of its sessions."""
+        """Return the row of the task that a typed id names, directly or by one of its sessions."""
         try:
             row = self.find(text)
         except OrcError as error:
-            raise self.catalog.store.missing(text) if error.kind == "missing" else error from None
+            raise self.store.missing(text) if error.kind == "missing" else error from None
         if row.kind == "task":
             return row
         if task_name(text) and len(text) < self.SHORTEST_FAR_PREFIX:
-            raise self.catalog.store.missing(text)
-        if row.id not in self.catalog.owners:
+            raise self.store.missing(text)
+        owner = self.catalog.owners(self.catalog.project_rows(True)).get(row.id)
+        if not owner:
             raise OrcError(
-                f"{row.id} is no task. See it with: {orc_line('show', row.id)}", "missing"
+                f"{row.id} is not a task. See it with: {orc_line('show', row.id)}", "missing"
             )
-        return self.catalog.owners[row.id]
+        return owner
 
 
 # Search ###########################################################################################
 
+if TYPE_CHECKING:
+    # What a search looks for. Every term has to occur, in any one of its case-folded spellings.
+    Terms = list[list[str]]
+
 
 class Matches(Record):
-    """Of a query, in one session."""
+    """Where a query occurs in one session."""
 
-    offsets: list[int]
-    terms: list[str]
-    best: int | None = None  # the turn of its snippet
-    rank: int = 9  # of that turn; 0 if it has the whole phrase
+    offsets: list[int]  # of the turns that match
+    terms: list[str]  # the spellings to highlight
+    best: int | None = None  # the offset of the turn that the session's snippet comes from
+    rank: int = 99  # how well that turn matches; 0 if it has the whole phrase
 
 
 class Search:
-    """Looks through a library's titles and what was said. A term is a list of its spellings."""
+    """Full-text search of the titles, prompts and replies of a catalog's sessions.
 
-    MARGIN = 70  # of a snippet
-    LIVE_HITS = 500  # the most that the selector or the page takes
+    A `deep` search also reads thinking, tool calls, tool output and subagents from the files.
+    """
+
+    MARGIN = 70  # the characters of a snippet after the match; half as many come before it
+    LIVE_HITS = 500  # the most results that the selector or the web page takes
 
     def __init__(
-        self, library: SessionCatalog, deep: bool = False, limit: int | None = None
+        self, catalog: SessionCatalog, deep: bool = False, limit: int | None = None
     ) -> None:
-        self.library = library
+        self.catalog = catalog
         self.deep = deep
         self.limit = limit
-        self.spellings: list[str] = []  # those that the last rows were found by
-        self.keys: set[bytes] | None = None  # of the sessions in sight, unless all are
-        is_whole = library.everywhere and not library.only
-        self.index = library.synced(speech=is_whole)
-        self.others = library.project_rows(library.everywhere)
-        if not is_whole:
-            every = [*library.conversations(), *self.index.with_ids(library.owners)]
-            shown = {row.source for row in self.in_sight(library.rows_of(every))}
-            self.keys = {
-                each.key
-                for each in every
-                if each.ref.location in shown or each.summary.id in library.owners
-            }
-        self.index.read_speech(self.is_in_sight, library.progress)
+        self.spellings: list[str] = []  # those of the latest search, for highlighting
+        self.excerpts: dict[tuple[bytes, str], str] = {}  # of unindexed text, by key and spelling
+        self.keys: set[bytes] | None = None  # the index keys of the sessions in scope; None for all
+        is_unlimited = catalog.everywhere and not catalog.only
+        self.index = catalog.synced(is_unlimited)
+        self.task_rows = catalog.project_rows(catalog.everywhere)
+        self.owners = catalog.owners(self.task_rows)
+        self.task_records = self.index.with_ids(self.owners)
+        if not is_unlimited:
+            records = list(catalog.conversations())
+            paths = {row.source for row in self.searchable(catalog.rows_of(records))}
+            records = [record for record in records if record.ref.location in paths]
+            self.keys = {record.key for record in records + self.task_records}
+        self.index.read_speech(self.is_in_scope, catalog.progress)
 
-    def in_sight(self, rows: list[Session]) -> list[Session]:
-        """What its agent has archived is searched too; what the person has hidden is not."""
-        library = self.library
-        return [row for row in library.in_sight(rows, hidden=True) if not library.is_marked(row)]
+    def searchable(self, rows: list[Session]) -> list[Session]:
+        """Return the rows in scope, including archived ones but not those that the user hid."""
+        catalog = self.catalog
+        return [row for row in catalog.in_scope(rows, hidden=True) if not catalog.is_marked(row)]
 
-    def is_in_sight(self, record: IndexRecord) -> bool:
+    def is_in_scope(self, record: IndexRecord) -> bool:
         return self.keys is None or record.key in self.keys
 
+    def find(self, phrases: Sequence[str], fuzzy: bool) -> list[Session]:
+        """Return the exact matches, or if there are none and `fuzzy` is set, the closest ones."""
+        return self.exactly(phrases) or (self.nearly(phrases) if fuzzy else [])
+
     def exactly(self, phrases: Sequence[str]) -> list[Session]:
+        """Return the rows that contain every phrase, ignoring case."""
         terms = [[fold(phrase)] for phrase in phrases if phrase.strip()]
         if not terms:
             raise OrcError("there is nothing to search for. Give a word or a phrase.", "usage")
         return self.rows(terms)
 
     def nearly(self, phrases: Sequence[str]) -> list[Session]:
-        """With the closest words in place of those that occur nowhere."""
-        named = re.findall(r"\w+", fold(" ".join(row.name for row in self.others)))
-        words = "\n".join([self.index.words(self.keys), *named])
+        """Search again, replacing each word that occurs nowhere by the closest words that do."""
+        titles = re.findall(r"\w+", fold(" ".join(row.name for row in self.task_rows)))
+        vocabulary = "\n".join([self.index.words(self.keys), *titles])
         terms = []
         for phrase in filter(str.strip, phrases):
-            pieces = re.split(r"(\w+)", fold(phrase))
-            choices = [self.closest_words(p, words) if n % 2 else [p] for n, p in enumerate(pieces)]
+            choices = (
+                self.closest_words(piece, vocabulary) if number % 2 else [piece]
+                for number, piece in enumerate(re.split(r"(\w+)", fold(phrase)))
+            )
             terms.append(list(map("".join, itertools.islice(itertools.product(*choices), 16))))
         if all(terms):
             return [row.replace(approximate=True) for row in self.rows(terms)]
         return []
 
-    def quote(self, key: bytes, at: int, word: str) -> str:
-        return (
-            self.passage(self.index.turn_with(key, at, word.encode(errors="replace")), word) or ""
-        )
-
-    def best_quote(self, keys: list[bytes], words: list[str], other: Callable[[], str]) -> str:
-        """Of the first turn with the words as a phrase, else with all of them; else the `other`."""
-        phrase = " ".join(words)
-        wanted = [word.encode(errors="replace") for word in words[:20]]
-        for term, needles in ((phrase, [phrase.encode(errors="replace")]), (words[0], wanted)):
-            for key in keys if len(words) > 1 else ():
-                for turn in self.index.turns_with(key, needles):
-                    return self.passage(turn, term) or ""
-        return other()
-
-    def holdings(self, terms: list[list[str]]) -> dict[bytes, dict[int, Callable[[], str]]]:
-        """For each session and each term that it holds, a way to get the passage."""
-        found: dict[bytes, dict[int, Callable[[], str]]] = {}
-        for number, term in enumerate(terms):
-            for word in term:
-                for key, at in self.index.saying(word.encode(errors="replace")).items():
-                    found.setdefault(key, {}).setdefault(number, partial(self.quote, key, at, word))
-        # The index has no text of forgotten sessions, so those are read each time.
-        unindexed = (
-            self.index.conversations() if self.deep else self.index.with_ids(self.library.forgotten)
-        )
-        jobs = [
-            (each.key, each.ref, terms, self.deep)
-            for each in filter(self.is_in_sight, unindexed)
-            if len(found.get(each.key, ())) < len(terms)
-        ]
-        costs = [AGENTS[ref.agent].effort(ref) * 4 for _, ref, *_ in jobs]
-        for batch in Workers(self.deep_passages, jobs, costs).results(self.library.progress):
-            for (key, *_), (passages, problems) in batch:
-                self.library.notes += problems
-                for number, text in passages.items():
-                    found.setdefault(key, {}).setdefault(number, partial(str, text))
-        return found
-
-    def rows(self, terms: list[list[str]]) -> list[Session]:
-        """Those in which every term occurs: title matches first, then the most recent."""
-        library = self.library
-        held = self.holdings(terms)
-        if self.index.verify(held, library.progress):
-            held = self.holdings(terms)
-        self.spellings = [word for term in terms for word in term]
-        titles = [
-            {key for word in term for key in self.index.titled(word.encode(errors="replace"))}
+    @staticmethod
+    def keys_by_term(terms: Terms, lookup: Callable[[bytes], Iterable[bytes]]) -> list[set[bytes]]:
+        """Return, for each term, the index keys that `lookup` finds for any of its spellings."""
+        return [
+            {key for word in term for key in lookup(word.encode(errors="replace"))}
             for term in terms
         ]
-        keys = {
-            key
-            for key in {*held, *titles[0]}
-            if all(
-                key in titled or number in held.get(key, ()) for number, titled in enumerate(titles)
-            )
-        }
-        holders: dict[str, dict[int, Callable[[], str]]] = collections.defaultdict(dict)
-        parts: dict[str, list[bytes]] = collections.defaultdict(list)  # each row's sessions
-        for each in self.index.with_ids(library.owners):
-            owner = library.owners[each.summary.id.lower()].key
-            holders[owner].update(held.get(each.key, {}))
-            parts[owner].append(each.key)
-        hits = [
-            each for each in self.index.having("key", keys) if each.summary.id not in library.owners
-        ]
-        for each in hits:
-            holders[each.summary.id].update(held.get(each.key, {}))
-            parts[each.summary.id].append(each.key)
-        words = [term[0] for term in terms]
-        titled: list[tuple[Session, Callable[[], str | None]]] = []
-        spoken: list[tuple[Session, Callable[[], str | None]]] = []
-        for row in self.in_sight(self.others + library.rows_of(hits)):
-            title = fold(row.name)
-            present = [next((word for word in term if word in title), None) for term in terms]
-            missing = [number for number, word in enumerate(present) if not word]
-            if not missing:
-                titled.append((row, partial(self.passage, row.name, present[0] or "")))
-            elif all(number in holders[row.key] for number in missing):
-                other = holders[row.key][missing[0]]
-                spoken.append((row, partial(self.best_quote, parts[row.key], words, other)))
-        shown = [*titled, *spoken][: self.limit]
-        return library.examined([row.replace(snippet=cut()) for row, cut in shown])
 
-    @staticmethod
-    def folded_offset(text: str, position: int) -> int:
-        """The index in `text` of that position in its folded form, whose length may differ."""
-        low, high = (position, position) if text.isascii() else (0, len(text))
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (
-                (middle, high) if len(fold(text[:middle])) <= position else (low, middle - 1)
-            )
-        return low
+    def keys_with_text(self, terms: Terms) -> list[set[bytes]]:
+        """Return, for each term, the index keys of the sessions whose turns contain it.
 
-    @staticmethod
-    def span(text: str, term: str) -> tuple[int, int] | None:
-        """Where a folded term lies in the text."""
-        at = fold(text).find(term)
-        if at >= 0:
-            return (Search.folded_offset(text, at), Search.folded_offset(text, at + len(term)))
-        return None
-
-    @staticmethod
-    def passage(text: str, term: str) -> str | None:
-        span = Search.span(text, term)
-        if not span:
-            return None
-        start = max(span[0] - Search.MARGIN // 2, 0)
-        end = span[1] + Search.MARGIN
-        before = "…" if start else ""
-        after = "…" if end < len(text) else ""
-        return before + " ".join(text[start:end].split()) + after
-
-    @staticmethod
-    def edit_distance(typed: str, word: str) -> int:
-        """The slips between what was typed and the word, or its start.
-
-        Swapping two letters is one.
+        Transcripts are read directly in a deep search, and for forgotten sessions, whose text the
+        index does not hold. That also fills `excerpts`.
         """
-        older = [0]
-        row = list(range(len(word) + 1))
-        for i, letter in enumerate(typed, 1):
-            new = [i]
-            for j, other in enumerate(word, 1):
-                cost = min(row[j] + 1, new[j - 1] + 1, row[j - 1] + (letter != other))
-                if i > 1 and j > 1 and letter == word[j - 2] and typed[i - 2] == other:
-                    cost = min(cost, older[j - 2] + 1)
-                new.append(cost)
-            older = row
-            row = new
-        return min(row)
+        index, catalog = self.index, self.catalog
+        found = self.keys_by_term(terms, index.saying)
+        if index.verify(set().union(*found), catalog.progress):
+            found = self.keys_by_term(terms, index.saying)
+        unindexed = index.conversations() if self.deep else index.with_ids(catalog.forgotten)
+        records = [
+            record
+            for record in filter(self.is_in_scope, unindexed)
+            if not all(record.key in keys for keys in found)
+        ]
+        costs = [record.agent.effort(record.ref) * 4 for record in records]
+        for batch in Workers(partial(self.scan, terms), records, costs).results(catalog.progress):
+            for record, (hits, problems) in batch:
+                catalog.notes += problems
+                for number, (word, excerpt) in hits.items():
+                    found[number].add(record.key)
+                    self.excerpts[record.key, word] = excerpt
+        return found
 
-    @staticmethod
-    def closest_words(typed: str, words: str) -> list[str]:
-        """Of those on the lines of `words`: within one slip, or two for a long word."""
-        if typed in words or not 4 <= len(typed) <= 60:
-            return [typed]
-        slips = 1 if len(typed) < 9 else 2
-        # A slip can spoil only one of these pieces, since a letter is left out between them.
-        step = (len(typed) + 1) / (slips + 1)
-        pieces = [typed[round(n * step) : round((n + 1) * step) - 1] for n in range(slips + 1)]
-        near = set()
-        for match in re.finditer("|".join(map(re.escape, pieces)), words):
-            start = words.rfind("\n", 0, match.start()) + 1
-            end = words.find("\n", match.start())
-            near.add(words[start:end] if end >= 0 else words[start:])
-        letters = set(typed)
-        likely = (word for word in near if len(letters.difference(word)) <= slips)
-        ranked = sorted(
-            (Search.edit_distance(typed, w[: len(typed) + slips]), len(w), w) for w in likely
+    def rows(self, terms: Terms) -> list[Session]:
+        """Return the rows that have every term, with snippets. Title matches come first."""
+        catalog = self.catalog
+        self.spellings = list(itertools.chain(*terms))
+        in_text = self.keys_with_text(terms)
+        in_title = self.keys_by_term(terms, self.index.titled)
+        hits = self.index.having("key", set.intersection(*map(set.union, in_text, in_title)))
+        hits = [record for record in hits if record.summary.id not in self.owners]
+        keys_of = collections.defaultdict(list)  # by the row's key; a task has several sessions
+        for record in hits + self.task_records:
+            owner = self.owners.get(record.summary.id.lower())
+            keys_of[owner.key if owner else record.summary.id].append(record.key)
+        by_title: list[Session] = []
+        by_text: list[Session] = []
+        for row in self.searchable(self.task_rows + catalog.rows_of(hits)):
+            missing = self.terms_outside(row.name, terms)
+            if all(in_text[terms.index(term)].intersection(keys_of[row.key]) for term in missing):
+                (by_text if missing else by_title).append(row)
+        return catalog.with_slow_checks(
+            [
+                row.replace(snippet=self.snippet(keys_of[row.key], terms, row.name))
+                for row in (by_title + by_text)[: self.limit]
+            ]
         )
-        return [word for distance, _, word in ranked[:8] if distance == ranked[0][0] <= slips]
 
     @staticmethod
-    def plain_turns(path: str) -> Iterator[Turn]:
-        with JsonLines(path) as lines:
-            yield from (
-                Turn("result", block.decode(errors="replace")) for block in lines.backward()
-            )
+    def terms_outside(title: str, terms: Terms) -> Terms:
+        """Return the terms that do not occur in a title."""
+        title = fold(title)
+        return [term for term in terms if not any(word in title for word in term)]
 
     @staticmethod
-    def deep_passages(
-        job: tuple[bytes, TranscriptRef, list[list[str]], bool],
-    ) -> tuple[dict[int, str], list[str]]:
-        """For each term that occurs anywhere in a session or its subagents, a passage."""
-        _, ref, terms, is_deep = job
-        agent = AGENTS[ref.agent]
-        found = dict[int, str]()
-        problems = list[str]()
-        sources = [agent.turns(each, 0, "deep") for each in [ref, *agent.subagents(ref)]]
-        sources += map(Search.plain_turns, agent.long_outputs(ref))
-        if not is_deep:
-            sources = [(turn for turn in agent.turns(ref, 0, "speech") if turn.is_speech)]
-        for turns in sources:
-            try:
-                for turn in turns:
-                    texts = strings_in(turn.arguments) if turn.kind == "tool" else [turn.text]
-                    for text in texts if turn.is_shown or turn.kind == "thinking" else ():
-                        folded = fold(text)
-                        for number, spellings in enumerate(terms):
-                            word = next((word for word in spellings if word in folded), None)
-                            if word and number not in found:
-                                found[number] = Search.passage(text, word) or ""
-                    if len(found) == len(terms):
-                        return found, problems
-            except EXPECTED as error:  # one file hides no other
-                if not isinstance(error, FileNotFoundError):
-                    problems.append(explain(error))
-        return found, problems
+    def best_turn_rules(terms: Terms, title: str) -> list[list[str]]:
+        """Return lists of words, best first. The best turn is the first with all words of a list.
 
-    @staticmethod
-    def phrases(query: str) -> list[str]:
-        """The words of a typed query. Those in double quotes stay together."""
-        return [quoted or word for quoted, word in re.findall(r'["“]([^"”]+)["”]|(\S+)', query)]
+        That is the whole phrase, then all the words, then any one word that the title lacks.
+        """
+        words = [term[0] for term in terms]
+        singles = ([word] for term in Search.terms_outside(title, terms) for word in term)
+        return [[" ".join(words)], words, *singles]
+
+    def snippet(self, keys: list[bytes], terms: Terms, title: str) -> str:
+        """Return an excerpt of a row's title if it has every term, or else of its best turn.
+
+        `keys` are the index keys of the row's sessions.
+        """
+        if not self.terms_outside(title, terms):
+            return self.excerpt(title, self.spellings)
+        for words in self.best_turn_rules(terms, title):
+            needles = [word.encode(errors="replace") for word in words[:20]]
+            for key in keys:
+                for text in self.index.turns_with(key, needles):
+                    return self.excerpt(text, words)
+                if excerpt := self.excerpts.get((key, " ".join(words))):
+                    return excerpt
+        return ""
 
     @staticmethod
     def places(events: list[Json], query: str, title: str) -> Matches:
-        """The turns that hold any of a query's phrases, or the closest words."""
-        said = [
-            (e["offset"], fold(e["text"]))
-            for e in events
-            if e["type"] in ("prompt", "command", "reply")
+        """Find a query's phrases, or failing that the closest words, in one session's events."""
+        texts = [
+            (event["offset"], fold(event["text"]))
+            for event in events
+            if event["type"] in ("prompt", "command", "reply")
         ]
-        terms = [[fold(phrase)] for phrase in Search.phrases(query) if phrase.strip()]
-        if terms and not any(term[0] in text for _, text in said for term in terms):
-            known = "\n".join({word for _, text in said for word in re.findall(r"\w+", text)})
-            near = (Search.closest_words(word, known) for word in re.findall(r"\w+", fold(query)))
-            terms = list(filter(None, near))
-        spellings = [word for term in terms for word in term]
-        hits = [(at, text) for at, text in said if any(word in text for word in spellings)]
-        words = [term[0] for term in terms]
-        unnamed = [word for word in words if word not in fold(title)]
-        # In the order in which a snippet is chosen.
-        for rank, wanted in enumerate(([" ".join(words)], words, unnamed[:1], [])):
-            for at, text in hits:
-                if all(word in text for word in wanted):
-                    return Matches(sorted(dict(hits)), spellings, at, rank)
+        terms = [[phrase] for phrase in Search.phrases(fold(query)) if phrase.strip()]
+        if terms and not any(term[0] in text for _, text in texts for term in terms):
+            vocabulary = "\n".join({word for _, text in texts for word in re.findall(r"\w+", text)})
+            typed = re.findall(r"\w+", fold(query))
+            terms = list(filter(None, (Search.closest_words(word, vocabulary) for word in typed)))
+        spellings = list(itertools.chain(*terms))
+        hits = [(offset, text) for offset, text in texts if any(word in text for word in spellings)]
+        for rank, words in enumerate([*Search.best_turn_rules(terms, title), []]):
+            for offset, text in hits:
+                if all(word in text for word in words):
+                    return Matches(sorted(dict(hits)), spellings, offset, rank)
         return Matches([], spellings)
 
     @staticmethod
-    def apart(library: SessionCatalog, query: str, nearly: bool = True) -> list[Session]:
-        """In a process of its own, so that a screen or a server stays quick."""
-        request = [
-            library.here,
-            library.everywhere,
-            library.only.values(),
-            Search.phrases(query),
-            nearly,
-        ]
-        done = run(*self_command(), "_search", stdin=json.dumps(request), seconds=None)
-        if done.status:
-            raise OrcError(done.errors.removeprefix("orc: ") or "the search failed. Try again.")
-        return [Session(*values) for values in json.loads(done.output)]
+    def unfolded_offset(text: str, position: int) -> int:
+        """Convert a position in `fold(text)`, whose length may differ, to a position in `text`."""
+        low, high = (position, position) if text.isascii() else (0, len(text))
+        while low < high:
+            middle = (low + high + 1) // 2
+            if len(fold(text[:middle])) <= position:
+                low = middle
+            else:
+                high = middle - 1
+        return low
+
+    @staticmethod
+    def span(text: str, words: Iterable[str]) -> tuple[int, int]:
+        """Return where in `text` the first of these folded words that it has starts and ends."""
+        folded = fold(text)
+        for word in words:
+            at = folded.find(word)
+            if at >= 0:
+                return Search.unfolded_offset(text, at), Search.unfolded_offset(
+                    text, at + len(word)
+                )
+        return 0, 0
+
+    def excerpt(self, text: str, words: list[str]) -> str:
+        """Return one line of `text` around the first of these folded words that it contains."""
+        start, end = self.span(text, words)
+        start = max(start - self.MARGIN // 2, 0)
+        end += self.MARGIN
+        return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))
+
+    @staticmethod
+    def edit_distance(typed: str, word: str) -> int:
+        """Count the typos between `typed` and the closest prefix of `word`. A swap is one."""
+        older = row = list(range(len(word) + 1))
+        for i, letter in enumerate(typed):
+            new = [i + 1]
+            for j, other in enumerate(word):
+                cost = min(row[j + 1] + 1, new[j] + 1, row[j] + (letter != other))
+                if i and j and letter == word[j - 1] and typed[i - 1] == other:
+                    cost = min(cost, older[j - 1] + 1)
+                new.append(cost)
+            older, row = row, new
+        return min(row)
+
+    @staticmethod
+    def closest_words(typed: str, vocabulary: str) -> list[str]:
+        """Return up to 8 words within one typo of `typed`, or two typos for a long word.
+
+        `vocabulary` has a word on each line. A known or very short word is returned as it is.
+        """
+        if typed in vocabulary or not 4 <= len(typed) <= 60:
+            return [typed]
+        typos = 1 if len(typed) < 9 else 2
+        # A typo can spoil only one of these pieces, since a letter is left out between them.
+        step = (len(typed) + 1) / (typos + 1)
+        pieces = (typed[round(n * step) : round((n + 1) * step) - 1] for n in range(typos + 1))
+        candidates = set()
+        for match in re.finditer("|".join(map(re.escape, pieces)), vocabulary):
+            start = vocabulary.rfind("\n", 0, match.start()) + 1
+            candidates.add(vocabulary[start : start + 200].partition("\n")[0])
+        letters = set(typed)
+        ranked = sorted(
+            (Search.edit_distance(typed, word[: len(typed) + typos]), len(word), word)
+            for word in candidates
+            if len(letters.difference(word)) <= typos
+        )
+        return [word for distance, _, word in ranked[:8] if distance == ranked[0][0] <= typos]
+
+    def transcript_texts(self, ref: TranscriptRef) -> Iterator[str]:
+        """Yield the texts of a transcript that this search covers."""
+        for turn in AGENTS[ref.agent].turns(ref, 0, "deep" if self.deep else "speech"):
+            if turn.is_speech or (self.deep and (turn.is_shown or turn.kind == "thinking")):
+                yield from strings_in(turn.arguments if turn.kind == "tool" else turn.text)
+
+    @staticmethod
+    def file_texts(path: str) -> Iterator[str]:
+        """Yield a text file in blocks of whole lines, starting from its end."""
+        with JsonLines(path) as lines:
+            for block in lines.backward():
+                yield block.decode(errors="replace")
+
+    def scan(
+        self, terms: Terms, record: IndexRecord
+    ) -> tuple[dict[int, tuple[str, str]], list[str]]:
+        """Search one session by reading its files. Return the hits, and any read errors.
+
+        The hits map a term's position in `terms` to the spelling that was found and an excerpt.
+        """
+        ref = record.ref
+        hits = {}
+        problems: list[str] = []
+        sources = [self.transcript_texts(ref)]
+        if self.deep:
+            sources += map(self.transcript_texts, record.agent.subagents(ref))
+            sources += map(self.file_texts, record.agent.long_outputs(ref))
+        for texts in sources:
+            try:
+                for text in texts:
+                    folded = fold(text)
+                    for number, term in enumerate(terms):
+                        for word in term:
+                            if number not in hits and word in folded:
+                                hits[number] = word, self.excerpt(text, term)
+                    if len(hits) == len(terms):
+                        return hits, problems
+            except EXPECTED as error:  # the other files are still searched
+                if not isinstance(error, FileNotFoundError):
+                    problems.append(explain(error))
+        return hits, problems
+
+    @staticmethod
+    def phrases(query: str) -> list[str]:
+        """Split a typed query into words, keeping those in double quotes together."""
+        return [quoted or word for quoted, word in re.findall(r'["“]([^"”]+)["”]|(\S+)', query)]
+
+    @staticmethod
+    def apart(catalog: SessionCatalog, query: str, fuzzy: bool = True) -> list[Session]:
+        """Run a search in a child process, so that a screen or the server stays responsive.
+
+        With `fuzzy`, the closest matches are returned if there is no exact one.
+        """
+        request = [catalog.here, catalog.everywhere, catalog.only.values(), query, fuzzy]
+        result = run(*self_command(), "_search", stdin=json.dumps(request), seconds=None)
+        if result.status:
+            raise OrcError(result.errors.removeprefix("orc: ") or "the search failed. Try again.")
+        return [Session(*values) for values in json.loads(result.output)]
 
     @staticmethod
     def answer(request: str) -> str:
-        """The other end of `apart`."""
-        directory, everywhere, only, phrases, nearly = json.loads(request)
-        search = Search(
-            SessionCatalog(directory, everywhere, Filter(*only)), limit=Search.LIVE_HITS
-        )
-        rows = search.exactly(phrases)
-        if not rows and nearly:
-            rows = search.nearly(phrases)
+        """Run the search that `apart` asks a child process for, and return its rows as JSON."""
+        here, everywhere, only, query, fuzzy = json.loads(request)
+        search = Search(SessionCatalog(here, everywhere, Filter(*only)), limit=Search.LIVE_HITS)
+        rows = search.find(Search.phrases(query), fuzzy)
         return json.dumps([row.replace(ref=None).values() for row in rows])
 
 
@@ -15406,10 +15516,32 @@ class Undo(TaskAccess):
     def __init__(self, store: TaskStore, notify: Notify = ignore, prefix: str = "") -> None:
         super().__init__(store, notify, prefix)
         self.library = SessionCatalog(store.root, everywhere=True)
+        self.root = store.root
         self.problems: list[str] = []  # about entries that cannot be read
         self.dry_run = self.force = self.needs_force = False
         self.lines: list[str] = []  # the effects described so far
         self.tips: dict[str, str] = {}  # where each branch is after the merges undone so far
+
+    @classmethod
+    def named(cls, here: str, text: str, notify: Notify) -> tuple[Undo, str | None, str | None]:
+        """Parse the ID of `orc undo`. Return its project's `Undo`, a subject and an entry id.
+
+        A task's name is not looked up, since a removed task has no row.
+        """
+        store = TaskStore.around(here)
+        if not text or re.fullmatch(r"(?i)u[0-9a-f]{6}", text):
+            return cls(store, notify), None, text.lower() or None
+        place, _, wanted = text.rpartition(":")
+        subject = task_name(wanted)
+        may_be_prefix = wanted.isdecimal() and len(wanted) >= IdResolver.SHORTEST_FAR_PREFIX
+        if subject and os.path.isabs(place):
+            store = TaskStore.around(real_path(place))
+        elif not subject or place or (may_be_prefix and store.is_vacant(subject)):
+            row = SessionCatalog(here).ids.find(text)
+            subject = row.id
+            if row.kind == "task":
+                store = TaskStore(row.project or "")
+        return cls(store, notify), subject, None
 
     def projects_of(self, entry: JournalEntry) -> list[str]:
         """Return the project that an entry changed, then the one in which its command was given."""
@@ -16831,51 +16963,58 @@ class Dispatcher:
 
 
 class BoundedReader:
-    """A stream that refuses any one large read, which only a false header could ask for."""
+    """A stream that raises once more than `budget` bytes have been read from it.
 
-    def __init__(self, stream: IO[bytes]) -> None:
+    This stops a forged tar header from making `tarfile` read a huge amount into memory.
+    """
+
+    budget = MB
+
+    def __init__(self, stream: Any) -> None:
         self.stream = stream
-        self.left = 0
 
     def read(self, size: int) -> bytes:
-        data = self.stream.read(size)
-        self.left -= len(data)
-        if self.left < 0:
-            raise Archive.bad("it has more in it than its entries declare")
+        data: bytes = self.stream.read(size)
+        self.budget -= len(data)
+        if self.budget < 0:
+            raise Archive.refusal("it holds more data than its entries declare")
         return data
 
 
 class Archive:
-    """What an unpacked archive holds, with every value checked."""
+    """An export archive, unpacked into a scratch directory, with every value validated.
+
+    An archive is a gzipped tar file, and is never trusted.
+    """
 
     VERSION = 2  # an archive with no `lfs/` files is written as version 1
     ENDING = ".orc.tar.gz"
-    MOST_BYTES = 2048 * MB  # unpacked
-    MOST_FILES = 50_000
-    NAMES = (
+    MAX_BYTES = 2048 * MB  # unpacked
+    MAX_FILES = 50_000
+    ALLOWED_NAMES = (
         r"manifest\.json|work\.bundle|lfs/\d+|task/(?:state\.yaml|events\.jsonl)|conversations/.+"
     )
 
     @staticmethod
-    def bad(cause: str) -> OrcError:
+    def refusal(cause: str) -> OrcError:
+        """Return the error with which a bad archive is refused."""
         return OrcError(
-            f"the archive is refused, and nothing was written: {cause}. Export it again."
+            f"the archive is refused, and nothing was written: {one_line(cause)}. Export it again."
         )
 
     @classmethod
-    def pack(cls, folder: str, output: IO[bytes]) -> None:
-        """A tar.gz, with its manifest first."""
-        import gzip
+    def pack(cls, directory: str, output: IO[bytes]) -> None:
+        """Write a directory's files to `output` as an archive. The manifest comes first."""
         import tarfile
 
-        if folder_size(folder) > cls.MOST_BYTES:
-            advice = "Push the repository's commits, or move large files away."
-            raise OrcError(f"it is over the limit of {cls.MOST_BYTES // MB:,} MB. {advice}")
-        with gzip.GzipFile("", "wb", 1, output) as packed, tarfile.open(
-            None, "w|", packed
-        ) as archive:
-            for path in files_under(folder):
-                entry = tarfile.TarInfo(relpath(path, folder))
+        if folder_size(directory) > cls.MAX_BYTES:
+            raise OrcError(
+                "the export is over the limit of 2 GB."
+                " Push the repository's commits, or move large files away."
+            )
+        with tarfile.open(None, "w:gz", output, compresslevel=1) as archive:
+            for path in files_under(directory):
+                entry = tarfile.TarInfo(relpath(path, directory))
                 entry.size = getsize(path)
                 entry.mode = 0o600
                 entry.mtime = int(time.time())
@@ -16883,201 +17022,146 @@ class Archive:
                     archive.addfile(entry, file)
 
     @staticmethod
-    def within_limits(name: str, file: IO[bytes]) -> Iterator[bytes]:
-        """A record has to be held whole to be read: a line, or all of a JSON document."""
-        length = 0
-        for chunk in iter(partial(file.read, MB), b""):
-            if name.endswith(".jsonl") and length + len(chunk.partition(b"\n")[0]) > LINE_LIMIT:
-                raise Archive.bad(
-                    f"{one_line(name)} has a line past the limit of {LINE_LIMIT // MB} MB"
-                )
-            if name.endswith(".json") and length > DOCUMENT_LIMIT:
-                raise Archive.bad(
-                    f"{one_line(name)} is past the limit of {DOCUMENT_LIMIT // MB} MB"
-                )
-            if name.endswith(".jsonl") and b"\n" in chunk:
-                length = len(chunk.rpartition(b"\n")[2])
-            else:
-                length += len(chunk)
-            yield chunk
-
-    @staticmethod
-    def conversations_in(path: str) -> list[str]:
-        """By its manifest alone. Nothing if the file is no archive."""
+    def session_ids_in(path: str) -> Iterable[str]:
+        """Return the session ids in an archive's manifest, or none if the file is no archive."""
         import tarfile
 
-        with suppress(tarfile.TarError, EOFError, zlib.error, OSError), tarfile.open(
-            path, "r|gz"
-        ) as archive:
-            for entry in itertools.islice(archive, 3):
-                file = (
-                    archive.extractfile(entry)
-                    if entry.name == "manifest.json" and entry.isreg()
-                    else None
-                )
-                if file:
-                    return list(strings_in(parse_record(file.read(64 * MB)).get("conversations")))
-        return []
+        with suppress(tarfile.TarError, EOFError, zlib.error, OSError):
+            with tarfile.open(path, "r|gz") as archive:
+                for entry in itertools.islice(archive, 3):
+                    if entry.name == "manifest.json" and (file := archive.extractfile(entry)):
+                        return strings_in(parse_record(file.read(64 * MB)).get("conversations"))
+        return ()
 
-    @staticmethod
-    def unpack(source: IO[bytes], folder: str) -> None:
-        """Into a scratch folder. Only plain files with expected names get there."""
+    def checked_chunks(self, name: str, file: IO[bytes]) -> Iterator[bytes]:
+        """Yield a file's content, refusing a JSON line or document too large to parse in memory."""
+        length = 0  # of the document, or of the current line
+        for chunk in iter(partial(file.read, MB), b""):
+            if name.endswith(".json") and length > DOCUMENT_LIMIT:
+                raise self.refusal(f"{name} is past the limit of {DOCUMENT_LIMIT // MB} MB")
+            length += len(chunk)
+            if name.endswith(".jsonl"):
+                _, newline, rest = chunk.partition(b"\n")
+                if length - len(newline + rest) > LINE_LIMIT:
+                    raise self.refusal(f"{name} has a line past the limit of {LINE_LIMIT // MB} MB")
+                if newline:
+                    length = len(rest.rpartition(b"\n")[2])
+            yield chunk
+
+    def unpack(self, source: IO[bytes]) -> None:
+        """Extract an archive, accepting only plain files with expected names and sizes."""
         import gzip
         import tarfile
 
         total = 0
+        stream: Any = BoundedReader(gzip.open(source))
         try:
-            stream: Any = BoundedReader(gzip.GzipFile("", "rb", fileobj=source))  # type: ignore[arg-type]
-            stream.left = MB
             with tarfile.open(None, "r|", stream) as archive:
                 for number, entry in enumerate(archive):
                     name = entry.name
-                    total = total + entry.size
-                    leaves = {"", ".", ".."} & set(name.split("/")) or not is_os_text(name)
-                    leaves = leaves or name.count("/") > 16
-                    if leaves or not entry.isreg() or not re.fullmatch(Archive.NAMES, name):
-                        if entry.isdir() and not leaves:
-                            continue
-                        raise Archive.bad(
-                            f"{one_line(name)[:100]} is a link, or has no place in it"
-                        )
-                    if total > Archive.MOST_BYTES or number >= Archive.MOST_FILES:
-                        raise Archive.bad(
-                            f"it is past the limit of {Archive.MOST_BYTES // MB:,} MB or"
-                            f" {Archive.MOST_FILES:,} files"
-                        )
-                    stream.left = entry.size + MB
+                    parts = name.split("/")
+                    is_inside = {"", ".", ".."}.isdisjoint(parts) and len(parts) <= 17
+                    is_inside &= is_os_text(name)
+                    if is_inside and entry.isdir():
+                        continue
+                    if not (is_inside and entry.isreg() and re.fullmatch(self.ALLOWED_NAMES, name)):
+                        raise self.refusal(f"{name[:100]} is a link, or has no place in it")
+                    total += entry.size
+                    if total > self.MAX_BYTES or number >= self.MAX_FILES:
+                        raise self.refusal("it is past the limit of 2 GB or 50,000 files")
+                    stream.budget = entry.size + MB
                     file = archive.extractfile(entry)
                     assert file
-                    make_private_folder(dirname(f"{folder}/{name}"))
-                    write_atomic(
-                        f"{folder}/{name}", Archive.within_limits(name, file), durable=False
-                    )
+                    path = f"{self.directory}/{name}"
+                    make_private_folder(dirname(path))
+                    write_file(path, self.checked_chunks(name, file), durable=False)
             while stream.read(64 * KB):  # gzip's checksum is at the very end
                 pass
         except (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise Archive.bad(f"it is cut short, damaged or not orc's ({error})") from None
+            raise self.refusal(f"it is cut short, damaged or not orc's ({error})") from None
         except (FileExistsError, NotADirectoryError, IsADirectoryError):
-            raise Archive.bad("it has a file and a folder of one name") from None
+            raise self.refusal("it has a file and a directory with the same name") from None
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        manifest = peek_json(f"{folder}/manifest.json", 64 * MB)
+    def __init__(self, source: IO[bytes], directory: str) -> None:
+        self.directory = directory
+        self.unpack(source)
+        manifest = peek_json(f"{directory}/manifest.json", 64 * MB)
         if not manifest:
-            raise self.bad("it has no manifest")
-        if manifest.get("version") not in (1, self.VERSION):
-            version = one_line(str(manifest.get("version")))[:20]
-            raise self.bad(f"its version, {version}, is not one that this orc knows; upgrade orc")
+            raise self.refusal("it has no manifest")
+        version = manifest.get("version")
+        if version not in (1, self.VERSION):
+            raise self.refusal(f"its version, {version!s:.20}, is unknown to this orc; upgrade orc")
         work = get_typed(manifest, "work", dict)
+        subfolder, branch = work.get("subfolder"), work.get("branch")
         try:
             self.agent = AGENTS[Validators.choice(AGENTS.by_name)(manifest.get("agent"))]
             self.ids = Validators.several(Validators.text)(manifest.get("conversations") or "")
             if not all(map(self.agent.is_id, self.ids)):
                 raise ValueError("a session id")
+            # `snapshot` is a commit on top of `head` that holds the uncommitted work.
             self.head, self.snapshot = (
-                Validators.commit(work.get(k)) if work else "" for k in ("head", "snapshot")
+                Validators.commit(work.get(key)) if work else "" for key in ("head", "snapshot")
             )
-            self.subfolder = (
-                Validators.subfolder(work["subfolder"]) if work.get("subfolder") else ""
-            )
-            self.branch = Validators.branch(work["branch"]) if work.get("branch") else None
-            self.roots = Validators.several(Validators.commit)(work.get("roots") or [])
+            self.subfolder = Validators.subfolder(subfolder) if subfolder else ""
+            self.branch = Validators.branch(branch) if branch else None
+            self.root_commits = Validators.several(Validators.commit)(work.get("roots") or [])
         except ValueError as error:
-            raise self.bad(f"its manifest lacks {error}") from None
+            raise self.refusal(f"its manifest lacks {error}") from None
         self.repository = clip(one_line(get_typed(work, "repository", str)), 100)
-        self.task = None
-        if exists(f"{folder}/task/state.yaml"):
-            self.task = self.read_task()
-        self.turns = {name: self.agent.history(self.ref(name)) for name in self.ids}
+        self.task = self.read_task(f"{directory}/task/state.yaml")
+        self.histories = {name: self.agent.history(self.ref(name)) for name in self.ids}
 
-    def read_task(self) -> Task:
-        """It may not lay claim to sessions that are here already."""
+    def read_task(self, path: str) -> Task | None:
+        """Return the archive's task, if it has one, without references to other sessions.
+
+        Those references would let it claim sessions that are already on this machine.
+        """
+        if not exists(path):
+            return None
         try:
-            task = Task.parse(
-                read_text(f"{self.folder}/task/state.yaml", TaskStore.STATE_LIMIT), "", ""
-            )
+            task = Task.parse(read_text(path, TaskStore.STATE_LIMIT), "", "")
         except OrcError as error:
-            raise self.bad(f"its task cannot be read ({error})") from None
-        task.costs = {name: cost for name, cost in task.costs.items() if name in self.ids}
-        task.phase_sessions = {p: n for p, n in task.phase_sessions.items() if n in self.ids}
+            raise self.refusal(f"its task cannot be read ({error})") from None
+        ids = self.ids
+        task.costs = {name: cost for name, cost in task.costs.items() if name in ids}
+        task.phase_sessions = {p: name for p, name in task.phase_sessions.items() if name in ids}
         task.adopt_latest = False
         for checkpoint in task.checkpoints:
-            if checkpoint["session"] not in self.ids:
+            if checkpoint["session"] not in ids:
                 checkpoint["session"] = None
-        if task.session_id not in self.ids:
+        if task.session_id not in ids:
             task.start_afresh()
         return task
 
     def ref(self, session_id: str) -> TranscriptRef:
-        ref = self.agent.exported(f"{self.folder}/conversations", session_id)
+        """Return where one of the archive's transcripts was unpacked."""
+        ref = self.agent.exported(f"{self.directory}/conversations", session_id)
         if not ref:
-            raise self.bad(f"it lacks the session {session_id}")
+            raise self.refusal(f"it lacks the session {session_id}")
         return ref
 
 
-class Manifest(Record):
-    """Lists what an export contains, and what stays behind.
+class WorkBundle:
+    """The work that is exported with a session: unpushed commits and uncommitted changes.
 
-    The archive, the terminal's summary and the web page's dialog are all made from it.
+    `contents` lists what is exported and what stays behind, under the keys of `HEADINGS`. The
+    archive's manifest and the summary for the user are both made from it.
     """
 
-    HEADINGS: ClassVar[dict[str, str]] = {
+    HEADINGS: ClassVar[Json] = {
         "ignored": "Ignored files and nested repositories stay here",
         "secrets": "These look like secrets, and stay here unless --include names them",
-        "commits": "These commits are on no remote, and travel",
+        "commits": "These commits are on no remote, and are exported",
         "committed": "These files are in those commits",
-        "exposed": "Some of those look like secrets, but a commit travels whole",
-        "checkpoints": "These checkpoints travel, with earlier versions of the files",
-        "changed": "These changed or deleted files travel",
-        "new": "These untracked files travel",
-        "lfs": "These LFS files travel with their present content; earlier versions stay here",
-        "filtered": "These travel as git stores them; what their filter keeps elsewhere stays here",
+        "exposed": "Some of those look like secrets, but a commit is exported whole",
+        "checkpoints": "These checkpoints are exported, with earlier versions of the files",
+        "changed": "These changed or deleted files are exported",
+        "new": "These untracked files are exported",
+        "lfs": "These LFS files are exported as they are now; earlier versions stay here",
+        "filtered": "These are exported as git stores them, without what their filter moved out",
     }
-
-    ignored: Sequence[str] = ()
-    secrets: Sequence[str] = ()
-    commits: Sequence[str] = ()
-    committed: Sequence[str] = ()
-    exposed: Sequence[str] = ()
-    checkpoints: Sequence[str] = ()
-    changed: Sequence[str] = ()
-    new: Sequence[str] = ()
-    lfs: Sequence[str] = ()
-    filtered: Sequence[str] = ()
-    has_work: bool = False
-    likely_keys: int = 0
-
-    def summary(self) -> str:
-        parts = [
-            f"{heading}:{indented(map(one_line, getattr(self, name)))}"
-            for name, heading in self.HEADINGS.items()
-            if getattr(self, name)
-        ]
-        if not self.has_work:
-            parts = [
-                "No files go with it: its folder is gone, or is in no git repository with a commit."
-            ]
-        keys = (
-            f"{count(self.likely_keys, 'thing')} that"
-            f" {'looks like a key' if self.likely_keys == 1 else 'look like keys'}"
-        )
-        parts.append(
-            f"The session goes whole, with whatever its tools printed. It and the work have {keys}."
-        )
-        return "\n".join(parts)
-
-    def to_json(self) -> Json:
-        """Return what travels. The names of what stays are not for the recipient."""
-        return {
-            name: value for name, value in vars(self).items() if name not in ("ignored", "secrets")
-        }
-
-
-class WorkBundle:
-    """The work that travels with a session: commits that no remote has, and uncommitted changes."""
-
-    KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY"
-    PRIVATE_NAMES = (
+    PRIVATE_KEY = rb"-----BEGIN [A-Z ]*PRIVATE KEY"
+    SECRET_NAMES = (
         r"(?i)\.env.*|.*\.(env|pem|key|p12|pfx|jks|keystore|ppk|kdbx|tfvars|tfstate)|id_(rsa|dsa|ecdsa|ed25519)(?!.*\.pub).*"
         r"|\.(netrc|npmrc|pypirc|pgpass|htpasswd|git-credentials)"
         r"|\.?(credentials?|creds|secrets?(\.\w+(?=\.))?|client_secret.*|service.?account.*)"
@@ -17086,108 +17170,118 @@ class WorkBundle:
 
     def __init__(self, directory: str) -> None:
         self.directory = directory
-        self.manifest = Manifest()
-        self.asked: set[str] = set()  # the files that `--include` names
-        self.place = RepoLocation.of(directory)
-        self.is_there = bool(self.place.checkout and not self.place.problem)
-        self.repo = Repo((self.place.checkout if self.is_there else self.place.root) or "")
+        self.contents: Json = dict.fromkeys(self.HEADINGS, ())
+        self.included: set[str] = set()  # the files that `--include` names
+        self.location = location = RepoLocation.of(directory)
+        self.has_checkout = location.checkout and not location.problem
+        self.repo = Repo((location.checkout if self.has_checkout else location.root) or "")
 
     def has_secret_name(self, name: str) -> bool:
+        """Return whether a file's name or directory suggests that it holds a secret."""
         return bool(
-            re.fullmatch(self.PRIVATE_NAMES, basename(name))
+            re.fullmatch(self.SECRET_NAMES, basename(name))
             or re.search(r"(^|/)(\.kube|\.aws|\.ssh|\.?secrets)/", name)
         )
 
-    def looks_private(self, name: str, entry: str) -> bool:
-        if self.has_secret_name(name):
-            return True
-        if self.is_there and isfile(f"{self.repo.folder}/{name}"):
-            with suppress(OSError):  # reading it is quicker than asking git
-                return bool(re.search(self.KEY, next(chunks_of(f"{self.repo.folder}/{name}"), b"")))
-        return self.holds_key(entry)
+    def holds_key(self, entry: str, name: str = "") -> bool:
+        """Return whether a git tree entry's content has a private key.
 
-    def holds_key(self, entry: str) -> bool:
-        if self.repo.is_gitlink(entry):
-            return False
-        return bool(re.search(self.KEY, self.repo.run("cat-file", "blob", entry.split()[2]).output))
+        Given its `name`, the start of the checked-out file is read instead, which is quicker.
+        """
+        path = f"{self.repo.folder}/{name}"
+        if self.has_checkout and isfile(path):
+            with suppress(OSError):
+                return bool(re.search(self.PRIVATE_KEY, next(chunks_of(path), b"")))
+        return not self.repo.is_gitlink(entry) and bool(
+            re.search(self.PRIVATE_KEY, self.repo.run("cat-file", "blob", entry.split()[2]).output)
+        )
 
-    def included(self, wanted: Sequence[str], files: Iterable[str]) -> set[str]:
-        """A path is taken from where the person is, or else from the top of the checkout."""
-        found: set[str] = set()
-        for path in wanted:
-            own: set[str] = set()
-            for meant in (relpath(path, self.repo.folder), normpath(path)):
-                own = own or {name for name in files if meant in (".", name, *folders_above(name))}
-            if not own:
-                advice = "Check its path. An ignored file never travels."
-                raise OrcError(
-                    f"--include {one_line(path)} is not among its files. {advice}", "usage"
-                )
-            found |= own
-        return found
+    def files_named_by(self, path: str, files: Iterable[str]) -> set[str]:
+        """Return the files that one `--include` path names, raising if there are none.
+
+        The path is relative to the working directory, or failing that to the top of the checkout.
+        """
+        for meant in (relpath(path, self.repo.folder), normpath(path)):
+            found = {name for name in files if meant == "." or is_within(name, meant)}
+            if found:
+                return found
+        raise OrcError(
+            f"--include {one_line(path)} is not among the session's files. Check its path."
+            " An ignored file is never exported.",
+            "usage",
+        )
 
     def choose_files(self, tree: str, head: str, include: Sequence[str]) -> dict[str, str]:
-        """Fill in the manifest, and return the entries of the tree that travels."""
+        """Return the entries of `tree` that may be exported, and fill in `contents`.
+
+        A secret that is not in `include` is left out, or goes back to its version in `head`.
+        """
         repo = self.repo
-        manifest = self.manifest
         files = repo.entries(tree)
         committed = repo.entries(head)
         new = [name for name in files if name not in committed]
-        # An archive among the files is of another session, which is not to travel with this one.
-        staying = {name for name in new if name.endswith(Archive.ENDING)}
-        staying |= repo.ignored_under(files, new)
-        self.asked = self.included(include, files.keys() - staying)
-        manifest.secrets = sorted(
+        excluded = repo.ignored_under(files, new)
+        # An archive among the files holds another session, which must not go with this one.
+        excluded.update(name for name in new if name.endswith(Archive.ENDING))
+        candidates = files.keys() - excluded
+        for path in include:
+            self.included |= self.files_named_by(path, candidates)
+        secrets = sorted(
             name
-            for name, entry in files.items()
-            if entry != committed.get(name)
-            and name not in staying
-            and name not in self.asked
-            and self.looks_private(name, entry)
+            for name in candidates - self.included
+            if files[name] != committed.get(name)
+            and (self.has_secret_name(name) or self.holds_key(files[name], name))
         )
-        for name in (*staying, *manifest.secrets):
+        for name in (*excluded, *secrets):
             del files[name]
             if name in committed:
                 files[name] = committed[name]
-        if self.is_there:
-            ours = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{dirname(WORKTREES[1:])}/$"
-            left = [
-                *repo.ignored(),
-                *repo.once_ignored(),
-                *repo.nested_work(repo.nested_repositories()),
-            ]
-            manifest.ignored = sorted(name for name in left if not re.search(ours, name))
+        if self.has_checkout:
+            orcs_own = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{dirname(WORKTREES[1:])}/$"
+            left = (
+                repo.ignored() + repo.once_ignored() + repo.nested_work(repo.nested_repositories())
+            )
+            self.contents["ignored"] = sorted(
+                name for name in left if not re.search(orcs_own, name)
+            )
         unpushed = (head, "--not", "--remotes")
-        manifest.has_work = True
-        manifest.commits = repo.git("log", "--format=%h %s", *unpushed).splitlines()
-        manifest.changed = sorted(name for name in committed if files.get(name) != committed[name])
-        manifest.new = sorted(files.keys() - committed.keys())
-        touched = set(repo.names("log", "--name-only", "--cc", "--format=", *unpushed)) - {""}
-        manifest.committed = sorted(touched)
-        manifest.exposed = list(filter(self.has_secret_name, manifest.committed))
-        names = sorted({*manifest.changed, *manifest.new, *touched} & files.keys())
-        fields = repo.git("check-attr", "-z", "--stdin", "filter", stdin="\0".join(names)).split(
-            "\0"
+        touched = sorted(
+            set(repo.names("log", "--name-only", "--cc", "--format=", *unpushed)) - {""}
         )
+        names = [name for name in files if files[name] != committed.get(name)]
+        names += files.keys() & touched
+        fields = repo.git("check-attr", "-z", "--stdin", "filter", stdin="\0".join(names))
         filters = {
-            n: value
-            for n, value in zip(fields[::3], fields[2::3])
+            name: value
+            for name, value in sorted(re.findall(r"([^\0]*)\0filter\0([^\0]*)\0", fields))
             if value not in ("unspecified", "unset")
         }
-        manifest.lfs = [
+        lfs = [
             name
             for name in filters
             if filters[name] == "lfs"
-            and self.is_there
+            and self.has_checkout
             and repo.has_file(name)
-            and name not in manifest.secrets
+            and name not in secrets
             and not islink(f"{repo.folder}/{name}")
         ]
-        manifest.filtered = [name for name in filters if name not in manifest.lfs]
+        self.contents.update(
+            secrets=secrets,
+            commits=repo.git("log", "--format=%h %s", *unpushed).splitlines(),
+            committed=touched,
+            exposed=list(filter(self.has_secret_name, touched)),
+            changed=sorted(name for name in committed if files.get(name) != committed[name]),
+            new=sorted(files.keys() - committed),
+            lfs=lfs,
+            filtered=[name for name in filters if name not in lfs],
+        )
         return files
 
-    def cleansed(self, commit: str, head: str, files: dict[str, str]) -> str:
-        """Return a copy of a checkpoint that holds no file or secret which is to stay here."""
+    def sanitized_checkpoint(self, commit: str, head: str, files: dict[str, str]) -> str:
+        """Return a copy of a checkpoint's commit without the files and secrets that stay here.
+
+        `files` are the tree entries that are exported.
+        """
         repo = self.repo
         parent = repo.commit_of(f"{commit}^")
         if not parent or not repo.is_ancestor(parent, head):  # it was amended, or reset away
@@ -17196,8 +17290,8 @@ class WorkBundle:
         entries = {}
         for name, entry in repo.entries(commit).items():
             is_safe = entry in (files.get(name), committed.get(name)) or not (
-                name in self.manifest.lfs
-                or (name not in self.asked and self.has_secret_name(name))
+                name in self.contents["lfs"]
+                or (name not in self.included and self.has_secret_name(name))
                 or self.holds_key(entry)
             )
             if name in files and is_safe:
@@ -17206,15 +17300,16 @@ class WorkBundle:
                 entries[name] = committed[name]
         return repo.commit_tree(repo.tree_of(entries), "Checkpoint", parent)
 
-    def bundle(self, task: Task | None, include: Sequence[str], folder: str, dry_run: bool) -> Json:
-        """Write the work into the archive's folder, and return the manifest's `work`.
+    def write(self, task: Task | None, include: Sequence[str], target: str, dry_run: bool) -> Json:
+        """Write the work into an archive's directory, and return the manifest's `work`.
 
-        The task's checkpoints become those in the bundle. `work.patch` is for counting keys.
+        That is empty if there is no work. The task's checkpoints are replaced by their sanitized
+        copies. `work.patch` is written only so that keys can be counted in it.
         """
         repo = self.repo
-        tree = task.snapshot if task else None
+        tree = task and task.snapshot
         head = repo.folder and tree and repo.commit_of(f"{tree}^")
-        if self.is_there:
+        if self.has_checkout:
             tree = repo.present_tree()
             head = repo.commit_of("HEAD")
         if not tree or not head:
@@ -17222,31 +17317,31 @@ class WorkBundle:
         files = self.choose_files(tree, head, include)
         commits = [repo.commit_tree(repo.tree_of(files), "Uncommitted work", head)]
         if task:
-            known = (each for each in task.rewindable if repo.commit_of(each["commit"]))
-            task.checkpoints = [
-                {**each, "commit": self.cleansed(each["commit"], head, files)} for each in known
-            ]
-            commits += [each["commit"] for each in task.checkpoints]
-            self.manifest.checkpoints = list(map(task.checkpoint_name, task.checkpoints))
-        patch = ("-p", "--cc", "-U0", "--text", "--no-ext-diff", "--no-textconv")
-        repo.git("log", *patch, f"--output={folder}/work.patch", *commits, "--not", "--remotes")
-        for number, name in enumerate(self.manifest.lfs):
-            JsonLines.grow_copy(f"{repo.folder}/{name}", f"{folder}/lfs/{number}")
-        if dry_run:
-            return {}
-        start = f"refs/orc/export/{os.urandom(4).hex()}"
-        refs = {f"{start}/{each}": each for each in commits}
-        repo.set_refs(refs)
-        try:
-            repo.git("bundle", "create", f"{folder}/work.bundle", *refs, "--not", "--remotes")
-        finally:
-            repo.set_refs(dict.fromkeys(refs))
+            task.checkpoints = [each for each in task.rewindable if repo.commit_of(each["commit"])]
+            for checkpoint in task.checkpoints:
+                checkpoint["commit"] = self.sanitized_checkpoint(checkpoint["commit"], head, files)
+                commits.append(checkpoint["commit"])
+            self.contents["checkpoints"] = list(map(task.checkpoint_name, task.checkpoints))
+        repo.git(
+            *("log", "-p", "--cc", "-U0", "--text", "--no-ext-diff", "--no-textconv"),
+            *(f"--output={target}/work.patch", *commits, "--not", "--remotes"),
+        )
+        for number, name in enumerate(self.contents["lfs"]):
+            JsonLines.grow_copy(f"{repo.folder}/{name}", f"{target}/lfs/{number}")
+        if not dry_run:
+            prefix = f"refs/orc/export/{os.urandom(4).hex()}"
+            refs = {f"{prefix}/{commit}": commit for commit in commits}
+            repo.set_refs(refs)
+            try:
+                repo.git("bundle", "create", f"{target}/work.bundle", *refs, "--not", "--remotes")
+            finally:
+                repo.set_refs(dict.fromkeys(refs))
         return {
             "head": head,
             "snapshot": commits[0],
-            "subfolder": self.directory[len(self.place.checkout or self.directory) + 1 :],
+            "subfolder": self.directory[len(self.location.checkout or self.directory) + 1 :],
             "branch": repo.branch(),
-            "repository": basename(self.place.root or ""),
+            "repository": basename(self.location.root or ""),
             "roots": repo.git("rev-list", "--max-parents=0", head).split()[:20],
         }
 
@@ -17255,83 +17350,131 @@ class WorkBundle:
 
 
 class SessionActions:
-    """Hides, pins and restores one session of any agent. Subclasses add the larger actions."""
+    """Hides, pins, restores and reads the session of one row, whichever agent it belongs to.
+
+    Subclasses repair it, resume it, hand it over and export it.
+    """
 
     def __init__(self, row: Session, notify: Notify = ignore) -> None:
         self.row = row
         self.notify = notify
         self.agent = AGENTS[row.agent]
+        self.session_id = row.session_id or ""
+        self.directory = row.directory or ""
         self.backups = BackupStore()
 
-    @property
+    @cached_property
     def project(self) -> Project:
         return Project(TaskStore(self.row.project or "/"), self.notify)
 
-    @property
+    @cached_property
     def task(self) -> Task | None:
-        if self.row.kind != "task":
-            return None
-        return self.project.store.load(self.row.id)
+        """The row's task, or None if the row is not a task."""
+        return self.project.store.load(self.row.id) if self.row.kind == "task" else None
 
-    def refs(self, task: Task | None) -> list[TranscriptRef]:
-        """Its session; or all of its task's, the current one first."""
-        names = task.conversations if task else [self.row.session_id]
-        return list(
-            filter(
-                None, (SessionCatalog.ref_of(self.row.replace(session_id=name)) for name in names)
-            )
-        )
-
-    def restored(self) -> TranscriptRef:
-        """Its session where its agent looks. A kept one is put back first."""
+    def transcripts(self) -> list[TranscriptRef]:
+        """Return the row's transcript, or all of a task's transcripts, the current one first."""
         row = self.row
-        agent = self.agent
-        agent.prepare(row.session_id or "")
-        ref = self.backups.restore(agent, row.session_id, self.notify) if row.session_id else None
-        if not ref:
-            advice = "Pick another session."
-            if row.kind == "task":
-                advice = f"Go on with: {orc_line('resume', row.id, '--message', 'TEXT')}"
-            raise OrcError(f"the session of {row.id} is gone. {advice}")
-        return ref
+        found = (self.backups.find(self.agent, session_id) for session_id in row.task_sessions)
+        return list(filter(None, [row.ref, *found]))
+
+    def restore(self) -> TranscriptRef:
+        """Return the transcript where its agent looks for it, restoring a backup if needed."""
+        row = self.row
+        self.agent.prepare(self.session_id)
+        ref = self.session_id and self.backups.restore(self.agent, self.session_id, self.notify)
+        if ref:
+            return ref
+        advice = "Pick another session."
+        if row.kind == "task":
+            advice = f"Go on with: {orc_line('resume', row.id, '--message', 'TEXT')}"
+        raise OrcError(f"the session of {row.id} is gone. {advice}")
 
     def require_approval(self) -> None:
-        """Refuse to open an unapproved task, which chooses the directory and the transcript."""
-        task = self.task
-        if task:
-            self.project.require_approval(task)
+        """Refuse to open an unapproved task, since it chooses the directory and the transcript."""
+        if self.task:
+            self.project.require_approval(self.task)
 
     def hide(self, hidden: bool = True) -> None:
-        """Until something new happens in it."""
+        """Hide the row from listings until something new happens in it, or show it again."""
         until = max(self.row.updated_at, timestamp(precise=True))
         UserState.set("hidden", self.row.key, until if hidden else None)
 
     @property
     def is_last_copy(self) -> bool:
-        """Whether only a shelf still has all of the session."""
+        """Whether orc's backup is the only complete copy of the session."""
         return bool(self.row.ref and self.row.ref.shelved)
 
     def why_not_kept(self) -> str | None:
-        if self.row.kind == "task":
-            return f"{self.row.id}'s sessions are already kept, for as long as the task exists."
-        if not self.row.ref or not self.backups.homes(self.agent):
-            return f"{self.row.id} needs no keeping: nothing deletes it unasked."
+        """Return why the session needs no pinning, or None if it can be pinned."""
+        row = self.row
+        if row.kind == "task":
+            return f"{row.id}'s sessions are already kept, for as long as the task exists."
+        if not row.ref or not self.backups.homes(self.agent):
+            return f"{row.id} needs no keeping: nothing deletes it automatically."
         return None
 
     def keep(self, kept: bool = True) -> None:
-        ref = self.row.ref
-        if not ref or self.why_not_kept():
-            raise OrcError(self.why_not_kept() or "")
+        """Pin a real copy of the session, or unpin it. Pinning also reverses `keep --forget`."""
+        row = self.row
+        refusal = self.why_not_kept()
+        if refusal or not row.ref:
+            raise OrcError(str(refusal))
         if not kept and self.is_last_copy:
-            raise OrcError(f"This is its last copy. To delete it: keep --forget {self.row.id[:8]}")
-        self.backups.hold(self.agent, ref, pinned=kept)
-        if kept and self.row.id in UserState.table("forgotten"):
-            UserState.set("forgotten", self.row.id, None)
+            raise OrcError(f"This is its last copy. To delete it: keep --forget {row.id[:8]}")
+        self.backups.hold(self.agent, row.ref, pinned=kept)
+        if kept and row.id in UserState.table("forgotten"):
+            UserState.set("forgotten", row.id, None)
             Index.delete_all()
+
+    @classmethod
+    def unpinned_rows(cls, catalog: SessionCatalog) -> list[Session]:
+        """Return the sessions of every project that `orc keep --all` still has to pin."""
+        owners = catalog.owners(catalog.project_rows(True))
+        rows = catalog.indexed_rows()
+        return [
+            row for row in rows if not (row.kept or row.id in owners or cls(row).why_not_kept())
+        ]
+
+    def events(self, follow: bool) -> Iterator[Json]:
+        """Yield the events of a task's log or of a session. With `follow`, wait for more."""
+        return self.task_events(follow) if self.task else self.session_events(follow)
+
+    def task_events(self, follow: bool) -> Iterator[Json]:
+        """Yield the events of the task's log. With `follow`, go on until the task stops."""
+        store, name = self.project.store, self.row.id
+        offset = 0
+        while True:
+            # The lease is read first, since a runner writes its last event just before it lets go.
+            is_active = follow and (store.holder(name) or store.load(name).status == "queued")
+            events, end = store.events(name, offset)
+            yield from Turn.paired(events)
+            if end == offset:
+                if not is_active:
+                    return
+                time.sleep(0.05)
+            offset = end
+
+    def session_events(self, follow: bool) -> Iterator[Json]:
+        """Yield the transcript's turns as events. With `follow`, go on for as long as it exists."""
+        agent, ref = self.agent, self.row.ref
+        latest = -1
+        while ref:
+            seen = latest
+            for event in agent.events(ref, max(seen, 0)):
+                if event["offset"] > seen:
+                    latest = max(latest, event["offset"])
+                    yield event
+            if not follow:
+                return
+            stamp = ref.stamp
+            while ref and ref.stamp == stamp:
+                time.sleep(0.1 if agent.appends else 0.5)
+                ref = agent.refreshed(ref, self.session_id)
 
 
 class Repairer(SessionActions):
-    """Repairs a damaged session."""
+    """Repairs a damaged session, in a transaction that can be undone."""
 
     @property
     def open_pid(self) -> int | None:
@@ -17348,118 +17491,167 @@ class Repairer(SessionActions):
     def repair(
         self, force: bool, dry_run: bool = False, here: str = ""
     ) -> tuple[Report, JournalEntry | None]:
-        """What was found, each marked if it was mended or would be; and the journal's entry."""
-        row = self.row
-        agent = self.agent
+        """Repair the session. Return the findings, and the journal entry if anything was changed.
+
+        Each finding says whether it was repaired, or in a `dry_run` would be. `force` also applies
+        doubtful remedies. The repair can be undone from the session's project and from `here`.
+        """
+        row, agent, session_id = self.row, self.agent, self.session_id
         journal = Journal(None, AGENTS, self.notify)
-        session_id = row.session_id or ""
         with contextlib.nullcontext() if dry_run else journal.locked():
             ref = SessionCatalog.ref_of(row)
             if not ref:
                 raise OrcError(f"{row.id} has no session to repair.")
-            report = Report(
-                row.id, agent.repair(agent.refreshed(ref, session_id) or ref, force, None)
-            )
-            if dry_run or not any(each.mended for each in report.findings):
-                return report, None
+            findings = agent.repair(agent.refreshed(ref, session_id) or ref, force, None)
+            if dry_run or not any(each.mended for each in findings):
+                return Report(row.id, findings), None
             agent.refuse_if_open(session_id)
-            if not agent.is_dear:  # else it may be just what its agent cannot open yet
-                ref = self.restored()
-            projects = [TaskStore.around(folder).root for folder in (row.project, here) if folder]
-            with journal.change("repair", session_id, task=row.key, projects=projects) as change:
-                report.findings = agent.repair(ref, force, change)
-                self.backups.follow(agent, session_id, ref.location, change)
-        return report, change
+            if not agent.is_dear:  # a slow agent may be unable to open it before the repair
+                ref = self.restore()
+            projects = [TaskStore.around(each).root for each in (row.project, here) if each]
+            with journal.change(
+                "repair", session_id, task=row.key, projects=projects
+            ) as transaction:
+                findings = agent.repair(ref, force, transaction)
+                self.backups.follow(agent, session_id, ref.location, transaction)
+        return Report(row.id, findings), transaction
 
     def mend(self, force: bool, here: str = "", dry_run: bool = False) -> ActionResult:
-        """A repair, told in words."""
+        """Repair the session as `repair` does, and return the outcome as a message for the user."""
         report, entry = self.repair(force, dry_run, here)
-        mended = Finding.told((each for each in report.findings if each.mended), remedies=True)
-        if not mended:
-            return ActionResult("There is nothing that orc can mend. Nothing was changed.")
+        repairs = indented(Finding.told((each for each in report.findings if each.mended), True))
         if entry:
-            return ActionResult(f"Repaired, after a backup:{indented(mended)}", entry.id)
-        return ActionResult(f"After a backup, this will be mended:{indented(mended)}")
+            return ActionResult(f"Repaired, after a backup:{repairs}", entry.id)
+        if repairs:
+            return ActionResult(f"After a backup, this will be repaired:{repairs}")
+        return ActionResult("There is nothing that orc can repair. Nothing was changed.")
 
 
 class Resumer(SessionActions):
-    """Prepares a session to be opened in its agent, and recovers one that cannot be."""
+    """Opens a session in its agent, and applies the remedies for one that cannot be resumed."""
 
-    def ready(self) -> TranscriptRef:
-        """The same, for its agent to open: safe from the next clean-up, and from later ones."""
+    @property
+    def runs_as_task(self) -> bool:
+        """Whether orc's runner resumes the row. A completed task just opens its session."""
+        return not self.row.is_conversation and self.row.status != "completed"
+
+    def take_over(self) -> None:
+        """Stop the agent that has the session open. A running task's lease does that later."""
+        if self.row.status != "running":
+            self.agent.end_client(self.session_id)
+
+    def ready(self, may_be_open: bool = True) -> TranscriptRef:
+        """Prepare the session to be opened by its agent, and return its transcript.
+
+        It is restored if necessary, and protected from the agent's clean-up. Unless `may_be_open`,
+        a session that another process has open is refused.
+        """
+        agent = self.agent
+        if not may_be_open:
+            agent.refuse_if_open(self.session_id)
         self.require_approval()
-        ref = self.agent.settle(self.restored(), self.row.directory or "")
-        self.mend_endangered()
-        if self.agent.usual_retention < float("inf"):
-            if not self.agent.open_in(self.row.session_id):
-                self.agent.renew(ref)
-            library = SessionCatalog(self.row.project or "/")
-            library.back_up()
-            for text in library.news():
-                self.notify(text)
-        return self.agent.refreshed(ref, self.row.session_id or "") or ref
-
-    def mend_endangered(self) -> None:
-        """Those that its agent would delete as it starts in that folder."""
-        names = self.agent.endangered(self.row.directory or "")
-        for row in SessionCatalog(self.row.project or "/").with_ids(names) if names else ():
+        ref = agent.settle(self.restore(), self.directory)
+        catalog = SessionCatalog(self.row.project or "/")
+        # As it starts, the agent would delete these damaged sessions of the same directory.
+        endangered = agent.endangered(self.directory)
+        for row in catalog.with_ids(endangered) if endangered else ():
             if not row.is_live and Repairer(row).repair(False)[1]:
                 self.notify(
-                    f'Repaired "{row.caption}", which {self.agent.label} would have deleted.'
+                    f'Repaired "{row.caption}", which {agent.label} would have deleted.'
                     f" To undo it: {orc_line('undo', row.id)}"
                 )
+        if agent.usual_retention < float("inf"):
+            if not agent.open_in(self.session_id):
+                agent.renew(ref)
+            catalog.back_up()
+            for text in catalog.news():
+                self.notify(text)
+        return agent.refreshed(ref, self.session_id) or ref
 
     def launch(self, extra: Sequence[str] = (), *, fork: bool = False) -> Launch:
-        directory = self.row.directory or ""
-        words = self.agent.resume_words(self.row.session_id or "", directory, fork)
-        return Launch(self.agent, directory, [*words, *extra])
+        """Return the command that resumes or forks the session, with `extra` arguments added."""
+        argv = self.agent.resume_words(self.session_id, self.directory, fork)
+        return Launch(self.agent, self.directory, [*argv, *extra])
+
+    def execute(self, launch: Launch) -> None:
+        """Replace this process with the agent, in the session's directory."""
+        import signal
+
+        program = self.agent.executable()
+        argv = [self.agent.program(), *launch.words]
+        os.chdir(self.directory)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would keep that
+        try:
+            os.execve(program, argv, {**os.environ, "PWD": self.directory})
+        except OSError as error:
+            raise OrcError(f"cannot start {program}: {error.strerror}. Reinstall it.") from None
+
+    def task_command(self) -> str:
+        """Return the orc command line that resumes the row as a task, from any directory."""
+        row = self.row
+        argv = ("resume",) if row.kind == "task" else ("continue", "--session")
+        return shell_line([*own_name(), *argv, row.id], row.project, self.agent.environment())
+
+    def as_task(self, here: str) -> tuple[Project, str]:
+        """Return the project and name of the row's task, making one of an orbital entry."""
+        row = self.row
+        if row.kind == "task":
+            return Project.of(SessionCatalog(here), row, self.notify), row.id
+        project = Project(TaskStore.around(row.project or ""), self.notify)
+        name = project.adopt_orbital(row)
+        self.notify(f"Resuming {row.caption} as {name}.")
+        return project, name
 
     def rebuild(self) -> None:
-        row = self.row
-        root = Repo(row.project or "")
-        directory = row.directory or ""
+        """Make the row's deleted or broken worktree again, from its branch."""
+        row, directory = self.row, self.directory
         if row.kind == "task":
             with self.project.editing(row.id) as task:
                 Workspace(task).mend(self.notify)
             return
-        known = (
-            top for top in RepoLocation.worktree_records(root.folder) if is_within(directory, top)
+        repo = Repo(row.project or "")
+        location = RepoLocation.of(directory)
+        recorded = (
+            w for w in RepoLocation.worktree_records(repo.folder) if is_within(directory, w)
         )
-        place = RepoLocation.of(directory)
-        top = (place.checkout if place.worktree else next(known, None)) or directory
-        root.rebuild_worktree(top, row.branch or "")
-        root.furnish(top, *self.agent.furnishing(root.folder))
+        worktree = (location.worktree and location.checkout) or next(recorded, directory)
+        repo.rebuild_worktree(worktree, row.branch or "")
+        repo.furnish(worktree, *self.agent.furnishing(repo.folder))
         os.makedirs(directory, exist_ok=True)
-        self.notify(f"Rebuilt {top} from the branch {row.branch}.")
+        self.notify(f"Rebuilt {worktree} from the branch {row.branch}.")
 
-    def move(self, typed: str, moved: str) -> None:
-        """Remember its new folder.
+    def move(self, typed: str, key: str) -> None:
+        """Record a typed path as the session's new directory.
 
-        `moved` is its id, or the old folder, which takes others along.
+        `key` is the session's id, or its old directory if all sessions in that have moved.
         """
-        new = real_path(expanduser(typed)) if typed else "That"
+        row = self.row
+        new = self.directory = real_path(expanduser(typed))
         if not typed or not isdir(new):
-            raise OrcError(f"{new} is not a directory. Name one that exists.")
-        if self.row.kind == "task":
-            with self.project.editing(self.row.id) as task:
+            raise OrcError(f'"{typed}" is not a directory. Name one that exists.')
+        if row.kind == "task":
+            with self.project.editing(row.id) as task:
                 task.directory = new
         else:
-            self.agent.move(self.row.id, new)
-            UserState.set("moved", moved, new)
-        self.row = self.row.replace(directory=new)
+            self.agent.move(row.id, new)
+            UserState.set("moved", key, new)
 
     def counterpart_in(self, here: str) -> str:
         """Return the directory in the project at `here` that matches the session's lost one.
 
         If `/old/src` is gone because `/old` is, that is the project's `src`, or else `here`.
         """
-        lost = self.row.directory or ""
-        gone = next((top for top in [*folders_above(lost)[1:], lost] if not isdir(top)), lost)
+        lost = self.directory
+        gone = next(itertools.filterfalse(isdir, folders_above(lost)[1:]), lost)
         path = (RepoLocation.of(here).root or here) + lost.removeprefix(gone)
         return path if isdir(path) else here
 
-    def apply_remedy(self, remedy: str, folder: str = "") -> Session | None:
-        """Do what the dialog offered. Gives the row to resume, or None once it is removed."""
+    def apply_remedy(self, remedy: str, directory: str = "") -> Session | None:
+        """Apply one of the row's `remedies`. Return the row to resume, or None if it was removed.
+
+        `directory` is the new place for the remedy `move`, and the working directory for `here`.
+        """
         row = self.row
         if remedy == "remove":
             if row.source.endswith(Orbital.WORKTREES):
@@ -17473,102 +17665,149 @@ class Resumer(SessionActions):
             self.rebuild()
         elif remedy == "main":
             self.move(row.project or "", row.id)
-        elif remedy == "here":
-            self.move(self.counterpart_in(folder), row.directory or row.id)
-        elif remedy == "move":
-            self.move(folder.strip(), row.directory or row.id)
-        if not isdir(self.row.directory or ""):
-            raise OrcError(f"{FOLDER_GONE}: {self.row.directory}. Put it back first.")
-        return self.row.replace(reason=None, remedies=())
+        elif remedy in ("move", "here"):
+            new = self.counterpart_in(directory) if remedy == "here" else directory.strip()
+            self.move(new, self.directory or row.id)
+        if not isdir(self.directory):
+            raise OrcError(f"{FOLDER_GONE}: {self.directory}. Put it back first.")
+        return row.replace(directory=self.directory, reason=None, remedies=())
 
 
 class Handover(SessionActions):
-    """Copies a session into another agent's format."""
+    """Copies a session into another agent's format, so that this agent can continue it."""
 
-    def hand_over(self, agent: Agent) -> Session:
-        """A session for that agent, in the same folder. The original is only read.
+    @staticmethod
+    def parse_agent(text: str) -> str:
+        """Return the name of the agent that `--with` names, or raise a usage error."""
+        return AGENTS.named("with", text).name
 
-        If it was handed to that agent before, and has not changed since, it is that one.
+    def hand_over(self, agent_name: str, must_be_installed: bool) -> Session:
+        """Write a copy for that agent, in the same directory, and return the copy's row.
+
+        The original is only read. An earlier copy is reused if the original has not changed since.
         """
-        row = self.row
-        if not isdir(row.directory or ""):
-            advice = f"Recover it first: {orc_line('continue', '--session', row.id)}"
-            raise OrcError(f"{FOLDER_GONE}: {row.directory}. {advice}")
+        row, directory = self.row, self.directory
+        agent = AGENTS[agent_name]
+        if must_be_installed:
+            agent.executable()
+        if not isdir(directory):
+            raise OrcError(
+                f"{FOLDER_GONE}: {directory}."
+                f" Recover it first: {orc_line('continue', '--session', row.id)}"
+            )
         self.require_approval()
-        refs = self.refs(self.task)
-        retelling = HandoverTranscript(
+        refs = self.transcripts()
+        transcript = HandoverTranscript(
             turn for ref in refs[1:] + refs[:1] for turn in self.agent.turns(ref)
         )
-        if not retelling.messages:
+        messages = transcript.messages
+        if not messages:
             raise OrcError(f"{row.id} has no session to hand over.")
         title = f"{clip(one_line(row.name), 80)} (from {self.agent.label})"
-        key = f"{agent.name} {row.key}"
-        digest = f"{digest_of([row.directory, *map(Message.values, retelling.messages)]):x}"
-        known, _, name = get_typed(UserState.table("handed"), key, str).partition(" ")
-        if known == digest and agent.is_id(name) and self.backups.restore(agent, name):
-            self.notify(f'{agent.label} already has it, as "{title}" ({name}).')
+        key = f"{agent_name} {row.key}"
+        digest = f"{digest_of([directory, *map(Message.values, messages)]):x}"
+        old_digest, _, copy_id = get_typed(UserState.table("handed"), key, str).partition(" ")
+        if old_digest == digest and agent.is_id(copy_id) and self.backups.restore(agent, copy_id):
+            self.notify(f'{agent.label} already has it, as "{title}" ({copy_id}).')
         else:
-            name = agent.write(title, row.directory or "", retelling.messages)
-            UserState.set("handed", key, f"{digest} {name}")
-            self.notify(f'Wrote "{title}" ({name}) for {agent.label}. {retelling.note}'.strip())
-        for text in agent.lapsed_rules([self.agent], row.directory or "", in_task=False):
+            copy_id = agent.write(title, directory, messages)
+            UserState.set("handed", key, f"{digest} {copy_id}")
+            self.notify(f'Wrote "{title}" ({copy_id}) for {agent.label}. {transcript.note}'.strip())
+        for text in agent.lapsed_rules([self.agent], directory, in_task=False):
             self.notify(text)
         return row.replace(
-            id=name, session_id=name, agent=agent.name, kind=agent.kind, name=title, ref=None
+            id=copy_id, session_id=copy_id, agent=agent_name, kind=agent.kind, name=title, ref=None
         )
 
 
 class Exporter(SessionActions):
-    """Writes a session, its task and its work into an archive."""
+    """Writes a session, with its task and its work, into an archive."""
 
     def export(self, output: IO[bytes] | None, include: Sequence[str] = ()) -> None:
-        """It says what goes and what stays. With no output, that is all that it does."""
-        row = self.row
-        task = self.task
-        refs = self.refs(task)
+        """Tell the user what is exported and what stays, and write the archive to any `output`.
+
+        `include` names files that are exported although they look like secrets.
+        """
+        row, task, agent = self.row, self.task, self.agent
+        refs = self.transcripts()
         if not refs:
             raise OrcError(f"{row.id} has no session to export. Run it first.")
-        with temporary_directory(data_folder()) as folder:
-            parcel = WorkBundle(row.directory or "/")
-            contents = parcel.manifest
-            work = parcel.bundle(task, include, folder, not output)
+        with temporary_directory(data_folder()) as scratch:
+            bundle = WorkBundle(self.directory or "/")
+            work = bundle.write(task, include, scratch, not output)
+            contents = bundle.contents
             for ref in refs:
-                self.agent.export(ref, f"{folder}/conversations")
+                agent.export(ref, f"{scratch}/conversations")
             if task:
                 log = self.project.store.path(row.id, "events.jsonl")
-                make_private_folder(f"{folder}/task")
+                make_private_folder(f"{scratch}/task")
                 write_file(
-                    f"{folder}/task/state.yaml", task.dump(directory=".", origin=None).encode()
+                    f"{scratch}/task/state.yaml", task.dump(directory=".", origin=None).encode()
                 )
                 if exists(log):
-                    JsonLines.grow_copy(log, f"{folder}/task/events.jsonl")
-            texts = (path for path in files_under(folder) if not path.endswith(".bundle"))
-            contents.likely_keys = self.count_keys(texts)
-            remove_file(f"{folder}/work.patch")
-            self.notify(contents.summary())
+                    JsonLines.grow_copy(log, f"{scratch}/task/events.jsonl")
+            keys = self.count_keys(p for p in files_under(scratch) if not p.endswith(".bundle"))
+            remove_file(f"{scratch}/work.patch")
+            for name, heading in bundle.HEADINGS.items():
+                if contents[name]:
+                    self.notify(f"{heading}:{indented(map(one_line, contents[name]))}")
+            if not work:
+                self.notify(
+                    "No files are exported: its directory is gone, or is in no git repository"
+                    " with a commit."
+                )
+            self.notify(
+                "The session goes whole, with whatever its tools printed. It and the work have"
+                f" {count(keys, 'thing')} that"
+                f" {'looks like a key' if keys == 1 else 'look like keys'}."
+            )
+            del contents["ignored"], contents["secrets"]  # those names are not for the recipient
             manifest = {
-                "version": Archive.VERSION if contents.lfs else 1,
-                "contents": contents.to_json(),
+                "version": Archive.VERSION if contents["lfs"] else 1,
+                "contents": {**contents, "has_work": bool(work), "likely_keys": keys},
                 "agent": row.agent,
                 "title": row.name,
                 "work": work,
                 "conversations": [
-                    (self.agent.summary(ref) or ref).id if task else row.id for ref in refs
+                    (agent.summary(ref) or ref).id if task else row.id for ref in refs
                 ],
             }
-            write_records(f"{folder}/manifest.json", [manifest])
+            write_records(f"{scratch}/manifest.json", [manifest])
             if output:
-                Archive.pack(folder, output)
+                Archive.pack(scratch, output)
+
+    def save(self, path: str | None, include: Sequence[str]) -> str:
+        """Export to a file, by default a new one named after the session, and return its path.
+
+        An existing file is replaced only if it is empty or an archive of the same session.
+        """
+        import tempfile
+
+        row = self.row
+        names = (f"{row.id}{f'-{n}' * (n > 1)}{Archive.ENDING}" for n in itertools.count(1))
+        path = path or next(itertools.filterfalse(lexists, names))
+        own_ids = {row.id, *row.task_sessions}
+        if isfile(path) and getsize(path) and own_ids.isdisjoint(Archive.session_ids_in(path)):
+            raise OrcError(f"{path} exists, and is no archive of {row.id}. Name another file.")
+        with tempfile.TemporaryFile() as archive:  # or it would be among the uncommitted work
+            self.export(archive, include)
+            archive.seek(0)
+            if exists(path) and not isfile(path):  # a pipe or a device
+                with open(path, "wb") as file:
+                    file.writelines(archive)
+            else:
+                write_atomic(path, archive)
+        return path
 
     @staticmethod
-    def keys_in(piece: tuple[str, int, int]) -> set[str]:
-        """Return the likely keys in the lines that start between two offsets of a file.
+    def keys_in(piece: tuple[str, int]) -> set[str]:
+        """Return the likely keys in 4 MB of a file, given its path and the offset to start at.
 
         The pattern is slow, so it is tried only where one of its literal beginnings occurs.
         """
-        path, start, end = piece
+        path, start = piece
         with JsonLines(path) as lines:
-            data = lines.read(lines.line_start(start), lines.find(b"\n", end))
+            data = lines.read(lines.line_start(start), lines.find(b"\n", start + 4 * MB))
         text = data.decode("latin-1").replace("\\n", "\n").replace('\\"', '"')
         lowered = text.lower()
         match_at = re.compile(SECRETS).match
@@ -17584,12 +17823,216 @@ class Exporter(SessionActions):
 
     @classmethod
     def count_keys(cls, paths: Iterable[str]) -> int:
-        """Count the distinct things in some files that look like keys."""
-        step = 4 * MB
-        pieces = [(path, at, at + step) for path in paths for at in range(0, getsize(path), step)]
-        costs = [min(getsize(path), step) * 2e-8 for path, _, _ in pieces]
+        """Count the distinct strings in some files that look like keys or tokens."""
+        pieces = [(path, start) for path in paths for start in range(0, getsize(path), 4 * MB)]
+        costs = [min(getsize(path), 4 * MB) * 2e-8 for path, _ in pieces]
         batches = Workers(cls.keys_in, pieces, costs).results()
         return len({key for batch in batches for _, keys in batch for key in keys})
+
+
+# Session resolver #################################################################################
+
+
+class Resolution(Record):
+    """What `orc continue` does next. Its `action` is one of:
+
+    resume   resume the only row
+    recover  offer the remedies for the only row, which cannot be resumed as it is
+    select   let the user pick one of the rows
+    """
+
+    action: str
+    rows: list[Session]
+    notice: str = ""
+    query: str = ""  # the selector's initial filter
+    missing: Sequence[str] = ()  # the kinds of rows that the selector still has to load
+
+
+class SessionResolver(Record):
+    """Decides which session `orc continue` resumes, or which ones the user is to choose from.
+
+    Without `interactive`, an unclear choice is an error that lists the candidates.
+    """
+
+    catalog: SessionCatalog
+    interactive: bool
+    query: str = ""
+    select: bool = False  # whether to show the selector even for one valid session
+    for_handover: bool = False  # then a session that is open or stuck will do too
+    far_error: OrcError | None = None  # set by `by_id` if the query is an id in another project
+
+    @cached_property
+    def quick_rows(self) -> list[Session]:
+        """The rows that can be listed without waiting for a slow agent."""
+        return self.catalog.rows(dear=False)
+
+    @cached_property
+    def rows(self) -> list[Session]:
+        """All the rows in scope, newest first."""
+        return Session.newest_first(self.quick_rows + self.catalog.dear_rows())
+
+    @cached_property
+    def title_matches(self) -> list[Session]:
+        """The rows whose title, branch or worktree has every word of the query."""
+        return Session.matching(self.rows, self.query)
+
+    @staticmethod
+    def valid(rows: list[Session]) -> list[Session]:
+        """Return the rows that can be resumed as they are."""
+        return [row for row in rows if not row.reason]
+
+    @staticmethod
+    def is_unstarted(row: Session) -> bool:
+        """Return whether a row is a task that has never run."""
+        return row.status in ("created", "queued") and not row.session_id
+
+    def by_row(self, row: Session) -> Resolution:
+        """Resume a row that the user has named, or offer its remedies. A hidden row is unhidden."""
+        if row.hidden and not self.for_handover:
+            SessionActions(row).hide(False)
+        if self.for_handover or not row.reason:
+            return Resolution("resume", [row])
+        if self.interactive:
+            return Resolution("recover", [row])
+        state = "may be in use" if "anyway" in row.remedies else "is invalid"
+        raise OrcError(
+            f'session "{row.id}" {state}: {row.reason}\nTo see the options, run in a terminal:'
+            f" {orc_line('continue', '--session', row.id)}"
+        )
+
+    def by_worktree(self, name: str) -> Resolution:
+        """Resume the newest session in the worktree with that name."""
+        rows = Session.named_by(self.rows, self.query)
+        newest = next((row for row in rows if row.worktree == name), None)
+        if not newest:
+            known = ", ".join(sorted({row.worktree for row in rows if row.worktree})) or "none"
+            raise OrcError(f"worktree not found: {name}\nWorktrees with sessions: {known}")
+        if newest.reason:
+            raise OrcError(
+                f'worktree "{name}" is invalid: {newest.reason}\nTo recover or remove it:'
+                f" {orc_line('continue', '--select')}"
+            )
+        return Resolution("resume", [newest])
+
+    def by_query(self) -> Resolution:
+        """Resolve the query, which may be empty, first as an id and then as words."""
+        return self.by_id() or self.early_selection() or self.by_words()
+
+    def by_id(self) -> Resolution | None:
+        """Resolve the query as an id, or return None if it is not one.
+
+        A short prefix may be meant as a word, so it counts only if no title matches.
+        """
+        if len(self.query.split()) != 1:
+            return None
+        try:
+            row = self.catalog.ids.find(self.query)
+        except OrcError as error:
+            if error.kind == "invalid" and not self.title_matches:  # it fits several sessions
+                raise
+            if error.kind == "far":
+                self.far_error = error
+            return None
+        is_certain = len(self.query) >= IdResolver.SHORTEST_FAR_PREFIX or task_name(self.query)
+        wins = (is_certain and not self.is_unstarted(row)) or not self.title_matches
+        return self.by_row(row) if wins and self.catalog.only.admits(row) else None
+
+    def early_selection(self) -> Resolution | None:
+        """Choose the selector as soon as a partial listing shows that it will be needed.
+
+        It then loads the remaining rows behind its first frame. Return None if that is not certain.
+        """
+        if self.interactive:
+            newest = [] if self.query or self.catalog.only else self.catalog.newest_rows()
+            if len(self.valid(newest)) > 1:
+                return Resolution("select", newest, missing=("quick", "dear"))
+            found = Session.matching(self.quick_rows, self.query)
+            if (self.select and found) or len(self.valid(found)) > 1:
+                return Resolution("select", self.quick_rows, query=self.query, missing=("dear",))
+        return None
+
+    def matches(self) -> list[Session]:
+        """Return the rows that match the query by title, else by text, directory or similar words.
+
+        A row that was found in its text has a `snippet`.
+        """
+        phrases = Search.phrases(self.query)
+        if self.title_matches or not phrases:
+            return self.title_matches
+        search = Search(self.catalog)
+        found = search.exactly(phrases) or Session.matching(self.rows, self.query, folders=True)
+        if not found and self.far_error:
+            raise self.far_error
+        return found or search.nearly(phrases)
+
+    def by_words(self) -> Resolution:
+        """Resume the only valid session that the query's words name, or let the user choose."""
+        found = self.matches()
+        if not found:
+            return self.by_missing_directory()
+        valid = self.valid(found)
+        if len(valid) == 1 and not self.doubt(valid[0]) and not (self.select and self.interactive):
+            selector = orc_line("continue", "--select", *["--all"] * self.catalog.everywhere)
+            skipped = f"Skipped {count(len(found) - 1, 'invalid session')}; see {selector}"
+            return Resolution("resume", valid, skipped if found[1:] else "")
+        if self.interactive:
+            return Resolution("select", self.rows, query=self.query)
+        problem = "multiple sessions found"
+        advice = (
+            "Name one with --session ID or --continue-worktree NAME, or narrow it with a QUERY."
+        )
+        if found[0].approximate:
+            problem = "nothing matches exactly, and these are the closest"
+        elif len(valid) == 1:
+            problem = f"no session to continue, only {self.doubt(valid[0])}"
+            handle = self.catalog.ids.handles(valid)[0]
+            advice = f"To continue it: {orc_line('continue', '--session', handle)}"
+        elif not valid:
+            problem = "no valid sessions to resume"
+            advice = (
+                f"To recover or remove them, run in a terminal: {orc_line('continue', '--select')}"
+            )
+        raise OrcError(f"{problem}:{self.catalog.ids.listing(found)}\n{advice}")
+
+    def doubt(self, row: Session) -> str:
+        """Describe what keeps a valid row from being resumed automatically, if anything does."""
+        if row.snippet is not None:
+            return "one that matches by its text"
+        if self.is_unstarted(row):
+            return "a task that was never started"
+        # A backup from an unknown agent home may belong to another account.
+        return "an older backup" if "-unknown/copies/" in row.source else ""
+
+    def by_missing_directory(self) -> Resolution:
+        """Offer the sessions whose directory is gone, since it may have been renamed to this one.
+
+        Raise if there are none, saying what other projects have.
+        """
+        catalog = self.catalog
+        message = "no session to continue in this directory"
+        if self.query:
+            message += f' that matches "{self.query}"'
+        everything = SessionCatalog(catalog.here, True, catalog.only)
+        rows = [] if catalog.everywhere else Session.named_by(everything.rows(), self.query)
+        gone = [
+            row.replace(remedies=("here", *row.remedies))
+            for row in rows
+            if row.reason == FOLDER_GONE and row.remedies == ("move", "remove")
+        ]
+        if gone and self.interactive:
+            question = "There are none here. These have lost their directory; was it this one?"
+            return Resolution("select" if gone[1:] else "recover", gone, question)
+        if gone:
+            message += (
+                f"\nThese have lost their directory:{everything.ids.listing(gone)}"
+                f"\nIf it was this one, point them here in a terminal: {orc_line('continue')}"
+            )
+        if others := len(rows) - len(gone):
+            message += (
+                f"\nOther projects have {count(others, 'session')}:"
+                f" {orc_line('continue', '--all', *self.query.split())}"
+            )
+        raise OrcError(message, "missing")
 
 
 # Forgetting #######################################################################################
@@ -17704,350 +18147,345 @@ class Forgetting:
 # Import ###########################################################################################
 
 
-class Import:
-    """Puts an archive's work in a new worktree, and its sessions and its task with that."""
+class ImportResult(Record):
+    """The outcome of an import, as `orc import --json` prints it."""
 
-    def __init__(self, archive: Archive, here: str, notify: Notify, force: bool = False) -> None:
-        """With `force`, an archive whose work does not fit here still gives its sessions."""
-        self.force = force
-        self.archive = archive
-        self.agent = archive.agent
+    id: str  # of the task, or else of the session
+    directory: str | None
+    changed: bool = True
+
+
+class Import:
+    """Installs an archive: its work in a new worktree, and its sessions and its task with that.
+
+    `here` is a directory in the repository that receives it.
+    """
+
+    def __init__(self, here: str, notify: Notify) -> None:
+        if not isdir(here):
+            raise OrcError(f"{here} is not a directory. Name a clone of the project.")
         self.here = here
         self.notify = notify
-        self.library = SessionCatalog(here, everywhere=True)
-        self.project = Project(self.library.store, notify)
-        self.store = self.project.store
-        self.repo = Repo(self.project.store.root)
-        self.names = {name: name for name in archive.ids}  # each one's id here
-        self.outgrown: list[Session] = []  # replaced by a longer copy with another id
-        self.row_of = functools.cache(self.find_row)
-        self.history = functools.cache(self.agent.history)
+        self.catalog = SessionCatalog(here, everywhere=True)
+        self.store = self.catalog.store
+        self.project = Project(self.store, notify)
+        self.repo = Repo(self.store.root)
+        self.local_ids: dict[str, str] = {}  # the id that each of the archive's sessions has here
+        self.superseded: list[Session] = []  # replaced by a longer copy that has another id
 
-    def find_row(self, name: str) -> Session | None:
-        rows = Session.newest_first(self.library.with_ids([name]))
+    def run(self, source: IO[bytes], force: bool) -> ImportResult:
+        """Import the archive in a stream.
+
+        With `force`, an archive whose work does not fit this repository still gives its sessions.
+        """
+        with temporary_directory(data_folder()) as scratch:
+            archive = self.archive = Archive(source, scratch)
+            self.agent = archive.agent
+            self.local_ids = {name: name for name in archive.ids}
+            bundle = f"{scratch}/work.bundle"
+            work = (
+                ""  # the head commit and the tree of the archive's files, which identify its work
+            )
+            problem = archive.snapshot and self.why_work_does_not_fit(bundle)
+            if problem and not force:
+                raise OrcError(f"{problem} To take the session without its work, add --force.")
+            if problem:
+                self.notify("Its work does not fit this directory, and is left out.")
+                archive.snapshot = archive.subfolder = ""
+            elif archive.snapshot:
+                self.repo.git("bundle", "unbundle", bundle)
+                work = f"{archive.head} {self.repo.git('rev-parse', archive.snapshot + '^{tree}')}"
+            with self.project.journal.locked(sessions=True):
+                return self.install_what_is_new(work)
+
+    def local_row(self, name: str) -> Session | None:
+        """Return the row of the local copy of one of the archive's sessions, if there is one."""
+        rows = Session.newest_first(self.catalog.with_ids([self.local_ids[name]]))
         return next((row for row in rows if row.agent == self.agent.name), None)
 
     def relation(self, name: str) -> str:
-        """How the copy here stands to the archive's: absent, behind, same, ahead or apart."""
-        row = self.row_of(self.names[name])
-        theirs = self.archive.turns[name]
+        """Compare the local copy of a session with the archive's.
+
+        Return `absent`, `same`, `behind` (it has fewer turns), `ahead` or `diverged`.
+        """
+        row = self.local_row(name)
         if not row or not row.ref:
             return "absent"
-        ours = self.history(row.ref)
+        ours, theirs = self.agent.history(row.ref), self.archive.histories[name]
         if ours == theirs[: len(ours)]:
-            if ours == theirs:
-                return "same"
-            return "behind"
-        if theirs == ours[: len(theirs)]:
-            return "ahead"
-        return "apart"
+            return "same" if ours == theirs else "behind"
+        return "ahead" if theirs == ours[: len(theirs)] else "diverged"
 
-    def choose_names(self) -> set[str]:
-        """Where both have grown, the archive's go on under new ids. Gives the relations then."""
+    def choose_ids(self) -> dict[str, str]:
+        """Give the archive's sessions new ids if they cannot replace the local copies.
+
+        Return each session's `relation` under its final id. The ids are derived, not random, so
+        importing the archive again finds the same copies.
+        """
         import hashlib
 
         while True:
-            relations = set(map(self.relation, self.names))
-            blocked = "behind" in relations and not self.agent.can_replace()
-            if not (blocked or "apart" in relations or {"ahead", "behind"} <= relations):
+            relations = {name: self.relation(name) for name in self.local_ids}
+            kinds = set(relations.values())
+            is_blocked = "behind" in kinds and not self.agent.can_replace()
+            if not (is_blocked or "diverged" in kinds or {"ahead", "behind"} <= kinds):
                 return relations
-            for name, last in self.names.items():
-                if blocked:
-                    self.outgrown += filter(None, [self.row_of(last)])
-                self.names[name] = self.agent.derived_id(
-                    name, hashlib.sha256(last.encode()).digest()
-                )
+            if is_blocked:
+                self.superseded += filter(None, map(self.local_row, relations))
+            for name, previous in self.local_ids.items():
+                seed = hashlib.sha256(previous.encode()).digest()
+                self.local_ids[name] = self.agent.derived_id(name, seed)
 
-    def owner(self) -> Task | None:
-        return next(
-            (t for t in self.store.tasks() if set(t.conversations) & {*self.names.values()}), None
+    def why_work_does_not_fit(self, bundle: str) -> str:
+        """Return why this repository cannot take the archive's commits, or nothing if it can.
+
+        A damaged bundle raises. It is tried in a scratch object store, and so leaves no trace.
+        """
+        archive, repo = self.archive, self.repo
+        unrelated = (
+            f"the archive is of {archive.repository or 'a repository'} (at {archive.head[:8]}), and"
+            f" {repo.folder} shares no commit with that. Import it in a clone of that project."
         )
-
-    def unrelated(self) -> OrcError:
-        theirs = f"{self.archive.repository or 'a repository'} (at {self.archive.head[:8]})"
-        problem = f"the archive is of {theirs}, and {self.repo.folder} shares no commit with that."
-        return OrcError(f"{problem} Import it in a clone of that project.", "unfit")
-
-    def try_bundle(self, bundle: str) -> None:
-        """In a scratch store of objects, so that a bad one leaves nothing in the repository."""
-        archive = self.archive
-        scratch = f"{self.archive.folder}/objects"
-        objects = self.repo.path_of("objects")
-        make_private_folder(f"{scratch}/info")
-        write_atomic(f"{scratch}/info/alternates", os.fsencode(objects), durable=False)
-
-        def ask(*words: str) -> str:
-            return self.repo.using(GIT_OBJECT_DIRECTORY=scratch).ask(*words) or ""
-
+        if not self.catalog.root:
+            return (
+                f"{self.here} is in no git repository. Import it in a clone, or name one with"
+                " --dir."
+            )
+        verified = repo.run("bundle", "verify", bundle)
+        if verified.status:
+            roots = archive.root_commits
+            if (
+                roots
+                and not exists(f"{repo.common}/shallow")
+                and not any(repo.objects(roots).values())
+            ):
+                return unrelated
+            return (
+                f"this repository cannot take its commits ({one_line(verified.errors)[:300]})."
+                " Run `git fetch`, or import it in a clone of the same project."
+            )
+        objects = f"{archive.directory}/objects"
+        make_private_folder(f"{objects}/info")
+        write_file(f"{objects}/info/alternates", os.fsencode(repo.path_of("objects")))
+        ask = repo.using(GIT_OBJECT_DIRECTORY=objects).ask
         ask("bundle", "unbundle", bundle)
         if ask("rev-parse", "--verify", f"{archive.snapshot}^") != archive.head:
-            raise archive.bad("its bundle is damaged, or lacks the commits that its manifest names")
+            raise archive.refusal(
+                "its bundle is damaged, or lacks the commits that its manifest names"
+            )
         history = ("rev-list", "--count", archive.head)
         if ask(*history) == ask(*history, "--not", "--all"):
-            raise self.unrelated()
-        for name in folders_above(f"{archive.subfolder}/x") if archive.subfolder else ():
+            return unrelated
+        for name in folders_above(f"{archive.subfolder}/"):
             is_file = ask("cat-file", "-t", f"{archive.snapshot}:{name}") == "blob"
             if is_file or basename(name).lower() == ".git":
-                raise archive.bad(f"its session's folder, {one_line(name)}, is no folder")
+                raise archive.refusal(f"its session's directory, {name}, is not a directory")
+        return ""
 
-    def fetch_work(self) -> str:
-        """Gives what tells this work from other work."""
-        archive = self.archive
-        bundle = f"{self.archive.folder}/work.bundle"
-        if not archive.snapshot:
-            return ""
-        if not self.library.root:
-            raise OrcError(
-                f"{self.here} is in no git repository. Import it in a clone, or"
-                " name one with --dir.",
-                "unfit",
-            )
-        done = self.repo.run("bundle", "verify", bundle)
-        if done.status:
-            is_shallow = exists(f"{self.repo.common}/shallow")
-            if (
-                archive.roots
-                and not is_shallow
-                and not any(self.repo.objects(archive.roots).values())
-            ):
-                raise self.unrelated()
-            said = one_line(done.errors)[:300]
-            raise OrcError(
-                f"this repository cannot take its commits ({said}). Run `git fetch`, or"
-                " import it in a clone of the same project.",
-                "unfit",
-            )
-        self.try_bundle(bundle)
-        self.repo.git("bundle", "unbundle", bundle)
-        return f"{archive.head} {self.repo.git('rev-parse', archive.snapshot + '^{tree}')}"
-
-    def is_there(self, work: str, row: Session) -> bool:
-        """Whether that work is in the session's folder, or was put there before."""
-        place = RepoLocation.of(row.directory or "/")
-        if place.problem or not work:
-            return not place.problem
-        if UserState.table("imported").get(row.id) == work:
+    @staticmethod
+    def has_work(row: Session, work: str) -> bool:
+        """Return whether a session's directory exists, and has that work or was given it before."""
+        location = RepoLocation.of(row.directory or "/")
+        if location.problem:
+            return False
+        if work in ("", UserState.table("imported").get(row.id)):
             return True
-        top = place.checkout
-        return (
-            top is not None and work == f"{Repo(top).commit_of('HEAD')} {Repo(top).present_tree()}"
-        )
+        repo = Repo(location.checkout or "")
+        return bool(repo.folder) and work == f"{repo.commit_of('HEAD')} {repo.present_tree()}"
 
     def store_lfs_files(self) -> None:
         """Pass the archive's large files through the LFS filter, which stores their content."""
-        folder = self.archive.folder
-        paths = files_under(f"{folder}/lfs")
-        if paths and not self.repo.config("filter.lfs.clean") + self.repo.config(
-            "filter.lfs.process"
-        ):
-            raise OrcError("its work has LFS files. Install Git LFS, then import it again.")
-        write_file(f"{folder}/attributes", b"* filter=lfs\n", durable=False)
-        for path in paths:
-            setting = f"core.attributesFile={folder}/attributes"
-            self.repo.git("-c", setting, "hash-object", "--path=lfs-content", path)
+        repo = self.repo
+        attributes = f"{self.archive.directory}/attributes"
+        write_file(attributes, b"* filter=lfs\n")
+        for path in files_under(f"{self.archive.directory}/lfs"):
+            if not (repo.config("filter.lfs.clean") or repo.config("filter.lfs.process")):
+                raise OrcError("its work has LFS files. Install Git LFS, then import it again.")
+            setting = f"core.attributesFile={attributes}"
+            repo.git("-c", setting, "hash-object", "--path=lfs-content", path)
 
-    def build_worktree(self, change: Transaction) -> str:
-        """With the archive's last commit checked out, and its uncommitted work on top."""
-        archive = self.archive
-        root = self.repo
+    def build_worktree(self, transaction: Transaction) -> str:
+        """Add a worktree with the archive's commits and uncommitted work, and return its path.
+
+        The user is warned if that work changes an agent's settings.
+        """
+        repo, head, snapshot = self.repo, self.archive.head, self.archive.snapshot
         name = f"import-{os.urandom(3).hex()}"
-        path = f"{root.folder}{WORKTREES}/{name}"
+        path = f"{repo.folder}{WORKTREES}/{name}"
         branch = f"refs/heads/worktree-{name}"
-        root.hide_worktrees()
+        record = f"{repo.private}/worktrees/{name}"
+        repo.hide_worktrees()
         self.store_lfs_files()
-        scratch = scratch_worktree(change, root, archive.head, path)
-        scratch.git("read-tree", "--no-recurse-submodules", "--reset", "-u", archive.snapshot)
-        scratch.git(*Repo.NO_HOOKS, "reset", "--quiet", archive.head)
+        scratch = scratch_worktree(transaction, repo, head, path)
+        scratch.git("read-tree", "--no-recurse-submodules", "--reset", "-u", snapshot)
+        scratch.git(*Repo.NO_HOOKS, "reset", "--quiet", head)
         scratch.git("symbolic-ref", "HEAD", branch)
         write_file(f"{scratch.private}/locked", b"", 0o644)
-        record = f"{root.private}/worktrees/{name}"
-        change.ref(root.folder, branch, None, archive.head)
-        change.hold(root.folder, archive.snapshot)
-        change.put(record, scratch.private)
-        change.put(path, scratch.folder)
-        connect_worktree(change, path, record, "")
-        change.facts.update(worktree=change.relative(path), files=archive.snapshot)
+        transaction.ref(repo.folder, branch, None, head)
+        transaction.hold(repo.folder, snapshot)
+        transaction.put(record, scratch.private)
+        transaction.put(path, scratch.folder)
+        connect_worktree(transaction, path, record, "")
+        transaction.facts.update(worktree=transaction.relative(path), files=snapshot)
         names = {each for agent in AGENTS for each in agent.settings}
-        changed = sorted(root.changed(root.commit_of("HEAD") or archive.head, archive.snapshot))
-        settings = [each for each in changed if names.intersection(each.split("/"))]
+        changed = repo.changed(repo.commit_of("HEAD") or head, snapshot)
+        settings = sorted(one_line(each) for each in changed if names.intersection(each.split("/")))
         if settings:
-            listed = indented(map(one_line, settings[:20]))
             self.notify(
-                f"It changes an agent's settings, which can run commands. Read them first:{listed}"
+                "It changes an agent's settings, which can run commands."
+                f" Read them first:{indented(settings[:20])}"
             )
         return path
 
-    def place_conversation(self, name: str, directory: str, change: Transaction) -> None:
-        new = self.names[name]
-        old = self.row_of(self.names[name])
+    def install_session(self, name: str, directory: str, transaction: Transaction) -> None:
+        """Give one of the archive's sessions to its agent, replacing any local copy."""
+        agent, local_id = self.agent, self.local_ids[name]
+        row = self.local_row(name)
         earlier = None
-        if old:
-            earlier = SessionActions(old).restored() if not self.agent.is_dear else old.ref
-        location = self.agent.place(self.archive.ref(name), self.names, directory, earlier, change)
-        self.project.backups.follow(self.agent, new, location, change)
-        if earlier and earlier.location != location:
-            for home in BackupStore.homes(self.agent)[:1]:
-                change.remove(home.link_path(earlier.location))
-        change.mark("hidden", new, None)
+        if row:
+            earlier = row.ref if agent.is_dear else SessionActions(row).restore()
+        path = agent.place(self.archive.ref(name), self.local_ids, directory, earlier, transaction)
+        self.project.backups.follow(agent, local_id, path, transaction)
+        if earlier and earlier.location != path:
+            for home in BackupStore.homes(agent)[:1]:
+                transaction.remove(home.link_path(earlier.location))
+        transaction.mark("hidden", local_id, None)
 
-    def adapted(self, task: Task, top: str, files: str) -> Task:
-        """Return the archive's task as it is to be at `top`, whose `files` wait elsewhere."""
-        root = self.repo
-        archive = self.archive
-        folders = (real_path(files), root.folder)
-        task.specs = [
-            n
-            for n in task.specs
-            if all(is_within(real_path(os.path.join(f, n)), f) for f in folders)
-        ]
+    def localize(self, task: Task, top: str, staged: str) -> None:
+        """Adapt an imported task to the directory `top`, clearing the other machine's state.
+
+        `staged` is where the files of `top` are until the transaction ends.
+        """
+        repo, archive = self.repo, self.archive
+        for root in (real_path(staged), repo.folder):
+            task.specs = [
+                s for s in task.specs if is_within(real_path(os.path.join(root, s)), root)
+            ]
         task.directory = top
-        task.origin = None
-        task.imported_from = None
-        task.merged = None
+        task.origin = task.worktree = task.branch = task.snapshot = task.start_ref = None
+        task.imported_from = task.merged = task.unresolved = task.not_before = task.agent = None
         task.queue_order = None
-        task.not_before = None
         task.is_set_up = False
-        task.unresolved = None
-        task.start_ref = None
-        task.limits = {}
-        task.agents = []  # only the person here may name others
-        task.agent = None
-        task.speakers = {}
+        task.isolated = bool(archive.snapshot)
+        task.limits, task.speakers = {}, {}
+        task.agents = []  # only the user on this machine may name other agents
         if self.agent is not AGENTS.default:
             task.agent = self.agent.name
             task.agents = [task.agent]
             task.speakers = dict.fromkeys(task.conversations, task.agent)
-        task.isolated = False
         if task.status in ("running", "queued", "interrupted"):
             task.status = "paused"
-        task.checkpoints = [c for c in task.rewindable if root.commit_of(c["commit"])]
-        task.worktree = None
-        task.branch = None
-        task.snapshot = None
+        task.checkpoints = [each for each in task.rewindable if repo.commit_of(each["commit"])]
         task.forget_failed_merge()
-        if archive.snapshot:
-            wanted = (task.base_branch, archive.branch, root.branch())
-            branches = root.branches()
-            task.base_branch = next((each for each in wanted if each in branches), None)
-            task.isolated = True
-            task.origin = root.folder
+        if task.isolated:
+            wanted = (task.base_branch, archive.branch, repo.branch())
+            task.base_branch = next(filter(repo.branches().__contains__, wanted), None)
+            task.origin = repo.folder
             task.subfolder = archive.subfolder
             task.worktree = basename(top)
-            task.branch = f"worktree-{basename(top)}"
-            task.base_commit = root.commit_of(task.base_commit) or archive.head
-        return task
+            task.branch = f"worktree-{task.worktree}"
+            task.base_commit = repo.commit_of(task.base_commit) or archive.head
 
-    def place_task(
-        self, archived: Task, top: str, present: Task | None, change: Transaction
+    def install_task(
+        self, source: Task, top: str, existing: Task | None, transaction: Transaction
     ) -> Task:
-        store = self.store
-        root = self.repo
-        text = archived.dump(model=archived.present_model)
-        for old, new in self.names.items():
+        """Save a copy of `source` that works in `top`, as a new task or in place of `existing`."""
+        store, repo, archive = self.store, self.repo, self.archive
+        text = source.dump(model=source.present_model)
+        for old, new in self.local_ids.items():
             text = text.replace(old, new)
-        task = self.adapted(Task.parse(text, "", ""), top, change.waiting(top) or top)
-        task.is_approved = archived.is_approved  # only if it is the task that was already here
+        task = Task.parse(text, existing.id if existing else store.take_name(transaction), "")
+        self.localize(task, top, transaction.waiting(top) or top)
+        task.is_approved = source.is_approved  # true only for a task that was already here
         task.document.pop("task_id", None)
-        task.id = present.id if present else store.take_name(change)
-        if present and present.origin:
-            self.notify(f"Its earlier worktree is left as it is: {present.directory}")
-        if self.archive.snapshot:
-            known = root.objects(list(map(task.checkpoint_ref, task.checkpoints)))
-            for each in task.checkpoints:
-                change.ref(
-                    root.folder,
-                    task.checkpoint_ref(each),
-                    known[task.checkpoint_ref(each)],
-                    each["commit"],
-                )
-            commit = root.commit_tree(
-                f"{self.archive.snapshot}^{{tree}}", f"{task.id}: imported", self.archive.head
-            )
-            Workspace(task).add_checkpoint(root, commit, "imported", change)
-        log = f"{self.archive.folder}/task/events.jsonl"
+        if existing and existing.origin:
+            self.notify(f"Its earlier worktree is left as it is: {existing.directory}")
+        if archive.snapshot:
+            refs = {task.checkpoint_ref(each): each["commit"] for each in task.checkpoints}
+            for ref, current in repo.objects(list(refs)).items():
+                transaction.ref(repo.folder, ref, current, refs[ref])
+            tree = f"{archive.snapshot}^{{tree}}"
+            commit = repo.commit_tree(tree, f"{task.id}: imported", archive.head)
+            Workspace(task).add_checkpoint(repo, commit, "imported", transaction)
+        log = f"{archive.directory}/task/events.jsonl"
         path = store.path(task.id, "events.jsonl")
         if exists(log):
-            change.link(store.twin(path), change.write(path, chunks_of(log), "events.jsonl"))
-        store.save(task, change)
-        change.mark("projects", store.root, "tasks")
-        change.facts["id"] = task.id
+            transaction.link(
+                store.twin(path), transaction.write(path, chunks_of(log), "events.jsonl")
+            )
+        store.save(task, transaction)
+        transaction.mark("projects", store.root, "tasks")
+        transaction.facts["id"] = task.id
         return task
 
-    def run(self) -> Json:
-        """Gives `id`, `directory` and whether anything `changed`."""
-        archive = self.archive
-        try:
-            work = self.fetch_work()
-        except OrcError as error:
-            if error.kind != "unfit":
-                raise
-            if not self.force:
-                raise OrcError(
-                    f"{error} To take the session without its work, add --force."
-                ) from None
-            self.notify("Its work does not fit this folder, and is left out.")
-            work = ""
-            archive.snapshot = ""
-            archive.subfolder = ""
-        with self.project.journal.locked(sessions=True):
-            relations = self.choose_names()
-            name = self.names[archive.ids[0]]
-            owner = self.owner()
-            row = self.row_of(name)
-            if not row or not relations <= {"same", "ahead"}:
-                return self.take_in(name, owner, work)
-            result = {
-                "id": owner.id if owner else name,
-                "directory": row.directory,
-                "changed": False,
-            }
-            if self.is_there(work, row):
-                return result
-            if "ahead" not in relations:
-                return self.take_in(name, owner, work)
-            if not work or UserState.table("imported").get(name) == work:
-                return result
-            with self.project.changing("import", name, agent=self.agent.name) as change:
-                top = self.build_worktree(change)
-                change.mark("imported", name, work)
+    def install_what_is_new(self, work: str) -> ImportResult:
+        """Install everything, only the work, or nothing, depending on what is already here."""
+        relations = self.choose_ids()
+        kinds = set(relations.values())
+        first = self.archive.ids[0]
+        session_id = self.local_ids[first]
+        row = self.local_row(first)
+        local_ids = set(self.local_ids.values())
+        owner = next(
+            (t for t in self.store.tasks() if local_ids.intersection(t.conversations)), None
+        )
+        has_turns = kinds <= {"same", "ahead"}
+        has_work = row and has_turns and self.has_work(row, work)
+        if not (row and has_turns and (has_work or "ahead" in kinds)):
+            names = [name for name in relations if relations[name] != "ahead"]
+            result = self.install(names, session_id, owner, work)
+            if row and row.directory != result.directory and not owner:
+                self.notify(f"It has moved there from {row.directory}, which is left as it is.")
+            if session_id != first and not self.superseded:
+                self.notify(
+                    "It has gone on both here and there, so both are kept. This one is"
+                    f" {session_id}."
+                )
+            return result
+        is_new = not has_work and work not in ("", UserState.table("imported").get(session_id))
+        if is_new:
+            with self.project.changing("import", session_id, agent=self.agent.name) as transaction:
+                top = self.build_worktree(transaction)
+                transaction.mark("imported", session_id, work)
             self.notify(f"The session here has more turns, and stays. The archive's files: {top}")
-            return {**result, "changed": True}
+        return ImportResult(owner.id if owner else session_id, row.directory, is_new)
 
-    def take_in(self, name: str, owner: Task | None, work: str) -> Json:
-        archive = self.archive
-        row = self.row_of(name)
-        task = self.archive.task or owner
-        for each in self.names.values():
+    def install(
+        self, names: list[str], session_id: str, owner: Task | None, work: str
+    ) -> ImportResult:
+        """Install the work, the named sessions and the task in one transaction.
+
+        `session_id` is the local id of the main session, and `owner` the local task that has it.
+        """
+        archive, project = self.archive, self.project
+        task = archive.task or owner
+        for each in self.local_ids.values():
             self.agent.refuse_if_open(each)
-        placed = [each for each in archive.ids if self.relation(each) != "ahead"]
-        facts = {"agent": self.agent.name, "conversations": [self.names[each] for each in placed]}
-        with self.project.lease(owner.id) if owner else contextlib.nullcontext():
-            with self.project.changing("import", name, **facts) as change:
-                top = self.build_worktree(change) if work else self.here
-                directory = normpath(f"{top}/{archive.subfolder}")
-                if work:
-                    os.makedirs(f"{change.waiting(top)}/{archive.subfolder}", exist_ok=True)
-                for old in placed:
-                    self.place_conversation(old, directory, change)
-                task = task and self.place_task(task, top, owner, change)
-                change.mark("imported", name, work)
-                for outgrown in self.outgrown:
-                    change.mark("hidden", outgrown.key, outgrown.updated_at)
-        if task:
-            self.project.hold_sessions(task)
-            self.project.note(task.id, "Imported.")
-        if row and row.directory != directory and not owner:
-            self.notify(f"It has moved there from {row.directory}, which is left as it is.")
-        if name != archive.ids[0] and not self.outgrown:
+        installed = list(map(self.local_ids.get, names))
+        with project.lease(owner.id) if owner else contextlib.nullcontext(), project.changing(
+            "import", session_id, agent=self.agent.name, conversations=installed
+        ) as transaction:
+            top = self.here
+            if work:
+                top = self.build_worktree(transaction)
+                os.makedirs(f"{transaction.waiting(top)}/{archive.subfolder}", exist_ok=True)
+            directory = normpath(f"{top}/{archive.subfolder}")
+            for name in names:
+                self.install_session(name, directory, transaction)
+            task = task and self.install_task(task, top, owner, transaction)
+            transaction.mark("imported", session_id, work)
+            for row in self.superseded:
+                transaction.mark("hidden", row.key, row.updated_at)
+        if not task:
+            return ImportResult(session_id, directory)
+        project.hold_sessions(task)
+        project.note(task.id, "Imported.")
+        if not task.is_approved:
             self.notify(
-                f"It has gone on both here and there, so both are kept. This one is {name}."
+                f"{project.approval_request(task)}\nTo approve that and run it:"
+                f" {project.line('resume', task.id, '--accept')}"
             )
-        if task and not task.is_approved:
-            line = self.project.line("resume", task.id, "--accept")
-            self.notify(
-                f"{self.project.approval_request(task)}\nTo approve that and run it: {line}"
-            )
-        return {"id": task.id if task else name, "directory": directory, "changed": True}
+        return ImportResult(task.id, directory)
 
 
 # Session viewer ###################################################################################
@@ -18130,9 +18568,10 @@ class SessionViewer:
 
     def events_and_matches(self) -> tuple[list[Json], Matches]:
         """Return all events, and where the query matches. Of a task's sessions, take the best."""
-        actions = SessionActions(self.row)
         found = []
-        for ref in actions.refs(actions.task if self.query else None):
+        for ref in filter(
+            None, SessionActions(self.row).transcripts() if self.query else [self.ref]
+        ):
             events = list(AGENTS[ref.agent].events(ref))
             found.append((events, Search.places(events, self.query, self.row.name)))
         return min(found, key=lambda each: each[1].rank, default=([], Matches([], [])))
@@ -24491,20 +24930,21 @@ def command_serve(stop: bool, opening: bool, port: int | None) -> int:
 
 
 def look_around(everywhere: bool, only: Filter | None = None) -> SessionCatalog:
-    library = SessionCatalog(working_folder(), everywhere, only)
-    with progress_bar("Reading sessions") as library.progress:
-        library.synced()
-    return library
+    """Return a catalog for the working directory, showing progress while its index is updated."""
+    catalog = SessionCatalog(working_folder(), everywhere, only)
+    with progress_bar("Reading sessions") as catalog.progress:
+        catalog.synced()
+    return catalog
 
 
 @command(
     "list",
     "daily",
-    "list sessions, newest activity first",
+    "list sessions, the most recently active first",
     QUERY,
     ALL,
     *FILTER,
-    option("--hidden", "also the rows that were removed"),
+    option("--hidden", "also list sessions that were hidden, archived or deleted"),
     LIMIT,
     AS_JSON,
 )
@@ -24516,221 +24956,40 @@ def command_list(
     limit: int | None,
     as_json: bool,
 ) -> int:
-    library = look_around(everywhere, only)
-    rows = Session.named_by(library.rows(hidden=hidden), " ".join(query))[:limit]
-    tell_news(library)
+    """Print the sessions and tasks that match the query, as a table or as JSON."""
+    catalog = look_around(everywhere, only)
+    rows = Session.named_by(catalog.rows(hidden=hidden), " ".join(query))[:limit]
+    tell_news(catalog)
     if as_json:
         print_rows(rows)
     elif rows:
-        table = RowText.table(library.with_merges(rows), library, terminal_size()[1])
+        table = RowText.table(catalog.with_merges(rows), catalog, terminal_size()[1])
         write_lines(itertools.chain.from_iterable(table))
     else:
         hint = "" if everywhere else f" For every project: {orc_line('list', '--all')}"
-        notice(f"No sessions match.{hint}" if query or only else f"No sessions.{hint}")
+        notice(f"No sessions{' match' if query or only else ''}.{hint}")
     return DONE
-
-
-class SessionResolver(Record):
-    """How `continue` comes to one row. It starts nothing that the person has not picked."""
-
-    query: str = ""
-    everywhere: bool = False
-    only: Filter | None = None
-    select: bool = False
-    interactive: bool = False
-    retelling: bool = False  # then one that is live or stuck will do too
-
-    def library(self) -> SessionCatalog:
-        return SessionCatalog(working_folder(), self.everywhere, self.only)
-
-    def candidates(self, rows: list[Session], library: SessionCatalog) -> str:
-        table = RowText.table(rows[:15], library, 1000)
-        lines = ["".join(text for text, _ in line).rstrip() for lines in table for line in lines]
-        if len(rows) > 15:
-            lines.append(f"and {len(rows) - 15:,} more")
-        return indented(lines)
-
-    def by_worktree(self, name: str) -> Choice:
-        rows = Session.named_by(look_around(self.everywhere, self.only).rows(), self.query)
-        own = [row for row in rows if row.worktree == name]
-        if not own:
-            known = ", ".join(sorted({row.worktree for row in rows if row.worktree}))
-            hint = f"\nWith sessions: {known}" if known else ""
-            raise OrcError(f"worktree not found: {name}{hint}")
-        if own[0].reason:
-            advice = f"To recover or remove it: {orc_line('continue', '--select')}"
-            raise OrcError(f'worktree "{name}" is invalid: {own[0].reason}\n{advice}')
-        return Choice(own[0])
-
-    def by_row(self, row: Session) -> Choice:
-        if self.retelling:
-            return Choice(row)
-        if row.hidden:
-            SessionActions(row).hide(False)
-        if not row.reason:
-            return Choice(row)
-        if not self.interactive:
-            advice = (
-                f"For the ways back, run in a terminal: {orc_line('continue', '--session', row.id)}"
-            )
-            verdict = "may be in use" if "anyway" in row.remedies else "is invalid"
-            raise OrcError(f'session "{row.id}" {verdict}: {row.reason}\n{advice}')
-        selection = Selector(SessionCatalog(working_folder()), [row])
-        selection.state = selection.state.update("enter")
-        return selection.run()
-
-    def identified(self, library: SessionCatalog) -> Session | OrcError:
-        """The row whose id the query is, or the reason why none is."""
-        try:
-            row = library.ids.find(self.query)
-        except OrcError as error:
-            return error
-        if library.only.admits(row):
-            return row
-        return OrcError("", "missing")
-
-    def by_query(self) -> Choice:
-        # Once the selector is certain to open, it fetches what is missing behind its first screen.
-        if self.interactive and not self.query and not self.only:
-            glance = SessionCatalog.glance(working_folder(), self.everywhere)
-            rows = glance.rows(dear=False) if glance else []
-            if glance and len(self.valid(rows)) > 1:
-                return Selector(glance, rows, missing=["quick", "dear"]).run()
-        library = look_around(self.everywhere, self.only)
-        named = self.identified(library) if len(self.query.split()) == 1 else None
-        # A short prefix may be meant as a word, so titles go before it.
-        is_sure = len(self.query) >= IdResolver.SHORTEST_FAR_PREFIX or task_name(self.query)
-        if isinstance(named, Session) and is_sure and not self.is_unbegun(named):
-            return self.by_row(named)
-        rows = library.rows(dear=False)
-        found = Session.matching(rows, self.query)
-        if self.interactive and ((self.select and found) or len(self.valid(found)) > 1):
-            tell_news(library)
-            return Selector(library, rows, self.query, missing=["dear"]).run()
-        rows = Session.newest_first(rows + library.dear_rows())
-        tell_news(library)
-        if named and not Session.matching(rows, self.query):
-            if isinstance(named, Session):
-                return self.by_row(named)
-            if named.kind == "invalid":  # it fits several
-                raise named
-        found, spoken = self.matches(library, rows)
-        valid = self.valid(found)
-        if (
-            len(valid) == 1
-            and not self.must_be_named(valid[0])
-            and not (self.select and self.interactive)
-        ):
-            if len(found) > 1:
-                more = orc_line("continue", "--select", *(["--all"] if self.everywhere else []))
-                notice(f"Skipped {count(len(found) - 1, 'invalid session')}; see {more}", "dim")
-            return Choice(valid[0])
-        if not found and isinstance(named, OrcError) and named.kind == "far":
-            if not spoken or spoken[0].approximate:
-                raise named
-        if not found and not spoken:
-            return self.among_orphans(library)
-        if not self.interactive:
-            raise self.unclear(found, spoken, library)
-        return Selector(library, rows, self.query).run()
-
-    @staticmethod
-    def valid(rows: list[Session]) -> list[Session]:
-        return [row for row in rows if not row.reason]
-
-    @staticmethod
-    def is_unbegun(row: Session) -> bool:
-        return row.status in ("created", "queued") and not row.session_id
-
-    def must_be_named(self, row: Session) -> bool:
-        """Return whether a row is a task that never ran, or a backup of perhaps another account."""
-        return self.is_unbegun(row) or "-unknown/copies/" in row.source
-
-    def matches(
-        self, library: SessionCatalog, rows: list[Session]
-    ) -> tuple[list[Session], list[Session]]:
-        """The rows that the query names; else those in which it, or a word like it, was said."""
-        found = Session.matching(rows, self.query)
-        phrases = Search.phrases(self.query)
-        if found or not phrases:
-            return found, []
-        with progress_bar("Searching") as library.progress:
-            search = Search(library)
-            spoken = search.exactly(phrases)
-            found = [] if spoken else Session.matching(rows, self.query, folders=True)
-            return found, spoken or ([] if found else search.nearly(phrases))
-
-    def unclear(
-        self, found: list[Session], spoken: list[Session], library: SessionCatalog
-    ) -> OrcError:
-        """What is said in the selector's stead."""
-        advice = (
-            "Name one with --session ID or --continue-worktree NAME, or narrow it with a QUERY."
-        )
-        problem = "multiple sessions found"
-        valid = self.valid(found)
-        if spoken and spoken[0].approximate:
-            problem = "nothing matches exactly; the closest"
-        elif spoken:
-            problem = f"{problem if len(spoken) > 1 else 'one session found'}, by what was said"
-        elif len(valid) == 1:
-            what = "a task that was never started" if valid[0].status else "an older backup"
-            problem = f"no session to continue, only {what}"
-            advice = (
-                f"To start it: {orc_line('continue', '--session', library.ids.handles(valid)[0])}"
-            )
-        elif not valid:
-            problem = "no valid sessions to resume"
-            advice = (
-                f"To recover or remove them, run in a terminal: {orc_line('continue', '--select')}"
-            )
-        return OrcError(f"{problem}:{self.candidates(spoken or found, library)}\n{advice}")
-
-    def among_orphans(self, library: SessionCatalog) -> Choice:
-        """With nothing here, this may be the new place of a folder that has gone."""
-        message = "no session to continue in this directory"
-        if self.query:
-            message += f" that matches {json.dumps(self.query, ensure_ascii=False)}"
-        if self.everywhere:
-            raise OrcError(message, "missing")
-        world = SessionCatalog(library.here, True, self.only)
-        elsewhere = Session.named_by(world.rows(), self.query)
-        gone = [
-            row for row in elsewhere if row.reason == FOLDER_GONE and row.remedies[:1] == ("move",)
-        ]
-        if gone and self.interactive:
-            rows = [row.replace(remedies=("here", *row.remedies)) for row in gone]
-            selection = Selector(library, rows, "")
-            said = "None here. These have lost their folder; was it this one?"
-            selection.state = selection.state.replace(notice=said)
-            if len(rows) == 1:
-                selection.state = selection.state.update("enter")
-            return selection.run()
-        if gone:
-            message += f"\nThese have lost their folder:{self.candidates(gone, world)}"
-            message += (
-                f"\nIf it was this one, point them here in a terminal: {orc_line('continue')}"
-            )
-        if len(elsewhere) > len(gone):
-            hint = orc_line("continue", "--all", *self.query.split())
-            message += (
-                f"\nOther projects have {count(len(elsewhere) - len(gone), 'session')}: {hint}"
-            )
-        raise OrcError(message, "missing")
 
 
 @command(
     "continue",
     "daily",
     "pick a session and resume it; arguments after -- go to its agent",
-    option("query", "words of the title, folder or branch; or an id's prefix", "QUERY", nargs="*"),
+    option(
+        "query", "words of the title, directory or branch, or an id's prefix", "QUERY", nargs="*"
+    ),
     ALL,
     *FILTER,
-    option("--session", "this session, by id or unique prefix", "ID"),
-    option("--continue-worktree", "this worktree's newest session", "NAME"),
-    option("--select", "show the selector even for one valid session"),
-    option("--non-interactive", "never ask; fail if the choice is not clear"),
-    option("--with", "go on in a copy for another agent", "AGENT", dest="other"),
+    option("--session", "resume the session with this id or unique prefix", "ID"),
+    option("--continue-worktree", "resume the newest session in this worktree", "NAME"),
+    option("--select", "show the selector even if only one session is valid"),
+    option("--non-interactive", "never ask, and fail if the choice is not clear"),
+    option(
+        "--with",
+        "copy the session for another agent, and continue there",
+        "AGENT",
+        dest="agent_name",
+    ),
     option("--print", "print the command instead of running it", dest="printing"),
     exclusive=("--session", "--continue-worktree"),
 )
@@ -24744,26 +25003,40 @@ def command_continue(
     non_interactive: bool,
     printing: bool,
     extra: list[str],
-    other: str | None,
+    agent_name: str | None,
 ) -> int:
+    """Find the session that the user means, asking if necessary, and resume it."""
     interactive = can_ask() and (sys.stdout.isatty() or printing) and not non_interactive
-    agent = AGENTS.named("with", other) if other else None
-    picking = SessionResolver(" ".join(query), everywhere, only, select, interactive, bool(agent))
-    if session is not None:
-        choice = picking.by_row(picking.library().ids.find(session, far_tasks=True))
-    elif continue_worktree is not None:
-        choice = picking.by_worktree(continue_worktree)
-    else:
-        choice = picking.by_query()
-    if not agent:
-        return go_on(choice, interactive, printing, extra)
-    if not printing:
-        agent.executable()
-    row = Handover(choice.row, notice).hand_over(agent)
-    if agent.open_in(row.id):
-        agent.refuse_if_open(row.id)
-    Resumer(row, notice).mend_endangered()
-    return start_client(Resumer(row).launch(extra), printing)
+    agent_name = agent_name and Handover.parse_agent(agent_name)
+    catalog = SessionCatalog(working_folder(), everywhere, only)
+    resolver = SessionResolver(catalog, interactive, " ".join(query), select, bool(agent_name))
+    try:
+        with progress_bar("Reading sessions") as catalog.progress:
+            if session is not None:
+                resolution = resolver.by_row(catalog.ids.find(session, far_tasks=True))
+            elif continue_worktree is not None:
+                resolution = resolver.by_worktree(continue_worktree)
+            else:
+                resolution = resolver.by_query()
+    finally:
+        tell_news(catalog)
+    choice = choose_session(catalog, resolution)
+    if agent_name:
+        choice = Choice(Handover(choice.row, notice).hand_over(agent_name, not printing))
+    return go_on(choice, interactive, printing, extra)
+
+
+def choose_session(catalog: SessionCatalog, resolution: Resolution) -> Choice:
+    """Return the session that was resolved, or open the selector and return the user's choice."""
+    if resolution.action == "resume":
+        if resolution.notice:
+            notice(resolution.notice, "dim")
+        return Choice(resolution.rows[0])
+    selector = Selector(catalog, resolution.rows, resolution.query, resolution.missing)
+    selector.set(notice=resolution.notice)
+    if resolution.action == "recover":
+        selector.state = selector.state.update("enter")
+    return selector.run()
 
 
 def show_jump(jump: Jump) -> int:
@@ -24777,116 +25050,91 @@ def show_jump(jump: Jump) -> int:
 def go_on(
     choice: Choice, interactive: bool, printing: bool = False, extra: Sequence[str] = ()
 ) -> int:
-    row = choice.row
-    forcing = choice.way == "takeover"
-    if choice.way == "jump":
+    """Resume the chosen row: open a session in its agent, or run an unfinished task.
+
+    With `printing`, print the command instead. `extra` arguments are passed to the agent.
+    """
+    row, way = choice.row, choice.way
+    resumer = Resumer(row, notice)
+    if way == "jump":
         return show_jump(Jump.to(row))
-    if forcing and row.status != "running":
-        AGENTS[row.agent].end_client(row.session_id or "")
-    if row.is_conversation or row.status == "completed":
-        return open_conversation(choice, interactive, printing, extra)
-    if extra:
-        raise OrcError(
-            f"{row.name} runs as a task, which takes no arguments for its agent.", "usage"
-        )
-    if printing:
-        words = ("resume", row.id) if row.kind == "task" else ("continue", "--session", row.id)
-        print(shell_line([*own_name(), *words], row.project, AGENTS[row.agent].environment()))
-        return DONE
-    if row.kind == "task":
-        return run_task(
-            Project.of(SessionCatalog(working_folder()), row, notice),
-            row.id,
-            {"force": forcing},
-            asking=interactive,
-        )
-    project = Project(TaskStore.around(row.project or ""), notice)
-    name = project.adopt_orbital(row)
-    notice(f"Resuming {one_line(row.name)} as {name}.")
-    return run_task(project, name, {}, asking=interactive)
-
-
-def open_conversation(choice: Choice, asking: bool, printing: bool, extra: Sequence[str]) -> int:
-    row = choice.row
-    fork = choice.way == "fork"
-    agent = AGENTS[row.agent]
-    pid = None if fork or choice.way == "anyway" else agent.open_in(row.session_id)
-    if pid:  # since the selector opened
-        raise OrcError(
-            f'session "{row.id}" is invalid: {SessionCatalog.open_elsewhere(agent, pid)}', "busy"
-        )
-    offer_repair(row.replace(ref=Resumer(row, notice).ready()), asking)
-    launch = Resumer(row).launch(extra, fork=fork)
-    if not printing:
-        agent.executable()  # which says how to get it
-    verb = "Forking" if fork else "Resuming"
-    title = clip(one_line(row.name), 70)
-    notice(f'{verb} "{title}" ({row.id}) in {one_line(launch.directory)}', "dim")
-    return start_client(launch, printing)
-
-
-def start_client(launch: Launch, printing: bool) -> int:
-    """In this process's place."""
-    import signal
-
-    if printing:
+    if way == "takeover":
+        resumer.take_over()
+    if not resumer.runs_as_task:
+        ref = resumer.ready(may_be_open=way in ("fork", "anyway"))
+        offer_repair(row.replace(ref=ref), interactive)
+        launch = resumer.launch(extra, fork=way == "fork")
+        verb = "Forking" if way == "fork" else "Resuming"
+        notice(f'{verb} "{row.caption}" ({row.id}) in {one_line(resumer.directory)}', "dim")
+        if not printing:
+            resumer.execute(launch)
         print(launch.line)
-        return DONE
-    program = launch.agent.executable()
-    command = [launch.agent.program(), *launch.words]
-    os.chdir(launch.directory)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would keep that
-    try:
-        os.execve(program, command, {**os.environ, "PWD": launch.directory})
-    except OSError as error:
-        raise OrcError(f"cannot start {program}: {error.strerror}. Reinstall it.") from None
+    elif extra:
+        raise OrcError(
+            f"{row.caption} runs as a task, which takes no arguments for its agent. Leave them"
+            " out.",
+            "usage",
+        )
+    elif printing:
+        print(resumer.task_command())
+    else:
+        project, name = resumer.as_task(working_folder())
+        return run_task(project, name, {"force": way == "takeover"}, interactive)
+    return DONE
 
 
 def go_on_in(row: Session) -> int:
+    """Resume a row that the user has named, offering its remedies if it cannot be resumed."""
     interactive = can_ask() and sys.stdout.isatty()
-    return go_on(SessionResolver(interactive=interactive).by_row(row), interactive)
+    catalog = SessionCatalog(working_folder())
+    resolution = SessionResolver(catalog, interactive).by_row(row)
+    return go_on(choose_session(catalog, resolution), interactive)
 
 
 @command(
     "resume",
     "tasks",
-    "continue a task's own session",
+    "continue a task in its own session",
     TASK,
     option("--force", "take it over from a running orc"),
-    option("--message", "an answer, or a follow-up", "TEXT"),
-    option("--agent", "hand it to another agent", "NAME"),
-    option("--verify", "another check", "CMD"),
-    option("--setup", "a command to run in its folder first", "CMD"),
+    option("--message", "send an answer or a follow-up", "TEXT"),
+    option("--agent", "hand it over to another agent", "NAME"),
+    option("--verify", "replace its verify command", "CMD"),
+    option("--setup", "run this command in its directory first", "CMD"),
     ALLOW,
     BUDGET,
     DETACH,
     ACCEPT,
 )
 def command_resume(name: str, **options: Any) -> int:
-    library, row = named_row(name)
+    """Run a stopped task again. An id that names a plain session opens that in its agent."""
+    catalog, row = named_row(name)
     if row.kind == "task":
-        return run_task(Project.of(library, row, notice), row.id, options)
+        return run_task(Project.of(catalog, row, notice), row.id, options)
     if any(options.values()):
-        advice = f"Give its agent's own after --: {orc_line('continue', '--session', row.id, '--')}"
-        raise OrcError(f"those options are for tasks, and {row.id} is none. {advice}", "usage")
+        raise OrcError(
+            f"those options are for tasks, and {row.id} is not one. Give its agent's own options"
+            f" after --: {orc_line('continue', '--session', row.id, '--')}",
+            "usage",
+        )
     return go_on_in(row)
 
 
 @command("attach", "tasks", "pause a task and talk to its agent yourself", TASK)
 def command_attach(name: str) -> int:
-    library, row = named_row(name)
+    """Open a task's session in its agent, pausing the task first if it is running."""
+    catalog, row = named_row(name)
     if row.kind != "task":
         return go_on_in(row)
-    return attach_task(Project.of(library, row, notice), row.id)
+    return attach_task(Project.of(catalog, row, notice), row.id)
 
 
-def marked_snippet(row: Session, spellings: Sequence[str]) -> str:
-    text = one_line(row.snippet or "")
-    spans = (Search.span(text, one_line(word)) for word in spellings)
-    start, end = next(filter(None, spans), (0, 0))
+def highlighted(snippet: str, spellings: Sequence[str]) -> str:
+    """Return a snippet with its match in colour, or in brackets where there is no colour."""
+    text = one_line(snippet)
+    start, end = Search.span(text, map(one_line, spellings))
     match = paint(text[start:end], "match")
-    if match and match == text[start:end]:  # there is no colour
+    if match and match in text:
         match = f"[{match}]"
     return text[:start] + match + text[end:]
 
@@ -24894,12 +25142,12 @@ def marked_snippet(row: Session, spellings: Sequence[str]) -> str:
 @command(
     "search",
     "daily",
-    "find a session by what was said",
-    option("phrases", "each must occur; quote a phrase", "TEXT", nargs="+"),
+    "find sessions by their titles, prompts and replies",
+    option("phrases", "words that must all occur; quote a phrase", "TEXT", nargs="+"),
     ALL,
     *FILTER,
-    option("--deep", "also thinking, tool calls, tool output and subagents"),
-    option("--fuzzy", "with --json: the closest matches, if none is exact"),
+    option("--deep", "also search thinking, tool calls, tool output and subagents"),
+    option("--fuzzy", "with --json, give the closest matches if none is exact"),
     LIMIT,
     AS_JSON,
 )
@@ -24912,13 +25160,12 @@ def command_search(
     limit: int | None,
     as_json: bool,
 ) -> int:
+    """Print the sessions that contain all the phrases, with snippets. Fail if there are none."""
     with progress_bar("Searching") as progress:
-        library = SessionCatalog(working_folder(), everywhere, only, progress)
-        search = Search(library, deep, limit)
-        rows = search.exactly(phrases)
-        if not rows and (fuzzy or not as_json):
-            rows = search.nearly(phrases)
-    tell_news(library)
+        catalog = SessionCatalog(working_folder(), everywhere, only, progress)
+        search = Search(catalog, deep, limit)
+        rows = search.find(phrases, fuzzy or not as_json)
+    tell_news(catalog)
     if as_json:
         print_rows(rows)
     elif rows:
@@ -24926,16 +25173,16 @@ def command_search(
             notice(
                 f"No exact match. Showing the closest: {', '.join(search.spellings[:5])}", "warn"
             )
-        for row, lines in zip(rows, RowText.table(rows, library, terminal_size()[1])):
+        for row, lines in zip(rows, RowText.table(rows, catalog, terminal_size()[1])):
             write_lines(lines)
-            write_line(f"    {marked_snippet(row, search.spellings)}")
+            write_line(f"    {highlighted(row.snippet or '', search.spellings)}")
     else:
-        hints = [] if everywhere else ["--all looks in every project"]
-        hints += [] if deep else ["--deep also in thinking, tools and subagents"]
-        notice(f"No match. ({'; '.join(hints)}.)" if hints else "No match.")
-    if rows:
-        return DONE
-    return FAILED
+        notice(
+            "No match."
+            + " Add --all to search every project." * (not everywhere)
+            + " Add --deep to search thinking, tools and subagents too." * (not deep)
+        )
+    return DONE if rows else FAILED
 
 
 @command(
@@ -24944,52 +25191,52 @@ def command_search(
     "pin real copies of sessions, list the pinned ones, or delete backups",
     option("names", "sessions, by id or unique prefix", "ID", nargs="*"),
     option("--all", "every session of every project", dest="everything"),
-    option("--forget", "delete all that orc has of them, and back them up no more"),
-    option("--force", "with --forget: do not ask, even about a last copy"),
+    option("--forget", "delete all of orc's copies of them, and stop backing them up"),
+    option("--force", "with --forget, do not ask, even about a last copy"),
     *FILTER,
 )
 def command_keep(
     names: list[str], everything: bool, forget: bool, force: bool, only: Filter
 ) -> int:
+    """Pin or forget the chosen sessions. If none are chosen, list the pinned ones."""
     if forget and not (names or everything or only):
         raise OrcError("--forget needs the ids to forget, --all, --agent or --until.", "usage")
-    library = look_around(everything or not names)
-    rows = list(map(library.ids.find, names))
+    catalog = look_around(everything or not names)
+    rows = list(map(catalog.ids.find, names))
     if forget:
-        return forget_rows(library, rows or library.backed_up_rows(), only, force)
-    library.project_rows(True)
-    every = [] if names else Session.newest_first(library.rows_of(library.index.conversations()))
-    every = list(filter(only.admits, every))
+        return forget_rows(catalog, filter(only.admits, rows or catalog.backed_up_rows()), force)
     if not names and not everything:
-        pinned = [row for row in every if row.kept]
+        pinned = [row for row in catalog.indexed_rows() if row.kept and only.admits(row)]
         for row in pinned:
             size = getsize(row.source) + folder_size(row.source.rpartition(".json")[0])
             say(f"{row.id}  {byte_size(size):>9}  {row.caption}")
-        say(f"{count(len(pinned), 'conversation')} kept in {library.backups.folder}")
-    elif everything:
-        rows += [
-            r
-            for r in every
-            if not (r.kept or r.id in library.owners or SessionActions(r).why_not_kept())
-        ]
-    for row in rows:
-        if not SessionActions(row).why_not_kept():
-            SessionActions(row).keep()
-        say(SessionActions(row).why_not_kept() or f'Kept "{row.caption}" ({row.id})')
+        say(f"{count(len(pinned), 'session')} kept in {catalog.backups_directory}")
+        return DONE
+    for row in rows or filter(only.admits, SessionActions.unpinned_rows(catalog)):
+        actions = SessionActions(row)
+        reason = actions.why_not_kept()
+        if not reason:
+            actions.keep()
+        say(reason or f'Kept "{row.caption}" ({row.id})')
     return DONE
 
 
-def forget_rows(library: SessionCatalog, rows: list[Session], only: Filter, force: bool) -> int:
-    forgetting = Forgetting(library, list(filter(only.admits, rows)))
+def forget_rows(catalog: SessionCatalog, rows: Iterable[Session], force: bool) -> int:
+    """Delete orc's copies of sessions, after listing them and asking the user unless `force`."""
+    forgetting = Forgetting(catalog, list(rows))
     if not forgetting.rows and not forgetting.tasks:
         say("There is nothing to forget. The backups of another agent home are not looked at.")
         return DONE
     notice(forgetting.preview())
-    if forgetting.last_copies and not force and not can_ask():
-        problem = "some of those are last copies, so nothing was deleted."
-        raise OrcError(f"{problem} To delete them for good, add --force.", "busy")
+    last_copies = forgetting.last_copies
     if not force:
-        confirm("Delete the last copy too?" if forgetting.last_copies else "Delete them?")
+        if last_copies and not can_ask():
+            raise OrcError(
+                "some of those are last copies, so nothing was deleted."
+                " To delete them for good, add --force.",
+                "busy",
+            )
+        confirm("Delete the last copy too?" if last_copies else "Delete them?")
     forgetting.run()
     for row in forgetting.rows:
         verb = "Deleted the last copy of" if SessionActions(row).is_last_copy else "Forgot"
@@ -24999,74 +25246,38 @@ def forget_rows(library: SessionCatalog, rows: list[Session], only: Filter, forc
     return DONE
 
 
-def task_log(store: TaskStore, name: str, follow: bool) -> Iterator[Json]:
-    offset = 0
-    while True:
-        # The lease first: a runner writes its last event just before it lets go.
-        active = follow and (store.holder(name) or store.load(name).status == "queued")
-        events, end = store.events(name, offset)
-        yield from Turn.paired(events)
-        if end == offset and not active:
-            return
-        if end == offset:
-            time.sleep(0.05)
-        offset = end
-
-
-def conversation_log(row: Session, follow: bool) -> Iterator[Json]:
-    agent = AGENTS[row.agent]
-    ref = row.ref
-    last = -1
-    while ref:
-        seen = last
-        for event in agent.events(ref, max(seen, 0)):
-            if event["offset"] > seen:
-                last = max(last, event["offset"])
-                yield event
-        stamp = ref.stamp if follow else None
-        while ref and stamp == ref.stamp:
-            time.sleep(0.1 if agent.appends else 0.5)
-            ref = agent.refreshed(ref, row.id)
-        ref = ref if follow else None
-
-
 @command(
     "log",
     "conversations",
-    "read a task's log or any session",
+    "print a task's log or any session",
     SESSION,
-    option("-f --follow", "go on printing as it grows"),
-    option("--markdown", "as Markdown, with edits, and with keys and tokens masked"),
-    option("--raw", "with --markdown: mask nothing"),
+    option("-f --follow", "keep printing as it grows"),
+    option("--markdown", "print Markdown that includes edits, with keys and tokens masked"),
+    option("--raw", "with --markdown, mask nothing"),
     AS_JSON,
     exclusive=("--markdown", "--json"),
 )
 def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: bool) -> int:
+    """Print a task's log or a session's turns, as text, Markdown or JSON."""
     if as_json and follow:
         raise OrcError("--json gives one value, so it cannot follow. Leave one out.", "usage")
     row = named_row(name)[1]
-    title = row.name
-    events = conversation_log(row, follow)
-    if row.kind == "task":
-        store = TaskStore(row.project or "")
-        title = f"{row.id}: {store.load(row.id).title}"
-        events = task_log(store, row.id, follow)
+    events = SessionActions(row).events(follow)
     if as_json:
         print_json(list(events))
         return DONE
     mask = EventText.masked if markdown and not raw else str
-    say(f"# {mask(one_line(title))}\n" if markdown else one_line(title), "bold")
+    title = mask(one_line(f"{row.id}: {row.name}" if row.kind == "task" else row.name))
+    say(f"# {title}\n" if markdown else title, "bold")
     if row.kind != "task" and not row.ref:
         notice("It has no session yet.")
     for event in events:
-        reading = EventText(event, RowText(row).speaker)
-        text, style = reading.line(brief=False)
+        formatter = EventText(event, RowText(row).speaker)
+        text, style = formatter.line(brief=False)
         if markdown:
-            text = mask(reading.markdown())
-            style = ""
+            text, style = mask(formatter.markdown()), ""
         elif text and event.get("abandoned"):
-            text = f"(abandoned) {text.strip()}"
-            style = "dim"
+            text, style = f"(abandoned) {text.strip()}", "dim"
         if text:
             say(text, style)
     return DONE
@@ -25198,6 +25409,7 @@ def command_reopen(printing: bool, as_json: bool) -> int:
 
 
 def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
+    """Print the findings of a check, one on each line, optionally with their remedies."""
     for text, finding in Finding.told(findings, remedies).items():
         say(f"    {one_line(text)}", "dim" if finding.effect == "note" else "warn")
 
@@ -25205,104 +25417,107 @@ def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
 @command(
     "check",
     "conversations",
-    "say whether sessions would load whole",
-    option("names", "default: this project's", "ID", nargs="*"),
+    "check whether sessions would load completely",
+    option("names", "the sessions to check (default: all in this project)", "ID", nargs="*"),
     ALL,
     AS_JSON,
 )
 def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
-    library = SessionCatalog(working_folder(), everywhere)
-    with progress_bar("Checking") as library.progress:
-        rows = list(map(library.ids.find, names)) or [
-            row for row in library.rows() if row.session_id
+    """Check sessions for damage and print the results. Exit with 3 unless all are healthy."""
+    catalog = SessionCatalog(working_folder(), everywhere)
+    with progress_bar("Checking") as catalog.progress:
+        rows = list(map(catalog.ids.find, names)) or [
+            row for row in catalog.rows() if row.session_id
         ]
-        reports = library.check(rows, insist=bool(names))
-    unread = bool(library.notes) and not names
-    tell_news(library)
-    unwell = [report for report in reports if report.health != "healthy"]
-    status = STOPPED_SHORT if unwell or unread else DONE
+        reports = catalog.check(rows, strict=bool(names))
+    healthy = sum(report.health == "healthy" for report in reports)
+    status = STOPPED_SHORT if healthy < len(rows) or (catalog.notes and not names) else DONE
+    tell_news(catalog)
     if as_json:
         print_json([report.to_json() for report in reports])
         return status
     marks = {"healthy": ("✓", "ok"), "damaged": ("✗", "bad"), "unknown": ("?", "warn")}
-    for row, handle, report in zip(rows, library.ids.handles(rows), reports):
+    for row, handle, report in zip(rows, catalog.ids.handles(rows), reports):
         if names or report.health != "healthy":
             mark, style = marks[report.health]
             say(f"{mark} {handle}  {report.health}  {row.caption}", style)
             say_findings(report.findings)
             if report.mendable:
                 say(
-                    "    To repair it: "
-                    f"{orc_line('repair', handle, *['--force'] * report.needs_force)}"
+                    "    To repair it:"
+                    f" {orc_line('repair', handle, *['--force'] * report.needs_force)}"
                 )
     if not names:
-        say(
-            f"{len(reports) - len(unwell):,} of "
-            f"{count(len(reports), 'conversation')} found healthy."
-        )
+        say(f"{healthy:,} of {count(len(rows), 'session')} found healthy.")
     return status
 
 
 @command(
     "repair",
     "conversations",
-    "mend a damaged session, after a backup",
+    "repair a damaged session, after making a backup",
     SESSION,
-    option("--force", "also where two writers cannot be told from a rewind"),
+    option("--force", "also join a branch that may be a rewind, not a second writer"),
     DRY_RUN,
     AS_JSON,
 )
 def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
-    library, row = named_row(name)
-    report, entry = Repairer(row, notice).repair(force, dry_run, library.here)
-    mended = [each for each in report.findings if each.mended]
-    left = [each for each in report.findings if not each.mended]
+    """Repair a session and print what changed. Exit with 3 if nothing did, or damage is left."""
+    row = named_row(name)[1]
+    report, entry = Repairer(row, notice).repair(force, dry_run, working_folder())
+    findings = report.findings
+    repaired = [each for each in findings if each.mended]
+    left = [each for each in findings if not each.mended]
     if any(each.needs_force for each in left):
-        advice = f"If you did not rewind it: {orc_line('repair', row.id, '--force')}"
-        notice(f"Two writers cannot be told from a rewind here. {advice}")
-    after = report
-    if entry:  # checked again, not assumed
-        library, row = named_row(name)
-        after = library.check([row])[0]
+        notice(
+            "Two writers cannot be told from a rewind here."
+            f" If you did not rewind it: {orc_line('repair', row.id, '--force')}"
+        )
+    if entry:  # the result is checked, not assumed
+        catalog, row = named_row(name)
+        report = catalog.check([row])[0]
     if as_json:
-        facts = {
-            "findings": [{**each.to_json(), "mended": each.mended} for each in report.findings]
-        }
+        result = report.to_json()
+        result.update(
+            findings=[{**each.to_json(), "mended": each.mended} for each in findings],
+            repaired=bool(entry),
+            dry_run=dry_run,
+        )
         if entry and "backup_id" in entry.facts:
-            facts["backup_id"] = entry.facts["backup_id"]
-        print_json({**after.to_json(), **facts, "repaired": bool(entry), "dry_run": dry_run})
-    elif mended:
+            result["backup_id"] = entry.facts["backup_id"]
+        print_json(result)
+    elif repaired:
         say(f"{'Would repair' if dry_run else 'Repaired'} {row.id}:")
-        say_findings(mended, remedies=True)
+        say_findings(repaired, remedies=True)
         say("Nothing was changed." if dry_run else f"Undo it with: {orc_line('undo', row.id)}")
     else:
         say(
-            f"{row.id} has nothing that orc {'can' if left else 'needs to'}"
-            " mend. Nothing was changed."
+            f"{row.id} has nothing that orc {'can' if left else 'needs to'} repair. Nothing was"
+            " changed."
         )
     if left and not as_json:
         say("Left as it is:")
         say_findings(left)
-    if mended and (dry_run or after.health == "healthy"):
-        return DONE
-    return STOPPED_SHORT
+    return DONE if repaired and (dry_run or report.health == "healthy") else STOPPED_SHORT
 
 
 def list_undoable(history: Undo, subject: str | None, as_json: bool) -> int:
+    """Print the journal entries that can be undone: all, or those of one task or session."""
     entries = list(map(history.describe, history.entries(subject)))
     warn_of(history.problems)
     if as_json:
         print_json(entries)
-    elif not entries:
+        return DONE
+    if not entries:
         notice("There is nothing to undo.")
-    for entry in () if as_json else entries:
-        line = f"{entry['id']}  {local_time(entry['time']) if entry['time'] else '':19}"
-        line += f"  {entry['operation']:6}  {entry['subject']}"
+    for entry in entries:
+        when = local_time(entry["time"]) if entry["time"] else ""
+        line = f"{entry['id']}  {when:19}  {entry['operation']:6}  {one_line(entry['subject'])}"
         if entry["operation"] == "lost":
             line += "  (deleted with .orc/)"
-        elif entry["project"] not in (None, history.store.root):
-            line += f"  (in {entry['project']})"
-        say(one_line(line) if "\n" in line else line)
+        elif entry["project"] not in (None, history.root):
+            line += f"  (in {one_line(entry['project'])})"
+        say(line)
     return DONE
 
 
@@ -25310,40 +25525,24 @@ def list_undoable(history: Undo, subject: str | None, as_json: bool) -> int:
     "undo",
     "daily",
     "take back the latest rm, clean, rewind, merge, repair or import",
-    option("name", "an entry of --list; or a task or a session, for its latest", "ID", nargs="?"),
+    option(
+        "name",
+        "an entry from --list, or a task or session whose latest change to undo",
+        "ID",
+        nargs="?",
+    ),
     option("--list", "show what can be undone", dest="listing"),
     DRY_RUN,
-    option("--force", "even if files were changed since; they are saved first"),
-    option("--json", "with --list: print JSON", dest="as_json"),
+    option("--force", "undo even if files have changed since; they are saved first"),
+    option("--json", "with --list, print JSON", dest="as_json"),
 )
 def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as_json: bool) -> int:
+    """Undo a journal entry, or with `listing` print those that can be undone."""
     if as_json and not listing:
-        raise OrcError("--json goes with --list.", "usage")
-    store = TaskStore.around(working_folder())
-    subject = None
-    entry = None
-    if name and re.fullmatch(r"(?i)u[0-9a-f]{6}", name):
-        entry = name.lower()
-    elif name:
-        home, _, wanted = name.rpartition(":")
-        subject = task_name(wanted)
-        if subject and home and os.path.isabs(home):  # it may be a removed one, which has no row
-            store = TaskStore.around(real_path(home))
-        elif (
-            not subject
-            or home
-            or (
-                store.is_vacant(subject)
-                and len(wanted) >= IdResolver.SHORTEST_FAR_PREFIX
-                and wanted.isdecimal()
-            )
-        ):
-            row = named_row(name)[1]
-            store = TaskStore.around(row.project or "/") if row.kind == "task" else store
-            subject = row.id
+        raise OrcError("--json works only with --list. Add that, or leave it out.", "usage")
+    history, subject, entry = Undo.named(working_folder(), name or "", say)
     if listing:
-        return list_undoable(Undo(store), subject, as_json)
-    history = Undo(store, say)
+        return list_undoable(history, subject, as_json)
     history.confirm = confirm if can_ask() else None
     history.undo(subject, entry, dry_run, force)
     say("Nothing was changed." if dry_run else "Done.")
@@ -25353,78 +25552,56 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
 @command(
     "export",
     "conversations",
-    "put a session, its task and its work in one archive",
+    "write a session, its task and its work to one archive",
     SESSION,
-    option("-o --output", "the archive; - is stdout", "FILE"),
+    option("-o --output", "the archive to write, or - for stdout", "FILE"),
     option(
         "--include",
-        "a new or changed file that is to go, although it looks like a secret",
+        "export this new or changed file although it looks like a secret",
         "PATH",
         action="append",
     ),
 )
 def command_export(name: str, output: str | None, include: list[str] | None) -> int:
-    import shutil
-    import tempfile
-
-    row = named_row(name)[1]
-    if output == "-":
-        if sys.stdout.isatty():
-            raise OrcError("an archive is not for a terminal. Pipe it, or give -o FILE.", "usage")
-        Exporter(row, notice).export(sys.stdout.buffer, include or ())
-        return DONE
-    names = (
-        f"{row.id}{f'-{number}' * (number > 1)}{Archive.ENDING}" for number in itertools.count(1)
-    )
-    path = output or next(each for each in names if not lexists(each))
-    if isfile(path) and getsize(path):
-        task = SessionActions(row).task
-        if not set(task.conversations if task else [row.id]) & set(Archive.conversations_in(path)):
-            raise OrcError(f"{path} is there, and is no archive of {row.id}. Name another file.")
-    with tempfile.TemporaryFile() as archive:  # or it would be among the uncommitted work
-        Exporter(row, notice).export(archive, include or ())
-        archive.seek(0)
-        if exists(path) and not isfile(path):  # a pipe or a device
-            with open(path, "wb") as file:
-                shutil.copyfileobj(archive, file)
-        else:
-            write_atomic(path, iter(partial(archive.read, MB), b""))
-    say(path)
+    """Write a session's archive to a file or to stdout."""
+    exporter = Exporter(named_row(name)[1], notice)
+    if output != "-":
+        say(exporter.save(output, include or ()))
+    elif sys.stdout.isatty():
+        raise OrcError("an archive cannot go to a terminal. Pipe it, or give -o FILE.", "usage")
+    else:
+        exporter.export(sys.stdout.buffer, include or ())
     return DONE
 
 
 @command(
     "import",
     "conversations",
-    "take an archive in, with its work in a new worktree",
-    option("file", "the archive; - is stdin", "FILE"),
-    option("--dir", "a clone of the project (default: here)", "DIR", dest="directory"),
-    option("--force", "in another repository: take the session without its work"),
+    "install an archive's session, with its work in a new worktree",
+    option("file", "the archive to read, or - for stdin", "FILE"),
+    option(
+        "--dir", "a clone of the project (default: the current directory)", "DIR", dest="directory"
+    ),
+    option("--force", "in an unrelated repository, import the session without its work"),
     AS_JSON,
 )
 def command_import(file: str, directory: str | None, force: bool, as_json: bool) -> int:
+    """Import an archive, check its sessions for damage, and say how to continue."""
     here = real_path(expanduser(directory or working_folder()))
-    if not isdir(here):
-        raise OrcError(f"{here} is not a directory. Name a clone of the project.")
-    with temporary_directory(data_folder()) as folder:
-        with (
-            contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb")
-        ) as source:
-            Archive.unpack(source, folder)
-        importing = Import(Archive(folder), here, notice, force)
-        result = importing.run()
-    for row in SessionCatalog(here).with_ids(importing.names.values() if result["changed"] else ()):
-        offer_repair(row, asking=not as_json and file != "-")
+    importer = Import(here, notice)
+    with contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as source:
+        result = importer.run(source, force)
+    if result.changed:
+        for row in SessionCatalog(here).with_ids(importer.local_ids.values()):
+            offer_repair(row, not as_json and file != "-")
     if as_json:
-        print_json(result)
+        print_json(vars(result))
         return DONE
-    done = (
-        "Imported {id} into"
-        if result["changed"]
-        else "Nothing was changed: all of {id} is already in"
-    )
-    say(f"{done.format(**result)} {result['directory']}")
-    say(f"Go on with: {shell_line([*own_name(), 'continue', '--session', result['id']], here)}")
+    if result.changed:
+        say(f"Imported {result.id} into {result.directory}")
+    else:
+        say(f"Nothing was changed: all of {result.id} is already in {result.directory}")
+    say(f"Go on with: {orc_line('continue', '--session', result.id, directory=here)}")
     return DONE
 
 

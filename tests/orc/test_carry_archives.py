@@ -138,7 +138,7 @@ def test_the_summary_names_everything_and_a_tracked_secret_stays(home, away):
     assert "3 things" in home.orc("export", 1, "--include", ".env", "-o", home.root / "out").stderr
 
 
-def test_keys_in_checkpoints_and_committed_secrets_are_told(home):
+def test_keys_in_checkpoints_and_committed_secrets_are_reported(home):
     (home.project / ".gitattributes").write_text("README -diff\n")
     (home.project / ".env").write_text("x"), home.commit("Oops")
     (
@@ -151,7 +151,9 @@ def test_keys_in_checkpoints_and_committed_secrets_are_told(home):
     )
     said = home.orc("export", 1, "-o", home.root / "out").stderr
     assert (
-        "1 thing that" in said and "travels whole:\n  .env\n" in said and "after implement" in said
+        "1 thing that" in said
+        and "is exported whole:\n  .env\n" in said
+        and "after implement" in said
     )
 
 
@@ -245,7 +247,7 @@ def oversized(data):
         (replacing(b'"conversations":["', b'"conversations":["../'), "session id"),
         (lambda data: data[: len(data) // 2], "cut short"),
         (with_entry(name="conversations/" + "a/" * 1500 + "b"), "no place"),
-        (replacing(b'"subfolder":""', b'"subfolder":"README"'), "is no folder"),
+        (replacing(b'"subfolder":""', b'"subfolder":"README"'), "is not a directory"),
         (lambda data: repacked(data, lambda e, c: c[:-30] if "bundle" in e.name else c), "damaged"),
         (lambda data: data[:-4], "cut short"),
         (lambda data: b"hello", "not orc's"),
@@ -436,7 +438,7 @@ def named(said, heading):
 
 
 @pytest.mark.parametrize("flags", [(), ("--worktree",)], ids=["checkout", "worktree"])
-def test_no_checkpoint_carries_what_is_now_ignored_deleted_or_secret(home, away, flags):
+def test_no_checkpoint_exports_what_is_now_ignored_deleted_or_secret(home, away, flags):
     files = {"local.yml": "IGNORED", "notes": "DELETED", ".env": "SECRET", "app": "EARLY"}
     home.steps({"write": files}, {"write": {".gitignore": "local.yml\n", "app": "LATE"}})
     home.new("Go", *flags, "--run")
@@ -450,14 +452,14 @@ def test_no_checkpoint_carries_what_is_now_ignored_deleted_or_secret(home, away,
     assert (folder / "app").read_text() == "EARLY"
 
 
-def test_no_checkpoint_carries_a_key_that_has_since_left_its_file(home):
+def test_no_checkpoint_exports_a_key_that_has_since_left_its_file(home):
     home.steps({"write": {"deploy": PRIVATE_KEY}})
     home.new("Go", "--run")
     write(home.project, {"deploy": "Ask the vault\n"})
     assert "PRIVATE KEY" not in exported(home, 1)[1]
 
 
-def test_a_cleaned_tasks_snapshot_carries_no_secret(home):
+def test_a_cleaned_tasks_snapshot_exports_no_secret(home):
     home.steps({"write": {"app": "WORK"}})
     home.new("Go", "--worktree", "--run")
     write(Path(home.task()["directory"]), {".env": "SECRET"})
@@ -473,9 +475,9 @@ def test_untracked_files_are_named_and_secrets_stay(home):
     write(home.project, {**secrets, **plain, "README": "EDITED"})
     home.git("add", ".env")
     said, objects = exported(home, home.conversation("Hi"))
-    assert named(said, "secrets") == set(secrets) and named(said, "untracked files travel") == set(
-        plain
-    )
+    assert named(said, "secrets") == set(secrets) and named(
+        said, "untracked files are exported"
+    ) == set(plain)
     assert "PLAIN" in objects and "EDITED" in objects and "SECRET" not in objects
 
 
@@ -487,11 +489,11 @@ def test_include_takes_the_secret_that_it_names_and_no_other(home, cwd, path):
     flags = "--include", path.format(project=home.project)
     said, objects = exported(home, home.conversation("Hi"), *flags, cwd=home.project / cwd)
     assert "WANTED" in objects and "SECRET" not in objects
-    assert named(said, "files travel") == {"web/.env"} and named(said, "secrets") == {".env"}
+    assert named(said, "files are exported") == {"web/.env"} and named(said, "secrets") == {".env"}
 
 
 @pytest.mark.parametrize("path", [".env", "missing", "../home/.gitconfig"])
-def test_include_refuses_what_cannot_travel(home, path):
+def test_include_refuses_what_cannot_be_exported(home, path):
     write(home.project, {".gitignore": ".env\n", ".env": "SECRET"})
     done = home.orc("export", home.conversation("Hi"), "--include", path, code=2)
     assert path in done.stderr and not list(home.project.glob("*.tar.gz"))
@@ -602,7 +604,7 @@ def test_an_import_over_an_open_session_leaves_no_worktree(home, away):
 
 @pytest.mark.real
 @pytest.mark.parametrize("version", ["1.19.5", "2.2.5"])
-def test_real_an_opencode_sessions_subagents_travel(home, away, version):
+def test_real_an_opencode_sessions_subagents_are_exported(home, away, version):
     def family(where):
         table = "session_v2" if version.startswith("2.") else "session"
         return dict(
@@ -643,7 +645,7 @@ def test_handing_over_again_opens_the_same_copy_until_the_original_changes(home,
 
 
 @pytest.mark.parametrize("agent", ["codex", "gemini"])
-def test_a_handed_copy_that_was_deleted_is_there_again(home, agent):
+def test_a_handover_copy_that_was_deleted_is_there_again(home, agent):
     words = "continue", "--session", home.conversation("Hi"), "--with", agent, "--print"
     home.orc(*words)
     home.orc("list")

@@ -167,7 +167,7 @@ def test_removing_only_hides(home, terminal):
     assert len(home.json("list")) == 1
 
 
-def test_a_new_place_is_remembered_for_the_whole_folder(home, terminal):
+def test_a_new_place_is_remembered_for_the_whole_directory(home, terminal):
     (home.root / "renamed" / "src").mkdir(parents=True)
     name = home.conversation("Moved", home.root / "old")
     home.conversation("Moved too", home.root / "old" / "src", ago=9000)

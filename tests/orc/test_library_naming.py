@@ -12,7 +12,7 @@ def second_project(home):
     return other
 
 
-def test_a_task_that_was_never_started_is_not_run_unasked(home, terminal):
+def test_a_task_that_was_never_started_is_not_run_automatically(home, terminal):
     home.new()
     assert "never started" in home.orc("continue", code=1).stderr
     screen = terminal()
@@ -70,7 +70,7 @@ def test_search_finds_another_projects_orbital_row(home):
     assert [row["kind"] for row in home.json("search", "quokka", "--all")] == ["orbital"]
 
 
-def test_a_printed_line_carries_the_agents_folder(home):
+def test_a_printed_line_sets_the_agents_directory(home):
     name = home.conversation("Hi")
     moved = shutil.move(home.config, home.root / "else where")
     line = home.orc("continue", "--print", env={"CLAUDE_CONFIG_DIR": str(moved)}).stdout

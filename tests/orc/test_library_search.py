@@ -213,7 +213,7 @@ def test_since_and_until(home):
     assert "year first" in home.orc("list", "--since", "01/02/2026", code=2).stderr
 
 
-def test_a_folders_name_is_no_hit(home):
+def test_a_directorys_name_is_no_hit(home):
     (home.project / "billing").mkdir()
     home.conversation("Hi", home.project / "billing")
     name = home.conversation("About billing")

@@ -137,7 +137,7 @@ def test_the_list_marks_damage_that_nobody_looked_for_and_repair_says_what_it_do
     page.click("Broken 0"), page.click("Repair")
     (preview,) = page.until(lambda: page.texts("dialog[open] pre"))
     heading, what = preview.split("\n", 1)
-    assert "will be mended" in heading and "2 turns" in what and path.read_bytes() == before
+    assert "will be repaired" in heading and "2 turns" in what and path.read_bytes() == before
     page.choose("Repair it")
     page.wait("Healthy.")
     page.until(lambda: not page.texts(".session .reason") and not page.texts(".abandoned"))

@@ -280,7 +280,7 @@ def test_export_shows_what_would_leave_before_the_download(home, page):
     archive = home.root / f"{name}.orc.tar.gz"
     page.wait(f"orc import {archive.name}")
     said = " ".join(page.texts("dialog pre")[0].split())
-    for words in ("here: build.log", "names them: .env", "travel: draft.txt", "1 thing that"):
+    for words in ("here: build.log", "names them: .env", "exported: draft.txt", "1 thing that"):
         assert words in said
     assert page.script(
         "let d = document.querySelector('dialog'); return d.scrollWidth <= d.clientWidth"
