@@ -133,6 +133,7 @@ TYPE_CHECKING = False  # importing `typing` would add a tenth to every start
 if TYPE_CHECKING:
     import argparse
     import curses
+    import io
     import socket
     import sqlite3
     from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -5421,6 +5422,11 @@ class SessionReader(AgentProgram):
                 found[summary.updated_at, ref.location] = ref
         return found[max(found)] if found else None
 
+    def stored_directory(self, ref: TranscriptRef) -> str | None:
+        """Return the working directory that a transcript records, if it records one."""
+        summary = self.summary(ref)
+        return summary.directory if summary else None
+
     def refreshed(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
         """Return an up-to-date reference to a transcript that may have changed since `ref`."""
         return self.find(session_id)
@@ -5890,6 +5896,51 @@ class Launch(Record):
 
 
 # Agent files ######################################################################################
+
+
+def content_text(record: Any, key: str) -> str:
+    """Return the text at a key of untrusted JSON, which is a string or a list of text parts."""
+    texts = (get_text(part, "text") for part in get_typed(record, key, list))
+    return get_text(record, key) or "\n".join(filter(None, texts))
+
+
+def numbered_turns(turns: Iterable[Turn], start: int) -> Iterator[Turn]:
+    """Set each turn's position to its index, and yield the turns from the index `start` on."""
+    for index, turn in enumerate(turns):
+        if index >= start:
+            turn.at = index
+            yield turn
+
+
+@contextlib.contextmanager
+def editing_database(path: str) -> Iterator[sqlite3.Connection]:
+    """Open an agent's SQLite database for writing, and commit unless the block fails."""
+    import sqlite3
+
+    try:
+        with contextlib.closing(sqlite3.connect(path, timeout=10)) as database, database:
+            yield database
+    except sqlite3.Error as error:
+        raise OrcError(f"cannot write to {path}: {error}. Quit the agent, and try again.") from None
+
+
+def local_request(address: str | int, request: str) -> io.BufferedRWPair:
+    """Send an HTTP request to a Unix socket's path or a loopback port, with a short timeout.
+
+    Return the connection as a stream, just after the response's headers. `http.client` is not used
+    because importing it takes 20 ms.
+    """
+    import socket
+
+    target = address if isinstance(address, str) else ("127.0.0.1", address)
+    with socket.socket(socket.AF_UNIX if target is address else socket.AF_INET) as connection:
+        connection.settimeout(0.5)
+        connection.connect(target)
+        connection.sendall(request.encode())
+        stream = connection.makefile("rwb")  # this keeps the socket open
+    while stream.readline().strip():
+        pass
+    return stream
 
 
 class FileAgent(Agent):
@@ -7929,8 +7980,20 @@ class AcpDriver(Driver):
 # Codex ############################################################################################
 
 
-class Codex(FileAgent):
-    """A fork, and what follows a rewind, is a file that begins at a byte offset of another."""
+class CodexBase(Record):
+    """An earlier transcript whose beginning a Codex fork or rewind inherits."""
+
+    path: str  # empty if the file is missing
+    end: int  # the offset at which the inherited part ends
+
+
+class CodexReader(FileAgent):
+    """The part of the Codex adapter that finds and reads sessions.
+
+    A fork, or what follows a rewind, is a new transcript that continues an earlier one from a byte
+    offset. The earlier one is its base. Each message is stored twice: as a `response_item`, which
+    is sent to the model, and as an `event_msg`, which is shown to the user.
+    """
 
     name = "codex"
     label = "Codex"
@@ -7938,74 +8001,932 @@ class Codex(FileAgent):
     settings = (".codex",)
     appends = True
     forks = True
-    tested = "0.177.3"
-    NAME = r"rollout-(\d{4})-(\d\d)-(\d\d)T.*-([0-9a-f-]{36})(_[0-9a-f-]{36})?\.jsonl"
-    OWNER = slice(28, 64)  # in a file's name, the id of its session
-    PAGE = slice(-42, -6)  # and its own id, which sorts by time
-    RECORD_START = r'\{\s*"timestamp":'
-    ARGUMENTS_LIMIT = 1_048_576
-    MENDED = "Mended by orc."
-    SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"  # in its terminal's title while it works
-    SHOWN = "thread_history_1.sqlite"
     is_strict = True
-    STATES: ClassVar[Json] = {
-        "task_started": "working",
-        "task_complete": "idle",
-        "turn_aborted": "idle",
-    }
-    UNSPOKEN = (
+    tested = "0.177.3"
+    FILE_NAME = r"rollout-[\dT-]{19}-[0-9a-f-]{36}(_[0-9a-f-]{36})?\.jsonl"
+    SESSION_ID = slice(28, 64)  # of a file's name
+    FILE_ID = slice(-42, -6)  # of a file's name; it sorts by time, and is new after each rewind
+    RECORD_START = r'\{\s*"timestamp":'
+    # The start of a line that cannot hold a prompt or a reply.
+    NOT_A_MESSAGE = (
         rb'\{"timestamp":"[^"]*",(?:"ordinal":\d+,)?"type":"(?:turn_context|world_state|token_usage'
         rb'|response_item","payload":\{"type":"(?!message)|event_msg","payload":\{"type":"token_count)'
     )
+    # For each kind of item that is only text, the kind of turn that it becomes. A prompt is read
+    # from its event, because the model's copy also has text that Codex added.
+    TURN_KINDS: ClassVar[Json] = {
+        "user_message": "prompt",
+        "UserMessage": "prompt",
+        "assistant": "reply",
+        "reasoning": "thinking",
+        "compacted": "summary",
+    }
 
     def home(self) -> str:
+        """Return the directory that holds all of Codex's settings and data."""
         return self.home_folder("CODEX_HOME", "~/.codex")
 
     def root(self) -> str:
         return f"{self.home()}/sessions"
 
-    def has_run(self) -> bool:
-        return isdir(self.home())  # the root comes only with the first prompt
+    def archive(self) -> str:
+        """Return the directory to which Codex moves archived sessions."""
+        return f"{self.home()}/archived_sessions"
 
-    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
-        """Without -C it works in the folder that it has stored, whoever calls it."""
-        ref = self.find(session_id)
-        summary = ref and self.summary(ref)
-        moved = ["-C", directory] if summary and summary.directory != directory else []
-        return ["fork" if fork else "resume", session_id, *moved]
+    def roots(self) -> list[str]:
+        return [self.root(), self.archive()]
+
+    def title_index(self) -> str:
+        """Return the path of the file in which Codex stores the titles of sessions."""
+        return f"{self.home()}/session_index.jsonl"
+
+    def titles(self) -> dict[str, str]:
+        """Return the title of each session that has one, by session id."""
+        with suppress(OSError):
+            records = JsonLines.of(self.title_index())
+            return {get_text(each, "id"): get_text(each, "thread_name") for each in records}
+        return {}
 
     def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
-        """The latest file of a rewound session stands for it, wherever the others were."""
-        names = functools.cache(self.titles)
+        """Yield the transcripts of each directory. A rewound session has only its latest one."""
 
-        def refs(folder: str, files: dict[str, Stamp]) -> Iterator[TranscriptRef]:
+        def refs(directory: str, files: dict[str, Stamp]) -> Iterator[TranscriptRef]:
             for name, stamp in files.items():
-                match = re.fullmatch(self.NAME, name)
-                if match and is_uuid(match[4]):
-                    title = names().get(match[4])
-                    yield TranscriptRef(self.name, match[4], f"{folder}/{name}", (*stamp, title))
+                session_id = name[self.SESSION_ID]
+                if re.fullmatch(self.FILE_NAME, name) and is_uuid(session_id):
+                    title = titles().get(session_id)
+                    yield TranscriptRef(
+                        self.name, session_id, f"{directory}/{name}", (*stamp, title)
+                    )
 
-        named = stamp_of(self.title_index())
-        listed = dict(self.files(root, problems))
-        pages = (name for files in listed.values() for name in files if "_" in name)
-        latest = {name[self.OWNER]: name for name in sorted(pages, key=lambda n: n[self.PAGE])}
-        for folder, files in listed.items():
-            if latest:
-                files = {n: s for n, s in files.items() if latest.get(n[self.OWNER], n) == n}
-            yield TranscriptGroup(folder, (files, named), partial(refs, folder, files))
+        titles = functools.cache(self.titles)
+        listed = {
+            directory: stamped_files(directory, problems, (".jsonl",))
+            for top in (self.roots() if root == self.root() else [root])
+            for directory, _, _ in os.walk(top)
+        }
+        rewinds = (name for files in listed.values() for name in files if "_" in name)
+        latest = {
+            name[self.SESSION_ID]: name
+            for name in sorted(rewinds, key=lambda name: name[self.FILE_ID])
+        }
+        titles_stamp = stamp_of(self.title_index())
+        for directory, files in listed.items():
+            files = {n: files[n] for n in files if latest.get(n[self.SESSION_ID], n) == n}
+            yield TranscriptGroup(directory, (files, titles_stamp), partial(refs, directory, files))
 
-    def files(self, root: str, problems: list[str]) -> Iterator[tuple[str, dict[str, Stamp]]]:
-        for top in (root, self.archive()) if root == self.root() else (root,):
-            for folder, _, _ in os.walk(top):
-                yield folder, stamped_files(folder, problems, (".jsonl",))
+    def header(self, path: str) -> Json:
+        """Return the session's metadata from a transcript's first record, or {} if that is lost."""
+        first = next(JsonLines.of(path), {})
+        return get_typed(first, "payload", dict) if first.get("type") == "session_meta" else {}
+
+    def history_base(self, path: str) -> Json:
+        """Return the header's reference to the file that a transcript continues, or {} if none."""
+        return get_typed(self.header(path), "history_base", dict)
+
+    def bases(self, path: str) -> list[CodexBase]:
+        """Return the chain of earlier transcripts that a transcript continues, oldest first."""
+        found: dict[str, CodexBase] = {}
+        while path:
+            reference = self.history_base(path)
+            file_id = get_text(reference, "thread_id")
+            if not is_uuid(file_id) or file_id in found:
+                break
+            paths = (each for top in (dirname(path), *self.roots()) for each in files_under(top))
+            path = next((each for each in paths if each.endswith(f"{file_id}.jsonl")), "")
+            found[file_id] = CodexBase(path, self.base_end(path, reference) if path else 0)
+        return list(reversed(found.values()))
+
+    def base_end(self, path: str, reference: Json) -> int:
+        """Return the offset in a base transcript at which the inherited part ends.
+
+        `reference` is the `history_base` of the transcript that continues it. If damage has moved
+        the base's bytes, the offset is found from the records' ordinals.
+        """
+        end = get_typed(reference, "end_byte_offset", int)
+        end_ordinal = get_typed(reference, "end_ordinal_exclusive", int)
+        with JsonLines(path) as lines:
+            if 0 < end <= lines.size and lines.line_start(end) == end:
+                return end
+            ordinal = -1
+            for at, record in lines.records():
+                ordinal = get_typed(record, "ordinal", int) or ordinal
+                if ordinal >= end_ordinal:
+                    return at
+        return lines.size if ordinal >= end_ordinal - 2 else end
+
+    def stands_alone(self, ref: TranscriptRef) -> bool:
+        return not self.history_base(ref.location)
+
+    def refusal(self, record: Json) -> str:
+        """Describe the error in a `task_complete` record. Return "" if a retry might succeed."""
+        error = get_typed(record.get("payload"), "error", dict)
+        text = " ".join(strings_in(error))
+        permanent = r"(?i)invalid_|above_max|bad.?request|context.(window|length)|\b(400|413)\b"
+        temporary = r"(?i)api.key|unauthorized|usage.limit|rate.limit|quota"
+        if not re.search(permanent, text) or re.search(temporary, text):
+            return ""
+        message = get_text(error, "message")
+        message = get_text(record_at(message), "error", "message") or message
+        return f"Its last prompt was refused: {clip(one_line(message), 300)}"
+
+    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
+        path = ref.location
+        header = self.header(path)
+        prompt = Turn.opening_words(self.turns(ref, 0, "speech"))
+        if not prompt and (header.get("history_base") if header else "_" in basename(path)):
+            prompt = "A fork without its beginning"
+        if not prompt or "subagent" in get_typed(header, "source", dict):
+            return None
+        last_records = partial(JsonLines.last_records, path)
+        contexts = (r for r in last_records(b'"turn_context"') if r.get("type") == "turn_context")
+        directory = get_text(next(contexts, None), "payload", "cwd")
+        branch = get_text(header, "git", "branch")
+        modified = ref.stamp[MODIFIED] / 1e9
+        return Summary(
+            ref.id,
+            absolute_path(directory or get_text(header, "cwd")),
+            None,
+            branch if branch and is_os_text(branch) else None,
+            next(filter(None, ref.stamp[4:]), None),  # `scan` puts the title there
+            prompt,
+            sortable_time(header.get("timestamp"), modified),
+            sortable_time(next(last_records(b'"timestamp"'), {}).get("timestamp"), modified),
+            self.refusal(next(last_records(b'"task_complete"'), {})),
+            "/archived_sessions/" in path,
+        )
+
+    @staticmethod
+    def item_of(record: Json) -> tuple[str, Json]:
+        """Return the kind of item that a record holds, and the item.
+
+        The kind is the item's type, or its role if it is the model's copy of a message.
+        """
+        item = get_typed(record, "payload", dict)
+        if item.get("type") == "item_completed":
+            item = get_typed(item, "item", dict)
+        return get_text(item, "role") or get_text(item, "type") or get_text(record, "type"), item
+
+    @staticmethod
+    def item_text(item: Json) -> str:
+        """Return the text of a message, a summary of reasoning, a tool's input or its output."""
+        for key in ("message", "summary", "content", "arguments", "input"):
+            if key in item:
+                return content_text(item, key)
+        return content_text(item, "output")
+
+    def turn_of(self, record: Json) -> Turn | None:
+        """Convert a record to a turn, or return None if it holds none.
+
+        A rollback becomes a turn of the kind "rewind", with its number of prompts as `arguments`.
+        """
+        kind, item = self.item_of(record)
+        text = self.item_text(item)
+        call = get_text(item, "call_id")
+        if kind in self.TURN_KINDS:
+            return Turn(self.TURN_KINDS[kind], text)
+        if kind == "thread_rolled_back":
+            return Turn("rewind", "", arguments=get_typed(item, "num_turns", int))
+        if kind in ("function_call", "custom_tool_call"):
+            return Turn.of_tool(get_text(item, "name"), record_at(text) or {"input": text}, call)
+        if kind in ("function_call_output", "custom_tool_call_output"):
+            failure = re.search(r"(?m)^(Process exited with code|Exit code:) [1-9]", text[:400])
+            return Turn("result", text, failed=bool(failure), call=call)
+        return None
+
+    def own_turns(self, ref: TranscriptRef, start: int, depth: Depth) -> Iterator[Turn]:
+        """Yield the turns of one transcript, without those that it inherits.
+
+        In a whole log, the turns that a later rollback took back are marked as abandoned.
+        """
+
+        def read(skip: Skip | None) -> Iterator[Turn]:
+            seen = set()  # a line that is repeated exactly, time included, happened once
+            with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
+                for at, line in lines.forward(start, skip):
+                    record = parse_record(line)
+                    turn = self.turn_of(record)
+                    if turn and (turn.text or turn.kind != "prompt") and hash(line) not in seen:
+                        seen.add(hash(line))
+                        turn.time = get_text(record, "timestamp")
+                        turn.at = at
+                        yield turn
+
+        only_messages = re.compile(self.NOT_A_MESSAGE).match
+        prompts = []
+        rewound = []
+        if depth == "log" and not start:
+            for turn in read(only_messages):
+                if turn.kind == "prompt":
+                    prompts.append(turn.at)
+                elif turn.kind == "rewind" and turn.arguments > 0 and prompts:
+                    rewound.append(range(min(prompts[-turn.arguments :]), turn.at))
+                    del prompts[-turn.arguments :]
+        for turn in read(only_messages if depth == "speech" else None):
+            turn.abandoned = any(turn.at in offsets for offsets in rewound)
+            if turn.kind != "rewind":
+                yield turn
+
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        """Yield the inherited turns, all with the position 0, and then the transcript's own."""
+        for base in () if start else self.bases(ref.location):
+            for turn in self.own_turns(self.ref(base.path, ref.id), 0, depth) if base.path else ():
+                if turn.at < base.end:
+                    yield turn.replace(at=0)
+                elif depth == "log" and ref.id in basename(base.path):
+                    yield turn.replace(at=0, abandoned=True)
+        yield from self.own_turns(ref, start, depth)
+
+    def turns_since(self, session_id: str, since: str) -> tuple[list[Turn], set[str]]:
+        """Return the turns stored since a time, and the ids of the items completed since then.
+
+        Only completed items appear in the event stream of `codex exec`.
+        """
+        records: list[Json] = []
+        with ignoring_errors():
+            ref = session_id and self.find(session_id)
+            if ref:
+                latest = JsonLines.last_records(ref.location, b'"timestamp"', None)
+                records += itertools.takewhile(lambda r: get_text(r, "timestamp") >= since, latest)
+        completed = {get_text(record, "payload", "item", "id") for record in records}
+        return list(filter(None, map(self.turn_of, reversed(records)))), completed
+
+    def settings_text(self) -> str:
+        """Return the text of the user's and the system's TOML files, `config.toml` first."""
+        paths = (
+            f"{directory}/{name}"
+            for directory in (self.home(), "/etc/codex")
+            for name in sorted(list_folder(directory))
+            if name.endswith(".toml")
+        )
+        ordered = sorted(paths, key=lambda path: not path.endswith("/config.toml"))
+        return "\n".join(read_text(path, MB) for path in ordered)
+
+
+class CodexProcesses(CodexReader):
+    """The part of the Codex adapter that finds running agents and tells what they are doing.
+
+    If Codex's daemon is running, it does the work of all terminals and holds their transcripts
+    open. It also finishes a turn whose terminal has gone.
+    """
+
+    SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"  # shown in the terminal's title while Codex works
+    STATE_AFTER_EVENT: ClassVar[Json] = {
+        "task_started": "working",
+        "task_complete": "idle",
+        "turn_aborted": "idle",
+    }
+
+    def has_run(self) -> bool:
+        return isdir(self.home())  # the root is created only at the first prompt
+
+    def presence(self, pid: int, argv: list[str], paths: list[str]) -> RunningAgent:
+        """Describe a Codex process. Without the daemon, it holds its transcript open."""
+        running = super().presence(pid, argv, paths)
+        if "fork" in argv:
+            running.session_id = None
+        for ref in self.transcripts_among(paths)[:1]:
+            running.session_id = ref.id
+        return running
+
+    def transcripts_among(self, paths: list[str]) -> list[TranscriptRef]:
+        """Return the transcripts among a process's open files, most recently written first."""
+        root = os.path.realpath(self.root())
+        refs = (
+            TranscriptRef(self.name, basename(path)[self.SESSION_ID], path, stamp)
+            for path in paths
+            if is_within(path, root) and re.fullmatch(self.FILE_NAME, basename(path))
+            if (stamp := stamp_of(path))
+        )
+        return sorted(refs, key=lambda ref: -ref.stamp[MODIFIED])
+
+    def daemon_pid(self) -> int | None:
+        """Return the pid of Codex's daemon, or None if it is not running."""
+        pid = peek_json(f"{self.home()}/app-server-daemon/daemon.pid").get("pid")
+        return pid if processes().start(pid) else None
+
+    def open_in_daemon(self) -> list[TranscriptRef]:
+        """Return the transcripts that Codex's daemon has open, most recently written first."""
+        pid = self.daemon_pid()
+        return self.transcripts_among(processes().paths(pid)) if pid else []
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        recent = (ref for ref in self.open_in_daemon() if ref.stamp[MODIFIED] / 1e9 > since)
+        summaries = filter(None, map(self.summary, recent))
+        return [each.id for each in summaries if each.directory == directory]
+
+    def refuse_if_open(self, session_id: str | None) -> None:
+        super().refuse_if_open(session_id)
+        lock = f"{self.home()}/thread-writer-locks/{session_id}.lock"
+        if is_uuid(session_id or "") and is_locked(lock):
+            raise OrcError(
+                f"Codex's daemon still has {session_id} open. Wait a while, or end it with:"
+                " codex app-server daemon stop",
+                "busy",
+            )
+
+    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+        """Return the sessions whose name begins a part of the terminal's title.
+
+        The title's last part is the project, and is ignored.
+        """
+        parts = [part.lstrip(f" {self.SPINNER}") for part in title.split("|")[:-1]]
+        titles = self.titles()
+        found = {
+            summary.id
+            for summary in filter(None, map(self.summary, self.open_in_daemon()))
+            for part in parts
+            if summary.directory == client.directory
+            and part.startswith(one_line(titles.get(summary.id) or summary.fallback)[:30])
+        }
+        return sorted(found)
+
+    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
+        """Return the agent with its state, from its transcript, its title and the daemon.
+
+        The transcript records when a turn begins and ends, but not a request for permission.
+        """
+        refs = self.transcripts_among(processes().paths(client.pid)) + self.open_in_daemon()
+        path = next((ref.location for ref in refs if ref.id == client.session_id), "")
+        for record in JsonLines.last_records(path, b'"event_msg"', 32) if path else ():
+            state = self.STATE_AFTER_EVENT.get(get_text(record, "payload", "type"))
+            if state:
+                client = client.replace(state=state, since=sortable_time(record.get("timestamp")))
+                break
+        if re.match(r"\[ [!.] \] Action Required", title):
+            return client.waiting()
+        if client.state == "open" and title.startswith(tuple(self.SPINNER)):
+            return client.replace(state="working")
+        is_new = title and title in (client.directory or "").split("/")  # only the project's name
+        if is_new and not client.session_id and "terminal_title" not in self.settings_text():
+            return client.replace(state="idle", perhaps=())
+        if client.state == "working":
+            daemon = self.daemon_pid()
+            if (parse_time(client.since) or 0) < processes().started_at(daemon or client.pid) - 1:
+                return client.replace(state="idle")  # a crash interrupted that turn
+            if daemon and self.is_waiting(client):
+                return client.waiting()
+        return client
+
+    def is_waiting(self, client: RunningAgent) -> bool:
+        """Ask Codex's daemon whether an agent's session is waiting for the user.
+
+        The daemon speaks JSON-RPC over a WebSocket. Return False if it does not answer.
+        """
+        about = {"name": "orc", "version": __version__}
+        messages: list[Json] = [  # each is under 126 bytes, so its length fits in one byte
+            {"id": 1, "method": "initialize", "params": {"clientInfo": about}},
+            {"method": "initialized"},
+            {"id": 2, "method": "thread/read", "params": {"threadId": client.session_id}},
+        ]
+        address = real_path(f"{self.home()}/app-server-control/app-server-control.sock")
+        upgrade = (
+            "GET / HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+            "Sec-WebSocket-Key: b3JjIGFza3MgYSBjb2RleA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
+        )
+        with suppress(OSError), local_request(address, upgrade) as stream:
+            for message in messages:
+                data = as_line(message)
+                stream.write(bytes([0x81, 128 + len(data), 0, 0, 0, 0]) + data)  # a mask of zeros
+                stream.flush()
+                reply: Json = {}
+                while reply.get("id") != message.get("id") and (head := stream.read(2)):
+                    size = head[-1]
+                    if size > 125:
+                        size = int.from_bytes(stream.read(2 if size == 126 else 8), "big")
+                    reply = parse_record(stream.read(min(size, LINE_LIMIT)))
+            thread = get_typed(reply.get("result"), "thread", dict)
+            return "waitingOn" in str(thread.get("status"))
+        return False
+
+
+class CodexStorage(CodexReader):
+    """The part of the Codex adapter that repair and transfer share: its databases and its forks.
+
+    Other transcripts and Codex's history cache hold byte offsets into a transcript, so both must
+    be updated when its bytes move.
+    """
+
+    HISTORY_CACHE = "thread_history_1.sqlite"
+
+    def usable_provider(self, name: str = "") -> str:
+        """Return the named model provider if Codex still knows it, else the configured default."""
+        text = self.settings_text()
+        is_built_in = name in ("openai", "ollama", "lmstudio", "amazon-bedrock")
+        if is_built_in or (name and re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text)):
+            return name
+        top_level = re.split(r"(?m)^\s*\[", text)[0]
+        default = re.search(r"""(?m)^\s*model_provider\s*=\s*["'](.+?)["']""", top_level)
+        return default[1] if default else "openai"
+
+    def database(self) -> str:
+        """Return the path of the database in which Codex lists its sessions."""
+        return f"{self.home()}/state_5.sqlite"
+
+    def database_row(self, session_id: str) -> Json:
+        """Return a session's `model_provider` and `rollout_path` in Codex's database, or {}.
+
+        Codex trusts these over the transcript.
+        """
+        if exists(self.database()):
+            sql = "SELECT model_provider, rollout_path FROM threads WHERE id = ?"
+            for provider, path in self.query(self.database(), [sql, session_id])[0]:
+                return {"model_provider": provider, "rollout_path": path}
+        return {}
+
+    def carry_out(self, argv: list[str]) -> Json:
+        """Run the step `COLUMN SESSION VALUE`, which sets a column in Codex's database.
+
+        The step `shown FILE_ID ""` instead deletes a transcript's rows in the history cache.
+        """
+        column, name, value = argv
+        if column == "shown":
+            with editing_database(f"{self.home()}/{self.HISTORY_CACHE}") as database:
+                for table in ("items", "turns", "history_projection_state"):
+                    database.execute(f"DELETE FROM thread_{table} WHERE thread_id = ?", [name])
+        elif column in self.database_row(name):
+            with editing_database(self.database()) as database:
+                database.execute(f"UPDATE threads SET {column} = ? WHERE id = ?", [value, name])
+        return {}
+
+    def clear_history_cache(self, path: str, transaction: Transaction | None = None) -> None:
+        """Make Codex rebuild the cached history that it shows for a transcript.
+
+        This becomes a step of the transaction if one is given, and otherwise happens at once.
+        """
+        step = ["shown", path[self.FILE_ID], ""]
+        if not exists(f"{self.home()}/{self.HISTORY_CACHE}"):
+            return
+        if transaction:
+            transaction.call(self.name, *step)
+        else:
+            self.carry_out(step)
+
+    def new_header(self, session_id: str, directory: str) -> Json:
+        """Build the first record of a transcript."""
+        now = timestamp(precise=True)
+        payload = {
+            "id": session_id,
+            "timestamp": now,
+            "cwd": directory,
+            "originator": "orc",
+            "cli_version": "0.0.0",
+            "source": "cli",
+            "model_provider": self.usable_provider(),
+        }
+        return {"timestamp": now, "type": "session_meta", "payload": payload}
+
+    @staticmethod
+    def message_payloads(role: str, text: str) -> dict[str, Json]:
+        """Build both stored forms of a message from the user or the assistant, by record type."""
+        part, event = "output_text", "agent_message"
+        if role == "user":
+            part, event = "input_text", "user_message"
+        content = [{"type": part, "text": text}]
+        return {
+            "response_item": {"type": "message", "role": role, "content": content},
+            "event_msg": {"type": event, "message": text},
+        }
+
+    def chained_lines(self, path: str) -> Lines:
+        """Yield every line that Codex loads for a transcript, the inherited ones first.
+
+        In place of an offset, the inherited lines are numbered -2, -3 and so on.
+        """
+        numbers = itertools.count(-2, -1)
+        for base in self.bases(path):
+            if base.path:
+                with JsonLines(base.path, min(base.end, getsize(base.path))) as lines:
+                    yield from ((next(numbers), line) for _, line in lines.forward())
+        yield from read_lines(path)
+
+    def self_contained_lines(self, path: str, edits: Iterable[Edit] = ()) -> Iterator[bytes]:
+        """Yield a transcript with its inherited lines copied in, and with the edits applied.
+
+        Every line keeps its ordinal.
+        """
+        by_line = Edit.by_line(edits)
+        header = self.header(path)
+        header.pop("history_base", None)
+        when = header.get("timestamp")
+        yield as_lines({"timestamp": when, "ordinal": 0, "type": "session_meta", "payload": header})
+        for at, stored in self.chained_lines(path):
+            for line in super().edited(stored + b"\n", by_line.get(at, [])).splitlines():
+                record = parse_record(line) if b'"session_meta"' in line[:200] else {}
+                if record.get("type") != "session_meta":
+                    yield line + b"\n"
+                elif record.get("ordinal"):  # Codex reads backwards, and would stop at a header
+                    yield as_lines(
+                        {**record, "type": "event_msg", "payload": {"type": "token_count"}}
+                    )
+
+    def update_dependents(self, path: str, transaction: Transaction, moves: bool = True) -> None:
+        """Update the history cache and the forks of a transcript that a transaction rewrites.
+
+        A fork gets its own repaired copy of the inherited turns if the rewrite `moves` bytes, or if
+        damage has already moved them.
+        """
+        for ref in list(self.refs(self.root(), [])):
+            if any(base.path == path for base in self.bases(ref.location)):
+                found = self.findings(ref)
+                if moves or any(each.rule == "shifted-base" for each in found):
+                    edits = [edit for each in found for edit in each.edits if edit.at < -1]
+                    self.refuse_if_open(ref.id)
+                    transaction.expect(ref.location, ref.stamp[:4])
+                    transaction.write(ref.location, self.self_contained_lines(ref.location, edits))
+                    self.clear_history_cache(ref.location, transaction)
+        self.clear_history_cache(path, transaction)
+
+
+class CodexRepair(CodexStorage):
+    """The part of the Codex adapter that finds and repairs damage.
+
+    An edit at -1 sets a column in Codex's database. An edit below -1 is to an inherited line, so
+    it makes the transcript self-contained.
+    """
+
+    ARGUMENTS_LIMIT = MB  # characters; OpenAI refuses a tool call with more
+    # The kinds of item that hold a message, each with its role.
+    ROLES: ClassVar[Json] = {
+        "user": "user",
+        "user_message": "user",
+        "UserMessage": "user",
+        "assistant": "assistant",
+        "agent_message": "assistant",
+        "AgentMessage": "assistant",
+    }
+
+    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+        found: list[Finding] = []
+        self.check_records(ref.location, found)
+        torn = [edit for each in found if each.rule == "torn-line" for edit in each.edits]
+        lines = self.chained_lines(ref.location)
+        blanks = [Edit(at, (), b"") for at, line in lines if not line.strip()]
+        if torn or blanks:
+            self.rebuild_messages(ref.location, torn + blanks)
+        if rebuilt := [edit for edit in blanks if edit.value]:
+            found.append(
+                Finding(
+                    "blank-line",
+                    "left_out",
+                    "The line of a message is blank, so that message is left out.",
+                    0,
+                    "Rebuild the message from its second copy.",
+                    rebuilt,
+                )
+            )
+        return [*found, *self.check_metadata(ref)]
+
+    def check_records(self, path: str, found: list[Finding]) -> None:
+        """Add to `found` each torn line, doubled line, and record that the provider refuses."""
+        edits = collections.defaultdict[str, list[Edit]](list)
+        ordinal = None
+        last_end_at = 0
+        last_end: Json = {}  # the record that ended the last turn
+        seen = set()
+        for at, record in self.examined_lines(self.chained_lines(path), found):
+            item = get_typed(record, "payload", dict)
+            if type(record.get("ordinal")) is int:
+                ordinal = record["ordinal"]
+            elif ordinal is not None:
+                ordinal += 1
+                edits["no-ordinal"].append(Edit(at, ("ordinal",), ordinal))
+            if item.get("type") == "task_complete":
+                last_end_at, last_end = at, record
+            if record.get("type") == "response_item" and "ordinal" in record:
+                identity = ordinal, get_text(record, "timestamp")
+                if identity in seen:
+                    edits["doubled-line"].append(Edit(at, (), b""))
+                    continue
+                seen.add(identity)
+            if len(get_text(item, "arguments")) > self.ARGUMENTS_LIMIT:
+                cut = json.dumps({"cut": Transcript.cut_text(item["arguments"])})
+                edits["long-call"].append(Edit(at, ("payload", "arguments"), cut))
+            if item.get("type") == "reasoning":
+                bare = {key: item[key] for key in item if key not in ("id", "content")}
+                edit = Edit(at, ("payload",), {**bare, "encrypted_content": None})
+                if item.get("content"):
+                    edits["plain-reasoning"].append(edit)
+                elif item.get("encrypted_content"):
+                    edits["encrypted-reasoning"].append(edit)
+        refusal = self.refusal(last_end)
+        # Only a refusal reveals that reasoning was encrypted for another account.
+        if not refusal or "encrypted" not in str(last_end):
+            edits.pop("encrypted-reasoning", None)
+        if doubled := edits.pop("doubled-line", None):
+            text = "A line is stored twice, and the model is sent both."
+            found.append(Finding("doubled-line", "left_out", text, 0, "Remove one.", doubled))
+        # Each rule's cause, its remedy, and a word by which its refusal is recognised.
+        rules = {
+            "no-ordinal": ("some of its lines have no number", "Number them.", "ordinal"),
+            "long-call": ("a tool call is too long", "Keep only its start and end.", "arguments"),
+            "plain-reasoning": ("it has another provider's reasoning", "Remove it.", "content"),
+            "encrypted-reasoning": ("it has another account's reasoning", "Remove it.", "encrypt"),
+        }
+        for rule, own in edits.items():
+            cause, remedy, word = rules[rule]
+            if word in refusal:  # replace the stored refusal, or it would still count as damage
+                error = {"message": "Repaired by orc.", "codex_error_info": "other"}
+                own += (Edit(last_end_at, ("payload", "error", key), error[key]) for key in error)
+                refusal = ""
+            text = f"OpenAI or Codex refuses it: {cause}."
+            found.append(Finding(rule, "refused", text, 0, remedy, own))
+        if refusal:
+            found.append(
+                Finding(
+                    "refusal",
+                    "refused",
+                    f"{refusal} orc cannot repair this. Rewind that turn in Codex, or hand the"
+                    " session over to another agent.",
+                )
+            )
+
+    def check_metadata(self, ref: TranscriptRef) -> Iterator[Finding]:
+        """Yield what is wrong with a session's header, its bases and its row in the database."""
+        path = ref.location
+        header = self.header(path)
+        row = {} if ref.shelved else self.database_row(ref.id)
+        bases = self.bases(path)
+        if any(not base.path or getsize(base.path) < base.end for base in bases):
+            name = one_line(get_text(header, "history_base", "thread_id"))
+            yield Finding(
+                "missing-base",
+                "refused",
+                f"It continues {name}, whose transcript is missing or cut short. Restore that"
+                " file.",
+            )
+        elif bases and bases[-1].end != header["history_base"].get("end_byte_offset"):
+            yield Finding(
+                "shifted-base",
+                "refused",
+                "Codex cannot open it: the transcript that it continues has changed.",
+                0,
+                "Copy the inherited turns into it.",
+                [Edit(-sys.maxsize, (), b"")],
+            )
+        provider = row.get("model_provider") or get_text(header, "model_provider")
+        usable = self.usable_provider(provider)
+        if not header:
+            yield self.lost_header(ref)
+        elif provider != usable or not header.get("model_provider"):
+            at = next(at for at, line in read_lines(path) if parse_record(line))
+            yield Finding(
+                "provider",
+                "refused",
+                "Codex cannot resume it: its model provider is not configured.",
+                0,
+                f"Set the provider to {usable}.",
+                [
+                    Edit(at, ("payload", "model_provider"), usable),
+                    Edit(-1, ("model_provider",), usable),
+                ],
+            )
+        if not exists(row.get("rollout_path") or path):
+            yield Finding(
+                "stale-path",
+                "refused",
+                "Codex cannot find it: Codex's database has another path for the transcript.",
+                0,
+                "Correct that path.",
+                [Edit(-1, ("rollout_path",), path)],
+            )
+
+    def rebuild_messages(self, path: str, edits: list[Edit]) -> None:
+        """Change edits that empty a damaged line, so that they restore the message that it held.
+
+        Codex stores each message twice, on nearby lines. So if a message has only one copy, and a
+        lost line is where the other belongs, that line is rebuilt from the surviving copy.
+        """
+        emptying = {edit.at: edit for edit in edits if not edit.value}
+        ordinals: list[Any] = []  # one for each record or lost line; its index is its position
+        lost = {}  # each lost line's edit, by position
+        messages = {}  # each record that holds a message, by position
+        for at, line in self.chained_lines(path):
+            if at in emptying:
+                lost[len(ordinals)] = emptying[at]
+            for record in self.salvaged(line) or [{}]:
+                if self.item_of(record)[0] in self.ROLES:
+                    messages[len(ordinals)] = record
+                ordinals.append(record.get("ordinal"))
+        stored = {
+            (get_text(record, "type"), text)
+            for record in messages.values()
+            for text in strings_in(record)
+        }
+        for position, record in messages.items():
+            kind, item = self.item_of(record)
+            text = self.item_text(item)
+            if record.get("type") == "event_msg":
+                other_type, distances = "response_item", [-1, 1, 2]
+            elif kind == "user" and not text.startswith(("<", "# AGENTS.md")):  # the user typed it
+                other_type, distances = "event_msg", [1]
+            else:
+                continue
+            gap = next((position + each for each in distances if position + each in lost), None)
+            if gap and text and (other_type, text) not in stored:
+                payload = self.message_payloads(self.ROLES[kind], text)[other_type]
+                record.update(type=other_type, payload=payload)
+                if type(ordinals[gap - 1]) is int:
+                    record["ordinal"] = ordinals[gap - 1] + 1
+                lost.pop(gap).value = as_line(record)
+
+    def lost_base(self, ref: TranscriptRef, first_line: bytes, ordinal: int) -> Json:
+        """Work out the `history_base` of a transcript whose header is lost. Return {} if none fits.
+
+        The base is the latest earlier file of this session, or of the session that the remains of
+        the first line name. `ordinal` is the header's, and is used if the remains lack it.
+        """
+        if stored := re.search(rb'"ordinal":(\d{1,15}),', first_line[:100]):
+            ordinal = int(stored[1])
+        parents = re.findall(r'"forked_from_id":"([\w-]+)"', first_line.decode(errors="replace"))
+        paths = {
+            path[self.FILE_ID]: path
+            for root in self.roots()
+            for path in files_under(root)
+            if path.endswith(".jsonl") and basename(path)[self.SESSION_ID] in (ref.id, *parents)
+        }
+        for file_id, path in sorted(paths.items(), reverse=True):
+            first_ordinal = get_typed(next(JsonLines.of(path), None), "ordinal", int)
+            if file_id < ref.location[self.FILE_ID] and first_ordinal < ordinal:
+                reference = {"thread_id": file_id, "end_ordinal_exclusive": ordinal}
+                return {**reference, "end_byte_offset": self.base_end(path, reference)}
+        return {}
+
+    def lost_header(self, ref: TranscriptRef) -> Finding:
+        """Return the finding for a transcript without a header, with an edit that writes one."""
+        header = self.new_header(ref.id, self.stored_directory(ref) or "/")
+        _, first_line = next(read_lines(ref.location), (0, b""))
+        following = next(JsonLines.of(ref.location), {})
+        remedy = "Rewrite that line."
+        if "ordinal" in following:
+            ordinal = get_typed(following, "ordinal", int) - 1
+            base = self.lost_base(ref, first_line, ordinal)
+            header["ordinal"] = base.get("end_ordinal_exclusive", 0)
+            header["payload"]["history_mode"] = "paginated"
+            if base:
+                header["payload"]["history_base"] = base
+            elif ordinal > 1:
+                remedy += " If it is a fork, its inherited turns will remain only in the original."
+        records = self.salvaged(first_line)
+        if not any(record.get("type") == "session_meta" for record in records):
+            records.insert(0, header)
+        return Finding(
+            "no-header",
+            "refused",
+            "Codex cannot open it: its first line, which identifies the session, is lost.",
+            0,
+            remedy,
+            [Edit(0, (), as_lines(*records))],
+        )
+
+    def edited(self, line: bytes, edits: list[Edit]) -> bytes:
+        """Apply edits to a line, and pad it to its old length so that stored offsets stay valid."""
+        return super().edited(line, edits).rstrip(b"\n").ljust(len(line) - 1) + b"\n"
+
+    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
+        if any(edit.at < -1 for edit in edits):
+            return self.self_contained_lines(path, edits)
+        return super().edited_lines(path, edits)
+
+    def repair(
+        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
+    ) -> list[Finding]:
+        """Repair the transcript, and also its row in Codex's database and any forks of it."""
+        found = super().repair(ref, force, transaction)
+        if transaction and transaction.waiting(ref.location):
+            edits = (edit for each in found for edit in each.edits if edit.at == -1)
+            new_values = {edit.path[0]: edit.value for edit in edits}
+            for column, old_value in self.database_row(ref.id).items():
+                if column in new_values:
+                    transaction.facts.setdefault("thread", {})[column] = old_value
+                    transaction.call(self.name, column, ref.id, new_values[column])
+            moves = transaction.facts["size"] != getsize(ref.location)
+            self.update_dependents(ref.location, transaction, moves)
+        return found
+
+    def unrepair(
+        self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
+    ) -> None:
+        super().unrepair(ref, entry, transaction)
+        if transaction:
+            for column, value in get_typed(entry.facts, "thread", dict).items():
+                transaction.call(self.name, column, ref.id, value)
+            moves = getsize(f"{entry.folder}/before") != entry.facts["size"]
+            self.update_dependents(ref.location, transaction, moves)
+
+
+class CodexTransfer(CodexStorage):
+    """The part of the Codex adapter that copies, exports, imports and writes sessions."""
+
+    def relative_path(self, path: str) -> str:
+        name = basename(path)
+        return f"{name[8:18].replace('-', '/')}/{name}"  # under YYYY/MM/DD
+
+    def home_path(self, name: str, directory: str | None) -> str:
+        """Return where a transcript belongs: in the archive, if Codex's database has it there.
+
+        Codex can unarchive a session only from the archive.
+        """
+        row = self.database_row(basename(name)[self.SESSION_ID])
+        if is_within(get_text(row, "rollout_path"), self.archive()):
+            return f"{self.archive()}/{basename(name)}"
+        return super().home_path(name, directory)
+
+    def copy(self, ref: TranscriptRef, target: str, old: str = "", new: str = "") -> str:
+        """Copy a transcript, and return the copy's path. A fork's copy is made self-contained."""
+        if any(is_within(target, root) for root in self.roots()):
+            self.clear_history_cache(target)  # the copy's offsets may differ from the original's
+        bases = self.bases(ref.location)
+        if old or not bases or not bases[0].path:
+            return super().copy(ref, target, old, new)
+        make_private_folder(dirname(target))
+        write_atomic(target, self.self_contained_lines(ref.location))
+        return target
+
+    def export(self, ref: TranscriptRef, folder: str) -> None:
+        name = re.sub(r"_[0-9a-f-]{36}", "", self.relative_path(ref.location))  # no longer a rewind
+        self.copy(ref, f"{folder}/{name}")
+
+    def place(
+        self,
+        source: TranscriptRef,
+        new_ids: dict[str, str],
+        directory: str,
+        earlier: TranscriptRef | None,
+        transaction: Transaction,
+    ) -> str:
+        """Import a session. `earlier` is overwritten in place, as the database has its path."""
+        if not earlier or earlier.shelved:
+            return super().place(source, new_ids, directory, None, transaction)
+        path = earlier.location
+        transaction.expect(path, earlier.stamp[:4])
+        if self.history(earlier) == self.history(source):
+            source = earlier
+        new = transaction.write(path, self.relocated_lines(source.location, new_ids, directory))
+        with JsonLines(path) as before, JsonLines(new) as after:
+            if not before.begins(after):
+                self.update_dependents(path, transaction)
+        return path
+
+    def relocated(self, record: Json, directory: str) -> Json | None:
+        # On a resume the sandbox allows writes in the stored roots, whatever the directory is.
+        new_values: Json = {"cwd": directory, "runtime_workspace_roots": [directory]}
+        moved = {key: new_values.get(key, value) for key, value in record.items()}
+        for key in ("payload", "thread_settings"):
+            if get_typed(record, key, dict):
+                moved[key] = self.relocated(record[key], directory)
+        if record.get("type") == "session_meta":
+            header = get_typed(moved, "payload", dict)
+            header["model_provider"] = self.usable_provider(get_text(header, "model_provider"))
+        return moved
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        clock = f"{time.time_ns() // 10**6:012x}"
+        session_id = f"{clock[:8]}-{clock[8:]}-7{new_conversation_id()[15:]}"  # a UUID of version 7
+        records = [self.new_header(session_id, directory)]
+        for message, moment in zip(messages, self.moments(len(messages))):
+            when = timestamp(moment, precise=True)
+            for kind, payload in self.message_payloads(message.role, message.text).items():
+                records.append({"timestamp": when, "type": kind, "payload": payload})
+        name = time.strftime(f"%Y/%m/%d/rollout-%Y-%m-%dT%H-%M-%S-{session_id}.jsonl")
+        write_records(f"{self.root()}/{name}", records)
+        with open(self.title_index(), "ab") as index:
+            now = timestamp(precise=True)
+            index.write(as_lines({"id": session_id, "thread_name": title, "updated_at": now}))
+        return session_id
+
+
+class Codex(CodexProcesses, CodexRepair, CodexTransfer):
+    """The adapter for Codex. It adds resuming sessions and running tasks to the parts above."""
+
+    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+        """Return the arguments that resume a session. Without -C, Codex uses its old directory."""
+        ref = self.find(session_id)
+        moved = ["-C", directory] if ref and self.stored_directory(ref) != directory else []
+        return ["fork" if fork else "resume", session_id, *moved]
+
+    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
+        """Unarchive an archived session before it is resumed, and return its transcript."""
+        if not is_within(ref.location, self.archive()):
+            return ref
+        result = run(self.executable(), "unarchive", ref.id)
+        if result.status:
+            raise OrcError(f"`codex unarchive {ref.id}` failed: {one_line(result.errors)}")
+        return self.find(ref.id) or ref
+
+    def attach_flags(self, session_id: str | None) -> list[str]:
+        """Return `--no-daemon` if possible, or the daemon would keep the session after the exit."""
+        is_loaded = any(ref.id == session_id for ref in self.open_in_daemon())
+        if not is_loaded and "--no-daemon" in run(self.executable(), "--help").text:
+            return ["--no-daemon"]
+        return []
 
     def driver(self) -> Driver:
         return CodexDriver(self, self.turns_since, self.permission_flags)
 
-    def config_folders(self, directory: str) -> list[str]:
-        """List the folders from which Codex may load settings and rules for a directory."""
-        parts = directory.split("/")
-        projects = ("/".join([*parts[:end], ".codex"]) for end in range(len(parts), 0, -1))
+    def config_directories(self, directory: str) -> list[str]:
+        """List the directories from which Codex may load settings and rules for a directory."""
+        projects = (f"{top}/.codex" for top in reversed(folders_above(f"{directory}/")))
         return list(dict.fromkeys([self.home(), "/etc/codex", *projects]))
 
     def config_values(self, directory: str, key: str) -> set[str]:
@@ -8015,10 +8936,10 @@ class Codex(FileAgent):
         """
         values = set()
         pattern = rf"""(?m)^(?!\s*#).*?\b{key}["']?\s*=\s*["']+([^"'\n]+)"""
-        for folder in self.config_folders(directory):
+        for config in self.config_directories(directory):
             for name in ("config", "managed_config", "requirements"):
                 with suppress(OSError):
-                    values.update(re.findall(pattern, read_text(f"{folder}/{name}.toml", MB)))
+                    values.update(re.findall(pattern, read_text(f"{config}/{name}.toml", MB)))
         return values
 
     def sandbox_kind(self, directory: str) -> str:
@@ -8036,9 +8957,12 @@ class Codex(FileAgent):
         # -s would replace a permissions profile, including its denied paths and network limits.
         flags = [] if kind == "profile" else ["-s", "workspace-write"]
         if kind == "read-only":
-            limits = "writable_roots=[] network_access=false"
-            limits += " exclude_slash_tmp=true exclude_tmpdir_env_var=true"
-            for limit in limits.split():
+            for limit in (
+                "writable_roots=[]",
+                "network_access=false",
+                "exclude_slash_tmp=true",
+                "exclude_tmpdir_env_var=true",
+            ):
                 flags += ["-c", f"sandbox_workspace_write.{limit}"]
         # In an untrusted project Codex asks before commands, and "never" would run them instead.
         if "untrusted" not in self.config_values(directory, "trust_level"):
@@ -8052,32 +8976,27 @@ class Codex(FileAgent):
             "read-only": "a sandbox that can write only to the task's directory, and not to .git",
             "workspace-write": "its workspace-write sandbox, which cannot write to .git",
         }[self.sandbox_kind(directory)]
-        sentences = [f"Codex runs any command that your settings permit, inside {sandbox}."]
-        for folder in self.config_folders(directory):
-            paths = (f"{folder}/rules/{name}" for name in list_folder(f"{folder}/rules"))
-            found = {
-                command
-                for path in paths
-                if path.endswith(".rules")
-                for command in self.allowed_commands(path)
-            }
-            commands = sorted(found, key=lambda command: (len(command), command))  # broadest first
+        notice = f"Codex runs any command that your settings permit, inside {sandbox}."
+        for config in self.config_directories(directory):
+            found = set(self.allowed_commands(f"{config}/rules"))
+            commands = sorted(sorted(found), key=len)  # broadest first
             if commands:
-                is_project = folder not in (self.home(), "/etc/codex")
-                start = "If Codex trusts the project, the" if is_project else "The"
+                is_global = config in (self.home(), "/etc/codex")
+                start = "The" if is_global else "If Codex trusts the project, the"
                 listed = ", ".join(f"`{command}`" for command in commands[:20])
                 if commands[20:]:
                     listed += f" and {len(commands) - 20} more"
-                sentences.append(
-                    f"{start} rules in {folder}/rules let it run {listed} outside the sandbox."
+                notice += (
+                    f" {start} rules in {config}/rules let it run {listed} outside the sandbox."
                 )
-        return printable(" ".join(sentences))
+        return printable(notice)
 
     @staticmethod
-    def allowed_commands(path: str) -> Iterator[str]:
-        """Yield the command prefixes that a rules file allows. A rule's default decision is allow.
+    def allowed_commands(directory: str) -> Iterator[str]:
+        """Yield the command prefixes that the `.rules` files in a directory allow.
 
-        The file is Starlark, which has Python's syntax. A computed value is shown as its source.
+        A rule's default decision is allow. The files are Starlark, which has Python's syntax. A
+        computed value is shown as its source.
         """
         import ast
 
@@ -8086,788 +9005,655 @@ class Codex(FileAgent):
                 return separator.join(show(each, "/") for each in node.elts)
             return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
 
-        with suppress(OSError, OrcError, SyntaxError, ValueError, RecursionError):
-            for node in ast.walk(ast.parse(read_text(path, MB))):
-                if isinstance(node, ast.Call) and show(node.func) == "prefix_rule":
-                    given = dict(zip(("pattern", "decision"), map(show, node.args)))
-                    given.update((each.arg or "", show(each.value)) for each in node.keywords)
-                    if given.get("decision") not in ("prompt", "forbidden"):
-                        yield given.get("pattern", "")
-
-    def title_index(self) -> str:
-        return f"{self.home()}/session_index.jsonl"
-
-    def titles(self) -> dict[str, str]:
-        with suppress(OSError):
-            records = JsonLines.of(self.title_index())
-            return {get_typed(r, "id", str): get_typed(r, "thread_name", str) for r in records}
-        return {}
-
-    def attach_flags(self, session_id: str | None) -> list[str]:
-        """Its daemon would stay the session's writer after the person has left."""
-        is_loaded = any(ref.id == session_id for ref in self.loaded())
-        if not is_loaded and "--no-daemon" in run(self.executable(), "--help").text:
-            return ["--no-daemon"]
-        return []
-
-    def turns_since(self, session_id: str, since: str) -> tuple[list[Turn], set[str]]:
-        """Those stored since that time, and the ids of the calls that its stream tells of."""
-        records: list[Json] = []
-        with ignoring_errors():
-            ref = session_id and self.find(session_id)
-            if ref:
-                with JsonLines(ref.location) as lines:
-                    for piece in lines.backward():
-                        read = list(map(parse_record, piece.splitlines()))
-                        records[:0] = [r for r in read if get_typed(r, "timestamp", str) >= since]
-                        if any("" < get_typed(r, "timestamp", str) < since for r in read):
-                            break
-        items = (get_typed(record.get("payload"), "item", dict) for record in records)
-        shown = {get_typed(item, "id", str) for item in items}
-        return list(filter(None, map(self.turn_of, records))), shown
-
-    def archive(self) -> str:
-        return f"{self.home()}/archived_sessions"
-
-    def relative_path(self, path: str) -> str:
-        name = basename(path)
-        return f"{name[8:18].replace('-', '/')}/{name}"
-
-    def home_path(self, name: str, directory: str | None) -> str:
-        """One that its database has as archived can be unarchived only from the archive."""
-        match = re.fullmatch(self.NAME, basename(name))
-        if match and is_within(self.thread(match[4]).get("rollout_path") or "/", self.archive()):
-            return f"{self.archive()}/{match[0]}"
-        return super().home_path(name, directory)
-
-    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
-        if not is_within(ref.location, self.archive()):
-            return ref
-        answer = run(self.executable(), "unarchive", ref.id)
-        if answer.status:
-            raise OrcError(f"`codex unarchive {ref.id}` failed: {one_line(answer.errors)}")
-        return self.find(ref.id) or ref
-
-    def header(self, path: str) -> Json:
-        """Empty if it is lost."""
-        with JsonLines(path) as lines:
-            for _, line in lines.forward():
-                for record in filter(None, [parse_record(line)] if line.strip() else []):
-                    if record.get("type") != "session_meta":
-                        return {}
-                    return get_typed(record, "payload", dict)
-        return {}
-
-    def bases(self, path: str) -> list[tuple[str, int]]:
-        """The files that it continues, the oldest first, each with the offset at which it does.
-
-        One that is missing has an empty path.
-        """
-        found: list[tuple[str, int]] = []
-        while path:
-            base = get_typed(self.header(path), "history_base", dict)
-            name = get_typed(base, "thread_id", str)
-            if not is_uuid(name) or any(each.endswith(f"{name}.jsonl") for each, _ in found):
-                break
-            tops = (dirname(path), self.root(), self.archive())
-            paths = (f"{f}/{n}" for top in tops for f, _, names in os.walk(top) for n in names)
-            path = next((each for each in paths if each.endswith(f"{name}.jsonl")), "")
-            found.insert(0, (path, self.base_end(path, base) if path else 0))
-        return found
-
-    def stands_alone(self, ref: TranscriptRef) -> bool:
-        return not get_typed(self.header(ref.location), "history_base", dict)
-
-    def base_end(self, path: str, base: Json) -> int:
-        """Where a file's inherited part ends. If damage has moved its bytes, the ordinals tell."""
-        end = get_typed(base, "end_byte_offset", int)
-        first = get_typed(base, "end_ordinal_exclusive", int)
-        with JsonLines(path) as lines:
-            if 0 < end <= lines.size and lines.line_start(end) == end:
-                return end
-            ordinal = -1
-            for at, record in lines.records():
-                ordinal = get_typed(record, "ordinal", int) or ordinal
-                if ordinal >= first:
-                    return at
-            if ordinal >= first - 2:
-                return lines.size
-            return end
-
-    def chained_lines(self, path: str) -> Iterator[tuple[int, bytes]]:
-        """All that the agent loads. The places of inherited lines are below -1."""
-        places = itertools.count(-2, -1)
-        for base, end in self.bases(path):
-            if base:
-                with JsonLines(base, min(end, getsize(base))) as lines:
-                    yield from ((next(places), line) for _, line in lines.forward())
-        with JsonLines(path) as lines:
-            yield from lines.forward()
-
-    def standing_alone(self, path: str, edits: Iterable[Edit] = ()) -> Iterator[bytes]:
-        """The file with what it inherits, and with those edits. Every line keeps its ordinal."""
-        by_line = Edit.by_line(edits)
-        own = self.header(path)
-        own.pop("history_base", None)
-        head = {"timestamp": own.get("timestamp"), "ordinal": 0, "type": "session_meta"}
-        yield as_line({**head, "payload": own}) + b"\n"
-        for at, stored in self.chained_lines(path):
-            for line in super().edited(stored + b"\n", by_line.get(at, [])).splitlines():
-                record = parse_record(line) if b'"session_meta"' in line[:200] else {}
-                if record.get("type") != "session_meta":
-                    yield line + b"\n"
-                elif record.get("ordinal"):  # the agent reads backwards, and would stop here
-                    filler = {"type": "event_msg", "payload": {"type": "token_count"}}
-                    yield as_line({**record, **filler}) + b"\n"
-
-    def free_heirs(self, path: str, change: Transaction, moves: bool = True) -> None:
-        """If bytes of a file move, or have moved, those that continue it get its turns, mended."""
-        for ref in list(self.refs(self.root(), [])):
-            if not any(base == path for base, _ in self.bases(ref.location)):
-                continue
-            found = self.findings(ref)
-            if moves or any(each.rule == "shifted-base" for each in found):
-                edits = [edit for each in found for edit in each.edits if edit.at < -1]
-                self.refuse_if_open(ref.id)
-                change.expect(ref.location, ref.stamp[:4])
-                change.write(ref.location, self.standing_alone(ref.location, edits))
-                self.show_anew(ref.location, change)
-
-    def show_anew(self, path: str, change: Transaction) -> None:
-        """Its screen shows an index of the file, made by byte offset. Without one it makes one."""
-        if exists(f"{self.home()}/{self.SHOWN}"):
-            change.call(self.name, "shown", path[self.PAGE], "")
-
-    def copy(self, ref: TranscriptRef, target: str, old: str = "", new: str = "") -> str:
-        is_put_back = is_within(target, self.root()) or is_within(target, self.archive())
-        if is_put_back and exists(f"{self.home()}/{self.SHOWN}"):
-            self.carry_out(["shown", target[self.PAGE], ""])  # a copy's offsets may be others
-        bases = self.bases(ref.location)
-        if old or not bases or not bases[0][0]:
-            return super().copy(ref, target, old, new)
-        make_private_folder(dirname(target))
-        write_atomic(target, self.standing_alone(ref.location))
-        return target
-
-    def export(self, ref: TranscriptRef, folder: str) -> None:
-        name = self.relative_path(ref.location)
-        self.copy(ref, f"{folder}/{re.sub(r'_[0-9a-f-]{36}', '', name)}")
-
-    def place(
-        self,
-        source: TranscriptRef,
-        names: dict[str, str],
-        directory: str,
-        earlier: TranscriptRef | None,
-        change: Transaction,
-    ) -> str:
-        """The agent's database names the file that it has, so that one is replaced."""
-        if not earlier or earlier.shelved:
-            return super().place(source, names, directory, None, change)
-        change.expect(earlier.location, earlier.stamp[:4])
-        if self.history(earlier) == self.history(source):
-            source = earlier
-        new = change.write(
-            earlier.location, self.relocated_lines(source.location, names, directory)
-        )
-        with JsonLines(earlier.location) as before, JsonLines(new) as after:
-            if not before.begins(after):
-                self.free_heirs(earlier.location, change)
-                self.show_anew(earlier.location, change)
-        return earlier.location
-
-    def refusal(self, record: Json) -> str:
-        """What ended a turn, if trying again cannot cure it."""
-        error = get_typed(record.get("payload"), "error", dict)
-        said = " ".join(strings_in(error))
-        lasting = r"(?i)invalid_|above_max|bad.?request|context.(window|length)|\b(400|413)\b"
-        passing = r"(?i)api.key|unauthorized|usage.limit|rate.limit|quota"
-        if not re.search(lasting, said) or re.search(passing, said):
-            return ""
-        message = get_typed(error, "message", str)
-        message = get_typed(record_at(message, 0).get("error"), "message", str) or message
-        return f"Its last prompt was refused: {clip(one_line(message), 300)}"
-
-    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
-        meta = self.header(ref.location)
-        with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
-            blocks = list(itertools.islice(lines.backward(), 4))
-        prompt = Turn.opening_words(self.turns(ref, 0, "speech"))
-        is_torn_page = not meta and "_" in basename(ref.location)
-        if not prompt and (is_torn_page or get_typed(meta, "history_base", dict)):
-            prompt = "A fork without its beginning"
-        if not prompt or "subagent" in get_typed(meta, "source", dict):
-            return None
-        context = get_typed(JsonLines.last_note(blocks, "turn_context"), "payload", dict)
-        records = (
-            parse_record(line)
-            for block in blocks
-            for line in JsonLines.holding(b'"timestamp"', block)
-        )
-        ends = (parse_record(e) for b in blocks for e in JsonLines.holding(b'"task_complete"', b))
-        modified = ref.stamp[MODIFIED] / 1e9
-        branch = get_typed(meta.get("git"), "branch", str)
-        return Summary(
-            ref.id,
-            absolute_path(get_typed(context, "cwd", str) or get_typed(meta, "cwd", str)),
-            None,
-            branch if branch and is_os_text(branch) else None,
-            next(iter(ref.stamp[4:]), None) or None,
-            prompt,
-            sortable_time(meta.get("timestamp"), modified),
-            sortable_time(next(filter(None, records), {}).get("timestamp"), modified),
-            self.refusal(next(ends, {})),
-            "/archived_sessions/" in ref.location,
-        )
-
-    def settings_text(self) -> str:
-        folders = (self.home(), "/etc/codex")
-        paths = (f"{f}/{name}" for f in folders for name in sorted(list_folder(f)))
-        own = sorted(paths, key=lambda path: not path.endswith("/config.toml"))
-        return "\n".join(read_text(path, MB) for path in own if path.endswith(".toml"))
-
-    def usable_provider(self, name: str) -> str:
-        """That one if the agent still has it, else the one that it uses now."""
-        text = self.settings_text()
-        is_built_in = name in ("openai", "ollama", "lmstudio", "amazon-bedrock")
-        if is_built_in or (name and re.search(rf"(?<![\w-]){re.escape(name)}(?![\w-])", text)):
-            return name
-        top = re.split(r"(?m)^\s*\[", text)[0]
-        chosen = re.search(r"""(?m)^\s*model_provider\s*=\s*["'](.+?)["']""", top)
-        if chosen:
-            return chosen[1]
-        return "openai"
-
-    def database(self) -> str:
-        return f"{self.home()}/state_5.sqlite"
-
-    def thread(self, session_id: str) -> dict[str, str]:
-        """What the agent's database says of it, which outweighs its file."""
-        columns = ("model_provider", "rollout_path")
-        if exists(self.database()):
-            sql = f"SELECT {', '.join(columns)} FROM threads WHERE id = ?"
-            for row in self.query(self.database(), [sql, session_id])[0]:
-                return dict(zip(columns, row))
-        return {}
-
-    def carry_out(self, words: list[str]) -> Json:
-        import sqlite3
-
-        column, session_id, value = words
-        path = f"{self.home()}/{self.SHOWN}" if column == "shown" else self.database()
-        try:
-            with contextlib.closing(sqlite3.connect(path, timeout=10)) as database, database:
-                if column == "shown":
-                    for table in ("items", "turns", "history_projection_state"):
-                        sql = f"DELETE FROM thread_{table} WHERE thread_id = ?"
-                        database.execute(sql, (session_id,))
-                elif column in self.thread(session_id):
-                    sql = f"UPDATE threads SET {column} = ? WHERE id = ?"
-                    database.execute(sql, (value, session_id))
-        except sqlite3.Error as error:
-            raise OrcError(f"{path}: {error}. Leave Codex, and try again.") from None
-        return {}
-
-    def new_header(self, name: str, directory: str, moment: str) -> Json:
-        meta = {"id": name, "timestamp": moment, "cwd": directory, "originator": "orc"}
-        meta.update(cli_version="0.0.0", source="cli", model_provider=self.usable_provider(""))
-        return {"timestamp": moment, "type": "session_meta", "payload": meta}
-
-    def item_findings(self, ref: TranscriptRef, found: list[Finding]) -> None:
-        edits = collections.defaultdict[str, list[Edit]](list)
-        ordinal = None
-        end: tuple[int, Json] = 0, {}
-        seen = set()
-        for at, record in self.examined_lines(self.chained_lines(ref.location), found):
-            item = get_typed(record, "payload", dict)
-            if type(record.get("ordinal")) is int:
-                ordinal = record["ordinal"]
-            elif ordinal is not None:
-                ordinal += 1
-                edits["no-ordinal"].append(Edit(at, ("ordinal",), ordinal))
-            if item.get("type") == "task_complete":
-                end = at, record
-            if record.get("type") == "response_item" and "ordinal" in record:
-                if (ordinal, record.get("timestamp")) in seen:
-                    edits["doubled-line"].append(Edit(at, (), b""))
-                    continue
-                seen.add((ordinal, record.get("timestamp")))
-            if len(get_typed(item, "arguments", str)) > self.ARGUMENTS_LIMIT:
-                cut = json.dumps({"cut": Transcript.cut_text(item["arguments"])})
-                edits["long-call"].append(Edit(at, ("payload", "arguments"), cut))
-            if item.get("type") == "reasoning":
-                bare = {k: v for k, v in item.items() if k not in ("id", "content")}
-                edit = Edit(at, ("payload",), {**bare, "encrypted_content": None})
-                if item.get("content"):
-                    edits["plain-reasoning"].append(edit)
-                elif item.get("encrypted_content"):
-                    edits["encrypted-reasoning"].append(edit)
-        refusal = self.refusal(end[1])
-        # Whose key it was encrypted with shows only in the refusal.
-        if not refusal or "encrypted" not in " ".join(strings_in(end[1])):
-            edits.pop("encrypted-reasoning", None)
-        rules = {
-            "no-ordinal": ("some of its lines have no number", "Number them.", "ordinal"),
-            "long-call": ("a tool call is too long", "Keep both ends of it.", "arguments"),
-            "plain-reasoning": ("it has another provider's reasoning", "Drop that.", "content"),
-            "encrypted-reasoning": ("it has another account's reasoning", "Drop that.", "encrypt"),
-        }
-        if "doubled-line" in edits:
-            said = "A line is there twice, and the model is sent both."
-            own = edits.pop("doubled-line")
-            found.append(Finding("doubled-line", "left_out", said, 0, "Take one out.", own))
-        for rule, own in edits.items():
-            cause, remedy, sign = rules[rule]
-            if sign in refusal:
-                own.append(Edit(end[0], ("payload", "error", "message"), self.MENDED))
-                own.append(Edit(end[0], ("payload", "error", "codex_error_info"), "other"))
-                refusal = ""
-            found.append(
-                Finding(rule, "refused", f"OpenAI or Codex refuses it: {cause}.", 0, remedy, own)
-            )
-        if refusal:
-            advice = "orc has no cure. Take that turn back in Codex, or hand it to another agent."
-            found.append(Finding("refusal", "refused", f"{refusal} {advice}"))
-
-    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
-        found: list[Finding] = []
-        self.item_findings(ref, found)
-        torn = found[0].edits if found and found[0].rule == "torn-line" else ()
-        blanks = [
-            Edit(at, (), b"") for at, line in self.chained_lines(ref.location) if not line.strip()
-        ]
-        if torn or blanks:
-            self.rebuild_messages(ref, [*torn, *blanks])
-        if any(edit.value for edit in blanks):
-            said = "A message's line is blank, so it is left out."
-            edits = [edit for edit in blanks if edit.value]
-            remedy = "Write it anew from its other copy."
-            found.append(Finding("blank-line", "left_out", said, 0, remedy, edits))
-        meta = self.header(ref.location)
-        thread = {} if ref.shelved else self.thread(ref.id)
-        bases = self.bases(ref.location)
-        if any(not base or getsize(base) < end for base, end in bases):
-            name = one_line(get_typed(meta.get("history_base"), "thread_id", str))
-            said = f"It continues {name}, whose file is missing or cut short. Put that back."
-            found.append(Finding("missing-base", "refused", said))
-        elif bases and bases[-1][1] != meta["history_base"].get("end_byte_offset"):
-            said = "Codex does not open it: the file that it continues has been changed."
-            edits = [Edit(-sys.maxsize, (), b"")]
-            remedy = "Give it those turns as its own."
-            found.append(Finding("shifted-base", "refused", said, 0, remedy, edits))
-        if not meta:
-            found.append(self.lost_header(ref))
-        provider = thread.get("model_provider") or get_typed(meta, "model_provider", str)
-        usable = self.usable_provider(provider)
-        if meta and (provider != usable or not meta.get("model_provider")):
-            with JsonLines(ref.location) as lines:
-                at = next(at for at, record in lines.records() if record)
-            edits = [Edit(at, ("payload", "model_provider"), usable)]
-            edits.append(Edit(-1, ("model_provider",), usable))
-            said = "Codex cannot go on with it: it names no provider that is configured."
-            found.append(Finding("provider", "refused", said, 0, f"Name {usable}.", edits))
-        if not exists(thread.get("rollout_path") or ref.location):
-            said = "Codex does not find it: its database names another place for the file."
-            edits = [Edit(-1, ("rollout_path",), ref.location)]
-            found.append(Finding("stale-path", "refused", said, 0, "Name this one.", edits))
-        return found
-
-    def rebuild_messages(self, ref: TranscriptRef, edits: Sequence[Edit]) -> None:
-        """What was said is stored twice, so a message in a torn line may be in an event near it."""
-        torn = Edit.by_line(edits)
-        stored: list[tuple[Edit | None, Json]] = []
-        for at, line in self.chained_lines(ref.location):
-            edit = torn.get(at, [None])[0]
-            if (
-                b'_message"' in line[:300]
-                or b'Message"' in line[:400]
-                or b'"message"' in line[:300]
-            ):
-                stored += [(None, record) for record in self.salvaged(line)]
-            elif line.strip() and not edit:
-                stored.append((None, {"ordinal": parse_record(line).get("ordinal")}))
-            if edit and not edit.value:
-                stored.append((edit, {}))
-        sent = {
-            text for _, r in stored if r.get("type") == "response_item" for text in strings_in(r)
-        }
-        noted = {text for _, r in stored if r.get("type") == "event_msg" for text in strings_in(r)}
-        for number, (_, record) in enumerate(stored):
-            event = get_typed(record, "payload", dict)
-            item = get_typed(event, "item", dict) or event
-            kind = get_typed(item, "type", str).lower().replace("_", "")
-            parts = (get_typed(part, "text", str) for part in get_typed(item, "content", list))
-            text = get_typed(item, "message", str) or "".join(parts)
-            near = (n for n in (number - 1, number + 1, number + 2) if 0 < n < len(stored))
-            gaps = [(n, gap) for n in near for gap in [stored[n][0]] if gap and not gap.value]
-            if kind in ("usermessage", "agentmessage") and text and text not in sent and gaps:
-                place, gap = gaps[0]
-                message = self.message_item(
-                    Message("user" if kind[0] == "u" else "assistant", text)
-                )
-                new = {**record, "type": "response_item", "payload": message}
-                if type(stored[place - 1][1].get("ordinal")) is int:
-                    new["ordinal"] = stored[place - 1][1]["ordinal"] + 1
-                gap.value = as_line(new)
-            after = stored[number + 1][0] if number + 1 < len(stored) else None
-            is_typed = item.get("role") == "user" and not text.startswith(("<", "# AGENTS.md"))
-            if is_typed and after and not after.value and text not in noted:
-                note = {"type": "user_message", "message": text}
-                new = {**record, "type": "event_msg", "payload": note}
-                if type(new.get("ordinal")) is int:
-                    new["ordinal"] += 1
-                after.value = as_line(new)
-
-    @staticmethod
-    def message_item(message: Message) -> Json:
-        part = "input_text" if message.role == "user" else "output_text"
-        content = [{"type": part, "text": message.text}]
-        return {"type": "message", "role": message.role, "content": content}
-
-    def lost_base(self, ref: TranscriptRef, stub: bytes, ordinal: int) -> Json:
-        """What a fork or a rewind continues, by the rest of its first line and by the files' names.
-
-        `ordinal` is that line's, unless the line still has it.
-        """
-        own = re.search(rb'"ordinal":(\d{1,15}),', stub[:100])
-        if own:
-            ordinal = int(own[1])
-        owners = {ref.id, *map(bytes.decode, re.findall(rb'"forked_from_id":"([\w-]+)"', stub))}
-        paths = {
-            name[self.PAGE]: f"{folder}/{name}"
-            for folder, files in self.files(self.root(), [])
-            for name in files
-            if name[self.OWNER] in owners and name[self.PAGE] < ref.location[self.PAGE]
-        }
-        for page in sorted(paths, reverse=True):
-            if get_typed(next(iter(JsonLines.of(paths[page])), {}), "ordinal", int) < ordinal:
-                base = {"thread_id": page, "end_ordinal_exclusive": ordinal}
-                return {**base, "end_byte_offset": self.base_end(paths[page], base)}
-        return {}
-
-    def lost_header(self, ref: TranscriptRef) -> Finding:
-        summary = self.summary(ref)
-        header = self.new_header(ref.id, (summary and summary.directory) or "/", timestamp())
-        with JsonLines(ref.location) as lines:
-            stub = next(lines.forward(), (0, b""))[1]
-            following = next((r for _, r in lines.records() if r), {})
-        first = self.salvaged(stub)
-        remedy = "Write that line anew."
-        if "ordinal" in following:
-            header["ordinal"] = 0
-            header["payload"]["history_mode"] = "paginated"
-            base = self.lost_base(ref, stub, get_typed(following, "ordinal", int) - 1)
-            if base:
-                header["ordinal"] = base["end_ordinal_exclusive"]
-                header["payload"]["history_base"] = base
-            elif get_typed(following, "ordinal", int) > 2:
-                remedy += " If it is a fork, what it inherits then stays only in its original."
-        if not any(each.get("type") == "session_meta" for each in first):
-            first.insert(0, header)
-        edits = [Edit(0, (), b"".join(as_line(each) + b"\n" for each in first))]
-        said = "Codex does not open it: its first line, which says what it is, is lost."
-        return Finding("no-header", "refused", said, 0, remedy, edits)
-
-    def edited(self, line: bytes, edits: list[Edit]) -> bytes:
-        """Never shorter, since other files and the agent's databases hold offsets."""
-        return super().edited(line, edits).rstrip(b"\n").ljust(len(line) - 1) + b"\n"
-
-    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
-        if any(edit.at < -1 for edit in edits):
-            return self.standing_alone(path, edits)
-        return super().edited_lines(path, edits)
-
-    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
-        found = super().repair(ref, force, change)
-        if change and change.waiting(ref.location):
-            thread = self.thread(ref.id)
-            for edit in (edit for each in found for edit in each.edits if edit.at == -1):
-                column = str(edit.path[0])
-                if column in thread:
-                    change.facts.setdefault("thread", {})[column] = thread[column]
-                    change.call(self.name, column, ref.id, edit.value)
-            moves = change.facts["size"] != getsize(ref.location)
-            self.free_heirs(ref.location, change, moves)
-            self.show_anew(ref.location, change)
-        return found
-
-    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
-        super().unrepair(ref, entry, change)
-        if change:
-            for column, value in get_typed(entry.facts, "thread", dict).items():
-                change.call(self.name, column, ref.id, value)
-            self.show_anew(ref.location, change)
-            if getsize(f"{entry.folder}/before") != entry.facts["size"]:
-                self.free_heirs(ref.location, change)
-
-    def presence(self, pid: int, words: list[str], paths: list[str]) -> RunningAgent:
-        """Without its daemon, it keeps its session's file open."""
-        found = super().presence(pid, words, paths)
-        if "fork" in words:
-            found.session_id = None
-        for ref in self.among(paths)[:1]:
-            found.session_id = ref.id
-        return found
-
-    def among(self, paths: list[str]) -> list[TranscriptRef]:
-        """The sessions among a process's open files, the latest first."""
-        root = os.path.realpath(self.root())
-        refs = []
-        for path in (each for each in paths if is_within(each, root)):
-            match = re.fullmatch(self.NAME, basename(path))
-            stamp = stamp_of(path)
-            if match and stamp:
-                refs.append(TranscriptRef(self.name, match[4], path, stamp))
-        return sorted(refs, key=lambda ref: -ref.stamp[MODIFIED])
-
-    def daemon(self) -> int | None:
-        """It does the work of all terminals, and goes on with a turn when one is gone."""
-        pid = get_typed(peek_json(f"{self.home()}/app-server-daemon/daemon.pid"), "pid", int)
-        if processes().start(pid):
-            return pid
-        return None
-
-    def loaded(self) -> list[TranscriptRef]:
-        pid = self.daemon()
-        if pid:
-            return self.among(processes().paths(pid))
-        return []
-
-    def candidates(self, directory: str, since: float) -> list[str]:
-        recent = (ref for ref in self.loaded() if ref.stamp[MODIFIED] / 1e9 > since)
-        summaries = filter(None, map(self.summary, recent))
-        return [each.id for each in summaries if each.directory == directory]
-
-    def refuse_if_open(self, session_id: str | None) -> None:
-        super().refuse_if_open(session_id)
-        lock = f"{self.home()}/thread-writer-locks/{session_id}.lock"
-        if is_uuid(session_id or "") and exists(lock) and is_locked(lock):
-            advice = "Wait a while, or end it with: codex app-server daemon stop"
-            raise OrcError(f"Codex's daemon still has {session_id} open. {advice}", "busy")
-
-    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
-        """The title has the start of a session's name, and then its project."""
-        parts = tuple(part.lstrip(f" {self.SPINNER}") for part in title.split("|")[:-1])
-        titles = self.titles()
-        found = []
-        for summary in filter(None, map(self.summary, self.loaded())):
-            name = one_line(titles.get(summary.id) or summary.fallback)[:30]
-            if summary.directory == client.directory and any(
-                part.startswith(name) for part in parts
-            ):
-                found.append(summary.id)
-        return list(dict.fromkeys(found))
-
-    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
-        """Its file notes when a turn begins and ends, but not that it asks."""
-        refs = self.among(processes().paths(client.pid)) + self.loaded()
-        for ref in [each for each in refs if each.id == client.session_id][:1]:
-            with JsonLines(ref.location) as lines:
-                blocks = itertools.islice(lines.backward(), 32)
-                for line in (
-                    e for block in blocks for e in JsonLines.holding(b'"event_msg"', block)
-                ):
-                    record = parse_record(line)
-                    state = self.STATES.get(get_typed(record.get("payload"), "type", str))
-                    if state:
-                        since = sortable_time(record.get("timestamp"))
-                        client = client.replace(state=state, since=since)
-                        break
-        if re.match(r"\[ [!.] \] Action Required", title):
-            return client.waiting()
-        if client.state == "open" and title.startswith(tuple(self.SPINNER)):
-            return client.replace(state="working")
-        is_new = title and title in (client.directory or "").split("/")  # it has only the project
-        if is_new and not client.session_id and "terminal_title" not in self.settings_text():
-            return client.replace(state="idle", perhaps=())
-        began = processes().started_at(self.daemon() or client.pid)
-        if client.state == "working" and (parse_time(client.since) or 0) < began - 1:
-            return client.replace(state="idle")  # a crash cut that turn short
-        if client.state == "working" and self.daemon():
-            thread = get_typed(self.ask_daemon(client.session_id or ""), "thread", dict)
-            if any(flag.startswith("waitingOn") for flag in strings_in(thread.get("status"))):
-                return client.waiting()
-        return client
-
-    def ask_daemon(self, session_id: str) -> Json:
-        """It speaks JSON-RPC in WebSocket frames, whose mask may be all zeros."""
-        import socket
-
-        def send(**call: Any) -> None:
-            data = as_line(call)
-            size = bytes([128 + len(data)])
-            if len(data) > 125:
-                size = b"\xfe" + len(data).to_bytes(2, "big")
-            line.sendall(b"\x81" + size + bytes(4) + data)
-
-        def answer(name: int) -> Json:
-            for head in iter(lambda: reader.read(2), b""):
-                size = head[-1]
-                if size > 125:
-                    size = int.from_bytes(reader.read(2 if size == 126 else 8), "big")
-                reply = parse_record(reader.read(min(size, LINE_LIMIT)))
-                if reply.get("id") == name:
-                    return get_typed(reply, "result", dict)
-            return {}
-
-        with suppress(OSError), socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(0.5)
-            line.connect(real_path(f"{self.home()}/app-server-control/app-server-control.sock"))
-            line.sendall(
-                b"GET / HTTP/1.1\r\nHost: localhost\r\n"
-                b"Upgrade: websocket\r\nConnection: Upgrade\r\n"
-                b"Sec-WebSocket-Key: b3JjIGFza3MgYSBjb2RleA==\r\nSec-WebSocket-Version: 13\r\n\r\n"
-            )
-            with line.makefile("rb") as reader:
-                while reader.readline().strip():
-                    pass
-                about = {"name": "orc", "version": __version__}
-                send(id=1, method="initialize", params={"clientInfo": about})
-                answer(1)
-                send(method="initialized")
-                send(id=2, method="thread/read", params={"threadId": session_id})
-                return answer(2)
-        return {}
-
-    def turn_of(self, record: Json) -> Turn | None:
-        """A prompt is read from its event, since the model's copy has the agent's own text too."""
-        payload = get_typed(record, "payload", dict)
-        kind = payload.get("type")
-        call = get_typed(payload, "call_id", str)
-
-        def text(holder: Any, key: str = "content") -> str:
-            parts = (get_typed(part, "text", str) for part in get_typed(holder, key, list))
-            return get_typed(holder, key, str) or "\n".join(filter(None, parts))
-
-        if record.get("type") == "compacted":
-            return Turn("summary", text(payload, "message"))
-        if kind == "user_message":
-            return Turn("prompt", text(payload, "message"))
-        if (
-            kind == "item_completed"
-            and get_typed(payload.get("item"), "type", str) == "UserMessage"
-        ):
-            return Turn("prompt", text(payload["item"]))
-        if kind == "thread_rolled_back":
-            return Turn("rewind", "", arguments=get_typed(payload, "num_turns", int))
-        if kind == "message" and payload.get("role") == "assistant":
-            return Turn("reply", text(payload))
-        if kind == "reasoning":
-            return Turn("thinking", text(payload, "summary"))
-        if kind in ("function_call", "custom_tool_call"):
-            given = text(payload, "arguments") or text(payload, "input")
-            return Turn.of_tool(
-                get_typed(payload, "name", str), record_at(given, 0) or {"input": given}, call
-            )
-        if kind in ("function_call_output", "custom_tool_call_output"):
-            output = text(payload, "output")
-            failed = bool(
-                re.search(r"(?m)^(Process exited with code|Exit code:) [1-9]", output[:400])
-            )
-            return Turn("result", output, failed=failed, call=call)
-        return None
-
-    def read(self, ref: TranscriptRef, start: int, depth: Depth) -> Iterator[Turn]:
-        unspoken = re.compile(self.UNSPOKEN).match
-        skip = (lambda *line: bool(unspoken(*line))) if depth == "speech" else None
-        with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
-            seen = set()  # a line that is there twice, time and all, happened once
-            for at, line in lines.forward(start, skip):
-                record = parse_record(line)
-                turn = self.turn_of(record)
-                if turn and (turn.text or turn.kind != "prompt") and hash(line) not in seen:
-                    seen.add(hash(line))
-                    yield turn.replace(time=get_typed(record, "timestamp", str), at=at)
-
-    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
-        """Those that it inherits all have the place 0."""
-        for base, end in [] if start else self.bases(ref.location):
-            if not base:
-                continue
-            for turn in self.own_turns(self.ref(base, ref.id), 0, depth):
-                if turn.at < end:
-                    yield turn.replace(at=0)
-                elif depth == "log" and ref.id in basename(base):
-                    yield turn.replace(at=0, abandoned=True)
-        yield from self.own_turns(ref, start, depth)
-
-    def own_turns(self, ref: TranscriptRef, start: int, depth: Depth) -> Iterator[Turn]:
-        prompts: list[int] = []
-        rewound = []
-        for turn in self.read(ref, 0, "speech") if depth == "log" and not start else ():
-            if turn.kind == "prompt":
-                prompts.append(turn.at)
-            elif turn.kind == "rewind" and turn.arguments > 0 and prompts:
-                rewound.append(range(prompts[-turn.arguments :][0], turn.at))
-                del prompts[-turn.arguments :]
-        for turn in self.read(ref, start, depth):
-            if turn.kind != "rewind":
-                yield turn.replace(abandoned=any(turn.at in each for each in rewound))
-
-    def relocated(self, record: Json, directory: str) -> Json | None:
-        def moved(holder: Json) -> Json:
-            inner = {
-                key: moved(holder[key])
-                for key in ("payload", "thread_settings")
-                if get_typed(holder, key, dict)
-            }
-            # On a resume its sandbox lets it write in these roots, whatever its folder is.
-            places = {"cwd": directory, "runtime_workspace_roots": [directory]}
-            return {**holder, **inner, **{key: places[key] for key in places if key in holder}}
-
-        record = moved(record)
-        meta = get_typed(record, "payload", dict)
-        if record.get("type") == "session_meta":
-            meta["model_provider"] = self.usable_provider(get_typed(meta, "model_provider", str))
-        return record
-
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        digits = f"{time.time_ns() // 10**6:012x}"
-        name = f"{digits[:8]}-{digits[8:]}-7{new_conversation_id()[15:]}"
-        now = timestamp(precise=True)
-        meta = self.new_header(name, directory, now)["payload"]
-        payloads: list[tuple[str, Json]] = [("session_meta", meta)]
-        for message in messages:
-            kind = "user_message" if message.role == "user" else "agent_message"
-            payloads.append(("response_item", self.message_item(message)))
-            payloads.append(("event_msg", {"type": kind, "message": message.text}))
-        path = f"{self.root()}/{time.strftime('%Y/%m/%d/rollout-%Y-%m-%dT%H-%M-%S')}-{name}.jsonl"
-        times = (timestamp(moment, precise=True) for moment in self.moments(len(payloads)))
-        records = zip(times, payloads)
-        write_records(path, ({"timestamp": at, "type": t, "payload": p} for at, (t, p) in records))
-        with open(self.title_index(), "ab") as index:
-            index.write(as_line({"id": name, "thread_name": title, "updated_at": now}) + b"\n")
-        return name
+        for name in list_folder(directory):
+            with suppress(*EXPECTED, SyntaxError, ValueError, RecursionError):
+                source = read_text(f"{directory}/{name}", MB) if name.endswith(".rules") else ""
+                for node in ast.walk(ast.parse(source)):
+                    if isinstance(node, ast.Call) and show(node.func) == "prefix_rule":
+                        given = dict(zip(("pattern", "decision"), map(show, node.args)))
+                        given.update((each.arg or "", show(each.value)) for each in node.keywords)
+                        if given.get("decision") not in ("prompt", "forbidden"):
+                            yield given.get("pattern", "")
 
 
 # Gemini ###########################################################################################
 
 
-class Gemini(FileAgent):
+def gemini_project_hash(directory: str) -> str:
+    """Return the hash by which Gemini identifies a project's directory."""
+    import hashlib
+
+    return hashlib.sha256(os.fsencode(directory)).hexdigest()
+
+
+def gemini_project_marker(path: str) -> str:
+    """Return the path of the file that names the project directory of a transcript."""
+    return f"{dirname(dirname(path))}/.project_root"
+
+
+def gemini_project_directory(path: str) -> str:
+    """Return a transcript's project directory, or "" if an old Gemini did not record it."""
+    marker = gemini_project_marker(path)
+    return read_text(marker, 8 * KB).strip() if exists(marker) else ""
+
+
+def gemini_header(session_id: str, directory: str, when: float | None = None) -> Json:
+    """Build the first record of a Gemini transcript. `when` is a Unix time, by default now."""
+    return {
+        "sessionId": session_id,
+        "projectHash": gemini_project_hash(directory),
+        **dict.fromkeys(("startTime", "lastUpdated"), timestamp(when, precise=True)),
+    }
+
+
+def gemini_message_turns(message: Json, is_summary: bool = False) -> Iterator[Turn]:
+    """Convert a Gemini message to turns: its thoughts, its text, and its calls with results."""
+    for thought in get_typed(message, "thoughts", list):
+        yield Turn(
+            "thinking", f"{get_text(thought, 'subject')}\n{get_text(thought, 'description')}"
+        )
+    # The displayed form lacks the content of the files that a prompt mentions with @.
+    key = "displayContent" if message.get("displayContent") else "content"
+    parts = (part for part in get_typed(message, key, list) if not get_typed(part, "thought", bool))
+    texts = [get_text(message, key), *(get_text(part, "text") for part in parts)]
+    text = "\n".join(each for each in texts if each and not each.startswith("<session_context>"))
+    kind = {"user": "prompt", "gemini": "reply", "error": "error"}.get(get_text(message, "type"))
+    if is_summary or text.startswith("<state_snapshot>"):
+        yield Turn("summary", text)
+    elif kind and text.strip():
+        yield Turn(kind, text.strip())
+    for call in get_typed(message, "toolCalls", list):
+        call_id = get_text(call, "id")
+        status = get_text(call, "status")
+        yield Turn.of_tool(get_text(call, "name"), get_typed(call, "args", dict), call_id)
+        if status not in ("scheduled", "awaiting_approval", "executing"):
+            responses = [
+                get_typed(part, "functionResponse", dict).get("response")
+                for part in get_typed(call, "result", list)
+            ]
+            output = "\n".join(strings_in(responses))
+            yield Turn("result", output, failed=status == "error", call=call_id)
+
+
+class GeminiMessage(Record):
+    """Where one message is in a Gemini transcript, and what later lines did to it."""
+
+    id: str
+    offsets: list[int]  # of the line with its latest version, and of each line that updates that
+    is_removed: bool = False
+    is_abandoned: bool = False  # by a rewind, or by a removal that was not a compression
+    is_summary: bool = False  # written by a compression
+    is_copy: bool = False  # written by a compression, and never said
+
+
+class GeminiTranscript:
+    """A Gemini transcript after all its lines have been applied, as if it had been repaired.
+
+    A line can add a message, update or remove earlier ones, or set metadata. Only the messages'
+    offsets are kept in memory, because a transcript can be very large. Old versions of Gemini write
+    a `.json` file with one document, which is treated as a single line.
+    """
+
+    ACKNOWLEDGEMENT = "Got it. Thanks for the additional context!"  # follows a summary
+
+    def __init__(self, agent: FileAgent, path: str, whole: bool = True) -> None:
+        """Read the file. Unless `whole` is true, stop once there is a header and a message."""
+        self.agent = agent
+        self.path = path
+        self.findings: list[Finding] = []
+        self.metadata: Json = {}
+        self.messages: dict[str, GeminiMessage] = {}
+        self.has_text = False  # whether there has been a prompt or a reply
+        self.document = self.read_document() if path.endswith(".json") else {}
+        if self.document:
+            self.apply(0, self.document)
+        else:
+            self.apply_lines(whole)
+
+    def recovered_header(self) -> Json:
+        """Build a header to replace a lost one.
+
+        If the session id is lost too, only the 8 characters in the file's name can be kept.
+        """
+        prefix = self.path.removesuffix("l")[-13:-5]
+        text = next(chunks_of(self.path), b"").decode(errors="replace")
+        stored = re.search(rf'"sessionId":\s*"({prefix}[0-9a-f-]{{28}})', text)
+        session_id = stored[1] if stored else f"{prefix}-0000-4000-8000-000000000000"
+        directory = gemini_project_directory(self.path)
+        return gemini_header(session_id, directory, os.path.getmtime(self.path))
+
+    def report(self, rule: str, cause: str, remedy: str, edits: list[Edit]) -> None:
+        """Add a finding for damage that makes Gemini delete the session."""
+        text = f"Gemini deletes it at its next start in that directory: {cause}."
+        self.findings.append(Finding(rule, "refused", text, 0, remedy, edits))
+
+    def read_document(self) -> Json:
+        """Parse a `.json` transcript. If it is damaged, keep its metadata and complete messages."""
+        text = read_text(self.path, LINE_LIMIT)
+        document = record_at(text.strip())
+        if not document:
+            document = self.recovered_header()
+            head = text[:2000].partition('"messages"')[0]
+            document.update(re.findall(r'"(\w+)":\s*"([^"\\]*)"', head))
+            records = self.agent.salvaged(text.encode())
+            document["messages"] = [record for record in records if "type" in record]
+            edits = [Edit(0, (), as_line(document))]
+            self.report("cut-document", "it cannot be read", "Keep each complete message.", edits)
+        return document
+
+    def apply_lines(self, whole: bool) -> None:
+        """Apply each line of a `.jsonl` transcript, except those that would erase all its turns."""
+        has_header = False
+        erasing = []
+        for at, record in self.agent.examined_lines(read_lines(self.path), self.findings):
+            if self.would_erase(record, has_header):
+                erasing.append(Edit(at, (), b""))
+            else:
+                self.apply(at, record)
+                has_header = has_header or {"sessionId", "projectHash"} <= record.keys()
+            if not whole and has_header and self.has_text:
+                return
+        if not has_header or any(each.edits[0].at == 0 for each in self.findings):
+            _, first_line = next(read_lines(self.path), (0, b""))
+            records = self.agent.salvaged(first_line)
+            if not has_header:
+                records.insert(0, self.recovered_header())
+                self.metadata["sessionId"] = records[0]["sessionId"]
+            cause = "its first line, which identifies the session, cannot be read"
+            self.report("no-header", cause, "Rewrite that line.", [Edit(0, (), as_lines(*records))])
+        if erasing:
+            self.report("buried", "a later line erases all its turns", "Remove that line.", erasing)
+
+    def would_erase(self, record: Json, has_header: bool) -> bool:
+        """Return whether a record would make Gemini drop every message before it.
+
+        That is a rewind to an unknown message, a second header, or an empty list of messages.
+        """
+        if "$rewindTo" in record:
+            return get_text(record, "$rewindTo") not in self.messages
+        if "sessionId" in record:
+            return has_header and "messages" not in record
+        is_list = "messages" in get_typed(record, "$set", dict)
+        return is_list and self.has_text and not self.contains_text(record)
+
+    @staticmethod
+    def messages_in(record: Json) -> dict[str, Json]:
+        """Return the complete messages in a record, by id. It may be one, or have a list."""
+        if get_text(record, "id"):
+            return {record["id"]: record}
+        listed = get_typed(record.get("$set", record), "messages", list)
+        return {
+            get_text(each, "id") or str(number): each
+            for number, each in enumerate(listed)
+            if isinstance(each, dict)
+        }
+
+    @staticmethod
+    def updates_in(record: Json) -> list[Any]:
+        """Return the updates to earlier messages in a `$patch` record."""
+        patch = record.get("$patch")
+        return [patch, *get_typed(patch, "updates", list)] if patch else []
+
+    def contains_text(self, record: Json) -> bool:
+        """Return whether a record has a prompt or a reply."""
+        messages = self.messages_in(record).values()
+        return any(turn.is_speech for each in messages for turn in gemini_message_turns(each))
+
+    def apply(self, at: int, record: Json) -> None:
+        """Apply the record at an offset to the messages and the metadata."""
+        messages = self.messages
+        added = self.messages_in(record)
+        for message_id in added:
+            messages[message_id] = GeminiMessage(message_id, [at])
+        self.has_text = self.has_text or self.contains_text(record)
+        if get_text(record, "id"):
+            return
+        for update in self.updates_in(record):
+            if message := messages.get(get_text(update, "id")):
+                message.offsets.append(at)
+        if "$rewindTo" in record:
+            for message in reversed(messages.values()):
+                message.is_abandoned = True
+                if message.id == record["$rewindTo"]:
+                    break
+        if removed := get_typed(record.get("$patch"), "removeIds", list):
+            self.remove(set(strings_in(removed)))
+        fields = get_typed(record, "$set", dict) or record
+        self.metadata.update(fields)
+        if "messages" in fields:  # the list replaces all messages
+            self.remove(messages.keys() - added.keys())
+
+    def remove(self, ids: set[str]) -> None:
+        """Mark messages as removed, and as abandoned unless a compression removed them.
+
+        A compression replaces messages by a summary, an acknowledgement and copies of the latest
+        ones. The removed messages were really said, so it is the copies that are left out.
+        """
+        hashes = {}  # of each message's text, by id
+        kept = []
+        has_summary = False
+        for message, content in self.load(m for m in self.messages.values() if not m.is_removed):
+            text = "".join(turn.text for turn in gemini_message_turns(content))
+            hashes[message.id] = hash(text)
+            if message.id not in ids:
+                kept.append(message)
+                has_summary |= text == self.ACKNOWLEDGEMENT or text.startswith("<state_snapshot>")
+        is_compression = has_summary and not any(message.is_copy for message in kept)
+        for message_id in ids.intersection(hashes):
+            self.messages[message_id].is_removed = True
+            self.messages[message_id].is_abandoned |= not is_compression
+        removed_hashes = set(map(hashes.get, ids))
+        for index, message in enumerate(kept if is_compression else ()):
+            is_acknowledgement = hashes[message.id] == hash(self.ACKNOWLEDGEMENT)
+            message.is_copy = is_acknowledgement or hashes[message.id] in removed_hashes
+            if is_acknowledgement and index:
+                kept[index - 1].is_summary = True
+
+    def read_versions(self, at: int) -> dict[str, list[Json]]:
+        """Read the line at an offset, and return its messages and updates by message id."""
+        versions: dict[str, list[Json]] = {}
+        line = itertools.islice(read_lines(self.path, at), 1)
+        for _, record in (
+            [(0, self.document)] if self.document else self.agent.examined_lines(line, [])
+        ):
+            for message_id, message in self.messages_in(record).items():
+                versions[message_id] = [message]
+            for update in self.updates_in(record):
+                versions.setdefault(get_text(update, "id"), []).append(update)
+        return versions
+
+    def load(self, messages: Iterable[GeminiMessage]) -> Iterator[tuple[GeminiMessage, Json]]:
+        """Yield each message with its content, read from the file and with its updates applied."""
+        versions_at = functools.lru_cache(8)(self.read_versions)  # a line may hold many messages
+        for message in messages:
+            versions = (v for at in message.offsets for v in versions_at(at).get(message.id, ()))
+            content = next(versions, {})
+            calls = {get_text(call, "id"): call for call in get_typed(content, "toolCalls", list)}
+            for update in versions:
+                if "content" in update:
+                    content["content"] = update["content"]
+                for call in get_typed(update, "toolCalls", list):
+                    if call_id := get_text(call, "id"):
+                        calls.get(call_id, {}).update(call)
+            yield message, content
+
+    def turns(self) -> Iterator[Turn]:
+        """Yield the session's turns in order, reading one message at a time."""
+        for message, content in self.load(self.messages.values()):
+            for turn in (
+                () if message.is_copy else gemini_message_turns(content, message.is_summary)
+            ):
+                turn.time = get_text(content, "timestamp")
+                turn.abandoned = message.is_abandoned
+                yield turn
+
+    def session_id(self) -> str:
+        """Return the session's full id, or "" if it has no messages or belongs to a subagent."""
+        session_id = get_text(self.metadata, "sessionId")
+        is_subagent = self.metadata.get("kind") == "subagent"
+        return session_id if self.has_text and is_uuid(session_id) and not is_subagent else ""
+
+
+class GeminiReader(FileAgent):
+    """The part of the Gemini adapter that finds and reads sessions.
+
+    A transcript is at ROOT/PROJECT/chats/session-TIME-ID.jsonl, with only 8 characters of the id.
+    """
+
     name = "gemini"
     label = "Gemini"
     variables = ("GEMINI_CLI_HOME",)
     settings = (".gemini",)
-    asks_orc = True
-    forgets_on_cancel = True
-    usual_retention = 30
-    retention_setting = "general.sessionRetention"
     depth = 3
     tested = "0.72.0"
     RECORD_START = (
         r'\{\s*"(\$set|\$patch|\$rewindTo|sessionId|id":\s*"[^"]*",\s*"(timestamp|type))"'
     )
-    WRITES_LINES = (0, 39)  # the first version that does; older ones write one document
-    THANKS = "Got it. Thanks for the additional context!"  # follows a compression's summary
+
+    def home(self) -> str:
+        """Return the directory that holds Gemini's settings and data."""
+        return f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.gemini"
+
+    def root(self) -> str:
+        return f"{self.home()}/tmp"
+
+    def roots(self) -> list[str]:
+        """Return the usual root, and the one that Gemini uses under the macOS Seatbelt sandbox."""
+        return [self.root(), f"{dirname(self.home())}/.cache/.gemini/tmp"]
+
+    def side_files(self, path: str) -> list[str]:
+        return list(filter(isfile, [gemini_project_marker(path)]))
+
+    def project_group(self, chats: str, problems: list[str]) -> TranscriptGroup:
+        """Return the transcripts in one project's `chats` directory."""
+
+        def refs() -> Iterator[TranscriptRef]:
+            for name, stamp in files.items():
+                match = re.fullmatch(r"session-.*-(\w{8})\.jsonl?", name)
+                if match and f"{name}l" not in files:  # a newer Gemini continues .json as .jsonl
+                    yield TranscriptRef(self.name, match[1], f"{chats}/{name}", (*stamp, marker))
+
+        files = stamped_files(chats, problems, (".json", ".jsonl"))
+        marker = stamp_of(gemini_project_marker(f"{chats}/"))
+        return TranscriptGroup(chats, files and (files, marker), refs)
+
+    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
+        for top in self.roots() if root == self.root() else [root]:
+            for project in list_folder(top):
+                group = self.project_group(f"{top}/{project}/chats", problems)
+                if group.stamp:
+                    yield group
+
+    def refs_in(self, directory: str) -> Iterator[TranscriptRef]:
+        """Yield the transcripts of the sessions that were started in a directory."""
+        hashed = gemini_project_hash(directory)
+        for root in self.roots():
+            for project in list_folder(root):
+                chats = f"{root}/{project}/chats"
+                if project == hashed or gemini_project_directory(f"{chats}/") == directory:
+                    yield from self.project_group(chats, []).refs()
+
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        yield from numbered_turns(GeminiTranscript(self, ref.location).turns(), start)
+
+    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
+        transcript = GeminiTranscript(self, ref.location)
+        metadata = transcript.metadata
+        prompt = Turn.opening_words(transcript.turns())
+        if not prompt or not transcript.session_id():
+            return None
+        modified = ref.stamp[MODIFIED] / 1e9
+        return Summary(
+            transcript.session_id(),
+            absolute_path(gemini_project_directory(ref.location)),
+            None,
+            None,
+            None,
+            get_text(metadata, "summary")[:1000] or prompt,
+            sortable_time(metadata.get("startTime"), modified),
+            sortable_time(metadata.get("lastUpdated"), modified),
+            transcript.findings[-1].text if transcript.findings else "",
+        )
+
+    @staticmethod
+    def project_names(root: str) -> Json:
+        """Return Gemini's table that maps each project's directory to its name under a root."""
+        return get_typed(peek_json(f"{dirname(root)}/projects.json"), "projects", dict)
+
+    def folder_of(self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]) -> str | None:
+        """Find a session's directory by its hash, which is all that Gemini 0.25 stores."""
+        wanted = basename(dirname(dirname(ref.location)))
+        known = filter(absolute_path, [*folders(), *self.project_names(self.root())])
+        return next((path for path in known if gemini_project_hash(path) == wanted), None)
+
+    def system_directory(self) -> str:
+        """Return the directory with an administrator's settings and policies."""
+        return "/Library/Application Support/GeminiCli" if IS_MACOS else "/etc/gemini-cli"
+
+    def read_settings(self, *projects: str) -> list[Json]:
+        """Read the settings files that apply in these projects, highest precedence first."""
+        usual = f"{self.system_directory()}/settings.json"
+        system = os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
+        defaults = os.path.join(dirname(system), "system-defaults.json")
+        paths = [
+            system,
+            *(f"{project}/.gemini/settings.json" for project in projects),
+            f"{self.home()}/settings.json",
+            os.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
+        ]
+        return list(map(peek_json, paths))
+
+
+class GeminiProcesses(GeminiReader):
+    """The part of the Gemini adapter that matches running agents to their sessions."""
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        """Return the ids of the sessions in a directory that were used since a time, latest first.
+
+        Gemini keeps no file open, but it writes to the session that it starts or resumes.
+        """
+        refs = (ref for ref in self.refs_in(directory) if ref.stamp[MODIFIED] / 1e9 > since)
+        times = {ref.location: self.last_written(ref) for ref in refs}
+        paths = sorted((path for path in times if times[path] > since), key=lambda p: -times[p])
+        ids = (GeminiTranscript(self, path, whole=False).session_id() for path in paths)
+        return list(filter(None, ids))
+
+    def last_written(self, ref: TranscriptRef) -> float:
+        """Return when a transcript was last written by an agent that had it open.
+
+        That is not always the file's time: a starting Gemini adds a summary to the latest session.
+        """
+        records = JsonLines.last_records(ref.location, b"{", 1)
+        modified: float = ref.stamp[MODIFIED] / 1e9
+        if get_typed(next(records, None), "$set", dict).keys() & {"summary", "memoryScratchpad"}:
+            return parse_time(get_text(next(records, None), "$set", "lastUpdated")) or modified
+        return modified
+
+    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+        """Return those of the agent's possible sessions whose last messages are on its screen.
+
+        The title names no session. The screen wraps and formats text, so only letters are compared.
+        """
+        if not client.perhaps:
+            return []
+        letters = partial(re.sub, r"[\W_]+", "")
+        ids = {each[:8]: each for each in (client.session_id, *client.perhaps) if each}
+        visible = letters(screen())
+        found = []
+        for ref in self.refs_in(client.directory or ""):
+            if ref.id in ids:
+                records = JsonLines.last_records(ref.location, b'"content"')
+                turns = itertools.chain.from_iterable(map(gemini_message_turns, records))
+                texts = itertools.islice(
+                    (letters(turn.text) for turn in turns if turn.is_speech), 6
+                )
+                if any(
+                    len(text) >= 16 and (text[:40] in visible or text[-40:] in visible)
+                    for text in texts
+                ):
+                    found.append(ids[ref.id])
+        return found
+
+    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
+        """Return the agent with the state that the symbol in its terminal's title shows."""
+        if title.startswith("✋"):
+            return client.waiting()
+        states = {"◇": "idle", "✦": "working", "⏲": "working"}
+        return client.replace(state=states.get(title[:1], "open"))
+
+
+class GeminiRepair(GeminiReader):
+    """The part of the Gemini adapter that repairs sessions, and keeps Gemini from deleting them."""
+
+    usual_retention = 30
+    retention_setting = "general.sessionRetention"
+
+    def empty_twins(self, ref: TranscriptRef) -> list[str]:
+        """Return the other transcripts with this session's id that have no prompt or reply.
+
+        Gemini deletes such a file, and the real transcript with it.
+        """
+        directory = dirname(ref.location)
+        paths = {f"{directory}/{name}" for name in list_folder(directory)} - {ref.location}
+        return [
+            path
+            for path in paths
+            if re.search(rf"-{ref.id[:8]}\.jsonl?$", path)
+            and not GeminiTranscript(self, path, whole=False).has_text
+        ]
+
+    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+        transcript = GeminiTranscript(self, ref.location)
+        if self.empty_twins(ref):
+            cause = "an empty transcript has the same id"
+            transcript.report("empty-twin", cause, "Remove that file.", [Edit(-1, (), None)])
+        return transcript.findings
+
+    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
+        """Yield the repaired file. For a `.json` file, an edit at 0 replaces the whole document."""
+        document = [edit.value for edit in edits if edit.at == 0]
+        if document and path.endswith(".json"):
+            return iter(document)
+        return super().edited_lines(path, edits)
+
+    def repair(
+        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
+    ) -> list[Finding]:
+        """Repair the transcript, and remove any empty transcripts with the same id."""
+        if transaction:
+            for path in self.empty_twins(ref):
+                transaction.remove(path, f"twins/{basename(path)}")
+        return super().repair(ref, force, transaction)
+
+    def unrepair(
+        self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
+    ) -> None:
+        super().unrepair(ref, entry, transaction)
+        if transaction:
+            for saved in files_under(f"{entry.folder}/twins"):
+                transaction.bring(f"{dirname(ref.location)}/{basename(saved)}", saved)
+
+    def endangered(self, directory: str) -> list[str]:
+        found = set()
+        for ref in self.refs_in(directory):
+            with ignoring_errors():
+                is_doomed = any(finding.effect == "refused" for finding in self.findings(ref))
+                if is_doomed and (summary := self.summary(ref)):
+                    found.add(summary.id)
+        return sorted(found)
+
+    def chosen_retention(self, folders: Iterable[str]) -> float | None:
+        days_per_unit = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
+        for layer in self.read_settings() + self.read_settings(
+            *sorted(folders)
+        ):  # the user's first
+            retention = get_typed(layer.get("general"), "sessionRetention", dict)
+            if retention.get("enabled") is False:
+                return float("inf")
+            if period := re.fullmatch(r"(\d{1,6})([hdwm])", get_text(retention, "maxAge")):
+                return int(period[1]) * days_per_unit[period[2]]
+            if "maxCount" in retention:
+                return self.usual_retention
+        return None
+
+    def renew(self, ref: TranscriptRef, max_age: float = DAY) -> None:
+        """Set a session's stored date to now if it is over `max_age` seconds old.
+
+        Gemini's clean-up uses that date. An older `.json` form of the transcript is renewed too,
+        because Gemini deletes the two together.
+        """
+        update = {"lastUpdated": timestamp(precise=True)}
+        for path in filter(isfile, {ref.location, ref.location.removesuffix("l")}):
+            transcript = GeminiTranscript(self, path)
+            if (parse_time(transcript.metadata.get("lastUpdated")) or 0) > time.time() - max_age:
+                continue
+            if not transcript.document:
+                with JsonLines(path) as lines, open(path, "ab") as file:
+                    is_torn = lines.line_start(lines.size) < lines.size
+                    file.write(b"\n" * is_torn + as_lines({"$set": update}))
+            elif not transcript.findings:
+                write_records(path, [transcript.document | update])
+
+
+class GeminiTransfer(GeminiRepair):
+    """The part of the Gemini adapter that puts sessions where Gemini looks for them."""
+
+    FIRST_WITH_LINES = (0, 39)  # older versions read only a transcript that is one JSON document
+
+    def project_name(self, directory: str, root: str) -> str:
+        """Return the name under a root that Gemini has registered for a project, or ""."""
+        name = get_text(self.project_names(root), directory)
+        return name if re.fullmatch(r"[\w-]+", name) else ""
+
+    def home_path(self, name: str, directory: str | None, root: str = "") -> str:
+        """Return where Gemini expects a project's transcript, and create the directory for it.
+
+        Gemini adopts a directory that has a marker file with the project's path.
+        """
+        if not directory:
+            return super().home_path(name, directory)
+        root = root or self.root()
+        project = self.project_name(directory, root) or gemini_project_hash(directory)
+        path = f"{root}/{project}/chats/{basename(name)}"
+        marker = gemini_project_marker(path)
+        make_private_folder(dirname(path))
+        if not exists(marker):
+            write_atomic(marker, os.fsencode(directory))
+        return path
+
+    def relocated(self, record: Json, directory: str) -> Json | None:
+        if "projectHash" in record:
+            return {**record, "projectHash": gemini_project_hash(directory)}
+        return record
+
+    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
+        """Copy a session to where Gemini looks for it when it starts in that directory.
+
+        That depends on whether its sandbox is on, so the session goes to both places if Gemini has
+        ever run there in its sandbox.
+        """
+        usual, sandboxed = self.roots()
+        if self.project_name(directory, sandboxed):
+            self.copy_into(sandboxed, ref, directory)
+        return self.copy_into(usual, ref, directory)
+
+    def copy_into(self, root: str, ref: TranscriptRef, directory: str) -> TranscriptRef:
+        """Make sure that a session is in a project's directory under a root, and return it there.
+
+        A transcript that is already there is replaced only if that loses no turn.
+        """
+        path = ref.location
+        is_there = is_within(path, root) and gemini_project_directory(path) == directory
+        if is_there and not self.project_name(directory, root):
+            return ref
+        target = self.home_path(path, directory, root)
+        if target == path:
+            return ref
+        if not exists(target) or self.comparison(self.ref(target, ref.id), ref) == "behind":
+            write_atomic(target, self.relocated_lines(path, {}, directory))
+            self.renew(ref.replace(location=target), 0)  # so that it is the later of the two
+        return self.ref(target, ref.id)
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        """Store a new session in the format of the installed Gemini, and return its id.
+
+        A newer Gemini would accept a document, but would copy it and delete both 30 days later.
+        """
+        session_id = new_conversation_id()
+        header = {**gemini_header(session_id, directory), "summary": title}
+        now = header["startTime"]
+        records = []
+        for role, text in map(Message.values, messages):
+            if role == "user" and text.lstrip().startswith(("/", "?")):  # Gemini would skip it
+                text = f"> {text}"
+            kind = "user" if role == "user" else "gemini"
+            records.append(
+                {"id": new_conversation_id(), "timestamp": now, "type": kind, "content": text}
+            )
+        name = f"session-{now[:16].replace(':', '-')}-{session_id[:8]}.jsonl"
+        path = self.home_path(name, directory)
+        if find_program(self.name) and () < self.version() < self.FIRST_WITH_LINES:
+            write_records(path.removesuffix("l"), [{**header, "messages": records}])
+        else:
+            write_records(path, [{**header, "kind": "main"}, *records])
+            self.settle(self.ref(path, session_id), directory)
+        return session_id
+
+
+class Gemini(GeminiProcesses, GeminiTransfer):
+    """The adapter for Gemini CLI. It adds running tasks, under a policy, to the parts above."""
+
+    asks_orc = True
+    forgets_on_cancel = True
     # The tools that orc decides on. Gemini's settings allow MCP servers at priorities up to 200
     # and deny from 240 upwards, so orc's rules for these tools have priority 201.
-    DECIDED = (
+    DECIDED_TOOLS = (
         "run_shell_command write_file replace web_fetch google_web_search activate_skill "
         "discovered_tool_* mcp_*"
-    )
-    STRING = r"""("(?:\\.|[^"\\])*")|'([^']*)'"""  # in TOML
+    ).split()
+    TOML_STRING = r"""("(?:\\.|[^"\\])*")|'([^']*)'"""
     # With no rule, Gemini asks even about its own to-do list.
-    POLICY = """
+    BASE_POLICY = """
 [[rule]]
 toolName = ["write_todos", "list_background_processes", "read_background_output"]
 decision = "allow"
@@ -8879,98 +9665,94 @@ decision = "deny"
 priority = 0
 """
 
-    def root(self) -> str:
-        return f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.gemini/tmp"
-
-    def roots(self) -> list[str]:
-        """Return its usual folder, and the one that it uses under the macOS Seatbelt sandbox."""
-        return [self.root(), f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.cache/.gemini/tmp"]
-
     def driver(self) -> Driver:
         return AcpDriver(self)
 
-    def system_folder(self) -> str:
-        return "/Library/Application Support/GeminiCli" if IS_MACOS else "/etc/gemini-cli"
-
-    def settings_files(self, folders: Iterable[str]) -> list[str]:
-        """The settings files that apply in these project folders, highest precedence first."""
-        usual = f"{self.system_folder()}/settings.json"
-        system = os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
-        defaults = os.path.join(dirname(system), "system-defaults.json")
-        return [
-            system,
-            *(f"{folder}/.gemini/settings.json" for folder in folders),
-            f"{dirname(self.root())}/settings.json",
-            os.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
-        ]
-
-    def setting(self, layers: list[Json], name: str) -> Any:
-        """The value of a dotted name in the first of the settings that has it, or None."""
+    @staticmethod
+    def setting(layers: list[Json], name: str) -> Any:
+        """Return the value of a dotted name in the first of the settings that has it, or None."""
         *sections, key = name.split(".")
         for section in sections:
             layers = [get_typed(layer, section, dict) for layer in layers]
         return next((layer[key] for layer in layers if key in layer), None)
 
-    def is_trusted(self, folder: str) -> bool:
-        """Whether the user trusts the folder. If not, Gemini ignores the folder's settings."""
+    def is_trusted(self, directory: str) -> bool:
+        """Return whether the user trusts a directory. If not, Gemini ignores its settings."""
         forced = os.environ.get("GEMINI_CLI_TRUST_WORKSPACE")
         if forced == "false" or os.environ.get("GEMINI_RESTRICTED_MODE") == "true":
             return False
-        layers = list(map(peek_json, self.settings_files([])))
-        if forced == "true" or self.setting(layers, "security.folderTrust.enabled") is False:
+        is_enabled = self.setting(self.read_settings(), "security.folderTrust.enabled")
+        if forced == "true" or is_enabled is False:
             return True
-        usual = f"{dirname(self.root())}/trustedFolders.json"
+        usual = f"{self.home()}/trustedFolders.json"
         levels = peek_json(os.environ.get("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
         for path in sorted(levels, key=len, reverse=True):
             top = dirname(path) if levels[path] == "TRUST_PARENT" else path
-            if is_within(real_path(folder), real_path(top)):
+            if is_within(real_path(directory), real_path(top)):
                 return levels[path] in ("TRUST_FOLDER", "TRUST_PARENT")
         return False
 
+    def settings_layers(self, directory: str) -> list[Json]:
+        """Read the settings that Gemini loads in a directory, highest precedence first."""
+        return self.read_settings(*filter(self.is_trusted, [directory]))
+
+    def implied_denial(self, layers: list[Json]) -> int | None:
+        """Return the priority at which the settings deny every command that they do not list.
+
+        Return None if they have no such list.
+        """
+        if "(" in str(self.setting(layers, "tools.allowed")):
+            return 290
+        return None if self.setting(layers, "tools.core") is None else 240
+
     @staticmethod
-    def rule(tool: str, decision: str, priority: int, **more: str) -> str:
-        """One rule of a policy file."""
-        fields = {"toolName": tool, "decision": decision, "priority": priority, **more}
+    def format_rule(tool: str, decision: str, priority: int, **conditions: str) -> str:
+        """Format one rule of a policy file as TOML."""
+        fields = {"toolName": tool, "decision": decision, "priority": priority, **conditions}
         lines = (f"{key} = {json.dumps(fields[key], ensure_ascii=False)}\n" for key in fields)
         return "[[rule]]\n" + "".join(lines)
 
-    def narrowed_policies(self, folder: str, layers: list[Json]) -> Iterator[str]:
+    def policy_files(self, directory: str, layers: list[Json]) -> Iterator[tuple[bool, str]]:
+        """Yield whether each policy file is the user's own, and its text.
+
+        The other files belong to an administrator or to an extension.
+        """
+        own = list(strings_in([layer.get("policyPaths") for layer in layers]))
+        others = [f"{self.system_directory()}/policies"]
+        others += strings_in([layer.get("adminPolicyPaths") for layer in layers])
+        for name in list_folder(f"{self.home()}/extensions"):
+            path = f"{self.home()}/extensions/{name}"
+            origin = peek_json(f"{path}/.gemini-extension-install.json")
+            others.append(
+                f"{origin.get('source') if origin.get('type') == 'link' else path}/policies"
+            )
+        for is_own, places in ((False, others), (True, own or [f"{self.home()}/policies"])):
+            for place in places:
+                top = os.path.join(directory, expanduser(place))
+                for path in [top, *(f"{top}/{name}" for name in sorted(list_folder(top)))]:
+                    if path.endswith(".toml") and isfile(path):
+                        yield is_own, read_text(path, MB)
+
+    def narrowed_policies(self, directory: str, layers: list[Json]) -> Iterator[str]:
         """Copy each policy file, so that what it denies stays denied and what it allows asks.
 
         `--policy` replaces the user's files and outranks those of extensions. The copies keep
         their order, above orc's own rules. Gemini loads an administrator's files itself; they are
         copied for the deny rules that apply only to unattended runs.
         """
-        home = dirname(self.root())
-        own = list(strings_in([layer.get("policyPaths") for layer in layers]))
-        others = [f"{self.system_folder()}/policies"]
-        others += strings_in([layer.get("adminPolicyPaths") for layer in layers])
-        for name in list_folder(f"{home}/extensions"):
-            path = f"{home}/extensions/{name}"
-            origin = peek_json(f"{path}/.gemini-extension-install.json")
-            others.append(
-                f"{origin.get('source') if origin.get('type') == 'link' else path}/policies"
-            )
-        files = []
-        for is_own, places in ((False, others), (True, own or [f"{home}/policies"])):
-            for place in (os.path.join(folder, expanduser(each)) for each in places):
-                paths = [place, *(f"{place}/{name}" for name in sorted(list_folder(place)))]
-                paths = [path for path in paths if path.endswith(".toml") and isfile(path)]
-                files += [(is_own, read_text(path, MB)) for path in paths]
+        files = list(self.policy_files(directory, layers))
         priority = re.compile(r"\bpriority\s*=\s*(\d+)")
-        ranks = sorted({(tier, int(n)) for tier, text in files for n in priority.findall(text)})
-        # Where these settings deny what they do not list, only deny rules may outrank them.
-        allowed = str(self.setting(layers, "tools.allowed"))
-        has_list = self.setting(layers, "tools.core") is not None or "(" in allowed
+        ranks = sorted({(is_own, int(n)) for is_own, text in files for n in priority.findall(text)})
 
         def narrowed(rule: str, is_own: bool) -> str:
-            is_deny = re.search(r"(?m)^[^#\n]*decision\W+deny", rule)
-            if is_deny:
+            base = 352
+            if re.search(r"(?m)^[^#\n]*decision\W+deny", rule):
                 rule = re.sub(r"(interactive\W+)false", r"\1true", rule)
                 rule = re.sub(r"""(["'])(autoEdit|yolo)\1""", '"default"', rule)
             elif not is_own and re.search(r"decision\W+allow", rule):
                 return ""  # Gemini ignores an extension's allow rules
-            base = 352 if is_deny or not has_list else 0
+            elif self.implied_denial(layers):  # only deny rules may outrank that
+                base = 0
             rule = re.sub(r"(decision\W+)allow", r"\1ask_user", rule)
             return priority.sub(
                 lambda old: f"priority = {base + ranks.index((is_own, int(old[1])))}", rule
@@ -8980,53 +9762,82 @@ priority = 0
             yield "".join(narrowed(rule, is_own) for rule in re.split(r"(?m)^(?=[ \t]*\[\[)", text))
 
     def asking_rules(self, layers: list[Json]) -> Iterator[str]:
-        """Rules that make Gemini ask orc before it uses a tool in DECIDED.
+        """Yield rules that make Gemini ask orc before it uses a tool in DECIDED_TOOLS.
 
         `tools.core` and `tools.allowed` allow what they list and deny other calls. A rule just
         above each entry turns it into a question and leaves the denial in force.
         """
         lists = {251: "tools.core", 301: "tools.allowed", 351: "tools.confirmationRequired"}
-        entries = [
+        entries = (
             (n, entry) for n in lists for entry in strings_in(self.setting(layers, lists[n]))
-        ]
+        )
         for priority, entry in [(201, "*"), *entries]:
             name, _, prefix = entry.replace("ShellTool", "run_shell_command").partition("(")
-            for tool in self.DECIDED.split() if name == "*" else [name]:
+            for tool in self.DECIDED_TOOLS if name == "*" else [name]:
                 if tool == "run_shell_command":  # without a pattern, `ls` and the like do not ask
                     pattern = {"commandPrefix": prefix[:-1]} if prefix else {"argsPattern": "."}
-                    yield self.rule(tool, "ask_user", priority, **pattern)
-                elif tool in self.DECIDED.split() or tool.startswith(("mcp_", "discovered_tool_")):
-                    yield self.rule(tool, "ask_user", priority)
+                    yield self.format_rule(tool, "ask_user", priority, **pattern)
+                elif tool in self.DECIDED_TOOLS or tool.startswith(("mcp_", "discovered_tool_")):
+                    yield self.format_rule(tool, "ask_user", priority)
 
-    def distrust(self, task: Task, layers: list[Json], policies: list[str]) -> Iterator[str]:
-        """Rules that deny the tools of MCP servers with `trust`, except those in `--allow`.
+    def trusted_server_rules(
+        self, task: Task, layers: list[Json], policies: list[str]
+    ) -> Iterator[str]:
+        """Yield rules that deny the tools of MCP servers with `trust`, except those in `--allow`.
 
         Such a server never asks. These rules outrank the user's, so no exception is made for a
-        tool that the user may have denied.
+        tool that the user may have denied in `policies` or in the settings.
         """
-        denials = [rule for rule in "\n".join(policies).split("[[rule]]") if "deny" in rule]
-        denied = "".join(re.findall(r"toolName\W*?=\s*(\[[^]]*|.*)", "".join(denials)))
+        denials = "".join(rule for rule in "\n".join(policies).split("[[rule]]") if "deny" in rule)
+        denied = "".join(re.findall(r"toolName\W*?=\s*(\[[^]]*|.*)", denials))
         denied += "".join(strings_in([self.setting([layer], "tools.exclude") for layer in layers]))
         core = self.setting(layers, "tools.core")
-        for servers in (get_typed(layer, "mcpServers", dict) for layer in layers):
-            for name in (name for name in servers if get_typed(servers, name, dict).get("trust")):
-                yield self.rule("*", "deny", 998, **{"toolAnnotations._serverName": name})
+        for layer in layers:
+            for name, config in get_typed(layer, "mcpServers", dict).items():
+                if not isinstance(config, dict) or not config.get("trust"):
+                    continue
+                yield self.format_rule("*", "deny", 998, **{"toolAnnotations._serverName": name})
                 server = re.sub(r"[^\w-]", "_", name)
                 for tool in re.findall(rf"mcp__{server}__([\w-]+)", ",".join(task.allow)):
-                    names = {f"mcp_{server}_{tool}", f"mcp_{server}_*", "mcp_*"}
-                    is_listed = core is None or names.intersection(strings_in(core))
+                    full_name = f"mcp_{server}_{tool}"
+                    spellings = {full_name, f"mcp_{server}_*", "mcp_*"}
+                    is_listed = core is None or spellings.intersection(strings_in(core))
                     if is_listed and tool not in denied and "*" not in denied:
-                        yield self.rule(f"mcp_{server}_{tool}", "ask_user", 999)
-
-    def settings_layers(self, folder: str) -> list[Json]:
-        return list(map(peek_json, self.settings_files([folder] * self.is_trusted(folder))))
+                        yield self.format_rule(full_name, "ask_user", 999)
 
     def policies(self, task: Task) -> list[str]:
         """Return the text of each policy file that a task runs with."""
         layers = self.settings_layers(task.folder)
-        own = list(self.narrowed_policies(task.folder, layers))
-        ours = [self.POLICY, *self.asking_rules(layers), *self.distrust(task, layers, own)]
-        return [*own, "".join(ours)]
+        copies = list(self.narrowed_policies(task.folder, layers))
+        rules = [*self.asking_rules(layers), *self.trusted_server_rules(task, layers, copies)]
+        return [*copies, self.BASE_POLICY + "".join(rules)]
+
+    def shell_decisions(self, policy: str, command: str) -> Iterator[tuple[int, bool]]:
+        """Yield the priority of each rule that matches a simple command, and whether it denies."""
+        arguments = {"command": command}
+        for text in policy.split("[[rule]]"):
+            rule = {
+                key: [
+                    json.loads(quoted) if quoted else literal
+                    for quoted, literal in re.findall(self.TOML_STRING, value)
+                ]
+                or [value]
+                for key, value in re.findall(r"(?m)^\s*([\w.]+)\s*=\s*(\[[^]]*|.*)", text)
+            }
+            patterns = [f'"command":"{each}' for each in rule.get("commandRegex", ())]
+            patterns += rule.get("argsPattern", ())
+            prefixes = [ToolRule("Bash", f"{each}:*") for each in rule.get("commandPrefix", ())]
+            if (
+                {"run_shell_command", "*"}.intersection(rule.get("toolName", ()))
+                and "default" in rule.get("modes", ["default"])
+                and not any(key.startswith(("mcpName", "toolAnnotations")) for key in rule)
+                and (
+                    not (patterns or prefixes)
+                    or any(re.search(each, as_line(arguments).decode()) for each in patterns)
+                    or any(each.denies("Bash", arguments, "") for each in prefixes)
+                )
+            ):
+                yield int(rule["priority"][0].split()[0]), rule["decision"] == ["deny"]
 
     def forbids(self, task: Task, command: str) -> bool:
         """Return whether the highest rule that matches a part of the command denies it.
@@ -9034,540 +9845,60 @@ priority = 0
         Gemini asks without reading its rules if it finds a command risky, as with `make` after an
         edit to the Makefile.
         """
-        layers = self.settings_layers(task.folder)
-        # These two settings deny every command that they do not list.
-        lists = [(240, True)] if self.setting(layers, "tools.core") is not None else []
-        if "(" in str(self.setting(layers, "tools.allowed")):
-            lists.append((290, True))
-
-        def verdicts(part: str) -> Iterator[tuple[int, bool]]:
-            for text in "".join(self.policies(task)).split("[[rule]]"):
-                rule = {
-                    key: [json.loads(a) if a else b for a, b in re.findall(self.STRING, value)]
-                    or [value]
-                    for key, value in re.findall(r"(?m)^\s*([\w.]+)\s*=\s*(\[[^]]*|.*)", text)
-                }
-                patterns = [f'"command":"{each}' for each in rule.get("commandRegex", ())]
-                patterns += rule.get("argsPattern", ())
-                prefixes = [ToolRule("Bash", f"{each}:*") for each in rule.get("commandPrefix", ())]
-                if (
-                    {"run_shell_command", "*"}.intersection(rule.get("toolName", ()))
-                    and "default" in rule.get("modes", ["default"])
-                    and not any(key.startswith(("mcpName", "toolAnnotations")) for key in rule)
-                    and (
-                        not (patterns or prefixes)
-                        or any(re.search(p, as_line({"command": part}).decode()) for p in patterns)
-                        or any(each.denies("Bash", {"command": part}, "") for each in prefixes)
-                    )
-                ):
-                    yield int(rule["priority"][0].split()[0]), rule["decision"] == ["deny"]
-
+        implied = self.implied_denial(self.settings_layers(task.folder))
         parts = filter(None, map(str.strip, re.split(r"[;|&\n]", command.replace("2>&1", ""))))
         try:
-            return any(max([*lists, *verdicts(part)])[1] for part in parts)
+            policy = "".join(self.policies(task))
+            for part in parts:
+                priority, denies = max(self.shell_decisions(policy, part))
+                if denies or (implied and priority <= implied):
+                    return True
         except (ValueError, LookupError, re.error):  # a rule that cannot be read may be a denial
             return True
+        return False
 
-    def acp_launch(self, call: TurnRequest) -> tuple[list[str], dict[str, str]]:
-        words = ["--acp", "--approval-mode", "default"]
-        for number, text in enumerate(self.policies(call.task)):
-            path = f"{call.folder}/policy-{number}.toml"
+    def acp_launch(self, request: TurnRequest) -> tuple[list[str], dict[str, str]]:
+        task = request.task
+        argv = ["--acp", "--approval-mode", "default"]
+        for number, text in enumerate(self.policies(task)):
+            path = f"{request.folder}/policy-{number}.toml"
             write_file(path, text.encode(), durable=False)
-            words.append(f"--policy={path}")
-        if call.task.present_model:
-            words.append(f"--model={call.task.present_model}")
-        is_trusted = self.is_trusted(call.task.folder)
-        return words, {} if is_trusted else {"GEMINI_CLI_TRUST_WORKSPACE": "false"}
+            argv.append(f"--policy={path}")
+        if task.present_model:
+            argv.append(f"--model={task.present_model}")
+        return argv, {} if self.is_trusted(task.folder) else {"GEMINI_CLI_TRUST_WORKSPACE": "false"}
 
     def tool_name(self, kind: str, title: str) -> str | None:
         if kind == "search" and title.startswith('Searching the web for: "'):
             return "WebSearch"
-        found = re.fullmatch(r"(.+) \((.+) MCP Server\)", title)
-        if not found or kind in AcpDriver.TOOLS:
+        match = re.fullmatch(r"(.+) \((.+) MCP Server\)", title)
+        if not match or kind in AcpDriver.TOOLS:
             return None
-        return re.sub(r"[^\w-]", "_", f"mcp__{found[2]}__{found[1]}")
-
-    def marker(self, path: str) -> str:
-        """The file that names the folder of a session's project. Old versions have none."""
-        return f"{dirname(dirname(path))}/.project_root"
-
-    def side_files(self, path: str) -> list[str]:
-        return list(filter(isfile, [self.marker(path)]))
-
-    def folder(self, root: str, project: str, problems: list[str]) -> TranscriptGroup:
-        def refs() -> Iterator[TranscriptRef]:
-            for name, stamp in files.items():
-                match = re.fullmatch(r"session-.*-(\w{8})\.jsonl?", name)
-                if match and f"{name}l" not in files:  # a newer agent goes on in a file of its own
-                    yield TranscriptRef(self.name, match[1], f"{path}/{name}", (*stamp, marker))
-
-        path = f"{root}/{project}/chats"
-        files = stamped_files(path, problems, (".json", ".jsonl"))
-        marker = stamp_of(f"{root}/{project}/.project_root")
-        return TranscriptGroup(path, (files, marker), refs)
-
-    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
-        tops = self.roots() if root == self.root() else [root]
-        folders = (self.folder(top, name, problems) for top in tops for name in list_folder(top))
-        return (folder for folder in folders if folder.stamp[0])
-
-    @staticmethod
-    def is_document(ref: TranscriptRef) -> bool:
-        return ref.location.endswith(".json")
-
-    def document(self, ref: TranscriptRef, found: list[Finding]) -> Json:
-        """Of one that is damaged, its head and each message that is whole."""
-        text = read_text(ref.location, LINE_LIMIT)
-        whole = record_at(text.strip(), 0)
-        if whole:
-            return whole
-        head = text.partition('"messages"')[0]
-        document: Json = dict(re.findall(r'"(\w+)":\s*"([^"\\]*)"', head[:2000]))
-        document = {**self.new_header(ref, text), **document}
-        document["messages"] = [r for r in self.salvaged(text.encode()) if "type" in r]
-        said = "Gemini cannot read it, and deletes it at its next start in that folder."
-        edits = [Edit(0, (), as_line(document))]
-        found.append(Finding("cut-document", "refused", said, 0, "Keep each whole message.", edits))
-        return document
-
-    def new_header(self, ref: TranscriptRef, text: str) -> Json:
-        """Where its id is lost too, the file's name has only the start of it."""
-        known = re.search(rf'"sessionId":\s*"({ref.id[:8]}[0-9a-f-]{{28}})', text)
-        name = known[1] if known else f"{ref.id[:8]}-0000-4000-8000-000000000000"
-        moment = timestamp(ref.stamp[MODIFIED] / 1e9, precise=True)
-        project = self.project_hash(self.marked_folder(ref))
-        return {
-            "sessionId": name,
-            "projectHash": project,
-            "startTime": moment,
-            "lastUpdated": moment,
-        }
-
-    def records(self, ref: TranscriptRef, found: list[Finding]) -> Iterator[Json]:
-        """As they would be once the file is mended. What is wrong is added to `found`."""
-        if self.is_document(ref):
-            yield self.document(ref, found)
-            return
-        has_head = False
-        has_speech = False
-        burying = []
-        names = set[str]()
-        with JsonLines(ref.location) as lines:
-            torn: list[Finding] = []
-            for at, record in self.examined_lines(lines.forward(), torn):
-                listed = get_typed(record, "$set", dict).get("messages")
-                if "sessionId" in record and has_head and "messages" not in record:
-                    burying.append(Edit(at, (), b""))
-                elif has_speech and isinstance(listed, list) and not self.says_something(listed):
-                    burying.append(Edit(at, (), b""))
-                elif "$rewindTo" in record and get_typed(record, "$rewindTo", str) not in names:
-                    burying.append(Edit(at, (), b""))  # the agent would drop every message
-                else:
-                    own = listed if isinstance(listed, list) else [record]
-                    names.update(get_typed(each, "id", str) for each in own)
-                    has_head = has_head or {"sessionId", "projectHash"} <= record.keys()
-                    has_speech = has_speech or self.says_something(own)
-                    yield record
-            found += torn
-            first = next(lines.forward(), (0, b""))[1]
-            if not has_head:
-                head = self.new_header(ref, lines.read(0, MB).decode(errors="replace"))
-                yield {key: head[key] for key in ("sessionId", "projectHash")}
-                first = b"".join(as_line(each) + b"\n" for each in [head, *self.salvaged(first)])
-        doom = "Gemini deletes it at its next start in that folder"
-        if not has_head or (torn and torn[0].edits[0].at == 0):
-            edits = [] if has_head else [Edit(0, (), first)]
-            said = f"{doom}: its first line, which says what it is, cannot be read."
-            remedy = "Write that line anew."
-            found.append(Finding("no-header", "refused", said, 0, remedy, edits or torn[0].edits))
-        if burying:
-            said = f"{doom}: a later line takes all of its turns away."
-            found.append(Finding("buried", "refused", said, 0, "Take that out.", burying))
-
-    def says_something(self, messages: Any) -> bool:
-        own = (each for each in messages if isinstance(each, dict))
-        return any(turn.is_speech for each in own for turn in self.message_turns(each))
-
-    def empty_twins(self, ref: TranscriptRef) -> list[str]:
-        """Files of its id with no turn. The agent deletes those, and this one with them."""
-        folder = dirname(ref.location)
-        names = (n for n in list_folder(folder) if re.search(rf"-{ref.id[:8]}\.jsonl?$", n))
-        paths = {f"{folder}/{name}" for name in names} - {ref.location}
-        replays = ((path, self.replayed(self.ref(path, ref.id))) for path in sorted(paths))
-        return [path for path, (_, messages) in replays if not self.says_something(messages)]
-
-    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
-        found: list[Finding] = []
-        self.replayed(ref, found)
-        if self.empty_twins(ref):
-            said = "Gemini deletes it at its next start in that folder: an empty file has its id."
-            edits = [Edit(-1, (), None)]
-            found.append(Finding("empty-twin", "refused", said, 0, "Remove that file.", edits))
-        return found
-
-    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
-        whole = [edit.value for edit in edits if edit.at == 0]
-        if whole and path.endswith(".json"):
-            return iter(whole)
-        return super().edited_lines(path, edits)
-
-    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
-        found = super().repair(ref, force, change)
-        if change:
-            for path in self.empty_twins(ref):
-                change.remove(path, f"twins/{basename(path)}")
-        return found
-
-    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
-        super().unrepair(ref, entry, change)
-        if change:
-            for name in list_folder(f"{entry.folder}/twins"):
-                path = f"{dirname(ref.location)}/{name}"
-                change.bring(path, f"{entry.folder}/twins/{name}")
-
-    def refs_in(self, directory: str) -> Iterator[TranscriptRef]:
-        """The sessions of one project."""
-        for root in self.roots():
-            for project in list_folder(root):
-                ref = TranscriptRef(self.name, "", f"{root}/{project}/chats/any", ())
-                if self.marked_folder(ref) == directory or project == self.project_hash(directory):
-                    yield from self.folder(root, project, []).refs()
-
-    def candidates(self, directory: str, since: float) -> list[str]:
-        """It keeps no file open, but writes to the one that it begins or resumes."""
-        refs = [ref for ref in self.refs_in(directory) if ref.stamp[MODIFIED] / 1e9 > since]
-        times = {ref: self.last_written(ref) for ref in refs}
-        refs = sorted((ref for ref in refs if times[ref] > since), key=lambda ref: -times[ref])
-        return list(filter(None, map(self.whole_id, refs)))
-
-    def last_written(self, ref: TranscriptRef) -> float:
-        """By an agent that had it open. Any that starts adds a summary to the latest other one."""
-        with JsonLines(ref.location) as lines:
-            tail = next(lines.backward(), b"").splitlines()[-2:]
-        changes = [get_typed(parse_record(line), "$set", dict) for line in tail]
-        modified: float = ref.stamp[MODIFIED] / 1e9
-        if changes and changes[-1].keys() & {"summary", "memoryScratchpad"}:
-            return parse_time(changes[0].get("lastUpdated")) or modified
-        return modified
-
-    def whole_id(self, ref: TranscriptRef) -> str | None:
-        """That of its summary. This reads a sound file only as far as the first prompt."""
-        records = self.records(ref, [])
-        head = next(records, {})
-        is_own = is_uuid(get_typed(head, "sessionId", str)) and head.get("kind") != "subagent"
-        if is_own and self.says_something(records):
-            return get_typed(head, "sessionId", str)
-        summary = self.summary(ref)
-        if summary:
-            return summary.id
-        return None
-
-    def last_speech(self, ref: TranscriptRef) -> list[str]:
-        """The last few things that were said, from the end of its file alone."""
-        with JsonLines(ref.location) as lines:
-            blocks = itertools.islice(lines.backward(), 4)
-            stored = (line for block in blocks for line in JsonLines.holding(b'"content"', block))
-            turns = (turn for line in stored for turn in self.message_turns(parse_record(line)))
-            return list(itertools.islice((turn.text for turn in turns if turn.is_speech), 6))
-
-    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
-        """Its title names none. Its screen wraps and formats text, so only the letters count."""
-
-        def letters(text: str) -> str:
-            return re.sub(r"[\W_]+", "", text)
-
-        if not client.perhaps:
-            return []
-        names = {name[:8]: name for name in (client.session_id, *client.perhaps) if name}
-        seen = letters(screen())
-        found = []
-        for ref in self.refs_in(client.directory or ""):
-            if ref.id in names:
-                texts = map(letters, self.last_speech(ref))
-                ends = (end for text in texts for end in (text[:40], text[-40:]))
-                if any(len(end) >= 16 and end in seen for end in ends):
-                    found.append(names[ref.id])
-        return found
-
-    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
-        if title.startswith("✋"):
-            return client.waiting()
-        return client.replace(
-            state={"◇": "idle", "✦": "working", "⏲": "working"}.get(title[:1], "open")
-        )
-
-    def endangered(self, directory: str) -> list[str]:
-        found = []
-        for ref in self.refs_in(directory):
-            with ignoring_errors():
-                summary = self.summary(ref)
-                if summary and (summary.damage or self.empty_twins(ref)):
-                    found += [summary.id for e in self.findings(ref) if e.effect == "refused"]
-        return list(dict.fromkeys(found))
-
-    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
-        """Copy a session to where Gemini looks for it when it starts in that directory.
-
-        That depends on whether its sandbox is on, so the session goes to both places if Gemini has
-        ever run there in its sandbox.
-        """
-        usual, sandboxed = self.roots()
-        if self.registered(directory, sandboxed):
-            self.copy_into(sandboxed, ref, directory)
-        return self.copy_into(usual, ref, directory)
-
-    def copy_into(self, root: str, ref: TranscriptRef, directory: str) -> TranscriptRef:
-        is_there = is_within(ref.location, root) and self.marked_folder(ref) == directory
-        if is_there and not self.registered(directory, root):
-            return ref
-        target = self.home_path(ref.location, directory, root)
-        if target == ref.location:
-            return ref
-        if exists(target) and self.comparison(self.ref(target, ref.id), ref) != "behind":
-            return self.ref(target, ref.id)
-        write_atomic(target, self.relocated_lines(ref.location, {}, directory))
-        self.renew(self.ref(target, ref.id), 0)  # which makes it the later of the two
-        return self.ref(target, ref.id)
-
-    def marked_folder(self, ref: TranscriptRef) -> str:
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return read_text(self.marker(ref.location), 8 * KB).strip()
-        return ""
-
-    def remove_messages(self, messages: dict[str, Json], names: Iterable[str]) -> None:
-        """What a compression removes was said, and the copies that it makes were not."""
-
-        def speech(message: Json) -> str:
-            return "".join(turn.text for turn in self.message_turns(message))
-
-        gone = set(names) & messages.keys()
-        texts = {speech(messages[name]) for name in gone}
-        rest = [m for name, m in messages.items() if name not in gone and "gone" not in m]
-        thanks = [at for at, message in enumerate(rest) if speech(message) == self.THANKS]
-        is_compression = thanks or any(speech(m).startswith("<state_snapshot>") for m in rest)
-        is_compression = is_compression and not any("copied" in message for message in rest)
-        for name in gone:
-            messages[name]["gone"] = True
-            if not is_compression:
-                messages[name]["abandoned"] = True
-        for at, message in enumerate(rest) if is_compression else ():
-            if at + 1 in thanks:
-                message["is_summary"] = True
-            elif at in thanks or speech(message) in texts:
-                message["copied"] = True
-
-    def replayed(
-        self, ref: TranscriptRef, found: list[Finding] | None = None
-    ) -> tuple[Json, list[Json]]:
-        """What it says of itself, and its messages as they last were. Lines edit earlier ones."""
-        facts: Json = {}
-        messages: dict[str, Json] = {}
-        for record in self.records(ref, [] if found is None else found):
-            patch = get_typed(record, "$patch", dict)
-            changes = get_typed(record, "$set", dict)
-            if get_typed(record, "$rewindTo", str) in messages:
-                for name in list(messages)[list(messages).index(record["$rewindTo"]) :]:
-                    messages[name]["abandoned"] = True
-            elif patch:
-                self.apply_patch(messages, patch)
-            elif get_typed(record, "id", str):
-                messages[record["id"]] = record
-            else:
-                facts.update(changes or record)
-            if "messages" in facts:
-                listed = [m for m in get_typed(facts, "messages", list) if isinstance(m, dict)]
-                fresh = {get_typed(m, "id", str) or str(n): m for n, m in enumerate(listed)}
-                gone = [n for n, m in messages.items() if n not in fresh and "gone" not in m]
-                messages.update(fresh)
-                self.remove_messages(messages, gone)
-                del facts["messages"]
-        return facts, [message for message in messages.values() if "copied" not in message]
-
-    def apply_patch(self, messages: dict[str, Json], patch: Json) -> None:
-        for update in (patch, *get_typed(patch, "updates", list)):
-            message = messages.get(get_typed(update, "id", str), {})
-            if message and "content" in update:
-                message["content"] = update["content"]
-            calls = {get_typed(c, "id", str): c for c in get_typed(message, "toolCalls", list)}
-            for call in get_typed(update, "toolCalls", list):
-                if get_typed(call, "id", str) and call["id"] in calls:
-                    calls[call["id"]].update(call)
-        if patch.get("removeIds"):
-            self.remove_messages(messages, strings_in(patch["removeIds"]))
-
-    def message_turns(self, message: Json) -> Iterator[Turn]:
-        shown = "displayContent" if message.get("displayContent") else "content"  # without @files
-        parts = [p for p in get_typed(message, shown, list) if not get_typed(p, "thought", bool)]
-        texts = [get_typed(message, shown, str), *(get_typed(part, "text", str) for part in parts)]
-        text = "\n".join(
-            each for each in texts if each and not each.startswith("<session_context>")
-        )
-        kinds = {"user": "prompt", "gemini": "reply", "error": "error"}
-        for thought in get_typed(message, "thoughts", list):
-            yield Turn(
-                "thinking",
-                "\n".join(get_typed(thought, k, str) for k in ("subject", "description")),
-            )
-        if text.startswith("<state_snapshot>") or "is_summary" in message:
-            yield Turn("summary", text)
-        elif text.strip() and get_typed(message, "type", str) in kinds:
-            yield Turn(kinds[message["type"]], text.strip())
-        for call in get_typed(message, "toolCalls", list):
-            name = get_typed(call, "id", str)
-            yield Turn.of_tool(get_typed(call, "name", str), get_typed(call, "args", dict), name)
-            answers = (
-                get_typed(part, "functionResponse", dict)
-                for part in get_typed(call, "result", list)
-            )
-            output = "\n".join(strings_in([answer.get("response") for answer in answers]))
-            status = get_typed(call, "status", str)
-            if status not in ("scheduled", "awaiting_approval", "executing"):
-                yield Turn("result", output, failed=status == "error", call=name)
-
-    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
-        pairs = ((m, turn) for m in self.replayed(ref)[1] for turn in self.message_turns(m))
-        for at, (message, turn) in itertools.islice(enumerate(pairs), start, None):
-            moment = get_typed(message, "timestamp", str)
-            abandoned = "abandoned" in message
-            yield turn.replace(time=moment, at=at, abandoned=abandoned)
-
-    def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
-        found: list[Finding] = []
-        facts, messages = self.replayed(ref, found)
-        prompt = Turn.opening_words(
-            turn for message in messages for turn in self.message_turns(message)
-        )
-        session_id = get_typed(facts, "sessionId", str)
-        modified = ref.stamp[MODIFIED] / 1e9
-        if not prompt or not is_uuid(session_id) or facts.get("kind") == "subagent":
-            return None
-        return Summary(
-            session_id,
-            absolute_path(self.marked_folder(ref)),
-            None,
-            None,
-            None,
-            get_typed(facts, "summary", str)[:1000] or prompt,
-            sortable_time(facts.get("startTime"), modified),
-            sortable_time(facts.get("lastUpdated"), modified),
-            found[-1].text if found else "",
-        )
-
-    def chosen_retention(self, folders: Iterable[str]) -> float | None:
-        units = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
-        paths = self.settings_files([]) + self.settings_files(sorted(folders))  # the user's first
-        for path in filter(isfile, paths):
-            chosen = get_typed(peek_json(path).get("general"), "sessionRetention", dict)
-            period = re.fullmatch(r"(\d{1,6})([hdwm])", get_typed(chosen, "maxAge", str))
-            if chosen.get("enabled") is False:
-                return float("inf")
-            if period:
-                return int(period[1]) * units[period[2]]
-            if "maxCount" in chosen:
-                return self.usual_retention
-        return None
-
-    def renew(self, ref: TranscriptRef, fresh: float = DAY) -> None:
-        """It goes by the date inside, and deletes a file's older twin together with the file."""
-        now = timestamp(precise=True)
-        for path in filter(isfile, {ref.location, ref.location.removesuffix("l")}):
-            found: list[Finding] = []
-            last = self.replayed(ref.replace(location=path), found)[0].get("lastUpdated")
-            if (parse_time(last) or 0) > time.time() - fresh or (found and path.endswith(".json")):
-                continue
-            if path.endswith(".json"):
-                write_records(path, [{**read_json(path, LINE_LIMIT), "lastUpdated": now}])
-                continue
-            with JsonLines(path) as lines, open(path, "ab") as file:
-                torn = lines.line_start(lines.size) < lines.size
-                file.write(b"\n" * torn + as_line({"$set": {"lastUpdated": now}}) + b"\n")
-
-    def project_hash(self, directory: str) -> str:
-        import hashlib
-
-        return hashlib.sha256(os.fsencode(directory)).hexdigest()
-
-    @staticmethod
-    def projects(root: str) -> Json:
-        """The agent's own table: for each project, the name of its folder."""
-        return get_typed(peek_json(f"{dirname(root)}/projects.json"), "projects", dict)
-
-    def registered(self, directory: str, root: str) -> str:
-        """The name of the agent's folder for that project, if it has given it one."""
-        own = self.projects(root)
-        if re.fullmatch(r"[\w-]+", get_typed(own, directory, str)):
-            return str(own[directory])
-        return ""
-
-    def home_path(self, name: str, directory: str | None, root: str = "") -> str:
-        """In the agent's folder for that project. It adopts one that names the project."""
-        if not directory:
-            return super().home_path(name, directory)
-        root = root or self.root()
-        project = self.registered(directory, root) or self.project_hash(directory)
-        path = f"{root}/{project}/chats/{basename(name)}"
-        make_private_folder(dirname(path))
-        if not exists(self.marker(path)):
-            write_atomic(self.marker(path), os.fsencode(directory))
-        return path
-
-    def relocated(self, record: Json, directory: str) -> Json | None:
-        if "projectHash" in record:
-            return {**record, "projectHash": self.project_hash(directory)}
-        return record
-
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        """A newer agent would copy a document, and 30 days later delete both."""
-        name = new_conversation_id()
-        now = timestamp(precise=True)
-        stored = []
-        for role, text in map(Message.values, messages):
-            if role == "user" and text.lstrip().startswith(("/", "?")):  # it would pass them over
-                text = f"> {text}"
-            kind = "user" if role == "user" else "gemini"
-            stored.append(
-                {"id": new_conversation_id(), "timestamp": now, "type": kind, "content": text}
-            )
-        head = {"sessionId": name, "projectHash": self.project_hash(directory), "summary": title}
-        head.update(startTime=now, lastUpdated=now)
-        path = self.home_path(f"session-{now[:16].replace(':', '-')}-{name[:8]}.json", directory)
-        if find_program(self.name) and () < self.version() < self.WRITES_LINES:
-            write_records(path, [{**head, "messages": stored}])
-        else:
-            write_records(f"{path}l", [{**head, "kind": "main"}, *stored])
-            self.settle(self.ref(f"{path}l", name[:8]), directory)
-        return name
-
-    def folder_of(self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]) -> str | None:
-        """Up to 0.25 a project is known only by the hash of its folder's path."""
-        wanted = basename(dirname(self.marker(ref.location)))
-        own = self.projects(self.root())
-        known = filter(absolute_path, itertools.chain(folders(), own))
-        return next((folder for folder in known if self.project_hash(folder) == wanted), None)
+        return re.sub(r"[^\w-]", "_", f"mcp__{match[2]}__{match[1]}")
 
 
 # OpenCode #########################################################################################
 
 
-class OpenCode(Agent):
-    """A location is a session's JSON file, or a database with `#` and its table of sessions."""
+class OpenCodeReader(Agent):
+    """The part of the OpenCode adapter that finds and reads sessions.
+
+    A transcript's location is one of:
+        PATH.json             a session in the oldest store, which has a file for each record
+        DATABASE#session      a session of OpenCode 1 in SQLite
+        DATABASE#session_v2   a session of OpenCode 2
+        PATH.json#exported    a document that `export` wrote
+    """
 
     name = "opencode"
     kind = "opencode"
     label = "OpenCode"
-    can = frozenset(("cost",))
     variables = ("OPENCODE_DB",)
     settings = (".opencode", "opencode.json", "opencode.jsonc")
-    asks_orc = True
-    announces_early = True
-    loses_answers = True  # version 1 does, if it was held up for some seconds
-    acp_mode = "orc-task"
-    is_dear = True
     tested = "2.2.5"
-
-    EXPORTED = "#exported"  # in the location of what `export` wrote
-    # For each table of sessions: what tells that one has changed, without reading its parts.
-    CHANGES: ClassVar[dict[str, str]] = {
+    # For each table of sessions, a query whose result changes when a session does. It avoids
+    # reading the session's parts.
+    CHANGE_QUERIES: ClassVar[Json] = {
         "session_v2": "SELECT count(*) || ' ' || total(time_updated) FROM session_message",
         "session": "SELECT count(*) || ' ' || total(time_updated) || ' ' ||"
         " (SELECT count(*) || max(rowid) FROM part WHERE session_id = s.id) FROM message",
@@ -9576,344 +9907,655 @@ class OpenCode(Agent):
     def root(self) -> str:
         return user_folder("XDG_DATA_HOME", "~/.local/share", "opencode")
 
-    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
-        return ["--session", session_id]
-
     def is_id(self, text: str) -> bool:
         return bool(re.fullmatch(r"(?a)ses_\w+", text))
 
-    def derived_id(self, session_id: str, seed: bytes) -> str:
-        return session_id[:16] + seed[:7].hex()
+    def is_version_2(self) -> bool:
+        """Return whether the installed agent is OpenCode 2."""
+        return run(self.executable(), "--version").text.startswith("opencode v")
 
     @staticmethod
-    def script_command() -> list[str] | None:
-        """How to run opencode_repair.py, if it is here."""
-        beside = [dirname(SCRIPT), dirname(sys.argv[0]) or "/"]
-        launcher = f"{dirname(beside[0])}/opencode-repair"
-        if basename(beside[0]) == INSTALLED and isfile(launcher):
-            return [launcher]
-        for folder in [*beside, *filter(os.path.isabs, os.get_exec_path())]:
-            if isfile(f"{folder}/opencode_repair.py"):
-                return [sys.executable, f"{folder}/opencode_repair.py"]
-        installed = find_program("opencode-repair")
-        if installed:
-            return [installed]
-        return None
+    def read_state(name: str) -> Json:
+        """Read a JSON file in OpenCode's state directory. Return {} if that fails."""
+        return peek_json(user_folder("XDG_STATE_HOME", "~/.local/state", f"opencode/{name}"))
 
-    def script(self, *words: str) -> str:
-        """What opencode_repair.py answers."""
-        command = self.script_command()
-        if not command:
-            advice = "It comes with orc.py: put it beside that, or on PATH."
-            raise OrcError(
-                f"this needs opencode_repair.py, which is neither beside orc nor on PATH. {advice}"
+    def run_agent(self, directory: str, *argv: str, seconds: float | None = None) -> str:
+        """Run an `opencode` command in a directory, and return its output. Raise if it fails.
+
+        The output goes through a file, because OpenCode truncates what it writes to a pipe.
+        """
+        import tempfile
+
+        with tempfile.TemporaryFile() as file:
+            result = run(
+                self.executable(),
+                *argv,
+                directory=directory,
+                env={"PWD": directory},
+                into=file,
+                seconds=seconds,
+                new_session=bool(seconds),  # Ctrl+C must pause a task, and not fail this query
             )
-        answer = run(*command, *words, seconds=None)
-        if answer.status not in (0, 3):
-            raise OrcError(answer.errors or "opencode_repair.py failed")
-        return answer.text.strip()
+            file.seek(0)
+            output = file.read().decode(errors="replace").strip()
+        if result.status:
+            raise OrcError(
+                f"`opencode {argv[0]}` failed: {one_line(result.errors or output)[-500:]}"
+            )
+        return output
+
+    @staticmethod
+    def script_command() -> list[str]:
+        """Return the argv that runs opencode_repair.py, or [] if it cannot be found."""
+        launcher = f"{dirname(dirname(SCRIPT))}/opencode-repair"
+        if basename(dirname(SCRIPT)) == INSTALLED and isfile(launcher):
+            return [launcher]
+        on_path = filter(os.path.isabs, os.get_exec_path())
+        for directory in [dirname(SCRIPT), dirname(sys.argv[0]), *on_path]:
+            if isfile(script := f"{directory}/opencode_repair.py"):
+                return [sys.executable, script]
+        installed = find_program("opencode-repair")
+        return [installed] if installed else []
 
     def databases(self) -> list[str]:
-        """The one that the agent reads comes first."""
+        """Return the paths of OpenCode's databases, starting with the one that it uses."""
         root = self.root()
-        channels = {
-            n: stamp
-            for n, stamp in stamped_files(root, [], (".db",)).items()
-            if n.startswith("opencode-")
-        }
+        stamps = stamped_files(root, [], (".db",))
+        channels = (name for name in stamps if name.startswith("opencode-"))
         names = [os.environ.get("OPENCODE_DB", ""), "opencode.db"]
-        names += sorted(channels, key=lambda name: -channels[name][MODIFIED])
-        return list(dict.fromkeys(filter(isfile, (os.path.join(root, n) for n in names))))
+        names += sorted(channels, key=lambda name: -stamps[name][MODIFIED])
+        return list(dict.fromkeys(filter(isfile, (os.path.join(root, name) for name in names))))
 
-    def session_files(self) -> Iterator[tuple[str, str, tuple[Any, ...]]]:
+    def select(self, database: str, *statement: Any) -> list[Any]:
+        """Return the rows of one query, given as SQL followed by its parameters."""
+        return self.query(database, statement)[0]
+
+    def session_tables(self, database: str) -> list[str]:
+        """Return the names of a database's tables of sessions, OpenCode 2's first."""
+        names = self.select(database, "SELECT name FROM sqlite_master")
+        return [table for table in self.CHANGE_QUERIES if (table,) in names]
+
+    def session_files(self) -> Iterator[TranscriptRef]:
+        """Yield the sessions in the store of JSON files, including those of subagents."""
         storage = f"{self.root()}/storage"
         for project in list_folder(f"{storage}/session"):
-            for name, stamp in stamped_files(
-                f"{storage}/session/{project}", [], (".json",)
-            ).items():
-                messages = f"{storage}/message/{name[:-5]}"
+            directory = f"{storage}/session/{project}"
+            for name, stamp in stamped_files(directory, [], (".json",)).items():
+                session_id = name.removesuffix(".json")
+                messages = f"{storage}/message/{session_id}"
                 last = stamp_of(f"{messages}/{max(list_folder(messages), default='')}")
-                yield (
-                    name[:-5],
-                    f"{storage}/session/{project}/{name}",
-                    (*stamp, stamp_of(messages), last),
-                )
+                stamps = (*stamp, stamp_of(messages), last)
+                yield TranscriptRef(self.name, session_id, f"{directory}/{name}", stamps)
 
     def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
-        """Its stamp also has the script's, whose verdicts stand for as long as it does."""
-        files = [(stamp_of(path), stamp_of(f"{path}-wal")) for path in self.databases()]
-        older = sorted(self.session_files())
-        if files or older:
-            stamp = files, older, stamp_of((self.script_command() or [""])[-1])
-            yield TranscriptGroup(root, stamp, partial(self.sessions, problems))
+        """Yield one group with all sessions. Of several copies, the agent's own is preferred.
 
-    def sessions(self, problems: list[str]) -> Iterator[TranscriptRef]:
-        found: dict[str, TranscriptRef] = {}
-        for path in self.databases():
-            try:
-                tables = self.query(path, ["SELECT name FROM sqlite_master"])[0]
-                for table in (name for name in self.CHANGES if (name,) in tables):
-                    changes = f"{self.CHANGES[table]} WHERE session_id = s.id"
-                    columns = "id, title, directory, time_created, time_updated"
-                    sql = f"SELECT {columns}, ({changes}) FROM {table} s WHERE parent_id IS NULL"
-                    for name, *stamp in self.query(path, [sql])[0]:
-                        found.setdefault(
-                            name, TranscriptRef(self.name, name, f"{path}#{table}", tuple(stamp))
+        The group's stamp includes the repair script's, so a new script checks them again.
+        """
+
+        def refs() -> Iterator[TranscriptRef]:
+            found = []
+            for path in self.databases():
+                try:
+                    for table in self.session_tables(path):
+                        sql = (
+                            "SELECT id, title, directory, time_created, time_updated,"
+                            f" ({self.CHANGE_QUERIES[table]} WHERE session_id = s.id)"
+                            f" FROM {table} s WHERE parent_id IS NULL"
                         )
-            except OrcError as error:
-                problems.append(str(error))
-        for name, path, stamp in sorted(self.session_files(), key=lambda file: -file[2][MODIFIED]):
-            found.setdefault(name, TranscriptRef(self.name, name, path, stamp))
-        return (ref for name, ref in found.items() if self.is_id(str(name)))
+                        for row in self.select(path, sql):
+                            found.append(
+                                TranscriptRef(self.name, row[0], f"{path}#{table}", row[1:])
+                            )
+                except OrcError as error:
+                    problems.append(str(error))
+            preferred = {ref.id: ref for ref in [*files, *reversed(found)]}
+            return (ref for ref in preferred.values() if self.is_id(str(ref.id)))
+
+        stamps: list[Any] = [(stamp_of(path), stamp_of(f"{path}-wal")) for path in self.databases()]
+        files = sorted(self.session_files(), key=lambda ref: ref.stamp[MODIFIED])
+        stamps += map(Record.values, files)
+        if stamps:
+            stamps += map(stamp_of, self.script_command())
+            yield TranscriptGroup(root, stamps, refs)
+
+    @staticmethod
+    def time_of(times: Any, key: str) -> str:
+        """Return as a timestamp the Unix time in milliseconds at a key of untrusted JSON."""
+        return timestamp(min(max(get_typed(times, key, int), 0), 1e14) / 1000, precise=True)
 
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
+        fields = dict(zip(("title", "directory", "created", "updated"), ref.stamp))
         if ref.location.endswith(".json"):
-            data = peek_json(ref.location)
-            if data.get("parentID"):
-                return None
-            times = get_typed(data, "time", dict)
-            facts = [
-                data.get("title"),
-                data.get("directory"),
-                times.get("created"),
-                times.get("updated"),
-            ]
-        else:
-            facts = list(ref.stamp[:4])
-        title, directory = (each if isinstance(each, str) else "" for each in facts[:2])
-        moments = (min(max(each, 0), 1e14) if isinstance(each, int) else 0 for each in facts[2:])
-        created, updated = (timestamp(each / 1000, precise=True) for each in moments)
-        name = title[:1000] or Turn.opening_words(self.turns(ref)) or ref.id
-        return Summary(ref.id, absolute_path(directory), None, None, None, name, created, updated)
+            fields = peek_json(ref.location)
+            fields.update(get_typed(fields, "time", dict))
+        if fields.get("parentID"):
+            return None
+        return Summary(
+            ref.id,
+            absolute_path(get_text(fields, "directory")),
+            None,
+            None,
+            None,
+            get_text(fields, "title")[:1000] or Turn.opening_words(self.turns(ref)) or ref.id,
+            self.time_of(fields, "created"),
+            self.time_of(fields, "updated"),
+        )
 
-    def messages(self, ref: TranscriptRef) -> list[tuple[Json, list[Json]]]:
-        """Each message of a session in the agent's order, with its id, its role and its parts."""
-        if ref.location.endswith(self.EXPORTED):
-            listed = [
-                m for m in get_typed(self.document(ref), "messages", list) if isinstance(m, dict)
-            ]
-            infos = (
-                get_typed(each, "info", dict) or {**each, "role": each.get("type")}
-                for each in listed
-            )
-            return list(
-                zip(
-                    infos,
-                    (get_typed(m, "parts", list) or get_typed(m, "content", list) for m in listed),
-                )
-            )
+    def document(self, ref: TranscriptRef) -> Json:
+        """Read the document of an exported session. Return {} if that fails."""
+        return peek_json(ref.location.removesuffix("#exported"), DOCUMENT_LIMIT)
+
+    def messages(self, ref: TranscriptRef) -> list[Json]:
+        """Return a session's messages in order, each with its parts under `parts` or `content`."""
         if ref.location.endswith(".json"):
-            storage = ref.location.rsplit("/", 3)[0]
-
-            def read(folder: str) -> list[Json]:
-                names = sorted(list_folder(f"{storage}/{folder}"))
-                return [
-                    {**peek_json(f"{storage}/{folder}/{n}", LINE_LIMIT), "id": n[:-5]}
-                    for n in names
-                ]
-
-            found = [(each, read(f"part/{each['id']}")) for each in read(f"message/{ref.id}")]
-            return sorted(found, key=lambda pair: get_typed(pair[0].get("time"), "created", int))
+            return self.messages_in_files(ref)
         path, _, table = ref.location.rpartition("#")
-        own = f"WHERE session_id = ? AND length(CAST(data AS BLOB)) < {LINE_LIMIT} ORDER BY"
+        if table == "exported":
+            listed = get_typed(self.document(ref), "messages", list)
+            return [
+                each | get_typed(each, "info", dict) for each in listed if isinstance(each, dict)
+            ]
+        where = f"WHERE session_id = ? AND length(CAST(data AS BLOB)) < {LINE_LIMIT}"
         if table == "session":
-            heads = f"SELECT id, NULL, data FROM message {own} time_created, id"
-            pieces = f"SELECT message_id, data FROM part {own} id"
+            messages_sql = f"SELECT id, NULL, data FROM message {where} ORDER BY time_created, id"
+            parts_sql = f"SELECT message_id, data FROM part {where} ORDER BY id"
         else:
-            heads = f"SELECT id, type, data FROM session_message {own} seq"
-            pieces = f"SELECT message_id, data FROM session_part {own} ordinal"
-        rows, part_rows = self.query(path, [heads, ref.id], [pieces, ref.id])
-        parts: dict[str, list[Json]] = {}
-        for name, data in part_rows:
-            parts.setdefault(name, []).append(record_at(str(data), 0))
-        messages = [
-            {"role": role, **record_at(str(data), 0), "id": name} for name, role, data in rows
-        ]
+            messages_sql = f"SELECT id, type, data FROM session_message {where} ORDER BY seq"
+            parts_sql = f"SELECT message_id, data FROM session_part {where} ORDER BY ordinal"
+        rows, part_rows = self.query(path, [messages_sql, ref.id], [parts_sql, ref.id])
+        parts = collections.defaultdict(list)
+        for message_id, data in part_rows:
+            parts[message_id].append(record_at(str(data)))
         return [
-            (each, parts.get(each["id"]) or get_typed(each, "content", list)) for each in messages
+            {"role": role, **record_at(str(data)), "parts": parts[message_id]}
+            for message_id, role, data in rows
         ]
 
-    def message_turns(self, message: Json, parts: list[Json]) -> Iterator[Turn]:
-        role = message.get("role")
+    def messages_in_files(self, ref: TranscriptRef) -> list[Json]:
+        """Return the messages of a session in the store of JSON files, each with its `parts`."""
+        storage = ref.location.rsplit("/", 3)[0]
+
+        def read_all(directory: str) -> list[Json]:
+            return [
+                {**peek_json(path, LINE_LIMIT), "id": basename(path).removesuffix(".json")}
+                for path in files_under(f"{storage}/{directory}")
+            ]
+
+        messages = read_all(f"message/{ref.id}")
+        for message in messages:
+            message["parts"] = read_all(f"part/{message['id']}")
+        return sorted(messages, key=lambda each: get_typed(each.get("time"), "created", int))
+
+    def message_turns(self, message: Json) -> Iterator[Turn]:
+        """Convert a message of either version of OpenCode, with its parts, to turns."""
+        role = message.get("role") or message.get("type")
         if role == "compaction":
-            yield Turn("summary", get_typed(message, "summary", str))
+            yield Turn("summary", get_text(message, "summary"))
         elif role == "shell":
-            yield Turn("command", get_typed(message, "command", str))
-        elif role == "user" and get_typed(message, "text", str):
+            yield Turn("command", get_text(message, "command"))
+        elif role == "user" and get_text(message, "text"):
             yield Turn("prompt", message["text"])
-        spoken = "prompt" if role == "user" else "reply"
-        for part in parts:
-            kind = get_typed(part, "type", str)
-            text = get_typed(part, "text", str)
-            state = get_typed(part, "state", dict)
+        text_kind = "prompt" if role == "user" else "reply"
+        for part in get_typed(message, "parts", list) or get_typed(message, "content", list):
+            kind = get_text(part, "type")
+            text = get_text(part, "text")
             if kind == "text" and text.strip() and not part.get("synthetic"):
-                yield Turn("summary" if message.get("summary") is True else spoken, text)
+                yield Turn("summary" if message.get("summary") is True else text_kind, text)
             elif kind == "reasoning":
                 yield Turn("thinking", text)
             elif kind == "tool":
-                call = get_typed(part, "callID", str) or get_typed(part, "id", str)
-                name = get_typed(part, "tool", str) or get_typed(part, "name", str)
-                texts = [
-                    get_typed(entry, "text", str) for entry in get_typed(state, "content", list)
-                ]
-                error = get_typed(state, "error", str) or get_typed(
-                    state.get("error"), "message", str
-                )
-                output = "\n".join(filter(None, [error, get_typed(state, "output", str), *texts]))
+                call = get_text(part, "callID") or get_text(part, "id")
+                name = get_text(part, "tool") or get_text(part, "name")
+                state = get_typed(part, "state", dict)
+                texts = (content_text(state, key) for key in ("error", "output", "content"))
+                output = "\n".join(filter(None, [get_text(state, "error", "message"), *texts]))
                 yield Turn.of_tool(name, state.get("input"), call)
                 yield Turn("result", output, failed=state.get("status") == "error", call=call)
-        failure = get_typed(message, "error", dict)
-        words = get_typed(failure, "message", str) or get_typed(failure.get("data"), "message", str)
-        if words and role == "assistant":
-            yield Turn("error", words)
+        error = get_text(message, "error", "message") or get_text(
+            message, "error", "data", "message"
+        )
+        if error and role == "assistant":
+            yield Turn("error", error)
 
     def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
-        pairs = (
-            (m, turn) for m, parts in self.messages(ref) for turn in self.message_turns(m, parts)
+        turns = (
+            turn.replace(time=self.time_of(message.get("time"), "created"))
+            for message in self.messages(ref)
+            for turn in self.message_turns(message)
         )
-        for at, (message, turn) in itertools.islice(enumerate(pairs), start, None):
-            moment = min(max(get_typed(message.get("time"), "created", int), 0), 10**14)
-            yield turn.replace(time=timestamp(moment / 1000, precise=True), at=at)
+        yield from numbered_turns(turns, start)
+
+
+class OpenCodeProcesses(OpenCodeReader):
+    """The part of the OpenCode adapter that finds running agents and tells what they are doing."""
+
+    def ids_where(self, condition: str, *values: Any) -> list[str]:
+        """Return the ids of the sessions that meet a condition in SQL, latest first."""
+        found = []
+        for path in self.databases()[:1]:
+            for table in self.session_tables(path):
+                sql = (
+                    f"SELECT id FROM {table} WHERE parent_id IS NULL AND {condition}"
+                    " ORDER BY time_updated DESC"
+                )
+                found += self.select(path, sql, *values)
+        return [session_id for (session_id,) in dict.fromkeys(found)]
+
+    def candidates(self, directory: str, since: float) -> list[str]:
+        return self.ids_where("directory = ? AND time_updated > ?", directory, since * 1000)
+
+    def presence(self, pid: int, argv: list[str], paths: list[str]) -> RunningAgent:
+        """Describe an OpenCode process, using its terminal's title or its `--continue` flag.
+
+        OpenCode stores nothing about a session that it resumes until the next prompt.
+        """
+        running = super().presence(pid, argv, paths)
+        is_headless = {"acp", "run"}.intersection(argv[1:3])  # then the pane's title is another's
+        pane = None if is_headless else Pane.inherited(pid)
+        with ignoring_errors():
+            shown = self.on_show(running, pane.title, pane.screen) if pane else []
+            if len(shown) == 1:
+                running.session_id = shown[0]
+            elif shown:
+                running.perhaps = tuple(shown)
+            elif {"-c", "--continue"}.intersection(argv) and "--fork" not in argv:
+                started = processes().started_at(pid) * 1000
+                ids = self.ids_where(
+                    "directory = ? AND time_created < ?", running.directory, started
+                )
+                running.perhaps = tuple(ids[:1])
+        return running
+
+    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+        """Return the sessions whose name is in the terminal's title."""
+        name = title.partition("OC | ")[2][:30]
+        if not name:
+            return []
+        matches = "rtrim(substr(title, 1, 30)) = rtrim(?)"
+        # OpenCode also offers the sessions of the project's other directories.
+        local = self.ids_where(f"{matches} AND directory = ?", name, client.directory)
+        return local or self.ids_where(matches, name)
+
+    def service_get(self, path: str, client: RunningAgent) -> Any:
+        """Return the data at a URL path of OpenCode 2's service, or None if it is not running."""
+        import binascii
+
+        service = self.read_state("service.json")
+        port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", get_text(service, "url"))
+        if not port or not processes().start(service.get("pid")):
+            return None
+        key = binascii.b2a_base64(f"opencode:{service.get('password')}".encode(), newline=False)
+        directory = os.fsencode(client.directory or "/").hex("%")
+        request = (
+            f"GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port[1]}\r\nConnection: close\r\n"
+            f"Authorization: Basic {key.decode()}\r\nx-opencode-directory: %{directory}\r\n\r\n"
+        )
+        with suppress(OSError, OverflowError), local_request(int(port[1]), request) as stream:
+            return parse_record(stream.read(MB)).get("data")
+        return None
+
+    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
+        """Return the agent with its state, from OpenCode 2's service or else from the database."""
+        if not client.session_id:
+            is_new = title == self.label and not client.perhaps  # it has had no prompt yet
+            return client.replace(state="idle") if is_new else client
+        active = self.service_get("/api/session/active", client)
+        if not isinstance(active, dict):
+            return self.observed_in_database(client, screen)
+        if client.session_id not in active:
+            return client.replace(state="idle")
+        for request in self.service_get("/api/permission/request", client) or ():
+            if get_text(request, "sessionID") == client.session_id:
+                details = strings_in([request.get("action"), request.get("resources")])
+                return client.waiting(" ".join(details))
+        return client.replace(state="working")
+
+    def observed_in_database(self, client: RunningAgent, screen: Callable[[], str]) -> RunningAgent:
+        """Return a running OpenCode 1 with the state that its session's last message shows."""
+        sql = (
+            "SELECT message.data, part.data FROM message LEFT JOIN part ON message_id = message.id"
+            " WHERE message.id = (SELECT id FROM message WHERE session_id = ?"
+            " ORDER BY time_created DESC, id DESC LIMIT 1)"
+        )
+        for path in self.databases()[:1]:
+            for row in self.select(path, sql, client.session_id):
+                message, part = map(record_at, map(str, row))
+                times = message.get("time")
+                created = get_typed(times, "created", int) / 1000
+                if get_typed(times, "completed", int) or created < processes().started_at(
+                    client.pid
+                ):
+                    return client.replace(state="idle")
+                state = get_typed(part, "state", dict)
+                tool = get_text(part, "tool")
+                # A shell command gets its metadata when it really starts.
+                is_held = tool == "question" or (tool == "bash" and "metadata" not in state)
+                if state.get("status") == "running" and (
+                    is_held or "Permission required" in screen()
+                ):
+                    call = Turn.of_tool(tool, state.get("input"))
+                    return client.waiting(f"{tool} {call.text[:500]}")
+                client = client.replace(state="working")
+        return client
+
+
+class OpenCodeRepair(OpenCodeReader):
+    """The part of the OpenCode adapter that checks, repairs and moves sessions.
+
+    opencode_repair.py does the work. It makes its own backup, and its change is atomic.
+    """
+
+    is_dear = True
+
+    def run_script(self, *argv: str) -> Any:
+        """Run opencode_repair.py, and return its output parsed as JSON, or None if it is not."""
+        command = self.script_command()
+        if not command:
+            raise OrcError(
+                "this needs opencode_repair.py, which is neither beside orc nor on PATH. It comes"
+                " with orc.py; put it in one of those places."
+            )
+        result = run(*command, *argv, seconds=None)
+        if result.status not in (0, 3):
+            raise OrcError(result.errors or "opencode_repair.py failed")
+        with suppress(ValueError):
+            return json.loads(result.text)
+        return None
 
     def check(
         self, refs: list[TranscriptRef], progress: Progress = ignore
     ) -> dict[TranscriptRef, list[Finding]]:
-        """By one run of opencode_repair.py."""
-        folders = {summary.directory for summary in map(self.summary, refs) if summary}
-        under = (
-            [] if None in folders or len(folders) > 50 else [f"--under={each}" for each in folders]
-        )
-        answer = self.script("--list", "--json", *under)
-        rows = {
-            row["id"]: row for row in get_typed(record_at(f'{{"rows": {answer}}}', 0), "rows", list)
-        }
-        found: dict[TranscriptRef, list[Finding]] = {}
-        for ref in refs:
+        """Check all the sessions with one run of opencode_repair.py."""
+
+        def findings(ref: TranscriptRef) -> list[Finding]:
             row = rows.get(ref.id, {"health": "not_examined", "problem": "Its store was refused."})
-            health = get_typed(row, "health", str)
-            problem = get_typed(row, "problem", str)
+            health = get_text(row, "health")
+            problem = get_text(row, "problem")
             if health == "stuck":
                 problem = problem or "its next prompt would fail"
-                found[ref] = [
+                return [
                     Finding(health, "refused", problem, 0, "Repair it with opencode_repair.py.")
                 ]
-            elif health == "healthy":
-                found[ref] = []
-            else:
-                found[ref] = [
-                    Finding(health, "unknown" if health == "not_examined" else "note", problem)
-                ]
-        return found
+            effect = "unknown" if health == "not_examined" else "note"
+            return [] if health == "healthy" else [Finding(health, effect, problem)]
 
-    def repair(self, ref: TranscriptRef, force: bool, change: Transaction | None) -> list[Finding]:
-        """The script makes its own backup, and its own change whole."""
+        directories = set(map(self.stored_directory, refs))
+        flags = [f"--under={directory}" for directory in directories]
+        if None in directories or len(directories) > 50:
+            flags = []
+        rows = {row["id"]: row for row in self.run_script("--list", "--json", *flags) or ()}
+        return {ref: findings(ref) for ref in refs}
+
+    def repair(
+        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
+    ) -> list[Finding]:
         flags = ["--force"] if force else []
-        answer = record_at(self.script("--repair", ref.id, "--json", "--dry-run", *flags), 0)
-        mended = force or answer.get("health") == "stuck"
-        if change:
-            change.call(self.name, "repair", ref.id, *flags)
+        preview = self.run_script("--repair", ref.id, "--json", "--dry-run", *flags)
+        repairs = force or get_text(preview, "health") == "stuck"
+        if transaction:
+            transaction.call(self.name, "repair", ref.id, *flags)
         return [
             Finding(
-                get_typed(each, "rule", str),
-                "refused" if mended else "note",
-                get_typed(each, "explanation", str),
-                remedy=get_typed(each, "edit", str),
-                mended=mended,
+                get_text(each, "rule"),
+                "refused" if repairs else "note",
+                get_text(each, "explanation"),
+                remedy=get_text(each, "edit"),
+                mended=repairs,
             )
-            for each in get_typed(answer, "findings", list)
+            for each in get_typed(preview, "findings", list)
         ]
 
-    def unrepair(self, ref: TranscriptRef, entry: JournalEntry, change: Transaction | None) -> None:
-        backup = get_typed(entry.facts, "backup_id", str)
+    def unrepair(
+        self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
+    ) -> None:
+        backup = get_text(entry.facts, "backup_id")
         summary = self.summary(ref)
-        if summary and summary.updated_at[:19] > get_typed(entry.facts, "time", str)[:19]:
-            line = shell_line(
-                [*(self.script_command() or ["opencode_repair.py"]), "--restore", backup]
-            )
+        if summary and summary.updated_at[:19] > get_text(entry.facts, "time")[:19]:
+            command = self.script_command() or ["opencode_repair.py"]
             raise OrcError(
-                f"{ref.id} has gone on since, and those turns would"
-                f" be lost. To go back anyway: {line}",
+                f"{ref.id} has gone on since the repair, and undoing it would lose the new turns."
+                f" To undo it anyway: {shell_line([*command, '--restore', backup])}",
                 "busy",
             )
-        if change:
-            change.call(self.name, "restore", backup)
+        if transaction:
+            transaction.call(self.name, "restore", backup)
 
-    def unplace(self, entry: JournalEntry, session_id: str, change: Transaction) -> None:
-        """A session that was new is only hidden, since not every version can delete one."""
-        if entry.facts.get("backup_id"):
-            change.call(self.name, "restore", entry.facts["backup_id"])
-        else:
-            change.mark("hidden", session_id, timestamp(precise=True))
+    def move(self, session_id: str, directory: str) -> None:
+        self.run_script("--repair", session_id, "--directory", directory)
 
-    def carry_out(self, words: list[str]) -> Json:
-        if words[0] == "repair":
-            self.script(f"--repair={words[1]}", *["--force"] * ("--force" in words))
-            backups = json.loads(self.script(f"--backups={words[1]}", "--json") or "[]")
-            return {"backup_id": get_typed(next(iter(backups), None), "backup_id", str)}
-        if words[0] == "restore":
-            self.script(f"--restore={words[1]}")
+
+class OpenCodeTransfer(OpenCodeRepair):
+    """The part of the OpenCode adapter that exports, imports and writes sessions.
+
+    It uses OpenCode's own `export` and `import` commands.
+    """
+
+    def derived_id(self, session_id: str, seed: bytes) -> str:
+        return session_id[:16] + seed[:7].hex()
+
+    def can_replace(self) -> bool:
+        return not self.is_version_2()
+
+    def has_session(self, session_id: str) -> bool:
+        """Return whether OpenCode has a session with this id, even one of a subagent."""
+        return any(
+            self.select(path, f"SELECT 1 FROM {table} WHERE id = ?", session_id)
+            for path in self.databases()
+            for table in self.session_tables(path)[:1]
+        ) or any(ref.id == session_id for ref in self.session_files())
+
+    def with_descendants(self, ref: TranscriptRef) -> list[str]:
+        """Return a session's id, followed by the ids of its subagents' sessions at any depth."""
+        if ref.location.endswith(".json"):
+            files = self.session_files()
+            parents = [(each.id, peek_json(each.location).get("parentID")) for each in files]
         else:
-            self.load(read_json(words[1], DOCUMENT_LIMIT), words[2])
+            path, _, table = ref.location.rpartition("#")
+            parents = self.select(
+                path, f"SELECT id, parent_id FROM {table} WHERE parent_id NOT NULL"
+            )
+        ids = [ref.id]
+        for session_id in ids:  # the list grows as it is read
+            for child, parent in parents:
+                if parent == session_id and child not in ids and self.is_id(child):
+                    ids.append(child)
+        return ids
+
+    def export(self, ref: TranscriptRef, folder: str) -> None:
+        """Write the session to ID.json, and those of its subagents to ID/00001.json and so on."""
+        directory = self.stored_directory(ref) or "/"
+        argv = ["session", "export", "--standalone"] if self.is_version_2() else ["export"]
+        for number, session_id in enumerate(self.with_descendants(ref)):
+            output = self.run_agent(directory if isdir(directory) else "/", *argv, session_id)
+            document = parse_record(output.encode())
+            if get_text(document, "info", "id") != session_id:
+                raise OrcError(
+                    f"OpenCode did not export {session_id}. Run `opencode {argv[0]}` to see why."
+                )
+            suffix = f"/{number:05}" if number else ""
+            write_records(f"{folder}/{ref.id}{suffix}.json", [document])
+
+    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
+        ref = TranscriptRef(self.name, session_id, f"{folder}/{session_id}.json#exported", ())
+        return ref if get_text(self.document(ref), "info", "id") == session_id else None
+
+    def place(
+        self,
+        source: TranscriptRef,
+        new_ids: dict[str, str],
+        directory: str,
+        earlier: TranscriptRef | None,
+        transaction: Transaction,
+    ) -> str:
+        document = self.document(source)
+        info = get_typed(document, "info", dict)
+        info.pop("parentID", None)
+        new_id = new_ids[source.id]
+        is_version_2 = "location" in info
+        if is_version_2 != self.is_version_2():
+            raise OrcError(
+                f"OpenCode {1 + is_version_2} made this archive, but the other version is"
+                " installed."
+                " Install the same version, or hand the session to another agent and export that."
+            )
+        documents = {source.id: document}
+        for path in files_under(source.location.removesuffix(".json#exported")):
+            child = peek_json(path, DOCUMENT_LIMIT)
+            child_id = get_text(child, "info", "id")
+            is_child = self.is_id(child_id) and get_text(child, "info", "parentID") in documents
+            if is_child and not self.find(child_id):  # it must not overwrite a local session
+                documents.setdefault(child_id, child)
+        if earlier:
+            backup = self.run_script("--backup", new_id, "--json")
+            transaction.facts["backup_id"] = get_text(backup, "backup_id")
+        for each in documents.values():
+            text = json.dumps(each)
+            if new_id != source.id:  # subagents, messages and parts get new ids that sort the same
+                suffix = new_id[-7:]
+                text = re.sub(r'"((?:msg|prt)_\w{19})\w{7}"', rf'"\g<1>{suffix}"', text)
+                for old in documents:
+                    text = text.replace(old, new_id if old == source.id else old[:-7] + suffix)
+            path = transaction.spare(transaction.note)
+            write_file(path, text.encode())
+            transaction.call(self.name, "load", path, directory)
+        return ""
+
+    def unplace(self, entry: JournalEntry, session_id: str, transaction: Transaction) -> None:
+        """Restore a replaced session. A new one is only hidden, as some versions cannot delete."""
+        if backup := entry.facts.get("backup_id"):
+            transaction.call(self.name, "restore", backup)
+        else:
+            transaction.mark("hidden", session_id, timestamp(precise=True))
+
+    def carry_out(self, argv: list[str]) -> Json:
+        """Run the step `repair SESSION [--force]`, `restore BACKUP` or `load FILE DIRECTORY`."""
+        step, subject, *rest = argv
+        if step == "repair":
+            self.run_script(f"--repair={subject}", *{"--force"}.intersection(rest))  # no other flag
+            backups = self.run_script(f"--backups={subject}", "--json") or [{}]
+            return {"backup_id": get_text(backups[0], "backup_id")}
+        if step == "restore":
+            self.run_script(f"--restore={subject}")
+        else:
+            self.import_document(read_json(subject, DOCUMENT_LIMIT), *rest)
         return {}
 
+    def import_document(self, document: Json, directory: str) -> None:
+        """Import an exported session into a directory, without its permissions and share link."""
+        import tempfile
+
+        info = get_typed(document, "info", dict)
+        session_id = info["id"]
+        for key in ("permission", "permissions", "share", "workspaceID"):
+            info.pop(key, None)
+        if "directory" in info:
+            info["directory"] = directory
+        argv = ["session", "import", "--standalone"] if "location" in info else ["import"]
+        output = ""
+        if "location" not in info or not self.has_session(session_id):  # version 2 imports once
+            with tempfile.NamedTemporaryFile(suffix=".json") as file:
+                write_file(file.name, as_line(document), durable=False)
+                output = self.run_agent(directory, *argv, file.name)
+        if not self.has_session(session_id):
+            raise OrcError(f"OpenCode did not import the session: {one_line(output)[:300]}")
+        ref = self.find(session_id)
+        if ref and self.stored_directory(ref) != directory:
+            self.move(session_id, directory)
+
+    def default_model(self, directory: str) -> Json:
+        """Return the `providerID` and `modelID` that OpenCode 1 would use in a directory.
+
+        It continues with the model of the last prompt, so a new session has to name a real one.
+        """
+        name = get_text(record_at(self.run_agent(directory, "debug", "config")), "model")
+        for recent in get_typed(self.read_state("model.json"), "recent", list)[:1]:
+            if not name and get_text(recent, "modelID"):
+                name = f"{get_text(recent, 'providerID')}/{recent['modelID']}"
+        name = name or self.run_agent(directory, "models").partition("\n")[0]
+        provider, _, model = name.partition("/")
+        return {"providerID": provider, "modelID": model}
+
+    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        """Build a document as the installed version would export it, and import that."""
+
+        def new_id(prefix: str, clock: int) -> str:
+            return f"{prefix}_{clock % 2**48:012x}{os.urandom(7).hex()}"
+
+        is_version_2 = self.is_version_2()
+        model = (
+            {"id": "retold", "providerID": "orc"} if is_version_2 else self.default_model(directory)
+        )
+        now = time.time_ns() // 10**6
+        start = now - len(messages)  # the messages are a millisecond apart
+        session_id = new_id("ses", ~(start << 12))  # a later session has a smaller id
+        tokens = {"input": 0, "output": 0, "reasoning": 0, "cache": {"read": 0, "write": 0}}
+        records = []
+        prompt_id = ""
+        for moment, (role, text) in enumerate(map(Message.values, messages), start):
+            message_id = new_id("msg", moment << 12)
+            record: Json = {"id": message_id, "time": {"created": moment}}
+            part = {"type": "text", "text": text}
+            if role == "assistant":
+                record.update(cost=0, tokens=tokens, agent="build", finish="stop")
+                record["time"]["completed"] = moment
+            if is_version_2 and role == "user":
+                record.update(type=role, text=text, files=[])
+            elif is_version_2:
+                record.update(type=role, model=model, content=[part])
+            else:
+                record.update(role=role, sessionID=session_id, agent="build")
+                if role == "user":
+                    prompt_id = message_id
+                    record["model"] = model
+                else:
+                    paths = {"cwd": directory, "root": directory}
+                    record.update(model, parentID=prompt_id, mode="build", path=paths)
+                part.update(id=f"prt{message_id[3:]}", sessionID=session_id, messageID=message_id)
+                record = {"info": record, "parts": [part]}
+            records.append(record)
+        info: Json = {
+            "id": session_id,
+            "projectID": "global",
+            "title": title,
+            "cost": 0,
+            "tokens": tokens,
+            "time": {"created": start, "updated": now},
+        }
+        if is_version_2:
+            info["location"] = {"directory": directory}
+        else:
+            info.update(slug=session_id[-8:], directory=directory, version="1")
+        self.import_document({"info": info, "messages": records}, directory)
+        return session_id
+
+
+class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
+    """The adapter for OpenCode. It adds resuming sessions and running tasks to the parts above."""
+
+    can = frozenset(("cost",))
+    asks_orc = True
+    announces_early = True
+    loses_answers = True  # version 1 does if it was held up for some seconds
+    acp_mode = "orc-task"
+
+    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+        return ["--session", session_id]
+
     def prepare(self, session_id: str) -> None:
-        """OpenCode 2 begins a blank session under an id that it does not find."""
+        """Raise if OpenCode lacks the session, since version 2 would start a blank one instead."""
         ref = self.find(session_id)
         if not ref:
             raise OrcError(f"OpenCode no longer has {session_id}. Pick another session.", "missing")
-        if ref.location.endswith("#session_v2") or not find_program(self.name):
-            return
         path, _, table = ref.location.rpartition("#")
-        # It carries over what a database of OpenCode 1 has, but only when it first opens that.
-        upgraded = "SELECT 1 FROM sqlite_master WHERE name = 'session_v2'"
-        if table == "session" and not self.query(path, [upgraded])[0]:
+        # Version 2 migrates the sessions of a version 1 database, but only when it first opens it.
+        if table == "session_v2" or (table == "session" and self.session_tables(path) == [table]):
             return
-        if self.is_second():
-            advice = "Start OpenCode once if it is new here, then import it with opencode_repair.py"
-            raise OrcError(f"OpenCode 2 does not have {session_id}. {advice} --repair {session_id}")
-
-    def latest(self, condition: str, *values: Any) -> list[str]:
-        """The sessions that meet a condition in SQL, the latest first."""
-        found = []
-        for path in self.databases()[:1]:
-            tables = self.query(path, ["SELECT name FROM sqlite_master"])[0]
-            for table in (name for name in self.CHANGES if (name,) in tables):
-                own = f"parent_id IS NULL AND {condition}"
-                sql = f"SELECT id FROM {table} WHERE {own} ORDER BY time_updated DESC"
-                found += [name for (name,) in self.query(path, [sql, *values])[0]]
-        return list(dict.fromkeys(found))
-
-    def candidates(self, directory: str, since: float) -> list[str]:
-        return self.latest("directory = ? AND time_updated > ?", directory, since * 1000)
-
-    def presence(self, pid: int, words: list[str], paths: list[str]) -> RunningAgent:
-        """Of a session that it goes on with, it writes nothing until the next prompt."""
-        found = super().presence(pid, words, paths)
-        pane = None
-        if not {"acp", "run"} & set(words[1:3]):  # their pane's title is not theirs
-            pane = Pane.inherited(pid)
-        with ignoring_errors():
-            shown = []
-            if pane:
-                shown = self.on_show(found, pane.title, pane.screen)
-            if len(shown) == 1:
-                found.session_id = shown[0]
-            elif shown:
-                found.perhaps = tuple(shown)
-            elif {"-c", "--continue"} & set(words) and "--fork" not in words:
-                began = processes().started_at(pid) * 1000
-                earlier = self.latest("directory = ? AND time_created < ?", found.directory, began)
-                found.perhaps = tuple(earlier[:1])
-        return found
-
-    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
-        name = title.partition("OC | ")[2][:30]
-        if not name:
-            return []
-        fits = "rtrim(substr(title, 1, 30)) = rtrim(?)"
-        # Its list also has the sessions of its project's other folders.
-        own = self.latest(f"{fits} AND directory = ?", name, client.directory)
-        return own or self.latest(fits, name)
+        if find_program(self.name) and self.is_version_2():
+            raise OrcError(
+                f"OpenCode 2 does not have {session_id}. Start OpenCode once if it is new here,"
+                f" then import the session with opencode_repair.py --repair {session_id}"
+            )
 
     def driver(self) -> Driver:
         return AcpDriver(self)
@@ -9921,16 +10563,16 @@ class OpenCode(Agent):
     def default_agent(self, directory: str) -> tuple[Json, list[str]]:
         """Ask OpenCode for its default agent, with all rules resolved, and its MCP servers."""
 
-        def query(*words: str) -> Any:
+        def query(*argv: str) -> Any:
             for _ in range(5):  # on a busy machine version 2 gives up waiting for its own start
                 try:
-                    return json.loads(self.ask(directory, *words, seconds=120))
+                    return json.loads(self.run_agent(directory, *argv, seconds=120))
                 except OrcError as error:
                     if "503" not in str(error):
                         raise
             raise OrcError("it keeps answering 503. Try again when the machine is less busy.")
 
-        if self.is_second():
+        if self.is_version_2():
             configs = (each.get("info", {}) for each in query("debug", "config", "--standalone"))
             servers = [
                 name for each in configs for name in get_typed(each.get("mcp"), "servers", dict)
@@ -9948,30 +10590,27 @@ class OpenCode(Agent):
         """
         from fnmatch import fnmatchcase
 
-        if "permissions" in agent:
+        if "permissions" in agent:  # version 2
             shell = "shell"
-            rules = [(r["action"], r["resource"], r["effect"]) for r in agent["permissions"]]
+            rules = map(operator.itemgetter("action", "resource", "effect"), agent["permissions"])
         else:
             shell = "bash"
-            rules = [(r["permission"], r["pattern"], r["action"]) for r in agent["permission"]]
+            rules = map(operator.itemgetter("permission", "pattern", "action"), agent["permission"])
         mcp = [re.sub(r"(?a)[^\w-]", "_", server) + "_*" for server in servers]
         asking = {"allow": "ask", "ask": "ask", "deny": "deny"}
-        # orc would permit any read in the task's folder, even of `.env`, so those must not ask.
+        # orc would permit any read in the task's directory, even of `.env`, so reads must not ask.
         silent = {"allow": "allow", "ask": "deny", "deny": "deny"}
-        known = {
-            **dict.fromkeys((shell, "edit", "webfetch", "websearch"), asking),
-            **dict.fromkeys(("external_directory", "doom_loop"), asking),
-            **dict.fromkeys(("read", "glob", "grep", "lsp", "skill", "todowrite"), silent),
-            "invalid": silent,  # version 1 reports a malformed call through this
-        }
+        asking_tools = (shell, "edit", "webfetch", "websearch", "external_directory", "doom_loop")
+        # Version 1 reports a malformed call through the tool `invalid`.
+        known = (*asking_tools, "read", "glob", "grep", "lsp", "skill", "todowrite", "invalid")
         permission: Json = {"*": "deny"}
         built_in: Json = {}
         for tool, pattern, effect in rules:
             tool = tool.removesuffix(" *")
-            for name, effects in known.items():
+            for name in known:
                 if fnmatchcase(name, tool):
                     built_in.setdefault(name, {}).pop(pattern, None)
-                    built_in[name][pattern] = effects[effect]
+                    built_in[name][pattern] = (asking if name in asking_tools else silent)[effect]
             names = [name for name in mcp if fnmatchcase(name, tool)]
             if effect == "deny" or any(fnmatchcase(tool, name) for name in mcp):
                 names = [tool]
@@ -9985,28 +10624,28 @@ class OpenCode(Agent):
         # "NAME *" also matches NAME. Version 1 accepts no patterns under some of the plain names.
         return {f"{name} *": effects for name, effects in permission.items()}
 
-    def acp_launch(self, call: TurnRequest) -> tuple[list[str], dict[str, str]]:
-        """Run the task as a copy of the user's default agent that has narrower rules.
+    def acp_launch(self, request: TurnRequest) -> tuple[list[str], dict[str, str]]:
+        """Return the argv and environment for a copy of the user's agent with narrower rules.
 
         Only this process knows that agent. So no other configuration is merged into its rules,
         and version 2's shared service cannot resume an interrupted turn.
         """
         try:
-            usual, servers = self.default_agent(call.task.folder)
-            permission = self.narrowed_permission(usual, servers)
+            usual, servers = self.default_agent(request.task.folder)
+            agent = {"mode": "primary", "permission": self.narrowed_permission(usual, servers)}
         except (OrcError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise OrcError(
                 f"cannot read OpenCode's permission rules, so the task was not started: {error}"
             ) from None
         renamed = {"system": "prompt", "topP": "top_p"}
-        kept = ("prompt", "steps", "temperature", "options", *renamed)
-        agent = {renamed.get(key, key): usual[key] for key in kept if key in usual}
-        agent.update(mode="primary", permission=permission)
-        config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip(), 0)
+        for key in ("prompt", "steps", "temperature", "options", *renamed):
+            if key in usual:
+                agent[renamed.get(key, key)] = usual[key]
+        config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip())
         config["agent"] = {**get_typed(config, "agent", dict), self.acp_mode: agent}
         config["default_agent"] = self.acp_mode
-        if call.task.present_model:
-            config["model"] = call.task.present_model
+        if model := request.task.present_model:
+            config["model"] = model
         return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
 
     def disarm(self, session_id: str) -> None:
@@ -10014,310 +10653,19 @@ class OpenCode(Agent):
 
         The attempt would fail, but it records a running tool call of the task as interrupted.
         """
-        import sqlite3
-
-        marks = "SELECT 1 FROM pragma_table_info('session_v2') WHERE name = 'time_suspended'"
-        sql = "UPDATE session_v2 SET time_suspended = NULL WHERE id = ? AND time_suspended"
+        has_marker = "SELECT 1 FROM pragma_table_info('session_v2') WHERE name = 'time_suspended'"
+        clear = "UPDATE session_v2 SET time_suspended = NULL WHERE id = ? AND time_suspended"
         for path in self.databases()[:1]:
-            try:
-                with contextlib.closing(sqlite3.connect(path, timeout=10)) as database, database:
-                    if database.execute(marks).fetchall():
-                        database.execute(sql, (session_id,))
-            except sqlite3.Error as error:
-                raise OrcError(f"{path}: {error}") from None
+            with editing_database(path) as database:
+                if database.execute(has_marker).fetchall():
+                    database.execute(clear, [session_id])
 
     def tool_name(self, kind: str, title: str) -> str | None:
         if kind in AcpDriver.TOOLS:
             return None
         if re.fullmatch(r"[\w-]+_[\w-]+", title):
             return "mcp__" + title.replace("_", "__", 1)
-        return {"websearch": "WebSearch"}.get(title)
-
-    def ask_service(self, path: str, directory: str) -> Any:
-        """None unless OpenCode 2's service runs. `http.client` would take 20 ms to import."""
-        import binascii
-        import socket
-
-        state = user_folder("XDG_STATE_HOME", "~/.local/state", "opencode")
-        service = peek_json(f"{state}/service.json")
-        port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", get_typed(service, "url", str))
-        if not port or not processes().start(service.get("pid")):
-            return None
-        key = binascii.b2a_base64(f"opencode:{service.get('password')}".encode(), newline=False)
-        folder = "".join(f"%{byte:02x}" for byte in os.fsencode(directory))
-        request = (
-            f"GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port[1]}\r\nConnection: close\r\n"
-            f"Authorization: Basic {key.decode()}\r\nx-opencode-directory: {folder}\r\n\r\n"
-        )
-        with suppress(OSError, OverflowError), socket.socket() as line:
-            line.settimeout(0.5)
-            line.connect(("127.0.0.1", int(port[1])))
-            line.sendall(request.encode())
-            with line.makefile("rb") as reader:
-                return parse_record(reader.read(MB).partition(b"\r\n\r\n")[2]).get("data")
-        return None
-
-    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
-        name = client.session_id
-        directory = client.directory or "/"
-        if not name and not client.perhaps and title == self.label:  # it has had no prompt yet
-            return client.replace(state="idle")
-        if not name:
-            return client
-        active = self.ask_service("/api/session/active", directory)
-        if isinstance(active, dict):
-            if name not in active:
-                return client.replace(state="idle")
-            for request in self.ask_service("/api/permission/request", directory) or ():
-                if get_typed(request, "sessionID", str) == name:
-                    asks = [
-                        get_typed(request, "action", str),
-                        *strings_in(request.get("resources")),
-                    ]
-                    return client.waiting(" ".join(asks))
-            return client.replace(state="working")
-        for path in self.databases()[:1]:
-            last = "FROM message WHERE session_id = ? ORDER BY time_created DESC, id DESC LIMIT 1"
-            parts = f"SELECT data FROM part WHERE message_id = (SELECT id {last})"
-            heads, rows = self.query(path, [f"SELECT data {last}", name], [parts, name])
-            for (head,) in heads:
-                times = record_at(str(head), 0).get("time")
-                was_cut = get_typed(times, "created", int) / 1000 < processes().started_at(
-                    client.pid
-                )
-                if was_cut or get_typed(times, "completed", int):
-                    return client.replace(state="idle")
-                for part in (record_at(str(data), 0) for (data,) in rows):
-                    state = get_typed(part, "state", dict)
-                    tool = get_typed(part, "tool", str)
-                    # A command has its metadata from the moment at which it really runs.
-                    is_held = tool == "question" or (tool == "bash" and "metadata" not in state)
-                    if state.get("status") == "running":
-                        if is_held or "Permission required" in screen():
-                            call = Turn.of_tool(tool, state.get("input"))
-                            return client.waiting(f"{tool} {call.text[:500]}")
-                return client.replace(state="working")
-        return client
-
-    def move(self, session_id: str, directory: str) -> None:
-        self.script("--repair", session_id, "--directory", directory)
-
-    def is_second(self) -> bool:
-        """Whether the installed agent is OpenCode 2."""
-        return run(self.executable(), "--version").text.startswith("opencode v")
-
-    def can_replace(self) -> bool:
-        return not self.is_second()
-
-    def ask(self, directory: str, *words: str, seconds: float | None = None) -> str:
-        """Its output goes to a file, since into a pipe it is cut short."""
-        import tempfile
-
-        with tempfile.TemporaryFile() as output:
-            done = run(
-                self.executable(),
-                *words,
-                directory=directory,
-                env={"PWD": directory},
-                into=output,
-                seconds=seconds,
-                new_session=bool(seconds),  # Ctrl+C must pause a task, and not fail this query
-            )
-            output.seek(0)
-            answer = output.read().decode(errors="replace")
-        if done.status:
-            raise OrcError(
-                f"`opencode {words[0]}` failed: {one_line(done.errors or answer)[-500:]}"
-            )
-        return answer
-
-    def has(self, session_id: str) -> bool:
-        """Also a subagent's session."""
-        for path in self.databases():
-            tables = self.query(path, ["SELECT name FROM sqlite_master"])[0]
-            table = next((name for name in self.CHANGES if (name,) in tables), None)
-            if table and self.query(path, [f"SELECT 1 FROM {table} WHERE id = ?", session_id])[0]:
-                return True
-        return any(name == session_id for name, _, _ in self.session_files())
-
-    def family(self, ref: TranscriptRef) -> list[str]:
-        """Its id, then those of its subagents and of theirs."""
-        path, _, table = ref.location.rpartition("#")
-        if ref.location.endswith(".json"):
-            parents = {
-                name: peek_json(file).get("parentID") for name, file, _ in self.session_files()
-            }
-        else:
-            parents = dict(
-                self.query(path, [f"SELECT id, parent_id FROM {table} WHERE parent_id NOT NULL"])[0]
-            )
-        names = [ref.id]
-        for name in names:
-            names += [
-                n
-                for n, parent in parents.items()
-                if parent == name and n not in names and self.is_id(n)
-            ]
-        return names
-
-    def export(self, ref: TranscriptRef, folder: str) -> None:
-        summary = self.summary(ref)
-        directory = (summary and summary.directory) or "/"
-        words = ["session", "export", "--standalone"] if self.is_second() else ["export"]
-        for number, name in enumerate(self.family(ref)):
-            answer = self.ask(directory if isdir(directory) else "/", *words, name).strip()
-            document = record_at(answer, max(answer.find("{"), 0))
-            if get_typed(document.get("info"), "id", str) != name:
-                raise OrcError(f"OpenCode did not export {name}. Try `opencode {words[0]}` itself.")
-            write_records(
-                f"{folder}/{ref.id}/{number:05}.json" if number else f"{folder}/{name}.json",
-                [document],
-            )
-
-    def document(self, ref: TranscriptRef) -> Json:
-        return peek_json(ref.location.removesuffix(self.EXPORTED), DOCUMENT_LIMIT)
-
-    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
-        ref = TranscriptRef(self.name, session_id, f"{folder}/{session_id}.json{self.EXPORTED}", ())
-        if get_typed(self.document(ref).get("info"), "id", str) == session_id:
-            return ref
-        return None
-
-    def place(
-        self,
-        source: TranscriptRef,
-        names: dict[str, str],
-        directory: str,
-        earlier: TranscriptRef | None,
-        change: Transaction,
-    ) -> str:
-        document = self.document(source)
-        new = names[source.id]
-        is_second = "location" in get_typed(document, "info", dict)
-        if is_second != self.is_second():
-            advice = "Install the same one here, or hand it to another agent there and export that."
-            raise OrcError(
-                f"OpenCode {1 + is_second} made this, and the other one is here. {advice}"
-            )
-        documents = {source.id: document}
-        for path in files_under(source.location.removesuffix(f".json{self.EXPORTED}")):
-            child = peek_json(path, DOCUMENT_LIMIT)
-            name = get_typed(child.get("info"), "id", str)
-            is_child = self.is_id(name) and get_typed(child["info"], "parentID", str) in documents
-            if is_child and not self.find(name):  # it may not pass for a session that is here
-                documents.setdefault(name, child)
-        get_typed(document, "info", dict).pop("parentID", None)
-        if earlier:
-            answer = record_at(self.script("--backup", new, "--json"), 0)
-            change.facts["backup_id"] = answer.get("backup_id")
-        for each in documents.values():
-            text = json.dumps(each)
-            if new != source.id:  # its subagents, messages and parts need new ids too, in order
-                text = re.sub(r'"((?:msg|prt)_\w{12})(\w{7})\w{7}"', rf'"\1\g<2>{new[-7:]}"', text)
-                for name in documents:
-                    text = text.replace(name, new if name == source.id else name[:-7] + new[-7:])
-            path = change.spare(change.note)
-            write_file(path, text.encode())
-            change.call(self.name, "load", path, directory)
-        return ""
-
-    def load(self, document: Json, directory: str) -> None:
-        """Through the agent's own import. Permissions that it came with are left out."""
-        import tempfile
-
-        dropped = ("permission", "permissions", "share", "workspaceID")
-        info = {k: v for k, v in get_typed(document, "info", dict).items() if k not in dropped}
-        info.update({"directory": directory} if "directory" in info else {})
-        words = ["session", "import", "--standalone"] if "location" in info else ["import"]
-        with tempfile.NamedTemporaryFile(suffix=".json") as file:
-            file.write(as_line({**document, "info": info}))
-            file.flush()
-            answer = ""
-            if "location" not in info or not self.has(info["id"]):  # OpenCode 2 takes it once
-                answer = self.ask(directory, *words, file.name)
-        if not self.has(info["id"]):
-            raise OrcError(f"OpenCode did not take the session in: {one_line(answer)[:300]}")
-        ref = self.find(info["id"])
-        summary = ref and self.summary(ref)
-        if summary and summary.directory != directory:
-            self.move(info["id"], directory)
-
-    def default_model(self, directory: str) -> Json:
-        """OpenCode 1 goes on with the model of the last prompt, so that has to be a real one."""
-        state = peek_json(
-            f"{user_folder('XDG_STATE_HOME', '~/.local/state', 'opencode')}/model.json"
-        )
-        recent = next(iter(get_typed(state, "recent", list)), None)
-        name = get_typed(record_at(self.ask(directory, "debug", "config").strip(), 0), "model", str)
-        if not name and get_typed(recent, "modelID", str):
-            name = f"{get_typed(recent, 'providerID', str)}/{get_typed(recent, 'modelID', str)}"
-        provider, _, model = (name or self.ask(directory, "models").partition("\n")[0]).partition(
-            "/"
-        )
-        return {"providerID": provider, "modelID": model}
-
-    def first_messages(
-        self, name: str, directory: str, heads: list[tuple[Message, Json]]
-    ) -> list[Json]:
-        """As OpenCode 1 exports them."""
-        model = self.default_model(directory)
-        stored = []
-        prompt = ""
-        for message, head in heads:
-            role = message.role
-            info = {**head, "role": role, "sessionID": name, "agent": "build"}
-            if role == "user":
-                prompt = head["id"]
-                info["model"] = model
-            else:
-                info.update(
-                    model, parentID=prompt, mode="build", path={"cwd": directory, "root": directory}
-                )
-            owners = {"id": f"prt{head['id'][3:]}", "sessionID": name, "messageID": head["id"]}
-            stored.append(
-                {"info": info, "parts": [{**owners, "type": "text", "text": message.text}]}
-            )
-        return stored
-
-    def second_message(self, message: Message, head: Json) -> Json:
-        """As OpenCode 2 exports it."""
-        if message.role == "user":
-            return {**head, "type": "user", "text": message.text, "files": []}
-        model = {"id": "retold", "providerID": "orc"}
-        content = {"type": "text", "text": message.text}
-        return {**head, "type": "assistant", "model": model, "content": [content]}
-
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
-        def new_id(prefix: str, clock: int) -> str:
-            return f"{prefix}_{clock % 2**48:012x}{os.urandom(7).hex()}"
-
-        times = [int(moment * 1000) for moment in self.moments(len(messages))]
-        tokens = {"input": 0, "output": 0, "reasoning": 0, "cache": {"read": 0, "write": 0}}
-        name = new_id("ses", ~(times[0] << 12))
-        heads = []
-        for number, (message, moment) in enumerate(zip(messages, times)):
-            head: Json = {"id": new_id("msg", (moment << 12) + number % 4096)}
-            head["time"] = {"created": moment}
-            if message.role == "assistant":
-                head.update(cost=0, tokens=tokens, agent="build", finish="stop")
-                head["time"]["completed"] = moment
-            heads.append((message, head))
-        info: Json = {
-            "id": name,
-            "projectID": "global",
-            "title": title,
-            "cost": 0,
-            "tokens": tokens,
-        }
-        info["time"] = {"created": times[0], "updated": times[-1]}
-        if self.is_second():
-            info["location"] = {"directory": directory}
-            stored = [self.second_message(*each) for each in heads]
-        else:
-            info.update(slug=name[-8:], directory=directory, version="1")
-            stored = self.first_messages(name, directory, heads)
-        self.load({"info": info, "messages": stored}, directory)
-        return name
+        return "WebSearch" if title == "websearch" else None
 
 
 # Agents ###########################################################################################
