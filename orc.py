@@ -4852,18 +4852,6 @@ class JsonLines:
             at = block.rfind(word, 0, start)
 
     @staticmethod
-    def last_note(
-        blocks: Iterable[bytes], kind: str, parse: Callable[[bytes], Json] = parse_record
-    ) -> Json:
-        """Return the last record whose type is `kind` in blocks from `backward`, or {}."""
-        word = f'"{kind}"'.encode()
-        for block in blocks:
-            for record in map(parse, JsonLines.holding(word, block)):
-                if record.get("type") == kind:  # a tool's input may contain the same word
-                    return record
-        return {}
-
-    @staticmethod
     def grow_copy(source: str, target: str) -> None:
         """Make `target` a copy of `source` that is not a hard link, by appending if possible."""
         import shutil
@@ -6216,7 +6204,12 @@ def parse_claude_line(line: bytes) -> Json:
 
 def last_claude_record(blocks: Iterable[bytes], kind: str) -> Json:
     """Return the last record of a type, or {}. `blocks` are runs of lines, the last run first."""
-    return JsonLines.last_note(blocks, kind, parse_claude_line)
+    word = f'"{kind}"'.encode()
+    for block in blocks:
+        for record in map(parse_claude_line, JsonLines.holding(word, block)):
+            if record.get("type") == kind:  # a tool's input may contain the same word
+                return record
+    return {}
 
 
 def claude_bulk_filter() -> Skip:
@@ -9033,8 +9026,7 @@ def gemini_project_marker(path: str) -> str:
 
 def gemini_project_directory(path: str) -> str:
     """Return a transcript's project directory, or "" if an old Gemini did not record it."""
-    marker = gemini_project_marker(path)
-    return read_text(marker, 8 * KB).strip() if exists(marker) else ""
+    return peek_text(gemini_project_marker(path), 8 * KB).strip()
 
 
 def gemini_header(session_id: str, directory: str, when: float | None = None) -> Json:
@@ -9947,9 +9939,8 @@ class OpenCodeReader(Agent):
     @staticmethod
     def script_command() -> list[str]:
         """Return the argv that runs opencode_repair.py, or [] if it cannot be found."""
-        launcher = f"{dirname(dirname(SCRIPT))}/opencode-repair"
-        if basename(dirname(SCRIPT)) == INSTALLED and isfile(launcher):
-            return [launcher]
+        if launcher := installed_launcher("opencode-repair"):
+            return launcher
         on_path = filter(os.path.isabs, os.get_exec_path())
         for directory in [dirname(SCRIPT), dirname(sys.argv[0]), *on_path]:
             if isfile(script := f"{directory}/opencode_repair.py"):
@@ -10022,7 +10013,7 @@ class OpenCodeReader(Agent):
     @staticmethod
     def time_of(times: Any, key: str) -> str:
         """Return as a timestamp the Unix time in milliseconds at a key of untrusted JSON."""
-        return timestamp(min(max(get_typed(times, key, int), 0), 1e14) / 1000, precise=True)
+        return timestamp(get_positive(times, key, 1e14) / 1000, precise=True)
 
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         fields = dict(zip(("title", "directory", "created", "updated"), ref.stamp))
