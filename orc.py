@@ -4999,6 +4999,7 @@ class Driver:
 
     @property
     def task(self) -> Task:
+        """The task whose turn this is."""
         return self.request.task
 
     def refuse_if_unfit(self) -> None:
@@ -6500,6 +6501,7 @@ class Transcript:
                     self.bridged.append((node, parent))
             node = parent
         self.chain.reverse()
+        self.characters = sum(node.characters for node in self.chain)
         self.ends_at_root = not node  # otherwise it leads back to before the compaction
         self.off_chain = [n for n in self.nodes if n.uuid in unvisited and n.at >= self.start]
 
@@ -6666,7 +6668,7 @@ class Transcript:
             if part.kind == "image" and part.size > self.IMAGE_LIMIT and part.at > last_error
         ]
         others = [part for part in files if part not in oversized]
-        total = sum(node.characters for node in self.chain) + sum(part.size for part in others)
+        total = self.characters + sum(part.size for part in others)
         excess = []
         for part in others:
             if total > self.REQUEST_LIMIT:
@@ -6699,7 +6701,7 @@ class Transcript:
         """
         is_wide = any(node.input_tokens > 200_000 for node in self.nodes)
         capacity = 4_000_000 if is_wide else 800_000
-        total = sum(node.characters for node in self.chain)
+        total = self.characters
         if total <= capacity:
             return
         edits = []
@@ -6778,7 +6780,9 @@ class ClaudeSettings(FileAgent):
 
     def program(self) -> str:
         chosen = os.environ.get("ORC_CLAUDE")
-        return find_program(chosen) or chosen if chosen else "claude"
+        if chosen:
+            return find_program(chosen) or chosen
+        return "claude"
 
     def settings_layers(self, projects: Iterable[str]) -> list[Json]:
         """Load the managed, project and user settings, highest precedence first."""
@@ -7429,17 +7433,17 @@ class ClaudeProcessDetector(ClaudeReader):
         exits = self.exit_commands()
         live = self.live()
         oldest = time.time() - self.REOPEN_DAYS * DAY
-        killed_at: dict[str, float] = {}
-        for record in self.process_records(alive=False):
-            if record.get("entrypoint") != "sdk-cli":
-                name = get_text(record, "sessionId")
-                updated = get_typed(record, "updatedAt", int) / 1000
-                killed_at[name] = max(killed_at.get(name, 0), updated)
+        kills = (
+            (get_text(record, "sessionId"), get_typed(record, "updatedAt", int) / 1000)
+            for record in self.process_records(alive=False)
+            if record.get("entrypoint") != "sdk-cli"
+        )
+        killed_at = dict(sorted(kills))  # the latest for each session
         found = {}
         closed_at = {}
         for ref in refs:
             name = ref.id
-            modified = self.last_use(ref, "")
+            modified = ref.stamp[MODIFIED] / 1e9
             if name in live or max(modified, killed_at.get(name, 0)) < oldest:
                 continue
             how = self.how_it_ended(ref)
@@ -7875,11 +7879,12 @@ class AcpDriver(Driver):
         task = self.task
         step = response.get("id")
         if step == "initialize":
-            open_session = partial(self.send_request, cwd=task.folder, mcpServers=[])
             if self.request.resuming:
-                open_session("session/load", sessionId=task.session_id)
+                self.send_request(
+                    "session/load", sessionId=task.session_id, cwd=task.folder, mcpServers=[]
+                )
             else:
-                open_session("session/new")
+                self.send_request("session/new", cwd=task.folder, mcpServers=[])
         elif step in ("session/new", "session/load"):
             name = get_text(response, "result", "sessionId") or task.session_id or ""
             if not self.agent.is_id(name):

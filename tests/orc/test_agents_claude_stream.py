@@ -31,7 +31,7 @@ def events(kind, messages):
         ("resume-missing", "missing", "No conversation found"),
     ],
 )
-def test_how_a_call_ended(name, kind, words):
+def test_the_result_message_decides_how_a_turn_ended(name, kind, words):
     results = [message for message in stream(name) if message["type"] == "result"]
     ending = DRIVER.judge(results[-1] if results else {}, 143, "")
     assert ending.outcome == kind and words in ending.text

@@ -63,7 +63,7 @@ def test_exactly_the_stale_cases_are_invalid(planted):
     assert not any(row["warning"] for row in planted.rows.values())
 
 
-def test_with_keeping_off_those_near_the_clean_up_are_warned_of(planted):
+def test_with_backups_off_sessions_near_the_clean_up_get_a_warning(planted):
     (planted.root / "off").write_text("[orc]\nkeep = false\n")
     env = {"GIT_CONFIG_GLOBAL": str(planted.root / "off")}
     warnings = {row["id"]: row["warning"] for row in planted.json("list", "--all", env=env)}
@@ -71,7 +71,7 @@ def test_with_keeping_off_those_near_the_clean_up_are_warned_of(planted):
     assert warnings[planted.case("touched")["id"]] is None
 
 
-def test_look_alike_folders_stay_apart(planted):
+def test_directories_with_similar_names_are_listed_separately(planted):
     for name in ("alike_dash", "alike_slash", "alike_cjk_1", "alike_cjk_2", "long_path"):
         row = planted.case(name)
         assert [each["id"] for each in planted.json("list", cwd=row["directory"])] == [row["id"]]
@@ -138,7 +138,7 @@ def test_real_transcripts():
         ),
     ],
 )
-def test_other_ways_of_saving_give_the_same(tmp_path, save):
+def test_line_endings_a_bom_and_key_order_do_not_matter(tmp_path, save):
     for capture in CAPTURES.glob("*.jsonl"):
         copy = tmp_path / capture.name
         copy.write_bytes(save(capture.read_bytes()))
@@ -172,7 +172,7 @@ def test_a_listing_does_not_read_the_middle_of_a_large_file(home):
     home.transcript(name).unlink()
 
 
-def test_a_prompt_glued_to_half_a_tool_result_is_still_speech(tmp_path):
+def test_a_prompt_after_a_truncated_tool_result_is_still_read(tmp_path):
     result = jsonl(record("user", [{"type": "tool_result", "content": "x" * 5000}]))
     queued = {
         "attachment": {"type": "queued_command", "prompt": "typed meanwhile"},
@@ -208,7 +208,7 @@ def only_row(home):
     return row
 
 
-def test_a_command_titles_with_all_its_arguments(home):
+def test_a_command_becomes_the_title_with_all_its_arguments(home):
     tags = "<command-message>mend</command-message>\n<command-name>/mend</command-name>\n"
     command = tags + "<command-args>make List<int> work</command-args>"
     home.conversation(command, more=[record("user", "thanks", home.project)])
@@ -216,7 +216,7 @@ def test_a_command_titles_with_all_its_arguments(home):
     assert home.json("search", "List<int>")
 
 
-def test_a_closed_tag_goes_and_the_prompt_stays(home):
+def test_an_injected_tag_is_removed_from_the_prompt(home):
     name = home.conversation([text("<ide_opened_file>secret.py</ide_opened_file>Fix the parser")])
     assert only_row(home)["name"] == "Fix the parser"
     assert "secret" not in home.orc("log", name).stdout
@@ -292,7 +292,7 @@ def test_text_after_an_image_is_found(home):
     assert home.json("search", "quokka")
 
 
-def test_an_old_agents_subagents_are_no_sessions(home):
+def test_an_old_versions_subagent_files_are_not_listed(home):
     path = home.transcript(home.conversation("Hi"))
     path.with_name("agent-a1b2c3d.jsonl").write_bytes(path.read_bytes())
     assert only_row(home)["id"] == path.stem

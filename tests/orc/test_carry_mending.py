@@ -169,7 +169,7 @@ def test_a_line_too_long_to_read_is_not_called_healthy(home, monkeypatch):
     assert orc.Report(name, orc.AGENTS["claude"].check([ref])[ref]).health == "unknown"
 
 
-def test_a_record_glued_to_a_torn_one_gets_its_own_line(home):
+def test_a_record_after_a_truncated_one_gets_its_own_line(home):
     name, path = chained(home, None, 0, 1, 2)
     lines = path.read_bytes().splitlines(True)
     path.write_bytes(b"".join([*lines[:2], b'{"type":"mo', *lines[2:]]))
@@ -208,7 +208,7 @@ def test_opencode_is_handed_to_its_script(home):
     )
 
 
-def test_after_a_forced_repair_of_any_tree_nothing_is_left_to_mend(home):
+def test_after_a_forced_repair_of_any_tree_no_damage_is_left(home):
     rng = random.Random(1)
     for _ in range(150):
         ups = [
