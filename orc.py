@@ -5259,11 +5259,11 @@ class Driver:
         table = processes()
         commands = table.commands() if self.running else {}
         for pid in commands:
-            ancestry = table.ancestry(pid)
-            if self.process.pid in ancestry[1:]:
-                below_agent = ancestry[: ancestry.index(self.process.pid)]
-                if not any("--service" in commands.get(each, ()) for each in below_agent):
+            for ancestor in table.ancestry(pid):
+                if ancestor == self.process.pid and ancestor != pid:
                     self.tool_processes[pid] = table.start(pid)
+                if "--service" in commands.get(ancestor, ()):
+                    break
 
     def close(self) -> tuple[int, str]:
         """Stop the agent and its tools. Return its exit status and the end of its stderr."""
@@ -5964,12 +5964,15 @@ class FileAgent(Agent):
         return TranscriptRef(self.name, session_id, path, file_stamp(os.stat(path)))
 
     def refreshed(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
+        """Return a reference to the same file, with its current stamp."""
         return self.ref(ref.location, ref.id)
 
     def effort(self, ref: TranscriptRef) -> float:
+        """Estimate the seconds needed to read a transcript's messages, from its size."""
         return float(3e-4 + ref.stamp[SIZE] * 1.5e-9)
 
     def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+        """Return the transcripts of a session's subagents, which are among its side files."""
         return [
             ref.replace(location=path, stamp=stamp_of(path) or (0, 0, 0, 0))
             for path in self.side_files(ref.location)
@@ -6045,6 +6048,10 @@ class FileAgent(Agent):
     def repair(
         self, ref: TranscriptRef, force: bool, transaction: Transaction | None
     ) -> list[Finding]:
+        """Rewrite a transcript with its findings' edits in the transaction; return the findings.
+
+        Without a transaction this is a dry run. `force` also applies the doubtful repairs.
+        """
         path = ref.location
         stamp = stamp_of(path)
         findings = self.findings(ref, force)
@@ -6064,6 +6071,10 @@ class FileAgent(Agent):
     def unrepair(
         self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
     ) -> None:
+        """Restore the transcript from before a repair, keeping metadata that was appended since.
+
+        Raise if the session has new turns. Without a transaction, only that is checked.
+        """
         path = ref.location
         size = get_typed(entry.facts, "size", int)
         backup = f"{entry.folder}/before"
@@ -6135,6 +6146,7 @@ class FileAgent(Agent):
         return target
 
     def export(self, ref: TranscriptRef, folder: str) -> None:
+        """Copy a transcript and its side files into an export directory."""
         self.copy(ref, f"{folder}/{self.relative_path(ref.location)}")
 
     def relocated_lines(
@@ -6158,6 +6170,11 @@ class FileAgent(Agent):
         earlier: TranscriptRef | None,
         transaction: Transaction,
     ) -> str:
+        """Write an exported transcript and its side files where the agent expects them.
+
+        Ids are mapped by `new_ids`, and the session is moved to `directory`. The local transcript
+        `earlier`, if any, is replaced. Return the new transcript's path.
+        """
         old, new = next((old, new) for old, new in new_ids.items() if old.startswith(source.id))
         name = self.with_new_id(self.relative_path(source.location), old, new)
         target = self.home_path(name, directory)
@@ -6324,6 +6341,7 @@ class RecordLink:
     """
 
     def __init__(self, at: int, record: Json) -> None:
+        """Take the uuid, parent and kind from the record whose line is at the offset `at`."""
         self.at = at  # the offset of its line
         self.uuid = record["uuid"]
         self.parent = get_text(record, "parentUuid")
@@ -6388,6 +6406,7 @@ class RecordNode(RecordLink):
     LARGE_TEXT = 100_000  # characters
 
     def __init__(self, at: int, record: Json, is_glued: bool) -> None:
+        """Measure the record at the offset `at`, and collect the parts that may need repair."""
         super().__init__(at, record)
         message = record.get("message")
         usage = get_typed(message, "usage", dict)
@@ -6460,6 +6479,7 @@ class Transcript:
     REQUEST_LIMIT = 31_000_000  # the API's 32 MB, less what Claude Code adds
 
     def __init__(self, lines: Lines) -> None:
+        """Build the tree from a transcript's lines, noting damaged lines and rewinds."""
         self.nodes = []
         self.torn = []  # the offsets of damaged lines
         self.rewinds = []  # the offsets of the records that mark a rewind
@@ -6779,6 +6799,7 @@ class ClaudeSettings(FileAgent):
         return self.home_folder("CLAUDE_CONFIG_DIR", "~/.claude")
 
     def program(self) -> str:
+        """Return the program that ORC_CLAUDE names, or else `claude`."""
         chosen = os.environ.get("ORC_CLAUDE")
         if chosen:
             return find_program(chosen) or chosen
@@ -6822,6 +6843,8 @@ class ClaudeSettings(FileAgent):
         return self.setting_list(directory, "permissions", "deny", "ask")
 
     def furnishing(self, root: str) -> tuple[list[str], list[str]]:
+        """Return the `sparsePaths` and `symlinkDirectories` settings that stay inside `root`."""
+
         def inner_paths(key: str) -> list[str]:
             paths = map(normpath, filter(is_os_text, self.setting_list(root, "worktree", key)))
             return [
@@ -6831,6 +6854,7 @@ class ClaudeSettings(FileAgent):
         return inner_paths("sparsePaths"), inner_paths("symlinkDirectories")
 
     def chosen_retention(self, folders: Iterable[str]) -> float | None:
+        """Return the `cleanupPeriodDays` in effect for these projects, or None if it is unset."""
         layers = self.settings_layers(folders)
         periods = (get_positive(layer, self.retention_setting, 1e300) for layer in layers)
         return next(filter(None, periods), None)
@@ -6847,6 +6871,7 @@ class ClaudeDriver(Driver):
     has_stop_hook = True
 
     def refuse_if_unfit(self) -> None:
+        """Raise if Claude Code is not installed, or is too old to run tasks."""
         version = self.agent.version()
         if () < version < (2, 1, 277):  # older ones count cost differently, or ignore a pause
             raise OrcError(
@@ -6859,6 +6884,7 @@ class ClaudeDriver(Driver):
         return self.has_stop_hook or bool(self.running)
 
     def sign_in(self) -> str:
+        """Describe how Claude Code is signed in, by asking it. Raise if it is not."""
         result = run(self.program, "auth", "status")
         if result.status:
             raise OrcError("not signed in. Run `claude auth login`, or set ANTHROPIC_API_KEY.")
@@ -6937,6 +6963,7 @@ class ClaudeDriver(Driver):
         return argv + self.task_flags()
 
     def attach_argv(self) -> list[str]:
+        """Return the arguments that open the task's session, and tell it of any rewound work."""
         undone = self.task.undone
         return self.task_flags() + (["--append-system-prompt", undone] if undone else [])
 
@@ -7029,6 +7056,7 @@ class ClaudeDriver(Driver):
         return self.answer_event(reply, result.get("structured_output"))
 
     def turn(self, request: TurnRequest) -> Generator[Event]:
+        """Run one turn with `claude -p`, and yield its events."""
         self.request = request
         self.has_stop_hook = self.agent.runs_hooks(self.task.folder)
         prompt = re.sub(r'(?<![^\s。、？！])@("[^"\n]+"|\S+)', self.escape_mention, request.prompt)
@@ -7118,6 +7146,7 @@ class ClaudeReader(ClaudeSettings):
                 yield TranscriptRef(self.name, session_id, f"{project}/{name}", stamp)
 
     def newest(self, near: str) -> Iterator[TranscriptRef]:
+        """Yield the transcripts of projects in or below the directory `near`, newest first."""
         files = [
             (stamp[MODIFIED], name, group)
             for group in self.scan(self.root(), [], near)
@@ -7128,6 +7157,7 @@ class ClaudeReader(ClaudeSettings):
             yield from self.refs_in(group.path, group.stamp, [name])
 
     def stubs(self, session_id: str) -> list[str]:
+        """Return the path of each project's transcript with this id, including empty ones."""
         paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_folder(self.root()))
         return list(filter(isfile, paths))
 
@@ -7144,6 +7174,7 @@ class ClaudeReader(ClaudeSettings):
         return files_under(directory) if os.access(directory, os.F_OK) else []
 
     def long_outputs(self, ref: TranscriptRef) -> list[str]:
+        """Return the files in which Claude Code stored a session's long tool outputs."""
         return [path for path in self.side_files(ref.location) if "/tool-results/" in path]
 
     def read_tail(self, lines: JsonLines) -> tuple[Json, list[bytes]]:
@@ -7249,6 +7280,10 @@ class ClaudeReader(ClaudeSettings):
         return ""
 
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
+        """Read a session's title, directory and times. Return None if it has no messages.
+
+        Only the transcript's two ends are read, unless `thorough` or an old version wrote it.
+        """
         with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
             last, blocks = self.read_tail(lines)
             ai_record = last_claude_record(blocks, "ai-title")
@@ -7305,6 +7340,10 @@ class ClaudeReader(ClaudeSettings):
         return queue[0] if queue else ""
 
     def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+        """Yield a session's turns from the offset `start` on, without duplicates.
+
+        In a full log, the turns that a rewind abandoned are marked.
+        """
         with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
             is_full_log = depth == "log" and not start
             rewound = RecordLink.rewound_uuids(lines.forward()) if is_full_log else ()
@@ -7356,9 +7395,11 @@ class ClaudeResumer(ClaudeReader):
         return ["--resume", session_id] + (["--fork-session"] if fork else [])
 
     def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
+        """Return the transcript's modification time, from which the clean-up counts."""
         return float(ref.stamp[MODIFIED] / 1e9)
 
     def renew(self, ref: TranscriptRef) -> None:
+        """Touch a session's files if they are over a day old, so that the clean-up spares them."""
         if self.last_use(ref, "") < time.time() - DAY:
             for path in [ref.location, *self.side_files(ref.location)]:
                 os.utime(path)
@@ -7381,6 +7422,7 @@ class ClaudeProcessDetector(ClaudeReader):
                     yield record
 
     def presences(self) -> list[RunningAgent]:
+        """Return the running Claude Code processes, each with the session and state it reports."""
         states = {"waiting": "waiting", "busy": "working", "idle": "idle", "shell": "idle"}
         found = []
         for record in self.process_records(alive=True):
@@ -7472,6 +7514,7 @@ class ClaudeRepairer(FileAgent):
     """Checks and repairs Claude Code's transcripts, by the rules in the section Claude damage."""
 
     def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+        """Return the damage in a transcript, or one `unknown` finding if a line is too long."""
         with JsonLines(ref.location) as lines:
             tree = Transcript(lines.forward())
         if tree.bytes_read < lines.size:
@@ -7492,15 +7535,18 @@ class ClaudeTransfer(ClaudeReader):
     """Writes imported and handed-over sessions in Claude Code's format."""
 
     def home_path(self, name: str, directory: str | None) -> str:
+        """Return the path of the transcript file `name` for a session that works in `directory`."""
         return f"{self.root()}/{self.project_name(directory or '/')}/{name}"
 
     def relocated(self, record: Json, directory: str) -> Json | None:
+        """Set a record's working directory. Return None for one that an import must drop."""
         # These records would send the agent back to the old worktree, or restore old permissions.
         if record.get("type") in ("worktree-state", "relocated", "permission-mode"):
             return None
         return record | {"cwd": directory} if "cwd" in record else record
 
     def write(self, title: str, directory: str, messages: list[Message]) -> str:
+        """Store the messages as a new titled session in `directory`, and return its id."""
         session_id = new_conversation_id()
         records: list[Json] = []
         parent = None
@@ -7534,6 +7580,7 @@ class Claude(ClaudeResumer, ClaudeProcessDetector, ClaudeRepairer, ClaudeTransfe
         return ClaudeDriver(self)
 
     def latest_in(self, directory: str) -> str | None:
+        """Return the id of the session that `claude --continue` would open in a directory."""
         project = self.project_name(directory)
         for ref in self.newest(directory):
             if basename(dirname(ref.location))[:200] == project and self.summary(ref):
@@ -7623,6 +7670,7 @@ class CodexDriver(Driver):
                 yield Turn("result", output, failed=failed, call=name)
 
     def turn(self, request: TurnRequest) -> Generator[Event]:
+        """Run one turn with `codex exec`, and yield its events."""
         self.request = request
         self.start(self.headless_argv(), {})
         end: Json = {}
@@ -7711,6 +7759,7 @@ class AcpDriver(Driver):
         self.send_request("session/prompt", sessionId=self.session_id, prompt=prompt)
 
     def interrupt(self) -> None:
+        """Cancel the turn through ACP. Use a signal before the prompt, or if that erases turns."""
         if self.is_prompted and (self.running or not self.agent.forgets_on_cancel):
             self.send(method="session/cancel", params={"sessionId": self.session_id})
         else:
@@ -7949,6 +7998,7 @@ class AcpDriver(Driver):
         return {}
 
     def turn(self, request: TurnRequest) -> Generator[Event]:
+        """Start the agent in ACP mode, run one turn, and yield its events."""
         self.request = request
         self.start(*self.agent.acp_launch(request))
         try:
