@@ -136,7 +136,7 @@ if TYPE_CHECKING:
     import io
     import socket
     import sqlite3
-    from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
     from typing import (
         IO,
         Any,
@@ -574,7 +574,10 @@ def cache_directory() -> str:
 
 
 def make_private_folder(path: str) -> None:
-    """Create a directory that only its owner can read, unless it exists."""
+    """Create a directory and any missing parents, all readable only by their owner."""
+    parent = dirname(path)
+    if parent and not exists(parent):
+        make_private_folder(parent)
     os.makedirs(path, 0o700, exist_ok=True)
 
 
@@ -686,6 +689,19 @@ def real_path(path: str) -> str:
 def is_within(path: str, directory: str) -> bool:
     """Return whether a path is that directory or lies under it, comparing only their text."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def relative_within(path: str, root: str) -> str:
+    """Return a path relative to `root` if it is inside it, and otherwise unchanged."""
+    return relpath(path, root) if is_within(path, root) else path
+
+
+def size_of(path: str) -> int:
+    """Return a file's size, or -1 if it cannot be found."""
+    try:
+        return getsize(path)
+    except OSError:
+        return -1
 
 
 def read_text(path: str, limit: int) -> str:
@@ -1046,7 +1062,6 @@ def processes() -> ProcessTable:
 def temporary_directory(parent: str) -> Iterator[str]:
     """Yield a new private directory under `parent`/scratch, and delete it afterwards."""
     path = f"{parent}/scratch/{os.getpid()}-{os.urandom(4).hex()}"
-    make_private_folder(parent)
     make_private_folder(path)
     try:
         yield path
@@ -3446,24 +3461,11 @@ def with_short_ids(ids: Iterable[str]) -> set[str]:
     return {name[:length] for name in ids for length in (8, None)}
 
 
-def relative_within(path: str, root: str) -> str:
-    """Return a path relative to `root` if it is inside it, and otherwise unchanged."""
-    return relpath(path, root) if is_within(path, root) else path
-
-
-def size_of(path: str) -> int:
-    """Return a file's size, or -1 if it cannot be found."""
-    try:
-        return getsize(path)
-    except OSError:
-        return -1
-
-
 # Approvals ########################################################################################
 
 
 class Approval:
-    """The settings of one task that the user has approved, as digests in the user's data folder.
+    """The settings of one task that the user has approved, as digests in orc's data directory.
 
     A clone can ship `.orc/` and an agent can edit it, so nothing in it grants anything. Each change
     that orc makes to an approved task adds a digest before the task is saved. The earlier digests
@@ -3473,42 +3475,44 @@ class Approval:
     VERSION = 1
 
     def __init__(self, root: str, name: str) -> None:
+        """`root` is the task's project, and `name` its id."""
         self.root = root
         self.name = name
-        self.path = f"{self.folder()}/{self.hash(root)[:16]}/{name}.json"
+        self.path = f"{self.directory()}/{self.hash(root)[:16]}/{name}.json"
 
     @classmethod
-    def folder(cls) -> str:
+    def directory(cls) -> str:
+        """Return the directory that holds the approvals of all projects."""
         return f"{data_folder()}/approvals-{cls.VERSION}"
 
     @staticmethod
     def hash(value: Any) -> str:
+        """Return the SHA-256 hash of a JSON value, in hexadecimal."""
         import hashlib
 
         return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
     def digest(self, task: Task) -> str:
         """Hash all that decides what the task runs. Moving its project does not change this."""
-        settings = {
-            name: getattr(task, name)
-            for name, each in Task.fields("approved").items()
-            if getattr(task, name) != each.default
-        }
-        for name in ("directory", "origin"):
-            if is_within(settings.get(name, ""), self.root):
-                settings[name] = relpath(settings[name], self.root)
+        settings = {}
+        for name, declared in Task.fields("approved").items():
+            value = getattr(task, name)
+            if value != declared.default:
+                is_path = name in ("directory", "origin")
+                settings[name] = relative_within(value, self.root) if is_path else value
         return self.hash([task.created_at, settings])
 
     def digests(self) -> list[str]:
+        """Return the digests of all the settings with which this task is approved."""
         return get_typed(peek_json(self.path), "digests", list)
 
     @classmethod
     def write(cls, path: str, **record: Any) -> None:
-        for folder in (data_folder(), cls.folder(), dirname(path)):
-            make_private_folder(folder)
+        """Atomically write a file of the approvals directory, adding the format's version."""
+        make_private_folder(dirname(path))
         write_atomic(path, json.dumps({"version": cls.VERSION, **record}).encode())
 
-    def record(self, task: Task, *, replace: bool = False) -> None:
+    def record(self, task: Task, replace: bool = False) -> None:
         """Approve the task as it is. With `replace`, its earlier settings lose their approval."""
         digests = [] if replace else self.digests()
         digest = self.digest(task)
@@ -3524,20 +3528,27 @@ class Approval:
 
     @classmethod
     def upgrade_time(cls) -> float:
-        """Return when a release with approvals first ran here, or 0 if no earlier one had tasks."""
-        path = f"{cls.folder()}/upgrade.json"
+        """Return when a release with approvals first ran here, or 0 if no earlier one had tasks.
+
+        The first call records the answer.
+        """
+        path = f"{cls.directory()}/upgrade.json"
         if not exists(path):
-            cls.write(path, time=time.time() * bool(UserState.table("projects")))
+            cls.write(path, time=time.time() if UserState.table("projects") else 0.0)
         return get_typed(peek_json(path), "time", float)
 
     def covers(self, task: Task, path: str) -> bool:
-        """Return whether the user created or approved the task with exactly these settings."""
+        """Return whether the user created or approved the task with exactly these settings.
+
+        `path` is the file that it was read from. Unless it may have come with a clone, a task also
+        inherits approval from before its project was moved, or from an earlier release.
+        """
         digest = self.digest(task)
         known = self.digests()
         if digest in known:
             return True
         with ignoring_errors():
-            inherited = self.from_before_move(digest)
+            inherited = self.digests_before_move(digest)
             if not inherited and not known and self.predates_approvals(task, path):
                 inherited = [digest]
             if inherited and not Repo.may_track(self.root, f".orc/tasks/{self.name}/state.yaml"):
@@ -3546,18 +3557,19 @@ class Approval:
                 return True
         return False
 
-    def from_before_move(self, digest: str) -> list[str]:
-        """Return the digests of this same task in a project that no longer has it."""
-        for project in list_folder(self.folder()):
-            record = peek_json(f"{self.folder()}/{project}/{self.name}.json")
-            old = f"{get_typed(record, 'project', str)}/.orc/tasks/{self.name}"
+    def digests_before_move(self, digest: str) -> list[str]:
+        """Return this task's digests from a project that no longer has it, if `digest` is one."""
+        for project in list_folder(self.directory()):
+            record = peek_json(f"{self.directory()}/{project}/{self.name}.json")
+            digests = get_typed(record, "digests", list)
+            old = f"{get_text(record, 'project')}/.orc/tasks/{self.name}"
             is_gone = not exists(f"{old}/state.yaml") or is_within(real_path(old), self.root)
-            if digest in get_typed(record, "digests", list) and is_gone:
-                return list(record["digests"])
+            if digest in digests and is_gone:
+                return digests
         return []
 
     def predates_approvals(self, task: Task, path: str) -> bool:
-        """Return whether an earlier release stored the task, and would have run it as it is.
+        """Return whether an earlier release stored the task at `path`, and would have run it as is.
 
         This goes by the change time, since unpacking an archive sets the modification time.
         """
@@ -4322,7 +4334,6 @@ class TaskStore:
             path = self.path(name, file)
             with suppress(OSError):
                 if file_signature(path) != file_signature(self.twin(path)):
-                    make_private_folder(self.vault)
                     hard_link(path, self.twin(path))
 
     def create(self) -> None:
@@ -10805,7 +10816,8 @@ class Backup(Record):
     """A real copy of one session's transcript, and what orc knows about it.
 
     Its state is `live` while the agent has the session, `expired` once the agent's clean-up has
-    deleted it, and `deleted` if it was deleted or cut short before it was due.
+    deleted it, and `deleted` if it was deleted or cut short before it was due. The names of the
+    fields after `ref` are stored in `entries.json`.
     """
 
     DELETED_DAYS = 30
@@ -10816,14 +10828,16 @@ class Backup(Record):
     pinned: bool = False  # by `orc keep`
     task_until: float = 0.0  # a task holds it until then
     origin: str = ""  # the id that it had before its session went on without it
-    source: Sequence[int] = ()  # the stamp of the agent's file when the two last matched
+    source: Sequence[int] = []  # the signature of the agent's file when the two last matched
 
     @property
     def is_held(self) -> bool:
+        """Whether it is pinned or belongs to a task, so that it is kept and kept up to date."""
         return self.pinned or self.task_until > time.time()
 
     @property
     def removal_time(self) -> float:
+        """When orc deletes this copy. Only that of a `deleted` session has a finite time."""
         if self.state == "deleted" and not self.is_held:
             return self.since + self.DELETED_DAYS * DAY
         return float("inf")
@@ -10843,262 +10857,273 @@ class HomeBackups:
     def __init__(self, agent: FileAgent, name: str) -> None:
         self.agent = agent
         self.folder = f"{data_folder()}/backups-{self.VERSION}/{agent.name}-{name}"
+        self.links = f"{self.folder}/links"
         self.copies = f"{self.folder}/copies"
         self.table = f"{self.folder}/entries.json"
-        self.entries: dict[str, Backup] = {}  # by `TranscriptRef.id`, while `editing`
-        self.retention: Callable[[], float] = lambda: agent.usual_retention
-        # What the last sync saw. It only saves work, apart from the `news` not yet reported.
-        self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
+        self.entries: dict[str, Backup] = {}  # by `TranscriptRef.id`; loaded only while `editing`
+        self.directories: Callable[[], Iterable[str]] = list  # those where the agent may run
+        self.seen = self.read_seen()
+
+    def read_seen(self) -> Json:
+        """Return what the last sync saw. That only saves work, apart from the unreported `news`."""
+        return peek_json(f"{self.folder}/seen.json", 64 * MB)
 
     def load(self) -> dict[str, Backup]:
-        records = get_typed(peek_json(self.table, 256 * MB), "entries", dict)
-        refs = sorted(self.agent.refs(self.copies, []), key=lambda ref: ref.stamp[SIZE])
-        entries = {ref.id: Backup(ref) for ref in refs if isdir(self.copies)}
-        for name, entry in entries.items():
-            for key, value in get_typed(records, name, dict).items():
-                if key in Backup.FIELDS[1:]:
-                    setattr(entry, key, value)
+        """Return the copies by id, with their stored states. Of two files, the larger counts."""
+        records = peek_json(self.table, 256 * MB).get("entries")
+        entries = {}
+        for ref in sorted(self.agent.refs(self.copies, []), key=lambda ref: ref.stamp[SIZE]):
+            record = get_typed(records, ref.id, dict)
+            entries[ref.id] = Backup(ref, **{k: record[k] for k in record.keys() & Backup.FIELDS})
         return entries
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
-        """Lock the home's backups and load `entries`. Save them afterwards, if they changed."""
-
-        def records() -> Json:
-            fields = Backup.FIELDS[1:]
-            return {name: dict(zip(fields, e.values()[1:])) for name, e in self.entries.items()}
-
-        for folder in (data_folder(), dirname(self.folder), self.folder):
-            make_private_folder(folder)
+        """Lock this home's backups and load `entries` and `seen`. Save both when the block ends."""
+        make_private_folder(self.folder)
         with locked(f"{self.folder}/lock"):
-            self.seen = peek_json(f"{self.folder}/seen.json", 64 * MB)
+            self.seen = self.read_seen()
             self.entries = self.load()
             yield
-            entries = self.entries.items()
-            self.seen["pinned"] = [name for name, entry in entries if entry.pinned]
-            self.seen["removal"] = min([1e18, *(entry.removal_time for _, entry in entries)])
-            table = {"version": self.VERSION, "entries": records()}
-            if self.entries or exists(self.table):
-                if peek_json(self.table, 256 * MB) != json.loads(json.dumps(table)):
-                    with replacing(self.table, ".new") as temporary:
-                        write_file(temporary, json.dumps(table).encode())
-            with replacing(f"{self.folder}/seen.json", ".new") as temporary:
-                write_file(temporary, json.dumps(self.seen).encode(), durable=False)
+            entries = self.entries.values()
+            records = {e.ref.id: {k: vars(e)[k] for k in Backup.FIELDS[1:]} for e in entries}
+            # The index watches this file's stamp, so it is written only if it changes.
+            if records != get_typed(peek_json(self.table, 256 * MB), "entries", dict):
+                write_state(self.table, {"version": self.VERSION, "entries": records})
+            times = [self.seen.get("recheck", 0), *(entry.removal_time for entry in entries)]
+            pinned = [entry.ref.id for entry in entries if entry.pinned]
+            self.seen.update(recheck=min(times), pinned=pinned)
+            write_state(f"{self.folder}/seen.json", self.seen, durable=False)
 
-    def links_folder(self, folder: str) -> str:
-        """Return where the links to one of the agent's folders are."""
-        return f"{self.folder}/links/{digest_of(folder):x}"
+    def expired_refs(self) -> list[TranscriptRef]:
+        """Return the copies of the sessions that the agent's clean-up has deleted."""
+        entries = self.load().values()
+        return [entry.ref.replace(shelved=True) for entry in entries if entry.state == "expired"]
+
+    def linked_refs(self) -> Iterator[TranscriptRef]:
+        """Yield every hard link to a transcript."""
+        for name in list_folder(self.links):
+            yield from self.agent.refs(f"{self.links}/{name}", [])
+
+    @staticmethod
+    def links_name(directory: str) -> str:
+        """Return the name of the subdirectory of `links/` for one of the agent's directories."""
+        return f"{digest_of(directory):x}"
 
     def link_path(self, location: str) -> str:
-        links = self.links_folder(dirname(location))
-        return f"{links}/{self.agent.relative_path(location)}"
+        """Return the path of the hard link to the live transcript at `location`."""
+        name = self.links_name(dirname(location))
+        return f"{self.links}/{name}/{self.agent.relative_path(location)}"
 
-    def side_pairs(self, source: str, target: str) -> Iterator[tuple[str, str]]:
-        """Yield each side file of a transcript that `target` lacks, with its place there."""
+    def link_side_files(self, source: str, target: str) -> bool:
+        """Link the side files of the transcript `source` beside `target`. Return whether all could.
+
+        A side file that is already there with at least the same size stays.
+        """
+        succeeded = True
         for path in self.agent.side_files(source):
-            inner = relpath(path, dirname(source))
-            place = normpath(f"{dirname(target)}/{inner}")
-            if (stamp_of(place) or (0, -1))[SIZE] < (stamp_of(path) or (0, -1))[SIZE]:
-                yield path, place
+            link = normpath(f"{target}/../{relpath(path, dirname(source))}")
+            if size_of(link) < size_of(path):
+                succeeded &= hard_link(path, link)
+        return succeeded
 
-    def link(self, ref: TranscriptRef, is_linked: bool = False) -> bool:
-        """Link a transcript and its side files. Return False if the file system allows no link."""
-        target = self.link_path(ref.location)
-        if not is_linked and not (self.agent.stands_alone(ref) and hard_link(ref.location, target)):
-            return False
-        for path, place in self.side_pairs(ref.location, target):
-            hard_link(path, place)
-        return True
+    def link(self, ref: TranscriptRef) -> bool:
+        """Link a live transcript and its side files. Return False if that is not possible."""
+        paths = ref.location, self.link_path(ref.location)
+        return self.agent.stands_alone(ref) and hard_link(*paths) and self.link_side_files(*paths)
 
-    def put(self, ref: TranscriptRef, is_ours: bool = False) -> Backup:
-        """Copy a transcript into `copies/`, losing no turn. One that `is_ours` may be moved."""
+    def store(self, ref: TranscriptRef, may_move: bool = False) -> Backup:
+        """Copy a transcript into `copies/` without losing a turn, and return its entry.
+
+        An existing copy stays if it has more turns, and gets a new id if the two have diverged.
+        With `may_move`, a file that has no other name is moved instead of copied.
+        """
         agent = self.agent
-        old = self.entries.get(ref.id)
-        relation = old and agent.comparison(old.ref, ref)
-        if old and relation == "ahead":
-            return old
-        if old and relation == "apart":
-            self.set_apart(old)
-            old = old.replace(state="live")
-        target = f"{self.copies}/{agent.relative_path(ref.location)}"
-        if is_ours and os.stat(ref.location).st_nlink == 1:
-            for path, place in self.side_pairs(ref.location, target):
-                if not hard_link(path, place):
-                    JsonLines.grow_copy(path, place)
+        source = ref.location
+        target = f"{self.copies}/{agent.relative_path(source)}"
+        entry = self.entries.get(ref.id)
+        relation = entry and agent.comparison(entry.ref, ref)
+        if entry and relation == "ahead":
+            return entry
+        if entry and relation == "apart":
+            self.split_off(entry)
+            entry.state = "live"
+        if may_move and os.stat(source).st_nlink == 1 and self.link_side_files(source, target):
             with suppress(OSError):  # it is on another file system
-                move_path(ref.location, target)
-        if exists(ref.location):
+                move_path(source, target)
+        if exists(source):
             agent.copy(ref, target)
-        if old and old.ref.location != target:
-            remove_file(old.ref.location)
-        entry = old or Backup(ref, "live")
-        entry = self.entries[ref.id] = entry.replace(
-            ref=agent.ref(target, ref.id), since=time.time()
-        )
+        if entry and entry.ref.location != target:
+            remove_file(entry.ref.location)
+        entry = self.entries[ref.id] = entry or Backup(ref, "live")
+        entry.ref = agent.ref(target, ref.id)
+        entry.since = time.time()
         return entry
 
-    def set_apart(self, entry: Backup) -> None:
+    def split_off(self, entry: Backup) -> None:
         """Give a copy an id of its own, because its session has gone on without its turns."""
         import hashlib
 
         ref = entry.ref
         summary = self.agent.summary(ref)
         if summary:
-            with JsonLines(ref.location) as lines:  # the same id again, if this is cut short
+            with JsonLines(ref.location) as lines:  # so that a repeat after a crash has the same id
                 seed = f"{ref.id} {lines.size} {lines.fingerprint(lines.size)}"
             name = new_conversation_id(hashlib.sha256(seed.encode()).digest())
             path = self.agent.copy(ref, ref.location, summary.id, name)
             new = self.agent.ref(path, name[: len(ref.id)])
-            state = "expired" if entry.state == "expired" else "deleted"
-            origin = entry.origin or summary.id
-            self.entries[new.id] = Backup(new, state, time.time(), entry.pinned, origin=origin)
-            if state == "deleted":
+            state = "expired"
+            if entry.state != "expired":
+                state = "deleted"
                 title = clip(one_line(summary.title or summary.fallback), 60)
                 self.seen.setdefault("news", {})[name] = title
-        self.drop(ref)
+            origin = entry.origin or summary.id
+            self.entries[new.id] = Backup(new, state, time.time(), entry.pinned, origin=origin)
+        self.delete(ref)
 
-    def drop(self, ref: TranscriptRef) -> None:
+    def delete(self, ref: TranscriptRef) -> None:
         """Delete a copy or a link, with its side files."""
         if is_within(ref.location, self.copies):
             self.entries.pop(ref.id, None)
         remove_tree(ref.location.rpartition(".json")[0])
         remove_file(ref.location)
 
-    def due_time(self, ref: TranscriptRef, summary: Summary) -> float:
-        """Return when the agent's clean-up may delete a transcript."""
-        days = min(self.retention(), self.agent.usual_retention)  # it may have been raised since
-        return self.agent.last_use(ref, summary.updated_at) + days * DAY
+    @cached_property
+    def retention(self) -> float:
+        """The days after which the agent may have deleted a session.
 
-    def retire(self, link: TranscriptRef, live: list[TranscriptRef]) -> None:
-        """Turn a link whose file was deleted or replaced into a copy, unless no turn was lost."""
+        It is at most the default, since the user may have raised the setting after a clean-up.
+        """
+        return min(self.agent.shortest_retention(self.directories()), self.agent.usual_retention)
+
+    def is_due(self, ref: TranscriptRef, moment: float) -> bool:
+        """Return whether the agent's clean-up may delete a transcript at that time."""
+        summary = exists(ref.location) and self.agent.summary(ref)
+        if not summary:
+            return False
+        return moment > self.agent.last_use(ref, summary.updated_at) + self.retention * DAY
+
+    def retire_link(self, link: TranscriptRef, live: list[TranscriptRef]) -> None:
+        """Remove a link whose file was deleted or replaced. Make it a copy if turns were lost.
+
+        `live` are the agent's present files with the same id.
+        """
         agent = self.agent
         summary = agent.summary(link)
-        if summary and not any(agent.comparison(link, ref) == "behind" for ref in live):
+        if summary and all(agent.comparison(link, ref) != "behind" for ref in live):
             # A file's change time is when it lost its other name.
-            is_due = link.stamp[CHANGED] / 1e9 > self.due_time(link, summary) - 3600
-            successors = list(filter(None, map(agent.summary, live)))
-            is_edited = any(each.created_at == summary.created_at for each in successors)
-            entry = self.put(link, is_ours=True)
-            if entry.state == "live" and not is_edited:
-                is_expired = is_due or summary.damage or (entry.is_held and not successors)
+            was_due = self.is_due(link, link.stamp[CHANGED] / 1e9 + 3600)
+            starts = [each.created_at for each in map(agent.summary, live) if each]
+            entry = self.store(link, may_move=True)
+            if entry.state == "live" and summary.created_at not in starts:  # not merely edited
+                is_expired = was_due or summary.damage or (entry.is_held and not starts)
                 entry.state = "expired" if is_expired else "deleted"
-        self.drop(link)
+        self.delete(link)
 
     def reconcile(self, entry: Backup, live: list[TranscriptRef], needs_copy: bool = False) -> None:
-        """Bring a copy in line with the agent's files that have the same id."""
+        """Update a copy and its state to match `live`, the agent's files with the same id.
+
+        A copy with no turn of its own is deleted, unless it is held or the session `needs_copy`.
+        """
         agent = self.agent
-        if entry.is_held and any(list(ref.stamp[:CHANGED]) == entry.source for ref in live):
+        if entry.is_held and entry.source in [list(ref.stamp[:CHANGED]) for ref in live]:
             return
         relations = {agent.comparison(entry.ref, ref): ref for ref in live if agent.summary(ref)}
         if not relations:
             if entry.state == "live":
-                summary = agent.summary(entry.ref)
-                is_due = summary and time.time() > self.due_time(entry.ref, summary)
-                entry.state = "expired" if is_due or entry.is_held else "deleted"
-                entry.since, entry.source = time.time(), ()
+                entry.since = time.time()
+                is_expired = entry.is_held or self.is_due(entry.ref, entry.since)
+                entry.state = "expired" if is_expired else "deleted"
+                entry.source = []
             return
-        ref = relations.get("behind") or next(iter(relations.values()))
         if "behind" not in relations:
             if "ahead" in relations and entry.task_until > time.time():
                 return  # its task puts the missing turns back when it resumes
-            self.set_apart(entry)
+            self.split_off(entry)
         if entry.is_held or needs_copy:
+            ref = relations.get("behind") or next(iter(relations.values()))
             self.copy_live(ref, pinned=entry.pinned, task_until=entry.task_until)
-        elif "behind" in relations:
-            self.drop(entry.ref)
+        else:
+            self.delete(entry.ref)
 
     def copy_live(self, ref: TranscriptRef, **holds: Any) -> None:
-        """Make or update the copy of a live transcript."""
-        entry = self.put(ref)
-        vars(entry).update(holds, state="live", source=list(ref.stamp[:CHANGED]))
+        """Make or update the copy of a live transcript. `holds` are `pinned` and `task_until`."""
+        vars(self.store(ref)).update(holds, state="live", source=list(ref.stamp[:CHANGED]))
 
-    def sync(self, folders: list[TranscriptGroup], is_automatic: bool, is_doubtful: bool) -> bool:
-        """Catch up with the agent's folders. Return whether anything had changed.
+    def sync(self, groups: list[TranscriptGroup], is_automatic: bool, is_partial: bool) -> bool:
+        """Update the links and copies from a scan of the agent's home. Return whether it changed.
 
-        Unless `is_automatic`, only held sessions get links. If the scan `is_doubtful`, a file that
+        Unless `is_automatic`, only held sessions get links. If the scan `is_partial`, a file that
         was not seen counts as deleted only if its link is its last name.
         """
-        now = time.time()
-        digests = {f"{digest_of(each.path):x}": digest_of(each.stamp) for each in folders}
-        is_overdue = now > get_typed(self.seen, "recheck", float)
-        is_current = self.seen.get("automatic") == is_automatic and not is_overdue
-        known = get_typed(self.seen, "folders", dict) if is_current else {}
-        if (
-            is_current and known == digests and now < get_typed(self.seen, "removal", float)
-        ) or not ((is_automatic and folders) or isdir(self.folder)):
-            return False
-        with self.editing():
-            if not is_current:
-                self.seen["recheck"] = 1e18
-            self.update(folders, known, is_automatic, is_doubtful)
-            self.seen.update(folders={} if is_doubtful else digests, automatic=is_automatic)
-            for entry in list(self.entries.values()):
-                if entry.removal_time < now:
-                    self.drop(entry.ref)
-        return True
-
-    def update(
-        self, folders: list[TranscriptGroup], known: Json, is_automatic: bool, is_doubtful: bool
-    ) -> None:
         agent = self.agent
-        forgotten = with_short_ids(UserState.table("forgotten"))
-        present = {self.links_folder(each.path): each for each in folders}
-        stored = [f"{self.folder}/links/{name}" for name in list_folder(f"{self.folder}/links")]
-        changed = {
-            path: list(folder.refs())
-            for path, folder in present.items()
-            if known.get(basename(path)) != digest_of(folder.stamp)
-        }
-        changed.update({path: [] for path in stored if path not in present})
+        now = time.time()
+        by_name = {self.links_name(group.path): group for group in groups}
+        digests = {name: digest_of(group.stamp) for name, group in by_name.items()}
+        is_current = self.seen.get("automatic") == is_automatic and now < self.seen["recheck"]
+        known = self.seen.get("folders", {}) if is_current else {}
+        is_needed = (is_automatic and groups) or isdir(self.folder)
+        if not is_needed or (is_current and known == digests):
+            return False
 
         @functools.cache
         def live() -> dict[str, list[TranscriptRef]]:
             by_id = collections.defaultdict(list)
-            for ref in (ref for folder in folders for ref in folder.refs()):
-                by_id[ref.id].append(ref)
+            for group in groups:
+                for ref in group.refs():
+                    by_id[ref.id].append(ref)
             return by_id
 
-        unlinked = {}
-        for path, refs in changed.items():
-            links = {ref.location: ref for ref in agent.refs(path, [])}
-            for ref in refs:
-                link = links.pop(f"{path}/{agent.relative_path(ref.location)}", None)
-                if link and link.stamp[INODE] != ref.stamp[INODE]:
-                    self.retire(link, live()[ref.id])
-                    link = None
-                entry = self.entries.get(ref.id)
-                if ref.id in forgotten or not (is_automatic or (entry and entry.is_held)):
-                    if link:
-                        self.drop(link)
-                elif link and ref.stamp[MODIFIED] / 1e9 < get_typed(self.seen, "time", float) - DAY:
-                    continue  # it has no new side files
-                elif not self.link(ref, bool(link)) and is_automatic:
-                    unlinked[ref.id] = ref
-            for link in links.values():
-                if not is_doubtful or os.stat(link.location).st_nlink == 1:
-                    self.retire(link, live()[link.id])
-            if path not in present and not is_doubtful:
-                remove_tree(path)
-        self.seen["time"] = time.time()
-        for name, ref in list(unlinked.items()):
-            self.seen["recheck"] = time.time() + DAY / 4
-            summary = exists(ref.location) and agent.summary(ref)
-            if not summary or self.due_time(ref, summary) > time.time() + self.COPY_DAYS * DAY:
-                del unlinked[name]
-            elif name not in self.entries:
-                self.copy_live(ref)
-        touched = {ref.id for refs in changed.values() for ref in refs}
-        for name, entry in list(self.entries.items()):
-            if name in touched or (entry.state == "live" and not is_doubtful and not live()[name]):
-                self.reconcile(entry, live()[name], name in unlinked)
+        with self.editing():
+            if not is_current:
+                self.seen["recheck"] = 1e18
+            forgotten = with_short_ids(UserState.table("forgotten"))
+            settled = self.seen.get("time", 0) - DAY  # an older transcript has no new side files
+            changed = set()
+            due = {}  # the transcripts that cannot be linked and will soon be deleted
 
-    def find(self, session_id: str) -> Backup | None:
-        """Return a session's entry. Some agents' file names have only the start of an id."""
-        for entry in filter(None, map(self.entries.get, (session_id, session_id[:8]))):
-            summary = self.agent.summary(entry.ref)
-            if summary and summary.id == session_id:
-                return entry
-        return None
+            # Bring the links of each changed or vanished directory up to date.
+            for name in dict.fromkeys([*digests, *list_folder(self.links)]):
+                if known.get(name, 0) == digests.get(name):
+                    continue
+                directory = f"{self.links}/{name}"
+                links = {link.location: link for link in agent.refs(directory, [])}
+                for ref in by_name[name].refs() if name in by_name else ():
+                    changed.add(ref.id)
+                    link = links.pop(f"{directory}/{agent.relative_path(ref.location)}", None)
+                    if link and link.stamp[INODE] != ref.stamp[INODE]:
+                        self.retire_link(link, live()[ref.id])
+                        link = None
+                    entry = self.entries.get(ref.id)
+                    if ref.id in forgotten or not (is_automatic or (entry and entry.is_held)):
+                        if link:
+                            self.delete(link)
+                    elif link:
+                        if ref.stamp[MODIFIED] / 1e9 >= settled:
+                            self.link_side_files(ref.location, link.location)
+                    elif not self.link(ref) and is_automatic:
+                        self.seen["recheck"] = now + DAY / 4
+                        if self.is_due(ref, now + self.COPY_DAYS * DAY):
+                            due[ref.id] = ref
+                for link in links.values():
+                    if not is_partial or os.stat(link.location).st_nlink == 1:
+                        self.retire_link(link, live()[link.id])
+                if name not in by_name and not is_partial:
+                    remove_tree(directory)
+
+            # Then bring the copies up to date.
+            for name in due.keys() - self.entries:
+                self.copy_live(due[name])
+            for name, entry in list(self.entries.items()):
+                if name in changed or (entry.state == "live" and not (is_partial or live()[name])):
+                    self.reconcile(entry, live()[name], name in due)
+            for entry in list(self.entries.values()):
+                if entry.removal_time < now:
+                    self.delete(entry.ref)
+            self.seen.update(
+                time=now, folders={} if is_partial else digests, automatic=is_automatic
+            )
+        return True
 
 
 class BackupStore:
@@ -11109,11 +11134,14 @@ class BackupStore:
 
     def __init__(self) -> None:
         self.folder = f"{data_folder()}/backups-{HomeBackups.VERSION}"
-        self.automatic: set[str] = set()  # the agents whose sessions are all backed up
+        self.automatic: set[str] = set()  # the agents whose sessions `sync` has all backed up
 
     @staticmethod
     def homes(agent: Agent) -> list[HomeBackups]:
-        """Return the backups of an agent's present home, then those of no known home."""
+        """Return the backups of an agent's present home, then those of no known home.
+
+        The list is empty for an agent whose sessions are not files.
+        """
         if not isinstance(agent, FileAgent):
             return []
         root = real_path(agent.root()).removeprefix(real_path(expanduser("~")))
@@ -11121,219 +11149,238 @@ class BackupStore:
 
     @property
     def existing(self) -> list[HomeBackups]:
+        """The `homes` of all agents, without those that have never had a backup."""
         return [home for agent in AGENTS for home in self.homes(agent) if isdir(home.folder)]
 
     @cached_property
     def is_enabled(self) -> bool:
-        """Whether `orc.keep` is not false. Git is asked only if its files have changed."""
-        paths = [expanduser("~/.gitconfig"), "/etc/gitconfig"]
-        paths += [user_folder("XDG_CONFIG_HOME", "~/.config", "git/config")]
-        paths += [os.environ.get("GIT_CONFIG_GLOBAL", "")]
-        facts = [*map(stamp_of, paths), os.environ.get("GIT_CONFIG_COUNT"), time.time() // DAY]
-        memo = peek_json(f"{self.folder}/setting.json")
-        if memo.get("stamp") != digest_of(facts):
-            answer = run("git", "-C", "/", "config", "--type=bool", "--get", "orc.keep").text
-            memo = {"stamp": digest_of(facts), "enabled": answer != "false"}
+        """Whether `git config orc.keep` leaves automatic backups on.
+
+        Starting git is slow, so the answer is cached for a day, or until git's settings change.
+        """
+        paths = (
+            "/etc/gitconfig",
+            expanduser("~/.gitconfig"),
+            user_folder("XDG_CONFIG_HOME", "~/.config", "git/config"),
+            os.getenv("GIT_CONFIG_GLOBAL", ""),
+        )
+        stamp = digest_of(
+            [*map(stamp_of, paths), os.getenv("GIT_CONFIG_COUNT"), time.time() // DAY]
+        )
+        path = f"{self.folder}/setting.json"
+        cached = peek_json(path)
+        if cached.get("stamp") != stamp:
+            answer = run("git", "-C", "/", "config", "--type=bool", "orc.keep").text
+            cached = {"stamp": stamp, "enabled": answer != "false"}
             with suppress(OSError):
-                make_private_folder(data_folder())
                 make_private_folder(self.folder)
-                with replacing(f"{self.folder}/setting.json", ".new") as temporary:
-                    write_file(temporary, json.dumps(memo).encode(), durable=False)
-        return memo.get("enabled") is not False
+                write_state(path, cached, durable=False)
+        return bool(cached["enabled"])
 
     def sync(
         self, agent: Agent, problems: list[str], directories: Callable[[], Iterable[str]] = list
     ) -> list[TranscriptGroup] | None:
-        """Back up what has changed in an agent's home. Return its folders, if they are still valid.
+        """Back up what has changed in an agent's home. Return the scan, if it can be used again.
 
         `directories` are those where the agent may run, whose settings can shorten its retention.
         """
         deletes = agent.usual_retention < float("inf")
         for home in self.homes(agent)[:1]:
-            if not (deletes and agent.has_run()) and not isdir(home.folder):
-                break
-            before = len(problems)
-            folders = list(agent.scan(agent.root(), problems))
-            is_automatic = deletes and agent.chosen_retention(()) is None and self.is_enabled
-            home.retention = functools.cache(lambda: agent.shortest_retention(directories()))
-            has_changed = home.sync(
-                folders, is_automatic, len(problems) > before or not agent.has_run()
-            )
-            if has_changed:
-                self.claim(agent, folders)
-            if is_automatic:
-                self.automatic.add(agent.name)
-            return None if has_changed else folders  # a new link changes a file's stamp
+            if (deletes and agent.has_run()) or isdir(home.folder):
+                before = len(problems)
+                groups = list(agent.scan(agent.root(), problems))
+                is_partial = len(problems) > before or not agent.has_run()
+                is_automatic = deletes and agent.chosen_retention(()) is None and self.is_enabled
+                home.directories = directories
+                has_changed = home.sync(groups, is_automatic, is_partial)
+                if is_automatic:
+                    self.automatic.add(agent.name)
+                if not has_changed:  # otherwise a new link may have changed a file's stamp
+                    return groups
+                self.claim(agent, groups)
         return None
 
-    def claim(self, agent: Agent, folders: list[TranscriptGroup]) -> None:
-        """Move backups of no known home into the present one, if it has their sessions."""
-        home, unknown = self.homes(agent)
-        names = unknown.load().keys()
-        live = [ref for each in folders for ref in each.refs() if ref.id in names] if names else []
-        for ref in live:
+    @classmethod
+    def claim(cls, agent: Agent, groups: Iterable[TranscriptGroup] = ()) -> None:
+        """Move the backups of no known home into the present home, if it has their sessions.
+
+        `groups` is a scan of the present home, if the caller has one.
+        """
+        home, unknown = cls.homes(agent)
+        names = unknown.load()
+        if not names:
+            return
+        groups = groups or agent.scan(agent.root(), [])
+        live = {ref.id: ref for group in groups for ref in group.refs() if ref.id in names}
+        if live:
             with unknown.editing():
-                old = unknown.entries.get(ref.id)
-                if old:
-                    with home.editing():
-                        entry = home.put(old.ref)
-                        vars(entry).update(
-                            pinned=old.pinned, task_until=old.task_until, state=old.state
-                        )
-                        home.reconcile(entry, [ref])
-                    unknown.drop(old.ref)
+                claimed = [old for name, old in unknown.entries.items() if name in live]
+                with home.editing():
+                    home.seen["recheck"] = 0  # so that the next sync links them
+                    for old in claimed:
+                        entry = home.store(old.ref)
+                        entry.pinned |= old.pinned
+                        entry.task_until = max(entry.task_until, old.task_until)
+                        entry.state = old.state
+                        entry.source = []
+                        home.reconcile(entry, [live[old.ref.id]])
+                for old in claimed:  # only now that their new states are saved
+                    unknown.delete(old.ref)
 
     def folders(self) -> Iterator[TranscriptGroup]:
-        """Yield the expired sessions, for the index. They change only with `entries.json`."""
-
-        def expired(home: HomeBackups) -> Iterator[TranscriptRef]:
-            entries = (each for each in home.load().values() if each.state == "expired")
-            return (entry.ref.replace(shelved=True) for entry in entries)
-
+        """Yield the expired sessions of each home as a group, for the index."""
         for home in self.existing:
-            yield TranscriptGroup(home.copies, stamp_of(home.table), partial(expired, home))
+            yield TranscriptGroup(home.copies, stamp_of(home.table), home.expired_refs)
 
     def entries(self) -> list[Backup]:
+        """Return every real copy, in any state."""
         return [entry for home in self.existing for entry in home.load().values()]
+
+    def linked_ids(self) -> set[str]:
+        """Return the `TranscriptRef.id` of every session that has a hard link."""
+        return {ref.id for home in self.existing for ref in home.linked_refs()}
 
     @property
     def pinned(self) -> set[str]:
-        return {
-            name
-            for home in self.existing
-            for name in (
-                home.seen["pinned"]
-                if "pinned" in home.seen
-                else [n for n, e in home.load().items() if e.pinned]
-            )
-        }
+        """The `TranscriptRef.id` of every session that `orc keep` has pinned."""
+        try:
+            return {name for home in self.existing for name in home.seen["pinned"]}
+        except KeyError:  # a `seen.json` is lost
+            return {entry.ref.id for entry in self.entries() if entry.pinned}
 
     def news(self) -> Iterator[str]:
-        """Yield what the user is told once: that backups are made, and of each cut transcript."""
+        """Yield the notices that are given once: that backups are made, or a session lost turns."""
+        homes = self.existing
+        marker = f"{self.folder}/told"
         with ignoring_errors():
-            if self.automatic and self.existing and not exists(f"{self.folder}/told"):
-                write_file(f"{self.folder}/told", b"", durable=False)
+            if self.automatic and homes and not exists(marker):
+                write_file(marker, b"", durable=False)
                 yield (
                     "orc backs up your sessions before their agents delete them. The backups are"
                     f" in {self.folder}, as hard links where possible and otherwise as copies."
                     " To turn that off: git config --global orc.keep false"
                 )
-            for home in (each for each in self.existing if each.seen.get("news")):
-                with home.editing():
-                    news = home.seen.pop("news", {})
-                for name, title in news.items():
-                    line = orc_line("continue", "--session", name[:8])
-                    cause = f'"{title}" was cut short or replaced.'
-                    yield (
-                        f"{cause} Its earlier turns are a hidden session now.\n  Resume it: {line}"
-                        f"\n  Delete it: {orc_line('keep', '--forget', name[:8])}"
-                    )
+            for home in homes:
+                if home.seen.get("news"):
+                    with home.editing():
+                        news = home.seen.pop("news", {})
+                    for name, title in news.items():
+                        yield (
+                            f'"{title}" was cut short or replaced. Its earlier turns are a hidden'
+                            " session now.\n  Resume it:"
+                            f" {orc_line('continue', '--session', name[:8])}"
+                            f"\n  Delete it: {orc_line('keep', '--forget', name[:8])}"
+                        )
 
     def find(self, agent: Agent, session_id: str) -> TranscriptRef | None:
-        """Return the agent's own transcript, or else a copy. Nothing is restored."""
+        """Return the agent's own transcript of a session, or else a copy. Nothing is restored."""
         copies = (agent.find(session_id, home.copies) for home in self.homes(agent))
         return agent.find(session_id) or next(filter(None, copies), None)
 
     def restore(
         self, agent: Agent, session_id: str, notify: Notify = ignore
     ) -> TranscriptRef | None:
-        """Return a session's transcript where its agent looks for it, restoring it if need be."""
+        """Return a session's transcript in its agent's home, first restoring it if it is missing.
+
+        A task's session is also restored if its copy has turns that the agent's file has lost.
+        """
         present = agent.find(session_id)
         if not present:
             self.sync(agent, [])
-        for home in (each for each in self.homes(agent) if agent.find(session_id, each.copies)):
+        for home in self.homes(agent):
             owner = home.agent
+            copy = owner.find(session_id, home.copies)
+            if not copy:
+                continue
             with home.editing():
-                entry = home.find(session_id)
-                if not entry or (
-                    present
-                    and not (entry.task_until and owner.comparison(entry.ref, present) == "ahead")
-                ):
+                entry = home.entries.get(copy.id)
+                if not entry:
                     continue
-                summary = owner.summary(entry.ref)
-                name = relpath(entry.ref.location, home.copies)
-                target = owner.home_path(name, summary.directory if summary else None)
+                copy = entry.ref
+                if not present:
+                    summary = owner.summary(copy)
+                    name = relpath(copy.location, home.copies)
+                    target = owner.home_path(name, summary.directory if summary else None)
+                elif entry.task_until and owner.comparison(copy, present) == "ahead":
+                    target = present.location
+                else:
+                    continue
                 for stub in owner.stubs(session_id):
                     os.replace(stub, f"{stub}.stub")
-                path = owner.copy(entry.ref, present.location if present else target)
-                owner.renew(owner.ref(path, entry.ref.id))
-                present = owner.ref(path, entry.ref.id)
+                path = owner.copy(copy, target)
+                owner.renew(owner.ref(path, copy.id))
+                present = owner.ref(path, copy.id)
             self.hold(agent, present, pinned=entry.pinned, task_until=entry.task_until)
-            if home.folder.endswith("unknown"):
-                with home.editing():
-                    home.drop(entry.ref)
+            self.claim(agent)
             notify(f"{agent.label} had deleted this session; restored it from orc's copy.")
         return present
 
     def hold(self, agent: Agent, ref: TranscriptRef, **holds: Any) -> None:
-        """Set a session's `pinned` or `task_until`, and bring its copy up to date."""
-        for home in self.homes(agent):
-            is_copy = is_within(ref.location, home.copies)
-            if is_copy or not (ref.shelved or home.folder.endswith("unknown")):
-                with home.editing():
-                    entry = home.entries.get(ref.id) or home.put(ref)
-                    vars(entry).update(holds)
-                    if not is_copy:
-                        home.reconcile(entry, [ref])
-                        if not exists(home.link_path(ref.location)):
-                            home.link(ref)
-                        source = f"{digest_of(dirname(ref.location)):x}"
-                        get_typed(home.seen, "folders", dict)[source] = None  # so that a sync looks
+        """Set a session's `pinned` or `task_until`, and bring its copy and link up to date."""
+        homes = self.homes(agent)
+        owners = [home for home in homes if is_within(ref.location, home.copies)]
+        for home in owners or homes[:1]:
+            with home.editing():
+                entry = home.entries.get(ref.id) or home.store(ref)
+                vars(entry).update(holds)
+                if not owners:  # `ref` is the agent's own file
+                    home.reconcile(entry, [ref])
+                    if not exists(home.link_path(ref.location)):
+                        home.link(ref)
+                    # Make the next sync look at that directory, even if it is gone by then.
+                    home.seen.get("folders", {})[home.links_name(dirname(ref.location))] = 0
 
     def hold_for_task(self, agent: Agent, session_id: str, until: float = 1e18) -> bool:
         """Keep a copy of a task's session. Return False if the agent has not written it yet."""
         ref = self.find(agent, session_id)
         if ref and session_id not in UserState.table("forgotten"):
-            self.hold(
-                agent, ref.replace(shelved=is_within(ref.location, self.folder)), task_until=until
-            )
-        return ref is not None
+            self.hold(agent, ref, task_until=until)
+        return bool(ref)
 
-    def follow(self, agent: Agent, session_id: str, location: str, change: Transaction) -> None:
-        """Rewrite a session's backup along with it, where a repair or an import rewrites it."""
-        new = change.waiting(location)
+    def follow(
+        self, agent: Agent, session_id: str, location: str, transaction: Transaction
+    ) -> None:
+        """Plan to give a session's copy and link the content that a transaction writes to its file.
+
+        Otherwise a repair or an import would look like a loss of turns.
+        """
+        new = transaction.waiting(location)
         for home in self.homes(agent)[:1] if new else ():
             copy = agent.find(session_id, home.copies)
             if copy:
-                change.write(copy.location, chunks_of(new))
-            if exists(home.link_path(location)):
-                change.link(home.link_path(location), new)
+                transaction.write(copy.location, chunks_of(new))
+            link = home.link_path(location)
+            if exists(link):
+                transaction.link(link, new)
 
     def drop_imported(
-        self, agent: Agent, session_id: str, imported: JournalEntry, change: Transaction
+        self, agent: Agent, session_id: str, written: Json, transaction: Transaction
     ) -> None:
-        """Remove the backups made of a session since its import, as a part of undoing that."""
-        written = {imported.absolute(swap["path"]) for swap in imported.steps("swaps")}
+        """Plan to remove the backups made of an imported session, as part of undoing the import.
+
+        `written` has the paths that the import wrote, which the undo restores by itself.
+        """
         ref = agent.find(session_id)
         if ref and any(is_within(ref.location, path) for path in written):
             for home in self.homes(agent)[:1]:
                 copy = agent.find(session_id, home.copies)
-                for path in {home.link_path(ref.location), copy and copy.location} - written:
-                    if path and exists(path):
-                        change.remove(path)
+                for path in (home.link_path(ref.location), copy and copy.location):
+                    if path and path not in written:
+                        transaction.remove(path)
 
-    def forget(self, agent: Agent, ids: set[str]) -> None:
-        """Delete the copies and links of these sessions."""
-        starts = {name[:length] for name in ids for length in (8, None)}
-        for home in (each for each in self.homes(agent) if isdir(each.folder)):
+    def forget(self, ids: set[str]) -> None:
+        """Delete the copies and links of these sessions, and any notices about them."""
+        names = with_short_ids(ids)
+        for home in self.existing:
             with home.editing():
-                links = (f"{home.folder}/links/{n}" for n in list_folder(f"{home.folder}/links"))
-                for ref in [ref for top in (home.copies, *links) for ref in agent.refs(top, [])]:
-                    if ref.id in starts:
-                        home.drop(ref)
-                news = get_typed(home.seen, "news", dict)
-                home.seen["news"] = {k: v for k, v in news.items() if not {k, k[:8]} & starts}
-
-    def linked_ids(self) -> set[str]:
-        return {
-            ref.id
-            for home in self.existing
-            for name in list_folder(f"{home.folder}/links")
-            for ref in home.agent.refs(f"{home.folder}/links/{name}", [])
-        }
+                for ref in [*home.agent.refs(home.copies, []), *home.linked_refs()]:
+                    if ref.id in names:
+                        home.delete(ref)
+                for name in ids:
+                    home.seen.get("news", {}).pop(name, None)
 
     def own_size(self) -> int:
-        """Return the bytes that only the backups hold."""
+        """Return the bytes that only the backups hold, which excludes links to live files."""
         files = map(os.lstat, files_under(self.folder))
         return sum(each.st_size for each in files if each.st_nlink == 1)
 
@@ -11341,89 +11388,89 @@ class BackupStore:
 # Migration ########################################################################################
 
 
-class Migration:
-    """Moves the backups of earlier releases into the backup store.
+def migrate_backups(roots: Iterable[str]) -> None:
+    """Move the backups of earlier releases into the backup store: the user's, and these projects'.
 
-    A file is deleted only once the store has its turns, so a migration that is killed starts again.
+    A file is deleted only once the store has its turns, so a killed migration can start again.
     """
+    reserve = f"{data_folder()}/reserve-1"
+    if isdir(reserve):
+        migrate_links(reserve)
+        migrate_copies(f"{reserve}/swept")
+        migrate_copies(f"{reserve}/vanished", "deleted")
+        if not list_folder(f"{reserve}/linked"):
+            remove_tree(reserve)
+    migrate_copies(f"{data_folder()}/kept-1", pinned=True)
+    for store in map(TaskStore, roots):
+        # Transcripts that may have come with a clone are left where they are.
+        own = f"{store.folder}/conversations"
+        if isdir(own) and not Repo.may_track(store.root, ".orc/conversations/any"):
+            migrate_copies(own, task_until=1e18)
+        if not store.vault.startswith(store.folder):
+            migrate_copies(f"{store.vault}/conversations", task_until=1e18)
 
-    @classmethod
-    def run(cls, roots: Iterable[str]) -> None:
-        """Migrate the user's own backups, and those of these projects' tasks."""
-        reserve = f"{data_folder()}/reserve-1"
-        if isdir(reserve):
-            cls.move_links(reserve)
-            cls.adopt(f"{reserve}/swept")
-            cls.adopt(f"{reserve}/vanished", state="deleted")
-            if not list_folder(f"{reserve}/linked"):
-                remove_tree(reserve)
-        cls.adopt(f"{data_folder()}/kept-1", pinned=True)
-        for store in map(TaskStore, roots):
-            own = f"{store.folder}/conversations"
-            if isdir(own) and not Repo.may_track(store.root, ".orc/conversations/any"):
-                cls.adopt(own, task_until=1e18)
-            if not store.vault.startswith(store.folder):  # there a clone could have put it
-                cls.adopt(f"{store.vault}/conversations", task_until=1e18)
 
-    @staticmethod
-    def agents_folder(agent: Agent, folder: str) -> str:
-        return folder if agent is AGENTS.default else f"{folder}/{agent.name}"
+def old_backup_directories(directory: str) -> Iterator[tuple[FileAgent, str]]:
+    """Yield each agent with the place of its transcripts in an earlier release's directory."""
+    for name, agent in AGENTS.with_files().items():
+        yield agent, directory if agent is AGENTS.default else f"{directory}/{name}"
 
-    @classmethod
-    def adopt(cls, folder: str, state: str = "expired", **holds: Any) -> None:
-        """Move a folder's transcripts into the store, each to its home if that can be told."""
-        if not is_real_folder(folder):
-            return
-        for agent in AGENTS.with_files().values():
-            top = cls.agents_folder(agent, folder)
-            live = {ref.id for ref in agent.refs(agent.root(), [])}
-            own, unknown = BackupStore.homes(agent)
-            for _ in range(2):  # beside a copy there may be a `.link` with later turns
-                for path in files_under(top):
-                    if path.endswith(".link") and not exists(path[:-5]):
-                        os.rename(path, path[:-5])
-                refs = list(agent.refs(top, []))
-                for home in (own, unknown):
-                    mine = [ref for ref in refs if (ref.id in live) == (home is own)]
-                    with home.editing() if mine else contextlib.nullcontext():
-                        home.seen.pop("folders", None)
-                        for ref in mine:
-                            entry = home.put(ref, is_ours=not holds)
-                            vars(entry).update(holds, state=state, since=ref.stamp[CHANGED] / 1e9)
-                    for ref in mine:
-                        remove_file(ref.location)
-        remove_tree(folder)
 
-    @classmethod
-    def move_links(cls, reserve: str) -> None:
-        """Move the links of the present homes. Those of another wait until it is used."""
-        known = get_typed(peek_json(f"{reserve}/seen.json", 64 * MB), "folders", dict)
-        sources = {f"{digest_of(path):x}": path for path in known}
-        for name in list_folder(f"{reserve}/linked"):
-            folder = f"{reserve}/linked/{name}"
-            source = sources.get(name, "")
-            for agent in AGENTS.with_files().values():
-                top = cls.agents_folder(agent, folder)
-                home = BackupStore.homes(agent)[0]
-                target = f"{home.folder}/links/{name}"
-                is_ours = any(is_within(source, root) for root in agent.roots())
-                if is_ours and isdir(top) and not exists(target):
-                    with home.editing():
-                        home.seen.pop("folders", None)
-                        move_path(top, target)
-            paths = (path for path in files_under(folder) if path.endswith((".json", ".jsonl")))
-            is_last = all(os.stat(path).st_nlink == 1 for path in paths)
-            if is_last and not isdir(dirname(source)):
-                cls.adopt(folder)
-            elif not files_under(folder):
-                remove_tree(folder)
+def migrate_copies(directory: str, state: str = "expired", **holds: Any) -> None:
+    """Move an old directory's transcripts into the backup store, with that state and those holds.
+
+    Each goes to the present home if that has its session, and otherwise to the unknown home.
+    """
+    if not is_real_folder(directory):
+        return
+    for agent, top in old_backup_directories(directory):
+        _, unknown = BackupStore.homes(agent)
+        for _pass in range(2):  # beside a copy there may be a `.link` with later turns
+            for path in files_under(top):
+                if path.endswith(".link") and not exists(path[:-5]):
+                    os.rename(path, path[:-5])
+            refs = list(agent.refs(top, []))
+            if refs:
+                with unknown.editing():
+                    for ref in refs:
+                        # A held one is copied, since a crash after a move would lose its hold.
+                        entry = unknown.store(ref, may_move=not holds)
+                        vars(entry).update(holds, state=state, since=ref.stamp[CHANGED] / 1e9)
+            for ref in refs:
+                remove_file(ref.location)
+        BackupStore.claim(agent)
+    remove_tree(directory)
+
+
+def migrate_links(reserve: str) -> None:
+    """Move an earlier release's hard links into the backup store, for the agents' present homes.
+
+    Those of another home stay until it is used, or until it and all their files are gone.
+    """
+    known = get_typed(peek_json(f"{reserve}/seen.json", 64 * MB), "folders", dict)
+    sources = {HomeBackups.links_name(path): path for path in known}
+    for name in list_folder(f"{reserve}/linked"):
+        directory = f"{reserve}/linked/{name}"
+        source = sources.get(name, "")
+        for agent, top in old_backup_directories(directory):
+            home, _ = BackupStore.homes(agent)
+            target = f"{home.links}/{name}"
+            is_present = any(is_within(source, root) for root in agent.roots())
+            if is_present and isdir(top) and not exists(target):
+                with home.editing():
+                    home.seen["recheck"] = 0
+                    move_path(top, target)
+        files = files_under(directory)
+        is_linked = any(os.stat(p).st_nlink > 1 for p in files if p.endswith((".json", ".jsonl")))
+        if not files or not (is_linked or isdir(dirname(source))):
+            migrate_copies(directory)
 
 
 # Orbital ##########################################################################################
 
 
 class Orbital:
-    """The state files that orbital keeps in one folder."""
+    """The state files that the `orbital` tool keeps in one directory, read as rows of a listing."""
 
     WORKTREES = ".orbital/worktree-state.json"
     MAIN = ".orbital/state/state.json"
@@ -11432,145 +11479,143 @@ class Orbital:
     def __init__(self, root: str) -> None:
         self.root = root
 
-    def path(self, value: Any) -> str | None:
-        usable = isinstance(value, str) and value and printable(value) == value
-        if usable:
-            return real_path(os.path.join(self.root, value))
+    def resolve(self, path: str) -> str | None:
+        """Return the real path for one in a state file, or None if it is empty or unprintable."""
+        if path and printable(path) == path:
+            return real_path(os.path.join(self.root, path))
         return None
 
-    def row(self, file: str, identity: Any, files: Any, began: Any) -> Session:
-        """`identity` makes the id.
+    def row(self, file: str, identity: Any, specs: Any, began: Any, **fields: Any) -> Session:
+        """Build a row from unchecked values of a state file. `fields` override its defaults.
 
-        orbital's own ids are no session ids, and may be missing.
+        Its id is `identity` if that is a plain word, and otherwise a hash of it. orbital's own ids
+        are not session ids, and may be missing.
         """
         source = f"{self.root}/{file}"
         moment = sortable_time(began, os.path.getmtime(source))
-        name = (
-            identity if isinstance(identity, str) and re.fullmatch(r"\w{1,64}", identity) else None
-        )
-        name = name or f"orbital-{zlib.crc32(json.dumps(identity).encode()):08x}"
-        specs = tuple(filter(is_os_text, strings_in(files)))
-        row = Session(name, "orbital", "", AGENTS.default.name, moment, moment, directory=self.root)
+        if not (isinstance(identity, str) and re.fullmatch(r"\w{1,64}", identity)):
+            identity = f"orbital-{zlib.crc32(json.dumps(identity).encode()):08x}"
+        row = Session(identity, "orbital", "", AGENTS.default.name, moment, moment, source=source)
+        row.directory = row.project = self.root
+        row.specs = tuple(filter(is_os_text, strings_in(specs)))
         if began is not None and parse_time(began) is None:
-            row = row.replace(
-                warning=f"Its date, {began}, is unclear; write it with the year first"
-            )
-        return row.replace(project=self.root, source=source, specs=specs)
+            row.warning = f"Its date, {began}, is unclear; write it with the year first"
+        return row.replace(**fields)
 
-    def worktree(self, entry: Any) -> Session:
-        path = self.path(get_typed(entry, "path", str))
-        identity = get_typed(entry, "sessionId", str) or [get_typed(entry, "path", str) or entry]
-        began = entry.get("createdAt") if isinstance(entry, dict) else None
-        row = self.row(self.WORKTREES, identity, get_typed(entry, "specFiles", list), began)
-        name = get_typed(entry, "name", str)
-        branch = get_typed(entry, "branch", str)
-        if not path or not exists(path):
-            reason: str | None = WORKTREE_GONE
-        elif not isdir(path):
-            reason = "Worktree path is not a directory"
-        else:
-            reason = None if isfile(f"{path}/.git") else WORKTREE_HOLLOW
-        can_rebuild = path and branch and not exists(path)
-        ways = ("rebuild", "remove") if can_rebuild else ("remove",)
-        return row.replace(
+    def worktree_row(self, entry: Any) -> Session:
+        """Build the row for an entry of `worktree-state.json`, marking a broken worktree."""
+        keys = ("sessionId", "path", "name", "branch")
+        identity, stored, name, branch = (get_typed(entry, key, str) for key in keys)
+        path = self.resolve(stored)
+        row = self.row(
+            self.WORKTREES,
+            identity or [stored or entry],
+            get_typed(entry, "specFiles", list),
+            entry.get("createdAt") if isinstance(entry, dict) else None,
             name=name or "Unnamed worktree",
             directory=path,
             worktree=name or basename(path or "") or None,
             branch=branch or None,
-            reason=reason,
-            remedies=ways if reason else (),
         )
+        if not path or not exists(path):
+            row.reason = WORKTREE_GONE
+            row.remedies = ("rebuild", "remove") if path and branch else ("remove",)
+        elif not isfile(f"{path}/.git"):
+            row.reason = WORKTREE_HOLLOW if isdir(path) else "Worktree path is not a directory"
+            row.remedies = ("remove",)
+        return row
 
-    def worktrees(self) -> list[Session]:
-        path = f"{self.root}/{self.WORKTREES}"
-        entries = read_json(path).get("worktrees") or []
+    def worktree_rows(self, state: Json) -> Iterable[Session]:
+        """Return a row for each worktree in `worktree-state.json`."""
+        entries = state.get("worktrees") or []
         if not isinstance(entries, list):
-            raise OrcError(f"{path}: `worktrees` should be a list. Correct or delete it.")
-        return [self.worktree(entry) for entry in entries]
+            raise OrcError(
+                f"{self.root}/{self.WORKTREES}: `worktrees` should be a list. Correct or delete it."
+            )
+        return map(self.worktree_row, entries)
 
-    def main(self) -> list[Session]:
-        state = read_json(f"{self.root}/{self.MAIN}")
+    def main_rows(self, state: Json) -> Iterator[Session]:
+        """Yield the row for the session in orbital's `state.json`."""
         began = state.get("started_at")
         identity = state.get("session_id") or [began]
-        row = self.row(self.MAIN, identity, state.get("active_files"), began)
-        directory = self.path(state.get("working_dir"))
+        row = self.row(self.MAIN, identity, state.get("active_files"), began, name="Main session")
+        directory = self.resolve(get_typed(state, "working_dir", str))
+        if directory and isdir(directory):  # it is out of date if the project has moved
+            row.directory = directory
         pid = str(state.get("pid"))
-        alive = re.fullmatch(r"[0-9]{1,9}", pid) and processes().start(int(pid))
-        row = row.replace(name="Main session", reason=RUNNING if alive else None)
-        # The file moves with its project; the path inside it does not.
-        return [row.replace(directory=directory if directory and isdir(directory) else self.root)]
+        if re.fullmatch(r"[0-9]{1,9}", pid) and processes().start(int(pid)):
+            row.reason = RUNNING
+        yield row
 
-    def queue(self) -> list[Session]:
-        if peek_json(f"{self.root}/{self.MAIN}"):
-            return []
-        queue = read_json(f"{self.root}/{self.QUEUE}")
+    def queue_rows(self, queue: Json) -> Iterator[Session]:
+        """Yield a row for the files in `queue.json`, if there are any and no main session."""
         files = get_typed(queue, "queued_files", list)
         added = get_typed(queue, "added_at", dict)
         began = max(added.values(), key=sortable_time, default=None)
-        row = self.row(self.QUEUE, [files, added], files, began)
-        if row.specs:
-            return [row.replace(kind="queue", name="Queued files")]
-        return []
+        row = self.row(self.QUEUE, [files, added], files, began, kind="queue", name="Queued files")
+        if row.specs and not peek_json(f"{self.root}/{self.MAIN}"):
+            yield row
 
-    def sessions(self) -> list[Session]:
-        rows: list[Session] = []
-        for file, read in (
-            (self.WORKTREES, self.worktrees),
-            (self.MAIN, self.main),
-            (self.QUEUE, self.queue),
+    def sessions(self) -> Iterator[Session]:
+        """Yield the rows of all state files. A file that cannot be read is a row that says so."""
+        for file, rows in (
+            (self.WORKTREES, self.worktree_rows),
+            (self.MAIN, self.main_rows),
+            (self.QUEUE, self.queue_rows),
         ):
-            if exists(f"{self.root}/{file}"):
-                try:
-                    rows += read()
-                except EXPECTED as error:
-                    row = self.row(file, [file], None, None)
-                    rows.append(row.replace(name=f"Unreadable {file}", reason=explain(error)))
-        return rows
+            path = f"{self.root}/{file}"
+            try:
+                if exists(path):
+                    yield from rows(read_json(path))
+            except EXPECTED as error:
+                yield self.row(
+                    file, [file], None, None, name=f"Unreadable {file}", reason=explain(error)
+                )
+
+    def entries_for(self, row: Session, state: Json) -> Iterator[Any]:
+        """Yield the entries in the content of `worktree-state.json` that give this row."""
+        for entry in get_typed(state, "worktrees", list):
+            other = self.worktree_row(entry)
+            if (other.id, other.directory, other.name) == (row.id, row.directory, row.name):
+                yield entry
 
     def base_branch(self, row: Session) -> str:
-        entries = get_typed(peek_json(row.source), "worktrees", list)
-        own = (e for e in entries if self.worktree(e).id == row.id)
-        return get_typed(next(own, None), "originalBranch", str)
+        """Return the branch from which a row's worktree was made, or "" if it is not recorded."""
+        entry = next(self.entries_for(row, peek_json(row.source)), None)
+        return get_typed(entry, "originalBranch", str)
 
     @staticmethod
-    @contextlib.contextmanager
-    def lock(path: str) -> Iterator[None]:
-        """orbital's own protocol: a file with the holder's pid, stale after 30 s or its death."""
+    def take_lock(path: str) -> bool:
+        """Try once to take orbital's lock, which is a file with the holder's pid.
 
-        def take() -> bool:
-            try:
-                with open(path, "x") as file:
-                    file.write(f"{os.getpid()}\n")
-                return True
-            except FileExistsError:
-                with suppress(FileNotFoundError):
-                    pid = read_text(path, KB).strip()
-                    dead = pid.isdecimal() and not processes().start(int(pid))
-                    if dead or time.time() - os.path.getmtime(path) > 30:
-                        os.unlink(path)
-                return False
-
-        if not wait_until(take, 5):
-            raise OrcError(f"orbital is writing its state ({path}). Try again in a moment.", "busy")
-        try:
-            yield
-        finally:
-            remove_file(path)
+        A lock is stale after 30 seconds or its holder's death. Then it is deleted for the next try.
+        """
+        with suppress(FileExistsError), open(path, "x") as file:
+            file.write(f"{os.getpid()}\n")
+            return True
+        with suppress(FileNotFoundError):
+            pid = read_text(path, KB).strip()
+            is_dead = pid.isdecimal() and not processes().start(int(pid))
+            if is_dead or time.time() - os.path.getmtime(path) > 30:
+                os.unlink(path)
+        return False
 
     def remove(self, row: Session) -> None:
+        """Delete a row's entry from `worktree-state.json`, keeping the old file as `.bak`."""
         path = row.source
-        with self.lock(f"{path}.lock"):
+        lock = f"{path}.lock"
+        if not wait_until(lambda: self.take_lock(lock), 5):
+            raise OrcError(f"orbital is writing its state ({lock}). Try again in a moment.", "busy")
+        try:
             state = read_json(path)
-            entries = get_typed(state, "worktrees", list)
-            rows = (self.worktree(entry) for entry in entries)
-            identities = [(each.id, each.directory, each.name) for each in rows]
-            if (row.id, row.directory, row.name) not in identities:
-                return
-            del entries[identities.index((row.id, row.directory, row.name))]
-            mode = os.stat(path).st_mode & 0o777
-            with open(path, "rb") as file:
-                write_atomic(f"{path}.bak", file.read(), mode=mode)
-            write_atomic(path, json.dumps(state, indent=2).encode() + b"\n", mode=mode)
+            for entry in self.entries_for(row, state):
+                state["worktrees"].remove(entry)
+                mode = os.stat(path).st_mode & 0o777
+                write_atomic(f"{path}.bak", chunks_of(path), mode=mode)
+                write_atomic(path, json.dumps(state, indent=2).encode() + b"\n", mode=mode)
+                break
+        finally:
+            remove_file(lock)
 
 
 # Index ############################################################################################
@@ -11589,172 +11634,197 @@ class IndexRecord(Record):
 
     @classmethod
     def unpack(cls, data: bytes) -> IndexRecord:
-        """Decode the `facts` column of a session that has a summary."""
+        """Decode a record from its column in the index."""
         key, ref, summary = marshal.loads(data)
         return cls(key, TranscriptRef(*ref), Summary(*summary))
 
 
 class IndexPosition(Record):
-    """How much of a session's speech the index has."""
+    """How far a transcript's text has been indexed, so that the next read can start there."""
 
-    stamp: tuple[Any, ...]
-    end: int  # of its last whole line; what follows is read again next time
-    fingerprint: int
-    names: Json  # the titles that it met, which a summary from the file's ends may miss
-    is_extended: bool = False  # whether the last reading took the earlier part for unchanged
+    stamp: tuple[Any, ...]  # of the transcript at that time
+    titles: Json  # the titles met so far, which a summary made from the file's ends may miss
+    end: int = 0  # the offset after the last whole line
+    fingerprint: int = 0  # of the file up to `end`
+
+
+class IndexUpdate(Record):
+    """What reading one session has produced for the index."""
+
+    digest: int | None = None  # of the session's ref; None if it has to be read again
+    columns: Sequence[Any] = (None,) * 7  # the rest of its row; all empty if it has no summary
+    start: int = 0  # the offset from which its indexed text is out of date
+    passages: Sequence[Any] = ()  # the new text: each offset, folded text and plain text
+    problem: str = ""
 
 
 class IndexJob(Record):
-    """A session that has changed, and what is wanted of it."""
+    """The reading of one changed session for the index, which a worker process can do."""
 
-    PASSAGE_BYTES: ClassVar[int] = 128 * KB  # of speech in one row
+    PASSAGE_BYTES = 128 * KB  # of text in one row
 
     key: bytes
-    folder: int
+    group: int  # the id of its `TranscriptGroup`
     ref: TranscriptRef
-    earlier: bytes | None  # its Reading, as it is stored
-    speech: bool
-    thorough: bool = False
-    is_forgotten: bool = False  # then the index stores none of its text
+    position: bytes | None  # its `IndexPosition`, as it is stored
 
-    def still_holds(self) -> IndexPosition | None:
-        """The earlier reading, if the file has at most been appended to since."""
-        if not self.earlier or not AGENTS[self.ref.agent].appends:
-            return None
-        reading = IndexPosition(*marshal.loads(self.earlier))
-        stamp = self.ref.stamp
-        grew = stamp[INODE] == reading.stamp[INODE] and stamp[SIZE] > reading.stamp[SIZE]
-        with JsonLines(self.ref.location, stamp[SIZE]) as lines:
-            same = grew and lines.fingerprint(reading.end) == reading.fingerprint
-        if same or stamp[:4] == reading.stamp[:4]:
-            return reading
+    @property
+    def digest(self) -> int:
+        """A number that changes when the session changes or moves to another group."""
+        return digest_of((self.group, self.ref.values()))
+
+    def valid_position(self) -> IndexPosition | None:
+        """Return the stored position, if the transcript has at most been appended to since."""
+        if self.position and AGENTS[self.ref.agent].appends:
+            position = IndexPosition(*marshal.loads(self.position))
+            old, new = position.stamp, self.ref.stamp
+            if new[:4] == old[:4]:
+                return position
+            if new[INODE] == old[INODE] and new[SIZE] > old[SIZE]:
+                with JsonLines(self.ref.location) as lines:
+                    if lines.fingerprint(position.end) == position.fingerprint:
+                        return position
         return None
 
-    def read_speech(
-        self, known: IndexPosition | None
-    ) -> tuple[IndexPosition, list[tuple[int, bytes, bytes]]]:
-        """With its passages: from a place on, turns that each end with NUL, folded and plain."""
+    def read_passages(self, start: int, position: IndexPosition) -> list[Any]:
+        """Return the prompts and replies from an offset on, as passages, and advance `position`.
+
+        A passage is an offset, a folded text and a plain text, in which each turn ends with NUL. A
+        turn in an unfinished last line starts a passage of its own, so that it can be replaced.
+        """
         ref = self.ref
-        agent = AGENTS[self.ref.agent]
-        start = known.end if known else 0
-        reading = IndexPosition(ref.stamp, 0, 0, dict(known.names if known else {}), bool(known))
+        agent = AGENTS[ref.agent]
+        position.stamp = ref.stamp
         if agent.appends:
             with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
-                reading.end = max(lines.line_start(lines.size), start)
-                reading.fingerprint = lines.fingerprint(reading.end)
-        groups: dict[int, list[str]] = {}
+                position.end = max(lines.line_start(lines.size), start)
+                position.fingerprint = lines.fingerprint(position.end)
+        passages = collections.defaultdict(list)
         began = -1
         size = 0
         for turn in agent.turns(ref, start, "speech"):
             if turn.is_speech:
                 is_full = size > self.PASSAGE_BYTES and turn.at > began
-                if began < 0 or is_full or turn.at >= reading.end > began:
+                if began < 0 or is_full or turn.at >= position.end > began:
                     began = turn.at
                     size = 0
-                groups.setdefault(began, []).append(turn.text.replace("\0", " ") + "\0")
+                passages[began].append(turn.text.replace("\0", " ") + "\0")
                 size += len(turn.text)
             elif turn.kind in ("title", "fallback") and turn.text:
-                reading.names[turn.kind] = turn.text
-        return reading, [
+                position.titles[turn.kind] = turn.text
+        return [
             (
                 at,
                 "".join(map(fold, texts)).encode(errors="replace"),
                 "".join(texts).encode(errors="replace"),
             )
-            for at, texts in groups.items()
+            for at, texts in passages.items()
         ]
 
-    def run(self) -> str | tuple[tuple[Any, ...], int, list[tuple[int, bytes, bytes]]]:
-        """The problem; or its row, the place from which its old speech is void, and the new."""
+    def run(self, with_text: bool, thorough: bool, is_forgotten: bool) -> IndexUpdate:
+        """Read the session's summary, and `with_text` also its new prompts and replies.
+
+        A `thorough` summary may read a large file whole. A forgotten session yields no text.
+        """
         ref = self.ref
-        passages: list[tuple[int, bytes, bytes]] = []
+        update = IndexUpdate(self.digest)
         try:
-            reading = self.still_holds()
-            void = 2**62 if reading else 0
-            summary = AGENTS[ref.agent].summary(ref, self.thorough and not reading)
-            if self.speech and summary and not self.is_forgotten:
-                void = reading.end if reading else 0
-                reading, passages = self.read_speech(reading)
+            known = self.valid_position()
+            summary = AGENTS[ref.agent].summary(ref, thorough and not known)
+            if not summary:
+                return update
+            position = known or IndexPosition((), {})
+            update.start = position.end
+            if with_text and not is_forgotten:
+                update.passages = self.read_passages(update.start, position)
         except EXPECTED as error:
-            return explain(error)
-        stored = reading and marshal.dumps(reading.values())
-        if not summary:
-            facts = marshal.dumps((self.key, ref.values(), ()))
-            return (self.key, self.folder, None, None, None, 0, None, facts), 0, []
-        is_read = self.is_forgotten or bool(reading and reading.stamp == ref.stamp)
-        if reading and is_read:
-            summary = summary.replace(**reading.names)
-        elif reading:
-            summary.title = summary.title or reading.names.get("title")
-        if self.is_forgotten:
+            return IndexUpdate(problem=explain(error))
+        is_read = position.stamp == ref.stamp
+        if is_forgotten:
             summary = summary.replace(title=None, fallback="", damage="")
-        columns = (
+        elif is_read:
+            vars(summary).update(position.titles)
+        else:
+            summary.title = summary.title or position.titles.get("title")
+        update.columns = (
             summary.id.lower(),
             Index.encoded(summary.directory or ""),
             fold(summary.title or summary.fallback).encode(errors="replace"),
+            not (is_read or is_forgotten),
+            with_text and bool(known),
+            marshal.dumps(position.values()) if position.stamp else None,
+            marshal.dumps((self.key, ref.values(), summary.values())),
         )
-        facts = marshal.dumps((self.key, ref.values(), summary.values()))
-        return (self.key, self.folder, *columns, not is_read, stored, facts), void, passages
+        return update
 
 
 class Index:
-    """Every session's summary and speech, in one SQLite file that is safe to delete.
+    """A cache of every session's summary, prompts and replies, in one SQLite file.
 
-    It only saves work. Writers take turns, and each seals the file when it is done, by giving it a
-    time of a whole second. A file that is not sealed was damaged or cut short, and is made again.
+    The file is safe to delete. Writers hold a lock, and seal the file when they are done by setting
+    its time to a whole second. An unsealed file was damaged or left half written, and is rebuilt.
     """
 
-    # What a query needs is in columns. The rest is packed: SQLite takes no half of an emoji.
+    # What a query needs is in columns. The rest is marshalled, since SQLite rejects lone
+    # surrogates.
+    # `is_unread`: there is text that is not indexed yet. `is_extended`: the last read of the text
+    # assumed that the earlier part was unchanged. `quotes` is apart so that a search reads less.
     SCHEMA = """
         PRAGMA page_size = 16384; BEGIN;
-        CREATE TABLE folders (path BLOB PRIMARY KEY, digest INTEGER);
-        CREATE TABLE conversations (key BLOB PRIMARY KEY, folder INTEGER, id TEXT, directory BLOB,
-            heading BLOB, is_unread INTEGER, reading BLOB, facts BLOB);
-        CREATE INDEX by_folder ON conversations (folder);
-        CREATE INDEX by_id ON conversations (id);
-        CREATE INDEX by_directory ON conversations (directory);
-        CREATE INDEX unread ON conversations (is_unread) WHERE is_unread;
-        CREATE TABLE speech (key BLOB, at INTEGER, folded BLOB, PRIMARY KEY (key, at));
+        CREATE TABLE scans (group_id INTEGER PRIMARY KEY, digest INTEGER);
+        CREATE TABLE sessions (key BLOB PRIMARY KEY, group_id INTEGER, digest INTEGER, id TEXT,
+            directory BLOB, title BLOB, is_unread INTEGER, is_extended INTEGER, position BLOB,
+            record BLOB);
+        CREATE INDEX by_group ON sessions (group_id);
+        CREATE INDEX by_id ON sessions (id);
+        CREATE INDEX by_directory ON sessions (directory);
+        CREATE INDEX unread ON sessions (is_unread) WHERE is_unread;
+        CREATE INDEX extended ON sessions (is_extended) WHERE is_extended;
+        CREATE TABLE texts (key BLOB, at INTEGER, folded BLOB, PRIMARY KEY (key, at));
         CREATE TABLE quotes (key BLOB, at INTEGER, plain BLOB, PRIMARY KEY (key, at));
         CREATE TABLE memos (name BLOB PRIMARY KEY, is_derived INTEGER, value BLOB);
         COMMIT"""
-    THOROUGH_BYTES = 128 * MB  # so much may be read whole for a listing, to find a buried title
+    THOROUGH_BYTES = 128 * MB  # a listing may read this much whole, to find titles in mid-file
 
     def __init__(self, problems: list[str]) -> None:
-        roots = "\0".join(agent.root() for agent in AGENTS)
+        """Messages about sessions that cannot be read are added to `problems`."""
         self.folder = cache_directory()
-        self.path = f"{self.folder}/index3-{zlib.crc32(os.fsencode(roots)):08x}.sqlite"
+        homes = digest_of([agent.root() for agent in AGENTS])
+        self.path = f"{self.folder}/index4-{homes:x}.sqlite"
         self.lock = f"{self.folder}/lock"
         self.problems = problems
-        self.stored = True  # else it is in memory
-        self.is_new = False  # whether it has been thrown away once already
+        self.is_on_disk = True  # until the file proves unusable
+        self.is_rebuilt = False  # whether the file has been thrown away once already
         self.connection: sqlite3.Connection | None = None
-        self.updates: list[Callable[[], None]] = []  # to be repeated if it has to be made again
+        self.updates: list[Callable[[], object]] = []  # to repeat after a rebuild
 
     @staticmethod
     def encoded(text: str) -> bytes:
+        """Encode text without loss, even if it has lone surrogates as a path may."""
         return text.encode(errors="surrogatepass")
 
     def is_sealed(self) -> bool:
+        """Return whether the file exists and its last writer finished."""
         stamp = stamp_of(self.path)
         return bool(stamp and stamp[SIZE] and stamp[MODIFIED] % 10**9 == 0)
 
     def connect(self) -> sqlite3.Connection:
+        """Open the index file, or an empty index in memory if the file is unusable."""
         import sqlite3
 
-        self.connection = sqlite3.connect(
-            self.path if self.stored else ":memory:", timeout=5, check_same_thread=False
-        )
+        path = self.path if self.is_on_disk else ":memory:"
+        self.connection = sqlite3.connect(path, check_same_thread=False)  # waits 5 s for a lock
         self.connection.executescript(
             "PRAGMA secure_delete = ON; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY"
         )
-        if not self.stored:
+        if not self.is_on_disk:
             self.connection.executescript(self.SCHEMA)
         return self.connection
 
     @property
     def database(self) -> sqlite3.Connection:
-        if not self.connection and self.stored and not self.is_sealed():
+        """The connection. A missing file is created first, and an abandoned one is rebuilt."""
+        if self.is_on_disk and not self.connection and not self.is_sealed():
             if not exists(self.path) or not is_locked(self.lock):
                 with self.writing():
                     pass
@@ -11765,71 +11835,75 @@ class Index:
             self.connection.close()
             self.connection = None
 
-    def __del__(self) -> None:
-        self.close()
+    __del__ = close
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        if not self.stored:
+        """Hold the writers' lock, rebuilding an unsealed file first and sealing it afterwards."""
+        if not self.is_on_disk:
             yield
             return
-        make_private_folder(dirname(self.folder))
         make_private_folder(self.folder)
         with locked(self.lock, 5):
             if not self.is_sealed():
                 if self.connection:
-                    raise OSError(errno.EIO, "changed by another", self.path)
-                for name in list_folder(self.folder):  # an older orc's has the same text
-                    if name.startswith(("index-", "index2-", "1-", basename(self.path))):
-                        remove_tree(f"{self.folder}/{name}")
+                    raise OrcError(f"{self.path} was damaged while it was open.")
+                # The indexes of earlier releases go too, since they hold the same text.
+                self.delete_all("index-", "index2-", "index3-", "1-", basename(self.path))
                 write_file(self.path, b"", durable=False)
                 self.connect().executescript(self.SCHEMA)
-            if not self.connection:
-                self.connect()
+            seal = partial(os.utime, self.path, (int(time.time()),) * 2)
             try:
                 yield
-            except KeyboardInterrupt:  # each transaction is whole
-                os.utime(self.path, (int(time.time()),) * 2)
+            except KeyboardInterrupt:  # every SQL transaction is complete or rolled back
+                seal()
                 raise
-            os.utime(self.path, (int(time.time()),) * 2)
+            seal()
+
+    @staticmethod
+    def delete_all(*prefixes: str) -> None:
+        """Delete the index of every agent home, or only the files whose names start so."""
+        directory = cache_directory()
+        for name in list_folder(directory):
+            if name.startswith(prefixes or "index"):
+                remove_tree(f"{directory}/{name}")
 
     def attempt(self, work: Callable[[], T]) -> T:
-        """A damaged file is made again; one that cannot be had is done without."""
+        """Return the result of `work`, trying again with a new index if the file fails.
+
+        A damaged file is rebuilt once. If that fails too, or the file stays locked, the index moves
+        to memory. Either way, the updates made so far are repeated first.
+        """
         import sqlite3
 
-        updates: list[Callable[[], None]] = []
+        updates: list[Callable[[], object]] = []
         while True:
             try:
                 for update in updates:
                     update()
                 return work()
-            except (OSError, OrcError, sqlite3.OperationalError, sqlite3.DatabaseError) as error:
-                if not self.stored or isinstance(error, sqlite3.ProgrammingError):
+            except (OSError, OrcError, sqlite3.DatabaseError) as error:
+                if not self.is_on_disk or isinstance(error, sqlite3.ProgrammingError):
                     raise
                 self.close()
-                if self.is_new or "locked" in str(error):
-                    self.stored = False
-                else:
-                    self.is_new = True
+                self.is_on_disk = not (self.is_rebuilt or "locked" in str(error))
+                self.is_rebuilt = True
+                if self.is_on_disk:
                     with suppress(OSError):
                         os.unlink(self.path)
                 updates = self.updates
 
     def select(self, sql: str, *values: Any) -> list[Any]:
+        """Return all rows of an SQL query."""
         return self.attempt(lambda: self.database.execute(sql, values).fetchall())
 
-    def update(self, work: Callable[[], None]) -> None:
-        self.attempt(work)
-        self.updates.append(work)
-
     def recall(self, name: str) -> Any:
+        """Return the value that `remember` has cached under a name, or None."""
         rows = self.select("SELECT value FROM memos WHERE name = ?", self.encoded(name))
-        if rows:
-            return marshal.loads(rows[0][0])
-        return None
+        return marshal.loads(rows[0][0]) if rows else None
 
     def remember(self, name: str, value: Any, is_derived: bool = False) -> None:
-        """What `is_derived` from the sessions goes when any of them changes."""
+        """Cache a value of plain types. If it `is_derived`, drop it when any session changes."""
 
         def write() -> None:
             row = self.encoded(name), is_derived, marshal.dumps(value)
@@ -11839,201 +11913,175 @@ class Index:
         self.attempt(write)
 
     def sync(
-        self, folders: Callable[[], Iterable[TranscriptGroup]], speech: bool, progress: Progress
+        self, scan: Callable[[], Iterable[TranscriptGroup]], with_text: bool, progress: Progress
     ) -> None:
-        """Take these for all the folders that there are, and read what has changed in them."""
+        """Make the index match the groups that `scan` yields, reading only what has changed.
+
+        Without `with_text`, only summaries are read.
+        """
 
         def work() -> None:
-            known = dict(self.database.execute("SELECT path, digest FROM folders"))
+            known = dict(self.database.execute("SELECT * FROM scans"))
             changed = {}
-            for folder in folders():
-                path = self.encoded(folder.path)
-                digest = digest_of(folder.stamp)
-                if known.pop(path, None) != digest:
-                    changed[path] = folder, digest
-            for path in known:
-                changed[path] = TranscriptGroup("", None, list), 0
-            if changed:
+            for group in scan():
+                group_id = digest_of(group.path)
+                if known.pop(group_id, None) != digest_of(group.stamp):
+                    changed[group_id] = group
+            if changed or known:
                 with self.writing():
-                    self.take_in(changed, speech, progress)
+                    self.update_groups(changed, known, with_text, progress)
 
-        self.update(work)
+        self.attempt(work)
+        self.updates.append(work)
 
-    def take_in(
-        self, changed: dict[bytes, tuple[TranscriptGroup, int]], speech: bool, progress: Progress
+    def update_groups(
+        self,
+        changed: dict[int, TranscriptGroup],
+        removed: Iterable[int],
+        with_text: bool,
+        progress: Progress,
     ) -> None:
-        jobs = []
-        gone = []
+        """Read the new and changed sessions of some groups, and delete those that are gone."""
+        database = self.database
         before = len(self.problems)
-        for path, (folder, _) in changed.items():
-            sql = "SELECT key, reading, facts FROM conversations WHERE folder = ?"
-            number = digest_of(path)
-            known = {key: rest for key, *rest in self.database.execute(sql, [number])}
-            for ref in folder.refs():
+        stored = {}
+        for group_id in (*changed, *removed):
+            sql = "SELECT key, digest, position FROM sessions WHERE group_id = ?"
+            stored.update({key: rest for key, *rest in database.execute(sql, [group_id])})
+        jobs = []
+        for group_id, group in changed.items():
+            for ref in group.refs():
                 key = self.encoded(f"{ref.id} {ref.location}")
-                reading, facts = known.pop(key, (None, None))
-                if not facts or marshal.loads(facts)[1] != ref.values():
-                    jobs.append(IndexJob(key, number, ref, reading, speech))
-            gone += [(key,) for key in known]
-        with self.database as database:
-            database.executemany(
-                "REPLACE INTO folders VALUES (?, NULL)", ([path] for path in changed)
-            )
-            for table in ("conversations", "speech", "quotes"):
-                database.executemany(f"DELETE FROM {table} WHERE key = ?", gone)
-            if gone:
-                database.execute("DELETE FROM memos WHERE is_derived")
-        size = sum(job.ref.stamp[SIZE] for job in jobs if AGENTS[job.ref.agent].appends)
-        for job in jobs:
-            job.thorough = not speech and size < self.THOROUGH_BYTES
-        self.run(jobs, progress)
-        with self.database as database:
-            for path, (folder, digest) in changed.items():
-                if not folder.path:
-                    database.execute("DELETE FROM folders WHERE path = ?", [path])
-                elif len(self.problems) == before:  # else they are met, and told, again next time
-                    database.execute("REPLACE INTO folders VALUES (?, ?)", (path, digest))
+                digest, position = stored.pop(key, (None, None))
+                job = IndexJob(key, group_id, ref, position)
+                if digest != job.digest:
+                    jobs.append(job)
+        with database:
+            # A group without a digest is read again next time, should this be interrupted.
+            database.executemany("REPLACE INTO scans VALUES (?, NULL)", zip(changed))
+            database.executemany("DELETE FROM scans WHERE group_id = ?", zip(removed))
+            for table in ("sessions", "texts", "quotes"):
+                database.executemany(f"DELETE FROM {table} WHERE key = ?", zip(stored))
+            database.execute("DELETE FROM memos WHERE is_derived")
+        self.run(jobs, with_text, progress)
+        if len(self.problems) == before:  # otherwise they are met and reported again next time
+            digests = ((group_id, digest_of(group.stamp)) for group_id, group in changed.items())
+            with database:
+                database.executemany("REPLACE INTO scans VALUES (?, ?)", digests)
 
-    def run(self, jobs: list[IndexJob], progress: Progress) -> None:
-        forgotten = self.forgotten_ids() if jobs else set()
-        for job in jobs:
-            job.is_forgotten = job.ref.id in forgotten
+    def run(self, jobs: list[IndexJob], with_text: bool, progress: Progress) -> None:
+        """Run jobs, on several cores if that pays, and store their results."""
+        forgotten = set()
+        with ignoring_errors():  # a listing reports that error
+            forgotten = with_short_ids(UserState.table("forgotten"))
+        size = sum(job.ref.stamp[SIZE] for job in jobs if AGENTS[job.ref.agent].appends)
+        thorough = not with_text and size < self.THOROUGH_BYTES
 
         def cost(job: IndexJob) -> float:
             effort = AGENTS[job.ref.agent].effort(job.ref)
-            if job.speech and not job.earlier:
-                return effort
-            return min(effort, 2e-4)
+            return effort if with_text and not job.position else min(effort, 2e-4)
 
-        for batch in Workers(IndexJob.run, jobs, list(map(cost, jobs))).results(progress):
-            rows = []
+        workers = Workers(
+            lambda job: job.run(with_text, thorough, job.ref.id in forgotten),
+            jobs,
+            list(map(cost, jobs)),
+        )
+        for batch in workers.results(progress):
             with self.database as database:
-                database.execute("DELETE FROM memos WHERE is_derived")
-                for job, result in batch:
-                    if isinstance(result, str):
-                        self.problems.append(result)
-                        database.execute("DELETE FROM conversations WHERE key = ?", [job.key])
-                        self.store_speech(job, 0, [])
-                    else:
-                        rows.append(result[0])
-                        self.store_speech(job, *result[1:])
-                database.executemany(
-                    "REPLACE INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows
-                )
+                execute = database.execute
+                execute("DELETE FROM memos WHERE is_derived")
+                for job, update in batch:
+                    key = job.key
+                    row = key, job.group, update.digest, *update.columns
+                    execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+                    for table in ("texts", "quotes") if with_text or job.position else ():
+                        execute(
+                            f"DELETE FROM {table} WHERE key = ? AND at >= ?", (key, update.start)
+                        )
+                    for at, folded, plain in update.passages:
+                        execute("REPLACE INTO texts VALUES (?, ?, ?)", (key, at, folded))
+                        execute("REPLACE INTO quotes VALUES (?, ?, ?)", (key, at, plain))
+                    if update.problem:
+                        self.problems.append(update.problem)
 
-    @staticmethod
-    def forgotten_ids() -> set[str]:
-        with ignoring_errors():  # a listing reports that
-            return with_short_ids(UserState.table("forgotten"))
-        return set()
+    def read_speech(
+        self, wanted: Callable[[IndexRecord], bool], progress: Progress, again: bool = False
+    ) -> bool:
+        """Index the unread text of the wanted sessions. Return whether there was any.
 
-    @staticmethod
-    def delete_all() -> None:
-        """Delete the index of every agent home. The next listing builds it again."""
-        folder = cache_directory()
-        for name in (name for name in list_folder(folder) if name.startswith("index")):
-            remove_tree(f"{folder}/{name}")
-
-    def verify(self, keys: Iterable[bytes], progress: Progress) -> bool:
-        """Read again, whole, those transcripts of which only the end was read. Return if any was.
-
-        The user may have removed text from the earlier part, and a search must not show it.
+        With `again`, reread whole those transcripts of which only the new end was read last time.
         """
-        jobs = []
-        for key in keys:
-            sql = "SELECT folder, reading, facts FROM conversations WHERE key = ?"
-            for folder, reading, facts in self.select(sql, key):
-                if reading and IndexPosition(*marshal.loads(reading)).is_extended:
-                    whole = IndexPosition((0, 0, 0, 0), 0, 0, {})
-                    ref = TranscriptRef(*marshal.loads(facts)[1])
-                    jobs.append(IndexJob(key, folder, ref, marshal.dumps(whole.values()), True))
+        sql = "SELECT group_id, position, record FROM sessions WHERE is_unread"
+        if again:
+            sql = "SELECT group_id, NULL, record FROM sessions WHERE is_extended"
 
-        def work() -> None:
-            with self.writing():
-                self.run(jobs, progress)
+        def jobs() -> Iterator[IndexJob]:
+            for group_id, position, data in self.database.execute(sql).fetchall():
+                record = IndexRecord.unpack(data)
+                if wanted(record):
+                    yield IndexJob(record.key, group_id, record.ref, position)
 
-        if jobs:
-            self.update(work)
-        return bool(jobs)
+        def work() -> bool:
+            has_jobs = any(jobs())
+            if has_jobs:
+                with self.writing():  # another process may have done some while this one waited
+                    self.run(list(jobs()), True, progress)
+            return has_jobs
 
-    def store_speech(
-        self, job: IndexJob, void: int, passages: list[tuple[int, bytes, bytes]]
-    ) -> None:
-        for table in ("speech", "quotes") if job.earlier else ():
-            self.database.execute(f"DELETE FROM {table} WHERE key = ? AND at >= ?", (job.key, void))
-        for at, folded, plain in passages:
-            self.database.execute("REPLACE INTO speech VALUES (?, ?, ?)", (job.key, at, folded))
-            self.database.execute("REPLACE INTO quotes VALUES (?, ?, ?)", (job.key, at, plain))
+        has_read = self.attempt(work)
+        self.updates.append(work)
+        return has_read
 
-    def read_speech(self, wanted: Callable[[IndexRecord], bool], progress: Progress) -> None:
-        """Of those that are wanted, and have said something since they were last read."""
+    def verify(self, keys: Container[bytes], progress: Progress) -> bool:
+        """Reread whole those of these sessions that were read in parts. Return whether any was.
 
-        def unread() -> list[IndexJob]:
-            sql = "SELECT folder, reading, facts FROM conversations WHERE is_unread"
-            rows = (
-                (folder, reading, IndexRecord.unpack(facts))
-                for folder, reading, facts in self.database.execute(sql)
-            )
-            return [
-                IndexJob(record.key, folder, record.ref, old, True)
-                for folder, old, record in rows
-                if wanted(record)
-            ]
-
-        def work() -> None:
-            if unread():
-                with self.writing():
-                    self.run(unread(), progress)
-
-        self.update(work)
+        The user may have removed text from an earlier part, and a search must not show it.
+        """
+        return self.read_speech(lambda record: record.key in keys, progress, again=True)
 
     def conversations(self, condition: str = "1", *values: Any) -> Iterator[IndexRecord]:
-        sql = f"SELECT facts FROM conversations WHERE +id NOT NULL AND {condition}"
-        return (IndexRecord.unpack(facts) for (facts,) in self.select(sql, *values))
+        """Yield every session that has a summary, or those that meet an SQL condition."""
+        sql = f"SELECT record FROM sessions WHERE +id NOT NULL AND {condition}"
+        return (IndexRecord.unpack(data) for (data,) in self.select(sql, *values))
 
     def having(self, column: str, values: Iterable[Any]) -> list[IndexRecord]:
-        wanted = list(values)
+        """Return the sessions in which a column of the index has one of the values."""
+        pending = iter(values)
         found: list[IndexRecord] = []
-        for at in range(0, len(wanted), 500):
-            part = wanted[at : at + 500]
-            found += self.conversations(f"{column} IN ({','.join('?' * len(part))})", *part)
+        while batch := list(itertools.islice(pending, 500)):  # SQLite limits the parameters
+            found += self.conversations(f"{column} IN ({','.join('?' * len(batch))})", *batch)
         return found
 
     def with_ids(self, ids: Iterable[str]) -> list[IndexRecord]:
-        return self.having(
-            "id", {name.lower() for name in ids if is_os_text(name) and name.isprintable()}
-        )
+        """Return the sessions that have one of these ids, in any letter case."""
+        return self.having("id", {name.lower() for name in ids if name.isprintable()})
 
     def beginning(self, prefix: str) -> list[IndexRecord]:
-        """Those whose id begins so."""
-        if not prefix or not prefix.isascii():
-            return []
-        return list(self.conversations("id BETWEEN ? AND ?", prefix, prefix + "\x7f"))
+        """Return the sessions whose id starts with a lower-case prefix. An empty one fits none."""
+        return self.with_ids(self.ids_beginning(prefix) if prefix and prefix.isascii() else ())
 
     def ids_beginning(self, prefix: str) -> list[str]:
-        sql = "SELECT DISTINCT id FROM conversations WHERE id BETWEEN ? AND ?"
+        """Return the session ids that start with a prefix, in lower case."""
+        sql = "SELECT DISTINCT id FROM sessions WHERE id BETWEEN ? AND ?"
         return [name for (name,) in self.select(sql, prefix, prefix + "\x7f")]
 
     def directories(self) -> list[str]:
-        """Empty for sessions that name none."""
-        rows = self.select("SELECT DISTINCT directory FROM conversations WHERE directory NOT NULL")
+        """Return the working directories of all sessions, and "" if some session records none."""
+        rows = self.select("SELECT DISTINCT directory FROM sessions WHERE directory NOT NULL")
         return [directory.decode(errors="surrogatepass") for (directory,) in rows]
 
     def saying(self, word: bytes) -> dict[bytes, int]:
-        """The key of each session with that folded word, and the place of a passage."""
-        return dict(
-            reversed(self.select("SELECT key, at FROM speech WHERE instr(folded, ?)", word))
-        )
+        """Map the key of each session that has a folded word to its first passage with that."""
+        return dict(reversed(self.select("SELECT key, at FROM texts WHERE instr(folded, ?)", word)))
 
     def titled(self, word: bytes) -> set[bytes]:
-        return {
-            key
-            for (key,) in self.select("SELECT key FROM conversations WHERE instr(heading, ?)", word)
-        }
+        """Return the keys of the sessions whose title has a folded word."""
+        rows = self.select("SELECT key FROM sessions WHERE instr(title, ?)", word)
+        return {key for (key,) in rows}
 
     def turns_with(self, key: bytes, words: list[bytes]) -> Iterator[str]:
-        """Each turn of a session that has all those folded words."""
-        sql = "SELECT folded, plain FROM speech JOIN quotes USING (key, at) WHERE key = ?"
+        """Yield the text of each turn of a session that has all of the folded words."""
+        sql = "SELECT folded, plain FROM texts JOIN quotes USING (key, at) WHERE key = ?"
         sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at"
         for folded, plain in self.select(sql, key, *words):
             for searched, turn in zip(folded.split(b"\0"), plain.split(b"\0")):
@@ -12041,25 +12089,23 @@ class Index:
                     yield turn.decode()
 
     def turn_with(self, key: bytes, at: int, word: bytes) -> str:
-        """The turn that has a folded word, in the passage at that place."""
-        sql = (
-            "SELECT folded, plain FROM speech JOIN quotes USING (key, at) WHERE key = ? AND at = ?"
-        )
+        """Return the text of the first turn with a folded word, in a session's passage at `at`."""
+        sql = "SELECT folded, plain FROM texts JOIN quotes USING (key, at) WHERE key = ? AND at = ?"
         for folded, plain in self.select(sql, key, at):
             number = folded.count(b"\0", 0, max(folded.find(word), 0))
-            return str(plain.split(b"\0", number + 1)[number].decode())
+            return str(plain.split(b"\0", number + 1)[number], "utf-8")
         return ""
 
     def words(self, keys: set[bytes] | None) -> str:
-        """Every distinct word of those sessions, or of all, folded, one on each line."""
+        """Return the distinct folded words of these sessions, or of all, one on each line."""
 
         def collect() -> str:
-            table = bytes(b if b > 127 or chr(b).isalnum() or b == 95 else 32 for b in range(256))
-            found: set[bytes] = set()
-            sql = "SELECT key, folded FROM speech UNION ALL SELECT key, heading FROM conversations"
+            spaces = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))  # for all but letters
+            found = set()
+            sql = "SELECT key, folded FROM texts UNION ALL SELECT key, title FROM sessions"
             for key, folded in self.database.execute(sql):
                 if folded and (keys is None or key in keys):
-                    found.update(folded.translate(table).split())
+                    found.update(folded.translate(spaces).split())
             return b"\n".join(word for word in found if 3 <= len(word) <= 80).decode()
 
         name = f"words {keys and digest_of(sorted(keys))}"
@@ -12070,37 +12116,33 @@ class Index:
         return words
 
     def tasks(self, store: TaskStore) -> Iterator[tuple[str, Task | Exception]]:
-        """Each id with its task less the bulky fields, or the error that reading it gave.
+        """Yield each task's id with the task, or with the error from reading it.
 
-        Parsing 500 states takes half a second.
+        The tasks lack their bulky fields and are cached, since parsing 500 takes half a second.
         """
         names = store.names()
         memo = f"tasks {store.root} {' '.join(vars(Task('', '')))}"
         old = (names and self.recall(memo)) or {}
         new = {}
         for name in names:
-            known, facts = old.get(name, (None, {}))
-            try:
-                stamp = file_stamp(os.stat(store.path(name)))
-                if stamp == known:
-                    task = Task(name, store.root)
-                    vars(task).update(facts)
-                else:
-                    task = store.load(name)
-                    blank = vars(Task(name, store.root))
-                    light = vars(task).keys() - {"document", *Task.fields("bulky")}
-                    facts = {key: vars(task)[key] for key in light if vars(task)[key] != blank[key]}
-            except EXPECTED as error:
-                yield name, error
-                continue
+            task = Task(name, store.root)
+            stamp = stamp_of(store.path(name))
+            known, fields = old.get(name, ((), {}))
+            if stamp != known:
+                try:
+                    loaded = vars(store.load(name))
+                except EXPECTED as error:
+                    yield name, error
+                    continue
+                light = loaded.keys() - {"document", *Task.fields("bulky")}
+                fields = {key: loaded[key] for key in light if loaded[key] != getattr(task, key)}
+            vars(task).update(fields)
             if task.status not in ("running", "interrupted"):  # those depend on the lease too
-                new[name] = stamp, facts
+                new[name] = stamp, fields
             yield name, task
         if new != old:
             self.remember(memo, new)
 
-
-# ==== Services layer ==============================================================================
 
 # Workspace ########################################################################################
 
@@ -16127,7 +16169,7 @@ class Undo(TaskAccess):
         """
         name = entry.subject
         with self.undoing(entry, effect) as transaction:
-            Migration.adopt(f"{entry.folder}/conversations", task_until=1e18)  # saved by version 1
+            migrate_copies(f"{entry.folder}/conversations", task_until=1e18)  # saved by version 1
             task = Task(name, self.store.root)
             with suppress(OrcError):  # it was removed because it could not be read
                 task = self.store.read(name, f"{source}/state.yaml")
@@ -16320,7 +16362,7 @@ class Undo(TaskAccess):
                     transaction.mark(table, key, old)
             for session_id in sessions:
                 agent.unplace(entry, session_id, transaction)
-                self.backups.drop_imported(agent, session_id, entry, transaction)
+                self.backups.drop_imported(agent, session_id, saved, transaction)
 
 
 # Project ##########################################################################################
@@ -16558,7 +16600,7 @@ class Project(TaskDescriptions):
             except EXPECTED as error:
                 notify(f"A change was interrupted, and cannot be finished yet. {explain(error)}")
         try:
-            Migration.run(distinct(roots))
+            migrate_backups(distinct(roots))
         except EXPECTED as error:
             notify(f"Older backups cannot be moved into the backup store yet. {explain(error)}")
 
@@ -18440,62 +18482,60 @@ class Forgetting:
 
     LOG_TYPES = ("phase", "session", "notice", "ran")  # the events with no text from a session
 
-    def __init__(self, library: SessionCatalog, named: list[Session]) -> None:
-        """A task stands for all its sessions, and a session includes its earlier content."""
-        self.ids = {row.id for row in named if row.is_conversation}
-        for task in filter(None, (SessionActions(row).task for row in named)):
-            self.ids.update(task.conversations)
-        starts = {each.ref.id for each in library.backups.entries() if each.origin in self.ids}
-        self.rows = [
-            row
-            for row in {
-                r.id: r for r in (*library.backed_up_rows(), *library.with_ids(self.ids))
-            }.values()
-            if row.id in self.ids or (row.ref and row.ref.id in starts)
-        ]
-        self.ids.update(row.id for row in self.rows)
-        self.stores = list(map(TaskStore, library.registered))
-        tasks = ((store, task) for store in self.stores for task in store.tasks())
-        self.tasks = [(store, task) for store, task in tasks if self.ids & {*task.conversations}]
+    def __init__(self, catalog: SessionCatalog, named: list[Session]) -> None:
+        """Work out what is affected: the `rows` of sessions, and the `tasks` that own one.
 
-    @property
-    def last_copies(self) -> list[Session]:
-        return [row for row in self.rows if SessionActions(row).is_last_copy]
+        A named task stands for all its sessions. A session includes the backups split off from it.
+        """
+        ids = self.ids = set[str]()
+        for row in named:
+            task = SessionActions(row).task
+            ids.update(task.conversations if task else [row.id])
+        split = {entry.ref.id for entry in catalog.backups.entries() if entry.origin in ids}
+        rows = {row.id: row for row in catalog.backed_up_rows() + catalog.with_ids(ids)}.values()
+        self.rows = [row for row in rows if row.id in ids or (row.ref and row.ref.id in split)]
+        self.last_copies = [row for row in self.rows if SessionActions(row).is_last_copy]
+        ids.update(row.id for row in self.rows)
+        self.stores = list(map(TaskStore, catalog.registered))
+        self.tasks = [(s, task) for s in self.stores for task in s.tasks() if self.affects(task)]
+
+    def affects(self, task: Task) -> bool:
+        """Return whether a task has one of the sessions."""
+        return not self.ids.isdisjoint(task.conversations)
 
     def preview(self) -> str:
+        """Describe what `run` would delete."""
         last = {row.id for row in self.last_copies}
-        lines = [
-            f"{row.id}  {row.caption}{' (the last copy)' * (row.id in last)}" for row in self.rows
-        ]
-        lines += [
-            f"the log and summaries of {task.id} in {store.root}" for store, task in self.tasks
-        ]
+        lines = [f"{r.id}  {r.caption}{' (the last copy)' * (r.id in last)}" for r in self.rows]
+        lines += [f"the log and summaries of {task.id} in {s.root}" for s, task in self.tasks]
         return f"This deletes orc's copies of:{indented(lines)}"
 
     def run(self) -> None:
+        """Mark the sessions as forgotten, and clear the tasks, backups, journals and index."""
         with contextlib.ExitStack() as leases:  # a running task is refused before anything goes
             for store, task in self.tasks:
                 leases.enter_context(TaskAccess(store).lease(task.id))
             UserState.update("forgotten", dict.fromkeys(self.ids, timestamp()))
             for store, task in self.tasks:
                 self.clear_task(store, task.id, store.path(task.id, ""))
-        for agent in AGENTS:
-            BackupStore().forget(agent, self.ids)
+                store.mirror(task.id)
+        BackupStore().forget(self.ids)
         for owner in (None, *self.stores):
             journal = Journal(owner.root if owner else None, AGENTS)
-            if isdir(f"{journal.folder}/undo"):
+            if journal.names():
                 with journal.locked():
                     for entry in journal.entries([]):
-                        self.purge(owner, entry)
+                        self.clear_entry(owner, entry)
         Index.delete_all()
 
-    def clear_task(self, store: TaskStore, name: str, folder: str) -> None:
-        """Take the agent's words out of a task's state and log, in `.orc/` or in the journal."""
-        state, log = (os.path.join(folder, file) for file in TaskStore.FILES)
+    def clear_task(self, store: TaskStore, name: str, directory: str) -> None:
+        """Remove session text from the state and log of a task, which are in `directory`."""
+        state = f"{directory}/state.yaml"
+        log = f"{directory}/events.jsonl"
         task = store.read(name, state)
         task.summaries = {}
         task.reason = task.last_summary = task.last_prompt = None
-        task.needs, task.needs_exactly = [], []
+        task.needs = task.needs_exactly = []
         for checkpoint in task.checkpoints:
             checkpoint.pop("note", None)
             checkpoint.pop("reason", None)
@@ -18503,39 +18543,38 @@ class Forgetting:
             Approval(store.root, name).record(task)
         write_atomic(state, store.encode(task))
         if exists(log):
-            write_records(
-                log, [each for each in JsonLines.of(log) if each.get("type") in self.LOG_TYPES]
-            )
-        remove_file(os.path.join(folder, "client.log"))
-        if is_within(folder, store.tasks_folder):
-            store.mirror(name)
+            write_records(log, [e for e in JsonLines.of(log) if e.get("type") in self.LOG_TYPES])
+        remove_file(f"{directory}/client.log")
 
-    def purge(self, store: TaskStore | None, entry: JournalEntry) -> None:
-        """Delete what a journal entry saved of the sessions, which can prevent its undo."""
-        starts = {name[:8] for name in self.ids}
-        state = f"{entry.folder}/state.yaml"
-        is_tasks = False
+    def clear_entry(self, store: TaskStore | None, entry: JournalEntry) -> None:
+        """Delete what a journal entry has saved of the sessions.
+
+        A repair or an import that loses a file in this way can no longer be undone.
+        """
+        directory = entry.folder
+        subject = entry.subject
+        state = f"{directory}/state.yaml"
+        has_task = False
         if store and exists(state):
-            with suppress(OrcError):  # it was removed unread
-                is_tasks = bool(self.ids & {*store.read(entry.subject, state).conversations})
-        saved = {swap["name"]: swap["path"] for swap in entry.steps("swaps")}
-        # Version 1 lists no steps.
-        saved.update({path: path for path in files_under(f"{entry.folder}/conversations")})
-        found = [
-            name
-            for name, path in saved.items()
-            if starts.intersection(re.findall(r"\b[0-9a-f]{8}\b", "/".join(path.split("/")[-3:])))
-            or (is_tasks and f"/tasks/{entry.subject}" in path and name not in TaskStore.FILES)
-        ]
-        found += ["before"] * (entry.subject in self.ids)
-        paths = list(filter(lexists, (os.path.join(entry.folder, name) for name in found)))
+            with suppress(OrcError):  # it was removed because it could not be read
+                has_task = self.affects(store.read(subject, state))
+        ids = with_short_ids(self.ids)
+        saved = {f"{directory}/{swap['name']}": swap["path"] for swap in entry.steps("swaps")}
+        saved |= {path: path for path in files_under(f"{directory}/conversations")}  # version 1
+        paths = [f"{directory}/before"] if subject in self.ids else []
+        for copy, path in saved.items():
+            ending = "/".join(path.split("/")[-3:])
+            is_transcript = ids.intersection(re.findall(r"\b[0-9a-f]{8}\b", ending))
+            is_task_file = has_task and f"/tasks/{subject}" in path
+            if is_transcript or (is_task_file and basename(copy) not in TaskStore.FILES):
+                paths.append(copy)
+        paths = list(filter(lexists, paths))
         if paths and entry.operation in ("repair", "import"):
-            facts = {**entry.facts, "forgotten": timestamp()}
-            write_atomic(f"{entry.folder}/entry.json", json.dumps(facts, indent=1).encode())
+            write_state(entry.path, {**entry.facts, "forgotten": timestamp()})
         for path in paths:
             remove_tree(path)
-        if store and is_tasks:
-            self.clear_task(store, entry.subject, entry.folder)
+        if store and has_task:
+            self.clear_task(store, subject, directory)
 
 
 # Import ###########################################################################################
