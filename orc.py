@@ -66,6 +66,7 @@ Services: every decision that orc makes.
     Session viewer       a session's turns, for a preview or a page at a time
     Jumps                switching to a tmux pane, and opening windows
     Status               who needs the user, and what was open before a crash
+    Installation         what doctor, uninstalling and Tab completion need to know
 
 Interfaces: these parse input, call a service and show the result. They never use an adapter.
     Formatting           how a session and an event are shown as text (pure)
@@ -85,8 +86,7 @@ Interfaces: these parse input, call a service and show the result. They never us
     Session commands     continue, list, search, keep, log
     Status commands      status, jump, reopen
     Transfer commands    check, repair, undo, export, import
-    Install              launchers on the PATH
-    Doctor               checks of the machine, the agents and the stores
+    Install              install, doctor
     Command line         help, completion, `main`
 """
 
@@ -131,7 +131,6 @@ from os.path import (
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to every start
 if TYPE_CHECKING:
-    import argparse
     import curses
     import io
     import socket
@@ -1120,8 +1119,9 @@ def orc_line(*argv: str, directory: str | None = None) -> str:
 # It loads the script by its path, and keeps the bytecode in a directory that only this user can
 # write. The bytecode is validated against the script's change time in nanoseconds, since a
 # modification time can be preserved. If the cache is unusable, the script is compiled as usual.
-BOOTSTRAP = """import os, sys
+BOOTSTRAP = """import gc, os, sys
 from importlib.machinery import SourceFileLoader
+gc.set_threshold(100_000)
 cache, __file__ = sys.argv[1:3]
 del sys.argv[:2]
 loader = SourceFileLoader("orc", __file__)
@@ -1668,12 +1668,8 @@ def is_uuid(text: str) -> bool:
 
 def task_name(text: str) -> str | None:
     """Return the task id that the user means by `TASK-001`, `task-1` or `1`, or else None."""
-    number = text.strip().lower()
-    if number.startswith("task"):
-        number = number[4:].removeprefix("-")
-    if number.isascii() and number.isdigit() and len(number) <= 9:
-        return f"TASK-{int(number):03}"
-    return None
+    match = re.fullmatch(r"(?:task-?)?([0-9]{1,9})", text.strip().lower())
+    return f"TASK-{int(match[1]):03}" if match else None
 
 
 def text_matching(pattern: str, expected: str) -> Validator[str]:
@@ -19526,6 +19522,146 @@ class Reopenable(Record):
         return f'Opened "{row.caption}" in {row.directory}'
 
 
+# Installation #####################################################################################
+
+AGENT_NAMES = tuple(AGENTS.by_name)
+if TYPE_CHECKING:
+    Diagnoses = Iterator[tuple[str, str, str]]  # each is ok, warn or bad; a subject; a description
+
+
+def task_ids_around(directory: str) -> list[str]:
+    """Return the ids of the tasks in a directory's project, without reading the tasks."""
+    return TaskStore.around(directory).names()
+
+
+def diagnose_machine() -> Diagnoses:
+    """Check Python, git and curses, and that the default agent runs and is signed in."""
+    import importlib.util
+
+    yield "ok", "orc", f"{__version__} at {SCRIPT}, on Python {sys.version.split()[0]}"
+    git = run("git", "--version").text
+    if parse_version(git) < (2, 27):
+        advice = "Install git 2.27 or newer for checkpoints and worktrees."
+        yield "warn", "git", f"{git or 'not found'}. {advice}"
+    else:
+        yield "ok", "git", git
+    if not importlib.util.find_spec("_curses"):
+        yield "warn", "curses", "missing, so the selector is a plain list. Install Python's curses."
+    subject = AGENTS.default.label
+    try:
+        driver = AGENTS.default.driver()
+        program = driver.program
+        version = run(program, "--version")
+        if version.status:
+            raise OrcError(
+                f"{program} does not run ({version.errors or version.text}). Reinstall it."
+            )
+        driver.refuse_if_unfit()  # an old version might take `auth status` for a prompt
+        yield "ok", subject, f"{version.text} at {program}"
+        subject = "Sign-in"
+        yield "ok", subject, driver.sign_in()
+    except OrcError as error:
+        yield "bad", subject, str(error)
+
+
+def diagnose_agent(agent: Agent, rows: list[Session]) -> Diagnoses:
+    """Check an agent's version, and whether its sessions, which are `rows`, can be resumed."""
+    label = agent.label
+    is_default = agent is AGENTS.default
+    program = find_program(agent.program())
+    if program:
+        version = agent.version()
+        text = f"{'.'.join(map(str, version)) or 'An unknown version'} at {program}"
+        if version > parse_version(agent.tested):
+            yield "warn", label, f"{text} is newer than any tested ({agent.tested})."
+        elif not is_default:
+            yield "ok" if version else "warn", label, text
+    text = f"{count(len(rows), 'session')} in {agent.root()}"
+    stuck = sum("repair" in row.remedies for row in rows)
+    warnings = [row.warning for row in rows if row.warning]
+    if is_default:
+        advice = "" if rows else f". If they are elsewhere, set {agent.variables[0]}."
+        yield "ok", "Sessions", text + advice
+    elif stuck:
+        yield "warn", label, f"{text}, {stuck} stuck. Run opencode_repair.py."
+    elif warnings and agent.is_dear:
+        yield "warn", label, f"{text}. {warnings[0]}"
+    elif rows and not program:
+        yield "warn", label, f"{text}, but `{agent.name}` is not on PATH."
+    elif rows:
+        yield "ok", label, text
+
+
+def diagnose_clean_up(catalog: SessionCatalog, agent: Agent, rows: list[Session]) -> Diagnoses:
+    """Report when an agent deletes its old sessions, and whether orc has backups of them."""
+    days = catalog.retention(agent.name)
+    when = f"after {days:g} days" if days < float("inf") else "never"
+    period = f"{agent.label} deletes them {when} ({agent.retention_setting})"
+    if expiring := sum(bool(row.warning) for row in rows):
+        advice = f"Run `{orc_line('keep', '--all')}`, or lengthen that period."
+        yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
+    elif catalog.is_safe[agent.name] or (
+        not rows and agent.chosen_retention(()) is None and catalog.backups.is_enabled
+    ):
+        yield "ok", "Clean-up", f"{period}, and orc keeps them"
+    else:
+        yield "ok", "Clean-up", f"{period}, and orc's automatic backups are off"
+
+
+def diagnose_sessions(catalog: SessionCatalog) -> Diagnoses:
+    """Check every agent and its sessions, and the directories in which orc stores its own data."""
+    rows = catalog.rows()
+    for agent in AGENTS:
+        own = [row for row in rows if row.agent == agent.name]
+        yield from diagnose_agent(agent, own)
+        own = [row for row in own if row.is_conversation]
+        if agent.retention_setting and (own or agent is AGENTS.default):
+            yield from diagnose_clean_up(catalog, agent, own)
+    if catalog.trouble:
+        yield "warn", "Backups", catalog.trouble
+    pinned = count(len(catalog.kept), "session")
+    size = byte_size(catalog.backups.own_size())
+    for subject, directory, content in (
+        ("Tasks", catalog.store.folder, count(len(catalog.store.names()), "task")),
+        ("Backups", data_folder(), f"{pinned} kept with `orc keep`; {size} that only orc has"),
+        ("Cache", cache_directory(), byte_size(folder_size(cache_directory()))),
+    ):
+        existing = directory
+        while not exists(existing):
+            existing = dirname(existing)
+        if os.access(existing, os.W_OK):
+            yield "ok", subject, f"{content} in {directory}"
+        else:
+            yield "warn", subject, f"{existing} is not writable. Check its owner and permissions."
+    if stale := sum("remove" in row.remedies and "repair" not in row.remedies for row in rows):
+        advice = orc_line("continue", "--all", "--select")
+        text = f"{count(stale, 'session')} cannot be resumed. Recover or remove them: {advice}"
+        yield "warn", "Stale", text
+    for note in dict.fromkeys(catalog.notes):
+        yield "warn", "Unreadable", note
+
+
+def remaining_data() -> Iterator[tuple[str, str, str]]:
+    """Yield each directory of data that uninstalling may leave behind.
+
+    Each is a description, its path, and any shell text that must follow the `rm` that deletes it.
+    """
+    yield "Backups, approvals and undo", data_folder(), ""
+    yield "Cached titles and text", cache_directory(), ""
+    for root in UserState.table("projects"):
+        store = TaskStore(root)
+        then = f" && cd {shell_word(root)} && git"
+        yield f"Tasks of {root}", store.folder, ""
+        refs = f"{then} for-each-ref --format='delete %(refname)' refs/orc | git update-ref --stdin"
+        yield f"Checkpoints and undo of {root}", store.vault, refs
+        for task in store.tasks():
+            if task.origin:
+                remove = f"{then} worktree remove --force --force {shell_word(task.directory)}"
+                yield f"The files in {task.id}'s worktree", task.directory, remove
+    for agent in AGENTS:
+        yield f"Repair backups of {agent.label}", agent.root() + "/repair-backups", ""
+
+
 # ==== Interfaces layer ============================================================================
 
 # Formatting #######################################################################################
@@ -24608,51 +24744,57 @@ class Server:
 
 # Flags ############################################################################################
 
+# Exit statuses.
 DONE = 0
 FAILED = 1
 BAD_USAGE = 2
-STOPPED_SHORT = 3
+STOPPED_SHORT = 3  # a task is paused or blocked, or a session is still damaged
 CANCELLED = 130
 if TYPE_CHECKING:
-    Argument = tuple[tuple[str, ...], Json]
+    Argument = tuple[list[str], Json]  # the names and keywords for argparse's `add_argument`
     Run = TypeVar("Run", bound=Callable[..., int])
 
 
 class Command(Record):
-    run: Callable[..., int]  # it takes its arguments by name
-    group: str  # of the overview
+    """A subcommand of orc: its function, its help text and its arguments."""
+
+    run: Callable[..., int]  # it takes its arguments by name, and returns the exit status
+    group: str  # a key of GROUPS
     help: str
     arguments: Sequence[Argument]
     exclusive: Sequence[str]  # flags of which only one may be given
 
-    def switched(self, words: list[str]) -> Json | None:
-        """Its arguments, if the words are just switches.
+    def parse_switches(self, argv: list[str]) -> Json | None:
+        """Parse a command line that has only on/off flags. Return None if it needs argparse.
 
-        Loading argparse takes a tenth of a listing.
+        Importing argparse would add a tenth to a listing's time.
         """
         given: Json = {}
-        left = set(words)
+        unknown = set(argv)
         for names, details in self.arguments:
             name = details.get("dest") or names[-1].lstrip("-").replace("-", "_")
+            nargs = details.get("nargs")
             if details.get("action") == "store_true":
-                given[name] = not left.isdisjoint(names)
-                left -= set(names)
-            elif names[0].startswith("-") or details.get("nargs") in ("?", "*"):
-                given[name] = [] if details.get("nargs") == "*" else details.get("default")
+                given[name] = not unknown.isdisjoint(names)
+                unknown -= set(names)
+            elif nargs == "*":
+                given[name] = []
+            elif nargs == "?" or names[0][0] == "-":
+                given[name] = details.get("default")
             else:
                 return None
-        if left or len(set(words).intersection(self.exclusive)) > 1:
+        if unknown or len(set(argv).intersection(self.exclusive)) > 1:
             return None
         return given
 
 
 COMMANDS: dict[str, Command] = {}
-GROUPS = {
+GROUPS = {  # the headings of `orc --help`
     "daily": "Every day",
-    "conversations": "Read, keep, mend and carry sessions",
-    "tasks": "Steer a task",
+    "conversations": "Read, back up, repair and transfer sessions",
+    "tasks": "Control a task",
     "files": "A task's files",
-    "queue": "The queue and the page",
+    "queue": "The queue and the web page",
     "set-up": "Set-up",
 }
 
@@ -24660,6 +24802,8 @@ GROUPS = {
 def command(
     name: str, group: str, text: str, *arguments: Argument, exclusive: Sequence[str] = ()
 ) -> Callable[[Run], Run]:
+    """Return a decorator that registers a function as a subcommand, with the help text `text`."""
+
     def register(function: Run) -> Run:
         COMMANDS[name] = Command(function, group, text, arguments, exclusive)
         return function
@@ -24668,12 +24812,17 @@ def command(
 
 
 def option(names: str, text: str, value: str = "", **more: Any) -> Argument:
-    """A switch, or with `value` (its name in the help) an option or a positional argument."""
+    """Declare a command's argument, with its space-separated names and its help text.
+
+    It is an on/off flag, unless `value` gives a name for its value. `more` goes to argparse.
+    """
     kind = {"metavar": value} if value else {"action": "store_true"}
-    return tuple(names.split()), {"help": text, **kind, **more}
+    return names.split(), {"help": text, **kind, **more}
 
 
-def checked(check: Callable[[Any], T]) -> Callable[[str], T]:
+def checked(check: Validator[T]) -> Validator[T]:
+    """Wrap a validator for use as an argparse `type`, so that its message is shown."""
+
     def convert(text: str) -> T:
         import argparse
 
@@ -24688,46 +24837,55 @@ def checked(check: Callable[[Any], T]) -> Callable[[str], T]:
 TASK = option("name", "a task: TASK-001, task-1 or 1", "ID")
 TASKS = option("names", "tasks: TASK-001, task-1 or 1", "ID", nargs="+")
 SESSION = option("name", "a task, or a session's id or unique prefix", "ID")
-QUERY = option("query", "words of the title, folder or branch", "QUERY", nargs="*")
-ALL = option("--all", "every project, not only this one", dest="everywhere")
+QUERY = option("query", "words of the title, directory or branch", "QUERY", nargs="*")
+ALL = option("--all", "include every project, not only this one", dest="everywhere")
 AS_JSON = option("--json", "print JSON", dest="as_json")
 FILTER = (
-    option("--agent", f"only this agent's: {', '.join(AGENTS.by_name)}", "NAME"),
-    option("--since", "last used since then: 2d, 3h, yesterday or a date", "WHEN"),
-    option("--until", "last used until then", "WHEN"),
+    option("--agent", "only sessions of this agent: " + ", ".join(AGENT_NAMES), "NAME"),
+    option(
+        "--since", "only sessions last used since this time: 2d, 3h, yesterday or a date", "WHEN"
+    ),
+    option("--until", "only sessions last used before this time", "WHEN"),
 )
-LIMIT = option("--limit", "at most this many rows", "N", type=checked(Validators.count))
+LIMIT = option("--limit", "show at most this many rows", "N", type=checked(Validators.count))
 DETACH = option("--detach", "run in the background")
 ACCEPT = option("--accept", "approve a task that was imported, cloned or edited by hand")
-DRY_RUN = option("--dry-run", "say what would change, and change nothing")
-ALLOW = option("--allow", "tools to permit, such as 'Bash(npm test:*)'", "TOOLS", action="append")
+DRY_RUN = option("--dry-run", "show what would change, without changing anything")
+ALLOW = option("--allow", "allow these tools, such as 'Bash(npm test:*)'", "TOOLS", action="append")
 BUDGET = option(
-    "--budget", "stop once this much is spent", "USD", type=checked(Validators.positive_amount)
+    "--budget",
+    "stop once this many US dollars are spent",
+    "USD",
+    type=checked(Validators.positive_amount),
 )
 
 
 def working_folder() -> str:
+    """Return the current directory, or the shell's record of it if it has been deleted."""
     try:
         return composed(os.getcwd())
-    except FileNotFoundError:  # a worktree deleted under the shell: the very case we are here for
+    except FileNotFoundError:  # orc must still work inside a deleted worktree, to rebuild it
         gone = os.environ.get("PWD", "")
         if os.path.isabs(gone):
             return real_path(gone)
-        raise OrcError("the current folder has been deleted. Change to another.") from None
+        raise OrcError("the current directory has been deleted. Change to another.") from None
 
 
 def named_task(text: str) -> tuple[Project, str]:
+    """Resolve a task id that the user typed, and return the task's project and its full id."""
     library = SessionCatalog(working_folder())
     row = library.ids.find_task(text)
     return Project.of(library, row, notice), row.id
 
 
 def named_row(text: str) -> tuple[SessionCatalog, Session]:
+    """Resolve a session or task id that the user typed, and return the catalog and its row."""
     library = SessionCatalog(working_folder())
     return library, library.ids.find(text)
 
 
 def own_project() -> Project:
+    """Return the project that contains the current directory."""
     return Project.around(working_folder(), notice)
 
 
@@ -26041,226 +26199,114 @@ def command_import(file: str, directory: str | None, force: bool, as_json: bool)
 # Install ##########################################################################################
 
 LAUNCHER_MARK = "# Made by `orc install`, which also upgrades and removes it."
-LAUNCHERS = {"orc": "orc", "opencode-repair": "opencode_repair"}  # each one's module
+LAUNCHERS = {"orc": "orc", "opencode-repair": "opencode_repair"}  # the module that each one starts
 
 
-def launcher_text(folder: str, module: str) -> str:
-    """Python compiles a script at every run, but keeps the bytecode of a module."""
-    start = f"#!{sys.executable} -IS"
-    if len(start) > 120 or re.search(r"\s", sys.executable):  # too much for the first line
-        start = f'#!/bin/sh\n"exec" {json.dumps(sys.executable)} "-IS" "$0" "$@"'
-    lines = ["import gc, os, sys", "gc.set_threshold(100_000)", f"sys.path.insert(0, {folder!r})"]
-    lines.append(f"from {module} import main")
-    # It leaves at once, since tidying up would take a twentieth of a listing's time.
-    lines += ["status = main()", "try: sys.stdout.flush()", "finally: os._exit(status)"]
-    return "\n".join([start, LAUNCHER_MARK, *lines, ""])
+def launcher_text(directory: str, module: str) -> str:
+    """Return the text of an executable that imports a module from `directory` and calls `main`.
+
+    Python caches a module's bytecode, but compiles a script at every run. The launcher ends with
+    `os._exit`, because the interpreter's clean-up would take 5% of a listing's time.
+    """
+    shebang = f"#!{sys.executable} -IS"
+    if len(shebang) > 120 or re.search(r"\s", sys.executable):  # the kernel could not run that
+        shebang = f'#!/bin/sh\n"exec" {json.dumps(sys.executable)} "-IS" "$0" "$@"'
+    return f"""{shebang}
+{LAUNCHER_MARK}
+import gc, os, sys
+gc.set_threshold(100_000)
+sys.path.insert(0, {directory!r})
+from {module} import main
+status = main()
+try: sys.stdout.flush()
+finally: os._exit(status)
+"""
 
 
 def is_launcher(path: str) -> bool:
-    with ignoring_errors():
-        return not islink(path) and LAUNCHER_MARK in read_text(path, 16 * KB).split("\n")
-    return False
+    """Return whether `orc install` made this file, so that orc may replace or delete it."""
+    return not islink(path) and LAUNCHER_MARK in peek_text(path, 16 * KB).split("\n")
 
 
-def uninstall(folder: str) -> None:
-    import shutil
-
-    ours = [path for path in (f"{folder}/{name}" for name in LAUNCHERS) if is_launcher(path)]
-    for path in ours:
+def uninstall(directory: str) -> None:
+    """Delete orc's launchers and modules from a directory, and print how to delete its data."""
+    launchers = [path for name in LAUNCHERS if is_launcher(path := f"{directory}/{name}")]
+    for path in launchers:
         os.unlink(path)
         say(f"Removed {path}")
-    shutil.rmtree(f"{folder}/{INSTALLED}", ignore_errors=True)
-    if not ours:
-        say(f"Nothing of orc's is installed in {folder}.")
-    own = {"Backups, approvals and undo": data_folder(), "Cached titles and text": Index([]).folder}
-    commands = {}
-    for store in map(TaskStore, UserState.table("projects")):
-        own[f"Tasks of {store.root}"] = store.folder
-        own[f"Checkpoints and undo of {store.root}"] = store.vault
-        for task in (task for task in store.tasks() if task.origin):
-            own[f"The files in {task.id}'s worktree"] = task.directory
-            remove = ["git", "worktree", "remove", "--force", "--force", task.directory]
-            commands[task.directory] = f" && {shell_line(remove, store.root)}"
-        refs = "git for-each-ref --format='delete %(refname)' refs/orc | git update-ref --stdin"
-        commands[store.vault] = f" && cd {shell_word(store.root)} && {refs}"
-    own.update({f"Repair backups of {a.label}": f"{a.root()}/repair-backups" for a in AGENTS})
-    for label, path in own.items():
+    with suppress(OSError):
+        remove_tree(f"{directory}/{INSTALLED}")
+    if not launchers:
+        say(f"orc is not installed in {directory}.")
+    for label, path, afterwards in remaining_data():
         if isdir(path):
-            line = shell_line(["rm", "-rf", path]) + commands.get(path, "")
-            say(f"\n{label} ({byte_size(folder_size(path))}) stay. To delete them:\n  {line}")
+            size = byte_size(folder_size(path))
+            say(
+                f"\n{label} ({size}) stay. To delete them:\n  rm -rf {shell_word(path)}{afterwards}"
+            )
 
 
 @command(
     "install",
     "set-up",
     "put orc and opencode-repair on the PATH, or upgrade them",
-    option("--to", "the folder (default: ~/.local/bin)", "DIR", default="~/.local/bin"),
-    option("--remove", "take them away again"),
+    option(
+        "--to", "install into this directory (default: ~/.local/bin)", "DIR", default="~/.local/bin"
+    ),
+    option("--remove", "uninstall them, and list the data that remains"),
 )
 def command_install(to: str, remove: bool) -> int:
+    """Copy and compile both scripts into the directory `to`, with a launcher for each."""
     import py_compile
 
-    folder = os.path.abspath(expanduser(to))
+    directory = os.path.abspath(expanduser(to))
     if remove:
-        uninstall(folder)
+        uninstall(directory)
         return DONE
-    sources = {name: f"{dirname(SCRIPT)}/{module}.py" for name, module in LAUNCHERS.items()}
-    sources = {name: path for name, path in {**sources, "orc": SCRIPT}.items() if isfile(path)}
-    for path in (f"{folder}/{name}" for name in sources):
-        if lexists(path) and not is_launcher(path):
-            advice = "Nothing was changed. Move it away, or give another --to."
-            raise OrcError(f"{path} is there, and is not one of orc's launchers. {advice}")
-    modules = f"{folder}/{INSTALLED}"
+    sources = {"orc": SCRIPT}
+    for name, module in LAUNCHERS.items():
+        source = sources.setdefault(name, f"{dirname(SCRIPT)}/{module}.py")
+        launcher = f"{directory}/{name}"
+        if not isfile(source):
+            del sources[name]
+        elif lexists(launcher) and not is_launcher(launcher):
+            raise OrcError(
+                f"{launcher} exists, and is not one of orc's launchers. Nothing was changed. Move"
+                " it"
+                " away, or choose another directory with --to."
+            )
+    modules = f"{directory}/{INSTALLED}"
     os.makedirs(modules, exist_ok=True)
     for name, source in sources.items():
-        target = f"{modules}/{LAUNCHERS[name]}.py"
-        with open(source, "rb") as file:
-            write_atomic(target, file.read(), mode=0o644)
+        module = LAUNCHERS[name]
+        target = f"{modules}/{module}.py"
+        launcher = f"{directory}/{name}"
+        write_atomic(target, chunks_of(source), mode=0o644)
         py_compile.compile(target)
-        write_atomic(
-            f"{folder}/{name}", launcher_text(modules, LAUNCHERS[name]).encode(), mode=0o755
-        )
-        say(f"Installed {folder}/{name}")
-    if real_path(folder) not in map(real_path, os.get_exec_path()):
-        line = f'export PATH={shell_word(folder)}:"$PATH"'
-        notice(f"That folder is not on PATH. Add this to your shell's profile: {line}", "warn")
+        write_atomic(launcher, launcher_text(modules, module).encode(), mode=0o755)
+        say(f"Installed {launcher}")
+    if real_path(directory) not in map(real_path, os.get_exec_path()):
+        line = f'export PATH={shell_word(directory)}:"$PATH"'
+        notice(f"That directory is not on PATH. Add this to your shell's profile: {line}", "warn")
     return DONE
 
 
-# Doctor ###########################################################################################
-
-
-def check_client() -> Iterator[tuple[str, str, str]]:
-    agent = AGENTS.default
-    label = AGENTS.default.label
-    try:
-        driver = agent.driver()
-        version = run(driver.program, "--version")
-        if version.status:
-            raise OrcError(
-                f"{driver.program} does not run ({version.errors or version.text}). Reinstall it."
-            )
-        driver.refuse_if_unfit()  # an old one might take the question of its sign-in for a prompt
-        yield "ok", label, f"{version.text} at {driver.program}"
-        label = "Sign-in"
-        yield "ok", label, driver.sign_in()
-    except OrcError as error:
-        yield "bad", label, str(error)
-
-
-def check_versions() -> Iterator[tuple[str, str, str]]:
-    for agent in (each for each in AGENTS if find_program(each.program())):
-        version = agent.version()
-        text = f"{'.'.join(map(str, version)) or 'An unknown version'} at {agent.executable()}"
-        if version > tuple(map(int, agent.tested.split("."))):
-            yield "warn", agent.label, f"{text} is newer than any tested ({agent.tested})."
-        elif agent is not AGENTS.default:
-            yield "ok" if version else "warn", agent.label, text
-
-
-def check_machine() -> Iterator[tuple[str, str, str]]:
-    import importlib.util
-
-    yield "ok", "orc", f"{__version__} at {SCRIPT}, on Python {sys.version.split()[0]}"
-    answer = run("git", "--version")
-    status = answer.status
-    version = answer.text
-    if status or tuple(map(int, re.findall(r"\d+", version)[:2])) < (2, 27):
-        found = "not found" if status else version
-        yield "warn", "git", f"{found}. Install git 2.27 or newer for checkpoints and worktrees."
-    else:
-        yield "ok", "git", version
-    if not importlib.util.find_spec("_curses"):
-        yield "warn", "curses", "missing, so the selector is a plain list. Install Python's curses."
-
-
-def check_other_agents(rows: list[Session]) -> Iterator[tuple[str, str, str]]:
-    for agent in (each for each in AGENTS if each is not AGENTS.default):
-        own = [row for row in rows if row.agent == agent.name]
-        stuck = sum("repair" in row.remedies for row in own)
-        unchecked = [row.warning for row in own if row.warning and agent.is_dear]
-        found = f"{count(len(own), 'session')} in {agent.root()}"
-        if stuck:
-            yield "warn", agent.label, f"{found}, {stuck} stuck. Run opencode_repair.py."
-        elif unchecked:
-            yield "warn", agent.label, f"{found}. {unchecked[0]}"
-        elif own and not find_program(agent.program()):
-            yield "warn", agent.label, f"{found}, but `{agent.name}` is not on PATH."
-        elif own:
-            yield "ok", agent.label, found
-
-
-def check_clean_ups(library: SessionCatalog, rows: list[Session]) -> Iterator[tuple[str, str, str]]:
-    for agent in (each for each in AGENTS if each.retention_setting):
-        own = [row for row in rows if row.agent == agent.name and row.is_conversation]
-        if not own and agent is not AGENTS.default:
-            continue
-        days = library.retention(agent.name)
-        when = f"after {days:g} days" if days < float("inf") else "never"
-        period = f"{agent.label} deletes them {when} ({agent.retention_setting})"
-        expiring = sum(bool(row.warning) for row in own)
-        if expiring:
-            advice = f"Run `{orc_line('keep', '--all')}`, or lengthen that period."
-            yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
-        elif library.is_safe[agent.name] or (
-            not own and agent.chosen_retention(()) is None and library.backups.is_enabled
-        ):
-            yield "ok", "Clean-up", f"{period}, and orc keeps them"
-        else:
-            yield "ok", "Clean-up", f"{period}, and orc's automatic backups are off"
-    if library.trouble:
-        yield "warn", "Keeping", library.trouble
-
-
-def check_stores() -> Iterator[tuple[str, str, str]]:
-    library = look_around(True)
-    rows = library.rows()
-    agent = AGENTS.default
-    found = count(sum(record.agent is agent for record in library.conversations()), "conversation")
-    advice = "" if rows else f". If they are elsewhere, set {agent.variables[0]}."
-    yield "ok", "Conversations", f"{found} in {agent.root()}{advice}"
-    yield from check_clean_ups(library, rows)
-    yield from check_other_agents(rows)
-    room = byte_size(library.backups.own_size())
-    for label, folder, what in (
-        ("Tasks", library.store.folder, count(len(library.store.names()), "task")),
-        (
-            "Kept",
-            data_folder(),
-            f"{count(len(library.kept), 'conversation')} by name; {room} that only orc has",
-        ),
-        ("Cache", library.index.folder, byte_size(folder_size(library.index.folder))),
-    ):
-        existing = folder
-        while not exists(existing):
-            existing = dirname(existing)
-        if os.access(existing, os.W_OK):
-            yield "ok", label, f"{what} in {folder}"
-        else:
-            yield "warn", label, f"{existing} is not writable. Check its owner and permissions."
-    invalid = sum("remove" in row.remedies and "repair" not in row.remedies for row in rows)
-    if invalid:
-        advice = f"Recover or remove them: {orc_line('continue', '--all', '--select')}"
-        yield "warn", "Stale", f"{count(invalid, 'session')} cannot be resumed. {advice}"
-    yield from (("warn", "Unreadable", note) for note in dict.fromkeys(library.notes))
-
-
-@command("doctor", "set-up", "check the agent, git and the stores")
+@command("doctor", "set-up", "check the agents, git and orc's own storage")
 def command_doctor() -> int:
-    styles = []
-    for check in (check_machine, check_client, check_versions, check_stores):
-        for style, label, text in check():
-            styles.append(style)
-            mark = paint({"ok": "✓", "warn": "⚠", "bad": "✗"}[style], style)
-            write_line(f"{mark} {label:14} {one_line(text)}")
-    if "bad" in styles:
-        return FAILED
-    return DONE
+    """Print the result of every check. Fail only if the default agent cannot be used."""
+    status = DONE
+    diagnoses = itertools.chain(diagnose_machine(), diagnose_sessions(look_around(True)))
+    for level, subject, text in diagnoses:
+        mark = paint({"ok": "✓", "warn": "⚠", "bad": "✗"}[level], level)
+        write_line(f"{mark} {subject:14} {one_line(text)}")
+        if level == "bad":
+            status = FAILED
+    return status
 
 
 # Command line #####################################################################################
 
-# Each shell passes the words so far to `orc _complete`, which prints what may come next.
+# Each script passes the arguments typed so far to `orc _complete`, which prints the candidates.
 COMPLETION_SCRIPTS = {
     "bash": """_orc() {
     local word
@@ -26297,88 +26343,108 @@ complete -c orc.py -f -a '(__orc_complete)'""",
 @command(
     "completion",
     "set-up",
-    "print a completion script",
+    "print a shell script that sets up Tab completion",
     option("shell", "bash, zsh or fish", "SHELL", choices=tuple(COMPLETION_SCRIPTS)),
 )
 def command_completion(shell: str) -> int:
-    print(COMPLETION_SCRIPTS[shell].replace("ORC", orc_line()))
+    """Print a shell's completion script. A copied script is called through its cached bytecode."""
+    import shlex
+
+    argv = self_command() if __name__ == "__main__" else own_name()
+    print(COMPLETION_SCRIPTS[shell].replace("ORC", shlex.join(argv)))
     return DONE
 
 
 def overview() -> str:
-    lines = [
-        "usage: orc COMMAND [OPTIONS]",
-        "",
-        "Find, check and resume coding agents' sessions.",
-        "With no command, on a terminal: one screen of who needs you, where you act on them.",
-    ]
+    """Return the text of `orc --help`: every command with its summary, in groups."""
+    text = (
+        "usage: orc COMMAND [OPTIONS]\n\n"
+        "Find, check and resume coding agents' sessions.\n"
+        "Without a command, orc opens a dashboard of the sessions and tasks that need you."
+    )
     for group, heading in GROUPS.items():
-        own = [name for name, each in COMMANDS.items() if each.group == group]
-        own.sort(key=lambda name: name not in ("status", "continue"))
-        lines += ["", f"{heading}:", *(f"  {name:14}{COMMANDS[name].help}" for name in own)]
-    return "\n".join([*lines, "", "Each command has --help. `orc --version` prints the version."])
+        text += f"\n\n{heading}:" + indented(
+            f"{name:14}{COMMANDS[name].help}"
+            for name in dict.fromkeys(["continue", "status", *COMMANDS])
+            if COMMANDS[name].group == group
+        )
+    return text + "\n\nEach command has --help. `orc --version` prints the version."
 
 
-def split_command(words: list[str]) -> tuple[str, list[str]]:
-    length = 2 if " ".join(words[:2]) in COMMANDS else 1
-    return " ".join(words[:length]), words[length:]
+def split_command(argv: list[str]) -> tuple[str, list[str]]:
+    """Split a command line into the command's name, which may be two words, and its arguments."""
+    length = 2 if " ".join(argv[:2]) in COMMANDS else 1
+    return " ".join(argv[:length]), argv[length:]
 
 
-def build_parser(name: str) -> argparse.ArgumentParser:
+def subcommands(name: str) -> list[str]:
+    """Return the second words of the commands that begin with `name`, such as `add` for `queue`."""
+    return [other.split()[1] for other in COMMANDS if other.startswith(name + " ")]
+
+
+def parse_arguments(name: str, argv: list[str]) -> Json:
+    """Parse a command's arguments with argparse, which raises SystemExit for help or an error."""
     import argparse
 
     command = COMMANDS[name]
-    formatter = partial(argparse.HelpFormatter, width=min(terminal_size()[1], 100) - 2)
-    related = [other for other in COMMANDS if other.startswith(f"{name} ")]
+    related = ", ".join(f"{name} {word}" for word in subcommands(name))
     parser = argparse.ArgumentParser(
         f"orc {name}",
         description=command.help,
-        epilog=f"See also: {', '.join(related)}" if related else None,
-        formatter_class=formatter,
+        epilog=related and f"See also: {related}",
+        formatter_class=partial(argparse.HelpFormatter, width=min(terminal_size()[1], 100) - 2),
         allow_abbrev=False,
     )
     group = parser.add_mutually_exclusive_group() if command.exclusive else parser
     for names, details in command.arguments:
         (group if names[0] in command.exclusive else parser).add_argument(*names, **details)
-    return parser
+    given, unknown = parser.parse_known_args(argv)
+    if unknown:  # either a mistake, or positionals on both sides of a flag, which parse more slowly
+        given = (parser.parse_args if "--" in argv else parser.parse_intermixed_args)(argv)
+    return vars(given)
 
 
-def completions(words: list[str]) -> list[str]:
-    """What may stand in the place of the last word."""
-    *before, current = words or [""]
+def completion_candidates(before: list[str], wants_flag: bool) -> Iterable[str | None]:
+    """Return every argument that may follow those `before` it, for Tab completion."""
+    if not before:
+        return [*(name.split()[0] for name in COMMANDS), "--help", "--version"]
     name, rest = split_command(before)
-    flag = rest[-1] if rest else ""
+    previous = before[-1]
     arguments = COMMANDS[name].arguments if name in COMMANDS else ()
-    fixed = {
+    flags = {flag: details for names, details in arguments for flag in names if flag[0] == "-"}
+    choices = {
         "--weight": PHASES,
         "--permission-mode": PERMISSION_MODES,
-        "--agent": AGENTS.by_name,
-        "--with": AGENTS.by_name,
+        "--agent": AGENT_NAMES,
+        "--with": AGENT_NAMES,
     }
-    found: Iterable[str] = ()
-    if not before:
-        found = [*(name for name in COMMANDS if " " not in name), "--help", "--version"]
-    elif flag in fixed:
-        found = fixed[flag]
-    elif flag == "--continue-worktree":
-        found = filter(None, (row.worktree for row in look_around(False).rows(dear=False)))
-    elif current.startswith("-"):
-        found = ["--help", *(each for names, _ in arguments for each in names)]
-    elif flag != "--session" and any(flag in names and "metavar" in d for names, d in arguments):
-        found = ()
-    elif name in ("continue", "log", "keep", "check", "repair", "export", "jump"):
+    if previous in choices:
+        return choices[previous]
+    if previous == "--continue-worktree":
+        return [row.worktree for row in look_around(False).rows(dear=False)]
+    if wants_flag:
+        return ["--help", *flags]
+    if previous != "--session" and "metavar" in flags.get(previous, ()):
+        return ()  # the shell then offers files
+    if name in ("continue", "log", "keep", "check", "repair", "export", "jump"):
         rows = look_around(False).rows()
-        found = [row.id for row in rows if name != "keep" or row.kind == "conversation"]
-    elif TASK in arguments or TASKS in arguments:
-        found = TaskStore.around(working_folder()).names()
-    elif not rest:
-        found = [other.split()[1] for other in COMMANDS if other.startswith(f"{name} ")]
-        found += COMPLETION_SCRIPTS if name == "completion" else ()
-    fitting = (word for word in found if word.lower().startswith(current.lower()))
-    return [word for word in dict.fromkeys(fitting) if word.isprintable()]
+        return [row.id for row in rows if name != "keep" or row.kind == "conversation"]
+    if TASK in arguments or TASKS in arguments:
+        return task_ids_around(working_folder())
+    if rest:
+        return ()
+    return COMPLETION_SCRIPTS if name == "completion" else subcommands(name)
+
+
+def print_completions(current: str, before: list[str]) -> None:
+    """Print the arguments that begin with `current` and may follow `before`, one on each line."""
+    for word in dict.fromkeys(completion_candidates(before, current.startswith("-"))):
+        if word and word.isprintable() and word.lower().startswith(current.lower()):
+            print(word)
 
 
 def unknown_command(name: str) -> OrcError:
+    """Return the usage error for a missing or mistyped command, suggesting the closest one."""
     import difflib
 
     if not name:
@@ -26386,11 +26452,38 @@ def unknown_command(name: str) -> OrcError:
     problem = f"unknown command `{name}`."
     for close in difflib.get_close_matches(name.lower(), COMMANDS, 1):
         problem += f" Did you mean `{close}`?"
-    return OrcError(f"{problem} For them all: {orc_line('--help')}", "usage")
+    return OrcError(f"{problem} To list the commands: {orc_line('--help')}", "usage")
 
 
-def dispatch(words: list[str]) -> int:
-    name, rest = split_command(words)
+def run_internal(name: str, argv: list[str]) -> int:
+    """Run one of the commands with which orc calls itself. They are not a public interface."""
+    signature = name, len(argv)
+    if name == "_complete" and argv:
+        print_completions(argv.pop(), argv)
+    elif name == "_search":
+        print(Search.answer(sys.stdin.read()))
+    elif name == "_beside" and argv[1:]:
+        # Take over another orc's environment. In a command line, everyone could read its keys.
+        variables = processes().environment(int(argv[0]))
+        for key in variables.keys() - {"TMUX", "TMUX_PANE", "TERM", "PWD", "LINES", "COLUMNS"}:
+            os.environ[key] = variables[key]
+        return dispatch(argv[1:])
+    elif signature == ("_open", 2):
+        address, way = argv
+        _, row = named_row(address)
+        return go_on(Choice(row, way), True) if way else go_on_in(row)
+    elif signature == ("_runner", 4):
+        run_detached(*argv)
+    elif signature == ("_server", 1):
+        Server(TaskStore(argv[0])).serve(None, ignore, dispatch=False)
+    else:
+        raise unknown_command(name)
+    return DONE
+
+
+def dispatch(argv: list[str]) -> int:
+    """Find the command that a command line names, parse its arguments, and run it."""
+    name, rest = split_command(argv)
     if name in ("-h", "--help", "help"):
         if split_command(rest)[0] in COMMANDS:
             return dispatch([*rest, "--help"])
@@ -26399,52 +26492,27 @@ def dispatch(words: list[str]) -> int:
     if name in ("-V", "--version"):
         print(f"orc {__version__}")
         return DONE
-    if not name.startswith("_"):
-        with suppress(OrcError):  # the command says so, if its folder is gone
-            Project.recover_all(working_folder(), notice)
-    if not words and has_full_screen():
+    if name.startswith("_"):
+        return run_internal(name, rest)
+    with suppress(OrcError):  # if the current directory is gone, the command reports that
+        Project.recover_all(working_folder(), notice)
+    if not argv and has_full_screen():
         return command_status(watch=True)
-    if not words and sys.stdout.isatty():
+    if not argv and sys.stdout.isatty():
         status = command_status()
-        say(f"For every command: {orc_line('--help')}", "dim")
+        say(f"To list the commands: {orc_line('--help')}", "dim")
         return status
-    # These are how orc calls itself, and are no part of its interface.
-    if name == "_complete":
-        sys.stdout.writelines(f"{word}\n" for word in completions(rest))
-        return DONE
-    if name == "_search":
-        print(Search.answer(sys.stdin.read()))
-        return DONE
-    if name == "_runner" and len(rest) == 4:
-        run_detached(*rest)
-        return DONE
-    if name == "_beside" and rest[1:]:  # a command line would show that process's keys to all
-        theirs = processes().environment(int(rest[0]))
-        own = ("TMUX", "TMUX_PANE", "TERM", "PWD", "LINES", "COLUMNS")
-        os.environ.update({key: value for key, value in theirs.items() if key not in own})
-        return dispatch(rest[1:])
-    if name == "_open" and len(rest) == 2:
-        row = named_row(rest[0])[1]
-        if rest[1]:
-            return go_on(Choice(row, rest[1]), True)
-        return go_on_in(row)
-    if name == "_server" and len(rest) == 1:
-        Server(TaskStore(rest[0])).serve(None, ignore, dispatch=False)
-        return DONE
+    if name == "queue" and rest and not rest[0].startswith("-"):
+        name += " " + rest[0]
     if name not in COMMANDS:
         raise unknown_command(name)
-    if name == "queue" and rest and not rest[0].startswith("-"):
-        raise unknown_command(f"queue {rest[0]}")
-    extra: list[str] = []
-    if name in ("continue", "diff") and "--" in rest[1 if name == "diff" else 0 :]:
-        rest, extra = rest[: rest.index("--")], rest[rest.index("--") + 1 :]
-    given = COMMANDS[name].switched(rest)
+    extra = []  # what follows `--`: the agent's own arguments, or the paths to diff
+    if name in ("continue", "diff") and "--" in rest[name == "diff" :]:
+        at = rest.index("--")
+        rest, extra = rest[:at], rest[at + 1 :]
+    given = COMMANDS[name].parse_switches(rest)
     if given is None:
-        parser = build_parser(name)
-        args, left_over = parser.parse_known_args(rest)
-        if left_over:  # words on both sides of a flag, or a mistake; this way takes longer
-            args = parser.parse_args(rest) if "--" in rest else parser.parse_intermixed_args(rest)
-        given = vars(args)
+        given = parse_arguments(name, rest)
     if "since" in given:
         given["only"] = Filter.typed(*map(given.pop, Filter.FIELDS))
     if name == "continue":
@@ -26455,22 +26523,20 @@ def dispatch(words: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, given its words without the program's name. Returns the exit status."""
+    """Run one command line, given without the program's name, and return its exit status."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # closed; and the next file opened would take its number
+        if getattr(sys, name) is None:  # it is closed, so the next file would take its descriptor
             setattr(sys, name, open(os.devnull, mode))
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
-    gc.set_threshold(100_000)  # rows hold no cycles, and looking for them slows a listing
+    gc.set_threshold(100_000)  # rows hold no reference cycles, and collecting slows a listing
     try:
         status = dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return status
-    except SystemExit as leaving:  # argparse's
-        if isinstance(leaving.code, int):
-            return leaving.code
-        return FAILED
+    except SystemExit as stop:  # from argparse
+        return int(stop.code or DONE)
     except KeyboardInterrupt:
         return CANCELLED
     except BrokenPipeError:
@@ -26485,5 +26551,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 if __name__ == "__main__":
     exit_status = main()
-    gc.freeze()  # spares the collection on the way out
+    gc.freeze()  # this skips a garbage collection at exit
     sys.exit(exit_status)

@@ -1,6 +1,7 @@
 """The ways in which a stranger gets, starts and checks the scripts."""
 
 import json
+import marshal
 import os
 import shutil
 import sys
@@ -16,9 +17,9 @@ import orc
 SCRIPTS = ("orc.py", "opencode_repair.py")
 
 
-def do_the_main_jobs(home, orc_words, repair_words):
+def do_the_main_jobs(home, orc_argv, repair_argv):
     home.env.pop("PYTHONPATH")
-    home.command = orc_words
+    home.command = orc_argv
     name = home.conversation("A quokka")
     home.orc("continue")
     assert (
@@ -30,18 +31,18 @@ def do_the_main_jobs(home, orc_words, repair_words):
     capture = Capture(home, "1.19.5-base-url-swap")
     assert "opencode" in [row["kind"] for row in home.json("list", "--all")]
     undo = (
-        home.run(*repair_words, "--repair", capture.id).stdout.split("To undo: ")[1].splitlines()[0]
+        home.run(*repair_argv, "--repair", capture.id).stdout.split("To undo: ")[1].splitlines()[0]
     )
     home.run("sh", "-c", undo, cwd="/")
-    assert json.loads(home.run(*repair_words, "--json").stdout)[0]["health"] == "stuck"
+    assert json.loads(home.run(*repair_argv, "--json").stdout)[0]["health"] == "stuck"
     assert orc.__version__ == opencode_repair.__version__
-    for words in (orc_words, repair_words):
+    for words in (orc_argv, repair_argv):
         assert home.run(*words, "--version").stdout.split()[-1] == orc.__version__
 
 
 @pytest.mark.real
 @pytest.mark.parametrize("version", ["3.9", "3.10", "3.11", "3.12", "3.13"])
-def test_copied_behind_a_symlink_in_a_read_only_folder_with_no_site(home, version):
+def test_copied_behind_a_symlink_in_a_read_only_directory_with_no_site(home, version):
     folder = home.root / "dot files"
     folder.mkdir()
     for script in SCRIPTS:
@@ -126,7 +127,7 @@ def test_a_project_behind_a_symlink_as_on_macos_and_without_proc(home, monkeypat
     assert home.task()["directory"] == str(home.project)
 
 
-def test_a_folder_whose_accents_are_decomposed_as_on_macos(home):
+def test_a_directory_whose_accents_are_decomposed_as_on_macos(home):
     """There both spellings open the folder, and Claude records the composed one."""
     on_disk, recorded = home.root / "cafe\u0301", home.root / "caf\u00e9"
     on_disk.mkdir()
@@ -224,3 +225,41 @@ def test_install_upgrade_and_remove(home):
     assert "Nothing was changed" in home.orc("install", code=1).stderr
     home.orc("install", "--remove")
     assert [path.read_text() for path in target.iterdir()] == ["mine"]
+
+
+def test_a_copied_script_starts_its_children_from_cached_bytecode(home):
+    script, cache = home.root / "my 'orc'", home.home / ".cache/orc/bytecode"
+    shutil.copy(ROOT / "orc.py", script)
+    completion = home.run(sys.executable, script, "completion", "bash").stdout
+    child = completion.partition("done < <(")[2].partition(" _complete ")[0]
+    for module in ("orc", "json", "shlex", "importlib"):
+        (home.project / f"{module}.py").write_text("raise SystemExit('a stranger ran')")
+
+    def version():
+        return home.run("sh", "-c", f"{child} --version", env={"PYTHONPATH": "."}).stdout.split()[1]
+
+    assert version() == orc.__version__
+    (bytecode,) = (path for path in cache.rglob("*") if path.is_file())
+    assert not any(path.stat().st_mode & 0o077 for path in (cache, *cache.rglob("*")))
+
+    # The bytecode is what runs, but only from a directory that nobody else can write.
+    original = bytecode.read_bytes()
+    bytecode.write_bytes(original[:16] + marshal.dumps(compile("print('orc cached')", "", "exec")))
+    assert version() == "cached"
+    cache.chmod(0o777)
+    assert version() == orc.__version__
+    cache.chmod(0o700)
+
+    # An edit is noticed even if it keeps the size and the modification time.
+    before = script.stat()
+    script.write_text(script.read_text().replace(f'= "{orc.__version__}"', '= "9.9.9"'))
+    os.utime(script, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert version() == "9.9.9"
+
+    bytecode.write_bytes(bytecode.read_bytes()[:1000])
+    assert version() == "9.9.9"
+    shutil.rmtree(cache)
+    cache.write_text("not a directory")
+    assert version() == "9.9.9"
+    assert sorted(path.name for path in home.root.glob("*orc*")) == [script.name]
+    assert not list(home.root.rglob("__pycache__"))

@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [status] [check] [scale] [backups] [export] [selector] [screen] [keys] [tasks] [merge] [web] [repair]
+    run.py [list] [search] [status] [check] [scale] [backups] [export] [selector] [child] [screen] [keys] [tasks] [merge] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -437,6 +438,18 @@ def bench_selector(home):
         faster(
             f"the selector's first rows, {name}", statistics.median(times[name][1:]), peer, target
         )
+
+
+def bench_child(home):
+    """A child of a copied script, such as a Tab completion, beside the installed form."""
+    script = home.run(*copied(home), "completion", "bash").stdout
+    child = shlex.split(script.partition("done < <(")[2].partition(" _complete ")[0])
+    argv = ("_complete", "res")
+    ours, peer = race(Run(home, *child, *argv), Run(home, *installed(home), *argv), rounds=21)
+    assert ours.output == peer.output == "resume\n"
+    slower = (ours.time - peer.time) * 1000
+    work = "a child of a copied script, beside the installed form"
+    report(work, *compared(ours.time, peer.time), "within 20 ms", slower <= 20)
 
 
 def bench_screen(home):

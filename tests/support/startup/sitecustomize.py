@@ -36,8 +36,15 @@ def save(path):
         pass  # a test has limited this process's files
 
 
+def include_children(event, arguments):
+    """orc starts its children with -IS, which would keep this file from being loaded in them."""
+    if event == "subprocess.Popen" and arguments[1][1:3] == ["-IS", "-c"]:
+        arguments[1][1] = "-P"
+
+
 if os.environ.get("COVERAGE_LINES") and hasattr(sys, "monitoring"):
     monitoring = sys.monitoring
+    sys.addaudithook(include_children)
     monitoring.use_tool_id(monitoring.COVERAGE_ID, "lines")
     monitoring.register_callback(monitoring.COVERAGE_ID, monitoring.events.PY_START, on_start)
     monitoring.register_callback(monitoring.COVERAGE_ID, monitoring.events.LINE, on_line)
