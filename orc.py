@@ -12304,8 +12304,8 @@ class TaskFiles:
         merged = task.merged if task.origin else task.rewindable[0]["commit"]
         return not repo.commit_of(merged) or bool(repo.changes(merged, tree))
 
-    def changes(self, end: str | None = None) -> Changes | None:
-        """Return the task's own work, or None if it has no record of its files.
+    def changes(self, end: str | None = None) -> Changes:
+        """Return the task's own work. Both ends are empty if it has no record of its files.
 
         `end` is the tree of its files, if the caller already has it.
         """
@@ -12313,7 +12313,7 @@ class TaskFiles:
         repo = self.repo
         end = end or self.latest_files()
         if not end or not (task.checkpoints or task.origin):
-            return None
+            return Changes("", "")
         if task.origin:
             # Once the base branch has been merged into it, that branch's changes are not its own.
             checkout = self.checkout
@@ -12330,12 +12330,10 @@ class TaskFiles:
             return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
         return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
 
-    def diff(self, changes: Changes | None, *argv: str) -> str:
+    def diff(self, changes: Changes, *argv: str) -> str:
         """Return the output of `git diff-tree ARGV` for the changes, or "" if there are none."""
-        return (
-            self.repo.git("diff-tree", "-r", "-M", changes.start, changes.end, *argv)
-            if changes
-            else ""
+        return changes.end and self.repo.git(
+            "diff-tree", "-r", "-M", changes.start, changes.end, *argv
         )
 
     def pathspecs(self, here: str, paths: list[str]) -> list[str]:
@@ -12344,7 +12342,7 @@ class TaskFiles:
         top = (location.root == self.root and location.checkout) or here
         return [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
 
-    def diff_files(self, changes: Changes | None, patch: str) -> Iterator[Json]:
+    def diff_files(self, changes: Changes, patch: str) -> Iterator[Json]:
         """Yield each changed file's name, old name, kind of change, and its part of the patch."""
         fields = iter(self.diff(changes, "-z", "--name-status").split("\0")[:-1])
         sections = iter(re.split(r"(?m)^diff --git .*\n", patch)[1:])
@@ -12399,10 +12397,10 @@ class TaskFiles:
         task = self.task
         review = Review(task.is_merged)
         try:
-            changes = self.changes() if task.origin or task.checkpoints else None
+            changes = self.changes() if task.origin or task.checkpoints else Changes("", "")
             review.verdict = self.verdict
             stat = self.diff(changes, "--shortstat")
-            if changes and task.origin and task.status not in ("running", "interrupted"):
+            if changes.end and task.origin and task.status not in ("running", "interrupted"):
                 start, end = changes.start, changes.end
                 if changes.merged or not stat:
                     review.is_merged = changes.merged or task.base_commit != self.tip() == start
@@ -12485,7 +12483,7 @@ class TaskFiles:
     @functools.lru_cache(maxsize=16)
     def prefers_push(root: str, moment: int) -> bool:
         """Return whether `git config orc.finish` is "push". The same `moment` shares one result."""
-        return get_typed(Repo(root).settings(), "finish", str).lower() == "push"
+        return get_text(Repo(root).settings(), "finish").lower() == "push"
 
     def unsaved_work(self) -> list[str]:
         """Describe each change and commit that exists only in the task's worktree or its branch."""
@@ -12800,7 +12798,7 @@ class Workspace(TaskFiles):
         path = self.task.directory
         saved = entry.folder
         tip = entry.commit("tip")
-        record = f"{repo.private}/worktrees/{basename(get_typed(entry.facts, 'record', str))}"
+        record = f"{repo.private}/worktrees/{basename(get_text(entry.facts, 'record'))}"
         moves = {f"{saved}/record": record, f"{saved}/worktree": path}
         if tip and branch:
             current = repo.tip(branch)
@@ -14249,80 +14247,75 @@ def plan_notification(store: TaskStore, task: Task, afterwards: contextlib.ExitS
 
 # Runner ###########################################################################################
 
+SPEC_LIMIT = 256 * KB
+PHASE_INSTRUCTIONS = {
+    "spec": "Read the code that this task touches and work out what has to change. Do not"
+    " implement it yet. Your summary is the plan that the next phase works from: the intended"
+    " behaviour, the files to change, the edge cases, and how to tell that it works.",
+    "implement": "Make the change. Follow the conventions of the code around it, finish what"
+    " you start, and leave unrelated code alone.",
+    "test": "Show that the change works. Add or update tests for the new behaviour and its edge"
+    " cases, run them and the existing ones, and fix what fails. If you could not run them, say"
+    " so; never report a result that you did not see.",
+    "docs": "Bring the documentation in line with the change: the README, reference pages, help"
+    " texts and comments that it made wrong or incomplete.",
+    "review": "Review the whole change as a careful colleague would: against the task, for"
+    " bugs, missed cases, security problems and needless complexity. Fix what you find.",
+}
+HOW_TO_REPORT = (
+    "Nobody is watching this run. End your turn with the structured report. Its status is"
+    " `complete` when this phase is done, `continue` when work remains that you can do in"
+    " another turn, or `blocked` when you cannot go on without an answer or a permission; then"
+    " put the question in the summary. Later phases see your summary and not this session."
+)
 
-class Prompts:
-    """Builds the prompts that a task's agent receives."""
 
-    SPEC_LIMIT = 256 * KB
-    PHASE_INSTRUCTIONS: ClassVar[Json] = {
-        "spec": "Read the code that this task touches and work out what has to change. Do not"
-        " implement it yet. Your summary is the plan that the next phase works from: the intended"
-        " behaviour, the files to change, the edge cases, and how to tell that it works.",
-        "implement": "Make the change. Follow the conventions of the code around it, finish what"
-        " you start, and leave unrelated code alone.",
-        "test": "Show that the change works. Add or update tests for the new behaviour and its edge"
-        " cases, run them and the existing ones, and fix what fails. If you could not run them, say"
-        " so; never report a result that you did not see.",
-        "docs": "Bring the documentation in line with the change: the README, reference pages, help"
-        " texts and comments that it made wrong or incomplete.",
-        "review": "Review the whole change as a careful colleague would: against the task, for"
-        " bugs, missed cases, security problems and needless complexity. Fix what you find.",
-    }
-    HOW_TO_REPORT = (
-        "Nobody is watching this run. End your turn with the structured report. Its status is"
-        " `complete` when this phase is done, `continue` when work remains that you can do in"
-        " another turn, or `blocked` when you cannot go on without an answer or a permission; then"
-        " put the question in the summary. Later phases see your summary and not this session."
+def build_prompt(task: Task, *paragraphs: Any) -> str:
+    """Join the paragraphs that are not empty into a prompt for a task's agent.
+
+    Every prompt ends with a note about any rewind, any pending message, and how to report.
+    """
+    message = task.pending and (
+        f"Act on this message first:\n\n<message>\n{task.pending}\n</message>"
+    )
+    return "\n\n".join(filter(None, [*paragraphs, task.undone, message, HOW_TO_REPORT]))
+
+
+def opening_prompt(task: Task, specs: dict[str, str]) -> str:
+    """Return a phase's first prompt, with the title, the spec files and earlier summaries.
+
+    `specs` maps paths to their text. The prompt never starts with the user's text, because
+    the agent would run a leading `/clear`.
+    """
+    return build_prompt(
+        task,
+        f"You are working on {task.id}, in its {task.phase} phase."
+        f"\n\n<task>\n{task.title}\n</task>",
+        *(f"<file path={json.dumps(path)}>\n{specs[path].strip()}\n</file>" for path in specs),
+        *(
+            f'<summary phase="{phase}">\n{task.summaries[phase]}\n</summary>'
+            for phase in task.phases[: task.phases.index(task.phase)]
+            if phase in task.summaries
+        ),
+        PHASE_INSTRUCTIONS[task.phase],
+        task.iteration > 1
+        and "An earlier attempt may have done part of this. Check the files first.",
     )
 
-    def __init__(self, task: Task) -> None:
-        self.task = task
 
-    def assemble(self, *paragraphs: Any) -> str:
-        """Join the paragraphs that are not empty, and add the ending that every prompt has.
-
-        That is a note about any rewind, any pending message, and how to report.
-        """
-        task = self.task
-        message = task.pending and (
-            f"Act on this message first:\n\n<message>\n{task.pending}\n</message>"
-        )
-        return "\n\n".join(filter(None, [*paragraphs, task.undone, message, self.HOW_TO_REPORT]))
-
-    def opening(self, specs: dict[str, str]) -> str:
-        """Return a phase's first prompt, with the title, the spec files and earlier summaries.
-
-        `specs` maps paths to their text. The prompt never starts with the user's text, because
-        the agent would run a leading `/clear`.
-        """
-        task = self.task
-        return self.assemble(
-            f"You are working on {task.id}, in its {task.phase} phase."
-            f"\n\n<task>\n{task.title}\n</task>",
-            *(f"<file path={json.dumps(path)}>\n{specs[path].strip()}\n</file>" for path in specs),
-            *(
-                f'<summary phase="{phase}">\n{task.summaries[phase]}\n</summary>'
-                for phase in task.phases[: task.phases.index(task.phase)]
-                if phase in task.summaries
-            ),
-            self.PHASE_INSTRUCTIONS[task.phase],
-            task.iteration > 1
-            and "An earlier attempt may have done part of this. Check the files first.",
-        )
-
-    def continuation(self, resumed: bool) -> str:
-        """Return the prompt for a phase's later iteration, with a recap if it `resumed` a stop."""
-        task = self.task
-        request = f"Continue {task.id} with iteration {task.iteration} of the {task.phase} phase."
-        if not resumed:
-            return self.assemble(request)
-        return self.assemble(
-            f"Resuming after a stop. {request}",
-            task.last_summary and f"Where you left off:\n{task.last_summary}",
-            "Take in anything that the user has said here since."
-            " A call that the stop declined or cut off may be made again."
-            " Files may have changed, so check their state before you rely on it.",
-        )
+def continuation_prompt(task: Task, resumed: bool) -> str:
+    """Return the prompt for a phase's later iteration, with a recap if it `resumed` a stop."""
+    request = f"Continue {task.id} with iteration {task.iteration} of the {task.phase} phase."
+    if not resumed:
+        return build_prompt(task, request)
+    return build_prompt(
+        task,
+        f"Resuming after a stop. {request}",
+        task.last_summary and f"Where you left off:\n{task.last_summary}",
+        "Take in anything that the user has said here since."
+        " A call that the stop declined or cut off may be made again."
+        " Files may have changed, so check their state before you rely on it.",
+    )
 
 
 class EarlyStop(OrcError):
@@ -14344,7 +14337,7 @@ class Runner:
     is_resumed = True  # whether the next iteration is the first after a stop
     was_denied = False  # whether a tool call was denied in the last iteration
     productive_iterations = 0  # those in which a tool call succeeded
-    missing_reports = 0  # consecutive turns that ended without a report
+    has_asked_for_report = False  # because the last turn ended without one
     failed_files = ""  # identifies the files on which the verify command last failed
     logged_session = ""  # the session id that was shown last
 
@@ -14386,16 +14379,17 @@ class Runner:
             self.stop_request.update(peek_json(self.stop_file), asked=True)
         return bool(self.stop_request)
 
-    def can_wait_for_tool(self) -> bool:
-        """Return whether a requested stop may still wait for the running tool to finish."""
-        deadline = get_typed(self.stop_request, "deadline", float)
-        return len(self.interrupts) < 2 and time.time() < deadline
+    def is_stop_overdue(self) -> bool:
+        """Return whether a requested stop may no longer wait for the running tool to finish."""
+        return len(self.interrupts) > 1 or time.time() >= get_typed(
+            self.stop_request, "deadline", float
+        )
 
     def stop_if_requested(self) -> None:
         """Raise `EarlyStop` with the requested status and reason, if a stop was requested."""
         if self.is_stop_requested():
             status = self.stop_request.get("status")
-            reason = get_typed(self.stop_request, "reason", str)
+            reason = get_text(self.stop_request, "reason")
             raise EarlyStop(reason, status if status in ("queued", "failed") else "paused")
 
     def run(self, afterwards: contextlib.ExitStack) -> None:
@@ -14416,10 +14410,8 @@ class Runner:
                 reason = explain(error)
             self.checkpoint(f"after {task.phase}" if status == "completed" else status)
             task.move_to(status, reason or None)
-            if status == "queued":
-                task.not_before = get_typed(self.stop_request, "not_before", str) or None
-                if self.stop_request.get("yields") or not task.queue_order:
-                    task.queue_order = time.time_ns()
+            if status == "queued" and self.stop_request.get("yields"):  # to the back of the queue
+                task.queue_order = time.time_ns()
             self.save()
             remove_file(self.stop_file)
             self.emit("status", reason, status=status, cost=task.cost)
@@ -14458,9 +14450,9 @@ class Runner:
         task = self.task
         now = timestamp()
         resets = {agent: max(task.limits.get(agent.name, ""), now) for agent in AGENTS.order(task)}
-        until = min(resets.values())
+        agent = min(resets, key=resets.__getitem__)
+        until = resets[agent]
         if until == now:
-            agent = next(agent for agent in resets if resets[agent] == now)
             task.reason = f"{self.agent.label} reached its usage limit, so {agent.label} took over."
             self.checkpoint("usage limit")
             HandoverTranscript.hand_over(task, agent)
@@ -14470,7 +14462,7 @@ class Runner:
             return
         task.reason = f"Usage limit reached. It resets at {local_time(until)}."
         if task.queue_order:
-            self.stop_request = {"not_before": until}
+            task.not_before = until
             raise EarlyStop(task.reason, "queued")
         self.save()
         self.notify(f"{task.reason} Waiting.")
@@ -14583,7 +14575,7 @@ class Runner:
         if is_within(path, root) and not is_inside:  # a pull or an agent can plant such a link
             raise OrcError(f"The spec file {path} is a link out of the project. Put a copy there.")
         try:
-            return read_text(path, Prompts.SPEC_LIMIT)
+            return read_text(path, SPEC_LIMIT)
         except FileNotFoundError:
             self.notify(f"The spec file {name} was not found.")
             return "(This file was not found.)"
@@ -14603,10 +14595,10 @@ class Runner:
         task.iteration += 1
         task.passed = False
         if ref and task.briefed:
-            prompt = Prompts(task).continuation(self.is_resumed)
+            prompt = continuation_prompt(task, self.is_resumed)
             user_text = "Continue."
         else:
-            prompt = Prompts(task).opening({name: self.read_spec(name) for name in task.specs})
+            prompt = opening_prompt(task, {name: self.read_spec(name) for name in task.specs})
             user_text = task.title
             if ref:
                 prompt = f"Resuming after a stop. Continue from where you were.\n\n{prompt}"
@@ -14640,15 +14632,15 @@ class Runner:
         task = self.task
         self.productive_iterations += iteration.has_worked
         is_answered = ending.outcome == "answered"
-        if not is_answered or ending.report or iteration.denied or "report" in self.agent.can:
-            self.missing_reports = 0
-        elif self.missing_reports:
-            self.missing_reports = 0
+        has_forgotten = is_answered and not (
+            ending.report or iteration.denied or "report" in self.agent.can
+        )
+        self.has_asked_for_report = has_forgotten and not self.has_asked_for_report
+        if self.has_asked_for_report:
+            task.tell("Your turn ended without the report. Give it now.")
+        elif has_forgotten:
             ending.text = ending.text or "The agent ended its turn without a reply."
             ending.report = "complete" if task.verify else "blocked"
-        else:
-            self.missing_reports = 1
-            task.tell("Your turn ended without the report. Give it now.")
         if is_answered and ending.text:
             task.last_summary = clip(ending.text, 2000)
         if ending.report:
@@ -14731,7 +14723,7 @@ class Iteration:
                     elif self.is_limited:
                         driver.stop()
                     elif runner.is_stop_requested():
-                        driver.stop(gently=not self.is_retrying and runner.can_wait_for_tool())
+                        driver.stop(gently=not (self.is_retrying or runner.is_stop_overdue()))
         finally:
             self.task.last_activity = timestamp()
             self.back_up()
@@ -15031,6 +15023,13 @@ class TaskAccess:
             self.notify(f"Rolled back the interrupted commit or merge in {task.id}'s worktree.")
         remove_file(marker)
 
+    def running_in(self, directory: str | None) -> Iterator[str]:
+        """Yield the id of each running task whose `shared_directory` is this one."""
+        for name in filter(self.has_runner, self.store.names()):
+            with ignoring_errors():
+                if Workspace(self.load(name)).shared_directory == directory:
+                    yield name
+
     def rewindable_checkout(self, task: Task) -> Repo:
         """Return the checkout in which a task can be rewound, rebuilding its worktree if needed.
 
@@ -15050,11 +15049,8 @@ class TaskAccess:
                 else f"{task.id} has no checkpoints yet. Run it first."
             )
         top = checkout.folder
-        for other in self.tasks():
-            if other.status == "running" and Workspace(other).shared_directory == top:
-                raise OrcError(
-                    f"{other.id} is running in the same directory. Pause it first.", "busy"
-                )
+        for other in self.running_in(top):
+            raise OrcError(f"{other} is running in the same directory. Pause it first.", "busy")
         callers = processes().ancestry(os.getpid())
         for agent in AGENTS.presences():
             if (
@@ -15317,7 +15313,7 @@ class FileActions(TaskAccess):
                 return dropped
             with self.changing("clean", name) as transaction:
                 changes = workspace.changes()
-                if changes and changes.end != task.merged:  # it was merged outside orc
+                if changes.end and changes.end != task.merged:  # it was merged outside orc
                     is_empty = not workspace.repo.changes(changes.start, changes.end)
                     task.merged_from = task.base_commit if is_empty else changes.start
                     workspace.checkpoint("merged", transaction)
@@ -15421,8 +15417,7 @@ class Delivery(TaskAccess):
             tree = staged.git("write-tree")
             changes = self.workspace.changes(tree)
             if (
-                not changes
-                or changes.merged
+                changes.merged
                 or not repo.changes(changes.start, tree)
                 or self.workspace.contains_work(base, changes.start, tree)
             ):
@@ -15448,7 +15443,7 @@ class Delivery(TaskAccess):
         """Describe what would be delivered. `expect` is None in the result if there is nothing."""
         workspace = self.workspace
         changes = workspace.changes()
-        if not changes or workspace.review.is_merged or not workspace.review.size:
+        if workspace.review.is_merged or not workspace.review.size:
             return self.nothing_new
         action = f"Merging {self.name} into {self.base_branch}"
         if self.options.verb == "push":
@@ -16678,7 +16673,7 @@ class Project(TaskDescriptions):
         for path in checked("spec", Validators.several(path_of)) or ():
             if not isfile(path):
                 raise OrcError(f"the spec file {path} was not found. Check its path.")
-            read_text(path, Prompts.SPEC_LIMIT)
+            read_text(path, SPEC_LIMIT)
             task.specs.append(project.store.relative(path))
         task.is_approved = True
         return project, project.register(task)
@@ -16888,13 +16883,19 @@ class Project(TaskDescriptions):
             task.branch = None
         self.repair_workspace(task)
         if not task.isolated:
-            self.warn_of_shared_directory(task)
+            for other in self.running_in(Workspace(task).shared_directory):
+                self.notify(
+                    f"{other} is running in the same directory, so their changes will mix."
+                    " A task made with --worktree has a directory of its own."
+                )
         self.ensure_session(task, options.get("if_lost"))
         if agent is not AGENTS.of(task):
             HandoverTranscript.hand_over(task, agent)
             notices = AGENTS.permission_notices(agent, AGENTS.order(task), task.folder)
             self.notify(" ".join([f"{agent.label} takes over.", *notices]))
-        if not options.get("queued"):
+        if options.get("queued"):
+            task.queue_order = task.queue_order or time.time_ns()  # it may be queued by hand
+        else:
             self.renew_budget(task)
             task.queue_order = None
             task.limits = {}  # the user may know that a usage limit has ended
@@ -16902,16 +16903,6 @@ class Project(TaskDescriptions):
         lease.label("runner")
         self.set_status(task, "running")
         return task
-
-    def warn_of_shared_directory(self, task: Task) -> None:
-        """Tell the user about each task that is running in the same checkout as this one."""
-        for name in filter(self.has_runner, self.store.names()):
-            with ignoring_errors():
-                if Workspace(self.load(name)).shared_directory == Workspace(task).shared_directory:
-                    self.notify(
-                        f"{name} is running in the same directory, so their changes will mix."
-                        " A task made with --worktree has a directory of its own."
-                    )
 
     def start(self, name: str, options: Json, delivery: Json | None = None) -> None:
         """Run a task in a background process. `delivery` has the options to deliver it after."""
@@ -17153,7 +17144,7 @@ class TaskWatcher:
         if thorough or stamp != self.directory_stamp or now >= self.next_scan:
             self.directory_stamp = stamp
             self.next_scan = now + 3
-            stamps = {name: stamp_of(store.path(name)) for name in list_folder(store.tasks_folder)}
+            stamps = {name: stamp_of(store.path(name)) for name in store.ids_in(store.tasks_folder)}
             changed = {name for name, _ in stamps.items() ^ self.stamps.items()}
             self.stamps = stamps
         if thorough or now >= self.next_probe:
@@ -17163,8 +17154,7 @@ class TaskWatcher:
             self.tasks.pop(name, None)
             self.errors.pop(name, None)
             try:
-                if task_name(name) == name and self.stamps.get(name):
-                    self.tasks[name] = store.load(name)
+                self.tasks[name] = store.load(name)
             except FileNotFoundError:
                 pass
             except EXPECTED as error:
@@ -17257,8 +17247,8 @@ class Dispatcher:
 
         A task is passed over while another runs in its checkout, or the user has its session open.
         """
-        running = self.watcher.running()
         for task in self.startable():
+            running = self.watcher.running()
             directory = Workspace(task).shared_directory
             rivals = [
                 t for t in running if directory and Workspace(t).shared_directory == directory
@@ -17270,7 +17260,8 @@ class Dispatcher:
                 continue
             pid = AGENTS.by_name.get(task.agent or "", AGENTS.default).open_in(task.session_id)
             if pid in (None, self.store.stray_client(task.id)):
-                running += self.start(task.id)
+                self.start(task.id)
+                self.watcher.poll(thorough=True)
 
     def end_slice(self, names: list[str]) -> bool:
         """Ask the longest running of these tasks to make way, if its time slice is over.
@@ -17294,33 +17285,26 @@ class Dispatcher:
             )
         return True
 
-    def start(self, name: str) -> list[Task]:
-        """Start a queued task in the background, or mark it as failed if it cannot start.
-
-        Return a list with the task, or an empty one if it was not started.
-        """
+    def start(self, name: str) -> None:
+        """Start a queued task in the background, or mark it as failed if it cannot start."""
         import threading
 
         store = self.store
         if store.holder(name):
-            return []
+            return
         project = Project(store).logging_to(name)
         with suppress(OrcError), project.lease(name) as lease:
             task = store.load(name)
             if not self.is_member(task):
-                return []
+                return
             try:
                 if task.status == "interrupted":
                     self.crashes.append(name)
                     if self.crashes.count(name) % 4 == 0:
                         log = store.path(name, "runner.log")
                         raise OrcError(f"Its runner keeps dying. See {log}")
-                if not task.queue_order:  # it was queued by hand, in its state file
-                    task.queue_order = time.time_ns()
-                    store.save(task)
-                started = project.begin(lease, {"queued": True})
+                project.begin(lease, {"queued": True})
                 lease.detach()
-                return [started]
             except EXPECTED as error:
                 # Without an id it would seem to have run, and adopt its directory's last session.
                 if not task.session_id and not task.adopt_latest:
@@ -17329,7 +17313,6 @@ class Dispatcher:
                 afterwards = contextlib.ExitStack()
                 plan_notification(store, task, afterwards)
                 threading.Thread(target=afterwards.close).start()
-        return []
 
     def run(self, show: Callable[[Task], None]) -> list[Task]:
         """Dispatch until the queue is empty, or a signal suspends it.
@@ -17338,57 +17321,49 @@ class Dispatcher:
         the queue, as it is at the end.
         """
         project = self.project
-        tasks = self.watcher.tasks
-        shown: dict[str, tuple[str, str]] = {}
+        store = self.store
+        shown: dict[str, tuple[str, str]] = {}  # each task's status and phase
         announced = ""
+        signals = 0
 
         def show_changes() -> list[Task]:
-            seen = distinct(map(tasks.get, shown), self.queue())
+            self.watcher.poll()
+            seen = distinct(map(self.watcher.tasks.get, shown), self.queue())
             for task in seen:
                 if shown.get(task.id) != (task.status, task.phase):
                     shown[task.id] = task.status, task.phase
                     show(task)
             return seen
 
-        def has_ended(name: str) -> bool:
-            """Return whether a task's runner and notify command are gone, or it was resumed."""
-            self.watcher.poll()
-            is_closing = project.has_runner(name) or self.store.is_notifying(name)
-            return not is_closing or name not in tasks or tasks[name].status == "running"
+        def must_wait_for(task: Task) -> Any:
+            name = task.id
+            if signals:
+                return store.holder(name) and exists(store.path(name, "stop"))
+            # A task that is running, and is no member, was resumed by the user.
+            is_ending = store.has_runner(name) or store.is_notifying(name)
+            return self.is_member(task) or (is_ending and task.status != "running")
 
         with project.catching_signals():
-            while show_changes() and self.queue() and not project.interrupts:
-                self.step()
+            while any(map(must_wait_for, show_changes())):
+                if project.interrupts[signals:]:
+                    self.suspend_all(0 if signals else Lease.PAUSE_SECONDS)
+                    signals += 1
+                elif not signals:
+                    self.step()
                 reset = min(self.start_times().values(), default="")
                 if reset > timestamp() and reset != announced:
                     announced = reset
                     project.notify(f"Waiting for the usage limit to reset at {local_time(reset)}.")
                 time.sleep(0.1)
-            if project.interrupts:
-                self.suspend_all(Lease.PAUSE_SECONDS)
-            wait_until(lambda: project.interrupts or all(map(has_ended, shown)), float("inf"))
-        self.watcher.poll(thorough=True)
         return show_changes()
 
     def suspend_all(self, seconds: float) -> None:
-        """Stop the queue's running tasks, which keep their places, and wait until they have.
-
-        Their tools get `seconds` to finish, unless a second signal arrives.
-        """
-        store = self.store
+        """Ask the queue's running tasks to stop within `seconds`, and to keep their places."""
         self.watcher.poll(thorough=True)
-        names = [task.id for task in self.watcher.running() if task.queue_order]
-        for name in names:
-            store.request_stop(name, "queued", seconds, reason="The queue was stopped.")
+        for task in filter(self.is_member, self.watcher.running()):
+            self.store.request_stop(task.id, "queued", seconds, reason="The queue was stopped.")
         if seconds:
-            with suppress(OSError):  # the terminal may be gone
-                self.project.notify(
-                    "Pausing once the running tools are done. Ctrl+C stops them now."
-                )
-        while any(store.holder(name) and exists(store.path(name, "stop")) for name in names):
-            if seconds and self.project.interrupts[1:]:
-                self.suspend_all(0)
-            time.sleep(0.1)
+            self.project.notify("Pausing once the running tools are done. Ctrl+C stops them now.")
 
 
 # Archives #########################################################################################
@@ -20619,13 +20594,6 @@ def copy_to_clipboard(text: str) -> None:
             f"no clipboard here. Install wl-copy, xclip or xsel, or copy it by hand: {text}"
         )
     notice(f"Sent to the terminal. Some, such as Apple's, ignore that; then copy: {text}", "dim")
-
-
-def say_facts(*facts: tuple[str, Any]) -> None:
-    """Print aligned `label: value` lines, leaving out those whose value is empty."""
-    for label, value in facts:
-        if value:
-            say(f"{label + ':':12}{value}")
 
 
 def say_steps(steps: list[NextStep]) -> None:
@@ -24043,7 +24011,7 @@ class Request:
             "diff": diff[: self.DIFF_LIMIT],
             "truncated": len(diff) > self.DIFF_LIMIT,
             "files": list(workspace.diff_files(changes, diff[: self.DIFF_LIMIT])),
-            "merged": bool(changes and changes.merged),
+            "merged": changes.merged,
         }
 
     @route("POST /api/tasks/:id/rewind")
@@ -25093,13 +25061,15 @@ def say_details(name: str, title: str, facts: Json) -> None:
     """Print a heading with an id and a title, and then each labelled fact that is not empty."""
     say(f"{name} - {one_line(title)}", "bold")
     say("─" * 32, "dim")
-    say_facts(*facts.items())
+    for label, value in facts.items():
+        if value:
+            say(f"{label + ':':12}{value}")
 
 
 def show_session(row: Session) -> None:
     """Print the details of a session that is not a task, and how to resume or read it."""
     facts = {
-        "Agent": AGENTS[row.agent].label,
+        "Agent": agent_label(row.agent),
         "Problem": row.reason,
         "Warning": row.warning,
         "Directory": row.directory,
@@ -25149,7 +25119,7 @@ def show_task(project: Project, task: Task) -> None:
     if task.checkpoints:
         say("\nCheckpoints:")
     for each in task.checkpoints:
-        label = ": ".join(filter(None, [task.checkpoint_name(each), get_typed(each, "note", str)]))
+        label = ": ".join(distinct([task.checkpoint_name(each), get_text(each, "note")]))
         say(f"  {each['number']:>2}  {local_time(each['time'])}  {each['commit'][:8]}  {label}")
     if not task.is_approved and task.status != "running":
         say(f"\n{project.present_for_approval(task)}\n\nNext:")
@@ -25252,7 +25222,7 @@ def command_diff(name: str, stat: bool, paths: list[str]) -> int:
     if not diff:
         notice(f"{name} has changed nothing{' there' if paths else ''}.")
         return DONE
-    if changes and changes.merged:
+    if changes.merged:
         notice(f"{name} is merged, and has nothing new. This is what it brought.", "dim")
     if sys.stdout.isatty():
         for line in diff_lines(diff):

@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [status] [check] [scale] [backups] [export] [selector] [child] [screen] [keys] [tasks] [merge] [web] [repair]
+    run.py [list] [search] [status] [review] [check] [scale] [backups] [export] [selector] [child] [screen] [keys] [tasks] [merge] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -298,6 +298,17 @@ def with_made_up_clients(home):
     faster("`status --short`, beside `orc --version`", short.time, bare.time, 1 / 1.5)
 
 
+def bench_review(home):
+    """Every task has a worktree with an unmerged file, so `status` has to look at each one."""
+    home.steps(default={"write": {"README": "changed\n"}})
+    for number in range(25):
+        home.new(f"Job {number}", "--worktree", "--verify", "true", "--run")
+    ours = installed(home)
+    status, listing = race(Run(home, *ours, "status"), Run(home, *ours, "list"))
+    assert status.output.count("1 file, +1 -1 · verified") == 25, status.output
+    faster("`status` with 25 tasks in review, beside `orc list`", status.time, listing.time, 1 / 4)
+
+
 def bench_check(home):
     huge = use_store(home)["cases"]["huge_3"]
     ours = installed(home)
@@ -519,7 +530,7 @@ def race_task(home, kind, title, rounds):
         driver.request = orc.TurnRequest(task, "/nowhere")
         words = driver.headless_argv()
     flags = orc.shell_line(words).replace(" ID ", " $id ")
-    (home.root / "prompt").write_text(orc.Prompts(task).opening({}))
+    (home.root / "prompt").write_text(orc.opening_prompt(task, {}))
     direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"
 
     def ids():

@@ -86,7 +86,7 @@ def test_continuation_prompt_construction():
         "Use SQLite",
         {"spec": "The plan"},
     )
-    prompt = orc.Prompts(task).continuation(resumed=True)
+    prompt = orc.continuation_prompt(task, resumed=True)
     assert all(
         part in prompt
         for part in (
@@ -96,7 +96,7 @@ def test_continuation_prompt_construction():
             "check their state",
         )
     )
-    prompt = orc.Prompts(task).opening({"a.md": "The spec"})
+    prompt = orc.opening_prompt(task, {"a.md": "The spec"})
     assert (
         all(part in prompt for part in (task.title, "The plan", "a.md", "The spec"))
         and prompt[0] != "/"
