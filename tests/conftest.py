@@ -34,7 +34,7 @@ SMOKE = tuple(
     tests/orc/test_carry_archives.py::test_what_goes_over
     tests/orc/test_carry_archives.py::test_work_goes_through_a_pipe
     tests/orc/test_carry_mending.py::test_repair_changes_one_value
-    tests/orc/test_project_checks.py::test_a_failed_check
+    tests/orc/test_project_checks.py::test_a_failed_verify_command_goes_back_to_the_same_session
     tests/orc/test_project_queue.py::test_first_in_first_out
     tests/orc/test_project_runner.py::test_graceful_pause
     tests/orc/test_project_runner.py::test_phases_iterations

@@ -7,7 +7,7 @@ from support.home import wait_for
 import orc
 
 
-def test_a_failed_check_goes_back_to_the_same_session(home):
+def test_a_failed_verify_command_goes_back_to_the_same_session(home):
     home.steps({}, {"write": {"fixed": "x"}})
     done = home.orc(
         "new", "Go", "--weight=trivial", "--verify", "echo 3 failed; test -e fixed", "--run"
@@ -21,7 +21,7 @@ def test_a_failed_check_goes_back_to_the_same_session(home):
 
 
 @pytest.mark.parametrize("limit", [["--max-iterations", 2], ["--budget", 0.015]])
-def test_a_task_whose_check_never_passes_is_not_completed(home, limit):
+def test_a_task_whose_verify_command_never_passes_is_not_completed(home, limit):
     home.new("Go", "--verify", "false", *limit, "--run", code=3)
     assert (home.task()["status"], home.task()["verified"], len(home.calls())) == (
         "blocked",
@@ -43,7 +43,7 @@ def test_a_failed_set_up_stops_the_task_with_its_output(home):
     "step, status",
     [({}, "completed"), ({"report": "blocked"}, "blocked"), ({"crash": 7}, "failed")],
 )
-def test_a_notification_gets_its_facts_in_the_environment(home, step, status):
+def test_a_notify_command_gets_its_facts_in_the_environment(home, step, status):
     home.steps(step)
     title, command = (
         "$(touch planted) `touch planted`",
@@ -56,7 +56,7 @@ def test_a_notification_gets_its_facts_in_the_environment(home, step, status):
     assert "notify command failed" in home.orc("log", 1).stdout
 
 
-def test_a_notification_may_act_on_its_task(home):
+def test_a_notify_command_may_act_on_its_task(home):
     home.steps({"write": {"new": "x"}})
     home.new("Go", "--worktree", "--notify", 'orc merge "$ORC_TASK"', "--run")
     assert (home.project / "new").exists()
@@ -91,7 +91,7 @@ def test_defaults_come_from_git_config_and_never_from_a_tracked_file(home):
     assert "tracked file" in home.orc("new", "Go", code=1).stderr
 
 
-def test_real_set_up_check_notification_and_undo(real):
+def test_real_set_up_verify_notify_and_undo(real):
     check = "test -e fixed || { echo '[[write fixed x]]'; false; }"
     commands = (
         "--setup",

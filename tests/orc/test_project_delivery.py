@@ -185,7 +185,7 @@ def test_git_may_be_cut_short_at_any_step(home, colleague, tmp_path, fault, verb
         assert home.git("status", "--short") == "", call
 
 
-def test_a_stored_note_of_an_interrupted_delivery_is_acted_on(home):
+def test_a_stored_marker_of_an_interrupted_delivery_is_acted_on(home):
     path = worked(home, {"a": "whole"})
     note = (DATA / "formats/delivering-1.json").read_text()
     commit = home.task()["checkpoints"][-1]["commit"]
@@ -221,7 +221,7 @@ def test_an_ignored_file_that_the_agent_wrote_needs_confirmation(home, terminal,
     assert (home.project / "a").exists()
 
 
-def test_a_failed_task_is_not_merged_by_its_notification(home):
+def test_a_failed_task_is_not_merged_by_its_notify_command(home):
     worked(home, {"half": "x"}, "--notify", 'orc merge "$ORC_TASK"', crash=1, code=1)
     assert not (home.project / "half").exists()
     Server(home).call("POST", "/api/tasks/1/merge", {}, status=409)

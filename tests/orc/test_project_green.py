@@ -80,12 +80,12 @@ def test_a_pass_holds_for_the_same_files_however_they_got_there(home):
     assert home.task()["verified"] is True and STALE not in home.orc("show", 1).stdout
 
 
-def test_what_the_check_itself_writes_is_no_change_since(home):
+def test_what_the_verify_command_itself_writes_is_no_change_since(home):
     worked(home, {"new": "x"}, "--verify", "echo > report.xml")
     assert home.task()["verified"] is True
 
 
-def test_a_pass_in_a_shared_checkout_goes_stale_too(home):
+def test_a_pass_in_a_shared_checkout_is_outdated_too(home):
     home.steps({"write": {"new": "x"}})
     home.new("Go", "--verify", "true", "--run")
     assert home.task()["verified"] is True
@@ -93,17 +93,17 @@ def test_a_pass_in_a_shared_checkout_goes_stale_too(home):
     assert home.task()["verified"] is False and STALE in home.orc("show", 1).stdout
 
 
-# The check of a merge #############################################################################
+# The verify command of a merge ####################################################################
 
 
-def test_a_result_that_has_passed_is_not_checked_again(home):
+def test_a_result_that_has_passed_is_not_verified_again(home):
     check, runs = counted(home)
     worked(home, {"new": "x"}, "--verify", check)
     home.orc("merge", 1)
     assert runs() == 1 and home.task()["verified"] is True
 
 
-def test_files_that_changed_since_the_check_are_checked_before_they_merge(home):
+def test_files_that_changed_since_they_passed_are_verified_before_they_merge(home):
     path = worked(home, {"new": "good\n"}, "--verify", "cat new; grep -q good new")
     (path / "new").write_text("broken by hand\n")
     before = main_of(home)
@@ -125,7 +125,7 @@ def test_two_that_pass_alone_do_not_break_main_together(home):
     assert [each["subject"] for each in home.json("undo", "--list")] == ["TASK-001"]
 
 
-def test_after_a_failed_check_the_next_step_is_not_the_same_merge_again(home):
+def test_after_a_failed_verify_command_the_next_step_is_not_the_same_merge_again(home):
     path = rename_and_use(home)
     home.orc("merge", 1, 2, code=1)
     assert "--resolve" in home.task(2)["next"]["command"]
@@ -134,7 +134,7 @@ def test_after_a_failed_check_the_next_step_is_not_the_same_merge_again(home):
     home.orc("merge", 2)
 
 
-def test_the_page_checks_a_merge_too(home):
+def test_the_page_verifies_a_merge_too(home):
     rename_and_use(home)
     server = Server(home)
     server.call("POST", "/api/tasks/1/merge", {})
@@ -142,14 +142,14 @@ def test_the_page_checks_a_merge_too(home):
     server.call("POST", "/api/tasks/2/merge", {"no_verify": True})
 
 
-def test_no_verify_skips_the_check(home):
+def test_no_verify_skips_the_verify_command(home):
     rename_and_use(home)
     home.orc("merge", 1, 2, "--no-verify")
     assert (home.project / "uses-add").exists()
 
 
 @pytest.mark.parametrize("folder", [".", "web"])
-def test_the_check_sees_what_main_would_become_where_the_set_up_has_run(home, folder):
+def test_the_verify_command_sees_what_main_would_become_where_the_set_up_has_run(home, folder):
     (home.project / "web").mkdir()
     committed(home, "web/.gitignore", "ready\n"), committed(home, ".gitignore", "ready\n")
     seen = home.root / "seen"
@@ -162,7 +162,7 @@ def test_the_check_sees_what_main_would_become_where_the_set_up_has_run(home, fo
     assert "uncommitted" not in seen.read_text() and not (home.project / folder / "ready").exists()
 
 
-def test_what_the_check_of_a_merge_writes_does_not_reach_main(home):
+def test_what_the_verify_command_of_a_merge_writes_does_not_reach_main(home):
     worked(home, {"new": "x"}, "--verify", "[ ! -e later ] || { echo > junk; echo > README; }")
     committed(home, "later", "x")
     assert "junk" in home.orc("merge", 1, code=1).stderr
@@ -170,7 +170,7 @@ def test_what_the_check_of_a_merge_writes_does_not_reach_main(home):
     assert (home.project / "README").read_text() == "hello\n" and main_of(home)[1] == ""
 
 
-def test_a_commit_on_main_during_the_check_is_not_lost(home):
+def test_a_commit_on_main_during_the_verify_command_is_not_lost(home):
     commit = f"git -C {home.project} commit -q --allow-empty -m Meanwhile"
     once = f"[ ! -e later ] || ! mkdir {home.root}/once || {commit}"
     worked(home, {"new": "x"}, "--verify", once)
@@ -180,7 +180,7 @@ def test_a_commit_on_main_during_the_check_is_not_lost(home):
     assert (home.project / "new").exists() == (done.returncode == 0)
 
 
-def test_a_merge_runs_no_check_that_was_not_accepted(home):
+def test_a_merge_runs_no_verify_command_that_was_not_accepted(home):
     worked(home, {"new": "x"}, "--verify", "echo mine")
     committed(home, "later", "x")
     state = home.state_file().read_text()
@@ -209,7 +209,7 @@ def test_resolve_gives_the_agent_the_conflict_and_then_merges(home, flags):
     assert (home.project / "README").read_text() == "mine\n"
 
 
-def test_resolve_gives_the_agent_the_failed_check_and_then_merges(home):
+def test_resolve_gives_the_agent_the_failed_verify_command_and_then_merges(home):
     rename_and_use(home)
     home.orc("merge", 1, 2, code=1)
     home.steps({"bash": ['mv uses-add "uses-$(cat lib)"']})
@@ -236,7 +236,7 @@ def test_a_rewind_out_of_a_resolution_does_not_drop_mains_work(home):
     assert "conflict in README" in home.orc("merge", 1, code=1).stderr and main_of(home) == before
 
 
-def test_a_conflict_with_no_markers_is_not_settled_unasked(home):
+def test_a_conflict_with_no_markers_is_not_resolved_automatically(home):
     worked(home, {"README": "task\0"})
     committed(home, "README", "mine\0")
     before = main_of(home)
@@ -252,7 +252,7 @@ def test_resolve_asks_no_agent_where_nothing_is_wrong(home):
     assert len(home.calls()) == 1 and (home.project / "new").exists()
 
 
-def test_resolve_does_not_merge_while_the_check_fails(home):
+def test_resolve_does_not_merge_while_the_verify_command_fails(home):
     rename_and_use(home)
     home.orc("merge", 1)
     before = main_of(home)
@@ -297,10 +297,10 @@ def test_an_underline_and_markers_that_main_has_already_are_no_conflict(home):
     home.orc("merge", 1)
 
 
-# A check that cannot pass #########################################################################
+# A verify command that cannot pass ################################################################
 
 
-def test_a_check_that_fails_twice_on_the_same_files_blocks_and_can_be_changed(home):
+def test_a_verify_command_that_fails_twice_on_the_same_files_blocks_and_can_be_changed(home):
     done = home.orc("new", "Go", "--weight=trivial", "--verify", "mkae test", "--run", code=3)
     assert home.task()["status"] == "blocked" and len(home.calls()) == 2
     for screen in (done.text, home.orc("show", 1).stdout):
@@ -310,31 +310,31 @@ def test_a_check_that_fails_twice_on_the_same_files_blocks_and_can_be_changed(ho
     assert (task["status"], task["verify"]) == ("completed", "test -e README") and task["verified"]
 
 
-def test_outside_git_a_check_that_fails_with_no_work_between_blocks(home):
+def test_outside_git_a_verify_command_that_fails_with_no_work_between_blocks(home):
     plain = home.root / "plain"
     plain.mkdir()
     home.orc("new", "Go", "--weight=trivial", "--verify", "mkae test", "--run", cwd=plain, code=3)
     assert len(home.calls()) == 2
 
 
-def test_a_check_that_fails_on_other_files_each_time_goes_on(home):
+def test_a_verify_command_that_fails_on_other_files_each_time_goes_on(home):
     home.steps(*({"write": {"count": str(number)}} for number in range(4)))
     home.new("Go", "--verify", "grep -q 3 count", "--run")
     assert len(home.calls()) == 4
 
 
-def test_an_empty_check_takes_it_away(home):
+def test_an_empty_verify_command_takes_it_away(home):
     home.new("Go", "--verify", "false", "--run", code=3)
     home.orc("resume", 1, "--verify", "")
     assert (home.task()["status"], home.task()["verified"]) == ("completed", None)
 
 
-def test_an_empty_check_is_taken_from_a_completed_task_too(home):
+def test_an_empty_verify_command_is_taken_from_a_completed_task_too(home):
     home.new("Go", "--verify", "true", "--run"), home.orc("resume", 1, "--verify", "")
     assert home.task()["verified"] is None and len(home.calls()) == 1
 
 
-def test_a_pass_of_the_old_check_does_not_count_for_a_new_one(home):
+def test_a_pass_of_the_old_verify_command_does_not_count_for_a_new_one(home):
     worked(home, {"new": "x"}, "--verify", "true")
     home.orc("resume", 1, "--verify", "false", code=None)
     assert (home.task()["verify"], home.task()["verified"]) == ("false", False)
@@ -342,7 +342,7 @@ def test_a_pass_of_the_old_check_does_not_count_for_a_new_one(home):
     assert not (home.project / "new").exists()
 
 
-def test_a_new_check_does_not_accept_a_planted_set_up(home):
+def test_a_new_verify_command_does_not_accept_a_planted_set_up(home):
     home.state_file().parent.mkdir(parents=True)
     home.state_file().write_text("weight: trivial\ntask_commands:\n  setup: touch planted\n")
     home.orc("resume", 1, "--verify", "true", code=1)
@@ -555,7 +555,7 @@ def test_a_merged_task_stays_merged_until_a_follow_up_changes_something(home, is
     assert len(set(names)) == 3 and "It is as it should be." in home.orc("show", 1).stdout
 
 
-def test_a_task_waits_for_its_worktree_as_long_as_a_merge_is_checked(home):
+def test_a_task_waits_for_its_worktree_as_long_as_a_merge_is_verified(home):
     hold = f"touch {home.fake}/held; until test -e {home.fake}/go; do sleep 0.05; done"
     worked(home, {"first": "x"}, "--verify", f"test ! -e later || {{ {hold}; }}")
     committed(home, "later", "x")

@@ -56,7 +56,7 @@ def test_two_dispatchers_keep_the_limit_and_start_each_task_once(home):
     )
 
 
-def test_tasks_that_share_a_folder_take_turns(home):
+def test_tasks_that_share_a_directory_take_turns(home):
     (home.project / "src").mkdir()
     (
         home.new("One", "--queue"),
@@ -161,7 +161,7 @@ def test_a_task_that_could_not_start_never_adopts_a_session(home):
     assert "--session-id" in home.calls()[0]["args"]
 
 
-def test_a_stray_agent_is_stopped_before_the_next_task_gets_its_folder(home):
+def test_a_orphaned_agent_is_stopped_before_the_next_task_gets_its_directory(home):
     queue(home, 2)
     home.steps(WAIT)
     child = home.start("queue", "run")

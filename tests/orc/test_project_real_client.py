@@ -40,7 +40,7 @@ def test_pause_talk_to_claude_and_hand_back(real, terminal):
     assert "First words" in first and "Typed by hand" in typed and "Resuming" in continuation
 
 
-def test_two_tasks_in_one_folder_and_a_deleted_transcript(real):
+def test_two_tasks_in_one_directory_and_a_deleted_transcript(real):
     for title in ("About apples", "About pears"):
         real.new(title, "--run")
     shutil.rmtree(real.config / "projects")

@@ -125,7 +125,7 @@ def test_the_id_is_saved_before_the_agent_starts_and_confirmed_by_it(home):
     assert home.task()["session_id"] == reported
 
 
-def test_an_agent_in_another_folder_is_stopped(home):
+def test_an_agent_in_another_directory_is_stopped(home):
     home.steps({"cwd": "/"})
     assert "started in /, not in" in home.orc("new", "Go", "--run", code=1).stderr
 
@@ -287,7 +287,7 @@ def test_a_claude_started_by_hand_is_not_taken_over(home):
     assert not home.json("list")[0]["valid"] and home.task()["status"] == "paused"
 
 
-def test_a_killed_runner_and_its_stray_agent(home):
+def test_a_killed_runner_and_its_orphaned_agent(home):
     home.new()
     running(home).kill()
     home.wait_status("interrupted")
@@ -515,7 +515,7 @@ def test_a_rewind_asks_before_it_touches_later_work(home, terminal):
     assert (home.project / "later").exists()
 
 
-def test_denials_are_told_at_the_end_and_a_bare_command_is_no_rule(home):
+def test_denials_are_reported_at_the_end_and_a_bare_command_is_no_rule(home):
     home.steps(default={"denied": ["make > log"]})
     assert "Permissions were denied" in home.orc("new", "Go", "--run").stdout
     home.new("Go", "--queue")
@@ -527,7 +527,7 @@ def test_denials_are_told_at_the_end_and_a_bare_command_is_no_rule(home):
     home.new("Go", "--allow", "mcp__notes__*", "--allow", "Bash(git *) Edit,Write")
 
 
-def test_a_closed_pipe_pauses_and_a_shared_folder_is_pointed_out(home):
+def test_a_closed_pipe_pauses_and_a_shared_directory_is_pointed_out(home):
     home.new(), home.new()
     running(home)
     assert "TASK-001 is running in the same directory" in home.orc("run", 2).stderr

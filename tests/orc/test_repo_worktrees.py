@@ -113,7 +113,7 @@ def test_merge_then_clean(home):
     assert "has nothing new" in home.orc("diff", 1).stderr and (home.project / "meanwhile").exists()
 
 
-def test_merging_into_a_branch_that_is_not_checked_out(home):
+def test_merging_into_a_branch_that_is_not_verified_out(home):
     worked(home)
     home.git("switch", "-qc", "other")
     home.orc("merge", 1)
@@ -271,7 +271,7 @@ def test_a_task_inside_a_submodule(home):
     assert not (home.project / "new").exists() and (path / "new").exists()
 
 
-def test_a_rebuilt_worktree_is_furnished_and_set_up_again(home):
+def test_a_rebuilt_worktree_is_populated_and_set_up_again(home):
     (home.project / ".gitignore").write_text(".env\nother\nready\n")
     (home.project / ".worktreeinclude").write_text("# secrets\r\n.env\r\n")
     home.commit("Ignore")
@@ -314,7 +314,7 @@ def test_merge_runs_the_hooks_and_takes_a_message_and_several_ids(home):
     assert home.git("log", "-1", "--format=%s") == "My words" and (home.project / "other").exists()
 
 
-def test_a_subfolder_and_uncommitted_files(home):
+def test_a_subdirectory_and_uncommitted_files(home):
     (home.project / "web").mkdir(), (home.project / "web/draft").write_text("x")
     home.steps(WORK)
     done = home.orc(
