@@ -2338,6 +2338,11 @@ class TranscriptRef(Record):
     stamp: tuple[Any, ...]  # changes whenever the session does; starts with its file's Stamp
     shelved: bool = False  # whether only orc's backup has the whole session
 
+    @property
+    def modified(self) -> float:
+        """The Unix time at which the transcript was last modified, if it is a file."""
+        return float(self.stamp[MODIFIED] / 1e9)
+
 
 class Session(Record):
     """One row of `orc list`: a session or a task, with the reason if it cannot be resumed."""
@@ -7173,7 +7178,7 @@ class ClaudeReader(ClaudeSettings):
         is_backup = root and root != self.root()
         paths = [f"{root}/{session_id}.jsonl"] if is_backup else self.stubs(session_id)
         refs = (self.ref(path, session_id) for path in paths if isfile(path))
-        return max(filter(self.summary, refs), key=lambda ref: ref.stamp[MODIFIED], default=None)
+        return max(filter(self.summary, refs), key=lambda ref: ref.modified, default=None)
 
     def side_files(self, path: str) -> list[str]:
         """Return the files with a session's subagents, long tool outputs and title."""
@@ -7311,7 +7316,6 @@ class ClaudeReader(ClaudeSettings):
         last = last or first
         directory, origin, branch = self.workplace(ref.location, first, last, blocks)
         side_custom, side_generated = self.side_titles(ref)
-        modified = ref.stamp[MODIFIED] / 1e9
         return Summary(
             ref.id,
             absolute_path(directory),
@@ -7319,8 +7323,8 @@ class ClaudeReader(ClaudeSettings):
             branch if branch and is_os_text(branch) else None,
             (get_text(custom_record, "customTitle") or side_custom)[:1000] or None,
             (generated or side_generated)[:1000] or prompt or UNTITLED,
-            sortable_time(first.get("timestamp") or last.get("timestamp"), modified),
-            sortable_time(last.get("timestamp"), modified),
+            sortable_time(first.get("timestamp") or last.get("timestamp"), ref.modified),
+            sortable_time(last.get("timestamp"), ref.modified),
         )
 
     def dequeued_text(self, lines: JsonLines, at: int, record: Json) -> str:
@@ -7403,16 +7407,16 @@ class ClaudeResumer(ClaudeReader):
 
     def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
         """Return the transcript's modification time, from which the clean-up counts."""
-        return float(ref.stamp[MODIFIED] / 1e9)
+        return ref.modified
 
     def renew(self, ref: TranscriptRef) -> None:
         """Touch a session's files if they are over a day old, so that the clean-up spares them."""
-        if self.last_use(ref, "") < time.time() - DAY:
+        if ref.modified < time.time() - DAY:
             for path in [ref.location, *self.side_files(ref.location)]:
                 os.utime(path)
 
 
-class ClaudeProcessDetector(ClaudeReader):
+class ClaudeProcesses(ClaudeReader):
     """Finds Claude Code's processes, from the record that each keeps in `sessions/`."""
 
     notes_its_end = True
@@ -7492,7 +7496,7 @@ class ClaudeProcessDetector(ClaudeReader):
         closed_at = {}
         for ref in refs:
             name = ref.id
-            modified = ref.stamp[MODIFIED] / 1e9
+            modified = ref.modified
             if name in live or max(modified, killed_at.get(name, 0)) < oldest:
                 continue
             how = self.how_it_ended(ref)
@@ -7517,7 +7521,7 @@ class ClaudeProcessDetector(ClaudeReader):
         return found
 
 
-class ClaudeRepairer(FileAgent):
+class ClaudeRepair(FileAgent):
     """Checks and repairs Claude Code's transcripts, by the rules in the section Claude damage."""
 
     def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
@@ -7578,7 +7582,7 @@ class ClaudeTransfer(ClaudeReader):
         return session_id
 
 
-class Claude(ClaudeResumer, ClaudeProcessDetector, ClaudeRepairer, ClaudeTransfer):
+class Claude(ClaudeResumer, ClaudeProcesses, ClaudeRepair, ClaudeTransfer):
     """Claude Code: all of its roles together, and its support for tasks."""
 
     can = frozenset(("preset_id", "report", "cost", "mode", "worktree"))
@@ -8197,7 +8201,6 @@ class CodexReader(FileAgent):
         contexts = (r for r in last_records(b'"turn_context"') if r.get("type") == "turn_context")
         directory = get_text(next(contexts, None), "payload", "cwd")
         branch = get_text(header, "git", "branch")
-        modified = ref.stamp[MODIFIED] / 1e9
         return Summary(
             ref.id,
             absolute_path(directory or get_text(header, "cwd")),
@@ -8205,8 +8208,8 @@ class CodexReader(FileAgent):
             branch if branch and is_os_text(branch) else None,
             next(filter(None, ref.stamp[4:]), None),  # `scan` puts the title there
             prompt,
-            sortable_time(header.get("timestamp"), modified),
-            sortable_time(next(last_records(b'"timestamp"'), {}).get("timestamp"), modified),
+            sortable_time(header.get("timestamp"), ref.modified),
+            sortable_time(next(last_records(b'"timestamp"'), {}).get("timestamp"), ref.modified),
             self.refusal(next(last_records(b'"task_complete"'), {})),
             "/archived_sessions/" in path,
         )
@@ -8366,7 +8369,7 @@ class CodexProcesses(CodexReader):
         return self.transcripts_among(processes().paths(pid)) if pid else []
 
     def candidates(self, directory: str, since: float) -> list[str]:
-        recent = (ref for ref in self.open_in_daemon() if ref.stamp[MODIFIED] / 1e9 > since)
+        recent = (ref for ref in self.open_in_daemon() if ref.modified > since)
         summaries = filter(None, map(self.summary, recent))
         return [each.id for each in summaries if each.directory == directory]
 
@@ -9416,7 +9419,6 @@ class GeminiReader(FileAgent):
         prompt = Turn.opening_words(transcript.turns())
         if not prompt or not transcript.session_id():
             return None
-        modified = ref.stamp[MODIFIED] / 1e9
         return Summary(
             transcript.session_id(),
             absolute_path(gemini_project_directory(ref.location)),
@@ -9424,8 +9426,8 @@ class GeminiReader(FileAgent):
             None,
             None,
             get_text(metadata, "summary")[:1000] or prompt,
-            sortable_time(metadata.get("startTime"), modified),
-            sortable_time(metadata.get("lastUpdated"), modified),
+            sortable_time(metadata.get("startTime"), ref.modified),
+            sortable_time(metadata.get("lastUpdated"), ref.modified),
             transcript.findings[-1].text if transcript.findings else "",
         )
 
@@ -9466,7 +9468,7 @@ class GeminiProcesses(GeminiReader):
 
         Gemini keeps no file open, but it writes to the session that it starts or resumes.
         """
-        refs = (ref for ref in self.refs_in(directory) if ref.stamp[MODIFIED] / 1e9 > since)
+        refs = (ref for ref in self.refs_in(directory) if ref.modified > since)
         times = {ref.location: self.last_written(ref) for ref in refs}
         paths = sorted((path for path in times if times[path] > since), key=lambda p: -times[p])
         ids = (GeminiTranscript(self, path, whole=False).session_id() for path in paths)
@@ -9478,7 +9480,7 @@ class GeminiProcesses(GeminiReader):
         That is not always the file's time: a starting Gemini adds a summary to the latest session.
         """
         records = JsonLines.last_records(ref.location, b"{", 1)
-        modified: float = ref.stamp[MODIFIED] / 1e9
+        modified = ref.modified
         if get_typed(next(records, None), "$set", dict).keys() & {"summary", "memoryScratchpad"}:
             return parse_time(get_text(next(records, None), "$set", "lastUpdated")) or modified
         return modified
@@ -11095,7 +11097,7 @@ class HomeBackups:
                         if link:
                             self.delete(link)
                     elif link:
-                        if ref.stamp[MODIFIED] / 1e9 >= settled:
+                        if ref.modified >= settled:
                             self.link_side_files(ref.location, link.location)
                     elif not self.link(ref) and is_automatic:
                         self.seen["recheck"] = now + DAY / 4
