@@ -66,6 +66,8 @@ Services: every decision that orc makes.
     Session viewer       a session's turns, for a preview or a page at a time
     Jumps                switching to a tmux pane, and opening windows
     Status               who needs the user, and what was open before a crash
+    Task feed            following the tasks' states and logs for the web page
+    Server control       finding, starting and stopping a project's web server
     Installation         what doctor, uninstalling and Tab completion need to know
 
 Interfaces: these parse input, call a service and show the result. They never use an adapter.
@@ -78,8 +80,8 @@ Interfaces: these parse input, call a service and show the result. They never us
     Dashboard            what the dashboard's keys do
     Page                 the web page's HTML, CSS and JavaScript
     Routes               the HTTP API
-    Sockets              WebSockets that follow the tasks
-    Server               authorising requests; starting and stopping the web server
+    Sockets              the WebSocket protocol
+    Server               accepting connections, and authorising requests
     Flags                how a command declares its arguments
     Task commands        new, run, pause, show, attach, rewind, merge and similar
     Queue commands       queue, serve
@@ -12142,6 +12144,8 @@ class Index:
             self.remember(memo, new)
 
 
+# ==== Services layer ==============================================================================
+
 # Workspace ########################################################################################
 
 
@@ -12337,6 +12341,10 @@ class TaskFiles:
         return changes.end and self.repo.git(
             "diff-tree", "-r", "-M", changes.start, changes.end, *argv
         )
+
+    def pager(self) -> str:
+        """Return the shell command of the pager that git would use in this repository."""
+        return self.repo.ask("var", "GIT_PAGER") or "cat"
 
     def pathspecs(self, here: str, paths: list[str]) -> list[str]:
         """Convert paths that the user typed in `here` to pathspecs for `diff`."""
@@ -16013,6 +16021,11 @@ class Undo(TaskAccess):
         found += sorted(filter(self.can_undo, stored), key=lambda entry: entry.name, reverse=True)
         return [entry for entry in found if subject in (None, *self.names_in(entry))]
 
+    def latest_id(self, subject: str, operation: str = "") -> str | None:
+        """Return the undo id of a subject's latest change, unless it is another `operation`."""
+        latest = self.entries(subject)[:1]
+        return next((entry.id for entry in latest if operation in ("", entry.operation)), None)
+
     def names_in(self, entry: JournalEntry) -> list[str]:
         """Return the ids of the task and the sessions that an entry changed."""
         task = get_typed(entry.facts, "task", str).removeprefix(f"{self.store.root}:")
@@ -16394,6 +16407,13 @@ class TaskDescriptions(FileActions):
         if task.session_id:
             return self.backups.restore(AGENTS.of(task), task.session_id, self.notify)
         return None
+
+    def find_task(self, text: str) -> Session:
+        """Return the row of the task that a typed id names, refusing a task of another project."""
+        row = SessionCatalog(self.root).ids.find_task(text)
+        if row.project != self.root:
+            raise self.store.missing(text)
+        return row
 
     def row(self, name: str) -> Session:
         """Return a task as a row of the session list."""
@@ -19499,6 +19519,286 @@ class Reopenable(Record):
         return f'Opened "{row.caption}" in {row.directory}'
 
 
+# Task feed ########################################################################################
+
+
+def log_page(project: Project, name: str, before: int) -> Json:
+    """Return the `events` in the last 128 KB of a task's log before an offset, and their range."""
+    store = project.store
+    end = min(before, store.log_size(name))
+    start = max(end - 128 * KB, 0)
+    if start:
+        with JsonLines(store.path(name, "events.jsonl")) as lines:
+            start = lines.line_start(start)
+    events, end = store.events(name, start, end)
+    return {"events": events, "start": start, "end": end}
+
+
+class TaskMonitor:
+    """Watches one project's tasks for all of its feeds at once, and wakes them on a change."""
+
+    def __init__(self, root: str) -> None:
+        import threading
+
+        self.store = TaskStore(root)
+        self.watcher = TaskWatcher(self.store)
+        self.lock = threading.Lock()
+        self.listeners: set[int] = set()  # the writing end of a pipe to each feed
+        # By task id. A feed's thread reads a copy of these two, so it needs no lock.
+        self.messages: dict[str, str] = {}  # the latest WebSocket message about the task
+        self.sizes: dict[str, int] = {}  # of its log
+        self.active: dict[str, float] = {}  # until when its log is expected to grow
+        self.contexts: dict[str, object] = {}  # what its message depends on besides its state
+
+    def update_message(self, task: Task, check_files: bool) -> None:
+        """Describe a task again, if its directory, its files or a request to stop has changed."""
+        name = task.id
+        is_pausing = task.status == "running" and exists(self.store.path(name, "stop"))
+        files = Status.files_stamp(self.store, task) if check_files else None
+        context = is_pausing, exists(f"{task.directory}/.git"), isdir(task.directory), files
+        if self.contexts.get(name) != context:
+            message = {
+                "type": "task",
+                "task_id": name,
+                "status": task.status,
+                "task": Project(self.store).describe(task),
+                "pausing": is_pausing,
+            }
+            self.messages[name] = json.dumps(message)
+            self.contexts[name] = context
+
+    def poll(self, *, thorough: bool = False) -> None:
+        """Bring the messages and the sizes of the logs up to date, and wake the feeds if need be.
+
+        Between the watcher's full scans, only the tasks that run or have just changed are examined.
+        """
+        watcher = self.watcher
+        with self.lock:
+            before = dict(self.messages), dict(self.sizes)
+            last_scan = watcher.next_scan
+            changed = watcher.poll(thorough=thorough)
+            is_full_scan = last_scan != watcher.next_scan
+            for name in changed:
+                self.contexts.pop(name, None)
+                if name in watcher.errors:
+                    error = {"type": "unreadable", "task_id": name, "error": watcher.errors[name]}
+                    self.messages[name] = json.dumps(error)
+                elif name not in watcher.tasks:
+                    self.messages.pop(name, None)
+            now = time.monotonic()
+            self.active = {name: until for name, until in self.active.items() if until > now}
+            for name, task in watcher.tasks.items():
+                is_live = task.status == "running" or name in changed
+                if is_live:
+                    self.active[name] = now + 1  # a run's last events follow its last save
+                if is_live or is_full_scan:
+                    self.update_message(task, thorough or bool(self.listeners))
+                if name in self.active or is_full_scan:
+                    self.sizes[name] = self.store.log_size(name)
+            if before != (self.messages, self.sizes):
+                for pipe in self.listeners:
+                    with suppress(BlockingIOError):
+                        os.write(pipe, b"!")
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[int]:
+        """Yield a file descriptor that becomes readable whenever a poll finds a change."""
+        reading, writing = os.pipe()
+        os.set_blocking(writing, False)
+        try:
+            with self.lock:
+                self.listeners.add(writing)
+            yield reading
+        finally:
+            with self.lock:
+                self.listeners.discard(writing)
+            os.close(reading)
+            os.close(writing)
+
+
+class TaskFeed:
+    """Produces the messages of one WebSocket: changes to tasks, and the new lines of their logs.
+
+    It reads the logs at its client's pace, so nothing piles up for a slow one.
+    """
+
+    def __init__(
+        self, monitor: TaskMonitor, only: str | None, after: int | None, quiet: bool
+    ) -> None:
+        """Follow every log from now on, or `only` one task's from the offset `after`.
+
+        A `quiet` feed follows no log.
+        """
+        monitor.poll(thorough=True)
+        self.monitor = monitor
+        self.only = only
+        self.quiet = quiet
+        self.sent: dict[str, str] = {}
+        self.offsets = dict(monitor.sizes)
+        if only and after is not None:
+            self.offsets[only] = min(after, self.offsets.get(only, 0))
+
+    def new_messages(self) -> list[str]:
+        """Return the JSON messages that have not been returned yet."""
+        messages = dict(self.monitor.messages)
+        found = [text for _, text in messages.items() - self.sent.items()]
+        for name in self.sent.keys() - messages:
+            found.append(json.dumps({"type": "removed", "task_id": name}))
+        self.sent = messages
+        sizes = {} if self.quiet else dict(self.monitor.sizes)
+        for name in [self.only] if self.only else sizes:
+            start = self.offsets.get(name, 0)
+            if sizes.get(name, 0) > start:
+                events, self.offsets[name] = self.monitor.store.events(name, start)
+                for event in events:
+                    found.append(json.dumps({"type": "event", "task_id": name, "event": event}))
+        return found
+
+
+# Server control ###################################################################################
+
+
+def describe_agents(directory: str) -> Json:
+    """Return what a form for a new task in a directory needs to know about the agents."""
+    return {
+        "agents": {agent.name: agent.label for agent in AGENTS},
+        "installed": [agent.name for agent in AGENTS if find_program(agent.program())],
+        "confinements": {
+            agent.name: " ".join(AGENTS.permission_notices(agent, AGENTS, directory))
+            for agent in AGENTS
+        },
+        "usual_agent": AGENTS.usual().name,
+    }
+
+
+class ServerControl:
+    """Finds, starts and stops a project's web server, and does its work other than HTTP.
+
+    A project has at most one server, which holds the lock on `.orc/server.lease`.
+    """
+
+    IDLE_SECONDS = 600  # after which an unused server that was started automatically exits
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.store = project.store
+        self.find_running = project.store.server
+        self.monitors: dict[str, TaskMonitor] = {}  # by project root
+        self.last_use = time.monotonic()
+
+    @staticmethod
+    def default_port() -> int:
+        """Return the first port that a server tries: ORC_PORT, or 8080."""
+        port: int = Validators.option(
+            "ORC_PORT", Validators.port, os.environ.get("ORC_PORT") or 8080
+        )
+        return port
+
+    @staticmethod
+    def access_token() -> str:
+        """Return the API's token: ORC_TOKEN, or a random one that is stored on first use."""
+        chosen = os.environ.get("ORC_TOKEN")
+        if chosen:
+            return Validators.option("ORC_TOKEN", Validators.token, chosen)
+        directory = data_folder()
+        path = f"{directory}/token"
+        make_private_folder(directory)
+        with locked(f"{directory}/marks.lock"):
+            if not exists(path) or not read_text(path, KB).strip():
+                write_atomic(path, os.urandom(16).hex().encode() + b"\n")
+        return read_text(path, KB).strip()
+
+    def link(self, path: str = "/") -> str:
+        """Return the URL, with the token, of a page of the running server; "" if none runs."""
+        from urllib.parse import quote
+
+        server = self.find_running()
+        if not server:
+            return ""
+        return f"http://localhost:{server['port']}{path}#token={quote(server['token'], '')}"
+
+    def monitor_link(self, name: str, *, start: bool) -> str:
+        """Return the URL of a task's page, or "" if the project has no server.
+
+        With `start`, a missing server is started in the background, unless ORC_WEB is 0.
+        """
+        store = self.store
+        if start and not store.server() and os.environ.get("ORC_WEB") != "0":
+            with suppress(OSError):
+                store.create()
+                pid = spawn_self(["_server", store.root], "/", f"{store.folder}/server.log")
+                wait_until(lambda: store.server() or not processes().start(pid), 5)
+        return self.link(f"/tasks/{name}")
+
+    def stop(self) -> bool:
+        """Stop the project's server, and wait for it to exit. Return whether there was one."""
+        pid = self.find_running().get("pid")
+        if pid:
+            send_signal(pid, "SIGTERM")
+            if not wait_until(lambda: self.find_running().get("pid") != pid, 10):
+                raise OrcError(f"the server (pid {pid}) does not stop. Kill it yourself.")
+        return bool(pid)
+
+    def take_lease(self, port: int | None, dispatch: bool) -> tuple[int | None, int | None]:
+        """Return the descriptor of the server's lease, or None if another has it, and the port.
+
+        A server that will `dispatch` replaces one that does not. By default it takes over that
+        one's port, so that open pages reconnect.
+        """
+        store = self.store
+        store.create()
+        other = store.server()
+        if dispatch and other and not other["dispatch"]:
+            self.stop()
+            port = other["port"] if port is None else port
+        lease = wait_until(lambda: store.server() or try_lock(f"{store.folder}/server.lease"), 5)
+        if isinstance(lease, int):
+            label_lock(lease)  # wipes the previous server's label
+            return lease, port
+        if not lease:
+            raise OrcError("another server is starting for this project. Try again.", "busy")
+        if port and port != lease["port"]:
+            raise OrcError(
+                f"this project is already served on port {lease['port']}."
+                f" Stop it first: {orc_line('serve', '--stop')}"
+            )
+        return None, port
+
+    def monitor_of(self, root: str) -> TaskMonitor:
+        """Return the monitor of this project, or of another in which orc knows of tasks."""
+        if root in self.monitors:
+            return self.monitors[root]
+        if root != self.store.root and (root not in UserState.table("projects") or not isdir(root)):
+            raise OrcError(f"orc knows of no tasks in {one_line(root)}.", "missing")
+        return self.monitors.setdefault(root, TaskMonitor(root))
+
+    def dispatch_forever(self) -> None:
+        """Keep starting the project's queued tasks."""
+        dispatcher = Dispatcher(self.project)
+        while True:
+            with ignoring_errors():  # a full disk may be fixed meanwhile
+                dispatcher.step()
+            time.sleep(0.25)
+
+    def poll_until_stopped(self, dispatch: bool) -> None:
+        """Poll the watched projects until a signal arrives or `.orc/` is deleted.
+
+        A server that does not `dispatch` was started automatically, and also ends once it is idle.
+        """
+        own = self.monitor_of(self.store.root)
+        while not self.project.interrupts and isdir(self.store.folder):
+            watched = [each for each in list(self.monitors.values()) if each.listeners]
+            for each in {own, *watched}:
+                with suppress(OSError):
+                    each.poll()
+            if watched or own.active:
+                self.last_use = time.monotonic()
+            elif not dispatch and time.monotonic() > self.last_use + self.IDLE_SECONDS:
+                return
+            interval = 0.02 if any(each.active for each in watched) else 0.05
+            time.sleep(interval if watched else 0.2)
+
+
 # Installation #####################################################################################
 
 AGENT_NAMES = tuple(AGENTS.by_name)
@@ -21324,15 +21624,14 @@ class DashboardRefresher(Selector):
         self.due: dict[str, float] = collections.defaultdict(float)
         self.drafts: dict[tuple[str, ...], Json] = {}  # the fields of the forms that were left
         self.focus_of = functools.cache(self.find_focus)
-        self.interrupts: list[bool] = []  # signals that arrive after quitting
+        self.own_project = Project.around(here)
 
     def project_of(self, row: Session, notify: Notify = ignore) -> Project:
-        """Return the project of a row."""
-        store = TaskStore.around(row.project or "/")
-        project = Project(store, notify)
-        project.interrupts = self.interrupts
-        if store.root != self.catalog.store.root:
-            project.prefix = f"{store.root}:"
+        """Return a row's project, whose printed commands work in the dashboard's directory."""
+        project = Project.around(row.project or "/", notify)
+        project.interrupts = self.own_project.interrupts
+        if project.root != self.own_project.root:
+            project.prefix = f"{project.root}:"
         return project
 
     def find_focus(self, row: Session) -> tuple[StatusRow | None, str]:
@@ -21342,8 +21641,7 @@ class DashboardRefresher(Selector):
         with ignoring_errors():
             if not status and row.kind == "task":
                 status = Status.task_status(project, row)
-            for entry in project.history.entries(row.id):
-                return status, entry.id
+            return status, project.history.latest_id(row.id) or ""
         return status, ""
 
     def read_status(self) -> Json:
@@ -21543,7 +21841,7 @@ class Dashboard(DashboardRefresher):
                 self.project_of(row, lines.append).start(row.id, {**options, **how})
             except OrcError as error:
                 if error.kind == "changed":  # the error shows the new question, to be answered next
-                    del options["asked"]
+                    options.pop("asked", None)
                 if error.kind != "lost":
                     raise
                 fresh = partial(self.start_task, row, options, if_lost="fresh")
@@ -21574,7 +21872,7 @@ class Dashboard(DashboardRefresher):
     def approve(self, row: Session) -> None:
         """Show an unapproved task's settings, and offer to approve exactly those and run it."""
         project = self.project_of(row)
-        request = project.describe_approval(project.store.load(row.id))
+        request = project.describe_approval(project.load(row.id))
         if len(request["text"]) > Dialog.TEXT_LIMIT:
             raise OrcError(f"It is too long to show here. See: {project.line('show', row.id)}")
         start = partial(self.start_task, row, {"accept": request["digest"]})
@@ -21582,13 +21880,12 @@ class Dashboard(DashboardRefresher):
 
     def diff(self, row: Session) -> None:
         """Show a task's changes in git's pager."""
-        workspace = Workspace(self.project_of(row).store.load(row.id))
+        workspace = Workspace(self.project_of(row).load(row.id))
         diff = workspace.diff(workspace.changes(), "--stat", "--patch")
         if diff:
             text = "".join(f"{paint(*line)}\n" for line in diff_lines(diff))
             less = f"{os.environ.get('LESS', '')} -R -+F"  # show colours, and wait for `q`
-            pager = workspace.repo.ask("var", "GIT_PAGER") or "cat"
-            self.screen.run_program(["sh", "-c", pager], text, LESS=less)
+            self.screen.run_program(["sh", "-c", workspace.pager()], text, LESS=less)
         else:
             self.show(f"{row.id} has changed nothing.")
 
@@ -21613,15 +21910,15 @@ class Dashboard(DashboardRefresher):
     def offer_delivery(self, row: Session, verbs: Sequence[str], *others: Button) -> None:
         """Preview the first of the `verbs`, merge or push, and offer a button for each of them."""
         preview = Delivery(self.project_of(row), row.id, DeliveryOptions(verbs[0])).preview()
-        text, expect = preview.message, preview.expect
+        expect = preview.expect
         buttons = [
             Button(verb.title(), partial(self.deliver, row, DeliveryOptions(verb, expect=expect)))
             for verb in verbs
         ]
         if expect:
-            self.ask(row, text, *buttons, *others)
+            self.ask(row, preview.message, *buttons, *others)
         else:
-            self.show(text)
+            self.show(preview.message)
 
     def pause(self, row: Session) -> None:
         """Pause a running task, or take a queued one out of the queue."""
@@ -21698,7 +21995,7 @@ class Dashboard(DashboardRefresher):
             if fields["Directory"] != directory and not fields["Worktree"]:
                 del options["worktree"]  # that repository's default may be to have one
             notices: list[str] = []
-            project, task = Project(self.catalog.store, notices.append).create(here, options)
+            project, task = Project.around(here, notices.append).create(here, options)
             try:
                 project.start(task.id, {})
             except EXPECTED as error:  # the task exists, so the form must not come back
@@ -21762,7 +22059,7 @@ class Dashboard(DashboardRefresher):
             verbs = ["merge", "push"] if action == "merge" else ["push", "merge"]
             self.offer_delivery(row, verbs, Button("Reply", partial(self.reply, row)))
         elif action == "resolve":
-            verb = Workspace(self.project_of(row).store.load(row.id)).finish
+            verb = Workspace(self.project_of(row).load(row.id)).finish
             resolve = partial(self.deliver, row, DeliveryOptions(verb, resolve=True))
             self.ask(row, focus.detail, Button(focus.step.purpose, resolve))
         elif action == "rm":
@@ -21821,7 +22118,7 @@ class Dashboard(DashboardRefresher):
         gc.freeze()  # so that the collection before each poll is quick
         with suppress(OrcError, KeyboardInterrupt):
             self.run_in_curses()
-        with handling_signals(partial(self.interrupts.append, True)):
+        with self.own_project.catching_signals():
             for key, label in self.state.busy.items():
                 with suppress(OSError):  # the terminal may be gone
                     notice(label, "dim")
@@ -23775,19 +24072,21 @@ followStatus();
 
 # Routes ###########################################################################################
 
-ROUTES: dict[str, Callable[[Request], Any]] = {}
+ROUTES: dict[str, Any] = {}  # the method of `Request` that answers each route
 
 
-def route(*names: str) -> Callable[[Callable[[Request], T]], Callable[[Request], T]]:
-    def register(answer: Callable[[Request], T]) -> Callable[[Request], T]:
-        ROUTES.update(dict.fromkeys(names, answer))
-        return answer
+def route(*names: str) -> Callable[[T], T]:
+    """Return a decorator that makes a method of `Request` answer routes such as "GET /api/undo"."""
+
+    def register(method: T) -> T:
+        ROUTES.update(dict.fromkeys(names, method))
+        return method
 
     return register
 
 
 class ConcurrencyLimit:
-    """Lets a few threads work at once and a few more wait. The rest are turned away."""
+    """Lets a few threads work at once and a few more wait, and refuses the rest."""
 
     def __init__(self, working: int, waiting: int) -> None:
         import threading
@@ -23795,24 +24094,25 @@ class ConcurrencyLimit:
         self.working = threading.Semaphore(working)
         self.admitted = threading.Semaphore(working + waiting)
 
-    @contextlib.contextmanager
-    def passed(self) -> Iterator[None]:
+    def call(self, work: Callable[[], T]) -> T:
+        """Call `work` once there is room, or raise an error if too many are already waiting."""
         if not self.admitted.acquire(blocking=False):
             raise OrcError("the server has too much to do. Try again in a moment.", "overloaded")
         try:
             with self.working:
-                yield
+                return work()
         finally:
             self.admitted.release()
 
 
 class Request:
-    """An authorised request to the API."""
+    """An authorised request to the HTTP API. Each method with `@route` returns a route's JSON.
+
+    docs/api.md describes what the routes take and return.
+    """
 
     DIFF_LIMIT = 2 * MB
-    PAGE_BYTES = 128 * KB  # of a log in one answer
-    PAGE_EVENTS = 200  # of a session
-    STATUSES: ClassVar[dict[str, int]] = {
+    STATUSES: ClassVar = {  # the HTTP status of each kind of error; for the others it is 400
         "missing": 404,
         "far": 404,
         "busy": 409,
@@ -23825,21 +24125,27 @@ class Request:
         "overloaded": 503,
     }
 
-    def __init__(self, store: TaskStore, query: dict[str, str]) -> None:
-        self.store = store
+    name = ""  # the `:id` of the route
+    body: Json = {}  # noqa: RUF012
+
+    def __init__(self, root: str, query: dict[str, str]) -> None:
+        self.root = root
         self.query = query
-        self.name = ""  # the `:id` of the route
-        self.body: Json = {}
-        self.said: list[str] = []
+        self.notices: list[str] = []
+        self.project = Project.around(root, self.notices.append)
 
     def answer(
-        self, method: str, path: str, data: bytes, gates: dict[str, ConcurrencyLimit]
+        self, method: str, path: str, data: bytes, limits: dict[str, ConcurrencyLimit]
     ) -> tuple[int, Any]:
-        """The status and the JSON."""
-        parts = path.split("/")
+        """Call the route's method, and return the HTTP status and the JSON of its result or error.
+
+        `limits` has the concurrency limit of each group of routes that has one.
+        """
+        parts = path.rstrip("/").split("/")
         self.name = "".join(parts[3:4])
-        pattern = "/".join([*parts[:3], ":id", *parts[4:]]) if self.name else path.rstrip("/")
-        handler = ROUTES.get(f"{method} {pattern}")
+        if self.name:
+            parts[3] = ":id"
+        handler = ROUTES.get(f"{method} {'/'.join(parts)}")
         if not handler:
             return 404, {"error": f"no route {method} {path}"}
         try:
@@ -23849,55 +24155,59 @@ class Request:
         if not isinstance(body, dict):
             return 400, {"error": "the body should be a JSON object"}
         self.body = body
-        gate = gates.get("search" if "content" in self.query else parts[2])
+        limit = limits.get("search" if "content" in self.query else parts[2])
         try:
-            Project.recover_all(self.store.root, notice)
-            with gate.passed() if gate else contextlib.nullcontext():
-                return 201 if handler is Request.create else 200, handler(self)
+            Project.recover_all(self.root, notice)
+            result = limit.call(partial(handler, self)) if limit else handler(self)
         except OrcError as error:
-            facts = {"error": str(error), "kind": error.kind}
+            details = {"error": str(error), "kind": error.kind}
             if error.field:
-                facts["field"] = error.field
-            return self.STATUSES.get(error.kind, 400), facts
+                details["field"] = error.field
+            return self.STATUSES.get(error.kind, 400), details
         except OSError as error:
             return 500, {"error": explain(error)}
         finally:
-            gc.collect()  # a library refers to itself, and holds the index open until it goes
+            gc.collect()  # a catalog refers to itself, and holds the index open until collected
+        return 201 if handler is Request.create_task else 200, result
 
     @cached_property
-    def task(self) -> str:
-        row = SessionCatalog(self.store.root).ids.find_task(self.name)
-        if row.project != self.store.root:
-            raise self.store.missing(self.name)
-        return row.id
+    def task_id(self) -> str:
+        """The id of the task that the route names, which must be one of this project's."""
+        return self.project.find_task(self.name).id
 
     @property
-    def project(self) -> Project:
-        """Its notices go into the task's log."""
-        return Project(self.store, lambda text: Project(self.store).note(self.task, text))
+    def logged_project(self) -> Project:
+        """The project, with its notices written to the log of the route's task."""
+        return self.project.logging_to(self.task_id)
 
-    def number(self, key: str, default: int) -> int:
-        return int(Validators.option(key, Validators.offset, self.query.get(key, default)))
+    def number(self, key: str, default: int | None = None) -> Any:
+        """Return a whole number from the query string, or `default` if it is absent."""
+        if key in self.query:
+            return Validators.option(key, Validators.offset, self.query[key])
+        return default
 
     def flag(self, key: str) -> bool:
-        return Validators.option(
-            key, Validators.flag, self.body.get(key) or self.query.get(key) or False
-        )
+        """Return a boolean from the body or the query string. It is false if it is absent."""
+        value = self.body.get(key) or self.query.get(key) or False
+        return Validators.option(key, Validators.flag, value)
 
-    def find_row(self) -> tuple[SessionCatalog, Session]:
-        """`in` is its folder or its project, since an id may be in two."""
-        library = SessionCatalog(self.store.root)
-        home = self.query.get("in")
-        return library, library.ids.find(
-            f"{home}:{self.name}" if home else self.name, far_tasks=True
-        )
+    def text(self, key: str) -> str | None:
+        """Return a text from the body, or None if it is absent."""
+        value = self.body.get(key)
+        return None if value is None else Validators.option(key, Validators.text, value)
+
+    def find_row(self, catalog: SessionCatalog | None = None) -> Session:
+        """Return the session or task that the route names. `?in=` may give its directory."""
+        place = self.query.get("in")
+        name = f"{place}:{self.name}" if place else self.name
+        return (catalog or SessionCatalog(self.root)).ids.find(name, far_tasks=True)
 
     @route("GET /api/project")
-    def about(self) -> Json:
-        root = self.store.root
-        directory = root
+    def describe_project(self) -> Json:
+        """Return what the page needs to know of the project, and a directory's task defaults."""
+        directory = root = self.root
         defaults = {}
-        with suppress(OrcError):  # creating a task says what is wrong
+        with suppress(OrcError):  # creating a task reports what is wrong
             typed = Validators.option(
                 "directory", Validators.path, self.query.get("directory", ".")
             )
@@ -23907,79 +24217,77 @@ class Request:
             "root": root,
             "orc": orc_line(),
             "cd": shell_line(["cd", root]),
-            "dispatching": bool(self.store.server().get("dispatch")),
-            "agents": {agent.name: agent.label for agent in AGENTS},
-            "installed": [agent.name for agent in AGENTS if find_program(agent.program())],
-            "confinements": {
-                agent.name: " ".join(AGENTS.permission_notices(agent, AGENTS, directory))
-                for agent in AGENTS
-            },
-            "usual_agent": AGENTS.usual().name,
+            "dispatching": bool(ServerControl(self.project).find_running().get("dispatch")),
+            **describe_agents(directory),
             "most_hits": Search.LIVE_HITS,
             "weights": PHASES,
             "defaults": defaults,
         }
 
     @route("GET /api/tasks")
-    def tasks(self) -> list[Json]:
-        return list(map(self.project.describe, self.store.tasks()))
+    def list_tasks(self) -> list[Json]:
+        return list(map(self.project.describe, self.project.tasks()))
 
     @route("GET /api/tasks/:id")
-    def described(self) -> Json:
-        return self.project.describe(self.store.load(self.task))
+    def describe_task(self) -> Json:
+        return self.project.describe(self.project.load(self.task_id))
 
     @route("POST /api/tasks")
-    def create(self) -> Json:
+    def create_task(self) -> Json:
+        """Create a task, queue or run it if that is asked, and return it."""
+        body = self.body
         should_run = self.flag("run")
         should_queue = self.flag("queue")
-        spec = self.body.get("spec") or self.body.get("spec_files")
-        directory = self.body.get("directory") or self.body.get("dir")
-        project, task = Project(self.store, self.said.append).create(
-            self.store.root, {**self.body, "spec": spec, "directory": directory}
-        )
-        for text in self.said:
+        body["spec"] = body.get("spec") or body.get("spec_files")
+        body["directory"] = body.get("directory") or body.get("dir")
+        project, task = self.project.create(self.root, body)
+        for text in self.notices:
             project.note(task.id, text)
-        request = Request(project.store, self.query)
-        request.name = task.id
+        request = Request(project.root, {})
+        request.task_id = task.id
         if should_queue:
-            request.queue()
+            request.queue_task()
         elif should_run:
-            request.resume()
-        if project.store.root == self.store.root:
-            return request.described()
-        return {**request.described(), "project": project.store.root}
+            request.resume_task()
+        result = request.describe_task()
+        if project.root != self.root:
+            result["project"] = project.root
+        return result
 
     @route("POST /api/tasks/:id/run", "POST /api/tasks/:id/resume")
-    def resume(self) -> Json:
-        """Returns once the task has its runner. A takeover, which has to wait, goes on behind."""
+    def resume_task(self) -> Json:
+        """Start a task in the background and return it, without waiting for a takeover."""
         body = self.body
         keys = ("message", "asked", "allow", "budget", "agent", "accept")
         options = {key: body.get(key) for key in keys if body.get(key) != ""}
-        options.update(verify=body.get("verify"), setup=body.get("setup"))
-        options.update(no_worktree=self.flag("no_worktree"), force=self.flag("force"))
-        as_answer = Validators.choice(("fresh", "rewind", "ask"))
-        options["if_lost"] = Validators.option("if_lost", as_answer, body.get("if_lost") or "fresh")
-        Project(self.store).start_without_waiting(self.task, options)
-        return self.described()
+        choices = Validators.choice(("fresh", "rewind", "ask"))
+        options.update(
+            verify=body.get("verify"),
+            setup=body.get("setup"),
+            no_worktree=self.flag("no_worktree"),
+            force=self.flag("force"),
+            if_lost=Validators.option("if_lost", choices, body.get("if_lost") or "fresh"),
+        )
+        self.project.start_without_waiting(self.task_id, options)
+        return self.describe_task()
 
     @route("POST /api/tasks/:id/queue")
-    def queue(self) -> Json:
-        task = self.project.enqueue(self.task, self.body.get("message") or None)
+    def queue_task(self) -> Json:
+        task = self.logged_project.enqueue(self.task_id, self.body.get("message") or None)
         return self.project.describe(task)
 
     @route("POST /api/queue")
-    def dispatch(self) -> Json:
+    def start_dispatcher(self) -> Json:
         return {"pid": self.project.dispatch()}
 
     @route("POST /api/tasks/:id/hide")
-    def hide(self) -> Json:
-        SessionActions(SessionCatalog(self.store.root).ids.find_task(self.task)).hide()
+    def hide_task(self) -> Json:
+        SessionActions(self.project.find_task(self.name)).hide()
         return {"hidden": True}
 
     @route("POST /api/tasks/:id/pause")
-    def pause(self) -> Json:
-        seconds = 0 if self.flag("force") else None
-        task = self.project.pause(self.task, seconds)
+    def pause_task(self) -> Json:
+        task = self.logged_project.pause(self.task_id, 0 if self.flag("force") else None)
         return {
             "status": task.status,
             "session_id": task.session_id,
@@ -23988,78 +24296,68 @@ class Request:
         }
 
     @route("GET /api/tasks/:id/session")
-    def session(self) -> Json:
-        return self.project.describe_session(self.store.load(self.task))
+    def describe_task_session(self) -> Json:
+        return self.logged_project.describe_session(self.project.load(self.task_id))
 
     @route("GET /api/tasks/:id/events")
-    def events(self) -> Json:
-        """The last events, or those just before an offset."""
-        store = self.store
-        name = self.task
-        end = min(self.number("before", 2**50), store.log_size(name))
-        start = 0
-        if end > self.PAGE_BYTES:
-            with JsonLines(store.path(name, "events.jsonl")) as lines:
-                start = lines.line_start(end - self.PAGE_BYTES)
-        events, end = store.events(name, start, end)
-        return {"events": events, "start": start, "end": end}
+    def task_events(self) -> Json:
+        """Return the last events of a task's log, or those just before an offset."""
+        return log_page(self.project, self.task_id, self.number("before", 2**50))
 
     @route("GET /api/tasks/:id/diff")
-    def diff(self) -> Json:
-        workspace = Workspace(self.store.load(self.task))
+    def task_diff(self) -> Json:
+        """Return a task's changes as one patch and file by file, cut off at `DIFF_LIMIT`."""
+        workspace = Workspace(self.project.load(self.task_id))
         changes = workspace.changes()
-        diff = workspace.diff(changes, "--patch")
+        whole = workspace.diff(changes, "--patch")
+        diff = whole[: self.DIFF_LIMIT]
         return {
-            "diff": diff[: self.DIFF_LIMIT],
-            "truncated": len(diff) > self.DIFF_LIMIT,
-            "files": list(workspace.diff_files(changes, diff[: self.DIFF_LIMIT])),
+            "diff": diff,
+            "truncated": diff != whole,
+            "files": list(workspace.diff_files(changes, diff)),
             "merged": changes.merged,
         }
 
     @route("POST /api/tasks/:id/rewind")
-    def rewind(self) -> Json:
-        wanted = self.body.get("checkpoint")
-        if wanted is not None:
-            wanted = Validators.option("checkpoint", Validators.text, wanted)
-        project = Project(self.store, self.said.append)
-        done = project.rewind(self.task, wanted, self.flag("dry_run"), self.body.get("expect"))
-        return {**vars(done), "message": "\n".join([*self.said, done.message]).strip()}
+    def rewind_task(self) -> Json:
+        result = self.project.rewind(
+            self.task_id, self.text("checkpoint"), self.flag("dry_run"), self.body.get("expect")
+        )
+        return {**vars(result), "message": "\n".join([*self.notices, result.message]).strip()}
 
     @route("POST /api/tasks/:id/merge")
-    def merge(self) -> Json:
-        return self.deliver("merge")
-
-    def deliver(self, verb: str) -> Json:
+    def deliver_task(self, verb: str = "merge") -> Json:
+        """Merge or push a task, or with `dry_run` preview that."""
+        body = self.body
         flags: Json = {key: self.flag(key) for key in ("no_verify", "force", "resolve")}
+        for key, check in ("expect", Validators.commit), ("branch", Validators.branch):
+            if body.get(key):
+                flags[key] = Validators.option(key, check, body[key])
+        if body.get("message"):
+            flags["message"] = Validators.message("message", body["message"])
         options = DeliveryOptions(verb, **flags)
-        if self.body.get("message"):
-            options.message = Validators.message("message", self.body["message"])
-        if self.body.get("expect"):
-            options.expect = Validators.option("expect", Validators.commit, self.body["expect"])
-        if self.body.get("branch"):
-            options.branch = Validators.option("branch", Validators.branch, self.body["branch"])
         if self.flag("dry_run"):
-            return vars(Delivery(self.project, self.task, options).preview())
-        done = self.project.deliver(self.task, options)
-        return {"message": done.message, "undo": done.undo}
+            return vars(Delivery(self.logged_project, self.task_id, options).preview())
+        result = self.logged_project.deliver(self.task_id, options)
+        return {"message": result.message, "undo": result.undo}
 
     @route("POST /api/tasks/:id/push")
-    def push(self) -> Json:
-        return self.deliver("push")
+    def push_task(self) -> Json:
+        return self.deliver_task("push")
 
     @route("DELETE /api/tasks/:id")
-    def remove(self) -> Json:
-        done = self.project.remove(self.task, self.flag("force"))
-        return {"message": done.message, "undo": done.undo}
+    def remove_task(self) -> Json:
+        result = self.logged_project.remove(self.task_id, self.flag("force"))
+        return {"message": result.message, "undo": result.undo}
 
-    def undo(self, subject: str | None, entry: Any) -> Json:
-        if entry is not None:
-            entry = Validators.option("entry", Validators.text, entry)
-        return vars(Undo(self.store).undo(subject, entry, self.flag("dry_run"), self.flag("force")))
+    def undo(self, subject: str | None, entry: str | None) -> Json:
+        """Undo the journal entry with that id, or else the latest change to a task or a session."""
+        history = self.project.history
+        return vars(history.undo(subject, entry, self.flag("dry_run"), self.flag("force")))
 
     @route("GET /api/undo")
-    def undoable(self) -> list[Json]:
-        history = Undo(self.store)
+    def list_undoable(self) -> list[Json]:
+        history = self.project.history
         return list(map(history.describe, history.entries()))
 
     @route("POST /api/undo/:id")
@@ -24068,106 +24366,111 @@ class Request:
 
     @route("POST /api/tasks/:id/undo")
     def undo_task(self) -> Json:
-        return self.undo(task_name(self.name) or self.task, self.body.get("entry"))
+        """Undo a change to a task, which may be its removal."""
+        return self.undo(task_name(self.name) or self.task_id, self.text("entry"))
 
     @route("POST /api/sessions/:id/undo")
     def undo_repair(self) -> Json:
-        return self.undo(self.find_row()[1].session_id or "", self.body.get("entry"))
+        return self.undo(self.find_row().session_id or "", self.text("entry"))
 
     @route("GET /api/sessions")
-    def sessions(self) -> list[Json]:
+    def list_sessions(self) -> list[Json]:
+        """Return the sessions whose titles, or with `content` whose messages, match the query."""
         only = Filter.typed(*map(self.query.get, Filter.FIELDS))
         query = self.query.get("q", "")
-        library = SessionCatalog(self.store.root, self.flag("all"), only)
+        catalog = SessionCatalog(self.root, self.flag("all"), only)
         rows = []
         if not self.flag("content"):
-            rows = Session.named_by(library.rows(), query)
+            rows = Session.named_by(catalog.rows(), query)
         elif query.strip():
-            rows = Search.apart(library, query, self.flag("fuzzy"))
-        return [row.to_json() for row in rows]
+            rows = Search.apart(catalog, query, self.flag("fuzzy"))
+        return list(map(Session.to_json, rows))
 
     @route("POST /api/check")
-    def check_in_passing(self) -> list[Json]:
-        library = SessionCatalog(self.store.root)
-        rows = []
-        for name in Validators.option(
+    def check_sessions(self) -> list[Json]:
+        """Return the rows of up to 50 sessions, with their health where that is quick to find."""
+        catalog = SessionCatalog(self.root)
+        ids = Validators.option(
             "ids", Validators.several(Validators.text), self.body.get("ids") or []
-        )[:50]:
+        )
+        rows = []
+        for name in ids[:50]:
             with suppress(OrcError):  # it has gone since
-                rows.append(library.ids.find(name, far_tasks=True))
-        library.check_in_passing(rows)
-        return [row.to_json() for row in rows]
+                rows.append(catalog.ids.find(name, far_tasks=True))
+        catalog.check_in_passing(rows)
+        return list(map(Session.to_json, rows))
 
     @route("GET /api/sessions/:id")
-    def conversation(self) -> Json:
-        """A row, its commands, and a page of turns; or with `seen`, what is new since that."""
-        library, row = self.find_row()
-        reader = SessionViewer(row, self.query.get("q", ""))
-        facts = {
+    def read_session(self) -> Json:
+        """Return a session's row and commands, with a page of turns or those added since `seen`."""
+        catalog = SessionCatalog(self.root)
+        row = self.find_row(catalog)
+        viewer = SessionViewer(row, self.query.get("q", ""))
+        result = {
             "session": row.to_json(),
-            "pid": {**library.perhaps_live, **library.live}.get(row.session_id or ""),
-            "stamp": reader.stamp,
-            **reader.commands(self.store.root),
+            "pid": {**catalog.perhaps_live, **catalog.live}.get(row.session_id or ""),
+            "stamp": viewer.stamp,
+            **viewer.commands(self.root),
         }
         if "seen" in self.query:
             return {
-                **facts,
-                "added": reader.events_since(self.query["seen"], self.number("after", 0)),
+                **result,
+                "added": viewer.events_since(self.query["seen"], self.number("after")),
             }
-        first, before, skip = (
-            self.number(key, 0) if key in self.query else None for key in ("from", "before", "skip")
+        size = min(max(self.number("count", 0), 200), 5000)
+        return result | viewer.page(
+            self.number("from"), self.number("before"), self.number("skip"), size
         )
-        most = min(max(self.number("count", 0), self.PAGE_EVENTS), 25 * self.PAGE_EVENTS)
-        return {**facts, **reader.page(first, before, skip, most)}
 
     @route("GET /api/sessions/:id/check")
-    def check(self) -> Json:
-        library, row = self.find_row()
-        latest = Undo(self.store).entries(row.session_id or "")[:1]
-        entry = next((each.id for each in latest if each.operation == "repair"), None)
-        return {**library.check([row])[0].to_json(), "can_undo": bool(entry), "undo": entry}
+    def check_session(self) -> Json:
+        """Check a session for damage, and say whether a repair of it can be undone."""
+        catalog = SessionCatalog(self.root)
+        row = self.find_row(catalog)
+        entry = self.project.history.latest_id(row.session_id or "", "repair")
+        return {**catalog.check([row])[0].to_json(), "can_undo": bool(entry), "undo": entry}
 
     @route("POST /api/sessions/:id/repair")
-    def repair(self) -> Json:
-        carry = Repairer(self.find_row()[1])
-        done = carry.mend(self.flag("force"), self.store.root, self.flag("dry_run"))
-        return {**self.check(), "message": done.message, "undo": done.undo}
+    def repair_session(self) -> Json:
+        result = Repairer(self.find_row()).mend(self.flag("force"), self.root, self.flag("dry_run"))
+        return {**self.check_session(), "message": result.message, "undo": result.undo}
 
     @route("GET /api/sessions/:id/export")
-    def export(self) -> Json:
+    def export_session(self) -> Json:
+        """Return a session's archive in base64, or with `dry_run` only say what it would hold."""
         import base64
         import io
 
-        row = self.find_row()[1]
+        row = self.find_row()
         archive = io.BytesIO()
-        Exporter(row, self.said.append).export(None if self.flag("dry_run") else archive)
+        Exporter(row, self.notices.append).export(None if self.flag("dry_run") else archive)
         if archive.tell() > 200 * MB:
             raise OrcError(f"it is too large for a browser. Run: {orc_line('export', row.id)}")
-        data = base64.b64encode(archive.getvalue()).decode()
         name = row.id + Archive.ENDING
         return {
             "name": name,
-            "base64": data,
-            "message": "\n".join(self.said),
+            "base64": base64.b64encode(archive.getvalue()).decode(),
+            "message": "\n".join(self.notices),
             "command": f"orc import {name}",
         }
 
     @route("GET /api/status")
-    def status(self) -> Json:
-        """`rows` is null if nothing has changed since the answer whose `stamp` is `seen`."""
-        status = Status(self.store.root, for_screen=self.flag("all"))
-        answer: Json = {"stamp": status.stamp, "rows": None}
-        if answer["stamp"] != self.query.get("seen"):
-            answer["rows"] = [each.to_json() for each in status.rows()]
+    def read_status(self) -> Json:
+        """Return the status of all projects. `rows` is null if its stamp is still `seen`."""
+        status = Status(self.root, for_screen=self.flag("all"))
+        result: Json = {"stamp": status.stamp, "rows": None, "problems": status.problems}
+        if result["stamp"] != self.query.get("seen"):
+            result["rows"] = [each.to_json() for each in status.rows()]
             if self.flag("all"):
-                answer["undoable"] = status.undoable()
+                result["undoable"] = status.undoable()
         status.back_up_sessions(60)
-        return {**answer, "problems": status.problems}
+        return result
 
     @route("POST /api/jump")
-    def jump(self) -> Json:
+    def jump_to_agent(self) -> Json:
+        """Show the tmux pane of the agent with the given pid."""
         pid = Validators.option("pid", Validators.positive, self.body.get("pid"))
-        jump = Status(self.store.root).jump_to_agent(pid)
+        jump = Status(self.root).jump_to_agent(pid)
         return {"message": jump.message, "is_shown": jump.is_shown}
 
 
@@ -24175,16 +24478,17 @@ class Request:
 
 
 class Frames:
-    """The frames of a WebSocket."""
+    """The server's side of the WebSocket protocol (RFC 6455)."""
 
     TEXT = 1
     CLOSE = 8
     PING = 9
     PONG = 10
-    LIMIT = 4 * KB  # a page sends us nothing but pings and goodbyes
+    LIMIT = 4 * KB  # of a frame from a client, which has nothing to send but pings and a close
 
     @staticmethod
-    def packed(opcode: int, payload: bytes) -> bytes:
+    def encode(opcode: int, payload: bytes) -> bytes:
+        """Return one unmasked frame."""
         size = len(payload)
         if size < 126:
             return bytes([0x80 | opcode, size]) + payload
@@ -24193,243 +24497,146 @@ class Frames:
 
     @staticmethod
     def take(buffer: bytearray) -> tuple[int, bytes] | None:
-        """Remove an agent's first frame, if all of it is there.
+        """Remove a client's first frame from the buffer, and return its opcode and its payload.
 
-        ValueError if it breaks the rules.
+        Return None if it is incomplete. Raise ValueError if it is unmasked or over the limit.
         """
         if len(buffer) < 2:
             return None
         size = buffer[1] & 0x7F
-        digits = {126: 2, 127: 8}.get(buffer[1] & 0x7F, 0)
-        if len(buffer) < 2 + digits:
-            return None
-        size = int.from_bytes(buffer[2 : 2 + digits], "big") if digits else size
+        start = {126: 8, 127: 14}.get(size, 6)  # of the payload, after the length and the mask
+        if size > 125:
+            size = int.from_bytes(buffer[2 : start - 4], "big")
         if not buffer[1] & 0x80 or size > Frames.LIMIT:
             raise ValueError("unmasked, or too long")
-        start = 6 + digits
-        if len(buffer) < start + size:
+        end = start + size
+        if len(buffer) < end:
             return None
-        opcode = buffer[0] & 0x0F
-        mask = buffer[start - 4 : start]
-        payload = bytes(byte ^ mask[at % 4] for at, byte in enumerate(buffer[start : start + size]))
-        del buffer[: start + size]
-        return opcode, payload
+        mask = itertools.cycle(buffer[start - 4 : start])
+        frame = buffer[0] & 0x0F, bytes(map(operator.xor, buffer[start:end], mask))
+        del buffer[:end]
+        return frame
 
-    @staticmethod
-    def answer(connection: socket.socket, received: bytearray) -> bool:
-        """Read what has arrived. False once the peer has left, or has broken the rules."""
+    @classmethod
+    def receive(cls, connection: socket.socket, buffer: bytearray) -> bool:
+        """Read from a client, and answer its pings. Return False once the connection should end."""
         data = connection.recv(4 * KB)
-        received += data
-        try:
-            for opcode, payload in iter(partial(Frames.take, received), None):
-                if opcode in (Frames.CLOSE, Frames.PING):
-                    connection.sendall(
-                        Frames.packed(
-                            Frames.CLOSE if opcode == Frames.CLOSE else Frames.PONG, payload[:125]
-                        )
-                    )
-                if opcode == Frames.CLOSE:
+        buffer += data
+        with suppress(ValueError):
+            for opcode, payload in iter(partial(cls.take, buffer), None):
+                if opcode == cls.CLOSE:
+                    connection.sendall(cls.encode(opcode, payload[:125]))
                     return False
-        except ValueError:
-            return False
-        return bool(data)
+                if opcode == cls.PING:
+                    connection.sendall(cls.encode(cls.PONG, payload[:125]))
+            return bool(data)
+        return False
 
-
-class Hub:
-    """Watches the store for all pages at once, and wakes each one's thread on a change."""
-
-    def __init__(self, store: TaskStore) -> None:
-        import threading
-
-        self.store = store
-        self.watcher = TaskWatcher(store)
-        self.lock = threading.Lock()
-        self.listeners: set[int] = set()  # a pipe to each
-        # Each task's message and its log's size. Replaced whole, so readers need no lock.
-        self.messages: dict[str, bytes] = {}
-        self.sizes: dict[str, int] = {}
-        self.warm: dict[str, float] = {}  # whose logs may be growing, and until when
-        self.surroundings: dict[str, tuple[bool, bool, bool, int | None]] = {}
-        self.last_use = time.monotonic()
-
-    def changed_outside(self, everything: bool, is_watched: bool) -> set[str]:
-        """Those whose folder or files have changed, or that were asked to stop. No state tells."""
-        changed = set()
-        for name, task in self.watcher.tasks.items():
-            if everything or task.status == "running":
-                pausing = task.status == "running" and exists(self.store.path(name, "stop"))
-                files = None
-                if is_watched:
-                    files = Status.files_stamp(self.store, task)
-                has_git = exists(f"{task.directory}/.git")
-                facts = pausing, has_git, isdir(task.directory), files
-                if self.surroundings.get(name) != facts:
-                    self.surroundings[name] = facts
-                    changed.add(name)
-        return changed
-
-    def poll(self, *, thorough: bool = False) -> None:
-        with self.lock:
-            now = time.monotonic()
-            scan = self.watcher.next_scan
-            changed = self.watcher.poll(thorough=thorough)
-            tasks = self.watcher.tasks
-            everything = bool(changed) or scan != self.watcher.next_scan
-            changed |= self.changed_outside(everything, thorough or bool(self.listeners))
-            if changed:
-                messages = {n: m for n, m in self.messages.items() if n not in changed}
-                for name in changed & set(self.watcher.errors):
-                    error = {
-                        "type": "unreadable",
-                        "task_id": name,
-                        "error": self.watcher.errors[name],
-                    }
-                    messages[name] = json.dumps(error).encode()
-                for name in changed & set(tasks):
-                    task = Project(self.store).describe(tasks[name])
-                    news = {"type": "task", "task_id": name, "status": task["status"], "task": task}
-                    messages[name] = json.dumps(
-                        {**news, "pausing": self.surroundings[name][0]}
-                    ).encode()
-                    self.warm[name] = now + (float("inf") if task["status"] == "running" else 1)
-                self.messages = messages
-            self.warm = {n: until for n, until in self.warm.items() if until > now and n in tasks}
-            names = self.warm if scan == self.watcher.next_scan else tasks
-            sizes = {name: self.store.log_size(name) for name in names}
-            if changed or any(self.sizes.get(name) != size for name, size in sizes.items()):
-                self.sizes = {**self.sizes, **sizes}
-                for pipe in self.listeners:
-                    with suppress(BlockingIOError):
-                        os.write(pipe, b"!")
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[int]:
-        reading, writing = os.pipe()
-        os.set_blocking(writing, False)
-        try:
-            with self.lock:
-                self.listeners.add(writing)
-            yield reading
-        finally:
-            with self.lock:
-                self.listeners.discard(writing)
-            os.close(reading)
-            os.close(writing)
-            self.last_use = time.monotonic()
-
-
-class Feed:
-    """What one WebSocket has yet to be sent. It reads the logs itself, so nothing piles up."""
-
-    def __init__(self, hub: Hub, only: str | None, after: int | None, lines: bool) -> None:
-        hub.poll(thorough=True)
-        self.hub = hub
-        self.only = only
-        self.lines = lines
-        self.sent: dict[str, bytes] = {}
-        self.offsets = dict(hub.sizes)
-        if only and after is not None:
-            self.offsets[only] = min(after, hub.sizes.get(only, 0))
-
-    def news(self) -> list[bytes]:
-        messages = self.hub.messages
-        sizes = self.hub.sizes
-        found = []
-        if messages is not self.sent:
-            found += [text for name, text in messages.items() if self.sent.get(name) is not text]
-            gone = (name for name in self.sent if name not in messages)
-            found += [json.dumps({"type": "removed", "task_id": name}).encode() for name in gone]
-            self.sent = messages
-        followed = [self.only] if self.only else list(sizes)
-        for name in followed if self.lines else ():
-            start = self.offsets.get(name, 0)
-            if sizes.get(name, 0) > start:
-                events, self.offsets[name] = self.hub.store.events(name, start)
-                wrapped = ({"type": "event", "task_id": name, "event": each} for each in events)
-                found += [json.dumps(each).encode() for each in wrapped]
-        return found
-
-    def pump(self, connection: socket.socket) -> None:
+    @classmethod
+    def stream(cls, feed: TaskFeed, connection: socket.socket) -> None:
+        """Send a feed's messages to a client as they come, until the client leaves."""
         import selectors
 
-        received = bytearray()
-        with self.hub.listening() as bell, selectors.DefaultSelector() as waiting:
-            waiting.register(bell, selectors.EVENT_READ)
-            waiting.register(connection, selectors.EVENT_READ)
-            news = [*self.news(), b'{"type": "ready"}']
+        buffer = bytearray()
+        with feed.monitor.listening() as wakeup, selectors.DefaultSelector() as selector:
+            selector.register(wakeup, selectors.EVENT_READ)
+            selector.register(connection, selectors.EVENT_READ)
+            messages = [*feed.new_messages(), '{"type": "ready"}']
             while True:
-                if news:
-                    connection.sendall(b"".join(Frames.packed(Frames.TEXT, text) for text in news))
-                ready = [key.fileobj for key, _ in waiting.select(0 if news else 20)]
-                if bell in ready:
-                    os.read(bell, 4 * KB)
-                if connection in ready and not Frames.answer(connection, received):
+                connection.sendall(b"".join(cls.encode(cls.TEXT, m.encode()) for m in messages))
+                ready = [key.fileobj for key, _ in selector.select(0 if messages else 20)]
+                if wakeup in ready:
+                    os.read(wakeup, 4 * KB)
+                if connection in ready and not cls.receive(connection, buffer):
                     return
-                if not ready and not news:
-                    connection.sendall(Frames.packed(Frames.PING, b""))  # finds a peer that is gone
-                news = self.news()
+                if not ready and not messages:
+                    connection.sendall(cls.encode(cls.PING, b""))  # fails if the client is gone
+                messages = feed.new_messages()
 
 
 # Server ###########################################################################################
 
 
+def http_response(status: int, text: str, content_type: str = "application/json") -> bytes:
+    """Return a whole HTTP response, with the security headers that every response has."""
+    import http
+
+    body = text.encode()
+    return (
+        f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}\r\n"
+        f"Content-Type: {content_type}; charset=utf-8\r\n"
+        f"Content-Length: {len(body)}\r\n"
+        "Content-Security-Policy: default-src 'none'; script-src 'self'; style-src 'self';"
+        " img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none';"
+        " frame-ancestors 'none'\r\n"
+        "X-Content-Type-Options: nosniff\r\n"
+        "Referrer-Policy: no-referrer\r\n"
+        "Cache-Control: no-store\r\n"
+        "Connection: close\r\n\r\n"
+    ).encode() + body
+
+
 class Exchange:
-    """One HTTP request: who may ask, and what they get. `handler` is http.server's."""
+    """One HTTP request and its response: applies the server's guards, then routes the request."""
 
     BODY_LIMIT = 1_000_000
     SOCKET_ROUTE = "/api/events"
-    SECURITY_HEADERS: ClassVar[dict[str, str]] = {
-        "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self';"
-        " img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none';"
-        " frame-ancestors 'none'",
-        "X-Content-Type-Options": "nosniff",
-        "Referrer-Policy": "no-referrer",
-        "Cache-Control": "no-store",
-    }
-    ASSETS: ClassVar[dict[str, tuple[str, str]]] = {
-        "/app.css": ("text/css", CSS),
-        "/app.js": ("text/javascript", JAVASCRIPT),
-        "/icon.svg": ("image/svg+xml", ICON),
+    ASSETS: ClassVar = {
+        "/app.css": (CSS, "text/css"),
+        "/app.js": (JAVASCRIPT, "text/javascript"),
+        "/icon.svg": (ICON, "image/svg+xml"),
     }
 
     def __init__(self, handler: Any, server: Server) -> None:
+        """`handler` is the request handler of `http.server`, which has read the headers."""
         import urllib.parse
 
         self.handler = handler
         self.server = server
-        self.hub = server.hub
-        self.token = server.token
-        self.gates = server.gates
         path, _, query = handler.path.partition("?")
         self.path = urllib.parse.unquote(path)
         self.query = dict(urllib.parse.parse_qsl(query))
-        self.header: Callable[[str], str | None] = handler.headers.get
 
-    @staticmethod
-    def is_local(host: str, origin: str | None) -> bool:
-        """Any port will do, since `ssh -L` changes it. A foreign name is DNS rebinding."""
-        local = re.fullmatch(r"(?ai)(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", host)
-        return bool(local) and (origin is None or origin.lower() == f"http://{host.lower()}")
+    def header(self, name: str) -> str:
+        """Return a header of the request, or "" if it is absent."""
+        return str(self.handler.headers.get(name, ""))
 
-    def send(self, status: int, kind: str, text: str) -> None:
-        data = text.encode()
-        headers = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(data))}
-        self.send_head(status, {**headers, **self.SECURITY_HEADERS, "Connection": "close"})
-        if self.handler.command != "HEAD":
-            self.handler.connection.sendall(data)
+    def is_local(self) -> bool:
+        """Return whether the request is for localhost, and is from no other site's page.
 
-    def send_head(self, status: int, headers: dict[str, str]) -> None:
-        self.handler.send_response_only(status)
-        for name, value in headers.items():
-            self.handler.send_header(name, value)
-        self.handler.end_headers()
-        self.handler.close_connection = True
+        Another host name means DNS rebinding. Any port will do, since `ssh -L` changes it.
+        """
+        host = self.header("Host")
+        origin = self.handler.headers.get("Origin")
+        is_loopback = re.fullmatch(r"(?ai)(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", host)
+        return bool(is_loopback) and (origin is None or origin.lower() == f"http://{host.lower()}")
 
-    def refuse(self, status: int, text: str, **facts: str) -> None:
+    def is_authorised(self) -> bool:
+        """Return whether the request has the server's token."""
+        import hmac
+
+        scheme, _, token = self.header("Authorization").partition(" ")
+        if scheme.lower() != "bearer":  # a browser cannot put a header on a WebSocket
+            token = self.query.get("token", "") if self.path == self.SOCKET_ROUTE else ""
+        return hmac.compare_digest(
+            token.strip().encode(errors="replace"), self.server.token.encode()
+        )
+
+    def send(self, status: int, text: str, content_type: str = "application/json") -> None:
+        """Send the response. For HEAD its body is left out."""
+        response = http_response(status, text, content_type)
+        if self.handler.command == "HEAD":
+            response = response.removesuffix(text.encode())
+        self.handler.connection.sendall(response)
+
+    def refuse(self, status: int, text: str, **details: str) -> None:
+        """Send an error, then discard the rest of the request for up to two seconds.
+
+        Closing a connection that has unread bytes resets it, and the client would lose the error.
+        """
         import socket
 
-        self.send(status, "application/json", json.dumps({"error": text, **facts}))
-        # Closing over unread bytes resets the connection, and the agent would lose the answer.
+        self.send(status, json.dumps({"error": text, **details}))
         connection = self.handler.connection
         deadline = time.monotonic() + 2
         connection.shutdown(socket.SHUT_WR)
@@ -24437,28 +24644,27 @@ class Exchange:
         while time.monotonic() < deadline and connection.recv(256 * KB):
             pass
 
-    def is_authorised(self) -> bool:
-        import hmac
-
-        scheme, _, given = (self.header("Authorization") or "").partition(" ")
-        if scheme.lower() != "bearer":  # a browser cannot put a header on a WebSocket
-            given = self.query.get("token", "") if self.path == self.SOCKET_ROUTE else ""
-        return hmac.compare_digest(given.strip().encode(errors="replace"), self.token.encode())
+    def send_page(self) -> None:
+        """Answer a request outside `/api` with the page or an asset, which need no token."""
+        method = self.handler.command
+        is_page = re.fullmatch(r"/|/(?:tasks|sessions)(?:/[\w-]+)?/?", self.path)
+        asset = (HTML, "text/html") if is_page else self.ASSETS.get(self.path)
+        if asset and method in ("GET", "HEAD"):
+            self.send(200, *asset)
+        elif method == "GET" and "text/html" in self.header("Accept"):
+            self.send(404, HTML, "text/html")  # the page itself explains
+        else:
+            self.refuse(404, "no such page")
 
     def respond(self) -> None:
-        method = self.handler.command
+        """Refuse the request, or answer it with a page, an API route's JSON or a WebSocket."""
+        server = self.server
         length = self.header("Content-Length") or "0"
-        if not self.is_local(self.header("Host") or "", self.header("Origin")):
+        if not self.is_local():
             return self.refuse(403, "only a page of this server, on localhost, may use it")
-        self.hub.last_use = time.monotonic()
+        server.last_use = time.monotonic()
         if not is_within(self.path, "/api"):
-            page = re.fullmatch(r"/|/(?:tasks|sessions)(?:/[\w-]+)?/?", self.path)
-            asset = ("text/html", HTML) if page else self.ASSETS.get(self.path)
-            if not asset and method == "GET" and "text/html" in (self.header("Accept") or ""):
-                return self.send(404, "text/html", HTML)  # which says so in words
-            if not asset or method not in ("GET", "HEAD"):
-                return self.refuse(404, "no such page")
-            return self.send(200, *asset)
+            return self.send_page()
         if not self.is_authorised():
             return self.refuse(401, "this needs the token. Open the link that `orc serve` prints.")
         if not re.fullmatch(r"[0-9]{1,18}", length) or self.header("Transfer-Encoding"):
@@ -24466,111 +24672,53 @@ class Exchange:
         if int(length) > self.BODY_LIMIT:
             return self.refuse(413, "the body is over the limit of 1 MB")
         meant = self.query.get("project")
-        root = self.hub.store.root
-        if meant is not None and meant != os.fsencode(root).decode(errors="replace"):
+        root = server.project.root
+        if meant not in (None, os.fsencode(root).decode(errors="replace")):
             return self.refuse(409, f"this server is for {root}, not for {meant}.", kind="project")
+        root = self.query.get("of", root)
         try:
-            self.hub = self.server.hub_of(self.query.get("of", root))
+            monitor = server.monitor_of(root)
         except EXPECTED as error:
             return self.refuse(404, explain(error))
+        request = Request(root, self.query)
         if self.path == self.SOCKET_ROUTE:
-            return self.upgrade()
-        data = self.handler.rfile.read(int(length))
-        status, value = Request(self.hub.store, self.query).answer(
-            method, self.path, data, self.gates
-        )
-        return self.send(status, "application/json", json.dumps(value))
+            return self.upgrade(request, monitor)
+        body = self.handler.rfile.read(int(length))
+        status, value = request.answer(self.handler.command, self.path, body, server.limits)
+        return self.send(status, json.dumps(value))
 
-    def upgrade(self) -> None:
+    def upgrade(self, request: Request, monitor: TaskMonitor) -> None:
+        """Turn the connection into a WebSocket, and stream the tasks' changes until it closes."""
         import base64
         import hashlib
 
         key = self.header("Sec-WebSocket-Key")
-        request = Request(self.hub.store, self.query)
-        if not key or (self.header("Upgrade") or "").lower() != "websocket":
+        if not key or self.header("Upgrade").lower() != "websocket":
             return self.refuse(400, "this route is a WebSocket")
+        request.name = self.query.get("task", "")
         try:
-            request.name = self.query.get("task", "")
-            only = request.task if "task" in self.query else None
-            after = request.number("after", 0) if "after" in self.query else None
-            feed = Feed(self.hub, only, after, lines=not request.flag("quiet"))
+            only = request.name and request.task_id
+            feed = TaskFeed(monitor, only, request.number("after"), request.flag("quiet"))
         except OrcError as error:
-            return self.refuse(Request.STATUSES.get(error.kind, 400), str(error))
+            return self.refuse(request.STATUSES.get(error.kind, 400), str(error))
         digest = hashlib.sha1(f"{key}258EAFA5-E914-47DA-95CA-C5AB0DC85B11".encode()).digest()
-        accept = {"Sec-WebSocket-Accept": base64.b64encode(digest).decode()}
-        self.send_head(101, {"Upgrade": "websocket", "Connection": "Upgrade", **accept})
-        return feed.pump(self.handler.connection)
-
-
-class Server:
-    """A project's web server."""
-
-    IDLE_SECONDS = 600  # until a server that nobody asked for leaves
-    MOST_CONNECTIONS = 200
-
-    def __init__(self, store: TaskStore) -> None:
-        self.store = store
-
-    @staticmethod
-    def default_port() -> int:
-        return int(
-            Validators.option("ORC_PORT", Validators.port, os.environ.get("ORC_PORT") or 8080)
+        self.handler.connection.sendall(
+            b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+            b"Sec-WebSocket-Accept: %s\r\n\r\n" % base64.b64encode(digest)
         )
+        return Frames.stream(feed, self.handler.connection)
 
-    @staticmethod
-    def access_token() -> str:
-        chosen = os.environ.get("ORC_TOKEN")
-        if chosen:
-            return Validators.option(
-                "ORC_TOKEN",
-                Validators.token,
-                chosen,
-            )
-        path = f"{data_folder()}/token"
-        make_private_folder(data_folder())
-        with locked(f"{data_folder()}/marks.lock"):
-            if not exists(path) or not read_text(path, KB).strip():
-                write_atomic(path, os.urandom(16).hex().encode() + b"\n")
-        return read_text(path, KB).strip()
 
-    @staticmethod
-    def link(server: Json, path: str = "/") -> str:
-        import urllib.parse
+class Server(ServerControl):
+    """A project's web server, which answers each connection in a thread of its own."""
 
-        token = urllib.parse.quote(server["token"], "")
-        return f"http://localhost:{server['port']}{path}#token={token}"
-
-    def stop(self) -> bool:
-        server = self.store.server()
-        if server:
-            send_signal(server["pid"], "SIGTERM")
-            if not wait_until(lambda: self.store.server().get("pid") != server["pid"], 10):
-                raise OrcError(f"the server (pid {server['pid']}) does not stop. End it by hand.")
-        return bool(server)
-
-    def monitor_link(self, name: str, *, start: bool) -> str | None:
-        """The task's page. With `start`, a server is started if the project has none."""
-        server: Json | None = self.store.server()
-        if not server and start and os.environ.get("ORC_WEB") != "0":
-            with suppress(OSError):
-                self.store.create()
-                pid = spawn_self(
-                    ["_server", self.store.root], "/", f"{self.store.folder}/server.log"
-                )
-                wait_until(lambda: self.store.server() or not processes().start(pid), 5)
-                server = self.store.server()
-        if server:
-            return self.link(server, f"/tasks/{name}")
-        return None
-
-    def hub_of(self, root: str) -> Hub:
-        """The first screen has the tasks of all projects, so it serves those too."""
-        if root not in self.hubs and (root not in UserState.table("projects") or not isdir(root)):
-            raise OrcError(f"orc knows of no tasks in {one_line(root)}.", "missing")
-        return self.hubs.get(root) or self.hubs.setdefault(root, Hub(TaskStore(root)))
+    MAX_CONNECTIONS = 200
 
     def listen(self, port: int | None) -> Any:
-        """On loopback. Only a port given by flag is insisted on."""
+        """Return a `socketserver` that listens on loopback, but does not accept connections yet.
+
+        Without a `port`, it takes the first free one from the default upwards.
+        """
         import http.server
         import resource
         import socket
@@ -24578,11 +24726,14 @@ class Server:
         import threading
 
         owner = self
-        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        most = min(self.MOST_CONNECTIONS, files // 5) if files > 0 else self.MOST_CONNECTIONS
-        places = threading.Semaphore(most)  # a WebSocket takes four descriptors
+        share = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 5  # a WebSocket takes four files
+        slots = threading.Semaphore(
+            share if 0 < share < self.MAX_CONNECTIONS else self.MAX_CONNECTIONS
+        )
 
         class Handler(http.server.BaseHTTPRequestHandler):
+            """Reads one request from a connection, and gives it to an `Exchange`."""
+
             protocol_version = "HTTP/1.1"
             timeout = 15
             disable_nagle_algorithm = True
@@ -24593,31 +24744,34 @@ class Server:
             do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = respond  # noqa: N815
 
             def handle(self) -> None:
-                with suppress(OSError):  # the agent went away
-                    super().handle()
+                with suppress(OSError):  # the client went away
+                    self.handle_one_request()
 
             def log_message(self, *details: Any, **named: Any) -> None:
-                """A request's line may hold the token."""
+                """Log nothing, since a request's first line may hold the token."""
 
-        class Listener(socketserver.ThreadingTCPServer):  # HTTPServer would look up our name in DNS
+        class Listener(socketserver.ThreadingTCPServer):
+            """A TCP server with a limit on connections. `HTTPServer` would do a DNS look-up."""
+
             allow_reuse_address = True
             daemon_threads = True
             request_queue_size = 1024
 
             def verify_request(self, request: Any, client_address: Any) -> bool:
-                return places.acquire(blocking=False) or owner.turn_away(request)
+                return slots.acquire(blocking=False) or owner.reject(request)
 
             def process_request_thread(self, request: Any, client_address: Any) -> None:
                 try:
                     super().process_request_thread(request, client_address)
                 finally:
-                    places.release()
+                    slots.release()
 
         first = self.default_port() if port is None else port
         for number in range(first, min(first + 100, 65536) if port is None else first + 1):
             try:
-                # `localhost` may be ::1 too, and macOS lets us bind beside a listener on all
-                # addresses.
+                # Binding alone proves nothing: `localhost` may also be ::1, and macOS allows
+                # binding
+                # beside a listener on all addresses.
                 socket.create_connection(("localhost", number), 1).close()
             except OSError:
                 with suppress(OSError):
@@ -24626,90 +24780,59 @@ class Server:
             f"cannot listen on port {first}: it is taken or reserved. Give another --port."
         )
 
-    def turn_away(self, connection: socket.socket) -> bool:
-        """With no thread of its own. It stays open a while, or its agent could lose the answer."""
-        body = json.dumps(
-            {
-                "error": "the server has too many connections. Try again in a moment.",
-                "kind": "overloaded",
-            }
-        )
-        head = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nConnection: close"
+    def reject(self, connection: socket.socket) -> bool:
+        """Answer 503 to a connection over the limit, without giving it a thread. Return False.
+
+        The last few are kept open, since closing one at once could make its client lose the answer.
+        """
+        error = "the server has too many connections. Try again in a moment."
         with suppress(OSError):
             connection.setblocking(False)
-            connection.send(f"HTTP/1.1 503 Service Unavailable\r\n{head}\r\n\r\n{body}".encode())
-            self.turned_away.append(connection.dup())
-        while len(self.turned_away) > 16:
-            with suppress(OSError), self.turned_away.pop(0) as oldest:
+            connection.send(http_response(503, json.dumps({"error": error, "kind": "overloaded"})))
+            self.rejected.append(connection.dup())
+        while len(self.rejected) > 16:
+            with suppress(OSError), self.rejected.pop(0) as oldest:
                 oldest.recv(256 * KB)
         return False
 
     def serve(
         self, port: int | None, announce: Callable[[str, bool], None], *, dispatch: bool
     ) -> None:
-        """Until a signal. One that does not dispatch was not asked for, and leaves when idle."""
+        """Serve the project until a signal arrives, or return at once if another server does.
+
+        `announce` gets the link, and whether it is this server's. With `dispatch` the server also
+        runs the queue; without, it exits when it is idle.
+        """
         import threading
 
-        store = self.store
-        store.create()
         self.token = self.access_token()
-        other = store.server()
-        if dispatch and other and not other["dispatch"]:
-            self.stop()
-            port = other["port"] if port is None else port  # its open pages reconnect to us
-        lease = wait_until(lambda: store.server() or try_lock(f"{store.folder}/server.lease"), 5)
-        if not isinstance(lease, int):
-            if not lease:
-                raise OrcError("another server is starting for this project. Try again.", "busy")
-            if port and port != lease["port"]:
-                advice = f"Stop it first: {orc_line('serve', '--stop')}"
-                raise OrcError(f"this project is already served on port {lease['port']}. {advice}")
-            announce(self.link(lease), False)
+        lease, port = self.take_lease(port, dispatch)
+        if lease is None:
+            announce(self.link(), False)
             return
-        gc.freeze()  # so that collecting after each request is quick
-        label_lock(lease)  # wipes the last server's label
-        hub = Hub(store)
-        stopped = []
-        self.hub = hub
-        self.hubs = {store.root: hub}
-        self.turned_away: list[socket.socket] = []
-        # A search is a process of its own, and a look at the sessions may be a large one.
-        self.gates = {
+        gc.freeze()  # so that the collection after each request is quick
+        self.rejected: list[socket.socket] = []
+        # A search is a process of its own, and a listing of sessions may be large.
+        sessions = ConcurrencyLimit(4, 32)
+        self.limits = {
             "search": ConcurrencyLimit(2, 8),
-            "sessions": ConcurrencyLimit(4, 32),
+            "sessions": sessions,
+            "check": sessions,
             "status": ConcurrencyLimit(2, 32),
         }
-        self.gates["check"] = self.gates["sessions"]
-        with self.listen(port) as server, handling_signals(lambda: stopped.append(True)):
-            label = {"port": server.server_address[1], "token": self.token, "dispatch": dispatch}
-            threading.Thread(target=server.serve_forever, daemon=True).start()
+        with self.listen(port) as listener, self.project.catching_signals():
+            threading.Thread(target=listener.serve_forever, daemon=True).start()
             if dispatch:
-                threading.Thread(target=self.dispatch_for_ever, daemon=True).start()
-            label_lock(lease, pid=os.getpid(), **label)
-            announce(self.link(label), True)
-            while not stopped and isdir(store.folder):
-                heard = [each for each in list(self.hubs.values()) if each.listeners]
-                for each in {hub, *heard}:
-                    with suppress(OSError):
-                        each.poll()
-                if heard or hub.warm:
-                    hub.last_use = time.monotonic()
-                elif not dispatch and time.monotonic() > hub.last_use + self.IDLE_SECONDS:
-                    break
-                watched = 0.02 if any(each.warm for each in heard) else 0.05
-                time.sleep(watched if heard else 0.2)
-            server.shutdown()
+                threading.Thread(target=self.dispatch_forever, daemon=True).start()
+            port = listener.server_address[1]
+            label_lock(lease, pid=os.getpid(), port=port, token=self.token, dispatch=dispatch)
+            announce(self.link(), True)
+            self.poll_until_stopped(dispatch)
+            listener.shutdown()
         os.close(lease)
         for thread in threading.enumerate():
-            if thread.name == "takeover":  # it outlasts `serve --stop`
+            if thread.name == "takeover":  # a takeover that has begun outlasts `serve --stop`
                 thread.join()
-
-    def dispatch_for_ever(self) -> None:
-        dispatcher = Dispatcher(Project(self.store))
-        while True:
-            with ignoring_errors():  # a full disk may be put right meanwhile
-                dispatcher.step()
-            time.sleep(0.25)
 
 
 # Flags ############################################################################################
@@ -24960,7 +25083,7 @@ def run_task(project: Project, name: str, options: Json, asking: bool = True) ->
     def show_start(heading: str, session_id: str) -> None:
         show(heading, "bold")
         show(session_id and f"Session ID: {session_id}")
-        link = Server(project.store).monitor_link(name, start=sys.stdout.isatty())
+        link = Server(project).monitor_link(name, start=sys.stdout.isatty())
         if link:
             show(f"\nMonitor in browser: {link}")
         if options.get("detach"):
@@ -25128,7 +25251,7 @@ def show_task(project: Project, task: Task) -> None:
         say_steps([NextStep(project.line("resume", name, "--accept"), "Approve that, and run it")])
         return
     say("\nNext:" if task.status in ("running", "created") else "\nResume options:")
-    link = Server(project.store).monitor_link(name, start=sys.stdout.isatty())
+    link = Server(project).monitor_link(name, start=sys.stdout.isatty())
     web = NextStep(link or f"http://localhost:{Server.default_port()}/tasks/{name}", "Resume in UI")
     if not link:
         web.purpose += f", after: {orc_line('serve')}"
@@ -25481,7 +25604,7 @@ def command_serve(stop: bool, opening: bool, port: int | None) -> int:
             threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 
     project = own_project()
-    server = Server(project.store)
+    server = Server(project)
     if stop:
         say("Stopped the server." if server.stop() else "No server is running for this project.")
     else:
@@ -26447,7 +26570,7 @@ def run_internal(name: str, argv: list[str]) -> int:
     elif signature == ("_runner", 4):
         run_detached(*argv)
     elif signature == ("_server", 1):
-        Server(TaskStore(argv[0])).serve(None, ignore, dispatch=False)
+        Server(Project.around(argv[0])).serve(None, ignore, dispatch=False)
     else:
         raise unknown_command(name)
     return DONE

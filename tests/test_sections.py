@@ -13,6 +13,8 @@ IMPURE = {"os", "subprocess", "curses", "sqlite3", "fcntl", "shutil", "open", "p
 IMPURE |= {"exists", "lexists", "isdir", "isfile", "islink", "getsize", "expanduser"}
 LAYERS = ["Core", "Adapters", "Services", "Interfaces"]
 AGENTS = ("claude", "codex", "gemini", "opencode")
+# The attributes in which services hold their adapters.
+ADAPTER_ATTRIBUTES = {"store", "repo", "main", "journal", "index", "backups", "driver", "agent"}
 
 
 def parts_under(heading, text):
@@ -69,6 +71,29 @@ def global_names(source):
     return defined, used
 
 
+def lines_using_an_adapter(source, adapter_names):
+    """The lines that name an adapter outside an annotation, or reach one through an attribute."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        for part in ("annotation", "returns"):
+            if getattr(node, part, None):
+                setattr(node, part, ast.Constant(None))
+    names = adapter_names & global_names(ast.unparse(tree))[1]
+    parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+
+    def is_use(node):
+        if isinstance(node, ast.Name):
+            return node.id in names
+        if not isinstance(node, ast.Attribute) or node.attr not in ADAPTER_ATTRIBUTES:
+            return False
+        parent = parents[node]
+        if node.attr == "agent":  # in a row or a task it is only a name
+            return isinstance(parent, ast.Attribute) and not hasattr(str, parent.attr)
+        return not (node.attr == "index" and getattr(parent, "func", None) is node)  # list.index
+
+    return sorted({source.split("\n")[node.lineno - 1].strip() for node in filter(is_use, parents)})
+
+
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
 def test_sections(script):
     overview = ast.get_docstring(ast.parse(script.read_text()))
@@ -93,6 +118,27 @@ def test_the_four_layers_hold_the_sections_that_the_docstring_lists():
         assert list(sections(text)) == list(mapped_sections(mapped[name])) != [], name
         assert text.split()[:2] == ["#", next(iter(sections(text))).split()[0]], name
     assert [name for text in built.values() for name in sections(text)] == list(sections(source))
+
+
+def test_interfaces_use_no_adapter():
+    built = layers((ROOT / "orc.py").read_text())
+    adapter_names = global_names(built["Adapters"])[0]
+    assert lines_using_an_adapter(built["Interfaces"], adapter_names) == []
+
+
+@pytest.mark.parametrize(
+    "line, is_found",
+    [
+        ("TaskStore(root)", True),
+        ("project.store.load(name)", True),
+        ("catalog.index.tasks(name)", True),
+        ("launch.agent.executable()", True),
+        ("def show(store: TaskStore) -> TaskStore: ...", False),
+        ("names.index(row.agent.upper())", False),
+    ],
+)
+def test_what_counts_as_using_an_adapter(line, is_found):
+    assert bool(lines_using_an_adapter(line, {"TaskStore"})) == is_found
 
 
 def test_only_the_agents_sections_name_an_agent():

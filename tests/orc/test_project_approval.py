@@ -99,7 +99,7 @@ def is_approved(home, folder=None):
 
 
 def ask(home, route, **body):
-    request = orc.Request(orc.TaskStore(str(home.project)), {})
+    request = orc.Request(str(home.project), {})
     return request.answer("POST", f"/api/tasks/1/{route}", json.dumps(body).encode(), {})
 
 

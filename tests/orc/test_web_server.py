@@ -208,7 +208,7 @@ def test_it_listens_on_loopback_and_moves_on_from_a_taken_default_port(home, mon
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         monkeypatch.setenv("ORC_PORT", str(port))
-        with orc.Server(orc.TaskStore(str(home.project))).listen(None) as listener:
+        with orc.Server(orc.Project.around(str(home.project))).listen(None) as listener:
             assert listener.server_address[0] == "127.0.0.1" and listener.server_address[1] > port
         assert "Give another --port" in home.orc("serve", "--port", port, code=1).stderr
 
@@ -249,10 +249,10 @@ def test_a_run_in_a_terminal_starts_a_server_that_dispatches_nothing(home, termi
     home.wait_status("completed", "2")
 
 
-def test_a_server_that_nobody_asked_for_leaves_when_idle(home, monkeypatch):
+def test_a_server_that_was_started_automatically_exits_when_idle(home, monkeypatch):
     monkeypatch.setattr(orc.Server, "IDLE_SECONDS", 0.3)
     store, links, before = orc.TaskStore(str(home.project)), [], threading.active_count()
-    orc.Server(store).serve(0, lambda link, ours: links.append(link), dispatch=False)
+    orc.Server(orc.Project(store)).serve(0, lambda link, ours: links.append(link), dispatch=False)
     assert links and not store.server()
     wait_for(lambda: threading.active_count() <= before)
 
@@ -297,13 +297,13 @@ def test_many_searches_at_once_do_not_each_get_a_process(home, server):
     assert search().status == 200
 
 
-def test_what_is_said_while_a_task_is_made_goes_into_its_log(home, server):
+def test_notices_from_creating_a_task_go_into_its_log(home, server):
     home.program("codex", "true")
     server.call("POST", "/api/tasks", {"title": "Go", "agent": "claude,codex"}, 201)
     assert ["workspace-write sandbox" in event["text"] for event in home.events()] == [True]
 
 
-def test_of_reaches_the_projects_that_orc_knows_and_no_other_folder(home, server):
+def test_of_reaches_the_projects_that_orc_knows_and_no_other_directory(home, server):
     other = other_project(home)
     home.new("Ours")
     for folder in (other, home.home, home.root / "missing", "../other", "a%00b"):
@@ -406,7 +406,7 @@ def test_a_page_of_turns_can_be_asked_for_by_their_count(home, server):
     assert server.call("GET", f"/api/sessions/{name}?skip=999")["events"] == []
 
 
-def test_check_judges_the_sessions_that_are_named_and_passes_over_the_gone(home, server):
+def test_check_examines_the_named_sessions_and_skips_missing_ones(home, server):
     name, unasked = home.conversation("Hi"), home.conversation("Unasked")
     found = server.call("POST", "/api/check", {"ids": [f"{home.project}:{name}", "gone"]})
     assert [(row["id"], row["health"]) for row in found] == [(name, "healthy")]
