@@ -12070,30 +12070,24 @@ class Index:
         rows = self.select("SELECT DISTINCT directory FROM sessions WHERE directory NOT NULL")
         return [directory.decode(errors="surrogatepass") for (directory,) in rows]
 
-    def saying(self, word: bytes) -> dict[bytes, int]:
-        """Map the key of each session that has a folded word to its first passage with that."""
-        return dict(reversed(self.select("SELECT key, at FROM texts WHERE instr(folded, ?)", word)))
+    def saying(self, word: bytes) -> set[bytes]:
+        """Return the keys of the sessions whose prompts or replies have a folded word."""
+        return {key for (key,) in self.select("SELECT key FROM texts WHERE instr(folded, ?)", word)}
 
     def titled(self, word: bytes) -> set[bytes]:
         """Return the keys of the sessions whose title has a folded word."""
         rows = self.select("SELECT key FROM sessions WHERE instr(title, ?)", word)
         return {key for (key,) in rows}
 
-    def turns_with(self, key: bytes, words: list[bytes]) -> Iterator[str]:
-        """Yield the text of each turn of a session that has all of the folded words."""
+    def turn_with(self, key: bytes, words: list[bytes]) -> str:
+        """Return the text of a session's first turn that has all of the folded words, or ""."""
         sql = "SELECT folded, plain FROM texts JOIN quotes USING (key, at) WHERE key = ?"
-        sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at"
-        for folded, plain in self.select(sql, key, *words):
+        sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at LIMIT ?"
+        # Several words may share a passage without sharing a turn, so then there is no limit.
+        for folded, plain in self.select(sql, key, *words, -1 if words[1:] else 1):
             for searched, turn in zip(folded.split(b"\0"), plain.split(b"\0")):
                 if all(word in searched for word in words):
-                    yield turn.decode()
-
-    def turn_with(self, key: bytes, at: int, word: bytes) -> str:
-        """Return the text of the first turn with a folded word, in a session's passage at `at`."""
-        sql = "SELECT folded, plain FROM texts JOIN quotes USING (key, at) WHERE key = ? AND at = ?"
-        for folded, plain in self.select(sql, key, at):
-            number = folded.count(b"\0", 0, max(folded.find(word), 0))
-            return str(plain.split(b"\0", number + 1)[number], "utf-8")
+                    return str(turn, "utf-8")
         return ""
 
     def words(self, keys: set[bytes] | None) -> str:
@@ -12869,7 +12863,7 @@ class HandoverTranscript:
         excerpt = clip(one_line(text[:1000]), 200)
         is_users = turn.kind in ("prompt", "command")
         if turn.is_report:
-            text = get_typed(turn.arguments, "summary", str) or "[Reported]"
+            text = get_text(turn.arguments, "summary") or "[Reported]"
         elif turn.kind == "tool":
             paths = ", ".join(turn.changed_paths())
             text = f"[Used {turn.tool}: {f'changed {paths}' if paths else excerpt}]"
@@ -12938,7 +12932,7 @@ class HandoverTranscript:
         session_id = (
             agent.write(title, task.folder, messages) if messages else new_conversation_id()
         )
-        task.agents = list(dict.fromkeys([*(task.agents or [previous.name]), agent.name]))
+        task.agents = distinct(task.agents or [previous.name], [agent.name])
         task.agent = agent.name
         task.use_conversation(session_id, briefed=bool(messages))
 
@@ -13026,17 +13020,11 @@ class CatalogSources:
     `here` is the working directory, which decides what "this project" is.
     """
 
-    def __init__(
-        self,
-        here: str,
-        everywhere: bool = False,
-        only: Filter | None = None,
-        progress: Progress = ignore,
-    ) -> None:
+    def __init__(self, here: str, everywhere: bool = False, only: Filter | None = None) -> None:
         self.here = here
         self.everywhere = everywhere
         self.only = only or Filter()
-        self.progress = progress
+        self.progress: Progress = ignore
         self.notes: list[str] = []  # warnings about files that could not be read
         self.index = Index(self.notes)
         self.locate = functools.cache(RepoLocation.of)
@@ -13076,8 +13064,7 @@ class CatalogSources:
     @cached_property
     def registered(self) -> list[str]:
         """The root of this project, followed by those of the other projects that have tasks."""
-        others = filter(isdir, get_typed(self.marks, "projects", dict))
-        return list(dict.fromkeys([self.store.root, *others]))
+        return distinct([self.store.root], filter(isdir, get_typed(self.marks, "projects", dict)))
 
     @cached_property
     def clients(self) -> list[RunningAgent]:
@@ -13143,28 +13130,26 @@ class CatalogSources:
     @cached_property
     def directories(self) -> list[str]:
         """The working directories of all sessions."""
-        return list(filter(None, self.synced().directories()))
+        return distinct(self.synced().directories())
 
     @cached_property
     def projects(self) -> list[str]:
         """The root of every project that has a task or a session."""
-        roots = filter(None, (self.locate(directory).root for directory in self.directories))
-        return list(dict.fromkeys([*self.registered, *roots]))
+        return distinct(self.registered, (self.locate(each).root for each in self.directories))
 
-    def start_directories(self) -> set[str]:
+    def start_directories(self) -> list[str]:
         """Return the directories where an agent may be started, and so may read its settings.
 
         This does not update the index, since it is called during that update.
         """
-        directories = set(filter(None, self.index.directories()))
-        roots = (self.locate(each).root or each for each in directories)
-        return {self.here, *self.registered, *directories, *roots}
+        directories = distinct(self.index.directories())
+        roots = (self.locate(each).root for each in directories)
+        return distinct([self.here], self.registered, directories, roots)
 
     def known_directories(self) -> list[str]:
         """Return the directories to try for a session that stores only a hash of its own."""
-        parents = reversed(folders_above(self.here)[1:])
-        worktrees = self.worktrees(self.store.root)
-        return [self.here, *parents, *worktrees, *self.registered, *self.directories]
+        above = folders_above(f"{self.here}/")
+        return distinct(above, self.worktrees(self.store.root), self.registered, self.directories)
 
     def find_location(
         self, directory: str | None, branch: str | None, origin: str | None
@@ -13208,10 +13193,10 @@ class CatalogSources:
             if not self.locate(directory).problem:
                 break
             old = max((path for path in moves if is_within(directory, path)), key=len, default="")
-            if get_typed(moves, session_id, str) not in ("", directory):
+            if get_text(moves, session_id) not in ("", directory):
                 directory = moves[session_id]
             elif old:
-                directory = get_typed(moves, old, str) + directory.removeprefix(old)
+                directory = get_text(moves, old) + directory.removeprefix(old)
         return directory
 
     def is_in_project(self, row: Session) -> bool:
@@ -13275,11 +13260,11 @@ class SessionCatalog(CatalogSources):
             return []
         catalog = SessionCatalog(self.here, self.everywhere)
         catalog.newest = self.read_records(refs)
-        catalog.directories = list(filter(None, (r.summary.directory for r in catalog.newest)))
+        catalog.directories = distinct(record.summary.directory for record in catalog.newest)
         catalog.is_synced = True
         catalog.verdicts = {}
         catalog.is_safe = dict.fromkeys(AGENTS.by_name, True)  # only a backup run could tell
-        return catalog.rows(dear=False)
+        return catalog.rows(slow=False)
 
     @staticmethod
     def read_records(refs: Iterable[TranscriptRef]) -> list[IndexRecord]:
@@ -13372,7 +13357,7 @@ class SessionCatalog(CatalogSources):
         directory = (
             summary.directory
             or agent.folder_of(ref, self.known_directories)
-            or get_typed(self.marks.get("moved"), session_id, str)
+            or get_text(self.marks, "moved", session_id)
             or None
         )
         if directory and "moved" in self.marks:
@@ -13560,7 +13545,7 @@ class SessionCatalog(CatalogSources):
                 self.set_health(row, record.ref, summary.damage)
             row.branch = row.branch or summary.branch
             row.updated_at = max(row.updated_at, summary.updated_at)  # the user's turns count too
-        for root in dict.fromkeys([self.here, *roots]):
+        for root in distinct([self.here], roots):
             if os.access(f"{root}/.orbital", os.F_OK):
                 project = TaskStore.around(root).root
                 rows += (r for r in Orbital(root).sessions() if (project, r.id) not in adopted)
@@ -13576,7 +13561,7 @@ class SessionCatalog(CatalogSources):
 
         `latest` replaces the row's own time of last activity.
         """
-        return (latest or row.updated_at) <= get_typed(self.hidden, row.key, str)
+        return (latest or row.updated_at) <= get_text(self.hidden, row.key)
 
     def marked(self, rows: list[Session]) -> list[Session]:
         """Set `hidden` on the rows that the user has hidden, and return all the rows."""
@@ -13595,10 +13580,10 @@ class SessionCatalog(CatalogSources):
             rows = filter(self.only.admits, rows)
         return [row for row in self.marked(Session.newest_first(rows)) if hidden or not row.hidden]
 
-    def rows(self, *, hidden: bool = False, dear: bool = True) -> list[Session]:
+    def rows(self, *, hidden: bool = False, slow: bool = True) -> list[Session]:
         """List the tasks and sessions in scope, newest first. A task's row stands for its sessions.
 
-        `hidden` adds hidden and deleted sessions. Without `dear`, slow agents are left out.
+        `hidden` adds hidden and deleted sessions. Without `slow`, slow agents are left out.
         """
         rows = self.project_rows(self.everywhere)
         lost = self.store.lost_names()
@@ -13611,7 +13596,7 @@ class SessionCatalog(CatalogSources):
         rows += self.rows_of(
             record
             for record in self.conversations()
-            if record.summary.id not in owners and (dear or not record.agent.is_dear)
+            if record.summary.id not in owners and (slow or not record.agent.is_dear)
         )
         if hidden:
             rows += self.deleted_rows()
@@ -13853,6 +13838,7 @@ class IdResolver:
 if TYPE_CHECKING:
     # What a search looks for. Every term has to occur, in any one of its case-folded spellings.
     Terms = list[list[str]]
+    Keys = set[bytes]  # identifies some sessions in the index
 
 
 class Matches(Record):
@@ -13880,8 +13866,8 @@ class Search:
         self.deep = deep
         self.limit = limit
         self.spellings: list[str] = []  # those of the latest search, for highlighting
-        self.excerpts: dict[tuple[bytes, str], str] = {}  # of unindexed text, by key and spelling
-        self.keys: set[bytes] | None = None  # the index keys of the sessions in scope; None for all
+        self.excerpts: dict[bytes, Json] = {}  # of unindexed text, by index key and spelling
+        self.keys: Keys | None = None  # of the sessions in scope; None if all are
         is_unlimited = catalog.everywhere and not catalog.only
         self.index = catalog.synced(is_unlimited)
         self.task_rows = catalog.project_rows(catalog.everywhere)
@@ -13902,16 +13888,15 @@ class Search:
     def is_in_scope(self, record: IndexRecord) -> bool:
         return self.keys is None or record.key in self.keys
 
-    def find(self, phrases: Sequence[str], fuzzy: bool) -> list[Session]:
-        """Return the exact matches, or if there are none and `fuzzy` is set, the closest ones."""
-        return self.exactly(phrases) or (self.nearly(phrases) if fuzzy else [])
+    def find(self, phrases: Sequence[str], fuzzy: bool = False) -> list[Session]:
+        """Return the rows that contain every phrase, ignoring case.
 
-    def exactly(self, phrases: Sequence[str]) -> list[Session]:
-        """Return the rows that contain every phrase, ignoring case."""
+        If there are none and `fuzzy` is set, return the closest matches.
+        """
         terms = [[fold(phrase)] for phrase in phrases if phrase.strip()]
         if not terms:
             raise OrcError("there is nothing to search for. Give a word or a phrase.", "usage")
-        return self.rows(terms)
+        return self.rows(terms) or (self.nearly(phrases) if fuzzy else [])
 
     def nearly(self, phrases: Sequence[str]) -> list[Session]:
         """Search again, replacing each word that occurs nowhere by the closest words that do."""
@@ -13929,14 +13914,14 @@ class Search:
         return []
 
     @staticmethod
-    def keys_by_term(terms: Terms, lookup: Callable[[bytes], Iterable[bytes]]) -> list[set[bytes]]:
+    def keys_by_term(terms: Terms, lookup: Callable[[bytes], Keys]) -> list[Keys]:
         """Return, for each term, the index keys that `lookup` finds for any of its spellings."""
         return [
             {key for word in term for key in lookup(word.encode(errors="replace"))}
             for term in terms
         ]
 
-    def keys_with_text(self, terms: Terms) -> list[set[bytes]]:
+    def keys_with_text(self, terms: Terms) -> list[Keys]:
         """Return, for each term, the index keys of the sessions whose turns contain it.
 
         Transcripts are read directly in a deep search, and for forgotten sessions, whose text the
@@ -13953,18 +13938,19 @@ class Search:
             if not all(record.key in keys for keys in found)
         ]
         costs = [record.agent.effort(record.ref) * 4 for record in records]
-        for batch in Workers(partial(self.scan, terms), records, costs).results(catalog.progress):
-            for record, (hits, problems) in batch:
+        for batch in Workers(self.scan, records, costs).results(catalog.progress):
+            for record, (excerpts, problems) in batch:
                 catalog.notes += problems
-                for number, (word, excerpt) in hits.items():
-                    found[number].add(record.key)
-                    self.excerpts[record.key, word] = excerpt
+                self.excerpts[record.key] = excerpts
+                for term, keys in zip(terms, found):
+                    if excerpts.keys() & term:
+                        keys.add(record.key)
         return found
 
     def rows(self, terms: Terms) -> list[Session]:
         """Return the rows that have every term, with snippets. Title matches come first."""
         catalog = self.catalog
-        self.spellings = list(itertools.chain(*terms))
+        self.spellings = distinct(*terms)
         in_text = self.keys_with_text(terms)
         in_title = self.keys_by_term(terms, self.index.titled)
         hits = self.index.having("key", set.intersection(*map(set.union, in_text, in_title)))
@@ -14012,9 +13998,9 @@ class Search:
         for words in self.best_turn_rules(terms, title):
             needles = [word.encode(errors="replace") for word in words[:20]]
             for key in keys:
-                for text in self.index.turns_with(key, needles):
+                if text := self.index.turn_with(key, needles):
                     return self.excerpt(text, words)
-                if excerpt := self.excerpts.get((key, " ".join(words))):
+                if excerpt := get_text(self.excerpts.get(key), " ".join(words)):
                     return excerpt
         return ""
 
@@ -14031,7 +14017,7 @@ class Search:
             vocabulary = "\n".join({word for _, text in texts for word in re.findall(r"\w+", text)})
             typed = re.findall(r"\w+", fold(query))
             terms = list(filter(None, (Search.closest_words(word, vocabulary) for word in typed)))
-        spellings = list(itertools.chain(*terms))
+        spellings = distinct(*terms)
         hits = [(offset, text) for offset, text in texts if any(word in text for word in spellings)]
         for rank, words in enumerate([*Search.best_turn_rules(terms, title), []]):
             for offset, text in hits:
@@ -14121,15 +14107,10 @@ class Search:
             for block in lines.backward():
                 yield block.decode(errors="replace")
 
-    def scan(
-        self, terms: Terms, record: IndexRecord
-    ) -> tuple[dict[int, tuple[str, str]], list[str]]:
-        """Search one session by reading its files. Return the hits, and any read errors.
-
-        The hits map a term's position in `terms` to the spelling that was found and an excerpt.
-        """
+    def scan(self, record: IndexRecord) -> tuple[Json, list[str]]:
+        """Search a session's files. Return an excerpt for each spelling found, and errors."""
         ref = record.ref
-        hits = {}
+        excerpts = {}
         problems: list[str] = []
         sources = [self.transcript_texts(ref)]
         if self.deep:
@@ -14139,16 +14120,15 @@ class Search:
             try:
                 for text in texts:
                     folded = fold(text)
-                    for number, term in enumerate(terms):
-                        for word in term:
-                            if number not in hits and word in folded:
-                                hits[number] = word, self.excerpt(text, term)
-                    if len(hits) == len(terms):
-                        return hits, problems
+                    for word in self.spellings:
+                        if word not in excerpts and word in folded:
+                            excerpts[word] = self.excerpt(text, [word])
+                    if len(excerpts) == len(self.spellings):
+                        return excerpts, problems
             except EXPECTED as error:  # the other files are still searched
                 if not isinstance(error, FileNotFoundError):
                     problems.append(explain(error))
-        return hits, problems
+        return excerpts, problems
 
     @staticmethod
     def phrases(query: str) -> list[str]:
@@ -15953,7 +15933,6 @@ class Undo(TaskAccess):
     def __init__(self, store: TaskStore, notify: Notify = ignore, prefix: str = "") -> None:
         super().__init__(store, notify, prefix)
         self.library = SessionCatalog(store.root, everywhere=True)
-        self.root = store.root
         self.problems: list[str] = []  # about entries that cannot be read
         self.dry_run = self.force = self.needs_force = False
         self.lines: list[str] = []  # the effects described so far
@@ -17533,10 +17512,9 @@ class Archive:
             )
             self.subfolder = Validators.subfolder(subfolder) if subfolder else ""
             self.branch = Validators.branch(branch) if branch else None
-            self.root_commits = Validators.several(Validators.commit)(work.get("roots") or [])
         except ValueError as error:
             raise self.refusal(f"its manifest lacks {error}") from None
-        self.repository = clip(one_line(get_typed(work, "repository", str)), 100)
+        self.repository = clip(one_line(get_text(work, "repository")), 100)
         self.task = self.read_task(f"{directory}/task/state.yaml")
         self.histories = {name: self.agent.history(self.ref(name)) for name in self.ids}
 
@@ -17617,7 +17595,7 @@ class WorkBundle:
 
         Given its `name`, the start of the checked-out file is read instead, which is quicker.
         """
-        path = f"{self.repo.folder}/{name}"
+        path = self.repo.file(name)
         if self.has_checkout and isfile(path):
             with suppress(OSError):
                 return bool(re.search(self.PRIVATE_KEY, next(chunks_of(path), b"")))
@@ -17640,7 +17618,7 @@ class WorkBundle:
             "usage",
         )
 
-    def choose_files(self, tree: str, head: str, include: Sequence[str]) -> dict[str, str]:
+    def choose_files(self, tree: str, head: str, include: Sequence[str]) -> TreeEntries:
         """Return the entries of `tree` that may be exported, and fill in `contents`.
 
         A secret that is not in `include` is left out, or goes back to its version in `head`.
@@ -17674,9 +17652,7 @@ class WorkBundle:
                 name for name in left if not re.search(orcs_own, name)
             )
         unpushed = (head, "--not", "--remotes")
-        touched = sorted(
-            set(repo.names("log", "--name-only", "--cc", "--format=", *unpushed)) - {""}
-        )
+        touched = sorted(distinct(repo.names("log", "--name-only", "--cc", "--format=", *unpushed)))
         names = [name for name in files if files[name] != committed.get(name)]
         names += files.keys() & touched
         fields = repo.git("check-attr", "-z", "--stdin", "filter", stdin="\0".join(names))
@@ -17692,7 +17668,7 @@ class WorkBundle:
             and self.has_checkout
             and repo.has_file(name)
             and name not in secrets
-            and not islink(f"{repo.folder}/{name}")
+            and not islink(repo.file(name))
         ]
         self.contents.update(
             secrets=secrets,
@@ -17706,7 +17682,7 @@ class WorkBundle:
         )
         return files
 
-    def sanitized_checkpoint(self, commit: str, head: str, files: dict[str, str]) -> str:
+    def sanitized_checkpoint(self, commit: str, head: str, files: TreeEntries) -> str:
         """Return a copy of a checkpoint's commit without the files and secrets that stay here.
 
         `files` are the tree entries that are exported.
@@ -17756,7 +17732,7 @@ class WorkBundle:
             *(f"--output={target}/work.patch", *commits, "--not", "--remotes"),
         )
         for number, name in enumerate(self.contents["lfs"]):
-            JsonLines.grow_copy(f"{repo.folder}/{name}", f"{target}/lfs/{number}")
+            JsonLines.grow_copy(repo.file(name), f"{target}/lfs/{number}")
         if not dry_run:
             prefix = f"refs/orc/export/{os.urandom(4).hex()}"
             refs = {f"{prefix}/{commit}": commit for commit in commits}
@@ -17803,9 +17779,8 @@ class SessionActions:
 
     def transcripts(self) -> list[TranscriptRef]:
         """Return the row's transcript, or all of a task's transcripts, the current one first."""
-        row = self.row
-        found = (self.backups.find(self.agent, session_id) for session_id in row.task_sessions)
-        return list(filter(None, [row.ref, *found]))
+        found = (self.backups.find(self.agent, each) for each in self.row.task_sessions)
+        return list(filter(None, [self.row.ref, *found]))
 
     def restore(self) -> TranscriptRef:
         """Return the transcript where its agent looks for it, restoring a backup if needed."""
@@ -18135,7 +18110,7 @@ class Handover(SessionActions):
         title = f"{clip(one_line(row.name), 80)} (from {self.agent.label})"
         key = f"{agent_name} {row.key}"
         digest = f"{digest_of([directory, *map(Message.values, messages)]):x}"
-        old_digest, _, copy_id = get_typed(UserState.table("handed"), key, str).partition(" ")
+        old_digest, _, copy_id = get_text(UserState.table("handed"), key).partition(" ")
         if old_digest == digest and agent.is_id(copy_id) and self.backups.restore(agent, copy_id):
             self.notify(f'{agent.label} already has it, as "{title}" ({copy_id}).')
         else:
@@ -18197,9 +18172,7 @@ class Exporter(SessionActions):
                 "agent": row.agent,
                 "title": row.name,
                 "work": work,
-                "conversations": [
-                    (agent.summary(ref) or ref).id if task else row.id for ref in refs
-                ],
+                "conversations": [(agent.summary(ref) or row).id for ref in refs],
             }
             write_records(f"{scratch}/manifest.json", [manifest])
             if output:
@@ -18293,7 +18266,7 @@ class SessionResolver(Record):
     @cached_property
     def quick_rows(self) -> list[Session]:
         """The rows that can be listed without waiting for a slow agent."""
-        return self.catalog.rows(dear=False)
+        return self.catalog.rows(slow=False)
 
     @cached_property
     def rows(self) -> list[Session]:
@@ -18374,10 +18347,10 @@ class SessionResolver(Record):
         if self.interactive:
             newest = [] if self.query or self.catalog.only else self.catalog.newest_rows()
             if len(self.valid(newest)) > 1:
-                return Resolution("select", newest, missing=("quick", "dear"))
+                return Resolution("select", newest, missing=("quick", "slow"))
             found = Session.matching(self.quick_rows, self.query)
             if (self.select and found) or len(self.valid(found)) > 1:
-                return Resolution("select", self.quick_rows, query=self.query, missing=("dear",))
+                return Resolution("select", self.quick_rows, query=self.query, missing=("slow",))
         return None
 
     def matches(self) -> list[Session]:
@@ -18389,7 +18362,7 @@ class SessionResolver(Record):
         if self.title_matches or not phrases:
             return self.title_matches
         search = Search(self.catalog)
-        found = search.exactly(phrases) or Session.matching(self.rows, self.query, folders=True)
+        found = search.find(phrases) or Session.matching(self.rows, self.query, folders=True)
         if not found and self.far_error:
             raise self.far_error
         return found or search.nearly(phrases)
@@ -18596,7 +18569,6 @@ class Import:
         self.store = self.catalog.store
         self.project = Project(self.store, notify)
         self.repo = Repo(self.store.root)
-        self.local_ids: dict[str, str] = {}  # the id that each of the archive's sessions has here
         self.superseded: list[Session] = []  # replaced by a longer copy that has another id
 
     def run(self, source: IO[bytes], force: bool) -> ImportResult:
@@ -18607,7 +18579,7 @@ class Import:
         with temporary_directory(data_folder()) as scratch:
             archive = self.archive = Archive(source, scratch)
             self.agent = archive.agent
-            self.local_ids = {name: name for name in archive.ids}
+            self.local_ids = {name: name for name in archive.ids}  # each session's id here
             bundle = f"{scratch}/work.bundle"
             work = (
                 ""  # the head commit and the tree of the archive's files, which identify its work
@@ -18668,28 +18640,19 @@ class Import:
         A damaged bundle raises. It is tried in a scratch object store, and so leaves no trace.
         """
         archive, repo = self.archive, self.repo
-        unrelated = (
-            f"the archive is of {archive.repository or 'a repository'} (at {archive.head[:8]}), and"
-            f" {repo.folder} shares no commit with that. Import it in a clone of that project."
-        )
         if not self.catalog.root:
             return (
                 f"{self.here} is in no git repository. Import it in a clone, or name one with"
                 " --dir."
             )
         verified = repo.run("bundle", "verify", bundle)
+        unrelated = (
+            f"the archive is of {archive.repository or 'a repository'} (at {archive.head[:8]}), and"
+            f" {repo.folder} lacks the commits that it builds on."
+            " Run `git fetch`, or import it in a clone of that project."
+        )
         if verified.status:
-            roots = archive.root_commits
-            if (
-                roots
-                and not exists(f"{repo.common}/shallow")
-                and not any(repo.objects(roots).values())
-            ):
-                return unrelated
-            return (
-                f"this repository cannot take its commits ({one_line(verified.errors)[:300]})."
-                " Run `git fetch`, or import it in a clone of the same project."
-            )
+            return f"{unrelated} (Git says: {one_line(verified.errors)[:300]})"
         objects = f"{archive.directory}/objects"
         make_private_folder(f"{objects}/info")
         write_file(f"{objects}/info/alternates", os.fsencode(repo.path_of("objects")))
@@ -19460,7 +19423,7 @@ class Reopenable(Record):
     @classmethod
     def find_all(cls, catalog: SessionCatalog) -> list[Reopenable]:
         """Return what was cut off, by the agents' traces and by what orc last saw open."""
-        rows = catalog.rows(dear=False)
+        rows = catalog.rows(slow=False)
         recently_open = RecentlyOpen()
         recently_open.note(catalog.clients)
         # A task's session changes with no terminal on it, so a guess that it was open is wrong.
@@ -21253,7 +21216,7 @@ class Selector:
         """Load a batch of `missing` rows, and return the fields of the state that change."""
         catalog = self.new_catalog()
         if batch == "quick":
-            return SelectorState.row_fields(catalog.rows(dear=False))
+            return SelectorState.row_fields(catalog.rows(slow=False))
         rows = catalog.dear_rows()
         return SelectorState.row_fields(Session.newest_first([*known, *rows])) if rows else {}
 
@@ -21322,7 +21285,7 @@ class Selector:
         """Carry out a named effect of the state. `row` is the highlighted one."""
         if effect == "scope":
             self.missing = ["slow"]
-            self.set_rows(self.new_catalog().rows(dear=False))
+            self.set_rows(self.new_catalog().rows(slow=False))
         elif not row:
             return
         elif effect == "keep":
@@ -21676,7 +21639,7 @@ class DashboardRefresher(Selector):
         if is_first:
             self.due["recent"] = 0
         catalog = self.new_catalog()
-        return {"recent": catalog.with_merges(catalog.rows(dear=not is_first))}
+        return {"recent": catalog.with_merges(catalog.rows(slow=not is_first))}
 
     def apply_changes(self, changes: Json) -> None:
         """Show what a polling job has read, and ring the bell if a row has begun to wait."""
@@ -25615,9 +25578,22 @@ def command_serve(stop: bool, opening: bool, port: int | None) -> int:
 # Session commands #################################################################################
 
 
-def look_around(everywhere: bool, only: Filter | None = None) -> SessionCatalog:
-    """Return a catalog for the working directory, showing progress while its index is updated."""
+@contextlib.contextmanager
+def open_catalog(
+    label: str, everywhere: bool, only: Filter | None = None
+) -> Iterator[SessionCatalog]:
+    """Yield a catalog that shows a labelled progress bar, and print its warnings afterwards."""
     catalog = SessionCatalog(working_folder(), everywhere, only)
+    try:
+        with progress_bar(label) as catalog.progress:
+            yield catalog
+    finally:
+        tell_news(catalog)
+
+
+def look_around(everywhere: bool) -> SessionCatalog:
+    """Return a catalog for the working directory, showing progress while its index is updated."""
+    catalog = SessionCatalog(working_folder(), everywhere)
     with progress_bar("Reading sessions") as catalog.progress:
         catalog.synced()
     return catalog
@@ -25643,9 +25619,8 @@ def command_list(
     as_json: bool,
 ) -> int:
     """Print the sessions and tasks that match the query, as a table or as JSON."""
-    catalog = look_around(everywhere, only)
-    rows = Session.named_by(catalog.rows(hidden=hidden), " ".join(query))[:limit]
-    tell_news(catalog)
+    with open_catalog("Reading sessions", everywhere, only) as catalog:
+        rows = Session.named_by(catalog.rows(hidden=hidden), " ".join(query))[:limit]
     if as_json:
         print_rows(rows)
     elif rows:
@@ -25694,18 +25669,14 @@ def command_continue(
     """Find the session that the user means, asking if necessary, and resume it."""
     interactive = can_ask() and (sys.stdout.isatty() or printing) and not non_interactive
     agent_name = agent_name and Handover.parse_agent(agent_name)
-    catalog = SessionCatalog(working_folder(), everywhere, only)
-    resolver = SessionResolver(catalog, interactive, " ".join(query), select, bool(agent_name))
-    try:
-        with progress_bar("Reading sessions") as catalog.progress:
-            if session is not None:
-                resolution = resolver.by_row(catalog.ids.find(session, far_tasks=True))
-            elif continue_worktree is not None:
-                resolution = resolver.by_worktree(continue_worktree)
-            else:
-                resolution = resolver.by_query()
-    finally:
-        tell_news(catalog)
+    with open_catalog("Reading sessions", everywhere, only) as catalog:
+        resolver = SessionResolver(catalog, interactive, " ".join(query), select, bool(agent_name))
+        if session is not None:
+            resolution = resolver.by_row(catalog.ids.find(session, far_tasks=True))
+        elif continue_worktree is not None:
+            resolution = resolver.by_worktree(continue_worktree)
+        else:
+            resolution = resolver.by_query()
     choice = choose_session(catalog, resolution)
     if agent_name:
         choice = Choice(Handover(choice.row, notice).hand_over(agent_name, not printing))
@@ -25847,11 +25818,9 @@ def command_search(
     as_json: bool,
 ) -> int:
     """Print the sessions that contain all the phrases, with snippets. Fail if there are none."""
-    with progress_bar("Searching") as progress:
-        catalog = SessionCatalog(working_folder(), everywhere, only, progress)
+    with open_catalog("Searching", everywhere, only) as catalog:
         search = Search(catalog, deep, limit)
         rows = search.find(phrases, fuzzy or not as_json)
-    tell_news(catalog)
     if as_json:
         print_rows(rows)
     elif rows:
@@ -26110,15 +26079,13 @@ def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
 )
 def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
     """Check sessions for damage and print the results. Exit with 3 unless all are healthy."""
-    catalog = SessionCatalog(working_folder(), everywhere)
-    with progress_bar("Checking") as catalog.progress:
+    with open_catalog("Checking", everywhere) as catalog:
         rows = list(map(catalog.ids.find, names)) or [
             row for row in catalog.rows() if row.session_id
         ]
         reports = catalog.check(rows, strict=bool(names))
-    healthy = sum(report.health == "healthy" for report in reports)
-    status = STOPPED_SHORT if healthy < len(rows) or (catalog.notes and not names) else DONE
-    tell_news(catalog)
+        healthy = sum(report.health == "healthy" for report in reports)
+        status = STOPPED_SHORT if healthy < len(rows) or (catalog.notes and not names) else DONE
     if as_json:
         print_json([report.to_json() for report in reports])
         return status
@@ -26516,7 +26483,7 @@ def completion_candidates(before: list[str], wants_flag: bool) -> Iterable[str |
     if previous in choices:
         return choices[previous]
     if previous == "--continue-worktree":
-        return [row.worktree for row in look_around(False).rows(dear=False)]
+        return [row.worktree for row in look_around(False).rows(slow=False)]
     if wants_flag:
         return ["--help", *flags]
     if previous != "--session" and "metavar" in flags.get(previous, ()):

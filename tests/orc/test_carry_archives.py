@@ -281,7 +281,7 @@ def test_export_overwrites_no_other_file_and_packs_no_archive(home, away):
 
 def test_a_stored_archive_of_version_1_opens(home):
     path = DATA / "formats/archive-1.tar.gz"
-    assert "shares no commit" in home.orc("import", path, code=1).stderr
+    assert "lacks the commits" in home.orc("import", path, code=1).stderr
     with tarfile.open(path) as archive:
         (home.root / "bundle").write_bytes(archive.extractfile("work.bundle").read())
         head = json.load(archive.extractfile("manifest.json"))["work"]["head"]

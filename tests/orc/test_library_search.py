@@ -138,7 +138,7 @@ def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monk
         return [
             [
                 (row.id, row.name, row.snippet)
-                for row in orc.Search(orc.SessionCatalog(str(home.project), False)).exactly([word])
+                for row in orc.Search(orc.SessionCatalog(str(home.project), False)).find([word])
             ]
             for word in words
         ]

@@ -118,7 +118,7 @@ def test_transcripts(home):
             b"\n".join([first, *(either(rng, r) for r in rng.sample(records, 4)), last])
         )
         library = orc.SessionCatalog(str(home.project), True)
-        (row,) = orc.Search(library, deep=True).exactly(["quokka"])
+        (row,) = orc.Search(library, deep=True).find(["quokka"])
         assert (row.id, row.name, row.snippet) == (name, "Hi", "A quokka")
         assert all(orc.printable(line) == line for line in table_text([row], library))
         assert orc.AGENTS["claude"].recent(row.ref)[-1].text == "A quokka"
