@@ -13064,7 +13064,8 @@ class CatalogSources:
     @cached_property
     def registered(self) -> list[str]:
         """The root of this project, followed by those of the other projects that have tasks."""
-        return distinct([self.store.root], filter(isdir, get_typed(self.marks, "projects", dict)))
+        others = filter(isdir, get_typed(self.marks, "projects", dict))
+        return distinct([self.store.root], others)
 
     @cached_property
     def clients(self) -> list[RunningAgent]:
