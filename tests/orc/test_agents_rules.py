@@ -18,7 +18,7 @@ def decide(call, kind, **given):
     """Ask as an agent would. Return the denial, or None if the call is allowed."""
     told = {"toolCallId": "1", "kind": kind, "rawInput": given}
     request = {"id": 1, "params": {"toolCall": told}}
-    driver = orc.AGENTS.of(call.task).driver()
+    driver = orc.AGENTS[call.task.agent].driver()
     driver.request = call
     return next((event for event in driver.decide(request) if event.kind == "denied"), None)
 
