@@ -1853,7 +1853,7 @@ class Validators:
 class Field(Record):
     """The definition of one attribute of a task: where it is stored and how it is validated.
 
-    Its `traits` are any of:
+    Its `traits` are any of these words, separated by spaces:
 
     always    it is written to state.yaml even when it has its default value
     option    `orc new` and the API can set it
@@ -1865,13 +1865,13 @@ class Field(Record):
 
     path: KeyPath  # in state.yaml
     check: Validator[Any]
-    traits: list[str]
+    traits: str
     default: Any
 
 
 def field(path: str, check: Validator[Any], traits: str = "", default: Any = None) -> Any:
     """Declare an attribute of `Task`, from its dotted path and its space-separated traits."""
-    return Field(tuple(path.split(".")), check, traits.split(), default)
+    return Field(tuple(path.split(".")), check, traits, default)
 
 
 class Task:
@@ -2003,7 +2003,7 @@ class Task:
         return {
             name: each
             for name, each in vars(Task).items()
-            if isinstance(each, Field) and trait in ("", *each.traits)
+            if isinstance(each, Field) and trait in each.traits
         }
 
     @staticmethod

@@ -18,6 +18,9 @@ UUID = "550e8400-e29b-41d4-a716-446655440000"
         ("title: No", "title", "No"),
         ("Title: 1.10  # a version", "title", "1.10"),
         ("id: 7", "document", {"id": 7}),
+        ("Git:\n  Branch: 1.10", "branch", "1.10"),
+        ("Git:\n  Branch: main\nmine: 1", "document", {"mine": 1}),
+        ('{"session": {"iterations": 3}}', "iteration", 3),
         (
             "status: created\nStatus: paused",
             "remarks",

@@ -9,7 +9,7 @@ def ids(rows):
     return [row["id"] for row in rows]
 
 
-def test_a_project_is_its_subfolders_and_worktrees(home):
+def test_a_project_is_its_subdirectories_and_worktrees(home):
     (home.project / "src").mkdir()
     outside, nested, sibling = (
         home.root / "outside",
@@ -28,7 +28,7 @@ def test_a_project_is_its_subfolders_and_worktrees(home):
     assert {row["worktree"] for row in home.json("list")} == {None, "one", "outside"}
 
 
-def test_outside_git_it_is_the_folder_alone(home):
+def test_outside_git_it_is_the_directory_alone(home):
     (home.root / "plain" / "sub").mkdir(parents=True)
     here = home.conversation("Here", home.root / "plain")
     home.conversation("Below", home.root / "plain" / "sub")
@@ -58,7 +58,7 @@ def test_only_what_git_takes_for_a_repository_is_one(home, inside):
     assert (above / "one/.orc").is_dir() and not (above / ".orc").exists()
 
 
-def test_an_empty_git_folder_does_not_split_a_repository(home):
+def test_an_empty_git_directory_does_not_split_a_repository(home):
     (home.project / "src/.git").mkdir(parents=True)
     both = {home.conversation("Ours", folder) for folder in (home.project, home.project / "src")}
     for folder in (home.project, home.project / "src"):

@@ -206,7 +206,9 @@ def test_a_nested_repository_is_not_merged_empty_and_not_lost(home, more):
     assert (home.project / "app/inner").read_text() == "x\n"
 
 
-def test_a_rebuild_that_was_cut_short_goes_on_and_one_off_its_branch_is_whole(home, monkeypatch):
+def test_a_rebuild_that_was_interrupted_resumes_and_one_off_its_branch_is_complete(
+    home, monkeypatch
+):
     def fail(*arguments):
         raise orc.OrcError("cut short")
 
