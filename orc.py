@@ -1208,7 +1208,6 @@ class Pane(Record):
     socket: str
     id: str
     title: str = ""
-    session: str = ""  # the tmux session's id
 
     @staticmethod
     def own_socket() -> str:
@@ -18959,9 +18958,8 @@ class SessionViewer:
     def events_and_matches(self) -> tuple[list[Json], Matches]:
         """Return all events, and where the query matches. Of a task's sessions, take the best."""
         found = []
-        for ref in filter(
-            None, SessionActions(self.row).transcripts() if self.query else [self.ref]
-        ):
+        refs = SessionActions(self.row).transcripts() if self.query else [self.ref]
+        for ref in filter(None, refs):
             events = list(AGENTS[ref.agent].events(ref))
             found.append((events, Search.places(events, self.query, self.row.name)))
         return min(found, key=lambda each: each[1].rank, default=([], Matches([], [])))
@@ -19108,6 +19106,7 @@ class StatusRow(Record):
         return list(filter(applies.get, applies))
 
     def to_json(self) -> Json:
+        """Return the row as `orc status --json` prints it."""
         return {
             **self.row.to_json(),
             "state": self.state,
@@ -19331,7 +19330,7 @@ class Status:
     def rows(self) -> list[StatusRow]:
         """Return a row for each task and agent: the most urgent state first, then the oldest."""
         if not self.tasks and not self.agents:
-            return []
+            return []  # without reading any session
         catalog = self.catalog
         found = []
         rows = catalog.project_rows(True)
@@ -19909,6 +19908,7 @@ def remaining_data() -> Iterator[tuple[str, str, str]]:
 
 if TYPE_CHECKING:
     Line = list[tuple[str, str]]  # pieces of text, each with the name of its style
+    StyledLines = list[Line]
     Size = tuple[int, int]  # lines, columns
 
 
@@ -19922,7 +19922,7 @@ def fitted(line: Line, cells: int, fill: bool = False) -> Line:
     return [*result, (" " * cells, "")] if fill else result
 
 
-def wrapped_lines(text: str, cells: int, style: str = "", indent: str = "") -> list[Line]:
+def wrapped_lines(text: str, cells: int, style: str = "", indent: str = "") -> StyledLines:
     """Return any text as printable lines of at most `cells` columns, including the indent."""
     return [
         [(indent + piece, style)]
@@ -20018,7 +20018,7 @@ class RowText:
     @classmethod
     def table(
         cls, rows: Sequence[Session], catalog: SessionCatalog, columns: int
-    ) -> Iterator[list[Line]]:
+    ) -> Iterator[StyledLines]:
         """Yield the lines of each row of `orc list`: aligned columns, then its warnings."""
         now = time.time()
         texts = list(map(cls, rows))
@@ -20049,7 +20049,7 @@ class RowText:
             yield lines
 
 
-def status_lines(status: StatusRow, columns: int) -> list[Line]:
+def status_lines(status: StatusRow, columns: int) -> StyledLines:
     """Return the lines of one row of `orc status`: a heading, the details and the next command."""
     text = RowText(status.row)
     state = status.state
@@ -20081,20 +20081,20 @@ class EventText(Record):
         kind = event["type"]
         status = event.get("status")
         failed = event.get("failed")
-        text = get_typed(event, "text", str)
+        text = get_text(event, "text")
         summary = clip(one_line(text[:2000]), 300)
         shown = summary if brief else text
         cost = f" (${get_typed(event, 'cost', float):.4f} so far)" if event.get("cost") else ""
         if brief and kind in ("status", "prompt", "command"):
             return "", ""
         if kind == "denied":
-            rules = get_typed(event, "allow", str)
+            rules = get_text(event, "allow")
             advice = f"\n  To permit it: --allow {shell_word(rules)}" if rules else ""
             if rules == "Bash":
                 advice += " (Bash permits every command)"
             return f"⚠ Denied: {shown}{advice}", "warn"
         if kind == "ran":
-            output = get_typed(event, "output", str).splitlines()
+            output = get_text(event, "output").splitlines()
             if brief:
                 output = output[-10:] if failed else []
             mark, style = ("✗", "bad") if failed else ("✓", "ok")
@@ -20141,14 +20141,14 @@ class EventText(Record):
         return "\n".join(
             sign + line
             for key, sign in signs.items()
-            for line in get_typed(self.event.get("input"), key, str).splitlines()
+            for line in get_text(self.event, "input", key).splitlines()
         )
 
     def markdown(self) -> str:
         """Return the event as Markdown: a headed message, a tool's code blocks, or a quotation."""
         event = self.event
         kind = event["type"]
-        text = get_typed(event, "text", str)
+        text = get_text(event, "text")
         if kind in ("prompt", "command", "reply"):
             mark = " (abandoned)" if event.get("abandoned") else ""
             return f"## {self.speaker if kind == 'reply' else 'You'}{mark}\n\n{text}\n"
@@ -20175,7 +20175,7 @@ class Frame(Record):
     """The parts of one screenful."""
 
     title: str
-    body: list[Line]
+    body: StyledLines
     keys: str  # the footer
     corner: str  # at the right of the title
 
@@ -20211,6 +20211,7 @@ class TextField(Record):
 
     @property
     def text(self) -> str:
+        """The field's whole text."""
         return self.before + self.after
 
     def moved(self, key: str) -> TextField:
@@ -20238,9 +20239,9 @@ class TextField(Record):
             return self.replace(before=self.before + printable(key.removeprefix(PASTED))[:room])
         return self.moved(key)
 
-    def lines(self, cells: int, height: int) -> list[Line]:
+    def lines(self, cells: int, height: int) -> StyledLines:
         """Return at most `height` wrapped lines of the text, which include the drawn caret."""
-        lines: list[Line] = []
+        lines: StyledLines = []
         for line in wrapped_lines(self.before[-4000:] + self.CARET + self.after[:4000], cells):
             left, caret, right = line[0][0].partition(self.CARET)
             if caret:
@@ -20312,12 +20313,12 @@ class Dialog(Record):
         value = value != (key in (" ", "left", "right")) if isinstance(value, bool) else field.text
         return self.replace(fields={**self.fields, label: value}, tail=len(field.after))
 
-    def control_lines(self, height: int, cells: int) -> list[Line]:
+    def control_lines(self, height: int, cells: int) -> StyledLines:
         """Return the lines of the buttons or fields, scrolled so that the selected one is visible.
 
         They take at most two thirds of the `height`.
         """
-        lines: list[Line] = []
+        lines: StyledLines = []
         end = 0  # of the selected control's lines
         for index, button in enumerate(self.buttons):
             marker, style = (" ❯", "chosen") if index == self.cursor else ("  ", "")
@@ -20342,7 +20343,7 @@ class Dialog(Record):
         room = max(height * 2 // 3, 1)
         return lines[max(end - room, 0) :][:room]
 
-    def layout(self, height: int, cells: int) -> tuple[list[Line], int]:
+    def layout(self, height: int, cells: int) -> tuple[StyledLines, int]:
         """Return the dialog's body, and the number of lines of text that are below the visible."""
         controls = self.control_lines(height, cells)
         text = wrapped_lines(self.error, cells - 2, "bad", "  ")
@@ -20355,6 +20356,7 @@ class Dialog(Record):
         return self.replace(top=max(self.top + min(self.layout(height, cells)[1], 0), 0))
 
     def frame(self, height: int, cells: int) -> Frame:
+        """Return the dialog as a screenful whose body has that size."""
         body, below = self.layout(height, cells)
         return Frame(self.title, body, self.keys, f"PgDn: {below} more lines " * (below > 0))
 
@@ -20378,11 +20380,9 @@ def remedy_dialog(row: Session) -> Dialog:
     """Return the dialog that says why a row cannot be resumed, and offers its remedies."""
     can_remove = "remove" in row.remedies
     title = "Session Is Live" if row.is_live else "Session Not Available"
-    keys = "←/→ choose  ⏎ confirm  n back"
     question = ""
     if can_remove:
         title = "Remove Stale Session?"
-        keys = "←/→ choose  ⏎ confirm  y remove  n back"
         question = "Remove this stale entry? That only hides its row; nothing is deleted."
         if row.kind == "orbital":
             question = "Remove this stale entry? That deletes its entry in worktree-state.json."
@@ -20398,6 +20398,7 @@ def remedy_dialog(row: Session) -> Dialog:
     )
     buttons = [Button(REMEDIES[name][1], name, REMEDIES[name][0]) for name in row.remedies]
     buttons.append(Button("No, go back", "", "n", can_remove))
+    keys = f"←/→ choose  ⏎ confirm  {'y remove  ' * can_remove}n back"
     return Dialog(title, text, buttons, keys=keys, cursor=len(row.remedies))
 
 
@@ -20571,7 +20572,7 @@ q  Esc         quit (Esc first clears a filter)"""
         dialog = self.dialog and self.dialog.scrolled(lines - 4, cells)
         return self.replace(top=min(top, self.cursor), page=page, dialog=dialog)
 
-    def row_lines(self, index: int, cells: int) -> list[Line]:
+    def row_lines(self, index: int, cells: int) -> StyledLines:
         """Return the two or three lines of a shown row, with a marker if it is highlighted."""
         text = RowText(self.shown[index])
         pointer, bar, style = ("❯ ", "▌ ", "bold") if index == self.cursor else ("  ", "  ", "")
@@ -20595,7 +20596,7 @@ q  Esc         quit (Esc first clears a filter)"""
 
     def preview_lines(
         self, row: Session, turns: Sequence[Turn], height: int, cells: int
-    ) -> list[Line]:
+    ) -> StyledLines:
         """Return the last turns of a session. Each gets a share, so a long reply hides no other."""
         if not turns:
             return wrapped_lines(f"{row.id}\n{row.directory or ''}", cells, "dim", " ")
@@ -20618,12 +20619,12 @@ q  Esc         quit (Esc first clears a filter)"""
             return "Searching…"
         return "No sessions match." + " Tab looks in every project." * (not self.everywhere)
 
-    def list_body(self, height: int, cells: int, turns: Sequence[Turn]) -> list[Line]:
+    def list_body(self, height: int, cells: int, turns: Sequence[Turn]) -> StyledLines:
         """Return the visible rows, with a preview of the highlighted one below or beside them."""
         if not self.row:
             return [[], [(f"   {self.empty_text()}", "dim")]]
         list_height, list_cells = self.list_size(height, cells)
-        lines: list[Line] = []
+        lines: StyledLines = []
         for index in range(self.top, len(self.shown)):
             more = self.row_lines(index, list_cells)
             if len(lines) + len(more) > list_height:
@@ -20639,7 +20640,7 @@ q  Esc         quit (Esc first clears a filter)"""
             for left, right in zip(lines, preview + [[]] * height)
         ]
 
-    def list_frame(self, body: list[Line], cells: int) -> Frame:
+    def list_frame(self, body: StyledLines, cells: int) -> Frame:
         """Return the list's body with its title and its footer."""
         scope = "all projects" if self.everywhere else "this project"
         keys = "↑/↓ navigate  ⏎ select  / filter  Tab scope  ? keys  q quit"
@@ -20663,10 +20664,10 @@ q  Esc         quit (Esc first clears a filter)"""
             query = TextField.of(self.query, self.tail).lines(cells - 4, 1)[0]
         return [(" / ", "accent"), *query, ("  searching content…" * self.is_searching, "dim")]
 
-    def view(self, size: Size, turns: Sequence[Turn] = ()) -> list[Line]:
+    def view(self, size: Size, turns: Sequence[Turn] = ()) -> StyledLines:
         """Return the lines that fill a window of that size. `turns` are shown in the preview."""
         lines, cells = size
-        blank: list[Line] = [[]] * lines
+        blank: StyledLines = [[]] * lines
         if lines < MIN_LINES or cells < MIN_COLUMNS:
             return [fitted([("Window too small", "")], cells), *blank[1:]]
         height = lines - 4
@@ -20820,24 +20821,26 @@ def progress_bar(label: str) -> Iterator[Progress]:
             due = time.monotonic() + 0.05
             drawn = True
             bar = ("#" * int(share * 20)).ljust(20, "-")
-            print(f"\r{label} [{bar}] {share:4.0%}", end="", file=sys.stderr, flush=True)
+            sys.stderr.write(f"\r{label} [{bar}] {share:4.0%}")  # a carriage return flushes it
 
     try:
         yield show if sys.stderr.isatty() else ignore
     finally:
         if drawn:
-            print("\r" + " " * (len(label) + 28) + "\r", end="", file=sys.stderr, flush=True)
+            sys.stderr.write("\r" + " " * (len(label) + 28) + "\r")
 
 
 def send_control_code(code: str) -> bool:
     """Write a control code to the terminal. Return False if there is no terminal."""
-    stream = next((each for each in (sys.stderr, sys.stdout) if each.isatty()), None)
-    if stream:
-        print(code, end="", file=stream, flush=True)
-    return stream is not None
+    for stream in sys.stderr, sys.stdout:
+        if stream.isatty():
+            print(code, end="", file=stream, flush=True)
+            return True
+    return False
 
 
 def ring_bell() -> None:
+    """Ring the terminal's bell, if there is a terminal."""
     send_control_code("\a")
 
 
@@ -20849,13 +20852,13 @@ def copy_to_clipboard(text: str) -> None:
     # Over SSH those programs would fill the clipboard of the wrong machine.
     remote = os.environ.get("SSH_TTY") or os.environ.get("SSH_CONNECTION")
     programs = ("pbcopy", "wl-copy", "xclip -selection clipboard", "xsel -ib", "clip.exe")
-    for command in () if remote else map(str.split, programs):
+    data = text.encode()
+    for argv in () if remote else map(str.split, programs):
         with suppress(OSError, subprocess.SubprocessError):
             quiet = subprocess.DEVNULL  # xclip stays behind, and would keep a pipe open
-            data = text.encode()
-            subprocess.run(command, input=data, stdout=quiet, stderr=quiet, timeout=5, check=True)
+            subprocess.run(argv, input=data, stdout=quiet, stderr=quiet, timeout=5, check=True)
             return
-    if not send_control_code(f"\x1b]52;c;{base64.b64encode(text.encode()).decode()}\a"):
+    if not send_control_code(f"\x1b]52;c;{base64.b64encode(data).decode()}\a"):
         raise OrcError(
             f"no clipboard here. Install wl-copy, xclip or xsel, or copy it by hand: {text}"
         )
@@ -21050,7 +21053,8 @@ class Screen:
                         curses.init_pair(colour, colour, -1)
                         self.styles[style] = curses.color_pair(colour)
 
-    def draw(self, lines: list[Line]) -> None:
+    def draw(self, lines: StyledLines) -> None:
+        """Replace what the window shows with those lines."""
         import curses
 
         window = self.window
@@ -21174,17 +21178,21 @@ class Selector:
         self.notices: list[str] = []  # printed once the terminal is restored
         self.jobs: dict[str, list[Any]] = {}  # by name: empty while it runs, then its result
         self.searched = ("", False)  # the query and the scope of the latest search
-        self.checked: dict[str, Session] = {}  # the rows whose health was asked for, by key
+        self.checked: list[Session] = []  # the rows that were last given to a health check
         self.recent_turns = functools.lru_cache(100)(SessionViewer.recent_turns)
 
     def set(self, **changes: Any) -> None:
         """Change those fields of the state, which makes the screen redraw."""
         self.state = self.state.replace(**changes)
 
-    def set_rows(self, rows: list[Session], notice: str = "") -> None:
+    def refilter(self, **changes: Any) -> None:
+        """Change those fields of the state, and apply the filter again."""
+        self.state = self.state.refiltered(**changes)
+
+    def set_rows(self, rows: Sequence[Session], notice: str = "") -> None:
         """Replace the rows, and show a notice."""
         self.jobs.pop("rows", None)  # its result would be out of date, so it is started again
-        self.state = self.state.with_rows(rows).replace(notice=notice)
+        self.refilter(**SelectorState.row_fields(rows), notice=notice)
 
     def start_job(self, name: str, work: Callable[..., Any], *arguments: Any) -> None:
         """Run `work` in a thread, and put its result into `jobs[name]`; `{}` if it fails."""
@@ -21230,11 +21238,11 @@ class Selector:
         wanted = self.state.query, self.state.everywhere
         if jobs.get("rows"):
             del self.missing[0]
-            self.state = self.state.refiltered(**jobs.pop("rows")[0])
+            self.refilter(**jobs.pop("rows")[0])
         if jobs.get("search"):
             found = jobs.pop("search")[0] or {"snippets": {}, "notice": "The search failed."}
             if self.searched == wanted:
-                self.state = self.state.refiltered(**found)
+                self.refilter(**found)
         if jobs.get("check"):
             del jobs["check"]
             self.set()  # the job has changed the rows in place
@@ -21246,9 +21254,9 @@ class Selector:
             self.start_job("search", self.search, state.query)
         if not jobs.keys() & {"rows", "search", "check"}:
             visible = state.shown[state.top : state.top + state.page + 2]
-            rows = [r for r in visible if not r.health and self.checked.get(r.key) is not r]
-            self.checked.update({row.key: row for row in rows})
-            if rows:
+            rows = [row for row in visible if not row.health and not row.reason]
+            if rows and rows != self.checked:
+                self.checked = rows
                 self.start_job("check", lambda: self.new_catalog().check_in_passing(rows))
 
     def toggle_kept(self, row: Session) -> None:
@@ -21306,6 +21314,7 @@ class Selector:
             self.apply_remedy(row, effect, self.catalog.here)
 
     def show_error(self, text: str) -> None:
+        """Tell the user why an effect failed: on the screen, and again in full after leaving it."""
         self.set(notice=text)
         self.notices.append(text)
 
@@ -21334,6 +21343,7 @@ class Selector:
         return 10 if self.missing or self.jobs else 250
 
     def draw(self) -> None:
+        """Scroll the highlighted row into view, and draw the screen with that row's preview."""
         size = self.screen.window.getmaxyx()
         state = self.state = self.state.scrolled(size)
         self.screen.draw(state.view(size, self.recent_turns(state.row) if state.row else ()))
@@ -21376,7 +21386,7 @@ class Selector:
     def ask_for_row(self) -> None:
         """Print the first rows as a numbered list, and act on the typed number or filter."""
         if self.state.is_searching:
-            self.state = self.state.refiltered(**self.search(self.state.query))
+            self.refilter(**self.search(self.state.query))
         state = self.state.replace(cursor=-1)
         total = len(state.shown)
         if not state.rows:
@@ -21393,7 +21403,7 @@ class Selector:
             self.set(cursor=int(answer) - 1)
             self.press("enter")
         else:
-            self.state = state.refiltered(query=answer, snippets=None, cursor=0)
+            self.refilter(query=answer, snippets=None, cursor=0)
 
     def ask_dialog(self, dialog: Dialog) -> None:
         """Print a dialog, and act on the typed answer. An empty field goes back."""
@@ -21525,7 +21535,7 @@ q  Esc         quit (Esc first clears a search)"""
 
     def preview_lines(
         self, row: Session, turns: Sequence[Turn], height: int, cells: int
-    ) -> list[Line]:
+    ) -> StyledLines:
         """Return what the row's status is about, then as much of its session as fits."""
         focus = self.focus
         if not focus:
@@ -21547,7 +21557,7 @@ q  Esc         quit (Esc first clears a search)"""
             return "Looking…"
         return super().empty_text() if self.rows else "There is nothing to show. n makes a task."
 
-    def list_frame(self, body: list[Line], cells: int) -> Frame:
+    def list_frame(self, body: StyledLines, cells: int) -> Frame:
         keys = [f"{key} {name}" for key, name in self.ACTIONS.items() if name in self.actions]
         if self.row and not self.is_row_busy:
             label = "recover" if self.row.reason else "resume"
@@ -21692,7 +21702,7 @@ class DashboardRefresher(Selector):
             return 40
         return max(int(1000 * (min(self.due.values(), default=0) - time.monotonic())), 10)
 
-    def set_rows(self, rows: list[Session], notice: str = "") -> None:
+    def set_rows(self, rows: Sequence[Session], notice: str = "") -> None:
         self.missing = []
         self.jobs.pop("recent", None)  # its result would be out of date
         self.state = self.state.refreshed(recent=rows, notice=notice)
@@ -21717,18 +21727,28 @@ class DashboardRefresher(Selector):
         self.show(text)
 
     def in_background(
-        self, key: str, label: str, work: Callable[[], Dialog | str], form: Dialog | None = None
+        self,
+        key: str,
+        label: str,
+        work: Callable[[], Dialog | str],
+        form: Dialog | None = None,
+        **retries: Button,
     ) -> None:
         """Run a slow action in a thread, and `show` its result or its error when it ends.
 
-        Meanwhile the row with that key shows `label`. On an error `form` opens again, still filled.
+        Meanwhile the row with that key shows `label`. After an error, the button that `retries` has
+        for its kind is offered, or else `form` opens again as it was filled in.
         """
 
         def attempt() -> Dialog | str:
             try:
                 return work()
             except (OSError, OrcError, ValueError) as error:
-                return form.replace(error=explain(error), top=0) if form else explain(error)
+                text = explain(error)
+                retry = retries.get(getattr(error, "kind", ""))
+                if retry:
+                    return Dialog.question("That did not work", text, retry)
+                return form.replace(error=text, top=0) if form else text
 
         self.set(busy={**self.state.busy, key: label})
         self.start_job(key, attempt)
@@ -21747,7 +21767,7 @@ class Dashboard(DashboardRefresher):
         super().__init__(here)
         # Functions that bring back the rows that were hidden or removed here, by key or by undo id.
         self.restorers: dict[str, Callable[[], None]] = {}
-        self.last_window = "", 0.0  # the key of the last row that got a tmux window, and when
+        self.opened_at: dict[str, float] = {}  # when a row last got a tmux window, by its key
 
     def update_focus(self) -> None:
         """Put the highlighted row's status into the state, and whether `u` has anything to undo."""
@@ -21760,20 +21780,14 @@ class Dashboard(DashboardRefresher):
 
     def ask(self, row: Session, text: str, *buttons: Button) -> None:
         """Open a question about a row."""
-        self.show(Dialog.question(self.title_of(row), text, *buttons))
-
-    @staticmethod
-    def title_of(row: Session) -> str:
-        """Return the title of a dialog about a row."""
-        return f"{row.id} {row.caption}" if row.kind == "task" else row.caption
+        self.show(Dialog.question(RowText(row).title(), text, *buttons))
 
     def open_terminal(self, row: Session, argv: list[str]) -> None:
         """Run an interactive command for a row: in a new tmux window, or else in this terminal."""
-        key, opened_at = self.last_window
         if not Pane.own_socket():
             self.screen.run_program(argv)
-        elif key != row.key or time.monotonic() > opened_at + 2:  # ignore a repeated key
-            self.last_window = row.key, time.monotonic()
+        elif time.time() > self.opened_at.get(row.key, 0) + 2:  # ignore a repeated key
+            self.opened_at[row.key] = time.time()
             directory = next(filter(isdir, (row.directory or "", self.catalog.here)), "/")
             run(*TmuxWindows().open(row.name, directory, argv).tmux("select-window"))
 
@@ -21798,22 +21812,20 @@ class Dashboard(DashboardRefresher):
         `options` are those of `Project.start`, and `form` is where the user typed them.
         """
 
-        def work() -> Dialog | str:
+        def work() -> str:
             lines = [f"Started {row.id}."]
             how = {"if_lost": if_lost, "force": row.status == "running", "gentle": True}
             try:
-                self.project_of(row, lines.append).start(row.id, {**options, **how})
+                self.project_of(row, lines.append).start(row.id, options | how)
             except OrcError as error:
                 if error.kind == "changed":  # the error shows the new question, to be answered next
-                    options.pop("asked", None)
-                if error.kind != "lost":
-                    raise
-                fresh = partial(self.start_task, row, options, if_lost="fresh")
-                button = Button("Start fresh from its phase", fresh)
-                return Dialog.question("Session not found", str(error), button)
+                    options["asked"] = None
+                raise
             return "\n".join(lines)
 
-        self.in_background(row.key, f"Starting {row.id}…", work, form)
+        fresh = partial(self.start_task, row, options, if_lost="fresh")
+        button = Button("Start fresh from its phase", fresh)
+        self.in_background(row.key, f"Starting {row.id}…", work, form, lost=button)
 
     def reply(self, row: Session) -> None:
         """Open a form for a message to a task, which resumes it."""
@@ -21831,7 +21843,7 @@ class Dashboard(DashboardRefresher):
             if focus.step.action == "answer":
                 label = "Answer"
                 options["asked"] = focus.waiting_for
-        self.show(Dialog(self.title_of(row), text, fields={label: ""}, submit=submit))
+        self.show(Dialog(RowText(row).title(), text, fields={label: ""}, submit=submit))
 
     def approve(self, row: Session) -> None:
         """Show an unapproved task's settings, and offer to approve exactly those and run it."""
@@ -21856,20 +21868,17 @@ class Dashboard(DashboardRefresher):
     def deliver(self, row: Session, options: DeliveryOptions) -> None:
         """Merge or push in the background. If that fails, offer to have the agent resolve it."""
 
-        def work() -> Dialog | str:
-            self.restorers.clear()  # `u` is for the merge now
-            try:
-                message = self.project_of(row).deliver(row.id, options).message
-            except OrcError as error:
-                if error.kind != "conflict":
-                    raise
-                resolve = partial(self.deliver, row, options.replace(resolve=True, expect=None))
-                button = Button("Have its agent resolve it", resolve)
-                return Dialog.question("Not delivered", str(error), button)
-            return f"{basename(row.project or '')}: {message}"
+        def work() -> str:
+            result = self.project_of(row).deliver(row.id, options)
+            return f"{basename(row.project or '')}: {result.message}"
 
+        self.restorers.clear()  # `u` is for the merge now
         doing = "Merging" if options.verb == "merge" else "Pushing"
-        self.in_background(row.key, f"{'Resolving' if options.resolve else doing} {row.id}…", work)
+        label = f"{'Resolving' if options.resolve else doing} {row.id}…"
+        resolve = partial(self.deliver, row, options.replace(resolve=True, expect=None))
+        self.in_background(
+            row.key, label, work, conflict=Button("Have its agent resolve it", resolve)
+        )
 
     def offer_delivery(self, row: Session, verbs: Sequence[str], *others: Button) -> None:
         """Preview the first of the `verbs`, merge or push, and offer a button for each of them."""
@@ -21945,8 +21954,9 @@ class Dashboard(DashboardRefresher):
         SessionActions(row).hide()
         self.restorers[row.key] = restore
         row.hidden = True
-        others = [each for each in self.state.rows if each.key not in self.state.statuses]
-        self.set_rows(others, "Hidden until something new happens in it. u brings it back.")
+        self.set_rows(
+            self.state.recent or [], "Hidden until something new happens in it. u brings it back."
+        )
 
     def new(self, row: Session | None) -> None:
         """Open a form that creates a task and runs it.
@@ -24190,10 +24200,12 @@ class Request:
 
     @route("GET /api/tasks")
     def list_tasks(self) -> list[Json]:
+        """Return the JSON of each of the project's readable tasks."""
         return list(map(self.project.describe, self.project.tasks()))
 
     @route("GET /api/tasks/:id")
     def describe_task(self) -> Json:
+        """Return the JSON of the task that the route names."""
         return self.project.describe(self.project.load(self.task_id))
 
     @route("POST /api/tasks")
@@ -24237,20 +24249,24 @@ class Request:
 
     @route("POST /api/tasks/:id/queue")
     def queue_task(self) -> Json:
+        """Add a task to the queue, with any `message` for its agent, and return it."""
         task = self.logged_project.enqueue(self.task_id, self.body.get("message") or None)
         return self.project.describe(task)
 
     @route("POST /api/queue")
     def start_dispatcher(self) -> Json:
+        """Start a background process that runs the queue, and return its pid."""
         return {"pid": self.project.dispatch()}
 
     @route("POST /api/tasks/:id/hide")
     def hide_task(self) -> Json:
+        """Hide a task's row until something new happens in it."""
         SessionActions(self.project.find_task(self.name)).hide()
         return {"hidden": True}
 
     @route("POST /api/tasks/:id/pause")
     def pause_task(self) -> Json:
+        """Pause a task, at once with `force`, and answer when its state is saved."""
         task = self.logged_project.pause(self.task_id, 0 if self.flag("force") else None)
         return {
             "status": task.status,
@@ -24261,6 +24277,7 @@ class Request:
 
     @route("GET /api/tasks/:id/session")
     def describe_task_session(self) -> Json:
+        """Return a task's session id and the commands that resume it."""
         return self.logged_project.describe_session(self.project.load(self.task_id))
 
     @route("GET /api/tasks/:id/events")
@@ -24284,6 +24301,7 @@ class Request:
 
     @route("POST /api/tasks/:id/rewind")
     def rewind_task(self) -> Json:
+        """Put a task and its files back to a checkpoint, or with `dry_run` preview that."""
         result = self.project.rewind(
             self.task_id, self.text("checkpoint"), self.flag("dry_run"), self.body.get("expect")
         )
@@ -24307,10 +24325,12 @@ class Request:
 
     @route("POST /api/tasks/:id/push")
     def push_task(self) -> Json:
+        """Push a task's work to a remote branch, or with `dry_run` preview that."""
         return self.deliver_task("push")
 
     @route("DELETE /api/tasks/:id")
     def remove_task(self) -> Json:
+        """Remove a task and its worktree, and return the id that undoes that."""
         result = self.logged_project.remove(self.task_id, self.flag("force"))
         return {"message": result.message, "undo": result.undo}
 
@@ -24321,11 +24341,13 @@ class Request:
 
     @route("GET /api/undo")
     def list_undoable(self) -> list[Json]:
+        """Return the changes that can be undone, newest first."""
         history = self.project.history
         return list(map(history.describe, history.entries()))
 
     @route("POST /api/undo/:id")
     def undo_entry(self) -> Json:
+        """Undo the change whose undo id the route names."""
         return self.undo(None, self.name)
 
     @route("POST /api/tasks/:id/undo")
@@ -24335,6 +24357,7 @@ class Request:
 
     @route("POST /api/sessions/:id/undo")
     def undo_repair(self) -> Json:
+        """Undo the latest change to a session, such as its repair."""
         return self.undo(self.find_row().session_id or "", self.text("entry"))
 
     @route("GET /api/sessions")
@@ -24396,6 +24419,7 @@ class Request:
 
     @route("POST /api/sessions/:id/repair")
     def repair_session(self) -> Json:
+        """Repair a damaged session, and return the result with a new check of it."""
         result = Repairer(self.find_row()).mend(self.flag("force"), self.root, self.flag("dry_run"))
         return {**self.check_session(), "message": result.message, "undo": result.undo}
 
@@ -25957,6 +25981,7 @@ def has_full_screen() -> bool:
     exclusive=("--json", "--short", "--watch"),
 )
 def command_status(as_json: bool = False, short: bool = False, watch: bool = False) -> int:
+    """Print what every unfinished task and running agent is doing, or open the dashboard."""
     if watch:
         if not has_full_screen():
             raise OrcError("--watch needs a terminal. Leave it out to print the rows.", "usage")
@@ -25995,6 +26020,7 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
     option("name", "go to the agent that has this session instead", "ID", nargs="?"),
 )
 def command_jump(name: str | None) -> int:
+    """Switch to the tmux pane of the named session's agent, or of the longest-waiting one."""
     return show_jump(Status(working_folder()).jump(name))
 
 
@@ -26028,6 +26054,7 @@ def ask_which_to_reopen(found: list[Reopenable]) -> list[Reopenable]:
     exclusive=("--print", "--json"),
 )
 def command_reopen(printing: bool, as_json: bool) -> int:
+    """Reopen in tmux the sessions that a crash cut off, and queue the interrupted tasks again."""
     catalog = look_around(True)
     found = Reopenable.find_all(catalog)
     tell_news(catalog)
