@@ -14181,8 +14181,8 @@ def run_task_command(
     command = getattr(task, kind)
     label = f"{kind} command".replace("setup", "set-up")
     notify(f"Running the {label}: {command}")
-    facts = {"TASK": task.id, "STATUS": task.status, "TITLE": task.title, "REASON": task.reason}
-    env = {f"ORC_{name}": printable(value or "")[:8000] for name, value in facts.items()}
+    values = {"TASK": task.id, "STATUS": task.status, "TITLE": task.title, "REASON": task.reason}
+    env = {f"ORC_{name}": printable(value or "")[:8000] for name, value in values.items()}
     directory = task.folder if isdir(task.folder) else store.root
     seconds = 60.0 if kind == "notify" else 1800
     with suppress(KeyError, ValueError, OrcError):
@@ -25249,9 +25249,9 @@ def show_task(project: Project, task: Task) -> None:
 @command("show", "tasks", "show a task, its checkpoints and what to do next", TASK, AS_JSON)
 def command_show(name: str, as_json: bool) -> int:
     """Print the details of a task or of any other session, as text or JSON."""
-    library, row = named_row(name)
+    catalog, row = named_row(name)
     if row.kind == "task":
-        project = Project.of(library, row, notice)
+        project = Project.of(catalog, row, notice)
         task = project.load(row.id)
         if as_json:
             print_json(project.describe(task))
