@@ -3466,6 +3466,13 @@ def with_short_ids(ids: Iterable[str]) -> set[str]:
 # Approvals ########################################################################################
 
 
+def sha256_of(value: Any) -> str:
+    """Return the SHA-256 hash of a JSON value, in hexadecimal."""
+    import hashlib
+
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
 class Approval:
     """The settings of one task that the user has approved, as digests in orc's data directory.
 
@@ -3480,19 +3487,12 @@ class Approval:
         """`root` is the task's project, and `name` its id."""
         self.root = root
         self.name = name
-        self.path = f"{self.directory()}/{self.hash(root)[:16]}/{name}.json"
+        self.path = f"{self.directory()}/{sha256_of(root)[:16]}/{name}.json"
 
     @classmethod
     def directory(cls) -> str:
         """Return the directory that holds the approvals of all projects."""
         return f"{data_folder()}/approvals-{cls.VERSION}"
-
-    @staticmethod
-    def hash(value: Any) -> str:
-        """Return the SHA-256 hash of a JSON value, in hexadecimal."""
-        import hashlib
-
-        return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
     def digest(self, task: Task) -> str:
         """Hash all that decides what the task runs. Moving its project does not change this."""
@@ -3502,7 +3502,7 @@ class Approval:
             if value != declared.default:
                 is_path = name in ("directory", "origin")
                 settings[name] = relative_within(value, self.root) if is_path else value
-        return self.hash([task.created_at, settings])
+        return sha256_of([task.created_at, settings])
 
     def digests(self) -> list[str]:
         """Return the digests of all the settings with which this task is approved."""
@@ -3578,7 +3578,7 @@ class Approval:
         commands = [task.setup, task.verify, task.notify]
         if task.offered or not UserState.table("projects"):
             return False
-        if any(commands) and self.hash(commands) not in UserState.table("accepted"):
+        if any(commands) and sha256_of(commands) not in UserState.table("accepted"):
             return False
         return os.stat(path).st_ctime < self.upgrade_time()
 
@@ -3705,7 +3705,7 @@ class JournalEntry:
         return ""
 
     def steps(self, kind: str) -> list[Any]:
-        """Return the stored list of `swaps`, `refs`, `marks`, `calls` or `dropped` files."""
+        """Return a list of the entry, such as its `swaps` or `refs`, or [] if it has none."""
         return get_typed(self.facts, kind, list)
 
     def absolute(self, path: str) -> str:
@@ -3734,10 +3734,11 @@ class Transaction(JournalEntry):
     """
 
     def __init__(self, journal: Journal, name: str, facts: Json) -> None:
+        """`facts` are the fields of a new entry, or those of an interrupted transaction's note."""
         super().__init__(journal, name, facts)
         self.note = f"{journal.folder}/changing/{name}"
         self.plan = f"{self.folder}/plan.json"
-        self.temporary_paths = get_typed(peek_json(self.note), "scraps", list)
+        self.temporary_paths = self.steps("scraps")
         self.expected: dict[str, Stamp | None] = {}
         self.counter = itertools.count()
         self.in_use: dict[str, str] = {}
@@ -3925,8 +3926,7 @@ class Transaction(JournalEntry):
                 UserState.set(table, key, new)
         for swap in self.swaps():
             swap.apply()
-            if not swap.new:
-                swap.prune(self.in_use)
+            swap.prune(self.in_use)
         for argv in self.steps("calls"):
             self.facts |= self.journal.hooks.carry_out(list(argv))
             write_state(self.plan, self.facts)
@@ -3990,6 +3990,8 @@ class Transaction(JournalEntry):
 
         It is rolled back if the user has since edited a checkout that it was about to change.
         """
+        for path in filter(exists, (self.plan, self.path)):
+            self.facts = self.journal.read(path)
         has_swapped = self.has_swapped()
         cause = ""
         if exists(self.plan):
@@ -4047,23 +4049,13 @@ class Journal:
                 self.is_held = True
                 stack.callback(setattr, self, "is_held", False)
                 for name in sorted(list_folder(f"{self.folder}/changing")):
-                    self.recover_note(name)
+                    note = f"{self.folder}/changing/{name}"
+                    if name.isdecimal():  # any other is a temporary file
+                        self.notify(Transaction(self, name, peek_json(note)).recover())
+                    remove_file(note)
             if sessions and self.folder != data_folder():
                 stack.enter_context(Journal(None, self.hooks, self.notify).locked())
             yield
-
-    def recover_note(self, name: str) -> None:
-        """Recover the transaction that left this file in `changing/`, and tell the user."""
-        note = f"{self.folder}/changing/{name}"
-        if not name.isdigit():  # a temporary file
-            remove_file(note)
-            return
-        facts = peek_json(note)
-        for path in filter(
-            exists, (f"{self.folder}/undo/{name}/{n}.json" for n in ("plan", "entry"))
-        ):
-            facts = self.read(path)
-        self.notify(Transaction(self, name, facts).recover())
 
     @property
     def stamp(self) -> object:
@@ -4079,8 +4071,7 @@ class Journal:
 
     def names(self) -> list[str]:
         """Return the names of the entries' directories, the newest first."""
-        names = list_folder(f"{self.folder}/undo")
-        return sorted((name for name in names if len(name) == 19 and name.isdigit()), reverse=True)
+        return sorted(filter(str.isdecimal, list_folder(f"{self.folder}/undo")), reverse=True)
 
     def entries(self, problems: list[str]) -> Iterator[JournalEntry]:
         """Yield the finished transactions, the newest first. Add unreadable ones to `problems`."""
@@ -4293,7 +4284,6 @@ class TaskStore:
     """A project's `.orc/` directory, with each task's state, event log and locks."""
 
     STATE_LIMIT = MB
-    EVENT_VERSION = 1
     FILES = ("state.yaml", "events.jsonl")  # the lasting files of a task
 
     def __init__(self, root: str) -> None:
@@ -4484,8 +4474,7 @@ class TaskStore:
 
     def log(self, name: str, kind: str, text: str = "", **fields: Any) -> Json:
         """Append an event of this kind to a task's log, and return the event."""
-        now = timestamp(precise=True)
-        event = {"v": self.EVENT_VERSION, "time": now, "type": kind, "text": text, **fields}
+        event = {"v": 1, "time": timestamp(precise=True), "type": kind, "text": text, **fields}
         line = json.dumps(event) + "\n"
         path = self.path(name, "events.jsonl")
         try:
@@ -10961,14 +10950,12 @@ class HomeBackups:
 
     def split_off(self, entry: Backup) -> None:
         """Give a copy an id of its own, because its session has gone on without its turns."""
-        import hashlib
-
         ref = entry.ref
         summary = self.agent.summary(ref)
         if summary:
             with JsonLines(ref.location) as lines:  # so that a repeat after a crash has the same id
-                seed = f"{ref.id} {lines.size} {lines.fingerprint(lines.size)}"
-            name = new_conversation_id(hashlib.sha256(seed.encode()).digest())
+                seed = sha256_of([ref.id, lines.size, lines.fingerprint(lines.size)])
+            name = new_conversation_id(bytes.fromhex(seed))
             path = self.agent.copy(ref, ref.location, summary.id, name)
             new = self.agent.ref(path, name[: len(ref.id)])
             state = "expired"
@@ -11049,24 +11036,47 @@ class HomeBackups:
         """Make or update the copy of a live transcript. `holds` are `pinned` and `task_until`."""
         vars(self.store(ref)).update(holds, state="live", source=list(ref.stamp[:CHANGED]))
 
+    @cached_property
+    def forgotten(self) -> set[str]:
+        """The ids, also shortened, of the sessions that must not be backed up again."""
+        return with_short_ids(UserState.table("forgotten"))
+
+    def sync_link(self, ref: TranscriptRef, link: TranscriptRef | None, is_automatic: bool) -> bool:
+        """Create, update or delete the link to a live transcript. `link` is its present one.
+
+        Return whether the session needs a copy instead, because it is due soon and has no link.
+        """
+        entry = self.entries.get(ref.id)
+        if ref.id in self.forgotten or not (is_automatic or (entry and entry.is_held)):
+            if link:
+                self.delete(link)
+        elif link:
+            # A transcript that was idle for a day before the last sync has no new side files.
+            if ref.modified >= self.seen.get("time", 0) - DAY:
+                self.link_side_files(ref.location, link.location)
+        elif not self.link(ref) and is_automatic:
+            self.seen["recheck"] = time.time() + DAY / 4
+            return self.is_due(ref, time.time() + self.COPY_DAYS * DAY)
+        return False
+
     def sync(self, groups: list[TranscriptGroup], is_automatic: bool, is_partial: bool) -> bool:
         """Update the links and copies from a scan of the agent's home. Return whether it changed.
 
         Unless `is_automatic`, only held sessions get links. If the scan `is_partial`, a file that
         was not seen counts as deleted only if its link is its last name.
         """
-        agent = self.agent
         now = time.time()
         by_name = {self.links_name(group.path): group for group in groups}
         digests = {name: digest_of(group.stamp) for name, group in by_name.items()}
         is_current = self.seen.get("automatic") == is_automatic and now < self.seen["recheck"]
-        known = self.seen.get("folders", {}) if is_current else {}
+        known = self.seen["folders"] if is_current else {}
         is_needed = (is_automatic and groups) or isdir(self.folder)
         if not is_needed or (is_current and known == digests):
             return False
 
         @functools.cache
         def live() -> dict[str, list[TranscriptRef]]:
+            """Return all of the agent's transcripts by id. Most syncs never need this."""
             by_id = collections.defaultdict(list)
             for group in groups:
                 for ref in group.refs():
@@ -11076,41 +11086,28 @@ class HomeBackups:
         with self.editing():
             if not is_current:
                 self.seen["recheck"] = 1e18
-            forgotten = with_short_ids(UserState.table("forgotten"))
-            settled = self.seen.get("time", 0) - DAY  # an older transcript has no new side files
             changed = set()
-            due = {}  # the transcripts that cannot be linked and will soon be deleted
-
-            # Bring the links of each changed or vanished directory up to date.
-            for name in dict.fromkeys([*digests, *list_folder(self.links)]):
+            due = {}
+            # First update the links of each directory that has changed or vanished.
+            for name in distinct(digests, list_folder(self.links)):
                 if known.get(name, 0) == digests.get(name):
                     continue
                 directory = f"{self.links}/{name}"
-                links = {link.location: link for link in agent.refs(directory, [])}
+                links = {link.location: link for link in self.agent.refs(directory, [])}
                 for ref in by_name[name].refs() if name in by_name else ():
                     changed.add(ref.id)
-                    link = links.pop(f"{directory}/{agent.relative_path(ref.location)}", None)
+                    link = links.pop(f"{directory}/{self.agent.relative_path(ref.location)}", None)
                     if link and link.stamp[INODE] != ref.stamp[INODE]:
                         self.retire_link(link, live()[ref.id])
                         link = None
-                    entry = self.entries.get(ref.id)
-                    if ref.id in forgotten or not (is_automatic or (entry and entry.is_held)):
-                        if link:
-                            self.delete(link)
-                    elif link:
-                        if ref.modified >= settled:
-                            self.link_side_files(ref.location, link.location)
-                    elif not self.link(ref) and is_automatic:
-                        self.seen["recheck"] = now + DAY / 4
-                        if self.is_due(ref, now + self.COPY_DAYS * DAY):
-                            due[ref.id] = ref
+                    if self.sync_link(ref, link, is_automatic):
+                        due[ref.id] = ref
                 for link in links.values():
                     if not is_partial or os.stat(link.location).st_nlink == 1:
                         self.retire_link(link, live()[link.id])
                 if name not in by_name and not is_partial:
                     remove_tree(directory)
-
-            # Then bring the copies up to date.
+            # Then update the copies.
             for name in due.keys() - self.entries:
                 self.copy_live(due[name])
             for name, entry in list(self.entries.items()):
@@ -11892,14 +11889,20 @@ class Index:
                         os.unlink(self.path)
                 updates = self.updates
 
+    def update(self, work: Callable[[], T]) -> T:
+        """Attempt work that writes to the index, and keep it for repeating after a rebuild."""
+        result = self.attempt(work)
+        self.updates.append(work)
+        return result
+
     def select(self, sql: str, *values: Any) -> list[Any]:
-        """Return all rows of an SQL query."""
-        return self.attempt(lambda: self.database.execute(sql, values).fetchall())
+        """Return the values of an SQL query that selects one column."""
+        return self.attempt(lambda: [value for (value,) in self.database.execute(sql, values)])
 
     def recall(self, name: str) -> Any:
         """Return the value that `remember` has cached under a name, or None."""
         rows = self.select("SELECT value FROM memos WHERE name = ?", self.encoded(name))
-        return marshal.loads(rows[0][0]) if rows else None
+        return marshal.loads(rows[0]) if rows else None
 
     def remember(self, name: str, value: Any, is_derived: bool = False) -> None:
         """Cache a value of plain types. If it `is_derived`, drop it when any session changes."""
@@ -11930,8 +11933,7 @@ class Index:
                 with self.writing():
                     self.update_groups(changed, known, with_text, progress)
 
-        self.attempt(work)
-        self.updates.append(work)
+        self.update(work)
 
     def update_groups(
         self,
@@ -12015,21 +12017,19 @@ class Index:
             sql = "SELECT group_id, NULL, record FROM sessions WHERE is_extended"
 
         def jobs() -> Iterator[IndexJob]:
-            for group_id, position, data in self.database.execute(sql).fetchall():
+            for group_id, position, data in self.database.execute(sql):
                 record = IndexRecord.unpack(data)
                 if wanted(record):
                     yield IndexJob(record.key, group_id, record.ref, position)
 
         def work() -> bool:
-            has_jobs = any(jobs())
-            if has_jobs:
-                with self.writing():  # another process may have done some while this one waited
-                    self.run(list(jobs()), True, progress)
-            return has_jobs
+            if not any(jobs()):
+                return False
+            with self.writing():  # another process may do some of the jobs while this one waits
+                self.run(list(jobs()), True, progress)
+            return True
 
-        has_read = self.attempt(work)
-        self.updates.append(work)
-        return has_read
+        return self.update(work)
 
     def verify(self, keys: Container[bytes], progress: Progress) -> bool:
         """Reread whole those of these sessions that were read in parts. Return whether any was.
@@ -12041,7 +12041,7 @@ class Index:
     def conversations(self, condition: str = "1", *values: Any) -> Iterator[IndexRecord]:
         """Yield every session that has a summary, or those that meet an SQL condition."""
         sql = f"SELECT record FROM sessions WHERE +id NOT NULL AND {condition}"
-        return (IndexRecord.unpack(data) for (data,) in self.select(sql, *values))
+        return map(IndexRecord.unpack, self.select(sql, *values))
 
     def having(self, column: str, values: Iterable[Any]) -> list[IndexRecord]:
         """Return the sessions in which a column of the index has one of the values."""
@@ -12062,32 +12062,34 @@ class Index:
     def ids_beginning(self, prefix: str) -> list[str]:
         """Return the session ids that start with a prefix, in lower case."""
         sql = "SELECT DISTINCT id FROM sessions WHERE id BETWEEN ? AND ?"
-        return [name for (name,) in self.select(sql, prefix, prefix + "\x7f")]
+        return self.select(sql, prefix, prefix + "\x7f")
 
     def directories(self) -> list[str]:
         """Return the working directories of all sessions, and "" if some session records none."""
         rows = self.select("SELECT DISTINCT directory FROM sessions WHERE directory NOT NULL")
-        return [directory.decode(errors="surrogatepass") for (directory,) in rows]
+        return [directory.decode(errors="surrogatepass") for directory in rows]
 
-    def saying(self, word: bytes) -> set[bytes]:
+    def saying(self, word: bytes) -> list[bytes]:
         """Return the keys of the sessions whose prompts or replies have a folded word."""
-        return {key for (key,) in self.select("SELECT key FROM texts WHERE instr(folded, ?)", word)}
+        return self.select("SELECT key FROM texts WHERE instr(folded, ?)", word)
 
-    def titled(self, word: bytes) -> set[bytes]:
+    def titled(self, word: bytes) -> list[bytes]:
         """Return the keys of the sessions whose title has a folded word."""
-        rows = self.select("SELECT key FROM sessions WHERE instr(title, ?)", word)
-        return {key for (key,) in rows}
+        return self.select("SELECT key FROM sessions WHERE instr(title, ?)", word)
 
-    def turn_with(self, key: bytes, words: list[bytes]) -> str:
+    def first_turn_with(self, key: bytes, words: list[bytes]) -> str:
         """Return the text of a session's first turn that has all of the folded words, or ""."""
         sql = "SELECT folded, plain FROM texts JOIN quotes USING (key, at) WHERE key = ?"
-        sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at LIMIT ?"
-        # Several words may share a passage without sharing a turn, so then there is no limit.
-        for folded, plain in self.select(sql, key, *words, -1 if words[1:] else 1):
-            for searched, turn in zip(folded.split(b"\0"), plain.split(b"\0")):
-                if all(word in searched for word in words):
-                    return str(turn, "utf-8")
-        return ""
+        sql += " AND instr(folded, ?)" * len(words) + " ORDER BY at"
+
+        def find() -> str:
+            for folded, plain in self.database.execute(sql, (key, *words)):
+                for searched, turn in zip(folded.split(b"\0"), plain.split(b"\0")):
+                    if all(word in searched for word in words):
+                        return str(turn, "utf-8")
+            return ""
+
+        return self.attempt(find)
 
     def words(self, keys: set[bytes] | None) -> str:
         """Return the distinct folded words of these sessions, or of all, one on each line."""
@@ -13998,7 +14000,7 @@ class Search:
         for words in self.best_turn_rules(terms, title):
             needles = [word.encode(errors="replace") for word in words[:20]]
             for key in keys:
-                if text := self.index.turn_with(key, needles):
+                if text := self.index.first_turn_with(key, needles):
                     return self.excerpt(text, words)
                 if excerpt := get_text(self.excerpts.get(key), " ".join(words)):
                     return excerpt
@@ -15934,7 +15936,7 @@ class Undo(TaskAccess):
         super().__init__(store, notify, prefix)
         self.library = SessionCatalog(store.root, everywhere=True)
         self.problems: list[str] = []  # about entries that cannot be read
-        self.dry_run = self.force = self.needs_force = False
+        self.needs_force = False
         self.lines: list[str] = []  # the effects described so far
         self.tips: dict[str, str] = {}  # where each branch is after the merges undone so far
 
@@ -15961,16 +15963,13 @@ class Undo(TaskAccess):
 
     def projects_of(self, entry: JournalEntry) -> list[str]:
         """Return the project that an entry changed, then the one in which its command was given."""
-        if entry.journal.folder != data_folder():
-            return [self.store.root]
-        if "projects" in entry.facts:
+        if entry.journal.folder == data_folder() and "projects" in entry.facts:
             return entry.steps("projects")
-        rows = self.library.with_ids([entry.subject])  # a repair of version 1
-        return [TaskStore.around(row.project or "/").root for row in rows]
+        return [self.root]  # a repair of version 1 records none
 
     def is_local(self, entry: JournalEntry) -> bool:
         """Return whether an entry belongs to this project."""
-        return self.store.root in self.projects_of(entry)
+        return self.root in self.projects_of(entry)
 
     def can_undo(self, entry: JournalEntry) -> bool:
         """Return whether an entry can still be undone from here. A repair can from any project."""
@@ -16007,7 +16006,7 @@ class Undo(TaskAccess):
 
     def names_in(self, entry: JournalEntry) -> list[str]:
         """Return the ids of the task and the sessions that an entry changed."""
-        task = get_typed(entry.facts, "task", str).removeprefix(f"{self.store.root}:")
+        task = get_typed(entry.facts, "task", str).removeprefix(f"{self.root}:")
         names = [entry.subject, task, *entry.steps("conversations")]
         if entry.operation == "rm":  # its only marks hide the task's sessions
             names += [key for _, key, *_ in entry.steps("marks")]
@@ -16029,7 +16028,7 @@ class Undo(TaskAccess):
             if entry.operation == "rm":
                 return self.saved_task(entry).title
             if task_name(entry.subject):
-                return self.store.load(entry.subject).title
+                return self.load(entry.subject).title
             for row in self.library.with_ids([entry.subject]):
                 return row.name
         return ""
@@ -16100,8 +16099,9 @@ class Undo(TaskAccess):
         A dry run raises `DryRunStop` after the report.
         """
         operation, name = entry.operation, entry.subject
-        what = f"{operation} of {name} ({local_time(entry.facts.get('time'))})"
-        text = f"Undoing the {'deletion of .orc/' if operation == 'lost' else what} {effect}"
+        text = f"Undoing the {operation} of {name} ({local_time(entry.facts.get('time'))}) {effect}"
+        if operation == "lost":
+            text = f"Undoing the deletion of {name} with .orc/ {effect}"
         self.lines.append(text)
         self.notify(text)
         self.needs_force |= has_edits
@@ -16130,7 +16130,7 @@ class Undo(TaskAccess):
 
     def current_task(self, entry: JournalEntry) -> Task:
         """Return the entry's task as it is now. Refuse if an agent has its session open."""
-        task = self.store.load(entry.subject)
+        task = self.load(entry.subject)
         self.refuse_if_open(task)
         return task
 
@@ -16144,49 +16144,37 @@ class Undo(TaskAccess):
         task.is_approved &= current.is_approved
         self.store.save(task, transaction)
 
-    @contextlib.contextmanager
-    def reviving(
-        self, entry: JournalEntry, effect: str, source: str
-    ) -> Iterator[tuple[Task, Transaction]]:
-        """Undo the deletion of a task from the copies in `source`. Yield it and the transaction.
+    def undo_rm(self, entry: JournalEntry) -> None:
+        """Bring back a task with its log, checkpoints, worktree and sessions.
 
-        Its sessions are restored afterwards. That may fail, since resuming restores them too.
+        A removed task comes from the entry, and one that was lost with `.orc/` from the vault.
         """
         name = entry.subject
-        with self.undoing(entry, effect) as transaction:
-            migrate_copies(f"{entry.folder}/conversations", task_until=1e18)  # saved by version 1
-            task = Task(name, self.store.root)
+        is_lost = entry.operation == "lost"
+        source = f"{self.store.vault}/tasks/{name}" if is_lost else entry.folder
+        worktree = ", with its worktree and branch" if "tip" in entry.facts else ""
+        with self.undoing(entry, f"brings back the task and its log{worktree}.") as transaction:
+            migrate_copies(f"{source}/conversations", task_until=1e18)  # saved by version 1
+            task = Task(name, self.root)
             with suppress(OrcError):  # it was removed because it could not be read
                 task = self.store.read(name, f"{source}/state.yaml")
             self.store.revive(name, source, transaction)
-            yield task, transaction
-        for session_id in task.conversations:
-            with ignoring_errors():
-                self.backups.restore(AGENTS.of(task, session_id), session_id)
-        self.hold_sessions(task)
-
-    def undo_lost(self, entry: JournalEntry) -> None:
-        """Bring back, from the vault, a task that was deleted with `.orc/`."""
-        store = self.store
-        source = f"{store.vault}/tasks/{entry.subject}"
-        with self.reviving(entry, f"brings back {entry.subject}.", source) as (task, _):
-            if is_within(task.directory, store.root + WORKTREES):
-                Repo(store.root).hide_worktrees()
-
-    def undo_rm(self, entry: JournalEntry) -> None:
-        """Bring back a removed task with its log, checkpoints, worktree and sessions."""
-        worktree = ", with its worktree and branch" if "tip" in entry.facts else ""
-        effect = f"brings back the task and its log{worktree}."
-        with self.reviving(entry, effect, entry.folder) as (task, transaction):
             workspace = Workspace(task)
+            if is_within(task.directory, self.root + WORKTREES):
+                Repo(self.root).hide_worktrees()
             if worktree:
                 workspace.unstow(entry, transaction)
-            root = workspace.root
-            if root:
+            if not is_lost and (root := workspace.root):
                 for each in task.checkpoints:
                     transaction.ref(root, task.checkpoint_ref(each), None, each["commit"])
             for session_id in task.conversations:
                 transaction.mark("hidden", session_id, None)
+        for session_id in task.conversations:
+            with ignoring_errors():  # resuming restores it too
+                self.backups.restore(AGENTS.of(task, session_id), session_id)
+        self.hold_sessions(task)
+
+    undo_lost = undo_rm
 
     def undo_clean(self, entry: JournalEntry) -> None:
         """Bring back the worktree and branch that `orc clean` removed."""
@@ -16228,18 +16216,6 @@ class Undo(TaskAccess):
                 )
             self.restore_state(task, current, transaction)
 
-    @staticmethod
-    def revert_command(repo: Repo, base: str, merged: str, work: str) -> str:
-        """Return a shell command that takes a merge's changes out without rewriting history.
-
-        The merge moved the branch from `base` to `merged`. It was a fast-forward if that is `work`.
-        """
-        span = f"{base}..{merged}"
-        command = f"revert -m 1 {merged}" if merged != work else f"revert {span}"
-        if merged == work and repo.git("rev-list", "--merges", span):  # git cannot revert that
-            command = f"diff-tree -p --binary {merged} {base} | git apply --3way"
-        return f"{shell_line(['git'], repo.folder)} {command}"
-
     def undo_merge(self, entry: JournalEntry) -> None:
         """Move the base branch back and mark the task as not merged.
 
@@ -16256,11 +16232,14 @@ class Undo(TaskAccess):
         if is_on_branch:
             if tip != merged or root.git("branch", "--remotes", "--contains", merged):
                 why = "has later commits on top of" if tip != merged else "was pushed with"
-                checkout = Repo(root.checkout_of(branch) or root.folder)
+                span = f"{base}..{merged}"
+                command = f"revert -m 1 {merged}" if merged != work else f"revert {span}"
+                if merged == work and root.git("rev-list", "--merges", span):  # not revertible
+                    command = f"diff-tree -p --binary {merged} {base} | git apply --3way"
+                git = shell_line(["git"], root.checkout_of(branch) or root.folder)
                 raise OrcError(
                     f"{branch} {why} {task.id}'s merge, so it is not rewritten. To take the changes"
-                    f" out, run on {branch}:\n "
-                    f" {self.revert_command(checkout, base, merged, work)}",
+                    f" out, run on {branch}:\n  {git} {command}",
                     "busy",
                 )
             self.tips[branch] = base

@@ -1,4 +1,4 @@
-"""Sessions are kept from their agents' clean-up without being asked."""
+"""orc automatically backs up sessions before their agents' clean-up deletes them."""
 
 import json
 import os
@@ -109,7 +109,7 @@ def other_disk(home):
 
 
 @pytest.mark.parametrize("command", ["list", "search quokka", "status", "status --short"])
-def test_a_look_keeps_a_session_as_a_link_with_its_side_files(home, command):
+def test_a_listing_backs_up_a_session_as_a_link_with_its_side_files(home, command):
     name, path = talk(home)
     add_sides(path)
     home.orc(*command.split())
@@ -120,7 +120,7 @@ def test_a_look_keeps_a_session_as_a_link_with_its_side_files(home, command):
         assert ids(home, "search", word, "--deep") == [name]
 
 
-def test_the_page_keeps_them_too(home):
+def test_the_page_backs_up_sessions_too(home):
     name, path = talk(home)
     Server(home).call("GET", "/api/status")
     delete(path)
@@ -144,7 +144,7 @@ def test_turns_and_side_files_that_come_later_are_kept(home, first):
 
 
 @KINDS
-def test_a_swept_one_is_listed_found_read_and_exported(home, kind):
+def test_an_expired_session_is_listed_found_read_and_exported(home, kind):
     name, path = talk(home, kind)
     assert home.json("list")[0]["warning"] is None
     delete(path)
@@ -160,7 +160,7 @@ def test_a_swept_one_is_listed_found_read_and_exported(home, kind):
 
 
 @KINDS
-def test_resuming_puts_it_back_as_new_and_keeps_it_again(home, kind):
+def test_resuming_restores_an_expired_session_and_backs_it_up_again(home, kind):
     name, path = talk(home, kind)
     home.orc("list")
     delete(path)
@@ -176,7 +176,7 @@ def test_resuming_puts_it_back_as_new_and_keeps_it_again(home, kind):
 
 
 @KINDS
-def test_a_swept_one_can_be_kept_by_name(home, kind):
+def test_an_expired_session_can_be_pinned(home, kind):
     name, path = talk(home, kind)
     home.orc("list")
     delete(path)
@@ -184,7 +184,7 @@ def test_a_swept_one_can_be_kept_by_name(home, kind):
     assert [(row["id"], row["kept"]) for row in home.json("list")] == [(name, True)]
 
 
-def test_only_a_copy_by_name_survives_a_file_that_is_cut_short(home):
+def test_only_a_pinned_copy_survives_a_file_that_is_cut_short(home):
     (name, path), (_, other) = talk(home, days=1), talk(home, words="A bilby", days=1)
     home.orc("list")
     home.orc("keep", name)
@@ -257,7 +257,7 @@ def test_a_home_that_is_away_is_left_alone(home):
 
 
 @pytest.mark.parametrize("days", [1, 31])
-def test_one_that_moves_to_another_folder_is_kept_once(home, days):
+def test_a_session_that_moves_to_another_directory_has_one_backup(home, days):
     name, path = talk(home, days=days)
     add_sides(path)
     home.orc("list")
@@ -294,7 +294,7 @@ def test_listings_at_once_lose_nothing(home):
     assert sorted(ids(home)) == sorted(name for name, _ in made)
 
 
-def test_links_are_found_though_the_notes_and_the_agents_folder_are_gone(home):
+def test_links_are_found_though_seen_json_and_the_agents_directory_are_gone(home):
     """The notes are not synced to the disk, so a power cut can empty them."""
     name, path = talk(home)
     home.orc("list")
@@ -303,7 +303,7 @@ def test_links_are_found_though_the_notes_and_the_agents_folder_are_gone(home):
     assert ids(home) == [name]
 
 
-def test_a_stored_reserve_of_version_1_opens(home):
+def test_the_old_reserve_1_layout_is_migrated(home):
     shutil.copytree(DATA / "formats/reserve-1", data(home) / "reserve-1")
     home.env["CLAUDE_CONFIG_DIR"] = "/nonexistent/.claude"  # whose one folder it has links of
     for path in data(home).rglob("*.jsonl"):  # git stores no times
@@ -406,7 +406,7 @@ def test_on_another_disk_the_notice_promises_no_links(home, other_disk):
     assert NOTICE in said and ("hard links" not in said or "cop" in said)
 
 
-def test_a_read_only_data_folder_is_told_once_and_the_warning_is_back(home):
+def test_a_read_only_data_directory_is_reported_once_and_the_warning_is_back(home):
     name, _ = talk(home, days=27)
     data(home).mkdir(parents=True, mode=0o500)
     if os.geteuid() == 0:  # or the mode would not count
@@ -479,7 +479,7 @@ def set_a_period(home):
 
 
 @pytest.mark.parametrize("decide", [turn_off, set_a_period])
-def test_a_later_decision_takes_the_links_away_and_leaves_what_was_swept(home, decide):
+def test_turning_backups_off_removes_the_links_and_leaves_expired_sessions(home, decide):
     talk(home, days=27)
     name, path = talk(home, words="A bilby")
     home.orc("list")
@@ -490,7 +490,7 @@ def test_a_later_decision_takes_the_links_away_and_leaves_what_was_swept(home, d
     assert not holding(data(home), "quokka") and ids(home, "search", "bilby") == [name]
 
 
-def test_lengthening_the_period_after_a_sweep_destroys_no_last_copy(home):
+def test_lengthening_the_period_after_a_clean_up_destroys_no_last_copy(home):
     """It is what one does on finding a session gone."""
     name, path = talk(home)
     home.orc("list")
@@ -512,7 +512,7 @@ def test_turned_off_nothing_is_kept_or_said_until_it_is_on_again(home):
 
 
 @KINDS
-def test_one_that_vanishes_early_is_hidden_and_can_be_brought_back(home, kind):
+def test_a_session_deleted_early_is_hidden_and_can_be_restored(home, kind):
     name, path = talk(home, kind, days=2)
     assert ids(home, "search", "quokka") == [name]
     delete(path)
@@ -526,7 +526,7 @@ def test_one_that_vanishes_early_is_hidden_and_can_be_brought_back(home, kind):
 
 
 @KINDS
-def test_a_vanished_one_goes_after_30_days(home, kind):
+def test_a_deleted_sessions_backup_goes_after_30_days(home, kind):
     name, path = talk(home, kind, days=2)
     if kind == "claude":
         add_sides(path)
@@ -540,7 +540,7 @@ def test_a_vanished_one_goes_after_30_days(home, kind):
     assert not holding(home.home, "quokka") and not holding(home.home, "wombat")
 
 
-def test_an_early_deletion_that_orc_sees_late_is_not_taken_for_a_sweep(home):
+def test_an_early_deletion_that_orc_sees_late_is_not_taken_for_a_clean_up(home):
     _, path = talk(home, days=20)
     home.orc("list")
     delete(path)
@@ -552,7 +552,7 @@ def test_an_early_deletion_that_orc_sees_late_is_not_taken_for_a_sweep(home):
 
 
 @KINDS
-def test_a_forgotten_one_is_not_kept_again_unasked(home, kind):
+def test_a_forgotten_session_is_not_backed_up_again_automatically(home, kind):
     name, path = talk(home, kind, days=27)
     home.orc("list")
     assert "Forgot" in home.orc("keep", "--forget", name[:8]).stdout and path.exists()
@@ -565,7 +565,7 @@ def test_a_forgotten_one_is_not_kept_again_unasked(home, kind):
 
 
 @KINDS
-@pytest.mark.parametrize("days", [2, 31], ids=["vanished", "swept"])
+@pytest.mark.parametrize("days", [2, 31], ids=["deleted", "expired"])
 def test_forgetting_a_last_copy_needs_force(home, kind, days):
     name, path = talk(home, kind, days=days)
     home.orc("search", "quokka")
@@ -718,7 +718,7 @@ def test_it_says_once_where_it_keeps_them_and_how_to_stop(home, command):
     assert home.orc("list").stderr == ""
 
 
-def test_doctor_gives_the_periods_and_the_room_that_only_orc_takes(home):
+def test_doctor_gives_the_periods_and_the_space_that_only_orc_uses(home):
     _, path = talk(home, words="x" * 3_000_000)
     talk(home, "gemini.jsonl")
     said = home.orc("doctor").stdout
@@ -742,7 +742,7 @@ def let_claude_sweep(real, victim):
     child.communicate(timeout=60)
 
 
-def test_real_what_claude_has_swept_is_found_and_resumed(real):
+def test_real_what_claudes_clean_up_deleted_is_found_and_resumed(real):
     real.env["CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"] = "1"
     helper = json.dumps(
         {"description": "Look", "prompt": "Look", "subagent_type": "general-purpose"}
@@ -768,7 +768,7 @@ def test_real_what_claude_has_swept_is_found_and_resumed(real):
 
 @pytest.mark.real
 @pytest.mark.parametrize("writer", ["0.72.0", "0.25.0"])
-def test_real_what_gemini_has_swept_is_found_and_resumed(home, writer):
+def test_real_what_geminis_clean_up_deleted_is_found_and_resumed(home, writer):
     """0.72 copies an older version's folder, and sweeps only the copy that it reads."""
     store = home.home / ".gemini/tmp"
     with Client(home, "gemini", writer) as client:

@@ -151,7 +151,7 @@ def test_a_runner_that_finishes_while_we_look_is_not_interrupted(home, monkeypat
     assert store.load("TASK-001").status == "paused"
 
 
-def test_the_folder_is_private_ignored_found_from_anywhere_and_movable(home):
+def test_the_store_is_private_ignored_found_from_anywhere_and_movable(home):
     (home.project / "src").mkdir()
     assert home.new(cwd=home.project / "src") == "TASK-001"
     assert home.new(cwd=home.worktree("one")) == "TASK-002"

@@ -200,8 +200,18 @@ def test_what_is_saved_lasts_30_days(home, monkeypatch):
         assert bool(home.git("for-each-ref", "refs/orc")) == bool(left)
 
 
+def test_an_entry_that_saved_no_file_expires_with_its_refs(home, monkeypatch):
+    journal, now = orc.Journal(str(home.project), orc.AGENTS), orc.time.time()
+    with journal.change("import", "nothing") as transaction:
+        transaction.hold(str(home.project), home.git("rev-parse", "HEAD"))
+    assert home.git("for-each-ref", "refs/orc")
+    monkeypatch.setattr(orc.time, "time", lambda: now + 31 * orc.DAY)
+    journal.expire()
+    assert journal.names() == [] and home.git("for-each-ref", "refs/orc") == ""
+
+
 @pytest.mark.parametrize("how", ["truncated", "replaced"])
-def test_every_kept_turn_outlasts_two_losses(home, how):
+def test_every_pinned_turn_outlasts_two_losses(home, how):
     name = home.conversation("A quokka", more=[record("assistant", "y" * 500, home.project)])
     home.orc("keep", name)
     path = home.transcript(name)
@@ -261,7 +271,7 @@ def test_two_merges_with_a_message_are_previewed_and_undone_together(home):
     assert home.git("log", "--format=%s") == "Start"
 
 
-def test_a_rewind_claims_no_check_and_no_set_up_that_its_files_lack(home):
+def test_a_rewind_claims_no_verification_and_no_set_up_that_its_files_lack(home):
     worked(home, WORK, "--verify", "test -e new", "--setup", "touch made")
     (home.project / "new").unlink()
     home.orc("rewind", 1, 1), home.orc("rewind", 1, 3)
@@ -509,7 +519,7 @@ def test_whatever_is_done_nothing_is_lost_and_previews_are_true(home, seed):
     assert walk.contents and set(map(walk.blob, walk.contents - on_disk)) <= reachable
 
 
-def test_a_private_folder_comes_back_private(home):
+def test_a_private_directory_comes_back_private(home):
     worked(home, {"bash": ["mkdir -p keys/old; chmod 700 keys; echo x > keys/old/key"]})
     home.orc("rewind", 1)
     assert not (home.project / "keys").exists()

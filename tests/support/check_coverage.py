@@ -12,8 +12,8 @@ import sys
 import coverage
 
 WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_conversation_id Iteration.capture_session
-Task.use_conversation Task.move_to Task.parse Task.dump Store.read Store.load Store.save
-Store.relative write_atomic replacing yaml_scalar yaml_block""".split()
+Task.use_conversation Task.move_to Task.parse Task.dump TaskStore.read TaskStore.load
+TaskStore.save TaskStore.relative write_atomic replacing yaml_scalar yaml_block""".split()
 
 lines = {"orc.py": set(), "opencode_repair.py": set()}
 with open(sys.argv[1]) as noted:
