@@ -3593,7 +3593,7 @@ class TransactionHooks:
         """Map each directory and file that a running agent uses to a description of that agent."""
         raise NotImplementedError
 
-    def carry_out(self, words: list[str]) -> Json:
+    def carry_out(self, argv: list[str]) -> Json:
         """Run a step that needs an agent's own program, and return fields to add to the entry.
 
         The step must be safe to repeat.
@@ -3688,13 +3688,13 @@ class Swap(Record):
 class JournalEntry:
     """The record of one transaction: `entry.json`, in a directory with all that it replaced."""
 
-    def __init__(self, journal: Journal, name: str, facts: Json) -> None:
+    def __init__(self, journal: Journal, name: str, fields: Json) -> None:
         self.journal = journal
         self.name = name  # the time at which it began, in nanoseconds
         self.id = f"u{zlib.crc32(name.encode()):08x}"[:7]  # as the user names it
-        self.facts = facts  # the content of `entry.json`
-        self.operation = get_typed(facts, "operation", str)
-        self.subject = get_typed(facts, "id", str)  # the task or session that it changed
+        self.facts = fields  # the content of `entry.json`
+        self.operation = get_typed(fields, "operation", str)
+        self.subject = get_typed(fields, "id", str)  # the task or session that it changed
         self.folder = f"{journal.folder}/undo/{name}"
         self.path = f"{self.folder}/entry.json"
 
@@ -3733,9 +3733,9 @@ class Transaction(JournalEntry):
     or if there is none, deletes what was built.
     """
 
-    def __init__(self, journal: Journal, name: str, facts: Json) -> None:
-        """`facts` are the fields of a new entry, or those of an interrupted transaction's note."""
-        super().__init__(journal, name, facts)
+    def __init__(self, journal: Journal, name: str, fields: Json) -> None:
+        """`fields` are the fields of a new entry, or those of an interrupted transaction's note."""
+        super().__init__(journal, name, fields)
         self.note = f"{journal.folder}/changing/{name}"
         self.plan = f"{self.folder}/plan.json"
         self.temporary_paths = self.steps("scraps")
@@ -3835,15 +3835,15 @@ class Transaction(JournalEntry):
         """Cancel the transaction if the file no longer has this stamp when everything is built."""
         self.expected[path] = stamp
 
-    def ref(self, folder: str, name: str, old: str | None, new: str | None) -> None:
+    def ref(self, directory: str, name: str, old: str | None, new: str | None) -> None:
         """Plan to move a git ref from `old` to `new`. None stands for a ref that does not exist."""
         if old != new:
-            self.facts["refs"].append([self.relative(folder), name, old, new])
+            self.facts["refs"].append([self.relative(directory), name, old, new])
 
-    def hold(self, folder: str, *objects: str | None) -> None:
+    def hold(self, directory: str, *objects: str | None) -> None:
         """Plan refs that protect git objects from `git gc` until the entry expires."""
         for each in filter(None, objects):
-            self.ref(folder, f"refs/orc/undo/{self.name}/{each}", None, each)
+            self.ref(directory, f"refs/orc/undo/{self.name}/{each}", None, each)
 
     def mark(self, table: str, key: str, value: str | None) -> None:
         """Plan to set a key in a table of `UserState`, or to remove it if `value` is None."""
@@ -4064,10 +4064,10 @@ class Journal:
 
     def read(self, path: str) -> Json:
         """Read a plan or an entry. Refuse one of an unknown version."""
-        facts = read_json(path, 256 * MB)
-        if facts.get("version") not in (1, self.VERSION):
+        fields = read_json(path, 256 * MB)
+        if fields.get("version") not in (1, self.VERSION):
             raise OrcError(f"{path} has a format that this orc does not know. Upgrade orc.")
-        return facts
+        return fields
 
     def names(self) -> list[str]:
         """Return the names of the entries' directories, the newest first."""
@@ -4093,11 +4093,11 @@ class Journal:
             if int(name) / 1e9 > time.time() - self.DAYS * DAY:
                 continue
             directory = f"{self.folder}/undo/{name}"
-            facts = peek_json(f"{directory}/entry.json", 256 * MB)
+            fields = peek_json(f"{directory}/entry.json", 256 * MB)
             paths = [directory]
-            if facts.get("operation") == "merge" and facts.get("undone"):
+            if fields.get("operation") == "merge" and fields.get("undone"):
                 paths = [f"{directory}/{n}" for n in list_folder(directory) if n != "entry.json"]
-            if paths and facts.get("version", 1) in (1, self.VERSION):
+            if paths and fields.get("version", 1) in (1, self.VERSION):
                 refs = repo.ask("for-each-ref", "--format=%(refname)", f"refs/orc/undo/{name}/")
                 if refs:
                     repo.set_refs(dict.fromkeys(refs.split()))
@@ -4105,18 +4105,18 @@ class Journal:
                     remove_tree(path)
 
     @contextlib.contextmanager
-    def change(self, operation: str, subject: str, **facts: Any) -> Iterator[Transaction]:
+    def change(self, operation: str, subject: str, **fields: Any) -> Iterator[Transaction]:
         """Yield a new transaction, and run it when the block ends without an error.
 
-        `subject` is the task or session that it changes, and `facts` are stored in its entry. The
+        `subject` is the task or session that it changes, and `fields` are stored in its entry. The
         transactions of one command pass the same `batch`, so that they are undone together.
         """
         with self.locked():
             self.expire()
             name = str(time.time_ns())
-            facts.update(version=self.VERSION, operation=operation, id=subject, time=timestamp())
-            facts.update(batch=facts.get("batch") or name, swaps=[], refs=[], marks=[], calls=[])
-            transaction = Transaction(self, name, facts)
+            fields.update(version=self.VERSION, operation=operation, id=subject, time=timestamp())
+            fields.update(batch=fields.get("batch") or name, swaps=[], refs=[], marks=[], calls=[])
+            transaction = Transaction(self, name, fields)
             try:
                 transaction.write_note()
                 make_private_folder(transaction.folder)
@@ -11069,7 +11069,7 @@ class HomeBackups:
         by_name = {self.links_name(group.path): group for group in groups}
         digests = {name: digest_of(group.stamp) for name, group in by_name.items()}
         is_current = self.seen.get("automatic") == is_automatic and now < self.seen["recheck"]
-        known = self.seen["folders"] if is_current else {}
+        known = self.seen.get("folders", {}) if is_current else {}
         is_needed = (is_automatic and groups) or isdir(self.folder)
         if not is_needed or (is_current and known == digests):
             return False
@@ -15973,12 +15973,12 @@ class Undo(TaskAccess):
 
     def can_undo(self, entry: JournalEntry) -> bool:
         """Return whether an entry can still be undone from here. A repair can from any project."""
-        facts = entry.facts
-        if facts.get("undone") or facts.get("forgotten"):
+        fields = entry.facts
+        if fields.get("undone") or fields.get("forgotten"):
             return False
         if entry.operation == "repair":
-            return "size" in facts or "backup_id" in facts
-        is_known = entry.operation == "import" and "swaps" in facts
+            return "size" in fields or "backup_id" in fields
+        is_known = entry.operation == "import" and "swaps" in fields
         if entry.operation in ("rm", "clean", "rewind", "merge"):
             is_known = task_name(entry.subject) == entry.subject
         return is_known and self.is_local(entry)
@@ -16118,8 +16118,8 @@ class Undo(TaskAccess):
         with self.journal_for(entry).change("undo", name) as transaction:
             yield transaction
             if operation != "lost":
-                facts = {**entry.facts, "undone": timestamp()}
-                transaction.write(entry.path, json.dumps(facts, indent=1).encode())
+                fields = {**entry.facts, "undone": timestamp()}
+                transaction.write(entry.path, json.dumps(fields, indent=1).encode())
         self.store.pulse()
         if operation in ("clean", "rewind", "merge"):
             self.note(name, f"The {operation} was undone.")

@@ -146,7 +146,9 @@ def test_a_failed_write_names_the_file_and_leaves_the_old_state(home, monkeypatc
 def test_a_runner_that_finishes_while_we_look_is_not_interrupted(home, monkeypatch):
     store = plant(home, SAMPLE)
     monkeypatch.setattr(
-        store, "holder", lambda name: plant(home, SAMPLE.replace(": running", ": paused")) and {}
+        store,
+        "has_runner",
+        lambda name: plant(home, SAMPLE.replace(": running", ": paused")) and {},
     )
     assert store.load("TASK-001").status == "paused"
 
