@@ -13916,7 +13916,7 @@ class Search:
         return []
 
     @staticmethod
-    def keys_by_term(terms: Terms, lookup: Callable[[bytes], Keys]) -> list[Keys]:
+    def keys_by_term(terms: Terms, lookup: Callable[[bytes], list[bytes]]) -> list[Keys]:
         """Return, for each term, the index keys that `lookup` finds for any of its spellings."""
         return [
             {key for word in term for key in lookup(word.encode(errors="replace"))}
