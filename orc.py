@@ -17859,6 +17859,8 @@ class SessionActions:
 class Repairer(SessionActions):
     """Repairs a damaged session, in a transaction that can be undone."""
 
+    backup_id: str | None = None  # after `repair`, if another program made a backup of its own
+
     @property
     def open_pid(self) -> int | None:
         """The pid of an agent that has the session open, which prevents a repair."""
@@ -17897,6 +17899,7 @@ class Repairer(SessionActions):
             ) as transaction:
                 findings = agent.repair(ref, force, transaction)
                 self.backups.follow(agent, session_id, ref.location, transaction)
+        self.backup_id = transaction.facts.get("backup_id")
         return Report(row.id, findings), transaction
 
     def mend(self, force: bool, here: str = "", dry_run: bool = False) -> ActionResult:
@@ -26124,7 +26127,8 @@ def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
 def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
     """Repair a session and print what changed. Exit with 3 if nothing did, or damage is left."""
     row = named_row(name)[1]
-    report, entry = Repairer(row, notice).repair(force, dry_run, working_folder())
+    repairer = Repairer(row, notice)
+    report, entry = repairer.repair(force, dry_run, working_folder())
     findings = report.findings
     repaired = [each for each in findings if each.mended]
     left = [each for each in findings if not each.mended]
@@ -26143,8 +26147,8 @@ def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
             repaired=bool(entry),
             dry_run=dry_run,
         )
-        if entry and "backup_id" in entry.facts:
-            result["backup_id"] = entry.facts["backup_id"]
+        if repairer.backup_id:
+            result["backup_id"] = repairer.backup_id
         print_json(result)
     elif repaired:
         say(f"{'Would repair' if dry_run else 'Repaired'} {row.id}:")
