@@ -11658,6 +11658,7 @@ class IndexJob(Record):
     """The reading of one changed session for the index, which a worker process can do."""
 
     PASSAGE_BYTES = 128 * KB  # of text in one row
+    MAX_PASSAGES = 64  # the most that a job holds in memory
 
     key: bytes
     group: int  # the id of its `TranscriptGroup`
@@ -11682,8 +11683,8 @@ class IndexJob(Record):
                         return position
         return None
 
-    def read_passages(self, start: int, position: IndexPosition) -> list[Any]:
-        """Return the prompts and replies from an offset on, as passages, and advance `position`.
+    def read_passages(self, start: int, position: IndexPosition) -> Iterator[Any]:
+        """Yield the prompts and replies from an offset on, as passages, and advance `position`.
 
         A passage is an offset, a folded text and a plain text, in which each turn ends with NUL. A
         turn in an unfinished last line starts a passage of its own, so that it can be replaced.
@@ -11695,32 +11696,41 @@ class IndexJob(Record):
             with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
                 position.end = max(lines.line_start(lines.size), start)
                 position.fingerprint = lines.fingerprint(position.end)
-        passages = collections.defaultdict(list)
-        began = -1
+        texts: list[str] = []
+        began = -1.0
         size = 0
+
+        def passage() -> Any:
+            folded = "".join(map(fold, texts))
+            return began, folded.encode(errors="replace"), "".join(texts).encode(errors="replace")
+
         for turn in agent.turns(ref, start, "speech"):
             if turn.is_speech:
-                is_full = size > self.PASSAGE_BYTES and turn.at > began
-                if began < 0 or is_full or turn.at >= position.end > began:
-                    began = turn.at
+                if texts and (size > self.PASSAGE_BYTES or turn.at >= position.end > began):
+                    yield passage()
+                    texts.clear()
+                if not texts:
+                    # A fork's inherited turns share one offset, but each passage needs its own.
+                    began = max(turn.at, began + 0.0001)
                     size = 0
-                passages[began].append(turn.text.replace("\0", " ") + "\0")
+                texts.append(turn.text.replace("\0", " ") + "\0")
                 size += len(turn.text)
             elif turn.kind in ("title", "fallback") and turn.text:
                 position.titles[turn.kind] = turn.text
-        return [
-            (
-                at,
-                "".join(map(fold, texts)).encode(errors="replace"),
-                "".join(texts).encode(errors="replace"),
-            )
-            for at, texts in passages.items()
-        ]
+        if texts:
+            yield passage()
 
-    def run(self, with_text: bool, thorough: bool, is_forgotten: bool) -> IndexUpdate:
+    def run(
+        self,
+        with_text: bool,
+        thorough: bool,
+        is_forgotten: bool,
+        store: Callable[..., None] = ignore,
+    ) -> IndexUpdate:
         """Read the session's summary, and `with_text` also its new prompts and replies.
 
-        A `thorough` summary may read a large file whole. A forgotten session yields no text.
+        A `thorough` summary may read a large file whole. A forgotten session yields no text. Only
+        the first MAX_PASSAGES are returned; `store` is given an iterator over the rest.
         """
         ref = self.ref
         update = IndexUpdate(self.digest)
@@ -11732,7 +11742,9 @@ class IndexJob(Record):
             position = known or IndexPosition((), {})
             update.start = position.end
             if with_text and not is_forgotten:
-                update.passages = self.read_passages(update.start, position)
+                passages = self.read_passages(update.start, position)
+                update.passages = list(itertools.islice(passages, self.MAX_PASSAGES))
+                store(self.key, passages)
         except EXPECTED as error:
             return IndexUpdate(problem=explain(error))
         is_read = position.stamp == ref.stamp
@@ -11993,17 +12005,24 @@ class Index:
                 execute("DELETE FROM memos WHERE is_derived")
                 for job, update in batch:
                     key = job.key
-                    row = key, job.group, update.digest, *update.columns
-                    execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
                     for table in ("texts", "quotes") if with_text or job.position else ():
                         execute(
                             f"DELETE FROM {table} WHERE key = ? AND at >= ?", (key, update.start)
                         )
-                    for at, folded, plain in update.passages:
-                        execute("REPLACE INTO texts VALUES (?, ?, ?)", (key, at, folded))
-                        execute("REPLACE INTO quotes VALUES (?, ?, ?)", (key, at, plain))
+                    if len(update.passages) == job.MAX_PASSAGES:
+                        # There may be too much text for memory, so store it while reading it again.
+                        update = job.run(with_text, thorough, False, self.store_passages)
+                    self.store_passages(key, update.passages)
+                    row = key, job.group, update.digest, *update.columns
+                    execute("REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
                     if update.problem:
                         self.problems.append(update.problem)
+
+    def store_passages(self, key: bytes, passages: Iterable[Any]) -> None:
+        """Write passages of a session's text, as `IndexJob.read_passages` yields them."""
+        for at, folded, plain in passages:
+            self.database.execute("REPLACE INTO texts VALUES (?, ?, ?)", (key, at, folded))
+            self.database.execute("REPLACE INTO quotes VALUES (?, ?, ?)", (key, at, plain))
 
     def read_speech(
         self, wanted: Callable[[IndexRecord], bool], progress: Progress, again: bool = False

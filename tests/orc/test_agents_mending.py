@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 import sqlite3
+import tracemalloc
 import uuid
 
 import pytest
@@ -626,3 +627,24 @@ def test_gemini_is_kept_in_a_home_without_claudes_sessions(home, call, spoil):
     path = made_up_gemini(home, name, WORDS)
     spoil(path), call("list"), path.unlink()
     assert [row["id"] for row in call("list")] == [name]
+
+
+@pytest.mark.parametrize("agent", MADE_UP)
+def test_a_long_session_is_indexed_whole_without_being_held_in_memory(
+    home, call, monkeypatch, agent
+):
+    monkeypatch.setattr(orc.IndexJob, "MAX_PASSAGES", 2)
+    name, words = str(uuid.uuid4()), [f"turn{n}x" + " filler" * 3000 for n in range(600)]
+    if agent == "codex":  # it would also store each prompt as the id of its turn
+        words[::2] = (word.split()[0] for word in words[::2])
+    size = MADE_UP[agent](home, name, words).stat().st_size
+    call("list")
+    tracemalloc.start()
+    try:
+        (last,) = call("search", "turn599x")
+        (first,) = call("search", "turn1x", "filler")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert last["id"] == first["id"] == name and "turn1x filler" in first["snippet"]
+    assert peak < size / 3
