@@ -22,7 +22,7 @@ def undoable(words):
     return f"//*[contains(@class, 'undoable')][contains(., '{words}')]"
 
 
-def test_a_stale_check_is_told_and_a_failing_one_is_mended_by_the_agent(home, page):
+def test_a_stale_pass_is_shown_and_the_agent_fixes_a_failing_verify_command(home, page):
     path = worked(home, {"new": "good\n"}, "--verify", "! grep bad new")
     page.wait("✓ Check passed", "1 file, +1 -0 · verified")
     (path / "new").write_text("good\nbad by hand\n")
@@ -38,7 +38,7 @@ def test_a_stale_check_is_told_and_a_failing_one_is_mended_by_the_agent(home, pa
     assert "bad by hand" in home.calls()[-1]["prompt"]
 
 
-def test_a_check_goes_stale_without_a_worktree_too(home, page):
+def test_a_pass_goes_stale_without_a_worktree_too(home, page):
     home.new("Go", "--verify", "true", "--run")
     page.wait("✓ Check passed", "no change · verified")
     (home.project / "README").write_text("by hand\n")
@@ -59,7 +59,7 @@ def test_a_conflict_is_resolved_from_its_row(home, page):
     assert (home.project / "README").read_text() == "both\n"
 
 
-def test_a_wrong_check_is_changed_or_dropped(home, page):
+def test_a_wrong_verify_command_is_changed_or_dropped(home, page):
     home.new("Go", "--verify", "true\ntest -e missing", "--run", code=3)
     page.visit("/tasks/1")
     assert "Your answer" not in page.wait("Blocked", "Check has not passed")
@@ -74,7 +74,7 @@ def test_a_wrong_check_is_changed_or_dropped(home, page):
     page.until(lambda: "test -e" not in "".join(page.texts("aside .facts")))
 
 
-def test_a_merged_task_stays_merged_and_its_checkpoints_are_told_apart(home, page):
+def test_a_merged_task_stays_merged_and_its_checkpoints_have_distinct_names(home, page):
     worked(home, {"new": "x\n"})
     home.steps({"write": {"new": "y\n"}})
     home.orc("resume", 1, "--message", "Again"), home.orc("merge", 1)

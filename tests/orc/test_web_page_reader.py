@@ -23,7 +23,7 @@ def replace(path, data):
     path.with_suffix(".new").replace(path)
 
 
-def test_an_opencode_session_opens_from_a_subfolder_and_from_a_worktree(home, page):
+def test_an_opencode_session_opens_from_a_subdirectory_and_from_a_worktree(home, page):
     capture = Capture(home, "1.19.5-valid-thinking")
     (home.project / "sub").mkdir()
     for folder in (home.project / "sub", home.worktree("side")):
@@ -103,7 +103,7 @@ def test_a_reader_follows_a_file_that_grows_or_is_rewritten_and_stays_where_it_i
     assert "currently running" not in page.text()
 
 
-def test_a_reader_near_its_end_is_not_moved_while_there_is_no_news(home, page):
+def test_a_reader_near_its_end_is_not_moved_while_nothing_is_added(home, page):
     name = home.conversation("Hi", more=turns(home, [f"Turn {number}" for number in range(60)]))
     place = "document.querySelector('.reader .scroller').scrollTop"
     page.visit(f"/sessions/{name}")

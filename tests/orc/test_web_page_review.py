@@ -156,7 +156,7 @@ def test_changes_are_true_and_everything_can_be_undone(home, page):
     page.wait("Unreadable", "state.yaml, line 1")
 
 
-def test_denials_the_queue_and_a_rewind_are_told_truly(home, page):
+def test_denials_the_queue_and_a_rewind_are_shown_accurately(home, page):
     home.steps(
         {"denied": ["make > log"]}, {"write": {"a": "x"}, "report": "blocked", "summary": "Why?"}
     )
@@ -217,7 +217,7 @@ def test_a_search_opens_at_the_match_and_by_keyboard(home, page):
     )
 
 
-def test_the_list_is_live_filtered_and_tells_its_errors_and_limits(home, page):
+def test_the_list_is_live_filtered_and_shows_its_errors_and_limits(home, page):
     home.conversation("Old one", ago=40 * 86400)
     page.visit("/sessions")
     page.wait("Old one")
