@@ -352,3 +352,13 @@ def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatc
         screen.wait(codex.ready, "• Counted", seconds=90)
         screen.come_back()
         screen.wait("❯ Count the quokkas", "idle  Codex", "⏎ jump")
+
+
+def test_s_pins_and_unpins_a_backup_of_the_highlighted_session(home, dashboard):
+    home.conversation("Mine")
+    screen = dashboard()
+    screen.wait("❯ Mine")
+    for notice, is_kept in ("Kept from its agent's clean-up", True), ("No longer kept", False):
+        screen.keys("s")
+        screen.wait(notice)
+        assert home.json("list")[0]["kept"] == is_kept
