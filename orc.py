@@ -11822,9 +11822,8 @@ class Index:
 
         path = self.path if self.is_on_disk else ":memory:"
         self.connection = sqlite3.connect(path, check_same_thread=False)  # waits 5 s for a lock
-        self.connection.executescript(
-            "PRAGMA secure_delete = ON; PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY"
-        )
+        # The rollback journal stays on disk: it holds all the text that a transaction deletes.
+        self.connection.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = OFF")
         if not self.is_on_disk:
             self.connection.executescript(self.SCHEMA)
         return self.connection
