@@ -9225,7 +9225,7 @@ class GeminiTranscript:
 
     @staticmethod
     def messages_in(record: Json) -> dict[str, Json]:
-        """Return the complete messages in a record, by id. It may be one, or have a list."""
+        """Return the complete messages in a record, by id: the record itself, or its list."""
         if get_text(record, "id"):
             return {record["id"]: record}
         listed = get_typed(record.get("$set", record), "messages", list)
@@ -9300,9 +9300,8 @@ class GeminiTranscript:
         """Read the line at an offset, and return its messages and updates by message id."""
         versions: dict[str, list[Json]] = {}
         line = itertools.islice(read_lines(self.path, at), 1)
-        for _, record in (
-            [(0, self.document)] if self.document else self.agent.examined_lines(line, [])
-        ):
+        records = [(0, self.document)] if self.document else self.agent.examined_lines(line, [])
+        for _, record in records:
             for message_id, message in self.messages_in(record).items():
                 versions[message_id] = [message]
             for update in self.updates_in(record):
@@ -9326,10 +9325,8 @@ class GeminiTranscript:
 
     def turns(self) -> Iterator[Turn]:
         """Yield the session's turns in order, reading one message at a time."""
-        for message, content in self.load(self.messages.values()):
-            for turn in (
-                () if message.is_copy else gemini_message_turns(content, message.is_summary)
-            ):
+        for message, content in self.load(m for m in self.messages.values() if not m.is_copy):
+            for turn in gemini_message_turns(content, message.is_summary):
                 turn.time = get_text(content, "timestamp")
                 turn.abandoned = message.is_abandoned
                 yield turn

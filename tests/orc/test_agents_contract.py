@@ -112,7 +112,7 @@ def test_the_contract(home, client):
 
 
 @pytest.mark.real
-def test_two_agents_in_one_folder_are_both_guarded_and_brought_back(home, client):
+def test_two_agents_in_one_directory_are_both_guarded_and_reopened(home, client):
     """Only Claude Code tells which process has which, so the others' are perhaps open."""
     for words in ("Find the slow pgbouncer", "Count the quokkas"):
         client.start(f"{client.name} {client.flags}")
@@ -127,7 +127,7 @@ def test_two_agents_in_one_folder_are_both_guarded_and_brought_back(home, client
 
 
 @pytest.mark.real
-def test_what_is_handed_over_goes_on_in_the_terminal_interface(home, client):
+def test_a_handed_over_session_resumes_in_the_terminal_interface(home, client):
     earlier = ["Find the slow pgbouncer", "Its pool is too small."]
     source = home.conversation(earlier[0], reply=earlier[1])
     if client.name == "claude":  # it has to come from another agent

@@ -64,7 +64,7 @@ def is_marked(home):
     return "✗" in listed or "Damaged" in listed
 
 
-def mend(home, name, rule):
+def check_repair_and_undo(home, name, rule):
     """Check, repair, undo and repair again."""
     before = stored(home)
     (report,) = home.json("check", name, code=3)
@@ -139,7 +139,7 @@ def gemini(sound_gemini):
 PLUM = b'"output_text","text":"plum"'
 
 
-def goes_on_whole(client, name):
+def resumes_whole(client, name):
     """Without orc: whether one more prompt is answered, with every earlier turn sent once."""
     prompt = uuid.uuid4().hex
     if client.home.run(*client.headless(["resume", name], prompt), code=None).returncode:
@@ -168,26 +168,26 @@ def unseen(client, name, words):
         (damage.codex_long_call, "long-call"),
     ],
 )
-def test_codex_goes_on_whole_after_a_repair(codex, spoil, rule):
+def test_codex_resumes_with_every_turn_after_a_repair(codex, spoil, rule):
     spoil(codex.path)
-    assert not goes_on_whole(codex, codex.id)
-    mend(codex.home, codex.id, rule)
-    assert goes_on_whole(codex, codex.id)
+    assert not resumes_whole(codex, codex.id)
+    check_repair_and_undo(codex.home, codex.id, rule)
+    assert resumes_whole(codex, codex.id)
     codex.home.orc("check")
 
 
 @pytest.mark.real
 @pytest.mark.parametrize("line", [b"session_meta", PLUM], ids=["first", "reply"])
 @pytest.mark.parametrize("kind", HARMS)
-def test_check_agrees_with_codex_about_a_harmed_line(codex, kind, line):
+def test_check_agrees_with_codex_about_a_damaged_line(codex, kind, line):
     harm(codex.path, kind, line)
-    is_whole = goes_on_whole(codex, codex.id)
+    is_whole = resumes_whole(codex, codex.id)
     harm(afresh(codex).path, kind, line)
     (report,) = codex.home.json("check", code=None)
     assert (report["health"] == "healthy") == is_whole
     if not is_whole:
         codex.home.orc("repair", codex.id)
-        assert goes_on_whole(codex, codex.id)
+        assert resumes_whole(codex, codex.id)
 
 
 @pytest.mark.real
@@ -207,7 +207,7 @@ def test_a_codex_rewind_is_one_row_that_resumes(codex):
     "spoil", [damage.codex_foreign_reasoning, damage.codex_glued_line, damage.codex_stale_path]
 )
 @pytest.mark.parametrize("part", ["inherited", "own"])
-def test_a_codex_rewind_goes_on_whole_after_a_repair(codex, part, spoil):
+def test_a_codex_rewind_resumes_with_every_turn_after_a_repair(codex, part, spoil):
     home, words = codex.home, (*WORDS[:4], "guava")
     is_early = part == "inherited" and spoil is damage.codex_foreign_reasoning
     if is_early:  # it adds a line, which Codex does only before the rewind
@@ -233,10 +233,10 @@ def test_a_codex_fork_has_its_inherited_turns_and_outlives_its_parents_repair(co
     spoil(codex.path)
     fork = damage.codex_fork(codex.path, codex.home.env).stem[-36:]
     assert {row["id"] for row in codex.home.json("list")} == {codex.id, fork}
-    assert not goes_on_whole(codex, codex.id)
+    assert not resumes_whole(codex, codex.id)
     codex.home.orc("repair", codex.id)
     assert spoken(codex.home, fork) == list(WORDS)
-    assert goes_on_whole(codex, fork) and goes_on_whole(codex, codex.id)
+    assert resumes_whole(codex, fork) and resumes_whole(codex, codex.id)
     codex.home.orc("check")
 
 
@@ -248,7 +248,7 @@ def test_a_codex_fork_outlives_damage_that_moved_its_parents_bytes(codex, kind, 
     harm(codex.path, kind, line)
     codex.home.orc("check", fork, code=3)
     codex.home.orc("repair", codex.id)
-    assert goes_on_whole(codex, codex.id) and goes_on_whole(codex, fork)
+    assert resumes_whole(codex, codex.id) and resumes_whole(codex, fork)
     assert "guava" not in spoken(codex.home, fork)
     codex.say("melon", ["resume", codex.id])
     assert unseen(codex, codex.id, (*WORDS, "melon")) == unseen(codex, fork, WORDS) == []
@@ -273,7 +273,7 @@ def with_a_clone(home, source):
 
 @pytest.mark.real
 @SHAPES
-def test_codex_goes_on_in_another_homes_terminal_and_comes_back(codex, home, shape):
+def test_a_codex_session_is_exported_resumed_and_imported_back(codex, home, shape):
     name, gone = reshaped(codex, shape)
     assert unheard(codex, name) == gone
     if shape is damage.codex_archived:  # the resume has unarchived it
@@ -313,7 +313,7 @@ def test_a_codex_fork_or_rewind_inherits_again_after_losing_its_first_line(codex
     name, gone = reshaped(codex, shape)
     codex.say("guava", ["resume", name])
     harm(max(codex.home.home.glob(".codex/**/rollout-*"), key=lambda path: path.stem[-36:]), kind)
-    mend(codex.home, name, "no-header")
+    check_repair_and_undo(codex.home, name, "no-header")
     assert unheard(codex, name, (*WORDS, "guava")) == gone
     assert unseen(codex, name, (*WORDS, "guava")) == gone
 
@@ -336,7 +336,7 @@ def test_a_codex_fork_without_its_parent_is_not_healthy(codex):
     codex.path.unlink()
     (finding,) = codex.home.json("check", fork, code=3)[0]["findings"]
     assert finding["rule"] == "missing-base" and codex.id in finding["text"], finding
-    assert not goes_on_whole(codex, fork)
+    assert not resumes_whole(codex, fork)
 
 
 @pytest.mark.real
@@ -387,15 +387,15 @@ GEMINI_DAMAGE = [
 
 @pytest.mark.real
 @pytest.mark.parametrize("spoil, rule", GEMINI_DAMAGE)
-def test_gemini_goes_on_whole_after_a_repair(gemini, spoil, rule):
+def test_gemini_resumes_with_every_turn_after_a_repair(gemini, spoil, rule):
     spoil(gemini.path)
-    mend(gemini.home, gemini.id, rule)
+    check_repair_and_undo(gemini.home, gemini.id, rule)
     assert unheard(gemini, gemini.id) == ["lime"] * (spoil is damage.gemini_cut_document)
     assert [report["health"] for report in gemini.home.json("check")] == ["healthy"]
 
 
 @pytest.mark.real
-def test_what_gemini_would_delete_is_mended_before_orc_starts_it(gemini):
+def test_what_gemini_would_delete_is_repaired_before_orc_starts_it(gemini):
     home, names = gemini.home, {gemini.id}
     for spoil, _ in GEMINI_DAMAGE:
         name, path = copy_of(gemini)
@@ -407,7 +407,7 @@ def test_what_gemini_would_delete_is_mended_before_orc_starts_it(gemini):
 
 
 @pytest.mark.real
-def test_what_gemini_has_deleted_was_kept(gemini):
+def test_what_gemini_has_deleted_was_backed_up(gemini):
     home, copies = gemini.home, [copy_of(gemini) for _ in range(2)]
     damage.gemini_aged(copies[0][1]), damage.gemini_buried(copies[1][1])
     home.orc("list")
@@ -429,7 +429,7 @@ def test_an_old_gemini_session_outlives_a_start_in_the_home_that_imported_it(gem
 
 
 @pytest.mark.real
-def test_a_gemini_session_follows_a_renamed_folder(gemini, monkeypatch):
+def test_a_gemini_session_follows_a_renamed_directory(gemini, monkeypatch):
     home = gemini.home
     monkeypatch.setattr(home, "project", damage.gemini_moved_folder(gemini.path))
     assert not row_of(home, gemini.id)["valid"]
@@ -472,14 +472,14 @@ def test_what_gemini_compressed_is_handed_over(gemini, monkeypatch):
 # Claude Code, and all of them #####################################################################
 
 
-def test_real_claude_goes_on_after_another_providers_search_is_taken_out(real):
+def test_real_claude_resumes_after_another_providers_search_is_taken_out(real):
     name = str(uuid.uuid4())
     for number, prompt in enumerate(TURNS):
         real.run("claude", "-p", "--resume" if number else "--session-id", name, input=prompt)
     real.provider.refusal, real.provider.override = damage.claude_refusal, ""
     damage.claude_foreign_server_call(real.transcript(name))
     real.run("claude", "-p", "--resume", name, input="guava", code=1)
-    mend(real, name, "foreign-call")
+    check_repair_and_undo(real, name, "foreign-call")
     real.run("claude", "-p", "--resume", name, input="melon")
     assert lost(json.dumps(real.provider.requests()[-1]["messages"]), WORDS) == []
 
@@ -573,7 +573,7 @@ def readable(path, errors):
 
 
 @pytest.mark.parametrize("agent", MADE_UP)
-def test_after_any_harm_to_any_lines_a_repair_leaves_every_surviving_turn(home, call, agent):
+def test_after_any_damage_to_any_lines_a_repair_leaves_every_surviving_turn(home, call, agent):
     rng = random.Random(1)
     cases = [{0: kind} for kind in HARMS]
     for _ in range(60):
@@ -600,7 +600,7 @@ def test_after_any_harm_to_any_lines_a_repair_leaves_every_surviving_turn(home, 
 
 
 @pytest.mark.parametrize("agent", MADE_UP)
-def test_a_verdict_lasts_as_long_as_the_file_is_unchanged(home, call, agent):
+def test_a_check_result_is_cached_as_long_as_the_file_is_unchanged(home, call, agent):
     name = str(uuid.uuid4())
     path = MADE_UP[agent](home, name, WORDS)
     harm(path, "cut and repeated", b'"text":"plum"}]}\n' if agent == "gemini" else PLUM)
@@ -622,7 +622,7 @@ def test_a_file_with_nothing_to_save_does_not_disturb_the_rest(home, call, agent
 
 
 @pytest.mark.parametrize("spoil", [damage.gemini_aged, damage.gemini_buried])
-def test_gemini_is_kept_in_a_home_without_claudes_sessions(home, call, spoil):
+def test_gemini_is_backed_up_in_a_home_without_claudes_sessions(home, call, spoil):
     name = str(uuid.uuid4())
     path = made_up_gemini(home, name, WORDS)
     spoil(path), call("list"), path.unlink()

@@ -56,7 +56,7 @@ def shows(client, expected):
 @pytest.mark.parametrize(
     "kind, version", [(terminals.Codex, "0.177.3"), (terminals.Gemini, "0.72.0")]
 )
-def test_agents_in_one_folder_are_told_apart(home, kind, version):
+def test_agents_in_one_directory_are_distinguished(home, kind, version):
     with kind(home, version) as client:
         client.start(client.name)
         first = client.pane
@@ -119,7 +119,7 @@ def test_a_session_begun_in_a_resumed_agent_is_reopened(home, kind, version):
 
 
 @pytest.mark.real
-def test_a_new_gemini_does_not_hold_the_session_that_it_sums_up(home):
+def test_a_new_gemini_does_not_hold_the_session_that_it_summarises(home):
     with terminals.Gemini(home, "0.72.0") as client:
         client.client.say("Find the slow pgbouncer")
         (earlier,) = home.home.glob(".gemini/tmp/*/chats/*")
@@ -189,7 +189,7 @@ def test_nothing_replaces_a_file_that_codex_or_its_daemon_has_open(home, codex, 
 
 @pytest.mark.real
 @pytest.mark.parametrize("daemon_stays", [False, True])
-def test_codex_writes_in_the_folder_to_which_its_own_was_moved(home, codex, daemon_stays):
+def test_codex_writes_in_the_new_directory_after_a_move(home, codex, daemon_stays):
     old, new = home.project, home.project.with_name("renamed")
     config = home.home / ".codex/config.toml"
     config.write_text(f'{config.read_text()}[projects."{new}"]\ntrust_level = "trusted"\n')

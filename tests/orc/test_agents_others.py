@@ -52,7 +52,7 @@ def test_a_session_of_gemini_in_its_macos_sandbox_is_listed_kept_and_resumed(hom
         assert "Why is pgbouncer slow?" in client.follow(line, "And the quokka?")
 
 
-def codex_conversation(home, name, *payloads, cwd=None):
+def codex_session(home, name, *payloads, cwd=None):
     meta = {"id": name, "cwd": str(cwd or home.project), "timestamp": "2026-01-10T10:00:00.000Z"}
     records = [("session_meta", meta), *(("event_msg", each) for each in payloads)]
     path = home.home / f".codex/sessions/2026/01/10/rollout-2026-01-10T10-00-00-{name}.jsonl"
@@ -70,7 +70,7 @@ def said(words):
 def test_ids_that_begin_alike_are_printed_long_enough(home):
     names = [f"019b0000-{n}aaa-7000-8000-000000000000" for n in range(2)]
     for number, name in enumerate(names):
-        codex_conversation(home, name, said(f"Prompt {number}"))
+        codex_session(home, name, said(f"Prompt {number}"))
     printed = [line.split()[1] for line in home.orc("list").stdout.splitlines()]
     assert sorted(home.json("show", each)["id"] for each in printed) == names
 
@@ -80,7 +80,7 @@ def test_codex_rollbacks_names_and_damage(home):
         "019b0000-0aaa-7000-8000-000000000000",
         {"type": "thread_rolled_back", "num_turns": 1},
     )
-    path = codex_conversation(home, name, said("One"), said("Two"), back, said("Three"))
+    path = codex_session(home, name, said("One"), said("Two"), back, said("Three"))
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b'{"torn')
     (home.home / ".codex/session_index.jsonl").write_bytes(
         jsonl({"id": name, "thread_name": "Mine"})
