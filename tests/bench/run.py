@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [status] [check] [scale] [backups] [export] [selector] [screen] [keys] [tasks] [merge] [web] [repair]
+    run.py [list] [search] [status] [review] [check] [scale] [backups] [export] [selector] [child] [screen] [keys] [tasks] [merge] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -297,6 +298,17 @@ def with_made_up_clients(home):
     faster("`status --short`, beside `orc --version`", short.time, bare.time, 1 / 1.5)
 
 
+def bench_review(home):
+    """Every task has a worktree with an unmerged file, so `status` has to look at each one."""
+    home.steps(default={"write": {"README": "changed\n"}})
+    for number in range(25):
+        home.new(f"Job {number}", "--worktree", "--verify", "true", "--run")
+    ours = installed(home)
+    status, listing = race(Run(home, *ours, "status"), Run(home, *ours, "list"))
+    assert status.output.count("1 file, +1 -1 · verified") == 25, status.output
+    faster("`status` with 25 tasks in review, beside `orc list`", status.time, listing.time, 1 / 4)
+
+
 def bench_check(home):
     huge = use_store(home)["cases"]["huge_3"]
     ours = installed(home)
@@ -439,6 +451,18 @@ def bench_selector(home):
         )
 
 
+def bench_child(home):
+    """A child of a copied script, such as a Tab completion, beside the installed form."""
+    script = home.run(*copied(home), "completion", "bash").stdout
+    child = shlex.split(script.partition("done < <(")[2].partition(" _complete ")[0])
+    argv = ("_complete", "res")
+    ours, peer = race(Run(home, *child, *argv), Run(home, *installed(home), *argv), rounds=21)
+    assert ours.output == peer.output == "resume\n"
+    slower = (ours.time - peer.time) * 1000
+    work = "a child of a copied script, beside the installed form"
+    report(work, *compared(ours.time, peer.time), "within 20 ms", slower <= 20)
+
+
 def bench_screen(home):
     """Bare `orc` while nothing changes. Its children's time counts too."""
     for _ in range(3):
@@ -506,7 +530,7 @@ def race_task(home, kind, title, rounds):
         driver.request = orc.TurnRequest(task, "/nowhere")
         words = driver.headless_argv()
     flags = orc.shell_line(words).replace(" ID ", " $id ")
-    (home.root / "prompt").write_text(orc.Prompts(task).opening({}))
+    (home.root / "prompt").write_text(orc.opening_prompt(task, {}))
     direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"
 
     def ids():

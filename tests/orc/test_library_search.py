@@ -138,7 +138,7 @@ def test_whatever_happens_to_files_and_cache_the_answers_are_the_same(home, monk
         return [
             [
                 (row.id, row.name, row.snippet)
-                for row in orc.Search(orc.SessionCatalog(str(home.project), False)).exactly([word])
+                for row in orc.Search(orc.SessionCatalog(str(home.project), False)).find([word])
             ]
             for word in words
         ]
@@ -213,7 +213,7 @@ def test_since_and_until(home):
     assert "year first" in home.orc("list", "--since", "01/02/2026", code=2).stderr
 
 
-def test_a_folders_name_is_no_hit(home):
+def test_a_directorys_name_is_no_hit(home):
     (home.project / "billing").mkdir()
     home.conversation("Hi", home.project / "billing")
     name = home.conversation("About billing")

@@ -7,21 +7,21 @@ from support.home import wait_for
 import orc
 
 
-def test_a_failed_check_goes_back_to_the_same_session(home):
+def test_a_failed_verify_command_goes_back_to_the_same_session(home):
     home.steps({}, {"write": {"fixed": "x"}})
     done = home.orc(
         "new", "Go", "--weight=trivial", "--verify", "echo 3 failed; test -e fixed", "--run"
     )
     first, second = home.calls()
     assert "3 failed\n</output>" in second["prompt"] and first["args"][5] == second["args"][5]
-    assert "Its check passed" in done.stdout and home.task()["verified"] is True
+    assert "Its verify command passed" in done.stdout and home.task()["verified"] is True
     assert "3 failed" in home.orc("log", 1).stdout
     home.orc("rewind", 1, 1)
     assert home.task()["verified"] is False and home.task(home.new())["verified"] is None
 
 
 @pytest.mark.parametrize("limit", [["--max-iterations", 2], ["--budget", 0.015]])
-def test_a_task_whose_check_never_passes_is_not_completed(home, limit):
+def test_a_task_whose_verify_command_never_passes_is_not_completed(home, limit):
     home.new("Go", "--verify", "false", *limit, "--run", code=3)
     assert (home.task()["status"], home.task()["verified"], len(home.calls())) == (
         "blocked",
@@ -43,7 +43,7 @@ def test_a_failed_set_up_stops_the_task_with_its_output(home):
     "step, status",
     [({}, "completed"), ({"report": "blocked"}, "blocked"), ({"crash": 7}, "failed")],
 )
-def test_a_notification_gets_its_facts_in_the_environment(home, step, status):
+def test_a_notify_command_gets_its_facts_in_the_environment(home, step, status):
     home.steps(step)
     title, command = (
         "$(touch planted) `touch planted`",
@@ -53,10 +53,10 @@ def test_a_notification_gets_its_facts_in_the_environment(home, step, status):
     home.orc("queue", "run", code=None)
     assert (home.root / "told").read_text() == f"TASK-001 {status} {title}\n"
     assert home.task()["status"] == status and not (home.project / "planted").exists()
-    assert "notification failed" in home.orc("log", 1).stdout
+    assert "notify command failed" in home.orc("log", 1).stdout
 
 
-def test_a_notification_may_act_on_its_task(home):
+def test_a_notify_command_may_act_on_its_task(home):
     home.steps({"write": {"new": "x"}})
     home.new("Go", "--worktree", "--notify", 'orc merge "$ORC_TASK"', "--run")
     assert (home.project / "new").exists()
@@ -91,7 +91,7 @@ def test_defaults_come_from_git_config_and_never_from_a_tracked_file(home):
     assert "tracked file" in home.orc("new", "Go", code=1).stderr
 
 
-def test_real_set_up_check_notification_and_undo(real):
+def test_real_set_up_verify_notify_and_undo(real):
     check = "test -e fixed || { echo '[[write fixed x]]'; false; }"
     commands = (
         "--setup",
@@ -103,7 +103,7 @@ def test_real_set_up_check_notification_and_undo(real):
     )
     real.new("[[write first x]]", "--worktree", *commands, "--run")
     assert real.task()["verified"] and (real.root / "told").exists()
-    assert "its check" in prompts(real.provider.requests()[-1])[-1]
+    assert "its verify command" in prompts(real.provider.requests()[-1])[-1]
     real.orc("merge", 1), real.orc("rm", 1)
     assert (real.project / "fixed").exists() and real.json("list") == []
     real.orc("undo"), real.orc("undo")

@@ -113,7 +113,7 @@ def test_merge_then_clean(home):
     assert "has nothing new" in home.orc("diff", 1).stderr and (home.project / "meanwhile").exists()
 
 
-def test_merging_into_a_branch_that_is_not_checked_out(home):
+def test_merging_into_a_branch_that_is_not_verified_out(home):
     worked(home)
     home.git("switch", "-qc", "other")
     home.orc("merge", 1)
@@ -206,7 +206,9 @@ def test_a_nested_repository_is_not_merged_empty_and_not_lost(home, more):
     assert (home.project / "app/inner").read_text() == "x\n"
 
 
-def test_a_rebuild_that_was_cut_short_goes_on_and_one_off_its_branch_is_whole(home, monkeypatch):
+def test_a_rebuild_that_was_interrupted_resumes_and_one_off_its_branch_is_complete(
+    home, monkeypatch
+):
     def fail(*arguments):
         raise orc.OrcError("cut short")
 
@@ -271,7 +273,7 @@ def test_a_task_inside_a_submodule(home):
     assert not (home.project / "new").exists() and (path / "new").exists()
 
 
-def test_a_rebuilt_worktree_is_furnished_and_set_up_again(home):
+def test_a_rebuilt_worktree_is_populated_and_set_up_again(home):
     (home.project / ".gitignore").write_text(".env\nother\nready\n")
     (home.project / ".worktreeinclude").write_text("# secrets\r\n.env\r\n")
     home.commit("Ignore")
@@ -314,7 +316,7 @@ def test_merge_runs_the_hooks_and_takes_a_message_and_several_ids(home):
     assert home.git("log", "-1", "--format=%s") == "My words" and (home.project / "other").exists()
 
 
-def test_a_subfolder_and_uncommitted_files(home):
+def test_a_subdirectory_and_uncommitted_files(home):
     (home.project / "web").mkdir(), (home.project / "web/draft").write_text("x")
     home.steps(WORK)
     done = home.orc(

@@ -200,8 +200,18 @@ def test_what_is_saved_lasts_30_days(home, monkeypatch):
         assert bool(home.git("for-each-ref", "refs/orc")) == bool(left)
 
 
+def test_an_entry_that_saved_no_file_expires_with_its_refs(home, monkeypatch):
+    journal, now = orc.Journal(str(home.project), orc.AGENTS), orc.time.time()
+    with journal.change("import", "nothing") as transaction:
+        transaction.hold(str(home.project), home.git("rev-parse", "HEAD"))
+    assert home.git("for-each-ref", "refs/orc")
+    monkeypatch.setattr(orc.time, "time", lambda: now + 31 * orc.DAY)
+    journal.expire()
+    assert journal.names() == [] and home.git("for-each-ref", "refs/orc") == ""
+
+
 @pytest.mark.parametrize("how", ["truncated", "replaced"])
-def test_every_kept_turn_outlasts_two_losses(home, how):
+def test_every_pinned_turn_outlasts_two_losses(home, how):
     name = home.conversation("A quokka", more=[record("assistant", "y" * 500, home.project)])
     home.orc("keep", name)
     path = home.transcript(name)
@@ -261,7 +271,7 @@ def test_two_merges_with_a_message_are_previewed_and_undone_together(home):
     assert home.git("log", "--format=%s") == "Start"
 
 
-def test_a_rewind_claims_no_check_and_no_set_up_that_its_files_lack(home):
+def test_a_rewind_claims_no_verification_and_no_set_up_that_its_files_lack(home):
     worked(home, WORK, "--verify", "test -e new", "--setup", "touch made")
     (home.project / "new").unlink()
     home.orc("rewind", 1, 1), home.orc("rewind", 1, 3)
@@ -313,6 +323,7 @@ class Walk:
         self.path = worked(home, WORK, "--worktree")
         self.store = orc.TaskStore(str(home.project))
         self.project, self.repo = orc.Project(self.store, print), orc.Repo(str(self.path))
+        self.project.confirm = print  # every question is answered with yes
         self.guest, self.archives = archives(home)
         self.talk, self.turns = home.conversation("Hi"), 0
         home.transcript(self.talk).write_bytes(b"")
@@ -385,10 +396,8 @@ class Walk:
 
     def rewind(self):
         said, before = [], files(self.path)
-        with self.project.lease(self.TASK):
-            task = self.store.load(self.TASK)
-            wanted = str(self.rng.choice(task.rewindable)["number"])
-            orc.FileActions(self.store, said.append).rewind(task, wanted, lambda *_: True)
+        wanted = str(self.rng.choice(self.store.load(self.TASK).rewindable)["number"])
+        orc.Project(self.store, said.append).rewind(self.TASK, wanted)
         self.check_listed_files(said[0], before)
 
     def colleague(self):
@@ -403,24 +412,22 @@ class Walk:
     def merge(self, resolve=False):
         before = self.home.git("rev-parse", "main")
         options = orc.DeliveryOptions(resolve=resolve)
-        options.expect = orc.Delivery(self.project, self.TASK, options).preview()[1]
+        options.expect = orc.Delivery(self.project, self.TASK, options).preview().expect
         changes = orc.Workspace(self.store.load(self.TASK)).changes()
         shown = set() if changes.merged else self.repo.changed(changes.start, changes.end)
         self.home.steps({"write": {"README": f"both {self.rng.random()}\n"}})
         self.is_partial = resolve
-        self.project.deliver(
-            self.TASK, options, lambda doubts: True, lambda _: self.home.orc("resume", 1)
-        )
+        self.project.deliver(self.TASK, options, lambda: self.home.orc("resume", 1))
         assert self.repo.changed(before, "main") <= shown | ({"README"} if resolve else set())
 
     def push(self):
         before = self.home.git("rev-parse", "main")
-        self.project.deliver(self.TASK, orc.DeliveryOptions("push"), lambda doubts: True)
+        self.project.deliver(self.TASK, orc.DeliveryOptions("push"))
         assert self.home.git("rev-parse", "main") == before
 
     def remove(self):
         before = files(self.path)
-        self.project.files.remove(self.TASK, True, lambda problem: False)
+        self.project.remove(self.TASK, force=True)
         collect_garbage(self.home)
         self.undo(self.TASK)
         assert files(self.path) == before
@@ -512,7 +519,7 @@ def test_whatever_is_done_nothing_is_lost_and_previews_are_true(home, seed):
     assert walk.contents and set(map(walk.blob, walk.contents - on_disk)) <= reachable
 
 
-def test_a_private_folder_comes_back_private(home):
+def test_a_private_directory_comes_back_private(home):
     worked(home, {"bash": ["mkdir -p keys/old; chmod 700 keys; echo x > keys/old/key"]})
     home.orc("rewind", 1)
     assert not (home.project / "keys").exists()

@@ -11,9 +11,9 @@ import sys
 
 import coverage
 
-WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_conversation_id Iteration.confirm
-Task.use_conversation Task.move_to Task.parse Task.dump Store.read Store.load Store.save
-Store.relative write_atomic replacing yaml_scalar yaml_block""".split()
+WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_conversation_id Iteration.capture_session
+Task.use_conversation Task.move_to Task.parse Task.dump TaskStore.read TaskStore.load
+TaskStore.save TaskStore.relative write_atomic replacing yaml_scalar yaml_block""".split()
 
 lines = {"orc.py": set(), "opencode_repair.py": set()}
 with open(sys.argv[1]) as noted:
