@@ -152,6 +152,10 @@ if TYPE_CHECKING:
     T = TypeVar("T")
     R = TypeVar("R", bound="Record")
     Json = dict[str, Any]
+    Strings = list[str]
+    StringMap = dict[str, str]
+    Sessions = list["Session"]
+    Findings = list["Finding"]
     Notify = Callable[[str], None]
     Progress = Callable[[float], None]  # hears the share that is done
     Stamp = tuple[int, int, int, int]  # a file's INODE, SIZE, MODIFIED and CHANGED
@@ -172,7 +176,7 @@ __version__: str = "0.1.0"  # orc needs Python 3.9 or newer (Python 2 stops here
 KB = 1024
 MB = 1024 * KB
 SCRIPT = os.path.realpath(__file__)
-INSTALLED = ".orc-modules"  # the directory in which `install` puts both scripts
+MODULES_DIRECTORY = ".orc-modules"  # the directory in which `install` puts both scripts
 IS_MACOS = sys.platform == "darwin"
 
 
@@ -245,10 +249,10 @@ class Record:
         return f"{type(self).__name__}{self.values()}"
 
 
-EXPECTED = (OSError, OrcError)  # errors that are reported in a sentence; any other is a bug
+EXPECTED_ERRORS = (OSError, OrcError)  # errors that are reported in a sentence; any other is a bug
 
 
-def explain(error: Exception) -> str:
+def error_message(error: Exception) -> str:
     """Return the user's message for an expected error. An OSError gets advice on what to do."""
     if not isinstance(error, OSError):
         return str(error)
@@ -265,7 +269,7 @@ def explain(error: Exception) -> str:
 
 def ignoring_errors() -> suppress:
     """Return a context manager that ignores OSError and OrcError, for optional work."""
-    return suppress(*EXPECTED)
+    return suppress(*EXPECTED_ERRORS)
 
 
 def get_typed(record: Any, key: str, kind: type[T]) -> T:
@@ -323,7 +327,7 @@ def is_os_text(text: str) -> bool:
     return text.isprintable() or not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
-def absolute_path(text: str) -> str | None:
+def valid_absolute_path(text: str) -> str | None:
     """Return untrusted text if it is usable as an absolute path, otherwise None."""
     if text.startswith("/") and len(text) <= 4096 and is_os_text(text):
         return text
@@ -340,7 +344,7 @@ def indented(lines: Iterable[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def byte_size(size: float) -> str:
+def format_size(size: float) -> str:
     """Format a number of bytes for people: `512 B`, `1.5 MB`."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= scale:
@@ -363,7 +367,7 @@ SECRETS = (
     r"|(?P<user>://[^\s/:@]{1,100}:)[^\s/@]{1,200}(?=@)"
 )
 # Every match of SECRETS starts with one of these, ignoring case. `k-` and `k_` follow one letter.
-SECRET_BEGINNINGS = (
+SECRET_PREFIXES = (
     "-----b k- k_ gh github_ glpat xox npm_ hf_ aiza akia asia eyj bearer key token secret passw"
     " ://"
 ).split()
@@ -418,7 +422,7 @@ def pad(text: str, cells: int) -> str:
     return text + " " * (cells - width(text))
 
 
-def wrap(text: str, cells: int) -> list[str]:
+def wrap(text: str, cells: int) -> Strings:
     """Break one line of printable text into lines of at most `cells`, at spaces where possible."""
     lines = []
     while text:
@@ -430,7 +434,7 @@ def wrap(text: str, cells: int) -> list[str]:
     return lines
 
 
-def shortened(value: Any, limit: int = 4000) -> str:
+def truncate_text(value: Any, limit: int = 4000) -> str:
     """Return a string, or another value's JSON, cut at `limit` with a note of how much is left."""
     text = value if isinstance(value, str) else json.dumps(value)
     if len(text) > limit:
@@ -438,7 +442,7 @@ def shortened(value: Any, limit: int = 4000) -> str:
     return text
 
 
-def fold(text: str) -> str:
+def fold_case(text: str) -> str:
     """Normalise text for matching, so that case and the encoding of accents make no difference."""
     if text.isascii():
         return text.lower()
@@ -449,7 +453,7 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFC", folded)
 
 
-def shell_word(word: str) -> str:
+def shell_quote(word: str) -> str:
     """Quote one argument for a shell. One with control characters is written in `$'…'` escapes."""
     import shlex
 
@@ -459,14 +463,14 @@ def shell_word(word: str) -> str:
     return f"$'{escapes}'"
 
 
-def shell_line(
-    argv: Iterable[str], directory: str | None = None, env: dict[str, str] | None = None
+def shell_command(
+    argv: Iterable[str], directory: str | None = None, env: StringMap | None = None
 ) -> str:
     """Return a command line to paste into a shell, with a `cd` and variables if they are given."""
-    settings = [f"{name}={shell_word(value)}" for name, value in (env or {}).items()]
-    line = " ".join([*settings, *map(shell_word, argv)])
+    settings = [f"{name}={shell_quote(value)}" for name, value in (env or {}).items()]
+    line = " ".join([*settings, *map(shell_quote, argv)])
     if directory:
-        return f"cd {shell_word(directory)} && {line}"
+        return f"cd {shell_quote(directory)} && {line}"
     return line
 
 
@@ -524,7 +528,7 @@ def local_time(text: Any, form: str = "%Y-%m-%d %H:%M:%S") -> str:
     return time.strftime(form, time.localtime(parse_time(text) or 0))
 
 
-def typed_time(text: str, end: bool) -> str:
+def parse_user_time(text: str, end: bool) -> str:
     """Convert a time that the user typed (`2d`, `yesterday`, a local date) to a sortable timestamp.
 
     A whole day gives its start, or with `end` its end. Anything else raises ValueError.
@@ -563,7 +567,7 @@ INODE, SIZE, MODIFIED, CHANGED = range(4)  # the positions in a Stamp
 CREATE = os.O_CREAT | os.O_NOFOLLOW  # a clone can put a symlink where orc writes a lock or a log
 
 
-def user_folder(variable: str, default: str, name: str = "orc") -> str:
+def xdg_directory(variable: str, default: str, name: str = "orc") -> str:
     """Return the directory of the program `name` under the XDG base directory in `variable`."""
     base = os.environ.get(variable, "")
     return os.path.join(base if os.path.isabs(base) else expanduser(default), name)
@@ -571,18 +575,18 @@ def user_folder(variable: str, default: str, name: str = "orc") -> str:
 
 def cache_directory() -> str:
     """Return orc's cache directory, whose content can be deleted at any time."""
-    return user_folder("XDG_CACHE_HOME", "~/.cache")
+    return xdg_directory("XDG_CACHE_HOME", "~/.cache")
 
 
-def make_private_folder(path: str) -> None:
+def make_private_directory(path: str) -> None:
     """Create a directory and any missing parents, all readable only by their owner."""
     parent = dirname(path)
     if parent and not exists(parent):
-        make_private_folder(parent)
+        make_private_directory(parent)
     os.makedirs(path, 0o700, exist_ok=True)
 
 
-def list_folder(path: str) -> list[str]:
+def list_directory(path: str) -> Strings:
     """Return the names in a directory, or an empty list if there is no such directory."""
     try:
         return os.listdir(path)
@@ -600,28 +604,28 @@ def remove_tree(path: str) -> None:
     """Delete a file, a symlink or a whole directory, if it exists."""
     import shutil
 
-    if is_real_folder(path):
+    if is_real_directory(path):
         shutil.rmtree(path)
     else:
         remove_file(path)
 
 
-def is_real_folder(path: str) -> bool:
+def is_real_directory(path: str) -> bool:
     """Return whether the path is a directory, and not a symlink to one."""
     return isdir(path) and not islink(path)
 
 
-def folders_above(name: str) -> list[str]:
+def parent_paths(name: str) -> Strings:
     """Return the parents of a relative path, outermost first: `a` and `a/b` for `a/b/c`."""
     return list(itertools.accumulate(name.split("/")[:-1], "{}/{}".format))
 
 
-def files_under(directory: str) -> list[str]:
+def files_under(directory: str) -> Strings:
     """Return the path of every file in a directory and its subdirectories."""
     return [f"{top}/{name}" for top, _, names in os.walk(directory) for name in sorted(names)]
 
 
-def folder_size(path: str) -> int:
+def directory_size(path: str) -> int:
     """Return the total size in bytes of the files under a directory."""
     return sum(os.lstat(file).st_size for file in files_under(path))
 
@@ -643,7 +647,7 @@ def stamp_of(path: str) -> Stamp | None:
 
 
 def stamped_files(
-    directory: str, problems: list[str], suffixes: tuple[str, ...], others: list[str] | None = None
+    directory: str, problems: Strings, suffixes: tuple[str, ...], others: Strings | None = None
 ) -> dict[str, Stamp]:
     """Return the stamp of each file in a directory whose name has one of the suffixes, by name.
 
@@ -654,7 +658,7 @@ def stamped_files(
         descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         if isinstance(error, PermissionError):
-            problems.append(explain(error))
+            problems.append(error_message(error))
         return {}
     try:
         for name in os.listdir(descriptor):
@@ -664,13 +668,13 @@ def stamped_files(
                 elif others is not None:
                     others.append(name)
             except OSError as error:
-                problems.append(f"{directory}/{explain(error)}")
+                problems.append(f"{directory}/{error_message(error)}")
     finally:
         os.close(descriptor)
     return found
 
 
-def composed(path: str) -> str:
+def compose_accents(path: str) -> str:
     """Return a path with its accents composed (NFC) on macOS, and unchanged elsewhere.
 
     On macOS both encodings of an accent name the same file, and Claude Code records this one.
@@ -684,7 +688,7 @@ def composed(path: str) -> str:
 
 def real_path(path: str) -> str:
     """Return the canonical form of a path, in which directories can be compared."""
-    return composed(os.path.realpath(path))
+    return compose_accents(os.path.realpath(path))
 
 
 def is_within(path: str, directory: str) -> bool:
@@ -723,11 +727,11 @@ def read_text(path: str, limit: int) -> str:
         raise OrcError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
 
 
-def peek_text(path: str, limit: int = MB) -> str:
+def read_text_or_empty(path: str, limit: int = MB) -> str:
     """Read a text file, or return an empty string if it is missing, unreadable or too large."""
     try:
         return read_text(path, limit)
-    except EXPECTED:
+    except EXPECTED_ERRORS:
         return ""
 
 
@@ -760,11 +764,11 @@ def read_json(path: str, limit: int = 4 * MB) -> Json:
     return value
 
 
-def peek_json(path: str, limit: int = 4 * MB) -> Json:
+def read_json_or_empty(path: str, limit: int = 4 * MB) -> Json:
     """Read a JSON object from a file, or return an empty one if it is missing or unreadable."""
     try:
         return read_json(path, limit)
-    except EXPECTED:
+    except EXPECTED_ERRORS:
         return {}
 
 
@@ -828,7 +832,7 @@ def hard_link(source: str, target: str) -> bool:
         try:
             os.link(source, target)
         except (FileNotFoundError, FileExistsError):
-            make_private_folder(dirname(target))
+            make_private_directory(dirname(target))
             with replacing(target, ".tmp") as temporary:
                 remove_file(temporary)
                 os.link(source, temporary)
@@ -839,15 +843,15 @@ def hard_link(source: str, target: str) -> bool:
     return True
 
 
-def move_over(source: str, target: str) -> None:
+def merge_directory(source: str, target: str) -> None:
     """Move a directory's content into another, merging subdirectories and replacing files."""
     import shutil
 
     for name in os.listdir(source):
         old = f"{source}/{name}"
         new = f"{target}/{name}"
-        if is_real_folder(old) and is_real_folder(new):
-            move_over(old, new)
+        if is_real_directory(old) and is_real_directory(new):
+            merge_directory(old, new)
         else:
             remove_tree(new)
             shutil.move(old, new, copy_file)
@@ -939,7 +943,7 @@ def run(
             check=False,
         )
     except (FileNotFoundError, PermissionError, subprocess.TimeoutExpired) as error:
-        return ProcessResult(127, b"", explain(error))
+        return ProcessResult(127, b"", error_message(error))
     return ProcessResult(done.returncode, done.stdout or b"", os.fsdecode(done.stderr).strip())
 
 
@@ -949,7 +953,7 @@ class ProcessTable:
     PROC = "/proc"
     DEAD = ("X", "0")  # the state and parent of a process that does not exist
 
-    def read_entries(self, pid: int, name: str) -> list[str]:
+    def read_entries(self, pid: int, name: str) -> Strings:
         """Return the NUL-separated entries of /proc/PID/NAME, or none if it cannot be read."""
         try:
             with open(f"{self.PROC}/{pid}/{name}", "rb", 0) as file:
@@ -957,7 +961,7 @@ class ProcessTable:
         except OSError:
             return []
 
-    def stat_fields(self, pid: int) -> list[str]:
+    def stat_fields(self, pid: int) -> Strings:
         """Return a process's state, its parent's pid and the words of its start time.
 
         The list is empty if there is no such process.
@@ -965,12 +969,12 @@ class ProcessTable:
         fields = "".join(self.read_entries(pid, "stat")).rpartition(")")[2].split()
         return fields[:2] + fields[19:20]
 
-    def commands(self) -> dict[int, list[str]]:
+    def commands(self) -> dict[int, Strings]:
         """Return the argv of every process, by pid."""
         pids = map(int, filter(str.isdigit, os.listdir(self.PROC)))
         return {pid: self.read_entries(pid, "cmdline") for pid in pids}
 
-    def paths(self, pid: int) -> list[str]:
+    def open_paths(self, pid: int) -> Strings:
         """Return a process's working directory, then its open files. Another user's has none."""
         base = f"{self.PROC}/{pid}/fd"
         paths = []
@@ -982,14 +986,16 @@ class ProcessTable:
 
     def terminal(self, pid: int) -> str | None:
         """Return the path of a terminal device that the process has open, if any."""
-        return next((p for p in self.paths(pid) if p.startswith(("/dev/pts/", "/dev/tty"))), None)
+        return next(
+            (p for p in self.open_paths(pid) if p.startswith(("/dev/pts/", "/dev/tty"))), None
+        )
 
-    def environment(self, pid: int) -> dict[str, str]:
+    def environment(self, pid: int) -> StringMap:
         """Return a process's environment variables, or none where they cannot be read."""
         entries = self.read_entries(pid, "environ")
         return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
-    def start(self, pid: Any) -> str | None:
+    def start_token(self, pid: Any) -> str | None:
         """Return a live process's start time as the system prints it, or None if it is dead.
 
         This tells it apart from a later process with the same pid. A zombie counts as dead.
@@ -1000,12 +1006,12 @@ class ProcessTable:
                 return " ".join(started)
         return None
 
-    def is_same(self, pid: Any, start: Any) -> bool:
+    def is_same_process(self, pid: Any, start: Any) -> bool:
         """Return whether the process is alive and is the one whose start time was recorded.
 
         If `start` is missing, or in another system's format, any live process counts.
         """
-        actual = self.start(pid)
+        actual = self.start_token(pid)
         recorded = " ".join(str(start or "").split())
         if actual and recorded and recorded.isdigit() == actual.isdigit():
             return actual == recorded
@@ -1022,7 +1028,7 @@ class ProcessTable:
 
     def started_at(self, pid: int) -> float:
         """Return the Unix time at which a process started."""
-        start = self.start(pid) or "0"
+        start = self.start_token(pid) or "0"
         if not start.isdigit():
             import calendar
 
@@ -1030,25 +1036,25 @@ class ProcessTable:
         booted = time.time() - time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", 0))
         return booted + int(start) / os.sysconf("SC_CLK_TCK")
 
-    def birth_order(self) -> list[float]:
+    def start_order(self) -> list[float]:
         """Return a key that sorts this process among others by when they started."""
         pid = os.getpid()
-        start = self.start(pid) or "0"
+        start = self.start_token(pid) or "0"
         return [int(start) if start.isdigit() else self.started_at(pid), pid]
 
 
 class PsProcessTable(ProcessTable):
     """Information on the running processes from `ps` and `lsof`, for systems without /proc."""
 
-    def stat_fields(self, pid: int) -> list[str]:
+    def stat_fields(self, pid: int) -> Strings:
         columns = "-o stat= -o ppid= -o lstart=".split()
         return run("ps", *columns, "-p", str(pid), env={"LC_ALL": "C", "TZ": "UTC"}).text.split()
 
-    def commands(self) -> dict[int, list[str]]:
+    def commands(self) -> dict[int, Strings]:
         lines = run("ps", "-axww", "-o", "pid=", "-o", "command=").text.splitlines()
         return {int(pid): argv for pid, *argv in map(str.split, lines)}
 
-    def paths(self, pid: int) -> list[str]:
+    def open_paths(self, pid: int) -> Strings:
         return re.findall("(?m)^n(/.*)", run("lsof", "-Fn", "-p", str(pid)).text)
 
 
@@ -1063,7 +1069,7 @@ def processes() -> ProcessTable:
 def temporary_directory(parent: str) -> Iterator[str]:
     """Yield a new private directory under `parent`/scratch, and delete it afterwards."""
     path = f"{parent}/scratch/{os.getpid()}-{os.urandom(4).hex()}"
-    make_private_folder(path)
+    make_private_directory(path)
     try:
         yield path
     finally:
@@ -1073,9 +1079,9 @@ def temporary_directory(parent: str) -> Iterator[str]:
 
 def remove_stale_temporaries(parent: str) -> None:
     """Delete the temporary directories that killed processes left under `parent`."""
-    for name in list_folder(f"{parent}/scratch"):
+    for name in list_directory(f"{parent}/scratch"):
         with suppress(OSError, ValueError):
-            if not processes().start(int(name.partition("-")[0])):
+            if not processes().start_token(int(name.partition("-")[0])):
                 remove_tree(f"{parent}/scratch/{name}")
 
 
@@ -1087,23 +1093,23 @@ def find_program(name: str) -> str | None:
     return path and os.path.abspath(path)
 
 
-def installed_launcher(name: str) -> list[str]:
+def installed_launcher(name: str) -> Strings:
     """Return the argv of the launcher `name` if this copy of orc is an installed one, else []."""
     launcher = f"{dirname(dirname(SCRIPT))}/{name}"
-    if basename(dirname(SCRIPT)) == INSTALLED and isfile(launcher):
+    if basename(dirname(SCRIPT)) == MODULES_DIRECTORY and isfile(launcher):
         return [launcher]
     return []
 
 
 @functools.cache
-def own_name() -> list[str]:
+def display_argv() -> Strings:
     """Return the shortest argv that starts orc from any directory, for commands shown to users."""
     name = basename(sys.argv[0])
     started = real_path(sys.argv[0])
     for directory in os.get_exec_path():  # `find_program` would slow a listing with its import
         path = f"{directory}/{name}"
         if os.access(path, os.X_OK):
-            if real_path(path) == started and (name == "orc" or started == composed(SCRIPT)):
+            if real_path(path) == started and (name == "orc" or started == compose_accents(SCRIPT)):
                 return [name]
             break
     return installed_launcher("orc") or [
@@ -1112,9 +1118,9 @@ def own_name() -> list[str]:
     ]
 
 
-def orc_line(*argv: str, directory: str | None = None) -> str:
+def orc_command(*argv: str, directory: str | None = None) -> str:
     """Return a command line that runs orc with these arguments, for the user to paste."""
-    return shell_line([*own_name(), *argv], directory)
+    return shell_command([*display_argv(), *argv], directory)
 
 
 # Python recompiles a main script at every run, so a child of orc starts with this program instead.
@@ -1141,7 +1147,7 @@ os.umask(umask)
 exec(code)"""
 
 
-def self_command() -> list[str]:
+def child_argv() -> Strings:
     """Return the argv that starts this same copy of orc as a child process, from cached bytecode.
 
     With -I, Python imports nothing from the working directory or from PYTHONPATH.
@@ -1177,7 +1183,7 @@ def handling_signals(handler: Callable[[], None], *names: str) -> Iterator[None]
         yield
 
 
-def spawn_self(argv: list[str], directory: str, log: str, pass_fds: Sequence[int] = ()) -> int:
+def spawn_self(argv: Strings, directory: str, log: str, pass_fds: Sequence[int] = ()) -> int:
     """Start orc as a background process that outlives this one, and return its pid.
 
     It has no terminal, and its stderr is appended to the file `log`.
@@ -1187,7 +1193,7 @@ def spawn_self(argv: list[str], directory: str, log: str, pass_fds: Sequence[int
 
     with open(os.open(log, os.O_WRONLY | os.O_APPEND | CREATE, 0o600), "ab") as errors:
         child = subprocess.Popen(
-            self_command() + argv,
+            child_argv() + argv,
             cwd=directory,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -1219,19 +1225,19 @@ class Pane(Record):
         """Return whether this pane belongs to the tmux server that orc runs in."""
         return real_path(self.own_socket() or "/") == real_path(self.socket)
 
-    def tmux(self, *argv: str) -> list[str]:
+    def tmux_argv(self, *argv: str) -> Strings:
         """Return the argv of a tmux command that targets this pane."""
         return ["tmux", "-S", self.socket, *argv, "-t", self.id]
 
     @classmethod
-    def inherited(cls, pid: int) -> Pane | None:
+    def of_if_started_in_tmux(cls, pid: int) -> Pane | None:
         """Return the pane in which a process runs, without asking tmux if it started outside it."""
         if IS_MACOS or "TMUX" in processes().environment(pid):
-            return cls.of(pid)
+            return cls.of_process(pid)
         return None
 
     @classmethod
-    def of(cls, pid: int) -> Pane | None:
+    def of_process(cls, pid: int) -> Pane | None:
         """Return the pane in which a process runs, or None if it is not in tmux.
 
         This goes by the process's ancestors, since a recorded pane id could be another server's.
@@ -1258,10 +1264,10 @@ class Pane(Record):
 
     def screen(self) -> str:
         """Return the text that the pane shows now."""
-        return run(*self.tmux("capture-pane", "-p"), seconds=5).text
+        return run(*self.tmux_argv("capture-pane", "-p"), seconds=5).text
 
     @staticmethod
-    def attach(command: list[str]) -> None:
+    def attach(command: Strings) -> None:
         """Replace this process with a `tmux attach` command, even inside another tmux server."""
         os.execvp("env", ["env", "-u", "TMUX", *command])
 
@@ -1667,7 +1673,7 @@ def is_uuid(text: str) -> bool:
     return has_shape and not text.strip("0123456789abcdefABCDEF-")
 
 
-def task_name(text: str) -> str | None:
+def parse_task_id(text: str) -> str | None:
     """Return the task id that the user means by `TASK-001`, `task-1` or `1`, or else None."""
     match = re.fullmatch(r"(?:task-?)?([0-9]{1,9})", text.strip().lower())
     return f"TASK-{int(match[1]):03}" if match else None
@@ -1715,7 +1721,7 @@ class Validators:
     positive_amount = number_between(float, 1e-9, 1e19, "a number above 0, such as 2.50")
     commit = text_matching(r"[0-9a-f]{40,64}", "a commit's full hash")
     path = text_matching(r"(?s).{0,4096}", "a path")
-    subfolder = text_matching(
+    subdirectory = text_matching(
         r"(?s)(?!/|(?:.*/)?\.\.(?:/|$)).{1,4096}", "a path inside the worktree"
     )
     command = text_matching(r"(?s).{0,8192}", "a shell command of up to 8,192 characters")
@@ -1754,12 +1760,12 @@ class Validators:
         return check
 
     @staticmethod
-    def several(check: Validator[T]) -> Validator[list[T]]:
+    def list_of(check: Validator[T]) -> Validator[list[T]]:
         """Return a validator of a list whose items pass `check`. One item alone becomes a list."""
         return lambda value: list(map(check, value if isinstance(value, list) else [value]))
 
     @staticmethod
-    def mapping(check: Validator[T]) -> Validator[dict[str, T]]:
+    def mapping_of(check: Validator[T]) -> Validator[dict[str, T]]:
         """Return a validator of a mapping whose values pass `check`. Null values are dropped."""
 
         def check_all(value: Any) -> dict[str, T]:
@@ -1810,14 +1816,14 @@ class Validators:
         return text_matching("[a-z]+", "an agent's name")(str(value).strip().lower())
 
     @staticmethod
-    def tools(value: Any) -> list[str]:
+    def tools(value: Any) -> Strings:
         """Validate permission rules, such as `WebFetch` or `Bash(npm test:*)`, as a list."""
         pattern = r"[A-Za-z](?:\w*__[\w*-]*|(?<=[A-Z])\w*)(?:[(, ].*)?"
         expected = "tool names, such as WebFetch, or for a command 'Bash(npm test:*)'"
-        return Validators.several(text_matching(pattern, expected))(value)
+        return Validators.list_of(text_matching(pattern, expected))(value)
 
     @staticmethod
-    def new_tools(value: Any) -> list[str]:
+    def new_tools(value: Any) -> Strings:
         """Validate permission rules that the user gives now, whose brackets must also be closed.
 
         An open bracket would swallow the rules after it. A stored task may still have one.
@@ -1838,7 +1844,7 @@ class Validators:
                 "label": cls.text(value["label"]),
                 "time": cls.time(value["time"]),
                 "phase": cls.phase(value["phase"]),
-                "finished": cls.several(cls.phase)(value["finished"]),
+                "finished": cls.list_of(cls.phase)(value["finished"]),
                 "iteration": cls.count(value["iteration"]),
                 "session": value["session"] and cls.session_id(value["session"]),
             }
@@ -1893,16 +1899,16 @@ class Task:
     created_at: str | None = field("created_at", Validators.time, "shown")
     updated_at: str | None = field("updated_at", Validators.time, "shown")
     directory: str = field("directory", Validators.path, "approved", "")
-    specs: list[str] = field("spec_files", Validators.several(Validators.path), "approved", [])
+    specs: Strings = field("spec_files", Validators.list_of(Validators.path), "approved", [])
     # The current agent (None for the default one), and the agents that may take over, in order.
     agent: str | None = field("agent", Validators.agent, "approved")
-    agents: list[str] = field("agents", Validators.several(Validators.agent), "shown approved", [])
+    agents: Strings = field("agents", Validators.list_of(Validators.agent), "shown approved", [])
     # The agent of each session, by session id.
-    speakers: dict[str, str] = field(
-        "conversation_agents", Validators.mapping(Validators.agent), "", {}
+    speakers: StringMap = field(
+        "conversation_agents", Validators.mapping_of(Validators.agent), "", {}
     )
     # When each agent's usage limit ends.
-    limits: dict[str, str] = field("usage_limits", Validators.mapping(Validators.time), "", {})
+    limits: StringMap = field("usage_limits", Validators.mapping_of(Validators.time), "", {})
     model: str | None = field("model", Validators.model, "option config shown approved")
     permission_mode: str = field(
         "permission_mode",
@@ -1910,11 +1916,11 @@ class Task:
         "option shown approved",
         "acceptEdits",
     )
-    allow: list[str] = field("allow", Validators.tools, "option config shown approved", [])
+    allow: Strings = field("allow", Validators.tools, "option config shown approved", [])
     # The rules that would allow the denied tool calls. If they include all of Bash, `needs_exactly`
     # has narrower rules for just the denied commands.
-    needs: list[str] = field("needs", Validators.tools, "shown approved", [])
-    needs_exactly: list[str] = field("needs_exactly", Validators.tools, "shown approved", [])
+    needs: Strings = field("needs", Validators.tools, "shown approved", [])
+    needs_exactly: Strings = field("needs_exactly", Validators.tools, "shown approved", [])
     setup: str | None = field(
         "task_commands.setup", Validators.command, "option config shown approved"
     )
@@ -1935,7 +1941,7 @@ class Task:
     worktree: str | None = field("worktree_name", Validators.worktree, "shown approved")
     # Once its worktree exists: where the task was created, and where in the worktree it works.
     origin: str | None = field("git.origin", Validators.path, "approved")
-    subfolder: str = field("git.subfolder", Validators.subfolder, "approved", "")
+    subfolder: str = field("git.subfolder", Validators.subdirectory, "approved", "")
     branch: str | None = field("git.branch", Validators.branch, "shown approved")
     base_branch: str | None = field("git.base_branch", Validators.branch, "shown approved")
     base_commit: str | None = field("git.base_commit", Validators.commit, "approved")
@@ -1953,7 +1959,7 @@ class Task:
     remote_branch: str | None = field("git.remote_branch", Validators.branch, "shown approved")
     pushed: str | None = field("git.pushed", Validators.commit)
     # The files that the agent has written since the task was last merged or pushed.
-    written: list[str] = field("git.written", Validators.several(Validators.path), "bulky", [])
+    written: Strings = field("git.written", Validators.list_of(Validators.path), "bulky", [])
     # A commit of the files as orc last saw them.
     snapshot: str | None = field("git.snapshot", Validators.commit)
     # Its position in the queue, which it keeps while it runs.
@@ -1968,15 +1974,17 @@ class Task:
     briefed: bool = field("session.briefed", Validators.flag, "", True)
     # Whether the task ran before in a session whose id is unknown, so the latest one is resumed.
     adopt_latest: bool = field("session.adopt_latest", Validators.flag, "approved", False)
-    phase_sessions: dict[str, str] = field(
-        "phase_sessions", Validators.mapping(Validators.text), "always shown approved", {}
+    phase_sessions: StringMap = field(
+        "phase_sessions", Validators.mapping_of(Validators.text), "always shown approved", {}
     )
-    finished: list[str] = field("finished_phases", Validators.several(Validators.phase), "", [])
-    summaries: dict[str, str] = field(
-        "summaries", Validators.mapping(Validators.text), "shown bulky approved", {}
+    finished: Strings = field("finished_phases", Validators.list_of(Validators.phase), "", [])
+    summaries: StringMap = field(
+        "summaries", Validators.mapping_of(Validators.text), "shown bulky approved", {}
     )
     # The cost of each session, by session id.
-    costs: dict[str, float] = field("conversations", Validators.mapping(Validators.amount), "", {})
+    costs: dict[str, float] = field(
+        "conversations", Validators.mapping_of(Validators.amount), "", {}
+    )
     last_prompt: str | None = field("resume_context.last_prompt", Validators.text, "always bulky")
     last_summary: str | None = field(
         "resume_context.last_response_summary", Validators.text, "always bulky approved"
@@ -1988,11 +1996,11 @@ class Task:
     undone: str | None = field("resume_context.undone", Validators.text, "bulky approved")
     imported_from: str | None = field("imported_from", Validators.text)
     # Earlier releases stored an imported task's commands and permissions here until `--accept`.
-    offered: dict[str, list[str]] = field(
-        "offered", Validators.mapping(Validators.several(Validators.text)), "approved", {}
+    offered: dict[str, Strings] = field(
+        "offered", Validators.mapping_of(Validators.list_of(Validators.text)), "approved", {}
     )
     checkpoints: list[Json] = field(
-        "checkpoints", Validators.several(Validators.checkpoint), "shown bulky", []
+        "checkpoints", Validators.list_of(Validators.checkpoint), "shown bulky", []
     )
 
     @staticmethod
@@ -2007,7 +2015,7 @@ class Task:
 
     @staticmethod
     @functools.cache
-    def spellings() -> dict[str, str]:
+    def spellings() -> StringMap:
         """Return the attribute for each key of state.yaml, and for each key's accepted aliases."""
         names = {"budget": "budget", "phase": "phase", "session_id": "session_id"}
         for attribute, each in Task.fields().items():
@@ -2021,7 +2029,7 @@ class Task:
         self.id = self.title = name
         self.directory = directory
         self.document: Json = {}  # state.yaml as it was read, so that unknown keys are kept
-        self.remarks: list[str] = []  # warnings about ignored keys in a hand-edited state.yaml
+        self.remarks: Strings = []  # warnings about ignored keys in a hand-edited state.yaml
         self.is_approved = False  # never stored in state.yaml; see Approval
         self.is_delivered = False  # merged or pushed; `Status` sets it, from what git says
 
@@ -2031,26 +2039,26 @@ class Task:
         return tuple(p for p in PHASES["large"] if p in PHASES[self.weight] or p == self.phase)
 
     @property
-    def folder(self) -> str:
+    def working_directory(self) -> str:
         """Return the directory in which the agent works, which may be inside its worktree."""
         if self.origin and self.subfolder:
             return f"{self.directory}/{self.subfolder}"
         return self.directory
 
     @property
-    def is_reported(self) -> bool:
+    def is_reported_complete(self) -> bool:
         """Return whether the agent has reported the last phase complete."""
         return self.phase == self.phases[-1] and self.phase in self.finished
 
     @property
     def is_done(self) -> bool:
         """Return whether the last phase is complete and any verify command has passed."""
-        return self.is_reported and (self.passed or not self.verify)
+        return self.is_reported_complete and (self.passed or not self.verify)
 
     @property
-    def closing_summary(self) -> str | None:
+    def final_summary(self) -> str | None:
         """Return the agent's summary of the last phase if it is complete, else its latest one."""
-        if self.is_reported:
+        if self.is_reported_complete:
             return self.summaries.get(self.phase)
         return self.last_summary
 
@@ -2072,25 +2080,25 @@ class Task:
         return self.isolated and not self.origin
 
     @property
-    def conversations(self) -> list[str]:
+    def session_ids(self) -> Strings:
         """Return the ids of all the sessions that the task has had, the current one first."""
         ids = dict.fromkeys([self.session_id or "", *self.costs, *self.phase_sessions.values()])
         return [name for name in ids if is_uuid(name) or re.fullmatch(Validators.NAMED_ID, name)]
 
     @property
-    def present_model(self) -> str | None:
+    def current_model(self) -> str | None:
         """Return the model for the current agent. `model` applies only to the first agent."""
         if self.agents and self.agent != self.agents[0]:
             return None
         return self.model
 
     @property
-    def outlasts_limits(self) -> bool:
+    def survives_usage_limits(self) -> bool:
         """Return whether the task waits or changes agent at a usage limit, instead of failing."""
         return self.queue_order is not None or len(self.agents) > 1
 
     @property
-    def rewindable(self) -> list[Json]:
+    def rewindable_checkpoints(self) -> list[Json]:
         """Return the checkpoints that can be rewound to: all but those of a cleaned-up worktree."""
         return [each for each in self.checkpoints if not each.get("cleaned")]
 
@@ -2125,17 +2133,17 @@ class Task:
         return self.reason[:1000] in (self.last_summary or "")
 
     @property
-    def least_grant(self) -> list[str]:
+    def narrowest_rules(self) -> Strings:
         """Return the narrowest permission rules that would allow the denied tool calls."""
         if "Bash" in self.needs and self.needs_exactly:
             return [*self.needs_exactly, *(rule for rule in self.needs if rule != "Bash")]
         return self.needs
 
     @property
-    def grants(self) -> dict[str, list[str]]:
+    def allow_choices(self) -> dict[str, Strings]:
         """Return the ways to allow the denied tool calls: rules by label, narrowest first."""
         choices = {}
-        rules = self.least_grant
+        rules = self.narrowest_rules
         if rules and "Bash" not in rules:
             choices["Allow " + ", ".join(rules)] = rules
         if "Bash" in self.needs:
@@ -2143,26 +2151,26 @@ class Task:
         return choices
 
     @property
-    def resume_flags(self) -> list[str]:
+    def resume_flags(self) -> Strings:
         """Return the flags that `orc resume` needs for this task, with placeholders for text."""
-        flags = ["--allow", ",".join(self.least_grant)] if self.needs else []
+        flags = ["--allow", ",".join(self.narrowest_rules)] if self.needs else []
         if self.is_asking:
             flags += ["--message", "ANSWER"]
         elif self.status == "completed" and not self.needs:
             flags += ["--message", "TEXT"]
         return flags
 
-    def forget_passes(self) -> None:
+    def clear_verify_results(self) -> None:
         """Forget that the verify command has ever passed, so that it runs again."""
         self.passed = False
         for checkpoint in self.checkpoints:
             checkpoint.pop("passed", None)
 
-    def forget_failed_merge(self) -> None:
+    def clear_delivery_failure(self) -> None:
         """Clear the record of the last failed merge or push."""
         self.failure = self.failed_tree = None
 
-    def move_to(self, status: str, reason: str | None = None) -> None:
+    def set_status(self, status: str, reason: str | None = None) -> None:
         """Change the task's status, or raise OrcError if that transition is not allowed."""
         if status != self.status and status not in TRANSITIONS[self.status]:
             raise OrcError(f"{self.id} is {self.status}, so it cannot become {status}.", "busy")
@@ -2174,7 +2182,7 @@ class Task:
         if status not in ("queued", "running", "interrupted"):
             self.queue_order = None
 
-    def use_conversation(self, session_id: str, *, briefed: bool) -> None:
+    def use_session(self, session_id: str, *, briefed: bool) -> None:
         """Make a session the current one. `briefed` says that it already has the phase's prompt."""
         self.session_id = self.phase_sessions[self.phase] = session_id
         self.costs.setdefault(session_id, 0.0)
@@ -2184,11 +2192,11 @@ class Task:
         self.briefed = briefed
         self.adopt_latest = False
 
-    def start_afresh(self) -> None:
+    def start_new_session(self) -> None:
         """Give the current phase a new, empty session."""
-        self.use_conversation(new_conversation_id(), briefed=False)
+        self.use_session(new_session_id(), briefed=False)
 
-    def drop_unused_conversation(self) -> None:
+    def drop_unused_session(self) -> None:
         """Forget the current session id if it was never used, because the agent chose its own."""
         if not self.briefed:
             self.costs.pop(self.session_id or "", None)
@@ -2200,7 +2208,7 @@ class Task:
         self.iteration = 0
         self.last_summary = None
 
-    def tell(self, message: str) -> None:
+    def add_pending_message(self, message: str) -> None:
         """Add a message to those that the agent gets in its next prompt."""
         self.pending = f"{self.pending}\n\n{message}" if self.pending else message
 
@@ -2220,9 +2228,9 @@ class Task:
         if self.session_id:
             self.phase_sessions[self.phase] = self.session_id
             self.agent = self.speakers.get(self.session_id)
-        self.forget_failed_merge()
+        self.clear_delivery_failure()
         stopped = "paused" if self.session_id else "created"
-        self.move_to("completed" if self.is_done else stopped)
+        self.set_status("completed" if self.is_done else stopped)
         if checkpoint.get("status") in ("blocked", "failed"):  # as it was before an earlier rewind
             self.status = checkpoint["status"]
             self.reason = get_typed(checkpoint, "reason", str) or None
@@ -2313,7 +2321,7 @@ class Task:
         return yaml_block(kept).lstrip() + "\n"
 
 
-def new_conversation_id(seed: bytes = b"") -> str:
+def new_session_id(seed: bytes = b"") -> str:
     """Return a random version 4 UUID, or one made from the first 16 bytes of `seed`."""
     import uuid
 
@@ -2337,7 +2345,7 @@ class TranscriptRef(Record):
     id: str  # or only its start, if the agent's file names have no more of it
     location: str
     stamp: tuple[Any, ...]  # changes whenever the session does; starts with its file's Stamp
-    shelved: bool = False  # whether only orc's backup has the whole session
+    from_backup: bool = False  # whether only orc's backup has the whole session
 
     @property
     def modified(self) -> float:
@@ -2375,12 +2383,12 @@ class Session(Record):
     task_sessions: Sequence[str] = ()  # the ids of all of a task's sessions, the current one first
 
     @property
-    def is_conversation(self) -> bool:
+    def is_agent_session(self) -> bool:
         """Return whether the row is an agent's own session, and not a task or one of orbital's."""
         return self.kind not in ("task", "orbital", "queue")
 
     @property
-    def caption(self) -> str:
+    def short_name(self) -> str:
         """Return the name on one line of at most 60 cells, for use in a message."""
         return clip(one_line(self.name[:400]), 60)
 
@@ -2392,27 +2400,27 @@ class Session(Record):
     @property
     def key(self) -> str:
         """Return an identifier that is unique across projects, which a task's id is not."""
-        if self.is_conversation:
+        if self.is_agent_session:
             return self.id
         return f"{self.project}:{self.id}"
 
     @property
     def address(self) -> str:
         """Return `DIRECTORY:ID`, which names this row on a command line run from anywhere."""
-        directory = self.directory if self.is_conversation else self.project
+        directory = self.directory if self.is_agent_session else self.project
         return f"{directory or ''}:{self.id}"
 
     @property
-    def words(self) -> str:
+    def search_text(self) -> str:
         """Return the case-folded text that a query is matched against: name, branch and so on."""
         task = self.id if self.kind == "task" else ""
-        return fold(f"{self.name}\n{task}\n{self.branch or ''}\n{self.worktree or ''}\n")
+        return fold_case(f"{self.name}\n{task}\n{self.branch or ''}\n{self.worktree or ''}\n")
 
     def mark_damage(self, cause: str) -> None:
         """Mark the row as damaged, with a warning that gives the cause, unless that is empty."""
         if cause:
             self.health = "damaged"
-            self.warning = f"Damaged: {cause} See: {orc_line('check', self.id)}"
+            self.warning = f"Damaged: {cause} See: {orc_command('check', self.id)}"
 
     def json_line(self, shared: Callable[[Any], str] = json.dumps) -> str:
         """Return the row as one line of JSON. It is built by hand, since a listing has thousands.
@@ -2441,24 +2449,24 @@ class Session(Record):
         return dict(json.loads(self.json_line()))
 
     @staticmethod
-    def newest_first(rows: Iterable[Session]) -> list[Session]:
+    def newest_first(rows: Iterable[Session]) -> Sessions:
         """Return the rows sorted by last activity, newest first."""
         return sorted(rows, key=lambda row: (row.updated_at, len(row.id), row.id), reverse=True)
 
     @staticmethod
-    def matching(rows: list[Session], query: str, *, folders: bool = False) -> list[Session]:
+    def matching(rows: Sessions, query: str, *, folders: bool = False) -> Sessions:
         """Return the rows whose name, task id, branch or worktree has every word of the query.
 
-        With `folders`, a row's directory is searched too.
+        With `expired_groups`, a row's directory is searched too.
         """
-        words = fold(query).split()
+        words = fold_case(query).split()
         if not words:
             return rows
-        texts = (row.words + fold(row.directory or "") * folders for row in rows)
+        texts = (row.search_text + fold_case(row.directory or "") * folders for row in rows)
         return [row for row, text in zip(rows, texts) if all(word in text for word in words)]
 
     @staticmethod
-    def named_by(rows: list[Session], query: str) -> list[Session]:
+    def named_by(rows: Sessions, query: str) -> Sessions:
         """Return the rows that match a query by name, or if there are none, by directory.
 
         The directory comes second because its path matches every session in it.
@@ -2508,7 +2516,7 @@ class Turn(Record):
         return cls("tool", text, name, arguments, call=call)
 
     @property
-    def is_speech(self) -> bool:
+    def is_message(self) -> bool:
         """Return whether this is a message: a prompt, a reply or a slash command with arguments."""
         return self.kind in ("prompt", "reply") or (self.kind == "command" and " " in self.text)
 
@@ -2522,17 +2530,19 @@ class Turn(Record):
         event: Json = {"type": self.kind, "text": self.text}
         if self.kind == "tool":
             arguments = self.arguments if isinstance(self.arguments, dict) else {}
-            inputs = {key: shortened(value) for key, value in list(arguments.items())[:20]}
-            event.update(text=shortened(self.text), tool=self.tool, input=inputs, call=self.call)
+            inputs = {key: truncate_text(value) for key, value in list(arguments.items())[:20]}
+            event.update(
+                text=truncate_text(self.text), tool=self.tool, input=inputs, call=self.call
+            )
         elif self.kind == "result":
-            event.update(text=shortened(self.text), failed=self.failed, call=self.call)
+            event.update(text=truncate_text(self.text), failed=self.failed, call=self.call)
         if self.time:
             event["time"] = self.time
         if self.abandoned:
             event["abandoned"] = True
         return event
 
-    def changed_paths(self) -> list[str]:
+    def changed_paths(self) -> Strings:
         """Return the files that this tool call edits, whichever agent made it."""
         patch = "\n".join(strings_in(self.arguments))
         paths = re.findall(r"(?m)^\*\*\* (?:Add|Update|Delete) File: (.+)", patch)
@@ -2541,28 +2551,28 @@ class Turn(Record):
             paths += [get_typed(self.arguments, key, str) for key in keys]
         return list(filter(None, paths))
 
-    def written_paths(self) -> list[str]:
+    def written_paths(self) -> Strings:
         """Return the files that a tool call edits, or that its shell command redirects to."""
         command = get_typed(self.arguments, "command", str) or get_typed(self.arguments, "cmd", str)
         targets = re.findall(r"""(?:>|\btee (?:-a)?) *["']?([\w./@+-]+)""", command)
         return [*self.changed_paths(), *targets]
 
     @staticmethod
-    def opening_words(turns: Iterable[Turn]) -> str:
+    def first_prompt(turns: Iterable[Turn]) -> str:
         """Return the start of the user's first prompt, to name a session by.
 
         A slash command without arguments counts only if there is no other prompt.
         """
         bare = ""
         for turn in turns:
-            if turn.is_speech and turn.kind != "reply":
+            if turn.is_message and turn.kind != "reply":
                 return turn.text[:200]
             if turn.kind == "command":
                 bare = bare or turn.text[:200]
         return bare
 
     @staticmethod
-    def paired(events: Iterable[Json]) -> Iterator[Json]:
+    def pair_results(events: Iterable[Json]) -> Iterator[Json]:
         """Reorder log events so that each tool result directly follows its own call.
 
         Parallel calls finish in any order.
@@ -2614,15 +2624,15 @@ class Finding(Record):
     remedy: str = ""  # a description of the repair, if there is one
     edits: Sequence[Edit] = ()
     needs_force: bool = False
-    mended: bool = False  # whether the repair fixed it or, in a dry run, would fix it
+    repaired: bool = False  # whether the repair fixed it or, in a dry run, would fix it
 
     @staticmethod
-    def told(findings: Iterable[Finding], remedies: bool) -> dict[str, Finding]:
+    def by_description(findings: Iterable[Finding], remedies: bool) -> dict[str, Finding]:
         """Return one finding for each distinct description, keyed by that description.
 
         It includes the remedy if `remedies` is set, and a count if several findings share it.
         """
-        alike: dict[str, list[Finding]] = {}
+        alike: dict[str, Findings] = {}
         for each in findings:
             alike.setdefault(each.text + f" {each.remedy}" * remedies, []).append(each)
         return {
@@ -2636,11 +2646,11 @@ class Finding(Record):
         return {name: getattr(self, name) for name in names}
 
 
-class Report(Record):
+class CheckReport(Record):
     """The result of checking one session: its id and its findings."""
 
     id: str
-    findings: list[Finding]
+    findings: Findings
 
     @property
     def damage(self) -> str:
@@ -2660,14 +2670,14 @@ class Report(Record):
         return "healthy"
 
     @property
-    def mendable(self) -> list[Finding]:
+    def repairable(self) -> Findings:
         """Return the findings that `orc repair` can fix."""
         return [each for each in self.findings if each.remedy and each.effect != "note"]
 
     @property
     def needs_force(self) -> bool:
         """Return whether any of the repairs needs `--force`."""
-        return any(each.needs_force for each in self.mendable)
+        return any(each.needs_force for each in self.repairable)
 
     def to_json(self) -> Json:
         """Return the report as `orc check --json` prints it."""
@@ -2687,10 +2697,12 @@ class Message(Record):
 # Repository location ##############################################################################
 
 WORKTREE_GONE = "Worktree directory not found"
-WORKTREE_HOLLOW = "Git no longer knows this worktree"
-FOLDER_GONE = "Directory not found"
+WORKTREE_UNREGISTERED = "Git no longer knows this worktree"
+DIRECTORY_GONE = "Directory not found"
 WORKTREES = "/.claude/worktrees"  # for all tasks, because one agent creates its own there
-REMAINS = ".orc-remains"  # the suffix of a worktree's old directory while it is being rebuilt
+REMAINS_SUFFIX = (
+    ".orc-remains"  # the suffix of a worktree's old directory while it is being rebuilt
+)
 
 
 class RepoLocation(Record):
@@ -2707,17 +2719,17 @@ class RepoLocation(Record):
     @classmethod
     def of(cls, directory: str) -> RepoLocation:
         """Locate a directory, which may have been deleted, by searching upwards for `.git`."""
-        problem = None if isdir(directory) else FOLDER_GONE
+        problem = None if isdir(directory) else DIRECTORY_GONE
         top = directory
         while True:
             parent, _, name = top.rpartition("/")
-            git_dir = cls.git_folder(top, bare=False)
+            git_dir = cls.git_directory(top, bare=False)
             is_linked = git_dir.rpartition("/")[0].endswith("/worktrees")
             if is_linked and isdir(git_dir):
                 return cls(cls.main_checkout(real_path(git_dir + "/../..")), top, name, problem)
             if git_dir and not is_linked:
                 is_bare = git_dir != f"{top}/.git" and re.search(
-                    r"(?m)^\s*bare = true", peek_text(f"{git_dir}/config")
+                    r"(?m)^\s*bare = true", read_text_or_empty(f"{git_dir}/config")
                 )
                 if is_bare:  # `top` is no checkout, but holds the repository's worktrees
                     return cls(real_path(git_dir), problem=problem)
@@ -2736,20 +2748,22 @@ class RepoLocation(Record):
     @classmethod
     def lost(cls, root: str, top: str) -> RepoLocation:
         """Return the location of a worktree that was deleted, or that git no longer knows."""
-        return cls(root, top, basename(top), WORKTREE_HOLLOW if isdir(top) else WORKTREE_GONE)
+        return cls(root, top, basename(top), WORKTREE_UNREGISTERED if isdir(top) else WORKTREE_GONE)
 
     def problem_for(self, task: Task) -> str | None:
         """Return why a task whose directory is at this location cannot run there, or None."""
         top = task.directory
-        if task.origin and (self.checkout != top or isdir(top + REMAINS)):
+        if task.origin and (self.checkout != top or isdir(top + REMAINS_SUFFIX)):
             return self.lost("", top).problem
         return self.problem
 
     @staticmethod
     def read_pointer(path: str) -> str:
         """Return the absolute path that a `.git` or `gitdir` file points to, or "" if none."""
-        target = peek_text(path, 8 * KB).strip().removeprefix("gitdir:").strip()
-        return target and composed(normpath(os.path.join(dirname(path), target.replace("\0", ""))))
+        target = read_text_or_empty(path, 8 * KB).strip().removeprefix("gitdir:").strip()
+        return target and compose_accents(
+            normpath(os.path.join(dirname(path), target.replace("\0", "")))
+        )
 
     @staticmethod
     def is_repository(directory: str) -> bool:
@@ -2757,7 +2771,7 @@ class RepoLocation(Record):
         return all(os.access(f"{directory}/{n}", os.F_OK) for n in ("HEAD", "objects", "refs"))
 
     @classmethod
-    def git_folder(cls, checkout: str, bare: bool = True) -> str:
+    def git_directory(cls, checkout: str, bare: bool = True) -> str:
         """Return the git directory of a checkout, worktree or submodule, or "" if it is none.
 
         With `bare`, a bare repository counts as its own git directory.
@@ -2779,15 +2793,15 @@ class RepoLocation(Record):
         if git_dir.endswith("/.git"):
             return git_dir.removesuffix("/.git")
         # A submodule's is named in its configuration.
-        match = re.search(r'(?m)^\s*worktree = "?(.*?)"?$', peek_text(f"{git_dir}/config"))
+        match = re.search(r'(?m)^\s*worktree = "?(.*?)"?$', read_text_or_empty(f"{git_dir}/config"))
         return real_path(os.path.join(git_dir, match[1])) if match else git_dir
 
     @classmethod
-    def worktree_records(cls, root: str) -> dict[str, str]:
+    def worktree_records(cls, root: str) -> StringMap:
         """Return the git directory of each linked worktree by its path, deleted ones included."""
-        parent = f"{cls.git_folder(root) or root}/worktrees/"
+        parent = f"{cls.git_directory(root) or root}/worktrees/"
         records = {}
-        for name in list_folder(parent):
+        for name in list_directory(parent):
             if pointer := cls.read_pointer(f"{parent}{name}/gitdir"):
                 records[dirname(pointer)] = parent + name
         return records
@@ -2801,7 +2815,7 @@ class RepoLocation(Record):
             return True
         try:
             return f" refs/heads/{branch}\n" in read_text(f"{git_dir}/packed-refs", MB)
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             return not isinstance(error, FileNotFoundError)
 
 
@@ -2817,18 +2831,18 @@ class Git:
     NO_HOOKS = ("-c", "core.hooksPath=/dev/null")
 
     def __init__(self, directory: str, **env: str) -> None:
-        self.folder = directory
+        self.directory = directory
         self.env = env
 
     @property
-    def private(self) -> str:
+    def git_dir(self) -> str:
         """Return this checkout's own git directory."""
-        return RepoLocation.git_folder(self.folder)
+        return RepoLocation.git_directory(self.directory)
 
     @property
-    def common(self) -> str:
+    def common_dir(self) -> str:
         """Return the git directory that all the repository's worktrees share."""
-        return re.sub(r"/worktrees/[^/]+$", "", self.private)
+        return re.sub(r"/worktrees/[^/]+$", "", self.git_dir)
 
     def run(self, *argv: str, stdin: str = "") -> ProcessResult:
         """Run git and return its result, even if its status is not 0.
@@ -2843,7 +2857,7 @@ class Git:
         done = run(
             "git",
             "-C",
-            self.folder,
+            self.directory,
             "-c",
             "core.quotePath=false",
             *argv,
@@ -2857,7 +2871,7 @@ class Git:
         if done.status < 0:  # this must not be taken for git's "no"
             raise OSError(errno.EINTR, f"ended by signal {-done.status}", "git")
         if done.status and self.is_disk_full(done.errors):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.folder)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.directory)
         return done
 
     def is_disk_full(self, errors: str) -> bool:
@@ -2866,7 +2880,7 @@ class Git:
             return True
         if not re.search("writ|(?i:unable to create)", errors):
             return False
-        disk = os.statvfs(self.folder)
+        disk = os.statvfs(self.directory)
         return disk.f_bavail * disk.f_frsize < 64 * KB
 
     def git(self, *argv: str, stdin: str = "") -> str:
@@ -2877,14 +2891,14 @@ class Git:
             raise OrcError(f"git {verb} failed: {done.errors or done.text.strip()}")
         return done.text
 
-    def ask(self, *argv: str) -> str | None:
+    def try_git(self, *argv: str) -> str | None:
         """Run git and return its output, or None if it fails."""
         try:
             return self.git(*argv)
         except OrcError:
             return None
 
-    def names(self, verb: str, *argv: str) -> list[str]:
+    def git_entries(self, verb: str, *argv: str) -> Strings:
         """Run a git command with -z, and return the NUL-terminated entries of its output."""
         return self.git(verb, "-z", *argv).split("\0")[:-1]
 
@@ -2892,7 +2906,7 @@ class Git:
         """Return the hash of the commit that a revision names, or None if there is none."""
         if not name:
             return None
-        return self.ask("rev-parse", "--verify", "--quiet", name + "^{commit}")
+        return self.try_git("rev-parse", "--verify", "--quiet", name + "^{commit}")
 
     def tip(self, branch: str | None) -> str | None:
         """Return the hash of a local branch's last commit, or None if there is no such branch."""
@@ -2904,15 +2918,15 @@ class Git:
 
     def branch(self) -> str | None:
         """Return the name of the branch that is checked out, or None if HEAD is detached."""
-        return self.ask("branch", "--show-current") or None
+        return self.try_git("branch", "--show-current") or None
 
     def head(self) -> str:
         """Return the ref that a new commit would move: the current branch's, or else HEAD."""
-        return self.ask("symbolic-ref", "--quiet", "HEAD") or "HEAD"
+        return self.try_git("symbolic-ref", "--quiet", "HEAD") or "HEAD"
 
     def branches(self) -> set[str]:
         """Return the names of the local branches."""
-        listing = self.ask("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads") or ""
+        listing = self.try_git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads") or ""
         return set(listing.split())
 
     def current_name(self, branch: str | None) -> str | None:
@@ -2920,14 +2934,14 @@ class Git:
         if not branch or self.tip(branch):
             return branch
         renamed = f"--grep-reflog=Branch: renamed refs/heads/{branch} to "
-        entry = self.ask("log", "-g", "--branches", "-1", "-F", renamed, "--format=%gD") or ""
+        entry = self.try_git("log", "-g", "--branches", "-1", "-F", renamed, "--format=%gD") or ""
         return entry.rpartition("@{")[0].removeprefix("refs/heads/") or None
 
     def is_ancestor(self, older: str, newer: str) -> bool:
         """Return whether `older` is `newer`, or is in its history."""
-        return self.ask("merge-base", "--is-ancestor", older, newer) is not None
+        return self.try_git("merge-base", "--is-ancestor", older, newer) is not None
 
-    def objects(self, names: list[str]) -> dict[str, str | None]:
+    def resolve_objects(self, names: Strings) -> dict[str, str | None]:
         """Return the hash that each revision names, or None where there is no such object."""
         listed = "".join(name + "\n" for name in names)
         lines = self.git("cat-file", "--batch-check=%(objectname)", stdin=listed).splitlines()
@@ -2943,8 +2957,8 @@ class Git:
         for entry in self.git("worktree", "list", "--porcelain").split("\n\n"):
             first, *details = entry.split("\n")
             path = first.removeprefix("worktree ")
-            if real_path(path) == real_path(self.private):  # git lists a submodule this way
-                path = self.folder
+            if real_path(path) == real_path(self.git_dir):  # git lists a submodule this way
+                path = self.directory
             if f"branch refs/heads/{branch}" in details and exists(f"{path}/.git"):
                 return path
         return None
@@ -2961,7 +2975,7 @@ class Git:
             "sequencer": "cherry-pick",
             "BISECT_LOG": "bisect",
         }
-        git_dir = self.private
+        git_dir = self.git_dir
         return next((markers[name] for name in markers if exists(f"{git_dir}/{name}")), None)
 
     def refuse_if_rewriting(self, branch: str) -> None:
@@ -2969,7 +2983,7 @@ class Git:
 
         No checkout has the branch meanwhile, but git returns to it afterwards.
         """
-        for git_dir in (self.private, *RepoLocation.worktree_records(self.folder).values()):
+        for git_dir in (self.git_dir, *RepoLocation.worktree_records(self.directory).values()):
             for name in ("rebase-merge/head-name", "rebase-apply/head-name", "BISECT_START"):
                 with suppress(FileNotFoundError):
                     ref = read_text(f"{git_dir}/{name}", MB).strip()
@@ -2978,24 +2992,24 @@ class Git:
 
     def config(self, key: str) -> str:
         """Return the value of a git setting, or "" if it is not set."""
-        return self.ask("config", key) or ""
+        return self.try_git("config", key) or ""
 
     def settings(self) -> Json:
         """Return orc's defaults from `git config orc.NAME`, by NAME.
 
         Raise OrcError if one is set in a tracked file, where a clone or an agent could plant it.
         """
-        listing = self.ask("config", "-z", "--show-origin", "--get-regexp", r"^orc\.") or ""
-        location = RepoLocation.of(self.folder)
+        listing = self.try_git("config", "-z", "--show-origin", "--get-regexp", r"^orc\.") or ""
+        location = RepoLocation.of(self.directory)
         values: Json = {}
         for kind, source, setting in re.findall("([^:]*):([^\0]*)\0orc.([^\0]*)\0", listing):
             key, has_value, value = setting.partition("\n")
             if key not in (*Task.fields("config"), "agent", "worktree", "timeout", "finish"):
                 continue
-            path = real_path(os.path.join(location.checkout or self.folder, source))
+            path = real_path(os.path.join(location.checkout or self.directory, source))
             if kind == "file" and path != real_path(expanduser("~/.gitconfig")):
                 for top in filter(None, (location.root, location.checkout)):
-                    if is_within(path, top) and Git(top).ask("ls-files", f":(literal){path}"):
+                    if is_within(path, top) and Git(top).try_git("ls-files", f":(literal){path}"):
                         raise OrcError(
                             f"orc.{key} is set in the tracked file {path}. Remove it there, and"
                             f" set it with: git config orc.{key} VALUE"
@@ -3019,15 +3033,15 @@ class Git:
         parent = dirname(path)
         if not isdir(parent) or not RepoLocation.of(parent).root:
             return False
-        return cls(parent).ask("ls-files", ":(glob)*") != ""
+        return cls(parent).try_git("ls-files", ":(glob)*") != ""
 
-    def path_of(self, name: str) -> str:
+    def git_path(self, name: str) -> str:
         """Return the path at which git keeps one of its own files, such as `hooks` or `objects`."""
-        return os.path.join(self.folder, self.git("rev-parse", "--git-path", name))
+        return os.path.join(self.directory, self.git("rev-parse", "--git-path", name))
 
     def entries(self, tree: str) -> TreeEntries:
         """Return the mode, type and hash of every file in a tree or a commit, by path."""
-        lines = self.names("ls-tree", "-r", "--full-tree", tree)
+        lines = self.git_entries("ls-tree", "-r", "--full-tree", tree)
         return dict(line.split("\t", 1)[::-1] for line in lines)
 
     @staticmethod
@@ -3037,10 +3051,10 @@ class Git:
 
     def changes(self, old: str, new: str) -> list[tuple[str, str]]:
         """Return the status letter (A, M, D…) and path of each file that differs in two trees."""
-        fields = self.names("diff-tree", "-r", "--name-status", old, new)
+        fields = self.git_entries("diff-tree", "-r", "--name-status", old, new)
         return list(zip(fields[::2], fields[1::2]))
 
-    def changed(self, old: str, new: str) -> set[str]:
+    def changed_paths(self, old: str, new: str) -> set[str]:
         """Return the paths of the files that differ between two trees."""
         return {name for _, name in self.changes(old, new)}
 
@@ -3071,27 +3085,27 @@ class Repo(Git):
     }
     is_complete = False  # whether its index is known to leave no file untracked
 
-    def using(self, **env: str) -> Repo:
+    def with_env(self, **env: str) -> Repo:
         """Return a copy of this object that runs git with additional environment variables."""
-        return Repo(self.folder, **self.env | env)
+        return Repo(self.directory, **self.env | env)
 
     def file(self, name: str) -> str:
         """Return the full path of a file in this checkout."""
-        return f"{self.folder}/{name}"
+        return f"{self.directory}/{name}"
 
     @contextlib.contextmanager
-    def spare_index(self, *, copied: bool = True) -> Iterator[Repo]:
+    def temporary_index(self, *, copied: bool = True) -> Iterator[Repo]:
         """Yield this checkout with a temporary index: a copy of the real one, or an empty one."""
         import shutil
 
-        with temporary_directory(self.common + "/orc") as directory:
-            index = self.private + "/index"
+        with temporary_directory(self.common_dir + "/orc") as directory:
+            index = self.git_dir + "/index"
             # With its modification time, the copy spares git from reading unchanged files again.
             if copied and exists(index):
                 shutil.copy2(index, directory)
-            yield self.using(GIT_INDEX_FILE=directory + "/index", LC_ALL="C")
+            yield self.with_env(GIT_INDEX_FILE=directory + "/index", LC_ALL="C")
 
-    def update_index(self, flag: str, names: list[str]) -> None:
+    def update_index(self, flag: str, names: Strings) -> None:
         """Run `git update-index` with a flag on each of these paths, if there are any."""
         if names:
             self.git(
@@ -3100,7 +3114,7 @@ class Repo(Git):
 
     def tree_of(self, entries: TreeEntries) -> str:
         """Write a git tree that has exactly these entries, and return its hash."""
-        with self.spare_index(copied=False) as spare:
+        with self.temporary_index(copied=False) as spare:
             listed = "".join(f"{entry}\t{name}\0" for name, entry in entries.items())
             spare.git(*self.NOT_SPARSE, "update-index", "-z", "--index-info", stdin=listed)
             return spare.git(*self.NOT_SPARSE, "write-tree", "--missing-ok")
@@ -3110,7 +3124,7 @@ class Repo(Git):
 
         No branch moves. `more` are further parents. A `parent` that does not exist is left out.
         """
-        git = self.using(**self.IDENTITY).git
+        git = self.with_env(**self.IDENTITY).git
         commit = partial(git, "commit-tree", "--no-gpg-sign", tree, stdin=message)
         try:
             return commit(*(f"-p{each}" for each in (parent, *more)))
@@ -3119,49 +3133,51 @@ class Repo(Git):
                 raise
             return commit()  # the repository has no commit yet
 
-    def untracked(self, *flags: str) -> list[str]:
+    def untracked(self, *flags: str) -> Strings:
         """Return the untracked files that git does not ignore. `flags` go to `git ls-files`."""
-        return self.names("ls-files", "--others", "--exclude-standard", *flags)
+        return self.git_entries("ls-files", "--others", "--exclude-standard", *flags)
 
-    def ignored(self) -> list[str]:
+    def ignored(self) -> Strings:
         """Return the ignored files. A wholly ignored directory is listed once, ending in `/`."""
         return self.untracked("--ignored", "--directory")
 
-    def once_ignored(self) -> list[str]:
+    def formerly_ignored(self) -> Strings:
         """Return the untracked files that were ignored until orc rewound their ignore rule."""
-        left = set(strings_in(peek_json(self.private + "/orc-left.json").get("names")))
+        left = set(strings_in(read_json_or_empty(self.git_dir + "/orc-left.json").get("names")))
         if not left:
             return []
-        return [name for name in self.untracked() if left & {name, *folders_above(name)}]
+        return [name for name in self.untracked() if left & {name, *parent_paths(name)}]
 
-    def would_ignore(self, names: list[str]) -> set[str]:
+    def would_ignore(self, names: Strings) -> set[str]:
         """Return those of the paths that git's ignore rules match, even if they are tracked."""
         listed = "".join(f"./{name}\0" for name in names)
         done = self.run("check-ignore", "--no-index", "-z", "--stdin", stdin=listed)
         return set(re.findall(r"\./([^\0]*)", done.text))
 
-    def ignored_under(self, entries: TreeEntries, names: list[str]) -> set[str]:
+    def ignored_by_tree(self, entries: TreeEntries, names: Strings) -> set[str]:
         """Return those of the paths that the `.gitignore` files among a tree's entries match."""
         if not names:
             return set()
-        with temporary_directory(self.common + "/orc") as directory:
-            rules = Repo(directory, GIT_DIR=self.private, GIT_WORK_TREE=directory)
+        with temporary_directory(self.common_dir + "/orc") as directory:
+            rules = Repo(directory, GIT_DIR=self.git_dir, GIT_WORK_TREE=directory)
             for name, entry in entries.items():
                 if basename(name) == ".gitignore" and not self.is_gitlink(entry):
                     content = self.run("cat-file", "blob", entry.split()[2]).output
-                    make_private_folder(dirname(rules.file(name)))
+                    make_private_directory(dirname(rules.file(name)))
                     write_file(rules.file(name), content, durable=False)
             return rules.would_ignore(names)
 
-    def borrowed_links(self) -> list[str]:
+    def borrowed_links(self) -> Strings:
         """Return a worktree's newly staged symlinks to the same paths in the main checkout.
 
         An agent's settings can ask for these, and they are not part of the task's work.
         """
-        location = RepoLocation.of(self.folder)
+        location = RepoLocation.of(self.directory)
         if not location.worktree:
             return []
-        added = self.ask("diff-index", "-z", "--cached", "--name-only", "--diff-filter=A", "HEAD")
+        added = self.try_git(
+            "diff-index", "-z", "--cached", "--name-only", "--diff-filter=A", "HEAD"
+        )
         return [
             name
             for name in (added or "").split("\0")
@@ -3172,12 +3188,14 @@ class Repo(Git):
     def has_file(self, name: str) -> bool:
         """Return whether the checkout has a file or symlink there, with no symlink above it."""
         path = self.file(name)
-        expected = normpath(f"{real_path(self.folder)}/{composed(name)}/..")
-        return real_path(dirname(path)) == expected and lexists(path) and not is_real_folder(path)
+        expected = normpath(f"{real_path(self.directory)}/{compose_accents(name)}/..")
+        return (
+            real_path(dirname(path)) == expected and lexists(path) and not is_real_directory(path)
+        )
 
     def repository_above(self, name: str) -> str | None:
         """Return the nested repository that contains a path, if any."""
-        return next((top for top in folders_above(name) if lexists(self.file(top + "/.git"))), None)
+        return next((top for top in parent_paths(name) if lexists(self.file(top + "/.git"))), None)
 
     @contextlib.contextmanager
     def staged(self, target: str | None = None) -> Iterator[Repo]:
@@ -3186,15 +3204,15 @@ class Repo(Git):
         `target` is a commit that a rewind is about to check out. The ignored files that it would
         overwrite are then staged too.
         """
-        with self.spare_index() as spare:
+        with self.temporary_index() as spare:
             # Edits that are hidden from git would be overwritten, or are a task's work.
-            if target or RepoLocation.of(self.folder).worktree:
+            if target or RepoLocation.of(self.directory).worktree:
                 listing = "\0" + spare.git(*self.NOT_SPARSE, "ls-files", "-z", "-v")
                 hidden = list(filter(self.has_file, re.findall("\0[hsS] ([^\0]*)", listing)))
                 spare.update_index("--no-assume-unchanged", hidden)
                 spare.update_index("--no-skip-worktree", hidden)
             paths = [".", f":(exclude,glob)[.]{WORKTREES[2:]}/**", ":(exclude,glob)**/[.]orc/**"]
-            paths += [":(exclude,literal)" + name for name in spare.once_ignored()]
+            paths += [":(exclude,literal)" + name for name in spare.formerly_ignored()]
             done = spare.run(
                 *self.NOT_SPARSE,
                 "add",
@@ -3210,32 +3228,32 @@ class Repo(Git):
             spare.is_complete = not done.status
             spare.update_index("--force-remove", spare.borrowed_links())
             if target:
-                names = spare.names(
+                names = spare.git_entries(
                     "diff-index", "--cached", "--name-only", "--diff-filter=D", target
                 )
                 ignored = [n for n in names if self.has_file(n) and not self.repository_above(n)]
                 spare.update_index("--add", ignored)
             yield spare
 
-    def present_tree(self, target: str | None = None) -> str:
+    def snapshot_tree(self, target: str | None = None) -> str:
         """Write a git tree of the files as they are now, and return its hash. See `staged`."""
         with self.staged(target) as spare:
             return spare.git("write-tree")
 
     def files_stamp(self) -> int:
         """Return a number that changes when HEAD or a file does. It is cheaper than a snapshot."""
-        lines = self.names("status", "--porcelain=v2", "--branch", "--no-renames", "-uall")
+        lines = self.git_entries("status", "--porcelain=v2", "--branch", "--no-renames", "-uall")
         names = (line.split(" ", {"1": 8, "u": 10}.get(line[:1], 1))[-1] for line in lines)
         return digest_of((lines, [stamp_of(self.file(name)) for name in names]))
 
-    def nested_repositories(self) -> list[str]:
+    def nested_repositories(self) -> Strings:
         """Return the submodules and other repositories in the checkout, which snapshots omit."""
         names = re.findall("\x00160000 [^\t]*\t([^\0]*)", "\0" + self.git("ls-files", "-z", "-s"))
         if not self.is_complete:
             names += [name[:-1] for name in self.untracked() if name.endswith("/")]
         return [name for name in names if exists(self.file(name + "/.git"))]
 
-    def nested_work(self, names: Iterable[str]) -> list[str]:
+    def nested_work(self, names: Iterable[str]) -> Strings:
         """Return those of the nested repositories that have uncommitted or unpushed work."""
         return [
             name
@@ -3244,7 +3262,7 @@ class Repo(Git):
             or Git(self.file(name)).git("log", "-1", "--all", "--not", "--remotes")
         ]
 
-    def in_the_way(self, name: str, saved: TreeEntries) -> str | None:
+    def obstacle_to(self, name: str, saved: TreeEntries) -> str | None:
         """Return the path that writing the file `name` would destroy, or None if that is safe.
 
         It is safe to overwrite the files in `saved`, since a snapshot has them.
@@ -3253,15 +3271,15 @@ class Repo(Git):
         def is_saved(path: str) -> bool:
             return path in saved and not self.is_gitlink(saved[path])
 
-        for above in folders_above(name):
+        for above in parent_paths(name):
             path = self.file(above)
-            if lexists(path) and not is_real_folder(path):
+            if lexists(path) and not is_real_directory(path):
                 return None if is_saved(above) else above
         path = self.file(name)
-        if is_real_folder(path):
+        if is_real_directory(path):
             for top, directories, files in os.walk(path):
                 leaves = files + [each for each in directories if islink(f"{top}/{each}")]
-                if not all(is_saved(relpath(f"{top}/{each}", self.folder)) for each in leaves):
+                if not all(is_saved(relpath(f"{top}/{each}", self.directory)) for each in leaves):
                     return name
         elif lexists(path) and not is_saved(name):
             return self.repository_above(name) or name
@@ -3269,22 +3287,22 @@ class Repo(Git):
 
     def hide_worktrees(self) -> None:
         """Create the directory for tasks' worktrees, and hide it from `git status`."""
-        directory = self.folder + WORKTREES
+        directory = self.directory + WORKTREES
         os.makedirs(directory, exist_ok=True)
         if not lexists(rules := directory + "/.gitignore"):
             write_file(rules, b"*\n", 0o666, durable=False)
 
     def add_worktree(self, path: str, *argv: str, hooks: bool = False) -> None:
         """Run `git worktree add`, giving git-crypt its keys before the files are checked out."""
-        has_keys = isdir(self.common + "/git-crypt")
+        has_keys = isdir(self.common_dir + "/git-crypt")
         flags = ["--no-checkout"] if has_keys else []
         self.git(*(() if hooks else self.NO_HOOKS), "worktree", "add", *flags, path, *argv)
         if has_keys:
-            os.symlink("../../git-crypt", Git(path).private + "/git-crypt")
+            os.symlink("../../git-crypt", Git(path).git_dir + "/git-crypt")
             if "--no-checkout" not in argv:
                 Git(path).git("reset", "--quiet", "--hard")
 
-    def rebuild_worktree(self, path: str, branch: str, snapshot: str | None = None) -> list[str]:
+    def rebuild_worktree(self, path: str, branch: str, snapshot: str | None = None) -> Strings:
         """Recreate a lost worktree from its branch, a snapshot, and any files left at its path.
 
         Return the snapshot's files that were not restored because the branch has changed them.
@@ -3303,9 +3321,9 @@ class Repo(Git):
         # The worktree may have had commits that its branch did not.
         if snapshot and (not tip or self.is_ancestor(tip, snapshot + "^")):
             self.git("update-ref", "refs/heads/" + branch, snapshot + "^")
-        if is_within(path, self.folder + WORKTREES):
+        if is_within(path, self.directory + WORKTREES):
             self.hide_worktrees()
-        remains = path + REMAINS
+        remains = path + REMAINS_SUFFIX
         marker = remains + "/.git"
         skipped = []
         if not isdir(remains) or lexists(marker) or not isdir(path):
@@ -3318,19 +3336,19 @@ class Repo(Git):
             if snapshot:
                 skipped = Repo(path).restore_uncommitted(snapshot)
             remove_file(marker)
-        move_over(remains, path)
+        merge_directory(remains, path)
         remove_tree(remains)
         return skipped
 
-    def restore_uncommitted(self, snapshot: str) -> list[str]:
+    def restore_uncommitted(self, snapshot: str) -> Strings:
         """Restore a snapshot's uncommitted changes, except to files that HEAD has changed since.
 
         Return those exceptions, where they differ from the snapshot.
         """
-        names = self.changed(snapshot + "^", snapshot)
-        newer = self.changed(snapshot + "^", "HEAD")
+        names = self.changed_paths(snapshot + "^", snapshot)
+        newer = self.changed_paths(snapshot + "^", "HEAD")
         if names - newer:
-            self.using(GIT_LITERAL_PATHSPECS="1").git(
+            self.with_env(GIT_LITERAL_PATHSPECS="1").git(
                 *self.NO_HOOKS,
                 "restore",
                 "--source",
@@ -3338,16 +3356,16 @@ class Repo(Git):
                 *self.PATHS_FROM_STDIN,
                 stdin="\0".join(names - newer),
             )
-        return sorted(names & newer & self.changed("HEAD", snapshot))
+        return sorted(names & newer & self.changed_paths("HEAD", snapshot))
 
-    def furnish(self, path: str, sparse: list[str], linked: list[str]) -> None:
+    def populate_worktree(self, path: str, sparse: Strings, linked: Strings) -> None:
         """Populate the new worktree at `path` as an agent would.
 
         Limit it to the `sparse` directories, symlink the `linked` ones to this checkout's, and
         copy in the ignored files that `.worktreeinclude` names.
         """
         worktree = Repo(path)
-        if sparse and worktree.ask("sparse-checkout", "init", "--cone") is not None:
+        if sparse and worktree.try_git("sparse-checkout", "init", "--cone") is not None:
             worktree.git("sparse-checkout", "set", *sparse)
 
         def add(name: str, create: Callable[[str, str], None]) -> None:
@@ -3360,7 +3378,7 @@ class Repo(Git):
             if isdir(self.file(name)):
                 add(name, os.symlink)
         if isfile(self.file(".worktreeinclude")):
-            named = self.names(
+            named = self.git_entries(
                 "ls-files", "--others", "--ignored", "--exclude-from=.worktreeinclude"
             )
             for name in self.would_ignore([name for name in named if not name.endswith("/")]):
@@ -3373,21 +3391,21 @@ class Reset(Record):
 
     repo: Repo
     commit: str
-    present: str  # the tree of the files now, including all that would be overwritten
-    goal: str  # the commit's tree, plus the files that are to stay as they are
+    current_tree: str  # the tree of the files now, including all that would be overwritten
+    target_tree: str  # the commit's tree, plus the files that are to stay as they are
 
     @classmethod
     def plan(cls, repo: Repo, commit: str) -> Reset:
         """Plan the reset. Raise OrcError if it would overwrite files that no snapshot can hold."""
-        present = repo.present_tree(commit)
+        present = repo.snapshot_tree(commit)
         now = repo.entries(present)
         goal = repo.entries(commit)
         # A file that was ignored at the time is in no checkpoint, but may well have existed.
-        staying = repo.ignored_under(goal, list(now.keys() - goal))
+        staying = repo.ignored_by_tree(goal, list(now.keys() - goal))
         staying |= {name for name, entry in (now | goal).items() if repo.is_gitlink(entry)}
         saved = {name: now[name] for name in now.keys() - staying}
         written = (name for name in goal.keys() - staying if now.get(name) != goal[name])
-        obstacles = sorted({path for name in written if (path := repo.in_the_way(name, saved))})
+        obstacles = sorted({path for name in written if (path := repo.obstacle_to(name, saved))})
         if obstacles:
             raise OrcError(
                 "nothing was changed. That would overwrite a repository or ignored files, which no"
@@ -3400,15 +3418,15 @@ class Reset(Record):
 
     def changes(self) -> list[tuple[str, str]]:
         """Return the status letter and path of each file that the reset would change."""
-        return self.repo.changes(self.present, self.goal)
+        return self.repo.changes(self.current_tree, self.target_tree)
 
 
 # User state #######################################################################################
 
 
-def data_folder() -> str:
+def data_directory() -> str:
     """Return the directory of the user's approvals, backups and other lasting state."""
-    return user_folder("XDG_DATA_HOME", "~/.local/share")
+    return xdg_directory("XDG_DATA_HOME", "~/.local/share")
 
 
 def write_state(path: str, value: Any, durable: bool = True) -> None:
@@ -3423,7 +3441,7 @@ def write_state(path: str, value: Any, durable: bool = True) -> None:
 class UserState:
     """The user's choices in all projects, such as hidden sessions and moved directories.
 
-    They are stored in `marks.json`, as named tables that map a key to a string.
+    They are stored in `user_state.json`, as named tables that map a key to a string.
     """
 
     VERSION = 1
@@ -3431,7 +3449,7 @@ class UserState:
     @classmethod
     def read(cls) -> Json:
         """Return all tables by name. Refuse a file that a newer release has written."""
-        path = f"{data_folder()}/marks.json"
+        path = f"{data_directory()}/marks.json"
         state = read_json(path) if exists(path) else {}
         if state.setdefault("version", cls.VERSION) != cls.VERSION:
             raise OrcError(f"{path} has a newer format than this orc. Upgrade orc.")
@@ -3451,11 +3469,11 @@ class UserState:
     @classmethod
     def update(cls, table: str, values: Json) -> None:
         """Set several keys of a table. A value of None removes its key."""
-        make_private_folder(data_folder())
-        with locked(f"{data_folder()}/marks.lock"):
+        make_private_directory(data_directory())
+        with locked(f"{data_directory()}/marks.lock"):
             entries = cls.table(table) | values
             entries = {key: value for key, value in entries.items() if value is not None}
-            write_state(f"{data_folder()}/marks.json", {**cls.read(), table: entries})
+            write_state(f"{data_directory()}/marks.json", {**cls.read(), table: entries})
 
 
 def with_short_ids(ids: Iterable[str]) -> set[str]:
@@ -3492,7 +3510,7 @@ class Approval:
     @classmethod
     def directory(cls) -> str:
         """Return the directory that holds the approvals of all projects."""
-        return f"{data_folder()}/approvals-{cls.VERSION}"
+        return f"{data_directory()}/approvals-{cls.VERSION}"
 
     def digest(self, task: Task) -> str:
         """Hash all that decides what the task runs. Moving its project does not change this."""
@@ -3504,14 +3522,14 @@ class Approval:
                 settings[name] = relative_within(value, self.root) if is_path else value
         return sha256_of([task.created_at, settings])
 
-    def digests(self) -> list[str]:
+    def digests(self) -> Strings:
         """Return the digests of all the settings with which this task is approved."""
-        return get_typed(peek_json(self.path), "digests", list)
+        return get_typed(read_json_or_empty(self.path), "digests", list)
 
     @classmethod
     def write(cls, path: str, **record: Any) -> None:
         """Atomically write a file of the approvals directory, adding the format's version."""
-        make_private_folder(dirname(path))
+        make_private_directory(dirname(path))
         write_atomic(path, json.dumps({"version": cls.VERSION, **record}).encode())
 
     def record(self, task: Task, replace: bool = False) -> None:
@@ -3521,7 +3539,7 @@ class Approval:
         if digest not in digests:
             self.write(self.path, project=self.root, digests=[*digests, digest])
 
-    def note_shown(self, task: Task) -> None:
+    def record_shown(self, task: Task) -> None:
         """Remember which settings the command line has shown, so `--accept` approves only those."""
         with suppress(OSError):
             self.write(
@@ -3537,7 +3555,7 @@ class Approval:
         path = f"{cls.directory()}/upgrade.json"
         if not exists(path):
             cls.write(path, time=time.time() if UserState.table("projects") else 0.0)
-        return get_typed(peek_json(path), "time", float)
+        return get_typed(read_json_or_empty(path), "time", float)
 
     def covers(self, task: Task, path: str) -> bool:
         """Return whether the user created or approved the task with exactly these settings.
@@ -3559,10 +3577,10 @@ class Approval:
                 return True
         return False
 
-    def digests_before_move(self, digest: str) -> list[str]:
+    def digests_before_move(self, digest: str) -> Strings:
         """Return this task's digests from a project that no longer has it, if `digest` is one."""
-        for project in list_folder(self.directory()):
-            record = peek_json(f"{self.directory()}/{project}/{self.name}.json")
+        for project in list_directory(self.directory()):
+            record = read_json_or_empty(f"{self.directory()}/{project}/{self.name}.json")
             digests = get_typed(record, "digests", list)
             old = f"{get_text(record, 'project')}/.orc/tasks/{self.name}"
             is_gone = not exists(f"{old}/state.yaml") or is_within(real_path(old), self.root)
@@ -3589,11 +3607,11 @@ class Approval:
 class TransactionHooks:
     """What a transaction needs from the agents, which are defined further down."""
 
-    def in_use(self) -> dict[str, str]:
+    def paths_in_use(self) -> StringMap:
         """Map each directory and file that a running agent uses to a description of that agent."""
         raise NotImplementedError
 
-    def carry_out(self, argv: list[str]) -> Json:
+    def run_step(self, argv: Strings) -> Json:
         """Run a step that needs an agent's own program, and return fields to add to the entry.
 
         The step must be safe to repeat.
@@ -3623,7 +3641,7 @@ def move_path(source: str, target: str) -> None:
 def file_signature(path: str) -> list[int]:
     """Return a file's inode, size and modification time; [] for a directory or a missing file."""
     with suppress(OSError):
-        if not is_real_folder(path):
+        if not is_real_directory(path):
             return list(file_stamp(os.lstat(path))[:CHANGED])
     return []
 
@@ -3653,7 +3671,7 @@ class Swap(Record):
         path, old, new = self.path, self.old, self.new
         if self.is_done:
             return
-        if new and self.top and is_real_folder(path):  # earlier swaps have removed all its files
+        if new and self.top and is_real_directory(path):  # earlier swaps have removed all its files
             for directory, _, _ in os.walk(path, topdown=False):
                 os.rmdir(directory)
         if isfile(path) and isfile(new):  # link it, so that a reader never finds it missing
@@ -3667,7 +3685,7 @@ class Swap(Record):
             move_path(new, path)
             remove_file(new)  # a rename does nothing between two names of one file
 
-    def revert(self, in_use: dict[str, str]) -> None:
+    def revert(self, in_use: StringMap) -> None:
         """Move the new content out again and the old content back, however far `apply` got."""
         if self.new:
             if self.is_done and lexists(self.path):
@@ -3676,7 +3694,7 @@ class Swap(Record):
         if lexists(self.old) and not lexists(self.path):
             move_path(self.old, self.path)
 
-    def prune(self, in_use: dict[str, str]) -> None:
+    def prune(self, in_use: StringMap) -> None:
         """Remove the empty directories between the path and `top`, unless an agent uses them."""
         directory = dirname(self.path)
         with suppress(OSError):
@@ -3692,21 +3710,21 @@ class JournalEntry:
         self.journal = journal
         self.name = name  # the time at which it began, in nanoseconds
         self.id = f"u{zlib.crc32(name.encode()):08x}"[:7]  # as the user names it
-        self.facts = fields  # the content of `entry.json`
+        self.fields = fields  # the content of `entry.json`
         self.operation = get_typed(fields, "operation", str)
         self.subject = get_typed(fields, "id", str)  # the task or session that it changed
-        self.folder = f"{journal.folder}/undo/{name}"
-        self.path = f"{self.folder}/entry.json"
+        self.directory = f"{journal.directory}/undo/{name}"
+        self.path = f"{self.directory}/entry.json"
 
     def commit(self, key: str) -> str:
         """Return the commit hash stored under `key`, or "" if there is no valid one."""
         with suppress(ValueError):
-            return Validators.commit(self.facts.get(key))
+            return Validators.commit(self.fields.get(key))
         return ""
 
     def steps(self, kind: str) -> list[Any]:
         """Return a list of the entry, such as its `swaps` or `refs`, or [] if it has none."""
-        return get_typed(self.facts, kind, list)
+        return get_typed(self.fields, kind, list)
 
     def absolute(self, path: str) -> str:
         """Resolve a stored path. Those inside the project are relative, so that it can move."""
@@ -3719,9 +3737,9 @@ class JournalEntry:
             for step in self.steps("swaps")
         ]
 
-    def saved_files(self) -> dict[str, str]:
+    def saved_files(self) -> StringMap:
         """Map each path that was changed to where its earlier content, if it had any, is saved."""
-        return {swap.path: f"{self.folder}/{swap.name}" for swap in self.swaps()}
+        return {swap.path: f"{self.directory}/{swap.name}" for swap in self.swaps()}
 
 
 class Transaction(JournalEntry):
@@ -3736,12 +3754,12 @@ class Transaction(JournalEntry):
     def __init__(self, journal: Journal, name: str, fields: Json) -> None:
         """`fields` are the fields of a new entry, or those of an interrupted transaction's note."""
         super().__init__(journal, name, fields)
-        self.note = f"{journal.folder}/changing/{name}"
-        self.plan = f"{self.folder}/plan.json"
+        self.note_path = f"{journal.directory}/changing/{name}"
+        self.plan = f"{self.directory}/plan.json"
         self.temporary_paths = self.steps("scraps")
         self.expected: dict[str, Stamp | None] = {}
         self.counter = itertools.count()
-        self.in_use: dict[str, str] = {}
+        self.in_use: StringMap = {}
 
     def relative(self, path: str) -> str:
         """Return a path as the entry stores it: relative to the project, if it is inside."""
@@ -3754,8 +3772,8 @@ class Transaction(JournalEntry):
         """
         self.temporary_paths += paths
         note = {"operation": self.operation, "id": self.subject, "scraps": self.temporary_paths}
-        make_private_folder(dirname(self.note))
-        write_state(self.note, note)
+        make_private_directory(dirname(self.note_path))
+        write_state(self.note_path, note)
 
     def staging_directory(self, path: str) -> str:
         """Return a directory of this transaction from which a rename can reach `path`."""
@@ -3763,23 +3781,26 @@ class Transaction(JournalEntry):
         while not isdir(near):
             near = dirname(near)
         try:  # Linux refuses a rename between two mounts before it looks for the file
-            os.rename(f"{self.folder}/.orc-none", f"{near}/.orc-none")
+            os.rename(f"{self.directory}/.orc-none", f"{near}/.orc-none")
         except OSError as error:
-            if error.errno != errno.EXDEV and os.stat(self.folder).st_dev == os.stat(near).st_dev:
-                return self.folder
+            if (
+                error.errno != errno.EXDEV
+                and os.stat(self.directory).st_dev == os.stat(near).st_dev
+            ):
+                return self.directory
         staging = f"{near}/.orc-{self.name}"
         if staging not in self.temporary_paths:
             self.write_note(staging)
-            make_private_folder(staging)
+            make_private_directory(staging)
         return staging
 
-    def spare(self, path: str) -> str:
+    def staging_path(self, path: str) -> str:
         """Return an unused name on a path's file system, at which to build its new content."""
         directory = f"{self.staging_directory(path)}/new"
-        make_private_folder(directory)
+        make_private_directory(directory)
         return f"{directory}/{next(self.counter)}"
 
-    def put(self, path: str, new: str, saved_as: str = "", top: str = "") -> None:
+    def move_in(self, path: str, new: str, saved_as: str = "", top: str = "") -> None:
         """Plan to move `new` to `path`, or to remove `path` if `new` is empty.
 
         The old content is saved in the entry, named `saved_as` if that is given. For a file
@@ -3790,29 +3811,29 @@ class Transaction(JournalEntry):
             old = f"{self.staging_directory(f'{top}/.' if top else path)}/{name}"
             made = isfile(new) and file_signature(new)[SIZE:]
             paths = zip(Swap.PATHS, map(self.relative, (path, old, new, top)))
-            self.facts["swaps"].append(dict(paths, name=name, made=made, was=file_signature(path)))
+            self.fields["swaps"].append(dict(paths, name=name, made=made, was=file_signature(path)))
 
     def remove(self, path: str, saved_as: str = "") -> None:
         """Plan to move a file or directory into the entry, if it exists."""
-        self.put(path, "", saved_as)
+        self.move_in(path, "", saved_as)
 
     def write(self, path: str, data: bytes | Iterable[bytes], saved_as: str = "") -> str:
         """Plan to create or replace a file, keeping its mode. Return where the new file waits."""
-        new = self.spare(path)
+        new = self.staging_path(path)
         write_file(new, data)
         if isfile(path):
             os.chmod(new, os.stat(path).st_mode & 0o777)
-        self.put(path, new, saved_as)
+        self.move_in(path, new, saved_as)
         return new
 
     def link(self, path: str, source: str) -> None:
         """Plan to make `path` a hard link to `source`, or to remove it if no link is possible."""
-        new = self.spare(path)
+        new = self.staging_path(path)
         with suppress(OSError):
             os.link(source, new)
-        self.put(path, new if exists(new) else "")
+        self.move_in(path, new if exists(new) else "")
 
-    def bring(self, path: str, source: str) -> str:
+    def restore(self, path: str, source: str) -> str:
         """Plan to put a saved file or directory at `path`. Return where it waits until then.
 
         A directory is moved if a rename can reach. Anything else is copied, with modes and times.
@@ -3820,49 +3841,51 @@ class Transaction(JournalEntry):
         import shutil
 
         new = source
-        if not is_real_folder(source):
-            new = shutil.copy2(source, self.spare(path), follow_symlinks=False)
+        if not is_real_directory(source):
+            new = shutil.copy2(source, self.staging_path(path), follow_symlinks=False)
         elif self.staging_directory(path) != self.staging_directory(source):
-            new = shutil.copytree(source, self.spare(path), symlinks=True, copy_function=copy_file)
-        self.put(path, new)
+            new = shutil.copytree(
+                source, self.staging_path(path), symlinks=True, copy_function=copy_file
+            )
+        self.move_in(path, new)
         return new
 
-    def waiting(self, path: str) -> str:
+    def staged_path(self, path: str) -> str:
         """Return where the new content for `path` waits, or "" if none is planned."""
         return next((swap.new for swap in self.swaps() if swap.path == path), "")
 
-    def expect(self, path: str, stamp: Stamp | None) -> None:
+    def expect_unchanged(self, path: str, stamp: Stamp | None) -> None:
         """Cancel the transaction if the file no longer has this stamp when everything is built."""
         self.expected[path] = stamp
 
-    def ref(self, directory: str, name: str, old: str | None, new: str | None) -> None:
+    def update_ref(self, directory: str, name: str, old: str | None, new: str | None) -> None:
         """Plan to move a git ref from `old` to `new`. None stands for a ref that does not exist."""
         if old != new:
-            self.facts["refs"].append([self.relative(directory), name, old, new])
+            self.fields["refs"].append([self.relative(directory), name, old, new])
 
-    def hold(self, directory: str, *objects: str | None) -> None:
+    def protect_objects(self, directory: str, *objects: str | None) -> None:
         """Plan refs that protect git objects from `git gc` until the entry expires."""
         for each in filter(None, objects):
-            self.ref(directory, f"refs/orc/undo/{self.name}/{each}", None, each)
+            self.update_ref(directory, f"refs/orc/undo/{self.name}/{each}", None, each)
 
-    def mark(self, table: str, key: str, value: str | None) -> None:
+    def set_user_state(self, table: str, key: str, value: str | None) -> None:
         """Plan to set a key in a table of `UserState`, or to remove it if `value` is None."""
-        self.facts["marks"].append([table, key, UserState.table(table).get(key), value])
+        self.fields["marks"].append([table, key, UserState.table(table).get(key), value])
 
-    def call(self, *argv: str) -> None:
+    def call_agent(self, *argv: str) -> None:
         """Plan a step for an agent's own program. The first argument is the agent's name."""
-        self.facts["calls"].append(argv)
+        self.fields["calls"].append(argv)
 
     def has_swapped(self) -> bool:
         """Return whether any file has been replaced yet."""
         return any(swap.is_done for swap in self.swaps())
 
     @staticmethod
-    def refuse_if_used(paths: Iterable[str], in_use: dict[str, str]) -> None:
+    def refuse_if_used(paths: Iterable[str], in_use: StringMap) -> None:
         """Raise if a running agent uses one of the paths, or anything below one."""
         real = {os.path.join(real_path(dirname(path)), basename(path)) for path in paths}
         for used, agent in in_use.items():
-            for path in real & {used, *folders_above(used)}:
+            for path in real & {used, *parent_paths(used)}:
                 raise OrcError(
                     f"{agent} is using {path}, so nothing was changed. Leave it first.", "busy"
                 )
@@ -3877,7 +3900,7 @@ class Transaction(JournalEntry):
             planned[directory][name] = ends if forward else ends[::-1]
         for directory, moves in planned.items():
             repo = Repo(self.absolute(directory))
-            now = repo.objects([*moves, *(new for _, new in moves.values() if new)])
+            now = repo.resolve_objects([*moves, *(new for _, new in moves.values() if new)])
             commands = ""
             for name, (old, new) in moves.items():
                 if now[name] == new or (new and not now[new]):  # done, or the commit is gone
@@ -3898,13 +3921,15 @@ class Transaction(JournalEntry):
         stamps = {}
         for directory, name, *_ in self.steps("refs"):
             repo = Repo(self.absolute(directory))
-            shared = (f"{repo.common}/{n}" for n in (name, "packed-refs", "reftable/tables.list"))
-            for path in (f"{repo.private}/HEAD", *shared):
+            shared = (
+                f"{repo.common_dir}/{n}" for n in (name, "packed-refs", "reftable/tables.list")
+            )
+            for path in (f"{repo.git_dir}/HEAD", *shared):
                 stamp = stamp_of(f"{path}.lock")
                 if stamp and stamp[MODIFIED] > int(self.name) - 2e9:
                     stamps[path] = stamp
 
-        def unchanged() -> list[str]:
+        def unchanged() -> Strings:
             return [path for path in stamps if stamp_of(f"{path}.lock") == stamps[path]]
 
         wait_until(lambda: not unchanged(), 0.5)
@@ -3918,7 +3943,7 @@ class Transaction(JournalEntry):
 
         The steps that are likely to fail come before the first file is replaced.
         """
-        self.in_use = self.journal.hooks.in_use()
+        self.in_use = self.journal.hooks.paths_in_use()
         if not self.has_swapped():
             self.refuse_if_used(self.saved_files(), self.in_use)
             self.move_refs(forward=True)
@@ -3928,8 +3953,8 @@ class Transaction(JournalEntry):
             swap.apply()
             swap.prune(self.in_use)
         for argv in self.steps("calls"):
-            self.facts |= self.journal.hooks.carry_out(list(argv))
-            write_state(self.plan, self.facts)
+            self.fields |= self.journal.hooks.run_step(list(argv))
+            write_state(self.plan, self.fields)
         os.rename(self.plan, self.path)
 
     def roll_back(self) -> None:
@@ -3956,14 +3981,14 @@ class Transaction(JournalEntry):
                 continue
             if keep and basename(path).startswith(".orc-") and isdir(path):
                 remove_tree(f"{path}/new")
-                move_over(path, self.folder)
+                merge_directory(path, self.directory)
             remove_tree(path)
         if is_finished:
             for name in ("new", *self.steps("dropped")):
-                remove_tree(f"{self.folder}/{name}")
+                remove_tree(f"{self.directory}/{name}")
         elif not keep:
-            remove_tree(self.folder)
-        remove_file(self.note)
+            remove_tree(self.directory)
+        remove_file(self.note_path)
 
     def run(self) -> None:
         """Write the plan and run it. If a step fails, roll back and raise that step's error."""
@@ -3972,15 +3997,15 @@ class Transaction(JournalEntry):
                 raise OrcError(
                     f"something wrote to {path} meanwhile, so nothing was changed.", "busy"
                 )
-        write_state(self.plan, self.facts)
+        write_state(self.plan, self.fields)
         try:
             self.finish()
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             try:
                 self.roll_back()
-            except EXPECTED:
+            except EXPECTED_ERRORS:
                 raise OrcError(
-                    f"{explain(error)} Then orc's next command finishes the change or rolls it"
+                    f"{error_message(error)} orc's next command finishes the change or rolls it"
                     " back."
                 ) from None
             raise
@@ -3991,7 +4016,7 @@ class Transaction(JournalEntry):
         It is rolled back if the user has since edited a checkout that it was about to change.
         """
         for path in filter(exists, (self.plan, self.path)):
-            self.facts = self.journal.read(path)
+            self.fields = self.journal.read(path)
         has_swapped = self.has_swapped()
         cause = ""
         if exists(self.plan):
@@ -4002,8 +4027,8 @@ class Transaction(JournalEntry):
                         if file_signature(swap.path) not in ([], swap.was):
                             raise OrcError(f"{swap.path} changed meanwhile.")
                 self.finish()
-            except EXPECTED as error:
-                cause = explain(error)
+            except EXPECTED_ERRORS as error:
+                cause = error_message(error)
                 self.roll_back()
         self.clean_up(keep=has_swapped)  # the files that were moved out again may hold edits
         outcome = "Finished" if exists(self.path) else "Rolled back"
@@ -4017,21 +4042,21 @@ class Journal:
     """
 
     VERSION = 2
-    DAYS = 30  # for which an entry can be undone
+    UNDO_DAYS = 30  # for which an entry can be undone
 
     def __init__(self, root: str | None, hooks: TransactionHooks, notify: Notify = ignore) -> None:
-        git_directory = root and RepoLocation.git_folder(root)
+        git_directory = root and RepoLocation.git_directory(root)
         self.root = root if root and git_directory else "/"
-        self.folder = f"{git_directory}/orc" if git_directory else data_folder()
-        self.lock = f"{self.folder}.lock" if git_directory else f"{self.folder}/undo.lock"
+        self.directory = f"{git_directory}/orc" if git_directory else data_directory()
+        self.lock = f"{self.directory}.lock" if git_directory else f"{self.directory}/undo.lock"
         self.hooks = hooks
         self.notify = notify
         self.is_held = False  # whether this object holds the lock
 
     def recover(self) -> None:
         """Finish or roll back any interrupted transaction, unless a live process has the lock."""
-        remove_stale_temporaries(self.folder)
-        if list_folder(f"{self.folder}/changing") and not is_locked(self.lock):
+        remove_stale_temporaries(self.directory)
+        if list_directory(f"{self.directory}/changing") and not is_locked(self.lock):
             with self.locked():
                 pass
 
@@ -4040,27 +4065,27 @@ class Journal:
         """Hold the journal's lock, first recovering interrupted transactions. Calls can be nested.
 
         Other work on branches takes this lock too, because git's own locks fail without waiting.
-        Work that also changes `sessions` takes the lock of the user's journal as well.
+        Work that also changes `rows` takes the lock of the user's journal as well.
         """
         with contextlib.ExitStack() as stack:
             if not self.is_held:
-                make_private_folder(self.folder)
+                make_private_directory(self.directory)
                 stack.enter_context(locked(self.lock, 600))
                 self.is_held = True
                 stack.callback(setattr, self, "is_held", False)
-                for name in sorted(list_folder(f"{self.folder}/changing")):
-                    note = f"{self.folder}/changing/{name}"
+                for name in sorted(list_directory(f"{self.directory}/changing")):
+                    note = f"{self.directory}/changing/{name}"
                     if name.isdecimal():  # any other is a temporary file
-                        self.notify(Transaction(self, name, peek_json(note)).recover())
+                        self.notify(Transaction(self, name, read_json_or_empty(note)).recover())
                     remove_file(note)
-            if sessions and self.folder != data_folder():
+            if sessions and self.directory != data_directory():
                 stack.enter_context(Journal(None, self.hooks, self.notify).locked())
             yield
 
     @property
     def stamp(self) -> object:
         """A value that changes when a transaction begins, and again when it ends."""
-        return stamp_of(f"{self.folder}/undo"), list_folder(f"{self.folder}/changing")
+        return stamp_of(f"{self.directory}/undo"), list_directory(f"{self.directory}/changing")
 
     def read(self, path: str) -> Json:
         """Read a plan or an entry. Refuse one of an unknown version."""
@@ -4069,19 +4094,21 @@ class Journal:
             raise OrcError(f"{path} has a format that this orc does not know. Upgrade orc.")
         return fields
 
-    def names(self) -> list[str]:
+    def names(self) -> Strings:
         """Return the names of the entries' directories, the newest first."""
-        return sorted(filter(str.isdecimal, list_folder(f"{self.folder}/undo")), reverse=True)
+        return sorted(filter(str.isdecimal, list_directory(f"{self.directory}/undo")), reverse=True)
 
-    def entries(self, problems: list[str]) -> Iterator[JournalEntry]:
+    def entries(self, problems: Strings) -> Iterator[JournalEntry]:
         """Yield the finished transactions, the newest first. Add unreadable ones to `problems`."""
         for name in self.names():
             try:
-                yield JournalEntry(self, name, self.read(f"{self.folder}/undo/{name}/entry.json"))
+                yield JournalEntry(
+                    self, name, self.read(f"{self.directory}/undo/{name}/entry.json")
+                )
             except FileNotFoundError:
                 pass
-            except EXPECTED as error:
-                problems.append(explain(error))
+            except EXPECTED_ERRORS as error:
+                problems.append(error_message(error))
 
     def expire(self) -> None:
         """Delete the entries that are too old to undo, and the git refs that they hold.
@@ -4090,22 +4117,22 @@ class Journal:
         """
         repo = Repo(self.root)
         for name in self.names():
-            if int(name) / 1e9 > time.time() - self.DAYS * DAY:
+            if int(name) / 1e9 > time.time() - self.UNDO_DAYS * DAY:
                 continue
-            directory = f"{self.folder}/undo/{name}"
-            fields = peek_json(f"{directory}/entry.json", 256 * MB)
+            directory = f"{self.directory}/undo/{name}"
+            fields = read_json_or_empty(f"{directory}/entry.json", 256 * MB)
             paths = [directory]
             if fields.get("operation") == "merge" and fields.get("undone"):
-                paths = [f"{directory}/{n}" for n in list_folder(directory) if n != "entry.json"]
+                paths = [f"{directory}/{n}" for n in list_directory(directory) if n != "entry.json"]
             if paths and fields.get("version", 1) in (1, self.VERSION):
-                refs = repo.ask("for-each-ref", "--format=%(refname)", f"refs/orc/undo/{name}/")
+                refs = repo.try_git("for-each-ref", "--format=%(refname)", f"refs/orc/undo/{name}/")
                 if refs:
                     repo.set_refs(dict.fromkeys(refs.split()))
                 for path in paths:
                     remove_tree(path)
 
     @contextlib.contextmanager
-    def change(self, operation: str, subject: str, **fields: Any) -> Iterator[Transaction]:
+    def transaction(self, operation: str, subject: str, **fields: Any) -> Iterator[Transaction]:
         """Yield a new transaction, and run it when the block ends without an error.
 
         `subject` is the task or session that it changes, and `fields` are stored in its entry. The
@@ -4119,7 +4146,7 @@ class Journal:
             transaction = Transaction(self, name, fields)
             try:
                 transaction.write_note()
-                make_private_folder(transaction.folder)
+                make_private_directory(transaction.directory)
                 yield transaction
                 transaction.run()
             finally:
@@ -4139,10 +4166,10 @@ def check_out(transaction: Transaction, repo: Repo, old: str, new: str, saved: s
     """
     import shutil
 
-    top = repo.folder
-    staging = transaction.spare(f"{top}/.")
+    top = repo.directory
+    staging = transaction.staging_path(f"{top}/.")
     os.mkdir(staging)
-    builder = Repo(staging, **repo.env, GIT_DIR=repo.private, GIT_WORK_TREE=staging)
+    builder = Repo(staging, **repo.env, GIT_DIR=repo.git_dir, GIT_WORK_TREE=staging)
     builder.git("read-tree", "--no-recurse-submodules", "-m", "-u", old, new)
     changes = sorted(repo.changes(old, new), key=lambda change: change[0] != "D")
     copied = []
@@ -4151,31 +4178,34 @@ def check_out(transaction: Transaction, repo: Repo, old: str, new: str, saved: s
         built = f"{staging}/{name}"
         if letter == "D":
             built = ""
-            if is_real_folder(path):  # a submodule, which git would leave too
+            if is_real_directory(path):  # a submodule, which git would leave too
                 continue
-        elif saved and file_signature(f"{saved}/{name}") and not is_real_folder(built):
+        elif saved and file_signature(f"{saved}/{name}") and not is_real_directory(built):
             os.makedirs(dirname(built), exist_ok=True)
-            for parent in folders_above(name):
+            for parent in parent_paths(name):
                 shutil.copymode(f"{saved}/{parent}", f"{staging}/{parent}")
             remove_file(built)
             copy_file(f"{saved}/{name}", built)
             os.utime(built, follow_symlinks=False)  # so that `make` sees the change
             copied.append(name)
-        elif not lexists(built) or (is_real_folder(built) and isdir(path)):
+        elif not lexists(built) or (is_real_directory(built) and isdir(path)):
             continue  # outside a sparse checkout, or a submodule
         elif letter == "M" and not islink(built) and isfile(path):
             mode = os.stat(path).st_mode & 0o666  # git decides only whether it is executable
             os.chmod(built, mode | (mode >> 2 & os.stat(built).st_mode & 0o111))
-        transaction.put(path, built, f"files/{name}", top)
+        transaction.move_in(path, built, f"files/{name}", top)
     if copied:  # other line ends give another size, which git would take for an edit
         builder.run("update-index", "-z", "--stdin", stdin="\0".join(copied))
     if any(basename(name) == ".gitignore" for _, name in changes):
         # Record the files that lose their ignore rule, so that orc does not commit them later.
         ignored = repo.ignored()
-        exposed = set(ignored) - repo.ignored_under(repo.entries(new), ignored)
+        exposed = set(ignored) - repo.ignored_by_tree(repo.entries(new), ignored)
         if exposed:
-            path = f"{repo.private}/orc-left.json"
-            names = {*strings_in(peek_json(path).get("names")), *(n.rstrip("/") for n in exposed)}
+            path = f"{repo.git_dir}/orc-left.json"
+            names = {
+                *strings_in(read_json_or_empty(path).get("names")),
+                *(n.rstrip("/") for n in exposed),
+            }
             transaction.write(path, json.dumps({"version": 1, "names": sorted(names)}).encode())
 
 
@@ -4185,29 +4215,29 @@ def reset_files(transaction: Transaction, reset: Reset, saved: str = "") -> None
     `saved` is a directory with exact copies of files, which are preferred to git's versions.
     """
     with reset.repo.staged(reset.commit) as staged:
-        if staged.git("write-tree") != reset.present:
+        if staged.git("write-tree") != reset.current_tree:
             raise OrcError("files changed meanwhile, so nothing was done. Try again.", "busy")
-        check_out(transaction, staged, reset.present, reset.goal, saved)
+        check_out(transaction, staged, reset.current_tree, reset.target_tree, saved)
 
 
 def replace_index(transaction: Transaction, repo: Repo) -> None:
     """Plan to make the temporary index of `repo` its checkout's real index."""
-    path = f"{repo.private}/index"
+    path = f"{repo.git_dir}/index"
     if exists(f"{path}.lock"):
         raise OrcError(f"git is at work there, or has left {path}.lock behind")
-    transaction.bring(path, repo.env["GIT_INDEX_FILE"])
+    transaction.restore(path, repo.env["GIT_INDEX_FILE"])
 
 
 def move_head(transaction: Transaction, repo: Repo, checkpoint: str) -> None:
     """Plan to restore a checkout's branch, index and unfinished merge from a checkpoint."""
     _, head, *merging = repo.git("rev-list", "--parents", "-1", checkpoint).split()
-    transaction.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
-    with repo.spare_index() as temporary:
+    transaction.update_ref(repo.directory, repo.head(), repo.commit_of("HEAD"), head)
+    with repo.temporary_index() as temporary:
         temporary.git("reset", "--quiet", checkpoint if merging else head, "--", ":/")
         replace_index(transaction, temporary)
     for name in ("MERGE_MSG", "MERGE_MODE", "AUTO_MERGE"):
-        transaction.remove(f"{repo.private}/{name}")
-    marker = f"{repo.private}/MERGE_HEAD"
+        transaction.remove(f"{repo.git_dir}/{name}")
+    marker = f"{repo.git_dir}/MERGE_HEAD"
     if merging:
         transaction.write(marker, f"{merging[0]}\n".encode())
     else:
@@ -4224,21 +4254,23 @@ def move_branch(
     """
     root.refuse_if_rewriting(branch)
     top = root.checkout_of(branch)
-    transaction.ref(top or root.folder, f"refs/heads/{branch}", old, new)
+    transaction.update_ref(top or root.directory, f"refs/heads/{branch}", old, new)
     if not top:
         return
     repo = Repo(top)
     operation = repo.unfinished_operation()
     if operation:
         raise OrcError(f"a {operation} is under way in {top}")
-    index = f"{repo.private}/index"
-    transaction.expect(index, stamp_of(index))
+    index = f"{repo.git_dir}/index"
+    transaction.expect_unchanged(index, stamp_of(index))
     letters = {name: letter for letter, name in repo.changes(old, new)}
     deleted = {name: "" for name in letters if letters[name] == "D"}  # so not in a new file's way
-    obstacles = {repo.in_the_way(name, deleted) for name in letters if letters[name] == "A"}
-    with repo.spare_index() as temporary:
+    obstacles = {repo.obstacle_to(name, deleted) for name in letters if letters[name] == "A"}
+    with repo.temporary_index() as temporary:
         only = [f":(literal){name}" for name in letters if len(letters) < 200]
-        for line in temporary.names("status", "--porcelain", "--no-renames", "-uno", "--", *only):
+        for line in temporary.git_entries(
+            "status", "--porcelain", "--no-renames", "-uno", "--", *only
+        ):
             name = line[3:]
             if name in letters and (line[0] != " " or repo.has_file(name)):  # staged, or edited
                 obstacles.add(name)
@@ -4255,8 +4287,8 @@ def scratch_worktree(transaction: Transaction, repo: Repo, commit: str, path: st
     Unless the transaction moves them, the worktree and git's record of it are deleted afterwards.
     """
     name = f"orc-{transaction.name}"
-    transaction.write_note(f"{repo.private}/worktrees/{name}")
-    scratch = f"{transaction.spare(path)}/{name}"
+    transaction.write_note(f"{repo.git_dir}/worktrees/{name}")
+    scratch = f"{transaction.staging_path(path)}/{name}"
     repo.add_worktree(scratch, "--no-checkout", "--detach", commit)
     return Repo(scratch)
 
@@ -4277,7 +4309,7 @@ def connect_worktree(transaction: Transaction, worktree: str, record: str, curre
 
 def lock_label(path: str) -> Json:
     """Return what the holder of a lock file has written into it, or {} if nobody holds it."""
-    return peek_json(path) if is_locked(path) else {}
+    return read_json_or_empty(path) if is_locked(path) else {}
 
 
 class TaskStore:
@@ -4288,11 +4320,11 @@ class TaskStore:
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self.folder = os.path.join(root, ".orc")
-        self.tasks_folder = f"{self.folder}/tasks"
+        self.directory = os.path.join(root, ".orc")
+        self.tasks_directory = f"{self.directory}/tasks"
 
     @classmethod
-    def around(cls, directory: str) -> TaskStore:
+    def for_directory(cls, directory: str) -> TaskStore:
         """Return the store that serves a directory.
 
         It is in the repository's main checkout. Outside git it is the nearest one above that the
@@ -4309,52 +4341,52 @@ class TaskStore:
     @cached_property
     def vault(self) -> str:
         """orc's directory inside git's, which survives when `git clean` deletes `.orc/`."""
-        git_directory = RepoLocation.git_folder(self.root)
-        return f"{git_directory}/orc" if git_directory else f"{self.folder}/vault"
+        git_directory = RepoLocation.git_directory(self.root)
+        return f"{git_directory}/orc" if git_directory else f"{self.directory}/vault"
 
     def path(self, name: str, file: str = "state.yaml") -> str:
         """Return the path of one of a task's files. `name` is the task's id."""
-        return f"{self.tasks_folder}/{name}/{file}"
+        return f"{self.tasks_directory}/{name}/{file}"
 
-    def twin(self, path: str) -> str:
+    def vault_path(self, path: str) -> str:
         """Return the path in the vault of the hard link to a file of `.orc/`."""
-        return self.vault + path.removeprefix(self.folder)
+        return self.vault + path.removeprefix(self.directory)
 
-    def mirror(self, name: str) -> None:
+    def link_into_vault(self, name: str) -> None:
         """Link a task's state and log into the vault. A failure is ignored."""
         for file in self.FILES:
             path = self.path(name, file)
             with suppress(OSError):
-                if file_signature(path) != file_signature(self.twin(path)):
-                    hard_link(path, self.twin(path))
+                if file_signature(path) != file_signature(self.vault_path(path)):
+                    hard_link(path, self.vault_path(path))
 
     def create(self) -> None:
         """Create `.orc/` if it is missing, private to the user and ignored by git."""
-        make_private_folder(self.tasks_folder)
-        ignore_file = f"{self.folder}/.gitignore"
+        make_private_directory(self.tasks_directory)
+        ignore_file = f"{self.directory}/.gitignore"
         if size_of(ignore_file) < 1:
-            os.chmod(self.folder, 0o700)
+            os.chmod(self.directory, 0o700)
             write_file(ignore_file, b"*\n")
         if not isdir(f"{self.vault}/tasks"):  # an earlier release had no vault
-            for name in self.names():
-                self.mirror(name)
+            for name in self.task_ids():
+                self.link_into_vault(name)
 
     @staticmethod
-    def ids_in(directory: str) -> list[str]:
+    def ids_in(directory: str) -> Strings:
         """Return the names in a directory that are task ids, in the order of their numbers."""
-        names = (name for name in list_folder(directory) if task_name(name) == name)
+        names = (name for name in list_directory(directory) if parse_task_id(name) == name)
         return sorted(names, key=lambda name: int(name[5:]))
 
-    def names(self) -> list[str]:
+    def task_ids(self) -> Strings:
         """Return the ids of the tasks in order, skipping any that a killed `new` left empty."""
-        return list(itertools.filterfalse(self.is_vacant, self.ids_in(self.tasks_folder)))
+        return list(itertools.filterfalse(self.is_missing, self.ids_in(self.tasks_directory)))
 
-    def lost_names(self) -> list[str]:
+    def lost_ids(self) -> Strings:
         """Return the ids of the tasks that are gone from `.orc/` but still in the vault."""
-        names = filter(self.is_vacant, self.ids_in(f"{self.vault}/tasks"))
-        return [name for name in names if exists(self.twin(self.path(name)))]
+        names = filter(self.is_missing, self.ids_in(f"{self.vault}/tasks"))
+        return [name for name in names if exists(self.vault_path(self.path(name)))]
 
-    def is_vacant(self, name: str) -> bool:
+    def is_missing(self, name: str) -> bool:
         """Return whether no task has this id. One that the user may not read still counts."""
         try:
             os.lstat(self.path(name))
@@ -4362,22 +4394,22 @@ class TaskStore:
             return not isinstance(error, PermissionError)
         return False
 
-    def missing(self, text: str) -> OrcError:
+    def not_found_error(self, text: str) -> OrcError:
         """Return the error for a task that the user has named and that does not exist."""
-        name = task_name(text)
-        advice = f"See what there is with: {orc_line('list')}"
-        if name in self.lost_names():
-            advice = f"It was deleted with .orc/. Bring it back with: {orc_line('undo')}"
+        name = parse_task_id(text)
+        advice = f"See what there is with: {orc_command('list')}"
+        if name in self.lost_ids():
+            advice = f"It was deleted with .orc/. Bring it back with: {orc_command('undo')}"
         return OrcError(f"no task {name or one_line(text)} in {self.root}. {advice}", "missing")
 
-    def take_name(self, transaction: Transaction | None = None) -> str:
+    def reserve_id(self, transaction: Transaction | None = None) -> str:
         """Reserve and return a task id that was never used here, by creating its directory.
 
         The reservation is dropped again if the `transaction` is cancelled.
         """
         self.create()
-        removed = f"{self.folder}/removed"
-        directories = (self.tasks_folder, removed, f"{self.vault}/tasks")
+        removed = f"{self.directory}/removed"
+        directories = (self.tasks_directory, removed, f"{self.vault}/tasks")
         number = max((int(n[5:]) for each in directories for n in self.ids_in(each)), default=0)
         while True:
             number += 1
@@ -4391,24 +4423,26 @@ class TaskStore:
                     return name
                 os.rmdir(directory)
 
-    def discard(self, name: str, transaction: Transaction) -> None:
+    def plan_removal(self, name: str, transaction: Transaction) -> None:
         """Plan to move a task's files into the journal. Its id stays reserved."""
-        make_private_folder(f"{self.folder}/removed/{name}")
-        make_private_folder(f"{self.vault}/tasks/{name}")
+        make_private_directory(f"{self.directory}/removed/{name}")
+        make_private_directory(f"{self.vault}/tasks/{name}")
         for file in self.FILES:
             path = self.path(name, file)
             transaction.remove(path, file)
-            transaction.remove(self.twin(path))
-        transaction.remove(f"{self.tasks_folder}/{name}")
+            transaction.remove(self.vault_path(path))
+        transaction.remove(f"{self.tasks_directory}/{name}")
 
-    def revive(self, name: str, source: str, transaction: Transaction) -> None:
+    def plan_restore(self, name: str, source: str, transaction: Transaction) -> None:
         """Plan to restore a task's state and log from the directory `source`, unless it exists."""
         self.create()
-        make_private_folder(self.path(name, ""))
+        make_private_directory(self.path(name, ""))
         for file in reversed(self.FILES):  # the state comes last, since it makes the task exist
-            if self.is_vacant(name) and exists(f"{source}/{file}"):
+            if self.is_missing(name) and exists(f"{source}/{file}"):
                 path = self.path(name, file)
-                transaction.link(self.twin(path), transaction.bring(path, f"{source}/{file}"))
+                transaction.link(
+                    self.vault_path(path), transaction.restore(path, f"{source}/{file}")
+                )
 
     def read(self, name: str, path: str = "") -> Task:
         """Return a task as it is stored, or as the copy at `path` has it, checking approval."""
@@ -4428,13 +4462,13 @@ class TaskStore:
             task = self.read(name)
             if task.status != "running" or self.has_runner(name):
                 return task
-        task.move_to("interrupted", "Its runner was stopped before it could save.")
+        task.set_status("interrupted", "Its runner was stopped before it could save.")
         return task
 
     def tasks(self) -> list[Task]:
         """Load all tasks, skipping those that cannot be read."""
         found = []
-        for name in self.names():
+        for name in self.task_ids():
             with ignoring_errors():
                 found.append(self.load(name))
         return found
@@ -4461,16 +4495,16 @@ class TaskStore:
         if task.is_approved:
             Approval(self.root, task.id).record(task)
         if transaction:
-            transaction.link(self.twin(path), transaction.write(path, data, "state.yaml"))
+            transaction.link(self.vault_path(path), transaction.write(path, data, "state.yaml"))
         else:
             write_atomic(path, data)
-            self.mirror(task.id)
-            self.pulse()
+            self.link_into_vault(task.id)
+            self.signal_change()
 
-    def pulse(self) -> None:
+    def signal_change(self) -> None:
         """Touch the tasks directory, so that one `stat` tells a watcher that a task has changed."""
         with suppress(OSError):
-            os.utime(self.tasks_folder, ns=(time.time_ns(),) * 2)
+            os.utime(self.tasks_directory, ns=(time.time_ns(),) * 2)
 
     def log(self, name: str, kind: str, text: str = "", **fields: Any) -> Json:
         """Append an event of this kind to a task's log, and return the event."""
@@ -4487,7 +4521,7 @@ class TaskStore:
             error.filename = path
             raise
         if not size or kind == "status":
-            self.mirror(name)
+            self.link_into_vault(name)
         return event
 
     def log_size(self, name: str) -> int:
@@ -4515,23 +4549,23 @@ class TaskStore:
                         found.append({**event, "offset": start})
         return found, start
 
-    def holder(self, name: str) -> Json:
+    def lease_holder(self, name: str) -> Json:
         """Return the `role`, `pid` and `since` of a task's lease holder, or {} if there is none."""
         path = self.path(name, "lease")
-        return {"role": "edit", **peek_json(path)} if is_locked(path) else {}
+        return {"role": "edit", **read_json_or_empty(path)} if is_locked(path) else {}
 
     def has_runner(self, name: str) -> bool:
         """Return whether a live runner holds a task's lease."""
-        return self.holder(name).get("role") == "runner"
+        return self.lease_holder(name).get("role") == "runner"
 
-    def stray_client(self, name: str) -> int | None:
+    def agent_pid(self, name: str) -> int | None:
         """Return the pid of the agent that a runner started for a task, if it is still running.
 
         A tool that has inherited the agent's lock and outlived it does not count.
         """
         label = lock_label(self.path(name, "client.lease"))
         pid = label.get("pid")
-        return pid if processes().is_same(pid, label.get("start")) else None
+        return pid if processes().is_same_process(pid, label.get("start")) else None
 
     def write_request(self, name: str, file: str, **fields: Any) -> None:
         """Write a small JSON file into a task's directory, for another process to act on."""
@@ -4545,19 +4579,19 @@ class TaskStore:
         """Return whether a task's notify command is running."""
         return is_locked(self.path(name, "notify.lock"))
 
-    def hold_back(self, name: str) -> None:
+    def record_pause(self, name: str) -> None:
         """Record a pause, to stop a run that started earlier but has not taken the lease yet."""
-        self.write_request(name, "hold", order=processes().birth_order(), time=time.time())
+        self.write_request(name, "hold", order=processes().start_order(), time=time.time())
 
-    def is_held_back(self, name: str) -> bool:
+    def was_paused_since_start(self, name: str) -> bool:
         """Return whether a process younger than this one has paused the task within a minute."""
-        hold = peek_json(self.path(name, "hold"))
+        hold = read_json_or_empty(self.path(name, "hold"))
         is_recent = abs(time.time() - get_typed(hold, "time", float)) < 60
-        return is_recent and processes().birth_order() < get_typed(hold, "order", list)
+        return is_recent and processes().start_order() < get_typed(hold, "order", list)
 
-    def server(self) -> Json:
+    def server_info(self) -> Json:
         """Return the `pid`, `port`, `token` and `dispatch` of the project's web server, or {}."""
-        label = lock_label(f"{self.folder}/server.lease")
+        label = lock_label(f"{self.directory}/server.lease")
         return label if label.get("port") else {}
 
 
@@ -4599,14 +4633,14 @@ class Lease:
         return OrcError(
             f"Task {name} is currently running (pid {pid},"
             f" since {local_time(holder.get('since'), '%H:%M')}).\n\nOptions:\n"
-            f"  • Wait for it to pause or complete, or pause it: {orc_line('pause', name)}\n"
-            f"  • Force takeover: {orc_line('resume', name, '--force')}\n"
+            f"  • Wait for it to pause or complete, or pause it: {orc_command('pause', name)}\n"
+            f"  • Force takeover: {orc_command('resume', name, '--force')}\n"
             "    (This interrupts the current execution)",
             "running",
         )
 
     @classmethod
-    def take(
+    def acquire(
         cls, store: TaskStore, name: str, notify: Notify, grace: float | None, reason: str
     ) -> Lease:
         """Take a task's lease, and stop any agent that has outlived its runner.
@@ -4617,20 +4651,20 @@ class Lease:
         store.create()
         began = asked_at = time.monotonic()
         asked = 0  # the pid of the runner that has been asked to stop
-        while not store.is_vacant(name):
+        while not store.is_missing(name):
             descriptor = None
             with suppress(FileNotFoundError):  # it was removed just now
                 descriptor = try_lock(store.path(name, "lease"))
             if descriptor is not None:
                 with contextlib.ExitStack() as on_failure:
                     lease = on_failure.enter_context(cls(store, name, descriptor, "edit"))
-                    if store.is_vacant(name):
+                    if store.is_missing(name):
                         break
                     lease.stop_orphaned_agent(notify)
                     remove_file(store.path(name, "stop"))
                     on_failure.pop_all()
                     return lease
-            holder = store.holder(name)
+            holder = store.lease_holder(name)
             role = holder.get("role")
             now = time.monotonic()
             waited = now - began
@@ -4644,11 +4678,11 @@ class Lease:
             elif role and waited > (120 if role == "edit" else 0.3):
                 raise cls.refusal(name, holder)
             time.sleep(0.02)
-        raise store.missing(name)
+        raise store.not_found_error(name)
 
     def stop_orphaned_agent(self, notify: Notify) -> None:
         """Stop an agent that has outlived its runner: by request, then SIGTERM, then SIGKILL."""
-        agent_pid = partial(self.store.stray_client, self.name)
+        agent_pid = partial(self.store.agent_pid, self.name)
         pid = agent_pid()
         if not pid:
             return
@@ -4675,15 +4709,15 @@ class Lease:
 
 LINE_LIMIT = 64 * MB  # a longer line is skipped
 DOCUMENT_LIMIT = 256 * MB  # the largest session that is stored as one JSON document
-NEAR_END = 64 * KB  # agents repeat a session's metadata within this distance of the file's end
+TAIL_BYTES = 64 * KB  # agents repeat a session's metadata within this distance of the file's end
 if TYPE_CHECKING:
     # Given a buffer and the start and end of a line in it, returns a true value to skip that line.
-    Skip = Callable[[bytes, int, int], object]
+    LineFilter = Callable[[bytes, int, int], object]
     Lines = Iterator[tuple[int, bytes]]  # each line's offset, and the line without its newline
 decode_json = json.JSONDecoder(strict=False).raw_decode
 
 
-def record_at(text: str, start: int = 0) -> Json:
+def parse_json_object(text: str, start: int = 0) -> Json:
     """Parse the JSON object that runs from `start` to the end of the text, or return {}."""
     try:
         record, end = decode_json(text, start)
@@ -4698,10 +4732,10 @@ def parse_record(line: bytes) -> Json:
     Anything before the first brace is ignored, such as a BOM or a run of NUL bytes.
     """
     text = line.decode(errors="replace")
-    return record_at(text, max(text.find("{"), 0))
+    return parse_json_object(text, max(text.find("{"), 0))
 
 
-def as_line(record: Json) -> bytes:
+def encode_record(record: Json) -> bytes:
     """Encode a record as compact JSON, without a newline.
 
     As in JavaScript, a lone surrogate is escaped, because UTF-8 cannot hold it.
@@ -4710,21 +4744,21 @@ def as_line(record: Json) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def as_lines(*records: Json) -> bytes:
+def encode_records(*records: Json) -> bytes:
     """Encode records as compact JSON, each followed by a newline."""
-    return b"".join(as_line(record) + b"\n" for record in records)
+    return b"".join(encode_record(record) + b"\n" for record in records)
 
 
 def write_records(path: str, records: Iterable[Json]) -> None:
     """Atomically write a file with one record on each line, creating its directory."""
-    make_private_folder(dirname(path))
-    write_atomic(path, map(as_lines, records))
+    make_private_directory(dirname(path))
+    write_atomic(path, map(encode_records, records))
 
 
 def read_lines(path: str, start: int = 0) -> Lines:
     """Yield each line of a file with its offset, from the offset `start` on."""
     with JsonLines(path) as lines:
-        yield from lines.forward(start)
+        yield from lines.lines_from(start)
 
 
 class JsonLines:
@@ -4752,7 +4786,7 @@ class JsonLines:
             error.filename = self.path
             raise
 
-    def forward(self, start: int = 0, skip: Skip | None = None) -> Lines:
+    def lines_from(self, start: int = 0, skip: LineFilter | None = None) -> Lines:
         """Yield each line with its offset, from the offset `start` on.
 
         A line that `skip` rejects is not even copied out of the buffer.
@@ -4779,12 +4813,12 @@ class JsonLines:
 
     def records(self, start: int = 0) -> Iterator[tuple[int, Json]]:
         """Yield each line's offset and record from `start` on. A damaged line's record is {}."""
-        return ((at, parse_record(line)) for at, line in self.forward(start))
+        return ((at, parse_record(line)) for at, line in self.lines_from(start))
 
     def find(self, byte: bytes, start: int) -> int:
         """Return the first offset of a byte from `start` on, or the file's size if it is absent."""
-        for at in range(start, self.size, NEAR_END):
-            found = self.read(at, at + NEAR_END).find(byte)
+        for at in range(start, self.size, TAIL_BYTES):
+            found = self.read(at, at + TAIL_BYTES).find(byte)
             if found >= 0:
                 return at + found
         return self.size
@@ -4802,11 +4836,11 @@ class JsonLines:
         """Return the offset at which the lines that cover the last `length` bytes begin."""
         return self.line_start(self.size - length)
 
-    def backward(self, end: int | None = None) -> Iterator[bytes]:
+    def blocks_from_end(self, end: int | None = None) -> Iterator[bytes]:
         """Yield blocks of whole lines, from `end` or the end of the file towards its start."""
         end = self.size if end is None else end
         while end > 0:
-            start = max(end - NEAR_END, 0)
+            start = max(end - TAIL_BYTES, 0)
             data = self.read(start, end)
             cut = data.find(b"\n", 0, -1) + 1 if start else 0
             if start and not cut:  # a long line
@@ -4821,7 +4855,7 @@ class JsonLines:
         step = min(end, 16 * KB)
         return zlib.crc32(self.read(0, step) + self.read(end - step, end))
 
-    def begins(self, other: JsonLines) -> bool:
+    def is_prefix_of(self, other: JsonLines) -> bool:
         """Return whether this file is a prefix of the other file, or equal to it."""
         return self.size <= other.size and all(
             other.read(at, at + MB).startswith(self.read(at, at + MB))
@@ -4829,7 +4863,7 @@ class JsonLines:
         )
 
     @staticmethod
-    def of(path: str) -> Iterator[Json]:
+    def read_records(path: str) -> Iterator[Json]:
         """Yield the records of a file, skipping damaged lines."""
         return filter(None, (parse_record(line) for _, line in read_lines(path)))
 
@@ -4840,11 +4874,11 @@ class JsonLines:
         It reads at most that many `blocks` of about 64 KB. With None it goes on to the start.
         """
         with JsonLines(path) as lines:
-            for block in itertools.islice(lines.backward(), blocks):
-                yield from filter(None, map(parse_record, lines.holding(word, block)))
+            for block in itertools.islice(lines.blocks_from_end(), blocks):
+                yield from filter(None, map(parse_record, lines.lines_containing(word, block)))
 
     @staticmethod
-    def holding(word: bytes, block: bytes) -> Iterator[bytes]:
+    def lines_containing(word: bytes, block: bytes) -> Iterator[bytes]:
         """Yield the lines of a block that contain a word, the last first."""
         at = block.rfind(word)
         while at >= 0:
@@ -4854,14 +4888,14 @@ class JsonLines:
             at = block.rfind(word, 0, start)
 
     @staticmethod
-    def grow_copy(source: str, target: str) -> None:
+    def update_copy(source: str, target: str) -> None:
         """Make `target` a copy of `source` that is not a hard link, by appending if possible."""
         import shutil
 
-        make_private_folder(dirname(target))
+        make_private_directory(dirname(target))
         if exists(target) and os.stat(target).st_nlink == 1:
             with JsonLines(source) as lines, JsonLines(target) as copy:
-                if copy.begins(lines):
+                if copy.is_prefix_of(lines):
                     if copy.size < lines.size:
                         with open(target, "ab") as file:
                             for at in range(copy.size, lines.size, MB):
@@ -4880,11 +4914,15 @@ class TurnRequest(Record):
     """Everything that a driver needs in order to run one turn of a task."""
 
     task: Task  # supplies the session, directory, model, permissions and budget
-    folder: str  # the task's own directory in .orc, with its `stop` file and its agent's lease
+    state_directory: (
+        str  # the task's own directory in .orc, with its `stop` file and its agent's lease
+    )
     prompt: str = ""
     resuming: bool = False  # whether the task's session already exists
-    protected: Sequence[str] = ()  # names of files and directories that the agent may not edit
-    denied: Sequence[str] = ()  # the user's deny rules for any of the task's agents
+    protected_names: Sequence[
+        str
+    ] = ()  # names of files and directories that the agent may not edit
+    deny_rules: Sequence[str] = ()  # the user's deny rules for any of the task's agents
 
 
 class ToolRule(Record):
@@ -4937,9 +4975,9 @@ class Event(Record):
     """Something that a driver reports while a turn runs. `kind` says which fields are set:
 
     started  `text` is the session's id, and `directory` is where the agent works
-    turn     `turn` is a message, tool call or result; it is `nested` if it is a subagent's
+    turn     `turn` is a message, tool call or result; it is `is_subagent` if it is a subagent's
     cost     `number` is what the session has cost so far
-    denied   `text` is the call; `rules` would permit it, and `exact` only that very command
+    denied   `text` is the call; `rules` would permit it, and `exact_rules` only that very command
     retry    `text` says why, and `number` counts the attempts
     limit    a usage limit was reached, and ends at the Unix time `number`
     notice   `text` is a message for the user
@@ -4953,9 +4991,9 @@ class Event(Record):
     number: float = 0
     directory: str = ""
     turn: Turn | None = None
-    nested: bool = False
+    is_subagent: bool = False
     rules: Sequence[str] = ()
-    exact: Sequence[str] = ()
+    exact_rules: Sequence[str] = ()
     outcome: str = ""
     report: str | None = None  # one of Driver.REPORTS
 
@@ -5004,11 +5042,11 @@ class Driver:
         """The task whose turn this is."""
         return self.request.task
 
-    def refuse_if_unfit(self) -> None:
+    def check_can_run_tasks(self) -> None:
         """Raise if the agent cannot run tasks, because it is not installed or is too old."""
         self.agent.executable()
 
-    def sign_in(self) -> str:
+    def describe_sign_in(self) -> str:
         """Describe how the agent is signed in. Raise if it is not."""
         raise NotImplementedError
 
@@ -5016,23 +5054,23 @@ class Driver:
         """Run the turn and yield its events. `ended` may come before the agent has exited."""
         raise NotImplementedError
 
-    def attach_argv(self) -> list[str]:
+    def attach_argv(self) -> Strings:
         """Return the arguments that open the task's session in the agent's own interface."""
         task = self.task
         argv = []
         if self.request.resuming:
-            argv = self.agent.resume_words(task.session_id or "", task.folder, False)
+            argv = self.agent.resume_argv(task.session_id or "", task.working_directory, False)
         return argv + self.agent.attach_flags(task.session_id)
 
     def run_interactively(self, *flags: str) -> None:
         """Open the task's session on this terminal, and wait until the user leaves the agent."""
         import subprocess
 
-        directory = self.task.folder
+        directory = self.task.working_directory
         argv = [self.program, *self.attach_argv(), *flags]
         subprocess.call(argv, cwd=directory, env=os.environ | {"PWD": directory})
 
-    def attach(self, request: TurnRequest) -> list[str]:
+    def attach(self, request: TurnRequest) -> Strings:
         """Let the user work in a task's session. Return the ids of new sessions, oldest first."""
         self.request = request
         agent = self.agent
@@ -5040,9 +5078,11 @@ class Driver:
         self.run_interactively()
         new = (agent.summary(ref) for ref in agent.refs(agent.root(), []) if ref.id not in known)
         summaries = sorted(filter(None, new), key=lambda summary: summary.updated_at)
-        return [summary.id for summary in summaries if summary.directory == self.task.folder]
+        return [
+            summary.id for summary in summaries if summary.directory == self.task.working_directory
+        ]
 
-    def allowed_patterns(self, tool: str) -> list[str]:
+    def allowed_patterns(self, tool: str) -> Strings:
         """Return the patterns that the task's `--allow` has for a tool. "" allows any call."""
         # An agent names an MCP tool SERVER_TOOL, without saying where the server's name ends.
         return [
@@ -5052,7 +5092,7 @@ class Driver:
         ]
 
     @staticmethod
-    def permitting_rules(tool: str, arguments: Json) -> list[str]:
+    def permitting_rules(tool: str, arguments: Json) -> Strings:
         """Return the narrowest `--allow` rules that would permit a tool call."""
         if tool in ("Read", "Write", "Edit", "MultiEdit", "NotebookEdit"):
             key = "file_path" if "file_path" in arguments else "notebook_path"
@@ -5082,12 +5122,12 @@ class Driver:
 
     def overriding_denial(self, tool: str, arguments: Json) -> str:
         """Return why a tool call stays denied whatever `--allow` says, or "" if it does not."""
-        directory = self.task.folder
+        directory = self.task.working_directory
         tool = {"Write": "Edit"}.get(tool, tool)
         arguments = {"paths": [get_text(arguments, "file_path")], "command": "", **arguments}
-        rules = ToolRule.parse(self.request.denied)
+        rules = ToolRule.parse(self.request.deny_rules)
         if any(rule.denies(tool, arguments, directory) for rule in rules) or (
-            tool == "Bash" and self.agent.forbids(self.task, arguments["command"])
+            tool == "Bash" and self.agent.denies_command(self.task, arguments["command"])
         ):
             return "a rule in your settings denies it"
         names = relpath("".join(arguments["paths"][:1]) or ".", directory).split("/")
@@ -5108,7 +5148,7 @@ class Driver:
             and re.fullmatch(r"[^()*\n]{1,290}", target)
             and is_os_text(target)
         ):
-            event.exact = [f"Bash({target})"]
+            event.exact_rules = [f"Bash({target})"]
         return event
 
     def answer_event(self, reply: str, report: Any) -> Event:
@@ -5123,7 +5163,9 @@ class Driver:
         """Return the `ended` event for a final reply, which may end with a report in JSON."""
         before_report = re.match(r'(?s).*(?=\{\s*"(status|summary)")', reply)
         unfenced = reply.rstrip("`. \n")
-        return self.answer_event(reply, before_report and record_at(unfenced, before_report.end()))
+        return self.answer_event(
+            reply, before_report and parse_json_object(unfenced, before_report.end())
+        )
 
     @staticmethod
     def reply_turn(ended: Event) -> Turn:
@@ -5162,13 +5204,13 @@ class Driver:
             self.busy_until = time.monotonic() + 0.5
         return Event("turn", turn=turn)
 
-    def start(self, argv: list[str], env: dict[str, str]) -> None:
+    def start(self, argv: Strings, env: StringMap) -> None:
         """Start the agent in the task's directory, holding `client.lease` and logging stderr."""
         import subprocess
 
-        directory = self.task.folder
-        lease_path = f"{self.request.folder}/client.lease"
-        self.log_path = f"{self.request.folder}/client.log"
+        directory = self.task.working_directory
+        lease_path = f"{self.request.state_directory}/client.lease"
+        self.log_path = f"{self.request.state_directory}/client.log"
         remove_file(lease_path)  # a daemon that an earlier tool left may still hold the old one
         with locked(lease_path, 5) as lease:
             write_file(self.log_path, b"", durable=False)
@@ -5185,7 +5227,7 @@ class Driver:
                     start_new_session=True,  # so that Ctrl+C reaches only orc
                 )
             # The prompt is sent after this, so an agent whose pid was never recorded stays idle.
-            label_lock(lease, pid=self.process.pid, start=processes().start(self.process.pid))
+            label_lock(lease, pid=self.process.pid, start=processes().start_token(self.process.pid))
 
     def messages(self, prompt: str) -> Iterator[Json]:
         """Yield the agent's JSON output until it exits, and `{}` at least ten times a second.
@@ -5263,7 +5305,7 @@ class Driver:
         for pid in commands:
             for ancestor in table.ancestry(pid):
                 if ancestor == self.process.pid and ancestor != pid:
-                    self.tool_processes[pid] = table.start(pid)
+                    self.tool_processes[pid] = table.start_token(pid)
                 if "--service" in commands.get(ancestor, ()):
                     break
 
@@ -5274,7 +5316,7 @@ class Driver:
                 self.stop()
                 time.sleep(0.02)
         for pid, start in self.tool_processes.items():
-            if processes().is_same(pid, start):
+            if processes().is_same_process(pid, start):
                 send_signal(pid, "SIGKILL")
         with open(self.log_path, "rb") as log:
             log.seek(max(getsize(self.log_path) - 2000, 0))
@@ -5300,12 +5342,16 @@ class RunningAgent(Record):
     state: str = "open"  # waiting, working or idle, if the agent reports that
     waiting_for: str | None = None
     since: str | None = None  # when it entered that state
-    perhaps: tuple[str, ...] = ()  # the sessions that it may have open, newest first
-    asks: str = ""  # the call that it wants permission for, if the transcript does not show it
+    possible_ids: tuple[str, ...] = ()  # the sessions that it may have open, newest first
+    pending_call: str = (
+        ""  # the call that it wants permission for, if the transcript does not show it
+    )
 
-    def waiting(self, asks: str = "") -> RunningAgent:
-        """Return a copy that is marked as waiting for permission to make the call `asks`."""
-        return self.replace(state="waiting", waiting_for="permission", asks=asks)
+    def as_waiting(self, asks: str = "") -> RunningAgent:
+        """Return a copy that is marked as waiting for permission to make the call
+        `pending_call`.
+        """
+        return self.replace(state="waiting", waiting_for="permission", pending_call=asks)
 
 
 class TranscriptGroup(Record):
@@ -5324,9 +5370,9 @@ class AgentProgram:
 
     name = ""  # the value of --agent, and the name of the program
     label = ""  # the name that users see
-    tested = ""  # the newest version that orc's tests run
-    variables: tuple[str, ...] = ()  # environment variables that move its sessions
-    settings: tuple[str, ...] = ()  # the files and directories in a project that configure it
+    tested_version = ""  # the newest version that orc's tests run
+    home_variables: tuple[str, ...] = ()  # environment variables that move its sessions
+    config_names: tuple[str, ...] = ()  # the files and directories in a project that configure it
     install_advice = "Install it, or put it on PATH."
 
     def program(self) -> str:
@@ -5344,12 +5390,14 @@ class AgentProgram:
         """Run the program to get its version. Return an empty tuple if it prints none."""
         return parse_version(run(self.executable(), "--version").text)
 
-    def environment(self) -> dict[str, str]:
-        """Return those of `variables` that are set, for a command that runs in another shell."""
-        return {name: os.environ[name] for name in self.variables if os.environ.get(name)}
+    def environment(self) -> StringMap:
+        """Return those of `home_variables` that are set, for a command that runs in another
+        shell.
+        """
+        return {name: os.environ[name] for name in self.home_variables if os.environ.get(name)}
 
     @staticmethod
-    def home_folder(variable: str, default: str) -> str:
+    def path_from_environment(variable: str, default: str) -> str:
         """Return the absolute path that an environment variable names, or else `default`."""
         return os.path.abspath(expanduser(os.environ.get(variable) or default))
 
@@ -5361,13 +5409,15 @@ class SessionReader(AgentProgram):
     """
 
     kind = "conversation"  # the `kind` of its rows in a listing
-    appends = False  # whether a transcript is a file that only grows, so `Turn.at` is an offset
+    is_append_only = (
+        False  # whether a transcript is a file that only grows, so `Turn.at` is an offset
+    )
 
     def root(self) -> str:
         """Return the directory in which the agent stores its sessions."""
         raise NotImplementedError
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
+    def scan(self, root: str, problems: Strings) -> Iterator[TranscriptGroup]:
         """Yield the groups of transcripts under `root`, reading as little as possible.
 
         `root` is the agent's own directory or a backup of it. Errors are appended to `problems`.
@@ -5382,13 +5432,13 @@ class SessionReader(AgentProgram):
         raise NotImplementedError
 
     def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
-        """Yield a session's turns from position `start` on, in at least the detail of `depth`.
+        """Yield a session's turns from position `start` on, in at least the detail of `path_depth`.
 
         Search, `orc log`, the web page and hand-over all read sessions through this.
         """
         raise NotImplementedError
 
-    def roots(self) -> list[str]:
+    def roots(self) -> Strings:
         """Return every directory in which the agent stores sessions, starting with `root`."""
         return [self.root()]
 
@@ -5396,11 +5446,11 @@ class SessionReader(AgentProgram):
         """Return whether the agent has ever been used in this home directory."""
         return any(map(isdir, self.roots()))
 
-    def is_id(self, text: str) -> bool:
+    def is_session_id(self, text: str) -> bool:
         """Return whether the text has the form of one of this agent's session ids."""
         return is_uuid(text)
 
-    def refs(self, root: str, problems: list[str]) -> Iterator[TranscriptRef]:
+    def refs(self, root: str, problems: Strings) -> Iterator[TranscriptRef]:
         """Yield a reference to every transcript under `root`. Append errors to `problems`."""
         return (ref for group in self.scan(root, problems) for ref in group.refs())
 
@@ -5418,22 +5468,26 @@ class SessionReader(AgentProgram):
         summary = self.summary(ref)
         return summary.directory if summary else None
 
-    def refreshed(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
+    def refresh_ref(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
         """Return an up-to-date reference to a transcript that may have changed since `ref`."""
         return self.find(session_id)
 
-    def newest(self, near: str) -> Iterable[TranscriptRef]:
+    def newest_transcripts(self, near: str) -> Iterable[TranscriptRef]:
         """Return the transcripts of sessions in or below the directory `near`, newest first.
 
         This feeds the selector's first frame, so an agent that cannot do it quickly returns none.
         """
         return ()
 
-    def folder_of(self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]) -> str | None:
-        """Pick a session's working directory from `folders()`, if its transcript names none."""
+    def guess_directory(
+        self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]
+    ) -> str | None:
+        """Pick a session's working directory from `expired_groups()`, if its transcript names
+        none.
+        """
         return None
 
-    def effort(self, ref: TranscriptRef) -> float:
+    def read_cost(self, ref: TranscriptRef) -> float:
         """Estimate the seconds needed to read a session's messages, for sharing out the work.
 
         Zero keeps the work in this process, which is needed where a fork is unsafe (SQLite).
@@ -5444,27 +5498,27 @@ class SessionReader(AgentProgram):
         """Return the transcripts of a session's subagents."""
         return []
 
-    def long_outputs(self, ref: TranscriptRef) -> list[str]:
+    def tool_output_files(self, ref: TranscriptRef) -> Strings:
         """Return the paths of text files with tool output that is stored outside the transcript."""
         return []
 
     def tail_start(self, ref: TranscriptRef, size: int) -> int:
         """Return the `start` at which `turns` reads only about the last `size` bytes, or else 0."""
-        if not self.appends:
+        if not self.is_append_only:
             return 0
         with JsonLines(ref.location) as lines:
             return lines.tail_start(size)
 
-    def recent(self, ref: TranscriptRef) -> list[Turn]:
+    def recent_messages(self, ref: TranscriptRef) -> list[Turn]:
         """Return a session's last eight prompts and replies, for a preview."""
         for size in (256 * KB, 8 * MB):
             start = self.tail_start(ref, size)
-            messages = [turn for turn in self.turns(ref, start, "speech") if turn.is_speech]
+            messages = [turn for turn in self.turns(ref, start, "speech") if turn.is_message]
             if len(messages) >= 8 or not start:
                 break
         return messages[-8:]
 
-    def open_call(self, ref: TranscriptRef) -> str:
+    def pending_tool_call(self, ref: TranscriptRef) -> str:
         """Describe the first tool call since the last prompt that has no result yet, if any."""
         calls = {}
         for turn in self.turns(ref, self.tail_start(ref, MB), "deep"):
@@ -5479,10 +5533,12 @@ class SessionReader(AgentProgram):
     def events(self, ref: TranscriptRef, start: int = 0) -> Iterator[Json]:
         """Yield a session's visible turns from `start` on, as the JSON events of a task's log."""
         turns = self.turns(ref, start)
-        return Turn.paired({"offset": turn.at, **turn.event()} for turn in turns if turn.is_shown)
+        return Turn.pair_results(
+            {"offset": turn.at, **turn.event()} for turn in turns if turn.is_shown
+        )
 
     @staticmethod
-    def query(path: str, *statements: Sequence[Any]) -> list[list[Any]]:
+    def query_database(path: str, *statements: Sequence[Any]) -> list[list[Any]]:
         """Read an agent's SQLite database, and return the rows of each `[sql, *parameters]`.
 
         No file is created beside the database. Unless the agent has it open, that means reading
@@ -5526,43 +5582,43 @@ class SessionReader(AgentProgram):
 class SessionResumer(SessionReader):
     """The role of reopening a session, and of knowing when the agent's clean-up deletes one."""
 
-    forks = False  # whether the agent can resume a copy of a session
-    usual_retention = float("inf")  # the days after which it deletes a session by default
+    can_fork = False  # whether the agent can resume a copy of a session
+    default_retention = float("inf")  # the days after which it deletes a session by default
     retention_setting = ""  # the name of the setting that changes that period
 
-    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+    def resume_argv(self, session_id: str, directory: str, fork: bool) -> Strings:
         """Return the arguments with which the agent resumes a session, or a copy if `fork`."""
         return ["--resume", session_id]
 
-    def prepare(self, session_id: str) -> None:
+    def check_resumable(self, session_id: str) -> None:
         """Raise if the agent would fail to open this session, or would open another one."""
 
-    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
+    def prepare_resume(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
         """Put a transcript where the agent finds it when started in `directory`, and return it."""
         return ref
 
-    def move(self, session_id: str, directory: str) -> None:
+    def change_directory(self, session_id: str, directory: str) -> None:
         """Record a session's new working directory in the agent's storage, if it needs that."""
 
-    def furnishing(self, root: str) -> tuple[list[str], list[str]]:
+    def worktree_settings(self, root: str) -> tuple[Strings, Strings]:
         """Return the agent's settings for a new worktree: sparse paths, and directories to link."""
         return [], []
 
-    def endangered(self, directory: str) -> list[str]:
+    def sessions_at_risk(self, directory: str) -> Strings:
         """Return the ids of damaged sessions that the agent deletes if started in `directory`."""
         return []
 
-    def renew(self, ref: TranscriptRef) -> None:
+    def postpone_expiry(self, ref: TranscriptRef) -> None:
         """Mark a session as recently used, so that the agent's next clean-up spares it."""
 
     def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
         """Return the Unix time from which the agent's clean-up counts a session's age."""
         return parse_time(updated_at) or 0
 
-    def chosen_retention(self, folders: Iterable[str]) -> float | None:
+    def configured_retention(self, folders: Iterable[str]) -> float | None:
         """Return the configured days after which the agent deletes a session, or None if unset.
 
-        The settings of the project in `folders`, if any, count along with the global ones.
+        The settings of the project in `expired_groups`, if any, count along with the global ones.
         """
         return None
 
@@ -5571,23 +5627,23 @@ class SessionResumer(SessionReader):
 
         An agent cleans up all projects by the settings of the one in which it was started.
         """
-        projects = ([path] for path in folders if isdir(f"{path}/{self.settings[0]}"))
-        periods = map(self.chosen_retention, [(), *projects])
-        return min(days or self.usual_retention for days in periods)
+        projects = ([path] for path in folders if isdir(f"{path}/{self.config_names[0]}"))
+        periods = map(self.configured_retention, [(), *projects])
+        return min(days or self.default_retention for days in periods)
 
 
 class ProcessDetector(SessionReader):
     """The role of finding an agent's running processes, their sessions and their state."""
 
-    notes_its_end = False  # whether the agent records its exit, so that `cut_off` works
+    records_exit = False  # whether the agent records its exit, so that `interrupted_sessions` works
 
     @staticmethod
     @functools.lru_cache(maxsize=1)
-    def commands(moment: int) -> dict[int, list[str]]:
+    def process_commands(moment: int) -> dict[int, Strings]:
         """Return every process's argv by pid. Calls with the same `moment` share one scan."""
         return processes().commands()
 
-    def is_client(self, pid: int, argv: list[str]) -> bool:
+    def is_agent_process(self, pid: int, argv: Strings) -> bool:
         """Return whether a process is this agent, and is neither a service nor in another HOME."""
         names = [basename(word).partition(".")[0] for word in argv[:4] if word[:1] != "-"]
         if names[:1] in (["node"], ["bun"]):
@@ -5598,85 +5654,94 @@ class ProcessDetector(SessionReader):
         environment = processes().environment(pid)
         return not environment or environment.get("HOME") == expanduser("~")
 
-    def presences(self) -> list[RunningAgent]:
+    def running_agents(self) -> list[RunningAgent]:
         """Return the agent's running processes, each with its session if that can be told."""
         if not self.has_run():
             return []
         table = processes()
         found = []
-        for pid, argv in self.commands(int(time.time() * 4)).items():
-            paths = self.is_client(pid, argv) and table.paths(pid)
+        for pid, argv in self.process_commands(int(time.time() * 4)).items():
+            paths = self.is_agent_process(pid, argv) and table.open_paths(pid)
             if paths:
-                found.append(self.presence(pid, argv, paths))
+                found.append(self.describe_process(pid, argv, paths))
         launchers = {parent for each in found for parent in table.ancestry(each.pid)[1:2]}
         found = [each for each in found if each.pid not in launchers]
         claimed = {each.session_id for each in found}
         directories = [each.directory for each in found]
         for each in found:
             with ignoring_errors():
-                ids = self.candidates(each.directory or "", table.started_at(each.pid))
-                ids += each.perhaps
-                each.perhaps = tuple(name for name in dict.fromkeys(ids) if name not in claimed)
+                ids = self.possible_sessions(each.directory or "", table.started_at(each.pid))
+                ids += each.possible_ids
+                each.possible_ids = tuple(
+                    name for name in dict.fromkeys(ids) if name not in claimed
+                )
             is_alone = directories.count(each.directory) == 1
-            if is_alone and not each.session_id and len(each.perhaps) == 1:
-                each.session_id = each.perhaps[0]
-                each.perhaps = ()
+            if is_alone and not each.session_id and len(each.possible_ids) == 1:
+                each.session_id = each.possible_ids[0]
+                each.possible_ids = ()
         return found
 
-    def presence(self, pid: int, argv: list[str], paths: list[str]) -> RunningAgent:
-        """Describe one process of the agent. `paths` is its working directory, then its open files.
+    def describe_process(self, pid: int, argv: Strings, paths: Strings) -> RunningAgent:
+        """Describe one process of the agent. `open_paths` is its working directory, then its open
+        files.
 
         By default its session is the first id in its arguments.
         """
         values = (word.rpartition("=")[2] for word in argv)
-        session_id = next(filter(self.is_id, values), None)
-        return RunningAgent(self.name, pid, session_id, composed(paths[0]))
+        session_id = next(filter(self.is_session_id, values), None)
+        return RunningAgent(self.name, pid, session_id, compose_accents(paths[0]))
 
-    def candidates(self, directory: str, since: float) -> list[str]:
+    def possible_sessions(self, directory: str, since: float) -> Strings:
         """Return the ids that a process started in `directory` at time `since` may have open.
 
         The newest session comes first.
         """
         return []
 
-    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+    def sessions_on_screen(
+        self, client: RunningAgent, title: str, screen: Callable[[], str]
+    ) -> Strings:
         """Return the ids of the sessions that match the title and contents of a tmux pane."""
         return []
 
-    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
+    def with_state(
+        self, client: RunningAgent, title: str, screen: Callable[[], str]
+    ) -> RunningAgent:
         """Return a running agent with its state (waiting, working or idle) filled in.
 
         `title` and `screen` are those of its tmux pane, and are empty outside tmux.
         """
         return client
 
-    def live(self) -> dict[str, int]:
+    def open_sessions(self) -> dict[str, int]:
         """Map the id of each session that is open, or may be, to the pid of its process."""
-        running = self.presences()
-        possible = {name: each.pid for each in running for name in each.perhaps}
+        running = self.running_agents()
+        possible = {name: each.pid for each in running for name in each.possible_ids}
         return possible | {each.session_id: each.pid for each in running if each.session_id}
 
-    def open_in(self, session_id: str | None) -> int | None:
+    def session_pid(self, session_id: str | None) -> int | None:
         """Return the pid of the process that has, or may have, the session open."""
-        return self.live().get(session_id) if session_id else None
+        return self.open_sessions().get(session_id) if session_id else None
 
     def refuse_if_open(self, session_id: str | None) -> None:
         """Raise if a running process has, or may have, the session open."""
-        pid = self.open_in(session_id)
+        pid = self.session_pid(session_id)
         if pid:
             raise OrcError(
                 f"{self.label} has {session_id} open (pid {pid}). Close it there first.", "busy"
             )
 
-    def end_client(self, session_id: str) -> None:
+    def stop_process(self, session_id: str) -> None:
         """Make the process that has the session open save it and exit. Raise if it does not."""
-        pid = self.open_in(session_id)
+        pid = self.session_pid(session_id)
         if pid:
             send_signal(pid, "SIGTERM")
-            if not wait_until(lambda: not (self.open_in(session_id) or processes().start(pid)), 15):
+            if not wait_until(
+                lambda: not (self.session_pid(session_id) or processes().start_token(pid)), 15
+            ):
                 raise OrcError(f"{self.label} (pid {pid}) did not stop. End it yourself.", "busy")
 
-    def cut_off(self, refs: list[TranscriptRef]) -> dict[str, str]:
+    def interrupted_sessions(self, refs: list[TranscriptRef]) -> StringMap:
         """Find the sessions that a crash or a shutdown closed while they were open in a terminal.
 
         Return "killed" or "shut down" by session id.
@@ -5687,9 +5752,9 @@ class ProcessDetector(SessionReader):
 class SessionRepairer(SessionReader):
     """The role of checking sessions for damage, repairing them, and undoing a repair."""
 
-    is_dear = False  # whether `check` is slow because it runs another program
+    has_slow_check = False  # whether `check` is slow because it runs another program
 
-    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+    def findings(self, ref: TranscriptRef, force: bool = False) -> Findings:
         """Return the damage that makes the agent refuse a session or leave out some of it.
 
         With `force`, also report what would come to light after the doubtful repairs.
@@ -5698,28 +5763,26 @@ class SessionRepairer(SessionReader):
 
     def check(
         self, refs: list[TranscriptRef], progress: Progress = ignore
-    ) -> dict[TranscriptRef, list[Finding]]:
+    ) -> dict[TranscriptRef, Findings]:
         """Return the `findings` of each transcript, using several cores if that is faster."""
 
-        def check_one(ref: TranscriptRef) -> list[Finding]:
+        def check_one(ref: TranscriptRef) -> Findings:
             try:
                 return self.findings(ref)
-            except EXPECTED as error:
-                return [Finding("unreadable", "unknown", explain(error))]
+            except EXPECTED_ERRORS as error:
+                return [Finding("unreadable", "unknown", error_message(error))]
 
-        workers = Workers(check_one, refs, [self.effort(ref) * 8 for ref in refs])
+        workers = Workers(check_one, refs, [self.read_cost(ref) * 8 for ref in refs])
         return dict(itertools.chain.from_iterable(workers.results(progress)))
 
-    def repair(
-        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
-    ) -> list[Finding]:
-        """Add a session's repair to the transaction, and return its findings with `mended` set.
+    def repair(self, ref: TranscriptRef, force: bool, transaction: Transaction | None) -> Findings:
+        """Add a session's repair to the transaction, and return its findings with `repaired` set.
 
         Without a transaction this is a dry run. `force` also applies the doubtful repairs.
         """
         return self.findings(ref)
 
-    def unrepair(
+    def undo_repair(
         self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
     ) -> None:
         """Add to the transaction the undoing of the repair that `entry` records.
@@ -5728,8 +5791,10 @@ class SessionRepairer(SessionReader):
         """
         raise NotImplementedError
 
-    def carry_out(self, argv: list[str]) -> Json:
-        """Run a step that this agent added with `Transaction.call`. Return facts to journal."""
+    def run_step(self, argv: Strings) -> Json:
+        """Run a step that this agent added with `Transaction.call_agent`. Return facts to
+        journal.
+        """
         raise NotImplementedError
 
 
@@ -5740,14 +5805,14 @@ class SessionTransfer(SessionReader):
         """Write everything that is needed to resume a session elsewhere into a directory."""
         raise NotImplementedError
 
-    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
+    def find_exported(self, folder: str, session_id: str) -> TranscriptRef | None:
         """Return a session's transcript in a directory that `export` filled, if it is there."""
         return self.find(session_id, folder)
 
-    def place(
+    def import_session(
         self,
         source: TranscriptRef,
-        new_ids: dict[str, str],
+        new_ids: StringMap,
         directory: str,
         earlier: TranscriptRef | None,
         transaction: Transaction,
@@ -5759,7 +5824,7 @@ class SessionTransfer(SessionReader):
         """
         raise NotImplementedError
 
-    def unplace(self, entry: JournalEntry, session_id: str, transaction: Transaction) -> None:
+    def undo_import(self, entry: JournalEntry, session_id: str, transaction: Transaction) -> None:
         """Undo the parts of an import that restoring files does not, such as database rows."""
 
     def can_replace(self) -> bool:
@@ -5768,7 +5833,7 @@ class SessionTransfer(SessionReader):
 
     def derived_id(self, session_id: str, seed: bytes) -> str:
         """Return the id for a diverged copy of a session. The same seed gives the same id."""
-        return new_conversation_id(seed)
+        return new_session_id(seed)
 
     def comparable_turns(self, ref: TranscriptRef) -> Iterator[Turn]:
         """Yield the turns that every copy of a session has.
@@ -5776,22 +5841,24 @@ class SessionTransfer(SessionReader):
         That excludes the rewound turns of an earlier file that the transcript continues.
         """
         return (
-            turn for turn in self.turns(ref) if turn.at or not turn.abandoned or not self.appends
+            turn
+            for turn in self.turns(ref)
+            if turn.at or not turn.abandoned or not self.is_append_only
         )
 
-    def history(self, ref: TranscriptRef) -> list[int]:
+    def turn_checksums(self, ref: TranscriptRef) -> list[int]:
         """Return a checksum of each message and tool call, to tell if one copy extends another."""
         turns = (
-            each for each in self.comparable_turns(ref) if each.is_speech or each.kind == "tool"
+            each for each in self.comparable_turns(ref) if each.is_message or each.kind == "tool"
         )
         return [zlib.crc32(turn.text.encode(errors="replace")) for turn in turns]
 
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+    def write_session(self, title: str, directory: str, messages: list[Message]) -> str:
         """Store the messages as a new session in the agent's own format, and return its id."""
         raise OrcError(f"orc cannot write a session for {self.label}. Choose another agent.")
 
     @staticmethod
-    def moments(number: int) -> list[float]:
+    def message_times(number: int) -> list[float]:
         """Return that many Unix times, a millisecond apart and ending now, for new messages."""
         now = time.time()
         return [now + offset / 1000 for offset in range(-number, 0)]
@@ -5800,8 +5867,10 @@ class SessionTransfer(SessionReader):
 class TaskSupport(SessionReader):
     """The role of running tasks: the agent's `Driver`, and what a driver needs to know of it."""
 
-    can: frozenset[str] = frozenset()  # its features: preset_id, report, cost, mode, worktree
-    asks_orc = False  # whether orc decides on each tool call, except reads in the task's directory
+    features: frozenset[str] = frozenset()  # its features: preset_id, report, cost, mode, worktree
+    orc_decides_calls = (
+        False  # whether orc decides on each tool call, except reads in the task's directory
+    )
     # These four describe an agent that `AcpDriver` runs.
     acp_mode = ""  # the session mode to select before the prompt is sent
     loses_answers = False  # whether it can miss the answer to a permission request, and hang
@@ -5816,18 +5885,18 @@ class TaskSupport(SessionReader):
         """Return the id of the session that the agent continues in a directory if given no id."""
         return None
 
-    def stubs(self, session_id: str) -> list[str]:
+    def transcript_paths(self, session_id: str) -> Strings:
         """Return the path of every transcript with this id, including those without messages.
 
         Only an agent that would mistake an empty transcript for the real one has to list any.
         """
         return []
 
-    def is_taken(self, session_id: str) -> bool:
+    def is_id_taken(self, session_id: str) -> bool:
         """Return whether the agent would refuse to start a new session with this id."""
-        return bool(self.stubs(session_id))
+        return bool(self.transcript_paths(session_id))
 
-    def attach_flags(self, session_id: str | None) -> list[str]:
+    def attach_flags(self, session_id: str | None) -> Strings:
         """Return the extra flags for opening a task's session interactively."""
         return []
 
@@ -5835,28 +5904,32 @@ class TaskSupport(SessionReader):
         """Return what the user should know about a task's permissions in a directory, or ""."""
         return ""
 
-    def deny_rules(self, directory: str) -> list[str]:
+    def deny_rules(self, directory: str) -> Strings:
         """Return the user's deny rules for a directory, if they use the syntax of `--allow`."""
         return []
 
-    def forbids(self, task: Task, command: str) -> bool:
+    def denies_command(self, task: Task, command: str) -> bool:
         """Return whether the user's rules deny a shell command that the agent still asked about."""
         return False
 
-    def lapsed_rules(self, others: Iterable[Agent], directory: str, in_task: bool) -> Iterator[str]:
+    def lapsed_rule_warnings(
+        self, others: Iterable[Agent], directory: str, in_task: bool
+    ) -> Iterator[str]:
         """Yield a warning for each other agent whose deny rules lapse when this one takes over."""
-        enforced = ("Bash", "Edit", "Write", "Web", "mcp__") if in_task and self.asks_orc else ()
+        enforced = (
+            ("Bash", "Edit", "Write", "Web", "mcp__") if in_task and self.orc_decides_calls else ()
+        )
         for other in others:
             rules = [rule for rule in other.deny_rules(directory) if not rule.startswith(enforced)]
             if rules and other is not self:
                 listed = one_line(", ".join(rules))
                 yield f"These deny rules of {other.label} do not apply to {self.label}: {listed}"
 
-    def acp_launch(self, request: TurnRequest) -> tuple[list[str], dict[str, str]]:
+    def acp_command(self, request: TurnRequest) -> tuple[Strings, StringMap]:
         """Return the argv and environment that make the agent speak ACP and ask before calls."""
         raise NotImplementedError
 
-    def disarm(self, session_id: str) -> None:
+    def clear_resume_marker(self, session_id: str) -> None:
         """Clear any marker that would make the agent resume this session's turn by itself."""
 
     def tool_name(self, kind: str, title: str) -> str | None:
@@ -5877,13 +5950,13 @@ class Launch(Record):
 
     agent: Agent
     directory: str
-    words: list[str]  # its arguments
+    argv: Strings  # its arguments
 
     @property
-    def line(self) -> str:
+    def command_line(self) -> str:
         """The command as a line for any shell, including the `cd` and environment that it needs."""
         agent = self.agent
-        return shell_line([agent.program(), *self.words], self.directory, agent.environment())
+        return shell_command([agent.program(), *self.argv], self.directory, agent.environment())
 
 
 # Agent files ######################################################################################
@@ -5937,25 +6010,25 @@ def local_request(address: str | int, request: str) -> io.BufferedRWPair:
 class FileAgent(Agent):
     """An agent that stores each session in JSON-lines files, which orc can copy and edit."""
 
-    RECORD_START = ""  # a regular expression for the start of a record, used by `salvaged`
-    is_strict = False  # whether the agent drops a line that is not valid UTF-8
-    depth = 1  # how many trailing components of a transcript's path a copy must keep
+    RECORD_START = ""  # a regular expression for the start of a record, used by `salvage_records`
+    requires_utf8 = False  # whether the agent drops a line that is not valid UTF-8
+    path_depth = 1  # how many trailing components of a transcript's path a copy must keep
 
-    def side_files(self, path: str) -> list[str]:
+    def side_files(self, path: str) -> Strings:
         """Return the other files that belong to the session whose transcript is at `path`."""
         return []
 
-    def relocated(self, record: Json, directory: str) -> Json | None:
+    def relocate_record(self, record: Json, directory: str) -> Json | None:
         """Adapt a record to the session's new working directory. Return None to drop it."""
         return record
 
-    def stands_alone(self, ref: TranscriptRef) -> bool:
+    def is_self_contained(self, ref: TranscriptRef) -> bool:
         """Return whether a transcript can be read without the transcript of another session."""
         return True
 
     def relative_path(self, path: str) -> str:
         """Return the path that a transcript has inside a backup or an export."""
-        return "/".join(path.split("/")[-self.depth :])
+        return "/".join(path.split("/")[-self.path_depth :])
 
     def home_path(self, name: str, directory: str | None) -> str:
         """Return where the agent expects a transcript, given its `relative_path` and project."""
@@ -5965,11 +6038,11 @@ class FileAgent(Agent):
         """Return a reference to the transcript at `path`, with the file's current stamp."""
         return TranscriptRef(self.name, session_id, path, file_stamp(os.stat(path)))
 
-    def refreshed(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
+    def refresh_ref(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
         """Return a reference to the same file, with its current stamp."""
         return self.ref(ref.location, ref.id)
 
-    def effort(self, ref: TranscriptRef) -> float:
+    def read_cost(self, ref: TranscriptRef) -> float:
         """Estimate the seconds needed to read a transcript's messages, from its size."""
         return float(3e-4 + ref.stamp[SIZE] * 1.5e-9)
 
@@ -5981,7 +6054,7 @@ class FileAgent(Agent):
             if path.endswith(".jsonl")
         ]
 
-    def salvaged(self, line: bytes) -> list[Json]:
+    def salvage_records(self, line: bytes) -> list[Json]:
         """Return the complete records that can still be parsed out of a damaged line."""
         text = line.decode(errors="replace")
         records = []
@@ -5993,7 +6066,7 @@ class FileAgent(Agent):
                     records.append(record)
         return records
 
-    def examined_lines(self, lines: Lines, findings: list[Finding]) -> Iterator[tuple[int, Json]]:
+    def checked_records(self, lines: Lines, findings: Findings) -> Iterator[tuple[int, Json]]:
         """Yield each record with its offset, including those salvaged from damaged lines.
 
         If any line is damaged, a `torn-line` finding is put at the front of `findings` at the end.
@@ -6001,12 +6074,12 @@ class FileAgent(Agent):
         edits = []
         for at, line in lines:
             text = line.decode(errors="replace")
-            record = record_at(text.lstrip(" \t"))
-            if record and not (self.is_strict and "\ufffd" in text and text.encode() != line):
+            record = parse_json_object(text.lstrip(" \t"))
+            if record and not (self.requires_utf8 and "\ufffd" in text and text.encode() != line):
                 yield at, record
             elif line.strip():
-                records = self.salvaged(line)
-                edits.append(Edit(at, (), as_lines(*records)))
+                records = self.salvage_records(line)
+                edits.append(Edit(at, (), encode_records(*records)))
                 yield from ((at, each) for each in records)
         if edits:
             cause = (
@@ -6015,7 +6088,7 @@ class FileAgent(Agent):
             remedy = "Keep the complete records, and remove the rest."
             findings.insert(0, Finding("torn-line", "left_out", cause, 0, remedy, edits))
 
-    def edited(self, line: bytes, edits: list[Edit]) -> bytes:
+    def edit_line(self, line: bytes, edits: list[Edit]) -> bytes:
         """Apply edits to one line of a transcript, and return the lines that replace it."""
         for edit in edits:
             if isinstance(edit.value, bytes):
@@ -6036,7 +6109,7 @@ class FileAgent(Agent):
                 *parents, key = edit.path
                 holder = functools.reduce(operator.getitem, parents, record)
                 holder[key] = edit.value(holder[key]) if callable(edit.value) else edit.value
-        return as_line(record)
+        return encode_record(record)
 
     def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
         """Yield a file's lines with the edits applied. Other lines are kept byte for byte."""
@@ -6044,12 +6117,10 @@ class FileAgent(Agent):
         at = 0
         with open(path, "rb") as file:
             for line in file:
-                yield self.edited(line, by_line[at]) if at in by_line else line
+                yield self.edit_line(line, by_line[at]) if at in by_line else line
                 at += len(line)
 
-    def repair(
-        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
-    ) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, transaction: Transaction | None) -> Findings:
         """Rewrite a transcript with its findings' edits in the transaction; return the findings.
 
         Without a transaction this is a dry run. `force` also applies the doubtful repairs.
@@ -6060,17 +6131,17 @@ class FileAgent(Agent):
         edits: list[Edit] = []
         for finding in findings:
             if finding.edits and (force or not finding.needs_force):
-                finding.mended = True
+                finding.repaired = True
                 edits += finding.edits
         if edits and transaction:
-            transaction.expect(path, stamp)
+            transaction.expect_unchanged(path, stamp)
             with JsonLines(
                 transaction.write(path, self.edited_lines(path, edits), "before")
             ) as new:
-                transaction.facts.update(size=new.size, fingerprint=new.fingerprint(new.size))
+                transaction.fields.update(size=new.size, fingerprint=new.fingerprint(new.size))
         return findings
 
-    def unrepair(
+    def undo_repair(
         self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
     ) -> None:
         """Restore the transcript from before a repair, keeping metadata that was appended since.
@@ -6078,11 +6149,11 @@ class FileAgent(Agent):
         Raise if the session has new turns. Without a transaction, only that is checked.
         """
         path = ref.location
-        size = get_typed(entry.facts, "size", int)
-        backup = f"{entry.folder}/before"
+        size = get_typed(entry.fields, "size", int)
+        backup = f"{entry.directory}/before"
         stamp = stamp_of(path)
         with JsonLines(path) as lines:
-            is_changed = lines.size < size or lines.fingerprint(size) != entry.facts.get(
+            is_changed = lines.size < size or lines.fingerprint(size) != entry.fields.get(
                 "fingerprint"
             )
             if is_changed or any(turn.is_shown for turn in self.turns(ref, size)):
@@ -6093,10 +6164,10 @@ class FileAgent(Agent):
                 )
             later_metadata = lines.read(size, lines.size)
         if transaction:
-            transaction.expect(path, stamp)
+            transaction.expect_unchanged(path, stamp)
             transaction.write(path, itertools.chain(chunks_of(backup), [later_metadata]))
 
-    def comparison(self, copy: TranscriptRef, other: TranscriptRef) -> str:
+    def compare(self, copy: TranscriptRef, other: TranscriptRef) -> str:
         """Compare two transcripts of one session.
 
         Return "behind" if `other` has all the turns of `copy`, "ahead" if `copy` has all of
@@ -6105,15 +6176,17 @@ class FileAgent(Agent):
         with JsonLines(copy.location, copy.stamp[SIZE]) as copy_lines, JsonLines(
             other.location, other.stamp[SIZE]
         ) as other_lines:
-            if copy_lines.begins(other_lines):
+            if copy_lines.is_prefix_of(other_lines):
                 return "behind"
-            if other_lines.begins(copy_lines):
+            if other_lines.is_prefix_of(copy_lines):
                 return "ahead"
 
         def hashes(ref: TranscriptRef) -> list[int]:
             # Tool output counts only if the agent never rewrites it.
             turns = self.comparable_turns(ref)
-            return [hash(t.text) for t in turns if (t.is_shown if self.appends else t.is_speech)]
+            return [
+                hash(t.text) for t in turns if (t.is_shown if self.is_append_only else t.is_message)
+            ]
 
         ours = hashes(copy)
         theirs = hashes(other)
@@ -6137,37 +6210,35 @@ class FileAgent(Agent):
             side = normpath(f"{directory}/{relpath(path, dirname(source)).replace(old, new)}")
             if side != path and not path.endswith((".older", ".tmp")):
                 if not exists(side) or getsize(side) <= getsize(path):
-                    JsonLines.grow_copy(path, side)
+                    JsonLines.update_copy(path, side)
         if old:
             target = f"{directory}/{self.with_new_id(name, old, new)}"
-            make_private_folder(directory)
+            make_private_directory(directory)
             with open(source, "rb") as file:
                 write_atomic(target, (line.replace(old.encode(), new.encode()) for line in file))
         else:
-            JsonLines.grow_copy(source, target)
+            JsonLines.update_copy(source, target)
         return target
 
     def export(self, ref: TranscriptRef, folder: str) -> None:
         """Copy a transcript and its side files into an export directory."""
         self.copy(ref, f"{folder}/{self.relative_path(ref.location)}")
 
-    def relocated_lines(
-        self, path: str, new_ids: dict[str, str], directory: str
-    ) -> Iterator[bytes]:
+    def relocated_lines(self, path: str, new_ids: StringMap, directory: str) -> Iterator[bytes]:
         """Yield a transcript's lines, with ids replaced and records adapted to `directory`."""
         with open(path, "rb") as file:
             for line in [file.read()] if path.endswith(".json") else file:
                 for old, new in new_ids.items():
                     line = line.replace(old.encode(), new.encode())
-                record = record_at(line.decode("utf-8-sig", "replace").strip())
-                moved = record and self.relocated(record, directory)
+                record = parse_json_object(line.decode("utf-8-sig", "replace").strip())
+                moved = record and self.relocate_record(record, directory)
                 if moved is not None:
-                    yield line if moved == record else as_lines(moved)
+                    yield line if moved == record else encode_records(moved)
 
-    def place(
+    def import_session(
         self,
         source: TranscriptRef,
-        new_ids: dict[str, str],
+        new_ids: StringMap,
         directory: str,
         earlier: TranscriptRef | None,
         transaction: Transaction,
@@ -6180,7 +6251,7 @@ class FileAgent(Agent):
         old, new = next((old, new) for old, new in new_ids.items() if old.startswith(source.id))
         name = self.with_new_id(self.relative_path(source.location), old, new)
         target = self.home_path(name, directory)
-        make_private_folder(dirname(target))
+        make_private_directory(dirname(target))
         side_sources = {}  # by destination; the archive's files win over the local ones
         for ref in filter(None, (earlier, source)):
             for path in self.side_files(ref.location):
@@ -6191,11 +6262,11 @@ class FileAgent(Agent):
             if destination != path:
                 transaction.write(destination, chunks_of(path))
         # If the turns are the same, keep the local file: it may have a newer title or a repair.
-        if earlier and self.history(earlier) == self.history(source):
+        if earlier and self.turn_checksums(earlier) == self.turn_checksums(source):
             source = earlier
         transaction.write(target, self.relocated_lines(source.location, new_ids, directory))
         if earlier:
-            transaction.expect(earlier.location, earlier.stamp[:4])
+            transaction.expect_unchanged(earlier.location, earlier.stamp[:4])
             if earlier.location != target:
                 transaction.remove(earlier.location)
         return target
@@ -6218,7 +6289,7 @@ def parse_claude_line(line: bytes) -> Json:
     for _ in range(3):
         end = text.rfind('{"type"', 0, max(end, 0))
         starts.append(end)
-    records = (record_at(text, start) for start in starts if start > 0)
+    records = (parse_json_object(text, start) for start in starts if start > 0)
     return next((record for record in records if "sessionId" in record), {})
 
 
@@ -6226,13 +6297,13 @@ def last_claude_record(blocks: Iterable[bytes], kind: str) -> Json:
     """Return the last record of a type, or {}. `blocks` are runs of lines, the last run first."""
     word = f'"{kind}"'.encode()
     for block in blocks:
-        for record in map(parse_claude_line, JsonLines.holding(word, block)):
+        for record in map(parse_claude_line, JsonLines.lines_containing(word, block)):
             if record.get("type") == kind:  # a tool's input may contain the same word
                 return record
     return {}
 
 
-def claude_bulk_filter() -> Skip:
+def claude_bulk_filter() -> LineFilter:
     """Return a fast test for lines without a prompt or a reply, which indexing can skip.
 
     Such lines are nearly all of a transcript's bytes, so the test looks mainly at their two ends.
@@ -6473,7 +6544,7 @@ class RecordNode(RecordLink):
         return Edit(self.at, ("parentUuid",), parent or None)
 
 
-class Transcript:
+class RecordTree:
     """A Claude Code transcript's tree of records, with the rules that find damage in it."""
 
     BRIDGED_SECONDS = 5  # Claude Code takes a record up to this much older for a missing parent
@@ -6489,7 +6560,7 @@ class Transcript:
         self.start = 0  # the offset of the last compaction, whose summary replaces all before it
         for at, line in lines:
             self.bytes_read += len(line) + 1
-            record = record_at(line.decode("utf-8-sig", "replace").lstrip("\0 "))
+            record = parse_json_object(line.decode("utf-8-sig", "replace").lstrip("\0 "))
             is_torn = not record and bool(line.strip())
             if is_torn:
                 self.torn.append(at)
@@ -6710,7 +6781,7 @@ class Transcript:
             yield Finding("large-image", "refused", text, 0, remedy, edits)
 
     @staticmethod
-    def cut_text(text: str) -> str:
+    def shorten_text(text: str) -> str:
         """Shorten a text to its first 4,000 and last 2,000 characters, with a note between."""
         note = f"[orc cut {len(text) - 6000:,} characters here, since they filled the context.]"
         return f"{text[:4000]}\n{note}\n{text[-2000:]}"
@@ -6729,7 +6800,7 @@ class Transcript:
         edits = []
         for part in self.loaded_parts("text", "input"):
             if total > capacity * 0.75:  # above that, Claude Code would still compact
-                edits.append(Edit(part.at, part.path, self.cut_text))
+                edits.append(Edit(part.at, part.path, self.shorten_text))
                 total -= part.size
         if total <= capacity:
             text = (
@@ -6738,7 +6809,7 @@ class Transcript:
             )
             yield self.loss("large-text", self.chain, "Keep only both ends of each.", edits, text)
 
-    def damage(self, force: bool) -> list[Finding]:
+    def damage(self, force: bool) -> Findings:
         """Run every rule, and return the findings.
 
         A repair that joins records brings more of them onto the chain. So each such repair is
@@ -6753,7 +6824,7 @@ class Transcript:
             self.large_images,
             self.large_texts,
         )
-        applied: list[Finding] = []
+        applied: Findings = []
         uuids = {node.at: node.uuid for node in self.nodes}
         for _ in range(len(self.nodes) + 1):
             others = []
@@ -6785,10 +6856,10 @@ class ClaudeSettings(FileAgent):
 
     name = "claude"
     label = "Claude Code"
-    tested = "2.1.358"
-    variables = ("CLAUDE_CONFIG_DIR",)
-    settings = (".claude", ".mcp.json")
-    usual_retention = 30
+    tested_version = "2.1.358"
+    home_variables = ("CLAUDE_CONFIG_DIR",)
+    config_names = (".claude", ".mcp.json")
+    default_retention = 30
     retention_setting = "cleanupPeriodDays"
     install_advice = (
         "Install it with `npm install -g @anthropic-ai/claude-code`, or set ORC_CLAUDE to its"
@@ -6798,7 +6869,7 @@ class ClaudeSettings(FileAgent):
 
     def home(self) -> str:
         """Return Claude Code's configuration directory, usually ~/.claude."""
-        return self.home_folder("CLAUDE_CONFIG_DIR", "~/.claude")
+        return self.path_from_environment("CLAUDE_CONFIG_DIR", "~/.claude")
 
     def program(self) -> str:
         """Return the program that ORC_CLAUDE names, or else `claude`."""
@@ -6810,7 +6881,7 @@ class ClaudeSettings(FileAgent):
     def settings_layers(self, projects: Iterable[str]) -> list[Json]:
         """Load the managed, project and user settings, highest precedence first."""
         drop_ins = f"{self.MANAGED_DIR}/managed-settings.d"
-        names = sorted(list_folder(drop_ins), reverse=True)
+        names = sorted(list_directory(drop_ins), reverse=True)
         paths = [
             f"{self.home()}/remote-settings.json",
             *(f"{drop_ins}/{name}" for name in names if name.endswith(".json")),
@@ -6818,7 +6889,7 @@ class ClaudeSettings(FileAgent):
             *(f"{top}/.claude/settings{kind}.json" for top in projects for kind in (".local", "")),
             f"{self.home()}/settings.json",
         ]
-        return list(map(peek_json, paths))
+        return list(map(read_json_or_empty, paths))
 
     def settings_for(self, directory: str) -> list[Json]:
         """Load every layer of settings that may apply in a directory.
@@ -6829,7 +6900,7 @@ class ClaudeSettings(FileAgent):
         projects = (directory, location.checkout, location.root)
         return self.settings_layers(dict.fromkeys(filter(None, projects)))
 
-    def setting_list(self, directory: str, section: str, *keys: str) -> list[str]:
+    def setting_list(self, directory: str, section: str, *keys: str) -> Strings:
         """Merge the lists of strings under these keys of a section, from every layer."""
         layers = self.settings_for(directory)
         lists = [get_typed(layer.get(section), key, list) for layer in layers for key in keys]
@@ -6840,14 +6911,14 @@ class ClaudeSettings(FileAgent):
         switches = ("disableAllHooks", "allowManagedHooksOnly")
         return not any(layer.get(key) for layer in self.settings_for(directory) for key in switches)
 
-    def deny_rules(self, directory: str) -> list[str]:
+    def deny_rules(self, directory: str) -> Strings:
         """Return the `deny` rules, and the `ask` rules, since nobody answers during a task."""
         return self.setting_list(directory, "permissions", "deny", "ask")
 
-    def furnishing(self, root: str) -> tuple[list[str], list[str]]:
+    def worktree_settings(self, root: str) -> tuple[Strings, Strings]:
         """Return the `sparsePaths` and `symlinkDirectories` settings that stay inside `root`."""
 
-        def inner_paths(key: str) -> list[str]:
+        def inner_paths(key: str) -> Strings:
             paths = map(normpath, filter(is_os_text, self.setting_list(root, "worktree", key)))
             return [
                 p for p in dict.fromkeys(paths) if not p.startswith(("/", "..", "-")) and p != "."
@@ -6855,7 +6926,7 @@ class ClaudeSettings(FileAgent):
 
         return inner_paths("sparsePaths"), inner_paths("symlinkDirectories")
 
-    def chosen_retention(self, folders: Iterable[str]) -> float | None:
+    def configured_retention(self, folders: Iterable[str]) -> float | None:
         """Return the `cleanupPeriodDays` in effect for these projects, or None if it is unset."""
         layers = self.settings_layers(folders)
         periods = (get_positive(layer, self.retention_setting, 1e300) for layer in layers)
@@ -6872,7 +6943,7 @@ class ClaudeDriver(Driver):
     agent: ClaudeSettings
     has_stop_hook = True
 
-    def refuse_if_unfit(self) -> None:
+    def check_can_run_tasks(self) -> None:
         """Raise if Claude Code is not installed, or is too old to run tasks."""
         version = self.agent.version()
         if () < version < (2, 1, 277):  # older ones count cost differently, or ignore a pause
@@ -6885,7 +6956,7 @@ class ClaudeDriver(Driver):
         """Return whether a pause has to wait. With orc's hook, the agent stops by itself."""
         return self.has_stop_hook or bool(self.running)
 
-    def sign_in(self) -> str:
+    def describe_sign_in(self) -> str:
         """Describe how Claude Code is signed in, by asking it. Raise if it is not."""
         result = run(self.program, "auth", "status")
         if result.status:
@@ -6893,18 +6964,18 @@ class ClaudeDriver(Driver):
         method = get_text(parse_record(result.output), "authMethod")
         return f"signed in ({method})" if method else "signed in"
 
-    def hook_flags(self, event: str, script: str, filename: str, **settings: Any) -> list[str]:
+    def hook_flags(self, event: str, script: str, filename: str, **settings: Any) -> Strings:
         """Return the `--settings` flag that runs a shell script at a hook event.
 
         `%s` in the script stands for the file `filename` in the task's own directory.
         """
         import shlex
 
-        command = script % shlex.quote(f"{self.request.folder}/{filename}")
+        command = script % shlex.quote(f"{self.request.state_directory}/{filename}")
         hooks = {event: [{"hooks": [{"type": "command", "command": command}]}]}
         return ["--settings", json.dumps({"hooks": hooks, **settings})]
 
-    def task_flags(self) -> list[str]:
+    def task_flags(self) -> Strings:
         """Return the flags for the task's session, name, permissions and model.
 
         A resume restores none of them. Without a name, leaving the agent deletes its worktree.
@@ -6915,8 +6986,8 @@ class ClaudeDriver(Driver):
             flags = ["--resume" if self.request.resuming else "--session-id", task.session_id]
         name = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"
         flags += ["--name", name, "--permission-mode", task.permission_mode]
-        if task.present_model:
-            flags += ["--model", task.present_model]
+        if task.current_model:
+            flags += ["--model", task.current_model]
         if task.allow:
             flags += ["--allowedTools", ",".join(task.allow)]
         return flags
@@ -6937,8 +7008,8 @@ class ClaudeDriver(Driver):
         exempt = "/".join([".claude", *allowed]).split("/")
         globs = [
             # A name that is also in the task's own path is protected only below its directory.
-            f"**/{name}" if name in task.folder.split("/") else f"//**/{name}"
-            for name in self.request.protected
+            f"**/{name}" if name in task.working_directory.split("/") else f"//**/{name}"
+            for name in self.request.protected_names
             if name not in exempt
         ]
         return {
@@ -6946,7 +7017,7 @@ class ClaudeDriver(Driver):
             "deny": [f"Edit({glob}{below})" for glob in globs for below in ("", "/**")],
         }
 
-    def headless_argv(self) -> list[str]:
+    def headless_argv(self) -> Strings:
         """Return the arguments for one unattended turn, with a hook that obeys the `stop` file."""
         task = self.task
         argv = ["-p", "--output-format", "stream-json", "--verbose"]
@@ -6964,24 +7035,24 @@ class ClaudeDriver(Driver):
         argv += ["--json-schema", json.dumps(self.SCHEMA), "--disallowedTools", "EnterWorktree"]
         return argv + self.task_flags()
 
-    def attach_argv(self) -> list[str]:
+    def attach_argv(self) -> Strings:
         """Return the arguments that open the task's session, and tell it of any rewound work."""
         undone = self.task.undone
         return self.task_flags() + (["--append-system-prompt", undone] if undone else [])
 
-    def attach(self, request: TurnRequest) -> list[str]:
+    def attach(self, request: TurnRequest) -> Strings:
         """Open the session for the user. A hook, if allowed, reports each new id after `/clear`."""
         self.request = request
-        if not self.agent.runs_hooks(self.task.folder):
+        if not self.agent.runs_hooks(self.task.working_directory):
             return [name for name in super().attach(request) if name != self.task.session_id]
-        log = f"{request.folder}/starts.jsonl"
+        log = f"{request.state_directory}/starts.jsonl"
         write_file(log, b"", durable=False)
         self.run_interactively(
             *self.hook_flags("SessionStart", "(cat; echo) >> %s", "starts.jsonl")
         )
         ids = [
             get_text(record, "session_id")
-            for record in JsonLines.of(log)
+            for record in JsonLines.read_records(log)
             if record.get("source") == "clear"
         ]
         remove_file(log)
@@ -6991,7 +7062,7 @@ class ClaudeDriver(Driver):
         """Put a backslash before an `@path` that names a file, so that it is not attached."""
         name = expanduser(mention[1].replace("\0", "").strip('"').partition("#")[0])
         for path in (name, re.sub(r"\W+$", "", name[:4096])):
-            if path and lexists(os.path.join(self.task.folder, path)):
+            if path and lexists(os.path.join(self.task.working_directory, path)):
                 return "\\" + mention[0]
         return mention[0]
 
@@ -7013,7 +7084,7 @@ class ClaudeDriver(Driver):
             session_id = get_text(message, "session_id")
             if not is_uuid(session_id):
                 raise OrcError("Claude Code reported no usable session id. Check its version.")
-            directory = absolute_path(get_text(message, "cwd"))
+            directory = valid_absolute_path(get_text(message, "cwd"))
             yield Event("started", session_id, directory=directory or "")
         elif subtype == "api_retry":
             attempt = get_typed(message, "attempt", int)
@@ -7033,7 +7104,7 @@ class ClaudeDriver(Driver):
                 call = get_text(denial, "tool_name"), get_typed(denial, "tool_input", dict)
                 yield self.denial_event(*call, self.overriding_denial(*call))
         for turn in claude_turns(message):
-            yield self.track(turn).replace(nested=bool(message.get("parent_tool_use_id")))
+            yield self.track(turn).replace(is_subagent=bool(message.get("parent_tool_use_id")))
 
     def judge(self, result: Json, exit_status: int, errors: str) -> Event:
         """Return a turn's `ended` event from the stream's `result` message, which may be empty.
@@ -7060,11 +7131,11 @@ class ClaudeDriver(Driver):
     def turn(self, request: TurnRequest) -> Generator[Event]:
         """Run one turn with `claude -p`, and yield its events."""
         self.request = request
-        self.has_stop_hook = self.agent.runs_hooks(self.task.folder)
+        self.has_stop_hook = self.agent.runs_hooks(self.task.working_directory)
         prompt = re.sub(r'(?<![^\s。、？！])@("[^"\n]+"|\S+)', self.escape_mention, request.prompt)
         # In the background, a subagent or a command would outlive a pause.
         env = {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"}
-        if self.task.outlasts_limits:  # only with this does it say when a usage limit resets
+        if self.task.survives_usage_limits:  # only with this does it say when a usage limit resets
             env["CLAUDE_CODE_RETRY_WATCHDOG"] = "1"
         self.start(self.headless_argv(), env)
         result: Json = {}
@@ -7094,7 +7165,7 @@ class ClaudeReader(ClaudeSettings):
     those near the end, so a listing reads only the two ends of a file.
     """
 
-    appends = True
+    is_append_only = True
     # By a title record's type: the field with the title, and the kind of turn that it becomes.
     TITLE_RECORDS: ClassVar[Json] = {
         "custom-title": ("customTitle", "title"),
@@ -7112,15 +7183,17 @@ class ClaudeReader(ClaudeSettings):
         """
         return re.sub("[^A-Za-z0-9]", lambda m: "--" if m[0] > "\uffff" else "-", directory)[:200]
 
-    def scan(self, root: str, problems: list[str], near: str = "") -> Iterator[TranscriptGroup]:
+    def scan(self, root: str, problems: Strings, near: str = "") -> Iterator[TranscriptGroup]:
         """Yield a group for each project, or only for those in or below the directory `near`."""
         yesterday = time.time_ns() - DAY * 10**9
         projects = [root]  # a backup has no directories for projects
         if root == self.root():
             prefix = self.project_name(near)
-            projects = [f"{root}/{name}" for name in list_folder(root) if name.startswith(prefix)]
+            projects = [
+                f"{root}/{name}" for name in list_directory(root) if name.startswith(prefix)
+            ]
         for project in projects:
-            subdirectories: list[str] = []  # each holds the side files of one session
+            subdirectories: Strings = []  # each holds the side files of one session
             suffixes = (".jsonl", "sessions-index.json")
             stamps: Json = stamped_files(project, problems, suffixes, subdirectories)
             for name in subdirectories:
@@ -7147,7 +7220,7 @@ class ClaudeReader(ClaudeSettings):
                 stamp = (*stamps[name], stamps.get(session_id), index_stamp)
                 yield TranscriptRef(self.name, session_id, f"{project}/{name}", stamp)
 
-    def newest(self, near: str) -> Iterator[TranscriptRef]:
+    def newest_transcripts(self, near: str) -> Iterator[TranscriptRef]:
         """Yield the transcripts of projects in or below the directory `near`, newest first."""
         files = [
             (stamp[MODIFIED], name, group)
@@ -7158,24 +7231,24 @@ class ClaudeReader(ClaudeSettings):
         for _, name, group in sorted(files, key=lambda file: -file[0]):
             yield from self.refs_in(group.path, group.stamp, [name])
 
-    def stubs(self, session_id: str) -> list[str]:
+    def transcript_paths(self, session_id: str) -> Strings:
         """Return the path of each project's transcript with this id, including empty ones."""
-        paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_folder(self.root()))
+        paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_directory(self.root()))
         return list(filter(isfile, paths))
 
     def find(self, session_id: str, root: str | None = None) -> TranscriptRef | None:
         """Return a session's newest transcript, ignoring empty ones, which cannot be resumed."""
         is_backup = root and root != self.root()
-        paths = [f"{root}/{session_id}.jsonl"] if is_backup else self.stubs(session_id)
+        paths = [f"{root}/{session_id}.jsonl"] if is_backup else self.transcript_paths(session_id)
         refs = (self.ref(path, session_id) for path in paths if isfile(path))
         return max(filter(self.summary, refs), key=lambda ref: ref.modified, default=None)
 
-    def side_files(self, path: str) -> list[str]:
+    def side_files(self, path: str) -> Strings:
         """Return the files with a session's subagents, long tool outputs and title."""
         directory = path.rpartition(".jsonl")[0]
         return files_under(directory) if os.access(directory, os.F_OK) else []
 
-    def long_outputs(self, ref: TranscriptRef) -> list[str]:
+    def tool_output_files(self, ref: TranscriptRef) -> Strings:
         """Return the files in which Claude Code stored a session's long tool outputs."""
         return [path for path in self.side_files(ref.location) if "/tool-results/" in path]
 
@@ -7187,20 +7260,22 @@ class ClaudeReader(ClaudeSettings):
         last: Json = {}
         blocks = []
         bytes_read = 0
-        for block in lines.backward():
+        for block in lines.blocks_from_end():
             bytes_read += len(block)
-            if len(block) <= NEAR_END:
+            if len(block) <= TAIL_BYTES:
                 blocks.append(block)
             if last or bytes_read > LINE_LIMIT:
                 break
-            for line in JsonLines.holding(b'"message"', block):
+            for line in JsonLines.lines_containing(b'"message"', block):
                 record = parse_claude_line(line)
                 turns = claude_main_turns(record)
-                if any(turn.is_speech or turn.kind not in ("command", "summary") for turn in turns):
+                if any(
+                    turn.is_message or turn.kind not in ("command", "summary") for turn in turns
+                ):
                     last = record
                     break
             # If a long line fills the end, the metadata is before it, so read one more block.
-            if last and len(line) < NEAR_END // 4 and NEAR_END // 2 < len(block) <= NEAR_END:
+            if last and len(line) < TAIL_BYTES // 4 and TAIL_BYTES // 2 < len(block) <= TAIL_BYTES:
                 break
         return last, blocks
 
@@ -7212,7 +7287,7 @@ class ClaudeReader(ClaudeSettings):
         first: Json = {}
         metadata = []
         typed: list[Turn] = []
-        for at, line in lines.forward():
+        for at, line in lines.lines_from():
             if b'"message"' in line:
                 record = parse_claude_line(line)
                 turns = claude_main_turns(record)
@@ -7221,10 +7296,10 @@ class ClaudeReader(ClaudeSettings):
                     first = record
             else:
                 metadata.append(line[: 8 * KB])
-            has_enough = not needs_prompt or any(turn.is_speech for turn in typed)
+            has_enough = not needs_prompt or any(turn.is_message for turn in typed)
             if (first.get("cwd") and has_enough) or at > LINE_LIMIT:
                 break
-        return first, Turn.opening_words(typed), b"\n".join(metadata)
+        return first, Turn.first_prompt(typed), b"\n".join(metadata)
 
     def workplace(
         self, path: str, first: Json, last: Json, blocks: list[bytes]
@@ -7258,8 +7333,8 @@ class ClaudeReader(ClaudeSettings):
         if not any(ref.stamp[4:]):  # neither file exists
             return "", ""
         project = dirname(ref.location)
-        side = peek_json(f"{project}/{ref.id}/custom-title.json")
-        entries = get_typed(peek_json(f"{project}/sessions-index.json"), "entries", list)
+        side = read_json_or_empty(f"{project}/{ref.id}/custom-title.json")
+        entries = get_typed(read_json_or_empty(f"{project}/sessions-index.json"), "entries", list)
         entry = next((e for e in entries if get_text(e, "sessionId") == ref.id), None)
         title = get_text(side, "customTitle") or get_text(side, "title")
         return title or get_text(entry, "customTitle"), get_text(entry, "summary")
@@ -7269,13 +7344,13 @@ class ClaudeReader(ClaudeSettings):
 
         Those can describe other sessions too, so the one for this session's latest message is used.
         """
-        titles: dict[str, str] = {}
+        titles: StringMap = {}
         for block in blocks:
-            for record in map(parse_claude_line, JsonLines.holding(b'"leafUuid"', block)):
+            for record in map(parse_claude_line, JsonLines.lines_containing(b'"leafUuid"', block)):
                 if record.get("type") == "summary":
                     leaf = get_text(record, "leafUuid")
                     titles.setdefault(leaf, get_text(record, "summary"))
-        for block in lines.backward() if titles else ():
+        for block in lines.blocks_from_end() if titles else ():
             for uuid in map(bytes.decode, re.findall(rb'"uuid": ?"([\w-]+)"', block)[::-1]):
                 if uuid in titles:
                     return titles[uuid]
@@ -7295,12 +7370,14 @@ class ClaudeReader(ClaudeSettings):
             thorough = thorough or (not ai_record and b'"last-prompt"' not in blocks[0])
             custom_record = last_claude_record(blocks, "custom-title")
             if not custom_record and last and thorough:
-                custom_record = last_claude_record(lines.backward(), "custom-title")
+                custom_record = last_claude_record(lines.blocks_from_end(), "custom-title")
             generated = get_typed(
                 ai_record or last_claude_record([head], "ai-title"), "aiTitle", str
             )
             if not custom_record and not generated:
-                generated = self.legacy_title(lines, lines.backward() if thorough else blocks)
+                generated = self.legacy_title(
+                    lines, lines.blocks_from_end() if thorough else blocks
+                )
         if not last and (not first or lines.size <= LINE_LIMIT):
             return None
         last = last or first
@@ -7308,8 +7385,8 @@ class ClaudeReader(ClaudeSettings):
         side_custom, side_generated = self.side_titles(ref)
         return Summary(
             ref.id,
-            absolute_path(directory),
-            absolute_path(origin),
+            valid_absolute_path(directory),
+            valid_absolute_path(origin),
             branch if branch and is_os_text(branch) else None,
             (get_text(custom_record, "customTitle") or side_custom)[:1000] or None,
             (generated or side_generated)[:1000] or prompt or UNTITLED,
@@ -7326,8 +7403,8 @@ class ClaudeReader(ClaudeSettings):
             return get_text(record, "content")
         earlier = [
             parse_claude_line(line)
-            for block in itertools.islice(lines.backward(at), 128)
-            for line in JsonLines.holding(b'"queue-operation"', block)
+            for block in itertools.islice(lines.blocks_from_end(at), 128)
+            for line in JsonLines.lines_containing(b'"queue-operation"', block)
         ]
         queue = []
         for record in reversed(earlier):
@@ -7347,13 +7424,13 @@ class ClaudeReader(ClaudeSettings):
         """
         with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
             is_full_log = depth == "log" and not start
-            rewound = RecordLink.rewound_uuids(lines.forward()) if is_full_log else ()
+            rewound = RecordLink.rewound_uuids(lines.lines_from()) if is_full_log else ()
             skip = claude_bulk_filter() if depth == "speech" else None
             last_title = b""  # the same title record is written again after every turn
             seen = set()  # Claude Code has been known to write every record twice
             # A message typed mid-turn may be in a queue record, in an attachment, or in both.
             mid_turn = collections.Counter[tuple[bool, str]]()
-            for at, line in lines.forward(start, skip):
+            for at, line in lines.lines_from(start, skip):
                 if line == last_title:
                     continue
                 record = parse_claude_line(line)
@@ -7390,16 +7467,16 @@ class ClaudeReader(ClaudeSettings):
 class ClaudeResumer(ClaudeReader):
     """Resumes Claude Code's sessions, and keeps them from its clean-up, which goes by mtime."""
 
-    forks = True
+    can_fork = True
 
-    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+    def resume_argv(self, session_id: str, directory: str, fork: bool) -> Strings:
         return ["--resume", session_id] + (["--fork-session"] if fork else [])
 
     def last_use(self, ref: TranscriptRef, updated_at: str) -> float:
         """Return the transcript's modification time, from which the clean-up counts."""
         return ref.modified
 
-    def renew(self, ref: TranscriptRef) -> None:
+    def postpone_expiry(self, ref: TranscriptRef) -> None:
         """Touch a session's files if they are over a day old, so that the clean-up spares them."""
         if ref.modified < time.time() - DAY:
             for path in [ref.location, *self.side_files(ref.location)]:
@@ -7409,20 +7486,20 @@ class ClaudeResumer(ClaudeReader):
 class ClaudeProcesses(ClaudeReader):
     """Finds Claude Code's processes, from the record that each keeps in `sessions/`."""
 
-    notes_its_end = True
+    records_exit = True
     REOPEN_DAYS = 14
     SHUTDOWN_SECONDS = 3  # sessions that closed within this time were closed by one shutdown
 
     def process_records(self, *, alive: bool) -> Iterator[Json]:
         """Yield the records of running processes, or the records that killed ones left behind."""
         directory = f"{self.home()}/sessions"
-        for name in list_folder(directory):
+        for name in list_directory(directory):
             if name.endswith(".json"):
-                record = peek_json(f"{directory}/{name}")
-                if processes().is_same(record.get("pid"), record.get("procStart")) == alive:
+                record = read_json_or_empty(f"{directory}/{name}")
+                if processes().is_same_process(record.get("pid"), record.get("procStart")) == alive:
                     yield record
 
-    def presences(self) -> list[RunningAgent]:
+    def running_agents(self) -> list[RunningAgent]:
         """Return the running Claude Code processes, each with the session and state it reports."""
         states = {"waiting": "waiting", "busy": "working", "idle": "idle", "shell": "idle"}
         found = []
@@ -7431,7 +7508,7 @@ class ClaudeProcesses(ClaudeReader):
                 self.name,
                 record["pid"],
                 get_text(record, "sessionId"),
-                absolute_path(get_text(record, "cwd")),
+                valid_absolute_path(get_text(record, "cwd")),
                 states.get(get_text(record, "status"), "open"),
             )
             if running.state == "waiting":
@@ -7468,13 +7545,13 @@ class ClaudeProcesses(ClaudeReader):
                     return "killed"
         return ""
 
-    def cut_off(self, refs: list[TranscriptRef]) -> dict[str, str]:
+    def interrupted_sessions(self, refs: list[TranscriptRef]) -> StringMap:
         """Find the sessions that were killed, or closed by the latest shutdown.
 
         The only sign of a shutdown is that sessions closed together, or shortly before the boot.
         """
         exits = self.exit_commands()
-        live = self.live()
+        live = self.open_sessions()
         oldest = time.time() - self.REOPEN_DAYS * DAY
         kills = (
             (get_text(record, "sessionId"), get_typed(record, "updatedAt", int) / 1000)
@@ -7514,16 +7591,16 @@ class ClaudeProcesses(ClaudeReader):
 class ClaudeRepair(FileAgent):
     """Checks and repairs Claude Code's transcripts, by the rules in the section Claude damage."""
 
-    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+    def findings(self, ref: TranscriptRef, force: bool = False) -> Findings:
         """Return the damage in a transcript, or one `unknown` finding if a line is too long."""
         with JsonLines(ref.location) as lines:
-            tree = Transcript(lines.forward())
+            tree = RecordTree(lines.lines_from())
         if tree.bytes_read < lines.size:
             text = f"It has a line of over {LINE_LIMIT // MB} MB, which orc does not read."
             return [Finding("long-line", "unknown", text)]
         return tree.damage(force)
 
-    def edited(self, line: bytes, edits: list[Edit]) -> bytes:
+    def edit_line(self, line: bytes, edits: list[Edit]) -> bytes:
         """Apply edits to a line. One with no path splits it after a truncated first record."""
         truncated = b""
         if not all(edit.path for edit in edits):
@@ -7539,20 +7616,20 @@ class ClaudeTransfer(ClaudeReader):
         """Return the path of the transcript file `name` for a session that works in `directory`."""
         return f"{self.root()}/{self.project_name(directory or '/')}/{name}"
 
-    def relocated(self, record: Json, directory: str) -> Json | None:
+    def relocate_record(self, record: Json, directory: str) -> Json | None:
         """Set a record's working directory. Return None for one that an import must drop."""
         # These records would send the agent back to the old worktree, or restore old permissions.
         if record.get("type") in ("worktree-state", "relocated", "permission-mode"):
             return None
         return record | {"cwd": directory} if "cwd" in record else record
 
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+    def write_session(self, title: str, directory: str, messages: list[Message]) -> str:
         """Store the messages as a new titled session in `directory`, and return its id."""
-        session_id = new_conversation_id()
+        session_id = new_session_id()
         records: list[Json] = []
         parent = None
-        for message, seconds in zip(messages, self.moments(len(messages))):
-            uuid = new_conversation_id()
+        for message, seconds in zip(messages, self.message_times(len(messages))):
+            uuid = new_session_id()
             content = [{"type": "text", "text": message.text}]
             records.append(
                 {
@@ -7575,7 +7652,7 @@ class ClaudeTransfer(ClaudeReader):
 class Claude(ClaudeResumer, ClaudeProcesses, ClaudeRepair, ClaudeTransfer):
     """Claude Code: all of its roles together, and its support for tasks."""
 
-    can = frozenset(("preset_id", "report", "cost", "mode", "worktree"))
+    features = frozenset(("preset_id", "report", "cost", "mode", "worktree"))
 
     def driver(self) -> Driver:
         return ClaudeDriver(self)
@@ -7583,7 +7660,7 @@ class Claude(ClaudeResumer, ClaudeProcesses, ClaudeRepair, ClaudeTransfer):
     def latest_in(self, directory: str) -> str | None:
         """Return the id of the session that `claude --continue` would open in a directory."""
         project = self.project_name(directory)
-        for ref in self.newest(directory):
+        for ref in self.newest_transcripts(directory):
             if basename(dirname(ref.location))[:200] == project and self.summary(ref):
                 return ref.id
         return None
@@ -7602,7 +7679,7 @@ class CodexDriver(Driver):
         self,
         agent: Agent,
         turns_since: Callable[[str, str], tuple[list[Turn], set[str]]],
-        permission_flags: Callable[[str], list[str]],
+        permission_flags: Callable[[str], Strings],
     ) -> None:
         """Take the agent and the two of its methods that only Codex has."""
         super().__init__(agent)
@@ -7633,15 +7710,15 @@ class CodexDriver(Driver):
                     yield Turn.of_tool("Bash", {"command": calls[name].text}, name)
                 yield turn.replace(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
 
-    def headless_argv(self) -> list[str]:
+    def headless_argv(self) -> Strings:
         """Write the report's schema to a file, and return the arguments for one turn."""
         task = self.task
-        schema = f"{self.request.folder}/report.json"
+        schema = f"{self.request.state_directory}/report.json"
         write_records(schema, [self.SCHEMA | {"additionalProperties": False}])
         argv = ["exec", "--json", "--skip-git-repo-check", "--output-schema", schema]
-        argv += [*self.permission_flags(task.folder), "-C", task.folder]
-        if task.present_model:
-            argv.append(f"--model={task.present_model}")
+        argv += [*self.permission_flags(task.working_directory), "-C", task.working_directory]
+        if task.current_model:
+            argv.append(f"--model={task.current_model}")
         if self.request.resuming:
             argv += ["resume", task.session_id or ""]
         return [*argv, "-"]
@@ -7720,7 +7797,7 @@ class AcpDriver(Driver):
     STUCK_PROMPT = "A call got stuck and was cancelled. See whether it was carried out, and go on."
     STUCK_SECONDS = 90.0
     # The name that `--allow` uses for each of ACP's kinds of tool.
-    TOOLS: ClassVar[dict[str, str]] = {
+    TOOLS: ClassVar[StringMap] = {
         "execute": "Bash",
         "edit": "Edit",
         "delete": "Edit",
@@ -7744,7 +7821,7 @@ class AcpDriver(Driver):
 
     def send(self, **message: Any) -> None:
         """Queue a JSON-RPC message for the agent's stdin."""
-        self.unsent += as_line({"jsonrpc": "2.0", **message}) + b"\n"
+        self.unsent += encode_record({"jsonrpc": "2.0", **message}) + b"\n"
 
     def send_request(self, method: str, **params: Any) -> None:
         """Send a JSON-RPC request. Its id is the method's name, which identifies the response."""
@@ -7769,7 +7846,7 @@ class AcpDriver(Driver):
     def describe_call(self, update: Json) -> tuple[str, Json]:
         """Merge an update into its tool call. Return the tool's `--allow` name and its arguments.
 
-        The arguments are normalised: `command` for the shell, and `paths` for any files.
+        The arguments are normalised: `command` for the shell, and `open_paths` for any files.
         """
         call = self.calls.setdefault(get_text(update, "toolCallId"), {})
         call.update({key: value for key, value in update.items() if value and value != "other"})
@@ -7802,20 +7879,20 @@ class AcpDriver(Driver):
             return f"{command} ".startswith(f"{pattern[:-2]} ")
         return command == pattern
 
-    def refused_paths(self, tool: str, arguments: Json) -> list[str]:
+    def refused_paths(self, tool: str, arguments: Json) -> Strings:
         """Return the files of a call that the task may not read or edit.
 
         Only a rule that names a protected file allows it, since by editing git's or an agent's
         settings the agent could grant itself more.
         """
         patterns = self.allowed_patterns(tool)
-        top = real_path(self.task.folder)
+        top = real_path(self.task.working_directory)
         refused = []
         for name in get_typed(arguments, "paths", list):
             given = os.path.join(top, name)
             path = real_path(given)
             names = f"{relpath(path, top)}/{relpath(given, top)}".lower().split("/")
-            is_protected = tool == "Edit" and set(names).intersection(self.request.protected)
+            is_protected = tool == "Edit" and set(names).intersection(self.request.protected_names)
             is_open = not is_protected and ("" in patterns or is_within(path, top))
             if not is_open and f"/{path}" not in patterns:
                 refused.append(path)
@@ -7885,7 +7962,7 @@ class AcpDriver(Driver):
         try:
             if self.may_auto_resume:
                 self.may_auto_resume = not is_final
-                self.agent.disarm(self.session_id)
+                self.agent.clear_resume_marker(self.session_id)
         except OrcError as error:
             self.may_auto_resume = False
             yield Event("notice", f"Starting {self.agent.label} now may disturb this turn: {error}")
@@ -7931,13 +8008,16 @@ class AcpDriver(Driver):
         if step == "initialize":
             if self.request.resuming:
                 self.send_request(
-                    "session/load", sessionId=task.session_id, cwd=task.folder, mcpServers=[]
+                    "session/load",
+                    sessionId=task.session_id,
+                    cwd=task.working_directory,
+                    mcpServers=[],
                 )
             else:
-                self.send_request("session/new", cwd=task.folder, mcpServers=[])
+                self.send_request("session/new", cwd=task.working_directory, mcpServers=[])
         elif step in ("session/new", "session/load"):
             name = get_text(response, "result", "sessionId") or task.session_id or ""
-            if not self.agent.is_id(name):
+            if not self.agent.is_session_id(name):
                 raise OrcError(
                     f"{self.agent.label} reported no usable session id. Check its version."
                 )
@@ -8001,7 +8081,7 @@ class AcpDriver(Driver):
     def turn(self, request: TurnRequest) -> Generator[Event]:
         """Start the agent in ACP mode, run one turn, and yield its events."""
         self.request = request
-        self.start(*self.agent.acp_launch(request))
+        self.start(*self.agent.acp_command(request))
         try:
             response = yield from self.exchange_messages()
         finally:
@@ -8046,12 +8126,12 @@ class CodexReader(FileAgent):
 
     name = "codex"
     label = "Codex"
-    variables = ("CODEX_HOME",)
-    settings = (".codex",)
-    appends = True
-    forks = True
-    is_strict = True
-    tested = "0.177.3"
+    home_variables = ("CODEX_HOME",)
+    config_names = (".codex",)
+    is_append_only = True
+    can_fork = True
+    requires_utf8 = True
+    tested_version = "0.177.3"
     FILE_NAME = r"rollout-[\dT-]{19}-[0-9a-f-]{36}(_[0-9a-f-]{36})?\.jsonl"
     SESSION_ID = slice(28, 64)  # of a file's name
     FILE_ID = slice(-42, -6)  # of a file's name; it sorts by time, and is new after each rewind
@@ -8073,7 +8153,7 @@ class CodexReader(FileAgent):
 
     def home(self) -> str:
         """Return the directory that holds all of Codex's settings and data."""
-        return self.home_folder("CODEX_HOME", "~/.codex")
+        return self.path_from_environment("CODEX_HOME", "~/.codex")
 
     def root(self) -> str:
         return f"{self.home()}/sessions"
@@ -8082,21 +8162,21 @@ class CodexReader(FileAgent):
         """Return the directory to which Codex moves archived sessions."""
         return f"{self.home()}/archived_sessions"
 
-    def roots(self) -> list[str]:
+    def roots(self) -> Strings:
         return [self.root(), self.archive()]
 
     def title_index(self) -> str:
         """Return the path of the file in which Codex stores the titles of sessions."""
         return f"{self.home()}/session_index.jsonl"
 
-    def titles(self) -> dict[str, str]:
+    def titles(self) -> StringMap:
         """Return the title of each session that has one, by session id."""
         with suppress(OSError):
-            records = JsonLines.of(self.title_index())
+            records = JsonLines.read_records(self.title_index())
             return {get_text(each, "id"): get_text(each, "thread_name") for each in records}
         return {}
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
+    def scan(self, root: str, problems: Strings) -> Iterator[TranscriptGroup]:
         """Yield the transcripts of each directory. A rewound session has only its latest one."""
 
         def refs(directory: str, files: dict[str, Stamp]) -> Iterator[TranscriptRef]:
@@ -8126,7 +8206,7 @@ class CodexReader(FileAgent):
 
     def header(self, path: str) -> Json:
         """Return the session's metadata from a transcript's first record, or {} if that is lost."""
-        first = next(JsonLines.of(path), {})
+        first = next(JsonLines.read_records(path), {})
         return get_typed(first, "payload", dict) if first.get("type") == "session_meta" else {}
 
     def history_base(self, path: str) -> Json:
@@ -8164,7 +8244,7 @@ class CodexReader(FileAgent):
                     return at
         return lines.size if ordinal >= end_ordinal - 2 else end
 
-    def stands_alone(self, ref: TranscriptRef) -> bool:
+    def is_self_contained(self, ref: TranscriptRef) -> bool:
         return not self.history_base(ref.location)
 
     def refusal(self, record: Json) -> str:
@@ -8176,13 +8256,13 @@ class CodexReader(FileAgent):
         if not re.search(permanent, text) or re.search(temporary, text):
             return ""
         message = get_text(error, "message")
-        message = get_text(record_at(message), "error", "message") or message
+        message = get_text(parse_json_object(message), "error", "message") or message
         return f"Its last prompt was refused: {clip(one_line(message), 300)}"
 
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         path = ref.location
         header = self.header(path)
-        prompt = Turn.opening_words(self.turns(ref, 0, "speech"))
+        prompt = Turn.first_prompt(self.turns(ref, 0, "speech"))
         if not prompt and (header.get("history_base") if header else "_" in basename(path)):
             prompt = "A fork without its beginning"
         if not prompt or "subagent" in get_typed(header, "source", dict):
@@ -8193,7 +8273,7 @@ class CodexReader(FileAgent):
         branch = get_text(header, "git", "branch")
         return Summary(
             ref.id,
-            absolute_path(directory or get_text(header, "cwd")),
+            valid_absolute_path(directory or get_text(header, "cwd")),
             None,
             branch if branch and is_os_text(branch) else None,
             next(filter(None, ref.stamp[4:]), None),  # `scan` puts the title there
@@ -8236,7 +8316,9 @@ class CodexReader(FileAgent):
         if kind == "thread_rolled_back":
             return Turn("rewind", "", arguments=get_typed(item, "num_turns", int))
         if kind in ("function_call", "custom_tool_call"):
-            return Turn.of_tool(get_text(item, "name"), record_at(text) or {"input": text}, call)
+            return Turn.of_tool(
+                get_text(item, "name"), parse_json_object(text) or {"input": text}, call
+            )
         if kind in ("function_call_output", "custom_tool_call_output"):
             failure = re.search(r"(?m)^(Process exited with code|Exit code:) [1-9]", text[:400])
             return Turn("result", text, failed=bool(failure), call=call)
@@ -8248,10 +8330,10 @@ class CodexReader(FileAgent):
         In a whole log, the turns that a later rollback took back are marked as abandoned.
         """
 
-        def read(skip: Skip | None) -> Iterator[Turn]:
+        def read(skip: LineFilter | None) -> Iterator[Turn]:
             seen = set()  # a line that is repeated exactly, time included, happened once
             with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
-                for at, line in lines.forward(start, skip):
+                for at, line in lines.lines_from(start, skip):
                     record = parse_record(line)
                     turn = self.turn_of(record)
                     if turn and (turn.text or turn.kind != "prompt") and hash(line) not in seen:
@@ -8304,7 +8386,7 @@ class CodexReader(FileAgent):
         paths = (
             f"{directory}/{name}"
             for directory in (self.home(), "/etc/codex")
-            for name in sorted(list_folder(directory))
+            for name in sorted(list_directory(directory))
             if name.endswith(".toml")
         )
         ordered = sorted(paths, key=lambda path: not path.endswith("/config.toml"))
@@ -8328,16 +8410,16 @@ class CodexProcesses(CodexReader):
     def has_run(self) -> bool:
         return isdir(self.home())  # the root is created only at the first prompt
 
-    def presence(self, pid: int, argv: list[str], paths: list[str]) -> RunningAgent:
+    def describe_process(self, pid: int, argv: Strings, paths: Strings) -> RunningAgent:
         """Describe a Codex process. Without the daemon, it holds its transcript open."""
-        running = super().presence(pid, argv, paths)
+        running = super().describe_process(pid, argv, paths)
         if "fork" in argv:
             running.session_id = None
         for ref in self.transcripts_among(paths)[:1]:
             running.session_id = ref.id
         return running
 
-    def transcripts_among(self, paths: list[str]) -> list[TranscriptRef]:
+    def transcripts_among(self, paths: Strings) -> list[TranscriptRef]:
         """Return the transcripts among a process's open files, most recently written first."""
         root = os.path.realpath(self.root())
         refs = (
@@ -8350,15 +8432,15 @@ class CodexProcesses(CodexReader):
 
     def daemon_pid(self) -> int | None:
         """Return the pid of Codex's daemon, or None if it is not running."""
-        pid = peek_json(f"{self.home()}/app-server-daemon/daemon.pid").get("pid")
-        return pid if processes().start(pid) else None
+        pid = read_json_or_empty(f"{self.home()}/app-server-daemon/daemon.pid").get("pid")
+        return pid if processes().start_token(pid) else None
 
     def open_in_daemon(self) -> list[TranscriptRef]:
         """Return the transcripts that Codex's daemon has open, most recently written first."""
         pid = self.daemon_pid()
-        return self.transcripts_among(processes().paths(pid)) if pid else []
+        return self.transcripts_among(processes().open_paths(pid)) if pid else []
 
-    def candidates(self, directory: str, since: float) -> list[str]:
+    def possible_sessions(self, directory: str, since: float) -> Strings:
         recent = (ref for ref in self.open_in_daemon() if ref.modified > since)
         summaries = filter(None, map(self.summary, recent))
         return [each.id for each in summaries if each.directory == directory]
@@ -8373,7 +8455,9 @@ class CodexProcesses(CodexReader):
                 "busy",
             )
 
-    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+    def sessions_on_screen(
+        self, client: RunningAgent, title: str, screen: Callable[[], str]
+    ) -> Strings:
         """Return the sessions whose name begins a part of the terminal's title.
 
         The title's last part is the project, and is ignored.
@@ -8389,12 +8473,14 @@ class CodexProcesses(CodexReader):
         }
         return sorted(found)
 
-    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
+    def with_state(
+        self, client: RunningAgent, title: str, screen: Callable[[], str]
+    ) -> RunningAgent:
         """Return the agent with its state, from its transcript, its title and the daemon.
 
         The transcript records when a turn begins and ends, but not a request for permission.
         """
-        refs = self.transcripts_among(processes().paths(client.pid)) + self.open_in_daemon()
+        refs = self.transcripts_among(processes().open_paths(client.pid)) + self.open_in_daemon()
         path = next((ref.location for ref in refs if ref.id == client.session_id), "")
         for record in JsonLines.last_records(path, b'"event_msg"', 32) if path else ():
             state = self.STATE_AFTER_EVENT.get(get_text(record, "payload", "type"))
@@ -8402,18 +8488,18 @@ class CodexProcesses(CodexReader):
                 client = client.replace(state=state, since=sortable_time(record.get("timestamp")))
                 break
         if re.match(r"\[ [!.] \] Action Required", title):
-            return client.waiting()
+            return client.as_waiting()
         if client.state == "open" and title.startswith(tuple(self.SPINNER)):
             return client.replace(state="working")
         is_new = title and title in (client.directory or "").split("/")  # only the project's name
         if is_new and not client.session_id and "terminal_title" not in self.settings_text():
-            return client.replace(state="idle", perhaps=())
+            return client.replace(state="idle", possible_ids=())
         if client.state == "working":
             daemon = self.daemon_pid()
             if (parse_time(client.since) or 0) < processes().started_at(daemon or client.pid) - 1:
                 return client.replace(state="idle")  # a crash interrupted that turn
             if daemon and self.is_waiting(client):
-                return client.waiting()
+                return client.as_waiting()
         return client
 
     def is_waiting(self, client: RunningAgent) -> bool:
@@ -8434,7 +8520,7 @@ class CodexProcesses(CodexReader):
         )
         with suppress(OSError), local_request(address, upgrade) as stream:
             for message in messages:
-                data = as_line(message)
+                data = encode_record(message)
                 stream.write(bytes([0x81, 128 + len(data), 0, 0, 0, 0]) + data)  # a mask of zeros
                 stream.flush()
                 reply: Json = {}
@@ -8478,11 +8564,11 @@ class CodexStorage(CodexReader):
         """
         if exists(self.database()):
             sql = "SELECT model_provider, rollout_path FROM threads WHERE id = ?"
-            for provider, path in self.query(self.database(), [sql, session_id])[0]:
+            for provider, path in self.query_database(self.database(), [sql, session_id])[0]:
                 return {"model_provider": provider, "rollout_path": path}
         return {}
 
-    def carry_out(self, argv: list[str]) -> Json:
+    def run_step(self, argv: Strings) -> Json:
         """Run the step `COLUMN SESSION VALUE`, which sets a column in Codex's database.
 
         The step `shown FILE_ID ""` instead deletes a transcript's rows in the history cache.
@@ -8506,9 +8592,9 @@ class CodexStorage(CodexReader):
         if not exists(f"{self.home()}/{self.HISTORY_CACHE}"):
             return
         if transaction:
-            transaction.call(self.name, *step)
+            transaction.call_agent(self.name, *step)
         else:
-            self.carry_out(step)
+            self.run_step(step)
 
     def new_header(self, session_id: str, directory: str) -> Json:
         """Build the first record of a transcript."""
@@ -8545,7 +8631,7 @@ class CodexStorage(CodexReader):
         for base in self.bases(path):
             if base.path:
                 with JsonLines(base.path, min(base.end, getsize(base.path))) as lines:
-                    yield from ((next(numbers), line) for _, line in lines.forward())
+                    yield from ((next(numbers), line) for _, line in lines.lines_from())
         yield from read_lines(path)
 
     def self_contained_lines(self, path: str, edits: Iterable[Edit] = ()) -> Iterator[bytes]:
@@ -8557,14 +8643,16 @@ class CodexStorage(CodexReader):
         header = self.header(path)
         header.pop("history_base", None)
         when = header.get("timestamp")
-        yield as_lines({"timestamp": when, "ordinal": 0, "type": "session_meta", "payload": header})
+        yield encode_records(
+            {"timestamp": when, "ordinal": 0, "type": "session_meta", "payload": header}
+        )
         for at, stored in self.chained_lines(path):
-            for line in super().edited(stored + b"\n", by_line.get(at, [])).splitlines():
+            for line in super().edit_line(stored + b"\n", by_line.get(at, [])).splitlines():
                 record = parse_record(line) if b'"session_meta"' in line[:200] else {}
                 if record.get("type") != "session_meta":
                     yield line + b"\n"
                 elif record.get("ordinal"):  # Codex reads backwards, and would stop at a header
-                    yield as_lines(
+                    yield encode_records(
                         {**record, "type": "event_msg", "payload": {"type": "token_count"}}
                     )
 
@@ -8580,7 +8668,7 @@ class CodexStorage(CodexReader):
                 if moves or any(each.rule == "shifted-base" for each in found):
                     edits = [edit for each in found for edit in each.edits if edit.at < -1]
                     self.refuse_if_open(ref.id)
-                    transaction.expect(ref.location, ref.stamp[:4])
+                    transaction.expect_unchanged(ref.location, ref.stamp[:4])
                     transaction.write(ref.location, self.self_contained_lines(ref.location, edits))
                     self.clear_history_cache(ref.location, transaction)
         self.clear_history_cache(path, transaction)
@@ -8604,8 +8692,8 @@ class CodexRepair(CodexStorage):
         "AgentMessage": "assistant",
     }
 
-    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
-        found: list[Finding] = []
+    def findings(self, ref: TranscriptRef, force: bool = False) -> Findings:
+        found: Findings = []
         self.check_records(ref.location, found)
         torn = [edit for each in found if each.rule == "torn-line" for edit in each.edits]
         lines = self.chained_lines(ref.location)
@@ -8625,14 +8713,14 @@ class CodexRepair(CodexStorage):
             )
         return [*found, *self.check_metadata(ref)]
 
-    def check_records(self, path: str, found: list[Finding]) -> None:
+    def check_records(self, path: str, found: Findings) -> None:
         """Add to `found` each torn line, doubled line, and record that the provider refuses."""
         edits = collections.defaultdict[str, list[Edit]](list)
         ordinal = None
         last_end_at = 0
         last_end: Json = {}  # the record that ended the last turn
         seen = set()
-        for at, record in self.examined_lines(self.chained_lines(path), found):
+        for at, record in self.checked_records(self.chained_lines(path), found):
             item = get_typed(record, "payload", dict)
             if type(record.get("ordinal")) is int:
                 ordinal = record["ordinal"]
@@ -8648,7 +8736,7 @@ class CodexRepair(CodexStorage):
                     continue
                 seen.add(identity)
             if len(get_text(item, "arguments")) > self.ARGUMENTS_LIMIT:
-                cut = json.dumps({"cut": Transcript.cut_text(item["arguments"])})
+                cut = json.dumps({"cut": RecordTree.shorten_text(item["arguments"])})
                 edits["long-call"].append(Edit(at, ("payload", "arguments"), cut))
             if item.get("type") == "reasoning":
                 bare = {key: item[key] for key in item if key not in ("id", "content")}
@@ -8693,7 +8781,7 @@ class CodexRepair(CodexStorage):
         """Yield what is wrong with a session's header, its bases and its row in the database."""
         path = ref.location
         header = self.header(path)
-        row = {} if ref.shelved else self.database_row(ref.id)
+        row = {} if ref.from_backup else self.database_row(ref.id)
         bases = self.bases(path)
         if any(not base.path or getsize(base.path) < base.end for base in bases):
             name = one_line(get_text(header, "history_base", "thread_id"))
@@ -8752,7 +8840,7 @@ class CodexRepair(CodexStorage):
         for at, line in self.chained_lines(path):
             if at in emptying:
                 lost[len(ordinals)] = emptying[at]
-            for record in self.salvaged(line) or [{}]:
+            for record in self.salvage_records(line) or [{}]:
                 if self.item_of(record)[0] in self.ROLES:
                     messages[len(ordinals)] = record
                 ordinals.append(record.get("ordinal"))
@@ -8776,7 +8864,7 @@ class CodexRepair(CodexStorage):
                 record.update(type=other_type, payload=payload)
                 if type(ordinals[gap - 1]) is int:
                     record["ordinal"] = ordinals[gap - 1] + 1
-                lost.pop(gap).value = as_line(record)
+                lost.pop(gap).value = encode_record(record)
 
     def lost_base(self, ref: TranscriptRef, first_line: bytes, ordinal: int) -> Json:
         """Work out the `history_base` of a transcript whose header is lost. Return {} if none fits.
@@ -8794,7 +8882,7 @@ class CodexRepair(CodexStorage):
             if path.endswith(".jsonl") and basename(path)[self.SESSION_ID] in (ref.id, *parents)
         }
         for file_id, path in sorted(paths.items(), reverse=True):
-            first_ordinal = get_typed(next(JsonLines.of(path), None), "ordinal", int)
+            first_ordinal = get_typed(next(JsonLines.read_records(path), None), "ordinal", int)
             if file_id < ref.location[self.FILE_ID] and first_ordinal < ordinal:
                 reference = {"thread_id": file_id, "end_ordinal_exclusive": ordinal}
                 return {**reference, "end_byte_offset": self.base_end(path, reference)}
@@ -8804,7 +8892,7 @@ class CodexRepair(CodexStorage):
         """Return the finding for a transcript without a header, with an edit that writes one."""
         header = self.new_header(ref.id, self.stored_directory(ref) or "/")
         _, first_line = next(read_lines(ref.location), (0, b""))
-        following = next(JsonLines.of(ref.location), {})
+        following = next(JsonLines.read_records(ref.location), {})
         remedy = "Rewrite that line."
         if "ordinal" in following:
             ordinal = get_typed(following, "ordinal", int) - 1
@@ -8815,7 +8903,7 @@ class CodexRepair(CodexStorage):
                 header["payload"]["history_base"] = base
             elif ordinal > 1:
                 remedy += " If it is a fork, its inherited turns will remain only in the original."
-        records = self.salvaged(first_line)
+        records = self.salvage_records(first_line)
         if not any(record.get("type") == "session_meta" for record in records):
             records.insert(0, header)
         return Finding(
@@ -8824,42 +8912,40 @@ class CodexRepair(CodexStorage):
             "Codex cannot open it: its first line, which identifies the session, is lost.",
             0,
             remedy,
-            [Edit(0, (), as_lines(*records))],
+            [Edit(0, (), encode_records(*records))],
         )
 
-    def edited(self, line: bytes, edits: list[Edit]) -> bytes:
+    def edit_line(self, line: bytes, edits: list[Edit]) -> bytes:
         """Apply edits to a line, and pad it to its old length so that stored offsets stay valid."""
-        return super().edited(line, edits).rstrip(b"\n").ljust(len(line) - 1) + b"\n"
+        return super().edit_line(line, edits).rstrip(b"\n").ljust(len(line) - 1) + b"\n"
 
     def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
         if any(edit.at < -1 for edit in edits):
             return self.self_contained_lines(path, edits)
         return super().edited_lines(path, edits)
 
-    def repair(
-        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
-    ) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, transaction: Transaction | None) -> Findings:
         """Repair the transcript, and also its row in Codex's database and any forks of it."""
         found = super().repair(ref, force, transaction)
-        if transaction and transaction.waiting(ref.location):
+        if transaction and transaction.staged_path(ref.location):
             edits = (edit for each in found for edit in each.edits if edit.at == -1)
             new_values = {edit.path[0]: edit.value for edit in edits}
             for column, old_value in self.database_row(ref.id).items():
                 if column in new_values:
-                    transaction.facts.setdefault("thread", {})[column] = old_value
-                    transaction.call(self.name, column, ref.id, new_values[column])
-            moves = transaction.facts["size"] != getsize(ref.location)
+                    transaction.fields.setdefault("thread", {})[column] = old_value
+                    transaction.call_agent(self.name, column, ref.id, new_values[column])
+            moves = transaction.fields["size"] != getsize(ref.location)
             self.update_dependents(ref.location, transaction, moves)
         return found
 
-    def unrepair(
+    def undo_repair(
         self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
     ) -> None:
-        super().unrepair(ref, entry, transaction)
+        super().undo_repair(ref, entry, transaction)
         if transaction:
-            for column, value in get_typed(entry.facts, "thread", dict).items():
-                transaction.call(self.name, column, ref.id, value)
-            moves = getsize(f"{entry.folder}/before") != entry.facts["size"]
+            for column, value in get_typed(entry.fields, "thread", dict).items():
+                transaction.call_agent(self.name, column, ref.id, value)
+            moves = getsize(f"{entry.directory}/before") != entry.fields["size"]
             self.update_dependents(ref.location, transaction, moves)
 
 
@@ -8887,7 +8973,7 @@ class CodexTransfer(CodexStorage):
         bases = self.bases(ref.location)
         if old or not bases or not bases[0].path:
             return super().copy(ref, target, old, new)
-        make_private_folder(dirname(target))
+        make_private_directory(dirname(target))
         write_atomic(target, self.self_contained_lines(ref.location))
         return target
 
@@ -8895,44 +8981,44 @@ class CodexTransfer(CodexStorage):
         name = re.sub(r"_[0-9a-f-]{36}", "", self.relative_path(ref.location))  # no longer a rewind
         self.copy(ref, f"{folder}/{name}")
 
-    def place(
+    def import_session(
         self,
         source: TranscriptRef,
-        new_ids: dict[str, str],
+        new_ids: StringMap,
         directory: str,
         earlier: TranscriptRef | None,
         transaction: Transaction,
     ) -> str:
         """Import a session. `earlier` is overwritten in place, as the database has its path."""
-        if not earlier or earlier.shelved:
-            return super().place(source, new_ids, directory, None, transaction)
+        if not earlier or earlier.from_backup:
+            return super().import_session(source, new_ids, directory, None, transaction)
         path = earlier.location
-        transaction.expect(path, earlier.stamp[:4])
-        if self.history(earlier) == self.history(source):
+        transaction.expect_unchanged(path, earlier.stamp[:4])
+        if self.turn_checksums(earlier) == self.turn_checksums(source):
             source = earlier
         new = transaction.write(path, self.relocated_lines(source.location, new_ids, directory))
         with JsonLines(path) as before, JsonLines(new) as after:
-            if not before.begins(after):
+            if not before.is_prefix_of(after):
                 self.update_dependents(path, transaction)
         return path
 
-    def relocated(self, record: Json, directory: str) -> Json | None:
+    def relocate_record(self, record: Json, directory: str) -> Json | None:
         # On a resume the sandbox allows writes in the stored roots, whatever the directory is.
         new_values: Json = {"cwd": directory, "runtime_workspace_roots": [directory]}
         moved = {key: new_values.get(key, value) for key, value in record.items()}
         for key in ("payload", "thread_settings"):
             if get_typed(record, key, dict):
-                moved[key] = self.relocated(record[key], directory)
+                moved[key] = self.relocate_record(record[key], directory)
         if record.get("type") == "session_meta":
             header = get_typed(moved, "payload", dict)
             header["model_provider"] = self.usable_provider(get_text(header, "model_provider"))
         return moved
 
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+    def write_session(self, title: str, directory: str, messages: list[Message]) -> str:
         clock = f"{time.time_ns() // 10**6:012x}"
-        session_id = f"{clock[:8]}-{clock[8:]}-7{new_conversation_id()[15:]}"  # a UUID of version 7
+        session_id = f"{clock[:8]}-{clock[8:]}-7{new_session_id()[15:]}"  # a UUID of version 7
         records = [self.new_header(session_id, directory)]
-        for message, moment in zip(messages, self.moments(len(messages))):
+        for message, moment in zip(messages, self.message_times(len(messages))):
             when = timestamp(moment, precise=True)
             for kind, payload in self.message_payloads(message.role, message.text).items():
                 records.append({"timestamp": when, "type": kind, "payload": payload})
@@ -8940,20 +9026,20 @@ class CodexTransfer(CodexStorage):
         write_records(f"{self.root()}/{name}", records)
         with open(self.title_index(), "ab") as index:
             now = timestamp(precise=True)
-            index.write(as_lines({"id": session_id, "thread_name": title, "updated_at": now}))
+            index.write(encode_records({"id": session_id, "thread_name": title, "updated_at": now}))
         return session_id
 
 
 class Codex(CodexProcesses, CodexRepair, CodexTransfer):
     """The adapter for Codex. It adds resuming sessions and running tasks to the parts above."""
 
-    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+    def resume_argv(self, session_id: str, directory: str, fork: bool) -> Strings:
         """Return the arguments that resume a session. Without -C, Codex uses its old directory."""
         ref = self.find(session_id)
         moved = ["-C", directory] if ref and self.stored_directory(ref) != directory else []
         return ["fork" if fork else "resume", session_id, *moved]
 
-    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
+    def prepare_resume(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
         """Unarchive an archived session before it is resumed, and return its transcript."""
         if not is_within(ref.location, self.archive()):
             return ref
@@ -8962,7 +9048,7 @@ class Codex(CodexProcesses, CodexRepair, CodexTransfer):
             raise OrcError(f"`codex unarchive {ref.id}` failed: {one_line(result.errors)}")
         return self.find(ref.id) or ref
 
-    def attach_flags(self, session_id: str | None) -> list[str]:
+    def attach_flags(self, session_id: str | None) -> Strings:
         """Return `--no-daemon` if possible, or the daemon would keep the session after the exit."""
         is_loaded = any(ref.id == session_id for ref in self.open_in_daemon())
         if not is_loaded and "--no-daemon" in run(self.executable(), "--help").text:
@@ -8972,9 +9058,9 @@ class Codex(CodexProcesses, CodexRepair, CodexTransfer):
     def driver(self) -> Driver:
         return CodexDriver(self, self.turns_since, self.permission_flags)
 
-    def config_directories(self, directory: str) -> list[str]:
+    def config_directories(self, directory: str) -> Strings:
         """List the directories from which Codex may load settings and rules for a directory."""
-        projects = (f"{top}/.codex" for top in reversed(folders_above(f"{directory}/")))
+        projects = (f"{top}/.codex" for top in reversed(parent_paths(f"{directory}/")))
         return list(dict.fromkeys([self.home(), "/etc/codex", *projects]))
 
     def config_values(self, directory: str, key: str) -> set[str]:
@@ -8999,7 +9085,7 @@ class Codex(CodexProcesses, CodexRepair, CodexTransfer):
             return "read-only"
         return "workspace-write"
 
-    def permission_flags(self, directory: str) -> list[str]:
+    def permission_flags(self, directory: str) -> Strings:
         """Build the flags that let a task edit its directory and keep the user's restrictions."""
         kind = self.sandbox_kind(directory)
         # -s would replace a permissions profile, including its denied paths and network limits.
@@ -9053,8 +9139,8 @@ class Codex(CodexProcesses, CodexRepair, CodexTransfer):
                 return separator.join(show(each, "/") for each in node.elts)
             return str(node.value) if isinstance(node, ast.Constant) else ast.unparse(node)
 
-        for name in list_folder(directory):
-            with suppress(*EXPECTED, SyntaxError, ValueError, RecursionError):
+        for name in list_directory(directory):
+            with suppress(*EXPECTED_ERRORS, SyntaxError, ValueError, RecursionError):
                 source = read_text(f"{directory}/{name}", MB) if name.endswith(".rules") else ""
                 for node in ast.walk(ast.parse(source)):
                     if isinstance(node, ast.Call) and show(node.func) == "prefix_rule":
@@ -9081,7 +9167,7 @@ def gemini_project_marker(path: str) -> str:
 
 def gemini_project_directory(path: str) -> str:
     """Return a transcript's project directory, or "" if an old Gemini did not record it."""
-    return peek_text(gemini_project_marker(path), 8 * KB).strip()
+    return read_text_or_empty(gemini_project_marker(path), 8 * KB).strip()
 
 
 def gemini_header(session_id: str, directory: str, when: float | None = None) -> Json:
@@ -9147,7 +9233,7 @@ class GeminiTranscript:
         """Read the file. Unless `whole` is true, stop once there is a header and a message."""
         self.agent = agent
         self.path = path
-        self.findings: list[Finding] = []
+        self.findings: Findings = []
         self.metadata: Json = {}
         self.messages: dict[str, GeminiMessage] = {}
         self.has_text = False  # whether there has been a prompt or a reply
@@ -9177,14 +9263,14 @@ class GeminiTranscript:
     def read_document(self) -> Json:
         """Parse a `.json` transcript. If it is damaged, keep its metadata and complete messages."""
         text = read_text(self.path, LINE_LIMIT)
-        document = record_at(text.strip())
+        document = parse_json_object(text.strip())
         if not document:
             document = self.recovered_header()
             head = text[:2000].partition('"messages"')[0]
             document.update(re.findall(r'"(\w+)":\s*"([^"\\]*)"', head))
-            records = self.agent.salvaged(text.encode())
+            records = self.agent.salvage_records(text.encode())
             document["messages"] = [record for record in records if "type" in record]
-            edits = [Edit(0, (), as_line(document))]
+            edits = [Edit(0, (), encode_record(document))]
             self.report("cut-document", "it cannot be read", "Keep each complete message.", edits)
         return document
 
@@ -9192,7 +9278,7 @@ class GeminiTranscript:
         """Apply each line of a `.jsonl` transcript, except those that would erase all its turns."""
         has_header = False
         erasing = []
-        for at, record in self.agent.examined_lines(read_lines(self.path), self.findings):
+        for at, record in self.agent.checked_records(read_lines(self.path), self.findings):
             if self.would_erase(record, has_header):
                 erasing.append(Edit(at, (), b""))
             else:
@@ -9202,12 +9288,14 @@ class GeminiTranscript:
                 return
         if not has_header or any(each.edits[0].at == 0 for each in self.findings):
             _, first_line = next(read_lines(self.path), (0, b""))
-            records = self.agent.salvaged(first_line)
+            records = self.agent.salvage_records(first_line)
             if not has_header:
                 records.insert(0, self.recovered_header())
                 self.metadata["sessionId"] = records[0]["sessionId"]
             cause = "its first line, which identifies the session, cannot be read"
-            self.report("no-header", cause, "Rewrite that line.", [Edit(0, (), as_lines(*records))])
+            self.report(
+                "no-header", cause, "Rewrite that line.", [Edit(0, (), encode_records(*records))]
+            )
         if erasing:
             self.report("buried", "a later line erases all its turns", "Remove that line.", erasing)
 
@@ -9244,7 +9332,7 @@ class GeminiTranscript:
     def contains_text(self, record: Json) -> bool:
         """Return whether a record has a prompt or a reply."""
         messages = self.messages_in(record).values()
-        return any(turn.is_speech for each in messages for turn in gemini_message_turns(each))
+        return any(turn.is_message for each in messages for turn in gemini_message_turns(each))
 
     def apply(self, at: int, record: Json) -> None:
         """Apply the record at an offset to the messages and the metadata."""
@@ -9300,7 +9388,7 @@ class GeminiTranscript:
         """Read the line at an offset, and return its messages and updates by message id."""
         versions: dict[str, list[Json]] = {}
         line = itertools.islice(read_lines(self.path, at), 1)
-        records = [(0, self.document)] if self.document else self.agent.examined_lines(line, [])
+        records = [(0, self.document)] if self.document else self.agent.checked_records(line, [])
         for _, record in records:
             for message_id, message in self.messages_in(record).items():
                 versions[message_id] = [message]
@@ -9346,29 +9434,29 @@ class GeminiReader(FileAgent):
 
     name = "gemini"
     label = "Gemini"
-    variables = ("GEMINI_CLI_HOME",)
-    settings = (".gemini",)
-    depth = 3
-    tested = "0.72.0"
+    home_variables = ("GEMINI_CLI_HOME",)
+    config_names = (".gemini",)
+    path_depth = 3
+    tested_version = "0.72.0"
     RECORD_START = (
         r'\{\s*"(\$set|\$patch|\$rewindTo|sessionId|id":\s*"[^"]*",\s*"(timestamp|type))"'
     )
 
     def home(self) -> str:
         """Return the directory that holds Gemini's settings and data."""
-        return f"{self.home_folder('GEMINI_CLI_HOME', '~')}/.gemini"
+        return f"{self.path_from_environment('GEMINI_CLI_HOME', '~')}/.gemini"
 
     def root(self) -> str:
         return f"{self.home()}/tmp"
 
-    def roots(self) -> list[str]:
+    def roots(self) -> Strings:
         """Return the usual root, and the one that Gemini uses under the macOS Seatbelt sandbox."""
         return [self.root(), f"{dirname(self.home())}/.cache/.gemini/tmp"]
 
-    def side_files(self, path: str) -> list[str]:
+    def side_files(self, path: str) -> Strings:
         return list(filter(isfile, [gemini_project_marker(path)]))
 
-    def project_group(self, chats: str, problems: list[str]) -> TranscriptGroup:
+    def project_group(self, chats: str, problems: Strings) -> TranscriptGroup:
         """Return the transcripts in one project's `chats` directory."""
 
         def refs() -> Iterator[TranscriptRef]:
@@ -9381,9 +9469,9 @@ class GeminiReader(FileAgent):
         marker = stamp_of(gemini_project_marker(f"{chats}/"))
         return TranscriptGroup(chats, files and (files, marker), refs)
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
+    def scan(self, root: str, problems: Strings) -> Iterator[TranscriptGroup]:
         for top in self.roots() if root == self.root() else [root]:
-            for project in list_folder(top):
+            for project in list_directory(top):
                 group = self.project_group(f"{top}/{project}/chats", problems)
                 if group.stamp:
                     yield group
@@ -9392,7 +9480,7 @@ class GeminiReader(FileAgent):
         """Yield the transcripts of the sessions that were started in a directory."""
         hashed = gemini_project_hash(directory)
         for root in self.roots():
-            for project in list_folder(root):
+            for project in list_directory(root):
                 chats = f"{root}/{project}/chats"
                 if project == hashed or gemini_project_directory(f"{chats}/") == directory:
                     yield from self.project_group(chats, []).refs()
@@ -9403,12 +9491,12 @@ class GeminiReader(FileAgent):
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         transcript = GeminiTranscript(self, ref.location)
         metadata = transcript.metadata
-        prompt = Turn.opening_words(transcript.turns())
+        prompt = Turn.first_prompt(transcript.turns())
         if not prompt or not transcript.session_id():
             return None
         return Summary(
             transcript.session_id(),
-            absolute_path(gemini_project_directory(ref.location)),
+            valid_absolute_path(gemini_project_directory(ref.location)),
             None,
             None,
             None,
@@ -9421,12 +9509,14 @@ class GeminiReader(FileAgent):
     @staticmethod
     def project_names(root: str) -> Json:
         """Return Gemini's table that maps each project's directory to its name under a root."""
-        return get_typed(peek_json(f"{dirname(root)}/projects.json"), "projects", dict)
+        return get_typed(read_json_or_empty(f"{dirname(root)}/projects.json"), "projects", dict)
 
-    def folder_of(self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]) -> str | None:
+    def guess_directory(
+        self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]
+    ) -> str | None:
         """Find a session's directory by its hash, which is all that Gemini 0.25 stores."""
         wanted = basename(dirname(dirname(ref.location)))
-        known = filter(absolute_path, [*folders(), *self.project_names(self.root())])
+        known = filter(valid_absolute_path, [*folders(), *self.project_names(self.root())])
         return next((path for path in known if gemini_project_hash(path) == wanted), None)
 
     def system_directory(self) -> str:
@@ -9444,13 +9534,13 @@ class GeminiReader(FileAgent):
             f"{self.home()}/settings.json",
             os.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
         ]
-        return list(map(peek_json, paths))
+        return list(map(read_json_or_empty, paths))
 
 
 class GeminiProcesses(GeminiReader):
     """The part of the Gemini adapter that matches running agents to their sessions."""
 
-    def candidates(self, directory: str, since: float) -> list[str]:
+    def possible_sessions(self, directory: str, since: float) -> Strings:
         """Return the ids of the sessions in a directory that were used since a time, latest first.
 
         Gemini keeps no file open, but it writes to the session that it starts or resumes.
@@ -9472,15 +9562,17 @@ class GeminiProcesses(GeminiReader):
             return parse_time(get_text(next(records, None), "$set", "lastUpdated")) or modified
         return modified
 
-    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+    def sessions_on_screen(
+        self, client: RunningAgent, title: str, screen: Callable[[], str]
+    ) -> Strings:
         """Return those of the agent's possible sessions whose last messages are on its screen.
 
         The title names no session. The screen wraps and formats text, so only letters are compared.
         """
-        if not client.perhaps:
+        if not client.possible_ids:
             return []
         letters = partial(re.sub, r"[\W_]+", "")
-        ids = {each[:8]: each for each in (client.session_id, *client.perhaps) if each}
+        ids = {each[:8]: each for each in (client.session_id, *client.possible_ids) if each}
         visible = letters(screen())
         found = []
         for ref in self.refs_in(client.directory or ""):
@@ -9488,7 +9580,7 @@ class GeminiProcesses(GeminiReader):
                 records = JsonLines.last_records(ref.location, b'"content"')
                 turns = itertools.chain.from_iterable(map(gemini_message_turns, records))
                 texts = itertools.islice(
-                    (letters(turn.text) for turn in turns if turn.is_speech), 6
+                    (letters(turn.text) for turn in turns if turn.is_message), 6
                 )
                 if any(
                     len(text) >= 16 and (text[:40] in visible or text[-40:] in visible)
@@ -9497,10 +9589,12 @@ class GeminiProcesses(GeminiReader):
                     found.append(ids[ref.id])
         return found
 
-    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
+    def with_state(
+        self, client: RunningAgent, title: str, screen: Callable[[], str]
+    ) -> RunningAgent:
         """Return the agent with the state that the symbol in its terminal's title shows."""
         if title.startswith("✋"):
-            return client.waiting()
+            return client.as_waiting()
         states = {"◇": "idle", "✦": "working", "⏲": "working"}
         return client.replace(state=states.get(title[:1], "open"))
 
@@ -9508,16 +9602,16 @@ class GeminiProcesses(GeminiReader):
 class GeminiRepair(GeminiReader):
     """The part of the Gemini adapter that repairs sessions, and keeps Gemini from deleting them."""
 
-    usual_retention = 30
+    default_retention = 30
     retention_setting = "general.sessionRetention"
 
-    def empty_twins(self, ref: TranscriptRef) -> list[str]:
+    def empty_twins(self, ref: TranscriptRef) -> Strings:
         """Return the other transcripts with this session's id that have no prompt or reply.
 
         Gemini deletes such a file, and the real transcript with it.
         """
         directory = dirname(ref.location)
-        paths = {f"{directory}/{name}" for name in list_folder(directory)} - {ref.location}
+        paths = {f"{directory}/{name}" for name in list_directory(directory)} - {ref.location}
         return [
             path
             for path in paths
@@ -9525,7 +9619,7 @@ class GeminiRepair(GeminiReader):
             and not GeminiTranscript(self, path, whole=False).has_text
         ]
 
-    def findings(self, ref: TranscriptRef, force: bool = False) -> list[Finding]:
+    def findings(self, ref: TranscriptRef, force: bool = False) -> Findings:
         transcript = GeminiTranscript(self, ref.location)
         if self.empty_twins(ref):
             cause = "an empty transcript has the same id"
@@ -9539,24 +9633,22 @@ class GeminiRepair(GeminiReader):
             return iter(document)
         return super().edited_lines(path, edits)
 
-    def repair(
-        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
-    ) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, transaction: Transaction | None) -> Findings:
         """Repair the transcript, and remove any empty transcripts with the same id."""
         if transaction:
             for path in self.empty_twins(ref):
                 transaction.remove(path, f"twins/{basename(path)}")
         return super().repair(ref, force, transaction)
 
-    def unrepair(
+    def undo_repair(
         self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
     ) -> None:
-        super().unrepair(ref, entry, transaction)
+        super().undo_repair(ref, entry, transaction)
         if transaction:
-            for saved in files_under(f"{entry.folder}/twins"):
-                transaction.bring(f"{dirname(ref.location)}/{basename(saved)}", saved)
+            for saved in files_under(f"{entry.directory}/twins"):
+                transaction.restore(f"{dirname(ref.location)}/{basename(saved)}", saved)
 
-    def endangered(self, directory: str) -> list[str]:
+    def sessions_at_risk(self, directory: str) -> Strings:
         found = set()
         for ref in self.refs_in(directory):
             with ignoring_errors():
@@ -9565,7 +9657,7 @@ class GeminiRepair(GeminiReader):
                     found.add(summary.id)
         return sorted(found)
 
-    def chosen_retention(self, folders: Iterable[str]) -> float | None:
+    def configured_retention(self, folders: Iterable[str]) -> float | None:
         days_per_unit = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
         for layer in self.read_settings() + self.read_settings(
             *sorted(folders)
@@ -9576,10 +9668,10 @@ class GeminiRepair(GeminiReader):
             if period := re.fullmatch(r"(\d{1,6})([hdwm])", get_text(retention, "maxAge")):
                 return int(period[1]) * days_per_unit[period[2]]
             if "maxCount" in retention:
-                return self.usual_retention
+                return self.default_retention
         return None
 
-    def renew(self, ref: TranscriptRef, max_age: float = DAY) -> None:
+    def postpone_expiry(self, ref: TranscriptRef, max_age: float = DAY) -> None:
         """Set a session's stored date to now if it is over `max_age` seconds old.
 
         Gemini's clean-up uses that date. An older `.json` form of the transcript is renewed too,
@@ -9593,7 +9685,7 @@ class GeminiRepair(GeminiReader):
             if not transcript.document:
                 with JsonLines(path) as lines, open(path, "ab") as file:
                     is_torn = lines.line_start(lines.size) < lines.size
-                    file.write(b"\n" * is_torn + as_lines({"$set": update}))
+                    file.write(b"\n" * is_torn + encode_records({"$set": update}))
             elif not transcript.findings:
                 write_records(path, [transcript.document | update])
 
@@ -9619,17 +9711,17 @@ class GeminiTransfer(GeminiRepair):
         project = self.project_name(directory, root) or gemini_project_hash(directory)
         path = f"{root}/{project}/chats/{basename(name)}"
         marker = gemini_project_marker(path)
-        make_private_folder(dirname(path))
+        make_private_directory(dirname(path))
         if not exists(marker):
             write_atomic(marker, os.fsencode(directory))
         return path
 
-    def relocated(self, record: Json, directory: str) -> Json | None:
+    def relocate_record(self, record: Json, directory: str) -> Json | None:
         if "projectHash" in record:
             return {**record, "projectHash": gemini_project_hash(directory)}
         return record
 
-    def settle(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
+    def prepare_resume(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
         """Copy a session to where Gemini looks for it when it starts in that directory.
 
         That depends on whether its sandbox is on, so the session goes to both places if Gemini has
@@ -9652,17 +9744,19 @@ class GeminiTransfer(GeminiRepair):
         target = self.home_path(path, directory, root)
         if target == path:
             return ref
-        if not exists(target) or self.comparison(self.ref(target, ref.id), ref) == "behind":
+        if not exists(target) or self.compare(self.ref(target, ref.id), ref) == "behind":
             write_atomic(target, self.relocated_lines(path, {}, directory))
-            self.renew(ref.replace(location=target), 0)  # so that it is the later of the two
+            self.postpone_expiry(
+                ref.replace(location=target), 0
+            )  # so that it is the later of the two
         return self.ref(target, ref.id)
 
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+    def write_session(self, title: str, directory: str, messages: list[Message]) -> str:
         """Store a new session in the format of the installed Gemini, and return its id.
 
         A newer Gemini would accept a document, but would copy it and delete both 30 days later.
         """
-        session_id = new_conversation_id()
+        session_id = new_session_id()
         header = {**gemini_header(session_id, directory), "summary": title}
         now = header["startTime"]
         records = []
@@ -9671,7 +9765,7 @@ class GeminiTransfer(GeminiRepair):
                 text = f"> {text}"
             kind = "user" if role == "user" else "gemini"
             records.append(
-                {"id": new_conversation_id(), "timestamp": now, "type": kind, "content": text}
+                {"id": new_session_id(), "timestamp": now, "type": kind, "content": text}
             )
         name = f"session-{now[:16].replace(':', '-')}-{session_id[:8]}.jsonl"
         path = self.home_path(name, directory)
@@ -9679,14 +9773,14 @@ class GeminiTransfer(GeminiRepair):
             write_records(path.removesuffix("l"), [{**header, "messages": records}])
         else:
             write_records(path, [{**header, "kind": "main"}, *records])
-            self.settle(self.ref(path, session_id), directory)
+            self.prepare_resume(self.ref(path, session_id), directory)
         return session_id
 
 
 class Gemini(GeminiProcesses, GeminiTransfer):
     """The adapter for Gemini CLI. It adds running tasks, under a policy, to the parts above."""
 
-    asks_orc = True
+    orc_decides_calls = True
     forgets_on_cancel = True
     # The tools that orc decides on. Gemini's settings allow MCP servers at priorities up to 200
     # and deny from 240 upwards, so orc's rules for these tools have priority 201.
@@ -9728,7 +9822,7 @@ priority = 0
         if forced == "true" or is_enabled is False:
             return True
         usual = f"{self.home()}/trustedFolders.json"
-        levels = peek_json(os.environ.get("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
+        levels = read_json_or_empty(os.environ.get("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
         for path in sorted(levels, key=len, reverse=True):
             top = dirname(path) if levels[path] == "TRUST_PARENT" else path
             if is_within(real_path(directory), real_path(top)):
@@ -9763,16 +9857,16 @@ priority = 0
         own = list(strings_in([layer.get("policyPaths") for layer in layers]))
         others = [f"{self.system_directory()}/policies"]
         others += strings_in([layer.get("adminPolicyPaths") for layer in layers])
-        for name in list_folder(f"{self.home()}/extensions"):
+        for name in list_directory(f"{self.home()}/extensions"):
             path = f"{self.home()}/extensions/{name}"
-            origin = peek_json(f"{path}/.gemini-extension-install.json")
+            origin = read_json_or_empty(f"{path}/.gemini-extension-install.json")
             others.append(
                 f"{origin.get('source') if origin.get('type') == 'link' else path}/policies"
             )
         for is_own, places in ((False, others), (True, own or [f"{self.home()}/policies"])):
             for place in places:
                 top = os.path.join(directory, expanduser(place))
-                for path in [top, *(f"{top}/{name}" for name in sorted(list_folder(top)))]:
+                for path in [top, *(f"{top}/{name}" for name in sorted(list_directory(top)))]:
                     if path.endswith(".toml") and isfile(path):
                         yield is_own, read_text(path, MB)
 
@@ -9824,7 +9918,7 @@ priority = 0
                     yield self.format_rule(tool, "ask_user", priority)
 
     def trusted_server_rules(
-        self, task: Task, layers: list[Json], policies: list[str]
+        self, task: Task, layers: list[Json], policies: Strings
     ) -> Iterator[str]:
         """Yield rules that deny the tools of MCP servers with `trust`, except those in `--allow`.
 
@@ -9848,10 +9942,10 @@ priority = 0
                     if is_listed and tool not in denied and "*" not in denied:
                         yield self.format_rule(full_name, "ask_user", 999)
 
-    def policies(self, task: Task) -> list[str]:
+    def policies(self, task: Task) -> Strings:
         """Return the text of each policy file that a task runs with."""
-        layers = self.settings_layers(task.folder)
-        copies = list(self.narrowed_policies(task.folder, layers))
+        layers = self.settings_layers(task.working_directory)
+        copies = list(self.narrowed_policies(task.working_directory, layers))
         rules = [*self.asking_rules(layers), *self.trusted_server_rules(task, layers, copies)]
         return [*copies, self.BASE_POLICY + "".join(rules)]
 
@@ -9876,19 +9970,19 @@ priority = 0
                 and not any(key.startswith(("mcpName", "toolAnnotations")) for key in rule)
                 and (
                     not (patterns or prefixes)
-                    or any(re.search(each, as_line(arguments).decode()) for each in patterns)
+                    or any(re.search(each, encode_record(arguments).decode()) for each in patterns)
                     or any(each.denies("Bash", arguments, "") for each in prefixes)
                 )
             ):
                 yield int(rule["priority"][0].split()[0]), rule["decision"] == ["deny"]
 
-    def forbids(self, task: Task, command: str) -> bool:
+    def denies_command(self, task: Task, command: str) -> bool:
         """Return whether the highest rule that matches a part of the command denies it.
 
         Gemini asks without reading its rules if it finds a command risky, as with `make` after an
         edit to the Makefile.
         """
-        implied = self.implied_denial(self.settings_layers(task.folder))
+        implied = self.implied_denial(self.settings_layers(task.working_directory))
         parts = filter(None, map(str.strip, re.split(r"[;|&\n]", command.replace("2>&1", ""))))
         try:
             policy = "".join(self.policies(task))
@@ -9900,16 +9994,18 @@ priority = 0
             return True
         return False
 
-    def acp_launch(self, request: TurnRequest) -> tuple[list[str], dict[str, str]]:
+    def acp_command(self, request: TurnRequest) -> tuple[Strings, StringMap]:
         task = request.task
         argv = ["--acp", "--approval-mode", "default"]
         for number, text in enumerate(self.policies(task)):
-            path = f"{request.folder}/policy-{number}.toml"
+            path = f"{request.state_directory}/policy-{number}.toml"
             write_file(path, text.encode(), durable=False)
             argv.append(f"--policy={path}")
-        if task.present_model:
-            argv.append(f"--model={task.present_model}")
-        return argv, {} if self.is_trusted(task.folder) else {"GEMINI_CLI_TRUST_WORKSPACE": "false"}
+        if task.current_model:
+            argv.append(f"--model={task.current_model}")
+        return argv, {} if self.is_trusted(task.working_directory) else {
+            "GEMINI_CLI_TRUST_WORKSPACE": "false"
+        }
 
     def tool_name(self, kind: str, title: str) -> str | None:
         if kind == "search" and title.startswith('Searching the web for: "'):
@@ -9936,9 +10032,9 @@ class OpenCodeReader(Agent):
     name = "opencode"
     kind = "opencode"
     label = "OpenCode"
-    variables = ("OPENCODE_DB",)
-    settings = (".opencode", "opencode.json", "opencode.jsonc")
-    tested = "2.2.5"
+    home_variables = ("OPENCODE_DB",)
+    config_names = (".opencode", "opencode.json", "opencode.jsonc")
+    tested_version = "2.2.5"
     # For each table of sessions, a query whose result changes when a session does. It avoids
     # reading the session's parts.
     CHANGE_QUERIES: ClassVar[Json] = {
@@ -9948,9 +10044,9 @@ class OpenCodeReader(Agent):
     }
 
     def root(self) -> str:
-        return user_folder("XDG_DATA_HOME", "~/.local/share", "opencode")
+        return xdg_directory("XDG_DATA_HOME", "~/.local/share", "opencode")
 
-    def is_id(self, text: str) -> bool:
+    def is_session_id(self, text: str) -> bool:
         return bool(re.fullmatch(r"(?a)ses_\w+", text))
 
     def is_version_2(self) -> bool:
@@ -9960,7 +10056,9 @@ class OpenCodeReader(Agent):
     @staticmethod
     def read_state(name: str) -> Json:
         """Read a JSON file in OpenCode's state directory. Return {} if that fails."""
-        return peek_json(user_folder("XDG_STATE_HOME", "~/.local/state", f"opencode/{name}"))
+        return read_json_or_empty(
+            xdg_directory("XDG_STATE_HOME", "~/.local/state", f"opencode/{name}")
+        )
 
     def run_agent(self, directory: str, *argv: str, seconds: float | None = None) -> str:
         """Run an `opencode` command in a directory, and return its output. Raise if it fails.
@@ -9988,7 +10086,7 @@ class OpenCodeReader(Agent):
         return output
 
     @staticmethod
-    def script_command() -> list[str]:
+    def script_command() -> Strings:
         """Return the argv that runs opencode_repair.py, or [] if it cannot be found."""
         if launcher := installed_launcher("opencode-repair"):
             return launcher
@@ -9999,7 +10097,7 @@ class OpenCodeReader(Agent):
         installed = find_program("opencode-repair")
         return [installed] if installed else []
 
-    def databases(self) -> list[str]:
+    def databases(self) -> Strings:
         """Return the paths of OpenCode's databases, starting with the one that it uses."""
         root = self.root()
         stamps = stamped_files(root, [], (".db",))
@@ -10010,9 +10108,9 @@ class OpenCodeReader(Agent):
 
     def select(self, database: str, *statement: Any) -> list[Any]:
         """Return the rows of one query, given as SQL followed by its parameters."""
-        return self.query(database, statement)[0]
+        return self.query_database(database, statement)[0]
 
-    def session_tables(self, database: str) -> list[str]:
+    def session_tables(self, database: str) -> Strings:
         """Return the names of a database's tables of sessions, OpenCode 2's first."""
         names = self.select(database, "SELECT name FROM sqlite_master")
         return [table for table in self.CHANGE_QUERIES if (table,) in names]
@@ -10020,16 +10118,16 @@ class OpenCodeReader(Agent):
     def session_files(self) -> Iterator[TranscriptRef]:
         """Yield the sessions in the store of JSON files, including those of subagents."""
         storage = f"{self.root()}/storage"
-        for project in list_folder(f"{storage}/session"):
+        for project in list_directory(f"{storage}/session"):
             directory = f"{storage}/session/{project}"
             for name, stamp in stamped_files(directory, [], (".json",)).items():
                 session_id = name.removesuffix(".json")
                 messages = f"{storage}/message/{session_id}"
-                last = stamp_of(f"{messages}/{max(list_folder(messages), default='')}")
+                last = stamp_of(f"{messages}/{max(list_directory(messages), default='')}")
                 stamps = (*stamp, stamp_of(messages), last)
                 yield TranscriptRef(self.name, session_id, f"{directory}/{name}", stamps)
 
-    def scan(self, root: str, problems: list[str]) -> Iterator[TranscriptGroup]:
+    def scan(self, root: str, problems: Strings) -> Iterator[TranscriptGroup]:
         """Yield one group with all sessions. Of several copies, the agent's own is preferred.
 
         The group's stamp includes the repair script's, so a new script checks them again.
@@ -10052,7 +10150,7 @@ class OpenCodeReader(Agent):
                 except OrcError as error:
                     problems.append(str(error))
             preferred = {ref.id: ref for ref in [*files, *reversed(found)]}
-            return (ref for ref in preferred.values() if self.is_id(str(ref.id)))
+            return (ref for ref in preferred.values() if self.is_session_id(str(ref.id)))
 
         stamps: list[Any] = [(stamp_of(path), stamp_of(f"{path}-wal")) for path in self.databases()]
         files = sorted(self.session_files(), key=lambda ref: ref.stamp[MODIFIED])
@@ -10069,24 +10167,24 @@ class OpenCodeReader(Agent):
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         fields = dict(zip(("title", "directory", "created", "updated"), ref.stamp))
         if ref.location.endswith(".json"):
-            fields = peek_json(ref.location)
+            fields = read_json_or_empty(ref.location)
             fields.update(get_typed(fields, "time", dict))
         if fields.get("parentID"):
             return None
         return Summary(
             ref.id,
-            absolute_path(get_text(fields, "directory")),
+            valid_absolute_path(get_text(fields, "directory")),
             None,
             None,
             None,
-            get_text(fields, "title")[:1000] or Turn.opening_words(self.turns(ref)) or ref.id,
+            get_text(fields, "title")[:1000] or Turn.first_prompt(self.turns(ref)) or ref.id,
             self.time_of(fields, "created"),
             self.time_of(fields, "updated"),
         )
 
     def document(self, ref: TranscriptRef) -> Json:
         """Read the document of an exported session. Return {} if that fails."""
-        return peek_json(ref.location.removesuffix("#exported"), DOCUMENT_LIMIT)
+        return read_json_or_empty(ref.location.removesuffix("#exported"), DOCUMENT_LIMIT)
 
     def messages(self, ref: TranscriptRef) -> list[Json]:
         """Return a session's messages in order, each with its parts under `parts` or `content`."""
@@ -10105,12 +10203,12 @@ class OpenCodeReader(Agent):
         else:
             messages_sql = f"SELECT id, type, data FROM session_message {where} ORDER BY seq"
             parts_sql = f"SELECT message_id, data FROM session_part {where} ORDER BY ordinal"
-        rows, part_rows = self.query(path, [messages_sql, ref.id], [parts_sql, ref.id])
+        rows, part_rows = self.query_database(path, [messages_sql, ref.id], [parts_sql, ref.id])
         parts = collections.defaultdict(list)
         for message_id, data in part_rows:
-            parts[message_id].append(record_at(str(data)))
+            parts[message_id].append(parse_json_object(str(data)))
         return [
-            {"role": role, **record_at(str(data)), "parts": parts[message_id]}
+            {"role": role, **parse_json_object(str(data)), "parts": parts[message_id]}
             for message_id, role, data in rows
         ]
 
@@ -10120,7 +10218,7 @@ class OpenCodeReader(Agent):
 
         def read_all(directory: str) -> list[Json]:
             return [
-                {**peek_json(path, LINE_LIMIT), "id": basename(path).removesuffix(".json")}
+                {**read_json_or_empty(path, LINE_LIMIT), "id": basename(path).removesuffix(".json")}
                 for path in files_under(f"{storage}/{directory}")
             ]
 
@@ -10172,7 +10270,7 @@ class OpenCodeReader(Agent):
 class OpenCodeProcesses(OpenCodeReader):
     """The part of the OpenCode adapter that finds running agents and tells what they are doing."""
 
-    def ids_where(self, condition: str, *values: Any) -> list[str]:
+    def ids_where(self, condition: str, *values: Any) -> Strings:
         """Return the ids of the sessions that meet a condition in SQL, latest first."""
         found = []
         for path in self.databases()[:1]:
@@ -10184,32 +10282,34 @@ class OpenCodeProcesses(OpenCodeReader):
                 found += self.select(path, sql, *values)
         return [session_id for (session_id,) in dict.fromkeys(found)]
 
-    def candidates(self, directory: str, since: float) -> list[str]:
+    def possible_sessions(self, directory: str, since: float) -> Strings:
         return self.ids_where("directory = ? AND time_updated > ?", directory, since * 1000)
 
-    def presence(self, pid: int, argv: list[str], paths: list[str]) -> RunningAgent:
+    def describe_process(self, pid: int, argv: Strings, paths: Strings) -> RunningAgent:
         """Describe an OpenCode process, using its terminal's title or its `--continue` flag.
 
         OpenCode stores nothing about a session that it resumes until the next prompt.
         """
-        running = super().presence(pid, argv, paths)
+        running = super().describe_process(pid, argv, paths)
         is_headless = {"acp", "run"}.intersection(argv[1:3])  # then the pane's title is another's
-        pane = None if is_headless else Pane.inherited(pid)
+        pane = None if is_headless else Pane.of_if_started_in_tmux(pid)
         with ignoring_errors():
-            shown = self.on_show(running, pane.title, pane.screen) if pane else []
+            shown = self.sessions_on_screen(running, pane.title, pane.screen) if pane else []
             if len(shown) == 1:
                 running.session_id = shown[0]
             elif shown:
-                running.perhaps = tuple(shown)
+                running.possible_ids = tuple(shown)
             elif {"-c", "--continue"}.intersection(argv) and "--fork" not in argv:
                 started = processes().started_at(pid) * 1000
                 ids = self.ids_where(
                     "directory = ? AND time_created < ?", running.directory, started
                 )
-                running.perhaps = tuple(ids[:1])
+                running.possible_ids = tuple(ids[:1])
         return running
 
-    def on_show(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> list[str]:
+    def sessions_on_screen(
+        self, client: RunningAgent, title: str, screen: Callable[[], str]
+    ) -> Strings:
         """Return the sessions whose name is in the terminal's title."""
         name = title.partition("OC | ")[2][:30]
         if not name:
@@ -10225,7 +10325,7 @@ class OpenCodeProcesses(OpenCodeReader):
 
         service = self.read_state("service.json")
         port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", get_text(service, "url"))
-        if not port or not processes().start(service.get("pid")):
+        if not port or not processes().start_token(service.get("pid")):
             return None
         key = binascii.b2a_base64(f"opencode:{service.get('password')}".encode(), newline=False)
         directory = os.fsencode(client.directory or "/").hex("%")
@@ -10237,10 +10337,12 @@ class OpenCodeProcesses(OpenCodeReader):
             return parse_record(stream.read(MB)).get("data")
         return None
 
-    def observed(self, client: RunningAgent, title: str, screen: Callable[[], str]) -> RunningAgent:
+    def with_state(
+        self, client: RunningAgent, title: str, screen: Callable[[], str]
+    ) -> RunningAgent:
         """Return the agent with its state, from OpenCode 2's service or else from the database."""
         if not client.session_id:
-            is_new = title == self.label and not client.perhaps  # it has had no prompt yet
+            is_new = title == self.label and not client.possible_ids  # it has had no prompt yet
             return client.replace(state="idle") if is_new else client
         active = self.service_get("/api/session/active", client)
         if not isinstance(active, dict):
@@ -10250,7 +10352,7 @@ class OpenCodeProcesses(OpenCodeReader):
         for request in self.service_get("/api/permission/request", client) or ():
             if get_text(request, "sessionID") == client.session_id:
                 details = strings_in([request.get("action"), request.get("resources")])
-                return client.waiting(" ".join(details))
+                return client.as_waiting(" ".join(details))
         return client.replace(state="working")
 
     def observed_in_database(self, client: RunningAgent, screen: Callable[[], str]) -> RunningAgent:
@@ -10262,7 +10364,7 @@ class OpenCodeProcesses(OpenCodeReader):
         )
         for path in self.databases()[:1]:
             for row in self.select(path, sql, client.session_id):
-                message, part = map(record_at, map(str, row))
+                message, part = map(parse_json_object, map(str, row))
                 times = message.get("time")
                 created = get_typed(times, "created", int) / 1000
                 if get_typed(times, "completed", int) or created < processes().started_at(
@@ -10277,7 +10379,7 @@ class OpenCodeProcesses(OpenCodeReader):
                     is_held or "Permission required" in screen()
                 ):
                     call = Turn.of_tool(tool, state.get("input"))
-                    return client.waiting(f"{tool} {call.text[:500]}")
+                    return client.as_waiting(f"{tool} {call.text[:500]}")
                 client = client.replace(state="working")
         return client
 
@@ -10288,7 +10390,7 @@ class OpenCodeRepair(OpenCodeReader):
     opencode_repair.py does the work. It makes its own backup, and its change is atomic.
     """
 
-    is_dear = True
+    has_slow_check = True
 
     def run_script(self, *argv: str) -> Any:
         """Run opencode_repair.py, and return its output parsed as JSON, or None if it is not."""
@@ -10307,10 +10409,10 @@ class OpenCodeRepair(OpenCodeReader):
 
     def check(
         self, refs: list[TranscriptRef], progress: Progress = ignore
-    ) -> dict[TranscriptRef, list[Finding]]:
+    ) -> dict[TranscriptRef, Findings]:
         """Check all the sessions with one run of opencode_repair.py."""
 
-        def findings(ref: TranscriptRef) -> list[Finding]:
+        def findings(ref: TranscriptRef) -> Findings:
             row = rows.get(ref.id, {"health": "not_examined", "problem": "Its store was refused."})
             health = get_text(row, "health")
             problem = get_text(row, "problem")
@@ -10329,41 +10431,39 @@ class OpenCodeRepair(OpenCodeReader):
         rows = {row["id"]: row for row in self.run_script("--list", "--json", *flags) or ()}
         return {ref: findings(ref) for ref in refs}
 
-    def repair(
-        self, ref: TranscriptRef, force: bool, transaction: Transaction | None
-    ) -> list[Finding]:
+    def repair(self, ref: TranscriptRef, force: bool, transaction: Transaction | None) -> Findings:
         flags = ["--force"] if force else []
         preview = self.run_script("--repair", ref.id, "--json", "--dry-run", *flags)
         repairs = force or get_text(preview, "health") == "stuck"
         if transaction:
-            transaction.call(self.name, "repair", ref.id, *flags)
+            transaction.call_agent(self.name, "repair", ref.id, *flags)
         return [
             Finding(
                 get_text(each, "rule"),
                 "refused" if repairs else "note",
                 get_text(each, "explanation"),
                 remedy=get_text(each, "edit"),
-                mended=repairs,
+                repaired=repairs,
             )
             for each in get_typed(preview, "findings", list)
         ]
 
-    def unrepair(
+    def undo_repair(
         self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
     ) -> None:
-        backup = get_text(entry.facts, "backup_id")
+        backup = get_text(entry.fields, "backup_id")
         summary = self.summary(ref)
-        if summary and summary.updated_at[:19] > get_text(entry.facts, "time")[:19]:
+        if summary and summary.updated_at[:19] > get_text(entry.fields, "time")[:19]:
             command = self.script_command() or ["opencode_repair.py"]
             raise OrcError(
                 f"{ref.id} has gone on since the repair, and undoing it would lose the new turns."
-                f" To undo it anyway: {shell_line([*command, '--restore', backup])}",
+                f" To undo it anyway: {shell_command([*command, '--restore', backup])}",
                 "busy",
             )
         if transaction:
-            transaction.call(self.name, "restore", backup)
+            transaction.call_agent(self.name, "restore", backup)
 
-    def move(self, session_id: str, directory: str) -> None:
+    def change_directory(self, session_id: str, directory: str) -> None:
         self.run_script("--repair", session_id, "--directory", directory)
 
 
@@ -10387,11 +10487,13 @@ class OpenCodeTransfer(OpenCodeRepair):
             for table in self.session_tables(path)[:1]
         ) or any(ref.id == session_id for ref in self.session_files())
 
-    def with_descendants(self, ref: TranscriptRef) -> list[str]:
+    def with_descendants(self, ref: TranscriptRef) -> Strings:
         """Return a session's id, followed by the ids of its subagents' sessions at any depth."""
         if ref.location.endswith(".json"):
             files = self.session_files()
-            parents = [(each.id, peek_json(each.location).get("parentID")) for each in files]
+            parents = [
+                (each.id, read_json_or_empty(each.location).get("parentID")) for each in files
+            ]
         else:
             path, _, table = ref.location.rpartition("#")
             parents = self.select(
@@ -10400,7 +10502,7 @@ class OpenCodeTransfer(OpenCodeRepair):
         ids = [ref.id]
         for session_id in ids:  # the list grows as it is read
             for child, parent in parents:
-                if parent == session_id and child not in ids and self.is_id(child):
+                if parent == session_id and child not in ids and self.is_session_id(child):
                     ids.append(child)
         return ids
 
@@ -10418,14 +10520,14 @@ class OpenCodeTransfer(OpenCodeRepair):
             suffix = f"/{number:05}" if number else ""
             write_records(f"{folder}/{ref.id}{suffix}.json", [document])
 
-    def exported(self, folder: str, session_id: str) -> TranscriptRef | None:
+    def find_exported(self, folder: str, session_id: str) -> TranscriptRef | None:
         ref = TranscriptRef(self.name, session_id, f"{folder}/{session_id}.json#exported", ())
         return ref if get_text(self.document(ref), "info", "id") == session_id else None
 
-    def place(
+    def import_session(
         self,
         source: TranscriptRef,
-        new_ids: dict[str, str],
+        new_ids: StringMap,
         directory: str,
         earlier: TranscriptRef | None,
         transaction: Transaction,
@@ -10443,14 +10545,16 @@ class OpenCodeTransfer(OpenCodeRepair):
             )
         documents = {source.id: document}
         for path in files_under(source.location.removesuffix(".json#exported")):
-            child = peek_json(path, DOCUMENT_LIMIT)
+            child = read_json_or_empty(path, DOCUMENT_LIMIT)
             child_id = get_text(child, "info", "id")
-            is_child = self.is_id(child_id) and get_text(child, "info", "parentID") in documents
+            is_child = (
+                self.is_session_id(child_id) and get_text(child, "info", "parentID") in documents
+            )
             if is_child and not self.find(child_id):  # it must not overwrite a local session
                 documents.setdefault(child_id, child)
         if earlier:
             backup = self.run_script("--backup", new_id, "--json")
-            transaction.facts["backup_id"] = get_text(backup, "backup_id")
+            transaction.fields["backup_id"] = get_text(backup, "backup_id")
         for each in documents.values():
             text = json.dumps(each)
             if new_id != source.id:  # subagents, messages and parts get new ids that sort the same
@@ -10458,19 +10562,19 @@ class OpenCodeTransfer(OpenCodeRepair):
                 text = re.sub(r'"((?:msg|prt)_\w{19})\w{7}"', rf'"\g<1>{suffix}"', text)
                 for old in documents:
                     text = text.replace(old, new_id if old == source.id else old[:-7] + suffix)
-            path = transaction.spare(transaction.note)
+            path = transaction.staging_path(transaction.note_path)
             write_file(path, text.encode())
-            transaction.call(self.name, "load", path, directory)
+            transaction.call_agent(self.name, "load", path, directory)
         return ""
 
-    def unplace(self, entry: JournalEntry, session_id: str, transaction: Transaction) -> None:
+    def undo_import(self, entry: JournalEntry, session_id: str, transaction: Transaction) -> None:
         """Restore a replaced session. A new one is only hidden, as some versions cannot delete."""
-        if backup := entry.facts.get("backup_id"):
-            transaction.call(self.name, "restore", backup)
+        if backup := entry.fields.get("backup_id"):
+            transaction.call_agent(self.name, "restore", backup)
         else:
-            transaction.mark("hidden", session_id, timestamp(precise=True))
+            transaction.set_user_state("hidden", session_id, timestamp(precise=True))
 
-    def carry_out(self, argv: list[str]) -> Json:
+    def run_step(self, argv: Strings) -> Json:
         """Run the step `repair SESSION [--force]`, `restore BACKUP` or `load FILE DIRECTORY`."""
         step, subject, *rest = argv
         if step == "repair":
@@ -10497,20 +10601,20 @@ class OpenCodeTransfer(OpenCodeRepair):
         output = ""
         if "location" not in info or not self.has_session(session_id):  # version 2 imports once
             with tempfile.NamedTemporaryFile(suffix=".json") as file:
-                write_file(file.name, as_line(document), durable=False)
+                write_file(file.name, encode_record(document), durable=False)
                 output = self.run_agent(directory, *argv, file.name)
         if not self.has_session(session_id):
             raise OrcError(f"OpenCode did not import the session: {one_line(output)[:300]}")
         ref = self.find(session_id)
         if ref and self.stored_directory(ref) != directory:
-            self.move(session_id, directory)
+            self.change_directory(session_id, directory)
 
     def default_model(self, directory: str) -> Json:
         """Return the `providerID` and `modelID` that OpenCode 1 would use in a directory.
 
         It continues with the model of the last prompt, so a new session has to name a real one.
         """
-        name = get_text(record_at(self.run_agent(directory, "debug", "config")), "model")
+        name = get_text(parse_json_object(self.run_agent(directory, "debug", "config")), "model")
         for recent in get_typed(self.read_state("model.json"), "recent", list)[:1]:
             if not name and get_text(recent, "modelID"):
                 name = f"{get_text(recent, 'providerID')}/{recent['modelID']}"
@@ -10518,7 +10622,7 @@ class OpenCodeTransfer(OpenCodeRepair):
         provider, _, model = name.partition("/")
         return {"providerID": provider, "modelID": model}
 
-    def write(self, title: str, directory: str, messages: list[Message]) -> str:
+    def write_session(self, title: str, directory: str, messages: list[Message]) -> str:
         """Build a document as the installed version would export it, and import that."""
 
         def new_id(prefix: str, clock: int) -> str:
@@ -10575,16 +10679,16 @@ class OpenCodeTransfer(OpenCodeRepair):
 class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
     """The adapter for OpenCode. It adds resuming sessions and running tasks to the parts above."""
 
-    can = frozenset(("cost",))
-    asks_orc = True
+    features = frozenset(("cost",))
+    orc_decides_calls = True
     announces_early = True
     loses_answers = True  # version 1 does if it was held up for some seconds
     acp_mode = "orc-task"
 
-    def resume_words(self, session_id: str, directory: str, fork: bool) -> list[str]:
+    def resume_argv(self, session_id: str, directory: str, fork: bool) -> Strings:
         return ["--session", session_id]
 
-    def prepare(self, session_id: str) -> None:
+    def check_resumable(self, session_id: str) -> None:
         """Raise if OpenCode lacks the session, since version 2 would start a blank one instead."""
         ref = self.find(session_id)
         if not ref:
@@ -10602,7 +10706,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
     def driver(self) -> Driver:
         return AcpDriver(self)
 
-    def default_agent(self, directory: str) -> tuple[Json, list[str]]:
+    def default_agent(self, directory: str) -> tuple[Json, Strings]:
         """Ask OpenCode for its default agent, with all rules resolved, and its MCP servers."""
 
         def query(*argv: str) -> Any:
@@ -10625,7 +10729,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
         return agent, list(get_typed(config, "mcp", dict))
 
     @staticmethod
-    def narrowed_permission(agent: Json, servers: list[str]) -> Json:
+    def narrowed_permission(agent: Json, servers: Strings) -> Json:
         """Return a task's rules: deny unknown tools, keep the agent's denials, ask about the rest.
 
         The last match wins. Custom and plugin tools never ask, so they have to be denied.
@@ -10666,14 +10770,14 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
         # "NAME *" also matches NAME. Version 1 accepts no patterns under some of the plain names.
         return {f"{name} *": effects for name, effects in permission.items()}
 
-    def acp_launch(self, request: TurnRequest) -> tuple[list[str], dict[str, str]]:
+    def acp_command(self, request: TurnRequest) -> tuple[Strings, StringMap]:
         """Return the argv and environment for a copy of the user's agent with narrower rules.
 
         Only this process knows that agent. So no other configuration is merged into its rules,
         and version 2's shared service cannot resume an interrupted turn.
         """
         try:
-            usual, servers = self.default_agent(request.task.folder)
+            usual, servers = self.default_agent(request.task.working_directory)
             agent = {"mode": "primary", "permission": self.narrowed_permission(usual, servers)}
         except (OrcError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise OrcError(
@@ -10683,14 +10787,14 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
         for key in ("prompt", "steps", "temperature", "options", *renamed):
             if key in usual:
                 agent[renamed.get(key, key)] = usual[key]
-        config = record_at(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip())
+        config = parse_json_object(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip())
         config["agent"] = {**get_typed(config, "agent", dict), self.acp_mode: agent}
         config["default_agent"] = self.acp_mode
-        if model := request.task.present_model:
+        if model := request.task.current_model:
             config["model"] = model
         return ["acp"], {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
 
-    def disarm(self, session_id: str) -> None:
+    def clear_resume_marker(self, session_id: str) -> None:
         """Clear the marker that makes version 2's service resume a turn when it starts.
 
         The attempt would fail, but it records a running tool call of the task as interrupted.
@@ -10713,7 +10817,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
 # Agents ###########################################################################################
 
 
-class Agents(TransactionHooks):
+class AgentRegistry(TransactionHooks):
     """The registry of agents. The first is the default, for a task that names none."""
 
     def __init__(self, *agents: Agent) -> None:
@@ -10730,69 +10834,73 @@ class Agents(TransactionHooks):
         """Return the agent that the user named in an option. Raise if there is no such agent."""
         return self[Validators.option(option, Validators.choice(self.by_name), value)]
 
-    def of(self, task: Task, session_id: str | None = None) -> Agent:
+    def for_task(self, task: Task, session_id: str | None = None) -> Agent:
         """Return a task's current agent, or the agent of the given one of its sessions."""
         name = task.agent
         if session_id and session_id != task.session_id:
             name = task.speakers.get(session_id)
         return self.named(f"the agent of {task.id}", name or self.default.name)
 
-    def order(self, task: Task) -> list[Agent]:
+    def task_agents(self, task: Task) -> list[Agent]:
         """Return the agents that a task may use, starting with its current one."""
         named = (self.named(f"the agents of {task.id}", name) for name in task.agents)
-        return list(dict.fromkeys([self.of(task), *named]))
+        return list(dict.fromkeys([self.for_task(task), *named]))
 
-    def call(self, task: Task, folder: str, prompt: str, resuming: bool) -> TurnRequest:
+    def turn_request(self, task: Task, folder: str, prompt: str, resuming: bool) -> TurnRequest:
         """Build the request for one turn of a task, whose own directory in .orc is `folder`.
 
         It protects every agent's settings, and carries the deny rules of all the task's agents.
         """
-        protected = [".git", ".orc", *(name for agent in self for name in agent.settings)]
-        denied = [rule for agent in self.order(task) for rule in agent.deny_rules(task.folder)]
+        protected = [".git", ".orc", *(name for agent in self for name in agent.config_names)]
+        denied = [
+            rule
+            for agent in self.task_agents(task)
+            for rule in agent.deny_rules(task.working_directory)
+        ]
         return TurnRequest(task, folder, prompt, resuming, protected, denied)
 
     @staticmethod
-    def permission_notices(agent: Agent, others: Iterable[Agent], directory: str) -> list[str]:
+    def permission_notices(agent: Agent, others: Iterable[Agent], directory: str) -> Strings:
         """Return the notices about permissions to show when `agent` is chosen for a task.
 
         They say what it may do, and which deny rules of the task's other agents it ignores.
         """
-        lapsed = agent.lapsed_rules(others, directory, in_task=True)
+        lapsed = agent.lapsed_rule_warnings(others, directory, in_task=True)
         return list(filter(None, [agent.permission_notice(directory), *lapsed]))
 
-    def usual(self) -> Agent:
+    def for_new_task(self) -> Agent:
         """Return the agent for a new task: the only one that is installed, or else the default."""
         installed = [agent for agent in self if find_program(agent.program())]
         return installed[0] if len(installed) == 1 else self.default
 
-    def cost_of(self, task: Task) -> float | None:
+    def task_cost(self, task: Task) -> float | None:
         """Return a task's cost in dollars, or None if one of its agents does not report cost."""
-        agents = (self.of(task, name) for name in (None, *task.conversations))
-        return task.cost if all("cost" in agent.can for agent in agents) else None
+        agents = (self.for_task(task, name) for name in (None, *task.session_ids))
+        return task.cost if all("cost" in agent.features for agent in agents) else None
 
-    def with_files(self) -> dict[str, FileAgent]:
+    def file_agents(self) -> dict[str, FileAgent]:
         """Return, by name, the agents whose sessions are files that orc can back up."""
         return {agent.name: agent for agent in self if isinstance(agent, FileAgent)}
 
-    def presences(self) -> list[RunningAgent]:
+    def running_agents(self) -> list[RunningAgent]:
         """Return the running processes of all agents."""
-        return [running for agent in self for running in agent.presences()]
+        return [running for agent in self for running in agent.running_agents()]
 
-    def in_use(self) -> dict[str, str]:
+    def paths_in_use(self) -> StringMap:
         """Map each path that a running agent works in or has open to a description of the agent."""
         return {
             real_path(path): f"{self[running.agent].label} (pid {running.pid})"
-            for running in self.presences()
-            for path in [running.directory, *processes().paths(running.pid)]
-            if path and absolute_path(path)
+            for running in self.running_agents()
+            for path in [running.directory, *processes().open_paths(running.pid)]
+            if path and valid_absolute_path(path)
         }
 
-    def carry_out(self, argv: list[str]) -> Json:
+    def run_step(self, argv: Strings) -> Json:
         """Pass a transaction's step to the agent that its first word names."""
-        return self.named("agent", argv[0]).carry_out(argv[1:])
+        return self.named("agent", argv[0]).run_step(argv[1:])
 
 
-AGENTS = Agents(Claude(), Codex(), Gemini(), OpenCode())
+AGENTS = AgentRegistry(Claude(), Codex(), Gemini(), OpenCode())
 
 # Backups ##########################################################################################
 
@@ -10841,21 +10949,21 @@ class HomeBackups:
 
     def __init__(self, agent: FileAgent, name: str) -> None:
         self.agent = agent
-        self.folder = f"{data_folder()}/backups-{self.VERSION}/{agent.name}-{name}"
-        self.links = f"{self.folder}/links"
-        self.copies = f"{self.folder}/copies"
-        self.table = f"{self.folder}/entries.json"
+        self.directory = f"{data_directory()}/backups-{self.VERSION}/{agent.name}-{name}"
+        self.links = f"{self.directory}/links"
+        self.copies = f"{self.directory}/copies"
+        self.table = f"{self.directory}/entries.json"
         self.entries: dict[str, Backup] = {}  # by `TranscriptRef.id`; loaded only while `editing`
         self.directories: Callable[[], Iterable[str]] = list  # those where the agent may run
         self.seen = self.read_seen()
 
     def read_seen(self) -> Json:
         """Return what the last sync saw. That only saves work, apart from the unreported `news`."""
-        return peek_json(f"{self.folder}/seen.json", 64 * MB)
+        return read_json_or_empty(f"{self.directory}/seen.json", 64 * MB)
 
     def load(self) -> dict[str, Backup]:
         """Return the copies by id, with their stored states. Of two files, the larger counts."""
-        records = peek_json(self.table, 256 * MB).get("entries")
+        records = read_json_or_empty(self.table, 256 * MB).get("entries")
         entries = {}
         for ref in sorted(self.agent.refs(self.copies, []), key=lambda ref: ref.stamp[SIZE]):
             record = get_typed(records, ref.id, dict)
@@ -10865,29 +10973,31 @@ class HomeBackups:
     @contextlib.contextmanager
     def editing(self) -> Iterator[None]:
         """Lock this home's backups and load `entries` and `seen`. Save both when the block ends."""
-        make_private_folder(self.folder)
-        with locked(f"{self.folder}/lock"):
+        make_private_directory(self.directory)
+        with locked(f"{self.directory}/lock"):
             self.seen = self.read_seen()
             self.entries = self.load()
             yield
             entries = self.entries.values()
             records = {e.ref.id: {k: vars(e)[k] for k in Backup.FIELDS[1:]} for e in entries}
             # The index watches this file's stamp, so it is written only if it changes.
-            if records != get_typed(peek_json(self.table, 256 * MB), "entries", dict):
+            if records != get_typed(read_json_or_empty(self.table, 256 * MB), "entries", dict):
                 write_state(self.table, {"version": self.VERSION, "entries": records})
             times = [self.seen.get("recheck", 0), *(entry.removal_time for entry in entries)]
             pinned = [entry.ref.id for entry in entries if entry.pinned]
             self.seen.update(recheck=min(times), pinned=pinned)
-            write_state(f"{self.folder}/seen.json", self.seen, durable=False)
+            write_state(f"{self.directory}/seen.json", self.seen, durable=False)
 
     def expired_refs(self) -> list[TranscriptRef]:
         """Return the copies of the sessions that the agent's clean-up has deleted."""
         entries = self.load().values()
-        return [entry.ref.replace(shelved=True) for entry in entries if entry.state == "expired"]
+        return [
+            entry.ref.replace(from_backup=True) for entry in entries if entry.state == "expired"
+        ]
 
     def linked_refs(self) -> Iterator[TranscriptRef]:
         """Yield every hard link to a transcript."""
-        for name in list_folder(self.links):
+        for name in list_directory(self.links):
             yield from self.agent.refs(f"{self.links}/{name}", [])
 
     @staticmethod
@@ -10915,7 +11025,9 @@ class HomeBackups:
     def link(self, ref: TranscriptRef) -> bool:
         """Link a live transcript and its side files. Return False if that is not possible."""
         paths = ref.location, self.link_path(ref.location)
-        return self.agent.stands_alone(ref) and hard_link(*paths) and self.link_side_files(*paths)
+        return (
+            self.agent.is_self_contained(ref) and hard_link(*paths) and self.link_side_files(*paths)
+        )
 
     def store(self, ref: TranscriptRef, may_move: bool = False) -> Backup:
         """Copy a transcript into `copies/` without losing a turn, and return its entry.
@@ -10927,7 +11039,7 @@ class HomeBackups:
         source = ref.location
         target = f"{self.copies}/{agent.relative_path(source)}"
         entry = self.entries.get(ref.id)
-        relation = entry and agent.comparison(entry.ref, ref)
+        relation = entry and agent.compare(entry.ref, ref)
         if entry and relation == "ahead":
             return entry
         if entry and relation == "apart":
@@ -10952,7 +11064,7 @@ class HomeBackups:
         if summary:
             with JsonLines(ref.location) as lines:  # so that a repeat after a crash has the same id
                 seed = sha256_of([ref.id, lines.size, lines.fingerprint(lines.size)])
-            name = new_conversation_id(bytes.fromhex(seed))
+            name = new_session_id(bytes.fromhex(seed))
             path = self.agent.copy(ref, ref.location, summary.id, name)
             new = self.agent.ref(path, name[: len(ref.id)])
             state = "expired"
@@ -10977,7 +11089,7 @@ class HomeBackups:
 
         It is at most the default, since the user may have raised the setting after a clean-up.
         """
-        return min(self.agent.shortest_retention(self.directories()), self.agent.usual_retention)
+        return min(self.agent.shortest_retention(self.directories()), self.agent.default_retention)
 
     def is_due(self, ref: TranscriptRef, moment: float) -> bool:
         """Return whether the agent's clean-up may delete a transcript at that time."""
@@ -10993,7 +11105,7 @@ class HomeBackups:
         """
         agent = self.agent
         summary = agent.summary(link)
-        if summary and all(agent.comparison(link, ref) != "behind" for ref in live):
+        if summary and all(agent.compare(link, ref) != "behind" for ref in live):
             # A file's change time is when it lost its other name.
             was_due = self.is_due(link, link.stamp[CHANGED] / 1e9 + 3600)
             starts = [each.created_at for each in map(agent.summary, live) if each]
@@ -11011,7 +11123,7 @@ class HomeBackups:
         agent = self.agent
         if entry.is_held and entry.source in [list(ref.stamp[:CHANGED]) for ref in live]:
             return
-        relations = {agent.comparison(entry.ref, ref): ref for ref in live if agent.summary(ref)}
+        relations = {agent.compare(entry.ref, ref): ref for ref in live if agent.summary(ref)}
         if not relations:
             if entry.state == "live":
                 entry.since = time.time()
@@ -11067,7 +11179,7 @@ class HomeBackups:
         digests = {name: digest_of(group.stamp) for name, group in by_name.items()}
         is_current = self.seen.get("automatic") == is_automatic and now < self.seen["recheck"]
         known = self.seen.get("folders", {}) if is_current else {}
-        is_needed = (is_automatic and groups) or isdir(self.folder)
+        is_needed = (is_automatic and groups) or isdir(self.directory)
         if not is_needed or (is_current and known == digests):
             return False
 
@@ -11086,7 +11198,7 @@ class HomeBackups:
             changed = set()
             due = {}
             # First update the links of each directory that has changed or vanished.
-            for name in distinct(digests, list_folder(self.links)):
+            for name in distinct(digests, list_directory(self.links)):
                 if known.get(name, 0) == digests.get(name):
                     continue
                 directory = f"{self.links}/{name}"
@@ -11126,7 +11238,7 @@ class BackupStore:
     """
 
     def __init__(self) -> None:
-        self.folder = f"{data_folder()}/backups-{HomeBackups.VERSION}"
+        self.directory = f"{data_directory()}/backups-{HomeBackups.VERSION}"
         self.automatic: set[str] = set()  # the agents whose sessions `sync` has all backed up
 
     @staticmethod
@@ -11143,7 +11255,7 @@ class BackupStore:
     @property
     def existing(self) -> list[HomeBackups]:
         """The `homes` of all agents, without those that have never had a backup."""
-        return [home for agent in AGENTS for home in self.homes(agent) if isdir(home.folder)]
+        return [home for agent in AGENTS for home in self.homes(agent) if isdir(home.directory)]
 
     @cached_property
     def is_enabled(self) -> bool:
@@ -11154,47 +11266,49 @@ class BackupStore:
         paths = (
             "/etc/gitconfig",
             expanduser("~/.gitconfig"),
-            user_folder("XDG_CONFIG_HOME", "~/.config", "git/config"),
+            xdg_directory("XDG_CONFIG_HOME", "~/.config", "git/config"),
             os.getenv("GIT_CONFIG_GLOBAL", ""),
         )
         stamp = digest_of(
             [*map(stamp_of, paths), os.getenv("GIT_CONFIG_COUNT"), time.time() // DAY]
         )
-        path = f"{self.folder}/setting.json"
-        cached = peek_json(path)
+        path = f"{self.directory}/setting.json"
+        cached = read_json_or_empty(path)
         if cached.get("stamp") != stamp:
             answer = run("git", "-C", "/", "config", "--type=bool", "orc.keep").text
             cached = {"stamp": stamp, "enabled": answer != "false"}
             with suppress(OSError):
-                make_private_folder(self.folder)
+                make_private_directory(self.directory)
                 write_state(path, cached, durable=False)
         return bool(cached["enabled"])
 
     def sync(
-        self, agent: Agent, problems: list[str], directories: Callable[[], Iterable[str]] = list
+        self, agent: Agent, problems: Strings, directories: Callable[[], Iterable[str]] = list
     ) -> list[TranscriptGroup] | None:
         """Back up what has changed in an agent's home. Return the scan, if it can be used again.
 
         `directories` are those where the agent may run, whose settings can shorten its retention.
         """
-        deletes = agent.usual_retention < float("inf")
+        deletes = agent.default_retention < float("inf")
         for home in self.homes(agent)[:1]:
-            if (deletes and agent.has_run()) or isdir(home.folder):
+            if (deletes and agent.has_run()) or isdir(home.directory):
                 before = len(problems)
                 groups = list(agent.scan(agent.root(), problems))
                 is_partial = len(problems) > before or not agent.has_run()
-                is_automatic = deletes and agent.chosen_retention(()) is None and self.is_enabled
+                is_automatic = (
+                    deletes and agent.configured_retention(()) is None and self.is_enabled
+                )
                 home.directories = directories
                 has_changed = home.sync(groups, is_automatic, is_partial)
                 if is_automatic:
                     self.automatic.add(agent.name)
                 if not has_changed:  # otherwise a new link may have changed a file's stamp
                     return groups
-                self.claim(agent, groups)
+                self.claim_unknown(agent, groups)
         return None
 
     @classmethod
-    def claim(cls, agent: Agent, groups: Iterable[TranscriptGroup] = ()) -> None:
+    def claim_unknown(cls, agent: Agent, groups: Iterable[TranscriptGroup] = ()) -> None:
         """Move the backups of no known home into the present home, if it has their sessions.
 
         `groups` is a scan of the present home, if the caller has one.
@@ -11220,7 +11334,7 @@ class BackupStore:
                 for old in claimed:  # only now that their new states are saved
                     unknown.delete(old.ref)
 
-    def folders(self) -> Iterator[TranscriptGroup]:
+    def expired_groups(self) -> Iterator[TranscriptGroup]:
         """Yield the expired sessions of each home as a group, for the index."""
         for home in self.existing:
             yield TranscriptGroup(home.copies, stamp_of(home.table), home.expired_refs)
@@ -11241,16 +11355,16 @@ class BackupStore:
         except KeyError:  # a `seen.json` is lost
             return {entry.ref.id for entry in self.entries() if entry.pinned}
 
-    def news(self) -> Iterator[str]:
+    def notices(self) -> Iterator[str]:
         """Yield the notices that are given once: that backups are made, or a session lost turns."""
         homes = self.existing
-        marker = f"{self.folder}/told"
+        marker = f"{self.directory}/told"
         with ignoring_errors():
             if self.automatic and homes and not exists(marker):
                 write_file(marker, b"", durable=False)
                 yield (
                     "orc backs up your sessions before their agents delete them. The backups are"
-                    f" in {self.folder}, as hard links where possible and otherwise as copies."
+                    f" in {self.directory}, as hard links where possible and otherwise as copies."
                     " To turn that off: git config --global orc.keep false"
                 )
             for home in homes:
@@ -11261,8 +11375,8 @@ class BackupStore:
                         yield (
                             f'"{title}" was cut short or replaced. Its earlier turns are a hidden'
                             " session now.\n  Resume it:"
-                            f" {orc_line('continue', '--session', name[:8])}"
-                            f"\n  Delete it: {orc_line('keep', '--forget', name[:8])}"
+                            f" {orc_command('continue', '--session', name[:8])}"
+                            f"\n  Delete it: {orc_command('keep', '--forget', name[:8])}"
                         )
 
     def find(self, agent: Agent, session_id: str) -> TranscriptRef | None:
@@ -11294,17 +11408,17 @@ class BackupStore:
                     summary = owner.summary(copy)
                     name = relpath(copy.location, home.copies)
                     target = owner.home_path(name, summary.directory if summary else None)
-                elif entry.task_until and owner.comparison(copy, present) == "ahead":
+                elif entry.task_until and owner.compare(copy, present) == "ahead":
                     target = present.location
                 else:
                     continue
-                for stub in owner.stubs(session_id):
+                for stub in owner.transcript_paths(session_id):
                     os.replace(stub, f"{stub}.stub")
                 path = owner.copy(copy, target)
-                owner.renew(owner.ref(path, copy.id))
+                owner.postpone_expiry(owner.ref(path, copy.id))
                 present = owner.ref(path, copy.id)
             self.hold(agent, present, pinned=entry.pinned, task_until=entry.task_until)
-            self.claim(agent)
+            self.claim_unknown(agent)
             notify(f"{agent.label} had deleted this session; restored it from orc's copy.")
         return present
 
@@ -11330,14 +11444,14 @@ class BackupStore:
             self.hold(agent, ref, task_until=until)
         return bool(ref)
 
-    def follow(
+    def plan_rewrite(
         self, agent: Agent, session_id: str, location: str, transaction: Transaction
     ) -> None:
         """Plan to give a session's copy and link the content that a transaction writes to its file.
 
         Otherwise a repair or an import would look like a loss of turns.
         """
-        new = transaction.waiting(location)
+        new = transaction.staged_path(location)
         for home in self.homes(agent)[:1] if new else ():
             copy = agent.find(session_id, home.copies)
             if copy:
@@ -11346,7 +11460,7 @@ class BackupStore:
             if exists(link):
                 transaction.link(link, new)
 
-    def drop_imported(
+    def plan_import_undo(
         self, agent: Agent, session_id: str, written: Json, transaction: Transaction
     ) -> None:
         """Plan to remove the backups made of an imported session, as part of undoing the import.
@@ -11372,9 +11486,9 @@ class BackupStore:
                 for name in ids:
                     home.seen.get("news", {}).pop(name, None)
 
-    def own_size(self) -> int:
+    def exclusive_size(self) -> int:
         """Return the bytes that only the backups hold, which excludes links to live files."""
-        files = map(os.lstat, files_under(self.folder))
+        files = map(os.lstat, files_under(self.directory))
         return sum(each.st_size for each in files if each.st_nlink == 1)
 
 
@@ -11386,26 +11500,26 @@ def migrate_backups(roots: Iterable[str]) -> None:
 
     A file is deleted only once the store has its turns, so a killed migration can start again.
     """
-    reserve = f"{data_folder()}/reserve-1"
+    reserve = f"{data_directory()}/reserve-1"
     if isdir(reserve):
         migrate_links(reserve)
         migrate_copies(f"{reserve}/swept")
         migrate_copies(f"{reserve}/vanished", "deleted")
-        if not list_folder(f"{reserve}/linked"):
+        if not list_directory(f"{reserve}/linked"):
             remove_tree(reserve)
-    migrate_copies(f"{data_folder()}/kept-1", pinned=True)
+    migrate_copies(f"{data_directory()}/kept-1", pinned=True)
     for store in map(TaskStore, roots):
         # Transcripts that may have come with a clone are left where they are.
-        own = f"{store.folder}/conversations"
+        own = f"{store.directory}/conversations"
         if isdir(own) and not Repo.may_track(store.root, ".orc/conversations/any"):
             migrate_copies(own, task_until=1e18)
-        if not store.vault.startswith(store.folder):
+        if not store.vault.startswith(store.directory):
             migrate_copies(f"{store.vault}/conversations", task_until=1e18)
 
 
 def old_backup_directories(directory: str) -> Iterator[tuple[FileAgent, str]]:
     """Yield each agent with the place of its transcripts in an earlier release's directory."""
-    for name, agent in AGENTS.with_files().items():
+    for name, agent in AGENTS.file_agents().items():
         yield agent, directory if agent is AGENTS.default else f"{directory}/{name}"
 
 
@@ -11414,7 +11528,7 @@ def migrate_copies(directory: str, state: str = "expired", **holds: Any) -> None
 
     Each goes to the present home if that has its session, and otherwise to the unknown home.
     """
-    if not is_real_folder(directory):
+    if not is_real_directory(directory):
         return
     for agent, top in old_backup_directories(directory):
         _, unknown = BackupStore.homes(agent)
@@ -11431,7 +11545,7 @@ def migrate_copies(directory: str, state: str = "expired", **holds: Any) -> None
                         vars(entry).update(holds, state=state, since=ref.stamp[CHANGED] / 1e9)
             for ref in refs:
                 remove_file(ref.location)
-        BackupStore.claim(agent)
+        BackupStore.claim_unknown(agent)
     remove_tree(directory)
 
 
@@ -11440,9 +11554,9 @@ def migrate_links(reserve: str) -> None:
 
     Those of another home stay until it is used, or until it and all their files are gone.
     """
-    known = get_typed(peek_json(f"{reserve}/seen.json", 64 * MB), "folders", dict)
+    known = get_typed(read_json_or_empty(f"{reserve}/seen.json", 64 * MB), "folders", dict)
     sources = {HomeBackups.links_name(path): path for path in known}
-    for name in list_folder(f"{reserve}/linked"):
+    for name in list_directory(f"{reserve}/linked"):
         directory = f"{reserve}/linked/{name}"
         source = sources.get(name, "")
         for agent, top in old_backup_directories(directory):
@@ -11514,7 +11628,9 @@ class Orbital:
             row.reason = WORKTREE_GONE
             row.remedies = ("rebuild", "remove") if path and branch else ("remove",)
         elif not isfile(f"{path}/.git"):
-            row.reason = WORKTREE_HOLLOW if isdir(path) else "Worktree path is not a directory"
+            row.reason = (
+                WORKTREE_UNREGISTERED if isdir(path) else "Worktree path is not a directory"
+            )
             row.remedies = ("remove",)
         return row
 
@@ -11536,7 +11652,7 @@ class Orbital:
         if directory and isdir(directory):  # it is out of date if the project has moved
             row.directory = directory
         pid = str(state.get("pid"))
-        if re.fullmatch(r"[0-9]{1,9}", pid) and processes().start(int(pid)):
+        if re.fullmatch(r"[0-9]{1,9}", pid) and processes().start_token(int(pid)):
             row.reason = RUNNING
         yield row
 
@@ -11546,10 +11662,10 @@ class Orbital:
         added = get_typed(queue, "added_at", dict)
         began = max(added.values(), key=sortable_time, default=None)
         row = self.row(self.QUEUE, [files, added], files, began, kind="queue", name="Queued files")
-        if row.specs and not peek_json(f"{self.root}/{self.MAIN}"):
+        if row.specs and not read_json_or_empty(f"{self.root}/{self.MAIN}"):
             yield row
 
-    def sessions(self) -> Iterator[Session]:
+    def rows(self) -> Iterator[Session]:
         """Yield the rows of all state files. A file that cannot be read is a row that says so."""
         for file, rows in (
             (self.WORKTREES, self.worktree_rows),
@@ -11560,9 +11676,9 @@ class Orbital:
             try:
                 if exists(path):
                     yield from rows(read_json(path))
-            except EXPECTED as error:
+            except EXPECTED_ERRORS as error:
                 yield self.row(
-                    file, [file], None, None, name=f"Unreadable {file}", reason=explain(error)
+                    file, [file], None, None, name=f"Unreadable {file}", reason=error_message(error)
                 )
 
     def entries_for(self, row: Session, state: Json) -> Iterator[Any]:
@@ -11574,7 +11690,7 @@ class Orbital:
 
     def base_branch(self, row: Session) -> str:
         """Return the branch from which a row's worktree was made, or "" if it is not recorded."""
-        entry = next(self.entries_for(row, peek_json(row.source)), None)
+        entry = next(self.entries_for(row, read_json_or_empty(row.source)), None)
         return get_typed(entry, "originalBranch", str)
 
     @staticmethod
@@ -11588,7 +11704,7 @@ class Orbital:
             return True
         with suppress(FileNotFoundError):
             pid = read_text(path, KB).strip()
-            is_dead = pid.isdecimal() and not processes().start(int(pid))
+            is_dead = pid.isdecimal() and not processes().start_token(int(pid))
             if is_dead or time.time() - os.path.getmtime(path) > 30:
                 os.unlink(path)
         return False
@@ -11669,7 +11785,7 @@ class IndexJob(Record):
 
     def valid_position(self) -> IndexPosition | None:
         """Return the stored position, if the transcript has at most been appended to since."""
-        if self.position and AGENTS[self.ref.agent].appends:
+        if self.position and AGENTS[self.ref.agent].is_append_only:
             position = IndexPosition(*marshal.loads(self.position))
             old, new = position.stamp, self.ref.stamp
             if new[:4] == old[:4]:
@@ -11689,20 +11805,20 @@ class IndexJob(Record):
         ref = self.ref
         agent = AGENTS[ref.agent]
         position.stamp = ref.stamp
-        if agent.appends:
+        if agent.is_append_only:
             with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
                 position.end = max(lines.line_start(lines.size), start)
                 position.fingerprint = lines.fingerprint(position.end)
-        texts: list[str] = []
+        texts: Strings = []
         began = -1.0
         size = 0
 
         def passage() -> Any:
-            folded = "".join(map(fold, texts))
+            folded = "".join(map(fold_case, texts))
             return began, folded.encode(errors="replace"), "".join(texts).encode(errors="replace")
 
         for turn in agent.turns(ref, start, "speech"):
-            if turn.is_speech:
+            if turn.is_message:
                 if texts and (size > self.PASSAGE_BYTES or turn.at >= position.end > began):
                     yield passage()
                     texts.clear()
@@ -11742,8 +11858,8 @@ class IndexJob(Record):
                 passages = self.read_passages(update.start, position)
                 update.passages = list(itertools.islice(passages, self.MAX_PASSAGES))
                 store(self.key, passages)
-        except EXPECTED as error:
-            return IndexUpdate(problem=explain(error))
+        except EXPECTED_ERRORS as error:
+            return IndexUpdate(problem=error_message(error))
         is_read = position.stamp == ref.stamp
         if is_forgotten:
             summary = summary.replace(title=None, fallback="", damage="")
@@ -11753,8 +11869,8 @@ class IndexJob(Record):
             summary.title = summary.title or position.titles.get("title")
         update.columns = (
             summary.id.lower(),
-            Index.encoded(summary.directory or ""),
-            fold(summary.title or summary.fallback).encode(errors="replace"),
+            Index.encode(summary.directory or ""),
+            fold_case(summary.title or summary.fallback).encode(errors="replace"),
             not (is_read or is_forgotten),
             with_text and bool(known),
             marshal.dumps(position.values()) if position.stamp else None,
@@ -11791,12 +11907,12 @@ class Index:
         COMMIT"""
     THOROUGH_BYTES = 128 * MB  # a listing may read this much whole, to find titles in mid-file
 
-    def __init__(self, problems: list[str]) -> None:
+    def __init__(self, problems: Strings) -> None:
         """Messages about sessions that cannot be read are added to `problems`."""
-        self.folder = cache_directory()
+        self.directory = cache_directory()
         homes = digest_of([agent.root() for agent in AGENTS])
-        self.path = f"{self.folder}/index4-{homes:x}.sqlite"
-        self.lock = f"{self.folder}/lock"
+        self.path = f"{self.directory}/index4-{homes:x}.sqlite"
+        self.lock = f"{self.directory}/lock"
         self.problems = problems
         self.is_on_disk = True  # until the file proves unusable
         self.is_rebuilt = False  # whether the file has been thrown away once already
@@ -11804,7 +11920,7 @@ class Index:
         self.updates: list[Callable[[], object]] = []  # to repeat after a rebuild
 
     @staticmethod
-    def encoded(text: str) -> bytes:
+    def encode(text: str) -> bytes:
         """Encode text without loss, even if it has lone surrogates as a path may."""
         return text.encode(errors="surrogatepass")
 
@@ -11847,7 +11963,7 @@ class Index:
         if not self.is_on_disk:
             yield
             return
-        make_private_folder(self.folder)
+        make_private_directory(self.directory)
         with locked(self.lock, 5):
             if not self.is_sealed():
                 if self.connection:
@@ -11868,7 +11984,7 @@ class Index:
     def delete_all(*prefixes: str) -> None:
         """Delete the index of every agent home, or only the files whose names start so."""
         directory = cache_directory()
-        for name in list_folder(directory):
+        for name in list_directory(directory):
             if name.startswith(prefixes or "index"):
                 remove_tree(f"{directory}/{name}")
 
@@ -11909,14 +12025,14 @@ class Index:
 
     def recall(self, name: str) -> Any:
         """Return the value that `remember` has cached under a name, or None."""
-        rows = self.select("SELECT value FROM memos WHERE name = ?", self.encoded(name))
+        rows = self.select("SELECT value FROM memos WHERE name = ?", self.encode(name))
         return marshal.loads(rows[0]) if rows else None
 
     def remember(self, name: str, value: Any, is_derived: bool = False) -> None:
         """Cache a value of plain types. If it `is_derived`, drop it when any session changes."""
 
         def write() -> None:
-            row = self.encoded(name), is_derived, marshal.dumps(value)
+            row = self.encode(name), is_derived, marshal.dumps(value)
             with self.writing(), self.database as database:
                 database.execute("REPLACE INTO memos VALUES (?, ?, ?)", row)
 
@@ -11960,7 +12076,7 @@ class Index:
         jobs = []
         for group_id, group in changed.items():
             for ref in group.refs():
-                key = self.encoded(f"{ref.id} {ref.location}")
+                key = self.encode(f"{ref.id} {ref.location}")
                 digest, position = stored.pop(key, (None, None))
                 job = IndexJob(key, group_id, ref, position)
                 if digest != job.digest:
@@ -11983,11 +12099,11 @@ class Index:
         forgotten = set()
         with ignoring_errors():  # a listing reports that error
             forgotten = with_short_ids(UserState.table("forgotten"))
-        size = sum(job.ref.stamp[SIZE] for job in jobs if AGENTS[job.ref.agent].appends)
+        size = sum(job.ref.stamp[SIZE] for job in jobs if AGENTS[job.ref.agent].is_append_only)
         thorough = not with_text and size < self.THOROUGH_BYTES
 
         def cost(job: IndexJob) -> float:
-            effort = AGENTS[job.ref.agent].effort(job.ref)
+            effort = AGENTS[job.ref.agent].read_cost(job.ref)
             return effort if with_text and not job.position else min(effort, 2e-4)
 
         workers = Workers(
@@ -12020,7 +12136,7 @@ class Index:
             self.database.execute("REPLACE INTO texts VALUES (?, ?, ?)", (key, at, folded))
             self.database.execute("REPLACE INTO quotes VALUES (?, ?, ?)", (key, at, plain))
 
-    def read_speech(
+    def index_text(
         self, wanted: Callable[[IndexRecord], bool], progress: Progress, again: bool = False
     ) -> bool:
         """Index the unread text of the wanted sessions. Return whether there was any.
@@ -12046,49 +12162,49 @@ class Index:
 
         return self.update(work)
 
-    def verify(self, keys: Container[bytes], progress: Progress) -> bool:
+    def reread_extended(self, keys: Container[bytes], progress: Progress) -> bool:
         """Reread whole those of these sessions that were read in parts. Return whether any was.
 
         The user may have removed text from an earlier part, and a search must not show it.
         """
-        return self.read_speech(lambda record: record.key in keys, progress, again=True)
+        return self.index_text(lambda record: record.key in keys, progress, again=True)
 
-    def conversations(self, condition: str = "1", *values: Any) -> Iterator[IndexRecord]:
+    def records(self, condition: str = "1", *values: Any) -> Iterator[IndexRecord]:
         """Yield every session that has a summary, or those that meet an SQL condition."""
         sql = f"SELECT record FROM sessions WHERE +id NOT NULL AND {condition}"
         return map(IndexRecord.unpack, self.select(sql, *values))
 
-    def having(self, column: str, values: Iterable[Any]) -> list[IndexRecord]:
+    def records_where(self, column: str, values: Iterable[Any]) -> list[IndexRecord]:
         """Return the sessions in which a column of the index has one of the values."""
         pending = iter(values)
         found: list[IndexRecord] = []
         while batch := list(itertools.islice(pending, 500)):  # SQLite limits the parameters
-            found += self.conversations(f"{column} IN ({','.join('?' * len(batch))})", *batch)
+            found += self.records(f"{column} IN ({','.join('?' * len(batch))})", *batch)
         return found
 
     def with_ids(self, ids: Iterable[str]) -> list[IndexRecord]:
         """Return the sessions that have one of these ids, in any letter case."""
-        return self.having("id", {name.lower() for name in ids if name.isprintable()})
+        return self.records_where("id", {name.lower() for name in ids if name.isprintable()})
 
-    def beginning(self, prefix: str) -> list[IndexRecord]:
+    def with_id_prefix(self, prefix: str) -> list[IndexRecord]:
         """Return the sessions whose id starts with a lower-case prefix. An empty one fits none."""
-        return self.with_ids(self.ids_beginning(prefix) if prefix and prefix.isascii() else ())
+        return self.with_ids(self.ids_with_prefix(prefix) if prefix and prefix.isascii() else ())
 
-    def ids_beginning(self, prefix: str) -> list[str]:
+    def ids_with_prefix(self, prefix: str) -> Strings:
         """Return the session ids that start with a prefix, in lower case."""
         sql = "SELECT DISTINCT id FROM sessions WHERE id BETWEEN ? AND ?"
         return self.select(sql, prefix, prefix + "\x7f")
 
-    def directories(self) -> list[str]:
+    def directories(self) -> Strings:
         """Return the working directories of all sessions, and "" if some session records none."""
         rows = self.select("SELECT DISTINCT directory FROM sessions WHERE directory NOT NULL")
         return [directory.decode(errors="surrogatepass") for directory in rows]
 
-    def saying(self, word: bytes) -> list[bytes]:
+    def keys_with_text(self, word: bytes) -> list[bytes]:
         """Return the keys of the sessions whose prompts or replies have a folded word."""
         return self.select("SELECT key FROM texts WHERE instr(folded, ?)", word)
 
-    def titled(self, word: bytes) -> list[bytes]:
+    def keys_with_title(self, word: bytes) -> list[bytes]:
         """Return the keys of the sessions whose title has a folded word."""
         return self.select("SELECT key FROM sessions WHERE instr(title, ?)", word)
 
@@ -12106,7 +12222,7 @@ class Index:
 
         return self.attempt(find)
 
-    def words(self, keys: set[bytes] | None) -> str:
+    def vocabulary(self, keys: set[bytes] | None) -> str:
         """Return the distinct folded words of these sessions, or of all, one on each line."""
 
         def collect() -> str:
@@ -12130,7 +12246,7 @@ class Index:
 
         The tasks lack their bulky fields and are cached, since parsing 500 takes half a second.
         """
-        names = store.names()
+        names = store.task_ids()
         memo = f"tasks {store.root} {' '.join(vars(Task('', '')))}"
         old = (names and self.recall(memo)) or {}
         new = {}
@@ -12141,7 +12257,7 @@ class Index:
             if stamp != known:
                 try:
                     loaded = vars(store.load(name))
-                except EXPECTED as error:
+                except EXPECTED_ERRORS as error:
                     yield name, error
                     continue
                 light = loaded.keys() - {"document", *Task.fields("bulky")}
@@ -12159,7 +12275,7 @@ class Index:
 # Workspace ########################################################################################
 
 
-class Changes(Record):
+class TaskChanges(Record):
     """A task's own work, as two trees or commits. `diff` shows it, and a merge brings it."""
 
     start: str
@@ -12196,13 +12312,13 @@ def is_copy_of(path: str, original: str) -> bool:
 def default_branch(repo: Repo, remote: str) -> str:
     """Return the name of a remote's default branch as last fetched, or "" if that is unknown."""
     prefix = f"refs/remotes/{remote}/"
-    return (repo.ask("symbolic-ref", f"{prefix}HEAD") or "").removeprefix(prefix)
+    return (repo.try_git("symbolic-ref", f"{prefix}HEAD") or "").removeprefix(prefix)
 
 
 class TaskFiles:
     """The read-only part of `Workspace`: where a task's files are, and what it changed in them."""
 
-    FILES_SECONDS = 5  # how long one look at a finished task's files is reused
+    RESCAN_SECONDS = 5  # how long one look at a finished task's files is reused
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -12214,7 +12330,7 @@ class TaskFiles:
         location = RepoLocation.of(path)
         if location.problem and location.root and isfile(f"{path}/.git"):
             lost = RepoLocation.read_pointer(f"{path}/.git")
-            record = f"{Repo(location.root).private}/worktrees/{basename(lost)}"
+            record = f"{Repo(location.root).git_dir}/worktrees/{basename(lost)}"
             partner = RepoLocation.read_pointer(f"{record}/gitdir")
             if lost != record and partner and not exists(partner):
                 write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"))
@@ -12268,7 +12384,7 @@ class TaskFiles:
         return self.repo.current_name(self.task.base_branch)
 
     @cached_property
-    def base_tips(self) -> list[str]:
+    def base_tips(self) -> Strings:
         """The commits of the base branch and of that branch's upstream."""
         return distinct([self.repo.tip(self.base), self.repo.upstream(self.base)])
 
@@ -12285,7 +12401,7 @@ class TaskFiles:
         checkout = self.checkout
         # Without a worktree, what changed after the task stopped is not its work.
         if checkout and (self.task.origin or self.task.status in ("running", "interrupted")):
-            return checkout.present_tree()
+            return checkout.snapshot_tree()
         return self.task.snapshot
 
     def has_passed_on(self, repo: Repo, tree: str) -> bool:
@@ -12298,9 +12414,9 @@ class TaskFiles:
         """Whether the verify command has passed on exactly the files that the task has now."""
         task = self.task
         checkout = task.passed and self.checkout
-        if not checkout or not task.rewindable or (task.is_merged and not task.origin):
+        if not checkout or not task.rewindable_checkpoints or (task.is_merged and not task.origin):
             return task.passed
-        return self.has_passed_on(checkout, checkout.present_tree())
+        return self.has_passed_on(checkout, checkout.snapshot_tree())
 
     @property
     def verdict(self) -> str:
@@ -12315,12 +12431,12 @@ class TaskFiles:
         If its worktree was removed, they are compared with its first checkpoint after that.
         """
         task = self.task
-        if not task.merged or not (task.origin or task.rewindable):
+        if not task.merged or not (task.origin or task.rewindable_checkpoints):
             return False
-        merged = task.merged if task.origin else task.rewindable[0]["commit"]
+        merged = task.merged if task.origin else task.rewindable_checkpoints[0]["commit"]
         return not repo.commit_of(merged) or bool(repo.changes(merged, tree))
 
-    def changes(self, end: str | None = None) -> Changes:
+    def changes(self, end: str | None = None) -> TaskChanges:
         """Return the task's own work. Both ends are empty if it has no record of its files.
 
         `end` is the tree of its files, if the caller already has it.
@@ -12329,24 +12445,26 @@ class TaskFiles:
         repo = self.repo
         end = end or self.latest_files()
         if not end or not (task.checkpoints or task.origin):
-            return Changes("", "")
+            return TaskChanges("", "")
         if task.origin:
             # Once the base branch has been merged into it, that branch's changes are not its own.
             checkout = self.checkout
             merging = checkout.commit_of("MERGE_HEAD") if checkout else None
             tips = distinct([self.tip(), merging])
-            start = repo.ask("merge-base", f"refs/heads/{self.base}", *tips)
+            start = repo.try_git("merge-base", f"refs/heads/{self.base}", *tips)
             start = start or task.base_commit or "HEAD"
             squashed = not merging and self.squashed_commit(start, self.base_tips)
             if squashed and not repo.changes(squashed, end):
-                return Changes(start, end, merged=True)
+                return TaskChanges(start, end, merged=True)
             if not task.merged or repo.changes(start, end):
-                return Changes(squashed or start, end)
+                return TaskChanges(squashed or start, end)
         if task.merged and (task.origin or not self.has_work_after_merge(repo, end)):
-            return Changes(task.merged_from or task.base_commit or task.merged, task.merged, True)
-        return Changes((task.rewindable or task.checkpoints)[0]["commit"], end)
+            return TaskChanges(
+                task.merged_from or task.base_commit or task.merged, task.merged, True
+            )
+        return TaskChanges((task.rewindable_checkpoints or task.checkpoints)[0]["commit"], end)
 
-    def diff(self, changes: Changes, *argv: str) -> str:
+    def diff(self, changes: TaskChanges, *argv: str) -> str:
         """Return the output of `git diff-tree ARGV` for the changes, or "" if there are none."""
         return changes.end and self.repo.git(
             "diff-tree", "-r", "-M", changes.start, changes.end, *argv
@@ -12354,15 +12472,15 @@ class TaskFiles:
 
     def pager(self) -> str:
         """Return the shell command of the pager that git would use in this repository."""
-        return self.repo.ask("var", "GIT_PAGER") or "cat"
+        return self.repo.try_git("var", "GIT_PAGER") or "cat"
 
-    def pathspecs(self, here: str, paths: list[str]) -> list[str]:
+    def pathspecs(self, here: str, paths: Strings) -> Strings:
         """Convert paths that the user typed in `here` to pathspecs for `diff`."""
         location = RepoLocation.of(here)
         top = (location.root == self.root and location.checkout) or here
         return [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
 
-    def diff_files(self, changes: Changes, patch: str) -> Iterator[Json]:
+    def diff_files(self, changes: TaskChanges, patch: str) -> Iterator[Json]:
         """Yield each changed file's name, old name, kind of change, and its part of the patch."""
         fields = iter(self.diff(changes, "-z", "--name-status").split("\0")[:-1])
         sections = iter(re.split(r"(?m)^diff --git .*\n", patch)[1:])
@@ -12385,9 +12503,11 @@ class TaskFiles:
         if commit and repo.is_ancestor(commit, target):
             return True
         span = f"{start}..{commit or self.tip()}"
-        touched = repo.names("log", "--no-merges", "--no-renames", "--name-only", "--format=", span)
-        names = distinct(repo.changed(start, end), touched)
-        if repo.changed(end, target).isdisjoint(names):
+        touched = repo.git_entries(
+            "log", "--no-merges", "--no-renames", "--name-only", "--format=", span
+        )
+        names = distinct(repo.changed_paths(start, end), touched)
+        if repo.changed_paths(end, target).isdisjoint(names):
             return True
         paths = "".join(f":(literal){name}\n" for name in names if "\n" not in name)
         log = ("log", "--no-merges", "--no-ext-diff", "--no-textconv", "--format=%x00%x00")
@@ -12397,7 +12517,7 @@ class TaskFiles:
         ours = commit and repo.patch_digests(*log, span)
         return bool(ours and ours <= theirs)
 
-    def squashed_commit(self, start: str, targets: list[str]) -> str | None:
+    def squashed_commit(self, start: str, targets: Strings) -> str | None:
         """Return the task's latest commit whose work reached a target by a squash or a rebase."""
         repo = self.repo
         tip = self.tip() or start
@@ -12417,7 +12537,7 @@ class TaskFiles:
         task = self.task
         review = Review(task.is_merged)
         try:
-            changes = self.changes() if task.origin or task.checkpoints else Changes("", "")
+            changes = self.changes() if task.origin or task.checkpoints else TaskChanges("", "")
             review.verdict = self.verdict
             stat = self.diff(changes, "--shortstat")
             if changes.end and task.origin and task.status not in ("running", "interrupted"):
@@ -12432,8 +12552,8 @@ class TaskFiles:
                         review.failure = task.failure
                     pushed = self.repo.commit_of(task.pushed)
                     review.is_pushed = bool(pushed and not self.repo.changes(pushed, end))
-        except EXPECTED as error:
-            return review.replace(size=f"Its changes cannot be read: {explain(error)}")
+        except EXPECTED_ERRORS as error:
+            return review.replace(size=f"Its changes cannot be read: {error_message(error)}")
         if stat:  # such as "2 files changed, 10 insertions(+), 3 deletions(-)"
             numbers = {letter: int(n) for n, letter in re.findall(r"(\d+) (\w)", stat)}
             review.size = (
@@ -12447,29 +12567,29 @@ class TaskFiles:
 
         Looking at the files takes a `git status`, which is skipped for `max_age` seconds.
         """
-        common = Repo(store.root).private
-        own = RepoLocation.git_folder(task.directory)
+        common = Repo(store.root).git_dir
+        own = RepoLocation.git_directory(task.directory)
         names = ["config", "packed-refs", "reftable/tables.list", "FETCH_HEAD"]
-        names += [f"refs/remotes/{each}" for each in list_folder(f"{common}/refs/remotes")]
+        names += [f"refs/remotes/{each}" for each in list_directory(f"{common}/refs/remotes")]
         paths = [store.path(task.id), f"{own}/HEAD", f"{own}/index", f"{own}/logs/HEAD"]
         paths += [f"{common}/{name}" for name in (*names, f"refs/heads/{task.base_branch}")]
         refs = digest_of([Review.FIELDS, *map(stamp_of, paths)])
         path = f"{cache_directory()}/reviews/{digest_of(paths[0]):x}.json"
-        cached = peek_json(path)
+        cached = read_json_or_empty(path)
         is_current = cached.get("refs") == refs
         if not is_current or abs(time.time() - get_typed(cached, "time", float)) >= max_age:
-            files = cls.files_at(task.directory, int(time.time() / cls.FILES_SECONDS))
+            files = cls.shared_files_stamp(task.directory, int(time.time() / cls.RESCAN_SECONDS))
             if not is_current or not files or files != cached.get("files"):
                 cached["review"] = vars(cls(store.load(task.id)).review)
             cached.update(refs=refs, files=files, time=time.time())
             with suppress(OSError):
-                make_private_folder(dirname(path))
+                make_private_directory(dirname(path))
                 write_atomic(path, json.dumps(cached).encode(), durable=False)
         return Review(**cached["review"])
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
-    def files_at(directory: str, moment: int) -> int | None:
+    def shared_files_stamp(directory: str, moment: int) -> int | None:
         """Return a number that changes with a checkout's files, or None if git cannot read them.
 
         Callers that pass the same `moment` share one result.
@@ -12479,7 +12599,7 @@ class TaskFiles:
         return None
 
     @property
-    def standing(self) -> str:
+    def summary_line(self) -> str:
         """A line that sums up finished work: its size, its verdict, and what is in its way."""
         task = self.task
         review = self.review
@@ -12490,12 +12610,12 @@ class TaskFiles:
         return f"{size} · {state}" + " · permissions were denied" * bool(task.needs)
 
     @property
-    def finish(self) -> str:
+    def delivery_verb(self) -> str:
         """How the task is meant to be delivered: "merge" or "push"."""
         if self.task.failure:
             return self.task.failed_verb
         with suppress(OrcError):
-            if self.task.remote_branch or self.prefers_push(self.repo.folder, int(time.time())):
+            if self.task.remote_branch or self.prefers_push(self.repo.directory, int(time.time())):
                 return "push"
         return "merge"
 
@@ -12505,7 +12625,7 @@ class TaskFiles:
         """Return whether `git config orc.finish` is "push". The same `moment` shares one result."""
         return get_text(Repo(root).settings(), "finish").lower() == "push"
 
-    def unsaved_work(self) -> list[str]:
+    def unsaved_work(self) -> Strings:
         """Describe each change and commit that exists only in the task's worktree or its branch."""
         task = self.task
         repo = self.repo
@@ -12513,7 +12633,7 @@ class TaskFiles:
         if not tip:
             return []
 
-        def commits(*revisions: str) -> list[str]:
+        def commits(*revisions: str) -> Strings:
             """List the commits that no other branch, tag or remote has."""
             elsewhere = ("--not", f"--exclude={task.branch}", "--branches", "--tags", "--remotes")
             return repo.git("log", "--format=commit %h %s", *revisions, *elsewhere).splitlines()
@@ -12527,7 +12647,7 @@ class TaskFiles:
         if checkout:
             nested = checkout.nested_work(checkout.nested_repositories())
             lines += [f"work in the repository {name}" for name in nested]
-        elif list_folder(task.directory):
+        elif list_directory(task.directory):
             lines.append(f"the files left in {task.directory}")
         return lines
 
@@ -12541,12 +12661,12 @@ class TaskFiles:
         for entry in checkout.ignored() if checkout else ():
             name = entry.rstrip("/")
             path = f"{self.task.directory}/{name}"
-            if sizes.keys() & folders_above(name):
+            if sizes.keys() & parent_paths(name):
                 continue
-            if not is_real_folder(path):
+            if not is_real_directory(path):
                 sizes[name] = os.lstat(path).st_size
             elif not any(".git" in folders + files for _, folders, files in os.walk(path)):
-                sizes[name] = folder_size(path)
+                sizes[name] = directory_size(path)
         ascending = sorted(sizes, key=sizes.__getitem__)
         totals = zip(ascending, itertools.accumulate(sorted(sizes.values())))
         return {name: sizes[name] for name, total in totals if total > 100 * MB}
@@ -12582,13 +12702,13 @@ class Workspace(TaskFiles):
         summary = task.summaries.get(task.phase)
         if summary and label == f"after {task.phase}":
             checkpoint["note"] = clip(one_line(summary[:400]), 80)
-        if task.origin and exists(f"{Repo(task.directory).private}/MERGE_HEAD"):
+        if task.origin and exists(f"{Repo(task.directory).git_dir}/MERGE_HEAD"):
             checkpoint["cleaned"] = True  # no rewind can bring back an unfinished merge
         if self.has_work_after_merge(repo, commit):
             task.merged = None
         ref = task.checkpoint_ref(checkpoint)
         if transaction:
-            transaction.ref(self.repo.folder, ref, None, commit)
+            transaction.update_ref(self.repo.directory, ref, None, commit)
         else:
             repo.git("update-ref", ref, commit)
         task.checkpoints.append(checkpoint)
@@ -12609,13 +12729,13 @@ class Workspace(TaskFiles):
         repo = self.checkout
         if not repo:
             return {}
-        commit = repo.commit_tree(tree or repo.present_tree(), f"{self.task.id}: {label}", parent)
+        commit = repo.commit_tree(tree or repo.snapshot_tree(), f"{self.task.id}: {label}", parent)
         return self.add_checkpoint(repo, commit, label, transaction)
 
     def choose_checkpoint(self, repo: Repo, wanted: str | None) -> Json:
         """Return the checkpoint with that number, label or hash, or the latest with other files."""
-        tree = "" if wanted else repo.present_tree()
-        for each in reversed(self.task.rewindable):
+        tree = "" if wanted else repo.snapshot_tree()
+        for each in reversed(self.task.rewindable_checkpoints):
             if wanted:
                 is_hash = len(wanted) >= 7 and each["commit"].startswith(wanted)
                 if is_hash or wanted.lower() in (str(each["number"]), each["label"]):
@@ -12624,7 +12744,7 @@ class Workspace(TaskFiles):
                 return each
         raise OrcError(
             f"{self.task.id} has no checkpoint {one_line(wanted or 'with other files')}."
-            f" They are listed by: {orc_line('show', self.task.id)}",
+            f" They are listed by: {orc_command('show', self.task.id)}",
             "missing",
         )
 
@@ -12660,7 +12780,7 @@ class Workspace(TaskFiles):
             task.base_branch = self.nearest_branch(here)
         root.hide_worktrees()
         is_from_head = location.checkout and not task.start_ref
-        status = is_from_head and here.names("status", "--porcelain", "--no-renames")
+        status = is_from_head and here.git_entries("status", "--porcelain", "--no-renames")
         if status:
             notify(
                 "Its worktree starts from the last commit, without your uncommitted files:"
@@ -12668,25 +12788,29 @@ class Workspace(TaskFiles):
             )
         # The agent's own worktree would start at HEAD, and without git's filters.
         is_plain = is_from_head and not task.setup and not task.subfolder
-        if agent_can_create and is_plain and not root.ask("config", "--get-regexp", r"^filter\."):
+        if (
+            agent_can_create
+            and is_plain
+            and not root.try_git("config", "--get-regexp", r"^filter\.")
+        ):
             return None
         if task.base_commit:
             path = f"{location.root}{WORKTREES}/{task.worktree}"
             branch = f"worktree-{task.worktree}"
             with journal.locked():
                 root.add_worktree(path, "--lock", "-b", branch, task.base_commit, hooks=True)
-            root.furnish(path, *AGENTS.default.furnishing(root.folder))
+            root.populate_worktree(path, *AGENTS.default.worktree_settings(root.directory))
             self.enter_worktree(path, notify)
 
     @staticmethod
     def nearest_branch(repo: Repo) -> str | None:
         """Return the branch that is checked out, or being rebased, or else one that has HEAD."""
         with suppress(OSError):
-            rebased = read_text(f"{repo.path_of('rebase-merge')}/head-name", 8 * KB)
+            rebased = read_text(f"{repo.git_path('rebase-merge')}/head-name", 8 * KB)
             if rebased.startswith("refs/heads/"):
                 return rebased.strip().removeprefix("refs/heads/")
         argv = ("for-each-ref", "--contains=HEAD", "--format=%(refname:lstrip=2)", "refs/heads")
-        names = (repo.ask(*argv) or "").split()
+        names = (repo.try_git(*argv) or "").split()
         return repo.branch() or next((n for n in names if not n.startswith("worktree-task-")), None)
 
     def enter_worktree(self, path: str, notify: Notify) -> None:
@@ -12704,8 +12828,8 @@ class Workspace(TaskFiles):
         if task.base_commit:
             start = repo.commit_tree(f"{task.base_commit}^{{tree}}", "", task.base_commit)
             self.add_checkpoint(repo, start, "start").update(iteration=0, session=None)
-        os.makedirs(task.folder, exist_ok=True)
-        notify(f"Working in {task.folder}, on the branch {task.branch}.")
+        os.makedirs(task.working_directory, exist_ok=True)
+        notify(f"Working in {task.working_directory}, on the branch {task.branch}.")
 
     def follow_renames(self) -> None:
         """Update the names of the task's branch and base branch, if the user has renamed them."""
@@ -12714,7 +12838,7 @@ class Workspace(TaskFiles):
             task.base_branch = self.base or task.base_branch
             task.branch = self.repo.current_name(task.branch) or task.branch
 
-    def mend(self, notify: Notify) -> None:
+    def repair_worktree(self, notify: Notify) -> None:
         """Rebuild the task's worktree if it is gone. Any other missing directory is an error."""
         task = self.task
         problem = self.problem
@@ -12723,10 +12847,12 @@ class Workspace(TaskFiles):
             if not task.origin or not self.root or not task.branch:
                 raise OrcError(
                     f"{task.id} cannot run. {problem}: {task.directory}."
-                    f" Put it back, or name its new place: {orc_line('continue', '--select')}"
+                    f" Put it back, or name its new place: {orc_command('continue', '--select')}"
                 )
             skipped = self.repo.rebuild_worktree(task.directory, task.branch, task.snapshot)
-            self.repo.furnish(task.directory, *AGENTS.default.furnishing(self.root))
+            self.repo.populate_worktree(
+                task.directory, *AGENTS.default.worktree_settings(self.root)
+            )
             task.is_set_up = False
             source = f"{task.branch} and its last checkpoint" if task.snapshot else task.branch
             notify(f"{problem}: rebuilt {task.directory} from {source}.")
@@ -12735,9 +12861,9 @@ class Workspace(TaskFiles):
                     f"The branch has other versions of {', '.join(skipped)}, which stay."
                     f" The checkpoint's versions are in the commit {task.snapshot}."
                 )
-        os.makedirs(task.folder, exist_ok=True)  # git keeps no empty subdirectory
+        os.makedirs(task.working_directory, exist_ok=True)  # git keeps no empty subdirectory
 
-    def realign(self, transaction: Transaction, repo: Repo, checkpoint: str) -> None:
+    def move_branch_if_needed(self, transaction: Transaction, repo: Repo, checkpoint: str) -> None:
         """Move the task's branch to a checkpoint too, if a rewind crosses another branch's commits.
 
         Otherwise the old files would look like a change that reverts those commits.
@@ -12745,14 +12871,14 @@ class Workspace(TaskFiles):
         span = ("rev-list", "--count", f"HEAD...{checkpoint}^")
         others = ("--not", f"--exclude={repo.branch()}", "--branches", "--remotes")
         if self.task.origin and (
-            repo.ask(*span) != repo.ask(*span, *others) or repo.commit_of("MERGE_HEAD")
+            repo.try_git(*span) != repo.try_git(*span, *others) or repo.commit_of("MERGE_HEAD")
         ):
             move_head(transaction, repo, checkpoint)
 
     def keep_commit(self, transaction: Transaction, commit: str) -> str:
         """Give a commit of a task that is being removed a permanent ref, and return the ref."""
         ref = f"refs/orc/removed/{self.task.id}-{commit[:8]}"
-        transaction.ref(self.repo.folder, ref, None, commit)
+        transaction.update_ref(self.repo.directory, ref, None, commit)
         return ref
 
     def discard_checkpoints(self, transaction: Transaction) -> str:
@@ -12763,8 +12889,10 @@ class Workspace(TaskFiles):
         notice = ""
         for each in self.task.checkpoints if self.root else ():
             commit = each["commit"]
-            transaction.hold(self.repo.folder, commit)
-            transaction.ref(self.repo.folder, self.task.checkpoint_ref(each), commit, None)
+            transaction.protect_objects(self.repo.directory, commit)
+            transaction.update_ref(
+                self.repo.directory, self.task.checkpoint_ref(each), commit, None
+            )
             if each.get("foreign") and self.repo.commit_of(commit):
                 ref = self.keep_commit(transaction, commit)
                 notice += f"\nYour own changes that a rewind took away are kept at {ref}."
@@ -12774,12 +12902,12 @@ class Workspace(TaskFiles):
         """Keep the worktree's files and commits for good. Return how to get them back."""
         task = self.task
         repo = Repo(task.directory)
-        commit = repo.commit_tree(repo.present_tree(), f"{task.id}: removed")
+        commit = repo.commit_tree(repo.snapshot_tree(), f"{task.id}: removed")
         ref = self.keep_commit(transaction, commit)
         tip = repo.tip(task.branch)
         if tip and not repo.is_ancestor(tip, commit):  # the worktree had left its branch
             self.keep_commit(transaction, tip)
-        line = shell_line(["git", "branch", f"recovered-{task.id.lower()}", ref], self.root)
+        line = shell_command(["git", "branch", f"recovered-{task.id.lower()}", ref], self.root)
         return f"\nIts work is also kept at {ref}. To get it back as a branch:\n  {line}"
 
     def archive_worktree(self, transaction: Transaction, dropped: Iterable[str]) -> None:
@@ -12788,18 +12916,20 @@ class Workspace(TaskFiles):
         Only the `dropped` files are deleted for good, once the transaction has committed.
         """
         task = self.task
-        root = self.repo.folder
+        root = self.repo.directory
         checkout = self.checkout
         tip = self.repo.tip(task.branch)
         record = RepoLocation.worktree_records(root).get(task.directory)
-        transaction.hold(root, tip)
+        transaction.protect_objects(root, tip)
         if checkout:
-            transaction.hold(root, checkout.commit_of("HEAD"))
+            transaction.protect_objects(root, checkout.commit_of("HEAD"))
             with suppress(OrcError):  # its index is damaged, and is saved as it is
-                lines = (line.partition("\t") for line in checkout.names("ls-files", "--stage"))
+                lines = (
+                    line.partition("\t") for line in checkout.git_entries("ls-files", "--stage")
+                )
                 staged = {f"{entry[-1]}/{name}": entry[:-2] for entry, _, name in lines}
-                transaction.hold(root, checkout.tree_of(staged))
-        transaction.facts.update(
+                transaction.protect_objects(root, checkout.tree_of(staged))
+        transaction.fields.update(
             tip=tip,
             record=record and basename(record),
             dropped=[f"worktree/{name}" for name in dropped],
@@ -12809,16 +12939,16 @@ class Workspace(TaskFiles):
             transaction.remove(record, "record")
         if task.branch and task.branch != task.base_branch:
             if self.repo.checkout_of(task.branch) in (None, task.directory):
-                transaction.ref(root, f"refs/heads/{task.branch}", tip, None)
+                transaction.update_ref(root, f"refs/heads/{task.branch}", tip, None)
 
-    def unstow(self, entry: JournalEntry, transaction: Transaction) -> None:
+    def restore_worktree(self, entry: JournalEntry, transaction: Transaction) -> None:
         """Bring back the worktree and the branch that `archive_worktree` moved into an entry."""
         repo = self.repo
         branch = self.task.branch
         path = self.task.directory
-        saved = entry.folder
+        saved = entry.directory
         tip = entry.commit("tip")
-        record = f"{repo.private}/worktrees/{basename(get_text(entry.facts, 'record'))}"
+        record = f"{repo.git_dir}/worktrees/{basename(get_text(entry.fields, 'record'))}"
         moves = {f"{saved}/record": record, f"{saved}/worktree": path}
         if tip and branch:
             current = repo.tip(branch)
@@ -12826,8 +12956,8 @@ class Workspace(TaskFiles):
                 raise OrcError(
                     f"the branch {branch} is in the way. Rename it, then undo again.", "busy"
                 )
-            transaction.ref(repo.folder, f"refs/heads/{branch}", current, tip)
-        if is_within(path, repo.folder + WORKTREES):
+            transaction.update_ref(repo.directory, f"refs/heads/{branch}", current, tip)
+        if is_within(path, repo.directory + WORKTREES):
             repo.hide_worktrees()
         is_whole = all(map(lexists, moves))
         if is_whole and exists(f"{saved}/from-index"):
@@ -12835,7 +12965,7 @@ class Workspace(TaskFiles):
         for source in filter(lexists, moves):
             if lexists(moves[source]):
                 raise OrcError(f"{moves[source]} is in the way. Move it, then undo again.", "busy")
-            transaction.bring(moves[source], source)
+            transaction.restore(moves[source], source)
         if is_whole and isfile(f"{saved}/worktree/.git"):
             connect_worktree(
                 transaction, path, record, RepoLocation.read_pointer(f"{saved}/record/gitdir")
@@ -12846,15 +12976,15 @@ class Workspace(TaskFiles):
 
         Version 1 of the journal left out the files that matched the index.
         """
-        built = transaction.spare(saved)
+        built = transaction.staging_path(saved)
         names = os.fsdecode(b"".join(chunks_of(f"{saved}/from-index"))).split("\0")
         absent = [name for name in names if name and not lexists(f"{saved}/worktree/{name}")]
         os.mkdir(built)
         index = f"{saved}/record/index"
-        repo = Repo(built, GIT_DIR=self.repo.private, GIT_WORK_TREE=built, GIT_INDEX_FILE=index)
+        repo = Repo(built, GIT_DIR=self.repo.git_dir, GIT_WORK_TREE=built, GIT_INDEX_FILE=index)
         repo.git("checkout-index", "-z", "--stdin", stdin="\0".join(absent))
         for name in absent:
-            transaction.put(f"{saved}/worktree/{name}", f"{built}/{name}")
+            transaction.move_in(f"{saved}/worktree/{name}", f"{built}/{name}")
 
 
 # Handover #########################################################################################
@@ -12919,13 +13049,13 @@ class HandoverTranscript:
     ) -> list[Message]:
         """Keep the first prompt, the agent's summary, and as many last messages as fit `limit`."""
         longest = limit // 4
-        opening = shortened(messages[first_prompt].text, longest)
+        opening = truncate_text(messages[first_prompt].text, longest)
         if summary:
-            opening += f"\n\n[Summary of the earlier part:]\n{shortened(summary, longest)}"
+            opening += f"\n\n[Summary of the earlier part:]\n{truncate_text(summary, longest)}"
         limit -= len(opening)
         tail = []
         for message in reversed(messages[first_prompt + 1 :]):
-            text = shortened(message.text, longest)
+            text = truncate_text(message.text, longest)
             limit -= len(text)
             if limit < 0:
                 break
@@ -12941,16 +13071,18 @@ class HandoverTranscript:
     @classmethod
     def hand_over(cls, task: Task, agent: Agent) -> None:
         """Switch a task to another agent, which gets a copy of the task's current session."""
-        previous = AGENTS.of(task)
+        previous = AGENTS.for_task(task)
         ref = task.session_id and BackupStore().restore(previous, task.session_id)
         messages = ref and task.briefed and cls(previous.turns(ref)).messages
         title = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)} (from {previous.label})"
         session_id = (
-            agent.write(title, task.folder, messages) if messages else new_conversation_id()
+            agent.write_session(title, task.working_directory, messages)
+            if messages
+            else new_session_id()
         )
         task.agents = distinct(task.agents or [previous.name], [agent.name])
         task.agent = agent.name
-        task.use_conversation(session_id, briefed=bool(messages))
+        task.use_session(session_id, briefed=bool(messages))
 
 
 # Catalog ##########################################################################################
@@ -12964,18 +13096,18 @@ class Filter(Record):
     until: str | None = None
 
     @classmethod
-    def typed(cls, agent: str | None, since: str | None, until: str | None) -> Filter:
+    def parse(cls, agent: str | None, since: str | None, until: str | None) -> Filter:
         """Parse the options as the user typed them, raising a usage error for a bad one."""
         return cls(
             agent and AGENTS.named("agent", agent).name,
-            since and Validators.option("since", partial(typed_time, end=False), since),
-            until and Validators.option("until", partial(typed_time, end=True), until),
+            since and Validators.option("since", partial(parse_user_time, end=False), since),
+            until and Validators.option("until", partial(parse_user_time, end=True), until),
         )
 
     def __bool__(self) -> bool:
         return any(self.values())
 
-    def admits(self, row: Session) -> bool:
+    def matches(self, row: Session) -> bool:
         """Return whether a session has the wanted agent and was last active in the period."""
         in_period = (self.since or "") <= row.updated_at < (self.until or "~")
         return in_period and self.agent in (None, "", row.agent)
@@ -12991,9 +13123,9 @@ class RecentlyOpen:
 
     def __init__(self) -> None:
         self.path = f"{cache_directory()}/open-1.json"
-        self.seen = peek_json(self.path)
+        self.seen = read_json_or_empty(self.path)
 
-    def note(self, running: list[RunningAgent]) -> None:
+    def record(self, running: list[RunningAgent]) -> None:
         """Record the sessions that running agents have open, and drop those closed on purpose.
 
         A session was closed on purpose if its agent is gone and the shell that started it is not.
@@ -13005,21 +13137,25 @@ class RecentlyOpen:
             session_id: entry
             for session_id, entry in self.seen.items()
             if get_typed(entry, "day", int) > today - self.DAYS
-            and not table.is_same(entry.get("shell"), entry.get("start"))
+            and not table.is_same_process(entry.get("shell"), entry.get("start"))
         }
         taken = {each.session_id for each in running}
-        for each in sorted(running, key=lambda each: (bool(each.session_id), len(each.perhaps))):
+        for each in sorted(
+            running, key=lambda each: (bool(each.session_id), len(each.possible_ids))
+        ):
             agent = AGENTS[each.agent]
-            guess = next((name for name in each.perhaps if name not in taken), None)
+            guess = next((name for name in each.possible_ids if name not in taken), None)
             taken.add(guess)
             for session_id in filter(None, (each.session_id, guess)):
-                if not agent.notes_its_end and table.terminal(each.pid):
-                    argvs = agent.commands(int(time.time() * 4))
+                if not agent.records_exit and table.terminal(each.pid):
+                    argvs = agent.process_commands(int(time.time() * 4))
                     pids = table.ancestry(each.pid)
-                    shell = next((p for p in pids if not agent.is_client(p, argvs.get(p, []))), 1)
+                    shell = next(
+                        (p for p in pids if not agent.is_agent_process(p, argvs.get(p, []))), 1
+                    )
                     seen[session_id] = {
                         "shell": shell,
-                        "start": table.start(shell),
+                        "start": table.start_token(shell),
                         "day": today,
                         "is_guess": session_id == guess,
                     }
@@ -13041,8 +13177,8 @@ class CatalogSources:
         self.everywhere = everywhere
         self.only = only or Filter()
         self.progress: Progress = ignore
-        self.notes: list[str] = []  # warnings about files that could not be read
-        self.index = Index(self.notes)
+        self.warnings: Strings = []  # warnings about files that could not be read
+        self.index = Index(self.warnings)
         self.locate = functools.cache(RepoLocation.of)
         self.real_path = functools.cache(real_path)
         self.locate_session = functools.cache(self.find_location)
@@ -13051,57 +13187,57 @@ class CatalogSources:
             lambda name: AGENTS[name].shortest_retention(self.start_directories())
         )
         self.root = self.locate(here).root
-        self.store = TaskStore.around(here)
+        self.store = TaskStore.for_directory(here)
         self.backups = BackupStore()
-        self.backups_directory = self.backups.folder
-        self.trouble = ""  # why sessions cannot be backed up
+        self.backups_directory = self.backups.directory
+        self.backup_problem = ""  # why sessions cannot be backed up
         self.is_synced = False
         self.newest: list[IndexRecord] = []  # replaces the index in `newest_rows`
 
     @cached_property
-    def marks(self) -> Json:
+    def user_state(self) -> Json:
         """The user's stored choices, such as hidden sessions; empty if they cannot be read."""
         try:
             return UserState.read()
-        except EXPECTED as error:
-            self.notes.append(explain(error))
+        except EXPECTED_ERRORS as error:
+            self.warnings.append(error_message(error))
             return {}
 
     @cached_property
     def hidden(self) -> Json:
         """For each row that the user has hidden, by its key, the time when that was done."""
-        return get_typed(self.marks, "hidden", dict)
+        return get_typed(self.user_state, "hidden", dict)
 
     @cached_property
     def forgotten(self) -> Json:
         """The sessions of which the user wants no backup and no indexed text, by id."""
-        return get_typed(self.marks, "forgotten", dict)
+        return get_typed(self.user_state, "forgotten", dict)
 
     @cached_property
-    def registered(self) -> list[str]:
+    def registered_projects(self) -> Strings:
         """The root of this project, followed by those of the other projects that have tasks."""
-        others = filter(isdir, get_typed(self.marks, "projects", dict))
+        others = filter(isdir, get_typed(self.user_state, "projects", dict))
         return distinct([self.store.root], others)
 
     @cached_property
-    def clients(self) -> list[RunningAgent]:
+    def running_agents(self) -> list[RunningAgent]:
         """The agents that are running now. Their sessions are also recorded for `orc reopen`."""
-        running = AGENTS.presences()
-        RecentlyOpen().note(running)
+        running = AGENTS.running_agents()
+        RecentlyOpen().record(running)
         return running
 
     @cached_property
-    def live(self) -> dict[str, int]:
+    def open_pids(self) -> dict[str, int]:
         """The pid of the agent that has each open session, by session id."""
-        return {each.session_id: each.pid for each in self.clients if each.session_id}
+        return {each.session_id: each.pid for each in self.running_agents if each.session_id}
 
     @cached_property
-    def perhaps_live(self) -> dict[str, int]:
+    def possibly_open_pids(self) -> dict[str, int]:
         """The pid of an agent that may have each session open but does not tell, by session id."""
-        return {name: each.pid for each in self.clients for name in each.perhaps}
+        return {name: each.pid for each in self.running_agents for name in each.possible_ids}
 
     @cached_property
-    def kept(self) -> set[str]:
+    def pinned_ids(self) -> set[str]:
         """The `TranscriptRef.id` of each session that is pinned by `orc keep`."""
         return self.backups.pinned
 
@@ -13110,21 +13246,21 @@ class CatalogSources:
         scans = {}
         for agent in AGENTS:
             try:
-                scans[agent.name] = self.backups.sync(agent, self.notes, self.start_directories)
-            except EXPECTED as error:
-                self.trouble = (
-                    f"sessions cannot be kept from their agents' clean-up. {explain(error)}"
+                scans[agent.name] = self.backups.sync(agent, self.warnings, self.start_directories)
+            except EXPECTED_ERRORS as error:
+                self.backup_problem = (
+                    f"sessions cannot be kept from their agents' clean-up. {error_message(error)}"
                 )
         return scans
 
-    def news(self) -> Iterable[str]:
+    def backup_notices(self) -> Iterable[str]:
         """Return the notices about backups that the user has not seen. Each is given only once."""
-        if self.trouble and not self.index.recall("told of trouble"):
+        if self.backup_problem and not self.index.recall("told of trouble"):
             self.index.remember("told of trouble", True)
-            return [f"orc: warning: {self.trouble}"]
-        return self.backups.news()
+            return [f"orc: warning: {self.backup_problem}"]
+        return self.backups.notices()
 
-    def synced(self, text: bool = False) -> Index:
+    def synced_index(self, text: bool = False) -> Index:
         """Return the index. The first call updates it and the backups from the agents' files.
 
         With `text`, that update also reads the prompts and replies, which a search needs.
@@ -13133,10 +13269,12 @@ class CatalogSources:
         def groups() -> Iterator[TranscriptGroup]:
             for agent in AGENTS:
                 try:
-                    yield from scans.pop(agent.name, None) or agent.scan(agent.root(), self.notes)
+                    yield from scans.pop(agent.name, None) or agent.scan(
+                        agent.root(), self.warnings
+                    )
                 except OSError as error:
-                    self.notes.append(explain(error))
-            yield from self.backups.folders()
+                    self.warnings.append(error_message(error))
+            yield from self.backups.expired_groups()
 
         if not self.is_synced:
             self.is_synced = True
@@ -13145,28 +13283,32 @@ class CatalogSources:
         return self.index
 
     @cached_property
-    def directories(self) -> list[str]:
+    def directories(self) -> Strings:
         """The working directories of all sessions."""
-        return distinct(self.synced().directories())
+        return distinct(self.synced_index().directories())
 
     @cached_property
-    def projects(self) -> list[str]:
+    def projects(self) -> Strings:
         """The root of every project that has a task or a session."""
-        return distinct(self.registered, (self.locate(each).root for each in self.directories))
+        return distinct(
+            self.registered_projects, (self.locate(each).root for each in self.directories)
+        )
 
-    def start_directories(self) -> list[str]:
+    def start_directories(self) -> Strings:
         """Return the directories where an agent may be started, and so may read its settings.
 
         This does not update the index, since it is called during that update.
         """
         directories = distinct(self.index.directories())
         roots = (self.locate(each).root for each in directories)
-        return distinct([self.here], self.registered, directories, roots)
+        return distinct([self.here], self.registered_projects, directories, roots)
 
-    def known_directories(self) -> list[str]:
+    def known_directories(self) -> Strings:
         """Return the directories to try for a session that stores only a hash of its own."""
-        above = folders_above(f"{self.here}/")
-        return distinct(above, self.worktrees(self.store.root), self.registered, self.directories)
+        above = parent_paths(f"{self.here}/")
+        return distinct(
+            above, self.worktrees(self.store.root), self.registered_projects, self.directories
+        )
 
     def find_location(
         self, directory: str | None, branch: str | None, origin: str | None
@@ -13205,7 +13347,7 @@ class CatalogSources:
 
     def moved_directory(self, session_id: str, directory: str) -> str:
         """Return a session's directory, or if that is gone, the new place that the user named."""
-        moves = get_typed(self.marks, "moved", dict)
+        moves = get_typed(self.user_state, "moved", dict)
         for _ in moves:  # it may have moved several times
             if not self.locate(directory).problem:
                 break
@@ -13218,7 +13360,7 @@ class CatalogSources:
 
     def is_in_project(self, row: Session) -> bool:
         """Return whether a row belongs to this project, which outside git is this directory."""
-        if row.is_conversation:
+        if row.is_agent_session:
             if self.root:
                 return row.project == self.root
             return row.directory is not None and self.real_path(row.directory) == self.here
@@ -13238,15 +13380,15 @@ class CatalogSources:
             return self.locate_session(directory, None, None).root == self.root
         return self.real_path(directory) == self.here
 
-    def conversations(self) -> Iterable[IndexRecord]:
+    def index_records(self) -> Iterable[IndexRecord]:
         """Return the index records of the sessions in scope, and possibly of a few others."""
         if self.newest:
             return self.newest
-        index = self.synced()
+        index = self.synced_index()
         if self.everywhere:
-            return index.conversations()
+            return index.records()
         directories = filter(self.may_be_in_project, ["", *self.directories])
-        return index.having("directory", map(index.encoded, directories))
+        return index.records_where("directory", map(index.encode, directories))
 
 
 class SessionCatalog(CatalogSources):
@@ -13262,7 +13404,7 @@ class SessionCatalog(CatalogSources):
     def ids(self) -> IdResolver:
         return IdResolver(self)
 
-    def newest_rows(self) -> list[Session]:
+    def newest_rows(self) -> Sessions:
         """List only the newest sessions, bypassing the index, for the selector's first frame.
 
         Return nothing if there are so few that a full listing is as quick.
@@ -13271,7 +13413,7 @@ class SessionCatalog(CatalogSources):
         refs = [
             ref
             for agent in AGENTS
-            for ref in itertools.islice(agent.newest(scope), self.FIRST_SCREEN)
+            for ref in itertools.islice(agent.newest_transcripts(scope), self.FIRST_SCREEN)
         ]
         if len(refs) < self.FIRST_SCREEN:
             return []
@@ -13280,7 +13422,7 @@ class SessionCatalog(CatalogSources):
         catalog.directories = distinct(record.summary.directory for record in catalog.newest)
         catalog.is_synced = True
         catalog.verdicts = {}
-        catalog.is_safe = dict.fromkeys(AGENTS.by_name, True)  # only a backup run could tell
+        catalog.is_protected = dict.fromkeys(AGENTS.by_name, True)  # only a backup run could tell
         return catalog.rows(slow=False)
 
     @staticmethod
@@ -13299,21 +13441,21 @@ class SessionCatalog(CatalogSources):
         """Return the remedies to offer for a session whose directory or worktree is unusable."""
         if not location.root or not isdir(location.root):
             return "move", "remove"
-        is_worktree = location.problem != FOLDER_GONE
+        is_worktree = location.problem != DIRECTORY_GONE
         if is_worktree and branch and RepoLocation.may_have_branch(location.root, branch):
             return "rebuild", "main", "move", "remove"
         return "main", "move", "remove"
 
     @staticmethod
-    def open_elsewhere(agent: Agent, pid: int) -> str:
+    def running_reason(agent: Agent, pid: int) -> str:
         """Return the `reason` for the row of a session that a running agent has open."""
         return f"{RUNNING} ({agent.label}, pid {pid})"
 
     @cached_property
-    def is_safe(self) -> dict[str, bool]:
+    def is_protected(self) -> dict[str, bool]:
         """For each agent, whether it never deletes sessions, or orc backs all of them up."""
         return {
-            agent.name: agent.usual_retention == float("inf")
+            agent.name: agent.default_retention == float("inf")
             or agent.name in self.backups.automatic
             for agent in AGENTS
         }
@@ -13328,7 +13470,7 @@ class SessionCatalog(CatalogSources):
         when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
         return (
             f"{agent.label.split()[0]}'s clean-up will delete it {when}."
-            f" Keep it: {orc_line('keep', summary.id[:8])}"
+            f" Keep it: {orc_command('keep', summary.id[:8])}"
         )
 
     @cached_property
@@ -13336,11 +13478,11 @@ class SessionCatalog(CatalogSources):
         """For each checked transcript, by path: its stamp then, and the cause of any damage."""
         return self.index.recall("verdicts") or {}
 
-    def save_verdicts(self, results: dict[TranscriptRef, list[Finding]]) -> None:
+    def save_verdicts(self, results: dict[TranscriptRef, Findings]) -> None:
         """Store the results of checks in the index, so that later listings can show them."""
         verdicts = dict(self.verdicts)
         for ref, findings in results.items():
-            report = Report(ref.id, findings)
+            report = CheckReport(ref.id, findings)
             verdicts.pop(ref.location, None)
             if report.health != "unknown":
                 verdicts[ref.location] = ref.stamp[:CHANGED], report.damage
@@ -13358,7 +13500,9 @@ class SessionCatalog(CatalogSources):
             damage = cause
             if not damage:
                 row.health = "healthy"
-        if damage and row.session_id not in self.live:  # else its last line may be half written
+        if (
+            damage and row.session_id not in self.open_pids
+        ):  # else its last line may be half written
             row.mark_damage(damage)
 
     def session_row(self, record: IndexRecord) -> Session:
@@ -13373,11 +13517,11 @@ class SessionCatalog(CatalogSources):
         origin = summary.origin
         directory = (
             summary.directory
-            or agent.folder_of(ref, self.known_directories)
-            or get_text(self.marks, "moved", session_id)
+            or agent.guess_directory(ref, self.known_directories)
+            or get_text(self.user_state, "moved", session_id)
             or None
         )
-        if directory and "moved" in self.marks:
+        if directory and "moved" in self.user_state:
             moved = self.moved_directory(session_id, directory)
             if moved != directory:
                 directory = moved
@@ -13397,28 +13541,30 @@ class SessionCatalog(CatalogSources):
             project=location.root or directory,
             reason=location.problem,
             source=ref.location,
-            kept=ref.id in self.kept,
+            kept=ref.id in self.pinned_ids,
             hidden=summary.is_archived,
             ref=ref,
         )
-        if session_id in self.live:
-            row.reason = self.open_elsewhere(agent, self.live[session_id])
-            row.remedies = ("jump", "fork", "takeover") if agent.forks else ("jump", "takeover")
-        elif session_id in self.perhaps_live:
-            row.reason = f"{PERHAPS_OPEN} ({agent.label}, pid {self.perhaps_live[session_id]})"
+        if session_id in self.open_pids:
+            row.reason = self.running_reason(agent, self.open_pids[session_id])
+            row.remedies = ("jump", "fork", "takeover") if agent.can_fork else ("jump", "takeover")
+        elif session_id in self.possibly_open_pids:
+            row.reason = (
+                f"{PERHAPS_OPEN} ({agent.label}, pid {self.possibly_open_pids[session_id]})"
+            )
             row.remedies = ("jump", "anyway")
         elif row.reason:
             row.remedies = self.remedies(location, row.branch)
         if not (
-            (self.is_safe[ref.agent] and session_id not in self.forgotten)
+            (self.is_protected[ref.agent] and session_id not in self.forgotten)
             or row.kept
-            or ref.shelved
+            or ref.from_backup
         ):
             row.warning = self.expiry_warning(record)
         self.set_health(row, ref, summary.damage)
         return row
 
-    def rows_of(self, records: Iterable[IndexRecord]) -> list[Session]:
+    def rows_of(self, records: Iterable[IndexRecord]) -> Sessions:
         """Build the rows for index records. If two files hold one session, the later one wins."""
         unique: dict[object, Session] = {}
         for row in map(self.session_row, records):
@@ -13429,31 +13575,31 @@ class SessionCatalog(CatalogSources):
 
     def deleted_rows(self) -> Iterator[Session]:
         """Yield hidden rows for the backups of sessions that were deleted before they were due."""
-        index = self.synced()
+        index = self.synced_index()
         for entry in (each for each in self.backups.entries() if each.state == "deleted"):
-            for row in self.rows_of(self.read_records([entry.ref.replace(shelved=True)])):
+            for row in self.rows_of(self.read_records([entry.ref.replace(from_backup=True)])):
                 if not index.with_ids([row.id]):
                     days = max((entry.removal_time - time.time()) / DAY, 1)
                     period = "It" if entry.is_held else f"For {count(round(days), 'day')} more it"
                     warning = (
                         f"It was deleted or replaced. {period} can be brought back:"
-                        f" {orc_line('continue', '--session', row.id[:8])}"
+                        f" {orc_command('continue', '--session', row.id[:8])}"
                     )
                     yield row.replace(warning=warning, hidden=True)
 
-    def indexed_rows(self) -> list[Session]:
+    def indexed_rows(self) -> Sessions:
         """Return a row for every session of every project, including hidden ones and tasks'."""
-        return Session.newest_first(self.rows_of(self.synced().conversations()))
+        return Session.newest_first(self.rows_of(self.synced_index().records()))
 
-    def backed_up_rows(self) -> list[Session]:
+    def backed_up_rows(self) -> Sessions:
         """Return the sessions of which orc has a link or a copy, in any state."""
         rows = self.indexed_rows()
         ids = self.backups.linked_ids() | {entry.ref.id for entry in self.backups.entries()}
         return [*(row for row in rows if row.ref and row.ref.id in ids), *self.deleted_rows()]
 
-    def with_ids(self, ids: Iterable[str]) -> list[Session]:
+    def with_ids(self, ids: Iterable[str]) -> Sessions:
         """Return the rows of the sessions with these ids, in any project, even a task's."""
-        return self.marked(self.rows_of(self.synced().with_ids(ids)))
+        return self.mark_hidden(self.rows_of(self.synced_index().with_ids(ids)))
 
     @staticmethod
     def denial_warning(task: Task, name: str) -> str | None:
@@ -13463,10 +13609,10 @@ class SessionCatalog(CatalogSources):
         """
         if not task.needs or task.status in ("running", "queued") or not task.is_approved:
             return None
-        caveat = " (Bash permits every command)" * ("Bash" in task.least_grant)
+        caveat = " (Bash permits every command)" * ("Bash" in task.narrowest_rules)
         return (
             f"Permissions were denied, so work may not be done. Allow them{caveat} and go on:"
-            f" {orc_line('resume', name, '--allow', ','.join(task.least_grant))}"
+            f" {orc_command('resume', name, '--allow', ','.join(task.narrowest_rules))}"
         )
 
     def task_row(
@@ -13481,14 +13627,14 @@ class SessionCatalog(CatalogSources):
         try:
             if not isinstance(task, Task):
                 task = store.load(name)
-            agent = AGENTS.of(task)
-        except EXPECTED as error:
+            agent = AGENTS.for_task(task)
+        except EXPECTED_ERRORS as error:
             updated = timestamp(os.path.getmtime(dirname(source)), precise=True)
             return Session(
                 *(name, "task", name, AGENTS.default.name, updated, updated),
                 directory=root,
                 project=root,
-                reason=f"Unreadable state: {explain(error)}".replace(f"{root}/", ""),
+                reason=f"Unreadable state: {error_message(error)}".replace(f"{root}/", ""),
                 remedies=("remove",),
                 source=source,
             )
@@ -13503,7 +13649,7 @@ class SessionCatalog(CatalogSources):
             created_at=(task.created_at or task.started_at or updated).replace("Z", ".000Z"),
             updated_at=updated.replace("Z", ".000Z"),
             session_id=task.session_id,
-            directory=task.folder,
+            directory=task.working_directory,
             worktree=task.worktree or location.worktree,
             branch=task.branch or task.base_branch,
             project=root,
@@ -13514,21 +13660,21 @@ class SessionCatalog(CatalogSources):
             status=task.status,
             merged=task.is_merged,
             kept=True,
-            task_sessions=tuple(task.conversations),
+            task_sessions=tuple(task.session_ids),
         )
         if task.status == "running":
             return row.replace(reason=RUNNING, remedies=("takeover",))
         if not task.is_approved:
-            row.warning = f"It needs your approval to run. See: {orc_line('show', handle)}"
-        pid = self.live.get(task.session_id or "")
-        if pid and pid != store.stray_client(name):
-            row.reason = self.open_elsewhere(agent, pid)
+            row.warning = f"It needs your approval to run. See: {orc_command('show', handle)}"
+        pid = self.open_pids.get(task.session_id or "")
+        if pid and pid != store.agent_pid(name):
+            row.reason = self.running_reason(agent, pid)
             row.remedies = ("jump", "takeover")
         elif row.reason:
             row.remedies = ("rebuild" if task.origin else "move", "remove")
         return row
 
-    def with_merges(self, rows: list[Session]) -> list[Session]:
+    def refresh_merged(self, rows: Sessions) -> Sessions:
         """Set `merged` in the rows of completed tasks to what git says now, and return the rows."""
         for row in rows:
             if row.worktree and row.status == "completed":
@@ -13539,7 +13685,7 @@ class SessionCatalog(CatalogSources):
                         row.merged = Workspace.cached_review(store, task, float("inf")).is_merged
         return rows
 
-    def project_rows(self, everywhere: bool) -> list[Session]:
+    def project_rows(self, everywhere: bool) -> Sessions:
         """Return the rows of tasks, and of orbital's entries that have not become tasks."""
         roots = self.projects if everywhere else [self.store.root]
         rows = []
@@ -13553,9 +13699,9 @@ class SessionCatalog(CatalogSources):
                         if isinstance(task, Task):
                             adopted.add((root, task.imported_from))
                 except OSError as error:
-                    self.notes.append(explain(error))
+                    self.warnings.append(error_message(error))
         by_session = {row.session_id.lower(): row for row in rows if row.session_id}
-        for record in self.synced().with_ids(by_session):
+        for record in self.synced_index().with_ids(by_session):
             summary = record.summary
             row = by_session[summary.id.lower()]
             if row.status != "running":
@@ -13564,29 +13710,29 @@ class SessionCatalog(CatalogSources):
             row.updated_at = max(row.updated_at, summary.updated_at)  # the user's turns count too
         for root in distinct([self.here], roots):
             if os.access(f"{root}/.orbital", os.F_OK):
-                project = TaskStore.around(root).root
-                rows += (r for r in Orbital(root).sessions() if (project, r.id) not in adopted)
+                project = TaskStore.for_directory(root).root
+                rows += (r for r in Orbital(root).rows() if (project, r.id) not in adopted)
         return rows
 
     @staticmethod
-    def owners(rows: list[Session]) -> dict[str, Session]:
+    def owners(rows: Sessions) -> dict[str, Session]:
         """Map the id of each session that belongs to one of these tasks to that task's row."""
         return {session_id: row for row in rows for session_id in row.task_sessions}
 
-    def is_marked(self, row: Session, latest: str = "") -> bool:
+    def is_hidden_by_user(self, row: Session, latest: str = "") -> bool:
         """Return whether the user has hidden a row and nothing has happened in it since.
 
         `latest` replaces the row's own time of last activity.
         """
         return (latest or row.updated_at) <= get_text(self.hidden, row.key)
 
-    def marked(self, rows: list[Session]) -> list[Session]:
+    def mark_hidden(self, rows: Sessions) -> Sessions:
         """Set `hidden` on the rows that the user has hidden, and return all the rows."""
         for row in rows if self.hidden else ():
-            row.hidden |= self.is_marked(row)
+            row.hidden |= self.is_hidden_by_user(row)
         return rows
 
-    def in_scope(self, rows: Iterable[Session], hidden: bool = False) -> list[Session]:
+    def in_scope(self, rows: Iterable[Session], hidden: bool = False) -> Sessions:
         """Return the rows that fit the project and the filter, newest first.
 
         Hidden rows are left out unless `hidden` is set.
@@ -13594,44 +13740,44 @@ class SessionCatalog(CatalogSources):
         if not self.everywhere:
             rows = filter(self.is_in_project, rows)
         if self.only:
-            rows = filter(self.only.admits, rows)
-        return [row for row in self.marked(Session.newest_first(rows)) if hidden or not row.hidden]
+            rows = filter(self.only.matches, rows)
+        return [
+            row for row in self.mark_hidden(Session.newest_first(rows)) if hidden or not row.hidden
+        ]
 
-    def rows(self, *, hidden: bool = False, slow: bool = True) -> list[Session]:
+    def rows(self, *, hidden: bool = False, slow: bool = True) -> Sessions:
         """List the tasks and sessions in scope, newest first. A task's row stands for its sessions.
 
         `hidden` adds hidden and deleted sessions. Without `slow`, slow agents are left out.
         """
         rows = self.project_rows(self.everywhere)
-        lost = self.store.lost_names()
+        lost = self.store.lost_ids()
         if lost:
-            self.notes.append(
+            self.warnings.append(
                 f"{count(len(lost), 'task')} went when .orc/ was deleted."
-                f" Bring them back with: {orc_line('undo')}"
+                f" Bring them back with: {orc_command('undo')}"
             )
         owners = self.owners(rows)
         rows += self.rows_of(
             record
-            for record in self.conversations()
-            if record.summary.id not in owners and (slow or not record.agent.is_dear)
+            for record in self.index_records()
+            if record.summary.id not in owners and (slow or not record.agent.has_slow_check)
         )
         if hidden:
             rows += self.deleted_rows()
         return self.with_slow_checks(self.in_scope(rows, hidden))
 
-    def dear_rows(self) -> list[Session]:
+    def slow_rows(self) -> Sessions:
         """List the sessions of the slow agents, which a quick call of `rows` leaves out."""
-        records = (record for record in self.conversations() if record.agent.is_dear)
+        records = (record for record in self.index_records() if record.agent.has_slow_check)
         return self.with_slow_checks(self.in_scope(self.rows_of(records)))
 
-    def check_agent(
-        self, agent: Agent, refs: list[TranscriptRef]
-    ) -> dict[TranscriptRef, list[Finding]]:
+    def check_agent(self, agent: Agent, refs: list[TranscriptRef]) -> dict[TranscriptRef, Findings]:
         """Check some transcripts of one agent, and store the results in the index.
 
         A slow agent's results are reused until its store changes or a session's directory goes.
         """
-        if not agent.is_dear:
+        if not agent.has_slow_check:
             results = agent.check(refs, self.progress)
             self.save_verdicts(results)
             return results
@@ -13647,32 +13793,34 @@ class SessionCatalog(CatalogSources):
             self.index.remember(key, (stamp, known), is_derived=True)
         return {ref: [Finding(*values) for values in known[ref.id]] for ref in refs}
 
-    def check(self, rows: list[Session], strict: bool = False) -> list[Report]:
+    def check(self, rows: Sessions, strict: bool = False) -> list[CheckReport]:
         """Check whether each row's session would load completely, and return a report for each.
 
         A check that cannot be run gives the health `unknown`, or with `strict` raises its error.
         """
-        refs = list(map(self.ref_of, rows))
+        refs = list(map(self.transcript_of, rows))
         results = {}
         for agent in AGENTS:
             own = [ref for ref in refs if ref and ref.agent == agent.name]
             try:
                 if own:
                     results.update(self.check_agent(agent, own))
-            except EXPECTED as error:
+            except EXPECTED_ERRORS as error:
                 if strict:
                     raise
-                failure = Finding("not_examined", "unknown", explain(error))
+                failure = Finding("not_examined", "unknown", error_message(error))
                 results.update(dict.fromkeys(own, [failure]))  # noqa: RUF024
         missing = Finding("missing", "unknown", "It has no session to check.")
-        return [Report(row.id, results[ref] if ref else [missing]) for row, ref in zip(rows, refs)]
+        return [
+            CheckReport(row.id, results[ref] if ref else [missing]) for row, ref in zip(rows, refs)
+        ]
 
-    def check_in_passing(self, rows: Iterable[Session]) -> None:
+    def check_visible_rows(self, rows: Iterable[Session]) -> None:
         """Set the `health` of the rows on a screen, except where the check would take long."""
         due = {}
         for row in rows:
-            if not (row.health or row.reason or AGENTS[row.agent].is_dear):
-                ref = self.ref_of(row)
+            if not (row.health or row.reason or AGENTS[row.agent].has_slow_check):
+                ref = self.transcript_of(row)
                 if ref and ref.stamp[SIZE] < 20 * MB:
                     due[ref] = row
         # One at a time, so that no workers are forked beside a screen's threads.
@@ -13680,9 +13828,9 @@ class SessionCatalog(CatalogSources):
         for ref, row in due.items():
             self.set_health(row, ref)
 
-    def with_slow_checks(self, rows: list[Session]) -> list[Session]:
+    def with_slow_checks(self, rows: Sessions) -> Sessions:
         """Check the rows of slow agents, marking the stuck ones, and return all the rows."""
-        slow = [row for row in rows if AGENTS.by_name[row.agent].is_dear and row.ref]
+        slow = [row for row in rows if AGENTS.by_name[row.agent].has_slow_check and row.ref]
         for row, report in zip(slow, self.check(slow)):
             if report.health == "unknown":
                 row.warning = f"Not checked: {report.findings[0].text}"
@@ -13694,7 +13842,7 @@ class SessionCatalog(CatalogSources):
         return rows
 
     @staticmethod
-    def ref_of(row: Session) -> TranscriptRef | None:
+    def transcript_of(row: Session) -> TranscriptRef | None:
         """Return where a row's transcript or its backup is. For a task, that is its current one."""
         if row.ref or not row.session_id:
             return row.ref
@@ -13719,20 +13867,20 @@ class IdResolver:
         Eight characters may be too few: some agents' ids start with a timestamp.
         """
         if is_uuid(session_id):
-            others = set(self.catalog.index.ids_beginning(session_id[:8])) - {session_id}
+            others = set(self.catalog.index.ids_with_prefix(session_id[:8])) - {session_id}
             for length in (8, 13, 18, 23):
                 if not any(other.startswith(session_id[:length]) for other in others):
                     return session_id[:length]
         return session_id
 
-    def handles(self, rows: Sequence[Session]) -> list[str]:
+    def short_ids(self, rows: Sequence[Session]) -> Strings:
         """Return, for each row, the shortest id that names it from the working directory."""
         catalog = self.catalog
         counts = collections.Counter(row.id for row in rows)
         handles = []
         for row in rows:
             handle = self.short_id(row.id)
-            if row.is_conversation:
+            if row.is_agent_session:
                 place = counts[row.id] > 1 and row.directory
             else:
                 place = row.project not in (self.store.root, catalog.here) and row.project
@@ -13745,19 +13893,19 @@ class IdResolver:
     @staticmethod
     def unique_suffix(path: str, others: set[str]) -> str:
         """Return the fewest last components of a path with which none of the others ends."""
-        for parent in reversed(folders_above(path)):
+        for parent in reversed(parent_paths(path)):
             suffix = path.removeprefix(parent)
             if not any(other.endswith(suffix) for other in others):
                 return suffix[1:]
         return path
 
-    def listing(self, rows: list[Session]) -> str:
+    def listing(self, rows: Sessions) -> str:
         """Return the first 15 rows as indented lines, for an error that offers a choice."""
         shown = rows[:15]
         lines = [
-            f"{handle:8}  {short_age(row.updated_at, time.time()):>3}  {pad(row.caption, 40)}"
+            f"{handle:8}  {short_age(row.updated_at, time.time()):>3}  {pad(row.short_name, 40)}"
             f"  {one_line(' · '.join(filter(None, (row.status, row.directory, row.reason))))}"
-            for handle, row in zip(self.handles(shown), shown)
+            for handle, row in zip(self.short_ids(shown), shown)
         ]
         if rows[15:]:
             lines.append(f"and {len(rows) - 15:,} more")
@@ -13774,9 +13922,9 @@ class IdResolver:
         """
         catalog = self.catalog
         place, _, wanted = text.strip().rpartition(":")
-        name = task_name(wanted)
+        name = parse_task_id(wanted)
         wanted = wanted.lower()
-        if name and not place and not self.store.is_vacant(name):
+        if name and not place and not self.store.is_missing(name):
             return catalog.task_row(self.store, name)
         prefix = "" if wanted.isdecimal() and len(wanted) < 3 else wanted  # `2` is always a task
 
@@ -13786,7 +13934,9 @@ class IdResolver:
             return bool(prefix) and row.id.lower().startswith(prefix)
 
         rows = list(filter(fits, [*catalog.project_rows(True), *others]))
-        rows = catalog.marked(rows + catalog.rows_of(catalog.synced().beginning(prefix)))
+        rows = catalog.mark_hidden(
+            rows + catalog.rows_of(catalog.synced_index().with_id_prefix(prefix))
+        )
         rows = rows or list(filter(fits, catalog.deleted_rows()))
         if place:
             rows = self.in_directory(rows, place)
@@ -13813,16 +13963,16 @@ class IdResolver:
                 "far",
             )
         if name and not place:
-            raise OrcError(f"session not found: {self.store.missing(name)}", "missing")
+            raise OrcError(f"session not found: {self.store.not_found_error(name)}", "missing")
         raise OrcError(
             f"session not found: {one_line(text)}."
-            f" See them all with: {orc_line('list', '--all', '--hidden')}",
+            f" See them all with: {orc_command('list', '--all', '--hidden')}",
             "missing",
         )
 
     @staticmethod
-    def in_directory(rows: list[Session], place: str) -> list[Session]:
-        """Return the rows whose directory is `place`, or failing that, ends with it.
+    def in_directory(rows: Sessions, place: str) -> Sessions:
+        """Return the rows whose directory is `import_session`, or failing that, ends with it.
 
         For a task, its project's root counts too.
         """
@@ -13837,15 +13987,15 @@ class IdResolver:
         try:
             row = self.find(text)
         except OrcError as error:
-            raise self.store.missing(text) if error.kind == "missing" else error from None
+            raise self.store.not_found_error(text) if error.kind == "missing" else error from None
         if row.kind == "task":
             return row
-        if task_name(text) and len(text) < self.SHORTEST_FAR_PREFIX:
-            raise self.store.missing(text)
+        if parse_task_id(text) and len(text) < self.SHORTEST_FAR_PREFIX:
+            raise self.store.not_found_error(text)
         owner = self.catalog.owners(self.catalog.project_rows(True)).get(row.id)
         if not owner:
             raise OrcError(
-                f"{row.id} is not a task. See it with: {orc_line('show', row.id)}", "missing"
+                f"{row.id} is not a task. See it with: {orc_command('show', row.id)}", "missing"
             )
         return owner
 
@@ -13862,7 +14012,7 @@ class Matches(Record):
     """Where a query occurs in one session."""
 
     offsets: list[int]  # of the turns that match
-    terms: list[str]  # the spellings to highlight
+    terms: Strings  # the spellings to highlight
     best: int | None = None  # the offset of the turn that the session's snippet comes from
     rank: int = 99  # how well that turn matches; 0 if it has the whole phrase
 
@@ -13874,7 +14024,7 @@ class Search:
     """
 
     MARGIN = 70  # the characters of a snippet after the match; half as many come before it
-    LIVE_HITS = 500  # the most results that the selector or the web page takes
+    MAX_LIVE_RESULTS = 500  # the most results that the selector or the web page takes
 
     def __init__(
         self, catalog: SessionCatalog, deep: bool = False, limit: int | None = None
@@ -13882,48 +14032,50 @@ class Search:
         self.catalog = catalog
         self.deep = deep
         self.limit = limit
-        self.spellings: list[str] = []  # those of the latest search, for highlighting
+        self.spellings: Strings = []  # those of the latest search, for highlighting
         self.excerpts: dict[bytes, Json] = {}  # of unindexed text, by index key and spelling
         self.keys: Keys | None = None  # of the sessions in scope; None if all are
         is_unlimited = catalog.everywhere and not catalog.only
-        self.index = catalog.synced(is_unlimited)
+        self.index = catalog.synced_index(is_unlimited)
         self.task_rows = catalog.project_rows(catalog.everywhere)
         self.owners = catalog.owners(self.task_rows)
         self.task_records = self.index.with_ids(self.owners)
         if not is_unlimited:
-            records = list(catalog.conversations())
+            records = list(catalog.index_records())
             paths = {row.source for row in self.searchable(catalog.rows_of(records))}
             records = [record for record in records if record.ref.location in paths]
             self.keys = {record.key for record in records + self.task_records}
-        self.index.read_speech(self.is_in_scope, catalog.progress)
+        self.index.index_text(self.is_in_scope, catalog.progress)
 
-    def searchable(self, rows: list[Session]) -> list[Session]:
+    def searchable(self, rows: Sessions) -> Sessions:
         """Return the rows in scope, including archived ones but not those that the user hid."""
         catalog = self.catalog
-        return [row for row in catalog.in_scope(rows, hidden=True) if not catalog.is_marked(row)]
+        return [
+            row for row in catalog.in_scope(rows, hidden=True) if not catalog.is_hidden_by_user(row)
+        ]
 
     def is_in_scope(self, record: IndexRecord) -> bool:
         return self.keys is None or record.key in self.keys
 
-    def find(self, phrases: Sequence[str], fuzzy: bool = False) -> list[Session]:
+    def find(self, phrases: Sequence[str], fuzzy: bool = False) -> Sessions:
         """Return the rows that contain every phrase, ignoring case.
 
         If there are none and `fuzzy` is set, return the closest matches.
         """
-        terms = [[fold(phrase)] for phrase in phrases if phrase.strip()]
+        terms = [[fold_case(phrase)] for phrase in phrases if phrase.strip()]
         if not terms:
             raise OrcError("there is nothing to search for. Give a word or a phrase.", "usage")
-        return self.rows(terms) or (self.nearly(phrases) if fuzzy else [])
+        return self.rows(terms) or (self.find_closest(phrases) if fuzzy else [])
 
-    def nearly(self, phrases: Sequence[str]) -> list[Session]:
+    def find_closest(self, phrases: Sequence[str]) -> Sessions:
         """Search again, replacing each word that occurs nowhere by the closest words that do."""
-        titles = re.findall(r"\w+", fold(" ".join(row.name for row in self.task_rows)))
-        vocabulary = "\n".join([self.index.words(self.keys), *titles])
+        titles = re.findall(r"\w+", fold_case(" ".join(row.name for row in self.task_rows)))
+        vocabulary = "\n".join([self.index.vocabulary(self.keys), *titles])
         terms = []
         for phrase in filter(str.strip, phrases):
             choices = (
                 self.closest_words(piece, vocabulary) if number % 2 else [piece]
-                for number, piece in enumerate(re.split(r"(\w+)", fold(phrase)))
+                for number, piece in enumerate(re.split(r"(\w+)", fold_case(phrase)))
             )
             terms.append(list(map("".join, itertools.islice(itertools.product(*choices), 16))))
         if all(terms):
@@ -13945,39 +14097,39 @@ class Search:
         index does not hold. That also fills `excerpts`.
         """
         index, catalog = self.index, self.catalog
-        found = self.keys_by_term(terms, index.saying)
-        if index.verify(set().union(*found), catalog.progress):
-            found = self.keys_by_term(terms, index.saying)
-        unindexed = index.conversations() if self.deep else index.with_ids(catalog.forgotten)
+        found = self.keys_by_term(terms, index.keys_with_text)
+        if index.reread_extended(set().union(*found), catalog.progress):
+            found = self.keys_by_term(terms, index.keys_with_text)
+        unindexed = index.records() if self.deep else index.with_ids(catalog.forgotten)
         records = [
             record
             for record in filter(self.is_in_scope, unindexed)
             if not all(record.key in keys for keys in found)
         ]
-        costs = [record.agent.effort(record.ref) * 4 for record in records]
+        costs = [record.agent.read_cost(record.ref) * 4 for record in records]
         for batch in Workers(self.scan, records, costs).results(catalog.progress):
             for record, (excerpts, problems) in batch:
-                catalog.notes += problems
+                catalog.warnings += problems
                 self.excerpts[record.key] = excerpts
                 for term, keys in zip(terms, found):
                     if excerpts.keys() & term:
                         keys.add(record.key)
         return found
 
-    def rows(self, terms: Terms) -> list[Session]:
+    def rows(self, terms: Terms) -> Sessions:
         """Return the rows that have every term, with snippets. Title matches come first."""
         catalog = self.catalog
         self.spellings = distinct(*terms)
         in_text = self.keys_with_text(terms)
-        in_title = self.keys_by_term(terms, self.index.titled)
-        hits = self.index.having("key", set.intersection(*map(set.union, in_text, in_title)))
+        in_title = self.keys_by_term(terms, self.index.keys_with_title)
+        hits = self.index.records_where("key", set.intersection(*map(set.union, in_text, in_title)))
         hits = [record for record in hits if record.summary.id not in self.owners]
         keys_of = collections.defaultdict(list)  # by the row's key; a task has several sessions
         for record in hits + self.task_records:
             owner = self.owners.get(record.summary.id.lower())
             keys_of[owner.key if owner else record.summary.id].append(record.key)
-        by_title: list[Session] = []
-        by_text: list[Session] = []
+        by_title: Sessions = []
+        by_text: Sessions = []
         for row in self.searchable(self.task_rows + catalog.rows_of(hits)):
             missing = self.terms_outside(row.name, terms)
             if all(in_text[terms.index(term)].intersection(keys_of[row.key]) for term in missing):
@@ -13992,11 +14144,11 @@ class Search:
     @staticmethod
     def terms_outside(title: str, terms: Terms) -> Terms:
         """Return the terms that do not occur in a title."""
-        title = fold(title)
+        title = fold_case(title)
         return [term for term in terms if not any(word in title for word in term)]
 
     @staticmethod
-    def best_turn_rules(terms: Terms, title: str) -> list[list[str]]:
+    def best_turn_rules(terms: Terms, title: str) -> list[Strings]:
         """Return lists of words, best first. The best turn is the first with all words of a list.
 
         That is the whole phrase, then all the words, then any one word that the title lacks.
@@ -14022,17 +14174,17 @@ class Search:
         return ""
 
     @staticmethod
-    def places(events: list[Json], query: str, title: str) -> Matches:
+    def find_in_events(events: list[Json], query: str, title: str) -> Matches:
         """Find a query's phrases, or failing that the closest words, in one session's events."""
         texts = [
-            (event["offset"], fold(event["text"]))
+            (event["offset"], fold_case(event["text"]))
             for event in events
             if event["type"] in ("prompt", "command", "reply")
         ]
-        terms = [[phrase] for phrase in Search.phrases(fold(query)) if phrase.strip()]
+        terms = [[phrase] for phrase in Search.phrases(fold_case(query)) if phrase.strip()]
         if terms and not any(term[0] in text for _, text in texts for term in terms):
             vocabulary = "\n".join({word for _, text in texts for word in re.findall(r"\w+", text)})
-            typed = re.findall(r"\w+", fold(query))
+            typed = re.findall(r"\w+", fold_case(query))
             terms = list(filter(None, (Search.closest_words(word, vocabulary) for word in typed)))
         spellings = distinct(*terms)
         hits = [(offset, text) for offset, text in texts if any(word in text for word in spellings)]
@@ -14044,11 +14196,13 @@ class Search:
 
     @staticmethod
     def unfolded_offset(text: str, position: int) -> int:
-        """Convert a position in `fold(text)`, whose length may differ, to a position in `text`."""
+        """Convert a position in `fold_case(text)`, whose length may differ, to a position in
+        `text`.
+        """
         low, high = (position, position) if text.isascii() else (0, len(text))
         while low < high:
             middle = (low + high + 1) // 2
-            if len(fold(text[:middle])) <= position:
+            if len(fold_case(text[:middle])) <= position:
                 low = middle
             else:
                 high = middle - 1
@@ -14057,7 +14211,7 @@ class Search:
     @staticmethod
     def span(text: str, words: Iterable[str]) -> tuple[int, int]:
         """Return where in `text` the first of these folded words that it has starts and ends."""
-        folded = fold(text)
+        folded = fold_case(text)
         for word in words:
             at = folded.find(word)
             if at >= 0:
@@ -14066,7 +14220,7 @@ class Search:
                 )
         return 0, 0
 
-    def excerpt(self, text: str, words: list[str]) -> str:
+    def excerpt(self, text: str, words: Strings) -> str:
         """Return one line of `text` around the first of these folded words that it contains."""
         start, end = self.span(text, words)
         start = max(start - self.MARGIN // 2, 0)
@@ -14075,7 +14229,7 @@ class Search:
 
     @staticmethod
     def edit_distance(typed: str, word: str) -> int:
-        """Count the typos between `typed` and the closest prefix of `word`. A swap is one."""
+        """Count the typos between `parse` and the closest prefix of `word`. A swap is one."""
         older = row = list(range(len(word) + 1))
         for i, letter in enumerate(typed):
             new = [i + 1]
@@ -14088,8 +14242,8 @@ class Search:
         return min(row)
 
     @staticmethod
-    def closest_words(typed: str, vocabulary: str) -> list[str]:
-        """Return up to 8 words within one typo of `typed`, or two typos for a long word.
+    def closest_words(typed: str, vocabulary: str) -> Strings:
+        """Return up to 8 words within one typo of `parse`, or two typos for a long word.
 
         `vocabulary` has a word on each line. A known or very short word is returned as it is.
         """
@@ -14114,61 +14268,65 @@ class Search:
     def transcript_texts(self, ref: TranscriptRef) -> Iterator[str]:
         """Yield the texts of a transcript that this search covers."""
         for turn in AGENTS[ref.agent].turns(ref, 0, "deep" if self.deep else "speech"):
-            if turn.is_speech or (self.deep and (turn.is_shown or turn.kind == "thinking")):
+            if turn.is_message or (self.deep and (turn.is_shown or turn.kind == "thinking")):
                 yield from strings_in(turn.arguments if turn.kind == "tool" else turn.text)
 
     @staticmethod
     def file_texts(path: str) -> Iterator[str]:
         """Yield a text file in blocks of whole lines, starting from its end."""
         with JsonLines(path) as lines:
-            for block in lines.backward():
+            for block in lines.blocks_from_end():
                 yield block.decode(errors="replace")
 
-    def scan(self, record: IndexRecord) -> tuple[Json, list[str]]:
+    def scan(self, record: IndexRecord) -> tuple[Json, Strings]:
         """Search a session's files. Return an excerpt for each spelling found, and errors."""
         ref = record.ref
         excerpts = {}
-        problems: list[str] = []
+        problems: Strings = []
         sources = [self.transcript_texts(ref)]
         if self.deep:
             sources += map(self.transcript_texts, record.agent.subagents(ref))
-            sources += map(self.file_texts, record.agent.long_outputs(ref))
+            sources += map(self.file_texts, record.agent.tool_output_files(ref))
         for texts in sources:
             try:
                 for text in texts:
-                    folded = fold(text)
+                    folded = fold_case(text)
                     for word in self.spellings:
                         if word not in excerpts and word in folded:
                             excerpts[word] = self.excerpt(text, [word])
                     if len(excerpts) == len(self.spellings):
                         return excerpts, problems
-            except EXPECTED as error:  # the other files are still searched
+            except EXPECTED_ERRORS as error:  # the other files are still searched
                 if not isinstance(error, FileNotFoundError):
-                    problems.append(explain(error))
+                    problems.append(error_message(error))
         return excerpts, problems
 
     @staticmethod
-    def phrases(query: str) -> list[str]:
+    def phrases(query: str) -> Strings:
         """Split a typed query into words, keeping those in double quotes together."""
         return [quoted or word for quoted, word in re.findall(r'["“]([^"”]+)["”]|(\S+)', query)]
 
     @staticmethod
-    def apart(catalog: SessionCatalog, query: str, fuzzy: bool = True) -> list[Session]:
+    def in_subprocess(catalog: SessionCatalog, query: str, fuzzy: bool = True) -> Sessions:
         """Run a search in a child process, so that a screen or the server stays responsive.
 
         With `fuzzy`, the closest matches are returned if there is no exact one.
         """
         request = [catalog.here, catalog.everywhere, catalog.only.values(), query, fuzzy]
-        result = run(*self_command(), "_search", stdin=json.dumps(request), seconds=None)
+        result = run(*child_argv(), "_search", stdin=json.dumps(request), seconds=None)
         if result.status:
             raise OrcError(result.errors.removeprefix("orc: ") or "the search failed. Try again.")
         return [Session(*values) for values in json.loads(result.output)]
 
     @staticmethod
-    def answer(request: str) -> str:
-        """Run the search that `apart` asks a child process for, and return its rows as JSON."""
+    def answer_request(request: str) -> str:
+        """Run the search that `in_subprocess` asks a child process for, and return its rows as
+        JSON.
+        """
         here, everywhere, only, query, fuzzy = json.loads(request)
-        search = Search(SessionCatalog(here, everywhere, Filter(*only)), limit=Search.LIVE_HITS)
+        search = Search(
+            SessionCatalog(here, everywhere, Filter(*only)), limit=Search.MAX_LIVE_RESULTS
+        )
         rows = search.find(Search.phrases(query), fuzzy)
         return json.dumps([row.replace(ref=None).values() for row in rows])
 
@@ -14200,7 +14358,7 @@ def run_task_command(
     notify(f"Running the {label}: {command}")
     values = {"TASK": task.id, "STATUS": task.status, "TITLE": task.title, "REASON": task.reason}
     env = {f"ORC_{name}": printable(value or "")[:8000] for name, value in values.items()}
-    directory = task.folder if isdir(task.folder) else store.root
+    directory = task.working_directory if isdir(task.working_directory) else store.root
     seconds = 60.0 if kind == "notify" else 1800
     with suppress(KeyError, ValueError, OrcError):
         seconds = Validators.positive_amount(Repo(directory).settings()["timeout"])
@@ -14288,7 +14446,7 @@ def build_prompt(task: Task, *paragraphs: Any) -> str:
     return "\n\n".join(filter(None, [*paragraphs, task.undone, message, HOW_TO_REPORT]))
 
 
-def opening_prompt(task: Task, specs: dict[str, str]) -> str:
+def opening_prompt(task: Task, specs: StringMap) -> str:
     """Return a phase's first prompt, with the title, the spec files and earlier summaries.
 
     `specs` maps paths to their text. The prompt never starts with the user's text, because
@@ -14365,7 +14523,7 @@ class Runner:
     @property
     def agent(self) -> Agent:
         """The task's current agent, which can change at a usage limit."""
-        return AGENTS.of(self.task)
+        return AGENTS.for_task(self.task)
 
     def emit(self, kind: str, text: str = "", **facts: Any) -> None:
         """Add an event to the task's log, and show it."""
@@ -14383,7 +14541,7 @@ class Runner:
             self.request_stop("paused", Lease.PAUSE_SECONDS)
             self.notify("Pausing once the running tool is done. Ctrl+C again stops it now.")
         if exists(self.stop_file):
-            self.stop_request.update(peek_json(self.stop_file), asked=True)
+            self.stop_request.update(read_json_or_empty(self.stop_file), asked=True)
         return bool(self.stop_request)
 
     def is_stop_overdue(self) -> bool:
@@ -14408,15 +14566,15 @@ class Runner:
         status, reason = "completed", ""
         with handling_signals(lambda: self.interrupts.append(True)):
             try:
-                if not task.rewindable:
+                if not task.rewindable_checkpoints:
                     self.checkpoint("start")
                 while not task.is_done:
                     self.advance()
-            except EXPECTED as error:
+            except EXPECTED_ERRORS as error:
                 status = error.kind if isinstance(error, EarlyStop) else "failed"
-                reason = explain(error)
+                reason = error_message(error)
             self.checkpoint(f"after {task.phase}" if status == "completed" else status)
-            task.move_to(status, reason or None)
+            task.set_status(status, reason or None)
             if status == "queued" and self.stop_request.get("yields"):  # to the back of the queue
                 task.queue_order = time.time_ns()
             self.save()
@@ -14428,23 +14586,23 @@ class Runner:
         """Take a checkpoint of the task's files. A failure is logged, and does not end the run."""
         try:
             self.workspace.checkpoint(label)
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             with suppress(OSError):
-                self.notify(f"No checkpoint was taken: {explain(error)}")
+                self.notify(f"No checkpoint was taken: {error_message(error)}")
 
     def advance(self) -> None:
         """Take the task's next step: verify it, deal with a usage limit, or call the agent."""
         task = self.task
         self.stop_if_requested()
-        self.prepare_directory("worktree" in self.agent.can)
-        if task.is_reported:
+        self.prepare_directory("worktree" in self.agent.features)
+        if task.is_reported_complete:
             return self.verify()
         if task.budget_left <= 0:
             raise self.out_of_budget()
         if task.phase in task.finished:
             task.enter_next_phase()
             self.iteration_limit = task.max_iterations
-            task.start_afresh()
+            task.start_new_session()
         if task.limits.get(self.agent.name, "") > timestamp():
             return self.handle_usage_limit()
         return self.iterate()
@@ -14456,7 +14614,9 @@ class Runner:
         """
         task = self.task
         now = timestamp()
-        resets = {agent: max(task.limits.get(agent.name, ""), now) for agent in AGENTS.order(task)}
+        resets = {
+            agent: max(task.limits.get(agent.name, ""), now) for agent in AGENTS.task_agents(task)
+        }
         agent = min(resets, key=resets.__getitem__)
         until = resets[agent]
         if until == now:
@@ -14492,7 +14652,7 @@ class Runner:
         With `agent_can_create`, a new worktree may be left for the agent to make as it starts.
         """
         task = self.task
-        self.workspace.mend(self.notify)
+        self.workspace.repair_worktree(self.notify)
         if task.awaits_worktree:
             journal = Journal(self.store.root, AGENTS, self.notify)
             self.workspace.plan_worktree(journal, agent_can_create, self.notify)
@@ -14512,12 +14672,12 @@ class Runner:
         task = self.task
         checkout = self.workspace.checkout
         # Outside git, only the agent's successful tool calls show that files may have changed.
-        files = checkout.present_tree() if checkout else str(self.productive_iterations)
+        files = checkout.snapshot_tree() if checkout else str(self.productive_iterations)
         for _ in range(2):  # a pass counts only for files that stayed the same while it ran
             before = files
             result = self.run_command("verify")
             if checkout:
-                files = checkout.present_tree()
+                files = checkout.snapshot_tree()
             if result.failure or files == before:
                 break
         task.passed = not result.failure
@@ -14526,20 +14686,20 @@ class Runner:
             return
         details = (
             f"{task.verify}{indented(result.output[-2000:].splitlines())}"
-            f"\nTo change the command: {orc_line('resume', task.id, '--verify', 'CMD')}"
+            f"\nTo change the command: {orc_command('resume', task.id, '--verify', 'CMD')}"
         )
         if task.origin and (result.is_missing or self.lacks_ignored_file(task.origin)):
             raise EarlyStop(
                 f"Its verify command was not found: {details}"
                 "\nA new worktree lacks the files that git ignores, such as .venv and node_modules."
-                f"\nTo create them: {orc_line('resume', task.id, '--setup', 'CMD')}",
+                f"\nTo create them: {orc_command('resume', task.id, '--setup', 'CMD')}",
                 "blocked",
             )
         if files == self.failed_files:
             raise EarlyStop(f"Its {result.failure} twice on the same files: {details}", "blocked")
         self.failed_files = files
         task.finished.remove(task.phase)
-        task.tell(
+        task.add_pending_message(
             f"The task is not done: its {result.failure}: `{task.verify}`. Fix the cause, and leave"
             f" the command as it is. The end of its output:\n<output>\n{result.output}\n</output>"
         )
@@ -14550,7 +14710,7 @@ class Runner:
         names = [
             name
             for name in re.findall(r"(?<![\w./~$-])[\w.][\w./-]*", self.task.verify or "")
-            if isfile(f"{origin}/{name}") and not exists(f"{self.task.folder}/{name}")
+            if isfile(f"{origin}/{name}") and not exists(f"{self.task.working_directory}/{name}")
         ]
         return bool(names and Repo(origin).would_ignore(names))
 
@@ -14591,14 +14751,14 @@ class Runner:
         """Call the agent once with the next prompt, and act on how its turn ends."""
         task = self.task
         agent = self.agent
-        pid = agent.open_in(task.session_id)
+        pid = agent.session_pid(task.session_id)
         if pid:
             raise EarlyStop(f"Its session was opened in {agent.label} (pid {pid}).", "paused")
         ref = task.session_id and self.backups.restore(agent, task.session_id)
         if ref:
-            agent.renew(agent.settle(ref, task.folder))
-        elif task.session_id and agent.is_taken(task.session_id):
-            task.start_afresh()
+            agent.postpone_expiry(agent.prepare_resume(ref, task.working_directory))
+        elif task.session_id and agent.is_id_taken(task.session_id):
+            task.start_new_session()
         task.iteration += 1
         task.passed = False
         if ref and task.briefed:
@@ -14613,11 +14773,13 @@ class Runner:
         task.last_activity = timestamp()
         self.is_resumed = False
         self.save()  # stores the session id before the agent can write anything under it
-        if ref or "preset_id" in agent.can:
+        if ref or "preset_id" in agent.features:
             self.log_session()
         self.emit("phase", phase=task.phase, iteration=task.iteration, limit=self.iteration_limit)
         self.emit("prompt", clip(prompt, 20_000), said=task.pending or user_text)
-        request = AGENTS.call(task, f"{self.store.tasks_folder}/{task.id}", prompt, bool(ref))
+        request = AGENTS.turn_request(
+            task, f"{self.store.tasks_directory}/{task.id}", prompt, bool(ref)
+        )
         iteration = Iteration(self, request)
         ending = iteration.follow()
         if ending:
@@ -14640,11 +14802,11 @@ class Runner:
         self.productive_iterations += iteration.has_worked
         is_answered = ending.outcome == "answered"
         has_forgotten = is_answered and not (
-            ending.report or iteration.denied or "report" in self.agent.can
+            ending.report or iteration.denied or "report" in self.agent.features
         )
         self.has_asked_for_report = has_forgotten and not self.has_asked_for_report
         if self.has_asked_for_report:
-            task.tell("Your turn ended without the report. Give it now.")
+            task.add_pending_message("Your turn ended without the report. Give it now.")
         elif has_forgotten:
             ending.text = ending.text or "The agent ended its turn without a reply."
             ending.report = "complete" if task.verify else "blocked"
@@ -14657,7 +14819,7 @@ class Runner:
         task.summaries[task.phase] = clip(ending.text, self.SUMMARY_LIMIT)
         task.finished.append(task.phase)
         self.save()  # now, because a checkpoint can take a while
-        if not task.is_reported:  # the last checkpoint waits for the agent's closing hooks
+        if not task.is_reported_complete:  # the last checkpoint waits for the agent's closing hooks
             self.checkpoint(f"after {task.phase}")
         return False
 
@@ -14673,7 +14835,7 @@ class Runner:
             task.budget_from = min(task.budget_from, max(task.cost - (task.budget or 0), 0))
             raise self.out_of_budget()
         if outcome == "missing":
-            task.start_afresh()
+            task.start_new_session()
             self.notify(f"{self.agent.label} cannot open that session. Starting fresh.")
             if iteration.request.resuming:
                 return
@@ -14681,7 +14843,9 @@ class Runner:
         if outcome == "stopped":
             raise EarlyStop(f"{self.agent.label} was stopped by a hook or a signal.", "paused")
         if outcome == "failed":
-            advice = f"\nTo run it without a worktree: {orc_line('run', task.id, '--no-worktree')}"
+            advice = (
+                f"\nTo run it without a worktree: {orc_command('run', task.id, '--no-worktree')}"
+            )
             raise OrcError(clip(ending.text, 2000) + advice * task.awaits_worktree)
         is_denied = bool(iteration.denied)
         # Two of these three: a denial in the last iteration, one in this, and no progress.
@@ -14706,7 +14870,7 @@ class Iteration:
         self.request = request
         self.task = runner.task
         self.agent = runner.agent
-        self.denied: list[str] = []
+        self.denied: Strings = []
 
     def follow(self) -> Event | None:
         """Start the agent and handle its events until it exits.
@@ -14741,9 +14905,9 @@ class Iteration:
         try:
             session_id = self.task.session_id or ""
             self.is_backed_up = self.runner.backups.hold_for_task(self.agent, session_id)
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             self.is_backed_up = True
-            self.runner.notify(f"The session was not backed up: {explain(error)}")
+            self.runner.notify(f"The session was not backed up: {error_message(error)}")
 
     def handle(self, event: Event) -> None:
         """Update the task and its log from one of the agent's events."""
@@ -14751,7 +14915,7 @@ class Iteration:
         task = self.task
         kind = event.kind
         if event.turn:
-            self.record(event.turn, event.nested)
+            self.record(event.turn, event.is_subagent)
         elif kind == "started":
             self.capture_session(event.text, event.directory)
         elif kind == "cost" and task.session_id:
@@ -14760,9 +14924,9 @@ class Iteration:
             self.denied.append(event.text)
             with suppress(ValueError):
                 task.needs = distinct(task.needs, Validators.tools(list(event.rules)))
-            task.needs_exactly = distinct(task.needs_exactly, event.exact)
+            task.needs_exactly = distinct(task.needs_exactly, event.exact_rules)
             runner.emit("denied", event.text, allow=",".join(event.rules))
-        elif kind == "limit" and task.outlasts_limits:
+        elif kind == "limit" and task.survives_usage_limits:
             self.is_limited = True
             # A reset in the past comes from a wrong clock, and must not make the task spin.
             reset = event.number + 0.5 if event.number >= time.time() else time.time() + 60
@@ -14770,7 +14934,7 @@ class Iteration:
         elif kind == "retry" and not self.is_limited:
             self.is_retrying = True
             runner.emit("retry", event.text)
-            if task.outlasts_limits and event.number > runner.QUEUE_RETRIES:
+            if task.survives_usage_limits and event.number > runner.QUEUE_RETRIES:
                 runner.request_stop("failed", 0, reason=event.text.partition(";")[0])
         elif kind == "notice" and event.text:
             runner.notify(event.text)
@@ -14784,14 +14948,18 @@ class Iteration:
         runner = self.runner
         if task.awaits_worktree:
             runner.workspace.enter_worktree(directory, runner.notify)
-        elif directory and not (isdir(directory) and os.path.samefile(directory, task.folder)):
-            raise OrcError(f"{self.agent.label} started in {directory}, not in {task.folder}.")
+        elif directory and not (
+            isdir(directory) and os.path.samefile(directory, task.working_directory)
+        ):
+            raise OrcError(
+                f"{self.agent.label} started in {directory}, not in {task.working_directory}."
+            )
         elif session_id == task.session_id:
             return
         if session_id != task.session_id:
-            if "preset_id" not in self.agent.can and not self.request.resuming:
-                task.drop_unused_conversation()
-            task.use_conversation(session_id, briefed=task.briefed and self.request.resuming)
+            if "preset_id" not in self.agent.features and not self.request.resuming:
+                task.drop_unused_session()
+            task.use_session(session_id, briefed=task.briefed and self.request.resuming)
         runner.save()
         runner.log_session()
 
@@ -14815,7 +14983,7 @@ class Iteration:
         if kind == "tool":
             self.is_reporting = turn.is_report
             for name in filter(is_os_text, turn.written_paths()):
-                path = os.path.join(task.folder, name)
+                path = os.path.join(task.working_directory, name)
                 if task.origin and is_within(path, task.directory):
                     task.written = distinct(task.written, [relpath(path, task.directory)])[-2000:]
         if kind in ("reply", "error") or (kind in ("tool", "result") and not self.is_reporting):
@@ -14851,9 +15019,9 @@ class TaskAccess:
         self.tasks = store.tasks
         self.has_runner = store.has_runner
 
-    def line(self, verb: str, name: str, *arguments: str) -> str:
+    def command_line(self, verb: str, name: str, *arguments: str) -> str:
         """Return the shell command `orc VERB TASK ARGUMENTS`, valid in the user's directory."""
-        return orc_line(verb, self.prefix + name, *arguments)
+        return orc_command(verb, self.prefix + name, *arguments)
 
     def catching_signals(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which Ctrl+C, SIGTERM and SIGHUP only add to `interrupts`."""
@@ -14865,7 +15033,7 @@ class TaskAccess:
         A running task is refused, unless `grace` gives its runner that many seconds to stop.
         """
         self.journal.recover()
-        return Lease.take(self.store, name, self.notify, grace, reason)
+        return Lease.acquire(self.store, name, self.notify, grace, reason)
 
     @contextlib.contextmanager
     def editing(self, name: str) -> Iterator[Task]:
@@ -14876,27 +15044,29 @@ class TaskAccess:
             self.store.save(task)
 
     @contextlib.contextmanager
-    def changing(self, operation: str, subject: str, **facts: Any) -> Iterator[Transaction]:
+    def transaction(self, operation: str, subject: str, **facts: Any) -> Iterator[Transaction]:
         """Yield a transaction in the project's journal, which commits when the block ends."""
         self.store.create()
         facts.update(projects=[self.root], batch=self.batch)
-        with self.journal.change(operation, subject, **facts) as transaction:
+        with self.journal.transaction(operation, subject, **facts) as transaction:
             yield transaction
-        self.store.pulse()
+        self.store.signal_change()
 
-    def note(self, name: str, text: str) -> None:
+    def log_notice(self, name: str, text: str) -> None:
         """Add a notice to a task's log. A failure to write it is ignored."""
         with suppress(OSError):
             self.store.log(name, "notice", text)
 
-    def agent_labels(self, task: Task) -> list[str]:
+    def agent_labels(self, task: Task) -> Strings:
         """Return the display names of the agents that a task may use, the current one first."""
-        return [agent.label for agent in AGENTS.order(task)]
+        return [agent.label for agent in AGENTS.task_agents(task)]
 
     def settings_text(self, task: Task) -> str:
         """Describe in full what a task would run, and with which permissions."""
         specs = (real_path(os.path.join(self.root, name)) for name in task.specs)
-        notices = (agent.permission_notice(task.folder) for agent in AGENTS.order(task))
+        notices = (
+            agent.permission_notice(task.working_directory) for agent in AGENTS.task_agents(task)
+        )
         notes = distinct(task.summaries.values(), [task.last_summary, task.undone])
         settings = {
             "Agents": ", then ".join(self.agent_labels(task)),
@@ -14906,7 +15076,7 @@ class TaskAccess:
             "Set-up command": task.setup,
             "Verify command": task.verify,
             "Notify command": task.notify,
-            "Directory": real_path(task.folder),
+            "Directory": real_path(task.working_directory),
             "Worktree": task.isolated
             and f"{task.branch or 'a new one'}, for {task.base_branch or 'HEAD'}",
             "Spec files": "\n".join(specs),
@@ -14934,7 +15104,7 @@ class TaskAccess:
 
     def present_for_approval(self, task: Task) -> str:
         """Return `approval_request`, and remember these settings as the ones `--accept` means."""
-        Approval(self.root, task.id).note_shown(task)
+        Approval(self.root, task.id).record_shown(task)
         return self.approval_request(task)
 
     def require_approval(self, task: Task, accept: Any = False) -> None:
@@ -14950,18 +15120,18 @@ class TaskAccess:
         if task.is_approved:
             return
         if accept is True:
-            accept = peek_json(approval.path).get("shown") or digest
+            accept = read_json_or_empty(approval.path).get("shown") or digest
         if accept != digest:
             raise OrcError(
                 f"{self.present_for_approval(task)}"
-                f"\nTo approve that and run it: {self.line('resume', task.id, '--accept')}",
+                f"\nTo approve that and run it: {self.command_line('resume', task.id, '--accept')}",
                 "unapproved",
             )
         self.notify(f"Approved {task.id} with:{self.settings_text(task)}")
         task.is_approved = True
         task.offered = {}
         task.is_set_up = False  # whoever wrote its state could have faked this, and the passes
-        task.forget_passes()
+        task.clear_verify_results()
         approval.record(task, replace=True)
         self.store.save(task)
 
@@ -14971,16 +15141,16 @@ class TaskAccess:
             raise OrcError(f"{problem}\n{advice}", kind)
         self.confirm(printable(f"{problem}\n{question}"))
 
-    def hold_sessions(self, task: Task, until: float = 1e18) -> None:
+    def back_up_sessions(self, task: Task, until: float = 1e18) -> None:
         """Keep real copies of a task's sessions until that time. A failure is ignored."""
-        for session_id in task.conversations:
+        for session_id in task.session_ids:
             with ignoring_errors():
-                self.backups.hold_for_task(AGENTS.of(task, session_id), session_id, until)
+                self.backups.hold_for_task(AGENTS.for_task(task, session_id), session_id, until)
 
     def refuse_if_open(self, task: Task) -> None:
         """Raise an error if the task's session is open in a running agent."""
-        agent = AGENTS.of(task)
-        pid = agent.open_in(task.session_id)
+        agent = AGENTS.for_task(task)
+        pid = agent.session_pid(task.session_id)
         if pid:
             raise OrcError(
                 f"Task {task.id} is currently running: its session is open in {agent.label}"
@@ -14994,7 +15164,7 @@ class TaskAccess:
         The task is saved at once, since a rebuilt worktree needs its set-up whatever happens next.
         """
         before = vars(task).copy()
-        Workspace(task).mend(self.notify)
+        Workspace(task).repair_worktree(self.notify)
         if vars(task) != before:
             self.store.save(task)
         self.restore_interrupted(task)
@@ -15014,14 +15184,14 @@ class TaskAccess:
         if repo:
             stored = self.journal.read(marker).get("checkpoint")
             commit = Validators.option(marker, Validators.commit, stored)
-            for name in list_folder(repo.private):
+            for name in list_directory(repo.git_dir):
                 if name.endswith(".lock"):
-                    remove_file(f"{repo.private}/{name}")
-            remove_file(f"{repo.common}/refs/heads/{task.branch}.lock")
+                    remove_file(f"{repo.git_dir}/{name}")
+            remove_file(f"{repo.common_dir}/refs/heads/{task.branch}.lock")
             reset = Reset.plan(repo, commit)
-            with self.changing("restore", task.id) as transaction:
+            with self.transaction("restore", task.id) as transaction:
                 if reset.changes():  # the user may have edited some of these files since
-                    saved = workspace.checkpoint("interrupted", transaction, reset.present)
+                    saved = workspace.checkpoint("interrupted", transaction, reset.current_tree)
                     saved["cleaned"] = True
                 reset_files(transaction, reset)
                 move_head(transaction, repo, commit)
@@ -15032,7 +15202,7 @@ class TaskAccess:
 
     def running_in(self, directory: str | None) -> Iterator[str]:
         """Yield the id of each running task whose `shared_directory` is this one."""
-        for name in filter(self.has_runner, self.store.names()):
+        for name in filter(self.has_runner, self.store.task_ids()):
             with ignoring_errors():
                 if Workspace(self.load(name)).shared_directory == directory:
                     yield name
@@ -15046,20 +15216,20 @@ class TaskAccess:
         if not task.origin or workspace.problem:  # a rewind would change the user's own files
             self.require_approval(task)
         self.refuse_if_open(task)
-        root = workspace.repo.folder
+        root = workspace.repo.directory
         self.repair_workspace(task)
         checkout = workspace.checkout
-        if not checkout or not task.rewindable:
+        if not checkout or not task.rewindable_checkpoints:
             raise OrcError(
                 f"{task.id} is merged and its worktree is gone. Undo it with git revert."
                 if task.merged
                 else f"{task.id} has no checkpoints yet. Run it first."
             )
-        top = checkout.folder
+        top = checkout.directory
         for other in self.running_in(top):
             raise OrcError(f"{other} is running in the same directory. Pause it first.", "busy")
         callers = processes().ancestry(os.getpid())
-        for agent in AGENTS.presences():
+        for agent in AGENTS.running_agents():
             if (
                 agent.pid not in callers
                 and agent.directory
@@ -15074,14 +15244,14 @@ class TaskAccess:
         return checkout
 
     @staticmethod
-    def effect_of(reset: Reset, known: str | None, when: str) -> tuple[str, bool]:
+    def describe_reset(reset: Reset, known: str | None, when: str) -> tuple[str, bool]:
         """List the files that a reset would change, for the user to read.
 
         Those that differ from the commit `known` are marked "changed since WHEN". Return the text,
         and whether any file is so marked.
         """
         verbs = {"A": "bring back", "D": "delete"}
-        edited = reset.repo.changed(known or reset.present, reset.present)
+        edited = reset.repo.changed_paths(known or reset.current_tree, reset.current_tree)
         changes = {name: letter for letter, name in reset.changes()}
         lines = indented(
             f"{verbs.get(letter, 'revert'):10} {one_line(name)}"
@@ -15108,7 +15278,7 @@ class FileActions(TaskAccess):
 
     def undo_hint(self, name: str) -> str:
         """Return the sentence that says how to undo the latest change to a task."""
-        return f"Undo it with: {self.line('undo', name)}"
+        return f"Undo it with: {self.command_line('undo', name)}"
 
     def rewind(
         self, name: str, wanted: str | None, dry_run: bool = False, expect: Any = None
@@ -15130,25 +15300,25 @@ class FileActions(TaskAccess):
         target = f"checkpoint {checkpoint['number']} ({task.checkpoint_name(checkpoint)})"
         reset = Reset.plan(checkout, checkpoint["commit"])
         at_stop = None if task.status == "interrupted" else task.snapshot
-        effect, has_user_edits = self.effect_of(reset, at_stop, "the task stopped")
+        effect, has_user_edits = self.describe_reset(reset, at_stop, "the task stopped")
         self.notify(f"Rewinding {task.id} to {target} {effect}")
-        if expect not in (None, reset.present):
+        if expect not in (None, reset.current_tree):
             raise OrcError("files have changed since the preview. Look at it again.", "busy")
         if dry_run:
-            return ActionResult("", expect=reset.present)
+            return ActionResult("", expect=reset.current_tree)
         # After an interruption, nothing tells the user's edits from the agent's.
         if self.confirm and (has_user_edits or not at_stop):
             self.confirm("That may include your own changes. Rewind?")
-        with self.changing("rewind", task.id, goal=reset.goal) as transaction:
-            saved = workspace.checkpoint("before rewind", transaction, reset.present)
+        with self.transaction("rewind", task.id, goal=reset.target_tree) as transaction:
+            saved = workspace.checkpoint("before rewind", transaction, reset.current_tree)
             if has_user_edits:
                 saved["foreign"] = True  # such a checkpoint is kept when the task is removed
             if task.status in ("blocked", "failed"):
                 saved.update(status=task.status, reason=task.reason)
-            transaction.facts["files"] = saved["commit"]
-            transaction.hold(workspace.repo.folder, reset.goal)
+            transaction.fields["files"] = saved["commit"]
+            transaction.protect_objects(workspace.repo.directory, reset.target_tree)
             reset_files(transaction, reset)
-            workspace.realign(transaction, checkout, reset.commit)
+            workspace.move_branch_if_needed(transaction, checkout, reset.commit)
             task.rewind_to(checkpoint)
             if task.session_id:
                 task.undone = (
@@ -15157,10 +15327,10 @@ class FileActions(TaskAccess):
                     f" {clip(effect, 3000)}"
                 )
             self.store.save(task, transaction)
-        self.note(task.id, f"Rewound to {target}.")
+        self.log_notice(task.id, f"Rewound to {target}.")
         return ActionResult(
             f"{self.undo_hint(task.id)}\nThe replaced files are a checkpoint too:"
-            f" {self.line('rewind', task.id, str(saved['number']))}",
+            f" {self.command_line('rewind', task.id, str(saved['number']))}",
             transaction.id,
         )
 
@@ -15171,24 +15341,24 @@ class FileActions(TaskAccess):
         their agent, hidden. A task without a worktree leaves its files as they are.
         """
         store = self.store
-        anyway = self.line("rm", name, "--force")
+        anyway = self.command_line("rm", name, "--force")
         with self.lease(name), self.journal.locked():
             try:
                 task = self.load(name)
             except OrcError as error:
                 if not force:
                     raise OrcError(f"{error}\nTo remove it unread: {anyway}") from None
-                with self.changing("rm", name) as transaction:
-                    copy = f"{store.folder}/{name}.unreadable.yaml"
+                with self.transaction("rm", name) as transaction:
+                    copy = f"{store.directory}/{name}.unreadable.yaml"
                     transaction.write(copy, chunks_of(store.path(name)))
-                    store.discard(name, transaction)
+                    store.plan_removal(name, transaction)
                 return ActionResult(
                     f"Removed {name}. Any worktree that it had is left. {self.undo_hint(name)}",
                     transaction.id,
                 )
             self.refuse_if_open(task)
             workspace = Workspace(task)
-            work: list[str] = []
+            work: Strings = []
             dropped: Json = {}
             if task.origin:
                 self.refuse_if_shared(task, force)
@@ -15200,24 +15370,26 @@ class FileActions(TaskAccess):
                         raise OrcError(
                             f"{name}'s worktree has work that exists nowhere else:"
                             f"{indented(map(one_line, work[:50]))}"
-                            f"\nMerge it: {self.line('merge', name)}"
+                            f"\nMerge it: {self.command_line('merge', name)}"
                             f"\nOr remove it anyway: {anyway}",
                             "busy",
                         )
                     dropped = self.files_to_delete(workspace, force)
                     if work:
                         self.repair_workspace(task)
-            with self.changing("rm", name) as transaction:
+            with self.transaction("rm", name) as transaction:
                 kept = workspace.discard_checkpoints(transaction)
                 if work and workspace.checkout:
                     with suppress(OrcError):
                         kept += workspace.keep_unmerged_work(transaction)
                 if task.origin:
                     workspace.archive_worktree(transaction, dropped)
-                for session_id in task.conversations:
-                    transaction.mark("hidden", session_id, timestamp(precise=True))
-                store.discard(name, transaction)
-            self.hold_sessions(task, time.time() + Journal.DAYS * DAY)  # as long as undo lasts
+                for session_id in task.session_ids:
+                    transaction.set_user_state("hidden", session_id, timestamp(precise=True))
+                store.plan_removal(name, transaction)
+            self.back_up_sessions(
+                task, time.time() + Journal.UNDO_DAYS * DAY
+            )  # as long as undo lasts
         return ActionResult(
             f"Removed {name}.{self.deletion_notice(dropped)} {self.undo_hint(name)}{kept}",
             transaction.id,
@@ -15240,10 +15412,10 @@ class FileActions(TaskAccess):
         task = workspace.task
         sizes = workspace.oversized_ignored()
         listed = indented(
-            f"{one_line(name)} ({byte_size(size)})"
+            f"{one_line(name)} ({format_size(size)})"
             for name, size in sizes.items()
             if not force
-            and not is_copy_of(f"{task.directory}/{name}", f"{workspace.repo.folder}/{name}")
+            and not is_copy_of(f"{task.directory}/{name}", f"{workspace.repo.directory}/{name}")
         )
         if listed:
             self.require_consent(
@@ -15280,10 +15452,10 @@ class FileActions(TaskAccess):
             try:
                 if not self.is_cleanable(task):
                     continue
-                size = folder_size(task.directory)
+                size = directory_size(task.directory)
                 dropped = self.clean_task(task.id, dry_run, force)
-            except EXPECTED as error:
-                self.notify(f"{task.id} was left as it is: {explain(error)}")
+            except EXPECTED_ERRORS as error:
+                self.notify(f"{task.id} was left as it is: {error_message(error)}")
                 is_ok &= getattr(error, "kind", "") in ("busy", "running", "cancelled")
                 continue
             freed += sum(dropped.values())
@@ -15293,15 +15465,15 @@ class FileActions(TaskAccess):
                 f" {task.directory}{self.deletion_notice(dropped)}"
             )
         space = (
-            f"{byte_size(freed)} now, and {byte_size(sum(sizes) - freed)}"
-            f" once {Journal.DAYS} days of undo are over."
+            f"{format_size(freed)} now, and {format_size(sum(sizes) - freed)}"
+            f" once {Journal.UNDO_DAYS} days of undo are over."
         )
         if not sizes:
             report("No merged task has a worktree to remove.")
         elif dry_run:
             report(f"Would free {space}")
         else:
-            report(f"Freed {space} Undo it with: {orc_line('undo')}")
+            report(f"Freed {space} Undo it with: {orc_command('undo')}")
         return is_ok
 
     def clean_task(self, name: str, dry_run: bool, force: bool) -> Json:
@@ -15314,11 +15486,11 @@ class FileActions(TaskAccess):
             self.refuse_if_shared(task)
             workspace = Workspace(task)
             workspace.follow_renames()
-            Transaction.refuse_if_used([task.directory], AGENTS.in_use())
+            Transaction.refuse_if_used([task.directory], AGENTS.paths_in_use())
             dropped = self.files_to_delete(workspace, force)
             if dry_run:
                 return dropped
-            with self.changing("clean", name) as transaction:
+            with self.transaction("clean", name) as transaction:
                 changes = workspace.changes()
                 if changes.end and changes.end != task.merged:  # it was merged outside orc
                     is_empty = not workspace.repo.changes(changes.start, changes.end)
@@ -15373,11 +15545,13 @@ class Delivery(TaskAccess):
         vars(self).update(vars(project))  # shares its store, journal and callbacks
         self.name = name
         self.options = options
-        self.retry_line = partial(self.line, options.verb, name)  # this command, with more flags
+        self.retry_line = partial(
+            self.command_line, options.verb, name
+        )  # this command, with more flags
         task = self.task = self.load(name)
         if not task.origin:
             why = "is already merged" if task.merged else f"has no worktree to {options.verb}"
-            raise OrcError(f"{name} {why}. See its changes with: {self.line('diff', name)}")
+            raise OrcError(f"{name} {why}. See its changes with: {self.command_line('diff', name)}")
         self.workspace = Workspace(task)
         self.main = self.workspace.repo
         self.worktree = Repo(task.directory)
@@ -15397,13 +15571,13 @@ class Delivery(TaskAccess):
                 lock = f"{self.store.vault}/merge-{digest_of(self.base_branch):x}.lock"
                 if is_locked(lock):
                     self.notify(f"Waiting for another merge into {self.base_branch}...")
-                make_private_folder(self.store.vault)
+                make_private_directory(self.store.vault)
                 locks.enter_context(locked(lock, float("inf")))
             try:
                 result = self.run_steps()
             except DeliveryFailure as failure:
                 raise self.record_failure(failure) from None
-        self.note(task.id, result.message)
+        self.log_notice(task.id, result.message)
         return result
 
     def run_steps(self) -> ActionResult:
@@ -15433,7 +15607,7 @@ class Delivery(TaskAccess):
             self.refuse_nested_work(staged, changes.start)
             self.require_confirmation(changes, base)
             with self.restoring_if_interrupted(tree):
-                with replacing(f"{repo.private}/index", ".orc") as index:
+                with replacing(f"{repo.git_dir}/index", ".orc") as index:
                     copy_file(staged.env["GIT_INDEX_FILE"], index)
                 has_used_message = self.commit(tree)
                 work = repo.git("rev-parse", "HEAD")
@@ -15442,7 +15616,7 @@ class Delivery(TaskAccess):
         result = repo.git("rev-parse", "HEAD")
         if task.verify and not options.no_verify:
             self.verify(result)
-        task.forget_failed_merge()
+        task.clear_delivery_failure()
         task.unresolved = None
         return self.push(result, *target) if target else self.fast_forward(base, work, result)
 
@@ -15455,7 +15629,7 @@ class Delivery(TaskAccess):
         action = f"Merging {self.name} into {self.base_branch}"
         if self.options.verb == "push":
             action = f"Pushing {self.name} to {'/'.join(self.push_target())}"
-        lines = [f"{action}: {workspace.standing}"]
+        lines = [f"{action}: {workspace.summary_line}"]
         lines += self.warnings(changes, self.main.tip(self.base_branch) or changes.start)
         if self.task.verify:
             lines.append(f"It is delivered only if the result passes: {self.task.verify}")
@@ -15464,7 +15638,7 @@ class Delivery(TaskAccess):
 
     def paste_line(self, *argv: str) -> str:
         """Return a command to run in the worktree, indented on a line of its own."""
-        return f"\n  {shell_line(argv, self.task.directory)}"
+        return f"\n  {shell_command(argv, self.task.directory)}"
 
     def return_to_branch(self) -> None:
         """Put the worktree on the task's branch, refusing if that would leave commits behind.
@@ -15489,20 +15663,20 @@ class Delivery(TaskAccess):
                     "busy",
                 )
             repo.git(*Repo.NO_HOOKS, "checkout", "--quiet", "-B", branch)
-        lock = f"{repo.private}/index.lock"
+        lock = f"{repo.git_dir}/index.lock"
         if exists(lock):
             raise OrcError(f"git is at work there, or has left {lock} behind.", "busy")
 
-    def unmerged_files(self) -> list[str]:
+    def unmerged_files(self) -> Strings:
         """Return the paths that have a conflict in the worktree's index."""
-        lines = self.worktree.names("ls-files", "--unmerged")
+        lines = self.worktree.git_entries("ls-files", "--unmerged")
         return distinct(line.partition("\t")[2] for line in lines)
 
     def merge_head(self) -> str | None:
         """Return the commit that is being merged into the worktree, if a merge is unfinished."""
         return self.worktree.commit_of("MERGE_HEAD")
 
-    def conflict(self, names: list[str]) -> DeliveryFailure:
+    def conflict(self, names: Strings) -> DeliveryFailure:
         """Return the failure for a conflict in these files, with the way to resolve it by hand."""
         argv = ["status"] if self.merge_head() else ["merge", self.base_branch]
         return DeliveryFailure(
@@ -15529,7 +15703,9 @@ class Delivery(TaskAccess):
         """
         names = self.unmerged_files()
         if names and self.is_agent_resolving():
-            names = sorted(set(names) - self.worktree.changed(self.task.unresolved or "", tree))
+            names = sorted(
+                set(names) - self.worktree.changed_paths(self.task.unresolved or "", tree)
+            )
         if names:
             raise self.conflict(names)
 
@@ -15538,23 +15714,23 @@ class Delivery(TaskAccess):
         repo = self.worktree
         names = staged.nested_repositories()
         for name in names:
-            modules = repo.ask("config", "-f", ".gitmodules", "--get-regexp", r"\.path$")
+            modules = repo.try_git("config", "-f", ".gitmodules", "--get-regexp", r"\.path$")
             was_there = repo.is_gitlink(repo.git("ls-tree", start, "--", name))
             if not was_there and f".path {name}\n" not in f"{modules}\n":
                 raise OrcError(
                     f"{name} is a repository of its own, and would arrive empty."
                     " Make it a submodule, or plain files, then try again:"
-                    + self.paste_line("mv", f"{name}/.git", f"{repo.private}/{basename(name)}.git"),
+                    + self.paste_line("mv", f"{name}/.git", f"{repo.git_dir}/{basename(name)}.git"),
                     "busy",
                 )
         for name in repo.nested_work(names):
             raise OrcError(
                 f"the submodule {name} has work that would stay behind."
-                f" Commit and push it in {repo.folder}/{name}, then try again.",
+                f" Commit and push it in {repo.directory}/{name}, then try again.",
                 "busy",
             )
 
-    def warnings(self, changes: Changes, base: str) -> Iterator[str]:
+    def warnings(self, changes: TaskChanges, base: str) -> Iterator[str]:
         """Yield each reason why the user may not want this work delivered as it is."""
         task = self.task
         repo = self.worktree
@@ -15570,7 +15746,7 @@ class Delivery(TaskAccess):
                 + indented(left_out[:20])
             )
         # The commits that it started from or took in, which the base branch may have dropped.
-        listed = repo.ask("cherry", "-v", base, task.base_commit or base) or ""
+        listed = repo.try_git("cherry", "-v", base, task.base_commit or base) or ""
         foreign = re.findall(r"(?m)^\+ (\w+) (.*)", listed)
         if foreign and self.options.verb == "merge":
             oldest, _ = foreign[0]
@@ -15581,19 +15757,19 @@ class Delivery(TaskAccess):
                 )
         yield from self.undone_work(changes, base)
 
-    def undone_work(self, changes: Changes, base: str) -> Iterator[str]:
+    def undone_work(self, changes: TaskChanges, base: str) -> Iterator[str]:
         """Yield a warning for each undone merge of another task that this work would bring back."""
         repo = self.worktree
         for entry in self.journal.entries([]):
             work = entry.commit("work")
-            is_undone_merge = entry.operation == "merge" and entry.facts.get("undone")
+            is_undone_merge = entry.operation == "merge" and entry.fields.get("undone")
             if is_undone_merge and entry.subject != self.name and repo.commit_of(work):
                 # After a rebase, the task has a commit with the same changes instead.
-                same = re.search(r"(?m)^- ", repo.ask("cherry", work, "HEAD", base) or "")
+                same = re.search(r"(?m)^- ", repo.try_git("cherry", work, "HEAD", base) or "")
                 files = (
-                    repo.changed(changes.start, changes.end)
-                    & repo.changed(base, changes.end)
-                    & repo.changed(entry.commit("base"), entry.commit("merged"))
+                    repo.changed_paths(changes.start, changes.end)
+                    & repo.changed_paths(base, changes.end)
+                    & repo.changed_paths(entry.commit("base"), entry.commit("merged"))
                 )
                 has_work = same or repo.is_ancestor(work, "HEAD")
                 if files and has_work and not repo.is_ancestor(work, base):
@@ -15602,7 +15778,7 @@ class Delivery(TaskAccess):
                         f" {clip(one_line(', '.join(sorted(files))), 300)}"
                     )
 
-    def require_confirmation(self, changes: Changes, base: str) -> None:
+    def require_confirmation(self, changes: TaskChanges, base: str) -> None:
         """Refuse work that has `warnings` or conflict markers, unless the user accepts that.
 
         A confirmed preview accepts the warnings, provided that the files are still the same.
@@ -15622,12 +15798,12 @@ class Delivery(TaskAccess):
         argv = ("-r", "--name-only", "--diff-filter=AM", f"-G{marker}", changes.start, changes.end)
         marked = ", ".join(
             name
-            for name in repo.names("diff-tree", *argv)
+            for name in repo.git_entries("diff-tree", *argv)
             if re.search(f"(?m){marker}", repo.git("cat-file", "blob", f"{changes.end}:{name}"))
         )
         if marked and not options.force:
             raise DeliveryFailure(f"there are conflict markers in {one_line(marked)}", "", advice)
-        left = indented(map(one_line, repo.once_ignored()[:20]))
+        left = indented(map(one_line, repo.formerly_ignored()[:20]))
         if left:
             self.notify(
                 "These were ignored until a rewind, and are left out."
@@ -15646,7 +15822,7 @@ class Delivery(TaskAccess):
             self.workspace.add_checkpoint(repo, commit, label)
         self.store.save(task)
         marker = self.delivery_marker(task.id)
-        make_private_folder(dirname(marker))
+        make_private_directory(dirname(marker))
         with replacing(marker, ".new") as temporary:
             write_file(temporary, json.dumps({"version": 1, "checkpoint": commit}).encode())
         try:
@@ -15672,10 +15848,10 @@ class Delivery(TaskAccess):
             env.update(
                 GIT_TERMINAL_PROMPT="0", GCM_INTERACTIVE="never", SSH_ASKPASS_REQUIRE="never"
             )
-        if not self.worktree.ask("var", "GIT_COMMITTER_IDENT"):
+        if not self.worktree.try_git("var", "GIT_COMMITTER_IDENT"):
             env.update(Repo.IDENTITY)
         flags = Repo.NO_HOOKS if self.options.no_verify else flags
-        return self.worktree.using(**env).run(*flags, *argv)
+        return self.worktree.with_env(**env).run(*flags, *argv)
 
     @cached_property
     def hooks_directory(self) -> str:
@@ -15684,7 +15860,9 @@ class Delivery(TaskAccess):
         A worktree lacks hooks that are in an ignored directory, such as husky's.
         """
         origin = RepoLocation.of(self.task.origin or "")
-        return Repo((not origin.problem and origin.checkout) or self.main.folder).path_of("hooks")
+        return Repo((not origin.problem and origin.checkout) or self.main.directory).git_path(
+            "hooks"
+        )
 
     def git_failure(self, verb: str, result: ProcessResult) -> DeliveryFailure:
         """Return the failure for a `git commit` or `git merge` that was refused, as by a hook."""
@@ -15708,7 +15886,7 @@ class Delivery(TaskAccess):
         if not is_merging and not self.worktree.changes("HEAD", tree):
             return False
         argv = ("-m", self.options.message or self.subject)
-        if is_merging and exists(f"{self.worktree.private}/MERGE_MSG"):
+        if is_merging and exists(f"{self.worktree.git_dir}/MERGE_MSG"):
             argv = ("--no-edit", "--cleanup=strip")
         result = self.git_as_user("commit", "--quiet", *argv)
         if result.status:
@@ -15728,7 +15906,7 @@ class Delivery(TaskAccess):
         if is_ready and repo.is_ancestor(base, work) and not needs_commit:
             return
         squashed = self.workspace.squashed_commit(
-            repo.ask("merge-base", base, work) or base, [base]
+            repo.try_git("merge-base", base, work) or base, [base]
         )
         switch = (*Repo.NO_HOOKS, "checkout", "--quiet", "--no-overwrite-ignore", "-B")
         repo.git(*switch, task.branch or "", base)
@@ -15777,10 +15955,10 @@ class Delivery(TaskAccess):
             return
         self.ensure_set_up()
         self.task.passed = False
-        names = repo.changed(commit, repo.present_tree())
+        names = repo.changed_paths(commit, repo.snapshot_tree())
         if not names:
             self.run_command("verify")
-            names = repo.changed(commit, repo.present_tree())
+            names = repo.changed_paths(commit, repo.snapshot_tree())
         if names:
             raise DeliveryFailure(
                 "files changed after the commit, so it was not verified",
@@ -15801,10 +15979,10 @@ class Delivery(TaskAccess):
         main = self.main
         branch = self.base_branch
         try:
-            with self.changing(
+            with self.transaction(
                 "merge", task.id, base=base, work=work, merged=result
             ) as transaction:
-                transaction.hold(main.folder, result, base)
+                transaction.protect_objects(main.directory, result, base)
                 if main.tip(branch) != base:
                     raise OrcError(f"{branch} has moved meanwhile")
                 move_branch(transaction, main, branch, base, result)
@@ -15848,7 +16026,7 @@ class Delivery(TaskAccess):
                 name = re.sub(r"^(.{1,50})-.*", r"\1", f"{slug}-")[:50].strip("-")
             if not name or name in bases or main.commit_of(f"refs/remotes/{remote}/{name}"):
                 name = f"{name}-{task.id.lower()}".lstrip("-")
-        if name.startswith("-") or main.ask("check-ref-format", f"refs/heads/{name}") is None:
+        if name.startswith("-") or main.try_git("check-ref-format", f"refs/heads/{name}") is None:
             raise OrcError(f"{one_line(name)} is not a valid branch name. Choose another.", "usage")
         if name.lower() in map(str.lower, bases):
             raise OrcError(
@@ -15862,7 +16040,7 @@ class Delivery(TaskAccess):
         """Push a commit to a remote branch, never by force, and record that in the task."""
         task = self.task
         self.store.save(task)
-        local = self.worktree.ask("rev-list", task.base_commit or "", "--not", "--remotes")
+        local = self.worktree.try_git("rev-list", task.base_commit or "", "--not", "--remotes")
         if local:
             commits = count(len(local.split()), "commit")
             self.notify(f"This also pushes {commits} that {task.id} started from.")
@@ -15893,22 +16071,22 @@ class Delivery(TaskAccess):
         options = self.options
         if options.resolve:
             if str(failure).startswith("conflict") and not self.unmerged_files():
-                with self.restoring_if_interrupted(repo.present_tree()):
+                with self.restoring_if_interrupted(repo.snapshot_tree()):
                     merge = "merge --no-ff --no-squash --no-commit --no-autostash".split()
                     result = self.git_as_user(
                         *merge, self.conflicting or f"refs/heads/{self.base_branch}"
                     )
                     if not self.merge_head():
                         raise OrcError(
-                            f"git merge failed in {repo.folder}: {result.errors}", "busy"
+                            f"git merge failed in {repo.directory}: {result.errors}", "busy"
                         )
                 failure.output = result.text
                 task.base_commit = repo.tip(self.base_branch)
                 task.unresolved = None
                 task.is_set_up = False  # the base branch may need other dependencies
             if not self.is_agent_resolving():
-                task.unresolved = self.snapshot(repo.present_tree(), "unresolved")
-            task.tell(
+                task.unresolved = self.snapshot(repo.snapshot_tree(), "unresolved")
+            task.add_pending_message(
                 f"orc could not deliver your work: {failure}. Fix the cause by editing files. Run"
                 " no git command that changes anything, and leave the verify command and the hooks"
                 " as they are. In a conflict, keep the work of both sides and leave no marker."
@@ -15949,11 +16127,11 @@ class Undo(TaskAccess):
 
     def __init__(self, store: TaskStore, notify: Notify = ignore, prefix: str = "") -> None:
         super().__init__(store, notify, prefix)
-        self.library = SessionCatalog(store.root, everywhere=True)
-        self.problems: list[str] = []  # about entries that cannot be read
+        self.catalog = SessionCatalog(store.root, everywhere=True)
+        self.problems: Strings = []  # about entries that cannot be read
         self.needs_force = False
-        self.lines: list[str] = []  # the effects described so far
-        self.tips: dict[str, str] = {}  # where each branch is after the merges undone so far
+        self.lines: Strings = []  # the effects described so far
+        self.tips: StringMap = {}  # where each branch is after the merges undone so far
 
     @classmethod
     def named(cls, here: str, text: str, notify: Notify) -> tuple[Undo, str | None, str | None]:
@@ -15961,24 +16139,24 @@ class Undo(TaskAccess):
 
         A task's name is not looked up, since a removed task has no row.
         """
-        store = TaskStore.around(here)
+        store = TaskStore.for_directory(here)
         if not text or re.fullmatch(r"(?i)u[0-9a-f]{6}", text):
             return cls(store, notify), None, text.lower() or None
         place, _, wanted = text.rpartition(":")
-        subject = task_name(wanted)
+        subject = parse_task_id(wanted)
         may_be_prefix = wanted.isdecimal() and len(wanted) >= IdResolver.SHORTEST_FAR_PREFIX
         if subject and os.path.isabs(place):
-            store = TaskStore.around(real_path(place))
-        elif not subject or place or (may_be_prefix and store.is_vacant(subject)):
+            store = TaskStore.for_directory(real_path(place))
+        elif not subject or place or (may_be_prefix and store.is_missing(subject)):
             row = SessionCatalog(here).ids.find(text)
             subject = row.id
             if row.kind == "task":
                 store = TaskStore(row.project or "")
         return cls(store, notify), subject, None
 
-    def projects_of(self, entry: JournalEntry) -> list[str]:
+    def projects_of(self, entry: JournalEntry) -> Strings:
         """Return the project that an entry changed, then the one in which its command was given."""
-        if entry.journal.folder == data_folder() and "projects" in entry.facts:
+        if entry.journal.directory == data_directory() and "projects" in entry.fields:
             return entry.steps("projects")
         return [self.root]  # a repair of version 1 records none
 
@@ -15988,14 +16166,14 @@ class Undo(TaskAccess):
 
     def can_undo(self, entry: JournalEntry) -> bool:
         """Return whether an entry can still be undone from here. A repair can from any project."""
-        fields = entry.facts
+        fields = entry.fields
         if fields.get("undone") or fields.get("forgotten"):
             return False
         if entry.operation == "repair":
             return "size" in fields or "backup_id" in fields
         is_known = entry.operation == "import" and "swaps" in fields
         if entry.operation in ("rm", "clean", "rewind", "merge"):
-            is_known = task_name(entry.subject) == entry.subject
+            is_known = parse_task_id(entry.subject) == entry.subject
         return is_known and self.is_local(entry)
 
     def entries(self, subject: str | None = None) -> list[JournalEntry]:
@@ -16004,24 +16182,26 @@ class Undo(TaskAccess):
         Each task that was deleted with `.orc/` comes first, as an entry with the operation `lost`.
         """
         other = Journal(None, AGENTS, self.notify)
-        if other.folder == self.journal.folder:  # outside git, version 1 was kept in the vault
-            other.folder = self.store.vault
+        if (
+            other.directory == self.journal.directory
+        ):  # outside git, version 1 was kept in the vault
+            other.directory = self.store.vault
         stored = (*self.journal.entries(self.problems), *other.entries(self.problems))
         found = [
             JournalEntry(self.journal, name, {"operation": "lost", "id": name, "batch": "lost"})
-            for name in self.store.lost_names()
+            for name in self.store.lost_ids()
         ]
         found += sorted(filter(self.can_undo, stored), key=lambda entry: entry.name, reverse=True)
-        return [entry for entry in found if subject in (None, *self.names_in(entry))]
+        return [entry for entry in found if subject in (None, *self.subjects_of(entry))]
 
     def latest_id(self, subject: str, operation: str = "") -> str | None:
         """Return the undo id of a subject's latest change, unless it is another `operation`."""
         latest = self.entries(subject)[:1]
         return next((entry.id for entry in latest if operation in ("", entry.operation)), None)
 
-    def names_in(self, entry: JournalEntry) -> list[str]:
+    def subjects_of(self, entry: JournalEntry) -> Strings:
         """Return the ids of the task and the sessions that an entry changed."""
-        task = get_typed(entry.facts, "task", str).removeprefix(f"{self.root}:")
+        task = get_typed(entry.fields, "task", str).removeprefix(f"{self.root}:")
         names = [entry.subject, task, *entry.steps("conversations")]
         if entry.operation == "rm":  # its only marks hide the task's sessions
             names += [key for _, key, *_ in entry.steps("marks")]
@@ -16033,7 +16213,7 @@ class Undo(TaskAccess):
             "id": entry.id,
             "operation": entry.operation,
             "subject": entry.subject,
-            "time": entry.facts.get("time"),
+            "time": entry.fields.get("time"),
             "project": next(iter(self.projects_of(entry)), None),
         }
 
@@ -16042,9 +16222,9 @@ class Undo(TaskAccess):
         with ignoring_errors():
             if entry.operation == "rm":
                 return self.saved_task(entry).title
-            if task_name(entry.subject):
+            if parse_task_id(entry.subject):
                 return self.load(entry.subject).title
-            for row in self.library.with_ids([entry.subject]):
+            for row in self.catalog.with_ids([entry.subject]):
                 return row.name
         return ""
 
@@ -16060,17 +16240,17 @@ class Undo(TaskAccess):
         for position, entry in enumerate(entries):
             if entry.id == entry_id:
                 for later in entries[:position]:
-                    if set(self.names_in(later)).intersection(self.names_in(entry)):
+                    if set(self.subjects_of(later)).intersection(self.subjects_of(entry)):
                         raise OrcError(
                             f"the {later.operation} of {later.subject} came later. Undo that first:"
-                            f" {orc_line('undo', later.id)}",
+                            f" {orc_command('undo', later.id)}",
                             "busy",
                         )
                 return [entry]
         if entry_id is not None:
             raise OrcError(
                 f"{one_line(entry_id)} cannot be undone, or already is. See what can be:"
-                f" {orc_line('undo', '--list')}",
+                f" {orc_command('undo', '--list')}",
                 "missing",
             )
         entries = [entry for entry in entries if subject or self.is_local(entry)]
@@ -16078,8 +16258,8 @@ class Undo(TaskAccess):
             raise OrcError(
                 f"there is nothing to undo{f' for {subject}' if subject else ''}.", "missing"
             )
-        batch = entries[0].facts.get("batch")
-        return [entry for entry in entries if entry.facts.get("batch") == batch]
+        batch = entries[0].fields.get("batch")
+        return [entry for entry in entries if entry.fields.get("batch") == batch]
 
     def undo(
         self, subject: str | None, entry_id: str | None, dry_run: bool = False, force: bool = False
@@ -16093,9 +16273,9 @@ class Undo(TaskAccess):
         self.force = force
         for entry in self.select(subject, entry_id):
             operation, name = entry.operation, entry.subject
-            lease = self.lease(name) if name in self.store.names() else contextlib.nullcontext()
+            lease = self.lease(name) if name in self.store.task_ids() else contextlib.nullcontext()
             with lease, self.journal_for(entry).locked(operation == "import"), suppress(DryRunStop):
-                if peek_json(entry.path, 256 * MB).get("undone"):
+                if read_json_or_empty(entry.path, 256 * MB).get("undone"):
                     raise OrcError(f"the {operation} of {name} is already undone.", "missing")
                 getattr(self, f"undo_{operation}")(entry)
         return UndoResult("\n".join(self.lines), self.needs_force)
@@ -16114,7 +16294,9 @@ class Undo(TaskAccess):
         A dry run raises `DryRunStop` after the report.
         """
         operation, name = entry.operation, entry.subject
-        text = f"Undoing the {operation} of {name} ({local_time(entry.facts.get('time'))}) {effect}"
+        text = (
+            f"Undoing the {operation} of {name} ({local_time(entry.fields.get('time'))}) {effect}"
+        )
         if operation == "lost":
             text = f"Undoing the deletion of {name} with .orc/ {effect}"
         self.lines.append(text)
@@ -16130,18 +16312,18 @@ class Undo(TaskAccess):
                     "busy",
                 )
             self.confirm("Some of those files have changed since. They are saved first. Go on?")
-        with self.journal_for(entry).change("undo", name) as transaction:
+        with self.journal_for(entry).transaction("undo", name) as transaction:
             yield transaction
             if operation != "lost":
-                fields = {**entry.facts, "undone": timestamp()}
+                fields = {**entry.fields, "undone": timestamp()}
                 transaction.write(entry.path, json.dumps(fields, indent=1).encode())
-        self.store.pulse()
+        self.store.signal_change()
         if operation in ("clean", "rewind", "merge"):
-            self.note(name, f"The {operation} was undone.")
+            self.log_notice(name, f"The {operation} was undone.")
 
     def saved_task(self, entry: JournalEntry) -> Task:
         """Return the task as it was before an entry changed it."""
-        return self.store.read(entry.subject, f"{entry.folder}/state.yaml")
+        return self.store.read(entry.subject, f"{entry.directory}/state.yaml")
 
     def current_task(self, entry: JournalEntry) -> Task:
         """Return the entry's task as it is now. Refuse if an agent has its session open."""
@@ -16166,28 +16348,28 @@ class Undo(TaskAccess):
         """
         name = entry.subject
         is_lost = entry.operation == "lost"
-        source = f"{self.store.vault}/tasks/{name}" if is_lost else entry.folder
-        worktree = ", with its worktree and branch" if "tip" in entry.facts else ""
+        source = f"{self.store.vault}/tasks/{name}" if is_lost else entry.directory
+        worktree = ", with its worktree and branch" if "tip" in entry.fields else ""
         with self.undoing(entry, f"brings back the task and its log{worktree}.") as transaction:
             migrate_copies(f"{source}/conversations", task_until=1e18)  # saved by version 1
             task = Task(name, self.root)
             with suppress(OrcError):  # it was removed because it could not be read
                 task = self.store.read(name, f"{source}/state.yaml")
-            self.store.revive(name, source, transaction)
+            self.store.plan_restore(name, source, transaction)
             workspace = Workspace(task)
             if is_within(task.directory, self.root + WORKTREES):
                 Repo(self.root).hide_worktrees()
             if worktree:
-                workspace.unstow(entry, transaction)
+                workspace.restore_worktree(entry, transaction)
             if not is_lost and (root := workspace.root):
                 for each in task.checkpoints:
-                    transaction.ref(root, task.checkpoint_ref(each), None, each["commit"])
-            for session_id in task.conversations:
-                transaction.mark("hidden", session_id, None)
-        for session_id in task.conversations:
+                    transaction.update_ref(root, task.checkpoint_ref(each), None, each["commit"])
+            for session_id in task.session_ids:
+                transaction.set_user_state("hidden", session_id, None)
+        for session_id in task.session_ids:
             with ignoring_errors():  # resuming restores it too
-                self.backups.restore(AGENTS.of(task, session_id), session_id)
-        self.hold_sessions(task)
+                self.backups.restore(AGENTS.for_task(task, session_id), session_id)
+        self.back_up_sessions(task)
 
     undo_lost = undo_rm
 
@@ -16196,7 +16378,7 @@ class Undo(TaskAccess):
         current = self.current_task(entry)
         with self.undoing(entry, "brings back its worktree and branch.") as transaction:
             task = self.saved_task(entry)
-            Workspace(task).unstow(entry, transaction)
+            Workspace(task).restore_worktree(entry, transaction)
             for checkpoint in current.checkpoints:  # the later ones are of another directory
                 checkpoint["cleaned"] = True
             self.restore_state(task, current, transaction)
@@ -16209,20 +16391,22 @@ class Undo(TaskAccess):
         commit = entry.commit("files")
         reset = Reset.plan(repo, commit)
         rewound = entry.commit("goal") or current.snapshot
-        effect, has_edits = self.effect_of(reset, rewound, "the rewind")
+        effect, has_edits = self.describe_reset(reset, rewound, "the rewind")
         with self.undoing(entry, effect, has_edits) as transaction:
-            workspace.checkpoint("before undo", transaction, reset.present)["foreign"] = has_edits
-            copies = "filtered" if entry.facts["version"] == 1 else "files"
-            reset_files(transaction, reset, f"{entry.folder}/{copies}")
+            workspace.checkpoint("before undo", transaction, reset.current_tree)["foreign"] = (
+                has_edits
+            )
+            copies = "filtered" if entry.fields["version"] == 1 else "files"
+            reset_files(transaction, reset, f"{entry.directory}/{copies}")
             saved = entry.saved_files()
-            if f"{repo.private}/MERGE_HEAD" in saved:  # the rewind abandoned an unfinished merge
+            if f"{repo.git_dir}/MERGE_HEAD" in saved:  # the rewind abandoned an unfinished merge
                 head = repo.commit_of(f"{commit}^")
-                transaction.ref(repo.folder, repo.head(), repo.commit_of("HEAD"), head)
+                transaction.update_ref(repo.directory, repo.head(), repo.commit_of("HEAD"), head)
                 for path, copy in saved.items():
-                    if is_within(path, repo.private) and lexists(copy):
-                        transaction.bring(path, copy)
+                    if is_within(path, repo.git_dir) and lexists(copy):
+                        transaction.restore(path, copy)
             else:
-                workspace.realign(transaction, repo, commit)
+                workspace.move_branch_if_needed(transaction, repo, commit)
             task = self.saved_task(entry)
             task.snapshot = commit
             if current.last_activity != task.last_activity:
@@ -16251,7 +16435,7 @@ class Undo(TaskAccess):
                 command = f"revert -m 1 {merged}" if merged != work else f"revert {span}"
                 if merged == work and root.git("rev-list", "--merges", span):  # not revertible
                     command = f"diff-tree -p --binary {merged} {base} | git apply --3way"
-                git = shell_line(["git"], root.checkout_of(branch) or root.folder)
+                git = shell_command(["git"], root.checkout_of(branch) or root.directory)
                 raise OrcError(
                     f"{branch} {why} {task.id}'s merge, so it is not rewritten. To take the changes"
                     f" out, run on {branch}:\n  {git} {command}",
@@ -16264,13 +16448,13 @@ class Undo(TaskAccess):
             if is_on_branch:
                 if self.confirm and not self.force:
                     self.confirm(f"Move {branch} back?")
-                move_branch(transaction, root, branch, merged, base, f"{entry.folder}/files")
+                move_branch(transaction, root, branch, merged, base, f"{entry.directory}/files")
             # The task's branch drops the base branch's commits too, since they may be undone next.
             repo = task.origin and workspace.checkout
             if (
                 repo
                 and repo.commit_of("HEAD") == merged != work
-                and not repo.changes(merged, repo.present_tree())
+                and not repo.changes(merged, repo.snapshot_tree())
             ):
                 move_branch(transaction, root, repo.branch() or "", merged, work)
                 workspace.checkpoint("merge undone", transaction, f"{work}^{{tree}}", work)
@@ -16278,25 +16462,25 @@ class Undo(TaskAccess):
             saved = self.saved_task(entry)
             task.merged = saved.merged
             task.merged_from = saved.merged_from
-            task.base_commit = root.ask("merge-base", base, work) or task.base_commit
+            task.base_commit = root.try_git("merge-base", base, work) or task.base_commit
             self.store.save(task, transaction)
 
     def undo_repair(self, entry: JournalEntry) -> None:
         """Put a repaired session back as it was. Refuse if it has new turns."""
         session_id = entry.subject
-        agent = AGENTS[self.library.ids.find(session_id).agent]
+        agent = AGENTS[self.catalog.ids.find(session_id).agent]
         agent.refuse_if_open(session_id)
         ref = self.backups.restore(agent, session_id)
         if not ref:
             raise OrcError(f"the session {session_id} is gone.", "missing")
-        agent.unrepair(ref, entry, None)
+        agent.undo_repair(ref, entry, None)
         with self.undoing(entry, "puts back what it replaced.") as transaction:
-            agent.unrepair(ref, entry, transaction)
-            self.backups.follow(agent, session_id, ref.location, transaction)
+            agent.undo_repair(ref, entry, transaction)
+            self.backups.plan_rewrite(agent, session_id, ref.location, transaction)
 
-    def changed_since_import(self, entry: JournalEntry) -> list[str]:
+    def changed_since_import(self, entry: JournalEntry) -> Strings:
         """Return the files that an import wrote and that have changed since, except orc's own."""
-        own = (f"{self.store.vault}/", f"{self.store.folder}/")
+        own = (f"{self.store.vault}/", f"{self.store.directory}/")
         paths = [
             swap.path
             for swap in entry.swaps()
@@ -16304,16 +16488,16 @@ class Undo(TaskAccess):
             and file_signature(swap.path)[SIZE:] not in ([], swap.made)
             and not swap.path.startswith(own)
         ]
-        top = entry.absolute(entry.facts.get("worktree", ""))
+        top = entry.absolute(entry.fields.get("worktree", ""))
         if top and not RepoLocation.of(top).problem:
             repo = Repo(top)
-            changes = repo.changes(entry.commit("files"), repo.present_tree())
+            changes = repo.changes(entry.commit("files"), repo.snapshot_tree())
             paths += [f"{top}/{name}" for _, name in changes]
         return paths
 
     def undo_import(self, entry: JournalEntry) -> None:
         """Remove what an import brought, and restore the files, refs and marks it replaced."""
-        agent = AGENTS.named("agent", entry.facts.get("agent"))
+        agent = AGENTS.named("agent", entry.fields.get("agent"))
         sessions = entry.steps("conversations")
         for session_id in sessions:
             agent.refuse_if_open(session_id)
@@ -16324,24 +16508,24 @@ class Undo(TaskAccess):
         with self.undoing(entry, effect, bool(changed)) as transaction:
             saved = entry.saved_files()
             for path, copy in reversed(saved.items()):
-                if saved.keys() & folders_above(path):
+                if saved.keys() & parent_paths(path):
                     continue  # it goes with its directory
                 if lexists(copy):
-                    transaction.bring(path, copy)
+                    transaction.restore(path, copy)
                 else:
                     transaction.remove(path)
             for directory, name, old, _ in entry.steps("refs"):
                 if not name.startswith("refs/orc/undo/"):
                     top = entry.absolute(directory)
-                    now = Repo(top).objects([name])[name]
-                    transaction.hold(top, now)
-                    transaction.ref(top, name, now, old)
+                    now = Repo(top).resolve_objects([name])[name]
+                    transaction.protect_objects(top, now)
+                    transaction.update_ref(top, name, now, old)
             for table, key, old, _ in entry.steps("marks"):
                 if table != "projects":
-                    transaction.mark(table, key, old)
+                    transaction.set_user_state(table, key, old)
             for session_id in sessions:
-                agent.unplace(entry, session_id, transaction)
-                self.backups.drop_imported(agent, session_id, saved, transaction)
+                agent.undo_import(entry, session_id, transaction)
+                self.backups.plan_import_undo(agent, session_id, saved, transaction)
 
 
 # Project ##########################################################################################
@@ -16350,7 +16534,7 @@ class Undo(TaskAccess):
 class NextStep(Record):
     """Something that the user can do next. A listing prints `command`; a screen offers `action`."""
 
-    LABELS: ClassVar[dict[str, str]] = {
+    LABELS: ClassVar[StringMap] = {
         "diff": "Review",
         "dispatch": "Start the queue",
         "follow-up": "Follow up",
@@ -16378,14 +16562,14 @@ class TaskDescriptions(FileActions):
     def restore_session(self, task: Task) -> TranscriptRef | None:
         """Return the task's transcript, restoring it from its backup if the agent deleted it."""
         if task.session_id:
-            return self.backups.restore(AGENTS.of(task), task.session_id, self.notify)
+            return self.backups.restore(AGENTS.for_task(task), task.session_id, self.notify)
         return None
 
     def find_task(self, text: str) -> Session:
         """Return the row of the task that a typed id names, refusing a task of another project."""
         row = SessionCatalog(self.root).ids.find_task(text)
         if row.project != self.root:
-            raise self.store.missing(text)
+            raise self.store.not_found_error(text)
         return row
 
     def row(self, name: str) -> Session:
@@ -16397,20 +16581,20 @@ class TaskDescriptions(FileActions):
         """Return the shell command that opens the task's session in its agent, if it can be."""
         if not task.session_id or Workspace(task).problem:
             return None
-        agent = AGENTS.of(task)
-        argv = agent.resume_words(task.session_id, task.folder, False)
-        return Launch(agent, task.folder, argv).line
+        agent = AGENTS.for_task(task)
+        argv = agent.resume_argv(task.session_id, task.working_directory, False)
+        return Launch(agent, task.working_directory, argv).command_line
 
     @staticmethod
     def cost_text(task: Task) -> str:
         """Return a task's cost in words, allowing for agents that report none."""
-        if AGENTS.cost_of(task) is not None:
+        if AGENTS.task_cost(task) is not None:
             return f"${task.cost:.4f}"
         return f"at least ${task.cost:.4f}" if task.cost else "not reported"
 
     def orphan_notice(self, task: Task) -> str:
         """Return a sentence about an agent that outlived the task's runner, if there is one."""
-        pid = task.status == "interrupted" and self.store.stray_client(task.id)
+        pid = task.status == "interrupted" and self.store.agent_pid(task.id)
         return f"Its agent (pid {pid}) works on alone; resuming stops it first." if pid else ""
 
     def next_steps(self, workspace: Workspace) -> list[NextStep]:
@@ -16420,7 +16604,7 @@ class TaskDescriptions(FileActions):
         def step(purpose: str, action: str, *argv: str) -> NextStep:
             """Return a step whose command is `argv`, or by default the action's name."""
             verb, *flags = argv or [action]
-            return NextStep(self.line(verb, task.id, *flags), purpose, action)
+            return NextStep(self.command_line(verb, task.id, *flags), purpose, action)
 
         if task.status == "running":
             follow = step("Follow", "follow", "log", "-f")
@@ -16431,7 +16615,7 @@ class TaskDescriptions(FileActions):
         if task.status == "created":
             return [start]
         if task.status == "queued":
-            line = orc_line("queue", "run", directory=self.prefix and self.root)
+            line = orc_command("queue", "run", directory=self.prefix and self.root)
             return [NextStep(line, "Work through the queue", "dispatch"), start]
         steps = []
         resume = step("Continue in orc", "resume", "resume", *task.resume_flags)
@@ -16439,7 +16623,7 @@ class TaskDescriptions(FileActions):
             resume.purpose, resume.action = "Follow up", "follow-up"
             review = task.origin and workspace.review
             if review and not review.is_merged and not review.is_pushed:
-                verb = workspace.finish
+                verb = workspace.delivery_verb
                 if review.failure:
                     steps.append(step("Have its agent resolve it", "resolve", verb, "--resolve"))
                 elif review.size:
@@ -16450,11 +16634,11 @@ class TaskDescriptions(FileActions):
                 steps.append(step("See what changed", "diff"))
         if task.needs:
             resume.action = "allow"
-            resume.purpose += " (Bash permits every command)" * ("Bash" in task.least_grant)
+            resume.purpose += " (Bash permits every command)" * ("Bash" in task.narrowest_rules)
         elif task.is_asking:
             resume.action = "answer"
         steps.insert(0 if task.needs else len(steps), resume)
-        agent = AGENTS.of(task)
+        agent = AGENTS.for_task(task)
         line = self.agent_resume_line(task) or ""
         if line and (task.briefed or agent.find(task.session_id or "")):
             steps.append(NextStep(line, f"Direct {agent.label.split()[0]} session"))
@@ -16463,19 +16647,19 @@ class TaskDescriptions(FileActions):
     def describe(self, task: Task) -> Json:
         """Return the JSON object of a task, for `orc show --json` and the HTTP API."""
         workspace = Workspace(task)
-        agent = AGENTS.of(task).name
+        agent = AGENTS.for_task(task).name
         review = Review(task.is_merged)
         if task.origin and task.status == "completed":
             review = workspace.review
         return {
             "task_id": task.id,
             **{name: getattr(task, name) for name in Task.fields("shown")},
-            "directory": task.folder,
+            "directory": task.working_directory,
             "agent": agent,
             "verified": workspace.is_verified if task.verify else None,
             "changed_since_check": task.passed and not workspace.is_verified,
-            "summary": task.closing_summary,
-            "cost_usd": AGENTS.cost_of(task),
+            "summary": task.final_summary,
+            "cost_usd": AGENTS.task_cost(task),
             "budget_usd": task.budget,
             "spec_files": task.specs,
             "phases": task.phases,
@@ -16486,13 +16670,16 @@ class TaskDescriptions(FileActions):
             "merged": review.is_merged,
             "pushed": review.is_pushed,
             "failure": review.failure or None,
-            "finish": task.origin and workspace.finish,
+            "finish": task.origin and workspace.delivery_verb,
             "problem": workspace.problem,
             "is_asking": task.is_asking,
             "approval": None if task.is_approved else self.describe_approval(task),
-            "grants": task.grants,
+            "grants": task.allow_choices,
             "next": self.next_steps(workspace)[0].to_json(),
-            "commands": {"orc": self.line("resume", task.id), agent: self.agent_resume_line(task)},
+            "commands": {
+                "orc": self.command_line("resume", task.id),
+                agent: self.agent_resume_line(task),
+            },
         }
 
     def describe_approval(self, task: Task) -> Json:
@@ -16505,9 +16692,9 @@ class TaskDescriptions(FileActions):
 
         A deleted transcript is restored first, so that the resume commands in it work.
         """
-        agent = AGENTS.of(task)
-        line = task.session_id and shell_line(
-            [agent.name, *agent.resume_words(task.session_id, task.folder, False)]
+        agent = AGENTS.for_task(task)
+        line = task.session_id and shell_command(
+            [agent.name, *agent.resume_argv(task.session_id, task.working_directory, False)]
         )
         if task.status != "running" and task.is_approved:
             self.restore_session(task)
@@ -16538,12 +16725,12 @@ class Project(TaskDescriptions):
     @classmethod
     def around(cls, directory: str, notify: Notify = ignore) -> Project:
         """Return the project that contains a directory."""
-        return cls(TaskStore.around(directory), notify)
+        return cls(TaskStore.for_directory(directory), notify)
 
     @classmethod
-    def of(cls, catalog: SessionCatalog, row: Session, notify: Notify = ignore) -> Project:
+    def of_row(cls, catalog: SessionCatalog, row: Session, notify: Notify = ignore) -> Project:
         """Return the project of a task's row. Its printed commands work where the catalog is."""
-        prefix = catalog.ids.handles([row])[0].removesuffix(row.id)
+        prefix = catalog.ids.short_ids([row])[0].removesuffix(row.id)
         return cls(TaskStore(row.project or ""), notify, prefix)
 
     @property
@@ -16555,7 +16742,7 @@ class Project(TaskDescriptions):
         """Return a copy of this service whose notices also go to a task's log."""
 
         def notify(text: str) -> None:
-            self.note(name, text)
+            self.log_notice(name, text)
             self.notify(text)
 
         project = Project(self.store, notify, self.prefix)
@@ -16577,22 +16764,28 @@ class Project(TaskDescriptions):
             try:
                 journal = Journal(root, AGENTS, notify)
                 journal.recover()
-                for name in filter(task_name, list_folder(f"{journal.folder}/delivering")):
+                for name in filter(
+                    parse_task_id, list_directory(f"{journal.directory}/delivering")
+                ):
                     store = TaskStore(root or "")
-                    if not store.holder(name) and not store.is_vacant(name):
+                    if not store.lease_holder(name) and not store.is_missing(name):
                         project = Project(store, notify)
                         with project.lease(name):
                             project.restore_interrupted(store.load(name))
-            except EXPECTED as error:
-                notify(f"A change was interrupted, and cannot be finished yet. {explain(error)}")
+            except EXPECTED_ERRORS as error:
+                notify(
+                    f"A change was interrupted, and cannot be finished yet. {error_message(error)}"
+                )
         try:
             migrate_backups(distinct(roots))
-        except EXPECTED as error:
-            notify(f"Older backups cannot be moved into the backup store yet. {explain(error)}")
+        except EXPECTED_ERRORS as error:
+            notify(
+                f"Older backups cannot be moved into the backup store yet. {error_message(error)}"
+            )
 
     def register(self, task: Task) -> Task:
         """Give a new task its id, and save it for the first time."""
-        task.id = self.store.take_name()
+        task.id = self.store.reserve_id()
         task.created_at = timestamp()
         task.phase = task.phases[0]
         if task.isolated and not task.worktree:
@@ -16643,7 +16836,7 @@ class Project(TaskDescriptions):
             setattr(task, name, checked(name, check) or getattr(task, name))
         task.isolated = bool(checked("worktree", Validators.flag))
         label = "agent" if options.get("agent") else "git config orc.agent"
-        names = str(options.get("agent") or defaults.get("agent") or AGENTS.usual().name)
+        names = str(options.get("agent") or defaults.get("agent") or AGENTS.for_new_task().name)
         agents = distinct(AGENTS.named(label, name) for name in names.split(","))
         if agents != [AGENTS.default]:
             task.agents = [agent.name for agent in agents]
@@ -16665,7 +16858,7 @@ class Project(TaskDescriptions):
                 f"a worktree starts from a commit, and {root} has none."
                 " Commit there first, or do without a worktree."
             )
-        for path in checked("spec", Validators.several(path_of)) or ():
+        for path in checked("spec", Validators.list_of(path_of)) or ():
             if not isfile(path):
                 raise OrcError(f"the spec file {path} was not found. Check its path.")
             read_text(path, SPEC_LIMIT)
@@ -16706,7 +16899,7 @@ class Project(TaskDescriptions):
         store = self.store
         home = row.project or ""
         store.create()
-        with locked(f"{store.folder}/import.lock"):
+        with locked(f"{store.directory}/import.lock"):
             for task in store.tasks():
                 if task.imported_from == row.id:
                     return task.id
@@ -16726,7 +16919,7 @@ class Project(TaskDescriptions):
                 with suppress(ValueError):
                     task.branch = task.branch or Validators.branch(row.branch or "")
                     task.base_branch = Validators.branch(Orbital(home).base_branch(row))
-                    task.base_commit = repo.ask("merge-base", task.base_branch, "HEAD")
+                    task.base_commit = repo.try_git("merge-base", task.base_branch, "HEAD")
             task.is_approved = not Repo.may_track(home, relpath(row.source, home)) and all(
                 is_within(path, self.root) or RepoLocation.of(path).root == self.root
                 for path in map(real_path, [task.directory, *specs])
@@ -16738,10 +16931,10 @@ class Project(TaskDescriptions):
 
         It may unless that session is open or belongs to another task. The user is told either way.
         """
-        agent = AGENTS.of(task)
-        latest = agent.latest_in(task.folder)
-        owners = [t.id for t in self.tasks() if t.id != task.id and latest in t.conversations]
-        pid = agent.open_in(latest)
+        agent = AGENTS.for_task(task)
+        latest = agent.latest_in(task.working_directory)
+        owners = [t.id for t in self.tasks() if t.id != task.id and latest in t.session_ids]
+        pid = agent.session_pid(latest)
         if owners or pid:
             why = f"belongs to {owners[0]}" if owners else f"is running (pid {pid})"
             self.notify(f"No session id is stored, and the latest one here {why}. Starting fresh.")
@@ -16755,7 +16948,7 @@ class Project(TaskDescriptions):
         A finished phase is reopened if the user has added a message or a turn since.
         """
         ref = self.restore_session(task)
-        summary = ref and AGENTS.of(task).summary(ref)
+        summary = ref and AGENTS.for_task(task).summary(ref)
         has_new_turns = summary and summary.updated_at[:19] > (task.last_activity or "9")[:19]
         if task.phase in task.finished and (task.pending or has_new_turns):
             task.finished.remove(task.phase)
@@ -16772,11 +16965,13 @@ class Project(TaskDescriptions):
             task.briefed = False
             return
         if task.phase not in task.finished:
-            task.start_afresh()
+            task.start_new_session()
 
     def rewind_to_latest(self, task: Task) -> None:
         """Rewind a task whose session is lost to the last checkpoint that one of its runs took."""
-        own = [each for each in task.rewindable if not each["label"].startswith("before ")]
+        own = [
+            each for each in task.rewindable_checkpoints if not each["label"].startswith("before ")
+        ]
         if not own:
             raise OrcError(f"{task.id} has no checkpoint to rewind to. Start fresh instead.")
         self.notify(self.rewind_task(task, str(own[-1]["number"])).message)
@@ -16790,32 +16985,36 @@ class Project(TaskDescriptions):
         Return the agent that is to run it.
         """
         given = {name: value for name, value in options.items() if value is not None}
-        agent = AGENTS.named("agent", given["agent"]) if given.get("agent") else AGENTS.of(task)
-        agent.driver().refuse_if_unfit()
+        agent = (
+            AGENTS.named("agent", given["agent"]) if given.get("agent") else AGENTS.for_task(task)
+        )
+        agent.driver().check_can_run_tasks()
         if given.get("asked", task.reason) != task.reason:
             now = f"It is {task.status} now. {task.reason or ''}".strip()
             raise OrcError(f"{task.id} no longer asks that, so nothing was sent. {now}", "changed")
         if "message" in given:
-            task.tell(Validators.message("message", given["message"]))
+            task.add_pending_message(Validators.message("message", given["message"]))
         has_work = task.pending or "verify" in given or task.status != "completed"
         if not has_work and not any(map(given.get, ("allow", "accept", "setup"))):
-            follow_up = self.line("resume", task.id, "--message", "TEXT")
+            follow_up = self.command_line("resume", task.id, "--message", "TEXT")
             raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
         granted = Validators.option("allow", Validators.new_tools, given.get("allow") or [])
         if granted and task.briefed and task.session_id:
-            task.tell(f"These are allowed now, so try again what was denied: {', '.join(granted)}")
+            task.add_pending_message(
+                f"These are allowed now, so try again what was denied: {', '.join(granted)}"
+            )
         task.allow = distinct(task.allow, granted)
         task.needs = []
         task.needs_exactly = []
         if "budget" in given:
             task.budget = Validators.option("budget", Validators.positive_amount, given["budget"])
             task.budget_from = task.cost
-        for each in (*AGENTS.order(task), agent):
+        for each in (*AGENTS.task_agents(task), agent):
             self.refuse_unsupported_options(task, each)
         for name in given.keys() & {"verify", "setup"}:
             setattr(task, name, Validators.option(name, Validators.command, given[name]) or None)
             task.is_set_up &= name != "setup"
-            task.forget_passes()
+            task.clear_verify_results()
         if given.get("no_worktree"):
             if task.origin:
                 raise OrcError(f"{task.id} already has its worktree. Run it without --no-worktree.")
@@ -16830,7 +17029,7 @@ class Project(TaskDescriptions):
             ("budget", task.budget, "cost"),
             ("permission-mode", task.permission_mode != "acceptEdits", "mode"),
         ):
-            if is_set and feature not in agent.can:
+            if is_set and feature not in agent.features:
                 raise OrcError(
                     f"{agent.label} cannot honour --{flag}. Leave it out, or choose another agent.",
                     "usage",
@@ -16844,7 +17043,7 @@ class Project(TaskDescriptions):
 
     def set_status(self, task: Task, status: str, reason: str | None = None) -> None:
         """Change a task's status, save the task and log the change. The caller holds its lease."""
-        task.move_to(status, reason)
+        task.set_status(status, reason)
         self.store.save(task)
         self.store.log(task.id, "status", reason or "", status=status, cost=task.cost)
 
@@ -16884,9 +17083,11 @@ class Project(TaskDescriptions):
                     " A task made with --worktree has a directory of its own."
                 )
         self.ensure_session(task, options.get("if_lost"))
-        if agent is not AGENTS.of(task):
+        if agent is not AGENTS.for_task(task):
             HandoverTranscript.hand_over(task, agent)
-            notices = AGENTS.permission_notices(agent, AGENTS.order(task), task.folder)
+            notices = AGENTS.permission_notices(
+                agent, AGENTS.task_agents(task), task.working_directory
+            )
             self.notify(" ".join([f"{agent.label} takes over.", *notices]))
         if options.get("queued"):
             task.queue_order = task.queue_order or time.time_ns()  # it may be queued by hand
@@ -16894,7 +17095,7 @@ class Project(TaskDescriptions):
             self.renew_budget(task)
             task.queue_order = None
             task.limits = {}  # the user may know that a usage limit has ended
-        task.forget_failed_merge()
+        task.clear_delivery_failure()
         lease.label("runner")
         self.set_status(task, "running")
         return task
@@ -16913,9 +17114,9 @@ class Project(TaskDescriptions):
         def take_over() -> None:
             try:
                 self.start(name, options)
-            except EXPECTED as error:
+            except EXPECTED_ERRORS as error:
                 with suppress(OSError):
-                    self.store.log(name, "error", f"The takeover failed: {explain(error)}")
+                    self.store.log(name, "error", f"The takeover failed: {error_message(error)}")
 
         if options.get("force") and self.has_runner(name):
             self.apply_options(self.load(name), options)
@@ -16938,13 +17139,13 @@ class Project(TaskDescriptions):
         project = self.logging_to(name)
         with contextlib.ExitStack() as afterwards, project.lease_for_run(name, options) as lease:
             before = self.load(name)
-            if self.store.is_held_back(name):
+            if self.store.was_paused_since_start(name):
                 self.notify(f"{name} was paused before it could begin, and is {before.status}.")
                 return None
             task = project.begin(lease, options)
             runner = Runner(self.store, task, show)
             runner.interrupts = self.interrupts
-            if task.briefed or "preset_id" in runner.agent.can:
+            if task.briefed or "preset_id" in runner.agent.features:
                 runner.logged_session = task.session_id or ""
             heading = f"Starting task {name}..."
             if before.session_id or before.adopt_latest:
@@ -16983,7 +17184,7 @@ class Project(TaskDescriptions):
     def deliver_resolved(self, name: str, options: DeliveryOptions) -> ActionResult:
         """Deliver a task again after its agent's fix. A refusal is stored, as nobody may see it."""
         if self.load(name).status != "completed":
-            again = self.line(options.verb, name)
+            again = self.command_line(options.verb, name)
             raise OrcError(f"{name} was not delivered. Once it is completed: {again}", "busy")
         try:
             return self.deliver(name, options)
@@ -16993,10 +17194,10 @@ class Project(TaskDescriptions):
                     Workspace(task).record_failure(options.verb, one_line(str(error)))
             raise
 
-    def dispatch(self, *flags: str) -> int:
+    def start_dispatcher(self, *flags: str) -> int:
         """Start `orc queue run FLAGS` in the background, and return its pid."""
         self.store.create()
-        return spawn_self(["queue", "run", *flags], self.root, f"{self.store.folder}/queue.log")
+        return spawn_self(["queue", "run", *flags], self.root, f"{self.store.directory}/queue.log")
 
     def pause(self, name: str, seconds: float | None = None) -> Task:
         """Stop a running or queued task, or its notify command, and return the saved task.
@@ -17005,8 +17206,11 @@ class Project(TaskDescriptions):
         stays completed.
         """
         store = self.store
-        store.hold_back(name)
-        if store.holder(name).get("role") not in ("edit", "runner"):  # a run begins as an edit
+        store.record_pause(name)
+        if store.lease_holder(name).get("role") not in (
+            "edit",
+            "runner",
+        ):  # a run begins as an edit
             if store.is_notifying(name):
                 store.request_stop(name, "paused", 0)
                 wait_until(lambda: not store.is_notifying(name), 10)
@@ -17029,7 +17233,7 @@ class Project(TaskDescriptions):
         with self.editing(name) as task:
             self.require_approval(task, accept)
             if message is not None:
-                task.tell(Validators.message("message", message))
+                task.add_pending_message(Validators.message("message", message))
             if task.status == "completed":
                 raise OrcError(f"{name} is completed, so there is nothing to queue.")
             if task.status != "queued":
@@ -17053,10 +17257,10 @@ class Project(TaskDescriptions):
         moves to another session, as with `/clear`, the task follows.
         """
         store = self.store
-        AGENTS.of(self.load(name)).executable()  # a missing agent must not pause the task
+        AGENTS.for_task(self.load(name)).executable()  # a missing agent must not pause the task
         with self.lease(name, Lease.PAUSE_SECONDS) as lease:
             task = self.load(name)
-            agent = AGENTS.of(task)
+            agent = AGENTS.for_task(task)
             self.require_approval(task)
             self.refuse_if_open(task)
             self.repair_workspace(task)
@@ -17067,28 +17271,28 @@ class Project(TaskDescriptions):
                     runner.prepare_directory(agent_can_create=False)
                 finally:
                     store.save(task)
-                if not task.rewindable:
+                if not task.rewindable_checkpoints:
                     runner.checkpoint("start")
-                task.start_afresh()
+                task.start_new_session()
                 task.last_activity = timestamp()
             elif not resuming:
                 raise OrcError(
-                    f"{name} has no session to open. Start one: {self.line('run', name)}"
+                    f"{name} has no session to open. Start one: {self.command_line('run', name)}"
                 )
             if is_new or task.status in ("queued", "interrupted"):
                 self.suspend(task)
             lease.label("attach")
-            self.note(name, f"Opened in interactive {agent.label}.")
-            request = TurnRequest(task, f"{store.tasks_folder}/{name}", "", resuming)
+            self.log_notice(name, f"Opened in interactive {agent.label}.")
+            request = TurnRequest(task, f"{store.tasks_directory}/{name}", "", resuming)
             with handling_signals(ignore):  # the agent handles them, and the task must be saved
                 session_ids = agent.driver().attach(request)
-                if session_ids and is_new and "preset_id" not in agent.can:
-                    task.drop_unused_conversation()
+                if session_ids and is_new and "preset_id" not in agent.features:
+                    task.drop_unused_session()
                 for session_id in session_ids:
-                    task.use_conversation(session_id, briefed=False)
+                    task.use_session(session_id, briefed=False)
                     self.logging_to(name).notify(f"Its session is now {session_id}.")
                 store.save(task)
-                self.hold_sessions(task)
+                self.back_up_sessions(task)
                 Workspace(task).checkpoint("attached")
                 store.save(task)
         return task
@@ -17109,8 +17313,8 @@ def run_detached(root: str, name: str, descriptor: str, delivery: str) -> None:
     if options:
         try:
             project.deliver_resolved(name, DeliveryOptions(**options))
-        except EXPECTED as error:
-            project.notify(explain(error))
+        except EXPECTED_ERRORS as error:
+            project.notify(error_message(error))
 
 
 # Queue ############################################################################################
@@ -17122,7 +17326,7 @@ class TaskWatcher:
     def __init__(self, store: TaskStore) -> None:
         self.store = store
         self.tasks: dict[str, Task] = {}
-        self.errors: dict[str, str] = {}  # why each unreadable task cannot be read
+        self.errors: StringMap = {}  # why each unreadable task cannot be read
         self.stamps: dict[str, Stamp | None] = {}  # of each state file
         self.directory_stamp: Stamp | None = None  # changes whenever orc saves a task
         self.next_scan = self.next_probe = 0.0
@@ -17135,11 +17339,13 @@ class TaskWatcher:
         store = self.store
         now = time.monotonic()
         changed = set()
-        stamp = stamp_of(store.tasks_folder)
+        stamp = stamp_of(store.tasks_directory)
         if thorough or stamp != self.directory_stamp or now >= self.next_scan:
             self.directory_stamp = stamp
             self.next_scan = now + 3
-            stamps = {name: stamp_of(store.path(name)) for name in store.ids_in(store.tasks_folder)}
+            stamps = {
+                name: stamp_of(store.path(name)) for name in store.ids_in(store.tasks_directory)
+            }
             changed = {name for name, _ in stamps.items() ^ self.stamps.items()}
             self.stamps = stamps
         if thorough or now >= self.next_probe:
@@ -17152,8 +17358,8 @@ class TaskWatcher:
                 self.tasks[name] = store.load(name)
             except FileNotFoundError:
                 pass
-            except EXPECTED as error:
-                self.errors[name] = explain(error)
+            except EXPECTED_ERRORS as error:
+                self.errors[name] = error_message(error)
         return changed
 
     def running(self) -> list[Task]:
@@ -17174,7 +17380,7 @@ class Dispatcher:
         self.parallel = parallel
         self.slice_minutes = slice_minutes
         self.watcher = TaskWatcher(project.store)
-        self.crashes: list[str] = []  # a task's id, for each time that its runner was found dead
+        self.crashes: Strings = []  # a task's id, for each time that its runner was found dead
 
     @staticmethod
     def is_member(task: Task) -> bool:
@@ -17193,15 +17399,15 @@ class Dispatcher:
         self.watcher.poll()
         for name, task in self.watcher.tasks.items():
             if task.status == "queued" and not task.is_approved:
-                notify(f"{name} needs your approval to run. See: {orc_line('show', name)}")
+                notify(f"{name} needs your approval to run. See: {orc_command('show', name)}")
         if not self.queue():
-            notify(f"The queue is empty. Add to it with: {orc_line('queue', 'add', 'ID')}")
+            notify(f"The queue is empty. Add to it with: {orc_command('queue', 'add', 'ID')}")
         return self.queue()
 
     def require_agents(self) -> None:
         """Raise an error if the agent of any queued task is missing or cannot run tasks."""
-        for agent in set(map(AGENTS.of, self.queue())):
-            agent.driver().refuse_if_unfit()
+        for agent in set(map(AGENTS.for_task, self.queue())):
+            agent.driver().check_can_run_tasks()
 
     def start_times(self) -> dict[Task, str]:
         """Return each waiting task in order, with the earliest time at which it can start.
@@ -17209,7 +17415,7 @@ class Dispatcher:
         A usage limit applies to an account, so it holds back every task that has no other agent.
         """
         default = AGENTS.default.name
-        resets: dict[str, str] = collections.defaultdict(str)
+        resets: StringMap = collections.defaultdict(str)
         for task in self.queue():
             limits = {task.agent or default: task.not_before or "", **task.limits}
             for name, reset in limits.items():
@@ -17229,7 +17435,7 @@ class Dispatcher:
         """Start as many waiting tasks as may run now, unless another dispatcher is doing so."""
         self.watcher.poll()
         # The lock makes choosing a task and starting it one step.
-        lock = self.startable() and try_lock(f"{self.store.folder}/queue.lock")
+        lock = self.startable() and try_lock(f"{self.store.directory}/queue.lock")
         if lock:
             try:
                 self.watcher.poll(thorough=True)
@@ -17253,12 +17459,12 @@ class Dispatcher:
                 if self.end_slice([t.id for t in rivals or ours if t.queue_order]) or not rivals:
                     return
                 continue
-            pid = AGENTS.by_name.get(task.agent or "", AGENTS.default).open_in(task.session_id)
-            if pid in (None, self.store.stray_client(task.id)):
+            pid = AGENTS.by_name.get(task.agent or "", AGENTS.default).session_pid(task.session_id)
+            if pid in (None, self.store.agent_pid(task.id)):
                 self.start(task.id)
                 self.watcher.poll(thorough=True)
 
-    def end_slice(self, names: list[str]) -> bool:
+    def end_slice(self, names: Strings) -> bool:
         """Ask the longest running of these tasks to make way, if its time slice is over.
 
         Return whether it was asked, now or earlier.
@@ -17285,7 +17491,7 @@ class Dispatcher:
         import threading
 
         store = self.store
-        if store.holder(name):
+        if store.lease_holder(name):
             return
         project = Project(store).logging_to(name)
         with suppress(OrcError), project.lease(name) as lease:
@@ -17300,11 +17506,11 @@ class Dispatcher:
                         raise OrcError(f"Its runner keeps dying. See {log}")
                 project.begin(lease, {"queued": True})
                 lease.detach()
-            except EXPECTED as error:
+            except EXPECTED_ERRORS as error:
                 # Without an id it would seem to have run, and adopt its directory's last session.
                 if not task.session_id and not task.adopt_latest:
-                    task.start_afresh()
-                project.set_status(task, "failed", explain(error))
+                    task.start_new_session()
+                project.set_status(task, "failed", error_message(error))
                 afterwards = contextlib.ExitStack()
                 plan_notification(store, task, afterwards)
                 threading.Thread(target=afterwards.close).start()
@@ -17333,7 +17539,7 @@ class Dispatcher:
         def must_wait_for(task: Task) -> Any:
             name = task.id
             if signals:
-                return store.holder(name) and exists(store.path(name, "stop"))
+                return store.lease_holder(name) and exists(store.path(name, "stop"))
             # A task that is running, and is no member, was resumed by the user.
             is_ending = store.has_runner(name) or store.is_notifying(name)
             return self.is_member(task) or (is_ending and task.status != "running")
@@ -17390,7 +17596,7 @@ class Archive:
     """
 
     VERSION = 2  # an archive with no `lfs/` files is written as version 1
-    ENDING = ".orc.tar.gz"
+    SUFFIX = ".orc.tar.gz"
     MAX_BYTES = 2048 * MB  # unpacked
     MAX_FILES = 50_000
     ALLOWED_NAMES = (
@@ -17409,7 +17615,7 @@ class Archive:
         """Write a directory's files to `output` as an archive. The manifest comes first."""
         import tarfile
 
-        if folder_size(directory) > cls.MAX_BYTES:
+        if directory_size(directory) > cls.MAX_BYTES:
             raise OrcError(
                 "the export is over the limit of 2 GB."
                 " Push the repository's commits, or move large files away."
@@ -17475,7 +17681,7 @@ class Archive:
                     file = archive.extractfile(entry)
                     assert file
                     path = f"{self.directory}/{name}"
-                    make_private_folder(dirname(path))
+                    make_private_directory(dirname(path))
                     write_file(path, self.checked_chunks(name, file), durable=False)
             while stream.read(64 * KB):  # gzip's checksum is at the very end
                 pass
@@ -17487,7 +17693,7 @@ class Archive:
     def __init__(self, source: IO[bytes], directory: str) -> None:
         self.directory = directory
         self.unpack(source)
-        manifest = peek_json(f"{directory}/manifest.json", 64 * MB)
+        manifest = read_json_or_empty(f"{directory}/manifest.json", 64 * MB)
         if not manifest:
             raise self.refusal("it has no manifest")
         version = manifest.get("version")
@@ -17497,20 +17703,20 @@ class Archive:
         subfolder, branch = work.get("subfolder"), work.get("branch")
         try:
             self.agent = AGENTS[Validators.choice(AGENTS.by_name)(manifest.get("agent"))]
-            self.ids = Validators.several(Validators.text)(manifest.get("conversations") or "")
-            if not all(map(self.agent.is_id, self.ids)):
+            self.ids = Validators.list_of(Validators.text)(manifest.get("conversations") or "")
+            if not all(map(self.agent.is_session_id, self.ids)):
                 raise ValueError("a session id")
             # `snapshot` is a commit on top of `head` that holds the uncommitted work.
             self.head, self.snapshot = (
                 Validators.commit(work.get(key)) if work else "" for key in ("head", "snapshot")
             )
-            self.subfolder = Validators.subfolder(subfolder) if subfolder else ""
+            self.subfolder = Validators.subdirectory(subfolder) if subfolder else ""
             self.branch = Validators.branch(branch) if branch else None
         except ValueError as error:
             raise self.refusal(f"its manifest lacks {error}") from None
         self.repository = clip(one_line(get_text(work, "repository")), 100)
         self.task = self.read_task(f"{directory}/task/state.yaml")
-        self.histories = {name: self.agent.history(self.ref(name)) for name in self.ids}
+        self.histories = {name: self.agent.turn_checksums(self.ref(name)) for name in self.ids}
 
     def read_task(self, path: str) -> Task | None:
         """Return the archive's task, if it has one, without references to other sessions.
@@ -17531,12 +17737,12 @@ class Archive:
             if checkpoint["session"] not in ids:
                 checkpoint["session"] = None
         if task.session_id not in ids:
-            task.start_afresh()
+            task.start_new_session()
         return task
 
     def ref(self, session_id: str) -> TranscriptRef:
         """Return where one of the archive's transcripts was unpacked."""
-        ref = self.agent.exported(f"{self.directory}/conversations", session_id)
+        ref = self.agent.find_exported(f"{self.directory}/conversations", session_id)
         if not ref:
             raise self.refusal(f"it lacks the session {session_id}")
         return ref
@@ -17602,7 +17808,7 @@ class WorkBundle:
 
         The path is relative to the working directory, or failing that to the top of the checkout.
         """
-        for meant in (relpath(path, self.repo.folder), normpath(path)):
+        for meant in (relpath(path, self.repo.directory), normpath(path)):
             found = {name for name in files if meant == "." or is_within(name, meant)}
             if found:
                 return found
@@ -17621,9 +17827,9 @@ class WorkBundle:
         files = repo.entries(tree)
         committed = repo.entries(head)
         new = [name for name in files if name not in committed]
-        excluded = repo.ignored_under(files, new)
+        excluded = repo.ignored_by_tree(files, new)
         # An archive among the files holds another session, which must not go with this one.
-        excluded.update(name for name in new if name.endswith(Archive.ENDING))
+        excluded.update(name for name in new if name.endswith(Archive.SUFFIX))
         candidates = files.keys() - excluded
         for path in include:
             self.included |= self.files_named_by(path, candidates)
@@ -17640,13 +17846,17 @@ class WorkBundle:
         if self.has_checkout:
             orcs_own = rf"(^|/)\.orc/|(^|/){WORKTREES[1:]}/|^{dirname(WORKTREES[1:])}/$"
             left = (
-                repo.ignored() + repo.once_ignored() + repo.nested_work(repo.nested_repositories())
+                repo.ignored()
+                + repo.formerly_ignored()
+                + repo.nested_work(repo.nested_repositories())
             )
             self.contents["ignored"] = sorted(
                 name for name in left if not re.search(orcs_own, name)
             )
         unpushed = (head, "--not", "--remotes")
-        touched = sorted(distinct(repo.names("log", "--name-only", "--cc", "--format=", *unpushed)))
+        touched = sorted(
+            distinct(repo.git_entries("log", "--name-only", "--cc", "--format=", *unpushed))
+        )
         names = [name for name in files if files[name] != committed.get(name)]
         names += files.keys() & touched
         fields = repo.git("check-attr", "-z", "--stdin", "filter", stdin="\0".join(names))
@@ -17707,16 +17917,18 @@ class WorkBundle:
         """
         repo = self.repo
         tree = task and task.snapshot
-        head = repo.folder and tree and repo.commit_of(f"{tree}^")
+        head = repo.directory and tree and repo.commit_of(f"{tree}^")
         if self.has_checkout:
-            tree = repo.present_tree()
+            tree = repo.snapshot_tree()
             head = repo.commit_of("HEAD")
         if not tree or not head:
             return {}
         files = self.choose_files(tree, head, include)
         commits = [repo.commit_tree(repo.tree_of(files), "Uncommitted work", head)]
         if task:
-            task.checkpoints = [each for each in task.rewindable if repo.commit_of(each["commit"])]
+            task.checkpoints = [
+                each for each in task.rewindable_checkpoints if repo.commit_of(each["commit"])
+            ]
             for checkpoint in task.checkpoints:
                 checkpoint["commit"] = self.sanitized_checkpoint(checkpoint["commit"], head, files)
                 commits.append(checkpoint["commit"])
@@ -17726,7 +17938,7 @@ class WorkBundle:
             *(f"--output={target}/work.patch", *commits, "--not", "--remotes"),
         )
         for number, name in enumerate(self.contents["lfs"]):
-            JsonLines.grow_copy(repo.file(name), f"{target}/lfs/{number}")
+            JsonLines.update_copy(repo.file(name), f"{target}/lfs/{number}")
         if not dry_run:
             prefix = f"refs/orc/export/{os.urandom(4).hex()}"
             refs = {f"{prefix}/{commit}": commit for commit in commits}
@@ -17779,13 +17991,13 @@ class SessionActions:
     def restore(self) -> TranscriptRef:
         """Return the transcript where its agent looks for it, restoring a backup if needed."""
         row = self.row
-        self.agent.prepare(self.session_id)
+        self.agent.check_resumable(self.session_id)
         ref = self.session_id and self.backups.restore(self.agent, self.session_id, self.notify)
         if ref:
             return ref
         advice = "Pick another session."
         if row.kind == "task":
-            advice = f"Go on with: {orc_line('resume', row.id, '--message', 'TEXT')}"
+            advice = f"Go on with: {orc_command('resume', row.id, '--message', 'TEXT')}"
         raise OrcError(f"the session of {row.id} is gone. {advice}")
 
     def require_approval(self) -> None:
@@ -17801,9 +18013,9 @@ class SessionActions:
     @property
     def is_last_copy(self) -> bool:
         """Whether orc's backup is the only complete copy of the session."""
-        return bool(self.row.ref and self.row.ref.shelved)
+        return bool(self.row.ref and self.row.ref.from_backup)
 
-    def why_not_kept(self) -> str | None:
+    def why_not_pinnable(self) -> str | None:
         """Return why the session needs no pinning, or None if it can be pinned."""
         row = self.row
         if row.kind == "task":
@@ -17815,7 +18027,7 @@ class SessionActions:
     def keep(self, kept: bool = True) -> None:
         """Pin a real copy of the session, or unpin it. Pinning also reverses `keep --forget`."""
         row = self.row
-        refusal = self.why_not_kept()
+        refusal = self.why_not_pinnable()
         if refusal or not row.ref:
             raise OrcError(str(refusal))
         if not kept and self.is_last_copy:
@@ -17826,12 +18038,12 @@ class SessionActions:
             Index.delete_all()
 
     @classmethod
-    def unpinned_rows(cls, catalog: SessionCatalog) -> list[Session]:
+    def unpinned_rows(cls, catalog: SessionCatalog) -> Sessions:
         """Return the sessions of every project that `orc keep --all` still has to pin."""
         owners = catalog.owners(catalog.project_rows(True))
         rows = catalog.indexed_rows()
         return [
-            row for row in rows if not (row.kept or row.id in owners or cls(row).why_not_kept())
+            row for row in rows if not (row.kept or row.id in owners or cls(row).why_not_pinnable())
         ]
 
     def events(self, follow: bool) -> Iterator[Json]:
@@ -17844,9 +18056,9 @@ class SessionActions:
         offset = 0
         while True:
             # The lease is read first, since a runner writes its last event just before it lets go.
-            is_active = follow and (store.holder(name) or store.load(name).status == "queued")
+            is_active = follow and (store.lease_holder(name) or store.load(name).status == "queued")
             events, end = store.events(name, offset)
-            yield from Turn.paired(events)
+            yield from Turn.pair_results(events)
             if end == offset:
                 if not is_active:
                     return
@@ -17867,8 +18079,8 @@ class SessionActions:
                 return
             stamp = ref.stamp
             while ref and ref.stamp == stamp:
-                time.sleep(0.1 if agent.appends else 0.5)
-                ref = agent.refreshed(ref, self.session_id)
+                time.sleep(0.1 if agent.is_append_only else 0.5)
+                ref = agent.refresh_ref(ref, self.session_id)
 
 
 class Repairer(SessionActions):
@@ -17879,18 +18091,18 @@ class Repairer(SessionActions):
     @property
     def open_pid(self) -> int | None:
         """The pid of an agent that has the session open, which prevents a repair."""
-        return self.agent.open_in(self.row.session_id)
+        return self.agent.session_pid(self.row.session_id)
 
-    def quick_check(self) -> Report:
+    def quick_check(self) -> CheckReport:
         """Check the session for damage. Report none if checking is slow, or its task is running."""
-        ref = SessionCatalog.ref_of(self.row)
-        if not ref or self.agent.is_dear or self.row.status == "running":
-            return Report(self.row.id, [])
-        return Report(self.row.id, self.agent.check([ref])[ref])
+        ref = SessionCatalog.transcript_of(self.row)
+        if not ref or self.agent.has_slow_check or self.row.status == "running":
+            return CheckReport(self.row.id, [])
+        return CheckReport(self.row.id, self.agent.check([ref])[ref])
 
     def repair(
         self, force: bool, dry_run: bool = False, here: str = ""
-    ) -> tuple[Report, JournalEntry | None]:
+    ) -> tuple[CheckReport, JournalEntry | None]:
         """Repair the session. Return the findings, and the journal entry if anything was changed.
 
         Each finding says whether it was repaired, or in a `dry_run` would be. `force` also applies
@@ -17899,28 +18111,32 @@ class Repairer(SessionActions):
         row, agent, session_id = self.row, self.agent, self.session_id
         journal = Journal(None, AGENTS, self.notify)
         with contextlib.nullcontext() if dry_run else journal.locked():
-            ref = SessionCatalog.ref_of(row)
+            ref = SessionCatalog.transcript_of(row)
             if not ref:
                 raise OrcError(f"{row.id} has no session to repair.")
-            findings = agent.repair(agent.refreshed(ref, session_id) or ref, force, None)
-            if dry_run or not any(each.mended for each in findings):
-                return Report(row.id, findings), None
+            findings = agent.repair(agent.refresh_ref(ref, session_id) or ref, force, None)
+            if dry_run or not any(each.repaired for each in findings):
+                return CheckReport(row.id, findings), None
             agent.refuse_if_open(session_id)
-            if not agent.is_dear:  # a slow agent may be unable to open it before the repair
+            if not agent.has_slow_check:  # a slow agent may be unable to open it before the repair
                 ref = self.restore()
-            projects = [TaskStore.around(each).root for each in (row.project, here) if each]
-            with journal.change(
+            projects = [TaskStore.for_directory(each).root for each in (row.project, here) if each]
+            with journal.transaction(
                 "repair", session_id, task=row.key, projects=projects
             ) as transaction:
                 findings = agent.repair(ref, force, transaction)
-                self.backups.follow(agent, session_id, ref.location, transaction)
-        self.backup_id = transaction.facts.get("backup_id")
-        return Report(row.id, findings), transaction
+                self.backups.plan_rewrite(agent, session_id, ref.location, transaction)
+        self.backup_id = transaction.fields.get("backup_id")
+        return CheckReport(row.id, findings), transaction
 
-    def mend(self, force: bool, here: str = "", dry_run: bool = False) -> ActionResult:
+    def repair_and_describe(
+        self, force: bool, here: str = "", dry_run: bool = False
+    ) -> ActionResult:
         """Repair the session as `repair` does, and return the outcome as a message for the user."""
         report, entry = self.repair(force, dry_run, here)
-        repairs = indented(Finding.told((each for each in report.findings if each.mended), True))
+        repairs = indented(
+            Finding.by_description((each for each in report.findings if each.repaired), True)
+        )
         if entry:
             return ActionResult(f"Repaired, after a backup:{repairs}", entry.id)
         if repairs:
@@ -17934,14 +18150,14 @@ class Resumer(SessionActions):
     @property
     def runs_as_task(self) -> bool:
         """Whether orc's runner resumes the row. A completed task just opens its session."""
-        return not self.row.is_conversation and self.row.status != "completed"
+        return not self.row.is_agent_session and self.row.status != "completed"
 
     def take_over(self) -> None:
         """Stop the agent that has the session open. A running task's lease does that later."""
         if self.row.status != "running":
-            self.agent.end_client(self.session_id)
+            self.agent.stop_process(self.session_id)
 
-    def ready(self, may_be_open: bool = True) -> TranscriptRef:
+    def prepare(self, may_be_open: bool = True) -> TranscriptRef:
         """Prepare the session to be opened by its agent, and return its transcript.
 
         It is restored if necessary, and protected from the agent's clean-up. Unless `may_be_open`,
@@ -17951,27 +18167,27 @@ class Resumer(SessionActions):
         if not may_be_open:
             agent.refuse_if_open(self.session_id)
         self.require_approval()
-        ref = agent.settle(self.restore(), self.directory)
+        ref = agent.prepare_resume(self.restore(), self.directory)
         catalog = SessionCatalog(self.row.project or "/")
         # As it starts, the agent would delete these damaged sessions of the same directory.
-        endangered = agent.endangered(self.directory)
+        endangered = agent.sessions_at_risk(self.directory)
         for row in catalog.with_ids(endangered) if endangered else ():
             if not row.is_live and Repairer(row).repair(False)[1]:
                 self.notify(
-                    f'Repaired "{row.caption}", which {agent.label} would have deleted.'
-                    f" To undo it: {orc_line('undo', row.id)}"
+                    f'Repaired "{row.short_name}", which {agent.label} would have deleted.'
+                    f" To undo it: {orc_command('undo', row.id)}"
                 )
-        if agent.usual_retention < float("inf"):
-            if not agent.open_in(self.session_id):
-                agent.renew(ref)
+        if agent.default_retention < float("inf"):
+            if not agent.session_pid(self.session_id):
+                agent.postpone_expiry(ref)
             catalog.back_up()
-            for text in catalog.news():
+            for text in catalog.backup_notices():
                 self.notify(text)
-        return agent.refreshed(ref, self.session_id) or ref
+        return agent.refresh_ref(ref, self.session_id) or ref
 
     def launch(self, extra: Sequence[str] = (), *, fork: bool = False) -> Launch:
         """Return the command that resumes or forks the session, with `extra` arguments added."""
-        argv = self.agent.resume_words(self.session_id, self.directory, fork)
+        argv = self.agent.resume_argv(self.session_id, self.directory, fork)
         return Launch(self.agent, self.directory, [*argv, *extra])
 
     def execute(self, launch: Launch) -> None:
@@ -17979,7 +18195,7 @@ class Resumer(SessionActions):
         import signal
 
         program = self.agent.executable()
-        argv = [self.agent.program(), *launch.words]
+        argv = [self.agent.program(), *launch.argv]
         os.chdir(self.directory)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would keep that
@@ -17992,16 +18208,18 @@ class Resumer(SessionActions):
         """Return the orc command line that resumes the row as a task, from any directory."""
         row = self.row
         argv = ("resume",) if row.kind == "task" else ("continue", "--session")
-        return shell_line([*own_name(), *argv, row.id], row.project, self.agent.environment())
+        return shell_command(
+            [*display_argv(), *argv, row.id], row.project, self.agent.environment()
+        )
 
     def as_task(self, here: str) -> tuple[Project, str]:
         """Return the project and name of the row's task, making one of an orbital entry."""
         row = self.row
         if row.kind == "task":
-            return Project.of(SessionCatalog(here), row, self.notify), row.id
-        project = Project(TaskStore.around(row.project or ""), self.notify)
+            return Project.of_row(SessionCatalog(here), row, self.notify), row.id
+        project = Project(TaskStore.for_directory(row.project or ""), self.notify)
         name = project.adopt_orbital(row)
-        self.notify(f"Resuming {row.caption} as {name}.")
+        self.notify(f"Resuming {row.short_name} as {name}.")
         return project, name
 
     def rebuild(self) -> None:
@@ -18009,16 +18227,16 @@ class Resumer(SessionActions):
         row, directory = self.row, self.directory
         if row.kind == "task":
             with self.project.editing(row.id) as task:
-                Workspace(task).mend(self.notify)
+                Workspace(task).repair_worktree(self.notify)
             return
         repo = Repo(row.project or "")
         location = RepoLocation.of(directory)
         recorded = (
-            w for w in RepoLocation.worktree_records(repo.folder) if is_within(directory, w)
+            w for w in RepoLocation.worktree_records(repo.directory) if is_within(directory, w)
         )
         worktree = (location.worktree and location.checkout) or next(recorded, directory)
         repo.rebuild_worktree(worktree, row.branch or "")
-        repo.furnish(worktree, *self.agent.furnishing(repo.folder))
+        repo.populate_worktree(worktree, *self.agent.worktree_settings(repo.directory))
         os.makedirs(directory, exist_ok=True)
         self.notify(f"Rebuilt {worktree} from the branch {row.branch}.")
 
@@ -18035,7 +18253,7 @@ class Resumer(SessionActions):
             with self.project.editing(row.id) as task:
                 task.directory = new
         else:
-            self.agent.move(row.id, new)
+            self.agent.change_directory(row.id, new)
             UserState.set("moved", key, new)
 
     def counterpart_in(self, here: str) -> str:
@@ -18044,7 +18262,7 @@ class Resumer(SessionActions):
         If `/old/src` is gone because `/old` is, that is the project's `src`, or else `here`.
         """
         lost = self.directory
-        gone = next(itertools.filterfalse(isdir, folders_above(lost)[1:]), lost)
+        gone = next(itertools.filterfalse(isdir, parent_paths(lost)[1:]), lost)
         path = (RepoLocation.of(here).root or here) + lost.removeprefix(gone)
         return path if isdir(path) else here
 
@@ -18061,7 +18279,7 @@ class Resumer(SessionActions):
                 self.hide()
             return None
         if remedy == "repair":
-            self.notify(Repairer(row, self.notify).mend(False).message)
+            self.notify(Repairer(row, self.notify).repair_and_describe(False).message)
         elif remedy == "rebuild":
             self.rebuild()
         elif remedy == "main":
@@ -18070,7 +18288,7 @@ class Resumer(SessionActions):
             new = self.counterpart_in(directory) if remedy == "here" else directory.strip()
             self.move(new, self.directory or row.id)
         if not isdir(self.directory):
-            raise OrcError(f"{FOLDER_GONE}: {self.directory}. Put it back first.")
+            raise OrcError(f"{DIRECTORY_GONE}: {self.directory}. Put it back first.")
         return row.replace(directory=self.directory, reason=None, remedies=())
 
 
@@ -18093,8 +18311,8 @@ class Handover(SessionActions):
             agent.executable()
         if not isdir(directory):
             raise OrcError(
-                f"{FOLDER_GONE}: {directory}."
-                f" Recover it first: {orc_line('continue', '--session', row.id)}"
+                f"{DIRECTORY_GONE}: {directory}."
+                f" Recover it first: {orc_command('continue', '--session', row.id)}"
             )
         self.require_approval()
         refs = self.transcripts()
@@ -18108,13 +18326,17 @@ class Handover(SessionActions):
         key = f"{agent_name} {row.key}"
         digest = f"{digest_of([directory, *map(Message.values, messages)]):x}"
         old_digest, _, copy_id = get_text(UserState.table("handed"), key).partition(" ")
-        if old_digest == digest and agent.is_id(copy_id) and self.backups.restore(agent, copy_id):
+        if (
+            old_digest == digest
+            and agent.is_session_id(copy_id)
+            and self.backups.restore(agent, copy_id)
+        ):
             self.notify(f'{agent.label} already has it, as "{title}" ({copy_id}).')
         else:
-            copy_id = agent.write(title, directory, messages)
+            copy_id = agent.write_session(title, directory, messages)
             UserState.set("handed", key, f"{digest} {copy_id}")
             self.notify(f'Wrote "{title}" ({copy_id}) for {agent.label}. {transcript.note}'.strip())
-        for text in agent.lapsed_rules([self.agent], directory, in_task=False):
+        for text in agent.lapsed_rule_warnings([self.agent], directory, in_task=False):
             self.notify(text)
         return row.replace(
             id=copy_id, session_id=copy_id, agent=agent_name, kind=agent.kind, name=title, ref=None
@@ -18133,7 +18355,7 @@ class Exporter(SessionActions):
         refs = self.transcripts()
         if not refs:
             raise OrcError(f"{row.id} has no session to export. Run it first.")
-        with temporary_directory(data_folder()) as scratch:
+        with temporary_directory(data_directory()) as scratch:
             bundle = WorkBundle(self.directory or "/")
             work = bundle.write(task, include, scratch, not output)
             contents = bundle.contents
@@ -18141,12 +18363,12 @@ class Exporter(SessionActions):
                 agent.export(ref, f"{scratch}/conversations")
             if task:
                 log = self.project.store.path(row.id, "events.jsonl")
-                make_private_folder(f"{scratch}/task")
+                make_private_directory(f"{scratch}/task")
                 write_file(
                     f"{scratch}/task/state.yaml", task.dump(directory=".", origin=None).encode()
                 )
                 if exists(log):
-                    JsonLines.grow_copy(log, f"{scratch}/task/events.jsonl")
+                    JsonLines.update_copy(log, f"{scratch}/task/events.jsonl")
             keys = self.count_keys(p for p in files_under(scratch) if not p.endswith(".bundle"))
             remove_file(f"{scratch}/work.patch")
             for name, heading in bundle.HEADINGS.items():
@@ -18183,7 +18405,7 @@ class Exporter(SessionActions):
         import tempfile
 
         row = self.row
-        names = (f"{row.id}{f'-{n}' * (n > 1)}{Archive.ENDING}" for n in itertools.count(1))
+        names = (f"{row.id}{f'-{n}' * (n > 1)}{Archive.SUFFIX}" for n in itertools.count(1))
         path = path or next(itertools.filterfalse(lexists, names))
         own_ids = {row.id, *row.task_sessions}
         if isfile(path) and getsize(path) and own_ids.isdisjoint(Archive.session_ids_in(path)):
@@ -18211,7 +18433,7 @@ class Exporter(SessionActions):
         lowered = text.lower()
         match_at = re.compile(SECRETS).match
         found = set()
-        for beginning in SECRET_BEGINNINGS:
+        for beginning in SECRET_PREFIXES:
             at = lowered.find(beginning)
             while at >= 0:
                 match = match_at(text, at - (beginning in ("k-", "k_")))
@@ -18241,7 +18463,7 @@ class Resolution(Record):
     """
 
     action: str
-    rows: list[Session]
+    rows: Sessions
     notice: str = ""
     query: str = ""  # the selector's initial filter
     missing: Sequence[str] = ()  # the kinds of rows that the selector still has to load
@@ -18261,22 +18483,22 @@ class SessionResolver(Record):
     far_error: OrcError | None = None  # set by `by_id` if the query is an id in another project
 
     @cached_property
-    def quick_rows(self) -> list[Session]:
+    def quick_rows(self) -> Sessions:
         """The rows that can be listed without waiting for a slow agent."""
         return self.catalog.rows(slow=False)
 
     @cached_property
-    def rows(self) -> list[Session]:
+    def rows(self) -> Sessions:
         """All the rows in scope, newest first."""
-        return Session.newest_first(self.quick_rows + self.catalog.dear_rows())
+        return Session.newest_first(self.quick_rows + self.catalog.slow_rows())
 
     @cached_property
-    def title_matches(self) -> list[Session]:
+    def title_matches(self) -> Sessions:
         """The rows whose title, branch or worktree has every word of the query."""
         return Session.matching(self.rows, self.query)
 
     @staticmethod
-    def valid(rows: list[Session]) -> list[Session]:
+    def valid(rows: Sessions) -> Sessions:
         """Return the rows that can be resumed as they are."""
         return [row for row in rows if not row.reason]
 
@@ -18296,7 +18518,7 @@ class SessionResolver(Record):
         state = "may be in use" if "anyway" in row.remedies else "is invalid"
         raise OrcError(
             f'session "{row.id}" {state}: {row.reason}\nTo see the options, run in a terminal:'
-            f" {orc_line('continue', '--session', row.id)}"
+            f" {orc_command('continue', '--session', row.id)}"
         )
 
     def by_worktree(self, name: str) -> Resolution:
@@ -18309,7 +18531,7 @@ class SessionResolver(Record):
         if newest.reason:
             raise OrcError(
                 f'worktree "{name}" is invalid: {newest.reason}\nTo recover or remove it:'
-                f" {orc_line('continue', '--select')}"
+                f" {orc_command('continue', '--select')}"
             )
         return Resolution("resume", [newest])
 
@@ -18332,9 +18554,9 @@ class SessionResolver(Record):
             if error.kind == "far":
                 self.far_error = error
             return None
-        is_certain = len(self.query) >= IdResolver.SHORTEST_FAR_PREFIX or task_name(self.query)
+        is_certain = len(self.query) >= IdResolver.SHORTEST_FAR_PREFIX or parse_task_id(self.query)
         wins = (is_certain and not self.is_unstarted(row)) or not self.title_matches
-        return self.by_row(row) if wins and self.catalog.only.admits(row) else None
+        return self.by_row(row) if wins and self.catalog.only.matches(row) else None
 
     def early_selection(self) -> Resolution | None:
         """Choose the selector as soon as a partial listing shows that it will be needed.
@@ -18350,7 +18572,7 @@ class SessionResolver(Record):
                 return Resolution("select", self.quick_rows, query=self.query, missing=("slow",))
         return None
 
-    def matches(self) -> list[Session]:
+    def matches(self) -> Sessions:
         """Return the rows that match the query by title, else by text, directory or similar words.
 
         A row that was found in its text has a `snippet`.
@@ -18362,7 +18584,7 @@ class SessionResolver(Record):
         found = search.find(phrases) or Session.matching(self.rows, self.query, folders=True)
         if not found and self.far_error:
             raise self.far_error
-        return found or search.nearly(phrases)
+        return found or search.find_closest(phrases)
 
     def by_words(self) -> Resolution:
         """Resume the only valid session that the query's words name, or let the user choose."""
@@ -18371,7 +18593,7 @@ class SessionResolver(Record):
             return self.by_missing_directory()
         valid = self.valid(found)
         if len(valid) == 1 and not self.doubt(valid[0]) and not (self.select and self.interactive):
-            selector = orc_line("continue", "--select", *["--all"] * self.catalog.everywhere)
+            selector = orc_command("continue", "--select", *["--all"] * self.catalog.everywhere)
             skipped = f"Skipped {count(len(found) - 1, 'invalid session')}; see {selector}"
             return Resolution("resume", valid, skipped if found[1:] else "")
         if self.interactive:
@@ -18384,12 +18606,13 @@ class SessionResolver(Record):
             problem = "nothing matches exactly, and these are the closest"
         elif len(valid) == 1:
             problem = f"no session to continue, only {self.doubt(valid[0])}"
-            handle = self.catalog.ids.handles(valid)[0]
-            advice = f"To continue it: {orc_line('continue', '--session', handle)}"
+            handle = self.catalog.ids.short_ids(valid)[0]
+            advice = f"To continue it: {orc_command('continue', '--session', handle)}"
         elif not valid:
             problem = "no valid sessions to resume"
             advice = (
-                f"To recover or remove them, run in a terminal: {orc_line('continue', '--select')}"
+                "To recover or remove them, run in a terminal:"
+                f" {orc_command('continue', '--select')}"
             )
         raise OrcError(f"{problem}:{self.catalog.ids.listing(found)}\n{advice}")
 
@@ -18416,7 +18639,7 @@ class SessionResolver(Record):
         gone = [
             row.replace(remedies=("here", *row.remedies))
             for row in rows
-            if row.reason == FOLDER_GONE and row.remedies == ("move", "remove")
+            if row.reason == DIRECTORY_GONE and row.remedies == ("move", "remove")
         ]
         if gone and self.interactive:
             question = "There are none here. These have lost their directory; was it this one?"
@@ -18424,12 +18647,12 @@ class SessionResolver(Record):
         if gone:
             message += (
                 f"\nThese have lost their directory:{everything.ids.listing(gone)}"
-                f"\nIf it was this one, point them here in a terminal: {orc_line('continue')}"
+                f"\nIf it was this one, point them here in a terminal: {orc_command('continue')}"
             )
         if others := len(rows) - len(gone):
             message += (
                 f"\nOther projects have {count(others, 'session')}:"
-                f" {orc_line('continue', '--all', *self.query.split())}"
+                f" {orc_command('continue', '--all', *self.query.split())}"
             )
         raise OrcError(message, "missing")
 
@@ -18445,7 +18668,7 @@ class Forgetting:
 
     LOG_TYPES = ("phase", "session", "notice", "ran")  # the events with no text from a session
 
-    def __init__(self, catalog: SessionCatalog, named: list[Session]) -> None:
+    def __init__(self, catalog: SessionCatalog, named: Sessions) -> None:
         """Work out what is affected: the `rows` of sessions, and the `tasks` that own one.
 
         A named task stands for all its sessions. A session includes the backups split off from it.
@@ -18453,23 +18676,23 @@ class Forgetting:
         ids = self.ids = set[str]()
         for row in named:
             task = SessionActions(row).task
-            ids.update(task.conversations if task else [row.id])
+            ids.update(task.session_ids if task else [row.id])
         split = {entry.ref.id for entry in catalog.backups.entries() if entry.origin in ids}
         rows = {row.id: row for row in catalog.backed_up_rows() + catalog.with_ids(ids)}.values()
         self.rows = [row for row in rows if row.id in ids or (row.ref and row.ref.id in split)]
         self.last_copies = [row for row in self.rows if SessionActions(row).is_last_copy]
         ids.update(row.id for row in self.rows)
-        self.stores = list(map(TaskStore, catalog.registered))
+        self.stores = list(map(TaskStore, catalog.registered_projects))
         self.tasks = [(s, task) for s in self.stores for task in s.tasks() if self.affects(task)]
 
     def affects(self, task: Task) -> bool:
         """Return whether a task has one of the sessions."""
-        return not self.ids.isdisjoint(task.conversations)
+        return not self.ids.isdisjoint(task.session_ids)
 
     def preview(self) -> str:
         """Describe what `run` would delete."""
         last = {row.id for row in self.last_copies}
-        lines = [f"{r.id}  {r.caption}{' (the last copy)' * (r.id in last)}" for r in self.rows]
+        lines = [f"{r.id}  {r.short_name}{' (the last copy)' * (r.id in last)}" for r in self.rows]
         lines += [f"the log and summaries of {task.id} in {s.root}" for s, task in self.tasks]
         return f"This deletes orc's copies of:{indented(lines)}"
 
@@ -18481,7 +18704,7 @@ class Forgetting:
             UserState.update("forgotten", dict.fromkeys(self.ids, timestamp()))
             for store, task in self.tasks:
                 self.clear_task(store, task.id, store.path(task.id, ""))
-                store.mirror(task.id)
+                store.link_into_vault(task.id)
         BackupStore().forget(self.ids)
         for owner in (None, *self.stores):
             journal = Journal(owner.root if owner else None, AGENTS)
@@ -18506,7 +18729,9 @@ class Forgetting:
             Approval(store.root, name).record(task)
         write_atomic(state, store.encode(task))
         if exists(log):
-            write_records(log, [e for e in JsonLines.of(log) if e.get("type") in self.LOG_TYPES])
+            write_records(
+                log, [e for e in JsonLines.read_records(log) if e.get("type") in self.LOG_TYPES]
+            )
         remove_file(f"{directory}/client.log")
 
     def clear_entry(self, store: TaskStore | None, entry: JournalEntry) -> None:
@@ -18514,7 +18739,7 @@ class Forgetting:
 
         A repair or an import that loses a file in this way can no longer be undone.
         """
-        directory = entry.folder
+        directory = entry.directory
         subject = entry.subject
         state = f"{directory}/state.yaml"
         has_task = False
@@ -18533,7 +18758,7 @@ class Forgetting:
                 paths.append(copy)
         paths = list(filter(lexists, paths))
         if paths and entry.operation in ("repair", "import"):
-            write_state(entry.path, {**entry.facts, "forgotten": timestamp()})
+            write_state(entry.path, {**entry.fields, "forgotten": timestamp()})
         for path in paths:
             remove_tree(path)
         if store and has_task:
@@ -18566,14 +18791,14 @@ class Import:
         self.store = self.catalog.store
         self.project = Project(self.store, notify)
         self.repo = Repo(self.store.root)
-        self.superseded: list[Session] = []  # replaced by a longer copy that has another id
+        self.superseded: Sessions = []  # replaced by a longer copy that has another id
 
     def run(self, source: IO[bytes], force: bool) -> ImportResult:
         """Import the archive in a stream.
 
         With `force`, an archive whose work does not fit this repository still gives its sessions.
         """
-        with temporary_directory(data_folder()) as scratch:
+        with temporary_directory(data_directory()) as scratch:
             archive = self.archive = Archive(source, scratch)
             self.agent = archive.agent
             self.local_ids = {name: name for name in archive.ids}  # each session's id here
@@ -18606,12 +18831,12 @@ class Import:
         row = self.local_row(name)
         if not row or not row.ref:
             return "absent"
-        ours, theirs = self.agent.history(row.ref), self.archive.histories[name]
+        ours, theirs = self.agent.turn_checksums(row.ref), self.archive.histories[name]
         if ours == theirs[: len(ours)]:
             return "same" if ours == theirs else "behind"
         return "ahead" if theirs == ours[: len(theirs)] else "diverged"
 
-    def choose_ids(self) -> dict[str, str]:
+    def choose_ids(self) -> StringMap:
         """Give the archive's sessions new ids if they cannot replace the local copies.
 
         Return each session's `relation` under its final id. The ids are derived, not random, so
@@ -18645,15 +18870,15 @@ class Import:
         verified = repo.run("bundle", "verify", bundle)
         unrelated = (
             f"the archive is of {archive.repository or 'a repository'} (at {archive.head[:8]}), and"
-            f" {repo.folder} lacks the commits that it builds on."
+            f" {repo.directory} lacks the commits that it builds on."
             " Run `git fetch`, or import it in a clone of that project."
         )
         if verified.status:
             return f"{unrelated} (Git says: {one_line(verified.errors)[:300]})"
         objects = f"{archive.directory}/objects"
-        make_private_folder(f"{objects}/info")
-        write_file(f"{objects}/info/alternates", os.fsencode(repo.path_of("objects")))
-        ask = repo.using(GIT_OBJECT_DIRECTORY=objects).ask
+        make_private_directory(f"{objects}/info")
+        write_file(f"{objects}/info/alternates", os.fsencode(repo.git_path("objects")))
+        ask = repo.with_env(GIT_OBJECT_DIRECTORY=objects).try_git
         ask("bundle", "unbundle", bundle)
         if ask("rev-parse", "--verify", f"{archive.snapshot}^") != archive.head:
             raise archive.refusal(
@@ -18662,7 +18887,7 @@ class Import:
         history = ("rev-list", "--count", archive.head)
         if ask(*history) == ask(*history, "--not", "--all"):
             return unrelated
-        for name in folders_above(f"{archive.subfolder}/"):
+        for name in parent_paths(f"{archive.subfolder}/"):
             is_file = ask("cat-file", "-t", f"{archive.snapshot}:{name}") == "blob"
             if is_file or basename(name).lower() == ".git":
                 raise archive.refusal(f"its session's directory, {name}, is not a directory")
@@ -18677,7 +18902,7 @@ class Import:
         if work in ("", UserState.table("imported").get(row.id)):
             return True
         repo = Repo(location.checkout or "")
-        return bool(repo.folder) and work == f"{repo.commit_of('HEAD')} {repo.present_tree()}"
+        return bool(repo.directory) and work == f"{repo.commit_of('HEAD')} {repo.snapshot_tree()}"
 
     def store_lfs_files(self) -> None:
         """Pass the archive's large files through the LFS filter, which stores their content."""
@@ -18697,24 +18922,24 @@ class Import:
         """
         repo, head, snapshot = self.repo, self.archive.head, self.archive.snapshot
         name = f"import-{os.urandom(3).hex()}"
-        path = f"{repo.folder}{WORKTREES}/{name}"
+        path = f"{repo.directory}{WORKTREES}/{name}"
         branch = f"refs/heads/worktree-{name}"
-        record = f"{repo.private}/worktrees/{name}"
+        record = f"{repo.git_dir}/worktrees/{name}"
         repo.hide_worktrees()
         self.store_lfs_files()
         scratch = scratch_worktree(transaction, repo, head, path)
         scratch.git("read-tree", "--no-recurse-submodules", "--reset", "-u", snapshot)
         scratch.git(*Repo.NO_HOOKS, "reset", "--quiet", head)
         scratch.git("symbolic-ref", "HEAD", branch)
-        write_file(f"{scratch.private}/locked", b"", 0o644)
-        transaction.ref(repo.folder, branch, None, head)
-        transaction.hold(repo.folder, snapshot)
-        transaction.put(record, scratch.private)
-        transaction.put(path, scratch.folder)
+        write_file(f"{scratch.git_dir}/locked", b"", 0o644)
+        transaction.update_ref(repo.directory, branch, None, head)
+        transaction.protect_objects(repo.directory, snapshot)
+        transaction.move_in(record, scratch.git_dir)
+        transaction.move_in(path, scratch.directory)
         connect_worktree(transaction, path, record, "")
-        transaction.facts.update(worktree=transaction.relative(path), files=snapshot)
-        names = {each for agent in AGENTS for each in agent.settings}
-        changed = repo.changed(repo.commit_of("HEAD") or head, snapshot)
+        transaction.fields.update(worktree=transaction.relative(path), files=snapshot)
+        names = {each for agent in AGENTS for each in agent.config_names}
+        changed = repo.changed_paths(repo.commit_of("HEAD") or head, snapshot)
         settings = sorted(one_line(each) for each in changed if names.intersection(each.split("/")))
         if settings:
             self.notify(
@@ -18729,13 +18954,15 @@ class Import:
         row = self.local_row(name)
         earlier = None
         if row:
-            earlier = row.ref if agent.is_dear else SessionActions(row).restore()
-        path = agent.place(self.archive.ref(name), self.local_ids, directory, earlier, transaction)
-        self.project.backups.follow(agent, local_id, path, transaction)
+            earlier = row.ref if agent.has_slow_check else SessionActions(row).restore()
+        path = agent.import_session(
+            self.archive.ref(name), self.local_ids, directory, earlier, transaction
+        )
+        self.project.backups.plan_rewrite(agent, local_id, path, transaction)
         if earlier and earlier.location != path:
             for home in BackupStore.homes(agent)[:1]:
                 transaction.remove(home.link_path(earlier.location))
-        transaction.mark("hidden", local_id, None)
+        transaction.set_user_state("hidden", local_id, None)
 
     def localize(self, task: Task, top: str, staged: str) -> None:
         """Adapt an imported task to the directory `top`, clearing the other machine's state.
@@ -18743,7 +18970,7 @@ class Import:
         `staged` is where the files of `top` are until the transaction ends.
         """
         repo, archive = self.repo, self.archive
-        for root in (real_path(staged), repo.folder):
+        for root in (real_path(staged), repo.directory):
             task.specs = [
                 s for s in task.specs if is_within(real_path(os.path.join(root, s)), root)
             ]
@@ -18758,15 +18985,17 @@ class Import:
         if self.agent is not AGENTS.default:
             task.agent = self.agent.name
             task.agents = [task.agent]
-            task.speakers = dict.fromkeys(task.conversations, task.agent)
+            task.speakers = dict.fromkeys(task.session_ids, task.agent)
         if task.status in ("running", "queued", "interrupted"):
             task.status = "paused"
-        task.checkpoints = [each for each in task.rewindable if repo.commit_of(each["commit"])]
-        task.forget_failed_merge()
+        task.checkpoints = [
+            each for each in task.rewindable_checkpoints if repo.commit_of(each["commit"])
+        ]
+        task.clear_delivery_failure()
         if task.isolated:
             wanted = (task.base_branch, archive.branch, repo.branch())
             task.base_branch = next(filter(repo.branches().__contains__, wanted), None)
-            task.origin = repo.folder
+            task.origin = repo.directory
             task.subfolder = archive.subfolder
             task.worktree = basename(top)
             task.branch = f"worktree-{task.worktree}"
@@ -18777,19 +19006,19 @@ class Import:
     ) -> Task:
         """Save a copy of `source` that works in `top`, as a new task or in place of `existing`."""
         store, repo, archive = self.store, self.repo, self.archive
-        text = source.dump(model=source.present_model)
+        text = source.dump(model=source.current_model)
         for old, new in self.local_ids.items():
             text = text.replace(old, new)
-        task = Task.parse(text, existing.id if existing else store.take_name(transaction), "")
-        self.localize(task, top, transaction.waiting(top) or top)
+        task = Task.parse(text, existing.id if existing else store.reserve_id(transaction), "")
+        self.localize(task, top, transaction.staged_path(top) or top)
         task.is_approved = source.is_approved  # true only for a task that was already here
         task.document.pop("task_id", None)
         if existing and existing.origin:
             self.notify(f"Its earlier worktree is left as it is: {existing.directory}")
         if archive.snapshot:
             refs = {task.checkpoint_ref(each): each["commit"] for each in task.checkpoints}
-            for ref, current in repo.objects(list(refs)).items():
-                transaction.ref(repo.folder, ref, current, refs[ref])
+            for ref, current in repo.resolve_objects(list(refs)).items():
+                transaction.update_ref(repo.directory, ref, current, refs[ref])
             tree = f"{archive.snapshot}^{{tree}}"
             commit = repo.commit_tree(tree, f"{task.id}: imported", archive.head)
             Workspace(task).add_checkpoint(repo, commit, "imported", transaction)
@@ -18797,11 +19026,11 @@ class Import:
         path = store.path(task.id, "events.jsonl")
         if exists(log):
             transaction.link(
-                store.twin(path), transaction.write(path, chunks_of(log), "events.jsonl")
+                store.vault_path(path), transaction.write(path, chunks_of(log), "events.jsonl")
             )
         store.save(task, transaction)
-        transaction.mark("projects", store.root, "tasks")
-        transaction.facts["id"] = task.id
+        transaction.set_user_state("projects", store.root, "tasks")
+        transaction.fields["id"] = task.id
         return task
 
     def install_what_is_new(self, work: str) -> ImportResult:
@@ -18812,9 +19041,7 @@ class Import:
         session_id = self.local_ids[first]
         row = self.local_row(first)
         local_ids = set(self.local_ids.values())
-        owner = next(
-            (t for t in self.store.tasks() if local_ids.intersection(t.conversations)), None
-        )
+        owner = next((t for t in self.store.tasks() if local_ids.intersection(t.session_ids)), None)
         has_turns = kinds <= {"same", "ahead"}
         has_work = row and has_turns and self.has_work(row, work)
         if not (row and has_turns and (has_work or "ahead" in kinds)):
@@ -18830,14 +19057,16 @@ class Import:
             return result
         is_new = not has_work and work not in ("", UserState.table("imported").get(session_id))
         if is_new:
-            with self.project.changing("import", session_id, agent=self.agent.name) as transaction:
+            with self.project.transaction(
+                "import", session_id, agent=self.agent.name
+            ) as transaction:
                 top = self.build_worktree(transaction)
-                transaction.mark("imported", session_id, work)
+                transaction.set_user_state("imported", session_id, work)
             self.notify(f"The session here has more turns, and stays. The archive's files: {top}")
         return ImportResult(owner.id if owner else session_id, row.directory, is_new)
 
     def install(
-        self, names: list[str], session_id: str, owner: Task | None, work: str
+        self, names: Strings, session_id: str, owner: Task | None, work: str
     ) -> ImportResult:
         """Install the work, the named sessions and the task in one transaction.
 
@@ -18848,28 +19077,28 @@ class Import:
         for each in self.local_ids.values():
             self.agent.refuse_if_open(each)
         installed = list(map(self.local_ids.get, names))
-        with project.lease(owner.id) if owner else contextlib.nullcontext(), project.changing(
+        with project.lease(owner.id) if owner else contextlib.nullcontext(), project.transaction(
             "import", session_id, agent=self.agent.name, conversations=installed
         ) as transaction:
             top = self.here
             if work:
                 top = self.build_worktree(transaction)
-                os.makedirs(f"{transaction.waiting(top)}/{archive.subfolder}", exist_ok=True)
+                os.makedirs(f"{transaction.staged_path(top)}/{archive.subfolder}", exist_ok=True)
             directory = normpath(f"{top}/{archive.subfolder}")
             for name in names:
                 self.install_session(name, directory, transaction)
             task = task and self.install_task(task, top, owner, transaction)
-            transaction.mark("imported", session_id, work)
+            transaction.set_user_state("imported", session_id, work)
             for row in self.superseded:
-                transaction.mark("hidden", row.key, row.updated_at)
+                transaction.set_user_state("hidden", row.key, row.updated_at)
         if not task:
             return ImportResult(session_id, directory)
-        project.hold_sessions(task)
-        project.note(task.id, "Imported.")
+        project.back_up_sessions(task)
+        project.log_notice(task.id, "Imported.")
         if not task.is_approved:
             self.notify(
                 f"{project.approval_request(task)}\nTo approve that and run it:"
-                f" {project.line('resume', task.id, '--accept')}"
+                f" {project.command_line('resume', task.id, '--accept')}"
             )
         return ImportResult(task.id, directory)
 
@@ -18891,27 +19120,28 @@ class SessionViewer:
         self.row = row
         self.query = query
         self.agent = AGENTS[row.agent]
-        self.ref = SessionCatalog.ref_of(row)
+        self.ref = SessionCatalog.transcript_of(row)
 
     @staticmethod
     def recent_turns(row: Session) -> list[Turn]:
         """Return a session's last few messages, shortened for a preview, if it can be read."""
         with ignoring_errors():
-            ref = SessionCatalog.ref_of(row)
+            ref = SessionCatalog.transcript_of(row)
             if ref:
                 return [
-                    each.replace(text=each.text[:4000]) for each in AGENTS[row.agent].recent(ref)
+                    each.replace(text=each.text[:4000])
+                    for each in AGENTS[row.agent].recent_messages(ref)
                 ]
         return []
 
     def commands(self, root: str) -> Json:
         """Return the shell commands that resume the session or hand it to each other agent."""
         row = self.row
-        directory, name = (root, row.address) if row.is_conversation else (row.project, row.id)
-        resume = partial(orc_line, "continue", "--session", directory=directory)
+        directory, name = (root, row.address) if row.is_agent_session else (row.project, row.id)
+        resume = partial(orc_command, "continue", "--session", directory=directory)
         command = resume(row.id)
-        if row.is_conversation and not row.reason and not Resumer(row).is_last_copy:
-            command = Resumer(row).launch().line
+        if row.is_agent_session and not row.reason and not Resumer(row).is_last_copy:
+            command = Resumer(row).launch().command_line
         others = (other for other in AGENTS.by_name if other != row.agent and self.ref)
         return {
             "command": command,
@@ -18932,7 +19162,7 @@ class SessionViewer:
     def stamp(self) -> str:
         """A text that changes with the transcript. A client sends it back to learn what is new."""
         ref = self.ref
-        if ref and self.agent.appends:
+        if ref and self.agent.is_append_only:
             size = ref.stamp[SIZE]
             return f"{ref.stamp[MODIFIED]}-{size}-{self.prefix_digest(ref, size)}"
         return f"{digest_of(ref and ref.values()):x}"
@@ -18946,7 +19176,7 @@ class SessionViewer:
             return []
         ref = self.ref
         known = re.fullmatch(r"\w+-(\d{1,15})-(\w+)", stamp)
-        if ref and known and self.agent.appends and after:
+        if ref and known and self.agent.is_append_only and after:
             size = int(known[1])
             if size < ref.stamp[SIZE] and known[2] == self.prefix_digest(ref, size):
                 return [event for event in self.agent.events(ref, after) if event["offset"] > after]
@@ -18958,7 +19188,7 @@ class SessionViewer:
         refs = SessionActions(self.row).transcripts() if self.query else [self.ref]
         for ref in filter(None, refs):
             events = list(AGENTS[ref.agent].events(ref))
-            found.append((events, Search.places(events, self.query, self.row.name)))
+            found.append((events, Search.find_in_events(events, self.query, self.row.name)))
         return min(found, key=lambda each: each[1].rank, default=([], Matches([], [])))
 
     def page(self, first: int | None, before: int | None, skip: int | None, size: int) -> Json:
@@ -18999,7 +19229,7 @@ class Jump(Record):
     """The result of switching to the tmux pane in which an agent runs."""
 
     message: str
-    attach: list[str] | None = None  # the command that would show the pane in this terminal
+    attach: Strings | None = None  # the command that would show the pane in this terminal
     is_shown: bool = False  # whether a terminal shows the pane now
 
     @classmethod
@@ -19009,20 +19239,22 @@ class Jump(Record):
         `pid` is the agent's, if it is known. The pane is shown in the caller's tmux client, or with
         `any_terminal` in any client of the pane's server.
         """
-        pid = pid or AGENTS[row.agent].open_in(row.session_id)
-        if not pid or not processes().start(pid):
-            line = orc_line("continue", "--session", row.id)
+        pid = pid or AGENTS[row.agent].session_pid(row.session_id)
+        if not pid or not processes().start_token(pid):
+            line = orc_command("continue", "--session", row.id)
             raise OrcError(f"no agent has {row.id} open. Resume it: {line}", "missing")
-        pane = Pane.of(pid)
+        pane = Pane.of_process(pid)
         if not pane:
             where = f"pid {pid}, on {processes().terminal(pid) or 'no terminal'}"
-            return cls(f'"{row.caption}" is not in tmux. It is {where}, in {row.directory}.')
-        run(*pane.tmux("select-window"))
-        run(*pane.tmux("select-pane"))
-        if (any_terminal or pane.is_on_own_server) and not run(*pane.tmux("switch-client")).status:
-            return cls(f'Switched to "{row.caption}".', is_shown=True)
-        attach = pane.tmux("attach-session")
-        message = f'"{row.caption}" is selected in tmux. See it with: {shell_line(attach)}'
+            return cls(f'"{row.short_name}" is not in tmux. It is {where}, in {row.directory}.')
+        run(*pane.tmux_argv("select-window"))
+        run(*pane.tmux_argv("select-pane"))
+        if (any_terminal or pane.is_on_own_server) and not run(
+            *pane.tmux_argv("switch-client")
+        ).status:
+            return cls(f'Switched to "{row.short_name}".', is_shown=True)
+        attach = pane.tmux_argv("attach-session")
+        message = f'"{row.short_name}" is selected in tmux. See it with: {shell_command(attach)}'
         return cls(message, None if pane.is_on_own_server else attach)
 
 
@@ -19031,14 +19263,14 @@ class TmuxWindows:
 
     session = ""  # the id of the tmux session, once a window is open
 
-    def open(self, title: str, directory: str, argv: list[str]) -> Pane:
+    def open(self, title: str, directory: str, argv: Strings) -> Pane:
         """Run a command in a new window, without selecting it. A shell stays when the command ends.
 
         A window inherits the tmux server's environment, so the variables that say where orc and the
         agents keep things are passed on.
         """
         names = ["PATH", "ORC_CLAUDE", "XDG_DATA_HOME", "XDG_CACHE_HOME"]
-        names += [name for agent in AGENTS for name in agent.variables]
+        names += [name for agent in AGENTS for name in agent.home_variables]
         settings = (f"{name}={os.environ[name]}" for name in names if os.environ.get(name))
         script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
         argv = ["sh", "-c", script, f"{directory}/.", "env", *settings, *argv]
@@ -19067,7 +19299,7 @@ class StatusRow(Record):
     waiting_for: str | None = None
     detail: str = ""
     summary: str = ""  # the closing summary of a stopped task's agent
-    grants: dict[str, list[str]] = {}  # noqa: RUF012  # as `Task.grants`
+    grants: dict[str, Strings] = {}  # noqa: RUF012  # as `Task.allow_choices`
     pid: int | None = None  # of an interactive agent
     cost: float | None = 0.0
     queue_order: int = 0
@@ -19085,7 +19317,7 @@ class StatusRow(Record):
         return bool(self.pid) or "move" not in self.row.remedies
 
     @property
-    def actions(self) -> list[str]:
+    def actions(self) -> Strings:
         """The names of the things that the user can do with the row, besides its next step."""
         row = self.row
         is_task = row.kind == "task"
@@ -19139,11 +19371,11 @@ class Status:
         catalog = self.catalog = SessionCatalog(here, everywhere=True)
         self.reviews = []
         tasks = {}
-        for store in map(TaskStore, catalog.registered):
+        for store in map(TaskStore, catalog.registered_projects):
             try:
                 for name, task in catalog.index.tasks(store):
                     if not isinstance(task, Task):
-                        catalog.notes.append(explain(task))
+                        catalog.warnings.append(error_message(task))
                         continue
                     if task.origin and task.status == "completed":
                         with ignoring_errors():  # it was removed just now
@@ -19153,11 +19385,11 @@ class Status:
                     if self.state_of(task, for_screen):
                         tasks[store.root, name] = task
             except OSError as error:
-                catalog.notes.append(explain(error))
+                catalog.warnings.append(error_message(error))
         # A copy, since problems with sessions are for a listing to report.
-        self.problems = list(catalog.notes)
-        agents = list(map(self.observe, AGENTS.presences()))
-        RecentlyOpen().note(agents)
+        self.problems = list(catalog.warnings)
+        agents = list(map(self.observe, AGENTS.running_agents()))
+        RecentlyOpen().record(agents)
         # A runner's agent is shown as its task, and a task that the user has opened as its agent.
         headless = {t.session_id for t in tasks.values() if t.status in ("running", "interrupted")}
         self.agents = [each for each in agents if each.session_id not in headless - {None}]
@@ -19170,16 +19402,18 @@ class Status:
         agent = AGENTS[running.agent]
         if running.state != "open":
             return running
-        pane = Pane.inherited(running.pid)
+        pane = Pane.of_if_started_in_tmux(running.pid)
         with ignoring_errors():  # it stays `open`
             if not pane:
-                return agent.observed(running, "", str)
-            if running.perhaps or not running.session_id:
-                shown = agent.on_show(running, pane.title, pane.screen)
-                shown = [n for n in shown if n in (running.session_id, *running.perhaps)] or shown
+                return agent.with_state(running, "", str)
+            if running.possible_ids or not running.session_id:
+                shown = agent.sessions_on_screen(running, pane.title, pane.screen)
+                shown = [
+                    n for n in shown if n in (running.session_id, *running.possible_ids)
+                ] or shown
                 if len(shown) == 1:
-                    running = running.replace(session_id=shown[0], perhaps=())
-            return agent.observed(running, pane.title, pane.screen)
+                    running = running.replace(session_id=shown[0], possible_ids=())
+            return agent.with_state(running, pane.title, pane.screen)
         return running
 
     @classmethod
@@ -19206,7 +19440,9 @@ class Status:
                 return digest_of(Workspace.cached_review(store, task).values())
             if task.status == "completed" and task.passed:
                 checkout = RepoLocation.of(task.directory).checkout or task.directory
-                return Workspace.files_at(checkout, int(time.time() / Workspace.FILES_SECONDS))
+                return Workspace.shared_files_stamp(
+                    checkout, int(time.time() / Workspace.RESCAN_SECONDS)
+                )
         return None
 
     @property
@@ -19214,7 +19450,7 @@ class Status:
         """A digest that changes whenever the rows, or what can be undone, may have changed."""
         parts: list[Any] = [self.problems, self.reviews, self.catalog.hidden]
         parts += map(Record.values, self.agents)
-        parts += [Journal(root, AGENTS).stamp for root in (None, *self.catalog.registered)]
+        parts += [Journal(root, AGENTS).stamp for root in (None, *self.catalog.registered_projects)]
         for (root, name), task in self.tasks.items():
             store = TaskStore(root)
             parts += task.status, stamp_of(store.path(name))
@@ -19224,7 +19460,7 @@ class Status:
 
     def back_up_sessions(self, interval: float = 0) -> None:
         """Back up new sessions, unless `rows` has, or any status did within `interval` seconds."""
-        path = f"{self.catalog.backups.folder}/setting.json"
+        path = f"{self.catalog.backups.directory}/setting.json"
         last = os.path.getmtime(path) if exists(path) else 0
         if not self.catalog.is_synced and abs(time.time() - last) >= interval:
             self.catalog.back_up()
@@ -19252,12 +19488,12 @@ class Status:
         task = store.load(row.id)
         workspace = Workspace(task)
         if task.origin and task.status == "completed":
-            workspace.review = Workspace.cached_review(store, task, Workspace.FILES_SECONDS)
+            workspace.review = Workspace.cached_review(store, task, Workspace.RESCAN_SECONDS)
             workspace.review.apply_to(task)
         state = cls.state_of(task, for_screen=True) or task.status
         step = project.next_steps(workspace)[0]
         since = task.updated_at
-        detail = workspace.standing if task.status == "completed" else task.reason or ""
+        detail = workspace.summary_line if task.status == "completed" else task.reason or ""
         position = f"{task.phase}, iteration {task.iteration}"
         waiting_for = None
         if step.action == "approve":
@@ -19267,7 +19503,7 @@ class Status:
             waiting_for = detail or "an answer"
         elif state == "working":
             detail = f"{position} · {detail}" if detail else position
-            since = store.holder(task.id).get("since")
+            since = store.lease_holder(task.id).get("since")
         elif state == "paused":
             detail = detail or f"at {position}"
         since = sortable_time(since or row.updated_at)
@@ -19278,13 +19514,13 @@ class Status:
             step,
             waiting_for,
             detail,
-            grants=task.grants,
-            cost=AGENTS.cost_of(task),
+            grants=task.allow_choices,
+            cost=AGENTS.task_cost(task),
         )
         if state == "queued":
             status.queue_order = task.queue_order or 0
         elif state != "working" and not waiting_for:
-            status.summary = task.closing_summary or ""
+            status.summary = task.final_summary or ""
         return status
 
     @staticmethod
@@ -19304,7 +19540,7 @@ class Status:
             directory=running.directory,
             worktree=location.worktree,
             project=location.root or running.directory,
-            reason=SessionCatalog.open_elsewhere(agent, running.pid),
+            reason=SessionCatalog.running_reason(agent, running.pid),
         )
 
     @staticmethod
@@ -19312,13 +19548,13 @@ class Status:
         """Return the status of an interactive agent, whose next step is to jump to its terminal."""
         detail = "Its agent does not report what it is doing." if running.state == "open" else ""
         if running.state == "waiting":
-            request = running.asks
+            request = running.pending_call
             with suppress(OSError):
-                ref = SessionCatalog.ref_of(row)
+                ref = SessionCatalog.transcript_of(row)
                 if ref and not request:
-                    request = AGENTS[row.agent].open_call(ref)
+                    request = AGENTS[row.agent].pending_tool_call(ref)
             detail = ": ".join(filter(None, [running.waiting_for, request]))
-        step = NextStep(orc_line("jump", short_id), "Go to its terminal", "jump")
+        step = NextStep(orc_command("jump", short_id), "Go to its terminal", "jump")
         since = running.since or row.updated_at
         return StatusRow(
             row, running.state, since, step, running.waiting_for, detail, pid=running.pid
@@ -19334,7 +19570,7 @@ class Status:
         for row in rows:
             if (row.project, row.id) in self.tasks:
                 with ignoring_errors():  # it was removed just now
-                    status = self.task_status(Project.of(catalog, row), row)
+                    status = self.task_status(Project.of_row(catalog, row), row)
                     if status.state in self.STATES:  # unless it was finished just now
                         found.append(status)
         rows += Session.newest_first(
@@ -19345,11 +19581,11 @@ class Status:
             by_id.get((each.agent, each.session_id or "")) or self.placeholder_row(each)
             for each in self.agents
         ]
-        found += map(self.agent_status, self.agents, rows, catalog.ids.handles(rows))
+        found += map(self.agent_status, self.agents, rows, catalog.ids.short_ids(rows))
         for each in found:
             # While it works, only a change of state shows a hidden row again, not each new turn.
             latest = each.since if each.state == "working" else max(each.since, each.row.updated_at)
-            each.row.hidden = catalog.is_marked(each.row, latest)
+            each.row.hidden = catalog.is_hidden_by_user(each.row, latest)
         return sorted(
             found, key=lambda each: (self.STATES.index(each.state), each.queue_order, each.since)
         )
@@ -19374,7 +19610,7 @@ class Status:
             found = [each for each in statuses if each.state == "waiting"]
             found.sort(key=lambda each: not each.pid)
             if not found:
-                advice = f"See what is going on: {orc_line('status')}"
+                advice = f"See what is going on: {orc_command('status')}"
                 raise OrcError(f"nothing is waiting for you. {advice}")
         first = found[0]
         if first.pid:
@@ -19397,15 +19633,15 @@ class Status:
         `of` names a project through which the change can be undone.
         """
         found = {}
-        for root in self.catalog.registered:
+        for root in self.catalog.registered_projects:
             history = Undo(TaskStore(root))
-            history.library = self.catalog
+            history.catalog = self.catalog
             for entry in history.entries():
-                if entry.folder not in found:
-                    found[entry.folder] = {
+                if entry.directory not in found:
+                    found[entry.directory] = {
                         **history.describe(entry),
                         "title": history.title_of(entry),
-                        "names": history.names_in(entry),
+                        "names": history.subjects_of(entry),
                         "of": root,
                     }
         return [found[directory] for directory in sorted(found, key=basename, reverse=True)]
@@ -19422,7 +19658,7 @@ class Reopenable(Record):
         """Return what was cut off, by the agents' traces and by what orc last saw open."""
         rows = catalog.rows(slow=False)
         recently_open = RecentlyOpen()
-        recently_open.note(catalog.clients)
+        recently_open.record(catalog.running_agents)
         # A task's session changes with no terminal on it, so a guess that it was open is wrong.
         of_tasks = {row.session_id for row in rows if row.kind == "task"}
         ended = {
@@ -19430,11 +19666,13 @@ class Reopenable(Record):
             for name, sighting in recently_open.seen.items()
             if name not in of_tasks or not sighting.get("is_guess")
         }
-        slow = (row for row in catalog.with_ids(ended) if AGENTS[row.agent].is_dear)
+        slow = (row for row in catalog.with_ids(ended) if AGENTS[row.agent].has_slow_check)
         rows = Session.newest_first([*rows, *slow])
-        refs = [record.ref for record in catalog.conversations()]
+        refs = [record.ref for record in catalog.index_records()]
         for agent in AGENTS:
-            ended |= agent.cut_off([r for r in refs if r.agent == agent.name and not r.shelved])
+            ended |= agent.interrupted_sessions(
+                [r for r in refs if r.agent == agent.name and not r.from_backup]
+            )
         found = []
         for row in rows:
             if row.status == "interrupted":
@@ -19444,19 +19682,19 @@ class Reopenable(Record):
         return found
 
     @staticmethod
-    def untraceable_agents() -> list[str]:
+    def untraceable_agents() -> Strings:
         """Return the labels of the agents in use that leave no trace of being cut off."""
-        return [agent.label for agent in AGENTS if not agent.notes_its_end and isdir(agent.root())]
+        return [agent.label for agent in AGENTS if not agent.records_exit and isdir(agent.root())]
 
     @property
     def command(self) -> str:
         """The shell command that brings it back."""
         row = self.row
         if self.ended == "interrupted":
-            return orc_line("queue", "add", row.id, directory=row.project)
+            return orc_command("queue", "add", row.id, directory=row.project)
         if row.reason:
-            return orc_line("continue", "--session", row.id)  # which offers its remedies
-        return Resumer(row).launch().line
+            return orc_command("continue", "--session", row.id)  # which offers its remedies
+        return Resumer(row).launch().command_line
 
     def reopen(self, windows: TmuxWindows, notify: Notify, check: Callable[[Session], None]) -> str:
         """Queue a task again, or open a session in a tmux window. Return what to tell the user.
@@ -19467,16 +19705,16 @@ class Reopenable(Record):
         resumer = Resumer(row, notify)
         if self.ended == "interrupted":
             resumer.project.enqueue(row.id)
-            start = orc_line("queue", "run", "--detach", directory=row.project)
+            start = orc_command("queue", "run", "--detach", directory=row.project)
             return f"Queued {row.id}. Start it with: {start}"
         if row.reason:
             raise OrcError(f"{row.reason}. To recover it, run: {self.command}")
         if not find_program("tmux"):
             return self.command
-        check(row.replace(ref=resumer.ready()))
+        check(row.replace(ref=resumer.prepare()))
         launch = resumer.launch()
-        windows.open(row.name, launch.directory, [launch.agent.executable(), *launch.words])
-        return f'Opened "{row.caption}" in {row.directory}'
+        windows.open(row.name, launch.directory, [launch.agent.executable(), *launch.argv])
+        return f'Opened "{row.short_name}" in {row.directory}'
 
 
 # Task feed ########################################################################################
@@ -19505,7 +19743,7 @@ class TaskMonitor:
         self.lock = threading.Lock()
         self.listeners: set[int] = set()  # the writing end of a pipe to each feed
         # By task id. A feed's thread reads a copy of these two, so it needs no lock.
-        self.messages: dict[str, str] = {}  # the latest WebSocket message about the task
+        self.messages: StringMap = {}  # the latest WebSocket message about the task
         self.sizes: dict[str, int] = {}  # of its log
         self.active: dict[str, float] = {}  # until when its log is expected to grow
         self.contexts: dict[str, object] = {}  # what its message depends on besides its state
@@ -19593,12 +19831,12 @@ class TaskFeed:
         self.monitor = monitor
         self.only = only
         self.quiet = quiet
-        self.sent: dict[str, str] = {}
+        self.sent: StringMap = {}
         self.offsets = dict(monitor.sizes)
         if only and after is not None:
             self.offsets[only] = min(after, self.offsets.get(only, 0))
 
-    def new_messages(self) -> list[str]:
+    def new_messages(self) -> Strings:
         """Return the JSON messages that have not been returned yet."""
         messages = dict(self.monitor.messages)
         found = [text for _, text in messages.items() - self.sent.items()]
@@ -19627,7 +19865,7 @@ def describe_agents(directory: str) -> Json:
             agent.name: " ".join(AGENTS.permission_notices(agent, AGENTS, directory))
             for agent in AGENTS
         },
-        "usual_agent": AGENTS.usual().name,
+        "usual_agent": AGENTS.for_new_task().name,
     }
 
 
@@ -19642,7 +19880,7 @@ class ServerControl:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.store = project.store
-        self.find_running = project.store.server
+        self.find_running = project.store.server_info
         self.monitors: dict[str, TaskMonitor] = {}  # by project root
         self.last_use = time.monotonic()
 
@@ -19660,9 +19898,9 @@ class ServerControl:
         chosen = os.environ.get("ORC_TOKEN")
         if chosen:
             return Validators.option("ORC_TOKEN", Validators.token, chosen)
-        directory = data_folder()
+        directory = data_directory()
         path = f"{directory}/token"
-        make_private_folder(directory)
+        make_private_directory(directory)
         with locked(f"{directory}/marks.lock"):
             if not exists(path) or not read_text(path, KB).strip():
                 write_atomic(path, os.urandom(16).hex().encode() + b"\n")
@@ -19683,11 +19921,11 @@ class ServerControl:
         With `start`, a missing server is started in the background, unless ORC_WEB is 0.
         """
         store = self.store
-        if start and not store.server() and os.environ.get("ORC_WEB") != "0":
+        if start and not store.server_info() and os.environ.get("ORC_WEB") != "0":
             with suppress(OSError):
                 store.create()
-                pid = spawn_self(["_server", store.root], "/", f"{store.folder}/server.log")
-                wait_until(lambda: store.server() or not processes().start(pid), 5)
+                pid = spawn_self(["_server", store.root], "/", f"{store.directory}/server.log")
+                wait_until(lambda: store.server_info() or not processes().start_token(pid), 5)
         return self.link(f"/tasks/{name}")
 
     def stop(self) -> bool:
@@ -19707,11 +19945,13 @@ class ServerControl:
         """
         store = self.store
         store.create()
-        other = store.server()
+        other = store.server_info()
         if dispatch and other and not other["dispatch"]:
             self.stop()
             port = other["port"] if port is None else port
-        lease = wait_until(lambda: store.server() or try_lock(f"{store.folder}/server.lease"), 5)
+        lease = wait_until(
+            lambda: store.server_info() or try_lock(f"{store.directory}/server.lease"), 5
+        )
         if isinstance(lease, int):
             label_lock(lease)  # wipes the previous server's label
             return lease, port
@@ -19720,7 +19960,7 @@ class ServerControl:
         if port and port != lease["port"]:
             raise OrcError(
                 f"this project is already served on port {lease['port']}."
-                f" Stop it first: {orc_line('serve', '--stop')}"
+                f" Stop it first: {orc_command('serve', '--stop')}"
             )
         return None, port
 
@@ -19746,7 +19986,7 @@ class ServerControl:
         A server that does not `dispatch` was started automatically, and also ends once it is idle.
         """
         own = self.monitor_of(self.store.root)
-        while not self.project.interrupts and isdir(self.store.folder):
+        while not self.project.interrupts and isdir(self.store.directory):
             watched = [each for each in list(self.monitors.values()) if each.listeners]
             for each in {own, *watched}:
                 with suppress(OSError):
@@ -19766,9 +20006,9 @@ if TYPE_CHECKING:
     Diagnoses = Iterator[tuple[str, str, str]]  # each is ok, warn or bad; a subject; a description
 
 
-def task_ids_around(directory: str) -> list[str]:
+def task_ids_around(directory: str) -> Strings:
     """Return the ids of the tasks in a directory's project, without reading the tasks."""
-    return TaskStore.around(directory).names()
+    return TaskStore.for_directory(directory).task_ids()
 
 
 def diagnose_machine() -> Diagnoses:
@@ -19793,15 +20033,15 @@ def diagnose_machine() -> Diagnoses:
             raise OrcError(
                 f"{program} does not run ({version.errors or version.text}). Reinstall it."
             )
-        driver.refuse_if_unfit()  # an old version might take `auth status` for a prompt
+        driver.check_can_run_tasks()  # an old version might take `auth status` for a prompt
         yield "ok", subject, f"{version.text} at {program}"
         subject = "Sign-in"
-        yield "ok", subject, driver.sign_in()
+        yield "ok", subject, driver.describe_sign_in()
     except OrcError as error:
         yield "bad", subject, str(error)
 
 
-def diagnose_agent(agent: Agent, rows: list[Session]) -> Diagnoses:
+def diagnose_agent(agent: Agent, rows: Sessions) -> Diagnoses:
     """Check an agent's version, and whether its sessions, which are `rows`, can be resumed."""
     label = agent.label
     is_default = agent is AGENTS.default
@@ -19809,19 +20049,19 @@ def diagnose_agent(agent: Agent, rows: list[Session]) -> Diagnoses:
     if program:
         version = agent.version()
         text = f"{'.'.join(map(str, version)) or 'An unknown version'} at {program}"
-        if version > parse_version(agent.tested):
-            yield "warn", label, f"{text} is newer than any tested ({agent.tested})."
+        if version > parse_version(agent.tested_version):
+            yield "warn", label, f"{text} is newer than any tested ({agent.tested_version})."
         elif not is_default:
             yield "ok" if version else "warn", label, text
     text = f"{count(len(rows), 'session')} in {agent.root()}"
     stuck = sum("repair" in row.remedies for row in rows)
     warnings = [row.warning for row in rows if row.warning]
     if is_default:
-        advice = "" if rows else f". If they are elsewhere, set {agent.variables[0]}."
+        advice = "" if rows else f". If they are elsewhere, set {agent.home_variables[0]}."
         yield "ok", "Sessions", text + advice
     elif stuck:
         yield "warn", label, f"{text}, {stuck} stuck. Run opencode_repair.py."
-    elif warnings and agent.is_dear:
+    elif warnings and agent.has_slow_check:
         yield "warn", label, f"{text}. {warnings[0]}"
     elif rows and not program:
         yield "warn", label, f"{text}, but `{agent.name}` is not on PATH."
@@ -19829,16 +20069,16 @@ def diagnose_agent(agent: Agent, rows: list[Session]) -> Diagnoses:
         yield "ok", label, text
 
 
-def diagnose_clean_up(catalog: SessionCatalog, agent: Agent, rows: list[Session]) -> Diagnoses:
+def diagnose_clean_up(catalog: SessionCatalog, agent: Agent, rows: Sessions) -> Diagnoses:
     """Report when an agent deletes its old sessions, and whether orc has backups of them."""
     days = catalog.retention(agent.name)
     when = f"after {days:g} days" if days < float("inf") else "never"
     period = f"{agent.label} deletes them {when} ({agent.retention_setting})"
     if expiring := sum(bool(row.warning) for row in rows):
-        advice = f"Run `{orc_line('keep', '--all')}`, or lengthen that period."
+        advice = f"Run `{orc_command('keep', '--all')}`, or lengthen that period."
         yield "warn", "Clean-up", f"{period}; {expiring} within a week. {advice}"
-    elif catalog.is_safe[agent.name] or (
-        not rows and agent.chosen_retention(()) is None and catalog.backups.is_enabled
+    elif catalog.is_protected[agent.name] or (
+        not rows and agent.configured_retention(()) is None and catalog.backups.is_enabled
     ):
         yield "ok", "Clean-up", f"{period}, and orc keeps them"
     else:
@@ -19851,17 +20091,17 @@ def diagnose_sessions(catalog: SessionCatalog) -> Diagnoses:
     for agent in AGENTS:
         own = [row for row in rows if row.agent == agent.name]
         yield from diagnose_agent(agent, own)
-        own = [row for row in own if row.is_conversation]
+        own = [row for row in own if row.is_agent_session]
         if agent.retention_setting and (own or agent is AGENTS.default):
             yield from diagnose_clean_up(catalog, agent, own)
-    if catalog.trouble:
-        yield "warn", "Backups", catalog.trouble
-    pinned = count(len(catalog.kept), "session")
-    size = byte_size(catalog.backups.own_size())
+    if catalog.backup_problem:
+        yield "warn", "Backups", catalog.backup_problem
+    pinned = count(len(catalog.pinned_ids), "session")
+    size = format_size(catalog.backups.exclusive_size())
     for subject, directory, content in (
-        ("Tasks", catalog.store.folder, count(len(catalog.store.names()), "task")),
-        ("Backups", data_folder(), f"{pinned} kept with `orc keep`; {size} that only orc has"),
-        ("Cache", cache_directory(), byte_size(folder_size(cache_directory()))),
+        ("Tasks", catalog.store.directory, count(len(catalog.store.task_ids()), "task")),
+        ("Backups", data_directory(), f"{pinned} kept with `orc keep`; {size} that only orc has"),
+        ("Cache", cache_directory(), format_size(directory_size(cache_directory()))),
     ):
         existing = directory
         while not exists(existing):
@@ -19871,10 +20111,10 @@ def diagnose_sessions(catalog: SessionCatalog) -> Diagnoses:
         else:
             yield "warn", subject, f"{existing} is not writable. Check its owner and permissions."
     if stale := sum("remove" in row.remedies and "repair" not in row.remedies for row in rows):
-        advice = orc_line("continue", "--all", "--select")
+        advice = orc_command("continue", "--all", "--select")
         text = f"{count(stale, 'session')} cannot be resumed. Recover or remove them: {advice}"
         yield "warn", "Stale", text
-    for note in dict.fromkeys(catalog.notes):
+    for note in dict.fromkeys(catalog.warnings):
         yield "warn", "Unreadable", note
 
 
@@ -19883,17 +20123,17 @@ def remaining_data() -> Iterator[tuple[str, str, str]]:
 
     Each is a description, its path, and any shell text that must follow the `rm` that deletes it.
     """
-    yield "Backups, approvals and undo", data_folder(), ""
+    yield "Backups, approvals and undo", data_directory(), ""
     yield "Cached titles and text", cache_directory(), ""
     for root in UserState.table("projects"):
         store = TaskStore(root)
-        then = f" && cd {shell_word(root)} && git"
-        yield f"Tasks of {root}", store.folder, ""
+        then = f" && cd {shell_quote(root)} && git"
+        yield f"Tasks of {root}", store.directory, ""
         refs = f"{then} for-each-ref --format='delete %(refname)' refs/orc | git update-ref --stdin"
         yield f"Checkpoints and undo of {root}", store.vault, refs
         for task in store.tasks():
             if task.origin:
-                remove = f"{then} worktree remove --force --force {shell_word(task.directory)}"
+                remove = f"{then} worktree remove --force --force {shell_quote(task.directory)}"
                 yield f"The files in {task.id}'s worktree", task.directory, remove
     for agent in AGENTS:
         yield f"Repair backups of {agent.label}", agent.root() + "/repair-backups", ""
@@ -20019,7 +20259,7 @@ class RowText:
         """Yield the lines of each row of `orc list`: aligned columns, then its warnings."""
         now = time.time()
         texts = list(map(cls, rows))
-        ids = list(map(one_line, catalog.ids.handles(rows)))
+        ids = list(map(one_line, catalog.ids.short_ids(rows)))
         is_narrow = columns < 120
         format_age = short_age if is_narrow else age
         ages = [format_age(row.updated_at, now) for row in rows]
@@ -20086,7 +20326,7 @@ class EventText(Record):
             return "", ""
         if kind == "denied":
             rules = get_text(event, "allow")
-            advice = f"\n  To permit it: --allow {shell_word(rules)}" if rules else ""
+            advice = f"\n  To permit it: --allow {shell_quote(rules)}" if rules else ""
             if rules == "Bash":
                 advice += " (Bash permits every command)"
             return f"⚠ Denied: {shown}{advice}", "warn"
@@ -20390,7 +20630,7 @@ def remedy_dialog(row: Session) -> Dialog:
         title = "Repair Stuck Session?"
         question = "Repair it? Removing only hides its row."
     text = (
-        f'The session "{row.caption}" cannot be resumed:\n{row.reason}\n{row.directory or ""}'
+        f'The session "{row.short_name}" cannot be resumed:\n{row.reason}\n{row.directory or ""}'
         f"\n\n{question}"
     )
     buttons = [Button(REMEDIES[name][1], name, REMEDIES[name][0]) for name in row.remedies]
@@ -20429,7 +20669,7 @@ q  Esc         quit (Esc first clears a filter)"""
     query: str = ""
     tail: int = 0  # how many characters of the query are after the caret
     is_filtering: bool = False  # whether keys edit the query
-    snippets: dict[str, str] | None = None  # full-text matches by row key; None while searching
+    snippets: StringMap | None = None  # full-text matches by row key; None while searching
     is_approximate: bool = False  # whether the snippets are only the closest matches
     dialog: Dialog | None = None
     notice: str = ""
@@ -20453,19 +20693,19 @@ q  Esc         quit (Esc first clears a filter)"""
     @staticmethod
     def row_fields(rows: Sequence[Session]) -> Json:
         """Return the fields of a state that holds those rows. It is slow for many rows."""
-        return {"rows": rows, "search_texts": [row.words for row in rows], "hits": {}}
+        return {"rows": rows, "search_texts": [row.search_text for row in rows], "hits": {}}
 
     def with_rows(self: State, rows: Sequence[Session]) -> State:
         """Return the state with other rows under the same filter."""
         return self.refiltered(**self.row_fields(rows))
 
-    def title_matches(self) -> list[Session]:
+    def title_matches(self) -> Sessions:
         """Return the rows whose title, branch or worktree has every word of the query.
 
         To keep typing quick among thousands of rows, only those that matched before the last
         character are examined.
         """
-        query = fold(self.query)
+        query = fold_case(self.query)
         texts = self.search_texts
         if query not in self.hits:
             hits = self.hits.get(query[:-1], list(range(len(texts))))
@@ -20720,7 +20960,7 @@ def for_locale(text: str) -> str:
     return "".join(c if c.isascii() else "?" * character_width(c) for c in text)
 
 
-def paint(text: str, style: str, stream: TextIO | None = None) -> str:
+def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     """Return the text made printable, and coloured if the stream is a terminal that has colour."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
     if plain or style not in COLOURS or not (stream or sys.stdout).isatty():
@@ -20729,24 +20969,26 @@ def paint(text: str, style: str, stream: TextIO | None = None) -> str:
 
 
 def write_line(text: str = "", stream: TextIO | None = None) -> None:
-    """Print a line that `paint` or `printable` has made safe, in ASCII if the terminal needs it."""
+    """Print a line that `styled` or `printable` has made safe, in ASCII if the terminal needs
+    it.
+    """
     stream = stream or sys.stdout
     print(for_locale(text) if stream.isatty() else text, file=stream, flush=True)
 
 
 def write_lines(lines: Iterable[Line]) -> None:
     """Print lines of styled pieces to stdout."""
-    write_line("\n".join("".join(paint(*piece) for piece in line).rstrip() for line in lines))
+    write_line("\n".join("".join(styled(*piece) for piece in line).rstrip() for line in lines))
 
 
 def say(text: str = "", style: str = "") -> None:
     """Print a result to stdout. Control characters in it are replaced."""
-    write_line(paint(text, style))
+    write_line(styled(text, style))
 
 
 def notice(text: str, style: str = "") -> None:
     """Print a notice or an error to stderr. Control characters in it are replaced."""
-    write_line(paint(text, style, sys.stderr), sys.stderr)
+    write_line(styled(text, style, sys.stderr), sys.stderr)
 
 
 def print_json(value: Any) -> None:
@@ -20862,21 +21104,21 @@ def copy_to_clipboard(text: str) -> None:
     notice(f"Sent to the terminal. Some, such as Apple's, ignore that; then copy: {text}", "dim")
 
 
-def say_steps(steps: list[NextStep]) -> None:
+def print_steps(steps: list[NextStep]) -> None:
     """Print each step's command, with its purpose as a shell comment."""
     column = min(max(len(step.command) for step in steps), 50)
     for step in steps:
-        write_line(f"  {printable(step.command):{column}}  {paint(f'# {step.purpose}', 'dim')}")
+        write_line(f"  {printable(step.command):{column}}  {styled(f'# {step.purpose}', 'dim')}")
 
 
-def tell_news(catalog: SessionCatalog) -> None:
+def print_catalog_notices(catalog: SessionCatalog) -> None:
     """Print the catalog's one-time notices about backups, and its warnings, to stderr."""
-    for text in catalog.news():
+    for text in catalog.backup_notices():
         notice(text, "dim")
-    warn_of(catalog.notes)
+    print_warnings(catalog.warnings)
 
 
-def warn_of(problems: list[str]) -> None:
+def print_warnings(problems: Strings) -> None:
     """Print each distinct problem as a warning, and empty the list so that none is repeated."""
     for problem in dict.fromkeys(problems):
         notice(f"orc: warning: {problem}", "warn")
@@ -20890,7 +21132,7 @@ class Choice(Record):
     """A session that the user has picked to resume."""
 
     row: Session
-    way: str = ""  # for a live one: jump, fork, takeover or anyway
+    remedy: str = ""  # for a live one: jump, fork, takeover or anyway
 
 
 @contextlib.contextmanager
@@ -21096,7 +21338,7 @@ class Screen:
             self.window.refresh()
             self.bracket_pastes(True)
 
-    def run_program(self, argv: list[str], stdin: str | None = None, **env: str) -> None:
+    def run_program(self, argv: Strings, stdin: str | None = None, **env: str) -> None:
         """Let another program use the terminal until it ends. `env` adds to its environment.
 
         If it fails or ends at once, its output stays until the user presses Enter.
@@ -21163,7 +21405,7 @@ class Selector:
     def __init__(
         self,
         catalog: SessionCatalog,
-        rows: list[Session],
+        rows: Sessions,
         query: str = "",
         missing: Sequence[str] = (),
     ) -> None:
@@ -21172,10 +21414,10 @@ class Selector:
         state = SelectorState(everywhere=catalog.everywhere, now=time.time(), query=query)
         self.state = state.with_rows(rows)
         self.choice: Choice | None = None
-        self.notices: list[str] = []  # printed once the terminal is restored
+        self.notices: Strings = []  # printed once the terminal is restored
         self.jobs: dict[str, list[Any]] = {}  # by name: empty while it runs, then its result
         self.searched = ("", False)  # the query and the scope of the latest search
-        self.checked: list[Session] = []  # the rows that were last given to a health check
+        self.checked: Sessions = []  # the rows that were last given to a health check
         self.recent_turns = functools.lru_cache(100)(SessionViewer.recent_turns)
 
     def set(self, **changes: Any) -> None:
@@ -21212,7 +21454,7 @@ class Selector:
 
     def search(self, query: str) -> Json:
         """Run a full-text search, and return the fields of the state that show its matches."""
-        rows = Search.apart(self.new_catalog(), query)
+        rows = Search.in_subprocess(self.new_catalog(), query)
         return {
             "snippets": {row.key: row.snippet for row in rows},
             "is_approximate": any(row.approximate for row in rows),
@@ -21223,7 +21465,7 @@ class Selector:
         catalog = self.new_catalog()
         if batch == "quick":
             return SelectorState.row_fields(catalog.rows(slow=False))
-        rows = catalog.dear_rows()
+        rows = catalog.slow_rows()
         return SelectorState.row_fields(Session.newest_first([*known, *rows])) if rows else {}
 
     def poll_jobs(self) -> None:
@@ -21254,7 +21496,7 @@ class Selector:
             rows = [row for row in visible if not row.health and not row.reason]
             if rows and rows != self.checked:
                 self.checked = rows
-                self.start_job("check", lambda: self.new_catalog().check_in_passing(rows))
+                self.start_job("check", lambda: self.new_catalog().check_visible_rows(rows))
 
     def toggle_kept(self, row: Session) -> None:
         """Pin a backup of the row's session, or unpin it."""
@@ -21280,8 +21522,8 @@ class Selector:
         """Point a row at the path that was typed into the form. On failure show the form again."""
         try:
             self.apply_remedy(row, "move", form.fields[self.PATH_FIELD])
-        except EXPECTED as error:
-            self.set(dialog=form.replace(error=explain(error)))
+        except EXPECTED_ERRORS as error:
+            self.set(dialog=form.replace(error=error_message(error)))
 
     def choose(self, choice: Choice) -> None:
         """Accept the user's choice, which ends the selector."""
@@ -21330,8 +21572,8 @@ class Selector:
                 effect()
             elif effect:
                 self.perform(effect, self.state.row)
-        except EXPECTED as error:
-            self.show_error(explain(error))
+        except EXPECTED_ERRORS as error:
+            self.show_error(error_message(error))
 
     def key_timeout(self) -> int:
         """Return how many milliseconds to wait for a key before polling the background jobs."""
@@ -21474,7 +21716,7 @@ q  Esc         quit (Esc first clears a search)"""
         None  # of the highlighted row, even if it is a task that needs nothing
     )
     can_undo: bool = False
-    busy: dict[str, str] = {}  # noqa: RUF012  # a label for each background action, by row key
+    busy: StringMap = {}  # noqa: RUF012  # a label for each background action, by row key
     problem: str = ""
 
     def refreshed(self, **changes: Any) -> DashboardState:
@@ -21490,7 +21732,7 @@ q  Esc         quit (Esc first clears a search)"""
         return self.row is not None and self.row.key in self.busy
 
     @property
-    def actions(self) -> list[str]:
+    def actions(self) -> Strings:
         """The names of the actions that apply to the highlighted row."""
         if self.is_row_busy:
             return ["new"]
@@ -21632,9 +21874,9 @@ class DashboardRefresher(Selector):
                 return {}
             for each in status.rows():
                 statuses.setdefault(each.row.key, each)
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             self.stamp = ""
-            return {"problem": f"The status is unknown: {explain(error)}"}
+            return {"problem": f"The status is unknown: {error_message(error)}"}
         self.stamp = stamp
         return {"statuses": statuses, "problem": "".join(status.problems[:1])}
 
@@ -21647,7 +21889,7 @@ class DashboardRefresher(Selector):
         if is_first:
             self.due["recent"] = 0
         catalog = self.new_catalog()
-        return {"recent": catalog.with_merges(catalog.rows(slow=not is_first))}
+        return {"recent": catalog.refresh_merged(catalog.rows(slow=not is_first))}
 
     def apply_changes(self, changes: Json) -> None:
         """Show what a polling job has read, and ring the bell if a row has begun to wait."""
@@ -21741,7 +21983,7 @@ class DashboardRefresher(Selector):
             try:
                 return work()
             except (OSError, OrcError, ValueError) as error:
-                text = explain(error)
+                text = error_message(error)
                 retry = retries.get(getattr(error, "kind", ""))
                 if retry:
                     return Dialog.question("That did not work", text, retry)
@@ -21779,19 +22021,19 @@ class Dashboard(DashboardRefresher):
         """Open a question about a row."""
         self.show(Dialog.question(RowText(row).title(), text, *buttons))
 
-    def open_terminal(self, row: Session, argv: list[str]) -> None:
+    def open_terminal(self, row: Session, argv: Strings) -> None:
         """Run an interactive command for a row: in a new tmux window, or else in this terminal."""
         if not Pane.own_socket():
             self.screen.run_program(argv)
         elif time.time() > self.opened_at.get(row.key, 0) + 2:  # ignore a repeated key
             self.opened_at[row.key] = time.time()
             directory = next(filter(isdir, (row.directory or "", self.catalog.here)), "/")
-            run(*TmuxWindows().open(row.name, directory, argv).tmux("select-window"))
+            run(*TmuxWindows().open(row.name, directory, argv).tmux_argv("select-window"))
 
     def open_orc(self, row: Session, verb: str, *arguments: str) -> None:
         """Run `orc VERB ROW ARGUMENTS` in a terminal, with this process's environment."""
         inherit = ("_beside", str(os.getpid())) if Pane.own_socket() else ()
-        self.open_terminal(row, [*self_command(), *inherit, verb, row.address, *arguments])
+        self.open_terminal(row, [*child_argv(), *inherit, verb, row.address, *arguments])
 
     def jump(self, row: Session, pid: int | None = None) -> None:
         """Switch to the tmux pane of the row's agent, attaching to its server if necessary."""
@@ -21847,7 +22089,9 @@ class Dashboard(DashboardRefresher):
         project = self.project_of(row)
         request = project.describe_approval(project.load(row.id))
         if len(request["text"]) > Dialog.TEXT_LIMIT:
-            raise OrcError(f"It is too long to show here. See: {project.line('show', row.id)}")
+            raise OrcError(
+                f"It is too long to show here. See: {project.command_line('show', row.id)}"
+            )
         start = partial(self.start_task, row, {"accept": request["digest"]})
         self.ask(row, request["text"], Button("Approve and run", start))
 
@@ -21856,7 +22100,7 @@ class Dashboard(DashboardRefresher):
         workspace = Workspace(self.project_of(row).load(row.id))
         diff = workspace.diff(workspace.changes(), "--stat", "--patch")
         if diff:
-            text = "".join(f"{paint(*line)}\n" for line in diff_lines(diff))
+            text = "".join(f"{styled(*line)}\n" for line in diff_lines(diff))
             less = f"{os.environ.get('LESS', '')} -R -+F"  # show colours, and wait for `q`
             self.screen.run_program(["sh", "-c", workspace.pager()], text, LESS=less)
         else:
@@ -21946,7 +22190,7 @@ class Dashboard(DashboardRefresher):
         def restore() -> None:
             SessionActions(row).hide(False)
             del self.restorers[row.key]
-            self.show(f'"{row.caption}" is back.')
+            self.show(f'"{row.short_name}" is back.')
 
         SessionActions(row).hide()
         self.restorers[row.key] = restore
@@ -21965,12 +22209,12 @@ class Dashboard(DashboardRefresher):
             options = {label.lower(): value for label, value in fields.items() if value != ""}
             if fields["Directory"] != directory and not fields["Worktree"]:
                 del options["worktree"]  # that repository's default may be to have one
-            notices: list[str] = []
+            notices: Strings = []
             project, task = Project.around(here, notices.append).create(here, options)
             try:
                 project.start(task.id, {})
-            except EXPECTED as error:  # the task exists, so the form must not come back
-                return f"{task.id} was made, but did not start: {explain(error)}"
+            except EXPECTED_ERRORS as error:  # the task exists, so the form must not come back
+                return f"{task.id} was made, but did not start: {error_message(error)}"
             return "\n".join([f"Started {task.id}.", *notices])
 
         def submit(form: Dialog) -> None:
@@ -22023,14 +22267,14 @@ class Dashboard(DashboardRefresher):
         elif action == "follow":
             self.open_orc(row, "log", "-f")
         elif action == "dispatch":
-            self.project_of(row).dispatch()
+            self.project_of(row).start_dispatcher()
             self.show("The queue runs in the background.")
         elif action in ("merge", "push"):
             self.diff(row)
             verbs = ["merge", "push"] if action == "merge" else ["push", "merge"]
             self.offer_delivery(row, verbs, Button("Reply", partial(self.reply, row)))
         elif action == "resolve":
-            verb = Workspace(self.project_of(row).load(row.id)).finish
+            verb = Workspace(self.project_of(row).load(row.id)).delivery_verb
             resolve = partial(self.deliver, row, DeliveryOptions(verb, resolve=True))
             self.ask(row, focus.detail, Button(focus.step.purpose, resolve))
         elif action == "rm":
@@ -22041,10 +22285,10 @@ class Dashboard(DashboardRefresher):
     def choose(self, choice: Choice) -> None:
         """Open a chosen session in a terminal, while the dashboard stays."""
         row = choice.row
-        resume = partial(self.open_orc, row, "_open", choice.way)
-        if choice.way == "jump":
+        resume = partial(self.open_orc, row, "_open", choice.remedy)
+        if choice.remedy == "jump":
             self.jump(row)
-        elif choice.way == "takeover":
+        elif choice.remedy == "takeover":
             self.ask(row, "That stops it where it runs now.", Button("Take it over", resume))
         else:
             self.show("\n".join(self.notices))
@@ -24099,10 +24343,10 @@ class Request:
     name = ""  # the `:id` of the route
     body: Json = {}  # noqa: RUF012
 
-    def __init__(self, root: str, query: dict[str, str]) -> None:
+    def __init__(self, root: str, query: StringMap) -> None:
         self.root = root
         self.query = query
-        self.notices: list[str] = []
+        self.notices: Strings = []
         self.project = Project.around(root, self.notices.append)
 
     def answer(
@@ -24136,7 +24380,7 @@ class Request:
                 details["field"] = error.field
             return self.STATUSES.get(error.kind, 400), details
         except OSError as error:
-            return 500, {"error": explain(error)}
+            return 500, {"error": error_message(error)}
         finally:
             gc.collect()  # a catalog refers to itself, and holds the index open until collected
         return 201 if handler is Request.create_task else 200, result
@@ -24186,11 +24430,11 @@ class Request:
             defaults = Project.defaults(directory)
         return {
             "root": root,
-            "orc": orc_line(),
-            "cd": shell_line(["cd", root]),
+            "orc": orc_command(),
+            "cd": shell_command(["cd", root]),
             "dispatching": bool(ServerControl(self.project).find_running().get("dispatch")),
             **describe_agents(directory),
-            "most_hits": Search.LIVE_HITS,
+            "most_hits": Search.MAX_LIVE_RESULTS,
             "weights": PHASES,
             "defaults": defaults,
         }
@@ -24215,7 +24459,7 @@ class Request:
         body["directory"] = body.get("directory") or body.get("dir")
         project, task = self.project.create(self.root, body)
         for text in self.notices:
-            project.note(task.id, text)
+            project.log_notice(task.id, text)
         request = Request(project.root, {})
         request.task_id = task.id
         if should_queue:
@@ -24253,7 +24497,7 @@ class Request:
     @route("POST /api/queue")
     def start_dispatcher(self) -> Json:
         """Start a background process that runs the queue, and return its pid."""
-        return {"pid": self.project.dispatch()}
+        return {"pid": self.project.start_dispatcher()}
 
     @route("POST /api/tasks/:id/hide")
     def hide_task(self) -> Json:
@@ -24350,7 +24594,7 @@ class Request:
     @route("POST /api/tasks/:id/undo")
     def undo_task(self) -> Json:
         """Undo a change to a task, which may be its removal."""
-        return self.undo(task_name(self.name) or self.task_id, self.text("entry"))
+        return self.undo(parse_task_id(self.name) or self.task_id, self.text("entry"))
 
     @route("POST /api/sessions/:id/undo")
     def undo_repair(self) -> Json:
@@ -24360,14 +24604,14 @@ class Request:
     @route("GET /api/sessions")
     def list_sessions(self) -> list[Json]:
         """Return the sessions whose titles, or with `content` whose messages, match the query."""
-        only = Filter.typed(*map(self.query.get, Filter.FIELDS))
+        only = Filter.parse(*map(self.query.get, Filter.FIELDS))
         query = self.query.get("q", "")
         catalog = SessionCatalog(self.root, self.flag("all"), only)
         rows = []
         if not self.flag("content"):
             rows = Session.named_by(catalog.rows(), query)
         elif query.strip():
-            rows = Search.apart(catalog, query, self.flag("fuzzy"))
+            rows = Search.in_subprocess(catalog, query, self.flag("fuzzy"))
         return list(map(Session.to_json, rows))
 
     @route("POST /api/check")
@@ -24375,13 +24619,13 @@ class Request:
         """Return the rows of up to 50 sessions, with their health where that is quick to find."""
         catalog = SessionCatalog(self.root)
         ids = Validators.option(
-            "ids", Validators.several(Validators.text), self.body.get("ids") or []
+            "ids", Validators.list_of(Validators.text), self.body.get("ids") or []
         )
         rows = []
         for name in ids[:50]:
             with suppress(OrcError):  # it has gone since
                 rows.append(catalog.ids.find(name, far_tasks=True))
-        catalog.check_in_passing(rows)
+        catalog.check_visible_rows(rows)
         return list(map(Session.to_json, rows))
 
     @route("GET /api/sessions/:id")
@@ -24392,7 +24636,7 @@ class Request:
         viewer = SessionViewer(row, self.query.get("q", ""))
         result = {
             "session": row.to_json(),
-            "pid": {**catalog.perhaps_live, **catalog.live}.get(row.session_id or ""),
+            "pid": {**catalog.possibly_open_pids, **catalog.open_pids}.get(row.session_id or ""),
             "stamp": viewer.stamp,
             **viewer.commands(self.root),
         }
@@ -24417,7 +24661,9 @@ class Request:
     @route("POST /api/sessions/:id/repair")
     def repair_session(self) -> Json:
         """Repair a damaged session, and return the result with a new check of it."""
-        result = Repairer(self.find_row()).mend(self.flag("force"), self.root, self.flag("dry_run"))
+        result = Repairer(self.find_row()).repair_and_describe(
+            self.flag("force"), self.root, self.flag("dry_run")
+        )
         return {**self.check_session(), "message": result.message, "undo": result.undo}
 
     @route("GET /api/sessions/:id/export")
@@ -24430,8 +24676,8 @@ class Request:
         archive = io.BytesIO()
         Exporter(row, self.notices.append).export(None if self.flag("dry_run") else archive)
         if archive.tell() > 200 * MB:
-            raise OrcError(f"it is too large for a browser. Run: {orc_line('export', row.id)}")
-        name = row.id + Archive.ENDING
+            raise OrcError(f"it is too large for a browser. Run: {orc_command('export', row.id)}")
+        name = row.id + Archive.SUFFIX
         return {
             "name": name,
             "base64": base64.b64encode(archive.getvalue()).decode(),
@@ -24663,8 +24909,8 @@ class Exchange:
         root = self.query.get("of", root)
         try:
             monitor = server.monitor_of(root)
-        except EXPECTED as error:
-            return self.refuse(404, explain(error))
+        except EXPECTED_ERRORS as error:
+            return self.refuse(404, error_message(error))
         request = Request(root, self.query)
         if self.path == self.SOCKET_ROUTE:
             return self.upgrade(request, monitor)
@@ -24823,11 +25069,11 @@ class Server(ServerControl):
 # Flags ############################################################################################
 
 # Exit statuses.
-DONE = 0
-FAILED = 1
-BAD_USAGE = 2
-STOPPED_SHORT = 3  # a task is paused or blocked, or a session is still damaged
-CANCELLED = 130
+EXIT_OK = 0
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+EXIT_INCOMPLETE = 3  # a task is paused or blocked, or a session is still damaged
+EXIT_CANCELLED = 130
 if TYPE_CHECKING:
     Argument = tuple[list[str], Json]  # the names and keywords for argparse's `add_argument`
     Run = TypeVar("Run", bound=Callable[..., int])
@@ -24842,7 +25088,7 @@ class Command(Record):
     arguments: Sequence[Argument]
     exclusive: Sequence[str]  # flags of which only one may be given
 
-    def parse_switches(self, argv: list[str]) -> Json | None:
+    def parse_switches(self, argv: Strings) -> Json | None:
         """Parse a command line that has only on/off flags. Return None if it needs argparse.
 
         Importing argparse would add a tenth to a listing's time.
@@ -24938,10 +25184,10 @@ BUDGET = option(
 )
 
 
-def working_folder() -> str:
+def current_directory() -> str:
     """Return the current directory, or the shell's record of it if it has been deleted."""
     try:
-        return composed(os.getcwd())
+        return compose_accents(os.getcwd())
     except FileNotFoundError:  # orc must still work inside a deleted worktree, to rebuild it
         gone = os.environ.get("PWD", "")
         if os.path.isabs(gone):
@@ -24949,22 +25195,22 @@ def working_folder() -> str:
         raise OrcError("the current directory has been deleted. Change to another.") from None
 
 
-def named_task(text: str) -> tuple[Project, str]:
+def resolve_task(text: str) -> tuple[Project, str]:
     """Resolve a task id that the user typed, and return the task's project and its full id."""
-    library = SessionCatalog(working_folder())
+    library = SessionCatalog(current_directory())
     row = library.ids.find_task(text)
-    return Project.of(library, row, notice), row.id
+    return Project.of_row(library, row, notice), row.id
 
 
-def named_row(text: str) -> tuple[SessionCatalog, Session]:
+def resolve_session(text: str) -> tuple[SessionCatalog, Session]:
     """Resolve a session or task id that the user typed, and return the catalog and its row."""
-    library = SessionCatalog(working_folder())
+    library = SessionCatalog(current_directory())
     return library, library.ids.find(text)
 
 
-def own_project() -> Project:
+def current_project() -> Project:
     """Return the project that contains the current directory."""
-    return Project.around(working_folder(), notice)
+    return Project.around(current_directory(), notice)
 
 
 # Task commands ####################################################################################
@@ -25012,7 +25258,7 @@ def command_new(detach: bool, queue: bool, attach: bool, no_worktree: bool, **op
         data = sys.stdin.buffer.read(4 * Validators.MESSAGE_LIMIT + 4)
         options["title"] = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
     options["worktree"] = False if no_worktree else options["worktree"] or None
-    project, task = own_project().create(working_folder(), options)
+    project, task = current_project().create(current_directory(), options)
     print(task.id, flush=True)
     if project.prefix:
         notice(f"It is filed in {project.root}, the repository that it works in.")
@@ -25025,7 +25271,7 @@ def command_new(detach: bool, queue: bool, attach: bool, no_worktree: bool, **op
     if sys.stderr.isatty():
         start = project.next_steps(Workspace(task))[0].command
         notice(f"{task.status.capitalize()}. Start it with: {start}", "dim")
-    return DONE
+    return EXIT_OK
 
 
 def offer_repair(row: Session, asking: bool) -> None:
@@ -25036,14 +25282,14 @@ def offer_repair(row: Session, asking: bool) -> None:
         if finding.effect != "note":
             verdict = "could not be checked" if finding.effect == "unknown" else "is damaged"
             notice(f"⚠ This session {verdict}. {finding.text}", "warn")
-    if not report.mendable:
+    if not report.repairable:
         return
     force = report.needs_force
     if not asking or not can_ask() or repairer.open_pid:
-        notice(f"To repair it: {orc_line('repair', row.id, *['--force'] * force)}")
+        notice(f"To repair it: {orc_command('repair', row.id, *['--force'] * force)}")
     elif ask_yes_or_no("Repair it first? A backup is made.", default=not force):
-        repairer.repair(force, here=working_folder())
-        notice(f"Repaired. Undo it with: {orc_line('undo', row.id)}")
+        repairer.repair(force, here=current_directory())
+        notice(f"Repaired. Undo it with: {orc_command('undo', row.id)}")
 
 
 def ask_yes_or_no(question: str, default: bool) -> bool:
@@ -25072,7 +25318,10 @@ def run_task(project: Project, name: str, options: Json, asking: bool = True) ->
         if link:
             show(f"\nMonitor in browser: {link}")
         if options.get("detach"):
-            show(f"Running in the background. Follow it with: {project.line('log', name, '-f')}")
+            show(
+                "Running in the background. Follow it with:"
+                f" {project.command_line('log', name, '-f')}"
+            )
         else:
             show("Press Ctrl+C to pause (session preserved)", "dim")
 
@@ -25098,8 +25347,8 @@ def run_task(project: Project, name: str, options: Json, asking: bool = True) ->
         project.confirm = confirm
         return run_task(project, name, options)
     if not task:
-        return STOPPED_SHORT
-    return DONE if options.get("detach") else report_stop(project, task)
+        return EXIT_INCOMPLETE
+    return EXIT_OK if options.get("detach") else report_stop(project, task)
 
 
 def report_stop(project: Project, task: Task) -> int:
@@ -25107,8 +25356,11 @@ def report_stop(project: Project, task: Task) -> int:
     ring_bell()
     name = task.id
     if task.reason == Project.TAKEN_OVER:
-        say(f"\n{name} was taken over from elsewhere. Follow it: {project.line('log', name, '-f')}")
-        return STOPPED_SHORT
+        say(
+            f"\n{name} was taken over from elsewhere. Follow it:"
+            f" {project.command_line('log', name, '-f')}"
+        )
+        return EXIT_INCOMPLETE
     reason = f": {task.reason}" if task.reason else "."
     if task.status == "failed":
         notice(f"\norc: {name} failed{reason}", "bad")
@@ -25119,7 +25371,7 @@ def report_stop(project: Project, task: Task) -> int:
     else:
         say(f"\n⏸ {name} is {task.status}{reason}", "warn")
     say(f"Cost: {project.cost_text(task)}")
-    say_steps(project.next_steps(Workspace(task)))
+    print_steps(project.next_steps(Workspace(task)))
     if task.needs:
         say(f"⚠ {SessionCatalog.denial_warning(task, project.prefix + name)}", "warn")
     return exit_status_for([task])
@@ -25129,16 +25381,16 @@ def exit_status_for(tasks: list[Task]) -> int:
     """Return 1 if any of the tasks failed, 0 if all are completed, and otherwise 3."""
     unfinished = {task.status for task in tasks} - {"completed"}
     if "failed" in unfinished:
-        return FAILED
-    return STOPPED_SHORT if unfinished else DONE
+        return EXIT_FAILED
+    return EXIT_INCOMPLETE if unfinished else EXIT_OK
 
 
 def report_status(project: Project, task: Task) -> int:
     """Print a stopped task's status, session id and next steps. Return the exit status 0."""
     session = f" Session: {task.session_id}" if task.session_id else ""
     say(f"{task.id} is {task.status}.{session}")
-    say_steps(project.next_steps(Workspace(task)))
-    return DONE
+    print_steps(project.next_steps(Workspace(task)))
+    return EXIT_OK
 
 
 @command(
@@ -25155,7 +25407,7 @@ def report_status(project: Project, task: Task) -> int:
 )
 def command_pause(name: str, timeout: float | None) -> int:
     """Pause a task and print its next steps. Ctrl+C stops its running tool at once."""
-    project, name = named_task(name)
+    project, name = resolve_task(name)
     if project.has_runner(name):
         notice(f"Pausing {name} once its running tool is done. Ctrl+C stops it now.", "dim")
     elif project.load(name).status == "queued":
@@ -25191,8 +25443,8 @@ def show_session(row: Session) -> None:
     }
     say_details(row.id, row.name, facts)
     say("\nNext:")
-    reading = [NextStep(orc_line("log", row.id), "Read it")] if row.ref else []
-    say_steps([NextStep(orc_line("continue", "--session", row.id), "Resume it"), *reading])
+    reading = [NextStep(orc_command("log", row.id), "Read it")] if row.ref else []
+    print_steps([NextStep(orc_command("continue", "--session", row.id), "Resume it"), *reading])
 
 
 def show_task(project: Project, task: Task) -> None:
@@ -25209,7 +25461,7 @@ def show_task(project: Project, task: Task) -> None:
         "Phases": f"{' → '.join(task.phases)} ({task.weight})",
         "Session": task.session_id,
         "Paused at": task.paused_at and local_time(task.paused_at),
-        "Directory": task.folder,
+        "Directory": task.working_directory,
         "Worktree": task.worktree and task.worktree + " (merged)" * workspace.review.is_merged,
         "Branch": task.branch,
         "Pushed to": task.pushed and f"{task.remote}/{task.remote_branch}",
@@ -25222,7 +25474,7 @@ def show_task(project: Project, task: Task) -> None:
         "Notify": task.notify,
         "Agent": task.agents and ", then ".join(project.agent_labels(task)),
         "Cost": project.cost_text(task) + budget,
-        "Summary": task.closing_summary,
+        "Summary": task.final_summary,
         "Warning": "\n".join(task.remarks),
     }
     say_details(name, task.title, facts)
@@ -25233,22 +25485,24 @@ def show_task(project: Project, task: Task) -> None:
         say(f"  {each['number']:>2}  {local_time(each['time'])}  {each['commit'][:8]}  {label}")
     if not task.is_approved and task.status != "running":
         say(f"\n{project.present_for_approval(task)}\n\nNext:")
-        say_steps([NextStep(project.line("resume", name, "--accept"), "Approve that, and run it")])
+        print_steps(
+            [NextStep(project.command_line("resume", name, "--accept"), "Approve that, and run it")]
+        )
         return
     say("\nNext:" if task.status in ("running", "created") else "\nResume options:")
     link = Server(project).monitor_link(name, start=sys.stdout.isatty())
     web = NextStep(link or f"http://localhost:{Server.default_port()}/tasks/{name}", "Resume in UI")
     if not link:
-        web.purpose += f", after: {orc_line('serve')}"
-    say_steps([*project.next_steps(workspace), web])
+        web.purpose += f", after: {orc_command('serve')}"
+    print_steps([*project.next_steps(workspace), web])
 
 
 @command("show", "tasks", "show a task, its checkpoints and what to do next", TASK, AS_JSON)
 def command_show(name: str, as_json: bool) -> int:
     """Print the details of a task or of any other session, as text or JSON."""
-    catalog, row = named_row(name)
+    catalog, row = resolve_session(name)
     if row.kind == "task":
-        project = Project.of(catalog, row, notice)
+        project = Project.of_row(catalog, row, notice)
         task = project.load(row.id)
         if as_json:
             print_json(project.describe(task))
@@ -25258,7 +25512,7 @@ def command_show(name: str, as_json: bool) -> int:
         print_json(row.to_json())
     else:
         show_session(row)
-    return DONE
+    return EXIT_OK
 
 
 @command(
@@ -25273,11 +25527,13 @@ def command_show(name: str, as_json: bool) -> int:
 )
 def command_session(name: str, opening: bool, as_json: bool, copy: bool) -> int:
     """Print a task's session id and how to resume it, or copy the id, or open the session."""
-    project, name = named_task(name)
+    project, name = resolve_task(name)
     task = project.load(name)
     if opening:
         if task.status == "running":
-            raise OrcError(f"{name} is currently running. Step in with: {orc_line('attach', name)}")
+            raise OrcError(
+                f"{name} is currently running. Step in with: {orc_command('attach', name)}"
+            )
         say(f"Opening {project.agent_labels(task)[0]} with session...")
         return attach_task(project, name)
     described = project.describe_session(task)
@@ -25285,17 +25541,19 @@ def command_session(name: str, opening: bool, as_json: bool, copy: bool) -> int:
         print_json(described)
     elif copy:
         if not task.session_id:
-            raise OrcError(f"{name} has no session yet. Start one: {orc_line('run', name)}")
+            raise OrcError(f"{name} has no session yet. Start one: {orc_command('run', name)}")
         copy_to_clipboard(task.session_id)
         say("Session ID copied to clipboard.")
     else:
-        other = orc_line("session", name, "--open") if task.session_id else orc_line("run", name)
+        other = (
+            orc_command("session", name, "--open") if task.session_id else orc_command("run", name)
+        )
         say(
             f"Task:     {name}\nSession:  {task.session_id or 'none yet'}"
             f"\nPhase:    {task.phase}\nStatus:   {task.status}"
             f"\n\nResume with:\n  {project.agent_resume_line(task) or other}"
         )
-    return DONE
+    return EXIT_OK
 
 
 def attach_task(project: Project, name: str, is_new: bool = False) -> int:
@@ -25303,7 +25561,7 @@ def attach_task(project: Project, name: str, is_new: bool = False) -> int:
     if project.has_runner(name):
         notice("⚠  Attaching to running session. Orc execution will pause.", "warn")
     if not sys.stdin.isatty():
-        instead = orc_line("resume", name, "--message", "TEXT")
+        instead = orc_command("resume", name, "--message", "TEXT")
         notice(f"An interactive agent needs a terminal. Without one, use: {instead}", "warn")
     offer_repair(project.row(name), True)
     task = project.attach(name, is_new)
@@ -25322,16 +25580,16 @@ def attach_task(project: Project, name: str, is_new: bool = False) -> int:
     option("paths", "show only these files or directories", "PATH", nargs="*"),
     option("--stat", "show only a summary"),
 )
-def command_diff(name: str, stat: bool, paths: list[str]) -> int:
+def command_diff(name: str, stat: bool, paths: Strings) -> int:
     """Print a task's changes as a patch, in colour on a terminal and verbatim elsewhere."""
-    project, name = named_task(name)
+    project, name = resolve_task(name)
     workspace = Workspace(project.load(name))
     changes = workspace.changes()
-    pathspecs = workspace.pathspecs(working_folder(), paths)
+    pathspecs = workspace.pathspecs(current_directory(), paths)
     diff = workspace.diff(changes, "--stat" if stat else "--patch", "--", *pathspecs)
     if not diff:
         notice(f"{name} has changed nothing{' there' if paths else ''}.")
-        return DONE
+        return EXIT_OK
     if changes.merged:
         notice(f"{name} is merged, and has nothing new. This is what it brought.", "dim")
     if sys.stdout.isatty():
@@ -25339,27 +25597,27 @@ def command_diff(name: str, stat: bool, paths: list[str]) -> int:
             say(*line)
     else:  # byte for byte, for `git apply`
         sys.stdout.buffer.write(os.fsencode(diff) + b"\n")
-    return DONE
+    return EXIT_OK
 
 
-def for_each_task(names: list[str], act: Callable[[Project, str], str]) -> int:
+def for_each_task(names: Strings, act: Callable[[Project, str], str]) -> int:
     """Call `act` with each task's project and id, and print its result. Return the exit status.
 
     One failure does not stop the rest. All the changes count as one command for `orc undo`.
     """
-    status = DONE
+    status = EXIT_OK
     batch = str(time.time_ns())
-    projects = {(project.root, name): project for project, name in map(named_task, names)}
+    projects = {(project.root, name): project for project, name in map(resolve_task, names)}
     for (_, name), project in projects.items():
         project.batch = batch
         project.confirm = confirm if can_ask() else None
         try:
             message = act(project, name)
-        except EXPECTED as error:
+        except EXPECTED_ERRORS as error:
             if getattr(error, "kind", "") == "cancelled":
                 raise
-            notice(f"orc: {explain(error)}")
-            status = FAILED
+            notice(f"orc: {error_message(error)}")
+            status = EXIT_FAILED
         else:
             say(message)
     return status
@@ -25380,7 +25638,7 @@ DELIVERY_FLAGS = (
 @command(
     "merge", "daily", "commit, verify and merge tasks into their base branches", *DELIVERY_FLAGS
 )
-def command_merge(names: list[str], **flags: Any) -> int:
+def command_merge(names: Strings, **flags: Any) -> int:
     """Merge each of the tasks, or push them if the flags include `verb="push"`."""
     options = DeliveryOptions(**flags)
     if options.message is not None:
@@ -25416,13 +25674,13 @@ def command_push(**flags: Any) -> int:
 )
 def command_rewind(name: str, dry_run: bool, checkpoint: str | None) -> int:
     """Print what rewinding a task changes, and do it unless this is a dry run."""
-    project, name = named_task(name)
+    project, name = resolve_task(name)
     project.notify = say  # the list of files is this command's result
     project.confirm = confirm
     message = project.rewind(name, checkpoint, dry_run).message
     if message:
         say(message)
-    return DONE
+    return EXIT_OK
 
 
 @command(
@@ -25432,7 +25690,7 @@ def command_rewind(name: str, dry_run: bool, checkpoint: str | None) -> int:
     TASKS,
     option("--force", "remove them even with unmerged work, or ignored files too large to save"),
 )
-def command_rm(names: list[str], force: bool) -> int:
+def command_rm(names: Strings, force: bool) -> int:
     """Remove each of the named tasks."""
     return for_each_task(names, lambda project, name: project.remove(name, force).message)
 
@@ -25446,9 +25704,9 @@ def command_rm(names: list[str], force: bool) -> int:
 )
 def command_clean(dry_run: bool, force: bool) -> int:
     """Remove the worktrees of this project's merged tasks, and print the space gained."""
-    project = own_project()
+    project = current_project()
     project.confirm = confirm if can_ask() and not dry_run else None
-    return DONE if project.clean(dry_run, force, say) else FAILED
+    return EXIT_OK if project.clean(dry_run, force, say) else EXIT_FAILED
 
 
 # Queue commands ###################################################################################
@@ -25468,18 +25726,18 @@ def say_queue_line(task: Task) -> None:
 @command("queue", "queue", "show the queue", AS_JSON)
 def command_queue(as_json: bool) -> int:
     """Print the tasks in this project's queue, in order."""
-    project = own_project()
+    project = current_project()
     tasks = Dispatcher(project).survey()
     if as_json:
         print_json([{"id": task.id, **project.describe(task)} for task in tasks])
     else:
         for task in tasks:
             say_queue_line(task)
-    return DONE
+    return EXIT_OK
 
 
 @command("queue add", "queue", "add tasks to the queue", TASKS)
-def command_queue_add(names: list[str], accept: bool = False) -> int:
+def command_queue_add(names: Strings, accept: bool = False) -> int:
     """Add tasks to the queue. With `accept`, approve those that need it."""
     return for_each_task(
         names, lambda project, name: f"Queued {project.enqueue(name, accept=accept).id}."
@@ -25487,7 +25745,7 @@ def command_queue_add(names: list[str], accept: bool = False) -> int:
 
 
 @command("queue remove", "queue", "take tasks out of the queue", TASKS)
-def command_queue_remove(names: list[str]) -> int:
+def command_queue_remove(names: Strings) -> int:
     """Take each of the named tasks out of the queue."""
     return for_each_task(
         names, lambda project, name: f"Took {project.dequeue(name).id} out of the queue."
@@ -25516,26 +25774,28 @@ def command_queue_remove(names: list[str]) -> int:
 )
 def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int:
     """Run the queue, printing a line for each change, then name the tasks that need the user."""
-    project = own_project()
+    project = current_project()
     dispatcher = Dispatcher(project, parallel, minutes)
     if not dispatcher.survey():
-        return DONE
+        return EXIT_OK
     dispatcher.require_agents()
     if detach:
-        pid = project.dispatch(f"--parallel={parallel}", *[f"--slice={minutes}"] * bool(minutes))
+        pid = project.start_dispatcher(
+            f"--parallel={parallel}", *[f"--slice={minutes}"] * bool(minutes)
+        )
         say(
-            f"The queue runs in the background. Watch it with: {orc_line('queue')}"
+            f"The queue runs in the background. Watch it with: {orc_command('queue')}"
             f"\nPause it with: kill {pid}"
         )
-        return DONE
+        return EXIT_OK
     tasks = dispatcher.run(say_queue_line)
-    paused = f"Paused. Continue with: {orc_line('queue', 'run')}"
+    paused = f"Paused. Continue with: {orc_command('queue', 'run')}"
     say(paused if project.interrupts else "The queue is empty.")
     for task in tasks:
         if Status.state_of(task) in ("failed", "waiting", "review") or task.needs:
             cause = task.reason or (task.needs and "but calls were denied.")
             say(f"\n{task.id} is {task.status}{f': {cause}' if cause else '.'}")
-            say_steps(project.next_steps(Workspace(task))[:1])
+            print_steps(project.next_steps(Workspace(task))[:1])
     return exit_status_for(tasks)
 
 
@@ -25548,11 +25808,11 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
     ACCEPT,
     option("--no-worktree", "run in its own directory, although it was created with --worktree"),
 )
-def command_run(names: list[str], **options: Any) -> int:
+def command_run(names: Strings, **options: Any) -> int:
     """Run one task directly, or add several to the queue and run that."""
     if len(names) == 1:
-        return run_task(*named_task(names[0]), options)
-    if options["no_worktree"] or any(project.prefix for project, _ in map(named_task, names)):
+        return run_task(*resolve_task(names[0]), options)
+    if options["no_worktree"] or any(project.prefix for project, _ in map(resolve_task, names)):
         raise OrcError(
             "several tasks run through the queue."
             " They must be in this project, and cannot take --no-worktree.",
@@ -25588,13 +25848,13 @@ def command_serve(stop: bool, opening: bool, port: int | None) -> int:
 
             threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 
-    project = own_project()
+    project = current_project()
     server = Server(project)
     if stop:
         say("Stopped the server." if server.stop() else "No server is running for this project.")
     else:
         server.serve(port, announce, dispatch=True)
-    return DONE
+    return EXIT_OK
 
 
 # Session commands #################################################################################
@@ -25605,19 +25865,19 @@ def open_catalog(
     label: str, everywhere: bool, only: Filter | None = None
 ) -> Iterator[SessionCatalog]:
     """Yield a catalog that shows a labelled progress bar, and print its warnings afterwards."""
-    catalog = SessionCatalog(working_folder(), everywhere, only)
+    catalog = SessionCatalog(current_directory(), everywhere, only)
     try:
         with progress_bar(label) as catalog.progress:
             yield catalog
     finally:
-        tell_news(catalog)
+        print_catalog_notices(catalog)
 
 
-def look_around(everywhere: bool) -> SessionCatalog:
+def synced_catalog(everywhere: bool) -> SessionCatalog:
     """Return a catalog for the working directory, showing progress while its index is updated."""
-    catalog = SessionCatalog(working_folder(), everywhere)
+    catalog = SessionCatalog(current_directory(), everywhere)
     with progress_bar("Reading sessions") as catalog.progress:
-        catalog.synced()
+        catalog.synced_index()
     return catalog
 
 
@@ -25633,7 +25893,7 @@ def look_around(everywhere: bool) -> SessionCatalog:
     AS_JSON,
 )
 def command_list(
-    query: list[str],
+    query: Strings,
     everywhere: bool,
     only: Filter,
     hidden: bool,
@@ -25646,12 +25906,12 @@ def command_list(
     if as_json:
         print_rows(rows)
     elif rows:
-        table = RowText.table(catalog.with_merges(rows), catalog, terminal_size()[1])
+        table = RowText.table(catalog.refresh_merged(rows), catalog, terminal_size()[1])
         write_lines(itertools.chain.from_iterable(table))
     else:
-        hint = "" if everywhere else f" For every project: {orc_line('list', '--all')}"
+        hint = "" if everywhere else f" For every project: {orc_command('list', '--all')}"
         notice(f"No sessions{' match' if query or only else ''}.{hint}")
-    return DONE
+    return EXIT_OK
 
 
 @command(
@@ -25677,7 +25937,7 @@ def command_list(
     exclusive=("--session", "--continue-worktree"),
 )
 def command_continue(
-    query: list[str],
+    query: Strings,
     everywhere: bool,
     only: Filter,
     session: str | None,
@@ -25685,7 +25945,7 @@ def command_continue(
     select: bool,
     non_interactive: bool,
     printing: bool,
-    extra: list[str],
+    extra: Strings,
     agent_name: str | None,
 ) -> int:
     """Find the session that the user means, asking if necessary, and resume it."""
@@ -25702,7 +25962,7 @@ def command_continue(
     choice = choose_session(catalog, resolution)
     if agent_name:
         choice = Choice(Handover(choice.row, notice).hand_over(agent_name, not printing))
-    return go_on(choice, interactive, printing, extra)
+    return resume_choice(choice, interactive, printing, extra)
 
 
 def choose_session(catalog: SessionCatalog, resolution: Resolution) -> Choice:
@@ -25723,51 +25983,51 @@ def show_jump(jump: Jump) -> int:
     if jump.attach and sys.stdin.isatty() and sys.stdout.isatty():
         Pane.attach(jump.attach)
     say(jump.message)
-    return DONE
+    return EXIT_OK
 
 
-def go_on(
+def resume_choice(
     choice: Choice, interactive: bool, printing: bool = False, extra: Sequence[str] = ()
 ) -> int:
     """Resume the chosen row: open a session in its agent, or run an unfinished task.
 
     With `printing`, print the command instead. `extra` arguments are passed to the agent.
     """
-    row, way = choice.row, choice.way
+    row, way = choice.row, choice.remedy
     resumer = Resumer(row, notice)
     if way == "jump":
         return show_jump(Jump.to(row))
     if way == "takeover":
         resumer.take_over()
     if not resumer.runs_as_task:
-        ref = resumer.ready(may_be_open=way in ("fork", "anyway"))
+        ref = resumer.prepare(may_be_open=way in ("fork", "anyway"))
         offer_repair(row.replace(ref=ref), interactive)
         launch = resumer.launch(extra, fork=way == "fork")
         verb = "Forking" if way == "fork" else "Resuming"
-        notice(f'{verb} "{row.caption}" ({row.id}) in {one_line(resumer.directory)}', "dim")
+        notice(f'{verb} "{row.short_name}" ({row.id}) in {one_line(resumer.directory)}', "dim")
         if not printing:
             resumer.execute(launch)
-        print(launch.line)
+        print(launch.command_line)
     elif extra:
         raise OrcError(
-            f"{row.caption} runs as a task, which takes no arguments for its agent. Leave them"
+            f"{row.short_name} runs as a task, which takes no arguments for its agent. Leave them"
             " out.",
             "usage",
         )
     elif printing:
         print(resumer.task_command())
     else:
-        project, name = resumer.as_task(working_folder())
+        project, name = resumer.as_task(current_directory())
         return run_task(project, name, {"force": way == "takeover"}, interactive)
-    return DONE
+    return EXIT_OK
 
 
-def go_on_in(row: Session) -> int:
+def resume_row(row: Session) -> int:
     """Resume a row that the user has named, offering its remedies if it cannot be resumed."""
     interactive = can_ask() and sys.stdout.isatty()
-    catalog = SessionCatalog(working_folder())
+    catalog = SessionCatalog(current_directory())
     resolution = SessionResolver(catalog, interactive).by_row(row)
-    return go_on(choose_session(catalog, resolution), interactive)
+    return resume_choice(choose_session(catalog, resolution), interactive)
 
 
 @command(
@@ -25787,32 +26047,32 @@ def go_on_in(row: Session) -> int:
 )
 def command_resume(name: str, **options: Any) -> int:
     """Run a stopped task again. An id that names a plain session opens that in its agent."""
-    catalog, row = named_row(name)
+    catalog, row = resolve_session(name)
     if row.kind == "task":
-        return run_task(Project.of(catalog, row, notice), row.id, options)
+        return run_task(Project.of_row(catalog, row, notice), row.id, options)
     if any(options.values()):
         raise OrcError(
             f"those options are for tasks, and {row.id} is not one. Give its agent's own options"
-            f" after --: {orc_line('continue', '--session', row.id, '--')}",
+            f" after --: {orc_command('continue', '--session', row.id, '--')}",
             "usage",
         )
-    return go_on_in(row)
+    return resume_row(row)
 
 
 @command("attach", "tasks", "pause a task and talk to its agent yourself", TASK)
 def command_attach(name: str) -> int:
     """Open a task's session in its agent, pausing the task first if it is running."""
-    catalog, row = named_row(name)
+    catalog, row = resolve_session(name)
     if row.kind != "task":
-        return go_on_in(row)
-    return attach_task(Project.of(catalog, row, notice), row.id)
+        return resume_row(row)
+    return attach_task(Project.of_row(catalog, row, notice), row.id)
 
 
 def highlighted(snippet: str, spellings: Sequence[str]) -> str:
     """Return a snippet with its match in colour, or in brackets where there is no colour."""
     text = one_line(snippet)
     start, end = Search.span(text, map(one_line, spellings))
-    match = paint(text[start:end], "match")
+    match = styled(text[start:end], "match")
     if match and match in text:
         match = f"[{match}]"
     return text[:start] + match + text[end:]
@@ -25831,7 +26091,7 @@ def highlighted(snippet: str, spellings: Sequence[str]) -> str:
     AS_JSON,
 )
 def command_search(
-    phrases: list[str],
+    phrases: Strings,
     everywhere: bool,
     only: Filter,
     deep: bool,
@@ -25859,7 +26119,7 @@ def command_search(
             + " Add --all to search every project." * (not everywhere)
             + " Add --deep to search thinking, tools and subagents too." * (not deep)
         )
-    return DONE if rows else FAILED
+    return EXIT_OK if rows else EXIT_FAILED
 
 
 @command(
@@ -25872,30 +26132,28 @@ def command_search(
     option("--force", "with --forget, do not ask, even about a last copy"),
     *FILTER,
 )
-def command_keep(
-    names: list[str], everything: bool, forget: bool, force: bool, only: Filter
-) -> int:
+def command_keep(names: Strings, everything: bool, forget: bool, force: bool, only: Filter) -> int:
     """Pin or forget the chosen sessions. If none are chosen, list the pinned ones."""
     if forget and not (names or everything or only):
         raise OrcError("--forget needs the ids to forget, --all, --agent or --until.", "usage")
-    catalog = look_around(everything or not names)
+    catalog = synced_catalog(everything or not names)
     rows = list(map(catalog.ids.find, names))
     if forget:
-        return forget_rows(catalog, filter(only.admits, rows or catalog.backed_up_rows()), force)
+        return forget_rows(catalog, filter(only.matches, rows or catalog.backed_up_rows()), force)
     if not names and not everything:
-        pinned = [row for row in catalog.indexed_rows() if row.kept and only.admits(row)]
+        pinned = [row for row in catalog.indexed_rows() if row.kept and only.matches(row)]
         for row in pinned:
-            size = getsize(row.source) + folder_size(row.source.rpartition(".json")[0])
-            say(f"{row.id}  {byte_size(size):>9}  {row.caption}")
+            size = getsize(row.source) + directory_size(row.source.rpartition(".json")[0])
+            say(f"{row.id}  {format_size(size):>9}  {row.short_name}")
         say(f"{count(len(pinned), 'session')} kept in {catalog.backups_directory}")
-        return DONE
-    for row in rows or filter(only.admits, SessionActions.unpinned_rows(catalog)):
+        return EXIT_OK
+    for row in rows or filter(only.matches, SessionActions.unpinned_rows(catalog)):
         actions = SessionActions(row)
-        reason = actions.why_not_kept()
+        reason = actions.why_not_pinnable()
         if not reason:
             actions.keep()
-        say(reason or f'Kept "{row.caption}" ({row.id})')
-    return DONE
+        say(reason or f'Kept "{row.short_name}" ({row.id})')
+    return EXIT_OK
 
 
 def forget_rows(catalog: SessionCatalog, rows: Iterable[Session], force: bool) -> int:
@@ -25903,7 +26161,7 @@ def forget_rows(catalog: SessionCatalog, rows: Iterable[Session], force: bool) -
     forgetting = Forgetting(catalog, list(rows))
     if not forgetting.rows and not forgetting.tasks:
         say("There is nothing to forget. The backups of another agent home are not looked at.")
-        return DONE
+        return EXIT_OK
     notice(forgetting.preview())
     last_copies = forgetting.last_copies
     if not force:
@@ -25917,10 +26175,10 @@ def forget_rows(catalog: SessionCatalog, rows: Iterable[Session], force: bool) -
     forgetting.run()
     for row in forgetting.rows:
         verb = "Deleted the last copy of" if SessionActions(row).is_last_copy else "Forgot"
-        say(f'{verb} "{row.caption}" ({row.id})')
+        say(f'{verb} "{row.short_name}" ({row.id})')
     for _, task in forgetting.tasks:
         say(f"Cleared the log and summaries of {task.id}.")
-    return DONE
+    return EXIT_OK
 
 
 @command(
@@ -25938,11 +26196,11 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
     """Print a task's log or a session's turns, as text, Markdown or JSON."""
     if as_json and follow:
         raise OrcError("--json gives one value, so it cannot follow. Leave one out.", "usage")
-    row = named_row(name)[1]
+    row = resolve_session(name)[1]
     events = SessionActions(row).events(follow)
     if as_json:
         print_json(list(events))
-        return DONE
+        return EXIT_OK
     mask = EventText.masked if markdown and not raw else str
     title = mask(one_line(f"{row.id}: {row.name}" if row.kind == "task" else row.name))
     say(f"# {title}\n" if markdown else title, "bold")
@@ -25957,7 +26215,7 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
             text, style = f"(abandoned) {text.strip()}", "dim"
         if text:
             say(text, style)
-    return DONE
+    return EXIT_OK
 
 
 # Status commands ##################################################################################
@@ -25982,23 +26240,23 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
     if watch:
         if not has_full_screen():
             raise OrcError("--watch needs a terminal. Leave it out to print the rows.", "usage")
-        Dashboard(working_folder()).run_until_quit()
-        return DONE
-    status = Status(working_folder(), max_age=60 if short else 0)
+        Dashboard(current_directory()).run_until_quit()
+        return EXIT_OK
+    status = Status(current_directory(), max_age=60 if short else 0)
     if short:
         line = status.short()
         if line:
             write_line(line)
         status.back_up_sessions(60)  # a prompt runs this every few seconds
-        return DONE
+        return EXIT_OK
     rows = status.rows()
     status.back_up_sessions()
     is_empty = not rows and not status.problems
-    status.catalog.notes[:] = status.problems
-    tell_news(status.catalog)
+    status.catalog.warnings[:] = status.problems
+    print_catalog_notices(status.catalog)
     if as_json:
         print_json([each.to_json() for each in rows])
-        return DONE
+        return EXIT_OK
     for each in rows:
         write_lines(status_lines(each, terminal_size()[1]))
     costs = [each.cost for each in rows if each.row.kind == "task"]
@@ -26007,7 +26265,7 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
         say(f"The {count(len(costs), 'task')} shown cost {total} so far.", "dim")
     elif is_empty:
         say("Nothing is running, and nothing needs you.", "dim")
-    return DONE
+    return EXIT_OK
 
 
 @command(
@@ -26018,7 +26276,7 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
 )
 def command_jump(name: str | None) -> int:
     """Switch to the tmux pane of the named session's agent, or of the longest-waiting one."""
-    return show_jump(Status(working_folder()).jump(name))
+    return show_jump(Status(current_directory()).jump(name))
 
 
 def ask_which_to_reopen(found: list[Reopenable]) -> list[Reopenable]:
@@ -26052,33 +26310,33 @@ def ask_which_to_reopen(found: list[Reopenable]) -> list[Reopenable]:
 )
 def command_reopen(printing: bool, as_json: bool) -> int:
     """Reopen in tmux the sessions that a crash cut off, and queue the interrupted tasks again."""
-    catalog = look_around(True)
+    catalog = synced_catalog(True)
     found = Reopenable.find_all(catalog)
-    tell_news(catalog)
+    print_catalog_notices(catalog)
     if as_json:
         print_json([{**e.row.to_json(), "ended": e.ended, "command": e.command} for e in found])
-        return DONE
+        return EXIT_OK
     agents = ", ".join(Reopenable.untraceable_agents())
     if agents:
         notice(f"For {agents}, orc knows only what a listing or the status last saw open.", "dim")
     if not found:
-        advice = f"For any other session, run: {orc_line('continue', '--all')}"
+        advice = f"For any other session, run: {orc_command('continue', '--all')}"
         notice(f"orc found nothing that was cut off. {advice}")
-        return DONE
+        return EXIT_OK
     if printing:
         print("\n".join(each.command for each in found))
-        return DONE
-    status = DONE
+        return EXIT_OK
+    status = EXIT_OK
     windows = TmuxWindows()
     for each in ask_which_to_reopen(found) if can_ask() else found:
         try:
             say(each.reopen(windows, notice, partial(offer_repair, asking=True)))
-        except EXPECTED as error:
-            notice(f"orc: {each.row.id} was not reopened: {explain(error)}")
-            status = FAILED
+        except EXPECTED_ERRORS as error:
+            notice(f"orc: {each.row.id} was not reopened: {error_message(error)}")
+            status = EXIT_FAILED
     if windows.session and not Pane.own_socket():
         attach = ["tmux", "attach-session", "-t", windows.session]
-        say(f"They are in tmux: {shell_line(attach)}")
+        say(f"They are in tmux: {shell_command(attach)}")
         # Attaching would hide an error, or the command that starts the queue.
         if can_ask() and not status and all(each.ended != "interrupted" for each in found):
             Pane.attach(attach)
@@ -26088,9 +26346,9 @@ def command_reopen(printing: bool, as_json: bool) -> int:
 # Transfer commands ################################################################################
 
 
-def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
+def print_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
     """Print the findings of a check, one on each line, optionally with their remedies."""
-    for text, finding in Finding.told(findings, remedies).items():
+    for text, finding in Finding.by_description(findings, remedies).items():
         say(f"    {one_line(text)}", "dim" if finding.effect == "note" else "warn")
 
 
@@ -26102,7 +26360,7 @@ def say_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
     ALL,
     AS_JSON,
 )
-def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
+def command_check(names: Strings, everywhere: bool, as_json: bool) -> int:
     """Check sessions for damage and print the results. Exit with 3 unless all are healthy."""
     with open_catalog("Checking", everywhere) as catalog:
         rows = list(map(catalog.ids.find, names)) or [
@@ -26110,20 +26368,22 @@ def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
         ]
         reports = catalog.check(rows, strict=bool(names))
         healthy = sum(report.health == "healthy" for report in reports)
-        status = STOPPED_SHORT if healthy < len(rows) or (catalog.notes and not names) else DONE
+        status = (
+            EXIT_INCOMPLETE if healthy < len(rows) or (catalog.warnings and not names) else EXIT_OK
+        )
     if as_json:
         print_json([report.to_json() for report in reports])
         return status
     marks = {"healthy": ("✓", "ok"), "damaged": ("✗", "bad"), "unknown": ("?", "warn")}
-    for row, handle, report in zip(rows, catalog.ids.handles(rows), reports):
+    for row, handle, report in zip(rows, catalog.ids.short_ids(rows), reports):
         if names or report.health != "healthy":
             mark, style = marks[report.health]
-            say(f"{mark} {handle}  {report.health}  {row.caption}", style)
-            say_findings(report.findings)
-            if report.mendable:
+            say(f"{mark} {handle}  {report.health}  {row.short_name}", style)
+            print_findings(report.findings)
+            if report.repairable:
                 say(
                     "    To repair it:"
-                    f" {orc_line('repair', handle, *['--force'] * report.needs_force)}"
+                    f" {orc_command('repair', handle, *['--force'] * report.needs_force)}"
                 )
     if not names:
         say(f"{healthy:,} of {count(len(rows), 'session')} found healthy.")
@@ -26141,24 +26401,24 @@ def command_check(names: list[str], everywhere: bool, as_json: bool) -> int:
 )
 def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
     """Repair a session and print what changed. Exit with 3 if nothing did, or damage is left."""
-    row = named_row(name)[1]
+    row = resolve_session(name)[1]
     repairer = Repairer(row, notice)
-    report, entry = repairer.repair(force, dry_run, working_folder())
+    report, entry = repairer.repair(force, dry_run, current_directory())
     findings = report.findings
-    repaired = [each for each in findings if each.mended]
-    left = [each for each in findings if not each.mended]
+    repaired = [each for each in findings if each.repaired]
+    left = [each for each in findings if not each.repaired]
     if any(each.needs_force for each in left):
         notice(
             "Two writers cannot be told from a rewind here."
-            f" If you did not rewind it: {orc_line('repair', row.id, '--force')}"
+            f" If you did not rewind it: {orc_command('repair', row.id, '--force')}"
         )
     if entry:  # the result is checked, not assumed
-        catalog, row = named_row(name)
+        catalog, row = resolve_session(name)
         report = catalog.check([row])[0]
     if as_json:
         result = report.to_json()
         result.update(
-            findings=[{**each.to_json(), "mended": each.mended} for each in findings],
+            findings=[{**each.to_json(), "mended": each.repaired} for each in findings],
             repaired=bool(entry),
             dry_run=dry_run,
         )
@@ -26167,8 +26427,8 @@ def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
         print_json(result)
     elif repaired:
         say(f"{'Would repair' if dry_run else 'Repaired'} {row.id}:")
-        say_findings(repaired, remedies=True)
-        say("Nothing was changed." if dry_run else f"Undo it with: {orc_line('undo', row.id)}")
+        print_findings(repaired, remedies=True)
+        say("Nothing was changed." if dry_run else f"Undo it with: {orc_command('undo', row.id)}")
     else:
         say(
             f"{row.id} has nothing that orc {'can' if left else 'needs to'} repair. Nothing was"
@@ -26176,17 +26436,17 @@ def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
         )
     if left and not as_json:
         say("Left as it is:")
-        say_findings(left)
-    return DONE if repaired and (dry_run or report.health == "healthy") else STOPPED_SHORT
+        print_findings(left)
+    return EXIT_OK if repaired and (dry_run or report.health == "healthy") else EXIT_INCOMPLETE
 
 
 def list_undoable(history: Undo, subject: str | None, as_json: bool) -> int:
     """Print the journal entries that can be undone: all, or those of one task or session."""
     entries = list(map(history.describe, history.entries(subject)))
-    warn_of(history.problems)
+    print_warnings(history.problems)
     if as_json:
         print_json(entries)
-        return DONE
+        return EXIT_OK
     if not entries:
         notice("There is nothing to undo.")
     for entry in entries:
@@ -26197,7 +26457,7 @@ def list_undoable(history: Undo, subject: str | None, as_json: bool) -> int:
         elif entry["project"] not in (None, history.root):
             line += f"  (in {one_line(entry['project'])})"
         say(line)
-    return DONE
+    return EXIT_OK
 
 
 @command(
@@ -26219,13 +26479,13 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
     """Undo a journal entry, or with `listing` print those that can be undone."""
     if as_json and not listing:
         raise OrcError("--json works only with --list. Add that, or leave it out.", "usage")
-    history, subject, entry = Undo.named(working_folder(), name or "", say)
+    history, subject, entry = Undo.named(current_directory(), name or "", say)
     if listing:
         return list_undoable(history, subject, as_json)
     history.confirm = confirm if can_ask() else None
     history.undo(subject, entry, dry_run, force)
     say("Nothing was changed." if dry_run else "Done.")
-    return DONE
+    return EXIT_OK
 
 
 @command(
@@ -26241,16 +26501,16 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
         action="append",
     ),
 )
-def command_export(name: str, output: str | None, include: list[str] | None) -> int:
+def command_export(name: str, output: str | None, include: Strings | None) -> int:
     """Write a session's archive to a file or to stdout."""
-    exporter = Exporter(named_row(name)[1], notice)
+    exporter = Exporter(resolve_session(name)[1], notice)
     if output != "-":
         say(exporter.save(output, include or ()))
     elif sys.stdout.isatty():
         raise OrcError("an archive cannot go to a terminal. Pipe it, or give -o FILE.", "usage")
     else:
         exporter.export(sys.stdout.buffer, include or ())
-    return DONE
+    return EXIT_OK
 
 
 @command(
@@ -26266,7 +26526,7 @@ def command_export(name: str, output: str | None, include: list[str] | None) -> 
 )
 def command_import(file: str, directory: str | None, force: bool, as_json: bool) -> int:
     """Import an archive, check its sessions for damage, and say how to continue."""
-    here = real_path(expanduser(directory or working_folder()))
+    here = real_path(expanduser(directory or current_directory()))
     importer = Import(here, notice)
     with contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as source:
         result = importer.run(source, force)
@@ -26275,13 +26535,13 @@ def command_import(file: str, directory: str | None, force: bool, as_json: bool)
             offer_repair(row, not as_json and file != "-")
     if as_json:
         print_json(vars(result))
-        return DONE
+        return EXIT_OK
     if result.changed:
         say(f"Imported {result.id} into {result.directory}")
     else:
         say(f"Nothing was changed: all of {result.id} is already in {result.directory}")
-    say(f"Go on with: {orc_line('continue', '--session', result.id, directory=here)}")
-    return DONE
+    say(f"Go on with: {orc_command('continue', '--session', result.id, directory=here)}")
+    return EXIT_OK
 
 
 # Install ##########################################################################################
@@ -26313,7 +26573,7 @@ finally: os._exit(status)
 
 def is_launcher(path: str) -> bool:
     """Return whether `orc install` made this file, so that orc may replace or delete it."""
-    return not islink(path) and LAUNCHER_MARK in peek_text(path, 16 * KB).split("\n")
+    return not islink(path) and LAUNCHER_MARK in read_text_or_empty(path, 16 * KB).split("\n")
 
 
 def uninstall(directory: str) -> None:
@@ -26323,14 +26583,15 @@ def uninstall(directory: str) -> None:
         os.unlink(path)
         say(f"Removed {path}")
     with suppress(OSError):
-        remove_tree(f"{directory}/{INSTALLED}")
+        remove_tree(f"{directory}/{MODULES_DIRECTORY}")
     if not launchers:
         say(f"orc is not installed in {directory}.")
     for label, path, afterwards in remaining_data():
         if isdir(path):
-            size = byte_size(folder_size(path))
+            size = format_size(directory_size(path))
             say(
-                f"\n{label} ({size}) stay. To delete them:\n  rm -rf {shell_word(path)}{afterwards}"
+                f"\n{label} ({size}) stay. To delete them:\n  rm -rf"
+                f" {shell_quote(path)}{afterwards}"
             )
 
 
@@ -26350,7 +26611,7 @@ def command_install(to: str, remove: bool) -> int:
     directory = os.path.abspath(expanduser(to))
     if remove:
         uninstall(directory)
-        return DONE
+        return EXIT_OK
     sources = {"orc": SCRIPT}
     for name, module in LAUNCHERS.items():
         source = sources.setdefault(name, f"{dirname(SCRIPT)}/{module}.py")
@@ -26363,7 +26624,7 @@ def command_install(to: str, remove: bool) -> int:
                 " it"
                 " away, or choose another directory with --to."
             )
-    modules = f"{directory}/{INSTALLED}"
+    modules = f"{directory}/{MODULES_DIRECTORY}"
     os.makedirs(modules, exist_ok=True)
     for name, source in sources.items():
         module = LAUNCHERS[name]
@@ -26374,21 +26635,21 @@ def command_install(to: str, remove: bool) -> int:
         write_atomic(launcher, launcher_text(modules, module).encode(), mode=0o755)
         say(f"Installed {launcher}")
     if real_path(directory) not in map(real_path, os.get_exec_path()):
-        line = f'export PATH={shell_word(directory)}:"$PATH"'
+        line = f'export PATH={shell_quote(directory)}:"$PATH"'
         notice(f"That directory is not on PATH. Add this to your shell's profile: {line}", "warn")
-    return DONE
+    return EXIT_OK
 
 
 @command("doctor", "set-up", "check the agents, git and orc's own storage")
 def command_doctor() -> int:
     """Print the result of every check. Fail only if the default agent cannot be used."""
-    status = DONE
-    diagnoses = itertools.chain(diagnose_machine(), diagnose_sessions(look_around(True)))
+    status = EXIT_OK
+    diagnoses = itertools.chain(diagnose_machine(), diagnose_sessions(synced_catalog(True)))
     for level, subject, text in diagnoses:
-        mark = paint({"ok": "✓", "warn": "⚠", "bad": "✗"}[level], level)
+        mark = styled({"ok": "✓", "warn": "⚠", "bad": "✗"}[level], level)
         write_line(f"{mark} {subject:14} {one_line(text)}")
         if level == "bad":
-            status = FAILED
+            status = EXIT_FAILED
     return status
 
 
@@ -26438,9 +26699,9 @@ def command_completion(shell: str) -> int:
     """Print a shell's completion script. A copied script is called through its cached bytecode."""
     import shlex
 
-    argv = self_command() if __name__ == "__main__" else own_name()
+    argv = child_argv() if __name__ == "__main__" else display_argv()
     print(COMPLETION_SCRIPTS[shell].replace("ORC", shlex.join(argv)))
-    return DONE
+    return EXIT_OK
 
 
 def overview() -> str:
@@ -26459,18 +26720,18 @@ def overview() -> str:
     return text + "\n\nEach command has --help. `orc --version` prints the version."
 
 
-def split_command(argv: list[str]) -> tuple[str, list[str]]:
+def split_command(argv: Strings) -> tuple[str, Strings]:
     """Split a command line into the command's name, which may be two words, and its arguments."""
     length = 2 if " ".join(argv[:2]) in COMMANDS else 1
     return " ".join(argv[:length]), argv[length:]
 
 
-def subcommands(name: str) -> list[str]:
+def subcommands(name: str) -> Strings:
     """Return the second words of the commands that begin with `name`, such as `add` for `queue`."""
     return [other.split()[1] for other in COMMANDS if other.startswith(name + " ")]
 
 
-def parse_arguments(name: str, argv: list[str]) -> Json:
+def parse_arguments(name: str, argv: Strings) -> Json:
     """Parse a command's arguments with argparse, which raises SystemExit for help or an error."""
     import argparse
 
@@ -26492,7 +26753,7 @@ def parse_arguments(name: str, argv: list[str]) -> Json:
     return vars(given)
 
 
-def completion_candidates(before: list[str], wants_flag: bool) -> Iterable[str | None]:
+def completion_candidates(before: Strings, wants_flag: bool) -> Iterable[str | None]:
     """Return every argument that may follow those `before` it, for Tab completion."""
     if not before:
         return [*(name.split()[0] for name in COMMANDS), "--help", "--version"]
@@ -26509,22 +26770,22 @@ def completion_candidates(before: list[str], wants_flag: bool) -> Iterable[str |
     if previous in choices:
         return choices[previous]
     if previous == "--continue-worktree":
-        return [row.worktree for row in look_around(False).rows(slow=False)]
+        return [row.worktree for row in synced_catalog(False).rows(slow=False)]
     if wants_flag:
         return ["--help", *flags]
     if previous != "--session" and "metavar" in flags.get(previous, ()):
         return ()  # the shell then offers files
     if name in ("continue", "log", "keep", "check", "repair", "export", "jump"):
-        rows = look_around(False).rows()
+        rows = synced_catalog(False).rows()
         return [row.id for row in rows if name != "keep" or row.kind == "conversation"]
     if TASK in arguments or TASKS in arguments:
-        return task_ids_around(working_folder())
+        return task_ids_around(current_directory())
     if rest:
         return ()
     return COMPLETION_SCRIPTS if name == "completion" else subcommands(name)
 
 
-def print_completions(current: str, before: list[str]) -> None:
+def print_completions(current: str, before: Strings) -> None:
     """Print the arguments that begin with `current` and may follow `before`, one on each line."""
     for word in dict.fromkeys(completion_candidates(before, current.startswith("-"))):
         if word and word.isprintable() and word.lower().startswith(current.lower()):
@@ -26540,16 +26801,16 @@ def unknown_command(name: str) -> OrcError:
     problem = f"unknown command `{name}`."
     for close in difflib.get_close_matches(name.lower(), COMMANDS, 1):
         problem += f" Did you mean `{close}`?"
-    return OrcError(f"{problem} To list the commands: {orc_line('--help')}", "usage")
+    return OrcError(f"{problem} To list the commands: {orc_command('--help')}", "usage")
 
 
-def run_internal(name: str, argv: list[str]) -> int:
+def run_internal(name: str, argv: Strings) -> int:
     """Run one of the commands with which orc calls itself. They are not a public interface."""
     signature = name, len(argv)
     if name == "_complete" and argv:
         print_completions(argv.pop(), argv)
     elif name == "_search":
-        print(Search.answer(sys.stdin.read()))
+        print(Search.answer_request(sys.stdin.read()))
     elif name == "_beside" and argv[1:]:
         # Take over another orc's environment. In a command line, everyone could read its keys.
         variables = processes().environment(int(argv[0]))
@@ -26558,37 +26819,37 @@ def run_internal(name: str, argv: list[str]) -> int:
         return dispatch(argv[1:])
     elif signature == ("_open", 2):
         address, way = argv
-        _, row = named_row(address)
-        return go_on(Choice(row, way), True) if way else go_on_in(row)
+        _, row = resolve_session(address)
+        return resume_choice(Choice(row, way), True) if way else resume_row(row)
     elif signature == ("_runner", 4):
         run_detached(*argv)
     elif signature == ("_server", 1):
         Server(Project.around(argv[0])).serve(None, ignore, dispatch=False)
     else:
         raise unknown_command(name)
-    return DONE
+    return EXIT_OK
 
 
-def dispatch(argv: list[str]) -> int:
+def dispatch(argv: Strings) -> int:
     """Find the command that a command line names, parse its arguments, and run it."""
     name, rest = split_command(argv)
     if name in ("-h", "--help", "help"):
         if split_command(rest)[0] in COMMANDS:
             return dispatch([*rest, "--help"])
         print(overview())
-        return DONE
+        return EXIT_OK
     if name in ("-V", "--version"):
         print(f"orc {__version__}")
-        return DONE
+        return EXIT_OK
     if name.startswith("_"):
         return run_internal(name, rest)
     with suppress(OrcError):  # if the current directory is gone, the command reports that
-        Project.recover_all(working_folder(), notice)
+        Project.recover_all(current_directory(), notice)
     if not argv and has_full_screen():
         return command_status(watch=True)
     if not argv and sys.stdout.isatty():
         status = command_status()
-        say(f"To list the commands: {orc_line('--help')}", "dim")
+        say(f"To list the commands: {orc_command('--help')}", "dim")
         return status
     if name == "queue" and rest and not rest[0].startswith("-"):
         name += " " + rest[0]
@@ -26602,7 +26863,7 @@ def dispatch(argv: list[str]) -> int:
     if given is None:
         given = parse_arguments(name, rest)
     if "since" in given:
-        given["only"] = Filter.typed(*map(given.pop, Filter.FIELDS))
+        given["only"] = Filter.parse(*map(given.pop, Filter.FIELDS))
     if name == "continue":
         given["extra"] = extra
     elif extra:
@@ -26624,17 +26885,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except SystemExit as stop:  # from argparse
-        return int(stop.code or DONE)
+        return int(stop.code or EXIT_OK)
     except KeyboardInterrupt:
-        return CANCELLED
+        return EXIT_CANCELLED
     except BrokenPipeError:
         for descriptor in (1, 2):  # or the flush at exit would complain
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-        return DONE
-    except EXPECTED as error:
+        return EXIT_OK
+    except EXPECTED_ERRORS as error:
         with suppress(OSError):
-            notice(f"orc: {explain(error)}")
-        return {"usage": BAD_USAGE, "cancelled": CANCELLED}.get(getattr(error, "kind", ""), FAILED)
+            notice(f"orc: {error_message(error)}")
+        return {"usage": EXIT_USAGE, "cancelled": EXIT_CANCELLED}.get(
+            getattr(error, "kind", ""), EXIT_FAILED
+        )
 
 
 if __name__ == "__main__":

@@ -17,8 +17,7 @@ SMOKE = tuple(
     tests/test_sections.py
     tests/test_install.py::test_install_upgrade_and_remove
     tests/test_install.py::test_without_git_or_curses
-    tests/orc/test_plumbing_
-    tests/orc/test_model.py
+    tests/orc/test_core_
     tests/orc/test_repo_places.py
     tests/orc/test_repo_worktrees.py::test_merge_then_clean
     tests/orc/test_store_state.py
@@ -26,21 +25,21 @@ SMOKE = tuple(
     tests/orc/test_agents_claude_stream.py
     tests/orc/test_agents_claude_transcripts.py::test_real_transcripts
     tests/orc/test_agents_others.py
-    tests/orc/test_library_orbital.py::test_only_worktree_sessions
-    tests/orc/test_library_search.py::test_a_typo_finds
-    tests/orc/test_library_search.py::test_keep_follows
-    tests/orc/test_library_search.py::test_since_and_until
-    tests/orc/test_carry_archives.py::test_markdown_shows
-    tests/orc/test_carry_archives.py::test_what_goes_over
-    tests/orc/test_carry_archives.py::test_work_goes_through_a_pipe
-    tests/orc/test_carry_mending.py::test_repair_changes_one_value
-    tests/orc/test_project_checks.py::test_a_failed_verify_command_goes_back_to_the_same_session
+    tests/orc/test_sessions_orbital.py::test_only_worktree_sessions
+    tests/orc/test_sessions_search.py::test_a_typo_finds
+    tests/orc/test_sessions_search.py::test_keep_follows
+    tests/orc/test_sessions_search.py::test_since_and_until
+    tests/orc/test_sessions_transfer.py::test_markdown_shows
+    tests/orc/test_sessions_transfer.py::test_what_goes_over
+    tests/orc/test_sessions_transfer.py::test_work_goes_through_a_pipe
+    tests/orc/test_sessions_repair.py::test_repair_changes_one_value
+    tests/orc/test_project_verify.py::test_a_failed_verify_command_goes_back_to_the_same_session
     tests/orc/test_project_queue.py::test_first_in_first_out
     tests/orc/test_project_runner.py::test_graceful_pause
     tests/orc/test_project_runner.py::test_phases_iterations
     tests/orc/test_status.py::test_every_state
     tests/orc/test_status.py::test_what_counts_as_cut_off
-    tests/orc/test_terminal_picker.py
+    tests/orc/test_terminal_selector.py
     tests/orc/test_web_server.py::test_guards
     tests/orc/test_web_server.py::test_websocket_session_events
     tests/orc/test_commands_continue.py::test_the_selector_moves

@@ -273,7 +273,7 @@ def with_real_clients(home, opencode_version):
             client.start(f"{client.name} {client.flags}", beside=clients[-1])
             client.say("Find the slow pgbouncer")
             client.send(client.calling())
-            client.screen.wait(client.asks)
+            client.screen.wait(client.pending_call)
         short, bare = race(
             Run(home, *ours, "status", "--short"), Run(home, *ours, "--version"), rounds=41
         )
@@ -529,7 +529,7 @@ def race_task(home, kind, title, rounds):
         driver = orc.AGENTS["claude"].driver()
         driver.request = orc.TurnRequest(task, "/nowhere")
         words = driver.headless_argv()
-    flags = orc.shell_line(words).replace(" ID ", " $id ")
+    flags = orc.shell_command(words).replace(" ID ", " $id ")
     (home.root / "prompt").write_text(orc.opening_prompt(task, {}))
     direct = f"for id in $(cat {home.root}/ids); do CLAUDE_CODE_DISABLE_BACKGROUND_TASKS=1 claude {flags} < {home.root}/prompt; done"
 
@@ -578,7 +578,7 @@ def bench_tasks(home):
         store = orc.TaskStore(str(many.project))
         task = store.load("TASK-001")
         for _ in range(499):
-            task.id = store.take_name()
+            task.id = store.reserve_id()
             store.save(task)
         for name, start in (("copied script", copied(home)), ("`-m orc`", MODULE)):
             full, empty = race(

@@ -51,14 +51,14 @@ def test_a_rule_that_names_a_protected_file_allows_it(real):
     ],
 )
 def test_the_verify_command_is_allowed_and_nothing_wider(real, verify):
-    (real.project / "test.sh").write_text(f"echo ran >> {real.project}/runs\n")
+    (real.project / "test.sh").write_text(f"echo ran >> {real.root}/runs\n")
     (real.project / "sub").mkdir()
     wider = verify.replace("test.sh", "test.sh more", 1)
     real.new(f"[[bash {verify}]] [[bash {wider}]]", "--verify", verify, "--run")
     assert [event["text"] for event in real.events() if event["type"] == "denied"] == [
         f"Bash {wider}"
     ]
-    assert len((real.project / "runs").read_text().split()) == 2 * verify.count("test.sh")
+    assert len((real.root / "runs").read_text().split()) == 2 * verify.count("test.sh")
 
 
 def test_with_hooks_off_a_pause_still_waits_for_the_running_tool(real):

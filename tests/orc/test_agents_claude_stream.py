@@ -47,7 +47,7 @@ def test_session_id_capture():
     )
     with pytest.raises(orc.OrcError):
         events("started", [{"type": "system", "subtype": "init", "session_id": "--flag"}])
-    assert orc.is_uuid(orc.new_conversation_id())
+    assert orc.is_uuid(orc.new_session_id())
 
 
 def test_limits_retries_and_denials():

@@ -148,7 +148,7 @@ def test_line_endings_a_bom_and_key_order_do_not_matter(tmp_path, save):
 
 def speech(path):
     turns = orc.AGENTS["claude"].turns(orc.AGENTS["claude"].ref(str(path), "any"), 0, "speech")
-    return [turn.text for turn in turns if turn.is_speech]
+    return [turn.text for turn in turns if turn.is_message]
 
 
 def test_a_title_before_a_long_last_line_is_found(tmp_path):
@@ -192,8 +192,8 @@ def test_lines_read_either_way_are_the_files_lines(tmp_path):
         data = b"\n".join(lines)
         (tmp_path / "t").write_bytes(data)
         with orc.JsonLines(str(tmp_path / "t")) as file:
-            assert [line for _, line in file.forward()] == (lines if lines[-1] else lines[:-1])
-            assert b"".join(reversed(list(file.backward()))) == data
+            assert [line for _, line in file.lines_from()] == (lines if lines[-1] else lines[:-1])
+            assert b"".join(reversed(list(file.blocks_from_end()))) == data
 
 
 # A session is read as its agent would load it.

@@ -158,8 +158,8 @@ def test_a_new_agent_is_one_class_and_one_row(home, monkeypatch, capsys):
     monkeypatch.setattr(orc.AGENTS, "by_name", dict(orc.AGENTS.by_name))
     scope = dict(vars(orc))
     exec(source, scope)
-    (home.home / ".notes").mkdir()
-    (home.home / ".notes/a1.txt").write_text(f"{home.project}\nA quokka\nIndeed\n")
+    (home.home / ".warnings").mkdir()
+    (home.home / ".warnings/a1.txt").write_text(f"{home.project}\nA quokka\nIndeed\n")
     monkeypatch.chdir(home.project)
     for words in (["search", "indeed"], ["log", "a1"], ["continue", "--print"]):
         assert orc.main(words) == 0

@@ -120,7 +120,7 @@ def test_ctrl_c_pauses_all_and_a_kill_loses_nothing(home):
     home.orc("queue", "run")
     assert statuses(home) == ["completed"] * 3 and not (home.fake / "overlaps.jsonl").exists()
     assert all(
-        len(orc.TaskStore(str(home.project)).load(f"TASK-00{n}").conversations) == 1
+        len(orc.TaskStore(str(home.project)).load(f"TASK-00{n}").session_ids) == 1
         for n in (1, 2, 3)
     )
 

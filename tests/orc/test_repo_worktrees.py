@@ -217,7 +217,7 @@ def test_a_rebuild_that_was_interrupted_resumes_and_one_off_its_branch_is_comple
     shutil.rmtree(path)
     monkeypatch.setattr(orc.Repo, "restore_uncommitted", fail)
     with pytest.raises(orc.OrcError):
-        orc.Workspace(orc.TaskStore(str(home.project)).load("TASK-001")).mend(print)
+        orc.Workspace(orc.TaskStore(str(home.project)).load("TASK-001")).repair_worktree(print)
     assert not home.json("list")[0]["valid"]
     home.orc("resume", 1)
     assert (path / "a").read_text() == "2\n" and home.git(

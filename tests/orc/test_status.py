@@ -55,7 +55,7 @@ def test_every_state_in_order_from_any_folder(home):
     )
     (
         client(home, home.conversation("Resting"), "idle"),
-        client(home, orc.new_conversation_id(), "busy"),
+        client(home, orc.new_session_id(), "busy"),
     )
     assert states(home, cwd=home.home) == [
         ("waiting", "Asking"), ("waiting", "Blocked"), ("failed", "Failed"), ("interrupted", "Killed"), ("review", "Review"),

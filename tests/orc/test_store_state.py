@@ -48,7 +48,7 @@ def test_the_specifications_sample_loads_however_it_was_saved(home, text):
         SESSION,
     )
     assert (task.started_at, task.paused_at) == ("2026-01-10T14:30:00Z", None)
-    assert task.conversations == [SESSION]
+    assert task.session_ids == [SESSION]
 
 
 def test_state_yaml_round_trip_keeps_the_resume_context_and_unknown_fields(home):
@@ -136,7 +136,7 @@ def test_a_failed_write_names_the_file_and_leaves_the_old_state(home, monkeypatc
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError) as caught:
         store.save(store.load("TASK-001"))
-    assert orc.explain(caught.value).startswith(f"{home.state_file()}: No space")
+    assert orc.error_message(caught.value).startswith(f"{home.state_file()}: No space")
     assert (
         home.state_file().read_text() == SAMPLE
         and len(list(home.state_file().parent.iterdir())) == 1
@@ -193,10 +193,10 @@ def test_any_walk_through_the_transitions_saves_and_loads(home):
     for _ in range(200):
         before, wanted = task.status, rng.choice(list(orc.TRANSITIONS))
         if wanted == before or wanted in orc.TRANSITIONS[before]:
-            task.move_to(wanted)
+            task.set_status(wanted)
         else:
             with pytest.raises(orc.OrcError):
-                task.move_to(wanted)
+                task.set_status(wanted)
         store.save(task)
         task = store.read("TASK-001")
         assert task.status in (before, wanted) and (task.paused_at is not None) == (

@@ -203,7 +203,7 @@ def test_what_is_saved_lasts_30_days(home, monkeypatch):
 def test_an_entry_that_saved_no_file_expires_with_its_refs(home, monkeypatch):
     journal, now = orc.Journal(str(home.project), orc.AGENTS), orc.time.time()
     with journal.change("import", "nothing") as transaction:
-        transaction.hold(str(home.project), home.git("rev-parse", "HEAD"))
+        transaction.protect_objects(str(home.project), home.git("rev-parse", "HEAD"))
     assert home.git("for-each-ref", "refs/orc")
     monkeypatch.setattr(orc.time, "time", lambda: now + 31 * orc.DAY)
     journal.expire()
@@ -396,7 +396,7 @@ class Walk:
 
     def rewind(self):
         said, before = [], files(self.path)
-        wanted = str(self.rng.choice(self.store.load(self.TASK).rewindable)["number"])
+        wanted = str(self.rng.choice(self.store.load(self.TASK).rewindable_checkpoints)["number"])
         orc.Project(self.store, said.append).rewind(self.TASK, wanted)
         self.check_listed_files(said[0], before)
 
@@ -414,11 +414,11 @@ class Walk:
         options = orc.DeliveryOptions(resolve=resolve)
         options.expect = orc.Delivery(self.project, self.TASK, options).preview().expect
         changes = orc.Workspace(self.store.load(self.TASK)).changes()
-        shown = set() if changes.merged else self.repo.changed(changes.start, changes.end)
+        shown = set() if changes.merged else self.repo.changed_paths(changes.start, changes.end)
         self.home.steps({"write": {"README": f"both {self.rng.random()}\n"}})
         self.is_partial = resolve
         self.project.deliver(self.TASK, options, lambda: self.home.orc("resume", 1))
-        assert self.repo.changed(before, "main") <= shown | ({"README"} if resolve else set())
+        assert self.repo.changed_paths(before, "main") <= shown | ({"README"} if resolve else set())
 
     def push(self):
         before = self.home.git("rev-parse", "main")

@@ -106,7 +106,7 @@ def test_jump_shows_an_agents_pane_and_no_title_is_a_dead_end(home, page, termin
     pane = there.pane()
     there.add_window()
     pretend_client(home, home.conversation("Asks"), "waiting", pid, waitingFor="permission prompt")
-    pretend_client(home, orc.new_conversation_id(), "idle")
+    pretend_client(home, orc.new_session_id(), "idle")
     page.click("Jump", row("Asks"))
     page.wait("is selected in tmux", "attach-session")
     assert there.pane() == pane

@@ -44,10 +44,10 @@ def creating(home):
 def finish_tasks(home, before):
     """Every file loads, the next commands succeed, and no session is lost or has two writers."""
     store = orc.TaskStore(str(home.project))
-    assert set(before) <= {store.load(name).id for name in store.names()}
+    assert set(before) <= {store.load(name).id for name in store.task_ids()}
     home.steps()
     home.orc("queue", "run")
-    wait_for(lambda: not any(map(store.holder, store.names())))
+    wait_for(lambda: not any(map(store.lease_holder, store.task_ids())))
     for task in store.tasks():
         if task.status != "completed":
             home.orc("resume", task.id)
@@ -55,14 +55,14 @@ def finish_tasks(home, before):
         ("task", "completed", True)
     }
     for task in store.tasks():  # one session for each phase: none was abandoned for a new one
-        assert len(list(filter(orc.AGENTS["claude"].find, task.conversations))) == len(task.phases)
+        assert len(list(filter(orc.AGENTS["claude"].find, task.session_ids))) == len(task.phases)
     assert not (home.fake / "overlaps.jsonl").exists()
 
 
 def orc_scenario(prepare):
     def attempt(home, fault, at):
         words = prepare(home)
-        before = orc.TaskStore(str(home.project)).names()
+        before = orc.TaskStore(str(home.project)).task_ids()
         done = with_fault(home, fault, at, "orc", *words)
         finish_tasks(home, before)
         return done

@@ -121,7 +121,7 @@ def test_transcripts(home):
         (row,) = orc.Search(library, deep=True).find(["quokka"])
         assert (row.id, row.name, row.snippet) == (name, "Hi", "A quokka")
         assert all(orc.printable(line) == line for line in table_text([row], library))
-        assert orc.AGENTS["claude"].recent(row.ref)[-1].text == "A quokka"
+        assert orc.AGENTS["claude"].recent_messages(row.ref)[-1].text == "A quokka"
         events = orc.AGENTS["claude"].events(row.ref)
         shown = [orc.EventText(event, "Claude").markdown() for event in events]
         assert (shown[0], shown[-1]) == ("## You\n\nHi\n", "## Claude\n\nA quokka\n")

@@ -31,5 +31,5 @@ def test_twenty_processes_race(home, seed):
     home.steps(default={})
     for name in ("TASK-001", "TASK-002"):
         assert home.orc("resume", name, "--force", "--message", "End", code=None).returncode == 0
-        assert len(list(filter(orc.AGENTS["claude"].find, store.load(name).conversations))) == 1
+        assert len(list(filter(orc.AGENTS["claude"].find, store.load(name).session_ids))) == 1
     assert not (home.fake / "overlaps.jsonl").exists()

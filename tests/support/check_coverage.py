@@ -11,8 +11,8 @@ import sys
 
 import coverage
 
-WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_conversation_id Iteration.capture_session
-Task.use_conversation Task.move_to Task.parse Task.dump TaskStore.read TaskStore.load
+WHOLE = """ClaudeDriver.events ClaudeDriver.attach new_session_id Iteration.capture_session
+Task.use_session Task.set_status Task.parse Task.dump TaskStore.read TaskStore.load
 TaskStore.save TaskStore.relative write_atomic replacing yaml_scalar yaml_block""".split()
 
 lines = {"orc.py": set(), "opencode_repair.py": set()}

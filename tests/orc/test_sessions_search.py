@@ -345,4 +345,4 @@ def test_the_snippet_is_the_turn_with_the_phrase_or_else_with_all_the_words(home
     home.conversation("Hi", more=[record("user", text) for text in said])
     assert [row["snippet"] for row in home.json("search", *words.split())] == [snippet]
     events = [{"type": "prompt", "offset": at, "text": text} for at, text in enumerate(said)]
-    assert said[orc.Search.places(events, words, "Hi").best] == snippet
+    assert said[orc.Search.find_in_events(events, words, "Hi").best] == snippet

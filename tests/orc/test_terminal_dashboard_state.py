@@ -130,7 +130,7 @@ def test_editing_keys(text, key, expected):
 
 
 def test_alt_is_no_esc_in_any_field():
-    gone = row("a").replace(reason=orc.FOLDER_GONE, remedies=("move", "remove"))
+    gone = row("a").replace(reason=orc.DIRECTORY_GONE, remedies=("move", "remove"))
     state = dashboard(recent=[gone]).replace(dialog=orc.remedy_dialog(gone))
     assert not state.is_typing and state.update("p").effect == "move"
     assert state.replace(dialog=orc.Dialog("", "", fields={"A": ""})).is_typing

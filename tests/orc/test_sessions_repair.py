@@ -25,7 +25,7 @@ def sound(tmp_path_factory):
     home = Home(tmp_path_factory.mktemp("sound"))
     with Provider(home.root / "requests.jsonl") as provider:
         home.use_real_claude(programs.claude(), provider)
-        name = orc.new_conversation_id()
+        name = orc.new_session_id()
         for number, prompt in enumerate(damage.TURNS):
             say(home, prompt, "--resume" if number else "--session-id", name, code=0)
         provider.refusal, provider.override, home.sound = damage.refusal, "", home.transcript(name)
@@ -166,7 +166,7 @@ def test_a_line_too_long_to_read_is_not_called_healthy(home, monkeypatch):
     name = home.conversation("Hi", more=[record("user", "x" * 500_000)])
     monkeypatch.setattr(orc, "LINE_LIMIT", 400_000)
     ref = orc.AGENTS["claude"].find(name)
-    assert orc.Report(name, orc.AGENTS["claude"].check([ref])[ref]).health == "unknown"
+    assert orc.CheckReport(name, orc.AGENTS["claude"].check([ref])[ref]).health == "unknown"
 
 
 def test_a_record_after_a_truncated_one_gets_its_own_line(home):
@@ -222,4 +222,4 @@ def test_after_a_forced_repair_of_any_tree_no_damage_is_left(home):
         edits = [edit for each in orc.AGENTS["claude"].findings(ref, True) for edit in each.edits]
         path.write_bytes(b"".join(list(orc.AGENTS["claude"].edited_lines(str(path), edits))))
         assert orc.AGENTS["claude"].findings(ref, True) == [], ups
-        assert len(orc.Transcript(orc.read_lines(str(path))).chain) == 12, ups
+        assert len(orc.RecordTree(orc.read_lines(str(path))).chain) == 12, ups
