@@ -3,6 +3,22 @@
 
 Start with `orc.py continue` or `orc.py --help`. It is one file, and uses only the standard library.
 
+An *agent* is Claude Code, Codex, Gemini or OpenCode. A *session* is one conversation with an agent,
+and its *transcript* is the file that holds it. A *project* is a git repository with its worktrees.
+A *task* is work that orc gives to an agent; its *runner* is the process that drives it, and holds
+its *lease*. A *row* is one line of a listing, which is a session or a task. A *stamp* is a value
+that changes whenever a file does. A *transaction* is a change to files that happens completely or
+not at all, and the *journal* keeps what is needed to undo it.
+
+`orc continue` starts in `command_continue`. `SessionCatalog` has each `Agent` scan its transcripts,
+and takes their summaries from the `Index`. `SessionResolver` chooses a row, or has the `Selector`
+ask the user. `Resumer` restores the transcript from the `BackupStore` if it is gone, and replaces
+this process with the agent.
+
+`orc run` starts in `command_run`. `Project.run` takes the task's `Lease`, checks its `Approval`,
+and starts a `Runner`. That prepares the `Workspace`, and calls the agent's `Driver` once for each
+iteration. It saves the state and the log in the `TaskStore`, and `run_task` prints each event.
+
 The file has four layers. Each layer has sections, and a section uses only the sections above it.
 
 Core: general helpers and the data model. It uses only the standard library.
@@ -2209,8 +2225,9 @@ class Task:
         self.last_summary = None
 
     def add_pending_message(self, message: str) -> None:
-        """Add a message to those that the agent gets in its next prompt."""
-        self.pending = f"{self.pending}\n\n{message}" if self.pending else message
+        """Add a message to the agent's next prompt, unless a failed attempt has just added it."""
+        if f"\n\n{message}\n\n" not in f"\n\n{self.pending or ''}\n\n":
+            self.pending = f"{self.pending}\n\n{message}" if self.pending else message
 
     def rewind_to(self, checkpoint: Json) -> None:
         """Reset the task's phase, session and status to a checkpoint. No files are changed."""
@@ -10978,6 +10995,9 @@ class HomeBackups:
             self.seen = self.read_seen()
             self.entries = self.load()
             yield
+            for entry in list(self.entries.values()):
+                if entry.removal_time < time.time():
+                    self.delete(entry.ref)
             entries = self.entries.values()
             records = {e.ref.id: {k: vars(e)[k] for k in Backup.FIELDS[1:]} for e in entries}
             # The index watches this file's stamp, so it is written only if it changes.
@@ -11222,9 +11242,6 @@ class HomeBackups:
             for name, entry in list(self.entries.items()):
                 if name in changed or (entry.state == "live" and not (is_partial or live()[name])):
                     self.reconcile(entry, live()[name], name in due)
-            for entry in list(self.entries.values()):
-                if entry.removal_time < now:
-                    self.delete(entry.ref)
             self.seen.update(
                 time=now, folders={} if is_partial else digests, automatic=is_automatic
             )
@@ -11319,7 +11336,7 @@ class BackupStore:
             return
         groups = groups or agent.scan(agent.root(), [])
         live = {ref.id: ref for group in groups for ref in group.refs() if ref.id in names}
-        if live:
+        if live or min(entry.removal_time for entry in names.values()) < time.time():
             with unknown.editing():
                 claimed = [old for name, old in unknown.entries.items() if name in live]
                 with home.editing():
@@ -17997,7 +18014,7 @@ class SessionActions:
             return ref
         advice = "Pick another session."
         if row.kind == "task":
-            advice = f"Go on with: {orc_command('resume', row.id, '--message', 'TEXT')}"
+            advice = f"Continue with: {orc_command('resume', row.id, '--message', 'TEXT')}"
         raise OrcError(f"the session of {row.id} is gone. {advice}")
 
     def require_approval(self) -> None:
@@ -18380,7 +18397,8 @@ class Exporter(SessionActions):
                     " with a commit."
                 )
             self.notify(
-                "The session goes whole, with whatever its tools printed. It and the work have"
+                "The whole session is exported, including tool output. The session and the work"
+                " have"
                 f" {count(keys, 'thing')} that"
                 f" {'looks like a key' if keys == 1 else 'look like keys'}."
             )
@@ -25115,7 +25133,7 @@ class Command(Record):
 COMMANDS: dict[str, Command] = {}
 GROUPS = {  # the headings of `orc --help`
     "daily": "Every day",
-    "conversations": "Read, back up, repair and transfer sessions",
+    "sessions": "Read, back up, repair and transfer sessions",
     "tasks": "Control a task",
     "files": "A task's files",
     "queue": "The queue and the web page",
@@ -26124,7 +26142,7 @@ def command_search(
 
 @command(
     "keep",
-    "conversations",
+    "sessions",
     "pin real copies of sessions, list the pinned ones, or delete backups",
     option("names", "sessions, by id or unique prefix", "ID", nargs="*"),
     option("--all", "every session of every project", dest="everything"),
@@ -26183,7 +26201,7 @@ def forget_rows(catalog: SessionCatalog, rows: Iterable[Session], force: bool) -
 
 @command(
     "log",
-    "conversations",
+    "sessions",
     "print a task's log or any session",
     SESSION,
     option("-f --follow", "keep printing as it grows"),
@@ -26302,7 +26320,7 @@ def ask_which_to_reopen(found: list[Reopenable]) -> list[Reopenable]:
 
 @command(
     "reopen",
-    "conversations",
+    "sessions",
     "bring back the sessions and tasks that were open before a reboot or a crash",
     option("--print", "print the commands instead of running them", dest="printing"),
     AS_JSON,
@@ -26354,7 +26372,7 @@ def print_findings(findings: Iterable[Finding], remedies: bool = False) -> None:
 
 @command(
     "check",
-    "conversations",
+    "sessions",
     "check whether sessions would load completely",
     option("names", "the sessions to check (default: all in this project)", "ID", nargs="*"),
     ALL,
@@ -26392,7 +26410,7 @@ def command_check(names: Strings, everywhere: bool, as_json: bool) -> int:
 
 @command(
     "repair",
-    "conversations",
+    "sessions",
     "repair a damaged session, after making a backup",
     SESSION,
     option("--force", "also join a branch that may be a rewind, not a second writer"),
@@ -26490,7 +26508,7 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
 
 @command(
     "export",
-    "conversations",
+    "sessions",
     "write a session, its task and its work to one archive",
     SESSION,
     option("-o --output", "the archive to write, or - for stdout", "FILE"),
@@ -26515,7 +26533,7 @@ def command_export(name: str, output: str | None, include: Strings | None) -> in
 
 @command(
     "import",
-    "conversations",
+    "sessions",
     "install an archive's session, with its work in a new worktree",
     option("file", "the archive to read, or - for stdin", "FILE"),
     option(
@@ -26540,7 +26558,7 @@ def command_import(file: str, directory: str | None, force: bool, as_json: bool)
         say(f"Imported {result.id} into {result.directory}")
     else:
         say(f"Nothing was changed: all of {result.id} is already in {result.directory}")
-    say(f"Go on with: {orc_command('continue', '--session', result.id, directory=here)}")
+    say(f"Continue with: {orc_command('continue', '--session', result.id, directory=here)}")
     return EXIT_OK
 
 

@@ -273,7 +273,7 @@ def with_real_clients(home, opencode_version):
             client.start(f"{client.name} {client.flags}", beside=clients[-1])
             client.say("Find the slow pgbouncer")
             client.send(client.calling())
-            client.screen.wait(client.pending_call)
+            client.screen.wait(client.asks)
         short, bare = race(
             Run(home, *ours, "status", "--short"), Run(home, *ours, "--version"), rounds=41
         )

@@ -80,12 +80,12 @@ def test_the_contract(home, client):
     assert is_reached(client, name)
     refuses_a_second_writer(client, name)
     client.send(client.calling())
-    client.screen.wait(client.pending_call)
+    client.screen.wait(client.asks)
     standing(client, "waiting", client.command)
     assert home.orc("status", "--short").stdout == "1 waiting\n"
     assert is_reached(client)
     client.screen.keys("Enter")
-    client.screen.wait(client.pending_call, present=False)
+    client.screen.wait(client.asks, present=False)
     standing(client, "working")
     assert home.json("reopen") == []
 

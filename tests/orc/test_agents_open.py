@@ -67,7 +67,7 @@ def test_agents_in_one_directory_are_distinguished(home, kind, version):
         client.say("Count the quokkas of Rottnest")
         client.screen.tmux("select-window", "-t", first)
         client.send(client.calling())
-        client.screen.wait(client.pending_call)
+        client.screen.wait(client.asks)
         shows(client, {(first, "waiting", "Find"), (second, "idle", "Count")})
         assert client.command in home.json("status")[0]["detail"]
         client.screen.keys("Enter")
@@ -230,7 +230,7 @@ def test_without_proc_a_working_opencode_is_seen_in_any_zone(home):
     with terminals.OpenCode(home, "1.19.5") as client:
         client.start("opencode")
         client.send(client.calling())
-        client.screen.wait(client.pending_call)
+        client.screen.wait(client.asks)
         for zone in ("NZST-12", "HST10"):
             rows = home.json("status", env={"TZ": zone})  # `ps` also shows other tests' agents
             (row,) = (each for each in rows if each["directory"] == str(home.project))

@@ -154,17 +154,21 @@ def test_an_agent_that_is_not_installed_says_nothing(home):
 
 
 def test_a_new_agent_is_one_class_and_one_row(home, monkeypatch, capsys):
-    source = (ROOT / "docs/architecture.md").read_text().split("```python")[1].split("```")[0]
+    blocks = (ROOT / "docs/architecture.md").read_text().split("```python")[1:]
+    source = "".join(block.split("```")[0] for block in blocks)
+    monkeypatch.setattr(orc, "COMMANDS", dict(orc.COMMANDS))
     monkeypatch.setattr(orc.AGENTS, "by_name", dict(orc.AGENTS.by_name))
     scope = dict(vars(orc))
-    exec(source, scope)
-    (home.home / ".warnings").mkdir()
-    (home.home / ".warnings/a1.txt").write_text(f"{home.project}\nA quokka\nIndeed\n")
+    exec(f"from __future__ import annotations\n{source}", scope)
+    orc.AGENTS.by_name["notes"] = scope["Notes"]()
+    (home.home / ".notes").mkdir()
+    (home.home / ".notes/a1.txt").write_text(f"{home.project}\nA quokka\nIndeed\n")
     monkeypatch.chdir(home.project)
-    for words in (["search", "indeed"], ["log", "a1"], ["continue", "--print"]):
+    for words in (["search", "indeed"], ["log", "a1"], ["continue", "--print"], ["count"]):
         assert orc.main(words) == 0
     output = capsys.readouterr().out
     assert "[Indeed]" in output and "You: A quokka" in output and "&& notes --open a1" in output
+    assert output.endswith("\n1\n")
 
 
 def test_a_database_that_never_stops_changing_is_given_up_on(home):

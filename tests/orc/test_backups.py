@@ -676,6 +676,16 @@ def test_an_old_backup_joins_the_home_that_turns_out_to_have_its_session(home):
     assert ids(home, "search", "bilby") == [name] and home.json("list", env=other) == []
 
 
+def test_a_deleted_backup_of_an_unknown_home_is_removed_after_30_days(home):
+    name, path = talk(home)
+    unknown = data(home) / "backups-1/claude-unknown"
+    (unknown / "copies").mkdir(parents=True), shutil.move(path, unknown / "copies")
+    entries = {name: {"state": "deleted", "since": time.time() - 31 * DAY}}
+    (unknown / "entries.json").write_text(json.dumps({"version": 1, "entries": entries}))
+    talk(home, words="A bilby"), home.orc("list")
+    assert not holding(unknown, "quokka")
+
+
 def test_forgetting_takes_filters_and_previews(home):
     talk(home, words="Old", days=20), talk(home, words="New", days=1)
     talk(home, "gemini.jsonl", "Other", days=20)

@@ -48,3 +48,10 @@ def test_keys_and_values_as_people_type_them(text, attribute, value):
 def test_a_refusal_names_the_true_cause(text, cause):
     with pytest.raises(orc.OrcError, match=cause):
         orc.Task.parse(text, "TASK-001", "/")
+
+
+def test_a_message_that_is_already_pending_is_not_added_twice():
+    task = orc.Task.parse("title: Go", "TASK-001", "/")
+    for message in ("Use UTC", "None", "Use UTC", "UTC"):
+        task.add_pending_message(message)
+    assert task.pending == "Use UTC\n\nNone\n\nUTC"

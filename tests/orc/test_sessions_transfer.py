@@ -503,7 +503,7 @@ def test_export_counts_what_looks_like_keys_in_the_session(home):
     first, second = "sk-ant-" + "a1" * 20, "ghp_" + "B" * 36
     name = home.conversation(f"Use {first}", reply=f"I used\n{first}")
     said = exported(home, name)[0]
-    assert "goes whole" in said and "1 thing that looks like a key" in said
+    assert "whole session" in said and "1 thing that looks like a key" in said
     write(home.transcript(name).with_suffix(""), {"tool-results/a.txt": f"{second}\n"})
     said = exported(home, name)[0]
     assert "2 things that look like keys" in said and first not in said

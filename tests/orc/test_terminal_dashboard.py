@@ -304,7 +304,7 @@ def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatc
         home.run(*codex.client.headless([], "Count the quokkas"))
         claude.start(f"claude {claude.flags}")
         claude.send(claude.calling())
-        claude.screen.wait(claude.pending_call)
+        claude.screen.wait(claude.asks)
         claude.screen.add_window()
         home.program("less", "cat; read -r line < /dev/tty; sleep 0.4")
         screen = Dashboard(claude.screen, "PAGER=less orc")
@@ -344,7 +344,7 @@ def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatc
         screen.keys("Escape", "g")
         screen.wait("⏎ jump", "permission prompt: Bash sh hold")
         screen.keys("Enter")
-        screen.wait(claude.pending_call)
+        screen.wait(claude.asks)
         assert claude.screen.pane() == claude.pane
         screen.come_back()
         screen.go("Count the quokkas", "⏎ resume")

@@ -260,7 +260,7 @@ def test_check_repair_export_and_hand_over(home, page):
     page.click("Undo the repair"), page.choose("Undo it")
     page.wait("Damaged.")
     page.click("Export")
-    page.wait("goes whole")
+    page.wait("whole session")
     page.click("Download")
     wait_for((home.root / f"{name}.orc.tar.gz").exists)
     assert home.json("import", home.root / f"{name}.orc.tar.gz")["id"] == name
