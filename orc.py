@@ -4589,6 +4589,10 @@ class TaskStore:
         is_recent = abs(time.time() - get_typed(hold, "time", float)) < 60
         return is_recent and processes().start_order() < get_typed(hold, "order", list)
 
+    def has_dispatcher(self) -> bool:
+        """Return whether some process is working through the project's queue."""
+        return is_locked(f"{self.directory}/dispatcher.lock")
+
     def server_info(self) -> Json:
         """Return the `pid`, `port`, `token` and `dispatch` of the project's web server, or {}."""
         label = lock_label(f"{self.directory}/server.lease")
@@ -5603,6 +5607,8 @@ class SessionResumer(SessionReader):
     def worktree_settings(self, root: str) -> tuple[Strings, Strings]:
         """Return the agent's settings for a new worktree: sparse paths, and directories to link."""
         return [], []
+
+    deletes_damaged = False  # whether `sessions_at_risk` can find anything
 
     def sessions_at_risk(self, directory: str) -> Strings:
         """Return the ids of damaged sessions that the agent deletes if started in `directory`."""
@@ -9648,6 +9654,8 @@ class GeminiRepair(GeminiReader):
             for saved in files_under(f"{entry.directory}/twins"):
                 transaction.restore(f"{dirname(ref.location)}/{basename(saved)}", saved)
 
+    deletes_damaged = True
+
     def sessions_at_risk(self, directory: str) -> Strings:
         found = set()
         for ref in self.refs_in(directory):
@@ -12480,6 +12488,19 @@ class TaskFiles:
         top = (location.root == self.root and location.checkout) or here
         return [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
 
+    def later_files(self, limit: int) -> list[Json]:
+        """Return, as `diff_files` does, the edits in a shared checkout since the task stopped.
+
+        They are not the task's own work, but a review has to show them. `limit` bounds the patch.
+        """
+        task = self.task
+        checkout = self.checkout
+        is_active = task.status in ("running", "interrupted")
+        if not checkout or not task.snapshot or task.origin or task.merged or is_active:
+            return []
+        changes = TaskChanges(task.snapshot, checkout.snapshot_tree())
+        return list(self.diff_files(changes, self.diff(changes, "--patch")[:limit]))
+
     def diff_files(self, changes: TaskChanges, patch: str) -> Iterator[Json]:
         """Yield each changed file's name, old name, kind of change, and its part of the patch."""
         fields = iter(self.diff(changes, "-z", "--name-status").split("\0")[:-1])
@@ -12780,12 +12801,6 @@ class Workspace(TaskFiles):
             task.base_branch = self.nearest_branch(here)
         root.hide_worktrees()
         is_from_head = location.checkout and not task.start_ref
-        status = is_from_head and here.git_entries("status", "--porcelain", "--no-renames")
-        if status:
-            notify(
-                "Its worktree starts from the last commit, without your uncommitted files:"
-                f" {', '.join(line[3:] for line in status[:5])}{', …' if status[5:] else ''}"
-            )
         # The agent's own worktree would start at HEAD, and without git's filters.
         is_plain = is_from_head and not task.setup and not task.subfolder
         if (
@@ -15345,6 +15360,7 @@ class FileActions(TaskAccess):
         with self.lease(name), self.journal.locked():
             try:
                 task = self.load(name)
+                AGENTS.for_task(task)  # a task that names an unknown agent is unreadable too
             except OrcError as error:
                 if not force:
                     raise OrcError(f"{error}\nTo remove it unread: {anyway}") from None
@@ -16612,7 +16628,7 @@ class TaskDescriptions(FileActions):
         if not task.is_approved:
             return [step("See what it would run, then approve it", "approve", "show")]
         start = step("Start it now", "run")
-        if task.status == "created":
+        if task.status == "created" or (task.status == "queued" and self.store.has_dispatcher()):
             return [start]
         if task.status == "queued":
             line = orc_command("queue", "run", directory=self.prefix and self.root)
@@ -16643,6 +16659,33 @@ class TaskDescriptions(FileActions):
         if line and (task.briefed or agent.find(task.session_id or "")):
             steps.append(NextStep(line, f"Direct {agent.label.split()[0]} session"))
         return steps
+
+    @staticmethod
+    def actions(task: Task, review: Review) -> Strings:
+        """Return the names of the things that the user can do with a task now, for a menu."""
+        status = task.status
+        is_running = status == "running"
+        can_start = task.is_approved and not is_running
+        is_stopped = can_start and status not in ("created", "queued")
+        can_deliver = can_start and task.origin and not review.is_merged
+        applies = {
+            "pause": is_running,
+            "stop": is_running,
+            "take-over": is_running,
+            "run": can_start and not is_stopped,
+            "resume": is_stopped and status != "completed",
+            "follow-up": can_start,
+            "queue": can_start and status not in ("queued", "completed"),
+            "unqueue": status == "queued",
+            "no-worktree": is_stopped and task.awaits_worktree,
+            "diff": task.checkpoints,
+            "merge": can_deliver,
+            "push": can_deliver,
+            "verify": can_start,
+            "rewind": not is_running,
+            "rm": not is_running,
+        }
+        return list(filter(applies.get, applies))
 
     def describe(self, task: Task) -> Json:
         """Return the JSON object of a task, for `orc show --json` and the HTTP API."""
@@ -16676,11 +16719,18 @@ class TaskDescriptions(FileActions):
             "approval": None if task.is_approved else self.describe_approval(task),
             "grants": task.allow_choices,
             "next": self.next_steps(workspace)[0].to_json(),
+            "actions": self.actions(task, review),
             "commands": {
                 "orc": self.command_line("resume", task.id),
                 agent: self.agent_resume_line(task),
             },
         }
+
+    def describe_all(self) -> Iterator[Json]:
+        """Yield the JSON object of each task, skipping those that cannot be read."""
+        for task in self.tasks():
+            with ignoring_errors():
+                yield self.describe(task)
 
     def describe_approval(self, task: Task) -> Json:
         """Return the `text` to show before approving, and the `digest` to send back as `accept`."""
@@ -16796,9 +16846,16 @@ class Project(TaskDescriptions):
         return task
 
     @staticmethod
-    def defaults(directory: str) -> Json:
-        """Return the options that `git config orc.*` sets for a new task in a directory."""
+    def defaults(directory: str, agents: object = None) -> Json:
+        """Return the options that `git config orc.*` sets for a new task in a directory.
+
+        `orc.model` names a model of the default agent, so it is left out if the task's
+        comma-separated `agents` begin with another one.
+        """
         defaults = Repo(directory).settings()
+        lists = (agents, defaults.get("agent") or AGENTS.for_new_task().name)
+        if len({str(names).split(",")[0].strip().lower() for names in lists if names}) > 1:
+            defaults.pop("model", None)
         if not RepoLocation.of(directory).root:
             defaults.pop("worktree", None)
         return defaults
@@ -16827,7 +16884,7 @@ class Project(TaskDescriptions):
         if not isdir(directory):
             raise OrcError(f"{directory} is not a directory. Create it, or name another.")
         root = RepoLocation.of(directory).root
-        defaults = self.defaults(directory)
+        defaults = self.defaults(directory, options.get("agent"))
         project = self
         if root and root != self.root:
             project = Project(TaskStore(root), self.notify, f"{root}:")
@@ -17059,6 +17116,17 @@ class Project(TaskDescriptions):
         grace = Lease.PAUSE_SECONDS if options.get("gentle") else Lease.TAKEOVER_SECONDS
         return self.lease(name, grace, Lease.TAKEN_OVER)
 
+    def warn_of_uncommitted_files(self, task: Task) -> None:
+        """Tell the user which of their changes a task's new worktree will not have."""
+        with ignoring_errors():  # creating the worktree says what is wrong
+            argv = ("status", "--porcelain", "--no-renames")
+            status = task.awaits_worktree and Repo(task.directory).git_entries(*argv)
+            if status and not task.start_ref:
+                self.notify(
+                    "Its worktree starts from the last commit, without your uncommitted files:"
+                    f" {', '.join(line[3:] for line in status[:5])}{', …' if status[5:] else ''}"
+                )
+
     def begin(self, lease: Lease, options: Json) -> Task:
         """Check that a leased task can run, prepare it, and mark it as running.
 
@@ -17082,6 +17150,7 @@ class Project(TaskDescriptions):
                     f"{other} is running in the same directory, so their changes will mix."
                     " A task made with --worktree has a directory of its own."
                 )
+        self.warn_of_uncommitted_files(task)
         self.ensure_session(task, options.get("if_lost"))
         if agent is not AGENTS.for_task(task):
             HandoverTranscript.hand_over(task, agent)
@@ -17194,10 +17263,10 @@ class Project(TaskDescriptions):
                     Workspace(task).record_failure(options.verb, one_line(str(error)))
             raise
 
-    def start_dispatcher(self, *flags: str) -> int:
+    def start_dispatcher(self, *flags: str, pass_fds: Sequence[int] = ()) -> int:
         """Start `orc queue run FLAGS` in the background, and return its pid."""
-        self.store.create()
-        return spawn_self(["queue", "run", *flags], self.root, f"{self.store.directory}/queue.log")
+        log = f"{self.store.directory}/queue.log"
+        return spawn_self(["queue", "run", *flags], self.root, log, pass_fds)
 
     def pause(self, name: str, seconds: float | None = None) -> Task:
         """Stop a running or queued task, or its notify command, and return the saved task.
@@ -17266,6 +17335,7 @@ class Project(TaskDescriptions):
             self.repair_workspace(task)
             resuming = bool(self.restore_session(task))
             if is_new:
+                self.warn_of_uncommitted_files(task)
                 runner = Runner(store, task, lambda event: self.notify(event["text"]))
                 try:
                     runner.prepare_directory(agent_can_create=False)
@@ -17380,6 +17450,7 @@ class Dispatcher:
         self.parallel = parallel
         self.slice_minutes = slice_minutes
         self.watcher = TaskWatcher(project.store)
+        self.lock: int | None = None  # see `claim`
         self.crashes: Strings = []  # a task's id, for each time that its runner was found dead
 
     @staticmethod
@@ -17431,8 +17502,33 @@ class Dispatcher:
         now = timestamp()
         return [task for task, start in self.start_times().items() if start <= now]
 
+    def claim(self) -> int | None:
+        """Take and return the lock that shows that the queue runs, unless it is taken."""
+        self.lock = self.lock or try_lock(f"{self.store.directory}/dispatcher.lock")
+        return self.lock
+
+    def ensure_running(self) -> Json:
+        """Run the queue in the background, unless it is running already.
+
+        Return the `pid` of the new process, if any, and a `message` on what the queue is doing.
+        """
+        self.store.create()
+        wait_until(lambda: self.store.has_dispatcher() or self.claim(), 1)
+        pid = None
+        message = "The queue is already running."
+        if self.lock:  # the process inherits it, so that a second call cannot start another
+            with open(self.lock):
+                pid = self.project.start_dispatcher(pass_fds=[self.lock])
+            message = "The queue runs in the background."
+        self.watcher.poll()
+        start = min(self.start_times().values(), default="")
+        if start > timestamp():
+            message = f"A usage limit holds the queue until {local_time(start)}. It starts then."
+        return {"pid": pid, "message": message}
+
     def step(self) -> None:
         """Start as many waiting tasks as may run now, unless another dispatcher is doing so."""
+        self.claim()
         self.watcher.poll()
         # The lock makes choosing a task and starting it one step.
         lock = self.startable() and try_lock(f"{self.store.directory}/queue.lock")
@@ -19140,7 +19236,9 @@ class SessionViewer:
         directory, name = (root, row.address) if row.is_agent_session else (row.project, row.id)
         resume = partial(orc_command, "continue", "--session", directory=directory)
         command = resume(row.id)
-        if row.is_agent_session and not row.reason and not Resumer(row).is_last_copy:
+        # Only orc's own command restores a deleted session, and repairs one before it is lost.
+        needs_orc = row.reason or self.agent.deletes_damaged or Resumer(row).is_last_copy
+        if row.is_agent_session and not needs_orc:
             command = Resumer(row).launch().command_line
         others = (other for other in AGENTS.by_name if other != row.agent and self.ref)
         return {
@@ -19434,11 +19532,16 @@ class Status:
 
     @staticmethod
     def files_stamp(store: TaskStore, task: Task) -> int | None:
-        """Return a number that changes when an edit or a fetch changes a finished task's review."""
+        """Return a number that follows what a task's description depends on, besides its state.
+
+        That is its files and branches, or for a queued task, whether the queue is running.
+        """
         with ignoring_errors():
+            if task.status == "queued":
+                return store.has_dispatcher()
             if task.status == "completed" and task.origin:
                 return digest_of(Workspace.cached_review(store, task).values())
-            if task.status == "completed" and task.passed:
+            if task.status != "running" and task.passed:
                 checkout = RepoLocation.of(task.directory).checkout or task.directory
                 return Workspace.shared_files_stamp(
                     checkout, int(time.time() / Workspace.RESCAN_SECONDS)
@@ -19454,7 +19557,7 @@ class Status:
         for (root, name), task in self.tasks.items():
             store = TaskStore(root)
             parts += task.status, stamp_of(store.path(name))
-            if not task.origin:
+            if not task.origin or task.status == "queued":
                 parts.append(self.files_stamp(store, task))
         return f"{digest_of(parts):x}"
 
@@ -19569,10 +19672,15 @@ class Status:
         rows = catalog.project_rows(True)
         for row in rows:
             if (row.project, row.id) in self.tasks:
-                with ignoring_errors():  # it was removed just now
+                try:
                     status = self.task_status(Project.of_row(catalog, row), row)
                     if status.state in self.STATES:  # unless it was finished just now
                         found.append(status)
+                except EXPECTED_ERRORS as error:
+                    if exists(row.source):  # unless it was removed just now
+                        self.problems.append(
+                            f"{row.address} cannot be read: {error_message(error)}"
+                        )
         rows += Session.newest_first(
             catalog.with_ids(each.session_id or "" for each in self.agents)
         )
@@ -19759,9 +19867,12 @@ class TaskMonitor:
                 "type": "task",
                 "task_id": name,
                 "status": task.status,
-                "task": Project(self.store).describe(task),
                 "pausing": is_pausing,
             }
+            try:
+                message["task"] = Project(self.store).describe(task)
+            except EXPECTED_ERRORS as error:  # such as an unknown agent, or a damaged git index
+                message = {"type": "unreadable", "task_id": name, "error": error_message(error)}
             self.messages[name] = json.dumps(message)
             self.contexts[name] = context
 
@@ -22267,8 +22378,7 @@ class Dashboard(DashboardRefresher):
         elif action == "follow":
             self.open_orc(row, "log", "-f")
         elif action == "dispatch":
-            self.project_of(row).start_dispatcher()
-            self.show("The queue runs in the background.")
+            self.show(Dispatcher(self.project_of(row)).ensure_running()["message"])
         elif action in ("merge", "push"):
             self.diff(row)
             verbs = ["merge", "push"] if action == "merge" else ["push", "merge"]
@@ -24427,7 +24537,7 @@ class Request:
                 "directory", Validators.path, self.query.get("directory", ".")
             )
             directory = real_path(os.path.join(root, expanduser(typed)))
-            defaults = Project.defaults(directory)
+            defaults = Project.defaults(directory, self.query.get("agent"))
         return {
             "root": root,
             "orc": orc_command(),
@@ -24442,7 +24552,7 @@ class Request:
     @route("GET /api/tasks")
     def list_tasks(self) -> list[Json]:
         """Return the JSON of each of the project's readable tasks."""
-        return list(map(self.project.describe, self.project.tasks()))
+        return list(self.project.describe_all())
 
     @route("GET /api/tasks/:id")
     def describe_task(self) -> Json:
@@ -24486,7 +24596,7 @@ class Request:
             if_lost=Validators.option("if_lost", choices, body.get("if_lost") or "fresh"),
         )
         self.project.start_without_waiting(self.task_id, options)
-        return self.describe_task()
+        return {**self.describe_task(), "warnings": self.notices}
 
     @route("POST /api/tasks/:id/queue")
     def queue_task(self) -> Json:
@@ -24496,14 +24606,15 @@ class Request:
 
     @route("POST /api/queue")
     def start_dispatcher(self) -> Json:
-        """Start a background process that runs the queue, and return its pid."""
-        return {"pid": self.project.start_dispatcher()}
+        """Run the queue in the background, unless it is running already."""
+        return Dispatcher(self.project).ensure_running()
 
     @route("POST /api/tasks/:id/hide")
     def hide_task(self) -> Json:
-        """Hide a task's row until something new happens in it."""
-        SessionActions(self.project.find_task(self.name)).hide()
-        return {"hidden": True}
+        """Hide a task's row until something new happens in it, or with `undo` show it again."""
+        hidden = not self.flag("undo")
+        SessionActions(self.project.find_task(self.name)).hide(hidden)
+        return {"hidden": hidden}
 
     @route("POST /api/tasks/:id/pause")
     def pause_task(self) -> Json:
@@ -24538,6 +24649,7 @@ class Request:
             "truncated": diff != whole,
             "files": list(workspace.diff_files(changes, diff)),
             "merged": changes.merged,
+            "later_files": workspace.later_files(self.DIFF_LIMIT),
         }
 
     @route("POST /api/tasks/:id/rewind")
