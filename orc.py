@@ -5019,6 +5019,43 @@ class Event(Record):
     report: str | None = None  # one of Driver.REPORTS
 
 
+USAGE_LIMIT = r"""(?ix)
+    (usage|rate).?limit | resource.exhausted | insufficient.quota | too.many.requests  # any API
+    | (status|code|error|http)\W*429\b | \(429\)
+    | (hit|reached)\ your\ [\w -]{0,30}(limit|spend\ cap) | out\ of\ (credits|extra\ usage)
+    | credit\ balance\ is\ too\ low
+    # A full disk is "Disk quota exceeded", or with musl only "Quota exceeded".
+    | (current|daily|your)\ quota | quota\ exceeded(\.\ check|\ for)
+"""
+
+
+def usage_limit_reset(error: str, failed_at: float) -> float | None:
+    """Return the Unix time at which the usage limit that an agent's error reports will end.
+
+    Return 0 if the error does not say when, and None if it is not a usage limit. `error` is the
+    message, together with the agent's code for it if there is one, such as `rate_limit`.
+    `failed_at` is the error's time, from which "in 2 hours" and "at 3pm" are counted.
+    """
+    if not re.search(USAGE_LIMIT, error):
+        return None
+    if wait := re.search(r"(?i)(?:resets?|retry|again) (?:in|after)((?: ?[\d.]+ ?[a-z]+)+)", error):
+        units = {"d": DAY, "h": 3600, "m": 60, "s": 1}
+        parts = re.findall(r"(\d{1,6})[.\d]* ?([dhms])(?!s)", wait[1])
+        return failed_at + sum(int(number) * units[unit] for number, unit in parts)
+    clock = (
+        r"(?i)(?:again at|resets) (?:(\w{3} \d+)\w*,? (?:at |(\d{4}),? )?)?(\d+)(:\d\d)? ?([AP]M)"
+    )
+    for day, year, hour, minute, half in re.findall(clock, error):
+        for days in (0, 1, 31):  # a missing day or year is this one, or else the next
+            form = f"{day or '%b %d'} {year or '%Y'} {hour}{minute or ':00'} {half}"
+            text = time.strftime(form, time.localtime(failed_at + days * DAY))
+            with suppress(ValueError):
+                reset = time.mktime(time.strptime(text, "%b %d %Y %I:%M %p")) + 60
+                if reset > failed_at - 3600:  # the two clocks may differ
+                    return reset
+    return 0
+
+
 class Driver:
     """Runs one turn of a task in an agent's headless process, and reports it as events.
 
@@ -5198,16 +5235,9 @@ class Driver:
 
         A limit whose end the message does not give is taken to last an hour.
         """
-        if re.search(r"(?i)usage limit|quota|\b429\b|rate.limit", error):
-            reset = time.time() + 3600
-            end = re.search(
-                r"(?i)try again at (?:(\w{3} \d+)\w*, (\d{4}) )?(\d+:\d\d [AP]M)", error
-            )
-            if end:
-                day = f"{end[1]} {end[2]}" if end[1] else time.strftime("%b %d %Y")
-                with suppress(ValueError):
-                    reset = time.mktime(time.strptime(f"{day} {end[3]}", "%b %d %Y %I:%M %p")) + 60
-            yield Event("limit", number=reset)
+        reset = usage_limit_reset(error, time.time())
+        if reset is not None:
+            yield Event("limit", number=reset or time.time() + 3600)
         yield Event("ended", f"{self.agent.label}: {error}", outcome="failed")
 
     def crash_event(self, status: int, errors: str) -> Event:
