@@ -8,7 +8,8 @@ and its *transcript* is the file that holds it. A *project* is a git repository 
 A *task* is work that orc gives to an agent; its *runner* is the process that drives it, and holds
 its *lease*. A *row* is one line of a listing, which is a session or a task. A *stamp* is a value
 that changes whenever a file does. A *transaction* is a change to files that happens completely or
-not at all, and the *journal* keeps what is needed to undo it.
+not at all, and the *journal* keeps what is needed to undo it. *orbital* is another task runner,
+whose sessions orc can adopt.
 
 `orc continue` starts in `command_continue`. `SessionCatalog` has each `Agent` scan its transcripts,
 and takes their summaries from the `Index`. `SessionResolver` chooses a row, or has the `Selector`
@@ -438,7 +439,7 @@ def pad(text: str, cells: int) -> str:
     return text + " " * (cells - width(text))
 
 
-def wrap(text: str, cells: int) -> Strings:
+def wrap(text: str, cells: int) -> list[str]:
     """Break one line of printable text into lines of at most `cells`, at spaces where possible."""
     lines = []
     while text:
@@ -2474,7 +2475,7 @@ class Session(Record):
     def matching(rows: Sessions, query: str, *, folders: bool = False) -> Sessions:
         """Return the rows whose name, task id, branch or worktree has every word of the query.
 
-        With `expired_groups`, a row's directory is searched too.
+        With `folders`, a row's directory is searched too.
         """
         words = fold_case(query).split()
         if not words:
@@ -3458,7 +3459,7 @@ def write_state(path: str, value: Any, durable: bool = True) -> None:
 class UserState:
     """The user's choices in all projects, such as hidden sessions and moved directories.
 
-    They are stored in `user_state.json`, as named tables that map a key to a string.
+    They are stored in `marks.json`, as named tables that map a key to a string.
     """
 
     VERSION = 1
@@ -4082,7 +4083,7 @@ class Journal:
         """Hold the journal's lock, first recovering interrupted transactions. Calls can be nested.
 
         Other work on branches takes this lock too, because git's own locks fail without waiting.
-        Work that also changes `rows` takes the lock of the user's journal as well.
+        Work that also changes `sessions` takes the lock of the user's journal as well.
         """
         with contextlib.ExitStack() as stack:
             if not self.is_held:
@@ -4462,7 +4463,10 @@ class TaskStore:
                 )
 
     def read(self, name: str, path: str = "") -> Task:
-        """Return a task as it is stored, or as the copy at `path` has it, checking approval."""
+        """Return a task as it is stored, or as the copy at `path` has it, with `is_approved` set.
+
+        An unapproved task is not an error here.
+        """
         path = path or self.path(name)
         try:
             task = Task.parse(read_text(path, self.STATE_LIMIT), name, self.root)
@@ -5483,7 +5487,7 @@ class SessionReader(AgentProgram):
         raise NotImplementedError
 
     def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
-        """Yield a session's turns from position `start` on, in at least the detail of `path_depth`.
+        """Yield a session's turns from position `start` on, in at least the detail of `depth`.
 
         Search, `orc log`, the web page and hand-over all read sessions through this.
         """
@@ -5533,9 +5537,7 @@ class SessionReader(AgentProgram):
     def guess_directory(
         self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]
     ) -> str | None:
-        """Pick a session's working directory from `expired_groups()`, if its transcript names
-        none.
-        """
+        """Pick a session's working directory from `folders()`, if its transcript names none."""
         return None
 
     def read_cost(self, ref: TranscriptRef) -> float:
@@ -5671,7 +5673,7 @@ class SessionResumer(SessionReader):
     def configured_retention(self, folders: Iterable[str]) -> float | None:
         """Return the configured days after which the agent deletes a session, or None if unset.
 
-        The settings of the project in `expired_groups`, if any, count along with the global ones.
+        The settings of the project in `folders`, if any, count along with the global ones.
         """
         return None
 
@@ -5735,7 +5737,7 @@ class ProcessDetector(SessionReader):
         return found
 
     def describe_process(self, pid: int, argv: Strings, paths: Strings) -> RunningAgent:
-        """Describe one process of the agent. `open_paths` is its working directory, then its open
+        """Describe one process of the agent. `paths` is its working directory, then its open
         files.
 
         By default its session is the first id in its arguments.
@@ -5856,7 +5858,7 @@ class SessionTransfer(SessionReader):
 
     def export(self, ref: TranscriptRef, folder: str) -> None:
         """Write everything that is needed to resume a session elsewhere into a directory."""
-        raise NotImplementedError
+        raise OrcError(f"orc cannot export the sessions of {self.label}. Copy its file instead.")
 
     def find_exported(self, folder: str, session_id: str) -> TranscriptRef | None:
         """Return a session's transcript in a directory that `export` filled, if it is there."""
@@ -5932,7 +5934,7 @@ class TaskSupport(SessionReader):
 
     def driver(self) -> Driver:
         """Return a new driver, which runs one turn of a task."""
-        raise NotImplementedError
+        raise OrcError(f"orc cannot run tasks with {self.label}. Choose another agent.")
 
     def latest_in(self, directory: str) -> str | None:
         """Return the id of the session that the agent continues in a directory if given no id."""
@@ -6672,7 +6674,7 @@ class RecordTree:
         return next((node for node in later if node.kind == "prompt"), start)
 
     def lost_branches(self) -> Iterator[tuple[RecordNode, list[RecordNode]]]:
-        """Yield each branch with turns that is not loaded, after the record loaded in its place."""
+        """Yield a pair for each unloaded branch: the record loaded instead, and the branch."""
         steps = list(zip(self.chain, self.chain[1:]))
         successors = {node.uuid: following for node, following in steps}
         branch_of: dict[str, list[RecordNode]] = {}
@@ -7899,7 +7901,7 @@ class AcpDriver(Driver):
     def describe_call(self, update: Json) -> tuple[str, Json]:
         """Merge an update into its tool call. Return the tool's `--allow` name and its arguments.
 
-        The arguments are normalised: `command` for the shell, and `open_paths` for any files.
+        The arguments are normalised: `command` for the shell, and `paths` for any files.
         """
         call = self.calls.setdefault(get_text(update, "toolCallId"), {})
         call.update({key: value for key, value in update.items() if value and value != "other"})
@@ -12475,7 +12477,7 @@ class TaskFiles:
 
     @property
     def verdict(self) -> str:
-        """Whether the task's files are verified, in a few words."""
+        """Whether the task's verify command has passed on its current files, in a few words."""
         if self.is_verified:
             return "verified"
         return "changed since it was verified" if self.task.passed else "not verified"
@@ -13317,8 +13319,8 @@ class CatalogSources:
 
     def backup_notices(self) -> Iterable[str]:
         """Return the notices about backups that the user has not seen. Each is given only once."""
-        if self.backup_problem and not self.index.recall("told of trouble"):
-            self.index.remember("told of trouble", True)
+        if self.backup_problem and not self.index.recall("backup problem reported"):
+            self.index.remember("backup problem reported", True)
             return [f"orc: warning: {self.backup_problem}"]
         return self.backups.notices()
 
@@ -13366,7 +13368,7 @@ class CatalogSources:
         return distinct([self.here], self.registered_projects, directories, roots)
 
     def known_directories(self) -> Strings:
-        """Return the directories to try for a session that stores only a hash of its own."""
+        """Return the directories to try for a session that stores only its directory's hash."""
         above = parent_paths(f"{self.here}/")
         return distinct(
             above, self.worktrees(self.store.root), self.registered_projects, self.directories
@@ -14034,7 +14036,7 @@ class IdResolver:
 
     @staticmethod
     def in_directory(rows: Sessions, place: str) -> Sessions:
-        """Return the rows whose directory is `import_session`, or failing that, ends with it.
+        """Return the rows whose directory is `place`, or failing that, ends with it.
 
         For a task, its project's root counts too.
         """
@@ -14291,7 +14293,7 @@ class Search:
 
     @staticmethod
     def edit_distance(typed: str, word: str) -> int:
-        """Count the typos between `parse` and the closest prefix of `word`. A swap is one."""
+        """Count the typos between `typed` and the closest prefix of `word`. A swap is one."""
         older = row = list(range(len(word) + 1))
         for i, letter in enumerate(typed):
             new = [i + 1]
@@ -14305,7 +14307,7 @@ class Search:
 
     @staticmethod
     def closest_words(typed: str, vocabulary: str) -> Strings:
-        """Return up to 8 words within one typo of `parse`, or two typos for a long word.
+        """Return up to 8 words within one typo of `typed`, or two typos for a long word.
 
         `vocabulary` has a word on each line. A known or very short word is returned as it is.
         """
@@ -18296,7 +18298,7 @@ class Resumer(SessionActions):
         return not self.row.is_agent_session and self.row.status != "completed"
 
     def take_over(self) -> None:
-        """Stop the agent that has the session open. A running task's lease does that later."""
+        """Stop the agent that has the session open. A task's runner is stopped when it resumes."""
         if self.row.status != "running":
             self.agent.stop_process(self.session_id)
 
@@ -18356,7 +18358,7 @@ class Resumer(SessionActions):
         )
 
     def as_task(self, here: str) -> tuple[Project, str]:
-        """Return the project and name of the row's task, making one of an orbital entry."""
+        """Return the project and name of the row's task. An orbital entry becomes a new task."""
         row = self.row
         if row.kind == "task":
             return Project.of_row(SessionCatalog(here), row, self.notify), row.id
@@ -18386,7 +18388,7 @@ class Resumer(SessionActions):
     def move(self, typed: str, key: str) -> None:
         """Record a typed path as the session's new directory.
 
-        `key` is the session's id, or its old directory if all sessions in that have moved.
+        `key` is the session's id, or its old directory if all the sessions there have moved.
         """
         row = self.row
         new = self.directory = real_path(expanduser(typed))
@@ -20259,7 +20261,11 @@ def diagnose_sessions(catalog: SessionCatalog) -> Diagnoses:
     size = format_size(catalog.backups.exclusive_size())
     for subject, directory, content in (
         ("Tasks", catalog.store.directory, count(len(catalog.store.task_ids()), "task")),
-        ("Backups", data_directory(), f"{pinned} kept with `orc keep`; {size} that only orc has"),
+        (
+            "Backups",
+            data_directory(),
+            f"{pinned} kept with `orc keep`; they take {size} of extra space",
+        ),
         ("Cache", cache_directory(), format_size(directory_size(cache_directory()))),
     ):
         existing = directory
@@ -25357,15 +25363,15 @@ def current_directory() -> str:
 
 def resolve_task(text: str) -> tuple[Project, str]:
     """Resolve a task id that the user typed, and return the task's project and its full id."""
-    library = SessionCatalog(current_directory())
-    row = library.ids.find_task(text)
-    return Project.of_row(library, row, notice), row.id
+    catalog = SessionCatalog(current_directory())
+    row = catalog.ids.find_task(text)
+    return Project.of_row(catalog, row, notice), row.id
 
 
 def resolve_session(text: str) -> tuple[SessionCatalog, Session]:
     """Resolve a session or task id that the user typed, and return the catalog and its row."""
-    library = SessionCatalog(current_directory())
-    return library, library.ids.find(text)
+    catalog = SessionCatalog(current_directory())
+    return catalog, catalog.ids.find(text)
 
 
 def current_project() -> Project:
@@ -25678,7 +25684,7 @@ def command_show(name: str, as_json: bool) -> int:
 @command(
     "session",
     "tasks",
-    "show, copy or open a task's session",
+    "print the id of a task's session, and the command that opens it",
     TASK,
     option("--copy", "copy the session's id to the clipboard"),
     option("--open", "open the session in its agent", dest="opening"),
@@ -25966,7 +25972,10 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
     TASKS,
     DETACH,
     ACCEPT,
-    option("--no-worktree", "run in its own directory, although it was created with --worktree"),
+    option(
+        "--no-worktree",
+        "work in the current checkout, although the task was created with --worktree",
+    ),
 )
 def command_run(names: Strings, **options: Any) -> int:
     """Run one task directly, or add several to the queue and run that."""
@@ -26077,7 +26086,7 @@ def command_list(
 @command(
     "continue",
     "daily",
-    "pick a session and resume it; arguments after -- go to its agent",
+    "pick a session and open it in its agent, with any arguments after --",
     option(
         "query", "words of the title, directory or branch, or an id's prefix", "QUERY", nargs="*"
     ),
@@ -26085,7 +26094,7 @@ def command_list(
     *FILTER,
     option("--session", "resume the session with this id or unique prefix", "ID"),
     option("--continue-worktree", "resume the newest session in this worktree", "NAME"),
-    option("--select", "show the selector even if only one session is valid"),
+    option("--select", "show the selector even if only one session can be resumed"),
     option("--non-interactive", "never ask, and fail if the choice is not clear"),
     option(
         "--with",
@@ -26193,7 +26202,7 @@ def resume_row(row: Session) -> int:
 @command(
     "resume",
     "tasks",
-    "continue a task in its own session",
+    "run a stopped task again, or send it a follow-up",
     TASK,
     option("--force", "take it over from a running orc"),
     option("--message", "send an answer or a follow-up", "TEXT"),
@@ -26285,11 +26294,11 @@ def command_search(
 @command(
     "keep",
     "sessions",
-    "pin real copies of sessions, list the pinned ones, or delete backups",
+    "keep a permanent copy of a session, list those copies, or delete backups",
     option("names", "sessions, by id or unique prefix", "ID", nargs="*"),
     option("--all", "every session of every project", dest="everything"),
     option("--forget", "delete all of orc's copies of them, and stop backing them up"),
-    option("--force", "with --forget, do not ask, even about a last copy"),
+    option("--force", "with --forget, do not ask, even if the agent no longer has the session"),
     *FILTER,
 )
 def command_keep(names: Strings, everything: bool, forget: bool, force: bool, only: Filter) -> int:

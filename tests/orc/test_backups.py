@@ -734,9 +734,9 @@ def test_doctor_gives_the_periods_and_the_space_that_only_orc_uses(home):
     said = home.orc("doctor").stdout
     for client in ("Claude Code", "Gemini"):
         assert re.search(f"{client} deletes them after 30 days .*orc keeps them", said)
-    assert "MB that only orc has" not in said
+    assert "MB of extra space" not in said
     delete(path)
-    assert re.search(r"(2\.9|3(\.0)?) MB that only orc has", home.orc("doctor").stdout)
+    assert re.search(r"(2\.9|3(\.0)?) MB of extra space", home.orc("doctor").stdout)
 
 
 # The real agents' clean-up #######################################################################
