@@ -22528,14 +22528,27 @@ HTML = """<!doctype html>
 </head>
 <body>
 <header class="top">
-  <a class="brand" href="/"><img src="/icon.svg" alt="" width="24" height="24">orc</a>
-  <span id="project" class="project"></span>
+  <a class="brand" href="/"><img src="/icon.svg" alt="" width="22" height="22">orc</a>
+  <span id="project" class="project cut"></span>
   <nav aria-label="Views"><a href="/">Tasks</a><a href="/sessions">Sessions</a></nav>
-  <span id="connection" class="connection" role="status"></span>
+  <span id="connection" class="connection cut" role="status"></span>
+  <button id="help" class="ghost" type="button">Shortcuts <kbd>?</kbd></button>
 </header>
-<main id="view"></main>
+<main id="view" tabindex="-1"></main>
+<div id="menu" class="menu" role="menu" hidden></div>
 <dialog id="dialog" aria-labelledby="dialog-title"></dialog>
-<div id="toast" class="toast" role="status" aria-live="polite"></div>
+<div id="toasts" class="toasts" role="status" aria-live="polite"></div>
+<template id="icons">
+  <svg class="more" viewBox="0 0 16 16"><path d="M3 8h.01M8 8h.01M13 8h.01"/></svg>
+  <svg class="plus" viewBox="0 0 16 16"><path d="M8 3v10M3 8h10"/></svg>
+  <svg class="close" viewBox="0 0 16 16"><path d="m4 4 8 8M12 4l-8 8"/></svg>
+  <svg class="up" viewBox="0 0 16 16"><path d="M3 2.5h10M8 14V6M4.5 9.5 8 6l3.5 3.5"/></svg>
+  <svg class="down" viewBox="0 0 16 16"><path d="M3 13.5h10M8 2v8M4.5 6.5 8 10l3.5-3.5"/></svg>
+  <svg class="undo" viewBox="0 0 16 16"><path d="M6 3 3 6l3 3M3 6h7a3.5 3.5 0 0 1 0 7H7"/></svg>
+  <svg class="search" viewBox="0 0 16 16">
+    <circle cx="7" cy="7" r="4.5"/><path d="m10.5 10.5 3 3"/>
+  </svg>
+</template>
 <noscript>This page needs JavaScript.</noscript>
 </body>
 </html>
@@ -22543,244 +22556,445 @@ HTML = """<!doctype html>
 
 CSS = """
 :root {
-  --page: #f6f7f9; --card: #fff; --well: #eef0f4; --line: #dcdfe6; --text: #1b1e27;
-  --faint: #5d6475; --accent: #4f52d9; --on-accent: #fff; --ok: #17753a; --warn: #8f5c00;
-  --bad: #c2262e; --shadow: 0 1px 2px #1b1e2710;
-  --mono: ui-monospace, SFMono-Regular, Menlo, Consolas, "DejaVu Sans Mono", monospace;
+  --page: #f7f7f9; --card: #fff; --well: #f1f2f5; --line: #e3e4ea; --edge: #d0d3dc;
+  --text: #1b1e27; --faint: #616879; --accent: #4f52d9; --on-accent: #fff; --ok: #17753a;
+  --warn: #955800; --bad: #c2262e; --info: #0b67b2; --merged: #7b3fc9;
+  --shadow: 0 1px 2px #1b1e270d; --lifted: 0 12px 32px #1b1e2726, 0 2px 6px #1b1e2714;
+  --mono: ui-monospace, SFMono-Regular, Menlo, Consolas, "Liberation Mono", monospace;
+  --top: 48px;
 }
 @media (prefers-color-scheme: dark) {
   :root {
-    --page: #0f1116; --card: #181b23; --well: #20242e; --line: #2e3340; --text: #e6e8ee;
-    --faint: #99a0b2; --accent: #9295ff; --on-accent: #12132b; --ok: #56c878; --warn: #e3b04b;
-    --bad: #ff7f84; --shadow: none;
+    --page: #0f1014; --card: #17191f; --well: #1f222a; --line: #282b35; --edge: #3a3f4d;
+    --text: #e6e8ee; --faint: #99a0b2; --accent: #9a9dff; --on-accent: #12132b; --ok: #5bcb7d;
+    --warn: #e6b352; --bad: #ff8589; --info: #6cb6ff; --merged: #c39bff;
+    --shadow: none; --lifted: 0 12px 32px #000a;
   }
 }
-* { box-sizing: border-box; }
-html { scroll-padding-top: 60px; }
+
+/* Basics */
+* { box-sizing: border-box; scrollbar-width: thin; }
+html { scroll-padding: 150px 0 60px; }
 [hidden] { display: none !important; }
 body {
   margin: 0; background: var(--page); color: var(--text);
-  font: 14px/1.5 system-ui, -apple-system, "Segoe UI", Roboto, sans-serif;
+  font: 13.5px/1.5 -apple-system, BlinkMacSystemFont, "Segoe UI", Inter, Roboto, Arial, sans-serif;
 }
 h1, h2, h3, p { margin: 0; overflow-wrap: anywhere; }
 h1 { font-size: 20px; line-height: 1.3; }
-h2 { font-size: 13px; }
+h2, h3 { font-size: 13px; }
+h1, h2, h3, b { font-weight: 600; }
 a { color: inherit; text-decoration: none; }
+pre a, a.link { color: var(--accent); text-decoration: underline; }
 code, pre { font: 12.5px/1.55 var(--mono); overflow-wrap: anywhere; }
 pre { margin: 0; padding: 10px 12px; background: var(--well); border-radius: 6px; overflow: auto; }
-:focus-visible { outline: 2px solid var(--accent); outline-offset: 2px; }
-main { max-width: 1400px; margin: auto; padding: 24px; }
+kbd {
+  padding: 0 5px; border: 1px solid var(--edge); border-radius: 4px; color: var(--faint);
+  font: 11px/16px var(--mono);
+}
+svg {
+  flex: none; width: 16px; height: 16px; fill: none; stroke: currentColor; stroke-width: 1.5;
+  stroke-linecap: round; stroke-linejoin: round;
+}
+svg.more { stroke-width: 2.5; }
+mark { background: #f5c54266; color: inherit; border-radius: 2px; }
+:focus-visible { outline: 2px solid var(--accent); outline-offset: 1px; }
+main:focus-visible, .reader:focus-visible, .scroller:focus-visible { outline: 0; }
+main { max-width: 1440px; margin: auto; padding: 16px 24px; }
 .faint { color: var(--faint); }
 .small { font-size: 12px; }
 .row { display: flex; flex-wrap: wrap; align-items: center; gap: 8px; }
+.row.tight { flex-wrap: nowrap; }
 .stack { display: grid; grid-template-columns: minmax(0, 1fr); align-content: start; gap: 12px; }
+.compact, .notes { gap: 8px; }
 .push { margin-left: auto; }
-.whole { flex-basis: 100%; margin-top: -8px; overflow-wrap: anywhere; }
 .cut { min-width: 0; overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
+.clamp { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 2; }
+.clamp { overflow: hidden; }
+.path { direction: rtl; text-align: left; }
 .panel {
-  padding: 16px; background: var(--card); border: 1px solid var(--line); border-radius: 10px;
+  background: var(--card); border: 1px solid var(--line); border-radius: 10px;
   box-shadow: var(--shadow);
 }
+.padded { padding: 14px 16px; }
+.empty { justify-items: center; gap: 8px; padding: 56px 16px; text-align: center; }
+.empty h1 { font-size: 16px; }
+.empty p { max-width: 58ch; color: var(--faint); }
 
+/* The top bar */
 .top {
-  position: sticky; top: 0; z-index: 2; display: flex; align-items: center; gap: 16px;
-  height: 52px; padding: 0 24px; background: var(--card); border-bottom: 1px solid var(--line);
+  position: sticky; top: 0; z-index: 5; display: flex; align-items: center; gap: 12px;
+  height: var(--top); padding: 0 24px; background: var(--card);
+  border-bottom: 1px solid var(--line);
 }
-.brand { display: flex; align-items: center; gap: 8px; font-size: 16px; font-weight: 700; }
-.project { overflow: hidden; color: var(--faint); text-overflow: ellipsis; white-space: nowrap; }
-.project:not(:empty)::before { content: "/"; margin: 0 8px 0 -6px; color: var(--line); }
-.project { margin-right: 16px; font-family: var(--mono); font-size: 13px; }
-.top nav { display: flex; gap: 4px; }
-.top nav a { padding: 5px 12px; border-radius: 6px; color: var(--faint); font-weight: 500; }
+.brand { display: flex; align-items: center; gap: 8px; font-size: 15px; font-weight: 700; }
+.project { margin-right: 12px; color: var(--faint); }
+.project:not(:empty)::before { content: "/"; margin-right: 12px; color: var(--edge); }
+.top nav { display: flex; gap: 2px; }
+.top nav a { padding: 4px 12px; border-radius: 6px; color: var(--faint); font-weight: 500; }
+.top nav a:hover { color: var(--text); }
 .top nav a[aria-current] { background: var(--well); color: var(--text); }
-.connection { margin-left: auto; color: var(--warn); font-size: 12px; white-space: nowrap; }
-.connection::before { content: "● "; }
-.connection.live { color: var(--ok); }
+.connection { margin-left: auto; color: var(--warn); font-size: 12px; }
+.connection.live { --tone: var(--ok); color: var(--faint); }
+.connection::before, .badge::before {
+  content: ""; display: inline-block; width: 7px; height: 7px; margin-right: 6px;
+  border-radius: 50%; background: var(--tone, currentColor); vertical-align: 1px;
+}
 
+/* Controls */
 button, input, select, textarea { color: inherit; font: inherit; }
 button {
-  padding: 5px 11px; background: var(--card); border: 1px solid var(--line); border-radius: 6px;
-  max-width: 100%; font-size: 13px; font-weight: 500; overflow-wrap: anywhere; cursor: pointer;
+  display: inline-flex; align-items: center; justify-content: center; gap: 6px; max-width: 100%;
+  min-height: 30px; padding: 3px 12px; background: var(--card); border: 1px solid var(--edge);
+  border-radius: 6px; font-size: 13px; font-weight: 500; cursor: pointer;
 }
 button:hover { background: var(--well); }
-button[aria-busy] { opacity: .55; cursor: progress; }
 button.primary { background: var(--accent); border-color: var(--accent); color: var(--on-accent); }
+button.primary:hover { filter: brightness(1.08); }
 button.danger { color: var(--bad); }
-button.quiet { text-align: left; }
-button.quiet { padding: 0; background: none; border: 0; color: var(--accent); font-size: 12px; }
-input, select, textarea {
-  width: 100%; padding: 6px 10px; background: var(--page); border: 1px solid var(--line);
-  border-radius: 6px;
+button.ghost { padding: 3px 8px; background: none; border-color: #0000; color: var(--faint); }
+button.ghost:hover, button[aria-expanded=true] { background: var(--well); color: var(--text); }
+button.icon { flex: none; width: 30px; padding: 0; }
+button.quiet { min-height: 0; padding: 0; background: none; border: 0; color: var(--accent); }
+button.quiet { flex: none; font-size: 12px; }
+button[aria-busy] { opacity: .6; cursor: progress; }
+.spinner {
+  flex: none; width: 13px; height: 13px; border: 2px solid; border-right-color: #0000;
+  border-radius: 50%;
 }
-textarea { display: block; resize: vertical; }
-textarea[rows="1"] { min-height: 35px; max-height: 30vh; field-sizing: content; }
-.field { display: grid; flex: 1 1 170px; gap: 3px; }
+input, select, textarea {
+  width: 100%; min-height: 32px; padding: 5px 10px; background: var(--card);
+  border: 1px solid var(--edge); border-radius: 6px;
+}
+:is(input, select, textarea):focus-visible { outline-offset: -1px; }
+::placeholder { color: var(--faint); opacity: .85; }
+textarea { display: block; max-height: 30vh; resize: none; field-sizing: content; }
+textarea[rows="3"] { min-height: 72px; }
+.field { display: grid; grid-template-columns: minmax(0, 1fr); align-content: start; gap: 4px; }
 .field > span { color: var(--faint); font-size: 12px; font-weight: 500; }
-.fields { display: flex; flex-wrap: wrap; align-items: end; gap: 12px; }
-.fields > button, .fields .switch { min-height: 35px; }
-.fields select, .fields input:not([role]) { height: 35px; }
-.switch { display: inline-flex; align-items: center; gap: 8px; cursor: pointer; }
+.fields { display: grid; grid-template-columns: repeat(auto-fit, minmax(200px, 1fr)); gap: 12px; }
+.switch { display: inline-flex; flex: none; align-items: center; gap: 8px; cursor: pointer; }
 .switch input {
-  width: 34px; height: 20px; margin: 0; padding: 0; border: 0; border-radius: 10px;
-  background: radial-gradient(circle, #fff 7px, #0000 7.5px) 0 / 20px no-repeat var(--faint);
+  width: 30px; min-height: 18px; margin: 0; padding: 0; border: 0; border-radius: 9px;
+  background: radial-gradient(circle, #fff 6.5px, #0000 7px) 0 / 18px no-repeat #8b91a1;
   appearance: none; cursor: pointer; transition: background-position .12s;
 }
-.switch input:checked { background-color: var(--accent); background-position: 14px; }
-summary { cursor: pointer; }
-form details[open] > summary { margin-bottom: 8px; }
-
-.running, .working, .renamed { --tone: var(--accent); }
-.completed, .complete, .review, .badge.done, .new { --tone: var(--ok); }
-.waiting, .paused, .blocked, .interrupted, .denied, .retry { --tone: var(--warn); }
-.failed, .error, .deleted { --tone: var(--bad); }
-.created, .queued, .notice, .continue { --tone: var(--faint); }
-.badge {
-  padding: 1px 9px; border-radius: 20px; color: var(--tone, var(--faint)); font-size: 12px;
-  font-weight: 600; background: color-mix(in srgb, var(--tone, var(--faint)) 12%, transparent);
+.switch input:checked { background-color: var(--accent); background-position: 12px; }
+.switch input:focus-visible { outline-offset: 1px; }
+summary { display: flex; align-items: center; gap: 8px; cursor: pointer; }
+summary::-webkit-details-marker { display: none; }
+summary::before {
+  content: ""; flex: none; width: 6px; height: 6px; margin: 0 2px; border: solid var(--faint);
+  border-width: 0 1.5px 1.5px 0; rotate: -45deg;
 }
-.tag { padding: 0 7px; border: 1px solid var(--line); border-radius: 5px; font-size: 12px; }
+[open] > summary::before { rotate: 45deg; translate: 0 -2px; }
+
+/* States. A state without a colour here is amber if it needs the user, and otherwise grey. */
+.needs-you, .waiting, .paused, .blocked, .interrupted, .denied, .retry { --tone: var(--warn); }
+.running, .working, .renamed { --tone: var(--info); }
+.completed, .complete, .review, .done, .new { --tone: var(--ok); }
+.merged, .pushed { --tone: var(--merged); }
+.failed, .error, .deleted, .unreadable { --tone: var(--bad); }
+.created, .queued, .notice, .continue { --tone: var(--faint); }
+.badge { color: var(--tone, var(--faint)); font-size: 12.5px; font-weight: 500; }
+.badge { white-space: nowrap; }
+.pill {
+  padding: 1px 9px; border-radius: 20px; color: var(--tone, var(--faint)); font-size: 12px;
+  background: color-mix(in srgb, var(--tone, var(--faint)) 12%, transparent); white-space: nowrap;
+}
 .note {
-  padding: 8px 12px; border-left: 3px solid var(--tone); border-radius: 4px;
-  background: color-mix(in srgb, var(--tone) 9%, transparent);
+  padding: 8px 12px; border: 1px solid color-mix(in srgb, var(--tone) 25%, transparent);
+  border-radius: 8px; background: color-mix(in srgb, var(--tone) 7%, transparent);
   overflow-wrap: anywhere; white-space: pre-wrap;
 }
 .note > b { color: var(--tone); }
-
-.board { display: grid; grid-template-columns: repeat(4, minmax(0, 1fr)); gap: 16px; }
-.board h2 { padding: 8px 2px 0; }
-.board .none { padding: 18px; border: 1px dashed var(--line); border-radius: 10px; }
-.card { gap: 10px; padding: 14px; }
-.card h3 { font-size: 14px; }
-.card h3 a:hover { color: var(--accent); }
-.clamp { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 3; }
-.clamp { overflow: hidden; }
-.empty { justify-items: center; padding: 48px 16px; text-align: center; }
-.empty p { max-width: 54ch; }
-.track { display: flex; margin: 0; padding: 0; list-style: none; }
-.track li { display: grid; flex: 1 1 auto; gap: 4px; color: var(--faint); font-size: 11.5px; }
-.track li + li { margin-left: 4px; }
-.track li::before { content: ""; height: 5px; background: var(--line); border-radius: 3px; }
+.note > pre, .note > .row { margin-top: 6px; }
+.notes .note { max-height: 22vh; overflow: auto; }
+.track { display: flex; gap: 4px; margin: 0; padding: 0; list-style: none; }
+.track li { display: grid; flex: 1 1 auto; gap: 2px; color: var(--faint); font-size: 11.5px; }
+.track li::before { content: ""; height: 4px; background: var(--line); border-radius: 2px; }
 .track .done::before { background: var(--ok); }
-.track [aria-current] { color: var(--text); font-weight: 600; }
+.track [aria-current] { color: var(--text); font-weight: 500; }
 .track [aria-current]::before { background: var(--tone); }
 @media (prefers-reduced-motion: no-preference) {
-  .running .track [aria-current]::before { animation: pulse 1.6s steps(8) infinite; }
+  .badge.working::before { animation: pulse 1.6s steps(8) infinite; }
+  .spinner { animation: spin .8s linear infinite; }
 }
-@keyframes pulse { 50% { opacity: .35; } }
+@keyframes pulse { 50% { opacity: .3; } }
+@keyframes spin { to { rotate: 1turn; } }
 
-.split {
-  display: grid; grid-template-columns: minmax(0, 1fr) 300px; align-items: start; gap: 16px;
+/* The form for a new task */
+.new-task:focus-within { border-color: var(--accent); }
+.new-task .first { flex-wrap: nowrap; align-items: start; padding: 4px 14px; }
+.new-task .first > svg { margin-top: 8px; color: var(--accent); }
+.new-task .first textarea { padding-inline: 0; background: none; border: 0; outline: 0; }
+.new-task .first .switch { height: 32px; }
+.new-task .options { padding: 12px 14px; border-top: 1px solid var(--line); }
+.new-task details[open] > summary { margin-bottom: 8px; }
+
+/* The list of tasks and agents */
+.counts { gap: 4px; margin-bottom: -4px; }
+.counts h1 { margin: 0 10px 0 2px; font-size: 15px; }
+.chips { gap: 2px; }
+.counts [aria-pressed] { min-height: 26px; padding: 0 9px; border-radius: 13px; }
+.counts [aria-pressed=true] { background: var(--card); border-color: var(--edge); }
+.counts .badge { color: var(--faint); }
+.counts b { color: var(--text); }
+.item {
+  display: grid; align-items: center; gap: 0 12px; min-height: 36px; padding: 0 6px 0 14px;
+  grid-template-columns: 92px 68px minmax(0, 4fr) minmax(0, 5fr) var(--origin, 84px) 34px 156px;
 }
-.facts { display: grid; grid-template-columns: auto minmax(0, 1fr); gap: 6px 12px; margin: 0; }
-.facts dt { color: var(--faint); }
-.facts dd { margin: 0; overflow-wrap: anywhere; }
-.tabs { display: flex; gap: 18px; margin-top: -6px; border-bottom: 1px solid var(--line); }
-.tabs button { padding: 6px 0 9px; background: none; border: 0; border-radius: 0; }
+.several-projects { --origin: 170px; }
+.item + .item { border-top: 1px solid var(--line); }
+.item:first-child { border-radius: 9px 9px 0 0; }
+.item:last-child { border-end-start-radius: 9px; border-end-end-radius: 9px; }
+.item:hover, .item:focus-within { background: color-mix(in srgb, var(--well) 70%, transparent); }
+.item .title { min-height: 0; padding: 0; background: none; border: 0; font: inherit; }
+.item .title { display: block; font-weight: 500; text-align: left; }
+.item .title:hover { color: var(--accent); }
+.item .id { font-size: 12px; }
+.item :is(.id, .detail, .origin, .age) { color: var(--faint); }
+.item :is(.detail, .origin, .age) { font-size: 12.5px; }
+.item .age { text-align: right; white-space: nowrap; }
+.item .steps { justify-content: end; gap: 4px; }
+.item :is(.steps, .card) button { min-height: 26px; padding-block: 0; font-size: 12.5px; }
+.item .step { min-width: 78px; white-space: nowrap; }
+.item .step.primary:not(:hover) {
+  background: color-mix(in srgb, var(--accent) 11%, transparent); color: var(--accent);
+  border-color: color-mix(in srgb, var(--accent) 25%, transparent);
+}
+.item .spacer { width: 30px; }
+.item:has(.card) { grid-template-rows: 36px auto; }
+.item .card { grid-column: 3 / -1; gap: 6px 14px; padding: 0 34px 10px 0; }
+.item .card .track { min-width: 170px; }
+.item.unreadable .detail { padding: 6px 0; white-space: pre-wrap; overflow-wrap: anywhere; }
+.fold > summary { width: fit-content; padding: 2px; color: var(--faint); font-weight: 500; }
+.fold > :not(summary) { margin-top: 8px; }
+
+/* A task */
+.task-head { gap: 8px; }
+.task-head .heading { align-items: start; }
+.task-head .heading > .row { flex: none; }
+.task-head .meta { align-items: baseline; gap: 4px 14px; color: var(--faint); }
+.tabs { display: flex; gap: 20px; border-bottom: 1px solid var(--line); }
+.tabs button { padding: 4px 2px 8px; background: none; border: 0; border-radius: 0; }
 .tabs [aria-selected=true] { box-shadow: 0 2px var(--accent); }
 .tabs [aria-selected=false] { color: var(--faint); }
-.scroller { height: max(300px, 100vh - 380px); padding: 3px; overflow: auto; }
-.log { gap: 8px; }
-.log .phase { padding-top: 10px; color: var(--faint); font-size: 12px; font-weight: 600; }
+.task { display: flex; flex-direction: column; gap: 12px; }
+.task:has(> .split:not([hidden])) { height: max(520px, 100dvh - var(--top) - 32px); }
+.split { display: grid; flex: 1; grid-template-columns: minmax(0, 1fr) 310px; gap: 16px; }
+.split { grid-template-rows: minmax(0, 1fr); min-height: 0; }
+.split aside { grid-auto-rows: max-content; overflow: auto; }
+.pane { display: flex; flex-direction: column; min-height: 0; }
+.scroller { flex: 1; min-height: 0; padding: 14px 16px; overflow: auto; }
+.pane:has(.scroller:focus-visible) { border-color: var(--accent); }
+.scroller > .quiet { display: flex; margin: 8px auto; }
+.answer { display: flex; align-items: end; gap: 8px; padding: 10px 16px 12px; }
+.answer { background: var(--card); border-top: 1px solid var(--line); }
+.answer { border-radius: 0 0 10px 10px; }
+.answer .field { flex: 1; }
+.answer button { min-height: 32px; }
+.facts { display: grid; grid-template-columns: auto minmax(0, 1fr); gap: 6px 14px; margin: 0; }
+.facts dt { color: var(--faint); }
+.facts dd { margin: 0; overflow-wrap: anywhere; }
+aside .facts { font-size: 12.5px; }
+aside .facts code { font-size: 12px; }
+.checkpoint { gap: 0; }
+
+/* Transcripts */
+.log { gap: 10px; }
+.log .phase { color: var(--faint); font-size: 12px; font-weight: 500; }
 .log .phase::after { content: ""; flex: 1; border-top: 1px solid var(--line); }
 .log .prompt { padding: 10px 12px; background: var(--well); border-radius: 8px; }
 .log .prompt pre { background: var(--card); }
-.log .who { color: var(--faint); font-size: 12px; font-weight: 600; }
-.prose { gap: 6px; }
+.who { color: var(--faint); font-size: 12px; }
+.who b { margin-right: 8px; color: var(--text); }
+.prose { gap: 4px; }
 .prose p { white-space: pre-wrap; }
-.prose p code { padding: 1px 5px; background: #8882; border-radius: 4px; }
+.prose p code { padding: 1px 2px; background: #8882; border-radius: 4px; }
+.syntax { color: var(--faint); font-weight: 400; opacity: .6; }
+.abandoned { opacity: .6; }
+.current mark { background: #f5c542; color: #1b1e27; }
 .tool { border: 1px solid var(--line); border-radius: 6px; }
-.tool summary { padding: 4px 10px; font-size: 13px; }
-.tool summary code { margin-left: 8px; color: var(--faint); }
+.tool + .tool { margin-top: -6px; }
+.tool summary { padding: 4px 10px; font-size: 12.5px; }
+.tool summary b { flex: none; }
+.tool summary code { color: var(--faint); }
 .tool > div { gap: 4px; padding: 0 10px 10px; }
 .tool pre { max-height: 320px; white-space: pre-wrap; }
-.tool.failed { border-color: var(--bad); }
 .tool.failed b { color: var(--bad); }
-.diff pre { display: grid; padding: 0; background: none; }
-.diff pre span { padding: 0 10px; }
-.diff .added { background: color-mix(in srgb, var(--ok) 14%, transparent); }
-.diff .removed { background: color-mix(in srgb, var(--bad) 14%, transparent); }
-.diff .hunk { background: var(--well); color: var(--faint); }
-.diff.tool pre { max-height: none; white-space: pre; }
 
-.sessions { grid-template-columns: minmax(0, 2fr) minmax(0, 3fr); }
-.sessions .scroller { height: max(300px, 100vh - 250px); }
-.session { display: grid; grid-template-columns: minmax(0, 1fr); padding: 8px 10px; }
-.session { border-radius: 8px; overflow-wrap: anywhere; }
-.session:hover, .session[aria-current] { background: var(--well); }
-.session .row { flex-wrap: nowrap; white-space: nowrap; }
+/* Review */
+.review-bar { position: sticky; top: var(--top); z-index: 3; margin: -8px 0; padding: 8px 0; }
+.review-bar { background: var(--page); }
+.review-body { display: grid; grid-template-columns: 250px minmax(0, 1fr); gap: 16px; }
+.review-side { position: sticky; top: calc(var(--top) + 50px); align-self: start; }
+.file-list { max-height: calc(100vh - 240px); padding: 4px; overflow: auto; }
+.file-list button { display: flex; width: 100%; padding: 3px 8px; border: 0; font-weight: 400; }
+.file-list .path { margin-right: auto; }
+.file-list h3 { padding: 8px 8px 2px; color: var(--faint); font-size: 12px; }
+.keys { display: grid; grid-template-columns: auto 1fr; align-items: center; gap: 6px 10px; }
+.keys kbd + kbd { margin-left: 3px; }
+.stat { flex: none; font: 12px var(--mono); white-space: nowrap; }
+.stat ins { color: var(--ok); text-decoration: none; }
+.stat del { color: var(--bad); text-decoration: none; }
+.files:focus-visible { outline: 0; }
+.file { overflow: clip; }
+.file > summary { padding: 8px 12px; background: var(--card); outline-offset: -2px; }
+.file > summary { position: sticky; top: calc(var(--top) + 46px); z-index: 2; border-radius: 9px; }
+.file[open] > summary { border-bottom: 1px solid var(--line); border-radius: 9px 9px 0 0; }
+.file > p { padding: 10px 12px; }
+.line, .hunk { font: 12.5px/21px var(--mono); white-space: pre-wrap; overflow-wrap: anywhere; }
+.hunk { padding: 2px 12px 2px 118px; background: var(--well); color: var(--faint); }
+.line { position: relative; display: grid; grid-template-columns: 44px 44px minmax(0, 1fr); }
+.line { outline-offset: -2px; tab-size: 4; }
+.line .number { padding-right: 8px; color: var(--faint); font-size: 11.5px; text-align: right; }
+.line .number { cursor: pointer; user-select: none; white-space: nowrap; }
+.line .code { position: relative; padding: 0 12px 0 30px; }
+.line .sign { position: absolute; left: 17px; color: var(--change); user-select: none; }
+.line.added { --change: var(--ok); }
+.line.removed { --change: var(--bad); }
+.line:is(.added, .removed), .line:is(.added, .removed) .number {
+  background: color-mix(in srgb, var(--change) 10%, transparent);
+}
+.line:is(:hover, :focus) .number + .number::after {
+  content: "+"; position: absolute; top: 2px; left: 86px; width: 17px; border-radius: 4px;
+  background: var(--accent); color: var(--on-accent); font-size: 14px; line-height: 17px;
+  text-align: center;
+}
+.comment { gap: 6px; padding: 10px 12px 10px 118px; background: var(--page); }
+.comment { border-block: 1px solid var(--line); }
+.comment > * { max-width: 760px; }
+.files > .comment { padding-left: 12px; border: 1px solid var(--line); border-radius: 10px; }
+
+/* Sessions */
+.sessions { grid-template-columns: minmax(320px, 2fr) minmax(0, 3fr); }
+.sessions { height: max(420px, 100dvh - var(--top) - 32px); }
+.pane > header { gap: 8px; padding: 12px 16px; border-bottom: 1px solid var(--line); }
+.search-box { position: relative; }
+.search-box svg { position: absolute; top: 50%; left: 10px; color: var(--faint); }
+.search-box svg { translate: 0 -50%; }
+.search-box input { padding-left: 34px; }
+.filters { font-size: 12.5px; }
+.filters select { width: auto; min-height: 28px; padding: 2px 6px; }
+.session-list { padding: 0 6px 6px; scroll-padding-top: 32px; }
+.session-list h2 { position: sticky; top: 0; padding: 8px 10px 4px; background: var(--card); }
+.session-list h2 { color: var(--faint); font-size: 12px; }
+.session-list > :is(p, .note) { margin: 10px; }
+.session { display: block; padding: 5px 10px; border-radius: 6px; outline-offset: -2px; }
+.session { overflow-wrap: anywhere; }
+.session:hover { background: var(--well); }
+.session[aria-current] { background: color-mix(in srgb, var(--accent) 12%, transparent); }
+.session b { font-weight: 500; }
+.session .where { flex: 0 3 auto; max-width: 45%; }
+.session time { flex: none; min-width: 28px; color: var(--faint); font-size: 12px; }
+.session time { text-align: right; }
 .session.invalid b { color: var(--faint); font-weight: 400; }
 .reason { color: var(--warn); }
-.filters { flex-wrap: wrap; }
-.filters select { flex: 1; width: auto; }
-.back { display: none; color: var(--accent); }
-.reader .scroller { height: max(300px, 100vh - 340px); }
-.abandoned { opacity: .6; }
-.syntax { color: var(--faint); font-weight: 400; }
-mark { background: #f5c54277; color: inherit; border-radius: 2px; }
-.current mark { background: #f5c542; color: #1b1e27; }
-.path { direction: rtl; text-align: left; }
-.now { gap: 4px; padding: 10px 16px; }
-.standings { max-height: max(240px, 32vh); margin: 0 -4px; padding: 0 4px; overflow: auto; }
-.standing { display: grid; align-items: center; gap: 2px 12px; padding: 3px 0; }
-.standing { grid-template-columns: 92px minmax(0, 2fr) minmax(0, 3fr) 170px 150px; }
-.standing .badge { justify-self: start; }
-.standing > :last-child { flex-wrap: nowrap; justify-content: end; }
-.standing a:hover { color: var(--accent); }
-.standing .title { padding: 0; background: none; border: 0; font: inherit; text-align: left; }
-.undoable { flex-wrap: nowrap; padding: 3px 0; }
-.undoable button { flex: none; }
-.asking .note { max-height: 24vh; overflow: auto; }
-.answer { position: sticky; bottom: 0; padding: 4px 0 8px; background: var(--card); }
+.reader h1 { font-size: 16px; }
+.reader > .empty { margin: auto; }
+.reader > .note { margin: 16px; }
+.reader .health { max-height: 30vh; overflow: auto; }
+.reader-tools { gap: 4px; padding: 4px 8px 4px 16px; border-bottom: 1px solid var(--line); }
+.back { display: none; padding: 10px 16px 0; color: var(--accent); }
 
+/* Dialogs, menus and toasts */
 dialog {
-  width: min(520px, 100vw - 24px); padding: 20px; background: var(--card); color: inherit;
-  border: 1px solid var(--line); border-radius: 12px; box-shadow: 0 16px 48px #0005;
+  width: min(560px, 100vw - 24px); padding: 20px; background: var(--card); color: inherit;
+  border: 1px solid var(--line); border-radius: 12px; box-shadow: var(--lifted);
 }
-dialog:has(.diff) { width: min(960px, 100vw - 24px); }
-dialog .diffs { max-height: 50vh; overflow: auto; }
-dialog::backdrop { background: #0b0d1288; }
-dialog h2 { font-size: 17px; }
+dialog:has(pre) { width: min(680px, 100vw - 24px); }
+dialog::backdrop { background: #0b0d1280; }
+dialog h2 { font-size: 16px; }
 dialog p, dialog pre { white-space: pre-wrap; }
-.option { display: grid; gap: 2px; padding: 10px 14px; font-size: 14px; text-align: left; }
-.option span { font-size: 12.5px; font-weight: 400; opacity: .85; overflow-wrap: anywhere; }
-.toast {
-  position: fixed; bottom: 20px; left: 50%; z-index: 3; max-width: 90vw; padding: 8px 16px;
-  background: var(--text); color: var(--page); border-radius: 8px; transform: translateX(-50%);
+dialog pre { max-height: 45vh; }
+dialog footer { justify-content: end; margin-top: 4px; }
+.option { display: grid; justify-content: start; gap: 0; padding: 9px 14px; text-align: left; }
+.option { border-radius: 8px; font-size: 13.5px; overflow-wrap: anywhere; }
+.option span { font-size: 12.5px; font-weight: 400; opacity: .8; }
+.change { padding-top: 10px; border-top: 1px solid var(--line); }
+.change > .stack { flex: 1; gap: 0; }
+.menu {
+  position: fixed; z-index: 6; display: grid; min-width: 200px; max-height: calc(100vh - 16px);
+  padding: 4px; background: var(--card); border: 1px solid var(--line); border-radius: 8px;
+  box-shadow: var(--lifted); overflow: auto;
 }
-.toast { width: max-content; pointer-events: none; }
-.toast:empty { padding: 0; }
-.toast button { margin-left: 12px; color: var(--text); pointer-events: auto; }
+.menu button { justify-content: start; padding: 3px 10px; border: 0; font-weight: 400; }
+.menu button:focus-visible { background: var(--well); outline-offset: -2px; }
+.toasts { position: fixed; bottom: 16px; left: 16px; z-index: 7; display: grid; gap: 8px; }
+.toasts { justify-items: start; max-width: min(520px, 100vw - 32px); pointer-events: none; }
+.toast {
+  display: flex; align-items: center; gap: 10px; padding: 8px 14px; background: var(--text);
+  color: var(--page); border-radius: 8px; box-shadow: var(--lifted); overflow-wrap: anywhere;
+}
+.toast button { flex: none; min-height: 26px; background: #8884; border: 0; pointer-events: auto; }
+.toast.warning { border-left: 4px solid #e6a52e; }
 
-@media (max-width: 1100px) {
-  .board { grid-template-columns: repeat(2, minmax(0, 1fr)); }
-  .standing { grid-template-columns: auto minmax(0, 1fr) auto; padding: 6px 0; }
-  .standing > :nth-child(2), .standing > .detail { grid-column: 2 / -1; }
-  .standing > .detail { grid-column: 1 / -1; white-space: normal; max-height: 4.5em; }
-  .standing > .faint { grid-column: 1 / 3; }
+@media (max-width: 1000px) {
+  .item { grid-template-columns: auto auto minmax(0, 1fr) auto auto; padding: 8px 6px 8px 12px; }
+  .item { gap: 1px 10px; }
+  .item:has(.card) { grid-template-rows: none; }
+  .item .title { grid-area: 1 / 1 / 2 / 5; }
+  .item .detail { grid-area: 2 / 1 / 3 / 5; }
+  .item .steps { grid-area: 1 / 5 / 3 / 6; align-self: start; }
+  .item :is(.badge, .id, .origin, .age) { grid-row: 3; text-align: left; }
+  .item .origin { grid-column: 3 / 6; padding-right: 44px; }
+  .item .badge { grid-column: 1; }
+  .item .id { grid-column: 2; }
+  .item .age { grid-column: 5; padding-right: 8px; text-align: right; }
+  .item .card { grid-area: 4 / 1 / 5 / 6; padding: 8px 6px 2px 0; }
+  .item .card .push { margin-left: 0; }
+  .review-body { grid-template-columns: minmax(0, 1fr); }
+  .review-side { position: static; }
+  .review-side .keys { display: none; }
+  .file-list { max-height: 30vh; }
 }
 @media (max-width: 760px) {
   main { padding: 12px; }
-  .top { gap: 10px; padding: 0 12px; }
-  .project, .board .vacant, .sessions.reading > :first-child { display: none; }
+  h1 { font-size: 17px; }
+  button { min-height: 36px; }
+  input, select, textarea { font-size: 16px; }
+  .top { padding: 0 12px; }
+  .project, #help, .sessions.reading > :first-child { display: none; }
   .sessions:not(.reading) > :last-child { display: none; }
   .back { display: block; }
-  .standings { max-height: none; }
-  .connection { min-width: 0; overflow: hidden; text-overflow: ellipsis; }
-  .board, .split { grid-template-columns: minmax(0, 1fr); }
-  button { padding: 8px 12px; }
-  input, select, textarea { font-size: 16px; }
+  .chips { flex-basis: 100%; order: 1; }
+  .reader-tools { gap: 0; }
+  .reader-tools svg, .reader header code { display: none; }
+  .session .where { flex-shrink: 50; }
+  .item :is(.steps, .card) button { min-height: 34px; }
+  .item .step { min-width: 0; }
+  .task-head .heading { flex-wrap: wrap; }
+  .task:has(> .split:not([hidden])) { height: auto; }
+  .split { grid-template-columns: minmax(0, 1fr); }
+  .task .split { grid-template-rows: none; }
+  .task .scroller { flex: none; max-height: 60vh; }
+  .answer { position: sticky; bottom: 0; }
+  .sessions { height: calc(100dvh - var(--top) - 24px); }
+  .review-bar .totals { flex-basis: 100%; }
+  .file > summary { position: static; }
+  .line { grid-template-columns: 32px 32px minmax(0, 1fr); font-size: 12px; }
+  .line .number { padding-right: 4px; }
+  .line .code { padding: 0 6px 0 16px; }
+  .line .sign { left: 4px; }
+  .line:is(:hover, :focus) .number + .number::after { content: none; }
+  .hunk, .comment { padding-left: 12px; }
 }
 """
 
 JAVASCRIPT = r"""
 "use strict";
 
-// Elements ---------------------------------------------------------------------------------------
+// Building and updating elements -----------------------------------------------------------------
 
 const $ = (id) => document.getElementById(id);
-const present = (items) => items.flat(Infinity).filter((item) => item || item === 0);
+const ignore = () => {};
 
-// The only way that anything gets into the page. Strings become text nodes, never markup.
+// Flattens a list and drops its empty items, so that `condition && node` can be a child.
+const compact = (items) => items.flat(Infinity).filter((item) => item || item === 0);
+
+// Creates an element from "tag.class", optional attributes, and children.
+// Strings become text nodes, so no text from a user or an agent is ever parsed as markup.
 function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const node = document.createElement(tag || "div");
@@ -22789,32 +23003,38 @@ function h(selector, ...rest) {
     if (name.startsWith("on")) node[name] = value;
     else if (value || value === "") node.setAttribute(name, value);
   }
-  node.append(...present(rest));
+  for (const child of compact(rest)) node.append(child);
   return node;
 }
 
-const fill = (node, ...children) => node.replaceChildren(...present(children));
+const icon = (name) => $("icons").content.querySelector(`.${name}`).cloneNode(true);
 
-// A row is known by its key, and a button by its words, so that neither turns into another.
+// Replaces all children of a node.
+const fill = (node, ...children) => node.replaceChildren(...compact(children));
+
+// Returns the identity by which `patch` pairs an old node with a new one.
+// A button is identified by its label, so that it never turns into another one under the pointer.
 function keyOf(node) {
+  if (node.dataset?.key) return node.dataset.key;
   if (node.nodeName === "BUTTON") return `button ${node.textContent}`;
-  return node.dataset?.key ?? `${node.nodeName} ${node.classList?.[0]}`;
+  return `${node.nodeName} ${node.classList?.[0]}`;
 }
 
-// Like `fill`, but what is there stays, and changes only where it differs. Gives the children.
+// Makes a node's children look like the given ones, and returns them.
+// It reuses the existing nodes, which keeps the focus, the selection and any typed text.
 function patch(parent, ...children) {
-  const spare = new Map();
+  const unused = new Map();
   for (const old of [...parent.childNodes].reverse()) {
-    if (!spare.has(keyOf(old))) spare.set(keyOf(old), []);
-    spare.get(keyOf(old)).push(old);
+    if (!unused.has(keyOf(old))) unused.set(keyOf(old), []);
+    unused.get(keyOf(old)).push(old);
   }
-  const nodes = present(children).map((child) => {
+  const nodes = compact(children).map((child) => {
     const fresh = child instanceof Node ? child : new Text(child);
-    const old = spare.get(keyOf(fresh))?.pop();
-    if (old && old !== fresh) update(old, fresh);
+    const old = unused.get(keyOf(fresh))?.pop();
+    if (old && old !== fresh) patchNode(old, fresh);
     return old || fresh;
   });
-  for (const old of [...spare.values()].flat()) old.remove();
+  for (const old of [...unused.values()].flat()) old.remove();
   let next = parent.firstChild;
   for (const node of nodes) {
     if (node === next) next = next.nextSibling;
@@ -22823,58 +23043,136 @@ function patch(parent, ...children) {
   return nodes;
 }
 
-// The person opens and closes folds, and `attempt` marks a busy button.
-function update(old, fresh) {
+// These attributes record what the user is doing, so a redraw leaves them alone.
+const INTERACTION_ATTRIBUTES = ["open", "aria-busy", "aria-expanded"];
+
+// Copies the attributes, click handler and children of a new node to the old one.
+function patchNode(old, fresh) {
   if (old instanceof Text) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
   }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (["open", "aria-busy"].includes(name) || value === old.getAttribute(name)) continue;
+    if (INTERACTION_ATTRIBUTES.includes(name) || value === old.getAttribute(name)) continue;
     value === null ? old.removeAttribute(name) : old.setAttribute(name, value);
   }
   old.onclick = fresh.onclick;
   patch(old, [...fresh.childNodes]);
 }
 
-let postponed = null;  // redraws that wait while a button of the mouse is down
-let pressLimit;
+let deferredDraws = null;  // This is a set of functions while a mouse button is down.
+let deferralTimer;
 
-// Nothing moves in the middle of a click, and the keyboard's focus stays in its row.
-function steadily(draw) {
-  if (postponed) return postponed.add(draw);
+// Calls a drawing function without disturbing the user.
+// It waits for a click in progress to end, and keeps the keyboard focus in the same row.
+function redraw(draw) {
+  if (deferredDraws) return deferredDraws.add(draw);
   const focused = document.activeElement;
   const key = focused.closest("[data-key]")?.dataset.key;
   draw();
   if (document.activeElement === focused) return;
   const row = key && document.querySelector(`[data-key="${CSS.escape(key)}"]`);
   const controls = row ? [...row.querySelectorAll("a, button, textarea")] : [];
-  const twin = controls.find((each) => keyOf(each) === keyOf(focused));
-  const heir = focused.isConnected ? focused : twin || row?.querySelector("a") || row;
-  heir?.focus({ preventScroll: true });
+  const same = controls.find((each) => keyOf(each) === keyOf(focused));
+  const target = focused.isConnected ? focused : same || row?.querySelector("a") || row;
+  target?.focus({ preventScroll: true });
 }
 
-function release() {
-  const draws = postponed || [];
-  postponed = null;
-  for (const draw of draws) steadily(draw);
+// Runs the deferred draws after a delay.
+function resumeDrawing(milliseconds) {
+  clearTimeout(deferralTimer);
+  deferralTimer = setTimeout(() => {
+    const draws = deferredDraws || [];
+    deferredDraws = null;
+    for (const draw of draws) redraw(draw);
+  }, milliseconds);
 }
 
 addEventListener("pointerdown", () => {
-  postponed ??= new Set();
-  clearTimeout(pressLimit);
-  pressLimit = setTimeout(release, 5000);  // a menu may swallow the end of the press
+  deferredDraws ??= new Set();
+  resumeDrawing(5000);  // A native menu can swallow the release of the button.
 });
-for (const name of ["pointerup", "pointercancel"]) {
-  addEventListener(name, () => {
-    clearTimeout(pressLimit);
-    pressLimit = setTimeout(release, 50);  // after the click
-  });
+for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => resumeDrawing(50));
+
+// Formatting -------------------------------------------------------------------------------------
+
+const capitalize = (word) => word[0].toUpperCase() + word.slice(1);
+const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+const basename = (path) => (path || "").split("/").pop();
+const escapeRegExp = (text) => text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
+const money = (amount) => amount > 0 && amount < 0.005 ? "<$0.01" : `$${amount.toFixed(2)}`;
+
+// Returns the age of a timestamp, as "5 minutes ago" or, in the short form, as "5m".
+function formatAge(time, short) {
+  const seconds = (Date.now() - Date.parse(time)) / 1000;
+  const units = [["year", 365 * 86400], ["day", 86400], ["hour", 3600], ["minute", 60]];
+  const [unit, length] = units.find(([, size]) => seconds >= size) || [];
+  if (!unit) return short ? "now" : "just now";
+  const number = Math.floor(seconds / length);
+  return short ? number + unit[0] : `${count(number, unit)} ago`;
 }
 
-// Runs an action once at a time, and shows its error.
-async function attempt(control, action) {
+// Creates an element that shows the age of a timestamp. A timer keeps it up to date.
+function age(time, short = false) {
+  const attributes = { datetime: time, title: new Date(time).toLocaleString() };
+  return time && h(short ? "time.short" : "time", attributes, formatAge(time, short));
+}
+
+// Removes from a server message the sentences that suggest an orc command for which the page has
+// a button. The command line shares these messages.
+function withoutCommands(message) {
+  if (!project) return message;
+  const verbs = [
+    "(?:check|diff|list|queue run|repair|rewind|rm|run|show|undo)\\b.*",
+    "resume \\S+(?: --(?:accept|allow|force|message|no-worktree|verify)\\b.*)?",
+    "(?:merge|push) \\S+(?: --resolve| --no-verify)?",
+  ].join("|");
+  const command = `(?:cd .* && )?${escapeRegExp(project.orc)} (?:${verbs})`;
+  const sentence = new RegExp(`(?:^|\\n|(?<=[.?!]) )[A-Z][^.\\n]*: ${command}$`, "gm");
+  return message.replace(sentence, "").trim() || message;
+}
+
+// Splits a text so that its web addresses are links.
+const linkify = (text) => text.split(/(https?:\/\/\S+)/).map((piece, index) =>
+  index % 2 ? h("a", { href: piece, target: "_blank", rel: "noreferrer" }, piece) : piece);
+
+// Wraps each occurrence of the search terms inside a node in a <mark>, and returns the node.
+function highlight(node, terms) {
+  if (!terms.length) return node;
+  const pattern = new RegExp(`(${terms.map(escapeRegExp).join("|")})`, "iu");
+  const walker = document.createTreeWalker(node, NodeFilter.SHOW_TEXT);
+  const texts = [];
+  while (walker.nextNode()) texts.push(walker.currentNode);
+  for (const text of texts.filter((each) => !each.parentNode.closest(".who"))) {
+    const pieces = text.data.split(pattern);
+    text.replaceWith(...pieces.map((piece, index) => index % 2 ? h("mark", piece) : piece));
+  }
+  return node;
+}
+
+// Controls ---------------------------------------------------------------------------------------
+
+const field = (label, control) => h("label.field", h("span", label), control);
+const toggle = (label, attributes) =>
+  h("label.switch", h("input", { type: "checkbox", role: "switch", ...attributes }), label);
+const note = (tone, title, ...body) => h(`.note.${tone}`, title && h("b", `${title} `), body);
+const emptyState = (title, ...body) => h(".panel.stack.empty", h("h1", title), body);
+const panel = (title, ...body) =>
+  h("section.panel.padded.stack.compact", { "data-key": title }, h("h2", title), body);
+const isTyping = (event) => event.target.matches("textarea, select, input:not([role=switch])");
+const isVisible = (node) => Boolean(node?.offsetParent);
+
+// Creates a box for a shell command. It is a textarea, since an input would join the lines.
+const commandBox = (name, text) =>
+  h("textarea", { name, rows: 1, placeholder: "None", spellcheck: "false" }, text);
+
+// Creates a table of keyboard shortcuts from a map of space-separated keys to their effect.
+const keyTable = (keys) => h(".keys", Object.entries(keys).map(([names, effect]) =>
+  [h("span", names.split(" ").map((name) => h("kbd", name))), h("span", effect)]));
+
+// Runs an action and shows its error. The control is busy meanwhile, and ignores further clicks.
+async function runAction(control, action) {
   if (control.hasAttribute("aria-busy")) return;
   control.setAttribute("aria-busy", "true");
   try {
@@ -22886,153 +23184,246 @@ async function attempt(control, action) {
   }
 }
 
-// The second click of a double click may land on whatever has taken the first one's place.
-function button(label, action, kind = "") {
+// Creates a button that runs an action. It ignores the second click of a double click, which may
+// have been meant for the button that was in its place before.
+function button(label, action, classes = "", attributes = {}) {
   function onclick(event) {
-    if (event.detail < 2) attempt(event.currentTarget, action);
+    if (event.detail < 2) runAction(event.currentTarget, action);
   }
-  return h(`button${kind}`, { type: "button", onclick }, label);
+  return h(`button${classes}`, { type: "button", onclick, ...attributes }, label);
 }
 
-function option(label, detail, action, kind = "") {
-  const choose = () => { $("dialog").close(); return action(); };
-  return button([label, h("span", detail)], choose, `.option${kind}`);
+// Clicks the submit button of a text box's dialog or form on Ctrl+Enter.
+function submitOnControlEnter(event) {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
+    event.target.closest("dialog, form").querySelector(".submit")?.click();
+  }
 }
 
-function showDialog(title, body, leave = "Cancel") {
-  const close = button(leave, () => $("dialog").close(), ".push");
-  fill($("dialog"), h(".stack", h("h2", { id: "dialog-title" }, title), body, h(".row", close)));
-  $("dialog").close();
-  $("dialog").showModal();
+// Moves the focus `step` places through a list of nodes, or to `start` if it is on none of them.
+function moveFocus(nodes, step, start = nodes[0]) {
+  const index = nodes.findIndex((node) => node.contains(document.activeElement));
+  const target = index < 0 ? start : nodes[index + step];
+  const control = target?.querySelector(".title") || target;
+  control?.focus({ preventScroll: true });
+  control?.scrollIntoView({ block: "nearest" });
 }
 
-// An option of the API, or a flag, is named as the form labels it.
-function errorNote({ message, field: name, ofForm }) {
-  const labelOf = (option) => document.querySelector(`[name="${CSS.escape(option)}"]`)
+// Dialogs, menus and toasts ----------------------------------------------------------------------
+
+const closeDialog = () => $("dialog").close();
+
+// Opens the modal dialog. The focus goes to its text box, else to its primary button, else to the
+// button that closes it, so that a stray key never confirms something dangerous.
+function showDialog(title, body, buttons = [], closeLabel = "Cancel") {
+  const dialog = $("dialog");
+  const close = button(closeLabel, closeDialog);
+  dialog.close();
+  fill(dialog,
+    h(".stack", h("h2", { id: "dialog-title" }, title), body, h("footer.row", close, buttons)));
+  dialog.showModal();
+  (dialog.querySelector("textarea") || dialog.querySelector(".primary") || close).focus();
+}
+
+const showMessage = (title, body) => showDialog(title, body, [], "Close");
+
+// Creates a button that closes the dialog and then runs an action.
+const confirmButton = (label, action, classes = ".primary") =>
+  button(label, () => { closeDialog(); return action(); }, classes);
+
+// Creates one of a dialog's large choices, with a line of explanation.
+const option = (label, detail, action, classes = "") =>
+  confirmButton([label, h("span", detail)], action, `.option${classes}`);
+
+// Creates a block for a server's description of what an action would do, or has done.
+const output = (message) => h("pre", { tabindex: "0" }, linkify(withoutCommands(message)));
+
+// Creates the note for an error. An API option or a flag is called by its label in the form.
+function errorNote({ message, field: name, fromForm }) {
+  const labelOf = (key) => document.querySelector(`[name="${CSS.escape(key)}"]`)
     ?.closest("label")?.firstChild.textContent;
   let text = name && labelOf(name) ? labelOf(name) + message.slice(name.length) : message;
-  if (ofForm) text = text.replace(/(?<= )--([a-z]+)/g, (flag, option) => labelOf(option) || flag);
-  return h(".note.error", { role: "alert" }, text);
+  if (fromForm) text = text.replace(/(?<= )--([a-z]+)/g, (flag, key) => labelOf(key) || flag);
+  return h(".note.error", { role: "alert" }, withoutCommands(text));
 }
 
-// In a dialog that is open, so that what was typed there stays; else in one of its own.
+// Shows an error inside the open dialog, which keeps what was typed there, or else in a new one.
 function showError(error) {
-  if (!$("dialog").open) return showDialog("That did not work", errorNote(error), "Close");
+  if (!$("dialog").open) return showMessage("That did not work", errorNote(error));
   $("dialog").querySelector("[role=alert]")?.remove();
   $("dialog-title").after(errorNote(error));
 }
 
-// An offer stays beside later messages, until it is used, replaced or half a minute old.
-function toast(text, offer, seconds = offer ? 30 : 4) {
-  const line = h("div", text, offer);
-  if (offer) $("toast").querySelector("button")?.parentNode.remove();
-  $("toast").append(line);
-  setTimeout(() => line.remove(), seconds * 1000);
-  return line;
+let menuOwner = null;  // This is the button whose menu is open.
+
+// Creates the "more" button. `loadItems` returns the menu's items, each as [label, action, class].
+function menuButton(loadItems) {
+  async function toggleMenu(owner) {
+    if (menuOwner === owner) closeMenu();
+    else showMenu(owner, (await loadItems()).filter(Boolean));
+  }
+  return button(icon("more"), toggleMenu, ".ghost.icon",
+    { "aria-label": "More actions", "aria-haspopup": "menu" });
 }
 
-// Gives a function for requests whose answer counts only if no later one has been made.
-function latestOnly() {
-  let last = 0;
-  return async (request, use, fail) => {
-    const mine = ++last;
-    const [act, value] = await request.then((answer) => [use, answer], (error) => [fail, error]);
-    if (mine === last) act(value);
-  };
+// Opens the menu below its button, or as low as it fits.
+function showMenu(owner, items) {
+  const menu = $("menu");
+  closeMenu();
+  fill(menu, items.map(([label, action, classes]) =>
+    button(label, () => { closeMenu(); return runAction(owner, action); }, classes,
+      { role: "menuitem", tabindex: "-1" })));
+  menuOwner = owner;
+  owner.setAttribute("aria-expanded", "true");
+  menu.hidden = false;
+  const { right, bottom } = owner.getBoundingClientRect();
+  menu.style.left = `${Math.max(8, right - menu.offsetWidth)}px`;
+  menu.style.top = `${Math.max(8, Math.min(bottom + 4, innerHeight - menu.offsetHeight - 8))}px`;
+  menu.firstChild?.focus({ preventScroll: true });
 }
 
-const draftName = (key) => `${served} ${key}`;
-const draftOf = (key) => JSON.parse(sessionStorage.getItem(draftName(key)));
-const valueName = (control) => control.type === "checkbox" ? "checked" : "value";
+// Closes the menu, and gives the focus back to its button.
+function closeMenu() {
+  if ($("menu").contains(document.activeElement)) menuOwner.focus({ preventScroll: true });
+  menuOwner?.removeAttribute("aria-expanded");
+  menuOwner = null;
+  $("menu").hidden = true;
+}
 
-// A control whose value outlasts navigation and a reload, until its draft is dropped.
-function drafted(key, control) {
-  const name = draftName(key);
-  const property = valueName(control);
-  control[property] = draftOf(key) ?? control[property];
-  control.dataset.draft = name;
-  for (const kind of ["input", "change"]) {
-    control.addEventListener(kind, () => {
-      sessionStorage.setItem(name, JSON.stringify(control[property]));
-      for (const twin of boxesOf(name)) if (twin !== control) twin.value = control.value;
+// Handles a key while the menu is open.
+function onMenuKey(event) {
+  const items = [...$("menu").children];
+  const index = items.indexOf(document.activeElement);
+  const to = { ArrowDown: index + 1, ArrowUp: index - 1, Home: 0, End: -1 }[event.key];
+  if (["Escape", "Tab"].includes(event.key)) closeMenu();
+  if (to === undefined) return;
+  event.preventDefault();
+  items.at(to % items.length).focus();
+}
+
+addEventListener("pointerdown", ({ target }) => {
+  if (!$("menu").contains(target) && !menuOwner?.contains(target)) closeMenu();
+});
+for (const name of ["wheel", "resize"]) addEventListener(name, closeMenu, { passive: true });
+
+// Shows a short message for some seconds, and returns its element.
+function toast(content, seconds = 5, classes = "") {
+  const node = h(`.toast${classes}`, content);
+  $("toasts").append(node);
+  setTimeout(() => node.remove(), seconds * 1000);
+  return node;
+}
+
+// Shows a message with a button, such as Undo, for half a minute. It replaces any earlier offer.
+function offer(text, label, action) {
+  $("toasts").querySelector(".offer")?.remove();
+  const accept = () => { node.remove(); return action(); };
+  const node = toast([text, button(label, accept)], 30, ".offer");
+}
+
+// Shows a warning for a minute, or until it is dismissed.
+function warn(text) {
+  const close = button(icon("close"), () => node.remove(), ".icon", { "aria-label": "Dismiss" });
+  const node = toast([withoutCommands(text), close], 60, ".warning");
+}
+
+// Shows a spinner and a text until a promise settles, and returns its result.
+async function withProgress(text, promise) {
+  const node = toast([h("span.spinner"), text], 86400);
+  try {
+    return await promise;
+  } finally {
+    node.remove();
+  }
+}
+
+// Copies a text to the clipboard, or shows it if the browser refuses.
+async function copy(text, name) {
+  try {
+    await navigator.clipboard.writeText(text);
+    toast(`${name} copied`);
+  } catch {
+    showMessage("Copy it from here", h("pre", text));
+  }
+}
+
+// Drafts -----------------------------------------------------------------------------------------
+
+const storageKey = (key) => `${serverRoot} ${key}`;
+const loadDraft = (key) => JSON.parse(sessionStorage.getItem(storageKey(key)));
+const saveDraft = (key, value) => sessionStorage.setItem(storageKey(key), JSON.stringify(value));
+const valueProperty = (control) => control.type === "checkbox" ? "checked" : "value";
+const boxesWithDraft = (key) =>
+  [...document.querySelectorAll("textarea")].filter((box) => box.dataset.draft === key);
+
+// Makes a control keep its value through navigation and reloads, and returns the control.
+// Text boxes with the same key show the same text.
+function withDraft(key, control) {
+  const property = valueProperty(control);
+  control[property] = loadDraft(key) ?? control[property];
+  control.dataset.draft = key;
+  for (const type of ["input", "change"]) {
+    control.addEventListener(type, () => {
+      saveDraft(key, control[property]);
+      for (const box of boxesWithDraft(key)) if (box !== control) box.value = control.value;
     });
   }
   return control;
 }
 
-function dropDraft(key) {
-  sessionStorage.removeItem(draftName(key));
-  for (const box of boxesOf(draftName(key))) box.value = "";
+// Forgets a draft, and empties its text boxes.
+function clearDraft(key) {
+  sessionStorage.removeItem(storageKey(key));
+  for (const box of boxesWithDraft(key)) box.value = "";
 }
 
-const boxesOf = (draft) =>
-  [...document.querySelectorAll("textarea")].filter((box) => box.dataset.draft === draft);
+// Talking to the server --------------------------------------------------------------------------
 
-async function copy(text, what) {
-  try {
-    await navigator.clipboard.writeText(text);
-    toast(`${what} copied`);
-  } catch {
-    showDialog("Copy it from here", [h("pre", text)], "Close");
-  }
-}
-
-function ageText(time) {
-  const seconds = (Date.now() - Date.parse(time)) / 1000;
-  const units = [["day", 86400], ["hour", 3600], ["minute", 60]];
-  const [unit, length] = units.find(([, size]) => seconds >= size) || [];
-  const number = Math.floor(seconds / length);
-  return unit ? `${number} ${unit}${number === 1 ? "" : "s"} ago` : "just now";
-}
-
-const ago = (time) =>
-  time && h("time", { datetime: time, title: new Date(time).toLocaleString() }, ageText(time));
-const money = (amount) =>
-  amount === null ? "not reported" : `$${amount.toFixed(amount && amount < 0.1 ? 4 : 2)}`;
-const capital = (word) => word[0].toUpperCase() + word.slice(1);
-const field = (label, control) => h("label.field", h("span", label), control);
-// A command may have several lines, which an `input` would run together.
-const commandBox = (name, text) =>
-  h("textarea", { name, rows: 1, placeholder: "none", spellcheck: "false" }, text);
-const toggle = (label, attributes) =>
-  h("label.switch", h("input", { type: "checkbox", role: "switch", ...attributes }), label);
-const emptyState = (title, ...body) => h(".panel.stack.empty", h("h1", title), body);
-
-function submitOnControlEnter(event) {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-    event.target.form.querySelector("button.primary").click();
-  }
-}
-
-// The server -------------------------------------------------------------------------------------
-
-const tasks = new Map();
-const unreadable = new Map();  // each such task's error
-let overview = { rows: [], problems: [], undoable: [] };  // what bare `orc` shows
-let served;  // the root of the project that this page was opened for
-let project = null;  // the one whose tasks are in view
-let view = {};  // of the current address: `refresh` and `events`, and `feed` for the socket's query
+let serverRoot;  // This is the directory of the project that the server was started in.
+let project = null;  // This describes the project in view, which may be another one.
+const tasks = new Map();  // These are its tasks by id. The page adds `root` and `pausing` to each.
+const unreadable = new Map();  // These are the errors of its tasks that cannot be read, by id.
+let overview = { rows: [], problems: [], undoable: [] };  // This is the status of all projects.
 let socket = null;
-let reconnection;
+let reconnectTimer;
 
-// The one way to ask the server. `of` is the project that the request is about.
-async function api(path, { query, body, method = body ? "POST" : "GET", token, of } = {}) {
+// This is the current screen. It has a `node`, and optionally: `draw()`, for when the data above
+// changes; `open(name)`, for when its address changes; `onKey(event)`; and for a task's live log,
+// `taskId`, `socketQuery()` and `onEvent(event)`.
+let view = {};
+
+// Builds a query string, leaving out empty values.
+const queryString = (values) =>
+  new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0));
+
+// Returns the query parameters that direct a request to a project.
+const projectQuery = (root = project?.root) =>
+  ({ project: serverRoot, of: root !== serverRoot && root });
+
+// Calls the API and returns its JSON. An error has the response's `status`, `kind` and `field`.
+async function api(path, { query, body, method = body ? "POST" : "GET", token, root } = {}) {
   const headers = { Authorization: `Bearer ${token ?? localStorage.getItem("orc-token")}` };
-  const address = `/api${path}?${queryText({ ...scope(of), ...query })}`;
-  const response = await fetch(address, { method, headers, body: JSON.stringify(body) })
+  const url = `/api${path}?${queryString({ ...projectQuery(root), ...query })}`;
+  const response = await fetch(url, { method, headers, body: JSON.stringify(body) })
     .catch(() => { throw new Error("The server does not answer. Start it with: orc serve"); });
   const value = await response.json();
   if (response.ok) return value;
   throw Object.assign(new Error(value.error), value, { status: response.status });
 }
 
-const scope = (root = project?.root) => ({ project: served, of: root !== served && root });
+// Returns a function that awaits a request, and ignores the result if a newer one has been made.
+function latestOnly() {
+  let latest = 0;
+  return async (request, onValue, onError) => {
+    const number = ++latest;
+    const [handle, result] =
+      await request.then((value) => [onValue, value], (error) => [onError, error]);
+    if (number === latest) handle(result);
+  };
+}
 
-const queryText = (values) =>
-  new URLSearchParams(Object.entries(values).filter(([, value]) => value || value === 0));
-
-// A link's token replaces the stored one only if it works.
-async function takeToken() {
+// Stores the token from the address's fragment if it works, and removes it from the address.
+async function acceptToken() {
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   if (!token) return;
   try {
@@ -23050,217 +23441,303 @@ function showConnection(text) {
 }
 
 function disconnect() {
-  clearTimeout(reconnection);
+  clearTimeout(reconnectTimer);
   if (socket) socket.onclose = socket.onmessage = null;
   socket?.close();
 }
 
-function forget(id) {
-  tasks.delete(id);
-  unreadable.delete(id);
+// Forgets all tasks except those with the given ids.
+function keepTasks(ids) {
+  for (const map of [tasks, unreadable]) {
+    for (const id of map.keys()) if (!ids.has(id)) map.delete(id);
+  }
 }
 
-// Each connection starts with every task, then the lines after the last one that the view has.
+// Opens the WebSocket. It sends every task, then "ready", and then each change.
 function connect() {
   disconnect();
-  const access = { token: localStorage.getItem("orc-token"), ...scope() };
-  const query = queryText({ ...access, ...(view.feed?.() || { quiet: true }) });
+  const access = { token: localStorage.getItem("orc-token"), ...projectQuery() };
+  const query = queryString({ ...access, ...(view.socketQuery?.() || { quiet: true }) });
   const seen = new Set();
   let ready = false;
   socket = new WebSocket(`ws://${location.host}/api/events?${query}`);
   socket.onmessage = ({ data }) => {
-    const message = JSON.parse(data);
-    if (message.type === "event") return view.events?.([message.event]);
-    const { type, task_id: id, task, pausing } = message;
-    forget(id);
-    if (type === "task") tasks.set(id, { ...task, pausing, home: project.root });
-    if (type === "unreadable") unreadable.set(id, message.error);
+    const { type, task_id: id, task, pausing, event, error } = JSON.parse(data);
+    if (type === "event") return view.onEvent?.(event);
+    const previous = tasks.get(id);
+    tasks.delete(id);
+    unreadable.delete(id);
     seen.add(id);
+    if (type === "task") tasks.set(id, { ...task, pausing, root: project.root });
+    if (type === "unreadable") unreadable.set(id, error);
     if (type === "ready") {
-      [...tasks.keys(), ...unreadable.keys()].filter((each) => !seen.has(each)).forEach(forget);
+      keepTasks(seen);
       ready = true;
       showConnection("Live");
     }
-    if (ready) refresh();
+    if (!ready) return;
+    refresh();
+    if (!task || task.next.command !== previous?.next.command) loadOverview();
   };
   socket.onclose = () => {
     showConnection("Reconnecting…");
-    reconnection = setTimeout(reconnect, 700);
+    reconnectTimer = setTimeout(reconnect, 700);
   };
 }
 
+// Connects again once the server answers. If it refuses, the page is loaded anew to say why.
 async function reconnect() {
   const current = view;
   try {
-    const about = await api("/project");
-    if (view === current) project = about;
-    if (view.task) await api(`/tasks/${view.task}`);
+    const description = await api("/project");
+    if (view !== current) return;
+    project = description;
+    if (view.taskId) await api(`/tasks/${view.taskId}`);
     if (view === current) connect();
   } catch (error) {
     if (view !== current) return;
     if (error.status) route();
-    else reconnection = setTimeout(reconnect, 700);
+    else reconnectTimer = setTimeout(reconnect, 700);
   }
 }
 
-const redraw = () => view.refresh?.();
+const drawView = () => view.draw?.();
 
+// Updates the tab's title and the current screen after the data has changed.
 function refresh() {
   const waiting = overview.rows.filter((row) => row.state === "waiting" && !row.hidden).length;
-  const alert = waiting ? `(${waiting}) Needs you · ` : "";
-  document.title = `${alert}${view.task ? `${view.task} · ` : ""}orc`;
-  steadily(redraw);
+  document.title =
+    compact([waiting > 0 && `(${waiting}) Needs you`, view.taskId, "orc"]).join(" · ");
+  redraw(drawView);
 }
 
-const latestStatus = latestOnly();
+let runningLoad = Promise.resolve();
+let waitingLoad = null;
 
-function loadStatus() {
-  const show = (answer) => {
-    if (!answer.rows) return;
-    overview = answer;
+// Loads the status of all projects. Calls made during a request share the one that follows it.
+function loadOverview() {
+  waitingLoad ??= runningLoad = runningLoad.then(async () => {
+    waitingLoad = null;
+    const query = { seen: overview.stamp, all: true };
+    const response = await api("/status", { query, root: serverRoot }).catch(({ message }) =>
+      ({ rows: [], undoable: [], problems: [`The status is unknown: ${message}`] }));
+    if (!response.rows) return;  // Nothing has changed.
+    overview = { ...response, loaded: true };
     refresh();
-  };
-  const fail = ({ message }) =>
-    show({ rows: [], undoable: [], problems: [`The status is unknown: ${message}`] });
-  return latestStatus(api("/status", { query: { seen: overview.stamp, all: true } }), show, fail);
+  }).catch(reportError);
+  return waitingLoad;
 }
 
-// Agents that were started by hand send us nothing, so the status has to be asked for.
-async function followStatus() {
-  if (socket?.readyState === WebSocket.OPEN) await loadStatus();
-  setTimeout(followStatus, overview.stamp ? 1500 : 300);
+// Polls the status, since agents that were started by hand send no events.
+async function pollOverview() {
+  if (socket?.readyState === WebSocket.OPEN) await loadOverview();
+  setTimeout(pollOverview, 1500);
 }
 
-// What can be undone -----------------------------------------------------------------------------
+// Undo -------------------------------------------------------------------------------------------
 
-// It takes back that very entry of the journal, whatever has happened since.
-async function undo({ id, of }, force) {
-  await api(`/undo/${id}`, { body: { force }, of });
-  $("toast").querySelector("button")?.parentNode.remove();
-  toast("Undone");
-  await loadStatus();
+// Describes each operation in the journal: what was done, and how to say that it was undone.
+const OPERATIONS = {
+  rm: ["Removed", "The task is restored."],
+  lost: ["Deleted with .orc/", "The task is restored."],
+  clean: ["Cleaned", "The worktree is restored."],
+  rewind: ["Rewound", "The rewind was undone."],
+  merge: ["Merged", "The merge was undone."],
+  repair: ["Repaired", "The repair was undone."],
+  import: ["Imported", "The import was undone."],
+};
+
+// Undoes a journal entry. Its `of` is the project through which that can be done.
+async function undo({ id, of, operation }, force) {
+  await withProgress("Undoing…", api(`/undo/${id}`, { body: { force }, root: of }));
+  $("toasts").querySelector(".offer")?.remove();
+  toast(OPERATIONS[operation]?.[1] || "It was undone.");
+  await loadOverview();
 }
 
-// If something has changed since, the person sees that first.
-function offerUndo(text, id, of) {
-  const refused = (error) => error.kind === "busy" ? undoDialog({ id, of }) : showError(error);
-  toast(text, button("Undo", () => undo({ id, of }).catch(refused)));
-}
+const previewUndo = ({ id, of }) => api(`/undo/${id}`, { body: { dry_run: true }, root: of });
 
+// Shows what undoing an entry would change, and asks for confirmation.
 async function undoDialog(entry) {
-  const { message, needs_force: force } =
-    await api(`/undo/${entry.id}`, { body: { dry_run: true }, of: entry.of });
-  const detail = force ? "What has changed since is saved first" : "As it says above";
-  showDialog("Undo",
-    [h("pre", message), option("Undo it", detail, () => undo(entry, force), ".primary")]);
+  const { message, needs_force: force } = await previewUndo(entry);
+  showDialog("Undo this change?",
+    [output(message), force && note("blocked", "", "What has changed since is saved first.")],
+    confirmButton("Undo it", () => undo(entry, force)));
 }
 
-function undoableNode(entry) {
-  const verbs = { rm: "Removed", clean: "Cleaned", rewind: "Rewound", merge: "Merged",
-    repair: "Repaired", import: "Imported", lost: "Deleted with .orc/" };
-  const name =
-    present([(!entry.title || entry.subject.startsWith("TASK-")) && entry.subject, entry.title]);
-  const where =
-    entry.project && entry.project !== project.root && `${folderName(entry.project)} · `;
-  return h(".row.undoable", { "data-key": `undo ${entry.of} ${entry.id}` },
-    h("span.cut", { title: name.join(" ") }, h("b", `${verbs[entry.operation]} `), name.join(" ")),
-    h("span.small.faint.push.cut", where, ago(entry.time)),
-    button("Undo…", () => undoDialog(entry)));
+// Offers to undo what was just done. If files have changed since, the user sees the preview first.
+function offerUndo(text, entry) {
+  offer(text, "Undo", () =>
+    undo(entry).catch((error) => error.kind === "busy" ? undoDialog(entry) : showError(error)));
 }
 
-// What can be done to a task ---------------------------------------------------------------------
+// Returns the journal entries about one task of a project, newest first.
+const entriesFor = (root, id) =>
+  overview.undoable.filter((entry) => entry.project === root && entry.names.includes(id));
 
-const askTask = (task, route, options) =>
-  api(`/tasks/${task.task_id}${route}`, { ...options, of: task.home });
-const taskName = (task) => h("p.clamp", h("b", task.task_id), ` - ${task.title}`);
-const agentName = (task) => project.agents[task.agent].split(" ")[0];
-const clientLine = (task) => task.commands[task.agent];
-const messageKey = (task) => `message ${task.home} ${task.task_id}`;
-const typedFor = (task) => draftOf(messageKey(task))?.trim() || null;
-const taskAddress = (id, home) =>
-  home === served ? `/tasks/${id}` : `/tasks/${id}?${queryText({ in: home })}`;
-
-async function act(task, verb, body = {}) {
-  const answer = await askTask(task, `/${verb}`, { body });
-  if (!body.dry_run) loadStatus();
-  return answer;
+// Creates the row for a journal entry, with either its Undo button or the reason that it has none.
+function changeRow(entry, obstacle) {
+  const showsId = !entry.title || entry.subject.startsWith("TASK-");
+  const name = compact([showsId && entry.subject, entry.title]).join(" ");
+  const verb = OPERATIONS[entry.operation]?.[0] || capitalize(entry.operation);
+  return h(".row.tight.change",
+    h(".stack",
+      h(".cut", { title: name }, h("b", `${verb} `), name),
+      h(".small.faint", entry.project && `${basename(entry.project)} · `, age(entry.time)),
+      obstacle && h("p.small.faint", withoutCommands(obstacle))),
+    !obstacle && button("Undo…", () => undoDialog(entry)));
 }
 
-// A message that is typed in the task's box goes along, whichever button starts it.
-async function resume(task, body = {}) {
+// Lists recent changes, ten at a time. A later commit or turn can rule an undo out at any moment,
+// so each entry is tried in a dry run before it is offered.
+async function historyDialog(entries) {
+  const [possible, impossible] = [[], []];
+  async function check() {
+    for (const entry of entries.slice(possible.length + impossible.length).slice(0, 10)) {
+      await previewUndo(entry).then(
+        () => possible.push(changeRow(entry)),
+        (error) => impossible.push(changeRow(entry, error.message)));
+    }
+  }
+  async function showMore() {
+    await withProgress("Checking what can be undone…", check());
+    const hasMore = possible.length + impossible.length < entries.length;
+    showDialog("Can be undone", [
+      h(".stack.possible", possible, !possible.length && h("p.faint", "Nothing can be undone.")),
+      impossible.length > 0 && h("details.fold",
+        h("summary", `${count(impossible.length, "change")} cannot be undone now`),
+        h(".stack", impossible)),
+    ], hasMore && button("Show older", showMore), "Close");
+  }
+  await showMore();
+}
+
+// Actions on a task ------------------------------------------------------------------------------
+
+const taskApi = (task, path, options) =>
+  api(`/tasks/${task.task_id}${path}`, { ...options, root: task.root });
+const loadTask = async (root, id) => ({ ...await api(`/tasks/${id}`, { root }), root });
+const taskName = (task) => h("p.clamp.faint", `${task.task_id} - ${task.title}`);
+const agentLabel = (name) => project.agents[name] || name;
+const agentName = (task) => agentLabel(task.agent).split(" ")[0];
+const messageKey = (task) => `message ${task.root} ${task.task_id}`;
+const taskUrl = (root, id, tab) =>
+  `/tasks/${id}?${queryString({ in: root !== serverRoot && root, tab })}`.replace(/\?$/, "");
+
+// Returns the text in the task's message box if that box is on the screen, and otherwise "".
+// A draft that the user cannot see must never be sent.
+const visibleMessage = (task) =>
+  boxesWithDraft(messageKey(task)).find(isVisible)?.value.trim() || "";
+
+// Creates a preview of the message that a dialog's choices will send, if there is one.
+const messagePreview = (message) =>
+  message && field("This message is sent too", h("pre", { dir: "auto" }, message));
+
+// Posts an action on a task, shows the server's warnings, and returns its response.
+async function post(task, action, body = {}) {
+  const response = await taskApi(task, `/${action}`, { body });
+  response.warnings?.forEach(warn);
+  if (!body.dry_run) loadOverview();
+  return response;
+}
+
+// Forgets a task's draft if it is the message that was just sent.
+function clearSentDraft(task, message) {
+  if (message && loadDraft(messageKey(task))?.trim() === message) clearDraft(messageKey(task));
+}
+
+// Runs or resumes a task with the API's options, and calls `onStarted` once it has started.
+// If its session is lost or it is already running, a dialog asks how to go on.
+async function resume(task, body = {}, onStarted = ignore) {
+  const retry = (changes) => resume(task, { ...body, if_lost: "fresh", ...changes }, onStarted);
   try {
-    await act(task, "resume", { if_lost: "ask", message: typedFor(task), ...body });
-    dropDraft(messageKey(task));
-    $("dialog").close();
-    if (body.force) toast("Taking over…");
+    await post(task, "resume", { if_lost: "ask", ...body });
   } catch (error) {
-    if (error.kind === "lost") return lostDialog(task, body, error.message);
-    if (error.kind === "running") return takeoverDialog(task, body);
+    if (error.kind === "lost") return lostSessionDialog(task, error.message, body.message, retry);
+    if (error.kind === "running") return takeoverDialog(task, body.message, retry);
     throw error;
   }
+  clearSentDraft(task, body.message);
+  closeDialog();
+  if (body.force) toast("Taking over…");
+  onStarted();
 }
 
-// The digest makes sure that what is approved is what was shown.
-function approveDialog(task) {
-  showDialog("Approve this task?", [
-    h("pre.diffs", { tabindex: "0" }, task.approval.text),
-    option("Approve and run", "With exactly these settings",
-      () => resume(task, { accept: task.approval.digest, message: null }), ".danger"),
-  ]);
-}
-
-function takeoverDialog(task, body) {
+function takeoverDialog(task, message, retry) {
   showDialog("Task is currently running", [
     taskName(task),
-    h(".note.blocked", "Only one process may write to a session. Wait for it to pause or ",
-      "complete, or take it over."),
-    option("Force takeover", "Interrupts the current execution, then resumes it here",
-      () => resume(task, { ...body, force: true, if_lost: "fresh" }), ".danger"),
-  ]);
+    h("p", "Only one process may write to a session. Wait for the task to pause or complete, or ",
+      "take it over. A takeover interrupts the current run, and then resumes the task here."),
+    messagePreview(message),
+  ], confirmButton("Force takeover", () => retry({ force: true }), ".danger"));
 }
 
-function lostDialog(task, body, message) {
+function lostSessionDialog(task, problem, message, retry) {
+  const checkpoint =
+    task.checkpoints.findLast((each) => !each.cleaned && !each.label.startsWith("before "));
+  // A rewind clears the agent's question, so the message no longer answers one.
+  const rewind = () => rewindDialog(task, checkpoint, () => retry({ asked: null }));
   showDialog("Session not found", [
-    h(".note.blocked", message),
-    option("Start fresh from current phase", "The files stay as they are",
-      () => resume(task, { ...body, if_lost: "fresh" }), ".primary"),
-    task.checkpoints.length > 0 &&
-      option("Rewind to previous checkpoint", "You see first what that changes", () =>
-        rewindDialog(task, task.checkpoints.findLast((each) => !each.label.startsWith("before ")),
-          () => resume(task, { ...body, if_lost: "fresh" }))),
+    note("blocked", "", problem),
+    messagePreview(message),
+    option("Start fresh from current phase", "The files stay as they are", retry, ".primary"),
+    checkpoint && option("Rewind to previous checkpoint", "You see the changes first", rewind),
   ]);
 }
 
-// Asking for the session also puts back a transcript that its agent has cleaned up.
-const copyForClient = (task, text, what) =>
-  Promise.all([copy(text, what), askTask(task, "/session")]);
+// Shows the settings of a task that needs approval. The digest ties the approval to those.
+function approveDialog(task) {
+  showDialog("Approve this task?", h("pre", { tabindex: "0" }, task.approval.text),
+    confirmButton("Approve and run",
+      () => resume(task, { accept: task.approval.digest }), ".danger"));
+}
 
+// Copies something for use in the task's agent. Asking for the session also restores a transcript
+// that the agent has deleted.
+const copyForAgent = (task, text, name) =>
+  Promise.all([copy(text, name), taskApi(task, "/session")]);
+
+// Returns the menu items that take a task's session to a terminal.
+function terminalItems(task) {
+  const command = task.commands[task.agent];
+  return [
+    task.session_id && ["Copy Session ID", () => copyForAgent(task, task.session_id, "Session ID")],
+    command && [`Open in ${agentName(task)}`, () => copyForAgent(task, command, "Command")],
+  ];
+}
+
+const NEEDS_APPROVAL = "It needs your approval to run.";
+
+// Creates the notes that say why a task has stopped.
+function taskNotes(task) {
+  const reason = task.reason && (task.is_asking ? task.reason : withoutCommands(task.reason));
+  const wasDenied = task.status === "completed" && task.needs.length > 0;
+  const notes = compact([
+    task.approval && note("denied", "", NEEDS_APPROVAL),
+    task.problem && note("error", "", task.problem, task.branch && ". Resuming rebuilds it."),
+    reason && h(`.note.${task.status}`, { dir: "auto" }, reason),
+    task.failure && note("error", `The ${task.finish} failed:`, task.failure),
+    wasDenied && note("denied", "", "Permissions were denied, so the work may not be done."),
+  ]);
+  return notes.length > 0 && h(".stack.notes", notes);
+}
+
+// Offers to resume a task here or in a terminal.
 async function resumeDialog(task) {
-  const id = task.session_id;
-  const { cd } = await api("/project", { of: task.home });
+  const message = visibleMessage(task);
+  const { cd } = await api("/project", { root: task.root });
   showDialog("Resume Task", [
     taskName(task),
-    h("p.faint", `${capital(task.status)} at: ${task.phase} phase, iteration ${task.iteration}`),
-    h(`.stack.asking.${task.status}`, taskNotes(task)),
+    h("p", `${capitalize(task.status)} at: ${task.phase} phase, iteration ${task.iteration}`),
+    taskNotes(task),
+    messagePreview(message),
     option("Resume in UI", "Continue managed execution with live monitoring",
-      () => resume(task), ".primary"),
+      () => resume(task, { message }), ".primary"),
     option("Copy CLI Command", h("code", task.commands.orc),
       () => copy(`${cd} && ${task.commands.orc}`, "Command")),
-    id && option(`Copy ${agentName(task)} Session ID`, h("code", id),
-      () => copyForClient(task, id, "Session ID")),
+    task.session_id && option(`Copy ${agentName(task)} Session ID`, h("code", task.session_id),
+      () => copyForAgent(task, task.session_id, "Session ID")),
   ]);
-}
-
-function messageForm(task) {
-  const box = h("textarea", {
-    rows: 2, name: "message", dir: "auto", required: true, onkeydown: submitOnControlEnter });
-  function send({ form }) {
-    const shown = form.closest("dialog") ? task : tasks.get(task.task_id);  // the page is live
-    const asked = shown.is_asking ? shown.reason : null;
-    return form.reportValidity() && resume(task, { message: form[0].value, asked });
-  }
-  return h("form.fields", field(messageLabel(task), drafted(messageKey(task), box)),
-    button("Send", send, ".primary"));
 }
 
 function messageLabel(task) {
@@ -23268,602 +23745,709 @@ function messageLabel(task) {
   return task.status === "completed" ? "Follow up" : "Resume with a message";
 }
 
-function continueDialog(task) {
-  showDialog("Continue Task", [
-    taskName(task),
-    h(`.stack.asking.${task.status}`, taskNotes(task)),
-    task.needs.length > 0 && h(".row", allowButtons(task)),
-    messageForm(task),
-  ]);
-  $("dialog").querySelector("textarea").focus();  // on a button, a typed space would allow
+const messageBox = (rows, text) =>
+  h("textarea", { rows, name: "message", dir: "auto", onkeydown: submitOnControlEnter }, text);
+
+// Sends the text of a box to a task's agent. If it answers a question, the server checks that the
+// agent is still asking that one.
+function sendMessage(task, box) {
+  const message = box.value.trim();
+  if (!message) return box.focus();
+  return resume(task, { message, asked: task.is_asking ? task.reason : null });
 }
 
-function checkDialog(task) {
+// Asks for an answer or a follow-up.
+function messageDialog(task) {
+  const box = withDraft(messageKey(task), messageBox(3));
+  showDialog(task.is_asking ? `${agentName(task)} has a question` : "Continue Task",
+    [taskName(task), taskNotes(task), field(messageLabel(task), box)],
+    button("Send", () => sendMessage(task, box), ".primary.submit"));
+}
+
+// Shows the tool calls that were denied in the last run, and the ways to allow them.
+async function allowDialog(task) {
+  const box = messageBox(1, visibleMessage(task));
+  const { events } = await taskApi(task, "/events");
+  const lastRun = events.slice(events.findLastIndex((each) => each.status === "running") + 1);
+  const denied = new Set(lastRun.filter((each) => each.type === "denied").map((each) => each.text));
+  const choices = Object.entries(task.grants).map(([label, allow], index) =>
+    button([label, h("span", "For the rest of this task, which then goes on")],
+      () => resume(task, { allow, message: box.value.trim() }),
+      index ? ".option" : ".option.primary"));
+  showDialog("Allow what was denied?", [
+    taskName(task),
+    field(`${agentName(task)} was denied`, h("pre", [...denied].join("\n") || task.needs.join())),
+    task.is_asking && taskNotes(task),
+    field("Message (optional)", box),
+    choices,
+  ]);
+}
+
+// Lets the user change or remove the verify command.
+function verifyDialog(task) {
   const box = commandBox("verify", task.verify);
-  const change =
-    button("Change it and go on", () => resume(task, { verify: box.value }), ".primary");
+  const save = button("Save and run", () => resume(task, { verify: box.value }), ".primary");
   box.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    change.click();
+    save.click();
   };
-  showDialog("Change the check",
-    [taskName(task), h(".fields", field("Check command", box), change)]);
+  showDialog("Change the verify command", [taskName(task), field("Verify command", box)], save);
 }
 
-async function rewindDialog(task, { number: checkpoint }, then) {
-  const { message, expect } = await act(task, "rewind", { checkpoint, dry_run: true });
+// Previews a rewind to a checkpoint. After the rewind, it calls `onRewound`.
+async function rewindDialog(task, { number: checkpoint }, onRewound) {
+  const { message, expect } = await post(task, "rewind", { checkpoint, dry_run: true });
   async function rewind() {
-    offerUndo("Rewound", (await act(task, "rewind", { checkpoint, expect })).undo, task.home);
-    await then?.();
+    const done = await withProgress("Rewinding…", post(task, "rewind", { checkpoint, expect }));
+    offerUndo(`Rewound ${task.task_id}.`, { id: done.undo, of: task.root, operation: "rewind" });
+    await onRewound?.();
   }
-  showDialog("Rewind",
-    [h("pre", message), option("Rewind", "The present is saved first", rewind, ".primary")]);
+  showDialog("Rewind this task?",
+    [output(message), h("p.faint", "The current files are saved first.")],
+    confirmButton("Rewind", rewind));
 }
 
-// `verb` is merge or push. A push shows the remote's output, which has the pull request's link.
+// Merges or pushes a task, according to `verb`, and reports the result.
 async function deliver(task, verb, body) {
-  const going = toast(verb === "push" ? "Pushing…" : "Merging…", null, 3600);
   try {
-    const { message, undo: entry } = await act(task, verb, body);
-    if (entry) offerUndo(message, entry, task.home);
-    else if (message.includes("\n")) showDialog("Pushed", h("pre", linked(message)), "Close");
+    const progress = verb === "push" ? "Pushing…" : "Merging…";
+    const { message, undo: id } = await withProgress(progress, post(task, verb, body));
+    if (id) offerUndo(message, { id, of: task.root, operation: verb });
+    else if (message.includes("\n")) showMessage("Pushed", output(message));  // It may have a link.
     else toast(message);
   } catch (error) {
-    if (error.kind === "unconfirmed") return confirmDialog(task, verb);
-    if (error.kind !== "conflict" || body?.resolve) throw error;
-    resolveDialog(task, verb, error.message);
-  } finally {
-    going.remove();
+    if (error.kind === "unconfirmed") return deliverDialog(task, verb, body);
+    if (error.kind !== "conflict" || body.resolve) throw error;
+    resolveDialog(task, verb, error.message, body.expect);
   }
 }
 
-const linked = (text) => text.split(/(https?:\/\/\S+)/).map((piece, index) =>
-  index % 2 ? h("a", { href: piece, target: "_blank", rel: "noreferrer" }, piece) : piece);
-
-function resolveDialog(task, verb, refusal) {
-  showDialog(refusal ? `Not ${verb === "push" ? "pushed" : "merged"}` : "Resolve the failure", [
+// Previews a merge or a push. The server refuses it if the files change after the preview.
+// `validate` runs after the preview is made, and may throw to call it off.
+async function deliverDialog(task, verb, body = {}, validate = ignore) {
+  const { message, expect } = await post(task, verb, { dry_run: true });
+  await validate();
+  const unsent = loadComments(task).length;
+  showDialog(`${capitalize(verb)} this task?`, [
     taskName(task),
-    h("pre.diffs", refusal || task.failure),
+    output(message),
+    unsent > 0 && note("blocked", "", `You have ${count(unsent, "unsent comment")}.`),
+  ], confirmButton(capitalize(verb), () => deliver(task, verb, { ...body, expect })));
+}
+
+// Shows why a merge or a push failed, and offers to have the agent fix that.
+function resolveDialog(task, verb, problem, expect) {
+  showDialog(`Not ${verb === "push" ? "pushed" : "merged"}`, [
+    taskName(task),
+    output(problem),
     option("Have its agent resolve it", `orc tries to ${verb} it again afterwards`,
       () => deliver(task, verb, { resolve: true }), ".primary"),
+    problem.includes("--no-verify") &&
+      option(`${capitalize(verb)} without verifying`, "Skips git's hooks and the verify command",
+        () => deliver(task, verb, { no_verify: true, expect }), ".danger"),
   ]);
 }
 
-// What is delivered from here is exactly what was shown.
-async function reviewDialog(task) {
-  const verbs = ["merge", "push"].includes(task.next.action)
-    ? [...new Set([task.next.action, "merge", "push"])] : [];
-  const preview = verbs.length > 0 && await act(task, verbs[0], { dry_run: true });
-  const panel = h(".stack.diffs", { tabindex: "0", "aria-label": "Changes" });
-  showDiff(panel, await askTask(task, "/diff"));
-  showDialog("Review", [
-    taskName(task),
-    task.summary && h(".small.clamp", { dir: "auto" }, task.summary),
-    panel,
-    preview && h("pre", preview.message),
-    verbs.map((verb, at) => option(capital(verb),
-      verb === "push" ? "For a pull request" : `Into ${task.base_branch}`,
-      () => deliver(task, verb, { expect: preview.expect }), at ? "" : ".primary")),
-    option("Follow up", "In the task's own session", () => continueDialog(task)),
-  ], "Close");
-}
-
-async function confirmDialog(task, verb) {
-  const { message, expect } = await act(task, verb, { dry_run: true });
-  showDialog(`${capital(verb)} it anyway?`, [
-    taskName(task),
-    h("pre.diffs", message),
-    option(`${capital(verb)} what it has`, "As shown above", () => deliver(task, verb, { expect })),
-  ]);
-}
-
-function removeDialog(task, refusal) {
+// Asks before removing a task. If the server objects, it asks again with that `objection`.
+function removeDialog(task, objection) {
   async function remove() {
-    const request = { method: "DELETE", body: { force: Boolean(refusal) } };
     try {
-      const { message, undo: entry } = await askTask(task, "", request);
-      await go("/");
-      offerUndo(`Removed ${task.task_id}`, entry, task.home);
-      if (refusal) showDialog("Removed", h("pre", message), "Close");
+      const request = { method: "DELETE", body: { force: Boolean(objection) } };
+      const { message, undo: id } = await withProgress("Removing…", taskApi(task, "", request));
+      await (view.taskId ? go("/") : loadOverview());
+      offerUndo(`Removed ${task.task_id}.`, { id, of: task.root, operation: "rm" });
+      if (objection && withoutCommands(message).includes("\n")) {
+        showMessage("Removed", output(message));  // It says where the unmerged work is kept.
+      }
     } catch (error) {
-      if (refusal || !error.message.includes("--force") || error.kind === "running") throw error;
+      if (objection || !error.message.includes("--force") || error.kind === "running") throw error;
       removeDialog(task, error.message);
     }
   }
-  const effect = refusal ? "Despite what is said above" : "This can be undone for 30 days";
-  showDialog("Remove Task", [
-    taskName(task),
-    refusal && h("pre", refusal),
-    option(refusal ? "Remove anyway" : "Remove", effect, remove, ".danger"),
-  ]);
+  showDialog("Remove this task?",
+    [taskName(task), objection && output(objection), h("p", "You can undo this for 30 days.")],
+    confirmButton(objection ? "Remove anyway" : "Remove", remove, ".danger"));
 }
 
-const allowButtons = (task) => Object.entries(task.grants).map(([label, allow]) =>
-  button(label, () => resume(task, { allow })));
-
-async function startQueue(home) {
-  await api("/queue", { body: {}, of: home });
-  toast("The queue runs in the background");
+// Starts a project's queue, unless it is running. The server says what the queue is doing.
+async function startQueue({ root }) {
+  toast((await api("/queue", { body: {}, root })).message, 10);
+  await loadOverview();
 }
 
-async function queue(task) {
-  await act(task, "queue", { message: typedFor(task) });
-  dropDraft(messageKey(task));
-  const isDispatched = project.dispatching && task.home === project.root;
-  toast("Queued", !isDispatched && button("Start the queue", () => startQueue(task.home)));
+// Adds a task to the queue, and offers to start the queue if that is the next step.
+async function enqueue(task) {
+  const message = visibleMessage(task);
+  const { next } = await post(task, "queue", { message });
+  clearSentDraft(task, message);
+  const text = `Queued ${task.task_id}.`;
+  next.action === "dispatch" ? offer(text, next.label, () => startQueue(task)) : toast(text);
 }
 
+// Hides a task's row until something new happens in it, or shows it again.
+async function setHidden(task, hidden) {
+  await post(task, "hide", { undo: !hidden });
+  if (hidden) offer(`${task.task_id} is hidden.`, "Undo", () => setHidden(task, false));
+  else toast(`${task.task_id} is back in the list.`);
+}
+
+// Switches a terminal to a running agent, or says where that agent is.
 async function jump(pid) {
   const { message, is_shown: isShown } = await api("/jump", { body: { pid } });
-  if (isShown) toast(message);
-  else showDialog("Its terminal", h("p", message), "Close");
+  isShown ? toast(message) : showMessage("Its terminal", h("p", message));
 }
 
-// What each `action` of a next step is on this page.
-const STEPS = {
-  allow: continueDialog,
-  answer: continueDialog,
-  approve: approveDialog,
-  diff: reviewDialog,
-  dispatch: (task) => startQueue(task.home),
-  follow: (task) => go(taskAddress(task.task_id, task.home)),
-  "follow-up": continueDialog,
-  merge: reviewDialog,
-  push: reviewDialog,
-  resolve: (task) => resolveDialog(task, task.finish),
-  resume: resumeDialog,
-  rm: removeDialog,
-  run: resume,
+const openTask = (task, tab) => go(taskUrl(task.root, task.task_id, tab));
+const openReview = (task) => openTask(task, "changes");
+
+// Maps each action that the server can name to its label in a menu, and its function.
+// A task's `next` step and its `actions` say which of them apply.
+const TASK_ACTIONS = {
+  approve: ["Approve…", approveDialog],
+  run: ["Run now", (task) => resume(task, { message: visibleMessage(task) })],
+  dispatch: ["Start the queue", startQueue],
+  follow: ["Follow", (task) => openTask(task)],
+  pause: ["Pause", (task) => withProgress("Pausing…", post(task, "pause"))],
+  stop: ["Stop now", (task) => post(task, "pause", { force: true })],
+  "take-over": ["Take over…", (task) => resume(task)],
+  resume: ["Resume…", resumeDialog],
+  answer: ["Answer…", messageDialog],
+  allow: ["Allow…", allowDialog],
+  "follow-up": ["Send a message…", messageDialog],
+  queue: ["Queue", enqueue],
+  unqueue: ["Take out of the queue", (task) => post(task, "pause")],
+  "no-worktree": ["Run without worktree", (task) => resume(task, { no_worktree: true })],
+  diff: ["Review changes", openReview],
+  merge: ["Merge…", (task) => deliverDialog(task, "merge")],
+  push: ["Push…", (task) => deliverDialog(task, "push")],
+  resolve: ["Resolve…", (task) => resolveDialog(task, task.finish, task.failure)],
+  verify: ["Change the verify command…", verifyDialog],
+  rm: ["Remove…", (task) => removeDialog(task)],
 };
 
-async function takeStep(row) {
-  if (row.pid) return jump(row.pid);
-  const task = { ...await api(`/tasks/${row.id}`, { of: row.project }), home: row.project };
-  if (task.next.action === row.next.action) return STEPS[row.next.action](task);
-  toast(`${row.id} is ${task.status} by now`);
-  return loadStatus();
+// The next step of delivering a task is to review it, since Merge and Push are beside the diff.
+const REVIEW_STEPS = ["diff", "merge", "push"];
+
+// Shows the command for a next step that the page has no function for.
+function commandDialog({ purpose, command }) {
+  showDialog(purpose, [h("p", "Run this in a terminal."), h("pre", command)],
+    confirmButton("Copy", () => copy(command, "Command")));
 }
 
-function taskActions(task, everything) {
-  const { status, session_id: id } = task;
-  const pause = (body) => act(task, "pause", body);
-  if (status === "running") {
-    return [
-      !task.pausing && button("Pause", () => pause({}), ".primary"),
-      (everything || task.pausing) && button("Stop now", () => pause({ force: true })),
-      everything && button("Resume", () => resume(task)),
-    ];
-  }
-  if (task.approval) {
-    return [
-      button("Approve…", () => approveDialog(task), ".primary"),
-      everything && button("Remove", () => removeDialog(task), ".danger"),
-    ];
-  }
-  const start = {
-    created: () => button("Run", () => resume(task), ".primary"),
-    queued: () => button("Run now", () => resume(task)),
-    completed: () => button("Continue", () => continueDialog(task), ".primary"),
-  }[status] || (() => button("Resume", () => resumeDialog(task), ".primary"));
-  const stopped = !["created", "queued", "completed"].includes(status);
-  const done = status === "completed";
+// Takes a task's next step.
+function takeTaskStep(task) {
+  const { action } = task.next;
+  if (REVIEW_STEPS.includes(action)) return openReview(task);
+  return TASK_ACTIONS[action] ? TASK_ACTIONS[action][1](task) : commandDialog(task.next);
+}
+
+// Returns the items of a task's menu. It leaves out what the button for the next step does.
+function taskMenu(task) {
+  const { task_id: id, root } = task;
+  const row = statusRowOf(task);
+  const entries = entriesFor(root, id);
+  const isNext = (name) => !["merge", "push"].includes(name) &&
+    TASK_ACTIONS[name][1] === TASK_ACTIONS[task.next.action]?.[1];
+  const isListed = (name) => TASK_ACTIONS[name] && name !== "rm" && !isNext(name);
   return [
-    start(),
-    (stopped || done) && allowButtons(task),
-    status === "failed" && task.worktree && !task.branch &&
-      button("Run without worktree", () => resume(task, { no_worktree: true })),
-    status === "queued" && button("Unqueue", () => act(task, "pause")),
-    (status === "created" || (everything && stopped)) && button("Queue", () => queue(task)),
-    task.next.action === "resolve" && button("Resolve", () => STEPS.resolve(task)),
-    task.finish && !task.merged && ["merge", "push"].map((verb) =>
-      (everything || task.next.action === verb) &&
-        button(capital(verb), () => deliver(task, verb))),
-    id && (stopped || everything) && [
-      button("Copy Session ID", () => copyForClient(task, id, "Session ID")),
-      clientLine(task) && button(`Open in ${agentName(task)}`,
-        () => copyForClient(task, clientLine(task), "Command")),
-    ],
-    everything && id && h("a.tag", { href: sessionAddress(task.task_id, project.root) },
-      "Check, export or hand over"),
-    everything && button("Remove", () => removeDialog(task), ".danger"),
+    ...task.actions.filter(isListed).map((name) =>
+      [TASK_ACTIONS[name][0], () => TASK_ACTIONS[name][1](task)]),
+    ...terminalItems(task),
+    task.session_id && ["Check, export or hand over", () => go(sessionUrl(root, id))],
+    entries.length > 0 && ["Undo a change…", () => historyDialog(entries)],
+    row?.needs_you && [row.hidden ? "Unhide" : "Hide", () => setHidden(task, !row.hidden)],
+    task.actions.includes("rm") && ["Remove…", () => removeDialog(task), ".danger"],
   ];
 }
 
-// The board --------------------------------------------------------------------------------------
+// The form for a new task ------------------------------------------------------------------------
 
-const COLUMNS = [
-  ["To do", ["created", "queued"]],
-  ["Running", ["running"]],
-  ["Waiting for you", ["paused", "blocked", "failed", "interrupted"]],
-  ["Done", ["completed"]],
-];
-
-const badge = ({ status, pausing }) =>
-  h(`span.badge.${status}`, pausing ? "Pausing" : capital(status));
-
-function phaseTrack(task) {
-  return h("ol.track", { "aria-label": "Phases" }, task.phases.map((phase) => {
-    const done = task.finished_phases.includes(phase);
-    const current = !done && phase === task.phase && task.status !== "created";
-    return h(done ? "li.done" : "li", { "aria-current": current && "step" }, phase);
-  }));
-}
-
-function taskNotes(task) {
-  const problem = task.problem && task.problem + (task.branch ? ". Resuming rebuilds it." : "");
-  const denied = task.status === "completed" && task.needs.length > 0;
-  return [
-    task.approval && h(".note.small.denied", "It needs your approval to run."),
-    present([problem, task.reason]).map((text) => h(".note.small", { dir: "auto" }, text)),
-    denied && h(".note.small.denied", "Permissions were denied, so work may not be done."),
-  ];
-}
-
-function checkText({ verified, status, changed_since_check }) {
-  if (changed_since_check) return "Changed since the check";
-  if (verified === null) return status === "completed" && "No check was run";
-  return verified ? "✓ Check passed" : status !== "created" && "Check has not passed";
-}
-
-function card(task) {
-  const { task_id: id, status } = task;
-  const when = status === "running"
-    ? [`Iteration ${task.iteration} · created `, ago(task.created_at)]
-    : [`${capital(status)} `, ago(task.paused_at || task.updated_at)];
-  const waiting = COLUMNS[2][1].includes(status);
-  return h(`article.panel.stack.card.${status}`, { "data-key": id, "aria-label": id },
-    h(".row", h("code.faint", id), badge(task), h("span.tag.faint.push", task.weight)),
-    h("h3.clamp", { dir: "auto" }, h("a", { href: `/tasks/${id}` }, task.title)),
-    phaseTrack(task),
-    taskNotes(task),
-    status === "blocked" && messageForm(task),
-    status === "completed" && task.summary && h(".small.clamp", { dir: "auto" }, task.summary),
-    checkText(task) && h(".small.faint", checkText(task)),
-    status === "completed" && task.branch && !task.merged &&
-      h(".small.faint", `Next: ${task.next.purpose}`),
-    waiting && task.session_id && h(".small.faint.cut", "Session ", h("code", task.session_id)),
-    task.worktree && h(".small.faint.cut", `Worktree ${task.worktree}`, task.merged && " · merged"),
-    h(".row.small.faint", h("span", when),
-      h("span.push", agentName(task), task.cost_usd !== null && ` · ${money(task.cost_usd)}`)),
-    h(".row", taskActions(task, false)));
-}
-
-function unreadableCard([id, error]) {
-  const remove = () =>
-    removeDialog({ task_id: id, title: "its state cannot be read", home: project.root });
-  return h("article.panel.stack.card.failed", { "data-key": id, "aria-label": id },
-    h(".row", h("code.faint", id), h("span.badge", "Unreadable")),
-    h(".note.small", error), h(".row", button("Remove", remove, ".danger")));
-}
-
-// Each further choice appears once the one before it is made.
-function agentFields() {
+// Creates a select for the first agent, and one for each agent that may take over from it.
+function agentSelects() {
   const options = () => Object.entries(project.agents).map(([value, label]) =>
     h("option", { value }, label, !project.installed.includes(value) && " (not installed)"));
-  return Object.keys(project.agents).map((_, at) =>
-    field(["Agent", "At its usage limit"][at] || "After that",
-      h("select", { name: `agent${at || ""}` },
-        at > 0 && h("option", { value: "" }, "No other"), options())));
+  return Object.keys(project.agents).map((_, index) =>
+    h("select", { name: `agent${index || ""}` },
+      index > 0 && h("option", { value: "" }, "No other agent"), options()));
 }
 
-// What it shows is what runs: every option is sent, also an empty one.
-function creationForm() {
-  const input = (name, placeholder, more) => h("input", { name, placeholder, ...more });
+// Creates the form, which is one line until it is used.
+// It sends every option, even an empty one, so what it shows is exactly what runs.
+function newTaskForm() {
+  const input = (name, placeholder) => h("input", { name, placeholder });
+  const draftKey = (control) => `new ${control.name}`;
+  const title = h("textarea", { name: "title", rows: 1, dir: "auto", required: true,
+    placeholder: "Describe a new task", "aria-label": "Title" });
+  const directory = input("directory", project.root);
+  const model = input("model", "The agent's default");
+  const agents = agentSelects();
+  const agentFields = agents.map((select, index) =>
+    field(["Agent", "At its usage limit"][index] || "After that", select));
   const weights = Object.entries(project.weights).map(([name, phases]) =>
-    h("option", { value: name }, `${name}: ${phases.join(", ")}`));
-  const agents = agentFields();
-  const caveats = h("p.small.faint");
-  const isLasting = ({ name }) => name === "worktree" || name.startsWith("agent");
-  let shownFor = "", typing;
+    h("option", { value: name }, `${capitalize(name)}: ${phases.join(", ")}`));
+  const hints = h("p.small.faint");
+  const moreOptions = h("details", h("summary.small.faint", "More options"), h(".fields",
+    field("Working directory", directory),
+    field("Start from", input("from", "The current commit")),
+    field("Set-up command", commandBox("setup")),
+    field("Notify command", commandBox("notify")),
+    field("Spec files", input("spec", "docs/plan.md, …")),
+    field("Allowed tools", input("allow", "Such as Bash(npm test:*)")),
+    field("Budget in USD", input("budget", "None"))));
+  // Both buttons make the whole form busy, so that a click on each cannot create two tasks.
+  const submitButton = (label, start, classes) =>
+    button(label, () => runAction(form, () => create(start)), classes);
+  const runButton = submitButton("Run now", (task) => resume(task), ".primary");
+  const options = h(".stack.options",
+    h(".fields", agentFields[0], field("Model", model), agentFields.slice(1),
+      field("Verify command", commandBox("verify")),
+      field("Weight", h("select", { name: "weight" }, weights))),
+    moreOptions,
+    h(".row.tight", hints, h(".row.tight.push", submitButton("Queue", enqueue), runButton)));
+  const form = h("form.panel.new-task", { "aria-label": "New task", autocomplete: "off" },
+    h(".row.first", icon("plus"), title, toggle("Worktree", { name: "worktree" })), options);
+  const controls = [...form.querySelectorAll("[name]")];
+  let shownQuery = null;
+  let typingTimer;
 
+  // Returns the names of the chosen agents, in order.
   function chosenAgents() {
-    const names = agents.map((each) => each.lastChild.value);
-    const chosen = names.slice(0, [...names, ""].indexOf(""));
-    const most = Math.max(project.installed.length, chosen.length);
-    agents.forEach((each, at) => { each.hidden = at > chosen.length || at >= most; });
-    caveats.textContent = present(chosen.map((name) => project.confinements[name])).join(" ");
-    caveats.hidden = !caveats.textContent;
-    return chosen.join(",");
+    const names = agents.map((select) => select.value);
+    return names.slice(0, [...names, ""].indexOf(""));
   }
 
-  // In each control that the person has not set. Gives whether any has changed.
+  // Shows each further select once the one before it is set, and says what the choice means.
+  function showAgents() {
+    const chosen = chosenAgents();
+    const most = Math.max(project.installed.length, chosen.length);
+    agentFields.forEach((node, index) => { node.hidden = index > chosen.length || index >= most; });
+    model.previousSibling.textContent = `Model for ${agentLabel(chosen[0])}`;
+    hints.textContent = compact([
+      chosen.length > 1 && "The model applies only to the first agent.",
+      chosen.map((name) => project.confinements[name]),
+    ]).join(" ");
+  }
+
+  // Fills in each control that the user has not set. Returns whether any of them changed.
   function showDefaults({ defaults, usual_agent: usual }) {
     const before = JSON.stringify([...new FormData(form)]);
     const names = (defaults.agent || usual).toLowerCase().split(",").map((name) => name.trim());
     const values = { ...defaults, weight: "trivial", allow: defaults.allow?.join(","),
       worktree: /^(true|yes|on)$/i.test(defaults.worktree) };
-    agents.forEach((each, at) => { values[each.lastChild.name] = names[at]; });
-    for (const control of controls.filter(({ name }) => draftOf(`new ${name}`) === null)) {
-      control[valueName(control)] = values[control.name] ?? "";
+    agents.forEach((select, index) => { values[select.name] = names[index]; });
+    for (const control of controls.filter((each) => loadDraft(draftKey(each)) === null)) {
+      control[valueProperty(control)] = values[control.name] ?? "";
     }
-    chosenAgents();
-    const options = form.querySelector("details");  // nothing that is set stays folded away
-    options.open ||= [...options.querySelectorAll("[name]")].some((each) => each.value);
+    showAgents();
+    moreOptions.open ||= [...moreOptions.querySelectorAll("[name]")].some((each) => each.value);
     return before !== JSON.stringify([...new FormData(form)]);
   }
 
-  // Another repository has its own permissions and its own check.
-  async function followFolder() {
-    const directory = form.elements.directory.value;
-    if (directory === shownFor) return false;
-    const about = await api("/project", { query: { directory } });
-    if (directory !== form.elements.directory.value) return true;
-    shownFor = directory;
-    return showDefaults(about);
+  const defaultsQuery = () => ({ directory: directory.value, agent: loadDraft("new agent") });
+
+  // Loads the defaults for the chosen directory and agent. Returns whether the form changed.
+  async function updateDefaults() {
+    const query = JSON.stringify(defaultsQuery());
+    if (query === shownQuery) return false;
+    const description = await api("/project", { query: defaultsQuery() });
+    if (query !== JSON.stringify(defaultsQuery())) return true;
+    shownQuery = query;
+    return showDefaults(description);
   }
 
+  // Updates the defaults after a pause in typing. `create` reports any error.
+  function scheduleDefaults(milliseconds) {
+    clearTimeout(typingTimer);
+    typingTimer = setTimeout(() => updateDefaults().catch(ignore), milliseconds);
+  }
+
+  // Empties the form after a task was created. The agents and the worktree switch keep their
+  // values, and so does any text that was typed during the request.
+  function reset(sentTitle) {
+    const typedSince = title.value.replace(sentTitle, "");
+    const isKept = ({ name }) => name === "worktree" || name.startsWith("agent");
+    for (const control of controls) if (!isKept(control)) clearDraft(draftKey(control));
+    shownQuery = null;
+    showDefaults(project);
+    scheduleDefaults(0);
+    title.value = typedSince;
+    saveDraft(draftKey(title), typedSince);
+    redraw(collapseIfEmpty);
+  }
+
+  // Creates the task, and passes it to `start`.
   async function create(start) {
     if (!form.reportValidity()) return;
-    if (await followFolder()) return toast("These are that folder's defaults. Send it again.");
+    if (await updateDefaults()) return toast("The defaults have changed. Check them, then retry.");
     const values = Object.fromEntries(new FormData(form));
-    const spec = present(values.spec.split(",").map((name) => name.trim()));
-    const body = { ...values, spec, agent: chosenAgents(), worktree: "worktree" in values };
+    const spec = compact(values.spec.split(",").map((name) => name.trim()));
+    const body = { ...values, spec, agent: chosenAgents().join(), worktree: "worktree" in values };
     const task = await api("/tasks", { body })
-      .catch((error) => { throw Object.assign(error, { ofForm: true }); });
-    const { title } = form.elements;
-    const typedSince = title.value.replace(values.title, "");
-    for (const { name } of controls.filter((each) => !isLasting(each))) dropDraft(`new ${name}`);
-    shownFor = "";
-    showDefaults(project);
-    title.value = typedSince;
-    title.dispatchEvent(new Event("input"));
-    if (task.project) toast(`${task.task_id} is filed in ${task.project}`);
-    await start({ ...task, home: task.project || project.root });
+      .catch((error) => { throw Object.assign(error, { fromForm: true }); });
+    reset(values.title);
+    if (task.project) toast(`${task.task_id} belongs to ${task.project}.`);
+    await start({ ...task, root: task.project || project.root });
   }
 
-  // Enter runs it. In the title, Shift+Enter begins a new line.
-  function onkeydown(event) {
+  const collapseIfEmpty = () => { options.hidden = !title.value; };
+  title.onfocus = title.oninput = title.onclick = () => { options.hidden = false; };
+  directory.oninput = () => scheduleDefaults(200);
+  agents[0].onchange = () => {
+    clearDraft(draftKey(model));  // A model's name means nothing to another agent.
+    model.value = "";
+    shownQuery = null;
+    scheduleDefaults(0);
+  };
+  form.onchange = showAgents;
+  // Enter runs the task, Shift+Enter starts a new line, and Escape leaves the form.
+  form.onkeydown = (event) => {
+    if (event.key === "Escape") {
+      $("view").focus();
+      collapseIfEmpty();
+    }
     const isText = event.target.matches("textarea, input:not([role])") && !event.isComposing;
     if (event.key !== "Enter" || event.shiftKey || !isText) return;
     event.preventDefault();
-    run.click();
-  }
-
-  function oninput() {
-    clearTimeout(typing);
-    typing = setTimeout(() => followFolder().catch(() => {}), 200);  // `create` tells what fails
-  }
-
-  const run = button("Run now", () => create(resume), ".primary");
-  const placeholder = "What is to be done? Shift+Enter begins a new line.";
-  const form = h("form.panel.stack",
-    { "aria-label": "New task", autocomplete: "off", onkeydown, onchange: chosenAgents },
-    field("Title",
-      h("textarea", { name: "title", rows: 1, dir: "auto", required: true, placeholder })),
-    h(".fields", agents,
-      field("Check command", commandBox("verify")),
-      field("Weight", h("select", { name: "weight" }, weights)),
-      toggle("Worktree", { name: "worktree" }),
-      button("Queue", () => create(queue)), run),
-    caveats,
-    h("details", h("summary.small.faint", "More options"), h(".fields",
-      field("Working directory", input("directory", project.root, { oninput })),
-      field("Set-up command", commandBox("setup")),
-      field("Notify command", commandBox("notify")),
-      field("Spec files", input("spec", "docs/plan.md, …")),
-      field("Allowed tools", input("allow", "none, or such as Bash(npm test:*)")),
-      field("Model", input("model", "the agent's default")),
-      field("Budget in USD", input("budget", "none", { inputmode: "decimal" })))));
-  const controls = [...form.querySelectorAll("[name]")];
-  for (const control of controls) drafted(`new ${control.name}`, control);
-  showDefaults(project);
-  oninput();
-  return form;
-}
-
-const folderName = (path) => (path || "").split("/").pop();
-
-function standingNode(row) {
-  const title = h("b", { dir: "auto" }, row.name);
-  const hide = () => act({ task_id: row.id, home: row.project }, "hide");
-  const step = button(row.next.label, () => takeStep(row), row.needs_you ? ".primary" : "");
-  step.title = `${row.next.purpose}: ${row.command}`;
-  return h(".standing", { "data-key": `${row.project} ${row.id} ${row.pid}` },
-    h(`span.badge.${row.state}`, capital(row.state)),
-    row.is_stored ? h("a.cut", { href: rowAddress(row) }, title)
-      : button(title, () => takeStep(row), ".title.cut"),
-    h(".detail.small.cut", { dir: "auto", title: row.about }, row.about),
-    h("span.faint.cut", `${folderName(row.project)} · `, ago(row.since)),
-    h(".row", row.needs_you && !row.hidden && !row.pid && button("Hide", hide, ".quiet"), step));
-}
-
-// Those who do not need the person are folded.
-function statusPanel({ rows, problems, undoable }) {
-  const cost = rows.reduce((sum, row) => sum + row.cost_usd, 0);
-  const bound = rows.some((row) => row.cost_usd === null) ? "at least " : "";
-  const needy = rows.filter((row) => row.needs_you && !row.hidden);
-  const others = rows.filter((row) => !needy.includes(row));
-  const states = others.map((row) => row.needs_you ? "hidden" : row.state);
-  const tally = [...new Set(states)].map((state) =>
-    `${states.filter((each) => each === state).length} ${state}`);
-  const fold = (key, summary, nodes) => nodes.length > 0 &&
-    h("details", { "data-key": key }, h("summary.small.faint", summary), h(".standings", nodes));
-  return [
-    h(".row",
-      h("h2", needy.length + problems.length ? "Needs you, in all projects" : "Nothing needs you"),
-      cost > 0 && h("span.small.faint.push", `These tasks cost ${bound}${money(cost)} so far`)),
-    h(".standings", needy.map(standingNode)),
-    problems.map((text) => h(".note.error.small", text)),
-    fold("others", tally.join(" · "), others.map(standingNode)),
-    fold("undoable", `Can be undone: ${undoable.length}`, undoable.map(undoableNode)),
-  ];
-}
-
-// The queue in the order in which it will run; all else with the newest first.
-function boardOrder(a, b) {
-  const place = (task) => task.status === "queued" ? task.queue_order || 0 : Number.MAX_VALUE;
-  return place(a) - place(b) || b.task_id.localeCompare(a.task_id, "en", { numeric: true });
-}
-
-function boardView() {
-  const now = h("section.panel.stack.now", { "aria-label": "Status", hidden: true });
-  const columns = COLUMNS.map(([title]) => h("section.stack", { "aria-label": title }));
-  const board = h(".board", { hidden: true }, columns);
-  const cards = new WeakMap();  // a task's object is replaced whenever the task changes
-  let drawn;
-
-  function drawColumn([title, statuses], at) {
-    const own = [...tasks.values()].filter((task) => statuses.includes(task.status));
-    const broken = statuses.includes("failed") ? [...unreadable].map(unreadableCard) : [];
-    const nodes = [...own.sort(boardOrder).map((task) => cards.get(task) || card(task)), ...broken];
-    columns[at].classList.toggle("vacant", !nodes.length);
-    const [, ...kept] = patch(columns[at], h("h2", `${title} `, h("span.faint", nodes.length)),
-      nodes.length ? nodes : h(".none.small.faint", "Nothing here"));
-    own.forEach((task, index) => cards.set(task, kept[index]));
-  }
-
-  const welcome = emptyState("No tasks yet",
-    h("p.faint", "Describe one above and run it. You can pause it at any time, and pick the ",
-      "same session up here, in a terminal, or in its agent's own agent."),
-    h("pre", `${project.orc} new "Fix the login timeout" --run`));
-  welcome.hidden = true;
-
-  return {
-    node: h(".stack", now, creationForm(), board, welcome),
-    refresh() {
-      const { rows, problems, undoable } = overview;
-      if (drawn !== overview) patch(now, statusPanel(drawn = overview));
-      now.hidden = !(rows.length + problems.length + undoable.length);
-      board.hidden = !(tasks.size + unreadable.size);
-      welcome.hidden = !board.hidden;
-      COLUMNS.forEach(drawColumn);
-    },
+    runButton.click();
   };
+  for (const control of controls) withDraft(draftKey(control), control);
+  showDefaults(project);
+  scheduleDefaults(0);
+  collapseIfEmpty();
+  return { node: form, focus: () => title.focus(), collapseIfEmpty };
+}
+
+// The list of tasks and agents -------------------------------------------------------------------
+
+// Creates the badge for a state, which may be one that the page has never heard of.
+const badge = (state, needsYou, classes = "") =>
+  h(`span.badge${needsYou ? ".needs-you" : ""}.${state}${classes}`, capitalize(state));
+
+// Returns a task's row in the status of all projects, if it has one.
+const statusRowOf = (task) =>
+  overview.rows.find((row) => row.id === task.task_id && row.project === task.root);
+
+// Returns a row for a task that the status leaves out, such as a new or a merged one.
+const rowFromTask = (task) => ({
+  kind: "task", id: task.task_id, project: task.root, name: task.title, agent: task.agent,
+  state: (task.merged && "merged") || (task.pushed && "pushed") || task.status,
+  about: task.approval ? NEEDS_APPROVAL : task.summary,
+  status: task.status, since: task.updated_at, next: task.next, is_stored: true,
+});
+
+// Creates the bar that shows a task's progress through its phases.
+function phaseTrack(task) {
+  return h(`ol.track.${task.status}`, { "aria-label": "Phases" }, task.phases.map((phase) => {
+    const isDone = task.finished_phases.includes(phase);
+    const isCurrent = !isDone && phase === task.phase && task.status !== "created";
+    return h(isDone ? "li.done" : "li", { "aria-current": isCurrent && "step" }, phase);
+  }));
+}
+
+// Takes a row's next step. A task is loaded first, in case it has moved on since it was drawn.
+async function takeRowStep(row) {
+  if (row.next.action === "jump") return jump(row.pid);
+  if (row.kind !== "task") return commandDialog(row.next);
+  const task = await loadTask(row.project, row.id);
+  if (task.next.action === row.next.action) return takeTaskStep(task);
+  toast(`${row.id} has changed, and is now ${task.status}.`);
+  return loadOverview();
+}
+
+// Creates the second line of a paused task's row, which makes the row a card.
+function pausedCard(task) {
+  return h(".row.card.small.faint",
+    phaseTrack(task),
+    h("span.pill.notice", task.weight),
+    h("span", "Paused ", age(task.paused_at || task.updated_at)),
+    task.session_id && h("code.cut", { title: "Session ID" }, task.session_id),
+    h(".row.push", terminalItems(task).map((item) => item && button(...item))));
+}
+
+// Creates a row of the list. `task` is given for a paused task.
+function listRow(row, showsProject, task) {
+  const isTask = row.kind === "task";
+  const step = () => takeRowStep(row);
+  const origin = compact([agentLabel(row.agent), showsProject && basename(row.project)]);
+  const detail = row.state === "waiting" ? row.about : withoutCommands(row.about || "");
+  const name = { dir: "auto", title: row.name };
+  return h("article.item", { "data-key": `${row.project} ${row.id} ${row.pid ?? ""}` },
+    badge(row.state, row.needs_you),
+    h("code.id.cut", { title: row.id }, isTask ? row.id : row.id.slice(0, 8)),
+    row.is_stored ? h("a.title.cut", { ...name, href: rowUrl(row) }, row.name)
+      : button(row.name, step, ".title.cut", name),
+    h(".detail.cut", { dir: "auto", title: detail }, detail),
+    h(".origin.cut", { title: row.project }, origin.join(" · ")),
+    h(".age", age(row.since, true)),
+    h(".row.tight.steps",
+      button(row.next.label, step, row.needs_you ? ".step.primary" : ".step",
+        { title: row.next.purpose }),
+      isTask ? menuButton(async () => taskMenu(await loadTask(row.project, row.id)))
+        : h("span.spacer")),
+    task && pausedCard(task));
+}
+
+const removeUnreadable = (id) =>
+  removeDialog({ task_id: id, title: "It cannot be read", root: project.root });
+
+// Creates the row for a task that cannot be read.
+function unreadableRow([id, error]) {
+  return h("article.item.unreadable", { "data-key": id },
+    badge("unreadable"), h("code.id", id),
+    h("a.title.cut", { href: taskUrl(project.root, id) }, "This task cannot be read"),
+    h(".detail", withoutCommands(error)), h(".origin"), h(".age"),
+    h(".row.tight.steps", button("Remove", () => removeUnreadable(id), ".step"), h("span.spacer")));
+}
+
+// Creates the first screen: the form, the counts, and one list in the server's order.
+function listView() {
+  const form = newTaskForm();
+  const content = h(".stack");
+  const otherTasks = new Map();  // These are the paused tasks of other projects, for their cards.
+  let filter = null;
+  let finishedLimit = 10;
+  // A click on the list collapses an empty form.
+  content.onclick = () => redraw(form.collapseIfEmpty);
+
+  // Returns the task for a paused row. Another project's task is loaded, and drawn when it comes.
+  function pausedTask(row) {
+    if (row.state !== "paused" || row.kind !== "task") return null;
+    if (row.project === project.root) return tasks.get(row.id);
+    const key = `${row.project} ${row.id} ${row.since}`;
+    if (!otherTasks.has(key)) {
+      otherTasks.set(key, null);
+      loadTask(row.project, row.id).then((task) => otherTasks.set(key, task)).then(refresh, ignore);
+    }
+    return otherTasks.get(key);
+  }
+
+  // Creates the heading, and a button for each state that counts its rows and filters by it.
+  function counts(rows) {
+    const needed = rows.filter((row) => row.needs_you).length + unreadable.size;
+    const heading = `${needed || "Nothing"} ${needed > 1 ? "need" : "needs"} you`;
+    const cost = overview.rows.reduce((sum, row) => sum + (row.cost_usd || 0), 0);
+    const isPartial = overview.rows.some((row) => row.cost_usd === null);
+    const chips = [...new Set(rows.map((row) => row.state))].map((state) => {
+      const own = rows.filter((row) => row.state === state);
+      const choose = () => { filter = filter === state ? null : state; draw(); };
+      return button([badge(state, own[0].needs_you), h("b", own.length)], choose, ".ghost",
+        { "aria-pressed": String(filter === state), "data-key": `count ${state}` });
+    });
+    return h(".row.counts", h("h1", heading), h(".row.chips", chips), h(".row.push",
+      cost > 0 && h("span.small.faint", `${isPartial ? "At least " : ""}${money(cost)} spent`),
+      overview.undoable.length > 0 &&
+        button([icon("undo"), "History"], () => historyDialog(overview.undoable), ".ghost")));
+  }
+
+  function draw() {
+    if (!overview.loaded) return;
+    const isReadable = (row) => row.project !== project.root || !unreadable.has(row.id);
+    const unlisted = [...tasks.values()].filter((task) => !statusRowOf(task)).map(rowFromTask)
+      .sort((a, b) => (b.since || "").localeCompare(a.since || "") || b.id.localeCompare(a.id));
+    const listed = overview.rows.filter(isReadable);
+    const hidden = listed.filter((row) => row.hidden && row.needs_you);
+    const finished = unlisted.filter((row) => row.status === "completed");
+    const active = [...listed.filter((row) => !hidden.includes(row)),
+      ...unlisted.filter((row) => row.status !== "completed")];
+    if (!active.some((row) => row.state === filter)) filter = null;
+    const showsProject = listed.some((row) => row.project !== project.root);
+    const rowsOf = (rows) => rows.map((row) => listRow(row, showsProject, pausedTask(row)));
+    const fold = (title, rows, open, ...body) => rows.length > 0 &&
+      h("details.fold", { "data-key": title, open }, h("summary", `${title} ${rows.length}`), body);
+    const errors = [...unreadable.values()];
+    const isEmpty = !(active.length + hidden.length + finished.length + unreadable.size);
+    content.classList.toggle("several-projects", showsProject);
+    patch(content,
+      (!isEmpty || overview.undoable.length > 0) && counts(active),
+      overview.problems.filter((text) => !errors.some((error) => text.includes(error)))
+        .map((text) => note("error", "", text)),
+      active.length + unreadable.size > 0 &&
+        h("section.panel.active", { "aria-label": "Tasks and agents" },
+          [...unreadable].sort().map(unreadableRow),
+          rowsOf(active.filter((row) => !filter || row.state === filter))),
+      fold("Hidden", hidden, false, h(".panel", rowsOf(hidden))),
+      fold("Finished", finished, true, h(".panel", rowsOf(finished.slice(0, finishedLimit))),
+        finished.length > finishedLimit &&
+          button("Show more", () => { finishedLimit += 50; draw(); }, ".ghost")),
+      isEmpty && emptyState("No tasks yet",
+        h("p", "A task is a job that an agent does in the background. Describe one above. You can ",
+          "follow it, pause it, and review its changes here before you merge them.")));
+  }
+
+  function onKey(event) {
+    const inList = content.contains(event.target);
+    const step = { j: 1, k: -1, ...(inList && { ArrowDown: 1, ArrowUp: -1 }) }[event.key];
+    if (step) moveFocus([...content.querySelectorAll(".active .item, [open] .item")], step);
+    else if (event.key === "n") form.focus();
+    else return;
+    event.preventDefault();
+  }
+
+  return { node: h(".stack", form.node, content), draw, onKey };
 }
 
 // Transcripts ------------------------------------------------------------------------------------
 
-// Fenced code, `code`, **bold** and headings are styled. Every character stays, marks too.
+const syntax = (text) => h("span.syntax", text);
+
+// Styles the fenced code, `code`, **bold** and headings of a text. No character is dropped.
 function prose(text) {
-  const paragraphs = text.split(/(^ *```[^`\n]*\n[^]*?\n *``` *$)/m).map((piece, index) => {
-    if (index % 2 === 0) return piece.trim() && h("p", { dir: "auto" }, inline(piece.trim()));
+  const blocks = text.split(/(^ *```[^`\n]*\n[^]*?\n *``` *$)/m).map((piece, index) => {
+    if (index % 2 === 0) return piece.trim() && h("p", { dir: "auto" }, inlineProse(piece.trim()));
     const [, opening, code, closing] = piece.match(/^([^\n]*\n)([^]*)(\n[^\n]*)$/);
-    return h("pre", h("span.syntax", opening), code, h("span.syntax", closing));
+    return h("pre", syntax(opening), code, syntax(closing));
   });
-  return h(".stack.prose", paragraphs);
+  return h(".stack.prose", blocks);
 }
 
-function inline(text) {
+function inlineProse(text) {
   return text.split(/(`[^`\n]+`|\*\*[^*\n]+\*\*|^#{1,4} .+)/m).map((piece, index) => {
     if (index % 2 === 0) return piece;
-    return h(piece[0] === "`" ? "code" : "b", piece);
+    if (piece[0] === "#") return h("b", piece);
+    const [tag, mark] = piece[0] === "`" ? ["code", "`"] : ["b", "**"];
+    return h(tag, syntax(mark), piece.slice(mark.length, -mark.length), syntax(mark));
   });
 }
 
-function speaker(name, { time, abandoned }) {
-  const when = Date.parse(time) && new Date(time).toLocaleString();
-  return h(".who", present([name, when, abandoned && "left out when it is resumed"]).join(" · "));
+// Creates the line above a message, with its kind and its time.
+function messageHeader(kind, { time, abandoned }) {
+  const when = Date.parse(time) &&
+    new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  return h(".who", h("b", kind),
+    compact([when || "", abandoned && "left out when it is resumed"]).join(" · "));
 }
 
+// Creates a prompt. For a task it shows the user's own words, and folds the rest.
 function promptNode(event) {
   const { text, said } = event;
-  const details = said && h("details.small", h("summary.faint", "The whole prompt"), prose(text));
-  return h(".prompt.stack.prose", speaker("Prompt", event), prose(said || text), details);
+  const whole = said && h("details.small", h("summary.faint", "The whole prompt"), prose(text));
+  return h(".prompt.stack.prose", messageHeader("Prompt", event), prose(said || text), whole);
 }
 
-function markTerms(node, terms) {
-  const literal = (term) => term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
-  const pattern = new RegExp(`(${terms.map(literal).join("|")})`, "iu");
-  const walker = document.createTreeWalker(node, NodeFilter.SHOW_TEXT);
-  const texts = [];
-  while (walker.nextNode()) texts.push(walker.currentNode);
-  for (const text of texts.filter((each) => !each.parentNode.matches(".who"))) {
-    const pieces = text.data.split(pattern);
-    text.replaceWith(...pieces.map((piece, index) => index % 2 ? h("mark", piece) : piece));
-  }
+const labelledBlock = (label, text) => [h(".small.faint", label), h("pre", text)];
+
+// Creates a folded tool call. Its result is added to it later.
+function toolNode({ tool, text, input, call }) {
+  return h("details.tool", { "data-call": call },
+    h("summary", h("b", tool), h("code.cut", text)),
+    h(".stack", Object.entries(input || {}).map((entry) => labelledBlock(...entry))));
 }
 
-function toolNode({ tool, text, input }) {
-  const inputs = Object.entries(input || {}).map(([name, value]) =>
-    [h(".small.faint", name), h("pre", value)]);
-  return h("details.tool", h("summary.cut", h("b", tool), h("code", text)), h(".stack", inputs));
-}
-
-const marked = (kind, title, ...body) => h(`.note.${kind}`, title && h("b", `${title} `), body);
-
+// Maps each type of event to the function that creates its node.
 const EVENT_NODES = {
   phase: (event) => h(".row.phase", `${event.phase} · iteration ${event.iteration}/${event.limit}`),
   prompt: promptNode,
-  command: (event) => h(".prompt", speaker("Command", event), h("code", event.text)),
-  reply: (event) => h(".stack.prose", speaker("Reply", event), prose(event.text)),
+  command: (event) => h(".prompt", messageHeader("Command", event), h("code", event.text)),
+  reply: (event) => h(".stack.prose", messageHeader("Reply", event), prose(event.text)),
   tool: toolNode,
   result: (event) => toolNode({ tool: "Result", text: "", input: { output: event.text } }),
-  report: (event) => marked(event.status, `${capital(event.status)}.`, event.text),
-  denied: (event) => marked("denied", "Denied.", h("code", event.text),
+  report: (event) => note(event.status, `${capitalize(event.status)}.`, event.text),
+  denied: (event) => note("denied", "Denied.", h("code", event.text),
     event.allow && ["\nIt needs: ", h("code", event.allow)]),
-  error: (event) => marked("error", "Error.", event.text),
-  retry: (event) => marked("retry", "Retrying.", event.text),
-  notice: (event) => marked("notice", "", event.text),
-  ran: (event) => marked(event.failed ? "failed" : "complete", "", event.text,
+  error: (event) => note("error", "Error.", withoutCommands(event.text)),
+  retry: (event) => note("retry", "Retrying.", event.text),
+  notice: (event) => h("p.small.faint", withoutCommands(event.text)),
+  ran: (event) => note(event.failed ? "failed" : "complete", "", event.text,
     event.output && h("pre", event.output)),
   status: (event) => !["running", "blocked"].includes(event.status) &&
-    h(".row.small.faint", badge(event), event.text),
+    h(".row.small.faint", badge(event.status), withoutCommands(event.text || "")),
 };
 
-// Shows a page of a log. `load(query)` fetches another; `add` takes live events.
-function transcript(first, load) {
+const END = 2 ** 50;  // This offset is past the end of any transcript.
+
+// Creates a scrolling transcript from one page of events. `loadPage(query)` fetches another page.
+// While `following` is true it stays scrolled to its end, until the user scrolls away.
+function createTranscript(page, loadPage, following = true) {
   const list = h(".stack.log", { role: "log", "aria-live": "off" });
-  const earlier = button("Show earlier", async () => {
-    const page = await load({ before: start });
-    const height = node.scrollHeight;
-    list.prepend(...nodesOf(page.events, []));
-    setStart(page.start);
-    skipped = page.skipped;
-    node.scrollTop += node.scrollHeight - height;
-  }, ".quiet");
-  const later = button("Show later", async () => {
-    const page = await load({ from: next });
-    list.append(...nodesOf(page.events, unanswered));
-    setNext(page.next);
-  }, ".quiet");
+  const earlier = button("Show earlier", showEarlier, ".quiet");
+  const later = button("Show later", showLater, ".quiet");
   const node = h(".scroller", { tabindex: "0", "aria-label": "Transcript" }, earlier, list, later);
-  const unanswered = [];
-  let start, next, last = -1, following = !first.matches?.length, scrolling = false;
-  let { skipped } = first;
-  const setNext = (offset) => { next = offset; later.hidden = !offset; };
-  const setStart = (offset) => { start = offset; earlier.hidden = !offset; };
+  let openCalls = [];  // These are the nodes of the tool calls that have no result yet.
+  let earlyResults = [];  // These results wait for the earlier page, which has their calls.
+  let { start, next, skipped } = page;
+  let lastOffset = -1;
+  let isScrolling = false;
   node.addEventListener("scroll", () => {
-    if (!scrolling) following = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
+    if (!isScrolling) following = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
   });
 
-  // A result goes into the fold of its call; in an old log without ids, of the oldest open one.
-  function nodesOf(events, calls) {
-    for (const { offset } of events) last = Math.max(last, offset);
-    return present(events.map((event) => {
-      if (["phase", "prompt", "status"].includes(event.type)) calls.length = 0;
-      const own = Math.max(calls.findIndex((each) => each.dataset.call === event.call), 0);
-      const [call] = event.type === "result" ? calls.splice(own, 1) : [];
-      if (call) {
-        call.classList.toggle("failed", event.failed);
-        if (event.failed) call.querySelector("b").prepend("✗ ");
-        call.lastChild.append(h(".small.faint", "result"), h("pre", event.text || "(none)"));
+  function showPageButtons() {
+    earlier.hidden = !start;
+    later.hidden = !next;
+  }
+
+  // Adds a result to its call, and returns whether that call was found.
+  // An old log has no ids, so there the result belongs to the oldest open call.
+  function attachResult(event, calls) {
+    const index = calls.findIndex((call) => !event.call || call.dataset.call === event.call);
+    if (index < 0) return false;
+    const [call] = calls.splice(index, 1);
+    call.classList.toggle("failed", Boolean(event.failed));
+    if (event.failed) call.querySelector("b").prepend("✗ ");
+    call.lastChild.append(...labelledBlock("result", event.text || "(none)"));
+    return true;
+  }
+
+  // Returns the nodes for some events, and updates the list of open `calls`.
+  // `isFirst` says that the events are the top of what is shown.
+  function render(events, calls, isFirst) {
+    let mayContinue = isFirst && start > 0;  // The previous page's turn may still be going on.
+    return compact(events.map((event) => {
+      lastOffset = Math.max(lastOffset, event.offset);
+      if (["phase", "prompt", "status"].includes(event.type)) {
+        calls.length = 0;
+        mayContinue = false;
+      }
+      if (event.type === "result" && attachResult(event, calls)) return null;
+      if (event.type === "result" && mayContinue) {
+        earlyResults.push(event);
         return null;
       }
       const made = EVENT_NODES[event.type]?.(event);
-      if (made) made.dataset.offset = event.offset ?? "";
-      if (event.abandoned) made?.classList.add("abandoned");
-      if (made && first.matches?.includes(event.offset)) markTerms(made, first.terms);
-      if (event.type === "tool") {
-        made.dataset.call = event.call || "";
-        calls.push(made);
-      }
+      if (!made) return null;
+      made.dataset.offset = event.offset ?? "";
+      if (event.abandoned) made.classList.add("abandoned");
+      if (page.matches?.includes(event.offset)) highlight(made, page.terms);
+      if (event.type === "tool") calls.push(made);
       return made;
     }));
   }
 
-  function add(events) {
-    list.append(...nodesOf(events, unanswered));
-    while (following && list.childElementCount > 3000 && list.firstChild.dataset.offset) {
-      setStart(Number(list.firstChild.dataset.offset));
-      list.firstChild.remove();
-    }
-    if (!following || scrolling) return;
-    scrolling = true;
-    requestAnimationFrame(() => { node.scrollTop = node.scrollHeight; scrolling = false; });
+  async function showEarlier() {
+    const loaded = await loadPage({ before: start });
+    const height = node.scrollHeight;
+    ({ start, skipped } = loaded);
+    list.prepend(...render([...loaded.events, ...earlyResults.splice(0)], [], true));
+    showPageButtons();
+    node.scrollTop += node.scrollHeight - height;
   }
 
-  // Whether the turn at that offset is on this page; then it is brought into sight.
+  async function showLater() {
+    const loaded = await loadPage({ from: next });
+    list.append(...render(loaded.events, openCalls));
+    next = loaded.next;
+    showPageButtons();
+  }
+
+  // Appends events. While it follows a long log, it drops the oldest ones to stay fast.
+  function append(events, isFirst) {
+    list.append(...render(events, openCalls, isFirst));
+    while (following && list.childElementCount > 3000 && list.firstChild.dataset.offset) {
+      start = Number(list.firstChild.dataset.offset);
+      earlyResults = [];
+      list.firstChild.remove();
+    }
+    showPageButtons();
+    if (!following || isScrolling) return;
+    isScrolling = true;
+    requestAnimationFrame(() => {
+      if (following) node.scrollTop = node.scrollHeight;
+      isScrolling = false;
+    });
+  }
+
+  // Scrolls to the turn at an offset, and returns whether it is on this page.
   function reveal(offset) {
     const turn = list.querySelector(`[data-offset="${offset}"]`);
     list.querySelector(".current")?.classList.remove("current");
@@ -23872,198 +24456,506 @@ function transcript(first, load) {
     return Boolean(turn);
   }
 
-  // Its file was rewritten. What is shown is read again, and only what differs changes.
-  async function reread() {
-    let page = await load({ skip: skipped, count: list.childElementCount * 2 + 100 });
-    const hasLostEnd = following && !next && page.next;
-    if (!page.events.length || hasLostEnd) page = await load({ before: 2 ** 50 });
+  // Reads the shown turns again after the file was rewritten, and returns the new page.
+  async function reload() {
+    let loaded = await loadPage({ skip: skipped, count: list.childElementCount * 2 + 100 });
+    const hasLostEnd = following && !next && loaded.next;
+    if (!loaded.events.length || hasLostEnd) loaded = await loadPage({ before: END });
+    ({ start, next, skipped } = page = loaded);
+    [lastOffset, earlyResults] = [-1, []];
     const calls = [];
-    [first, last, skipped] = [page, -1, page.skipped];
-    const made = nodesOf(page.events, calls);
+    const made = render(page.events, calls, true);
     const current = [...list.children].findIndex((each) => each.matches(".current"));
     made[current]?.classList.add("current");
     const kept = patch(list, made);
-    unanswered.splice(0, Infinity, ...calls.map((call) => kept[made.indexOf(call)]));
-    setStart(page.start);
-    setNext(page.next);
-    add([]);
+    openCalls = calls.map((call) => kept[made.indexOf(call)]);
+    append([]);
     return page;
   }
 
-  setStart(first.start);
-  setNext(first.next);
-  add(first.events);
-  return { node, add, reveal, reread, reachesEnd: () => !next, last: () => last };
+  append(page.events, true);
+  return { node, append, reveal, reload, hasEnd: () => !next, lastOffset: () => lastOffset };
+}
+
+// Reviewing changes ------------------------------------------------------------------------------
+
+// A comment has an `id` and a `text`. It is about the line with a `number` in a `file`, whose
+// `code` it quotes. `removed` says that the line was deleted, so the number is the old one.
+const commentsKey = (task) => `comments ${task.root} ${task.task_id} ${task.created_at}`;
+const loadComments = (task) => loadDraft(commentsKey(task)) || [];
+
+// Parses a file of the API's diff. Each of its `lines` is a hunk's header, or a line of code with
+// its `sign`, its `oldNumber` and its `newNumber`. `isLater` marks an edit made after the task.
+function parseFile(file, isLater) {
+  const lines = [];
+  let oldNumber, newNumber;
+  for (const text of file.patch.split("\n")) {
+    const hunk = text.match(/^@@ -(\d+)\S* \+(\d+)/);
+    const sign = text[0];
+    if (hunk) [oldNumber, newNumber] = [Number(hunk[1]), Number(hunk[2])];
+    if (hunk || sign === "\\") lines.push({ header: text });
+    else if (text.startsWith("new file mode")) oldNumber = undefined;  // A second section begins.
+    else if (oldNumber !== undefined && sign && "+- ".includes(sign)) {
+      lines.push({ sign, code: text.slice(1),
+        oldNumber: sign !== "+" && oldNumber++, newNumber: sign !== "-" && newNumber++ });
+    }
+  }
+  const total = (sign) => lines.filter((line) => line.sign === sign).length;
+  const key = `${isLater ? "later" : "file"} ${file.name}`;
+  return { ...file, key, isLater, lines, added: total("+"), removed: total("-") };
+}
+
+// Returns the line of a file that a comment is about. After an edit, that is the nearest line with
+// the same code, if there still is one.
+function findLine(file, comment) {
+  const distance = (line) => Math.abs((line.newNumber || line.oldNumber) - comment.number);
+  return file?.lines
+    .filter((line) => line.code === comment.code && (line.sign === "-") === comment.removed)
+    .sort((a, b) => distance(a) - distance(b))[0];
+}
+
+// Returns where a comment is, such as "auth.py:12".
+function commentPlace({ file, number, removed, outdated }) {
+  const remark = outdated ? " (this line has changed since)" : removed ? " (removed line)" : "";
+  return `${file}:${number}${remark}`;
+}
+
+// Returns the follow-up that gives comments to the agent, each with its file, line and code.
+function formatComments(comments) {
+  const blocks =
+    comments.map((each) => `${commentPlace(each)}\n> ${each.code}\n${each.text.trim()}`);
+  return ["Please address these review comments.", ...blocks].join("\n\n");
+}
+
+const diffStat = ({ added, removed }) =>
+  h("span.stat", h("ins", `+${added}`), " ", h("del", `−${removed}`));
+
+// Creates the panel with the agent's summary, unless that is the question shown above it.
+const summaryPanel = (task) =>
+  task.summary && !task.is_asking && panel(`${agentName(task)}'s summary`, prose(task.summary));
+
+const REVIEW_KEYS = {
+  "j k": "Next or previous line",
+  "n p": "Next or previous file",
+  c: "Comment on the line",
+  s: "Send the comments",
+  "m P": "Merge or push",
+};
+
+// Creates the Changes tab of a task. `currentTask()` returns the task as it is now.
+function createReview(currentTask) {
+  const bar = h(".row.review-bar");
+  const notes = h(".stack.notes");
+  const fileList = h("nav.panel.file-list", { "aria-label": "Changed files" });
+  const side = h(".stack.review-side.small.faint", fileList, keyTable(REVIEW_KEYS));
+  const fileNodes = h(".stack.files", { tabindex: "-1", "aria-label": "Changes" });
+  const summary = h(".stack");
+  const body = h("div", side, h(".stack", summary, fileNodes));
+  const node = h(".stack", { hidden: true }, bar, notes, body);
+  const latest = latestOnly();
+  const opened = new Set();  // These are the keys of the large files that the user has unfolded.
+  let comments = loadComments(currentTask());
+  let diff = null;
+  let files = [];
+  let problem, pollTimer, loadedStatus, wasEdited;
+
+  const written = () => comments.filter((comment) => comment.text.trim());
+  const save = () => saveDraft(commentsKey(currentTask()), written());
+  const byKey = (key) => fileNodes.querySelector(`[data-key="${CSS.escape(key)}"]`);
+
+  // Shows a diff if it differs from the one on the screen, and returns whether it did.
+  function show(loaded) {
+    const isSame = !problem && JSON.stringify(loaded) === JSON.stringify(diff);
+    const { status, updated_at: updated } = currentTask();
+    const stoppedAs = status !== "running" && `${status} ${updated}`;
+    if (stoppedAs !== loadedStatus) wasEdited = false;
+    else if (stoppedAs && !isSame && !problem) wasEdited = true;
+    loadedStatus = stoppedAs;
+    if (isSame) return false;
+    [diff, problem] = [loaded, null];
+    files = [...diff.files.map((file) => parseFile(file, false)),
+      ...diff.later_files.map((file) => parseFile(file, true))];
+    redraw(draw);
+    return true;
+  }
+
+  // Loads the diff for as long as the tab is open, since files change without any event.
+  async function poll() {
+    clearTimeout(pollTimer);
+    if (node.hidden || !node.isConnected) return;
+    await latest(taskApi(currentTask(), "/diff"), show, (error) => {
+      problem = error;
+      redraw(draw);
+    });
+    clearTimeout(pollTimer);
+    pollTimer = setTimeout(poll, 1500);
+  }
+
+  // Previews a merge or a push, provided that the diff on the screen is still the current one.
+  function deliverReviewed(verb) {
+    const reviewed = JSON.stringify(diff);
+    return deliverDialog(currentTask(), verb, {}, async () => {
+      show(await taskApi(currentTask(), "/diff"));
+      if (JSON.stringify(diff) === reviewed) return;
+      throw new Error("The files have just changed. Look at the new diff first.");
+    });
+  }
+
+  // Shows the follow-up exactly as the agent will get it, and sends it.
+  function sendDialog() {
+    const task = currentTask();
+    const order = (comment) => files.findIndex((file) => file.key === comment.fileKey);
+    const sent = written().sort((a, b) => order(a) - order(b) || a.number - b.number);
+    const text = formatComments(sent);
+    const box = messageBox(3);
+    function onStarted() {
+      comments = comments.filter((comment) => !sent.includes(comment));
+      save();
+      draw();
+      toast(`Sent ${count(sent.length, "comment")} to ${agentName(task)}.`);
+    }
+    const send = () => resume(task, { message: `${text}\n\n${box.value}`.trim() }, onStarted);
+    showDialog(`Send ${count(sent.length, "comment")} to ${agentName(task)}`,
+      [h("pre", { tabindex: "0" }, text), field("Anything else (optional)", box)],
+      button("Send", send, ".primary.submit"));
+  }
+
+  // Opens the comment on a line, creating it if there is none.
+  function editComment(file, line) {
+    let comment =
+      comments.find((each) => each.fileKey === file.key && findLine(file, each) === line);
+    if (!comment) {
+      comment = { id: `comment ${Math.random()}`, fileKey: file.key, file: file.name, text: "",
+        number: line.newNumber || line.oldNumber, removed: line.sign === "-", code: line.code };
+      comments.push(comment);
+    }
+    draw();
+    byKey(comment.id).querySelector("textarea").focus();
+  }
+
+  // Moves the focus from a comment back to its line. An empty or `deleted` comment is dropped.
+  function leaveComment(comment, deleted) {
+    const line = byKey(comment.id).previousSibling;
+    (line?.matches(".line") ? line : fileNodes).focus({ preventScroll: true });
+    if (deleted || !comment.text.trim()) comments = comments.filter((each) => each !== comment);
+    save();
+    draw();
+  }
+
+  // Creates the box for a comment, which is saved as it is typed.
+  function commentNode(comment) {
+    function oninput(event) {
+      comment.text = event.target.value;
+      save();
+      drawHeader();
+    }
+    function onkeydown(event) {
+      const isSubmit = event.key === "Enter" && (event.ctrlKey || event.metaKey);
+      if (isSubmit || event.key === "Escape") leaveComment(comment);
+    }
+    const label = `Comment on ${commentPlace(comment)}`;
+    return h(".stack.comment", { "data-key": comment.id },
+      h(".row.tight.small.faint", h("span.cut", label),
+        button("Delete", () => leaveComment(comment, true), ".quiet.push")),
+      comment.outdated && h("pre", comment.code),
+      h("textarea", { rows: 2, dir: "auto", "aria-label": label, oninput, onkeydown,
+        placeholder: "What should change?" }, comment.text));
+  }
+
+  // Creates a line of the diff. A click on its number, or the key c, opens its comment.
+  function lineNode(file, line) {
+    if (line.header) return h(".hunk", line.header);
+    const kind = { "+": ".added", "-": ".removed" }[line.sign] || "";
+    const onclick = (event) => { if (!event.target.closest(".code")) editComment(file, line); };
+    return h(`.line${kind}`, { tabindex: "-1", onclick },
+      h("span.number", line.oldNumber), h("span.number", line.newNumber),
+      h("span.code", h("span.sign", line.sign), line.code));
+  }
+
+  // Creates a file's diff. The lines of a folded file are drawn only once it is opened.
+  function fileNode(file, commentsByLine, isOpen) {
+    const { name, old_name: oldName, change } = file;
+    function ontoggle({ target }) {
+      if (!target.open || target.childElementCount > 1) return;
+      opened.add(file.key);
+      draw();
+    }
+    const lines = isOpen && file.lines.map((line) =>
+      [lineNode(file, line), (commentsByLine.get(line) || []).map(commentNode)]);
+    const isBinary = /^Binary files /m.test(file.patch);
+    return h("details.panel.file", { "data-key": file.key, open: isOpen, ontoggle },
+      h("summary",
+        h("b.cut.path", h("bdi", oldName ? `${oldName} → ${name}` : name)),
+        change !== "changed" && h(`span.pill.${change}`, change),
+        h("span.push"), diffStat(file)),
+      isOpen && (lines.length ? h(".lines", lines)
+        : h("p.faint", isBinary ? "This is a binary file." : "There are no lines to show.")));
+  }
+
+  // Unfolds a file, scrolls to it, and gives it the focus.
+  function goToFile(target) {
+    if (!target) return;
+    target.open = true;
+    target.firstChild.focus({ preventScroll: true });
+    scrollBy(0, target.getBoundingClientRect().top - bar.offsetHeight - 52);
+  }
+
+  // Creates a file's entry in the list beside the diff.
+  function fileLink(file) {
+    const number = written().filter((comment) => comment.fileKey === file.key).length;
+    const label = [h("span.cut.path", h("bdi", file.name)),
+      number > 0 && h("span.pill.working", { title: count(number, "comment") }, number),
+      diffStat(file)];
+    return button(label, () => goToFile(byKey(file.key)), "",
+      { title: file.name, "data-key": `link ${file.key}` });
+  }
+
+  // Draws what is above the diff: its size, the verify result, the buttons and the summary.
+  function drawHeader() {
+    const task = currentTask();
+    const own = files.filter((file) => !file.isLater);
+    const sum = (key) => own.reduce((total, file) => total + file[key], 0);
+    const number = written().length;
+    const isNext = (verb) => task.next.action === verb;
+    summary.hidden = !patch(summary, summaryPanel(task)).length;
+    patch(bar,
+      h(".row.totals", diff && [h("b", count(own.length, "file")),
+        diffStat({ added: sum("added"), removed: sum("removed") })], verifyResult(task)),
+      h(".row.push",
+        number > 0 && button(`Send ${count(number, "comment")}`, sendDialog, ".send"),
+        ["push", "merge"].filter((verb) => diff && task.actions.includes(verb)).map((verb) =>
+          button(capitalize(verb), () => deliverReviewed(verb),
+            `.${verb}-button${isNext(verb) ? ".primary" : ""}`))));
+  }
+
+  function draw() {
+    const commentsByLine = new Map();
+    for (const comment of diff ? comments : []) {
+      const line = findLine(files.find((file) => file.key === comment.fileKey), comment);
+      comment.outdated = !line;
+      if (!line) continue;
+      comment.number = line.newNumber || line.oldNumber;
+      commentsByLine.set(line, [...commentsByLine.get(line) || [], comment]);
+    }
+    let budget = 3000;  // Files past this many lines start folded, which keeps a large diff fast.
+    function isOpen(file) {
+      const isWanted = opened.has(file.key) || comments.some((each) => each.fileKey === file.key);
+      return isWanted || (file.lines.length < 500 && (budget -= file.lines.length) > 0);
+    }
+    const firstLater = files.find((file) => file.isLater);
+    const laterHeading = (file) => file === firstLater && h("h3", "Edited since the task stopped");
+    drawHeader();
+    patch(notes,
+      problem && errorNote(problem),
+      wasEdited && note("blocked", "", "The files changed while this diff was open."),
+      diff?.merged && note("merged", "", "This task is merged. These are the changes it brought."),
+      diff?.truncated && note("notice", "", "The diff is cut at 2 MB. orc diff shows the rest."));
+    notes.hidden = !notes.firstChild;
+    side.hidden = !files.length;
+    body.className = files.length ? "review-body" : "";
+    patch(fileList, files.map((file) => [laterHeading(file), fileLink(file)]));
+    patch(fileNodes,
+      comments.filter((comment) => comment.outdated).map(commentNode),
+      files.map((file) => [laterHeading(file), fileNode(file, commentsByLine, isOpen(file))]),
+      diff && !files.length && emptyState("No changes"),
+      !diff && !problem && h("p.faint", "Loading…"));
+  }
+
+  function onKey(event) {
+    const { key, target } = event;
+    const inDiff = fileNodes.contains(target);
+    const lineStep = { j: 1, k: -1, ...(inDiff && { ArrowDown: 1, ArrowUp: -1 }) }[key];
+    const fileStep = { n: 1, p: -1 }[key];
+    const barButton = { s: ".send", m: ".merge-button", P: ".push-button" }[key];
+    if (lineStep) {
+      const stops = [...fileNodes.querySelectorAll(".file > summary, [open] .line")];
+      const top = bar.getBoundingClientRect().bottom + 40;
+      moveFocus(stops, lineStep, stops.find((stop) => stop.getBoundingClientRect().top > top));
+    } else if (fileStep) {
+      const all = [...fileNodes.querySelectorAll(".file")];
+      goToFile(all[all.indexOf(target.closest(".file")) + fileStep]);
+    } else if (["c", "Enter"].includes(key) && target.matches(".line")) target.click();
+    else if (barButton) bar.querySelector(barButton)?.click();
+    else return;
+    event.preventDefault();
+  }
+
+  draw();
+  return { node, poll, drawHeader, onKey, focus: () => fileNodes.focus({ preventScroll: true }) };
 }
 
 // One task ---------------------------------------------------------------------------------------
 
-function diffFile({ name, old_name: old, change, patch: text }) {
-  const lines = text.trimEnd().split("\n");
-  const changes = lines.slice(Math.max(lines.findIndex((line) => line.startsWith("@@")), 0));
-  const tally = (sign) => changes.filter((line) => line[0] === sign).length;
-  const kinds = { "+": ".added", "-": ".removed", "@": ".hunk" };
-  const body = h("pre");
-  for (const line of changes) body.append(h(`span${kinds[line[0]] || ""}`, line || " "));
-  const title = [h("b", old ? `${old} → ${name}` : name), " ",
-    change !== "changed" && h(`span.badge.${change}`, change),
-    text && h("code", `+${tally("+")} −${tally("-")}`)];
-  const facts = { open: changes.length < 500, "data-key": `file ${name}` };
-  return h("details.tool.diff", facts, h("summary.cut", title), body);
+// Creates the badge that says whether a task's current files have passed its verify command.
+function verifyResult({ verified, status, changed_since_check: hasChanged }) {
+  const result = (tone, text) => h(`span.badge.verify-result.${tone}`, text);
+  if (hasChanged) return result("blocked", "Changed since it was verified");
+  if (verified) return result("complete", "Verified");
+  if (verified === null) return status === "completed" && result("notice", "No verify command");
+  return status !== "created" && result("notice", "Not verified");
 }
 
-function showDiff(panel, { files, truncated, merged }) {
-  patch(panel,
-    merged && marked("notice", "", "It is merged, and has nothing new. This is what it brought."),
-    files.map(diffFile),
-    !files.length && h("p.faint", "No changes."),
-    truncated && marked("notice", "", "Cut at 2 MB. See the rest with: orc diff"));
-}
-
-function undoPanel(id) {
-  const own = overview.undoable
-    .filter((each) => each.project === project.root && each.names.includes(id));
-  return own.length > 0 &&
-    h(".panel.stack", { "data-key": "undoable" }, h("h2", "Can be undone"), own.map(undoableNode));
-}
-
-function sidebar(task) {
-  const facts = [
-    ["Next", [task.next.purpose, h("br"),
-      h("code", task.home !== served && `${project.cd} && `, task.next.command)]],
-    ["Agent",
-      [...new Set([task.agent, ...task.agents])].map((name) => project.agents[name]).join(", ")],
-    ["Weight", task.weight],
-    ["Iteration", task.iteration > 0 && `${task.iteration} of ${task.phase}`],
-    ["Cost", money(task.cost_usd) + (task.budget_usd ? ` (budget $${task.budget_usd})` : "")],
-    ["Created", ago(task.created_at)],
-    ["Session", task.session_id && h("code", task.session_id)],
-    ["Folder", h("code", task.directory)],
-    ["Branch", task.branch && h("code", task.branch, task.merged && " (merged)")],
-    ["Specs", task.spec_files.join(", ")],
-    ["Allowed", task.allow.join(", ")],
-    ["Set-up", task.setup && h("code", task.setup)],
-    ["Check", [task.verify ? h("code", task.verify) : "none", " ",
-      task.status !== "running" && button("Change", () => checkDialog(task), ".quiet"),
-      task.verify && h("div", checkText(task))]],
-  ].filter(([, value]) => value);
-  const checkpoints = task.checkpoints.map((each) => h(".row",
-    { "data-key": `checkpoint ${each.number}` },
-    h("span", `${each.number}. ${each.name}`), h("span.small.faint.push", ago(each.time)),
-    task.status !== "running" && !each.cleaned &&
-      button("Rewind", () => rewindDialog(task, each), ".quiet"),
-    each.note && h(".small.faint.whole", { dir: "auto" }, each.note)));
+// Creates the top of a task's page. Its primary button is the next step, unless that step is to
+// open the tab that is already open.
+function taskHeader(task, tab) {
+  const current = statusRowOf(task);
+  const row = current?.status === task.status ? current : rowFromTask(task);
+  const { action, label, purpose } = task.next;
+  const isHere = tab === "changes" ? REVIEW_STEPS.includes(action) : action === "follow";
+  const shortcut = task.pausing ? "stop" : "pause";
   return [
-    h(`.panel.stack.${task.status}`, phaseTrack(task),
-      h("dl.facts", facts.map(([name, value]) => [h("dt", name), h("dd", value)]))),
-    undoPanel(task.task_id),
-    task.summary && h(".panel.stack", h("h2", `${agentName(task)}'s summary`), prose(task.summary)),
-    checkpoints.length > 0 && h(".panel.stack", { "data-key": "checkpoints" },
-      h("h2", "Checkpoints"), checkpoints.reverse()),
+    h(".row.tight.heading",
+      h("h1.clamp", { dir: "auto", title: task.title }, task.title),
+      h(".row.push",
+        task.actions.includes(shortcut) &&
+          button(TASK_ACTIONS[shortcut][0], () => TASK_ACTIONS[shortcut][1](task)),
+        !isHere && button(label, () => takeTaskStep(task), ".primary", { title: purpose }),
+        menuButton(() => taskMenu(task)))),
+    h(".row.meta",
+      badge(task.pausing ? "pausing" : row.state, row.needs_you, ".pill"),
+      h("code", task.task_id),
+      h("span", agentLabel(task.agent)),
+      task.branch && h("code.cut", task.branch, task.base_branch && ` → ${task.base_branch}`),
+      h("span", "Updated ", age(task.updated_at))),
+    taskNotes(task),
   ];
 }
 
-async function taskView(name) {
-  const [loaded, page] = await Promise.all([api(`/tasks/${name}`), api(`/tasks/${name}/events`)]);
-  const id = loaded.task_id;
-  loaded.home = project.root;
-  const log = transcript(page, (query) => api(`/tasks/${id}/events`, { query }));
-  const changes = h(".scroller.stack", { hidden: true, tabindex: "0", "aria-label": "Changes" });
-  const latest = latestOnly();
-  let changesDue, shownDiff;
+// Creates the panels beside a task's transcript.
+function taskSidebar(task) {
+  const code = (text) => text && h("code", text);
+  const cost = task.cost_usd === null ? "Not reported" : money(task.cost_usd);
+  const facts = Object.entries({
+    Agents: [...new Set([task.agent, ...task.agents])].map(agentLabel).join(", "),
+    Model: task.model,
+    Weight: capitalize(task.weight),
+    Iteration: task.iteration > 0 && `${task.iteration} of ${task.phase}`,
+    Cost: cost + (task.budget_usd ? ` (budget $${task.budget_usd})` : ""),
+    Created: age(task.created_at),
+    Session: code(task.session_id),
+    Directory: h(".cut.path", { title: task.directory }, h("bdi", code(task.directory))),
+    Specs: task.spec_files.join(", "),
+    Allowed: task.allow.join(", "),
+    "Set-up": code(task.setup),
+    Verify: [code(task.verify) || "None", " ",
+      task.actions.includes("verify") && button("Change", () => verifyDialog(task), ".quiet"),
+      task.verify && h("div", verifyResult(task))],
+  }).filter(([, value]) => value);
+  const checkpoints = task.checkpoints.map((checkpoint) =>
+    h(".stack.checkpoint", { "data-key": `checkpoint ${checkpoint.number}` },
+      h(".row.tight", h("span.cut", `${checkpoint.number}. ${checkpoint.name}`),
+        h("span.small.faint.push", age(checkpoint.time, true)),
+        task.actions.includes("rewind") && !checkpoint.cleaned &&
+          button("Rewind", () => rewindDialog(task, checkpoint), ".quiet")),
+      checkpoint.note && h(".small.faint", { dir: "auto" }, checkpoint.note)));
+  return [
+    summaryPanel(task),
+    panel("Details", phaseTrack(task),
+      h("dl.facts", facts.map(([name, value]) => [h("dt", name), h("dd", value)]))),
+    checkpoints.length > 0 && panel("Checkpoints", checkpoints.reverse()),
+  ];
+}
 
-  // Files change without any event, by a running tool or by hand, so an open tab keeps asking.
-  async function loadChanges() {
-    clearTimeout(changesDue);
-    if (changes.hidden || !changes.isConnected) return;
-    await latest(api(`/tasks/${id}/diff`), (diff) => {
-      if (JSON.stringify(diff) !== shownDiff) showDiff(changes, diff);
-      shownDiff = JSON.stringify(diff);
-    }, (error) => {
-      shownDiff = null;
-      fill(changes, errorNote(error));
-    });
-    clearTimeout(changesDue);
-    changesDue = setTimeout(loadChanges, 1500);
+// Creates what stands in for a task that is gone or cannot be read. A removed one can be restored.
+function missingTask(id, problem) {
+  const removal =
+    entriesFor(project.root, id).find((entry) => ["rm", "lost"].includes(entry.operation));
+  if (unreadable.has(id)) {
+    return emptyState(`${id} cannot be read`, h("p", withoutCommands(unreadable.get(id))),
+      button("Remove", () => removeUnreadable(id)));
+  }
+  if (!removal) return emptyState("Not found", h("p", withoutCommands(problem)));
+  return emptyState(`${id} was removed`, h("p", removal.title),
+    button("Restore it", () => undoDialog(removal), ".primary"));
+}
+
+// Creates the screen for a task that could not be loaded. It gives way once the task is back.
+function missingTaskView(name, error) {
+  const number = name.match(/^(?:task-)?(\d+)$/i)?.[1];
+  const id = number ? `TASK-${String(Number(number)).padStart(3, "0")}` : name;
+  const node = h("div");
+  const draw = () => tasks.has(id) ? route() : patch(node, missingTask(id, error.message));
+  tasks.delete(id);
+  return { node, draw };
+}
+
+// Creates a task's screen, with a tab for its transcript and one for its changes.
+async function taskView(name) {
+  let task, page;
+  try {
+    [task, page] = await Promise.all([loadTask(project.root, name), api(`/tasks/${name}/events`)]);
+  } catch (error) {
+    if ([400, 404].includes(error.status)) return missingTaskView(name, error);
+    throw error;
+  }
+  const id = task.task_id;
+  const transcript = createTranscript(page, (query) => taskApi(task, "/events", { query }));
+  const review = createReview(() => task);
+  const header = h("header.stack.task-head", { "data-key": "header", tabindex: "-1" });
+  const sidebar = h("aside.stack");
+  const box = withDraft(messageKey(task), messageBox(1));
+  const form = h("form.answer", field("", box),
+    button("Send", () => sendMessage(task, box), ".submit"));
+  const log = h(".split", h(".panel.pane", transcript.node, form), sidebar);
+  const tabs = h(".tabs", { role: "tablist" });
+  const node = h(".task", header, tabs, log, review.node);
+  const missing = h("div");
+  let offset = page.end;
+  let tab;
+  tasks.set(id, task);
+
+  function draw() {
+    const shown = tasks.has(id) ? node : missing;
+    if (!shown.isConnected) {
+      fill($("view"), shown);
+      review.poll();
+    }
+    if (!tasks.has(id)) return patch(missing, missingTask(id, `${id} no longer exists.`));
+    task = tasks.get(id);
+    patch(header, taskHeader(task, tab));
+    patch(tabs, ["transcript", "changes"].map((each) =>
+      button(capitalize(each), () => switchTab(each), "",
+        { role: "tab", "aria-selected": String(each === tab) })));
+    patch(sidebar, taskSidebar(task));
+    review.drawHeader();
+    form.hidden = !task.actions.includes("follow-up");
+    box.previousSibling.textContent = messageLabel(task);
   }
 
-  const tabs = [["Transcript", log.node], ["Changes", changes]].map(([label, panel], index) =>
-    h("button", { role: "tab", "aria-selected": String(!index), onclick() {
-      tabs.forEach((tab, at) => tab.setAttribute("aria-selected", at === index));
-      log.node.hidden = changes.hidden = true;
-      panel.hidden = false;
-      loadChanges();
-    } }, label));
-  const head = h(".stack", { "data-key": "head", tabindex: "-1" });
-  const side = h("aside.stack");
-  const gone = h(".stack");
-  const form = messageForm(loaded);
-  form.classList.add("answer");
-  const main = h(".panel.stack", h(".tabs", { role: "tablist" }, tabs), log.node, changes, form);
-  let offset = page.end, drawn = [];
-  tasks.set(id, loaded);
-  return {
-    task: id,
-    node: h(".stack", head, h(".split", main, side)),
-    feed: () => ({ task: id, after: offset }),
-    events(events) {
-      log.add(events.filter((event) => event.offset > offset));
-      offset = Math.max(offset, events.at(-1).offset);
-    },
-    refresh() {
-      const task = tasks.get(id);
-      const title = unreadable.has(id) ? `${id} cannot be read` : `${id} was removed`;
-      const shown = task ? this.node : gone;
-      if (!shown.isConnected) fill($("view"), shown);
-      if (!task) return patch(gone, emptyState(title, h("p", unreadable.get(id))), undoPanel(id));
-      if (task === drawn[0] && overview === drawn[1]) return;
-      drawn = [task, overview];
-      patch(head,
-        h(".row", h("code.faint", id), badge(task), h(".row.push", taskActions(task, true))),
-        h("h1.clamp", { dir: "auto" }, task.title),
-        present(taskNotes(task)).length > 0 && h(`.stack.asking.${task.status}`, taskNotes(task)));
-      patch(side, sidebar(task));
-      form.hidden = task.status === "running" || Boolean(task.approval);
-      patch(form.querySelector("span"), messageLabel(task));
-    },
-  };
+  // Shows the tab that the address names, and gives it the focus.
+  function open() {
+    tab = urlParameters().tab === "changes" ? "changes" : "transcript";
+    review.node.hidden = tab !== "changes";
+    log.hidden = !review.node.hidden;
+    draw();
+    review.poll();
+    transcript.append([]);
+    log.hidden ? review.focus() : transcript.node.focus({ preventScroll: true });
+  }
+
+  function switchTab(chosen) {
+    history.replaceState(null, "", taskUrl(task.root, id, chosen === "changes" && chosen));
+    open();
+  }
+
+  function onKey(event) {
+    const chosen = { t: "transcript", d: "changes" }[event.key];
+    if (chosen) switchTab(chosen);
+    else if (tab === "changes") review.onKey(event);
+  }
+
+  function onEvent(event) {
+    if (event.offset > offset) transcript.append([event]);
+    offset = Math.max(offset, event.offset);
+  }
+
+  const socketQuery = () => ({ task: id, after: offset });
+  return { node, taskId: id, draw, open, onKey, onEvent, socketQuery };
 }
 
-// Every session ----------------------------------------------------------------------------------
+// Reading a session ------------------------------------------------------------------------------
 
-const parameters = () => Object.fromEntries(new URLSearchParams(location.search));
-const homeOf = (row) =>
-  ["task", "orbital", "queue"].includes(row.kind) ? row.project : row.directory;
-
-const addressOf = (row) => `${homeOf(row) || ""}:${row.id}`;
-
-// An id may be in two folders, and every project has a TASK-001, so an address names the place.
-const sessionAddress = (id, home, more) => `/sessions/${id}?${queryText({ ...more, in: home })}`;
-
-function rowAddress(row, more = {}) {
-  if (row.kind === "task" && !more.q) return taskAddress(row.id, row.project);
-  return sessionAddress(row.id, homeOf(row), more);
-}
-
-function sessionLink(row) {
-  const here = parameters();
-  const isOpen = location.pathname === `/sessions/${row.id}` &&
-    [undefined, homeOf(row)].includes(here.in);
-  const where = present([project.agents[row.agent], row.kind === "task" && row.id, row.worktree,
-    row.branch, row.kept && row.kind !== "task" && "kept"]);
-  const folder = row.worktree ? row.project : row.directory;
-  const live = row.reason?.startsWith("Session is currently running");
-  const facts = { href: rowAddress(row, here), "aria-current": isOpen, tabindex: "-1",
-    "data-key": addressOf(row) };
-  return h(row.valid || live ? "a.session" : "a.session.invalid", facts,
-    h(".row", h("b.cut", { dir: "auto" }, row.name),
-      h("span.small.faint.push", ago(row.updated_at))),
-    h(".small.faint.cut", live && "● Live · ", where.join(" · ")),
-    folder && folder !== project.root && h(".small.faint.cut.path", h("bdi", folder)),
-    row.snippet && row.snippet !== row.name && h(".small", { dir: "auto" }, `“${row.snippet}”`),
-    present([!live && row.reason, row.warning]).map((text) => h(".small.reason", `⚠ ${text}`)));
-}
-
+// Saves an exported archive as a file.
 function download({ name, base64 }) {
   const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
   const href = URL.createObjectURL(new Blob([bytes], { type: "application/gzip" }));
@@ -24071,357 +24963,505 @@ function download({ name, base64 }) {
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 }
 
-// What would leave the machine is shown first.
-async function exportDialog(ask) {
-  const { message, command } = await ask("/export", { query: { dry_run: true } });
-  showDialog("Export", [
-    h("pre", message),
-    h("p", "To take it in, run this in a clone of the project: ", h("code", command)),
-    option("Download", "The archive, with all that is named above",
-      () => ask("/export").then(download), ".primary"),
-  ]);
+// Shows what an export would contain, and offers to download it.
+async function exportDialog(sessionApi) {
+  const { message, command } = await sessionApi("/export", { query: { dry_run: true } });
+  showDialog("Export this session?", [
+    output(message),
+    h("p", "To import it, run this in a clone of the project: ", h("code", command)),
+  ], confirmButton("Download",
+    () => withProgress("Exporting…", sessionApi("/export")).then(download)));
 }
 
+// Offers the commands that open a session in each other agent.
 function handOverDialog(commands) {
   showDialog("Continue with another agent", Object.entries(commands).map(([name, command]) =>
-    option(`Copy the command for ${project.agents[name]}`, h("code", command),
+    option(`Copy the command for ${agentLabel(name)}`, h("code", command),
       () => copy(command, "Command"))));
 }
 
-// What a check found, with the repair. `ask(route, options)` asks about this session.
-function healthNodes({ health, findings, undo: entry }, ask, changed) {
-  const mendable = findings.filter((each) => each.remedy && each.effect !== "note");
-  const force = mendable.some((each) => each.needs_force);
-  const change = async (route, body) => changed((await ask(route, { body })).message);
-
-  // Each says beforehand what it will do, and afterwards what it did.
-  const previewed = (title, route, body, label, detail) => async () => {
-    const { message } = await ask(route, { body: { ...body, dry_run: true } });
-    showDialog(title,
-      [h("pre", message), option(label, detail, () => change(route, body), ".primary")]);
-  };
-  const tone = { healthy: "complete", damaged: "error" }[health] || "notice";
-  const texts = new Set(findings.map((each) => `${each.text} `));
-  return marked(tone, `${capital(health)}.`, [...texts],
-    mendable.length > 0 && button(force ? "Repair: I did not rewind it" : "Repair",
-      previewed("Repair", "/repair", { force }, "Repair it", "This can be undone for 30 days")),
-    entry && button("Undo the repair",
-      previewed("Undo", "/undo", { entry }, "Undo it", "As it says above")));
+// Checks a session. The report's `undo` is kept only if a dry run shows that it is still possible.
+async function loadHealth(sessionApi) {
+  const report = await sessionApi("/check");
+  const body = { entry: report.undo, dry_run: true };
+  if (report.undo) await sessionApi("/undo", { body }).catch(() => { report.undo = null; });
+  return report;
 }
 
-// It begins at the best match. `page()` gives the latest page, since a rewritten file moves them.
-function matchStepper(page, show) {
-  const position = h("span.small.faint");
-  let at = page().matches.indexOf(page().best);
-  async function step(by) {
-    const { matches } = page();
-    if (!matches.length) return fill(position, "No match is left");
-    at = (at + by + matches.length) % matches.length;
-    fill(position, `Match ${at + 1} of ${matches.length}`);
-    return show(matches[at]);
+// Creates the result of a session's check, with buttons to repair it and to undo a repair.
+// `onChanged` is called afterwards with a message that says what was done.
+function healthNote({ health, findings, undo: entry }, sessionApi, onChanged) {
+  const repairable = findings.filter((each) => each.remedy && each.effect !== "note");
+  const force = repairable.some((each) => each.needs_force);
+  const preview = async (path, body) =>
+    output((await sessionApi(path, { body: { ...body, dry_run: true } })).message);
+
+  async function repair() {
+    const done = await withProgress("Repairing…", sessionApi("/repair", { body: { force } }));
+    await onChanged(withoutCommands(done.message));
   }
-  const stepper = (label, by) =>  // unlike other buttons, these take quick clicks
-    h("button", { type: "button", onclick: () => { step(by).catch(showError); } }, label);
-  return { node: h(".row", position, stepper("Previous", -1), stepper("Next", 1)), step };
+  async function undoRepair() {
+    await withProgress("Undoing…", sessionApi("/undo", { body: { entry } }));
+    await onChanged(OPERATIONS.repair[1]);
+  }
+  const repairDialog = async () => showDialog("Repair this session?",
+    [await withProgress("Checking…", preview("/repair", { force })),
+      h("p.faint", "You can undo this for 30 days.")],
+    confirmButton("Repair it", repair));
+  const undoRepairDialog = async () => showDialog("Undo the repair?",
+    await preview("/undo", { entry }), confirmButton("Undo it", undoRepair));
+
+  const buttons = compact([
+    repairable.length > 0 &&
+      button(force ? "Repair: I did not rewind it" : "Repair", repairDialog, ".primary"),
+    entry && button("Undo the repair", undoRepairDialog),
+  ]);
+  const tone = { healthy: "complete", damaged: "error" }[health] || "notice";
+  return note(tone, `${capitalize(health)}.`,
+    [...new Set(findings.map((each) => each.text))].join(" "),
+    buttons.length > 0 && h(".row", buttons));
 }
 
-// One session. Its buttons exist only once its own page has come.
-function conversationView(page, ask, listChanged) {
-  const head = h(".stack", { "data-key": "reader", tabindex: "-1" });
-  const [health, turns] = [h(".stack", { hidden: true }), h("div")];
-  const silence = h("p.faint", "Nothing was said here.");
-  const load = (query) => ask("", { query });
-  const latestCheck = latestOnly();
-  let log, outcome, catching = Promise.resolve();
-  const showPage = (shown) => fill(turns, (log = transcript(shown, load)).node);
+// Creates the reader for one session, from its first page.
+// `sessionApi(path, options)` makes a request about it, and `onChanged` is called after a repair.
+function createReader(page, sessionApi, onChanged) {
+  const heading = h(".stack.compact", { "data-key": "reader", tabindex: "-1" });
+  const health = h(".stack.compact.health", { hidden: true });
+  const tools = h(".row.reader-tools");
+  const loadPage = (query) => sessionApi("", { query });
+  const [latestCheck, latestJump] = [latestOnly(), latestOnly()];
+  let transcript = createTranscript(page, loadPage, !page.matches.length);
+  let matchIndex = page.matches.indexOf(page.best);
+  let updating = Promise.resolve();
+  let outcome, isDamaged;
+
+  // Replaces the transcript with another page of it, and then calls `onShown`.
+  function showPage(query, following, onShown) {
+    return latestJump(loadPage(query), (loaded) => {
+      const old = transcript.node;
+      const hadFocus = old.contains(document.activeElement);
+      transcript = createTranscript(loaded, loadPage, following);
+      old.replaceWith(transcript.node);
+      if (hadFocus) focus();
+      onShown?.();
+    }, showError);
+  }
+
+  const focus = () => transcript.node.focus({ preventScroll: true });
+  const goToStart = () => showPage({ from: 0 }, false, focus);
+  const goToEnd = () => showPage({ before: END }, true, focus);
+
+  // Moves `step` matches on, loading the page with that match if necessary.
+  function goToMatch(step) {
+    const { matches } = page;
+    if (!matches.length) return;
+    matchIndex = (matchIndex + step + matches.length) % matches.length;
+    const offset = matches[matchIndex];
+    draw();
+    if (!transcript.reveal(offset)) {
+      showPage({ from: offset }, false, () => transcript.reveal(offset));
+    }
+  }
 
   function draw() {
-    const { session: row, command, pid, hand_over: others } = page;
-    const standing = overview.rows.find((each) => pid && each.pid === pid);
-    turns.hidden = log.last() < 0;
-    silence.hidden = !turns.hidden;
-    patch(head,
-      h("h1.clamp", { dir: "auto" }, row.name),
-      h("code.faint", command),
+    const { session, command, pid, hand_over: handOver, matches } = page;
+    const status = overview.rows.find((row) => pid && row.pid === pid);
+    const isEmpty = transcript.lastOffset() < 0;
+    const isTask = session.kind === "task";
+    const copyCommand = ["Copy resume command", () => copy(command, "Command")];
+    const main = (pid && ["Jump to its terminal", () => jump(pid)]) ||
+      (isTask && ["Open the task", () => go(taskUrl(session.project, session.id))]) || copyCommand;
+    const menu = () => [
+      main !== copyCommand && copyCommand,
+      ["Check for damage", () => withProgress("Checking…", check(true))],
+      !isEmpty && ["Export…", () => exportDialog(sessionApi)],
+      !isEmpty && ["Continue with another agent…", () => handOverDialog(handOver)],
+    ];
+    // Unlike other buttons, these accept clicks in quick succession.
+    const tool = (label, onclick) => h("button.ghost", { type: "button", onclick }, label);
+    patch(heading,
       h(".row",
-        pid && button("Jump to its terminal", () => jump(pid), ".primary"),
-        button("Copy resume command", () => copy(command, "Command"), pid ? "" : ".primary"),
-        (!turns.hidden || row.health === "damaged") && button("Check", () => check(true)),
-        !turns.hidden && [
-          button("Export", () => exportDialog(ask)),
-          button("Continue with…", () => handOverDialog(others)),
-        ],
-        row.kind === "task" &&
-          h("a.tag", { href: taskAddress(row.id, row.project) }, "Open the task")),
-      row.reason && marked("blocked", standing && `${capital(standing.state)}.`,
-        present([standing?.detail, row.reason]).join("\n")));
+        h("h1.clamp", { dir: "auto" }, session.name),
+        h(".row.tight.push", button(...main, isDamaged ? "" : ".primary"), menuButton(menu))),
+      main === copyCommand && h("code.small.faint.cut", { title: command }, command),
+      session.reason && note("blocked", status && `${capitalize(status.state)}.`,
+        compact([status?.detail, withoutCommands(session.reason)]).join("\n")));
+    patch(tools,
+      h("span.small.faint",
+        matches.length ? `Match ${Math.min(matchIndex + 1, matches.length)} of ${matches.length}`
+          : [agentLabel(session.agent), " · ", isEmpty ? "No messages" : age(session.updated_at)]),
+      matches.length > 0 &&
+        [tool("Previous", () => goToMatch(-1)), tool("Next", () => goToMatch(1))],
+      !isEmpty && h(".row.tight.push",
+        tool([icon("up"), "Start"], goToStart), tool([icon("down"), "End"], goToEnd)));
   }
 
-  async function showMatch(offset) {
-    if (log.reveal(offset)) return;
-    showPage(await load({ from: offset }));
-    log.reveal(offset);
-  }
-
-  function changed(message) {
-    outcome = message;
-    return Promise.all([check(true), catchUp(), listChanged()]);
-  }
-
-  function check(asked) {
-    return latestCheck(ask("/check"), (report) => {
-      health.hidden = !asked && report.health !== "damaged" && !report.can_undo;
-      patch(health, outcome && marked("notice", "", outcome), healthNodes(report, ask, changed));
+  // Checks the session. Unless `always` is set, it shows the result only if there is news.
+  function check(always) {
+    return latestCheck(loadHealth(sessionApi), (report) => {
+      isDamaged = report.health === "damaged";
+      health.hidden = !always && !isDamaged && !report.undo;
+      patch(health,
+        outcome && note("notice", "", outcome), healthNote(report, sessionApi, afterChange));
+      draw();
     }, (error) => { throw error; });
   }
 
-  // The server reads nothing while nothing has changed, and of a file that grew only its end.
-  async function takeNews() {
-    const shown = log;
-    const { added, ...news } = await load({ seen: page.stamp, after: Math.max(log.last(), 0) });
-    if (shown !== log) return;
-    if (!added) Object.assign(news, await log.reread());
-    const fresh = added?.filter((each) => each.offset > log.last());
-    if (fresh?.length && log.reachesEnd()) log.add(fresh);
-    page = { ...page, ...news };
-    steadily(draw);
+  function afterChange(message) {
+    outcome = message;
+    return Promise.all([check(true), update(), onChanged()]);
+  }
+
+  // Loads what was added to the transcript, or all that is shown if the file was rewritten.
+  async function loadChanges() {
+    const shown = transcript;
+    const { added, ...facts } =
+      await loadPage({ seen: page.stamp, after: Math.max(shown.lastOffset(), 0) });
+    if (shown !== transcript) return;
+    if (!added) Object.assign(facts, await shown.reload());
+    const fresh = added?.filter((event) => event.offset > shown.lastOffset());
+    if (fresh?.length && shown.hasEnd()) shown.append(fresh);
+    page = { ...page, ...facts };
+    redraw(draw);
     if (!added && !health.hidden) await check(true);
   }
 
-  function catchUp() {
-    catching = catching.then(takeNews).catch(({ status, message }) => {
+  // Calls `loadChanges` after any earlier call has finished, and notes if the session is gone.
+  function update() {
+    updating = updating.then(loadChanges).catch(({ status, message }) => {
       if (status !== 404) return;
       page = { ...page, pid: null, session: { ...page.session, reason: message } };
-      steadily(draw);
+      redraw(draw);
     });
-    return catching;
+    return updating;
   }
 
-  showPage(page);
+  // Finishes opening the reader, once its nodes are in the document.
+  function start() {
+    goToMatch(0);
+    if (page.events.length || page.session.health === "damaged") check().catch(showError);
+  }
+
+  function onKey(event) {
+    const action = { Home: goToStart, End: goToEnd, n: () => goToMatch(1), p: () => goToMatch(-1) };
+    if (!action[event.key]) return;
+    event.preventDefault();
+    action[event.key]();
+  }
+
   draw();
-  const stepper = page.matches.length > 0 && matchStepper(() => page, showMatch);
-  const nodes = [head, health, stepper && stepper.node, turns, silence];
-  return { nodes, draw, check, catchUp, shown: () => stepper && stepper.step(0) };
+  const nodes = [h("header.stack", heading, health), tools, transcript.node];
+  return { nodes, start, focus, draw, update, onKey };
 }
 
-// The list is one stop for Tab; the arrows move within it.
-function moveInList(event, list, search) {
-  const links = [...list.querySelectorAll("a.session")];
-  const at = links.indexOf(document.activeElement);
-  const to = { ArrowDown: at + 1, ArrowUp: at - 1 }[event.key];
-  if (to === undefined || event.target.matches("select")) return;
-  event.preventDefault();
-  (to < 0 ? search : links[to])?.focus();
+// The list of sessions ---------------------------------------------------------------------------
+
+const urlParameters = () => Object.fromEntries(new URLSearchParams(location.search));
+const listQuery = () => String(queryString({ ...urlParameters(), in: null }));
+
+// Returns the directory in which a row's id is unique. Every project has a TASK-001, for example.
+const scopeOf = (row) =>
+  ["task", "orbital", "queue"].includes(row.kind) ? row.project : row.directory;
+const qualifiedId = (row) => `${scopeOf(row) || ""}:${row.id}`;
+const sessionUrl = (scope, id, query) => `/sessions/${id}?${queryString({ ...query, in: scope })}`;
+
+// Returns the address that a row opens. A task opens in the reader only to show a search's match.
+function rowUrl(row, query = {}) {
+  if (row.kind === "task" && !query.q) return taskUrl(row.project, row.id);
+  return sessionUrl(scopeOf(row), row.id, query);
 }
 
+// Returns the heading under which a date is listed.
+function dateGroup(time) {
+  const date = new Date(time);
+  const midnight = (moment) => new Date(moment).setHours(0, 0, 0, 0);
+  const days = Math.round((midnight(Date.now()) - midnight(date)) / 86400000);
+  if (days < 2) return days < 1 ? "Today" : "Yesterday";
+  if (days < 7) return "Last 7 days";
+  return date.toLocaleDateString([], { month: "long", year: "numeric" });
+}
+
+// Splits a search into its words and quoted phrases.
+const searchTerms = (query = "") =>
+  [...query.matchAll(/"([^"]+)"|[^\s"]+/g)].map((match) => match[1] || match[0]);
+
+// Creates a row of the list of sessions. `query` holds the parameters of the current address.
+function sessionRow(row, query) {
+  const isOpen = location.pathname === `/sessions/${row.id}` &&
+    [undefined, scopeOf(row)].includes(query.in);
+  const where = compact([row.kind === "task" ? row.id : row.worktree || row.branch,
+    agentLabel(row.agent), row.kept && row.kind !== "task" && "kept"]).join(" · ");
+  const directory = row.worktree ? row.project : row.directory;
+  const isLive = row.reason?.startsWith("Session is currently running");
+  const marked = (node) => highlight(node, searchTerms(query.q));
+  const attributes = { href: rowUrl(row, query), "aria-current": isOpen, tabindex: "-1",
+    "data-key": qualifiedId(row) };
+  return h(row.valid || isLive ? "a.session" : "a.session.invalid", attributes,
+    h(".row.tight",
+      marked(h("b.cut", { dir: "auto" }, row.name)),
+      isLive && h("span.badge.complete", "Live"),
+      marked(h("span.where.small.faint.cut.push", { title: where }, where)),
+      age(row.updated_at, true)),
+    directory && directory !== project.root && h(".small.faint.cut.path", h("bdi", directory)),
+    row.snippet && row.snippet !== row.name &&
+      marked(h(".snippet.small.faint.clamp", { dir: "auto" }, row.snippet)),
+    compact([!isLive && row.reason, row.warning]).map((text) =>
+      h(".reason.small", `⚠ ${withoutCommands(text)}`)));
+}
+
+// Searches for sessions. Matches in a transcript come first, then those by branch or directory.
+async function findSessions({ q, agent, since, all }) {
+  const find = (more) => api("/sessions", { query: { q, agent, since, all, ...more } });
+  const [byName, byText] =
+    await Promise.all([find(), q ? find({ content: true, fuzzy: true }) : []]);
+  const matches = byText.filter((row) => !row.approximate || !byName.length);
+  const found = new Set(matches.map(qualifiedId));
+  return [...matches, ...byName.filter((row) => !found.has(qualifiedId(row)))];
+}
+
+// Creates the screen with the list of sessions and the reader.
 function sessionsView() {
-  const choice = (name, label, options) =>
-    h("select", { name, "aria-label": label, onchange: changed },
+  const select = (name, label, options) =>
+    h("select", { name, "aria-label": label, onchange: onFilter },
       Object.entries(options).map(([value, text]) => h("option", { value }, text)));
   const search = h("input", { type: "search", name: "q", "aria-label": "Search", dir: "auto",
-    placeholder: "Search titles and what was said  ( / )", oninput: changed });
+    placeholder: "Search titles and messages", oninput: onFilter });
   const periods = { "": "Any time", today: "Today", "7d": "Last 7 days", "30d": "Last 30 days" };
-  if (parameters().since) periods[parameters().since] ??= `Since ${parameters().since}`;
+  const { since } = urlParameters();
+  if (since) periods[since] ??= `Since ${since}`;
   const filters = [
-    choice("agent", "Agent", { "": "All agents", ...project.agents }),
-    choice("since", "Last used", periods),
+    select("agent", "Agent", { "": "All agents", ...project.agents }),
+    select("since", "Last used", periods),
   ];
-  const everywhere = toggle("All projects", { name: "all", onchange: changed });
-  const list = h(".scroller", { tabindex: "-1", onscrollend: checkInSight }, "Loading…");
-  const reader = h(".panel.stack.reader", { tabindex: "-1" });
-  const onkeydown = (event) => moveInList(event, list, search);
-  const progress = h("span.small.faint.push", { role: "status" });
-  const side = h(".panel.stack", { onkeydown }, search,
-    h(".row.filters", filters, everywhere, progress), list);
-  const checked = new Set();
-  const node = h(".split.sessions", side, reader);
+  const allProjects = toggle("All projects", { name: "all", onchange: onFilter });
+  const progress = h("span.faint.push", { role: "status" });
+  const list = h(".scroller.session-list", { tabindex: "-1", onscrollend: checkVisibleRows });
+  const side = h(".panel.pane", { onkeydown: onListKey },
+    h("header.stack", h(".search-box", icon("search"), search),
+      h(".row.filters", filters, allProjects, progress)),
+    list);
+  const readerPane = h(".panel.pane.reader", { tabindex: "-1" });
+  const node = h(".split.sessions", side, readerPane);
   const [latestRows, latestPage] = [latestOnly(), latestOnly()];
-  let rows = null, asked, limit = 200, timer, reading, readFor;
+  const checked = new Set();
+  let rows = null;
+  let limit = 200;
+  let requestedQuery, shownQuery, typingTimer, reader;
 
-  function draw() {
+  // Draws the rows under their dates. The results of a search keep their order of relevance.
+  function drawList() {
     if (!rows) return;
-    const links = rows.slice(0, limit).map(sessionLink);
+    const query = urlParameters();
+    const shown = rows.slice(0, limit);
+    const links = shown.map((row) => sessionRow(row, query));
+    const groups = shown.map((row) =>
+      query.q ? count(rows.length, "result") : dateGroup(row.updated_at));
+    // The list is a single stop for Tab, and the arrow keys move within it.
     (links.find((link) => link.hasAttribute("aria-current")) || links[0])
       ?.setAttribute("tabindex", "0");
     patch(list,
-      rows.some((row) => row.approximate) && marked("notice", "", "No exact match. The closest:"),
-      links,
-      rows.length > limit && button("Show more", () => { limit += 500; draw(); }),
+      rows.some((row) => row.approximate) &&
+        note("notice", "", "Nothing matches exactly. These are the closest."),
+      links.map((link, index) =>
+        [groups[index] !== groups[index - 1] && h("h2", groups[index]), link]),
+      rows.length > limit && button("Show more", () => { limit += 500; drawList(); }, ".quiet"),
       rows.filter((row) => row.snippet).length >= project.most_hits &&
-        marked("notice", "", `Only the first ${project.most_hits} matches are here. Add a word.`),
+        note("notice", "", `Only the first ${project.most_hits} matches are here. Add a word.`),
       !rows.length && h("p.faint", "No sessions found."));
-    checkInSight();
+    checkVisibleRows();
   }
 
-  // A listing knows only of damage that was found before. The rows on the screen are looked at.
-  async function checkInSight() {
+  // Checks the sessions on the screen for damage, since a listing reports only what is known.
+  async function checkVisibleRows() {
     const { top, bottom } = list.getBoundingClientRect();
     const links = list.querySelectorAll("a.session");
-    const due = (rows || []).slice(0, links.length).filter((row, at) => {
-      if (row.health || !row.valid || checked.has(addressOf(row) + row.updated_at)) return false;
-      const box = links[at].getBoundingClientRect();
+    const version = (row) => qualifiedId(row) + row.updated_at;
+    const due = (rows || []).slice(0, links.length).filter((row, index) => {
+      if (row.health || !row.valid || checked.has(version(row))) return false;
+      const box = links[index].getBoundingClientRect();
       return box.bottom > top && box.top < bottom;
     });
-    for (const row of due) checked.add(addressOf(row) + row.updated_at);
     if (!due.length) return;
-    const found = await api("/check", { body: { ids: due.map(addressOf) } }).catch(() => []);
-    const damaged = new Map(found.filter((row) => row.health === "damaged")
-      .map(({ health, warning, ...row }) => [addressOf(row), { health, warning }]));
+    for (const row of due) checked.add(version(row));
+    const results = await api("/check", { body: { ids: due.map(qualifiedId) } }).catch(() => []);
+    const damaged = new Map(results.filter((row) => row.health === "damaged")
+      .map(({ health, warning, ...row }) => [qualifiedId(row), { health, warning }]));
     if (!damaged.size || !rows) return;
-    rows = rows.map((row) => ({ ...row, ...damaged.get(addressOf(row)) }));
-    steadily(draw);
+    rows = rows.map((row) => ({ ...row, ...damaged.get(qualifiedId(row)) }));
+    redraw(drawList);
   }
 
-  // What was said comes first, with its snippets; then rows that match by branch or folder.
-  async function find({ q, agent, since, all }) {
-    const ask = (more) => api("/sessions", { query: { q, agent, since, all, ...more } });
-    const [named, hits] = await Promise.all([ask(), q ? ask({ content: true, fuzzy: true }) : []]);
-    const sure = hits.filter((row) => !row.approximate || !named.length);
-    const known = new Set(sure.map((row) => rowAddress(row)));
-    return [...sure, ...named.filter((row) => !known.has(rowAddress(row)))];
-  }
-
-  function load() {
-    const show = (found) => {
-      if (!timer) fill(progress);
-      if (JSON.stringify(found) === JSON.stringify(rows)) return;
-      rows = found;
-      steadily(draw);
-    };
-    const fail = (error) => {
+  // Loads the rows. A new search starts at the top, while a refresh keeps the scroll position.
+  function loadRows() {
+    const query = listQuery();
+    return latestRows(findSessions(urlParameters()), (found) => {
+      if (!typingTimer) fill(progress);
+      if (query === shownQuery && JSON.stringify(found) === JSON.stringify(rows)) return;
+      if (query !== shownQuery) [limit, list.scrollTop] = [200, 0];
+      [rows, shownQuery] = [found, query];
+      redraw(drawList);
+    }, (error) => {
       rows = null;
       fill(progress);
       fill(list, errorNote(error));
-    };
-    return latestRows(find(parameters()), show, fail);
+    });
   }
 
-  const showProgress = () => fill(progress, parameters().q ? "Searching…" : "Loading…");
+  const showProgress = () => fill(progress, urlParameters().q ? "Searching…" : "Loading…");
 
-  function changed() {
+  // Puts the search and the filters in the address, and reloads the list but not the reader.
+  function onFilter() {
     const values = Object.fromEntries([search, ...filters].map((each) => [each.name, each.value]));
-    const query = queryText({ ...parameters(), ...values, all: everywhere.firstChild.checked });
+    const query =
+      queryString({ ...urlParameters(), ...values, all: allProjects.firstChild.checked });
     history.replaceState(null, "", `${location.pathname}?${query}`);
-    asked = listQuery();
-    clearTimeout(timer);
+    requestedQuery = listQuery();
     showProgress();
-    const name = location.pathname.split("/")[2];
-    timer = setTimeout(() => {
-      timer = null;
-      load();
-      if (name && (parameters().q || "") !== readFor) read(name);
+    clearTimeout(typingTimer);
+    typingTimer = setTimeout(() => {
+      typingTimer = null;
+      loadRows();
     }, 200);
   }
 
+  // Opens a session in the reader, or with no name, empties the reader.
   function read(name) {
-    const { q, in: home } = parameters();
-    readFor = q || "";
-    const ask = (route, { query, body } = {}) =>
-      api(`/sessions/${name}${route}`, { query: { q, in: home, ...query }, body });
+    const { q, in: scope } = urlParameters();
+    const sessionApi = (path, { query, body } = {}) =>
+      api(`/sessions/${name}${path}`, { query: { q, in: scope, ...query }, body });
     const back = h("a.back", { href: `/sessions?${listQuery()}` }, "← All sessions");
-    reading = null;
-    fill(reader, name && back, h("p.faint.empty", name ? "Loading…" : "Choose a session."));
-    return latestPage(name ? ask("") : Promise.resolve(), (page) => {
+    reader = null;
+    fill(readerPane, name && back, h("p.faint.empty", name ? "Loading…" : "Choose a session."));
+    if (name) readerPane.focus({ preventScroll: true });
+    latestPage(name ? sessionApi("") : Promise.resolve(), (page) => {
       if (!page) return;
-      reading = conversationView(page, ask, load);
-      fill(reader, back, reading.nodes);
-      reading.shown();
-      if (page.events.length || page.session.health === "damaged") reading.check().catch(showError);
-    }, (error) => fill(reader, back, errorNote(error)));
+      reader = createReader(page, sessionApi, loadRows);
+      fill(readerPane, back, reader.nodes);
+      if (document.activeElement === readerPane) reader.focus();
+      reader.start();
+    }, (error) => fill(readerPane, back, errorNote(error)));
   }
 
+  // Makes the screen match the address.
   function open(name) {
-    const here = parameters();
-    for (const control of [search, ...filters]) control.value = here[control.name] || "";
-    everywhere.firstChild.checked = /^(true|yes|on)$/i.test(here.all);
+    const query = urlParameters();
+    for (const control of [search, ...filters]) control.value = query[control.name] || "";
+    allProjects.firstChild.checked = /^(true|yes|on)$/i.test(query.all);
     node.classList.toggle("reading", Boolean(name));
-    if (asked !== listQuery()) {
+    if (requestedQuery !== listQuery()) {
       showProgress();
-      load();
+      loadRows();
     }
-    asked = listQuery();
-    draw();
+    requestedQuery = listQuery();
+    drawList();
     read(name);
-    if (name) reader.focus({ preventScroll: true });
   }
 
-  // Escape goes back a step: from the session to the list, then it empties the search.
-  function onkey(event) {
-    if (event.key === "/" && !event.target.matches("input, textarea")) {
-      event.preventDefault();
-      if (!search.offsetParent) go(`/sessions?${listQuery()}`);
-      search.focus();
-    } else if (event.key === "Escape" && !side.contains(event.target)) {
-      const address = list.querySelector("[aria-current]")?.getAttribute("href");
-      go(`/sessions?${listQuery()}`);
-      [...list.querySelectorAll("a")].find((a) => a.getAttribute("href") === address)?.focus();
-    }
+  // Moves between the search box and the rows with the arrow keys.
+  function onListKey(event) {
+    const step = { ArrowDown: 1, ArrowUp: -1, ...(!isTyping(event) && { j: 1, k: -1 }) }[event.key];
+    if (!step || event.target.matches("select")) return;
+    event.preventDefault();
+    moveFocus([search, ...list.querySelectorAll("a.session")], step);
   }
 
-  // Each waits for its answer, and then for that many seconds.
-  async function keepFresh(seconds, look) {
-    await new Promise((done) => setTimeout(done, seconds() * 1000));
+  // Handles the keys outside the list. Escape goes back from the reader to its row.
+  function onKey(event) {
+    if (side.contains(event.target)) return;
+    if (event.key !== "Escape") return reader?.onKey(event);
+    const key = list.querySelector("[aria-current]")?.dataset.key;
+    go(`/sessions?${listQuery()}`);
+    [...list.querySelectorAll("a")].find((link) => link.dataset.key === key)?.focus();
+  }
+
+  // Calls `load` repeatedly while this screen is open, waiting `seconds()` between calls.
+  async function poll(seconds, load) {
+    await new Promise((resolve) => setTimeout(resolve, seconds() * 1000));
     if (view.node !== node) return;
-    if (!document.hidden) await look();
-    keepFresh(seconds, look);
+    if (!document.hidden) await load();
+    poll(seconds, load);
   }
 
-  keepFresh(() => parameters().q ? 15 : 3, load);
-  keepFresh(() => 2, () => reading?.catchUp());
-  return { node, open, onkey, refresh: () => reading?.draw() };
+  poll(() => urlParameters().q ? 15 : 3, loadRows);
+  poll(() => 2, () => reader?.update());
+  return { node, open, onKey, search, draw: () => reader?.draw() };
 }
 
-const listQuery = () => String(queryText({ ...parameters(), in: null }));
+// Navigation -------------------------------------------------------------------------------------
 
-// Addresses --------------------------------------------------------------------------------------
+let navigations = 0;
 
-let visits = 0;
-
+// Shows the screen for the current address.
 async function route() {
   const [, section, name] = location.pathname.split("/");
-  const visit = ++visits;
-  for (const link of document.querySelectorAll("nav a")) {
-    const here = (link.pathname === "/sessions") === (section === "sessions");
-    here ? link.setAttribute("aria-current", "page") : link.removeAttribute("aria-current");
+  const navigation = ++navigations;
+  closeMenu();
+  for (const link of document.querySelectorAll(".top nav a")) {
+    const isCurrent = (link.pathname === "/sessions") === (section === "sessions");
+    isCurrent ? link.setAttribute("aria-current", "page") : link.removeAttribute("aria-current");
   }
-  if (section === "sessions" && view.open && !location.hash) return view.open(name);
+  const root = (section === "tasks" && name && urlParameters().in) || serverRoot;
+  const isSameScreen = section === "sessions" ? view.search
+    : section === "tasks" && name && name === view.taskId && root === project.root;
+  if (isSameScreen && !location.hash) return view.open(name);
   disconnect();
   view = {};
   try {
-    await takeToken();
-    const home = section === "tasks" && name && parameters().in;
-    served ??= (await api("/project")).root;
-    const about = await api("/project", { of: home || served });
-    if (visit !== visits) return;
-    if (about.root !== project?.root) [...tasks.keys(), ...unreadable.keys()].forEach(forget);
-    project = about;
-    $("project").textContent = folderName(project.root);
-    const views = { "": boardView, tasks: name ? taskView : boardView, sessions: sessionsView };
+    await acceptToken();
+    serverRoot ??= (await api("/project")).root;
+    const description = await api("/project", { root: root || serverRoot });
+    if (navigation !== navigations) return;
+    if (description.root !== project?.root) keepTasks(new Set());
+    project = description;
+    $("project").textContent = basename(project.root);
+    const views = { "": listView, tasks: name ? taskView : listView, sessions: sessionsView };
     if (!Object.hasOwn(views, section)) {
       throw Object.assign(new Error("There is no such page."), { status: 404 });
     }
-    const made = await views[section](name);
-    if (visit !== visits) return;
-    view = made;
+    const created = await views[section](name);
+    if (navigation !== navigations) return;
+    view = created;
     fill($("view"), view.node);
+    scrollTo(0, 0);
     view.open?.(name);
-    if (tasks.size) refresh();
+    if (overview.loaded) refresh();
     connect();
   } catch (error) {
-    if (visit !== visits) return;
-    showConnection("Not connected");
-    const title = { 401: "This browser needs the link", 404: "Not found" }[error.status];
-    const other = error.kind === "project" && button("Open that project", () => {
-      location.href = "/";
-    });
-    fill($("view"), emptyState(title || "Something is wrong", errorNote(error), other));
-    if (!error.status) reconnection = setTimeout(route, 2000);
+    if (navigation === navigations) showFailure(error);
   }
 }
 
-function go(path) {
-  history.pushState(null, "", path);
+// Shows why a screen could not be opened. If the server did not answer, it tries again shortly.
+function showFailure(error) {
+  const title = { 401: "This browser needs the link", 404: "Not found" }[error.status];
+  showConnection("Not connected");
+  fill($("view"), emptyState(title || "Something is wrong",
+    h("p", { role: "alert" }, error.message),
+    error.kind === "project" && button("Open that project", () => location.assign("/"))));
+  if (!error.status) reconnectTimer = setTimeout(route, 2000);
+}
+
+// Navigates to an address of this page.
+function go(url) {
+  history.pushState(null, "", url);
   return route();
+}
+
+// Moves the focus to the search box, opening the list of sessions if it is not on the screen.
+async function focusSearch() {
+  if (!isVisible(view.search)) await go(`/sessions?${view.search ? listQuery() : ""}`);
+  view.search?.focus();
+}
+
+function helpDialog() {
+  const sections = {
+    Anywhere: { "/": "Search the sessions", "?": "Show these shortcuts" },
+    Tasks: { "j k": "Next or previous row", n: "New task" },
+    "A task": { "t d": "Show the transcript or the changes", ...REVIEW_KEYS },
+    "A session": { "Home End": "Start or end", "n p": "Next or previous match", Esc: "Back" },
+  };
+  showMessage("Keyboard shortcuts", h(".fields", Object.entries(sections).map(([title, keys]) =>
+    h(".stack.compact", h("h3", title), keyTable(keys)))));
 }
 
 document.addEventListener("click", (event) => {
@@ -24431,22 +25471,25 @@ document.addEventListener("click", (event) => {
   go(link.pathname + link.search);
 });
 document.addEventListener("keydown", (event) => {
-  if ($("dialog").open || event.ctrlKey || event.metaKey || event.altKey) return;
-  if (view.onkey) return view.onkey(event);
-  if (event.key === "/" && !event.target.matches("input, textarea, select")) {
-    event.preventDefault();
-    go("/sessions").then(() => document.querySelector("[type=search]")?.focus());
-  }
+  if (menuOwner) return onMenuKey(event);
+  if ($("dialog").open || event.ctrlKey || event.metaKey || event.altKey || isTyping(event)) return;
+  const action = { "/": focusSearch, "?": helpDialog }[event.key];
+  if (!action) return view.onKey?.(event);
+  event.preventDefault();
+  action();
 });
 addEventListener("popstate", () => {
-  $("dialog").close();
+  closeDialog();
   route();
 });
+$("help").onclick = helpDialog;
 setInterval(() => {
-  for (const time of document.querySelectorAll("time")) patch(time, ageText(time.dateTime));
+  for (const time of document.querySelectorAll("time")) {
+    patch(time, formatAge(time.dateTime, time.matches(".short")));
+  }
 }, 30000);
 route();
-followStatus();
+pollOverview();
 """
 
 # Routes ###########################################################################################

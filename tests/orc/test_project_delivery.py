@@ -510,5 +510,5 @@ def test_the_dashboard_shows_the_diff_and_then_offers_merge_push_and_reply(
 def test_the_page_pushes_and_links_to_the_pull_request(home, colleague, browser):
     home.git("config", "orc.finish", "push"), worked(home, {"a": "A"})
     page = browser.log_in(Server(home))
-    page.click("Review"), page.choose("Push")
+    page.click("Review", "//article"), page.click("Push"), page.choose("Push")
     assert page.until(lambda: page.texts("dialog[open] a")) == ["https://forge.example/new"]

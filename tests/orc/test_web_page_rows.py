@@ -1,15 +1,16 @@
-"""The first screen's rows, in Chromium: acting where one looks, in any project."""
+"""The first screen's list, in Chromium: acting where one looks, in any project."""
 
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 from support.home import wait_for
-from support.web import Server, card, other_project, pretend_client, row, settle
+from support.web import DOWN, ENTER, TAB, Server, other_project, pretend_client, row, settle
 
 import orc
 
 ASK = {"report": "blocked", "summary": "Which port?"}
-NEEDY = ".now > .standings .standing b"
+QUEUED = ("Held", "Next", "Last")
 
 
 @pytest.fixture
@@ -17,41 +18,71 @@ def page(home, browser):
     return browser.log_in(Server(home))
 
 
-def test_answer_allow_review_and_hide_from_the_rows(home, page):
-    home.steps(ASK, {"denied": ["make"]}, {"write": {"new": "one\n"}})
+def test_one_ranked_list_has_counts_and_each_task_once_with_its_next_step(home, page):
+    home.steps({"write": {"new": "x\n"}}, ASK, {"until": "go"})
+    home.new("Wrote", "--worktree", "--run"), home.new("Asks", "--run", code=3)
+    home.orc("run", home.new("Paused"), "--detach")
+    home.wait_tool("TASK-003"), home.orc("pause", 3), home.new("Later")
+    for number, status in enumerate(["waiting"] * 16 + ["idle", "busy"]):
+        pretend_client(home, home.conversation(f"Agent {number}"), status, waitingFor="a prompt")
+    page.wait("19 need you", "Agent 17", "a prompt")
+    rows = page.rows()
+    assert len(rows) == len(page.texts(".item")) == 22
+    assert list(rows)[17:] == ["Wrote", "Paused", "Agent 16", "Agent 17", "Later"]
+    counts = ["Waiting17", "Review1", "Paused1", "Idle1", "Working1", "Created1"]
+    assert page.texts(".chips button") == counts and page.in_sight(".item:nth-child(17)")
+    assert page.script("return document.title").startswith("(17) ")
+    for task in page.server.call("GET", "/api/tasks"):
+        assert rows[task["title"]].endswith(task["next"]["label"])
+    page.click("Review", "//*[contains(@class, 'chips')]")
+    assert page.texts(".item :is(.id, .origin, .primary)") == ["TASK-001", "Claude Code", "Review"]
+
+    # A state and a step that the page has never heard of are shown as the server names them.
+    page.hold("/api/status")
+    page.script(
+        """const next = { action: "wake", label: "Wake", purpose: "Wake it", command: "orc wake" };
+        overview.rows[0] = { ...overview.rows[0], kind: "session", name: "Odd", state: "asleep", next };
+        refresh();"""
+    )
+    page.click("Asleep")
+    assert page.rows() == {"Odd": "Asleep: Wake"}
+    page.click("Wake")
+    page.wait("orc wake")
+
+
+def test_answer_allow_and_hide_from_the_rows_and_only_visible_text_is_sent(home, page):
+    home.steps(ASK, {"denied": ["make > log"]})
     home.new("Asks", "--run", code=3), home.new("Denied", "--run")
-    home.new("Wrote", "--worktree", "--run")
-    page.wait("1 file, +1 -0", "so work may not be done")
     page.click("Answer", row("Asks"))
     page.type("//dialog[contains(., 'Which port?')]//label[span = 'Your answer']/textarea", "8080")
     page.choose("Send")
     home.wait_status("completed")
     assert "8080" in home.calls()[-1]["prompt"]
 
+    page.menu("Send a message…", row("Denied"))
+    page.type("//dialog[@open]//textarea", "Never mind"), page.choose("Cancel")
     page.click("Allow", row("Denied"))
-    page.until(lambda: page.texts("dialog[open] label span") == ["Follow up"])
+    assert page.until(lambda: page.texts("dialog[open] pre")) == ["Bash make > log"]
+    page.wait("Allow every command")
     page.press(*"Go on")
-    assert page.value("dialog textarea") == "Go on" and len(home.calls()) == 4
-    page.on("//dialog//button[starts-with(., 'Allow Bash(make')]", "click")
-    wait_for(lambda: len(home.calls()) == 5)
-    assert home.wait_status("completed", 2)["allow"][0].startswith("Bash(make")
-    assert "Go on" in home.calls()[-1]["prompt"]
+    assert page.value("dialog textarea") == "Go on" and len(home.calls()) == 3
+    page.choose("Allow Bash(make > log)")
+    wait_for(lambda: len(home.calls()) == 4)
+    assert home.wait_status("completed", 2)["allow"] == ["Bash(make > log)"]
+    assert "Go on" in home.calls()[-1]["prompt"] and "Never" not in home.calls()[-1]["prompt"]
 
-    page.click("Review", row("Wrote"))
-    page.wait("+one", "Merging TASK-003 into main")
-    home.run("sh", "-c", "echo two >> new", cwd=home.task(3)["directory"])
-    page.choose("Merge")
-    page.wait("changed since the preview", "1 file, +2 -0")
-    assert not (home.project / "new").exists()
-    page.choose("Close"), page.click("Review", row("Wrote"))
-    page.wait("+two")
-    page.choose("Merge")
-    page.until(lambda: sorted(page.texts(NEEDY)) == ["Asks", "Denied"]), settle(home)
-    assert (home.project / "new").read_text() == "one\ntwo\n"
-
-    page.click("Hide", row("Asks"))
-    page.until(lambda: page.texts(NEEDY) == ["Denied"])
-    page.wait("1 hidden")
+    page.until(lambda: page.rows() == {"Asks": "Done: Review", "Denied": "Done: Review"})
+    page.menu("Hide", row("Asks"))
+    page.until(lambda: list(page.rows()) == ["Denied"])
+    page.click("Undo")
+    page.until(lambda: list(page.rows()) == ["Asks", "Denied"])
+    page.press("j", TAB, TAB, ENTER)
+    page.until(lambda: page.focused() == "Send a message…")
+    while page.focused() != "Hide":
+        page.press(DOWN)
+    page.press(ENTER)
+    page.click("Hidden 1"), page.menu("Unhide", "//details")
+    page.until(lambda: len(page.rows()) == 2)
 
 
 def test_the_other_steps_of_a_row_in_a_project_with_an_odd_name(home, page):
@@ -60,17 +91,63 @@ def test_the_other_steps_of_a_row_in_a_project_with_an_odd_name(home, page):
     home.new("Crashed", "--run", cwd=other, code=1)
     home.new("Empty", "--worktree", "--run", cwd=other), home.new("Later", "--queue", cwd=other)
     page.click("Resume", row("Crashed")), page.choose("Resume in UI")
-    page.until(lambda: page.texts(".standing .badge") == ["Review", "Done", "Queued"])
+    page.until(lambda: page.texts(".item .badge") == ["Review", "Done", "Queued"])
     page.click("Remove", row("Empty")), page.choose("Remove")
-    page.until(lambda: page.texts(NEEDY) == ["Crashed"])
-    page.click("1 queued"), page.click("Start the queue", row("Later"))
-    page.click("Follow", row("Later"))
+    page.until(lambda: list(page.rows()) == ["Crashed", "Later"])
+    page.click("Start the queue", row("Later")), page.click("Follow", row("Later"))
     page.wait("Under way.")
     page.click("Pause")
     page.wait("Resume with a message")
-    page.click("Check, export or hand over"), page.click("Open the task")
+    page.menu("Check, export or hand over"), page.click("Open the task")
     page.wait("Resume with a message")
     assert page.texts("#project") == [other.name] and not home.json("list")
+    page.click("Tasks")
+    page.wait("Paused just now", "Open in Claude")
+
+
+def test_the_queue_is_started_once_and_says_when_a_usage_limit_holds_it(home, page):
+    other = other_project(home)
+    home.steps({"limit": 3600, "think": 60})
+    home.new("Held", "--queue")
+    page.wait("limit"), settle(home)
+    home.new("Next", "--queue"), home.new("Last", "--queue")
+    page.until(lambda: list(page.rows().items()) == [(n, "Queued: Run") for n in QUEUED])
+    page.server.stop()
+
+    # The server of another project does not work through this queue.
+    root, home.project = home.project, other
+    page.log_in(Server(home))
+    page.click("Start the queue", row("Next"))
+    page.wait("A usage limit holds the queue until")
+    page.until(lambda: set(page.rows().values()) == {"Queued: Run"})
+    assert page.server.call("POST", f"/api/queue?of={root}")["pid"] is None
+    home.orc("queue", "remove", 1, 2, 3, cwd=root)
+    wait_for(lambda: not orc.TaskStore(str(root)).has_dispatcher())
+
+
+def test_a_task_that_cannot_be_read_is_shown_and_the_server_and_its_queue_go_on(home, page):
+    home.steps(ASK, {"write": {"new": "x\n"}})
+    home.new("Typo", "--run", code=3), home.new("Garbled")
+    home.new("Damaged", "--worktree", "--verify", "true", "--run")
+    index = Path(home.git("rev-parse", "--git-path", "index", cwd=home.task(3)["directory"]))
+    sound = index.read_bytes()
+    index.write_bytes(b"junk" * 20)
+    home.state_file().write_text(home.state_file().read_text() + "agent: claud\n")
+    home.state_file("TASK-002").write_text("a: [")
+    page.until(lambda: page.texts(".item.unreadable .id") == ["TASK-001", "TASK-002", "TASK-003"])
+    page.wait("the agent of TASK-001", "state.yaml, line", "index")
+    assert len(page.texts(".item")) == 3 and not page.texts(".note")
+
+    home.new("Sound", "--queue")
+    page.until(lambda: page.rows().get("Sound") == "Done: Review")
+    assert [task["title"] for task in page.server.call("GET", "/api/tasks")] == ["Sound"]
+    assert "TASK-001 cannot be read" in home.orc("status", code=None).text
+    index.write_bytes(sound)
+    page.until(lambda: page.rows().get("Damaged") == "Review: Review")
+    page.visit("/tasks/1")
+    page.wait("TASK-001 cannot be read", "the agent of TASK-001")
+    page.click("Remove"), page.choose("Remove"), page.choose("Remove anyway")
+    page.wait("Removed TASK-001.")
 
 
 def test_another_projects_task_is_driven_from_here(home, page):
@@ -79,22 +156,23 @@ def test_another_projects_task_is_driven_from_here(home, page):
     home.new("Ours")
     home.new("Theirs", "--worktree", "--run", cwd=other, code=3)
     page.click("Theirs", row("Theirs"))
-    page.wait("Your answer", "Which port?", f"cd {other} &&")
+    assert "orc.py" not in page.wait("Your answer", "Which port?")
     assert page.script("return location.search") == f"?in={quote(str(other), '')}"
     page.type("//textarea", "8080")
     page.post("/refresh")
     page.click("Send")
-    page.wait("Port taken.", "Completed"), settle(home)
-    page.click("Changes")
-    page.wait("+theirs")
-    page.click("Merge")
-    page.wait("(merged)"), settle(home)
+    page.wait("Port taken.", "Follow up"), settle(home)
+    page.click("Review")
+    page.wait("theirs")
+    page.click("Merge"), page.choose("Merge")
+    page.wait("This task is merged."), settle(home)
     assert (other / "new").exists() and not (home.project / "new").exists()
-    page.click("Undo…", "//aside"), page.choose("Undo it")
-    wait_for(lambda: not (other / "new").exists())
+    page.click("Undo")
+    page.wait("The merge was undone.")
+    assert not (other / "new").exists()
     page.click("Tasks")
-    page.until(lambda: page.texts("article h3") == ["Ours"] and page.texts(NEEDY) == ["Theirs"])
-    assert page.texts("#project") == ["project"] and home.task()["status"] == "created"
+    page.until(lambda: page.rows() == {"Theirs": "Review: Review", "Ours": "Created: Run"})
+    assert page.texts("#project") == ["project"]
     page.visit(f"/tasks/1?in={home.home}")
     page.wait("orc knows of no tasks in")
 
@@ -121,57 +199,25 @@ def test_jump_shows_an_agents_pane_and_no_title_is_a_dead_end(home, page, termin
     page.until(lambda: not page.texts("[aria-busy]"))
     assert "Its terminal" not in page.wait("permission prompt")
 
-    page.click("Tasks"), page.click("1 idle"), page.click("New session")
+    page.click("Tasks"), page.click("New session")
     page.wait("is not in tmux")
 
 
-def test_a_full_screen_leaves_the_cards_and_the_answer_box_in_sight(home, page):
-    long = {**ASK, "say": "Line\n" * 80, "summary": "Which port?\n" * 30}
-    home.steps(long, {}, {"until": "go"})
-    home.new("Asks", "--run", code=3), home.new("Finished", "--run")
-    home.orc("run", home.new("Paused"), "--detach")
-    home.wait_tool("TASK-003"), home.orc("pause", 3)
-    for number, status in enumerate(["waiting"] * 3 + ["idle", "busy", "busy"]):
-        pretend_client(home, home.conversation(f"Agent {number}"), status)
-    page.until(lambda: len(page.texts(NEEDY)) == 6)
-    text = page.wait("1 idle · 2 working")
-    assert {"Asks", "Finished", "Paused"} < set(page.texts(NEEDY)) and "Agent 3" not in text
-    assert page.in_sight("article h3")
-    page.emulate(360, 740, "light")
-    assert page.script("return document.documentElement.scrollWidth") <= 360
-    assert page.in_sight(".standing button.primary")
-    page.visit("/tasks/1")
-    page.wait("Your answer")
-    for size in ((360, 740), (1280, 800)):
-        page.emulate(*size, "light")
-        assert page.in_sight(".answer textarea") and page.in_sight(".answer button"), size
-    page.visit("/tasks/3")
-    assert "Your answer" not in page.wait("Resume with a message")
-
-
 def test_a_redraw_takes_no_click_no_focus_and_nothing_typed(home, page):
-    def mouse(*actions):
-        page.post("/actions", actions=[{"type": "pointer", "id": "mouse", "actions": actions}])
-
-    def focused():
-        return page.script(
-            "return document.activeElement.closest('[data-key]')?.querySelector('a').textContent"
-        )
-
     home.steps(ASK, {"crash": 1})
     home.new("First", "--run", code=3)
-    page.type(card("TASK-001") + "//textarea", "Half")
+    page.click("Answer"), page.type("//dialog[@open]//textarea", "Half")
     home.new("Second", "--run", code=1)
-    page.until(lambda: page.texts(NEEDY) == ["First", "Second"])
-    page.until(lambda: page.texts("[aria-label='Waiting for you'] h3") == ["Second", "First"])
+    page.until(lambda: list(page.rows()) == ["First", "Second"])
     page.press(*" done")
-    assert page.value("[aria-label=TASK-001] textarea") == "Half done"
+    assert page.value("dialog textarea") == "Half done"
+    page.choose("Cancel")
 
     step = page.post("/element", using="xpath", value=row("Second") + "//button[. = 'Resume']")
     page.script("arguments[0].focus()", step)
     home.orc("resume", 1, "--message", "8080")
-    page.until(lambda: page.texts(NEEDY) == ["Second", "First"])
-    assert focused() == "Second"
+    page.until(lambda: list(page.rows()) == ["Second", "First"])
+    assert page.focused() == "Resume"
 
     # The news comes in the middle of a click, however slow the machine is.
     page.script(
@@ -180,19 +226,49 @@ def test_a_redraw_takes_no_click_no_focus_and_nothing_typed(home, page):
           refresh();
         }, { once: true });"""
     )
-    mouse(
+    actions = [
         {"type": "pointerMove", "origin": step, "x": 0, "y": 0},
         {"type": "pointerDown", "button": 0},
         {"type": "pointerUp", "button": 0},
-    )
+    ]
+    page.post("/actions", actions=[{"type": "pointer", "id": "mouse", "actions": actions}])
     page.until(lambda: page.texts("dialog[open] .clamp") == ["TASK-002 - Second"])
 
 
-def test_queue_keeps_a_typed_answer(home, page):
-    home.steps(ASK)
-    home.new("Asks", "--run", code=3)
-    page.visit("/tasks/1")
-    page.type("//textarea", "Take 8080")
-    page.click("Queue")
-    page.wait("Completed")
-    assert "Take 8080" in home.calls()[1]["prompt"] and page.value("textarea") == ""
+def test_it_never_acts_on_the_wrong_thing(home, page):
+    other = other_project(home)
+    home.new("Theirs", "--run", cwd=other), home.new("First"), home.new("Second")
+    page.wait("First", "Second", "Theirs")
+    (name,) = page.post("/element", using="xpath", value=row("Second") + "//button").values()
+    click = [{"type": "pointerDown", "button": 0}, {"type": "pointerUp", "button": 0}]
+    origin = {"element-6066-11e4-a52e-4f735466cecf": name}
+    page.script("arguments[0].scrollIntoView({block: 'center'})", origin)
+    moves = [
+        {"type": "pointerMove", "origin": origin, "x": 0, "y": 0},
+        *click,
+        {"type": "pause", "duration": 250},
+        *click,
+    ]
+    page.post("/actions", actions=[{"type": "pointer", "id": "mouse", "actions": moves}])
+    home.wait_status("completed", 2)
+    assert home.task(1)["status"] == "created"
+
+    page.visit("/sessions?all=true#token=wrong")
+    page.click("Theirs")
+    page.until(lambda: page.texts("#project") == ["other"] and page.texts("h1") == ["Theirs"])
+    name = home.conversation("Twin here")
+    twin = home.transcript(home.conversation("Twin there", other))
+    twin.rename(twin.with_name(f"{name}.jsonl"))
+    for title, folder in (("Twin here", home.project), ("Twin there", other)):
+        page.visit("/sessions/?all=true")
+        page.click(title)
+        page.wait(f"cd {folder} && claude")
+
+    page.visit("/")
+    page.wait("First")
+    page.server.stop()
+    home.project = other
+    Server(home, page.server.port)
+    assert "Worktree" not in page.wait(f"this server is for {other}")
+    page.click("Open that project")
+    page.wait("Theirs")

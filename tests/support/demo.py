@@ -20,10 +20,39 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from support.captures import Capture
 from support.home import ROOT, Home, record
 from support.tmux import Tmux
-from support.web import Browser, Server
+from support.web import ESCAPE, Browser, Server
 
 FAKE_CODEX = ROOT / "tests/support/fake_codex.py"
 FIX = "def login(user):\n    return post(URL, user, timeout=30)\n"
+CLIENT = """import requests
+
+from shop.settings import API_URL
+
+
+def fetch_order(order_id):
+    response = requests.get(f"{API_URL}/orders/{order_id}")
+    response.raise_for_status()
+    return response.json()
+"""
+RETRY = """import time
+
+
+def with_retries(call, attempts=5):
+    for attempt in range(attempts - 1):
+        response = call()
+        if response.status_code < 500:
+            return response
+        time.sleep(2**attempt)
+    return call()
+"""
+RETRIES = {
+    "shop/client.py": CLIENT.replace("from shop", "from shop.retry import with_retries\nfrom shop")
+    .replace('response = requests.get(f"', 'url = f"')
+    .replace('}")\n', '}"\n    response = with_retries(lambda: requests.get(url, timeout=10))\n'),
+    "shop/retry.py": RETRY,
+    "tests/test_retry.py": "def test_a_server_error_is_retried(api):\n"
+    "    api.fail_once(503)\n    assert fetch_order(7)\n",
+}
 STEPS = (
     {"think": 2, "say": "`login` never passes a timeout on.", "summary": "Pass 30 s to `post`."},
     {"think": 2, "say": f"The fix:\n```\n{FIX}```", "write": {"auth.py": FIX}, "bash": ["sleep 3"]},
@@ -73,6 +102,32 @@ def add_activity(home, asker="claude"):
     home.new("Export invoices as CSV", "--agent", asker, "--worktree", "--run", code=3)
 
 
+def add_more_tasks(home):
+    """Add a task in each remaining state, and return the id of one that is ready for review."""
+    (home.project / "shop").mkdir()
+    (home.project / "shop/client.py").write_text(CLIENT)
+    home.commit("Add the client")
+
+    def run(title, step, *flags):
+        home.steps(step)
+        return home.new(title, "--worktree", *flags, "--run", code=None)
+
+    summary = "`fetch_order` now retries a server error up to five times, with a growing pause."
+    step = {"write": RETRIES, "say": "The client gives up on the first 503.", "summary": summary}
+    reviewed = run("Retry failed calls to the orders API", step, "--verify", "test -d tests")
+    step = {"denied": ["npm install react@19"], "report": "blocked", "summary": "I need npm."}
+    run("Upgrade to React 19", step)
+    step = {"write": {"CHANGES.md": "# 2.4\n"}, "summary": "Added the notes for 2.4."}
+    home.orc("merge", run("Write the release notes", step))
+    home.steps({"summary": "Planned."}, default={"until": "go"})
+    paused = home.new("Cache the product pages", "--worktree", weight="small")
+    home.orc("run", paused, "--detach"), home.wait_tool(paused), home.orc("pause", paused)
+    running = home.new("Remove the old checkout flow", "--worktree")
+    home.orc("run", running, "--detach"), home.wait_tool(running)
+    home.new("Translate the emails into German")
+    return reviewed
+
+
 def pictures(home):
     add_activity(home, "codex")
     home.orc("install", "--to", home.root / "installed")
@@ -83,14 +138,25 @@ def pictures(home):
         screen.wait("2 waiting · 1 review", "Fix the login timeout", "? keys")
         screen.keys("j", "j")
         print(screen.wait("❯ Give logins a timeout", "now passes a timeout", "m merge"), end="")
-    server, browser = Server(home), Browser(home)
-    browser.emulate(1280, 960, "light")
-    browser.open(server.link)
-    browser.wait("Needs you, in all projects", "Your answer")
+    reviewed = add_more_tasks(home)
+    browser = Browser(home).log_in(Server(home), 1280, 640)
+    browser.wait("need you", "Finished", "Open in Claude")
     browser.screenshot(ROOT / "docs/page.png")
-    browser.emulate(1280, 640, "light")
-    browser.open(f"{server.url}/sessions?q=timeout")
-    browser.click("Fix the login timeout")
+    browser.emulate(1280, 800, "light")
+    browser.visit(f"/tasks/{reviewed}?tab=changes")
+    browser.wait("3 files", "Review")
+    browser.on("//*[span[contains(., 'timeout=10')]]/span[2]", "click")
+    browser.press(*"Read the timeout from the settings.", ESCAPE)
+    browser.script("scrollTo(0, 0)")
+    browser.screenshot(ROOT / "docs/review.png")
+    for title, reply, days in (
+        ("Why do uploads stall?", "The proxy has a timeout of 60 s, and drops the upload.", 2),
+        ("Speed up the test suite", "Three tests wait for a real timeout. I faked the clock.", 9),
+    ):
+        home.conversation(title, reply=reply, ago=days * 86400)
+    browser.emulate(1280, 440, "light")
+    browser.visit("/sessions?q=timeout")
+    browser.on("//a[.//b = 'Fix the login timeout']", "click")
     browser.wait("Match 1")
     browser.screenshot(ROOT / "docs/sessions.png")
     browser.close()

@@ -11,16 +11,14 @@ from pathlib import Path
 from support import programs
 from support.home import holder, wait_for
 
-ENTER, ESCAPE, DOWN, SHIFT = "\ue007", "\ue00c", "\ue015", "\ue008"
+ENTER, ESCAPE, TAB, SHIFT, CONTROL = "\ue007", "\ue00c", "\ue004", "\ue008", "\ue009"
+DOWN, HOME, END = "\ue015", "\ue011", "\ue010"
+TITLE, SEARCH = "//textarea[@name='title']", "//input[@type='search']"
 
 
 def row(title):
-    """The XPath of a row of the first screen."""
-    return f"//*[@class='standing'][.//b = '{title}']"
-
-
-def card(name):
-    return f"//article[@aria-label='{name}']"
+    """Return the XPath of a row of the first screen."""
+    return f"//article[*[contains(@class, 'title')] = '{title}']"
 
 
 def other_project(home):
@@ -236,6 +234,42 @@ class Browser:
         """In a dialog that may have yet to open."""
         self.click(label, "//dialog[@open]")
 
+    def menu(self, label, inside="//main"):
+        """Open the menu of a row, or else the screen's own, and choose an item."""
+        self.on(f"{inside}//*[@aria-label='More actions']", "click")
+        self.click(label, "//*[@role='menu']")
+
+    def open_session(self, title):
+        self.on(f"//a[.//b = '{title}']", "click")
+
+    def rows(self, inside=".active"):
+        """Return the first screen's rows, as a map from each title to its state and its button."""
+        return dict(
+            self.script(
+                """return [...document.querySelectorAll(`${arguments[0]} .item`)].map((row) => {
+                  const text = (selector) => row.querySelector(selector).textContent;
+                  return [text(".title"), `${text(".badge")}: ${text(".step")}`];
+                });""",
+                inside,
+            )
+        )
+
+    def focused(self):
+        return self.script("return document.activeElement.textContent")
+
+    def hold(self, part):
+        """Hold back the responses to the requests that contain `part`, until `release`."""
+        self.script(
+            """const [real, part] = [fetch, arguments[0]];
+            const gate = new Promise((open) => { window.release = open; });
+            window.fetch = (url, more) => real(url, more).then((response) =>
+              url.includes(part) ? gate.then(() => response) : response);""",
+            part,
+        )
+
+    def release(self):
+        self.script("release()")
+
     def type(self, xpath, text):
         self.on(xpath, "value", text=text)
 
@@ -244,7 +278,13 @@ class Browser:
         self.type(f"//*[@name='{name}']", f"\ue009a\ue000\ue003{text}")  # Ctrl+A, Backspace
 
     def press(self, *keys):
-        actions = [{"type": kind, "value": key} for key in keys for kind in ("keyDown", "keyUp")]
+        """Press each key in turn. The characters of one string are held down together."""
+        actions = [
+            {"type": kind, "value": key}
+            for chord in keys
+            for kind, order in (("keyDown", chord), ("keyUp", chord[::-1]))
+            for key in order
+        ]
         self.post("/actions", actions=[{"type": "key", "id": "keys", "actions": actions}])
 
     def clipboard(self):
