@@ -7131,7 +7131,7 @@ class ClaudeDriver(Driver):
 
     def events(self, message: Json) -> Iterator[Event]:
         """Translate one message of Claude Code's stream into events, except for `ended`."""
-        subtype = message.get("subtype")
+        subtype = message.get("type") == "system" and message.get("subtype")
         reset = self.limit_reset(message)
         if reset:
             yield Event("limit", number=reset)

@@ -654,7 +654,7 @@ def bench_web(home):
             100,
             "ms",
         )
-    wait_for(lambda: not any(map(store.holder, names)))
+    wait_for(lambda: not any(map(store.lease_holder, names)))
     for number in range(50_000):
         store.log(names[1], "reply", f"Line {number}.")
     start = time.perf_counter()

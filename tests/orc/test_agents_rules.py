@@ -11,7 +11,7 @@ import orc
 def call_for(home, *allow, agents=("gemini", "claude"), verify=None):
     task = orc.Task("TASK-001", str(home.project))
     task.agents, task.agent, task.allow, task.verify = list(agents), agents[0], list(allow), verify
-    return orc.AGENTS.call(task, str(home.root), "Go", False)
+    return orc.AGENTS.turn_request(task, str(home.root), "Go", False)
 
 
 def decide(call, kind, **given):

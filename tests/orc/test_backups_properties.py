@@ -89,7 +89,7 @@ def test_no_turn_is_lost_and_no_forgotten_text_stays(home, monkeypatch, capsys, 
         stored = b"".join(p.read_bytes() for top in own for p in top.rglob("*") if p.is_file())
         for each in accounts:
             monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(each.folder))
-            backups = home.root / orc.BackupStore.homes(orc.AGENTS["claude"])[0].folder
+            backups = home.root / orc.BackupStore.homes(orc.AGENTS["claude"])[0].directory
             reachable = set().union(*map(turns_in, [*each.paths(), *backups.rglob("*.jsonl")]))
             assert set().union(*each.seen.values()) <= reachable, step
             assert not [

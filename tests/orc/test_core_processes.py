@@ -13,15 +13,15 @@ import orc
 def test_liveness_without_proc(monkeypatch):
     monkeypatch.setattr(orc.ProcessTable, "PROC", "/no-such-folder")
     with subprocess.Popen(["sleep", "60"]) as child:
-        start = orc.processes().start(child.pid)
+        start = orc.processes().start_token(child.pid)
         assert orc.parse_time(start) is None and len(start.split()) == 5
         assert orc.processes().is_same_process(
             child.pid, start
         ) and orc.processes().is_same_process(child.pid, "12345")
         assert not orc.processes().is_same_process(child.pid, "Mon Jan  1 00:00:00 2024")
         child.kill()
-        assert orc.wait_until(lambda: not orc.processes().start(child.pid), 5)
-    assert not any(map(orc.processes().start, (child.pid, 0, -1, True, "1", 2**40)))
+        assert orc.wait_until(lambda: not orc.processes().start_token(child.pid), 5)
+    assert not any(map(orc.processes().start_token, (child.pid, 0, -1, True, "1", 2**40)))
 
 
 @pytest.mark.parametrize("zone", ["NZST-12", "HST10"])

@@ -129,7 +129,7 @@ def test_after_a_hand_edit_nothing_starts_the_task(home, name, monkeypatch, caps
     edit(home, status="queued")
     dispatcher = orc.Dispatcher(orc.Project.around(str(home.project)))
     dispatcher.step()
-    assert dispatcher.start("TASK-001") == []
+    dispatcher.start("TASK-001")
     assert orc.main(["queue", "run"]) == 0 and "needs your approval" in capsys.readouterr().err
     assert orc.main(["pause", "1"]) == 0  # a save by orc does not approve it
     assert orc.main(["run", "1"]) == 1

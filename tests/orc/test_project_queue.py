@@ -114,7 +114,7 @@ def test_ctrl_c_pauses_all_and_a_kill_loses_nothing(home):
     child = home.start("queue", "run")
     wait_for(lambda: len(home.calls()) == 4)
     child.kill()
-    orc.send_signal(orc.TaskStore(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    orc.send_signal(orc.TaskStore(str(home.project)).lease_holder("TASK-001")["pid"], "SIGKILL")
     home.wait_status("interrupted")
     home.release()
     home.orc("queue", "run")
@@ -161,14 +161,14 @@ def test_a_task_that_could_not_start_never_adopts_a_session(home):
     assert "--session-id" in home.calls()[0]["args"]
 
 
-def test_a_orphaned_agent_is_stopped_before_the_next_task_gets_its_directory(home):
+def test_an_orphaned_agent_is_stopped_before_the_next_task_gets_its_directory(home):
     queue(home, 2)
     home.steps(WAIT)
     child = home.start("queue", "run")
     home.wait_tool()
     child.kill()
     home.pretend_open(home.task()["session_id"], home.calls()[0]["pid"])
-    orc.send_signal(orc.TaskStore(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    orc.send_signal(orc.TaskStore(str(home.project)).lease_holder("TASK-001")["pid"], "SIGKILL")
     home.orc("queue", "run")
     assert order(home) == [1, 1, 2]
 

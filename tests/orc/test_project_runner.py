@@ -292,9 +292,9 @@ def test_a_killed_runner_and_its_orphaned_agent(home):
     running(home).kill()
     home.wait_status("interrupted")
     stray = home.calls()[0]["pid"]
-    assert orc.processes().start(stray) and home.json("list")[0]["valid"]
+    assert orc.processes().start_token(stray) and home.json("list")[0]["valid"]
     assert "outlived its runner" in home.orc("resume", 1).stderr
-    assert not orc.processes().start(stray) and not (home.fake / "overlaps.jsonl").exists()
+    assert not orc.processes().start_token(stray) and not (home.fake / "overlaps.jsonl").exists()
 
 
 def test_detach_and_follow(home):
@@ -568,7 +568,7 @@ def test_a_phase_ends_at_its_report_but_the_next_waits_for_the_agents_exit(home,
         assert child.wait() == 0 and len(home.calls()) == 3
     else:
         home.orc("pause", 1, "--timeout", 0)
-        assert child.wait() == 3 and not orc.processes().start(home.calls()[0]["pid"])
+        assert child.wait() == 3 and not orc.processes().start_token(home.calls()[0]["pid"])
         assert home.task()["cost_usd"] == 0.01
 
 

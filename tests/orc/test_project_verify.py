@@ -72,7 +72,7 @@ def test_each_command_stops_on_a_pause_and_at_its_limit(home, kind):
     assert home.orc("list").stdout[0] == ("·" if kind == "notify" else "●")
     home.orc("pause", 1)
     assert child.wait(30) == (0 if kind == "notify" else 3)
-    wait_for(lambda: not orc.processes().start(pid))
+    wait_for(lambda: not orc.processes().start_token(pid))
     home.git("config", "orc.timeout", "0.2")
     home.orc("resume", 1, "--message", "Again", code=None)
     assert "time limit of 0.2 s" in home.orc("log", 1).stdout

@@ -58,14 +58,14 @@ def test_a_running_session_names_its_pid_and_a_dead_one_does_not_count(home):
         == f"Session is currently running (Claude Code, pid {child.pid})"
     )
     child.kill()  # a zombie for now
-    orc.wait_until(lambda: not orc.processes().start(child.pid), 5)
+    orc.wait_until(lambda: not orc.processes().start_token(child.pid), 5)
     assert home.json("list")[0]["valid"]
 
 
 def test_a_reused_pid_does_not_count(home):
     import os
 
-    stale = "1" if orc.processes().start(os.getpid()).isdigit() else "Mon Jan 1 00:00:00 2024"
+    stale = "1" if orc.processes().start_token(os.getpid()).isdigit() else "Mon Jan 1 00:00:00 2024"
     home.pretend_open(home.conversation("Idle"), start=stale)
     assert home.json("list")[0]["valid"]
 

@@ -139,7 +139,7 @@ def test_the_cleanup_flow_removes_just_that_entry(home, terminal):
 def test_orbitals_lock_is_honoured(home, monkeypatch):
     path = worktrees(home, entry(home, "gone", gone=True))
     orbital = orc.Orbital(str(home.project))
-    (row,) = orbital.sessions()
+    (row,) = orbital.rows()
     lock = write(home, "worktree-state.json.lock", str(os.getpid()))
     waiting = orc.wait_until
     monkeypatch.setattr(orc, "wait_until", lambda condition, seconds: waiting(condition, 0.2))

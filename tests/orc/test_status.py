@@ -114,7 +114,7 @@ def test_jump_attaches_from_outside_and_the_selector_takes_over(home, terminal):
     here.wait("Jump to its terminal", "Fork it", "Take it over")
     here.keys("o")
     here.wait_exit(0)
-    assert not orc.processes().start(pid) and home.calls()[-1]["args"] == ["--resume", name]
+    assert not orc.processes().start_token(pid) and home.calls()[-1]["args"] == ["--resume", name]
 
 
 def ended(home, title, ago, *, closed=True, entrypoint="cli"):
@@ -214,7 +214,7 @@ def test_real_three_agents_are_shown_reached_and_brought_back(real, terminal):
     wait_for(lambda: len(screen.tmux("list-windows").splitlines()) == 1)
     pids = reopened(screen)
     screen.close()
-    wait_for(lambda: not any(map(orc.processes().start, pids)))
+    wait_for(lambda: not any(map(orc.processes().start_token, pids)))
     screen = terminal(size=(120, 40))
     reopened(screen)
     for window, leaving in (

@@ -221,7 +221,8 @@ def test_format_1_opens_whole(home):
         "A kept one": True,
     }
     home.orc("resume", 1, "--message", "SQLite")
-    assert home.calls()[0]["args"][4:6] == ["--resume", task["session_id"]]
+    argv = home.calls()[0]["args"]
+    assert argv[argv.index("--resume") + 1] == task["session_id"]
     assert os.path.exists(home.transcript(task["session_id"]))
 
 

@@ -202,7 +202,7 @@ def test_what_is_saved_lasts_30_days(home, monkeypatch):
 
 def test_an_entry_that_saved_no_file_expires_with_its_refs(home, monkeypatch):
     journal, now = orc.Journal(str(home.project), orc.AGENTS), orc.time.time()
-    with journal.change("import", "nothing") as transaction:
+    with journal.transaction("import", "nothing") as transaction:
         transaction.protect_objects(str(home.project), home.git("rev-parse", "HEAD"))
     assert home.git("for-each-ref", "refs/orc")
     monkeypatch.setattr(orc.time, "time", lambda: now + 31 * orc.DAY)

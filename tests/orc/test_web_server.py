@@ -116,7 +116,7 @@ def test_websocket_session_events_whoever_caused_them(home, server):
     server.call("POST", f"{TASK}/resume")
     feed.until_status("running")
     wait_for(lambda: len(home.calls()) == 2)
-    orc.send_signal(orc.TaskStore(str(home.project)).holder("TASK-001")["pid"], "SIGKILL")
+    orc.send_signal(orc.TaskStore(str(home.project)).lease_holder("TASK-001")["pid"], "SIGKILL")
     feed.until_status("interrupted")
     home.orc("rm", 1)
     feed.until(lambda message: message["type"] == "removed")
@@ -253,7 +253,7 @@ def test_a_server_that_was_started_automatically_exits_when_idle(home, monkeypat
     monkeypatch.setattr(orc.Server, "IDLE_SECONDS", 0.3)
     store, links, before = orc.TaskStore(str(home.project)), [], threading.active_count()
     orc.Server(orc.Project(store)).serve(0, lambda link, ours: links.append(link), dispatch=False)
-    assert links and not store.server()
+    assert links and not store.server_info()
     wait_for(lambda: threading.active_count() <= before)
 
 

@@ -186,7 +186,7 @@ def test_orbitals_files(home):
         for name, value in files.items():
             (home.project / name).write_bytes(either(rng, value))
         rows, library = (
-            orc.Orbital(str(home.project)).sessions(),
+            orc.Orbital(str(home.project)).rows(),
             orc.SessionCatalog(str(home.project), True),
         )
         assert all(orc.printable(line) == line for line in table_text(rows, library))
