@@ -134,7 +134,7 @@ def outputs(home, page):
 
 
 def generalised(text):
-    return re.sub(" +", " ", re.sub(r"\b[0-9a-f]{6,}\b|ses_\w+|\d+", "0", text))
+    return re.sub(" +", " ", re.sub(r"\b[0-9a-f-]{6,}\b|ses_\w+|\d+", "0", text))
 
 
 @pytest.mark.parametrize(

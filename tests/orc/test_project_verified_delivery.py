@@ -555,18 +555,16 @@ def test_a_merged_task_stays_merged_until_a_follow_up_changes_something(home, is
     assert len(set(names)) == 3 and "It is as it should be." in home.orc("show", 1).stdout
 
 
-def test_a_task_waits_for_its_worktree_as_long_as_a_merge_is_verified(home):
+def test_a_task_gets_its_worktree_and_completes_while_a_merge_is_verified(home):
     hold = f"touch {home.fake}/held; until test -e {home.fake}/go; do sleep 0.05; done"
     worked(home, {"first": "x"}, "--verify", f"test ! -e later || {{ {hold}; }}")
     committed(home, "later", "x")
     merging = home.start("merge", 1)
     wait_for((home.fake / "held").exists)
-    home.orc("run", home.new("Next", "--worktree", "--setup", "true"), "--detach")
-    assert "is paused" in home.orc("pause", 2, "--timeout", 0).stdout
-    home.orc("resume", 2, "--detach")
+    home.new("Next", "--worktree", "--setup", "true", "--run")
+    assert merging.poll() is None and not (Path(home.task(2)["directory"]) / "first").exists()
     home.release()
     assert merging.wait(40) == 0
-    assert (Path(home.wait_status("completed", 2)["directory"]) / "first").exists()
 
 
 def test_a_worktree_is_refused_where_nothing_is_committed(home):
