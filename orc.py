@@ -1230,6 +1230,7 @@ class Pane(Record):
 
     socket: str
     id: str
+    visible: str = ""  # "1" if an attached terminal shows it now
     title: str = ""
 
     @staticmethod
@@ -1263,7 +1264,7 @@ class Pane(Record):
         ancestors = processes().ancestry(pid)
         for server in dict.fromkeys([inherited, cls.own_socket(), ""]):
             listing = cls.list_panes(server, int(time.time() * 4))
-            for shell, *fields in re.findall(r"(?m)^(\d+)\t(.*?)\t(.*?)\t(.*)", listing):
+            for shell, *fields in re.findall(r"(?m)^(\d+)\t(.*?)\t(.*?)\t(1?)\t(.*)", listing):
                 if int(shell) in ancestors:
                     return cls(*fields)
         return None
@@ -1271,12 +1272,15 @@ class Pane(Record):
     @staticmethod
     @functools.lru_cache(maxsize=8)
     def list_panes(socket: str, moment: int) -> str:
-        """Return a tmux server's panes, a line each: the shell's pid, socket, id and title.
+        """Return a tmux server's panes, a line each: the shell's pid, then the fields of `Pane`.
 
         An empty `socket` is the default server. Calls with the same `moment` share one answer.
         """
         server = ["-S", socket] if socket else ["-L", "default"]
-        form = "#{pane_pid}\t#{socket_path}\t#{pane_id}\t#{pane_title}"
+        form = (
+            "#{pane_pid}\t#{socket_path}\t#{pane_id}\t#{?session_attached,#{?window_active,"
+            "#{?window_zoomed_flag,#{?pane_active,1,},1},},}\t#{pane_title}"
+        )
         return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text
 
     def screen(self) -> str:
@@ -2349,10 +2353,12 @@ def new_session_id(seed: bytes = b"") -> str:
 # Session model ####################################################################################
 
 RUNNING = "Session is currently running"
+DIRECTORY_GONE = "Directory not found"
 PERHAPS_OPEN = "Session is perhaps open in an agent that does not tell which one it has"
 if TYPE_CHECKING:
     # How much of a transcript to read: only messages; tools too; thinking and subagents too.
-    Depth = Literal["speech", "log", "deep"]
+    # With "last", an agent may leave out all but the final few turns.
+    Depth = Literal["speech", "log", "deep", "last"]
     Path = tuple[Union[str, int], ...]  # the keys that lead to a value inside a JSON record
 
 
@@ -2716,7 +2722,6 @@ class Message(Record):
 
 WORKTREE_GONE = "Worktree directory not found"
 WORKTREE_UNREGISTERED = "Git no longer knows this worktree"
-DIRECTORY_GONE = "Directory not found"
 WORKTREES = "/.claude/worktrees"  # for all tasks, because one agent creates its own there
 REMAINS_SUFFIX = (
     ".orc-remains"  # the suffix of a worktree's old directory while it is being rebuilt
@@ -5042,13 +5047,13 @@ def usage_limit_reset(error: str, failed_at: float) -> float | None:
     """
     if not re.search(USAGE_LIMIT, error):
         return None
-    if wait := re.search(r"(?i)(?:resets?|retry|again) (?:in|after)((?: ?[\d.]+ ?[a-z]+)+)", error):
+    if wait := re.search(
+        r"(?i)(?:resets?|retry|retrying|again) (?:in|after) ?~?((?: ?[\d.]+ ?[a-z]+)+)", error
+    ):
         units = {"d": DAY, "h": 3600, "m": 60, "s": 1}
         parts = re.findall(r"(\d{1,6})[.\d]* ?([dhms])(?!s)", wait[1])
         return failed_at + sum(int(number) * units[unit] for number, unit in parts)
-    clock = (
-        r"(?i)(?:again at|resets) (?:(\w{3} \d+)\w*,? (?:at |(\d{4}),? )?)?(\d+)(:\d\d)? ?([AP]M)"
-    )
+    clock = r"(?i)(?:again at|resets at|resets) (?:(\w{3} \d+)\w*,? (?:at |(\d{4}),? )?)?(\d+)(:\d\d)? ?([AP]M)"
     for day, year, hour, minute, half in re.findall(clock, error):
         for days in (0, 1, 31):  # a missing day or year is this one, or else the next
             form = f"{day or '%b %d'} {year or '%Y'} {hour}{minute or ':00'} {half}"
@@ -5394,13 +5399,13 @@ class RunningAgent(Record):
     pid: int
     session_id: str | None
     directory: str | None
-    state: str = "open"  # waiting, working or idle, if the agent reports that
+    state: str = "open"  # waiting, working or idle, if reported; `Status` adds unread and limited
     waiting_for: str | None = None
     since: str | None = None  # when it entered that state
     possible_ids: tuple[str, ...] = ()  # the sessions that it may have open, newest first
-    pending_call: str = (
-        ""  # the call that it wants permission for, if the transcript does not show it
-    )
+    pending_call: str = ""  # the call that it wants permission for, if its transcript lacks that
+    ending: Turn | None = None  # the reply or the error with which its last turn ended, if known
+    resets_at: str | None = None  # when its usage limit ends, if that is known
 
     def as_waiting(self, asks: str = "") -> RunningAgent:
         """Return a copy that is marked as waiting for permission to make the call
@@ -5691,6 +5696,8 @@ class ProcessDetector(SessionReader):
     """The role of finding an agent's running processes, their sessions and their state."""
 
     records_exit = False  # whether the agent records its exit, so that `interrupted_sessions` works
+    limit_on_screen = ""  # a pattern for a usage limit that the agent shows but does not store
+    polls_terminal = False  # whether it queries its terminal, whose answers look like user input
 
     @staticmethod
     @functools.lru_cache(maxsize=1)
@@ -5767,6 +5774,12 @@ class ProcessDetector(SessionReader):
         `title` and `screen` are those of its tmux pane, and are empty outside tmux.
         """
         return client
+
+    def last_turn(self, running: RunningAgent) -> Turn | None:
+        """Return the latest visible turn of a running agent's session, reading only its end."""
+        ref = self.find(running.session_id) if running.session_id else None
+        turns = self.turns(ref, self.tail_start(ref, 512 * KB), "last") if ref else ()
+        return next((turn for turn in reversed(list(turns)) if turn.is_shown), None)
 
     def open_sessions(self) -> dict[str, int]:
         """Map the id of each session that is open, or may be, to the pid of its process."""
@@ -8540,7 +8553,11 @@ class CodexProcesses(CodexReader):
         for record in JsonLines.last_records(path, b'"event_msg"', 32) if path else ():
             state = self.STATE_AFTER_EVENT.get(get_text(record, "payload", "type"))
             if state:
-                client = client.replace(state=state, since=sortable_time(record.get("timestamp")))
+                since = sortable_time(record.get("timestamp"))
+                error = get_text(record, "payload", "error", "message")
+                text = error or get_text(record, "payload", "last_agent_message")
+                ending = Turn("error" if error else "reply", text, time=since)
+                client = client.replace(state=state, since=since, ending=ending)
                 break
         if re.match(r"\[ [!.] \] Action Required", title):
             return client.as_waiting()
@@ -9595,6 +9612,9 @@ class GeminiReader(FileAgent):
 class GeminiProcesses(GeminiReader):
     """The part of the Gemini adapter that matches running agents to their sessions."""
 
+    limit_on_screen = r"│ (Usage limit reached for .*\n.*)"  # a dialog, with any reset time
+    polls_terminal = True  # for its background colour, every minute
+
     def possible_sessions(self, directory: str, since: float) -> Strings:
         """Return the ids of the sessions in a directory that were used since a time, latest first.
 
@@ -10243,8 +10263,11 @@ class OpenCodeReader(Agent):
         """Read the document of an exported session. Return {} if that fails."""
         return read_json_or_empty(ref.location.removesuffix("#exported"), DOCUMENT_LIMIT)
 
-    def messages(self, ref: TranscriptRef) -> list[Json]:
-        """Return a session's messages in order, each with its parts under `parts` or `content`."""
+    def messages(self, ref: TranscriptRef, only_last: bool = False) -> list[Json]:
+        """Return a session's messages in order, each with its parts under `parts` or `content`.
+
+        With `only_last`, a database is asked for just the final few.
+        """
         if ref.location.endswith(".json"):
             return self.messages_in_files(ref)
         path, _, table = ref.location.rpartition("#")
@@ -10253,13 +10276,17 @@ class OpenCodeReader(Agent):
             return [
                 each | get_typed(each, "info", dict) for each in listed if isinstance(each, dict)
             ]
-        where = f"WHERE session_id = ? AND length(CAST(data AS BLOB)) < {LINE_LIMIT}"
+        where = f"WHERE session_id = ?1 AND length(CAST(data AS BLOB)) < {LINE_LIMIT}"
         if table == "session":
             messages_sql = f"SELECT id, NULL, data FROM message {where} ORDER BY time_created, id"
             parts_sql = f"SELECT message_id, data FROM part {where} ORDER BY id"
         else:
             messages_sql = f"SELECT id, type, data FROM session_message {where} ORDER BY seq"
             parts_sql = f"SELECT message_id, data FROM session_part {where} ORDER BY ordinal"
+        if only_last:
+            messages_sql += f" LIMIT 3 OFFSET (SELECT count(*) - 3 FROM ({messages_sql}))"
+            last = f"AND message_id IN (SELECT id FROM ({messages_sql})) ORDER"
+            parts_sql = parts_sql.replace("ORDER", last)
         rows, part_rows = self.query_database(path, [messages_sql, ref.id], [parts_sql, ref.id])
         parts = collections.defaultdict(list)
         for message_id, data in part_rows:
@@ -10317,8 +10344,11 @@ class OpenCodeReader(Agent):
 
     def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
         turns = (
-            turn.replace(time=self.time_of(message.get("time"), "created"))
-            for message in self.messages(ref)
+            # A reply is dated by its end, which tells whether the user can have seen it.
+            turn.replace(
+                time=max(self.time_of(message.get("time"), key) for key in ("created", "completed"))
+            )
+            for message in self.messages(ref, depth == "last")
             for turn in self.message_turns(message)
         )
         yield from numbered_turns(turns, start)
@@ -10326,6 +10356,8 @@ class OpenCodeReader(Agent):
 
 class OpenCodeProcesses(OpenCodeReader):
     """The part of the OpenCode adapter that finds running agents and tells what they are doing."""
+
+    limit_on_screen = r"[■⬝] +(\w.*\[retrying in ~?\d+ ?[mhdw].*\])"  # OpenCode 1 sleeps through it
 
     def ids_where(self, condition: str, *values: Any) -> Strings:
         """Return the ids of the sessions that meet a condition in SQL, latest first."""
@@ -10927,8 +10959,12 @@ class AgentRegistry(TransactionHooks):
 
     def for_new_task(self) -> Agent:
         """Return the agent for a new task: the only one that is installed, or else the default."""
-        installed = [agent for agent in self if find_program(agent.program())]
+        installed = self.installed()
         return installed[0] if len(installed) == 1 else self.default
+
+    def installed(self) -> list[Agent]:
+        """Return the agents whose programs are installed."""
+        return [agent for agent in self if find_program(agent.program())]
 
     def task_cost(self, task: Task) -> float | None:
         """Return a task's cost in dollars, or None if one of its agents does not report cost."""
@@ -14643,7 +14679,7 @@ class Runner:
                 task.queue_order = time.time_ns()
             self.save()
             remove_file(self.stop_file)
-            self.emit("status", reason, status=status, cost=task.cost)
+            self.emit("status", reason, status=status, cost=AGENTS.task_cost(task))
         plan_notification(self.store, task, afterwards)
 
     def checkpoint(self, label: str) -> None:
@@ -14877,7 +14913,7 @@ class Runner:
         if is_answered and ending.text:
             task.last_summary = clip(ending.text, 2000)
         if ending.report:
-            self.emit("report", ending.text, status=ending.report, cost=task.cost)
+            self.emit("report", ending.text, status=ending.report, cost=AGENTS.task_cost(task))
         if ending.report != "complete":
             return True
         task.summaries[task.phase] = clip(ending.text, self.SUMMARY_LIMIT)
@@ -16603,6 +16639,7 @@ class NextStep(Record):
         "diff": "Review",
         "dispatch": "Start the queue",
         "follow-up": "Follow up",
+        "hand-over": "Continue with another agent",
         "merge": "Review",
         "push": "Review",
         "rm": "Remove",
@@ -17151,7 +17188,7 @@ class Project(TaskDescriptions):
         """Change a task's status, save the task and log the change. The caller holds its lease."""
         task.set_status(status, reason)
         self.store.save(task)
-        self.store.log(task.id, "status", reason or "", status=status, cost=task.cost)
+        self.store.log(task.id, "status", reason or "", status=status, cost=AGENTS.task_cost(task))
 
     def suspend(self, task: Task) -> None:
         """Mark a task that has no runner as paused, or as created if it has never run."""
@@ -18155,6 +18192,10 @@ class SessionActions:
         until = max(self.row.updated_at, timestamp(precise=True))
         UserState.set("hidden", self.row.key, until if hidden else None)
 
+    def dismiss(self) -> None:
+        """Stop reporting the session's agent as unread or limited, until its next turn ends."""
+        UserState.set("dismissed", self.session_id, timestamp(precise=True))
+
     @property
     def is_last_copy(self) -> bool:
         """Whether orc's backup is the only complete copy of the session."""
@@ -18483,6 +18524,8 @@ class Handover(SessionActions):
             self.notify(f'Wrote "{title}" ({copy_id}) for {agent.label}. {transcript.note}'.strip())
         for text in agent.lapsed_rule_warnings([self.agent], directory, in_task=False):
             self.notify(text)
+        if row.is_live:
+            self.dismiss()
         return row.replace(
             id=copy_id, session_id=copy_id, agent=agent_name, kind=agent.kind, name=title, ref=None
         )
@@ -19373,6 +19416,12 @@ class SessionViewer:
 # Jumps ############################################################################################
 
 
+def mark_seen(pid: int) -> None:
+    """Record that the user has seen a process's terminal now, so that its reply is not unread."""
+    with ignoring_errors():
+        UserState.set("seen", processes().terminal(pid) or "", timestamp(precise=True))
+
+
 class Jump(Record):
     """The result of switching to the tmux pane in which an agent runs."""
 
@@ -19391,6 +19440,7 @@ class Jump(Record):
         if not pid or not processes().start_token(pid):
             line = orc_command("continue", "--session", row.id)
             raise OrcError(f"no agent has {row.id} open. Resume it: {line}", "missing")
+        mark_seen(pid)
         pane = Pane.of_process(pid)
         if not pane:
             where = f"pid {pid}, on {processes().terminal(pid) or 'no terminal'}"
@@ -19411,9 +19461,10 @@ class TmuxWindows:
 
     session = ""  # the id of the tmux session, once a window is open
 
-    def open(self, title: str, directory: str, argv: Strings) -> Pane:
+    def open(self, title: str, directory: str, argv: Strings, socket: str = "") -> Pane:
         """Run a command in a new window, without selecting it. A shell stays when the command ends.
 
+        With a `socket`, the window is in the latest session of that server instead.
         A window inherits the tmux server's environment, so the variables that say where orc and the
         agents keep things are passed on.
         """
@@ -19424,6 +19475,8 @@ class TmuxWindows:
         argv = ["sh", "-c", script, f"{directory}/.", "env", *settings, *argv]
         title = re.sub(r"[#;\\]", " ", clip(one_line(title), 24))  # tmux gives these a meaning
         tmux = ["tmux", "new-window" if self.session or Pane.own_socket() else "new-session"]
+        if socket:
+            tmux = ["tmux", "-S", socket, "new-window"]
         if self.session:
             tmux += ["-t", f"{self.session}:"]
         tmux += ["-dPF", "#{pane_id} #{session_id} #{socket_path}", "-n", title.strip()]
@@ -19449,8 +19502,10 @@ class StatusRow(Record):
     summary: str = ""  # the closing summary of a stopped task's agent
     grants: dict[str, Strings] = {}  # noqa: RUF012  # as `Task.allow_choices`
     pid: int | None = None  # of an interactive agent
-    cost: float | None = 0.0
+    cost: float | None = None
     queue_order: int = 0
+    resets_at: str | None = None  # when a limited agent's usage limit ends, if that is known
+    other_agent: str = ""  # the agent with which the next step continues a limited session
 
     @property
     def about(self) -> str:
@@ -19479,8 +19534,26 @@ class StatusRow(Record):
             "push": can_deliver,
             "pause": is_managed and row.status in ("running", "queued"),
             "open": has_begun or (row.is_live and row.remedies),
+            "dismiss": self.state in ("unread", "limited"),
         }
         return list(filter(applies.get, applies))
+
+    def hand_over(self, confirmed: str) -> str:
+        """Continue a limited session with `other_agent`, in a new window of its tmux server.
+
+        `confirmed` is the command that the user agreed to. Return what to tell the user, which for
+        an agent outside tmux is to run that command.
+        """
+        if not self.other_agent or confirmed != self.step.command:
+            raise OrcError("its next step has changed. Look at it again.", "changed")
+        row = self.row
+        pane = Pane.of_process(self.pid or 0)
+        if not pane:
+            return f"It is not in tmux, so run this in a terminal: {confirmed}"
+        argv = [*child_argv(), "_beside", str(os.getpid()), "continue", row.address]
+        argv += "--with", self.other_agent
+        run(*TmuxWindows().open(row.name, "/", argv, pane.socket).tmux_argv("select-window"))
+        return "It continues in a new tmux window."
 
     def to_json(self) -> Json:
         """Return the row as `orc status --json` prints it."""
@@ -19497,6 +19570,7 @@ class StatusRow(Record):
             "needs_you": self.state in Status.NEEDS_USER,
             "is_stored": bool(self.row.source),
             "cost_usd": self.cost,
+            "resets_at": self.resets_at,
         }
 
 
@@ -19506,7 +19580,8 @@ class Status:
     Creating one and reading its `stamp` is quick enough to poll. `rows` takes longer.
     """
 
-    NEEDS_USER = ("waiting", "failed", "interrupted", "review", "done", "paused")
+    ANNOUNCED = ("waiting", "limited", "unread")  # these ring the bell, and `jump` goes to them
+    NEEDS_USER = (*ANNOUNCED, "failed", "interrupted", "review", "done", "paused")
     STATES = (*NEEDS_USER, "idle", "open", "working", "queued")  # in the order in which rows sort
     DONE_DAYS = 7
 
@@ -19540,7 +19615,9 @@ class Status:
         RecentlyOpen().record(agents)
         # A runner's agent is shown as its task, and a task that the user has opened as its agent.
         headless = {t.session_id for t in tasks.values() if t.status in ("running", "interrupted")}
-        self.agents = [each for each in agents if each.session_id not in headless - {None}]
+        self.agents = [
+            self.with_attention(each) for each in agents if each.session_id not in headless - {None}
+        ]
         opened = {each.session_id for each in self.agents} - {None}
         self.tasks = {key: task for key, task in tasks.items() if task.session_id not in opened}
 
@@ -19561,8 +19638,63 @@ class Status:
                 ] or shown
                 if len(shown) == 1:
                     running = running.replace(session_id=shown[0], possible_ids=())
-            return agent.with_state(running, pane.title, pane.screen)
+            running = agent.with_state(running, pane.title, pane.screen)
+            if agent.limit_on_screen and running.state == "working":
+                for text in re.findall(agent.limit_on_screen, pane.screen()):
+                    running.ending = Turn("error", one_line(text.replace("│", "")))
         return running
+
+    @classmethod
+    def with_attention(cls, running: RunningAgent) -> RunningAgent:
+        """Return an agent as `limited` or `unread` if the end of its last turn calls for that.
+
+        That takes an agent in a terminal, and a turn that ended since the agent started and since
+        the user dismissed it. A limit that has reset is reported like any other error.
+        """
+        agent = AGENTS[running.agent]
+        turn = running.ending
+        if not turn and (running.state == "working" or "permission" in str(running.waiting_for)):
+            return running
+        with ignoring_errors():
+            terminal = processes().terminal(running.pid)
+            stored = terminal and (turn if turn and turn.time else agent.last_turn(running))
+            if not terminal or not stored:
+                return running
+            turn = turn or stored
+            since = sortable_time(stored.time)
+            started = timestamp(processes().started_at(running.pid), precise=True)
+            if since < max(
+                started, get_text(UserState.table("dismissed"), running.session_id or "")
+            ):
+                return running
+            ended = running.replace(ending=turn, since=since, waiting_for=None)
+            if turn.kind == "error":
+                reset = usage_limit_reset(turn.text, parse_time(turn.time) or time.time())
+                if reset == 0:
+                    return ended.replace(state="limited")
+                if reset and reset > time.time():  # to the minute, since a countdown would jitter
+                    return ended.replace(state="limited", resets_at=timestamp(reset - reset % 60))
+            has_ended = running.state in ("idle", "open") and turn.kind in ("reply", "error")
+            if has_ended and turn.text and not cls.is_seen(ended, terminal):
+                return ended.replace(state="unread")
+        return running
+
+    @staticmethod
+    def is_seen(running: RunningAgent, terminal: str) -> bool:
+        """Return whether the user has seen an agent's terminal since its turn ended.
+
+        They have if they jumped there or typed there, or if it is in front of them now: orc runs
+        in it, or its tmux pane is visible. The latter is recorded, since it does not last.
+        """
+        typed = 0 if AGENTS[running.agent].polls_terminal else os.stat(terminal).st_atime
+        seen = max(timestamp(typed, precise=True), get_text(UserState.table("seen"), terminal))
+        if seen >= (running.since or ""):
+            return True
+        pane = Pane.of_if_started_in_tmux(running.pid)
+        if (pane and pane.visible) or terminal == processes().terminal(os.getpid()):
+            mark_seen(running.pid)
+            return True
+        return False
 
     @classmethod
     def state_of(cls, task: Task, for_screen: bool = False) -> str | None:
@@ -19602,7 +19734,7 @@ class Status:
     def stamp(self) -> str:
         """A digest that changes whenever the rows, or what can be undone, may have changed."""
         parts: list[Any] = [self.problems, self.reviews, self.catalog.hidden]
-        parts += map(Record.values, self.agents)
+        parts += map(repr, self.agents)
         parts += [Journal(root, AGENTS).stamp for root in (None, *self.catalog.registered_projects)]
         for (root, name), task in self.tasks.items():
             store = TaskStore(root)
@@ -19696,9 +19828,12 @@ class Status:
             reason=SessionCatalog.running_reason(agent, running.pid),
         )
 
-    @staticmethod
-    def agent_status(running: RunningAgent, row: Session, short_id: str) -> StatusRow:
-        """Return the status of an interactive agent, whose next step is to jump to its terminal."""
+    def agent_status(self, running: RunningAgent, row: Session, short_id: str) -> StatusRow:
+        """Return the status of an interactive agent.
+
+        Its next step is to jump to its terminal. At a usage limit it is to continue with another
+        installed agent instead, if there is one that is not limited too.
+        """
         detail = "Its agent does not report what it is doing." if running.state == "open" else ""
         if running.state == "waiting":
             request = running.pending_call
@@ -19709,9 +19844,27 @@ class Status:
             detail = ": ".join(filter(None, [running.waiting_for, request]))
         step = NextStep(orc_command("jump", short_id), "Go to its terminal", "jump")
         since = running.since or row.updated_at
-        return StatusRow(
+        status = StatusRow(
             row, running.state, since, step, running.waiting_for, detail, pid=running.pid
         )
+        if running.ending and "dismiss" in status.actions:
+            status.detail = running.ending.text[-2000:]
+        if running.resets_at:
+            status.resets_at = running.resets_at
+            status.detail = f"Resets {local_time(running.resets_at, '%a %H:%M')} · {status.detail}"
+        if running.state == "limited":
+            limited = {each.agent for each in self.agents if each.state == "limited"}
+            for other in AGENTS.installed():
+                if other.name not in limited:
+                    status.step = NextStep(
+                        orc_command("continue", short_id, "--with", other.name),
+                        f"Continue with {other.label}. That sends this session, and the code that"
+                        f" it has read, to {other.label}'s provider.",
+                        "hand-over",
+                    )
+                    status.other_agent = other.name
+                    break
+        return status
 
     def rows(self) -> list[StatusRow]:
         """Return a row for each task and agent: the most urgent state first, then the oldest."""
@@ -19765,7 +19918,7 @@ class Status:
             if not found:
                 return Jump.to(row)
         else:
-            found = [each for each in statuses if each.state == "waiting"]
+            found = [each for each in statuses if each.state in self.ANNOUNCED]
             found.sort(key=lambda each: not each.pid)
             if not found:
                 advice = f"See what is going on: {orc_command('status')}"
@@ -19778,11 +19931,11 @@ class Status:
             f"  {first.step.command}"
         )
 
-    def jump_to_agent(self, pid: int) -> Jump:
-        """Show an agent's pane in any terminal of its tmux server. Any other pid is refused."""
+    def of_agent(self, pid: int) -> StatusRow:
+        """Return the status of the running agent with that pid. Any other pid is refused."""
         for each in self.rows():
             if each.pid == pid:
-                return Jump.to(each.row, pid, any_terminal=True)
+                return each
         raise OrcError(f"the agent with pid {pid} has ended.", "missing")
 
     def undoable(self) -> list[Json]:
@@ -20346,6 +20499,8 @@ def diff_lines(diff: str) -> Iterator[tuple[str, str]]:
 
 STATE_STYLES = {
     "waiting": "warn",
+    "limited": "warn",
+    "unread": "ok",
     "failed": "bad",
     "interrupted": "warn",
     "review": "ok",
@@ -20357,6 +20512,16 @@ STATE_STYLES = {
 
 class RowText:
     """The pieces of text that describe one session or task in listings and on the screens."""
+
+    LEGEND = """\
+Marks:
+●  running, or open in an agent;
+⚠  cannot be resumed as it is;
+✗  damaged, or a task that failed;
+!  a task that is blocked, interrupted or has a warning;
+✓  checked and healthy;
+·  not checked since it last changed;
+⎇  in a worktree."""
 
     def __init__(self, row: Session) -> None:
         self.row = row
@@ -20445,6 +20610,10 @@ class RowText:
                 (text.details(catalog.everywhere and not is_narrow), "dim"),
             ]
             lines = [fitted(line, columns)]
+            if row.reason == DIRECTORY_GONE:
+                line[-1] = row.reason, ""
+                yield [fitted([(piece, "dim") for piece, _ in line], columns)]
+                continue
             for note in filter(None, (row.reason, row.warning)):
                 style = "dim" if note.startswith(RUNNING) else "warn"
                 lines += wrapped_lines(one_line(note), columns, style, "    ")
@@ -20938,7 +21107,11 @@ q  Esc         quit (Esc first clears a filter)"""
                 return state
             return state.refiltered(query=field.text, snippets=None, cursor=0)
         if key == "?":
-            return self.replace(dialog=Dialog("Keys", self.HELP, keys="↑/↓ scroll  Esc back"))
+            return self.replace(
+                dialog=Dialog(
+                    "Keys", f"{self.HELP}\n\n{RowText.LEGEND}", keys="↑/↓ scroll  Esc back"
+                )
+            )
         if key in list("123456789"[:total]):
             return self.replace(cursor=int(key) - 1)
         effect = {"q": "quit", "esc": "quit", "s": "keep"}.get(key, "")
@@ -20967,7 +21140,7 @@ q  Esc         quit (Esc first clears a filter)"""
         page = max(room // 2 - 1, 1)
         top = self.cursor + 1
         while top > min(self.top, self.cursor) and self.shown:
-            room -= 3 if self.note(self.shown[top - 1]) else 2
+            room -= len(self.row_lines(top - 1, cells))
             if room < 0:
                 break
             top -= 1
@@ -21858,7 +22031,9 @@ class DashboardState(SelectorState):
         "o": "open",
         "u": "undo",
         "x": "hide",
+        "c": "dismiss",
         "n": "new",
+        "R": "reopen",
     }
     HELP = """\
 ↑ ↓  j k       move; also PgUp, PgDn, Home and End
@@ -21870,7 +22045,9 @@ p              pause a task
 o              open a task's session; fork or take over an agent's
 u              undo, after a preview
 x              hide a row until something new happens in it
+c              dismiss an unread reply or a usage limit
 n              make a task, and run it
+R              reopen the sessions that were open before a crash
 /              search titles and messages
 s              keep a session from its agent's clean-up
 q  Esc         quit (Esc first clears a search)"""
@@ -21881,6 +22058,7 @@ q  Esc         quit (Esc first clears a search)"""
         None  # of the highlighted row, even if it is a task that needs nothing
     )
     can_undo: bool = False
+    cut_off: int | None = None  # how many sessions a crash closed; None until that has been read
     busy: StringMap = {}  # noqa: RUF012  # a label for each background action, by row key
     problem: str = ""
 
@@ -21904,6 +22082,8 @@ q  Esc         quit (Esc first clears a search)"""
         actions = ["new"] + ["undo"] * self.can_undo
         if self.row:
             actions.append("hide")
+        if self.cut_off:
+            actions.append("reopen")
         return actions + (self.focus.actions if self.focus else [])
 
     def update_list(self, key: str, step: int) -> SelectorState:
@@ -21918,6 +22098,8 @@ q  Esc         quit (Esc first clears a search)"""
     def note(self, row: Session) -> Line:
         """Return a row's third line, leaving out what its status already says."""
         status = self.statuses.get(row.key)
+        if not status and row.reason == DIRECTORY_GONE:
+            return []
         if status and row.is_live:
             row = row.replace(reason=None)
         if status and status.step.action in ("allow", "approve"):
@@ -21934,6 +22116,8 @@ q  Esc         quit (Esc first clears a search)"""
         if row.key in self.busy:
             mark, about = (f"{self.busy[row.key]}  ", "accent"), ""
         corner = f"  {clip(text.project.strip(), cells // 5)} {short_age(since, self.now):>3} "
+        if not status and row.reason == DIRECTORY_GONE:  # it takes only one line
+            return "⚠ ", join_details(row.short_name, row.reason), corner, []
         details = join_details(row.kind == "task" and row.id, text.speaker, about)
         return "", one_line(row.name[:400]), corner, [mark, (details, "dim")]
 
@@ -21980,7 +22164,12 @@ q  Esc         quit (Esc first clears a search)"""
     def message(self) -> str:
         if self.notice or self.is_filtering:
             return self.notice
-        return " ".join(self.busy.values()) or ("" if self.query else self.problem)
+        offer = (
+            f"R reopens {count(self.cut_off, 'session')} that a crash closed."
+            if self.cut_off
+            else ""
+        )
+        return " ".join(self.busy.values()) or ("" if self.query else self.problem or offer)
 
 
 # Dashboard refresher ##############################################################################
@@ -22046,22 +22235,26 @@ class DashboardRefresher(Selector):
         return {"statuses": statuses, "problem": "".join(status.problems[:1])}
 
     def read_recent(self) -> Json:
-        """Return the field of the state that lists all sessions.
+        """Return the fields of the state that list all sessions, and count those to reopen.
 
-        The first call leaves out those of slow agents, so that the screen fills quickly.
+        The first call leaves out those of slow agents and the count, so that the screen fills
+        quickly. Once there is nothing to reopen, that is not looked for again.
         """
         is_first = self.state.recent is None
         if is_first:
             self.due["recent"] = 0
         catalog = self.new_catalog()
-        return {"recent": catalog.refresh_merged(catalog.rows(slow=not is_first))}
+        changes: Json = {"recent": catalog.refresh_merged(catalog.rows(slow=not is_first))}
+        if not is_first and self.state.cut_off != 0:
+            changes["cut_off"] = len(Reopenable.find_all(catalog))
+        return changes
 
     def apply_changes(self, changes: Json) -> None:
-        """Show what a polling job has read, and ring the bell if a row has begun to wait."""
+        """Show what a polling job has read, and ring the bell if a row is newly announced."""
 
         def waiting() -> set[tuple[str, str]]:
             statuses = self.state.statuses.items()
-            return {(key, each.since) for key, each in statuses if each.state == "waiting"}
+            return {(key, each.since) for key, each in statuses if each.state in Status.ANNOUNCED}
 
         before = waiting()
         self.state = self.state.refreshed(**changes, now=time.time())
@@ -22364,6 +22557,14 @@ class Dashboard(DashboardRefresher):
             self.state.recent or [], "Hidden until something new happens in it. u brings it back."
         )
 
+    def dismiss(self, row: Session) -> None:
+        """Stop reporting the row's agent as unread or limited."""
+        SessionActions(row).dismiss()
+
+    def reopen(self, row: Session | None) -> None:
+        """Run `orc reopen` in this terminal, where it asks which sessions to bring back."""
+        self.screen.run_program([*child_argv(), "reopen"])
+
     def new(self, row: Session | None) -> None:
         """Open a form that creates a task and runs it.
 
@@ -22418,6 +22619,10 @@ class Dashboard(DashboardRefresher):
         action = focus.step.action
         if action == "jump":
             self.jump(row, focus.pid)
+        elif action == "hand-over":
+            start = partial(self.open_orc, row, "continue", "--with", focus.other_agent)
+            jump = Button("Go to its terminal", partial(self.jump, row, focus.pid))
+            self.ask(row, focus.step.purpose, Button("Continue", start), jump)
         elif action in ("run", "resume"):
             self.start_task(row, {})
         elif action in ("answer", "follow-up"):
@@ -25906,12 +26111,28 @@ class Request:
         status.back_up_sessions(60)
         return result
 
+    def find_agent(self) -> StatusRow:
+        """Return the status of the running agent whose `pid` the request gives."""
+        pid = Validators.option("pid", Validators.positive, self.body.get("pid"))
+        return Status(self.root).of_agent(pid)
+
     @route("POST /api/jump")
     def jump_to_agent(self) -> Json:
-        """Show the tmux pane of the agent with the given pid."""
-        pid = Validators.option("pid", Validators.positive, self.body.get("pid"))
-        jump = Status(self.root).jump_to_agent(pid)
+        """Show an agent's tmux pane in any terminal of its server."""
+        status = self.find_agent()
+        jump = Jump.to(status.row, status.pid, any_terminal=True)
         return {"message": jump.message, "is_shown": jump.is_shown}
+
+    @route("POST /api/dismiss")
+    def dismiss_agent(self) -> Json:
+        """Stop reporting an agent as unread or limited."""
+        SessionActions(self.find_agent().row).dismiss()
+        return {"dismissed": True}
+
+    @route("POST /api/hand-over")
+    def hand_over_agent(self) -> Json:
+        """Take a limited agent's next step, provided that it is still the `command` given."""
+        return {"message": self.find_agent().hand_over(get_text(self.body, "command"))}
 
 
 # Sockets ##########################################################################################
@@ -26925,8 +27146,8 @@ def say_queue_line(task: Task) -> None:
     """Print a task's status, title, cost and progress on one line. Ring the bell if it ended."""
     doing = f"{task.phase} {task.iteration}" if task.status == "running" else task.reason or ""
     say(
-        f"{task.id}  {task.status:11}  {pad(one_line(task.title), 32)}  ${task.cost:.2f}"
-        f"  {one_line(doing[:300])}".rstrip()
+        f"{task.id}  {task.status:11}  {pad(one_line(task.title), 32)}"
+        f"  {Project.cost_text(task)}  {one_line(doing[:300])}".rstrip()
     )
     if task.status in ("completed", "failed", "blocked"):
         ring_bell()
@@ -27952,7 +28173,7 @@ def parse_arguments(name: str, argv: Strings) -> Json:
     parser = argparse.ArgumentParser(
         f"orc {name}",
         description=command.help,
-        epilog=related and f"See also: {related}",
+        epilog=RowText.LEGEND if name == "list" else related and f"See also: {related}",
         formatter_class=partial(argparse.HelpFormatter, width=min(terminal_size()[1], 100) - 2),
         allow_abbrev=False,
     )

@@ -76,8 +76,10 @@ def test_the_contract(home, client):
     assert len(home.json("list")) == 1
 
     # orc tells what it is doing, finds its pane, and is never its second writer.
-    standing(client, "idle")
+    standing(client, "unread", first[1])
+    assert home.orc("status", "--short").stdout == "1 unread\n"
     assert is_reached(client, name)
+    standing(client, "idle")
     refuses_a_second_writer(client, name)
     client.send(client.calling())
     client.screen.wait(client.asks)
@@ -105,8 +107,17 @@ def test_the_contract(home, client):
     wait_for(lambda: spoken(client)[-2:] == list(last), pause=0.3)
     assert only_row(client)["id"] == name and home.json("reopen") == []
 
+    # It reaches its usage limit.
+    standing(client, "unread", last[1])
+    client.reach_limit()
+    standing(client, "limited", "limit")
+    assert home.orc("status", "--short").stdout == "1 limited\n"
+    (row,) = home.json("status")
+    assert row["needs_you"] and row["cost_usd"] is None
+    if client.name != "gemini":  # a daily quota's error gives no time
+        assert 3400 < orc.parse_time(row["resets_at"]) - time.time() < 7300
+
     # A daemon that outlives the terminal does not keep the session from being reopened.
-    standing(client, "idle")
     client.crash(daemons_too=False)
     assert home.orc("reopen", "--print").stdout.splitlines() == [line]
 

@@ -33,7 +33,10 @@ def begin_anew(client, gone):
 
 
 def shows(client, expected):
-    """Until `status` has just these rows. Each is a pane, a state and its first word, if any."""
+    """Until `status` has just these rows. Each is a pane, a state and its first word, if any.
+
+    Whether an idle agent's reply has been read is left to the contract test.
+    """
     deadline = time.monotonic() + 15
     while True:
         listed = client.screen.tmux("list-panes", "-a", "-F", "#{pane_pid} #{pane_id}")
@@ -44,7 +47,13 @@ def shows(client, expected):
                 pid = table[pid][0]
             turns = client.home.json("log", row["id"]) if row["session_id"] else []
             words = (turn["text"].split()[0] for turn in turns if turn["type"] == "prompt")
-            seen.add((panes[str(pid)], row["state"], next(words, "").strip('"')))
+            seen.add(
+                (
+                    panes[str(pid)],
+                    row["state"].replace("unread", "idle"),
+                    next(words, "").strip('"'),
+                )
+            )
         if seen == expected:
             return
         titles = client.screen.tmux("list-panes", "-a", "-F", "#{pane_id} #{pane_title}")

@@ -11,7 +11,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from support import claude_provider, programs
+from support import claude_provider, opencode_provider, programs
 from support.agents import Client
 from support.home import read_jsonl, wait_for
 from support.tmux import Tmux
@@ -88,6 +88,10 @@ class Terminal:
         """A prompt at which the model wants to run `command`."""
         return f"Run it [[bash {self.command}]]"
 
+    def reach_limit(self):
+        """Send a prompt that the provider refuses with a usage limit."""
+        self.send("Use up the allowance [[fail limit]]")
+
     def open_window(self, beside=None):
         """In its own tmux server, or in that of the agent that it is `beside`."""
         if beside and beside.screen:
@@ -152,6 +156,10 @@ class Claude(Terminal):
     def install(self):
         provider = claude_provider.Provider(self.home.root / "requests.jsonl")
         self.home.use_real_claude(programs.claude(), self.stack.enter_context(provider))
+
+    def reach_limit(self):
+        self.home.provider.error_message = "Usage limit reached. Try again in 2 hours."
+        self.send("Use up the allowance [[fail 429]]")
 
     def heard(self, prompt):
         bodies = (json.dumps(each) for each in self.home.provider.requests())
@@ -221,6 +229,11 @@ class OpenCode(Terminal):
         port = quiet_port()
         (self.home.home / ".config/opencode").mkdir(parents=True)
         (self.home.home / ".config/opencode/service.json").write_text(json.dumps({"port": port}))
+
+    def reach_limit(self):
+        limit = opencode_provider.Limit(429, "Usage limit reached", "Use up the allowance")
+        self.client.provider.limits.append(limit)
+        self.send("Use up the allowance")
 
     def scripted(self, words):
         return words, f"Done: {words}"
