@@ -5047,13 +5047,15 @@ def usage_limit_reset(error: str, failed_at: float) -> float | None:
     """
     if not re.search(USAGE_LIMIT, error):
         return None
-    if wait := re.search(
-        r"(?i)(?:resets?|retry|retrying|again) (?:in|after) ?~?((?: ?[\d.]+ ?[a-z]+)+)", error
-    ):
+    delay = r"(?i)(?:resets?|retry|retrying|again) (?:in|after)(?: ~)?((?: ?[\d.]+ ?[a-z]+)+)"
+    if wait := re.search(delay, error):
         units = {"d": DAY, "h": 3600, "m": 60, "s": 1}
         parts = re.findall(r"(\d{1,6})[.\d]* ?([dhms])(?!s)", wait[1])
         return failed_at + sum(int(number) * units[unit] for number, unit in parts)
-    clock = r"(?i)(?:again at|resets at|resets) (?:(\w{3} \d+)\w*,? (?:at |(\d{4}),? )?)?(\d+)(:\d\d)? ?([AP]M)"
+    clock = (
+        r"(?i)(?:again at|resets at|resets) (?:(\w{3} \d+)\w*,? (?:at |(\d{4}),? )?)?"
+        r"(\d+)(:\d\d)? ?([AP]M)"
+    )
     for day, year, hour, minute, half in re.findall(clock, error):
         for days in (0, 1, 31):  # a missing day or year is this one, or else the next
             form = f"{day or '%b %d'} {year or '%Y'} {hour}{minute or ':00'} {half}"
@@ -8556,8 +8558,9 @@ class CodexProcesses(CodexReader):
                 since = sortable_time(record.get("timestamp"))
                 error = get_text(record, "payload", "error", "message")
                 text = error or get_text(record, "payload", "last_agent_message")
-                ending = Turn("error" if error else "reply", text, time=since)
-                client = client.replace(state=state, since=since, ending=ending)
+                client = client.replace(state=state, since=since)
+                if state == "idle":
+                    client.ending = Turn("error" if error else "reply", text, time=since)
                 break
         if re.match(r"\[ [!.] \] Action Required", title):
             return client.as_waiting()
@@ -19651,13 +19654,14 @@ class Status:
         That takes an agent in a terminal, and a turn that ended since the agent started and since
         the user dismissed it. A limit that has reset is reported like any other error.
         """
-        agent = AGENTS[running.agent]
         turn = running.ending
-        if not turn and (running.state == "working" or "permission" in str(running.waiting_for)):
+        is_busy = running.state == "working" or "permission" in (running.waiting_for or "")
+        if is_busy and not turn:
             return running
         with ignoring_errors():
             terminal = processes().terminal(running.pid)
-            stored = terminal and (turn if turn and turn.time else agent.last_turn(running))
+            # An error on the screen has no time, so it gets that of the last stored turn.
+            stored = turn if turn and turn.time else AGENTS[running.agent].last_turn(running)
             if not terminal or not stored:
                 return running
             turn = turn or stored
@@ -19848,7 +19852,8 @@ class Status:
             row, running.state, since, step, running.waiting_for, detail, pid=running.pid
         )
         if running.ending and "dismiss" in status.actions:
-            status.detail = running.ending.text[-2000:]
+            # The last paragraph, which is where a question would be.
+            status.detail = running.ending.text.strip().rpartition("\n\n")[2][-2000:]
         if running.resets_at:
             status.resets_at = running.resets_at
             status.detail = f"Resets {local_time(running.resets_at, '%a %H:%M')} · {status.detail}"
@@ -23708,9 +23713,12 @@ async function reconnect() {
 
 const drawView = () => view.draw?.();
 
+const DISMISSIBLE = ["limited", "unread"];
+const isAnnounced = (row) => ["waiting", ...DISMISSIBLE].includes(row.state) && !row.hidden;
+
 // Updates the tab's title and the current screen after the data has changed.
 function refresh() {
-  const waiting = overview.rows.filter((row) => row.state === "waiting" && !row.hidden).length;
+  const waiting = overview.rows.filter(isAnnounced).length;
   document.title =
     compact([waiting > 0 && `(${waiting}) Needs you`, view.taskId, "orc"]).join(" · ");
   redraw(drawView);
@@ -24103,6 +24111,22 @@ async function jump(pid) {
   isShown ? toast(message) : showMessage("Its terminal", h("p", message));
 }
 
+// Asks before a limited agent's session goes to another agent, and so to another provider.
+function continueElsewhereDialog({ pid, next: { command, purpose } }) {
+  async function handOver() {
+    const { message } = await api("/hand-over", { body: { pid, command } });
+    showMessage("Continue with another agent", h("p", message));
+  }
+  showDialog("Continue with another agent?", h("p", purpose),
+    [confirmButton("Continue", handOver, "")]);  // Not primary, so that a stray Enter cancels.
+}
+
+// Returns the menu of an agent that is unread or limited.
+const agentMenu = ({ pid }) => [
+  ["Jump to its terminal", () => jump(pid)],
+  ["Dismiss", () => api("/dismiss", { body: { pid } }).then(loadOverview)],
+];
+
 const openTask = (task, tab) => go(taskUrl(task.root, task.task_id, tab));
 const openReview = (task) => openTask(task, "changes");
 
@@ -24353,6 +24377,7 @@ function phaseTrack(task) {
 // Takes a row's next step. A task is loaded first, in case it has moved on since it was drawn.
 async function takeRowStep(row) {
   if (row.next.action === "jump") return jump(row.pid);
+  if (row.next.action === "hand-over") return continueElsewhereDialog(row);
   if (row.kind !== "task") return commandDialog(row.next);
   const task = await loadTask(row.project, row.id);
   if (task.next.action === row.next.action) return takeTaskStep(task);
@@ -24375,7 +24400,7 @@ function listRow(row, showsProject, task) {
   const isTask = row.kind === "task";
   const step = () => takeRowStep(row);
   const origin = compact([agentLabel(row.agent), showsProject && basename(row.project)]);
-  const detail = row.state === "waiting" ? row.about : withoutCommands(row.about || "");
+  const detail = row.state === "waiting" || row.pid ? row.about : withoutCommands(row.about || "");
   const name = { dir: "auto", title: row.name };
   return h("article.item", { "data-key": `${row.project} ${row.id} ${row.pid ?? ""}` },
     badge(row.state, row.needs_you),
@@ -24389,7 +24414,7 @@ function listRow(row, showsProject, task) {
       button(row.next.label, step, row.needs_you ? ".step.primary" : ".step",
         { title: row.next.purpose }),
       isTask ? menuButton(async () => taskMenu(await loadTask(row.project, row.id)))
-        : h("span.spacer")),
+        : DISMISSIBLE.includes(row.state) ? menuButton(() => agentMenu(row)) : h("span.spacer")),
     task && pausedCard(task));
 }
 
@@ -24432,7 +24457,7 @@ function listView() {
     const needed = rows.filter((row) => row.needs_you).length + unreadable.size;
     const heading = `${needed || "Nothing"} ${needed > 1 ? "need" : "needs"} you`;
     const cost = overview.rows.reduce((sum, row) => sum + (row.cost_usd || 0), 0);
-    const isPartial = overview.rows.some((row) => row.cost_usd === null);
+    const isPartial = overview.rows.some((row) => !row.pid && row.cost_usd === null);
     const chips = [...new Set(rows.map((row) => row.state))].map((state) => {
       const own = rows.filter((row) => row.state === state);
       const choose = () => { filter = filter === state ? null : state; draw(); };
@@ -27692,7 +27717,7 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
         return EXIT_OK
     for each in rows:
         write_lines(status_lines(each, terminal_size()[1]))
-    costs = [each.cost for each in rows if each.row.kind == "task"]
+    costs = [each.cost for each in rows if not each.pid]
     if costs:
         total = f"{'at least ' * (None in costs)}${sum(filter(None, costs)):.2f}"
         say(f"The {count(len(costs), 'task')} shown cost {total} so far.", "dim")

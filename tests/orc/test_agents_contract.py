@@ -97,7 +97,8 @@ def test_the_contract(home, client):
     assert [row["id"] for row in home.json("reopen")] == [name]
     (line,) = home.orc("reopen", "--print").stdout.splitlines()
     client.start(f"cd /; {line}", first[1])
-    standing(client, "idle")
+    # OpenCode 2 finishes the interrupted turn by itself.
+    standing(client, "unread" if (client.name, client.version[0]) == ("opencode", "2") else "idle")
     refuses_a_second_writer(client, name)
     last = client.say("And the quokka")
     heard = client.heard(last[0])

@@ -175,11 +175,11 @@ def test_real_three_agents_are_shown_reached_and_brought_back(real, terminal):
         screen.tell_claude(f"{word} {script} [[say R{word}]]")
         screen.wait({"asking": "Do you want", "busy": "esc to interrupt"}.get(word, f"● R{word}"))
     screen.tell_claude("/exit")
-    wait_for(lambda: real.orc("status", "--short").stdout == "1 waiting · 1 idle · 1 working\n")
+    wait_for(lambda: real.orc("status", "--short").stdout == "1 waiting · 1 unread · 1 working\n")
     rows = by_word()
     assert {w: r["state"] for w, r in rows.items()} == {
         "asking": "waiting",
-        "resting": "idle",
+        "resting": "unread",
         "busy": "working",
     }
     assert rows["asking"]["detail"] == "permission prompt: Bash touch x"

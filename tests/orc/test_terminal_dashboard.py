@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 from support import terminals
@@ -362,3 +363,78 @@ def test_s_pins_and_unpins_a_backup_of_the_highlighted_session(home, dashboard):
         screen.keys("s")
         screen.wait(notice)
         assert home.json("list")[0]["kept"] == is_kept
+
+
+def test_it_offers_to_reopen_explains_marks_and_folds_sessions_without_a_directory(home, dashboard):
+    killed = home.spawn("sleep", 600)
+    path = home.pretend_open(home.conversation("Cut off"), killed.pid)
+    path.write_text(json.dumps({**json.loads(path.read_text()), "updatedAt": 10**13}))
+    killed.kill(), killed.wait()
+    for number in 1, 2:
+        home.conversation(f"Lost {number}", home.root / "gone", ago=9000 * number)
+    listed = home.orc("list", "--all").stdout.splitlines()
+    assert len(listed) == 3 and listed[2].endswith("Directory not found")
+    assert "✓ checked and healthy" in " ".join(home.orc("list", "--help").stdout.split())
+
+    screen = dashboard()
+    shown = screen.wait("R reopens 1 session that a crash closed.", "Lost 2").splitlines()
+    first, second = (at for at, line in enumerate(shown) if "Directory not found" in line)
+    assert second == first + 1 and "Lost 1" in shown[first]
+    screen.keys("?", "NPage")
+    screen.wait("checked and healthy")
+    screen.keys("Escape", "R")
+    screen.wait("Cut off", "Reopen which?")
+    screen.keys("Enter")
+    assert wait_for(home.calls)[-1]["args"][0] == "--resume"
+
+
+@pytest.mark.real
+def test_an_agent_that_finishes_out_of_sight_is_announced(home, terminal):
+    with terminals.Claude(home, "") as claude:
+        claude.start("claude")
+        tmux = claude.screen.tmux
+        user = terminal(size=(120, 40))
+        user.enter(f"TMUX= {' '.join(claude.screen.base)} attach")
+        wait_for(lambda: tmux("list-clients"))
+
+        # A reply in front of the user is not announced, even after they have left it.
+        claude.say("Find the slow pgbouncer")
+        wait_for(lambda: home.orc("status", "--short").stdout == "1 idle\n")
+        claude.screen.add_window()
+        screen = Dashboard(claude.screen)
+        screen.wait("orc 1 idle")
+        tmux("pipe-pane", f"cat >> {home.root}/drawn")
+
+        tmux("send-keys", "-t", claude.pane, "-l", "Fix it [[think 1]] [[say Which port?]]")
+        wait_for(lambda: "Fix it" in claude.screen.screen("-t", claude.pane))
+        time.sleep(0.5)
+        tmux("send-keys", "-t", claude.pane, "Enter")
+        screen.wait("orc 1 unread", "Claude · Which port?", "⏎ jump")
+        wait_for(lambda: b"\a" in (home.root / "drawn").read_bytes())
+        screen.keys("Enter")
+        user.wait("● Which port?")
+        screen.come_back()
+        screen.wait("orc 1 idle")
+
+
+@pytest.mark.real
+def test_a_limited_agent_continues_on_another_from_the_dashboard(home):
+    with terminals.Claude(home, "") as claude, terminals.Codex(home, "0.177.3") as codex:
+        codex.start("codex")
+        earlier = codex.say("Find the slow pgbouncer")
+        codex.reach_limit()
+        codex.screen.add_window()
+        screen = Dashboard(codex.screen)
+        screen.wait("orc 1 limited", "Resets", "⏎ continue with another agent")
+        assert home.json("status")[0]["command"].endswith("--with claude")
+        screen.keys("Enter")
+        screen.wait("to Claude Code's provider")
+        assert len(home.json("list")) == 1
+        home.provider.override = "[[say Answer14]]"
+        screen.keys("y")
+        screen.wait("Claude Code v", f"● {earlier[1]}", seconds=90)
+        claude.screen = codex.screen
+        prompt, _ = claude.say("And the quokka")
+        assert all(text in claude.heard(prompt) for text in earlier)
+        states = {row["agent"]: row["state"] for row in home.json("status")}
+        assert states["codex"] == "idle"

@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import pytest
 from support.home import wait_for
+from support.terminals import StandIn
 from support.web import DOWN, ENTER, TAB, Server, other_project, pretend_client, row, settle
 
 import orc
@@ -201,6 +202,26 @@ def test_jump_shows_an_agents_pane_and_no_title_is_a_dead_end(home, page, termin
 
     page.click("Tasks"), page.click("New session")
     page.wait("is not in tmux")
+
+
+def test_an_agent_is_dismissed_or_continued_with_another(home, page, terminal):
+    agent = StandIn(home, terminal())
+    home.program("codex", f'echo "$@" > {home.root}/started')
+    agent.reply("Here is the plan.\n\nWhich port?")
+    page.wait("Unread", "Which port?")
+    assert page.script("return document.title").startswith("(1) Needs you")
+    page.menu("Dismiss")
+    page.wait("Nothing needs you")
+
+    agent.reply("You've hit your limit · resets in 2 hours", is_error=True)
+    page.wait("Limited", "Resets")
+    page.click("Continue with another agent")
+    page.wait("to Codex's provider")
+    assert len(home.json("list")) == 1
+    page.choose("Continue")
+    page.wait("new tmux window", "Nothing needs you")
+    started = home.root / "started"
+    assert "resume" in wait_for(lambda: started.exists() and started.read_text())
 
 
 def test_a_redraw_takes_no_click_no_focus_and_nothing_typed(home, page):

@@ -372,8 +372,10 @@ def test_jump_goes_only_to_an_agent(home, server):
     pid = home.spawn("sleep", 600).pid
     for body in ({}, {"pid": "one"}, {"pid": -1}):
         server.call("POST", "/api/jump", body, 400)
-    server.call("POST", "/api/jump", {"pid": pid}, 404)
+    for route in "jump", "dismiss", "hand-over":
+        server.call("POST", f"/api/{route}", {"pid": pid}, 404)
     pretend_client(home, home.conversation("Mine"), "waiting", pid)
+    server.call("POST", "/api/hand-over", {"pid": pid, "command": "orc continue"}, 409)
     answer = server.call("POST", "/api/jump", {"pid": pid})
     assert not answer["is_shown"] and f'"Mine" is not in tmux. It is pid {pid}' in answer["message"]
 

@@ -9,11 +9,12 @@ import signal
 import socket
 import subprocess
 import time
+from datetime import datetime, timezone
 from pathlib import Path
 
 from support import claude_provider, opencode_provider, programs
 from support.agents import Client
-from support.home import read_jsonl, wait_for
+from support.home import jsonl, read_jsonl, record, wait_for
 from support.tmux import Tmux
 
 
@@ -46,6 +47,28 @@ def kill_trees(roots, spared=()):
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not living().keys() & set(doomed))
+
+
+class StandIn:
+    """A shell command in a tmux pane that passes for an idle Claude Code with a session open."""
+
+    def __init__(self, home, screen, command="cat"):
+        self.home, self.screen, self.id = home, screen, home.conversation("Find the slow pgbouncer")
+        pid_file = home.root / f"{self.id}.pid"
+        screen.enter(f"sh -c 'echo $$ > {pid_file}; {command}; sleep 600'")
+        self.pid = int(wait_for(lambda: pid_file.exists() and pid_file.read_text()))
+        path = home.pretend_open(self.id, self.pid)
+        facts = {"status": "idle", "cwd": str(home.project)}
+        path.write_text(json.dumps({**json.loads(path.read_text()), **facts}))
+
+    def reply(self, text, is_error=False):
+        """End a turn now."""
+        time.sleep(0.05)  # a process's start is known only to a hundredth of a second
+        reply = record("assistant", [{"type": "text", "text": text}], self.home.project)
+        reply["timestamp"] = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+        reply["message"]["model"] = "<synthetic>" if is_error else "any"
+        with self.home.transcript(self.id).open("ab") as file:
+            file.write(jsonl(reply))
 
 
 class Terminal:
