@@ -16681,12 +16681,13 @@ class TaskDescriptions(FileActions):
         """Return a task as a row of the session list."""
         return SessionCatalog(self.root).task_row(self.store, name, self.load(name))
 
-    @staticmethod
-    def agent_resume_line(task: Task) -> str | None:
+    def agent_resume_line(self, task: Task) -> str | None:
         """Return the shell command that opens the task's session in its agent, if it can be."""
         if not task.session_id or Workspace(task).problem:
             return None
         agent = AGENTS.for_task(task)
+        if agent.deletes_damaged:  # orc's command repairs the session before the agent sees it
+            return self.command_line("session", task.id, "--open")
         argv = agent.resume_argv(task.session_id, task.working_directory, False)
         return Launch(agent, task.working_directory, argv).command_line
 

@@ -61,3 +61,9 @@ def test_after_a_conflict_merging_is_not_next_until_it_is_resolved(home):
     home.commit("Resolve", cwd=folder)
     home.run("sh", "-c", home.task()["next"]["command"])
     assert (home.project / "README").read_text() == "both\n"
+
+
+def test_a_gemini_task_is_opened_through_orc_which_repairs_it_first(home):
+    session = "session:\n  id: 550e8400-e29b-41d4-a716-446655440000\n"
+    home.plant(f"title: Go\nstatus: paused\nagent: gemini\n{session}")
+    assert home.task()["commands"]["gemini"].endswith(" session TASK-001 --open")
