@@ -51,9 +51,8 @@ Adapters: git, storage and the agents. Only the sections from Agent to Agents na
     Claude settings      Claude Code's program and settings files
     Claude driver        running one turn of a task with Claude Code
     Claude               Claude Code's sessions and processes, one class for each role
-    Codex driver         running one turn of a task with `codex exec`
     ACP driver           running one turn of a task with Gemini or OpenCode
-    Codex                Codex's sessions, settings and processes
+    Codex                Codex's sessions, settings and processes, and its driver
     Gemini               Gemini's sessions, settings and processes
     OpenCode             OpenCode's three storage formats, and calls to opencode_repair.py
     Agents               the registry of agents, AGENTS
@@ -154,7 +153,7 @@ if TYPE_CHECKING:
     import io
     import socket
     import sqlite3
-    from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
     from typing import (
         IO,
         Any,
@@ -2399,9 +2398,9 @@ class Session(Record):
     status: str | None = None
     kept: bool = False  # whether `orc keep` has pinned a copy
     hidden: bool = False
-    snippet: str | None = None  # the text that a search found
+    snippet: str | None = None  # the text that a search found, or the prompt behind an edit
     merged: bool = False
-    approximate: bool = False  # whether a search found it only by correcting a typo
+    approximate: bool = False  # whether a search found it only as a close or partial match
     ref: TranscriptRef | None = None
     health: str | None = None  # healthy or damaged, if its current version has been checked
     task_sessions: Sequence[str] = ()  # the ids of all of a task's sessions, the current one first
@@ -2569,7 +2568,7 @@ class Turn(Record):
     def changed_paths(self) -> Strings:
         """Return the files that this tool call edits, whichever agent made it."""
         patch = "\n".join(strings_in(self.arguments))
-        paths = re.findall(r"(?m)^\*\*\* (?:Add|Update|Delete) File: (.+)", patch)
+        paths = re.findall(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)", patch)
         if re.search("(?i)edit|write|replace", self.tool):
             keys = ("file_path", "filePath", "path", "notebook_path")
             paths += [get_typed(self.arguments, key, str) for key in keys]
@@ -2578,7 +2577,7 @@ class Turn(Record):
     def written_paths(self) -> Strings:
         """Return the files that a tool call edits, or that its shell command redirects to."""
         command = get_typed(self.arguments, "command", str) or get_typed(self.arguments, "cmd", str)
-        targets = re.findall(r"""(?:>|\btee (?:-a)?) *["']?([\w./@+-]+)""", command)
+        targets = re.findall(r"""(?:(?<![-=])>|\btee (?:-a)?) *["']?([\w./@+-]+)""", command)
         return [*self.changed_paths(), *targets]
 
     @staticmethod
@@ -5555,8 +5554,32 @@ class SessionReader(AgentProgram):
         return 0
 
     def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
-        """Return the transcripts of a session's subagents."""
+        """Return the transcripts of a session's subagents, including those that they started."""
         return []
+
+    def edits(self, ref: TranscriptRef, directory: str) -> StringMap:
+        """Map each file that a session or its subagents edited to the prompt behind its last edit.
+
+        A call counts once it has succeeded. The paths are real paths, and a relative one is taken
+        to start at `directory`. A subagent's edit is put down to the user's prompt, not its own.
+        """
+        prompts = {"": ""}  # by time
+        pending = {}
+        edited: StringMap = {}  # when each path last was
+        for source in (ref, *self.subagents(ref)):
+            for turn in self.turns(source, 0, "deep"):
+                if turn.kind == "tool":
+                    start = os.path.join(directory, get_text(turn.arguments, "workdir"))
+                    pending[turn.call] = [os.path.join(start, p) for p in turn.written_paths()]
+                elif turn.kind == "result" and not turn.failed:
+                    for path in filter(is_os_text, pending.pop(turn.call, ())):
+                        edited[path] = max(turn.time, edited.get(path, ""))
+                elif turn.is_message and turn.kind != "reply" and source is ref:
+                    prompts[turn.time] = clip(one_line(turn.text[:400]), 200)
+        return {
+            real_path(path): prompts[max(sent for sent in prompts if sent <= when)]
+            for path, when in edited.items()
+        }
 
     def tool_output_files(self, ref: TranscriptRef) -> Strings:
         """Return the paths of text files with tool output that is stored outside the transcript."""
@@ -7736,124 +7759,6 @@ class Claude(ClaudeResumer, ClaudeProcesses, ClaudeRepair, ClaudeTransfer):
         return None
 
 
-# Codex driver #####################################################################################
-
-
-class CodexDriver(Driver):
-    """Runs a turn with `codex exec`.
-
-    Codex's stream reports a tool call late or not at all, so its transcript is read too.
-    """
-
-    def __init__(
-        self,
-        agent: Agent,
-        turns_since: Callable[[str, str], tuple[list[Turn], set[str]]],
-        permission_flags: Callable[[str], Strings],
-    ) -> None:
-        """Take the agent and the two of its methods that only Codex has."""
-        super().__init__(agent)
-        self.started = timestamp(precise=True)
-        self.turns_since = turns_since
-        self.permission_flags = permission_flags
-
-    def is_busy(self) -> bool:
-        """Return whether a tool call is unfinished. It is stored before the stream reports it."""
-        if self.running:
-            return True
-        turns, _ = self.turns_since(self.session_id, self.started)
-        return "tool" in {turn.call: turn.kind for turn in turns if turn.call}.values()
-
-    def sandbox_refusals(self) -> Iterator[Turn]:
-        """Yield the calls that the sandbox refused, with their results. The stream omits those."""
-        turns, streamed_ids = self.turns_since(self.session_id, self.started)
-        calls = {}
-        for turn in turns:
-            name = turn.call
-            if turn.kind == "tool" and name not in streamed_ids and turn.tool != "write_stdin":
-                calls[name] = turn
-            elif name in calls and (turn.failed or turn.text.startswith("patch rejected")):
-                paths = calls[name].changed_paths()
-                if paths:
-                    yield Turn.of_tool("Edit", {"path": paths[0]}, name)
-                else:
-                    yield Turn.of_tool("Bash", {"command": calls[name].text}, name)
-                yield turn.replace(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
-
-    def headless_argv(self) -> Strings:
-        """Write the report's schema to a file, and return the arguments for one turn."""
-        task = self.task
-        schema = f"{self.request.state_directory}/report.json"
-        write_records(schema, [self.SCHEMA | {"additionalProperties": False}])
-        argv = ["exec", "--json", "--skip-git-repo-check", "--output-schema", schema]
-        argv += [*self.permission_flags(task.working_directory), "-C", task.working_directory]
-        if task.current_model:
-            argv.append(f"--model={task.current_model}")
-        if self.request.resuming:
-            argv += ["resume", task.session_id or ""]
-        return [*argv, "-"]
-
-    def item_turns(self, item: Json, is_done: bool) -> Iterator[Turn]:
-        """Yield the turns for a stream item (a message or a tool call) that started or is done."""
-        name = get_text(item, "id")
-        kind = get_text(item, "type")
-        text = get_text(item, "text")
-        if kind == "agent_message":
-            self.reply = text
-            yield self.reply_turn(self.parse_reply(text))
-        elif kind == "reasoning":
-            yield Turn("thinking", text)
-        elif kind not in ("error", "todo_list"):
-            if name not in self.running:
-                change = next(iter(get_typed(item, "changes", list)), None)
-                values = item | {"path": get_text(change, "path")}
-                arguments = {
-                    key: values[key] for key in ("command", "path", "query") if values.get(key)
-                }
-                tool = {"command_execution": "Bash", "file_change": "Edit"}.get(kind, kind)
-                yield Turn.of_tool(tool, arguments, name)
-            if is_done:
-                output = get_text(item, "aggregated_output")
-                failed = item.get("status") in ("failed", "declined")
-                yield Turn("result", output, failed=failed, call=name)
-
-    def turn(self, request: TurnRequest) -> Generator[Event]:
-        """Run one turn with `codex exec`, and yield its events."""
-        self.request = request
-        self.start(self.headless_argv(), {})
-        end: Json = {}
-        retries = 0
-        try:
-            for message in self.messages(request.prompt + self.REPORT_INSTRUCTION):
-                kind = message.get("type")
-                if kind == "thread.started" and is_uuid(get_text(message, "thread_id")):
-                    self.session_id = message["thread_id"]
-                    yield Event("started", self.session_id)
-                elif kind in ("item.started", "item.completed"):
-                    item = get_typed(message, "item", dict)
-                    yield from map(self.track, self.item_turns(item, kind == "item.completed"))
-                elif kind == "error" and get_text(message, "message").startswith("Reconnecting"):
-                    retries += 1
-                    yield Event("retry", message["message"], retries)
-                elif kind in ("turn.completed", "turn.failed"):
-                    end = message
-                elif not message and not end:
-                    yield Event("tick")
-        finally:
-            status, errors = self.close()
-        yield from map(self.track, self.sandbox_refusals())
-        if end.get("type") == "turn.completed":
-            yield self.parse_reply(self.reply)
-        elif end:
-            yield from self.failure_events(get_text(end, "error", "message"))
-        elif self.interrupted_at:
-            yield Event("ended", outcome="stopped")
-        else:
-            if "active writer" in errors:
-                self.agent.refuse_if_open(self.task.session_id)  # its error says what to do
-            yield self.crash_event(status, errors)
-
-
 # ACP driver #######################################################################################
 
 
@@ -8211,6 +8116,11 @@ class CodexReader(FileAgent):
         rb'\{"timestamp":"[^"]*",(?:"ordinal":\d+,)?"type":"(?:turn_context|world_state|token_usage'
         rb'|response_item","payload":\{"type":"(?!message)|event_msg","payload":\{"type":"token_count)'
     )
+    # How the output of a tool call says that the call failed.
+    FAILURE = (
+        r"(?m)^(Process exited with code|Exit code:) [1-9]"
+        r"|\A(patch rejected|apply_patch verification failed|aborted by user)"
+    )
     # For each kind of item that is only text, the kind of turn that it becomes. A prompt is read
     # from its event, because the model's copy also has text that Codex added.
     TURN_KINDS: ClassVar[Json] = {
@@ -8278,6 +8188,21 @@ class CodexReader(FileAgent):
         """Return the session's metadata from a transcript's first record, or {} if that is lost."""
         first = next(JsonLines.read_records(path), {})
         return get_typed(first, "payload", dict) if first.get("type") == "session_meta" else {}
+
+    @cached_property
+    def children(self) -> dict[str, list[TranscriptRef]]:
+        """The transcripts of subagents, by the id of the session or subagent that started them."""
+        found = collections.defaultdict(list)
+        for ref in self.refs(self.root(), []):
+            with suppress(OSError):
+                header = self.header(ref.location)
+                found[
+                    get_text(header, "source", "subagent", "thread_spawn", "parent_thread_id")
+                ].append(ref)
+        return found
+
+    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+        return [each for child in self.children[ref.id] for each in (child, *self.subagents(child))]
 
     def history_base(self, path: str) -> Json:
         """Return the header's reference to the file that a transcript continues, or {} if none."""
@@ -8390,8 +8315,8 @@ class CodexReader(FileAgent):
                 get_text(item, "name"), parse_json_object(text) or {"input": text}, call
             )
         if kind in ("function_call_output", "custom_tool_call_output"):
-            failure = re.search(r"(?m)^(Process exited with code|Exit code:) [1-9]", text[:400])
-            return Turn("result", text, failed=bool(failure), call=call)
+            failed = bool(re.search(self.FAILURE, text[:400]))
+            return Turn("result", text, failed=failed, call=call)
         return None
 
     def own_turns(self, ref: TranscriptRef, start: int, depth: Depth) -> Iterator[Turn]:
@@ -9105,6 +9030,112 @@ class CodexTransfer(CodexStorage):
         return session_id
 
 
+class CodexDriver(Driver):
+    """Runs a turn with `codex exec`.
+
+    Codex's stream reports a tool call late or not at all, so its transcript is read too.
+    """
+
+    agent: Codex
+
+    def is_busy(self) -> bool:
+        """Return whether a tool call is unfinished. It is stored before the stream reports it."""
+        if self.running:
+            return True
+        turns, _ = self.agent.turns_since(self.session_id, self.started)
+        return "tool" in {turn.call: turn.kind for turn in turns if turn.call}.values()
+
+    def sandbox_refusals(self) -> Iterator[Turn]:
+        """Yield the calls that the sandbox refused, with their results. The stream omits those."""
+        turns, streamed_ids = self.agent.turns_since(self.session_id, self.started)
+        calls = {}
+        for turn in turns:
+            name = turn.call
+            if turn.kind == "tool" and name not in streamed_ids and turn.tool != "write_stdin":
+                calls[name] = turn
+            elif name in calls and turn.failed:
+                paths = calls[name].changed_paths()
+                if paths:
+                    yield Turn.of_tool("Edit", {"path": paths[0]}, name)
+                else:
+                    yield Turn.of_tool("Bash", {"command": calls[name].text}, name)
+                yield turn.replace(text=turn.text.split("\nOutput:\n", 1)[-1], failed=True)
+
+    def headless_argv(self) -> Strings:
+        """Write the report's schema to a file, and return the arguments for one turn."""
+        task = self.task
+        schema = f"{self.request.state_directory}/report.json"
+        write_records(schema, [self.SCHEMA | {"additionalProperties": False}])
+        argv = ["exec", "--json", "--skip-git-repo-check", "--output-schema", schema]
+        argv += [*self.agent.permission_flags(task.working_directory), "-C", task.working_directory]
+        if task.current_model:
+            argv.append(f"--model={task.current_model}")
+        if self.request.resuming:
+            argv += ["resume", task.session_id or ""]
+        return [*argv, "-"]
+
+    def item_turns(self, item: Json, is_done: bool) -> Iterator[Turn]:
+        """Yield the turns for a stream item (a message or a tool call) that started or is done."""
+        name = get_text(item, "id")
+        kind = get_text(item, "type")
+        text = get_text(item, "text")
+        if kind == "agent_message":
+            self.reply = text
+            yield self.reply_turn(self.parse_reply(text))
+        elif kind == "reasoning":
+            yield Turn("thinking", text)
+        elif kind not in ("error", "todo_list"):
+            if name not in self.running:
+                change = next(iter(get_typed(item, "changes", list)), None)
+                values = item | {"path": get_text(change, "path")}
+                arguments = {
+                    key: values[key] for key in ("command", "path", "query") if values.get(key)
+                }
+                tool = {"command_execution": "Bash", "file_change": "Edit"}.get(kind, kind)
+                yield Turn.of_tool(tool, arguments, name)
+            if is_done:
+                output = get_text(item, "aggregated_output")
+                failed = item.get("status") in ("failed", "declined")
+                yield Turn("result", output, failed=failed, call=name)
+
+    def turn(self, request: TurnRequest) -> Generator[Event]:
+        """Run one turn with `codex exec`, and yield its events."""
+        self.request = request
+        self.started: str = timestamp(precise=True)
+        self.start(self.headless_argv(), {})
+        end: Json = {}
+        retries = 0
+        try:
+            for message in self.messages(request.prompt + self.REPORT_INSTRUCTION):
+                kind = message.get("type")
+                if kind == "thread.started" and is_uuid(get_text(message, "thread_id")):
+                    self.session_id = message["thread_id"]
+                    yield Event("started", self.session_id)
+                elif kind in ("item.started", "item.completed"):
+                    item = get_typed(message, "item", dict)
+                    yield from map(self.track, self.item_turns(item, kind == "item.completed"))
+                elif kind == "error" and get_text(message, "message").startswith("Reconnecting"):
+                    retries += 1
+                    yield Event("retry", message["message"], retries)
+                elif kind in ("turn.completed", "turn.failed"):
+                    end = message
+                elif not message and not end:
+                    yield Event("tick")
+        finally:
+            status, errors = self.close()
+        yield from map(self.track, self.sandbox_refusals())
+        if end.get("type") == "turn.completed":
+            yield self.parse_reply(self.reply)
+        elif end:
+            yield from self.failure_events(get_text(end, "error", "message"))
+        elif self.interrupted_at:
+            yield Event("ended", outcome="stopped")
+        else:
+            if "active writer" in errors:
+                self.agent.refuse_if_open(self.task.session_id)  # its error says what to do
+            yield self.crash_event(status, errors)
+
+
 class Codex(CodexProcesses, CodexRepair, CodexTransfer):
     """The adapter for Codex. It adds resuming sessions and running tasks to the parts above."""
 
@@ -9131,7 +9162,7 @@ class Codex(CodexProcesses, CodexRepair, CodexTransfer):
         return []
 
     def driver(self) -> Driver:
-        return CodexDriver(self, self.turns_since, self.permission_flags)
+        return CodexDriver(self)
 
     def config_directories(self, directory: str) -> Strings:
         """List the directories from which Codex may load settings and rules for a directory."""
@@ -9280,7 +9311,7 @@ def gemini_message_turns(message: Json, is_summary: bool = False) -> Iterator[Tu
                 for part in get_typed(call, "result", list)
             ]
             output = "\n".join(strings_in(responses))
-            yield Turn("result", output, failed=status == "error", call=call_id)
+            yield Turn("result", output, failed=status in ("error", "cancelled"), call=call_id)
 
 
 class GeminiMessage(Record):
@@ -9530,6 +9561,11 @@ class GeminiReader(FileAgent):
 
     def side_files(self, path: str) -> Strings:
         return list(filter(isfile, [gemini_project_marker(path)]))
+
+    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+        """Return the transcripts in the directory beside a session's own that has its whole id."""
+        paths = files_under(dirname(ref.location))
+        return [self.ref(path, ref.id) for path in paths if f"/chats/{ref.id}" in path]
 
     def project_group(self, chats: str, problems: Strings) -> TranscriptGroup:
         """Return the transcripts in one project's `chats` directory."""
@@ -10262,6 +10298,22 @@ class OpenCodeReader(Agent):
             self.time_of(fields, "updated"),
         )
 
+    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+        """Return the sessions that descend from this one, in its own store."""
+        path, _, table = ref.location.rpartition("#")
+        if table in self.CHANGE_QUERIES:
+            sql = (
+                "WITH RECURSIVE family(id) AS (SELECT ?1 UNION"
+                f" SELECT s.id FROM {table} s JOIN family ON parent_id = family.id)"
+                " SELECT id FROM family WHERE id != ?1"
+            )
+            return [ref.replace(id=name) for (name,) in self.select(path, sql, ref.id)]
+        return [
+            ref.replace(id=get_text(session, "id"))
+            for session in map(read_json_or_empty, files_under(dirname(ref.location)))
+            if session.get("parentID") == ref.id
+        ]
+
     def document(self, ref: TranscriptRef) -> Json:
         """Read the document of an exported session. Return {} if that fails."""
         return read_json_or_empty(ref.location.removesuffix("#exported"), DOCUMENT_LIMIT)
@@ -10411,23 +10463,29 @@ class OpenCodeProcesses(OpenCodeReader):
         local = self.ids_where(f"{matches} AND directory = ?", name, client.directory)
         return local or self.ids_where(matches, name)
 
-    def service_get(self, path: str, client: RunningAgent) -> Any:
-        """Return the data at a URL path of OpenCode 2's service, or None if it is not running."""
+    @staticmethod
+    def api_get(port: int, password: Any, path: str, directory: str) -> Json:
+        """Return the answer of an OpenCode server on a loopback port, or {} if there is none."""
         import binascii
 
+        key = binascii.b2a_base64(f"opencode:{password}".encode(), newline=False)
+        request = (
+            f"GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n"
+            f"Authorization: Basic {key.decode()}\r\n"
+            f"x-opencode-directory: %{os.fsencode(directory).hex('%')}\r\n\r\n"
+        )
+        with suppress(OSError, OverflowError), local_request(port, request) as stream:
+            return parse_record(stream.read(MB))
+        return {}
+
+    def service_get(self, path: str, client: RunningAgent) -> Any:
+        """Return the data at a URL path of OpenCode 2's service, or None if it is not running."""
         service = self.read_state("service.json")
         port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", get_text(service, "url"))
         if not port or not processes().start_token(service.get("pid")):
             return None
-        key = binascii.b2a_base64(f"opencode:{service.get('password')}".encode(), newline=False)
-        directory = os.fsencode(client.directory or "/").hex("%")
-        request = (
-            f"GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port[1]}\r\nConnection: close\r\n"
-            f"Authorization: Basic {key.decode()}\r\nx-opencode-directory: %{directory}\r\n\r\n"
-        )
-        with suppress(OSError, OverflowError), local_request(int(port[1]), request) as stream:
-            return parse_record(stream.read(MB)).get("data")
-        return None
+        password = service.get("password")
+        return self.api_get(int(port[1]), password, path, client.directory or "/").get("data")
 
     def with_state(
         self, client: RunningAgent, title: str, screen: Callable[[], str]
@@ -10768,6 +10826,45 @@ class OpenCodeTransfer(OpenCodeRepair):
         return session_id
 
 
+class OpenCodeDriver(AcpDriver):
+    """Runs a turn with OpenCode, and ends it if OpenCode begins a long wait before a retry.
+
+    OpenCode sleeps for as long as a `retry-after` header says. Version 2 announces that in an
+    update, but version 1 tells only its HTTP API.
+    """
+
+    agent: OpenCode
+    port = 0  # of version 1's API
+
+    def start(self, argv: Strings, env: StringMap) -> None:
+        """Start the agent. Version 1 is given a free port, since it does not report its own."""
+        import socket
+
+        if not self.agent.is_version_2():
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                self.port = probe.getsockname()[1]
+            argv += ["--hostname=127.0.0.1", f"--port={self.port}"]
+        super().start(argv, env)
+
+    def messages(self, prompt: str) -> Iterator[Json]:
+        """Yield the agent's messages, and an error with code 429 for a wait of over a minute."""
+        for number, message in enumerate(super().messages(prompt)):
+            yield message
+            announced = get_text(
+                message, "params", "update", "_meta", "opencode/retry", "nextRetryAt"
+            )
+            retry_at = parse_time(announced) or 0
+            if self.port and self.is_prompted and number % 20 == 0:  # every two seconds, if idle
+                password = os.environ.get("OPENCODE_SERVER_PASSWORD")
+                sessions = self.agent.api_get(
+                    self.port, password, "/session/status", self.task.working_directory
+                )
+                retry_at = get_typed(sessions.get(self.session_id), "next", int) / 1000
+            wait = round(retry_at - time.time())
+            if wait > 60:
+                yield {"error": {"code": 429, "message": f"Try again in {wait} seconds."}}
+
+
 class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
     """The adapter for OpenCode. It adds resuming sessions and running tasks to the parts above."""
 
@@ -10796,7 +10893,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
             )
 
     def driver(self) -> Driver:
-        return AcpDriver(self)
+        return OpenCodeDriver(self)
 
     def default_agent(self, directory: str) -> tuple[Json, Strings]:
         """Ask OpenCode for its default agent, with all rules resolved, and its MCP servers."""
@@ -11837,6 +11934,13 @@ class IndexRecord(Record):
     def agent(self) -> Agent:
         return AGENTS.by_name[self.ref.agent]
 
+    def read_edits(self) -> StringMap | str:
+        """Return the session's edits as `SessionReader.edits` does, or why they cannot be read."""
+        try:
+            return self.agent.edits(self.ref, self.summary.directory or "/")
+        except EXPECTED_ERRORS as error:
+            return error_message(error)
+
     @classmethod
     def unpack(cls, data: bytes) -> IndexRecord:
         """Decode a record from its column in the index."""
@@ -11986,6 +12090,7 @@ class Index:
     # surrogates.
     # `is_unread`: there is text that is not indexed yet. `is_extended`: the last read of the text
     # assumed that the earlier part was unchanged. `quotes` is apart so that a search reads less.
+    # `edits` is filled only by a search for a file, and a session's row goes when it changes.
     SCHEMA = """
         PRAGMA page_size = 16384; BEGIN;
         CREATE TABLE scans (group_id INTEGER PRIMARY KEY, digest INTEGER);
@@ -11999,6 +12104,9 @@ class Index:
         CREATE INDEX extended ON sessions (is_extended) WHERE is_extended;
         CREATE TABLE texts (key BLOB, at INTEGER, folded BLOB, PRIMARY KEY (key, at));
         CREATE TABLE quotes (key BLOB, at INTEGER, plain BLOB, PRIMARY KEY (key, at));
+        CREATE TABLE edits (key BLOB PRIMARY KEY, prompts BLOB);
+        CREATE TRIGGER changed AFTER INSERT ON sessions
+            BEGIN DELETE FROM edits WHERE key = new.key; END;
         CREATE TABLE memos (name BLOB PRIMARY KEY, is_derived INTEGER, value BLOB);
         COMMIT"""
     THOROUGH_BYTES = 128 * MB  # a listing may read this much whole, to find titles in mid-file
@@ -12007,7 +12115,7 @@ class Index:
         """Messages about sessions that cannot be read are added to `problems`."""
         self.directory = cache_directory()
         homes = digest_of([agent.root() for agent in AGENTS])
-        self.path = f"{self.directory}/index4-{homes:x}.sqlite"
+        self.path = f"{self.directory}/index5-{homes:x}.sqlite"
         self.lock = f"{self.directory}/lock"
         self.problems = problems
         self.is_on_disk = True  # until the file proves unusable
@@ -12065,7 +12173,9 @@ class Index:
                 if self.connection:
                     raise OrcError(f"{self.path} was damaged while it was open.")
                 # The indexes of earlier releases go too, since they hold the same text.
-                self.delete_all("index-", "index2-", "index3-", "1-", basename(self.path))
+                self.delete_all(
+                    "index-", "index2-", "index3-", "index4-", "1-", basename(self.path)
+                )
                 write_file(self.path, b"", durable=False)
                 self.connect().executescript(self.SCHEMA)
             seal = partial(os.utime, self.path, (int(time.time()),) * 2)
@@ -12181,7 +12291,7 @@ class Index:
             # A group without a digest is read again next time, should this be interrupted.
             database.executemany("REPLACE INTO scans VALUES (?, NULL)", zip(changed))
             database.executemany("DELETE FROM scans WHERE group_id = ?", zip(removed))
-            for table in ("sessions", "texts", "quotes"):
+            for table in ("sessions", "texts", "quotes", "edits"):
                 database.executemany(f"DELETE FROM {table} WHERE key = ?", zip(stored))
             database.execute("DELETE FROM memos WHERE is_derived")
         self.run(jobs, with_text, progress)
@@ -12258,12 +12368,29 @@ class Index:
 
         return self.update(work)
 
-    def reread_extended(self, keys: Container[bytes], progress: Progress) -> bool:
-        """Reread whole those of these sessions that were read in parts. Return whether any was.
+    def edits_of(
+        self, name: str, wanted: Callable[[IndexRecord], bool], progress: Progress
+    ) -> dict[bytes, StringMap]:
+        """Return, by key, all the edits of the sessions that may have edited a file of this name.
 
-        The user may have removed text from an earlier part, and a search must not show it.
+        The wanted sessions that are not indexed yet are read first, and stored unless forgotten.
         """
-        return self.index_text(lambda record: record.key in keys, progress, again=True)
+        forgotten = with_short_ids(UserState.table("forgotten"))
+        found = {}
+        with self.writing(), self.database as database:
+            records = list(filter(wanted, self.records("key NOT IN (SELECT key FROM edits)")))
+            costs = [record.agent.read_cost(record.ref) * 4 for record in records]
+            for batch in Workers(IndexRecord.read_edits, records, costs).results(progress):
+                for record, edits in batch:
+                    if isinstance(edits, str):
+                        self.problems.append(edits)
+                    elif record.ref.id in forgotten:
+                        found[record.key] = edits
+                    else:
+                        row = record.key, marshal.dumps(edits)
+                        database.execute("REPLACE INTO edits VALUES (?, ?)", row)
+        rows = database.execute("SELECT * FROM edits WHERE instr(prompts, ?)", [self.encode(name)])
+        return found | {key: marshal.loads(data) for key, data in rows}
 
     def records(self, condition: str = "1", *values: Any) -> Iterator[IndexRecord]:
         """Yield every session that has a summary, or those that meet an SQL condition."""
@@ -12296,13 +12423,11 @@ class Index:
         rows = self.select("SELECT DISTINCT directory FROM sessions WHERE directory NOT NULL")
         return [directory.decode(errors="surrogatepass") for directory in rows]
 
-    def keys_with_text(self, word: bytes) -> list[bytes]:
-        """Return the keys of the sessions whose prompts or replies have a folded word."""
-        return self.select("SELECT key FROM texts WHERE instr(folded, ?)", word)
-
-    def keys_with_title(self, word: bytes) -> list[bytes]:
-        """Return the keys of the sessions whose title has a folded word."""
-        return self.select("SELECT key FROM sessions WHERE instr(title, ?)", word)
+    def keys_with(self, words: Strings, in_title: bool = False) -> set[bytes]:
+        """Return the keys of the sessions whose messages or title have any of the folded words."""
+        source = "sessions WHERE instr(title, ?)" if in_title else "texts WHERE instr(folded, ?)"
+        sql = f"SELECT key FROM {source}"
+        return {key for word in words for key in self.select(sql, word.encode(errors="replace"))}
 
     def first_turn_with(self, key: bytes, words: list[bytes]) -> str:
         """Return the text of a session's first turn that has all of the folded words, or ""."""
@@ -12322,13 +12447,13 @@ class Index:
         """Return the distinct folded words of these sessions, or of all, one on each line."""
 
         def collect() -> str:
-            spaces = re.sub(rb"[^\w\x80-\xff]", b" ", bytes(range(256)))  # for all but letters
+            spaces = re.sub(rb"[^\w'\x80-\xff]", b" ", bytes(range(256)))  # for all but letters
             found = set()
             sql = "SELECT key, folded FROM texts UNION ALL SELECT key, title FROM sessions"
             for key, folded in self.database.execute(sql):
                 if folded and (keys is None or key in keys):
                     found.update(folded.translate(spaces).split())
-            return b"\n".join(word for word in found if 3 <= len(word) <= 80).decode()
+            return b"\n".join(word.strip(b"'") for word in found if 3 <= len(word) <= 80).decode()
 
         name = f"words {keys and digest_of(sorted(keys))}"
         words: str | None = self.recall(name)
@@ -14123,16 +14248,23 @@ class Matches(Record):
 class Search:
     """Full-text search of the titles, prompts and replies of a catalog's sessions.
 
-    A `deep` search also reads thinking, tool calls, tool output and subagents from the files.
+    A `deep` search also reads thinking, tool calls, tool output and subagents from the files. With
+    `file`, only the sessions that edited that file are searched.
     """
 
+    WORD = r"(\w+(?:['’]\w+)*)"
     MARGIN = 70  # the characters of a snippet after the match; half as many come before it
     MAX_LIVE_RESULTS = 500  # the most results that the selector or the web page takes
 
     def __init__(
-        self, catalog: SessionCatalog, deep: bool = False, limit: int | None = None
+        self,
+        catalog: SessionCatalog,
+        deep: bool = False,
+        limit: int | None = None,
+        file: str | None = None,
     ) -> None:
         self.catalog = catalog
+        self.file = file
         self.deep = deep
         self.limit = limit
         self.spellings: Strings = []  # those of the latest search, for highlighting
@@ -14149,6 +14281,36 @@ class Search:
             records = [record for record in records if record.ref.location in paths]
             self.keys = {record.key for record in records + self.task_records}
         self.index.index_text(self.is_in_scope, catalog.progress)
+        self.prompts = self.prompts_that_edited(file) if file else {}
+
+    def prompts_that_edited(self, file: str) -> dict[bytes, str]:
+        """Return, by index key, the prompt behind each session's last edit of a file.
+
+        The file's copy in any worktree of its repository counts too. A relative path starts at
+        the catalog's directory.
+        """
+        catalog = self.catalog
+
+        def in_main_checkout(path: str, location: RepoLocation) -> str:
+            if not (location.worktree and is_within(path, str(location.checkout))):
+                location = catalog.locate(dirname(path))
+            return path.replace(location.checkout or "", location.root or "", 1)
+
+        path = is_os_text(file) and real_path(os.path.join(catalog.here, expanduser(file)))
+        if not path or isdir(path):
+            raise OrcError(f"{file} is not a file. Give the path of one file.", "usage", "file")
+        name = basename(path)
+        wanted = in_main_checkout(path, RepoLocation())
+        read = partial(self.index.edits_of, name, self.is_in_scope, catalog.progress)
+        edits = self.index.attempt(read)
+        prompts = {}
+        for record in self.index.records_where("key", edits):
+            summary = record.summary  # only the session can tell whose a deleted worktree was
+            location = catalog.locate_session(summary.directory, summary.branch, summary.origin)
+            for edited, prompt in edits[record.key].items():
+                if edited.endswith(name) and in_main_checkout(edited, location) == wanted:
+                    prompts[record.key] = prompt
+        return prompts
 
     def searchable(self, rows: Sessions) -> Sessions:
         """Return the rows in scope, including archived ones but not those that the user hid."""
@@ -14166,32 +14328,26 @@ class Search:
         If there are none and `fuzzy` is set, return the closest matches.
         """
         terms = [[fold_case(phrase)] for phrase in phrases if phrase.strip()]
-        if not terms:
-            raise OrcError("there is nothing to search for. Give a word or a phrase.", "usage")
+        if not (terms or self.file):
+            raise OrcError("there is nothing to search for. Give a word, or --file PATH.", "usage")
         return self.rows(terms) or (self.find_closest(phrases) if fuzzy else [])
 
     def find_closest(self, phrases: Sequence[str]) -> Sessions:
-        """Search again, replacing each word that occurs nowhere by the closest words that do."""
-        titles = re.findall(r"\w+", fold_case(" ".join(row.name for row in self.task_rows)))
-        vocabulary = "\n".join([self.index.vocabulary(self.keys), *titles])
-        terms = []
-        for phrase in filter(str.strip, phrases):
-            choices = (
-                self.closest_words(piece, vocabulary) if number % 2 else [piece]
-                for number, piece in enumerate(re.split(r"(\w+)", fold_case(phrase)))
-            )
-            terms.append(list(map("".join, itertools.islice(itertools.product(*choices), 16))))
-        if all(terms):
-            return [row.replace(approximate=True) for row in self.rows(terms)]
-        return []
+        """Rank the sessions by the query's words that they have, ignoring typos and apostrophes.
 
-    @staticmethod
-    def keys_by_term(terms: Terms, lookup: Callable[[bytes], list[bytes]]) -> list[Keys]:
-        """Return, for each term, the index keys that `lookup` finds for any of its spellings."""
-        return [
-            {key for word in term for key in lookup(word.encode(errors="replace"))}
-            for term in terms
+        The whole query counts as one more word, so a session that has it as a phrase comes first.
+        """
+        titles = re.findall(self.WORD, fold_case(" ".join(row.name for row in self.task_rows)))
+        vocabulary = "\n".join([self.index.vocabulary(self.keys), *titles])
+        typed = fold_case(" ".join(phrases))
+        pieces = [  # words are at the odd positions
+            self.closest_words(piece, vocabulary) if number % 2 else [piece]
+            for number, piece in enumerate(re.split(self.WORD, typed))
         ]
+        terms = pieces[1::2]
+        if terms[1:]:
+            terms.insert(0, list(map("".join, itertools.islice(itertools.product(*pieces), 8))))
+        return self.rows(list(filter(None, terms)), typed) if any(terms) else []
 
     def keys_with_text(self, terms: Terms) -> list[Keys]:
         """Return, for each term, the index keys of the sessions whose turns contain it.
@@ -14200,9 +14356,11 @@ class Search:
         index does not hold. That also fills `excerpts`.
         """
         index, catalog = self.index, self.catalog
-        found = self.keys_by_term(terms, index.keys_with_text)
-        if index.reread_extended(set().union(*found), catalog.progress):
-            found = self.keys_by_term(terms, index.keys_with_text)
+        found = list(map(index.keys_with, terms))
+        # The user may have removed text from an earlier part of a file, which must not be shown.
+        matched = set().union(*found)
+        if index.index_text(lambda record: record.key in matched, catalog.progress, again=True):
+            found = list(map(index.keys_with, terms))
         unindexed = index.records() if self.deep else index.with_ids(catalog.forgotten)
         records = [
             record
@@ -14219,28 +14377,50 @@ class Search:
                         keys.add(record.key)
         return found
 
-    def rows(self, terms: Terms) -> Sessions:
-        """Return the rows that have every term, with snippets. Title matches come first."""
+    def rows(self, terms: Terms, typed: str = "") -> Sessions:
+        """Return the rows that have every term, with snippets. Title matches come first.
+
+        With `typed`, the query that the terms were guessed from, the search is approximate. A row
+        scores for each term that it has: more for a rare one, and less for a corrected one. Those
+        with over half of the best score are returned, best first.
+        """
+        import math
+
         catalog = self.catalog
         self.spellings = distinct(*terms)
         in_text = self.keys_with_text(terms)
-        in_title = self.keys_by_term(terms, self.index.keys_with_title)
-        hits = self.index.records_where("key", set.intersection(*map(set.union, in_text, in_title)))
+        found = [
+            keys | self.index.keys_with(term, in_title=True) for term, keys in zip(terms, in_text)
+        ]
+        combine = set.union if typed else set.intersection
+        hits = self.index.records_where("key", self.prompts if self.file else combine(*found))
         hits = [record for record in hits if record.summary.id not in self.owners]
+        weights = [
+            math.log1p((len(hits) + 1) / (len(keys) + 1)) * (1 if term[0] in typed else 0.7)
+            for term, keys in zip(terms, found)
+        ]
         keys_of = collections.defaultdict(list)  # by the row's key; a task has several sessions
         for record in hits + self.task_records:
             owner = self.owners.get(record.summary.id.lower())
             keys_of[owner.key if owner else record.summary.id].append(record.key)
-        by_title: Sessions = []
-        by_text: Sessions = []
+        scored = []
         for row in self.searchable(self.task_rows + catalog.rows_of(hits)):
+            own = keys_of[row.key]
             missing = self.terms_outside(row.name, terms)
-            if all(in_text[terms.index(term)].intersection(keys_of[row.key]) for term in missing):
-                (by_text if missing else by_title).append(row)
+            has = [
+                term not in missing or keys.intersection(own) for term, keys in zip(terms, in_text)
+            ]
+            if (typed or all(has)) and (not self.file or self.prompts.keys() & own):
+                score = sum(itertools.compress(weights, has))
+                scored.append((score, not (missing or self.file), row))
+        scored.sort(key=operator.itemgetter(0, 1), reverse=True)  # ties stay newest first
+        best = [row for score, _, row in scored if not terms or score > scored[0][0] / 2]
         return catalog.with_slow_checks(
             [
-                row.replace(snippet=self.snippet(keys_of[row.key], terms, row.name))
-                for row in (by_title + by_text)[: self.limit]
+                row.replace(
+                    snippet=self.snippet(keys_of[row.key], terms, row.name), approximate=bool(typed)
+                )
+                for row in best[: self.limit]
             ]
         )
 
@@ -14261,20 +14441,20 @@ class Search:
         return [[" ".join(words)], words, *singles]
 
     def snippet(self, keys: list[bytes], terms: Terms, title: str) -> str:
-        """Return an excerpt of a row's title if it has every term, or else of its best turn.
+        """Return the prompt behind a row's edit, or an excerpt of its best turn or its title.
 
-        `keys` are the index keys of the row's sessions.
+        The title is preferred if it has every term. `keys` are the index keys of its sessions.
         """
-        if not self.terms_outside(title, terms):
-            return self.excerpt(title, self.spellings)
-        for words in self.best_turn_rules(terms, title):
+        for key in filter(self.prompts.get, keys):
+            return self.prompts[key]
+        for words in self.best_turn_rules(terms, title) if self.terms_outside(title, terms) else ():
             needles = [word.encode(errors="replace") for word in words[:20]]
             for key in keys:
                 if text := self.index.first_turn_with(key, needles):
                     return self.excerpt(text, words)
                 if excerpt := get_text(self.excerpts.get(key), " ".join(words)):
                     return excerpt
-        return ""
+        return self.excerpt(title, self.spellings)
 
     @staticmethod
     def find_in_events(events: list[Json], query: str, title: str) -> Matches:
@@ -14286,8 +14466,10 @@ class Search:
         ]
         terms = [[phrase] for phrase in Search.phrases(fold_case(query)) if phrase.strip()]
         if terms and not any(term[0] in text for _, text in texts for term in terms):
-            vocabulary = "\n".join({word for _, text in texts for word in re.findall(r"\w+", text)})
-            typed = re.findall(r"\w+", fold_case(query))
+            vocabulary = "\n".join(
+                set(re.findall(Search.WORD, " ".join(text for _, text in texts)))
+            )
+            typed = re.findall(Search.WORD, fold_case(query))
             terms = list(filter(None, (Search.closest_words(word, vocabulary) for word in typed)))
         spellings = distinct(*terms)
         hits = [(offset, text) for offset, text in texts if any(word in text for word in spellings)]
@@ -14348,10 +14530,14 @@ class Search:
     def closest_words(typed: str, vocabulary: str) -> Strings:
         """Return up to 8 words within one typo of `typed`, or two typos for a long word.
 
-        `vocabulary` has a word on each line. A known or very short word is returned as it is.
+        `vocabulary` has a word on each line. A very short word is returned as it is, and a known
+        one as it is spelled there, with or without apostrophes.
         """
-        if typed in vocabulary or not 4 <= len(typed) <= 60:
+        if not 3 <= len(typed) <= 60:
             return [typed]
+        known = set(re.findall("['’]?".join(re.findall(r"\w", typed)), vocabulary))
+        if known or len(typed) == 3:
+            return sorted(known)
         typos = 1 if len(typed) < 9 else 2
         # A typo can spoil only one of these pieces, since a letter is left out between them.
         step = (len(typed) + 1) / (typos + 1)
@@ -14410,12 +14596,14 @@ class Search:
         return [quoted or word for quoted, word in re.findall(r'["“]([^"”]+)["”]|(\S+)', query)]
 
     @staticmethod
-    def in_subprocess(catalog: SessionCatalog, query: str, fuzzy: bool = True) -> Sessions:
+    def in_subprocess(
+        catalog: SessionCatalog, query: str, fuzzy: bool = True, file: str = ""
+    ) -> Sessions:
         """Run a search in a child process, so that a screen or the server stays responsive.
 
         With `fuzzy`, the closest matches are returned if there is no exact one.
         """
-        request = [catalog.here, catalog.everywhere, catalog.only.values(), query, fuzzy]
+        request = [catalog.here, catalog.everywhere, catalog.only.values(), query, fuzzy, file]
         result = run(*child_argv(), "_search", stdin=json.dumps(request), seconds=None)
         if result.status:
             raise OrcError(result.errors.removeprefix("orc: ") or "the search failed. Try again.")
@@ -14426,10 +14614,9 @@ class Search:
         """Run the search that `in_subprocess` asks a child process for, and return its rows as
         JSON.
         """
-        here, everywhere, only, query, fuzzy = json.loads(request)
-        search = Search(
-            SessionCatalog(here, everywhere, Filter(*only)), limit=Search.MAX_LIVE_RESULTS
-        )
+        here, everywhere, only, query, fuzzy, file = json.loads(request)
+        catalog = SessionCatalog(here, everywhere, Filter(*only))
+        search = Search(catalog, False, Search.MAX_LIVE_RESULTS, file)
         rows = search.find(Search.phrases(query), fuzzy)
         return json.dumps([row.replace(ref=None).values() for row in rows])
 
@@ -25440,8 +25627,9 @@ function sessionRow(row, query) {
 }
 
 // Searches for sessions. Matches in a transcript come first, then those by branch or directory.
-async function findSessions({ q, agent, since, all }) {
+async function findSessions({ q, file, agent, since, all }) {
   const find = (more) => api("/sessions", { query: { q, agent, since, all, ...more } });
+  if (file) return find({ file, fuzzy: true });
   const [byName, byText] =
     await Promise.all([find(), q ? find({ content: true, fuzzy: true }) : []]);
   const matches = byText.filter((row) => !row.approximate || !byName.length);
@@ -25456,6 +25644,8 @@ function sessionsView() {
       Object.entries(options).map(([value, text]) => h("option", { value }, text)));
   const search = h("input", { type: "search", name: "q", "aria-label": "Search", dir: "auto",
     placeholder: "Search titles and messages", oninput: onFilter });
+  const file = h("input", { type: "search", name: "file", "aria-label": "Edited file",
+    placeholder: "Edited file, such as src/app.py", spellcheck: "false", oninput: onFilter });
   const periods = { "": "Any time", today: "Today", "7d": "Last 7 days", "30d": "Last 30 days" };
   const { since } = urlParameters();
   if (since) periods[since] ??= `Since ${since}`;
@@ -25467,7 +25657,7 @@ function sessionsView() {
   const progress = h("span.faint.push", { role: "status" });
   const list = h(".scroller.session-list", { tabindex: "-1", onscrollend: checkVisibleRows });
   const side = h(".panel.pane", { onkeydown: onListKey },
-    h("header.stack", h(".search-box", icon("search"), search),
+    h("header.stack", h(".search-box", icon("search"), search), file,
       h(".row.filters", filters, allProjects, progress)),
     list);
   const readerPane = h(".panel.pane.reader", { tabindex: "-1" });
@@ -25537,11 +25727,13 @@ function sessionsView() {
     });
   }
 
-  const showProgress = () => fill(progress, urlParameters().q ? "Searching…" : "Loading…");
+  const showProgress = () =>
+    fill(progress, urlParameters().q || urlParameters().file ? "Searching…" : "Loading…");
 
   // Puts the search and the filters in the address, and reloads the list but not the reader.
   function onFilter() {
-    const values = Object.fromEntries([search, ...filters].map((each) => [each.name, each.value]));
+    const values =
+      Object.fromEntries([search, file, ...filters].map((each) => [each.name, each.value]));
     const query =
       queryString({ ...urlParameters(), ...values, all: allProjects.firstChild.checked });
     history.replaceState(null, "", `${location.pathname}?${query}`);
@@ -25575,7 +25767,7 @@ function sessionsView() {
   // Makes the screen match the address.
   function open(name) {
     const query = urlParameters();
-    for (const control of [search, ...filters]) control.value = query[control.name] || "";
+    for (const control of [search, file, ...filters]) control.value = query[control.name] || "";
     allProjects.firstChild.checked = /^(true|yes|on)$/i.test(query.all);
     node.classList.toggle("reading", Boolean(name));
     if (requestedQuery !== listQuery()) {
@@ -25807,7 +25999,7 @@ class Request:
         if not isinstance(body, dict):
             return 400, {"error": "the body should be a JSON object"}
         self.body = body
-        limit = limits.get("search" if "content" in self.query else parts[2])
+        limit = limits.get("search" if self.query.keys() & {"content", "file"} else parts[2])
         try:
             Project.recover_all(self.root, notice)
             result = limit.call(partial(handler, self)) if limit else handler(self)
@@ -26042,15 +26234,19 @@ class Request:
 
     @route("GET /api/sessions")
     def list_sessions(self) -> list[Json]:
-        """Return the sessions whose titles, or with `content` whose messages, match the query."""
+        """Return the sessions whose titles, or with `content` whose messages, match the query.
+
+        With `file`, return only those that edited it. That implies `content`.
+        """
         only = Filter.parse(*map(self.query.get, Filter.FIELDS))
         query = self.query.get("q", "")
         catalog = SessionCatalog(self.root, self.flag("all"), only)
         rows = []
-        if not self.flag("content"):
+        file = self.query.get("file", "")
+        if not (file or self.flag("content")):
             rows = Session.named_by(catalog.rows(), query)
-        elif query.strip():
-            rows = Search.in_subprocess(catalog, query, self.flag("fuzzy"))
+        elif file or query.strip():
+            rows = Search.in_subprocess(catalog, query, self.flag("fuzzy"), file)
         return list(map(Session.to_json, rows))
 
     @route("POST /api/check")
@@ -27539,8 +27735,9 @@ def highlighted(snippet: str, spellings: Sequence[str]) -> str:
 @command(
     "search",
     "daily",
-    "find sessions by their titles, prompts and replies",
-    option("phrases", "words that must all occur; quote a phrase", "TEXT", nargs="+"),
+    "find sessions by what was said, or by a file that they edited",
+    option("phrases", "words that must all occur; quote a phrase", "TEXT", nargs="*"),
+    option("--file", "only sessions that edited this file, with the prompt that led to it", "PATH"),
     ALL,
     *FILTER,
     option("--deep", "also search thinking, tool calls, tool output and subagents"),
@@ -27550,6 +27747,7 @@ def highlighted(snippet: str, spellings: Sequence[str]) -> str:
 )
 def command_search(
     phrases: Strings,
+    file: str | None,
     everywhere: bool,
     only: Filter,
     deep: bool,
@@ -27559,7 +27757,7 @@ def command_search(
 ) -> int:
     """Print the sessions that contain all the phrases, with snippets. Fail if there are none."""
     with open_catalog("Searching", everywhere, only) as catalog:
-        search = Search(catalog, deep, limit)
+        search = Search(catalog, deep, limit, file)
         rows = search.find(phrases, fuzzy or not as_json)
     if as_json:
         print_rows(rows)
@@ -27575,7 +27773,7 @@ def command_search(
         notice(
             "No match."
             + " Add --all to search every project." * (not everywhere)
-            + " Add --deep to search thinking, tools and subagents too." * (not deep)
+            + " Add --deep to search thinking, tools and subagents too." * (not (deep or file))
         )
     return EXIT_OK if rows else EXIT_FAILED
 

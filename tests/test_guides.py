@@ -25,7 +25,10 @@ NOT_RUN = {"make demo", "make test"}  # test_install.py runs the demo
 def add_sessions(home):
     reply = "The connection pool was exhausted. I raised its size to 20."
     home.conversation("Why is checkout slow?", reply=reply, ago=2 * 86400, name=SESSION)
-    return home.conversation("Logins hang.", title="Fix the login timeout", ago=600)
+    call = {"type": "tool_use", "id": "1", "name": "Edit", "input": {"file_path": "src/auth.py"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "Done"}
+    edit = [record("assistant", [call], home.project), record("user", [result], home.project)]
+    return home.conversation("Logins hang.", title="Fix the login timeout", ago=600, more=edit)
 
 
 def add_remote(home):

@@ -1,6 +1,6 @@
 """Each piece of work beside its peer, in turns, with the answers checked. See docs/performance.md.
 
-    run.py [list] [search] [status] [review] [check] [scale] [backups] [export] [selector] [child] [screen] [keys] [tasks] [merge] [web] [repair]
+    run.py [list] [search] [file] [status] [review] [check] [scale] [backups] [export] [selector] [child] [screen] [keys] [tasks] [merge] [web] [repair]
 
 The generated stores are kept under $ORC_BENCH_DIR (default: the system's temporary folder).
 """
@@ -238,6 +238,43 @@ def bench_search(home):
     typo, theirs = pair("zqpromtp", "--fuzzy")
     assert {r["id"] for r in json.loads(typo.output)} == {r["id"] for r in json.loads(later.output)}
     faster("a search with a typo", typo.time, theirs.time, 0.5)
+
+
+def bench_file(home):
+    """Each session has edited 20 of 500 files. One has also edited another."""
+    use_store(home)
+    ours = (*installed(home), "search", "--all", "--json", "--file", "src/zqedited.py")
+    paths = sorted((home.config / "projects").glob("*/*.jsonl"))
+    listed = {row["id"] for row in home.json("list", "--all")}
+    paths = [path for path in paths if path.stem in listed]
+    originals = {path: path.stat() for path in paths}
+    wanted = paths[len(paths) // 2]
+
+    def edit(name):
+        call = {"type": "tool_use", "id": name, "name": "Write"}
+        call["input"] = {"file_path": f"{home.project}/src/{name}.py", "content": "text"}
+        result = {"type": "tool_result", "tool_use_id": name, "content": "Done"}
+        return jsonl(record("assistant", [call]), record("user", [result]))
+
+    try:
+        for number, path in enumerate(paths):
+            names = [f"module{(number + 25 * n) % 500}" for n in range(20)]
+            with open(path, "ab") as file:
+                file.write(b"\n" + b"".join(map(edit, names + ["zqedited"] * (path == wanted))))
+        (first,) = race(Run(home, *ours, before=without_cache(home, "orc")), rounds=1)
+        later, peer = race(
+            Run(home, *ours),
+            Run(home, shutil.which("rg"), "-lF", "zqedited.py", home.config / "projects"),
+            rounds=11,
+        )
+    finally:
+        for path, original in originals.items():
+            os.truncate(path, original.st_size)
+            os.utime(path, ns=(original.st_atime_ns, original.st_mtime_ns))
+    assert [row["id"] for row in json.loads(later.output)] == [wanted.stem]
+    assert peer.output == f"{wanted}\n"
+    print(f"| first search by file | {' | '.join(compared(first.time, peer.time))} | | |")
+    faster("later search by file, beside `rg -l`", later.time, peer.time, 0.5)
 
 
 @contextlib.contextmanager

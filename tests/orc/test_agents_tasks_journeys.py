@@ -24,6 +24,8 @@ from support.planned import (
 from support.terminals import kill_trees, living
 from support.web import Server
 
+import orc
+
 pytestmark = pytest.mark.real
 
 TASK = "/api/tasks/TASK-001"
@@ -267,6 +269,18 @@ def test_a_usage_limit_holds_up_only_its_own_agents_tasks(home, model, limited, 
         assert first["status"] == "queued" and "Usage limit reached" in first["reason"]
         assert (second["status"], second["session_id"]) == ("queued", None)
         assert dispatcher.poll() is None
+
+
+@pytest.mark.parametrize("name, version", OPENCODES)
+def test_opencode_does_not_sleep_through_a_long_retry_after(home, name, version):
+    with working_client(home, name, version) as spent:
+        spent.client.provider.limits = [Limit(429, "Slow down.", size=0)]  # Retry-After: 7200
+        home.new("Apples", "--agent", name, "--queue")
+        home.start("queue", "run")
+        wait_for(lambda: "Usage limit" in (home.task()["reason"] or ""), seconds=60, pause=1)
+        reset = orc.parse_time(orc.TaskStore(str(home.project)).load("TASK-001").limits[name])
+        wait = 900 if version.startswith("2.") else 7200  # version 2 waits no longer than that
+        assert wait - 100 < reset - time.time() < wait + 10
 
 
 @pytest.mark.parametrize("name, version", OPENCODES)

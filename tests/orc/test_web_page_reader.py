@@ -60,6 +60,19 @@ def test_a_search_says_that_it_runs_and_opens_at_the_turn_of_its_snippet(home, p
     assert page.texts(".current p") == ["The fox is red"] and page.in_sight(".current p")
 
 
+def test_sessions_are_found_by_the_file_that_they_edited(home, page):
+    call = {"type": "tool_use", "id": "1", "name": "Edit", "input": {"file_path": "src/app.py"}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "Done"}
+    edit = [record("assistant", [call], home.project), record("user", [result], home.project)]
+    home.conversation("Plant apples", title="Editor", more=edit)
+    home.conversation("Read src/app.py", title="Reader")
+    page.visit("/sessions")
+    page.wait("Reader")
+    page.type("[name=file]", "src/app.py")
+    page.until(lambda: page.texts(".session b") == ["Editor"])
+    assert page.texts(".snippet") == ["Plant apples"]
+
+
 def test_a_reader_follows_a_file_that_grows_or_is_rewritten_and_stays_where_it_is(home, page):
     def place():
         return page.script("return document.querySelector('.reader .scroller').scrollTop")
