@@ -5404,15 +5404,13 @@ class RunningAgent(Record):
     waiting_for: str | None = None
     since: str | None = None  # when it entered that state
     possible_ids: tuple[str, ...] = ()  # the sessions that it may have open, newest first
-    pending_call: str = ""  # the call that it wants permission for, if its transcript lacks that
+    detail: str = ""  # its last words, or a call awaiting permission that its transcript lacks
     ending: Turn | None = None  # the reply or the error with which its last turn ended, if known
     resets_at: str | None = None  # when its usage limit ends, if that is known
 
     def as_waiting(self, asks: str = "") -> RunningAgent:
-        """Return a copy that is marked as waiting for permission to make the call
-        `pending_call`.
-        """
-        return self.replace(state="waiting", waiting_for="permission", pending_call=asks)
+        """Return a copy that is marked as waiting for permission to make the call `asks`."""
+        return self.replace(state="waiting", waiting_for="permission", detail=asks)
 
 
 class TranscriptGroup(Record):
@@ -9691,17 +9689,26 @@ class GeminiProcesses(GeminiReader):
         found = []
         for ref in self.refs_in(client.directory or ""):
             if ref.id in ids:
-                records = JsonLines.last_records(ref.location, b'"content"')
-                turns = itertools.chain.from_iterable(map(gemini_message_turns, records))
-                texts = itertools.islice(
-                    (letters(turn.text) for turn in turns if turn.is_message), 6
-                )
+                texts = [letters(turn.text) for turn in self.latest_turns(ref) if turn.is_message]
                 if any(
                     len(text) >= 16 and (text[:40] in visible or text[-40:] in visible)
-                    for text in texts
+                    for text in texts[:6]
                 ):
                     found.append(ids[ref.id])
         return found
+
+    @staticmethod
+    def latest_turns(ref: TranscriptRef) -> Iterator[Turn]:
+        """Yield the turns near the end of a transcript, the last first."""
+        for record in JsonLines.last_records(ref.location, b'"content"'):
+            for turn in reversed(list(gemini_message_turns(record))):
+                yield turn.replace(time=get_text(record, "timestamp"))
+
+    def last_turn(self, running: RunningAgent) -> Turn | None:
+        for ref in self.refs_in(running.directory or ""):
+            if (running.session_id or "").startswith(ref.id):
+                return next(self.latest_turns(ref), None)
+        return None
 
     def with_state(
         self, client: RunningAgent, title: str, screen: Callable[[], str]
@@ -10504,6 +10511,15 @@ class OpenCodeProcesses(OpenCodeReader):
                 details = strings_in([request.get("action"), request.get("resources")])
                 return client.as_waiting(" ".join(details))
         return client.replace(state="working")
+
+    def last_turn(self, running: RunningAgent) -> Turn | None:
+        """Return the session's latest turn without `find`, which would examine every session."""
+        turns: list[Turn] = []
+        for path in self.databases()[:1]:
+            for table in self.session_tables(path):
+                ref = TranscriptRef(self.name, running.session_id or "", f"{path}#{table}", ())
+                turns = turns or list(self.turns(ref, 0, "last"))
+        return turns[-1] if turns else None
 
     def observed_in_database(self, client: RunningAgent, screen: Callable[[], str]) -> RunningAgent:
         """Return a running OpenCode 1 with the state that its session's last message shows."""
@@ -19854,11 +19870,11 @@ class Status:
             turn = turn or stored
             since = sortable_time(stored.time)
             started = timestamp(processes().started_at(running.pid), precise=True)
-            if since < max(
-                started, get_text(UserState.table("dismissed"), running.session_id or "")
-            ):
+            dismissed = get_text(UserState.read(), "dismissed", running.session_id or "")
+            if since < max(started, dismissed):
                 return running
-            ended = running.replace(ending=turn, since=since, waiting_for=None)
+            last_paragraph = turn.text.strip().rpartition("\n\n")[2]  # where a question would be
+            ended = running.replace(detail=last_paragraph[-2000:], since=since, waiting_for=None)
             if turn.kind == "error":
                 reset = usage_limit_reset(turn.text, parse_time(turn.time) or time.time())
                 if reset == 0:
@@ -19878,7 +19894,7 @@ class Status:
         in it, or its tmux pane is visible. The latter is recorded, since it does not last.
         """
         typed = 0 if AGENTS[running.agent].polls_terminal else os.stat(terminal).st_atime
-        seen = max(timestamp(typed, precise=True), get_text(UserState.table("seen"), terminal))
+        seen = max(timestamp(typed, precise=True), get_text(UserState.read(), "seen", terminal))
         if seen >= (running.since or ""):
             return True
         pane = Pane.of_if_started_in_tmux(running.pid)
@@ -20025,25 +20041,29 @@ class Status:
         Its next step is to jump to its terminal. At a usage limit it is to continue with another
         installed agent instead, if there is one that is not limited too.
         """
-        detail = "Its agent does not report what it is doing." if running.state == "open" else ""
+        detail = running.detail
+        if running.state == "open":
+            detail = "Its agent does not report what it is doing."
         if running.state == "waiting":
-            request = running.pending_call
             with suppress(OSError):
                 ref = SessionCatalog.transcript_of(row)
-                if ref and not request:
-                    request = AGENTS[row.agent].pending_tool_call(ref)
-            detail = ": ".join(filter(None, [running.waiting_for, request]))
+                if ref and not detail:
+                    detail = AGENTS[row.agent].pending_tool_call(ref)
+            detail = ": ".join(filter(None, [running.waiting_for, detail]))
+        if running.resets_at:
+            detail = f"Resets {local_time(running.resets_at, '%a %H:%M')} · {detail}"
         step = NextStep(orc_command("jump", short_id), "Go to its terminal", "jump")
         since = running.since or row.updated_at
         status = StatusRow(
-            row, running.state, since, step, running.waiting_for, detail, pid=running.pid
+            row,
+            running.state,
+            since,
+            step,
+            running.waiting_for,
+            detail,
+            pid=running.pid,
+            resets_at=running.resets_at,
         )
-        if running.ending and "dismiss" in status.actions:
-            # The last paragraph, which is where a question would be.
-            status.detail = running.ending.text.strip().rpartition("\n\n")[2][-2000:]
-        if running.resets_at:
-            status.resets_at = running.resets_at
-            status.detail = f"Resets {local_time(running.resets_at, '%a %H:%M')} · {status.detail}"
         if running.state == "limited":
             limited = {each.agent for each in self.agents if each.state == "limited"}
             for other in AGENTS.installed():
