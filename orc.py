@@ -10402,6 +10402,8 @@ class OpenCodeReader(Agent):
             message, "error", "data", "message"
         )
         if error and role == "assistant":
+            if delay := get_typed(message["error"], "retryAfterMs", int):
+                error += f" (retry after {delay // 1000} s)"
             yield Turn("error", error)
 
     def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
