@@ -2369,6 +2369,7 @@ class TranscriptRef(Record):
     location: str
     stamp: tuple[Any, ...]  # changes whenever the session does; starts with its file's Stamp
     from_backup: bool = False  # whether only orc's backup has the whole session
+    twins: tuple[str, ...] = ()  # other files with the same id, which the agent does not load
 
     @property
     def modified(self) -> float:
@@ -2621,7 +2622,8 @@ class Edit(Record):
     """One change to a JSON-lines transcript: a new value at `path` in the record at offset `at`.
 
     With an empty path, the record is only put on a line of its own. A value of bytes replaces
-    the whole line. An edit whose `at` is negative belongs to no line.
+    the whole line. An edit whose `at` is negative belongs to no line. If its value is a
+    `TranscriptRef`, it removes that file, which has the same session id.
     """
 
     at: int
@@ -4790,14 +4792,46 @@ def read_lines(path: str, start: int = 0) -> Lines:
         yield from lines.lines_from(start)
 
 
+@functools.lru_cache(4)
+def decompressed(path: str, stamp: Stamp | None) -> IO[bytes]:
+    """Return a nameless temporary file with the content of a Zstandard file.
+
+    The last few are cached by `stamp`, since one summary opens its transcript several times.
+    """
+    import importlib
+    import shutil
+    import tempfile
+
+    plain = tempfile.TemporaryFile()
+    # If Python lacks the module, as it does before 3.14, or if it fails, the program tells why.
+    with suppress(Exception), importlib.import_module("compression.zstd").open(path) as source:
+        shutil.copyfileobj(source, plain)
+        plain.flush()
+        return plain
+    plain.seek(0)
+    result = run("zstd", "-dcq", "--", path, seconds=None, into=plain)
+    if result.status:
+        plain.close()
+        raise OrcError(
+            f"{path} is compressed, and cannot be read ({one_line(result.errors)[:200]})."
+            " orc needs an intact file, and the zstd program or Python 3.14."
+        )
+    return plain
+
+
 class JsonLines:
     """An open file with a JSON record on each line. It may be very large, damaged or growing.
 
-    Only its first `size` bytes are read. By default that is its size when it was opened.
+    Only its first `size` bytes are read. By default that is its size when it was opened. A file
+    whose name ends in `.zst` is decompressed, and always read whole.
     """
 
     def __init__(self, path: str, size: int | None = None) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        if path.endswith(".zst"):
+            self.descriptor = os.dup(decompressed(path, stamp_of(path)).fileno())
+            size = None
+        else:
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self.path = path
         self.size = os.fstat(self.descriptor).st_size if size is None else size
 
@@ -4814,6 +4848,10 @@ class JsonLines:
         except OSError as error:
             error.filename = self.path
             raise
+
+    def chunks(self, start: int = 0) -> Iterator[bytes]:
+        """Yield the bytes from an offset on, a megabyte at a time."""
+        return (self.read(at, at + MB) for at in range(start, self.size, MB))
 
     def lines_from(self, start: int = 0, skip: LineFilter | None = None) -> Lines:
         """Yield each line with its offset, from the offset `start` on.
@@ -4886,10 +4924,7 @@ class JsonLines:
 
     def is_prefix_of(self, other: JsonLines) -> bool:
         """Return whether this file is a prefix of the other file, or equal to it."""
-        return self.size <= other.size and all(
-            other.read(at, at + MB).startswith(self.read(at, at + MB))
-            for at in range(0, self.size, MB)
-        )
+        return self.size <= other.size and all(map(bytes.startswith, other.chunks(), self.chunks()))
 
     @staticmethod
     def read_records(path: str) -> Iterator[Json]:
@@ -4922,17 +4957,17 @@ class JsonLines:
         import shutil
 
         make_private_directory(dirname(target))
-        if exists(target) and os.stat(target).st_nlink == 1:
-            with JsonLines(source) as lines, JsonLines(target) as copy:
-                if copy.is_prefix_of(lines):
-                    if copy.size < lines.size:
-                        with open(target, "ab") as file:
-                            for at in range(copy.size, lines.size, MB):
-                                file.write(lines.read(at, at + MB))
-                            file.flush()
-                            os.fsync(file.fileno())
-                    return
-        write_atomic(target, chunks_of(source))
+        with JsonLines(source) as lines:
+            if exists(target) and os.stat(target).st_nlink == 1:
+                with JsonLines(target) as copy:
+                    if copy.is_prefix_of(lines):
+                        if copy.size < lines.size:
+                            with open(target, "ab") as file:
+                                file.writelines(lines.chunks(copy.size))
+                                file.flush()
+                                os.fsync(file.fileno())
+                        return
+            write_atomic(target, lines.chunks())
         shutil.copystat(source, target)
 
 
@@ -5844,6 +5879,34 @@ class SessionRepairer(SessionReader):
     """The role of checking sessions for damage, repairing them, and undoing a repair."""
 
     has_slow_check = False  # whether `check` is slow because it runs another program
+    # A regular expression for the paths below a root that are where transcripts belong, but whose
+    # names orc does not know. They may be sessions in a new format.
+    UNKNOWN_FILE = "(?!)"
+
+    def unknown_files(self) -> Strings:
+        """Return the files among the agent's transcripts that orc does not recognise."""
+        return [
+            path
+            for root in self.roots()
+            for path in files_under(root)
+            if re.fullmatch(self.UNKNOWN_FILE, path.removeprefix(root))
+        ]
+
+    def is_preferred(self, row: Session) -> bool:
+        """Return whether the agent loads a row's file even if a later one has the same id."""
+        return False
+
+    def check_settings(self) -> object:
+        """Return what all checks depend on besides the sessions, as a value of plain types."""
+        return None
+
+    def check_inputs(self, ref: TranscriptRef) -> Strings:
+        """Return the other paths on which the findings of one transcript depend."""
+        return []
+
+    def prepare_edit(self, ref: TranscriptRef) -> TranscriptRef:
+        """Put a transcript into a form that can be edited, and return it."""
+        return ref
 
     def findings(self, ref: TranscriptRef, force: bool = False) -> Findings:
         """Return the damage that makes the agent refuse a session or leave out some of it.
@@ -6067,6 +6130,33 @@ def numbered_turns(turns: Iterable[Turn], start: int) -> Iterator[Turn]:
             yield turn
 
 
+def describe_refusal(message: str, details: str = "") -> str:
+    """Describe a stored error that rejects a session's content. Return "" for any other error.
+
+    `details` are its status and codes. A limit, an outage or an account's problem is no refusal,
+    because the same session works once that has passed.
+    """
+    text = f"{message} {details}"
+    permanent = (
+        r"(?i)invalid_|above_max|bad.?request|context.(window|length)|prompt is too long"
+        r"|\b(400|413)\b"
+    )
+    temporary = (
+        r"(?i)api.key|unauthorized|authentication_|usage.limit|rate.limit|quota|billing|overloaded"
+        r"|credit balance|out of (credits|extra usage)|spend cap|organization has been disabled"
+        r"|location is not supported"
+    )
+    if not re.search(permanent, text) or re.search(temporary, text):
+        return ""
+    return f"Its last prompt was refused: {clip(one_line(message), 300)}"
+
+
+def unexplained_refusal(refusal: str) -> Findings:
+    """Return the finding for a refusal that no rule explains, or none if `refusal` is empty."""
+    advice = "orc cannot repair this. Rewind that turn, or hand the session over to another agent."
+    return [Finding("refusal", "refused", f"{refusal} {advice}")] if refusal else []
+
+
 @contextlib.contextmanager
 def editing_database(path: str) -> Iterator[sqlite3.Connection]:
     """Open an agent's SQLite database for writing, and commit unless the block fails."""
@@ -6131,7 +6221,7 @@ class FileAgent(Agent):
 
     def refresh_ref(self, ref: TranscriptRef, session_id: str) -> TranscriptRef | None:
         """Return a reference to the same file, with its current stamp."""
-        return self.ref(ref.location, ref.id)
+        return self.ref(ref.location, ref.id).replace(twins=ref.twins)
 
     def read_cost(self, ref: TranscriptRef) -> float:
         """Estimate the seconds needed to read a transcript's messages, from its size."""
@@ -6178,6 +6268,15 @@ class FileAgent(Agent):
             )
             remedy = "Keep the complete records, and remove the rest."
             findings.insert(0, Finding("torn-line", "left_out", cause, 0, remedy, edits))
+
+    def shadowed(self, ref: TranscriptRef) -> Iterator[Finding]:
+        """Find other transcripts with the session's id whose turns the agent does not load."""
+        for path in ref.twins:
+            twin = self.ref(path, ref.id)
+            if self.compare(twin, ref) != "behind":
+                text = f"{self.label} leaves out the turns in {path}, which has the same id."
+                remedy = "Make that file a session of its own."
+                yield Finding("shadowed", "left_out", text, 0, remedy, [Edit(-1, (), twin)])
 
     def edit_line(self, line: bytes, edits: list[Edit]) -> bytes:
         """Apply edits to one line of a transcript, and return the lines that replace it."""
@@ -6230,7 +6329,16 @@ class FileAgent(Agent):
                 transaction.write(path, self.edited_lines(path, edits), "before")
             ) as new:
                 transaction.fields.update(size=new.size, fingerprint=new.fingerprint(new.size))
+            for twin in (edit.value for edit in edits if isinstance(edit.value, TranscriptRef)):
+                self.remove_twin(self.prepare_edit(twin), transaction)
         return findings
+
+    def remove_twin(self, twin: TranscriptRef, transaction: Transaction) -> None:
+        """Remove a second file with a session's id. Any turns in it become a new session."""
+        if summary := self.summary(twin):
+            new_ids = {summary.id: new_session_id()}
+            self.import_session(twin, new_ids, summary.directory or "/", None, transaction)
+        transaction.remove(twin.location, f"twins{twin.location}")
 
     def undo_repair(
         self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
@@ -6257,6 +6365,11 @@ class FileAgent(Agent):
         if transaction:
             transaction.expect_unchanged(path, stamp)
             transaction.write(path, itertools.chain(chunks_of(backup), [later_metadata]))
+            twins = f"{entry.directory}/twins"
+            for saved in files_under(twins):
+                # Earlier releases kept only the name, of a file in the same directory.
+                start = dirname(path) if dirname(saved) == twins else ""
+                transaction.restore(start + saved.removeprefix(twins), saved)
 
     def compare(self, copy: TranscriptRef, other: TranscriptRef) -> str:
         """Compare two transcripts of one session.
@@ -6568,6 +6681,8 @@ class RecordNode(RecordLink):
     """What the damage rules need to know of one record, which is far smaller than the record."""
 
     LARGE_TEXT = 100_000  # characters
+    # After an error about one attachment, Claude Code leaves that attachment out by itself.
+    SELF_HEALING = r"(?i)\b(image|pdf)\b.{0,60}(too large|exceeds|removed|not valid|protected)"
 
     def __init__(self, at: int, record: Json, is_glued: bool) -> None:
         """Measure the record at the offset `at`, and collect the parts that may need repair."""
@@ -6583,8 +6698,19 @@ class RecordNode(RecordLink):
             get_typed(usage, key, int) for key in usage if key.endswith("input_tokens")
         )
         self.is_turn = self.kind == "prompt"  # whether it is a prompt or a reply
+        # A refusal's description, "" for a real answer or a repaired refusal, and otherwise None.
+        self.outcome = None
+        if self.is_error and not re.search(
+            self.SELF_HEALING, text := content_text(message, "content")
+        ):
+            details = f"{record.get('error')} {record.get('apiErrorStatus')}"
+            self.outcome = (
+                "" if "repairedByOrc" in record else describe_refusal(text, details) or None
+            )
+        elif self.kind == "assistant" and get_text(message, "model") != "<synthetic>":
+            self.outcome = ""
         self.characters = 0
-        self.parts = []  # its images, large texts, foreign calls and invalid names
+        self.parts = []  # its images, large texts, foreign calls, tool references and invalid names
         for path, kind, value in self.message_parts(message, "message"):
             if kind in ("call-id", "tool-name"):
                 if not re.fullmatch(r"[A-Za-z0-9_-]{0,128}", value):
@@ -6602,7 +6728,8 @@ class RecordNode(RecordLink):
         """Yield the path, kind and text of each part of the message that is at `path` in a record.
 
         The kinds are text, image, document, call-id, tool-name, input (a tool's string argument),
-        nested (a string inside another argument) and foreign (another provider's server call).
+        nested (a string inside another argument), foreign (another provider's server call), and
+        tool_reference (a search for tools, or a tool that it found).
         """
         if get_text(message, "content"):
             yield (*path, "content"), "text", message["content"]
@@ -6611,7 +6738,7 @@ class RecordNode(RecordLink):
             block_path = (*path, "content", index)
             id_key = "tool_use_id" if kind.endswith("_result") else "id"
             call_id = get_text(block, id_key)
-            if kind in ("image", "document"):
+            if kind in ("image", "document", "tool_reference"):
                 yield block_path, kind, get_text(block, "source", "data")
             elif kind == "text":
                 yield (*block_path, kind), kind, get_text(block, kind)
@@ -6626,6 +6753,8 @@ class RecordNode(RecordLink):
                             text,
                         )
                 yield from self.message_parts(block, *block_path)
+            elif "tool_search_tool" in kind + get_text(block, "name"):  # the call, or its result
+                yield block_path, "tool_reference", ""
             elif kind == "server_tool_use" or kind.endswith("_tool_result"):
                 if not kind.startswith("mcp_") and not call_id.startswith("srvtoolu_"):
                     yield block_path, "foreign", ""
@@ -6646,7 +6775,8 @@ class RecordTree:
         """Build the tree from a transcript's lines, noting damaged lines and rewinds."""
         self.nodes = []
         self.torn = []  # the offsets of damaged lines
-        self.rewinds = []  # the offsets of the records that mark a rewind
+        self.rewinds = []  # the offsets of the records that mark a rewind or a cleared context
+        hooks: StringMap = {}  # each progress record's parent; Claude Code skips such records
         self.bytes_read = 0
         self.start = 0  # the offset of the last compaction, whose summary replaces all before it
         for at, line in lines:
@@ -6658,10 +6788,18 @@ class RecordTree:
                 record = parse_claude_line(line)
             if RecordNode.is_linked(record):
                 node = RecordNode(at, record, is_torn)
-                self.nodes.append(node)
+                node.parent = hooks.get(node.parent, node.parent)
+                if record.get("type") == "progress":
+                    hooks[node.uuid] = node.parent
+                else:
+                    self.nodes.append(node)
                 if node.kind == "compaction":
                     self.start = at
-            elif record.get("type") == "last-prompt" and record.get("explicit"):
+            if (
+                (record.get("type") == "last-prompt" and record.get("explicit"))
+                or "planContent" in record  # the user accepted a plan with "clear context"
+                or get_text(record, "data", "hookName") == "SessionStart:clear"
+            ):
                 self.rewinds.append(at)
         self.trace_chain()
 
@@ -6899,6 +7037,26 @@ class RecordTree:
                 f" {count(len(edits), 'long text')} in it would fill the context."
             )
             yield self.loss("large-text", self.chain, "Keep only both ends of each.", edits, text)
+
+    def with_refusal(self, findings: Findings) -> Findings:
+        """Add what follows from a refusal that no answer or rewind has come after.
+
+        If a finding explains it, its repair also marks the refusal, which would still count.
+        """
+        last = next((node for node in reversed(self.chain) if node.outcome is not None), None)
+        if not last or not last.outcome or last.at < max(self.rewinds, default=0):
+            return findings
+        # The API names only the first tool that is gone, so all go. The model can search again.
+        note = "[orc removed a search for tools here. Search again if you need them.]"
+        edits = self.replace_with_note(self.loaded_parts("tool_reference"), note)
+        if edits and "Tool reference" in last.outcome:
+            remedy = "Replace its searches for tools with a note."
+            findings.append(Finding("tool-reference", "refused", last.outcome, 0, remedy, edits))
+        for finding in findings:
+            if finding.effect == "refused" or finding.rule.startswith("large-"):
+                finding.edits = [*finding.edits, Edit(last.at, ("repairedByOrc",), True)]
+                return findings
+        return findings + unexplained_refusal(last.outcome)
 
     def damage(self, force: bool) -> Findings:
         """Run every rule, and return the findings.
@@ -7679,8 +7837,12 @@ class ClaudeProcesses(ClaudeReader):
         return found
 
 
-class ClaudeRepair(FileAgent):
+class ClaudeRepair(ClaudeReader):
     """Checks and repairs Claude Code's transcripts, by the rules in the section Claude damage."""
+
+    UNKNOWN_FILE = (
+        r"/[^/]+/(?!([0-9a-fA-F-]{36}|agent-[\w-]+)\.jsonl(\.stub)?$|sessions-index\.json$|\.)[^/]+"
+    )
 
     def findings(self, ref: TranscriptRef, force: bool = False) -> Findings:
         """Return the damage in a transcript, or one `unknown` finding if a line is too long."""
@@ -7689,7 +7851,11 @@ class ClaudeRepair(FileAgent):
         if tree.bytes_read < lines.size:
             text = f"It has a line of over {LINE_LIMIT // MB} MB, which orc does not read."
             return [Finding("long-line", "unknown", text)]
-        return tree.damage(force)
+        return [*tree.with_refusal(tree.damage(force)), *self.shadowed(ref)]
+
+    def is_preferred(self, row: Session) -> bool:
+        """Return whether the file is filed under the directory from which it is resumed."""
+        return basename(dirname(row.source))[:200] == self.project_name(row.directory or "")
 
     def edit_line(self, line: bytes, edits: list[Edit]) -> bytes:
         """Apply edits to a line. One with no path splits it after a truncated first record."""
@@ -8086,7 +8252,7 @@ class CodexBase(Record):
     """An earlier transcript whose beginning a Codex fork or rewind inherits."""
 
     path: str  # empty if the file is missing
-    end: int  # the offset at which the inherited part ends
+    end: int  # the offset at which the inherited part ends; sys.maxsize if that is lost
 
 
 class CodexReader(FileAgent):
@@ -8095,6 +8261,9 @@ class CodexReader(FileAgent):
     A fork, or what follows a rewind, is a new transcript that continues an earlier one from a byte
     offset. The earlier one is its base. Each message is stored twice: as a `response_item`, which
     is sent to the model, and as an `event_msg`, which is shown to the user.
+
+    Codex can compress an idle transcript to NAME.zst. Its database goes on naming the plain file,
+    which it makes again at a resume, and prefers if both exist.
     """
 
     name = "codex"
@@ -8105,9 +8274,8 @@ class CodexReader(FileAgent):
     can_fork = True
     requires_utf8 = True
     tested_version = "0.177.3"
-    FILE_NAME = r"rollout-[\dT-]{19}-[0-9a-f-]{36}(_[0-9a-f-]{36})?\.jsonl"
+    FILE_NAME = r"rollout-[\dT-]{19}-[0-9a-f-]{36}(_[0-9a-f-]{36})?\.jsonl(\.zst)?"
     SESSION_ID = slice(28, 64)  # of a file's name
-    FILE_ID = slice(-42, -6)  # of a file's name; it sorts by time, and is new after each rewind
     RECORD_START = r'\{\s*"timestamp":'
     # The start of a line that cannot hold a prompt or a reply.
     NOT_A_MESSAGE = (
@@ -8143,6 +8311,19 @@ class CodexReader(FileAgent):
     def roots(self) -> Strings:
         return [self.root(), self.archive()]
 
+    @staticmethod
+    def file_id(path: str) -> str:
+        """Return the last id in a transcript's name. It sorts by time, and a rewind renews it."""
+        return path.removesuffix(".zst")[-42:-6]
+
+    def database(self) -> str:
+        """Return the path of the database in which Codex lists its sessions."""
+        return f"{self.home()}/state_5.sqlite"
+
+    def query_threads(self, *statement: str) -> list[Any]:
+        """Return the rows of `sql, *parameters` in Codex's database, or none if it has none."""
+        return self.query_database(self.database(), statement)[0] if exists(self.database()) else []
+
     def title_index(self) -> str:
         """Return the path of the file in which Codex stores the titles of sessions."""
         return f"{self.home()}/session_index.jsonl"
@@ -8160,7 +8341,8 @@ class CodexReader(FileAgent):
         def refs(directory: str, files: dict[str, Stamp]) -> Iterator[TranscriptRef]:
             for name, stamp in files.items():
                 session_id = name[self.SESSION_ID]
-                if re.fullmatch(self.FILE_NAME, name) and is_uuid(session_id):
+                is_current = name[:-4] not in files  # else it has been decompressed
+                if re.fullmatch(self.FILE_NAME, name) and is_uuid(session_id) and is_current:
                     title = titles().get(session_id)
                     yield TranscriptRef(
                         self.name, session_id, f"{directory}/{name}", (*stamp, title)
@@ -8168,14 +8350,14 @@ class CodexReader(FileAgent):
 
         titles = functools.cache(self.titles)
         listed = {
-            directory: stamped_files(directory, problems, (".jsonl",))
+            directory: stamped_files(directory, problems, (".jsonl", ".jsonl.zst"))
             for top in (self.roots() if root == self.root() else [root])
             for directory, _, _ in os.walk(top)
         }
         rewinds = (name for files in listed.values() for name in files if "_" in name)
         latest = {
-            name[self.SESSION_ID]: name
-            for name in sorted(rewinds, key=lambda name: name[self.FILE_ID])
+            name[self.SESSION_ID]: name  # of both forms of one file, the plain one comes last
+            for name in sorted(sorted(rewinds, reverse=True), key=self.file_id)
         }
         titles_stamp = stamp_of(self.title_index())
         for directory, files in listed.items():
@@ -8215,8 +8397,10 @@ class CodexReader(FileAgent):
             if not is_uuid(file_id) or file_id in found:
                 break
             paths = (each for top in (dirname(path), *self.roots()) for each in files_under(top))
-            path = next((each for each in paths if each.endswith(f"{file_id}.jsonl")), "")
-            found[file_id] = CodexBase(path, self.base_end(path, reference) if path else 0)
+            path = next((each for each in paths if self.file_id(each) == file_id), "")
+            found[file_id] = CodexBase(
+                path, self.base_end(path, reference) if path else sys.maxsize
+            )
         return list(reversed(found.values()))
 
     def base_end(self, path: str, reference: Json) -> int:
@@ -8235,26 +8419,47 @@ class CodexReader(FileAgent):
                 ordinal = get_typed(record, "ordinal", int) or ordinal
                 if ordinal >= end_ordinal:
                     return at
-        return lines.size if ordinal >= end_ordinal - 2 else end
+        if ordinal >= end_ordinal - 2:
+            return lines.size
+        return end if end <= lines.size else sys.maxsize
 
     def is_self_contained(self, ref: TranscriptRef) -> bool:
-        return not self.history_base(ref.location)
+        """Return False also for a compressed transcript, so that it is copied and never linked."""
+        return not (ref.location.endswith(".zst") or self.history_base(ref.location))
 
     def refusal(self, record: Json) -> str:
         """Describe the error in a `task_complete` record. Return "" if a retry might succeed."""
         error = get_typed(record.get("payload"), "error", dict)
-        text = " ".join(strings_in(error))
-        permanent = r"(?i)invalid_|above_max|bad.?request|context.(window|length)|\b(400|413)\b"
-        temporary = r"(?i)api.key|unauthorized|usage.limit|rate.limit|quota"
-        if not re.search(permanent, text) or re.search(temporary, text):
-            return ""
         message = get_text(error, "message")
         message = get_text(parse_json_object(message), "error", "message") or message
-        return f"Its last prompt was refused: {clip(one_line(message), 300)}"
+        return describe_refusal(message, " ".join(strings_in(error)))
+
+    def database_summary(self, ref: TranscriptRef) -> Summary:
+        """Summarise a compressed session that orc cannot read, from Codex's database."""
+        rows = self.query_threads("SELECT cwd, title FROM threads WHERE id = ?", ref.id)
+        directory, title = rows[0] if rows else ("", "")
+        when = timestamp(ref.modified, precise=True)
+        name = f"Compressed (needs zstd): {title!s:.1000}"
+        is_archived = "/archived_sessions/" in ref.location
+        return Summary(
+            ref.id,
+            valid_absolute_path(directory),
+            None,
+            None,
+            None,
+            name,
+            when,
+            when,
+            "",
+            is_archived,
+        )
 
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         path = ref.location
-        header = self.header(path)
+        try:
+            header = self.header(path)
+        except OrcError:
+            return self.database_summary(ref)
         prompt = Turn.first_prompt(self.turns(ref, 0, "speech"))
         if not prompt and (header.get("history_base") if header else "_" in basename(path)):
             prompt = "A fork without its beginning"
@@ -8551,19 +8756,14 @@ class CodexStorage(CodexReader):
         default = re.search(r"""(?m)^\s*model_provider\s*=\s*["'](.+?)["']""", top_level)
         return default[1] if default else "openai"
 
-    def database(self) -> str:
-        """Return the path of the database in which Codex lists its sessions."""
-        return f"{self.home()}/state_5.sqlite"
-
     def database_row(self, session_id: str) -> Json:
         """Return a session's `model_provider` and `rollout_path` in Codex's database, or {}.
 
         Codex trusts these over the transcript.
         """
-        if exists(self.database()):
-            sql = "SELECT model_provider, rollout_path FROM threads WHERE id = ?"
-            for provider, path in self.query_database(self.database(), [sql, session_id])[0]:
-                return {"model_provider": provider, "rollout_path": path}
+        sql = "SELECT model_provider, rollout_path FROM threads WHERE id = ?"
+        for provider, path in self.query_threads(sql, session_id):
+            return {"model_provider": provider, "rollout_path": path}
         return {}
 
     def run_step(self, argv: Strings) -> Json:
@@ -8581,12 +8781,22 @@ class CodexStorage(CodexReader):
                 database.execute(f"UPDATE threads SET {column} = ? WHERE id = ?", [value, name])
         return {}
 
+    def prepare_edit(self, ref: TranscriptRef) -> TranscriptRef:
+        """Decompress a compressed transcript in its place, as Codex does at a resume."""
+        plain = ref.location.removesuffix(".zst")
+        if plain == ref.location:
+            return ref
+        if not exists(plain):
+            JsonLines.update_copy(ref.location, plain)
+            remove_file(ref.location)
+        return self.ref(plain, ref.id).replace(twins=ref.twins)
+
     def clear_history_cache(self, path: str, transaction: Transaction | None = None) -> None:
         """Make Codex rebuild the cached history that it shows for a transcript.
 
         This becomes a step of the transaction if one is given, and otherwise happens at once.
         """
-        step = ["shown", path[self.FILE_ID], ""]
+        step = ["shown", self.file_id(path), ""]
         if not exists(f"{self.home()}/{self.HISTORY_CACHE}"):
             return
         if transaction:
@@ -8628,7 +8838,8 @@ class CodexStorage(CodexReader):
         numbers = itertools.count(-2, -1)
         for base in self.bases(path):
             if base.path:
-                with JsonLines(base.path, min(base.end, getsize(base.path))) as lines:
+                with JsonLines(base.path) as lines:
+                    lines.size = min(lines.size, base.end)
                     yield from ((next(numbers), line) for _, line in lines.lines_from())
         yield from read_lines(path)
 
@@ -8666,9 +8877,12 @@ class CodexStorage(CodexReader):
                 if moves or any(each.rule == "shifted-base" for each in found):
                     edits = [edit for each in found for edit in each.edits if edit.at < -1]
                     self.refuse_if_open(ref.id)
-                    transaction.expect_unchanged(ref.location, ref.stamp[:4])
-                    transaction.write(ref.location, self.self_contained_lines(ref.location, edits))
-                    self.clear_history_cache(ref.location, transaction)
+                    fork = self.prepare_edit(ref)
+                    transaction.expect_unchanged(fork.location, fork.stamp[:4])
+                    transaction.write(
+                        fork.location, self.self_contained_lines(fork.location, edits)
+                    )
+                    self.clear_history_cache(fork.location, transaction)
         self.clear_history_cache(path, transaction)
 
 
@@ -8680,6 +8894,8 @@ class CodexRepair(CodexStorage):
     """
 
     ARGUMENTS_LIMIT = MB  # characters; OpenAI refuses a tool call with more
+    OPENAI_ITEM_ID = r"((msg|rs|fco?|ctco?|ws|lsh|ts[co]|ig|cmp)_[\w-]{1,59})?"
+    UNKNOWN_FILE = rf".*/(?!{CodexReader.FILE_NAME}$|\.)[^/]+"
     # The kinds of item that hold a message, each with its role.
     ROLES: ClassVar[Json] = {
         "user": "user",
@@ -8709,7 +8925,21 @@ class CodexRepair(CodexStorage):
                     rebuilt,
                 )
             )
-        return [*found, *self.check_metadata(ref)]
+        return [*found, *self.check_metadata(ref), *self.shadowed(ref)]
+
+    def is_preferred(self, row: Session) -> bool:
+        """Return whether Codex's database names this file."""
+        with ignoring_errors():
+            return self.database_row(row.id).get("rollout_path") == row.source.removesuffix(".zst")
+        return False
+
+    def check_settings(self) -> object:
+        """Return Codex's settings, its database's rows, and the files that could be bases."""
+        rows = self.query_threads("SELECT model_provider, rollout_path FROM threads")
+        return self.settings_text(), rows, list(map(files_under, self.roots()))
+
+    def check_inputs(self, ref: TranscriptRef) -> Strings:
+        return [base.path for base in self.bases(ref.location)]
 
     def check_records(self, path: str, found: Findings) -> None:
         """Add to `found` each torn line, doubled line, and record that the provider refuses."""
@@ -8736,6 +8966,9 @@ class CodexRepair(CodexStorage):
             if len(get_text(item, "arguments")) > self.ARGUMENTS_LIMIT:
                 cut = json.dumps({"cut": RecordTree.shorten_text(item["arguments"])})
                 edits["long-call"].append(Edit(at, ("payload", "arguments"), cut))
+            item_id = get_text(item, "id") if record.get("type") == "response_item" else ""
+            if not re.fullmatch(self.OPENAI_ITEM_ID, item_id):
+                edits["item-id"].append(Edit(at, ("payload", "id"), None))
             if item.get("type") == "reasoning":
                 bare = {key: item[key] for key in item if key not in ("id", "content")}
                 edit = Edit(at, ("payload",), {**bare, "encrypted_content": None})
@@ -8747,12 +8980,15 @@ class CodexRepair(CodexStorage):
         # Only a refusal reveals that reasoning was encrypted for another account.
         if not refusal or "encrypted" not in str(last_end):
             edits.pop("encrypted-reasoning", None)
+        if "].id" not in refusal:  # the provider that made those ids accepts them
+            edits.pop("item-id", None)
         if doubled := edits.pop("doubled-line", None):
             text = "A line is stored twice, and the model is sent both."
             found.append(Finding("doubled-line", "left_out", text, 0, "Remove one.", doubled))
         # Each rule's cause, its remedy, and a word by which its refusal is recognised.
         rules = {
             "no-ordinal": ("some of its lines have no number", "Number them.", "ordinal"),
+            "item-id": ("an item has another provider's id", "Remove that id.", "].id"),
             "long-call": ("a tool call is too long", "Keep only its start and end.", "arguments"),
             "plain-reasoning": ("it has another provider's reasoning", "Remove it.", "content"),
             "encrypted-reasoning": ("it has another account's reasoning", "Remove it.", "encrypt"),
@@ -8765,15 +9001,7 @@ class CodexRepair(CodexStorage):
                 refusal = ""
             text = f"OpenAI or Codex refuses it: {cause}."
             found.append(Finding(rule, "refused", text, 0, remedy, own))
-        if refusal:
-            found.append(
-                Finding(
-                    "refusal",
-                    "refused",
-                    f"{refusal} orc cannot repair this. Rewind that turn in Codex, or hand the"
-                    " session over to another agent.",
-                )
-            )
+        found += unexplained_refusal(refusal)
 
     def check_metadata(self, ref: TranscriptRef) -> Iterator[Finding]:
         """Yield what is wrong with a session's header, its bases and its row in the database."""
@@ -8781,7 +9009,7 @@ class CodexRepair(CodexStorage):
         header = self.header(path)
         row = {} if ref.from_backup else self.database_row(ref.id)
         bases = self.bases(path)
-        if any(not base.path or getsize(base.path) < base.end for base in bases):
+        if any(base.end == sys.maxsize for base in bases):
             name = one_line(get_text(header, "history_base", "thread_id"))
             yield Finding(
                 "missing-base",
@@ -8815,7 +9043,8 @@ class CodexRepair(CodexStorage):
                     Edit(-1, ("model_provider",), usable),
                 ],
             )
-        if not exists(row.get("rollout_path") or path):
+        stored = row.get("rollout_path") or path
+        if not (exists(stored) or exists(f"{stored}.zst")):
             yield Finding(
                 "stale-path",
                 "refused",
@@ -8874,14 +9103,15 @@ class CodexRepair(CodexStorage):
             ordinal = int(stored[1])
         parents = re.findall(r'"forked_from_id":"([\w-]+)"', first_line.decode(errors="replace"))
         paths = {
-            path[self.FILE_ID]: path
+            self.file_id(path): path
             for root in self.roots()
             for path in files_under(root)
-            if path.endswith(".jsonl") and basename(path)[self.SESSION_ID] in (ref.id, *parents)
+            if path.endswith((".jsonl", ".zst"))
+            and basename(path)[self.SESSION_ID] in (ref.id, *parents)
         }
         for file_id, path in sorted(paths.items(), reverse=True):
             first_ordinal = get_typed(next(JsonLines.read_records(path), None), "ordinal", int)
-            if file_id < ref.location[self.FILE_ID] and first_ordinal < ordinal:
+            if file_id < self.file_id(ref.location) and first_ordinal < ordinal:
                 reference = {"thread_id": file_id, "end_ordinal_exclusive": ordinal}
                 return {**reference, "end_byte_offset": self.base_end(path, reference)}
         return {}
@@ -8926,12 +9156,11 @@ class CodexRepair(CodexStorage):
         """Repair the transcript, and also its row in Codex's database and any forks of it."""
         found = super().repair(ref, force, transaction)
         if transaction and transaction.staged_path(ref.location):
-            edits = (edit for each in found for edit in each.edits if edit.at == -1)
-            new_values = {edit.path[0]: edit.value for edit in edits}
+            new_values = {edit.path: edit.value for each in found for edit in each.edits}
             for column, old_value in self.database_row(ref.id).items():
-                if column in new_values:
+                if new_value := new_values.get((column,)):
                     transaction.fields.setdefault("thread", {})[column] = old_value
-                    transaction.call_agent(self.name, column, ref.id, new_values[column])
+                    transaction.call_agent(self.name, column, ref.id, new_value)
             moves = transaction.fields["size"] != getsize(ref.location)
             self.update_dependents(ref.location, transaction, moves)
         return found
@@ -8939,6 +9168,7 @@ class CodexRepair(CodexStorage):
     def undo_repair(
         self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
     ) -> None:
+        ref = self.prepare_edit(ref) if transaction else ref
         super().undo_repair(ref, entry, transaction)
         if transaction:
             for column, value in get_typed(entry.fields, "thread", dict).items():
@@ -8951,7 +9181,7 @@ class CodexTransfer(CodexStorage):
     """The part of the Codex adapter that copies, exports, imports and writes sessions."""
 
     def relative_path(self, path: str) -> str:
-        name = basename(path)
+        name = basename(path).removesuffix(".zst")  # a copy is not compressed
         return f"{name[8:18].replace('-', '/')}/{name}"  # under YYYY/MM/DD
 
     def home_path(self, name: str, directory: str | None) -> str:
@@ -8990,6 +9220,7 @@ class CodexTransfer(CodexStorage):
         """Import a session. `earlier` is overwritten in place, as the database has its path."""
         if not earlier or earlier.from_backup:
             return super().import_session(source, new_ids, directory, None, transaction)
+        earlier = self.prepare_edit(earlier)
         path = earlier.location
         transaction.expect_unchanged(path, earlier.stamp[:4])
         if self.turn_checksums(earlier) == self.turn_checksums(source):
@@ -9333,19 +9564,20 @@ class GeminiTranscript:
 
     ACKNOWLEDGEMENT = "Got it. Thanks for the additional context!"  # follows a summary
 
-    def __init__(self, agent: FileAgent, path: str, whole: bool = True) -> None:
-        """Read the file. Unless `whole` is true, stop once there is a header and a message."""
+    def __init__(self, agent: FileAgent, path: str) -> None:
+        """Read the file, and apply all of its lines."""
         self.agent = agent
         self.path = path
         self.findings: Findings = []
         self.metadata: Json = {}
         self.messages: dict[str, GeminiMessage] = {}
         self.has_text = False  # whether there has been a prompt or a reply
+        self.refusal = ""  # the description of a refusal that no answer has come after
         self.document = self.read_document() if path.endswith(".json") else {}
         if self.document:
             self.apply(0, self.document)
         else:
-            self.apply_lines(whole)
+            self.apply_lines()
 
     def recovered_header(self) -> Json:
         """Build a header to replace a lost one.
@@ -9378,7 +9610,7 @@ class GeminiTranscript:
             self.report("cut-document", "it cannot be read", "Keep each complete message.", edits)
         return document
 
-    def apply_lines(self, whole: bool) -> None:
+    def apply_lines(self) -> None:
         """Apply each line of a `.jsonl` transcript, except those that would erase all its turns."""
         has_header = False
         erasing = []
@@ -9388,8 +9620,6 @@ class GeminiTranscript:
             else:
                 self.apply(at, record)
                 has_header = has_header or {"sessionId", "projectHash"} <= record.keys()
-            if not whole and has_header and self.has_text:
-                return
         if not has_header or any(each.edits[0].at == 0 for each in self.findings):
             _, first_line = next(read_lines(self.path), (0, b""))
             records = self.agent.salvage_records(first_line)
@@ -9442,8 +9672,12 @@ class GeminiTranscript:
         """Apply the record at an offset to the messages and the metadata."""
         messages = self.messages
         added = self.messages_in(record)
-        for message_id in added:
+        for message_id, content in added.items():
             messages[message_id] = GeminiMessage(message_id, [at])
+            if content.get("type") == "gemini":
+                self.refusal = ""
+            elif content.get("type") == "error":
+                self.refusal = describe_refusal(content_text(content, "content")) or self.refusal
         self.has_text = self.has_text or self.contains_text(record)
         if get_text(record, "id"):
             return
@@ -9725,27 +9959,27 @@ class GeminiRepair(GeminiReader):
 
     default_retention = 30
     retention_setting = "general.sessionRetention"
-
-    def empty_twins(self, ref: TranscriptRef) -> Strings:
-        """Return the other transcripts with this session's id that have no prompt or reply.
-
-        Gemini deletes such a file, and the real transcript with it.
-        """
-        directory = dirname(ref.location)
-        paths = {f"{directory}/{name}" for name in list_directory(directory)} - {ref.location}
-        return [
-            path
-            for path in paths
-            if re.search(rf"-{ref.id[:8]}\.jsonl?$", path)
-            and not GeminiTranscript(self, path, whole=False).has_text
-        ]
+    UNKNOWN_FILE = r"/[^/]+/chats/(?!session-.*-\w{8}\.jsonl?$|\.)[^/]+"
 
     def findings(self, ref: TranscriptRef, force: bool = False) -> Findings:
+        """Return the transcript's damage, and any file with the same id but no prompt or reply.
+
+        Gemini deletes such an empty twin, and the real transcript with it.
+        """
         transcript = GeminiTranscript(self, ref.location)
-        if self.empty_twins(ref):
-            cause = "an empty transcript has the same id"
-            transcript.report("empty-twin", cause, "Remove that file.", [Edit(-1, (), None)])
-        return transcript.findings
+        directory = dirname(ref.location)
+        for name in list_directory(directory):
+            path = f"{directory}/{name}"
+            if path != ref.location and re.search(rf"-{ref.id[:8]}\.jsonl?$", name):
+                if not GeminiTranscript(self, path, whole=False).has_text:
+                    cause = "an empty transcript has the same id"
+                    edits = [Edit(-1, (), self.ref(path, ref.id))]
+                    transcript.report("empty-twin", cause, "Remove that file.", edits)
+        return [*transcript.findings, *unexplained_refusal(transcript.refusal), *self.shadowed(ref)]
+
+    def check_inputs(self, ref: TranscriptRef) -> Strings:
+        """Return the transcript's directory, in which an empty twin can come and go."""
+        return [dirname(ref.location)]
 
     def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
         """Yield the repaired file. For a `.json` file, an edit at 0 replaces the whole document."""
@@ -9754,28 +9988,13 @@ class GeminiRepair(GeminiReader):
             return iter(document)
         return super().edited_lines(path, edits)
 
-    def repair(self, ref: TranscriptRef, force: bool, transaction: Transaction | None) -> Findings:
-        """Repair the transcript, and remove any empty transcripts with the same id."""
-        if transaction:
-            for path in self.empty_twins(ref):
-                transaction.remove(path, f"twins/{basename(path)}")
-        return super().repair(ref, force, transaction)
-
-    def undo_repair(
-        self, ref: TranscriptRef, entry: JournalEntry, transaction: Transaction | None
-    ) -> None:
-        super().undo_repair(ref, entry, transaction)
-        if transaction:
-            for saved in files_under(f"{entry.directory}/twins"):
-                transaction.restore(f"{dirname(ref.location)}/{basename(saved)}", saved)
-
-    deletes_damaged = True
-
     def sessions_at_risk(self, directory: str) -> Strings:
         found = set()
         for ref in self.refs_in(directory):
             with ignoring_errors():
-                is_doomed = any(finding.effect == "refused" for finding in self.findings(ref))
+                is_doomed = any(
+                    each.effect == "refused" and each.edits for each in self.findings(ref)
+                )
                 if is_doomed and (summary := self.summary(ref)):
                     found.add(summary.id)
         return sorted(found)
@@ -10253,7 +10472,8 @@ class OpenCodeReader(Agent):
     def scan(self, root: str, problems: Strings) -> Iterator[TranscriptGroup]:
         """Yield one group with all sessions. Of several copies, the agent's own is preferred.
 
-        The group's stamp includes the repair script's, so a new script checks them again.
+        The group's stamp includes those of the repair script and of the diff files' directory,
+        because the sessions' verdicts depend on them.
         """
 
         def refs() -> Iterator[TranscriptRef]:
@@ -10279,7 +10499,7 @@ class OpenCodeReader(Agent):
         files = sorted(self.session_files(), key=lambda ref: ref.stamp[MODIFIED])
         stamps += map(Record.values, files)
         if stamps:
-            stamps += map(stamp_of, self.script_command())
+            stamps += map(stamp_of, [*self.script_command(), f"{root}/storage/session_diff"])
             yield TranscriptGroup(root, stamps, refs)
 
     @staticmethod
@@ -10559,6 +10779,9 @@ class OpenCodeRepair(OpenCodeReader):
     """
 
     has_slow_check = True
+    UNKNOWN_FILE = (
+        r"/[^/.][^/]*\.(sqlite3?|jsonl|db\.(zst|gz))|/storage/session/.*/[^/.][^/]*(?<!\.json)"
+    )
 
     def run_script(self, *argv: str) -> Any:
         """Run opencode_repair.py, and return its output parsed as JSON, or None if it is not."""
@@ -12065,6 +12288,7 @@ class IndexJob(Record):
         """
         ref = self.ref
         update = IndexUpdate(self.digest)
+        summary = None
         try:
             known = self.valid_position()
             summary = AGENTS[ref.agent].summary(ref, thorough and not known)
@@ -12077,7 +12301,10 @@ class IndexJob(Record):
                 update.passages = list(itertools.islice(passages, self.MAX_PASSAGES))
                 store(self.key, passages)
         except EXPECTED_ERRORS as error:
-            return IndexUpdate(problem=error_message(error))
+            update = IndexUpdate(problem=error_message(error))
+            if not summary:
+                return update
+            position = IndexPosition((), {})  # it is still listed, and its text is tried again
         is_read = position.stamp == ref.stamp
         if is_forgotten:
             summary = summary.replace(title=None, fallback="", damage="")
@@ -13432,6 +13659,7 @@ class CatalogSources:
         self.retention = functools.cache(
             lambda name: AGENTS[name].shortest_retention(self.start_directories())
         )
+        self.check_settings = functools.cache(self.read_check_settings)
         self.root = self.locate(here).root
         self.store = TaskStore.for_directory(here)
         self.backups = BackupStore()
@@ -13439,6 +13667,13 @@ class CatalogSources:
         self.backup_problem = ""  # why sessions cannot be backed up
         self.is_synced = False
         self.newest: list[IndexRecord] = []  # replaces the index in `newest_rows`
+
+    @staticmethod
+    def read_check_settings(name: str) -> int | None:
+        """Return a digest of orc's version and an agent's `check_settings`, if they can be read."""
+        with ignoring_errors():
+            return digest_of((stamp_of(SCRIPT), AGENTS[name].check_settings()))
+        return None
 
     @cached_property
     def user_state(self) -> Json:
@@ -13720,9 +13955,16 @@ class SessionCatalog(CatalogSources):
         )
 
     @cached_property
-    def verdicts(self) -> dict[str, tuple[Any, str]]:
-        """For each checked transcript, by path: its stamp then, and the cause of any damage."""
-        return self.index.recall("verdicts") or {}
+    def verdicts(self) -> dict[str, tuple[Any, Strings, str]]:
+        """For each checked transcript, by path: its `verdict_stamp` then, the other paths on which
+        the verdict depends, and the cause of any damage.
+        """
+        return self.index.recall("checks") or {}
+
+    def verdict_stamp(self, ref: TranscriptRef, inputs: Strings) -> object:
+        """Return a value that changes with anything on which a transcript's verdict depends."""
+        others = [(stamp_of(path) or ())[:CHANGED] for path in (*inputs, *ref.twins)]
+        return ref.stamp[:CHANGED], self.check_settings(ref.agent), others
 
     def save_verdicts(self, results: dict[TranscriptRef, Findings]) -> None:
         """Store the results of checks in the index, so that later listings can show them."""
@@ -13731,24 +13973,25 @@ class SessionCatalog(CatalogSources):
             report = CheckReport(ref.id, findings)
             verdicts.pop(ref.location, None)
             if report.health != "unknown":
-                verdicts[ref.location] = ref.stamp[:CHANGED], report.damage
+                with ignoring_errors():
+                    inputs = AGENTS[ref.agent].check_inputs(ref)
+                    verdicts[ref.location] = self.verdict_stamp(ref, inputs), inputs, report.damage
         if verdicts != self.verdicts:
             self.verdicts = {path: each for path, each in verdicts.items() if exists(path)}
-            self.index.remember("verdicts", self.verdicts)
+            self.index.remember("checks", self.verdicts)
 
     def set_health(self, row: Session, ref: TranscriptRef, damage: str = "") -> None:
-        """Mark a row healthy or damaged, by the last check if its transcript is unchanged since.
+        """Mark a row healthy or damaged, by the last check if nothing has changed for it since.
 
         Otherwise only `damage` counts, which is what reading its summary revealed.
         """
-        stamp, cause = self.verdicts.get(ref.location, (None, ""))
-        if stamp and stamp == ref.stamp[:CHANGED]:
+        stamp, inputs, cause = self.verdicts.get(ref.location, (None, [], ""))
+        if stamp and stamp == self.verdict_stamp(ref, inputs):
             damage = cause
             if not damage:
                 row.health = "healthy"
-        if (
-            damage and row.session_id not in self.open_pids
-        ):  # else its last line may be half written
+        # An open session's last line may be half written.
+        if damage and row.session_id not in self.open_pids:
             row.mark_damage(damage)
 
     def session_row(self, record: IndexRecord) -> Session:
@@ -13811,12 +14054,25 @@ class SessionCatalog(CatalogSources):
         return row
 
     def rows_of(self, records: Iterable[IndexRecord]) -> Sessions:
-        """Build the rows for index records. If two files hold one session, the later one wins."""
+        """Build the rows for index records.
+
+        If several files hold one session, its row is for the one that the agent loads.
+        """
+
+        def rank(row: Session) -> tuple[bool, str]:
+            return AGENTS[row.agent].is_preferred(row), row.updated_at
+
         unique: dict[object, Session] = {}
         for row in map(self.session_row, records):
             key = row.id, row.directory
-            if unique.setdefault(key, row).updated_at < row.updated_at:
-                unique[key] = row
+            if unique.setdefault(key, row) is not row:
+                other, loaded = sorted((row, unique[key]), key=rank)
+                unique[key] = loaded
+                if loaded.ref and other.ref and not other.ref.from_backup:
+                    twins = (*loaded.ref.twins, *other.ref.twins, other.source)
+                    loaded.ref = loaded.ref.replace(twins=twins)
+                    loaded.health = None
+                    self.set_health(loaded, loaded.ref)
         return list(unique.values())
 
     def deleted_rows(self) -> Iterator[Session]:
@@ -18385,6 +18641,9 @@ class SessionActions:
         self.agent.check_resumable(self.session_id)
         ref = self.session_id and self.backups.restore(self.agent, self.session_id, self.notify)
         if ref:
+            # Another file may have the same id, so the row's own comes first.
+            if row.ref and not row.ref.from_backup and exists(row.source):
+                return self.agent.refresh_ref(row.ref, self.session_id) or ref
             return ref
         advice = "Pick another session."
         if row.kind == "task":
@@ -18514,7 +18773,7 @@ class Repairer(SessionActions):
                 return CheckReport(row.id, findings), None
             agent.refuse_if_open(session_id)
             if not agent.has_slow_check:  # a slow agent may be unable to open it before the repair
-                ref = self.restore()
+                ref = agent.prepare_edit(self.restore())
             projects = [TaskStore.for_directory(each).root for each in (row.project, here) if each]
             with journal.transaction(
                 "repair", session_id, task=row.key, projects=projects
@@ -20582,6 +20841,10 @@ def diagnose_agent(agent: Agent, rows: Sessions) -> Diagnoses:
             yield "warn", label, f"{text} is newer than any tested ({agent.tested_version})."
         elif not is_default:
             yield "ok" if version else "warn", label, text
+    if unknown := agent.unknown_files():
+        advice = "Any session in such a file is not listed. A newer orc may know the format."
+        files = count(len(unknown), "file")
+        yield "warn", label, f"orc does not recognise {files}, such as {unknown[0]}. {advice}"
     text = f"{count(len(rows), 'session')} in {agent.root()}"
     stuck = sum("repair" in row.remedies for row in rows)
     warnings = [row.warning for row in rows if row.warning]

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import random
+import re
 import shutil
 import sqlite3
+import subprocess
 import tracemalloc
 import uuid
 
@@ -12,8 +14,9 @@ import pytest
 from support import agents_damage as damage
 from support import agents_provider, programs, terminals
 from support.agents import Client
+from support.captures import Capture
 from support.damage import lost
-from support.home import Home, jsonl, read_jsonl
+from support.home import Home, jsonl, read_jsonl, wait_for
 from support.tmux import Tmux
 
 import orc
@@ -166,6 +169,7 @@ def unseen(client, name, words):
         (damage.codex_no_ordinals, "no-ordinal"),
         (damage.codex_glued_line, "torn-line"),
         (damage.codex_long_call, "long-call"),
+        (damage.codex_item_id, "item-id"),
     ],
 )
 def test_codex_resumes_with_every_turn_after_a_repair(codex, spoil, rule):
@@ -363,6 +367,39 @@ def test_a_stored_refusal_shows_at_once_until_a_turn_succeeds(codex, failure, is
     home.orc("check")
 
 
+@pytest.mark.real
+@pytest.mark.parametrize("action", ["read", "repair", "keep", "import", "no zstd"])
+def test_a_compressed_codex_session_and_its_fork_work_as_before(codex, action):
+    home = codex.home
+    if action == "repair":
+        damage.codex_glued_line(codex.path)
+    fork = damage.codex_fork(codex.path, home.env).stem[-36:]
+    damage.codex_compressed(codex.path, home.env)
+    if action == "no zstd":
+        without_zstd(home)
+        assert "zstd" in home.orc("search", "apple", code=None).stderr
+        assert home.json("check", codex.id, code=None)[0]["health"] == "unknown"
+    assert {row["id"] for row in home.json("list") if row["valid"]} >= {codex.id, fork}
+    if action == "read":
+        assert spoken(home, fork) == spoken(home, codex.id) == list(WORDS)
+        assert len(home.json("search", "lime")) == 2
+        home.orc("check")
+    elif action == "repair":
+        home.orc("repair", codex.id), home.orc("check")
+    elif action == "keep":
+        home.orc("keep", codex.id), home.orc("keep", fork)
+        shutil.rmtree(home.home / ".codex/sessions")
+    elif action == "import":
+        home.orc("export", codex.id, "-o", home.root / "a.tar.gz")
+        assert home.json("import", home.root / "a.tar.gz")["id"] == codex.id
+    assert unheard(codex, fork) == unheard(codex, codex.id) == []
+
+
+def without_zstd(home):
+    """Make the zstd program fail as a missing one does. The tests' Pythons lack the module."""
+    home.program("zstd", "exit 127")
+
+
 # Gemini ###########################################################################################
 
 
@@ -469,19 +506,82 @@ def test_what_gemini_compressed_is_handed_over(gemini, monkeypatch):
     assert lost(heard.replace("\\n", " "), (*WORDS, "guava", "melon")) == []
 
 
+@pytest.mark.real
+@pytest.mark.parametrize("failure, is_lasting", [("400", True), ("403", False)])
+def test_a_refusal_in_geminis_terminal_counts_until_a_turn_succeeds(home, failure, is_lasting):
+    with terminals.Gemini(home, "0.72.0") as there:
+        there.start("gemini")
+        there.say("apple")
+        there.send(f"banana [[fail {failure}]]")
+        (path,) = stored(home)
+        wait_for(lambda: b'"type":"error"' in path.read_bytes())
+        assert (home.json("check", code=None)[0]["health"] == "damaged") == is_lasting
+        there.say("cherry pie")
+        wait_for(lambda: home.json("check", code=None)[0]["health"] == "healthy")
+
+
 # Claude Code, and all of them #####################################################################
 
 
-def test_real_claude_resumes_after_another_providers_search_is_taken_out(real):
+@pytest.mark.parametrize(
+    "spoil, rule",
+    [
+        (damage.claude_foreign_server_call, "foreign-call"),
+        (damage.claude_gone_tool, "tool-reference"),
+    ],
+)
+def test_real_claude_resumes_after_a_refused_block_is_taken_out(real, spoil, rule):
     name = str(uuid.uuid4())
     for number, prompt in enumerate(TURNS):
         real.run("claude", "-p", "--resume" if number else "--session-id", name, input=prompt)
     real.provider.refusal, real.provider.override = damage.claude_refusal, ""
-    damage.claude_foreign_server_call(real.transcript(name))
+    spoil(real.transcript(name))
     real.run("claude", "-p", "--resume", name, input="guava", code=1)
-    check_repair_and_undo(real, name, "foreign-call")
+    check_repair_and_undo(real, name, rule)
     real.run("claude", "-p", "--resume", name, input="melon")
     assert lost(json.dumps(real.provider.requests()[-1]["messages"]), WORDS) == []
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("agent", ["claude", "codex", "gemini"])
+def test_of_two_files_with_one_id_orc_shows_what_the_agent_loads_and_frees_the_other(
+    request, agent
+):
+    """The user's turn "guava" is in one file, and the later "melon" in the other."""
+    if agent == "claude":
+        home, name = request.getfixturevalue("real"), str(uuid.uuid4())
+        home.run("claude", "-p", "--session-id", name, input="apple")
+        path = home.transcript(name)
+        twin = path.parents[1] / "-elsewhere" / path.name
+
+        def heard(name, prompt):
+            home.run("claude", "-p", "--resume", name, input=prompt)
+            return json.dumps(home.provider.requests()[-1]["messages"])
+    else:
+        client = request.getfixturevalue(agent)
+        home, name, path = client.home, client.id, client.path
+        twin = path.with_name(re.sub(r"-\d{4}-", "-2099-", path.name, count=1))
+
+        def heard(name, prompt):
+            client.say(prompt, ["resume" if agent == "codex" else "--resume", name])
+            return client.heard(prompt)
+
+    heard(name, "guava")
+    home.orc("check")
+    twin.parent.mkdir(exist_ok=True)
+    later = re.sub(r'"\d{4}(-\d\d-\d\dT)', r'"2099\1', path.read_text())
+    twin.write_text(later.replace("guava", "melon"))
+    assert row_of(home, name)["health"] is None
+    (shown,) = {"guava", "melon"} & set(spoken(home, name))
+    (other,) = {"guava", "melon"} - {shown}
+    assert lost(heard(name, "quince"), (shown, other)) == [other]
+    assert [f["rule"] for f in home.json("check", name, code=3)[0]["findings"]] == ["shadowed"]
+    home.orc("repair", name), home.orc("check")
+    (freed,) = {row["id"] for row in home.json("list")} - {name}
+    assert lost(heard(freed, "fig"), (shown, other)) == [shown]
+    home.orc("undo", name)
+    assert path.exists() and twin.exists()
+    assert lost(heard(name, "papaya"), (shown, other, "quince")) == [other]
 
 
 def test_real_doctor_names_each_agent_with_its_version(real):
@@ -610,6 +710,69 @@ def test_a_check_result_is_cached_as_long_as_the_file_is_unchanged(home, call, a
     assert not call("repair", name, "--dry-run")["repaired"] and path.read_bytes() == before
     MADE_UP[agent](home, name, WORDS)
     assert call("list")[0]["warning"] is None
+
+
+@pytest.mark.parametrize("change", ["provider", "database", "base", "empty twin"])
+def test_a_verdict_expires_with_what_it_depends_on(home, call, change):
+    name = str(uuid.uuid4())
+    path = MADE_UP["gemini" if change == "empty twin" else "codex"](home, name, WORDS)
+    config = home.home / ".codex/config.toml"
+    if change == "provider":
+        path.write_text(path.read_text().replace('"openai"', '"proxy"'))
+        config.write_text("[model_providers.proxy]\n")
+    elif change == "base":
+        base = made_up_codex(home, str(uuid.uuid4()), WORDS)
+        records = read_jsonl(path)[:1]
+        reference = {"thread_id": base.stem[-36:], "end_byte_offset": base.stat().st_size}
+        records[0]["payload"]["history_base"] = {**reference, "end_ordinal_exclusive": 22}
+        path.write_bytes(jsonl(*records))
+    call("check")
+    assert row_of(home, name)["health"] == "healthy"
+    if change == "provider":
+        config.write_text("[model_providers.gateway]\n")
+    elif change == "database":
+        with contextlib.closing(sqlite3.connect(config.with_name("state_5.sqlite"))) as db, db:
+            db.execute("CREATE TABLE threads (id, model_provider, rollout_path)")
+            db.execute("INSERT INTO threads VALUES (?, 'openai', '/gone')", [name])
+    elif change == "base":
+        harm(base, "cut", PLUM)
+    else:
+        damage.gemini_empty_twin(path)
+    assert row_of(home, name)["health"] is None
+    assert call("check", name)[0]["health"] == "damaged"
+
+
+@pytest.mark.parametrize("problem", ["no zstd", "cut short"])
+def test_a_compressed_session_that_cannot_be_read_is_still_listed(home, problem):
+    name = str(uuid.uuid4())
+    path = made_up_codex(home, name, WORDS)
+    subprocess.run(["zstd", "-q", "--rm", path], check=True)
+    packed = path.with_name(f"{path.name}.zst")
+    whole = packed.read_bytes()
+    if problem == "no zstd":
+        without_zstd(home)
+    else:
+        packed.write_bytes(whole[:-30])
+    assert "zstd" in home.orc("search", "--all", "plum", code=None).stderr
+    assert "zstd" in row_of(home, name)["name"]
+    assert "zstd" in home.orc("log", name, code=1).stderr
+    if problem == "no zstd":
+        (home.bin / "zstd").unlink()
+    else:
+        packed.write_bytes(whole)
+    assert [row["name"] for row in home.json("search", "--all", "plum")] == ["apple"]
+
+
+def test_doctor_names_the_files_that_orc_does_not_recognise(home):
+    paths = [make(home, str(uuid.uuid4()), WORDS) for make in MADE_UP.values()]
+    paths.append(home.transcript(home.conversation("Hi")))
+    paths[-1].with_name("agent-a1b2.jsonl").touch(), paths[-1].with_name(".DS_Store").touch()
+    paths.append(Capture(home, "1.19.5-valid-thinking").db)
+    assert "recognise" not in home.orc("doctor", code=None).stdout
+    for path in paths:
+        path.rename(f"{path}.gz")
+    printed = home.orc("doctor", code=None).stdout
+    assert [path for path in paths if f"{path}.gz" not in printed] == []
 
 
 @pytest.mark.parametrize("agent", MADE_UP)

@@ -65,6 +65,16 @@ def test_check_agrees_with_the_agent_and_a_repair_brings_every_turn(sound, name)
     assert judged(sound, path) == (False, ["plum"] if name in ("torn_line", "nul_hole") else [])
 
 
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["large_image", "foreign_call_id", "many_images", "too_long"])
+def test_after_a_prompt_the_verdict_foretells_the_next_one(sound, name):
+    path = damage.damaged_copy(sound.sound, damage.DAMAGES[name])
+    say(sound, "quince", "--resume", path.stem)
+    (report,) = sound.json("check", path.stem, code=None)
+    failed, _ = judged(sound, path)
+    assert any(each["effect"] == "refused" for each in report["findings"]) == failed
+
+
 def test_real_rewinds_and_a_compaction_are_healthy(real, terminal):
     screen = terminal(size=(120, 40))
     screen.enter("claude --permission-mode default")
@@ -133,6 +143,50 @@ def test_repair_changes_one_value_and_undo_puts_it_back(home, save):
     home.orc("repair", name)
     path.write_bytes(path.read_bytes() + jsonl(record("user", "More", home.project)))
     assert "has gone on since" in home.orc("undo", name, code=1).stderr
+
+
+@pytest.mark.parametrize("sign", ["hook", "plan", "neither"])
+def test_clearing_the_context_for_a_plan_is_no_damage(home, sign):
+    name, path = chained(home, None, 0, 7, 2)
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    data = {"hookName": "SessionStart:clear" if sign == "hook" else "SessionStart:resume"}
+    records[2].update({"planContent": "# Plan"} if sign == "plan" else {})
+    records.insert(2, {"parentUuid": None, "type": "progress", "uuid": "u7", "data": data})
+    path.write_bytes(jsonl(*records))
+    rules = [each["rule"] for each in home.json("check", name, code=None)[0]["findings"]]
+    assert rules == ["second-root"] * (sign == "neither")
+
+
+REFUSED = ("API Error: 400 Unheard of", "unknown")
+LIMITED = ("API Error: 429 Slow down", "rate_limit")
+
+
+@pytest.mark.parametrize(
+    "replies, health",
+    [
+        ([REFUSED], "damaged"),
+        ([("Prompt is too long", "invalid_request")], "damaged"),
+        ([REFUSED, LIMITED], "damaged"),
+        ([REFUSED, ("No response requested.", None)], "damaged"),
+        ([REFUSED, "an answer"], "healthy"),
+        ([REFUSED, "a rewind"], "healthy"),
+        ([LIMITED], "healthy"),
+        ([("API Error: 400 Credit balance is too low", "billing_error")], "healthy"),
+        ([("API Error: 529 Overloaded", "server_error")], "healthy"),
+        ([("Invalid API key", "authentication_failed")], "healthy"),
+    ],
+)
+def test_a_refusal_counts_until_an_answer_or_a_rewind(home, replies, health):
+    name, path = chained(home, None, *range(2 * len(replies) - 1))
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    for stored, reply in zip(records[1::2], replies):
+        if reply == "a rewind":
+            records[-2:] = [{"type": "last-prompt", "explicit": True}]
+        elif reply != "an answer":
+            stored["message"].update(content=reply[0], model="<synthetic>")
+            stored.update(error=reply[1], isApiErrorMessage=bool(reply[1]))
+    path.write_bytes(jsonl(*records))
+    assert home.json("check", name, code=None)[0]["health"] == health
 
 
 def test_no_repair_while_an_agent_has_it_open(home):
@@ -206,6 +260,16 @@ def test_opencode_is_handed_to_its_script(home):
         home.orc("check", "--all"),
         home.orc("repair", capture.id, code=3),
     )
+
+
+def test_opencodes_schema_and_refusals_decide_the_verdict(home):
+    capture = Capture(home, "1.19.5-valid-thinking")
+    home.orc("check", capture.id)
+    capture.sql("UPDATE message SET data = json_remove(data, '$.agent', '$.model', '$.parentID')")
+    home.orc("check", capture.id, code=3)
+    home.orc("repair", capture.id), home.orc("check", capture.id)
+    capture.refuse("Unheard of")
+    assert "Unheard of" in home.orc("check", capture.id, code=3).stdout
 
 
 def test_after_a_forced_repair_of_any_tree_no_damage_is_left(home):

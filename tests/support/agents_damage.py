@@ -30,6 +30,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from support.home import wait_for
+
 Json = dict[str, Any]
 
 
@@ -161,6 +163,34 @@ def codex_plain_reasoning(path: Path) -> None:
             "content": [{"type": "reasoning_text", "text": "Hmm."}],
         },
     )
+
+
+def codex_item_id(path: Path) -> None:
+    """A tool call with an id that a gateway made.
+
+    Every prompt is refused (`invalid_value`). Cure: remove that `id`.
+    """
+    records = load(path)
+    records[places(records, "function_call")[0]]["payload"]["id"] = "item_c0ffee00"
+    save(path, records)
+
+
+def codex_compressed(path: Path, env: dict[str, str]) -> None:
+    """Have Codex compress every session, as it can after a week without use.
+
+    Each becomes NAME.zst, while the database goes on naming the plain file. A resume works, and
+    decompresses that session but not its base.
+    """
+    root = path.parents[4]
+    config, usual = root / "config.toml", (root / "config.toml").read_text()
+    config.write_text(
+        usual.replace("[features]", "[features]\nlocal_thread_store_compression = true")
+    )
+    for each in root.glob("sessions/**/*.jsonl"):
+        os.utime(each, (time.time() - 9 * 86400,) * 2)
+    with app_server(env):
+        wait_for(lambda: not list(root.glob("sessions/**/*.jsonl")))
+    config.write_text(usual)
 
 
 def codex_long_call(path: Path) -> None:
@@ -302,8 +332,32 @@ def claude_foreign_server_call(path: Path) -> None:
     save(path, records)
 
 
+def claude_gone_tool(path: Path) -> None:
+    """A search for tools found one that is no longer offered.
+
+    Every prompt is refused, and each refusal is stored. Cure: take the reference out.
+    """
+    records = load(path)
+    replies = (record["message"]["content"] for record in records if record["type"] == "assistant")
+    content = next(blocks for blocks in replies if blocks[0].get("text") == "plum")
+    tools = [{"type": "tool_reference", "tool_name": "GoneTool"}]
+    found = {"type": "tool_search_tool_search_result", "tool_references": tools}
+    content[:0] = [
+        {
+            "type": "server_tool_use",
+            "id": "srvtoolu_1",
+            "name": "tool_search_tool_regex",
+            "input": {},
+        },
+        {"type": "tool_search_tool_result", "tool_use_id": "srvtoolu_1", "content": found},
+    ]
+    save(path, records)
+
+
 def claude_refusal(body: Json) -> tuple[int, str] | None:
     """For `Provider.refusal` of shared/claude/provider.py."""
+    if '"tool_name": "GoneTool"' in json.dumps(body["messages"]):
+        return 400, "Tool reference 'GoneTool' not found in available tools"
     for at, message in enumerate(body["messages"]):
         for n, block in enumerate(
             message["content"] if isinstance(message["content"], list) else []

@@ -101,6 +101,27 @@ def missing_parent_a_day_later(records: Records) -> None:  # on the first prompt
             record["timestamp"] = f"{int(record['timestamp'][:4]) - 1}{record['timestamp'][4:]}"
 
 
+def behind_a_hook(records: Records, parent: str | None) -> None:
+    """Put a hook's progress record, dated as the reply before, between "cherry" and this parent."""
+    prompt, reply = message(records, "user", "cherry"), message(records, "assistant", "plum")
+    hook = {**reply, "type": "progress", "uuid": str(uuid.uuid4()), "parentUuid": parent}
+    hook["data"] = {"type": "hook_progress", "hookEvent": "Stop", "hookName": "Stop"}
+    del hook["message"]
+    records.insert(records.index(prompt), hook)
+    prompt["parentUuid"] = hook["uuid"]
+
+
+def missing_parent_behind_a_hook(records: Records) -> None:
+    missing_parent_a_day_later(records)
+    behind_a_hook(records, str(uuid.uuid4()))
+
+
+def hook_in_the_chain(records: Records) -> None:
+    parent = message(records, "user", "cherry")["parentUuid"]
+    missing_parent_a_day_later(records)
+    behind_a_hook(records, parent)
+
+
 def torn_line(records: Records) -> None:
     at = records.index(message(records, "assistant", "plum"))
     records[at] = json.dumps(records[at])[:200]
@@ -210,6 +231,6 @@ DAMAGES = {
         untouched, missing_parent, missing_parent_a_day_later, torn_line, nul_hole, second_root, two_writers,
         parent_loop, call_without_result, result_without_call, repeated_call_id, foreign_call_id, bad_tool_name,
         empty_text, empty_text_beside_image, foreign_signature, half_surrogate, large_image, wide_image,
-        mislabelled_image, many_images, too_long, too_long_at_the_end,
+        mislabelled_image, many_images, too_long, too_long_at_the_end, missing_parent_behind_a_hook, hook_in_the_chain,
     )
 }  # fmt: skip
