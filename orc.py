@@ -172,6 +172,12 @@ if TYPE_CHECKING:
     StringMap = dict[str, str]
     Sessions = list["Session"]
     Findings = list["Finding"]
+    Edits = list["Edit"]
+    TranscriptRefs = list["TranscriptRef"]
+    TurnStream = Iterator["Turn"]
+    JsonObjects = list[Json]
+    Chunks = Iterator[bytes]  # a file's content, in pieces
+    DirectorySource = Callable[[], Iterable[str]]  # lists directories, only if they are needed
     Notify = Callable[[str], None]
     Progress = Callable[[float], None]  # hears the share that is done
     Stamp = tuple[int, int, int, int]  # a file's INODE, SIZE, MODIFIED and CHANGED
@@ -825,7 +831,7 @@ def write_atomic(
         write_file(temporary, data, mode, durable)
 
 
-def chunks_of(path: str) -> Iterator[bytes]:
+def chunks_of(path: str) -> Chunks:
     """Yield a file's content, a megabyte at a time."""
     with open(path, "rb") as file:
         yield from iter(partial(file.read, MB), b"")
@@ -2019,7 +2025,7 @@ class Task:
     offered: dict[str, Strings] = field(
         "offered", Validators.mapping_of(Validators.list_of(Validators.text)), "approved", {}
     )
-    checkpoints: list[Json] = field(
+    checkpoints: JsonObjects = field(
         "checkpoints", Validators.list_of(Validators.checkpoint), "shown bulky", []
     )
 
@@ -2118,7 +2124,7 @@ class Task:
         return self.queue_order is not None or len(self.agents) > 1
 
     @property
-    def rewindable_checkpoints(self) -> list[Json]:
+    def rewindable_checkpoints(self) -> JsonObjects:
         """Return the checkpoints that can be rewound to: all but those of a cleaned-up worktree."""
         return [each for each in self.checkpoints if not each.get("cleaned")]
 
@@ -2601,8 +2607,8 @@ class Turn(Record):
 
         Parallel calls finish in any order.
         """
-        held: list[list[Json]] = []  # each is an event, or a call followed by its result
-        waiting: dict[str, list[Json]] = {}
+        held: list[JsonObjects] = []  # each is an event, or a call followed by its result
+        waiting: dict[str, JsonObjects] = {}
         for event in events:
             call = get_typed(event, "call", str)
             if event["type"] == "result" and call in waiting:
@@ -2631,9 +2637,9 @@ class Edit(Record):
     value: Any
 
     @staticmethod
-    def by_line(edits: Iterable[Edit]) -> dict[int, list[Edit]]:
+    def by_line(edits: Iterable[Edit]) -> dict[int, Edits]:
         """Group edits by the offset of their line."""
-        found: dict[int, list[Edit]] = {}
+        found: dict[int, Edits] = {}
         for edit in edits:
             found.setdefault(edit.at, []).append(edit)
         return found
@@ -2645,9 +2651,9 @@ class Finding(Record):
     rule: str
     effect: str  # left_out, refused, unknown, or note for what is probably harmless
     text: str
-    turns: int = 0  # how many the agent would leave out
     remedy: str = ""  # a description of the repair, if there is one
     edits: Sequence[Edit] = ()
+    turns: int = 0  # how many the agent would leave out
     needs_force: bool = False
     repaired: bool = False  # whether the repair fixed it or, in a dry run, would fix it
 
@@ -4555,7 +4561,7 @@ class TaskStore:
         """Return the size of a task's log, which is the offset at which its next event starts."""
         return max(size_of(self.path(name, "events.jsonl")), 0)
 
-    def events(self, name: str, start: int, end: int | None = None) -> tuple[list[Json], int]:
+    def events(self, name: str, start: int, end: int | None = None) -> tuple[JsonObjects, int]:
         """Return the events of a task's log between two offsets, and the offset to continue from.
 
         Without `end`, read about 256 KB. Each event gets the `offset` at which its line ends, which
@@ -4849,7 +4855,7 @@ class JsonLines:
             error.filename = self.path
             raise
 
-    def chunks(self, start: int = 0) -> Iterator[bytes]:
+    def chunks(self, start: int = 0) -> Chunks:
         """Yield the bytes from an offset on, a megabyte at a time."""
         return (self.read(at, at + MB) for at in range(start, self.size, MB))
 
@@ -4903,7 +4909,7 @@ class JsonLines:
         """Return the offset at which the lines that cover the last `length` bytes begin."""
         return self.line_start(self.size - length)
 
-    def blocks_from_end(self, end: int | None = None) -> Iterator[bytes]:
+    def blocks_from_end(self, end: int | None = None) -> Chunks:
         """Yield blocks of whole lines, from `end` or the end of the file towards its start."""
         end = self.size if end is None else end
         while end > 0:
@@ -4942,7 +4948,7 @@ class JsonLines:
                 yield from filter(None, map(parse_record, lines.lines_containing(word, block)))
 
     @staticmethod
-    def lines_containing(word: bytes, block: bytes) -> Iterator[bytes]:
+    def lines_containing(word: bytes, block: bytes) -> Chunks:
         """Yield the lines of a block that contain a word, the last first."""
         at = block.rfind(word)
         while at >= 0:
@@ -5525,7 +5531,7 @@ class SessionReader(AgentProgram):
         """
         raise NotImplementedError
 
-    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> TurnStream:
         """Yield a session's turns from position `start` on, in at least the detail of `depth`.
 
         Search, `orc log`, the web page and hand-over all read sessions through this.
@@ -5573,9 +5579,7 @@ class SessionReader(AgentProgram):
         """
         return ()
 
-    def guess_directory(
-        self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]
-    ) -> str | None:
+    def guess_directory(self, ref: TranscriptRef, folders: DirectorySource) -> str | None:
         """Pick a session's working directory from `folders()`, if its transcript names none."""
         return None
 
@@ -5867,7 +5871,7 @@ class ProcessDetector(SessionReader):
             ):
                 raise OrcError(f"{self.label} (pid {pid}) did not stop. End it yourself.", "busy")
 
-    def interrupted_sessions(self, refs: list[TranscriptRef]) -> StringMap:
+    def interrupted_sessions(self, refs: TranscriptRefs) -> StringMap:
         """Find the sessions that a crash or a shutdown closed while they were open in a terminal.
 
         Return "killed" or "shut down" by session id.
@@ -5916,7 +5920,7 @@ class SessionRepairer(SessionReader):
         return [Finding("not_examined", "unknown", f"orc cannot check sessions of {self.label}.")]
 
     def check(
-        self, refs: list[TranscriptRef], progress: Progress = ignore
+        self, refs: TranscriptRefs, progress: Progress = ignore
     ) -> dict[TranscriptRef, Findings]:
         """Return the `findings` of each transcript, using several cores if that is faster."""
 
@@ -5989,7 +5993,7 @@ class SessionTransfer(SessionReader):
         """Return the id for a diverged copy of a session. The same seed gives the same id."""
         return new_session_id(seed)
 
-    def comparable_turns(self, ref: TranscriptRef) -> Iterator[Turn]:
+    def comparable_turns(self, ref: TranscriptRef) -> TurnStream:
         """Yield the turns that every copy of a session has.
 
         That excludes the rewound turns of an earlier file that the transcript continues.
@@ -6122,7 +6126,7 @@ def content_text(record: Any, key: str) -> str:
     return get_text(record, key) or "\n".join(filter(None, texts))
 
 
-def numbered_turns(turns: Iterable[Turn], start: int) -> Iterator[Turn]:
+def numbered_turns(turns: Iterable[Turn], start: int) -> TurnStream:
     """Set each turn's position to its index, and yield the turns from the index `start` on."""
     for index, turn in enumerate(turns):
         if index >= start:
@@ -6227,7 +6231,7 @@ class FileAgent(Agent):
         """Estimate the seconds needed to read a transcript's messages, from its size."""
         return float(3e-4 + ref.stamp[SIZE] * 1.5e-9)
 
-    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+    def subagents(self, ref: TranscriptRef) -> TranscriptRefs:
         """Return the transcripts of a session's subagents, which are among its side files."""
         return [
             ref.replace(location=path, stamp=stamp_of(path) or (0, 0, 0, 0))
@@ -6235,7 +6239,7 @@ class FileAgent(Agent):
             if path.endswith(".jsonl")
         ]
 
-    def salvage_records(self, line: bytes) -> list[Json]:
+    def salvage_records(self, line: bytes) -> JsonObjects:
         """Return the complete records that can still be parsed out of a damaged line."""
         text = line.decode(errors="replace")
         records = []
@@ -6267,7 +6271,7 @@ class FileAgent(Agent):
                 f"{count(len(edits), 'line')} cannot be read, so whatever was there is left out."
             )
             remedy = "Keep the complete records, and remove the rest."
-            findings.insert(0, Finding("torn-line", "left_out", cause, 0, remedy, edits))
+            findings.insert(0, Finding("torn-line", "left_out", cause, remedy, edits))
 
     def shadowed(self, ref: TranscriptRef) -> Iterator[Finding]:
         """Find other transcripts with the session's id whose turns the agent does not load."""
@@ -6276,9 +6280,9 @@ class FileAgent(Agent):
             if self.compare(twin, ref) != "behind":
                 text = f"{self.label} leaves out the turns in {path}, which has the same id."
                 remedy = "Make that file a session of its own."
-                yield Finding("shadowed", "left_out", text, 0, remedy, [Edit(-1, (), twin)])
+                yield Finding("shadowed", "left_out", text, remedy, [Edit(-1, (), twin)])
 
-    def edit_line(self, line: bytes, edits: list[Edit]) -> bytes:
+    def edit_line(self, line: bytes, edits: Edits) -> bytes:
         """Apply edits to one line of a transcript, and return the lines that replace it."""
         for edit in edits:
             if isinstance(edit.value, bytes):
@@ -6289,7 +6293,7 @@ class FileAgent(Agent):
         return head + newline + self.apply_edits(parse_record(last), edits) + b"\n"
 
     @staticmethod
-    def apply_edits(record: Any, edits: list[Edit]) -> bytes:
+    def apply_edits(record: Any, edits: Edits) -> bytes:
         """Set the values that the edits address in a record, and return the record serialised.
 
         If an edit's value is a function, it is applied to the old value.
@@ -6301,7 +6305,7 @@ class FileAgent(Agent):
                 holder[key] = edit.value(holder[key]) if callable(edit.value) else edit.value
         return encode_record(record)
 
-    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
+    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Chunks:
         """Yield a file's lines with the edits applied. Other lines are kept byte for byte."""
         by_line = Edit.by_line(edits)
         at = 0
@@ -6318,7 +6322,7 @@ class FileAgent(Agent):
         path = ref.location
         stamp = stamp_of(path)
         findings = self.findings(ref, force)
-        edits: list[Edit] = []
+        edits: Edits = []
         for finding in findings:
             if finding.edits and (force or not finding.needs_force):
                 finding.repaired = True
@@ -6428,7 +6432,7 @@ class FileAgent(Agent):
         """Copy a transcript and its side files into an export directory."""
         self.copy(ref, f"{folder}/{self.relative_path(ref.location)}")
 
-    def relocated_lines(self, path: str, new_ids: StringMap, directory: str) -> Iterator[bytes]:
+    def relocated_lines(self, path: str, new_ids: StringMap, directory: str) -> Chunks:
         """Yield a transcript's lines, with ids replaced and records adapted to `directory`."""
         with open(path, "rb") as file:
             for line in [file.read()] if path.endswith(".json") else file:
@@ -6880,12 +6884,10 @@ class RecordTree:
         return sorted(parts, key=lambda part: -part.size)
 
     @staticmethod
-    def loss(
-        rule: str, lost: list[RecordNode], remedy: str, edits: list[Edit], text: str
-    ) -> Finding:
+    def loss(rule: str, lost: list[RecordNode], remedy: str, edits: Edits, text: str) -> Finding:
         """Return a finding that the turns in `lost` are left out. `{}` becomes their count."""
         turns = sum(node.is_turn for node in lost)
-        return Finding(rule, "left_out", text.format(count(turns, "turn")), turns, remedy, edits)
+        return Finding(rule, "left_out", text.format(count(turns, "turn")), remedy, edits, turns)
 
     def torn_lines(self) -> Iterator[Finding]:
         """Find records that share a line with a truncated one, and records lost in such lines."""
@@ -6899,7 +6901,7 @@ class RecordTree:
                 text = "Claude Code leaves out what was in a damaged line. It cannot be recovered."
                 edits = [child.reparent(parent.uuid)]
                 yield Finding(
-                    "torn-line", "left_out", text, 1, "Join the records around it.", edits
+                    "torn-line", "left_out", text, "Join the records around it.", edits, 1
                 )
 
     def broken_chain(self) -> Iterator[Finding]:
@@ -6964,10 +6966,10 @@ class RecordTree:
                     if part.kind == rule
                 ]
                 text = f"Every prompt fails: the API refuses the {shown}."
-                yield Finding(rule, "refused", text, 0, "Rename it.", edits)
+                yield Finding(rule, "refused", text, "Rename it.", edits)
 
     @staticmethod
-    def replace_with_note(parts: list[MessagePart], note: str) -> list[Edit]:
+    def replace_with_note(parts: list[MessagePart], note: str) -> Edits:
         """Return the edits that replace each of these content blocks with a text block."""
         return [Edit(part.at, part.path, {"type": "text", "text": note}) for part in parts]
 
@@ -6977,7 +6979,7 @@ class RecordTree:
         edits = self.replace_with_note(self.loaded_parts("foreign"), note)
         if edits:
             text = "Every prompt fails: the API refuses a call that another provider made."
-            yield Finding("foreign-call", "refused", text, 0, "Replace it with a note.", edits)
+            yield Finding("foreign-call", "refused", text, "Replace it with a note.", edits)
 
     def large_images(self) -> Iterator[Finding]:
         """Find images that exceed the API's limit, alone or together with the whole request."""
@@ -7007,7 +7009,7 @@ class RecordTree:
             yield self.loss("large-image", self.chain, remedy, edits, text)
         elif oversized:
             text = "The next prompt fails: an image is over 5 MB."
-            yield Finding("large-image", "refused", text, 0, remedy, edits)
+            yield Finding("large-image", "refused", text, remedy, edits)
 
     @staticmethod
     def shorten_text(text: str) -> str:
@@ -7051,7 +7053,7 @@ class RecordTree:
         edits = self.replace_with_note(self.loaded_parts("tool_reference"), note)
         if edits and "Tool reference" in last.outcome:
             remedy = "Replace its searches for tools with a note."
-            findings.append(Finding("tool-reference", "refused", last.outcome, 0, remedy, edits))
+            findings.append(Finding("tool-reference", "refused", last.outcome, remedy, edits))
         for finding in findings:
             if finding.effect == "refused" or finding.rule.startswith("large-"):
                 finding.edits = [*finding.edits, Edit(last.at, ("repairedByOrc",), True)]
@@ -7127,7 +7129,7 @@ class ClaudeSettings(FileAgent):
             return find_program(chosen) or chosen
         return "claude"
 
-    def settings_layers(self, projects: Iterable[str]) -> list[Json]:
+    def settings_layers(self, projects: Iterable[str]) -> JsonObjects:
         """Load the managed, project and user settings, highest precedence first."""
         drop_ins = f"{self.MANAGED_DIR}/managed-settings.d"
         names = sorted(list_directory(drop_ins), reverse=True)
@@ -7140,7 +7142,7 @@ class ClaudeSettings(FileAgent):
         ]
         return list(map(read_json_or_empty, paths))
 
-    def settings_for(self, directory: str) -> list[Json]:
+    def settings_for(self, directory: str) -> JsonObjects:
         """Load every layer of settings that may apply in a directory.
 
         The main checkout's are included, since a worktree lacks its untracked local settings.
@@ -7666,7 +7668,7 @@ class ClaudeReader(ClaudeSettings):
                 queue.remove(text if text in queue else queue[0])
         return queue[0] if queue else ""
 
-    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> TurnStream:
         """Yield a session's turns from the offset `start` on, without duplicates.
 
         In a full log, the turns that a rewind abandoned are marked.
@@ -7794,7 +7796,7 @@ class ClaudeProcesses(ClaudeReader):
                     return "killed"
         return ""
 
-    def interrupted_sessions(self, refs: list[TranscriptRef]) -> StringMap:
+    def interrupted_sessions(self, refs: TranscriptRefs) -> StringMap:
         """Find the sessions that were killed, or closed by the latest shutdown.
 
         The only sign of a shutdown is that sessions closed together, or shortly before the boot.
@@ -7857,7 +7859,7 @@ class ClaudeRepair(ClaudeReader):
         """Return whether the file is filed under the directory from which it is resumed."""
         return basename(dirname(row.source))[:200] == self.project_name(row.directory or "")
 
-    def edit_line(self, line: bytes, edits: list[Edit]) -> bytes:
+    def edit_line(self, line: bytes, edits: Edits) -> bytes:
         """Apply edits to a line. One with no path splits it after a truncated first record."""
         truncated = b""
         if not all(edit.path for edit in edits):
@@ -7883,7 +7885,7 @@ class ClaudeTransfer(ClaudeReader):
     def write_session(self, title: str, directory: str, messages: list[Message]) -> str:
         """Store the messages as a new titled session in `directory`, and return its id."""
         session_id = new_session_id()
-        records: list[Json] = []
+        records: JsonObjects = []
         parent = None
         for message, seconds in zip(messages, self.message_times(len(messages))):
             uuid = new_session_id()
@@ -8522,13 +8524,13 @@ class CodexReader(FileAgent):
             return Turn("result", text, failed=failed, call=call)
         return None
 
-    def own_turns(self, ref: TranscriptRef, start: int, depth: Depth) -> Iterator[Turn]:
+    def own_turns(self, ref: TranscriptRef, start: int, depth: Depth) -> TurnStream:
         """Yield the turns of one transcript, without those that it inherits.
 
         In a whole log, the turns that a later rollback took back are marked as abandoned.
         """
 
-        def read(skip: LineFilter | None) -> Iterator[Turn]:
+        def read(skip: LineFilter | None) -> TurnStream:
             seen = set()  # a line that is repeated exactly, time included, happened once
             with JsonLines(ref.location, ref.stamp[SIZE]) as lines:
                 for at, line in lines.lines_from(start, skip):
@@ -8555,7 +8557,7 @@ class CodexReader(FileAgent):
             if turn.kind != "rewind":
                 yield turn
 
-    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> TurnStream:
         """Yield the inherited turns, all with the position 0, and then the transcript's own."""
         for base in () if start else self.bases(ref.location):
             for turn in self.own_turns(self.ref(base.path, ref.id), 0, depth) if base.path else ():
@@ -8570,7 +8572,7 @@ class CodexReader(FileAgent):
 
         Only completed items appear in the event stream of `codex exec`.
         """
-        records: list[Json] = []
+        records: JsonObjects = []
         with ignoring_errors():
             ref = session_id and self.find(session_id)
             if ref:
@@ -8617,7 +8619,7 @@ class CodexProcesses(CodexReader):
             running.session_id = ref.id
         return running
 
-    def transcripts_among(self, paths: Strings) -> list[TranscriptRef]:
+    def transcripts_among(self, paths: Strings) -> TranscriptRefs:
         """Return the transcripts among a process's open files, most recently written first."""
         root = os.path.realpath(self.root())
         refs = (
@@ -8633,7 +8635,7 @@ class CodexProcesses(CodexReader):
         pid = read_json_or_empty(f"{self.home()}/app-server-daemon/daemon.pid").get("pid")
         return pid if processes().start_token(pid) else None
 
-    def open_in_daemon(self) -> list[TranscriptRef]:
+    def open_in_daemon(self) -> TranscriptRefs:
         """Return the transcripts that Codex's daemon has open, most recently written first."""
         pid = self.daemon_pid()
         return self.transcripts_among(processes().open_paths(pid)) if pid else []
@@ -8711,7 +8713,7 @@ class CodexProcesses(CodexReader):
         The daemon speaks JSON-RPC over a WebSocket. Return False if it does not answer.
         """
         about = {"name": "orc", "version": __version__}
-        messages: list[Json] = [  # each is under 126 bytes, so its length fits in one byte
+        messages: JsonObjects = [  # each is under 126 bytes, so its length fits in one byte
             {"id": 1, "method": "initialize", "params": {"clientInfo": about}},
             {"method": "initialized"},
             {"id": 2, "method": "thread/read", "params": {"threadId": client.session_id}},
@@ -8843,7 +8845,7 @@ class CodexStorage(CodexReader):
                     yield from ((next(numbers), line) for _, line in lines.lines_from())
         yield from read_lines(path)
 
-    def self_contained_lines(self, path: str, edits: Iterable[Edit] = ()) -> Iterator[bytes]:
+    def self_contained_lines(self, path: str, edits: Iterable[Edit] = ()) -> Chunks:
         """Yield a transcript with its inherited lines copied in, and with the edits applied.
 
         Every line keeps its ordinal.
@@ -8920,7 +8922,6 @@ class CodexRepair(CodexStorage):
                     "blank-line",
                     "left_out",
                     "The line of a message is blank, so that message is left out.",
-                    0,
                     "Rebuild the message from its second copy.",
                     rebuilt,
                 )
@@ -8984,7 +8985,7 @@ class CodexRepair(CodexStorage):
             edits.pop("item-id", None)
         if doubled := edits.pop("doubled-line", None):
             text = "A line is stored twice, and the model is sent both."
-            found.append(Finding("doubled-line", "left_out", text, 0, "Remove one.", doubled))
+            found.append(Finding("doubled-line", "left_out", text, "Remove one.", doubled))
         # Each rule's cause, its remedy, and a word by which its refusal is recognised.
         rules = {
             "no-ordinal": ("some of its lines have no number", "Number them.", "ordinal"),
@@ -9000,7 +9001,7 @@ class CodexRepair(CodexStorage):
                 own += (Edit(last_end_at, ("payload", "error", key), error[key]) for key in error)
                 refusal = ""
             text = f"OpenAI or Codex refuses it: {cause}."
-            found.append(Finding(rule, "refused", text, 0, remedy, own))
+            found.append(Finding(rule, "refused", text, remedy, own))
         found += unexplained_refusal(refusal)
 
     def check_metadata(self, ref: TranscriptRef) -> Iterator[Finding]:
@@ -9022,7 +9023,6 @@ class CodexRepair(CodexStorage):
                 "shifted-base",
                 "refused",
                 "Codex cannot open it: the transcript that it continues has changed.",
-                0,
                 "Copy the inherited turns into it.",
                 [Edit(-sys.maxsize, (), b"")],
             )
@@ -9036,7 +9036,6 @@ class CodexRepair(CodexStorage):
                 "provider",
                 "refused",
                 "Codex cannot resume it: its model provider is not configured.",
-                0,
                 f"Set the provider to {usable}.",
                 [
                     Edit(at, ("payload", "model_provider"), usable),
@@ -9049,12 +9048,11 @@ class CodexRepair(CodexStorage):
                 "stale-path",
                 "refused",
                 "Codex cannot find it: Codex's database has another path for the transcript.",
-                0,
                 "Correct that path.",
                 [Edit(-1, ("rollout_path",), path)],
             )
 
-    def rebuild_messages(self, path: str, edits: list[Edit]) -> None:
+    def rebuild_messages(self, path: str, edits: Edits) -> None:
         """Change edits that empty a damaged line, so that they restore the message that it held.
 
         Codex stores each message twice, on nearby lines. So if a message has only one copy, and a
@@ -9138,16 +9136,15 @@ class CodexRepair(CodexStorage):
             "no-header",
             "refused",
             "Codex cannot open it: its first line, which identifies the session, is lost.",
-            0,
             remedy,
             [Edit(0, (), encode_records(*records))],
         )
 
-    def edit_line(self, line: bytes, edits: list[Edit]) -> bytes:
+    def edit_line(self, line: bytes, edits: Edits) -> bytes:
         """Apply edits to a line, and pad it to its old length so that stored offsets stay valid."""
         return super().edit_line(line, edits).rstrip(b"\n").ljust(len(line) - 1) + b"\n"
 
-    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
+    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Chunks:
         if any(edit.at < -1 for edit in edits):
             return self.self_contained_lines(path, edits)
         return super().edited_lines(path, edits)
@@ -9514,7 +9511,7 @@ def gemini_header(session_id: str, directory: str, when: float | None = None) ->
     }
 
 
-def gemini_message_turns(message: Json, is_summary: bool = False) -> Iterator[Turn]:
+def gemini_message_turns(message: Json, is_summary: bool = False) -> TurnStream:
     """Convert a Gemini message to turns: its thoughts, its text, and its calls with results."""
     for thought in get_typed(message, "thoughts", list):
         yield Turn(
@@ -9564,8 +9561,8 @@ class GeminiTranscript:
 
     ACKNOWLEDGEMENT = "Got it. Thanks for the additional context!"  # follows a summary
 
-    def __init__(self, agent: FileAgent, path: str) -> None:
-        """Read the file, and apply all of its lines."""
+    def __init__(self, agent: FileAgent, path: str, whole: bool = True) -> None:
+        """Read the file. Unless `whole` is true, stop once there is a header and a message."""
         self.agent = agent
         self.path = path
         self.findings: Findings = []
@@ -9577,7 +9574,7 @@ class GeminiTranscript:
         if self.document:
             self.apply(0, self.document)
         else:
-            self.apply_lines()
+            self.apply_lines(whole)
 
     def recovered_header(self) -> Json:
         """Build a header to replace a lost one.
@@ -9591,10 +9588,10 @@ class GeminiTranscript:
         directory = gemini_project_directory(self.path)
         return gemini_header(session_id, directory, os.path.getmtime(self.path))
 
-    def report(self, rule: str, cause: str, remedy: str, edits: list[Edit]) -> None:
+    def report(self, rule: str, cause: str, remedy: str, edits: Edits) -> None:
         """Add a finding for damage that makes Gemini delete the session."""
         text = f"Gemini deletes it at its next start in that directory: {cause}."
-        self.findings.append(Finding(rule, "refused", text, 0, remedy, edits))
+        self.findings.append(Finding(rule, "refused", text, remedy, edits))
 
     def read_document(self) -> Json:
         """Parse a `.json` transcript. If it is damaged, keep its metadata and complete messages."""
@@ -9610,7 +9607,7 @@ class GeminiTranscript:
             self.report("cut-document", "it cannot be read", "Keep each complete message.", edits)
         return document
 
-    def apply_lines(self) -> None:
+    def apply_lines(self, whole: bool) -> None:
         """Apply each line of a `.jsonl` transcript, except those that would erase all its turns."""
         has_header = False
         erasing = []
@@ -9620,6 +9617,8 @@ class GeminiTranscript:
             else:
                 self.apply(at, record)
                 has_header = has_header or {"sessionId", "projectHash"} <= record.keys()
+            if not whole and has_header and self.has_text:
+                return
         if not has_header or any(each.edits[0].at == 0 for each in self.findings):
             _, first_line = next(read_lines(self.path), (0, b""))
             records = self.agent.salvage_records(first_line)
@@ -9722,9 +9721,9 @@ class GeminiTranscript:
             if is_acknowledgement and index:
                 kept[index - 1].is_summary = True
 
-    def read_versions(self, at: int) -> dict[str, list[Json]]:
+    def read_versions(self, at: int) -> dict[str, JsonObjects]:
         """Read the line at an offset, and return its messages and updates by message id."""
-        versions: dict[str, list[Json]] = {}
+        versions: dict[str, JsonObjects] = {}
         line = itertools.islice(read_lines(self.path, at), 1)
         records = [(0, self.document)] if self.document else self.agent.checked_records(line, [])
         for _, record in records:
@@ -9749,7 +9748,7 @@ class GeminiTranscript:
                         calls.get(call_id, {}).update(call)
             yield message, content
 
-    def turns(self) -> Iterator[Turn]:
+    def turns(self) -> TurnStream:
         """Yield the session's turns in order, reading one message at a time."""
         for message, content in self.load(m for m in self.messages.values() if not m.is_copy):
             for turn in gemini_message_turns(content, message.is_summary):
@@ -9828,7 +9827,7 @@ class GeminiReader(FileAgent):
                 if project == hashed or gemini_project_directory(f"{chats}/") == directory:
                     yield from self.project_group(chats, []).refs()
 
-    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> TurnStream:
         yield from numbered_turns(GeminiTranscript(self, ref.location).turns(), start)
 
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
@@ -9854,9 +9853,7 @@ class GeminiReader(FileAgent):
         """Return Gemini's table that maps each project's directory to its name under a root."""
         return get_typed(read_json_or_empty(f"{dirname(root)}/projects.json"), "projects", dict)
 
-    def guess_directory(
-        self, ref: TranscriptRef, folders: Callable[[], Iterable[str]]
-    ) -> str | None:
+    def guess_directory(self, ref: TranscriptRef, folders: DirectorySource) -> str | None:
         """Find a session's directory by its hash, which is all that Gemini 0.25 stores."""
         wanted = basename(dirname(dirname(ref.location)))
         known = filter(valid_absolute_path, [*folders(), *self.project_names(self.root())])
@@ -9866,7 +9863,7 @@ class GeminiReader(FileAgent):
         """Return the directory with an administrator's settings and policies."""
         return "/Library/Application Support/GeminiCli" if IS_MACOS else "/etc/gemini-cli"
 
-    def read_settings(self, *projects: str) -> list[Json]:
+    def read_settings(self, *projects: str) -> JsonObjects:
         """Read the settings files that apply in these projects, highest precedence first."""
         usual = f"{self.system_directory()}/settings.json"
         system = os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
@@ -9981,7 +9978,7 @@ class GeminiRepair(GeminiReader):
         """Return the transcript's directory, in which an empty twin can come and go."""
         return [dirname(ref.location)]
 
-    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Iterator[bytes]:
+    def edited_lines(self, path: str, edits: Iterable[Edit]) -> Chunks:
         """Yield the repaired file. For a `.json` file, an edit at 0 replaces the whole document."""
         document = [edit.value for edit in edits if edit.at == 0]
         if document and path.endswith(".json"):
@@ -10148,7 +10145,7 @@ priority = 0
         return AcpDriver(self)
 
     @staticmethod
-    def setting(layers: list[Json], name: str) -> Any:
+    def setting(layers: JsonObjects, name: str) -> Any:
         """Return the value of a dotted name in the first of the settings that has it, or None."""
         *sections, key = name.split(".")
         for section in sections:
@@ -10171,11 +10168,11 @@ priority = 0
                 return levels[path] in ("TRUST_FOLDER", "TRUST_PARENT")
         return False
 
-    def settings_layers(self, directory: str) -> list[Json]:
+    def settings_layers(self, directory: str) -> JsonObjects:
         """Read the settings that Gemini loads in a directory, highest precedence first."""
         return self.read_settings(*filter(self.is_trusted, [directory]))
 
-    def implied_denial(self, layers: list[Json]) -> int | None:
+    def implied_denial(self, layers: JsonObjects) -> int | None:
         """Return the priority at which the settings deny every command that they do not list.
 
         Return None if they have no such list.
@@ -10191,7 +10188,7 @@ priority = 0
         lines = (f"{key} = {json.dumps(fields[key], ensure_ascii=False)}\n" for key in fields)
         return "[[rule]]\n" + "".join(lines)
 
-    def policy_files(self, directory: str, layers: list[Json]) -> Iterator[tuple[bool, str]]:
+    def policy_files(self, directory: str, layers: JsonObjects) -> Iterator[tuple[bool, str]]:
         """Yield whether each policy file is the user's own, and its text.
 
         The other files belong to an administrator or to an extension.
@@ -10212,7 +10209,7 @@ priority = 0
                     if path.endswith(".toml") and isfile(path):
                         yield is_own, read_text(path, MB)
 
-    def narrowed_policies(self, directory: str, layers: list[Json]) -> Iterator[str]:
+    def narrowed_policies(self, directory: str, layers: JsonObjects) -> Iterator[str]:
         """Copy each policy file, so that what it denies stays denied and what it allows asks.
 
         `--policy` replaces the user's files and outranks those of extensions. The copies keep
@@ -10240,7 +10237,7 @@ priority = 0
         for is_own, text in files:
             yield "".join(narrowed(rule, is_own) for rule in re.split(r"(?m)^(?=[ \t]*\[\[)", text))
 
-    def asking_rules(self, layers: list[Json]) -> Iterator[str]:
+    def asking_rules(self, layers: JsonObjects) -> Iterator[str]:
         """Yield rules that make Gemini ask orc before it uses a tool in DECIDED_TOOLS.
 
         `tools.core` and `tools.allowed` allow what they list and deny other calls. A rule just
@@ -10260,7 +10257,7 @@ priority = 0
                     yield self.format_rule(tool, "ask_user", priority)
 
     def trusted_server_rules(
-        self, task: Task, layers: list[Json], policies: Strings
+        self, task: Task, layers: JsonObjects, policies: Strings
     ) -> Iterator[str]:
         """Yield rules that deny the tools of MCP servers with `trust`, except those in `--allow`.
 
@@ -10578,11 +10575,11 @@ class OpenCodeReader(Agent):
             for message_id, role, data in rows
         ]
 
-    def messages_in_files(self, ref: TranscriptRef) -> list[Json]:
+    def messages_in_files(self, ref: TranscriptRef) -> JsonObjects:
         """Return the messages of a session in the store of JSON files, each with its `parts`."""
         storage = ref.location.rsplit("/", 3)[0]
 
-        def read_all(directory: str) -> list[Json]:
+        def read_all(directory: str) -> JsonObjects:
             return [
                 {**read_json_or_empty(path, LINE_LIMIT), "id": basename(path).removesuffix(".json")}
                 for path in files_under(f"{storage}/{directory}")
@@ -10593,7 +10590,7 @@ class OpenCodeReader(Agent):
             message["parts"] = read_all(f"part/{message['id']}")
         return sorted(messages, key=lambda each: get_typed(each.get("time"), "created", int))
 
-    def message_turns(self, message: Json) -> Iterator[Turn]:
+    def message_turns(self, message: Json) -> TurnStream:
         """Convert a message of either version of OpenCode, with its parts, to turns."""
         role = message.get("role") or message.get("type")
         if role == "compaction":
@@ -10626,7 +10623,7 @@ class OpenCodeReader(Agent):
                 error += f" (retry after {delay // 1000} s)"
             yield Turn("error", error)
 
-    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> Iterator[Turn]:
+    def turns(self, ref: TranscriptRef, start: int = 0, depth: Depth = "log") -> TurnStream:
         turns = (
             # A reply is dated by its end, which tells whether the user can have seen it.
             turn.replace(
@@ -10799,7 +10796,7 @@ class OpenCodeRepair(OpenCodeReader):
         return None
 
     def check(
-        self, refs: list[TranscriptRef], progress: Progress = ignore
+        self, refs: TranscriptRefs, progress: Progress = ignore
     ) -> dict[TranscriptRef, Findings]:
         """Check all the sessions with one run of opencode_repair.py."""
 
@@ -10809,9 +10806,7 @@ class OpenCodeRepair(OpenCodeReader):
             problem = get_text(row, "problem")
             if health == "stuck":
                 problem = problem or "its next prompt would fail"
-                return [
-                    Finding(health, "refused", problem, 0, "Repair it with opencode_repair.py.")
-                ]
+                return [Finding(health, "refused", problem, "Repair it with opencode_repair.py.")]
             effect = "unknown" if health == "not_examined" else "note"
             return [] if health == "healthy" else [Finding(health, effect, problem)]
 
@@ -11388,7 +11383,7 @@ class HomeBackups:
         self.copies = f"{self.directory}/copies"
         self.table = f"{self.directory}/entries.json"
         self.entries: dict[str, Backup] = {}  # by `TranscriptRef.id`; loaded only while `editing`
-        self.directories: Callable[[], Iterable[str]] = list  # those where the agent may run
+        self.directories: DirectorySource = list  # those where the agent may run
         self.seen = self.read_seen()
 
     def read_seen(self) -> Json:
@@ -11425,7 +11420,7 @@ class HomeBackups:
             self.seen.update(recheck=min(times), pinned=pinned)
             write_state(f"{self.directory}/seen.json", self.seen, durable=False)
 
-    def expired_refs(self) -> list[TranscriptRef]:
+    def expired_refs(self) -> TranscriptRefs:
         """Return the copies of the sessions that the agent's clean-up has deleted."""
         entries = self.load().values()
         return [
@@ -11535,7 +11530,7 @@ class HomeBackups:
             return False
         return moment > self.agent.last_use(ref, summary.updated_at) + self.retention * DAY
 
-    def retire_link(self, link: TranscriptRef, live: list[TranscriptRef]) -> None:
+    def retire_link(self, link: TranscriptRef, live: TranscriptRefs) -> None:
         """Remove a link whose file was deleted or replaced. Make it a copy if turns were lost.
 
         `live` are the agent's present files with the same id.
@@ -11552,7 +11547,7 @@ class HomeBackups:
                 entry.state = "expired" if is_expired else "deleted"
         self.delete(link)
 
-    def reconcile(self, entry: Backup, live: list[TranscriptRef], needs_copy: bool = False) -> None:
+    def reconcile(self, entry: Backup, live: TranscriptRefs, needs_copy: bool = False) -> None:
         """Update a copy and its state to match `live`, the agent's files with the same id.
 
         A copy with no turn of its own is deleted, unless it is held or the session `needs_copy`.
@@ -11621,7 +11616,7 @@ class HomeBackups:
             return False
 
         @functools.cache
-        def live() -> dict[str, list[TranscriptRef]]:
+        def live() -> dict[str, TranscriptRefs]:
             """Return all of the agent's transcripts by id. Most syncs never need this."""
             by_id = collections.defaultdict(list)
             for group in groups:
@@ -11717,7 +11712,7 @@ class BackupStore:
         return bool(cached["enabled"])
 
     def sync(
-        self, agent: Agent, problems: Strings, directories: Callable[[], Iterable[str]] = list
+        self, agent: Agent, problems: Strings, directories: DirectorySource = list
     ) -> list[TranscriptGroup] | None:
         """Back up what has changed in an agent's home. Return the scan, if it can be used again.
 
@@ -12946,7 +12941,7 @@ class TaskFiles:
         top = (location.root == self.root and location.checkout) or here
         return [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
 
-    def later_files(self, limit: int) -> list[Json]:
+    def later_files(self, limit: int) -> JsonObjects:
         """Return, as `diff_files` does, the edits in a shared checkout since the task stopped.
 
         They are not the task's own work, but a review has to show them. `limit` bounds the patch.
@@ -14274,7 +14269,7 @@ class SessionCatalog(CatalogSources):
         records = (record for record in self.index_records() if record.agent.has_slow_check)
         return self.with_slow_checks(self.in_scope(self.rows_of(records)))
 
-    def check_agent(self, agent: Agent, refs: list[TranscriptRef]) -> dict[TranscriptRef, Findings]:
+    def check_agent(self, agent: Agent, refs: TranscriptRefs) -> dict[TranscriptRef, Findings]:
         """Check some transcripts of one agent, and store the results in the index.
 
         A slow agent's results are reused until its store changes or a session's directory goes.
@@ -14731,7 +14726,7 @@ class Search:
         return self.excerpt(title, self.spellings)
 
     @staticmethod
-    def find_in_events(events: list[Json], query: str, title: str) -> Matches:
+    def find_in_events(events: JsonObjects, query: str, title: str) -> Matches:
         """Find a query's phrases, or failing that the closest words, in one session's events."""
         texts = [
             (event["offset"], fold_case(event["text"]))
@@ -18288,7 +18283,7 @@ class Archive:
                         return strings_in(parse_record(file.read(64 * MB)).get("conversations"))
         return ()
 
-    def checked_chunks(self, name: str, file: IO[bytes]) -> Iterator[bytes]:
+    def checked_chunks(self, name: str, file: IO[bytes]) -> Chunks:
         """Yield a file's content, refusing a JSON line or document too large to parse in memory."""
         length = 0  # of the document, or of the current line
         for chunk in iter(partial(file.read, MB), b""):
@@ -18630,7 +18625,7 @@ class SessionActions:
         """The row's task, or None if the row is not a task."""
         return self.project.store.load(self.row.id) if self.row.kind == "task" else None
 
-    def transcripts(self) -> list[TranscriptRef]:
+    def transcripts(self) -> TranscriptRefs:
         """Return the row's transcript, or all of a task's transcripts, the current one first."""
         found = (self.backups.find(self.agent, each) for each in self.row.task_sessions)
         return list(filter(None, [self.row.ref, *found]))
@@ -19826,7 +19821,7 @@ class SessionViewer:
             return f"{ref.stamp[MODIFIED]}-{size}-{self.prefix_digest(ref, size)}"
         return f"{digest_of(ref and ref.values()):x}"
 
-    def events_since(self, stamp: str, after: int) -> list[Json] | None:
+    def events_since(self, stamp: str, after: int) -> JsonObjects | None:
         """Return the events past the offset `after`, which were added since an earlier `stamp`.
 
         Return None if earlier events may have changed too, so that all must be read again.
@@ -19841,7 +19836,7 @@ class SessionViewer:
                 return [event for event in self.agent.events(ref, after) if event["offset"] > after]
         return None
 
-    def events_and_matches(self) -> tuple[list[Json], Matches]:
+    def events_and_matches(self) -> tuple[JsonObjects, Matches]:
         """Return all events, and where the query matches. Of a task's sessions, take the best."""
         found = []
         refs = SessionActions(self.row).transcripts() if self.query else [self.ref]
@@ -20412,7 +20407,7 @@ class Status:
                 return each
         raise OrcError(f"the agent with pid {pid} has ended.", "missing")
 
-    def undoable(self) -> list[Json]:
+    def undoable(self) -> JsonObjects:
         """Describe every project's changes that can be undone, newest first.
 
         `of` names a project through which the change can be undone.
@@ -26355,7 +26350,7 @@ class Request:
         }
 
     @route("GET /api/tasks")
-    def list_tasks(self) -> list[Json]:
+    def list_tasks(self) -> JsonObjects:
         """Return the JSON of each of the project's readable tasks."""
         return list(self.project.describe_all())
 
@@ -26498,7 +26493,7 @@ class Request:
         return vars(history.undo(subject, entry, self.flag("dry_run"), self.flag("force")))
 
     @route("GET /api/undo")
-    def list_undoable(self) -> list[Json]:
+    def list_undoable(self) -> JsonObjects:
         """Return the changes that can be undone, newest first."""
         history = self.project.history
         return list(map(history.describe, history.entries()))
@@ -26536,7 +26531,7 @@ class Request:
         return list(map(Session.to_json, rows))
 
     @route("POST /api/check")
-    def check_sessions(self) -> list[Json]:
+    def check_sessions(self) -> JsonObjects:
         """Return the rows of up to 50 sessions, with their health where that is quick to find."""
         catalog = SessionCatalog(self.root)
         ids = Validators.option(
