@@ -131,19 +131,26 @@ import os
 import re
 import time
 import zlib
-from contextlib import suppress
-from functools import cached_property, partial
+from collections import defaultdict
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import cached_property, lru_cache, partial
+from itertools import islice
 from os.path import (
+    abspath,
     basename,
     dirname,
     exists,
     expanduser,
+    getmtime,
     getsize,
+    isabs,
     isdir,
     isfile,
     islink,
+    join,
     lexists,
     normpath,
+    realpath,
     relpath,
 )
 
@@ -170,11 +177,18 @@ if TYPE_CHECKING:
     Json = dict[str, Any]
     Strings = list[str]
     StringMap = dict[str, str]
+    StringSet = set[str]
+    StringTuple = tuple[str, ...]
+    StringPair = tuple[str, str]
     Sessions = list["Session"]
     Findings = list["Finding"]
     Edits = list["Edit"]
     TranscriptRefs = list["TranscriptRef"]
+    Turns = list["Turn"]
     TurnStream = Iterator["Turn"]
+    FindingStream = Iterator["Finding"]
+    RefStream = Iterator["TranscriptRef"]
+    JsonStream = Iterator[Json]
     JsonObjects = list[Json]
     Chunks = Iterator[bytes]  # a file's content, in pieces
     DirectorySource = Callable[[], Iterable[str]]  # lists directories, only if they are needed
@@ -197,7 +211,7 @@ __version__: str = "0.1.0"  # orc needs Python 3.9 or newer (Python 2 stops here
 
 KB = 1024
 MB = 1024 * KB
-SCRIPT = os.path.realpath(__file__)
+SCRIPT = realpath(__file__)
 MODULES_DIRECTORY = ".orc-modules"  # the directory in which `install` puts both scripts
 IS_MACOS = sys.platform == "darwin"
 
@@ -235,7 +249,7 @@ class Record:
     It needs at least two. Real dataclasses would add 32 ms to every start.
     """
 
-    FIELDS: ClassVar[tuple[str, ...]] = ()
+    FIELDS: ClassVar[StringTuple] = ()
     GET_ALL: ClassVar[operator.attrgetter[tuple[Any, ...]]]
 
     def __init_subclass__(cls) -> None:
@@ -592,7 +606,7 @@ CREATE = os.O_CREAT | os.O_NOFOLLOW  # a clone can put a symlink where orc write
 def xdg_directory(variable: str, default: str, name: str = "orc") -> str:
     """Return the directory of the program `name` under the XDG base directory in `variable`."""
     base = os.environ.get(variable, "")
-    return os.path.join(base if os.path.isabs(base) else expanduser(default), name)
+    return join(base if isabs(base) else expanduser(default), name)
 
 
 def cache_directory() -> str:
@@ -669,7 +683,7 @@ def stamp_of(path: str) -> Stamp | None:
 
 
 def stamped_files(
-    directory: str, problems: Strings, suffixes: tuple[str, ...], others: Strings | None = None
+    directory: str, problems: Strings, suffixes: StringTuple, others: Strings | None = None
 ) -> dict[str, Stamp]:
     """Return the stamp of each file in a directory whose name has one of the suffixes, by name.
 
@@ -710,7 +724,7 @@ def compose_accents(path: str) -> str:
 
 def real_path(path: str) -> str:
     """Return the canonical form of a path, in which directories can be compared."""
-    return compose_accents(os.path.realpath(path))
+    return compose_accents(realpath(path))
 
 
 def is_within(path: str, directory: str) -> bool:
@@ -794,7 +808,7 @@ def read_json_or_empty(path: str, limit: int = 4 * MB) -> Json:
         return {}
 
 
-@contextlib.contextmanager
+@contextmanager
 def replacing(path: str, suffix: str = "") -> Iterator[str]:
     """Yield a temporary path, and rename it over `path` if the block succeeds.
 
@@ -909,7 +923,7 @@ def label_lock(descriptor: int, **label: Any) -> None:
     os.pwrite(descriptor, json.dumps(label).encode().ljust(512), 0)
 
 
-@contextlib.contextmanager
+@contextmanager
 def locked(path: str, seconds: float = 30) -> Iterator[int]:
     """Hold a file's lock and yield its descriptor. Raise if it is not free within `seconds`."""
     descriptor = wait_until(partial(try_lock, path), seconds)
@@ -1087,7 +1101,7 @@ def processes() -> ProcessTable:
     return PsProcessTable()
 
 
-@contextlib.contextmanager
+@contextmanager
 def temporary_directory(parent: str) -> Iterator[str]:
     """Yield a new private directory under `parent`/scratch, and delete it afterwards."""
     path = f"{parent}/scratch/{os.getpid()}-{os.urandom(4).hex()}"
@@ -1112,7 +1126,7 @@ def find_program(name: str) -> str | None:
     import shutil
 
     path = shutil.which(expanduser(name))
-    return path and os.path.abspath(path)
+    return path and abspath(path)
 
 
 def installed_launcher(name: str) -> Strings:
@@ -1275,7 +1289,7 @@ class Pane(Record):
         return None
 
     @staticmethod
-    @functools.lru_cache(maxsize=8)
+    @lru_cache(maxsize=8)
     def list_panes(socket: str, moment: int) -> str:
         """Return a tmux server's panes, a line each: the shell's pid, then the fields of `Pane`.
 
@@ -1377,7 +1391,7 @@ class Workers:
         queue, feed = os.pipe()
         os.write(feed, b"".join(n.to_bytes(2, "big") for n in range(len(self.batches))))
         os.close(feed)
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             stack.callback(os.close, queue)
             pipes = []
             for _ in range(workers):
@@ -2060,7 +2074,7 @@ class Task:
         self.is_delivered = False  # merged or pushed; `Status` sets it, from what git says
 
     @property
-    def phases(self) -> tuple[str, ...]:
+    def phases(self) -> StringTuple:
         """Return the phases for the task's weight, plus the current one if it is not among them."""
         return tuple(p for p in PHASES["large"] if p in PHASES[self.weight] or p == self.phase)
 
@@ -2375,7 +2389,7 @@ class TranscriptRef(Record):
     location: str
     stamp: tuple[Any, ...]  # changes whenever the session does; starts with its file's Stamp
     from_backup: bool = False  # whether only orc's backup has the whole session
-    twins: tuple[str, ...] = ()  # other files with the same id, which the agent does not load
+    twins: StringTuple = ()  # other files with the same id, which the agent does not load
 
     @property
     def modified(self) -> float:
@@ -2398,10 +2412,10 @@ class Session(Record):
     branch: str | None = None
     project: str | None = None
     reason: str | None = None  # why it cannot be resumed
-    remedies: tuple[str, ...] = ()  # the names of what the user can do about `reason`
+    remedies: StringTuple = ()  # the names of what the user can do about `reason`
     warning: str | None = None
     source: str = ""  # the file that it was read from
-    specs: tuple[str, ...] = ()
+    specs: StringTuple = ()
     status: str | None = None
     kept: bool = False  # whether `orc keep` has pinned a copy
     hidden: bool = False
@@ -2602,7 +2616,7 @@ class Turn(Record):
         return bare
 
     @staticmethod
-    def pair_results(events: Iterable[Json]) -> Iterator[Json]:
+    def pair_results(events: Iterable[Json]) -> JsonStream:
         """Reorder log events so that each tool result directly follows its own call.
 
         Parallel calls finish in any order.
@@ -2791,9 +2805,7 @@ class RepoLocation(Record):
     def read_pointer(path: str) -> str:
         """Return the absolute path that a `.git` or `gitdir` file points to, or "" if none."""
         target = read_text_or_empty(path, 8 * KB).strip().removeprefix("gitdir:").strip()
-        return target and compose_accents(
-            normpath(os.path.join(dirname(path), target.replace("\0", "")))
-        )
+        return target and compose_accents(normpath(join(dirname(path), target.replace("\0", ""))))
 
     @staticmethod
     def is_repository(directory: str) -> bool:
@@ -2824,7 +2836,7 @@ class RepoLocation(Record):
             return git_dir.removesuffix("/.git")
         # A submodule's is named in its configuration.
         match = re.search(r'(?m)^\s*worktree = "?(.*?)"?$', read_text_or_empty(f"{git_dir}/config"))
-        return real_path(os.path.join(git_dir, match[1])) if match else git_dir
+        return real_path(join(git_dir, match[1])) if match else git_dir
 
     @classmethod
     def worktree_records(cls, root: str) -> StringMap:
@@ -2954,7 +2966,7 @@ class Git:
         """Return the ref that a new commit would move: the current branch's, or else HEAD."""
         return self.try_git("symbolic-ref", "--quiet", "HEAD") or "HEAD"
 
-    def branches(self) -> set[str]:
+    def branches(self) -> StringSet:
         """Return the names of the local branches."""
         listing = self.try_git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads") or ""
         return set(listing.split())
@@ -3036,7 +3048,7 @@ class Git:
             key, has_value, value = setting.partition("\n")
             if key not in (*Task.fields("config"), "agent", "worktree", "timeout", "finish"):
                 continue
-            path = real_path(os.path.join(location.checkout or self.directory, source))
+            path = real_path(join(location.checkout or self.directory, source))
             if kind == "file" and path != real_path(expanduser("~/.gitconfig")):
                 for top in filter(None, (location.root, location.checkout)):
                     if is_within(path, top) and Git(top).try_git("ls-files", f":(literal){path}"):
@@ -3067,7 +3079,7 @@ class Git:
 
     def git_path(self, name: str) -> str:
         """Return the path at which git keeps one of its own files, such as `hooks` or `objects`."""
-        return os.path.join(self.directory, self.git("rev-parse", "--git-path", name))
+        return join(self.directory, self.git("rev-parse", "--git-path", name))
 
     def entries(self, tree: str) -> TreeEntries:
         """Return the mode, type and hash of every file in a tree or a commit, by path."""
@@ -3079,12 +3091,12 @@ class Git:
         """Return whether a tree entry stands for a submodule or another nested repository."""
         return (entry or "").startswith("160000")
 
-    def changes(self, old: str, new: str) -> list[tuple[str, str]]:
+    def changes(self, old: str, new: str) -> list[StringPair]:
         """Return the status letter (A, M, D…) and path of each file that differs in two trees."""
         fields = self.git_entries("diff-tree", "-r", "--name-status", old, new)
         return list(zip(fields[::2], fields[1::2]))
 
-    def changed_paths(self, old: str, new: str) -> set[str]:
+    def changed_paths(self, old: str, new: str) -> StringSet:
         """Return the paths of the files that differ between two trees."""
         return {name for _, name in self.changes(old, new)}
 
@@ -3123,7 +3135,7 @@ class Repo(Git):
         """Return the full path of a file in this checkout."""
         return f"{self.directory}/{name}"
 
-    @contextlib.contextmanager
+    @contextmanager
     def temporary_index(self, *, copied: bool = True) -> Iterator[Repo]:
         """Yield this checkout with a temporary index: a copy of the real one, or an empty one."""
         import shutil
@@ -3178,13 +3190,13 @@ class Repo(Git):
             return []
         return [name for name in self.untracked() if left & {name, *parent_paths(name)}]
 
-    def would_ignore(self, names: Strings) -> set[str]:
+    def would_ignore(self, names: Strings) -> StringSet:
         """Return those of the paths that git's ignore rules match, even if they are tracked."""
         listed = "".join(f"./{name}\0" for name in names)
         done = self.run("check-ignore", "--no-index", "-z", "--stdin", stdin=listed)
         return set(re.findall(r"\./([^\0]*)", done.text))
 
-    def ignored_by_tree(self, entries: TreeEntries, names: Strings) -> set[str]:
+    def ignored_by_tree(self, entries: TreeEntries, names: Strings) -> StringSet:
         """Return those of the paths that the `.gitignore` files among a tree's entries match."""
         if not names:
             return set()
@@ -3227,7 +3239,7 @@ class Repo(Git):
         """Return the nested repository that contains a path, if any."""
         return next((top for top in parent_paths(name) if lexists(self.file(top + "/.git"))), None)
 
-    @contextlib.contextmanager
+    @contextmanager
     def staged(self, target: str | None = None) -> Iterator[Repo]:
         """Yield this checkout with a temporary index in which all unignored files are staged.
 
@@ -3446,7 +3458,7 @@ class Reset(Record):
         goal |= {name: now[name] for name in staying if name in now}
         return cls(repo, commit, present, repo.tree_of(goal) if staying else commit)
 
-    def changes(self) -> list[tuple[str, str]]:
+    def changes(self) -> list[StringPair]:
         """Return the status letter and path of each file that the reset would change."""
         return self.repo.changes(self.current_tree, self.target_tree)
 
@@ -3506,7 +3518,7 @@ class UserState:
             write_state(f"{data_directory()}/marks.json", {**cls.read(), table: entries})
 
 
-def with_short_ids(ids: Iterable[str]) -> set[str]:
+def with_short_ids(ids: Iterable[str]) -> StringSet:
     """Return session ids with their first eight characters, since some file names have no more."""
     return {name[:length] for name in ids for length in (8, None)}
 
@@ -3758,7 +3770,7 @@ class JournalEntry:
 
     def absolute(self, path: str) -> str:
         """Resolve a stored path. Those inside the project are relative, so that it can move."""
-        return path and normpath(os.path.join(self.journal.root, path))
+        return path and normpath(join(self.journal.root, path))
 
     def swaps(self) -> list[Swap]:
         """Return the steps that replace files, in order, with absolute paths."""
@@ -3913,7 +3925,7 @@ class Transaction(JournalEntry):
     @staticmethod
     def refuse_if_used(paths: Iterable[str], in_use: StringMap) -> None:
         """Raise if a running agent uses one of the paths, or anything below one."""
-        real = {os.path.join(real_path(dirname(path)), basename(path)) for path in paths}
+        real = {join(real_path(dirname(path)), basename(path)) for path in paths}
         for used, agent in in_use.items():
             for path in real & {used, *parent_paths(used)}:
                 raise OrcError(
@@ -3925,7 +3937,7 @@ class Transaction(JournalEntry):
 
         A ref that someone else has moved is an error going forward, and is left alone going back.
         """
-        planned: dict[str, Json] = collections.defaultdict(dict)
+        planned: dict[str, Json] = defaultdict(dict)
         for directory, name, *ends in self.steps("refs"):
             planned[directory][name] = ends if forward else ends[::-1]
         for directory, moves in planned.items():
@@ -4090,14 +4102,14 @@ class Journal:
             with self.locked():
                 pass
 
-    @contextlib.contextmanager
+    @contextmanager
     def locked(self, sessions: bool = False) -> Iterator[None]:
         """Hold the journal's lock, first recovering interrupted transactions. Calls can be nested.
 
         Other work on branches takes this lock too, because git's own locks fail without waiting.
         Work that also changes `sessions` takes the lock of the user's journal as well.
         """
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             if not self.is_held:
                 make_private_directory(self.directory)
                 stack.enter_context(locked(self.lock, 600))
@@ -4161,7 +4173,7 @@ class Journal:
                 for path in paths:
                     remove_tree(path)
 
-    @contextlib.contextmanager
+    @contextmanager
     def transaction(self, operation: str, subject: str, **fields: Any) -> Iterator[Transaction]:
         """Yield a new transaction, and run it when the block ends without an error.
 
@@ -4350,7 +4362,7 @@ class TaskStore:
 
     def __init__(self, root: str) -> None:
         self.root = root
-        self.directory = os.path.join(root, ".orc")
+        self.directory = join(root, ".orc")
         self.tasks_directory = f"{self.directory}/tasks"
 
     @classmethod
@@ -4484,8 +4496,8 @@ class TaskStore:
             task = Task.parse(read_text(path, self.STATE_LIMIT), name, self.root)
         except YamlError as error:
             raise OrcError(f"{path}, {error}") from None
-        task.directory = normpath(os.path.join(self.root, task.directory))
-        task.origin = task.origin and normpath(os.path.join(self.root, task.origin))
+        task.directory = normpath(join(self.root, task.directory))
+        task.origin = task.origin and normpath(join(self.root, task.origin))
         task.is_approved = Approval(self.root, name).covers(task, path)
         return task
 
@@ -4693,7 +4705,7 @@ class Lease:
             with suppress(FileNotFoundError):  # it was removed just now
                 descriptor = try_lock(store.path(name, "lease"))
             if descriptor is not None:
-                with contextlib.ExitStack() as on_failure:
+                with ExitStack() as on_failure:
                     lease = on_failure.enter_context(cls(store, name, descriptor, "edit"))
                     if store.is_missing(name):
                         break
@@ -4798,7 +4810,7 @@ def read_lines(path: str, start: int = 0) -> Lines:
         yield from lines.lines_from(start)
 
 
-@functools.lru_cache(4)
+@lru_cache(4)
 def decompressed(path: str, stamp: Stamp | None) -> IO[bytes]:
     """Return a nameless temporary file with the content of a Zstandard file.
 
@@ -4933,18 +4945,18 @@ class JsonLines:
         return self.size <= other.size and all(map(bytes.startswith, other.chunks(), self.chunks()))
 
     @staticmethod
-    def read_records(path: str) -> Iterator[Json]:
+    def read_records(path: str) -> JsonStream:
         """Yield the records of a file, skipping damaged lines."""
         return filter(None, (parse_record(line) for _, line in read_lines(path)))
 
     @staticmethod
-    def last_records(path: str, word: bytes, blocks: int | None = 4) -> Iterator[Json]:
+    def last_records(path: str, word: bytes, blocks: int | None = 4) -> JsonStream:
         """Yield the records near a file's end whose lines contain a word, the last first.
 
         It reads at most that many `blocks` of about 64 KB. With None it goes on to the start.
         """
         with JsonLines(path) as lines:
-            for block in itertools.islice(lines.blocks_from_end(), blocks):
+            for block in islice(lines.blocks_from_end(), blocks):
                 yield from filter(None, map(parse_record, lines.lines_containing(word, block)))
 
     @staticmethod
@@ -5031,7 +5043,7 @@ class ToolRule(Record):
             # `//path` and `~/path` are absolute. Any other pattern matches at any depth.
             glob = expanduser(pattern).replace("**/", "*").rstrip("/")
             glob = re.sub(r"^/?(\.?/+)?", "", glob)
-            paths = (os.path.join(directory, path) for path in get_typed(arguments, "paths", list))
+            paths = (join(directory, path) for path in get_typed(arguments, "paths", list))
             spellings = (each for path in paths for each in (path, real_path(path)))
             return any(fnmatchcase(f"{each}/".lower(), f"*/{glob}/*".lower()) for each in spellings)
         if pattern.startswith("domain:"):
@@ -5331,7 +5343,7 @@ class Driver:
             # The prompt is sent after this, so an agent whose pid was never recorded stays idle.
             label_lock(lease, pid=self.process.pid, start=processes().start_token(self.process.pid))
 
-    def messages(self, prompt: str) -> Iterator[Json]:
+    def messages(self, prompt: str) -> JsonStream:
         """Yield the agent's JSON output until it exits, and `{}` at least ten times a second.
 
         A prompt is written to its stdin, which is then closed. With no prompt, stdin stays open
@@ -5444,7 +5456,7 @@ class RunningAgent(Record):
     state: str = "open"  # waiting, working or idle, if reported; `Status` adds unread and limited
     waiting_for: str | None = None
     since: str | None = None  # when it entered that state
-    possible_ids: tuple[str, ...] = ()  # the sessions that it may have open, newest first
+    possible_ids: StringTuple = ()  # the sessions that it may have open, newest first
     detail: str = ""  # its last words, or a call awaiting permission that its transcript lacks
     ending: Turn | None = None  # the reply or the error with which its last turn ended, if known
     resets_at: str | None = None  # when its usage limit ends, if that is known
@@ -5471,8 +5483,8 @@ class AgentProgram:
     name = ""  # the value of --agent, and the name of the program
     label = ""  # the name that users see
     tested_version = ""  # the newest version that orc's tests run
-    home_variables: tuple[str, ...] = ()  # environment variables that move its sessions
-    config_names: tuple[str, ...] = ()  # the files and directories in a project that configure it
+    home_variables: StringTuple = ()  # environment variables that move its sessions
+    config_names: StringTuple = ()  # the files and directories in a project that configure it
     install_advice = "Install it, or put it on PATH."
 
     def program(self) -> str:
@@ -5499,7 +5511,7 @@ class AgentProgram:
     @staticmethod
     def path_from_environment(variable: str, default: str) -> str:
         """Return the absolute path that an environment variable names, or else `default`."""
-        return os.path.abspath(expanduser(os.environ.get(variable) or default))
+        return abspath(expanduser(os.environ.get(variable) or default))
 
 
 class SessionReader(AgentProgram):
@@ -5550,7 +5562,7 @@ class SessionReader(AgentProgram):
         """Return whether the text has the form of one of this agent's session ids."""
         return is_uuid(text)
 
-    def refs(self, root: str, problems: Strings) -> Iterator[TranscriptRef]:
+    def refs(self, root: str, problems: Strings) -> RefStream:
         """Yield a reference to every transcript under `root`. Append errors to `problems`."""
         return (ref for group in self.scan(root, problems) for ref in group.refs())
 
@@ -5590,7 +5602,7 @@ class SessionReader(AgentProgram):
         """
         return 0
 
-    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+    def subagents(self, ref: TranscriptRef) -> TranscriptRefs:
         """Return the transcripts of a session's subagents, including those that they started."""
         return []
 
@@ -5606,8 +5618,8 @@ class SessionReader(AgentProgram):
         for source in (ref, *self.subagents(ref)):
             for turn in self.turns(source, 0, "deep"):
                 if turn.kind == "tool":
-                    start = os.path.join(directory, get_text(turn.arguments, "workdir"))
-                    pending[turn.call] = [os.path.join(start, p) for p in turn.written_paths()]
+                    start = join(directory, get_text(turn.arguments, "workdir"))
+                    pending[turn.call] = [join(start, p) for p in turn.written_paths()]
                 elif turn.kind == "result" and not turn.failed:
                     for path in filter(is_os_text, pending.pop(turn.call, ())):
                         edited[path] = max(turn.time, edited.get(path, ""))
@@ -5629,7 +5641,7 @@ class SessionReader(AgentProgram):
         with JsonLines(ref.location) as lines:
             return lines.tail_start(size)
 
-    def recent_messages(self, ref: TranscriptRef) -> list[Turn]:
+    def recent_messages(self, ref: TranscriptRef) -> Turns:
         """Return a session's last eight prompts and replies, for a preview."""
         for size in (256 * KB, 8 * MB):
             start = self.tail_start(ref, size)
@@ -5650,7 +5662,7 @@ class SessionReader(AgentProgram):
                 calls.clear()
         return next(iter(calls.values()), "")
 
-    def events(self, ref: TranscriptRef, start: int = 0) -> Iterator[Json]:
+    def events(self, ref: TranscriptRef, start: int = 0) -> JsonStream:
         """Yield a session's visible turns from `start` on, as the JSON events of a task's log."""
         turns = self.turns(ref, start)
         return Turn.pair_results(
@@ -5670,7 +5682,7 @@ class SessionReader(AgentProgram):
             # The change time is left out: under root, SQLite sets the WAL's owner at each opening.
             return [(stamp_of(real + suffix) or ())[:CHANGED] for suffix in ("", "-wal")]
 
-        real = os.path.realpath(path)
+        real = realpath(path)
         escaped = real.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
         for _ in range(5):
             before = stamps()
@@ -5682,7 +5694,7 @@ class SessionReader(AgentProgram):
             elif wal and wal[SIZE]:  # SQLite would delete an empty WAL
                 options = "mode=ro&vfs=unix-none"
             try:
-                with contextlib.closing(
+                with closing(
                     sqlite3.connect(f"file:{escaped}?{options}", timeout=10, uri=True)
                 ) as database:
                     database.text_factory = lambda data: data.decode(errors="replace")
@@ -5762,7 +5774,7 @@ class ProcessDetector(SessionReader):
     polls_terminal = False  # whether it queries its terminal, whose answers look like user input
 
     @staticmethod
-    @functools.lru_cache(maxsize=1)
+    @lru_cache(maxsize=1)
     def process_commands(moment: int) -> dict[int, Strings]:
         """Return every process's argv by pid. Calls with the same `moment` share one scan."""
         return processes().commands()
@@ -6161,13 +6173,13 @@ def unexplained_refusal(refusal: str) -> Findings:
     return [Finding("refusal", "refused", f"{refusal} {advice}")] if refusal else []
 
 
-@contextlib.contextmanager
+@contextmanager
 def editing_database(path: str) -> Iterator[sqlite3.Connection]:
     """Open an agent's SQLite database for writing, and commit unless the block fails."""
     import sqlite3
 
     try:
-        with contextlib.closing(sqlite3.connect(path, timeout=10)) as database, database:
+        with closing(sqlite3.connect(path, timeout=10)) as database, database:
             yield database
     except sqlite3.Error as error:
         raise OrcError(f"cannot write to {path}: {error}. Quit the agent, and try again.") from None
@@ -6273,7 +6285,7 @@ class FileAgent(Agent):
             remedy = "Keep the complete records, and remove the rest."
             findings.insert(0, Finding("torn-line", "left_out", cause, remedy, edits))
 
-    def shadowed(self, ref: TranscriptRef) -> Iterator[Finding]:
+    def shadowed(self, ref: TranscriptRef) -> FindingStream:
         """Find other transcripts with the session's id whose turns the agent does not load."""
         for path in ref.twins:
             twin = self.ref(path, ref.id)
@@ -6546,7 +6558,7 @@ def claude_bulk_filter() -> LineFilter:
     return is_bulk
 
 
-def claude_user_turns(text: str) -> list[Turn]:
+def claude_user_turns(text: str) -> Turns:
     """Return the prompt or command in a user message, if any, without what Claude Code added."""
     if "<" in text:
         tags = r"system-reminder|local-command-\w+|bash-std\w+|task-notification|ide_\w+"
@@ -6566,7 +6578,7 @@ def content_blocks(content: Any) -> list[Any]:
     return content if isinstance(content, list) else []
 
 
-def claude_turns(record: Json) -> list[Turn]:
+def claude_turns(record: Json) -> Turns:
     """Return the turns in one record of a transcript, or in one message of the event stream."""
     role = record.get("type")
     message = get_typed(record, "message", dict)
@@ -6605,7 +6617,7 @@ def claude_turns(record: Json) -> list[Turn]:
     return turns
 
 
-def claude_main_turns(record: Json) -> list[Turn]:
+def claude_main_turns(record: Json) -> Turns:
     """Return the turns in a record, or none if it belongs to a subagent."""
     return [] if record.get("isSidechain") else claude_turns(record)
 
@@ -6642,7 +6654,7 @@ class RecordLink:
         return is_main and get_text(record, "uuid") != ""
 
     @classmethod
-    def rewound_uuids(cls, lines: Lines) -> set[str]:
+    def rewound_uuids(cls, lines: Lines) -> StringSet:
         """Return the uuids of the records in a transcript's lines that a rewind abandoned.
 
         A rewind gives the next prompt the same parent as an earlier prompt, whose branch stays.
@@ -6889,7 +6901,7 @@ class RecordTree:
         turns = sum(node.is_turn for node in lost)
         return Finding(rule, "left_out", text.format(count(turns, "turn")), remedy, edits, turns)
 
-    def torn_lines(self) -> Iterator[Finding]:
+    def torn_lines(self) -> FindingStream:
         """Find records that share a line with a truncated one, and records lost in such lines."""
         for node in self.chain:
             if node.is_glued:
@@ -6904,7 +6916,7 @@ class RecordTree:
                     "torn-line", "left_out", text, "Join the records around it.", edits, 1
                 )
 
-    def broken_chain(self) -> Iterator[Finding]:
+    def broken_chain(self) -> FindingStream:
         """Find turns that are lost because the chain starts in the middle of the transcript."""
         if not self.chain or not self.ends_at_root:
             return
@@ -6924,7 +6936,7 @@ class RecordTree:
                 lost.append(node)
         yield self.loss(rule, lost, "Join the two parts.", [root.reparent(lost[-1].uuid)], text)
 
-    def two_writers(self) -> Iterator[Finding]:
+    def two_writers(self) -> FindingStream:
         """Find branches that are lost because two agents wrote to the session at the same time."""
         for successor, branch in self.lost_branches():
             prompt = self.next_prompt(successor)
@@ -6954,7 +6966,7 @@ class RecordTree:
         start = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:50]
         return f"{start}_{zlib.crc32(name.encode(errors='replace')):08x}"
 
-    def invalid_names(self) -> Iterator[Finding]:
+    def invalid_names(self) -> FindingStream:
         """Find call ids and tool names that the API refuses."""
         for rule in ("call-id", "tool-name"):
             for first in self.loaded_parts(rule)[:1]:
@@ -6973,7 +6985,7 @@ class RecordTree:
         """Return the edits that replace each of these content blocks with a text block."""
         return [Edit(part.at, part.path, {"type": "text", "text": note}) for part in parts]
 
-    def foreign_calls(self) -> Iterator[Finding]:
+    def foreign_calls(self) -> FindingStream:
         """Find server-side tool calls of another provider, which the API refuses."""
         note = "[orc removed a call that another provider made here.]"
         edits = self.replace_with_note(self.loaded_parts("foreign"), note)
@@ -6981,7 +6993,7 @@ class RecordTree:
             text = "Every prompt fails: the API refuses a call that another provider made."
             yield Finding("foreign-call", "refused", text, "Replace it with a note.", edits)
 
-    def large_images(self) -> Iterator[Finding]:
+    def large_images(self) -> FindingStream:
         """Find images that exceed the API's limit, alone or together with the whole request."""
         files = self.loaded_parts("image", "document")
         # After one failure, Claude Code drops an oversized image by itself.
@@ -7017,7 +7029,7 @@ class RecordTree:
         note = f"[orc cut {len(text) - 6000:,} characters here, since they filled the context.]"
         return f"{text[:4000]}\n{note}\n{text[-2000:]}"
 
-    def large_texts(self) -> Iterator[Finding]:
+    def large_texts(self) -> FindingStream:
         """Find texts that overflow the context, if shortening them makes the session fit.
 
         The context is taken to be 200,000 tokens of four characters, or a million tokens if an
@@ -7313,7 +7325,7 @@ class ClaudeDriver(Driver):
         """Put a backslash before an `@path` that names a file, so that it is not attached."""
         name = expanduser(mention[1].replace("\0", "").strip('"').partition("#")[0])
         for path in (name, re.sub(r"\W+$", "", name[:4096])):
-            if path and lexists(os.path.join(self.task.working_directory, path)):
+            if path and lexists(join(self.task.working_directory, path)):
                 return "\\" + mention[0]
         return mention[0]
 
@@ -7459,7 +7471,7 @@ class ClaudeReader(ClaudeSettings):
                     )
             yield TranscriptGroup(project, stamps, partial(self.refs_in, project, stamps, stamps))
 
-    def refs_in(self, project: str, stamps: Json, names: Iterable[str]) -> Iterator[TranscriptRef]:
+    def refs_in(self, project: str, stamps: Json, names: Iterable[str]) -> RefStream:
         """Yield references to the transcripts among these file names in a project's directory.
 
         Each stamp ends with the stamps of the two other files that can hold the session's title.
@@ -7471,7 +7483,7 @@ class ClaudeReader(ClaudeSettings):
                 stamp = (*stamps[name], stamps.get(session_id), index_stamp)
                 yield TranscriptRef(self.name, session_id, f"{project}/{name}", stamp)
 
-    def newest_transcripts(self, near: str) -> Iterator[TranscriptRef]:
+    def newest_transcripts(self, near: str) -> RefStream:
         """Yield the transcripts of projects in or below the directory `near`, newest first."""
         files = [
             (stamp[MODIFIED], name, group)
@@ -7537,7 +7549,7 @@ class ClaudeReader(ClaudeSettings):
         """
         first: Json = {}
         metadata = []
-        typed: list[Turn] = []
+        typed: Turns = []
         for at, line in lines.lines_from():
             if b'"message"' in line:
                 record = parse_claude_line(line)
@@ -7579,7 +7591,7 @@ class ClaudeReader(ClaudeSettings):
             branch = get_text(worktree, "worktreeBranch")
         return directory, get_text(worktree, "originalCwd"), branch
 
-    def side_titles(self, ref: TranscriptRef) -> tuple[str, str]:
+    def side_titles(self, ref: TranscriptRef) -> StringPair:
         """Return the custom and the generated title that some versions store in other files."""
         if not any(ref.stamp[4:]):  # neither file exists
             return "", ""
@@ -7654,7 +7666,7 @@ class ClaudeReader(ClaudeSettings):
             return get_text(record, "content")
         earlier = [
             parse_claude_line(line)
-            for block in itertools.islice(lines.blocks_from_end(at), 128)
+            for block in islice(lines.blocks_from_end(at), 128)
             for line in JsonLines.lines_containing(b'"queue-operation"', block)
         ]
         queue = []
@@ -7741,7 +7753,7 @@ class ClaudeProcesses(ClaudeReader):
     REOPEN_DAYS = 14
     SHUTDOWN_SECONDS = 3  # sessions that closed within this time were closed by one shutdown
 
-    def process_records(self, *, alive: bool) -> Iterator[Json]:
+    def process_records(self, *, alive: bool) -> JsonStream:
         """Yield the records of running processes, or the records that killed ones left behind."""
         directory = f"{self.home()}/sessions"
         for name in list_directory(directory):
@@ -8030,7 +8042,7 @@ class AcpDriver(Driver):
         top = real_path(self.task.working_directory)
         refused = []
         for name in get_typed(arguments, "paths", list):
-            given = os.path.join(top, name)
+            given = join(top, name)
             path = real_path(given)
             names = f"{relpath(path, top)}/{relpath(given, top)}".lower().split("/")
             is_protected = tool == "Edit" and set(names).intersection(self.request.protected_names)
@@ -8340,7 +8352,7 @@ class CodexReader(FileAgent):
     def scan(self, root: str, problems: Strings) -> Iterator[TranscriptGroup]:
         """Yield the transcripts of each directory. A rewound session has only its latest one."""
 
-        def refs(directory: str, files: dict[str, Stamp]) -> Iterator[TranscriptRef]:
+        def refs(directory: str, files: dict[str, Stamp]) -> RefStream:
             for name, stamp in files.items():
                 session_id = name[self.SESSION_ID]
                 is_current = name[:-4] not in files  # else it has been decompressed
@@ -8372,9 +8384,9 @@ class CodexReader(FileAgent):
         return get_typed(first, "payload", dict) if first.get("type") == "session_meta" else {}
 
     @cached_property
-    def children(self) -> dict[str, list[TranscriptRef]]:
+    def children(self) -> dict[str, TranscriptRefs]:
         """The transcripts of subagents, by the id of the session or subagent that started them."""
-        found = collections.defaultdict(list)
+        found = defaultdict(list)
         for ref in self.refs(self.root(), []):
             with suppress(OSError):
                 header = self.header(ref.location)
@@ -8383,7 +8395,7 @@ class CodexReader(FileAgent):
                 ].append(ref)
         return found
 
-    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+    def subagents(self, ref: TranscriptRef) -> TranscriptRefs:
         return [each for child in self.children[ref.id] for each in (child, *self.subagents(child))]
 
     def history_base(self, path: str) -> Json:
@@ -8567,7 +8579,7 @@ class CodexReader(FileAgent):
                     yield turn.replace(at=0, abandoned=True)
         yield from self.own_turns(ref, start, depth)
 
-    def turns_since(self, session_id: str, since: str) -> tuple[list[Turn], set[str]]:
+    def turns_since(self, session_id: str, since: str) -> tuple[Turns, StringSet]:
         """Return the turns stored since a time, and the ids of the items completed since then.
 
         Only completed items appear in the event stream of `codex exec`.
@@ -8621,7 +8633,7 @@ class CodexProcesses(CodexReader):
 
     def transcripts_among(self, paths: Strings) -> TranscriptRefs:
         """Return the transcripts among a process's open files, most recently written first."""
-        root = os.path.realpath(self.root())
+        root = realpath(self.root())
         refs = (
             TranscriptRef(self.name, basename(path)[self.SESSION_ID], path, stamp)
             for path in paths
@@ -8944,7 +8956,7 @@ class CodexRepair(CodexStorage):
 
     def check_records(self, path: str, found: Findings) -> None:
         """Add to `found` each torn line, doubled line, and record that the provider refuses."""
-        edits = collections.defaultdict[str, list[Edit]](list)
+        edits = defaultdict[str, list[Edit]](list)
         ordinal = None
         last_end_at = 0
         last_end: Json = {}  # the record that ended the last turn
@@ -9004,7 +9016,7 @@ class CodexRepair(CodexStorage):
             found.append(Finding(rule, "refused", text, remedy, own))
         found += unexplained_refusal(refusal)
 
-    def check_metadata(self, ref: TranscriptRef) -> Iterator[Finding]:
+    def check_metadata(self, ref: TranscriptRef) -> FindingStream:
         """Yield what is wrong with a session's header, its bases and its row in the database."""
         path = ref.location
         header = self.header(path)
@@ -9271,7 +9283,7 @@ class CodexDriver(Driver):
         turns, _ = self.agent.turns_since(self.session_id, self.started)
         return "tool" in {turn.call: turn.kind for turn in turns if turn.call}.values()
 
-    def sandbox_refusals(self) -> Iterator[Turn]:
+    def sandbox_refusals(self) -> TurnStream:
         """Yield the calls that the sandbox refused, with their results. The stream omits those."""
         turns, streamed_ids = self.agent.turns_since(self.session_id, self.started)
         calls = {}
@@ -9300,7 +9312,7 @@ class CodexDriver(Driver):
             argv += ["resume", task.session_id or ""]
         return [*argv, "-"]
 
-    def item_turns(self, item: Json, is_done: bool) -> Iterator[Turn]:
+    def item_turns(self, item: Json, is_done: bool) -> TurnStream:
         """Yield the turns for a stream item (a message or a tool call) that started or is done."""
         name = get_text(item, "id")
         kind = get_text(item, "type")
@@ -9395,7 +9407,7 @@ class Codex(CodexProcesses, CodexRepair, CodexTransfer):
         projects = (f"{top}/.codex" for top in reversed(parent_paths(f"{directory}/")))
         return list(dict.fromkeys([self.home(), "/etc/codex", *projects]))
 
-    def config_values(self, directory: str, key: str) -> set[str]:
+    def config_values(self, directory: str, key: str) -> StringSet:
         """Collect every string that a configuration file assigns to a key, in any table.
 
         Precedence and project trust are ignored, so a value may not be in effect.
@@ -9586,7 +9598,7 @@ class GeminiTranscript:
         stored = re.search(rf'"sessionId":\s*"({prefix}[0-9a-f-]{{28}})', text)
         session_id = stored[1] if stored else f"{prefix}-0000-4000-8000-000000000000"
         directory = gemini_project_directory(self.path)
-        return gemini_header(session_id, directory, os.path.getmtime(self.path))
+        return gemini_header(session_id, directory, getmtime(self.path))
 
     def report(self, rule: str, cause: str, remedy: str, edits: Edits) -> None:
         """Add a finding for damage that makes Gemini delete the session."""
@@ -9695,7 +9707,7 @@ class GeminiTranscript:
         if "messages" in fields:  # the list replaces all messages
             self.remove(messages.keys() - added.keys())
 
-    def remove(self, ids: set[str]) -> None:
+    def remove(self, ids: StringSet) -> None:
         """Mark messages as removed, and as abandoned unless a compression removed them.
 
         A compression replaces messages by a summary, an acknowledgement and copies of the latest
@@ -9724,7 +9736,7 @@ class GeminiTranscript:
     def read_versions(self, at: int) -> dict[str, JsonObjects]:
         """Read the line at an offset, and return its messages and updates by message id."""
         versions: dict[str, JsonObjects] = {}
-        line = itertools.islice(read_lines(self.path, at), 1)
+        line = islice(read_lines(self.path, at), 1)
         records = [(0, self.document)] if self.document else self.agent.checked_records(line, [])
         for _, record in records:
             for message_id, message in self.messages_in(record).items():
@@ -9735,7 +9747,7 @@ class GeminiTranscript:
 
     def load(self, messages: Iterable[GeminiMessage]) -> Iterator[tuple[GeminiMessage, Json]]:
         """Yield each message with its content, read from the file and with its updates applied."""
-        versions_at = functools.lru_cache(8)(self.read_versions)  # a line may hold many messages
+        versions_at = lru_cache(8)(self.read_versions)  # a line may hold many messages
         for message in messages:
             versions = (v for at in message.offsets for v in versions_at(at).get(message.id, ()))
             content = next(versions, {})
@@ -9793,7 +9805,7 @@ class GeminiReader(FileAgent):
     def side_files(self, path: str) -> Strings:
         return list(filter(isfile, [gemini_project_marker(path)]))
 
-    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+    def subagents(self, ref: TranscriptRef) -> TranscriptRefs:
         """Return the transcripts in the directory beside a session's own that has its whole id."""
         paths = files_under(dirname(ref.location))
         return [self.ref(path, ref.id) for path in paths if f"/chats/{ref.id}" in path]
@@ -9801,7 +9813,7 @@ class GeminiReader(FileAgent):
     def project_group(self, chats: str, problems: Strings) -> TranscriptGroup:
         """Return the transcripts in one project's `chats` directory."""
 
-        def refs() -> Iterator[TranscriptRef]:
+        def refs() -> RefStream:
             for name, stamp in files.items():
                 match = re.fullmatch(r"session-.*-(\w{8})\.jsonl?", name)
                 if match and f"{name}l" not in files:  # a newer Gemini continues .json as .jsonl
@@ -9818,7 +9830,7 @@ class GeminiReader(FileAgent):
                 if group.stamp:
                     yield group
 
-    def refs_in(self, directory: str) -> Iterator[TranscriptRef]:
+    def refs_in(self, directory: str) -> RefStream:
         """Yield the transcripts of the sessions that were started in a directory."""
         hashed = gemini_project_hash(directory)
         for root in self.roots():
@@ -9867,7 +9879,7 @@ class GeminiReader(FileAgent):
         """Read the settings files that apply in these projects, highest precedence first."""
         usual = f"{self.system_directory()}/settings.json"
         system = os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
-        defaults = os.path.join(dirname(system), "system-defaults.json")
+        defaults = join(dirname(system), "system-defaults.json")
         paths = [
             system,
             *(f"{project}/.gemini/settings.json" for project in projects),
@@ -9929,7 +9941,7 @@ class GeminiProcesses(GeminiReader):
         return found
 
     @staticmethod
-    def latest_turns(ref: TranscriptRef) -> Iterator[Turn]:
+    def latest_turns(ref: TranscriptRef) -> TurnStream:
         """Yield the turns near the end of a transcript, the last first."""
         for record in JsonLines.last_records(ref.location, b'"content"'):
             for turn in reversed(list(gemini_message_turns(record))):
@@ -10204,7 +10216,7 @@ priority = 0
             )
         for is_own, places in ((False, others), (True, own or [f"{self.home()}/policies"])):
             for place in places:
-                top = os.path.join(directory, expanduser(place))
+                top = join(directory, expanduser(place))
                 for path in [top, *(f"{top}/{name}" for name in sorted(list_directory(top)))]:
                     if path.endswith(".toml") and isfile(path):
                         yield is_own, read_text(path, MB)
@@ -10429,7 +10441,7 @@ class OpenCodeReader(Agent):
         """Return the argv that runs opencode_repair.py, or [] if it cannot be found."""
         if launcher := installed_launcher("opencode-repair"):
             return launcher
-        on_path = filter(os.path.isabs, os.get_exec_path())
+        on_path = filter(isabs, os.get_exec_path())
         for directory in [dirname(SCRIPT), dirname(sys.argv[0]), *on_path]:
             if isfile(script := f"{directory}/opencode_repair.py"):
                 return [sys.executable, script]
@@ -10443,7 +10455,7 @@ class OpenCodeReader(Agent):
         channels = (name for name in stamps if name.startswith("opencode-"))
         names = [os.environ.get("OPENCODE_DB", ""), "opencode.db"]
         names += sorted(channels, key=lambda name: -stamps[name][MODIFIED])
-        return list(dict.fromkeys(filter(isfile, (os.path.join(root, name) for name in names))))
+        return list(dict.fromkeys(filter(isfile, (join(root, name) for name in names))))
 
     def select(self, database: str, *statement: Any) -> list[Any]:
         """Return the rows of one query, given as SQL followed by its parameters."""
@@ -10454,7 +10466,7 @@ class OpenCodeReader(Agent):
         names = self.select(database, "SELECT name FROM sqlite_master")
         return [table for table in self.CHANGE_QUERIES if (table,) in names]
 
-    def session_files(self) -> Iterator[TranscriptRef]:
+    def session_files(self) -> RefStream:
         """Yield the sessions in the store of JSON files, including those of subagents."""
         storage = f"{self.root()}/storage"
         for project in list_directory(f"{storage}/session"):
@@ -10473,7 +10485,7 @@ class OpenCodeReader(Agent):
         because the sessions' verdicts depend on them.
         """
 
-        def refs() -> Iterator[TranscriptRef]:
+        def refs() -> RefStream:
             found = []
             for path in self.databases():
                 try:
@@ -10522,7 +10534,7 @@ class OpenCodeReader(Agent):
             self.time_of(fields, "updated"),
         )
 
-    def subagents(self, ref: TranscriptRef) -> list[TranscriptRef]:
+    def subagents(self, ref: TranscriptRef) -> TranscriptRefs:
         """Return the sessions that descend from this one, in its own store."""
         path, _, table = ref.location.rpartition("#")
         if table in self.CHANGE_QUERIES:
@@ -10542,7 +10554,7 @@ class OpenCodeReader(Agent):
         """Read the document of an exported session. Return {} if that fails."""
         return read_json_or_empty(ref.location.removesuffix("#exported"), DOCUMENT_LIMIT)
 
-    def messages(self, ref: TranscriptRef, only_last: bool = False) -> list[Json]:
+    def messages(self, ref: TranscriptRef, only_last: bool = False) -> JsonObjects:
         """Return a session's messages in order, each with its parts under `parts` or `content`.
 
         With `only_last`, a database is asked for just the final few.
@@ -10567,7 +10579,7 @@ class OpenCodeReader(Agent):
             last = f"AND message_id IN (SELECT id FROM ({messages_sql})) ORDER"
             parts_sql = parts_sql.replace("ORDER", last)
         rows, part_rows = self.query_database(path, [messages_sql, ref.id], [parts_sql, ref.id])
-        parts = collections.defaultdict(list)
+        parts = defaultdict(list)
         for message_id, data in part_rows:
             parts[message_id].append(parse_json_object(str(data)))
         return [
@@ -10733,7 +10745,7 @@ class OpenCodeProcesses(OpenCodeReader):
 
     def last_turn(self, running: RunningAgent) -> Turn | None:
         """Return the session's latest turn without `find`, which would examine every session."""
-        turns: list[Turn] = []
+        turns: Turns = []
         for path in self.databases()[:1]:
             for table in self.session_tables(path):
                 ref = TranscriptRef(self.name, running.session_id or "", f"{path}#{table}", ())
@@ -11082,7 +11094,7 @@ class OpenCodeDriver(AcpDriver):
             argv += ["--hostname=127.0.0.1", f"--port={self.port}"]
         super().start(argv, env)
 
-    def messages(self, prompt: str) -> Iterator[Json]:
+    def messages(self, prompt: str) -> JsonStream:
         """Yield the agent's messages, and an error with code 429 for a wait of over a minute."""
         for number, message in enumerate(super().messages(prompt)):
             yield message
@@ -11399,7 +11411,7 @@ class HomeBackups:
             entries[ref.id] = Backup(ref, **{k: record[k] for k in record.keys() & Backup.FIELDS})
         return entries
 
-    @contextlib.contextmanager
+    @contextmanager
     def editing(self) -> Iterator[None]:
         """Lock this home's backups and load `entries` and `seen`. Save both when the block ends."""
         make_private_directory(self.directory)
@@ -11427,7 +11439,7 @@ class HomeBackups:
             entry.ref.replace(from_backup=True) for entry in entries if entry.state == "expired"
         ]
 
-    def linked_refs(self) -> Iterator[TranscriptRef]:
+    def linked_refs(self) -> RefStream:
         """Yield every hard link to a transcript."""
         for name in list_directory(self.links):
             yield from self.agent.refs(f"{self.links}/{name}", [])
@@ -11578,7 +11590,7 @@ class HomeBackups:
         vars(self.store(ref)).update(holds, state="live", source=list(ref.stamp[:CHANGED]))
 
     @cached_property
-    def forgotten(self) -> set[str]:
+    def forgotten(self) -> StringSet:
         """The ids, also shortened, of the sessions that must not be backed up again."""
         return with_short_ids(UserState.table("forgotten"))
 
@@ -11618,7 +11630,7 @@ class HomeBackups:
         @functools.cache
         def live() -> dict[str, TranscriptRefs]:
             """Return all of the agent's transcripts by id. Most syncs never need this."""
-            by_id = collections.defaultdict(list)
+            by_id = defaultdict(list)
             for group in groups:
                 for ref in group.refs():
                     by_id[ref.id].append(ref)
@@ -11668,7 +11680,7 @@ class BackupStore:
 
     def __init__(self) -> None:
         self.directory = f"{data_directory()}/backups-{HomeBackups.VERSION}"
-        self.automatic: set[str] = set()  # the agents whose sessions `sync` has all backed up
+        self.automatic: StringSet = set()  # the agents whose sessions `sync` has all backed up
 
     @staticmethod
     def homes(agent: Agent) -> list[HomeBackups]:
@@ -11772,12 +11784,12 @@ class BackupStore:
         """Return every real copy, in any state."""
         return [entry for home in self.existing for entry in home.load().values()]
 
-    def linked_ids(self) -> set[str]:
+    def linked_ids(self) -> StringSet:
         """Return the `TranscriptRef.id` of every session that has a hard link."""
         return {ref.id for home in self.existing for ref in home.linked_refs()}
 
     @property
-    def pinned(self) -> set[str]:
+    def pinned(self) -> StringSet:
         """The `TranscriptRef.id` of every session that `orc keep` has pinned."""
         try:
             return {name for home in self.existing for name in home.seen["pinned"]}
@@ -11904,7 +11916,7 @@ class BackupStore:
                     if path and path not in written:
                         transaction.remove(path)
 
-    def forget(self, ids: set[str]) -> None:
+    def forget(self, ids: StringSet) -> None:
         """Delete the copies and links of these sessions, and any notices about them."""
         names = with_short_ids(ids)
         for home in self.existing:
@@ -12018,7 +12030,7 @@ class Orbital:
     def resolve(self, path: str) -> str | None:
         """Return the real path for one in a state file, or None if it is empty or unprintable."""
         if path and printable(path) == path:
-            return real_path(os.path.join(self.root, path))
+            return real_path(join(self.root, path))
         return None
 
     def row(self, file: str, identity: Any, specs: Any, began: Any, **fields: Any) -> Session:
@@ -12028,7 +12040,7 @@ class Orbital:
         are not session ids, and may be missing.
         """
         source = f"{self.root}/{file}"
-        moment = sortable_time(began, os.path.getmtime(source))
+        moment = sortable_time(began, getmtime(source))
         if not (isinstance(identity, str) and re.fullmatch(r"\w{1,64}", identity)):
             identity = f"orbital-{zlib.crc32(json.dumps(identity).encode()):08x}"
         row = Session(identity, "orbital", "", AGENTS.default.name, moment, moment, source=source)
@@ -12134,7 +12146,7 @@ class Orbital:
         with suppress(FileNotFoundError):
             pid = read_text(path, KB).strip()
             is_dead = pid.isdecimal() and not processes().start_token(int(pid))
-            if is_dead or time.time() - os.path.getmtime(path) > 30:
+            if is_dead or time.time() - getmtime(path) > 30:
                 os.unlink(path)
         return False
 
@@ -12293,7 +12305,7 @@ class IndexJob(Record):
             update.start = position.end
             if with_text and not is_forgotten:
                 passages = self.read_passages(update.start, position)
-                update.passages = list(itertools.islice(passages, self.MAX_PASSAGES))
+                update.passages = list(islice(passages, self.MAX_PASSAGES))
                 store(self.key, passages)
         except EXPECTED_ERRORS as error:
             update = IndexUpdate(problem=error_message(error))
@@ -12401,7 +12413,7 @@ class Index:
 
     __del__ = close
 
-    @contextlib.contextmanager
+    @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the writers' lock, rebuilding an unsealed file first and sealing it afterwards."""
         if not self.is_on_disk:
@@ -12641,7 +12653,7 @@ class Index:
         """Return the sessions in which a column of the index has one of the values."""
         pending = iter(values)
         found: list[IndexRecord] = []
-        while batch := list(itertools.islice(pending, 500)):  # SQLite limits the parameters
+        while batch := list(islice(pending, 500)):  # SQLite limits the parameters
             found += self.records(f"{column} IN ({','.join('?' * len(batch))})", *batch)
         return found
 
@@ -12939,7 +12951,7 @@ class TaskFiles:
         """Convert paths that the user typed in `here` to pathspecs for `diff`."""
         location = RepoLocation.of(here)
         top = (location.root == self.root and location.checkout) or here
-        return [p if p.startswith(":") else relpath(os.path.join(here, p), top) for p in paths]
+        return [p if p.startswith(":") else relpath(join(here, p), top) for p in paths]
 
     def later_files(self, limit: int) -> JsonObjects:
         """Return, as `diff_files` does, the edits in a shared checkout since the task stopped.
@@ -12954,7 +12966,7 @@ class TaskFiles:
         changes = TaskChanges(task.snapshot, checkout.snapshot_tree())
         return list(self.diff_files(changes, self.diff(changes, "--patch")[:limit]))
 
-    def diff_files(self, changes: TaskChanges, patch: str) -> Iterator[Json]:
+    def diff_files(self, changes: TaskChanges, patch: str) -> JsonStream:
         """Yield each changed file's name, old name, kind of change, and its part of the patch."""
         fields = iter(self.diff(changes, "-z", "--name-status").split("\0")[:-1])
         sections = iter(re.split(r"(?m)^diff --git .*\n", patch)[1:])
@@ -12964,7 +12976,7 @@ class TaskFiles:
                 "name": next(fields),
                 "change": {"A": "new", "D": "deleted", "R": "renamed"}.get(status[0], "changed"),
                 # A file that became a link, or the reverse, has two sections.
-                "patch": "".join(itertools.islice(sections, 2 if status == "T" else 1)),
+                "patch": "".join(islice(sections, 2 if status == "T" else 1)),
             }
 
     def contains_work(self, target: str, start: str, end: str) -> bool:
@@ -13062,7 +13074,7 @@ class TaskFiles:
         return Review(**cached["review"])
 
     @staticmethod
-    @functools.lru_cache(maxsize=256)
+    @lru_cache(maxsize=256)
     def shared_files_stamp(directory: str, moment: int) -> int | None:
         """Return a number that changes with a checkout's files, or None if git cannot read them.
 
@@ -13094,7 +13106,7 @@ class TaskFiles:
         return "merge"
 
     @staticmethod
-    @functools.lru_cache(maxsize=16)
+    @lru_cache(maxsize=16)
     def prefers_push(root: str, moment: int) -> bool:
         """Return whether `git config orc.finish` is "push". The same `moment` shares one result."""
         return get_text(Repo(root).settings(), "finish").lower() == "push"
@@ -13713,7 +13725,7 @@ class CatalogSources:
         return {name: each.pid for each in self.running_agents for name in each.possible_ids}
 
     @cached_property
-    def pinned_ids(self) -> set[str]:
+    def pinned_ids(self) -> StringSet:
         """The `TranscriptRef.id` of each session that is pinned by `orc keep`."""
         return self.backups.pinned
 
@@ -13816,7 +13828,7 @@ class CatalogSources:
         return RepoLocation.lost(root, directory) if root else location
 
     @cached_property
-    def other_branches(self) -> set[str]:
+    def other_branches(self) -> StringSet:
         """This project's branches, except the one that is checked out in the main checkout."""
         repo = Repo(self.store.root)
         return repo.branches() - {repo.branch()}
@@ -13889,7 +13901,7 @@ class SessionCatalog(CatalogSources):
         refs = [
             ref
             for agent in AGENTS
-            for ref in itertools.islice(agent.newest_transcripts(scope), self.FIRST_SCREEN)
+            for ref in islice(agent.newest_transcripts(scope), self.FIRST_SCREEN)
         ]
         if len(refs) < self.FIRST_SCREEN:
             return []
@@ -13913,7 +13925,7 @@ class SessionCatalog(CatalogSources):
         return records
 
     @staticmethod
-    def remedies(location: RepoLocation, branch: str | None) -> tuple[str, ...]:
+    def remedies(location: RepoLocation, branch: str | None) -> StringTuple:
         """Return the remedies to offer for a session whose directory or worktree is unusable."""
         if not location.root or not isdir(location.root):
             return "move", "remove"
@@ -14126,7 +14138,7 @@ class SessionCatalog(CatalogSources):
                 task = store.load(name)
             agent = AGENTS.for_task(task)
         except EXPECTED_ERRORS as error:
-            updated = timestamp(os.path.getmtime(dirname(source)), precise=True)
+            updated = timestamp(getmtime(dirname(source)), precise=True)
             return Session(
                 *(name, "task", name, AGENTS.default.name, updated, updated),
                 directory=root,
@@ -14136,7 +14148,7 @@ class SessionCatalog(CatalogSources):
                 source=source,
             )
         location = self.locate(task.directory)
-        updated = task.updated_at or task.last_activity or timestamp(os.path.getmtime(source))
+        updated = task.updated_at or task.last_activity or timestamp(getmtime(source))
         handle = name if root == self.store.root else f"{root}:{name}"
         row = Session(
             id=name,
@@ -14388,7 +14400,7 @@ class IdResolver:
         return handles
 
     @staticmethod
-    def unique_suffix(path: str, others: set[str]) -> str:
+    def unique_suffix(path: str, others: StringSet) -> str:
         """Return the fewest last components of a path with which none of the others ends."""
         for parent in reversed(parent_paths(path)):
             suffix = path.removeprefix(parent)
@@ -14565,7 +14577,7 @@ class Search:
                 location = catalog.locate(dirname(path))
             return path.replace(location.checkout or "", location.root or "", 1)
 
-        path = is_os_text(file) and real_path(os.path.join(catalog.here, expanduser(file)))
+        path = is_os_text(file) and real_path(join(catalog.here, expanduser(file)))
         if not path or isdir(path):
             raise OrcError(f"{file} is not a file. Give the path of one file.", "usage", "file")
         name = basename(path)
@@ -14615,7 +14627,7 @@ class Search:
         ]
         terms = pieces[1::2]
         if terms[1:]:
-            terms.insert(0, list(map("".join, itertools.islice(itertools.product(*pieces), 8))))
+            terms.insert(0, list(map("".join, islice(itertools.product(*pieces), 8))))
         return self.rows(list(filter(None, terms)), typed) if any(terms) else []
 
     def keys_with_text(self, terms: Terms) -> list[Keys]:
@@ -14668,7 +14680,7 @@ class Search:
             math.log1p((len(hits) + 1) / (len(keys) + 1)) * (1 if term[0] in typed else 0.7)
             for term, keys in zip(terms, found)
         ]
-        keys_of = collections.defaultdict(list)  # by the row's key; a task has several sessions
+        keys_of = defaultdict(list)  # by the row's key; a task has several sessions
         for record in hits + self.task_records:
             owner = self.owners.get(record.summary.id.lower())
             keys_of[owner.key if owner else record.summary.id].append(record.key)
@@ -14949,7 +14961,7 @@ def run_task_command(
     return CommandResult(failure and f"{label} {failure}", output, is_missing, event)
 
 
-def plan_notification(store: TaskStore, task: Task, afterwards: contextlib.ExitStack) -> None:
+def plan_notification(store: TaskStore, task: Task, afterwards: ExitStack) -> None:
     """Arrange for a task's notify command to run when `afterwards` closes, if one is due.
 
     The caller holds the task's lease, and releases it first so that the command can act on the
@@ -15116,7 +15128,7 @@ class Runner:
             reason = get_text(self.stop_request, "reason")
             raise EarlyStop(reason, status if status in ("queued", "failed") else "paused")
 
-    def run(self, afterwards: contextlib.ExitStack) -> None:
+    def run(self, afterwards: ExitStack) -> None:
         """Run the task, then take a checkpoint and save the status with which it ended.
 
         Its notify command runs when the caller closes `afterwards`, after releasing the lease.
@@ -15295,7 +15307,7 @@ class Runner:
         """Return a spec file's text, from the task's worktree if it is there, else the project."""
         root = self.store.root
         directories = [self.task.directory, root] if self.task.origin else [root]
-        paths = [normpath(os.path.join(directory, name)) for directory in directories]
+        paths = [normpath(join(directory, name)) for directory in directories]
         path = next(filter(exists, paths), paths[-1])
         is_inside = any(is_within(real_path(path), real_path(each)) for each in directories)
         if is_within(path, root) and not is_inside:  # a pull or an agent can plant such a link
@@ -15440,7 +15452,7 @@ class Iteration:
         driver = self.agent.driver()
         ending = None
         try:
-            with contextlib.closing(driver.turn(self.request)) as events:
+            with closing(driver.turn(self.request)) as events:
                 for event in events:
                     if event.kind == "ended":
                         self.task.last_activity = timestamp()
@@ -15542,7 +15554,7 @@ class Iteration:
         if kind == "tool":
             self.is_reporting = turn.is_report
             for name in filter(is_os_text, turn.written_paths()):
-                path = os.path.join(task.working_directory, name)
+                path = join(task.working_directory, name)
                 if task.origin and is_within(path, task.directory):
                     task.written = distinct(task.written, [relpath(path, task.directory)])[-2000:]
         if kind in ("reply", "error") or (kind in ("tool", "result") and not self.is_reporting):
@@ -15594,7 +15606,7 @@ class TaskAccess:
         self.journal.recover()
         return Lease.acquire(self.store, name, self.notify, grace, reason)
 
-    @contextlib.contextmanager
+    @contextmanager
     def editing(self, name: str) -> Iterator[Task]:
         """Yield a stopped task while holding its lease, and save it when the block ends."""
         with self.lease(name):
@@ -15602,7 +15614,7 @@ class TaskAccess:
             yield task
             self.store.save(task)
 
-    @contextlib.contextmanager
+    @contextmanager
     def transaction(self, operation: str, subject: str, **facts: Any) -> Iterator[Transaction]:
         """Yield a transaction in the project's journal, which commits when the block ends."""
         self.store.create()
@@ -15622,7 +15634,7 @@ class TaskAccess:
 
     def settings_text(self, task: Task) -> str:
         """Describe in full what a task would run, and with which permissions."""
-        specs = (real_path(os.path.join(self.root, name)) for name in task.specs)
+        specs = (real_path(join(self.root, name)) for name in task.specs)
         notices = (
             agent.permission_notice(task.working_directory) for agent in AGENTS.task_agents(task)
         )
@@ -16126,7 +16138,7 @@ class Delivery(TaskAccess):
         self.require_approval(task, self.options.accept)
         self.refuse_if_open(task)
         self.repair_workspace(task)
-        with contextlib.ExitStack() as locks:
+        with ExitStack() as locks:
             if self.options.verb == "merge":
                 lock = f"{self.store.vault}/merge-{digest_of(self.base_branch):x}.lock"
                 if is_locked(lock):
@@ -16370,7 +16382,7 @@ class Delivery(TaskAccess):
                 f" To include one, `git add` it:{left}"
             )
 
-    @contextlib.contextmanager
+    @contextmanager
     def restoring_if_interrupted(self, tree: str) -> Iterator[None]:
         """Take a checkpoint of the tree, and restore it if git is cut short inside the block."""
         task = self.task
@@ -16565,7 +16577,7 @@ class Delivery(TaskAccess):
         still = "" if task.status == "completed" else f" It is still {task.status}."
         return ActionResult(f"Merged {task.id} into {branch}.{still}", transaction.id)
 
-    def push_target(self) -> tuple[str, str]:
+    def push_target(self) -> StringPair:
         """Return the remote and the branch to push to. That is never the base branch."""
         task = self.task
         main = self.main
@@ -16705,7 +16717,7 @@ class Undo(TaskAccess):
         place, _, wanted = text.rpartition(":")
         subject = parse_task_id(wanted)
         may_be_prefix = wanted.isdecimal() and len(wanted) >= IdResolver.SHORTEST_FAR_PREFIX
-        if subject and os.path.isabs(place):
+        if subject and isabs(place):
             store = TaskStore.for_directory(real_path(place))
         elif not subject or place or (may_be_prefix and store.is_missing(subject)):
             row = SessionCatalog(here).ids.find(text)
@@ -16833,7 +16845,7 @@ class Undo(TaskAccess):
         self.force = force
         for entry in self.select(subject, entry_id):
             operation, name = entry.operation, entry.subject
-            lease = self.lease(name) if name in self.store.task_ids() else contextlib.nullcontext()
+            lease = self.lease(name) if name in self.store.task_ids() else nullcontext()
             with lease, self.journal_for(entry).locked(operation == "import"), suppress(DryRunStop):
                 if read_json_or_empty(entry.path, 256 * MB).get("undone"):
                     raise OrcError(f"the {operation} of {name} is already undone.", "missing")
@@ -16844,7 +16856,7 @@ class Undo(TaskAccess):
         """Return the journal in which the reversal of an entry is recorded."""
         return entry.journal if entry.operation == "repair" else self.journal
 
-    @contextlib.contextmanager
+    @contextmanager
     def undoing(
         self, entry: JournalEntry, effect: str, has_edits: bool = False
     ) -> Iterator[Transaction]:
@@ -17272,7 +17284,7 @@ class TaskDescriptions(FileActions):
             },
         }
 
-    def describe_all(self) -> Iterator[Json]:
+    def describe_all(self) -> JsonStream:
         """Yield the JSON object of each task, skipping those that cannot be read."""
         for task in self.tasks():
             with ignoring_errors():
@@ -17414,7 +17426,7 @@ class Project(TaskDescriptions):
         """
 
         def path_of(value: Any) -> str:
-            return real_path(os.path.join(here, expanduser(Validators.path(value))))
+            return real_path(join(here, expanduser(Validators.path(value))))
 
         def checked(name: str, check: Callable[[Any], Any]) -> Any:
             """Return an option's valid value, or else git's default, or None if it is empty."""
@@ -17507,7 +17519,7 @@ class Project(TaskDescriptions):
                 if task.imported_from == row.id:
                     return task.id
             task = Task("", row.directory or home)
-            specs = [os.path.join(home, name) for name in row.specs]
+            specs = [join(home, name) for name in row.specs]
             task.title = f"{row.name}: {', '.join(row.specs)}" if specs else row.name
             task.imported_from = row.id
             task.adopt_latest = True
@@ -17752,7 +17764,7 @@ class Project(TaskDescriptions):
         Return the task, or None if `orc pause` overtook this command and nothing ran.
         """
         project = self.logging_to(name)
-        with contextlib.ExitStack() as afterwards, project.lease_for_run(name, options) as lease:
+        with ExitStack() as afterwards, project.lease_for_run(name, options) as lease:
             before = self.load(name)
             if self.store.was_paused_since_start(name):
                 self.notify(f"{name} was paused before it could begin, and is {before.status}.")
@@ -17921,7 +17933,7 @@ def run_detached(root: str, name: str, descriptor: str, delivery: str) -> None:
     """
     store = TaskStore(root)
     project = Project(store).logging_to(name)
-    with contextlib.ExitStack() as afterwards, Lease(store, name, int(descriptor), "runner"):
+    with ExitStack() as afterwards, Lease(store, name, int(descriptor), "runner"):
         task = store.read(name)
         project.require_approval(task)  # its file may have been edited since `begin`
         Runner(store, task, ignore).run(afterwards)
@@ -17947,7 +17959,7 @@ class TaskWatcher:
         self.directory_stamp: Stamp | None = None  # changes whenever orc saves a task
         self.next_scan = self.next_probe = 0.0
 
-    def poll(self, *, thorough: bool = False) -> set[str]:
+    def poll(self, *, thorough: bool = False) -> StringSet:
         """Reload what changed since the last call, and return the ids of changed or removed tasks.
 
         Edits by hand and dead runners are looked for only at intervals, or if `thorough`.
@@ -18032,7 +18044,7 @@ class Dispatcher:
         A usage limit applies to an account, so it holds back every task that has no other agent.
         """
         default = AGENTS.default.name
-        resets: StringMap = collections.defaultdict(str)
+        resets: StringMap = defaultdict(str)
         for task in self.queue():
             limits = {task.agent or default: task.not_before or "", **task.limits}
             for name, reset in limits.items():
@@ -18115,10 +18127,10 @@ class Dispatcher:
             return False
         path = self.store.path
         # A lease is written to when its runner starts.
-        began, name = min((os.path.getmtime(path(name, "lease")), name) for name in names)
+        began, name = min((getmtime(path(name, "lease")), name) for name in names)
         agent_lease = path(name, "client.lease")
         # However short the slice, the task gets to call its agent once.
-        has_called = exists(agent_lease) and os.path.getmtime(agent_lease) >= began
+        has_called = exists(agent_lease) and getmtime(agent_lease) >= began
         if not has_called or time.time() - began < 60 * self.slice_minutes:
             return False
         if not exists(path(name, "stop")):
@@ -18153,7 +18165,7 @@ class Dispatcher:
                 if not task.session_id and not task.adopt_latest:
                     task.start_new_session()
                 project.set_status(task, "failed", error_message(error))
-                afterwards = contextlib.ExitStack()
+                afterwards = ExitStack()
                 plan_notification(store, task, afterwards)
                 threading.Thread(target=afterwards.close).start()
 
@@ -18165,7 +18177,7 @@ class Dispatcher:
         """
         project = self.project
         store = self.store
-        shown: dict[str, tuple[str, str]] = {}  # each task's status and phase
+        shown: dict[str, StringPair] = {}  # each task's status and phase
         announced = ""
         signals = 0
 
@@ -18278,7 +18290,7 @@ class Archive:
 
         with suppress(tarfile.TarError, EOFError, zlib.error, OSError):
             with tarfile.open(path, "r|gz") as archive:
-                for entry in itertools.islice(archive, 3):
+                for entry in islice(archive, 3):
                     if entry.name == "manifest.json" and (file := archive.extractfile(entry)):
                         return strings_in(parse_record(file.read(64 * MB)).get("conversations"))
         return ()
@@ -18420,7 +18432,7 @@ class WorkBundle:
     def __init__(self, directory: str) -> None:
         self.directory = directory
         self.contents: Json = dict.fromkeys(self.HEADINGS, ())
-        self.included: set[str] = set()  # the files that `--include` names
+        self.included: StringSet = set()  # the files that `--include` names
         self.location = location = RepoLocation.of(directory)
         self.has_checkout = location.checkout and not location.problem
         self.repo = Repo((location.checkout if self.has_checkout else location.root) or "")
@@ -18445,7 +18457,7 @@ class WorkBundle:
             re.search(self.PRIVATE_KEY, self.repo.run("cat-file", "blob", entry.split()[2]).output)
         )
 
-    def files_named_by(self, path: str, files: Iterable[str]) -> set[str]:
+    def files_named_by(self, path: str, files: Iterable[str]) -> StringSet:
         """Return the files that one `--include` path names, raising if there are none.
 
         The path is relative to the working directory, or failing that to the top of the checkout.
@@ -18695,11 +18707,11 @@ class SessionActions:
             row for row in rows if not (row.kept or row.id in owners or cls(row).why_not_pinnable())
         ]
 
-    def events(self, follow: bool) -> Iterator[Json]:
+    def events(self, follow: bool) -> JsonStream:
         """Yield the events of a task's log or of a session. With `follow`, wait for more."""
         return self.task_events(follow) if self.task else self.session_events(follow)
 
-    def task_events(self, follow: bool) -> Iterator[Json]:
+    def task_events(self, follow: bool) -> JsonStream:
         """Yield the events of the task's log. With `follow`, go on until the task stops."""
         store, name = self.project.store, self.row.id
         offset = 0
@@ -18714,7 +18726,7 @@ class SessionActions:
                 time.sleep(0.05)
             offset = end
 
-    def session_events(self, follow: bool) -> Iterator[Json]:
+    def session_events(self, follow: bool) -> JsonStream:
         """Yield the transcript's turns as events. With `follow`, go on for as long as it exists."""
         agent, ref = self.agent, self.row.ref
         latest = -1
@@ -18759,7 +18771,7 @@ class Repairer(SessionActions):
         """
         row, agent, session_id = self.row, self.agent, self.session_id
         journal = Journal(None, AGENTS, self.notify)
-        with contextlib.nullcontext() if dry_run else journal.locked():
+        with nullcontext() if dry_run else journal.locked():
             ref = SessionCatalog.transcript_of(row)
             if not ref:
                 raise OrcError(f"{row.id} has no session to repair.")
@@ -19073,7 +19085,7 @@ class Exporter(SessionActions):
         return path
 
     @staticmethod
-    def keys_in(piece: tuple[str, int]) -> set[str]:
+    def keys_in(piece: tuple[str, int]) -> StringSet:
         """Return the likely keys in 4 MB of a file, given its path and the offset to start at.
 
         The pattern is slow, so it is tried only where one of its literal beginnings occurs.
@@ -19350,7 +19362,7 @@ class Forgetting:
 
     def run(self) -> None:
         """Mark the sessions as forgotten, and clear the tasks, backups, journals and index."""
-        with contextlib.ExitStack() as leases:  # a running task is refused before anything goes
+        with ExitStack() as leases:  # a running task is refused before anything goes
             for store, task in self.tasks:
                 leases.enter_context(TaskAccess(store).lease(task.id))
             UserState.update("forgotten", dict.fromkeys(self.ids, timestamp()))
@@ -19623,9 +19635,7 @@ class Import:
         """
         repo, archive = self.repo, self.archive
         for root in (real_path(staged), repo.directory):
-            task.specs = [
-                s for s in task.specs if is_within(real_path(os.path.join(root, s)), root)
-            ]
+            task.specs = [s for s in task.specs if is_within(real_path(join(root, s)), root)]
         task.directory = top
         task.origin = task.worktree = task.branch = task.snapshot = task.start_ref = None
         task.imported_from = task.merged = task.unresolved = task.not_before = task.agent = None
@@ -19729,7 +19739,7 @@ class Import:
         for each in self.local_ids.values():
             self.agent.refuse_if_open(each)
         installed = list(map(self.local_ids.get, names))
-        with project.lease(owner.id) if owner else contextlib.nullcontext(), project.transaction(
+        with project.lease(owner.id) if owner else nullcontext(), project.transaction(
             "import", session_id, agent=self.agent.name, conversations=installed
         ) as transaction:
             top = self.here
@@ -19775,7 +19785,7 @@ class SessionViewer:
         self.ref = SessionCatalog.transcript_of(row)
 
     @staticmethod
-    def recent_turns(row: Session) -> list[Turn]:
+    def recent_turns(row: Session) -> Turns:
         """Return a session's last few messages, shortened for a preview, if it can be read."""
         with ignoring_errors():
             ref = SessionCatalog.transcript_of(row)
@@ -20210,7 +20220,7 @@ class Status:
     def back_up_sessions(self, interval: float = 0) -> None:
         """Back up new sessions, unless `rows` has, or any status did within `interval` seconds."""
         path = f"{self.catalog.backups.directory}/setting.json"
-        last = os.path.getmtime(path) if exists(path) else 0
+        last = getmtime(path) if exists(path) else 0
         if not self.catalog.is_synced and abs(time.time() - last) >= interval:
             self.catalog.back_up()
             with suppress(OSError):
@@ -20581,7 +20591,7 @@ class TaskMonitor:
                     with suppress(BlockingIOError):
                         os.write(pipe, b"!")
 
-    @contextlib.contextmanager
+    @contextmanager
     def listening(self) -> Iterator[int]:
         """Yield a file descriptor that becomes readable whenever a poll finds a change."""
         reading, writing = os.pipe()
@@ -20964,7 +20974,7 @@ def join_details(*details: Any) -> str:
     return one_line(" · ".join(filter(None, details)))
 
 
-def diff_lines(diff: str) -> Iterator[tuple[str, str]]:
+def diff_lines(diff: str) -> Iterator[StringPair]:
     """Return each line of a diff with the name of the style that colours it."""
     styles = {"+": "ok", "-": "bad", "@": "accent", "d": "bold"}
     return ((line.rstrip("\r"), styles.get(line[:1], "")) for line in diff.split("\n"))
@@ -21002,7 +21012,7 @@ Marks:
         self.speaker = agent_label(row.agent).split()[0]  # its agent's short name
 
     @property
-    def mark(self) -> tuple[str, str]:
+    def mark(self) -> StringPair:
         """The glyph that sums up the row's state, and its style.
 
         A tick is only for a session that was checked and has not changed since.
@@ -21116,7 +21126,7 @@ class EventText(Record):
     event: Json
     speaker: str = ""  # the agent's short name
 
-    def line(self, brief: bool) -> tuple[str, str]:
+    def line(self, brief: bool) -> StringPair:
         """Return the event as terminal text, and its style.
 
         The `brief` form, for a running task, is shorter. An event that is not shown has no text.
@@ -21856,7 +21866,7 @@ def choose(labels: Sequence[str], default: int) -> int:
         notice(f"Type a number from 1 to {len(labels)}.")
 
 
-@contextlib.contextmanager
+@contextmanager
 def progress_bar(label: str) -> Iterator[Progress]:
     """Yield a function that draws a progress bar on stderr, and erase the bar afterwards.
 
@@ -22053,7 +22063,7 @@ class Screen:
         return False
 
     @classmethod
-    @contextlib.contextmanager
+    @contextmanager
     def open(cls) -> Iterator[Screen]:
         """Take over stderr's terminal for a block, so that `$(orc continue --print)` works."""
         import curses
@@ -22136,7 +22146,7 @@ class Screen:
             raise KeyboardInterrupt  # the terminal is gone
         return ""
 
-    @contextlib.contextmanager
+    @contextmanager
     def suspended(self) -> Iterator[None]:
         """Put the terminal back into its normal mode for the length of a block."""
         import curses
@@ -22229,7 +22239,7 @@ class Selector:
         self.jobs: dict[str, list[Any]] = {}  # by name: empty while it runs, then its result
         self.searched = ("", False)  # the query and the scope of the latest search
         self.checked: Sessions = []  # the rows that were last given to a health check
-        self.recent_turns = functools.lru_cache(100)(SessionViewer.recent_turns)
+        self.recent_turns = lru_cache(100)(SessionViewer.recent_turns)
 
     def set(self, **changes: Any) -> None:
         """Change those fields of the state, which makes the screen redraw."""
@@ -22661,8 +22671,8 @@ class DashboardRefresher(Selector):
         self.stamp = ""  # of the status that is shown
         self.notice_time = 0.0
         # When each polling job starts next. Clearing this makes both start at once.
-        self.due: dict[str, float] = collections.defaultdict(float)
-        self.drafts: dict[tuple[str, ...], Json] = {}  # the fields of the forms that were left
+        self.due: dict[str, float] = defaultdict(float)
+        self.drafts: dict[StringTuple, Json] = {}  # the fields of the forms that were left
         self.focus_of = functools.cache(self.find_focus)
         self.own_project = Project.around(here)
 
@@ -22725,7 +22735,7 @@ class DashboardRefresher(Selector):
     def apply_changes(self, changes: Json) -> None:
         """Show what a polling job has read, and ring the bell if a row is newly announced."""
 
-        def waiting() -> set[tuple[str, str]]:
+        def waiting() -> set[StringPair]:
             statuses = self.state.statuses.items()
             return {(key, each.since) for key, each in statuses if each.state in Status.ANNOUNCED}
 
@@ -26336,7 +26346,7 @@ class Request:
             typed = Validators.option(
                 "directory", Validators.path, self.query.get("directory", ".")
             )
-            directory = real_path(os.path.join(root, expanduser(typed)))
+            directory = real_path(join(root, expanduser(typed)))
             defaults = Project.defaults(directory, self.query.get("agent"))
         return {
             "root": root,
@@ -26514,7 +26524,7 @@ class Request:
         return self.undo(self.find_row().session_id or "", self.text("entry"))
 
     @route("GET /api/sessions")
-    def list_sessions(self) -> list[Json]:
+    def list_sessions(self) -> JsonObjects:
         """Return the sessions whose titles, or with `content` whose messages, match the query.
 
         With `file`, return only those that edited it. That implies `content`.
@@ -27122,7 +27132,7 @@ def current_directory() -> str:
         return compose_accents(os.getcwd())
     except FileNotFoundError:  # orc must still work inside a deleted worktree, to rebuild it
         gone = os.environ.get("PWD", "")
-        if os.path.isabs(gone):
+        if isabs(gone):
             return real_path(gone)
         raise OrcError("the current directory has been deleted. Change to another.") from None
 
@@ -27795,7 +27805,7 @@ def command_serve(stop: bool, opening: bool, port: int | None) -> int:
 # Session commands #################################################################################
 
 
-@contextlib.contextmanager
+@contextmanager
 def open_catalog(
     label: str, everywhere: bool, only: Filter | None = None
 ) -> Iterator[SessionCatalog]:
@@ -28465,7 +28475,7 @@ def command_import(file: str, directory: str | None, force: bool, as_json: bool)
     """Import an archive, check its sessions for damage, and say how to continue."""
     here = real_path(expanduser(directory or current_directory()))
     importer = Import(here, notice)
-    with contextlib.nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as source:
+    with nullcontext(sys.stdin.buffer) if file == "-" else open(file, "rb") as source:
         result = importer.run(source, force)
     if result.changed:
         for row in SessionCatalog(here).with_ids(importer.local_ids.values()):
@@ -28545,7 +28555,7 @@ def command_install(to: str, remove: bool) -> int:
     """Copy and compile both scripts into the directory `to`, with a launcher for each."""
     import py_compile
 
-    directory = os.path.abspath(expanduser(to))
+    directory = abspath(expanduser(to))
     if remove:
         uninstall(directory)
         return EXIT_OK
