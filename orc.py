@@ -175,6 +175,7 @@ if TYPE_CHECKING:
     T = TypeVar("T")
     R = TypeVar("R", bound="Record")
     Json = dict[str, Any]
+    OptionalStr = Union[str, None]
     Strings = list[str]
     StringMap = dict[str, str]
     StringSet = set[str]
@@ -363,7 +364,7 @@ def is_os_text(text: str) -> bool:
     return text.isprintable() or not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
 
 
-def valid_absolute_path(text: str) -> str | None:
+def valid_absolute_path(text: str) -> OptionalStr:
     """Return untrusted text if it is usable as an absolute path, otherwise None."""
     if text.startswith("/") and len(text) <= 4096 and is_os_text(text):
         return text
@@ -500,7 +501,7 @@ def shell_quote(word: str) -> str:
 
 
 def shell_command(
-    argv: Iterable[str], directory: str | None = None, env: StringMap | None = None
+    argv: Iterable[str], directory: OptionalStr = None, env: StringMap | None = None
 ) -> str:
     """Return a command line to paste into a shell, with a `cd` and variables if they are given."""
     settings = [f"{name}={shell_quote(value)}" for name, value in (env or {}).items()]
@@ -605,7 +606,7 @@ CREATE = os.O_CREAT | os.O_NOFOLLOW  # a clone can put a symlink where orc write
 
 def xdg_directory(variable: str, default: str, name: str = "orc") -> str:
     """Return the directory of the program `name` under the XDG base directory in `variable`."""
-    base = os.environ.get(variable, "")
+    base = os.getenv(variable, "")
     return join(base if isabs(base) else expanduser(default), name)
 
 
@@ -951,7 +952,7 @@ class ProcessResult(Record):
 
 def run(
     *argv: str,
-    directory: str | None = None,
+    directory: OptionalStr = None,
     env: Json | None = None,
     stdin: str = "",
     seconds: float | None = 30,
@@ -1020,7 +1021,7 @@ class ProcessTable:
                     paths.append(os.readlink(f"{base}/{link}"))
         return paths
 
-    def terminal(self, pid: int) -> str | None:
+    def terminal(self, pid: int) -> OptionalStr:
         """Return the path of a terminal device that the process has open, if any."""
         return next(
             (p for p in self.open_paths(pid) if p.startswith(("/dev/pts/", "/dev/tty"))), None
@@ -1031,7 +1032,7 @@ class ProcessTable:
         entries = self.read_entries(pid, "environ")
         return dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
-    def start_token(self, pid: Any) -> str | None:
+    def start_token(self, pid: Any) -> OptionalStr:
         """Return a live process's start time as the system prints it, or None if it is dead.
 
         This tells it apart from a later process with the same pid. A zombie counts as dead.
@@ -1121,7 +1122,7 @@ def remove_stale_temporaries(parent: str) -> None:
                 remove_tree(f"{parent}/scratch/{name}")
 
 
-def find_program(name: str) -> str | None:
+def find_program(name: str) -> OptionalStr:
     """Return the absolute path of an executable, given as a path or as a name on PATH."""
     import shutil
 
@@ -1154,7 +1155,7 @@ def display_argv() -> Strings:
     ]
 
 
-def orc_command(*argv: str, directory: str | None = None) -> str:
+def orc_command(*argv: str, directory: OptionalStr = None) -> str:
     """Return a command line that runs orc with these arguments, for the user to paste."""
     return shell_command([*display_argv(), *argv], directory)
 
@@ -1255,7 +1256,7 @@ class Pane(Record):
     @staticmethod
     def own_socket() -> str:
         """Return the socket of the tmux server that orc runs in, or "" outside tmux."""
-        return os.environ.get("TMUX", "").rsplit(",", 2)[0]
+        return os.getenv("TMUX", "").rsplit(",", 2)[0]
 
     @property
     def is_on_own_server(self) -> bool:
@@ -1713,7 +1714,7 @@ def is_uuid(text: str) -> bool:
     return has_shape and not text.strip("0123456789abcdefABCDEF-")
 
 
-def parse_task_id(text: str) -> str | None:
+def parse_task_id(text: str) -> OptionalStr:
     """Return the task id that the user means by `TASK-001`, `task-1` or `1`, or else None."""
     match = re.fullmatch(r"(?:task-?)?([0-9]{1,9})", text.strip().lower())
     return f"TASK-{int(match[1]):03}" if match else None
@@ -1935,13 +1936,13 @@ class Task:
     )
     phase: str = field("current_phase", Validators.phase, "always shown approved", "")
     status: str = field("status", Validators.choice(TRANSITIONS), "always shown", "created")
-    reason: str | None = field("reason", Validators.text, "shown")  # why it stopped
-    created_at: str | None = field("created_at", Validators.time, "shown")
-    updated_at: str | None = field("updated_at", Validators.time, "shown")
+    reason: OptionalStr = field("reason", Validators.text, "shown")  # why it stopped
+    created_at: OptionalStr = field("created_at", Validators.time, "shown")
+    updated_at: OptionalStr = field("updated_at", Validators.time, "shown")
     directory: str = field("directory", Validators.path, "approved", "")
     specs: Strings = field("spec_files", Validators.list_of(Validators.path), "approved", [])
     # The current agent (None for the default one), and the agents that may take over, in order.
-    agent: str | None = field("agent", Validators.agent, "approved")
+    agent: OptionalStr = field("agent", Validators.agent, "approved")
     agents: Strings = field("agents", Validators.list_of(Validators.agent), "shown approved", [])
     # The agent of each session, by session id.
     speakers: StringMap = field(
@@ -1949,7 +1950,7 @@ class Task:
     )
     # When each agent's usage limit ends.
     limits: StringMap = field("usage_limits", Validators.mapping_of(Validators.time), "", {})
-    model: str | None = field("model", Validators.model, "option config shown approved")
+    model: OptionalStr = field("model", Validators.model, "option config shown approved")
     permission_mode: str = field(
         "permission_mode",
         Validators.choice(PERMISSION_MODES),
@@ -1961,13 +1962,13 @@ class Task:
     # has narrower rules for just the denied commands.
     needs: Strings = field("needs", Validators.tools, "shown approved", [])
     needs_exactly: Strings = field("needs_exactly", Validators.tools, "shown approved", [])
-    setup: str | None = field(
+    setup: OptionalStr = field(
         "task_commands.setup", Validators.command, "option config shown approved"
     )
-    verify: str | None = field(
+    verify: OptionalStr = field(
         "task_commands.verify", Validators.command, "option config shown approved"
     )
-    notify: str | None = field(
+    notify: OptionalStr = field(
         "task_commands.notify", Validators.command, "option config shown approved"
     )
     # Whether `setup` has succeeded in the current directory, and `verify` since the last turn.
@@ -1978,37 +1979,37 @@ class Task:
     # What the task had already cost when its budget was set.
     budget_from: float = field("budget_from_usd", Validators.amount, "approved", 0.0)
     isolated: bool = field("worktree", Validators.flag, "always approved", False)  # by a worktree
-    worktree: str | None = field("worktree_name", Validators.worktree, "shown approved")
+    worktree: OptionalStr = field("worktree_name", Validators.worktree, "shown approved")
     # Once its worktree exists: where the task was created, and where in the worktree it works.
-    origin: str | None = field("git.origin", Validators.path, "approved")
+    origin: OptionalStr = field("git.origin", Validators.path, "approved")
     subfolder: str = field("git.subfolder", Validators.subdirectory, "approved", "")
-    branch: str | None = field("git.branch", Validators.branch, "shown approved")
-    base_branch: str | None = field("git.base_branch", Validators.branch, "shown approved")
-    base_commit: str | None = field("git.base_commit", Validators.commit, "approved")
+    branch: OptionalStr = field("git.branch", Validators.branch, "shown approved")
+    base_branch: OptionalStr = field("git.base_branch", Validators.branch, "shown approved")
+    base_commit: OptionalStr = field("git.base_commit", Validators.commit, "approved")
     # The commit that was merged, and the merge base of that merge.
-    merged: str | None = field("git.merged", Validators.commit)
-    merged_from: str | None = field("git.merged_from", Validators.commit)
+    merged: OptionalStr = field("git.merged", Validators.commit)
+    merged_from: OptionalStr = field("git.merged_from", Validators.commit)
     # Why its last merge or push failed, and the tree of its files at that time.
-    failure: str | None = field("git.failure", Validators.text)
-    failed_tree: str | None = field("git.failed_tree", Validators.commit)
+    failure: OptionalStr = field("git.failure", Validators.text)
+    failed_tree: OptionalStr = field("git.failed_tree", Validators.commit)
     failed_verb: str = field("git.failed_verb", Validators.choice(("merge", "push")), "", "merge")
     # During `--resolve`: a commit of the files that the agent received, conflicts included.
-    unresolved: str | None = field("git.unresolved", Validators.commit)
-    start_ref: str | None = field("git.from", Validators.branch, "approved")  # of `orc new --from`
-    remote: str | None = field("git.remote", Validators.branch, "shown approved")
-    remote_branch: str | None = field("git.remote_branch", Validators.branch, "shown approved")
-    pushed: str | None = field("git.pushed", Validators.commit)
+    unresolved: OptionalStr = field("git.unresolved", Validators.commit)
+    start_ref: OptionalStr = field("git.from", Validators.branch, "approved")  # of `orc new --from`
+    remote: OptionalStr = field("git.remote", Validators.branch, "shown approved")
+    remote_branch: OptionalStr = field("git.remote_branch", Validators.branch, "shown approved")
+    pushed: OptionalStr = field("git.pushed", Validators.commit)
     # The files that the agent has written since the task was last merged or pushed.
     written: Strings = field("git.written", Validators.list_of(Validators.path), "bulky", [])
     # A commit of the files as orc last saw them.
-    snapshot: str | None = field("git.snapshot", Validators.commit)
+    snapshot: OptionalStr = field("git.snapshot", Validators.commit)
     # Its position in the queue, which it keeps while it runs.
     queue_order: int | None = field("queue.order", Validators.count, "shown")
-    not_before: str | None = field("queue.not_before", Validators.time, "shown")
-    session_id: str | None = field("session.id", Validators.session_id, "always shown approved")
-    started_at: str | None = field("session.started_at", Validators.time, "always")
-    last_activity: str | None = field("session.last_activity", Validators.time, "always")
-    paused_at: str | None = field("session.paused_at", Validators.time, "always shown")
+    not_before: OptionalStr = field("queue.not_before", Validators.time, "shown")
+    session_id: OptionalStr = field("session.id", Validators.session_id, "always shown approved")
+    started_at: OptionalStr = field("session.started_at", Validators.time, "always")
+    last_activity: OptionalStr = field("session.last_activity", Validators.time, "always")
+    paused_at: OptionalStr = field("session.paused_at", Validators.time, "always shown")
     iteration: int = field("session.iterations", Validators.count, "always shown", 0)
     # Whether this session has answered the phase's full prompt.
     briefed: bool = field("session.briefed", Validators.flag, "", True)
@@ -2025,16 +2026,16 @@ class Task:
     costs: dict[str, float] = field(
         "conversations", Validators.mapping_of(Validators.amount), "", {}
     )
-    last_prompt: str | None = field("resume_context.last_prompt", Validators.text, "always bulky")
-    last_summary: str | None = field(
+    last_prompt: OptionalStr = field("resume_context.last_prompt", Validators.text, "always bulky")
+    last_summary: OptionalStr = field(
         "resume_context.last_response_summary", Validators.text, "always bulky approved"
     )
     # What the next prompt has to tell the agent: a message, and what a rewind undid.
-    pending: str | None = field(
+    pending: OptionalStr = field(
         "resume_context.pending_action", Validators.text, "always bulky approved"
     )
-    undone: str | None = field("resume_context.undone", Validators.text, "bulky approved")
-    imported_from: str | None = field("imported_from", Validators.text)
+    undone: OptionalStr = field("resume_context.undone", Validators.text, "bulky approved")
+    imported_from: OptionalStr = field("imported_from", Validators.text)
     # Earlier releases stored an imported task's commands and permissions here until `--accept`.
     offered: dict[str, Strings] = field(
         "offered", Validators.mapping_of(Validators.list_of(Validators.text)), "approved", {}
@@ -2096,7 +2097,7 @@ class Task:
         return self.is_reported_complete and (self.passed or not self.verify)
 
     @property
-    def final_summary(self) -> str | None:
+    def final_summary(self) -> OptionalStr:
         """Return the agent's summary of the last phase if it is complete, else its latest one."""
         if self.is_reported_complete:
             return self.summaries.get(self.phase)
@@ -2126,7 +2127,7 @@ class Task:
         return [name for name in ids if is_uuid(name) or re.fullmatch(Validators.NAMED_ID, name)]
 
     @property
-    def current_model(self) -> str | None:
+    def current_model(self) -> OptionalStr:
         """Return the model for the current agent. `model` applies only to the first agent."""
         if self.agents and self.agent != self.agents[0]:
             return None
@@ -2210,7 +2211,7 @@ class Task:
         """Clear the record of the last failed merge or push."""
         self.failure = self.failed_tree = None
 
-    def set_status(self, status: str, reason: str | None = None) -> None:
+    def set_status(self, status: str, reason: OptionalStr = None) -> None:
         """Change the task's status, or raise OrcError if that transition is not allowed."""
         if status != self.status and status not in TRANSITIONS[self.status]:
             raise OrcError(f"{self.id} is {self.status}, so it cannot become {status}.", "busy")
@@ -2406,25 +2407,29 @@ class Session(Record):
     agent: str
     created_at: str
     updated_at: str
-    session_id: str | None = None
-    directory: str | None = None
-    worktree: str | None = None
-    branch: str | None = None
-    project: str | None = None
-    reason: str | None = None  # why it cannot be resumed
+    session_id: OptionalStr = None
+    directory: OptionalStr = None
+    worktree: OptionalStr = None
+    branch: OptionalStr = None
+    project: OptionalStr = None
+    reason: OptionalStr = None  # why it cannot be resumed
     remedies: StringTuple = ()  # the names of what the user can do about `reason`
-    warning: str | None = None
+    warning: OptionalStr = None
     source: str = ""  # the file that it was read from
     specs: StringTuple = ()
-    status: str | None = None
+    status: OptionalStr = None
     kept: bool = False  # whether `orc keep` has pinned a copy
     hidden: bool = False
-    snippet: str | None = None  # the text that a search found, or the prompt behind an edit
+    snippet: OptionalStr = None  # the text that a search found, or the prompt behind an edit
     merged: bool = False
     approximate: bool = False  # whether a search found it only as a close or partial match
     ref: TranscriptRef | None = None
-    health: str | None = None  # healthy or damaged, if its current version has been checked
+    health: OptionalStr = None  # healthy or damaged, if its current version has been checked
     task_sessions: Sequence[str] = ()  # the ids of all of a task's sessions, the current one first
+
+    @property
+    def is_task(self) -> bool:
+        return self.kind == "task"
 
     @property
     def is_agent_session(self) -> bool:
@@ -2498,15 +2503,15 @@ class Session(Record):
         return sorted(rows, key=lambda row: (row.updated_at, len(row.id), row.id), reverse=True)
 
     @staticmethod
-    def matching(rows: Sessions, query: str, *, folders: bool = False) -> Sessions:
+    def matching(rows: Sessions, query: str, *, directories: bool = False) -> Sessions:
         """Return the rows whose name, task id, branch or worktree has every word of the query.
 
-        With `folders`, a row's directory is searched too.
+        With `directories`, a row's directory is searched too.
         """
         words = fold_case(query).split()
         if not words:
             return rows
-        texts = (row.search_text + fold_case(row.directory or "") * folders for row in rows)
+        texts = (row.search_text + fold_case(row.directory or "") * directories for row in rows)
         return [row for row, text in zip(rows, texts) if all(word in text for word in words)]
 
     @staticmethod
@@ -2515,17 +2520,17 @@ class Session(Record):
 
         The directory comes second because its path matches every session in it.
         """
-        return Session.matching(rows, query) or Session.matching(rows, query, folders=True)
+        return Session.matching(rows, query) or Session.matching(rows, query, directories=True)
 
 
 class Summary(Record):
     """What a listing needs to know of a session, as read from its transcript."""
 
     id: str
-    directory: str | None
-    origin: str | None  # the checkout that its worktree was made from
-    branch: str | None
-    title: str | None  # the title that the user gave it
+    directory: OptionalStr
+    origin: OptionalStr  # the checkout that its worktree was made from
+    branch: OptionalStr
+    title: OptionalStr  # the title that the user gave it
     fallback: str  # the generated title, else the first prompt
     created_at: str
     updated_at: str
@@ -2755,10 +2760,10 @@ class RepoLocation(Record):
     It is read from git's files, because a listing has too many directories to run git for each.
     """
 
-    root: str | None = None  # the repository's main checkout
-    checkout: str | None = None  # the top of the working tree that holds the directory
-    worktree: str | None = None  # that tree's name, if it is a linked worktree
-    problem: str | None = None  # why the directory cannot be used
+    root: OptionalStr = None  # the repository's main checkout
+    checkout: OptionalStr = None  # the top of the working tree that holds the directory
+    worktree: OptionalStr = None  # that tree's name, if it is a linked worktree
+    problem: OptionalStr = None  # why the directory cannot be used
 
     @classmethod
     def of(cls, directory: str) -> RepoLocation:
@@ -2794,7 +2799,7 @@ class RepoLocation(Record):
         """Return the location of a worktree that was deleted, or that git no longer knows."""
         return cls(root, top, basename(top), WORKTREE_UNREGISTERED if isdir(top) else WORKTREE_GONE)
 
-    def problem_for(self, task: Task) -> str | None:
+    def problem_for(self, task: Task) -> OptionalStr:
         """Return why a task whose directory is at this location cannot run there, or None."""
         top = task.directory
         if task.origin and (self.checkout != top or isdir(top + REMAINS_SUFFIX)):
@@ -2933,7 +2938,7 @@ class Git:
             raise OrcError(f"git {verb} failed: {done.errors or done.text.strip()}")
         return done.text
 
-    def try_git(self, *argv: str) -> str | None:
+    def try_git(self, *argv: str) -> OptionalStr:
         """Run git and return its output, or None if it fails."""
         try:
             return self.git(*argv)
@@ -2944,21 +2949,21 @@ class Git:
         """Run a git command with -z, and return the NUL-terminated entries of its output."""
         return self.git(verb, "-z", *argv).split("\0")[:-1]
 
-    def commit_of(self, name: str | None) -> str | None:
+    def commit_of(self, name: OptionalStr) -> OptionalStr:
         """Return the hash of the commit that a revision names, or None if there is none."""
         if not name:
             return None
         return self.try_git("rev-parse", "--verify", "--quiet", name + "^{commit}")
 
-    def tip(self, branch: str | None) -> str | None:
+    def tip(self, branch: OptionalStr) -> OptionalStr:
         """Return the hash of a local branch's last commit, or None if there is no such branch."""
         return self.commit_of(branch and f"refs/heads/{branch}")
 
-    def upstream(self, branch: str | None) -> str | None:
+    def upstream(self, branch: OptionalStr) -> OptionalStr:
         """Return the commit of the remote branch that a branch tracks, as last fetched."""
         return self.commit_of(branch and branch + "@{upstream}")
 
-    def branch(self) -> str | None:
+    def branch(self) -> OptionalStr:
         """Return the name of the branch that is checked out, or None if HEAD is detached."""
         return self.try_git("branch", "--show-current") or None
 
@@ -2971,7 +2976,7 @@ class Git:
         listing = self.try_git("for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads") or ""
         return set(listing.split())
 
-    def current_name(self, branch: str | None) -> str | None:
+    def current_name(self, branch: OptionalStr) -> OptionalStr:
         """Return a branch's name, following any renames. Return None if it was deleted."""
         if not branch or self.tip(branch):
             return branch
@@ -2983,7 +2988,7 @@ class Git:
         """Return whether `older` is `newer`, or is in its history."""
         return self.try_git("merge-base", "--is-ancestor", older, newer) is not None
 
-    def resolve_objects(self, names: Strings) -> dict[str, str | None]:
+    def resolve_objects(self, names: Strings) -> dict[str, OptionalStr]:
         """Return the hash that each revision names, or None where there is no such object."""
         listed = "".join(name + "\n" for name in names)
         lines = self.git("cat-file", "--batch-check=%(objectname)", stdin=listed).splitlines()
@@ -2994,7 +2999,7 @@ class Git:
         lines = (f"update {ref} {new}\n" if new else f"delete {ref}\n" for ref, new in refs.items())
         self.git("update-ref", "--stdin", stdin="".join(lines))
 
-    def checkout_of(self, branch: str) -> str | None:
+    def checkout_of(self, branch: str) -> OptionalStr:
         """Return the working tree that has a branch checked out, if one has and it still exists."""
         for entry in self.git("worktree", "list", "--porcelain").split("\n\n"):
             first, *details = entry.split("\n")
@@ -3005,7 +3010,7 @@ class Git:
                 return path
         return None
 
-    def unfinished_operation(self) -> str | None:
+    def unfinished_operation(self) -> OptionalStr:
         """Return the git command, such as `merge` or `rebase`, that is in progress here, if any."""
         markers = {
             "rebase-apply/applying": "am",
@@ -3087,7 +3092,7 @@ class Git:
         return dict(line.split("\t", 1)[::-1] for line in lines)
 
     @staticmethod
-    def is_gitlink(entry: str | None) -> bool:
+    def is_gitlink(entry: OptionalStr) -> bool:
         """Return whether a tree entry stands for a submodule or another nested repository."""
         return (entry or "").startswith("160000")
 
@@ -3235,12 +3240,12 @@ class Repo(Git):
             real_path(dirname(path)) == expected and lexists(path) and not is_real_directory(path)
         )
 
-    def repository_above(self, name: str) -> str | None:
+    def repository_above(self, name: str) -> OptionalStr:
         """Return the nested repository that contains a path, if any."""
         return next((top for top in parent_paths(name) if lexists(self.file(top + "/.git"))), None)
 
     @contextmanager
-    def staged(self, target: str | None = None) -> Iterator[Repo]:
+    def staged(self, target: OptionalStr = None) -> Iterator[Repo]:
         """Yield this checkout with a temporary index in which all unignored files are staged.
 
         `target` is a commit that a rewind is about to check out. The ignored files that it would
@@ -3277,7 +3282,7 @@ class Repo(Git):
                 spare.update_index("--add", ignored)
             yield spare
 
-    def snapshot_tree(self, target: str | None = None) -> str:
+    def snapshot_tree(self, target: OptionalStr = None) -> str:
         """Write a git tree of the files as they are now, and return its hash. See `staged`."""
         with self.staged(target) as spare:
             return spare.git("write-tree")
@@ -3304,7 +3309,7 @@ class Repo(Git):
             or Git(self.file(name)).git("log", "-1", "--all", "--not", "--remotes")
         ]
 
-    def obstacle_to(self, name: str, saved: TreeEntries) -> str | None:
+    def obstacle_to(self, name: str, saved: TreeEntries) -> OptionalStr:
         """Return the path that writing the file `name` would destroy, or None if that is safe.
 
         It is safe to overwrite the files in `saved`, since a snapshot has them.
@@ -3344,7 +3349,7 @@ class Repo(Git):
             if "--no-checkout" not in argv:
                 Git(path).git("reset", "--quiet", "--hard")
 
-    def rebuild_worktree(self, path: str, branch: str, snapshot: str | None = None) -> Strings:
+    def rebuild_worktree(self, path: str, branch: str, snapshot: OptionalStr = None) -> Strings:
         """Recreate a lost worktree from its branch, a snapshot, and any files left at its path.
 
         Return the snapshot's files that were not restored because the branch has changed them.
@@ -3503,7 +3508,7 @@ class UserState:
         return get_typed(cls.read(), name, dict)
 
     @classmethod
-    def set(cls, table: str, key: str, value: str | None) -> None:
+    def set(cls, table: str, key: str, value: OptionalStr) -> None:
         """Set one key of a table, or remove it if `value` is None. Write only if it changes."""
         if cls.table(table).get(key) != value:
             cls.update(table, {key: value})
@@ -3900,17 +3905,17 @@ class Transaction(JournalEntry):
         """Cancel the transaction if the file no longer has this stamp when everything is built."""
         self.expected[path] = stamp
 
-    def update_ref(self, directory: str, name: str, old: str | None, new: str | None) -> None:
+    def update_ref(self, directory: str, name: str, old: OptionalStr, new: OptionalStr) -> None:
         """Plan to move a git ref from `old` to `new`. None stands for a ref that does not exist."""
         if old != new:
             self.fields["refs"].append([self.relative(directory), name, old, new])
 
-    def protect_objects(self, directory: str, *objects: str | None) -> None:
+    def protect_objects(self, directory: str, *objects: OptionalStr) -> None:
         """Plan refs that protect git objects from `git gc` until the entry expires."""
         for each in filter(None, objects):
             self.update_ref(directory, f"refs/orc/undo/{self.name}/{each}", None, each)
 
-    def set_user_state(self, table: str, key: str, value: str | None) -> None:
+    def set_user_state(self, table: str, key: str, value: OptionalStr) -> None:
         """Plan to set a key in a table of `UserState`, or to remove it if `value` is None."""
         self.fields["marks"].append([table, key, UserState.table(table).get(key), value])
 
@@ -4086,7 +4091,7 @@ class Journal:
     VERSION = 2
     UNDO_DAYS = 30  # for which an entry can be undone
 
-    def __init__(self, root: str | None, hooks: TransactionHooks, notify: Notify = ignore) -> None:
+    def __init__(self, root: OptionalStr, hooks: TransactionHooks, notify: Notify = ignore) -> None:
         git_directory = root and RepoLocation.git_directory(root)
         self.root = root if root and git_directory else "/"
         self.directory = f"{git_directory}/orc" if git_directory else data_directory()
@@ -5077,7 +5082,7 @@ class Event(Record):
     rules: Sequence[str] = ()
     exact_rules: Sequence[str] = ()
     outcome: str = ""
-    report: str | None = None  # one of Driver.REPORTS
+    report: OptionalStr = None  # one of Driver.REPORTS
 
 
 USAGE_LIMIT = r"""(?ix)
@@ -5151,7 +5156,7 @@ class Driver:
         self.agent = agent
         self.request = TurnRequest(Task("", "/"), "")  # a placeholder until the turn starts
         self.running = set[str]()  # the ids of the tool calls that a gentle stop waits for
-        self.tool_processes: dict[int, str | None] = {}  # each pid to kill, with its start time
+        self.tool_processes: dict[int, OptionalStr] = {}  # each pid to kill, with its start time
 
     @property
     def program(self) -> str:
@@ -5451,15 +5456,15 @@ class RunningAgent(Record):
 
     agent: str
     pid: int
-    session_id: str | None
-    directory: str | None
+    session_id: OptionalStr
+    directory: OptionalStr
     state: str = "open"  # waiting, working or idle, if reported; `Status` adds unread and limited
-    waiting_for: str | None = None
-    since: str | None = None  # when it entered that state
+    waiting_for: OptionalStr = None
+    since: OptionalStr = None  # when it entered that state
     possible_ids: StringTuple = ()  # the sessions that it may have open, newest first
     detail: str = ""  # its last words, or a call awaiting permission that its transcript lacks
     ending: Turn | None = None  # the reply or the error with which its last turn ended, if known
-    resets_at: str | None = None  # when its usage limit ends, if that is known
+    resets_at: OptionalStr = None  # when its usage limit ends, if that is known
 
     def as_waiting(self, asks: str = "") -> RunningAgent:
         """Return a copy that is marked as waiting for permission to make the call `asks`."""
@@ -5506,12 +5511,12 @@ class AgentProgram:
         """Return those of `home_variables` that are set, for a command that runs in another
         shell.
         """
-        return {name: os.environ[name] for name in self.home_variables if os.environ.get(name)}
+        return {name: os.environ[name] for name in self.home_variables if os.getenv(name)}
 
     @staticmethod
     def path_from_environment(variable: str, default: str) -> str:
         """Return the absolute path that an environment variable names, or else `default`."""
-        return abspath(expanduser(os.environ.get(variable) or default))
+        return abspath(expanduser(os.getenv(variable) or default))
 
 
 class SessionReader(AgentProgram):
@@ -5566,7 +5571,7 @@ class SessionReader(AgentProgram):
         """Yield a reference to every transcript under `root`. Append errors to `problems`."""
         return (ref for group in self.scan(root, problems) for ref in group.refs())
 
-    def find(self, session_id: str, root: str | None = None) -> TranscriptRef | None:
+    def find(self, session_id: str, root: OptionalStr = None) -> TranscriptRef | None:
         """Return a session's most recently updated transcript, in `root` or the agent's own."""
         found = {}
         for ref in self.refs(root or self.root(), []):
@@ -5575,7 +5580,7 @@ class SessionReader(AgentProgram):
                 found[summary.updated_at, ref.location] = ref
         return found[max(found)] if found else None
 
-    def stored_directory(self, ref: TranscriptRef) -> str | None:
+    def stored_directory(self, ref: TranscriptRef) -> OptionalStr:
         """Return the working directory that a transcript records, if it records one."""
         summary = self.summary(ref)
         return summary.directory if summary else None
@@ -5591,7 +5596,7 @@ class SessionReader(AgentProgram):
         """
         return ()
 
-    def guess_directory(self, ref: TranscriptRef, folders: DirectorySource) -> str | None:
+    def guess_directory(self, ref: TranscriptRef, directories: DirectorySource) -> OptionalStr:
         """Pick a session's working directory from `folders()`, if its transcript names none."""
         return None
 
@@ -5749,19 +5754,19 @@ class SessionResumer(SessionReader):
         """Return the Unix time from which the agent's clean-up counts a session's age."""
         return parse_time(updated_at) or 0
 
-    def configured_retention(self, folders: Iterable[str]) -> float | None:
+    def configured_retention(self, directories: Iterable[str]) -> float | None:
         """Return the configured days after which the agent deletes a session, or None if unset.
 
-        The settings of the project in `folders`, if any, count along with the global ones.
+        The settings of the project in `directories`, if any, count along with the global ones.
         """
         return None
 
-    def shortest_retention(self, folders: Iterable[str]) -> float:
+    def shortest_retention(self, directories: Iterable[str]) -> float:
         """Return the fewest days after which the agent deletes a session, in any of these projects.
 
         An agent cleans up all projects by the settings of the one in which it was started.
         """
-        projects = ([path] for path in folders if isdir(f"{path}/{self.config_names[0]}"))
+        projects = ([path] for path in directories if isdir(f"{path}/{self.config_names[0]}"))
         periods = map(self.configured_retention, [(), *projects])
         return min(days or self.default_retention for days in periods)
 
@@ -5835,19 +5840,19 @@ class ProcessDetector(SessionReader):
         return []
 
     def sessions_on_screen(
-        self, client: RunningAgent, title: str, screen: Callable[[], str]
+        self, running: RunningAgent, title: str, screen: Callable[[], str]
     ) -> Strings:
         """Return the ids of the sessions that match the title and contents of a tmux pane."""
         return []
 
     def with_state(
-        self, client: RunningAgent, title: str, screen: Callable[[], str]
+        self, running: RunningAgent, title: str, screen: Callable[[], str]
     ) -> RunningAgent:
         """Return a running agent with its state (waiting, working or idle) filled in.
 
         `title` and `screen` are those of its tmux pane, and are empty outside tmux.
         """
-        return client
+        return running
 
     def last_turn(self, running: RunningAgent) -> Turn | None:
         """Return the latest visible turn of a running agent's session, reading only its end."""
@@ -5861,11 +5866,11 @@ class ProcessDetector(SessionReader):
         possible = {name: each.pid for each in running for name in each.possible_ids}
         return possible | {each.session_id: each.pid for each in running if each.session_id}
 
-    def session_pid(self, session_id: str | None) -> int | None:
+    def session_pid(self, session_id: OptionalStr) -> int | None:
         """Return the pid of the process that has, or may have, the session open."""
         return self.open_sessions().get(session_id) if session_id else None
 
-    def refuse_if_open(self, session_id: str | None) -> None:
+    def refuse_if_open(self, session_id: OptionalStr) -> None:
         """Raise if a running process has, or may have, the session open."""
         pid = self.session_pid(session_id)
         if pid:
@@ -5971,13 +5976,13 @@ class SessionRepairer(SessionReader):
 class SessionTransfer(SessionReader):
     """The role of exporting and importing sessions, and of receiving a hand-over."""
 
-    def export(self, ref: TranscriptRef, folder: str) -> None:
+    def export(self, ref: TranscriptRef, directory: str) -> None:
         """Write everything that is needed to resume a session elsewhere into a directory."""
         raise OrcError(f"orc cannot export the sessions of {self.label}. Copy its file instead.")
 
-    def find_exported(self, folder: str, session_id: str) -> TranscriptRef | None:
+    def find_exported(self, directory: str, session_id: str) -> TranscriptRef | None:
         """Return a session's transcript in a directory that `export` filled, if it is there."""
-        return self.find(session_id, folder)
+        return self.find(session_id, directory)
 
     def import_session(
         self,
@@ -6051,7 +6056,7 @@ class TaskSupport(SessionReader):
         """Return a new driver, which runs one turn of a task."""
         raise OrcError(f"orc cannot run tasks with {self.label}. Choose another agent.")
 
-    def latest_in(self, directory: str) -> str | None:
+    def latest_in(self, directory: str) -> OptionalStr:
         """Return the id of the session that the agent continues in a directory if given no id."""
         return None
 
@@ -6066,7 +6071,7 @@ class TaskSupport(SessionReader):
         """Return whether the agent would refuse to start a new session with this id."""
         return bool(self.transcript_paths(session_id))
 
-    def attach_flags(self, session_id: str | None) -> Strings:
+    def attach_flags(self, session_id: OptionalStr) -> Strings:
         """Return the extra flags for opening a task's session interactively."""
         return []
 
@@ -6102,7 +6107,7 @@ class TaskSupport(SessionReader):
     def clear_resume_marker(self, session_id: str) -> None:
         """Clear any marker that would make the agent resume this session's turn by itself."""
 
-    def tool_name(self, kind: str, title: str) -> str | None:
+    def tool_name(self, kind: str, title: str) -> OptionalStr:
         """Return the `--allow` name of an ACP tool call, or None if its `kind` decides that."""
         return None
 
@@ -6227,7 +6232,7 @@ class FileAgent(Agent):
         """Return the path that a transcript has inside a backup or an export."""
         return "/".join(path.split("/")[-self.path_depth :])
 
-    def home_path(self, name: str, directory: str | None) -> str:
+    def home_path(self, name: str, directory: OptionalStr) -> str:
         """Return where the agent expects a transcript, given its `relative_path` and project."""
         return f"{self.root()}/{name}"
 
@@ -6440,9 +6445,9 @@ class FileAgent(Agent):
             JsonLines.update_copy(source, target)
         return target
 
-    def export(self, ref: TranscriptRef, folder: str) -> None:
+    def export(self, ref: TranscriptRef, directory: str) -> None:
         """Copy a transcript and its side files into an export directory."""
-        self.copy(ref, f"{folder}/{self.relative_path(ref.location)}")
+        self.copy(ref, f"{directory}/{self.relative_path(ref.location)}")
 
     def relocated_lines(self, path: str, new_ids: StringMap, directory: str) -> Chunks:
         """Yield a transcript's lines, with ids replaced and records adapted to `directory`."""
@@ -7136,7 +7141,7 @@ class ClaudeSettings(FileAgent):
 
     def program(self) -> str:
         """Return the program that ORC_CLAUDE names, or else `claude`."""
-        chosen = os.environ.get("ORC_CLAUDE")
+        chosen = os.getenv("ORC_CLAUDE")
         if chosen:
             return find_program(chosen) or chosen
         return "claude"
@@ -7189,9 +7194,9 @@ class ClaudeSettings(FileAgent):
 
         return inner_paths("sparsePaths"), inner_paths("symlinkDirectories")
 
-    def configured_retention(self, folders: Iterable[str]) -> float | None:
+    def configured_retention(self, directories: Iterable[str]) -> float | None:
         """Return the `cleanupPeriodDays` in effect for these projects, or None if it is unset."""
-        layers = self.settings_layers(folders)
+        layers = self.settings_layers(directories)
         periods = (get_positive(layer, self.retention_setting, 1e300) for layer in layers)
         return next(filter(None, periods), None)
 
@@ -7499,7 +7504,7 @@ class ClaudeReader(ClaudeSettings):
         paths = (f"{self.root()}/{name}/{session_id}.jsonl" for name in list_directory(self.root()))
         return list(filter(isfile, paths))
 
-    def find(self, session_id: str, root: str | None = None) -> TranscriptRef | None:
+    def find(self, session_id: str, root: OptionalStr = None) -> TranscriptRef | None:
         """Return a session's newest transcript, ignoring empty ones, which cannot be resumed."""
         is_backup = root and root != self.root()
         paths = [f"{root}/{session_id}.jsonl"] if is_backup else self.transcript_paths(session_id)
@@ -7883,7 +7888,7 @@ class ClaudeRepair(ClaudeReader):
 class ClaudeTransfer(ClaudeReader):
     """Writes imported and handed-over sessions in Claude Code's format."""
 
-    def home_path(self, name: str, directory: str | None) -> str:
+    def home_path(self, name: str, directory: OptionalStr) -> str:
         """Return the path of the transcript file `name` for a session that works in `directory`."""
         return f"{self.root()}/{self.project_name(directory or '/')}/{name}"
 
@@ -7928,7 +7933,7 @@ class Claude(ClaudeResumer, ClaudeProcesses, ClaudeRepair, ClaudeTransfer):
     def driver(self) -> Driver:
         return ClaudeDriver(self)
 
-    def latest_in(self, directory: str) -> str | None:
+    def latest_in(self, directory: str) -> OptionalStr:
         """Return the id of the session that `claude --continue` would open in a directory."""
         project = self.project_name(directory)
         for ref in self.newest_transcripts(directory):
@@ -8657,7 +8662,7 @@ class CodexProcesses(CodexReader):
         summaries = filter(None, map(self.summary, recent))
         return [each.id for each in summaries if each.directory == directory]
 
-    def refuse_if_open(self, session_id: str | None) -> None:
+    def refuse_if_open(self, session_id: OptionalStr) -> None:
         super().refuse_if_open(session_id)
         lock = f"{self.home()}/thread-writer-locks/{session_id}.lock"
         if is_uuid(session_id or "") and is_locked(lock):
@@ -8668,7 +8673,7 @@ class CodexProcesses(CodexReader):
             )
 
     def sessions_on_screen(
-        self, client: RunningAgent, title: str, screen: Callable[[], str]
+        self, running: RunningAgent, title: str, screen: Callable[[], str]
     ) -> Strings:
         """Return the sessions whose name begins a part of the terminal's title.
 
@@ -8680,46 +8685,46 @@ class CodexProcesses(CodexReader):
             summary.id
             for summary in filter(None, map(self.summary, self.open_in_daemon()))
             for part in parts
-            if summary.directory == client.directory
+            if summary.directory == running.directory
             and part.startswith(one_line(titles.get(summary.id) or summary.fallback)[:30])
         }
         return sorted(found)
 
     def with_state(
-        self, client: RunningAgent, title: str, screen: Callable[[], str]
+        self, running: RunningAgent, title: str, screen: Callable[[], str]
     ) -> RunningAgent:
         """Return the agent with its state, from its transcript, its title and the daemon.
 
         The transcript records when a turn begins and ends, but not a request for permission.
         """
-        refs = self.transcripts_among(processes().open_paths(client.pid)) + self.open_in_daemon()
-        path = next((ref.location for ref in refs if ref.id == client.session_id), "")
+        refs = self.transcripts_among(processes().open_paths(running.pid)) + self.open_in_daemon()
+        path = next((ref.location for ref in refs if ref.id == running.session_id), "")
         for record in JsonLines.last_records(path, b'"event_msg"', 32) if path else ():
             state = self.STATE_AFTER_EVENT.get(get_text(record, "payload", "type"))
             if state:
                 since = sortable_time(record.get("timestamp"))
                 error = get_text(record, "payload", "error", "message")
                 text = error or get_text(record, "payload", "last_agent_message")
-                client = client.replace(state=state, since=since)
+                running = running.replace(state=state, since=since)
                 if state == "idle":
-                    client.ending = Turn("error" if error else "reply", text, time=since)
+                    running.ending = Turn("error" if error else "reply", text, time=since)
                 break
         if re.match(r"\[ [!.] \] Action Required", title):
-            return client.as_waiting()
-        if client.state == "open" and title.startswith(tuple(self.SPINNER)):
-            return client.replace(state="working")
-        is_new = title and title in (client.directory or "").split("/")  # only the project's name
-        if is_new and not client.session_id and "terminal_title" not in self.settings_text():
-            return client.replace(state="idle", possible_ids=())
-        if client.state == "working":
+            return running.as_waiting()
+        if running.state == "open" and title.startswith(tuple(self.SPINNER)):
+            return running.replace(state="working")
+        is_new = title and title in (running.directory or "").split("/")  # only the project's name
+        if is_new and not running.session_id and "terminal_title" not in self.settings_text():
+            return running.replace(state="idle", possible_ids=())
+        if running.state == "working":
             daemon = self.daemon_pid()
-            if (parse_time(client.since) or 0) < processes().started_at(daemon or client.pid) - 1:
-                return client.replace(state="idle")  # a crash interrupted that turn
-            if daemon and self.is_waiting(client):
-                return client.as_waiting()
-        return client
+            if (parse_time(running.since) or 0) < processes().started_at(daemon or running.pid) - 1:
+                return running.replace(state="idle")  # a crash interrupted that turn
+            if daemon and self.is_waiting(running):
+                return running.as_waiting()
+        return running
 
-    def is_waiting(self, client: RunningAgent) -> bool:
+    def is_waiting(self, running: RunningAgent) -> bool:
         """Ask Codex's daemon whether an agent's session is waiting for the user.
 
         The daemon speaks JSON-RPC over a WebSocket. Return False if it does not answer.
@@ -8728,7 +8733,7 @@ class CodexProcesses(CodexReader):
         messages: JsonObjects = [  # each is under 126 bytes, so its length fits in one byte
             {"id": 1, "method": "initialize", "params": {"clientInfo": about}},
             {"method": "initialized"},
-            {"id": 2, "method": "thread/read", "params": {"threadId": client.session_id}},
+            {"id": 2, "method": "thread/read", "params": {"threadId": running.session_id}},
         ]
         address = real_path(f"{self.home()}/app-server-control/app-server-control.sock")
         upgrade = (
@@ -9193,7 +9198,7 @@ class CodexTransfer(CodexStorage):
         name = basename(path).removesuffix(".zst")  # a copy is not compressed
         return f"{name[8:18].replace('-', '/')}/{name}"  # under YYYY/MM/DD
 
-    def home_path(self, name: str, directory: str | None) -> str:
+    def home_path(self, name: str, directory: OptionalStr) -> str:
         """Return where a transcript belongs: in the archive, if Codex's database has it there.
 
         Codex can unarchive a session only from the archive.
@@ -9214,9 +9219,9 @@ class CodexTransfer(CodexStorage):
         write_atomic(target, self.self_contained_lines(ref.location))
         return target
 
-    def export(self, ref: TranscriptRef, folder: str) -> None:
+    def export(self, ref: TranscriptRef, directory: str) -> None:
         name = re.sub(r"_[0-9a-f-]{36}", "", self.relative_path(ref.location))  # no longer a rewind
-        self.copy(ref, f"{folder}/{name}")
+        self.copy(ref, f"{directory}/{name}")
 
     def import_session(
         self,
@@ -9324,8 +9329,8 @@ class CodexDriver(Driver):
             yield Turn("thinking", text)
         elif kind not in ("error", "todo_list"):
             if name not in self.running:
-                change = next(iter(get_typed(item, "changes", list)), None)
-                values = item | {"path": get_text(change, "path")}
+                transaction = next(iter(get_typed(item, "changes", list)), None)
+                values = item | {"path": get_text(transaction, "path")}
                 arguments = {
                     key: values[key] for key in ("command", "path", "query") if values.get(key)
                 }
@@ -9392,7 +9397,7 @@ class Codex(CodexProcesses, CodexRepair, CodexTransfer):
             raise OrcError(f"`codex unarchive {ref.id}` failed: {one_line(result.errors)}")
         return self.find(ref.id) or ref
 
-    def attach_flags(self, session_id: str | None) -> Strings:
+    def attach_flags(self, session_id: OptionalStr) -> Strings:
         """Return `--no-daemon` if possible, or the daemon would keep the session after the exit."""
         is_loaded = any(ref.id == session_id for ref in self.open_in_daemon())
         if not is_loaded and "--no-daemon" in run(self.executable(), "--help").text:
@@ -9865,10 +9870,10 @@ class GeminiReader(FileAgent):
         """Return Gemini's table that maps each project's directory to its name under a root."""
         return get_typed(read_json_or_empty(f"{dirname(root)}/projects.json"), "projects", dict)
 
-    def guess_directory(self, ref: TranscriptRef, folders: DirectorySource) -> str | None:
+    def guess_directory(self, ref: TranscriptRef, directories: DirectorySource) -> OptionalStr:
         """Find a session's directory by its hash, which is all that Gemini 0.25 stores."""
         wanted = basename(dirname(dirname(ref.location)))
-        known = filter(valid_absolute_path, [*folders(), *self.project_names(self.root())])
+        known = filter(valid_absolute_path, [*directories(), *self.project_names(self.root())])
         return next((path for path in known if gemini_project_hash(path) == wanted), None)
 
     def system_directory(self) -> str:
@@ -9878,13 +9883,13 @@ class GeminiReader(FileAgent):
     def read_settings(self, *projects: str) -> JsonObjects:
         """Read the settings files that apply in these projects, highest precedence first."""
         usual = f"{self.system_directory()}/settings.json"
-        system = os.environ.get("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
+        system = os.getenv("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
         defaults = join(dirname(system), "system-defaults.json")
         paths = [
             system,
             *(f"{project}/.gemini/settings.json" for project in projects),
             f"{self.home()}/settings.json",
-            os.environ.get("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
+            os.getenv("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
         ]
         return list(map(read_json_or_empty, paths))
 
@@ -9918,19 +9923,19 @@ class GeminiProcesses(GeminiReader):
         return modified
 
     def sessions_on_screen(
-        self, client: RunningAgent, title: str, screen: Callable[[], str]
+        self, running: RunningAgent, title: str, screen: Callable[[], str]
     ) -> Strings:
         """Return those of the agent's possible sessions whose last messages are on its screen.
 
         The title names no session. The screen wraps and formats text, so only letters are compared.
         """
-        if not client.possible_ids:
+        if not running.possible_ids:
             return []
         letters = partial(re.sub, r"[\W_]+", "")
-        ids = {each[:8]: each for each in (client.session_id, *client.possible_ids) if each}
+        ids = {each[:8]: each for each in (running.session_id, *running.possible_ids) if each}
         visible = letters(screen())
         found = []
-        for ref in self.refs_in(client.directory or ""):
+        for ref in self.refs_in(running.directory or ""):
             if ref.id in ids:
                 texts = [letters(turn.text) for turn in self.latest_turns(ref) if turn.is_message]
                 if any(
@@ -9954,13 +9959,13 @@ class GeminiProcesses(GeminiReader):
         return None
 
     def with_state(
-        self, client: RunningAgent, title: str, screen: Callable[[], str]
+        self, running: RunningAgent, title: str, screen: Callable[[], str]
     ) -> RunningAgent:
         """Return the agent with the state that the symbol in its terminal's title shows."""
         if title.startswith("✋"):
-            return client.as_waiting()
+            return running.as_waiting()
         states = {"◇": "idle", "✦": "working", "⏲": "working"}
-        return client.replace(state=states.get(title[:1], "open"))
+        return running.replace(state=states.get(title[:1], "open"))
 
 
 class GeminiRepair(GeminiReader):
@@ -10008,10 +10013,10 @@ class GeminiRepair(GeminiReader):
                     found.add(summary.id)
         return sorted(found)
 
-    def configured_retention(self, folders: Iterable[str]) -> float | None:
+    def configured_retention(self, directories: Iterable[str]) -> float | None:
         days_per_unit = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
         for layer in self.read_settings() + self.read_settings(
-            *sorted(folders)
+            *sorted(directories)
         ):  # the user's first
             retention = get_typed(layer.get("general"), "sessionRetention", dict)
             if retention.get("enabled") is False:
@@ -10051,7 +10056,7 @@ class GeminiTransfer(GeminiRepair):
         name = get_text(self.project_names(root), directory)
         return name if re.fullmatch(r"[\w-]+", name) else ""
 
-    def home_path(self, name: str, directory: str | None, root: str = "") -> str:
+    def home_path(self, name: str, directory: OptionalStr, root: str = "") -> str:
         """Return where Gemini expects a project's transcript, and create the directory for it.
 
         Gemini adopts a directory that has a marker file with the project's path.
@@ -10166,14 +10171,14 @@ priority = 0
 
     def is_trusted(self, directory: str) -> bool:
         """Return whether the user trusts a directory. If not, Gemini ignores its settings."""
-        forced = os.environ.get("GEMINI_CLI_TRUST_WORKSPACE")
-        if forced == "false" or os.environ.get("GEMINI_RESTRICTED_MODE") == "true":
+        forced = os.getenv("GEMINI_CLI_TRUST_WORKSPACE")
+        if forced == "false" or os.getenv("GEMINI_RESTRICTED_MODE") == "true":
             return False
         is_enabled = self.setting(self.read_settings(), "security.folderTrust.enabled")
         if forced == "true" or is_enabled is False:
             return True
         usual = f"{self.home()}/trustedFolders.json"
-        levels = read_json_or_empty(os.environ.get("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
+        levels = read_json_or_empty(os.getenv("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
         for path in sorted(levels, key=len, reverse=True):
             top = dirname(path) if levels[path] == "TRUST_PARENT" else path
             if is_within(real_path(directory), real_path(top)):
@@ -10358,7 +10363,7 @@ priority = 0
             "GEMINI_CLI_TRUST_WORKSPACE": "false"
         }
 
-    def tool_name(self, kind: str, title: str) -> str | None:
+    def tool_name(self, kind: str, title: str) -> OptionalStr:
         if kind == "search" and title.startswith('Searching the web for: "'):
             return "WebSearch"
         match = re.fullmatch(r"(.+) \((.+) MCP Server\)", title)
@@ -10453,7 +10458,7 @@ class OpenCodeReader(Agent):
         root = self.root()
         stamps = stamped_files(root, [], (".db",))
         channels = (name for name in stamps if name.startswith("opencode-"))
-        names = [os.environ.get("OPENCODE_DB", ""), "opencode.db"]
+        names = [os.getenv("OPENCODE_DB", ""), "opencode.db"]
         names += sorted(channels, key=lambda name: -stamps[name][MODIFIED])
         return list(dict.fromkeys(filter(isfile, (join(root, name) for name in names))))
 
@@ -10690,7 +10695,7 @@ class OpenCodeProcesses(OpenCodeReader):
         return running
 
     def sessions_on_screen(
-        self, client: RunningAgent, title: str, screen: Callable[[], str]
+        self, running: RunningAgent, title: str, screen: Callable[[], str]
     ) -> Strings:
         """Return the sessions whose name is in the terminal's title."""
         name = title.partition("OC | ")[2][:30]
@@ -10698,7 +10703,7 @@ class OpenCodeProcesses(OpenCodeReader):
             return []
         matches = "rtrim(substr(title, 1, 30)) = rtrim(?)"
         # OpenCode also offers the sessions of the project's other directories.
-        local = self.ids_where(f"{matches} AND directory = ?", name, client.directory)
+        local = self.ids_where(f"{matches} AND directory = ?", name, running.directory)
         return local or self.ids_where(matches, name)
 
     @staticmethod
@@ -10716,32 +10721,32 @@ class OpenCodeProcesses(OpenCodeReader):
             return parse_record(stream.read(MB))
         return {}
 
-    def service_get(self, path: str, client: RunningAgent) -> Any:
+    def service_get(self, path: str, running: RunningAgent) -> Any:
         """Return the data at a URL path of OpenCode 2's service, or None if it is not running."""
         service = self.read_state("service.json")
         port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", get_text(service, "url"))
         if not port or not processes().start_token(service.get("pid")):
             return None
         password = service.get("password")
-        return self.api_get(int(port[1]), password, path, client.directory or "/").get("data")
+        return self.api_get(int(port[1]), password, path, running.directory or "/").get("data")
 
     def with_state(
-        self, client: RunningAgent, title: str, screen: Callable[[], str]
+        self, running: RunningAgent, title: str, screen: Callable[[], str]
     ) -> RunningAgent:
         """Return the agent with its state, from OpenCode 2's service or else from the database."""
-        if not client.session_id:
-            is_new = title == self.label and not client.possible_ids  # it has had no prompt yet
-            return client.replace(state="idle") if is_new else client
-        active = self.service_get("/api/session/active", client)
+        if not running.session_id:
+            is_new = title == self.label and not running.possible_ids  # it has had no prompt yet
+            return running.replace(state="idle") if is_new else running
+        active = self.service_get("/api/session/active", running)
         if not isinstance(active, dict):
-            return self.observed_in_database(client, screen)
-        if client.session_id not in active:
-            return client.replace(state="idle")
-        for request in self.service_get("/api/permission/request", client) or ():
-            if get_text(request, "sessionID") == client.session_id:
+            return self.observed_in_database(running, screen)
+        if running.session_id not in active:
+            return running.replace(state="idle")
+        for request in self.service_get("/api/permission/request", running) or ():
+            if get_text(request, "sessionID") == running.session_id:
                 details = strings_in([request.get("action"), request.get("resources")])
-                return client.as_waiting(" ".join(details))
-        return client.replace(state="working")
+                return running.as_waiting(" ".join(details))
+        return running.replace(state="working")
 
     def last_turn(self, running: RunningAgent) -> Turn | None:
         """Return the session's latest turn without `find`, which would examine every session."""
@@ -10752,7 +10757,9 @@ class OpenCodeProcesses(OpenCodeReader):
                 turns = turns or list(self.turns(ref, 0, "last"))
         return turns[-1] if turns else None
 
-    def observed_in_database(self, client: RunningAgent, screen: Callable[[], str]) -> RunningAgent:
+    def observed_in_database(
+        self, running: RunningAgent, screen: Callable[[], str]
+    ) -> RunningAgent:
         """Return a running OpenCode 1 with the state that its session's last message shows."""
         sql = (
             "SELECT message.data, part.data FROM message LEFT JOIN part ON message_id = message.id"
@@ -10760,14 +10767,14 @@ class OpenCodeProcesses(OpenCodeReader):
             " ORDER BY time_created DESC, id DESC LIMIT 1)"
         )
         for path in self.databases()[:1]:
-            for row in self.select(path, sql, client.session_id):
+            for row in self.select(path, sql, running.session_id):
                 message, part = map(parse_json_object, map(str, row))
                 times = message.get("time")
                 created = get_typed(times, "created", int) / 1000
                 if get_typed(times, "completed", int) or created < processes().started_at(
-                    client.pid
+                    running.pid
                 ):
-                    return client.replace(state="idle")
+                    return running.replace(state="idle")
                 state = get_typed(part, "state", dict)
                 tool = get_text(part, "tool")
                 # A shell command gets its metadata when it really starts.
@@ -10776,9 +10783,9 @@ class OpenCodeProcesses(OpenCodeReader):
                     is_held or "Permission required" in screen()
                 ):
                     call = Turn.of_tool(tool, state.get("input"))
-                    return client.as_waiting(f"{tool} {call.text[:500]}")
-                client = client.replace(state="working")
-        return client
+                    return running.as_waiting(f"{tool} {call.text[:500]}")
+                running = running.replace(state="working")
+        return running
 
 
 class OpenCodeRepair(OpenCodeReader):
@@ -10918,8 +10925,8 @@ class OpenCodeTransfer(OpenCodeRepair):
             suffix = f"/{number:05}" if number else ""
             write_records(f"{folder}/{ref.id}{suffix}.json", [document])
 
-    def find_exported(self, folder: str, session_id: str) -> TranscriptRef | None:
-        ref = TranscriptRef(self.name, session_id, f"{folder}/{session_id}.json#exported", ())
+    def find_exported(self, directory: str, session_id: str) -> TranscriptRef | None:
+        ref = TranscriptRef(self.name, session_id, f"{directory}/{session_id}.json#exported", ())
         return ref if get_text(self.document(ref), "info", "id") == session_id else None
 
     def import_session(
@@ -11103,7 +11110,7 @@ class OpenCodeDriver(AcpDriver):
             )
             retry_at = parse_time(announced) or 0
             if self.port and self.is_prompted and number % 20 == 0:  # every two seconds, if idle
-                password = os.environ.get("OPENCODE_SERVER_PASSWORD")
+                password = os.getenv("OPENCODE_SERVER_PASSWORD")
                 sessions = self.agent.api_get(
                     self.port, password, "/session/status", self.task.working_directory
                 )
@@ -11224,7 +11231,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
         for key in ("prompt", "steps", "temperature", "options", *renamed):
             if key in usual:
                 agent[renamed.get(key, key)] = usual[key]
-        config = parse_json_object(os.environ.get("OPENCODE_CONFIG_CONTENT", "").strip())
+        config = parse_json_object(os.getenv("OPENCODE_CONFIG_CONTENT", "").strip())
         config["agent"] = {**get_typed(config, "agent", dict), self.acp_mode: agent}
         config["default_agent"] = self.acp_mode
         if model := request.task.current_model:
@@ -11243,7 +11250,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
                 if database.execute(has_marker).fetchall():
                     database.execute(clear, [session_id])
 
-    def tool_name(self, kind: str, title: str) -> str | None:
+    def tool_name(self, kind: str, title: str) -> OptionalStr:
         if kind in AcpDriver.TOOLS:
             return None
         if re.fullmatch(r"[\w-]+_[\w-]+", title):
@@ -11271,7 +11278,7 @@ class AgentRegistry(TransactionHooks):
         """Return the agent that the user named in an option. Raise if there is no such agent."""
         return self[Validators.option(option, Validators.choice(self.by_name), value)]
 
-    def for_task(self, task: Task, session_id: str | None = None) -> Agent:
+    def for_task(self, task: Task, session_id: OptionalStr = None) -> Agent:
         """Return a task's current agent, or the agent of the given one of its sessions."""
         name = task.agent
         if session_id and session_id != task.session_id:
@@ -11283,8 +11290,8 @@ class AgentRegistry(TransactionHooks):
         named = (self.named(f"the agents of {task.id}", name) for name in task.agents)
         return list(dict.fromkeys([self.for_task(task), *named]))
 
-    def turn_request(self, task: Task, folder: str, prompt: str, resuming: bool) -> TurnRequest:
-        """Build the request for one turn of a task, whose own directory in .orc is `folder`.
+    def turn_request(self, task: Task, directory: str, prompt: str, resuming: bool) -> TurnRequest:
+        """Build the request for one turn of a task, whose own directory in .orc is `directory`.
 
         It protects every agent's settings, and carries the deny rules of all the task's agents.
         """
@@ -11294,7 +11301,7 @@ class AgentRegistry(TransactionHooks):
             for agent in self.task_agents(task)
             for rule in agent.deny_rules(task.working_directory)
         ]
-        return TurnRequest(task, folder, prompt, resuming, protected, denied)
+        return TurnRequest(task, directory, prompt, resuming, protected, denied)
 
     @staticmethod
     def permission_notices(agent: Agent, others: Iterable[Agent], directory: str) -> Strings:
@@ -12027,7 +12034,7 @@ class Orbital:
     def __init__(self, root: str) -> None:
         self.root = root
 
-    def resolve(self, path: str) -> str | None:
+    def resolve(self, path: str) -> OptionalStr:
         """Return the real path for one in a state file, or None if it is empty or unprintable."""
         if path and printable(path) == path:
             return real_path(join(self.root, path))
@@ -12708,7 +12715,7 @@ class Index:
             return b"\n".join(word.strip(b"'") for word in found if 3 <= len(word) <= 80).decode()
 
         name = f"words {keys and digest_of(sorted(keys))}"
-        words: str | None = self.recall(name)
+        words: OptionalStr = self.recall(name)
         if words is None:
             words = self.attempt(collect)
             self.remember(name, words, is_derived=True)
@@ -12812,7 +12819,7 @@ class TaskFiles:
         return location
 
     @property
-    def problem(self) -> str | None:
+    def problem(self) -> OptionalStr:
         """Why the task's directory or worktree cannot be used, or None if it can."""
         return self.location.problem_for(self.task)
 
@@ -12828,7 +12835,7 @@ class TaskFiles:
         return None
 
     @property
-    def root(self) -> str | None:
+    def root(self) -> OptionalStr:
         """The path of the repository's main checkout, or None outside git."""
         return RepoLocation.of(self.task.origin or self.task.directory).root
 
@@ -12842,7 +12849,7 @@ class TaskFiles:
         return Repo(self.root)
 
     @property
-    def shared_directory(self) -> str | None:
+    def shared_directory(self) -> OptionalStr:
         """The checkout or directory in which another task's changes would mix with this one's.
 
         It is None while the task's worktree has yet to be made.
@@ -12852,7 +12859,7 @@ class TaskFiles:
         return self.location.checkout or self.task.directory
 
     @cached_property
-    def base(self) -> str | None:
+    def base(self) -> OptionalStr:
         """The current name of the task's base branch, or None if that was deleted."""
         return self.repo.current_name(self.task.base_branch)
 
@@ -12861,7 +12868,7 @@ class TaskFiles:
         """The commits of the base branch and of that branch's upstream."""
         return distinct([self.repo.tip(self.base), self.repo.upstream(self.base)])
 
-    def tip(self) -> str | None:
+    def tip(self) -> OptionalStr:
         """Return the commit that the task's checkout is on, or was on if its worktree is gone."""
         checkout = self.checkout
         if checkout:
@@ -12869,7 +12876,7 @@ class TaskFiles:
         snapshot = self.task.snapshot
         return self.repo.commit_of(self.task.branch) or (snapshot and f"{snapshot}^")
 
-    def latest_files(self) -> str | None:
+    def latest_files(self) -> OptionalStr:
         """Return a tree or commit of the task's files, as they are now or else as last saved."""
         checkout = self.checkout
         # Without a worktree, what changed after the task stopped is not its work.
@@ -12909,7 +12916,7 @@ class TaskFiles:
         merged = task.merged if task.origin else task.rewindable_checkpoints[0]["commit"]
         return not repo.commit_of(merged) or bool(repo.changes(merged, tree))
 
-    def changes(self, end: str | None = None) -> TaskChanges:
+    def changes(self, end: OptionalStr = None) -> TaskChanges:
         """Return the task's own work. Both ends are empty if it has no record of its files.
 
         `end` is the tree of its files, if the caller already has it.
@@ -13003,7 +13010,7 @@ class TaskFiles:
         ours = commit and repo.patch_digests(*log, span)
         return bool(ours and ours <= theirs)
 
-    def squashed_commit(self, start: str, targets: Strings) -> str | None:
+    def squashed_commit(self, start: str, targets: Strings) -> OptionalStr:
         """Return the task's latest commit whose work reached a target by a squash or a rebase."""
         repo = self.repo
         tip = self.tip() or start
@@ -13151,7 +13158,7 @@ class TaskFiles:
                 continue
             if not is_real_directory(path):
                 sizes[name] = os.lstat(path).st_size
-            elif not any(".git" in folders + files for _, folders, files in os.walk(path)):
+            elif not any(".git" in directories + files for _, directories, files in os.walk(path)):
                 sizes[name] = directory_size(path)
         ascending = sorted(sizes, key=sizes.__getitem__)
         totals = zip(ascending, itertools.accumulate(sorted(sizes.values())))
@@ -13164,7 +13171,7 @@ class Workspace(TaskFiles):
     The methods change the task in memory, and the caller saves it.
     """
 
-    passed_tree: str | None = None  # the files on which the verify command has just passed
+    passed_tree: OptionalStr = None  # the files on which the verify command has just passed
 
     def add_checkpoint(
         self, repo: Repo, commit: str, label: str, transaction: Transaction | None = None
@@ -13218,7 +13225,7 @@ class Workspace(TaskFiles):
         commit = repo.commit_tree(tree or repo.snapshot_tree(), f"{self.task.id}: {label}", parent)
         return self.add_checkpoint(repo, commit, label, transaction)
 
-    def choose_checkpoint(self, repo: Repo, wanted: str | None) -> Json:
+    def choose_checkpoint(self, repo: Repo, wanted: OptionalStr) -> Json:
         """Return the checkpoint with that number, label or hash, or the latest with other files."""
         tree = "" if wanted else repo.snapshot_tree()
         for each in reversed(self.task.rewindable_checkpoints):
@@ -13283,7 +13290,7 @@ class Workspace(TaskFiles):
             self.enter_worktree(path, notify)
 
     @staticmethod
-    def nearest_branch(repo: Repo) -> str | None:
+    def nearest_branch(repo: Repo) -> OptionalStr:
         """Return the branch that is checked out, or being rebased, or else one that has HEAD."""
         with suppress(OSError):
             rebased = read_text(f"{repo.git_path('rebase-merge')}/head-name", 8 * KB)
@@ -13571,12 +13578,12 @@ class HandoverTranscript:
 class Filter(Record):
     """The --agent, --since and --until options. It is false if none of them is set."""
 
-    agent: str | None = None
-    since: str | None = None
-    until: str | None = None
+    agent: OptionalStr = None
+    since: OptionalStr = None
+    until: OptionalStr = None
 
     @classmethod
-    def parse(cls, agent: str | None, since: str | None, until: str | None) -> Filter:
+    def parse(cls, agent: OptionalStr, since: OptionalStr, until: OptionalStr) -> Filter:
         """Parse the options as the user typed them, raising a usage error for a bad one."""
         return cls(
             agent and AGENTS.named("agent", agent).name,
@@ -13799,7 +13806,7 @@ class CatalogSources:
         )
 
     def find_location(
-        self, directory: str | None, branch: str | None, origin: str | None
+        self, directory: OptionalStr, branch: OptionalStr, origin: OptionalStr
     ) -> RepoLocation:
         """Return the repository and worktree that a session's directory belongs to.
 
@@ -13853,7 +13860,7 @@ class CatalogSources:
                 return row.project == self.root
             return row.directory is not None and self.real_path(row.directory) == self.here
         root = self.store.root
-        if row.kind == "task":
+        if row.is_task:
             return row.project == root and bool(self.root or self.here in (root, row.directory))
         return row.project in (root, self.here)
 
@@ -13925,7 +13932,7 @@ class SessionCatalog(CatalogSources):
         return records
 
     @staticmethod
-    def remedies(location: RepoLocation, branch: str | None) -> StringTuple:
+    def remedies(location: RepoLocation, branch: OptionalStr) -> StringTuple:
         """Return the remedies to offer for a session whose directory or worktree is unusable."""
         if not location.root or not isdir(location.root):
             return "move", "remove"
@@ -13948,7 +13955,7 @@ class SessionCatalog(CatalogSources):
             for agent in AGENTS
         }
 
-    def expiry_warning(self, record: IndexRecord) -> str | None:
+    def expiry_warning(self, record: IndexRecord) -> OptionalStr:
         """Return a warning if the agent's clean-up will delete a session within a week."""
         agent, summary = record.agent, record.summary
         unused = time.time() - agent.last_use(record.ref, summary.updated_at)
@@ -14111,7 +14118,7 @@ class SessionCatalog(CatalogSources):
         return self.mark_hidden(self.rows_of(self.synced_index().with_ids(ids)))
 
     @staticmethod
-    def denial_warning(task: Task, name: str) -> str | None:
+    def denial_warning(task: Task, name: str) -> OptionalStr:
         """Return a warning if a stopped task was denied permissions, with how to allow them.
 
         `name` is the id to put in the suggested command.
@@ -14438,7 +14445,7 @@ class IdResolver:
         prefix = "" if wanted.isdecimal() and len(wanted) < 3 else wanted  # `2` is always a task
 
         def fits(row: Session) -> bool:
-            if row.kind == "task":
+            if row.is_task:
                 return row.id == name
             return bool(prefix) and row.id.lower().startswith(prefix)
 
@@ -14456,7 +14463,7 @@ class IdResolver:
             if place
             or catalog.everywhere
             or catalog.is_in_project(row)
-            or (is_long and (far_tasks or row.kind != "task"))
+            or (is_long and (far_tasks or not row.is_task))
         ]
         found = [
             row for row in reachable if row.id == name or row.id.lower() == wanted
@@ -14497,7 +14504,7 @@ class IdResolver:
             row = self.find(text)
         except OrcError as error:
             raise self.store.not_found_error(text) if error.kind == "missing" else error from None
-        if row.kind == "task":
+        if row.is_task:
             return row
         if parse_task_id(text) and len(text) < self.SHORTEST_FAR_PREFIX:
             raise self.store.not_found_error(text)
@@ -14542,7 +14549,7 @@ class Search:
         catalog: SessionCatalog,
         deep: bool = False,
         limit: int | None = None,
-        file: str | None = None,
+        file: OptionalStr = None,
     ) -> None:
         self.catalog = catalog
         self.file = file
@@ -15771,7 +15778,7 @@ class TaskAccess:
             self.notify(f"Rolled back the interrupted commit or merge in {task.id}'s worktree.")
         remove_file(marker)
 
-    def running_in(self, directory: str | None) -> Iterator[str]:
+    def running_in(self, directory: OptionalStr) -> Iterator[str]:
         """Yield the id of each running task whose `shared_directory` is this one."""
         for name in filter(self.has_runner, self.store.task_ids()):
             with ignoring_errors():
@@ -15815,7 +15822,7 @@ class TaskAccess:
         return checkout
 
     @staticmethod
-    def describe_reset(reset: Reset, known: str | None, when: str) -> tuple[str, bool]:
+    def describe_reset(reset: Reset, known: OptionalStr, when: str) -> tuple[str, bool]:
         """List the files that a reset would change, for the user to read.
 
         Those that differ from the commit `known` are marked "changed since WHEN". Return the text,
@@ -15840,8 +15847,8 @@ class ActionResult(Record):
     """What an action did, or in a dry run would do."""
 
     message: str
-    undo: str | None = None  # the id of its journal entry
-    expect: str | None = None  # of a dry run: pass it back to be refused if files change meanwhile
+    undo: OptionalStr = None  # the id of its journal entry
+    expect: OptionalStr = None  # of a dry run: pass it back to be refused if files change meanwhile
 
 
 class FileActions(TaskAccess):
@@ -15852,7 +15859,7 @@ class FileActions(TaskAccess):
         return f"Undo it with: {self.command_line('undo', name)}"
 
     def rewind(
-        self, name: str, wanted: str | None, dry_run: bool = False, expect: Any = None
+        self, name: str, wanted: OptionalStr, dry_run: bool = False, expect: Any = None
     ) -> ActionResult:
         """Put a task and its files back to the checkpoint with that number, label or hash.
 
@@ -15862,7 +15869,7 @@ class FileActions(TaskAccess):
             return self.rewind_task(self.load(name), wanted, dry_run, expect)
 
     def rewind_task(
-        self, task: Task, wanted: str | None, dry_run: bool = False, expect: Any = None
+        self, task: Task, wanted: OptionalStr, dry_run: bool = False, expect: Any = None
     ) -> ActionResult:
         """Do the work of `rewind`, for a caller that has loaded the task and holds its lease."""
         workspace = Workspace(task)
@@ -16095,13 +16102,13 @@ class DeliveryOptions(Record):
     """What the user asked of `orc merge` or `orc push`."""
 
     verb: str = "merge"  # or "push"
-    message: str | None = None
-    branch: str | None = None  # the remote branch to push to
+    message: OptionalStr = None
+    branch: OptionalStr = None  # the remote branch to push to
     no_verify: bool = False
     force: bool = False
     accept: bool = False
     resolve: bool = False
-    expect: str | None = None  # the tree of a preview that the user has confirmed
+    expect: OptionalStr = None  # the tree of a preview that the user has confirmed
 
 
 class Delivery(TaskAccess):
@@ -16244,7 +16251,7 @@ class Delivery(TaskAccess):
         lines = self.worktree.git_entries("ls-files", "--unmerged")
         return distinct(line.partition("\t")[2] for line in lines)
 
-    def merge_head(self) -> str | None:
+    def merge_head(self) -> OptionalStr:
         """Return the commit that is being merged into the worktree, if a merge is unfinished."""
         return self.worktree.commit_of("MERGE_HEAD")
 
@@ -16706,7 +16713,7 @@ class Undo(TaskAccess):
         self.tips: StringMap = {}  # where each branch is after the merges undone so far
 
     @classmethod
-    def named(cls, here: str, text: str, notify: Notify) -> tuple[Undo, str | None, str | None]:
+    def named(cls, here: str, text: str, notify: Notify) -> tuple[Undo, OptionalStr, OptionalStr]:
         """Parse the ID of `orc undo`. Return its project's `Undo`, a subject and an entry id.
 
         A task's name is not looked up, since a removed task has no row.
@@ -16722,7 +16729,7 @@ class Undo(TaskAccess):
         elif not subject or place or (may_be_prefix and store.is_missing(subject)):
             row = SessionCatalog(here).ids.find(text)
             subject = row.id
-            if row.kind == "task":
+            if row.is_task:
                 store = TaskStore(row.project or "")
         return cls(store, notify), subject, None
 
@@ -16748,7 +16755,7 @@ class Undo(TaskAccess):
             is_known = parse_task_id(entry.subject) == entry.subject
         return is_known and self.is_local(entry)
 
-    def entries(self, subject: str | None = None) -> list[JournalEntry]:
+    def entries(self, subject: OptionalStr = None) -> list[JournalEntry]:
         """Return what can be undone, the newest first, optionally for one task or session only.
 
         Each task that was deleted with `.orc/` comes first, as an entry with the operation `lost`.
@@ -16766,7 +16773,7 @@ class Undo(TaskAccess):
         found += sorted(filter(self.can_undo, stored), key=lambda entry: entry.name, reverse=True)
         return [entry for entry in found if subject in (None, *self.subjects_of(entry))]
 
-    def latest_id(self, subject: str, operation: str = "") -> str | None:
+    def latest_id(self, subject: str, operation: str = "") -> OptionalStr:
         """Return the undo id of a subject's latest change, unless it is another `operation`."""
         latest = self.entries(subject)[:1]
         return next((entry.id for entry in latest if operation in ("", entry.operation)), None)
@@ -16800,7 +16807,7 @@ class Undo(TaskAccess):
                 return row.name
         return ""
 
-    def select(self, subject: str | None, entry_id: str | None) -> list[JournalEntry]:
+    def select(self, subject: OptionalStr, entry_id: OptionalStr) -> list[JournalEntry]:
         """Return the entries to undo: the one with that id, or else those of the latest command.
 
         A `subject` limits the choice to one task or session. An entry is refused if a later one
@@ -16834,7 +16841,11 @@ class Undo(TaskAccess):
         return [entry for entry in entries if entry.fields.get("batch") == batch]
 
     def undo(
-        self, subject: str | None, entry_id: str | None, dry_run: bool = False, force: bool = False
+        self,
+        subject: OptionalStr,
+        entry_id: OptionalStr,
+        dry_run: bool = False,
+        force: bool = False,
     ) -> UndoResult:
         """Undo the entry with that id, or a subject's latest change, or the latest command.
 
@@ -17149,7 +17160,7 @@ class TaskDescriptions(FileActions):
         """Return a task as a row of the session list."""
         return SessionCatalog(self.root).task_row(self.store, name, self.load(name))
 
-    def agent_resume_line(self, task: Task) -> str | None:
+    def agent_resume_line(self, task: Task) -> OptionalStr:
         """Return the shell command that opens the task's session in its agent, if it can be."""
         if not task.session_id or Workspace(task).problem:
             return None
@@ -17363,7 +17374,7 @@ class Project(TaskDescriptions):
 
         This runs before every command and request.
         """
-        roots: list[str | None] = [None, RepoLocation.of(here).root]
+        roots: list[OptionalStr] = [None, RepoLocation.of(here).root]
         with ignoring_errors():
             roots += UserState.table("projects")
             if roots[2:]:
@@ -17557,7 +17568,7 @@ class Project(TaskDescriptions):
         self.notify("No session id is stored; using --continue, the latest one in its directory.")
         return True
 
-    def ensure_session(self, task: Task, if_lost: str | None) -> None:
+    def ensure_session(self, task: Task, if_lost: OptionalStr) -> None:
         """Make sure that a task has a session to resume, or an id for a new one.
 
         A finished phase is reopened if the user has added a message or a turn since.
@@ -17656,7 +17667,7 @@ class Project(TaskDescriptions):
             task.budget_from = task.cost
             self.notify(f"The budget was spent; granting another ${task.budget:g}.")
 
-    def set_status(self, task: Task, status: str, reason: str | None = None) -> None:
+    def set_status(self, task: Task, status: str, reason: OptionalStr = None) -> None:
         """Change a task's status, save the task and log the change. The caller holds its lease."""
         task.set_status(status, reason)
         self.store.save(task)
@@ -18635,7 +18646,7 @@ class SessionActions:
     @cached_property
     def task(self) -> Task | None:
         """The row's task, or None if the row is not a task."""
-        return self.project.store.load(self.row.id) if self.row.kind == "task" else None
+        return self.project.store.load(self.row.id) if self.row.is_task else None
 
     def transcripts(self) -> TranscriptRefs:
         """Return the row's transcript, or all of a task's transcripts, the current one first."""
@@ -18653,7 +18664,7 @@ class SessionActions:
                 return self.agent.refresh_ref(row.ref, self.session_id) or ref
             return ref
         advice = "Pick another session."
-        if row.kind == "task":
+        if row.is_task:
             advice = f"Continue with: {orc_command('resume', row.id, '--message', 'TEXT')}"
         raise OrcError(f"the session of {row.id} is gone. {advice}")
 
@@ -18676,10 +18687,10 @@ class SessionActions:
         """Whether orc's backup is the only complete copy of the session."""
         return bool(self.row.ref and self.row.ref.from_backup)
 
-    def why_not_pinnable(self) -> str | None:
+    def why_not_pinnable(self) -> OptionalStr:
         """Return why the session needs no pinning, or None if it can be pinned."""
         row = self.row
-        if row.kind == "task":
+        if row.is_task:
             return f"{row.id}'s sessions are already kept, for as long as the task exists."
         if not row.ref or not self.backups.homes(self.agent):
             return f"{row.id} needs no keeping: nothing deletes it automatically."
@@ -18747,7 +18758,7 @@ class SessionActions:
 class Repairer(SessionActions):
     """Repairs a damaged session, in a transaction that can be undone."""
 
-    backup_id: str | None = None  # after `repair`, if another program made a backup of its own
+    backup_id: OptionalStr = None  # after `repair`, if another program made a backup of its own
 
     @property
     def open_pid(self) -> int | None:
@@ -18868,7 +18879,7 @@ class Resumer(SessionActions):
     def task_command(self) -> str:
         """Return the orc command line that resumes the row as a task, from any directory."""
         row = self.row
-        argv = ("resume",) if row.kind == "task" else ("continue", "--session")
+        argv = ("resume",) if row.is_task else ("continue", "--session")
         return shell_command(
             [*display_argv(), *argv, row.id], row.project, self.agent.environment()
         )
@@ -18876,7 +18887,7 @@ class Resumer(SessionActions):
     def as_task(self, here: str) -> tuple[Project, str]:
         """Return the project and name of the row's task. An orbital entry becomes a new task."""
         row = self.row
-        if row.kind == "task":
+        if row.is_task:
             return Project.of_row(SessionCatalog(here), row, self.notify), row.id
         project = Project(TaskStore.for_directory(row.project or ""), self.notify)
         name = project.adopt_orbital(row)
@@ -18886,7 +18897,7 @@ class Resumer(SessionActions):
     def rebuild(self) -> None:
         """Make the row's deleted or broken worktree again, from its branch."""
         row, directory = self.row, self.directory
-        if row.kind == "task":
+        if row.is_task:
             with self.project.editing(row.id) as task:
                 Workspace(task).repair_worktree(self.notify)
             return
@@ -18910,7 +18921,7 @@ class Resumer(SessionActions):
         new = self.directory = real_path(expanduser(typed))
         if not typed or not isdir(new):
             raise OrcError(f'"{typed}" is not a directory. Name one that exists.')
-        if row.kind == "task":
+        if row.is_task:
             with self.project.editing(row.id) as task:
                 task.directory = new
         else:
@@ -19061,7 +19072,7 @@ class Exporter(SessionActions):
             if output:
                 Archive.pack(scratch, output)
 
-    def save(self, path: str | None, include: Sequence[str]) -> str:
+    def save(self, path: OptionalStr, include: Sequence[str]) -> str:
         """Export to a file, by default a new one named after the session, and return its path.
 
         An existing file is replaced only if it is empty or an archive of the same session.
@@ -19245,7 +19256,7 @@ class SessionResolver(Record):
         if self.title_matches or not phrases:
             return self.title_matches
         search = Search(self.catalog)
-        found = search.find(phrases) or Session.matching(self.rows, self.query, folders=True)
+        found = search.find(phrases) or Session.matching(self.rows, self.query, directories=True)
         if not found and self.far_error:
             raise self.far_error
         return found or search.find_closest(phrases)
@@ -19436,7 +19447,7 @@ class ImportResult(Record):
     """The outcome of an import, as `orc import --json` prints it."""
 
     id: str  # of the task, or else of the session
-    directory: str | None
+    directory: OptionalStr
     changed: bool = True
 
 
@@ -19943,7 +19954,7 @@ class TmuxWindows:
         """
         names = ["PATH", "ORC_CLAUDE", "XDG_DATA_HOME", "XDG_CACHE_HOME"]
         names += [name for agent in AGENTS for name in agent.home_variables]
-        settings = (f"{name}={os.environ[name]}" for name in names if os.environ.get(name))
+        settings = (f"{name}={os.environ[name]}" for name in names if os.getenv(name))
         script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
         argv = ["sh", "-c", script, f"{directory}/.", "env", *settings, *argv]
         title = re.sub(r"[#;\\]", " ", clip(one_line(title), 24))  # tmux gives these a meaning
@@ -19970,14 +19981,14 @@ class StatusRow(Record):
     state: str  # one of Status.STATES
     since: str
     step: NextStep
-    waiting_for: str | None = None
+    waiting_for: OptionalStr = None
     detail: str = ""
     summary: str = ""  # the closing summary of a stopped task's agent
     grants: dict[str, Strings] = {}  # noqa: RUF012  # as `Task.allow_choices`
     pid: int | None = None  # of an interactive agent
     cost: float | None = None
     queue_order: int = 0
-    resets_at: str | None = None  # when a limited agent's usage limit ends, if that is known
+    resets_at: OptionalStr = None  # when a limited agent's usage limit ends, if that is known
     other_agent: str = ""  # the agent with which the next step continues a limited session
 
     @property
@@ -19996,7 +20007,7 @@ class StatusRow(Record):
     def actions(self) -> Strings:
         """The names of the things that the user can do with the row, besides its next step."""
         row = self.row
-        is_task = row.kind == "task"
+        is_task = row.is_task
         is_managed = is_task and not self.pid and self.step.action != "approve"
         has_begun = is_managed and row.session_id
         can_deliver = has_begun and row.worktree and not row.merged and row.status != "running"
@@ -20171,7 +20182,7 @@ class Status:
         return False
 
     @classmethod
-    def state_of(cls, task: Task, for_screen: bool = False) -> str | None:
+    def state_of(cls, task: Task, for_screen: bool = False) -> OptionalStr:
         """Return which of `STATES` a task is in, or None if the status leaves it out."""
         state = {"blocked": "waiting", "running": "working"}.get(task.status, task.status)
         if state == "queued" and not task.is_approved:
@@ -20227,7 +20238,7 @@ class Status:
                 os.utime(path)
 
     @classmethod
-    def tally(cls, states: Sequence[str | None]) -> str:
+    def tally(cls, states: Sequence[OptionalStr]) -> str:
         """Count the states in one line such as `2 waiting · 3 working`, leaving out `open`."""
         return " · ".join(
             f"{states.count(state)} {state}"
@@ -20380,7 +20391,7 @@ class Status:
             found, key=lambda each: (self.STATES.index(each.state), each.queue_order, each.since)
         )
 
-    def jump(self, name: str | None) -> Jump:
+    def jump(self, name: OptionalStr) -> Jump:
         """Switch to the agent that has the named session, or else to the one that waited longest.
 
         A task has no terminal, so for a task the result only says what to do next.
@@ -20450,7 +20461,7 @@ class Reopenable(Record):
         recently_open = RecentlyOpen()
         recently_open.record(catalog.running_agents)
         # A task's session changes with no terminal on it, so a guess that it was open is wrong.
-        of_tasks = {row.session_id for row in rows if row.kind == "task"}
+        of_tasks = {row.session_id for row in rows if row.is_task}
         ended = {
             name: "last seen open"
             for name, sighting in recently_open.seen.items()
@@ -20614,7 +20625,7 @@ class TaskFeed:
     """
 
     def __init__(
-        self, monitor: TaskMonitor, only: str | None, after: int | None, quiet: bool
+        self, monitor: TaskMonitor, only: OptionalStr, after: int | None, quiet: bool
     ) -> None:
         """Follow every log from now on, or `only` one task's from the offset `after`.
 
@@ -20680,15 +20691,13 @@ class ServerControl:
     @staticmethod
     def default_port() -> int:
         """Return the first port that a server tries: ORC_PORT, or 8080."""
-        port: int = Validators.option(
-            "ORC_PORT", Validators.port, os.environ.get("ORC_PORT") or 8080
-        )
+        port: int = Validators.option("ORC_PORT", Validators.port, os.getenv("ORC_PORT") or 8080)
         return port
 
     @staticmethod
     def access_token() -> str:
         """Return the API's token: ORC_TOKEN, or a random one that is stored on first use."""
-        chosen = os.environ.get("ORC_TOKEN")
+        chosen = os.getenv("ORC_TOKEN")
         if chosen:
             return Validators.option("ORC_TOKEN", Validators.token, chosen)
         directory = data_directory()
@@ -20714,7 +20723,7 @@ class ServerControl:
         With `start`, a missing server is started in the background, unless ORC_WEB is 0.
         """
         store = self.store
-        if start and not store.server_info() and os.environ.get("ORC_WEB") != "0":
+        if start and not store.server_info() and os.getenv("ORC_WEB") != "0":
             with suppress(OSError):
                 store.create()
                 pid = spawn_self(["_server", store.root], "/", f"{store.directory}/server.log")
@@ -21036,7 +21045,7 @@ Marks:
         title = one_line(row.name[:400])
         if row.agent != DEFAULT_AGENT:
             title = f"{agent_label(row.agent)}: {title}"
-        if row.kind == "task" and with_id and title != row.id:
+        if row.is_task and with_id and title != row.id:
             title = f"{row.id} {title}"
         if not row.worktree or not with_worktree:
             return title
@@ -21544,7 +21553,9 @@ q  Esc         quit (Esc first clears a filter)"""
             others = [r for r in state.rows if r.key in state.snippets and id(r) not in titled]
             if not state.is_approximate:
                 shown += others
-            shown = shown or Session.matching(list(state.rows), state.query, folders=True) or others
+            shown = (
+                shown or Session.matching(list(state.rows), state.query, directories=True) or others
+            )
         cursor = min(state.cursor, max(len(shown) - 1, 0))
         if self.row and "cursor" not in changes:
             key = self.row.key
@@ -21766,7 +21777,7 @@ ASCII_GLYPHS = str.maketrans(
 def is_ascii_locale() -> bool:
     """Return whether the terminal may be unable to show anything but ASCII."""
     # Python turns the C locale into UTF-8 for itself, but the terminal may really be ASCII.
-    names = [os.environ.get(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
+    names = [os.getenv(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
     if sys.flags.utf8_mode and names[1] in ("C.UTF-8", "C.utf8", "UTF-8"):
         names[1] = ""
     chosen = next(filter(None, names), "")
@@ -21783,7 +21794,7 @@ def for_locale(text: str) -> str:
 
 def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     """Return the text made printable, and coloured if the stream is a terminal that has colour."""
-    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
+    plain = os.getenv("NO_COLOR") or os.getenv("TERM", "dumb") == "dumb"
     if plain or style not in COLOURS or not (stream or sys.stdout).isatty():
         return printable(text)
     return f"\x1b[{COLOURS[style]}m{printable(text)}\x1b[0m"
@@ -21910,7 +21921,7 @@ def copy_to_clipboard(text: str) -> None:
     import subprocess
 
     # Over SSH those programs would fill the clipboard of the wrong machine.
-    remote = os.environ.get("SSH_TTY") or os.environ.get("SSH_CONNECTION")
+    remote = os.getenv("SSH_TTY") or os.getenv("SSH_CONNECTION")
     programs = ("pbcopy", "wl-copy", "xclip -selection clipboard", "xsel -ib", "clip.exe")
     data = text.encode()
     for argv in () if remote else map(str.split, programs):
@@ -22104,7 +22115,7 @@ class Screen:
         with suppress(curses.error):
             curses.curs_set(0)
         with suppress(curses.error):
-            if not os.environ.get("NO_COLOR") and curses.has_colors():
+            if not os.getenv("NO_COLOR") and curses.has_colors():
                 curses.start_color()
                 curses.use_default_colors()
                 colours = {"bad": 1, "ok": 2, "warn": 3, "accent": 6, "grey": 240, "dim": 245}
@@ -22159,7 +22170,7 @@ class Screen:
             self.window.refresh()
             self.bracket_pastes(True)
 
-    def run_program(self, argv: Strings, stdin: str | None = None, **env: str) -> None:
+    def run_program(self, argv: Strings, stdin: OptionalStr = None, **env: str) -> None:
         """Let another program use the terminal until it ends. `env` adds to its environment.
 
         If it fails or ends at once, its output stays until the user presses Enter.
@@ -22601,7 +22612,7 @@ q  Esc         quit (Esc first clears a search)"""
         corner = f"  {clip(text.project.strip(), cells // 5)} {short_age(since, self.now):>3} "
         if not status and row.reason == DIRECTORY_GONE:  # it takes only one line
             return "⚠ ", join_details(row.short_name, row.reason), corner, []
-        details = join_details(row.kind == "task" and row.id, text.speaker, about)
+        details = join_details(row.is_task and row.id, text.speaker, about)
         return "", one_line(row.name[:400]), corner, [mark, (details, "dim")]
 
     def preview_lines(
@@ -22617,7 +22628,7 @@ q  Esc         quit (Esc first clears a search)"""
             lines += wrapped_lines(
                 f"{RowText(row).speaker}: {focus.summary[:limit]}", cells, "", " "
             )
-        if row.kind == "task" and not focus.pid:  # its prompts are orc's own
+        if row.is_task and not focus.pid:  # its prompts are orc's own
             turns = [turn for turn in turns if turn.kind == "reply" and not focus.summary]
         if height > len(lines) and turns:
             lines += super().preview_lines(row, turns, height - len(lines), cells)
@@ -22689,7 +22700,7 @@ class DashboardRefresher(Selector):
         status = self.state.statuses.get(row.key)
         project = self.project_of(row)
         with ignoring_errors():
-            if not status and row.kind == "task":
+            if not status and row.is_task:
                 status = Status.task_status(project, row)
             return status, project.history.latest_id(row.id) or ""
         return status, ""
@@ -22942,7 +22953,7 @@ class Dashboard(DashboardRefresher):
         diff = workspace.diff(workspace.changes(), "--stat", "--patch")
         if diff:
             text = "".join(f"{styled(*line)}\n" for line in diff_lines(diff))
-            less = f"{os.environ.get('LESS', '')} -R -+F"  # show colours, and wait for `q`
+            less = f"{os.getenv('LESS', '')} -R -+F"  # show colours, and wait for `q`
             self.screen.run_program(["sh", "-c", workspace.pager()], text, LESS=less)
         else:
             self.show(f"{row.id} has changed nothing.")
@@ -26326,7 +26337,7 @@ class Request:
         value = self.body.get(key) or self.query.get(key) or False
         return Validators.option(key, Validators.flag, value)
 
-    def text(self, key: str) -> str | None:
+    def text(self, key: str) -> OptionalStr:
         """Return a text from the body, or None if it is absent."""
         value = self.body.get(key)
         return None if value is None else Validators.option(key, Validators.text, value)
@@ -26497,7 +26508,7 @@ class Request:
         result = self.logged_project.remove(self.task_id, self.flag("force"))
         return {"message": result.message, "undo": result.undo}
 
-    def undo(self, subject: str | None, entry: str | None) -> Json:
+    def undo(self, subject: OptionalStr, entry: OptionalStr) -> Json:
         """Undo the journal entry with that id, or else the latest change to a task or a session."""
         history = self.project.history
         return vars(history.undo(subject, entry, self.flag("dry_run"), self.flag("force")))
@@ -27131,7 +27142,7 @@ def current_directory() -> str:
     try:
         return compose_accents(os.getcwd())
     except FileNotFoundError:  # orc must still work inside a deleted worktree, to rebuild it
-        gone = os.environ.get("PWD", "")
+        gone = os.getenv("PWD", "")
         if isabs(gone):
             return real_path(gone)
         raise OrcError("the current directory has been deleted. Change to another.") from None
@@ -27443,7 +27454,7 @@ def show_task(project: Project, task: Task) -> None:
 def command_show(name: str, as_json: bool) -> int:
     """Print the details of a task or of any other session, as text or JSON."""
     catalog, row = resolve_session(name)
-    if row.kind == "task":
+    if row.is_task:
         project = Project.of_row(catalog, row, notice)
         task = project.load(row.id)
         if as_json:
@@ -27614,7 +27625,7 @@ def command_push(**flags: Any) -> int:
     ),
     DRY_RUN,
 )
-def command_rewind(name: str, dry_run: bool, checkpoint: str | None) -> int:
+def command_rewind(name: str, dry_run: bool, checkpoint: OptionalStr) -> int:
     """Print what rewinding a task changes, and do it unless this is a dry run."""
     project, name = resolve_task(name)
     project.notify = say  # the list of files is this command's result
@@ -27885,13 +27896,13 @@ def command_continue(
     query: Strings,
     everywhere: bool,
     only: Filter,
-    session: str | None,
-    continue_worktree: str | None,
+    session: OptionalStr,
+    continue_worktree: OptionalStr,
     select: bool,
     non_interactive: bool,
     printing: bool,
     extra: Strings,
-    agent_name: str | None,
+    agent_name: OptionalStr,
 ) -> int:
     """Find the session that the user means, asking if necessary, and resume it."""
     interactive = can_ask() and (sys.stdout.isatty() or printing) and not non_interactive
@@ -27938,17 +27949,17 @@ def resume_choice(
 
     With `printing`, print the command instead. `extra` arguments are passed to the agent.
     """
-    row, way = choice.row, choice.remedy
+    row, remedy = choice.row, choice.remedy
     resumer = Resumer(row, notice)
-    if way == "jump":
+    if remedy == "jump":
         return show_jump(Jump.to(row))
-    if way == "takeover":
+    if remedy == "takeover":
         resumer.take_over()
     if not resumer.runs_as_task:
-        ref = resumer.prepare(may_be_open=way in ("fork", "anyway"))
+        ref = resumer.prepare(may_be_open=remedy in ("fork", "anyway"))
         offer_repair(row.replace(ref=ref), interactive)
-        launch = resumer.launch(extra, fork=way == "fork")
-        verb = "Forking" if way == "fork" else "Resuming"
+        launch = resumer.launch(extra, fork=remedy == "fork")
+        verb = "Forking" if remedy == "fork" else "Resuming"
         notice(f'{verb} "{row.short_name}" ({row.id}) in {one_line(resumer.directory)}', "dim")
         if not printing:
             resumer.execute(launch)
@@ -27963,7 +27974,7 @@ def resume_choice(
         print(resumer.task_command())
     else:
         project, name = resumer.as_task(current_directory())
-        return run_task(project, name, {"force": way == "takeover"}, interactive)
+        return run_task(project, name, {"force": remedy == "takeover"}, interactive)
     return EXIT_OK
 
 
@@ -27993,7 +28004,7 @@ def resume_row(row: Session) -> int:
 def command_resume(name: str, **options: Any) -> int:
     """Run a stopped task again. An id that names a plain session opens that in its agent."""
     catalog, row = resolve_session(name)
-    if row.kind == "task":
+    if row.is_task:
         return run_task(Project.of_row(catalog, row, notice), row.id, options)
     if any(options.values()):
         raise OrcError(
@@ -28008,7 +28019,7 @@ def command_resume(name: str, **options: Any) -> int:
 def command_attach(name: str) -> int:
     """Open a task's session in its agent, pausing the task first if it is running."""
     catalog, row = resolve_session(name)
-    if row.kind != "task":
+    if not row.is_task:
         return resume_row(row)
     return attach_task(Project.of_row(catalog, row, notice), row.id)
 
@@ -28038,7 +28049,7 @@ def highlighted(snippet: str, spellings: Sequence[str]) -> str:
 )
 def command_search(
     phrases: Strings,
-    file: str | None,
+    file: OptionalStr,
     everywhere: bool,
     only: Filter,
     deep: bool,
@@ -28149,9 +28160,9 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
         print_json(list(events))
         return EXIT_OK
     mask = EventText.masked if markdown and not raw else str
-    title = mask(one_line(f"{row.id}: {row.name}" if row.kind == "task" else row.name))
+    title = mask(one_line(f"{row.id}: {row.name}" if row.is_task else row.name))
     say(f"# {title}\n" if markdown else title, "bold")
-    if row.kind != "task" and not row.ref:
+    if not row.is_task and not row.ref:
         notice("It has no session yet.")
     for event in events:
         formatter = EventText(event, RowText(row).speaker)
@@ -28221,7 +28232,7 @@ def command_status(as_json: bool = False, short: bool = False, watch: bool = Fal
     "go to the terminal of the agent that has waited longest",
     option("name", "go to the agent that has this session instead", "ID", nargs="?"),
 )
-def command_jump(name: str | None) -> int:
+def command_jump(name: OptionalStr) -> int:
     """Switch to the tmux pane of the named session's agent, or of the longest-waiting one."""
     return show_jump(Status(current_directory()).jump(name))
 
@@ -28387,7 +28398,7 @@ def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
     return EXIT_OK if repaired and (dry_run or report.health == "healthy") else EXIT_INCOMPLETE
 
 
-def list_undoable(history: Undo, subject: str | None, as_json: bool) -> int:
+def list_undoable(history: Undo, subject: OptionalStr, as_json: bool) -> int:
     """Print the journal entries that can be undone: all, or those of one task or session."""
     entries = list(map(history.describe, history.entries(subject)))
     print_warnings(history.problems)
@@ -28422,7 +28433,9 @@ def list_undoable(history: Undo, subject: str | None, as_json: bool) -> int:
     option("--force", "undo even if files have changed since; they are saved first"),
     option("--json", "with --list, print JSON", dest="as_json"),
 )
-def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as_json: bool) -> int:
+def command_undo(
+    name: OptionalStr, listing: bool, dry_run: bool, force: bool, as_json: bool
+) -> int:
     """Undo a journal entry, or with `listing` print those that can be undone."""
     if as_json and not listing:
         raise OrcError("--json works only with --list. Add that, or leave it out.", "usage")
@@ -28448,7 +28461,7 @@ def command_undo(name: str | None, listing: bool, dry_run: bool, force: bool, as
         action="append",
     ),
 )
-def command_export(name: str, output: str | None, include: Strings | None) -> int:
+def command_export(name: str, output: OptionalStr, include: Strings | None) -> int:
     """Write a session's archive to a file or to stdout."""
     exporter = Exporter(resolve_session(name)[1], notice)
     if output != "-":
@@ -28471,7 +28484,7 @@ def command_export(name: str, output: str | None, include: Strings | None) -> in
     option("--force", "in an unrelated repository, import the session without its work"),
     AS_JSON,
 )
-def command_import(file: str, directory: str | None, force: bool, as_json: bool) -> int:
+def command_import(file: str, directory: OptionalStr, force: bool, as_json: bool) -> int:
     """Import an archive, check its sessions for damage, and say how to continue."""
     here = real_path(expanduser(directory or current_directory()))
     importer = Import(here, notice)
@@ -28700,7 +28713,7 @@ def parse_arguments(name: str, argv: Strings) -> Json:
     return vars(given)
 
 
-def completion_candidates(before: Strings, wants_flag: bool) -> Iterable[str | None]:
+def completion_candidates(before: Strings, wants_flag: bool) -> Iterable[OptionalStr]:
     """Return every argument that may follow those `before` it, for Tab completion."""
     if not before:
         return [*(name.split()[0] for name in COMMANDS), "--help", "--version"]
@@ -28765,9 +28778,9 @@ def run_internal(name: str, argv: Strings) -> int:
             os.environ[key] = variables[key]
         return dispatch(argv[1:])
     elif signature == ("_open", 2):
-        address, way = argv
+        address, remedy = argv
         _, row = resolve_session(address)
-        return resume_choice(Choice(row, way), True) if way else resume_row(row)
+        return resume_choice(Choice(row, remedy), True) if remedy else resume_row(row)
     elif signature == ("_runner", 4):
         run_detached(*argv)
     elif signature == ("_server", 1):
