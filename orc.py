@@ -5293,12 +5293,13 @@ class Driver:
         """Return the turn that logs a parsed reply. A report is logged separately, so is hidden."""
         return Turn("thinking" if ended.report else "reply", ended.text)
 
-    def failure_events(self, error: str) -> Iterator[Event]:
+    def failure_events(self, error: str, code: str = "") -> Iterator[Event]:
         """Yield the `ended` event for an error message, after a `limit` if it is a usage limit.
 
-        A limit whose end the message does not give is taken to last an hour.
+        `code` is the agent's own name for the error. A limit whose end the message does not give
+        is taken to last an hour.
         """
-        reset = usage_limit_reset(error, time.time())
+        reset = usage_limit_reset(f"{error}\n{code}", time.time())
         if reset is not None:
             yield Event("limit", number=reset or time.time() + 3600)
         yield Event("ended", f"{self.agent.label}: {error}", outcome="failed")
@@ -6061,10 +6062,6 @@ class TaskSupport(SessionReader):
         Only an agent that would mistake an empty transcript for the real one has to list any.
         """
         return []
-
-    def is_id_taken(self, session_id: str) -> bool:
-        """Return whether the agent would refuse to start a new session with this id."""
-        return bool(self.transcript_paths(session_id))
 
     def attach_flags(self, session_id: str | None) -> Strings:
         """Return the extra flags for opening a task's session interactively."""
@@ -9365,7 +9362,10 @@ class CodexDriver(Driver):
         if end.get("type") == "turn.completed":
             yield self.parse_reply(self.reply)
         elif end:
-            yield from self.failure_events(get_text(end, "error", "message"))
+            ref = self.agent.find(self.session_id)  # only the transcript has the error's code
+            stored = ref and next(JsonLines.last_records(ref.location, b'"task_complete"'), {})
+            code = get_text(stored, "payload", "error", "codex_error_info")
+            yield from self.failure_events(get_text(end, "error", "message"), code)
         elif self.interrupted_at:
             yield Event("ended", outcome="stopped")
         else:
@@ -12621,27 +12621,32 @@ class Index:
         return self.update(work)
 
     def edits_of(
-        self, name: str, wanted: Callable[[IndexRecord], bool], progress: Progress
+        self,
+        name: str,
+        wanted: Callable[[IndexRecord], bool],
+        forgotten: set[str],
+        progress: Progress,
     ) -> dict[bytes, StringMap]:
         """Return, by key, all the edits of the sessions that may have edited a file of this name.
 
         The wanted sessions that are not indexed yet are read first, and stored unless forgotten.
         """
-        forgotten = with_short_ids(UserState.table("forgotten"))
         found = {}
-        with self.writing(), self.database as database:
+        with self.writing():
             records = list(filter(wanted, self.records("key NOT IN (SELECT key FROM edits)")))
             costs = [record.agent.read_cost(record.ref) * 4 for record in records]
             for batch in Workers(IndexRecord.read_edits, records, costs).results(progress):
-                for record, edits in batch:
-                    if isinstance(edits, str):
-                        self.problems.append(edits)
-                    elif record.ref.id in forgotten:
-                        found[record.key] = edits
-                    else:
-                        row = record.key, marshal.dumps(edits)
-                        database.execute("REPLACE INTO edits VALUES (?, ?)", row)
-        rows = database.execute("SELECT * FROM edits WHERE instr(prompts, ?)", [self.encode(name)])
+                with self.database as database:  # so that an interrupted search keeps its work
+                    for record, edits in batch:
+                        if isinstance(edits, str):
+                            self.problems.append(edits)
+                        elif record.summary.id in forgotten:
+                            found[record.key] = edits
+                        else:
+                            row = record.key, marshal.dumps(edits)
+                            database.execute("REPLACE INTO edits VALUES (?, ?)", row)
+        sql = "SELECT * FROM edits WHERE instr(prompts, ?)"
+        rows = self.database.execute(sql, [self.encode(name)])
         return found | {key: marshal.loads(data) for key, data in rows}
 
     def records(self, condition: str = "1", *values: Any) -> Iterator[IndexRecord]:
@@ -14582,7 +14587,9 @@ class Search:
             raise OrcError(f"{file} is not a file. Give the path of one file.", "usage", "file")
         name = basename(path)
         wanted = in_main_checkout(path, RepoLocation())
-        read = partial(self.index.edits_of, name, self.is_in_scope, catalog.progress)
+        read = partial(
+            self.index.edits_of, name, self.is_in_scope, catalog.forgotten, catalog.progress
+        )
         edits = self.index.attempt(read)
         prompts = {}
         for record in self.index.records_where("key", edits):
@@ -15328,7 +15335,7 @@ class Runner:
         ref = task.session_id and self.backups.restore(agent, task.session_id)
         if ref:
             agent.postpone_expiry(agent.prepare_resume(ref, task.working_directory))
-        elif task.session_id and agent.is_id_taken(task.session_id):
+        elif task.session_id and agent.transcript_paths(task.session_id):  # the id is taken
             task.start_new_session()
         task.iteration += 1
         task.passed = False

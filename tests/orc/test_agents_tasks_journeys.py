@@ -271,6 +271,15 @@ def test_a_usage_limit_holds_up_only_its_own_agents_tasks(home, model, limited, 
         assert dispatcher.poll() is None
 
 
+@pytest.mark.parametrize("error", ["insufficient_quota", "usage_not_included"])
+def test_codex_waits_at_any_error_that_it_counts_as_a_usage_limit(home, error):
+    with working_client(home, *CODEX):
+        home.new(f"Apples [[fail {error}]]", "--agent", "codex", "--queue")
+        home.start("queue", "run")
+        wait_for(lambda: home.task()["reason"], seconds=60, pause=0.5)
+        assert "Usage limit reached" in home.task()["reason"]
+
+
 @pytest.mark.parametrize("name, version", OPENCODES)
 def test_opencode_does_not_sleep_through_a_long_retry_after(home, name, version):
     with working_client(home, name, version) as spent:
