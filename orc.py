@@ -12624,7 +12624,7 @@ class Index:
         self,
         name: str,
         wanted: Callable[[IndexRecord], bool],
-        forgotten: set[str],
+        forgotten: Json,
         progress: Progress,
     ) -> dict[bytes, StringMap]:
         """Return, by key, all the edits of the sessions that may have edited a file of this name.
