@@ -11867,7 +11867,7 @@ class BackupStore:
                 present = owner.ref(path, copy.id)
             self.hold(agent, present, pinned=entry.pinned, task_until=entry.task_until)
             self.claim_unknown(agent)
-            notify(f"{agent.label} had deleted this session; restored it from orc's copy.")
+            notify("This session's transcript was gone, so orc restored it from its backup.")
         return present
 
     def hold(self, agent: Agent, ref: TranscriptRef, **holds: Any) -> None:
@@ -14101,9 +14101,9 @@ class SessionCatalog(CatalogSources):
             for row in self.rows_of(self.read_records([entry.ref.replace(from_backup=True)])):
                 if not index.with_ids([row.id]):
                     days = max((entry.removal_time - time.time()) / DAY, 1)
-                    period = "It" if entry.is_held else f"For {count(round(days), 'day')} more it"
+                    period = "" if entry.is_held else f" within {count(round(days), 'day')}"
                     warning = (
-                        f"It was deleted or replaced. {period} can be brought back:"
+                        f"It was deleted or replaced. You can restore it{period}:"
                         f" {orc_command('continue', '--session', row.id[:8])}"
                     )
                     yield row.replace(warning=warning, hidden=True)
@@ -16479,6 +16479,22 @@ class Delivery(TaskAccess):
             raise self.git_failure("commit", result)
         return not is_merging
 
+    def switch_to(self, commit: str) -> None:
+        """Move the task's branch and its files to a commit, and raise unless all were written."""
+        repo = self.worktree
+        argv = (
+            "checkout",
+            "--quiet",
+            "--no-overwrite-ignore",
+            "-B",
+            self.task.branch or "",
+            commit,
+        )
+        result = repo.run(*Repo.NO_HOOKS, *argv)
+        # `git checkout` exits with 0 even if a full disk has truncated a file.
+        if result.status or (result.errors and repo.run("diff", "--quiet").status):
+            raise OrcError(f"git checkout failed: {result.errors}\nFix that, and try again.")
+
     def combine(self, base: str, work: str, needs_commit: Any) -> None:
         """Merge the commits `base` and `work` on the task's branch, ready for a fast-forward.
 
@@ -16494,8 +16510,7 @@ class Delivery(TaskAccess):
         squashed = self.workspace.squashed_commit(
             repo.try_git("merge-base", base, work) or base, [base]
         )
-        switch = (*Repo.NO_HOOKS, "checkout", "--quiet", "--no-overwrite-ignore", "-B")
-        repo.git(*switch, task.branch or "", base)
+        self.switch_to(base)
         merge = "merge --quiet --no-stat --no-ff --no-squash --no-autostash --commit".split()
         if squashed:  # tell git that the base branch has that part, so only the rest is merged
             message = f"Record the earlier work of {self.subject} as merged"
@@ -16507,7 +16522,7 @@ class Delivery(TaskAccess):
         if result.status:
             names = self.unmerged_files()
             repo.git("reset", "--quiet", "--merge")
-            repo.git(*switch, task.branch or "", work)
+            self.switch_to(work)
             raise self.conflict(names) if names else self.git_failure("merge", result)
         if repo.changes(work, "HEAD"):
             task.base_commit = base
@@ -16630,7 +16645,10 @@ class Delivery(TaskAccess):
         if local:
             commits = count(len(local.split()), "commit")
             self.notify(f"This also pushes {commits} that {task.id} started from.")
-        result = self.git_as_user("push", "--", remote, f"{commit}:refs/heads/{branch}")
+        # A remote's relative path starts at the main checkout. `-c` cannot take a key with "=".
+        top = self.main.directory
+        flags = () if "=" in top else ("-c", f"url.{top}/..insteadOf=.")
+        result = self.git_as_user(*flags, "push", "--", remote, f"{commit}:refs/heads/{branch}")
         output = printable(f"{result.text}\n{result.errors}".strip())
         if result.status:
             advice = f"Fix that, checking your access to {remote} first, then run:"
@@ -28083,6 +28101,7 @@ def command_search(
             "No match."
             + " Add --all to search every project." * (not everywhere)
             + " Add --deep to search thinking, tools and subagents too." * (not (deep or file))
+            + f"\nDeleted sessions are not searched. To list them: {orc_command('list', '--hidden')}"
         )
     return EXIT_OK if rows else EXIT_FAILED
 

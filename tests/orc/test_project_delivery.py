@@ -150,7 +150,7 @@ def test_a_rewind_after_a_resolution_reverts_nothing_on_main(home, undoing):
 @pytest.mark.parametrize("fault", ["ENOSPC-cut", "kill-locked", "kill-cut", "kill-checkout"])
 @pytest.mark.parametrize("verb", ["merge", "push"])
 def test_git_may_be_cut_short_at_any_step(home, colleague, tmp_path, fault, verb):
-    """`make stress` takes every git command that writes. Otherwise it is the main ones."""
+    """The points are a sample of the git commands that write files, which grows with STRESS."""
     large = "".join(f"{number}\n" for number in range(9000))
     committed(home, "large", large)
     worked(home, {"README": "task\n", "large-too": large}, "--verify", "true")
@@ -166,13 +166,13 @@ def test_git_may_be_cut_short_at_any_step(home, colleague, tmp_path, fault, verb
         return trace.read_text().splitlines()
 
     main = (" commit --quiet", " checkout --quiet", " merge --", " push ", " read-tree ")
-    points = [
-        at
-        for at, line in enumerate(attempt(0), 1)
-        if line.startswith("git ") and any(word in line for word in main)
-    ]
-    assert points
-    for at in random.Random(fault).sample(points, min(STRESS, len(points))):
+    calls = {at: line for at, line in enumerate(attempt(0), 1) if line.startswith("git ")}
+    points = [at for at, line in calls.items() if any(word in line for word in main)]
+    chosen = set(random.Random(fault).sample(points, min(STRESS, len(points))))
+    if fault == "ENOSPC-cut":  # git checkout reports success although it has truncated a file
+        chosen |= {at for at in points if " checkout " in calls[at]}
+    assert chosen
+    for at in sorted(chosen):
         call = attempt(at)[-1]
         if home.task()["status"] != "completed":
             home.orc("resume", 1)
@@ -404,6 +404,13 @@ def test_a_pull_request_from_start_to_clean(real, colleague):
     assert "No merged task" in real.orc("clean").stdout
     real.git("fetch", "-q", "--prune")
     assert "Removed the worktree of TASK-001" in real.orc("clean").stdout
+
+
+def test_a_remote_with_a_relative_path_is_found_from_the_worktree(home, colleague):
+    home.git("remote", "set-url", "origin", "../remote.git")
+    worked(home, {"a": "1"})
+    home.orc("push", 1, "--branch", "mine")
+    assert home.git("show", "origin/mine:a") == "1"
 
 
 def test_the_branch_is_named_after_the_title_and_remembered(home, colleague):

@@ -325,6 +325,8 @@ class Walk:
         self.project, self.repo = orc.Project(self.store, print), orc.Repo(str(self.path))
         self.project.confirm = print  # every question is answered with yes
         self.guest, self.archives = archives(home)
+        for backup in home.home.glob(f".local/share/orc/backups-1/**/{self.guest}.jsonl"):
+            backup.unlink()  # so that the session is new here, as on another machine
         self.talk, self.turns = home.conversation("Hi"), 0
         home.transcript(self.talk).write_bytes(b"")
         self.speak(), self.speak(broken=True)
