@@ -5751,7 +5751,7 @@ ASCII_GLYPHS = str.maketrans(dict(zip("━❯✓✗⚠↑↓→·•…█░", 
 def is_ascii_locale() -> bool:
     """Return whether the terminal may be unable to show anything but ASCII."""
     # Python turns the C locale into UTF-8 for itself, but the terminal may really be ASCII.
-    names = [os.environ.get(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
+    names = [os.getenv(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
     if sys.flags.utf8_mode and names[1] in ("C.UTF-8", "C.utf8", "UTF-8"):
         names[1] = ""
     chosen = next(filter(None, names), "")

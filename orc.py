@@ -28101,7 +28101,7 @@ def command_search(
             "No match."
             + " Add --all to search every project." * (not everywhere)
             + " Add --deep to search thinking, tools and subagents too." * (not (deep or file))
-            + f"\nDeleted sessions are not searched. To list them: {orc_command('list', '--hidden')}"
+            + f"\nDeleted sessions are not searched. List them: {orc_command('list', '--hidden')}"
         )
     return EXIT_OK if rows else EXIT_FAILED
 

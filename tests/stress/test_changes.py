@@ -306,7 +306,7 @@ class Row:
         disk = read_disk(self.home.root)
         state = files_of(disk)
         if self.name == "merge":  # its first step takes a new snapshot of the same files
-            state = {name: re.sub(r'snapshot: "\w+"', "", text) for name, text in state.items()}
+            state = {name: re.sub("snapshot: .*", "", text) for name, text in state.items()}
         for line in self.git("for-each-ref", "--format=%(refname) %(objectname)").splitlines():
             if not line.startswith("refs/orc/undo/"):
                 state[f"ref {line.split()[0]}"] = line
