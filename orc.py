@@ -117,7 +117,6 @@ if sys.version_info < (3, 9):
     sys.exit("orc needs Python 3.9 or newer; this is " + sys.version.split()[0] + ".")
 
 # Start-up time is most of a listing's time, so slower modules are imported where they are used.
-import collections
 import contextlib
 import errno
 import fcntl
@@ -131,10 +130,12 @@ import os
 import re
 import time
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache, partial
-from itertools import islice
+from itertools import accumulate, chain, filterfalse, islice
+from operator import attrgetter, itemgetter
+from os import fsencode, getpid, makedirs, urandom
 from os.path import (
     abspath,
     basename,
@@ -153,6 +154,9 @@ from os.path import (
     realpath,
     relpath,
 )
+from re import findall, fullmatch
+from time import monotonic, sleep
+from zlib import crc32
 
 TYPE_CHECKING = False  # importing `typing` would add a tenth to every start
 if TYPE_CHECKING:
@@ -251,12 +255,12 @@ class Record:
     """
 
     FIELDS: ClassVar[StringTuple] = ()
-    GET_ALL: ClassVar[operator.attrgetter[tuple[Any, ...]]]
+    GET_ALL: ClassVar[attrgetter[tuple[Any, ...]]]
 
     def __init_subclass__(cls) -> None:
         """Collect the subclass's fields, and make sure that it gets a constructor of its own."""
         cls.FIELDS += tuple(filter(str.islower, cls.__annotations__))
-        cls.GET_ALL = operator.attrgetter(*cls.FIELDS)
+        cls.GET_ALL = attrgetter(*cls.FIELDS)
         cls.__init__ = Record.__init__  # type: ignore[method-assign]
 
     def __init__(self, *values: Any, **named: Any) -> None:
@@ -335,14 +339,14 @@ def strings_in(value: Any) -> Iterator[str]:
 
 def distinct(*groups: Iterable[T | None]) -> list[T]:
     """Return the items of all the groups in order, without duplicates and without empty ones."""
-    return list(dict.fromkeys(filter(None, itertools.chain(*groups))))
+    return list(dict.fromkeys(filter(None, chain(*groups))))
 
 
 def wait_until(condition: Callable[[], T | None], seconds: float) -> T | None:
     """Poll `condition` and return its first true result, or None after `seconds`."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    deadline = monotonic() + seconds
+    while not (value := condition()) and monotonic() < deadline:
+        sleep(0.02)
     return value or None
 
 
@@ -353,7 +357,7 @@ def ignore(*details: Any) -> None:
 def digest_of(value: Any) -> int:
     """Return a quick, non-cryptographic checksum of a value made of built-in types."""
     data = marshal.dumps(value, 2)  # in later versions the bytes depend on reference counts
-    return zlib.crc32(data) << 31 ^ zlib.adler32(data)
+    return crc32(data) << 31 ^ zlib.adler32(data)
 
 
 # Text #############################################################################################
@@ -420,7 +424,7 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
-@functools.lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)
 def character_width(character: str) -> int:
     """Return how many terminal cells a character takes: 0, 1 or 2."""
     import unicodedata
@@ -451,6 +455,11 @@ def clip(text: str, cells: int) -> str:
     if prefix_within(text, cells) == text:
         return text
     return prefix_within(text, cells - 1) + "…" if cells > 0 else ""
+
+
+def clip_line(text: str, cells: int) -> str:
+    """Turn any text into one printable line that fits in that many terminal cells."""
+    return clip(one_line(text), cells)
 
 
 def pad(text: str, cells: int) -> str:
@@ -541,7 +550,7 @@ def parse_time(text: Any) -> float | None:
         r"(?ai)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?)?"
         r" *(?:Z|UTC|GMT|([-+])(\d\d?):?(\d\d)?(?: [A-Z]+)?)?"
     )
-    if match := re.fullmatch(pattern, text.strip()):
+    if match := fullmatch(pattern, text.strip()):
         *fields, fraction, sign, hours, minutes = match.groups("0")
         offset = int(sign + hours) * 3600 + int(sign + minutes) * 60
         with suppress(ValueError):
@@ -571,7 +580,7 @@ def parse_user_time(text: str, end: bool) -> str:
     A whole day gives its start, or with `end` its end. Anything else raises ValueError.
     """
     typed = text.strip().lower()
-    if span := re.fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(?: ago)?", typed):
+    if span := fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(?: ago)?", typed):
         for unit, length in reversed(dict(week=7 * DAY, **TIME_UNITS).items()):
             if unit.startswith(span[2]):  # the shortest comes first, so `m` is a minute
                 return timestamp(max(time.time() - int(span[1]) * length, 0), precise=True)
@@ -620,7 +629,7 @@ def make_private_directory(path: str) -> None:
     parent = dirname(path)
     if parent and not exists(parent):
         make_private_directory(parent)
-    os.makedirs(path, 0o700, exist_ok=True)
+    makedirs(path, 0o700, exist_ok=True)
 
 
 def list_directory(path: str) -> Strings:
@@ -654,7 +663,7 @@ def is_real_directory(path: str) -> bool:
 
 def parent_paths(name: str) -> Strings:
     """Return the parents of a relative path, outermost first: `a` and `a/b` for `a/b/c`."""
-    return list(itertools.accumulate(name.split("/")[:-1], "{}/{}".format))
+    return list(accumulate(name.split("/")[:-1], "{}/{}".format))
 
 
 def files_under(directory: str) -> Strings:
@@ -667,7 +676,7 @@ def directory_size(path: str) -> int:
     return sum(os.lstat(file).st_size for file in files_under(path))
 
 
-file_stamp: Callable[[os.stat_result], Stamp] = operator.attrgetter(
+file_stamp: Callable[[os.stat_result], Stamp] = attrgetter(
     "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns"
 )
 
@@ -816,7 +825,7 @@ def replacing(path: str, suffix: str = "") -> Iterator[str]:
     Its suffix is random by default. Writers that hold a lock give a fixed `suffix`, so that each
     overwrites what a killed writer left behind.
     """
-    temporary = path + (suffix or f".{os.urandom(4).hex()}.tmp")
+    temporary = path + (suffix or f".{urandom(4).hex()}.tmp")
     try:
         yield temporary
         os.replace(temporary, path)
@@ -972,7 +981,7 @@ def run(
             argv,
             cwd=directory,
             env={name: value for name, value in variables.items() if value is not None},
-            input=os.fsencode(stdin),
+            input=fsencode(stdin),
             stdout=into or subprocess.PIPE,
             stderr=subprocess.PIPE,
             timeout=seconds,
@@ -1056,12 +1065,12 @@ class ProcessTable:
 
     def ancestry(self, pid: int) -> list[int]:
         """Return the pid, then its parent's, and so on up to but not including init."""
-        chain = []
-        while pid > 1 and pid not in chain:
-            chain.append(pid)
+        pids = []
+        while pid > 1 and pid not in pids:
+            pids.append(pid)
             _, parent, *_ = self.stat_fields(pid) or self.DEAD
             pid = int(parent)
-        return chain
+        return pids
 
     def started_at(self, pid: int) -> float:
         """Return the Unix time at which a process started."""
@@ -1075,7 +1084,7 @@ class ProcessTable:
 
     def start_order(self) -> list[float]:
         """Return a key that sorts this process among others by when they started."""
-        pid = os.getpid()
+        pid = getpid()
         start = self.start_token(pid) or "0"
         return [int(start) if start.isdigit() else self.started_at(pid), pid]
 
@@ -1092,7 +1101,7 @@ class PsProcessTable(ProcessTable):
         return {int(pid): argv for pid, *argv in map(str.split, lines)}
 
     def open_paths(self, pid: int) -> Strings:
-        return re.findall("(?m)^n(/.*)", run("lsof", "-Fn", "-p", str(pid)).text)
+        return findall("(?m)^n(/.*)", run("lsof", "-Fn", "-p", str(pid)).text)
 
 
 def processes() -> ProcessTable:
@@ -1105,7 +1114,7 @@ def processes() -> ProcessTable:
 @contextmanager
 def temporary_directory(parent: str) -> Iterator[str]:
     """Yield a new private directory under `parent`/scratch, and delete it afterwards."""
-    path = f"{parent}/scratch/{os.getpid()}-{os.urandom(4).hex()}"
+    path = f"{parent}/scratch/{getpid()}-{urandom(4).hex()}"
     make_private_directory(path)
     try:
         yield path
@@ -1173,7 +1182,7 @@ loader = SourceFileLoader("orc", __file__)
 loader.path_stats = lambda path: dict(mtime=os.stat(path).st_ctime_ns, size=None)
 umask = os.umask(0o77)
 try:
-    os.makedirs(cache, exist_ok=True)
+    makedirs(cache, exist_ok=True)
     assert os.stat(cache).st_uid == os.geteuid() and not os.stat(cache).st_mode & 0o77
     sys.pycache_prefix = cache
     code = loader.get_code("orc")
@@ -1284,7 +1293,7 @@ class Pane(Record):
         ancestors = processes().ancestry(pid)
         for server in dict.fromkeys([inherited, cls.own_socket(), ""]):
             listing = cls.list_panes(server, int(time.time() * 4))
-            for shell, *fields in re.findall(r"(?m)^(\d+)\t(.*?)\t(.*?)\t(1?)\t(.*)", listing):
+            for shell, *fields in findall(r"(?m)^(\d+)\t(.*?)\t(.*?)\t(1?)\t(.*)", listing):
                 if int(shell) in ancestors:
                     return cls(*fields)
         return None
@@ -1418,7 +1427,7 @@ class Workers:
         pending = dict(enumerate(self.batches))
         unfinished = (self.run_batch(n) for n in range(len(pending)) if n in pending)
         spent = 0.0
-        for number, results in itertools.chain(self.run_forked(), unfinished):
+        for number, results in chain(self.run_forked(), unfinished):
             yield list(zip(pending.pop(number), results))
             spent += self.costs[number]
             progress(spent / self.total)
@@ -1623,7 +1632,7 @@ class YamlReader:
                 raise self.fail(cause, path)
         value = YAML_CONSTANTS.get(text.lower(), text)
         self.values[path] = None if value is None else text
-        if number := re.fullmatch(self.NUMBER, text):
+        if number := fullmatch(self.NUMBER, text):
             return float(text) if number[1] else int(text)
         return value
 
@@ -1663,7 +1672,7 @@ def yaml_scalar(value: Any) -> str:
         text = repr(max(min(value, sys.float_info.max), -sys.float_info.max))
         return text if "." in text else text.replace("e", ".0e")  # YAML 1.1 needs the dot
     bare = r"[A-Za-z][A-Za-z0-9_-]+|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-    if isinstance(value, str) and re.fullmatch(bare, value) and value.lower() not in YAML_CONSTANTS:
+    if isinstance(value, str) and fullmatch(bare, value) and value.lower() not in YAML_CONSTANTS:
         return value
     unprintable = "[\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff]"
     text = json.dumps(value, ensure_ascii=False)
@@ -1716,7 +1725,7 @@ def is_uuid(text: str) -> bool:
 
 def parse_task_id(text: str) -> OptionalStr:
     """Return the task id that the user means by `TASK-001`, `task-1` or `1`, or else None."""
-    match = re.fullmatch(r"(?:task-?)?([0-9]{1,9})", text.strip().lower())
+    match = fullmatch(r"(?:task-?)?([0-9]{1,9})", text.strip().lower())
     return f"TASK-{int(match[1]):03}" if match else None
 
 
@@ -1725,7 +1734,7 @@ def text_matching(pattern: str, expected: str) -> Validator[str]:
 
     def check(value: Any) -> str:
         text = Validators.text(value)
-        if not re.fullmatch(pattern, text) or not is_os_text(text):
+        if not fullmatch(pattern, text) or not is_os_text(text):
             raise ValueError(expected)
         return text
 
@@ -2124,7 +2133,7 @@ class Task:
     def session_ids(self) -> Strings:
         """Return the ids of all the sessions that the task has had, the current one first."""
         ids = dict.fromkeys([self.session_id or "", *self.costs, *self.phase_sessions.values()])
-        return [name for name in ids if is_uuid(name) or re.fullmatch(Validators.NAMED_ID, name)]
+        return [name for name in ids if is_uuid(name) or fullmatch(Validators.NAMED_ID, name)]
 
     @property
     def current_model(self) -> OptionalStr:
@@ -2275,14 +2284,14 @@ class Task:
         self.set_status("completed" if self.is_done else stopped)
         if checkpoint.get("status") in ("blocked", "failed"):  # as it was before an earlier rewind
             self.status = checkpoint["status"]
-            self.reason = get_typed(checkpoint, "reason", str) or None
+            self.reason = get_text(checkpoint, "reason") or None
 
     def name_worktree(self) -> None:
         """Choose a random name for the task's worktree.
 
         If a name were used twice, the agent would reset that branch and drop its commits.
         """
-        self.worktree = f"{self.id.lower()}-{os.urandom(3).hex()}"
+        self.worktree = f"{self.id.lower()}-{urandom(3).hex()}"
 
     @classmethod
     def parse(cls, text: str, name: str, directory: str) -> Task:
@@ -2295,7 +2304,7 @@ class Task:
         version = str(reader.values.get(("version",)) or cls.VERSION).removesuffix(".0")
         if version != str(cls.VERSION):
             cause = f"there is no version {one_line(version)[:20]}; write `version: 1`"
-            if re.fullmatch(r"[1-9]\d*", version):
+            if fullmatch(r"[1-9]\d*", version):
                 cause = "its format is newer than this orc; upgrade orc"
             raise reader.fail(cause, ("version",))
         for key in cls.SECTIONS:
@@ -2367,7 +2376,7 @@ def new_session_id(seed: bytes = b"") -> str:
     """Return a random version 4 UUID, or one made from the first 16 bytes of `seed`."""
     import uuid
 
-    return str(uuid.UUID(bytes=seed[:16] or os.urandom(16), version=4))
+    return str(uuid.UUID(bytes=seed[:16] or urandom(16), version=4))
 
 
 # Session model ####################################################################################
@@ -2439,7 +2448,7 @@ class Session(Record):
     @property
     def short_name(self) -> str:
         """Return the name on one line of at most 60 cells, for use in a message."""
-        return clip(one_line(self.name[:400]), 60)
+        return clip_line(self.name[:400], 60)
 
     @property
     def is_live(self) -> bool:
@@ -2560,7 +2569,7 @@ class Turn(Record):
     def of_tool(cls, name: str, arguments: Any, call: str = "") -> Turn:
         """Return the turn for a tool call, whose text is its most descriptive argument."""
         names = "command cmd file_path filePath path pattern url query description summary".split()
-        preferred = (get_typed(arguments, name, str) for name in names)
+        preferred = (get_text(arguments, name) for name in names)
         text = next(filter(None, preferred), "") or next(strings_in(arguments), "")
         return cls("tool", text, name, arguments, call=call)
 
@@ -2594,16 +2603,16 @@ class Turn(Record):
     def changed_paths(self) -> Strings:
         """Return the files that this tool call edits, whichever agent made it."""
         patch = "\n".join(strings_in(self.arguments))
-        paths = re.findall(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)", patch)
+        paths = findall(r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)", patch)
         if re.search("(?i)edit|write|replace", self.tool):
             keys = ("file_path", "filePath", "path", "notebook_path")
-            paths += [get_typed(self.arguments, key, str) for key in keys]
+            paths += [get_text(self.arguments, key) for key in keys]
         return list(filter(None, paths))
 
     def written_paths(self) -> Strings:
         """Return the files that a tool call edits, or that its shell command redirects to."""
-        command = get_typed(self.arguments, "command", str) or get_typed(self.arguments, "cmd", str)
-        targets = re.findall(r"""(?:(?<![-=])>|\btee (?:-a)?) *["']?([\w./@+-]+)""", command)
+        command = get_text(self.arguments, "command") or get_text(self.arguments, "cmd")
+        targets = findall(r"""(?:(?<![-=])>|\btee (?:-a)?) *["']?([\w./@+-]+)""", command)
         return [*self.changed_paths(), *targets]
 
     @staticmethod
@@ -2629,7 +2638,7 @@ class Turn(Record):
         held: list[JsonObjects] = []  # each is an event, or a call followed by its result
         waiting: dict[str, JsonObjects] = {}
         for event in events:
-            call = get_typed(event, "call", str)
+            call = get_text(event, "call")
             if event["type"] == "result" and call in waiting:
                 waiting.pop(call).append(event)
             else:
@@ -2637,10 +2646,10 @@ class Turn(Record):
                 if event["type"] == "tool" and call:
                     waiting[call] = held[-1]
             if not waiting or event["type"] == "prompt":
-                yield from itertools.chain(*held)
+                yield from chain(*held)
                 held = []
                 waiting = {}
-        yield from itertools.chain(*held)
+        yield from chain(*held)
 
 
 class Edit(Record):
@@ -3049,7 +3058,7 @@ class Git:
         listing = self.try_git("config", "-z", "--show-origin", "--get-regexp", r"^orc\.") or ""
         location = RepoLocation.of(self.directory)
         values: Json = {}
-        for kind, source, setting in re.findall("([^:]*):([^\0]*)\0orc.([^\0]*)\0", listing):
+        for kind, source, setting in findall("([^:]*):([^\0]*)\0orc.([^\0]*)\0", listing):
             key, has_value, value = setting.partition("\n")
             if key not in (*Task.fields("config"), "agent", "worktree", "timeout", "finish"):
                 continue
@@ -3199,7 +3208,7 @@ class Repo(Git):
         """Return those of the paths that git's ignore rules match, even if they are tracked."""
         listed = "".join(f"./{name}\0" for name in names)
         done = self.run("check-ignore", "--no-index", "-z", "--stdin", stdin=listed)
-        return set(re.findall(r"\./([^\0]*)", done.text))
+        return set(findall(r"\./([^\0]*)", done.text))
 
     def ignored_by_tree(self, entries: TreeEntries, names: Strings) -> StringSet:
         """Return those of the paths that the `.gitignore` files among a tree's entries match."""
@@ -3255,7 +3264,7 @@ class Repo(Git):
             # Edits that are hidden from git would be overwritten, or are a task's work.
             if target or RepoLocation.of(self.directory).worktree:
                 listing = "\0" + spare.git(*self.NOT_SPARSE, "ls-files", "-z", "-v")
-                hidden = list(filter(self.has_file, re.findall("\0[hsS] ([^\0]*)", listing)))
+                hidden = list(filter(self.has_file, findall("\0[hsS] ([^\0]*)", listing)))
                 spare.update_index("--no-assume-unchanged", hidden)
                 spare.update_index("--no-skip-worktree", hidden)
             paths = [".", f":(exclude,glob)[.]{WORKTREES[2:]}/**", ":(exclude,glob)**/[.]orc/**"]
@@ -3268,7 +3277,7 @@ class Repo(Git):
                 *self.PATHS_FROM_STDIN,
                 stdin="\0".join(paths),
             )
-            errors = re.findall(r"(?m)^(?:error|fatal): .*", done.errors)
+            errors = findall(r"(?m)^(?:error|fatal): .*", done.errors)
             # A nested repository without a commit cannot be added, and need not be.
             if done.status and not (errors and all("/'" in error for error in errors)):
                 raise OrcError(f"git add failed: {done.errors}")
@@ -3295,7 +3304,7 @@ class Repo(Git):
 
     def nested_repositories(self) -> Strings:
         """Return the submodules and other repositories in the checkout, which snapshots omit."""
-        names = re.findall("\x00160000 [^\t]*\t([^\0]*)", "\0" + self.git("ls-files", "-z", "-s"))
+        names = findall("\x00160000 [^\t]*\t([^\0]*)", "\0" + self.git("ls-files", "-z", "-s"))
         if not self.is_complete:
             names += [name[:-1] for name in self.untracked() if name.endswith("/")]
         return [name for name in names if exists(self.file(name + "/.git"))]
@@ -3335,7 +3344,7 @@ class Repo(Git):
     def hide_worktrees(self) -> None:
         """Create the directory for tasks' worktrees, and hide it from `git status`."""
         directory = self.directory + WORKTREES
-        os.makedirs(directory, exist_ok=True)
+        makedirs(directory, exist_ok=True)
         if not lexists(rules := directory + "/.gitignore"):
             write_file(rules, b"*\n", 0o666, durable=False)
 
@@ -3376,7 +3385,7 @@ class Repo(Git):
         if not isdir(remains) or lexists(marker) or not isdir(path):
             if lexists(path):
                 os.rename(path, f"{remains}-{time.time_ns()}" if isdir(remains) else remains)
-            os.makedirs(remains, exist_ok=True)
+            makedirs(remains, exist_ok=True)
             write_atomic(marker, b"")
             # Twice, because a task's worktree is locked, and git keeps a deleted one's record.
             self.add_worktree(path, "--force", "--force", branch)
@@ -3418,7 +3427,7 @@ class Repo(Git):
         def add(name: str, create: Callable[[str, str], None]) -> None:
             target = worktree.file(name)
             if not lexists(target):
-                os.makedirs(dirname(target), exist_ok=True)
+                makedirs(dirname(target), exist_ok=True)
                 create(self.file(name), target)
 
         for name in linked:
@@ -3676,7 +3685,7 @@ def make_parents(source: str, target: str) -> None:
     if not isdir(parent):
         make_parents(model, parent)
         mode = os.stat(model).st_mode if basename(model) == basename(parent) else 0o777
-        os.makedirs(parent, mode & 0o777 | 0o700, exist_ok=True)
+        makedirs(parent, mode & 0o777 | 0o700, exist_ok=True)
 
 
 def move_path(source: str, target: str) -> None:
@@ -3756,10 +3765,10 @@ class JournalEntry:
     def __init__(self, journal: Journal, name: str, fields: Json) -> None:
         self.journal = journal
         self.name = name  # the time at which it began, in nanoseconds
-        self.id = f"u{zlib.crc32(name.encode()):08x}"[:7]  # as the user names it
+        self.id = f"u{crc32(name.encode()):08x}"[:7]  # as the user names it
         self.fields = fields  # the content of `entry.json`
-        self.operation = get_typed(fields, "operation", str)
-        self.subject = get_typed(fields, "id", str)  # the task or session that it changed
+        self.operation = get_text(fields, "operation")
+        self.subject = get_text(fields, "id")  # the task or session that it changed
         self.directory = f"{journal.directory}/undo/{name}"
         self.path = f"{self.directory}/entry.json"
 
@@ -4228,7 +4237,7 @@ def check_out(transaction: Transaction, repo: Repo, old: str, new: str, saved: s
             if is_real_directory(path):  # a submodule, which git would leave too
                 continue
         elif saved and file_signature(f"{saved}/{name}") and not is_real_directory(built):
-            os.makedirs(dirname(built), exist_ok=True)
+            makedirs(dirname(built), exist_ok=True)
             for parent in parent_paths(name):
                 shutil.copymode(f"{saved}/{parent}", f"{staging}/{parent}")
             remove_file(built)
@@ -4348,7 +4357,7 @@ def connect_worktree(transaction: Transaction, worktree: str, record: str, curre
     marker = f"{worktree}/.git"
     if current != marker:
         for path, text in ((marker, f"gitdir: {record}\n"), (f"{record}/gitdir", f"{marker}\n")):
-            os.chmod(transaction.write(path, os.fsencode(text)), 0o644)
+            os.chmod(transaction.write(path, fsencode(text)), 0o644)
 
 
 # Task store #######################################################################################
@@ -4426,7 +4435,7 @@ class TaskStore:
 
     def task_ids(self) -> Strings:
         """Return the ids of the tasks in order, skipping any that a killed `new` left empty."""
-        return list(itertools.filterfalse(self.is_missing, self.ids_in(self.tasks_directory)))
+        return list(filterfalse(self.is_missing, self.ids_in(self.tasks_directory)))
 
     def lost_ids(self) -> Strings:
         """Return the ids of the tasks that are gone from `.orc/` but still in the vault."""
@@ -4595,7 +4604,7 @@ class TaskStore:
                 start += len(line)
                 with suppress(ValueError, RecursionError):
                     event = json.loads(line)
-                    if get_typed(event, "type", str) and isinstance(event.get("text"), str):
+                    if get_text(event, "type") and isinstance(event.get("text"), str):
                         found.append({**event, "offset": start})
         return found, start
 
@@ -4665,7 +4674,7 @@ class Lease:
 
     def label(self, role: str, pid: int | None = None) -> None:
         """Write into the lease who holds it, and in which role: edit, runner or attach."""
-        label_lock(self.descriptor, role=role, pid=pid or os.getpid(), since=timestamp())
+        label_lock(self.descriptor, role=role, pid=pid or getpid(), since=timestamp())
 
     def __enter__(self) -> Lease:
         return self
@@ -4703,7 +4712,7 @@ class Lease:
         `reason` within that many seconds instead, and kill a runner that does not react.
         """
         store.create()
-        began = asked_at = time.monotonic()
+        began = asked_at = monotonic()
         asked = 0  # the pid of the runner that has been asked to stop
         while not store.is_missing(name):
             descriptor = None
@@ -4720,7 +4729,7 @@ class Lease:
                     return lease
             holder = store.lease_holder(name)
             role = holder.get("role")
-            now = time.monotonic()
+            now = monotonic()
             waited = now - began
             if role == "runner" and grace is not None and waited < grace + 30:
                 if holder.get("pid") != asked:
@@ -4731,7 +4740,7 @@ class Lease:
                     send_signal(asked, "SIGKILL")  # it hangs, or was suspended with Ctrl+Z
             elif role and waited > (120 if role == "edit" else 0.3):
                 raise cls.refusal(name, holder)
-            time.sleep(0.02)
+            sleep(0.02)
         raise store.not_found_error(name)
 
     def stop_orphaned_agent(self, notify: Notify) -> None:
@@ -4943,7 +4952,7 @@ class JsonLines:
         """Return a checksum of the start and the end of the file's first `offset` bytes."""
         end = min(offset, self.size)
         step = min(end, 16 * KB)
-        return zlib.crc32(self.read(0, step) + self.read(end - step, end))
+        return crc32(self.read(0, step) + self.read(end - step, end))
 
     def is_prefix_of(self, other: JsonLines) -> bool:
         """Return whether this file is a prefix of the other file, or equal to it."""
@@ -5025,7 +5034,7 @@ class ToolRule(Record):
     def parse(cls, texts: Iterable[str]) -> list[ToolRule]:
         """Parse strings that each hold one rule or a comma-separated list of them."""
         rule = r"([\w*-]+)(?:\(((?:\\.|[^()]|\([^()]*\))*)\))?"
-        return [cls(*parts) for text in texts for parts in re.findall(rule, text)]
+        return [cls(*parts) for text in texts for parts in findall(rule, text)]
 
     def denies(self, tool: str, arguments: Json, directory: str) -> bool:
         """Return whether this rule, read as a deny rule, stops a tool call. In doubt it does."""
@@ -5043,7 +5052,7 @@ class ToolRule(Record):
             command = re.sub(r"""["'\\]""", "", arguments["command"])
             parts = [command, *re.split(r"[;|&\n`(){}]|\b(?:do|then|else|sh -\w*c)\s", command)]
             regex = rf"{self.WRAPPERS}(\S*/)?{start}{rest}"
-            return any(re.fullmatch(regex, " ".join(part.split())) for part in parts)
+            return any(fullmatch(regex, " ".join(part.split())) for part in parts)
         if tool in ("Edit", "Read") and pattern:
             # `//path` and `~/path` are absolute. Any other pattern matches at any depth.
             glob = expanduser(pattern).replace("**/", "*").rstrip("/")
@@ -5053,7 +5062,7 @@ class ToolRule(Record):
             return any(fnmatchcase(f"{each}/".lower(), f"*/{glob}/*".lower()) for each in spellings)
         if pattern.startswith("domain:"):
             text = " ".join(strings_in(arguments)).lower()
-            hosts = re.findall(r"://(?:[^/\s]*@)?([\w.-]+)", text)
+            hosts = findall(r"://(?:[^/\s]*@)?([\w.-]+)", text)
             return not hosts or any(fnmatchcase(host, pattern[7:].lower()) for host in hosts)
         return True
 
@@ -5107,13 +5116,13 @@ def usage_limit_reset(error: str, failed_at: float) -> float | None:
     delay = r"(?i)(?:resets?|retry|retrying|again) (?:in|after)(?: ~)?((?: ?[\d.]+ ?[a-z]+)+)"
     if wait := re.search(delay, error):
         units = {"d": DAY, "h": 3600, "m": 60, "s": 1}
-        parts = re.findall(r"(\d{1,6})[.\d]* ?([dhms])(?!s)", wait[1])
+        parts = findall(r"(\d{1,6})[.\d]* ?([dhms])(?!s)", wait[1])
         return failed_at + sum(int(number) * units[unit] for number, unit in parts)
     clock = (
         r"(?i)(?:again at|resets at|resets) (?:(\w{3} \d+)\w*,? (?:at |(\d{4}),? )?)?"
         r"(\d+)(:\d\d)? ?([AP]M)"
     )
-    for day, year, hour, minute, half in re.findall(clock, error):
+    for day, year, hour, minute, half in findall(clock, error):
         for days in (0, 1, 31):  # a missing day or year is this one, or else the next
             form = f"{day or '%b %d'} {year or '%Y'} {hour}{minute or ':00'} {half}"
             text = time.strftime(form, time.localtime(failed_at + days * DAY))
@@ -5159,11 +5168,6 @@ class Driver:
         self.tool_processes: dict[int, OptionalStr] = {}  # each pid to kill, with its start time
 
     @property
-    def program(self) -> str:
-        """The absolute path of the agent's program."""
-        return self.agent.executable()
-
-    @property
     def task(self) -> Task:
         """The task whose turn this is."""
         return self.request.task
@@ -5193,7 +5197,7 @@ class Driver:
         import subprocess
 
         directory = self.task.working_directory
-        argv = [self.program, *self.attach_argv(), *flags]
+        argv = [self.agent.executable(), *self.attach_argv(), *flags]
         subprocess.call(argv, cwd=directory, env=os.environ | {"PWD": directory})
 
     def attach(self, request: TurnRequest) -> Strings:
@@ -5226,16 +5230,16 @@ class Driver:
             return [
                 f"{'Read' if tool == 'Read' else 'Edit'}(/{path})"
                 for path in paths
-                if re.fullmatch(r"/[^\x00-\x1f()*?\[\]\\]+", path)
+                if fullmatch(r"/[^\x00-\x1f()*?\[\]\\]+", path)
             ]
         command = get_text(arguments, "command").replace("2>&1", "")
         # With these characters, the agent judges more than each command's first words.
         if tool != "Bash" or re.search(r"[$`<>\n]", command):
-            return [tool] if re.fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool) else []
+            return [tool] if fullmatch(r"[A-Z]\w*|mcp__[\w-]*", tool) else []
         rules = []
         unquoted = re.sub(r""""[^"]*"|'[^']*'""", "_", command)
         for program, *rest in filter(None, map(str.split, re.split(r"[;|&]+", unquoted))):
-            if not re.fullmatch(r"[\w./+-]+", program) or program in ("for", "if", "while"):
+            if not fullmatch(r"[\w./+-]+", program) or program in ("for", "if", "while"):
                 return ["Bash"]
             if program in ("git", "npm", "cargo", "go", "docker") and rest and rest[0].isalpha():
                 program += " " + rest[0]
@@ -5269,11 +5273,7 @@ class Driver:
             event.text += f" ({reason})"
         else:
             event.rules = self.permitting_rules(tool, arguments)
-        if (
-            event.rules == ["Bash"]
-            and re.fullmatch(r"[^()*\n]{1,290}", target)
-            and is_os_text(target)
-        ):
+        if event.rules == ["Bash"] and fullmatch(r"[^()*\n]{1,290}", target) and is_os_text(target):
             event.exact_rules = [f"Bash({target})"]
         return event
 
@@ -5321,7 +5321,7 @@ class Driver:
             self.running.add(turn.call)
         elif turn.kind == "result":
             self.running.discard(turn.call)
-            self.busy_until = time.monotonic() + 0.5
+            self.busy_until = monotonic() + 0.5
         return Event("turn", turn=turn)
 
     def start(self, argv: Strings, env: StringMap) -> None:
@@ -5336,7 +5336,7 @@ class Driver:
             write_file(self.log_path, b"", durable=False)
             with open(self.log_path, "ab") as log:
                 self.process = subprocess.Popen(
-                    [self.program, *argv],
+                    [self.agent.executable(), *argv],
                     cwd=directory,
                     env={**os.environ, **env, "PWD": directory},
                     stdin=subprocess.PIPE,
@@ -5372,7 +5372,7 @@ class Driver:
                 try:
                     self.unsent = self.unsent[os.write(stdin.fileno(), self.unsent) :]
                 except BlockingIOError:  # macOS can report a full pipe as writable
-                    time.sleep(0.002)
+                    sleep(0.002)
                 except BrokenPipeError:
                     self.unsent = b""
                 if prompt and not self.unsent:
@@ -5388,7 +5388,7 @@ class Driver:
                 yield parse_record(bytes(line))
                 return
             if readable and not data:
-                time.sleep(0.002)  # it has closed its output and is about to exit
+                sleep(0.002)  # it has closed its output and is about to exit
             yield {}
 
     def stop(self, gently: bool = False) -> None:
@@ -5401,15 +5401,15 @@ class Driver:
         if self.process.poll() is not None or (gently and self.is_busy()):
             return
         if not self.interrupted_at:
-            self.interrupted_at = time.monotonic()
+            self.interrupted_at = monotonic()
             self.record_tool_processes()
             self.interrupt()
-        elif time.monotonic() > self.interrupted_at + 5:
+        elif monotonic() > self.interrupted_at + 5:
             send_signal(self.process.pid, "SIGKILL", group=True)
 
     def is_busy(self) -> bool:
         """Return whether a gentle stop has to wait, because a tool call has not finished."""
-        return bool(self.running) or time.monotonic() < self.busy_until
+        return bool(self.running) or monotonic() < self.busy_until
 
     def interrupt(self) -> None:
         """Ask the agent to end its turn now."""
@@ -5434,7 +5434,7 @@ class Driver:
         with self.process:  # closes its pipes
             while self.process.poll() is None:
                 self.stop()
-                time.sleep(0.02)
+                sleep(0.02)
         for pid, start in self.tool_processes.items():
             if processes().is_same_process(pid, start):
                 send_signal(pid, "SIGKILL")
@@ -5630,7 +5630,7 @@ class SessionReader(AgentProgram):
                     for path in filter(is_os_text, pending.pop(turn.call, ())):
                         edited[path] = max(turn.time, edited.get(path, ""))
                 elif turn.is_message and turn.kind != "reply" and source is ref:
-                    prompts[turn.time] = clip(one_line(turn.text[:400]), 200)
+                    prompts[turn.time] = clip_line(turn.text[:400], 200)
         return {
             real_path(path): prompts[max(sent for sent in prompts if sent <= when)]
             for path, when in edited.items()
@@ -5911,7 +5911,7 @@ class SessionRepairer(SessionReader):
             path
             for root in self.roots()
             for path in files_under(root)
-            if re.fullmatch(self.UNKNOWN_FILE, path.removeprefix(root))
+            if fullmatch(self.UNKNOWN_FILE, path.removeprefix(root))
         ]
 
     def is_preferred(self, row: Session) -> bool:
@@ -5949,7 +5949,7 @@ class SessionRepairer(SessionReader):
                 return [Finding("unreadable", "unknown", error_message(error))]
 
         workers = Workers(check_one, refs, [self.read_cost(ref) * 8 for ref in refs])
-        return dict(itertools.chain.from_iterable(workers.results(progress)))
+        return dict(chain.from_iterable(workers.results(progress)))
 
     def repair(self, ref: TranscriptRef, force: bool, transaction: Transaction | None) -> Findings:
         """Add a session's repair to the transaction, and return its findings with `repaired` set.
@@ -6027,7 +6027,7 @@ class SessionTransfer(SessionReader):
         turns = (
             each for each in self.comparable_turns(ref) if each.is_message or each.kind == "tool"
         )
-        return [zlib.crc32(turn.text.encode(errors="replace")) for turn in turns]
+        return [crc32(turn.text.encode(errors="replace")) for turn in turns]
 
     def write_session(self, title: str, directory: str, messages: list[Message]) -> str:
         """Store the messages as a new session in the agent's own format, and return its id."""
@@ -6166,7 +6166,7 @@ def describe_refusal(message: str, details: str = "") -> str:
     )
     if not re.search(permanent, text) or re.search(temporary, text):
         return ""
-    return f"Its last prompt was refused: {clip(one_line(message), 300)}"
+    return f"Its last prompt was refused: {clip_line(message, 300)}"
 
 
 def unexplained_refusal(refusal: str) -> Findings:
@@ -6382,7 +6382,7 @@ class FileAgent(Agent):
             later_metadata = lines.read(size, lines.size)
         if transaction:
             transaction.expect_unchanged(path, stamp)
-            transaction.write(path, itertools.chain(chunks_of(backup), [later_metadata]))
+            transaction.write(path, chain(chunks_of(backup), [later_metadata]))
             twins = f"{entry.directory}/twins"
             for saved in files_under(twins):
                 # Earlier releases kept only the name, of a file in the same directory.
@@ -6567,7 +6567,7 @@ def claude_user_turns(text: str) -> Turns:
         text = re.sub(rf"(?s)<({tags})>.*?</\1>|\A\s*<(?:{tags})>.*", "", text)
     text = text.strip()
     if text.startswith(("<command-", "<bash-input>")):
-        parts = re.findall(r"(?s)<(command-name|command-args|bash-input)>(.*)</\1>", text)
+        parts = findall(r"(?s)<(command-name|command-args|bash-input)>(.*)</\1>", text)
         return [Turn("command", " ".join(content for _, content in parts).strip())]
     generated = ("[Request interrupted by user", "Caveat: The messages below were generated")
     return [Turn("prompt", text)] if text and not text.startswith(generated) else []
@@ -6731,7 +6731,7 @@ class RecordNode(RecordLink):
         self.parts = []  # its images, large texts, foreign calls, tool references and invalid names
         for path, kind, value in self.message_parts(message, "message"):
             if kind in ("call-id", "tool-name"):
-                if not re.fullmatch(r"[A-Za-z0-9_-]{0,128}", value):
+                if not fullmatch(r"[A-Za-z0-9_-]{0,128}", value):
                     self.parts.append(MessagePart(at, path, kind, name=value))
                 continue
             if kind in ("text", "input", "nested"):
@@ -6850,7 +6850,7 @@ class RecordTree:
         seconds = parse_time(orphan.time) or 0
         first, last = (timestamp(seconds - gap, precise=True) for gap in (self.BRIDGED_SECONDS, 0))
         near = (node for node in nodes if first <= node.time <= last)
-        return max(near, key=operator.attrgetter("time", "at"), default=None)
+        return max(near, key=attrgetter("time", "at"), default=None)
 
     def follows_rewind(self, prompt: RecordNode) -> bool:
         """Return whether a rewind was recorded between the previous turn and the next prompt."""
@@ -6966,7 +6966,7 @@ class RecordTree:
     def valid_name(name: str) -> str:
         """Return a replacement for a call id or tool name that the API accepts and stays unique."""
         start = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:50]
-        return f"{start}_{zlib.crc32(name.encode(errors='replace')):08x}"
+        return f"{start}_{crc32(name.encode(errors='replace')):08x}"
 
     def invalid_names(self) -> FindingStream:
         """Find call ids and tool names that the API refuses."""
@@ -7223,7 +7223,7 @@ class ClaudeDriver(Driver):
 
     def describe_sign_in(self) -> str:
         """Describe how Claude Code is signed in, by asking it. Raise if it is not."""
-        result = run(self.program, "auth", "status")
+        result = run(self.agent.executable(), "auth", "status")
         if result.status:
             raise OrcError("not signed in. Run `claude auth login`, or set ANTHROPIC_API_KEY.")
         method = get_text(parse_record(result.output), "authMethod")
@@ -7249,7 +7249,7 @@ class ClaudeDriver(Driver):
         flags = ["--continue"]
         if task.session_id:
             flags = ["--resume" if self.request.resuming else "--session-id", task.session_id]
-        name = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)}"
+        name = f"{task.id} {task.phase}: {clip_line(task.title, 60)}"
         flags += ["--name", name, "--permission-mode", task.permission_mode]
         if task.current_model:
             flags += ["--model", task.current_model]
@@ -7616,7 +7616,7 @@ class ClaudeReader(ClaudeSettings):
                     leaf = get_text(record, "leafUuid")
                     titles.setdefault(leaf, get_text(record, "summary"))
         for block in lines.blocks_from_end() if titles else ():
-            for uuid in map(bytes.decode, re.findall(rb'"uuid": ?"([\w-]+)"', block)[::-1]):
+            for uuid in map(bytes.decode, findall(rb'"uuid": ?"([\w-]+)"', block)[::-1]):
                 if uuid in titles:
                     return titles[uuid]
         return ""
@@ -7694,7 +7694,7 @@ class ClaudeReader(ClaudeSettings):
             last_title = b""  # the same title record is written again after every turn
             seen = set()  # Claude Code has been known to write every record twice
             # A message typed mid-turn may be in a queue record, in an attachment, or in both.
-            mid_turn = collections.Counter[tuple[bool, str]]()
+            mid_turn = Counter[tuple[bool, str]]()
             for at, line in lines.lines_from(start, skip):
                 if line == last_title:
                     continue
@@ -8089,7 +8089,7 @@ class AcpDriver(Driver):
                 outcome = {"outcome": "selected", "optionId": choice.get("optionId")}
         self.send(id=message["id"], result={"outcome": outcome})
         if self.agent.loses_answers and (tool in ("Edit", "Bash") or not is_allowed):
-            self.deadlines[name] = time.monotonic() + self.STUCK_SECONDS
+            self.deadlines[name] = monotonic() + self.STUCK_SECONDS
         yield from self.log_call(name)
         if is_allowed:
             self.allowed_calls.add(name)
@@ -8223,7 +8223,7 @@ class AcpDriver(Driver):
                     return message
             elif message:
                 yield from self.continue_handshake(message)
-            elif any(time.monotonic() > deadline for deadline in self.deadlines.values()):
+            elif any(monotonic() > deadline for deadline in self.deadlines.values()):
                 self.deadlines.clear()
                 self.was_stuck = True
                 self.send(method="session/cancel", params={"sessionId": self.session_id})
@@ -8358,7 +8358,7 @@ class CodexReader(FileAgent):
             for name, stamp in files.items():
                 session_id = name[self.SESSION_ID]
                 is_current = name[:-4] not in files  # else it has been decompressed
-                if re.fullmatch(self.FILE_NAME, name) and is_uuid(session_id) and is_current:
+                if fullmatch(self.FILE_NAME, name) and is_uuid(session_id) and is_current:
                     title = titles().get(session_id)
                     yield TranscriptRef(
                         self.name, session_id, f"{directory}/{name}", (*stamp, title)
@@ -8639,7 +8639,7 @@ class CodexProcesses(CodexReader):
         refs = (
             TranscriptRef(self.name, basename(path)[self.SESSION_ID], path, stamp)
             for path in paths
-            if is_within(path, root) and re.fullmatch(self.FILE_NAME, basename(path))
+            if is_within(path, root) and fullmatch(self.FILE_NAME, basename(path))
             if (stamp := stamp_of(path))
         )
         return sorted(refs, key=lambda ref: -ref.stamp[MODIFIED])
@@ -8982,7 +8982,7 @@ class CodexRepair(CodexStorage):
                 cut = json.dumps({"cut": RecordTree.shorten_text(item["arguments"])})
                 edits["long-call"].append(Edit(at, ("payload", "arguments"), cut))
             item_id = get_text(item, "id") if record.get("type") == "response_item" else ""
-            if not re.fullmatch(self.OPENAI_ITEM_ID, item_id):
+            if not fullmatch(self.OPENAI_ITEM_ID, item_id):
                 edits["item-id"].append(Edit(at, ("payload", "id"), None))
             if item.get("type") == "reasoning":
                 bare = {key: item[key] for key in item if key not in ("id", "content")}
@@ -9113,7 +9113,7 @@ class CodexRepair(CodexStorage):
         """
         if stored := re.search(rb'"ordinal":(\d{1,15}),', first_line[:100]):
             ordinal = int(stored[1])
-        parents = re.findall(r'"forked_from_id":"([\w-]+)"', first_line.decode(errors="replace"))
+        parents = findall(r'"forked_from_id":"([\w-]+)"', first_line.decode(errors="replace"))
         paths = {
             self.file_id(path): path
             for root in self.roots()
@@ -9422,7 +9422,7 @@ class Codex(CodexProcesses, CodexRepair, CodexTransfer):
         for config in self.config_directories(directory):
             for name in ("config", "managed_config", "requirements"):
                 with suppress(OSError):
-                    values.update(re.findall(pattern, read_text(f"{config}/{name}.toml", MB)))
+                    values.update(findall(pattern, read_text(f"{config}/{name}.toml", MB)))
         return values
 
     def sandbox_kind(self, directory: str) -> str:
@@ -9506,7 +9506,7 @@ def gemini_project_hash(directory: str) -> str:
     """Return the hash by which Gemini identifies a project's directory."""
     import hashlib
 
-    return hashlib.sha256(os.fsencode(directory)).hexdigest()
+    return hashlib.sha256(fsencode(directory)).hexdigest()
 
 
 def gemini_project_marker(path: str) -> str:
@@ -9617,7 +9617,7 @@ class GeminiTranscript:
         if not document:
             document = self.recovered_header()
             head = text[:2000].partition('"messages"')[0]
-            document.update(re.findall(r'"(\w+)":\s*"([^"\\]*)"', head))
+            document.update(findall(r'"(\w+)":\s*"([^"\\]*)"', head))
             records = self.agent.salvage_records(text.encode())
             document["messages"] = [record for record in records if "type" in record]
             edits = [Edit(0, (), encode_record(document))]
@@ -9820,7 +9820,7 @@ class GeminiReader(FileAgent):
 
         def refs() -> RefStream:
             for name, stamp in files.items():
-                match = re.fullmatch(r"session-.*-(\w{8})\.jsonl?", name)
+                match = fullmatch(r"session-.*-(\w{8})\.jsonl?", name)
                 if match and f"{name}l" not in files:  # a newer Gemini continues .json as .jsonl
                     yield TranscriptRef(self.name, match[1], f"{chats}/{name}", (*stamp, marker))
 
@@ -10021,7 +10021,7 @@ class GeminiRepair(GeminiReader):
             retention = get_typed(layer.get("general"), "sessionRetention", dict)
             if retention.get("enabled") is False:
                 return float("inf")
-            if period := re.fullmatch(r"(\d{1,6})([hdwm])", get_text(retention, "maxAge")):
+            if period := fullmatch(r"(\d{1,6})([hdwm])", get_text(retention, "maxAge")):
                 return int(period[1]) * days_per_unit[period[2]]
             if "maxCount" in retention:
                 return self.default_retention
@@ -10054,7 +10054,7 @@ class GeminiTransfer(GeminiRepair):
     def project_name(self, directory: str, root: str) -> str:
         """Return the name under a root that Gemini has registered for a project, or ""."""
         name = get_text(self.project_names(root), directory)
-        return name if re.fullmatch(r"[\w-]+", name) else ""
+        return name if fullmatch(r"[\w-]+", name) else ""
 
     def home_path(self, name: str, directory: OptionalStr, root: str = "") -> str:
         """Return where Gemini expects a project's transcript, and create the directory for it.
@@ -10069,7 +10069,7 @@ class GeminiTransfer(GeminiRepair):
         marker = gemini_project_marker(path)
         make_private_directory(dirname(path))
         if not exists(marker):
-            write_atomic(marker, os.fsencode(directory))
+            write_atomic(marker, fsencode(directory))
         return path
 
     def relocate_record(self, record: Json, directory: str) -> Json | None:
@@ -10282,7 +10282,7 @@ priority = 0
         tool that the user may have denied in `policies` or in the settings.
         """
         denials = "".join(rule for rule in "\n".join(policies).split("[[rule]]") if "deny" in rule)
-        denied = "".join(re.findall(r"toolName\W*?=\s*(\[[^]]*|.*)", denials))
+        denied = "".join(findall(r"toolName\W*?=\s*(\[[^]]*|.*)", denials))
         denied += "".join(strings_in([self.setting([layer], "tools.exclude") for layer in layers]))
         core = self.setting(layers, "tools.core")
         for layer in layers:
@@ -10291,7 +10291,7 @@ priority = 0
                     continue
                 yield self.format_rule("*", "deny", 998, **{"toolAnnotations._serverName": name})
                 server = re.sub(r"[^\w-]", "_", name)
-                for tool in re.findall(rf"mcp__{server}__([\w-]+)", ",".join(task.allow)):
+                for tool in findall(rf"mcp__{server}__([\w-]+)", ",".join(task.allow)):
                     full_name = f"mcp_{server}_{tool}"
                     spellings = {full_name, f"mcp_{server}_*", "mcp_*"}
                     is_listed = core is None or spellings.intersection(strings_in(core))
@@ -10312,10 +10312,10 @@ priority = 0
             rule = {
                 key: [
                     json.loads(quoted) if quoted else literal
-                    for quoted, literal in re.findall(self.TOML_STRING, value)
+                    for quoted, literal in findall(self.TOML_STRING, value)
                 ]
                 or [value]
-                for key, value in re.findall(r"(?m)^\s*([\w.]+)\s*=\s*(\[[^]]*|.*)", text)
+                for key, value in findall(r"(?m)^\s*([\w.]+)\s*=\s*(\[[^]]*|.*)", text)
             }
             patterns = [f'"command":"{each}' for each in rule.get("commandRegex", ())]
             patterns += rule.get("argsPattern", ())
@@ -10366,7 +10366,7 @@ priority = 0
     def tool_name(self, kind: str, title: str) -> OptionalStr:
         if kind == "search" and title.startswith('Searching the web for: "'):
             return "WebSearch"
-        match = re.fullmatch(r"(.+) \((.+) MCP Server\)", title)
+        match = fullmatch(r"(.+) \((.+) MCP Server\)", title)
         if not match or kind in AcpDriver.TOOLS:
             return None
         return re.sub(r"[^\w-]", "_", f"mcp__{match[2]}__{match[1]}")
@@ -10403,7 +10403,7 @@ class OpenCodeReader(Agent):
         return xdg_directory("XDG_DATA_HOME", "~/.local/share", "opencode")
 
     def is_session_id(self, text: str) -> bool:
-        return bool(re.fullmatch(r"(?a)ses_\w+", text))
+        return bool(fullmatch(r"(?a)ses_\w+", text))
 
     def is_version_2(self) -> bool:
         """Return whether the installed agent is OpenCode 2."""
@@ -10715,7 +10715,7 @@ class OpenCodeProcesses(OpenCodeReader):
         request = (
             f"GET {path} HTTP/1.0\r\nHost: 127.0.0.1:{port}\r\nConnection: close\r\n"
             f"Authorization: Basic {key.decode()}\r\n"
-            f"x-opencode-directory: %{os.fsencode(directory).hex('%')}\r\n\r\n"
+            f"x-opencode-directory: %{fsencode(directory).hex('%')}\r\n\r\n"
         )
         with suppress(OSError, OverflowError), local_request(port, request) as stream:
             return parse_record(stream.read(MB))
@@ -10724,7 +10724,7 @@ class OpenCodeProcesses(OpenCodeReader):
     def service_get(self, path: str, running: RunningAgent) -> Any:
         """Return the data at a URL path of OpenCode 2's service, or None if it is not running."""
         service = self.read_state("service.json")
-        port = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", get_text(service, "url"))
+        port = fullmatch(r"http://127\.0\.0\.1:(\d{1,5})/?", get_text(service, "url"))
         if not port or not processes().start_token(service.get("pid")):
             return None
         password = service.get("password")
@@ -11031,7 +11031,7 @@ class OpenCodeTransfer(OpenCodeRepair):
         """Build a document as the installed version would export it, and import that."""
 
         def new_id(prefix: str, clock: int) -> str:
-            return f"{prefix}_{clock % 2**48:012x}{os.urandom(7).hex()}"
+            return f"{prefix}_{clock % 2**48:012x}{urandom(7).hex()}"
 
         is_version_2 = self.is_version_2()
         model = (
@@ -11182,10 +11182,10 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
 
         if "permissions" in agent:  # version 2
             shell = "shell"
-            rules = map(operator.itemgetter("action", "resource", "effect"), agent["permissions"])
+            rules = map(itemgetter("action", "resource", "effect"), agent["permissions"])
         else:
             shell = "bash"
-            rules = map(operator.itemgetter("permission", "pattern", "action"), agent["permission"])
+            rules = map(itemgetter("permission", "pattern", "action"), agent["permission"])
         mcp = [re.sub(r"(?a)[^\w-]", "_", server) + "_*" for server in servers]
         asking = {"allow": "ask", "ask": "ask", "deny": "deny"}
         # orc would permit any read in the task's directory, even of `.env`, so reads must not ask.
@@ -11253,7 +11253,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
     def tool_name(self, kind: str, title: str) -> OptionalStr:
         if kind in AcpDriver.TOOLS:
             return None
-        if re.fullmatch(r"[\w-]+_[\w-]+", title):
+        if fullmatch(r"[\w-]+_[\w-]+", title):
             return "mcp__" + title.replace("_", "__", 1)
         return "WebSearch" if title == "websearch" else None
 
@@ -11521,7 +11521,7 @@ class HomeBackups:
             state = "expired"
             if entry.state != "expired":
                 state = "deleted"
-                title = clip(one_line(summary.title or summary.fallback), 60)
+                title = clip_line(summary.title or summary.fallback, 60)
                 self.seen.setdefault("news", {})[name] = title
             origin = entry.origin or summary.id
             self.entries[new.id] = Backup(new, state, time.time(), entry.pinned, origin=origin)
@@ -12048,8 +12048,8 @@ class Orbital:
         """
         source = f"{self.root}/{file}"
         moment = sortable_time(began, getmtime(source))
-        if not (isinstance(identity, str) and re.fullmatch(r"\w{1,64}", identity)):
-            identity = f"orbital-{zlib.crc32(json.dumps(identity).encode()):08x}"
+        if not (isinstance(identity, str) and fullmatch(r"\w{1,64}", identity)):
+            identity = f"orbital-{crc32(json.dumps(identity).encode()):08x}"
         row = Session(identity, "orbital", "", AGENTS.default.name, moment, moment, source=source)
         row.directory = row.project = self.root
         row.specs = tuple(filter(is_os_text, strings_in(specs)))
@@ -12060,7 +12060,7 @@ class Orbital:
     def worktree_row(self, entry: Any) -> Session:
         """Build the row for an entry of `worktree-state.json`, marking a broken worktree."""
         keys = ("sessionId", "path", "name", "branch")
-        identity, stored, name, branch = (get_typed(entry, key, str) for key in keys)
+        identity, stored, name, branch = (get_text(entry, key) for key in keys)
         path = self.resolve(stored)
         row = self.row(
             self.WORKTREES,
@@ -12096,11 +12096,11 @@ class Orbital:
         began = state.get("started_at")
         identity = state.get("session_id") or [began]
         row = self.row(self.MAIN, identity, state.get("active_files"), began, name="Main session")
-        directory = self.resolve(get_typed(state, "working_dir", str))
+        directory = self.resolve(get_text(state, "working_dir"))
         if directory and isdir(directory):  # it is out of date if the project has moved
             row.directory = directory
         pid = str(state.get("pid"))
-        if re.fullmatch(r"[0-9]{1,9}", pid) and processes().start_token(int(pid)):
+        if fullmatch(r"[0-9]{1,9}", pid) and processes().start_token(int(pid)):
             row.reason = RUNNING
         yield row
 
@@ -12139,7 +12139,7 @@ class Orbital:
     def base_branch(self, row: Session) -> str:
         """Return the branch from which a row's worktree was made, or "" if it is not recorded."""
         entry = next(self.entries_for(row, read_json_or_empty(row.source)), None)
-        return get_typed(entry, "originalBranch", str)
+        return get_text(entry, "originalBranch")
 
     @staticmethod
     def take_lock(path: str) -> bool:
@@ -12148,7 +12148,7 @@ class Orbital:
         A lock is stale after 30 seconds or its holder's death. Then it is deleted for the next try.
         """
         with suppress(FileExistsError), open(path, "x") as file:
-            file.write(f"{os.getpid()}\n")
+            file.write(f"{getpid()}\n")
             return True
         with suppress(FileNotFoundError):
             pid = read_text(path, KB).strip()
@@ -12818,8 +12818,8 @@ class TaskFiles:
             record = f"{Repo(location.root).git_dir}/worktrees/{basename(lost)}"
             partner = RepoLocation.read_pointer(f"{record}/gitdir")
             if lost != record and partner and not exists(partner):
-                write_atomic(f"{record}/gitdir", os.fsencode(f"{path}/.git\n"))
-                write_atomic(f"{path}/.git", os.fsencode(f"gitdir: {record}\n"))
+                write_atomic(f"{record}/gitdir", fsencode(f"{path}/.git\n"))
+                write_atomic(f"{path}/.git", fsencode(f"gitdir: {record}\n"))
                 return RepoLocation.of(path)
         return location
 
@@ -13053,7 +13053,7 @@ class TaskFiles:
         except EXPECTED_ERRORS as error:
             return review.replace(size=f"Its changes cannot be read: {error_message(error)}")
         if stat:  # such as "2 files changed, 10 insertions(+), 3 deletions(-)"
-            numbers = {letter: int(n) for n, letter in re.findall(r"(\d+) (\w)", stat)}
+            numbers = {letter: int(n) for n, letter in findall(r"(\d+) (\w)", stat)}
             review.size = (
                 f"{count(numbers['f'], 'file')}, +{numbers.get('i', 0)} -{numbers.get('d', 0)}"
             )
@@ -13166,7 +13166,7 @@ class TaskFiles:
             elif not any(".git" in directories + files for _, directories, files in os.walk(path)):
                 sizes[name] = directory_size(path)
         ascending = sorted(sizes, key=sizes.__getitem__)
-        totals = zip(ascending, itertools.accumulate(sorted(sizes.values())))
+        totals = zip(ascending, accumulate(sorted(sizes.values())))
         return {name: sizes[name] for name, total in totals if total > 100 * MB}
 
 
@@ -13199,7 +13199,7 @@ class Workspace(TaskFiles):
             checkpoint["passed"] = True
         summary = task.summaries.get(task.phase)
         if summary and label == f"after {task.phase}":
-            checkpoint["note"] = clip(one_line(summary[:400]), 80)
+            checkpoint["note"] = clip_line(summary[:400], 80)
         if task.origin and exists(f"{Repo(task.directory).git_dir}/MERGE_HEAD"):
             checkpoint["cleaned"] = True  # no rewind can bring back an unfinished merge
         if self.has_work_after_merge(repo, commit):
@@ -13320,7 +13320,7 @@ class Workspace(TaskFiles):
         if task.base_commit:
             start = repo.commit_tree(f"{task.base_commit}^{{tree}}", "", task.base_commit)
             self.add_checkpoint(repo, start, "start").update(iteration=0, session=None)
-        os.makedirs(task.working_directory, exist_ok=True)
+        makedirs(task.working_directory, exist_ok=True)
         notify(f"Working in {task.working_directory}, on the branch {task.branch}.")
 
     def follow_renames(self) -> None:
@@ -13353,7 +13353,7 @@ class Workspace(TaskFiles):
                     f"The branch has other versions of {', '.join(skipped)}, which stay."
                     f" The checkpoint's versions are in the commit {task.snapshot}."
                 )
-        os.makedirs(task.working_directory, exist_ok=True)  # git keeps no empty subdirectory
+        makedirs(task.working_directory, exist_ok=True)  # git keeps no empty subdirectory
 
     def move_branch_if_needed(self, transaction: Transaction, repo: Repo, checkpoint: str) -> None:
         """Move the task's branch to a checkpoint too, if a rewind crosses another branch's commits.
@@ -13498,7 +13498,7 @@ class HandoverTranscript:
         A tool call becomes a line of text. Thinking, tool output and abandoned turns are dropped.
         """
         text = turn.text
-        excerpt = clip(one_line(text[:1000]), 200)
+        excerpt = clip_line(text[:1000], 200)
         is_users = turn.kind in ("prompt", "command")
         if turn.is_report:
             text = get_text(turn.arguments, "summary") or "[Reported]"
@@ -13566,7 +13566,7 @@ class HandoverTranscript:
         previous = AGENTS.for_task(task)
         ref = task.session_id and BackupStore().restore(previous, task.session_id)
         messages = ref and task.briefed and cls(previous.turns(ref)).messages
-        title = f"{task.id} {task.phase}: {clip(one_line(task.title), 60)} (from {previous.label})"
+        title = f"{task.id} {task.phase}: {clip_line(task.title, 60)} (from {previous.label})"
         session_id = (
             agent.write_session(title, task.working_directory, messages)
             if messages
@@ -14397,7 +14397,7 @@ class IdResolver:
     def short_ids(self, rows: Sequence[Session]) -> Strings:
         """Return, for each row, the shortest id that names it from the working directory."""
         catalog = self.catalog
-        counts = collections.Counter(row.id for row in rows)
+        counts = Counter(row.id for row in rows)
         handles = []
         for row in rows:
             handle = self.short_id(row.id)
@@ -14632,7 +14632,7 @@ class Search:
 
         The whole query counts as one more word, so a session that has it as a phrase comes first.
         """
-        titles = re.findall(self.WORD, fold_case(" ".join(row.name for row in self.task_rows)))
+        titles = findall(self.WORD, fold_case(" ".join(row.name for row in self.task_rows)))
         vocabulary = "\n".join([self.index.vocabulary(self.keys), *titles])
         typed = fold_case(" ".join(phrases))
         pieces = [  # words are at the odd positions
@@ -14708,7 +14708,7 @@ class Search:
             if (typed or all(has)) and (not self.file or self.prompts.keys() & own):
                 score = sum(itertools.compress(weights, has))
                 scored.append((score, not (missing or self.file), row))
-        scored.sort(key=operator.itemgetter(0, 1), reverse=True)  # ties stay newest first
+        scored.sort(key=itemgetter(0, 1), reverse=True)  # ties stay newest first
         best = [row for score, _, row in scored if not terms or score > scored[0][0] / 2]
         return catalog.with_slow_checks(
             [
@@ -14761,10 +14761,8 @@ class Search:
         ]
         terms = [[phrase] for phrase in Search.phrases(fold_case(query)) if phrase.strip()]
         if terms and not any(term[0] in text for _, text in texts for term in terms):
-            vocabulary = "\n".join(
-                set(re.findall(Search.WORD, " ".join(text for _, text in texts)))
-            )
-            typed = re.findall(Search.WORD, fold_case(query))
+            vocabulary = "\n".join(set(findall(Search.WORD, " ".join(text for _, text in texts))))
+            typed = findall(Search.WORD, fold_case(query))
             terms = list(filter(None, (Search.closest_words(word, vocabulary) for word in typed)))
         spellings = distinct(*terms)
         hits = [(offset, text) for offset, text in texts if any(word in text for word in spellings)]
@@ -14830,7 +14828,7 @@ class Search:
         """
         if not 3 <= len(typed) <= 60:
             return [typed]
-        known = set(re.findall("['’]?".join(re.findall(r"\w", typed)), vocabulary))
+        known = set(findall("['’]?".join(findall(r"\w", typed)), vocabulary))
         if known or len(typed) == 3:
             return sorted(known)
         typos = 1 if len(typed) < 9 else 2
@@ -14888,7 +14886,7 @@ class Search:
     @staticmethod
     def phrases(query: str) -> Strings:
         """Split a typed query into words, keeping those in double quotes together."""
-        return [quoted or word for quoted, word in re.findall(r'["“]([^"”]+)["”]|(\S+)', query)]
+        return [quoted or word for quoted, word in findall(r'["“]([^"”]+)["”]|(\S+)', query)]
 
     @staticmethod
     def in_subprocess(
@@ -15219,7 +15217,7 @@ class Runner:
         self.save()
         self.notify(f"{task.reason} Waiting.")
         while timestamp() < until and not self.is_stop_requested():
-            time.sleep(0.1)
+            sleep(0.1)
         task.reason = None
 
     def run_command(self, kind: str) -> CommandResult:
@@ -15294,7 +15292,7 @@ class Runner:
         """Return whether the verify command names an ignored file that is only in `origin`."""
         names = [
             name
-            for name in re.findall(r"(?<![\w./~$-])[\w.][\w./-]*", self.task.verify or "")
+            for name in findall(r"(?<![\w./~$-])[\w.][\w./-]*", self.task.verify or "")
             if isfile(f"{origin}/{name}") and not exists(f"{self.task.working_directory}/{name}")
         ]
         return bool(names and Repo(origin).would_ignore(names))
@@ -15813,7 +15811,7 @@ class TaskAccess:
         top = checkout.directory
         for other in self.running_in(top):
             raise OrcError(f"{other} is running in the same directory. Pause it first.", "busy")
-        callers = processes().ancestry(os.getpid())
+        callers = processes().ancestry(getpid())
         for agent in AGENTS.running_agents():
             if (
                 agent.pid not in callers
@@ -16266,7 +16264,7 @@ class Delivery(TaskAccess):
         """Return the failure for a conflict in these files, with the way to resolve it by hand."""
         argv = ["status"] if self.merge_head() else ["merge", self.base_branch]
         return DeliveryFailure(
-            f"conflict in {clip(one_line(', '.join(names)), 2000)}",
+            f"conflict in {clip_line(', '.join(names), 2000)}",
             "",
             "Or resolve it in the worktree, `git add` each file, and try again:"
             + self.paste_line("git", *argv),
@@ -16333,7 +16331,7 @@ class Delivery(TaskAccess):
             )
         # The commits that it started from or took in, which the base branch may have dropped.
         listed = repo.try_git("cherry", "-v", base, task.base_commit or base) or ""
-        foreign = re.findall(r"(?m)^\+ (\w+) (.*)", listed)
+        foreign = findall(r"(?m)^\+ (\w+) (.*)", listed)
         if foreign and self.options.verb == "merge":
             oldest, _ = foreign[0]
             if repo.is_ancestor(oldest, "HEAD") and not repo.is_ancestor(oldest, changes.start):
@@ -16361,7 +16359,7 @@ class Delivery(TaskAccess):
                 if files and has_work and not repo.is_ancestor(work, base):
                     yield (
                         f"It would bring back work whose merge was undone. {entry.subject}:"
-                        f" {clip(one_line(', '.join(sorted(files))), 300)}"
+                        f" {clip_line(', '.join(sorted(files)), 300)}"
                     )
 
     def require_confirmation(self, changes: TaskChanges, base: str) -> None:
@@ -16461,7 +16459,7 @@ class Delivery(TaskAccess):
     @property
     def subject(self) -> str:
         """The default commit message: the task's title and id."""
-        return f"{clip(one_line(self.task.title), 72)} ({self.name})"
+        return f"{clip_line(self.task.title, 72)} ({self.name})"
 
     def commit(self, tree: str) -> bool:
         """Commit the staged tree on the task's branch, concluding any merge.
@@ -16623,7 +16621,7 @@ class Delivery(TaskAccess):
             name = task.branch or ""
             if name.startswith("worktree-"):  # the user has not renamed it, so use the title
                 title = task.title.partition("\n")[0].lower().replace("'", "")
-                slug = "-".join(re.findall(r"[^\W_]+", title))
+                slug = "-".join(findall(r"[^\W_]+", title))
                 name = re.sub(r"^(.{1,50})-.*", r"\1", f"{slug}-")[:50].strip("-")
             if not name or name in bases or main.commit_of(f"refs/remotes/{remote}/{name}"):
                 name = f"{name}-{task.id.lower()}".lstrip("-")
@@ -16744,7 +16742,7 @@ class Undo(TaskAccess):
         A task's name is not looked up, since a removed task has no row.
         """
         store = TaskStore.for_directory(here)
-        if not text or re.fullmatch(r"(?i)u[0-9a-f]{6}", text):
+        if not text or fullmatch(r"(?i)u[0-9a-f]{6}", text):
             return cls(store, notify), None, text.lower() or None
         place, _, wanted = text.rpartition(":")
         subject = parse_task_id(wanted)
@@ -16805,7 +16803,7 @@ class Undo(TaskAccess):
 
     def subjects_of(self, entry: JournalEntry) -> Strings:
         """Return the ids of the task and the sessions that an entry changed."""
-        task = get_typed(entry.fields, "task", str).removeprefix(f"{self.root}:")
+        task = get_text(entry.fields, "task").removeprefix(f"{self.root}:")
         names = [entry.subject, task, *entry.steps("conversations")]
         if entry.operation == "rm":  # its only marks hide the task's sessions
             names += [key for _, key, *_ in entry.steps("marks")]
@@ -18001,7 +17999,7 @@ class TaskWatcher:
         Edits by hand and dead runners are looked for only at intervals, or if `thorough`.
         """
         store = self.store
-        now = time.monotonic()
+        now = monotonic()
         changed = set()
         stamp = stamp_of(store.tasks_directory)
         if thorough or stamp != self.directory_stamp or now >= self.next_scan:
@@ -18245,7 +18243,7 @@ class Dispatcher:
                 if reset > timestamp() and reset != announced:
                     announced = reset
                     project.notify(f"Waiting for the usage limit to reset at {local_time(reset)}.")
-                time.sleep(0.1)
+                sleep(0.1)
         return show_changes()
 
     def suspend_all(self, seconds: float) -> None:
@@ -18362,7 +18360,7 @@ class Archive:
                     is_inside &= is_os_text(name)
                     if is_inside and entry.isdir():
                         continue
-                    if not (is_inside and entry.isreg() and re.fullmatch(self.ALLOWED_NAMES, name)):
+                    if not (is_inside and entry.isreg() and fullmatch(self.ALLOWED_NAMES, name)):
                         raise self.refusal(f"{name[:100]} is a link, or has no place in it")
                     total += entry.size
                     if total > self.MAX_BYTES or number >= self.MAX_FILES:
@@ -18404,7 +18402,7 @@ class Archive:
             self.branch = Validators.branch(branch) if branch else None
         except ValueError as error:
             raise self.refusal(f"its manifest lacks {error}") from None
-        self.repository = clip(one_line(get_text(work, "repository")), 100)
+        self.repository = clip_line(get_text(work, "repository"), 100)
         self.task = self.read_task(f"{directory}/task/state.yaml")
         self.histories = {name: self.agent.turn_checksums(self.ref(name)) for name in self.ids}
 
@@ -18476,7 +18474,7 @@ class WorkBundle:
     def has_secret_name(self, name: str) -> bool:
         """Return whether a file's name or directory suggests that it holds a secret."""
         return bool(
-            re.fullmatch(self.SECRET_NAMES, basename(name))
+            fullmatch(self.SECRET_NAMES, basename(name))
             or re.search(r"(^|/)(\.kube|\.aws|\.ssh|\.?secrets)/", name)
         )
 
@@ -18552,7 +18550,7 @@ class WorkBundle:
         fields = repo.git("check-attr", "-z", "--stdin", "filter", stdin="\0".join(names))
         filters = {
             name: value
-            for name, value in sorted(re.findall(r"([^\0]*)\0filter\0([^\0]*)\0", fields))
+            for name, value in sorted(findall(r"([^\0]*)\0filter\0([^\0]*)\0", fields))
             if value not in ("unspecified", "unset")
         }
         lfs = [
@@ -18630,7 +18628,7 @@ class WorkBundle:
         for number, name in enumerate(self.contents["lfs"]):
             JsonLines.update_copy(repo.file(name), f"{target}/lfs/{number}")
         if not dry_run:
-            prefix = f"refs/orc/export/{os.urandom(4).hex()}"
+            prefix = f"refs/orc/export/{urandom(4).hex()}"
             refs = {f"{prefix}/{commit}": commit for commit in commits}
             repo.set_refs(refs)
             try:
@@ -18759,7 +18757,7 @@ class SessionActions:
             if end == offset:
                 if not is_active:
                     return
-                time.sleep(0.05)
+                sleep(0.05)
             offset = end
 
     def session_events(self, follow: bool) -> JsonStream:
@@ -18776,7 +18774,7 @@ class SessionActions:
                 return
             stamp = ref.stamp
             while ref and ref.stamp == stamp:
-                time.sleep(0.1 if agent.is_append_only else 0.5)
+                sleep(0.1 if agent.is_append_only else 0.5)
                 ref = agent.refresh_ref(ref, self.session_id)
 
 
@@ -18934,7 +18932,7 @@ class Resumer(SessionActions):
         worktree = (location.worktree and location.checkout) or next(recorded, directory)
         repo.rebuild_worktree(worktree, row.branch or "")
         repo.populate_worktree(worktree, *self.agent.worktree_settings(repo.directory))
-        os.makedirs(directory, exist_ok=True)
+        makedirs(directory, exist_ok=True)
         self.notify(f"Rebuilt {worktree} from the branch {row.branch}.")
 
     def move(self, typed: str, key: str) -> None:
@@ -18959,7 +18957,7 @@ class Resumer(SessionActions):
         If `/old/src` is gone because `/old` is, that is the project's `src`, or else `here`.
         """
         lost = self.directory
-        gone = next(itertools.filterfalse(isdir, parent_paths(lost)[1:]), lost)
+        gone = next(filterfalse(isdir, parent_paths(lost)[1:]), lost)
         path = (RepoLocation.of(here).root or here) + lost.removeprefix(gone)
         return path if isdir(path) else here
 
@@ -19019,7 +19017,7 @@ class Handover(SessionActions):
         messages = transcript.messages
         if not messages:
             raise OrcError(f"{row.id} has no session to hand over.")
-        title = f"{clip(one_line(row.name), 80)} (from {self.agent.label})"
+        title = f"{clip_line(row.name, 80)} (from {self.agent.label})"
         key = f"{agent_name} {row.key}"
         digest = f"{digest_of([directory, *map(Message.values, messages)]):x}"
         old_digest, _, copy_id = get_text(UserState.table("handed"), key).partition(" ")
@@ -19106,7 +19104,7 @@ class Exporter(SessionActions):
 
         row = self.row
         names = (f"{row.id}{f'-{n}' * (n > 1)}{Archive.SUFFIX}" for n in itertools.count(1))
-        path = path or next(itertools.filterfalse(lexists, names))
+        path = path or next(filterfalse(lexists, names))
         own_ids = {row.id, *row.task_sessions}
         if isfile(path) and getsize(path) and own_ids.isdisjoint(Archive.session_ids_in(path)):
             raise OrcError(f"{path} exists, and is no archive of {row.id}. Name another file.")
@@ -19452,7 +19450,7 @@ class Forgetting:
         paths = [f"{directory}/before"] if subject in self.ids else []
         for copy, path in saved.items():
             ending = "/".join(path.split("/")[-3:])
-            is_transcript = ids.intersection(re.findall(r"\b[0-9a-f]{8}\b", ending))
+            is_transcript = ids.intersection(findall(r"\b[0-9a-f]{8}\b", ending))
             is_task_file = has_task and f"/tasks/{subject}" in path
             if is_transcript or (is_task_file and basename(copy) not in TaskStore.FILES):
                 paths.append(copy)
@@ -19577,7 +19575,7 @@ class Import:
             return f"{unrelated} (Git says: {one_line(verified.errors)[:300]})"
         objects = f"{archive.directory}/objects"
         make_private_directory(f"{objects}/info")
-        write_file(f"{objects}/info/alternates", os.fsencode(repo.git_path("objects")))
+        write_file(f"{objects}/info/alternates", fsencode(repo.git_path("objects")))
         ask = repo.with_env(GIT_OBJECT_DIRECTORY=objects).try_git
         ask("bundle", "unbundle", bundle)
         if ask("rev-parse", "--verify", f"{archive.snapshot}^") != archive.head:
@@ -19621,7 +19619,7 @@ class Import:
         The user is warned if that work changes an agent's settings.
         """
         repo, head, snapshot = self.repo, self.archive.head, self.archive.snapshot
-        name = f"import-{os.urandom(3).hex()}"
+        name = f"import-{urandom(3).hex()}"
         path = f"{repo.directory}{WORKTREES}/{name}"
         branch = f"refs/heads/worktree-{name}"
         record = f"{repo.git_dir}/worktrees/{name}"
@@ -19781,7 +19779,7 @@ class Import:
             top = self.here
             if work:
                 top = self.build_worktree(transaction)
-                os.makedirs(f"{transaction.staged_path(top)}/{archive.subfolder}", exist_ok=True)
+                makedirs(f"{transaction.staged_path(top)}/{archive.subfolder}", exist_ok=True)
             directory = normpath(f"{top}/{archive.subfolder}")
             for name in names:
                 self.install_session(name, directory, transaction)
@@ -19875,7 +19873,7 @@ class SessionViewer:
         if stamp == self.stamp:
             return []
         ref = self.ref
-        known = re.fullmatch(r"\w+-(\d{1,15})-(\w+)", stamp)
+        known = fullmatch(r"\w+-(\d{1,15})-(\w+)", stamp)
         if ref and known and self.agent.is_append_only and after:
             size = int(known[1])
             if size < ref.stamp[SIZE] and known[2] == self.prefix_digest(ref, size):
@@ -19982,7 +19980,7 @@ class TmuxWindows:
         settings = (f"{name}={os.environ[name]}" for name in names if os.getenv(name))
         script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
         argv = ["sh", "-c", script, f"{directory}/.", "env", *settings, *argv]
-        title = re.sub(r"[#;\\]", " ", clip(one_line(title), 24))  # tmux gives these a meaning
+        title = re.sub(r"[#;\\]", " ", clip_line(title, 24))  # tmux gives these a meaning
         tmux = ["tmux", "new-window" if self.session or Pane.own_socket() else "new-session"]
         if socket:
             tmux = ["tmux", "-S", socket, "new-window"]
@@ -20059,7 +20057,7 @@ class StatusRow(Record):
         pane = Pane.of_process(self.pid or 0)
         if not pane:
             return f"It is not in tmux, so run this in a terminal: {confirmed}"
-        argv = [*child_argv(), "_beside", str(os.getpid()), "continue", row.address]
+        argv = [*child_argv(), "_beside", str(getpid()), "continue", row.address]
         argv += "--with", self.other_agent
         run(*TmuxWindows().open(row.name, "/", argv, pane.socket).tmux_argv("select-window"))
         return "It continues in a new tmux window."
@@ -20149,7 +20147,7 @@ class Status:
                     running = running.replace(session_id=shown[0], possible_ids=())
             running = agent.with_state(running, pane.title, pane.screen)
             if agent.limit_on_screen and running.state == "working":
-                for text in re.findall(agent.limit_on_screen, pane.screen()):
+                for text in findall(agent.limit_on_screen, pane.screen()):
                     running.ending = Turn("error", one_line(text.replace("│", "")))
         return running
 
@@ -20201,7 +20199,7 @@ class Status:
         if seen >= (running.since or ""):
             return True
         pane = Pane.of_if_started_in_tmux(running.pid)
-        if (pane and pane.visible) or terminal == processes().terminal(os.getpid()):
+        if (pane and pane.visible) or terminal == processes().terminal(getpid()):
             mark_seen(running.pid)
             return True
         return False
@@ -20612,7 +20610,7 @@ class TaskMonitor:
                     self.messages[name] = json.dumps(error)
                 elif name not in watcher.tasks:
                     self.messages.pop(name, None)
-            now = time.monotonic()
+            now = monotonic()
             self.active = {name: until for name, until in self.active.items() if until > now}
             for name, task in watcher.tasks.items():
                 is_live = task.status == "running" or name in changed
@@ -20711,7 +20709,7 @@ class ServerControl:
         self.store = project.store
         self.find_running = project.store.server_info
         self.monitors: dict[str, TaskMonitor] = {}  # by project root
-        self.last_use = time.monotonic()
+        self.last_use = monotonic()
 
     @staticmethod
     def default_port() -> int:
@@ -20730,7 +20728,7 @@ class ServerControl:
         make_private_directory(directory)
         with locked(f"{directory}/marks.lock"):
             if not exists(path) or not read_text(path, KB).strip():
-                write_atomic(path, os.urandom(16).hex().encode() + b"\n")
+                write_atomic(path, urandom(16).hex().encode() + b"\n")
         return read_text(path, KB).strip()
 
     def link(self, path: str = "/") -> str:
@@ -20805,7 +20803,7 @@ class ServerControl:
         while True:
             with ignoring_errors():  # a full disk may be fixed meanwhile
                 dispatcher.step()
-            time.sleep(0.25)
+            sleep(0.25)
 
     def poll_until_stopped(self, dispatch: bool) -> None:
         """Poll the watched projects until a signal arrives or `.orc/` is deleted.
@@ -20819,11 +20817,11 @@ class ServerControl:
                 with suppress(OSError):
                     each.poll()
             if watched or own.active:
-                self.last_use = time.monotonic()
-            elif not dispatch and time.monotonic() > self.last_use + self.IDLE_SECONDS:
+                self.last_use = monotonic()
+            elif not dispatch and monotonic() > self.last_use + self.IDLE_SECONDS:
                 return
             interval = 0.02 if any(each.active for each in watched) else 0.05
-            time.sleep(interval if watched else 0.2)
+            sleep(interval if watched else 0.2)
 
 
 # Installation #####################################################################################
@@ -21146,7 +21144,7 @@ def status_lines(status: StatusRow, columns: int) -> StyledLines:
         (f"{short_age(status.since, time.time()):>3}  {text.project}", "dim"),
         (text.title(with_worktree=False), "bold" if state == "waiting" else ""),
     ]
-    detail = clip(one_line(status.detail[:2000]), 3 * (columns - 8))
+    detail = clip_line(status.detail[:2000], 3 * (columns - 8))
     return [
         fitted(heading, columns),
         *wrapped_lines(detail, columns, "", "    "),
@@ -21170,7 +21168,7 @@ class EventText(Record):
         status = event.get("status")
         failed = event.get("failed")
         text = get_text(event, "text")
-        summary = clip(one_line(text[:2000]), 300)
+        summary = clip_line(text[:2000], 300)
         shown = summary if brief else text
         cost = f" (${get_typed(event, 'cost', float):.4f} so far)" if event.get("cost") else ""
         if brief and kind in ("status", "prompt", "command"):
@@ -21211,7 +21209,7 @@ class EventText(Record):
     @staticmethod
     def code_block(text: str, language: str = "") -> str:
         """Return a Markdown code block whose fence the text cannot close, or "" for no text."""
-        fence = max(re.findall("`+", f"{text} ``")) + "`"
+        fence = max(findall("`+", f"{text} ``")) + "`"
         return text and f"{fence}{language}\n{text}\n{fence}\n"
 
     def edit_diff(self) -> str:
@@ -21908,13 +21906,13 @@ def progress_bar(label: str) -> Iterator[Progress]:
 
     It appears only on a terminal, and only once the work has taken a noticeable time.
     """
-    due = time.monotonic() + 0.4
+    due = monotonic() + 0.4
     drawn = False
 
     def show(share: float) -> None:
         nonlocal due, drawn
-        if time.monotonic() >= due:
-            due = time.monotonic() + 0.05
+        if monotonic() >= due:
+            due = monotonic() + 0.05
             drawn = True
             bar = ("#" * int(share * 20)).ljust(20, "-")
             sys.stderr.write(f"\r{label} [{bar}] {share:4.0%}")  # a carriage return flushes it
@@ -22202,13 +22200,13 @@ class Screen:
         """
         import subprocess
 
-        start = time.monotonic()
+        start = monotonic()
         with self.suspended():
             with handling_signals(ignore, "SIGINT", "SIGQUIT"):
                 result = subprocess.run(
                     argv, env={**os.environ, **env}, input=stdin, errors="replace", check=False
                 )
-            if result.returncode not in (0, 130) or time.monotonic() < start + 0.3:
+            if result.returncode not in (0, 130) or monotonic() < start + 0.3:
                 with suppress(OrcError):
                     ask("Press Enter to go back. ")
 
@@ -22781,7 +22779,7 @@ class DashboardRefresher(Selector):
         self.focus_of.cache_clear()
         if "statuses" in changes and self.state.recent is not None:
             self.due["recent"] = 0
-            if time.monotonic() > self.notice_time + 3:
+            if monotonic() > self.notice_time + 3:
                 self.set(notice="")  # it may be untrue by now
             if waiting() - before:
                 ring_bell()
@@ -22806,8 +22804,8 @@ class DashboardRefresher(Selector):
                 elif state.focus and state.focus.state == "working":
                     self.recent_turns.cache_clear()  # it has new turns, though its state stays
                     self.set()
-            if name not in jobs and time.monotonic() >= self.due[name]:
-                self.due[name] = time.monotonic() + interval
+            if name not in jobs and monotonic() >= self.due[name]:
+                self.due[name] = monotonic() + interval
                 self.start_job(name, work)
             if not self.stamp and "status" in jobs:
                 break  # the status comes first, or the highlight would begin on a recent row
@@ -22816,13 +22814,13 @@ class DashboardRefresher(Selector):
     def key_timeout(self) -> int:
         if self.jobs or self.state.is_searching:
             return 40
-        return max(int(1000 * (min(self.due.values(), default=0) - time.monotonic())), 10)
+        return max(int(1000 * (min(self.due.values(), default=0) - monotonic())), 10)
 
     def set_rows(self, rows: Sequence[Session], notice: str = "") -> None:
         self.missing = []
         self.jobs.pop("recent", None)  # its result would be out of date
         self.state = self.state.refreshed(recent=rows, notice=notice)
-        self.notice_time = time.monotonic()
+        self.notice_time = monotonic()
 
     def show(self, result: Dialog | str) -> None:
         """Open a dialog, or show a text: above the footer if it fits there, or else in a dialog.
@@ -22837,7 +22835,7 @@ class DashboardRefresher(Selector):
             self.show(Dialog.question("orc", result))
         else:
             self.set(notice=result)
-            self.notice_time = time.monotonic()
+            self.notice_time = monotonic()
 
     def show_error(self, text: str) -> None:
         self.show(text)
@@ -22909,7 +22907,7 @@ class Dashboard(DashboardRefresher):
 
     def open_orc(self, row: Session, verb: str, *arguments: str) -> None:
         """Run `orc VERB ROW ARGUMENTS` in a terminal, with this process's environment."""
-        inherit = ("_beside", str(os.getpid())) if Pane.own_socket() else ()
+        inherit = ("_beside", str(getpid())) if Pane.own_socket() else ()
         self.open_terminal(row, [*child_argv(), *inherit, verb, row.address, *arguments])
 
     def jump(self, row: Session, pid: int | None = None) -> None:
@@ -26817,7 +26815,7 @@ class Exchange:
         """
         host = self.header("Host")
         origin = self.handler.headers.get("Origin")
-        is_loopback = re.fullmatch(r"(?ai)(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", host)
+        is_loopback = fullmatch(r"(?ai)(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", host)
         return bool(is_loopback) and (origin is None or origin.lower() == f"http://{host.lower()}")
 
     def is_authorised(self) -> bool:
@@ -26847,16 +26845,16 @@ class Exchange:
 
         self.send(status, json.dumps({"error": text, **details}))
         connection = self.handler.connection
-        deadline = time.monotonic() + 2
+        deadline = monotonic() + 2
         connection.shutdown(socket.SHUT_WR)
         connection.settimeout(1)
-        while time.monotonic() < deadline and connection.recv(256 * KB):
+        while monotonic() < deadline and connection.recv(256 * KB):
             pass
 
     def send_page(self) -> None:
         """Answer a request outside `/api` with the page or an asset, which need no token."""
         method = self.handler.command
-        is_page = re.fullmatch(r"/|/(?:tasks|sessions)(?:/[\w-]+)?/?", self.path)
+        is_page = fullmatch(r"/|/(?:tasks|sessions)(?:/[\w-]+)?/?", self.path)
         asset = (HTML, "text/html") if is_page else self.ASSETS.get(self.path)
         if asset and method in ("GET", "HEAD"):
             self.send(200, *asset)
@@ -26871,18 +26869,18 @@ class Exchange:
         length = self.header("Content-Length") or "0"
         if not self.is_local():
             return self.refuse(403, "only a page of this server, on localhost, may use it")
-        server.last_use = time.monotonic()
+        server.last_use = monotonic()
         if not is_within(self.path, "/api"):
             return self.send_page()
         if not self.is_authorised():
             return self.refuse(401, "this needs the token. Open the link that `orc serve` prints.")
-        if not re.fullmatch(r"[0-9]{1,18}", length) or self.header("Transfer-Encoding"):
+        if not fullmatch(r"[0-9]{1,18}", length) or self.header("Transfer-Encoding"):
             return self.refuse(400, "a body needs a Content-Length")
         if int(length) > self.BODY_LIMIT:
             return self.refuse(413, "the body is over the limit of 1 MB")
         meant = self.query.get("project")
         root = server.project.root
-        if meant not in (None, os.fsencode(root).decode(errors="replace")):
+        if meant not in (None, fsencode(root).decode(errors="replace")):
             return self.refuse(409, f"this server is for {root}, not for {meant}.", kind="project")
         root = self.query.get("of", root)
         try:
@@ -27034,7 +27032,7 @@ class Server(ServerControl):
             if dispatch:
                 threading.Thread(target=self.dispatch_forever, daemon=True).start()
             port = listener.server_address[1]
-            label_lock(lease, pid=os.getpid(), port=port, token=self.token, dispatch=dispatch)
+            label_lock(lease, pid=getpid(), port=port, token=self.token, dispatch=dispatch)
             announce(self.link(), True)
             self.poll_until_stopped(dispatch)
             listener.shutdown()
@@ -27574,7 +27572,7 @@ def command_diff(name: str, stat: bool, paths: Strings) -> int:
         for line in diff_lines(diff):
             say(*line)
     else:  # byte for byte, for `git apply`
-        sys.stdout.buffer.write(os.fsencode(diff) + b"\n")
+        sys.stdout.buffer.write(fsencode(diff) + b"\n")
     return EXIT_OK
 
 
@@ -27888,7 +27886,7 @@ def command_list(
         print_rows(rows)
     elif rows:
         table = RowText.table(catalog.refresh_merged(rows), catalog, terminal_size()[1])
-        write_lines(itertools.chain.from_iterable(table))
+        write_lines(chain.from_iterable(table))
     else:
         hint = "" if everywhere else f" For every project: {orc_command('list', '--all')}"
         notice(f"No sessions{' match' if query or only else ''}.{hint}")
@@ -28611,7 +28609,7 @@ def command_install(to: str, remove: bool) -> int:
                 " away, or choose another directory with --to."
             )
     modules = f"{directory}/{MODULES_DIRECTORY}"
-    os.makedirs(modules, exist_ok=True)
+    makedirs(modules, exist_ok=True)
     for name, source in sources.items():
         module = LAUNCHERS[name]
         target = f"{modules}/{module}.py"
@@ -28630,7 +28628,7 @@ def command_install(to: str, remove: bool) -> int:
 def command_doctor() -> int:
     """Print the result of every check. Fail only if the default agent cannot be used."""
     status = EXIT_OK
-    diagnoses = itertools.chain(diagnose_machine(), diagnose_sessions(synced_catalog(True)))
+    diagnoses = chain(diagnose_machine(), diagnose_sessions(synced_catalog(True)))
     for level, subject, text in diagnoses:
         mark = styled({"ok": "✓", "warn": "⚠", "bad": "✗"}[level], level)
         write_line(f"{mark} {subject:14} {one_line(text)}")
