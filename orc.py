@@ -135,7 +135,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain, filterfalse, islice
 from operator import attrgetter, itemgetter
-from os import fsencode, getpid, makedirs, urandom
+from os import fsencode, getenv, getpid, makedirs, urandom
 from os.path import (
     abspath,
     basename,
@@ -535,6 +535,9 @@ def timestamp(seconds: float | None = None, *, precise: bool = False) -> str:
     return text + "Z"
 
 
+precise_timestamp = partial(timestamp, precise=True)
+
+
 def parse_time(text: Any) -> float | None:
     """Return the Unix time of a date in any usual year-first format, or None if it is not one.
 
@@ -566,7 +569,7 @@ def sortable_time(text: Any, default: float = 0) -> str:
     """
     if isinstance(text, str) and len(text) == 24 and text[10::13] == "TZ":
         return text
-    return timestamp(parse_time(text) or default, precise=True)
+    return precise_timestamp(parse_time(text) or default)
 
 
 def local_time(text: Any, form: str = "%Y-%m-%d %H:%M:%S") -> str:
@@ -583,14 +586,14 @@ def parse_user_time(text: str, end: bool) -> str:
     if span := fullmatch(r"(\d{1,6}) ?([a-z]+?)s?(?: ago)?", typed):
         for unit, length in reversed(dict(week=7 * DAY, **TIME_UNITS).items()):
             if unit.startswith(span[2]):  # the shortest comes first, so `m` is a minute
-                return timestamp(max(time.time() - int(span[1]) * length, 0), precise=True)
+                return precise_timestamp(max(time.time() - int(span[1]) * length, 0))
     seconds = parse_time(time.strftime("%Y-%m-%d") if typed in ("today", "yesterday") else text)
     if not seconds or seconds < DAY:
         raise ValueError("such as 2d, 3h, yesterday, or a date with the year first: 2026-01-10")
     if not re.search(r":.*(z|utc|gmt|[-+]\d)", typed):  # it has no time zone, so it is local
         days_later = (end and ":" not in typed) - (typed == "yesterday")
         seconds = time.mktime((*time.gmtime(seconds + DAY * days_later)[:8], -1))
-    return timestamp(min(seconds, 250e9), precise=True)  # a year of five digits would sort first
+    return precise_timestamp(min(seconds, 250e9))  # a year of five digits would sort first
 
 
 def age(text: str, now: float) -> str:
@@ -615,7 +618,7 @@ CREATE = os.O_CREAT | os.O_NOFOLLOW  # a clone can put a symlink where orc write
 
 def xdg_directory(variable: str, default: str, name: str = "orc") -> str:
     """Return the directory of the program `name` under the XDG base directory in `variable`."""
-    base = os.getenv(variable, "")
+    base = getenv(variable, "")
     return join(base if isabs(base) else expanduser(default), name)
 
 
@@ -630,6 +633,11 @@ def make_private_directory(path: str) -> None:
     if parent and not exists(parent):
         make_private_directory(parent)
     makedirs(path, 0o700, exist_ok=True)
+
+
+def make_private_parent(path: str) -> None:
+    """Create the directory that a path lies in, as `make_private_directory` does."""
+    make_private_directory(dirname(path))
 
 
 def list_directory(path: str) -> Strings:
@@ -878,7 +886,7 @@ def hard_link(source: str, target: str) -> bool:
         try:
             os.link(source, target)
         except (FileNotFoundError, FileExistsError):
-            make_private_directory(dirname(target))
+            make_private_parent(target)
             with replacing(target, ".tmp") as temporary:
                 remove_file(temporary)
                 os.link(source, temporary)
@@ -1182,7 +1190,7 @@ loader = SourceFileLoader("orc", __file__)
 loader.path_stats = lambda path: dict(mtime=os.stat(path).st_ctime_ns, size=None)
 umask = os.umask(0o77)
 try:
-    makedirs(cache, exist_ok=True)
+    os.makedirs(cache, exist_ok=True)
     assert os.stat(cache).st_uid == os.geteuid() and not os.stat(cache).st_mode & 0o77
     sys.pycache_prefix = cache
     code = loader.get_code("orc")
@@ -1265,7 +1273,7 @@ class Pane(Record):
     @staticmethod
     def own_socket() -> str:
         """Return the socket of the tmux server that orc runs in, or "" outside tmux."""
-        return os.getenv("TMUX", "").rsplit(",", 2)[0]
+        return getenv("TMUX", "").rsplit(",", 2)[0]
 
     @property
     def is_on_own_server(self) -> bool:
@@ -1313,8 +1321,8 @@ class Pane(Record):
         return run("tmux", "-u", *server, "list-panes", "-a", "-F", form, seconds=5).text
 
     def screen(self) -> str:
-        """Return the text that the pane shows now."""
-        return run(*self.tmux_argv("capture-pane", "-p"), seconds=5).text
+        """Return the text that the pane shows now, or "" if it has no id."""
+        return self.id and run(*self.tmux_argv("capture-pane", "-p"), seconds=5).text
 
     @staticmethod
     def attach(command: Strings) -> None:
@@ -3219,7 +3227,7 @@ class Repo(Git):
             for name, entry in entries.items():
                 if basename(name) == ".gitignore" and not self.is_gitlink(entry):
                     content = self.run("cat-file", "blob", entry.split()[2]).output
-                    make_private_directory(dirname(rules.file(name)))
+                    make_private_parent(rules.file(name))
                     write_file(rules.file(name), content, durable=False)
             return rules.would_ignore(names)
 
@@ -3585,7 +3593,7 @@ class Approval:
     @classmethod
     def write(cls, path: str, **record: Any) -> None:
         """Atomically write a file of the approvals directory, adding the format's version."""
-        make_private_directory(dirname(path))
+        make_private_parent(path)
         write_atomic(path, json.dumps({"version": cls.VERSION, **record}).encode())
 
     def record(self, task: Task, replace: bool = False) -> None:
@@ -3828,7 +3836,7 @@ class Transaction(JournalEntry):
         """
         self.temporary_paths += paths
         note = {"operation": self.operation, "id": self.subject, "scraps": self.temporary_paths}
-        make_private_directory(dirname(self.note_path))
+        make_private_parent(self.note_path)
         write_state(self.note_path, note)
 
     def staging_directory(self, path: str) -> str:
@@ -4567,7 +4575,7 @@ class TaskStore:
 
     def log(self, name: str, kind: str, text: str = "", **fields: Any) -> Json:
         """Append an event of this kind to a task's log, and return the event."""
-        event = {"v": 1, "time": timestamp(precise=True), "type": kind, "text": text, **fields}
+        event = {"v": 1, "time": precise_timestamp(), "type": kind, "text": text, **fields}
         line = json.dumps(event) + "\n"
         path = self.path(name, "events.jsonl")
         try:
@@ -4814,7 +4822,7 @@ def encode_records(*records: Json) -> bytes:
 
 def write_records(path: str, records: Iterable[Json]) -> None:
     """Atomically write a file with one record on each line, creating its directory."""
-    make_private_directory(dirname(path))
+    make_private_parent(path)
     write_atomic(path, map(encode_records, records))
 
 
@@ -4988,7 +4996,7 @@ class JsonLines:
         """Make `target` a copy of `source` that is not a hard link, by appending if possible."""
         import shutil
 
-        make_private_directory(dirname(target))
+        make_private_parent(target)
         with JsonLines(source) as lines:
             if exists(target) and os.stat(target).st_nlink == 1:
                 with JsonLines(target) as copy:
@@ -5512,12 +5520,12 @@ class AgentProgram:
         """Return those of `home_variables` that are set, for a command that runs in another
         shell.
         """
-        return {name: os.environ[name] for name in self.home_variables if os.getenv(name)}
+        return {name: os.environ[name] for name in self.home_variables if getenv(name)}
 
     @staticmethod
     def path_from_environment(variable: str, default: str) -> str:
         """Return the absolute path that an environment variable names, or else `default`."""
-        return abspath(expanduser(os.getenv(variable) or default))
+        return abspath(expanduser(getenv(variable) or default))
 
 
 class SessionReader(AgentProgram):
@@ -5840,18 +5848,14 @@ class ProcessDetector(SessionReader):
         """
         return []
 
-    def sessions_on_screen(
-        self, running: RunningAgent, title: str, screen: Callable[[], str]
-    ) -> Strings:
+    def sessions_on_screen(self, running: RunningAgent, pane: Pane) -> Strings:
         """Return the ids of the sessions that match the title and contents of a tmux pane."""
         return []
 
-    def with_state(
-        self, running: RunningAgent, title: str, screen: Callable[[], str]
-    ) -> RunningAgent:
+    def with_state(self, running: RunningAgent, pane: Pane) -> RunningAgent:
         """Return a running agent with its state (waiting, working or idle) filled in.
 
-        `title` and `screen` are those of its tmux pane, and are empty outside tmux.
+        Outside tmux, `pane` has no id, and its title and screen are empty.
         """
         return running
 
@@ -6473,7 +6477,7 @@ class FileAgent(Agent):
         old, new = next((old, new) for old, new in new_ids.items() if old.startswith(source.id))
         name = self.with_new_id(self.relative_path(source.location), old, new)
         target = self.home_path(name, directory)
-        make_private_directory(dirname(target))
+        make_private_parent(target)
         side_sources = {}  # by destination; the archive's files win over the local ones
         for ref in filter(None, (earlier, source)):
             for path in self.side_files(ref.location):
@@ -6848,7 +6852,7 @@ class RecordTree:
     def guess_parent(self, orphan: RecordNode, nodes: Iterable[RecordNode]) -> RecordNode | None:
         """Return the record that Claude Code uses for a missing parent: the latest just before."""
         seconds = parse_time(orphan.time) or 0
-        first, last = (timestamp(seconds - gap, precise=True) for gap in (self.BRIDGED_SECONDS, 0))
+        first, last = (precise_timestamp(seconds - gap) for gap in (self.BRIDGED_SECONDS, 0))
         near = (node for node in nodes if first <= node.time <= last)
         return max(near, key=attrgetter("time", "at"), default=None)
 
@@ -7138,7 +7142,7 @@ class ClaudeSettings(FileAgent):
 
     def program(self) -> str:
         """Return the program that ORC_CLAUDE names, or else `claude`."""
-        chosen = os.getenv("ORC_CLAUDE")
+        chosen = getenv("ORC_CLAUDE")
         if chosen:
             return find_program(chosen) or chosen
         return "claude"
@@ -7780,7 +7784,7 @@ class ClaudeProcesses(ClaudeReader):
                 running.waiting_for = get_text(record, "waitingFor") or "an answer"
             since = get_typed(record, "statusUpdatedAt", int) or get_typed(record, "startedAt", int)
             if 0 < since < 1e14:
-                running.since = timestamp(since / 1000, precise=True)
+                running.since = precise_timestamp(since / 1000)
             found.append(running)
         return found
 
@@ -7911,7 +7915,7 @@ class ClaudeTransfer(ClaudeReader):
                     "type": message.role,
                     "message": {"role": message.role, "content": content},
                     "uuid": uuid,
-                    "timestamp": timestamp(seconds, precise=True),
+                    "timestamp": precise_timestamp(seconds),
                     "cwd": directory,
                     "sessionId": session_id,
                 }
@@ -8454,7 +8458,7 @@ class CodexReader(FileAgent):
         """Summarise a compressed session that orc cannot read, from Codex's database."""
         rows = self.query_threads("SELECT cwd, title FROM threads WHERE id = ?", ref.id)
         directory, title = rows[0] if rows else ("", "")
-        when = timestamp(ref.modified, precise=True)
+        when = precise_timestamp(ref.modified)
         name = f"Compressed (needs zstd): {title!s:.1000}"
         is_archived = "/archived_sessions/" in ref.location
         return Summary(
@@ -8669,14 +8673,12 @@ class CodexProcesses(CodexReader):
                 "busy",
             )
 
-    def sessions_on_screen(
-        self, running: RunningAgent, title: str, screen: Callable[[], str]
-    ) -> Strings:
+    def sessions_on_screen(self, running: RunningAgent, pane: Pane) -> Strings:
         """Return the sessions whose name begins a part of the terminal's title.
 
         The title's last part is the project, and is ignored.
         """
-        parts = [part.lstrip(f" {self.SPINNER}") for part in title.split("|")[:-1]]
+        parts = [part.lstrip(f" {self.SPINNER}") for part in pane.title.split("|")[:-1]]
         titles = self.titles()
         found = {
             summary.id
@@ -8687,9 +8689,7 @@ class CodexProcesses(CodexReader):
         }
         return sorted(found)
 
-    def with_state(
-        self, running: RunningAgent, title: str, screen: Callable[[], str]
-    ) -> RunningAgent:
+    def with_state(self, running: RunningAgent, pane: Pane) -> RunningAgent:
         """Return the agent with its state, from its transcript, its title and the daemon.
 
         The transcript records when a turn begins and ends, but not a request for permission.
@@ -8706,11 +8706,13 @@ class CodexProcesses(CodexReader):
                 if state == "idle":
                     running.ending = Turn("error" if error else "reply", text, time=since)
                 break
-        if re.match(r"\[ [!.] \] Action Required", title):
+        if re.match(r"\[ [!.] \] Action Required", pane.title):
             return running.as_waiting()
-        if running.state == "open" and title.startswith(tuple(self.SPINNER)):
+        if running.state == "open" and pane.title.startswith(tuple(self.SPINNER)):
             return running.replace(state="working")
-        is_new = title and title in (running.directory or "").split("/")  # only the project's name
+        is_new = pane.title and pane.title in (running.directory or "").split(
+            "/"
+        )  # only the project's name
         if is_new and not running.session_id and "terminal_title" not in self.settings_text():
             return running.replace(state="idle", possible_ids=())
         if running.state == "working":
@@ -8822,7 +8824,7 @@ class CodexStorage(CodexReader):
 
     def new_header(self, session_id: str, directory: str) -> Json:
         """Build the first record of a transcript."""
-        now = timestamp(precise=True)
+        now = precise_timestamp()
         payload = {
             "id": session_id,
             "timestamp": now,
@@ -8837,9 +8839,11 @@ class CodexStorage(CodexReader):
     @staticmethod
     def message_payloads(role: str, text: str) -> dict[str, Json]:
         """Build both stored forms of a message from the user or the assistant, by record type."""
-        part, event = "output_text", "agent_message"
+        part = "output_text"
+        event = "agent_message"
         if role == "user":
-            part, event = "input_text", "user_message"
+            part = "input_text"
+            event = "user_message"
         content = [{"type": part, "text": text}]
         return {
             "response_item": {"type": "message", "role": role, "content": content},
@@ -8971,7 +8975,8 @@ class CodexRepair(CodexStorage):
                 ordinal += 1
                 edits["no-ordinal"].append(Edit(at, ("ordinal",), ordinal))
             if item.get("type") == "task_complete":
-                last_end_at, last_end = at, record
+                last_end_at = at
+                last_end = record
             if record.get("type") == "response_item" and "ordinal" in record:
                 identity = ordinal, get_text(record, "timestamp")
                 if identity in seen:
@@ -9092,9 +9097,11 @@ class CodexRepair(CodexStorage):
             kind, item = self.item_of(record)
             text = self.item_text(item)
             if record.get("type") == "event_msg":
-                other_type, distances = "response_item", [-1, 1, 2]
+                other_type = "response_item"
+                distances = [-1, 1, 2]
             elif kind == "user" and not text.startswith(("<", "# AGENTS.md")):  # the user typed it
-                other_type, distances = "event_msg", [1]
+                other_type = "event_msg"
+                distances = [1]
             else:
                 continue
             gap = next((position + each for each in distances if position + each in lost), None)
@@ -9212,7 +9219,7 @@ class CodexTransfer(CodexStorage):
         bases = self.bases(ref.location)
         if old or not bases or not bases[0].path:
             return super().copy(ref, target, old, new)
-        make_private_directory(dirname(target))
+        make_private_parent(target)
         write_atomic(target, self.self_contained_lines(ref.location))
         return target
 
@@ -9259,13 +9266,13 @@ class CodexTransfer(CodexStorage):
         session_id = f"{clock[:8]}-{clock[8:]}-7{new_session_id()[15:]}"  # a UUID of version 7
         records = [self.new_header(session_id, directory)]
         for message, moment in zip(messages, self.message_times(len(messages))):
-            when = timestamp(moment, precise=True)
+            when = precise_timestamp(moment)
             for kind, payload in self.message_payloads(message.role, message.text).items():
                 records.append({"timestamp": when, "type": kind, "payload": payload})
         name = time.strftime(f"%Y/%m/%d/rollout-%Y-%m-%dT%H-%M-%S-{session_id}.jsonl")
         write_records(f"{self.root()}/{name}", records)
         with open(self.title_index(), "ab") as index:
-            now = timestamp(precise=True)
+            now = precise_timestamp()
             index.write(encode_records({"id": session_id, "thread_name": title, "updated_at": now}))
         return session_id
 
@@ -9341,7 +9348,7 @@ class CodexDriver(Driver):
     def turn(self, request: TurnRequest) -> Generator[Event]:
         """Run one turn with `codex exec`, and yield its events."""
         self.request = request
-        self.started: str = timestamp(precise=True)
+        self.started: str = precise_timestamp()
         self.start(self.headless_argv(), {})
         end: Json = {}
         retries = 0
@@ -9524,7 +9531,7 @@ def gemini_header(session_id: str, directory: str, when: float | None = None) ->
     return {
         "sessionId": session_id,
         "projectHash": gemini_project_hash(directory),
-        **dict.fromkeys(("startTime", "lastUpdated"), timestamp(when, precise=True)),
+        **dict.fromkeys(("startTime", "lastUpdated"), precise_timestamp(when)),
     }
 
 
@@ -9883,13 +9890,13 @@ class GeminiReader(FileAgent):
     def read_settings(self, *projects: str) -> JsonObjects:
         """Read the settings files that apply in these projects, highest precedence first."""
         usual = f"{self.system_directory()}/settings.json"
-        system = os.getenv("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
+        system = getenv("GEMINI_CLI_SYSTEM_SETTINGS_PATH") or usual
         defaults = join(dirname(system), "system-defaults.json")
         paths = [
             system,
             *(f"{project}/.gemini/settings.json" for project in projects),
             f"{self.home()}/settings.json",
-            os.getenv("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
+            getenv("GEMINI_CLI_SYSTEM_DEFAULTS_PATH") or defaults,
         ]
         return list(map(read_json_or_empty, paths))
 
@@ -9922,9 +9929,7 @@ class GeminiProcesses(GeminiReader):
             return parse_time(get_text(next(records, None), "$set", "lastUpdated")) or modified
         return modified
 
-    def sessions_on_screen(
-        self, running: RunningAgent, title: str, screen: Callable[[], str]
-    ) -> Strings:
+    def sessions_on_screen(self, running: RunningAgent, pane: Pane) -> Strings:
         """Return those of the agent's possible sessions whose last messages are on its screen.
 
         The title names no session. The screen wraps and formats text, so only letters are compared.
@@ -9933,7 +9938,7 @@ class GeminiProcesses(GeminiReader):
             return []
         letters = partial(re.sub, r"[\W_]+", "")
         ids = {each[:8]: each for each in (running.session_id, *running.possible_ids) if each}
-        visible = letters(screen())
+        visible = letters(pane.screen())
         found = []
         for ref in self.refs_in(running.directory or ""):
             if ref.id in ids:
@@ -9958,14 +9963,12 @@ class GeminiProcesses(GeminiReader):
                 return next(self.latest_turns(ref), None)
         return None
 
-    def with_state(
-        self, running: RunningAgent, title: str, screen: Callable[[], str]
-    ) -> RunningAgent:
+    def with_state(self, running: RunningAgent, pane: Pane) -> RunningAgent:
         """Return the agent with the state that the symbol in its terminal's title shows."""
-        if title.startswith("✋"):
+        if pane.title.startswith("✋"):
             return running.as_waiting()
         states = {"◇": "idle", "✦": "working", "⏲": "working"}
-        return running.replace(state=states.get(title[:1], "open"))
+        return running.replace(state=states.get(pane.title[:1], "open"))
 
 
 class GeminiRepair(GeminiReader):
@@ -10033,7 +10036,7 @@ class GeminiRepair(GeminiReader):
         Gemini's clean-up uses that date. An older `.json` form of the transcript is renewed too,
         because Gemini deletes the two together.
         """
-        update = {"lastUpdated": timestamp(precise=True)}
+        update = {"lastUpdated": precise_timestamp()}
         for path in filter(isfile, {ref.location, ref.location.removesuffix("l")}):
             transcript = GeminiTranscript(self, path)
             if (parse_time(transcript.metadata.get("lastUpdated")) or 0) > time.time() - max_age:
@@ -10067,7 +10070,7 @@ class GeminiTransfer(GeminiRepair):
         project = self.project_name(directory, root) or gemini_project_hash(directory)
         path = f"{root}/{project}/chats/{basename(name)}"
         marker = gemini_project_marker(path)
-        make_private_directory(dirname(path))
+        make_private_parent(path)
         if not exists(marker):
             write_atomic(marker, fsencode(directory))
         return path
@@ -10171,14 +10174,14 @@ priority = 0
 
     def is_trusted(self, directory: str) -> bool:
         """Return whether the user trusts a directory. If not, Gemini ignores its settings."""
-        forced = os.getenv("GEMINI_CLI_TRUST_WORKSPACE")
-        if forced == "false" or os.getenv("GEMINI_RESTRICTED_MODE") == "true":
+        forced = getenv("GEMINI_CLI_TRUST_WORKSPACE")
+        if forced == "false" or getenv("GEMINI_RESTRICTED_MODE") == "true":
             return False
         is_enabled = self.setting(self.read_settings(), "security.folderTrust.enabled")
         if forced == "true" or is_enabled is False:
             return True
         usual = f"{self.home()}/trustedFolders.json"
-        levels = read_json_or_empty(os.getenv("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
+        levels = read_json_or_empty(getenv("GEMINI_CLI_TRUSTED_FOLDERS_PATH") or usual)
         for path in sorted(levels, key=len, reverse=True):
             top = dirname(path) if levels[path] == "TRUST_PARENT" else path
             if is_within(real_path(directory), real_path(top)):
@@ -10458,7 +10461,7 @@ class OpenCodeReader(Agent):
         root = self.root()
         stamps = stamped_files(root, [], (".db",))
         channels = (name for name in stamps if name.startswith("opencode-"))
-        names = [os.getenv("OPENCODE_DB", ""), "opencode.db"]
+        names = [getenv("OPENCODE_DB", ""), "opencode.db"]
         names += sorted(channels, key=lambda name: -stamps[name][MODIFIED])
         return list(dict.fromkeys(filter(isfile, (join(root, name) for name in names))))
 
@@ -10519,7 +10522,7 @@ class OpenCodeReader(Agent):
     @staticmethod
     def time_of(times: Any, key: str) -> str:
         """Return as a timestamp the Unix time in milliseconds at a key of untrusted JSON."""
-        return timestamp(get_positive(times, key, 1e14) / 1000, precise=True)
+        return precise_timestamp(get_positive(times, key, 1e14) / 1000)
 
     def summary(self, ref: TranscriptRef, thorough: bool = False) -> Summary | None:
         fields = dict(zip(("title", "directory", "created", "updated"), ref.stamp))
@@ -10681,7 +10684,7 @@ class OpenCodeProcesses(OpenCodeReader):
         is_headless = {"acp", "run"}.intersection(argv[1:3])  # then the pane's title is another's
         pane = None if is_headless else Pane.of_if_started_in_tmux(pid)
         with ignoring_errors():
-            shown = self.sessions_on_screen(running, pane.title, pane.screen) if pane else []
+            shown = self.sessions_on_screen(running, pane) if pane else []
             if len(shown) == 1:
                 running.session_id = shown[0]
             elif shown:
@@ -10694,11 +10697,9 @@ class OpenCodeProcesses(OpenCodeReader):
                 running.possible_ids = tuple(ids[:1])
         return running
 
-    def sessions_on_screen(
-        self, running: RunningAgent, title: str, screen: Callable[[], str]
-    ) -> Strings:
+    def sessions_on_screen(self, running: RunningAgent, pane: Pane) -> Strings:
         """Return the sessions whose name is in the terminal's title."""
-        name = title.partition("OC | ")[2][:30]
+        name = pane.title.partition("OC | ")[2][:30]
         if not name:
             return []
         matches = "rtrim(substr(title, 1, 30)) = rtrim(?)"
@@ -10730,16 +10731,16 @@ class OpenCodeProcesses(OpenCodeReader):
         password = service.get("password")
         return self.api_get(int(port[1]), password, path, running.directory or "/").get("data")
 
-    def with_state(
-        self, running: RunningAgent, title: str, screen: Callable[[], str]
-    ) -> RunningAgent:
+    def with_state(self, running: RunningAgent, pane: Pane) -> RunningAgent:
         """Return the agent with its state, from OpenCode 2's service or else from the database."""
         if not running.session_id:
-            is_new = title == self.label and not running.possible_ids  # it has had no prompt yet
+            is_new = (
+                pane.title == self.label and not running.possible_ids
+            )  # it has had no prompt yet
             return running.replace(state="idle") if is_new else running
         active = self.service_get("/api/session/active", running)
         if not isinstance(active, dict):
-            return self.observed_in_database(running, screen)
+            return self.observed_in_database(running, pane)
         if running.session_id not in active:
             return running.replace(state="idle")
         for request in self.service_get("/api/permission/request", running) or ():
@@ -10757,9 +10758,7 @@ class OpenCodeProcesses(OpenCodeReader):
                 turns = turns or list(self.turns(ref, 0, "last"))
         return turns[-1] if turns else None
 
-    def observed_in_database(
-        self, running: RunningAgent, screen: Callable[[], str]
-    ) -> RunningAgent:
+    def observed_in_database(self, running: RunningAgent, pane: Pane) -> RunningAgent:
         """Return a running OpenCode 1 with the state that its session's last message shows."""
         sql = (
             "SELECT message.data, part.data FROM message LEFT JOIN part ON message_id = message.id"
@@ -10780,7 +10779,7 @@ class OpenCodeProcesses(OpenCodeReader):
                 # A shell command gets its metadata when it really starts.
                 is_held = tool == "question" or (tool == "bash" and "metadata" not in state)
                 if state.get("status") == "running" and (
-                    is_held or "Permission required" in screen()
+                    is_held or "Permission required" in pane.screen()
                 ):
                     call = Turn.of_tool(tool, state.get("input"))
                     return running.as_waiting(f"{tool} {call.text[:500]}")
@@ -10977,7 +10976,7 @@ class OpenCodeTransfer(OpenCodeRepair):
         if backup := entry.fields.get("backup_id"):
             transaction.call_agent(self.name, "restore", backup)
         else:
-            transaction.set_user_state("hidden", session_id, timestamp(precise=True))
+            transaction.set_user_state("hidden", session_id, precise_timestamp())
 
     def run_step(self, argv: Strings) -> Json:
         """Run the step `repair SESSION [--force]`, `restore BACKUP` or `load FILE DIRECTORY`."""
@@ -11110,7 +11109,7 @@ class OpenCodeDriver(AcpDriver):
             )
             retry_at = parse_time(announced) or 0
             if self.port and self.is_prompted and number % 20 == 0:  # every two seconds, if idle
-                password = os.getenv("OPENCODE_SERVER_PASSWORD")
+                password = getenv("OPENCODE_SERVER_PASSWORD")
                 sessions = self.agent.api_get(
                     self.port, password, "/session/status", self.task.working_directory
                 )
@@ -11231,7 +11230,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
         for key in ("prompt", "steps", "temperature", "options", *renamed):
             if key in usual:
                 agent[renamed.get(key, key)] = usual[key]
-        config = parse_json_object(os.getenv("OPENCODE_CONFIG_CONTENT", "").strip())
+        config = parse_json_object(getenv("OPENCODE_CONFIG_CONTENT", "").strip())
         config["agent"] = {**get_typed(config, "agent", dict), self.acp_mode: agent}
         config["default_agent"] = self.acp_mode
         if model := request.task.current_model:
@@ -11715,11 +11714,9 @@ class BackupStore:
             "/etc/gitconfig",
             expanduser("~/.gitconfig"),
             xdg_directory("XDG_CONFIG_HOME", "~/.config", "git/config"),
-            os.getenv("GIT_CONFIG_GLOBAL", ""),
+            getenv("GIT_CONFIG_GLOBAL", ""),
         )
-        stamp = digest_of(
-            [*map(stamp_of, paths), os.getenv("GIT_CONFIG_COUNT"), time.time() // DAY]
-        )
+        stamp = digest_of([*map(stamp_of, paths), getenv("GIT_CONFIG_COUNT"), time.time() // DAY])
         path = f"{self.directory}/setting.json"
         cached = read_json_or_empty(path)
         if cached.get("stamp") != stamp:
@@ -12242,7 +12239,8 @@ class IndexJob(Record):
         """Return the stored position, if the transcript has at most been appended to since."""
         if self.position and AGENTS[self.ref.agent].is_append_only:
             position = IndexPosition(*marshal.loads(self.position))
-            old, new = position.stamp, self.ref.stamp
+            old = position.stamp
+            new = self.ref.stamp
             if new[:4] == old[:4]:
                 return position
             if new[INODE] == old[INODE] and new[SIZE] > old[SIZE]:
@@ -13039,7 +13037,8 @@ class TaskFiles:
             review.verdict = self.verdict
             stat = self.diff(changes, "--shortstat")
             if changes.end and task.origin and task.status not in ("running", "interrupted"):
-                start, end = changes.start, changes.end
+                start = changes.start
+                end = changes.end
                 if changes.merged or not stat:
                     review.is_merged = changes.merged or task.base_commit != self.tip() == start
                 else:
@@ -13081,7 +13080,7 @@ class TaskFiles:
                 cached["review"] = vars(cls(store.load(task.id)).review)
             cached.update(refs=refs, files=files, time=time.time())
             with suppress(OSError):
-                make_private_directory(dirname(path))
+                make_private_parent(path)
                 write_atomic(path, json.dumps(cached).encode(), durable=False)
         return Review(**cached["review"])
 
@@ -13962,7 +13961,8 @@ class SessionCatalog(CatalogSources):
 
     def expiry_warning(self, record: IndexRecord) -> OptionalStr:
         """Return a warning if the agent's clean-up will delete a session within a week."""
-        agent, summary = record.agent, record.summary
+        agent = record.agent
+        summary = record.summary
         unused = time.time() - agent.last_use(record.ref, summary.updated_at)
         days = self.retention(agent.name) - unused / DAY
         if days >= 7:
@@ -14150,7 +14150,7 @@ class SessionCatalog(CatalogSources):
                 task = store.load(name)
             agent = AGENTS.for_task(task)
         except EXPECTED_ERRORS as error:
-            updated = timestamp(getmtime(dirname(source)), precise=True)
+            updated = precise_timestamp(getmtime(dirname(source)))
             return Session(
                 *(name, "task", name, AGENTS.default.name, updated, updated),
                 directory=root,
@@ -14650,7 +14650,8 @@ class Search:
         Transcripts are read directly in a deep search, and for forgotten sessions, whose text the
         index does not hold. That also fills `excerpts`.
         """
-        index, catalog = self.index, self.catalog
+        index = self.index
+        catalog = self.catalog
         found = list(map(index.keys_with, terms))
         # The user may have removed text from an earlier part of a file, which must not be shown.
         matched = set().union(*found)
@@ -14816,7 +14817,8 @@ class Search:
                 if i and j and letter == word[j - 1] and typed[i - 1] == other:
                     cost = min(cost, older[j - 1] + 1)
                 new.append(cost)
-            older, row = row, new
+            older = row
+            row = new
         return min(row)
 
     @staticmethod
@@ -15146,7 +15148,8 @@ class Runner:
         Its notify command runs when the caller closes `afterwards`, after releasing the lease.
         """
         task = self.task
-        status, reason = "completed", ""
+        status = "completed"
+        reason = ""
         with handling_signals(lambda: self.interrupts.append(True)):
             try:
                 if not task.rewindable_checkpoints:
@@ -15969,7 +15972,7 @@ class FileActions(TaskAccess):
                 if task.origin:
                     workspace.archive_worktree(transaction, dropped)
                 for session_id in task.session_ids:
-                    transaction.set_user_state("hidden", session_id, timestamp(precise=True))
+                    transaction.set_user_state("hidden", session_id, precise_timestamp())
                 store.plan_removal(name, transaction)
             self.back_up_sessions(
                 task, time.time() + Journal.UNDO_DAYS * DAY
@@ -16406,7 +16409,7 @@ class Delivery(TaskAccess):
             self.workspace.add_checkpoint(repo, commit, label)
         self.store.save(task)
         marker = self.delivery_marker(task.id)
-        make_private_directory(dirname(marker))
+        make_private_parent(marker)
         with replacing(marker, ".new") as temporary:
             write_file(temporary, json.dumps({"version": 1, "checkpoint": commit}).encode())
         try:
@@ -16878,7 +16881,8 @@ class Undo(TaskAccess):
         self.dry_run = dry_run
         self.force = force
         for entry in self.select(subject, entry_id):
-            operation, name = entry.operation, entry.subject
+            operation = entry.operation
+            name = entry.subject
             lease = self.lease(name) if name in self.store.task_ids() else nullcontext()
             with lease, self.journal_for(entry).locked(operation == "import"), suppress(DryRunStop):
                 if read_json_or_empty(entry.path, 256 * MB).get("undone"):
@@ -16899,7 +16903,8 @@ class Undo(TaskAccess):
         If files that it replaces have changed since (`has_edits`), the user must agree or force it.
         A dry run raises `DryRunStop` after the report.
         """
-        operation, name = entry.operation, entry.subject
+        operation = entry.operation
+        name = entry.subject
         text = (
             f"Undoing the {operation} of {name} ({local_time(entry.fields.get('time'))}) {effect}"
         )
@@ -17228,7 +17233,8 @@ class TaskDescriptions(FileActions):
         steps = []
         resume = step("Continue in orc", "resume", "resume", *task.resume_flags)
         if task.status == "completed":
-            resume.purpose, resume.action = "Follow up", "follow-up"
+            resume.purpose = "Follow up"
+            resume.action = "follow-up"
             review = task.origin and workspace.review
             if review and not review.is_merged and not review.is_pushed:
                 verb = workspace.delivery_verb
@@ -18369,7 +18375,7 @@ class Archive:
                     file = archive.extractfile(entry)
                     assert file
                     path = f"{self.directory}/{name}"
-                    make_private_directory(dirname(path))
+                    make_private_parent(path)
                     write_file(path, self.checked_chunks(name, file), durable=False)
             while stream.read(64 * KB):  # gzip's checksum is at the very end
                 pass
@@ -18388,7 +18394,8 @@ class Archive:
         if version not in (1, self.VERSION):
             raise self.refusal(f"its version, {version!s:.20}, is unknown to this orc; upgrade orc")
         work = get_typed(manifest, "work", dict)
-        subfolder, branch = work.get("subfolder"), work.get("branch")
+        subfolder = work.get("subfolder")
+        branch = work.get("branch")
         try:
             self.agent = AGENTS[Validators.choice(AGENTS.by_name)(manifest.get("agent"))]
             self.ids = Validators.list_of(Validators.text)(manifest.get("conversations") or "")
@@ -18698,12 +18705,12 @@ class SessionActions:
 
     def hide(self, hidden: bool = True) -> None:
         """Hide the row from listings until something new happens in it, or show it again."""
-        until = max(self.row.updated_at, timestamp(precise=True))
+        until = max(self.row.updated_at, precise_timestamp())
         UserState.set("hidden", self.row.key, until if hidden else None)
 
     def dismiss(self) -> None:
         """Stop reporting the session's agent as unread or limited, until its next turn ends."""
-        UserState.set("dismissed", self.session_id, timestamp(precise=True))
+        UserState.set("dismissed", self.session_id, precise_timestamp())
 
     @property
     def is_last_copy(self) -> bool:
@@ -18747,7 +18754,8 @@ class SessionActions:
 
     def task_events(self, follow: bool) -> JsonStream:
         """Yield the events of the task's log. With `follow`, go on until the task stops."""
-        store, name = self.project.store, self.row.id
+        store = self.project.store
+        name = self.row.id
         offset = 0
         while True:
             # The lease is read first, since a runner writes its last event just before it lets go.
@@ -18762,7 +18770,8 @@ class SessionActions:
 
     def session_events(self, follow: bool) -> JsonStream:
         """Yield the transcript's turns as events. With `follow`, go on for as long as it exists."""
-        agent, ref = self.agent, self.row.ref
+        agent = self.agent
+        ref = self.row.ref
         latest = -1
         while ref:
             seen = latest
@@ -18919,7 +18928,8 @@ class Resumer(SessionActions):
 
     def rebuild(self) -> None:
         """Make the row's deleted or broken worktree again, from its branch."""
-        row, directory = self.row, self.directory
+        row = self.row
+        directory = self.directory
         if row.is_task:
             with self.project.editing(row.id) as task:
                 Workspace(task).repair_worktree(self.notify)
@@ -19000,7 +19010,8 @@ class Handover(SessionActions):
 
         The original is only read. An earlier copy is reused if the original has not changed since.
         """
-        row, directory = self.row, self.directory
+        row = self.row
+        directory = self.directory
         agent = AGENTS[agent_name]
         if must_be_installed:
             agent.executable()
@@ -19529,7 +19540,8 @@ class Import:
         row = self.local_row(name)
         if not row or not row.ref:
             return "absent"
-        ours, theirs = self.agent.turn_checksums(row.ref), self.archive.histories[name]
+        ours = self.agent.turn_checksums(row.ref)
+        theirs = self.archive.histories[name]
         if ours == theirs[: len(ours)]:
             return "same" if ours == theirs else "behind"
         return "ahead" if theirs == ours[: len(theirs)] else "diverged"
@@ -19559,7 +19571,8 @@ class Import:
 
         A damaged bundle raises. It is tried in a scratch object store, and so leaves no trace.
         """
-        archive, repo = self.archive, self.repo
+        archive = self.archive
+        repo = self.repo
         if not self.catalog.root:
             return (
                 f"{self.here} is in no git repository. Import it in a clone, or name one with"
@@ -19648,7 +19661,8 @@ class Import:
 
     def install_session(self, name: str, directory: str, transaction: Transaction) -> None:
         """Give one of the archive's sessions to its agent, replacing any local copy."""
-        agent, local_id = self.agent, self.local_ids[name]
+        agent = self.agent
+        local_id = self.local_ids[name]
         row = self.local_row(name)
         earlier = None
         if row:
@@ -19667,7 +19681,8 @@ class Import:
 
         `staged` is where the files of `top` are until the transaction ends.
         """
-        repo, archive = self.repo, self.archive
+        repo = self.repo
+        archive = self.archive
         for root in (real_path(staged), repo.directory):
             task.specs = [s for s in task.specs if is_within(real_path(join(root, s)), root)]
         task.directory = top
@@ -19676,7 +19691,8 @@ class Import:
         task.queue_order = None
         task.is_set_up = False
         task.isolated = bool(archive.snapshot)
-        task.limits, task.speakers = {}, {}
+        task.limits = {}
+        task.speakers = {}
         task.agents = []  # only the user on this machine may name other agents
         if self.agent is not AGENTS.default:
             task.agent = self.agent.name
@@ -19768,7 +19784,8 @@ class Import:
 
         `session_id` is the local id of the main session, and `owner` the local task that has it.
         """
-        archive, project = self.archive, self.project
+        archive = self.archive
+        project = self.project
         task = archive.task or owner
         for each in self.local_ids.values():
             self.agent.refuse_if_open(each)
@@ -19926,7 +19943,7 @@ class SessionViewer:
 def mark_seen(pid: int) -> None:
     """Record that the user has seen a process's terminal now, so that its reply is not unread."""
     with ignoring_errors():
-        UserState.set("seen", processes().terminal(pid) or "", timestamp(precise=True))
+        UserState.set("seen", processes().terminal(pid) or "", precise_timestamp())
 
 
 class Jump(Record):
@@ -19977,7 +19994,7 @@ class TmuxWindows:
         """
         names = ["PATH", "ORC_CLAUDE", "XDG_DATA_HOME", "XDG_CACHE_HOME"]
         names += [name for agent in AGENTS for name in agent.home_variables]
-        settings = (f"{name}={os.environ[name]}" for name in names if os.getenv(name))
+        settings = (f"{name}={os.environ[name]}" for name in names if getenv(name))
         script = 'cd "$0" && "$@"; exec "${SHELL:-sh}"'
         argv = ["sh", "-c", script, f"{directory}/.", "env", *settings, *argv]
         title = re.sub(r"[#;\\]", " ", clip_line(title, 24))  # tmux gives these a meaning
@@ -20137,15 +20154,15 @@ class Status:
         pane = Pane.of_if_started_in_tmux(running.pid)
         with ignoring_errors():  # it stays `open`
             if not pane:
-                return agent.with_state(running, "", str)
+                return agent.with_state(running, Pane("", ""))
             if running.possible_ids or not running.session_id:
-                shown = agent.sessions_on_screen(running, pane.title, pane.screen)
+                shown = agent.sessions_on_screen(running, pane)
                 shown = [
                     n for n in shown if n in (running.session_id, *running.possible_ids)
                 ] or shown
                 if len(shown) == 1:
                     running = running.replace(session_id=shown[0], possible_ids=())
-            running = agent.with_state(running, pane.title, pane.screen)
+            running = agent.with_state(running, pane)
             if agent.limit_on_screen and running.state == "working":
                 for text in findall(agent.limit_on_screen, pane.screen()):
                     running.ending = Turn("error", one_line(text.replace("│", "")))
@@ -20170,7 +20187,7 @@ class Status:
                 return running
             turn = turn or stored
             since = sortable_time(stored.time)
-            started = timestamp(processes().started_at(running.pid), precise=True)
+            started = precise_timestamp(processes().started_at(running.pid))
             dismissed = get_text(UserState.read(), "dismissed", running.session_id or "")
             if since < max(started, dismissed):
                 return running
@@ -20195,7 +20212,7 @@ class Status:
         in it, or its tmux pane is visible. The latter is recorded, since it does not last.
         """
         typed = 0 if AGENTS[running.agent].polls_terminal else os.stat(terminal).st_atime
-        seen = max(timestamp(typed, precise=True), get_text(UserState.read(), "seen", terminal))
+        seen = max(precise_timestamp(typed), get_text(UserState.read(), "seen", terminal))
         if seen >= (running.since or ""):
             return True
         pane = Pane.of_if_started_in_tmux(running.pid)
@@ -20714,13 +20731,13 @@ class ServerControl:
     @staticmethod
     def default_port() -> int:
         """Return the first port that a server tries: ORC_PORT, or 8080."""
-        port: int = Validators.option("ORC_PORT", Validators.port, os.getenv("ORC_PORT") or 8080)
+        port: int = Validators.option("ORC_PORT", Validators.port, getenv("ORC_PORT") or 8080)
         return port
 
     @staticmethod
     def access_token() -> str:
         """Return the API's token: ORC_TOKEN, or a random one that is stored on first use."""
-        chosen = os.getenv("ORC_TOKEN")
+        chosen = getenv("ORC_TOKEN")
         if chosen:
             return Validators.option("ORC_TOKEN", Validators.token, chosen)
         directory = data_directory()
@@ -20746,7 +20763,7 @@ class ServerControl:
         With `start`, a missing server is started in the background, unless ORC_WEB is 0.
         """
         store = self.store
-        if start and not store.server_info() and os.getenv("ORC_WEB") != "0":
+        if start and not store.server_info() and getenv("ORC_WEB") != "0":
             with suppress(OSError):
                 store.create()
                 pid = spawn_self(["_server", store.root], "/", f"{store.directory}/server.log")
@@ -20852,7 +20869,7 @@ def diagnose_machine() -> Diagnoses:
     subject = AGENTS.default.label
     try:
         driver = AGENTS.default.driver()
-        program = driver.program
+        program = AGENTS.default.executable()
         version = run(program, "--version")
         if version.status:
             raise OrcError(
@@ -21800,7 +21817,7 @@ ASCII_GLYPHS = str.maketrans(
 def is_ascii_locale() -> bool:
     """Return whether the terminal may be unable to show anything but ASCII."""
     # Python turns the C locale into UTF-8 for itself, but the terminal may really be ASCII.
-    names = [os.getenv(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
+    names = [getenv(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
     if sys.flags.utf8_mode and names[1] in ("C.UTF-8", "C.utf8", "UTF-8"):
         names[1] = ""
     chosen = next(filter(None, names), "")
@@ -21817,7 +21834,7 @@ def for_locale(text: str) -> str:
 
 def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     """Return the text made printable, and coloured if the stream is a terminal that has colour."""
-    plain = os.getenv("NO_COLOR") or os.getenv("TERM", "dumb") == "dumb"
+    plain = getenv("NO_COLOR") or getenv("TERM", "dumb") == "dumb"
     if plain or style not in COLOURS or not (stream or sys.stdout).isatty():
         return printable(text)
     return f"\x1b[{COLOURS[style]}m{printable(text)}\x1b[0m"
@@ -21944,7 +21961,7 @@ def copy_to_clipboard(text: str) -> None:
     import subprocess
 
     # Over SSH those programs would fill the clipboard of the wrong machine.
-    remote = os.getenv("SSH_TTY") or os.getenv("SSH_CONNECTION")
+    remote = getenv("SSH_TTY") or getenv("SSH_CONNECTION")
     programs = ("pbcopy", "wl-copy", "xclip -selection clipboard", "xsel -ib", "clip.exe")
     data = text.encode()
     for argv in () if remote else map(str.split, programs):
@@ -22138,7 +22155,7 @@ class Screen:
         with suppress(curses.error):
             curses.curs_set(0)
         with suppress(curses.error):
-            if not os.getenv("NO_COLOR") and curses.has_colors():
+            if not getenv("NO_COLOR") and curses.has_colors():
                 curses.start_color()
                 curses.use_default_colors()
                 colours = {"bad": 1, "ok": 2, "warn": 3, "accent": 6, "grey": 240, "dim": 245}
@@ -22230,11 +22247,13 @@ class Screen:
         key = self.pending or self.read(milliseconds)
         self.pending = self.read(0) if key == "\x1b" else ""
         if self.pending in ("[", "O"):
-            key, self.pending = "[", ""
+            key = "["
+            self.pending = ""
             while len(key) < 16 and key[-1] in "[0123456789;":
                 key += self.read(0) or "?"
         elif is_typing and self.pending:
-            key, self.pending = f"alt-{self.KEY_NAMES.get(self.pending, self.pending)}", ""
+            key = f"alt-{self.KEY_NAMES.get(self.pending, self.pending)}"
+            self.pending = ""
         elif is_typing and key == "\x04":
             return "delete"
         return self.read_paste() if key == "[200~" else self.KEY_NAMES.get(key, key)
@@ -22629,9 +22648,11 @@ q  Esc         quit (Esc first clears a search)"""
         mark, about, since = text.mark, text.details(False), row.updated_at
         if status:
             mark = f"{status.state}  ", STATE_STYLES.get(status.state, "dim")
-            about, since = status.about[:400], status.since
+            about = status.about[:400]
+            since = status.since
         if row.key in self.busy:
-            mark, about = (f"{self.busy[row.key]}  ", "accent"), ""
+            mark = (f"{self.busy[row.key]}  ", "accent")
+            about = ""
         corner = f"  {clip(text.project.strip(), cells // 5)} {short_age(since, self.now):>3} "
         if not status and row.reason == DIRECTORY_GONE:  # it takes only one line
             return "⚠ ", join_details(row.short_name, row.reason), corner, []
@@ -22976,7 +22997,7 @@ class Dashboard(DashboardRefresher):
         diff = workspace.diff(workspace.changes(), "--stat", "--patch")
         if diff:
             text = "".join(f"{styled(*line)}\n" for line in diff_lines(diff))
-            less = f"{os.getenv('LESS', '')} -R -+F"  # show colours, and wait for `q`
+            less = f"{getenv('LESS', '')} -R -+F"  # show colours, and wait for `q`
             self.screen.run_program(["sh", "-c", workspace.pager()], text, LESS=less)
         else:
             self.show(f"{row.id} has changed nothing.")
@@ -27165,7 +27186,7 @@ def current_directory() -> str:
     try:
         return compose_accents(os.getcwd())
     except FileNotFoundError:  # orc must still work inside a deleted worktree, to rebuild it
-        gone = os.getenv("PWD", "")
+        gone = getenv("PWD", "")
         if isabs(gone):
             return real_path(gone)
         raise OrcError("the current directory has been deleted. Change to another.") from None
@@ -27972,7 +27993,8 @@ def resume_choice(
 
     With `printing`, print the command instead. `extra` arguments are passed to the agent.
     """
-    row, remedy = choice.row, choice.remedy
+    row = choice.row
+    remedy = choice.remedy
     resumer = Resumer(row, notice)
     if remedy == "jump":
         return show_jump(Jump.to(row))
@@ -28192,9 +28214,11 @@ def command_log(name: str, follow: bool, markdown: bool, raw: bool, as_json: boo
         formatter = EventText(event, RowText(row).speaker)
         text, style = formatter.line(brief=False)
         if markdown:
-            text, style = mask(formatter.markdown()), ""
+            text = mask(formatter.markdown())
+            style = ""
         elif text and event.get("abandoned"):
-            text, style = f"(abandoned) {text.strip()}", "dim"
+            text = f"(abandoned) {text.strip()}"
+            style = "dim"
         if text:
             say(text, style)
     return EXIT_OK
