@@ -16269,8 +16269,8 @@ class Delivery(TaskAccess):
         return DeliveryFailure(
             f"conflict in {clip_line(', '.join(names), 2000)}",
             "",
-            "Or resolve it in the worktree, `git add` each file, and try again:"
-            + self.paste_line("git", *argv),
+            "To resolve it by hand, edit and `git add` each file in the worktree, then try again."
+            " Start with:" + self.paste_line("git", *argv),
         )
 
     def is_agent_resolving(self) -> bool:
@@ -23340,7 +23340,7 @@ svg {
   stroke-linecap: round; stroke-linejoin: round;
 }
 svg.more { stroke-width: 2.5; }
-mark { background: #f5c54266; color: inherit; border-radius: 2px; }
+mark { background: #f5c54266; color: var(--text); border-radius: 2px; }
 :focus-visible { outline: 2px solid var(--accent); outline-offset: 1px; }
 main:focus-visible, .reader:focus-visible, .scroller:focus-visible { outline: 0; }
 main { max-width: 1440px; margin: auto; padding: 16px 24px; }
@@ -23554,7 +23554,12 @@ aside .facts code { font-size: 12px; }
 .who b { margin-right: 8px; color: var(--text); }
 .prose { gap: 4px; }
 .prose p { white-space: pre-wrap; }
-.prose p code { padding: 1px 2px; background: #8882; border-radius: 4px; }
+.prose :is(p, table) code { padding: 1px 2px; background: #8882; border-radius: 4px; }
+.prose .table { overflow-x: auto; }
+.prose table { border-collapse: collapse; }
+.prose :is(th, td) { padding: 3px 10px; border: 1px solid var(--edge); text-align: start; }
+.prose table .center { text-align: center; }
+.prose table .right { text-align: right; }
 .syntax { color: var(--faint); font-weight: 400; opacity: .6; }
 .abandoned { opacity: .6; }
 .current mark { background: #f5c542; color: #1b1e27; }
@@ -23586,7 +23591,6 @@ aside .facts code { font-size: 12px; }
 .file > summary { padding: 8px 12px; background: var(--card); outline-offset: -2px; }
 .file > summary { position: sticky; top: calc(var(--top) + 46px); z-index: 2; border-radius: 9px; }
 .file[open] > summary { border-bottom: 1px solid var(--line); border-radius: 9px 9px 0 0; }
-.file > p { padding: 10px 12px; }
 .line, .hunk { font: 12.5px/21px var(--mono); white-space: pre-wrap; overflow-wrap: anywhere; }
 .hunk { padding: 2px 12px 2px 118px; background: var(--well); color: var(--faint); }
 .line { position: relative; display: grid; grid-template-columns: 44px 44px minmax(0, 1fr); }
@@ -23595,6 +23599,9 @@ aside .facts code { font-size: 12px; }
 .line .number { cursor: pointer; user-select: none; white-space: nowrap; }
 .line .code { position: relative; padding: 0 12px 0 30px; }
 .line .sign { position: absolute; left: 17px; color: var(--change); user-select: none; }
+.line.remark { color: var(--faint); font-style: italic; }
+.line .return { margin-left: 2px; padding: 0 3px; background: #8883; border-radius: 3px; }
+.line .return { font-size: 10px; user-select: none; }
 .line.added { --change: var(--ok); }
 .line.removed { --change: var(--bad); }
 .line:is(.added, .removed), .line:is(.added, .removed) .number {
@@ -23629,6 +23636,7 @@ aside .facts code { font-size: 12px; }
 .session:hover { background: var(--well); }
 .session[aria-current] { background: color-mix(in srgb, var(--accent) 12%, transparent); }
 .session b { font-weight: 500; }
+.session mark { background: #f8dc8a; color: #1b1e27; }
 .session .where { flex: 0 3 auto; max-width: 45%; }
 .session time { flex: none; min-width: 28px; color: var(--faint); font-size: 12px; }
 .session time { text-align: right; }
@@ -23820,7 +23828,11 @@ function redraw(draw) {
   const same = controls.find((each) => keyOf(each) === keyOf(focused));
   const target = focused.isConnected ? focused : same || row?.querySelector("a") || row;
   target?.focus({ preventScroll: true });
+  if (document.activeElement === document.body) focusView();
 }
+
+// Gives the focus to the current screen, for when the control that had it is gone.
+const focusView = () => view.focus ? view.focus() : $("view").focus({ preventScroll: true });
 
 // Runs the deferred draws after a delay.
 function resumeDrawing(milliseconds) {
@@ -24049,24 +24061,31 @@ addEventListener("pointerdown", ({ target }) => {
 });
 for (const name of ["wheel", "resize"]) addEventListener(name, closeMenu, { passive: true });
 
+// Removes a toast, if there is one. If it has the focus, that goes back to the screen.
+function removeToast(node) {
+  if (node?.contains(document.activeElement)) focusView();
+  node?.remove();
+}
+
 // Shows a short message for some seconds, and returns its element.
 function toast(content, seconds = 5, classes = "") {
   const node = h(`.toast${classes}`, content);
   $("toasts").append(node);
-  setTimeout(() => node.remove(), seconds * 1000);
+  setTimeout(() => removeToast(node), seconds * 1000);
   return node;
 }
 
 // Shows a message with a button, such as Undo, for half a minute. It replaces any earlier offer.
 function offer(text, label, action) {
-  $("toasts").querySelector(".offer")?.remove();
-  const accept = () => { node.remove(); return action(); };
+  removeToast($("toasts").querySelector(".offer"));
+  const accept = () => { removeToast(node); return action(); };
   const node = toast([text, button(label, accept)], 30, ".offer");
 }
 
 // Shows a warning for a minute, or until it is dismissed.
 function warn(text) {
-  const close = button(icon("close"), () => node.remove(), ".icon", { "aria-label": "Dismiss" });
+  const close =
+    button(icon("close"), () => removeToast(node), ".icon", { "aria-label": "Dismiss" });
   const node = toast([withoutCommands(text), close], 60, ".warning");
 }
 
@@ -24131,8 +24150,8 @@ let socket = null;
 let reconnectTimer;
 
 // This is the current screen. It has a `node`, and optionally: `draw()`, for when the data above
-// changes; `open(name)`, for when its address changes; `onKey(event)`; and for a task's live log,
-// `taskId`, `socketQuery()` and `onEvent(event)`.
+// changes; `open(name)`, for when its address changes; `onKey(event)`; `focus()`;
+// `onUndone(entry)`; and for a task's live log, `taskId`, `socketQuery()` and `onEvent(event)`.
 let view = {};
 
 // Builds a query string, leaving out empty values.
@@ -24294,9 +24313,11 @@ const OPERATIONS = {
 };
 
 // Undoes a journal entry. Its `of` is the project through which that can be done.
-async function undo({ id, of, operation }, force) {
+async function undo(entry, force) {
+  const { id, of, operation } = entry;
   await withProgress("Undoing…", api(`/undo/${id}`, { body: { force }, root: of }));
-  $("toasts").querySelector(".offer")?.remove();
+  removeToast($("toasts").querySelector(".offer"));
+  view.onUndone?.(entry);
   toast(OPERATIONS[operation]?.[1] || "It was undone.");
   await loadOverview();
 }
@@ -24316,6 +24337,10 @@ function offerUndo(text, entry) {
   offer(text, "Undo", () =>
     undo(entry).catch((error) => error.kind === "busy" ? undoDialog(entry) : showError(error)));
 }
+
+// Returns the journal entry, with the given id, for an operation that was just done on a task.
+const taskEntry = (task, id, operation) =>
+  ({ id, operation, of: task.root, project: task.root, names: [task.task_id] });
 
 // Returns the journal entries about one task of a project, newest first.
 const entriesFor = (root, id) =>
@@ -24546,7 +24571,7 @@ async function rewindDialog(task, { number: checkpoint }, onRewound) {
   const { message, expect } = await post(task, "rewind", { checkpoint, dry_run: true });
   async function rewind() {
     const done = await withProgress("Rewinding…", post(task, "rewind", { checkpoint, expect }));
-    offerUndo(`Rewound ${task.task_id}.`, { id: done.undo, of: task.root, operation: "rewind" });
+    offerUndo(`Rewound ${task.task_id}.`, taskEntry(task, done.undo, "rewind"));
     await onRewound?.();
   }
   showDialog("Rewind this task?",
@@ -24559,7 +24584,7 @@ async function deliver(task, verb, body) {
   try {
     const progress = verb === "push" ? "Pushing…" : "Merging…";
     const { message, undo: id } = await withProgress(progress, post(task, verb, body));
-    if (id) offerUndo(message, { id, of: task.root, operation: verb });
+    if (id) offerUndo(message, taskEntry(task, id, verb));
     else if (message.includes("\n")) showMessage("Pushed", output(message));  // It may have a link.
     else toast(message);
   } catch (error) {
@@ -24602,7 +24627,7 @@ function removeDialog(task, objection) {
       const request = { method: "DELETE", body: { force: Boolean(objection) } };
       const { message, undo: id } = await withProgress("Removing…", taskApi(task, "", request));
       await (view.taskId ? go("/") : loadOverview());
-      offerUndo(`Removed ${task.task_id}.`, { id, of: task.root, operation: "rm" });
+      offerUndo(`Removed ${task.task_id}.`, taskEntry(task, id, "rm"));
       if (objection && withoutCommands(message).includes("\n")) {
         showMessage("Removed", output(message));  // It says where the unmerged work is kept.
       }
@@ -24886,6 +24911,21 @@ function newTaskForm() {
 const badge = (state, needsYou, classes = "") =>
   h(`span.badge${needsYou ? ".needs-you" : ""}.${state}${classes}`, capitalize(state));
 
+// Creates the badge for a row. Work whose merge or push has failed says so.
+function rowBadge({ state, needs_you: needsYou, next }, classes = "") {
+  if (next.action !== "resolve") return badge(state, needsYou, classes);
+  const isPush = / push \S+ --resolve$/.test(next.command);
+  return h(`span.badge.failed${classes}`, isPush ? "Not pushed" : "Not merged");
+}
+
+// Returns a task's state in the words of the status, which may not have been loaded yet.
+function taskState({ status, merged, pushed, finish, approval }) {
+  const delivered = (merged && "merged") || (pushed && "pushed");
+  if (status === "completed") return delivered || (finish ? "review" : "done");
+  if (status === "blocked" || (status === "queued" && approval)) return "waiting";
+  return status === "running" ? "working" : status;
+}
+
 // Returns a task's row in the status of all projects, if it has one.
 const statusRowOf = (task) =>
   overview.rows.find((row) => row.id === task.task_id && row.project === task.root);
@@ -24893,15 +24933,17 @@ const statusRowOf = (task) =>
 // Returns a row for a task that the status leaves out, such as a new or a merged one.
 const rowFromTask = (task) => ({
   kind: "task", id: task.task_id, project: task.root, name: task.title, agent: task.agent,
-  state: (task.merged && "merged") || (task.pushed && "pushed") || task.status,
+  state: taskState(task),
   about: task.approval ? NEEDS_APPROVAL : task.summary,
   status: task.status, since: task.updated_at, next: task.next, is_stored: true,
 });
 
 // Creates the bar that shows a task's progress through its phases.
+// The phase in which a task has stopped short is not done, even if its agent said that it was.
 function phaseTrack(task) {
+  const stoppedIn = ["blocked", "failed"].includes(task.status) && task.phase;
   return h(`ol.track.${task.status}`, { "aria-label": "Phases" }, task.phases.map((phase) => {
-    const isDone = task.finished_phases.includes(phase);
+    const isDone = task.finished_phases.includes(phase) && phase !== stoppedIn;
     const isCurrent = !isDone && phase === task.phase && task.status !== "created";
     return h(isDone ? "li.done" : "li", { "aria-current": isCurrent && "step" }, phase);
   }));
@@ -24933,10 +24975,11 @@ function listRow(row, showsProject, task) {
   const isTask = row.kind === "task";
   const step = () => takeRowStep(row);
   const origin = compact([agentLabel(row.agent), showsProject && basename(row.project)]);
-  const detail = row.state === "waiting" || row.pid ? row.about : withoutCommands(row.about || "");
+  const isAgentsText = row.pid || ["answer", "allow"].includes(row.next.action);
+  const detail = isAgentsText ? row.about : withoutCommands(row.about || "");
   const name = { dir: "auto", title: row.name };
   return h("article.item", { "data-key": `${row.project} ${row.id} ${row.pid ?? ""}` },
-    badge(row.state, row.needs_you),
+    rowBadge(row),
     h("code.id.cut", { title: row.id }, isTask ? row.id : row.id.slice(0, 8)),
     row.is_stored ? h("a.title.cut", { ...name, href: rowUrl(row) }, row.name)
       : button(row.name, step, ".title.cut", name),
@@ -25054,14 +25097,33 @@ function listView() {
 
 const syntax = (text) => h("span.syntax", text);
 
-// Styles the fenced code, `code`, **bold** and headings of a text. No character is dropped.
+// Styles the fenced code, tables, `code`, **bold** and headings of a text.
+// No character is dropped, except those that draw a table's grid.
 function prose(text) {
   const blocks = text.split(/(^ *```[^`\n]*\n[^]*?\n *``` *$)/m).map((piece, index) => {
-    if (index % 2 === 0) return piece.trim() && h("p", { dir: "auto" }, inlineProse(piece.trim()));
+    if (index % 2 === 0) return paragraphsAndTables(piece);
     const [, opening, code, closing] = piece.match(/^([^\n]*\n)([^]*)(\n[^\n]*)$/);
     return h("pre", syntax(opening), code, syntax(closing));
   });
   return h(".stack.prose", blocks);
+}
+
+// Splits a text into paragraphs and Markdown tables.
+function paragraphsAndTables(text) {
+  const table = /(^ *\|.*\r?\n *\| *:?-[-:| ]*$(?:\r?\n *\|.*)*)/m;
+  return text.split(table).map((piece, index) => index % 2 ? tableNode(piece)
+    : piece.trim() && h("p", { dir: "auto" }, inlineProse(piece.trim())));
+}
+
+// Creates a table from its Markdown. The second line gives the alignment of each column.
+function tableNode(text) {
+  const [head, rules, ...rows] = text.split("\n").map((line) =>
+    line.trim().replace(/^\||(?<!\\)\|$/g, "").split(/(?<!\\)\|/).map((cell) => cell.trim()));
+  const alignments =
+    rules.map((rule) => rule.endsWith(":") && (rule.startsWith(":") ? "center" : "right"));
+  const row = (tag, cells) => h("tr", cells.map((cell, index) =>
+    h(tag, { class: alignments[index], dir: "auto" }, inlineProse(cell.replaceAll("\\|", "|")))));
+  return h(".table", h("table", row("th", head), rows.map((cells) => row("td", cells))));
 }
 
 function inlineProse(text) {
@@ -25247,8 +25309,24 @@ function createTranscript(page, loadPage, following = true) {
 const commentsKey = (task) => `comments ${task.root} ${task.task_id} ${task.created_at}`;
 const loadComments = (task) => loadDraft(commentsKey(task)) || [];
 
+const FILE_MODES = {
+  100644: "a regular file", 100755: "an executable file", 120000: "a symbolic link",
+  160000: "a submodule",
+};
+
+// Returns a sentence about a file's mode if that has changed, or is unusual for a new file.
+// `headers` are the lines of its patch that are not code.
+function describeMode(headers) {
+  const mode = (prefix) => headers.match(new RegExp(`^(?:${prefix}) mode (\\d+)`, "m"))?.[1];
+  const [before, after] = [mode("old|deleted file"), mode("new|new file")];
+  const name = (number) => `${FILE_MODES[number] || "a file"} (mode ${number})`;
+  if (before && after) return `Changed from ${name(before)} to ${name(after)}.`;
+  return after && after !== "100644" && `This is ${name(after)}.`;
+}
+
 // Parses a file of the API's diff. Each of its `lines` is a hunk's header, or a line of code with
-// its `sign`, its `oldNumber` and its `newNumber`. `isLater` marks an edit made after the task.
+// its `sign`, its `oldNumber` and its `newNumber`. What no code shows, such as a new mode, is a
+// line without a sign or numbers, and takes comments too. `isLater` marks an edit after the task.
 function parseFile(file, isLater) {
   const lines = [];
   let oldNumber, newNumber;
@@ -25263,9 +25341,16 @@ function parseFile(file, isLater) {
         oldNumber: sign !== "+" && oldNumber++, newNumber: sign !== "-" && newNumber++ });
     }
   }
+  const headers = file.patch.split("\n").filter((text) => /^\w/.test(text)).join("\n");
+  const isBinary = /^Binary files /m.test(headers);
+  const mode = describeMode(headers);
+  const remarks = compact([mode, isBinary && "This is a binary file."]);
+  if (!remarks.length && !lines.length) remarks.push("There are no lines to show.");
+  lines.unshift(...remarks.map((code) => ({ code })));
   const total = (sign) => lines.filter((line) => line.sign === sign).length;
+  const kind = (isBinary && "binary") || (mode && file.change === "changed" && "mode");
   const key = `${isLater ? "later" : "file"} ${file.name}`;
-  return { ...file, key, isLater, lines, added: total("+"), removed: total("-") };
+  return { ...file, key, isLater, kind, lines, added: total("+"), removed: total("-") };
 }
 
 // Returns the line of a file that a comment is about. After an edit, that is the nearest line with
@@ -25280,7 +25365,7 @@ function findLine(file, comment) {
 // Returns where a comment is, such as "auth.py:12".
 function commentPlace({ file, number, removed, outdated }) {
   const remark = outdated ? " (this line has changed since)" : removed ? " (removed line)" : "";
-  return `${file}:${number}${remark}`;
+  return `${file}${number ? `:${number}` : ""}${remark}`;
 }
 
 // Returns the follow-up that gives comments to the agent, each with its file, line and code.
@@ -25290,8 +25375,10 @@ function formatComments(comments) {
   return ["Please address these review comments.", ...blocks].join("\n\n");
 }
 
-const diffStat = ({ added, removed }) =>
-  h("span.stat", h("ins", `+${added}`), " ", h("del", `−${removed}`));
+// Creates the counts of added and removed lines, or names the `kind` of a change that has none.
+const diffStat = ({ added, removed, kind }) => kind && !added && !removed
+  ? h("span.stat.faint", kind)
+  : h("span.stat", h("ins", `+${added}`), " ", h("del", `−${removed}`));
 
 // Creates the panel with the agent's summary, unless that is the question shown above it.
 const summaryPanel = (task) =>
@@ -25302,15 +25389,15 @@ const REVIEW_KEYS = {
   "n p": "Next or previous file",
   c: "Comment on the line",
   s: "Send the comments",
-  "m P": "Merge or push",
 };
+const DELIVERY_KEYS = { "m P": "Merge or push" };
 
 // Creates the Changes tab of a task. `currentTask()` returns the task as it is now.
 function createReview(currentTask) {
   const bar = h(".row.review-bar");
   const notes = h(".stack.notes");
   const fileList = h("nav.panel.file-list", { "aria-label": "Changed files" });
-  const side = h(".stack.review-side.small.faint", fileList, keyTable(REVIEW_KEYS));
+  const side = h(".stack.review-side.small.faint", fileList);
   const fileNodes = h(".stack.files", { tabindex: "-1", "aria-label": "Changes" });
   const summary = h(".stack");
   const body = h("div", side, h(".stack", summary, fileNodes));
@@ -25320,7 +25407,7 @@ function createReview(currentTask) {
   let comments = loadComments(currentTask());
   let diff = null;
   let files = [];
-  let problem, pollTimer, loadedStatus, wasEdited;
+  let problem, pollTimer, loadedStatus, wasEdited, wasUnmerged;
 
   const written = () => comments.filter((comment) => comment.text.trim());
   const save = () => saveDraft(commentsKey(currentTask()), written());
@@ -25331,8 +25418,12 @@ function createReview(currentTask) {
     const isSame = !problem && JSON.stringify(loaded) === JSON.stringify(diff);
     const { status, updated_at: updated } = currentTask();
     const stoppedAs = status !== "running" && `${status} ${updated}`;
-    if (stoppedAs !== loadedStatus) wasEdited = false;
-    else if (stoppedAs && !isSame && !problem) wasEdited = true;
+    const contents = (each) => JSON.stringify([each?.files, each?.later_files]);
+    const hasSameFiles = contents(loaded) === contents(diff);
+    if (stoppedAs !== loadedStatus || (loaded.merged && !diff?.merged)) wasEdited = false;
+    else if (stoppedAs && !hasSameFiles && !problem) wasEdited = true;
+    if (loaded.merged || !stoppedAs) wasUnmerged = false;
+    else if (diff?.merged && hasSameFiles) wasUnmerged = true;  // It may be undone in a terminal.
     loadedStatus = stoppedAs;
     if (isSame) return false;
     [diff, problem] = [loaded, null];
@@ -25352,6 +25443,13 @@ function createReview(currentTask) {
     });
     clearTimeout(pollTimer);
     pollTimer = setTimeout(poll, 1500);
+  }
+
+  // Loads the diff after the user has undone an operation, which does not count as an edit.
+  function onUndone(operation) {
+    [loadedStatus, wasEdited, wasUnmerged] = [null, false, operation === "merge"];
+    redraw(draw);
+    poll();
   }
 
   // Previews a merge or a push, provided that the diff on the screen is still the current one.
@@ -25429,10 +25527,12 @@ function createReview(currentTask) {
   function lineNode(file, line) {
     if (line.header) return h(".hunk", line.header);
     const kind = { "+": ".added", "-": ".removed" }[line.sign] || "";
+    const code = line.code.split(/(\r)/).map((piece) =>
+      piece === "\r" ? h("span.return", { title: "Carriage return" }, "CR") : piece);
     const onclick = (event) => { if (!event.target.closest(".code")) editComment(file, line); };
-    return h(`.line${kind}`, { tabindex: "-1", onclick },
+    return h(`.line${line.sign ? kind : ".remark"}`, { tabindex: "-1", onclick },
       h("span.number", line.oldNumber), h("span.number", line.newNumber),
-      h("span.code", h("span.sign", line.sign), line.code));
+      h("span.code", h("span.sign", line.sign), code));
   }
 
   // Creates a file's diff. The lines of a folded file are drawn only once it is opened.
@@ -25445,14 +25545,12 @@ function createReview(currentTask) {
     }
     const lines = isOpen && file.lines.map((line) =>
       [lineNode(file, line), (commentsByLine.get(line) || []).map(commentNode)]);
-    const isBinary = /^Binary files /m.test(file.patch);
     return h("details.panel.file", { "data-key": file.key, open: isOpen, ontoggle },
       h("summary",
         h("b.cut.path", h("bdi", oldName ? `${oldName} → ${name}` : name)),
         change !== "changed" && h(`span.pill.${change}`, change),
         h("span.push"), diffStat(file)),
-      isOpen && (lines.length ? h(".lines", lines)
-        : h("p.faint", isBinary ? "This is a binary file." : "There are no lines to show.")));
+      isOpen && h(".lines", lines));
   }
 
   // Unfolds a file, scrolls to it, and gives it the focus.
@@ -25480,6 +25578,8 @@ function createReview(currentTask) {
     const sum = (key) => own.reduce((total, file) => total + file[key], 0);
     const number = written().length;
     const isNext = (verb) => task.next.action === verb;
+    patch(side, fileList,
+      keyTable({ ...REVIEW_KEYS, ...(task.actions.includes("merge") && DELIVERY_KEYS) }));
     summary.hidden = !patch(summary, summaryPanel(task)).length;
     patch(bar,
       h(".row.totals", diff && [h("b", count(own.length, "file")),
@@ -25511,6 +25611,8 @@ function createReview(currentTask) {
     patch(notes,
       problem && errorNote(problem),
       wasEdited && note("blocked", "", "The files changed while this diff was open."),
+      wasUnmerged && !diff?.merged &&
+        note("notice", "", "The merge was undone, so these changes are not merged."),
       diff?.merged && note("merged", "", "This task is merged. These are the changes it brought."),
       diff?.truncated && note("notice", "", "The diff is cut at 2 MB. orc diff shows the rest."));
     notes.hidden = !notes.firstChild;
@@ -25524,34 +25626,60 @@ function createReview(currentTask) {
       !diff && !problem && h("p.faint", "Loading…"));
   }
 
+  // Returns where j and k stop: at lines, at the headers of folded files, and where the focus is.
+  const stops = () => [...fileNodes.querySelectorAll(
+    ".file:not([open]) > summary, .file > summary:focus, [open] .line")];
+
+  // Returns the first of those that is not scrolled away, or else the last one.
+  function firstStopInSight() {
+    const top = bar.getBoundingClientRect().bottom;
+    const isInSight = (stop) =>
+      stop.getBoundingClientRect().top >= top + (stop.matches(".line") ? 30 : 0);
+    return stops().find(isInSight) || stops().at(-1);
+  }
+
+  // Opens a comment wherever the focus is, so that what is typed next never runs as shortcuts.
+  // It is on the focused line, else on the focused file's first line, else on the first in sight.
+  function commentAt(target) {
+    const stop = target.closest(".line, .file") || firstStopInSight();
+    if (!stop) return;
+    if (stop.matches(".line")) return stop.click();
+    const details = stop.closest(".file");
+    const file = files.find((each) => each.key === details.dataset.key);
+    details.open = true;
+    editComment(file, file.lines.find((line) => !line.header));
+  }
+
   function onKey(event) {
     const { key, target } = event;
     const inDiff = fileNodes.contains(target);
     const lineStep = { j: 1, k: -1, ...(inDiff && { ArrowDown: 1, ArrowUp: -1 }) }[key];
     const fileStep = { n: 1, p: -1 }[key];
     const barButton = { s: ".send", m: ".merge-button", P: ".push-button" }[key];
-    if (lineStep) {
-      const stops = [...fileNodes.querySelectorAll(".file > summary, [open] .line")];
-      const top = bar.getBoundingClientRect().bottom + 40;
-      moveFocus(stops, lineStep, stops.find((stop) => stop.getBoundingClientRect().top > top));
-    } else if (fileStep) {
+    if (lineStep) moveFocus(stops(), lineStep, firstStopInSight());
+    else if (fileStep) {
       const all = [...fileNodes.querySelectorAll(".file")];
       goToFile(all[all.indexOf(target.closest(".file")) + fileStep]);
-    } else if (["c", "Enter"].includes(key) && target.matches(".line")) target.click();
+    } else if (key === "c" || (key === "Enter" && target.matches(".line"))) commentAt(target);
     else if (barButton) bar.querySelector(barButton)?.click();
     else return;
     event.preventDefault();
   }
 
   draw();
-  return { node, poll, drawHeader, onKey, focus: () => fileNodes.focus({ preventScroll: true }) };
+  const focus = () => fileNodes.focus({ preventScroll: true });
+  return { node, poll, drawHeader, onKey, onUndone, focus };
 }
 
 // One task ---------------------------------------------------------------------------------------
 
 // Creates the badge that says whether a task's current files have passed its verify command.
-function verifyResult({ verified, status, changed_since_check: hasChanged }) {
+function verifyResult(task) {
+  const { verified, status, changed_since_check: hasChanged } = task;
   const result = (tone, text) => h(`span.badge.verify-result.${tone}`, text);
+  const problem = task.failure || (status === "blocked" && !task.is_asking && task.reason) || "";
+  const hasFailed = /^.*\bits verify command (failed|ran past|was not found)/i.test(problem);
+  if (hasFailed && verified === false) return result("failed", "Verify command failed");
   if (hasChanged) return result("blocked", "Changed since it was verified");
   if (verified) return result("complete", "Verified");
   if (verified === null) return status === "completed" && result("notice", "No verify command");
@@ -25561,8 +25689,6 @@ function verifyResult({ verified, status, changed_since_check: hasChanged }) {
 // Creates the top of a task's page. Its primary button is the next step, unless that step is to
 // open the tab that is already open.
 function taskHeader(task, tab) {
-  const current = statusRowOf(task);
-  const row = current?.status === task.status ? current : rowFromTask(task);
   const { action, label, purpose } = task.next;
   const isHere = tab === "changes" ? REVIEW_STEPS.includes(action) : action === "follow";
   const shortcut = task.pausing ? "stop" : "pause";
@@ -25575,7 +25701,7 @@ function taskHeader(task, tab) {
         !isHere && button(label, () => takeTaskStep(task), ".primary", { title: purpose }),
         menuButton(() => taskMenu(task)))),
     h(".row.meta",
-      badge(task.pausing ? "pausing" : row.state, row.needs_you, ".pill"),
+      task.pausing ? badge("pausing", false, ".pill") : rowBadge(rowFromTask(task), ".pill"),
       h("code", task.task_id),
       h("span", agentLabel(task.agent)),
       task.branch && h("code.cut", task.branch, task.base_branch && ` → ${task.base_branch}`),
@@ -25592,7 +25718,7 @@ function taskSidebar(task) {
     Agents: [...new Set([task.agent, ...task.agents])].map(agentLabel).join(", "),
     Model: task.model,
     Weight: capitalize(task.weight),
-    Iteration: task.iteration > 0 && `${task.iteration} of ${task.phase}`,
+    Iteration: task.iteration > 0 && `${task.iteration}, in the ${task.phase} phase`,
     Cost: cost + (task.budget_usd ? ` (budget $${task.budget_usd})` : ""),
     Created: age(task.created_at),
     Session: code(task.session_id),
@@ -25693,7 +25819,13 @@ async function taskView(name) {
     draw();
     review.poll();
     transcript.append([]);
-    log.hidden ? review.focus() : transcript.node.focus({ preventScroll: true });
+    focus();
+  }
+
+  const focus = () => log.hidden ? review.focus() : transcript.node.focus({ preventScroll: true });
+
+  function onUndone({ project: root, names, operation }) {
+    if (root === task.root && names.includes(id)) review.onUndone(operation);
   }
 
   function switchTab(chosen) {
@@ -25713,7 +25845,7 @@ async function taskView(name) {
   }
 
   const socketQuery = () => ({ task: id, after: offset });
-  return { node, taskId: id, draw, open, onKey, onEvent, socketQuery };
+  return { node, taskId: id, draw, open, focus, onKey, onEvent, onUndone, socketQuery };
 }
 
 // Reading a session ------------------------------------------------------------------------------
@@ -25851,7 +25983,8 @@ function createReader(page, sessionApi, onChanged) {
         compact([status?.detail, withoutCommands(session.reason)]).join("\n")));
     patch(tools,
       h("span.small.faint",
-        matches.length ? `Match ${Math.min(matchIndex + 1, matches.length)} of ${matches.length}`
+        matches.length
+          ? `Matching message ${Math.min(matchIndex + 1, matches.length)} of ${matches.length}`
           : [agentLabel(session.agent), " · ", isEmpty ? "No messages" : age(session.updated_at)]),
       matches.length > 0 &&
         [tool("Previous", () => goToMatch(-1)), tool("Next", () => goToMatch(1))],
@@ -26125,8 +26258,21 @@ function sessionsView() {
     read(name);
   }
 
-  // Moves between the search box and the rows with the arrow keys.
+  // Opens the first result of what has been typed, waiting for the search if necessary.
+  async function openFirstResult() {
+    const query = listQuery();
+    clearTimeout(typingTimer);
+    typingTimer = null;
+    if (query === shownQuery) fill(progress);
+    else await loadRows();
+    const isCurrent = view.node === node && query === shownQuery && query === listQuery();
+    if (isCurrent && rows?.length) go(rowUrl(rows[0], urlParameters()));
+  }
+
+  // Moves between the search box and the rows with the arrow keys. Enter opens the first result.
   function onListKey(event) {
+    const isSearch = [search, file].includes(event.target) && !event.isComposing;
+    if (event.key === "Enter" && isSearch) return openFirstResult();
     const step = { ArrowDown: 1, ArrowUp: -1, ...(!isTyping(event) && { j: 1, k: -1 }) }[event.key];
     if (!step || event.target.matches("select")) return;
     event.preventDefault();
@@ -26225,8 +26371,9 @@ function helpDialog() {
   const sections = {
     Anywhere: { "/": "Search the sessions", "?": "Show these shortcuts" },
     Tasks: { "j k": "Next or previous row", n: "New task" },
-    "A task": { "t d": "Show the transcript or the changes", ...REVIEW_KEYS },
-    "A session": { "Home End": "Start or end", "n p": "Next or previous match", Esc: "Back" },
+    "A task": { "t d": "Show the transcript or the changes", ...REVIEW_KEYS, ...DELIVERY_KEYS },
+    "A session": { "Home End": "Start or end", "n p": "Next or previous matching message",
+      Esc: "Back" },
   };
   showMessage("Keyboard shortcuts", h(".fields", Object.entries(sections).map(([title, keys]) =>
     h(".stack.compact", h("h3", title), keyTable(keys)))));

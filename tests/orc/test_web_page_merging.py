@@ -60,9 +60,10 @@ def test_a_conflict_is_resolved_from_its_row(home, page):
     page.wait("1 file, +1 -1")
     (home.project / "README").write_text("mine\n"), home.commit("Mine")
     page.menu("Merge…"), page.choose("Merge")
-    page.wait("Not merged", "README")
+    assert "--resolve" not in page.wait("Not merged", "README.\nTo resolve it by hand")
     page.choose("Cancel")
     page.wait("conflict in README")
+    page.until(lambda: page.rows() == {"Go": "Not merged: Resolve"})
     home.steps({"write": {"README": "both\n"}})
     page.click("Resolve", row("Go")), page.choose("Have its agent resolve it")
     page.wait("Merged", "Nothing needs you"), settle(home)
@@ -71,8 +72,11 @@ def test_a_conflict_is_resolved_from_its_row(home, page):
 
 def test_a_wrong_verify_command_is_changed_or_dropped(home, page):
     home.new("Go", "--verify", "true\ntest -e missing", "--run", code=3)
+    page.until(lambda: page.texts(".item .step") == ["Resume"] and "twice" in page.text())
+    assert "--verify" not in page.text()
     page.visit("/tasks/1")
-    assert "Your answer" not in page.wait("Waiting", "Not verified")
+    assert "Your answer" not in page.wait("Waiting", "Verify command failed", "implement phase")
+    assert not page.texts(".track .done")
     page.click("Change")
     assert page.until(lambda: page.value("dialog[open] [name]")) == "true\ntest -e missing"
     page.retype("verify", "test -e README" + ENTER)

@@ -224,18 +224,19 @@ def test_a_search_opens_at_the_match_and_by_keyboard(home, page):
     ]
     more.append(record("user", "see\r\n```js\r\nlet a\r\n```\r\nok"))
     home.conversation("Long one", reply=said, more=more)
-    home.conversation("Apart", reply="A fox that is red")
+    table = "| kind | legs |\n|---|--:|\n| <b>a\\|b</b> | 4 |"
+    home.conversation("Apart", reply=f"A fox that is red\n{table}\nThat is all")
     page.press("/")
     page.type(SEARCH, '"red fox"')
     wait_for(lambda: page.texts(".session b") == ["Long one"])
     page.press(DOWN, ENTER)
-    page.wait("Match 1 of 2")
+    page.wait("Matching message 1 of 2")
     assert page.texts(".current mark") == ["red fox"]
     assert page.script("return document.activeElement.ariaLabel") == "Transcript"
     page.press("n")
     wait_for(lambda: page.texts(".current mark") == ["Red Fox"])
     page.post("/refresh")
-    page.wait("Match 1 of 2")
+    page.wait("Matching message 1 of 2")
     page.press(ESCAPE)
     wait_for(lambda: page.script("return location.pathname") == "/sessions")
     assert page.value("[type=search]") == '"red fox"'
@@ -249,6 +250,10 @@ def test_a_search_opens_at_the_match_and_by_keyboard(home, page):
     page.until(lambda: page.texts(SAID)[-1] == said and page.in_sight(".log > :last-child"))
     page.click("Start"), page.click("Show later")
     page.wait("The red fox, first", "The Red Fox again")
+    page.type(SEARCH, "legs" + ENTER)
+    page.wait("Matching message 1 of 1")
+    assert page.texts(".log :is(th, td)") == ["kind", "legs", "<b>a|b</b>", "4"]
+    assert page.texts(".log .right") == ["legs", "4"] and page.texts(SAID)[-1] == "That is all"
 
 
 def test_a_result_stays_with_its_call_when_a_page_ends_between_them(home, page):

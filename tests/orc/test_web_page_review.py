@@ -35,7 +35,11 @@ def test_a_change_is_reviewed_commented_on_and_merged_by_keyboard_alone(home, pa
     assert page.texts(".line .number") == ["1", "", "", "1", "", "1", "", "2"]
     assert page.texts("main .primary") == ["Merge"] and page.in_sight(".push-button")
 
-    page.press("n", "n", "j", DOWN, "c", *"Why 2?", CONTROL + ENTER)
+    page.press("j", "c")
+    assert page.texts(".comment .cut") == ["Comment on README:1 (removed line)"]
+    page.press(ESCAPE, "n", "c")  # On a file's header, it comments on the first line.
+    assert page.texts(".comment .cut") == ["Comment on src/app.py:1"]
+    page.press(ESCAPE, "p", "n", "j", DOWN, "c", *"Why 2?", CONTROL + ENTER)
     page.press("k", "c", ESCAPE)  # An empty comment is dropped.
     page.press("p", "j", ENTER, *"Keep this.", ESCAPE)
     page.post("/refresh")
@@ -52,6 +56,10 @@ def test_a_change_is_reviewed_commented_on_and_merged_by_keyboard_alone(home, pa
     page.press(ENTER)
     page.wait("This task is merged.")
     assert (home.project / "src/app.py").read_text() == "a = 1\nb = 3\n"
+    page.until(lambda: "Merge or push" not in page.text())
+    page.click("Undo")
+    assert "files changed" not in page.wait("so these changes are not merged", "Merge or push")
+    assert page.script("return document.activeElement.ariaLabel") == "Changes"
 
 
 def test_comments_follow_their_lines_and_only_what_was_seen_is_merged(home, page):
@@ -81,6 +89,15 @@ def test_comments_follow_their_lines_and_only_what_was_seen_is_merged(home, page
     page.click("Merge"), page.release()
     page.wait("The files have just changed", "unseen too")
     assert not (home.project / "new").exists()
+
+    page.choose("Close")
+    path.write_bytes(b"dos\r\n")
+    path.with_name("large").write_bytes(b"\0")
+    path.with_name("README").chmod(0o755)
+    page.wait("dosCR", "This is a binary file.", "to an executable file (mode 100755)")
+    assert page.texts(".file-list .stat") == ["mode", "binary", "+1 −0"]
+    page.on("//*[contains(@class, 'remark')]/span[2]", "click")
+    assert "Comment on README" in page.texts(".comment .cut")
 
 
 def test_changes_are_live_and_a_merge_and_a_removal_can_be_undone(home, page):

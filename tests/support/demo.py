@@ -157,7 +157,7 @@ def pictures(home):
     browser.emulate(1280, 440, "light")
     browser.visit("/sessions?q=timeout")
     browser.on("//a[.//b = 'Fix the login timeout']", "click")
-    browser.wait("Match 1")
+    browser.wait("Matching message 1")
     browser.screenshot(ROOT / "docs/sessions.png")
     browser.close()
 
