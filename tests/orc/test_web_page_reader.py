@@ -68,7 +68,7 @@ def test_sessions_are_found_by_the_file_that_they_edited(home, page):
     home.conversation("Read src/app.py", title="Reader")
     page.visit("/sessions")
     page.wait("Reader")
-    page.type("[name=file]", "src/app.py")
+    page.type("//input[@name='file']", "src/app.py")
     page.until(lambda: page.texts(".session b") == ["Editor"])
     assert page.texts(".snippet") == ["Plant apples"]
 

@@ -148,13 +148,14 @@ def pictures(home):
     browser.on("//*[span[contains(., 'timeout=10')]]/span[2]", "click")
     browser.press(*"Read the timeout from the settings.", ESCAPE)
     browser.script("scrollTo(0, 0)")
+    browser.devtools("Input.dispatchMouseEvent", type="mouseMoved", x=0, y=0)
     browser.screenshot(ROOT / "docs/review.png")
     for title, reply, days in (
         ("Why do uploads stall?", "The proxy has a timeout of 60 s, and drops the upload.", 2),
         ("Speed up the test suite", "Three tests wait for a real timeout. I faked the clock.", 9),
     ):
         home.conversation(title, reply=reply, ago=days * 86400)
-    browser.emulate(1280, 440, "light")
+    browser.emulate(1280, 500, "light")
     browser.visit("/sessions?q=timeout")
     browser.on("//a[.//b = 'Fix the login timeout']", "click")
     browser.wait("Matching message 1")
