@@ -132,10 +132,10 @@ import time
 import zlib
 from collections import Counter, defaultdict
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from functools import cached_property, lru_cache, partial
-from itertools import accumulate, chain, filterfalse, islice
+from functools import cache, cached_property, lru_cache, partial, reduce
+from itertools import accumulate, chain, filterfalse, groupby, islice
 from operator import attrgetter, itemgetter
-from os import fsencode, getenv, getpid, makedirs, urandom
+from os import fsencode, getenv, getpid, listdir, makedirs, urandom
 from os.path import (
     abspath,
     basename,
@@ -317,6 +317,12 @@ def get_typed(record: Any, key: str, kind: type[T]) -> T:
     """Return `record[key]` from untrusted JSON if it is a `kind`, else that type's empty value."""
     value = record.get(key) if isinstance(record, dict) else None
     return value if isinstance(value, kind) else kind()
+
+
+def get_dict(record: Any, key: str) -> Json:
+    """Return the object at `record[key]` in untrusted JSON, or {} if there is no object there."""
+    value = record.get(key) if isinstance(record, dict) else None
+    return value if isinstance(value, dict) else {}
 
 
 def get_text(record: Any, *keys: str) -> str:
@@ -643,7 +649,7 @@ def make_private_parent(path: str) -> None:
 def list_directory(path: str) -> Strings:
     """Return the names in a directory, or an empty list if there is no such directory."""
     try:
-        return os.listdir(path)
+        return listdir(path)
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -715,7 +721,7 @@ def stamped_files(
             problems.append(error_message(error))
         return {}
     try:
-        for name in os.listdir(descriptor):
+        for name in listdir(descriptor):
             try:
                 if name.endswith(suffixes):
                     found[name] = file_stamp(os.stat(name, dir_fd=descriptor))
@@ -901,7 +907,7 @@ def merge_directory(source: str, target: str) -> None:
     """Move a directory's content into another, merging subdirectories and replacing files."""
     import shutil
 
-    for name in os.listdir(source):
+    for name in listdir(source):
         old = f"{source}/{name}"
         new = f"{target}/{name}"
         if is_real_directory(old) and is_real_directory(new):
@@ -1025,7 +1031,7 @@ class ProcessTable:
 
     def commands(self) -> dict[int, Strings]:
         """Return the argv of every process, by pid."""
-        pids = map(int, filter(str.isdigit, os.listdir(self.PROC)))
+        pids = map(int, filter(str.isdigit, listdir(self.PROC)))
         return {pid: self.read_entries(pid, "cmdline") for pid in pids}
 
     def open_paths(self, pid: int) -> Strings:
@@ -1033,7 +1039,7 @@ class ProcessTable:
         base = f"{self.PROC}/{pid}/fd"
         paths = []
         with suppress(OSError):
-            for link in ["../cwd", *os.listdir(base)]:
+            for link in ["../cwd", *listdir(base)]:
                 with suppress(FileNotFoundError):
                     paths.append(os.readlink(f"{base}/{link}"))
         return paths
@@ -1155,7 +1161,7 @@ def installed_launcher(name: str) -> Strings:
     return []
 
 
-@functools.cache
+@cache
 def display_argv() -> Strings:
     """Return the shortest argv that starts orc from any directory, for commands shown to users."""
     name = basename(sys.argv[0])
@@ -1206,8 +1212,8 @@ def child_argv() -> Strings:
 
     With -I, Python imports nothing from the working directory or from PYTHONPATH.
     """
-    cache = f"{cache_directory()}/bytecode"
-    return installed_launcher("orc") or [sys.executable, "-IS", "-c", BOOTSTRAP, cache, SCRIPT]
+    bytecode = f"{cache_directory()}/bytecode"
+    return installed_launcher("orc") or [sys.executable, "-IS", "-c", BOOTSTRAP, bytecode, SCRIPT]
 
 
 def send_signal(pid: int, name: str, *, group: bool = False) -> None:
@@ -1501,7 +1507,7 @@ class YamlReader:
         self.values: dict[KeyPath, Any] = {}  # each key's value; a bare `No` or `1.10` as its text
 
     @staticmethod
-    @functools.cache
+    @cache
     def token_pattern(pattern: str) -> re.Pattern[str]:
         """Compile a token's pattern, extended to skip the white space and comments after it."""
         gap = r"[ \t]*(?:(?=[#\n])[\s\S]*?(?P<margin>\n[ \t]*)(?![ \t\n#]))?"
@@ -2062,7 +2068,7 @@ class Task:
     )
 
     @staticmethod
-    @functools.cache
+    @cache
     def fields(trait: str = "") -> dict[str, Field]:
         """Return the fields' definitions by attribute name; with `trait`, only those with it."""
         return {
@@ -2072,7 +2078,7 @@ class Task:
         }
 
     @staticmethod
-    @functools.cache
+    @cache
     def spellings() -> StringMap:
         """Return the attribute for each key of state.yaml, and for each key's accepted aliases."""
         names = {"budget": "budget", "phase": "phase", "session_id": "session_id"}
@@ -2131,6 +2137,14 @@ class Task:
         if self.budget:
             return self.budget_from + self.budget - self.cost
         return float("inf")
+
+    @property
+    def is_running(self) -> bool:
+        return self.status == "running"
+
+    @property
+    def is_completed(self) -> bool:
+        return self.status == "completed"
 
     @property
     def awaits_worktree(self) -> bool:
@@ -2323,7 +2337,7 @@ class Task:
                 reader.values[each.path] = offered if attribute == "allow" else offered[0]
         for path in reader.values:
             task.read_key(reader, path)
-        task.phase = task.phase or task.phases[-1 if task.status == "completed" else 0]
+        task.phase = task.phase or task.phases[-1 if task.is_completed else 0]
         if not task.session_id and task.status not in ("created", "queued"):
             with suppress(ValueError):
                 task.session_id = Validators.session_id(task.phase_sessions.get(task.phase))
@@ -3522,7 +3536,7 @@ class UserState:
     @classmethod
     def table(cls, name: str) -> Json:
         """Return one table, which is empty if it was never written."""
-        return get_typed(cls.read(), name, dict)
+        return get_dict(cls.read(), name)
 
     @classmethod
     def set(cls, table: str, key: str, value: OptionalStr) -> None:
@@ -4527,7 +4541,7 @@ class TaskStore:
         """Return a task with its true status: `running` without a live runner is `interrupted`."""
         for _ in range(2):  # the runner may finish between the first read and the check
             task = self.read(name)
-            if task.status != "running" or self.has_runner(name):
+            if not task.is_running or self.has_runner(name):
                 return task
         task.set_status("interrupted", "Its runner was stopped before it could save.")
         return task
@@ -5194,11 +5208,12 @@ class Driver:
 
     def attach_argv(self) -> Strings:
         """Return the arguments that open the task's session in the agent's own interface."""
-        task = self.task
         argv = []
         if self.request.resuming:
-            argv = self.agent.resume_argv(task.session_id or "", task.working_directory, False)
-        return argv + self.agent.attach_flags(task.session_id)
+            argv = self.agent.resume_argv(
+                self.task.session_id or "", self.task.working_directory, False
+            )
+        return argv + self.agent.attach_flags(self.task.session_id)
 
     def run_interactively(self, *flags: str) -> None:
         """Open the task's session on this terminal, and wait until the user leaves the agent."""
@@ -6319,7 +6334,7 @@ class FileAgent(Agent):
         for edit in edits:
             if edit.path:
                 *parents, key = edit.path
-                holder = functools.reduce(operator.getitem, parents, record)
+                holder = reduce(operator.getitem, parents, record)
                 holder[key] = edit.value(holder[key]) if callable(edit.value) else edit.value
         return encode_record(record)
 
@@ -6587,7 +6602,7 @@ def content_blocks(content: Any) -> list[Any]:
 def claude_turns(record: Json) -> Turns:
     """Return the turns in one record of a transcript, or in one message of the event stream."""
     role = record.get("type")
-    message = get_typed(record, "message", dict)
+    message = get_dict(record, "message")
     if role == "attachment" and get_text(record, role, "type") == "queued_command":
         role = "user"  # it was typed while the agent was working
         message = {"content": record["attachment"].get("prompt")}
@@ -6710,7 +6725,7 @@ class RecordNode(RecordLink):
         """Measure the record at the offset `at`, and collect the parts that may need repair."""
         super().__init__(at, record)
         message = record.get("message")
-        usage = get_typed(message, "usage", dict)
+        usage = get_dict(message, "usage")
         self.is_glued = is_glued  # whether it shares its line with a truncated record
         self.time = get_text(record, "timestamp")
         self.is_error = record.get("isApiErrorMessage")
@@ -6767,7 +6782,7 @@ class RecordNode(RecordLink):
             elif kind in ("tool_use", "tool_result"):  # each has only some of these parts
                 yield (*block_path, id_key), "call-id", call_id
                 yield (*block_path, "name"), "tool-name", get_text(block, "name")
-                for key, value in get_typed(block, "input", dict).items():
+                for key, value in get_dict(block, "input").items():
                     for text in strings_in(value):
                         yield (
                             (*block_path, "input", key),
@@ -7267,17 +7282,16 @@ class ClaudeDriver(Driver):
         A protected name is exempt if `--allow` names a file in it. So is `.claude`: Claude Code
         guards it itself, and a rule for it would cover a new worktree inside it.
         """
-        task = self.task
-        verify = re.sub(r"[\\()*]", r"\\\g<0>", task.verify or "")
+        verify = re.sub(r"[\\()*]", r"\\\g<0>", self.task.verify or "")
         # Claude Code judges each command of a pipeline by itself.
         commands = [] if re.search("[\"'`]", verify) else verify.split(" | ")
         allowed = (
-            path.removeprefix(f"/{task.directory}") for path in self.allowed_patterns("Edit")
+            path.removeprefix(f"/{self.task.directory}") for path in self.allowed_patterns("Edit")
         )
         exempt = "/".join([".claude", *allowed]).split("/")
         globs = [
             # A name that is also in the task's own path is protected only below its directory.
-            f"**/{name}" if name in task.working_directory.split("/") else f"//**/{name}"
+            f"**/{name}" if name in self.task.working_directory.split("/") else f"//**/{name}"
             for name in self.request.protected_names
             if name not in exempt
         ]
@@ -7338,7 +7352,7 @@ class ClaudeDriver(Driver):
     @staticmethod
     def limit_reset(message: Json) -> float:
         """Return the Unix time at which the usage limit in a stream message ends, or else 0."""
-        info = get_typed(message, "rate_limit_info", dict)
+        info = get_dict(message, "rate_limit_info")
         if info.get("status") == "rejected" and not info.get("isUsingOverage"):
             return get_positive(info, "resetsAt", 1e11)
         return get_positive(message.get("usage_limit"), "resets_at", 1e11)
@@ -7370,7 +7384,7 @@ class ClaudeDriver(Driver):
             if cost:
                 yield Event("cost", number=float(cost))
             for denial in get_typed(message, "permission_denials", list):
-                call = get_text(denial, "tool_name"), get_typed(denial, "tool_input", dict)
+                call = get_text(denial, "tool_name"), get_dict(denial, "tool_input")
                 yield self.denial_event(*call, self.overriding_denial(*call))
         for turn in claude_turns(message):
             yield self.track(turn).replace(is_subagent=bool(message.get("parent_tool_use_id")))
@@ -8009,7 +8023,7 @@ class AcpDriver(Driver):
         """
         call = self.calls.setdefault(get_text(update, "toolCallId"), {})
         call.update({key: value for key, value in update.items() if value and value != "other"})
-        arguments = dict(get_typed(call, "rawInput", dict))
+        arguments = dict(get_dict(call, "rawInput"))
         title = get_text(call, "title")
         kind = get_text(call, "kind")
         first_title = call.setdefault("first_title", title)  # the model may write a later one
@@ -8076,7 +8090,7 @@ class AcpDriver(Driver):
     def decide(self, message: Json) -> Iterator[Event]:
         """Answer the agent's request for permission, and yield the call and any denial."""
         params = message.get("params")
-        update = get_typed(params, "toolCall", dict)
+        update = get_dict(params, "toolCall")
         tool, arguments = self.describe_call(update)
         name = get_text(update, "toolCallId")
         if (
@@ -8205,7 +8219,7 @@ class AcpDriver(Driver):
             elif method and "id" in message:
                 self.send(id=name, error={"code": -32601, "message": "Method not found"})
             elif method == "session/update" and self.is_prompted:
-                yield from self.update_events(get_typed(message.get("params"), "update", dict))
+                yield from self.update_events(get_dict(message.get("params"), "update"))
             elif "error" in message:
                 # On a busy machine, OpenCode 2 gives up waiting for its own start.
                 is_starting = not self.is_prompted and name in self.last_params
@@ -8259,7 +8273,7 @@ class AcpDriver(Driver):
         if was_stopped and not ended.report:
             yield Event("ended", outcome="stopped")
         elif "error" in response:
-            error = get_typed(response, "error", dict)
+            error = get_dict(response, "error")
             yield from self.failure_events(f"{' '.join(strings_in(error))} ({error.get('code')})")
         else:
             yield ended if response else self.crash_event(status, errors)
@@ -8368,7 +8382,7 @@ class CodexReader(FileAgent):
                         self.name, session_id, f"{directory}/{name}", (*stamp, title)
                     )
 
-        titles = functools.cache(self.titles)
+        titles = cache(self.titles)
         listed = {
             directory: stamped_files(directory, problems, (".jsonl", ".jsonl.zst"))
             for top in (self.roots() if root == self.root() else [root])
@@ -8387,7 +8401,7 @@ class CodexReader(FileAgent):
     def header(self, path: str) -> Json:
         """Return the session's metadata from a transcript's first record, or {} if that is lost."""
         first = next(JsonLines.read_records(path), {})
-        return get_typed(first, "payload", dict) if first.get("type") == "session_meta" else {}
+        return get_dict(first, "payload") if first.get("type") == "session_meta" else {}
 
     @cached_property
     def children(self) -> dict[str, TranscriptRefs]:
@@ -8406,7 +8420,7 @@ class CodexReader(FileAgent):
 
     def history_base(self, path: str) -> Json:
         """Return the header's reference to the file that a transcript continues, or {} if none."""
-        return get_typed(self.header(path), "history_base", dict)
+        return get_dict(self.header(path), "history_base")
 
     def bases(self, path: str) -> list[CodexBase]:
         """Return the chain of earlier transcripts that a transcript continues, oldest first."""
@@ -8449,7 +8463,7 @@ class CodexReader(FileAgent):
 
     def refusal(self, record: Json) -> str:
         """Describe the error in a `task_complete` record. Return "" if a retry might succeed."""
-        error = get_typed(record.get("payload"), "error", dict)
+        error = get_dict(record.get("payload"), "error")
         message = get_text(error, "message")
         message = get_text(parse_json_object(message), "error", "message") or message
         return describe_refusal(message, " ".join(strings_in(error)))
@@ -8483,7 +8497,7 @@ class CodexReader(FileAgent):
         prompt = Turn.first_prompt(self.turns(ref, 0, "speech"))
         if not prompt and (header.get("history_base") if header else "_" in basename(path)):
             prompt = "A fork without its beginning"
-        if not prompt or "subagent" in get_typed(header, "source", dict):
+        if not prompt or "subagent" in get_dict(header, "source"):
             return None
         last_records = partial(JsonLines.last_records, path)
         contexts = (r for r in last_records(b'"turn_context"') if r.get("type") == "turn_context")
@@ -8508,9 +8522,9 @@ class CodexReader(FileAgent):
 
         The kind is the item's type, or its role if it is the model's copy of a message.
         """
-        item = get_typed(record, "payload", dict)
+        item = get_dict(record, "payload")
         if item.get("type") == "item_completed":
-            item = get_typed(item, "item", dict)
+            item = get_dict(item, "item")
         return get_text(item, "role") or get_text(item, "type") or get_text(record, "type"), item
 
     @staticmethod
@@ -8710,9 +8724,8 @@ class CodexProcesses(CodexReader):
             return running.as_waiting()
         if running.state == "open" and pane.title.startswith(tuple(self.SPINNER)):
             return running.replace(state="working")
-        is_new = pane.title and pane.title in (running.directory or "").split(
-            "/"
-        )  # only the project's name
+        # Before the first prompt, the title is only the project's name.
+        is_new = pane.title and pane.title in (running.directory or "").split("/")
         if is_new and not running.session_id and "terminal_title" not in self.settings_text():
             return running.replace(state="idle", possible_ids=())
         if running.state == "working":
@@ -8750,7 +8763,7 @@ class CodexProcesses(CodexReader):
                     if size > 125:
                         size = int.from_bytes(stream.read(2 if size == 126 else 8), "big")
                     reply = parse_record(stream.read(min(size, LINE_LIMIT)))
-            thread = get_typed(reply.get("result"), "thread", dict)
+            thread = get_dict(reply.get("result"), "thread")
             return "waitingOn" in str(thread.get("status"))
         return False
 
@@ -8968,7 +8981,7 @@ class CodexRepair(CodexStorage):
         last_end: Json = {}  # the record that ended the last turn
         seen = set()
         for at, record in self.checked_records(self.chained_lines(path), found):
-            item = get_typed(record, "payload", dict)
+            item = get_dict(record, "payload")
             if type(record.get("ordinal")) is int:
                 ordinal = record["ordinal"]
             elif ordinal is not None:
@@ -9189,7 +9202,7 @@ class CodexRepair(CodexStorage):
         ref = self.prepare_edit(ref) if transaction else ref
         super().undo_repair(ref, entry, transaction)
         if transaction:
-            for column, value in get_typed(entry.fields, "thread", dict).items():
+            for column, value in get_dict(entry.fields, "thread").items():
                 transaction.call_agent(self.name, column, ref.id, value)
             moves = getsize(f"{entry.directory}/before") != entry.fields["size"]
             self.update_dependents(ref.location, transaction, moves)
@@ -9254,10 +9267,10 @@ class CodexTransfer(CodexStorage):
         new_values: Json = {"cwd": directory, "runtime_workspace_roots": [directory]}
         moved = {key: new_values.get(key, value) for key, value in record.items()}
         for key in ("payload", "thread_settings"):
-            if get_typed(record, key, dict):
+            if get_dict(record, key):
                 moved[key] = self.relocate_record(record[key], directory)
         if record.get("type") == "session_meta":
-            header = get_typed(moved, "payload", dict)
+            header = get_dict(moved, "payload")
             header["model_provider"] = self.usable_provider(get_text(header, "model_provider"))
         return moved
 
@@ -9359,7 +9372,7 @@ class CodexDriver(Driver):
                     self.session_id = message["thread_id"]
                     yield Event("started", self.session_id)
                 elif kind in ("item.started", "item.completed"):
-                    item = get_typed(message, "item", dict)
+                    item = get_dict(message, "item")
                     yield from map(self.track, self.item_turns(item, kind == "item.completed"))
                 elif kind == "error" and get_text(message, "message").startswith("Reconnecting"):
                     retries += 1
@@ -9554,10 +9567,10 @@ def gemini_message_turns(message: Json, is_summary: bool = False) -> TurnStream:
     for call in get_typed(message, "toolCalls", list):
         call_id = get_text(call, "id")
         status = get_text(call, "status")
-        yield Turn.of_tool(get_text(call, "name"), get_typed(call, "args", dict), call_id)
+        yield Turn.of_tool(get_text(call, "name"), get_dict(call, "args"), call_id)
         if status not in ("scheduled", "awaiting_approval", "executing"):
             responses = [
-                get_typed(part, "functionResponse", dict).get("response")
+                get_dict(part, "functionResponse").get("response")
                 for part in get_typed(call, "result", list)
             ]
             output = "\n".join(strings_in(responses))
@@ -9665,7 +9678,7 @@ class GeminiTranscript:
             return get_text(record, "$rewindTo") not in self.messages
         if "sessionId" in record:
             return has_header and "messages" not in record
-        is_list = "messages" in get_typed(record, "$set", dict)
+        is_list = "messages" in get_dict(record, "$set")
         return is_list and self.has_text and not self.contains_text(record)
 
     @staticmethod
@@ -9714,7 +9727,7 @@ class GeminiTranscript:
                     break
         if removed := get_typed(record.get("$patch"), "removeIds", list):
             self.remove(set(strings_in(removed)))
-        fields = get_typed(record, "$set", dict) or record
+        fields = get_dict(record, "$set") or record
         self.metadata.update(fields)
         if "messages" in fields:  # the list replaces all messages
             self.remove(messages.keys() - added.keys())
@@ -9875,7 +9888,7 @@ class GeminiReader(FileAgent):
     @staticmethod
     def project_names(root: str) -> Json:
         """Return Gemini's table that maps each project's directory to its name under a root."""
-        return get_typed(read_json_or_empty(f"{dirname(root)}/projects.json"), "projects", dict)
+        return get_dict(read_json_or_empty(f"{dirname(root)}/projects.json"), "projects")
 
     def guess_directory(self, ref: TranscriptRef, directories: DirectorySource) -> OptionalStr:
         """Find a session's directory by its hash, which is all that Gemini 0.25 stores."""
@@ -9924,10 +9937,9 @@ class GeminiProcesses(GeminiReader):
         That is not always the file's time: a starting Gemini adds a summary to the latest session.
         """
         records = JsonLines.last_records(ref.location, b"{", 1)
-        modified = ref.modified
-        if get_typed(next(records, None), "$set", dict).keys() & {"summary", "memoryScratchpad"}:
-            return parse_time(get_text(next(records, None), "$set", "lastUpdated")) or modified
-        return modified
+        if get_dict(next(records, None), "$set").keys() & {"summary", "memoryScratchpad"}:
+            return parse_time(get_text(next(records, None), "$set", "lastUpdated")) or ref.modified
+        return ref.modified
 
     def sessions_on_screen(self, running: RunningAgent, pane: Pane) -> Strings:
         """Return those of the agent's possible sessions whose last messages are on its screen.
@@ -10021,7 +10033,7 @@ class GeminiRepair(GeminiReader):
         for layer in self.read_settings() + self.read_settings(
             *sorted(directories)
         ):  # the user's first
-            retention = get_typed(layer.get("general"), "sessionRetention", dict)
+            retention = get_dict(layer.get("general"), "sessionRetention")
             if retention.get("enabled") is False:
                 return float("inf")
             if period := fullmatch(r"(\d{1,6})([hdwm])", get_text(retention, "maxAge")):
@@ -10169,7 +10181,7 @@ priority = 0
         """Return the value of a dotted name in the first of the settings that has it, or None."""
         *sections, key = name.split(".")
         for section in sections:
-            layers = [get_typed(layer, section, dict) for layer in layers]
+            layers = [get_dict(layer, section) for layer in layers]
         return next((layer[key] for layer in layers if key in layer), None)
 
     def is_trusted(self, directory: str) -> bool:
@@ -10289,7 +10301,7 @@ priority = 0
         denied += "".join(strings_in([self.setting([layer], "tools.exclude") for layer in layers]))
         core = self.setting(layers, "tools.core")
         for layer in layers:
-            for name, config in get_typed(layer, "mcpServers", dict).items():
+            for name, config in get_dict(layer, "mcpServers").items():
                 if not isinstance(config, dict) or not config.get("trust"):
                     continue
                 yield self.format_rule("*", "deny", 998, **{"toolAnnotations._serverName": name})
@@ -10528,7 +10540,7 @@ class OpenCodeReader(Agent):
         fields = dict(zip(("title", "directory", "created", "updated"), ref.stamp))
         if ref.location.endswith(".json"):
             fields = read_json_or_empty(ref.location)
-            fields.update(get_typed(fields, "time", dict))
+            fields.update(get_dict(fields, "time"))
         if fields.get("parentID"):
             return None
         return Summary(
@@ -10572,9 +10584,7 @@ class OpenCodeReader(Agent):
         path, _, table = ref.location.rpartition("#")
         if table == "exported":
             listed = get_typed(self.document(ref), "messages", list)
-            return [
-                each | get_typed(each, "info", dict) for each in listed if isinstance(each, dict)
-            ]
+            return [each | get_dict(each, "info") for each in listed if isinstance(each, dict)]
         where = f"WHERE session_id = ?1 AND length(CAST(data AS BLOB)) < {LINE_LIMIT}"
         if table == "session":
             messages_sql = f"SELECT id, NULL, data FROM message {where} ORDER BY time_created, id"
@@ -10630,7 +10640,7 @@ class OpenCodeReader(Agent):
             elif kind == "tool":
                 call = get_text(part, "callID") or get_text(part, "id")
                 name = get_text(part, "tool") or get_text(part, "name")
-                state = get_typed(part, "state", dict)
+                state = get_dict(part, "state")
                 texts = (content_text(state, key) for key in ("error", "output", "content"))
                 output = "\n".join(filter(None, [get_text(state, "error", "message"), *texts]))
                 yield Turn.of_tool(name, state.get("input"), call)
@@ -10734,9 +10744,8 @@ class OpenCodeProcesses(OpenCodeReader):
     def with_state(self, running: RunningAgent, pane: Pane) -> RunningAgent:
         """Return the agent with its state, from OpenCode 2's service or else from the database."""
         if not running.session_id:
-            is_new = (
-                pane.title == self.label and not running.possible_ids
-            )  # it has had no prompt yet
+            # The title is only the agent's name until the first prompt.
+            is_new = pane.title == self.label and not running.possible_ids
             return running.replace(state="idle") if is_new else running
         active = self.service_get("/api/session/active", running)
         if not isinstance(active, dict):
@@ -10774,7 +10783,7 @@ class OpenCodeProcesses(OpenCodeReader):
                     running.pid
                 ):
                     return running.replace(state="idle")
-                state = get_typed(part, "state", dict)
+                state = get_dict(part, "state")
                 tool = get_text(part, "tool")
                 # A shell command gets its metadata when it really starts.
                 is_held = tool == "question" or (tool == "bash" and "metadata" not in state)
@@ -10937,7 +10946,7 @@ class OpenCodeTransfer(OpenCodeRepair):
         transaction: Transaction,
     ) -> str:
         document = self.document(source)
-        info = get_typed(document, "info", dict)
+        info = get_dict(document, "info")
         info.pop("parentID", None)
         new_id = new_ids[source.id]
         is_version_2 = "location" in info
@@ -10995,7 +11004,7 @@ class OpenCodeTransfer(OpenCodeRepair):
         """Import an exported session into a directory, without its permissions and share link."""
         import tempfile
 
-        info = get_typed(document, "info", dict)
+        info = get_dict(document, "info")
         session_id = info["id"]
         for key in ("permission", "permissions", "share", "workspaceID"):
             info.pop(key, None)
@@ -11163,13 +11172,11 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
 
         if self.is_version_2():
             configs = (each.get("info", {}) for each in query("debug", "config", "--standalone"))
-            servers = [
-                name for each in configs for name in get_typed(each.get("mcp"), "servers", dict)
-            ]
+            servers = [name for each in configs for name in get_dict(each.get("mcp"), "servers")]
             return query("api", "--standalone", "get", "/api/agent")["data"][0], servers
         config = query("debug", "config")
         agent = query("debug", "agent", config.get("default_agent") or "build")
-        return agent, list(get_typed(config, "mcp", dict))
+        return agent, list(get_dict(config, "mcp"))
 
     @staticmethod
     def narrowed_permission(agent: Json, servers: Strings) -> Json:
@@ -11231,7 +11238,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
             if key in usual:
                 agent[renamed.get(key, key)] = usual[key]
         config = parse_json_object(getenv("OPENCODE_CONFIG_CONTENT", "").strip())
-        config["agent"] = {**get_typed(config, "agent", dict), self.acp_mode: agent}
+        config["agent"] = {**get_dict(config, "agent"), self.acp_mode: agent}
         config["default_agent"] = self.acp_mode
         if model := request.task.current_model:
             config["model"] = model
@@ -11325,10 +11332,6 @@ class AgentRegistry(TransactionHooks):
         agents = (self.for_task(task, name) for name in (None, *task.session_ids))
         return task.cost if all("cost" in agent.features for agent in agents) else None
 
-    def file_agents(self) -> dict[str, FileAgent]:
-        """Return, by name, the agents whose sessions are files that orc can back up."""
-        return {agent.name: agent for agent in self if isinstance(agent, FileAgent)}
-
     def running_agents(self) -> list[RunningAgent]:
         """Return the running processes of all agents."""
         return [running for agent in self for running in agent.running_agents()]
@@ -11413,7 +11416,7 @@ class HomeBackups:
         records = read_json_or_empty(self.table, 256 * MB).get("entries")
         entries = {}
         for ref in sorted(self.agent.refs(self.copies, []), key=lambda ref: ref.stamp[SIZE]):
-            record = get_typed(records, ref.id, dict)
+            record = get_dict(records, ref.id)
             entries[ref.id] = Backup(ref, **{k: record[k] for k in record.keys() & Backup.FIELDS})
         return entries
 
@@ -11431,7 +11434,7 @@ class HomeBackups:
             entries = self.entries.values()
             records = {e.ref.id: {k: vars(e)[k] for k in Backup.FIELDS[1:]} for e in entries}
             # The index watches this file's stamp, so it is written only if it changes.
-            if records != get_typed(read_json_or_empty(self.table, 256 * MB), "entries", dict):
+            if records != get_dict(read_json_or_empty(self.table, 256 * MB), "entries"):
                 write_state(self.table, {"version": self.VERSION, "entries": records})
             times = [self.seen.get("recheck", 0), *(entry.removal_time for entry in entries)]
             pinned = [entry.ref.id for entry in entries if entry.pinned]
@@ -11553,12 +11556,11 @@ class HomeBackups:
 
         `live` are the agent's present files with the same id.
         """
-        agent = self.agent
-        summary = agent.summary(link)
-        if summary and all(agent.compare(link, ref) != "behind" for ref in live):
+        summary = self.agent.summary(link)
+        if summary and all(self.agent.compare(link, ref) != "behind" for ref in live):
             # A file's change time is when it lost its other name.
             was_due = self.is_due(link, link.stamp[CHANGED] / 1e9 + 3600)
-            starts = [each.created_at for each in map(agent.summary, live) if each]
+            starts = [each.created_at for each in map(self.agent.summary, live) if each]
             entry = self.store(link, may_move=True)
             if entry.state == "live" and summary.created_at not in starts:  # not merely edited
                 is_expired = was_due or summary.damage or (entry.is_held and not starts)
@@ -11570,10 +11572,11 @@ class HomeBackups:
 
         A copy with no turn of its own is deleted, unless it is held or the session `needs_copy`.
         """
-        agent = self.agent
         if entry.is_held and entry.source in [list(ref.stamp[:CHANGED]) for ref in live]:
             return
-        relations = {agent.compare(entry.ref, ref): ref for ref in live if agent.summary(ref)}
+        relations = {
+            self.agent.compare(entry.ref, ref): ref for ref in live if self.agent.summary(ref)
+        }
         if not relations:
             if entry.state == "live":
                 entry.since = time.time()
@@ -11633,7 +11636,7 @@ class HomeBackups:
         if not is_needed or (is_current and known == digests):
             return False
 
-        @functools.cache
+        @cache
         def live() -> dict[str, TranscriptRefs]:
             """Return all of the agent's transcripts by id. Most syncs never need this."""
             by_id = defaultdict(list)
@@ -11964,8 +11967,9 @@ def migrate_backups(roots: Iterable[str]) -> None:
 
 def old_backup_directories(directory: str) -> Iterator[tuple[FileAgent, str]]:
     """Yield each agent with the place of its transcripts in an earlier release's directory."""
-    for name, agent in AGENTS.file_agents().items():
-        yield agent, directory if agent is AGENTS.default else f"{directory}/{name}"
+    for agent in AGENTS:
+        if isinstance(agent, FileAgent):
+            yield agent, directory if agent is AGENTS.default else f"{directory}/{agent.name}"
 
 
 def migrate_copies(directory: str, state: str = "expired", **holds: Any) -> None:
@@ -11999,7 +12003,7 @@ def migrate_links(reserve: str) -> None:
 
     Those of another home stay until it is used, or until it and all their files are gone.
     """
-    known = get_typed(read_json_or_empty(f"{reserve}/seen.json", 64 * MB), "folders", dict)
+    known = get_dict(read_json_or_empty(f"{reserve}/seen.json", 64 * MB), "folders")
     sources = {HomeBackups.links_name(path): path for path in known}
     for name in list_directory(f"{reserve}/linked"):
         directory = f"{reserve}/linked/{name}"
@@ -12104,7 +12108,7 @@ class Orbital:
     def queue_rows(self, queue: Json) -> Iterator[Session]:
         """Yield a row for the files in `queue.json`, if there are any and no main session."""
         files = get_typed(queue, "queued_files", list)
-        added = get_typed(queue, "added_at", dict)
+        added = get_dict(queue, "added_at")
         began = max(added.values(), key=sortable_time, default=None)
         row = self.row(self.QUEUE, [files, added], files, began, kind="queue", name="Queued files")
         if row.specs and not read_json_or_empty(f"{self.root}/{self.MAIN}"):
@@ -12788,7 +12792,7 @@ def is_copy_of(path: str, original: str) -> bool:
     if islink(path):
         return islink(original) and os.readlink(path) == os.readlink(original)
     if isdir(path):
-        return all(is_copy_of(f"{path}/{name}", f"{original}/{name}") for name in os.listdir(path))
+        return all(is_copy_of(f"{path}/{name}", f"{original}/{name}") for name in listdir(path))
     return isfile(original) and filecmp.cmp(path, original, shallow=False)
 
 
@@ -13532,7 +13536,7 @@ class HandoverTranscript:
             messages.append(Message("assistant", "[This was not answered yet.]"))
         self.messages = [
             Message(role, "\n\n".join(each.text for each in group))
-            for role, group in itertools.groupby(messages, lambda message: message.role)
+            for role, group in groupby(messages, lambda message: message.role)
         ]
 
     def shorten(
@@ -13670,14 +13674,14 @@ class CatalogSources:
         self.progress: Progress = ignore
         self.warnings: Strings = []  # warnings about files that could not be read
         self.index = Index(self.warnings)
-        self.locate = functools.cache(RepoLocation.of)
-        self.real_path = functools.cache(real_path)
-        self.locate_session = functools.cache(self.find_location)
-        self.worktrees = functools.cache(RepoLocation.worktree_records)
-        self.retention = functools.cache(
+        self.locate = cache(RepoLocation.of)
+        self.real_path = cache(real_path)
+        self.locate_session = cache(self.find_location)
+        self.worktrees = cache(RepoLocation.worktree_records)
+        self.retention = cache(
             lambda name: AGENTS[name].shortest_retention(self.start_directories())
         )
-        self.check_settings = functools.cache(self.read_check_settings)
+        self.check_settings = cache(self.read_check_settings)
         self.root = self.locate(here).root
         self.store = TaskStore.for_directory(here)
         self.backups = BackupStore()
@@ -13705,17 +13709,17 @@ class CatalogSources:
     @cached_property
     def hidden(self) -> Json:
         """For each row that the user has hidden, by its key, the time when that was done."""
-        return get_typed(self.user_state, "hidden", dict)
+        return get_dict(self.user_state, "hidden")
 
     @cached_property
     def forgotten(self) -> Json:
         """The sessions of which the user wants no backup and no indexed text, by id."""
-        return get_typed(self.user_state, "forgotten", dict)
+        return get_dict(self.user_state, "forgotten")
 
     @cached_property
     def registered_projects(self) -> Strings:
         """The root of this project, followed by those of the other projects that have tasks."""
-        others = filter(isdir, get_typed(self.user_state, "projects", dict))
+        others = filter(isdir, get_dict(self.user_state, "projects"))
         return distinct([self.store.root], others)
 
     @cached_property
@@ -13846,7 +13850,7 @@ class CatalogSources:
 
     def moved_directory(self, session_id: str, directory: str) -> str:
         """Return a session's directory, or if that is gone, the new place that the user named."""
-        moves = get_typed(self.user_state, "moved", dict)
+        moves = get_dict(self.user_state, "moved")
         for _ in moves:  # it may have moved several times
             if not self.locate(directory).problem:
                 break
@@ -13961,16 +13965,14 @@ class SessionCatalog(CatalogSources):
 
     def expiry_warning(self, record: IndexRecord) -> OptionalStr:
         """Return a warning if the agent's clean-up will delete a session within a week."""
-        agent = record.agent
-        summary = record.summary
-        unused = time.time() - agent.last_use(record.ref, summary.updated_at)
-        days = self.retention(agent.name) - unused / DAY
+        unused = time.time() - record.agent.last_use(record.ref, record.summary.updated_at)
+        days = self.retention(record.agent.name) - unused / DAY
         if days >= 7:
             return None
         when = f"in {count(round(days), 'day')}" if days >= 1 else "within a day"
         return (
-            f"{agent.label.split()[0]}'s clean-up will delete it {when}."
-            f" Keep it: {orc_command('keep', summary.id[:8])}"
+            f"{record.agent.label.split()[0]}'s clean-up will delete it {when}."
+            f" Keep it: {orc_command('keep', record.summary.id[:8])}"
         )
 
     @cached_property
@@ -14183,7 +14185,7 @@ class SessionCatalog(CatalogSources):
             kept=True,
             task_sessions=tuple(task.session_ids),
         )
-        if task.status == "running":
+        if task.is_running:
             return row.replace(reason=RUNNING, remedies=("takeover",))
         if not task.is_approved:
             row.warning = f"It needs your approval to run. See: {orc_command('show', handle)}"
@@ -14682,7 +14684,6 @@ class Search:
         """
         import math
 
-        catalog = self.catalog
         self.spellings = distinct(*terms)
         in_text = self.keys_with_text(terms)
         found = [
@@ -14700,7 +14701,7 @@ class Search:
             owner = self.owners.get(record.summary.id.lower())
             keys_of[owner.key if owner else record.summary.id].append(record.key)
         scored = []
-        for row in self.searchable(self.task_rows + catalog.rows_of(hits)):
+        for row in self.searchable(self.task_rows + self.catalog.rows_of(hits)):
             own = keys_of[row.key]
             missing = self.terms_outside(row.name, terms)
             has = [
@@ -14711,7 +14712,7 @@ class Search:
                 scored.append((score, not (missing or self.file), row))
         scored.sort(key=itemgetter(0, 1), reverse=True)  # ties stay newest first
         best = [row for score, _, row in scored if not terms or score > scored[0][0] / 2]
-        return catalog.with_slow_checks(
+        return self.catalog.with_slow_checks(
             [
                 row.replace(
                     snippet=self.snippet(keys_of[row.key], terms, row.name), approximate=bool(typed)
@@ -15302,11 +15303,10 @@ class Runner:
 
     def stop_at_iteration_limit(self, problem: str) -> None:
         """Block the task, naming what is still wrong, if it has used all of its iterations."""
-        task = self.task
-        if task.iteration >= self.iteration_limit:
+        if self.task.iteration >= self.iteration_limit:
             raise EarlyStop(
-                f"After {count(task.iteration, 'iteration')}, {problem}."
-                f" Resuming grants {task.max_iterations} more.",
+                f"After {count(self.task.iteration, 'iteration')}, {problem}."
+                f" Resuming grants {self.task.max_iterations} more.",
                 "blocked",
             )
 
@@ -15463,7 +15463,6 @@ class Iteration:
 
         Return the `ended` event, or None if the turn completed the phase or met a usage limit.
         """
-        runner = self.runner
         driver = self.agent.driver()
         ending = None
         try:
@@ -15473,14 +15472,14 @@ class Iteration:
                         self.task.last_activity = timestamp()
                         if self.is_limited and not event.report:
                             self.task.iteration -= 1  # it does not count against the task
-                        elif runner.record_ending(event, self):
+                        elif self.runner.record_ending(event, self):
                             ending = event
                     elif event.kind != "tick":
                         self.handle(event)
                     elif self.is_limited:
                         driver.stop()
-                    elif runner.is_stop_requested():
-                        driver.stop(gently=not (self.is_retrying or runner.is_stop_overdue()))
+                    elif self.runner.is_stop_requested():
+                        driver.stop(gently=not (self.is_retrying or self.runner.is_stop_overdue()))
         finally:
             self.task.last_activity = timestamp()
             self.back_up()
@@ -16170,7 +16169,6 @@ class Delivery(TaskAccess):
     def run_steps(self) -> ActionResult:
         """Check the worktree, then commit, combine, verify and publish the task's work."""
         task = self.task
-        options = self.options
         repo = self.worktree
         base = self.main.tip(self.base_branch)
         if not base:
@@ -16178,7 +16176,7 @@ class Delivery(TaskAccess):
                 f"{task.id} has no base branch."
                 f" Check out the branch that it belongs in, in {task.origin}, and try again."
             )
-        target = options.verb == "push" and self.push_target()
+        target = self.options.verb == "push" and self.push_target()
         self.return_to_branch()
         self.ensure_set_up()  # the hooks may need it
         with repo.staged() as staged:
@@ -16199,9 +16197,9 @@ class Delivery(TaskAccess):
                 has_used_message = self.commit(tree)
                 work = repo.git("rev-parse", "HEAD")
                 if not target:
-                    self.combine(base, work, options.message and not has_used_message)
+                    self.combine(base, work, self.options.message and not has_used_message)
         result = repo.git("rev-parse", "HEAD")
-        if task.verify and not options.no_verify:
+        if task.verify and not self.options.no_verify:
             self.verify(result)
         task.clear_delivery_failure()
         task.unresolved = None
@@ -16321,7 +16319,7 @@ class Delivery(TaskAccess):
         """Yield each reason why the user may not want this work delivered as it is."""
         task = self.task
         repo = self.worktree
-        if task.status != "completed":
+        if not task.is_completed:
             yield f"{task.id} is {task.status}, not completed."
         if not self.workspace.base:
             yield f"Its base branch is gone, so {self.base_branch} takes its place."
@@ -16502,7 +16500,6 @@ class Delivery(TaskAccess):
         `base` is the first parent, so the base branch's first-parent history stays whole. No merge
         is made if `work` already follows `base`, unless `needs_commit` asks for one.
         """
-        task = self.task
         repo = self.worktree
         merges = repo.git("rev-list", "--merges", f"{base}..{work}")
         is_ready = not merges or repo.commit_of(f"{work}^") == base
@@ -16526,9 +16523,9 @@ class Delivery(TaskAccess):
             self.switch_to(work)
             raise self.conflict(names) if names else self.git_failure("merge", result)
         if repo.changes(work, "HEAD"):
-            task.base_commit = base
-            task.is_set_up = False  # the base branch may need other dependencies
-            self.store.save(task)
+            self.task.base_commit = base
+            self.task.is_set_up = False  # the base branch may need other dependencies
+            self.store.save(self.task)
 
     def run_command(self, kind: str) -> None:
         """Run the task's "setup" or "verify" command, and raise an error unless it succeeds."""
@@ -16552,8 +16549,7 @@ class Delivery(TaskAccess):
     def verify(self, commit: str) -> None:
         """Run the verify command on exactly that commit's files, unless they have passed before."""
         repo = self.worktree
-        workspace = self.workspace
-        if workspace.has_passed_on(repo, commit):
+        if self.workspace.has_passed_on(repo, commit):
             return
         self.ensure_set_up()
         self.task.passed = False
@@ -16568,8 +16564,8 @@ class Delivery(TaskAccess):
                 "If a hook or a command generates them, have git ignore them. Otherwise try again.",
             )
         self.task.passed = True
-        workspace.passed_tree = commit
-        workspace.checkpoint("checked", tree=f"{commit}^{{tree}}")
+        self.workspace.passed_tree = commit
+        self.workspace.checkpoint("checked", tree=f"{commit}^{{tree}}")
         self.store.save(self.task)
 
     def fast_forward(self, base: str, work: str, result: str) -> ActionResult:
@@ -16604,7 +16600,7 @@ class Delivery(TaskAccess):
             top = main.checkout_of(branch)
             if top and os.access(hook, os.X_OK):
                 run(hook, "0", directory=top, seconds=None)
-        still = "" if task.status == "completed" else f" It is still {task.status}."
+        still = "" if task.is_completed else f" It is still {task.status}."
         return ActionResult(f"Merged {task.id} into {branch}.{still}", transaction.id)
 
     def push_target(self) -> StringPair:
@@ -17219,7 +17215,7 @@ class TaskDescriptions(FileActions):
             verb, *flags = argv or [action]
             return NextStep(self.command_line(verb, task.id, *flags), purpose, action)
 
-        if task.status == "running":
+        if task.is_running:
             follow = step("Follow", "follow", "log", "-f")
             return [follow, step("Pause", "pause"), step("Step in", "attach")]
         if not task.is_approved:
@@ -17232,7 +17228,7 @@ class TaskDescriptions(FileActions):
             return [NextStep(line, "Work through the queue", "dispatch"), start]
         steps = []
         resume = step("Continue in orc", "resume", "resume", *task.resume_flags)
-        if task.status == "completed":
+        if task.is_completed:
             resume.purpose = "Follow up"
             resume.action = "follow-up"
             review = task.origin and workspace.review
@@ -17290,7 +17286,7 @@ class TaskDescriptions(FileActions):
         workspace = Workspace(task)
         agent = AGENTS.for_task(task).name
         review = Review(task.is_merged)
-        if task.origin and task.status == "completed":
+        if task.origin and task.is_completed:
             review = workspace.review
         return {
             "task_id": task.id,
@@ -17304,7 +17300,7 @@ class TaskDescriptions(FileActions):
             "budget_usd": task.budget,
             "spec_files": task.specs,
             "phases": task.phases,
-            "finished_phases": task.phases if task.status == "completed" else task.finished,
+            "finished_phases": task.phases if task.is_completed else task.finished,
             "checkpoints": [
                 {**each, "name": task.checkpoint_name(each)} for each in task.checkpoints
             ],
@@ -17344,7 +17340,7 @@ class TaskDescriptions(FileActions):
         line = task.session_id and shell_command(
             [agent.name, *agent.resume_argv(task.session_id, task.working_directory, False)]
         )
-        if task.status != "running" and task.is_approved:
+        if not task.is_running and task.is_approved:
             self.restore_session(task)
         return {
             "task_id": task.id,
@@ -17649,7 +17645,7 @@ class Project(TaskDescriptions):
             raise OrcError(f"{task.id} no longer asks that, so nothing was sent. {now}", "changed")
         if "message" in given:
             task.add_pending_message(Validators.message("message", given["message"]))
-        has_work = task.pending or "verify" in given or task.status != "completed"
+        has_work = task.pending or "verify" in given or not task.is_completed
         if not has_work and not any(map(given.get, ("allow", "accept", "setup"))):
             follow_up = self.command_line("resume", task.id, "--message", "TEXT")
             raise OrcError(f"{task.id} is completed. Send it a follow-up: {follow_up}")
@@ -17901,7 +17897,7 @@ class Project(TaskDescriptions):
             self.require_approval(task, accept)
             if message is not None:
                 task.add_pending_message(Validators.message("message", message))
-            if task.status == "completed":
+            if task.is_completed:
                 raise OrcError(f"{name} is completed, so there is nothing to queue.")
             if task.status != "queued":
                 self.renew_budget(task)
@@ -18032,7 +18028,7 @@ class TaskWatcher:
 
     def running(self) -> list[Task]:
         """Return the tasks that were running at the last poll."""
-        return [task for task in self.tasks.values() if task.status == "running"]
+        return [task for task in self.tasks.values() if task.is_running]
 
 
 class Dispatcher:
@@ -18092,7 +18088,7 @@ class Dispatcher:
         return {
             task: min(resets[name] for name in task.agents or [task.agent or default])
             for task in self.queue()
-            if task.status != "running"
+            if not task.is_running
         }
 
     def startable(self) -> list[Task]:
@@ -18236,7 +18232,7 @@ class Dispatcher:
                 return store.lease_holder(name) and exists(store.path(name, "stop"))
             # A task that is running, and is no member, was resumed by the user.
             is_ending = store.has_runner(name) or store.is_notifying(name)
-            return self.is_member(task) or (is_ending and task.status != "running")
+            return self.is_member(task) or (is_ending and not task.is_running)
 
         with project.catching_signals():
             while any(map(must_wait_for, show_changes())):
@@ -18393,7 +18389,7 @@ class Archive:
         version = manifest.get("version")
         if version not in (1, self.VERSION):
             raise self.refusal(f"its version, {version!s:.20}, is unknown to this orc; upgrade orc")
-        work = get_typed(manifest, "work", dict)
+        work = get_dict(manifest, "work")
         subfolder = work.get("subfolder")
         branch = work.get("branch")
         try:
@@ -18770,12 +18766,11 @@ class SessionActions:
 
     def session_events(self, follow: bool) -> JsonStream:
         """Yield the transcript's turns as events. With `follow`, go on for as long as it exists."""
-        agent = self.agent
         ref = self.row.ref
         latest = -1
         while ref:
             seen = latest
-            for event in agent.events(ref, max(seen, 0)):
+            for event in self.agent.events(ref, max(seen, 0)):
                 if event["offset"] > seen:
                     latest = max(latest, event["offset"])
                     yield event
@@ -18783,8 +18778,8 @@ class SessionActions:
                 return
             stamp = ref.stamp
             while ref and ref.stamp == stamp:
-                sleep(0.1 if agent.is_append_only else 0.5)
-                ref = agent.refresh_ref(ref, self.session_id)
+                sleep(0.1 if self.agent.is_append_only else 0.5)
+                ref = self.agent.refresh_ref(ref, self.session_id)
 
 
 class Repairer(SessionActions):
@@ -18910,10 +18905,9 @@ class Resumer(SessionActions):
 
     def task_command(self) -> str:
         """Return the orc command line that resumes the row as a task, from any directory."""
-        row = self.row
-        argv = ("resume",) if row.is_task else ("continue", "--session")
+        argv = ("resume",) if self.row.is_task else ("continue", "--session")
         return shell_command(
-            [*display_argv(), *argv, row.id], row.project, self.agent.environment()
+            [*display_argv(), *argv, self.row.id], self.row.project, self.agent.environment()
         )
 
     def as_task(self, here: str) -> tuple[Project, str]:
@@ -19339,12 +19333,11 @@ class SessionResolver(Record):
 
         Raise if there are none, saying what other projects have.
         """
-        catalog = self.catalog
         message = "no session to continue in this directory"
         if self.query:
             message += f' that matches "{self.query}"'
-        everything = SessionCatalog(catalog.here, True, catalog.only)
-        rows = [] if catalog.everywhere else Session.named_by(everything.rows(), self.query)
+        everything = SessionCatalog(self.catalog.here, True, self.catalog.only)
+        rows = [] if self.catalog.everywhere else Session.named_by(everything.rows(), self.query)
         gone = [
             row.replace(remedies=("here", *row.remedies))
             for row in rows
@@ -19617,14 +19610,13 @@ class Import:
 
     def store_lfs_files(self) -> None:
         """Pass the archive's large files through the LFS filter, which stores their content."""
-        repo = self.repo
         attributes = f"{self.archive.directory}/attributes"
         write_file(attributes, b"* filter=lfs\n")
         for path in files_under(f"{self.archive.directory}/lfs"):
-            if not (repo.config("filter.lfs.clean") or repo.config("filter.lfs.process")):
+            if not (self.repo.config("filter.lfs.clean") or self.repo.config("filter.lfs.process")):
                 raise OrcError("its work has LFS files. Install Git LFS, then import it again.")
             setting = f"core.attributesFile={attributes}"
-            repo.git("-c", setting, "hash-object", "--path=lfs-content", path)
+            self.repo.git("-c", setting, "hash-object", "--path=lfs-content", path)
 
     def build_worktree(self, transaction: Transaction) -> str:
         """Add a worktree with the archive's commits and uncommitted work, and return its path.
@@ -19784,9 +19776,8 @@ class Import:
 
         `session_id` is the local id of the main session, and `owner` the local task that has it.
         """
-        archive = self.archive
         project = self.project
-        task = archive.task or owner
+        task = self.archive.task or owner
         for each in self.local_ids.values():
             self.agent.refuse_if_open(each)
         installed = list(map(self.local_ids.get, names))
@@ -19796,8 +19787,8 @@ class Import:
             top = self.here
             if work:
                 top = self.build_worktree(transaction)
-                makedirs(f"{transaction.staged_path(top)}/{archive.subfolder}", exist_ok=True)
-            directory = normpath(f"{top}/{archive.subfolder}")
+                makedirs(f"{transaction.staged_path(top)}/{self.archive.subfolder}", exist_ok=True)
+            directory = normpath(f"{top}/{self.archive.subfolder}")
             for name in names:
                 self.install_session(name, directory, transaction)
             task = task and self.install_task(task, top, owner, transaction)
@@ -20070,13 +20061,12 @@ class StatusRow(Record):
         """
         if not self.other_agent or confirmed != self.step.command:
             raise OrcError("its next step has changed. Look at it again.", "changed")
-        row = self.row
         pane = Pane.of_process(self.pid or 0)
         if not pane:
             return f"It is not in tmux, so run this in a terminal: {confirmed}"
-        argv = [*child_argv(), "_beside", str(getpid()), "continue", row.address]
+        argv = [*child_argv(), "_beside", str(getpid()), "continue", self.row.address]
         argv += "--with", self.other_agent
-        run(*TmuxWindows().open(row.name, "/", argv, pane.socket).tmux_argv("select-window"))
+        run(*TmuxWindows().open(self.row.name, "/", argv, pane.socket).tmux_argv("select-window"))
         return "It continues in a new tmux window."
 
     def to_json(self) -> Json:
@@ -20124,7 +20114,7 @@ class Status:
                     if not isinstance(task, Task):
                         catalog.warnings.append(error_message(task))
                         continue
-                    if task.origin and task.status == "completed":
+                    if task.origin and task.is_completed:
                         with ignoring_errors():  # it was removed just now
                             review = Workspace.cached_review(store, task, max_age)
                             self.reviews.append(review.values())
@@ -20246,9 +20236,9 @@ class Status:
         with ignoring_errors():
             if task.status == "queued":
                 return store.has_dispatcher()
-            if task.status == "completed" and task.origin:
+            if task.is_completed and task.origin:
                 return digest_of(Workspace.cached_review(store, task).values())
-            if task.status != "running" and task.passed:
+            if not task.is_running and task.passed:
                 checkout = RepoLocation.of(task.directory).checkout or task.directory
                 return Workspace.shared_files_stamp(
                     checkout, int(time.time() / Workspace.RESCAN_SECONDS)
@@ -20297,13 +20287,13 @@ class Status:
         store = project.store
         task = store.load(row.id)
         workspace = Workspace(task)
-        if task.origin and task.status == "completed":
+        if task.origin and task.is_completed:
             workspace.review = Workspace.cached_review(store, task, Workspace.RESCAN_SECONDS)
             workspace.review.apply_to(task)
         state = cls.state_of(task, for_screen=True) or task.status
         step = project.next_steps(workspace)[0]
         since = task.updated_at
-        detail = workspace.summary_line if task.status == "completed" else task.reason or ""
+        detail = workspace.summary_line if task.is_completed else task.reason or ""
         position = f"{task.phase}, iteration {task.iteration}"
         waiting_for = None
         if step.action == "approve":
@@ -20563,13 +20553,12 @@ class Reopenable(Record):
 
 def log_page(project: Project, name: str, before: int) -> Json:
     """Return the `events` in the last 128 KB of a task's log before an offset, and their range."""
-    store = project.store
-    end = min(before, store.log_size(name))
+    end = min(before, project.store.log_size(name))
     start = max(end - 128 * KB, 0)
     if start:
-        with JsonLines(store.path(name, "events.jsonl")) as lines:
+        with JsonLines(project.store.path(name, "events.jsonl")) as lines:
             start = lines.line_start(start)
-    events, end = store.events(name, start, end)
+    events, end = project.store.events(name, start, end)
     return {"events": events, "start": start, "end": end}
 
 
@@ -20592,7 +20581,7 @@ class TaskMonitor:
     def update_message(self, task: Task, check_files: bool) -> None:
         """Describe a task again, if its directory, its files or a request to stop has changed."""
         name = task.id
-        is_pausing = task.status == "running" and exists(self.store.path(name, "stop"))
+        is_pausing = task.is_running and exists(self.store.path(name, "stop"))
         files = Status.files_stamp(self.store, task) if check_files else None
         context = is_pausing, exists(f"{task.directory}/.git"), isdir(task.directory), files
         if self.contexts.get(name) != context:
@@ -20630,7 +20619,7 @@ class TaskMonitor:
             now = monotonic()
             self.active = {name: until for name, until in self.active.items() if until > now}
             for name, task in watcher.tasks.items():
-                is_live = task.status == "running" or name in changed
+                is_live = task.is_running or name in changed
                 if is_live:
                     self.active[name] = now + 1  # a run's last events follow its last save
                 if is_live or is_full_scan:
@@ -21155,11 +21144,10 @@ Marks:
 def status_lines(status: StatusRow, columns: int) -> StyledLines:
     """Return the lines of one row of `orc status`: a heading, the details and the next command."""
     text = RowText(status.row)
-    state = status.state
     heading = [
-        (f"{state:11} ", STATE_STYLES.get(state, "dim")),
+        (f"{status.state:11} ", STATE_STYLES.get(status.state, "dim")),
         (f"{short_age(status.since, time.time()):>3}  {text.project}", "dim"),
-        (text.title(with_worktree=False), "bold" if state == "waiting" else ""),
+        (text.title(with_worktree=False), "bold" if status.state == "waiting" else ""),
     ]
     detail = clip_line(status.detail[:2000], 3 * (columns - 8))
     return [
@@ -21817,7 +21805,7 @@ ASCII_GLYPHS = str.maketrans(
 def is_ascii_locale() -> bool:
     """Return whether the terminal may be unable to show anything but ASCII."""
     # Python turns the C locale into UTF-8 for itself, but the terminal may really be ASCII.
-    names = [getenv(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
+    names = [os.getenv(name, "") for name in ("LC_ALL", "LC_CTYPE", "LANG")]
     if sys.flags.utf8_mode and names[1] in ("C.UTF-8", "C.utf8", "UTF-8"):
         names[1] = ""
     chosen = next(filter(None, names), "")
@@ -21870,7 +21858,7 @@ def print_json(value: Any) -> None:
 
 def print_rows(rows: Sequence[Session]) -> None:
     """Print sessions as a JSON array with one line for each, in batches to save memory."""
-    shared = functools.cache(json.dumps)
+    shared = cache(json.dumps)
     for at in range(0, len(rows), 50):
         lines = [row.json_line(shared) for row in rows[at : at + 50]]
         sys.stdout.write((",\n" if at else "[\n") + ",\n".join(lines))
@@ -22728,7 +22716,7 @@ class DashboardRefresher(Selector):
         # When each polling job starts next. Clearing this makes both start at once.
         self.due: dict[str, float] = defaultdict(float)
         self.drafts: dict[StringTuple, Json] = {}  # the fields of the forms that were left
-        self.focus_of = functools.cache(self.find_focus)
+        self.focus_of = cache(self.find_focus)
         self.own_project = Project.around(here)
 
     def project_of(self, row: Session, notify: Notify = ignore) -> Project:
@@ -23191,12 +23179,11 @@ class Dashboard(DashboardRefresher):
 
     def choose(self, choice: Choice) -> None:
         """Open a chosen session in a terminal, while the dashboard stays."""
-        row = choice.row
-        resume = partial(self.open_orc, row, "_open", choice.remedy)
+        resume = partial(self.open_orc, choice.row, "_open", choice.remedy)
         if choice.remedy == "jump":
-            self.jump(row)
+            self.jump(choice.row)
         elif choice.remedy == "takeover":
-            self.ask(row, "That stops it where it runs now.", Button("Take it over", resume))
+            self.ask(choice.row, "That stops it where it runs now.", Button("Take it over", resume))
         else:
             self.show("\n".join(self.notices))
             resume()
@@ -26636,7 +26623,7 @@ class Request:
             "status": task.status,
             "session_id": task.session_id,
             "paused_at": task.paused_at,
-            "can_resume": task.status != "completed",
+            "can_resume": not task.is_completed,
         }
 
     @route("GET /api/tasks/:id/session")
@@ -27508,7 +27495,7 @@ def report_stop(project: Project, task: Task) -> int:
     reason = f": {task.reason}" if task.reason else "."
     if task.status == "failed":
         notice(f"\norc: {name} failed{reason}", "bad")
-    elif task.status == "completed":
+    elif task.is_completed:
         verified = " Its verify command passed." if task.verify else ""
         mark, style = ("!", "warn") if task.needs else ("✓", "ok")
         say(f"\n{mark} {name} completed.{verified}", style)
@@ -27627,7 +27614,7 @@ def show_task(project: Project, task: Task) -> None:
     for each in task.checkpoints:
         label = ": ".join(distinct([task.checkpoint_name(each), get_text(each, "note")]))
         say(f"  {each['number']:>2}  {local_time(each['time'])}  {each['commit'][:8]}  {label}")
-    if not task.is_approved and task.status != "running":
+    if not task.is_approved and not task.is_running:
         say(f"\n{project.present_for_approval(task)}\n\nNext:")
         print_steps(
             [NextStep(project.command_line("resume", name, "--accept"), "Approve that, and run it")]
@@ -27674,7 +27661,7 @@ def command_session(name: str, opening: bool, as_json: bool, copy: bool) -> int:
     project, name = resolve_task(name)
     task = project.load(name)
     if opening:
-        if task.status == "running":
+        if task.is_running:
             raise OrcError(
                 f"{name} is currently running. Step in with: {orc_command('attach', name)}"
             )
@@ -27709,7 +27696,7 @@ def attach_task(project: Project, name: str, is_new: bool = False) -> int:
         notice(f"An interactive agent needs a terminal. Without one, use: {instead}", "warn")
     offer_repair(project.row(name), True)
     task = project.attach(name, is_new)
-    if task.status != "completed" and not is_new and can_ask():
+    if not task.is_completed and not is_new and can_ask():
         with suppress(KeyboardInterrupt):
             if ask_yes_or_no(f"Resume managed execution of {name}?", default=True):
                 return run_task(project, name, {})
@@ -27858,7 +27845,7 @@ def command_clean(dry_run: bool, force: bool) -> int:
 
 def say_queue_line(task: Task) -> None:
     """Print a task's status, title, cost and progress on one line. Ring the bell if it ended."""
-    doing = f"{task.phase} {task.iteration}" if task.status == "running" else task.reason or ""
+    doing = f"{task.phase} {task.iteration}" if task.is_running else task.reason or ""
     say(
         f"{task.id}  {task.status:11}  {pad(one_line(task.title), 32)}"
         f"  {Project.cost_text(task)}  {one_line(doing[:300])}".rstrip()
