@@ -430,7 +430,7 @@ def one_line(text: str) -> str:
     return printable(" ".join(text.split()))
 
 
-@lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=4096)
 def character_width(character: str) -> int:
     """Return how many terminal cells a character takes: 0, 1 or 2."""
     import unicodedata
