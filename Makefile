@@ -34,7 +34,7 @@ lint: $(VENV)/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict orc.py opencode_repair.py
 
-bench: $(VENV)/ready  ## ARGS may name some of: list search status check scale backups export selector screen keys tasks merge web repair
+bench: $(VENV)/ready  ## ARGS may name some of: list search file status review check scale backups export selector child screen keys tasks merge web repair
 	$(BIN)/python tests/bench/run.py $(ARGS)
 
 demo:

@@ -11556,10 +11556,18 @@ class HomeBackups:
 
         `live` are the agent's present files with the same id.
         """
-        summary = self.agent.summary(link)
-        if summary and all(self.agent.compare(link, ref) != "behind" for ref in live):
-            # A file's change time is when it lost its other name.
-            was_due = self.is_due(link, link.stamp[CHANGED] / 1e9 + 3600)
+        deleted_at = link.stamp[CHANGED] / 1e9 + 3600  # when it lost its other name, with a margin
+        # A clean-up deletes thousands of old files. Only a tiny one is read, as it may be empty.
+        if (
+            not live
+            and link.stamp[SIZE] > 4 * KB
+            and link.modified + self.retention * DAY < deleted_at
+        ):
+            self.store(link, may_move=True).state = "expired"
+        elif (summary := self.agent.summary(link)) and all(
+            self.agent.compare(link, ref) != "behind" for ref in live
+        ):
+            was_due = self.is_due(link, deleted_at)
             starts = [each.created_at for each in map(self.agent.summary, live) if each]
             entry = self.store(link, may_move=True)
             if entry.state == "live" and summary.created_at not in starts:  # not merely edited
@@ -20260,12 +20268,13 @@ class Status:
 
     def back_up_sessions(self, interval: float = 0) -> None:
         """Back up new sessions, unless `rows` has, or any status did within `interval` seconds."""
-        path = f"{self.catalog.backups.directory}/setting.json"
+        path = f"{cache_directory()}/backed-up"
         last = getmtime(path) if exists(path) else 0
         if not self.catalog.is_synced and abs(time.time() - last) >= interval:
             self.catalog.back_up()
             with suppress(OSError):
-                os.utime(path)
+                make_private_parent(path)
+                write_file(path, b"1", durable=False)
 
     @classmethod
     def tally(cls, states: Sequence[OptionalStr]) -> str:
