@@ -2586,6 +2586,7 @@ class Turn(Record):
     at: int = 0  # its position: a byte offset in an append-only file, or else an index
     abandoned: bool = False  # whether a rewind has left it behind
     is_report: bool = False  # whether this is the tool call with which an agent ends a task's turn
+    directory: str = ""  # where a tool call ran, if the transcript records that
 
     @classmethod
     def of_tool(cls, name: str, arguments: Any, call: str = "") -> Turn:
@@ -2632,10 +2633,24 @@ class Turn(Record):
         return list(filter(None, paths))
 
     def written_paths(self) -> Strings:
-        """Return the files that a tool call edits, or that its shell command redirects to."""
+        """Return the files that a tool call edits, or that its shell command redirects to.
+
+        A path is relative to the session's directory, unless the call shows where it ran.
+        """
+        directory = get_text(self.arguments, "workdir") or self.directory
+        paths = [join(directory, path) for path in self.changed_paths()]
         command = get_text(self.arguments, "command") or get_text(self.arguments, "cmd")
-        targets = findall(r"""(?:(?<![-=])>|\btee (?:-a)?) *["']?([\w./@+-]+)""", command)
-        return [*self.changed_paths(), *targets]
+        here_document = r"""(?ms)<<-? ?['"]?(\w+)['"]?([^\n]*).*?(?:^\t*\1$|\Z)"""
+        # Each match is a whole shell word, so that a `>` inside quotes is passed over.
+        word = r"""((?<![-=])>+ *|cd +|tee +(?:-a +)?|)((?:"[^"]*"|'[^']*'|[^\s;&|<>()'"])+)"""
+        for prefix, name in findall(word, re.sub(here_document, r"\2", command)):
+            if prefix:
+                path = join(directory, expanduser(re.sub("[\"']", "", name)))
+                if prefix.startswith("cd"):
+                    directory = path
+                else:
+                    paths.append(path)
+        return paths
 
     @staticmethod
     def first_prompt(turns: Iterable[Turn]) -> str:
@@ -5647,8 +5662,7 @@ class SessionReader(AgentProgram):
         for source in (ref, *self.subagents(ref)):
             for turn in self.turns(source, 0, "deep"):
                 if turn.kind == "tool":
-                    start = join(directory, get_text(turn.arguments, "workdir"))
-                    pending[turn.call] = [join(start, p) for p in turn.written_paths()]
+                    pending[turn.call] = [join(directory, path) for path in turn.written_paths()]
                 elif turn.kind == "result" and not turn.failed:
                     for path in filter(is_os_text, pending.pop(turn.call, ())):
                         edited[path] = max(turn.time, edited.get(path, ""))
@@ -6627,6 +6641,7 @@ def claude_turns(record: Json) -> Turns:
             name = get_text(block, "name")
             turn = Turn.of_tool(name, block.get("input"), get_text(block, "id"))
             turn.is_report = name == "StructuredOutput"
+            turn.directory = get_text(record, "cwd")
             turns.append(turn)
         elif kind == "tool_result":
             parts = content_blocks(block.get("content"))
@@ -14652,7 +14667,9 @@ class Search:
         terms = pieces[1::2]
         if terms[1:]:
             terms.insert(0, list(map("".join, islice(itertools.product(*pieces), 8))))
-        return self.rows(list(filter(None, terms)), typed) if any(terms) else []
+        # A word such as "is" or "on" would match inside other words, in every session.
+        terms = [term for term in terms if term and len(term[0].encode(errors="replace")) > 2]
+        return self.rows(terms, typed) if terms else []
 
     def keys_with_text(self, terms: Terms) -> list[Keys]:
         """Return, for each term, the index keys of the sessions whose turns contain it.
@@ -20189,7 +20206,8 @@ class Status:
             dismissed = get_text(UserState.read(), "dismissed", running.session_id or "")
             if since < max(started, dismissed):
                 return running
-            last_paragraph = turn.text.strip().rpartition("\n\n")[2]  # where a question would be
+            prose = re.sub("(?s)```.*?```", "", turn.text).strip() or turn.text
+            last_paragraph = prose.rpartition("\n\n")[2]  # where a question would be
             ended = running.replace(detail=last_paragraph[-2000:], since=since, waiting_for=None)
             if turn.kind == "error":
                 reset = usage_limit_reset(turn.text, parse_time(turn.time) or time.time())

@@ -44,9 +44,9 @@ SMOKE = tuple(
     tests/orc/test_web_server.py::test_websocket_session_events
     tests/orc/test_commands_continue.py::test_the_selector_moves
     tests/orc/test_commands_usage.py
-    tests/repair/test_captures.py::test_one_repair_mends_it_and_restore_undoes_that[1.1.65-id-wrap
-    tests/repair/test_captures.py::test_one_repair_mends_it_and_restore_undoes_that[2.2.5-other-acc
-    tests/repair/test_rules.py::test_one_repair_mends_many_causes
+    tests/repair/test_captures.py::test_one_repair_fixes_it_and_restore_undoes_that[1.1.65-id-wrap
+    tests/repair/test_captures.py::test_one_repair_fixes_it_and_restore_undoes_that[2.2.5-other-acc
+    tests/repair/test_rules.py::test_one_repair_fixes_many_causes
     tests/repair/test_scan.py::test_a_generated_store
     tests/repair/test_screens.py::test_list_detail_confirm_progress
     tests/repair/test_shrink.py::test_a_dry_run

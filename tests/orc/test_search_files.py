@@ -7,13 +7,15 @@ import pytest
 from support.home import jsonl, record
 from support.web import Server
 
+import orc
+
 
 def call(tool, at=None, failed=False, **arguments):
     """The records of one tool call and its result."""
     name = uuid.uuid4().hex
     use = {"type": "tool_use", "id": name, "name": tool, "input": arguments}
     result = {"type": "tool_result", "tool_use_id": name, "content": "", "is_error": failed}
-    return [record("assistant", [use], at=at), record("user", [result], at=at)]
+    return [record("assistant", [use], cwd="", at=at), record("user", [result], at=at)]
 
 
 def edit(path, **more):
@@ -131,3 +133,22 @@ def test_one_rare_word_outweighs_two_common_ones(home):
     for _ in range(12):
         home.conversation("Hi", reply="fix the tests")
     assert found(home, "--fuzzy", "fix", "the", "pgbouncer")[0] == rare
+
+
+@pytest.mark.parametrize(
+    "command, written",
+    [
+        ("cd src && echo x > a.txt; cd /b; ls 2>&1 >>c", ["/work/src/a.txt", "/b/c"]),
+        ("grep -n '> README' docs.md; git commit -m \"Use cmd > out.log\"", []),
+        ("cat <<'E' > 'app/[slug]/a b.tsx'\n> Makefile isn't\nE\nls", ["/work/app/[slug]/a b.tsx"]),
+        ("abcd x | tee -a log; f() -> y", ["/work/log"]),
+    ],
+)
+def test_a_shell_command_is_read_as_words(command, written):
+    turn = orc.Turn("tool", "", "Bash", {"command": command}, directory="/work")
+    assert turn.written_paths() == written
+
+
+def test_words_of_two_letters_alone_find_nothing(home):
+    home.conversation("This one")
+    assert "No match" in home.orc("search", "kubernetes is on fire", code=1).stderr

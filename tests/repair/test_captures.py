@@ -23,7 +23,7 @@ def test_the_captures_are_all_there():
 
 
 @pytest.mark.parametrize("name", STUCK)
-def test_one_repair_mends_it_and_restore_undoes_that(home, name):
+def test_one_repair_fixes_it_and_restore_undoes_that(home, name):
     capture = Capture(home, name)
     if "unmigrated" in name:
         assert capture.health() == "healthy"

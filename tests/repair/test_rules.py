@@ -63,7 +63,7 @@ def damage(capture):
 
 
 @pytest.mark.parametrize("name", VALID)
-def test_one_repair_mends_many_causes_and_keeps_valid_signatures(home, name):
+def test_one_repair_fixes_many_causes_and_keeps_valid_signatures(home, name):
     capture = Capture(home, name)
     valid = signatures(capture)
     damage(capture)
