@@ -10001,6 +10001,7 @@ class GeminiProcesses(GeminiReader):
 class GeminiRepair(GeminiReader):
     """The part of the Gemini adapter that repairs sessions, and keeps Gemini from deleting them."""
 
+    deletes_damaged = True
     default_retention = 30
     retention_setting = "general.sessionRetention"
     UNKNOWN_FILE = r"/[^/]+/chats/(?!session-.*-\w{8}\.jsonl?$|\.)[^/]+"
