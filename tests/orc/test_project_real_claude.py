@@ -207,7 +207,7 @@ def test_a_usage_limit_then_a_slice(real):
         f"{prefix}reset": reset,
         f"{prefix}representative-claim": "five_hour",
     }
-    assert "Waiting for the usage limit" in real.orc("queue", "run").stdout
+    assert "Waiting for the usage limit" in real.orc("queue", "run").stderr
     assert time.time() >= int(reset) and len(
         real.provider.requests(real.task()["session_id"])
     ) == len(real.provider.requests())

@@ -324,6 +324,8 @@ def test_a_day_with_two_real_agents_and_three_tasks_needs_no_id(home, monkeypatc
         screen.wait("New task")
         screen.screen.type("Pick plums")
         screen.keys("Up", "Space", "Enter")
+        screen.wait("without your uncommitted files: hold")
+        screen.keys("Enter")
         screen.wait("3 review", seconds=120)
 
         # Review and merge them all, and take the last back.
