@@ -18889,7 +18889,8 @@ class Resumer(SessionActions):
         a session that another process has open is refused.
         """
         agent = self.agent
-        if not may_be_open:
+        # A daemon that still holds the session is no obstacle, since the agent reconnects to it.
+        if not may_be_open and agent.session_pid(self.session_id):
             agent.refuse_if_open(self.session_id)
         self.require_approval()
         ref = agent.prepare_resume(self.restore(), self.directory)
