@@ -2632,26 +2632,6 @@ class Turn(Record):
             paths += [get_text(self.arguments, key) for key in keys]
         return list(filter(None, paths))
 
-    def written_paths(self) -> Strings:
-        """Return the files that a tool call edits, or that its shell command redirects to.
-
-        A path is relative to the session's directory, unless the call shows where it ran.
-        """
-        directory = get_text(self.arguments, "workdir") or self.directory
-        paths = [join(directory, path) for path in self.changed_paths()]
-        command = get_text(self.arguments, "command") or get_text(self.arguments, "cmd")
-        here_document = r"""(?ms)<<-? ?['"]?(\w+)['"]?([^\n]*).*?(?:^\t*\1$|\Z)"""
-        # Each match is a whole shell word, so that a `>` inside quotes is passed over.
-        word = r"""((?<![-=])>+ *|cd +|tee +(?:-a +)?|)((?:"[^"]*"|'[^']*'|[^\s;&|<>()'"])+)"""
-        for prefix, name in findall(word, re.sub(here_document, r"\2", command)):
-            if prefix:
-                path = join(directory, expanduser(re.sub("[\"']", "", name)))
-                if prefix.startswith("cd"):
-                    directory = path
-                else:
-                    paths.append(path)
-        return paths
-
     @staticmethod
     def first_prompt(turns: Iterable[Turn]) -> str:
         """Return the start of the user's first prompt, to name a session by.
@@ -5558,6 +5538,27 @@ class AgentProgram:
         return abspath(expanduser(getenv(variable) or default))
 
 
+def written_paths(turn: Turn, directory: str) -> Strings:
+    """Return the files that a tool call edits, or that its shell command redirects to.
+
+    A relative path starts at `directory`, unless the call shows where it ran.
+    """
+    directory = join(directory, get_text(turn.arguments, "workdir") or turn.directory)
+    paths = [join(directory, path) for path in turn.changed_paths()]
+    command = get_text(turn.arguments, "command") or get_text(turn.arguments, "cmd")
+    here_document = r"""(?ms)<<-? ?['"]?(\w+)['"]?([^\n]*).*?(?:^\t*\1$|\Z)"""
+    # Each match is a whole shell word, so that a `>` inside quotes is passed over.
+    word = r"""((?<![-=])>+ *|cd +|tee +(?:-a +)?|)((?:"[^"]*"|'[^']*'|[^\s;&|<>()'"])+)"""
+    for prefix, name in findall(word, re.sub(here_document, r"\2", command)):
+        if prefix:
+            path = join(directory, expanduser(re.sub("[\"']", "", name)))
+            if prefix.startswith("cd"):
+                directory = path
+            else:
+                paths.append(path)
+    return list(filter(is_os_text, paths))
+
+
 class SessionReader(AgentProgram):
     """The role of finding and reading an agent's sessions.
 
@@ -5662,9 +5663,9 @@ class SessionReader(AgentProgram):
         for source in (ref, *self.subagents(ref)):
             for turn in self.turns(source, 0, "deep"):
                 if turn.kind == "tool":
-                    pending[turn.call] = [join(directory, path) for path in turn.written_paths()]
+                    pending[turn.call] = written_paths(turn, directory)
                 elif turn.kind == "result" and not turn.failed:
-                    for path in filter(is_os_text, pending.pop(turn.call, ())):
+                    for path in pending.pop(turn.call, ()):
                         edited[path] = max(turn.time, edited.get(path, ""))
                 elif turn.is_message and turn.kind != "reply" and source is ref:
                     prompts[turn.time] = clip_line(turn.text[:400], 200)
@@ -15593,8 +15594,7 @@ class Iteration:
             task.last_summary = clip(turn.text, 2000)
         if kind == "tool":
             self.is_reporting = turn.is_report
-            for name in filter(is_os_text, turn.written_paths()):
-                path = join(task.working_directory, name)
+            for path in written_paths(turn, task.working_directory):
                 if task.origin and is_within(path, task.directory):
                     task.written = distinct(task.written, [relpath(path, task.directory)])[-2000:]
         if kind in ("reply", "error") or (kind in ("tool", "result") and not self.is_reporting):

@@ -146,7 +146,7 @@ def test_one_rare_word_outweighs_two_common_ones(home):
 )
 def test_a_shell_command_is_read_as_words(command, written):
     turn = orc.Turn("tool", "", "Bash", {"command": command}, directory="/work")
-    assert turn.written_paths() == written
+    assert orc.written_paths(turn, "/") == written
 
 
 def test_words_of_two_letters_alone_find_nothing(home):
