@@ -11,6 +11,7 @@ from support import programs
 from support.captures import Capture, as_stored, unpack
 from support.home import DATA
 from support.opencode_client import environment
+from support.terminals import give_opencode_a_port
 
 import opencode_repair as tool
 
@@ -139,6 +140,7 @@ def test_the_background_service_counts_as_running(home):
     capture = Capture(home, "2.2.5-base-url-swap")
     env = environment(home.root / "client", capture.data, "http://127.0.0.1:9")
     program = programs.opencode("2.2.5")
+    give_opencode_a_port(home.root / "client")
     home.run(program, "service", "start", env=env)
     try:
         for argv in (("--repair", capture.id), ("--shrink",)):

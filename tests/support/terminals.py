@@ -33,6 +33,13 @@ def quiet_port():
             return port
 
 
+def give_opencode_a_port(home_directory):
+    """Every service of OpenCode 2 wants the same port, which any connection may have taken."""
+    config = home_directory / ".config/opencode"
+    config.mkdir(parents=True)
+    (config / "service.json").write_text(json.dumps({"port": quiet_port()}))
+
+
 def kill_trees(roots, spared=()):
     """SIGKILL for these and all below them. They are stopped first, so that none sees another go."""
     doomed, found = [], list(roots)
@@ -244,14 +251,12 @@ class OpenCode(Terminal):
     pid_files = (".local/state/opencode/service.json",)
 
     def install(self):
-        """By default it asks about nothing, and every service of OpenCode 2 wants the same port."""
+        """By default it asks about nothing."""
         super().install()
         config = json.loads(self.home.env["OPENCODE_CONFIG_CONTENT"])
         config["permission"] = {"bash": "ask"}
         self.home.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
-        port = quiet_port()
-        (self.home.home / ".config/opencode").mkdir(parents=True)
-        (self.home.home / ".config/opencode/service.json").write_text(json.dumps({"port": port}))
+        give_opencode_a_port(self.home.home)
 
     def reach_limit(self):
         limit = opencode_provider.Limit(429, "Usage limit reached", "Use up the allowance")
