@@ -15948,12 +15948,13 @@ class FileActions(TaskAccess):
     def remove(self, name: str, force: bool = False) -> ActionResult:
         """Remove a task, with its checkpoints, worktree and branch. Refuse to lose unmerged work.
 
-        With `force`, that work is kept under `refs/orc/removed/`. The task's sessions stay with
-        their agent, hidden. A task without a worktree leaves its files as they are.
+        With `force`, a running task is stopped, and that work is kept under `refs/orc/removed/`.
+        The task's sessions stay with their agent, hidden. A task without a worktree leaves its
+        files as they are.
         """
         store = self.store
         anyway = self.command_line("rm", name, "--force")
-        with self.lease(name), self.journal.locked():
+        with self.lease(name, 0 if force else None), self.journal.locked():
             try:
                 task = self.load(name)
                 AGENTS.for_task(task)  # a task that names an unknown agent is unreadable too
@@ -16157,9 +16158,9 @@ class Delivery(TaskAccess):
         vars(self).update(vars(project))  # shares its store, journal and callbacks
         self.name = name
         self.options = options
-        self.retry_line = partial(
-            self.command_line, options.verb, name
-        )  # this command, with more flags
+        self.remarks: Strings = []  # what the user should know about a successful delivery
+        # Returns this command, with more flags.
+        self.retry_line = partial(self.command_line, options.verb, name)
         task = self.task = self.load(name)
         if not task.origin:
             why = "is already merged" if task.merged else f"has no worktree to {options.verb}"
@@ -16189,6 +16190,7 @@ class Delivery(TaskAccess):
                 result = self.run_steps()
             except DeliveryFailure as failure:
                 raise self.record_failure(failure) from None
+        result.message = "\n".join([*self.remarks, result.message])
         self.log_notice(task.id, result.message)
         return result
 
@@ -16416,7 +16418,7 @@ class Delivery(TaskAccess):
             raise DeliveryFailure(f"there are conflict markers in {one_line(marked)}", "", advice)
         left = indented(map(one_line, repo.formerly_ignored()[:20]))
         if left:
-            self.notify(
+            self.remarks.append(
                 "These were ignored until a rewind, and are left out."
                 f" To include one, `git add` it:{left}"
             )
@@ -16667,7 +16669,7 @@ class Delivery(TaskAccess):
         local = self.worktree.try_git("rev-list", task.base_commit or "", "--not", "--remotes")
         if local:
             commits = count(len(local.split()), "commit")
-            self.notify(f"This also pushes {commits} that {task.id} started from.")
+            self.remarks.append(f"This also pushes {commits} that {task.id} started from.")
         # A remote's relative path starts at the main checkout. `-c` cannot take a key with "=".
         top = self.main.directory
         flags = () if "=" in top else ("-c", f"url.{top}/..insteadOf=.")
@@ -17263,7 +17265,8 @@ class TaskDescriptions(FileActions):
                 if review.failure:
                     steps.append(step("Have its agent resolve it", "resolve", verb, "--resolve"))
                 elif review.size:
-                    steps.append(step(f"{verb.capitalize()} it", verb))
+                    for each in distinct([verb, "merge", "push"]):
+                        steps.append(step(f"{each.capitalize()} it", each))
                 else:
                     steps.append(step("Remove it: it has nothing to merge", "rm"))
             if task.checkpoints:
@@ -17926,6 +17929,7 @@ class Project(TaskDescriptions):
             if task.is_completed:
                 raise OrcError(f"{name} is completed, so there is nothing to queue.")
             if task.status != "queued":
+                self.warn_of_uncommitted_files(task)
                 self.renew_budget(task)
                 task.queue_order = time.time_ns()
                 self.set_status(task, "queued")
@@ -24185,6 +24189,7 @@ async function api(path, { query, body, method = body ? "POST" : "GET", token, r
   const response = await fetch(url, { method, headers, body: JSON.stringify(body) })
     .catch(() => { throw new Error("The server does not answer. Start it with: orc serve"); });
   const value = await response.json();
+  value.warnings?.forEach(warn);
   if (response.ok) return value;
   throw Object.assign(new Error(value.error), value, { status: response.status });
 }
@@ -24420,10 +24425,9 @@ const visibleMessage = (task) =>
 const messagePreview = (message) =>
   message && field("This message is sent too", h("pre", { dir: "auto" }, message));
 
-// Posts an action on a task, shows the server's warnings, and returns its response.
+// Posts an action on a task, and returns its response.
 async function post(task, action, body = {}) {
   const response = await taskApi(task, `/${action}`, { body });
-  response.warnings?.forEach(warn);
   if (!body.dry_run) loadOverview();
   return response;
 }
@@ -26479,6 +26483,7 @@ class Request:
     }
 
     name = ""  # the `:id` of the route
+    verb = ""  # the last part of the route
     body: Json = {}  # noqa: RUF012
 
     def __init__(self, root: str, query: StringMap) -> None:
@@ -26496,6 +26501,7 @@ class Request:
         """
         parts = path.rstrip("/").split("/")
         self.name = "".join(parts[3:4])
+        self.verb = parts[-1]
         if self.name:
             parts[3] = ":id"
         handler = ROUTES.get(f"{method} {'/'.join(parts)}")
@@ -26587,6 +26593,10 @@ class Request:
         """Return the JSON of the task that the route names."""
         return self.project.describe(self.project.load(self.task_id))
 
+    def describe_with_warnings(self) -> Json:
+        """Return the JSON of the route's task, with the notices that this request has caused."""
+        return {**self.describe_task(), "warnings": self.notices}
+
     @route("POST /api/tasks")
     def create_task(self) -> Json:
         """Create a task, queue or run it if that is asked, and return it."""
@@ -26598,13 +26608,14 @@ class Request:
         project, task = self.project.create(self.root, body)
         for text in self.notices:
             project.log_notice(task.id, text)
-        request = Request(project.root, {})
-        request.task_id = task.id
+        self.project = project
+        self.task_id = task.id
+        self.body = {}  # the options of a new task are not those of a run
         if should_queue:
-            request.queue_task()
+            self.queue_task()
         elif should_run:
-            request.resume_task()
-        result = request.describe_task()
+            self.resume_task()
+        result = self.describe_with_warnings()
         if project.root != self.root:
             result["project"] = project.root
         return result
@@ -26624,13 +26635,13 @@ class Request:
             if_lost=Validators.option("if_lost", choices, body.get("if_lost") or "fresh"),
         )
         self.project.start_without_waiting(self.task_id, options)
-        return {**self.describe_task(), "warnings": self.notices}
+        return self.describe_with_warnings()
 
     @route("POST /api/tasks/:id/queue")
     def queue_task(self) -> Json:
         """Add a task to the queue, with any `message` for its agent, and return it."""
-        task = self.logged_project.enqueue(self.task_id, self.body.get("message") or None)
-        return self.project.describe(task)
+        self.logged_project.enqueue(self.task_id, self.body.get("message") or None)
+        return self.describe_with_warnings()
 
     @route("POST /api/queue")
     def start_dispatcher(self) -> Json:
@@ -26688,8 +26699,8 @@ class Request:
         )
         return {**vars(result), "message": "\n".join([*self.notices, result.message]).strip()}
 
-    @route("POST /api/tasks/:id/merge")
-    def deliver_task(self, verb: str = "merge") -> Json:
+    @route("POST /api/tasks/:id/merge", "POST /api/tasks/:id/push")
+    def deliver_task(self) -> Json:
         """Merge or push a task, or with `dry_run` preview that."""
         body = self.body
         flags: Json = {key: self.flag(key) for key in ("no_verify", "force", "resolve")}
@@ -26698,16 +26709,11 @@ class Request:
                 flags[key] = Validators.option(key, check, body[key])
         if body.get("message"):
             flags["message"] = Validators.message("message", body["message"])
-        options = DeliveryOptions(verb, **flags)
+        options = DeliveryOptions(self.verb, **flags)
         if self.flag("dry_run"):
             return vars(Delivery(self.logged_project, self.task_id, options).preview())
         result = self.logged_project.deliver(self.task_id, options)
         return {"message": result.message, "undo": result.undo}
-
-    @route("POST /api/tasks/:id/push")
-    def push_task(self) -> Json:
-        """Push a task's work to a remote branch, or with `dry_run` preview that."""
-        return self.deliver_task("push")
 
     @route("DELETE /api/tasks/:id")
     def remove_task(self) -> Json:
@@ -27848,7 +27854,7 @@ def command_rewind(name: str, dry_run: bool, checkpoint: OptionalStr) -> int:
     "files",
     "remove tasks and their worktrees",
     TASKS,
-    option("--force", "remove them even with unmerged work, or ignored files too large to save"),
+    option("--force", "remove them even if they are running, or have unmerged or unsaved files"),
 )
 def command_rm(names: Strings, force: bool) -> int:
     """Remove each of the named tasks."""

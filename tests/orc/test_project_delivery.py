@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 from pathlib import Path
 
@@ -363,6 +364,25 @@ def test_rm_force_works_where_git_does_not(home):
     assert (path / "a").read_text() == "A"
 
 
+def test_rm_force_stops_a_running_task_and_keeps_its_work(home):
+    home.steps({"write": {"a": "A"}, "until": "go"})
+    home.new("Busy", "--worktree", "--detach")
+    wait_for(lambda: "worktree-" in (home.task()["branch"] or ""))
+    path = Path(home.task()["directory"])
+    wait_for((path / "a").exists)
+    assert "is currently running" in home.orc("rm", 1, code=1).stderr
+    assert "refs/orc/removed/" in home.orc("rm", 1, "--force").stdout and not path.exists()
+    home.orc("undo")
+    assert home.task()["status"] == "paused" and (path / "a").read_text() == "A"
+
+
+def test_a_finished_task_offers_both_ways_to_deliver_it(home):
+    worked(home, {"a": "A"})
+    assert re.findall(r" (merge|push) TASK-001", home.orc("show", 1).stdout) == ["merge", "push"]
+    home.git("config", "orc.finish", "push")
+    assert re.findall(r" (merge|push) TASK-001", home.orc("show", 1).stdout) == ["push", "merge"]
+
+
 def test_a_slow_verify_command_holds_up_only_merges_into_that_branch(home):
     hold = f"touch {home.fake}/held; until test -e {home.fake}/go; do sleep 0.05; done"
     worked(home, {"a": "A"}, "--verify", f"test ! -e later || {{ {hold}; }}")
@@ -411,6 +431,12 @@ def test_a_remote_with_a_relative_path_is_found_from_the_worktree(home, colleagu
     worked(home, {"a": "1"})
     home.orc("push", 1, "--branch", "mine")
     assert home.git("show", "origin/mine:a") == "1"
+
+
+def test_the_web_is_told_that_a_push_took_other_commits_along(home, colleague):
+    committed(home, "mine", "x"), worked(home, {"a": "1"})
+    pushed = Server(home).call("POST", "/api/tasks/TASK-001/push")
+    assert "This also pushes 1 commit that TASK-001 started from." in pushed["message"]
 
 
 def test_the_branch_is_named_after_the_title_and_remembered(home, colleague):

@@ -109,6 +109,9 @@ def test_two_quick_clicks_make_one_task_and_its_warnings_are_shown(home, page):
     (home.project / "draft").write_text("x")
     page.type(TITLE, "Apart"), page.click("Worktree"), page.click("Run now")
     page.wait("without your uncommitted files: draft")
+    (home.project / "draft").rename(home.project / "sketch")
+    page.type(TITLE, "Later"), page.click("Queue")
+    page.wait("without your uncommitted files: sketch")
     home.release()
 
 
