@@ -1859,9 +1859,8 @@ class V1Tables(Storage):
         super().__init__(name, database.path)
         self.database = database
         self.new_project: Optional[Json] = None  # for a session whose project has no row yet
-        self.delete_empty_project = (
-            False  # whether a deleted session takes its empty project with it
-        )
+        # Whether a deleted session takes its empty project with it.
+        self.delete_empty_project = False
         for table in self.tables.values():
             if table.name not in database.columns:
                 raise database.unknown_schema(f"no table {table.name}")

@@ -2775,9 +2775,8 @@ class Message(Record):
 WORKTREE_GONE = "Worktree directory not found"
 WORKTREE_UNREGISTERED = "Git no longer knows this worktree"
 WORKTREES = "/.claude/worktrees"  # for all tasks, because one agent creates its own there
-REMAINS_SUFFIX = (
-    ".orc-remains"  # the suffix of a worktree's old directory while it is being rebuilt
-)
+# The suffix of a worktree's old directory while it is being rebuilt.
+REMAINS_SUFFIX = ".orc-remains"
 
 
 class RepoLocation(Record):
@@ -4078,8 +4077,8 @@ class Transaction(JournalEntry):
                 self.roll_back()
             except EXPECTED_ERRORS:
                 raise OrcError(
-                    f"{error_message(error)} orc's next command finishes the change or rolls it"
-                    " back."
+                    f"{error_message(error)}"
+                    " orc's next command finishes the change or rolls it back."
                 ) from None
             raise
 
@@ -5027,14 +5026,12 @@ class TurnRequest(Record):
     """Everything that a driver needs in order to run one turn of a task."""
 
     task: Task  # supplies the session, directory, model, permissions and budget
-    state_directory: (
-        str  # the task's own directory in .orc, with its `stop` file and its agent's lease
-    )
+    # The task's own directory in .orc, with its `stop` file and its agent's lease.
+    state_directory: str
     prompt: str = ""
     resuming: bool = False  # whether the task's session already exists
-    protected_names: Sequence[
-        str
-    ] = ()  # names of files and directories that the agent may not edit
+    # Names of files and directories that the agent may not edit.
+    protected_names: Sequence[str] = ()
     deny_rules: Sequence[str] = ()  # the user's deny rules for any of the task's agents
 
 
@@ -5566,9 +5563,8 @@ class SessionReader(AgentProgram):
     """
 
     kind = "conversation"  # the `kind` of its rows in a listing
-    is_append_only = (
-        False  # whether a transcript is a file that only grows, so `Turn.at` is an offset
-    )
+    # Whether a transcript is a file that only grows, so `Turn.at` is an offset.
+    is_append_only = False
 
     def root(self) -> str:
         """Return the directory in which the agent stores its sessions."""
@@ -6078,9 +6074,8 @@ class TaskSupport(SessionReader):
     """The role of running tasks: the agent's `Driver`, and what a driver needs to know of it."""
 
     features: frozenset[str] = frozenset()  # its features: preset_id, report, cost, mode, worktree
-    orc_decides_calls = (
-        False  # whether orc decides on each tool call, except reads in the task's directory
-    )
+    # Whether orc decides on each tool call, except reads in the task's directory.
+    orc_decides_calls = False
     # These four describe an agent that `AcpDriver` runs.
     acp_mode = ""  # the session mode to select before the prompt is sent
     loses_answers = False  # whether it can miss the answer to a permission request, and hang
@@ -7162,8 +7157,8 @@ class ClaudeSettings(FileAgent):
     default_retention = 30
     retention_setting = "cleanupPeriodDays"
     install_advice = (
-        "Install it with `npm install -g @anthropic-ai/claude-code`, or set ORC_CLAUDE to its"
-        " executable."
+        "Install it with `npm install -g @anthropic-ai/claude-code`,"
+        " or set ORC_CLAUDE to its executable."
     )
     MANAGED_DIR = "/Library/Application Support/ClaudeCode" if IS_MACOS else "/etc/claude-code"
 
@@ -8109,9 +8104,8 @@ class AcpDriver(Driver):
         update = get_dict(params, "toolCall")
         tool, arguments = self.describe_call(update)
         name = get_text(update, "toolCallId")
-        if (
-            self.is_stopping
-        ):  # leave it unanswered, or a fast model would always have a call running
+        # Leave it unanswered, or a fast model would always have a call running.
+        if self.is_stopping:
             self.running &= self.allowed_calls  # the others wait behind this request
             return
         reason = self.overriding_denial(tool, arguments)
@@ -10047,9 +10041,8 @@ class GeminiRepair(GeminiReader):
 
     def configured_retention(self, directories: Iterable[str]) -> float | None:
         days_per_unit = {"h": 1 / 24, "d": 1, "w": 7, "m": 30}
-        for layer in self.read_settings() + self.read_settings(
-            *sorted(directories)
-        ):  # the user's first
+        # The user's own settings come first.
+        for layer in self.read_settings() + self.read_settings(*sorted(directories)):
             retention = get_dict(layer.get("general"), "sessionRetention")
             if retention.get("enabled") is False:
                 return float("inf")
@@ -10134,9 +10127,8 @@ class GeminiTransfer(GeminiRepair):
             return ref
         if not exists(target) or self.compare(self.ref(target, ref.id), ref) == "behind":
             write_atomic(target, self.relocated_lines(path, {}, directory))
-            self.postpone_expiry(
-                ref.replace(location=target), 0
-            )  # so that it is the later of the two
+            # This makes it the later of the two.
+            self.postpone_expiry(ref.replace(location=target), 0)
         return self.ref(target, ref.id)
 
     def write_session(self, title: str, directory: str, messages: list[Message]) -> str:
@@ -10969,8 +10961,8 @@ class OpenCodeTransfer(OpenCodeRepair):
         is_version_2 = "location" in info
         if is_version_2 != self.is_version_2():
             raise OrcError(
-                f"OpenCode {1 + is_version_2} made this archive, but the other version is"
-                " installed."
+                f"OpenCode {1 + is_version_2} made this archive,"
+                " but the other version is installed."
                 " Install the same version, or hand the session to another agent and export that."
             )
         documents = {source.id: document}
@@ -13583,8 +13575,8 @@ class HandoverTranscript:
         self.note = (
             "The session is too long to hand over whole:"
             f" {count(len(messages) - len(tail) - 1, 'turn')}"
-            f" after the first prompt were left out, and longer ones were cut to {longest:,}"
-            " characters."
+            " after the first prompt were left out,"
+            f" and longer ones were cut to {longest:,} characters."
         )
         return [Message("user", f"{opening}\n\n[{self.note}]"), *reversed(tail)]
 
@@ -14043,9 +14035,8 @@ class SessionCatalog(CatalogSources):
     def session_row(self, record: IndexRecord) -> Session:
         """Build a session's row, with any reason why it cannot be resumed and the remedies."""
         ref, summary, agent = record.ref, record.summary, record.agent
-        if not (
-            summary.fallback or summary.title
-        ):  # the index holds no text of a forgotten session
+        # The index holds no text of a forgotten session.
+        if not (summary.fallback or summary.title):
             with ignoring_errors():
                 summary = agent.summary(ref) or summary
         session_id = summary.id
@@ -16000,9 +15991,8 @@ class FileActions(TaskAccess):
                 for session_id in task.session_ids:
                     transaction.set_user_state("hidden", session_id, precise_timestamp())
                 store.plan_removal(name, transaction)
-            self.back_up_sessions(
-                task, time.time() + Journal.UNDO_DAYS * DAY
-            )  # as long as undo lasts
+            # The sessions are kept for as long as the removal can be undone.
+            self.back_up_sessions(task, time.time() + Journal.UNDO_DAYS * DAY)
         return ActionResult(
             f"Removed {name}.{self.deletion_notice(dropped)} {self.undo_hint(name)}{kept}",
             transaction.id,
@@ -16811,9 +16801,8 @@ class Undo(TaskAccess):
         Each task that was deleted with `.orc/` comes first, as an entry with the operation `lost`.
         """
         other = Journal(None, AGENTS, self.notify)
-        if (
-            other.directory == self.journal.directory
-        ):  # outside git, version 1 was kept in the vault
+        # Outside git, version 1 was kept in the vault.
+        if other.directory == self.journal.directory:
             other.directory = self.store.vault
         stored = (*self.journal.entries(self.problems), *other.entries(self.problems))
         found = [
@@ -17028,9 +17017,8 @@ class Undo(TaskAccess):
         rewound = entry.commit("goal") or current.snapshot
         effect, has_edits = self.describe_reset(reset, rewound, "the rewind")
         with self.undoing(entry, effect, has_edits) as transaction:
-            workspace.checkpoint("before undo", transaction, reset.current_tree)["foreign"] = (
-                has_edits
-            )
+            checkpoint = workspace.checkpoint("before undo", transaction, reset.current_tree)
+            checkpoint["foreign"] = has_edits
             copies = "filtered" if entry.fields["version"] == 1 else "files"
             reset_files(transaction, reset, f"{entry.directory}/{copies}")
             saved = entry.saved_files()
@@ -17899,10 +17887,8 @@ class Project(TaskDescriptions):
         """
         store = self.store
         store.record_pause(name)
-        if store.lease_holder(name).get("role") not in (
-            "edit",
-            "runner",
-        ):  # a run begins as an edit
+        # A run begins as an edit.
+        if store.lease_holder(name).get("role") not in ("edit", "runner"):
             if store.is_notifying(name):
                 store.request_stop(name, "paused", 0)
                 wait_until(lambda: not store.is_notifying(name), 10)
@@ -19113,9 +19099,8 @@ class Exporter(SessionActions):
                     " with a commit."
                 )
             self.notify(
-                "The whole session is exported, including tool output. The session and the work"
-                " have"
-                f" {count(keys, 'thing')} that"
+                "The whole session is exported, including tool output."
+                f" The session and the work have {count(keys, 'thing')} that"
                 f" {'looks like a key' if keys == 1 else 'look like keys'}."
             )
             del contents["ignored"], contents["secrets"]  # those names are not for the recipient
@@ -19536,9 +19521,8 @@ class Import:
             self.agent = archive.agent
             self.local_ids = {name: name for name in archive.ids}  # each session's id here
             bundle = f"{scratch}/work.bundle"
-            work = (
-                ""  # the head commit and the tree of the archive's files, which identify its work
-            )
+            # The head commit and the tree of the archive's files, which identify its work.
+            work = ""
             problem = archive.snapshot and self.why_work_does_not_fit(bundle)
             if problem and not force:
                 raise OrcError(f"{problem} To take the session without its work, add --force.")
@@ -19599,8 +19583,8 @@ class Import:
         repo = self.repo
         if not self.catalog.root:
             return (
-                f"{self.here} is in no git repository. Import it in a clone, or name one with"
-                " --dir."
+                f"{self.here} is in no git repository."
+                " Import it in a clone, or name one with --dir."
             )
         verified = repo.run("bundle", "verify", bundle)
         unrelated = (
@@ -19786,8 +19770,8 @@ class Import:
                 self.notify(f"It has moved there from {row.directory}, which is left as it is.")
             if session_id != first and not self.superseded:
                 self.notify(
-                    "It has gone on both here and there, so both are kept. This one is"
-                    f" {session_id}."
+                    "It has gone on both here and there, so both are kept."
+                    f" This one is {session_id}."
                 )
             return result
         is_new = not has_work and work not in ("", UserState.table("imported").get(session_id))
@@ -22611,9 +22595,8 @@ q  Esc         quit (Esc first clears a search)"""
 
     statuses: dict[str, StatusRow] = {}  # noqa: RUF012  # by row key
     recent: Sequence[Session] | None = None  # None until they have been read
-    focus: StatusRow | None = (
-        None  # of the highlighted row, even if it is a task that needs nothing
-    )
+    # The status of the highlighted row, even if it is a task that needs nothing.
+    focus: StatusRow | None = None
     can_undo: bool = False
     cut_off: int | None = None  # how many sessions a crash closed; None until that has been read
     busy: StringMap = {}  # noqa: RUF012  # a label for each background action, by row key
@@ -28606,8 +28589,8 @@ def command_repair(name: str, force: bool, dry_run: bool, as_json: bool) -> int:
         say("Nothing was changed." if dry_run else f"Undo it with: {orc_command('undo', row.id)}")
     else:
         say(
-            f"{row.id} has nothing that orc {'can' if left else 'needs to'} repair. Nothing was"
-            " changed."
+            f"{row.id} has nothing that orc {'can' if left else 'needs to'} repair."
+            " Nothing was changed."
         )
     if left and not as_json:
         say("Left as it is:")
@@ -28797,9 +28780,8 @@ def command_install(to: str, remove: bool) -> int:
             del sources[name]
         elif lexists(launcher) and not is_launcher(launcher):
             raise OrcError(
-                f"{launcher} exists, and is not one of orc's launchers. Nothing was changed. Move"
-                " it"
-                " away, or choose another directory with --to."
+                f"{launcher} exists, and is not one of orc's launchers. Nothing was changed."
+                " Move it away, or choose another directory with --to."
             )
     modules = f"{directory}/{MODULES_DIRECTORY}"
     makedirs(modules, exist_ok=True)
