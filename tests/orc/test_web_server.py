@@ -42,6 +42,7 @@ def test_create_and_read(home, server):
         "budget": 2,
     }
     task = server.call("POST", "/api/tasks", options, 201)
+    assert task.pop("warnings") == []
     assert (
         task
         == home.task()
