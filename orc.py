@@ -19975,12 +19975,13 @@ class Jump(Record):
         if not pane:
             where = f"pid {pid}, on {processes().terminal(pid) or 'no terminal'}"
             return cls(f'"{row.short_name}" is not in tmux. It is {where}, in {row.directory}.')
-        run(*pane.tmux_argv("select-window"))
-        run(*pane.tmux_argv("select-pane"))
+        # `switch-client` selects the window and the pane too. It fails if no client is attached.
         if (any_terminal or pane.is_on_own_server) and not run(
             *pane.tmux_argv("switch-client")
         ).status:
             return cls(f'Switched to "{row.short_name}".', is_shown=True)
+        run(*pane.tmux_argv("select-window"))
+        run(*pane.tmux_argv("select-pane"))
         attach = pane.tmux_argv("attach-session")
         message = f'"{row.short_name}" is selected in tmux. See it with: {shell_command(attach)}'
         return cls(message, None if pane.is_on_own_server else attach)
