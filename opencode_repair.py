@@ -6101,8 +6101,8 @@ def outcome_json(outcome: Outcome) -> Json:
     return {**outcome.session.to_json(), "findings": [finding.to_json() for finding in findings]}
 
 
-def command_screens(folder: DataFolder, args: Any) -> int:
-    """Run the terminal UI, or list the sessions if it cannot be used."""
+def command_browse(folder: DataFolder, args: Any) -> int:
+    """Run the terminal UI, or list the sessions for --json, --dry-run or a lack of curses."""
     if args.json or args.dry_run or not supports_curses():
         return command_list(folder, args)
     browser = Browser(folder, args.directory, args.verify)
@@ -6506,7 +6506,7 @@ def dispatch(argv: Optional[Sequence[str]]) -> int:
             raise RepairError("--verify goes with --check ID, --repair ID or --repair-all.")
         opencode_program()
     given = [flag for flag in COMMANDS if vars(args)[flag[2:].replace("-", "_")] is not None]
-    run = COMMANDS[given[0]].run if given else command_screens
+    run = COMMANDS[given[0]].run if given else command_browse
     with contextlib.closing(DataFolder(args.data_dir or default_folder())) as folder:
         status = run(folder, args)
         for problem in dict.fromkeys(folder.problems):

@@ -5760,7 +5760,7 @@ class SessionResumer(SessionReader):
 
     def resume_argv(self, session_id: str, directory: str, fork: bool) -> Strings:
         """Return the arguments with which the agent resumes a session, or a copy if `fork`."""
-        return ["--resume", session_id]
+        raise OrcError(f"orc cannot resume the sessions of {self.label}. Read one with `orc log`.")
 
     def check_resumable(self, session_id: str) -> None:
         """Raise if the agent would fail to open this session, or would open another one."""
@@ -10102,6 +10102,9 @@ class GeminiTransfer(GeminiRepair):
             return {**record, "projectHash": gemini_project_hash(directory)}
         return record
 
+    def resume_argv(self, session_id: str, directory: str, fork: bool) -> Strings:
+        return ["--resume", session_id]
+
     def prepare_resume(self, ref: TranscriptRef, directory: str) -> TranscriptRef:
         """Copy a session to where Gemini looks for it when it starts in that directory.
 
@@ -10388,6 +10391,7 @@ priority = 0
         }
 
     def tool_name(self, kind: str, title: str) -> OptionalStr:
+        """Return the `--allow` name of a web search or an MCP call, or None if `kind` decides."""
         if kind == "search" and title.startswith('Searching the web for: "'):
             return "WebSearch"
         match = fullmatch(r"(.+) \((.+) MCP Server\)", title)
@@ -11266,6 +11270,7 @@ class OpenCode(OpenCodeProcesses, OpenCodeTransfer):
                     database.execute(clear, [session_id])
 
     def tool_name(self, kind: str, title: str) -> OptionalStr:
+        """Return the `--allow` name of a web search or an MCP call, or None if `kind` decides."""
         if kind in AcpDriver.TOOLS:
             return None
         if fullmatch(r"[\w-]+_[\w-]+", title):
@@ -12932,7 +12937,8 @@ class TaskFiles:
     def has_work_after_merge(self, repo: Repo, tree: str) -> bool:
         """Return whether a merged task's files differ from those that were merged.
 
-        If its worktree was removed, they are compared with its first checkpoint after that.
+        If its worktree was removed, they are compared with its first checkpoint after that. If the
+        merged commit no longer exists, they count as different.
         """
         task = self.task
         if not task.merged or not (task.origin or task.rewindable_checkpoints):

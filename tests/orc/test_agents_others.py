@@ -170,6 +170,10 @@ def test_a_new_agent_is_one_class_and_one_row(home, monkeypatch, capsys):
     assert "[Indeed]" in output and "You: A quokka" in output and "&& notes --open a1" in output
     assert output.endswith("\n1\n")
 
+    del scope["Notes"].resume_argv
+    assert orc.main(["continue", "--print"]) == 1
+    assert "orc cannot resume the sessions of Notes" in capsys.readouterr().err
+
 
 def test_a_database_that_never_stops_changing_is_given_up_on(home):
     database, tries = Capture(home, "1.19.5-valid-thinking").data / "opencode.db", home.root / "n"
