@@ -11813,10 +11813,6 @@ class BackupStore:
         """Return every real copy, in any state."""
         return [entry for home in self.existing for entry in home.load().values()]
 
-    def linked_ids(self) -> StringSet:
-        """Return the `TranscriptRef.id` of every session that has a hard link."""
-        return {ref.id for home in self.existing for ref in home.linked_refs()}
-
     @property
     def pinned(self) -> StringSet:
         """The `TranscriptRef.id` of every session that `orc keep` has pinned."""
@@ -12697,14 +12693,10 @@ class Index:
         """Return the sessions that have one of these ids, in any letter case."""
         return self.records_where("id", {name.lower() for name in ids if name.isprintable()})
 
-    def with_id_prefix(self, prefix: str) -> list[IndexRecord]:
-        """Return the sessions whose id starts with a lower-case prefix. An empty one fits none."""
-        return self.with_ids(self.ids_with_prefix(prefix) if prefix and prefix.isascii() else ())
-
     def ids_with_prefix(self, prefix: str) -> Strings:
-        """Return the session ids that start with a prefix, in lower case."""
+        """Return the session ids that start with a lower-case prefix. An empty one fits none."""
         sql = "SELECT DISTINCT id FROM sessions WHERE id BETWEEN ? AND ?"
-        return self.select(sql, prefix, prefix + "\x7f")
+        return self.select(sql, prefix, prefix + "\x7f") if prefix and prefix.isascii() else []
 
     def directories(self) -> Strings:
         """Return the working directories of all sessions, and "" if some session records none."""
@@ -14139,7 +14131,8 @@ class SessionCatalog(CatalogSources):
     def backed_up_rows(self) -> Sessions:
         """Return the sessions of which orc has a link or a copy, in any state."""
         rows = self.indexed_rows()
-        ids = self.backups.linked_ids() | {entry.ref.id for entry in self.backups.entries()}
+        ids = {ref.id for home in self.backups.existing for ref in home.linked_refs()}
+        ids |= {entry.ref.id for entry in self.backups.entries()}
         return [*(row for row in rows if row.ref and row.ref.id in ids), *self.deleted_rows()]
 
     def with_ids(self, ids: Iterable[str]) -> Sessions:
@@ -14479,10 +14472,9 @@ class IdResolver:
             return bool(prefix) and row.id.lower().startswith(prefix)
 
         rows = list(filter(fits, [*catalog.project_rows(True), *others]))
-        rows = catalog.mark_hidden(
-            rows + catalog.rows_of(catalog.synced_index().with_id_prefix(prefix))
-        )
-        rows = rows or list(filter(fits, catalog.deleted_rows()))
+        index = catalog.synced_index()
+        rows += catalog.rows_of(index.with_ids(index.ids_with_prefix(prefix)))
+        rows = catalog.mark_hidden(rows) or list(filter(fits, catalog.deleted_rows()))
         if place:
             rows = self.in_directory(rows, place)
         is_long = len(wanted) >= self.SHORTEST_FAR_PREFIX
@@ -15951,7 +15943,7 @@ class FileActions(TaskAccess):
         """
         store = self.store
         anyway = self.command_line("rm", name, "--force")
-        with self.lease(name, 0 if force else None), self.journal.locked():
+        with self.lease(name, 0 if force else None, "orc rm stopped it."), self.journal.locked():
             try:
                 task = self.load(name)
                 AGENTS.for_task(task)  # a task that names an unknown agent is unreadable too
@@ -16154,7 +16146,6 @@ class Delivery(TaskAccess):
         vars(self).update(vars(project))  # shares its store, journal and callbacks
         self.name = name
         self.options = options
-        self.remarks: Strings = []  # what the user should know about a successful delivery
         # Returns this command, with more flags.
         self.retry_line = partial(self.command_line, options.verb, name)
         task = self.task = self.load(name)
@@ -16186,7 +16177,6 @@ class Delivery(TaskAccess):
                 result = self.run_steps()
             except DeliveryFailure as failure:
                 raise self.record_failure(failure) from None
-        result.message = "\n".join([*self.remarks, result.message])
         self.log_notice(task.id, result.message)
         return result
 
@@ -16215,6 +16205,7 @@ class Delivery(TaskAccess):
             self.refuse_open_conflicts(tree)
             self.refuse_nested_work(staged, changes.start)
             self.require_confirmation(changes, base)
+            remarks = self.remarks()
             with self.restoring_if_interrupted(tree):
                 with replacing(f"{repo.git_dir}/index", ".orc") as index:
                     copy_file(staged.env["GIT_INDEX_FILE"], index)
@@ -16227,7 +16218,8 @@ class Delivery(TaskAccess):
             self.verify(result)
         task.clear_delivery_failure()
         task.unresolved = None
-        return self.push(result, *target) if target else self.fast_forward(base, work, result)
+        done = self.push(result, *target) if target else self.fast_forward(base, work, result)
+        return done.replace(message=remarks + done.message)
 
     def preview(self) -> ActionResult:
         """Describe what would be delivered. `expect` is None in the result if there is nothing."""
@@ -16243,7 +16235,25 @@ class Delivery(TaskAccess):
         if self.task.verify:
             lines.append(f"It is delivered only if the result passes: {self.task.verify}")
         lines += workspace.diff(changes, "--stat=72").splitlines()[:-1]
-        return ActionResult("\n".join(lines), expect=changes.end)
+        return ActionResult(self.remarks() + "\n".join(lines), expect=changes.end)
+
+    def remarks(self) -> str:
+        """Return whole lines on what else is delivered or left out. These need no confirmation."""
+        repo = self.worktree
+        text = ""
+        left = indented(map(one_line, repo.formerly_ignored()[:20]))
+        if left:
+            text = (
+                "These were ignored until a rewind, and are left out."
+                f" To include one, `git add` it:{left}\n"
+            )
+        local = self.options.verb == "push" and repo.try_git(
+            "rev-list", self.task.base_commit or "", "--not", "--remotes"
+        )
+        if local:
+            commits = count(len(local.split()), "commit")
+            text += f"This also pushes {commits} that {self.name} started from.\n"
+        return text
 
     def paste_line(self, *argv: str) -> str:
         """Return a command to run in the worktree, indented on a line of its own."""
@@ -16412,12 +16422,6 @@ class Delivery(TaskAccess):
         )
         if marked and not options.force:
             raise DeliveryFailure(f"there are conflict markers in {one_line(marked)}", "", advice)
-        left = indented(map(one_line, repo.formerly_ignored()[:20]))
-        if left:
-            self.remarks.append(
-                "These were ignored until a rewind, and are left out."
-                f" To include one, `git add` it:{left}"
-            )
 
     @contextmanager
     def restoring_if_interrupted(self, tree: str) -> Iterator[None]:
@@ -16662,10 +16666,6 @@ class Delivery(TaskAccess):
         """Push a commit to a remote branch, never by force, and record that in the task."""
         task = self.task
         self.store.save(task)
-        local = self.worktree.try_git("rev-list", task.base_commit or "", "--not", "--remotes")
-        if local:
-            commits = count(len(local.split()), "commit")
-            self.remarks.append(f"This also pushes {commits} that {task.id} started from.")
         # A remote's relative path starts at the main checkout. `-c` cannot take a key with "=".
         top = self.main.directory
         flags = () if "=" in top else ("-c", f"url.{top}/..insteadOf=.")
@@ -17167,7 +17167,7 @@ class NextStep(Record):
         "diff": "Review",
         "dispatch": "Start the queue",
         "follow-up": "Follow up",
-        "hand-over": "Continue with another agent",
+        "hand-over": "Switch agent",
         "merge": "Review",
         "push": "Review",
         "rm": "Remove",
@@ -17300,7 +17300,7 @@ class TaskDescriptions(FileActions):
             "push": can_deliver,
             "verify": can_start,
             "rewind": not is_running,
-            "rm": not is_running,
+            "rm": True,
         }
         return list(filter(applies.get, applies))
 
@@ -21852,10 +21852,8 @@ def styled(text: str, style: str, stream: TextIO | None = None) -> str:
     return f"\x1b[{COLOURS[style]}m{printable(text)}\x1b[0m"
 
 
-def write_line(text: str = "", stream: TextIO | None = None) -> None:
-    """Print a line that `styled` or `printable` has made safe, in ASCII if the terminal needs
-    it.
-    """
+def write_line(text: str, stream: TextIO | None = None) -> None:
+    """Print a line that `styled` or `printable` has made safe, in ASCII if a terminal needs it."""
     stream = stream or sys.stdout
     print(for_locale(text) if stream.isatty() else text, file=stream, flush=True)
 
@@ -23688,6 +23686,7 @@ dialog footer { justify-content: end; margin-top: 4px; }
   display: flex; align-items: center; gap: 10px; padding: 8px 14px; background: var(--text);
   color: var(--page); border-radius: 8px; box-shadow: var(--lifted); overflow-wrap: anywhere;
 }
+.toast { white-space: pre-line; }
 .toast button { flex: none; min-height: 26px; background: #8884; border: 0; pointer-events: auto; }
 .toast.warning { border-left: 4px solid #e6a52e; }
 
@@ -23826,11 +23825,14 @@ let deferredDraws = null;  // This is a set of functions while a mouse button is
 let deferralTimer;
 
 // Calls a drawing function without disturbing the user.
-// It waits for a click in progress to end, and keeps the keyboard focus in the same row.
+// It waits for a click in progress to end, and keeps the keyboard focus in the same row, or if that
+// has left the list, in the next one.
 function redraw(draw) {
   if (deferredDraws) return deferredDraws.add(draw);
   const focused = document.activeElement;
   const key = focused.closest("[data-key]")?.dataset.key;
+  const item = focused.closest(".item");
+  const neighbour = item?.nextElementSibling || item?.previousElementSibling;
   draw();
   if (document.activeElement === focused) return;
   const row = key && document.querySelector(`[data-key="${CSS.escape(key)}"]`);
@@ -23838,6 +23840,7 @@ function redraw(draw) {
   const same = controls.find((each) => keyOf(each) === keyOf(focused));
   const target = focused.isConnected ? focused : same || row?.querySelector("a") || row;
   target?.focus({ preventScroll: true });
+  if (document.activeElement === document.body) neighbour?.querySelector(".title").focus();
   if (document.activeElement === document.body) focusView();
 }
 
@@ -24630,6 +24633,8 @@ function resolveDialog(task, verb, problem, expect) {
   ]);
 }
 
+const IS_RUNNING = "It is running. orc stops it first, and keeps any unmerged work.";
+
 // Asks before removing a task. If the server objects, it asks again with that `objection`.
 function removeDialog(task, objection) {
   async function remove() {
@@ -24642,8 +24647,9 @@ function removeDialog(task, objection) {
         showMessage("Removed", output(message));  // It says where the unmerged work is kept.
       }
     } catch (error) {
-      if (objection || !error.message.includes("--force") || error.kind === "running") throw error;
-      removeDialog(task, error.message);
+      const isRunning = error.kind === "running";
+      if (objection || !(isRunning || error.message.includes("--force"))) throw error;
+      removeDialog(task, isRunning ? IS_RUNNING : error.message);
     }
   }
   showDialog("Remove this task?",
@@ -25051,7 +25057,7 @@ function listView() {
         { "aria-pressed": String(filter === state), "data-key": `count ${state}` });
     });
     return h(".row.counts", h("h1", heading), h(".row.chips", chips), h(".row.push",
-      cost > 0 && h("span.small.faint", `${isPartial ? "At least " : ""}${money(cost)} spent`),
+      cost > 0 && h("span.small.faint", `${isPartial ? "At least " : ""}${money(cost)} for these`),
       overview.undoable.length > 0 &&
         button([icon("undo"), "History"], () => historyDialog(overview.undoable), ".ghost")));
   }
@@ -25478,8 +25484,10 @@ function createReview(currentTask) {
     const order = (comment) => files.findIndex((file) => file.key === comment.fileKey);
     const sent = written().sort((a, b) => order(a) - order(b) || a.number - b.number);
     const text = formatComments(sent);
-    const box = messageBox(3);
+    const draftKey = `review ${messageKey(task)}`;
+    const box = withDraft(draftKey, messageBox(3));
     function onStarted() {
+      clearDraft(draftKey);
       comments = comments.filter((comment) => !sent.includes(comment));
       save();
       draw();
@@ -27763,8 +27771,12 @@ def for_each_task(names: Strings, act: Callable[[Project, str], str]) -> int:
     """
     status = EXIT_OK
     batch = str(time.time_ns())
-    projects = {(project.root, name): project for project, name in map(resolve_task, names)}
-    for (_, name), project in projects.items():
+    tasks = {
+        (project.root, name): (project.has_runner(name), project, name)
+        for project, name in map(resolve_task, names)
+    }
+    # Running tasks come last, since stopping one would let the queue start another of these.
+    for _, project, name in sorted(tasks.values(), key=itemgetter(0)):
         project.batch = batch
         project.confirm = confirm if can_ask() else None
         try:
@@ -28265,12 +28277,14 @@ def command_search(
     with open_catalog("Searching", everywhere, only) as catalog:
         search = Search(catalog, deep, limit, file)
         rows = search.find(phrases, fuzzy or not as_json)
+    omitted = f"\nDeleted sessions are not searched. List them: {orc_command('list', '--hidden')}"
     if as_json:
         print_rows(rows)
     elif rows:
         if rows[0].approximate:
             notice(
-                f"No exact match. Showing the closest: {', '.join(search.spellings[:5])}", "warn"
+                f"No exact match. Showing the closest: {', '.join(search.spellings[:5])}{omitted}",
+                "warn",
             )
         for row, lines in zip(rows, RowText.table(rows, catalog, terminal_size()[1])):
             write_lines(lines)
@@ -28280,7 +28294,7 @@ def command_search(
             "No match."
             + " Add --all to search every project." * (not everywhere)
             + " Add --deep to search thinking, tools and subagents too." * (not (deep or file))
-            + f"\nDeleted sessions are not searched. List them: {orc_command('list', '--hidden')}"
+            + omitted
         )
     return EXIT_OK if rows else EXIT_FAILED
 

@@ -374,6 +374,16 @@ def test_rm_force_stops_a_running_task_and_keeps_its_work(home):
     assert "refs/orc/removed/" in home.orc("rm", 1, "--force").stdout and not path.exists()
     home.orc("undo")
     assert home.task()["status"] == "paused" and (path / "a").read_text() == "A"
+    assert home.task()["reason"] == "orc rm stopped it."
+
+
+def test_rm_force_does_not_let_the_queue_start_a_task_that_it_is_about_to_remove(home):
+    home.steps({"until": "go"})
+    home.new("First", "--worktree", "--queue"), home.new("Second", "--worktree", "--queue")
+    home.orc("queue", "run", "--parallel", 1, "--detach"), home.wait_tool("TASK-001")
+    removed = home.orc("rm", 1, 2, "--force").stdout
+    assert re.findall(r"Removed (TASK-\d+)", removed) == ["TASK-002", "TASK-001"]
+    assert len(home.calls()) == 1
 
 
 def test_a_finished_task_offers_both_ways_to_deliver_it(home):
@@ -433,10 +443,12 @@ def test_a_remote_with_a_relative_path_is_found_from_the_worktree(home, colleagu
     assert home.git("show", "origin/mine:a") == "1"
 
 
-def test_the_web_is_told_that_a_push_took_other_commits_along(home, colleague):
+def test_a_push_and_its_preview_name_the_other_commits_that_go_along(home, colleague):
     committed(home, "mine", "x"), worked(home, {"a": "1"})
-    pushed = Server(home).call("POST", "/api/tasks/TASK-001/push")
-    assert "This also pushes 1 commit that TASK-001 started from." in pushed["message"]
+    server = Server(home)
+    for body in ({"dry_run": True}, {}):
+        answer = server.call("POST", "/api/tasks/TASK-001/push", body)
+        assert "This also pushes 1 commit that TASK-001 started from.\n" in answer["message"]
 
 
 def test_the_branch_is_named_after_the_title_and_remembered(home, colleague):

@@ -191,6 +191,7 @@ def test_a_typo_finds_the_closest_and_says_so(home, typed, said):
     assert (
         name[:8] in done.stdout and f"[{said}]" in done.stdout and "No exact match" in done.stderr
     )
+    assert "Deleted sessions are not searched" in done.stderr
     assert found(home, typed) == []
     (hit,) = home.json("search", typed, "--fuzzy")
     assert (hit["id"], hit["approximate"]) == (name, True)

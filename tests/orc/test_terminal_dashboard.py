@@ -427,7 +427,7 @@ def test_a_limited_agent_continues_on_another_from_the_dashboard(home):
         codex.reach_limit()
         codex.screen.add_window()
         screen = Dashboard(codex.screen)
-        screen.wait("orc 1 limited", "Resets", "⏎ continue with another agent")
+        screen.wait("orc 1 limited", "Resets", "⏎ switch agent")
         assert home.json("status")[0]["command"].endswith("--with claude")
         screen.keys("Enter")
         screen.wait("to Claude Code's provider")

@@ -45,7 +45,9 @@ def test_a_change_is_reviewed_commented_on_and_merged_by_keyboard_alone(home, pa
     page.post("/refresh")
     page.wait("Send 2 comments", "Comment on src/app.py:2")
     home.steps({"write": {"src/app.py": "a = 1\nb = 3\n"}})
-    page.press("s", *"Thanks.", CONTROL + ENTER)
+    page.press("s", *"Thanks.", ESCAPE)  # What was typed is there when the dialog opens again.
+    page.until(lambda: page.script("return document.querySelector('dialog').open") is False)
+    page.press("s", CONTROL + ENTER)
     page.wait("b = 3"), home.wait_status("completed"), settle(home)
     assert len(home.calls()) == 2 and FOLLOW_UP in home.calls()[1]["prompt"]
     page.until(lambda: page.texts("main .primary") == ["Merge"])

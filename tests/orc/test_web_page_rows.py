@@ -215,13 +215,40 @@ def test_an_agent_is_dismissed_or_continued_with_another(home, page, terminal):
 
     agent.reply("You've hit your limit · resets in 2 hours", is_error=True)
     page.wait("Limited", "Resets")
-    page.click("Continue with another agent")
+    overflows = (
+        "return [...document.querySelectorAll('.step')].some((b) => b.scrollWidth > b.clientWidth)"
+    )
+    assert not page.script(overflows)
+    page.click("Switch agent")
     page.wait("to Codex's provider")
     assert len(home.json("list")) == 1
     page.choose("Continue")
     page.wait("new tmux window", "Nothing needs you")
     started = home.root / "started"
     assert "resume" in wait_for(lambda: started.exists() and started.read_text())
+
+
+def test_a_running_task_is_removed_after_a_second_question(home, page):
+    home.steps({"until": "go"})
+    home.new("Busy", "--worktree", "--detach"), home.wait_tool("TASK-001")
+    page.wait("Working")
+    page.menu("Remove…"), page.choose("Remove")
+    page.wait("It is running. orc stops it first")
+    assert home.task()["status"] == "running"
+    page.choose("Remove anyway")
+    page.wait("Removed TASK-001.")
+    assert page.server.call("GET", "/api/tasks") == []
+
+
+def test_the_focus_moves_to_the_next_row_when_its_row_is_hidden(home, page):
+    for title in ("One", "Two", "Three"):
+        home.new(title, "--run")
+    page.wait("3 need you")
+    _, second, third = page.rows()
+    page.press("j", "j")
+    page.menu("Hide", row(second))
+    page.wait("is hidden.", "2 need you")
+    assert page.script("return document.activeElement.textContent") == third
 
 
 def test_a_redraw_takes_no_click_no_focus_and_nothing_typed(home, page):
