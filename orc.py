@@ -23685,8 +23685,8 @@ dialog footer { justify-content: end; margin-top: 4px; }
 .toast {
   display: flex; align-items: center; gap: 10px; padding: 8px 14px; background: var(--text);
   color: var(--page); border-radius: 8px; box-shadow: var(--lifted); overflow-wrap: anywhere;
+  white-space: pre-line;
 }
-.toast { white-space: pre-line; }
 .toast button { flex: none; min-height: 26px; background: #8884; border: 0; pointer-events: auto; }
 .toast.warning { border-left: 4px solid #e6a52e; }
 
@@ -23839,9 +23839,10 @@ function redraw(draw) {
   const controls = row ? [...row.querySelectorAll("a, button, textarea")] : [];
   const same = controls.find((each) => keyOf(each) === keyOf(focused));
   const target = focused.isConnected ? focused : same || row?.querySelector("a") || row;
+  const hasFocus = () => document.activeElement !== document.body;
   target?.focus({ preventScroll: true });
-  if (document.activeElement === document.body) neighbour?.querySelector(".title").focus();
-  if (document.activeElement === document.body) focusView();
+  if (!hasFocus()) neighbour?.querySelector(".title").focus({ preventScroll: true });
+  if (!hasFocus()) focusView();
 }
 
 // Gives the focus to the current screen, for when the control that had it is gone.
@@ -25057,7 +25058,7 @@ function listView() {
         { "aria-pressed": String(filter === state), "data-key": `count ${state}` });
     });
     return h(".row.counts", h("h1", heading), h(".row.chips", chips), h(".row.push",
-      cost > 0 && h("span.small.faint", `${isPartial ? "At least " : ""}${money(cost)} for these`),
+      cost > 0 && h("span.small.faint", isPartial && "At least ", `${money(cost)} spent on these`),
       overview.undoable.length > 0 &&
         button([icon("undo"), "History"], () => historyDialog(overview.undoable), ".ghost")));
   }
