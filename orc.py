@@ -17059,15 +17059,15 @@ class Undo(TaskAccess):
         effect = f"marks it as not merged; {branch} stays."
         if is_on_branch:
             if tip != merged or root.git("branch", "--remotes", "--contains", merged):
-                why = "has later commits on top of" if tip != merged else "was pushed with"
+                why = "has later commits on top" if tip != merged else "was pushed to a remote"
                 span = f"{base}..{merged}"
                 command = f"revert -m 1 {merged}" if merged != work else f"revert {span}"
                 if merged == work and root.git("rev-list", "--merges", span):  # not revertible
                     command = f"diff-tree -p --binary {merged} {base} | git apply --3way"
                 git = shell_command(["git"], root.checkout_of(branch) or root.directory)
                 raise OrcError(
-                    f"{branch} {why} {task.id}'s merge, so it is not rewritten. To take the changes"
-                    f" out, run on {branch}:\n  {git} {command}",
+                    f"{task.id}'s merge {why}, so {branch} is not rewritten."
+                    f" To take the changes out, run on {branch}:\n  {git} {command}",
                     "busy",
                 )
             self.tips[branch] = base

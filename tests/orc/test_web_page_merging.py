@@ -119,7 +119,7 @@ def test_only_what_can_be_undone_is_offered_each_with_its_preview(home, page):
     home.orc("rm", home.new("Dropped")), home.orc("repair", capture.id)
     page.until(lambda: page.script("return overview.undoable.length") == 4)
     page.click("History"), page.choose("1 change cannot be undone now")
-    page.wait("has later commits on top of TASK-001")
+    page.wait("TASK-001's merge has later commits on top")
     assert page.texts(".change:has(button) b") == ["Repaired ", "Removed ", "Merged "]
 
     page.click("Undo…", undo_row("Repaired Work on the demo project"))
