@@ -50,7 +50,7 @@ def kill_trees(roots, spared=()):
         doomed += found
         below = {pid for pid, (parent, _) in living().items() if parent in doomed}
         found = below - {*doomed, *spared}
-    for pid in doomed:
+    for pid in reversed(doomed):  # a parent's death would wake its children with a hang-up
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     wait_for(lambda: not living().keys() & set(doomed))
