@@ -541,7 +541,7 @@ def timestamp(seconds: float | None = None, *, precise: bool = False) -> str:
     return text + "Z"
 
 
-precise_timestamp = partial(timestamp, precise=True)
+precise_timestamp = partial(timestamp, precise=True)  # the same, with milliseconds
 
 
 def parse_time(text: Any) -> float | None:
@@ -2228,7 +2228,7 @@ class Task:
         flags = ["--allow", ",".join(self.narrowest_rules)] if self.needs else []
         if self.is_asking:
             flags += ["--message", "ANSWER"]
-        elif self.status == "completed" and not self.needs:
+        elif self.is_completed and not self.needs:
             flags += ["--message", "TEXT"]
         return flags
 
@@ -16000,7 +16000,7 @@ class FileActions(TaskAccess):
         """Refuse a worktree in which another task is unfinished, or with `force` running."""
         for other in self.tasks():
             is_inside = other.id != task.id and is_within(other.directory, task.directory)
-            if is_inside and (other.status == "running" if force else other.status != "completed"):
+            if is_inside and (other.is_running if force else not other.is_completed):
                 raise OrcError(
                     f"{other.id} works in its worktree. Finish or remove that task first.", "busy"
                 )
@@ -16238,7 +16238,11 @@ class Delivery(TaskAccess):
         return ActionResult(self.remarks() + "\n".join(lines), expect=changes.end)
 
     def remarks(self) -> str:
-        """Return whole lines on what else is delivered or left out. These need no confirmation."""
+        """Return the notes that come before a preview or a result, each ending in a line break.
+
+        They tell of files that a rewind left out, and of unpushed commits that a push takes along.
+        Unlike `warnings`, they need no confirmation.
+        """
         repo = self.worktree
         text = ""
         left = indented(map(one_line, repo.formerly_ignored()[:20]))
@@ -16509,15 +16513,8 @@ class Delivery(TaskAccess):
     def switch_to(self, commit: str) -> None:
         """Move the task's branch and its files to a commit, and raise unless all were written."""
         repo = self.worktree
-        argv = (
-            "checkout",
-            "--quiet",
-            "--no-overwrite-ignore",
-            "-B",
-            self.task.branch or "",
-            commit,
-        )
-        result = repo.run(*Repo.NO_HOOKS, *argv)
+        checkout = "checkout --quiet --no-overwrite-ignore -B".split()
+        result = repo.run(*Repo.NO_HOOKS, *checkout, self.task.branch or "", commit)
         # `git checkout` exits with 0 even if a full disk has truncated a file.
         if result.status or (result.errors and repo.run("diff", "--quiet").status):
             raise OrcError(f"git checkout failed: {result.errors}\nFix that, and try again.")
@@ -17281,7 +17278,7 @@ class TaskDescriptions(FileActions):
     def actions(task: Task, review: Review) -> Strings:
         """Return the names of the things that the user can do with a task now, for a menu."""
         status = task.status
-        is_running = status == "running"
+        is_running = task.is_running
         can_start = task.is_approved and not is_running
         is_stopped = can_start and status not in ("created", "queued")
         can_deliver = can_start and task.origin and not review.is_merged
@@ -17869,7 +17866,7 @@ class Project(TaskDescriptions):
 
     def deliver_resolved(self, name: str, options: DeliveryOptions) -> ActionResult:
         """Deliver a task again after its agent's fix. A refusal is stored, as nobody may see it."""
-        if self.load(name).status != "completed":
+        if not self.load(name).is_completed:
             again = self.command_line(options.verb, name)
             raise OrcError(f"{name} was not delivered. Once it is completed: {again}", "busy")
         try:
@@ -24634,7 +24631,7 @@ function resolveDialog(task, verb, problem, expect) {
   ]);
 }
 
-const IS_RUNNING = "It is running. orc stops it first, and keeps any unmerged work.";
+const RUNNING_OBJECTION = "It is running. orc stops it first, and keeps any unmerged work.";
 
 // Asks before removing a task. If the server objects, it asks again with that `objection`.
 function removeDialog(task, objection) {
@@ -24650,7 +24647,7 @@ function removeDialog(task, objection) {
     } catch (error) {
       const isRunning = error.kind === "running";
       if (objection || !(isRunning || error.message.includes("--force"))) throw error;
-      removeDialog(task, isRunning ? IS_RUNNING : error.message);
+      removeDialog(task, isRunning ? RUNNING_OBJECTION : error.message);
     }
   }
   showDialog("Remove this task?",
@@ -26611,10 +26608,11 @@ class Request:
         self.task_id = task.id
         self.body = {}  # the options of a new task are not those of a run
         if should_queue:
-            self.queue_task()
+            result = self.queue_task()
         elif should_run:
-            self.resume_task()
-        result = self.describe_with_warnings()
+            result = self.resume_task()
+        else:
+            result = self.describe_with_warnings()
         if project.root != self.root:
             result["project"] = project.root
         return result
@@ -28251,6 +28249,11 @@ def highlighted(snippet: str, spellings: Sequence[str]) -> str:
     return text[:start] + match + text[end:]
 
 
+def deleted_sessions_hint() -> str:
+    """Return the line, with a line break before it, that ends a search with no exact match."""
+    return f"\nDeleted sessions are not searched. List them: {orc_command('list', '--hidden')}"
+
+
 @command(
     "search",
     "daily",
@@ -28278,13 +28281,13 @@ def command_search(
     with open_catalog("Searching", everywhere, only) as catalog:
         search = Search(catalog, deep, limit, file)
         rows = search.find(phrases, fuzzy or not as_json)
-    omitted = f"\nDeleted sessions are not searched. List them: {orc_command('list', '--hidden')}"
     if as_json:
         print_rows(rows)
     elif rows:
         if rows[0].approximate:
             notice(
-                f"No exact match. Showing the closest: {', '.join(search.spellings[:5])}{omitted}",
+                f"No exact match. Showing the closest: {', '.join(search.spellings[:5])}"
+                f"{deleted_sessions_hint()}",
                 "warn",
             )
         for row, lines in zip(rows, RowText.table(rows, catalog, terminal_size()[1])):
@@ -28295,7 +28298,7 @@ def command_search(
             "No match."
             + " Add --all to search every project." * (not everywhere)
             + " Add --deep to search thinking, tools and subagents too." * (not (deep or file))
-            + omitted
+            + deleted_sessions_hint()
         )
     return EXIT_OK if rows else EXIT_FAILED
 
