@@ -1805,10 +1805,13 @@ class Validators:
     @staticmethod
     def message(name: str, value: Any) -> str:
         """Return a title or a message, stripped, or raise a usage error for the option `name`."""
-        limit = Validators.MESSAGE_LIMIT
-        if not isinstance(value, str) or not 0 < len(value.strip()) <= limit:
-            cause = f"{name} should be text of 1 to {limit:,} characters."
-            raise OrcError(f"{cause} Longer text goes in a spec file.", "usage", name)
+        if not isinstance(value, str) or not 0 < len(value.strip()) <= Validators.MESSAGE_LIMIT:
+            raise OrcError(
+                f"{name} should be text of 1 to {Validators.MESSAGE_LIMIT:,} characters."
+                " Longer text goes in a spec file.",
+                "usage",
+                name,
+            )
         return value.strip()
 
     @staticmethod
@@ -2095,7 +2098,18 @@ class Task:
         self.document: Json = {}  # state.yaml as it was read, so that unknown keys are kept
         self.remarks: Strings = []  # warnings about ignored keys in a hand-edited state.yaml
         self.is_approved = False  # never stored in state.yaml; see Approval
-        self.is_delivered = False  # merged or pushed; `Status` sets it, from what git says
+        self.delivery = ""  # "merged" or "pushed", if git says so; see `Review.apply_to`
+
+    @property
+    def state(self) -> str:
+        """Return the word that the status, the dashboard and the web page show for the task."""
+        if self.is_queued and not self.is_approved:
+            return "waiting"
+        if not self.is_completed:
+            return {"blocked": "waiting", "running": "working"}.get(self.status, self.status)
+        if not self.origin:
+            return "merged" if self.merged else "done"
+        return self.delivery or ("failed" if self.failure and self.unresolved else "review")
 
     @property
     def phases(self) -> StringTuple:
@@ -2141,6 +2155,15 @@ class Task:
     @property
     def is_running(self) -> bool:
         return self.status == "running"
+
+    @property
+    def is_queued(self) -> bool:
+        return self.status == "queued"
+
+    @property
+    def is_mid_run(self) -> bool:
+        """Return whether a run has begun and not ended, even if its runner has died since."""
+        return self.status in ("running", "interrupted")
 
     @property
     def is_completed(self) -> bool:
@@ -2195,7 +2218,7 @@ class Task:
 
         This is False during a run, since the next checkpoint may have new changes.
         """
-        return bool(self.merged) and self.status not in ("running", "interrupted")
+        return bool(self.merged) and not self.is_mid_run
 
     @property
     def is_asking(self) -> bool:
@@ -3047,8 +3070,7 @@ class Git:
             "sequencer": "cherry-pick",
             "BISECT_LOG": "bisect",
         }
-        git_dir = self.git_dir
-        return next((markers[name] for name in markers if exists(f"{git_dir}/{name}")), None)
+        return next((markers[name] for name in markers if exists(f"{self.git_dir}/{name}")), None)
 
     def refuse_if_rewriting(self, branch: str) -> None:
         """Raise OrcError if any worktree is rebasing or bisecting the branch.
@@ -4394,6 +4416,7 @@ class TaskStore:
         self.root = root
         self.directory = join(root, ".orc")
         self.tasks_directory = f"{self.directory}/tasks"
+        self.queue_lock = f"{self.directory}/queue.lock"  # only its holder starts queued tasks
 
     @classmethod
     def for_directory(cls, directory: str) -> TaskStore:
@@ -12764,7 +12787,7 @@ class Index:
                 light = loaded.keys() - {"document", *Task.fields("bulky")}
                 fields = {key: loaded[key] for key in light if loaded[key] != getattr(task, key)}
             vars(task).update(fields)
-            if task.status not in ("running", "interrupted"):  # those depend on the lease too
+            if not task.is_mid_run:  # those depend on the lease too
                 new[name] = stamp, fields
             yield name, task
         if new != old:
@@ -12795,7 +12818,7 @@ class Review(Record):
 
     def apply_to(self, task: Task) -> None:
         """Correct a loaded task, whose stored state knows nothing of what happened outside orc."""
-        task.is_delivered = self.is_merged or self.is_pushed
+        task.delivery = "merged" if self.is_merged else "pushed" * self.is_pushed
         task.failure = self.failure
 
 
@@ -12901,7 +12924,7 @@ class TaskFiles:
         """Return a tree or commit of the task's files, as they are now or else as last saved."""
         checkout = self.checkout
         # Without a worktree, what changed after the task stopped is not its work.
-        if checkout and (self.task.origin or self.task.status in ("running", "interrupted")):
+        if checkout and (self.task.origin or self.task.is_mid_run):
             return checkout.snapshot_tree()
         return self.task.snapshot
 
@@ -12989,8 +13012,7 @@ class TaskFiles:
         """
         task = self.task
         checkout = self.checkout
-        is_active = task.status in ("running", "interrupted")
-        if not checkout or not task.snapshot or task.origin or task.merged or is_active:
+        if not checkout or not task.snapshot or task.origin or task.merged or task.is_mid_run:
             return []
         changes = TaskChanges(task.snapshot, checkout.snapshot_tree())
         return list(self.diff_files(changes, self.diff(changes, "--patch")[:limit]))
@@ -13055,7 +13077,7 @@ class TaskFiles:
             changes = self.changes() if task.origin or task.checkpoints else TaskChanges("", "")
             review.verdict = self.verdict
             stat = self.diff(changes, "--shortstat")
-            if changes.end and task.origin and task.status not in ("running", "interrupted"):
+            if changes.end and task.origin and not task.is_mid_run:
                 start = changes.start
                 end = changes.end
                 if changes.merged or not stat:
@@ -14625,9 +14647,10 @@ class Search:
 
     def searchable(self, rows: Sessions) -> Sessions:
         """Return the rows in scope, including archived ones but not those that the user hid."""
-        catalog = self.catalog
         return [
-            row for row in catalog.in_scope(rows, hidden=True) if not catalog.is_hidden_by_user(row)
+            row
+            for row in self.catalog.in_scope(rows, hidden=True)
+            if not self.catalog.is_hidden_by_user(row)
         ]
 
     def is_in_scope(self, record: IndexRecord) -> bool:
@@ -16243,15 +16266,14 @@ class Delivery(TaskAccess):
         They tell of files that a rewind left out, and of unpushed commits that a push takes along.
         Unlike `warnings`, they need no confirmation.
         """
-        repo = self.worktree
         text = ""
-        left = indented(map(one_line, repo.formerly_ignored()[:20]))
+        left = indented(map(one_line, self.worktree.formerly_ignored()[:20]))
         if left:
             text = (
                 "These were ignored until a rewind, and are left out."
                 f" To include one, `git add` it:{left}\n"
             )
-        local = self.options.verb == "push" and repo.try_git(
+        local = self.options.verb == "push" and self.worktree.try_git(
             "rev-list", self.task.base_commit or "", "--not", "--remotes"
         )
         if local:
@@ -16512,11 +16534,10 @@ class Delivery(TaskAccess):
 
     def switch_to(self, commit: str) -> None:
         """Move the task's branch and its files to a commit, and raise unless all were written."""
-        repo = self.worktree
         checkout = "checkout --quiet --no-overwrite-ignore -B".split()
-        result = repo.run(*Repo.NO_HOOKS, *checkout, self.task.branch or "", commit)
+        result = self.worktree.run(*Repo.NO_HOOKS, *checkout, self.task.branch or "", commit)
         # `git checkout` exits with 0 even if a full disk has truncated a file.
-        if result.status or (result.errors and repo.run("diff", "--quiet").status):
+        if result.status or (result.errors and self.worktree.run("diff", "--quiet").status):
             raise OrcError(f"git checkout failed: {result.errors}\nFix that, and try again.")
 
     def combine(self, base: str, work: str, needs_commit: Any) -> None:
@@ -17240,11 +17261,11 @@ class TaskDescriptions(FileActions):
         if not task.is_approved:
             return [step("See what it would run, then approve it", "approve", "show")]
         start = step("Start it now", "run")
-        if task.status == "created" or (task.status == "queued" and self.store.has_dispatcher()):
+        if task.status == "created" or (task.is_queued and self.store.has_dispatcher()):
             return [start]
-        if task.status == "queued":
-            line = orc_command("queue", "run", directory=self.prefix and self.root)
-            return [NextStep(line, "Work through the queue", "dispatch"), start]
+        if task.is_queued:
+            queue_run = orc_command("queue", "run", directory=self.prefix and self.root)
+            return [NextStep(queue_run, "Work through the queue", "dispatch"), start]
         steps = []
         resume = step("Continue in orc", "resume", "resume", *task.resume_flags)
         if task.is_completed:
@@ -17269,7 +17290,7 @@ class TaskDescriptions(FileActions):
             resume.action = "answer"
         steps.insert(0 if task.needs else len(steps), resume)
         agent = AGENTS.for_task(task)
-        line = self.agent_resume_line(task) or ""
+        line = self.agent_resume_line(task)
         if line and (task.briefed or agent.find(task.session_id or "")):
             steps.append(NextStep(line, f"Direct {agent.label.split()[0]} session"))
         return steps
@@ -17287,10 +17308,10 @@ class TaskDescriptions(FileActions):
             "stop": is_running,
             "take-over": is_running,
             "run": can_start and not is_stopped,
-            "resume": is_stopped and status != "completed",
+            "resume": is_stopped and not task.is_completed,
             "follow-up": can_start,
             "queue": can_start and status not in ("queued", "completed"),
-            "unqueue": status == "queued",
+            "unqueue": task.is_queued,
             "no-worktree": is_stopped and task.awaits_worktree,
             "diff": task.checkpoints,
             "merge": can_deliver,
@@ -17308,8 +17329,10 @@ class TaskDescriptions(FileActions):
         review = Review(task.is_merged)
         if task.origin and task.is_completed:
             review = workspace.review
+            review.apply_to(task)
         return {
             "task_id": task.id,
+            "state": task.state,
             **{name: getattr(task, name) for name in Task.fields("shown")},
             "directory": task.working_directory,
             "agent": agent,
@@ -17917,7 +17940,7 @@ class Project(TaskDescriptions):
                 task.add_pending_message(Validators.message("message", message))
             if task.is_completed:
                 raise OrcError(f"{name} is completed, so there is nothing to queue.")
-            if task.status != "queued":
+            if not task.is_queued:
                 self.warn_of_uncommitted_files(task)
                 self.renew_budget(task)
                 task.queue_order = time.time_ns()
@@ -17927,7 +17950,7 @@ class Project(TaskDescriptions):
     def dequeue(self, name: str) -> Task:
         """Take a waiting task out of the queue."""
         with self.editing(name) as task:
-            if task.status != "queued" and not task.queue_order:
+            if not task.is_queued and not task.queue_order:
                 raise OrcError(f"{name} is not in the queue; it is {task.status}.")
             self.suspend(task)
         return task
@@ -18050,6 +18073,20 @@ class TaskWatcher:
         return [task for task in self.tasks.values() if task.is_running]
 
 
+@contextmanager
+def holding_queues(projects: Iterable[Project]) -> Iterator[None]:
+    """Keep these projects' queues from starting any task until the block ends.
+
+    Removing one task can free a slot or lift a usage limit. The queue would then start another,
+    which the same command may be about to remove.
+    """
+    with ExitStack() as locks:
+        for path in {project.store.queue_lock for project in projects}:
+            with ignoring_errors():  # a dispatcher that hangs must not stop the command
+                locks.enter_context(locked(path, 10))
+        yield
+
+
 class Dispatcher:
     """Starts a project's queued tasks, up to `parallel` at a time.
 
@@ -18069,8 +18106,8 @@ class Dispatcher:
     @staticmethod
     def is_member(task: Task) -> bool:
         """Return whether an approved task waits in the queue, or was started from it."""
-        was_started = bool(task.queue_order) and task.status in ("running", "interrupted")
-        return task.is_approved and (task.status == "queued" or was_started)
+        was_started = bool(task.queue_order) and task.is_mid_run
+        return task.is_approved and (task.is_queued or was_started)
 
     def queue(self) -> list[Task]:
         """Return the tasks that were in the queue at the last poll, the oldest first."""
@@ -18082,7 +18119,7 @@ class Dispatcher:
         notify = self.project.notify
         self.watcher.poll()
         for name, task in self.watcher.tasks.items():
-            if task.status == "queued" and not task.is_approved:
+            if task.is_queued and not task.is_approved:
                 notify(f"{name} needs your approval to run. See: {orc_command('show', name)}")
         if not self.queue():
             notify(f"The queue is empty. Add to it with: {orc_command('queue', 'add', 'ID')}")
@@ -18144,13 +18181,11 @@ class Dispatcher:
         self.claim()
         self.watcher.poll()
         # The lock makes choosing a task and starting it one step.
-        lock = self.startable() and try_lock(f"{self.store.directory}/queue.lock")
+        lock = self.startable() and try_lock(self.store.queue_lock)
         if lock:
-            try:
+            with open(lock):
                 self.watcher.poll(thorough=True)
                 self.fill_slots()
-            finally:
-                os.close(lock)
 
     def fill_slots(self) -> None:
         """Start waiting tasks in order while slots are free, or else end a time slice.
@@ -18774,7 +18809,7 @@ class SessionActions:
         offset = 0
         while True:
             # The lease is read first, since a runner writes its last event just before it lets go.
-            is_active = follow and (store.lease_holder(name) or store.load(name).status == "queued")
+            is_active = follow and (store.lease_holder(name) or store.load(name).is_queued)
             events, end = store.events(name, offset)
             yield from Turn.pair_results(events)
             if end == offset:
@@ -20057,13 +20092,12 @@ class StatusRow(Record):
     def actions(self) -> Strings:
         """The names of the things that the user can do with the row, besides its next step."""
         row = self.row
-        is_task = row.is_task
-        is_managed = is_task and not self.pid and self.step.action != "approve"
+        is_managed = row.is_task and not self.pid and self.step.action != "approve"
         has_begun = is_managed and row.session_id
         can_deliver = has_begun and row.worktree and not row.merged and row.status != "running"
         applies = {
             "reply": is_managed,
-            "diff": is_task and row.session_id,
+            "diff": row.is_task and row.session_id,
             "merge": can_deliver,
             "push": can_deliver,
             "pause": is_managed and row.status in ("running", "queued"),
@@ -20138,7 +20172,7 @@ class Status:
                             review = Workspace.cached_review(store, task, max_age)
                             self.reviews.append(review.values())
                             review.apply_to(task)
-                    if self.state_of(task, for_screen):
+                    if self.includes(task, for_screen):
                         tasks[store.root, name] = task
             except OSError as error:
                 catalog.warnings.append(error_message(error))
@@ -20147,7 +20181,7 @@ class Status:
         agents = list(map(self.observe, AGENTS.running_agents()))
         RecentlyOpen().record(agents)
         # A runner's agent is shown as its task, and a task that the user has opened as its agent.
-        headless = {t.session_id for t in tasks.values() if t.status in ("running", "interrupted")}
+        headless = {t.session_id for t in tasks.values() if t.is_mid_run}
         self.agents = [
             self.with_attention(each) for each in agents if each.session_id not in headless - {None}
         ]
@@ -20232,20 +20266,12 @@ class Status:
         return False
 
     @classmethod
-    def state_of(cls, task: Task, for_screen: bool = False) -> OptionalStr:
-        """Return which of `STATES` a task is in, or None if the status leaves it out."""
-        state = {"blocked": "waiting", "running": "working"}.get(task.status, task.status)
-        if state == "queued" and not task.is_approved:
-            return "waiting"
-        if state == "completed":
-            if task.origin and not task.is_delivered:
-                return "failed" if task.failure and task.unresolved else "review"
-            is_recent = (task.updated_at or "") > timestamp(time.time() - cls.DONE_DAYS * DAY)
-            if is_recent and not task.origin and not task.merged:
-                state = "done"
-        if state in cls.STATES and (for_screen or state not in ("done", "paused")):
-            return state
-        return None
+    def includes(cls, task: Task, for_screen: bool) -> bool:
+        """Return whether the status lists a task. Only a screen lists done and paused ones."""
+        if task.state == "done":
+            oldest = timestamp(time.time() - cls.DONE_DAYS * DAY)
+            return for_screen and (task.updated_at or "") > oldest
+        return task.state in cls.STATES and (for_screen or task.state != "paused")
 
     @staticmethod
     def files_stamp(store: TaskStore, task: Task) -> int | None:
@@ -20254,9 +20280,9 @@ class Status:
         That is its files and branches, or for a queued task, whether the queue is running.
         """
         with ignoring_errors():
-            if task.status == "queued":
+            if task.is_queued:
                 return store.has_dispatcher()
-            if task.is_completed and task.origin:
+            if task.origin and task.is_completed:
                 return digest_of(Workspace.cached_review(store, task).values())
             if not task.is_running and task.passed:
                 checkout = RepoLocation.of(task.directory).checkout or task.directory
@@ -20274,7 +20300,7 @@ class Status:
         for (root, name), task in self.tasks.items():
             store = TaskStore(root)
             parts += task.status, stamp_of(store.path(name))
-            if not task.origin or task.status == "queued":
+            if not task.origin or task.is_queued:
                 parts.append(self.files_stamp(store, task))
         return f"{digest_of(parts):x}"
 
@@ -20299,11 +20325,11 @@ class Status:
 
     def short(self) -> str:
         """Return the line of `orc status --short`, without building the rows."""
-        states = [*map(self.state_of, self.tasks.values()), *(each.state for each in self.agents)]
+        states = [task.state for task in self.tasks.values()] + [each.state for each in self.agents]
         return self.tally(states + ["unreadable"] * len(self.problems))
 
-    @classmethod
-    def task_status(cls, project: Project, row: Session) -> StatusRow:
+    @staticmethod
+    def task_status(project: Project, row: Session) -> StatusRow:
         """Return the status of the task that a row stands for, even if it needs nothing."""
         store = project.store
         task = store.load(row.id)
@@ -20311,7 +20337,7 @@ class Status:
         if task.origin and task.is_completed:
             workspace.review = Workspace.cached_review(store, task, Workspace.RESCAN_SECONDS)
             workspace.review.apply_to(task)
-        state = cls.state_of(task, for_screen=True) or task.status
+        state = task.state
         step = project.next_steps(workspace)[0]
         since = task.updated_at
         detail = workspace.summary_line if task.is_completed else task.reason or ""
@@ -24925,21 +24951,6 @@ function newTaskForm() {
 const badge = (state, needsYou, classes = "") =>
   h(`span.badge${needsYou ? ".needs-you" : ""}.${state}${classes}`, capitalize(state));
 
-// Creates the badge for a row. Work whose merge or push has failed says so.
-function rowBadge({ state, needs_you: needsYou, next }, classes = "") {
-  if (next.action !== "resolve") return badge(state, needsYou, classes);
-  const isPush = / push \S+ --resolve$/.test(next.command);
-  return h(`span.badge.failed${classes}`, isPush ? "Not pushed" : "Not merged");
-}
-
-// Returns a task's state in the words of the status, which may not have been loaded yet.
-function taskState({ status, merged, pushed, finish, approval }) {
-  const delivered = (merged && "merged") || (pushed && "pushed");
-  if (status === "completed") return delivered || (finish ? "review" : "done");
-  if (status === "blocked" || (status === "queued" && approval)) return "waiting";
-  return status === "running" ? "working" : status;
-}
-
 // Returns a task's row in the status of all projects, if it has one.
 const statusRowOf = (task) =>
   overview.rows.find((row) => row.id === task.task_id && row.project === task.root);
@@ -24947,7 +24958,7 @@ const statusRowOf = (task) =>
 // Returns a row for a task that the status leaves out, such as a new or a merged one.
 const rowFromTask = (task) => ({
   kind: "task", id: task.task_id, project: task.root, name: task.title, agent: task.agent,
-  state: taskState(task),
+  state: task.state,
   about: task.approval ? NEEDS_APPROVAL : task.summary,
   status: task.status, since: task.updated_at, next: task.next, is_stored: true,
 });
@@ -24993,7 +25004,7 @@ function listRow(row, showsProject, task) {
   const detail = isAgentsText ? row.about : withoutCommands(row.about || "");
   const name = { dir: "auto", title: row.name };
   return h("article.item", { "data-key": `${row.project} ${row.id} ${row.pid ?? ""}` },
-    rowBadge(row),
+    badge(row.state, row.needs_you),
     h("code.id.cut", { title: row.id }, isTask ? row.id : row.id.slice(0, 8)),
     row.is_stored ? h("a.title.cut", { ...name, href: rowUrl(row) }, row.name)
       : button(row.name, step, ".title.cut", name),
@@ -25693,9 +25704,6 @@ function createReview(currentTask) {
 function verifyResult(task) {
   const { verified, status, changed_since_check: hasChanged } = task;
   const result = (tone, text) => h(`span.badge.verify-result.${tone}`, text);
-  const problem = task.failure || (status === "blocked" && !task.is_asking && task.reason) || "";
-  const hasFailed = /^.*\bits verify command (failed|ran past|was not found)/i.test(problem);
-  if (hasFailed && verified === false) return result("failed", "Verify command failed");
   if (hasChanged) return result("blocked", "Changed since it was verified");
   if (verified) return result("complete", "Verified");
   if (verified === null) return status === "completed" && result("notice", "No verify command");
@@ -25717,7 +25725,7 @@ function taskHeader(task, tab) {
         !isHere && button(label, () => takeTaskStep(task), ".primary", { title: purpose }),
         menuButton(() => taskMenu(task)))),
     h(".row.meta",
-      task.pausing ? badge("pausing", false, ".pill") : rowBadge(rowFromTask(task), ".pill"),
+      badge(task.pausing ? "pausing" : task.state, false, ".pill"),
       h("code", task.task_id),
       h("span", agentLabel(task.agent)),
       task.branch && h("code.cut", task.branch, task.base_branch && ` → ${task.base_branch}`),
@@ -27573,7 +27581,7 @@ def command_pause(name: str, timeout: float | None) -> int:
     project, name = resolve_task(name)
     if project.has_runner(name):
         notice(f"Pausing {name} once its running tool is done. Ctrl+C stops it now.", "dim")
-    elif project.load(name).status == "queued":
+    elif project.load(name).is_queued:
         notice(f"Taking {name} out of the queue.", "dim")
     try:
         task = project.pause(name, timeout)
@@ -27763,30 +27771,30 @@ def command_diff(name: str, stat: bool, paths: Strings) -> int:
     return EXIT_OK
 
 
-def for_each_task(names: Strings, act: Callable[[Project, str], str]) -> int:
+def for_each_task(
+    names: Strings, act: Callable[[Project, str], str], holds_queue: bool = True
+) -> int:
     """Call `act` with each task's project and id, and print its result. Return the exit status.
 
-    One failure does not stop the rest. All the changes count as one command for `orc undo`.
+    One failure does not stop the rest. All the changes count as one command for `orc undo`. With
+    `holds_queue`, no queued task starts meanwhile.
     """
     status = EXIT_OK
     batch = str(time.time_ns())
-    tasks = {
-        (project.root, name): (project.has_runner(name), project, name)
-        for project, name in map(resolve_task, names)
-    }
-    # Running tasks come last, since stopping one would let the queue start another of these.
-    for _, project, name in sorted(tasks.values(), key=itemgetter(0)):
-        project.batch = batch
-        project.confirm = confirm if can_ask() else None
-        try:
-            message = act(project, name)
-        except EXPECTED_ERRORS as error:
-            if getattr(error, "kind", "") == "cancelled":
-                raise
-            notice(f"orc: {error_message(error)}")
-            status = EXIT_FAILED
-        else:
-            say(message)
+    tasks = {(project.root, name): project for project, name in map(resolve_task, names)}
+    with holding_queues(tasks.values() if holds_queue else ()):
+        for (_, name), project in tasks.items():
+            project.batch = batch
+            project.confirm = confirm if can_ask() else None
+            try:
+                message = act(project, name)
+            except EXPECTED_ERRORS as error:
+                if getattr(error, "kind", "") == "cancelled":
+                    raise
+                notice(f"orc: {error_message(error)}")
+                status = EXIT_FAILED
+            else:
+                say(message)
     return status
 
 
@@ -27814,7 +27822,7 @@ def command_merge(names: Strings, **flags: Any) -> int:
     def deliver(project: Project, name: str) -> str:
         return project.deliver(name, options, lambda: run_task(project, name, {})).message
 
-    return for_each_task(names, deliver)
+    return for_each_task(names, deliver, holds_queue=False)  # a verify command can take long
 
 
 @command(
@@ -27959,7 +27967,7 @@ def command_queue_run(parallel: int, minutes: float | None, detach: bool) -> int
     paused = f"Paused. Continue with: {orc_command('queue', 'run')}"
     say(paused if project.interrupts else "The queue is empty.")
     for task in tasks:
-        if Status.state_of(task) in ("failed", "waiting", "review") or task.needs:
+        if task.state in ("failed", "waiting", "review") or task.needs:
             cause = task.reason or (task.needs and "but calls were denied.")
             say(f"\n{task.id} is {task.status}{f': {cause}' if cause else '.'}")
             print_steps(project.next_steps(Workspace(task))[:1])

@@ -9,13 +9,15 @@ WORK = {"write": {"README": "changed\n"}}
 
 
 def next_step(home):
-    """The command, once `status`, `show` and the page are seen to agree on it."""
-    step, server = home.task()["next"], Server(home)
+    """Return the command, after checking that all interfaces agree on it and on the state."""
+    task, server = home.task(), Server(home)
+    step = task["next"]
     command = step["command"]
     assert set(step) == {"command", "purpose", "action", "label"} and all(step.values())
     assert server.call("GET", "/api/tasks/1")["next"] == step
     for rows in (home.json("status"), server.call("GET", "/api/status")["rows"]):
         assert [(row["command"], row["next"]) for row in rows] == [(command, step)]
+        assert rows[0]["state"] == task["state"]
     assert command in home.orc("status").stdout
     steps = re.findall(r"(?m)^ +(\S.*?) +# ", home.orc("show", 1).stdout)
     assert steps[0] == command
@@ -38,6 +40,25 @@ def test_the_queue_ends_on_the_step_that_all_others_show(home, step, words):
     said = home.orc("queue", "run", code=None).text
     command = next_step(home)
     assert words in command and command in said
+
+
+@pytest.mark.parametrize(
+    "flags, commands, state",
+    [
+        ([], [], "created"),
+        (["--run"], [], "done"),
+        (["--run", "--worktree"], ["merge"], "merged"),
+        (["--run", "--worktree"], ["push"], "pushed"),
+    ],
+)
+def test_a_task_that_the_status_leaves_out_has_a_state_too(home, flags, commands, state):
+    home.git("init", "--quiet", "--bare", home.root / "remote.git")
+    home.git("remote", "add", "origin", home.root / "remote.git")
+    home.steps(WORK)
+    home.new("Go", *flags)
+    for command in commands:
+        home.orc(command, 1)
+    assert home.task()["state"] == state and home.json("status") == []
 
 
 def test_a_queued_task(home):

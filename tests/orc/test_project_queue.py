@@ -3,6 +3,7 @@ import shutil
 import signal
 import time
 
+import pytest
 from support.home import wait_for
 
 import orc
@@ -82,6 +83,29 @@ def test_a_usage_limit_suspends_and_everything_waits(home):
         task.not_before = task.limits["claude"] = orc.timestamp(time.time() - 1)
     assert child.wait(60) == 0
     assert order(home) == [1, 1, 2] and "--resume" in home.calls()[1]["args"]
+
+
+@pytest.mark.parametrize("command, action", [("queue remove", "dequeue"), ("rm", "remove")])
+def test_the_queue_starts_none_of_the_tasks_that_one_command_removes(
+    home, monkeypatch, command, action
+):
+    queue(home, 3)
+    project = orc.Project.around(str(home.project))
+    with project.editing("TASK-001") as task:  # its usage limit is all that holds the others back
+        task.not_before = orc.timestamp(time.time() + 3600)
+    remove, started = getattr(orc.Project, action), []
+
+    def remove_and_dispatch(*arguments):
+        result = remove(*arguments)
+        orc.Dispatcher(project).step()
+        return result
+
+    monkeypatch.setattr(orc.Project, action, remove_and_dispatch)
+    monkeypatch.setattr(orc.Dispatcher, "start", lambda _, name: started.append(name))
+    monkeypatch.chdir(home.project)
+    assert orc.dispatch([*command.split(), "1", "2"]) == 0 and started == []
+    orc.Dispatcher(project).step()
+    assert started == ["TASK-003"]
 
 
 def test_endless_retries_fail_the_task(home):

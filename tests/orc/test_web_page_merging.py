@@ -63,7 +63,7 @@ def test_a_conflict_is_resolved_from_its_row(home, page):
     assert "--resolve" not in page.wait("Not merged", "README.\nTo resolve it by hand")
     page.choose("Cancel")
     page.wait("conflict in README")
-    page.until(lambda: page.rows() == {"Go": "Not merged: Resolve"})
+    page.until(lambda: page.rows() == {"Go": "Review: Resolve"})
     home.steps({"write": {"README": "both\n"}})
     page.click("Resolve", row("Go")), page.choose("Have its agent resolve it")
     page.wait("Merged", "Nothing needs you"), settle(home)
@@ -75,7 +75,7 @@ def test_a_wrong_verify_command_is_changed_or_dropped(home, page):
     page.until(lambda: page.texts(".item .step") == ["Resume"] and "twice" in page.text())
     assert "--verify" not in page.text()
     page.visit("/tasks/1")
-    assert "Your answer" not in page.wait("Waiting", "Verify command failed", "implement phase")
+    assert "Your answer" not in page.wait("Waiting", "Not verified", "failed", "implement phase")
     assert not page.texts(".track .done")
     page.click("Change")
     assert page.until(lambda: page.value("dialog[open] [name]")) == "true\ntest -e missing"
