@@ -2109,7 +2109,7 @@ class Task:
             return {"blocked": "waiting", "running": "working"}.get(self.status, self.status)
         if not self.origin:
             return "merged" if self.merged else "done"
-        return self.delivery or ("failed" if self.failure and self.unresolved else "review")
+        return self.delivery or ("failed" if self.failure else "review")
 
     @property
     def phases(self) -> StringTuple:
@@ -4416,7 +4416,6 @@ class TaskStore:
         self.root = root
         self.directory = join(root, ".orc")
         self.tasks_directory = f"{self.directory}/tasks"
-        self.queue_lock = f"{self.directory}/queue.lock"  # only its holder starts queued tasks
 
     @classmethod
     def for_directory(cls, directory: str) -> TaskStore:
@@ -15966,6 +15965,10 @@ class FileActions(TaskAccess):
         """
         store = self.store
         anyway = self.command_line("rm", name, "--force")
+        if self.has_runner(name) and not force:
+            raise OrcError(
+                f"{name} is currently running. To stop and remove it: {anyway}", "running"
+            )
         with self.lease(name, 0 if force else None, "orc rm stopped it."), self.journal.locked():
             try:
                 task = self.load(name)
@@ -17955,6 +17958,16 @@ class Project(TaskDescriptions):
             self.suspend(task)
         return task
 
+    def removal_order(self, name: str) -> tuple[bool, str]:
+        """Return a sort key that puts last the tasks that hold others back in the queue.
+
+        Those are the tasks that run, or wait for a usage limit to reset. If one were removed
+        first, the queue could start another task that the same command is about to remove.
+        """
+        with ignoring_errors():
+            return self.has_runner(name), self.load(name).not_before or ""
+        return False, ""
+
     def attach(self, name: str, is_new: bool) -> Task:
         """Pause a task, open its session in the agent's own interface, and wait until that exits.
 
@@ -18073,20 +18086,6 @@ class TaskWatcher:
         return [task for task in self.tasks.values() if task.is_running]
 
 
-@contextmanager
-def holding_queues(projects: Iterable[Project]) -> Iterator[None]:
-    """Keep these projects' queues from starting any task until the block ends.
-
-    Removing one task can free a slot or lift a usage limit. The queue would then start another,
-    which the same command may be about to remove.
-    """
-    with ExitStack() as locks:
-        for path in {project.store.queue_lock for project in projects}:
-            with ignoring_errors():  # a dispatcher that hangs must not stop the command
-                locks.enter_context(locked(path, 10))
-        yield
-
-
 class Dispatcher:
     """Starts a project's queued tasks, up to `parallel` at a time.
 
@@ -18181,7 +18180,7 @@ class Dispatcher:
         self.claim()
         self.watcher.poll()
         # The lock makes choosing a task and starting it one step.
-        lock = self.startable() and try_lock(self.store.queue_lock)
+        lock = self.startable() and try_lock(f"{self.store.directory}/queue.lock")
         if lock:
             with open(lock):
                 self.watcher.poll(thorough=True)
@@ -27771,30 +27770,29 @@ def command_diff(name: str, stat: bool, paths: Strings) -> int:
     return EXIT_OK
 
 
-def for_each_task(
-    names: Strings, act: Callable[[Project, str], str], holds_queue: bool = True
-) -> int:
+def for_each_task(names: Strings, act: Callable[[Project, str], str]) -> int:
     """Call `act` with each task's project and id, and print its result. Return the exit status.
 
-    One failure does not stop the rest. All the changes count as one command for `orc undo`. With
-    `holds_queue`, no queued task starts meanwhile.
+    One failure does not stop the rest. All the changes count as one command for `orc undo`.
     """
     status = EXIT_OK
     batch = str(time.time_ns())
-    tasks = {(project.root, name): project for project, name in map(resolve_task, names)}
-    with holding_queues(tasks.values() if holds_queue else ()):
-        for (_, name), project in tasks.items():
-            project.batch = batch
-            project.confirm = confirm if can_ask() else None
-            try:
-                message = act(project, name)
-            except EXPECTED_ERRORS as error:
-                if getattr(error, "kind", "") == "cancelled":
-                    raise
-                notice(f"orc: {error_message(error)}")
-                status = EXIT_FAILED
-            else:
-                say(message)
+    tasks = {
+        (project.root, name): (project.removal_order(name), project, name)
+        for project, name in map(resolve_task, names)
+    }
+    for _, project, name in sorted(tasks.values(), key=itemgetter(0)):
+        project.batch = batch
+        project.confirm = confirm if can_ask() else None
+        try:
+            message = act(project, name)
+        except EXPECTED_ERRORS as error:
+            if getattr(error, "kind", "") == "cancelled":
+                raise
+            notice(f"orc: {error_message(error)}")
+            status = EXIT_FAILED
+        else:
+            say(message)
     return status
 
 
@@ -27822,7 +27820,7 @@ def command_merge(names: Strings, **flags: Any) -> int:
     def deliver(project: Project, name: str) -> str:
         return project.deliver(name, options, lambda: run_task(project, name, {})).message
 
-    return for_each_task(names, deliver, holds_queue=False)  # a verify command can take long
+    return for_each_task(names, deliver)
 
 
 @command(

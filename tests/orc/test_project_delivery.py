@@ -381,6 +381,7 @@ def test_rm_force_does_not_let_the_queue_start_a_task_that_it_is_about_to_remove
     home.steps({"until": "go"})
     home.new("First", "--worktree", "--queue"), home.new("Second", "--worktree", "--queue")
     home.orc("queue", "run", "--parallel", 1, "--detach"), home.wait_tool("TASK-001")
+    assert "rm TASK-001 --force" in home.orc("rm", 1, code=1).stderr
     removed = home.orc("rm", 1, 2, "--force").stdout
     assert re.findall(r"Removed (TASK-\d+)", removed) == ["TASK-002", "TASK-001"]
     assert len(home.calls()) == 1

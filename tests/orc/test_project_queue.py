@@ -103,8 +103,7 @@ def test_the_queue_starts_none_of_the_tasks_that_one_command_removes(
     monkeypatch.setattr(orc.Project, action, remove_and_dispatch)
     monkeypatch.setattr(orc.Dispatcher, "start", lambda _, name: started.append(name))
     monkeypatch.chdir(home.project)
-    assert orc.dispatch([*command.split(), "1", "2"]) == 0 and started == []
-    orc.Dispatcher(project).step()
+    assert orc.dispatch([*command.split(), "1", "2"]) == 0
     assert started == ["TASK-003"]
 
 

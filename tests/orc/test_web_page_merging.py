@@ -63,7 +63,7 @@ def test_a_conflict_is_resolved_from_its_row(home, page):
     assert "--resolve" not in page.wait("Not merged", "README.\nTo resolve it by hand")
     page.choose("Cancel")
     page.wait("conflict in README")
-    page.until(lambda: page.rows() == {"Go": "Review: Resolve"})
+    page.until(lambda: page.rows() == {"Go": "Failed: Resolve"})
     home.steps({"write": {"README": "both\n"}})
     page.click("Resolve", row("Go")), page.choose("Have its agent resolve it")
     page.wait("Merged", "Nothing needs you"), settle(home)
