@@ -27773,7 +27773,8 @@ def command_diff(name: str, stat: bool, paths: Strings) -> int:
 def for_each_task(names: Strings, act: Callable[[Project, str], str]) -> int:
     """Call `act` with each task's project and id, and print its result. Return the exit status.
 
-    One failure does not stop the rest. All the changes count as one command for `orc undo`.
+    One failure does not stop the rest. All the changes count as one command for `orc undo`. Tasks
+    that hold others back in the queue come last; see `Project.removal_order`.
     """
     status = EXIT_OK
     batch = str(time.time_ns())

@@ -75,7 +75,8 @@ def test_a_wrong_verify_command_is_changed_or_dropped(home, page):
     page.until(lambda: page.texts(".item .step") == ["Resume"] and "twice" in page.text())
     assert "--verify" not in page.text()
     page.visit("/tasks/1")
-    assert "Your answer" not in page.wait("Waiting", "Not verified", "failed", "implement phase")
+    reason = "Its verify command failed with exit status 1 twice"
+    assert "Your answer" not in page.wait("Waiting", "Not verified", reason, "implement phase")
     assert not page.texts(".track .done")
     page.click("Change")
     assert page.until(lambda: page.value("dialog[open] [name]")) == "true\ntest -e missing"
