@@ -43,13 +43,14 @@ def shows(client, expected):
         panes, table, seen = dict(map(str.split, listed.splitlines())), terminals.living(), set()
         for row in client.home.json("status"):
             pid = row["pid"]
-            while str(pid) not in panes:
+            # A process that is newer than the table gets no pane, so this reading cannot match.
+            while pid in table and str(pid) not in panes:
                 pid = table[pid][0]
             turns = client.home.json("log", row["id"]) if row["session_id"] else []
             words = (turn["text"].split()[0] for turn in turns if turn["type"] == "prompt")
             seen.add(
                 (
-                    panes[str(pid)],
+                    panes.get(str(pid)),
                     row["state"].replace("unread", "idle"),
                     next(words, "").strip('"'),
                 )
